@@ -1,0 +1,104 @@
+// What a lowering sees and uses. Each family of operators is one file with one table.
+#ifndef FW_ATEN_LOWER_H
+#define FW_ATEN_LOWER_H
+
+#include "aten/trace.h"
+#include "graph/build.h"
+
+typedef struct {
+    fw_trace *trace;
+    fw_graph *graph;
+    fw_algebra *algebra;
+    const fw_trace_options *options;
+    const char *name; // Without "aten.", and without the underscore of an in-place form.
+    const fw_arg *args;
+    uint32_t arg_count;
+    const fw_aten_result *expected; // What eager gives.
+    uint32_t result_count;
+    const fw_meta *out; // The first result that is a tensor.
+    fw_device device;   // Where the operator runs.
+    int detail;         // From the table's row.
+    fw_value *results;  // For the results after the first.
+} fw_lowering;
+
+// Returns the first result. Each result is narrowed to eager's type, and is reshaped to eager's sizes if
+// they have as many elements or else broadcast, so a lowering may return a register type and keep reduced
+// dimensions. An in-place form uses the row of its pure form, and the result is written to `args[0]`.
+typedef fw_value fw_lower(fw_lowering *l);
+
+typedef struct {
+    const char *names; // Overloads, separated by spaces, as in "add.Tensor add.Scalar relu.default".
+    fw_lower *lower;
+    int detail;
+    bool (*prefers_library)(fw_lowering *l); // If set: whether ATen's kernel is quicker for this call.
+} fw_rule;
+
+// Each family defines `const fw_rule fw_<family>_rules[]`, ended by a row of zeros.
+#define FW_FAMILIES(X)                                                                                       \
+    X(arithmetic)                                                                                            \
+    X(activation)                                                                                            \
+    X(reduction)                                                                                             \
+    X(normalization)                                                                                         \
+    X(loss)                                                                                                  \
+    X(random)                                                                                                \
+    X(foreach)                                                                                               \
+    X(creation)                                                                                              \
+    X(movement)                                                                                              \
+    X(indexing)                                                                                              \
+    X(ordering)                                                                                              \
+    X(matmul)                                                                                                \
+    X(attention)                                                                                             \
+    X(convolution)                                                                                           \
+    X(pooling)                                                                                               \
+    X(resizing)
+
+#define X(family) extern const fw_rule fw_##family##_rules[];
+FW_FAMILIES(X)
+#undef X
+
+// Gives this call to ATen, for the stated reason.
+_Noreturn void fw_decline(fw_lowering *l, const char *reason);
+
+// Lowers another operator, such as "add.Tensor", whose one result is `out`.
+fw_value fw_lower_as(fw_lowering *l, const char *name, const fw_arg *args, uint32_t count, const fw_meta *out);
+
+// The value that a tensor holds now, on its own device; and a write to it.
+fw_value fw_tensor_read(fw_trace *trace, fw_tensor tensor);
+void fw_tensor_write(fw_trace *trace, fw_tensor tensor, fw_value value);
+const fw_meta *fw_tensor_meta(const fw_trace *trace, fw_tensor tensor);
+
+// A Philox key for this call alone: i64 with no dimensions, drawn anew at each run.
+fw_value fw_random_key(fw_lowering *l);
+
+// Reading arguments. Each declines an argument of another kind. A position past the end is none.
+const fw_arg *fw_arg_at(const fw_lowering *l, uint32_t position);
+bool fw_arg_given(const fw_lowering *l, uint32_t position);
+bool fw_arg_bool(fw_lowering *l, uint32_t position);
+int64_t fw_arg_int(fw_lowering *l, uint32_t position);
+double fw_arg_real(fw_lowering *l, uint32_t position); // Any constant number.
+fw_expr fw_arg_size(fw_lowering *l, uint32_t position);
+fw_dims fw_arg_sizes(fw_lowering *l, uint32_t position);
+bool fw_arg_is_text(const fw_lowering *l, uint32_t position, const char *text);
+int fw_arg_dim(fw_lowering *l, uint32_t position, int rank); // Made non-negative.
+
+// One dimension or a list of them, as bits. None and the empty list mean all.
+uint32_t fw_arg_dim_bits(fw_lowering *l, uint32_t position, int rank);
+
+const fw_meta *fw_arg_meta(fw_lowering *l, uint32_t position);
+fw_value fw_arg_tensor(fw_lowering *l, uint32_t position); // In its own type, on the operator's device.
+fw_value fw_arg_wide(fw_lowering *l, uint32_t position);   // In its register type.
+
+// A tensor or a number, converted to `dtype` as eager converts an operand, in the register type of `dtype`.
+// Numbers do not round to a half type.
+fw_value fw_arg_as(fw_lowering *l, uint32_t position, fw_dtype dtype);
+
+// The same, for the items of a list.
+fw_expr fw_item_size(fw_lowering *l, const fw_arg *item);
+fw_value fw_item_tensor(fw_lowering *l, const fw_arg *item);
+fw_value fw_item_as(fw_lowering *l, const fw_arg *item, fw_dtype dtype);
+
+// PyTorch's type promotion: of two types, and of the first `count` arguments.
+fw_dtype fw_promote(fw_dtype a, fw_dtype b);
+fw_dtype fw_common_dtype(fw_lowering *l, uint32_t count);
+
+#endif

@@ -1,0 +1,107 @@
+// Turns a sequence of ATen calls, with their views and writes, into a pure graph.
+//
+// A front end states what eager gives for each result: type, sizes and strides. A tensor is then a strided
+// window on a storage, so every view operator is the same index map, and a write makes a new value of the
+// whole storage. Calls are lowered as they arrive. All functions here unwind on failure.
+#ifndef FW_ATEN_TRACE_H
+#define FW_ATEN_TRACE_H
+
+#include "graph/graph.h"
+
+typedef struct fw_trace fw_trace;
+typedef uint32_t fw_tensor;
+
+// An opaque value is described by its type alone.
+typedef struct {
+    fw_dtype dtype;
+    fw_device device;
+    fw_dims sizes, strides;
+    fw_expr offset;
+    bool is_number; // A Python number known only at run time, held as a CPU tensor with no dimensions.
+} fw_meta;
+
+typedef enum {
+    FW_ARG_NONE,
+    FW_ARG_BOOL,   // `integer`
+    FW_ARG_INT,    // `integer`
+    FW_ARG_SIZE,   // `size`: an integer that is symbolic
+    FW_ARG_FLOAT,  // `real`
+    FW_ARG_TEXT,   // `text`
+    FW_ARG_DTYPE,  // `dtype`
+    FW_ARG_TENSOR, // `tensor`
+    FW_ARG_LIST,   // `items` and `count`
+    FW_ARG_OTHER,  // A device, layout, memory format, generator or complex number.
+} fw_arg_kind;
+
+typedef struct fw_arg {
+    fw_arg_kind kind;
+    bool is_written; // The operator writes to this tensor.
+    uint32_t count;
+    union {
+        int64_t integer;
+        fw_expr size;
+        double real;
+        const char *text;
+        fw_dtype dtype;
+        fw_tensor tensor;
+        const struct fw_arg *items;
+    };
+} fw_arg;
+
+// One result, after lists are flattened: a tensor, a size, or none.
+typedef struct {
+    fw_arg_kind kind;
+    fw_meta meta;
+    fw_expr size;
+    fw_tensor tensor; // Going in: the written argument that it returns, or FW_NONE. Coming out: the result.
+} fw_aten_result;
+
+typedef struct {
+    const char *name;   // As in "aten.add.Tensor".
+    const char *source; // The user's line.
+    uint32_t id;        // Given back to the host if the call becomes one of its steps.
+    const fw_arg *args; // Every argument in the schema's order, with defaults filled in.
+    uint32_t arg_count;
+    fw_aten_result *results;
+    uint32_t result_count;
+    bool has_effects, is_backward; // As in `fw_call`.
+    bool is_plumbing;              // Python arithmetic or an assertion: the host's work, and no fallback.
+} fw_aten_call;
+
+// A step of the host takes the call's tensors, and its FW_ARG_SIZE values, in the order in which they appear.
+// It must not write to them: it copies each written tensor's base, and returns those after the results.
+typedef enum {
+    FW_ROUTE_NATIVE,
+    FW_ROUTE_HOST,     // Plumbing.
+    FW_ROUTE_LIBRARY,  // It has a lowering, but ATen's kernel is quicker.
+    FW_ROUTE_FALLBACK, // It has no lowering for these arguments.
+} fw_route;
+
+// The id of the step that draws a graph's Philox key. It takes nothing, and returns an i64 tensor with no
+// dimensions on device `id - FW_SEED_CALL`, from that device's generator.
+#define FW_SEED_CALL 0x80000000U
+
+typedef struct {
+    bool allow_fallback; // If false, a fallback is FW_ERROR_UNSUPPORTED and no call goes to the library.
+    bool allow_tf32;
+} fw_trace_options;
+
+fw_trace *fw_trace_new(fw_context *context, fw_algebra *algebra, fw_trace_options options);
+
+// Inputs are numbered in the order of these two calls. Each lone symbol that is not yet bound, here or in
+// the results of a call, gets its value from that place.
+fw_tensor fw_trace_input(fw_trace *trace, const fw_meta *meta, fw_input_role role);
+void fw_trace_size_input(fw_trace *trace, fw_expr size);
+
+// A view, of the same type, on the storage of `base`.
+fw_tensor fw_trace_view(fw_trace *trace, fw_tensor base, const fw_meta *meta);
+
+fw_route fw_trace_call(fw_trace *trace, const fw_aten_call *call);
+
+// Each output is a tensor, an int, a size, or none.
+fw_graph *fw_trace_finish(fw_trace *trace, const fw_arg *outputs, uint32_t count);
+
+// The name of every overload that has a lowering, one on each line.
+const char *fw_lowered_operators(fw_context *context);
+
+#endif

@@ -1,0 +1,159 @@
+#include "base/context.h"
+
+#include <setjmp.h>
+#include <stdalign.h>
+#include <stdlib.h>
+#include <string.h>
+
+// Under AddressSanitizer each allocation is its own block, so that overruns are seen.
+#ifdef FW_SANITIZE
+enum { BLOCK_BYTES = 0 };
+#else
+enum { BLOCK_BYTES = 1 << 16 };
+#endif
+
+typedef struct block {
+    struct block *next;
+    max_align_t bytes[];
+} block;
+
+typedef struct deferred {
+    struct deferred *next;
+    void (*cleanup)(void *);
+    void *resource;
+} deferred;
+
+struct fw_context {
+    fw_error error;
+    jmp_buf *guard;
+    block *blocks;
+    char *free_at;
+    size_t free_bytes, total_bytes;
+    uint64_t allocations_left;
+    deferred *cleanups;
+};
+
+fw_context *fw_context_new(void) {
+    fw_context *context = calloc(1, sizeof *context);
+    if (context) {
+        context->allocations_left = UINT64_MAX;
+    }
+    return context;
+}
+
+void fw_context_free(fw_context *context) {
+    if (!context) {
+        return;
+    }
+    for (deferred *entry = context->cleanups; entry; entry = entry->next) {
+        entry->cleanup(entry->resource);
+    }
+    while (context->blocks) {
+        block *next = context->blocks->next;
+        free(context->blocks);
+        context->blocks = next;
+    }
+    free(context);
+}
+
+const fw_error *fw_context_error(const fw_context *context) {
+    return &context->error;
+}
+
+size_t fw_context_bytes(const fw_context *context) {
+    return context->total_bytes;
+}
+
+void fw_context_limit_allocations(fw_context *context, uint64_t count) {
+    context->allocations_left = count;
+}
+
+bool fw_guard(fw_context *context, void (*work)(void *), void *state) {
+    if (context->error.status == FW_OK) {
+        jmp_buf here;
+        jmp_buf *outer = context->guard;
+        context->guard = &here;
+        if (!setjmp(here)) {
+            work(state);
+        }
+        context->guard = outer;
+    }
+    return context->error.status == FW_OK;
+}
+
+bool fw_attempt(fw_context *context, void (*work)(void *), void *state, fw_status tolerated, fw_error *reason) {
+    if (fw_guard(context, work, state)) {
+        return true;
+    }
+    if (context->error.status != tolerated) {
+        longjmp(*context->guard, 1);
+    }
+    *reason = context->error;
+    context->error.status = FW_OK;
+    return false;
+}
+
+void fw_fail(fw_context *context, fw_status status, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    fw_error_set_list(&context->error, status, format, arguments);
+    va_end(arguments);
+    longjmp(*context->guard, 1);
+}
+
+static void *try_allocate(fw_context *context, size_t count, size_t size) {
+    size_t bytes = 0;
+    if (context->allocations_left == 0 || __builtin_mul_overflow(count, size, &bytes) || bytes > SIZE_MAX / 2) {
+        return NULL;
+    }
+    context->allocations_left--;
+    bool alone = bytes >= BLOCK_BYTES / 4;
+    if (!alone) {
+        bytes = (FW_MAX(bytes, 1) + alignof(max_align_t) - 1) & ~(alignof(max_align_t) - 1);
+    }
+    if (alone || bytes > context->free_bytes) {
+        size_t capacity = alone ? bytes : BLOCK_BYTES;
+        block *fresh = calloc(1, sizeof(block) + capacity);
+        if (!fresh) {
+            return NULL;
+        }
+        fresh->next = context->blocks;
+        context->blocks = fresh;
+        context->total_bytes += capacity;
+        if (alone) {
+            return fresh->bytes;
+        }
+        context->free_at = (char *)fresh->bytes;
+        context->free_bytes = capacity;
+    }
+    context->free_at += bytes;
+    context->free_bytes -= bytes;
+    return context->free_at - bytes;
+}
+
+static _Noreturn void run_out(fw_context *context) {
+    fw_fail(context, FW_ERROR_MEMORY, "out of memory while compiling");
+}
+
+void *fw_allocate(fw_context *context, size_t count, size_t size) {
+    void *memory = try_allocate(context, count, size);
+    if (!memory) {
+        run_out(context);
+    }
+    return memory;
+}
+
+void *fw_duplicate(fw_context *context, const void *source, size_t count, size_t size) {
+    void *copy = fw_allocate(context, count, size);
+    return count ? memcpy(copy, source, count * size) : copy;
+}
+
+void fw_defer(fw_context *context, void (*cleanup)(void *), void *resource) {
+    deferred *entry = try_allocate(context, 1, sizeof *entry);
+    if (!entry) {
+        cleanup(resource);
+        run_out(context);
+    }
+    *entry = (deferred){context->cleanups, cleanup, resource};
+    context->cleanups = entry;
+}

@@ -1,0 +1,25 @@
+// The parallel-for. Fatwood starts no pool of its own inside PyTorch, since two spinning pools would fight
+// for the cores: whoever runs a plan lends one.
+#ifndef FW_BASE_PARALLEL_H
+#define FW_BASE_PARALLEL_H
+
+#include <stdint.h>
+
+// `worker` is below the pool's `threads`, and no two calls with the same one overlap.
+typedef void fw_task(void *state, int64_t task, int worker);
+
+typedef struct fw_pool {
+    int threads;
+    // Calls `work(state, worker)` once for each of `workers` workers, and returns when all have ended.
+    // The calls may run one after another, so they must not wait for each other.
+    void (*fork)(const struct fw_pool *pool, int workers, void (*work)(void *state, int worker), void *state);
+    void *handle;
+} fw_pool;
+
+// Runs tasks 0 to `count` - 1. A null pool, or a single task, stays on the calling thread.
+void fw_parallel_for(const fw_pool *pool, int64_t count, fw_task *task, void *state);
+
+// A pool that starts plain threads at each use, for work as slow as compiling.
+fw_pool fw_spawning_pool(int threads);
+
+#endif

@@ -1,0 +1,151 @@
+// The pure tensor graph. Nodes never change, and each comes after its operands.
+#ifndef FW_GRAPH_GRAPH_H
+#define FW_GRAPH_GRAPH_H
+
+#include "base/map.h"
+#include "graph/ops.h"
+#include "shape/dims.h"
+
+enum { FW_MAX_NODES = 2000000 };
+
+typedef uint32_t fw_value;
+
+// In the map of a view or scatter, variable FW_FIRST_INDIRECT + k is the element of index operand k.
+enum { FW_FIRST_INDIRECT = FW_MAX_RANK, FW_MAX_VARIABLES = 2 * FW_MAX_RANK };
+
+enum { FW_ATTENTION_CAUSAL = 1 };
+enum { FW_ARGSORT_DESCENDING = 1 };
+enum { FW_MATMUL_TF32 = 1 };
+
+// The operands of a pointwise node have its shape. The `number` of a check is its fault.
+//
+// input                      The caller's argument `number`, with strides `exprs`.
+// constant                   `scalar` everywhere.
+// undefined                  Any values.
+// iota                       The i64 value of `exprs[0]`, over the node's own index variables.
+// view(x, indices...)        out[i] = x[exprs(i, indices[i])]. Indices are i64, in range, in the node's shape.
+// scatter(x, v, indices...)  x, with out[exprs(i, indices[i])] set to v[i] for each index i of v, or joined
+//                            with it by `combine`. Of two plain writes to one element either may win.
+// reduce(x)                  Joins by `combine` over the dimensions in the bits of `number`, which become 1.
+//                            With `exprs` = [length], the first such dimension is only cut into runs of that
+//                            length, and keeps one element for each run.
+// pin(x)                     x in a tensor of its own that the host can see, with dense strides `exprs`.
+//                            Pins with different `number`s never share memory.
+// transfer(x)                x on another device.
+// matmul(a, b, bias?)        [B, M, K] by [B, K, N], plus [N], in one float type. `number` has flags.
+// attention(q, k, v, mask?)  softmax(`scalar` * q k' + mask) v, for q [B, H, L, D], k [B, G, S, D] and
+//                            v [B, G, S, E], where head h reads group h / (H / G). The mask is [B, H, L, S]:
+//                            bool (true attends) or q's type. Causal hides keys past the query's position.
+//                            A row that sees no key gives zeros. `number` has flags.
+// scan(x)                    The running `combine` along each row of [R, N].
+// argsort(x)                 The i64 positions that sort each row of [R, N], stably, with NaN greatest.
+// call(tensors...)           The host's operator `calls[number]`, on inputs, pins and results. Has no value.
+// result(call)               Its result `number`, with strides `exprs`.
+typedef struct {
+    fw_op op, combine;
+    fw_dtype dtype;
+    fw_device device;
+    uint32_t number;
+    fw_scalar scalar;
+    fw_dims shape, exprs;
+    uint32_t operand_count;
+    const fw_value *operands;
+    uint32_t origin; // In the graph's `origins`, or FW_NONE.
+} fw_node;
+
+// The operator and the user's source line that a node came from.
+typedef struct {
+    const char *name, *source;
+} fw_origin;
+
+// Where the value of a symbol is read: an input's or a result's own value, one of its sizes, or a stride.
+typedef enum { FW_MEASURE_VALUE, FW_MEASURE_SIZE, FW_MEASURE_STRIDE } fw_measure;
+
+typedef struct {
+    uint32_t symbol, source;
+    fw_measure measure;
+    int dim;
+} fw_binding;
+
+typedef FW_VECTOR(fw_binding) fw_bindings;
+
+// How the host sees a tensor: as it is, or as a strided view at an offset from its first element.
+typedef struct {
+    bool is_view;
+    fw_dims sizes, strides;
+    fw_expr offset;
+} fw_window;
+
+typedef struct {
+    uint32_t id;              // The host's name for it.
+    const fw_window *windows; // One for each operand.
+    fw_ids sizes;             // Expressions whose values the operator takes.
+    uint32_t result_count;
+    fw_bindings bindings; // The data-dependent sizes that its results reveal.
+    bool has_effects;     // It runs even if nothing reads its results.
+    bool is_backward;     // In a joint graph, its effects belong to the backward half.
+} fw_call;
+
+typedef enum {
+    FW_INPUT_PLAIN,
+    FW_INPUT_TANGENT, // Of a joint graph: known only when the backward half runs.
+    FW_INPUT_SAVED,   // Of a backward graph: released after its last use.
+} fw_input_role;
+
+typedef struct {
+    fw_value value; // An input node, or FW_NONE for an integer.
+    fw_input_role role;
+} fw_input;
+
+// A tensor (an input, pin or result, through a window), or else an integer, or else nothing.
+typedef struct {
+    fw_value value;
+    fw_window window;
+    fw_expr size;
+} fw_output;
+
+// After the run, the memory of an input holds `value` at these strides.
+typedef struct {
+    uint32_t input;
+    fw_value value;
+    fw_dims strides;
+} fw_update;
+
+typedef struct {
+    fw_context *context;
+    fw_algebra *algebra;
+    FW_VECTOR(fw_node) nodes;
+    FW_VECTOR(fw_input) inputs;
+    FW_VECTOR(fw_output) outputs;
+    FW_VECTOR(fw_update) updates;
+    FW_VECTOR(fw_call) calls;
+    FW_VECTOR(fw_origin) origins;
+    fw_bindings bindings;
+    fw_map known;    // Finds a node that was built before.
+    uint32_t origin; // Given to new nodes.
+} fw_graph;
+
+fw_graph *fw_graph_new(fw_context *context, fw_algebra *algebra);
+
+// Appends a node as it is, or finds its twin. The functions of build.h also simplify.
+fw_value fw_graph_add(fw_graph *graph, fw_node node);
+
+static inline const fw_node *fw_node_of(const fw_graph *graph, fw_value value) {
+    return &graph->nodes.at[value];
+}
+
+static inline fw_dims fw_shape_of(const fw_graph *graph, fw_value value) {
+    return graph->nodes.at[value].shape;
+}
+
+static inline fw_dtype fw_dtype_of(const fw_graph *graph, fw_value value) {
+    return graph->nodes.at[value].dtype;
+}
+
+// Marks each node that an output, an update or a call with effects needs.
+bool *fw_graph_live(const fw_graph *graph);
+
+// Fails with FW_ERROR_INVALID, naming the node, unless the graph follows the rules above.
+void fw_graph_verify(const fw_graph *graph);
+
+#endif

@@ -1,0 +1,153 @@
+// The operators of the tensor graph. The pointwise ones are also the arithmetic of the loop IR.
+#ifndef FW_GRAPH_OPS_H
+#define FW_GRAPH_OPS_H
+
+#include "base/dtype.h"
+
+// The operand types that a pointwise operator accepts.
+enum {
+    FW_ON_BOOL = 1 << FW_BOOL,
+    FW_ON_INTEGER = 1 << FW_I32 | 1 << FW_I64,
+    FW_ON_FLOAT = 1 << FW_F32 | 1 << FW_F64,
+    FW_ON_BITS = FW_ON_BOOL | FW_ON_INTEGER,
+    FW_ON_NUMBER = FW_ON_INTEGER | FW_ON_FLOAT,
+    FW_ON_REGISTER = FW_ON_BOOL | FW_ON_NUMBER,
+    FW_ON_ANY = (1 << FW_OPAQUE) - 1,
+};
+
+// X(id, name, operands, operand types, cost in simple instructions)
+//
+// Integers wrap. Integer `div` and `rem` truncate, give 0 for a zero divisor and never trap; float `rem` is
+// fmod. `min` and `max` propagate NaN. `round` goes to even. A shift by a negative count, or by the width or
+// more, shifts every bit out; `shr` keeps the sign. Integer `pow` with a negative exponent gives 0 unless
+// the base is 1 or -1. Only `fma` fuses a product and a sum.
+//
+// cast(x)            converts as `fw_scalar_cast` does.
+// narrow(x)          casts f32 to a half type, but the rounding may be skipped while it stays in a register.
+// bitcast(x)         reinterprets between i32 and f32, or i64 and f64.
+// select(c, x, y)    is x where the bool c holds, else y.
+// check(ok, x)       is x where the bool ok holds. Elsewhere it is 0, and the run ends with a fault.
+// philox(key, n)     is word `n % 4` of Philox4x32-10 for the 64-bit key and the counter `n / 4`, as an i32.
+#define FW_POINTWISE_OPS(X)                                                                                  \
+    X(CAST, "cast", 1, ANY, 0)                                                                               \
+    X(NARROW, "narrow", 1, FLOAT, 0)                                                                         \
+    X(BITCAST, "bitcast", 1, NUMBER, 0)                                                                      \
+    X(NEG, "neg", 1, NUMBER, 1)                                                                              \
+    X(ABS, "abs", 1, NUMBER, 1)                                                                              \
+    X(NOT, "not", 1, BITS, 1)                                                                                \
+    X(FLOOR, "floor", 1, FLOAT, 1)                                                                           \
+    X(CEIL, "ceil", 1, FLOAT, 1)                                                                             \
+    X(TRUNC, "trunc", 1, FLOAT, 1)                                                                           \
+    X(ROUND, "round", 1, FLOAT, 1)                                                                           \
+    X(SQRT, "sqrt", 1, FLOAT, 8)                                                                             \
+    X(EXP, "exp", 1, FLOAT, 16)                                                                              \
+    X(EXP2, "exp2", 1, FLOAT, 16)                                                                            \
+    X(EXPM1, "expm1", 1, FLOAT, 24)                                                                          \
+    X(LOG, "log", 1, FLOAT, 24)                                                                              \
+    X(LOG2, "log2", 1, FLOAT, 24)                                                                            \
+    X(LOG10, "log10", 1, FLOAT, 24)                                                                          \
+    X(LOG1P, "log1p", 1, FLOAT, 32)                                                                          \
+    X(SIN, "sin", 1, FLOAT, 32)                                                                              \
+    X(COS, "cos", 1, FLOAT, 32)                                                                              \
+    X(TAN, "tan", 1, FLOAT, 40)                                                                              \
+    X(ASIN, "asin", 1, FLOAT, 64)                                                                            \
+    X(ACOS, "acos", 1, FLOAT, 64)                                                                            \
+    X(ATAN, "atan", 1, FLOAT, 64)                                                                            \
+    X(SINH, "sinh", 1, FLOAT, 64)                                                                            \
+    X(COSH, "cosh", 1, FLOAT, 64)                                                                            \
+    X(TANH, "tanh", 1, FLOAT, 24)                                                                            \
+    X(ASINH, "asinh", 1, FLOAT, 64)                                                                          \
+    X(ACOSH, "acosh", 1, FLOAT, 64)                                                                          \
+    X(ATANH, "atanh", 1, FLOAT, 64)                                                                          \
+    X(ERF, "erf", 1, FLOAT, 32)                                                                              \
+    X(ERFC, "erfc", 1, FLOAT, 64)                                                                            \
+    X(LGAMMA, "lgamma", 1, FLOAT, 64)                                                                        \
+    X(ADD, "add", 2, NUMBER, 1)                                                                              \
+    X(SUB, "sub", 2, NUMBER, 1)                                                                              \
+    X(MUL, "mul", 2, NUMBER, 1)                                                                              \
+    X(DIV, "div", 2, NUMBER, 6)                                                                              \
+    X(REM, "rem", 2, NUMBER, 32)                                                                             \
+    X(POW, "pow", 2, NUMBER, 64)                                                                             \
+    X(MIN, "min", 2, REGISTER, 1)                                                                            \
+    X(MAX, "max", 2, REGISTER, 1)                                                                            \
+    X(ATAN2, "atan2", 2, FLOAT, 64)                                                                          \
+    X(HYPOT, "hypot", 2, FLOAT, 64)                                                                          \
+    X(COPYSIGN, "copysign", 2, FLOAT, 2)                                                                     \
+    X(NEXTAFTER, "nextafter", 2, FLOAT, 64)                                                                  \
+    X(AND, "and", 2, BITS, 1)                                                                                \
+    X(OR, "or", 2, BITS, 1)                                                                                  \
+    X(XOR, "xor", 2, BITS, 1)                                                                                \
+    X(SHL, "shl", 2, INTEGER, 1)                                                                             \
+    X(SHR, "shr", 2, INTEGER, 1)                                                                             \
+    X(EQ, "eq", 2, REGISTER, 1)                                                                              \
+    X(NE, "ne", 2, REGISTER, 1)                                                                              \
+    X(LT, "lt", 2, NUMBER, 1)                                                                                \
+    X(LE, "le", 2, NUMBER, 1)                                                                                \
+    X(PHILOX, "philox", 2, INTEGER, 64)                                                                      \
+    X(CHECK, "check", 2, ANY, 2)                                                                             \
+    X(FMA, "fma", 3, FLOAT, 1)                                                                               \
+    X(SELECT, "select", 3, ANY, 1)
+
+// X(id, name). `fw_node` in graph.h says what each one means.
+#define FW_TENSOR_OPS(X)                                                                                     \
+    X(INPUT, "input")                                                                                        \
+    X(CONSTANT, "constant")                                                                                  \
+    X(UNDEFINED, "undefined")                                                                                \
+    X(IOTA, "iota")                                                                                          \
+    X(VIEW, "view")                                                                                          \
+    X(SCATTER, "scatter")                                                                                    \
+    X(REDUCE, "reduce")                                                                                      \
+    X(PIN, "pin")                                                                                            \
+    X(TRANSFER, "transfer")                                                                                  \
+    X(MATMUL, "matmul")                                                                                      \
+    X(ATTENTION, "attention")                                                                                \
+    X(SCAN, "scan")                                                                                          \
+    X(ARGSORT, "argsort")                                                                                    \
+    X(CALL, "call")                                                                                          \
+    X(RESULT, "result")
+
+typedef enum {
+    FW_OP_NONE,
+#define X(id, ...) FW_OP_##id,
+    FW_POINTWISE_OPS(X) FW_TENSOR_OPS(X)
+#undef X
+        FW_OP_COUNT
+} fw_op;
+
+typedef struct {
+    const char *name;
+    int arity; // Zero unless the operator is pointwise.
+    unsigned types;
+    int cost;
+} fw_op_info;
+
+const fw_op_info *fw_op_describe(fw_op op);
+
+static inline bool fw_is_pointwise(fw_op op) {
+    return op > FW_OP_NONE && op < FW_OP_INPUT;
+}
+
+static inline bool fw_is_comparison(fw_op op) {
+    return op >= FW_OP_EQ && op <= FW_OP_LE;
+}
+
+// Routines are written by hand for each target, where all else is generated.
+static inline bool fw_is_routine(fw_op op) {
+    return op >= FW_OP_MATMUL && op <= FW_OP_ARGSORT;
+}
+
+// Why a `check` failed. A run collects them as bits.
+typedef enum {
+    FW_FAULT_INDEX = 1,         // Eager raises IndexError.
+    FW_FAULT_POSITION = 2,      // A bad index for which eager raises RuntimeError on the CPU.
+    FW_FAULT_ZERO_DIVISION = 4, // Of integers.
+    FW_FAULT_VALUE = 8,
+} fw_fault;
+
+// The meaning of every pointwise operator. `from` is the type of the last operand.
+fw_scalar fw_scalar_apply(fw_op op, fw_dtype to, fw_dtype from, const fw_scalar *operands);
+
+// Where a reduction by `add`, `mul`, `min` or `max` starts.
+fw_scalar fw_scalar_identity(fw_op combine, fw_dtype dtype);
+
+#endif

@@ -1,0 +1,33 @@
+// Graph to graph. A pass leaves its argument as it is.
+#ifndef FW_PASSES_PASSES_H
+#define FW_PASSES_PASSES_H
+
+#include "graph/graph.h"
+#include "graph/traits.h"
+
+typedef struct {
+    const fw_traits *traits[FW_MAX_DEVICES]; // For each device that the graph uses.
+    const char *disabled;                    // Names of optimizations to leave out, separated by commas.
+    bool verify;                             // Check each IR after each stage.
+    fw_text *log;                            // If set, gets each stage's name, time and output.
+} fw_settings;
+
+bool fw_is_enabled(const fw_settings *settings, const char *optimization);
+
+// Runs the table of passes.
+fw_graph *fw_run_passes(const fw_graph *graph, const fw_settings *settings);
+
+// A joint graph split for training.
+//
+// forward:  the inputs that are not tangents -> the forward outputs, the saved tensors, the saved sizes
+// backward: the saved sizes, the saved tensors, the tangents -> the remaining outputs
+typedef struct {
+    fw_graph *forward, *backward;
+    uint32_t saved_size_count;
+    fw_ids saved; // For each saved tensor, the joint graph's input that it is, or FW_NONE.
+} fw_partition;
+
+// Saves the fewest bytes from which the backward half can cheaply recompute the rest.
+fw_partition fw_partition_graph(const fw_graph *joint, uint32_t forward_output_count);
+
+#endif

@@ -1,0 +1,95 @@
+// What a device must provide to run plans. A target lasts as long as the process uses the device, and any
+// number of threads may use it at once.
+#ifndef FW_PLAN_TARGET_H
+#define FW_PLAN_TARGET_H
+
+#include "base/parallel.h"
+#include "graph/traits.h"
+#include "kernel/ir.h"
+
+enum { FW_ROUTINE_RANK = 4, FW_ROUTINE_ARRAYS = 5 };
+
+// A strided tensor. Strides count elements, and are never negative.
+typedef struct {
+    void *data;
+    fw_dtype dtype;
+    int rank;
+    int64_t sizes[FW_ROUTINE_RANK], strides[FW_ROUTINE_RANK];
+} fw_array;
+
+// A node that `fw_is_routine`, as graph.h defines it. Its arrays are the result and then the operands. Here
+// they have no data, and -1 for each size or stride that only the run knows.
+//
+// The last dimension of each array has stride 1 (or size 1), except that
+//   - a factor of a matmul may have it in either of its last two dimensions, with the other stride at least
+//     that dimension's size, and any stride for the batch;
+//   - the other strides of attention's operands may be anything, and the last one of its mask may be 0.
+// The arrays of a scan or an argsort are dense. No result is empty, but an operand may be.
+typedef struct {
+    fw_op op, combine;
+    uint32_t flags;
+    double scale;
+    uint32_t array_count;
+    fw_array arrays[FW_ROUTINE_ARRAYS];
+} fw_routine;
+
+// One run of a kernel. No outer extent is 0, but an inner one may be.
+typedef struct {
+    uint32_t kernel;
+    void *const *buffers;
+    const int64_t *extents; // One for each loop.
+    const int64_t *sizes;
+    bool is_small; // Every buffer has fewer than 2^30 elements, and the loops as few points.
+} fw_launch;
+
+// One run's use of one device.
+typedef struct fw_queue {
+    void *stream;
+    const fw_pool *pool;
+    uint32_t faults; // The `fw_fault` bits that have come to light.
+    fw_error *error;
+
+    // Device memory, aligned to 256 bytes, for use until the next call. NULL after setting the error.
+    void *(*scratch)(struct fw_queue *queue, size_t bytes);
+
+    void *target_state; // The target's own, from `begin` to `end`.
+} fw_queue;
+
+typedef enum { FW_COPY_WITHIN, FW_COPY_TO_DEVICE, FW_COPY_TO_HOST } fw_copy_kind;
+
+// What a plan needs compiled for one device.
+typedef struct {
+    FW_VECTOR(const fw_kernel *) kernels;
+    FW_VECTOR(fw_routine) routines;
+    uint32_t cache_hits; // Set by `load`: how many pieces of code came from the disk cache.
+} fw_workload;
+
+typedef struct fw_target fw_target;
+
+// Only `load` unwinds. The others return false after setting the queue's error.
+struct fw_target {
+    fw_traits traits;
+
+    // Returns code that the context owns.
+    void *(*load)(fw_target *target, fw_context *context, fw_workload *workload);
+
+    // Around each run; either may be NULL. `begin` reports faults that earlier runs left behind. `end` is
+    // called whenever `begin` succeeded.
+    bool (*begin)(fw_target *target, fw_queue *queue);
+    bool (*end)(fw_target *target, fw_queue *queue);
+
+    bool (*launch)(void *code, const fw_launch *launch, fw_queue *queue);
+
+    // `epilogue` is NULL unless the target `takes_epilogues`. It is a kernel with no inner loop whose points,
+    // in order, are the elements of a dense matmul result, each reading only its own.
+    bool (*perform)(void *code, uint32_t routine, const fw_array *arrays, const fw_launch *epilogue,
+                    fw_queue *queue);
+
+    // A copy to the host has ended on return, and the source of one to the device may be reused.
+    bool (*copy)(fw_target *target, fw_copy_kind kind, void *to, const void *from, size_t bytes,
+                 fw_queue *queue);
+
+    void (*destroy)(fw_target *target);
+};
+
+#endif

@@ -1,0 +1,82 @@
+// Compiling a graph to a program, and running it.
+#ifndef FW_RUNTIME_PROGRAM_H
+#define FW_RUNTIME_PROGRAM_H
+
+#include "passes/passes.h"
+#include "plan/target.h"
+
+typedef struct fw_program fw_program;
+
+// Gives the target of a device, or unwinds with FW_ERROR_UNAVAILABLE.
+typedef fw_target *fw_target_finder(void *state, fw_context *context, fw_device device);
+
+// The graph's context owns the program. The settings' traits are filled in here.
+fw_program *fw_program_compile(const fw_graph *graph, fw_settings settings, fw_target_finder *find_target,
+                               void *state);
+
+typedef struct {
+    uint32_t kernels; // Distinct generated ones.
+    uint32_t steps, cache_hits;
+    fw_ids calls; // The id of each step of the host.
+} fw_program_facts;
+
+const fw_program_facts *fw_program_describe(const fw_program *program);
+
+// One of the host's values: `handle` is the host's, and `data` is a tensor's first element.
+typedef struct {
+    void *handle, *data;
+} fw_object;
+
+typedef struct {
+    fw_dtype dtype;
+    fw_device device;
+    int rank;
+    int64_t sizes[FW_MAX_RANK], strides[FW_MAX_RANK];
+    int64_t offset; // Of a window: elements past its base's first.
+} fw_layout;
+
+// An operand of a call, or an output: a borrowed handle, perhaps through a window.
+typedef struct {
+    void *handle;
+    bool is_view;
+    fw_layout window;
+} fw_reference;
+
+// What the caller of a run provides. A callback that returns false ends the run with FW_ERROR_HOST.
+typedef struct fw_host fw_host;
+
+struct fw_host {
+    const fw_pool *pool;
+
+    // A new tensor, which the run releases.
+    bool (*allocate)(fw_host *host, const fw_layout *layout, fw_object *tensor);
+
+    // Plain memory, aligned to 256 bytes, which the run gives back.
+    bool (*lease)(fw_host *host, fw_device device, size_t bytes, fw_object *memory);
+    void (*give_back)(fw_host *host, fw_device device, fw_object memory);
+
+    // Runs an operator, and sets the handles of its results, which the run releases. Null means none.
+    bool (*call)(fw_host *host, uint32_t id, const fw_reference *operands, uint32_t operand_count,
+                 const int64_t *sizes, uint32_t size_count, fw_object *results, uint32_t result_count);
+
+    // Sets the data of a result of a call. If the tensor's strides are not the traced ones, the host
+    // first replaces it with a copy that has them.
+    bool (*adopt)(fw_host *host, const fw_layout *traced, fw_object *tensor);
+
+    bool (*measure)(fw_host *host, void *handle, fw_measure measure, int dim, int64_t *value);
+    bool (*copy_opaque)(fw_host *host, void *to, void *from);
+    bool (*stream)(fw_host *host, fw_device device, void **stream);
+    void (*release)(fw_host *host, void *handle);
+
+    // Receives each output in order: a tensor, or else an integer, or else nothing.
+    bool (*deliver)(fw_host *host, uint32_t output, const fw_reference *tensor, const int64_t *integer);
+
+    // If set, is asked now and then between steps whether to go on.
+    bool (*poll)(fw_host *host);
+};
+
+// Takes one object for each of the graph's inputs. They are borrowed, but for those with the role
+// FW_INPUT_SAVED, which the run releases whatever happens. Any number of threads may run one program at once.
+bool fw_program_run(const fw_program *program, fw_host *host, const fw_object *inputs, fw_error *error);
+
+#endif
