@@ -1,0 +1,52 @@
+// The text form of a graph. It parses back, so a pass is tested from a few lines:
+//
+//     symbol s0 >= 2 hint 8                    # Symbols are numbered in order.
+//     x = input 0 : f32[s0, 4] strides [4, 1]
+//     bind s0 = size(x, 0)
+//     two = constant 2 : f32[s0, 4]
+//     y = mul(x, two)                          # The type may be left out where it is the last operand's.
+//     t = view(y) [i1, i0] : f32[4, s0]
+//     r = reduce add(t) over [1] : f32[4, 1]
+//     p = pin(r)
+//     output p
+//
+// Each statement takes one line. Parts in braces are optional, and a type is `f32[2, s0]{@cuda0}`.
+//
+//     symbol sN {>= LOWER | any} {hint N}      The defaults are 0, and the larger of LOWER and 8.
+//     argument {ROLE}                          The next input, an integer. ROLE is `tangent` or `saved`.
+//     bind sN = value(N) | size(x, DIM) | stride(x, DIM)      x is an input's or a result's name, or its number.
+//     output x {WINDOW} | output size EXPR | output none      WINDOW is `window [SIZES] [STRIDES] OFFSET`.
+//     update N = x {strides [..]}
+//
+//     x = input N {ROLE} : TYPE {strides [..]}                Strides are row-major unless given.
+//     x = constant VALUE : TYPE
+//     x = undefined : TYPE
+//     x = iota [EXPR] : TYPE
+//     x = POINTWISE(a, ..) {: TYPE}
+//     x = check(ok, a) fault N {: TYPE}
+//     x = view(a, indices..) [MAP] : TYPE                     In a map, `i0` is the index and `j0` an index
+//     x = scatter {COMBINE}(a, v, indices..) [MAP] {: TYPE}   operand, which is below `within [EXTENTS]`.
+//     x = reduce COMBINE(a) over [DIMS] {runs LENGTH} : TYPE
+//     x = pin(a) {number N} {: TYPE} {strides [..]}
+//     x = transfer(a) : TYPE
+//     x = matmul(a, b, bias..) {tf32} : TYPE
+//     x = attention(q, k, v, mask..) scale VALUE {causal} : TYPE
+//     x = scan COMBINE(a) {: TYPE}
+//     x = argsort(a) {descending} : TYPE
+//     x = call(a {WINDOW}, ..) id N {results N} {sizes [..]} {effects} {backward}
+//     x = result(call) {number N} : TYPE {strides [..]}
+//
+// A node may end with `from "OPERATOR" "SOURCE"`. A `bind` to a result belongs to its call. The printer names
+// node N `vN`.
+#ifndef FW_GRAPH_TEXT_H
+#define FW_GRAPH_TEXT_H
+
+#include "graph/graph.h"
+
+void fw_graph_print(fw_text *text, const fw_graph *graph);
+
+// Builds the nodes as written, with a new algebra, and does not verify them. Fails with FW_ERROR_INVALID,
+// naming the line.
+fw_graph *fw_graph_parse(fw_context *context, const char *source);
+
+#endif
