@@ -1,0 +1,94 @@
+#include "aten/families/common.h"
+
+bool fw_arg_is_constant(const fw_lowering *l, uint32_t position) {
+    fw_arg_kind kind = fw_arg_at(l, position)->kind;
+    return kind == FW_ARG_BOOL || kind == FW_ARG_INT || kind == FW_ARG_FLOAT;
+}
+
+bool fw_arg_equals(const fw_lowering *l, uint32_t position, double value) {
+    const fw_arg *arg = fw_arg_at(l, position);
+    return fw_arg_is_constant(l, position) &&
+           (arg->kind == FW_ARG_FLOAT ? arg->real : (double)arg->integer) == value;
+}
+
+bool fw_wants_result(const fw_lowering *l, uint32_t index) {
+    return index < l->result_count && l->expected[index].kind == FW_ARG_TENSOR;
+}
+
+fw_value fw_zero_result(fw_lowering *l, uint32_t index) {
+    const fw_meta *meta = &l->expected[index].meta;
+    return fw_constant(l->graph, meta->dtype, meta->device, meta->sizes, (fw_scalar){0});
+}
+
+fw_value fw_rounded_to(fw_lowering *l, fw_value x, fw_dtype dtype) {
+    return fw_widen(l->graph, fw_cast(l->graph, x, dtype));
+}
+
+fw_expr fw_count_over(fw_lowering *l, fw_dims shape, uint32_t dims) {
+    fw_expr count = FW_ONE;
+    for (int dim = 0; dim < shape.rank; dim++) {
+        if (dims >> dim & 1U) {
+            count = fw_expr_mul(l->algebra, count, shape.at[dim]);
+        }
+    }
+    return count;
+}
+
+fw_value fw_mean_over(fw_lowering *l, fw_value x, uint32_t dims) {
+    return divide(l, sum_over(l, x, dims), fw_size(l->graph, x, fw_count_over(l, shape_of(l, x), dims)));
+}
+
+fw_value fw_position_along(fw_lowering *l, fw_dims shape, int dim) {
+    fw_expr position = shape.rank ? fw_dims_index(l->algebra, shape).at[dim] : FW_ZERO;
+    return fw_iota(l->graph, l->device, shape, position);
+}
+
+fw_value fw_along(fw_lowering *l, fw_value vector, int dim, int rank) {
+    fw_dims shape = {.rank = rank};
+    for (int n = 0; n < rank; n++) {
+        shape.at[n] = n == dim ? fw_dims_product(l->algebra, shape_of(l, vector)) : FW_ONE;
+    }
+    return fw_reshape(l->graph, vector, shape);
+}
+
+fw_value fw_checked_index(fw_lowering *l, fw_value index, fw_expr extent, fw_fault fault) {
+    index = fw_cast(l->graph, index, FW_I64);
+    fw_value in_range =
+        both(l, at_most(l, number(l, index, 0), index), less(l, index, fw_size(l->graph, index, extent)));
+    return fw_check(l->graph, fault, in_range, index);
+}
+
+fw_value fw_sigmoid(fw_lowering *l, fw_value x) {
+    return reciprocal(l, plus(l, unary(l, FW_OP_EXP, negate(l, x)), 1));
+}
+
+fw_value fw_log_sigmoid(fw_lowering *l, fw_value x) {
+    fw_value decay = unary(l, FW_OP_EXP, negate(l, unary(l, FW_OP_ABS, x)));
+    return subtract(l, binary(l, FW_OP_MIN, x, number(l, x, 0)), unary(l, FW_OP_LOG1P, decay));
+}
+
+fw_value fw_sign(fw_lowering *l, fw_value x) {
+    return where(l, is_positive(l, x), number(l, x, 1), zero_unless(l, is_negative(l, x), number(l, x, -1)));
+}
+
+fw_value fw_constant_power(fw_lowering *l, fw_value x, double exponent) {
+    if (exponent == 0) {
+        return fw_broadcast(l->graph, number(l, x, 1), shape_of(l, x));
+    }
+    double magnitude = fabs(exponent);
+    fw_value power;
+    if (magnitude == 0.5) {
+        power = unary(l, FW_OP_SQRT, x);
+    } else if (magnitude == 1) {
+        power = x;
+    } else if (magnitude == 2) {
+        power = square(l, x);
+    } else if (exponent == 3) {
+        power = multiply(l, square(l, x), x);
+    } else if (exponent == 4) {
+        power = square(l, square(l, x));
+    } else {
+        return binary(l, FW_OP_POW, x, number(l, x, exponent));
+    }
+    return exponent < 0 ? reciprocal(l, power) : power;
+}
