@@ -1,0 +1,46 @@
+// From CUDA C to functions that can be launched. Each source is compiled once for a device, whichever plans
+// ask for it, and stays loaded as long as the target does, since a CUDA graph may outlive its plan.
+#ifndef FW_CUDA_COMPILE_H
+#define FW_CUDA_COMPILE_H
+
+#include "cuda/device.h"
+
+typedef struct fw_cuda_compiler fw_cuda_compiler;
+
+// Any number of threads may share a compiler. The device must outlive it.
+fw_cuda_compiler *fw_cuda_compiler_new(const fw_cuda_device *device, const fw_cuda_options *options,
+                                       fw_error *error);
+void fw_cuda_compiler_free(fw_cuda_compiler *compiler);
+
+typedef struct {
+    const char *source;    // Includes no header.
+    const char *name;      // Of an `extern "C" __global__` function in it.
+    unsigned shared_bytes; // The most dynamic shared memory that a launch asks for.
+    fw_cu_function handle; // Set when its batch is compiled, unless the device is offline.
+} fw_cuda_function;
+
+// Functions to compile side by side. Starts as `{.context = context}`.
+typedef struct {
+    fw_context *context;
+    FW_VECTOR(fw_cuda_function *) functions;
+} fw_cuda_batch;
+
+// Adds a function, which the batch's context owns. The strings must last until the batch is compiled.
+// Several functions may share a source, which is then compiled once. Sources are compiled without fast math
+// and with `--fmad=false`, so a product and a sum fuse only where `fmaf` says so.
+const fw_cuda_function *fw_cuda_submit(fw_cuda_batch *batch, const char *source, const char *name,
+                                       unsigned shared_bytes);
+
+// Unwinds on failure. Returns how many sources came from the disk cache.
+uint32_t fw_cuda_compile(fw_cuda_compiler *compiler, fw_cuda_batch *batch);
+
+typedef struct {
+    unsigned blocks[3], threads[3]; // None is 0.
+    unsigned shared_bytes;
+} fw_cuda_grid;
+
+// `arguments` points to each of the function's arguments. The launch goes to the queue's stream.
+bool fw_cuda_launch(const fw_cuda_device *device, const fw_cuda_function *function, const fw_cuda_grid *grid,
+                    void **arguments, fw_queue *queue);
+
+#endif

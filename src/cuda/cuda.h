@@ -1,0 +1,22 @@
+// The target for NVIDIA GPUs. It opens the driver and its libraries when it is made, and links to none.
+#ifndef FW_CUDA_CUDA_H
+#define FW_CUDA_CUDA_H
+
+#include "plan/target.h"
+
+// The strings are copied.
+typedef struct {
+    int ordinal;                            // The driver's number for the device.
+    const char *cache_directory;            // For cubins; made if absent. NULL for no cache.
+    uint64_t cache_bytes;                   // The bound on its size, or 0 for 256 MiB.
+    const char *nvrtc_path, *cublaslt_path; // NULL for the usual sonames.
+
+    // If not 0, an architecture such as 90. The target then needs no driver and cannot run, and its `load`
+    // compiles every variant of every kernel.
+    int offline;
+} fw_cuda_options;
+
+// NULL after setting the error, which is FW_ERROR_UNAVAILABLE if the driver or NVRTC is missing.
+fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error);
+
+#endif

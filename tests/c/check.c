@@ -1,0 +1,81 @@
+#include "check.h"
+
+#include <stdio.h>
+#include <string.h>
+
+enum { EXIT_SKIPPED = 77 };
+
+static check_test *first_test;
+static check_test **list_end = &first_test;
+
+static struct {
+    fw_context *context;
+    const char *skipped_because;
+} running;
+
+void check_register(check_test *test) {
+    *list_end = test;
+    list_end = &test->next;
+}
+
+void check_fail(const char *file, int line, const char *format, ...) {
+    // Printed here, since a guard inside the test may catch the unwinding, and an error holds little text.
+    va_list arguments;
+    va_start(arguments, format);
+    printf("%s:%d: ", file, line);
+    vprintf(format, arguments);
+    printf("\n");
+    va_end(arguments);
+    fw_fail(running.context, FW_ERROR_INTERNAL, "a check failed");
+}
+
+void check_skip(const char *reason) {
+    running.skipped_because = reason;
+    fw_fail(running.context, FW_ERROR_UNAVAILABLE, "%s", reason);
+}
+
+// SplitMix64.
+uint64_t random_bits(uint64_t *state) {
+    uint64_t bits = *state += 0x9e3779b97f4a7c15;
+    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+    bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+    return bits ^ bits >> 31;
+}
+
+int64_t random_between(uint64_t *state, int64_t low, int64_t high) {
+    return low + (int64_t)(random_bits(state) % (uint64_t)(high - low + 1));
+}
+
+double random_real(uint64_t *state, double low, double high) {
+    return low + (high - low) * (double)(random_bits(state) >> 11) * 0x1p-53;
+}
+
+static void run_test(void *test) {
+    ((const check_test *)test)->run(running.context);
+}
+
+int main(int argc, char **argv) {
+    (void)setvbuf(stdout, NULL, _IOLBF, 0);
+    int passed = 0;
+    int failed = 0;
+    for (check_test *test = first_test; test; test = test->next) {
+        if (argc > 1 && !strstr(test->name, argv[1])) {
+            continue;
+        }
+        running.context = fw_context_new();
+        running.skipped_because = NULL;
+        if (fw_guard(running.context, run_test, test)) {
+            printf("ok      %s\n", test->name);
+            passed++;
+        } else {
+            printf("%s %s: %s\n", running.skipped_because ? "skipped" : "FAILED ", test->name,
+                   fw_context_error(running.context)->message);
+            failed += !running.skipped_because;
+        }
+        fw_context_free(running.context);
+    }
+    if (failed) {
+        return 1;
+    }
+    return passed ? 0 : EXIT_SKIPPED;
+}
