@@ -81,7 +81,8 @@ bool fw_guard(fw_context *context, void (*work)(void *), void *state) {
     return context->error.status == FW_OK;
 }
 
-bool fw_attempt(fw_context *context, void (*work)(void *), void *state, fw_status tolerated, fw_error *reason) {
+bool fw_attempt(fw_context *context, void (*work)(void *), void *state, fw_status tolerated,
+                fw_error *reason) {
     if (fw_guard(context, work, state)) {
         return true;
     }
@@ -103,7 +104,8 @@ void fw_fail(fw_context *context, fw_status status, const char *format, ...) {
 
 static void *try_allocate(fw_context *context, size_t count, size_t size) {
     size_t bytes = 0;
-    if (context->allocations_left == 0 || __builtin_mul_overflow(count, size, &bytes) || bytes > SIZE_MAX / 2) {
+    if (context->allocations_left == 0 || __builtin_mul_overflow(count, size, &bytes) ||
+        bytes > SIZE_MAX / 2) {
         return NULL;
     }
     context->allocations_left--;

@@ -32,11 +32,12 @@ bool fw_guard(fw_context *context, void (*work)(void *), void *state);
 
 // Runs `work`, and recovers from a failure of the kind `tolerated`, which it moves to `reason`.
 // Any other failure keeps unwinding.
-bool fw_attempt(fw_context *context, void (*work)(void *), void *state, fw_status tolerated, fw_error *reason);
+bool fw_attempt(fw_context *context, void (*work)(void *), void *state, fw_status tolerated,
+                fw_error *reason);
 
 _Noreturn void fw_fail(fw_context *context, fw_status status, const char *format, ...) FW_PRINTF(3);
 
-#define FW_ASSERT(context, condition)                                                                        \
+#define FW_ASSERT(context, condition) \
     ((condition) ? (void)0 : fw_fail(context, FW_ERROR_INTERNAL, "%s: expected %s", __func__, #condition))
 
 // Zeroed memory that lasts as long as the context.

@@ -8,17 +8,17 @@
 
 // X(id, name, bytes, the type that holds it in a register)
 // An opaque value (complex, sparse, a Python object) only travels between the host's operators.
-#define FW_DTYPES(X)                                                                                         \
-    X(BOOL, "bool", 1, BOOL)                                                                                 \
-    X(U8, "u8", 1, I32)                                                                                      \
-    X(I8, "i8", 1, I32)                                                                                      \
-    X(I16, "i16", 2, I32)                                                                                    \
-    X(I32, "i32", 4, I32)                                                                                    \
-    X(I64, "i64", 8, I64)                                                                                    \
-    X(F16, "f16", 2, F32)                                                                                    \
-    X(BF16, "bf16", 2, F32)                                                                                  \
-    X(F32, "f32", 4, F32)                                                                                    \
-    X(F64, "f64", 8, F64)                                                                                    \
+#define FW_DTYPES(X)         \
+    X(BOOL, "bool", 1, BOOL) \
+    X(U8, "u8", 1, I32)      \
+    X(I8, "i8", 1, I32)      \
+    X(I16, "i16", 2, I32)    \
+    X(I32, "i32", 4, I32)    \
+    X(I64, "i64", 8, I64)    \
+    X(F16, "f16", 2, F32)    \
+    X(BF16, "bf16", 2, F32)  \
+    X(F32, "f32", 4, F32)    \
+    X(F64, "f64", 8, F64)    \
     X(OPAQUE, "opaque", 0, OPAQUE)
 
 typedef enum {

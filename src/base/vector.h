@@ -6,10 +6,10 @@
 
 #include "base/context.h"
 
-#define FW_VECTOR(type)                                                                                      \
-    struct {                                                                                                 \
-        type *at;                                                                                            \
-        uint32_t count, capacity;                                                                            \
+#define FW_VECTOR(type)           \
+    struct {                      \
+        type *at;                 \
+        uint32_t count, capacity; \
     }
 
 typedef FW_VECTOR(uint32_t) fw_ids;
@@ -18,23 +18,23 @@ typedef FW_VECTOR(uint32_t) fw_ids;
 void *fw_vector_reserve(fw_context *context, void *items, uint32_t count, uint32_t *capacity, size_t wanted,
                         size_t size);
 
-#define FW_RESERVE(context, vector, wanted)                                                                  \
-    ((vector).at = fw_vector_reserve(context, (vector).at, (vector).count, &(vector).capacity, wanted,       \
+#define FW_RESERVE(context, vector, wanted)                                                            \
+    ((vector).at = fw_vector_reserve(context, (vector).at, (vector).count, &(vector).capacity, wanted, \
                                      sizeof *(vector).at))
 
 // Appends an item, which is computed first and so may itself push.
-#define FW_PUSH(context, vector, ...)                                                                        \
-    do {                                                                                                     \
-        __typeof__(*(vector).at) pushed_item = __VA_ARGS__;                                                  \
-        FW_RESERVE(context, vector, (size_t)(vector).count + 1);                                             \
-        (vector).at[(vector).count++] = pushed_item;                                                         \
+#define FW_PUSH(context, vector, ...)                            \
+    do {                                                         \
+        __typeof__(*(vector).at) pushed_item = __VA_ARGS__;      \
+        FW_RESERVE(context, vector, (size_t)(vector).count + 1); \
+        (vector).at[(vector).count++] = pushed_item;             \
     } while (0)
 
 #define FW_LAST(vector) ((vector).at[(vector).count - 1])
 
 // `count` ids, each FW_NONE.
 uint32_t *fw_ids_none(fw_context *context, size_t count);
-uint32_t fw_ids_find(const fw_ids *ids, uint32_t id);                // Its position, or FW_NONE.
+uint32_t fw_ids_find(const fw_ids *ids, uint32_t id);                   // Its position, or FW_NONE.
 uint32_t fw_ids_include(fw_context *context, fw_ids *ids, uint32_t id); // Its position, appended if absent.
 
 #endif

@@ -30,6 +30,8 @@ fw_dims fw_dims_append(fw_algebra *algebra, fw_dims dims, fw_expr value);
 fw_dims fw_dims_join(fw_algebra *algebra, fw_dims first, fw_dims second);
 
 fw_expr fw_dims_product(fw_algebra *algebra, fw_dims dims);
+bool fw_is_empty(fw_dims shape); // Whether a size is the constant 0.
+uint64_t fw_dims_variables(const fw_algebra *algebra, fw_dims dims);
 fw_dims fw_dims_substitute(fw_algebra *algebra, fw_dims dims, const fw_expr *values, uint32_t count);
 
 // The general index into a shape: variable n ranges over dimension n.
@@ -46,7 +48,8 @@ fw_expr fw_span(fw_algebra *algebra, fw_dims shape, fw_dims strides);
 
 fw_expr fw_address(fw_algebra *algebra, fw_dims index, fw_dims strides);
 
-// The index of the element at `position` in a dense tensor.
+// The index of the element at `position` in a dense tensor, given its strides or not.
+fw_dims fw_locate(fw_algebra *algebra, fw_expr position, fw_dims shape, fw_dims strides, fw_order order);
 fw_dims fw_unflatten(fw_algebra *algebra, fw_expr position, fw_dims shape, fw_order order);
 
 void fw_dims_print(fw_text *text, const fw_algebra *algebra, fw_dims dims); // As in `[s0, 64]`.

@@ -80,6 +80,9 @@ uint64_t fw_expr_variables(const fw_algebra *algebra, fw_expr expr);
 // One more than the highest symbol that appears, or 0 if none does.
 uint32_t fw_expr_symbol_limit(const fw_algebra *algebra, fw_expr expr);
 
+// How many divisions, remainders, minima and maxima it holds.
+uint32_t fw_expr_cost(const fw_algebra *algebra, fw_expr expr);
+
 // Writes `expr` as `rest + step * variable`, where neither part holds the variable. False if it cannot.
 bool fw_expr_linear(fw_algebra *algebra, fw_expr expr, uint32_t variable, fw_expr *step, fw_expr *rest);
 

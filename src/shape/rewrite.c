@@ -1,0 +1,105 @@
+// Making one expression from another.
+#include "shape/algebra.h"
+
+fw_expr fw_atom_build(fw_algebra *algebra, fw_atom_kind kind, fw_expr left, fw_expr right) {
+    switch (kind) {
+    case FW_ATOM_DIV: return fw_expr_div(algebra, left, right);
+    case FW_ATOM_MOD: return fw_expr_mod(algebra, left, right);
+    case FW_ATOM_MIN: return fw_expr_min(algebra, left, right);
+    default: return fw_expr_max(algebra, left, right);
+    }
+}
+
+// What changes in a term if its first remainder `mod(x, n)` is written `x - n * div(x, n)`.
+static fw_expr opened_remainder(fw_algebra *algebra, fw_term term) {
+    for (uint32_t k = 0; k < term.degree; k++) {
+        const fw_atom *atom = fw_expr_atom(algebra, term.factors[k]);
+        fw_term others;
+        if (atom->kind == FW_ATOM_MOD &&
+            fw_term_divide(algebra, term, fw_expr_term(algebra, term.factors[k], 0), &others)) {
+            fw_expr whole = fw_expr_mul(algebra, fw_expr_div(algebra, atom->left, atom->right), atom->right);
+            fw_expr change = fw_expr_sub(algebra, fw_expr_sub(algebra, atom->left, whole), term.factors[k]);
+            return fw_expr_mul(algebra, fw_term_expr(algebra, others), change);
+        }
+    }
+    return FW_ZERO;
+}
+
+// Opens each remainder alone, and then all together, since a symbolic stride spreads one over several terms.
+static fw_expr rejoin_once(fw_algebra *algebra, fw_expr expr) {
+    fw_expr all_opened = expr;
+    for (uint32_t i = 0; i < fw_expr_term_count(algebra, expr); i++) {
+        fw_expr change = opened_remainder(algebra, fw_expr_term(algebra, expr, i));
+        fw_expr opened = fw_expr_add(algebra, expr, change);
+        if (fw_expr_cost(algebra, opened) < fw_expr_cost(algebra, expr)) {
+            return opened;
+        }
+        all_opened = fw_expr_add(algebra, all_opened, change);
+    }
+    return fw_expr_cost(algebra, all_opened) < fw_expr_cost(algebra, expr) ? all_opened : expr;
+}
+
+fw_expr fw_expr_rejoin(fw_algebra *algebra, fw_expr expr) {
+    while (fw_expr_cost(algebra, expr) > 1) {
+        fw_expr simpler = rejoin_once(algebra, expr);
+        if (simpler == expr) {
+            break;
+        }
+        expr = simpler;
+    }
+    return expr;
+}
+
+static fw_expr substitute(fw_algebra *algebra, fw_expr expr, const fw_expr *values, uint32_t count) {
+    fw_polynomial facts = *fw_polynomial_of(algebra, expr);
+    if (!facts.variables) {
+        return expr;
+    }
+    if (facts.substitution == algebra->substitutions) {
+        return facts.substituted;
+    }
+    const fw_atom *atom = facts.atom;
+    fw_expr result = FW_ZERO;
+    if (!atom) {
+        for (uint32_t i = 0; i < facts.term_count; i++) {
+            fw_expr product = fw_expr_int(algebra, facts.terms[i].coefficient);
+            for (uint32_t k = 0; k < facts.terms[i].degree; k++) {
+                product = fw_expr_mul(algebra, product,
+                                      substitute(algebra, facts.terms[i].factors[k], values, count));
+            }
+            result = fw_expr_add(algebra, result, product);
+        }
+        result = fw_expr_rejoin(algebra, result);
+    } else if (atom->kind == FW_ATOM_VARIABLE) {
+        result = atom->number < count && values[atom->number] != FW_NONE ? values[atom->number] : expr;
+    } else {
+        fw_expr left = substitute(algebra, atom->left, values, count);
+        result = fw_atom_build(algebra, atom->kind, left, substitute(algebra, atom->right, values, count));
+    }
+    fw_polynomial_of(algebra, expr)->substitution = algebra->substitutions;
+    return fw_polynomial_of(algebra, expr)->substituted = result;
+}
+
+fw_expr fw_expr_substitute(fw_algebra *algebra, fw_expr expr, const fw_expr *values, uint32_t count) {
+    algebra->substitutions++;
+    return substitute(algebra, expr, values, count);
+}
+
+bool fw_expr_linear(fw_algebra *algebra, fw_expr expr, uint32_t variable, fw_expr *step, fw_expr *rest) {
+    uint64_t bit = UINT64_C(1) << FW_MIN(variable, 63);
+    fw_expr found = FW_NONE;
+    for (uint32_t i = 0; i < fw_expr_term_count(algebra, expr); i++) {
+        fw_term term = fw_expr_term(algebra, expr, i);
+        for (uint32_t k = 0; k < term.degree; k++) {
+            const fw_atom *atom = fw_expr_atom(algebra, term.factors[k]);
+            if (atom->kind == FW_ATOM_VARIABLE && atom->number == variable) {
+                found = term.factors[k];
+            }
+        }
+    }
+    fw_division parts =
+        found == FW_NONE ? (fw_division){FW_ZERO, expr} : fw_long_divide(algebra, expr, found);
+    *step = parts.quotient;
+    *rest = parts.remainder;
+    return !((fw_expr_variables(algebra, *step) | fw_expr_variables(algebra, *rest)) & bit);
+}
