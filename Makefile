@@ -1,0 +1,73 @@
+# Each target makes the virtual environment and installs what it needs there.
+
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+DEVICE ?= cpu
+WORKLOADS ?= gpt2_prefill gpt2_generate bert resnet50 flux sage_train
+
+# CI sets this, so that a newer compiler's warnings never stop a user's build.
+STRICT ?= OFF
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+C_SOURCES = $(shell find src tests -name '*.c')
+C_FILES = $(shell find src tests -name '*.[ch]' -o -name '*.cu')
+CTEST = $(BIN)/ctest --parallel $(JOBS) --output-on-failure --no-tests=error --test-dir
+
+.PHONY: demo test test-sanitized lint format bench wheel sweep-operators sweep-graphs fuzz fuzz-compiled clean
+
+demo: install-demo
+	$(BIN)/python examples/demo.py
+
+test: install-test
+	$(CTEST) build/release
+	$(BIN)/python -m pytest
+
+test-sanitized: $(VENV)/build-tools
+	$(BIN)/cmake -B build/sanitized -G Ninja -DCMAKE_C_FLAGS="-O1 -g1" -DFATWOOD_SANITIZE=ON \
+	    -DFATWOOD_TESTS=ON -DFATWOOD_EXTENSION=OFF
+	$(BIN)/cmake --build build/sanitized --parallel $(JOBS)
+	$(CTEST) build/sanitized
+
+lint: install-lint
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	@echo clang-format && $(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	@echo clang-tidy && echo $(C_SOURCES) | xargs -P $(JOBS) -n 8 $(BIN)/clang-tidy --quiet -p build/release
+
+format: install-lint
+	$(BIN)/ruff format
+	@echo clang-format && $(BIN)/clang-format -i $(C_FILES)
+
+bench: install-bench
+	$(BIN)/python bench/race.py --device $(DEVICE) $(WORKLOADS)
+
+wheel: $(VENV)/build-tools
+	$(BIN)/pip wheel --no-deps --wheel-dir dist .
+
+# The long sweeps, of which `make test` runs a slice.
+
+sweep-graphs: install-test
+	FATWOOD_TEST_EFFORT=100 $(CTEST) build/release --tests-regex random
+
+fuzz: install-test
+	PYTHONPATH=tests $(BIN)/python -m fuzz --device $(DEVICE) --count 100000
+
+fuzz-compiled: install-test
+	PYTHONPATH=tests $(BIN)/python -m fuzz --device $(DEVICE) --count 2000 --engine compile
+
+clean:
+	rm -rf build dist
+
+# Installs Fatwood with one of its extras. The build folder is kept, and holds the C tests too.
+install-%: $(VENV)/build-tools
+	$(BIN)/pip install --quiet --no-compile --no-build-isolation ".[$*]" -C build-dir=build/release \
+	    -C cmake.define.FATWOOD_TESTS=$(if $(filter test lint,$*),ON,OFF) -C cmake.define.FATWOOD_STRICT=$(STRICT)
+
+$(VENV)/build-tools:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "pip>=23.1" cmake ninja scikit-build-core
+	touch $@

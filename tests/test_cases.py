@@ -1,0 +1,22 @@
+"""The programs of tests/cases, each of which stands for a kind of fault that compilers have had."""
+
+import functools
+
+import pytest
+import torch
+
+import fatwood
+from cases import cases
+from cases.run import rehearsed
+
+CASES = {name.removeprefix("case_"): case for name, case in vars(cases).items() if name.startswith("case_")}
+compile_with_fatwood = functools.partial(torch.compile, backend="fatwood")
+
+
+@pytest.mark.parametrize("is_replay", [False, True], ids=["first_call", "replay"])
+@pytest.mark.parametrize("name", CASES)
+def test_compiled_program_behaves_like_eager(name, is_replay):
+    torch.compiler.reset()
+    runs = fatwood.stats().runs
+    CASES[name](functools.partial(rehearsed, compile_with_fatwood) if is_replay else compile_with_fatwood)
+    assert fatwood.stats().runs > runs
