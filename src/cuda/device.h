@@ -1,4 +1,5 @@
-// One GPU: the driver, the primary context, and the facts that shape code. Nothing here changes once it is open.
+// One GPU: the driver, the primary context, and the facts that shape code. Nothing here changes once it is
+// open.
 #ifndef FW_CUDA_DEVICE_H
 #define FW_CUDA_DEVICE_H
 
@@ -9,11 +10,13 @@ typedef struct {
     bool is_offline;  // There is then no driver, and the facts are typical of the architecture.
     int architecture; // As in 90.
     int multiprocessors;
-    int shared_bytes; // The most shared memory that a block may ask for.
+    int shared_bytes;    // The most shared memory that a block may ask for.
+    char *cublaslt_path; // The option of that name.
 
     fw_driver driver;
+    int driver_version; // As in 12040.
     int handle;
-    fw_cu_context context; // Current while a target loads, and from its `begin` to its `end`.
+    fw_cu_context context; // Current while the target performs a routine.
 } fw_cuda_device;
 
 bool fw_cuda_device_open(fw_cuda_device *device, const fw_cuda_options *options, fw_error *error);

@@ -1,4 +1,5 @@
-// Shared libraries bound through a table. A library lists its functions once, as X(result, name, (parameters)):
+// Shared libraries bound through a table. A library lists its functions once, as X(result, name,
+// (parameters)):
 //
 //     typedef struct { FUNCTIONS(FW_LIBRARY_FIELD) } table;
 //     static const char *const names[] = {FUNCTIONS(FW_LIBRARY_NAME) NULL};

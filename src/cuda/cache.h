@@ -1,0 +1,20 @@
+// Cubins on disk, one to a file. Whatever goes wrong with the disk only makes a miss, and any number of
+// threads and processes may share a directory.
+#ifndef FW_CUDA_CACHE_H
+#define FW_CUDA_CACHE_H
+
+#include "cuda/nvrtc.h"
+
+typedef struct {
+    const char *directory;
+    uint64_t bound;       // On the bytes of its files.
+    const char *identity; // The compiler's. It and a source make a key.
+} fw_cubin_cache;
+
+bool fw_cubin_cache_read(const fw_cubin_cache *cache, const char *source, fw_cubin *cubin);
+void fw_cubin_cache_write(const fw_cubin_cache *cache, const char *source, fw_cubin cubin);
+
+// Removes the files that were used longest ago, until the rest are within the bound.
+void fw_cubin_cache_trim(const fw_cubin_cache *cache);
+
+#endif

@@ -1,0 +1,232 @@
+#include "cuda/compile.h"
+
+#include "base/map.h"
+#include "cuda/cache.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { BUCKETS = 1024, MAX_THREADS = 16, DEFAULT_CACHE_BYTES = 256 << 20, FREE_SHARED_BYTES = 48 << 10 };
+
+typedef struct module {
+    struct module *next;
+    fw_cu_module handle;
+    char source[];
+} module;
+
+struct fw_cuda_compiler {
+    const fw_cuda_device *device;
+    fw_nvrtc nvrtc;
+    fw_cubin_cache cache;
+    pthread_mutex_t lock; // Held for a whole batch, which has every core anyway. Nothing unwinds under it.
+    module *buckets[BUCKETS];
+    char cache_directory[];
+};
+
+fw_cuda_compiler *fw_cuda_compiler_new(const fw_cuda_device *device, const fw_cuda_options *options,
+                                       fw_error *error) {
+    size_t length = options->cache_directory ? strlen(options->cache_directory) : 0;
+    fw_cuda_compiler *compiler = calloc(1, sizeof *compiler + length + 1);
+    if (!compiler) {
+        fw_error_set(error, FW_ERROR_MEMORY, "out of memory while opening NVRTC");
+        return NULL;
+    }
+    if (!fw_nvrtc_open(&compiler->nvrtc, device, options->nvrtc_path, error)) {
+        free(compiler);
+        return NULL;
+    }
+    if (length) {
+        compiler->cache = (fw_cubin_cache){
+            .directory = memcpy(compiler->cache_directory, options->cache_directory, length),
+            .bound = options->cache_bytes ? options->cache_bytes : DEFAULT_CACHE_BYTES,
+            .identity = compiler->nvrtc.identity,
+        };
+    }
+    compiler->device = device;
+    pthread_mutex_init(&compiler->lock, NULL);
+    return compiler;
+}
+
+void fw_cuda_compiler_free(fw_cuda_compiler *compiler) {
+    if (!compiler) {
+        return;
+    }
+    fw_cu_context previous = NULL;
+    bool has_entered = fw_cuda_enter(compiler->device, &previous, &(fw_error){0});
+    for (size_t n = 0; n < BUCKETS; n++) {
+        while (compiler->buckets[n]) {
+            module *first = compiler->buckets[n];
+            compiler->buckets[n] = first->next;
+            if (has_entered) {
+                compiler->device->driver.cuModuleUnload(first->handle);
+            }
+            free(first);
+        }
+    }
+    if (has_entered) {
+        fw_cuda_leave(compiler->device, previous);
+    }
+    pthread_mutex_destroy(&compiler->lock);
+    free(compiler);
+}
+
+const fw_cuda_function *fw_cuda_submit(fw_cuda_batch *batch, const char *source, const char *name,
+                                       unsigned shared_bytes) {
+    fw_cuda_function *function = FW_NEW(batch->context, fw_cuda_function, 1);
+    *function = (fw_cuda_function){.source = source, .name = name, .shared_bytes = shared_bytes};
+    FW_PUSH(batch->context, batch->functions, function);
+    return function;
+}
+
+// The link that holds a source's module, or that is to hold it.
+static module **find_module(fw_cuda_compiler *compiler, const char *source) {
+    module **link = &compiler->buckets[fw_hash(source, strlen(source)) % BUCKETS];
+    while (*link && strcmp((*link)->source, source) != 0) {
+        link = &(*link)->next;
+    }
+    return link;
+}
+
+// A source that has no module yet.
+typedef struct {
+    const char *source;
+    fw_cubin cubin;
+    bool was_cached;
+    fw_error error;
+} job;
+
+typedef struct {
+    fw_cuda_compiler *compiler;
+    job *jobs;
+    uint32_t count, cache_hits;
+} job_list;
+
+static void list_jobs(job_list *list, const fw_cuda_batch *batch) {
+    for (uint32_t n = 0; n < batch->functions.count; n++) {
+        const char *source = batch->functions.at[n]->source;
+        bool is_known = *find_module(list->compiler, source);
+        for (uint32_t earlier = 0; earlier < list->count && !is_known; earlier++) {
+            is_known = strcmp(list->jobs[earlier].source, source) == 0;
+        }
+        if (!is_known) {
+            list->jobs[list->count++].source = source;
+        }
+    }
+}
+
+static void run_job(void *state, int64_t task, int worker) {
+    (void)worker;
+    const job_list *list = state;
+    const fw_cubin_cache *cache = &list->compiler->cache;
+    job *work = &list->jobs[task];
+    work->was_cached = cache->directory && fw_cubin_cache_read(cache, work->source, &work->cubin);
+    if (!work->was_cached &&
+        fw_nvrtc_compile(&list->compiler->nvrtc, work->source, &work->cubin, &work->error) &&
+        cache->directory) {
+        fw_cubin_cache_write(cache, work->source, work->cubin);
+    }
+}
+
+static void run_jobs(job_list *list) {
+    cpu_set_t cores;
+    int threads = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : MAX_THREADS;
+    fw_pool pool = fw_spawning_pool(FW_MIN(threads, MAX_THREADS));
+    fw_parallel_for(&pool, list->count, run_job, list);
+    for (uint32_t n = 0; n < list->count; n++) {
+        list->cache_hits += list->jobs[n].was_cached;
+    }
+    if (list->compiler->cache.directory && list->cache_hits < list->count) {
+        fw_cubin_cache_trim(&list->compiler->cache);
+    }
+}
+
+static bool add_module(fw_cuda_compiler *compiler, const job *done, fw_error *error) {
+    if (done->error.status != FW_OK) {
+        *error = done->error;
+        return false;
+    }
+    const fw_cuda_device *device = compiler->device;
+    size_t bytes = strlen(done->source) + 1;
+    module *added = calloc(1, sizeof *added + bytes);
+    if (!added) {
+        return fw_error_set(error, FW_ERROR_MEMORY, "out of memory while loading a kernel");
+    }
+    memcpy(added->source, done->source, bytes);
+    if (!device->is_offline &&
+        !fw_cuda_succeeded(device, device->driver.cuModuleLoadData(&added->handle, done->cubin.at),
+                           "load a kernel", error)) {
+        free(added);
+        return false;
+    }
+    *find_module(compiler, done->source) = added;
+    return true;
+}
+
+static bool add_modules(const job_list *list, fw_error *error) {
+    for (uint32_t n = 0; n < list->count; n++) {
+        if (!add_module(list->compiler, &list->jobs[n], error)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool resolve(fw_cuda_compiler *compiler, fw_cuda_function *function, fw_error *error) {
+    const fw_driver *driver = &compiler->device->driver;
+    const module *home = *find_module(compiler, function->source);
+    fw_cu_enum result = driver->cuModuleGetFunction(&function->handle, home->handle, function->name);
+    if (result == 0 && function->shared_bytes > FREE_SHARED_BYTES) {
+        result =
+            driver->cuFuncSetAttribute(function->handle, FW_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                       (int)function->shared_bytes);
+    }
+    return fw_cuda_succeeded(compiler->device, result, "prepare a kernel", error);
+}
+
+static void load(const job_list *list, fw_cuda_batch *batch, fw_error *error) {
+    const fw_cuda_device *device = list->compiler->device;
+    fw_cu_context previous = NULL;
+    if (!fw_cuda_enter(device, &previous, error)) {
+        return;
+    }
+    // Loading belongs to no stream, and must not spoil a capture that is under way.
+    fw_cu_enum mode = FW_CU_STREAM_CAPTURE_MODE_RELAXED;
+    device->driver.cuThreadExchangeStreamCaptureMode(&mode);
+    bool is_loaded = add_modules(list, error);
+    for (uint32_t n = 0; n < batch->functions.count && is_loaded; n++) {
+        is_loaded = resolve(list->compiler, batch->functions.at[n], error);
+    }
+    device->driver.cuThreadExchangeStreamCaptureMode(&mode);
+    fw_cuda_leave(device, previous);
+}
+
+uint32_t fw_cuda_compile(fw_cuda_compiler *compiler, fw_cuda_batch *batch) {
+    job_list list = {.compiler = compiler, .jobs = FW_NEW(batch->context, job, batch->functions.count)};
+    fw_error error = {0};
+    pthread_mutex_lock(&compiler->lock);
+    list_jobs(&list, batch);
+    run_jobs(&list);
+    if (compiler->device->is_offline) {
+        add_modules(&list, &error);
+    } else {
+        load(&list, batch, &error);
+    }
+    pthread_mutex_unlock(&compiler->lock);
+    for (uint32_t n = 0; n < list.count; n++) {
+        free(list.jobs[n].cubin.at);
+    }
+    if (error.status != FW_OK) {
+        fw_fail(batch->context, error.status, "%s", error.message);
+    }
+    return list.cache_hits;
+}
+
+bool fw_cuda_launch(const fw_cuda_device *device, const fw_cuda_function *function, const fw_cuda_grid *grid,
+                    void **arguments, fw_queue *queue) {
+    fw_cu_enum result = device->driver.cuLaunchKernel(
+        function->handle, grid->blocks[0], grid->blocks[1], grid->blocks[2], grid->threads[0],
+        grid->threads[1], grid->threads[2], grid->shared_bytes, queue->stream, arguments, NULL);
+    return fw_cuda_succeeded(device, result, "launch a kernel", queue->error);
+}

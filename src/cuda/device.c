@@ -1,0 +1,102 @@
+#include "cuda/device.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+bool fw_cuda_succeeded(const fw_cuda_device *device, fw_cu_enum result, const char *action, fw_error *error) {
+    if (result == 0) {
+        return true;
+    }
+    const char *reason = NULL;
+    device->driver.cuGetErrorString(result, &reason);
+    return fw_error_set(error, result == FW_CUDA_ERROR_OUT_OF_MEMORY ? FW_ERROR_MEMORY : FW_ERROR_DEVICE,
+                        "CUDA could not %s: %s", action, reason ? reason : "unknown error");
+}
+
+static bool ask(const fw_cuda_device *device, fw_cu_enum attribute, int *value, fw_error *error) {
+    fw_cu_enum result = device->driver.cuDeviceGetAttribute(value, attribute, device->handle);
+    return fw_cuda_succeeded(device, result, "describe the device", error);
+}
+
+static bool describe(fw_cuda_device *device, fw_error *error) {
+    int major = 0;
+    int minor = 0;
+    bool is_known =
+        ask(device, FW_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, &major, error) &&
+        ask(device, FW_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, &minor, error) &&
+        ask(device, FW_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, &device->multiprocessors, error) &&
+        ask(device, FW_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, &device->shared_bytes, error);
+    device->architecture = 10 * major + minor;
+    return is_known;
+}
+
+static void imagine(fw_cuda_device *device, int architecture) {
+    int shared_kibibytes = architecture < 80 ? 64 : 99;
+    if (architecture == 80 || architecture == 90 || architecture == 100) {
+        shared_kibibytes = architecture == 80 ? 163 : 227;
+    }
+    device->is_offline = true;
+    device->architecture = architecture;
+    device->multiprocessors = 132;
+    device->shared_bytes = shared_kibibytes * 1024;
+}
+
+static bool attach(fw_cuda_device *device, int ordinal, fw_error *error) {
+    static const char *const sonames[] = {"libcuda.so.1", NULL};
+    static const char *const names[] = {FW_DRIVER_FUNCTIONS(FW_LIBRARY_NAME) NULL};
+    const fw_driver *driver = &device->driver;
+    if (!fw_library_bind(NULL, sonames, names, &device->driver, error)) {
+        return false;
+    }
+    if (!fw_cuda_succeeded(device, driver->cuInit(0), "start", error) ||
+        !fw_cuda_succeeded(device, driver->cuDriverGetVersion(&device->driver_version), "start", error) ||
+        !fw_cuda_succeeded(device, driver->cuDeviceGet(&device->handle, ordinal), "find the device", error)) {
+        error->status = FW_ERROR_UNAVAILABLE;
+        return false;
+    }
+    return describe(device, error) &&
+           fw_cuda_succeeded(device, driver->cuDevicePrimaryCtxRetain(&device->context, device->handle),
+                             "open the device", error);
+}
+
+bool fw_cuda_device_open(fw_cuda_device *device, const fw_cuda_options *options, fw_error *error) {
+    *device = (fw_cuda_device){0};
+    if (options->offline) {
+        imagine(device, options->offline);
+    } else if (!attach(device, options->ordinal, error)) {
+        return false;
+    }
+    if (options->cublaslt_path) {
+        device->cublaslt_path = strdup(options->cublaslt_path);
+        if (!device->cublaslt_path) {
+            fw_cuda_device_close(device);
+            return fw_error_set(error, FW_ERROR_MEMORY, "out of memory while opening a CUDA device");
+        }
+    }
+    return true;
+}
+
+void fw_cuda_device_close(fw_cuda_device *device) {
+    if (device->context) {
+        device->driver.cuDevicePrimaryCtxRelease_v2(device->handle);
+    }
+    free(device->cublaslt_path);
+    *device = (fw_cuda_device){0};
+}
+
+bool fw_cuda_enter(const fw_cuda_device *device, fw_cu_context *previous, fw_error *error) {
+    if (device->is_offline) {
+        return fw_error_set(error, FW_ERROR_UNAVAILABLE, "an offline CUDA target cannot run");
+    }
+    fw_cu_enum result = device->driver.cuCtxGetCurrent(previous);
+    if (result == 0 && *previous != device->context) {
+        result = device->driver.cuCtxSetCurrent(device->context);
+    }
+    return fw_cuda_succeeded(device, result, "select the device", error);
+}
+
+void fw_cuda_leave(const fw_cuda_device *device, fw_cu_context previous) {
+    if (previous != device->context) {
+        device->driver.cuCtxSetCurrent(previous);
+    }
+}
