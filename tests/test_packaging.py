@@ -35,7 +35,8 @@ torch.testing.assert_close(step(torch.compile(model, backend="fatwood")), step(m
 import fatwood
 
 assert fatwood.__file__.startswith(sys.prefix), fatwood.__file__
-assert fatwood.stats().runs == 2 and fatwood.stats().kernels and not fatwood.stats().fallbacks, fatwood.stats()
+stats = fatwood.stats()
+assert stats.runs == 2 and stats.kernels and not stats.fallbacks, stats
 """
 
 

@@ -59,6 +59,10 @@ fw_value fw_slice(fw_graph *graph, fw_value x, int dim, fw_expr start, fw_expr l
 fw_value fw_reduce(fw_graph *graph, fw_op combine, fw_value x, uint32_t dims);
 
 fw_value fw_pin(fw_graph *graph, fw_value x, fw_dims strides, uint32_t number);
+
+// The same for a tensor that the host only reads, which may be an input or a result as it is.
+fw_value fw_expose(fw_graph *graph, fw_value x, fw_dims strides);
+
 fw_value fw_transfer(fw_graph *graph, fw_value x, fw_device device);
 
 // `bias` and `mask` may be FW_NONE.

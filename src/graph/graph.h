@@ -23,14 +23,14 @@ enum { FW_MATMUL_TF32 = 1 };
 // constant                   `scalar` everywhere.
 // undefined                  Any values.
 // iota                       The i64 value of `exprs[0]`, over the node's own index variables.
-// view(x, indices...)        out[i] = x[exprs(i, indices[i])]. Indices are i64, in range, in the node's shape.
-// scatter(x, v, indices...)  x, with out[exprs(i, indices[i])] set to v[i] for each index i of v, or joined
+// view(x, indices...)        out[i] = x[exprs(i, indices[i])]. Indices are i64, in range, in the node's
+// shape. scatter(x, v, indices...)  x, with out[exprs(i, indices[i])] set to v[i] for each index i of v, or
+// joined
 //                            with it by `combine`. Of two plain writes to one element either may win.
 // reduce(x)                  Joins by `combine` over the dimensions in the bits of `number`, which become 1.
-//                            With `exprs` = [length], the first such dimension is only cut into runs of that
-//                            length, and keeps one element for each run.
 // pin(x)                     x in a tensor of its own that the host can see, with dense strides `exprs`.
-//                            Pins with different `number`s never share memory.
+//                            Pins with different `number`s never share memory. Those numbered 0 are only
+//                            read.
 // transfer(x)                x on another device.
 // matmul(a, b, bias?)        [B, M, K] by [B, K, N], plus [N], in one float type. `number` has flags.
 // attention(q, k, v, mask?)  softmax(`scalar` * q k' + mask) v, for q [B, H, L, D], k [B, G, S, D] and
@@ -109,6 +109,7 @@ typedef struct {
     uint32_t input;
     fw_value value;
     fw_dims strides;
+    bool is_backward; // As in `fw_call`.
 } fw_update;
 
 typedef struct {
@@ -142,7 +143,10 @@ static inline fw_dtype fw_dtype_of(const fw_graph *graph, fw_value value) {
     return graph->nodes.at[value].dtype;
 }
 
-// Marks each node that an output, an update or a call with effects needs.
+// If `expr` is a lone symbol that `bindings` lacks, adds that it is read at `place`.
+void fw_bind_symbol(const fw_graph *graph, fw_bindings *bindings, fw_expr expr, fw_binding place);
+
+// Marks each node that an output, an update, or a call with effects or bindings needs.
 bool *fw_graph_live(const fw_graph *graph);
 
 // Fails with FW_ERROR_INVALID, naming the node, unless the graph follows the rules above.

@@ -19,8 +19,8 @@ typedef struct {
     uint32_t faults;   // The `fw_fault` bits of the checks that failed.
 } fw_outcome;
 
-// `inputs[n]` holds the elements of input n in row-major order, and `symbols[n]` is the value of symbol n. The
-// outcome lives in the graph's context. Sums of floats are taken in double, and `narrow` always rounds.
+// `inputs[n]` holds the elements of input n in row-major order, and `symbols[n]` is the value of symbol n.
+// The outcome lives in the graph's context. Sums of floats are taken in double, and `narrow` always rounds.
 //
 // Fails with FW_ERROR_INVALID if a map leaves its tensor, and with FW_ERROR_UNSUPPORTED at a live call.
 fw_outcome fw_graph_interpret(const fw_graph *graph, const void *const *inputs, const int64_t *symbols);

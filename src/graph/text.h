@@ -13,9 +13,9 @@
 // Each statement takes one line. Parts in braces are optional, and a type is `f32[2, s0]{@cuda0}`.
 //
 //     symbol sN {>= LOWER | any} {hint N}      The defaults are 0, and the larger of LOWER and 8.
-//     argument {ROLE}                          The next input, an integer. ROLE is `tangent` or `saved`.
-//     bind sN = value(N) | size(x, DIM) | stride(x, DIM)      x is an input's or a result's name, or its number.
-//     output x {WINDOW} | output size EXPR | output none      WINDOW is `window [SIZES] [STRIDES] OFFSET`.
+//     argument {N} {ROLE}                      An integer input. ROLE is `tangent` or `saved`.
+//     bind sN = value(x) | size(x, DIM) | stride(x, DIM) {of CALL}
+//     output x {window [SIZES] [STRIDES] OFFSET} | output size EXPR | output none
 //     update N = x {strides [..]}
 //
 //     x = input N {ROLE} : TYPE {strides [..]}                Strides are row-major unless given.
@@ -24,20 +24,21 @@
 //     x = iota [EXPR] : TYPE
 //     x = POINTWISE(a, ..) {: TYPE}
 //     x = check(ok, a) fault N {: TYPE}
-//     x = view(a, indices..) [MAP] : TYPE                     In a map, `i0` is the index and `j0` an index
-//     x = scatter {COMBINE}(a, v, indices..) [MAP] {: TYPE}   operand, which is below `within [EXTENTS]`.
-//     x = reduce COMBINE(a) over [DIMS] {runs LENGTH} : TYPE
+//     x = view(a, indices..) [MAP] {within [EXTENTS]} : TYPE
+//     x = scatter {COMBINE}(a, v, indices..) [MAP] {within [EXTENTS]} {: TYPE}
+//     x = reduce COMBINE(a) over [DIMS] : TYPE
 //     x = pin(a) {number N} {: TYPE} {strides [..]}
 //     x = transfer(a) : TYPE
 //     x = matmul(a, b, bias..) {tf32} : TYPE
 //     x = attention(q, k, v, mask..) scale VALUE {causal} : TYPE
 //     x = scan COMBINE(a) {: TYPE}
 //     x = argsort(a) {descending} : TYPE
-//     x = call(a {WINDOW}, ..) id N {results N} {sizes [..]} {effects} {backward}
+//     x = call(a {window ..}, ..) id N {results N} {sizes [..]} {effects} {backward}
 //     x = result(call) {number N} : TYPE {strides [..]}
 //
-// A node may end with `from "OPERATOR" "SOURCE"`. A `bind` to a result belongs to its call. The printer names
-// node N `vN`.
+// In a map, `i0` is the index and `j0` an index operand, which is below the first of the EXTENTS. A `bind`
+// reads an input or a result by name, or by number: an input's, or with `of` that of a result of the call.
+// A node may end with `from "OPERATOR" "SOURCE"`. The printer names node N `vN`.
 #ifndef FW_GRAPH_TEXT_H
 #define FW_GRAPH_TEXT_H
 

@@ -9,6 +9,8 @@ typedef struct {
     // not depend on the number of threads, or results would.
     int64_t parallel_rows;
 
+    int lanes; // How many points of the vector loop run as one, with the rest of a short loop wasted.
+
     int64_t kept_row_limit; // The longest row whose values a kernel may keep between passes.
     bool keeps_loads;       // Whether keeping a value beats loading it again.
 

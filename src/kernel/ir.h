@@ -17,7 +17,7 @@
 #include "base/vector.h"
 #include "graph/ops.h"
 
-enum { FW_MAX_LOOPS = 24 };
+enum { FW_MAX_LOOPS = 16 };
 
 typedef uint32_t fw_ref;
 
@@ -29,15 +29,15 @@ typedef uint32_t fw_ref;
 // store(base, step, value)    Writes that element, rounding to its type, or joins it with the value by `op`.
 // reduce(value)               Joins the value by `op` over the pass that it is in.
 //
-// `step` never varies with the vector loop, and is the constant 0 if `base` does. In an even block of a kernel
-// whose vector loop is inner, it is 0 too.
-#define FW_INSTRUCTIONS(X)                                                                                   \
-    X(CONSTANT, "constant")                                                                                  \
-    X(SIZE, "size")                                                                                          \
-    X(LOOP, "loop")                                                                                          \
-    X(APPLY, "apply")                                                                                        \
-    X(LOAD, "load")                                                                                          \
-    X(STORE, "store")                                                                                        \
+// `step` never varies with the vector loop, and is the constant 0 if `base` does. In an even block of a
+// kernel whose vector loop is inner, it is 0 too.
+#define FW_INSTRUCTIONS(X)  \
+    X(CONSTANT, "constant") \
+    X(SIZE, "size")         \
+    X(LOOP, "loop")         \
+    X(APPLY, "apply")       \
+    X(LOAD, "load")         \
+    X(STORE, "store")       \
     X(REDUCE, "reduce")
 
 typedef enum {
@@ -70,10 +70,6 @@ typedef struct {
     int64_t extent; // Or -1, if only the launch knows.
     int64_t hint;
 
-    // FW_NONE, or an inner loop's end for this point of the outer loops: an address in block 0, at least 1 and
-    // at most the extent, that does not vary with the vector loop.
-    fw_ref end;
-
     // Points that differ in this outer loop may store to the same element. The CPU runs them in order.
     bool collides;
 } fw_loop;
@@ -86,16 +82,23 @@ typedef struct {
 } fw_parameter;
 
 typedef struct {
-    const char *name; // An identifier that tells people what it computes.
+    const char *name;                 // An identifier that tells people what it computes.
     uint32_t outer_count, loop_count; // There is at least one outer loop. Outer loops come first.
     fw_loop loops[FW_MAX_LOOPS];
     uint32_t vector_loop; // The last outer loop or the last inner loop: the one best for memory.
     uint32_t block_count; // Odd.
-    bool keeps_rows;      // If so, the inner extents are constants and no loop has an `end`.
+    bool keeps_rows;      // If so, the vector loop is the only inner one, and its extent is constant.
     uint32_t size_count;
     FW_VECTOR(fw_parameter) buffers;
     FW_VECTOR(fw_inst) insts; // Sorted by block, each after its operands.
 } fw_kernel;
+
+static inline uint32_t fw_inner_loops(const fw_kernel *kernel) {
+    return (1U << kernel->loop_count) - (1U << kernel->outer_count);
+}
+
+// Marks each value that a later pass reads, and that the target must therefore keep for the whole row.
+bool *fw_kernel_kept(fw_context *context, const fw_kernel *kernel);
 
 // Everything that affects the code, and so not the name or the hints.
 void fw_kernel_print(fw_text *text, const fw_kernel *kernel);

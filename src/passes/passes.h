@@ -14,6 +14,10 @@ typedef struct {
 
 bool fw_is_enabled(const fw_settings *settings, const char *optimization);
 
+// Starts the log's entry for a stage that began at `start`, by `fw_seconds`. False if there is no log.
+bool fw_log_stage(const fw_settings *settings, const char *name, double start);
+double fw_seconds(void);
+
 // Runs the table of passes.
 fw_graph *fw_run_passes(const fw_graph *graph, const fw_settings *settings);
 
@@ -23,8 +27,8 @@ fw_graph *fw_run_passes(const fw_graph *graph, const fw_settings *settings);
 // backward: the saved sizes, the saved tensors, the tangents -> the remaining outputs
 typedef struct {
     fw_graph *forward, *backward;
-    uint32_t saved_size_count;
-    fw_ids saved; // For each saved tensor, the joint graph's input that it is, or FW_NONE.
+    fw_ids sizes; // The symbols that are saved.
+    fw_ids saved; // The joint graph's values that are saved.
 } fw_partition;
 
 // Saves the fewest bytes from which the backward half can cheaply recompute the rest.

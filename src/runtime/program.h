@@ -64,7 +64,6 @@ struct fw_host {
     bool (*adopt)(fw_host *host, const fw_layout *traced, fw_object *tensor);
 
     bool (*measure)(fw_host *host, void *handle, fw_measure measure, int dim, int64_t *value);
-    bool (*copy_opaque)(fw_host *host, void *to, void *from);
     bool (*stream)(fw_host *host, fw_device device, void **stream);
     void (*release)(fw_host *host, void *handle);
 

@@ -81,6 +81,39 @@ uint64_t fw_dims_variables(const fw_algebra *algebra, fw_dims dims) {
     return variables;
 }
 
+static bool is_variable(const fw_atom *atom, void *number) {
+    return atom->kind == FW_ATOM_VARIABLE && atom->number == *(uint32_t *)number;
+}
+
+fw_expr fw_variable_extent(const fw_algebra *algebra, fw_dims map, uint32_t number) {
+    for (int d = 0; d < map.rank; d++) {
+        const fw_atom *variable = fw_expr_find(algebra, map.at[d], is_variable, &number);
+        if (variable) {
+            return variable->left;
+        }
+    }
+    return FW_ONE;
+}
+
+int64_t fw_dims_hint(const fw_algebra *algebra, fw_dims shape) {
+    double count = 1;
+    for (int d = 0; d < shape.rank; d++) {
+        count *= (double)fw_expr_hint(algebra, shape.at[d]);
+    }
+    return (int64_t)FW_MIN(FW_MAX(count, 0), 0x1p48);
+}
+
+fw_order fw_order_by(const int64_t *keys, int rank) {
+    fw_order order = fw_row_major();
+    for (int d = 1; d < rank; d++) {
+        for (int i = d; i > 0 && keys[order.at[i - 1]] < keys[d]; i--) {
+            order.at[i] = order.at[i - 1];
+            order.at[i - 1] = (uint8_t)d;
+        }
+    }
+    return order;
+}
+
 fw_dims fw_dims_index(fw_algebra *algebra, fw_dims shape) {
     for (int d = 0; d < shape.rank; d++) {
         shape.at[d] = fw_expr_variable(algebra, (uint32_t)d, shape.at[d]);

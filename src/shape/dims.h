@@ -30,14 +30,17 @@ fw_dims fw_dims_append(fw_algebra *algebra, fw_dims dims, fw_expr value);
 fw_dims fw_dims_join(fw_algebra *algebra, fw_dims first, fw_dims second);
 
 fw_expr fw_dims_product(fw_algebra *algebra, fw_dims dims);
-bool fw_is_empty(fw_dims shape); // Whether a size is the constant 0.
+int64_t fw_dims_hint(const fw_algebra *algebra, fw_dims shape); // Of the product.
+bool fw_is_empty(fw_dims shape);                                // Whether a size is the constant 0.
 uint64_t fw_dims_variables(const fw_algebra *algebra, fw_dims dims);
+fw_expr fw_variable_extent(const fw_algebra *algebra, fw_dims map, uint32_t number); // 1 if it is absent.
 fw_dims fw_dims_substitute(fw_algebra *algebra, fw_dims dims, const fw_expr *values, uint32_t count);
 
 // The general index into a shape: variable n ranges over dimension n.
 fw_dims fw_dims_index(fw_algebra *algebra, fw_dims shape);
 
 fw_order fw_row_major(void);
+fw_order fw_order_by(const int64_t *keys, int rank); // Largest first, and ties in row-major order.
 fw_dims fw_dense_strides(fw_algebra *algebra, fw_dims shape, fw_order order);
 
 // Whether the strides provably cover one block of memory without gaps or overlap, and in which order.

@@ -83,6 +83,10 @@ uint32_t fw_expr_symbol_limit(const fw_algebra *algebra, fw_expr expr);
 // How many divisions, remainders, minima and maxima it holds.
 uint32_t fw_expr_cost(const fw_algebra *algebra, fw_expr expr);
 
+// The first atom with a variable that `accepts` takes, trying inner ones first, or NULL.
+typedef bool fw_atom_test(const fw_atom *atom, void *state);
+const fw_atom *fw_expr_find(const fw_algebra *algebra, fw_expr expr, fw_atom_test *accepts, void *state);
+
 // Writes `expr` as `rest + step * variable`, where neither part holds the variable. False if it cannot.
 bool fw_expr_linear(fw_algebra *algebra, fw_expr expr, uint32_t variable, fw_expr *step, fw_expr *rest);
 

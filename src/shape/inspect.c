@@ -129,3 +129,25 @@ void fw_expr_print(fw_text *text, const fw_algebra *algebra, fw_expr expr) {
         }
     }
 }
+
+const fw_atom *fw_expr_find(const fw_algebra *algebra, fw_expr expr, fw_atom_test *accepts, void *state) {
+    const fw_polynomial *facts = fw_polynomial_of(algebra, expr);
+    const fw_atom *atom = facts->atom;
+    const fw_atom *found = NULL;
+    if (!facts->variables) {
+        return NULL;
+    }
+    if (atom) {
+        if (atom->kind != FW_ATOM_VARIABLE) {
+            found = fw_expr_find(algebra, atom->left, accepts, state);
+            found = found ? found : fw_expr_find(algebra, atom->right, accepts, state);
+        }
+        return found || !accepts(atom, state) ? found : atom;
+    }
+    for (uint32_t i = 0; i < facts->term_count; i++) {
+        for (uint32_t k = 0; k < facts->terms[i].degree && !found; k++) {
+            found = fw_expr_find(algebra, facts->terms[i].factors[k], accepts, state);
+        }
+    }
+    return found;
+}

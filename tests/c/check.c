@@ -1,6 +1,8 @@
 #include "check.h"
 
+#include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum { EXIT_SKIPPED = 77 };
@@ -48,6 +50,37 @@ int64_t random_between(uint64_t *state, int64_t low, int64_t high) {
 
 double random_real(uint64_t *state, double low, double high) {
     return low + (high - low) * (double)(random_bits(state) >> 11) * 0x1p-53;
+}
+
+static uint64_t setting(const char *variable, uint64_t fallback) {
+    const char *text = getenv(variable);
+    return text ? strtoull(text, NULL, 10) : fallback;
+}
+
+typedef struct {
+    void (*property)(fw_context *context, uint64_t seed);
+    uint64_t seed;
+} seeded;
+
+static void run_seeded(void *state) {
+    const seeded *one = state;
+    one->property(running.context, one->seed);
+}
+
+void for_each_seed(uint64_t count, void (*property)(fw_context *context, uint64_t seed)) {
+    fw_context *outer = running.context;
+    uint64_t first = setting("FATWOOD_TEST_SEED", 0);
+    uint64_t end = first + count * setting("FATWOOD_TEST_EFFORT", 1);
+    for (seeded one = {property, first}; one.seed < end; one.seed++) {
+        running.context = fw_context_new();
+        bool holds = fw_guard(running.context, run_seeded, &one);
+        fw_error error = *fw_context_error(running.context);
+        fw_context_free(running.context);
+        running.context = outer;
+        if (!holds) {
+            fw_fail(outer, error.status, "FATWOOD_TEST_SEED=%" PRIu64 ": %s", one.seed, error.message);
+        }
+    }
 }
 
 static void run_test(void *test) {

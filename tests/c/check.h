@@ -42,4 +42,8 @@ uint64_t random_bits(uint64_t *state);
 int64_t random_between(uint64_t *state, int64_t low, int64_t high); // Both ends included.
 double random_real(uint64_t *state, double low, double high);
 
+// Checks a property for `count` seeds, each with a fresh context, and names the seed that fails.
+// FATWOOD_TEST_EFFORT multiplies the count, and FATWOOD_TEST_SEED is the first seed.
+void for_each_seed(uint64_t count, void (*property)(fw_context *context, uint64_t seed));
+
 #endif

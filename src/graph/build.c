@@ -1,0 +1,352 @@
+#include "graph/build.h"
+
+#include <math.h>
+
+// A node that takes its type and device from its first operand.
+static fw_node derived(const fw_graph *graph, fw_op op, fw_dims shape, const fw_value *operands,
+                       uint32_t count) {
+    const fw_node *first = fw_node_of(graph, operands[0]);
+    return (fw_node){.op = op,
+                     .dtype = first->dtype,
+                     .device = first->device,
+                     .shape = shape,
+                     .operand_count = count,
+                     .operands = operands};
+}
+
+fw_value fw_input_tensor(fw_graph *graph, fw_dtype dtype, fw_device device, fw_dims shape, fw_dims strides) {
+    uint32_t number = graph->inputs.count;
+    fw_node node = {.op = FW_OP_INPUT,
+                    .dtype = dtype,
+                    .device = device,
+                    .number = number,
+                    .shape = shape,
+                    .exprs = strides};
+    FW_PUSH(graph->context, graph->inputs, (fw_input){.value = fw_graph_add(graph, node)});
+    for (int dim = 0; dim < shape.rank; dim++) {
+        fw_bind_symbol(graph, &graph->bindings, shape.at[dim], (fw_binding){0, number, FW_MEASURE_SIZE, dim});
+    }
+    for (int dim = 0; dim < shape.rank; dim++) {
+        fw_bind_symbol(graph, &graph->bindings, strides.at[dim],
+                       (fw_binding){0, number, FW_MEASURE_STRIDE, dim});
+    }
+    return FW_LAST(graph->inputs).value;
+}
+
+fw_value fw_constant(fw_graph *graph, fw_dtype dtype, fw_device device, fw_dims shape, fw_scalar scalar) {
+    scalar = fw_scalar_cast(dtype, fw_is_float(dtype) ? FW_F64 : FW_I64, scalar);
+    return fw_build(
+        graph,
+        (fw_node){.op = FW_OP_CONSTANT, .dtype = dtype, .device = device, .shape = shape, .scalar = scalar});
+}
+
+fw_value fw_undefined(fw_graph *graph, fw_dtype dtype, fw_device device, fw_dims shape) {
+    return fw_build(graph,
+                    (fw_node){.op = FW_OP_UNDEFINED, .dtype = dtype, .device = device, .shape = shape});
+}
+
+fw_value fw_iota(fw_graph *graph, fw_device device, fw_dims shape, fw_expr expr) {
+    return fw_build(
+        graph,
+        (fw_node){
+            .op = FW_OP_IOTA, .dtype = FW_I64, .device = device, .shape = shape, .exprs = FW_DIMS(expr)});
+}
+
+static fw_value scalar_like(fw_graph *graph, fw_value like, fw_dtype from, fw_scalar scalar) {
+    const fw_node *node = fw_node_of(graph, like);
+    return fw_constant(graph, node->dtype, node->device, FW_SCALAR_SHAPE,
+                       fw_scalar_cast(node->dtype, from, scalar));
+}
+
+fw_value fw_real(fw_graph *graph, fw_value like, double real) {
+    return scalar_like(graph, like, FW_F64, (fw_scalar){.real = real});
+}
+
+fw_value fw_integer(fw_graph *graph, fw_value like, int64_t integer) {
+    return scalar_like(graph, like, FW_I64, (fw_scalar){.integer = integer});
+}
+
+fw_value fw_size(fw_graph *graph, fw_value like, fw_expr size) {
+    const fw_node *node = fw_node_of(graph, like);
+    return fw_cast(graph, fw_iota(graph, node->device, FW_SCALAR_SHAPE, size), node->dtype);
+}
+
+// `dtype` is FW_OPAQUE for that of the last operand.
+static fw_value pointwise(fw_graph *graph, fw_op op, fw_dtype dtype, uint32_t number, fw_value *operands) {
+    uint32_t count = (uint32_t)fw_op_describe(op)->arity;
+    const fw_node *last = fw_node_of(graph, operands[count - 1]);
+    bool is_valid = fw_op_describe(op)->types >> last->dtype & 1;
+    fw_dims shape = last->shape;
+    for (uint32_t i = 0; i < count; i++) {
+        const fw_node *x = fw_node_of(graph, operands[i]);
+        bool is_condition = i == 0 && (op == FW_OP_SELECT || op == FW_OP_CHECK);
+        is_valid =
+            is_valid && x->dtype == (is_condition ? FW_BOOL : last->dtype) && x->device == last->device;
+        shape = fw_broadcast_shape(graph, shape, x->shape);
+    }
+    if (!is_valid) {
+        fw_fail(graph->context, FW_ERROR_UNSUPPORTED, "%s does not apply to these operands of type %s",
+                fw_op_describe(op)->name, fw_dtype_name(last->dtype));
+    }
+    for (uint32_t i = 0; i < count; i++) {
+        operands[i] = fw_broadcast(graph, operands[i], shape);
+    }
+    fw_node node = derived(graph, op, shape, operands, count);
+    node.dtype = dtype == FW_OPAQUE ? last->dtype : dtype;
+    node.number = number;
+    return fw_build(graph, node);
+}
+
+fw_value fw_unary(fw_graph *graph, fw_op op, fw_value x) {
+    return pointwise(graph, op, FW_OPAQUE, 0, &x);
+}
+
+fw_value fw_binary(fw_graph *graph, fw_op op, fw_value x, fw_value y) {
+    fw_dtype dtype = op == FW_OP_PHILOX ? FW_I32 : FW_OPAQUE;
+    return pointwise(graph, op, fw_is_comparison(op) ? FW_BOOL : dtype, 0, (fw_value[]){x, y});
+}
+
+fw_value fw_fma(fw_graph *graph, fw_value x, fw_value y, fw_value addend) {
+    return pointwise(graph, FW_OP_FMA, FW_OPAQUE, 0, (fw_value[]){x, y, addend});
+}
+
+fw_value fw_select(fw_graph *graph, fw_value condition, fw_value x, fw_value y) {
+    return pointwise(graph, FW_OP_SELECT, FW_OPAQUE, 0, (fw_value[]){condition, x, y});
+}
+
+fw_value fw_check(fw_graph *graph, fw_fault fault, fw_value ok, fw_value x) {
+    return pointwise(graph, FW_OP_CHECK, FW_OPAQUE, fault, (fw_value[]){ok, x});
+}
+
+fw_value fw_cast(fw_graph *graph, fw_value x, fw_dtype dtype) {
+    return fw_dtype_of(graph, x) == dtype ? x : pointwise(graph, FW_OP_CAST, dtype, 0, &x);
+}
+
+fw_value fw_bitcast(fw_graph *graph, fw_value x, fw_dtype dtype) {
+    return pointwise(graph, FW_OP_BITCAST, dtype, 0, &x);
+}
+
+fw_value fw_widen(fw_graph *graph, fw_value x) {
+    return fw_cast(graph, x, fw_dtype_register(fw_dtype_of(graph, x)));
+}
+
+fw_value fw_narrow(fw_graph *graph, fw_value x, fw_dtype dtype) {
+    bool is_optional = fw_is_half(dtype) && fw_dtype_of(graph, x) == FW_F32;
+    return is_optional ? pointwise(graph, FW_OP_NARROW, dtype, 0, &x) : fw_cast(graph, x, dtype);
+}
+
+fw_value fw_view(fw_graph *graph, fw_value x, fw_dims shape, fw_dims map) {
+    return fw_gather(graph, x, shape, map, NULL, 0);
+}
+
+fw_expr fw_indirect(fw_graph *graph, uint32_t k, fw_expr extent) {
+    return fw_expr_variable(graph->algebra, FW_FIRST_INDIRECT + k, extent);
+}
+
+fw_value fw_gather(fw_graph *graph, fw_value x, fw_dims shape, fw_dims map, const fw_value *indices,
+                   uint32_t count) {
+    fw_value operands[1 + FW_MAX_RANK] = {x};
+    for (uint32_t k = 0; k < count; k++) {
+        operands[1 + k] = fw_broadcast(graph, indices[k], shape);
+    }
+    fw_node node = derived(graph, FW_OP_VIEW, shape, operands, 1 + count);
+    node.exprs = map;
+    return fw_build(graph, node);
+}
+
+fw_value fw_scatter(fw_graph *graph, fw_op combine, fw_value x, fw_value values, fw_dims map,
+                    const fw_value *indices, uint32_t count) {
+    fw_value operands[2 + FW_MAX_RANK] = {x, values};
+    for (uint32_t k = 0; k < count; k++) {
+        operands[2 + k] = fw_broadcast(graph, indices[k], fw_shape_of(graph, values));
+    }
+    fw_node node = derived(graph, FW_OP_SCATTER, fw_shape_of(graph, x), operands, 2 + count);
+    node.combine = combine;
+    node.exprs = map;
+    return fw_build(graph, node);
+}
+
+fw_value fw_broadcast(fw_graph *graph, fw_value x, fw_dims shape) {
+    fw_dims own = fw_shape_of(graph, x);
+    if (fw_dims_equal(own, shape)) {
+        return x;
+    }
+    if (!fw_dims_equal(fw_broadcast_shape(graph, shape, own), shape)) {
+        fw_fail(graph->context, FW_ERROR_UNSUPPORTED, "an operand does not broadcast to the result");
+    }
+    fw_dims map = fw_dims_range(fw_dims_index(graph->algebra, shape), shape.rank - own.rank, shape.rank);
+    for (int dim = 0; dim < own.rank; dim++) {
+        map.at[dim] = own.at[dim] == FW_ONE ? FW_ZERO : map.at[dim];
+    }
+    return fw_view(graph, x, shape, map);
+}
+
+fw_dims fw_broadcast_shape(fw_graph *graph, fw_dims a, fw_dims b) {
+    if (a.rank < b.rank) {
+        return fw_broadcast_shape(graph, b, a);
+    }
+    for (int dim = 0; dim < b.rank; dim++) {
+        fw_expr *size = &a.at[a.rank - b.rank + dim];
+        if (*size == FW_ONE) {
+            *size = b.at[dim];
+        } else if (b.at[dim] != FW_ONE && b.at[dim] != *size) {
+            fw_fail(graph->context, FW_ERROR_UNSUPPORTED, "two of its sizes are not provably equal");
+        }
+    }
+    return a;
+}
+
+fw_value fw_reshape(fw_graph *graph, fw_value x, fw_dims shape) {
+    fw_algebra *algebra = graph->algebra;
+    fw_dims own = fw_shape_of(graph, x);
+    if (fw_dims_equal(own, shape)) {
+        return x;
+    }
+    fw_dims strides = fw_dense_strides(algebra, shape, fw_row_major());
+    fw_expr position = fw_address(algebra, fw_dims_index(algebra, shape), strides);
+    return fw_view(graph, x, shape, fw_unflatten(algebra, position, own, fw_row_major()));
+}
+
+fw_value fw_permute(fw_graph *graph, fw_value x, fw_order order) {
+    fw_dims own = fw_shape_of(graph, x);
+    fw_dims shape = own;
+    fw_dims map = own;
+    for (int dim = 0; dim < own.rank; dim++) {
+        shape.at[dim] = own.at[order.at[dim]];
+        map.at[order.at[dim]] = fw_expr_variable(graph->algebra, (uint32_t)dim, shape.at[dim]);
+    }
+    return fw_view(graph, x, shape, map);
+}
+
+fw_value fw_transpose(fw_graph *graph, fw_value x, int first, int second) {
+    fw_order order = fw_row_major();
+    order.at[first] = (uint8_t)second;
+    order.at[second] = (uint8_t)first;
+    return fw_permute(graph, x, order);
+}
+
+fw_value fw_slice(fw_graph *graph, fw_value x, int dim, fw_expr start, fw_expr length) {
+    fw_dims shape = fw_dims_with(fw_shape_of(graph, x), dim, length);
+    fw_dims map = fw_dims_index(graph->algebra, shape);
+    return fw_view(graph, x, shape, fw_dims_with(map, dim, fw_expr_add(graph->algebra, map.at[dim], start)));
+}
+
+fw_value fw_reduce(fw_graph *graph, fw_op combine, fw_value x, uint32_t dims) {
+    fw_node node = derived(graph, FW_OP_REDUCE, fw_shape_of(graph, x), &x, 1);
+    node.combine = combine;
+    for (int dim = 0; dim < node.shape.rank; dim++) {
+        if (dims >> dim & 1 && node.shape.at[dim] != FW_ONE) {
+            node.number |= 1U << dim;
+            node.shape.at[dim] = FW_ONE;
+        }
+    }
+    return fw_build(graph, node);
+}
+
+fw_value fw_pin(fw_graph *graph, fw_value x, fw_dims strides, uint32_t number) {
+    fw_node node = derived(graph, FW_OP_PIN, fw_shape_of(graph, x), &x, 1);
+    node.exprs = strides;
+    node.number = number;
+    return fw_build(graph, node);
+}
+
+fw_value fw_expose(fw_graph *graph, fw_value x, fw_dims strides) {
+    const fw_node *node = fw_node_of(graph, x);
+    bool is_hosts = node->op == FW_OP_INPUT || node->op == FW_OP_RESULT;
+    return is_hosts && fw_dims_equal(node->exprs, strides) ? x : fw_pin(graph, x, strides, 0);
+}
+
+fw_value fw_transfer(fw_graph *graph, fw_value x, fw_device device) {
+    fw_node node = derived(graph, FW_OP_TRANSFER, fw_shape_of(graph, x), &x, 1);
+    node.device = device;
+    return fw_build(graph, node);
+}
+
+fw_value fw_matmul(fw_graph *graph, fw_value a, fw_value b, fw_value bias, uint32_t flags) {
+    fw_dims left = fw_shape_of(graph, a);
+    fw_dims right = fw_shape_of(graph, b);
+    if (left.at[0] != right.at[0] || left.at[2] != right.at[1]) {
+        fw_fail(graph->context, FW_ERROR_UNSUPPORTED, "the sizes of its factors do not provably agree");
+    }
+    fw_value operands[] = {a, b, bias};
+    fw_node node =
+        derived(graph, FW_OP_MATMUL, fw_dims_with(left, 2, right.at[2]), operands, 2 + (bias != FW_NONE));
+    node.number = flags;
+    return fw_build(graph, node);
+}
+
+fw_value fw_attention(fw_graph *graph, fw_value query, fw_value key, fw_value value, fw_value mask,
+                      double scale, uint32_t flags) {
+    fw_dims shape = fw_dims_with(fw_shape_of(graph, query), 3, fw_shape_of(graph, value).at[3]);
+    fw_value operands[] = {query, key, value, mask};
+    fw_node node = derived(graph, FW_OP_ATTENTION, shape, operands, 3 + (mask != FW_NONE));
+    node.scalar.real = scale;
+    node.number = flags;
+    return fw_build(graph, node);
+}
+
+// Applies a routine that takes a matrix of rows along any dimension.
+static fw_value along_rows(fw_graph *graph, fw_node node, fw_value x, int dim) {
+    fw_dims shape = fw_shape_of(graph, x);
+    int last = FW_MAX(shape.rank - 1, 0);
+    x = shape.rank ? fw_transpose(graph, x, dim, last) : fw_reshape(graph, x, FW_DIMS(FW_ONE));
+    fw_dims turned = fw_shape_of(graph, x);
+    node.shape = FW_DIMS(fw_dims_product(graph->algebra, fw_dims_range(turned, 0, last)), turned.at[last]);
+    fw_value rows = fw_reshape(graph, x, node.shape);
+    node.device = fw_node_of(graph, x)->device;
+    node.operand_count = 1;
+    node.operands = &rows;
+    fw_value result = fw_reshape(graph, fw_build(graph, node), turned);
+    return shape.rank ? fw_transpose(graph, result, dim, last) : fw_reshape(graph, result, shape);
+}
+
+fw_value fw_scan(fw_graph *graph, fw_op combine, fw_value x, int dim) {
+    return along_rows(graph, (fw_node){.op = FW_OP_SCAN, .combine = combine, .dtype = fw_dtype_of(graph, x)},
+                      x, dim);
+}
+
+fw_value fw_argsort(fw_graph *graph, fw_value x, int dim, uint32_t flags) {
+    return along_rows(graph, (fw_node){.op = FW_OP_ARGSORT, .dtype = FW_I64, .number = flags}, x, dim);
+}
+
+fw_value fw_matmul_heads(fw_graph *graph, fw_value a, fw_value b) {
+    fw_algebra *algebra = graph->algebra;
+    fw_dims left = fw_shape_of(graph, a);
+    fw_dims right = fw_shape_of(graph, b);
+    fw_expr batch = fw_expr_mul(algebra, right.at[0], right.at[1]);
+    fw_expr rows = fw_expr_mul(algebra, fw_expr_div(algebra, left.at[1], right.at[1]), left.at[2]);
+    a = fw_reshape(graph, a, FW_DIMS(batch, rows, left.at[3]));
+    b = fw_reshape(graph, b, FW_DIMS(batch, right.at[2], right.at[3]));
+    return fw_reshape(graph, fw_matmul(graph, a, b, FW_NONE, 0), fw_dims_with(left, 3, right.at[3]));
+}
+
+fw_value fw_attention_scores(fw_graph *graph, fw_value query, fw_value key, fw_value mask, double scale,
+                             uint32_t flags) {
+    fw_value scores =
+        fw_matmul_heads(graph, fw_widen(graph, query), fw_transpose(graph, fw_widen(graph, key), 2, 3));
+    scores = fw_binary(graph, FW_OP_MUL, scores, fw_real(graph, scores, scale));
+    fw_value hidden = fw_real(graph, scores, -INFINITY);
+    if (mask != FW_NONE) {
+        scores = fw_dtype_of(graph, mask) == FW_BOOL
+                     ? fw_select(graph, mask, scores, hidden)
+                     : fw_binary(graph, FW_OP_ADD, scores, fw_widen(graph, mask));
+    }
+    if (flags & FW_ATTENTION_CAUSAL) {
+        const fw_node *node = fw_node_of(graph, scores);
+        fw_dims index = fw_dims_index(graph->algebra, node->shape);
+        fw_value sees = fw_binary(graph, FW_OP_LE, fw_iota(graph, node->device, node->shape, index.at[3]),
+                                  fw_iota(graph, node->device, node->shape, index.at[2]));
+        scores = fw_select(graph, sees, scores, hidden);
+    }
+    return scores;
+}
+
+fw_value fw_attention_weights(fw_graph *graph, fw_value scores) {
+    uint32_t keys = 1U << (fw_shape_of(graph, scores).rank - 1);
+    fw_value zero = fw_real(graph, scores, 0);
+    fw_value peak = fw_reduce(graph, FW_OP_MAX, scores, keys);
+    fw_value is_blind = fw_binary(graph, FW_OP_EQ, peak, fw_real(graph, scores, -INFINITY));
+    fw_value weights = fw_unary(graph, FW_OP_EXP, fw_binary(graph, FW_OP_SUB, scores, peak));
+    weights = fw_binary(graph, FW_OP_DIV, weights, fw_reduce(graph, FW_OP_ADD, weights, keys));
+    return fw_select(graph, is_blind, zero, weights);
+}

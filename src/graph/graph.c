@@ -1,0 +1,78 @@
+#include "graph/graph.h"
+
+#include <string.h>
+
+fw_graph *fw_graph_new(fw_context *context, fw_algebra *algebra) {
+    fw_graph *graph = FW_NEW(context, fw_graph, 1);
+    *graph = (fw_graph){.context = context, .algebra = algebra, .origin = FW_NONE};
+    return graph;
+}
+
+// Where the id of a node like this one is kept. A call is told apart by its number.
+static uint32_t *twin_slot(fw_graph *graph, const fw_node *node) {
+    uint32_t key[9 + 3 * FW_MAX_RANK + 2] = {node->op,     node->combine,    node->dtype,     node->device,
+                                             node->number, node->shape.rank, node->exprs.rank};
+    memcpy(&key[7], &node->scalar, sizeof node->scalar);
+    uint32_t length = 9;
+    for (int dim = 0; dim < node->shape.rank; dim++) {
+        key[length++] = node->shape.at[dim];
+    }
+    for (int dim = 0; dim < node->exprs.rank; dim++) {
+        key[length++] = node->exprs.at[dim];
+    }
+    for (uint32_t i = 0; node->op != FW_OP_CALL && i < node->operand_count && length < FW_COUNT(key); i++) {
+        key[length++] = node->operands[i];
+    }
+    return fw_map_slot(graph->context, &graph->known, key, length * sizeof *key);
+}
+
+fw_value fw_graph_add(fw_graph *graph, fw_node node) {
+    uint32_t *twin = twin_slot(graph, &node);
+    if (*twin == FW_NONE) {
+        if (graph->nodes.count == FW_MAX_NODES) {
+            fw_fail(graph->context, FW_ERROR_LIMIT, "the graph has more than %d nodes", FW_MAX_NODES);
+        }
+        node.operands = fw_duplicate(graph->context, node.operands, node.operand_count, sizeof(fw_value));
+        node.origin = graph->origin;
+        FW_PUSH(graph->context, graph->nodes, node);
+        *twin = graph->nodes.count - 1;
+    }
+    return *twin;
+}
+
+bool *fw_graph_live(const fw_graph *graph) {
+    bool *live = FW_NEW(graph->context, bool, graph->nodes.count);
+    for (uint32_t n = 0; n < graph->outputs.count; n++) {
+        if (graph->outputs.at[n].value != FW_NONE) {
+            live[graph->outputs.at[n].value] = true;
+        }
+    }
+    for (uint32_t n = 0; n < graph->updates.count; n++) {
+        live[graph->updates.at[n].value] = true;
+    }
+    for (fw_value value = graph->nodes.count; value-- > 0;) {
+        const fw_node *node = fw_node_of(graph, value);
+        if (node->op == FW_OP_CALL) {
+            const fw_call *call = &graph->calls.at[node->number];
+            live[value] |= call->has_effects || call->bindings.count;
+        }
+        for (uint32_t i = 0; live[value] && i < node->operand_count; i++) {
+            live[node->operands[i]] = true;
+        }
+    }
+    return live;
+}
+
+void fw_bind_symbol(const fw_graph *graph, fw_bindings *bindings, fw_expr expr, fw_binding place) {
+    const fw_atom *atom = fw_expr_atom(graph->algebra, expr);
+    if (!atom || atom->kind != FW_ATOM_SYMBOL) {
+        return;
+    }
+    for (uint32_t n = 0; n < bindings->count; n++) {
+        if (bindings->at[n].symbol == atom->number) {
+            return;
+        }
+    }
+    place.symbol = atom->number;
+    FW_PUSH(graph->context, *bindings, place);
+}

@@ -1,0 +1,412 @@
+#include "graph/graph.h"
+
+typedef struct {
+    const fw_graph *graph;
+    fw_algebra *algebra;
+
+    // What is being checked: a node, or else the `part` with this number.
+    const fw_node *node;
+    const char *part;
+    uint32_t number;
+} verifier;
+
+static _Noreturn void refuse(const verifier *check, const char *rule) {
+    const fw_graph *graph = check->graph;
+    const fw_node *node = check->node;
+    if (!node) {
+        fw_fail(graph->context, FW_ERROR_INVALID, "%s %u: %s", check->part, check->number, rule);
+    }
+    fw_text origin = {.context = graph->context};
+    if (node->origin < graph->origins.count) {
+        fw_print(&origin, " from %s", graph->origins.at[node->origin].name);
+    }
+    fw_fail(graph->context, FW_ERROR_INVALID, "v%u (%s%s): %s", check->number, fw_op_describe(node->op)->name,
+            fw_text_string(&origin), rule);
+}
+
+static void require(const verifier *check, bool holds, const char *rule) {
+    if (!holds) {
+        refuse(check, rule);
+    }
+}
+
+static const fw_node *operand(const verifier *check, uint32_t position) {
+    return fw_node_of(check->graph, check->node->operands[position]);
+}
+
+static void require_operands(const verifier *check, uint32_t fewest, uint32_t most) {
+    uint32_t count = check->node->operand_count;
+    require(check, count >= fewest && count <= most, "wrong number of operands");
+}
+
+static void require_dtype(const verifier *check, const fw_node *node, fw_dtype dtype) {
+    if (node->dtype != dtype) {
+        refuse(check, fw_format(check->graph->context, "found type %s, expected %s",
+                                fw_dtype_name(node->dtype), fw_dtype_name(dtype)));
+    }
+}
+
+static void require_shape(const verifier *check, const fw_node *node, fw_dims shape) {
+    if (!fw_dims_equal(node->shape, shape)) {
+        fw_text rule = {.context = check->graph->context};
+        fw_print(&rule, "found shape ");
+        fw_dims_print(&rule, check->algebra, node->shape);
+        fw_print(&rule, ", expected ");
+        fw_dims_print(&rule, check->algebra, shape);
+        refuse(check, fw_text_string(&rule));
+    }
+}
+
+static void require_tensor(const verifier *check, const fw_node *node, fw_dtype dtype, fw_dims shape) {
+    require_dtype(check, node, dtype);
+    require_shape(check, node, shape);
+}
+
+static void require_size(const verifier *check, fw_expr size) {
+    require(check, !fw_expr_variables(check->algebra, size), "a size or stride holds an index variable");
+}
+
+static void require_sizes(const verifier *check, fw_dims sizes) {
+    require(check, sizes.rank >= 0 && sizes.rank <= FW_MAX_RANK, "the rank is out of range");
+    for (int dim = 0; dim < sizes.rank; dim++) {
+        require_size(check, sizes.at[dim]);
+    }
+}
+
+static void require_strides(const verifier *check, fw_dims shape, fw_dims strides) {
+    require(check, strides.rank == shape.rank, "each dimension needs one stride");
+    require_sizes(check, strides);
+}
+
+static bool accepts(fw_op op, fw_dtype dtype) {
+    return fw_op_describe(op)->types >> dtype & 1;
+}
+
+static void require_combine(const verifier *check) {
+    fw_op combine = check->node->combine;
+    require(check,
+            combine == FW_OP_ADD || combine == FW_OP_MUL || combine == FW_OP_MIN || combine == FW_OP_MAX,
+            "it must combine by add, mul, min or max");
+    require(check, accepts(combine, check->node->dtype), "it cannot combine values of this type");
+}
+
+static fw_dtype same_width_twin(fw_dtype dtype) {
+    switch (dtype) {
+    case FW_I32: return FW_F32;
+    case FW_F32: return FW_I32;
+    case FW_I64: return FW_F64;
+    default: return FW_I64;
+    }
+}
+
+static void verify_pointwise(const verifier *check) {
+    const fw_node *node = check->node;
+    uint32_t arity = (uint32_t)fw_op_describe(node->op)->arity;
+    require_operands(check, arity, arity);
+    fw_dtype from = operand(check, arity - 1)->dtype;
+    require(check, accepts(node->op, from), "it does not accept this type");
+    bool has_condition = node->op == FW_OP_SELECT || node->op == FW_OP_CHECK;
+    for (uint32_t i = 0; i < arity; i++) {
+        require_tensor(check, operand(check, i), has_condition && i == 0 ? FW_BOOL : from, node->shape);
+    }
+    require(check, node->op != FW_OP_CHECK || node->number, "it names no fault");
+    switch (node->op) {
+    case FW_OP_CAST: break;
+    case FW_OP_NARROW:
+        require(check, from == FW_F32 && fw_is_half(node->dtype), "it must go from f32 to a half type");
+        break;
+    case FW_OP_BITCAST: require_dtype(check, node, same_width_twin(from)); break;
+    case FW_OP_PHILOX:
+        require_dtype(check, operand(check, 0), FW_I64);
+        require_dtype(check, node, FW_I32);
+        break;
+    default: require_dtype(check, node, fw_is_comparison(node->op) ? FW_BOOL : from); break;
+    }
+}
+
+// Proofs about a variable trust its extent, so that must be the size of its dimension.
+static void verify_variables(const verifier *check, fw_expr expr, const fw_dims *shape, uint32_t indices) {
+    if (!fw_expr_variables(check->algebra, expr)) {
+        return;
+    }
+    const fw_atom *atom = fw_expr_atom(check->algebra, expr);
+    if (!atom) {
+        for (uint32_t i = 0; i < fw_expr_term_count(check->algebra, expr); i++) {
+            fw_term term = fw_expr_term(check->algebra, expr, i);
+            for (uint32_t factor = 0; factor < term.degree; factor++) {
+                verify_variables(check, term.factors[factor], shape, indices);
+            }
+        }
+    } else if (atom->kind != FW_ATOM_VARIABLE) {
+        verify_variables(check, atom->left, shape, indices);
+        verify_variables(check, atom->right, shape, indices);
+    } else if (atom->number >= FW_FIRST_INDIRECT) {
+        require(check, atom->number - FW_FIRST_INDIRECT < indices, "its map uses a missing index operand");
+    } else {
+        require(check, (int)atom->number < shape->rank && atom->left == shape->at[atom->number],
+                "a variable of its map does not range over a dimension");
+    }
+}
+
+// The map has `rank` entries over `shape`, and the index operands start at `first_index`.
+static void verify_map(const verifier *check, int rank, fw_dims shape, uint32_t first_index) {
+    const fw_node *node = check->node;
+    require(check, node->exprs.rank == rank, "its map has the wrong number of entries");
+    for (uint32_t i = first_index; i < node->operand_count; i++) {
+        require_tensor(check, operand(check, i), FW_I64, shape);
+    }
+    for (int dim = 0; dim < rank; dim++) {
+        verify_variables(check, node->exprs.at[dim], &shape, node->operand_count - first_index);
+    }
+}
+
+static void verify_input(const verifier *check) {
+    const fw_node *node = check->node;
+    const fw_graph *graph = check->graph;
+    require_operands(check, 0, 0);
+    require(check,
+            node->number < graph->inputs.count && graph->inputs.at[node->number].value == check->number,
+            "it is not among the graph's inputs");
+    require_strides(check, node->shape, node->exprs);
+}
+
+static void verify_leaf(const verifier *check) {
+    require_operands(check, 0, 0);
+}
+
+static void verify_iota(const verifier *check) {
+    require_operands(check, 0, 0);
+    require_dtype(check, check->node, FW_I64);
+    verify_map(check, 1, check->node->shape, 0);
+}
+
+static void verify_view(const verifier *check) {
+    require_operands(check, 1, 1 + FW_MAX_RANK);
+    require_dtype(check, check->node, operand(check, 0)->dtype);
+    verify_map(check, operand(check, 0)->shape.rank, check->node->shape, 1);
+}
+
+static void verify_scatter(const verifier *check) {
+    const fw_node *node = check->node;
+    require_operands(check, 2, 2 + FW_MAX_RANK);
+    require_tensor(check, operand(check, 0), node->dtype, node->shape);
+    require_dtype(check, operand(check, 1), node->dtype);
+    if (node->combine != FW_OP_NONE) {
+        require_combine(check);
+    }
+    verify_map(check, node->shape.rank, operand(check, 1)->shape, 2);
+}
+
+static void verify_reduce(const verifier *check) {
+    const fw_node *node = check->node;
+    require_operands(check, 1, 1);
+    require_combine(check);
+    const fw_node *x = operand(check, 0);
+    require(check, node->number >> x->shape.rank == 0, "it reduces a missing dimension");
+    fw_dims shape = x->shape;
+    for (uint32_t dims = node->number; dims; dims &= dims - 1) {
+        shape.at[__builtin_ctz(dims)] = FW_ONE;
+    }
+    require_tensor(check, node, x->dtype, shape);
+}
+
+static void verify_same_tensor(const verifier *check) {
+    require_operands(check, 1, 1);
+    require_tensor(check, operand(check, 0), check->node->dtype, check->node->shape);
+}
+
+static void verify_pin(const verifier *check) {
+    verify_same_tensor(check);
+    require_strides(check, check->node->shape, check->node->exprs);
+}
+
+static void verify_transfer(const verifier *check) {
+    verify_same_tensor(check);
+    require(check, operand(check, 0)->device != check->node->device, "it stays on its device");
+}
+
+static void verify_matmul(const verifier *check) {
+    const fw_node *node = check->node;
+    require_operands(check, 2, 3);
+    require(check, fw_is_float(node->dtype) && node->shape.rank == 3, "it needs floats in three dimensions");
+    const fw_expr *size = node->shape.at;
+    fw_expr depth = operand(check, 0)->shape.at[2];
+    require_tensor(check, operand(check, 0), node->dtype, FW_DIMS(size[0], size[1], depth));
+    require_tensor(check, operand(check, 1), node->dtype, FW_DIMS(size[0], depth, size[2]));
+    if (node->operand_count == 3) {
+        require_tensor(check, operand(check, 2), node->dtype, FW_DIMS(size[2]));
+    }
+}
+
+static void verify_attention(const verifier *check) {
+    const fw_node *node = check->node;
+    require_operands(check, 3, 4);
+    require(check, fw_is_float(node->dtype) && node->shape.rank == 4, "it needs floats in four dimensions");
+    const fw_expr *size = node->shape.at;
+    const fw_expr *key = operand(check, 1)->shape.at;
+    require_tensor(check, operand(check, 0), node->dtype, FW_DIMS(size[0], size[1], size[2], key[3]));
+    require_tensor(check, operand(check, 1), node->dtype, FW_DIMS(size[0], key[1], key[2], key[3]));
+    require_tensor(check, operand(check, 2), node->dtype, FW_DIMS(size[0], key[1], key[2], size[3]));
+    int64_t heads = fw_expr_hint(check->algebra, size[1]);
+    int64_t groups = fw_expr_hint(check->algebra, key[1]);
+    require(check, groups ? heads % groups == 0 : !heads, "its groups do not divide its heads");
+    if (node->operand_count == 4) {
+        const fw_node *mask = operand(check, 3);
+        require_tensor(check, mask, mask->dtype == FW_BOOL ? FW_BOOL : node->dtype,
+                       FW_DIMS(size[0], size[1], size[2], key[2]));
+    }
+}
+
+static void verify_rows(const verifier *check) {
+    require_operands(check, 1, 1);
+    require(check, check->node->shape.rank == 2, "it needs two dimensions");
+    require_shape(check, operand(check, 0), check->node->shape);
+}
+
+static void verify_scan(const verifier *check) {
+    verify_rows(check);
+    require_dtype(check, operand(check, 0), check->node->dtype);
+    require_combine(check);
+}
+
+static void verify_argsort(const verifier *check) {
+    verify_rows(check);
+    require_dtype(check, check->node, FW_I64);
+}
+
+static void verify_host_tensor(const verifier *check, fw_value value, const fw_window *window) {
+    require(check, value < check->graph->nodes.count, "its node is missing");
+    fw_op op = fw_node_of(check->graph, value)->op;
+    require(check, op == FW_OP_INPUT || op == FW_OP_PIN || op == FW_OP_RESULT,
+            "the host sees only inputs, pins and results");
+    if (window->is_view) {
+        require_sizes(check, window->sizes);
+        require_strides(check, window->sizes, window->strides);
+        require_size(check, window->offset);
+    }
+}
+
+static void verify_binding(const verifier *check, const fw_binding *binding, uint32_t sources) {
+    require(check, binding->symbol < fw_symbol_count(check->algebra), "it binds a missing symbol");
+    require(check, binding->source < sources, "it binds a symbol to a missing source");
+}
+
+static void verify_call(const verifier *check) {
+    const fw_node *node = check->node;
+    require(check, node->number < check->graph->calls.count, "it is not among the graph's calls");
+    const fw_call *call = &check->graph->calls.at[node->number];
+    for (uint32_t i = 0; i < node->operand_count; i++) {
+        verify_host_tensor(check, node->operands[i], &call->windows[i]);
+    }
+    for (uint32_t i = 0; i < call->sizes.count; i++) {
+        require_size(check, call->sizes.at[i]);
+    }
+    for (uint32_t i = 0; i < call->bindings.count; i++) {
+        verify_binding(check, &call->bindings.at[i], call->result_count);
+    }
+}
+
+static void verify_result(const verifier *check) {
+    const fw_node *node = check->node;
+    require_operands(check, 1, 1);
+    require(check, operand(check, 0)->op == FW_OP_CALL, "its operand is not a call");
+    require(check, node->number < check->graph->calls.at[operand(check, 0)->number].result_count,
+            "its call has no such result");
+    require_strides(check, node->shape, node->exprs);
+}
+
+static void verify_node(const verifier *check) {
+    static void (*const rules[FW_OP_COUNT])(const verifier *) = {
+        [FW_OP_INPUT] = verify_input,         [FW_OP_CONSTANT] = verify_leaf,
+        [FW_OP_UNDEFINED] = verify_leaf,      [FW_OP_IOTA] = verify_iota,
+        [FW_OP_VIEW] = verify_view,           [FW_OP_SCATTER] = verify_scatter,
+        [FW_OP_REDUCE] = verify_reduce,       [FW_OP_PIN] = verify_pin,
+        [FW_OP_TRANSFER] = verify_transfer,   [FW_OP_MATMUL] = verify_matmul,
+        [FW_OP_ATTENTION] = verify_attention, [FW_OP_SCAN] = verify_scan,
+        [FW_OP_ARGSORT] = verify_argsort,     [FW_OP_CALL] = verify_call,
+        [FW_OP_RESULT] = verify_result};
+    const fw_node *node = check->node;
+    bool is_hosts = node->op == FW_OP_INPUT || node->op == FW_OP_CALL || node->op == FW_OP_RESULT;
+    bool combines = node->op == FW_OP_SCATTER || node->op == FW_OP_REDUCE || node->op == FW_OP_SCAN;
+    require_sizes(check, node->shape);
+    require(check, node->device < FW_MAX_DEVICES, "its device is out of range");
+    require(check, is_hosts || node->dtype < FW_OPAQUE, "only the host makes opaque values");
+    require(check, combines || node->combine == FW_OP_NONE, "it combines nothing");
+    for (uint32_t i = 0; i < node->operand_count; i++) {
+        require(check, node->operands[i] < check->number, "an operand does not come before it");
+        const fw_node *x = operand(check, i);
+        require(check, node->op == FW_OP_RESULT || x->op != FW_OP_CALL, "a call has no value");
+        require(check, is_hosts || x->dtype != FW_OPAQUE, "only the host reads opaque values");
+        require(check, is_hosts || node->op == FW_OP_TRANSFER || x->device == node->device,
+                "an operand is on another device");
+    }
+    (fw_is_pointwise(node->op) ? verify_pointwise : rules[node->op])(check);
+}
+
+// The node of a tensor input.
+static const fw_node *require_input(const verifier *check, uint32_t number) {
+    const fw_graph *graph = check->graph;
+    require(check, number < graph->inputs.count && graph->inputs.at[number].value < graph->nodes.count,
+            "its input is not a tensor");
+    return fw_node_of(graph, graph->inputs.at[number].value);
+}
+
+static void verify_argument(const verifier *check) {
+    if (check->graph->inputs.at[check->number].value != FW_NONE) {
+        const fw_node *node = require_input(check, check->number);
+        require(check, node->op == FW_OP_INPUT && node->number == check->number, "its node is another's");
+    }
+}
+
+static void verify_input_binding(const verifier *check) {
+    const fw_binding *binding = &check->graph->bindings.at[check->number];
+    verify_binding(check, binding, check->graph->inputs.count);
+    if (binding->measure != FW_MEASURE_VALUE) {
+        int rank = require_input(check, binding->source)->shape.rank;
+        require(check, binding->dim >= 0 && binding->dim < rank, "it measures a missing dimension");
+    }
+}
+
+static void verify_output(const verifier *check) {
+    const fw_output *output = &check->graph->outputs.at[check->number];
+    if (output->value != FW_NONE) {
+        verify_host_tensor(check, output->value, &output->window);
+    } else if (output->size != FW_NONE) {
+        require_size(check, output->size);
+    }
+}
+
+static void verify_update(const verifier *check) {
+    const fw_update *update = &check->graph->updates.at[check->number];
+    const fw_node *input = require_input(check, update->input);
+    require(check, update->value < check->graph->nodes.count, "its node is missing");
+    const fw_node *value = fw_node_of(check->graph, update->value);
+    require_dtype(check, value, input->dtype);
+    require(check, value->device == input->device, "its value is on another device");
+    require_strides(check, value->shape, update->strides);
+}
+
+void fw_graph_verify(const fw_graph *graph) {
+    verifier check = {.graph = graph, .algebra = graph->algebra, .part = "node"};
+    for (check.number = 0; check.number < graph->nodes.count; check.number++) {
+        const fw_node *node = fw_node_of(graph, check.number);
+        require(&check, node->op > FW_OP_NONE && node->op < FW_OP_COUNT, "it has no operator");
+        check.node = node;
+        verify_node(&check);
+        check.node = NULL;
+    }
+    const struct {
+        const char *name;
+        uint32_t count;
+        void (*verify)(const verifier *);
+    } parts[] = {{"input", graph->inputs.count, verify_argument},
+                 {"binding", graph->bindings.count, verify_input_binding},
+                 {"output", graph->outputs.count, verify_output},
+                 {"update", graph->updates.count, verify_update}};
+    for (size_t i = 0; i < FW_COUNT(parts); i++) {
+        check.part = parts[i].name;
+        for (check.number = 0; check.number < parts[i].count; check.number++) {
+            parts[i].verify(&check);
+        }
+    }
+}

@@ -1,0 +1,224 @@
+// Groups jobs into kernels.
+//
+// A kernel runs over rows, and over columns too if it reduces. A job may join one that comes no earlier than
+// what it depends on, if it has as many points as the kernel or as its rows, and meets every buffer that the
+// kernel writes at the very same element.
+#include "kernel/stages.h"
+
+enum { MAX_PARTS = 1200, MAX_BUFFERS = 48, MAX_MEMBERS = 48, SIBLING_REACH = 4 };
+
+fw_expr fw_member_expr(fw_algebra *algebra, const fw_member *member, fw_expr expr) {
+    return fw_expr_substitute(algebra, expr, member->index.at, (uint32_t)member->index.rank);
+}
+
+static bool has(const fw_ids *ids, uint32_t id) {
+    return fw_ids_find(ids, id) != FW_NONE;
+}
+
+static bool is_in_place(const fw_job *job) {
+    return has(&job->reads, job->writes.at[0]);
+}
+
+// Whether `reader` takes from `writer`'s buffer only the element that is written at the same point.
+static bool reads_in_step(fw_algebra *algebra, const fw_member *reader, const fw_member *writer) {
+    const fw_job *job = reader->job;
+    uint32_t buffer = writer->job->writes.at[0];
+    if (!has(&job->reads, buffer)) {
+        return true;
+    }
+    fw_expr written = fw_member_expr(algebra, writer, writer->job->address);
+    for (uint32_t n = 0; n < job->parts.count; n++) {
+        const fw_part *part = &job->parts.at[n];
+        if (part->kind == FW_PART_LOAD && part->number == buffer &&
+            fw_member_expr(algebra, reader, part->expr) != written) {
+            return false;
+        }
+    }
+    return writer->job->kind != FW_JOB_SCATTER;
+}
+
+static bool gets_along(fw_algebra *algebra, const fw_group *group, const fw_member *member,
+                       bool has_columns) {
+    uint32_t written = member->job->writes.at[0];
+    if (has_columns && is_in_place(member->job)) {
+        return false;
+    }
+    for (uint32_t n = 0; n < group->members.count; n++) {
+        const fw_member *other = &group->members.at[n];
+        bool is_overwritten = has(&other->job->reads, written) || is_in_place(other->job);
+        for (uint32_t later = n + 1; later < group->members.count; later++) {
+            is_overwritten |= has(&other->job->reads, group->members.at[later].job->writes.at[0]);
+        }
+        if (other->job->writes.at[0] == written || (has_columns && is_overwritten) ||
+            !reads_in_step(algebra, member, other) || !reads_in_step(algebra, other, member)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static fw_expr row_of(fw_algebra *algebra, const fw_group *group) {
+    return fw_expr_variable(algebra, 0, group->rows);
+}
+
+// Sets the rows, columns and position that a reduction needs, and returns its index.
+static fw_dims frame_reduction(fw_algebra *algebra, const fw_job *job, fw_group *group) {
+    fw_dims kept = job->node->shape;
+    fw_dims reduced = job->domain;
+    for (int dim = 0; dim < kept.rank; dim++) {
+        reduced.at[dim] = job->node->number >> dim & 1 ? reduced.at[dim] : FW_ONE;
+    }
+    group->rows = fw_dims_product(algebra, kept);
+    group->columns = fw_dims_product(algebra, reduced);
+    fw_dims index = fw_unflatten(algebra, row_of(algebra, group), kept, job->orders[0]);
+    fw_dims along =
+        fw_unflatten(algebra, fw_expr_variable(algebra, 1, group->columns), reduced, job->orders[0]);
+    for (int dim = 0; dim < kept.rank; dim++) {
+        index.at[dim] = fw_expr_add(algebra, index.at[dim], along.at[dim]);
+    }
+    group->position = fw_address(algebra, index, fw_dense_strides(algebra, job->domain, job->orders[0]));
+    return index;
+}
+
+static void add_member(fw_context *context, fw_group *group, fw_member member) {
+    FW_PUSH(context, group->members, member);
+    group->part_count += member.job->parts.count;
+    group->buffer_count += member.job->reads.count + 1;
+}
+
+static bool join_reduction(fw_schedule *schedule, fw_group *group, const fw_job *job) {
+    fw_algebra *algebra = schedule->algebra;
+    fw_group framed = *group;
+    fw_member member = {job, frame_reduction(algebra, job, &framed)};
+    if (group->columns == FW_NONE) {
+        if (fw_dims_product(algebra, job->domain) != group->rows) {
+            return false;
+        }
+        framed.members.at =
+            fw_duplicate(schedule->context, group->members.at, group->members.count, sizeof member);
+        framed.members.capacity = group->members.count;
+        for (uint32_t n = 0; n < group->members.count; n++) {
+            framed.members.at[n].index =
+                fw_dims_substitute(algebra, group->members.at[n].index, &framed.position, 1);
+        }
+    } else if (framed.rows != group->rows || framed.columns != group->columns ||
+               framed.position != group->position) {
+        return false;
+    }
+    if (!gets_along(algebra, &framed, &member, true)) {
+        return false;
+    }
+    *group = framed;
+    add_member(schedule->context, group, member);
+    return true;
+}
+
+static bool join(fw_schedule *schedule, fw_group *group, const fw_job *job) {
+    fw_algebra *algebra = schedule->algebra;
+    const fw_job *first = group->members.at[0].job;
+    // A scatter that may collide would slow its company, and one that writes an input waits for its checks.
+    bool is_loner = job->colliding || (job->kind == FW_JOB_SCATTER &&
+                                       schedule->buffers.at[job->writes.at[0]].kind == FW_BUFFER_INPUT);
+    if (!fw_is_generated(first) || first->colliding || is_loner || first->node->device != job->node->device ||
+        group->part_count + job->parts.count > MAX_PARTS || group->members.count == MAX_MEMBERS ||
+        group->buffer_count + job->reads.count > 2 * MAX_BUFFERS) {
+        return false;
+    }
+    if (job->kind == FW_JOB_REDUCE) {
+        return join_reduction(schedule, group, job);
+    }
+    bool has_columns = group->columns != FW_NONE;
+    fw_expr points = fw_dims_product(algebra, job->domain);
+    if (points != group->rows &&
+        (!has_columns || points != fw_expr_mul(algebra, group->rows, group->columns))) {
+        return false;
+    }
+    fw_expr position = points == group->rows ? row_of(algebra, group) : group->position;
+    for (size_t n = 0; n < FW_COUNT(job->orders); n++) {
+        fw_member member = {job, fw_unflatten(algebra, position, job->domain, job->orders[n])};
+        if (gets_along(algebra, group, &member, has_columns)) {
+            add_member(schedule->context, group, member);
+            return true;
+        }
+    }
+    return false;
+}
+
+static void start_group(fw_schedule *schedule, const fw_job *job) {
+    fw_algebra *algebra = schedule->algebra;
+    fw_group group = {.rows = fw_dims_product(algebra, job->domain), .columns = FW_NONE};
+    fw_member member = {.job = job};
+    if (job->kind == FW_JOB_REDUCE) {
+        member.index = frame_reduction(algebra, job, &group);
+    } else {
+        group.position = row_of(algebra, &group);
+        member.index = fw_unflatten(algebra, group.position, job->domain, job->orders[0]);
+    }
+    add_member(schedule->context, &group, member);
+    FW_PUSH(schedule->context, schedule->groups, group);
+}
+
+static bool shares_a_read(const fw_group *group, const fw_job *job) {
+    for (uint32_t n = 0; n < group->members.count; n++) {
+        for (uint32_t i = 0; i < job->reads.count; i++) {
+            if (has(&group->members.at[n].job->reads, job->reads.at[i])) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+// Tries the last group that the job depends on, and then recent ones that read what it reads.
+static uint32_t place_job(fw_schedule *schedule, const fw_job *job, uint32_t earliest, bool depends) {
+    uint32_t count = schedule->groups.count;
+    if (fw_is_generated(job) && fw_is_enabled(schedule->settings, "fuse")) {
+        if (depends && join(schedule, &schedule->groups.at[earliest], job)) {
+            return earliest;
+        }
+        for (uint32_t n = count; n-- > earliest + depends && count - n <= SIBLING_REACH;) {
+            if (shares_a_read(&schedule->groups.at[n], job) && join(schedule, &schedule->groups.at[n], job)) {
+                return n;
+            }
+        }
+    }
+    start_group(schedule, job);
+    return count;
+}
+
+void fw_fuse_jobs(fw_schedule *schedule) {
+    // Each holds one more than a group's number, or 0.
+    uint32_t *after_write = FW_NEW(schedule->context, uint32_t, schedule->buffers.count);
+    uint32_t *after_use = FW_NEW(schedule->context, uint32_t, schedule->buffers.count);
+    uint32_t after_barrier = 0;
+    schedule->last_reads = FW_NEW(schedule->context, uint32_t, schedule->buffers.count);
+    for (uint32_t n = 0; n < schedule->jobs.count; n++) {
+        const fw_job *job = &schedule->jobs.at[n];
+        if (job->kind == FW_JOB_DROPPED) {
+            continue;
+        }
+        uint32_t after = after_barrier;
+        for (uint32_t i = 0; i < job->reads.count; i++) {
+            after = FW_MAX(after, after_write[job->reads.at[i]]);
+        }
+        for (uint32_t i = 0; i < job->writes.count; i++) {
+            after = FW_MAX(after, after_use[job->writes.at[i]]);
+        }
+        uint32_t group = place_job(schedule, job, after ? after - 1 : 0, after > 0);
+        for (uint32_t i = 0; i < job->reads.count; i++) {
+            uint32_t buffer = job->reads.at[i];
+            after_use[buffer] = FW_MAX(after_use[buffer], group + 1);
+            schedule->last_reads[buffer] = FW_MAX(schedule->last_reads[buffer], group);
+        }
+        for (uint32_t i = 0; i < job->writes.count; i++) {
+            uint32_t buffer = job->writes.at[i];
+            after_use[buffer] = after_write[buffer] = group + 1;
+            if (job->kind == FW_JOB_SCATTER) {
+                schedule->last_reads[buffer] = FW_MAX(schedule->last_reads[buffer], group);
+            }
+        }
+        // Nothing moves above a call that reveals a size, or that may raise.
+        const fw_call *call = job->kind == FW_JOB_CALL ? &schedule->graph->calls.at[job->node->number] : NULL;
+        after_barrier = call && (call->bindings.count || call->has_effects) ? group + 1 : after_barrier;
+    }
+}

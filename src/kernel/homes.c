@@ -1,0 +1,221 @@
+// Layouts that are dictated: by the host, by a scatter that writes in place, or by a routine.
+#include "kernel/stages.h"
+
+enum { LARGE_MATMUL_SIDE = 256 };
+
+uint32_t fw_add_buffer(fw_schedule *schedule, fw_buffer_kind kind, const fw_node *node, fw_dims shape,
+                       fw_dims strides) {
+    fw_order order;
+    fw_expr elements = fw_is_dense(schedule->algebra, shape, strides, &order)
+                           ? fw_dims_product(schedule->algebra, shape)
+                           : fw_span(schedule->algebra, shape, strides);
+    FW_PUSH(schedule->context, schedule->buffers, (fw_buffer){kind, node, elements});
+    return schedule->buffers.count - 1;
+}
+
+fw_place fw_add_temporary(fw_schedule *schedule, const fw_node *node, fw_dims strides) {
+    return (fw_place){fw_add_buffer(schedule, FW_BUFFER_TEMPORARY, node, node->shape, strides), strides,
+                      FW_ZERO};
+}
+
+// The place of a view whose base has these strides, if the view is strided too.
+static fw_place view_place(fw_algebra *algebra, const fw_node *view, fw_place base) {
+    fw_place place = {base.buffer, view->shape, fw_address(algebra, view->exprs, base.strides)};
+    for (int dim = 0; dim < view->shape.rank; dim++) {
+        if (!fw_expr_linear(algebra, place.offset, (uint32_t)dim, &place.strides.at[dim], &place.offset) ||
+            fw_expr_variables(algebra, place.strides.at[dim]) ||
+            !fw_expr_proves_le(algebra, FW_ZERO, place.strides.at[dim])) {
+            return (fw_place){.buffer = FW_NONE};
+        }
+    }
+    place.offset = fw_expr_add(algebra, place.offset, base.offset);
+    return place;
+}
+
+fw_place fw_find_place(const fw_schedule *schedule, fw_value value) {
+    const fw_node *node = fw_node_of(schedule->graph, value);
+    if (schedule->places[value].buffer != FW_NONE || !fw_is_plain_view(node)) {
+        return schedule->places[value];
+    }
+    fw_place base = schedule->places[node->operands[0]];
+    return base.buffer == FW_NONE ? base : view_place(schedule->algebra, node, base);
+}
+
+static bool is_row_major(fw_algebra *algebra, fw_dims shape, fw_dims strides) {
+    fw_dims index = fw_dims_index(algebra, shape);
+    return fw_address(algebra, index, strides) ==
+           fw_address(algebra, index, fw_dense_strides(algebra, shape, fw_row_major()));
+}
+
+// Whether `inner` runs along memory, in lines that lie apart along `outer`.
+static bool has_lines(fw_algebra *algebra, fw_dims shape, fw_dims strides, int outer, int inner) {
+    return (shape.at[inner] == FW_ONE || strides.at[inner] == FW_ONE) &&
+           (shape.at[outer] == FW_ONE || fw_expr_proves_le(algebra, shape.at[inner], strides.at[outer]));
+}
+
+// The row stride that a large matmul needs in order to be quick, or FW_NONE if any will do.
+static fw_expr padded_row(const fw_schedule *schedule, const fw_node *node) {
+    fw_algebra *algebra = schedule->algebra;
+    int multiple = schedule->settings->traits[node->device]->matmul_row_bytes / fw_dtype_bytes(node->dtype);
+    int64_t columns = 0;
+    if (!multiple || !fw_is_half(node->dtype) || !fw_expr_is_int(algebra, node->shape.at[2], &columns) ||
+        columns % multiple == 0 ||
+        FW_MIN(columns, fw_expr_hint(algebra, node->shape.at[1])) < LARGE_MATMUL_SIDE) {
+        return FW_NONE;
+    }
+    return fw_expr_int(algebra, (columns + 63) / 64 * 64);
+}
+
+bool fw_suits_routine(const fw_schedule *schedule, const fw_node *node, uint32_t position,
+                      const fw_place *place) {
+    fw_algebra *algebra = schedule->algebra;
+    fw_dims shape = position ? fw_shape_of(schedule->graph, node->operands[position - 1]) : node->shape;
+    int last = shape.rank - 1;
+    if (place->buffer == FW_NONE) {
+        return false;
+    }
+    if (node->op == FW_OP_MATMUL && shape.rank == 3) {
+        bool is_by_rows = has_lines(algebra, shape, place->strides, 1, 2);
+        return position ? is_by_rows || has_lines(algebra, shape, place->strides, 2, 1)
+                        : is_by_rows && padded_row(schedule, node) == FW_NONE;
+    }
+    if (node->op == FW_OP_ATTENTION) {
+        return shape.at[last] == FW_ONE || place->strides.at[last] == FW_ONE ||
+               (position == 4 && place->strides.at[last] == FW_ZERO);
+    }
+    return is_row_major(algebra, shape, place->strides);
+}
+
+fw_dims fw_routine_strides(const fw_schedule *schedule, const fw_node *node) {
+    fw_dims shape = node->shape;
+    if (node->op == FW_OP_MATMUL && padded_row(schedule, node) != FW_NONE) {
+        shape.at[2] = padded_row(schedule, node);
+    }
+    // Heads go inside positions, since the next thing that models do is to join them.
+    fw_order order = node->op == FW_OP_ATTENTION ? (fw_order){{0, 2, 1, 3}} : fw_row_major();
+    return fw_dense_strides(schedule->algebra, shape, order);
+}
+
+// Finds the strides of a view's base under which the view has the given dense ones.
+static bool unview_strides(const fw_schedule *schedule, const fw_node *view, fw_dims *strides) {
+    fw_algebra *algebra = schedule->algebra;
+    fw_dims shape = fw_shape_of(schedule->graph, view->operands[0]);
+    if (fw_dims_product(algebra, shape) != fw_dims_product(algebra, view->shape)) {
+        return false;
+    }
+    int64_t keys[FW_MAX_RANK] = {0};
+    for (int dim = 0; dim < shape.rank; dim++) {
+        for (uint64_t used = fw_expr_variables(algebra, view->exprs.at[dim]); used; used &= used - 1) {
+            keys[dim] = FW_MAX(keys[dim], fw_expr_hint(algebra, strides->at[__builtin_ctzll(used)]));
+        }
+    }
+    fw_expr wanted = fw_address(algebra, fw_dims_index(algebra, view->shape), *strides);
+    *strides = fw_dense_strides(algebra, shape, fw_order_by(keys, shape.rank));
+    return fw_address(algebra, view->exprs, *strides) == wanted;
+}
+
+// Has a value computed right into a place, unless it already has one or cannot go there.
+static bool settle(fw_schedule *schedule, fw_value value, fw_place place) {
+    const fw_node *node = fw_node_of(schedule->graph, value);
+    if (fw_is_plain_view(node)) {
+        return unview_strides(schedule, node, &place.strides) && settle(schedule, node->operands[0], place);
+    }
+    bool is_leaf = node->op >= FW_OP_CONSTANT && node->op <= FW_OP_IOTA; // Better computed than loaded.
+    bool is_fixed = fw_is_routine(node->op) || node->op == FW_OP_TRANSFER;
+    if (is_leaf || schedule->places[value].buffer != FW_NONE ||
+        (is_fixed && !fw_suits_routine(schedule, node, 0, &place))) {
+        return false;
+    }
+    schedule->places[value] = place;
+    return true;
+}
+
+static void settle_scatter(fw_schedule *schedule, fw_value value, const uint32_t *users) {
+    const fw_graph *graph = schedule->graph;
+    const fw_node *node = fw_node_of(graph, value);
+    fw_value base = node->operands[0];
+    if (schedule->places[value].buffer == FW_NONE) {
+        fw_order order = fw_row_major();
+        if (schedule->places[base].buffer != FW_NONE) {
+            fw_is_dense(schedule->algebra, node->shape, schedule->places[base].strides, &order);
+        }
+        schedule->places[value] =
+            fw_add_temporary(schedule, node, fw_dense_strides(schedule->algebra, node->shape, order));
+    }
+    bool is_private = users[base] == 1;
+    for (fw_value below = base; fw_is_plain_view(fw_node_of(graph, below));) {
+        below = fw_node_of(graph, below)->operands[0];
+        is_private = is_private && users[below] == 1;
+    }
+    if (is_private) {
+        settle(schedule, base, schedule->places[value]);
+    }
+}
+
+// Stores what an operand of a routine is a view of, if the routine can then read it as it lies.
+static void settle_operand(fw_schedule *schedule, const fw_node *routine, uint32_t position) {
+    fw_algebra *algebra = schedule->algebra;
+    fw_value value = routine->operands[position];
+    const fw_node *node = fw_node_of(schedule->graph, value);
+    fw_value base = fw_is_plain_view(node) ? node->operands[0] : value;
+    const fw_node *stored = fw_node_of(schedule->graph, base);
+    if (schedule->places[base].buffer != FW_NONE ||
+        !(fw_is_inlinable(stored) || stored->op == FW_OP_REDUCE)) {
+        return;
+    }
+    fw_place place = {0, fw_dense_strides(algebra, stored->shape, fw_row_major()), FW_ZERO};
+    fw_place seen = base == value ? place : view_place(algebra, node, place);
+    if (fw_suits_routine(schedule, routine, position + 1, &seen)) {
+        schedule->places[base] = fw_add_temporary(schedule, stored, place.strides);
+    }
+}
+
+static void place_host_tensors(fw_schedule *schedule) {
+    const fw_graph *graph = schedule->graph;
+    for (fw_value value = 0; value < graph->nodes.count; value++) {
+        const fw_node *node = fw_node_of(graph, value);
+        if (node->op == FW_OP_INPUT || node->op == FW_OP_RESULT || node->op == FW_OP_PIN) {
+            fw_buffer_kind kind = node->op == FW_OP_RESULT ? FW_BUFFER_RESULT : FW_BUFFER_PIN;
+            kind = node->op == FW_OP_INPUT ? FW_BUFFER_INPUT : kind;
+            schedule->places[value] = (fw_place){
+                fw_add_buffer(schedule, kind, node, node->shape, node->exprs), node->exprs, FW_ZERO};
+        }
+        if (node->op == FW_OP_INPUT) {
+            schedule->input_buffers[node->number] = schedule->places[value].buffer;
+        }
+    }
+}
+
+void fw_assign_homes(fw_schedule *schedule) {
+    const fw_graph *graph = schedule->graph;
+    uint32_t *users = FW_NEW(schedule->context, uint32_t, graph->nodes.count);
+    place_host_tensors(schedule);
+    for (uint32_t n = 0; n < graph->updates.count; n++) {
+        const fw_update *update = &graph->updates.at[n];
+        const fw_node *node = fw_node_of(graph, update->value);
+        fw_order order;
+        users[update->value]++;
+        if (fw_is_dense(schedule->algebra, node->shape, update->strides, &order)) {
+            settle(schedule, update->value, fw_add_temporary(schedule, node, update->strides));
+        }
+    }
+    for (fw_value value = 0; value < graph->nodes.count; value++) {
+        const fw_node *node = fw_node_of(graph, value);
+        for (uint32_t i = 0; i < node->operand_count; i++) {
+            users[node->operands[i]]++;
+        }
+        if (node->op == FW_OP_PIN) {
+            settle(schedule, node->operands[0], schedule->places[value]);
+        }
+    }
+    for (fw_value value = graph->nodes.count; value-- > 0;) {
+        const fw_node *node = fw_node_of(graph, value);
+        if (node->op == FW_OP_SCATTER) {
+            settle_scatter(schedule, value, users);
+        }
+        for (uint32_t i = 0;
+             (fw_is_routine(node->op) || node->op == FW_OP_TRANSFER) && i < node->operand_count; i++) {
+            settle_operand(schedule, node, i);
+        }
+    }
+}

@@ -1,0 +1,182 @@
+// Lists the work that a graph takes, one job for each stored value or copy, in the graph's order.
+#include "kernel/stages.h"
+
+static fw_expr place_address(fw_algebra *algebra, fw_dims shape, const fw_place *place) {
+    return fw_expr_add(algebra, place->offset,
+                       fw_address(algebra, fw_dims_index(algebra, shape), place->strides));
+}
+
+// Appends a job that writes every element of a place.
+static void add_writer(fw_schedule *schedule, fw_job job, fw_dims shape, const fw_place *place) {
+    job.address = place_address(schedule->algebra, shape, place);
+    if (job.kind == FW_JOB_STORE) {
+        int64_t strides[FW_MAX_RANK];
+        for (int dim = 0; dim < shape.rank; dim++) {
+            strides[dim] = fw_expr_hint(schedule->algebra, place->strides.at[dim]);
+        }
+        job.orders[0] = fw_order_by(strides, shape.rank);
+    }
+    FW_PUSH(schedule->context, job.writes, place->buffer);
+    FW_PUSH(schedule->context, schedule->jobs, job);
+}
+
+// Whether a value, perhaps through views, was computed right into this buffer.
+static bool lives_in(const fw_schedule *schedule, fw_value value, uint32_t buffer) {
+    while (schedule->places[value].buffer == FW_NONE &&
+           fw_is_plain_view(fw_node_of(schedule->graph, value))) {
+        value = fw_node_of(schedule->graph, value)->operands[0];
+    }
+    return schedule->places[value].buffer == buffer;
+}
+
+static void copy_to(fw_schedule *schedule, fw_value value, const fw_place *place) {
+    fw_job job = {.kind = FW_JOB_STORE, .node = fw_node_of(schedule->graph, value)};
+    if (job.node->op != FW_OP_UNDEFINED && !fw_is_empty(job.node->shape) &&
+        !lives_in(schedule, value, place->buffer)) {
+        fw_describe_job(schedule, &job, value, false);
+        add_writer(schedule, job, job.domain, place);
+    }
+}
+
+static fw_place copy_to_temporary(fw_schedule *schedule, fw_value value) {
+    const fw_node *node = fw_node_of(schedule->graph, value);
+    fw_place place =
+        fw_add_temporary(schedule, node, fw_dense_strides(schedule->algebra, node->shape, fw_row_major()));
+    copy_to(schedule, value, &place);
+    return place;
+}
+
+static void define(fw_schedule *schedule, fw_value value) {
+    const fw_node *node = fw_node_of(schedule->graph, value);
+    bool reduces = node->op == FW_OP_REDUCE;
+    fw_job job = {.kind = reduces ? FW_JOB_REDUCE : FW_JOB_STORE, .node = node};
+    fw_describe_job(schedule, &job, reduces ? node->operands[0] : value, !reduces);
+    if (schedule->places[value].buffer == FW_NONE) {
+        schedule->places[value] =
+            fw_add_temporary(schedule, node, fw_dense_strides(schedule->algebra, node->shape, job.orders[1]));
+    }
+    add_writer(schedule, job, node->shape, &schedule->places[value]);
+}
+
+static void add_scatter(fw_schedule *schedule, fw_value value) {
+    fw_job job = {.kind = FW_JOB_SCATTER, .node = fw_node_of(schedule->graph, value)};
+    copy_to(schedule, job.node->operands[0], &schedule->places[value]);
+    fw_describe_job(schedule, &job, job.node->operands[1], false);
+    FW_PUSH(schedule->context, job.writes, schedule->places[value].buffer);
+    FW_PUSH(schedule->context, schedule->jobs, job);
+}
+
+static void add_routine(fw_schedule *schedule, fw_value value) {
+    const fw_node *node = fw_node_of(schedule->graph, value);
+    fw_job job = {.kind = node->op == FW_OP_TRANSFER ? FW_JOB_TRANSFER : FW_JOB_ROUTINE, .node = node};
+    job.places = FW_NEW(schedule->context, fw_place, 1 + node->operand_count);
+    for (uint32_t i = 0; i < node->operand_count; i++) {
+        fw_value operand = node->operands[i];
+        fw_place *place = &job.places[1 + i];
+        *place = fw_find_place(schedule, operand);
+        if (!fw_suits_routine(schedule, node, 1 + i, place)) {
+            *place = copy_to_temporary(schedule, operand);
+            if (schedule->places[operand].buffer == FW_NONE) {
+                schedule->places[operand] = *place;
+            }
+        }
+        FW_PUSH(schedule->context, job.reads, place->buffer);
+    }
+    if (schedule->places[value].buffer == FW_NONE) {
+        schedule->places[value] = fw_add_temporary(schedule, node, fw_routine_strides(schedule, node));
+    }
+    job.places[0] = schedule->places[value];
+    FW_PUSH(schedule->context, job.writes, job.places[0].buffer);
+    FW_PUSH(schedule->context, schedule->jobs, job);
+}
+
+static void add_call(fw_schedule *schedule, const fw_node *node) {
+    fw_job job = {.kind = FW_JOB_CALL, .node = node};
+    for (uint32_t i = 0; i < node->operand_count; i++) {
+        FW_PUSH(schedule->context, job.reads, schedule->places[node->operands[i]].buffer);
+    }
+    FW_PUSH(schedule->context, schedule->jobs, job);
+}
+
+// Every new value is complete somewhere else before any input is overwritten.
+static void add_updates(fw_schedule *schedule) {
+    const fw_graph *graph = schedule->graph;
+    fw_place *sources = FW_NEW(schedule->context, fw_place, graph->updates.count);
+    for (uint32_t n = 0; n < graph->updates.count; n++) {
+        sources[n] = fw_find_place(schedule, graph->updates.at[n].value);
+        if (sources[n].buffer == FW_NONE || schedule->buffers.at[sources[n].buffer].kind == FW_BUFFER_INPUT) {
+            sources[n] = copy_to_temporary(schedule, graph->updates.at[n].value);
+        }
+    }
+    for (uint32_t n = 0; n < graph->updates.count; n++) {
+        const fw_update *update = &graph->updates.at[n];
+        if (fw_node_of(graph, update->value)->op != FW_OP_UNDEFINED) {
+            schedule->places[update->value] = sources[n];
+            copy_to(schedule, update->value,
+                    &(fw_place){schedule->input_buffers[update->input], update->strides, FW_ZERO});
+        }
+    }
+}
+
+// A scatter that may write straight to an input has its indices checked first, in a kernel of their own.
+static void store_indices_of_updates(const fw_graph *graph, bool *is_stored) {
+    for (uint32_t n = 0; n < graph->updates.count; n++) {
+        const fw_node *node = fw_node_of(graph, graph->updates.at[n].value);
+        for (; node->op == FW_OP_SCATTER; node = fw_node_of(graph, node->operands[0])) {
+            for (uint32_t i = 2; i < node->operand_count; i++) {
+                const fw_node *index = fw_node_of(graph, node->operands[i]);
+                is_stored[fw_is_plain_view(index) ? index->operands[0] : node->operands[i]] = true;
+            }
+        }
+    }
+}
+
+void fw_list_jobs(fw_schedule *schedule) {
+    const fw_graph *graph = schedule->graph;
+    bool *is_stored = fw_choose_stored(schedule);
+    uint32_t *call_jobs = FW_NEW(schedule->context, uint32_t, graph->nodes.count);
+    store_indices_of_updates(graph, is_stored);
+    for (fw_value value = 0; value < graph->nodes.count; value++) {
+        const fw_node *node = fw_node_of(graph, value);
+        const fw_place *place = &schedule->places[value];
+        if (node->op == FW_OP_REDUCE ||
+            (fw_is_inlinable(node) && (is_stored[value] || place->buffer != FW_NONE))) {
+            define(schedule, value);
+        } else if (node->op == FW_OP_SCATTER) {
+            add_scatter(schedule, value);
+        } else if (node->op == FW_OP_PIN) {
+            copy_to(schedule, node->operands[0], place);
+        } else if (fw_is_routine(node->op) || node->op == FW_OP_TRANSFER) {
+            add_routine(schedule, value);
+        } else if (node->op == FW_OP_CALL) {
+            call_jobs[value] = schedule->jobs.count;
+            add_call(schedule, node);
+        } else if (node->op == FW_OP_RESULT) {
+            FW_PUSH(schedule->context, schedule->jobs.at[call_jobs[node->operands[0]]].writes, place->buffer);
+        }
+    }
+    add_updates(schedule);
+}
+
+fw_schedule *fw_schedule_graph(const fw_graph *graph, const fw_settings *settings) {
+    fw_context *context = graph->context;
+    fw_schedule *schedule = FW_NEW(context, fw_schedule, 1);
+    *schedule = (fw_schedule){
+        .graph = graph,
+        .context = context,
+        .algebra = graph->algebra,
+        .settings = settings,
+        .places = FW_NEW(context, fw_place, graph->nodes.count),
+        .input_buffers = fw_ids_none(context, graph->inputs.count),
+    };
+    for (fw_value value = 0; value < graph->nodes.count; value++) {
+        schedule->places[value].buffer = FW_NONE;
+    }
+    fw_assign_homes(schedule);
+    fw_list_jobs(schedule);
+    if (fw_is_enabled(settings, "in_place")) {
+        fw_update_in_place(schedule);
+    }
+    fw_fuse_jobs(schedule);
+    return schedule;
+}

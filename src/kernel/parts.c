@@ -1,0 +1,138 @@
+// Spells out one element of a value in terms of stored ones. Views end here, as index arithmetic.
+#include "kernel/stages.h"
+
+typedef struct {
+    const fw_schedule *schedule;
+    fw_algebra *algebra;
+    fw_job *job;
+    fw_map known;
+    uint32_t indirect_count;
+} describer;
+
+static uint32_t add_part(describer *describe, fw_part part) {
+    FW_PUSH(describe->schedule->context, describe->job->parts, part);
+    return describe->job->parts.count - 1;
+}
+
+static uint32_t element(describer *describe, fw_value value, const fw_dims *index);
+
+// The map of a view or a scatter at this index. Its index operands start at `first`.
+static fw_dims apply_map(describer *describe, const fw_node *node, uint32_t first, const fw_dims *index) {
+    fw_expr values[FW_MAX_VARIABLES] = {0};
+    for (int dim = 0; dim < index->rank; dim++) {
+        values[dim] = index->at[dim];
+    }
+    for (uint32_t k = 0; first + k < node->operand_count; k++) {
+        uint32_t source = element(describe, node->operands[first + k], index);
+        uint32_t number = FW_FIRST_INDIRECT + describe->indirect_count++;
+        fw_expr extent = fw_variable_extent(describe->algebra, node->exprs, FW_FIRST_INDIRECT + k);
+        add_part(
+            describe,
+            (fw_part){.kind = FW_PART_INDIRECT, .number = number, .operand_count = 1, .operands = {source}});
+        values[FW_FIRST_INDIRECT + k] = fw_expr_variable(describe->algebra, number, extent);
+    }
+    return fw_dims_substitute(describe->algebra, node->exprs, values, FW_MAX_VARIABLES);
+}
+
+static uint32_t compute(describer *describe, const fw_node *node, const fw_dims *index) {
+    fw_part part = {.kind = FW_PART_CONSTANT, .dtype = node->dtype, .scalar = node->scalar};
+    if (node->op == FW_OP_VIEW) {
+        fw_dims source = apply_map(describe, node, 1, index);
+        return element(describe, node->operands[0], &source);
+    }
+    if (node->op == FW_OP_NARROW) {
+        return element(describe, node->operands[0], index);
+    }
+    if (node->op == FW_OP_IOTA) {
+        part.kind = FW_PART_INDEX;
+        part.expr = apply_map(describe, node, 0, index).at[0];
+    } else if (fw_is_pointwise(node->op)) {
+        part = (fw_part){.kind = FW_PART_APPLY,
+                         .op = node->op,
+                         .dtype = node->dtype,
+                         .number = node->number,
+                         .operand_count = node->operand_count};
+        part.origin = node->origin;
+        for (uint32_t i = 0; i < node->operand_count; i++) {
+            part.operands[i] = element(describe, node->operands[i], index);
+        }
+    }
+    return add_part(describe, part);
+}
+
+static uint32_t element(describer *describe, fw_value value, const fw_dims *index) {
+    const fw_schedule *schedule = describe->schedule;
+    fw_expr key[1 + FW_MAX_RANK] = {value};
+    for (int dim = 0; dim < index->rank; dim++) {
+        key[1 + dim] = index->at[dim];
+    }
+    uint32_t *known = fw_map_slot(schedule->context, &describe->known, key, (1 + index->rank) * sizeof *key);
+    const fw_place *place = &schedule->places[value];
+    const fw_node *node = fw_node_of(schedule->graph, value);
+    if (*known != FW_NONE) {
+        return *known;
+    }
+    if (place->buffer == FW_NONE) {
+        return *known = compute(describe, node, index);
+    }
+    fw_expr address =
+        fw_expr_add(describe->algebra, place->offset, fw_address(describe->algebra, *index, place->strides));
+    fw_ids_include(schedule->context, &describe->job->reads, place->buffer);
+    return *known = add_part(describe, (fw_part){.kind = FW_PART_LOAD,
+                                                 .dtype = node->dtype,
+                                                 .number = place->buffer,
+                                                 .expr = address});
+}
+
+// The order of the dimensions in the first address that depends on all of them, and on nothing else.
+static fw_order reading_order(fw_algebra *algebra, const fw_job *job) {
+    fw_dims index = fw_dims_index(algebra, job->domain);
+    for (uint32_t n = 0; n < job->parts.count; n++) {
+        const fw_part *part = &job->parts.at[n];
+        if (part->kind != FW_PART_LOAD ||
+            fw_expr_variables(algebra, part->expr) != fw_dims_variables(algebra, index)) {
+            continue;
+        }
+        int64_t steps[FW_MAX_RANK];
+        for (int dim = 0; dim < index.rank; dim++) {
+            fw_expr unit[FW_MAX_RANK] = {0};
+            unit[dim] = FW_ONE;
+            steps[dim] = fw_expr_hint(algebra, fw_expr_substitute(algebra, part->expr, unit, FW_MAX_RANK)) -
+                         fw_expr_hint(algebra, part->expr);
+            if (steps[dim] <= 0 && index.at[dim] != FW_ZERO) {
+                return fw_row_major();
+            }
+        }
+        return fw_order_by(steps, index.rank);
+    }
+    return fw_row_major();
+}
+
+// A dimension is safe if it alone decides one index of the result.
+static uint32_t colliding_dims(fw_algebra *algebra, const fw_node *scatter, fw_dims index) {
+    uint32_t colliding = 0;
+    for (int dim = 0; dim < index.rank && (scatter->combine || scatter->operand_count > 2); dim++) {
+        bool is_safe = index.at[dim] == FW_ZERO;
+        for (int target = 0; target < scatter->exprs.rank; target++) {
+            is_safe |=
+                !fw_expr_variables(algebra, fw_expr_sub(algebra, scatter->exprs.at[target], index.at[dim]));
+        }
+        colliding |= (uint32_t)!is_safe << dim;
+    }
+    return colliding;
+}
+
+void fw_describe_job(const fw_schedule *schedule, fw_job *job, fw_value value, bool defines) {
+    describer describe = {.schedule = schedule, .algebra = schedule->algebra, .job = job};
+    const fw_node *node = fw_node_of(schedule->graph, value);
+    job->domain = node->shape;
+    fw_dims index = fw_dims_index(schedule->algebra, job->domain);
+    job->value = defines ? compute(&describe, node, &index) : element(&describe, value, &index);
+    job->orders[0] = job->orders[1] = reading_order(schedule->algebra, job);
+    if (job->kind == FW_JOB_SCATTER) {
+        const fw_place *place = &schedule->places[job->node - schedule->graph->nodes.at];
+        job->address =
+            fw_address(schedule->algebra, apply_map(&describe, job->node, 2, &index), place->strides);
+        job->colliding = colliding_dims(schedule->algebra, job->node, index);
+    }
+}

@@ -1,0 +1,119 @@
+// From a pure graph to work on memory: which values are stored and where, and which share a kernel.
+#ifndef FW_KERNEL_SCHEDULE_H
+#define FW_KERNEL_SCHEDULE_H
+
+#include "kernel/ir.h"
+#include "passes/passes.h"
+
+typedef enum {
+    FW_BUFFER_INPUT,
+    FW_BUFFER_RESULT, // The host makes it, in a call.
+    FW_BUFFER_PIN,    // The host makes it, when asked.
+    FW_BUFFER_TEMPORARY,
+} fw_buffer_kind;
+
+typedef struct {
+    fw_buffer_kind kind;
+    const fw_node *node; // Has its type and device, and unless it is temporary its shape and strides.
+    fw_expr elements;    // From the first to the last.
+} fw_buffer;
+
+// Where the elements of a tensor are.
+typedef struct {
+    uint32_t buffer; // FW_NONE for a value that is computed wherever it is used.
+    fw_dims strides;
+    fw_expr offset;
+} fw_place;
+
+// One operation at one point of a job's domain. Variable n of an expression is the index in dimension n.
+typedef struct {
+    enum {
+        FW_PART_CONSTANT,
+        FW_PART_INDEX,    // The value of `expr`.
+        FW_PART_INDIRECT, // Makes its operand the value of variable `number`.
+        FW_PART_APPLY,
+        FW_PART_LOAD, // Element `expr` of buffer `number`.
+    } kind;
+    fw_op op;
+    fw_dtype dtype;
+    uint32_t number;
+    fw_scalar scalar;
+    fw_expr expr;
+    uint32_t operand_count, operands[3];
+    uint32_t origin;
+} fw_part;
+
+typedef enum {
+    FW_JOB_DROPPED,
+    FW_JOB_STORE,   // Stores one value to each element.
+    FW_JOB_REDUCE,  // Joins the values along the dimensions of its node, and stores that.
+    FW_JOB_SCATTER, // Stores or joins, to elements that may repeat.
+    FW_JOB_ROUTINE,
+    FW_JOB_TRANSFER,
+    FW_JOB_CALL,
+} fw_job_kind;
+
+typedef struct {
+    fw_job_kind kind;
+    const fw_node *node;
+    fw_ids reads, writes; // Buffers. A call's are in the order of its operands and results.
+
+    // Of the kinds that become kernels:
+    fw_dims domain;
+    FW_VECTOR(fw_part) parts;
+    uint32_t value;     // The part that is stored,
+    fw_expr address;    // and where.
+    fw_order orders[2]; // The order in which it writes memory, and that in which it reads.
+    uint32_t colliding; // The dimensions along which a scatter may meet one element twice.
+
+    // Of a routine or a transfer: the result, and then the operands.
+    fw_place *places;
+} fw_job;
+
+static inline bool fw_is_generated(const fw_job *job) {
+    return job->kind >= FW_JOB_STORE && job->kind <= FW_JOB_SCATTER;
+}
+
+// A job in a kernel, with its index at the point of row `i0` and column `i1`.
+typedef struct {
+    const fw_job *job;
+    fw_dims index;
+} fw_member;
+
+// Jobs that run as one step. Only generated ones have company.
+typedef struct {
+    FW_VECTOR(fw_member) members;
+    fw_expr rows, columns; // `columns` is FW_NONE unless it reduces.
+    fw_expr position;      // Of a point, among all of them in the order of memory.
+    uint32_t part_count, buffer_count;
+} fw_group;
+
+typedef struct {
+    const fw_graph *graph;
+    fw_context *context;
+    fw_algebra *algebra;
+    const fw_settings *settings;
+    FW_VECTOR(fw_buffer) buffers;
+    fw_place *places;        // For each value.
+    uint32_t *input_buffers; // For each input, or FW_NONE.
+    FW_VECTOR(fw_job) jobs;
+    FW_VECTOR(fw_group) groups;
+    uint32_t *last_reads; // For each buffer, the last group that reads it, or 0.
+} fw_schedule;
+
+// The graph must have no dead code.
+fw_schedule *fw_schedule_graph(const fw_graph *graph, const fw_settings *settings);
+
+// A kernel, with what a launch of it passes.
+typedef struct {
+    fw_kernel *kernel;
+    fw_ids buffers;
+    fw_dims extents;
+    fw_ids sizes;
+    bool is_in_order; // Its loops visit the points in the order of the group's positions.
+    uint32_t origin;  // Of a check, or FW_NONE.
+} fw_fused;
+
+fw_fused fw_build_kernel(const fw_schedule *schedule, uint32_t group);
+
+#endif

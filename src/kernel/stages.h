@@ -1,0 +1,57 @@
+// The stages of scheduling, in order.
+#ifndef FW_KERNEL_STAGES_H
+#define FW_KERNEL_STAGES_H
+
+#include "kernel/schedule.h"
+
+static inline bool fw_is_plain_view(const fw_node *node) {
+    return node->op == FW_OP_VIEW && node->operand_count == 1;
+}
+
+// Whether a kernel can compute any element of the node on the spot.
+static inline bool fw_is_inlinable(const fw_node *node) {
+    return node->op < FW_OP_SCATTER && node->op != FW_OP_INPUT;
+}
+
+uint32_t fw_add_buffer(fw_schedule *schedule, fw_buffer_kind kind, const fw_node *node, fw_dims shape,
+                       fw_dims strides);
+
+// A new temporary buffer for a tensor like the node.
+fw_place fw_add_temporary(fw_schedule *schedule, const fw_node *node, fw_dims strides);
+
+// Places the values whose layout their users dictate, where possible right in the tensor that the host sees.
+void fw_assign_homes(fw_schedule *schedule);
+
+// Where a value is, also if it is a strided view of a stored one. The buffer is FW_NONE if it is nowhere.
+fw_place fw_find_place(const fw_schedule *schedule, fw_value value);
+
+// Whether array `position` of a routine or a transfer may lie like this. The result is array 0.
+bool fw_suits_routine(const fw_schedule *schedule, const fw_node *node, uint32_t position,
+                      const fw_place *place);
+fw_dims fw_routine_strides(const fw_schedule *schedule, const fw_node *node);
+
+// Marks the inlinable values that are better stored once than computed at each use.
+bool *fw_choose_stored(const fw_schedule *schedule);
+
+// Fills in the parts of a job, which end in the element of `value` at each point of the domain. If `defines`,
+// the value is computed although it has a place.
+void fw_describe_job(const fw_schedule *schedule, fw_job *job, fw_value value, bool defines);
+
+void fw_list_jobs(fw_schedule *schedule);
+void fw_update_in_place(fw_schedule *schedule);
+void fw_fuse_jobs(fw_schedule *schedule);
+
+// An expression of a member's job, at the group's point. Index operands keep their variables.
+fw_expr fw_member_expr(fw_algebra *algebra, const fw_member *member, fw_expr expr);
+
+// The loops of a kernel. Variable n of the members' indices is the position in loop n.
+typedef struct {
+    fw_dims extents;
+    uint32_t outer_count, vector_loop, colliding;
+    fw_member *members;
+    bool is_in_order;
+} fw_nest;
+
+fw_nest fw_choose_loops(const fw_schedule *schedule, const fw_group *group);
+
+#endif

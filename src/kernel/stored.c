@@ -1,0 +1,110 @@
+// Which values to store, and which to compute again wherever they are used.
+//
+// Storing too much costs little: if all its users end up in one kernel, a value never reaches memory.
+#include "kernel/stages.h"
+
+enum { SHARED_COST = 10, REPEATED_COST = 24, MAX_COST = 600, MAX_DEPTH = 64, MANY = FW_NONE - 1 };
+
+// What computing one element of a value on the spot takes.
+typedef struct {
+    uint32_t cost, depth;
+    fw_value source; // The one stored value of its own size that it reads, or FW_NONE, or MANY.
+} effort;
+
+typedef struct {
+    const fw_schedule *schedule;
+    const fw_graph *graph;
+    bool *is_stored;
+    effort *efforts;
+} chooser;
+
+static int64_t count_of(const chooser *choice, fw_value value) {
+    return fw_dims_hint(choice->graph->algebra, fw_shape_of(choice->graph, value));
+}
+
+static bool is_inlined(const chooser *choice, fw_value value) {
+    return fw_is_inlinable(fw_node_of(choice->graph, value)) && !choice->is_stored[value] &&
+           choice->schedule->places[value].buffer == FW_NONE;
+}
+
+// For each value, the job or view through which all its uses go, or MANY.
+static fw_value *find_owners(const chooser *choice) {
+    const fw_graph *graph = choice->graph;
+    fw_value *owners = fw_ids_none(graph->context, graph->nodes.count);
+    for (uint32_t n = 0; n < graph->updates.count; n++) {
+        owners[graph->updates.at[n].value] = MANY;
+    }
+    for (fw_value value = graph->nodes.count; value-- > 0;) {
+        const fw_node *node = fw_node_of(graph, value);
+        bool passes_on = is_inlined(choice, value) && node->op != FW_OP_VIEW && owners[value] != MANY;
+        fw_value owner = passes_on ? owners[value] : value;
+        for (uint32_t i = 0; i < node->operand_count; i++) {
+            fw_value *known = &owners[node->operands[i]];
+            *known = *known == FW_NONE || *known == owner ? owner : MANY;
+        }
+    }
+    return owners;
+}
+
+static effort effort_of(const chooser *choice, fw_value value) {
+    const fw_node *node = fw_node_of(choice->graph, value);
+    effort total = {(uint32_t)fw_op_describe(node->op)->cost +
+                        (node->operand_count > 1 && node->op == FW_OP_VIEW),
+                    0, FW_NONE};
+    for (uint32_t i = 0; i < node->operand_count; i++) {
+        fw_value x = node->operands[i];
+        effort part = is_inlined(choice, x) ? choice->efforts[x] : (effort){1, 0, x};
+        if (node->op == FW_OP_VIEW && count_of(choice, x) < count_of(choice, value)) {
+            part.source = FW_NONE;
+        }
+        total.cost += i && x == node->operands[i - 1] ? 0 : part.cost;
+        total.depth = FW_MAX(total.depth, part.depth + 1);
+        if (part.source != FW_NONE) {
+            total.source = total.source == FW_NONE || total.source == part.source ? part.source : MANY;
+        }
+    }
+    return total;
+}
+
+// Stores a value, or what it is a mere view or widening of, where that takes no more bytes.
+static void store(chooser *choice, fw_value value) {
+    const fw_node *node = fw_node_of(choice->graph, value);
+    if (fw_is_plain_view(node) || node->op == FW_OP_CAST) {
+        fw_value x = node->operands[0];
+        if (is_inlined(choice, x) && count_of(choice, x) <= count_of(choice, value) &&
+            fw_dtype_bytes(fw_dtype_of(choice->graph, x)) <= fw_dtype_bytes(node->dtype)) {
+            store(choice, x);
+            choice->efforts[value] = effort_of(choice, value);
+            return;
+        }
+    }
+    choice->is_stored[value] = true;
+}
+
+bool *fw_choose_stored(const fw_schedule *schedule) {
+    const fw_graph *graph = schedule->graph;
+    chooser choice = {schedule, graph, FW_NEW(graph->context, bool, graph->nodes.count),
+                      FW_NEW(graph->context, effort, graph->nodes.count)};
+    const fw_value *owners = find_owners(&choice);
+    bool inlines = fw_is_enabled(schedule->settings, "inline");
+    for (fw_value value = 0; value < graph->nodes.count; value++) {
+        const fw_node *node = fw_node_of(graph, value);
+        if (!is_inlined(&choice, value)) {
+            continue;
+        }
+        if (node->op == FW_OP_VIEW && is_inlined(&choice, node->operands[0]) &&
+            count_of(&choice, node->operands[0]) < count_of(&choice, value)) {
+            effort base = choice.efforts[node->operands[0]];
+            if (base.cost > REPEATED_COST || (node->operand_count > 1 && base.source == MANY)) {
+                store(&choice, node->operands[0]);
+            }
+        }
+        effort own = choice.efforts[value] = effort_of(&choice, value);
+        if (own.cost > MAX_COST || own.depth > MAX_DEPTH || (!inlines && fw_is_pointwise(node->op))) {
+            choice.is_stored[value] = true;
+        } else if (owners[value] == MANY && (own.cost > SHARED_COST || own.source == MANY)) {
+            store(&choice, value);
+        }
+    }
+    return choice.is_stored;
+}

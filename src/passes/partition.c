@@ -1,0 +1,287 @@
+// Splits a joint graph at the cheapest set of values from which the backward half can recompute the rest.
+#include "passes/cut.h"
+#include "passes/rewrite.h"
+
+typedef struct {
+    const fw_graph *joint;
+    fw_context *context;
+    uint32_t forward_outputs;
+    bool *is_late;     // It cannot be known before the backward half runs.
+    bool *in_forward;  // The forward half needs it,
+    bool *in_backward; // and the backward half would, if nothing were saved.
+    bool *is_overwritten;
+    fw_value *pins; // For each value, a pin of it that the forward half makes for a call.
+    fw_partition result;
+} splitter;
+
+static const fw_call *call_of(const fw_graph *graph, const fw_node *node) {
+    return node->op == FW_OP_CALL ? &graph->calls.at[node->number] : NULL;
+}
+
+static bool is_late_update(const splitter *split, const fw_update *update) {
+    return update->is_backward || split->is_late[update->value];
+}
+
+static void mark_roots(splitter *split) {
+    const fw_graph *joint = split->joint;
+    for (fw_value value = 0; value < joint->nodes.count; value++) {
+        const fw_node *node = fw_node_of(joint, value);
+        const fw_call *call = call_of(joint, node);
+        bool is_root = call && (call->has_effects || call->bindings.count);
+        bool is_late = node->op == FW_OP_INPUT ? joint->inputs.at[node->number].role == FW_INPUT_TANGENT
+                                               : is_root && call->is_backward;
+        for (uint32_t i = 0; i < node->operand_count; i++) {
+            is_late = is_late || split->is_late[node->operands[i]];
+        }
+        split->is_late[value] = is_late;
+        (is_late ? split->in_backward : split->in_forward)[value] = is_root;
+    }
+    for (uint32_t n = 0; n < joint->outputs.count; n++) {
+        fw_value value = joint->outputs.at[n].value;
+        if (value != FW_NONE) {
+            FW_ASSERT(split->context, n >= split->forward_outputs || !split->is_late[value]);
+            (n < split->forward_outputs ? split->in_forward : split->in_backward)[value] = true;
+        }
+    }
+    for (uint32_t n = 0; n < joint->updates.count; n++) {
+        const fw_update *update = &joint->updates.at[n];
+        bool is_late = is_late_update(split, update);
+        (is_late ? split->in_backward : split->in_forward)[update->value] = true;
+        (is_late ? split->in_backward : split->is_overwritten)[joint->inputs.at[update->input].value] = true;
+    }
+}
+
+static bool is_recomputable(const fw_node *node) {
+    return (fw_is_pointwise(node->op) && node->op != FW_OP_PHILOX) ||
+           (node->op >= FW_OP_CONSTANT && node->op <= FW_OP_VIEW) || node->op == FW_OP_PIN;
+}
+
+// The bytes that saving a value holds, and a little more if the forward half would not otherwise store it.
+static int64_t saving_cost(const splitter *split, fw_value value, bool is_stored) {
+    const fw_node *node = fw_node_of(split->joint, value);
+    if ((node->op == FW_OP_VIEW && node->operand_count == 1) || node->op == FW_OP_PIN) {
+        return FW_UNCUTTABLE;
+    }
+    if (node->op == FW_OP_INPUT && !split->is_overwritten[value]) {
+        return 1;
+    }
+    int64_t bytes = fw_dims_hint(split->joint->algebra, node->shape) * fw_dtype_bytes(node->dtype);
+    return 2 + FW_MIN(bytes, INT64_C(1) << 38) * (is_stored || !is_recomputable(node) ? 4 : 5);
+}
+
+// Needs flow from the backward half toward what cannot be recomputed, so that of equal cuts the one with the
+// least recomputation is found. Vertex 2n asks for value n, and vertex 2n + 1 computes it.
+static void choose_saved(splitter *split) {
+    const fw_graph *joint = split->joint;
+    uint32_t count = joint->nodes.count;
+    uint32_t source = 2 * count;
+    uint32_t sink = source + 1;
+    fw_network network = fw_network_new(split->context, sink + 1);
+    bool *is_stored = FW_NEW(split->context, bool, count);
+    for (fw_value value = 0; value < count; value++) {
+        split->in_forward[value] |= fw_node_of(joint, value)->op == FW_OP_INPUT && !split->is_late[value];
+        if (split->in_backward[value]) {
+            fw_network_connect(&network, source, 2 * value, FW_UNCUTTABLE);
+        }
+    }
+    for (fw_value value = count; value-- > 0;) {
+        const fw_node *node = fw_node_of(joint, value);
+        for (uint32_t i = 0; i < node->operand_count; i++) {
+            split->in_forward[node->operands[i]] |= split->in_forward[value];
+            bool stores =
+                node->op == FW_OP_VIEW ? is_stored[value] : node->op >= FW_OP_PIN && node->op < FW_OP_CALL;
+            is_stored[node->operands[i]] |= split->in_forward[value] && stores;
+        }
+    }
+    for (fw_value value = 0; value < count; value++) {
+        const fw_node *node = fw_node_of(joint, value);
+        split->in_forward[value] |= node->op == FW_OP_RESULT && split->in_forward[node->operands[0]];
+        bool is_early = split->in_forward[value];
+        if (is_early && node->op == FW_OP_PIN && node->number == 0) {
+            split->pins[node->operands[0]] = value;
+        }
+        fw_network_connect(&network, 2 * value, 2 * value + 1,
+                           is_early ? saving_cost(split, value, is_stored[value]) : FW_UNCUTTABLE);
+        if (is_early && !is_recomputable(node)) {
+            fw_network_connect(&network, 2 * value + 1, sink, FW_UNCUTTABLE);
+            continue;
+        }
+        for (uint32_t i = 0; i < node->operand_count; i++) {
+            fw_network_connect(&network, 2 * value + 1, 2 * node->operands[i], FW_UNCUTTABLE);
+        }
+    }
+    const bool *is_reached = fw_network_cut(&network, source, sink);
+    for (fw_value value = count; value-- > 0;) {
+        const fw_node *node = fw_node_of(joint, value);
+        if (split->in_backward[value] && !is_reached[2 * value + 1]) {
+            FW_PUSH(split->context, split->result.saved, value);
+            continue;
+        }
+        for (uint32_t i = 0; split->in_backward[value] && i < node->operand_count; i++) {
+            split->in_backward[node->operands[i]] = true;
+        }
+    }
+}
+
+// Appends an input of the joint graph to a half, with the bindings that the half still lacks.
+static void copy_input(const splitter *split, fw_graph *half, uint32_t number, fw_value *copies) {
+    const fw_graph *joint = split->joint;
+    fw_value value = joint->inputs.at[number].value;
+    if (value != FW_NONE) {
+        const fw_node *node = fw_node_of(joint, value);
+        copies[value] = fw_input_tensor(half, node->dtype, node->device, node->shape, node->exprs);
+        return;
+    }
+    FW_PUSH(split->context, half->inputs, (fw_input){.value = FW_NONE});
+    for (uint32_t n = 0; n < joint->bindings.count; n++) {
+        if (joint->bindings.at[n].source == number) {
+            fw_expr symbol = fw_symbol_expr(joint->algebra, joint->bindings.at[n].symbol);
+            fw_bind_symbol(half, &half->bindings, symbol, (fw_binding){.source = half->inputs.count - 1});
+        }
+    }
+}
+
+static void copy_results(const splitter *split, fw_graph *half, const fw_value *copies, bool is_backward) {
+    const fw_graph *joint = split->joint;
+    for (uint32_t n = 0; n < joint->outputs.count; n++) {
+        fw_output output = joint->outputs.at[n];
+        if ((n >= split->forward_outputs) == is_backward) {
+            output.value = output.value == FW_NONE ? FW_NONE : copies[output.value];
+            FW_PUSH(split->context, half->outputs, output);
+        }
+    }
+    for (uint32_t n = 0; n < joint->updates.count; n++) {
+        fw_update update = joint->updates.at[n];
+        if (is_late_update(split, &update) == is_backward) {
+            update.input = fw_node_of(half, copies[joint->inputs.at[update.input].value])->number;
+            update.value = copies[update.value];
+            FW_PUSH(split->context, half->updates, update);
+        }
+    }
+}
+
+// The tensor that holds a saved value. It is never one of the user's results, which may be written to.
+static fw_value saved_tensor(const splitter *split, fw_graph *forward, fw_value value,
+                             const fw_value *copies) {
+    const fw_node *node = fw_node_of(split->joint, value);
+    bool is_hosts = node->op == FW_OP_INPUT || node->op == FW_OP_RESULT;
+    if (is_hosts && !split->is_overwritten[value]) {
+        return copies[value];
+    }
+    fw_order order = fw_row_major();
+    if (is_hosts) {
+        fw_is_dense(forward->algebra, node->shape, node->exprs, &order);
+    } else if (split->pins[value] != FW_NONE) {
+        return copies[split->pins[value]];
+    }
+    return fw_pin(forward, copies[value], fw_dense_strides(forward->algebra, node->shape, order),
+                  is_hosts ? FW_NONE : 0);
+}
+
+static void save_symbols(splitter *split, const fw_bindings *bindings) {
+    for (uint32_t n = 0; n < bindings->count; n++) {
+        FW_PUSH(split->context, split->result.sizes,
+                fw_symbol_expr(split->joint->algebra, bindings->at[n].symbol));
+    }
+}
+
+static void build_forward(splitter *split) {
+    const fw_graph *joint = split->joint;
+    fw_graph *forward = split->result.forward = fw_graph_like(joint);
+    fw_value *copies = fw_ids_none(split->context, joint->nodes.count);
+    for (uint32_t n = 0; n < joint->inputs.count; n++) {
+        if (joint->inputs.at[n].role != FW_INPUT_TANGENT) {
+            copy_input(split, forward, n, copies);
+        }
+    }
+    save_symbols(split, &forward->bindings);
+    for (fw_value value = 0; value < joint->nodes.count; value++) {
+        const fw_call *call = call_of(joint, fw_node_of(joint, value));
+        if (split->in_forward[value] && copies[value] == FW_NONE) {
+            copies[value] = fw_copy_node(forward, joint, value, copies, NULL, NULL);
+            save_symbols(split, call ? &call->bindings : &(fw_bindings){0});
+        }
+    }
+    copy_results(split, forward, copies, false);
+    for (uint32_t n = 0; n < split->result.saved.count; n++) {
+        fw_value tensor = saved_tensor(split, forward, split->result.saved.at[n], copies);
+        FW_PUSH(split->context, forward->outputs, (fw_output){.value = tensor, .size = FW_NONE});
+    }
+    for (uint32_t n = 0; n < split->result.sizes.count; n++) {
+        FW_PUSH(split->context, forward->outputs,
+                (fw_output){.value = FW_NONE, .size = split->result.sizes.at[n]});
+    }
+}
+
+// Copies a value after whatever it lacks, so that nothing is recomputed before it is needed.
+static void copy_on_demand(const splitter *split, fw_value root, fw_value *copies, fw_ids *stack) {
+    FW_PUSH(split->context, *stack, root);
+    while (stack->count) {
+        fw_value value = FW_LAST(*stack);
+        const fw_node *node = fw_node_of(split->joint, value);
+        uint32_t depth = stack->count;
+        for (uint32_t i = node->operand_count; copies[value] == FW_NONE && i-- > 0;) {
+            if (copies[node->operands[i]] == FW_NONE) {
+                FW_PUSH(split->context, *stack, node->operands[i]);
+            }
+        }
+        if (stack->count == depth) {
+            stack->count--;
+            if (copies[value] == FW_NONE) {
+                copies[value] = fw_copy_node(split->result.backward, split->joint, value, copies, NULL, NULL);
+            }
+        }
+    }
+}
+
+static void build_backward(splitter *split) {
+    const fw_graph *joint = split->joint;
+    const fw_graph *forward = split->result.forward;
+    fw_graph *backward = split->result.backward = fw_graph_like(joint);
+    fw_value *copies = fw_ids_none(split->context, joint->nodes.count);
+    for (uint32_t n = 0; n < split->result.sizes.count; n++) {
+        FW_PUSH(split->context, backward->inputs, (fw_input){.value = FW_NONE});
+        fw_bind_symbol(backward, &backward->bindings, split->result.sizes.at[n], (fw_binding){.source = n});
+    }
+    for (uint32_t n = 0; n < split->result.saved.count; n++) {
+        const fw_node *tensor = fw_node_of(forward, forward->outputs.at[split->forward_outputs + n].value);
+        copies[split->result.saved.at[n]] =
+            fw_input_tensor(backward, tensor->dtype, tensor->device, tensor->shape, tensor->exprs);
+        FW_LAST(backward->inputs).role = FW_INPUT_SAVED;
+    }
+    for (uint32_t n = 0; n < joint->inputs.count; n++) {
+        if (joint->inputs.at[n].role == FW_INPUT_TANGENT) {
+            copy_input(split, backward, n, copies);
+            FW_LAST(backward->inputs).role = FW_INPUT_SAVED;
+        }
+    }
+    fw_ids stack = {0};
+    for (int is_rest = 0; is_rest < 2; is_rest++) {
+        for (fw_value value = 0; value < joint->nodes.count; value++) {
+            if (split->in_backward[value] && (is_rest || split->is_late[value])) {
+                copy_on_demand(split, value, copies, &stack);
+            }
+        }
+    }
+    copy_results(split, backward, copies, true);
+}
+
+fw_partition fw_partition_graph(const fw_graph *joint, uint32_t forward_output_count) {
+    fw_context *context = joint->context;
+    uint32_t count = joint->nodes.count;
+    splitter split = {
+        .joint = joint,
+        .context = context,
+        .forward_outputs = forward_output_count,
+        .is_late = FW_NEW(context, bool, count),
+        .in_forward = FW_NEW(context, bool, count),
+        .in_backward = FW_NEW(context, bool, count),
+        .is_overwritten = FW_NEW(context, bool, count),
+        .pins = fw_ids_none(context, count),
+    };
+    mark_roots(&split);
+    choose_saved(&split);
+    build_forward(&split);
+    build_backward(&split);
+    return split.result;
+}

@@ -1,0 +1,67 @@
+// A long reduction with few results is cut into runs, so that the whole device has work. The cut depends on
+// the sizes alone, and never on the number of threads.
+#include "passes/rewrite.h"
+
+enum { MIN_ELEMENTS = 1 << 17, MIN_LENGTH = 1024, MIN_RUN = 64, GOOD_RUN = 4096 };
+
+// A run length near `wanted` that divides the size, if there is one.
+static int64_t run_length(fw_algebra *algebra, fw_expr size, int64_t wanted) {
+    for (int64_t length = wanted; length > wanted / 4; length--) {
+        if (fw_expr_exact_div(algebra, size, fw_expr_int(algebra, length)) != FW_NONE) {
+            return length;
+        }
+    }
+    return wanted;
+}
+
+static fw_value reduce_in_runs(fw_graph *graph, const fw_node *node, int dim, fw_expr length) {
+    fw_algebra *algebra = graph->algebra;
+    fw_value x = node->operands[0];
+    fw_dims shape = fw_shape_of(graph, x);
+    fw_expr runs = fw_expr_div(algebra, shape.at[dim], length);
+    fw_expr covered = fw_expr_mul(algebra, runs, length);
+    fw_dims cut = fw_dims_insert(algebra, fw_dims_with(shape, dim, length), dim, runs);
+    fw_value whole = fw_reshape(graph, fw_slice(graph, x, dim, FW_ZERO, covered), cut);
+
+    // Reduced dimensions outside the cut one wait for the second stage, with the runs.
+    uint32_t outer = node->number & ((2U << dim) - 1);
+    fw_value partial = fw_reduce(graph, node->combine, whole, node->number >> dim << (dim + 1));
+    fw_value total = fw_reshape(graph, fw_reduce(graph, node->combine, partial, outer), node->shape);
+    if (covered == shape.at[dim]) {
+        return total;
+    }
+    fw_value rest = fw_slice(graph, x, dim, covered, fw_expr_mod(algebra, shape.at[dim], length));
+    return fw_binary(graph, node->combine, total, fw_reduce(graph, node->combine, rest, node->number));
+}
+
+fw_value fw_split_reduction(fw_graph *graph, const fw_node *node, const fw_traits *traits) {
+    if (node->op != FW_OP_REDUCE || node->shape.rank == FW_MAX_RANK) {
+        return FW_NONE;
+    }
+    fw_algebra *algebra = graph->algebra;
+    fw_dims shape = fw_shape_of(graph, node->operands[0]);
+    int64_t rows = fw_dims_hint(algebra, node->shape);
+    int64_t elements = fw_dims_hint(algebra, shape);
+    if (elements < MIN_ELEMENTS || elements / rows < MIN_LENGTH) {
+        return FW_NONE;
+    }
+    // Across rows that are neighbours in memory, a vector of them is one piece of work.
+    int last = shape.rank - 1;
+    while (shape.at[last] == FW_ONE) {
+        last--;
+    }
+    bool is_across = !(node->number >> last & 1);
+    if (!is_across && rows >= traits->parallel_rows) {
+        return FW_NONE;
+    }
+    int64_t wanted = is_across ? MIN_RUN : GOOD_RUN;
+    for (int dim = last; dim >= 0; dim--) {
+        int64_t size = node->number >> dim & 1 ? fw_expr_hint(algebra, shape.at[dim]) : 1;
+        if (size >= 2 * wanted) {
+            fw_expr length = fw_expr_int(algebra, run_length(algebra, shape.at[dim], wanted));
+            return reduce_in_runs(graph, node, dim, length);
+        }
+        wanted = FW_MAX(wanted / size, 1);
+    }
+    return FW_NONE;
+}

@@ -1,0 +1,135 @@
+// Lifetimes of buffers, and the sharing of a workspace among temporaries.
+#include "plan/plan.h"
+
+enum { RECENT_SLOTS = 64 };
+
+typedef struct {
+    fw_plan *plan;
+    uint32_t *first, *last; // The steps that use each buffer.
+    fw_ids free_slots;
+    bool *is_early; // For each symbol: whether the inputs give it, so that it is known before the first step.
+} planner;
+
+static void note_uses(planner *memory, const fw_ids *buffers, uint32_t step) {
+    for (uint32_t n = 0; n < buffers->count; n++) {
+        memory->first[buffers->at[n]] = FW_MIN(memory->first[buffers->at[n]], step);
+        memory->last[buffers->at[n]] = step;
+    }
+}
+
+static void find_lifetimes(planner *memory) {
+    fw_plan *plan = memory->plan;
+    const fw_schedule *schedule = plan->schedule;
+    const fw_graph *graph = schedule->graph;
+    for (uint32_t n = 0; n < plan->steps.count; n++) {
+        const fw_step *step = &plan->steps.at[n];
+        note_uses(memory, &step->fused.buffers, n);
+        if (!fw_is_generated(step->job)) {
+            note_uses(memory, &step->job->reads, n);
+            note_uses(memory, &step->job->writes, n);
+        }
+    }
+    for (uint32_t n = 0; n < graph->outputs.count; n++) {
+        if (graph->outputs.at[n].value != FW_NONE) {
+            memory->last[schedule->places[graph->outputs.at[n].value].buffer] = FW_NONE;
+        }
+    }
+    for (uint32_t n = 0; n < schedule->buffers.count; n++) {
+        const fw_buffer *buffer = &schedule->buffers.at[n];
+        bool is_ours = buffer->kind == FW_BUFFER_PIN || buffer->kind == FW_BUFFER_TEMPORARY;
+        if (is_ours && memory->first[n] != FW_NONE) {
+            FW_PUSH(schedule->context, plan->steps.at[memory->first[n]].born, n);
+        } else if (buffer->kind == FW_BUFFER_PIN) {
+            FW_PUSH(schedule->context, plan->unwritten, n);
+        }
+        if (memory->last[n] != FW_NONE) {
+            FW_PUSH(schedule->context, plan->steps.at[memory->last[n]].dying, n);
+        }
+    }
+}
+
+static bool is_known_early(const planner *memory, fw_expr expr) {
+    const fw_algebra *algebra = memory->plan->schedule->algebra;
+    const fw_atom *atom = fw_expr_atom(algebra, expr);
+    if (atom) {
+        return atom->kind == FW_ATOM_SYMBOL
+                   ? memory->is_early[atom->number]
+                   : is_known_early(memory, atom->left) && is_known_early(memory, atom->right);
+    }
+    bool is_known = true;
+    for (uint32_t i = 0; i < fw_expr_term_count(algebra, expr); i++) {
+        fw_term term = fw_expr_term(algebra, expr, i);
+        for (uint32_t k = 0; k < term.degree; k++) {
+            is_known = is_known && is_known_early(memory, term.factors[k]);
+        }
+    }
+    return is_known;
+}
+
+// Takes the free slot that is nearest in size, and of equals the one freed last, which is still in cache.
+static uint32_t take_slot(planner *memory, uint32_t device, int64_t bytes) {
+    fw_plan *plan = memory->plan;
+    fw_ids *free_slots = &memory->free_slots;
+    uint32_t best = FW_NONE;
+    int64_t least = INT64_MAX;
+    for (uint32_t n = free_slots->count; n-- > 0 && free_slots->count - n <= RECENT_SLOTS;) {
+        const fw_slot *slot = &plan->slots.at[free_slots->at[n]];
+        int64_t misfit = slot->hint >= bytes ? (slot->hint - bytes) / 8 : bytes - slot->hint;
+        if (slot->device == device && misfit < least && misfit <= bytes) {
+            best = n;
+            least = misfit;
+        }
+    }
+    if (best == FW_NONE) {
+        FW_PUSH(plan->schedule->context, plan->slots, (fw_slot){.device = device});
+        return plan->slots.count - 1;
+    }
+    uint32_t taken = free_slots->at[best];
+    for (free_slots->count--; best < free_slots->count; best++) {
+        free_slots->at[best] = free_slots->at[best + 1];
+    }
+    return taken;
+}
+
+static void assign_slot(planner *memory, uint32_t number) {
+    fw_plan *plan = memory->plan;
+    const fw_schedule *schedule = plan->schedule;
+    const fw_buffer *buffer = &schedule->buffers.at[number];
+    if (buffer->kind != FW_BUFFER_TEMPORARY || !is_known_early(memory, buffer->elements)) {
+        return;
+    }
+    fw_expr bytes = fw_expr_scale(schedule->algebra, buffer->elements, fw_dtype_bytes(buffer->node->dtype));
+    int64_t hint = fw_expr_hint(schedule->algebra, bytes);
+    plan->buffer_slots[number] = take_slot(memory, fw_plan_device_of(plan, buffer->node->device), hint);
+    fw_slot *slot = &plan->slots.at[plan->buffer_slots[number]];
+    slot->hint = FW_MAX(slot->hint, hint);
+    fw_ids_include(schedule->context, &slot->bytes, bytes);
+}
+
+void fw_plan_memory(fw_plan *plan) {
+    const fw_schedule *schedule = plan->schedule;
+    fw_context *context = schedule->context;
+    uint32_t count = schedule->buffers.count;
+    planner memory = {plan,
+                      fw_ids_none(context, count),
+                      fw_ids_none(context, count),
+                      {0},
+                      FW_NEW(context, bool, fw_symbol_count(schedule->algebra))};
+    for (uint32_t n = 0; n < schedule->graph->bindings.count; n++) {
+        memory.is_early[schedule->graph->bindings.at[n].symbol] = true;
+    }
+    plan->buffer_slots = fw_ids_none(context, count);
+    find_lifetimes(&memory);
+    bool reuses = fw_is_enabled(schedule->settings, "reuse");
+    for (uint32_t n = 0; n < plan->steps.count; n++) {
+        const fw_step *step = &plan->steps.at[n];
+        for (uint32_t i = 0; i < step->born.count; i++) {
+            assign_slot(&memory, step->born.at[i]);
+        }
+        for (uint32_t i = 0; i < step->dying.count && reuses; i++) {
+            if (plan->buffer_slots[step->dying.at[i]] != FW_NONE) {
+                FW_PUSH(context, memory.free_slots, plan->buffer_slots[step->dying.at[i]]);
+            }
+        }
+    }
+}

@@ -1,0 +1,50 @@
+// The flat list of steps that runs a graph, and where each buffer lives.
+#ifndef FW_PLAN_PLAN_H
+#define FW_PLAN_PLAN_H
+
+#include "kernel/schedule.h"
+#include "plan/target.h"
+
+enum { FW_WORKSPACE_ALIGNMENT = 256 };
+
+typedef struct {
+    const fw_job *job; // The first, which tells what kind of step this is.
+    uint32_t device;   // In the plan's `devices`.
+    uint32_t routine;  // In that device's workload,
+    uint32_t kernel;   // as is this, unless it is FW_NONE. A matmul's kernel is its epilogue.
+    fw_fused fused;
+    fw_ids born, dying; // The buffers that are made before it, and released after it.
+} fw_step;
+
+// A stretch of a device's workspace, as large as the largest of the temporaries that take turns in it.
+typedef struct {
+    uint32_t device;
+    fw_ids bytes;
+    int64_t hint;
+} fw_slot;
+
+typedef struct {
+    fw_device device;
+    fw_workload workload;
+    fw_map known_kernels;
+} fw_plan_device;
+
+typedef struct {
+    const fw_schedule *schedule;
+    FW_VECTOR(fw_plan_device) devices;
+    FW_VECTOR(fw_step) steps;
+    FW_VECTOR(fw_slot) slots;
+    uint32_t *buffer_slots; // For each buffer, or FW_NONE if it has memory of its own.
+    fw_ids unwritten;       // Pins that no step touches, which are made at the end.
+    uint32_t widest_step;   // The most buffers, sizes, operands or results that a step has.
+} fw_plan;
+
+fw_plan *fw_plan_graph(const fw_graph *graph, const fw_settings *settings);
+
+// The position of a device in the plan's list, which gains it if need be.
+uint32_t fw_plan_device_of(fw_plan *plan, fw_device device);
+
+void fw_plan_memory(fw_plan *plan);
+void fw_plan_print(fw_text *text, const fw_plan *plan);
+
+#endif

@@ -1,0 +1,158 @@
+#include "plan/plan.h"
+
+uint32_t fw_plan_device_of(fw_plan *plan, fw_device device) {
+    for (uint32_t n = 0; n < plan->devices.count; n++) {
+        if (plan->devices.at[n].device == device) {
+            return n;
+        }
+    }
+    FW_PUSH(plan->schedule->context, plan->devices, (fw_plan_device){.device = device});
+    return plan->devices.count - 1;
+}
+
+// Kernels that print alike are one kernel, which is what makes a model of many equal layers quick to compile.
+static uint32_t share_kernel(fw_context *context, fw_plan_device *device, const fw_kernel *kernel) {
+    fw_text text = {.context = context};
+    fw_kernel_print(&text, kernel);
+    uint32_t *number = fw_map_slot(context, &device->known_kernels, text.at, text.count);
+    if (*number == FW_NONE) {
+        *number = device->workload.kernels.count;
+        FW_PUSH(context, device->workload.kernels, kernel);
+    }
+    return *number;
+}
+
+static fw_routine describe_routine(const fw_schedule *schedule, const fw_job *job) {
+    const fw_node *node = job->node;
+    fw_routine routine = {node->op,          node->combine,           node->number,
+                          node->scalar.real, 1 + node->operand_count, {{0}}};
+    for (uint32_t n = 0; n < routine.array_count; n++) {
+        const fw_node *tensor = n ? fw_node_of(schedule->graph, node->operands[n - 1]) : node;
+        fw_array *array = &routine.arrays[n];
+        *array = (fw_array){.dtype = tensor->dtype, .rank = tensor->shape.rank};
+        for (int dim = 0; dim < array->rank; dim++) {
+            array->sizes[dim] = array->strides[dim] = -1;
+            fw_expr_is_int(schedule->algebra, tensor->shape.at[dim], &array->sizes[dim]);
+            fw_expr_is_int(schedule->algebra, job->places[n].strides.at[dim], &array->strides[dim]);
+        }
+    }
+    return routine;
+}
+
+// Whether a kernel can run on each tile of the matmul before it, as soon as that tile is done.
+static bool is_epilogue(const fw_schedule *schedule, const fw_step *before, const fw_group *group,
+                        const fw_fused *fused) {
+    fw_algebra *algebra = schedule->algebra;
+    const fw_job *matmul = before->job;
+    if (matmul->kind != FW_JOB_ROUTINE || matmul->node->op != FW_OP_MATMUL || before->kernel != FW_NONE ||
+        !schedule->settings->traits[matmul->node->device]->takes_epilogues ||
+        !fw_is_enabled(schedule->settings, "epilogue")) {
+        return false;
+    }
+    fw_dims shape = matmul->node->shape;
+    fw_dims index = fw_unflatten(algebra, group->position, shape, fw_row_major());
+    uint32_t result = matmul->writes.at[0];
+    bool fits = group->columns == FW_NONE && fused->is_in_order &&
+                group->rows == fw_dims_product(algebra, shape) &&
+                fw_address(algebra, index, matmul->places[0].strides) == group->position &&
+                fw_ids_find(&fused->buffers, result) != FW_NONE;
+    for (uint32_t n = 0; fits && n < group->members.count; n++) {
+        const fw_member *member = &group->members.at[n];
+        const fw_job *job = member->job;
+        fits = job->kind == FW_JOB_STORE && job->writes.at[0] != result &&
+               fw_ids_find(&matmul->reads, job->writes.at[0]) == FW_NONE;
+        for (uint32_t i = 0; fits && i < job->parts.count; i++) {
+            const fw_part *part = &job->parts.at[i];
+            fits = part->kind != FW_PART_LOAD || part->number != result ||
+                   fw_expr_substitute(algebra, part->expr, member->index.at, (uint32_t)member->index.rank) ==
+                       group->position;
+        }
+    }
+    return fits;
+}
+
+static void add_step(fw_plan *plan, uint32_t number) {
+    const fw_schedule *schedule = plan->schedule;
+    fw_context *context = schedule->context;
+    const fw_group *group = &schedule->groups.at[number];
+    const fw_job *job = group->members.at[0].job;
+    fw_step step = {.job = job, .kernel = FW_NONE, .fused.origin = FW_NONE};
+    uint32_t width = job->reads.count;
+    if (job->kind == FW_JOB_CALL) {
+        const fw_call *call = &schedule->graph->calls.at[job->node->number];
+        width = FW_MAX(width, FW_MAX(call->sizes.count, call->result_count));
+    } else {
+        step.device = fw_plan_device_of(plan, job->node->device);
+    }
+    if (job->kind == FW_JOB_TRANSFER) {
+        fw_plan_device_of(plan, schedule->buffers.at[job->reads.at[0]].node->device);
+    } else if (job->kind == FW_JOB_ROUTINE) {
+        fw_workload *workload = &plan->devices.at[step.device].workload;
+        step.routine = workload->routines.count;
+        FW_PUSH(context, workload->routines, describe_routine(schedule, job));
+    } else if (fw_is_generated(job)) {
+        step.fused = fw_build_kernel(schedule, number);
+        if (schedule->settings->verify) {
+            fw_kernel_verify(context, step.fused.kernel);
+        }
+        step.kernel = share_kernel(context, &plan->devices.at[step.device], step.fused.kernel);
+        width = FW_MAX(step.fused.buffers.count, step.fused.sizes.count);
+        if (plan->steps.count && is_epilogue(schedule, &FW_LAST(plan->steps), group, &step.fused)) {
+            plan->steps.count--;
+            step.job = plan->steps.at[plan->steps.count].job;
+            step.routine = plan->steps.at[plan->steps.count].routine;
+        }
+    }
+    plan->widest_step = FW_MAX(plan->widest_step, width);
+    FW_PUSH(context, plan->steps, step);
+}
+
+fw_plan *fw_plan_graph(const fw_graph *graph, const fw_settings *settings) {
+    double start = fw_seconds();
+    fw_plan *plan = FW_NEW(graph->context, fw_plan, 1);
+    plan->schedule = fw_schedule_graph(graph, settings);
+    for (uint32_t n = 0; n < plan->schedule->groups.count; n++) {
+        add_step(plan, n);
+    }
+    fw_plan_memory(plan);
+    if (fw_log_stage(settings, "plan", start)) {
+        fw_plan_print(settings->log, plan);
+    }
+    return plan;
+}
+
+static void print_buffers(fw_text *text, const char *label, const fw_ids *buffers) {
+    for (uint32_t n = 0; n < buffers->count; n++) {
+        fw_print(text, "%s b%u", n ? "" : label, buffers->at[n]);
+    }
+}
+
+void fw_plan_print(fw_text *text, const fw_plan *plan) {
+    const fw_graph *graph = plan->schedule->graph;
+    for (uint32_t n = 0; n < plan->devices.count; n++) {
+        const fw_workload *workload = &plan->devices.at[n].workload;
+        for (uint32_t k = 0; k < workload->kernels.count; k++) {
+            fw_print(text, "kernel %u %s\n", k, workload->kernels.at[k]->name);
+            fw_kernel_print(text, workload->kernels.at[k]);
+        }
+    }
+    for (uint32_t n = 0; n < plan->steps.count; n++) {
+        const fw_step *step = &plan->steps.at[n];
+        const fw_node *node = step->job->node;
+        fw_print(text, "step %u:", n);
+        if (!fw_is_generated(step->job)) {
+            bool is_named = node->op == FW_OP_CALL && node->origin != FW_NONE;
+            fw_print(text, " %s ",
+                     is_named ? graph->origins.at[node->origin].name : fw_op_describe(node->op)->name);
+            fw_dims_print(text, graph->algebra, node->shape);
+            print_buffers(text, " reads", &step->job->reads);
+            print_buffers(text, " writes", &step->job->writes);
+        }
+        if (step->kernel != FW_NONE) {
+            fw_print(text, " kernel %u %s ", step->kernel, step->fused.kernel->name);
+            fw_dims_print(text, graph->algebra, step->fused.extents);
+            print_buffers(text, " on", &step->fused.buffers);
+        }
+        fw_print(text, "\n");
+    }
+}

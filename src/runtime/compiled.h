@@ -1,0 +1,20 @@
+// What a program is made of. Only this folder looks inside.
+#ifndef FW_RUNTIME_COMPILED_H
+#define FW_RUNTIME_COMPILED_H
+
+#include "plan/plan.h"
+#include "runtime/program.h"
+
+typedef struct {
+    fw_target *target;
+    void *code;
+} fw_loaded;
+
+struct fw_program {
+    const fw_plan *plan;
+    fw_loaded *devices; // For each of the plan's.
+    uint32_t symbol_count;
+    fw_program_facts facts;
+};
+
+#endif

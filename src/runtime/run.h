@@ -1,0 +1,48 @@
+// The state of one run of a program.
+#ifndef FW_RUNTIME_RUN_H
+#define FW_RUNTIME_RUN_H
+
+#include "runtime/compiled.h"
+
+typedef struct fw_run fw_run;
+
+typedef struct {
+    fw_queue queue; // First, so that a queue leads back here.
+    fw_run *run;
+    fw_device device;
+    fw_object workspace, scratch;
+    size_t workspace_bytes, scratch_bytes;
+    bool has_begun;
+} fw_run_device;
+
+struct fw_run {
+    const fw_program *program;
+    const fw_schedule *schedule;
+    fw_host *host;
+    fw_error *error;
+    int64_t *symbols;
+    fw_object *buffers; // A handle is set while the run must release it, and for every input.
+    size_t *slot_offsets;
+    fw_run_device *devices;
+
+    // Room for one step.
+    void **pointers;
+    int64_t *sizes;
+    fw_reference *references;
+    fw_object *results;
+};
+
+static inline int64_t fw_run_size(const fw_run *run, fw_expr expr) {
+    return fw_expr_evaluate(run->schedule->algebra, expr, run->symbols, NULL);
+}
+
+static inline bool fw_host_failed(const fw_run *run) {
+    return fw_error_set(run->error, FW_ERROR_HOST, "the host ended the run");
+}
+
+fw_layout fw_run_layout(const fw_run *run, const fw_node *node);
+void fw_run_reference(const fw_run *run, uint32_t buffer, const fw_window *window, fw_reference *reference);
+bool fw_run_bind(fw_run *run, const fw_bindings *bindings, const fw_object *sources);
+bool fw_run_step(fw_run *run, const fw_step *step);
+
+#endif
