@@ -18,7 +18,7 @@ typedef struct {
     const fw_meta *out; // The first result that is a tensor.
     fw_device device;   // Where the operator runs.
     int detail;         // From the table's row.
-    fw_value *results;  // For the results after the first.
+    fw_value *results;  // For the results after the first, by their numbers.
 } fw_lowering;
 
 // Returns the first result. Each result is narrowed to eager's type, and is reshaped to eager's sizes if
@@ -34,22 +34,22 @@ typedef struct {
 } fw_rule;
 
 // Each family defines `const fw_rule fw_<family>_rules[]`, ended by a row of zeros.
-#define FW_FAMILIES(X)                                                                                       \
-    X(arithmetic)                                                                                            \
-    X(activation)                                                                                            \
-    X(reduction)                                                                                             \
-    X(normalization)                                                                                         \
-    X(loss)                                                                                                  \
-    X(random)                                                                                                \
-    X(foreach)                                                                                               \
-    X(creation)                                                                                              \
-    X(movement)                                                                                              \
-    X(indexing)                                                                                              \
-    X(ordering)                                                                                              \
-    X(matmul)                                                                                                \
-    X(attention)                                                                                             \
-    X(convolution)                                                                                           \
-    X(pooling)                                                                                               \
+#define FW_FAMILIES(X) \
+    X(arithmetic)      \
+    X(activation)      \
+    X(reduction)       \
+    X(normalization)   \
+    X(loss)            \
+    X(random)          \
+    X(foreach)         \
+    X(creation)        \
+    X(movement)        \
+    X(indexing)        \
+    X(ordering)        \
+    X(matmul)          \
+    X(attention)       \
+    X(convolution)     \
+    X(pooling)         \
     X(resizing)
 
 #define X(family) extern const fw_rule fw_##family##_rules[];
@@ -59,8 +59,9 @@ FW_FAMILIES(X)
 // Gives this call to ATen, for the stated reason.
 _Noreturn void fw_decline(fw_lowering *l, const char *reason);
 
-// Lowers another operator, such as "add.Tensor", whose one result is `out`.
-fw_value fw_lower_as(fw_lowering *l, const char *name, const fw_arg *args, uint32_t count, const fw_meta *out);
+// Lowers another operator, named as in "add.Tensor" or just "add", whose one result is `out`.
+fw_value fw_lower_as(fw_lowering *l, const char *name, const fw_arg *args, uint32_t count,
+                     const fw_meta *out);
 
 // The value that a tensor holds now, on its own device; and a write to it.
 fw_value fw_tensor_read(fw_trace *trace, fw_tensor tensor);
@@ -93,6 +94,7 @@ fw_value fw_arg_wide(fw_lowering *l, uint32_t position);   // In its register ty
 fw_value fw_arg_as(fw_lowering *l, uint32_t position, fw_dtype dtype);
 
 // The same, for the items of a list.
+int fw_item_dim(fw_lowering *l, const fw_arg *item, int rank);
 fw_expr fw_item_size(fw_lowering *l, const fw_arg *item);
 fw_value fw_item_tensor(fw_lowering *l, const fw_arg *item);
 fw_value fw_item_as(fw_lowering *l, const fw_arg *item, fw_dtype dtype);

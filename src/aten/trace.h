@@ -48,7 +48,8 @@ typedef struct fw_arg {
     };
 } fw_arg;
 
-// One result, after lists are flattened: a tensor, a size, or none.
+// One result, after lists are flattened: a tensor, a size, or none. After the first, one that nothing uses
+// may be given as none.
 typedef struct {
     fw_arg_kind kind;
     fw_meta meta;
@@ -69,7 +70,7 @@ typedef struct {
 } fw_aten_call;
 
 // A step of the host takes the call's tensors, and its FW_ARG_SIZE values, in the order in which they appear.
-// It must not write to them: it copies each written tensor's base, and returns those after the results.
+// It must not write to them, unless they are opaque: it works on copies, and returns those after the results.
 typedef enum {
     FW_ROUTE_NATIVE,
     FW_ROUTE_HOST,     // Plumbing.
@@ -84,6 +85,7 @@ typedef enum {
 typedef struct {
     bool allow_fallback; // If false, a fallback is FW_ERROR_UNSUPPORTED and no call goes to the library.
     bool allow_tf32;
+    fw_dtype default_float;
 } fw_trace_options;
 
 fw_trace *fw_trace_new(fw_context *context, fw_algebra *algebra, fw_trace_options options);
@@ -95,6 +97,9 @@ void fw_trace_size_input(fw_trace *trace, fw_expr size);
 
 // A view, of the same type, on the storage of `base`.
 fw_tensor fw_trace_view(fw_trace *trace, fw_tensor base, const fw_meta *meta);
+
+// Whether such a view provably stays within the memory that the trace knows of.
+bool fw_trace_contains(fw_trace *trace, fw_tensor base, const fw_meta *meta);
 
 fw_route fw_trace_call(fw_trace *trace, const fw_aten_call *call);
 

@@ -5,7 +5,8 @@
 #include "plan/target.h"
 
 // NULL when memory is out. Its `load` fails with FW_ERROR_UNAVAILABLE if there are kernels and this machine
-// has no encoder or denies executable memory. FATWOOD_CPU_ISA=none hides the encoders.
+// has no encoder or denies executable memory. FATWOOD_CPU_ISA is the most that it may use: `avx2`, `portable`
+// (for the routines alone), or `none`, which also hides the encoders.
 fw_target *fw_cpu_target_new(void);
 
 #endif

@@ -13,10 +13,6 @@ typedef uint32_t fw_value;
 // In the map of a view or scatter, variable FW_FIRST_INDIRECT + k is the element of index operand k.
 enum { FW_FIRST_INDIRECT = FW_MAX_RANK, FW_MAX_VARIABLES = 2 * FW_MAX_RANK };
 
-enum { FW_ATTENTION_CAUSAL = 1 };
-enum { FW_ARGSORT_DESCENDING = 1 };
-enum { FW_MATMUL_TF32 = 1 };
-
 // The operands of a pointwise node have its shape. The `number` of a check is its fault.
 //
 // input                      The caller's argument `number`, with strides `exprs`.
@@ -59,6 +55,7 @@ typedef struct {
 } fw_origin;
 
 // Where the value of a symbol is read: an input's or a result's own value, one of its sizes, or a stride.
+// These are the host's, whose tensor has a flat input node if it is not dense.
 typedef enum { FW_MEASURE_VALUE, FW_MEASURE_SIZE, FW_MEASURE_STRIDE } fw_measure;
 
 typedef struct {

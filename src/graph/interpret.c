@@ -145,9 +145,7 @@ static int64_t reduced_position(const step *at, int64_t position) {
     int64_t index[FW_MAX_RANK] = {0};
     find_index(operand(at, 0), position, index);
     for (uint32_t dims = node->number; dims; dims &= dims - 1) {
-        int64_t length =
-            node->exprs.rank && dims == node->number ? evaluate(at->run, node->exprs.at[0], NULL) : 0;
-        index[__builtin_ctz(dims)] = length ? index[__builtin_ctz(dims)] / length : 0;
+        index[__builtin_ctz(dims)] = 0;
     }
     return find_position(at, at->result, index);
 }

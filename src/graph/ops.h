@@ -136,6 +136,11 @@ static inline bool fw_is_routine(fw_op op) {
     return op >= FW_OP_MATMUL && op <= FW_OP_ARGSORT;
 }
 
+// The flags of routines.
+enum { FW_ATTENTION_CAUSAL = 1 };
+enum { FW_ARGSORT_DESCENDING = 1 };
+enum { FW_MATMUL_TF32 = 1 };
+
 // Why a `check` failed. A run collects them as bits.
 typedef enum {
     FW_FAULT_INDEX = 1,         // Eager raises IndexError.
@@ -146,6 +151,8 @@ typedef enum {
 
 // The meaning of every pointwise operator. `from` is the type of the last operand.
 fw_scalar fw_scalar_apply(fw_op op, fw_dtype to, fw_dtype from, const fw_scalar *operands);
+
+void fw_philox(uint64_t key, uint64_t counter, uint32_t word[4]);
 
 // Where a reduction by `add`, `mul`, `min` or `max` starts.
 fw_scalar fw_scalar_identity(fw_op combine, fw_dtype dtype);

@@ -4,8 +4,10 @@
 #include <math.h>
 #include <string.h>
 
-static int32_t philox_word(uint64_t key, uint64_t position) {
-    uint32_t word[4] = {(uint32_t)(position >> 2), (uint32_t)(position >> 34)};
+void fw_philox(uint64_t key, uint64_t counter, uint32_t word[4]) {
+    word[0] = (uint32_t)counter;
+    word[1] = (uint32_t)(counter >> 32);
+    word[2] = word[3] = 0;
     uint32_t low_key = (uint32_t)key;
     uint32_t high_key = (uint32_t)(key >> 32);
     for (int round = 0; round < 10; round++) {
@@ -18,6 +20,11 @@ static int32_t philox_word(uint64_t key, uint64_t position) {
         low_key += 0x9E3779B9U;
         high_key += 0xBB67AE85U;
     }
+}
+
+static int32_t philox_word(uint64_t key, uint64_t position) {
+    uint32_t word[4];
+    fw_philox(key, position >> 2, word);
     return (int32_t)word[position & 3];
 }
 

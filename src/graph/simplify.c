@@ -208,6 +208,10 @@ static fw_value simplify_view(fw_graph *graph, const fw_node *node) {
     if (!is_gather && is_identity(graph, node->exprs, node->shape, x->shape)) {
         return node->operands[0];
     }
+    if (!is_gather && x->op == FW_OP_SCATTER && !x->combine && x->operand_count == 2 &&
+        fw_dims_equal(x->exprs, node->exprs) && fw_dims_equal(operand(graph, x, 1)->shape, node->shape)) {
+        return x->operands[1]; // It reads back just what was written.
+    }
     bool is_leaf = x->op == FW_OP_CONSTANT || x->op == FW_OP_UNDEFINED || x->op == FW_OP_IOTA;
     if ((is_leaf && !is_gather) || (x->op == FW_OP_VIEW && x->operand_count == 1)) {
         fw_node composed = is_leaf ? *x : *node;

@@ -362,8 +362,8 @@ static void verify_input_binding(const verifier *check) {
     const fw_binding *binding = &check->graph->bindings.at[check->number];
     verify_binding(check, binding, check->graph->inputs.count);
     if (binding->measure != FW_MEASURE_VALUE) {
-        int rank = require_input(check, binding->source)->shape.rank;
-        require(check, binding->dim >= 0 && binding->dim < rank, "it measures a missing dimension");
+        require_input(check, binding->source);
+        require(check, binding->dim >= 0 && binding->dim < FW_MAX_RANK, "it measures a missing dimension");
     }
 }
 

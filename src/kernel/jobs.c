@@ -111,9 +111,11 @@ static void add_updates(fw_schedule *schedule) {
     for (uint32_t n = 0; n < graph->updates.count; n++) {
         const fw_update *update = &graph->updates.at[n];
         if (fw_node_of(graph, update->value)->op != FW_OP_UNDEFINED) {
+            fw_place home = schedule->places[update->value];
             schedule->places[update->value] = sources[n];
             copy_to(schedule, update->value,
                     &(fw_place){schedule->input_buffers[update->input], update->strides, FW_ZERO});
+            schedule->places[update->value] = home;
         }
     }
 }

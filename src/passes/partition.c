@@ -128,15 +128,16 @@ static void copy_input(const splitter *split, fw_graph *half, uint32_t number, f
     const fw_graph *joint = split->joint;
     fw_value value = joint->inputs.at[number].value;
     if (value != FW_NONE) {
-        const fw_node *node = fw_node_of(joint, value);
-        copies[value] = fw_input_tensor(half, node->dtype, node->device, node->shape, node->exprs);
-        return;
+        fw_node node = *fw_node_of(joint, value);
+        node.number = half->inputs.count;
+        value = copies[value] = fw_graph_add(half, node);
     }
-    FW_PUSH(split->context, half->inputs, (fw_input){.value = FW_NONE});
+    FW_PUSH(split->context, half->inputs, (fw_input){.value = value});
     for (uint32_t n = 0; n < joint->bindings.count; n++) {
-        if (joint->bindings.at[n].source == number) {
-            fw_expr symbol = fw_symbol_expr(joint->algebra, joint->bindings.at[n].symbol);
-            fw_bind_symbol(half, &half->bindings, symbol, (fw_binding){.source = half->inputs.count - 1});
+        fw_binding binding = joint->bindings.at[n];
+        if (binding.source == number) {
+            binding.source = half->inputs.count - 1;
+            fw_bind_symbol(half, &half->bindings, fw_symbol_expr(joint->algebra, binding.symbol), binding);
         }
     }
 }

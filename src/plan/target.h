@@ -85,7 +85,8 @@ struct fw_target {
     bool (*perform)(void *code, uint32_t routine, const fw_array *arrays, const fw_launch *epilogue,
                     fw_queue *queue);
 
-    // A copy to the host has ended on return, and the source of one to the device may be reused.
+    // NULL for the CPU. A copy to the host has ended on return, and the source of one to the device may be
+    // reused.
     bool (*copy)(fw_target *target, fw_copy_kind kind, void *to, const void *from, size_t bytes,
                  fw_queue *queue);
 

@@ -52,6 +52,10 @@ fw_value fw_along(fw_lowering *l, fw_value vector, int dim, int rank) {
 }
 
 fw_value fw_checked_index(fw_lowering *l, fw_value index, fw_expr extent, fw_fault fault) {
+    // A bad index becomes 0, which an empty dimension lacks too.
+    if (extent == FW_ZERO && !fw_is_empty(shape_of(l, index))) {
+        fw_decline(l, "it indexes an empty dimension");
+    }
     index = fw_cast(l->graph, index, FW_I64);
     fw_value in_range =
         both(l, at_most(l, number(l, index, 0), index), less(l, index, fw_size(l->graph, index, extent)));
@@ -91,4 +95,41 @@ fw_value fw_constant_power(fw_lowering *l, fw_value x, double exponent) {
         return binary(l, FW_OP_POW, x, number(l, x, exponent));
     }
     return exponent < 0 ? reciprocal(l, power) : power;
+}
+
+fw_value fw_is_within(fw_lowering *l, fw_dims shape, fw_expr index, fw_expr extent) {
+    fw_value place = positions(l, shape, index);
+    return both(l, at_most(l, number(l, place, 0), place), less(l, place, positions(l, shape, extent)));
+}
+
+fw_expr fw_clamp_index(fw_lowering *l, fw_expr index, fw_expr extent) {
+    return fw_expr_min(l->algebra, fw_expr_max(l->algebra, index, FW_ZERO),
+                       fw_expr_offset(l->algebra, extent, -1));
+}
+
+fw_value fw_zeros(fw_lowering *l, fw_value like, fw_dims shape) {
+    return fw_broadcast(l->graph, number(l, like, 0), shape);
+}
+
+fw_value fw_at_least_1d(fw_lowering *l, fw_value x) {
+    return rank_of(l, x) ? x : fw_reshape(l->graph, x, FW_DIMS(FW_ONE));
+}
+
+static fw_dims map_along(fw_lowering *l, fw_value x, int dim, fw_dims shape) {
+    return fw_dims_with(fw_dims_index(l->algebra, shape), dim,
+                        fw_indirect(l->graph, 0, shape_of(l, x).at[dim]));
+}
+
+fw_value fw_take_along(fw_lowering *l, fw_value x, int dim, fw_value index) {
+    return fw_gather(l->graph, x, shape_of(l, index), map_along(l, x, dim, shape_of(l, index)), &index, 1);
+}
+
+fw_value fw_put_along(fw_lowering *l, fw_op combine, fw_value x, int dim, fw_value index, fw_value values) {
+    return fw_scatter(l->graph, combine, x, values, map_along(l, x, dim, shape_of(l, values)), &index, 1);
+}
+
+fw_value fw_first_extreme(fw_lowering *l, fw_value x, fw_value extreme, fw_value places, uint32_t dims) {
+    fw_value is_it = either(l, equal(l, x, extreme), is_nan(l, x));
+    return fw_reduce(l->graph, FW_OP_MIN, where(l, is_it, places, fw_integer(l->graph, places, INT64_MAX)),
+                     dims);
 }

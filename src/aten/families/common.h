@@ -168,6 +168,44 @@ fw_value fw_zero_result(fw_lowering *l, uint32_t index);
 // x in the register type of `dtype`, after rounding or wrapping to `dtype` itself.
 fw_value fw_rounded_to(fw_lowering *l, fw_value x, fw_dtype dtype);
 
+// An argument as eager holds it in `dtype`, with no digits beyond that type's, in the register type.
+static inline fw_value exactly(fw_lowering *l, uint32_t position, fw_dtype dtype) {
+    return fw_rounded_to(l, fw_arg_as(l, position, dtype), dtype);
+}
+
+// Arithmetic on bools is done on integers, and the result converts back.
+static inline fw_value numeric(fw_lowering *l, fw_value x) {
+    return dtype_of(l, x) == FW_BOOL ? fw_cast(l->graph, x, FW_I32) : x;
+}
+
+static inline bool always(fw_lowering *l) {
+    (void)l;
+    return true;
+}
+
+// The i64 value of an index expression over a shape.
+static inline fw_value positions(fw_lowering *l, fw_dims shape, fw_expr expr) {
+    return fw_iota(l->graph, l->device, shape, expr);
+}
+
+// Whether an index expression over a shape is from 0 up to `extent`; and the nearest index that is.
+fw_value fw_is_within(fw_lowering *l, fw_dims shape, fw_expr index, fw_expr extent);
+fw_expr fw_clamp_index(fw_lowering *l, fw_expr index, fw_expr extent);
+
+fw_value fw_zeros(fw_lowering *l, fw_value like, fw_dims shape);
+
+// x with one dimension, if it has none.
+fw_value fw_at_least_1d(fw_lowering *l, fw_value x);
+
+// The element of x at `index` along `dim`, for each element of the i64 `index`, which must be in range.
+fw_value fw_take_along(fw_lowering *l, fw_value x, int dim, fw_value index);
+
+// x with each of the values written, or joined by `combine`, where `index` says along `dim`.
+fw_value fw_put_along(fw_lowering *l, fw_op combine, fw_value x, int dim, fw_value index, fw_value values);
+
+// The least of `places` among the elements that equal `extreme` or are NaN.
+fw_value fw_first_extreme(fw_lowering *l, fw_value x, fw_value extreme, fw_value places, uint32_t dims);
+
 // The number of elements in the dimensions whose bits are set.
 fw_expr fw_count_over(fw_lowering *l, fw_dims shape, uint32_t dims);
 fw_value fw_mean_over(fw_lowering *l, fw_value x, uint32_t dims);

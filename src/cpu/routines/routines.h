@@ -6,16 +6,22 @@
 
 #include "plan/target.h"
 
-// Work on a matmul's result while it is still in cache. Workers call `run` once on each finished tile, several
-// at a time. The tiles cover the result, and rows are counted through the whole batch.
+// Work on a matmul's result while it is still in cache. Workers call `run` once on each finished tile,
+// several at a time. The tiles cover the result, and rows are counted through the whole batch.
 typedef struct {
     void (*run)(void *state, int64_t row, int64_t rows, int64_t column, int64_t columns);
     void *state;
 } fw_tile_hook;
 
+// The inner loops of the routines, for one instruction set.
+typedef struct fw_simd fw_simd;
+
+// The best that this processor has, and no more than `limit` names. That may be NULL.
+const fw_simd *fw_choose_simd(const char *limit);
+
 // `hook` may be NULL, and only a matmul calls it. Returns false after setting the queue's error.
-bool fw_cpu_perform(const fw_routine *routine, const fw_array *arrays, const fw_tile_hook *hook,
-                    fw_queue *queue);
+bool fw_cpu_perform(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
+                    const fw_tile_hook *hook, fw_queue *queue);
 
 // Widths are -1 if symbolic.
 bool fw_cpu_has_attention(fw_dtype dtype, int64_t key_width, int64_t value_width);

@@ -1,0 +1,62 @@
+// Products of matrices and vectors.
+#include "aten/families/common.h"
+
+// As [batch, rows, columns]. A vector is a row on the left, and a column on the right.
+static fw_value factor(fw_lowering *l, uint32_t position, bool is_right) {
+    fw_value x = fw_cast(l->graph, fw_arg_tensor(l, position), l->out->dtype);
+    fw_dims shape = shape_of(l, x);
+    shape = shape.rank == 1 ? fw_dims_insert(l->algebra, shape, is_right, FW_ONE) : shape;
+    return fw_reshape(l->graph, x, shape.rank == 2 ? fw_dims_insert(l->algebra, shape, 0, FW_ONE) : shape);
+}
+
+// The factors are arguments `first` and the next. Integers, and products too thin for a routine, are plain
+// sums.
+static fw_value product(fw_lowering *l, uint32_t first, fw_value bias) {
+    fw_value a = factor(l, first, false);
+    fw_value b = factor(l, first + 1, true);
+    if (fw_is_float(l->out->dtype) && shape_of(l, a).at[2] != FW_ONE && shape_of(l, a).at[2] != FW_ZERO) {
+        return fw_matmul(l->graph, a, b, bias,
+                         l->options->allow_tf32 && l->device != FW_CPU ? FW_MATMUL_TF32 : 0);
+    }
+    a = fw_reshape(l->graph, numeric(l, fw_widen(l->graph, a)),
+                   fw_dims_insert(l->algebra, shape_of(l, a), 3, FW_ONE));
+    b = fw_reshape(l->graph, numeric(l, fw_widen(l->graph, b)),
+                   fw_dims_insert(l->algebra, shape_of(l, b), 1, FW_ONE));
+    fw_value sum = sum_over(l, multiply(l, a, b), 1U << 2);
+    return bias == FW_NONE ? sum : add(l, sum, numeric(l, fw_widen(l->graph, bias)));
+}
+
+static fw_value lower_product(fw_lowering *l) {
+    return product(l, 0, FW_NONE);
+}
+
+static fw_value lower_product_and_sum(fw_lowering *l) {
+    fw_value bias = fw_cast(l->graph, fw_arg_tensor(l, 0), l->out->dtype);
+    fw_dims shape = l->out->sizes;
+    if (fw_arg_equals(l, 3, 1) && fw_arg_equals(l, 4, 1) && shape.rank > 1 &&
+        fw_dims_equal(shape_of(l, bias), FW_DIMS(shape.at[shape.rank - 1]))) {
+        return product(l, 1, bias);
+    }
+    fw_value sum = fw_reshape(l->graph, fw_widen(l->graph, product(l, 1, FW_NONE)), shape);
+    sum = multiply(l, sum, numeric(l, operand(l, 4)));
+    // With a factor of 0, not even a NaN of the addend counts.
+    return fw_arg_equals(l, 3, 0)
+               ? sum
+               : add(l, sum, multiply(l, numeric(l, operand(l, 0)), numeric(l, operand(l, 3))));
+}
+
+static fw_value lower_dot(fw_lowering *l) {
+    return sum_over(l, multiply(l, numeric(l, operand(l, 0)), numeric(l, operand(l, 1))), 1);
+}
+
+// The CPU's own kernel is tuned for f32 alone.
+static bool has_untuned_type(fw_lowering *l) {
+    return l->device == FW_CPU && fw_is_float(l->out->dtype) && l->out->dtype != FW_F32;
+}
+
+const fw_rule fw_matmul_rules[] = {
+    {"mm.default bmm.default mv.default", lower_product, 0, has_untuned_type},
+    {"addmm.default baddbmm.default addmv.default", lower_product_and_sum, 0, has_untuned_type},
+    {"dot.default vdot.default", lower_dot, 0, NULL},
+    {0},
+};

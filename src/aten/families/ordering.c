@@ -1,0 +1,92 @@
+// Running totals, sorting and searching.
+#include "aten/families/common.h"
+
+enum { LONGEST_QUICK_SORT = 2048, LONGEST_QUICK_SCAN = 1 << 16 };
+
+static fw_expr length_along(fw_lowering *l, uint32_t position) {
+    fw_dims shape = fw_arg_meta(l, 0)->sizes;
+    return shape.rank ? shape.at[fw_arg_dim(l, position, shape.rank)] : FW_ONE;
+}
+
+static bool has_long_scan(fw_lowering *l) {
+    return l->device != FW_CPU && fw_expr_hint(l->algebra, length_along(l, 1)) > LONGEST_QUICK_SCAN;
+}
+
+static fw_value lower_scan(fw_lowering *l) {
+    return fw_scan(l->graph, l->detail, numeric(l, operand(l, 0)), fw_arg_dim(l, 1, l->out->sizes.rank));
+}
+
+// Of equal extremes, the last one so far counts.
+static fw_value lower_running_extreme(fw_lowering *l) {
+    fw_value x = exactly(l, 0, l->out->dtype);
+    int dim = fw_arg_dim(l, 1, rank_of(l, x));
+    fw_value extremes = fw_scan(l->graph, l->detail, x, dim);
+    fw_value places = zero_unless(l, either(l, equal(l, x, extremes), is_nan(l, x)),
+                                  fw_position_along(l, shape_of(l, x), dim));
+    l->results[1] = fw_scan(l->graph, FW_OP_MAX, places, dim);
+    return extremes;
+}
+
+// The detail is the position of the dimension, which the direction follows.
+static bool has_long_sort(fw_lowering *l) {
+    return fw_expr_hint(l->algebra, length_along(l, (uint32_t)l->detail)) > LONGEST_QUICK_SORT;
+}
+
+// Sorts, and keeps as many from `start` as the result has.
+static fw_value take_sorted(fw_lowering *l, bool descends, fw_expr start, fw_expr count) {
+    fw_value x = fw_at_least_1d(l, exactly(l, 0, l->out->dtype));
+    int dim = fw_arg_dim(l, (uint32_t)l->detail, rank_of(l, x));
+    fw_value order = fw_argsort(l->graph, x, dim, descends ? FW_ARGSORT_DESCENDING : 0);
+    l->results[1] = fw_slice(l->graph, order, dim, start, count);
+    return fw_take_along(l, x, dim, l->results[1]);
+}
+
+static fw_value lower_sort(fw_lowering *l) {
+    return take_sorted(l, fw_arg_bool(l, (uint32_t)l->detail + 1), FW_ZERO,
+                       length_along(l, (uint32_t)l->detail));
+}
+
+static fw_value lower_topk(fw_lowering *l) {
+    return take_sorted(l, fw_arg_bool(l, 3), FW_ZERO, fw_arg_size(l, 1));
+}
+
+static fw_value lower_kth(fw_lowering *l) {
+    return take_sorted(l, false, fw_expr_offset(l->algebra, fw_arg_size(l, 1), -1), FW_ONE);
+}
+
+// A binary search, unrolled. The detail is the position of the sorted sequence.
+static fw_value lower_search(fw_lowering *l) {
+    fw_dtype dtype = fw_common_dtype(l, 2);
+    fw_value sorted = numeric(l, exactly(l, (uint32_t)l->detail, dtype));
+    fw_value values = fw_at_least_1d(l, numeric(l, exactly(l, !l->detail, dtype)));
+    int last = rank_of(l, sorted) - 1;
+    int64_t length = 0;
+    if (fw_arg_given(l, 5) || !fw_expr_is_int(l->algebra, shape_of(l, sorted).at[last], &length)) {
+        fw_decline(l, "its sequence has a sorter, or a symbolic length");
+    }
+    values = last ? values
+                  : fw_reshape(l->graph, values, FW_DIMS(fw_dims_product(l->algebra, shape_of(l, values))));
+    bool is_right = fw_arg_bool(l, 3) || fw_arg_is_text(l, 4, "right");
+    fw_value place = positions(l, shape_of(l, values), FW_ZERO);
+    for (int64_t step = length ? INT64_C(1) << (63 - __builtin_clzll((uint64_t)length)) : 0; step;
+         step /= 2) {
+        fw_value next = binary(l, FW_OP_MIN, plus(l, place, (double)step), number(l, place, (double)length));
+        fw_value bound = fw_take_along(l, sorted, last, plus(l, next, -1));
+        place = where(l, is_right ? less(l, values, bound) : at_most(l, values, bound), place, next);
+    }
+    return place;
+}
+
+const fw_rule fw_ordering_rules[] = {
+    {"cumsum.default", lower_scan, FW_OP_ADD, has_long_scan},
+    {"cumprod.default", lower_scan, FW_OP_MUL, has_long_scan},
+    {"cummax.default", lower_running_extreme, FW_OP_MAX, has_long_scan},
+    {"cummin.default", lower_running_extreme, FW_OP_MIN, has_long_scan},
+    {"sort.default", lower_sort, 1, has_long_sort},
+    {"sort.stable", lower_sort, 2, has_long_sort},
+    {"topk.default", lower_topk, 2, has_long_sort},
+    {"kthvalue.default", lower_kth, 2, has_long_sort},
+    {"searchsorted.Tensor searchsorted.Scalar", lower_search, 0, NULL},
+    {"bucketize.Tensor bucketize.Scalar", lower_search, 1, NULL},
+    {0},
+};

@@ -1,0 +1,128 @@
+// Nearest, linear and cubic resizing, one dimension after another. The arithmetic on positions is ATen's own,
+// rounding included, since it decides which pixels are read.
+#include "aten/families/common.h"
+
+#include <string.h>
+
+enum { NEAREST, NEAREST_EXACT, LINEAR, CUBIC, MAX_TAPS = 4 };
+
+// The source positions that make up each position of one dimension, as vectors.
+typedef struct {
+    int count;
+    fw_value places[MAX_TAPS], weights[MAX_TAPS];
+} taps;
+
+typedef struct {
+    fw_expr from, to;
+    uint32_t scale; // The argument that may give it.
+    bool aligns_corners;
+    bool has_shortcuts; // For nearest resizing by 1 or 2, which then ignores the scale.
+} axis;
+
+static fw_value source_step(fw_lowering *l, const axis *a, fw_value like) {
+    fw_value from = fw_size(l->graph, like, a->from);
+    fw_value to = fw_size(l->graph, like, a->to);
+    if (a->aligns_corners) {
+        return zero_unless(l, less(l, number(l, to, 1), to), divide(l, plus(l, from, -1), plus(l, to, -1)));
+    }
+    fw_value step = divide(l, from, to);
+    if (fw_arg_given(l, a->scale)) {
+        fw_value scale = fw_arg_as(l, a->scale, FW_F64);
+        fw_value is_simple = either(l, equal(l, to, from), equal(l, to, times(l, from, 2)));
+        fw_value given =
+            where(l, is_positive(l, scale), fw_cast(l->graph, reciprocal(l, scale), dtype_of(l, like)), step);
+        step = a->has_shortcuts ? where(l, is_simple, step, given) : given;
+        step = l->detail == LINEAR || (l->detail == CUBIC && l->device == FW_CPU)
+                   ? where(l, equal(l, to, from), number(l, to, 1), step)
+                   : step;
+    }
+    return step;
+}
+
+static fw_value pixel(fw_lowering *l, const axis *a, fw_value place) {
+    place = fw_cast(l->graph, fw_cast(l->graph, place, FW_I32), FW_I64);
+    return clamp(l, place, number(l, place, 0), plus(l, fw_size(l->graph, place, a->from), -1));
+}
+
+static fw_value cubic_weight(fw_lowering *l, fw_value distance, bool is_near) {
+    const double a = -0.75;
+    if (is_near) {
+        return plus(l, multiply(l, plus(l, times(l, distance, a + 2), -(a + 3)), square(l, distance)), 1);
+    }
+    return plus(
+        l,
+        multiply(l, plus(l, multiply(l, plus(l, times(l, distance, a), -5 * a), distance), 8 * a), distance),
+        -4 * a);
+}
+
+static taps taps_of(fw_lowering *l, const axis *a) {
+    fw_dtype dtype = l->out->dtype == FW_F64 && l->detail >= LINEAR ? FW_F64 : FW_F32;
+    fw_value place = fw_cast(l->graph, fw_position_along(l, FW_DIMS(a->to), 0), dtype);
+    bool is_centred = l->detail != NEAREST && !a->aligns_corners;
+    place = multiply(l, is_centred ? plus(l, place, 0.5) : place, source_step(l, a, place));
+    if (l->detail < LINEAR) {
+        return (taps){1, {pixel(l, a, place)}, {FW_NONE}};
+    }
+    place = is_centred ? plus(l, place, -0.5) : place;
+    place = l->detail == LINEAR ? binary(l, FW_OP_MAX, place, number(l, place, 0)) : place;
+    fw_value whole = unary(l, FW_OP_FLOOR, place);
+    fw_value part = subtract(l, place, whole);
+    if (l->detail == LINEAR) {
+        return (taps){2, {pixel(l, a, whole), pixel(l, a, plus(l, whole, 1))}, {one_minus(l, part), part}};
+    }
+    taps t = {.count = 4};
+    for (int n = 0; n < t.count; n++) {
+        t.places[n] = pixel(l, a, plus(l, whole, n - 1));
+        t.weights[n] = cubic_weight(l, unary(l, FW_OP_ABS, plus(l, part, 1 - n)), n == 1 || n == 2);
+    }
+    return t;
+}
+
+static fw_value lower_resize(fw_lowering *l) {
+    bool is_gradient = strstr(l->name, "_backward");
+    bool interpolates = l->detail >= LINEAR;
+    if (interpolates && !fw_is_float(l->out->dtype)) {
+        fw_decline(l, "it interpolates integers");
+    }
+    fw_value x = is_gradient || interpolates ? operand(l, 0) : fw_arg_tensor(l, 0);
+    int rank = rank_of(l, x);
+    uint32_t options = is_gradient ? 3 : 2;
+    fw_dims from = is_gradient ? l->out->sizes : shape_of(l, x);
+    fw_dims to = is_gradient ? shape_of(l, x) : l->out->sizes;
+    for (int dim = rank - 1; dim >= 2; dim--) {
+        axis a = {from.at[dim], to.at[dim], options + interpolates + (uint32_t)dim - 2,
+                  interpolates && fw_arg_bool(l, options), false};
+        a.has_shortcuts = l->detail == NEAREST && l->device == FW_CPU;
+        taps t = taps_of(l, &a);
+        fw_dims shape = fw_dims_with(shape_of(l, x), dim, l->out->sizes.at[dim]);
+        fw_value sum = is_gradient ? fw_zeros(l, x, shape) : FW_NONE;
+        for (int n = 0; n < t.count; n++) {
+            fw_value places = fw_along(l, t.places[n], dim, rank);
+            fw_value term = is_gradient ? x : fw_take_along(l, x, dim, fw_broadcast(l->graph, places, shape));
+            term = interpolates ? multiply(l, term, fw_along(l, t.weights[n], dim, rank)) : term;
+            if (is_gradient) {
+                sum = fw_put_along(l, FW_OP_ADD, sum, dim, places, term);
+            } else {
+                sum = n ? add(l, sum, term) : term;
+            }
+        }
+        x = sum;
+    }
+    return x;
+}
+
+#define WITH_GRADIENT(name) name ".default " name "_backward.default "
+
+const fw_rule fw_resizing_rules[] = {
+    {WITH_GRADIENT("upsample_nearest1d") WITH_GRADIENT("upsample_nearest2d")
+         WITH_GRADIENT("upsample_nearest3d"),
+     lower_resize, NEAREST, NULL},
+    {WITH_GRADIENT("_upsample_nearest_exact1d") WITH_GRADIENT("_upsample_nearest_exact2d")
+         WITH_GRADIENT("_upsample_nearest_exact3d"),
+     lower_resize, NEAREST_EXACT, NULL},
+    {WITH_GRADIENT("upsample_linear1d") WITH_GRADIENT("upsample_bilinear2d")
+         WITH_GRADIENT("upsample_trilinear3d"),
+     lower_resize, LINEAR, NULL},
+    {WITH_GRADIENT("upsample_bicubic2d"), lower_resize, CUBIC, NULL},
+    {0},
+};

@@ -1,0 +1,96 @@
+// Calls that stay ATen's: their operands become tensors that the host can see, with eager's strides.
+#include "aten/storage.h"
+
+typedef struct {
+    fw_ids operands, sizes, written;
+    FW_VECTOR(fw_window) windows;
+} host_arguments;
+
+static void gather(fw_trace *trace, const fw_arg *args, uint32_t count, host_arguments *found) {
+    for (const fw_arg *arg = args; arg < args + count; arg++) {
+        if (arg->kind == FW_ARG_LIST) {
+            gather(trace, arg->items, arg->count, found);
+        } else if (arg->kind == FW_ARG_SIZE) {
+            FW_PUSH(trace->context, found->sizes, arg->size);
+        } else if (arg->kind == FW_ARG_TENSOR) {
+            const fw_storage *storage = fw_storage_of(trace, arg->tensor);
+            FW_PUSH(trace->context, found->operands,
+                    fw_expose(trace->graph, storage->value, storage->strides));
+            FW_PUSH(trace->context, found->windows, fw_window_of(trace, arg->tensor));
+            // An opaque tensor has no value here, so the host writes to it directly.
+            if (arg->is_written && fw_tensor_meta(trace, arg->tensor)->dtype != FW_OPAQUE) {
+                FW_PUSH(trace->context, found->written, arg->tensor);
+            }
+        }
+    }
+}
+
+static fw_value add_result(fw_graph *graph, fw_value call, uint32_t number, const fw_meta *meta,
+                           fw_dims shape, fw_dims strides) {
+    return fw_graph_add(graph, (fw_node){.op = FW_OP_RESULT,
+                                         .dtype = meta->dtype,
+                                         .device = meta->device,
+                                         .number = number,
+                                         .shape = shape,
+                                         .exprs = strides,
+                                         .operand_count = 1,
+                                         .operands = &call});
+}
+
+static fw_value add_call(fw_graph *graph, fw_call call, const fw_ids *operands) {
+    FW_PUSH(graph->context, graph->calls, call);
+    return fw_graph_add(graph, (fw_node){.op = FW_OP_CALL,
+                                         .number = graph->calls.count - 1,
+                                         .operand_count = operands->count,
+                                         .operands = operands->at});
+}
+
+static fw_tensor adopt(fw_trace *trace, fw_value call, uint32_t number, const fw_meta *meta) {
+    fw_order order;
+    bool is_dense = fw_is_dense(trace->algebra, meta->sizes, meta->strides, &order);
+    fw_dims strides = is_dense ? meta->strides : fw_dense_strides(trace->algebra, meta->sizes, order);
+    fw_value value = add_result(trace->graph, call, number, meta, meta->sizes, strides);
+    fw_tensor tensor = fw_new_tensor(trace, meta, value);
+    fw_storage_of(trace, tensor)->hosts = is_dense ? value : FW_NONE;
+    return tensor;
+}
+
+void fw_call_host(fw_trace *trace, const fw_aten_call *call) {
+    host_arguments found = {0};
+    gather(trace, call->args, call->arg_count, &found);
+    fw_call step = {call->id, found.windows.at,  found.sizes,      call->result_count + found.written.count,
+                    {0},      call->has_effects, call->is_backward};
+    for (uint32_t n = 0; n < call->result_count; n++) {
+        const fw_aten_result *result = &call->results[n];
+        if (result->kind == FW_ARG_SIZE) {
+            fw_bind_size(trace, &step.bindings, result->size, (fw_binding){.source = n});
+        } else if (result->kind == FW_ARG_TENSOR) {
+            fw_bind_meta(trace, &step.bindings, &result->meta, n);
+        }
+    }
+    fw_value node = add_call(trace->graph, step, &found.operands);
+    for (uint32_t n = 0; n < call->result_count; n++) {
+        fw_aten_result *result = &call->results[n];
+        if (result->kind == FW_ARG_TENSOR && result->tensor == FW_NONE) {
+            result->tensor = adopt(trace, node, n, &result->meta);
+        }
+    }
+    for (uint32_t n = 0; n < found.written.count; n++) {
+        const fw_meta *meta = fw_tensor_meta(trace, found.written.at[n]);
+        fw_dims strides = fw_dense_strides(trace->algebra, meta->sizes, fw_row_major());
+        fw_tensor_write(trace, found.written.at[n],
+                        add_result(trace->graph, node, call->result_count + n, meta, meta->sizes, strides));
+    }
+}
+
+fw_value fw_random_key(fw_lowering *l) {
+    fw_trace *trace = l->trace;
+    fw_value *seed = &trace->seeds[l->device];
+    if (*seed == FW_NONE) {
+        fw_value call =
+            add_call(l->graph, (fw_call){.id = FW_SEED_CALL + l->device, .result_count = 1}, &(fw_ids){0});
+        *seed = add_result(l->graph, call, 0, &(fw_meta){.dtype = FW_I64, .device = l->device},
+                           FW_SCALAR_SHAPE, FW_SCALAR_SHAPE);
+    }
+    return fw_binary(l->graph, FW_OP_ADD, *seed, fw_integer(l->graph, *seed, trace->key_count++));
+}

@@ -1,0 +1,199 @@
+// Finds the lowering of a call, applies it, and holds the results to what eager gives.
+#include "aten/storage.h"
+
+#include <string.h>
+
+static const fw_rule *const families[] = {
+#define X(family) fw_##family##_rules,
+    FW_FAMILIES(X)
+#undef X
+};
+
+static void for_each_name(void (*visit)(void *state, const fw_rule *rule, const char *name, size_t length),
+                          void *state) {
+    for (size_t n = 0; n < FW_COUNT(families); n++) {
+        for (const fw_rule *rule = families[n]; rule->names; rule++) {
+            for (const char *name = rule->names; *name; name += strspn(name, " ")) {
+                size_t length = strcspn(name, " ");
+                visit(state, rule, name, length);
+                name += length;
+            }
+        }
+    }
+}
+
+// An operator's name without an overload stands for the first one listed.
+static void index_name(void *state, const fw_rule *rule, const char *name, size_t length) {
+    fw_trace *trace = state;
+    size_t lengths[] = {length, strcspn(name, ".")};
+    for (size_t n = 0; n < FW_COUNT(lengths); n++) {
+        uint32_t *number = fw_map_slot(trace->context, &trace->rule_numbers, name, lengths[n]);
+        *number = FW_MIN(*number, trace->rules.count);
+    }
+    FW_PUSH(trace->context, trace->rules, rule);
+}
+
+void fw_index_rules(fw_trace *trace) {
+    for_each_name(index_name, trace);
+}
+
+static void print_name(void *text, const fw_rule *rule, const char *name, size_t length) {
+    (void)rule;
+    fw_print(text, "%.*s\n", (int)length, name);
+}
+
+const char *fw_lowered_operators(fw_context *context) {
+    fw_text text = {.context = context};
+    for_each_name(print_name, &text);
+    return fw_text_string(&text);
+}
+
+const fw_rule *fw_find_rule(const fw_trace *trace, const char *name) {
+    uint32_t number = fw_map_find(&trace->rule_numbers, name, strlen(name));
+    return number == FW_NONE ? NULL : trace->rules.at[number];
+}
+
+_Noreturn void fw_decline(fw_lowering *l, const char *reason) {
+    fw_fail(l->trace->context, FW_ERROR_UNSUPPORTED, "%s", reason);
+}
+
+static fw_value conform(fw_lowering *l, fw_value value, const fw_meta *meta) {
+    fw_graph *graph = l->graph;
+    if (value == FW_NONE) {
+        fw_decline(l, "one of its results has no lowering");
+    }
+    value = fw_transfer(graph, fw_narrow(graph, value, meta->dtype), meta->device);
+    bool has_all =
+        fw_dims_product(l->algebra, fw_shape_of(graph, value)) == fw_dims_product(l->algebra, meta->sizes);
+    return (has_all ? fw_reshape : fw_broadcast)(graph, value, meta->sizes);
+}
+
+fw_value fw_lower_as(fw_lowering *l, const char *name, const fw_arg *args, uint32_t count,
+                     const fw_meta *out) {
+    const fw_rule *rule = fw_find_rule(l->trace, name);
+    if (!rule) {
+        fw_decline(l, "it has no lowering");
+    }
+    fw_aten_result expected = {.kind = FW_ARG_TENSOR, .meta = *out};
+    fw_value results[4];
+    fw_lowering inner = {l->trace,  l->graph, l->algebra, l->options,  name,         args,   count,
+                         &expected, 1,        out,        out->device, rule->detail, results};
+    return conform(l, rule->lower(&inner), out);
+}
+
+typedef struct {
+    fw_lowering lowering;
+    fw_aten_result *results;
+    bool prefers_library;
+} attempt;
+
+static void require_plain_tensors(fw_lowering *l, const fw_arg *args, uint32_t count) {
+    for (const fw_arg *arg = args; arg < args + count; arg++) {
+        if (arg->kind == FW_ARG_LIST) {
+            require_plain_tensors(l, arg->items, arg->count);
+        } else if (arg->kind == FW_ARG_TENSOR && fw_tensor_meta(l->trace, arg->tensor)->dtype == FW_OPAQUE) {
+            fw_decline(l, "an operand has a type or a layout that only ATen knows");
+        }
+    }
+}
+
+// Returns whether any result has elements.
+static bool inspect_results(fw_lowering *l) {
+    bool has_elements = l->result_count == 0;
+    for (uint32_t n = l->result_count; n-- > 0;) {
+        const fw_aten_result *result = &l->expected[n];
+        bool is_known = result->kind != FW_ARG_SIZE;
+        for (int dim = 0; dim < result->meta.sizes.rank; dim++) {
+            is_known = is_known && !fw_is_unbound(l->trace, result->meta.sizes.at[dim]);
+        }
+        if (!is_known) {
+            fw_decline(l, "the size of its result depends on data");
+        }
+        if (result->kind == FW_ARG_TENSOR && result->meta.dtype == FW_OPAQUE) {
+            fw_decline(l, "its result has a type or a layout that only ATen knows");
+        }
+        if (result->kind == FW_ARG_TENSOR) {
+            l->out = &result->meta;
+            l->device = result->meta.device;
+            has_elements |= !fw_is_empty(result->meta.sizes);
+        }
+    }
+    return has_elements;
+}
+
+static void lower(void *state) {
+    attempt *trial = state;
+    fw_lowering *l = &trial->lowering;
+    const fw_rule *rule = fw_find_rule(l->trace, l->name);
+    if (!rule) {
+        fw_decline(l, "it has no lowering");
+    }
+    l->detail = rule->detail;
+    require_plain_tensors(l, l->args, l->arg_count);
+    bool has_elements = inspect_results(l);
+    if (!l->out) {
+        fw_decline(l, "it has no result");
+    }
+    trial->prefers_library =
+        has_elements && l->options->allow_fallback && rule->prefers_library && rule->prefers_library(l);
+    if (trial->prefers_library) {
+        return;
+    }
+    l->results = fw_ids_none(l->trace->context, l->result_count + 4);
+    l->results[0] = has_elements ? rule->lower(l) : FW_NONE;
+    for (uint32_t n = 0; n < l->result_count; n++) {
+        const fw_meta *meta = &l->expected[n].meta;
+        if (l->expected[n].kind == FW_ARG_TENSOR) {
+            l->results[n] = fw_is_empty(meta->sizes) ? fw_constant(l->graph, meta->dtype, meta->device,
+                                                                   meta->sizes, (fw_scalar){0})
+                                                     : conform(l, l->results[n], meta);
+        }
+    }
+    for (uint32_t n = 0; n < l->result_count; n++) {
+        fw_aten_result *result = &trial->results[n];
+        if (result->kind == FW_ARG_TENSOR && result->tensor == FW_NONE) {
+            result->tensor = fw_new_tensor(l->trace, &result->meta, l->results[n]);
+        } else if (result->kind == FW_ARG_TENSOR) {
+            fw_tensor_write(l->trace, result->tensor, l->results[n]);
+        }
+    }
+}
+
+// From "aten.add_.Tensor" to "add.Tensor". Other namespaces match no rule.
+static const char *pure_name(fw_context *context, const fw_aten_call *call) {
+    if (strncmp(call->name, "aten.", 5) != 0) {
+        return "";
+    }
+    const char *name = call->name + 5;
+    int length = (int)strcspn(name, ".");
+    bool is_in_place = length > 1 && name[length - 1] == '_' && name[length - 2] != '_';
+    return is_in_place ? fw_format(context, "%.*s%s", length - 1, name, name + length) : name;
+}
+
+fw_route fw_trace_call(fw_trace *trace, const fw_aten_call *call) {
+    fw_context *context = trace->context;
+    fw_graph *graph = trace->graph;
+    graph->origin = graph->origins.count;
+    FW_PUSH(context, graph->origins,
+            (fw_origin){fw_format(context, "%s", call->name), fw_format(context, "%s", call->source)});
+    trace->is_backward = call->is_backward;
+    attempt trial = {{trace, graph, trace->algebra, &trace->options, pure_name(context, call), call->args,
+                      call->arg_count, call->results, call->result_count, NULL, 0, 0, NULL},
+                     call->results,
+                     false};
+    fw_route route = FW_ROUTE_HOST;
+    fw_error reason = {0};
+    if (!call->is_plumbing && fw_attempt(context, lower, &trial, FW_ERROR_UNSUPPORTED, &reason)) {
+        route = trial.prefers_library ? FW_ROUTE_LIBRARY : FW_ROUTE_NATIVE;
+    } else if (!call->is_plumbing) {
+        route = FW_ROUTE_FALLBACK;
+        if (!trace->options.allow_fallback) {
+            fw_fail(context, FW_ERROR_UNSUPPORTED, "%s would fall back to ATen, since %s. It is called at %s",
+                    call->name, reason.message, call->source);
+        }
+    }
+    if (route != FW_ROUTE_NATIVE) {
+        fw_call_host(trace, call);
+    }
+    return route;
+}

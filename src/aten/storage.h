@@ -1,0 +1,60 @@
+// The state of a trace. Only this folder looks inside.
+#ifndef FW_ATEN_STORAGE_H
+#define FW_ATEN_STORAGE_H
+
+#include "aten/lower.h"
+
+// The memory that some tensors share. Its value is one dense tensor, which is flat unless its first tensor
+// was dense.
+typedef struct {
+    fw_value value;
+    fw_value hosts; // The input or result that is this memory, or FW_NONE.
+    fw_dims strides;
+    fw_order order;
+    fw_expr offset; // Of its first element, as eager counts.
+    fw_tensor first;
+    bool is_written_late;
+} fw_storage;
+
+typedef struct {
+    fw_meta meta;
+    uint32_t storage;
+} fw_traced;
+
+struct fw_trace {
+    fw_context *context;
+    fw_algebra *algebra;
+    fw_graph *graph;
+    fw_trace_options options;
+    FW_VECTOR(fw_storage) storages;
+    FW_VECTOR(fw_traced) tensors;
+    fw_bindings bound; // Every symbol that has a value so far.
+    fw_map rule_numbers;
+    FW_VECTOR(const fw_rule *) rules;
+    fw_value seeds[FW_MAX_DEVICES];
+    uint32_t key_count;
+    bool is_backward; // Of the current call.
+};
+
+static inline fw_storage *fw_storage_of(const fw_trace *trace, fw_tensor tensor) {
+    return &trace->storages.at[trace->tensors.at[tensor].storage];
+}
+
+// A tensor with memory of its own, which holds `value`.
+fw_tensor fw_new_tensor(fw_trace *trace, const fw_meta *meta, fw_value value);
+
+// Where a tensor lies in its storage's value.
+fw_window fw_window_of(const fw_trace *trace, fw_tensor tensor);
+
+// Notes where the symbols of a size or a tensor that are not yet bound can be read.
+void fw_bind_size(fw_trace *trace, fw_bindings *bindings, fw_expr size, fw_binding place);
+void fw_bind_meta(fw_trace *trace, fw_bindings *bindings, const fw_meta *meta, uint32_t source);
+bool fw_is_unbound(const fw_trace *trace, fw_expr size);
+
+void fw_index_rules(fw_trace *trace);
+const fw_rule *fw_find_rule(const fw_trace *trace, const char *name); // NULL if there is none.
+
+// Makes a call a step of the host.
+void fw_call_host(fw_trace *trace, const fw_aten_call *call);
+
+#endif

@@ -1,0 +1,40 @@
+// How generated code is called, and how it calls back for what it has no instructions for.
+#ifndef FW_CPU_FRAME_H
+#define FW_CPU_FRAME_H
+
+#include "kernel/ir.h"
+
+enum { FW_LANES = 8, FW_FRAME_ALIGNMENT = 32 };
+
+// Eight values of a register type. A bool is an i32 with every bit alike.
+typedef union {
+    int32_t i32[FW_LANES];
+    int64_t i64[FW_LANES];
+    float f32[FW_LANES];
+    double f64[FW_LANES];
+} fw_lanes;
+
+// The start of a kernel's working memory. The kernel's own slots follow the arguments.
+typedef struct {
+    fw_lanes operands[3], result; // Of a call back.
+    uint32_t faults[FW_LANES];
+    int64_t active; // How many lanes of the last, partial vector count.
+    int64_t begin[FW_MAX_LOOPS], end[FW_MAX_LOOPS];
+    int64_t arguments[]; // The buffers, and then the sizes.
+} fw_frame;
+
+typedef struct {
+    FW_VECTOR(uint8_t) code;      // A function of a frame and the constants.
+    FW_VECTOR(uint8_t) constants; // To be aligned like a frame.
+    size_t frame_bytes;
+} fw_machine_code;
+
+typedef void fw_lane_function(fw_frame *frame, int64_t count, fw_op op, fw_dtype to, fw_dtype from);
+
+// Sets the result to a pointwise operator of the operands.
+fw_lane_function fw_apply_lanes;
+
+// Joins operand 1 into the elements of type `to` whose addresses are operand 0, one after another.
+fw_lane_function fw_join_lanes;
+
+#endif

@@ -1,0 +1,50 @@
+#include "cpu/frame.h"
+
+#include <string.h>
+
+static fw_scalar read_lane(const fw_lanes *lanes, fw_dtype dtype, int64_t lane) {
+    return dtype == FW_BOOL ? (fw_scalar){.integer = lanes->i32[lane] & 1}
+                            : fw_scalar_load(dtype, lanes, lane);
+}
+
+// Neighbours mostly share a block of four words.
+static void draw_lanes(fw_frame *frame, int64_t count) {
+    const int64_t *keys = frame->operands[0].i64;
+    const int64_t *positions = frame->operands[1].i64;
+    uint32_t words[4];
+    for (int64_t lane = 0; lane < count; lane++) {
+        if (lane == 0 || keys[lane] != keys[lane - 1] || positions[lane] >> 2 != positions[lane - 1] >> 2) {
+            fw_philox((uint64_t)keys[lane], (uint64_t)positions[lane] >> 2, words);
+        }
+        frame->result.i32[lane] = (int32_t)words[positions[lane] & 3];
+    }
+}
+
+void fw_apply_lanes(fw_frame *frame, int64_t count, fw_op op, fw_dtype to, fw_dtype from) {
+    if (op == FW_OP_PHILOX) {
+        draw_lanes(frame, count);
+        return;
+    }
+    int arity = fw_op_describe(op)->arity;
+    for (int64_t lane = 0; lane < count; lane++) {
+        fw_scalar operands[3];
+        for (int i = 0; i < arity; i++) {
+            operands[i] = read_lane(&frame->operands[i], from, lane);
+        }
+        fw_scalar_store(fw_dtype_register(to), &frame->result, lane, fw_scalar_apply(op, to, from, operands));
+    }
+}
+
+void fw_join_lanes(fw_frame *frame, int64_t count, fw_op op, fw_dtype to, fw_dtype from) {
+    for (int64_t lane = 0; lane < count; lane++) {
+        void *element = NULL;
+        memcpy((void *)&element, &frame->operands[0].i64[lane], sizeof element);
+        if (op == FW_OP_ADD && to == FW_F32) {
+            *(float *)element += frame->operands[1].f32[lane];
+        } else {
+            fw_scalar operands[] = {fw_scalar_load(to, element, 0),
+                                    read_lane(&frame->operands[1], from, lane)};
+            fw_scalar_store(to, element, 0, fw_scalar_apply(op, to, from, operands));
+        }
+    }
+}

@@ -1,0 +1,147 @@
+// The product of one block of rows, in f32. A panel of `b` is packed and then meets every row, while the next
+// panel is fetched from memory. Rows of `a` are read where they lie, if they can be.
+#include "cpu/routines/simd.h"
+
+#include <string.h>
+
+enum { UNPACKED_ROWS = 2 };
+
+static const char *element_of(const fw_matrix *matrix, int64_t row, int64_t column) {
+    return (const char *)matrix->data +
+           (row * matrix->row_stride + column * matrix->column_stride) * fw_dtype_bytes(matrix->dtype);
+}
+
+static void pack(const fw_simd *simd, float *to, int64_t stride, fw_matrix from, int64_t rows,
+                 int64_t columns) {
+    if (from.dtype == FW_F32 && from.column_stride == 1) {
+        simd->copy(to, stride, from.data, from.row_stride, rows, columns);
+    } else if (from.dtype == FW_F32 && from.row_stride == 1) {
+        simd->transpose(to, stride, from.data, from.column_stride, columns, rows);
+    } else {
+        for (int64_t i = 0; i < rows; i++) {
+            for (int64_t j = 0; j < columns; j++) {
+                to[i * stride + j] =
+                    (float)fw_scalar_load(from.dtype, from.data, i * from.row_stride + j * from.column_stride)
+                        .real;
+            }
+        }
+    }
+}
+
+static fw_matrix corner(fw_matrix matrix, int64_t row, int64_t column) {
+    matrix.data = element_of(&matrix, row, column);
+    return matrix;
+}
+
+static void start_with_initial(const fw_product *p) {
+    for (int64_t i = 0; i < p->rows && p->initial != p->out; i++) {
+        for (int64_t j = 0; j < p->columns; j++) {
+            p->out[i * p->out_stride + j] = p->initial ? p->initial[i * p->initial_stride + j] : 0;
+        }
+    }
+}
+
+// With so few rows, packing would cost more than the arithmetic.
+static void multiply_unpacked(const fw_simd *simd, const fw_product *p) {
+    start_with_initial(p);
+    for (int64_t i = 0; i < p->rows; i++) {
+        const float *x = (const float *)p->a.data + i * p->a.row_stride;
+        if (p->b.row_stride == 1) {
+            simd->dot_columns(p->out + i * p->out_stride, x, p->b.data, p->b.column_stride, p->depth,
+                              p->columns);
+        } else {
+            simd->add_rows(p->out + i * p->out_stride, x, p->b.data, p->b.row_stride, p->depth, p->columns);
+        }
+    }
+}
+
+// A tile that hangs over the last column goes through memory of its own.
+static void multiply_edge(const fw_simd *simd, fw_tile tile, int64_t columns) {
+    float edge[FW_TILE_ROWS * FW_MAX_TILE_COLUMNS] = {0};
+    fw_tile whole = tile;
+    if (tile.initial) {
+        simd->copy(edge, FW_MAX_TILE_COLUMNS, tile.initial, tile.initial_stride, tile.rows, columns);
+    }
+    whole.initial = whole.out = edge;
+    whole.initial_stride = whole.out_stride = FW_MAX_TILE_COLUMNS;
+    simd->multiply_tile(&whole);
+    simd->copy(tile.out, tile.out_stride, edge, FW_MAX_TILE_COLUMNS, tile.rows, columns);
+}
+
+// Aims the tile's fetching at the panel after this one, and returns how many runs of memory that has.
+static int64_t aim_fetch(fw_tile *tile, const fw_product *p, int64_t k, int64_t column, int64_t width) {
+    bool wraps = column + width >= p->columns;
+    k += wraps ? tile->depth : 0;
+    column = wraps ? 0 : column + width;
+    if (k >= p->depth) {
+        return 0;
+    }
+    int64_t depth = FW_MIN(tile->depth, p->depth - k);
+    int64_t columns = FW_MIN(width, p->columns - column);
+    int bytes = fw_dtype_bytes(p->b.dtype);
+    bool is_by_rows = p->b.column_stride == 1;
+    tile->fetch = element_of(&p->b, k, column);
+    tile->fetch_run_lines = fw_ceil_div((is_by_rows ? columns : depth) * bytes, 64);
+    tile->fetch_stride = (is_by_rows ? p->b.row_stride : p->b.column_stride) * bytes;
+    return is_by_rows ? depth : columns;
+}
+
+static void multiply_panel(const fw_simd *simd, const fw_product *p, fw_tile tile, int64_t k,
+                           int64_t column) {
+    int64_t columns = FW_MIN(simd->tile_columns, p->columns - column);
+    int64_t runs = aim_fetch(&tile, p, k, column, simd->tile_columns);
+    int64_t share = fw_ceil_div(runs, fw_ceil_div(p->rows, FW_TILE_ROWS));
+    const float *a = tile.a;
+    const char *fetch = tile.fetch;
+    const float *initial = k ? p->out : p->initial;
+    tile.initial_stride = k ? p->out_stride : p->initial_stride;
+    for (int64_t row = 0, fetched = 0; row < p->rows; row += FW_TILE_ROWS, fetched += tile.fetch_runs) {
+        tile.rows = FW_MIN(FW_TILE_ROWS, p->rows - row);
+        tile.a = a + row * tile.a_stride;
+        tile.out = p->out + row * p->out_stride + column;
+        tile.initial = initial ? initial + row * tile.initial_stride + column : NULL;
+        tile.fetch_runs = FW_MIN(share, runs - fetched);
+        tile.fetch = tile.fetch_runs ? fetch + fetched * tile.fetch_stride : NULL;
+        if (columns == simd->tile_columns) {
+            simd->multiply_tile(&tile);
+        } else {
+            multiply_edge(simd, tile, columns);
+        }
+    }
+}
+
+void fw_multiply_block(const fw_simd *simd, const fw_product *product, fw_packing *packing) {
+    const fw_product *p = product;
+    int64_t width = simd->tile_columns;
+    bool reads_rows = p->a.dtype == FW_F32 && p->a.column_stride == 1;
+    if (p->depth == 0) {
+        start_with_initial(p);
+        return;
+    }
+    if (p->rows <= UNPACKED_ROWS && reads_rows && p->b.dtype == FW_F32 &&
+        (p->b.row_stride == 1 || p->b.column_stride == 1)) {
+        multiply_unpacked(simd, p);
+        return;
+    }
+    int64_t step = fw_ceil_div(fw_ceil_div(p->depth, fw_ceil_div(p->depth, FW_PANEL_DEPTH)), 16) * 16;
+    for (int64_t k = 0; k < p->depth; k += step) {
+        fw_tile tile = {.a = corner(p->a, 0, k).data,
+                        .panel = packing->panel,
+                        .depth = FW_MIN(step, p->depth - k),
+                        .a_stride = p->a.row_stride,
+                        .out_stride = p->out_stride};
+        if (!reads_rows) {
+            pack(simd, packing->rows, step, corner(p->a, 0, k), p->rows, tile.depth);
+            tile.a = packing->rows;
+            tile.a_stride = step;
+        }
+        for (int64_t column = 0; column < p->columns; column += width) {
+            int64_t columns = FW_MIN(width, p->columns - column);
+            if (columns < width) {
+                memset(packing->panel, 0, (size_t)(tile.depth * width) * sizeof(float));
+            }
+            pack(simd, packing->panel, width, corner(p->b, k, column), tile.depth, columns);
+            multiply_panel(simd, p, tile, k, column);
+        }
+    }
+}

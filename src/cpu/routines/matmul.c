@@ -1,0 +1,130 @@
+// Cuts a matmul into blocks for the workers. Each element is summed by one of them, in a fixed order.
+#include "cpu/routines/simd.h"
+
+enum { BLOCK_COLUMNS = 384, STREAMED_COLUMNS = 4096, TASK_FLOPS = 1 << 17 };
+
+typedef struct {
+    fw_packing packing;
+    float bias[BLOCK_COLUMNS], sums[FW_BLOCK_ROWS * BLOCK_COLUMNS]; // For the half types.
+} workbench;
+
+typedef struct {
+    const fw_simd *simd;
+    const fw_array *out, *a, *b, *bias;
+    const fw_tile_hook *hook;
+    workbench *benches;
+    int64_t block_rows, block_columns, row_blocks, column_blocks;
+} matmul;
+
+static fw_matrix matrix_at(const fw_array *array, int64_t batch, int64_t row, int64_t column) {
+    const int64_t *strides = array->strides;
+    return (fw_matrix){fw_element(array, batch * strides[0] + row * strides[1] + column * strides[2]),
+                       array->dtype, strides[1], strides[2]};
+}
+
+static void multiply_doubles(const fw_product *p, double *out, const double *bias) {
+    const double *a = p->a.data;
+    const double *b = p->b.data;
+    for (int64_t i = 0; i < p->rows; i++, out += p->out_stride) {
+        for (int64_t j = 0; j < p->columns; j++) {
+            out[j] = bias ? bias[j] : 0;
+        }
+        for (int64_t k = 0; k < p->depth; k++) {
+            double factor = a[i * p->a.row_stride + k * p->a.column_stride];
+            for (int64_t j = 0; j < p->columns; j++) {
+                out[j] += factor * b[k * p->b.row_stride + j * p->b.column_stride];
+            }
+        }
+    }
+}
+
+static void multiply_halves(const fw_simd *simd, fw_product p, void *out, const void *bias,
+                            workbench *bench) {
+    int64_t out_stride = p.out_stride;
+    for (int64_t j = 0; bias && j < p.columns; j++) {
+        bench->bias[j] = (float)fw_scalar_load(p.a.dtype, bias, j).real;
+    }
+    p.initial = bias ? bench->bias : NULL;
+    p.out = bench->sums;
+    p.out_stride = BLOCK_COLUMNS;
+    fw_multiply_block(simd, &p, &bench->packing);
+    for (int64_t i = 0; i < p.rows; i++) {
+        for (int64_t j = 0; j < p.columns; j++) {
+            fw_scalar_store(p.a.dtype, out, i * out_stride + j,
+                            (fw_scalar){.real = bench->sums[i * BLOCK_COLUMNS + j]});
+        }
+    }
+}
+
+static void run_block(void *state, int64_t task, int worker) {
+    const matmul *m = state;
+    const int64_t *sizes = m->out->sizes;
+    int64_t row = task % m->row_blocks * m->block_rows;
+    int64_t column = task / m->row_blocks % m->column_blocks * m->block_columns;
+    int64_t batch = task / m->row_blocks / m->column_blocks;
+    void *out = fw_element(m->out, batch * m->out->strides[0] + row * m->out->strides[1] + column);
+    const void *bias = m->bias ? fw_element(m->bias, column) : NULL;
+    fw_product product = {
+        .a = matrix_at(m->a, batch, row, 0),
+        .b = matrix_at(m->b, batch, 0, column),
+        .rows = FW_MIN(m->block_rows, sizes[1] - row),
+        .depth = m->a->sizes[2],
+        .columns = FW_MIN(m->block_columns, sizes[2] - column),
+        .initial = bias,
+        .out = out,
+        .out_stride = m->out->strides[1],
+    };
+    if (m->out->dtype == FW_F32) {
+        fw_multiply_block(m->simd, &product, &m->benches[worker].packing);
+    } else if (m->out->dtype == FW_F64) {
+        multiply_doubles(&product, out, bias);
+    } else {
+        multiply_halves(m->simd, product, out, bias, &m->benches[worker]);
+    }
+    if (m->hook) {
+        m->hook->run(m->hook->state, batch * sizes[1] + row, product.rows, column, product.columns);
+    }
+}
+
+// The widest blocks that still share out evenly among the workers.
+static int64_t choose_block_columns(int64_t columns, int64_t widest, int64_t other_blocks, int workers) {
+    int64_t best = 0;
+    double least = 0;
+    int64_t fewest = fw_ceil_div(columns, widest);
+    for (int64_t count = fewest; count < fewest + 2 * workers; count++) {
+        int64_t width = fw_ceil_div(fw_ceil_div(columns, count), FW_MAX_TILE_COLUMNS) * FW_MAX_TILE_COLUMNS;
+        double time =
+            (double)fw_ceil_div(fw_ceil_div(columns, width) * other_blocks, workers) * (double)(width + 4);
+        if (!best || time < least) {
+            best = width;
+            least = time;
+        }
+    }
+    return best;
+}
+
+bool fw_cpu_matmul(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
+                   const fw_tile_hook *hook, fw_queue *queue) {
+    const int64_t *sizes = arrays[0].sizes;
+    double flops = (double)sizes[0] * (double)sizes[1] * (double)sizes[2] * (double)arrays[1].sizes[2];
+    int workers = flops < TASK_FLOPS ? 1 : fw_workers(queue);
+    matmul m = {.simd = simd,
+                .out = &arrays[0],
+                .a = &arrays[1],
+                .b = &arrays[2],
+                .bias = routine->array_count > 3 ? &arrays[3] : NULL,
+                .hook = hook,
+                .benches = queue->scratch(queue, (size_t)workers * sizeof(workbench))};
+    if (!m.benches) {
+        return false;
+    }
+    m.block_rows =
+        fw_ceil_div(fw_ceil_div(sizes[1], fw_ceil_div(sizes[1], FW_BLOCK_ROWS)), FW_TILE_ROWS) * FW_TILE_ROWS;
+    m.row_blocks = fw_ceil_div(sizes[1], m.block_rows);
+    int64_t widest = sizes[1] == 1 && m.out->dtype == FW_F32 ? STREAMED_COLUMNS : BLOCK_COLUMNS;
+    m.block_columns = choose_block_columns(sizes[2], widest, sizes[0] * m.row_blocks, workers);
+    m.column_blocks = fw_ceil_div(sizes[2], m.block_columns);
+    fw_parallel_for(workers > 1 ? queue->pool : NULL, sizes[0] * m.row_blocks * m.column_blocks, run_block,
+                    &m);
+    return true;
+}

@@ -1,0 +1,90 @@
+// What the routines are built from.
+#ifndef FW_CPU_ROUTINES_SIMD_H
+#define FW_CPU_ROUTINES_SIMD_H
+
+#include "cpu/routines/routines.h"
+
+enum { FW_TILE_ROWS = 6, FW_MAX_TILE_COLUMNS = 64, FW_PANEL_DEPTH = 384, FW_BLOCK_ROWS = 192 };
+
+// Up to FW_TILE_ROWS rows of `a` times a packed panel. The product is added to `initial`, which may be NULL.
+typedef struct {
+    const float *a, *panel, *initial;
+    float *out;
+    int64_t rows, depth, a_stride, initial_stride, out_stride;
+
+    // Memory to fetch meanwhile, a line at a time: the next panel's, in `fetch_runs` runs.
+    const char *fetch;
+    int64_t fetch_runs, fetch_run_lines, fetch_stride;
+} fw_tile;
+
+struct fw_simd {
+    int tile_columns;
+    void (*multiply_tile)(const fw_tile *tile);
+
+    // Copies `lines` lines of `length` floats, as they are or transposed.
+    void (*copy)(float *to, int64_t to_stride, const float *from, int64_t stride, int64_t lines,
+                 int64_t length);
+    void (*transpose)(float *to, int64_t to_stride, const float *from, int64_t stride, int64_t lines,
+                      int64_t length);
+
+    // Adds to `out` the vector `x` times a matrix whose lines are its columns, or else its rows.
+    void (*dot_columns)(float *out, const float *x, const float *matrix, int64_t stride, int64_t depth,
+                        int64_t columns);
+    void (*add_rows)(float *out, const float *x, const float *matrix, int64_t stride, int64_t depth,
+                     int64_t columns);
+
+    // The largest of the values and `start`, ignoring NaN.
+    float (*peak)(const float *values, int64_t count, float start);
+
+    // Replaces each value by `exp(value - peak)`, and returns their sum.
+    float (*exponentiate)(float *values, int64_t count, float peak);
+
+    void (*scale)(float *to, const float *from, int64_t count, float factor);
+};
+
+extern const fw_simd fw_simd_portable, fw_simd_avx2, fw_simd_avx512;
+
+// Any but f64.
+typedef struct {
+    const void *data;
+    fw_dtype dtype;
+    int64_t row_stride, column_stride;
+} fw_matrix;
+
+typedef struct {
+    fw_matrix a, b;
+    int64_t rows, depth, columns; // At most FW_BLOCK_ROWS rows.
+    const float *initial;         // May be `out`, a bias with stride 0, or NULL.
+    float *out;
+    int64_t initial_stride, out_stride;
+} fw_product;
+
+// One worker's memory for packing.
+typedef struct {
+    _Alignas(64) float panel[FW_PANEL_DEPTH * FW_MAX_TILE_COLUMNS];
+    float rows[FW_BLOCK_ROWS * FW_PANEL_DEPTH];
+} fw_packing;
+
+// On the calling thread.
+void fw_multiply_block(const fw_simd *simd, const fw_product *product, fw_packing *packing);
+
+static inline void *fw_element(const fw_array *array, int64_t offset) {
+    return array->data ? (char *)array->data + offset * fw_dtype_bytes(array->dtype) : NULL;
+}
+
+static inline int64_t fw_ceil_div(int64_t a, int64_t b) {
+    return (a + b - 1) / b;
+}
+
+static inline int fw_workers(const fw_queue *queue) {
+    return queue->pool ? queue->pool->threads : 1;
+}
+
+bool fw_cpu_matmul(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
+                   const fw_tile_hook *hook, fw_queue *queue);
+bool fw_cpu_attention(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
+                      fw_queue *queue);
+bool fw_cpu_scan(const fw_routine *routine, const fw_array *arrays, fw_queue *queue);
+bool fw_cpu_argsort(const fw_routine *routine, const fw_array *arrays, fw_queue *queue);
+
+#endif

@@ -1,0 +1,293 @@
+// The inner loops, written once for every instruction set. The including file defines:
+//
+//     SIMD_NAME            the table to define
+//     TARGET               the attribute that allows its instructions
+//     LANES, TILE_VECTORS  the floats in a vector, and the vectors across a tile
+//     MULTIPLY_ADD(a, b, c)
+#include "cpu/routines/simd.h"
+
+#include <string.h>
+
+#define INLINE TARGET __attribute__((always_inline)) static inline
+#define UNROLLED _Pragma("GCC unroll 16")
+
+typedef float vector __attribute__((vector_size(4 * LANES)));
+typedef int32_t integers __attribute__((vector_size(4 * LANES)));
+typedef float quad __attribute__((vector_size(16)));
+
+INLINE vector load(const float *from) {
+    vector x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+INLINE void store(float *to, vector x) {
+    memcpy(to, &x, sizeof x);
+}
+
+INLINE vector splat(float x) {
+    return x - (vector){0};
+}
+
+INLINE vector choose(integers mask, vector x, vector y) {
+    return (vector)((mask & (integers)x) | (~mask & (integers)y));
+}
+
+INLINE float sum_lanes(vector x) {
+    quad parts[LANES / 4];
+    memcpy(parts, &x, sizeof x);
+    UNROLLED for (int n = 1; n < LANES / 4; n++) {
+        parts[0] += parts[n];
+    }
+    return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+}
+
+INLINE void multiply_steps(vector (*sums)[TILE_VECTORS], const fw_tile *tile, int rows, int64_t begin,
+                           int64_t end) {
+    const float *a = tile->a;
+    const float *panel = tile->panel;
+    int64_t stride = tile->a_stride;
+    for (int64_t k = begin; k < end; k++) {
+        vector b[TILE_VECTORS];
+        UNROLLED for (int j = 0; j < TILE_VECTORS; j++) {
+            b[j] = load(panel + (k * TILE_VECTORS + j) * LANES);
+        }
+        UNROLLED for (int i = 0; i < rows; i++) {
+            vector factor = splat(a[i * stride + k]);
+            UNROLLED for (int j = 0; j < TILE_VECTORS; j++) {
+                sums[i][j] = MULTIPLY_ADD(factor, b[j], sums[i][j]);
+            }
+        }
+    }
+}
+
+INLINE void multiply_rows(const fw_tile *tile, int rows) {
+    enum { STEPS_PER_FETCH = 4 };
+    vector sums[FW_TILE_ROWS][TILE_VECTORS];
+    UNROLLED for (int i = 0; i < rows; i++) {
+        UNROLLED for (int j = 0; j < TILE_VECTORS; j++) {
+            sums[i][j] = (vector){0};
+        }
+    }
+    int64_t k = 0;
+    for (int64_t run = 0; run < tile->fetch_runs; run++) {
+        for (int64_t line = 0; line < tile->fetch_run_lines && k + STEPS_PER_FETCH <= tile->depth;
+             line++, k += STEPS_PER_FETCH) {
+            __builtin_prefetch(tile->fetch + run * tile->fetch_stride + 64 * line, 0, 2);
+            multiply_steps(sums, tile, rows, k, k + STEPS_PER_FETCH);
+        }
+    }
+    multiply_steps(sums, tile, rows, k, tile->depth);
+    UNROLLED for (int i = 0; i < rows; i++) {
+        UNROLLED for (int j = 0; j < TILE_VECTORS; j++) {
+            vector sum = tile->initial
+                             ? sums[i][j] + load(tile->initial + i * tile->initial_stride + j * LANES)
+                             : sums[i][j];
+            store(tile->out + i * tile->out_stride + j * LANES, sum);
+        }
+    }
+}
+
+TARGET static void multiply_tile(const fw_tile *given) {
+    const fw_tile tile = *given;
+    switch (tile.rows) {
+    case 1: multiply_rows(&tile, 1); break;
+    case 2: multiply_rows(&tile, 2); break;
+    case 3: multiply_rows(&tile, 3); break;
+    case 4: multiply_rows(&tile, 4); break;
+    case 5: multiply_rows(&tile, 5); break;
+    default: multiply_rows(&tile, FW_TILE_ROWS); break;
+    }
+}
+
+TARGET static void copy(float *to, int64_t to_stride, const float *from, int64_t stride, int64_t lines,
+                        int64_t length) {
+    for (int64_t line = 0; line < lines; line++, to += to_stride, from += stride) {
+        int64_t n = 0;
+        for (; n + LANES <= length; n += LANES) {
+            store(to + n, load(from + n));
+        }
+        for (; n < length; n++) {
+            to[n] = from[n];
+        }
+    }
+}
+
+#if LANES == 4
+#define LOW_HALVES 0, 4, 1, 5
+#define HIGH_HALVES 2, 6, 3, 7
+#elif LANES == 8
+#define LOW_HALVES 0, 8, 1, 9, 2, 10, 3, 11
+#define HIGH_HALVES 4, 12, 5, 13, 6, 14, 7, 15
+#else
+#define LOW_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
+#define HIGH_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+#endif
+
+#ifdef __clang__
+#define SHUFFLE(x, y, ...) __builtin_shufflevector(x, y, __VA_ARGS__)
+#else
+#define SHUFFLE(x, y, ...) __builtin_shuffle(x, y, (integers){__VA_ARGS__})
+#endif
+
+// Each perfect shuffle moves one bit of the line's number into the lane's.
+INLINE void transpose_square(float *to, int64_t to_stride, const float *from, int64_t stride) {
+    vector lines[LANES];
+    UNROLLED for (int n = 0; n < LANES; n++) {
+        lines[n] = load(from + n * stride);
+    }
+    UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++) {
+        vector shuffled[LANES];
+        UNROLLED for (int n = 0; n < LANES / 2; n++) {
+            shuffled[2 * n] = SHUFFLE(lines[n], lines[n + LANES / 2], LOW_HALVES);
+            shuffled[2 * n + 1] = SHUFFLE(lines[n], lines[n + LANES / 2], HIGH_HALVES);
+        }
+        UNROLLED for (int n = 0; n < LANES; n++) {
+            lines[n] = shuffled[n];
+        }
+    }
+    UNROLLED for (int n = 0; n < LANES; n++) {
+        store(to + n * to_stride, lines[n]);
+    }
+}
+
+TARGET static void transpose(float *to, int64_t to_stride, const float *from, int64_t stride, int64_t lines,
+                             int64_t length) {
+    int64_t whole_lines = lines / LANES * LANES;
+    int64_t whole_length = length / LANES * LANES;
+    for (int64_t line = 0; line < whole_lines; line += LANES) {
+        for (int64_t n = 0; n < whole_length; n += LANES) {
+            transpose_square(to + n * to_stride + line, to_stride, from + line * stride + n, stride);
+        }
+    }
+    for (int64_t line = 0; line < lines; line++) {
+        for (int64_t n = line < whole_lines ? whole_length : 0; n < length; n++) {
+            to[n * to_stride + line] = from[line * stride + n];
+        }
+    }
+}
+
+enum { STREAMS = 8 }; // Lines of a matrix that are read side by side.
+
+INLINE void dot_some(float *out, const float *x, const float *matrix, int64_t stride, int64_t depth,
+                     int count) {
+    vector sums[STREAMS] = {0};
+    int64_t k = 0;
+    for (; k + LANES <= depth; k += LANES) {
+        UNROLLED for (int j = 0; j < count; j++) {
+            __builtin_prefetch(matrix + (j + STREAMS) * stride + k, 0, 2);
+            sums[j] = MULTIPLY_ADD(load(x + k), load(matrix + j * stride + k), sums[j]);
+        }
+    }
+    UNROLLED for (int j = 0; j < count; j++) {
+        float sum = sum_lanes(sums[j]);
+        for (int64_t rest = k; rest < depth; rest++) {
+            sum += x[rest] * matrix[j * stride + rest];
+        }
+        out[j] += sum;
+    }
+}
+
+TARGET static void dot_columns(float *out, const float *x, const float *matrix, int64_t stride, int64_t depth,
+                               int64_t columns) {
+    int64_t j = 0;
+    for (; j + STREAMS <= columns; j += STREAMS) {
+        dot_some(out + j, x, matrix + j * stride, stride, depth, STREAMS);
+    }
+    for (; j < columns; j++) {
+        dot_some(out + j, x, matrix + j * stride, stride, depth, 1);
+    }
+}
+
+INLINE void add_some(float *out, const float *x, const float *matrix, int64_t stride, int64_t columns,
+                     int count) {
+    int64_t j = 0;
+    for (; j + LANES <= columns; j += LANES) {
+        vector sum = {0};
+        UNROLLED for (int k = 0; k < count; k++) {
+            __builtin_prefetch(matrix + (k + STREAMS) * stride + j, 0, 2);
+            sum = MULTIPLY_ADD(splat(x[k]), load(matrix + k * stride + j), sum);
+        }
+        store(out + j, load(out + j) + sum);
+    }
+    for (; j < columns; j++) {
+        float sum = 0;
+        UNROLLED for (int k = 0; k < count; k++) {
+            sum += x[k] * matrix[k * stride + j];
+        }
+        out[j] += sum;
+    }
+}
+
+TARGET static void add_rows(float *out, const float *x, const float *matrix, int64_t stride, int64_t depth,
+                            int64_t columns) {
+    int64_t k = 0;
+    for (; k + STREAMS <= depth; k += STREAMS) {
+        add_some(out, x + k, matrix + k * stride, stride, columns, STREAMS);
+    }
+    for (; k < depth; k++) {
+        add_some(out, x + k, matrix + k * stride, stride, columns, 1);
+    }
+}
+
+TARGET static float peak_of(const float *values, int64_t count, float start) {
+    vector peaks = splat(start);
+    int64_t n = 0;
+    for (; n + LANES <= count; n += LANES) {
+        peaks = choose(load(values + n) > peaks, load(values + n), peaks);
+    }
+    for (; n < count; n++) {
+        start = FW_MAX(values[n], start);
+    }
+    UNROLLED for (int lane = 0; lane < LANES; lane++) {
+        start = FW_MAX(peaks[lane], start);
+    }
+    return start;
+}
+
+// For x up to 0. What would be subnormal is 0.
+INLINE vector decay(vector x) {
+    static const float tail[] = {0.00836660154F, 0.0416662805F, 0.166665435F, 0.5F, 1, 1};
+    vector shifted = MULTIPLY_ADD(x, splat(1.44269504F), splat(0x1.8p23F + 127));
+    vector twos = shifted - (0x1.8p23F + 127);
+    vector r = MULTIPLY_ADD(twos, splat(2.12194440e-4F), MULTIPLY_ADD(twos, splat(-0.693359375F), x));
+    vector sum = splat(0.0013946481F);
+    UNROLLED for (size_t n = 0; n < FW_COUNT(tail); n++) {
+        sum = MULTIPLY_ADD(sum, r, splat(tail[n]));
+    }
+    integers vanishes = x < -80;
+    return choose(vanishes, (vector){0}, sum) *
+           choose(vanishes, (vector){0}, (vector)(((integers)shifted & 255) << 23));
+}
+
+TARGET static float exponentiate(float *values, int64_t count, float peak) {
+    vector sums = {0};
+    int64_t n = 0;
+    for (; n + LANES <= count; n += LANES) {
+        vector weights = decay(load(values + n) - peak);
+        store(values + n, weights);
+        sums += weights;
+    }
+    if (n < count) {
+        vector rest = splat(-__builtin_inff());
+        memcpy(&rest, values + n, (size_t)(count - n) * sizeof(float));
+        rest = decay(rest - peak);
+        memcpy(values + n, &rest, (size_t)(count - n) * sizeof(float));
+        sums += rest;
+    }
+    return sum_lanes(sums);
+}
+
+TARGET static void scale(float *to, const float *from, int64_t count, float factor) {
+    int64_t n = 0;
+    for (; n + LANES <= count; n += LANES) {
+        store(to + n, load(from + n) * factor);
+    }
+    for (; n < count; n++) {
+        to[n] = from[n] * factor;
+    }
+}
+
+const fw_simd SIMD_NAME = {
+    LANES * TILE_VECTORS, multiply_tile, copy, transpose, dot_columns, add_rows, peak_of,
+    exponentiate,         scale};

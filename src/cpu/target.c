@@ -1,0 +1,117 @@
+#include "cpu/cpu.h"
+#include "cpu/executable.h"
+#include "cpu/launch.h"
+#include "cpu/math.h"
+#include "cpu/routines/routines.h"
+#include "cpu/x64/x64.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { CODE_ALIGNMENT = 64 };
+
+typedef struct {
+    fw_target target;
+    bool has_encoder;
+    const fw_simd *simd;
+} cpu_target;
+
+typedef struct {
+    const cpu_target *cpu;
+    fw_cpu_kernel *kernels;
+    const fw_routine *routines;
+} cpu_code;
+
+typedef FW_VECTOR(uint8_t) image;
+
+static uint32_t append(fw_context *context, image *bytes, const uint8_t *more, uint32_t count) {
+    uint32_t offset = (bytes->count + CODE_ALIGNMENT - 1) / CODE_ALIGNMENT * CODE_ALIGNMENT;
+    FW_RESERVE(context, *bytes, (size_t)offset + count + 1);
+    if (count) {
+        memcpy(bytes->at + offset, more, count);
+    }
+    bytes->count = offset + count;
+    return offset;
+}
+
+static void *load(fw_target *target, fw_context *context, fw_workload *workload) {
+    uint32_t count = workload->kernels.count;
+    cpu_code *code = FW_NEW(context, cpu_code, 1);
+    *code = (cpu_code){(cpu_target *)target, FW_NEW(context, fw_cpu_kernel, count), workload->routines.at};
+    if (count == 0) {
+        return code;
+    }
+    if (!code->cpu->has_encoder) {
+        fw_fail(context, FW_ERROR_UNAVAILABLE, "there is no encoder for this processor, which lacks AVX2");
+    }
+    image bytes = {0};
+    uint32_t (*offsets)[2] = fw_allocate(context, count, sizeof *offsets);
+    for (uint32_t n = 0; n < count; n++) {
+        const fw_kernel *kernel = fw_expand_math(context, workload->kernels.at[n]);
+        fw_machine_code compiled = fw_x64_compile(context, kernel);
+        offsets[n][0] = append(context, &bytes, compiled.code.at, compiled.code.count);
+        offsets[n][1] = append(context, &bytes, compiled.constants.at, compiled.constants.count);
+        code->kernels[n] = (fw_cpu_kernel){.kernel = kernel, .frame_bytes = compiled.frame_bytes};
+    }
+    const uint8_t *start = fw_executable_copy(context, bytes.at, bytes.count);
+    for (uint32_t n = 0; n < count; n++) {
+        const uint8_t *entry = start + offsets[n][0];
+        memcpy((void *)&code->kernels[n].function, (const void *)&entry, sizeof entry);
+        code->kernels[n].constants = start + offsets[n][1];
+    }
+    return code;
+}
+
+static bool launch_kernel(void *code, const fw_launch *launch, fw_queue *queue) {
+    fw_cpu_work work = {&((const cpu_code *)code)->kernels[launch->kernel], launch, 0};
+    fw_cpu_run(&work, queue->pool);
+    queue->faults |= work.faults;
+    return true;
+}
+
+typedef struct {
+    fw_cpu_work work;
+    int64_t width;
+} tiled_work;
+
+static void run_tile(void *state, int64_t row, int64_t rows, int64_t column, int64_t columns) {
+    tiled_work *tiles = state;
+    fw_cpu_run_points(&tiles->work, row * tiles->width + column, columns, rows, tiles->width);
+}
+
+static bool perform(void *code, uint32_t routine, const fw_array *arrays, const fw_launch *epilogue,
+                    fw_queue *queue) {
+    const cpu_code *loaded = code;
+    tiled_work tiles = {{epilogue ? &loaded->kernels[epilogue->kernel] : NULL, epilogue, 0},
+                        arrays[0].sizes[2]};
+    fw_tile_hook hook = {run_tile, &tiles};
+    bool is_done =
+        fw_cpu_perform(loaded->cpu->simd, &loaded->routines[routine], arrays, epilogue ? &hook : NULL, queue);
+    queue->faults |= tiles.work.faults;
+    return is_done;
+}
+
+static void destroy(fw_target *target) {
+    free(target);
+}
+
+fw_target *fw_cpu_target_new(void) {
+    const char *isa = getenv("FATWOOD_CPU_ISA");
+    cpu_target *cpu = malloc(sizeof *cpu);
+    if (cpu) {
+        *cpu = (cpu_target){
+            .target = {.traits = {.parallel_rows = 16,
+                                  .lanes = FW_LANES,
+                                  .kept_row_limit = 4096,
+                                  .takes_epilogues = true,
+                                  .has_attention = fw_cpu_has_attention},
+                       .load = load,
+                       .launch = launch_kernel,
+                       .perform = perform,
+                       .destroy = destroy},
+            .has_encoder = fw_x64_is_supported() && !(isa && strcmp(isa, "none") == 0),
+            .simd = fw_choose_simd(isa),
+        };
+    }
+    return (fw_target *)cpu;
+}
