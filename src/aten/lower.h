@@ -66,7 +66,6 @@ fw_value fw_lower_as(fw_lowering *l, const char *name, const fw_arg *args, uint3
 // The value that a tensor holds now, on its own device; and a write to it.
 fw_value fw_tensor_read(fw_trace *trace, fw_tensor tensor);
 void fw_tensor_write(fw_trace *trace, fw_tensor tensor, fw_value value);
-const fw_meta *fw_tensor_meta(const fw_trace *trace, fw_tensor tensor);
 
 // A Philox key for this call alone: i64 with no dimensions, drawn anew at each run.
 fw_value fw_random_key(fw_lowering *l);

@@ -95,6 +95,8 @@ fw_trace *fw_trace_new(fw_context *context, fw_algebra *algebra, fw_trace_option
 fw_tensor fw_trace_input(fw_trace *trace, const fw_meta *meta, fw_input_role role);
 void fw_trace_size_input(fw_trace *trace, fw_expr size);
 
+const fw_meta *fw_tensor_meta(const fw_trace *trace, fw_tensor tensor);
+
 // A view, of the same type, on the storage of `base`.
 fw_tensor fw_trace_view(fw_trace *trace, fw_tensor base, const fw_meta *meta);
 

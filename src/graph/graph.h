@@ -55,7 +55,6 @@ typedef struct {
 } fw_origin;
 
 // Where the value of a symbol is read: an input's or a result's own value, one of its sizes, or a stride.
-// These are the host's, whose tensor has a flat input node if it is not dense.
 typedef enum { FW_MEASURE_VALUE, FW_MEASURE_SIZE, FW_MEASURE_STRIDE } fw_measure;
 
 typedef struct {
@@ -92,6 +91,7 @@ typedef enum {
 typedef struct {
     fw_value value; // An input node, or FW_NONE for an integer.
     fw_input_role role;
+    bool is_flat; // The host's tensor is not dense, and the node spans its memory.
 } fw_input;
 
 // A tensor (an input, pin or result, through a window), or else an integer, or else nothing.

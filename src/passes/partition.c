@@ -9,7 +9,7 @@ typedef struct {
     bool *is_late;     // It cannot be known before the backward half runs.
     bool *in_forward;  // The forward half needs it,
     bool *in_backward; // and the backward half would, if nothing were saved.
-    bool *is_overwritten;
+    bool *needs_copy; // An input that is overwritten, or flat, which a hook on saved tensors could make dense.
     fw_value *pins; // For each value, a pin of it that the forward half makes for a call.
     fw_partition result;
 } splitter;
@@ -34,6 +34,7 @@ static void mark_roots(splitter *split) {
             is_late = is_late || split->is_late[node->operands[i]];
         }
         split->is_late[value] = is_late;
+ split->needs_copy[value] = node->op == FW_OP_INPUT && joint->inputs.at[node->number].is_flat;
         (is_late ? split->in_backward : split->in_forward)[value] = is_root;
     }
     for (uint32_t n = 0; n < joint->outputs.count; n++) {
@@ -47,7 +48,7 @@ static void mark_roots(splitter *split) {
         const fw_update *update = &joint->updates.at[n];
         bool is_late = is_late_update(split, update);
         (is_late ? split->in_backward : split->in_forward)[update->value] = true;
-        (is_late ? split->in_backward : split->is_overwritten)[joint->inputs.at[update->input].value] = true;
+        (is_late ? split->in_backward : split->needs_copy)[joint->inputs.at[update->input].value] = true;
     }
 }
 
@@ -62,7 +63,7 @@ static int64_t saving_cost(const splitter *split, fw_value value, bool is_stored
     if ((node->op == FW_OP_VIEW && node->operand_count == 1) || node->op == FW_OP_PIN) {
         return FW_UNCUTTABLE;
     }
-    if (node->op == FW_OP_INPUT && !split->is_overwritten[value]) {
+    if (node->op == FW_OP_INPUT && !split->needs_copy[value]) {
         return 1;
     }
     int64_t bytes = fw_dims_hint(split->joint->algebra, node->shape) * fw_dtype_bytes(node->dtype);
@@ -132,7 +133,7 @@ static void copy_input(const splitter *split, fw_graph *half, uint32_t number, f
         node.number = half->inputs.count;
         value = copies[value] = fw_graph_add(half, node);
     }
-    FW_PUSH(split->context, half->inputs, (fw_input){.value = value});
+    FW_PUSH(split->context, half->inputs, (fw_input){.value = value, .is_flat = joint->inputs.at[number].is_flat});
     for (uint32_t n = 0; n < joint->bindings.count; n++) {
         fw_binding binding = joint->bindings.at[n];
         if (binding.source == number) {
@@ -166,7 +167,7 @@ static fw_value saved_tensor(const splitter *split, fw_graph *forward, fw_value 
                              const fw_value *copies) {
     const fw_node *node = fw_node_of(split->joint, value);
     bool is_hosts = node->op == FW_OP_INPUT || node->op == FW_OP_RESULT;
-    if (is_hosts && !split->is_overwritten[value]) {
+    if (is_hosts && !split->needs_copy[value]) {
         return copies[value];
     }
     fw_order order = fw_row_major();
@@ -277,7 +278,7 @@ fw_partition fw_partition_graph(const fw_graph *joint, uint32_t forward_output_c
         .is_late = FW_NEW(context, bool, count),
         .in_forward = FW_NEW(context, bool, count),
         .in_backward = FW_NEW(context, bool, count),
-        .is_overwritten = FW_NEW(context, bool, count),
+        .needs_copy = FW_NEW(context, bool, count),
         .pins = fw_ids_none(context, count),
     };
     mark_roots(&split);

@@ -23,7 +23,7 @@ fw_program *fw_program_compile(const fw_graph *graph, fw_settings settings, fw_t
     *program = (fw_program){plan,
                             FW_NEW(context, fw_loaded, plan->devices.count),
                             fw_symbol_count(graph->algebra),
-                            {.steps = plan->steps.count}};
+                            {.steps = plan->steps.count, .graph = graph}};
     for (uint32_t n = 0; n < plan->devices.count; n++) {
         fw_target *target = targets[plan->devices.at[n].device];
         fw_workload *workload = &plan->devices.at[n].workload;

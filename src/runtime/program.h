@@ -17,6 +17,7 @@ fw_program *fw_program_compile(const fw_graph *graph, fw_settings settings, fw_t
 typedef struct {
     uint32_t kernels; // Distinct generated ones.
     uint32_t steps, cache_hits;
+    const fw_graph *graph; // After the passes.
     fw_ids calls; // The id of each step of the host.
 } fw_program_facts;
 
@@ -59,7 +60,7 @@ struct fw_host {
     bool (*call)(fw_host *host, uint32_t id, const fw_reference *operands, uint32_t operand_count,
                  const int64_t *sizes, uint32_t size_count, fw_object *results, uint32_t result_count);
 
-    // Sets the data of a result of a call. If the tensor's strides are not the traced ones, the host
+    // Sets the data of a result of a call, or of a saved input. If the tensor's strides are not the traced ones, the host
     // first replaces it with a copy that has them.
     bool (*adopt)(fw_host *host, const fw_layout *traced, fw_object *tensor);
 

@@ -1,0 +1,66 @@
+"""What a run asks of PyTorch. The extension calls these functions by name."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fatwood import _core, _pytorch
+from fatwood._encoding import DEVICES, DTYPES
+
+Dims = tuple[int, ...]
+
+stream = _pytorch.current_stream_address
+threads = torch.get_num_threads
+
+
+def allocate(sizes: Dims, strides: Dims, dtype: int, device: int) -> torch.Tensor:
+    return torch.empty_strided(sizes, strides, dtype=DTYPES[dtype], device=DEVICES[device])
+
+
+def window(base: torch.Tensor, sizes: Dims, strides: Dims, offset: int, is_output: int) -> torch.Tensor:
+    view = base.as_strided(sizes, strides, base.storage_offset() + offset)
+    # Autograd forbids writing to a view that was made inside one of its functions.
+    return view.data if is_output else view
+
+
+def adopt(tensor: Any, sizes: Dims, strides: Dims, dtype: int, device: int) -> torch.Tensor:
+    """The tensor with the layout that it was traced with. A kernel may choose other strides than its meta."""
+    if not isinstance(tensor, torch.Tensor) or (tensor.numel() == 0 and 0 not in sizes):
+        if tensor is None or isinstance(tensor, torch.Tensor):  # A kernel leaves out what it does not need.
+            return allocate(sizes, strides, dtype, device).zero_()
+        raise RuntimeError(f"expected a tensor, and an operator gave {type(tensor).__name__}")
+    if tensor.shape != sizes and 0 not in sizes:
+        raise RuntimeError(f"a tensor was traced with the sizes {list(sizes)}, and has {list(tensor.shape)}")
+    is_alike = tensor.dtype is DTYPES[dtype] and tensor.device == DEVICES[device]
+    if is_alike and tensor.stride() == strides and tensor.data_ptr() and not tensor.is_neg():
+        return tensor
+    copy = allocate(sizes, strides, dtype, device)
+    return copy if 0 in sizes else copy.copy_(tensor)
+
+
+def seed(device: int) -> torch.Tensor:
+    return torch.empty((), dtype=torch.int64, device=DEVICES[device]).random_()
+
+
+def cache_directory() -> str:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.environ.get("FATWOOD_CACHE_DIR") or os.path.join(home, "fatwood")
+
+
+def _shipped_library(stem: str) -> str | None:
+    """The path of a CUDA library that was installed with PyTorch, if one was."""
+    name = f"{stem}.so.{(torch.version.cuda or '').partition('.')[0]}"
+    packages = Path(torch.__file__).parents[1]
+    return next((str(path) for path in packages.glob(f"nvidia/*/lib/{name}")), None)
+
+
+def cuda_options() -> tuple[str, str | None, str | None, int]:
+    architecture = int(os.environ.get("FATWOOD_CUDA_OFFLINE", "0"))
+    return cache_directory(), _shipped_library("libnvrtc"), _shipped_library("libcublasLt"), architecture
+
+
+def connect() -> None:
+    _core.connect(sys.modules[__name__], str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))

@@ -1,0 +1,28 @@
+"""The options of a compilation."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+MODES = (None, "default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+@dataclass(frozen=True)
+class Options:
+    fallback: bool = True
+
+    # These permit optimizations that no target makes, so they change nothing.
+    freeze: bool = False
+    cuda_graphs: bool = True
+
+
+def read_options(mode: str | None, given: Mapping[str, Any] | None) -> Options:
+    if mode not in MODES:
+        raise ValueError(f"unknown mode {mode!r}; the modes are {', '.join(filter(None, MODES))}")
+    names = [option.name for option in fields(Options)]
+    for name, value in (given or {}).items():
+        if name not in names:
+            raise ValueError(f"Fatwood has no option {name!r}; its options are {', '.join(names)}")
+        if not isinstance(value, bool):
+            raise TypeError(f"the option {name!r} must be True or False, not {value!r}")
+    return Options(**(given or {}))

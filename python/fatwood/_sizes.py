@@ -1,0 +1,91 @@
+"""PyTorch's symbolic sizes, as expressions of the compiler."""
+
+import functools
+from typing import Any
+
+import torch
+
+from fatwood import _core, _pytorch
+from fatwood._encoding import DEVICE_NUMBERS, DTYPE_NUMBERS, UNBOUNDED, Meta, Size
+
+HINT_FOR_UNKNOWN = 64
+FOLDS = {"Add": "add", "Mul": "mul", "Max": "max", "Min": "min"}
+DIVISIONS = {"FloorDiv": "div", "CleanDiv": "div", "Mod": "mod", "PythonMod": "mod"}
+
+
+class UnknownSizeError(Exception):
+    """A size has a symbol that nothing has bound, or a function that the compiler lacks."""
+
+
+class Sizes:
+    def __init__(self, session: "_core.Session") -> None:
+        self._session = session
+        self._known: dict[Any, Size] = {}
+        self.examples: list[torch.SymInt] = []  # One for each symbol.
+
+    def convert(self, value: int | torch.SymInt) -> Size:
+        return value if isinstance(value, int) else self._convert(_pytorch.expression(value))
+
+    def bind(self, value: int | torch.SymInt, *, is_extent: bool) -> Size:
+        """As `convert`, but what cannot be expressed becomes a symbol, which is read where it next appears."""
+        try:
+            return self.convert(value)
+        except UnknownSizeError:
+            assert isinstance(value, torch.SymInt)
+        hint, lower = _pytorch.example_and_bound(value)
+        lower = UNBOUNDED if lower is None else lower
+        lower = max(lower, 0) if is_extent else lower
+        symbol = _core.symbol(self._session, lower, HINT_FOR_UNKNOWN if hint is None else hint)
+        self._known[_pytorch.expression(value)] = symbol
+        self.examples.append(value)
+        return symbol
+
+    def bind_lone_symbols(self, value: object) -> None:
+        """Inputs go through this first, since one may have the size `2 * s0` before another has `s0`."""
+        is_tensor = isinstance(value, torch.Tensor)
+        for size in value.shape if isinstance(value, torch.Tensor) and not value.is_nested else [value]:
+            if isinstance(size, torch.SymInt) and _pytorch.expression(size).is_Symbol:
+                self.bind(size, is_extent=is_tensor)
+
+    def meta(self, tensor: torch.Tensor, origin: Any, *, binds: bool) -> Meta:
+        """`origin` is the symbolic offset, if any, that the tensor's storage is taken to start at."""
+        size = functools.partial(self.bind, is_extent=True) if binds else self.convert
+        offset = tensor.storage_offset()
+        return (
+            DTYPE_NUMBERS[tensor.dtype],
+            DEVICE_NUMBERS[tensor.device],
+            [n if type(n) is int else size(n) for n in tensor.shape],
+            [n if type(n) is int else size(n) for n in tensor.stride()],
+            self.convert(offset) if origin is None else self._convert(_expression(offset) - origin),
+            False,
+        )
+
+    def _convert(self, expression: Any) -> Size:
+        if expression.is_Integer:
+            return int(expression)
+        if expression not in self._known:
+            self._known[expression] = self._build(expression)
+        return self._known[expression]
+
+    def _build(self, expression: Any) -> Size:
+        kind, operands = type(expression).__name__, expression.args
+        if kind in ("Pow", "PowByNatural") and operands[1].is_Integer and operands[1] > 0:
+            operator, operands = "mul", [operands[0]] * int(operands[1])
+        elif kind in DIVISIONS and operands[1].is_nonnegative:
+            operator = DIVISIONS[kind]
+        elif kind in FOLDS:
+            operator = FOLDS[kind]
+        else:
+            raise UnknownSizeError(str(expression))
+        apply = functools.partial(_core.arithmetic, self._session, operator)
+        return functools.reduce(apply, [self._convert(operand) for operand in operands])
+
+
+def _expression(value: int | torch.SymInt) -> Any:
+    return value if isinstance(value, int) else _pytorch.expression(value)
+
+
+def origin_of(tensor: torch.Tensor) -> Any:
+    """A symbolic offset matters to nothing but the views of the same tensor, so those count from it."""
+    offset = tensor.storage_offset()
+    return None if isinstance(offset, int) else _pytorch.expression(offset)

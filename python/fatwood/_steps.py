@@ -1,0 +1,98 @@
+"""The steps of a plan that call back into PyTorch."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fatwood._encoding import Size
+
+
+@dataclass(slots=True)
+class Traced:
+    """A tensor of the trace. It may stand for a Python number, or be opaque and so be anything."""
+
+    number: int
+    is_opaque: bool = False
+    is_number: bool = False
+    origin: Any = None
+
+
+@dataclass(slots=True)
+class Symbolic:
+    size: Size
+
+
+def flatten(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return [leaf for item in value for leaf in flatten(item)]
+    return [value]
+
+
+def _varies(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return (
+        any(map(_varies, value)) if isinstance(value, list | tuple) else isinstance(value, Traced | Symbolic)
+    )
+
+
+def _fill(value: Any, tensors: Iterator[Any], sizes: Iterator[int]) -> Any:
+    if isinstance(value, Traced):
+        return next(tensors).item() if value.is_number else next(tensors)
+    if isinstance(value, Symbolic):
+        return next(sizes)
+    if isinstance(value, dict):
+        return {key: _fill(item, tensors, sizes) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_fill(item, tensors, sizes) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return value
+
+
+class HostStep:
+    """One call. `slots` are its arguments, by position or by name, in the order that the compiler saw them."""
+
+    def __init__(
+        self,
+        target: Callable[..., Any],
+        slots: dict[int | str, Any],
+        written: list[int | str],
+        numbers: dict[int, torch.dtype],
+        result_count: int,
+    ) -> None:
+        self._target = target
+        self._args = [value for key, value in slots.items() if isinstance(key, int)]
+        self._kwargs = {key: value for key, value in slots.items() if isinstance(key, str)}
+        self._varying = [(key, value) for key, value in slots.items() if _varies(value)]
+        self._written = written
+        self._numbers = numbers
+        self._result_count = result_count
+
+    def __call__(self, tensors: list[Any], sizes: tuple[int, ...]) -> list[Any]:
+        args, kwargs = self._args.copy(), self._kwargs.copy()
+        given_tensors, given_sizes = iter(tensors), iter(sizes)
+        copies: list[torch.Tensor] = []
+        for key, template in self._varying:
+            value = _fill(template, given_tensors, given_sizes)
+            if key in self._written:
+                value = _private_copy(template, value, copies)
+            if isinstance(key, int):
+                args[key] = value
+            else:
+                kwargs[key] = value
+        result = self._target(*args, **kwargs)
+        results = [result] * self._result_count if result is None else flatten(result)
+        for position, dtype in self._numbers.items():
+            results[position] = torch.tensor(results[position], dtype=dtype, device="cpu")
+        return results + copies
+
+
+def _private_copy(template: Any, value: Any, copies: list[torch.Tensor]) -> Any:
+    if isinstance(template, list | tuple):
+        return [_private_copy(*pair, copies) for pair in zip(template, value, strict=True)]
+    if not isinstance(template, Traced) or template.is_opaque:
+        return value
+    copies.append(value.clone())
+    return copies[-1]

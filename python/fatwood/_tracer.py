@@ -1,0 +1,251 @@
+"""Describes an FX graph of ATen calls to the compiler."""
+
+import functools
+import operator
+import os
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from fatwood import _core, _encoding, _pytorch
+from fatwood._encoding import DTYPE_NUMBERS, OPAQUE, Route, is_plain
+from fatwood._options import Options
+from fatwood._sizes import Sizes, UnknownSizeError, origin_of
+from fatwood._steps import HostStep, Symbolic, Traced, flatten
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+NUMBER_DTYPES = {torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
+FRAME = re.compile(r'File "(.*)", line (\d+).*\n(?:\s+(?!File ")(.*))?')
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+
+# Tracing has already checked these.
+IGNORED = ("aten._assert_tensor_metadata.", "aten.sym_constrain_range")
+PLUMBING = ("aten._assert_", "aten._local_scalar_dense.", "aten.sym_", "profiler.")
+
+
+@functools.lru_cache(maxsize=4096)
+def source_line(stack_trace: str) -> str:
+    """The innermost line of the stack that is not PyTorch's own."""
+    frames = FRAME.findall(stack_trace)
+    own = [frame for frame in frames if not frame[0].startswith(TORCH_FOLDER)] or frames
+    return "{}:{}: {}".format(*own[-1]) if own else "an unknown line"
+
+
+def encode(value: Any, *, is_written: bool = False) -> Any:
+    if isinstance(value, Traced):
+        return (_encoding.WRITTEN_TENSOR if is_written else _encoding.TENSOR, value.number)
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if isinstance(value, Symbolic):
+        return value.size
+    if isinstance(value, list | tuple | dict):
+        return [
+            encode(item, is_written=is_written)
+            for item in (value.values() if isinstance(value, dict) else value)
+        ]
+    if isinstance(value, torch.dtype):
+        return (_encoding.DTYPE, DTYPE_NUMBERS.get(value, OPAQUE[0]))
+    return (_encoding.OTHER, 0)
+
+
+def _nest_like(example: Any, leaves: Iterator[Any]) -> Any:
+    return (
+        [_nest_like(item, leaves) for item in example] if isinstance(example, list | tuple) else next(leaves)
+    )
+
+
+def _unused_results(node: Node, example: Any) -> set[int]:
+    """The positions in a flat tuple of results, after the first, that nothing reads."""
+    if not isinstance(example, list | tuple) or len(flatten(example)) != len(example):
+        return set()
+    if any(user.target is not operator.getitem for user in node.users):
+        return set()
+    used = {user.args[1] for user in node.users if user.users}
+    return {position for position in range(1, len(example)) if position not in used}
+
+
+class Tracer:
+    def __init__(self, module: GraphModule, options: Options) -> None:
+        default_float = DTYPE_NUMBERS[torch.get_default_dtype()]
+        self.session = _core.session(options.fallback, _pytorch.allows_tf32(), default_float)
+        self.sizes = Sizes(self.session)
+        self.constants: list[torch.Tensor] = []  # The inputs after the graph's own.
+        self.steps: list[_core.Step] = []
+        self.routes: list[tuple[Route, str]] = []  # For each step, why it is one, and its operator.
+        self.outputs: list[Any] = []
+        self._module = module
+        self._values: dict[Node, Any] = {}
+        for node in module.graph.nodes:
+            if node.op == "placeholder":
+                self.sizes.bind_lone_symbols(node.meta.get("val"))
+        for node in module.graph.nodes:
+            self._values[node] = getattr(self, f"_trace_{node.op}")(node)
+
+    def _input(self, example: Any, *, is_tangent: bool) -> Any:
+        if isinstance(example, torch.SymInt | int) and not isinstance(example, bool):
+            size = self.sizes.bind(example, is_extent=False)
+            _core.input(self.session, size, is_tangent)
+            return size if isinstance(size, int) else Symbolic(size)
+        if not is_plain(example):
+            return Traced(_core.input(self.session, OPAQUE, is_tangent), is_opaque=True)
+        origin = origin_of(example)
+        return Traced(
+            _core.input(self.session, self.sizes.meta(example, origin, binds=True), is_tangent), origin=origin
+        )
+
+    def _trace_placeholder(self, node: Node) -> Any:
+        return self._input(node.meta.get("val"), is_tangent=_pytorch.is_tangent(node))
+
+    def _trace_get_attr(self, node: Node) -> Any:
+        value = operator.attrgetter(str(node.target))(self._module)
+        if not isinstance(value, torch.Tensor):
+            return value
+        self.constants.append(value)
+        return self._input(value, is_tangent=False)
+
+    def _trace_output(self, node: Node) -> None:
+        for value in flatten(map_arg(node.args[0], self._values.__getitem__)):
+            self.outputs.append(encode(self._as_output(node, value)))
+
+    def _as_output(self, node: Node, value: Any) -> Any:
+        """The compiler gives back tensors, ints and None. Any other value is made by a step."""
+        is_direct = not value.is_number if isinstance(value, Traced) else isinstance(value, Symbolic | None)
+        if is_direct or type(value) is int:
+            return value
+        return self._call(node, lambda x: x, {0: value}, object(), is_plumbing=True)
+
+    def _trace_call_function(self, node: Node) -> Any:
+        args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)  # type: ignore[misc]
+        target, example = node.target, node.meta.get("val")
+        assert callable(target)
+        if target is operator.getitem and isinstance(args[0], list):
+            return args[0][args[1]]
+        described = _pytorch.describe_operator(target)
+        if described.name.startswith(IGNORED):
+            return None
+        if isinstance(example, SYMBOLIC) and (known := self._known_number(example)) is not None:
+            return known
+        if described.is_view and (views := self._views(described.name, args[0], example)) is not None:
+            return views
+        is_python = described.parameters is None and isinstance(example, (*SYMBOLIC, int, float))
+        if described.is_view:
+            target = _unshared(target)
+        slots: dict[int | str, Any] = dict(enumerate(args)) | kwargs
+        return self._call(
+            node,
+            target,
+            slots,
+            example,
+            described,
+            is_plumbing=is_python or described.name.startswith(PLUMBING),
+        )
+
+    def _known_number(self, example: Any) -> Any:
+        if not isinstance(example, torch.SymInt):
+            return None
+        try:
+            size = self.sizes.convert(example)
+        except UnknownSizeError:
+            return None
+        return size if isinstance(size, int) else Symbolic(size)
+
+    def _views(self, name: str, base: Traced, example: Any) -> Any:
+        """None unless every result is just a window on the memory of the base."""
+        tensors = flatten(example)
+        if base.is_opaque or name == "aten.view.dtype" or not all(map(is_plain, tensors)):
+            return None
+        try:
+            metas = [self.sizes.meta(tensor, base.origin, binds=False) for tensor in tensors]
+        except UnknownSizeError:
+            return None
+        numbers = [_core.view(self.session, base.number, meta, "as_strided" in name) for meta in metas]
+        views = [Traced(number, origin=base.origin) for number in numbers if number is not None]
+        return _nest_like(example, iter(views)) if len(views) == len(metas) else None
+
+    def _describe_result(self, example: Any) -> tuple[Any, Any]:
+        """What the compiler is told of a result, and its value, which may still lack its tensor's number."""
+        if isinstance(example, torch.SymInt):
+            size = self.sizes.bind(example, is_extent=False)
+            return size, size if isinstance(size, int) else Symbolic(size)
+        if example is None or isinstance(example, int | float):
+            return None, example
+        if type(example) in NUMBER_DTYPES:
+            return _encoding.number_meta(NUMBER_DTYPES[type(example)]), Traced(-1, is_number=True)
+        if not is_plain(example):
+            return OPAQUE, Traced(-1, is_opaque=True)
+        origin = origin_of(example)
+        return self.sizes.meta(example, origin, binds=True), Traced(-1, origin=origin)
+
+    def _call(
+        self,
+        node: Node,
+        target: Callable[..., Any],
+        slots: dict[int | str, Any],
+        example: Any,
+        described: _pytorch.Operator = _pytorch.Operator("output"),  # noqa: B008, RUF100
+        *,
+        is_plumbing: bool,
+    ) -> Any:
+        keys: list[int | str] = list(slots)
+        values = list(slots.values())
+        if described.parameters is not None:
+            keys = [n if n in slots else name for n, (name, _) in enumerate(described.parameters)]
+            values = [
+                slots.get(key, default) for key, (_, default) in zip(keys, described.parameters, strict=True)
+            ]
+        args = [encode(value, is_written=n in described.written) for n, value in enumerate(values)]
+
+        examples = flatten(example) if example is not None else []
+        unused = _unused_results(node, example)
+        results = [
+            (None, None) if n in unused else self._describe_result(item) for n, item in enumerate(examples)
+        ]
+        for n, position in enumerate(described.returned):
+            if position is not None and n < len(results) and isinstance(values[position], Traced):
+                results[n] = encode(values[position]), values[position]
+        if example is None and described.name.startswith("aten._foreach_") and 0 in described.written:
+            results = [(encode(value), value) for value in values[0]]
+
+        has_effects = described.has_effects and not (is_plumbing and described.parameters is None)
+        source = source_line(node.meta.get("stack_trace") or "")
+        route, numbers = _core.call(
+            self.session,
+            described.name,
+            source,
+            len(self.steps),
+            args,
+            [told for told, _ in results],
+            has_effects,
+            _pytorch.is_backward(node),
+            is_plumbing,
+        )
+        for (_, value), number in zip(results, numbers, strict=True):
+            if isinstance(value, Traced):
+                value.number = number
+        if route != Route.NATIVE:
+            dtypes = {
+                n: NUMBER_DTYPES[type(item)] for n, item in enumerate(examples) if type(item) in NUMBER_DTYPES
+            }
+            ordered = {key: slots[key] for key in keys if key in slots}
+            self.steps.append(
+                HostStep(target, ordered, [keys[n] for n in described.written], dtypes, len(results))
+            )
+            self.routes.append((Route(route), described.name))
+        return None if example is None else _nest_like(example, (value for _, value in results))
+
+
+def _unshared(view: Callable[..., Any]) -> Callable[..., Any]:
+    """The compiler takes the results of a step to have memory of their own."""
+
+    def copy(*args: Any, **kwargs: Any) -> Any:
+        return [_copy_of(tensor) for tensor in flatten(view(*args, **kwargs))]
+
+    return copy
+
+
+def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone() if is_plain(tensor) else tensor

@@ -1,0 +1,129 @@
+"""The backend that `torch.compile` finds under the name "fatwood"."""
+
+import functools
+import operator
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.fx import Graph, GraphModule, Node
+
+from fatwood import _core, _pytorch
+from fatwood._compiler import Program, compile_graph
+from fatwood._options import Options, read_options
+from fatwood._stats import totals
+from fatwood._steps import flatten
+
+Boxed = Callable[[list[Any]], Any]
+
+
+def backend(
+    module: GraphModule,
+    example_inputs: list[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    name: str | None = None,
+) -> Callable[..., Any]:
+    del name  # A label that `torch.compile` passes on.
+    chosen = read_options(mode, options)
+    return _pytorch.capture(
+        module,
+        example_inputs,
+        compile_inference=functools.partial(_compile_inference, chosen),
+        partition=functools.partial(_partition, chosen),
+        compile_half=_compile_half,
+        table=_decompositions(),
+    )
+
+
+@functools.cache
+def _decompositions() -> dict[Any, Any]:
+    return _pytorch.decompositions(frozenset(_core.operators().split()))
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"Fatwood runs this graph through ATen, uncompiled: {reason}", RuntimeWarning, stacklevel=2)
+
+
+def _leave_to_aten(module: GraphModule, options: Options, error: Exception) -> None:
+    if not options.fallback:
+        raise error
+    _warn_once(str(error))
+    for node in module.graph.nodes:
+        if node.op == "call_function" and (called := _pytorch.describe_operator(node.target)).parameters:
+            totals.fallbacks[called.name] += 1
+
+
+def _uncompiled(module: GraphModule) -> Boxed:
+    return _pytorch.boxed(lambda inputs: module.forward(*inputs))
+
+
+def _compile_inference(options: Options, module: GraphModule, _inputs: list[Any]) -> Boxed:
+    try:
+        return _pytorch.boxed(compile_graph(module, options).forward)
+    except (_core.UnavailableError, _core.UnsupportedError) as error:
+        _leave_to_aten(module, options, error)
+        return _uncompiled(module)
+
+
+def _compile_half(module: GraphModule, _inputs: list[Any]) -> Boxed:
+    program = module.meta.get("fatwood_program")
+    return _uncompiled(module) if program is None else _pytorch.boxed(program)
+
+
+def _stand_in(program: Program, inputs: list[tuple[str, Any]], outputs: list[Any]) -> GraphModule:
+    """A graph that only calls a program. AOTAutograd learns from its signature what is saved.
+
+    An input is a name and the node's facts. An output is its node's facts, or None if it is always None.
+    """
+
+    def run_program(*args: Any) -> list[Any]:
+        return program(list(args))
+
+    def described(node: Node, facts: dict[str, Any]) -> Node:
+        node.meta.update(facts)
+        return node
+
+    graph = Graph()
+    call = graph.call_function(
+        run_program, tuple(described(graph.placeholder(name), facts) for name, facts in inputs)
+    )
+    graph.output(
+        tuple(
+            None if facts is None else described(graph.call_function(operator.getitem, (call, n)), facts)
+            for n, facts in enumerate(outputs)
+        )
+    )
+    module = GraphModule({}, graph)
+    module.meta["fatwood_program"] = program
+    return module
+
+
+def _facts(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, Node):
+        return {"val": value.meta.get("val")}
+    return None if value is None else {"val": value}
+
+
+def _partition(
+    options: Options, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **rest: Any
+) -> tuple[GraphModule, GraphModule]:
+    try:
+        compiled = compile_graph(joint, options, num_fwd_outputs)
+    except (_core.UnavailableError, _core.UnsupportedError) as error:
+        _leave_to_aten(joint, options, error)
+        return _pytorch.default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **rest)
+
+    placeholders = [node for node in joint.graph.nodes if node.op == "placeholder"]
+    primals = [(node.name, _facts(node)) for node in placeholders if not _pytorch.is_tangent(node)]
+    tangents = [(node.name, _facts(node)) for node in placeholders if _pytorch.is_tangent(node)]
+    outputs = [_facts(value) for value in flatten(next(iter(reversed(joint.graph.nodes))).args[0])]
+    sizes = [{"val": size} for size in compiled.saved_sizes]
+    tensors: list[dict[str, Any]] = [{}] * compiled.saved_tensor_count
+    saved = [(f"saved_{n}", {"val": None} | facts) for n, facts in enumerate(sizes + tensors)]
+    return (
+        _stand_in(compiled.forward, primals, outputs[:num_fwd_outputs] + tensors + sizes),
+        _stand_in(compiled.backward, saved + tangents, outputs[num_fwd_outputs:]),
+    )

@@ -1,0 +1,58 @@
+#include "python/extension.h"
+
+#include <stdlib.h>
+#include <sys/mman.h>
+
+enum { HEADER_BYTES = 256, HUGE_PAGE = 2 << 20 };
+
+struct fw_block {
+    size_t bytes;
+};
+
+static struct fw_block *new_block(size_t bytes) {
+    size_t alignment = bytes < HUGE_PAGE ? HEADER_BYTES : HUGE_PAGE;
+    if (bytes > SIZE_MAX / 2) {
+        return NULL;
+    }
+    // With room to spare, sizes that creep upward do not take a new block each time.
+    size_t total = (HEADER_BYTES + bytes + bytes / 8 + alignment - 1) / alignment * alignment;
+    struct fw_block *block = aligned_alloc(alignment, total);
+    if (block && alignment == HUGE_PAGE) {
+        madvise(block, total, MADV_HUGEPAGE);
+    }
+    if (block) {
+        block->bytes = total - HEADER_BYTES;
+    }
+    return block;
+}
+
+// Blocks come back in the reverse of the order in which they were taken, so the last spare one is the
+// likeliest.
+bool fw_take_block(fw_module *module, size_t bytes, fw_object *memory) {
+    struct fw_block *block = NULL;
+    for (int n = FW_SPARE_BLOCKS; n-- > 0 && !block;) {
+        block = atomic_exchange(&module->spare_blocks[n], NULL);
+    }
+    if (!block || block->bytes < bytes) {
+        free(block);
+        block = new_block(bytes);
+    }
+    *memory = (fw_object){block, block ? (char *)block + HEADER_BYTES : NULL};
+    return block;
+}
+
+void fw_return_block(fw_module *module, fw_object memory) {
+    for (int n = 0; n < FW_SPARE_BLOCKS; n++) {
+        struct fw_block *vacant = NULL;
+        if (atomic_compare_exchange_strong(&module->spare_blocks[n], &vacant, memory.handle)) {
+            return;
+        }
+    }
+    free(memory.handle);
+}
+
+void fw_free_blocks(fw_module *module) {
+    for (int n = 0; n < FW_SPARE_BLOCKS; n++) {
+        free(atomic_exchange(&module->spare_blocks[n], NULL));
+    }
+}

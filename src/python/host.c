@@ -1,0 +1,233 @@
+// Runs a program with PyTorch as its host. The GIL is held only inside the callbacks.
+#include "python/extension.h"
+
+typedef struct {
+    fw_host callbacks;
+    fw_module *module;
+    PyObject *steps, *outputs;
+    PyThreadState *thread;
+} torch_host;
+
+static torch_host *enter(fw_host *callbacks) {
+    torch_host *host = (torch_host *)callbacks;
+    PyEval_RestoreThread(host->thread);
+    return host;
+}
+
+static bool leave(torch_host *host) {
+    bool is_sound = !PyErr_Occurred();
+    host->thread = PyEval_SaveThread();
+    return is_sound;
+}
+
+static PyObject *integers(const int64_t *values, int count) {
+    PyObject *tuple = PyTuple_New(count);
+    for (int n = 0; tuple && n < count; n++) {
+        PyTuple_SetItem(tuple, n, PyLong_FromLongLong(values[n]));
+    }
+    return tuple;
+}
+
+// Takes over a new reference, which may be NULL.
+static int64_t take_integer(PyObject *object) {
+    int64_t value = object ? PyLong_AsLongLong(object) : 0;
+    Py_XDECREF(object);
+    return value;
+}
+
+static fw_object with_data(const fw_module *module, PyObject *tensor) {
+    PyObject *address = tensor ? PyObject_CallMethodObjArgs(tensor, module->data_ptr, NULL) : NULL;
+    void *data = address ? PyLong_AsVoidPtr(address) : NULL;
+    Py_XDECREF(address);
+    return (fw_object){tensor, data};
+}
+
+static bool allocate(fw_host *callbacks, const fw_layout *layout, fw_object *tensor) {
+    torch_host *host = enter(callbacks);
+    *tensor = with_data(host->module, PyObject_CallFunction(host->module->allocate, "NNiI",
+                                                            integers(layout->sizes, layout->rank),
+                                                            integers(layout->strides, layout->rank),
+                                                            layout->dtype, layout->device));
+    return leave(host);
+}
+
+static void release(fw_host *callbacks, void *handle) {
+    torch_host *host = enter(callbacks);
+    Py_DECREF((PyObject *)handle);
+    leave(host);
+}
+
+static bool lease(fw_host *callbacks, fw_device device, size_t bytes, fw_object *memory) {
+    if (device != FW_CPU) {
+        return allocate(callbacks, &(fw_layout){FW_U8, device, 1, {(int64_t)bytes}, {1}, 0}, memory);
+    }
+    if (fw_take_block(((torch_host *)callbacks)->module, bytes, memory)) {
+        return true;
+    }
+    torch_host *host = enter(callbacks);
+    PyErr_Format(PyExc_MemoryError, "Fatwood could not allocate a workspace of %zu bytes", bytes);
+    return leave(host);
+}
+
+static void give_back(fw_host *callbacks, fw_device device, fw_object memory) {
+    if (device == FW_CPU) {
+        fw_return_block(((torch_host *)callbacks)->module, memory);
+    } else {
+        release(callbacks, memory.handle);
+    }
+}
+
+static PyObject *referenced(const torch_host *host, const fw_reference *reference, bool is_output) {
+    const fw_layout *window = &reference->window;
+    if (!reference->is_view) {
+        return Py_NewRef((PyObject *)reference->handle);
+    }
+    return PyObject_CallFunction(
+        host->module->window, "ONNLi", reference->handle, integers(window->sizes, window->rank),
+        integers(window->strides, window->rank), (long long)window->offset, is_output);
+}
+
+static bool call(fw_host *callbacks, uint32_t id, const fw_reference *operands, uint32_t operand_count,
+                 const int64_t *sizes, uint32_t size_count, fw_object *results, uint32_t result_count) {
+    torch_host *host = enter(callbacks);
+    if (id >= FW_SEED_CALL) {
+        results[0].handle = PyObject_CallFunction(host->module->seed, "I", id - FW_SEED_CALL);
+        return leave(host);
+    }
+    PyObject *tensors = PyList_New(operand_count);
+    for (uint32_t n = 0; n < operand_count && !PyErr_Occurred(); n++) {
+        PyList_SetItem(tensors, n, referenced(host, &operands[n], false));
+    }
+    PyObject *step = PyErr_Occurred() ? NULL : PyList_GetItem(host->steps, id);
+    PyObject *given =
+        step ? PyObject_CallFunction(step, "ON", tensors, integers(sizes, (int)size_count)) : NULL;
+    for (uint32_t n = 0; n < result_count && !PyErr_Occurred(); n++) {
+        results[n].handle = Py_XNewRef(PyList_GetItem(given, n));
+    }
+    Py_XDECREF(given);
+    Py_XDECREF(tensors);
+    return leave(host);
+}
+
+static bool adopt(fw_host *callbacks, const fw_layout *traced, fw_object *tensor) {
+    torch_host *host = enter(callbacks);
+    PyObject *adopted = PyObject_CallFunction(
+        host->module->adopt, "ONNiI", tensor->handle, integers(traced->sizes, traced->rank),
+        integers(traced->strides, traced->rank), traced->dtype, traced->device);
+    if (adopted) {
+        Py_DECREF((PyObject *)tensor->handle);
+        *tensor = with_data(host->module, adopted);
+    }
+    return leave(host);
+}
+
+static bool measure(fw_host *callbacks, void *handle, fw_measure what, int dim, int64_t *value) {
+    torch_host *host = enter(callbacks);
+    if (what == FW_MEASURE_VALUE) {
+        *value = PyLong_AsLongLong(handle);
+    } else {
+        *value =
+            take_integer(PyObject_CallMethod(handle, what == FW_MEASURE_SIZE ? "size" : "stride", "i", dim));
+    }
+    return leave(host);
+}
+
+static bool stream(fw_host *callbacks, fw_device device, void **found) {
+    if (device == FW_CPU) {
+        return true;
+    }
+    torch_host *host = enter(callbacks);
+    PyObject *address = PyObject_CallFunction(host->module->stream, "I", device - 1);
+    *found = address ? PyLong_AsVoidPtr(address) : NULL;
+    Py_XDECREF(address);
+    return leave(host);
+}
+
+static bool deliver(fw_host *callbacks, uint32_t output, const fw_reference *tensor, const int64_t *integer) {
+    torch_host *host = enter(callbacks);
+    if (tensor) {
+        PyList_SetItem(host->outputs, output, referenced(host, tensor, true));
+    } else {
+        PyList_SetItem(host->outputs, output, integer ? PyLong_FromLongLong(*integer) : Py_NewRef(Py_None));
+    }
+    return leave(host);
+}
+
+static bool poll_signals(fw_host *callbacks) {
+    torch_host *host = enter(callbacks);
+    PyErr_CheckSignals();
+    return leave(host);
+}
+
+static bool read_inputs(const fw_module *module, const fw_graph *graph, PyObject *list, fw_object *inputs) {
+    if (PyList_Size(list) != graph->inputs.count) {
+        PyErr_Format(PyExc_TypeError, "the graph takes %u inputs, and was given %zd", graph->inputs.count,
+                     PyList_Size(list));
+    }
+    for (uint32_t n = 0; n < graph->inputs.count && !PyErr_Occurred(); n++) {
+        fw_value value = graph->inputs.at[n].value;
+        PyObject *item = PyList_GetItem(list, n);
+        inputs[n] = value == FW_NONE || fw_dtype_of(graph, value) == FW_OPAQUE ? (fw_object){item, NULL}
+                                                                               : with_data(module, item);
+    }
+    return !PyErr_Occurred();
+}
+
+static bool is_released_by_run(const fw_graph *graph, uint32_t n) {
+    return graph->inputs.at[n].role == FW_INPUT_SAVED && graph->inputs.at[n].value != FW_NONE;
+}
+
+// Empties the list of inputs, so that a saved tensor is freed as soon as its last user has run.
+static bool run_program(torch_host *host, const fw_program *program, PyObject *list, fw_object *inputs) {
+    const fw_graph *graph = fw_program_describe(program)->graph;
+    fw_error error = {0};
+    for (uint32_t n = 0; n < graph->inputs.count; n++) {
+        Py_INCREF((PyObject *)inputs[n].handle);
+    }
+    PyList_SetSlice(list, 0, graph->inputs.count, NULL);
+    host->thread = PyEval_SaveThread();
+    bool is_done = fw_program_run(program, &host->callbacks, inputs, &error);
+    PyEval_RestoreThread(host->thread);
+    for (uint32_t n = 0; n < graph->inputs.count; n++) {
+        if (!is_released_by_run(graph, n)) {
+            Py_DECREF((PyObject *)inputs[n].handle);
+        }
+    }
+    if (!is_done) {
+        fw_raise(host->module, &error);
+    }
+    return is_done;
+}
+
+PyObject *fw_run(PyObject *module, PyObject *args) {
+    torch_host host = {
+        {NULL, allocate, lease, give_back, call, adopt, measure, stream, release, deliver, poll_signals},
+        PyModule_GetState(module),
+        NULL,
+        NULL,
+        NULL};
+    PyObject *capsule = NULL;
+    PyObject *list = NULL;
+    int is_backward = 0;
+    if (!PyArg_ParseTuple(args, "OpO!O!", &capsule, &is_backward, &PyList_Type, &host.steps, &PyList_Type,
+                          &list) ||
+        !fw_session_of(capsule)) {
+        return NULL;
+    }
+    const fw_program *program = fw_session_of(capsule)->programs[is_backward];
+    if (!program) {
+        return PyErr_Format(PyExc_ValueError, "the session has no such program");
+    }
+    const fw_graph *graph = fw_program_describe(program)->graph;
+    fw_pool pool = host.module->pool;
+    pool.threads = (int)take_integer(PyObject_CallNoArgs(host.module->threads));
+    host.callbacks.pool = pool.fork ? &pool : NULL;
+    fw_object *inputs = PyMem_Calloc(graph->inputs.count, sizeof *inputs);
+    host.outputs = inputs ? PyList_New(graph->outputs.count) : PyErr_NoMemory();
+    if (!host.outputs || !read_inputs(host.module, graph, list, inputs) ||
+        !run_program(&host, program, list, inputs)) {
+        Py_CLEAR(host.outputs);
+    }
+    PyMem_Free(inputs);
+    return host.outputs;
+}

@@ -1,0 +1,156 @@
+// The module fatwood._core.
+#include "python/extension.h"
+
+static const char SESSION[] = "fatwood.session";
+
+fw_session *fw_session_of(PyObject *capsule) {
+    return PyCapsule_GetPointer(capsule, SESSION);
+}
+
+PyObject *fw_raise(const fw_module *module, const fw_error *error) {
+    PyObject *kinds[FW_ERROR_INTERNAL + 1] = {[FW_ERROR_MEMORY] = PyExc_MemoryError,
+                                              [FW_ERROR_UNSUPPORTED] = module->unsupported_error,
+                                              [FW_ERROR_UNAVAILABLE] = module->unavailable_error,
+                                              [FW_ERROR_INDEX] = PyExc_IndexError};
+    if (!PyErr_Occurred()) {
+        PyErr_Format(kinds[error->status] ? kinds[error->status] : PyExc_RuntimeError, "%s", error->message);
+    }
+    return NULL;
+}
+
+void fw_check_python(const fw_request *request) {
+    if (PyErr_Occurred()) {
+        fw_fail(request->context, FW_ERROR_HOST, "an earlier call raised an exception");
+    }
+}
+
+PyObject *fw_serve(PyObject *module, PyObject *args, void (*work)(void *request)) {
+    PyObject *capsule = PyTuple_GetItem(args, 0);
+    fw_session *session = capsule ? fw_session_of(capsule) : NULL;
+    if (!session) {
+        return NULL;
+    }
+    fw_request request = {PyModule_GetState(module), session, session->context, args, NULL};
+    return fw_guard(session->context, work, &request)
+               ? request.result
+               : fw_raise(request.module, fw_context_error(session->context));
+}
+
+#define SERVED(name)                                          \
+    static PyObject *name(PyObject *module, PyObject *args) { \
+        return fw_serve(module, args, fw_serve_##name);       \
+    }
+
+SERVED(symbol)
+SERVED(arithmetic)
+SERVED(input)
+SERVED(view)
+SERVED(call)
+SERVED(compile)
+
+static void end_session(PyObject *capsule) {
+    fw_context_free(fw_session_of(capsule)->context);
+}
+
+typedef struct {
+    fw_context *context;
+    fw_trace_options options;
+    fw_session *session;
+    const char *names;
+} opening;
+
+static void open_session(void *state) {
+    opening *start = state;
+    fw_algebra *algebra = fw_algebra_new(start->context);
+    start->session = FW_NEW(start->context, fw_session, 1);
+    *start->session =
+        (fw_session){start->context, algebra, fw_trace_new(start->context, algebra, start->options), {0}};
+}
+
+static PyObject *session(PyObject *module, PyObject *args) {
+    (void)module;
+    int flags[2];
+    unsigned default_float = 0;
+    if (!PyArg_ParseTuple(args, "ppI", &flags[0], &flags[1], &default_float)) {
+        return NULL;
+    }
+    opening start = {fw_context_new(), {flags[0], flags[1], default_float}, NULL, NULL};
+    bool is_open = start.context && fw_guard(start.context, open_session, &start);
+    PyObject *capsule = is_open ? PyCapsule_New(start.session, SESSION, end_session) : PyErr_NoMemory();
+    if (!capsule) {
+        fw_context_free(start.context);
+    }
+    return capsule;
+}
+
+static void list_operators(void *state) {
+    opening *start = state;
+    start->names = fw_lowered_operators(start->context);
+}
+
+static PyObject *operators(PyObject *module, PyObject *unused) {
+    (void)module;
+    (void)unused;
+    opening start = {.context = fw_context_new()};
+    PyObject *names = start.context && fw_guard(start.context, list_operators, &start)
+                          ? PyUnicode_FromString(start.names)
+                          : PyErr_NoMemory();
+    fw_context_free(start.context);
+    return names;
+}
+
+static PyObject *connect(PyObject *object, PyObject *args) {
+    fw_module *module = PyModule_GetState(object);
+    const char *library = NULL;
+    PyObject *host = NULL;
+    if (!PyArg_ParseTuple(args, "Os", &host, &library)) {
+        return NULL;
+    }
+#define X(name) module->name = PyErr_Occurred() ? NULL : PyObject_GetAttrString(host, #name);
+    FW_CALLBACKS(X)
+#undef X
+    fw_borrow_threads(&module->pool, library);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *free_workspaces(PyObject *module, PyObject *unused) {
+    (void)unused;
+    fw_free_blocks(PyModule_GetState(module));
+    return Py_NewRef(Py_None);
+}
+
+static PyMethodDef methods[] = {
+    {"connect", connect, METH_VARARGS, NULL},
+    {"operators", operators, METH_NOARGS, NULL},
+    {"free_workspaces", free_workspaces, METH_NOARGS, NULL},
+    {"session", session, METH_VARARGS, NULL},
+    {"symbol", symbol, METH_VARARGS, NULL},
+    {"arithmetic", arithmetic, METH_VARARGS, NULL},
+    {"input", input, METH_VARARGS, NULL},
+    {"view", view, METH_VARARGS, NULL},
+    {"call", call, METH_VARARGS, NULL},
+    {"compile", compile, METH_VARARGS, NULL},
+    {"run", fw_run, METH_VARARGS, NULL},
+    {0},
+};
+
+// Its state is never freed, since programs and captured CUDA graphs may outlive the module.
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "fatwood._core",
+                                 .m_size = sizeof(fw_module), .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__core(void) {
+    PyObject *object = PyModule_Create(&definition);
+    if (!object) {
+        return NULL;
+    }
+    fw_module *module = PyModule_GetState(object);
+    module->data_ptr = PyUnicode_InternFromString("data_ptr");
+    module->unsupported_error = PyErr_NewException("fatwood.UnsupportedError", PyExc_RuntimeError, NULL);
+    module->unavailable_error = PyErr_NewException("fatwood.UnavailableError", PyExc_RuntimeError, NULL);
+    if (!module->data_ptr || PyModule_AddObjectRef(object, "UnsupportedError", module->unsupported_error) ||
+        PyModule_AddObjectRef(object, "UnavailableError", module->unavailable_error) ||
+        PyModule_AddIntConstant(object, "MAX_RANK", FW_MAX_RANK)) {
+        Py_CLEAR(object);
+    }
+    return object;
+}
