@@ -1,5 +1,6 @@
 """From a graph of ATen calls to programs that can be run."""
 
+import functools
 import os
 import sys
 import time
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fatwood import _core, _host
+from fatwood import _core, _host, _pytorch
 from fatwood._encoding import Route
 from fatwood._options import Options
 from fatwood._sizes import UnknownSizeError
@@ -17,6 +18,11 @@ from fatwood._stats import totals
 from fatwood._tracer import Tracer
 
 _host.connect()
+
+
+@functools.cache
+def decompositions() -> dict[Any, Any]:
+    return _pytorch.decompositions(frozenset(_core.operators().split()))
 
 
 class Program:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._decomp.decompositions import upsample_compute_output_size
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as aot_config
 from torch._functorch.partitioners import default_partition
@@ -124,11 +125,30 @@ def boxed(function: Any) -> Any:
     return function
 
 
+def _resize_by_scales(whole: OpOverload, image: torch.Tensor, size: Any = None, scales: Any = None) -> Any:
+    size = upsample_compute_output_size(image.shape, size, scales)
+    return whole(image, size, *(scales or ()))
+
+
 @contextlib.contextmanager
-def _aot_settings() -> Iterator[None]:
-    # Fatwood never writes to a saved tensor, so `retain_graph` need not be refused.
-    with aot_config.patch({"donated_buffer": False} if hasattr(aot_config, "donated_buffer") else {}):
+def _whole_nearest_resizing() -> Iterator[None]:
+    """Hides the decomposition that tracing forces on nearest resizing, which picks other pixels than eager."""
+    keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
+    names = [f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)]
+    packets = [getattr(torch.ops.aten, name) for name in names]
+    kept = {target: dict(target.py_kernels) for packet in packets for target in (packet.default, packet.vec)}
+    for packet in packets:
+        for key in keys:
+            packet.default.py_kernels.pop(key, None)
+            packet.vec.py_kernels[key] = functools.partial(_resize_by_scales, packet.default)
+    try:
+        for target in kept:
+            target._dispatch_cache.clear()
         yield
+    finally:
+        for target, kernels in kept.items():
+            target.py_kernels = kernels
+            target._dispatch_cache.clear()
 
 
 def capture(
@@ -149,5 +169,7 @@ def capture(
         decompositions=table,
         keep_inference_input_mutations=True,
     )
-    with _aot_settings():
+    # Fatwood never writes to a saved tensor, so `retain_graph` need not be refused.
+    settings = {"donated_buffer": False} if hasattr(aot_config, "donated_buffer") else {}
+    with aot_config.patch(settings), _whole_nearest_resizing():
         return backend(module, inputs)

@@ -9,7 +9,7 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node
 
 from fatwood import _core, _pytorch
-from fatwood._compiler import Program, compile_graph
+from fatwood._compiler import Program, compile_graph, decompositions
 from fatwood._options import Options, read_options
 from fatwood._stats import totals
 from fatwood._steps import flatten
@@ -33,13 +33,8 @@ def backend(
         compile_inference=functools.partial(_compile_inference, chosen),
         partition=functools.partial(_partition, chosen),
         compile_half=_compile_half,
-        table=_decompositions(),
+        table=decompositions(),
     )
-
-
-@functools.cache
-def _decompositions() -> dict[Any, Any]:
-    return _pytorch.decompositions(frozenset(_core.operators().split()))
 
 
 @functools.cache

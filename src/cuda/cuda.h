@@ -12,7 +12,7 @@ typedef struct {
     const char *nvrtc_path, *cublaslt_path; // NULL for the usual sonames.
 
     // If not 0, an architecture such as 90. The target then needs no driver and cannot run, and its `load`
-    // compiles every variant of every kernel.
+    // compiles both variants of every kernel.
     int offline;
 } fw_cuda_options;
 

@@ -33,8 +33,6 @@ typedef unsigned fw_cu_enum; // A result is one, and 0 is success.
        void **, void **))                                                                                  \
     X(fw_cu_enum, cuStreamSynchronize, (fw_cu_stream))                                                     \
     X(fw_cu_enum, cuThreadExchangeStreamCaptureMode, (fw_cu_enum *))                                       \
-    X(fw_cu_enum, cuMemAlloc_v2, (fw_cu_address *, size_t))                                                \
-    X(fw_cu_enum, cuMemFree_v2, (fw_cu_address))                                                           \
     X(fw_cu_enum, cuMemHostAlloc, (void **, size_t, unsigned))                                             \
     X(fw_cu_enum, cuMemHostGetDevicePointer_v2, (fw_cu_address *, void *, unsigned))                       \
     X(fw_cu_enum, cuMemFreeHost, (void *))                                                                 \

@@ -1,2 +1,237 @@
-#include "cuda/cuda.h"
-fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) { (void)options; fw_error_set(error, FW_ERROR_UNAVAILABLE, "x"); return 0; }
+#include "cuda/mapping.h"
+#include "cuda/routines/routines.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+
+enum { FAULT_KINDS = 4, MAX_GRID_WIDTH = 1 << 30 };
+
+typedef struct {
+    fw_target target;
+    fw_cuda_device device;
+    fw_cuda_compiler *compiler;
+    fw_cuda_routines *routines;
+
+    // Host memory that kernels can write, so that looking for a fault never waits for the device.
+    atomic_uint *faults;
+    fw_cu_address faults_on_device;
+} cuda_target;
+
+typedef struct {
+    const fw_kernel *kernel;
+    fw_mapping mappings[2]; // The quick variant's, and the general one's.
+    const fw_cuda_function *quick;
+    uint8_t *alignments;             // The bytes that the quick variant needs of each buffer.
+    _Atomic(fw_cu_function) general; // Compiled when a launch first needs it.
+} cuda_kernel;
+
+typedef struct {
+    cuda_target *cuda;
+    cuda_kernel *kernels;
+    const fw_cuda_routine **routines;
+} cuda_code;
+
+static const fw_cuda_function *submit(fw_cuda_batch *batch, const cuda_kernel *kernel, bool is_general) {
+    return fw_cuda_submit(batch, fw_cuda_source(batch->context, kernel->kernel, kernel->mappings[is_general]),
+                          kernel->kernel->name, 0);
+}
+
+static void prepare_kernel(const cuda_target *cuda, fw_cuda_batch *batch, const fw_kernel *kernel,
+                           cuda_kernel *out) {
+    out->kernel = kernel;
+    for (int is_general = 0; is_general < 2; is_general++) {
+        out->mappings[is_general] = fw_map_kernel(kernel, is_general, cuda->device.multiprocessors);
+    }
+    out->quick = submit(batch, out, false);
+    out->alignments = FW_NEW(batch->context, uint8_t, kernel->buffers.count);
+    int width = out->mappings[0].width;
+    for (const fw_inst *inst = kernel->insts.at; inst < kernel->insts.at + kernel->insts.count; inst++) {
+        if ((inst->kind == FW_INST_LOAD || inst->kind == FW_INST_STORE) &&
+            fw_is_packed(kernel, inst, width)) {
+            out->alignments[inst->number] = (uint8_t)FW_MIN(width * fw_dtype_bytes(inst->dtype), 16);
+        }
+    }
+    if (cuda->device.is_offline) {
+        submit(batch, out, true);
+    }
+}
+
+static void *load(fw_target *target, fw_context *context, fw_workload *workload) {
+    cuda_target *cuda = (cuda_target *)target;
+    fw_cuda_batch batch = {.context = context};
+    cuda_code *code = FW_NEW(context, cuda_code, 1);
+    *code = (cuda_code){cuda, FW_NEW(context, cuda_kernel, workload->kernels.count),
+                        FW_NEW(context, const fw_cuda_routine *, workload->routines.count)};
+    for (uint32_t n = 0; n < workload->kernels.count; n++) {
+        prepare_kernel(cuda, &batch, workload->kernels.at[n], &code->kernels[n]);
+    }
+    for (uint32_t n = 0; n < workload->routines.count; n++) {
+        code->routines[n] =
+            fw_cuda_routine_prepare(cuda->routines, context, &batch, &workload->routines.at[n]);
+    }
+    workload->cache_hits = fw_cuda_compile(cuda->compiler, &batch);
+    return code;
+}
+
+typedef struct {
+    const cuda_target *cuda;
+    cuda_kernel *kernel;
+    fw_cuda_batch batch;
+} late_compilation;
+
+static void compile_general(void *state) {
+    late_compilation *late = state;
+    const fw_cuda_function *function = submit(&late->batch, late->kernel, true);
+    fw_cuda_compile(late->cuda->compiler, &late->batch);
+    late->kernel->general = function->handle;
+}
+
+static bool ensure_general(const cuda_target *cuda, cuda_kernel *kernel, fw_error *error) {
+    if (kernel->general) {
+        return true;
+    }
+    late_compilation late = {cuda, kernel, {.context = fw_context_new()}};
+    if (!late.batch.context) {
+        return fw_error_set(error, FW_ERROR_MEMORY, "out of memory while compiling a kernel");
+    }
+    if (!fw_guard(late.batch.context, compile_general, &late)) {
+        *error = *fw_context_error(late.batch.context);
+    }
+    fw_context_free(late.batch.context);
+    return kernel->general;
+}
+
+static bool launch_kernel(void *loaded, const fw_launch *launch, fw_queue *queue) {
+    const cuda_code *code = loaded;
+    cuda_kernel *compiled = &code->kernels[launch->kernel];
+    const fw_kernel *kernel = compiled->kernel;
+    const void *arguments[kernel->buffers.count + kernel->loop_count + kernel->size_count + 1];
+    const void **next = arguments;
+    bool is_general = !launch->is_small;
+    for (uint32_t n = 0; n < kernel->buffers.count; n++) {
+        is_general |= compiled->alignments[n] && (uintptr_t)launch->buffers[n] % compiled->alignments[n];
+        *next++ = (const void *)&launch->buffers[n];
+    }
+    int64_t rows = 1;
+    for (uint32_t n = 0; n < kernel->loop_count; n++) {
+        rows *= n < kernel->outer_count ? launch->extents[n] : 1;
+        *next++ = &launch->extents[n];
+    }
+    for (uint32_t n = 0; n < kernel->size_count; n++) {
+        is_general |= launch->sizes[n] != (int32_t)launch->sizes[n];
+        *next++ = &launch->sizes[n];
+    }
+    *next = &code->cuda->faults_on_device;
+    if (is_general && !ensure_general(code->cuda, compiled, queue->error)) {
+        return false;
+    }
+    const fw_mapping *mapping = &compiled->mappings[is_general];
+    rows /= kernel->vector_loop < kernel->outer_count ? mapping->width : 1;
+    int64_t blocks = (rows - 1) / (mapping->rows * mapping->turns) + 1;
+    fw_cuda_grid grid = {
+        {(unsigned)FW_MIN(blocks, MAX_GRID_WIDTH), (unsigned)((blocks - 1) / MAX_GRID_WIDTH + 1), 1},
+        {(unsigned)(mapping->team * mapping->rows), 1, 1},
+        0};
+    fw_cuda_function function = {.handle = is_general ? compiled->general : compiled->quick->handle};
+    return fw_cuda_launch(&code->cuda->device, &function, &grid, (void **)arguments, queue);
+}
+
+static bool perform(void *code, uint32_t routine, const fw_array *arrays, const fw_launch *epilogue,
+                    fw_queue *queue) {
+    (void)epilogue;
+    return fw_cuda_routine_perform(((const cuda_code *)code)->routines[routine], arrays, queue);
+}
+
+// On a GPU, eager has no exception for a bad index, so every kind of one is an IndexError.
+static void collect_faults(const cuda_target *cuda, fw_queue *queue) {
+    for (int kind = 0; kind < FAULT_KINDS; kind++) {
+        if (cuda->faults[kind] && atomic_exchange(&cuda->faults[kind], 0)) {
+            queue->faults |= 1U << kind == FW_FAULT_POSITION ? FW_FAULT_INDEX : 1U << kind;
+        }
+    }
+}
+
+static bool begin(fw_target *target, fw_queue *queue) {
+    const cuda_target *cuda = (cuda_target *)target;
+    fw_cu_context previous = NULL;
+    if (!fw_cuda_enter(&cuda->device, &previous, queue->error)) {
+        return false;
+    }
+    queue->target_state = previous;
+    collect_faults(cuda, queue);
+    return true;
+}
+
+static bool end(fw_target *target, fw_queue *queue) {
+    const cuda_target *cuda = (cuda_target *)target;
+    collect_faults(cuda, queue);
+    fw_cuda_leave(&cuda->device, queue->target_state);
+    return true;
+}
+
+// Waits either way, since the source on the host may be pinned memory, which the driver does not stage.
+static bool copy(fw_target *target, void *to, const void *from, size_t bytes, fw_queue *queue) {
+    const fw_cuda_device *device = &((cuda_target *)target)->device;
+    fw_cu_enum result = device->driver.cuMemcpyAsync((uintptr_t)to, (uintptr_t)from, bytes, queue->stream);
+    if (result == 0) {
+        result = device->driver.cuStreamSynchronize(queue->stream);
+    }
+    return fw_cuda_succeeded(device, result, "copy a tensor", queue->error);
+}
+
+static void destroy(fw_target *target) {
+    cuda_target *cuda = (cuda_target *)target;
+    fw_cuda_routines_free(cuda->routines);
+    fw_cuda_compiler_free(cuda->compiler);
+    if (cuda->faults) {
+        cuda->device.driver.cuMemFreeHost((void *)cuda->faults);
+    }
+    fw_cuda_device_close(&cuda->device);
+    free(cuda);
+}
+
+static bool map_faults(cuda_target *cuda, fw_error *error) {
+    const fw_driver *driver = &cuda->device.driver;
+    fw_cu_context previous = NULL;
+    void *memory = NULL;
+    if (!fw_cuda_enter(&cuda->device, &previous, error)) {
+        return false;
+    }
+    fw_cu_enum result =
+        driver->cuMemHostAlloc(&memory, FAULT_KINDS * sizeof *cuda->faults, FW_CU_MEMHOSTALLOC_DEVICEMAP);
+    cuda->faults = memory;
+    for (int kind = 0; memory && kind < FAULT_KINDS; kind++) {
+        cuda->faults[kind] = 0;
+    }
+    result = result ? result : driver->cuMemHostGetDevicePointer_v2(&cuda->faults_on_device, memory, 0);
+    fw_cuda_leave(&cuda->device, previous);
+    return fw_cuda_succeeded(&cuda->device, result, "map memory", error);
+}
+
+fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) {
+    cuda_target *cuda = calloc(1, sizeof *cuda);
+    if (cuda && fw_cuda_device_open(&cuda->device, options, error)) {
+        cuda->target = (fw_target){{.parallel_rows = 256,
+                                    .lanes = 1,
+                                    .kept_row_limit = 8192,
+                                    .keeps_loads = true,
+                                    .matmul_row_bytes = 16},
+                                   load,
+                                   begin,
+                                   end,
+                                   launch_kernel,
+                                   perform,
+                                   copy,
+                                   destroy};
+        cuda->compiler = fw_cuda_compiler_new(&cuda->device, options, error);
+        cuda->routines = fw_cuda_routines_new(&cuda->device);
+        if (cuda->compiler && cuda->routines && (options->offline || map_faults(cuda, error))) {
+            return &cuda->target;
+        }
+    }
+    if (cuda) {
+        destroy(&cuda->target);
+    }
+    fw_error_set(error, FW_ERROR_MEMORY, "out of memory while opening a CUDA device");
+    return NULL;
+}

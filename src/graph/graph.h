@@ -28,7 +28,8 @@ enum { FW_FIRST_INDIRECT = FW_MAX_RANK, FW_MAX_VARIABLES = 2 * FW_MAX_RANK };
 //                            Pins with different `number`s never share memory. Those numbered 0 are only
 //                            read.
 // transfer(x)                x on another device.
-// matmul(a, b, bias?)        [B, M, K] by [B, K, N], plus [N], in one float type. `number` has flags.
+// matmul(a, b, bias?)        [B, M, K] by [B, K, N], plus [N], in one float type. A bias needs K > 0.
+//                             `number` has flags.
 // attention(q, k, v, mask?)  softmax(`scalar` * q k' + mask) v, for q [B, H, L, D], k [B, G, S, D] and
 //                            v [B, G, S, E], where head h reads group h / (H / G). The mask is [B, H, L, S]:
 //                            bool (true attends) or q's type. Causal hides keys past the query's position.

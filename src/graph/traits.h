@@ -17,7 +17,7 @@ typedef struct {
     bool takes_epilogues;
     int matmul_row_bytes; // If not 0, a large matmul's rows should start at multiples of this.
 
-    // Which attention the target's routine covers. The rest is spelled out. Widths are -1 if symbolic.
+    // Which attention the target's routine covers, if it has one. The rest is spelled out. Widths are -1 if symbolic.
     bool (*has_attention)(fw_dtype dtype, int64_t key_width, int64_t value_width);
 } fw_traits;
 

@@ -149,6 +149,14 @@ static fw_ref index_value(emitter *emit, fw_expr expr, bool is_address) {
     return sum;
 }
 
+static int64_t alignment_of(const fw_algebra *algebra, fw_expr expr) {
+    uint64_t bits = 16;
+    for (uint32_t i = 0; i < fw_expr_term_count(algebra, expr); i++) {
+        bits |= (uint64_t)fw_expr_term(algebra, expr, i).coefficient;
+    }
+    return (int64_t)(bits & -bits);
+}
+
 // A load, or a store that still lacks its value.
 static fw_inst access(emitter *emit, fw_inst_kind kind, uint32_t buffer, fw_expr address) {
     uint32_t vector = 1U << emit->nest.vector_loop;
@@ -169,11 +177,7 @@ static fw_inst access(emitter *emit, fw_inst_kind kind, uint32_t buffer, fw_expr
         inst.operands[0] = index_value(emit, address, true);
         inst.operands[1] = address_constant(emit, 0);
     }
-    uint64_t bits = 16;
-    for (uint32_t i = 0; i < fw_expr_term_count(emit->algebra, base); i++) {
-        bits |= (uint64_t)fw_expr_term(emit->algebra, base, i).coefficient;
-    }
-    inst.alignment = (int64_t)(bits & -bits);
+    inst.alignment = alignment_of(emit->algebra, base);
     return inst;
 }
 
@@ -363,7 +367,8 @@ fw_fused fw_build_kernel(const fw_schedule *schedule, uint32_t group) {
                           .block_count = 1};
     for (uint32_t n = 0; n < kernel->loop_count; n++) {
         kernel->loops[n] =
-            (fw_loop){-1, fw_expr_hint(emit.algebra, nest->extents.at[n]), nest->colliding >> n & 1};
+            (fw_loop){-1, fw_expr_hint(emit.algebra, nest->extents.at[n]),
+                      alignment_of(emit.algebra, nest->extents.at[n]), nest->colliding >> n & 1};
         fw_expr_is_int(emit.algebra, nest->extents.at[n], &kernel->loops[n].extent);
     }
     for (uint32_t n = 0; n < jobs->members.count; n++) {

@@ -47,8 +47,9 @@ static void print_instruction(fw_text *text, const fw_inst *inst, fw_ref ref) {
 void fw_kernel_print(fw_text *text, const fw_kernel *kernel) {
     fw_print(text, "  loops");
     for (uint32_t n = 0; n < kernel->loop_count; n++) {
-        fw_print(text, "%s %" PRId64 "%s%s", n == kernel->outer_count ? " |" : "", kernel->loops[n].extent,
-                 n == kernel->vector_loop ? "v" : "", kernel->loops[n].collides ? "c" : "");
+        fw_print(text, "%s %" PRId64 "/%" PRId64 "%s%s", n == kernel->outer_count ? " |" : "",
+                 kernel->loops[n].extent, kernel->loops[n].alignment, n == kernel->vector_loop ? "v" : "",
+                 kernel->loops[n].collides ? "c" : "");
     }
     fw_print(text, ", %u sizes%s\n", kernel->size_count, kernel->keeps_rows ? ", keeps rows" : "");
     for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {

@@ -69,6 +69,7 @@ typedef struct {
 typedef struct {
     int64_t extent; // Or -1, if only the launch knows.
     int64_t hint;
+    int64_t alignment; // A power of two, up to 16, that divides the extent.
 
     // Points that differ in this outer loop may store to the same element. The CPU runs them in order.
     bool collides;

@@ -9,8 +9,9 @@ typedef struct {
     bool *is_late;     // It cannot be known before the backward half runs.
     bool *in_forward;  // The forward half needs it,
     bool *in_backward; // and the backward half would, if nothing were saved.
-    bool *needs_copy; // An input that is overwritten, or flat, which a hook on saved tensors could make dense.
-    fw_value *pins; // For each value, a pin of it that the forward half makes for a call.
+    bool
+        *needs_copy; // An input that is overwritten, or flat, which a hook on saved tensors could make dense.
+    fw_value *pins;  // For each value, a pin of it that the forward half makes for a call.
     fw_partition result;
 } splitter;
 
@@ -34,7 +35,7 @@ static void mark_roots(splitter *split) {
             is_late = is_late || split->is_late[node->operands[i]];
         }
         split->is_late[value] = is_late;
- split->needs_copy[value] = node->op == FW_OP_INPUT && joint->inputs.at[node->number].is_flat;
+        split->needs_copy[value] = node->op == FW_OP_INPUT && joint->inputs.at[node->number].is_flat;
         (is_late ? split->in_backward : split->in_forward)[value] = is_root;
     }
     for (uint32_t n = 0; n < joint->outputs.count; n++) {
@@ -133,7 +134,8 @@ static void copy_input(const splitter *split, fw_graph *half, uint32_t number, f
         node.number = half->inputs.count;
         value = copies[value] = fw_graph_add(half, node);
     }
-    FW_PUSH(split->context, half->inputs, (fw_input){.value = value, .is_flat = joint->inputs.at[number].is_flat});
+    FW_PUSH(split->context, half->inputs,
+            (fw_input){.value = value, .is_flat = joint->inputs.at[number].is_flat});
     for (uint32_t n = 0; n < joint->bindings.count; n++) {
         fw_binding binding = joint->bindings.at[n];
         if (binding.source == number) {

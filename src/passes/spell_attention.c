@@ -9,7 +9,8 @@ static int64_t width_of(const fw_graph *graph, fw_value x) {
 fw_value fw_spell_attention(fw_graph *graph, const fw_node *node, const fw_traits *traits) {
     const fw_value *in = node->operands;
     if (node->op != FW_OP_ATTENTION ||
-        traits->has_attention(node->dtype, width_of(graph, in[1]), width_of(graph, in[2]))) {
+        (traits->has_attention &&
+         traits->has_attention(node->dtype, width_of(graph, in[1]), width_of(graph, in[2])))) {
         return FW_NONE;
     }
     fw_value mask = node->operand_count > 3 ? in[3] : FW_NONE;

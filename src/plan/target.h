@@ -55,8 +55,6 @@ typedef struct fw_queue {
     void *target_state; // The target's own, from `begin` to `end`.
 } fw_queue;
 
-typedef enum { FW_COPY_WITHIN, FW_COPY_TO_DEVICE, FW_COPY_TO_HOST } fw_copy_kind;
-
 // What a plan needs compiled for one device.
 typedef struct {
     FW_VECTOR(const fw_kernel *) kernels;
@@ -85,10 +83,8 @@ struct fw_target {
     bool (*perform)(void *code, uint32_t routine, const fw_array *arrays, const fw_launch *epilogue,
                     fw_queue *queue);
 
-    // NULL for the CPU. A copy to the host has ended on return, and the source of one to the device may be
-    // reused.
-    bool (*copy)(fw_target *target, fw_copy_kind kind, void *to, const void *from, size_t bytes,
-                 fw_queue *queue);
+    // Between the device and the host, either way. It has ended on return. NULL for the CPU.
+    bool (*copy)(fw_target *target, void *to, const void *from, size_t bytes, fw_queue *queue);
 
     void (*destroy)(fw_target *target);
 };

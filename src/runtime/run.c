@@ -147,7 +147,8 @@ static bool adopt_saved_inputs(fw_run *run) {
     const fw_graph *graph = run->schedule->graph;
     for (uint32_t n = 0; n < graph->inputs.count && run->host->adopt; n++) {
         const fw_input *input = &graph->inputs.at[n];
-        if (input->role == FW_INPUT_SAVED && input->value != FW_NONE && !input->is_flat && fw_dtype_of(graph, input->value) != FW_OPAQUE) {
+        if (input->role == FW_INPUT_SAVED && input->value != FW_NONE && !input->is_flat &&
+            fw_dtype_of(graph, input->value) != FW_OPAQUE) {
             fw_layout traced = fw_run_layout(run, fw_node_of(graph, input->value));
             if (!run->host->adopt(run->host, &traced, &run->buffers[run->schedule->input_buffers[n]])) {
                 return fw_host_failed(run);
@@ -224,7 +225,8 @@ bool fw_program_run(const fw_program *program, fw_host *host, const fw_object *i
     if (!block) {
         return fw_error_set(error, FW_ERROR_MEMORY, "out of memory while starting a run");
     }
-    bool is_sound = fw_run_bind(&run, &graph->bindings, inputs) && adopt_saved_inputs(&run) && begin(&run) && run_steps(&run);
+    bool is_sound = fw_run_bind(&run, &graph->bindings, inputs) && adopt_saved_inputs(&run) && begin(&run) &&
+                    run_steps(&run);
     is_sound = end(&run, is_sound) && deliver(&run);
     for (uint32_t n = 0; n < run.schedule->buffers.count; n++) {
         release_buffer(&run, n);

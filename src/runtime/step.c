@@ -89,14 +89,13 @@ static bool run_routine(fw_run *run, const fw_step *step, const fw_launch *epilo
                                    &run->devices[step->device].queue);
 }
 
-static bool copy_on(fw_run *run, fw_device device, fw_copy_kind kind, void *to, const void *from,
-                    size_t bytes) {
+static bool copy_on(fw_run *run, fw_device device, void *to, const void *from, size_t bytes) {
     uint32_t n = 0;
     while (run->devices[n].device != device) {
         n++;
     }
     fw_target *target = run->program->devices[n].target;
-    return target->copy(target, kind, to, from, bytes, &run->devices[n].queue);
+    return target->copy(target, to, from, bytes, &run->devices[n].queue);
 }
 
 static bool run_transfer(fw_run *run, const fw_job *job) {
@@ -109,14 +108,11 @@ static bool run_transfer(fw_run *run, const fw_job *job) {
     void *to = address_of(run, &job->places[0], node->dtype);
     void *from = address_of(run, &job->places[1], node->dtype);
     if (bytes == 0 || source == FW_CPU || node->device == FW_CPU) {
-        return bytes == 0 ||
-               (source == FW_CPU ? copy_on(run, node->device, FW_COPY_TO_DEVICE, to, from, bytes)
-                                 : copy_on(run, source, FW_COPY_TO_HOST, to, from, bytes));
+        return bytes == 0 || copy_on(run, source == FW_CPU ? node->device : source, to, from, bytes);
     }
     void *staged = malloc(bytes);
     bool is_copied =
-        staged ? copy_on(run, source, FW_COPY_TO_HOST, staged, from, bytes) &&
-                     copy_on(run, node->device, FW_COPY_TO_DEVICE, to, staged, bytes)
+        staged ? copy_on(run, source, staged, from, bytes) && copy_on(run, node->device, to, staged, bytes)
                : fw_error_set(run->error, FW_ERROR_MEMORY, "out of memory while copying between devices");
     free(staged);
     return is_copied;

@@ -171,7 +171,7 @@ static fw_value lower_lerp(fw_lowering *l) {
 #define THREE(name) BOTH(name) " " name ".Scalar_Tensor"
 #define SHIFT(side)                                                                                     \
     "bitwise_" side "_shift.Tensor bitwise_" side "_shift.Tensor_Scalar bitwise_" side "_shift.Scalar_" \
-                                                                                       "Tensor "
+    "Tensor "
 
 const fw_rule fw_arithmetic_rules[] = {
     UNARY("neg", NEG),

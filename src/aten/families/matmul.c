@@ -33,8 +33,9 @@ static fw_value lower_product(fw_lowering *l) {
 static fw_value lower_product_and_sum(fw_lowering *l) {
     fw_value bias = fw_cast(l->graph, fw_arg_tensor(l, 0), l->out->dtype);
     fw_dims shape = l->out->sizes;
-    if (fw_arg_equals(l, 3, 1) && fw_arg_equals(l, 4, 1) && shape.rank > 1 &&
-        fw_dims_equal(shape_of(l, bias), FW_DIMS(shape.at[shape.rank - 1]))) {
+    fw_expr depth = shape_of(l, factor(l, 1, false)).at[2];
+    if (fw_expr_proves_le(l->algebra, FW_ONE, depth) && fw_arg_equals(l, 3, 1) && fw_arg_equals(l, 4, 1) &&
+        shape.rank > 1 && fw_dims_equal(shape_of(l, bias), FW_DIMS(shape.at[shape.rank - 1]))) {
         return product(l, 1, bias);
     }
     fw_value sum = fw_reshape(l->graph, fw_widen(l->graph, product(l, 1, FW_NONE)), shape);

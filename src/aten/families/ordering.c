@@ -1,7 +1,7 @@
 // Running totals, sorting and searching.
 #include "aten/families/common.h"
 
-enum { LONGEST_QUICK_SORT = 2048, LONGEST_QUICK_SCAN = 1 << 16 };
+enum { LONGEST_QUICK_SORT = 2048, LONGEST_QUICK_SCAN = 4096 };
 
 static fw_expr length_along(fw_lowering *l, uint32_t position) {
     fw_dims shape = fw_arg_meta(l, 0)->sizes;

@@ -1,28 +1,23 @@
-// The hand-written routines of a CUDA device: matmul, attention, scan and argsort.
+// The hand-written routines of a CUDA device: matmul, scan and argsort.
 #ifndef FW_CUDA_ROUTINES_ROUTINES_H
 #define FW_CUDA_ROUTINES_ROUTINES_H
 
-#include "plan/target.h"
-
-struct fw_cuda_device;
-struct fw_cuda_batch;
+#include "cuda/compile.h"
 
 // What the routines of one device share. Any number of threads may use it at once.
 typedef struct fw_cuda_routines fw_cuda_routines;
 
 // Opens no library and calls no driver. NULL when memory is out.
-fw_cuda_routines *fw_cuda_routines_new(const struct fw_cuda_device *device);
+fw_cuda_routines *fw_cuda_routines_new(const fw_cuda_device *device);
 void fw_cuda_routines_free(fw_cuda_routines *routines);
 
 // One routine of a plan, owned by the context. It can be performed once the batch has been compiled.
 typedef struct fw_cuda_routine fw_cuda_routine;
 
 const fw_cuda_routine *fw_cuda_routine_prepare(fw_cuda_routines *routines, fw_context *context,
-                                               struct fw_cuda_batch *batch, const fw_routine *routine);
+                                               fw_cuda_batch *batch, const fw_routine *routine);
 
 // The device's context must be current.
 bool fw_cuda_routine_perform(const fw_cuda_routine *routine, const fw_array *arrays, fw_queue *queue);
-
-bool fw_cuda_has_attention(fw_dtype dtype, int64_t key_width, int64_t value_width);
 
 #endif

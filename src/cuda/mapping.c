@@ -1,0 +1,69 @@
+#include "cuda/mapping.h"
+
+enum {
+    ACCESS_BYTES = 16,
+    MAX_WIDTH = 8,
+    BLOCK = 256,
+    WARP = 32,
+    MAX_TEAM = 1024,
+    THREADS_PER_MULTIPROCESSOR = 512
+};
+
+bool fw_is_packed(const fw_kernel *kernel, const fw_inst *access, int width) {
+    const fw_inst *step = &kernel->insts.at[access->operands[1]];
+    int bytes = fw_dtype_bytes(access->dtype);
+    return width > 1 && step->kind == FW_INST_CONSTANT && step->scalar.integer == 1 &&
+           access->alignment * bytes >= FW_MIN(width * bytes, ACCESS_BYTES);
+}
+
+// The widest at which most of the contiguous accesses are packed, and the narrowest type fills an access.
+static int choose_width(const fw_kernel *kernel) {
+    for (int width = (int)FW_MIN(MAX_WIDTH, kernel->loops[kernel->vector_loop].alignment); width > 1;
+         width /= 2) {
+        int balance = 0;
+        bool is_needed = false;
+        for (const fw_inst *inst = kernel->insts.at; inst < kernel->insts.at + kernel->insts.count; inst++) {
+            const fw_inst *step = &kernel->insts.at[inst->operands[1]];
+            if ((inst->kind == FW_INST_LOAD || inst->kind == FW_INST_STORE) &&
+                step->kind == FW_INST_CONSTANT && step->scalar.integer == 1) {
+                balance += fw_is_packed(kernel, inst, width) ? 1 : -1;
+                is_needed |= width * fw_dtype_bytes(inst->dtype) <= ACCESS_BYTES;
+            }
+        }
+        if (is_needed && balance > 0) {
+            return width;
+        }
+    }
+    return 1;
+}
+
+fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, int multiprocessors) {
+    fw_mapping mapping = {is_general, is_general ? 1 : choose_width(kernel), 1, BLOCK, 1};
+    double points[2] = {1, 1};
+    for (uint32_t loop = 0; loop < kernel->loop_count; loop++) {
+        points[loop >= kernel->outer_count] *=
+            (double)kernel->loops[loop].hint / (loop == kernel->vector_loop ? mapping.width : 1);
+    }
+    double rows = points[0];
+    double columns = points[1];
+    double wanted = (double)multiprocessors * THREADS_PER_MULTIPROCESSOR;
+    if (kernel->loop_count == kernel->outer_count) {
+        // A thread with a narrow access needs several under way to keep memory busy.
+        bool is_light = kernel->insts.count < 64 && mapping.width <= 2 && rows > 32 * wanted;
+        mapping.turns = is_light ? 8 / mapping.width : 1;
+    } else if (kernel->vector_loop < kernel->outer_count) {
+        while (mapping.team < WARP && rows * mapping.team < wanted && 4 * mapping.team < columns) {
+            mapping.team *= 2;
+        }
+        mapping.rows = FW_MAX(BLOCK / mapping.team, WARP / 2);
+    } else {
+        int per_thread = kernel->keeps_rows ? 24 / mapping.width : 32;
+        while (mapping.team < MAX_TEAM && mapping.team < columns &&
+               (mapping.team < WARP / 4 || mapping.team * per_thread < columns ||
+                rows * mapping.team < wanted)) {
+            mapping.team *= 2;
+        }
+        mapping.rows = mapping.team > WARP ? 1 : BLOCK / 2 / mapping.team;
+    }
+    return mapping;
+}

@@ -1,0 +1,216 @@
+// What every CUDA source starts with. It includes no header, since NVRTC may have none.
+typedef unsigned char u8;
+typedef signed char i8;
+typedef short i16;
+typedef int i32;
+typedef long long i64;
+typedef unsigned u32;
+typedef unsigned long long u64;
+typedef float f32;
+typedef double f64;
+
+#define INLINE static __device__ __forceinline__
+#define UNROLLED _Pragma("unroll")
+#define EACH UNROLLED for (int v = 0; v < WIDTH; v++)
+
+// The half types are only held in memory.
+struct f16 {
+    unsigned short bits;
+    f16() = default;
+    __device__ explicit f16(f32 x) {
+        asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+    }
+    __device__ operator f32() const {
+        f32 x;
+        asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+        return x;
+    }
+};
+
+struct bf16 {
+    unsigned short bits;
+    bf16() = default;
+    __device__ explicit bf16(f32 x) {
+#if __CUDA_ARCH__ >= 800
+        asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+#else
+        u32 word = __float_as_uint(x);
+        bits = x != x ? 0x7fff : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+#endif
+    }
+    __device__ operator f32() const {
+        return __uint_as_float((u32)bits << 16);
+    }
+};
+
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) pack {
+    T at[N];
+};
+
+template <class T> INLINE T fw_add(T x, T y) {
+    if constexpr ((T)0.5 == 0) {
+        return (T)((u64)x + (u64)y);
+    } else {
+        return x + y;
+    }
+}
+
+template <class T> INLINE T fw_sub(T x, T y) {
+    if constexpr ((T)0.5 == 0) {
+        return (T)((u64)x - (u64)y);
+    } else {
+        return x - y;
+    }
+}
+
+template <class T> INLINE T fw_mul(T x, T y) {
+    if constexpr ((T)0.5 == 0) {
+        return (T)((u64)x * (u64)y);
+    } else {
+        return x * y;
+    }
+}
+
+template <class T> INLINE T fw_min(T x, T y) {
+    return x < y || x != x ? x : y;
+}
+
+template <class T> INLINE T fw_max(T x, T y) {
+    return x > y || x != x ? x : y;
+}
+
+template <class T> INLINE T fw_neg(T x) {
+    return fw_sub((T)0, x);
+}
+
+template <class T> INLINE T fw_abs(T x) {
+    return x < 0 ? fw_neg(x) : x;
+}
+
+template <class T> INLINE T fw_not(T x) {
+    return sizeof(T) == 1 ? !x : ~x;
+}
+
+template <class T> INLINE T fw_div(T x, T y) {
+    return y == 0 || y == -1 ? fw_mul(x, y) : x / y;
+}
+
+template <class T> INLINE T fw_rem(T x, T y) {
+    return y == 0 || y == -1 ? 0 : x % y;
+}
+
+template <class T> INLINE T fw_shl(T x, T y) {
+    return (u64)y < 8 * sizeof(T) ? (T)((u64)x << y) : 0;
+}
+
+template <class T> INLINE T fw_shr(T x, T y) {
+    return x >> ((u64)y < 8 * sizeof(T) ? y : 8 * sizeof(T) - 1);
+}
+
+template <class T> INLINE T fw_pow(T x, T y) {
+    T power = y >= 0 || x == 1 || x == -1;
+    for (u64 bits = y; bits && power; bits >>= 1, x = fw_mul(x, x)) {
+        power = bits & 1 ? fw_mul(power, x) : power;
+    }
+    return power;
+}
+
+INLINE i32 fw_philox(u64 key, u64 position) {
+    u32 a = position >> 2, b = position >> 34, c = 0, d = 0, low = key, high = key >> 32;
+    UNROLLED for (int round = 0; round < 10; round++, low += 0x9E3779B9U, high += 0xBB67AE85U) {
+        u64 first = 0xD2511F53ULL * a, second = 0xCD9E8D57ULL * c;
+        a = (u32)(second >> 32) ^ b ^ low;
+        b = second;
+        c = (u32)(first >> 32) ^ d ^ high;
+        d = first;
+    }
+    return position & 2 ? (position & 1 ? d : c) : (position & 1 ? b : a);
+}
+
+template <class To, class From> INLINE To fw_bitcast(From x) {
+    union {
+        From from;
+        To to;
+    } both = {x};
+    return both.to;
+}
+
+template <class T> INLINE T fw_check(bool ok, T x, volatile u32 *fault) {
+    if (!ok) {
+        *fault = 1;
+    }
+    return ok ? x : (T)0;
+}
+
+// Joins over the TEAM neighbouring threads that share a row, and gives each of them the result.
+template <int TEAM, class T, T (*join)(T, T)> INLINE T join_along(T x) {
+    UNROLLED for (int distance = (TEAM < 32 ? TEAM : 32) / 2; distance; distance /= 2) {
+        x = join(x, (T)__shfl_xor_sync(~0U, x, distance));
+    }
+    if constexpr (TEAM > 32) {
+        __shared__ T of_warp[TEAM / 32];
+        __syncthreads();
+        of_warp[threadIdx.x / 32] = __shfl_sync(~0U, x, 0);
+        __syncthreads();
+        x = join_along<TEAM / 32, T, join>(of_warp[threadIdx.x % (TEAM / 32)]);
+    }
+    return x;
+}
+
+// The same where neighbouring threads have neighbouring rows, ROWS of them.
+template <int TEAM, int ROWS, class T, T (*join)(T, T)> INLINE T join_across(T x) {
+    if constexpr (TEAM > 1) {
+        __shared__ T of_thread[TEAM * ROWS];
+        __syncthreads();
+        of_thread[threadIdx.x] = x;
+        __syncthreads();
+        x = of_thread[threadIdx.x % ROWS];
+        for (int n = 1; n < TEAM; n++) {
+            x = join(x, of_thread[n * ROWS + threadIdx.x % ROWS]);
+        }
+    }
+    return x;
+}
+
+template <class T, class Bits, T (*join)(T, T)> INLINE void join_by_exchange(T *place, T x) {
+    Bits seen = *(Bits *)place, expected;
+    do {
+        expected = seen;
+        seen = atomicCAS((Bits *)place, expected, fw_bitcast<Bits>(join(fw_bitcast<T>(expected), x)));
+    } while (seen != expected);
+}
+
+template <class T, T (*join)(T, T)> INLINE void join_at(T *place, T x) {
+    if constexpr (sizeof(T) == 1) {
+        if (join(x, !x) == x) {
+            *place = x;
+        }
+    } else if constexpr (sizeof(T) == 4) {
+        join_by_exchange<T, u32, join>(place, x);
+    } else {
+        join_by_exchange<T, u64, join>(place, x);
+    }
+}
+
+template <class T> INLINE void add_at(T *place, T x) {
+    atomicAdd(place, x);
+}
+
+INLINE void add_at(i64 *place, i64 x) {
+    atomicAdd((u64 *)place, (u64)x);
+}
+
+template <class T, int N> INLINE void add_pack_at(T *place, pack<T, N> x) {
+#if __CUDA_ARCH__ >= 900 && 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1201
+    if constexpr (sizeof(T) == 4 && (T)0.5 != 0 && N % 4 == 0) {
+        UNROLLED for (int n = 0; n < N; n += 4) {
+            asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(place + n), "f"(x.at[n]),
+                         "f"(x.at[n + 1]), "f"(x.at[n + 2]), "f"(x.at[n + 3]));
+        }
+        return;
+    }
+#endif
+    UNROLLED for (int n = 0; n < N; n++) {
+        add_at(place + n, x.at[n]);
+    }
+}

@@ -1,0 +1,14 @@
+// Matmul through cuBLASLt, which is opened at its first use.
+#ifndef FW_CUDA_ROUTINES_MATMUL_H
+#define FW_CUDA_ROUTINES_MATMUL_H
+
+#include "cuda/device.h"
+
+typedef struct fw_cuda_matmuls fw_cuda_matmuls;
+
+fw_cuda_matmuls *fw_cuda_matmuls_new(const fw_cuda_device *device); // NULL when memory is out.
+void fw_cuda_matmuls_free(fw_cuda_matmuls *matmuls);
+bool fw_cuda_matmul(fw_cuda_matmuls *matmuls, const fw_routine *routine, const fw_array *arrays,
+                    fw_queue *queue);
+
+#endif

@@ -1,0 +1,274 @@
+// Prints a kernel as CUDA C. A value that varies with the vector loop is an array of WIDTH.
+//
+// A thread past the last row repeats that row without storing, so that every thread meets every barrier.
+#include "cuda/mapping.h"
+
+#include <inttypes.h>
+
+typedef struct {
+    fw_context *context;
+    fw_text text;
+    const fw_kernel *kernel;
+    fw_mapping mapping;
+    const bool *is_kept;
+} printer;
+
+const char *fw_cuda_literal(fw_context *context, fw_dtype dtype, fw_scalar scalar) {
+    uint64_t bits = 0;
+    fw_scalar_store(dtype, &bits, 0, scalar);
+    const char *name = fw_dtype_name(dtype);
+    if (fw_is_float(dtype)) {
+        return fw_format(context, "fw_bitcast<%s>(0x%" PRIx64 "%s)", name, bits,
+                         dtype == FW_F32 ? "U" : "ULL");
+    }
+    return fw_format(context, "(%s)0x%" PRIx64 "ULL", name, bits);
+}
+
+static const fw_inst *inst_of(const printer *p, fw_ref ref) {
+    return &p->kernel->insts.at[ref];
+}
+
+static bool is_array(const printer *p, const fw_inst *inst) {
+    return inst->varies >> p->kernel->vector_loop & 1;
+}
+
+static const char *type_of(const fw_inst *inst) {
+    return inst->is_address ? "address" : fw_dtype_name(fw_dtype_register(inst->dtype));
+}
+
+static const char *value(const printer *p, fw_ref ref) {
+    const char *index = is_array(p, inst_of(p, ref)) ? "[v]" : "";
+    const char *name = fw_format(p->context, "r%u%s", ref, p->is_kept[ref] ? "[pass]" : "");
+    return fw_format(p->context, "%s%s", name, index);
+}
+
+static const char *cast_expression(const printer *p, const fw_inst *inst, const char *x) {
+    const char *name = fw_dtype_name(inst->dtype);
+    if (inst->is_address) {
+        return x;
+    }
+    if (fw_is_half(inst->dtype)) {
+        return fw_format(p->context, "(f32)%s((f32)%s)", name, x);
+    }
+    return fw_format(p->context, "(%s)%s%s", name, inst->dtype == FW_U8 ? "(i64)" : "", x);
+}
+
+static const char *applied(const printer *p, const fw_inst *inst) {
+    static const char *const infix[FW_OP_COUNT] = {[FW_OP_ADD] = "+", [FW_OP_SUB] = "-", [FW_OP_MUL] = "*",
+                                                   [FW_OP_DIV] = "/", [FW_OP_AND] = "&", [FW_OP_OR] = "|",
+                                                   [FW_OP_XOR] = "^", [FW_OP_EQ] = "==", [FW_OP_NE] = "!=",
+                                                   [FW_OP_LT] = "<",  [FW_OP_LE] = "<="};
+    static const char *const renamed[FW_OP_COUNT] = {
+        [FW_OP_ABS] = "fabs", [FW_OP_ROUND] = "rint", [FW_OP_REM] = "fmod"};
+    const char *x[3] = {"", "", ""};
+    fw_text list = {.context = p->context};
+    for (uint32_t i = 0; i < inst->operand_count; i++) {
+        const fw_inst *operand = inst_of(p, inst->operands[i]);
+        x[i] = fw_format(p->context, "%s%s", operand->is_address && !inst->is_address ? "(i64)" : "",
+                         value(p, inst->operands[i]));
+        fw_print(&list, "%s%s", i ? ", " : "", x[i]);
+    }
+    fw_op op = inst->op;
+    bool is_float = fw_is_float(inst->dtype);
+    switch (op) {
+    case FW_OP_CAST: return cast_expression(p, inst, x[0]);
+    case FW_OP_BITCAST: return fw_format(p->context, "fw_bitcast<%s>(%s)", type_of(inst), x[0]);
+    case FW_OP_SELECT: return fw_format(p->context, "%s ? %s : %s", x[0], x[1], x[2]);
+    case FW_OP_CHECK:
+        return fw_format(p->context, "fw_check(%s, faults + %d)", list.at, __builtin_ctz(inst->number));
+    default: break;
+    }
+    if (inst->is_address && op == FW_OP_REM) {
+        return fw_format(p->context, "%s %% %s", x[0], x[1]);
+    }
+    if (infix[op] && (is_float || inst->is_address || op > FW_OP_DIV)) {
+        return fw_format(p->context, "%s %s %s", x[0], infix[op], x[1]);
+    }
+    if (!is_float || op == FW_OP_MIN || op == FW_OP_MAX) {
+        return fw_format(p->context, "fw_%s(%s)", fw_op_describe(op)->name, list.at);
+    }
+    if (op == FW_OP_NEG) {
+        return fw_format(p->context, "-%s", x[0]);
+    }
+    return fw_format(p->context, "%s%s(%s)", renamed[op] ? renamed[op] : fw_op_describe(op)->name,
+                     inst->dtype == FW_F32 ? "f" : "", list.at);
+}
+
+// The address of lane v's element, or of the first one of a pack.
+static const char *place_of(const printer *p, const fw_inst *access, bool is_packed) {
+    const char *base = fw_format(p->context, "b%u + %s", access->number, value(p, access->operands[0]));
+    const fw_inst *step = inst_of(p, access->operands[1]);
+    if (step->kind == FW_INST_CONSTANT && step->scalar.integer == 0) {
+        return fw_format(p->context, "(%s)", base);
+    }
+    return fw_format(p->context, "(%s + %s * (l%u%s))", base, value(p, access->operands[1]),
+                     p->kernel->vector_loop, is_packed ? "" : " + v");
+}
+
+static const char *joiner(const printer *p, const fw_inst *inst) {
+    const char *type = fw_dtype_name(inst->dtype);
+    return fw_format(p->context, "%s, fw_%s<%s>", type, fw_op_describe(inst->op)->name, type);
+}
+
+static void print_store(printer *p, const fw_inst *inst, fw_ref ref) {
+    const char *type = fw_dtype_name(inst->dtype);
+    const char *x = fw_format(p->context, "%s(%s)", type, value(p, inst->operands[2]));
+    bool has_lanes = inst->block & 1 || p->kernel->vector_loop < p->kernel->outer_count;
+    bool is_packed = fw_is_packed(p->kernel, inst, p->mapping.width) && (!inst->op || inst->op == FW_OP_ADD);
+    const char *place = place_of(p, inst, is_packed);
+    fw_print(&p->text, "if (is_inside%s) { ", inst->block & 1 ? "" : " && member == 0");
+    if (is_packed) {
+        fw_print(&p->text, "pack<%s, WIDTH> p%u; EACH p%u.at[v] = %s; ", type, ref, ref, x);
+    } else if (has_lanes) {
+        fw_print(&p->text, "EACH ");
+    }
+    if (is_packed && inst->op) {
+        fw_print(&p->text, "add_pack_at(%s, p%u);", place, ref);
+    } else if (is_packed) {
+        fw_print(&p->text, "*(pack<%s, WIDTH> *)%s = p%u;", type, place, ref);
+    } else if (inst->op == FW_OP_ADD) {
+        fw_print(&p->text, "add_at(%s, %s);", place, x);
+    } else if (inst->op) {
+        fw_print(&p->text, "join_at<%s>(%s, %s);", joiner(p, inst), place, x);
+    } else {
+        fw_print(&p->text, "*%s = %s;", place, x);
+    }
+    fw_print(&p->text, " }\n");
+}
+
+static const char *expression(printer *p, const fw_inst *inst, fw_ref ref) {
+    switch (inst->kind) {
+    case FW_INST_CONSTANT: return fw_cuda_literal(p->context, inst->dtype, inst->scalar);
+    case FW_INST_SIZE: return fw_format(p->context, "s%u", inst->number);
+    case FW_INST_LOOP: return fw_format(p->context, "l%u%s", inst->number, is_array(p, inst) ? " + v" : "");
+    case FW_INST_APPLY: return applied(p, inst);
+    default: break;
+    }
+    if (!fw_is_packed(p->kernel, inst, p->mapping.width)) {
+        return fw_format(p->context, "*%s", place_of(p, inst, false));
+    }
+    fw_print(&p->text, "auto p%u = *(const pack<%s, WIDTH> *)%s;\n", ref, fw_dtype_name(inst->dtype),
+             place_of(p, inst, true));
+    return fw_format(p->context, "p%u.at[v]", ref);
+}
+
+static void declare(printer *p, fw_ref ref) {
+    const fw_inst *inst = inst_of(p, ref);
+    fw_print(&p->text, "%s r%u%s%s; ", type_of(inst), ref, p->is_kept[ref] ? "[PASSES]" : "",
+             is_array(p, inst) ? "[WIDTH]" : "");
+}
+
+static void print_block(printer *p, uint32_t block) {
+    for (fw_ref ref = 0; ref < p->kernel->insts.count; ref++) {
+        const fw_inst *inst = inst_of(p, ref);
+        if (inst->block != block) {
+            continue;
+        }
+        if (inst->kind == FW_INST_STORE) {
+            print_store(p, inst, ref);
+        } else if (inst->kind == FW_INST_REDUCE) {
+            fw_print(&p->text, "EACH %s = fw_%s<%s>(%s, %s);\n", value(p, ref),
+                     fw_op_describe(inst->op)->name, type_of(inst), value(p, ref),
+                     value(p, inst->operands[0]));
+        } else {
+            const char *computed = expression(p, inst, ref);
+            if (!p->is_kept[ref]) {
+                declare(p, ref);
+            }
+            fw_print(&p->text, "%s%s = %s;\n", is_array(p, inst) ? "EACH " : "", value(p, ref), computed);
+        }
+    }
+}
+
+// Sets the positions of the loops from `first` up to `end`, from the number of a point among theirs.
+static void print_positions(printer *p, const char *point, uint32_t first, uint32_t end) {
+    fw_print(&p->text, "count rest = %s;\n", point);
+    for (uint32_t loop = end; loop-- > first;) {
+        const char *scale = loop == p->kernel->vector_loop ? " * WIDTH" : "";
+        if (loop == first) {
+            fw_print(&p->text, "address l%u = rest%s;\n", loop, scale);
+        } else {
+            fw_print(&p->text, "address l%u = rest %% n%u%s; rest /= n%u;\n", loop, loop, scale, loop);
+        }
+    }
+}
+
+static void print_pass(printer *p, uint32_t block) {
+    const fw_kernel *kernel = p->kernel;
+    for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
+        const fw_inst *inst = inst_of(p, ref);
+        if (inst->block == block && (p->is_kept[ref] || inst->kind == FW_INST_REDUCE)) {
+            declare(p, ref);
+        }
+        if (inst->block == block && inst->kind == FW_INST_REDUCE) {
+            fw_print(&p->text, "EACH %s = %s;\n", value(p, ref),
+                     fw_cuda_literal(p->context, inst->dtype, fw_scalar_identity(inst->op, inst->dtype)));
+        }
+    }
+    if (kernel->keeps_rows) {
+        fw_print(&p->text, "UNROLLED for (int pass = 0; pass < PASSES; pass++) {\ncount column = pass * TEAM "
+                           "+ member;\nif (column >= columns) continue;\n");
+    } else {
+        fw_print(&p->text,
+                 "_Pragma(\"unroll %d\") for (count column = member; column < columns; column += TEAM) {\n",
+                 kernel->insts.count < 48 ? 4 : 1);
+    }
+    print_positions(p, "column", kernel->outer_count, kernel->loop_count);
+    print_block(p, block);
+    fw_print(&p->text, "}\n");
+    for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
+        const fw_inst *inst = inst_of(p, ref);
+        if (inst->block == block && inst->kind == FW_INST_REDUCE) {
+            fw_print(&p->text, "%s%s = %s, %s>(%s);\n", is_array(p, inst) ? "EACH " : "", value(p, ref),
+                     is_array(p, inst) ? "join_across<TEAM, ROWS" : "join_along<TEAM", joiner(p, inst),
+                     value(p, ref));
+        }
+    }
+}
+
+static void print_heading(printer *p) {
+    const fw_kernel *kernel = p->kernel;
+    const fw_mapping *m = &p->mapping;
+    int64_t vectors = kernel->keeps_rows ? kernel->loops[kernel->vector_loop].extent / m->width : 0;
+    fw_print(&p->text, "%stypedef %s address;\ntypedef %s count;\n", fw_prelude_source,
+             m->is_general ? "i64" : "i32", m->is_general ? "u64" : "u32");
+    fw_print(&p->text, "enum { WIDTH = %d, TEAM = %d, ROWS = %d, TURNS = %d, PASSES = %" PRId64 " };\n",
+             m->width, m->team, m->rows, m->turns, (vectors + m->team - 1) / m->team);
+    fw_print(&p->text, "extern \"C\" __global__ void __launch_bounds__(TEAM * ROWS) %s(", kernel->name);
+    for (uint32_t n = 0; n < kernel->buffers.count; n++) {
+        fw_print(&p->text, "%s%s *__restrict__ b%u, ", kernel->buffers.at[n].is_written ? "" : "const ",
+                 fw_dtype_name(kernel->buffers.at[n].dtype), n);
+    }
+    for (uint32_t n = 0; n < kernel->loop_count + kernel->size_count; n++) {
+        fw_print(&p->text, "i64 %c%u, ", n < kernel->loop_count ? 'e' : 's',
+                 n < kernel->loop_count ? n : n - kernel->loop_count);
+    }
+    fw_print(&p->text, "u32 *faults) {\ncount rows = 1, columns = 1;\n");
+    for (uint32_t n = 0; n < kernel->loop_count; n++) {
+        int64_t extent = kernel->loops[n].extent;
+        fw_print(&p->text, "const count n%u = %s%s; %s *= n%u;\n", n,
+                 extent < 0 ? fw_format(p->context, "(count)e%u", n)
+                            : fw_format(p->context, "%" PRId64, extent),
+                 n == kernel->vector_loop ? " / WIDTH" : "", n < kernel->outer_count ? "rows" : "columns", n);
+    }
+    bool is_across = kernel->vector_loop < kernel->outer_count;
+    fw_print(&p->text, "const count member = threadIdx.x %s, team = threadIdx.x %s;\n",
+             is_across ? "/ ROWS" : "% TEAM", is_across ? "% ROWS" : "/ TEAM");
+}
+
+const char *fw_cuda_source(fw_context *context, const fw_kernel *kernel, fw_mapping mapping) {
+    printer p = {context, {.context = context}, kernel, mapping, fw_kernel_kept(context, kernel)};
+    print_heading(&p);
+    fw_print(&p.text,
+             "UNROLLED for (int turn = 0; turn < TURNS; turn++) {\n"
+             "count row = (((count)blockIdx.y * gridDim.x + blockIdx.x) * TURNS + turn) * ROWS + team;\n"
+             "bool is_inside = row < rows;\n");
+    print_positions(&p, "is_inside ? row : rows - 1", 0, kernel->outer_count);
+    print_block(&p, 0);
+    for (uint32_t block = 1; block < kernel->block_count; block += 2) {
+        print_pass(&p, block);
+        print_block(&p, block + 1);
+    }
+    fw_print(&p.text, "}\n}\n");
+    return fw_text_string(&p.text);
+}

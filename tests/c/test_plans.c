@@ -1,0 +1,126 @@
+// What fuses, what is written in place, and the routines at sizes that cross their blocks.
+#include "check.h"
+#include "gpu.h"
+#include "graph/text.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static const struct {
+    const char *name;
+    uint32_t steps; // On the CPU.
+    double tolerance;
+    const char *text;
+} plans[] = {
+    {"a softmax with its neighbours", 1, 0,
+     "x = input 0 : f32[37, 100]\n b = input 1 : f32[100]\n wide = view(b) [i1] : f32[37, 100]\n y = add(x, "
+     "wide)\n"
+     "m = reduce max(y) over [1] : f32[37, 1]\n mm = view(m) [i0, 0] : f32[37, 100]\n d = sub(y, mm)\n e = "
+     "exp(d)\n"
+     "s = reduce add(e) over [1] : f32[37, 1]\n ss = view(s) [i0, 0] : f32[37, 100]\n q = div(e, ss)\n r = "
+     "tanh(q)\n"
+     "p = pin(r) number 1\n output p\n"},
+    {"a norm of a residual that is also a result, through a reshape", 1, 1e-5,
+     "symbol s0 >= 2 hint 9\n x = input 0 : f32[s0, 3, 768]\n bind s0 = size(x, 0)\n y = input 1 : f32[s0, "
+     "3, 768]\n z = add(x, y)\n"
+     "f = view(z) [div(i0, 3), mod(i0, 3), i1] : f32[3*s0, 768]\n q = mul(f, f)\n s = reduce add(q) over [1] "
+     ": f32[3*s0, 1]\n"
+     "r = sqrt(s)\n rr = view(r) [i0, 0] : f32[3*s0, 768]\n n = div(f, rr)\n p = pin(n) number 1\n o = "
+     "pin(z) number 2\n output p\n output o\n"},
+    {"a gather that is scattered, after zeros", 2, 1e-5,
+     "x = input 0 : f32[50, 36]\n e = input 1 : i64[700]\n a = abs(e)\n i = view(a) [i0] : i64[700, 36]\n"
+     "g = view(x, i) [j0, i1] within [50] : f32[700, 36]\n z = constant 0 : f32[10, 36]\n"
+     "s = scatter add(z, g, i) [j0, i1] within [10] : f32[10, 36]\n p = pin(s) number 1\n output p\n"},
+    {"a cache that is updated in place", 1, 0,
+     "c = input 0 : bf16[4, 64, 8]\n v = input 1 : bf16[4, 1, 8]\n s = scatter(c, v) [i0, 5, i2] : bf16[4, "
+     "64, 8]\n update 0 = s\n"},
+    {"a shift, which must not be in place", 3, 0,
+     "c = input 0 : f32[64]\n v = view(c) [i0] : f32[63]\n s = scatter(c, v) [i0 + 1] : f32[64]\n update 0 = "
+     "s\n"},
+    {"two inputs that swap", 1, 0,
+     "a = input 0 : f32[64]\n b = input 1 : f32[64]\n update 0 = b\n update 1 = a\n"},
+    {"a matmul with an epilogue", 1, 2e-4,
+     "a = input 0 : f32[1, 203, 401]\n b = input 1 : f32[1, 401, 451] strides [0, 1, 401]\n c = input 2 : "
+     "f32[451]\n"
+     "m = matmul(a, b, c) : f32[1, 203, 451]\n r = abs(m)\n p = pin(r) number 1\n output p\n"},
+    {"a batch of matmuls from transposed rows", 1, 1e-4,
+     "a = input 0 : f32[3, 19, 50] strides [950, 1, 19]\n b = input 1 : f32[3, 50, 70]\n m = matmul(a, b) : "
+     "f32[3, 19, 70]\n p = pin(m) number 1\n output p\n"},
+    {"a vector times matrices of both layouts", 2, 2e-4,
+     "a = input 0 : f32[1, 1, 301]\n b = input 1 : f32[1, 301, 999]\n c = input 2 : f32[1, 301, 999] strides "
+     "[0, 1, 301]\n"
+     "m = matmul(a, b) : f32[1, 1, 999]\n n = matmul(a, c) : f32[1, 1, 999]\n p = pin(m) number 1\n q = "
+     "pin(n) number 2\n output p\n output q\n"},
+    {"a half matmul with odd rows", 1, 0,
+     "a = input 0 : bf16[1, 260, 8]\n b = input 1 : bf16[1, 8, 257]\n m = matmul(a, b) : bf16[1, 260, 257]\n "
+     "p = pin(m) number 1\n output p\n"},
+    {"causal attention of grouped heads", 1, 1e-5,
+     "q = input 0 : f32[1, 4, 410, 12]\n k = input 1 : f32[1, 2, 410, 12]\n v = input 2 : f32[1, 2, 410, "
+     "20]\n"
+     "a = attention(q, k, v) scale 0.3 causal : f32[1, 4, 410, 20]\n p = pin(a) number 1\n output p\n"},
+    {"masked attention of one query", 1, 1e-5,
+     "q = input 0 : f32[9, 2, 1, 16]\n k = input 1 : f32[9, 2, 3, 16]\n m = input 2 : bool[9, 2, 1, 3]\n"
+     "a = attention(q, k, k, m) scale 0.25 : f32[9, 2, 1, 16]\n p = pin(a) number 1\n output p\n"},
+    {"a long sum with a remainder", 3, 1e-4,
+     "x = input 0 : f32[300007]\n s = reduce add(x) over [0] : f32[1]\n p = pin(s) number 1\n output p\n"},
+    {"sums down long columns", 2, 1e-4,
+     "x = input 0 : f32[4096, 40]\n s = reduce add(x) over [0] : f32[1, 40]\n p = pin(s) number 1\n output "
+     "p\n"},
+    {"long rows that are sorted and scanned", 2, 0,
+     "x = input 0 : i32[3, 1000]\n s = argsort(x) descending : i64[3, 1000]\n c = scan add(x)\n p = pin(s) "
+     "number 1\n q = pin(c) number 2\n output p\n output q\n"},
+    {"a failed check", 1, 0,
+     "x = input 0 : i64[30]\n z = constant 0 : i64[30]\n ok = lt(x, z)\n c = check(ok, x) fault 1\n p = "
+     "pin(c) number 1\n output p\n"},
+};
+
+static const fw_program *check_plan(fw_context *context, size_t n, trial how) {
+    how.tolerance = plans[n].tolerance;
+    return check_graph_text(context, plans[n].text, how);
+}
+
+TEST(each_takes_its_steps_and_is_right_with_every_instruction_set) {
+    static const char *const sets[] = {"portable", "avx2", "avx512"};
+    for (size_t n = 0; n < FW_COUNT(plans); n++) {
+        for (size_t set = 0; set < FW_COUNT(sets); set++) {
+            setenv("FATWOOD_CPU_ISA", sets[set], true);
+            uint32_t steps =
+                fw_program_describe(check_plan(context, n, (trial){.threads = (int)set + 1}))->steps;
+            CHECK_THAT(steps == plans[n].steps, "%s takes %u steps", plans[n].name, steps);
+        }
+    }
+}
+
+TEST(each_is_right_on_the_gpu) {
+    for (size_t n = 0; n < FW_COUNT(plans); n++) {
+        check_plan(context, n, gpu_trial());
+    }
+}
+
+TEST(nvrtc_accepts_each) {
+    for (size_t n = 0; n < FW_COUNT(plans); n++) {
+        compile_offline(fw_graph_parse(context, plans[n].text), 90);
+    }
+}
+
+TEST(a_split_saves_the_small_side_of_cheap_work) {
+    const fw_graph *joint = fw_graph_parse(
+        context,
+        "x = input 0 : f32[1, 64, 8]\n w = input 1 : f32[1, 8, 8]\n g = input 2 tangent : f32[1, 64, 8]\n"
+        "m = matmul(x, w) : f32[1, 64, 8]\n a = sin(m)\n b = cos(a)\n p = pin(b) number 1\n"
+        "c = mul(a, m)\n d = mul(g, c)\n e = mul(d, b)\n q = pin(e) number 2\n output p\n output q\n");
+    fw_partition halves = fw_partition_graph(joint, 1);
+    CHECK(halves.saved.count == 1 && fw_node_of(joint, halves.saved.at[0])->op == FW_OP_MATMUL);
+}
+
+static void verify(void *graph) {
+    fw_graph_verify(graph);
+}
+
+TEST(the_verifier_names_the_node_that_breaks_a_rule) {
+    fw_error error = {0};
+    fw_graph *graph =
+        fw_graph_parse(context, "x = input 0 : f32[4]\n y = input 1 : f32[5]\n z = add(x, y)\n");
+    CHECK(!fw_attempt(context, verify, graph, FW_ERROR_INVALID, &error));
+    CHECK_THAT(strstr(error.message, "v2 (add): found shape [4], expected [5]"), "%s", error.message);
+}

@@ -1,0 +1,91 @@
+// Every pointwise operator on every type, with extreme values, against the interpreter.
+#include "check.h"
+#include "gpu.h"
+#include "graph/build.h"
+
+enum { LENGTH = 203 }; // Full vectors, and a partial one.
+
+static fw_value input(fw_graph *graph, fw_dtype dtype) {
+    return fw_input_tensor(graph, dtype, FW_CPU, FW_DIMS(fw_expr_int(graph->algebra, LENGTH)),
+                           FW_DIMS(FW_ONE));
+}
+
+static void output(fw_graph *graph, fw_value x) {
+    FW_PUSH(
+        graph->context, graph->outputs,
+        (fw_output){.value = fw_pin(graph, x, FW_DIMS(FW_ONE), graph->outputs.count + 1), .size = FW_NONE});
+}
+
+// Those up to `sqrt`, and the arithmetic ones but `pow`, `atan2` and `hypot`, must be exact.
+static bool is_exact(fw_op op) {
+    return op <= FW_OP_SQRT || (op >= FW_OP_ADD && op != FW_OP_POW && op != FW_OP_ATAN2 &&
+                                op != FW_OP_HYPOT && op != FW_OP_MIN && op != FW_OP_MAX);
+}
+
+static fw_graph *every_operator(fw_context *context, fw_dtype dtype, bool exact) {
+    fw_graph *graph = fw_graph_new(context, fw_algebra_new(context));
+    fw_value x[] = {input(graph, dtype), input(graph, dtype), input(graph, dtype)};
+    for (fw_op op = FW_OP_NEG; op < FW_OP_CHECK; op++) {
+        const fw_op_info *info = fw_op_describe(op);
+        if (info->types >> dtype & 1 && is_exact(op) == exact && (op != FW_OP_PHILOX || dtype == FW_I64)) {
+            // The sign of a NaN is nobody's promise.
+            fw_value y = op == FW_OP_COPYSIGN ? fw_select(graph, fw_binary(graph, FW_OP_EQ, x[1], x[1]), x[1],
+                                                          fw_real(graph, x[1], 1))
+                                              : x[1];
+            output(graph, info->arity == 1 ? fw_unary(graph, op, x[0]) : fw_binary(graph, op, x[0], y));
+        }
+    }
+    output(graph, fw_select(graph, input(graph, FW_BOOL), x[0], x[1]));
+    if (fw_is_float(dtype) && dtype == fw_dtype_register(dtype)) {
+        output(graph, fw_fma(graph, x[0], x[1], x[2]));
+    }
+    return graph;
+}
+
+static fw_graph *every_cast(fw_context *context, fw_dtype from, bool to_integers) {
+    fw_graph *graph = fw_graph_new(context, fw_algebra_new(context));
+    fw_value x = input(graph, from);
+    for (fw_dtype to = 0; to < FW_OPAQUE; to++) {
+        if (to_integers || !fw_is_integer(to)) {
+            output(graph, fw_cast(graph, x, to));
+            output(graph, fw_widen(graph, fw_cast(graph, x, to)));
+        }
+    }
+    return graph;
+}
+
+static void check_draws(fw_graph *graph, trial how, double tolerance) {
+    const fw_program *program = compile_graph(graph, how);
+    how.tolerance = tolerance;
+    for (how.seed = 0; how.seed < 8; how.seed++) {
+        how.draw = how.seed % 4 ? draw_extreme : draw_ordinary;
+        check_program(graph, program, how);
+    }
+}
+
+static void check_everything(fw_context *context, trial how) {
+    for (fw_dtype dtype = 0; dtype < FW_OPAQUE; dtype++) {
+        check_draws(every_operator(context, dtype, true), how, TOLERANCE_NONE);
+        check_draws(every_operator(context, dtype, false), how, TOLERANCE_OF_TYPE);
+
+        // A float that no integer holds converts as each device's own instructions have it.
+        check_draws(every_cast(context, dtype, !how.gpu || !fw_is_float(dtype)), how, TOLERANCE_NONE);
+        check_graph(every_cast(context, dtype, true), how);
+    }
+}
+
+TEST(on_the_cpu) {
+    check_everything(context, (trial){0});
+}
+
+TEST(on_the_gpu) {
+    check_everything(context, gpu_trial());
+}
+
+TEST(nvrtc_accepts_them_all) {
+    for (fw_dtype dtype = 0; dtype < FW_OPAQUE; dtype++) {
+        compile_offline(every_operator(context, dtype, true), 90);
+        compile_offline(every_operator(context, dtype, false), 90);
+        compile_offline(every_cast(context, dtype, true), 75);
+    }
+}

@@ -1,0 +1,42 @@
+"""What the tests share."""
+
+import copy
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import fatwood
+from fatwood._compiler import compile_graph, decompositions
+from fatwood._options import Options
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="this machine has no GPU")
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+
+
+def compiled(function, *, dynamic=None, **options):
+    return torch.compile(function, backend="fatwood", dynamic=dynamic, options=options)
+
+
+def trace(function, inputs):
+    """The ATen calls of a function of tensors, without Dynamo."""
+    return make_fx(function, decompositions(), tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+
+
+def run_graph(module, inputs, **options):
+    return compile_graph(module, Options(**options)).forward(list(inputs))
+
+
+def assert_matches_eager(function, *inputs, dynamic=None, fallback=False, **closeness):
+    """Compares results, their strides, and what the call did to its inputs."""
+    theirs, ours = copy.deepcopy(inputs), copy.deepcopy(inputs)
+    runs = fatwood.stats().runs
+    actual = compiled(function, dynamic=dynamic, fallback=fallback)(*ours)
+    assert fatwood.stats().runs > runs
+    closeness = {"equal_nan": True, "check_stride": True} | closeness
+    torch.testing.assert_close(actual, function(*theirs), **closeness)
+    torch.testing.assert_close(ours, theirs, **closeness)
+
+
+def relative_error(actual, expected):
+    return float((actual.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30))
