@@ -5,7 +5,6 @@
 
 import argparse
 import collections
-import contextlib
 import functools
 import itertools
 import multiprocessing
@@ -26,14 +25,30 @@ UNDEFINED = ("empty", "new_empty", "resize")
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-5, torch.float64: 1e-9}
 
 # Entries whose results are not compared, each with its reason.
-EXCLUDED = {}
+EXCLUDED = {
+    "sparse.mm.reduce": "ATen's kernel leaves out its indices unless autograd is watching, and Dynamo traces no sparse tensor",
+    "unique_consecutive": "PyTorch's meta function gives another rank than its kernel for dim=-1, so the run raises",
+}
+
+# Eager may give the places of equal values in any order. Fatwood's sort is stable, so it is held to that.
+STABLE_FORMS = {
+    "sort": lambda x, dim=-1, descending=False, stable=None: x.sort(dim=dim, descending=descending, stable=True),
+    "argsort": lambda x, dim=-1, descending=False, stable=None: x.argsort(dim=dim, descending=descending, stable=True),
+    "topk": lambda x, k, dim=-1, largest=True, ordered=True: [
+        part.narrow(dim, 0, k) if x.dim() else part for part in x.sort(dim=dim, descending=largest, stable=True)
+    ],
+    "kthvalue": lambda x, k, dim=-1, keepdim=False: [
+        part if not x.dim() else part.narrow(dim, k - 1, 1) if keepdim else part.select(dim, k - 1)
+        for part in x.sort(dim=dim, stable=True)
+    ],
+}
 
 
 class UntraceableError(Exception):
     """PyTorch itself cannot run or trace the sample, so the compiler never sees it."""
 
 
-def as_function(entry, sample, *, gradients):
+def as_function(operator, sample, *, gradients):
     leaves, structure = tree_flatten((sample.input, sample.args, sample.kwargs))
     positions = [n for n, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
 
@@ -42,7 +57,7 @@ def as_function(entry, sample, *, gradients):
         for position, tensor in zip(positions, tensors, strict=True):
             filled[position] = tensor
         first, args, kwargs = tree_unflatten(filled, structure)
-        result = sample.output_process_fn_grad(entry.op(first, *args, **kwargs))
+        result = sample.output_process_fn_grad(operator(first, *args, **kwargs))
         results = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
         if not gradients:
             return results
@@ -90,18 +105,16 @@ def assert_as_close_as_eager(actual, expected, precise):
         torch.testing.assert_close(actual, exact, rtol=tolerance, atol=tolerance + 2 * slack, equal_nan=True)
 
 
-def check_sample(name, sample, *, gradients, fallback):
-    function, tensors = as_function(ENTRIES[name], sample, gradients=gradients)
+def check_sample(name, sample, *, gradients, library):
+    function, tensors = as_function(ENTRIES[name].op, sample, gradients=gradients)
+    reference, _ = as_function(STABLE_FORMS.get(name, ENTRIES[name].op), sample, gradients=gradients)
     try:
-        expected = function(*copies(tensors))
+        expected = reference(*copies(tensors))
         module = functional_graph(function, tensors)
     except Exception as error:
         raise UntraceableError from error
     with torch.no_grad():
-        actual = None
-        with contextlib.suppress(fatwood.UnsupportedError):
-            actual = None if fallback else run_graph(module, copies(tensors), fallback=False)
-        actual = run_graph(module, copies(tensors)) if actual is None else actual
+        actual = run_graph(module, copies(tensors), library=library)
 
     targets = [node.target for node in module.graph.nodes if node.op == "call_function"]
     is_random = any(torch.Tag.nondeterministic_seeded in getattr(t, "tags", ()) and "scaled_dot" not in str(t) for t in targets)
@@ -113,10 +126,10 @@ def check_sample(name, sample, *, gradients, fallback):
             assert_as_close_as_eager(ours.detach(), theirs.detach(), lambda n=n: widened()[n].detach())
 
 
-def check_entry(name, device, dtype, *, gradients=False, samples=None, fallback=False):
+def check_entry(name, device, dtype, *, gradients=False, samples=None, library=False):
     """Returns "native", "fallback", "untraceable", "excluded" or "unsupported", or raises at a mismatch.
 
-    Without `fallback`, Fatwood's own kernels are used wherever it has any.
+    Without `library`, Fatwood's own kernels are used wherever it has any.
     """
     entry = ENTRIES[name]
     dtypes = entry.supported_backward_dtypes(device) if gradients else entry.supported_dtypes(device)
@@ -131,7 +144,7 @@ def check_entry(name, device, dtype, *, gradients=False, samples=None, fallback=
         every = list(itertools.islice(entry.sample_inputs(device, dtype, requires_grad=gradients), 400))
         for number, sample in list(enumerate(every))[:: -(-len(every) // samples) if samples and every else 1]:
             try:
-                check_sample(name, sample, gradients=gradients, fallback=fallback)
+                check_sample(name, sample, gradients=gradients, library=library)
                 checked += 1
             except UntraceableError:
                 pass
@@ -147,7 +160,7 @@ def _sweep_one(args, name):
     fatwood.reset()
     try:
         dtype = getattr(torch, args.dtype)
-        outcome = check_entry(name, args.device, dtype, gradients=args.gradients, samples=args.samples, fallback=args.library)
+        outcome = check_entry(name, args.device, dtype, gradients=args.gradients, samples=args.samples, library=args.library)
     except AssertionError as error:
         return name, "wrong", " ".join(str(error).split())[:700]
     return name, outcome, " ".join(fatwood.stats().fallbacks)

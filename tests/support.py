@@ -23,8 +23,13 @@ def trace(function, inputs):
     return make_fx(function, decompositions(), tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
 
 
-def run_graph(module, inputs, **options):
-    return compile_graph(module, Options(**options)).forward(list(inputs))
+def run_graph(module, inputs, *, library=False):
+    """Without `library`, ATen's quicker kernels are used only in a graph that needs some fallback anyway."""
+    try:
+        program = compile_graph(module, Options(fallback=library))
+    except fatwood.UnsupportedError:
+        program = compile_graph(module, Options())
+    return program.forward(list(inputs))
 
 
 def assert_matches_eager(function, *inputs, dynamic=None, fallback=False, **closeness):

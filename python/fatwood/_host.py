@@ -3,7 +3,6 @@
 import os
 import sys
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -26,12 +25,10 @@ def window(base: torch.Tensor, sizes: Dims, strides: Dims, offset: int, is_outpu
     return view.data if is_output else view
 
 
-def adopt(tensor: Any, sizes: Dims, strides: Dims, dtype: int, device: int) -> torch.Tensor:
+def adopt(tensor: torch.Tensor | None, sizes: Dims, strides: Dims, dtype: int, device: int) -> torch.Tensor:
     """The tensor with the layout that it was traced with. A kernel may choose other strides than its meta."""
-    if not isinstance(tensor, torch.Tensor) or (tensor.numel() == 0 and 0 not in sizes):
-        if tensor is None or isinstance(tensor, torch.Tensor):  # A kernel leaves out what it does not need.
-            return allocate(sizes, strides, dtype, device).zero_()
-        raise RuntimeError(f"expected a tensor, and an operator gave {type(tensor).__name__}")
+    if tensor is None:  # To autograd, that is a gradient of zeros.
+        return allocate(sizes, strides, dtype, device).zero_()
     if tensor.shape != sizes and 0 not in sizes:
         raise RuntimeError(f"a tensor was traced with the sizes {list(sizes)}, and has {list(tensor.shape)}")
     is_alike = tensor.dtype is DTYPES[dtype] and tensor.device == DEVICES[device]

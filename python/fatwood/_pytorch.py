@@ -21,12 +21,14 @@ UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 
 # Operators outside Core ATen's table whose decompositions are sound, and end in lowered operators.
 RARE_OPERATORS = """
-    _adaptive_avg_pool2d _euclidean_dist _weight_norm_interface addbmm aminmax amin amax bitwise_not
-    _batch_norm_with_update _batch_norm_with_update_functional _batch_norm_no_update batch_norm_backward
-    cudnn_batch_norm cudnn_batch_norm_backward dist erfinv frexp glu grid_sampler_2d im2col col2im linspace
-    logspace log_sigmoid_forward multi_margin_loss multilabel_margin_loss_forward narrow_copy norm renorm
-    round tril_indices triu_indices var_mean xlogy
+    _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional _euclidean_dist
+    _weight_norm_interface aminmax batch_norm_backward col2im cudnn_batch_norm cudnn_batch_norm_backward dist
+    glu grid_sampler_2d im2col linspace log_sigmoid_forward multi_margin_loss multilabel_margin_loss_forward
+    narrow_copy norm permute_copy renorm tril_indices triu_indices unbind_copy view_copy xlogy
 """
+
+# These round otherwise than eager, or end in operators that have no lowering either.
+UNSOUND_DECOMPOSITIONS = {"logspace"}
 
 
 def current_stream_address(index: int) -> int:
@@ -88,6 +90,7 @@ def decompositions(lowered: frozenset[str]) -> dict[Any, Any]:
         if isinstance(target, OpOverload)
         and str(target).removeprefix("aten.") not in lowered
         and not describe_operator(target).is_view
+        and target.overloadpacket.__name__ not in UNSOUND_DECOMPOSITIONS
     }
 
 

@@ -15,7 +15,6 @@ typedef struct {
     bool keeps_loads;       // Whether keeping a value beats loading it again.
 
     bool takes_epilogues;
-    int matmul_row_bytes; // If not 0, a large matmul's rows should start at multiples of this.
 
     // Which attention the target's routine covers, if it has one. The rest is spelled out. Widths are -1 if symbolic.
     bool (*has_attention)(fw_dtype dtype, int64_t key_width, int64_t value_width);

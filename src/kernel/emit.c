@@ -303,6 +303,7 @@ static void sort_instructions(fw_context *context, fw_kernel *kernel) {
         }
     }
     kernel->insts.at = sorted;
+    kernel->insts.capacity = count;
 }
 
 static void place_all(emitter *emit, bool keeps_rows) {

@@ -1,8 +1,6 @@
 // Layouts that are dictated: by the host, by a scatter that writes in place, or by a routine.
 #include "kernel/stages.h"
 
-enum { LARGE_MATMUL_SIDE = 256 };
-
 uint32_t fw_add_buffer(fw_schedule *schedule, fw_buffer_kind kind, const fw_node *node, fw_dims shape,
                        fw_dims strides) {
     fw_order order;
@@ -53,19 +51,6 @@ static bool has_lines(fw_algebra *algebra, fw_dims shape, fw_dims strides, int o
            (shape.at[outer] == FW_ONE || fw_expr_proves_le(algebra, shape.at[inner], strides.at[outer]));
 }
 
-// The row stride that a large matmul needs in order to be quick, or FW_NONE if any will do.
-static fw_expr padded_row(const fw_schedule *schedule, const fw_node *node) {
-    fw_algebra *algebra = schedule->algebra;
-    int multiple = schedule->settings->traits[node->device]->matmul_row_bytes / fw_dtype_bytes(node->dtype);
-    int64_t columns = 0;
-    if (!multiple || !fw_is_half(node->dtype) || !fw_expr_is_int(algebra, node->shape.at[2], &columns) ||
-        columns % multiple == 0 ||
-        FW_MIN(columns, fw_expr_hint(algebra, node->shape.at[1])) < LARGE_MATMUL_SIDE) {
-        return FW_NONE;
-    }
-    return fw_expr_int(algebra, (columns + 63) / 64 * 64);
-}
-
 bool fw_suits_routine(const fw_schedule *schedule, const fw_node *node, uint32_t position,
                       const fw_place *place) {
     fw_algebra *algebra = schedule->algebra;
@@ -76,8 +61,7 @@ bool fw_suits_routine(const fw_schedule *schedule, const fw_node *node, uint32_t
     }
     if (node->op == FW_OP_MATMUL && shape.rank == 3) {
         bool is_by_rows = has_lines(algebra, shape, place->strides, 1, 2);
-        return position ? is_by_rows || has_lines(algebra, shape, place->strides, 2, 1)
-                        : is_by_rows && padded_row(schedule, node) == FW_NONE;
+        return is_by_rows || (position && has_lines(algebra, shape, place->strides, 2, 1));
     }
     if (node->op == FW_OP_ATTENTION) {
         return shape.at[last] == FW_ONE || place->strides.at[last] == FW_ONE ||
@@ -87,13 +71,9 @@ bool fw_suits_routine(const fw_schedule *schedule, const fw_node *node, uint32_t
 }
 
 fw_dims fw_routine_strides(const fw_schedule *schedule, const fw_node *node) {
-    fw_dims shape = node->shape;
-    if (node->op == FW_OP_MATMUL && padded_row(schedule, node) != FW_NONE) {
-        shape.at[2] = padded_row(schedule, node);
-    }
     // Heads go inside positions, since the next thing that models do is to join them.
     fw_order order = node->op == FW_OP_ATTENTION ? (fw_order){{0, 2, 1, 3}} : fw_row_major();
-    return fw_dense_strides(schedule->algebra, shape, order);
+    return fw_dense_strides(schedule->algebra, node->shape, order);
 }
 
 // Finds the strides of a view's base under which the view has the given dense ones.

@@ -19,6 +19,18 @@ static fw_value lower_rounding(fw_lowering *l) {
     return fw_is_float(l->out->dtype) ? unary(l, l->detail, exactly(l, 0, l->out->dtype)) : operand(l, 0);
 }
 
+static fw_value lower_round_to_decimals(fw_lowering *l) {
+    int64_t decimals = fw_arg_int(l, 1);
+    fw_value x = operand(l, 0);
+    fw_value scale = number(l, x, pow(10, fabs((double)decimals)));
+    return decimals < 0 ? multiply(l, unary(l, FW_OP_ROUND, divide(l, x, scale)), scale)
+                        : divide(l, unary(l, FW_OP_ROUND, multiply(l, x, scale)), scale);
+}
+
+static fw_value lower_ldexp(fw_lowering *l) {
+    return multiply(l, fw_arg_as(l, 0, FW_F64), unary(l, FW_OP_EXP2, fw_arg_as(l, 1, FW_F64)));
+}
+
 static fw_value lower_sign(fw_lowering *l) {
     return fw_sign(l, number_operand(l, 0));
 }
@@ -153,8 +165,20 @@ static fw_value lower_masked_fill(fw_lowering *l) {
 
 static fw_value lower_clamp(fw_lowering *l) {
     fw_value x = operand(l, 0);
+    fw_dtype dtype = l->out->dtype;
+    for (uint32_t n = 1; n < 3 && fw_is_integer(dtype); n++) {
+        fw_scalar bound = {.integer = fw_arg_at(l, n)->kind == FW_ARG_INT ? fw_arg_int(l, n) : 0};
+        if (fw_scalar_cast(dtype, FW_I64, bound).integer != bound.integer) {
+            fw_decline(
+                l, "a bound is out of its type's range, which each version of PyTorch treats in its own way");
+        }
+    }
     x = fw_arg_given(l, 1) ? binary(l, FW_OP_MAX, x, passed(l, 1)) : x;
     return fw_arg_given(l, 2) ? binary(l, FW_OP_MIN, x, passed(l, 2)) : x;
+}
+
+static fw_value lower_clamp_max(fw_lowering *l) {
+    return fw_lower_as(l, "clamp", (fw_arg[]){l->args[0], {.kind = FW_ARG_NONE}, l->args[1]}, 3, l->out);
 }
 
 static fw_value lower_lerp(fw_lowering *l) {
@@ -204,6 +228,8 @@ const fw_rule fw_arithmetic_rules[] = {
     {"ceil.default", lower_rounding, FW_OP_CEIL, NULL},
     {"trunc.default", lower_rounding, FW_OP_TRUNC, NULL},
     {"round.default", lower_rounding, FW_OP_ROUND, NULL},
+    {"round.decimals", lower_round_to_decimals, 0, NULL},
+    {"ldexp.Tensor", lower_ldexp, 0, NULL},
     {"sign.default sgn.default", lower_sign, 0, NULL},
     {"signbit.default", lower_signbit, 0, NULL},
     {"reciprocal.default", lower_reciprocal, false, NULL},
@@ -219,8 +245,8 @@ const fw_rule fw_arithmetic_rules[] = {
     {"pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar", lower_power, 0, NULL},
     {"addcmul.default", lower_add_product, FW_OP_MUL, NULL},
     {"addcdiv.default", lower_add_product, FW_OP_DIV, NULL},
-    {"maximum.default clamp_min.default clamp_min.Tensor", lower_binary, FW_OP_MAX, NULL},
-    {"minimum.default clamp_max.default clamp_max.Tensor", lower_binary, FW_OP_MIN, NULL},
+    {"maximum.default", lower_binary, FW_OP_MAX, NULL},
+    {"minimum.default", lower_binary, FW_OP_MIN, NULL},
     {"fmax.default", lower_extreme_of_numbers, FW_OP_MAX, NULL},
     {"fmin.default", lower_extreme_of_numbers, FW_OP_MIN, NULL},
     {"atan2.default", lower_binary, FW_OP_ATAN2, NULL},
@@ -246,7 +272,8 @@ const fw_rule fw_arithmetic_rules[] = {
     {"isinf.default", lower_classify, true, NULL},
     {"where.self", lower_where, 0, NULL},
     {BOTH("masked_fill"), lower_masked_fill, 0, NULL},
-    {"clamp.default clamp.Tensor hardtanh.default", lower_clamp, 0, NULL},
+    {"clamp.default clamp.Tensor clamp_min.default clamp_min.Tensor hardtanh.default", lower_clamp, 0, NULL},
+    {"clamp_max.default clamp_max.Tensor", lower_clamp_max, 0, NULL},
     {BOTH("lerp"), lower_lerp, 0, NULL},
     {0},
 };

@@ -36,9 +36,8 @@ static convolution describe(fw_lowering *l, fw_dims image, fw_dims features, fw_
 static fw_order window_order(const convolution *c) {
     int rank = c->sliding.kernel.rank;
     fw_order order = {{1}};
-    for (int n = 0; n < rank; n++) {
-        order.at[1 + n] = (uint8_t)(2 + rank + n);
-        order.at[2 + rank + n] = (uint8_t)(2 + n);
+    for (int n = 1; n < FW_MAX_RANK; n++) {
+        order.at[n] = (uint8_t)(n <= rank ? n + 1 + rank : (n > rank + 1) * (n - rank));
     }
     return order;
 }

@@ -30,6 +30,14 @@ static fw_value lower_product(fw_lowering *l) {
     return product(l, 0, FW_NONE);
 }
 
+// With a factor of 0, not even a NaN of the addend counts.
+static fw_value weighted_sum(fw_lowering *l, fw_value products) {
+    fw_value sum = multiply(l, products, numeric(l, operand(l, 4)));
+    return fw_arg_equals(l, 3, 0)
+               ? sum
+               : add(l, sum, multiply(l, numeric(l, operand(l, 0)), numeric(l, operand(l, 3))));
+}
+
 static fw_value lower_product_and_sum(fw_lowering *l) {
     fw_value bias = fw_cast(l->graph, fw_arg_tensor(l, 0), l->out->dtype);
     fw_dims shape = l->out->sizes;
@@ -38,12 +46,11 @@ static fw_value lower_product_and_sum(fw_lowering *l) {
         shape.rank > 1 && fw_dims_equal(shape_of(l, bias), FW_DIMS(shape.at[shape.rank - 1]))) {
         return product(l, 1, bias);
     }
-    fw_value sum = fw_reshape(l->graph, fw_widen(l->graph, product(l, 1, FW_NONE)), shape);
-    sum = multiply(l, sum, numeric(l, operand(l, 4)));
-    // With a factor of 0, not even a NaN of the addend counts.
-    return fw_arg_equals(l, 3, 0)
-               ? sum
-               : add(l, sum, multiply(l, numeric(l, operand(l, 0)), numeric(l, operand(l, 3))));
+    return weighted_sum(l, fw_reshape(l->graph, fw_widen(l->graph, product(l, 1, FW_NONE)), shape));
+}
+
+static fw_value lower_sum_of_products(fw_lowering *l) {
+    return weighted_sum(l, sum_over(l, fw_widen(l->graph, product(l, 1, FW_NONE)), 1));
 }
 
 static fw_value lower_dot(fw_lowering *l) {
@@ -58,6 +65,7 @@ static bool has_untuned_type(fw_lowering *l) {
 const fw_rule fw_matmul_rules[] = {
     {"mm.default bmm.default mv.default", lower_product, 0, has_untuned_type},
     {"addmm.default baddbmm.default addmv.default", lower_product_and_sum, 0, has_untuned_type},
+    {"addbmm.default", lower_sum_of_products, 0, has_untuned_type},
     {"dot.default vdot.default", lower_dot, 0, NULL},
     {0},
 };

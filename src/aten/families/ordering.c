@@ -54,6 +54,31 @@ static fw_value lower_kth(fw_lowering *l) {
     return take_sorted(l, false, fw_expr_offset(l->algebra, fw_arg_size(l, 1), -1), FW_ONE);
 }
 
+// The lower middle value, or the first NaN if there is any.
+static fw_value lower_median(fw_lowering *l) {
+    fw_value x = fw_at_least_1d(l, exactly(l, 0, l->out->dtype));
+    x = fw_arg_given(l, 1) ? x
+                           : fw_reshape(l->graph, x, FW_DIMS(fw_dims_product(l->algebra, shape_of(l, x))));
+    int dim = fw_arg_given(l, 1) ? fw_arg_dim(l, 1, rank_of(l, x)) : 0;
+    fw_expr length = shape_of(l, x).at[dim];
+    if (!fw_expr_proves_le(l->algebra, FW_ONE, length)) {
+        fw_decline(l, "it may have no elements");
+    }
+    fw_value middle = fw_slice(
+        l->graph, fw_argsort(l->graph, x, dim, 0), dim,
+        fw_expr_div(l->algebra, fw_expr_offset(l->algebra, length, -1), fw_expr_int(l->algebra, 2)), FW_ONE);
+    fw_value end = fw_size(l->graph, middle, length);
+    fw_value first_nan =
+        fw_reduce(l->graph, FW_OP_MIN, where(l, is_nan(l, x), fw_position_along(l, shape_of(l, x), dim), end),
+                  1U << dim);
+    l->results[1] = where(l, less(l, first_nan, end), first_nan, middle);
+    return fw_take_along(l, x, dim, l->results[1]);
+}
+
+static bool has_many_elements(fw_lowering *l) {
+    return fw_dims_hint(l->algebra, fw_arg_meta(l, 0)->sizes) > LONGEST_QUICK_SORT;
+}
+
 // A binary search, unrolled. The detail is the position of the sorted sequence.
 static fw_value lower_search(fw_lowering *l) {
     fw_dtype dtype = fw_common_dtype(l, 2);
@@ -86,6 +111,7 @@ const fw_rule fw_ordering_rules[] = {
     {"sort.stable", lower_sort, 2, has_long_sort},
     {"topk.default", lower_topk, 2, has_long_sort},
     {"kthvalue.default", lower_kth, 2, has_long_sort},
+    {"median.default median.dim", lower_median, 0, has_many_elements},
     {"searchsorted.Tensor searchsorted.Scalar", lower_search, 0, NULL},
     {"bucketize.Tensor bucketize.Scalar", lower_search, 1, NULL},
     {0},

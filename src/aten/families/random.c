@@ -58,6 +58,28 @@ static fw_value lower_normal(fw_lowering *l) {
     return add(l, multiply(l, lower_randn(l), operand(l, 2)), operand(l, 1));
 }
 
+static fw_value lower_normal_around(fw_lowering *l) {
+    require_default_generator(l, (uint32_t)l->detail);
+    fw_value spread = operand(l, 1);
+    spread = fw_check(l->graph, FW_FAULT_VALUE, at_most(l, number(l, spread, 0), spread), spread);
+    return add(l, multiply(l, lower_randn(l), spread), operand(l, 0));
+}
+
+static fw_value lower_exponential(fw_lowering *l) {
+    require_default_generator(l, 2);
+    fw_value unit = uniform(l, fw_dtype_register(l->out->dtype));
+    unit = binary(l, FW_OP_MAX, unit, number(l, unit, 0x1p-25)); // Sampling divides by the result.
+    return divide(l, negate(l, unary(l, FW_OP_LOG1P, negate(l, unit))), operand(l, 1));
+}
+
+static fw_value lower_permutation(fw_lowering *l) {
+    return fw_argsort(l->graph, low_bits(l, 63), 0, 0);
+}
+
+static bool is_long(fw_lowering *l) {
+    return fw_dims_hint(l->algebra, l->out->sizes) > 4096;
+}
+
 static fw_value chance(fw_lowering *l, fw_value probability) {
     fw_value is_valid = both(l, at_most(l, number(l, probability, 0), probability),
                              at_most(l, probability, number(l, probability, 1)));
@@ -103,6 +125,10 @@ const fw_rule fw_random_rules[] = {
     {"randn.default randn_like.default", lower_randn, 0, NULL},
     {"uniform.default", lower_uniform, 0, NULL},
     {"normal.default normal_functional.default", lower_normal, 0, NULL},
+    {"normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor", lower_normal_around, 2, NULL},
+    {"normal.float_float", lower_normal_around, 3, NULL},
+    {"exponential.default", lower_exponential, 0, NULL},
+    {"randperm.default", lower_permutation, 0, is_long},
     {"bernoulli.default", lower_bernoulli, 0, NULL},
     {"bernoulli.p bernoulli.float bernoulli.Tensor", lower_bernoulli, 1, NULL},
     {"randint.default", lower_randint, 0, NULL},

@@ -55,10 +55,8 @@ static fw_value lower_variance(fw_lowering *l) {
     return l->detail ? unary(l, FW_OP_SQRT, variance) : variance;
 }
 
-static fw_value lower_norm(fw_lowering *l) {
-    fw_value size = unary(l, FW_OP_ABS, operand(l, 0));
-    double order = fw_arg_real(l, 1);
-    uint32_t dims = reduced_dims(l, 2);
+static fw_value norm_over(fw_lowering *l, fw_value x, double order, uint32_t dims) {
+    fw_value size = unary(l, FW_OP_ABS, x);
     if (isinf(order)) {
         return fw_reduce(l->graph, order > 0 ? FW_OP_MAX : FW_OP_MIN, size, dims);
     }
@@ -66,6 +64,45 @@ static fw_value lower_norm(fw_lowering *l) {
         return sum_over(l, zero_where(l, is_zero(l, size), number(l, size, 1)), dims);
     }
     return fw_constant_power(l, sum_over(l, fw_constant_power(l, size, order), dims), 1 / order);
+}
+
+static fw_value lower_norm(fw_lowering *l) {
+    return norm_over(l, operand(l, 0), fw_arg_real(l, 1), reduced_dims(l, 2));
+}
+
+// Between each row of one matrix and each row of another.
+static fw_value distances(fw_lowering *l, fw_value x, fw_value y, double order) {
+    x = fw_reshape(l->graph, x, fw_dims_insert(l->algebra, shape_of(l, x), rank_of(l, x) - 1, FW_ONE));
+    y = fw_reshape(l->graph, y, fw_dims_insert(l->algebra, shape_of(l, y), rank_of(l, y) - 2, FW_ONE));
+    fw_value gaps = subtract(l, x, y);
+    return fw_is_empty(shape_of(l, gaps)) ? number(l, gaps, 0)
+                                          : norm_over(l, gaps, order, 1U << (rank_of(l, gaps) - 1));
+}
+
+static fw_value lower_distances(fw_lowering *l) {
+    return distances(l, operand(l, 0), operand(l, 1), fw_arg_real(l, 2));
+}
+
+// Those above the diagonal, row by row. The rest are written to one spare element.
+static fw_value lower_pair_distances(fw_lowering *l) {
+    fw_algebra *algebra = l->algebra;
+    fw_value x = operand(l, 0);
+    fw_expr count = l->out->sizes.at[0];
+    fw_dims square = FW_DIMS(shape_of(l, x).at[0], shape_of(l, x).at[0]);
+    fw_value row = fw_position_along(l, square, 0);
+    fw_value column = fw_position_along(l, square, 1);
+    fw_value skipped = binary(l, FW_OP_SHR, multiply(l, plus(l, row, 1), plus(l, row, 2)), number(l, row, 1));
+    fw_value place =
+        subtract(l, add(l, multiply(l, row, fw_size(l->graph, row, square.at[0])), column), skipped);
+    place = where(l, less(l, row, column), place, fw_size(l->graph, row, count));
+    fw_dims spacious = FW_DIMS(fw_expr_offset(algebra, count, 1));
+    fw_value all = fw_broadcast(l->graph,
+                                fw_reshape(l->graph, distances(l, x, x, fw_arg_real(l, 1)),
+                                           fw_is_empty(shape_of(l, x)) ? FW_SCALAR_SHAPE : square),
+                                square);
+    all = fw_scatter(l->graph, FW_OP_NONE, fw_zeros(l, x, spacious), all,
+                     FW_DIMS(fw_indirect(l->graph, 0, spacious.at[0])), &place, 1);
+    return fw_slice(l->graph, all, 0, FW_ZERO, count);
 }
 
 static fw_value lower_logsumexp(fw_lowering *l) {
@@ -91,6 +128,8 @@ const fw_rule fw_reduction_rules[] = {
     {"var.correction var_mean.correction", lower_variance, false, NULL},
     {"std.correction std_mean.correction", lower_variance, true, NULL},
     {"linalg_vector_norm.default", lower_norm, 0, NULL},
+    {"_cdist_forward.default", lower_distances, 0, NULL},
+    {"_pdist_forward.default", lower_pair_distances, 0, NULL},
     {"logsumexp.default", lower_logsumexp, 0, NULL},
     {0},
 };

@@ -8,7 +8,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { RECIPES = 1024, WAYS = 4, WORKSPACE_BYTES = 32 << 20, MAX_BATCH = 65535 };
+enum {
+    RECIPES = 1024,
+    WAYS = 4,
+    WORKSPACE_BYTES = 32 << 20,
+    MAX_BATCH = 65535,
+    ALIGNED_HALVES = 8,
+    LARGE_SIDE = 256
+};
 
 typedef struct {
     int64_t rows, columns, leading, batch_stride, is_transposed, alignment;
@@ -208,6 +215,53 @@ static bool multiply(fw_cuda_matmuls *matmuls, const fw_routine *routine, const 
     return known && succeeded(matmuls, status, queue->error);
 }
 
+static fw_array part_of(fw_array array, int dim, int64_t first, int64_t count) {
+    array.data = (char *)array.data + first * array.strides[dim] * fw_dtype_bytes(array.dtype);
+    array.sizes[dim] = count;
+    return array;
+}
+
+// The rows of the result, or else its columns, from `first` up to `end`.
+static bool multiply_part(fw_cuda_matmuls *matmuls, const fw_routine *routine, const fw_array *arrays,
+                          int dim, int64_t first, int64_t end, fw_queue *queue) {
+    fw_array part[] = {arrays[0], arrays[1], arrays[2]};
+    part[0] = part_of(part[0], dim, first, end - first);
+    part[dim] = part_of(part[dim], dim, first, end - first);
+    return first == end || multiply(matmuls, routine, part, queue);
+}
+
+static bool has_odd_rows(const fw_routine *routine, const fw_array *arrays) {
+    const fw_array *out = &arrays[0];
+    return fw_is_half(out->dtype) && routine->array_count == 3 && out->sizes[0] == 1 &&
+           out->strides[1] % ALIGNED_HALVES && FW_MIN(out->sizes[1], out->sizes[2]) >= LARGE_SIDE &&
+           arrays[1].strides[2] == 1 && arrays[2].strides[1] == 1;
+}
+
+// The quick kernels need aligned rows, which a product with a vocabulary often lacks. But every eighth row
+// lies alike, so those are one matrix of a batch, which starts at its first aligned column. The edges follow.
+static bool multiply_odd_rows(fw_cuda_matmuls *matmuls, const fw_routine *routine, const fw_array *arrays,
+                              fw_queue *queue) {
+    const int64_t *sizes = arrays[0].sizes;
+    int64_t shift = ALIGNED_HALVES - arrays[0].strides[1] % ALIGNED_HALVES;
+    int64_t margin = (ALIGNED_HALVES - 1) * shift;
+    int64_t rows = sizes[1] / ALIGNED_HALVES;
+    int64_t columns = (sizes[2] - margin) / ALIGNED_HALVES * ALIGNED_HALVES;
+    fw_array batch[] = {arrays[0], arrays[1], arrays[2]};
+    for (int n = 0; n < 3; n++) {
+        bool has_rows = n != 2;
+        bool has_columns = n != 1;
+        batch[n].sizes[0] = ALIGNED_HALVES;
+        batch[n].strides[0] = has_rows * arrays[n].strides[1] + has_columns * shift * arrays[n].strides[2];
+        batch[n].sizes[1] = has_rows ? rows : arrays[n].sizes[1];
+        batch[n].strides[1] *= has_rows ? ALIGNED_HALVES : 1;
+        batch[n].sizes[2] = has_columns ? columns : arrays[n].sizes[2];
+    }
+    return multiply(matmuls, routine, batch, queue) &&
+           multiply_part(matmuls, routine, arrays, 2, 0, margin, queue) &&
+           multiply_part(matmuls, routine, arrays, 2, columns, sizes[2], queue) &&
+           multiply_part(matmuls, routine, arrays, 1, rows * ALIGNED_HALVES, sizes[1], queue);
+}
+
 bool fw_cuda_matmul(fw_cuda_matmuls *matmuls, const fw_routine *routine, const fw_array *arrays,
                     fw_queue *queue) {
     const fw_array *out = &arrays[0];
@@ -219,12 +273,14 @@ bool fw_cuda_matmul(fw_cuda_matmuls *matmuls, const fw_routine *routine, const f
                                                                     (size_t)(span * bytes), queue->stream);
         return fw_cuda_succeeded(matmuls->device, result, "clear a tensor", queue->error);
     }
+    if (has_odd_rows(routine, arrays)) {
+        return multiply_odd_rows(matmuls, routine, arrays, queue);
+    }
     bool is_sound = true;
     for (int64_t first = 0; first < out->sizes[0] && is_sound; first += MAX_BATCH) {
         fw_array part[4] = {arrays[0], arrays[1], arrays[2], arrays[3]};
         for (int n = 0; n < 3; n++) {
-            part[n].data = (char *)part[n].data + first * part[n].strides[0] * bytes;
-            part[n].sizes[0] = FW_MIN(MAX_BATCH, out->sizes[0] - first);
+            part[n] = part_of(part[n], 0, first, FW_MIN(MAX_BATCH, out->sizes[0] - first));
         }
         is_sound = multiply(matmuls, routine, part, queue);
     }

@@ -1,0 +1,1 @@
+"""Seeded random programs, compared with eager. Run `python -m fuzz --help`."""

@@ -1,0 +1,31 @@
+"""Compares seeded random programs with eager, and prints each failure, shrunk to a few lines."""
+
+import argparse
+import functools
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+from fuzz.engines import ENGINES, check_seed
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engine", choices=ENGINES, default="direct")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, default=1000)
+    parser.add_argument("--jobs", type=int, default=1)
+    args = parser.parse_args()
+    check = functools.partial(check_seed, engine=args.engine, device=args.device)
+    failures = 0
+    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
+        for report in filter(None, pool.map(check, range(args.first, args.first + args.count), chunksize=10)):
+            failures += 1
+            print(report, end="\n\n", flush=True)
+    print(f"{args.count} programs, {failures} wrong")
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

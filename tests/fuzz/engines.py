@@ -1,0 +1,145 @@
+"""The ways to run a random program, and the comparison with eager."""
+
+import functools
+import operator
+import sys
+import types
+import warnings
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+import fatwood
+from fuzz.programs import is_small, random_program
+from support import compiled, run_graph
+
+
+class Recorder(TorchDispatchMode):
+    """Makes a graph of the ATen calls of a real run, views and writes included."""
+
+    def __init__(self, inputs):
+        super().__init__()
+        self.graph = torch.fx.Graph()
+        self.constants = {}
+        self.nodes = {}
+        for n, tensor in enumerate(inputs):
+            self._bind(tensor, self.graph.placeholder(f"v{n}"))
+
+    def _bind(self, value, node):
+        node.meta["val"] = value
+        if isinstance(value, torch.Tensor):
+            self.nodes[value] = node
+        elif isinstance(value, list | tuple):
+            for n, item in enumerate(value):
+                self._bind(item, self.graph.call_function(operator.getitem, (node, n)))
+
+    def node_of(self, tensor):
+        if tensor not in self.nodes:
+            name = f"constant{len(self.constants)}"
+            self.constants[name] = tensor.clone()
+            self._bind(tensor, self.graph.create_node("get_attr", name))
+        return self.nodes[tensor]
+
+    def __torch_dispatch__(self, target, kinds, args=(), kwargs=None):
+        traced = tree_map_only(torch.Tensor, self.node_of, (args, kwargs or {}))
+        before = args[0].detach() if torch.Tag.inplace_view in target.tags else None
+        result = target(*args, **(kwargs or {}))
+        if before is not None:  # It changes the view, and leaves the memory alone.
+            self.nodes[args[0]].meta["val"] = before
+            target, traced = torch.ops.aten.alias.default, (traced[0][:1], {})
+        self._bind(result, self.graph.call_function(target, *traced))
+        return result
+
+
+def with_gradients(function, inputs):
+    outputs = function(*inputs)
+    results = [output for output in outputs if output.requires_grad]
+    if not results:
+        return outputs
+    weights = [(torch.arange(r.numel(), device=r.device) % 3 - 1).view(r.shape).to(r.dtype) for r in results]
+    return outputs + list(torch.autograd.grad(results, inputs, weights, allow_unused=True, materialize_grads=True))
+
+
+def run_direct(program, device):
+    """Feeds the calls straight to the lowering."""
+    inputs, _ = program.arguments(device)
+    with Recorder(inputs) as recorder:
+        outputs = with_gradients(program.function(), inputs)
+    recorder.graph.output([recorder.node_of(output) for output in outputs])
+    module = types.SimpleNamespace(graph=recorder.graph, **recorder.constants)
+    return lambda inputs: run_graph(module, [tensor.detach() for tensor in inputs])
+
+
+def run_compiled(program, device):
+    fatwood.reset()
+    return functools.partial(with_gradients, compiled(program.function()))
+
+
+ENGINES = {"direct": (run_direct, [5]), "compile": (run_compiled, [5, 7, 12])}
+
+
+def run_eager(program, device, length):
+    """None if eager refuses the program, or if its values grow too large to be exact."""
+    inputs, owners = program.arguments(device, length)
+    function, is_exact = program.function(), True
+
+    def watch(frame, event, _argument):
+        nonlocal is_exact
+        is_exact = is_exact and all(map(is_small, frame.f_locals.values()))
+        return watch
+
+    sys.settrace(lambda frame, *_: watch if length != 5 and frame.f_code is function.__code__ else None)
+    try:
+        outputs = with_gradients(function, inputs)
+    except (RuntimeError, IndexError, NameError, ValueError, ZeroDivisionError):
+        return None
+    finally:
+        sys.settrace(None)
+    return (outputs, owners) if is_exact else None
+
+
+def _sharing(tensors):
+    memories = [tensor.untyped_storage().data_ptr() if tensor.numel() else -n for n, tensor in enumerate(tensors)]
+    return [memories.index(memory) for memory in memories]
+
+
+def compare(program, engine, device):
+    prepare, lengths = ENGINES[engine]
+    run = None
+    for length in lengths:
+        expected = run_eager(program, device, length)
+        if expected is None:
+            return
+        run = run or prepare(program, device)
+        inputs, owners = program.arguments(device, length)
+        actual = run(inputs), owners
+        for ours, theirs in zip(actual[0] + owners, expected[0] + expected[1], strict=True):
+            scale = float(theirs.detach().abs().max()) if theirs.is_floating_point() and theirs.numel() else 0
+            tolerance = {"rtol": 1e-4, "atol": 1e-4 * max(scale, 10)} if scale == scale and theirs.is_floating_point() else {}
+            torch.testing.assert_close(ours, theirs, equal_nan=True, **tolerance)
+        count = len(program.outputs)
+        assert _sharing(actual[0][:count] + owners) == _sharing(expected[0][:count] + expected[1]), "other results share memory"
+
+
+def failure(program, engine, device):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            compare(program, engine, device)
+        except Exception as error:
+            return error
+    return None
+
+
+def check_seed(seed, engine="direct", device="cpu"):
+    """None if the program is right, and otherwise a report on the smallest part of it that is wrong."""
+    program = random_program(seed, has_aliases=engine == "compile")
+    error = failure(program, engine, device)
+    if error is None:
+        return None
+    candidates = program.smaller()
+    while (candidate := next(candidates, None)) is not None:
+        if type(again := failure(candidate, engine, device)) is type(error):
+            program, error, candidates = candidate, again, candidate.smaller()
+    return f"seed {seed}, gradients {program.has_gradients}, {program.inputs}\n{program}{type(error).__name__}: {str(error)[:400]}"
