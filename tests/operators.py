@@ -1,6 +1,6 @@
 """Runs PyTorch's own operator samples (`op_db`) through the compiler, and compares with eager.
 
-    python -m operators --dtype float32 --gradients --jobs 2 [NAME ...]
+python -m operators --dtype float32 --gradients --jobs 2 [NAME ...]
 """
 
 import argparse
@@ -32,10 +32,15 @@ EXCLUDED = {
 
 # Eager may give the places of equal values in any order. Fatwood's sort is stable, so it is held to that.
 STABLE_FORMS = {
-    "sort": lambda x, dim=-1, descending=False, stable=None: x.sort(dim=dim, descending=descending, stable=True),
-    "argsort": lambda x, dim=-1, descending=False, stable=None: x.argsort(dim=dim, descending=descending, stable=True),
+    "sort": lambda x, dim=-1, descending=False, stable=None: x.sort(
+        dim=dim, descending=descending, stable=True
+    ),
+    "argsort": lambda x, dim=-1, descending=False, stable=None: x.argsort(
+        dim=dim, descending=descending, stable=True
+    ),
     "topk": lambda x, k, dim=-1, largest=True, ordered=True: [
-        part.narrow(dim, 0, k) if x.dim() else part for part in x.sort(dim=dim, descending=largest, stable=True)
+        part.narrow(dim, 0, k) if x.dim() else part
+        for part in x.sort(dim=dim, descending=largest, stable=True)
     ],
     "kthvalue": lambda x, k, dim=-1, keepdim=False: [
         part if not x.dim() else part.narrow(dim, k - 1, 1) if keepdim else part.select(dim, k - 1)
@@ -63,7 +68,9 @@ def as_function(operator, sample, *, gradients):
             return results
         results = [result for result in results if result.requires_grad and result.is_floating_point()]
         weights = [torch.arange(r.numel(), device=r.device).view(r.shape).cos().to(r.dtype) for r in results]
-        found = torch.autograd.grad(results, [t for t in tensors if t.requires_grad], weights, allow_unused=True)
+        found = torch.autograd.grad(
+            results, [t for t in tensors if t.requires_grad], weights, allow_unused=True
+        )
         return [gradient for gradient in found if gradient is not None]
 
     return function, [leaves[n] for n in positions]
@@ -117,8 +124,13 @@ def check_sample(name, sample, *, gradients, library):
         actual = run_graph(module, copies(tensors), library=library)
 
     targets = [node.target for node in module.graph.nodes if node.op == "call_function"]
-    is_random = any(torch.Tag.nondeterministic_seeded in getattr(t, "tags", ()) and "scaled_dot" not in str(t) for t in targets)
-    widened = functools.cache(lambda: function(*copies(tensors, lambda d: torch.float64 if d.is_floating_point else d)))
+    is_random = any(
+        torch.Tag.nondeterministic_seeded in getattr(t, "tags", ()) and "scaled_dot" not in str(t)
+        for t in targets
+    )
+    widened = functools.cache(
+        lambda: function(*copies(tensors, lambda d: torch.float64 if d.is_floating_point else d))
+    )
     assert len(actual) == len(expected)
     for n, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         assert (ours.shape, ours.dtype, ours.device) == (theirs.shape, theirs.dtype, theirs.device)
@@ -142,7 +154,9 @@ def check_entry(name, device, dtype, *, gradients=False, samples=None, library=F
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         every = list(itertools.islice(entry.sample_inputs(device, dtype, requires_grad=gradients), 400))
-        for number, sample in list(enumerate(every))[:: -(-len(every) // samples) if samples and every else 1]:
+        for number, sample in list(enumerate(every))[
+            :: -(-len(every) // samples) if samples and every else 1
+        ]:
             try:
                 check_sample(name, sample, gradients=gradients, library=library)
                 checked += 1
@@ -160,7 +174,9 @@ def _sweep_one(args, name):
     fatwood.reset()
     try:
         dtype = getattr(torch, args.dtype)
-        outcome = check_entry(name, args.device, dtype, gradients=args.gradients, samples=args.samples, library=args.library)
+        outcome = check_entry(
+            name, args.device, dtype, gradients=args.gradients, samples=args.samples, library=args.library
+        )
     except AssertionError as error:
         return name, "wrong", " ".join(str(error).split())[:700]
     return name, outcome, " ".join(fatwood.stats().fallbacks)

@@ -17,6 +17,8 @@ from fatwood._sizes import UnknownSizeError
 from fatwood._stats import totals
 from fatwood._tracer import Tracer
 
+MAX_OPERATORS = 200_000
+
 _host.connect()
 
 
@@ -69,6 +71,8 @@ def _count(tracer: Tracer, facts: "_core.Facts") -> None:
 
 def compile_graph(module: GraphModule, options: Options, forward_outputs: int = -1) -> Compiled:
     """With `forward_outputs`, the graph is a joint one, whose other outputs are the gradients."""
+    if (count := len(module.graph.nodes)) > MAX_OPERATORS:
+        raise RuntimeError(f"the graph has {count} nodes, and Fatwood compiles at most {MAX_OPERATORS}")
     start = time.perf_counter()
     try:
         tracer = Tracer(module, options)

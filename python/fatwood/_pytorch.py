@@ -12,6 +12,7 @@ from torch._decomp.decompositions import upsample_compute_output_size
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as aot_config
 from torch._functorch.partitioners import default_partition
+from torch._guards import TracingContext
 from torch._ops import OpOverload
 
 __all__ = ["default_partition"]
@@ -23,12 +24,9 @@ UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 RARE_OPERATORS = """
     _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional _euclidean_dist
     _weight_norm_interface aminmax batch_norm_backward col2im cudnn_batch_norm cudnn_batch_norm_backward dist
-    glu grid_sampler_2d im2col linspace log_sigmoid_forward multi_margin_loss multilabel_margin_loss_forward
+    glu grid_sampler_2d im2col log_sigmoid_forward multi_margin_loss multilabel_margin_loss_forward
     narrow_copy norm permute_copy renorm tril_indices triu_indices unbind_copy view_copy xlogy
 """
-
-# These round otherwise than eager, or end in operators that have no lowering either.
-UNSOUND_DECOMPOSITIONS = {"logspace"}
 
 
 def current_stream_address(index: int) -> int:
@@ -90,7 +88,6 @@ def decompositions(lowered: frozenset[str]) -> dict[Any, Any]:
         if isinstance(target, OpOverload)
         and str(target).removeprefix("aten.") not in lowered
         and not describe_operator(target).is_view
-        and target.overloadpacket.__name__ not in UNSOUND_DECOMPOSITIONS
     }
 
 
@@ -128,22 +125,37 @@ def boxed(function: Any) -> Any:
     return function
 
 
-def _resize_by_scales(whole: OpOverload, image: torch.Tensor, size: Any = None, scales: Any = None) -> Any:
-    size = upsample_compute_output_size(image.shape, size, scales)
-    return whole(image, size, *(scales or ()))
+RESIZINGS = """
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
+    upsample_trilinear3d upsample_bicubic2d _upsample_nearest_exact1d _upsample_nearest_exact2d
+    _upsample_nearest_exact3d
+"""
+
+
+def _resize_whole(whole: OpOverload, image: torch.Tensor, size: Any, *rest: Any) -> Any:
+    *options, scales = rest
+    return whole(image, upsample_compute_output_size(image.shape, size, scales), *options, *(scales or ()))
+
+
+def _gradient_of_resizing(gradient: torch.Tensor, _size: Any, image_size: Any, *_rest: Any) -> torch.Tensor:
+    """A meta function that takes symbolic sizes, as ATen's own do not."""
+    return gradient.new_empty(image_size)
 
 
 @contextlib.contextmanager
-def _whole_nearest_resizing() -> Iterator[None]:
-    """Hides the decomposition that tracing forces on nearest resizing, which picks other pixels than eager."""
+def _whole_resizing() -> Iterator[None]:
+    """Hides the decompositions that tracing forces on resizing, which at some scales pick other pixels."""
     keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
-    names = [f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)]
+    names = RESIZINGS.split()
     packets = [getattr(torch.ops.aten, name) for name in names]
-    kept = {target: dict(target.py_kernels) for packet in packets for target in (packet.default, packet.vec)}
-    for packet in packets:
+    gradients = [getattr(torch.ops.aten, f"{name}_backward").default for name in names]
+    targets = [*gradients, *(target for packet in packets for target in (packet.default, packet.vec))]
+    kept = {target: dict(target.py_kernels) for target in targets}
+    for packet, gradient in zip(packets, gradients, strict=True):
+        gradient.py_kernels.setdefault(torch._C.DispatchKey.Meta, _gradient_of_resizing)
         for key in keys:
             packet.default.py_kernels.pop(key, None)
-            packet.vec.py_kernels[key] = functools.partial(_resize_by_scales, packet.default)
+            packet.vec.py_kernels[key] = functools.partial(_resize_whole, packet.default)
     try:
         for target in kept:
             target._dispatch_cache.clear()
@@ -162,8 +174,12 @@ def capture(
     partition: Callable[..., Any],
     compile_half: Callable[..., Any],
     table: dict[Any, Any],
-) -> Callable[..., Any]:
-    """Has AOTAutograd turn Dynamo's graph into functional ATen calls, with their gradients if any are needed."""
+    inputs_overlap: bool,
+) -> tuple[Callable[..., Any], bool]:
+    """Has AOTAutograd turn Dynamo's graph into functional ATen calls, with their gradients if any are needed.
+
+    Also tells whether the graph writes to an input.
+    """
     backend = aot_autograd(
         fw_compiler=compile_half,
         bw_compiler=compile_half,
@@ -173,6 +189,17 @@ def capture(
         keep_inference_input_mutations=True,
     )
     # Fatwood never writes to a saved tensor, so `retain_graph` need not be refused.
-    settings = {"donated_buffer": False} if hasattr(aot_config, "donated_buffer") else {}
-    with aot_config.patch(settings), _whole_nearest_resizing():
-        return backend(module, inputs)
+    settings = {"donated_buffer": False}
+    if inputs_overlap:  # It would replay the views of one input on the base of them all.
+        settings["view_replay_for_aliased_outputs"] = False
+    with (
+        aot_config.patch({key: value for key, value in settings.items() if hasattr(aot_config, key)}),
+        _whole_resizing(),
+    ):
+        compiled = backend(module, inputs)
+    facts = getattr(TracingContext.try_get(), "fw_metadata", None)
+    return compiled, facts is None or any(given.mutates_data for given in facts.input_info)
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    return torch._C._storage_address(tensor)  # type: ignore[attr-defined, no-any-return, unused-ignore]

@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from fatwood import _core, _pytorch
 from fatwood._compiler import Program, compile_graph, decompositions
 from fatwood._options import Options, read_options
+from fatwood._overlaps import Overlaps
 from fatwood._stats import totals
 from fatwood._steps import flatten
 
@@ -27,14 +28,30 @@ def backend(
 ) -> Callable[..., Any]:
     del name  # A label that `torch.compile` passes on.
     chosen = read_options(mode, options)
-    return _pytorch.capture(
+    overlaps = Overlaps(example_inputs)
+    compiled, writes_to_inputs = _pytorch.capture(
         module,
         example_inputs,
         compile_inference=functools.partial(_compile_inference, chosen),
         partition=functools.partial(_partition, chosen),
         compile_half=_compile_half,
         table=decompositions(),
+        inputs_overlap=bool(overlaps.traced),
     )
+    if not writes_to_inputs:
+        return compiled
+
+    def run_unless_overlaps_differ(*inputs: Any) -> Any:
+        if overlaps.among(inputs) == overlaps.traced:
+            return compiled(*inputs)
+        reason = "it writes to an input, and its inputs overlap otherwise than when it was traced"
+        if not chosen.fallback:
+            raise _core.UnsupportedError(f"the graph would fall back to ATen, since {reason}")
+        _warn_once(reason)
+        totals.fallbacks["overlapping inputs"] += 1
+        return module(*inputs)
+
+    return run_unless_overlaps_differ
 
 
 @functools.cache

@@ -3,6 +3,9 @@
 
 #include <string.h>
 
+#define ONLY_ATENS "has more than 16 dimensions, or a type, layout or device that only ATen knows"
+_Static_assert(FW_MAX_RANK == 16, "the message names the limit");
+
 static const fw_rule *const families[] = {
 #define X(family) fw_##family##_rules,
     FW_FAMILIES(X)
@@ -92,7 +95,7 @@ static void require_plain_tensors(fw_lowering *l, const fw_arg *args, uint32_t c
         if (arg->kind == FW_ARG_LIST) {
             require_plain_tensors(l, arg->items, arg->count);
         } else if (arg->kind == FW_ARG_TENSOR && fw_tensor_meta(l->trace, arg->tensor)->dtype == FW_OPAQUE) {
-            fw_decline(l, "an operand has a type or a layout that only ATen knows");
+            fw_decline(l, "an operand " ONLY_ATENS);
         }
     }
 }
@@ -110,7 +113,7 @@ static bool inspect_results(fw_lowering *l) {
             fw_decline(l, "the size of its result depends on data");
         }
         if (result->kind == FW_ARG_TENSOR && result->meta.dtype == FW_OPAQUE) {
-            fw_decline(l, "its result has a type or a layout that only ATen knows");
+            fw_decline(l, "its result " ONLY_ATENS);
         }
         if (result->kind == FW_ARG_TENSOR) {
             l->out = &result->meta;

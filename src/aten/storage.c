@@ -79,7 +79,8 @@ fw_tensor fw_trace_input(fw_trace *trace, const fw_meta *meta, fw_input_role rol
     fw_storage *storage = fw_storage_of(trace, tensor);
     node.exprs = storage->strides;
     storage->value = storage->hosts = fw_graph_add(graph, node);
-    FW_PUSH(trace->context, graph->inputs, (fw_input){storage->value, role, !fw_dims_equal(node.exprs, meta->strides)});
+    FW_PUSH(trace->context, graph->inputs,
+            (fw_input){storage->value, role, !fw_dims_equal(node.exprs, meta->strides)});
     fw_bind_meta(trace, &graph->bindings, meta, node.number);
     return tensor;
 }

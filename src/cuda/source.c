@@ -259,6 +259,9 @@ static void print_heading(printer *p) {
 const char *fw_cuda_source(fw_context *context, const fw_kernel *kernel, fw_mapping mapping) {
     printer p = {context, {.context = context}, kernel, mapping, fw_kernel_kept(context, kernel)};
     print_heading(&p);
+    if (kernel->heeds_faults) {
+        fw_print(&p.text, "if (__syncthreads_or(threadIdx.x == 0 && *(volatile u64 *)faults)) return;\n");
+    }
     fw_print(&p.text,
              "UNROLLED for (int turn = 0; turn < TURNS; turn++) {\n"
              "count row = (((count)blockIdx.y * gridDim.x + blockIdx.x) * TURNS + turn) * ROWS + team;\n"

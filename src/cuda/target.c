@@ -145,7 +145,9 @@ static bool perform(void *code, uint32_t routine, const fw_array *arrays, const 
 // On a GPU, eager has no exception for a bad index, so every kind of one is an IndexError.
 static void collect_faults(const cuda_target *cuda, fw_queue *queue) {
     for (int kind = 0; kind < FAULT_KINDS; kind++) {
-        if (cuda->faults[kind] && atomic_exchange(&cuda->faults[kind], 0)) {
+        if (cuda->faults[kind]) {
+            cuda->device.driver.cuStreamSynchronize(queue->stream); // Kernels under way must still see it.
+            cuda->faults[kind] = 0;
             queue->faults |= 1U << kind == FW_FAULT_POSITION ? FW_FAULT_INDEX : 1U << kind;
         }
     }

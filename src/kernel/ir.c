@@ -51,7 +51,8 @@ void fw_kernel_print(fw_text *text, const fw_kernel *kernel) {
                  kernel->loops[n].extent, kernel->loops[n].alignment, n == kernel->vector_loop ? "v" : "",
                  kernel->loops[n].collides ? "c" : "");
     }
-    fw_print(text, ", %u sizes%s\n", kernel->size_count, kernel->keeps_rows ? ", keeps rows" : "");
+    fw_print(text, ", %u sizes%s%s\n", kernel->size_count, kernel->keeps_rows ? ", keeps rows" : "",
+             kernel->heeds_faults ? ", heeds faults" : "");
     for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
         print_instruction(text, &kernel->insts.at[ref], ref);
     }

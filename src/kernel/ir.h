@@ -89,6 +89,7 @@ typedef struct {
     uint32_t vector_loop; // The last outer loop or the last inner loop: the one best for memory.
     uint32_t block_count; // Odd.
     bool keeps_rows;      // If so, the vector loop is the only inner one, and its extent is constant.
+    bool heeds_faults; // It scatters into the caller's tensor, so it must not run after a check has failed.
     uint32_t size_count;
     FW_VECTOR(fw_parameter) buffers;
     FW_VECTOR(fw_inst) insts; // Sorted by block, each after its operands.

@@ -36,7 +36,9 @@ static int64_t take_integer(PyObject *object) {
 }
 
 static fw_object with_data(const fw_module *module, PyObject *tensor) {
-    PyObject *address = tensor ? PyObject_CallMethodObjArgs(tensor, module->data_ptr, NULL) : NULL;
+    // An effect's token is traced as an empty tensor, and passed as None.
+    PyObject *address =
+        tensor && tensor != Py_None ? PyObject_CallMethodObjArgs(tensor, module->data_ptr, NULL) : NULL;
     void *data = address ? PyLong_AsVoidPtr(address) : NULL;
     Py_XDECREF(address);
     return (fw_object){tensor, data};

@@ -58,7 +58,9 @@ def with_gradients(function, inputs):
     if not results:
         return outputs
     weights = [(torch.arange(r.numel(), device=r.device) % 3 - 1).view(r.shape).to(r.dtype) for r in results]
-    return outputs + list(torch.autograd.grad(results, inputs, weights, allow_unused=True, materialize_grads=True))
+    return outputs + list(
+        torch.autograd.grad(results, inputs, weights, allow_unused=True, materialize_grads=True)
+    )
 
 
 def run_direct(program, device):
@@ -100,7 +102,9 @@ def run_eager(program, device, length):
 
 
 def _sharing(tensors):
-    memories = [tensor.untyped_storage().data_ptr() if tensor.numel() else -n for n, tensor in enumerate(tensors)]
+    memories = [
+        tensor.untyped_storage().data_ptr() if tensor.numel() else -n for n, tensor in enumerate(tensors)
+    ]
     return [memories.index(memory) for memory in memories]
 
 
@@ -116,10 +120,16 @@ def compare(program, engine, device):
         actual = run(inputs), owners
         for ours, theirs in zip(actual[0] + owners, expected[0] + expected[1], strict=True):
             scale = float(theirs.detach().abs().max()) if theirs.is_floating_point() and theirs.numel() else 0
-            tolerance = {"rtol": 1e-4, "atol": 1e-4 * max(scale, 10)} if scale == scale and theirs.is_floating_point() else {}
+            tolerance = (
+                {"rtol": 1e-4, "atol": 1e-4 * max(scale, 10)}
+                if scale == scale and theirs.is_floating_point()
+                else {}
+            )
             torch.testing.assert_close(ours, theirs, equal_nan=True, **tolerance)
         count = len(program.outputs)
-        assert _sharing(actual[0][:count] + owners) == _sharing(expected[0][:count] + expected[1]), "other results share memory"
+        assert _sharing(actual[0][:count] + owners) == _sharing(expected[0][:count] + expected[1]), (
+            "other results share memory"
+        )
 
 
 def failure(program, engine, device):

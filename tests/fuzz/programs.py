@@ -32,9 +32,9 @@ x.slice_scatter(x.narrow(d, 0, 1) * 2, d, -1) ; x.index_add(d, ints(x, x.shape[d
 """
 EXACT = """
 x.abs() ; x.relu() ; x > y ; x == k ; torch.where(x > k, x, y) ; torch.maximum(x, y) ; x.clamp(-k, k) ; x.sign()
-x // k ; x % k ; x.fmod(-k) ; x & y ; x ^ k ; ~x ; x << 1 ; x >> k ; x.logical_or(y) ; x.to(t) ; x.to(t) + y
+x // k ; x % k ; x.fmod(-k) ; x & y ; x ^ k ; ~x ; x.bitwise_left_shift(1) ; x.bitwise_right_shift(k) ; x.logical_or(y) ; x.to(t) ; x.to(t) + y
 x.amax(d) ; x.amin((d, e), keepdim=True) ; x.argmax(d) ; x.min(d).indices ; x.any(d) ; x.all() ; x.cummax(d).indices
-x.sort(dim=d, stable=True).indices ; x.topk(2, d).values ; x.masked_fill(y > 0, k) ; torch.full_like(x, k)
+x.sort(dim=d, stable=True).indices ; x.detach().topk(2, d).values ; x.masked_fill(y > 0, k) ; torch.full_like(x, k)
 x.gather(d, x.long().abs() % x.shape[d]) ; x.scatter_add(d, x.long().abs() % x.shape[d], x)
 x.scatter_reduce(d, x.long().abs() % x.shape[d], -x, "amax") ; x.flatten()[y.long() % x.numel()]
 F.max_pool2d(x.float(), 2, 1, 1) ; F.conv1d(x.float(), x.float()[:2, :, :2], padding=1) ; x.square()
@@ -100,13 +100,17 @@ class Program:
                 tensors.append(tensors[-1].transpose(0, -1)[1:])
                 continue
             sizes = [length if size is None else size for size in given.sizes]
-            grown = {"permuted": sizes[::-1], "gapped": [*sizes, 2], "offset": [2, *sizes]}.get(given.layout, sizes)
+            grown = {"permuted": sizes[::-1], "gapped": [*sizes, 2], "offset": [2, *sizes]}.get(
+                given.layout, sizes
+            )
             low = 0 if given.dtype in ("uint8", "bool") else -4
             owner = torch.randint(low, 5, grown, generator=generator).to(device, getattr(torch, given.dtype))
             owners.append(owner)
             if given.layout == "permuted":
                 owner = owner.permute(*reversed(range(len(sizes))))
-            tensor = owner[..., 1] if given.layout == "gapped" else owner[1] if given.layout == "offset" else owner
+            tensor = (
+                owner[..., 1] if given.layout == "gapped" else owner[1] if given.layout == "offset" else owner
+            )
             tensors.append(tensor.detach().requires_grad_() if self.has_gradients else tensor)
         return tensors, owners
 
@@ -118,20 +122,15 @@ class Program:
 
 
 def is_small(tensor):
-    return tensor.numel() <= 5000 and tensor.dim() <= 6 and bool((tensor.detach().double().abs() <= LIMIT).all())
-
-
-def _overlaps_itself(tensor):
-    reach = 0
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride <= reach:
-            return True
-        reach += (size - 1) * stride
-    return False
+    return (
+        tensor.numel() <= 5000 and tensor.dim() <= 6 and bool((tensor.detach().double().abs() <= LIMIT).all())
+    )
 
 
 def _random_inputs(rng, *, has_gradients, has_aliases):
-    sizes = tuple(rng.choice([1, 2, 3, 4, 6, 8, 9, 17, None, None]) for _ in range(rng.choice([0, 1, 2, 2, 3, 3, 4])))
+    sizes = tuple(
+        rng.choice([1, 2, 3, 4, 6, 8, 9, 17, None, None]) for _ in range(rng.choice([0, 1, 2, 2, 3, 3, 4]))
+    )
     inputs = []
     for _ in range(rng.randint(1, 3)):
         own = tuple(1 if rng.random() < 0.15 else size for size in sizes[rng.choice([0, 0, 0, 1]) :])
@@ -150,6 +149,7 @@ class _Writer:
         self.types = FLOATS if program.has_gradients else DTYPES
         self.values = {f"v{n}": tensor for n, tensor in enumerate(program.arguments("cpu")[0])}
         self.inexact = set()
+        self.unwritable = set()  # PyTorch refuses to trace a write through a view that may overlap itself.
         self.lines = []
 
     def _memory(self, name):
@@ -158,19 +158,30 @@ class _Writer:
     def _fill(self, template, x, y):
         rank = max(self.values[x].dim(), 1)
         d, e = self.rng.sample(range(rank), 2) if rank > 1 else (0, 0)
-        words = {"x": x, "y": y, "d": d, "e": e, "k": self.rng.randint(1, 3), "t": f"torch.{self.rng.choice(self.types)}"}
+        words = {
+            "x": x,
+            "y": y,
+            "d": d,
+            "e": e,
+            "k": self.rng.randint(1, 3),
+            "t": f"torch.{self.rng.choice(self.types)}",
+        }
         return WORD.sub(lambda match: str(words[match[0]]), template)
 
     def add_line(self):
         """Returns whether the values are still those that the kept lines give."""
         names = list(self.values)
         x, y = self.rng.choice([names[-1], self.rng.choice(names)]), self.rng.choice(names)
-        kind = self.rng.choice(["view", "view", "smooth", "smooth", "exact", "exact", "inexact", "write", "write"])
+        kind = self.rng.choice(
+            ["view", "view", "smooth", "smooth", "exact", "exact", "inexact", "write", "write"]
+        )
         is_inexact = bool({self._memory(x), self._memory(y)} & self.inexact)
         is_single = all(self.values[name].dtype in (torch.float32, torch.float64) for name in (x, y))
-        if (is_inexact and kind in ("exact", "write")) or (not is_single and (is_inexact or kind == "inexact")):
+        if (is_inexact and kind in ("exact", "write")) or (
+            not is_single and (is_inexact or kind == "inexact")
+        ):
             return True
-        if kind == "write" and _overlaps_itself(self.values[x]):
+        if kind == "write" and x in self.unwritable:
             return True
         # A write from its own memory has no defined result in eager.
         source = f"{y}.clone()" if kind == "write" and self._memory(x) == self._memory(y) else y
@@ -184,6 +195,12 @@ class _Writer:
         if kind != "write":
             name = f"v{len(names)}"
             self.values[name], text = result, f"{name} = {text}"
+            if (
+                "unfold" in text
+                or "expand" in text
+                or (x in self.unwritable and self._memory(name) == self._memory(x))
+            ):
+                self.unwritable.add(name)
             if kind == "inexact" or (is_inexact and kind != "view"):
                 self.inexact.add(self._memory(name))
         self.lines.append(text)
@@ -193,7 +210,9 @@ class _Writer:
 def random_program(seed, *, has_aliases=False):
     rng = random.Random(seed)
     has_gradients = rng.random() < 0.25
-    program = Program(seed, _random_inputs(rng, has_gradients=has_gradients, has_aliases=has_aliases), (), (), has_gradients)
+    program = Program(
+        seed, _random_inputs(rng, has_gradients=has_gradients, has_aliases=has_aliases), (), (), has_gradients
+    )
     writer = _Writer(rng, program)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -201,4 +220,8 @@ def random_program(seed, *, has_aliases=False):
             if not writer.add_line():
                 break
     names = list(writer.values)
-    return replace(program, lines=tuple(writer.lines), outputs=tuple({names[-1]: 0, **dict.fromkeys(rng.choices(names, k=3))}))
+    return replace(
+        program,
+        lines=tuple(writer.lines),
+        outputs=tuple({names[-1]: 0, **dict.fromkeys(rng.choices(names, k=3))}),
+    )

@@ -49,9 +49,31 @@ static fw_value lower_arange(fw_lowering *l) {
     return positions(l, l->out->sizes, fw_expr_add(l->algebra, place, fw_arg_size(l, 0)));
 }
 
+// Each half counts from its own end, so that both ends are exact. With the detail, these are exponents.
+static fw_value lower_linspace(fw_lowering *l) {
+    bool has_whole_ends = !l->detail && !fw_is_float(l->out->dtype);
+    fw_dtype dtype = has_whole_ends && l->device != FW_CPU ? FW_F32 : FW_F64;
+    fw_value ends[2];
+    for (uint32_t n = 0; n < 2; n++) {
+        ends[n] =
+            fw_cast(l->graph, l->detail ? fw_arg_as(l, n, FW_F64) : exactly(l, n, l->out->dtype), dtype);
+    }
+    fw_value place = fw_cast(l->graph, fw_position_along(l, l->out->sizes, 0), dtype);
+    fw_value last = plus(l, fw_size(l->graph, place, l->out->sizes.at[0]), -1);
+    fw_value step = divide(l, subtract(l, ends[1], ends[0]), last);
+    fw_value x =
+        where(l, less(l, plus(l, times(l, place, 2), 0.5), last), fw_fma(l->graph, step, place, ends[0]),
+              fw_fma(l->graph, step, subtract(l, place, last), ends[1]));
+    x = where(l, is_zero(l, place), ends[0], x);
+    return fw_cast(l->graph, l->detail ? binary(l, FW_OP_POW, fw_arg_as(l, 3, FW_F64), x) : x, l->out->dtype);
+}
+
 static fw_value lower_eye(fw_lowering *l) {
     return equal(l, fw_position_along(l, l->out->sizes, 0), fw_position_along(l, l->out->sizes, 1));
 }
+
+#define WITH_ANY_ENDS(name) \
+    name ".default " name ".Tensor_Tensor " name ".Tensor_Scalar " name ".Scalar_Tensor"
 
 const fw_rule fw_creation_rules[] = {
     {"empty.memory_format empty_like.default empty_strided.default empty_permuted.default new_empty.default "
@@ -69,6 +91,8 @@ const fw_rule fw_creation_rules[] = {
     {"arange.default", lower_arange, 1, NULL},
     {"arange.start", lower_arange, 2, NULL},
     {"arange.start_step", lower_arange, 3, NULL},
+    {WITH_ANY_ENDS("linspace"), lower_linspace, false, NULL},
+    {WITH_ANY_ENDS("logspace"), lower_linspace, true, NULL},
     {"eye.default eye.m", lower_eye, 0, NULL},
     {0},
 };

@@ -136,7 +136,8 @@ static fw_value lower_gather(fw_lowering *l) {
 }
 
 static fw_value lower_index_select(fw_lowering *l) {
-    along a = read_layers(l, fw_arg_tensor(l, 0), FW_FAULT_INDEX);
+    bool is_eagers_own_case = fw_arg_dim(l, 1, l->out->sizes.rank) == 1;
+    along a = read_layers(l, fw_arg_tensor(l, 0), is_eagers_own_case ? FW_FAULT_POSITION : FW_FAULT_INDEX);
     return fw_take_along(l, a.x, a.dim, a.index);
 }
 
@@ -198,7 +199,12 @@ static fw_value lower_scatter_reduce(fw_lowering *l) {
 }
 
 static fw_value lower_index_add(fw_lowering *l) {
-    along a = read_layers(l, scattered(l, 0, FW_OP_ADD), FW_FAULT_INDEX);
+    int rank = l->out->sizes.rank;
+    int dim = fw_arg_dim(l, 1, rank);
+    bool is_eagers_scatter = rank > 1 && (dim == 0 || dim == rank - 1) && fw_arg_equals(l, 4, 1) &&
+                             fw_arg_meta(l, 2)->dtype == FW_I64;
+    along a =
+        read_layers(l, scattered(l, 0, FW_OP_ADD), is_eagers_scatter ? FW_FAULT_POSITION : FW_FAULT_INDEX);
     return put(l, FW_OP_ADD, &a, multiply(l, scattered(l, 3, FW_OP_ADD), scattered(l, 4, FW_OP_ADD)));
 }
 
@@ -236,6 +242,39 @@ static fw_value lower_embedding_backward(fw_lowering *l) {
     }
     return fw_scatter(l->graph, FW_OP_ADD, fw_zeros(l, gradient, l->out->sizes), gradient, chosen.map, &ids,
                       1);
+}
+
+// The bag of each id is the number of offsets up to it, less one. An id past the last offset is in no bag.
+static fw_value lower_embedding_bag(fw_lowering *l) {
+    enum { SUM, MEAN, MAX };
+    fw_value table = operand(l, 0);
+    selection chosen = select_rows(l, shape_of(l, table), 1);
+    int64_t mode = fw_arg_int(l, 4);
+    for (uint32_t n = 1; n < l->result_count; n++) {
+        if (fw_wants_result(l, n)) {
+            fw_decline(l, "its gradient needs the bookkeeping of ATen's kernel");
+        }
+    }
+    fw_expr room = fw_expr_offset(l->algebra, chosen.shape.at[0], 1);
+    fw_value starts = fw_checked_index(l, fw_arg_tensor(l, 2), room, FW_FAULT_POSITION);
+    fw_value marks = fw_put_along(l, FW_OP_ADD, fw_zeros(l, starts, FW_DIMS(room)), 0, starts,
+                                  fw_broadcast(l->graph, number(l, starts, 1), shape_of(l, starts)));
+    fw_value bags = plus(
+        l, fw_slice(l->graph, fw_scan(l->graph, FW_OP_ADD, marks, 0), 0, FW_ZERO, chosen.shape.at[0]), -1);
+    bags = fw_along(l, bags, 0, 2);
+    fw_value counts = both(l, less(l, bags, fw_size(l->graph, bags, l->out->sizes.at[0])),
+                           unequal(l, chosen.indices[0], fw_arg_as(l, 8, FW_I64)));
+    bags = fw_checked_index(l, zero_unless(l, counts, bags), l->out->sizes.at[0], FW_FAULT_POSITION);
+    fw_value rows = fw_gather(l->graph, table, chosen.shape, chosen.map, chosen.indices, 1);
+    rows = fw_arg_given(l, 6) ? multiply(l, rows, fw_along(l, operand(l, 6), 0, 2)) : rows;
+    fw_value nothing = number(l, rows, mode == MAX ? -INFINITY : 0);
+    fw_value totals =
+        fw_put_along(l, mode == MAX ? FW_OP_MAX : FW_OP_ADD, fw_broadcast(l->graph, nothing, l->out->sizes),
+                     0, bags, where(l, counts, rows, nothing));
+    fw_value sizes = fw_put_along(l, FW_OP_ADD, fw_zeros(l, rows, fw_dims_with(l->out->sizes, 1, FW_ONE)), 0,
+                                  bags, fw_cast(l->graph, counts, dtype_of(l, rows)));
+    return mode == SUM ? totals
+                       : zero_where(l, is_zero(l, sizes), mode == MEAN ? divide(l, totals, sizes) : totals);
 }
 
 static fw_value flattened(fw_lowering *l, fw_value x) {
@@ -278,6 +317,7 @@ const fw_rule fw_indexing_rules[] = {
     {"index_fill.int_Scalar index_fill.int_Tensor", lower_index_copy, 0, NULL},
     {"embedding.default", lower_embedding, 0, NULL},
     {"embedding_dense_backward.default", lower_embedding_backward, 0, NULL},
+    {"_embedding_bag.default _embedding_bag_forward_only.default", lower_embedding_bag, 0, NULL},
     {"take.default", lower_take, 0, NULL},
     {"put.default", lower_put, 0, NULL},
     {"masked_scatter.default", lower_masked_scatter, 0, NULL},

@@ -1,6 +1,8 @@
 // Running totals, sorting and searching.
 #include "aten/families/common.h"
 
+#include <string.h>
+
 enum { LONGEST_QUICK_SORT = 2048, LONGEST_QUICK_SCAN = 4096 };
 
 static fw_expr length_along(fw_lowering *l, uint32_t position) {
@@ -27,9 +29,12 @@ static fw_value lower_running_extreme(fw_lowering *l) {
     return extremes;
 }
 
-// The detail is the position of the dimension, which the direction follows.
-static bool has_long_sort(fw_lowering *l) {
-    return fw_expr_hint(l->algebra, length_along(l, (uint32_t)l->detail)) > LONGEST_QUICK_SORT;
+// The detail is the position of the dimension, which the direction follows. Unless a sort is stable, ATen has
+// its own order for ties, which programs may have come to rely on.
+static bool prefers_atens_sort(fw_lowering *l) {
+    bool is_stable = strcmp(l->name, "sort.stable") == 0 && fw_arg_bool(l, 1);
+    return fw_expr_hint(l->algebra, length_along(l, (uint32_t)l->detail)) > LONGEST_QUICK_SORT ||
+           (!is_stable && fw_wants_result(l, 1));
 }
 
 // Sorts, and keeps as many from `start` as the result has.
@@ -75,8 +80,8 @@ static fw_value lower_median(fw_lowering *l) {
     return fw_take_along(l, x, dim, l->results[1]);
 }
 
-static bool has_many_elements(fw_lowering *l) {
-    return fw_dims_hint(l->algebra, fw_arg_meta(l, 0)->sizes) > LONGEST_QUICK_SORT;
+static bool prefers_atens_median(fw_lowering *l) {
+    return fw_dims_hint(l->algebra, fw_arg_meta(l, 0)->sizes) > LONGEST_QUICK_SORT || fw_wants_result(l, 1);
 }
 
 // A binary search, unrolled. The detail is the position of the sorted sequence.
@@ -107,11 +112,11 @@ const fw_rule fw_ordering_rules[] = {
     {"cumprod.default", lower_scan, FW_OP_MUL, has_long_scan},
     {"cummax.default", lower_running_extreme, FW_OP_MAX, has_long_scan},
     {"cummin.default", lower_running_extreme, FW_OP_MIN, has_long_scan},
-    {"sort.default", lower_sort, 1, has_long_sort},
-    {"sort.stable", lower_sort, 2, has_long_sort},
-    {"topk.default", lower_topk, 2, has_long_sort},
-    {"kthvalue.default", lower_kth, 2, has_long_sort},
-    {"median.default median.dim", lower_median, 0, has_many_elements},
+    {"sort.default", lower_sort, 1, prefers_atens_sort},
+    {"sort.stable", lower_sort, 2, prefers_atens_sort},
+    {"topk.default", lower_topk, 2, prefers_atens_sort},
+    {"kthvalue.default", lower_kth, 2, prefers_atens_sort},
+    {"median.default median.dim", lower_median, 0, prefers_atens_median},
     {"searchsorted.Tensor searchsorted.Scalar", lower_search, 0, NULL},
     {"bucketize.Tensor bucketize.Scalar", lower_search, 1, NULL},
     {0},

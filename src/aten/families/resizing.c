@@ -16,7 +16,6 @@ typedef struct {
     fw_expr from, to;
     uint32_t scale; // The argument that may give it.
     bool aligns_corners;
-    bool has_shortcuts; // For nearest resizing by 1 or 2, which then ignores the scale.
 } axis;
 
 static fw_value source_step(fw_lowering *l, const axis *a, fw_value like) {
@@ -26,17 +25,11 @@ static fw_value source_step(fw_lowering *l, const axis *a, fw_value like) {
         return zero_unless(l, less(l, number(l, to, 1), to), divide(l, plus(l, from, -1), plus(l, to, -1)));
     }
     fw_value step = divide(l, from, to);
-    if (fw_arg_given(l, a->scale)) {
-        fw_value scale = fw_arg_as(l, a->scale, FW_F64);
-        fw_value is_simple = either(l, equal(l, to, from), equal(l, to, times(l, from, 2)));
-        fw_value given =
-            where(l, is_positive(l, scale), fw_cast(l->graph, reciprocal(l, scale), dtype_of(l, like)), step);
-        step = a->has_shortcuts ? where(l, is_simple, step, given) : given;
-        step = l->detail == LINEAR || (l->detail == CUBIC && l->device == FW_CPU)
-                   ? where(l, equal(l, to, from), number(l, to, 1), step)
-                   : step;
+    if (!fw_arg_given(l, a->scale)) {
+        return step;
     }
-    return step;
+    fw_value scale = fw_arg_as(l, a->scale, FW_F64);
+    return where(l, is_positive(l, scale), fw_cast(l->graph, reciprocal(l, scale), dtype_of(l, like)), step);
 }
 
 static fw_value pixel(fw_lowering *l, const axis *a, fw_value place) {
@@ -78,21 +71,45 @@ static taps taps_of(fw_lowering *l, const axis *a) {
     return t;
 }
 
+static bool is_gradient_of(const fw_lowering *l) {
+    return strstr(l->name, "_backward");
+}
+
+static axis axis_of(fw_lowering *l, int dim) {
+    bool is_gradient = is_gradient_of(l);
+    bool interpolates = l->detail >= LINEAR;
+    uint32_t options = is_gradient ? 3 : 2;
+    fw_expr sizes[] = {fw_arg_meta(l, 0)->sizes.at[dim], l->out->sizes.at[dim]};
+    return (axis){sizes[is_gradient], sizes[!is_gradient], options + interpolates + (uint32_t)dim - 2,
+                  interpolates && fw_arg_bool(l, options)};
+}
+
+// Where a scale was rounded to the same size or to twice it, some of ATen's kernels follow the scale and
+// others the sizes. On a GPU, its gradient of nearest resizing is not even the transpose of the resizing.
+static bool depends_on_the_kernel(fw_lowering *l, const axis *a) {
+    double scale = fw_arg_given(l, a->scale) ? fw_arg_real(l, a->scale) : 0;
+    fw_algebra *algebra = l->algebra;
+    if (l->device != FW_CPU && l->detail < LINEAR && is_gradient_of(l)) {
+        return fw_expr_exact_div(algebra, a->to, a->from) == FW_NONE || scale != floor(scale);
+    }
+    fw_expr suspect = fw_expr_scale(algebra, a->from, (int64_t)scale);
+    return !a->aligns_corners && scale > 1 && scale < 3 && scale != 2 &&
+           !fw_expr_proves_le(algebra, fw_expr_offset(algebra, suspect, 1), a->to);
+}
+
 static fw_value lower_resize(fw_lowering *l) {
-    bool is_gradient = strstr(l->name, "_backward");
+    bool is_gradient = is_gradient_of(l);
     bool interpolates = l->detail >= LINEAR;
     if (interpolates && !fw_is_float(l->out->dtype)) {
         fw_decline(l, "it interpolates integers");
     }
     fw_value x = is_gradient || interpolates ? operand(l, 0) : fw_arg_tensor(l, 0);
     int rank = rank_of(l, x);
-    uint32_t options = is_gradient ? 3 : 2;
-    fw_dims from = is_gradient ? l->out->sizes : shape_of(l, x);
-    fw_dims to = is_gradient ? shape_of(l, x) : l->out->sizes;
     for (int dim = rank - 1; dim >= 2; dim--) {
-        axis a = {from.at[dim], to.at[dim], options + interpolates + (uint32_t)dim - 2,
-                  interpolates && fw_arg_bool(l, options), false};
-        a.has_shortcuts = l->detail == NEAREST && l->device == FW_CPU;
+        axis a = axis_of(l, dim);
+        if (depends_on_the_kernel(l, &a)) {
+            fw_decline(l, "the pixels that it picks at this scale depend on which of ATen's kernels runs");
+        }
         taps t = taps_of(l, &a);
         fw_dims shape = fw_dims_with(shape_of(l, x), dim, l->out->sizes.at[dim]);
         fw_value sum = is_gradient ? fw_zeros(l, x, shape) : FW_NONE;

@@ -1,0 +1,59 @@
+"""Outputs and gradients of real models. `make test` runs a few, and `make sweep-models` all."""
+
+import copy
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+import fatwood
+from architectures import ARCHITECTURES
+from fatwood import _tracer
+from support import compiled, on_each_device, relative_error
+
+QUICK = {"llama", "t5", "resnet", "gat"}
+
+
+def outputs_and_gradients(model, run, inputs):
+    result = run(**inputs)
+    leaves = tree_leaves(result.to_tuple() if hasattr(result, "to_tuple") else result)
+    outputs = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
+    weights = [
+        torch.arange(output.numel(), device=output.device).view(output.shape).cos() for output in outputs
+    ]
+    torch.autograd.backward(outputs, weights)
+    gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters()]
+    return [output.detach() for output in outputs], gradients
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.sweep) for n in ARCHITECTURES]
+)
+def test_outputs_and_gradients_match_eager(name, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    calls, trace_call = [], _tracer.Tracer._trace_call_function
+    monkeypatch.setattr(
+        _tracer.Tracer, "_trace_call_function", lambda *args: calls.append(1) or trace_call(*args)
+    )
+    model, inputs = ARCHITECTURES[name]()
+    model = model.to(device).eval()
+    for module in model.modules():
+        module.training = isinstance(module, torch.nn.BatchNorm2d)
+    inputs = {key: value.to(device) for key, value in inputs.items()}
+    twin = copy.deepcopy(model)
+
+    outputs, gradients = outputs_and_gradients(model, compiled(model), inputs)
+    expected_outputs, expected_gradients = outputs_and_gradients(twin, twin, inputs)
+
+    assert outputs
+    for actual, expected in zip(outputs, expected_outputs, strict=True):
+        assert relative_error(actual, expected) < 1e-4
+    largest = max(float(gradient.norm()) for gradient in expected_gradients)
+    for actual, expected in zip(gradients, expected_gradients, strict=True):
+        assert (actual - expected).norm() <= 1e-3 * expected.norm() + 1e-5 * largest
+    torch.testing.assert_close(list(model.buffers()), list(twin.buffers()), rtol=1e-4, atol=1e-5)
+    stats = fatwood.stats()
+    print(f"{name}: {len(calls)} nodes, fallbacks {stats.fallbacks}")
+    assert stats.runs >= 2
+    assert sum(stats.fallbacks.values()) < 0.01 * len(calls)

@@ -1,0 +1,32 @@
+"""A slice of each long sweep. The Makefile runs them whole."""
+
+import pytest
+import torch
+
+from fuzz.engines import check_seed
+from operators import ENTRIES, check_entry
+from support import on_each_device
+
+SLICES = {
+    "float32": (torch.float32, False, 3),
+    "gradients": (torch.float32, True, 8),
+    "bfloat16": (torch.bfloat16, False, 8),
+    "int64": (torch.int64, False, 8),
+    "bool": (torch.bool, False, 8),
+}
+
+
+@pytest.mark.parametrize("kind", SLICES)
+def test_operator_samples_match_eager(kind):
+    dtype, gradients, step = SLICES[kind]
+    outcomes = [
+        check_entry(name, "cpu", dtype, gradients=gradients, samples=3) for name in list(ENTRIES)[::step]
+    ]
+    assert outcomes.count("native") > outcomes.count("fallback") + outcomes.count("untraceable")
+
+
+@on_each_device
+@pytest.mark.parametrize(("engine", "count"), [("direct", 1000), ("compile", 15)])
+def test_random_programs_match_eager(engine, count, device):
+    count = count if device == "cpu" else count // 10 + 1
+    assert list(filter(None, (check_seed(seed, engine, device) for seed in range(count)))) == []
