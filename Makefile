@@ -14,9 +14,14 @@ export PATH := $(BIN):$(PATH)
 
 C_SOURCES = $(shell find src tests -name '*.c')
 C_FILES = $(shell find src tests -name '*.[ch]' -o -name '*.cu')
-CTEST = $(BIN)/ctest --parallel $(JOBS) --output-on-failure --no-tests=error --test-dir
+TEST_TOOL = PYTHONPATH=tests:bench $(BIN)/python -m
 
-.PHONY: demo test test-sanitized lint format bench wheel sweep-operators sweep-graphs fuzz fuzz-compiled clean
+# The C tests find NVRTC and cuBLASLt among the libraries that came with PyTorch.
+CTEST = LD_LIBRARY_PATH="$$(printf '%s:' $(abspath $(VENV))/lib/*/site-packages/nvidia/*/lib)$$LD_LIBRARY_PATH" \
+    $(BIN)/ctest --parallel $(JOBS) --output-on-failure --no-tests=error --test-dir
+
+.PHONY: demo test test-sanitized lint format docs bench bench-scaling wheel clean
+.PHONY: sweep-graphs sweep-math sweep-operators sweep-models fuzz fuzz-compiled
 
 demo: install-demo
 	$(BIN)/python examples/demo.py
@@ -45,6 +50,12 @@ format: install-lint
 bench: install-bench
 	$(BIN)/python bench/race.py --device $(DEVICE) $(WORKLOADS)
 
+bench-scaling: install-bench
+	$(BIN)/python bench/scaling.py
+
+docs: install-test
+	$(TEST_TOOL) operators_page > docs/operators.md
+
 wheel: $(VENV)/build-tools
 	$(BIN)/pip wheel --no-deps --wheel-dir dist .
 
@@ -53,11 +64,22 @@ wheel: $(VENV)/build-tools
 sweep-graphs: install-test
 	FATWOOD_TEST_EFFORT=100 $(CTEST) build/release --tests-regex random
 
+sweep-math: install-test
+	FATWOOD_TEST_EFFORT=1009 build/release/test_math
+
+sweep-operators: install-test
+	$(TEST_TOOL) operators --device $(DEVICE) --jobs $(JOBS) --gradients
+	for dtype in float32 bfloat16 int64 bool; do \
+	    $(TEST_TOOL) operators --device $(DEVICE) --jobs $(JOBS) --dtype $$dtype || exit; done
+
+sweep-models: install-test
+	$(BIN)/python -m pytest -m sweep
+
 fuzz: install-test
-	PYTHONPATH=tests $(BIN)/python -m fuzz --device $(DEVICE) --count 100000
+	$(TEST_TOOL) fuzz --device $(DEVICE) --jobs $(JOBS) --count 100000
 
 fuzz-compiled: install-test
-	PYTHONPATH=tests $(BIN)/python -m fuzz --device $(DEVICE) --count 2000 --engine compile
+	$(TEST_TOOL) fuzz --device $(DEVICE) --jobs $(JOBS) --count 2000 --engine compile
 
 clean:
 	rm -rf build dist

@@ -6,7 +6,6 @@ python -m operators --dtype float32 --gradients --jobs 2 [NAME ...]
 import argparse
 import collections
 import functools
-import itertools
 import multiprocessing
 import sys
 import warnings
@@ -26,8 +25,8 @@ TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-5, 
 
 # Entries whose results are not compared, each with its reason.
 EXCLUDED = {
-    "sparse.mm.reduce": "ATen's kernel leaves out its indices unless autograd is watching, and Dynamo traces no sparse tensor",
-    "unique_consecutive": "PyTorch's meta function gives another rank than its kernel for dim=-1, so the run raises",
+    "sparse.mm.reduce": "its kernel needs autograd to be watching, and Dynamo traces no sparse tensor",
+    "unique_consecutive": "its meta function has the wrong rank for dim=-1, so the run raises",
 }
 
 # Eager may give the places of equal values in any order. Fatwood's sort is stable, so it is held to that.
@@ -133,7 +132,8 @@ def check_sample(name, sample, *, gradients, library):
     )
     assert len(actual) == len(expected)
     for n, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-        assert (ours.shape, ours.dtype, ours.device) == (theirs.shape, theirs.dtype, theirs.device)
+        kinds = [(tensor.shape, tensor.dtype, tensor.device) for tensor in (ours, theirs)]
+        assert kinds[0] == kinds[1], kinds
         if not is_random and not name.startswith(UNDEFINED):
             assert_as_close_as_eager(ours.detach(), theirs.detach(), lambda n=n: widened()[n].detach())
 
@@ -153,7 +153,7 @@ def check_entry(name, device, dtype, *, gradients=False, samples=None, library=F
     before, checked = sum(fatwood.stats().fallbacks.values()), 0
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        every = list(itertools.islice(entry.sample_inputs(device, dtype, requires_grad=gradients), 400))
+        every = list(entry.sample_inputs(device, dtype, requires_grad=gradients))
         for number, sample in list(enumerate(every))[
             :: -(-len(every) // samples) if samples and every else 1
         ]:
@@ -163,7 +163,7 @@ def check_entry(name, device, dtype, *, gradients=False, samples=None, library=F
             except UntraceableError:
                 pass
             except Exception as error:
-                raise AssertionError(f"sample {number}, {sample.summary()}: {error!r}") from error
+                raise AssertionError(f"sample {number}: {error!r}, for {sample.summary()}") from error
     if not checked:
         return "untraceable"
     return "fallback" if sum(fatwood.stats().fallbacks.values()) > before else "native"

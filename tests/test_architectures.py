@@ -56,4 +56,4 @@ def test_outputs_and_gradients_match_eager(name, device, monkeypatch):
     stats = fatwood.stats()
     print(f"{name}: {len(calls)} nodes, fallbacks {stats.fallbacks}")
     assert stats.runs >= 2
-    assert sum(stats.fallbacks.values()) < 0.01 * len(calls)
+    assert [name for name in stats.fallbacks if name.startswith("aten.")] == []  # Custom operators stay.

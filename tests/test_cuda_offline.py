@@ -177,7 +177,8 @@ DECLARATIONS = """
 FW_DRIVER_CONSTANTS(CONSTANT)
 FW_CUBLAS_CONSTANTS(CONSTANT)
 
-#define SAME_PLACE(ours, theirs) _Static_assert(offsetof(fw_lt_choice, ours) == offsetof(cublasLtMatmulHeuristicResult_t, theirs), #ours);
+#define SAME_PLACE(ours, theirs) \\
+    _Static_assert(offsetof(fw_lt_choice, ours) == offsetof(cublasLtMatmulHeuristicResult_t, theirs), #ours);
 SAME_PLACE(workspace_bytes, workspaceSize)
 SAME_PLACE(reserved, reserved)
 _Static_assert(sizeof(fw_lt_choice) == sizeof(cublasLtMatmulHeuristicResult_t), "the size of a choice");

@@ -1,6 +1,7 @@
 """From a graph of ATen calls to programs that can be run."""
 
 import functools
+import gc
 import os
 import sys
 import time
@@ -74,6 +75,8 @@ def compile_graph(module: GraphModule, options: Options, forward_outputs: int = 
     if (count := len(module.graph.nodes)) > MAX_OPERATORS:
         raise RuntimeError(f"the graph has {count} nodes, and Fatwood compiles at most {MAX_OPERATORS}")
     start = time.perf_counter()
+    collects = gc.isenabled()
+    gc.disable()  # Tracing makes many small objects and no cycles, and one full collection outlasts it.
     try:
         tracer = Tracer(module, options)
         forward, backward, saved_tensors, saved_sizes, log = _core.compile(
@@ -87,6 +90,8 @@ def compile_graph(module: GraphModule, options: Options, forward_outputs: int = 
     except UnknownSizeError as error:
         raise _core.UnsupportedError(f"the size {error} is given by no input and no operator") from error
     finally:
+        if collects:
+            gc.enable()
         totals.compile_seconds += time.perf_counter() - start
     if log:
         print(log, file=sys.stderr)

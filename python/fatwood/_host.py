@@ -29,13 +29,12 @@ def adopt(tensor: torch.Tensor | None, sizes: Dims, strides: Dims, dtype: int, d
     """The tensor with the layout that it was traced with. A kernel may choose other strides than its meta."""
     if tensor is None:  # To autograd, that is a gradient of zeros.
         return allocate(sizes, strides, dtype, device).zero_()
-    if tensor.shape != sizes and 0 not in sizes:
+    if tensor.shape != sizes:
         raise RuntimeError(f"a tensor was traced with the sizes {list(sizes)}, and has {list(tensor.shape)}")
     is_alike = tensor.dtype is DTYPES[dtype] and tensor.device == DEVICES[device]
     if is_alike and tensor.stride() == strides and tensor.data_ptr() and not tensor.is_neg():
         return tensor
-    copy = allocate(sizes, strides, dtype, device)
-    return copy if 0 in sizes else copy.copy_(tensor)
+    return allocate(sizes, strides, dtype, device).copy_(tensor)
 
 
 def seed(device: int) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Which inputs share memory. Dynamo has no guard on that, and it decides what a write to one does to another."""
+"""Which inputs share memory. Dynamo has no guard on that, yet it decides what a write does."""
 
 import itertools
 from collections.abc import Sequence

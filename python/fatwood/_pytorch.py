@@ -14,6 +14,7 @@ from torch._functorch import config as aot_config
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext
 from torch._ops import OpOverload
+from torch._prims_common import suggest_memory_format
 
 __all__ = ["default_partition"]
 
@@ -96,8 +97,8 @@ def expression(value: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
     return value.node.expr
 
 
-def example_and_bound(value: torch.SymInt) -> tuple[int | None, int | None]:
-    """The value that it had when traced, and the least that guards allow. Data-dependent sizes have neither."""
+def example_and_bound(value: Any) -> tuple[int | None, int | None]:
+    """Its value when traced, and the least that guards allow. A data-dependent size has neither."""
     if value.node.hint is None:
         return None, None
     lower = value.node.shape_env.bound_sympy(value.node.expr).lower
@@ -119,9 +120,9 @@ def allows_tf32() -> bool:
     return bool(matmul.allow_tf32) if precision is None else bool(precision == "tf32")
 
 
-def boxed(function: Any) -> Any:
+def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     """Tells AOTAutograd that a function takes one list, which it may empty."""
-    function._boxed_call = True
+    vars(function)["_boxed_call"] = True
     return function
 
 
@@ -166,6 +167,28 @@ def _whole_resizing() -> Iterator[None]:
             target._dispatch_cache.clear()
 
 
+def _keep_channels_last_in_padding(module: torch.fx.GraphModule) -> None:
+    """Eager's CPU kernels for reflection and replication keep it, and some versions' meta functions do not."""
+    for node in list(module.graph.nodes):
+        if node.target not in (torch.nn.functional.pad, torch._C._nn.pad) or not node.args:
+            continue
+        source, padded = node.args[0].meta.get("example_value"), node.meta.get("example_value")
+        settings = dict(zip(("pad", "mode"), node.args[1:], strict=False)) | node.kwargs
+        if source is None or padded is None or settings.get("mode") not in ("reflect", "replicate"):
+            continue
+        layout = suggest_memory_format(source)
+        if (
+            source.is_cpu
+            and len(settings["pad"]) == 2 * source.dim() - 4
+            and suggest_memory_format(padded) != layout
+        ):
+            with module.graph.inserting_after(node):
+                copy = module.graph.call_method("contiguous", (node,), {"memory_format": layout})
+            node.replace_all_uses_with(copy)
+            copy.args = (node,)
+            module.recompile()
+
+
 def capture(
     module: torch.fx.GraphModule,
     inputs: list[Any],
@@ -176,10 +199,11 @@ def capture(
     table: dict[Any, Any],
     inputs_overlap: bool,
 ) -> tuple[Callable[..., Any], bool]:
-    """Has AOTAutograd turn Dynamo's graph into functional ATen calls, with their gradients if any are needed.
+    """Has AOTAutograd turn Dynamo's graph into functional ATen calls, with any gradients that are needed.
 
     Also tells whether the graph writes to an input.
     """
+    _keep_channels_last_in_padding(module)
     backend = aot_autograd(
         fw_compiler=compile_half,
         bw_compiler=compile_half,
@@ -202,4 +226,4 @@ def capture(
 
 
 def storage_identity(tensor: torch.Tensor) -> int:
-    return torch._C._storage_address(tensor)  # type: ignore[attr-defined, no-any-return, unused-ignore]
+    return torch._C._storage_address(tensor)

@@ -27,7 +27,7 @@ class Sizes:
         return value if isinstance(value, int) else self._convert(_pytorch.expression(value))
 
     def bind(self, value: int | torch.SymInt, *, is_extent: bool) -> Size:
-        """As `convert`, but what cannot be expressed becomes a symbol, which is read where it next appears."""
+        """As `convert`, but what cannot be expressed becomes a symbol, read where it next appears."""
         try:
             return self.convert(value)
         except UnknownSizeError:

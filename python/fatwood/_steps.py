@@ -52,7 +52,7 @@ def _fill(value: Any, tensors: Iterator[Any], sizes: Iterator[int]) -> Any:
 
 
 class HostStep:
-    """One call. `slots` are its arguments, by position or by name, in the order that the compiler saw them."""
+    """One call. `slots` are its arguments, by position or by name, in the order of its schema."""
 
     def __init__(
         self,

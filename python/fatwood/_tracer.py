@@ -116,10 +116,13 @@ class Tracer:
         is_direct = not value.is_number if isinstance(value, Traced) else isinstance(value, Symbolic | None)
         if is_direct or type(value) is int:
             return value
-        return self._call(node, lambda x: x, {0: value}, object(), is_plumbing=True)
+        return self._call(
+            node, lambda x: x, {0: value}, object(), _pytorch.Operator("output"), is_plumbing=True
+        )
 
     def _trace_call_function(self, node: Node) -> Any:
-        args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)  # type: ignore[misc]
+        given: Any = map_arg((node.args, node.kwargs), self._values.__getitem__)
+        args, kwargs = given
         target, example = node.target, node.meta.get("val")
         assert callable(target)
         if target is operator.getitem and isinstance(args[0], list):
@@ -186,7 +189,7 @@ class Tracer:
         target: Callable[..., Any],
         slots: dict[int | str, Any],
         example: Any,
-        described: _pytorch.Operator = _pytorch.Operator("output"),  # noqa: B008, RUF100
+        described: _pytorch.Operator,
         *,
         is_plumbing: bool,
     ) -> Any:

@@ -2,6 +2,10 @@
 #include "passes/cut.h"
 #include "passes/rewrite.h"
 
+// The value that ends a longer chain is saved whatever it costs. No flow passes through it, so the cut falls
+// into small parts and takes linear time.
+enum { LONGEST_RECOMPUTATION = 96 };
+
 typedef struct {
     const fw_graph *joint;
     fw_context *context;
@@ -79,12 +83,10 @@ static void choose_saved(splitter *split) {
     uint32_t source = 2 * count;
     uint32_t sink = source + 1;
     fw_network network = fw_network_new(split->context, sink + 1);
+    uint32_t *depths = FW_NEW(split->context, uint32_t, count);
     bool *is_stored = FW_NEW(split->context, bool, count);
     for (fw_value value = 0; value < count; value++) {
         split->in_forward[value] |= fw_node_of(joint, value)->op == FW_OP_INPUT && !split->is_late[value];
-        if (split->in_backward[value]) {
-            fw_network_connect(&network, source, 2 * value, FW_UNCUTTABLE);
-        }
     }
     for (fw_value value = count; value-- > 0;) {
         const fw_node *node = fw_node_of(joint, value);
@@ -95,16 +97,30 @@ static void choose_saved(splitter *split) {
             is_stored[node->operands[i]] |= split->in_forward[value] && stores;
         }
     }
-    for (fw_value value = 0; value < count; value++) {
+    for (fw_value value = count; value-- > 0;) {
         const fw_node *node = fw_node_of(joint, value);
         split->in_forward[value] |= node->op == FW_OP_RESULT && split->in_forward[node->operands[0]];
+        if (split->in_backward[value]) {
+            fw_network_connect(&network, source, 2 * value, FW_UNCUTTABLE);
+        }
+        for (uint32_t i = 0; !split->in_forward[value] && i < node->operand_count; i++) {
+            split->in_backward[node->operands[i]] |= split->in_backward[value];
+        }
+    }
+    for (fw_value value = 0; value < count; value++) {
+        const fw_node *node = fw_node_of(joint, value);
         bool is_early = split->in_forward[value];
         if (is_early && node->op == FW_OP_PIN && node->number == 0) {
             split->pins[node->operands[0]] = value;
         }
-        fw_network_connect(&network, 2 * value, 2 * value + 1,
-                           is_early ? saving_cost(split, value, is_stored[value]) : FW_UNCUTTABLE);
-        if (is_early && !is_recomputable(node)) {
+        for (uint32_t i = 0; is_early && is_recomputable(node) && i < node->operand_count; i++) {
+            depths[value] = FW_MAX(depths[value], depths[node->operands[i]] + 1);
+        }
+        bool ends_chain = depths[value] > LONGEST_RECOMPUTATION && fw_is_pointwise(node->op);
+        int64_t cost = is_early ? saving_cost(split, value, is_stored[value]) : FW_UNCUTTABLE;
+        fw_network_connect(&network, 2 * value, 2 * value + 1, ends_chain ? 0 : cost);
+        if (is_early && (!is_recomputable(node) || ends_chain)) {
+            depths[value] = 0;
             fw_network_connect(&network, 2 * value + 1, sink, FW_UNCUTTABLE);
             continue;
         }

@@ -7,12 +7,13 @@
 static const struct {
     const char *name;
     fw_replacement *replace;
+    fw_op subject; // It is skipped for a graph with no such node, unless this is FW_OP_NONE.
     bool is_required;
 } passes[] = {
-    {"spell_attention", fw_spell_attention, true},
-    {"split_reductions", fw_split_reduction, false},
-    {"widen_sums", fw_widen_sum, false},
-    {"drop_dead_code", NULL, true},
+    {"spell_attention", fw_spell_attention, FW_OP_ATTENTION, true},
+    {"split_reductions", fw_split_reduction, FW_OP_REDUCE, false},
+    {"widen_sums", fw_widen_sum, FW_OP_REDUCE, false},
+    {"drop_dead_code", NULL, FW_OP_NONE, true},
 };
 
 bool fw_is_enabled(const fw_settings *settings, const char *optimization) {
@@ -39,10 +40,20 @@ bool fw_log_stage(const fw_settings *settings, const char *name, double start) {
     return settings->log;
 }
 
+static bool has_node(const fw_graph *graph, fw_op op) {
+    for (fw_value value = 0; value < graph->nodes.count && op; value++) {
+        if (fw_node_of(graph, value)->op == op) {
+            return true;
+        }
+    }
+    return !op;
+}
+
 fw_graph *fw_run_passes(const fw_graph *graph, const fw_settings *settings) {
     fw_graph *result = NULL;
     for (size_t n = 0; n < FW_COUNT(passes); n++) {
-        if (!passes[n].is_required && !fw_is_enabled(settings, passes[n].name)) {
+        if ((!passes[n].is_required && !fw_is_enabled(settings, passes[n].name)) ||
+            !has_node(result ? result : graph, passes[n].subject)) {
             continue;
         }
         double start = fw_seconds();

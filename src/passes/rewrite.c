@@ -20,6 +20,7 @@ fw_value fw_copy_node(fw_graph *to, const fw_graph *from, fw_value value, const 
 
 fw_graph *fw_graph_like(const fw_graph *graph) {
     fw_graph *like = fw_graph_new(graph->context, graph->algebra);
+    FW_RESERVE(graph->context, like->nodes, graph->nodes.count);
     like->calls = graph->calls;
     like->origins = graph->origins;
     return like;

@@ -6,6 +6,8 @@ import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
+import torch
+
 from fuzz.engines import ENGINES, check_seed
 
 
@@ -19,7 +21,9 @@ def main():
     args = parser.parse_args()
     check = functools.partial(check_seed, engine=args.engine, device=args.device)
     failures = 0
-    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(
+        args.jobs, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)
+    ) as pool:
         for report in filter(None, pool.map(check, range(args.first, args.first + args.count), chunksize=10)):
             failures += 1
             print(report, end="\n\n", flush=True)

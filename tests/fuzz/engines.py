@@ -152,4 +152,5 @@ def check_seed(seed, engine="direct", device="cpu"):
     while (candidate := next(candidates, None)) is not None:
         if type(again := failure(candidate, engine, device)) is type(error):
             program, error, candidates = candidate, again, candidate.smaller()
-    return f"seed {seed}, gradients {program.has_gradients}, {program.inputs}\n{program}{type(error).__name__}: {str(error)[:400]}"
+    heading = f"seed {seed}, gradients {program.has_gradients}, {program.inputs}"
+    return f"{heading}\n{program}{type(error).__name__}: {str(error)[:400]}"

@@ -18,23 +18,26 @@ DTYPES = [*FLOATS, "float16", "bfloat16", "int64", "int64", "int32", "int16", "i
 
 # In a template, x and y are tensors, d and e are dimensions of x, k is a small number, and t is a type.
 VIEWS = """
-x.transpose(d, e) ; x.unsqueeze(d) ; x.select(d, -1) ; x.narrow(d, 1, x.shape[d] - 1) ; x.flatten() ; x[..., ::2]
-x[1:] ; x[..., :-1] ; x[:0] ; x.reshape(-1, x.shape[d]) ; x.unflatten(d, (2, -1)) ; x.chunk(2, d)[1] ; x.squeeze()
-x.diagonal(0, d, e) ; x.unsqueeze(d).expand(k, *x.unsqueeze(d).shape) ; x.unfold(d, 2, 1) ; x.detach() ; x.mT
+x.transpose(d, e) ; x.unsqueeze(d) ; x.select(d, -1) ; x.narrow(d, 1, x.shape[d] - 1) ; x.flatten()
+x[..., ::2] ; x[1:] ; x[..., :-1] ; x[:0] ; x.reshape(-1, x.shape[d]) ; x.unflatten(d, (2, -1))
+x.chunk(2, d)[1] ; x.squeeze() ; x.diagonal(0, d, e) ; x.unsqueeze(d).expand(k, *x.unsqueeze(d).shape)
+x.unfold(d, 2, 1) ; x.detach() ; x.mT
 """
 SMOOTH = """
 x + y ; x * y ; x - k * y ; -x ; x.clone() ; x.contiguous() ; x.sum(d) ; x.sum((d, e), keepdim=True) ; x.sum()
-x - x.sum(d, keepdim=True) ; x.cumsum(d) ; x.flip(d) ; x.roll(k, d) ; torch.cat([x, y], d) ; torch.stack([x, y], d)
-torch.cat([x, x * k, x], d) ; F.pad(x, (k, -1), value=3) ; F.pad(x, (1, 2), mode="reflect") ; x.tril(k - 2)
-x.repeat_interleave(k, d) ; x.repeat(k, *[1] * (x.dim() - 1), 2) ; x @ y ; x @ x.mT ; x + x.shape[d] ; x * k
-x.unsqueeze(-1) * y ; x.index_select(d, ints(x, k + 2) % x.shape[d]) ; x[ints(x, 5) % x.shape[0] - 1]
+x - x.sum(d, keepdim=True) ; x.cumsum(d) ; x.flip(d) ; x.roll(k, d) ; torch.cat([x, y], d)
+torch.stack([x, y], d) ; torch.cat([x, x * k, x], d) ; F.pad(x, (k, -1), value=3)
+F.pad(x, (1, 2), mode="reflect") ; x.tril(k - 2) ; x.repeat_interleave(k, d)
+x.repeat(k, *[1] * (x.dim() - 1), 2) ; x @ y ; x @ x.mT ; x + x.shape[d] ; x * k ; x.unsqueeze(-1) * y
+x.index_select(d, ints(x, k + 2) % x.shape[d]) ; x[ints(x, 5) % x.shape[0] - 1]
 x.slice_scatter(x.narrow(d, 0, 1) * 2, d, -1) ; x.index_add(d, ints(x, x.shape[d]) % 2, x)
 """
 EXACT = """
-x.abs() ; x.relu() ; x > y ; x == k ; torch.where(x > k, x, y) ; torch.maximum(x, y) ; x.clamp(-k, k) ; x.sign()
-x // k ; x % k ; x.fmod(-k) ; x & y ; x ^ k ; ~x ; x.bitwise_left_shift(1) ; x.bitwise_right_shift(k) ; x.logical_or(y) ; x.to(t) ; x.to(t) + y
-x.amax(d) ; x.amin((d, e), keepdim=True) ; x.argmax(d) ; x.min(d).indices ; x.any(d) ; x.all() ; x.cummax(d).indices
-x.sort(dim=d, stable=True).indices ; x.detach().topk(2, d).values ; x.masked_fill(y > 0, k) ; torch.full_like(x, k)
+x.abs() ; x.relu() ; x > y ; x == k ; torch.where(x > k, x, y) ; torch.maximum(x, y) ; x.clamp(-k, k)
+x.sign() ; x // k ; x % k ; x.fmod(-k) ; x & y ; x ^ k ; ~x ; x.bitwise_left_shift(1)
+x.bitwise_right_shift(k) ; x.logical_or(y) ; x.to(t) ; x.to(t) + y ; x.amax(d) ; x.amin((d, e), keepdim=True)
+x.argmax(d) ; x.min(d).indices ; x.any(d) ; x.all() ; x.cummax(d).indices ; x.sort(dim=d, stable=True).indices
+x.detach().topk(2, d).values ; x.masked_fill(y > 0, k) ; torch.full_like(x, k)
 x.gather(d, x.long().abs() % x.shape[d]) ; x.scatter_add(d, x.long().abs() % x.shape[d], x)
 x.scatter_reduce(d, x.long().abs() % x.shape[d], -x, "amax") ; x.flatten()[y.long() % x.numel()]
 F.max_pool2d(x.float(), 2, 1, 1) ; F.conv1d(x.float(), x.float()[:2, :, :2], padding=1) ; x.square()
@@ -44,9 +47,10 @@ x.tanh() ; x.sigmoid() ; x.sin() ; F.gelu(x) ; x.softmax(d) ; x.log_softmax(d) ;
 F.layer_norm(x, x.shape[-1:], eps=0.1) ; x.var(d, correction=0) ; x.logsumexp(d) ; F.avg_pool2d(x, 2, 1)
 """
 WRITES = """
-x.add_(y) ; x.mul_(-k) ; x.copy_(y) ; x.zero_() ; x.fill_(k) ; x.neg_() ; x.clamp_(-k, k) ; x.masked_fill_(y > 0, k)
-x[1:].copy_(x[:-1] * 2) ; x.copy_(x.flip(d)) ; x.select(d, 0).sub_(k) ; x[..., ::2].copy_(x[..., ::2] + y.sum())
-x.index_add_(d, ints(x, x.shape[d]) % 2, x * 1) ; x.index_fill_(d, ints(x, 2) % x.shape[d], k)
+x.add_(y) ; x.mul_(-k) ; x.copy_(y) ; x.zero_() ; x.fill_(k) ; x.neg_() ; x.clamp_(-k, k)
+x.masked_fill_(y > 0, k) ; x[1:].copy_(x[:-1] * 2) ; x.copy_(x.flip(d)) ; x.select(d, 0).sub_(k)
+x[..., ::2].copy_(x[..., ::2] + y.sum()) ; x.index_add_(d, ints(x, x.shape[d]) % 2, x * 1)
+x.index_fill_(d, ints(x, 2) % x.shape[d], k)
 x.index_put_((ints(x, 4) % x.shape[0] - 1,), x[0] * 1, accumulate=True) ; x.__setitem__(x > k, 0)
 """
 

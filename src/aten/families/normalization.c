@@ -200,6 +200,17 @@ static fw_value lower_batch_norm(fw_lowering *l) {
     return y;
 }
 
+static fw_value lower_weight_norm_backward(fw_lowering *l) {
+    fw_value gradient = operand(l, 0);
+    fw_value direction = operand(l, 1);
+    uint32_t others = all_dims(rank_of(l, direction)) & ~(1U << fw_arg_dim(l, 4, rank_of(l, direction)));
+    fw_dims shape = without_dims(shape_of(l, direction), others);
+    fw_value norms = shaped(l, 3, direction, shape);
+    l->results[1] = divide(l, sum_over(l, multiply(l, gradient, direction), others), norms);
+    gradient = subtract(l, gradient, multiply(l, direction, divide(l, l->results[1], norms)));
+    return multiply(l, gradient, divide(l, shaped(l, 2, direction, shape), norms));
+}
+
 const fw_rule fw_normalization_rules[] = {
     {"_softmax.default", lower_softmax, PLAIN, NULL},
     {"_log_softmax.default", lower_softmax, LOGARITHM, NULL},
@@ -215,5 +226,6 @@ const fw_rule fw_normalization_rules[] = {
     {"_native_batch_norm_legit.no_stats", lower_batch_norm_without_statistics, 0, NULL},
     {"_native_batch_norm_legit_no_training.default", lower_frozen_batch_norm, 0, NULL},
     {"native_batch_norm_backward.default", lower_batch_norm_backward, 0, NULL},
+    {"_weight_norm_interface_backward.default", lower_weight_norm_backward, 0, NULL},
     {0},
 };

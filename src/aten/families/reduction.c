@@ -105,6 +105,26 @@ static fw_value lower_pair_distances(fw_lowering *l) {
     return fw_slice(l->graph, all, 0, FW_ZERO, count);
 }
 
+// A range with equal ends stands for that of the data.
+static fw_value lower_histogram(fw_lowering *l) {
+    fw_value x = fw_cast(l->graph, exactly(l, 0, l->out->dtype), l->out->dtype == FW_F32 ? FW_F32 : FW_F64);
+    if (fw_arg_real(l, 2) >= fw_arg_real(l, 3) || fw_is_half(l->out->dtype)) {
+        fw_decline(l, "its range depends on data, or it counts in a half type");
+    }
+    fw_value low = fw_arg_as(l, 2, dtype_of(l, x));
+    fw_value high = fw_arg_as(l, 3, dtype_of(l, x));
+    fw_value bins = fw_size(l->graph, x, l->out->sizes.at[0]);
+    fw_value counts = both(l, at_most(l, low, x), at_most(l, x, high));
+    fw_value bin =
+        binary(l, FW_OP_MIN, divide(l, multiply(l, subtract(l, x, low), bins), subtract(l, high, low)),
+               plus(l, bins, -1));
+    bin = fw_cast(l->graph, fw_cast(l->graph, zero_unless(l, counts, bin), FW_I32), FW_I64);
+    bin = clamp(l, bin, number(l, bin, 0), plus(l, fw_size(l->graph, bin, l->out->sizes.at[0]), -1));
+    fw_dims map = FW_DIMS(fw_indirect(l->graph, 0, l->out->sizes.at[0]));
+    return fw_scatter(l->graph, FW_OP_ADD, fw_zeros(l, bin, l->out->sizes), fw_cast(l->graph, counts, FW_I64),
+                      map, &bin, 1);
+}
+
 static fw_value lower_logsumexp(fw_lowering *l) {
     fw_value x = operand(l, 0);
     uint32_t dims = reduced_dims(l, 1);
@@ -130,6 +150,7 @@ const fw_rule fw_reduction_rules[] = {
     {"linalg_vector_norm.default", lower_norm, 0, NULL},
     {"_cdist_forward.default", lower_distances, 0, NULL},
     {"_pdist_forward.default", lower_pair_distances, 0, NULL},
+    {"histc.default", lower_histogram, 0, NULL},
     {"logsumexp.default", lower_logsumexp, 0, NULL},
     {0},
 };
