@@ -95,7 +95,10 @@ def functional_graph(function, tensors):
 
 
 def assert_as_close_as_eager(actual, expected, precise):
-    """Eager rounds after each step, so a result may instead be at least as near to one computed in f64."""
+    """A result may instead be near one computed in f64: as eager's is, or as its condition allows.
+
+    `precise(nudge)` computes that with each input off by `nudge` times its last place.
+    """
     tolerance = TOLERANCES.get(expected.dtype.to_real(), 0)
     try:
         torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
@@ -103,10 +106,11 @@ def assert_as_close_as_eager(actual, expected, precise):
         if not tolerance or (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
             raise
         try:
-            exact = precise()
+            exact, nudged = precise(0), precise(0.5)
         except RuntimeError:
             raise mismatch from None
-        slack = float((expected - exact).abs().nan_to_num(0, 0, 0).max())
+        others = [expected, nudged] if expected.dtype == torch.float32 else [expected]
+        slack = max(float((other - exact).abs().nan_to_num(0, 0, 0).max()) for other in others)
         actual, exact = actual.to(exact.dtype), exact.to(actual.dtype).to(exact.dtype)
         torch.testing.assert_close(actual, exact, rtol=tolerance, atol=tolerance + 2 * slack, equal_nan=True)
 
@@ -127,15 +131,24 @@ def check_sample(name, sample, *, gradients, library):
         torch.Tag.nondeterministic_seeded in getattr(t, "tags", ()) and "scaled_dot" not in str(t)
         for t in targets
     )
-    widened = functools.cache(
-        lambda: function(*copies(tensors, lambda d: torch.float64 if d.is_floating_point else d))
-    )
+
+    @functools.cache
+    def widened(nudge):
+        wide = copies(tensors, lambda dtype: torch.float64 if dtype.is_floating_point else dtype)
+        for tensor in wide:
+            if nudge and tensor.is_floating_point() and tensor.layout == torch.strided:
+                memory = tensor.new_empty(0).set_(tensor.untyped_storage())
+                memory *= 1 + nudge * 2**-23 * torch.arange(len(memory), device=memory.device).cos().sign()
+        return function(*wide)
+
     assert len(actual) == len(expected)
     for n, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         kinds = [(tensor.shape, tensor.dtype, tensor.device) for tensor in (ours, theirs)]
         assert kinds[0] == kinds[1], kinds
         if not is_random and not name.startswith(UNDEFINED):
-            assert_as_close_as_eager(ours.detach(), theirs.detach(), lambda n=n: widened()[n].detach())
+            assert_as_close_as_eager(
+                ours.detach(), theirs.detach(), lambda nudge, n=n: widened(nudge)[n].detach()
+            )
 
 
 def check_entry(name, device, dtype, *, gradients=False, samples=None, library=False):

@@ -253,3 +253,25 @@ def test_resizing_follows_new_sizes():
             *[(y := f(x), torch.autograd.grad(y.square().sum(), x)) for f in (run, resize)]
         )
     assert fatwood.stats().graphs == 2
+
+
+@pytest.mark.parametrize("view", [lambda x: x[1], lambda x: x[..., 1]], ids=["offset", "gapped"])
+def test_a_result_that_is_a_view_of_a_written_input(view):
+    def program(x):
+        x[1:].copy_(x[:-1] * 2)
+        return x.flatten()[1:]
+
+    run = compiled(program, dynamic=True)
+    for size in (3, 5):
+        ours = torch.randn(2, size, size + 4, 2)
+        theirs = ours.clone()
+        torch.testing.assert_close((run(view(ours)), ours), (program(view(theirs)), theirs))
+
+
+def test_a_scatter_into_a_tensor_that_overlaps_itself():
+    assert_matches_eager(
+        lambda x: x.unfold(0, 2, 1).slice_scatter(x[1:, None] * 2, 1, 1) + 1,
+        torch.randn(8),
+        fallback=True,
+        check_stride=False,
+    )

@@ -26,10 +26,10 @@ def test_a_bad_shape_raises_and_the_next_call_works():
 
 
 def test_an_exception_of_one_of_atens_steps_passes_through():
-    run = compiled(lambda x: torch.linalg.cholesky(x * 2) + 1)
-    with pytest.raises(torch.linalg.LinAlgError):
+    run = compiled(lambda x: torch.multinomial(x * 2, 1) + 1)
+    with pytest.raises(RuntimeError, match="probability"):
         run(-torch.eye(3))
-    torch.testing.assert_close(run(2 * torch.eye(3)), 2 * torch.eye(3) + 1)
+    assert run(torch.eye(3)).tolist() == [[1], [2], [3]]
 
 
 def test_a_result_too_large_for_memory_raises():
@@ -70,8 +70,10 @@ def test_other_threads_run_while_a_plan_does():
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")
 def test_a_forked_child_runs_and_compiles():
-    run, x = compiled(lambda x: (x @ x).softmax(1)), torch.randn(300, 300)
-    expected = run(x)
+    x = torch.randn(300, 300)
+    graph = trace(lambda x: [(x @ x).softmax(1)], [x])
+    program = compile_graph(graph, Options()).forward
+    (expected,) = program([x])
     child = os.fork()
     if child == 0:
         status = 1
@@ -80,7 +82,8 @@ def test_a_forked_child_runs_and_compiles():
             torch.set_num_threads(
                 1
             )  # As in a DataLoader's worker: PyTorch's own threads do not survive a fork.
-            status = int(not (torch.equal(run(x), expected) and torch.equal(compiled(lambda x: -x)(x), -x)))
+            programs = [program, compile_graph(graph, Options()).forward]
+            status = int(not all(torch.equal(each([x])[0], expected) for each in programs))
         finally:
             os._exit(status)
     assert os.waitpid(child, 0)[1] == 0

@@ -145,7 +145,7 @@ def _gradient_of_resizing(gradient: torch.Tensor, _size: Any, image_size: Any, *
 
 @contextlib.contextmanager
 def _whole_resizing() -> Iterator[None]:
-    """Hides the decompositions that tracing forces on resizing, which at some scales pick other pixels."""
+    """Hides the decompositions forced on resizing, which at some scales pick other pixels than eager."""
     keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
     names = RESIZINGS.split()
     packets = [getattr(torch.ops.aten, name) for name in names]
@@ -199,7 +199,7 @@ def capture(
     table: dict[Any, Any],
     inputs_overlap: bool,
 ) -> tuple[Callable[..., Any], bool]:
-    """Has AOTAutograd turn Dynamo's graph into functional ATen calls, with any gradients that are needed.
+    """Has AOTAutograd turn Dynamo's graph into functional ATen calls, with any gradients it needs.
 
     Also tells whether the graph writes to an input.
     """
@@ -225,5 +225,4 @@ def capture(
     return compiled, facts is None or any(given.mutates_data for given in facts.input_info)
 
 
-def storage_identity(tensor: torch.Tensor) -> int:
-    return torch._C._storage_address(tensor)
+storage_identity: Callable[[torch.Tensor], int] = vars(torch._C)["_storage_address"]

@@ -8,10 +8,9 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
-from fatwood import _core, _pytorch
+from fatwood import _aliasing, _core, _pytorch
 from fatwood._compiler import Program, compile_graph, decompositions
 from fatwood._options import Options, read_options
-from fatwood._overlaps import Overlaps
 from fatwood._stats import totals
 from fatwood._steps import flatten
 
@@ -28,7 +27,7 @@ def backend(
 ) -> Callable[..., Any]:
     del name  # A label that `torch.compile` passes on.
     chosen = read_options(mode, options)
-    overlaps = Overlaps(example_inputs)
+    overlaps = _aliasing.Overlaps(example_inputs)
     compiled, writes_to_inputs = _pytorch.capture(
         module,
         example_inputs,
@@ -41,10 +40,12 @@ def backend(
     if not writes_to_inputs:
         return compiled
 
+    is_sound = not (overlaps.traced and _aliasing.returns_a_symbolic_view_of_an_input(module.graph))
+
     def run_unless_overlaps_differ(*inputs: Any) -> Any:
-        if overlaps.among(inputs) == overlaps.traced:
+        if is_sound and overlaps.among(inputs) == overlaps.traced:
             return compiled(*inputs)
-        reason = "it writes to an input, and its inputs overlap otherwise than when it was traced"
+        reason = "it writes to an input, and its inputs overlap in a way that tracing did not capture"
         if not chosen.fallback:
             raise _core.UnsupportedError(f"the graph would fall back to ATen, since {reason}")
         _warn_once(reason)
@@ -73,6 +74,7 @@ def _uncompiled(module: GraphModule) -> Boxed:
 
 
 def _compile_inference(options: Options, module: GraphModule, _inputs: list[Any]) -> Boxed:
+    _aliasing.return_views_of_inputs_themselves(module.graph, -1)
     try:
         return _pytorch.boxed(compile_graph(module, options).forward)
     except (_core.UnavailableError, _core.UnsupportedError) as error:
@@ -122,6 +124,7 @@ def _facts(value: Any) -> dict[str, Any] | None:
 def _partition(
     options: Options, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **rest: Any
 ) -> tuple[GraphModule, GraphModule]:
+    _aliasing.return_views_of_inputs_themselves(joint.graph, num_fwd_outputs)
     try:
         compiled = compile_graph(joint, options, num_fwd_outputs)
     except (_core.UnavailableError, _core.UnsupportedError) as error:

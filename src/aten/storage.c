@@ -158,7 +158,8 @@ void fw_tensor_write(fw_trace *trace, fw_tensor tensor, fw_value value) {
     }
 }
 
-// Results that share a storage share a tensor of the host. One that is alone and dense needs no window.
+// Results that share a storage share a tensor of the host. One that is alone, dense and at its start needs no
+// window.
 static fw_output tensor_output(fw_trace *trace, fw_tensor tensor, bool is_alone) {
     const fw_meta *meta = fw_tensor_meta(trace, tensor);
     const fw_storage *storage = fw_storage_of(trace, tensor);
@@ -169,7 +170,8 @@ static fw_output tensor_output(fw_trace *trace, fw_tensor tensor, bool is_alone)
         (output.value == storage->value || fw_node_of(trace->graph, output.value)->op == FW_OP_INPUT)) {
         return output;
     }
-    if (is_alone && fw_is_dense(trace->algebra, meta->sizes, meta->strides, &order)) {
+    if (is_alone && output.window.offset == FW_ZERO &&
+        fw_is_dense(trace->algebra, meta->sizes, meta->strides, &order)) {
         output.window.is_view = false;
         output.value = fw_pin(trace->graph, fw_tensor_read(trace, tensor), meta->strides, number);
     } else {

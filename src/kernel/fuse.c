@@ -176,7 +176,8 @@ static uint32_t place_job(fw_schedule *schedule, const fw_job *job, uint32_t ear
         if (depends && join(schedule, &schedule->groups.at[earliest], job)) {
             return earliest;
         }
-        for (uint32_t n = count; n-- > earliest + depends && count - n <= SIBLING_REACH;) {
+        for (uint32_t age = 1; age <= FW_MIN(count - earliest - depends, SIBLING_REACH); age++) {
+            uint32_t n = count - age;
             if (shares_a_read(&schedule->groups.at[n], job) && join(schedule, &schedule->groups.at[n], job)) {
                 return n;
             }

@@ -48,6 +48,27 @@ static void find_lifetimes(planner *memory) {
     }
 }
 
+static void find_addressed(fw_plan *plan) {
+    const fw_schedule *schedule = plan->schedule;
+    const fw_graph *graph = schedule->graph;
+    plan->is_addressed = FW_NEW(schedule->context, bool, schedule->buffers.count);
+    for (uint32_t n = 0; n < schedule->jobs.count; n++) {
+        const fw_job *job = &schedule->jobs.at[n];
+        for (uint32_t i = 0; i < job->reads.count; i++) {
+            plan->is_addressed[job->reads.at[i]] |=
+                job->kind != FW_JOB_CALL || graph->calls.at[job->node->number].windows[i].is_view;
+        }
+        if (job->kind != FW_JOB_CALL) {
+            plan->is_addressed[job->writes.at[0]] = true;
+        }
+    }
+    for (uint32_t n = 0; n < graph->outputs.count; n++) {
+        if (graph->outputs.at[n].window.is_view) {
+            plan->is_addressed[schedule->places[graph->outputs.at[n].value].buffer] = true;
+        }
+    }
+}
+
 static bool is_known_early(const planner *memory, fw_expr expr) {
     const fw_algebra *algebra = memory->plan->schedule->algebra;
     const fw_atom *atom = fw_expr_atom(algebra, expr);
@@ -72,7 +93,8 @@ static uint32_t take_slot(planner *memory, uint32_t device, int64_t bytes) {
     fw_ids *free_slots = &memory->free_slots;
     uint32_t best = FW_NONE;
     int64_t least = INT64_MAX;
-    for (uint32_t n = free_slots->count; n-- > 0 && free_slots->count - n <= RECENT_SLOTS;) {
+    for (uint32_t age = 1; age <= FW_MIN(free_slots->count, RECENT_SLOTS); age++) {
+        uint32_t n = free_slots->count - age;
         const fw_slot *slot = &plan->slots.at[free_slots->at[n]];
         int64_t misfit = slot->hint >= bytes ? (slot->hint - bytes) / 8 : bytes - slot->hint;
         if (slot->device == device && misfit < least && misfit <= bytes) {
@@ -120,6 +142,7 @@ void fw_plan_memory(fw_plan *plan) {
     }
     plan->buffer_slots = fw_ids_none(context, count);
     find_lifetimes(&memory);
+    find_addressed(plan);
     bool reuses = fw_is_enabled(schedule->settings, "reuse");
     for (uint32_t n = 0; n < plan->steps.count; n++) {
         const fw_step *step = &plan->steps.at[n];

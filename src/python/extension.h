@@ -52,14 +52,14 @@ void fw_check_python(const fw_request *request);
 
 // trace.c
 fw_arg fw_read_arg(const fw_request *request, PyObject *object);
-void fw_serve_symbol(void *request);
-void fw_serve_arithmetic(void *request);
-void fw_serve_input(void *request);
-void fw_serve_view(void *request);
-void fw_serve_call(void *request);
+void fw_serve_symbol(void *state);
+void fw_serve_arithmetic(void *state);
+void fw_serve_input(void *state);
+void fw_serve_view(void *state);
+void fw_serve_call(void *state);
 
 // compile.c
-void fw_serve_compile(void *request);
+void fw_serve_compile(void *state);
 
 // host.c
 PyObject *fw_run(PyObject *module, PyObject *args);

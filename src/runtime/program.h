@@ -18,7 +18,7 @@ typedef struct {
     uint32_t kernels; // Distinct generated ones.
     uint32_t steps, cache_hits;
     const fw_graph *graph; // After the passes.
-    fw_ids calls; // The id of each step of the host.
+    fw_ids calls;          // The id of each step of the host.
 } fw_program_facts;
 
 const fw_program_facts *fw_program_describe(const fw_program *program);
@@ -60,8 +60,8 @@ struct fw_host {
     bool (*call)(fw_host *host, uint32_t id, const fw_reference *operands, uint32_t operand_count,
                  const int64_t *sizes, uint32_t size_count, fw_object *results, uint32_t result_count);
 
-    // Sets the data of a result of a call, or of a saved input. If the tensor's strides are not the traced ones, the host
-    // first replaces it with a copy that has them.
+    // Sets the data of a result of a call, or of a saved input, that a step addresses. If the tensor's
+    // strides are not the traced ones, the host first replaces it with a copy that has them.
     bool (*adopt)(fw_host *host, const fw_layout *traced, fw_object *tensor);
 
     bool (*measure)(fw_host *host, void *handle, fw_measure measure, int dim, int64_t *value);

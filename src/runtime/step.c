@@ -125,7 +125,8 @@ static bool adopt_results(fw_run *run, const fw_job *job) {
         *tensor = run->results[node->number];
         run->results[node->number].handle = NULL;
         fw_layout traced = fw_run_layout(run, node);
-        if (node->dtype != FW_OPAQUE && !run->host->adopt(run->host, &traced, tensor)) {
+        if (run->program->plan->is_addressed[job->writes.at[n]] &&
+            !run->host->adopt(run->host, &traced, tensor)) {
             return fw_host_failed(run);
         }
     }

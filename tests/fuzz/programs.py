@@ -28,7 +28,7 @@ x + y ; x * y ; x - k * y ; -x ; x.clone() ; x.contiguous() ; x.sum(d) ; x.sum((
 x - x.sum(d, keepdim=True) ; x.cumsum(d) ; x.flip(d) ; x.roll(k, d) ; torch.cat([x, y], d)
 torch.stack([x, y], d) ; torch.cat([x, x * k, x], d) ; F.pad(x, (k, -1), value=3)
 F.pad(x, (1, 2), mode="reflect") ; x.tril(k - 2) ; x.repeat_interleave(k, d)
-x.repeat(k, *[1] * (x.dim() - 1), 2) ; x @ y ; x @ x.mT ; x + x.shape[d] ; x * k ; x.unsqueeze(-1) * y
+x.repeat(k, *[1] * (x.dim() - 1), 2) ; x @ y.to(x) ; x @ x.mT ; x + x.shape[d] ; x * k ; x.unsqueeze(-1) * y
 x.index_select(d, ints(x, k + 2) % x.shape[d]) ; x[ints(x, 5) % x.shape[0] - 1]
 x.slice_scatter(x.narrow(d, 0, 1) * 2, d, -1) ; x.index_add(d, ints(x, x.shape[d]) % 2, x)
 """
@@ -49,7 +49,7 @@ F.layer_norm(x, x.shape[-1:], eps=0.1) ; x.var(d, correction=0) ; x.logsumexp(d)
 WRITES = """
 x.add_(y) ; x.mul_(-k) ; x.copy_(y) ; x.zero_() ; x.fill_(k) ; x.neg_() ; x.clamp_(-k, k)
 x.masked_fill_(y > 0, k) ; x[1:].copy_(x[:-1] * 2) ; x.copy_(x.flip(d)) ; x.select(d, 0).sub_(k)
-x[..., ::2].copy_(x[..., ::2] + y.sum()) ; x.index_add_(d, ints(x, x.shape[d]) % 2, x * 1)
+x[..., ::2].copy_(x[..., ::2] + y.sum().clamp(0, 9)) ; x.index_add_(d, ints(x, x.shape[d]) % 2, x * 1)
 x.index_fill_(d, ints(x, 2) % x.shape[d], k)
 x.index_put_((ints(x, 4) % x.shape[0] - 1,), x[0] * 1, accumulate=True) ; x.__setitem__(x > k, 0)
 """

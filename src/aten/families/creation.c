@@ -51,12 +51,11 @@ static fw_value lower_arange(fw_lowering *l) {
 
 // Each half counts from its own end, so that both ends are exact. With the detail, these are exponents.
 static fw_value lower_linspace(fw_lowering *l) {
-    bool has_whole_ends = !l->detail && !fw_is_float(l->out->dtype);
+    bool has_whole_ends = !fw_is_float(l->out->dtype);
     fw_dtype dtype = has_whole_ends && l->device != FW_CPU ? FW_F32 : FW_F64;
     fw_value ends[2];
     for (uint32_t n = 0; n < 2; n++) {
-        ends[n] =
-            fw_cast(l->graph, l->detail ? fw_arg_as(l, n, FW_F64) : exactly(l, n, l->out->dtype), dtype);
+        ends[n] = fw_cast(l->graph, exactly(l, n, l->out->dtype), dtype);
     }
     fw_value place = fw_cast(l->graph, fw_position_along(l, l->out->sizes, 0), dtype);
     fw_value last = plus(l, fw_size(l->graph, place, l->out->sizes.at[0]), -1);

@@ -73,8 +73,28 @@ static fw_expr wrapped(fw_lowering *l, uint32_t position, fw_expr size) {
     return fw_expr_max(l->algebra, fw_expr_add(l->algebra, place, size), FW_ZERO);
 }
 
+static bool overlaps_itself(fw_lowering *l, const fw_meta *meta) {
+    int64_t strides[FW_MAX_RANK];
+    for (int dim = 0; dim < meta->sizes.rank; dim++) {
+        strides[dim] = fw_expr_hint(l->algebra, meta->strides.at[dim]);
+    }
+    fw_order order = fw_order_by(strides, meta->sizes.rank);
+    int64_t reach = 0;
+    for (int n = meta->sizes.rank; n-- > 0;) {
+        int64_t steps = fw_expr_hint(l->algebra, meta->sizes.at[order.at[n]]) - 1;
+        if (steps > 0 && strides[order.at[n]] <= reach) {
+            return true;
+        }
+        reach += FW_MAX(steps, 0) * strides[order.at[n]];
+    }
+    return false;
+}
+
 // The detail tells a gradient, which goes into zeros, from a write into the first argument.
 static fw_value destination(fw_lowering *l) {
+    if (overlaps_itself(l, l->out)) {
+        fw_decline(l, "its result overlaps itself, so one write changes several elements");
+    }
     return l->detail ? blank(l, l->out->sizes) : fw_arg_tensor(l, 0);
 }
 

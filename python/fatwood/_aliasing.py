@@ -1,0 +1,86 @@
+"""The ways in which tracing loses track of what a write to an input does to other tensors."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from fatwood import _pytorch
+from fatwood._encoding import is_plain
+
+
+def _bytes_of(tensor: torch.Tensor) -> range:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    return range(start, start + (last + 1) * tensor.element_size() if tensor.numel() else start)
+
+
+class Overlaps:
+    """Which inputs share memory. Dynamo has no guard on that."""
+
+    def __init__(self, examples: Sequence[Any]) -> None:
+        kinds = (torch.Tensor, torch.nn.Parameter)
+        self._positions = [n for n, value in enumerate(examples) if type(value) in kinds and is_plain(value)]
+        self.traced = self.among(examples)
+
+    def among(self, inputs: Sequence[Any]) -> list[tuple[int, int, int]]:
+        """Each pair of inputs whose spans meet, and how many bytes apart they start."""
+        storages = [_pytorch.storage_identity(inputs[n]) for n in self._positions]
+        if len(set(storages)) == len(storages):
+            return []
+        sharers: dict[int, list[tuple[int, range]]] = {}
+        for position, storage in zip(self._positions, storages, strict=True):
+            sharers.setdefault(storage, []).append((position, _bytes_of(inputs[position])))
+        return [
+            (first, second, b.start - a.start)
+            for spans in sharers.values()
+            for (first, a), (second, b) in itertools.combinations(spans, 2)
+            if max(a.start, b.start) < min(a.stop, b.stop)
+        ]
+
+
+def returns_a_symbolic_view_of_an_input(graph: Graph) -> bool:
+    """Of Dynamo's graph. If inputs also overlap and one is written, AOTAutograd rebuilds that view wrongly."""
+
+    def tensors(nodes: Any) -> list[torch.Tensor]:
+        return [value for node in nodes if is_plain(value := node.meta.get("example_value"))]
+
+    inputs = tensors(node for node in graph.nodes if node.op == "placeholder")
+    results = tensors(next(iter(reversed(graph.nodes))).all_input_nodes)
+    is_symbolic = any(isinstance(size, torch.SymInt) for tensor in inputs for size in tensor.shape)
+    storages = set(map(_pytorch.storage_identity, inputs))
+    return is_symbolic and not storages.isdisjoint(map(_pytorch.storage_identity, results))
+
+
+def return_views_of_inputs_themselves(graph: Graph, output_count: int) -> None:
+    """A result that is a view of a written input is traced as a view of the input's new value.
+
+    AOTAutograd then applies that view's strides and offset to the input, whose own may differ.
+    """
+    output = next(iter(reversed(graph.nodes)))
+    writes = [node for node in graph.nodes if node.target is torch.ops.aten.copy_.default]
+    inputs = {node.args[1]: node.args[0] for node in writes if node.args[0].op == "placeholder"}
+
+    def on_input(node: Any) -> Any:
+        if not isinstance(node, Node) or node in inputs:
+            return inputs.get(node) if isinstance(node, Node) else None
+        is_view = node.target is operator.getitem or (
+            callable(node.target) and _pytorch.describe_operator(node.target).is_view
+        )
+        if not is_view or "as_strided" in str(node.target) or (base := on_input(node.args[0])) is None:
+            return None
+        with graph.inserting_before(output):
+            copy = graph.node_copy(node, lambda arg: base if arg is node.args[0] else arg)
+        examples: Any = map_arg((copy.args, copy.kwargs), lambda arg: arg.meta["val"])
+        assert callable(node.target)
+        copy.meta["val"] = node.target(*examples[0], **examples[1])
+        return copy
+
+    if inputs:
+        results = list(output.args[0])
+        count = len(results) if output_count < 0 else output_count
+        output.args = (tuple([on_input(result) or result for result in results[:count]] + results[count:]),)
