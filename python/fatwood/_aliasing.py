@@ -44,7 +44,7 @@ class Overlaps:
 
 
 def returns_a_symbolic_view_of_an_input(graph: Graph) -> bool:
-    """Of Dynamo's graph. If inputs also overlap and one is written, AOTAutograd rebuilds that view wrongly."""
+    """Of Dynamo's graph. If a written input overlaps another, AOTAutograd rebuilds that view wrongly."""
 
     def tensors(nodes: Any) -> list[torch.Tensor]:
         return [value for node in nodes if is_plain(value := node.meta.get("example_value"))]

@@ -168,7 +168,7 @@ def _whole_resizing() -> Iterator[None]:
 
 
 def _keep_channels_last_in_padding(module: torch.fx.GraphModule) -> None:
-    """Eager's CPU kernels for reflection and replication keep it, and some versions' meta functions do not."""
+    """Eager's CPU kernels for reflection and replication keep it. Older meta functions do not."""
     for node in list(module.graph.nodes):
         if node.target not in (torch.nn.functional.pad, torch._C._nn.pad) or not node.args:
             continue

@@ -63,7 +63,8 @@ static fw_value lower_linspace(fw_lowering *l) {
     fw_value x =
         where(l, less(l, plus(l, times(l, place, 2), 0.5), last), fw_fma(l->graph, step, place, ends[0]),
               fw_fma(l->graph, step, subtract(l, place, last), ends[1]));
-    x = where(l, is_zero(l, place), ends[0], x);
+    x = where(l, is_zero(l, last), fw_cast(l->graph, fw_arg_as(l, 0, FW_F64), dtype),
+              where(l, is_zero(l, place), ends[0], x));
     return fw_cast(l->graph, l->detail ? binary(l, FW_OP_POW, fw_arg_as(l, 3, FW_F64), x) : x, l->out->dtype);
 }
 
