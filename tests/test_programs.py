@@ -275,3 +275,15 @@ def test_a_scatter_into_a_tensor_that_overlaps_itself():
         fallback=True,
         check_stride=False,
     )
+
+
+def test_a_weight_that_is_overwritten_after_its_use_is_saved_as_a_copy():
+    def program(weight, x):
+        scale = weight.detach().tanh()
+        weight.detach().fill_(2)
+        return (x * scale).sum() + weight.sum()
+
+    weight, x = torch.randn(2, 5).unbind()
+    expected = weight.tanh()
+    loss = compiled(program)(weight.clone().requires_grad_(), x.requires_grad_())
+    torch.testing.assert_close(torch.autograd.grad(loss, x)[0], expected)

@@ -110,6 +110,13 @@ def is_tangent(placeholder: torch.fx.Node) -> bool:
     return "tangents" in str(placeholder.target) or is_backward_state
 
 
+def inputs_overwritten_afterwards(graph: torch.fx.Graph) -> set[torch.fx.Node]:
+    """The inputs whose new values the graph returns, for AOTAutograd to copy in."""
+    outputs = next(iter(reversed(graph.nodes))).meta.get("desc") or []
+    written = [output.mutated_input for output in outputs if hasattr(output, "mutated_input")]
+    return {node for node in graph.nodes if node.op == "placeholder" and node.meta.get("desc") in written}
+
+
 def is_backward(node: torch.fx.Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 

@@ -78,6 +78,7 @@ class Tracer:
         self.routes: list[tuple[Route, str]] = []  # For each step, why it is one, and its operator.
         self.outputs: list[Any] = []
         self._module = module
+        self._overwritten = _pytorch.inputs_overwritten_afterwards(module.graph)
         self._values: dict[Node, Any] = {}
         for node in module.graph.nodes:
             if node.op == "placeholder":
@@ -85,27 +86,28 @@ class Tracer:
         for node in module.graph.nodes:
             self._values[node] = getattr(self, f"_trace_{node.op}")(node)
 
-    def _input(self, example: Any, *, is_tangent: bool) -> Any:
+    def _input(self, example: Any, *roles: bool) -> Any:
+        """The roles are whether it is a tangent, and whether the caller overwrites it after the run."""
         if isinstance(example, torch.SymInt | int) and not isinstance(example, bool):
             size = self.sizes.bind(example, is_extent=False)
-            _core.input(self.session, size, is_tangent)
+            _core.input(self.session, size, *roles)
             return size if isinstance(size, int) else Symbolic(size)
         if not is_plain(example):
-            return Traced(_core.input(self.session, OPAQUE, is_tangent), is_opaque=True)
+            return Traced(_core.input(self.session, OPAQUE, *roles), is_opaque=True)
         origin = origin_of(example)
         return Traced(
-            _core.input(self.session, self.sizes.meta(example, origin, binds=True), is_tangent), origin=origin
+            _core.input(self.session, self.sizes.meta(example, origin, binds=True), *roles), origin=origin
         )
 
     def _trace_placeholder(self, node: Node) -> Any:
-        return self._input(node.meta.get("val"), is_tangent=_pytorch.is_tangent(node))
+        return self._input(node.meta.get("val"), _pytorch.is_tangent(node), node in self._overwritten)
 
     def _trace_get_attr(self, node: Node) -> Any:
         value = operator.attrgetter(str(node.target))(self._module)
         if not isinstance(value, torch.Tensor):
             return value
         self.constants.append(value)
-        return self._input(value, is_tangent=False)
+        return self._input(value, False, False)
 
     def _trace_output(self, node: Node) -> None:
         for value in flatten(map_arg(node.args[0], self._values.__getitem__)):

@@ -71,7 +71,7 @@ void fw_bind_meta(fw_trace *trace, fw_bindings *bindings, const fw_meta *meta, u
     }
 }
 
-fw_tensor fw_trace_input(fw_trace *trace, const fw_meta *meta, fw_input_role role) {
+fw_tensor fw_trace_input(fw_trace *trace, const fw_meta *meta, fw_input_role role, bool is_volatile) {
     fw_graph *graph = trace->graph;
     fw_node node = {
         .op = FW_OP_INPUT, .dtype = meta->dtype, .device = meta->device, .number = graph->inputs.count};
@@ -80,7 +80,7 @@ fw_tensor fw_trace_input(fw_trace *trace, const fw_meta *meta, fw_input_role rol
     node.exprs = storage->strides;
     storage->value = storage->hosts = fw_graph_add(graph, node);
     FW_PUSH(trace->context, graph->inputs,
-            (fw_input){storage->value, role, !fw_dims_equal(node.exprs, meta->strides)});
+            (fw_input){storage->value, role, is_volatile, !fw_dims_equal(node.exprs, meta->strides)});
     fw_bind_meta(trace, &graph->bindings, meta, node.number);
     return tensor;
 }

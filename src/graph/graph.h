@@ -92,7 +92,8 @@ typedef enum {
 typedef struct {
     fw_value value; // An input node, or FW_NONE for an integer.
     fw_input_role role;
-    bool is_flat; // The host's tensor is not dense, and the node spans its memory.
+    bool is_volatile; // The caller overwrites it between the forward and the backward half.
+    bool is_flat;     // The host's tensor is not dense, and the node spans its memory.
 } fw_input;
 
 // A tensor (an input, pin or result, through a window), or else an integer, or else nothing.

@@ -39,7 +39,8 @@ static void mark_roots(splitter *split) {
             is_late = is_late || split->is_late[node->operands[i]];
         }
         split->is_late[value] = is_late;
-        split->needs_copy[value] = node->op == FW_OP_INPUT && joint->inputs.at[node->number].is_flat;
+        const fw_input *input = node->op == FW_OP_INPUT ? &joint->inputs.at[node->number] : NULL;
+        split->needs_copy[value] = input && (input->is_volatile || input->is_flat);
         (is_late ? split->in_backward : split->in_forward)[value] = is_root;
     }
     for (uint32_t n = 0; n < joint->outputs.count; n++) {

@@ -123,12 +123,14 @@ void fw_serve_input(void *state) {
     PyObject *session = NULL;
     PyObject *described = NULL;
     int is_tangent = 0;
-    require(request, PyArg_ParseTuple(request->args, "OOp", &session, &described, &is_tangent));
+    int is_volatile = 0;
+    require(request,
+            PyArg_ParseTuple(request->args, "OOpp", &session, &described, &is_tangent, &is_volatile));
     fw_tensor tensor = FW_NONE;
     if (is_meta(described)) {
         fw_meta meta = read_meta(request, described);
-        tensor =
-            fw_trace_input(request->session->trace, &meta, is_tangent ? FW_INPUT_TANGENT : FW_INPUT_PLAIN);
+        tensor = fw_trace_input(request->session->trace, &meta,
+                                is_tangent ? FW_INPUT_TANGENT : FW_INPUT_PLAIN, is_volatile);
     } else {
         fw_trace_size_input(request->session->trace, read_size(request, described));
     }

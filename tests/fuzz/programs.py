@@ -202,7 +202,10 @@ class _Writer:
             if (
                 "unfold" in text
                 or "expand" in text
-                or (x in self.unwritable and self._memory(name) == self._memory(x))
+                or (
+                    x in self.unwritable
+                    and ("slice_scatter" in text or self._memory(name) == self._memory(x))
+                )
             ):
                 self.unwritable.add(name)
             if kind == "inexact" or (is_inexact and kind != "view"):
