@@ -24,6 +24,7 @@ typedef struct deferred {
 } deferred;
 
 struct fw_context {
+    fw_context *owner; // Of a scratch context.
     fw_error error;
     jmp_buf *guard;
     block *blocks;
@@ -48,12 +49,31 @@ void fw_context_free(fw_context *context) {
     for (deferred *entry = context->cleanups; entry; entry = entry->next) {
         entry->cleanup(entry->resource);
     }
-    while (context->blocks) {
-        block *next = context->blocks->next;
-        free(context->blocks);
-        context->blocks = next;
-    }
+    fw_scratch_clear(context);
     free(context);
+}
+
+static void free_scratch(void *scratch) {
+    fw_context_free(scratch);
+}
+
+fw_context *fw_scratch_new(fw_context *owner) {
+    fw_context *scratch = fw_context_new();
+    if (!scratch) {
+        fw_fail(owner, FW_ERROR_MEMORY, "out of memory while compiling");
+    }
+    fw_defer(owner, free_scratch, scratch);
+    scratch->owner = owner;
+    return scratch;
+}
+
+void fw_scratch_clear(fw_context *scratch) {
+    while (scratch->blocks) {
+        block *next = scratch->blocks->next;
+        free(scratch->blocks);
+        scratch->blocks = next;
+    }
+    scratch->free_bytes = scratch->total_bytes = 0;
 }
 
 const fw_error *fw_context_error(const fw_context *context) {
@@ -95,6 +115,7 @@ bool fw_attempt(fw_context *context, void (*work)(void *), void *state, fw_statu
 }
 
 void fw_fail(fw_context *context, fw_status status, const char *format, ...) {
+    context = context->owner ? context->owner : context;
     va_list arguments;
     va_start(arguments, format);
     fw_error_set_list(&context->error, status, format, arguments);
@@ -104,11 +125,11 @@ void fw_fail(fw_context *context, fw_status status, const char *format, ...) {
 
 static void *try_allocate(fw_context *context, size_t count, size_t size) {
     size_t bytes = 0;
-    if (context->allocations_left == 0 || __builtin_mul_overflow(count, size, &bytes) ||
-        bytes > SIZE_MAX / 2) {
+    uint64_t *allowed = &(context->owner ? context->owner : context)->allocations_left;
+    if (*allowed == 0 || __builtin_mul_overflow(count, size, &bytes) || bytes > SIZE_MAX / 2) {
         return NULL;
     }
-    context->allocations_left--;
+    --*allowed;
     bool alone = bytes >= BLOCK_BYTES / 4;
     if (!alone) {
         bytes = (FW_MAX(bytes, 1) + alignof(max_align_t) - 1) & ~(alignof(max_align_t) - 1);

@@ -24,6 +24,10 @@ void fw_context_free(fw_context *context);
 const fw_error *fw_context_error(const fw_context *context);
 size_t fw_context_bytes(const fw_context *context);
 
+// A context for memory that is needed only briefly. Its failures are its owner's, and it ends with its owner.
+fw_context *fw_scratch_new(fw_context *owner);
+void fw_scratch_clear(fw_context *scratch);
+
 // For tests: the allocation after `count` more fails.
 void fw_context_limit_allocations(fw_context *context, uint64_t count);
 

@@ -30,6 +30,11 @@ void *fw_vector_reserve(fw_context *context, void *items, uint32_t count, uint32
         (vector).at[(vector).count++] = pushed_item;             \
     } while (0)
 
+// Copies the items into a context, with no room to spare.
+#define FW_MOVE(context, vector)                                                            \
+    ((vector).at = fw_duplicate(context, (vector).at, (vector).count, sizeof *(vector).at), \
+     (vector).capacity = (vector).count)
+
 #define FW_LAST(vector) ((vector).at[(vector).count - 1])
 
 // `count` ids, each FW_NONE.

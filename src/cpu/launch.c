@@ -84,7 +84,7 @@ void fw_cpu_run(fw_cpu_work *work, const fw_pool *pool) {
     const fw_kernel *kernel = work->code->kernel;
     const int64_t *extents = work->launch->extents;
     division parts = {work, FW_NONE, 1, 0};
-    double effort = kernel->insts.count;
+    double effort = work->code->cost;
     bool collides = false;
     uint32_t safest = FW_NONE;
     for (uint32_t loop = 0; loop < kernel->loop_count; loop++) {

@@ -12,6 +12,7 @@ typedef struct {
     void (*function)(fw_frame *frame, const void *constants);
     const void *constants;
     size_t frame_bytes;
+    uint32_t cost; // Of one point, in instructions.
 } fw_cpu_kernel;
 
 typedef struct {

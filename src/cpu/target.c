@@ -45,15 +45,21 @@ static void *load(fw_target *target, fw_context *context, fw_workload *workload)
         fw_fail(context, FW_ERROR_UNAVAILABLE, "there is no encoder for this processor, which lacks AVX2");
     }
     image bytes = {0};
+    fw_context *scratch = fw_scratch_new(context);
+    fw_context *staging = fw_scratch_new(context);
     uint32_t (*offsets)[2] = fw_allocate(context, count, sizeof *offsets);
     for (uint32_t n = 0; n < count; n++) {
-        const fw_kernel *kernel = fw_expand_math(context, workload->kernels.at[n]);
-        fw_machine_code compiled = fw_x64_compile(context, kernel);
-        offsets[n][0] = append(context, &bytes, compiled.code.at, compiled.code.count);
-        offsets[n][1] = append(context, &bytes, compiled.constants.at, compiled.constants.count);
-        code->kernels[n] = (fw_cpu_kernel){.kernel = kernel, .frame_bytes = compiled.frame_bytes};
+        const fw_kernel *kernel = fw_expand_math(scratch, workload->kernels.at[n]);
+        fw_machine_code compiled = fw_x64_compile(scratch, kernel);
+        offsets[n][0] = append(staging, &bytes, compiled.code.at, compiled.code.count);
+        offsets[n][1] = append(staging, &bytes, compiled.constants.at, compiled.constants.count);
+        code->kernels[n] = (fw_cpu_kernel){.kernel = workload->kernels.at[n],
+                                           .frame_bytes = compiled.frame_bytes,
+                                           .cost = kernel->insts.count};
+        fw_scratch_clear(scratch);
     }
     const uint8_t *start = fw_executable_copy(context, bytes.at, bytes.count);
+    fw_scratch_clear(staging);
     for (uint32_t n = 0; n < count; n++) {
         const uint8_t *entry = start + offsets[n][0];
         memcpy((void *)&code->kernels[n].function, (const void *)&entry, sizeof entry);

@@ -16,7 +16,8 @@ typedef struct {
 
     bool takes_epilogues;
 
-    // Which attention the target's routine covers, if it has one. The rest is spelled out. Widths are -1 if symbolic.
+    // Which attention the target's routine covers, if it has one. The rest is spelled out. Widths are -1 if
+    // symbolic.
     bool (*has_attention)(fw_dtype dtype, int64_t key_width, int64_t value_width);
 } fw_traits;
 

@@ -12,6 +12,7 @@ typedef struct {
     const fw_traits *traits;
     fw_nest nest;
     fw_fused fused;
+    fw_kernel *kernel;
     FW_VECTOR(fw_inst) values; // Each `block` is the first in which it could run.
     fw_map known;
     fw_ids effects;       // The values that must run: stores and checks.
@@ -21,7 +22,7 @@ typedef struct {
 } emitter;
 
 static uint32_t inner_loops(const emitter *emit) {
-    return fw_inner_loops(emit->fused.kernel);
+    return fw_inner_loops(emit->kernel);
 }
 
 static fw_ref add_value(emitter *emit, fw_inst inst) {
@@ -245,8 +246,8 @@ static void add_member(emitter *emit, const fw_member *member, uint32_t group) {
     fw_inst store = access(emit, FW_INST_STORE, buffer, fw_member_expr(emit->algebra, member, job->address));
     store.op = job->kind == FW_JOB_SCATTER ? job->node->combine : FW_OP_NONE;
     store.operands[store.operand_count++] = value;
-    emit->fused.kernel->heeds_faults |= job->kind == FW_JOB_SCATTER && job->node->operand_count > 2 &&
-                                        emit->schedule->buffers.at[buffer].kind == FW_BUFFER_INPUT;
+    emit->kernel->heeds_faults |= job->kind == FW_JOB_SCATTER && job->node->operand_count > 2 &&
+                                  emit->schedule->buffers.at[buffer].kind == FW_BUFFER_INPUT;
     store.varies |= (1U << emit->nest.outer_count) - 1;
     store.varies |=
         job->kind == FW_JOB_REDUCE ? 0 : (uint32_t)fw_dims_variables(emit->algebra, member->index);
@@ -256,7 +257,7 @@ static void add_member(emitter *emit, const fw_member *member, uint32_t group) {
 // Gives the instruction that holds a value for a user in `block`. A value that varies along the row is
 // computed again in each pass, unless the kernel keeps it.
 static fw_ref place(emitter *emit, fw_ref value, uint32_t block) {
-    fw_kernel *kernel = emit->fused.kernel;
+    fw_kernel *kernel = emit->kernel;
     fw_inst inst = emit->values.at[value];
     bool is_memory = inst.kind == FW_INST_LOAD || inst.kind == FW_INST_STORE;
     bool is_kept = kernel->keeps_rows && inst.dtype != FW_I64 &&
@@ -309,7 +310,7 @@ static void sort_instructions(fw_context *context, fw_kernel *kernel) {
 }
 
 static void place_all(emitter *emit, bool keeps_rows) {
-    fw_kernel *kernel = emit->fused.kernel;
+    fw_kernel *kernel = emit->kernel;
     kernel->keeps_rows = keeps_rows;
     kernel->insts.count = kernel->buffers.count = emit->fused.buffers.count = 0;
     emit->placed = fw_ids_none(emit->context, (size_t)emit->values.count * kernel->block_count);
@@ -356,6 +357,7 @@ fw_fused fw_build_kernel(const fw_schedule *schedule, uint32_t group) {
     const fw_group *jobs = &schedule->groups.at[group];
     fw_kernel *kernel = FW_NEW(schedule->context, fw_kernel, 1);
     emitter emit = {.schedule = schedule,
+                    .kernel = kernel,
                     .context = schedule->context,
                     .algebra = schedule->algebra,
                     .traits = schedule->settings->traits[jobs->members.at[0].job->node->device],

@@ -166,6 +166,7 @@ fw_schedule *fw_schedule_graph(const fw_graph *graph, const fw_settings *setting
     *schedule = (fw_schedule){
         .graph = graph,
         .context = context,
+        .scratch = fw_scratch_new(context),
         .algebra = graph->algebra,
         .settings = settings,
         .places = FW_NEW(context, fw_place, graph->nodes.count),

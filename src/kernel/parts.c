@@ -10,7 +10,7 @@ typedef struct {
 } describer;
 
 static uint32_t add_part(describer *describe, fw_part part) {
-    FW_PUSH(describe->schedule->context, describe->job->parts, part);
+    FW_PUSH(describe->schedule->scratch, describe->job->parts, part);
     return describe->job->parts.count - 1;
 }
 
@@ -66,7 +66,7 @@ static uint32_t element(describer *describe, fw_value value, const fw_dims *inde
     for (int dim = 0; dim < index->rank; dim++) {
         key[1 + dim] = index->at[dim];
     }
-    uint32_t *known = fw_map_slot(schedule->context, &describe->known, key, (1 + index->rank) * sizeof *key);
+    uint32_t *known = fw_map_slot(schedule->scratch, &describe->known, key, (1 + index->rank) * sizeof *key);
     const fw_place *place = &schedule->places[value];
     const fw_node *node = fw_node_of(schedule->graph, value);
     if (*known != FW_NONE) {
@@ -135,4 +135,6 @@ void fw_describe_job(const fw_schedule *schedule, fw_job *job, fw_value value, b
             fw_address(schedule->algebra, apply_map(&describe, job->node, 2, &index), place->strides);
         job->colliding = colliding_dims(schedule->algebra, job->node, index);
     }
+    FW_MOVE(schedule->context, job->parts);
+    fw_scratch_clear(schedule->scratch);
 }

@@ -94,6 +94,7 @@ typedef struct {
     fw_algebra *algebra;
     const fw_settings *settings;
     FW_VECTOR(fw_buffer) buffers;
+    fw_context *scratch;
     fw_place *places;        // For each value.
     uint32_t *input_buffers; // For each input, or FW_NONE.
     FW_VECTOR(fw_job) jobs;
@@ -106,7 +107,7 @@ fw_schedule *fw_schedule_graph(const fw_graph *graph, const fw_settings *setting
 
 // A kernel, with what a launch of it passes.
 typedef struct {
-    fw_kernel *kernel;
+    const fw_kernel *kernel;
     fw_ids buffers;
     fw_dims extents;
     fw_ids sizes;

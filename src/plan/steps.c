@@ -11,15 +11,37 @@ uint32_t fw_plan_device_of(fw_plan *plan, fw_device device) {
 }
 
 // Kernels that print alike are one kernel, which is what makes a model of many equal layers quick to compile.
-static uint32_t share_kernel(fw_context *context, fw_plan_device *device, const fw_kernel *kernel) {
-    fw_text text = {.context = context};
+static uint32_t share_kernel(fw_context *context, fw_context *scratch, fw_plan_device *device,
+                             const fw_kernel *kernel) {
+    fw_text text = {.context = scratch};
     fw_kernel_print(&text, kernel);
     uint32_t *number = fw_map_slot(context, &device->known_kernels, text.at, text.count);
     if (*number == FW_NONE) {
+        fw_kernel *kept = fw_duplicate(context, kernel, 1, sizeof *kernel);
+        kept->name = fw_format(context, "%s", kernel->name);
+        FW_MOVE(context, kept->buffers);
+        FW_MOVE(context, kept->insts);
         *number = device->workload.kernels.count;
-        FW_PUSH(context, device->workload.kernels, kernel);
+        FW_PUSH(context, device->workload.kernels, kept);
     }
     return *number;
+}
+
+static void add_kernel(fw_plan *plan, fw_step *step, uint32_t group) {
+    fw_context *context = plan->schedule->context;
+    fw_context *scratch = plan->schedule->scratch;
+    fw_plan_device *device = &plan->devices.at[step->device];
+    fw_schedule briefly = *plan->schedule;
+    briefly.context = scratch;
+    step->fused = fw_build_kernel(&briefly, group);
+    if (briefly.settings->verify) {
+        fw_kernel_verify(context, step->fused.kernel);
+    }
+    step->kernel = share_kernel(context, scratch, device, step->fused.kernel);
+    step->fused.kernel = device->workload.kernels.at[step->kernel];
+    FW_MOVE(context, step->fused.buffers);
+    FW_MOVE(context, step->fused.sizes);
+    fw_scratch_clear(scratch);
 }
 
 static fw_routine describe_routine(const fw_schedule *schedule, const fw_job *job) {
@@ -91,11 +113,7 @@ static void add_step(fw_plan *plan, uint32_t number) {
         step.routine = workload->routines.count;
         FW_PUSH(context, workload->routines, describe_routine(schedule, job));
     } else if (fw_is_generated(job)) {
-        step.fused = fw_build_kernel(schedule, number);
-        if (schedule->settings->verify) {
-            fw_kernel_verify(context, step.fused.kernel);
-        }
-        step.kernel = share_kernel(context, &plan->devices.at[step.device], step.fused.kernel);
+        add_kernel(plan, &step, number);
         width = FW_MAX(step.fused.buffers.count, step.fused.sizes.count);
         if (plan->steps.count && is_epilogue(schedule, &FW_LAST(plan->steps), group, &step.fused)) {
             plan->steps.count--;
@@ -111,6 +129,7 @@ fw_plan *fw_plan_graph(const fw_graph *graph, const fw_settings *settings) {
     double start = fw_seconds();
     fw_plan *plan = FW_NEW(graph->context, fw_plan, 1);
     plan->schedule = fw_schedule_graph(graph, settings);
+    FW_RESERVE(graph->context, plan->steps, plan->schedule->groups.count);
     for (uint32_t n = 0; n < plan->schedule->groups.count; n++) {
         add_step(plan, n);
     }

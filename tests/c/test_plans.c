@@ -52,7 +52,8 @@ static const struct {
      "m = matmul(a, b) : f32[1, 1, 999]\n n = matmul(a, c) : f32[1, 1, 999]\n p = pin(m) number 1\n q = "
      "pin(n) number 2\n output p\n output q\n"},
     {"a half matmul with odd rows", 1, 0,
-     "a = input 0 : bf16[1, 260, 8]\n b = input 1 : bf16[1, 8, 257] strides [0, 1, 8]\n m = matmul(a, b) : bf16[1, 260, 257]\n "
+     "a = input 0 : bf16[1, 260, 8]\n b = input 1 : bf16[1, 8, 257] strides [0, 1, 8]\n m = matmul(a, b) : "
+     "bf16[1, 260, 257]\n "
      "p = pin(m) number 1\n output p\n"},
     {"causal attention of grouped heads", 1, 1e-5,
      "q = input 0 : f32[1, 4, 410, 12]\n k = input 1 : f32[1, 2, 410, 12]\n v = input 2 : f32[1, 2, 410, "
