@@ -287,3 +287,14 @@ def test_a_weight_that_is_overwritten_after_its_use_is_saved_as_a_copy():
     expected = weight.tanh()
     loss = compiled(program)(weight.clone().requires_grad_(), x.requires_grad_())
     torch.testing.assert_close(torch.autograd.grad(loss, x)[0], expected)
+
+
+def test_a_float64_input_with_no_dimensions_is_not_a_python_float():
+    def program(x, scale):
+        x.mul_(scale)
+        return []
+
+    run, x = compiled(program), torch.tensor(2.0, dtype=torch.float64)
+    for scale in (1.5, 2.5, -4.0):
+        run(x, scale)
+    assert x == -30

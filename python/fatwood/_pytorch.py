@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
@@ -196,6 +198,18 @@ def _keep_channels_last_in_padding(module: torch.fx.GraphModule) -> None:
             module.recompile()
 
 
+def _tensors_kept_from_floats(graph: torch.fx.Graph) -> contextlib.AbstractContextManager[Any]:
+    """2.11 takes any float64 input with no dimensions for a Python float, and drops the operators on it."""
+    for node in graph.nodes:
+        example = node.meta.get("example_value") if node.op == "placeholder" else None
+        is_like_a_float = (
+            isinstance(example, torch.Tensor) and example.dtype is torch.float64 and not example.dim()
+        )
+        if is_like_a_float and any(user.target != "item" for user in node.users):
+            return mock.patch.dict(os.environ, TENSORIFY_PYTHON_SCALARS="0")
+    return contextlib.nullcontext()
+
+
 def capture(
     module: torch.fx.GraphModule,
     inputs: list[Any],
@@ -226,6 +240,7 @@ def capture(
     with (
         aot_config.patch({key: value for key, value in settings.items() if hasattr(aot_config, key)}),
         _whole_resizing(),
+        _tensors_kept_from_floats(module.graph),
     ):
         compiled = backend(module, inputs)
     facts = getattr(TracingContext.try_get(), "fw_metadata", None)

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from fuzz.engines import ENGINES, check_seed
+from fuzz.engines import ENGINES, REFUSED, check_seed
 
 
 def main():
@@ -20,14 +20,15 @@ def main():
     parser.add_argument("--jobs", type=int, default=1)
     args = parser.parse_args()
     check = functools.partial(check_seed, engine=args.engine, device=args.device)
-    failures = 0
+    failures = refusals = 0
     with ProcessPoolExecutor(
         args.jobs, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)
     ) as pool:
         for report in filter(None, pool.map(check, range(args.first, args.first + args.count), chunksize=10)):
-            failures += 1
+            refusals += report.startswith(REFUSED)
+            failures += not report.startswith(REFUSED)
             print(report, end="\n\n", flush=True)
-    print(f"{args.count} programs, {failures} wrong")
+    print(f"{args.count} programs, {failures} wrong, {refusals} refused by PyTorch")
     return bool(failures)
 
 

@@ -78,6 +78,21 @@ def run_compiled(program, device):
     return functools.partial(with_gradients, compiled(program.function()))
 
 
+def is_refused_by_pytorch(program, device):
+    """Whether tracing raises with no Fatwood involved. That is a refusal, and no wrong result."""
+    torch.compiler.reset()
+    run = torch.compile(program.function(), backend="aot_eager")
+    try:
+        for length in ENGINES["compile"][1]:
+            if run_eager(program, device, length) is None:
+                break
+            run(*program.arguments(device, length)[0])
+    except Exception:
+        return True
+    return False
+
+
+REFUSED = "PyTorch cannot trace "
 ENGINES = {"direct": (run_direct, [5]), "compile": (run_compiled, [5, 7, 12])}
 
 
@@ -148,6 +163,8 @@ def check_seed(seed, engine="direct", device="cpu"):
     error = failure(program, engine, device)
     if error is None:
         return None
+    if engine == "compile" and is_refused_by_pytorch(program, device):
+        return f"{REFUSED}seed {seed}: {str(error)[:200]}"
     candidates = program.smaller()
     while (candidate := next(candidates, None)) is not None:
         if type(again := failure(candidate, engine, device)) is type(error):
