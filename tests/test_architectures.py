@@ -14,6 +14,12 @@ from support import compiled, on_each_device, relative_error
 QUICK = {"llama", "t5", "resnet", "gat"}
 
 
+@pytest.fixture(autouse=True)
+def _full_precision():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
 def outputs_and_gradients(model, run, inputs):
     result = run(**inputs)
     leaves = tree_leaves(result.to_tuple() if hasattr(result, "to_tuple") else result)
@@ -31,7 +37,6 @@ def outputs_and_gradients(model, run, inputs):
     "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.sweep) for n in ARCHITECTURES]
 )
 def test_outputs_and_gradients_match_eager(name, device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     calls, trace_call = [], _tracer.Tracer._trace_call_function
     monkeypatch.setattr(
         _tracer.Tracer, "_trace_call_function", lambda *args: calls.append(1) or trace_call(*args)
