@@ -29,7 +29,7 @@ struct fw_context {
     jmp_buf *guard;
     block *blocks;
     char *free_at;
-    size_t free_bytes, total_bytes;
+    size_t free_bytes;
     uint64_t allocations_left;
     deferred *cleanups;
 };
@@ -73,15 +73,11 @@ void fw_scratch_clear(fw_context *scratch) {
         free(scratch->blocks);
         scratch->blocks = next;
     }
-    scratch->free_bytes = scratch->total_bytes = 0;
+    scratch->free_bytes = 0;
 }
 
 const fw_error *fw_context_error(const fw_context *context) {
     return &context->error;
-}
-
-size_t fw_context_bytes(const fw_context *context) {
-    return context->total_bytes;
 }
 
 void fw_context_limit_allocations(fw_context *context, uint64_t count) {
@@ -142,7 +138,6 @@ static void *try_allocate(fw_context *context, size_t count, size_t size) {
         }
         fresh->next = context->blocks;
         context->blocks = fresh;
-        context->total_bytes += capacity;
         if (alone) {
             return fresh->bytes;
         }

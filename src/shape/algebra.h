@@ -14,7 +14,7 @@ typedef struct {
     uint32_t term_count;
     const fw_atom *atom;
     uint64_t variables;
-    uint32_t symbol_limit, cost;
+    uint32_t cost;
     int64_t samples[FW_SAMPLES];
     uint32_t substitution; // The last one that met this expression, and what it made of it.
     fw_expr substituted;

@@ -77,9 +77,6 @@ int64_t fw_expr_hint(const fw_algebra *algebra, fw_expr expr);                //
 // Bit n is set if variable n appears. Variables from 63 up share the last bit.
 uint64_t fw_expr_variables(const fw_algebra *algebra, fw_expr expr);
 
-// One more than the highest symbol that appears, or 0 if none does.
-uint32_t fw_expr_symbol_limit(const fw_algebra *algebra, fw_expr expr);
-
 // How many divisions, remainders, minima and maxima it holds.
 uint32_t fw_expr_cost(const fw_algebra *algebra, fw_expr expr);
 

@@ -50,10 +50,6 @@ uint64_t fw_expr_variables(const fw_algebra *algebra, fw_expr expr) {
     return fw_polynomial_of(algebra, expr)->variables;
 }
 
-uint32_t fw_expr_symbol_limit(const fw_algebra *algebra, fw_expr expr) {
-    return fw_polynomial_of(algebra, expr)->symbol_limit;
-}
-
 uint32_t fw_expr_cost(const fw_algebra *algebra, fw_expr expr) {
     return fw_polynomial_of(algebra, expr)->cost;
 }

@@ -36,7 +36,6 @@ static uint32_t *slot_of(fw_algebra *algebra, const fw_term *terms, uint32_t cou
 
 static void inherit(fw_polynomial *whole, const fw_polynomial *part) {
     whole->variables |= part->variables;
-    whole->symbol_limit = FW_MAX(whole->symbol_limit, part->symbol_limit);
     whole->cost = FW_MIN(whole->cost + part->cost, MAX_COST);
 }
 
@@ -108,7 +107,7 @@ fw_algebra *fw_algebra_new(fw_context *context) {
 fw_expr fw_expr_symbol(fw_algebra *algebra, int64_t lower, int64_t hint) {
     uint32_t number = algebra->symbols.count;
     int64_t probe = FW_MAX(FW_MAX(hint, lower), 1);
-    fw_polynomial facts = {.symbol_limit = number + 1, .samples = {hint, probe, probe}};
+    fw_polynomial facts = {.samples = {hint, probe, probe}};
     fw_expr expr = add_atom(algebra, (fw_atom){.kind = FW_ATOM_SYMBOL, .number = number}, facts);
     FW_PUSH(algebra->context, algebra->symbols, (fw_symbol){expr, lower});
     return expr;

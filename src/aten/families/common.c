@@ -66,11 +66,6 @@ fw_value fw_sigmoid(fw_lowering *l, fw_value x) {
     return reciprocal(l, plus(l, unary(l, FW_OP_EXP, negate(l, x)), 1));
 }
 
-fw_value fw_log_sigmoid(fw_lowering *l, fw_value x) {
-    fw_value decay = unary(l, FW_OP_EXP, negate(l, unary(l, FW_OP_ABS, x)));
-    return subtract(l, binary(l, FW_OP_MIN, x, number(l, x, 0)), unary(l, FW_OP_LOG1P, decay));
-}
-
 fw_value fw_sign(fw_lowering *l, fw_value x) {
     return where(l, is_positive(l, x), number(l, x, 1), zero_unless(l, is_negative(l, x), number(l, x, -1)));
 }

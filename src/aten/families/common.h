@@ -220,7 +220,6 @@ fw_value fw_along(fw_lowering *l, fw_value vector, int dim, int rank);
 fw_value fw_checked_index(fw_lowering *l, fw_value index, fw_expr extent, fw_fault fault);
 
 fw_value fw_sigmoid(fw_lowering *l, fw_value x);
-fw_value fw_log_sigmoid(fw_lowering *l, fw_value x);
 
 // -1, 0 or 1, and 0 for NaN.
 fw_value fw_sign(fw_lowering *l, fw_value x);
