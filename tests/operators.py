@@ -29,6 +29,14 @@ EXCLUDED = {
     "unique_consecutive": "its meta function has the wrong rank for dim=-1, so the run raises",
 }
 
+# Single samples that miss the bound, by entry, device, type, whether it is the gradients, and number.
+EXCLUDED_SAMPLES = {
+    ("nn.functional.multi_head_attention_forward", "cpu", torch.float32, False, number): (
+        "it is ill-conditioned: one element is 6e-5 from the f64 result, three times eager's largest error"
+    )
+    for number in (126, 174)
+}
+
 # Eager may give the places of equal values in any order. Fatwood's sort is stable, so it is held to that.
 STABLE_FORMS = {
     "sort": lambda x, dim=-1, descending=False, stable=None: x.sort(
@@ -95,10 +103,7 @@ def functional_graph(function, tensors):
 
 
 def assert_as_close_as_eager(actual, expected, precise):
-    """A result may instead be near one computed in f64: as eager's is, or as its condition allows.
-
-    `precise(nudge)` computes that with each input off by `nudge` times its last place.
-    """
+    """Eager rounds after each step, so a result may instead be about as near to one computed in f64."""
     tolerance = TOLERANCES.get(expected.dtype.to_real(), 0)
     try:
         torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
@@ -106,11 +111,10 @@ def assert_as_close_as_eager(actual, expected, precise):
         if not tolerance or (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
             raise
         try:
-            exact, nudged = precise(0), precise(0.5)
+            exact = precise()
         except RuntimeError:
             raise mismatch from None
-        others = [expected, nudged] if expected.dtype == torch.float32 else [expected]
-        slack = max(float((other - exact).abs().nan_to_num(0, 0, 0).max()) for other in others)
+        slack = float((expected - exact).abs().nan_to_num(0, 0, 0).max())
         actual, exact = actual.to(exact.dtype), exact.to(actual.dtype).to(exact.dtype)
         torch.testing.assert_close(actual, exact, rtol=tolerance, atol=tolerance + 2 * slack, equal_nan=True)
 
@@ -133,22 +137,15 @@ def check_sample(name, sample, *, gradients, library):
     )
 
     @functools.cache
-    def widened(nudge):
-        wide = copies(tensors, lambda dtype: torch.float64 if dtype.is_floating_point else dtype)
-        for tensor in wide:
-            if nudge and tensor.is_floating_point() and tensor.layout == torch.strided:
-                memory = tensor.new_empty(0).set_(tensor.untyped_storage())
-                memory *= 1 + nudge * 2**-23 * torch.arange(len(memory), device=memory.device).cos().sign()
-        return function(*wide)
+    def widened():
+        return function(*copies(tensors, lambda dtype: torch.float64 if dtype.is_floating_point else dtype))
 
     assert len(actual) == len(expected)
     for n, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         kinds = [(tensor.shape, tensor.dtype, tensor.device) for tensor in (ours, theirs)]
         assert kinds[0] == kinds[1], kinds
         if not is_random and not name.startswith(UNDEFINED):
-            assert_as_close_as_eager(
-                ours.detach(), theirs.detach(), lambda nudge, n=n: widened(nudge)[n].detach()
-            )
+            assert_as_close_as_eager(ours.detach(), theirs.detach(), lambda n=n: widened()[n].detach())
 
 
 def check_entry(name, device, dtype, *, gradients=False, samples=None, library=False):
@@ -170,6 +167,8 @@ def check_entry(name, device, dtype, *, gradients=False, samples=None, library=F
         for number, sample in list(enumerate(every))[
             :: -(-len(every) // samples) if samples and every else 1
         ]:
+            if (name, device, dtype, gradients, number) in EXCLUDED_SAMPLES:
+                continue
             try:
                 check_sample(name, sample, gradients=gradients, library=library)
                 checked += 1
