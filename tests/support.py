@@ -18,6 +18,9 @@ def compiled(function, *, dynamic=None, **options):
     return torch.compile(function, backend="fatwood", dynamic=dynamic, options=options)
 
 
+on_each_front_end = pytest.mark.parametrize("compile", [compiled, fatwood.compile], ids=["backend", "capture"])
+
+
 def trace(function, inputs):
     """The ATen calls of a function of tensors, without Dynamo."""
     return make_fx(function, decompositions(), tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)

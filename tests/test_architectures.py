@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 import fatwood
 from architectures import ARCHITECTURES
 from fatwood import _tracer
-from support import compiled, on_each_device, relative_error
+from support import on_each_device, on_each_front_end, relative_error
 
 QUICK = {"llama", "t5", "resnet", "gat"}
 
@@ -21,6 +21,7 @@ def _full_precision():
 
 
 def outputs_and_gradients(model, run, inputs):
+    model.zero_grad()
     result = run(**inputs)
     leaves = tree_leaves(result.to_tuple() if hasattr(result, "to_tuple") else result)
     outputs = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
@@ -32,11 +33,12 @@ def outputs_and_gradients(model, run, inputs):
     return [output.detach() for output in outputs], gradients
 
 
+@on_each_front_end
 @on_each_device
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.sweep) for n in ARCHITECTURES]
 )
-def test_outputs_and_gradients_match_eager(name, device, monkeypatch):
+def test_outputs_and_gradients_match_eager(name, device, compile, monkeypatch):
     calls, trace_call = [], _tracer.Tracer._trace_call_function
     monkeypatch.setattr(
         _tracer.Tracer, "_trace_call_function", lambda *args: calls.append(1) or trace_call(*args)
@@ -48,8 +50,11 @@ def test_outputs_and_gradients_match_eager(name, device, monkeypatch):
     inputs = {key: value.to(device) for key, value in inputs.items()}
     twin = copy.deepcopy(model)
 
-    outputs, gradients = outputs_and_gradients(model, compiled(model), inputs)
-    expected_outputs, expected_gradients = outputs_and_gradients(twin, twin, inputs)
+    run = compile(model)
+    for _ in range(2):
+        runs = fatwood.stats().runs
+        outputs, gradients = outputs_and_gradients(model, run, inputs)
+        expected_outputs, expected_gradients = outputs_and_gradients(twin, twin, inputs)
 
     assert outputs
     for actual, expected in zip(outputs, expected_outputs, strict=True):
@@ -60,5 +65,6 @@ def test_outputs_and_gradients_match_eager(name, device, monkeypatch):
     torch.testing.assert_close(list(model.buffers()), list(twin.buffers()), rtol=1e-4, atol=1e-5)
     stats = fatwood.stats()
     print(f"{name}: {len(calls)} nodes, fallbacks {stats.fallbacks}")
-    assert stats.runs >= 2
+    assert stats.runs >= runs + 2
+    assert stats.uncompiled == {}
     assert [name for name in stats.fallbacks if name.startswith("aten.")] == []  # Custom operators stay.

@@ -1,17 +1,41 @@
-"""A compiler for PyTorch models: `torch.compile(model, backend="fatwood")`."""
+"""A compiler for PyTorch models: `fatwood.compile(model)`, or `torch.compile(model, backend="fatwood")`."""
 
+import functools
 import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
 
-from fatwood import _core, _stats
+from fatwood import _core, _options, _stats
 from fatwood._core import UnavailableError, UnsupportedError
 from fatwood._stats import Stats, stats
 
-__all__ = ["Stats", "UnavailableError", "UnsupportedError", "reset", "stats"]
+__all__ = ["Stats", "UnavailableError", "UnsupportedError", "compile", "reset", "stats"]
+
+_Target = TypeVar("_Target", bound=Callable[..., Any])
+
+
+@overload
+def compile(target: _Target, /, strict: bool = False, **options: Any) -> _Target: ...
+@overload
+def compile(*, strict: bool = False, **options: Any) -> Callable[[_Target], _Target]: ...
+def compile(target: Any = None, /, strict: bool = False, **options: Any) -> Any:
+    """Compile a function, a module or a bound method. This also works as a decorator.
+
+    A call runs as Python while its tensor operations are recorded, and later calls like it replay them,
+    compiled. What cannot be replayed runs as Python with its modules compiled, or raises if `strict`.
+    """
+    chosen = _options.read_options(options.pop("mode", None), options)
+    from fatwood._capture.wrappers import wrap
+
+    decorate = functools.partial(wrap, options=chosen, strict=strict)
+    return decorate if target is None else decorate(target)
 
 
 def reset() -> None:
     """Forget compiled code and zero the totals. This also empties `torch.compile`'s own caches."""
     if "fatwood.backend" in sys.modules:
         sys.modules["torch"].compiler.reset()
+    if cache := sys.modules.get("fatwood._capture.cache"):
+        cache.forget_all()
     _core.free_workspaces()
     _stats.clear()

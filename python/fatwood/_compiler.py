@@ -1,22 +1,22 @@
 """From a graph of ATen calls to programs that can be run."""
 
+import contextlib
 import functools
 import gc
 import os
 import sys
 import time
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
 
 from fatwood import _core, _host, _pytorch
 from fatwood._encoding import Route
 from fatwood._options import Options
 from fatwood._sizes import UnknownSizeError
 from fatwood._stats import totals
-from fatwood._tracer import Tracer
+from fatwood._tracer import HasGraph, Tracer
 
 MAX_OPERATORS = 200_000
 
@@ -24,18 +24,33 @@ _host.connect()
 
 
 @functools.cache
+def lowered_operators() -> frozenset[str]:
+    return frozenset(_core.operators().split())
+
+
+@functools.cache
 def decompositions() -> dict[Any, Any]:
-    return _pytorch.decompositions(frozenset(_core.operators().split()))
+    return _pytorch.decompositions(lowered_operators())
 
 
 class Program:
     """Takes a list of inputs, which it empties, and returns a list of outputs."""
 
-    def __init__(self, tracer: Tracer, *, is_backward: bool) -> None:
+    def __init__(self, tracer: Tracer, facts: "_core.Facts", constants: list[torch.Tensor]) -> None:
+        self._number, kernels, cache_hits, steps, log = facts
         self._session = tracer.session
         self._steps = tracer.steps
-        self._constants = [] if is_backward else tracer.constants
-        self._is_backward = is_backward
+        self._constants = constants
+        self.calls_host = bool(steps)
+        if log:
+            print(log, file=sys.stderr)
+        totals.graphs += 1
+        totals.kernels += kernels
+        totals.cache_hits += cache_hits
+        counters = {Route.FALLBACK: totals.fallbacks, Route.LIBRARY: totals.library_calls}
+        for route, name in (tracer.routes[step] for step in steps if step < len(tracer.routes)):
+            if route in counters:
+                counters[route][name] += 1
 
     def __deepcopy__(self, _memo: object) -> "Program":
         return self  # AOTAutograd copies the module that holds it.
@@ -43,43 +58,34 @@ class Program:
     def __call__(self, inputs: list[Any]) -> list[Any]:
         totals.runs += 1
         inputs += self._constants
-        return _core.run(self._session, self._is_backward, self._steps, inputs)
+        return _core.run(self._session, self._number, self._steps, inputs)
 
 
-@dataclass
-class Compiled:
-    """The forward program gives its own outputs, the saved tensors, and then the saved sizes.
-
-    The backward program takes the saved sizes, the saved tensors, and then the tangents.
-    """
-
-    forward: Program
-    backward: Program
-    saved_tensor_count: int
-    saved_sizes: list[torch.SymInt]
-
-
-def _count(tracer: Tracer, facts: "_core.Facts") -> None:
-    kernels, cache_hits, steps = facts
-    totals.graphs += 1
-    totals.kernels += kernels
-    totals.cache_hits += cache_hits
-    counters = {Route.FALLBACK: totals.fallbacks, Route.LIBRARY: totals.library_calls}
-    for route, name in (tracer.routes[step] for step in steps if step < len(tracer.routes)):
-        if route in counters:
-            counters[route][name] += 1
-
-
-def compile_graph(module: GraphModule, options: Options, forward_outputs: int = -1) -> Compiled:
-    """With `forward_outputs`, the graph is a joint one, whose other outputs are the gradients."""
-    if (count := len(module.graph.nodes)) > MAX_OPERATORS:
-        raise RuntimeError(f"the graph has {count} nodes, and Fatwood compiles at most {MAX_OPERATORS}")
+@contextlib.contextmanager
+def _compiling() -> Iterator[None]:
     start = time.perf_counter()
     collects = gc.isenabled()
     gc.disable()  # Tracing makes many small objects and no cycles, and one full collection outlasts it.
     try:
-        tracer = Tracer(module, options)
-        forward, backward, saved_tensors, saved_sizes, log = _core.compile(
+        yield
+    except UnknownSizeError as error:
+        raise _core.UnsupportedError(f"the size {error} is given by no input and no operator") from error
+    finally:
+        if collects:
+            gc.enable()
+        totals.compile_seconds += time.perf_counter() - start
+
+
+class Compiled:
+    """The forward program gives its own outputs, the saved tensors, and then the saved sizes.
+
+    A backward program takes the saved sizes, the saved tensors, and then the tangents.
+    """
+
+    def __init__(self, tracer: Tracer, forward_outputs: int) -> None:
+        self._tracer = tracer
+        self._backwards: dict[bytes, Program] = {}
+        facts, self.saved_tensor_count, saved_size_count = _core.compile(
             tracer.session,
             tracer.outputs,
             forward_outputs,
@@ -87,15 +93,21 @@ def compile_graph(module: GraphModule, options: Options, forward_outputs: int = 
             bool(os.environ.get("FATWOOD_VERIFY_IR")),
             bool(os.environ.get("FATWOOD_DUMP")),
         )
-    except UnknownSizeError as error:
-        raise _core.UnsupportedError(f"the size {error} is given by no input and no operator") from error
-    finally:
-        if collects:
-            gc.enable()
-        totals.compile_seconds += time.perf_counter() - start
-    if log:
-        print(log, file=sys.stderr)
-    for facts in filter(None, (forward, backward)):
-        _count(tracer, facts)
-    programs = Program(tracer, is_backward=False), Program(tracer, is_backward=True)
-    return Compiled(*programs, saved_tensors, tracer.sizes.examples[:saved_sizes])
+        self.forward = Program(tracer, facts, tracer.constants)
+        self.saved_sizes = tracer.sizes.examples[:saved_size_count]
+
+    def backward(self, present: bytes = b"") -> Program:
+        """`present` has a 1 for each tangent that will be given and a 0 for each that is None."""
+        if present not in self._backwards:
+            with _compiling():
+                facts = _core.compile_backward(self._tracer.session, present)
+            self._backwards[present] = Program(self._tracer, facts, [])
+        return self._backwards[present]
+
+
+def compile_graph(module: HasGraph, options: Options, forward_outputs: int = -1) -> Compiled:
+    """With `forward_outputs`, the graph is a joint one, whose other outputs are the gradients."""
+    if (count := len(module.graph.nodes)) > MAX_OPERATORS:
+        raise RuntimeError(f"the graph has {count} nodes, and Fatwood compiles at most {MAX_OPERATORS}")
+    with _compiling():
+        return Compiled(Tracer(module, options), forward_outputs)

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NewType, TypeAlias
+from typing import Any, NewType, TypeAlias, overload
 
 from fatwood._encoding import Meta, Size, Tagged
 
 Session = NewType("Session", object)
-Facts: TypeAlias = tuple[int, int, list[int]]  # Kernels, cache hits, and the id of each step of the host.
+Guards = NewType("Guards", object)
+
+# A program's number, its kernels, its cache hits, the id of each step of the host, and the log.
+Facts: TypeAlias = tuple[int, int, int, list[int], str]
 Step: TypeAlias = Callable[[list[Any], tuple[int, ...]], list[Any]]
 
 MAX_RANK: int
@@ -15,7 +18,7 @@ MAX_RANK: int
 class UnsupportedError(RuntimeError): ...
 class UnavailableError(RuntimeError): ...
 
-def connect(host: ModuleType, thread_library: str, /) -> None: ...
+def connect(host: ModuleType, library: str, sample: object, its_implementation: int, /) -> None: ...
 def operators() -> str: ...
 def free_workspaces() -> None: ...
 def session(allow_fallback: bool, allow_tf32: bool, default_float: int, /) -> Session: ...
@@ -34,15 +37,28 @@ def call(
     results: list[Any],
     has_effects: bool,
     is_backward: bool,
-    is_plumbing: bool,
+    is_guard: bool,
+    is_hosts: bool,
     /,
 ) -> tuple[int, list[int]]:
     """The route that the call takes, and the tensor of each result."""
 
 def compile(
     session: Session, outputs: list[Any], forward_outputs: int, disabled: str, verify: bool, log: bool, /
-) -> tuple[Facts, Facts | None, int, int, str]:
-    """Both halves, how many tensors and sizes are saved, and the log. With -1 there is no backward half."""
+) -> tuple[Facts, int, int]:
+    """The forward half, and how many tensors and sizes it saves. With -1 there is no backward half."""
 
-def run(session: Session, is_backward: bool, steps: list[Step], inputs: list[Any], /) -> list[Any]:
+def compile_backward(session: Session, present_tangents: bytes, /) -> Facts: ...
+def run(session: Session, program: int, steps: list[Step], inputs: list[Any], /) -> list[Any]:
     """Empties the list of inputs."""
+
+def guards(root: tuple[Any, ...], register_count: int, absent: object, /) -> Guards:
+    """Borrows every object of the description."""
+
+@overload
+def match(guards: Guards, call: object, /) -> list[Any] | None:
+    """The registers, if every check passes."""
+
+@overload
+def match(guards: Guards, call: object, explains: bool, /) -> list[Any] | int:
+    """Or else the position of the check that failed, counting parents before their children."""

@@ -1,7 +1,7 @@
 """How values are described to the compiler. The numbers match the enumerations of src/aten/trace.h."""
 
 from enum import IntEnum
-from typing import Final, TypeAlias
+from typing import Any, Final, TypeAlias
 
 import torch
 
@@ -47,9 +47,30 @@ def number_meta(dtype: torch.dtype) -> Meta:
     return (DTYPE_NUMBERS[dtype], 0, [], [], 0, True)
 
 
+class Spec:
+    """What the compiler is told of a plain tensor, without its memory."""
+
+    __slots__ = ("_offset", "_strides", "device", "dtype", "shape")
+
+    def __init__(self, tensor: "torch.Tensor") -> None:
+        self.dtype, self.device = tensor.dtype, tensor.device
+        self.shape: tuple[Any, ...] = tuple(tensor.shape)
+        self._strides: tuple[Any, ...] = tensor.stride()
+        self._offset: Any = tensor.storage_offset()
+
+    def stride(self) -> tuple[Any, ...]:
+        return self._strides
+
+    def storage_offset(self) -> Any:
+        return self._offset
+
+    def move(self, elements: int) -> None:
+        self._offset += elements
+
+
 def is_plain(value: object) -> bool:
     """Whether it is a tensor whose elements are just what its memory holds."""
-    return (
+    return isinstance(value, Spec) or (
         isinstance(value, torch.Tensor)
         and value.dtype in DTYPE_NUMBERS
         and value.device in DEVICE_NUMBERS

@@ -8,6 +8,7 @@ import torch
 
 from fatwood import _core, _pytorch
 from fatwood._encoding import DEVICES, DTYPES
+from fatwood._pytorch import eager
 
 Dims = tuple[int, ...]
 
@@ -59,4 +60,6 @@ def cuda_options() -> tuple[str, str | None, str | None, int]:
 
 
 def connect() -> None:
-    _core.connect(sys.modules[__name__], str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+    with eager.outside_modes():
+        sample = torch.empty(0, device="cpu")
+    _core.connect(sys.modules[__name__], "libtorch_cpu.so", sample, _pytorch.implementation_address(sample))

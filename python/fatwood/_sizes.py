@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fatwood import _core, _pytorch
-from fatwood._encoding import DEVICE_NUMBERS, DTYPE_NUMBERS, UNBOUNDED, Meta, Size
+from fatwood._encoding import DEVICE_NUMBERS, DTYPE_NUMBERS, UNBOUNDED, Meta, Size, Spec
 
 HINT_FOR_UNKNOWN = 64
 FOLDS = {"Add": "add", "Mul": "mul", "Max": "max", "Min": "min"}
@@ -40,10 +40,10 @@ class Sizes:
         self.examples.append(value)
         return symbol
 
-    def bind_lone_symbols(self, value: object) -> None:
+    def bind_lone_symbols(self, value: Any) -> None:
         """Inputs go through this first, since one may have the size `2 * s0` before another has `s0`."""
-        is_tensor = isinstance(value, torch.Tensor)
-        for size in value.shape if isinstance(value, torch.Tensor) and not value.is_nested else [value]:
+        is_tensor = isinstance(value, Spec) or (isinstance(value, torch.Tensor) and not value.is_nested)
+        for size in value.shape if is_tensor else [value]:
             if isinstance(size, torch.SymInt) and _pytorch.expression(size).is_Symbol:
                 self.bind(size, is_extent=is_tensor)
 

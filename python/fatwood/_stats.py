@@ -10,6 +10,7 @@ class Stats:
     """`fallbacks` counts the steps of compiled plans that call ATen for want of a lowering, by operator.
 
     `library_calls` counts those that have a lowering, and call ATen because its kernel is quicker.
+    `uncompiled` counts the calls that `fatwood.compile` ran as Python, by their reason.
     """
 
     graphs: int = 0
@@ -17,6 +18,7 @@ class Stats:
     kernels: int = 0
     fallbacks: dict[str, int] = field(default_factory=Counter)
     library_calls: dict[str, int] = field(default_factory=Counter)
+    uncompiled: dict[str, int] = field(default_factory=Counter)
     compile_seconds: float = 0.0
     cache_hits: int = 0
 
@@ -29,6 +31,7 @@ def stats() -> Stats:
     snapshot = copy.copy(totals)
     snapshot.fallbacks = dict(totals.fallbacks)
     snapshot.library_calls = dict(totals.library_calls)
+    snapshot.uncompiled = dict(totals.uncompiled)
     return snapshot
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fatwood._encoding import Size
+from fatwood._encoding import Route, Size
 
 
 @dataclass(slots=True)
@@ -22,6 +22,18 @@ class Traced:
 @dataclass(slots=True)
 class Symbolic:
     size: Size
+
+
+@dataclass(frozen=True)
+class Imposed:
+    """Says that a node must be a step, which runs `call` in the place of the node's target, and in its turn.
+
+    A guard may raise, and no input has been written by then.
+    """
+
+    route: Route
+    call: Callable[..., Any]
+    is_guard: bool = False
 
 
 def flatten(value: Any) -> list[Any]:

@@ -5,17 +5,17 @@ import operator
 import os
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from fatwood import _core, _encoding, _pytorch
 from fatwood._encoding import DTYPE_NUMBERS, OPAQUE, Route, is_plain
 from fatwood._options import Options
 from fatwood._sizes import Sizes, UnknownSizeError, origin_of
-from fatwood._steps import HostStep, Symbolic, Traced, flatten
+from fatwood._steps import HostStep, Imposed, Symbolic, Traced, flatten
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 NUMBER_DTYPES = {torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
@@ -68,8 +68,15 @@ def _unused_results(node: Node, example: Any) -> set[int]:
     return {position for position in range(1, len(example)) if position not in used}
 
 
+class HasGraph(Protocol):
+    """A graph, and the attributes that its nodes get."""
+
+    @property
+    def graph(self) -> Graph: ...
+
+
 class Tracer:
-    def __init__(self, module: GraphModule, options: Options) -> None:
+    def __init__(self, module: HasGraph, options: Options) -> None:
         default_float = DTYPE_NUMBERS[torch.get_default_dtype()]
         self.session = _core.session(options.fallback, _pytorch.allows_tf32(), default_float)
         self.sizes = Sizes(self.session)
@@ -78,6 +85,7 @@ class Tracer:
         self.routes: list[tuple[Route, str]] = []  # For each step, why it is one, and its operator.
         self.outputs: list[Any] = []
         self._module = module
+        self._allows_fallback = options.fallback
         self._overwritten = _pytorch.inputs_overwritten_afterwards(module.graph)
         self._values: dict[Node, Any] = {}
         for node in module.graph.nodes:
@@ -85,6 +93,7 @@ class Tracer:
                 self.sizes.bind_lone_symbols(node.meta.get("val"))
         for node in module.graph.nodes:
             self._values[node] = getattr(self, f"_trace_{node.op}")(node)
+        self._values.clear()
 
     def _input(self, example: Any, *roles: bool) -> Any:
         """The roles are whether it is a tangent, and whether the caller overwrites it after the run."""
@@ -137,6 +146,8 @@ class Tracer:
         if described.is_view and (views := self._views(described.name, args[0], example)) is not None:
             return views
         is_python = described.parameters is None and isinstance(example, (*SYMBOLIC, int, float))
+        if described.is_view and node.meta.get("must_share_memory"):
+            raise _core.UnsupportedError(f"it relies on the memory that {described.name} shares")
         if described.is_view:
             target = _unshared(target)
         slots: dict[int | str, Any] = dict(enumerate(args)) | kwargs
@@ -216,7 +227,12 @@ class Tracer:
             results = [(encode(value), value) for value in values[0]]
 
         has_effects = described.has_effects and not (is_plumbing and described.parameters is None)
-        source = source_line(node.meta.get("stack_trace") or "")
+        source = node.meta.get("source") or source_line(node.meta.get("stack_trace") or "")
+        imposed: Imposed | None = node.meta.get("imposed")
+        if imposed and imposed.route is Route.FALLBACK and not self._allows_fallback:
+            raise _core.UnsupportedError(
+                f"{described.name} would fall back to ATen. It is called at {source}"
+            )
         route, numbers = _core.call(
             self.session,
             described.name,
@@ -224,10 +240,13 @@ class Tracer:
             len(self.steps),
             args,
             [told for told, _ in results],
-            has_effects,
+            has_effects or bool(imposed),
             _pytorch.is_backward(node),
-            is_plumbing,
+            bool(imposed and imposed.is_guard),
+            is_plumbing or bool(imposed),
         )
+        if imposed:
+            route, target = imposed.route, imposed.call
         for (_, value), number in zip(results, numbers, strict=True):
             if isinstance(value, Traced):
                 value.number = number

@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from fatwood import _aliasing, _core, _pytorch
 from fatwood._compiler import Program, compile_graph, decompositions
 from fatwood._options import Options, read_options
+from fatwood._pytorch import aot
 from fatwood._stats import totals
 from fatwood._steps import flatten
 
@@ -28,7 +29,7 @@ def backend(
     del name  # A label that `torch.compile` passes on.
     chosen = read_options(mode, options)
     overlaps = _aliasing.Overlaps(example_inputs)
-    compiled, writes_to_inputs = _pytorch.capture(
+    compiled, writes_to_inputs = aot.capture(
         module,
         example_inputs,
         compile_inference=functools.partial(_compile_inference, chosen),
@@ -70,13 +71,13 @@ def _leave_to_aten(module: GraphModule, options: Options, error: Exception) -> N
 
 
 def _uncompiled(module: GraphModule) -> Boxed:
-    return _pytorch.boxed(lambda inputs: module.forward(*inputs))
+    return aot.boxed(lambda inputs: module.forward(*inputs))
 
 
 def _compile_inference(options: Options, module: GraphModule, _inputs: list[Any]) -> Boxed:
     _aliasing.return_views_of_inputs_themselves(module.graph, -1)
     try:
-        return _pytorch.boxed(compile_graph(module, options).forward)
+        return aot.boxed(compile_graph(module, options).forward)
     except (_core.UnavailableError, _core.UnsupportedError) as error:
         _leave_to_aten(module, options, error)
         return _uncompiled(module)
@@ -84,7 +85,7 @@ def _compile_inference(options: Options, module: GraphModule, _inputs: list[Any]
 
 def _compile_half(module: GraphModule, _inputs: list[Any]) -> Boxed:
     program = module.meta.get("fatwood_program")
-    return _uncompiled(module) if program is None else _pytorch.boxed(program)
+    return _uncompiled(module) if program is None else aot.boxed(program)
 
 
 def _stand_in(program: Program, inputs: list[tuple[str, Any]], outputs: list[Any]) -> GraphModule:
@@ -127,9 +128,10 @@ def _partition(
     _aliasing.return_views_of_inputs_themselves(joint.graph, num_fwd_outputs)
     try:
         compiled = compile_graph(joint, options, num_fwd_outputs)
+        backward = compiled.backward()
     except (_core.UnavailableError, _core.UnsupportedError) as error:
         _leave_to_aten(joint, options, error)
-        return _pytorch.default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **rest)
+        return aot.default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **rest)
 
     placeholders = [node for node in joint.graph.nodes if node.op == "placeholder"]
     primals = [(node.name, _facts(node)) for node in placeholders if not _pytorch.is_tangent(node)]
@@ -140,5 +142,5 @@ def _partition(
     saved = [(f"saved_{n}", {"val": None} | facts) for n, facts in enumerate(sizes + tensors)]
     return (
         _stand_in(compiled.forward, primals, outputs[:num_fwd_outputs] + tensors + sizes),
-        _stand_in(compiled.backward, saved + tangents, outputs[num_fwd_outputs:]),
+        _stand_in(backward, saved + tangents, outputs[num_fwd_outputs:]),
     )

@@ -58,8 +58,8 @@ static fw_tensor adopt(fw_trace *trace, fw_value call, uint32_t number, const fw
 void fw_call_host(fw_trace *trace, const fw_aten_call *call) {
     host_arguments found = {0};
     gather(trace, call->args, call->arg_count, &found);
-    fw_call step = {call->id, found.windows.at,  found.sizes,      call->result_count + found.written.count,
-                    {0},      call->has_effects, call->is_backward};
+    fw_call step = {call->id, found.windows.at,  found.sizes,       call->result_count + found.written.count,
+                    {0},      call->has_effects, call->is_backward, call->is_guard};
     for (uint32_t n = 0; n < call->result_count; n++) {
         const fw_aten_result *result = &call->results[n];
         if (result->kind == FW_ARG_SIZE) {

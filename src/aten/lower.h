@@ -67,6 +67,8 @@ fw_value fw_lower_as(fw_lowering *l, const char *name, const fw_arg *args, uint3
 fw_value fw_tensor_read(fw_trace *trace, fw_tensor tensor);
 void fw_tensor_write(fw_trace *trace, fw_tensor tensor, fw_value value);
 
+bool fw_is_backward(const fw_lowering *l);
+
 // A Philox key for this call alone: i64 with no dimensions, drawn anew at each run.
 fw_value fw_random_key(fw_lowering *l);
 

@@ -60,6 +60,10 @@ _Noreturn void fw_decline(fw_lowering *l, const char *reason) {
     fw_fail(l->trace->context, FW_ERROR_UNSUPPORTED, "%s", reason);
 }
 
+bool fw_is_backward(const fw_lowering *l) {
+    return l->trace->is_backward;
+}
+
 static fw_value conform(fw_lowering *l, fw_value value, const fw_meta *meta) {
     fw_graph *graph = l->graph;
     if (value == FW_NONE) {
@@ -186,9 +190,9 @@ fw_route fw_trace_call(fw_trace *trace, const fw_aten_call *call) {
                      false};
     fw_route route = FW_ROUTE_HOST;
     fw_error reason = {0};
-    if (!call->is_plumbing && fw_attempt(context, lower, &trial, FW_ERROR_UNSUPPORTED, &reason)) {
+    if (!call->is_hosts && fw_attempt(context, lower, &trial, FW_ERROR_UNSUPPORTED, &reason)) {
         route = trial.prefers_library ? FW_ROUTE_LIBRARY : FW_ROUTE_NATIVE;
-    } else if (!call->is_plumbing) {
+    } else if (!call->is_hosts) {
         route = FW_ROUTE_FALLBACK;
         if (!trace->options.allow_fallback) {
             fw_fail(context, FW_ERROR_UNSUPPORTED, "%s would fall back to ATen, since %s. It is called at %s",

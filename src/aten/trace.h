@@ -65,15 +65,15 @@ typedef struct {
     uint32_t arg_count;
     fw_aten_result *results;
     uint32_t result_count;
-    bool has_effects, is_backward; // As in `fw_call`.
-    bool is_plumbing;              // Python arithmetic or an assertion: the host's work, and no fallback.
+    bool has_effects, is_backward, is_guard; // As in `fw_call`.
+    bool is_hosts; // Python arithmetic, an assertion, or whatever else the front end wants left to the host.
 } fw_aten_call;
 
 // A step of the host takes the call's tensors, and its FW_ARG_SIZE values, in the order in which they appear.
 // It must not write to them, unless they are opaque: it works on copies, and returns those after the results.
 typedef enum {
     FW_ROUTE_NATIVE,
-    FW_ROUTE_HOST,     // Plumbing.
+    FW_ROUTE_HOST,     // The front end asked for that.
     FW_ROUTE_LIBRARY,  // It has a lowering, but ATen's kernel is quicker.
     FW_ROUTE_FALLBACK, // It has no lowering for these arguments.
 } fw_route;

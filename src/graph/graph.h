@@ -81,6 +81,7 @@ typedef struct {
     fw_bindings bindings; // The data-dependent sizes that its results reveal.
     bool has_effects;     // It runs even if nothing reads its results.
     bool is_backward;     // In a joint graph, its effects belong to the backward half.
+    bool is_guard;        // It may end the run, and no input has been written by then.
 } fw_call;
 
 typedef enum {

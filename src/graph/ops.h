@@ -139,7 +139,10 @@ static inline bool fw_is_routine(fw_op op) {
 // The flags of routines.
 enum { FW_ATTENTION_CAUSAL = 1 };
 enum { FW_ARGSORT_DESCENDING = 1 };
-enum { FW_MATMUL_TF32 = 1 };
+
+// A product of the backward half is never merged with its twin in the forward half, since a checkpoint that
+// repeats one means that it should not be saved.
+enum { FW_MATMUL_TF32 = 1, FW_MATMUL_BACKWARD = 2 };
 
 // Why a `check` failed. A run collects them as bits.
 typedef enum {

@@ -172,6 +172,7 @@ static uint32_t read_call(parser *parse, const fw_window *windows) {
     }
     call.has_effects = fw_read_accept(in, "effects");
     call.is_backward = fw_read_accept(in, "backward");
+    call.is_guard = fw_read_accept(in, "guard");
     FW_PUSH(parse->context, parse->graph->calls, call);
     return parse->graph->calls.count - 1;
 }
@@ -193,7 +194,10 @@ static void read_attributes(parser *parse, fw_node *node, const fw_window *windo
     case FW_OP_REDUCE: read_reduction(in, node); break;
     case FW_OP_PIN:
     case FW_OP_RESULT: node->number = read_optional_number(in, "number"); break;
-    case FW_OP_MATMUL: node->number = read_flag(in, "tf32", FW_MATMUL_TF32); break;
+    case FW_OP_MATMUL:
+        node->number = read_flag(in, "tf32", FW_MATMUL_TF32);
+        node->number |= read_flag(in, "backward", FW_MATMUL_BACKWARD);
+        break;
     case FW_OP_ATTENTION:
         fw_read_expect(in, "scale");
         node->scalar.real = fw_read_real(in);

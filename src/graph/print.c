@@ -114,6 +114,7 @@ static void print_call(const printer *out, const fw_call *call) {
     }
     print_flag(out, "effects", call->has_effects);
     print_flag(out, "backward", call->is_backward);
+    print_flag(out, "guard", call->is_guard);
 }
 
 static void print_attributes(const printer *out, const fw_node *node) {
@@ -140,7 +141,10 @@ static void print_attributes(const printer *out, const fw_node *node) {
             fw_print(out->text, " number %u", node->number);
         }
         break;
-    case FW_OP_MATMUL: print_flag(out, "tf32", node->number & FW_MATMUL_TF32); break;
+    case FW_OP_MATMUL:
+        print_flag(out, "tf32", node->number & FW_MATMUL_TF32);
+        print_flag(out, "backward", node->number & FW_MATMUL_BACKWARD);
+        break;
     case FW_OP_ATTENTION:
         fw_print(out->text, " scale");
         print_real(out, FW_F64, node->scalar.real);

@@ -29,11 +29,11 @@
 //     x = reduce COMBINE(a) over [DIMS] : TYPE
 //     x = pin(a) {number N} {: TYPE} {strides [..]}
 //     x = transfer(a) : TYPE
-//     x = matmul(a, b, bias..) {tf32} : TYPE
+//     x = matmul(a, b, bias..) {tf32} {backward} : TYPE
 //     x = attention(q, k, v, mask..) scale VALUE {causal} : TYPE
 //     x = scan COMBINE(a) {: TYPE}
 //     x = argsort(a) {descending} : TYPE
-//     x = call(a {window ..}, ..) id N {results N} {sizes [..]} {effects} {backward}
+//     x = call(a {window ..}, ..) id N {results N} {sizes [..]} {effects} {backward} {guard}
 //     x = result(call) {number N} : TYPE {strides [..]}
 //
 // In a map, `i0` is the index and `j0` an index operand, which is below the first of the EXTENTS. A `bind`

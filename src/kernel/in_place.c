@@ -43,8 +43,12 @@ void fw_update_in_place(fw_schedule *schedule) {
     for (uint32_t buffer = 0; buffer < count; buffer++) {
         names[buffer] = buffer;
     }
+    uint32_t after_guards = 0;
     for (uint32_t n = 0; n < schedule->jobs.count; n++) {
         const fw_job *job = &schedule->jobs.at[n];
+        if (job->kind == FW_JOB_CALL && schedule->graph->calls.at[job->node->number].is_guard) {
+            after_guards = n + 1;
+        }
         for (uint32_t i = 0; i < job->reads.count; i++) {
             last_reads[job->reads.at[i]] = n;
         }
@@ -60,8 +64,8 @@ void fw_update_in_place(fw_schedule *schedule) {
         bool is_free = last_reads[input] == FW_NONE || last_reads[input] < writer ||
                        (last_reads[input] == writer && reads_in_step(&schedule->jobs.at[writer], input));
         const fw_buffer *held = &schedule->buffers.at[source];
-        if (is_free && held->kind == FW_BUFFER_TEMPORARY && names[source] == source &&
-            held->elements == fw_dims_product(schedule->algebra, job->domain)) {
+        if (is_free && writer >= after_guards && held->kind == FW_BUFFER_TEMPORARY &&
+            names[source] == source && held->elements == fw_dims_product(schedule->algebra, job->domain)) {
             names[source] = input;
         }
     }

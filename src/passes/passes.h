@@ -34,4 +34,8 @@ typedef struct {
 // Saves the fewest bytes from which the backward half can cheaply recompute the rest.
 fw_partition fw_partition_graph(const fw_graph *joint, uint32_t forward_output_count);
 
+// A backward graph for when only some of its `count` tangents are given. It takes the same inputs, and gives
+// nothing for a gradient that only the others lead to.
+fw_graph *fw_without_tangents(const fw_graph *backward, const bool *is_present, uint32_t count);
+
 #endif

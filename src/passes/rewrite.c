@@ -36,6 +36,12 @@ fw_graph *fw_rewrite(const fw_graph *graph, fw_replacement *replace, const fw_se
             copies[value] = fw_copy_node(out, graph, value, copies, replace, settings);
         }
     }
+    fw_copy_interface(out, graph, copies);
+    return out;
+}
+
+void fw_copy_interface(fw_graph *out, const fw_graph *graph, const fw_value *copies) {
+    fw_context *context = graph->context;
     out->bindings = graph->bindings;
     for (uint32_t n = 0; n < graph->inputs.count; n++) {
         fw_input input = graph->inputs.at[n];
@@ -52,5 +58,4 @@ fw_graph *fw_rewrite(const fw_graph *graph, fw_replacement *replace, const fw_se
         update.value = copies[update.value];
         FW_PUSH(context, out->updates, update);
     }
-    return out;
 }

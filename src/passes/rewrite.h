@@ -15,6 +15,9 @@ fw_value fw_copy_node(fw_graph *to, const fw_graph *from, fw_value value, const 
 // An empty graph with the algebra, calls and origins of another.
 fw_graph *fw_graph_like(const fw_graph *graph);
 
+// Gives `out` the inputs, outputs and updates of `graph`, whose values it has as `copies`.
+void fw_copy_interface(fw_graph *out, const fw_graph *graph, const fw_value *copies);
+
 // The live part of a graph, built and so simplified anew.
 fw_graph *fw_rewrite(const fw_graph *graph, fw_replacement *replace, const fw_settings *settings);
 

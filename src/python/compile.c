@@ -4,6 +4,8 @@
 #include "cpu/cpu.h"
 #include "cuda/cuda.h"
 
+#include <string.h>
+
 static fw_target *open_gpu(const fw_request *request, int ordinal) {
     fw_cuda_options options = {.ordinal = ordinal};
     fw_error error = {0};
@@ -31,40 +33,62 @@ static fw_target *find_target(void *state, fw_context *context, fw_device device
     return *target;
 }
 
-static PyObject *describe(const fw_program *program) {
-    if (!program) {
-        return Py_NewRef(Py_None);
-    }
-    const fw_program_facts *facts = fw_program_describe(program);
+// Compiles a program, and describes it.
+static PyObject *add_program(fw_request *request, const fw_graph *graph) {
+    fw_session *session = request->session;
+    fw_text *log = session->settings.log;
+    FW_PUSH(request->context, session->programs,
+            fw_program_compile(graph, session->settings, find_target, request));
+    const fw_program_facts *facts = fw_program_describe(FW_LAST(session->programs));
     PyObject *calls = PyList_New(facts->calls.count);
     for (uint32_t n = 0; calls && n < facts->calls.count; n++) {
         PyList_SetItem(calls, n, PyLong_FromUnsignedLong(facts->calls.at[n]));
     }
-    return Py_BuildValue("IIN", facts->kernels, facts->cache_hits, calls);
+    PyObject *described = Py_BuildValue("IIINs", session->programs.count - 1, facts->kernels,
+                                        facts->cache_hits, calls, log ? fw_text_string(log) : "");
+    if (log) {
+        *log = (fw_text){.context = request->context};
+    }
+    return described;
 }
 
 void fw_serve_compile(void *state) {
     fw_request *request = state;
+    fw_context *context = request->context;
     fw_session *session = request->session;
-    fw_settings settings = {0};
-    fw_text *log = FW_NEW(request->context, fw_text, 1);
+    const char *disabled = NULL;
     PyObject *objects[2];
     int forward_outputs = 0;
     int verifies = 0;
     int logs = 0;
     PyArg_ParseTuple(request->args, "OO!ispp", &objects[0], &PyList_Type, &objects[1], &forward_outputs,
-                     &settings.disabled, &verifies, &logs);
+                     &disabled, &verifies, &logs);
     fw_check_python(request);
-    log->context = request->context;
-    settings.verify = verifies;
-    settings.log = logs ? log : NULL;
+    session->settings = (fw_settings){
+        .disabled = fw_format(context, "%s", disabled),
+        .verify = verifies,
+        .log = logs ? fw_duplicate(context, &(fw_text){.context = context}, 1, sizeof(fw_text)) : NULL};
     fw_arg outputs = fw_read_arg(request, objects[1]);
     fw_partition halves = {.forward = fw_trace_finish(session->trace, outputs.items, outputs.count)};
     if (forward_outputs >= 0) {
         halves = fw_partition_graph(halves.forward, (uint32_t)forward_outputs);
-        session->programs[1] = fw_program_compile(halves.backward, settings, find_target, request);
+        session->backward = halves.backward;
     }
-    session->programs[0] = fw_program_compile(halves.forward, settings, find_target, request);
-    request->result = Py_BuildValue("NNIIs", describe(session->programs[0]), describe(session->programs[1]),
-                                    halves.saved.count, halves.sizes.count, fw_text_string(log));
+    request->result =
+        Py_BuildValue("NII", add_program(request, halves.forward), halves.saved.count, halves.sizes.count);
+}
+
+void fw_serve_compile_backward(void *state) {
+    fw_request *request = state;
+    const fw_graph *backward = request->session->backward;
+    PyObject *session = NULL;
+    const char *present = NULL;
+    Py_ssize_t count = 0;
+    PyArg_ParseTuple(request->args, "Oy#", &session, &present, &count);
+    fw_check_python(request);
+    FW_ASSERT(request->context, backward && count <= backward->inputs.count);
+    if (memchr(present, 0, (size_t)count)) {
+        backward = fw_without_tangents(backward, (const bool *)present, (uint32_t)count);
+    }
+    request->result = add_program(request, backward);
 }

@@ -2,6 +2,7 @@
 #ifndef FW_PYTHON_EXTENSION_H
 #define FW_PYTHON_EXTENSION_H
 
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include "aten/trace.h"
@@ -14,11 +15,37 @@ enum { FW_SPARE_BLOCKS = 4 };
 // What PyTorch does for a run: the functions of python/fatwood/_host.py.
 #define FW_CALLBACKS(X) X(allocate) X(window) X(adopt) X(stream) X(threads) X(seed) X(cuda_options)
 
+// The functions `aoti_torch_get_NAME` of libtorch, which return 0 if they succeed.
+#define FW_TENSOR_GETTERS(X)                                                                        \
+    X(dim, int64_t)                                                                                 \
+    X(sizes, const int64_t *) X(strides, const int64_t *) X(dtype, int32_t) X(device_type, int32_t) \
+        X(device_index, int32_t) X(data_ptr, void *)
+
+typedef struct {
+#define X(name, type) int32_t (*name)(void *handle, __typeof__(type) *found);
+    FW_TENSOR_GETTERS(X)
+#undef X
+    int32_t (*layout)(void *handle, int32_t *found); // NULL in older versions.
+    int32_t cpu, cuda, strided_code, dtypes[FW_OPAQUE];
+    size_t handle_offset;
+    PyTypeObject *type;
+    PyObject *strided, *layout_name, *is_neg_name;
+} fw_tensors;
+
+typedef struct {
+    int32_t dtype; // PyTorch's code for it.
+    fw_device device;
+    int64_t rank;
+    const int64_t *sizes, *strides;
+    void *data;
+} fw_tensor_facts;
+
 typedef struct {
 #define X(name) PyObject *name;
     FW_CALLBACKS(X)
 #undef X
-    PyObject *data_ptr; // The name of that method.
+    fw_tensors tensors;
+    PyObject *requires_grad_name;
     PyObject *unsupported_error, *unavailable_error;
     fw_pool pool;
     fw_target *targets[FW_MAX_DEVICES];
@@ -30,7 +57,9 @@ typedef struct {
     fw_context *context;
     fw_algebra *algebra;
     fw_trace *trace;
-    fw_program *programs[2];
+    fw_settings settings;
+    const fw_graph *backward;
+    FW_VECTOR(fw_program *) programs; // The forward one, and then each version of the backward one.
 } fw_session;
 
 // module.c. Both return NULL with an exception set, if they fail.
@@ -60,6 +89,17 @@ void fw_serve_call(void *state);
 
 // compile.c
 void fw_serve_compile(void *state);
+void fw_serve_compile_backward(void *state);
+
+// tensors.c. Only opening sets an exception. Reading fails for anything but a strided tensor.
+bool fw_open_tensors(fw_tensors *tensors, const char *path, PyObject *sample, void *implementation);
+bool fw_read_tensor(const fw_tensors *tensors, PyObject *tensor, fw_tensor_facts *facts);
+bool fw_is_unnegated(const fw_tensors *tensors, PyObject *tensor);
+bool fw_has_layout(const fw_tensors *tensors, const fw_tensor_facts *facts, const fw_layout *layout);
+
+// guards.c and match.c
+PyObject *fw_new_guards(PyObject *module, PyObject *args);
+PyObject *fw_match(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 // host.c
 PyObject *fw_run(PyObject *module, PyObject *args);

@@ -35,13 +35,11 @@ static int64_t take_integer(PyObject *object) {
     return value;
 }
 
+// An effect's token and an absent gradient are traced as tensors, and passed as None.
 static fw_object with_data(const fw_module *module, PyObject *tensor) {
-    // An effect's token is traced as an empty tensor, and passed as None.
-    PyObject *address =
-        tensor && tensor != Py_None ? PyObject_CallMethodObjArgs(tensor, module->data_ptr, NULL) : NULL;
-    void *data = address ? PyLong_AsVoidPtr(address) : NULL;
-    Py_XDECREF(address);
-    return (fw_object){tensor, data};
+    fw_tensor_facts facts;
+    return (fw_object){tensor,
+                       tensor && fw_read_tensor(&module->tensors, tensor, &facts) ? facts.data : NULL};
 }
 
 static bool allocate(fw_host *callbacks, const fw_layout *layout, fw_object *tensor) {
@@ -113,6 +111,13 @@ static bool call(fw_host *callbacks, uint32_t id, const fw_reference *operands, 
 
 static bool adopt(fw_host *callbacks, const fw_layout *traced, fw_object *tensor) {
     torch_host *host = enter(callbacks);
+    const fw_tensors *tensors = &host->module->tensors;
+    fw_tensor_facts facts;
+    if (fw_read_tensor(tensors, tensor->handle, &facts) && facts.data &&
+        fw_has_layout(tensors, &facts, traced) && fw_is_unnegated(tensors, tensor->handle)) {
+        tensor->data = facts.data;
+        return leave(host);
+    }
     PyObject *adopted = PyObject_CallFunction(
         host->module->adopt, "ONNiI", tensor->handle, integers(traced->sizes, traced->rank),
         integers(traced->strides, traced->rank), traced->dtype, traced->device);
@@ -171,6 +176,10 @@ static bool read_inputs(const fw_module *module, const fw_graph *graph, PyObject
         PyObject *item = PyList_GetItem(list, n);
         inputs[n] = value == FW_NONE || fw_dtype_of(graph, value) == FW_OPAQUE ? (fw_object){item, NULL}
                                                                                : with_data(module, item);
+        if (!inputs[n].data && graph->inputs.at[n].role != FW_INPUT_SAVED && item != Py_None && value != FW_NONE &&
+            fw_dtype_of(graph, value) != FW_OPAQUE && !fw_read_tensor(&module->tensors, item, &(fw_tensor_facts){0})) {
+            PyErr_Format(PyExc_TypeError, "input %u of the graph is not a tensor with memory of its own", n);
+        }
     }
     return !PyErr_Occurred();
 }
@@ -210,16 +219,17 @@ PyObject *fw_run(PyObject *module, PyObject *args) {
         NULL};
     PyObject *capsule = NULL;
     PyObject *list = NULL;
-    int is_backward = 0;
-    if (!PyArg_ParseTuple(args, "OpO!O!", &capsule, &is_backward, &PyList_Type, &host.steps, &PyList_Type,
+    unsigned number = 0;
+    if (!PyArg_ParseTuple(args, "OIO!O!", &capsule, &number, &PyList_Type, &host.steps, &PyList_Type,
                           &list) ||
         !fw_session_of(capsule)) {
         return NULL;
     }
-    const fw_program *program = fw_session_of(capsule)->programs[is_backward];
-    if (!program) {
+    const fw_session *session = fw_session_of(capsule);
+    if (number >= session->programs.count) {
         return PyErr_Format(PyExc_ValueError, "the session has no such program");
     }
+    const fw_program *program = session->programs.at[number];
     const fw_graph *graph = fw_program_describe(program)->graph;
     fw_pool pool = host.module->pool;
     pool.threads = (int)take_integer(PyObject_CallNoArgs(host.module->threads));

@@ -47,6 +47,7 @@ SERVED(input)
 SERVED(view)
 SERVED(call)
 SERVED(compile)
+SERVED(compile_backward)
 
 static void end_session(PyObject *capsule) {
     fw_context_free(fw_session_of(capsule)->context);
@@ -63,8 +64,9 @@ static void open_session(void *state) {
     opening *start = state;
     fw_algebra *algebra = fw_algebra_new(start->context);
     start->session = FW_NEW(start->context, fw_session, 1);
-    *start->session =
-        (fw_session){start->context, algebra, fw_trace_new(start->context, algebra, start->options), {0}};
+    *start->session = (fw_session){.context = start->context,
+                                   .algebra = algebra,
+                                   .trace = fw_trace_new(start->context, algebra, start->options)};
 }
 
 static PyObject *session(PyObject *module, PyObject *args) {
@@ -103,7 +105,10 @@ static PyObject *connect(PyObject *object, PyObject *args) {
     fw_module *module = PyModule_GetState(object);
     const char *library = NULL;
     PyObject *host = NULL;
-    if (!PyArg_ParseTuple(args, "Os", &host, &library)) {
+    PyObject *sample = NULL;
+    PyObject *implementation = NULL;
+    if (!PyArg_ParseTuple(args, "OsOO", &host, &library, &sample, &implementation) ||
+        !fw_open_tensors(&module->tensors, library, sample, PyLong_AsVoidPtr(implementation))) {
         return NULL;
     }
 #define X(name) module->name = PyErr_Occurred() ? NULL : PyObject_GetAttrString(host, #name);
@@ -130,6 +135,9 @@ static PyMethodDef methods[] = {
     {"view", view, METH_VARARGS, NULL},
     {"call", call, METH_VARARGS, NULL},
     {"compile", compile, METH_VARARGS, NULL},
+    {"compile_backward", compile_backward, METH_VARARGS, NULL},
+    {"guards", fw_new_guards, METH_VARARGS, NULL},
+    {"match", (PyCFunction)(void (*)(void))fw_match, METH_FASTCALL, NULL},
     {"run", fw_run, METH_VARARGS, NULL},
     {0},
 };
@@ -144,10 +152,11 @@ PyMODINIT_FUNC PyInit__core(void) {
         return NULL;
     }
     fw_module *module = PyModule_GetState(object);
-    module->data_ptr = PyUnicode_InternFromString("data_ptr");
+    module->requires_grad_name = PyUnicode_InternFromString("requires_grad");
     module->unsupported_error = PyErr_NewException("fatwood.UnsupportedError", PyExc_RuntimeError, NULL);
     module->unavailable_error = PyErr_NewException("fatwood.UnavailableError", PyExc_RuntimeError, NULL);
-    if (!module->data_ptr || PyModule_AddObjectRef(object, "UnsupportedError", module->unsupported_error) ||
+    if (!module->requires_grad_name ||
+        PyModule_AddObjectRef(object, "UnsupportedError", module->unsupported_error) ||
         PyModule_AddObjectRef(object, "UnavailableError", module->unavailable_error) ||
         PyModule_AddIntConstant(object, "MAX_RANK", FW_MAX_RANK)) {
         Py_CLEAR(object);

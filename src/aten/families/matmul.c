@@ -15,8 +15,8 @@ static fw_value product(fw_lowering *l, uint32_t first, fw_value bias) {
     fw_value a = factor(l, first, false);
     fw_value b = factor(l, first + 1, true);
     if (fw_is_float(l->out->dtype) && shape_of(l, a).at[2] != FW_ONE && shape_of(l, a).at[2] != FW_ZERO) {
-        return fw_matmul(l->graph, a, b, bias,
-                         l->options->allow_tf32 && l->device != FW_CPU ? FW_MATMUL_TF32 : 0);
+        uint32_t precision = l->options->allow_tf32 && l->device != FW_CPU ? FW_MATMUL_TF32 : 0;
+        return fw_matmul(l->graph, a, b, bias, precision | (fw_is_backward(l) ? FW_MATMUL_BACKWARD : 0));
     }
     a = fw_reshape(l->graph, numeric(l, fw_widen(l->graph, a)),
                    fw_dims_insert(l->algebra, shape_of(l, a), 3, FW_ONE));

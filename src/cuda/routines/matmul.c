@@ -188,7 +188,7 @@ static bool multiply(fw_cuda_matmuls *matmuls, const fw_routine *routine, const 
     problem key = {{describe_matrix(&arrays[2]), describe_matrix(&arrays[1]), describe_matrix(&arrays[0])},
                    arrays[0].sizes[0],
                    arrays[0].dtype,
-                   routine->flags,
+                   routine->flags & FW_MATMUL_TF32,
                    bias != NULL};
     key.matrices[2].alignment = alignment_of((uint64_t)key.matrices[2].alignment | (uintptr_t)bias);
 

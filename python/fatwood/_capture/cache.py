@@ -1,0 +1,267 @@
+"""The recordings of one function, and the choice of how each of its calls runs."""
+
+import enum
+import inspect
+import logging
+import types
+import warnings
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fatwood import _core
+from fatwood._capture import scope
+from fatwood._capture.kinds import Kind, anatomy_of
+from fatwood._capture.recording import Recording, turn
+from fatwood._capture.refusal import Miss, Refusal
+from fatwood._capture.replay import Fault, Replay
+from fatwood._capture.scope import thread
+from fatwood._capture.symbols import History
+from fatwood._options import Options
+from fatwood._pytorch import eager
+from fatwood._stats import totals
+
+MOST_RECORDINGS = 16
+MOST_VALUES_READ = 2  # At one line, before it is taken to read a new one at every call.
+ATTEMPTS = 2
+SEARCH_DEPTH = 4
+
+log = logging.getLogger("fatwood")
+
+Function = Callable[..., Any]
+Kwargs = dict[str, Any]
+
+
+class Way(enum.Enum):
+    """How a call ran, if not as a replay."""
+
+    PLAIN = enum.auto()
+    BY_MODULE = enum.auto()
+
+
+_caches: "weakref.WeakSet[Cache]" = weakref.WeakSet()
+
+
+def forget_all() -> None:
+    for cache in list(_caches):
+        cache.forget()
+
+
+class Family:
+    """What one use of `fatwood.compile` shares with the modules that it falls back to."""
+
+    def __init__(self, options: Options, *, strict: bool) -> None:
+        self.options, self.strict = options, strict
+        self.has_warned = False
+        self._modules = WeakIdKeyDictionary()
+
+    def call_module(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+        cache = self._modules.get(module) or self._modules.setdefault(module, Cache(self))
+        return cache.call(types.MethodType(scope.plain_module_call, module), args, kwargs)
+
+
+class Cache:
+    def __init__(self, family: Family) -> None:
+        self._family = family
+        self.forget()
+        _caches.add(self)
+
+    @property
+    def settings(self) -> tuple[Options, bool]:
+        return self._family.options, self._family.strict
+
+    def forget(self) -> None:
+        self._replays: list[Replay] = []
+        self._recordings = 0
+        self._history = History()
+        self._refusals: dict[Any, Refusal] = {}
+        self._attempts: Counter[Any] = Counter()
+        self._values_read: dict[Any, set[str]] = defaultdict(set)
+
+    def call(self, function: Function, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+        if thread.is_inlining:
+            return self._call_inside_another(function, args, kwargs)
+        if eager.saved_tensor_hooks(True) is None:
+            return self._choose(function, args, kwargs, [None], 0)
+        if checkpoint := eager.open_checkpoint():
+            script = scope.script_of(checkpoint)
+            script.append(None)
+            return self._choose(function, args, kwargs, script, len(script) - 1)
+        way = next(thread.script, None) if thread.script else None
+        if isinstance(way, Way):
+            return self._run_as_python(way, function, args, kwargs)
+        if way and (registers := way.match((args, kwargs, function))) is not None:
+            return way.run(registers)
+        return self._choose(function, args, kwargs, [None], 0)
+
+    def _call_inside_another(self, function: Function, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+        if thread.may_compile:
+            with eager.outside_modes(), scope.changed(is_inlining=False, recording=None):
+                return self.call(function, args, kwargs)
+        if (checkpoint := eager.open_checkpoint()) not in (None, thread.checkpoint):
+            scope.script_of(checkpoint).append(Way.PLAIN)
+        with scope.inlining(thread.recording):
+            return function(*args, **kwargs)
+
+    def _choose(
+        self, function: Function, args: tuple[Any, ...], kwargs: Kwargs, script: list[Any], slot: int
+    ) -> Any:
+        """Notes the choice in a slot of a script."""
+        call, replays = (args, kwargs, function), self._replays
+        way = None
+        for replay in replays:
+            if (registers := replay.match(call)) is None or not self._is_usable(replay, call):
+                continue
+            try:
+                script[slot] = replay
+                return replay.run(registers)
+            except Miss as miss:
+                if isinstance(miss, Fault):
+                    way = Way.PLAIN
+                    break
+        way = script[slot] = way or self._way_without_recording(call)
+        if way:
+            return self._run_as_python(way, function, args, kwargs)
+        with turn:  # Another thread may be making the very recording that this call needs.
+            is_stale = self._replays is not replays
+        if is_stale:
+            return self._choose(function, args, kwargs, script, slot)
+        script[slot] = Way.PLAIN
+        return self._record(call)
+
+    def _is_usable(self, replay: Replay, call: Any) -> bool:
+        if replay.is_differentiated_twice:
+            reason = "is differentiated twice"
+        elif "compiled" in vars(replay) or not (reason := self._compile(replay)):
+            return True
+        self._replays = [other for other in self._replays if other is not replay]
+        self._refusals[_kind_of(call)] = Refusal(reason, _definition(call[2]))
+        return False
+
+    def _compile(self, replay: Replay) -> str | None:
+        """Returns why it cannot."""
+        try:
+            with turn:
+                replay.compiled  # noqa: B018
+        except (_core.UnsupportedError, _core.UnavailableError) as error:
+            if not self._family.options.fallback:
+                raise
+            if isinstance(error, _core.UnavailableError):
+                self._warn(str(error))
+            return f"cannot be compiled ({error})"
+        return None
+
+    def _way_without_recording(self, call: Any) -> Way | None:
+        args, kwargs, function = call
+        if transform := eager.active_transform():
+            self._report(function, Refusal(f"is called under {transform}", _definition(function)))
+            return Way.PLAIN
+        if not _holds_tensor((args, kwargs), SEARCH_DEPTH):
+            return Way.BY_MODULE
+        refusal = self._refusals.get(_kind_of(call))
+        if not refusal and self._recordings >= MOST_RECORDINGS:
+            refusal = self._refusal_at_limit(call)
+            self._warn(f"{_name(function)}: {refusal}")
+        if refusal:
+            self._report(function, refusal)
+        return Way.BY_MODULE if refusal else None
+
+    def _refusal_at_limit(self, call: Any) -> Refusal:
+        changed = next(filter(None, (replay.guards.difference(call) for replay in self._replays)), None)
+        reason = f"has been recorded {MOST_RECORDINGS} times, and {changed or 'a size or a value'} is new again"
+        if not self._history.failures:
+            return Refusal(reason, _definition(call[2]))
+        failure = self._history.failures[-1]
+        return Refusal(f"{reason}. With symbols for what changes it {failure.reason}", failure.line)
+
+    def _run_as_python(self, way: Way, function: Function, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+        with scope.inlining(None) if way is Way.PLAIN else scope.compiling_modules(self._family.call_module):
+            return function(*args, **kwargs)
+
+    def _record(self, call: Any) -> Any:
+        args, kwargs, function = call
+        kind = _kind_of(call)
+        with Recording(function, args, kwargs, _definition(function)) as recording:
+            with scope.compiling_modules(self._family.call_module), scope.inlining(recording):
+                result = recording.run()
+            with scope.inlining(None):
+                self._note_reads(recording)
+                replay = recording.conclude(result, self._history, self._family.options)
+            if replay:
+                self._recordings += 1
+                self._replays = [replay, *self._replays]
+        if replay and not self._family.options.fallback:
+            self._compile(replay)
+        if refusal := recording.refusal:
+            self._attempts[kind] += 1
+            is_final = not refusal.may_pass or self._attempts[kind] >= ATTEMPTS
+            if is_final:
+                self._refusals[kind] = refusal
+            self._report(function, refusal, is_final=is_final)
+        return result
+
+    def _note_reads(self, recording: Recording) -> None:
+        for position, read in enumerate(recording.reads):
+            seen = self._values_read[position, read.line]
+            seen.add(repr(read.value))
+            if read.is_checked and len(seen) > MOST_VALUES_READ and not recording.refusal:
+                recording.refusal = Refusal(
+                    "reads a value from a tensor that changes from call to call", read.line
+                )
+                self._replays = [replay for replay in self._replays if not replay.has_guards]
+
+    def _report(self, function: Function, refusal: Refusal, *, is_final: bool = True) -> None:
+        message = f"{_name(function)}: {refusal}"
+        if self._family.strict and is_final:
+            raise _core.UnsupportedError(f"Fatwood cannot replay {message}")
+        if message not in totals.uncompiled:
+            log.info("Fatwood runs as Python %s", message)
+        totals.uncompiled[message] += 1
+
+    def _warn(self, message: str) -> None:
+        if not self._family.has_warned and not self._family.strict:
+            self._family.has_warned = True
+            warnings.warn(f"Fatwood runs calls as Python. {message}", RuntimeWarning, stacklevel=2)
+
+
+def _defining_function(function: Any) -> Any:
+    if getattr(function, "__func__", None) is scope.plain_module_call:
+        function = function.__self__.forward
+    return inspect.unwrap(getattr(function, "__func__", None) or getattr(function, "func", function))
+
+
+def _name(function: Function) -> str:
+    defined = _defining_function(function)
+    return str(getattr(defined, "__qualname__", type(defined).__qualname__))
+
+
+def _definition(function: Function) -> str:
+    code = getattr(_defining_function(function), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else "an unknown line"
+
+
+def _kind_of(call: Any) -> Any:
+    """What calls have in common if a refusal of one is taken to hold for the other."""
+    args, kwargs, function = call
+    values = (getattr(function, "__self__", None), *args, *kwargs.values())
+    switches = [
+        v if type(v) is bool else v.training if isinstance(v, torch.nn.Module) else type(v) for v in values
+    ]
+    return torch.is_grad_enabled(), *kwargs, *switches
+
+
+def _holds_tensor(value: Any, depth: int) -> bool:
+    """The weights of a module do not count."""
+    anatomy = anatomy_of(type(value))
+    if anatomy.kind is Kind.TENSOR or depth < 0 or isinstance(value, torch.nn.Module):
+        return anatomy.kind is Kind.TENSOR
+    parts: list[Any] = [getattr(value, name, None) for name in anatomy.fields if anatomy.base]
+    if anatomy.kind in (Kind.TUPLE, Kind.LIST, Kind.DICT):
+        parts += dict.values(value) if isinstance(value, dict) else value
+    if anatomy.has_dict:
+        parts += vars(value).values()
+    return any(_holds_tensor(part, depth - 1) for part in parts)

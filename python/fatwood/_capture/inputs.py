@@ -1,0 +1,72 @@
+"""The tensors of the state that a call has looked at."""
+
+from dataclasses import dataclass
+
+import torch
+
+from fatwood._capture.refusal import Refuse
+from fatwood._capture.state import Node, State
+from fatwood._encoding import DEVICE_NUMBERS, Spec
+from fatwood._pytorch import eager
+
+
+@dataclass
+class Input:
+    """A tensor as it was before the call."""
+
+    spec: Spec
+    requires_grad: bool
+    element_bytes: int
+    address: int
+    needs_offset: bool = False  # Whether the call depends on where in its storage it starts.
+
+    @property
+    def span(self) -> range:
+        """Its addresses, from the first to the last."""
+        last = sum(
+            (size - 1) * stride for size, stride in zip(self.spec.shape, self.spec.stride(), strict=True)
+        )
+        return range(
+            self.address, self.address + (0 if 0 in self.spec.shape else (last + 1) * self.element_bytes)
+        )
+
+
+class Inputs(dict[Node, Input]):
+    def __init__(self, state: State, refuse: Refuse) -> None:
+        super().__init__()
+        self._state, self._refuse = state, refuse
+
+    def touch(self, tensor: torch.Tensor) -> Node | None:
+        """Its node, if it has one."""
+        node = self._state.by_identity.get(id(tensor))
+        if node is None or node in self:
+            return node
+        with eager.without_function_modes():
+            if not eager.is_traceable_class(type(tensor)):
+                self._refuse(
+                    f"uses {node.path}, whose class {type(tensor).__name__} has operators of its own"
+                )
+            elif not _is_ordinary(tensor):
+                self._refuse(f"uses {node.path}, which is not an ordinary strided tensor on the CPU or CUDA")
+            else:
+                self[node] = Input(
+                    Spec(tensor), tensor.requires_grad, tensor.element_size(), tensor.data_ptr()
+                )
+        return node
+
+    def altered(self) -> Node | None:
+        """One whose view or whose part in autograd has changed."""
+        with eager.without_function_modes():
+            for node, before in self.items():
+                now = (node.value.shape, node.value.stride(), node.value.requires_grad, node.value.data_ptr())
+                if now != (before.spec.shape, before.spec.stride(), before.requires_grad, before.address):
+                    return node
+        return None
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    is_special = tensor.is_nested or tensor.is_quantized or tensor.is_neg() or tensor.is_conj()
+    is_lazy = torch.nn.parameter.is_lazy(tensor)
+    return (
+        not is_special and not is_lazy and tensor.layout == torch.strided and tensor.device in DEVICE_NUMBERS
+    )

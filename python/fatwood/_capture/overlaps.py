@@ -1,0 +1,82 @@
+"""Inputs that share memory with one that is written become views of a single flat input."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node as Value
+
+from fatwood import _pytorch
+from fatwood._capture.guards import Sharing
+from fatwood._capture.inputs import Inputs
+from fatwood._capture.refusal import UnreplayableError
+from fatwood._capture.state import Node
+from fatwood._capture.tape import Tape
+from fatwood._encoding import Spec
+
+
+@dataclass
+class Layout:
+    sharing: dict[Node, Sharing]
+    values: list[Value]  # The inputs of the program.
+
+    # Makes those from the tensors of the tape's inputs, unless they are the same.
+    gather: Callable[[list[Any]], list[Any]] | None
+
+
+def overlapping_groups(inputs: Inputs, written: set[Node]) -> list[list[Node]]:
+    """Each has a written tensor, and starts with the one that is first in memory."""
+    groups: list[list[Node]] = []
+    end = 0
+    for node in sorted((node for node in inputs if inputs[node].span), key=lambda node: inputs[node].address):
+        if inputs[node].address >= end:
+            groups.append([])
+        groups[-1].append(node)
+        end = max(end, inputs[node].span.stop)
+    return [group for group in groups if len(group) > 1 and not written.isdisjoint(group)]
+
+
+def lay_out(inputs: Inputs, tape: Tape) -> Layout:
+    written = {node for node, value in tape.inputs.items() if value in tape.written}
+    sharing = {node: Sharing(node in written, n) for n, node in enumerate(inputs)}
+    groups = overlapping_groups(inputs, written)
+    if not groups:
+        return Layout(sharing, list(tape.inputs.values()), None)
+    for node in (node for group in groups for node in group if node not in tape.inputs):
+        tape.add_input(node, node.value)
+    positions = {node: n for n, node in enumerate(tape.inputs)}
+    alone = [node for node in tape.inputs if not any(node in group for group in groups)]
+    values = [tape.inputs[node] for node in alone]
+    spans = []
+    for group in groups:
+        first = inputs[group[0]]
+        if (
+            len(
+                {
+                    (node.value.dtype, _pytorch.storage_identity(node.value), node.value.requires_grad)
+                    for node in group
+                }
+            )
+            > 1
+        ):
+            raise UnreplayableError(
+                f"writes to memory that {group[0].path} shares with a tensor of another kind"
+            )
+        count = (max(inputs[node].span.stop for node in group) - first.address) // first.element_bytes
+        places = {node: inputs[node].address - first.address for node in group}
+        sharing |= {node: Sharing(True, sharing[group[0]].group, place) for node, place in places.items()}
+        whole = Spec(_span(group[0].value, count))
+        whole.move(-whole.storage_offset())
+        values.append(
+            tape.merge_inputs({node: place // first.element_bytes for node, place in places.items()}, whole)
+        )
+        spans.append((positions[group[0]], count))
+    kept = [positions[node] for node in alone]
+    return Layout(
+        sharing, values, lambda given: [given[n] for n in kept] + [_span(given[n], c) for n, c in spans]
+    )
+
+
+def _span(tensor: torch.Tensor, count: int) -> torch.Tensor:
+    return tensor.detach().as_strided((count,), (1,))

@@ -1,0 +1,271 @@
+"""How a replay makes the call's result, and its changes to the state, out of the outputs of a plan."""
+
+import enum
+import operator
+import types
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node as Value
+
+from fatwood._capture.changes import Change, is_same, items_in, make_tuple, set_field, set_items
+from fatwood._capture.checks import Formula
+from fatwood._capture.escapes import hinted
+from fatwood._capture.kinds import Absent, Kind, anatomy_of
+from fatwood._capture.refusal import UnreplayableError
+from fatwood._capture.state import Node, State, read_field
+from fatwood._capture.tape import Tape
+from fatwood._encoding import Spec
+from fatwood._pytorch import eager
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Source(enum.Enum):
+    KEPT = enum.auto()  # A node, whose object the guards hand over.
+    OUTPUT = enum.auto()
+    SYMBOLS = enum.auto()
+    CONSTANT = enum.auto()
+    CALL = enum.auto()
+
+
+@dataclass(eq=False)
+class Part:
+    source: Source
+    detail: Any = None
+    operands: Sequence["Part"] = field(default_factory=tuple)
+
+
+def _constant(value: Any) -> Part:
+    return Part(Source.CONSTANT, value)
+
+
+def _call(function: Callable[..., Any], *operands: Part) -> Part:
+    return Part(Source.CALL, function, operands)
+
+
+def _view(base: torch.Tensor, is_detached: bool, sizes: Any, strides: Any, offset: int) -> torch.Tensor:
+    return (base.detach() if is_detached else base).as_strided(sizes, strides, base.storage_offset() + offset)
+
+
+def _tuple(*items: Any) -> tuple[Any, ...]:
+    return items
+
+
+def _annotated(tensor: torch.Tensor, attributes: Any) -> torch.Tensor:
+    vars(tensor).update(attributes)
+    return tensor
+
+
+def _make_object(kind: type, base: Any, items: Any, attributes: Any, fields: Any) -> Any:
+    made = base.__new__(kind)
+    if items:
+        set_items(made, None, items)
+    if attributes:
+        object.__getattribute__(made, "__dict__").update(attributes)
+    for name, value in fields:
+        set_field(made, name, value)
+    return made
+
+
+class Recipe:
+    def __init__(
+        self,
+        state: State,
+        tape: Tape,
+        result: Any,
+        changes: list[Change],
+        rehearsal: "tuple[Recipe, Callable[[Any], Formula]] | None" = None,
+    ) -> None:
+        """A rehearsal gives the recipe of the real call, and a way to work out symbolic numbers."""
+        real, formula = rehearsal or (None, None)
+        self.attribute_names: set[str] = real.attribute_names if real else set()
+        self.outputs: list[Value] = []
+        self.tensors: list[torch.Tensor] = []  # One for each output, until the caller takes them.
+        self.kept: dict[Node, None] = {}
+        self.outline: list[Any] = []  # Two runs that agree on it ended alike.
+        self.strides: list[Any] = []
+        self._state, self._tape, self._formula = state, tape, formula
+        self._parts: dict[int, tuple[Any, Part | None]] = {}
+        self._symbols = Part(Source.SYMBOLS)
+        self._family: dict[int, list[tuple[torch.Tensor, Part]]] = defaultdict(list)
+        self._roots = [*map(self._change, changes), self._part(result)]
+        self._number_outputs()
+        self._parts.clear()
+        self._family.clear()
+
+    def _change(self, change: Change) -> Part:
+        if change.setter is None:
+            raise UnreplayableError(f"changes {change.path}", may_pass=True)
+        length = len(self.outline)
+        self.outline.append(change.path)
+        try:
+            new = self._part(change.new)
+        except UnreplayableError as error:
+            raise UnreplayableError(f"{error}, for {change.path}", may_pass=error.may_pass) from None
+        part = _call(change.setter, self._kept(change.node), _constant(change.key), new)
+        if is_same(hinted(change.old), hinted(change.new)):
+            del self.outline[length:]
+        return part
+
+    def _kept(self, node: Node) -> Part:
+        self.kept[node] = None
+        return Part(Source.KEPT, node)
+
+    def _part(self, value: Any) -> Part:
+        anatomy = anatomy_of(type(value))
+        if isinstance(value, SYMBOLIC) or anatomy.kind is Kind.ATOM:
+            self.outline.append(repr(hinted(value)))
+            return self._number(value)
+        if anatomy.kind is Kind.TUPLE:
+            self.outline.append((type(value), len(value)))
+            items = map(self._part, items_in(value))
+            return (
+                _call(_tuple, *items)
+                if type(value) is tuple
+                else _call(make_tuple, _constant(type(value)), *items)
+            )
+        if id(value) not in self._parts:
+            self._parts[id(value)] = value, None
+            self._parts[id(value)] = value, self._object(value)
+        if not (part := self._parts[id(value)][1]):
+            raise UnreplayableError(f"makes a {type(value).__name__} that holds itself")
+        return part
+
+    def _number(self, value: Any) -> Part:
+        if self._formula and isinstance(value, SYMBOLIC):
+            return _call(self._formula(value), self._symbols)
+        return _constant(value)
+
+    def _object(self, value: Any) -> Part:
+        kind, anatomy = type(value), anatomy_of(type(value))
+        made = self._tape.value_of(value) if anatomy.kind is Kind.TENSOR else None
+        node = self._tape.source_of(made) if made and made.op == "placeholder" else None
+        if node := node or (None if made else self._state.by_identity.get(id(value))):
+            self.outline.append(node.path)
+            return self._kept(node)
+        if anatomy.kind is Kind.TENSOR:
+            return self._with_attributes(self._tensor(value, made), value)
+        self.outline.append(kind)
+        if anatomy.kind in (Kind.CLASS, Kind.MODULE) or isinstance(value, enum.Enum | types.EllipsisType):
+            return _constant(value)
+        if kind in (slice, types.MethodType):
+            return _call(kind, *(self._part(getattr(value, name)) for name in anatomy.fields))
+        if anatomy.base is None or anatomy.base is defaultdict:
+            raise UnreplayableError(f"makes a {kind.__name__} that outlives the call", may_pass=True)
+        items = items_in(value) if anatomy.kind in (Kind.LIST, Kind.DICT) else ()
+        attributes = tuple(object.__getattribute__(value, "__dict__").items()) if anatomy.has_dict else ()
+        fields = tuple(
+            (name, held) for name in anatomy.fields if (held := read_field(value, name)) is not Absent
+        )
+        contents = map(self._part, (items, attributes, fields))
+        return _call(_make_object, _constant(kind), _constant(anatomy.base), *contents)
+
+    def _tensor(self, tensor: torch.Tensor, value: Value | None) -> Part:
+        if value is None:
+            raise UnreplayableError(
+                "gives a tensor that it got from nowhere that can be guarded", may_pass=True
+            )
+        if not self._formula and type(tensor) is not torch.Tensor:
+            raise UnreplayableError(f"makes a {type(tensor).__name__} that outlives the call", may_pass=True)
+        if tensor.is_nested:
+            raise UnreplayableError("gives a nested tensor")
+        self.outline.append((tuple(map(hinted, tensor.shape)), tensor.dtype, tensor.requires_grad))
+        if isinstance(spec := value.meta["val"], Spec):
+            steps = zip(spec.shape, spec.stride(), strict=True)
+            self.strides.append([hinted(stride) for size, stride in steps if hinted(size) > 1])
+        if source := self._tape.source_of(value):
+            whole = self._tape.root_of(value).meta["val"]
+            if not isinstance(spec, Spec) or not isinstance(whole, Spec) or spec.dtype != whole.dtype:
+                raise UnreplayableError(f"gives a view of {source.path} as another type")
+            if tensor.requires_grad and not _is_plain_view(tensor, source.value):
+                raise UnreplayableError(f"gives a view of {source.path} that has a gradient of its own")
+            return self._view_of(self._kept(source), whole, tensor)
+        if tensor.requires_grad and tensor.is_leaf:
+            raise UnreplayableError("makes a tensor that collects gradients", may_pass=True)
+        part = Part(Source.OUTPUT)
+        base = eager.base_of(tensor) if tensor.requires_grad else None
+        self._family[id(tensor if base is None else base)].append((tensor, part))
+        return part
+
+    def _with_attributes(self, part: Part, tensor: torch.Tensor) -> Part:
+        if not self._formula:  # A fake tensor has more.
+            self.attribute_names.update(vars(tensor))
+        attributes = tuple(item for item in vars(tensor).items() if item[0] in self.attribute_names)
+        return _call(_annotated, part, self._part(attributes)) if attributes else part
+
+    def _view_of(self, base: Part, whole: Any, view: torch.Tensor) -> Part:
+        geometry = [_call(_tuple, *map(self._number, numbers)) for numbers in (view.shape, view.stride())]
+        offset = self._number(view.storage_offset() - whole.storage_offset())
+        return _call(_view, base, _constant(not view.requires_grad), *geometry, offset)
+
+    def _number_outputs(self) -> None:
+        """Autograd must know that some results share memory, so those are made views of one outside the plan."""
+        for members in self._family.values():
+            tensor, output = members[0]
+            if len(members) > 1:
+                base = eager.base_of(tensor)
+                tensor, output = tensor if base is None else base, Part(Source.OUTPUT)
+                for member, part in members:
+                    same = _call(lambda whole: whole, output)
+                    vars(part).update(
+                        vars(same if member is tensor else self._view_of(output, tensor, member))
+                    )
+            value = self._tape.value_of(tensor)
+            assert value
+            output.detail = len(self.outputs)
+            self.outputs.append(value)
+            self.tensors.append(tensor)
+
+    def build(self, registers: Mapping[Node, int], register_count: int) -> Callable[..., Any]:
+        """A function of the registers, the outputs of the plan, and the symbols."""
+        if len(self._roots) == 1 and self._roots[0].source is Source.OUTPUT:
+            return lambda _registers, outputs, _symbols: outputs[0]
+        table: list[
+            Any
+        ] = []  # What follows those in the list of values: constants, and room for what is made.
+        steps: list[tuple[int, Callable[..., Any], Callable[[list[Any]], Any]]] = []
+        places: dict[Part, int] = {}
+        start = register_count + len(self.outputs)
+
+        def place(part: Part) -> int:
+            if part.source is Source.KEPT:
+                return registers[part.detail]
+            if part.source is not Source.CONSTANT and part.source is not Source.CALL:
+                return start if part.source is Source.SYMBOLS else register_count + int(part.detail)
+            if part not in places:
+                is_constant = part.detail is _tuple and all(
+                    o.source is Source.CONSTANT for o in part.operands
+                )
+                if is_constant:
+                    part.source, part.detail = Source.CONSTANT, tuple(o.detail for o in part.operands)
+                operands = [] if is_constant else [place(operand) for operand in part.operands]
+                places[part] = start + 1 + len(table)
+                table.append(part.detail)
+                if part.source is Source.CALL:
+                    taken = operands if len(operands) > 1 else [slice(operands[0], operands[0] + 1)]
+                    steps.append((places[part], part.detail, operator.itemgetter(*taken)))
+            return places[part]
+
+        result = [place(root) for root in self._roots][-1]
+
+        def make(registers: list[Any], outputs: list[Any], symbols: list[Any]) -> Any:
+            values = [*registers, *outputs, symbols, *table]
+            for target, function, operands in steps:
+                values[target] = function(*operands(values))
+            return values[result]
+
+        return make
+
+
+def _is_plain_view(view: torch.Tensor, given: torch.Tensor) -> bool:
+    """A view of an input is made outside the plan, which would lose a custom gradient on the way."""
+    step = view.grad_fn
+    while step is not None and step is not given.grad_fn and step.next_functions:
+        if isinstance(step, torch.autograd.function.BackwardCFunction):
+            return False
+        step = step.next_functions[0][0]
+    return given.requires_grad and eager.base_of(view) is not None

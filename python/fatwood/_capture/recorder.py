@@ -1,0 +1,271 @@
+"""Puts the operators of a real call on a tape."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.fx import Node as Value
+
+from fatwood import _pytorch
+from fatwood._capture import operators
+from fatwood._capture.checks import SizeCheck, ValueCheck
+from fatwood._capture.inputs import Inputs
+from fatwood._capture.operators import Role, aten
+from fatwood._capture.origins import user_line
+from fatwood._capture.refusal import Refuse, UnreplayableError
+from fatwood._capture.tape import Tape, example_of
+from fatwood._capture.watch import Watch
+from fatwood._compiler import MAX_OPERATORS
+from fatwood._encoding import Route, Spec, is_plain
+from fatwood._pytorch import eager
+from fatwood._steps import Imposed, flatten
+
+if TYPE_CHECKING:
+    from fatwood._pytorch.fakes import World
+
+MOST_READS = 32
+
+Kwargs = dict[str, Any]
+
+
+@dataclass
+class Read:
+    line: str
+    value: Any
+    is_checked: bool
+
+
+def tensors_in(values: Any) -> list[torch.Tensor]:
+    return [value for value in flatten(values) if isinstance(value, torch.Tensor)]
+
+
+def mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: mapped(function, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [mapped(function, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return function(value)
+
+
+class Recorder(eager.DispatchMode):
+    def __init__(self, inputs: Inputs, watch: Watch, refuse: Refuse) -> None:
+        super().__init__()
+        self.tape = Tape()
+        self.is_on = True
+        self.reads: list[Read] = []
+        self.data_sizes: list[list[Any]] = []  # The results of each operator that may size them by data.
+        self.has_data_sizes = False
+        self.lifts_tensors = False  # Whether the Python data now being made a tensor holds tensors.
+        self._inputs, self._watch, self._refuse = inputs, watch, refuse
+        self._world: World | None = None  # While it is set, operators run on fake tensors.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Kwargs | None = None) -> Any:
+        if not self.is_on or (role := operators.role_of(func)) is Role.IGNORED:
+            return func(*args, **(kwargs or {}))
+        self._watch.blind_depth += 1
+        try:
+            with eager.without_function_modes():
+                return self._record(role, func, args, kwargs or {})
+        except Exception as error:
+            if not self._world:  # The caller may catch it and go another way.
+                self._refuse(f"meets an error in {func} ({type(error).__name__})", may_pass=True)
+            raise
+        finally:
+            self._watch.blind_depth -= 1
+
+    def read_value(self, read: Callable[..., Any], args: Any, kwargs: Kwargs) -> Any:
+        """Python may branch on the result, so a replay must find the same."""
+        operands = [self._value_of(tensor) for tensor in tensors_in([*args, *kwargs.values()])]
+        with eager.outside_modes():
+            result = self._answer(read, args, kwargs)
+        if None in operands:
+            self._refuse("reads a tensor that it got from nowhere that can be guarded")
+            return result
+        is_checked = any(value and self.tape.root_of(value) in self.tape.varying for value in operands)
+        self.reads.append(Read(user_line(), result, is_checked))
+        if is_checked:
+            check = ValueCheck(lambda *given: read(*given, **kwargs), result)
+            self._note_guard(self.tape.add_step(check, mapped(self._operand, args), None, is_guard=True))
+        if sum(read.is_checked for read in self.reads) > MOST_READS:
+            self._refuse(f"reads the values of tensors more than {MOST_READS} times")
+        return result
+
+    def _answer(self, read: Callable[..., Any], args: Any, kwargs: Kwargs) -> Any:
+        if self._world:
+            raise NotImplementedError("a decomposition reads a value")
+        return read(*args, **kwargs)
+
+    def _note_guard(self, _guard: Value) -> None:
+        if self.tape.has_effects:
+            self._refuse("depends on a tensor's values after a custom operator that has effects")
+
+    def _value_of(self, tensor: torch.Tensor) -> Value | None:
+        value = self.tape.value_of(tensor)
+        if value is None and (node := self._inputs.touch(tensor)):
+            value = self.tape.add_input(node, tensor)
+        return value
+
+    def _operand(self, value: Any) -> Any:
+        return self.tape.value_of(value) if isinstance(value, torch.Tensor) else value
+
+    def _run(self, target: Any, args: Any, kwargs: Kwargs) -> Any:
+        if not (world := self._world):
+            return target(*args, **kwargs)
+        fake_args, fake_kwargs = mapped(world.fake_of, (args, kwargs))
+        with world.active():
+            result = target(*fake_args, **fake_kwargs)
+        given = {id(fake): real for fake, real in zip(flatten(fake_args), flatten(args), strict=True)}
+        return mapped(lambda item: given.get(id(item), item), result)
+
+    def _record(self, role: Role, target: Any, args: Any, kwargs: Kwargs) -> Any:
+        if role is Role.REFUSED:
+            self._refuse(f"calls {target}", may_pass=True)
+            return target(*args, **kwargs)
+        tensors = tensors_in([*args, *kwargs.values()])
+        if eager.is_composite(target, tensors[0].device.type if tensors else "cpu"):
+            with self:
+                return eager.call_parts(target, args, kwargs)
+        if role is Role.READS_VALUE:
+            return self.read_value(target, args, kwargs)
+        if role is Role.LIFTS:
+            return self._lift(args[0])
+        known = [self._value_of(tensor) is not None for tensor in tensors]
+        written = tensors_in(operators.written_arguments(target, args, kwargs))
+        if not all(known):
+            if any(known) or written:
+                self._refuse("uses a tensor that it got from nowhere that can be guarded", may_pass=True)
+            return target(*args, **kwargs)
+        if len(self.tape.graph.nodes) > MAX_OPERATORS:
+            self._refuse(f"calls more than {MAX_OPERATORS} operators")
+        if role is Role.REVIEWS:
+            return self._review(target, args, kwargs)
+        return self._call(target, args, kwargs, tensors, written)
+
+    def _lift(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.lifts_tensors:
+            self._refuse("makes a tensor of a list that holds tensors")
+        elif not tensor.untyped_storage().resizable():
+            self._refuse("makes a tensor that shares the memory of an array")
+        self.tape.add_constant(tensor)
+        return tensor
+
+    def _review(self, target: Any, args: Any, kwargs: Kwargs) -> Any:
+        before = self._operand(args[0])
+        if before.op == "placeholder":
+            self._refuse(f"changes the view of a tensor that it was given, with {target}")
+        target(*args, **kwargs)
+        view = self.tape.add(aten.as_strided.default, (before, [], []), {}, example_of(args[0]))
+        view.meta["must_share_memory"] = True
+        self.tape.bind(args[0], view, self.tape.root_of(before))
+        return args[0]
+
+    def _call(
+        self, target: Any, args: Any, kwargs: Kwargs, tensors: Sequence[Any], written: Sequence[Any]
+    ) -> Any:
+        tape = self.tape
+        result = self._run(target, args, kwargs)
+        is_draw = operators.draws(target, args, kwargs)
+        size_check = None
+        if operators.may_size_by_data(target, args, kwargs):
+            size_check = SizeCheck(target)
+            result = self._size_by_data(size_check, result)
+        elif not is_draw and self._decompose(target, args, kwargs, result):
+            return result
+        operands, named = mapped(self._operand, (args, kwargs))
+        value = tape.add(target, operands, named, example_of(result))
+        described = _pytorch.describe_operator(target)
+        if is_draw:
+            route = Route.LIBRARY if operators.is_lowered(target) else Route.FALLBACK
+            tape.impose(value, Imposed(route, target))
+            self._note_draw(
+                value, kwargs.get("generator") or eager.generator_of(tensors_in(result)[0].device)
+            )
+        if size_check and (size_check.constants or size_check.symbols):
+            self._note_guard(value)
+            tape.impose(value, Imposed(Route.FALLBACK, size_check, is_guard=True))
+        tape.has_effects |= target.namespace != "aten" and result is None and not written
+        for tensor in written:
+            self._note_write(tensor, value)
+        if described.is_view:
+            self._note_view(
+                target, value, operands[0], result, operators.argument(target, args, kwargs, "storage_offset")
+            )
+        else:
+            self._note_results(target, value, result, tensors, written)
+        return result
+
+    def _note_view(self, target: Any, view: Value, base: Value, result: Any, offset: Any) -> None:
+        root = self.tape.root_of(base)
+        self.tape.note_view(view, root)
+        self.tape.bind(result, view, root)
+        if target is aten.as_strided.default and offset is not None and (source := self.tape.source_of(root)):
+            self._inputs[source].needs_offset = True
+
+    def _note_results(self, target: Any, value: Value, result: Any, tensors: Any, written: Any) -> None:
+        fresh = mapped(lambda item: None if any(item is tensor for tensor in written) else item, result)
+        self.tape.bind(fresh, value)
+        if not operators.is_lowered(target):
+            memories = [
+                _pytorch.storage_identity(t)
+                for t in [*tensors_in(fresh), *tensors]
+                if t.layout == torch.strided
+            ]
+            if any(memories.count(memory) > 1 for memory in memories[: len(tensors_in(fresh))]):
+                self._refuse(f"calls {target}, whose result shares memory with another tensor")
+
+    def _note_write(self, tensor: torch.Tensor, writer: Value) -> None:
+        value = self._operand(tensor)
+        spec, source = value.meta["val"], self.tape.source_of(value)
+        if isinstance(spec, Spec) and spec.shape != tensor.shape:
+            self._refuse(f"lets {writer.target} resize a tensor")
+        if source and (self.tape.is_backward or not is_plain(tensor)):
+            self._refuse(f"writes to {source.path} in a way that cannot be compiled")
+        self.tape.note_write(value, writer)
+
+    def _note_draw(self, _draw: Value, generator: torch.Generator) -> None:
+        if not any(generator is known for known in self.tape.generators):
+            self.tape.generators.append(generator)
+
+    def _size_by_data(self, check: SizeCheck, result: Any) -> Any:
+        results = flatten(example_of(result))
+        self.data_sizes.append(results)
+        self.has_data_sizes |= getattr(check.target, "namespace", None) == "aten"
+        for n, tensor in enumerate(flatten(result)):
+            if isinstance(tensor, torch.Tensor):
+                check.constants |= {(n, dim): size for dim, size in enumerate(tensor.shape)}
+        return result
+
+    def _decompose(self, target: Any, args: Any, kwargs: Kwargs, result: Any) -> bool:
+        """Records PyTorch's own account of a rare operator. The caller keeps the result of the whole one."""
+        if not (decomposition := operators.decomposition_of(target)):
+            return False
+        from fatwood._pytorch import fakes
+
+        world, length = self._world, len(self.tape.graph.nodes)
+        self._world = world or fakes.shared_world()
+        try:
+            with self, fakes.quietly():
+                parts = decomposition(*args, **kwargs)
+        except UnreplayableError:
+            raise
+        except Exception:
+            parts = NotImplemented
+        finally:
+            self._world = world
+        if parts is NotImplemented:
+            self.tape.rewind(length)
+            return False
+        for whole, part in zip(flatten(result), flatten(parts), strict=False):
+            if isinstance(whole, torch.Tensor) and part is not None and not self.tape.value_of(whole):
+                self._adopt(whole, part)
+        return True
+
+    def _adopt(self, whole: torch.Tensor, part: torch.Tensor) -> None:
+        """The result has the layout of the whole operator's. One that only serves its gradient may be absent."""
+        home = self.tape.add(aten.empty_like.default, (self._operand(part),), {}, example_of(whole))
+        if whole.shape == part.shape:
+            self.tape.add(aten.copy_.default, (home, self._operand(part)), {}, home.meta["val"])
+        if whole.shape == part.shape or not whole.numel():
+            self.tape.bind(whole, home)

@@ -1,0 +1,195 @@
+"""Runs one call for real, and makes a replay of it or finds why there can be none."""
+
+import contextlib
+import gc
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fatwood._capture.changes import find_changes
+from fatwood._capture.escapes import Escapes
+from fatwood._capture.guards import GuardWriter
+from fatwood._capture.inputs import Inputs
+from fatwood._capture.kinds import Kind
+from fatwood._capture.origins import user_line
+from fatwood._capture.overlaps import lay_out, overlapping_groups
+from fatwood._capture.recipe import Recipe
+from fatwood._capture.recorder import Read, Recorder
+from fatwood._capture.refusal import Refusal, UnreplayableError
+from fatwood._capture.replay import Replay
+from fatwood._capture.state import State
+from fatwood._capture.symbols import History, Symbols
+from fatwood._capture.trace import Trace
+from fatwood._capture.watch import Watch
+from fatwood._options import Options
+from fatwood._pytorch import eager
+
+# A recording changes a few things that all threads share, and a rehearsal changes the state.
+turn = threading.RLock()
+
+log = logging.getLogger("fatwood")
+
+
+class Recording:
+    def __init__(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], line: str
+    ) -> None:
+        self.refusal: Refusal | None = None
+        self._line = line
+        self._call = function, args, kwargs
+        self._live = contextlib.ExitStack()
+        self._is_running = self._is_rehearsing = False
+        self._failure: UnreplayableError | None = None
+        self._turn = contextlib.ExitStack()
+        self._turn.enter_context(turn)
+        self._state = State(function, args, kwargs, self._refuse)
+        self._inputs = Inputs(self._state, self._refuse)
+        self._watch = Watch(self._state, self._refuse)
+        self._recorder = Recorder(self._inputs, self._watch, self._refuse)
+        self._escapes = Escapes(self._recorder, self._inputs, self._watch, self._refuse)
+
+    def __enter__(self) -> "Recording":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._turn.close()
+        # These refer to each other, and no tensor of the user's may have to wait for the collector.
+        for node in self._state.nodes:
+            node.release()
+        del self._call
+
+    @property
+    def reads(self) -> list[Read]:
+        return self._recorder.reads
+
+    def _refuse(self, reason: str, *, may_pass: bool = False) -> None:
+        if self._is_rehearsing:
+            self._failure = self._failure or UnreplayableError(reason, line=user_line())
+            raise self._failure
+        if not self.refusal:
+            self.refusal = Refusal(reason, user_line() if self._is_running else self._line, may_pass)
+            if self._is_running:
+                self._recorder.is_on = False
+                self._live.close()
+            self._turn.close()
+
+    def run(self) -> Any:
+        function, args, kwargs = self._call
+        if self.refusal:
+            return function(*args, **kwargs)
+        settings = _settings()
+        torch.clear_autocast_cache()  # Or the casts of weights would come from nowhere.
+        with self._live:
+            self._live.enter_context(self._watch.watching())
+            self._is_running = True
+            with self._recorder, self._escapes:
+                result = self._watch.call(function, *args, **kwargs)
+            self._is_running = False
+        torch.clear_autocast_cache()
+        if settings != _settings():
+            self._refuse("leaves a setting of PyTorch changed", may_pass=True)
+        return result
+
+    def conclude(self, result: Any, history: History, options: Options) -> Replay | None:
+        """None if there is a refusal."""
+        try:
+            with eager.without_function_modes():
+                real = None if self.refusal else self._real_trace(result)
+            return self._replay(self._generalize(real, history), real, options) if real else None
+        except UnreplayableError as error:
+            self.refusal = Refusal(str(error), error.line or self._line, error.may_pass)
+        except RecursionError:
+            self.refusal = Refusal("uses objects that are nested too deeply", self._line)
+        return None
+
+    def _real_trace(self, result: Any) -> Trace:
+        tape, changes = self._recorder.tape, find_changes(self._state)
+        for change in changes:
+            node = change.node
+            if node.kind is Kind.LIST and not node.is_argument and len(change.old) != len(change.new):
+                line = self._watch.writing_lines.get(node)
+                raise UnreplayableError(
+                    f"changes the length of the list {node.path}", may_pass=True, line=line
+                )
+        if altered := self._inputs.altered():
+            raise UnreplayableError(f"changes what {altered.path} is, and not only its values", may_pass=True)
+        for node, value in tape.inputs.items():
+            if value in tape.written and self._inputs[node].requires_grad and not node.value.is_leaf:
+                raise UnreplayableError(f"writes to {node.path}, which autograd is following")
+        trace = Trace(tape, Recipe(self._state, tape, result, changes), changes, self._escapes.outline)
+        if not _trains(trace) and tape.strays(trace.recipe.outputs):
+            gc.collect()
+            for stray in tape.strays(trace.recipe.outputs):
+                line = stray.meta.get("source")
+                raise UnreplayableError("keeps a tensor where no replay can put it", may_pass=True, line=line)
+        return trace
+
+    def _generalize(self, real: Trace, history: History) -> Trace:
+        """With as many symbols as it can have, and with its gradients."""
+        choices = history.choices(self._state, self._inputs)
+        written = {node for node, value in real.tape.inputs.items() if value in real.tape.written}
+        if overlapping_groups(self._inputs, written):
+            if _trains(real):
+                raise UnreplayableError("writes to inputs that overlap, and has gradients")
+            return real
+        if _trains(real) or self._recorder.has_data_sizes:
+            choices.append(Symbols())
+        for symbols in choices:
+            try:
+                return self._rehearse(real, symbols)
+            except UnreplayableError as error:
+                log.debug("A rehearsal has failed: it %s", error, exc_info=error.__cause__)
+                if _trains(real) and symbols is choices[-1]:
+                    raise
+                history.failures.append(Refusal(str(error), error.line or self._line))
+        return real
+
+    def _rehearse(self, real: Trace, symbols: Symbols) -> Trace:
+        from fatwood._capture.rehearsal import Rehearsal
+
+        self._is_rehearsing = self._watch.is_rehearsal = True
+        self._failure = None
+        try:
+            rehearsal = Rehearsal(self._state, self._inputs, self._watch, self._refuse, real)
+            trace = rehearsal.run(symbols, self._recorder, real.changes)
+        except UnreplayableError:
+            raise
+        except Exception as error:
+            message = str(error).partition("\n")[0][:160]
+            raise self._failure or UnreplayableError(
+                f"fails on fake tensors ({type(error).__name__}: {message})"
+            ) from error
+        finally:
+            self._is_rehearsing = False
+        if self._failure:
+            raise self._failure
+        return trace
+
+    def _replay(self, trace: Trace, real: Trace, options: Options) -> Replay:
+        layout = lay_out(self._inputs, trace.tape)
+        uses_cuda = any(
+            getattr(v.meta.get("val"), "device", None) not in (None, CPU) for v in trace.tape.graph.nodes
+        )
+        probes = eager.ambient_probes(uses_cuda=uses_cuda, uses_attention=self._escapes.uses_attention)
+        guards = GuardWriter(self._inputs, trace.symbols, layout.sharing, trace.changes).write(
+            self._state, [*probes, *self._watch.probes.values()], [*trace.tape.inputs, *trace.recipe.kept]
+        )
+        replay = Replay(trace, layout, guards, options, uses_cuda=uses_cuda)
+        for tensor in real.recipe.tensors:
+            if tensor.grad_fn:
+                tensor.grad_fn.register_prehook(replay.note_backward)
+        return replay
+
+
+CPU = torch.device("cpu")
+
+
+def _settings() -> list[Any]:
+    return [call(*args) for call, args in eager.ambient_probes(uses_cuda=False, uses_attention=True)]
+
+
+def _trains(real: Trace) -> bool:
+    return any(tensor.requires_grad for tensor in real.recipe.tensors)

@@ -1,0 +1,140 @@
+"""A recording, ready to run again."""
+
+import functools
+from typing import Any
+
+import torch
+
+from fatwood._capture.checks import running
+from fatwood._capture.guards import Guards
+from fatwood._capture.overlaps import Layout
+from fatwood._capture.refusal import Miss
+from fatwood._capture.trace import Trace
+from fatwood._compiler import Compiled, Program, compile_graph
+from fatwood._options import Options
+from fatwood._pytorch import eager
+
+SECOND_DERIVATIVE = (
+    "a call that fatwood.compile replayed has no second derivative. Use create_graph=True from the function's"
+    " first call on, or call the function uncompiled"
+)
+
+
+class Fault(Miss):
+    """The plan has raised, and has changed nothing. Python must run, since it may catch the exception."""
+
+
+class Replay:
+    """It holds none of the user's tensors and modules, so that it keeps none alive."""
+
+    def __init__(
+        self, trace: Trace, layout: Layout, guards: Guards, options: Options, *, uses_cuda: bool
+    ) -> None:
+        tape = trace.tape
+        self.graph = tape.graph
+        self.guards = guards
+        self.match = guards.match if trace.holds is None else self._match_sizes
+        self.has_guards = tape.has_guards
+        self.is_differentiated_twice = False
+        self.differentiable = trace.differentiable
+        self._options = options
+        self._holds = trace.holds
+        self._early = len(trace.symbols.hints)
+        self._late = [None] * (trace.symbol_count - self._early)
+        self._input_count = self._early + len(tape.inputs)
+        self._gather = layout.gather
+        self._constants = list(tape.constants.values())
+        self._generators = tape.generators
+        self._written = [
+            guards.registers[node] for node, sharing in layout.sharing.items() if sharing.is_written
+        ]
+        self._learners = [guards.registers[node] for node in trace.gradients]
+        self._output_count = len(trace.recipe.outputs)
+        self._make = trace.recipe.build(guards.registers, guards.register_count)
+
+        # An index that is bad on CUDA is reported late, and would end the process if eager met it.
+        faults = torch.linalg.LinAlgError if uses_cuda else Exception
+        self._faults: Any = () if self._written or tape.has_effects else faults
+        tape.finish(layout.values, [*trace.recipe.outputs, *trace.gradients.values()])
+        guards.registers = {}
+
+    @functools.cached_property
+    def compiled(self) -> Compiled:
+        compiled = compile_graph(self, self._options, self._output_count if self._learners else -1)
+        del self.graph
+        return compiled
+
+    def note_backward(self, _gradients: Any) -> None:
+        self.is_differentiated_twice |= torch.is_grad_enabled()
+
+    def _match_sizes(self, call: object) -> list[Any] | None:
+        registers = self.guards.match(call)
+        return registers if registers is not None and self._holds and self._holds(registers) else None
+
+    def run(self, registers: list[Any]) -> Any:
+        symbols = registers[: self._early] + self._late
+        if self._learners:
+            outputs = _Replayed.apply(self, (registers, symbols), *[registers[n] for n in self._learners])
+        else:
+            outputs = self.forward(registers, symbols)
+        return self._make(registers, outputs, symbols)
+
+    def forward(self, registers: list[Any], symbols: list[Any]) -> list[Any]:
+        inputs = registers[: self._input_count]
+        if self._gather:
+            inputs = self._gather(inputs)
+        inputs += self._constants
+        program = self.compiled.forward
+        states = [generator.get_state() for generator in self._generators] if self._generators else ()
+        try:
+            if program.calls_host:
+                running.symbols = symbols
+                outputs = run_steps_as_recorded(program, inputs)
+            else:
+                outputs = program(inputs)
+        except BaseException as error:
+            if not isinstance(error, (Miss, self._faults)):
+                raise
+            for generator, state in zip(self._generators, states, strict=True):
+                generator.set_state(state)
+            raise (Miss if isinstance(error, Miss) else Fault) from None
+        if self._written:
+            eager.mark_written([registers[n] for n in self._written])
+        return outputs
+
+
+def run_steps_as_recorded(program: Program, inputs: list[Any]) -> list[Any]:
+    """They were recorded below autograd, autocast and the subclasses of tensors."""
+    with eager.below_autograd(), eager.without_autocast(), eager.without_subclasses():
+        return program(inputs)
+
+
+class _Replayed(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, replay: Replay, given: tuple[list[Any], list[Any]], *_learners: torch.Tensor
+    ) -> Any:
+        results = replay.forward(*given)
+        count = len(replay.differentiable)
+        end = count + replay.compiled.saved_tensor_count
+        ctx.replay, ctx.sizes = replay, results[end:]
+        ctx.save_for_backward(*results[count:end])
+        ctx.set_materialize_grads(False)
+        outputs = zip(results, replay.differentiable, strict=False)
+        ctx.mark_non_differentiable(*[output for output, has_gradient in outputs if not has_gradient])
+        return tuple(results[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        replay: Replay = ctx.replay
+        if torch.is_grad_enabled():
+            replay.is_differentiated_twice = True
+            raise RuntimeError(SECOND_DERIVATIVE)
+        tangents = [
+            gradient for gradient, is_used in zip(gradients, replay.differentiable, strict=True) if is_used
+        ]
+        program = replay.compiled.backward(bytes(tangent is not None for tangent in tangents))
+        inputs = [*ctx.sizes, *ctx.saved_tensors, *tangents]
+        del gradients, tangents
+        eager.release_saved_tensors(ctx)
+        return None, None, *run_steps_as_recorded(program, inputs)

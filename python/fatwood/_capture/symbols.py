@@ -1,0 +1,104 @@
+"""Which sizes and numbers of a call are symbols: those that have been seen to change."""
+
+import enum
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from fatwood._capture.inputs import Inputs
+from fatwood._capture.refusal import Refusal
+from fatwood._capture.state import Node, State
+from fatwood._encoding import Spec
+
+
+MOST_FAILURES = 4
+
+
+class Extent(enum.IntEnum):
+    """What a size or a stride must be, as in src/python/guards.h."""
+
+    ANY = 0
+    CONSTANT = 1
+    SYMBOL = 2
+    BEYOND = 3
+
+
+Rule = tuple[Extent, int]
+Trail = tuple[Any, ...]  # The values that something has had, with the present one last.
+
+
+@dataclass
+class Symbols:
+    hints: list[int | float] = field(default_factory=list)
+    numbers: dict[Node, int] = field(default_factory=dict)
+    rules: dict[Node, list[Rule]] = field(default_factory=dict)  # For each size of a tensor, and each stride.
+    _shared: dict[Trail, int] = field(default_factory=dict)
+
+    def rules_of(self, node: Node, spec: Spec) -> list[Rule]:
+        return self.rules.get(node) or self._rules(
+            spec, [(value,) for value in (*spec.shape, *spec.stride())]
+        )
+
+    def add_tensor(self, node: Node, spec: Spec, trails: list[Trail]) -> None:
+        rules = self._rules(spec, trails)
+        if any(kind is Extent.SYMBOL for kind, _ in rules):
+            self.rules[node] = rules
+
+    def add_number(self, node: Node, trail: Trail) -> None:
+        if type(node.value) is float and len(set(trail)) > 1:
+            self.numbers[node] = len(self.hints)
+            self.hints.append(node.value)
+        elif (rule := self._rule(trail))[0] is Extent.SYMBOL:
+            self.numbers[node] = rule[1]
+
+    def _rule(self, trail: Trail) -> Rule:
+        """Those that have always changed together are one symbol. Code treats 0 and 1 in ways of their own."""
+        if len(set(trail)) == 1 or not 2 <= trail[-1] < 2**62:
+            return Extent.CONSTANT, trail[-1]
+        if trail not in self._shared:
+            self._shared[trail] = len(self.hints)
+            self.hints.append(trail[-1])
+        return Extent.SYMBOL, self._shared[trail]
+
+    def _rules(self, spec: Spec, trails: list[Trail]) -> list[Rule]:
+        rank = len(spec.shape)
+        sizes = [self._rule(trail) for trail in trails[:rank]]
+        strides: list[Rule] = [(Extent.ANY, 0)] * rank
+        ends: dict[int, int] = {}  # For the dimensions whose extent in memory is symbolic, that extent.
+        for dim in sorted(range(rank), key=spec.stride().__getitem__):
+            size, stride = spec.shape[dim], spec.stride()[dim]
+            if size != 1:
+                strides[dim] = (
+                    (Extent.BEYOND, ends[stride]) if stride in ends else self._rule(trails[rank + dim])
+                )
+                if stride and size and (sizes[dim][0], strides[dim][0]) != (Extent.CONSTANT, Extent.CONSTANT):
+                    ends[size * stride] = dim
+        return sizes + strides
+
+
+class History:
+    """The sizes and numbers of a function's recordings. Only those with the same tensors are compared."""
+
+    def __init__(self) -> None:
+        self.failures: list[Refusal] = []  # Of the attempts to use symbols.
+        self._seen: dict[Any, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
+
+    def choices(self, state: State, inputs: Inputs) -> list[Symbols]:
+        """Adds a recording. Returns the sets of symbols to try, most first."""
+        if len(self.failures) >= MOST_FAILURES:
+            return []
+        seen = self._seen[frozenset((node.path, len(held.spec.shape)) for node, held in inputs.items())]
+        numbers = [node for node in state.nodes if type(node.value) in (int, float)]
+        now: dict[str, Any] = {node.path: node.value for node in numbers}
+        now |= {node.path: (*held.spec.shape, *held.spec.stride()) for node, held in inputs.items()}
+        for path, value in now.items():
+            seen[path].append(value)
+        everything, sizes = Symbols(), Symbols()
+        for node, held in inputs.items():
+            if len(set(seen[node.path])) > 1 and now[node.path] == (*held.spec.shape, *held.spec.stride()):
+                for symbols in (everything, sizes):
+                    symbols.add_tensor(node, held.spec, list(zip(*seen[node.path], strict=True)))
+        for node in numbers:
+            if len(trail := seen[node.path]) > 1 and trail[-1] is node.value:
+                everything.add_number(node, tuple(trail))
+        return [everything] * bool(everything.numbers) + [sizes] * bool(sizes.hints)

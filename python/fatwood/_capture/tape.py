@@ -1,0 +1,163 @@
+"""The graph of one run, and which tensor is which of its nodes."""
+
+import operator
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph
+from torch.fx import Node as Value
+
+from fatwood import _pytorch
+from fatwood._capture.origins import user_line
+from fatwood._capture.state import Node
+from fatwood._encoding import Route, Spec, is_plain
+from fatwood._steps import Imposed
+
+UNSEEN = object()  # The example of a value that only steps look into.
+
+
+def example_of(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [example_of(item) for item in value]
+    if isinstance(value, torch.Tensor):
+        return Spec(value) if is_plain(value) else UNSEEN
+    return value
+
+
+class Tape:
+    """A value's root is the value that brought its memory."""
+
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self.is_backward = False
+        self.symbols: list[Value] = []
+        self.inputs: dict[Node, Value] = {}
+        self.constants: dict[Value, torch.Tensor] = {}
+        self.tangents: list[Value] = []
+        self.written: set[Value] = set()  # Roots.
+        self.varying: set[Value] = set()  # The roots whose elements may differ from run to run.
+        self.generators: list[torch.Generator] = []
+        self.has_guards = False
+        self.has_effects = False  # Of a custom operator.
+        self._roots: dict[Value, Value] = {}
+        self._views: dict[Value, list[Value]] = {}
+        self._sources: dict[Value, Node] = {}
+        self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
+
+    def value_of(self, tensor: torch.Tensor) -> Value | None:
+        held, value = self._values.get(id(tensor), (None, None))
+        return value if held and held() is tensor else None
+
+    def root_of(self, value: Value) -> Value:
+        return self._roots.get(value, value)
+
+    def source_of(self, value: Value) -> Node | None:
+        """The input whose memory it is."""
+        return self._sources.get(self.root_of(value))
+
+    def bind(self, result: Any, value: Value, root: Value | None = None) -> None:
+        if isinstance(result, list | tuple):
+            for position, item in enumerate(result):
+                if isinstance(item, torch.Tensor | list | tuple):
+                    part = self.graph.create_node(
+                        "call_function", operator.getitem, (value, position), name="part"
+                    )
+                    part.meta["val"] = value.meta["val"][position]
+                    self.bind(item, part, root)
+                    if value in self.varying:
+                        self.varying.add(part)
+        elif isinstance(result, torch.Tensor):
+            self._values[id(result)] = weakref.ref(result), value
+            if root:
+                self._roots[value] = root
+
+    def placeholder(self, name: str, example: Any) -> Value:
+        value = self.graph.placeholder(name)
+        value.meta["val"] = example
+        return value
+
+    def add_input(self, node: Node, tensor: torch.Tensor) -> Value:
+        value = self.inputs[node] = self.placeholder("given", example_of(tensor))
+        self._sources[value] = node
+        self.varying.add(value)
+        self.bind(tensor, value)
+        return value
+
+    def add_tangent(self, tensor: torch.Tensor) -> None:
+        self.tangents.append(self.placeholder("tangents", example_of(tensor)))
+        self.varying.add(self.tangents[-1])
+        self.bind(tensor, self.tangents[-1])
+
+    def add_constant(self, tensor: torch.Tensor) -> None:
+        constant = self.placeholder("constant", example_of(copy := tensor.clone()))
+        self.constants[constant] = copy
+        self.bind(tensor, self.add(torch.ops.aten.clone.default, (constant,), {}, example_of(tensor)))
+
+    def add(self, target: Callable[..., Any], args: Any, kwargs: dict[str, Any], example: Any) -> Value:
+        value = self.graph.create_node("call_function", target, tuple(args), kwargs, name="call")
+        value.meta.update(val=example, source=user_line())
+        if self.is_backward:
+            _pytorch.mark_backward(value)
+        if not self.varying.isdisjoint(map(self.root_of, value.all_input_nodes)):
+            self.varying.add(value)
+        return value
+
+    def add_step(self, call: Callable[..., Any], args: Any, example: Any, *, is_guard: bool = False) -> Value:
+        value = self.add(_step, args, {}, example)
+        self.impose(value, Imposed(Route.HOST, call, is_guard))
+        return value
+
+    def impose(self, value: Value, imposed: Imposed) -> None:
+        value.meta["imposed"] = imposed
+        self.varying.add(value)
+        self.has_guards |= imposed.is_guard
+
+    def note_view(self, view: Value, root: Value) -> None:
+        self._views.setdefault(root, []).append(view)
+
+    def note_write(self, written: Value, writer: Value) -> None:
+        root = self.root_of(written)
+        self.written.add(root)
+        if writer in self.varying:
+            self.varying.add(root)
+        for view in self._views.pop(root, ()):
+            view.meta["must_share_memory"] = True
+
+    def rewind(self, length: int) -> None:
+        """Drops the calls after the first `length` nodes."""
+        for value in reversed(list(self.graph.nodes)[length:]):
+            if value.op != "placeholder":
+                self.graph.erase_node(value)
+
+    def strays(self, shown: list[Value]) -> list[Value]:
+        """The tensors that are still alive, although their memory is neither an input's nor a result's."""
+        allowed = {*map(self.root_of, shown), *self._sources}
+        alive = (value for held, value in self._values.values() if held() is not None)
+        return [value for value in alive if self.root_of(value) not in allowed]
+
+    def merge_inputs(self, members: dict[Node, int], span: Spec) -> Value:
+        """Makes inputs that overlap views of one flat input, in which they start at these elements."""
+        whole = self.placeholder("merged", span)
+        shifts = {}
+        for node, start in members.items():
+            old = self.inputs[node]
+            shifts[old] = start - old.meta["val"].storage_offset()
+            old.op, old.target, old.args = "call_function", torch.ops.aten.alias.default, (whole,)
+        for value in self.graph.nodes:
+            if self.root_of(value) in shifts and isinstance(spec := value.meta["val"], Spec):
+                spec.move(shifts[self.root_of(value)])
+        return whole
+
+    def finish(self, inputs: list[Value], outputs: list[Value | None]) -> None:
+        """The program takes the symbols, these inputs, the constants and the tangents."""
+        for value in reversed([*self.symbols, *inputs, *self.constants, *self.tangents]):
+            if (first := next(iter(self.graph.nodes))) is not value:
+                first.prepend(value)
+        self.graph.output(outputs)
+        self._values.clear()
+
+
+def _step(*_args: Any) -> None:
+    """The target of a node that is only what is imposed on it."""

@@ -1,0 +1,133 @@
+"""Every use of PyTorch's private names, and every difference between its versions.
+
+This file has what both front ends need. `aot` serves `torch.compile`, and `eager` and `fakes` serve
+`fatwood.compile`. They are apart because Dynamo and SymPy take seconds to import.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._ops import OpOverload
+
+# These share memory with their first argument, although their schemas do not say so.
+UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+
+# Operators outside Core ATen's table whose decompositions are sound, and end in lowered operators.
+RARE_OPERATORS = """
+    _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional _euclidean_dist
+    _weight_norm_interface aminmax batch_norm_backward col2im cudnn_batch_norm cudnn_batch_norm_backward dist
+    glu grid_sampler_2d im2col log_sigmoid_forward multi_margin_loss multilabel_margin_loss_forward
+    narrow_copy norm permute_copy renorm tril_indices triu_indices unbind_copy view_copy xlogy
+"""
+
+
+def current_stream_address(index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+@dataclass(frozen=True)
+class Operator:
+    """What the schema of a call's target says. Anything but an ATen-style operator has only a name."""
+
+    name: str
+    parameters: tuple[tuple[str, Any], ...] | None = None  # Each one's name and default.
+    written: frozenset[int] = frozenset()
+    returned: tuple[int | None, ...] = ()  # For each result, the written argument that it is.
+    is_view: bool = False
+    has_effects: bool = True
+
+
+@functools.cache
+def describe_operator(target: Callable[..., Any]) -> Operator:
+    if not isinstance(target, OpOverload):
+        return Operator(getattr(target, "__name__", str(target)))
+    schema = target._schema
+    aliases = {
+        position: argument.alias_info.before_set
+        for position, argument in enumerate(schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    }
+    returned = tuple(
+        next(
+            (
+                n
+                for n, names in aliases.items()
+                if result.alias_info and result.alias_info.before_set == names
+            ),
+            None,
+        )
+        for result in schema.returns
+    )
+    shares_memory = any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
+    return Operator(
+        name=str(target),
+        parameters=tuple((argument.name, argument.default_value) for argument in schema.arguments),
+        written=frozenset(aliases),
+        returned=returned,
+        is_view=target.namespace == "aten"
+        and (shares_memory or target.overloadpacket.__name__ in UNDECLARED_VIEWS),
+        has_effects=not schema.returns or bool(aliases) or torch.Tag.nondeterministic_seeded in target.tags,
+    )
+
+
+def decompositions(lowered: frozenset[str]) -> dict[Any, Any]:
+    """PyTorch's decompositions, for the operators that Fatwood does not lower itself."""
+    rare = [getattr(torch.ops.aten, name) for name in RARE_OPERATORS.split() if hasattr(torch.ops.aten, name)]
+    table = {**get_decompositions(rare), **dict(core_aten_decompositions().items())}
+    return {
+        target: function
+        for target, function in table.items()
+        if isinstance(target, OpOverload)
+        and str(target).removeprefix("aten.") not in lowered
+        and not describe_operator(target).is_view
+    }
+
+
+def expression(value: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
+    """Its SymPy expression."""
+    return value.node.expr
+
+
+def example_and_bound(value: Any) -> tuple[int | None, int | None]:
+    """Its value when traced, and the least that guards allow. A data-dependent size has neither."""
+    if value.node.hint is None:
+        return None, None
+    lower = value.node.shape_env.bound_sympy(value.node.expr).lower
+    return int(value.node.hint), int(lower) if lower.is_Integer and abs(lower) < 2**62 else None
+
+
+def is_tangent(placeholder: torch.fx.Node) -> bool:
+    is_backward_state = type(placeholder.meta.get("val")).__name__ == "BackwardState"
+    return "tangents" in str(placeholder.target) or is_backward_state
+
+
+def inputs_overwritten_afterwards(graph: torch.fx.Graph) -> set[torch.fx.Node]:
+    """The inputs whose new values the graph returns, for AOTAutograd to copy in."""
+    outputs = next(iter(reversed(graph.nodes))).meta.get("desc") or []
+    written = [output.mutated_input for output in outputs if hasattr(output, "mutated_input")]
+    return {node for node in graph.nodes if node.op == "placeholder" and node.meta.get("desc") in written}
+
+
+def is_backward(node: torch.fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def mark_backward(node: torch.fx.Node) -> None:
+    node.meta["partitioner_tag"] = "is_backward"
+
+
+def allows_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul
+    precision = getattr(matmul, "fp32_precision", None)
+    return bool(matmul.allow_tf32) if precision is None else bool(precision == "tf32")
+
+
+storage_identity: Callable[[torch.Tensor], int] = vars(torch._C)["_storage_address"]
+
+
+def implementation_address(tensor: torch.Tensor) -> int:
+    return int(tensor._cdata)

@@ -1,0 +1,195 @@
+"""What recording a real call asks of PyTorch: its modes, its ambient state and its autograd engine."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.utils._device
+from torch._ops import OpOverload
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+C: Any = torch._C
+Probe = tuple[Callable[..., Any], tuple[Any, ...]]
+
+COMPOSITE = C.DispatchKey.CompositeImplicitAutograd
+
+# A module finds its children in these, under names that may be computed.
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+
+# The method that runs a module's hooks and its `forward`.
+MODULE_CALL = "_call_impl"
+
+# The methods and attributes of tensors that hand out memory, or depend on more than values and layout.
+RAW_ACCESS = """
+    __array__ __cuda_array_interface__ __deepcopy__ __dlpack__ __format__ __reduce_ex__ __repr__ _cdata
+    _typed_storage _version apply_ const_data_ptr data_ptr is_set_to map2_ map_ numpy share_memory_ storage
+    untyped_storage
+"""
+
+# These read the values of an integer tensor in C++, where no mode sees it.
+HIDDEN_READERS = "_pack_padded_sequence _pad_packed_sequence gru lstm rnn_relu rnn_tanh tensor_split"
+
+# Functions of `torch._C` and methods of its classes whose effects a replay would lose, by their first letters.
+NATIVE_EFFECTS = (
+    *("manual_seed", "seed", "set_state", "set_offset", "graphsafe_set_state", "record", "elapsed_time"),
+    *("_cuda_setStream", "_cuda_memory", "_set_cublas", "_set_cudnn", "_set_float32", "_set_fp32"),
+    *("_to_dlpack", "_swap_tensor_impl", "set_num_threads", "_vmap_increment", "_grad_increment"),
+    *("_jvp_increment", "_enter_dual_level"),
+)
+
+SYMBOLIC_MACHINERY = ("torch.fx.experimental.", "torch._subclasses.", "torch.utils._sympy.")
+
+below_autograd = C._AutoDispatchBelowAutograd
+without_autocast = C._DisableAutocast
+without_subclasses = C.DisableTorchFunctionSubclass
+without_function_modes = C.DisableTorchFunction
+
+
+class DispatchMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Or the first operator would import Dynamo.
+
+
+@contextlib.contextmanager
+def outside_modes() -> Iterator[None]:
+    """Takes every mode off the stacks for a while, but the one that sets the default device."""
+    modes = [C._pop_torch_function_stack() for _ in range(C._len_torch_function_stack())][::-1]
+    kept = [mode for mode in modes if _sets_device(mode)]
+    for mode in kept:
+        C._push_on_torch_function_stack(mode)
+    try:
+        with _disable_current_modes():
+            yield
+    finally:
+        for _ in kept:
+            C._pop_torch_function_stack()
+        for mode in modes:
+            C._push_on_torch_function_stack(mode)
+
+
+def _sets_device(mode: TorchFunctionMode) -> bool:
+    return isinstance(mode, torch.utils._device.DeviceContext)
+
+
+def _function_modes() -> list[Any]:
+    return [C._get_function_stack_at(n) for n in range(C._len_torch_function_stack())]
+
+
+def _default_devices() -> tuple[Any, ...]:
+    return tuple(mode.device if _sets_device(mode) else None for mode in _function_modes())
+
+
+def active_transform() -> str | None:
+    """What is watching or rewriting this thread's operators, if anything is."""
+    if C._len_torch_dispatch_stack() or None in _default_devices():
+        return "a mode of PyTorch"
+    if C._functorch.peek_interpreter_stack() is not None:
+        return "a transform of torch.func"
+    if torch.autograd.forward_ad._current_level >= 0:
+        return "forward-mode differentiation"
+    return "the tracer of TorchScript" if C._is_tracing() else None
+
+
+def ambient_probes(*, uses_cuda: bool, uses_attention: bool) -> list[Probe]:
+    """Calls whose results, beside its arguments, decide which operators a function runs."""
+    calls = [C._len_torch_dispatch_stack, C._len_torch_function_stack, torch.is_grad_enabled]
+    calls += [torch.is_inference_mode_enabled, C._is_any_autocast_enabled, torch.get_default_dtype]
+    calls += [C._functorch.peek_interpreter_stack, C._is_tracing]
+    probes: list[Probe] = [(vars(torch.autograd.forward_ad).get, ("_current_level",))]
+    if C._len_torch_function_stack():
+        calls.append(_default_devices)
+    if C._is_any_autocast_enabled():
+        getters = (torch.is_autocast_enabled, torch.get_autocast_dtype)
+        probes += [(getter, (device,)) for getter in getters for device in ("cpu", "cuda")]
+    if uses_cuda:
+        precision = getattr(C, "_get_fp32_precision_getter", None)
+        probes.append((precision, ("cuda", "matmul")) if precision else (C._get_cublas_allow_tf32, ()))
+        calls += [C._cuda_getDevice, C._get_cudnn_enabled]
+    if uses_attention:
+        calls += [
+            getattr(C, f"_get_{kind}_sdp_enabled") for kind in ("flash", "mem_efficient", "math", "cudnn")
+        ]
+    return [(call, ()) for call in calls] + probes
+
+
+@functools.cache
+def is_composite(target: OpOverload, device: str) -> bool:
+    """Whether it only calls other operators. Autograd takes these apart, unless in inference mode."""
+    has_kernel = functools.partial(C._dispatch_has_kernel_for_dispatch_key, target.name())
+    own_kernels = (device.upper(), "CompositeExplicitAutograd")
+    return bool(C._dispatch_has_kernel(target.name()) and has_kernel(COMPOSITE)) and not any(
+        map(has_kernel, own_kernels)
+    )
+
+
+def call_parts(target: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return target._op_dk(COMPOSITE, *args, **kwargs)
+
+
+def is_operator(target: object) -> bool:
+    return isinstance(target, OpOverload)
+
+
+def is_traceable_class(kind: type) -> bool:
+    """Whether the operators on such a tensor are ATen's own."""
+    return bool(kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__)  # type: ignore[attr-defined]
+
+
+def has_function_override(kind: type) -> bool:
+    return kind is not torch.Tensor and kind.__torch_function__ is not C._disabled_torch_function_impl  # type: ignore[attr-defined]
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """What autograd takes it to be a view of."""
+    return tensor._base
+
+
+def mark_written(tensors: list[torch.Tensor]) -> None:
+    """Lets autograd notice a write to something that it saved."""
+    for tensor in tensors:
+        if not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
+
+
+def run_engine(outputs: list[torch.Tensor], tangents: list[torch.Tensor]) -> None:
+    """Accumulates into the leaves, since a reentrant checkpoint allows nothing else, and on this thread."""
+    with torch.autograd.set_multithreading_enabled(False):
+        torch.autograd.Variable._execution_engine.run_backward(
+            tuple(outputs), tuple(tangents), False, False, (), allow_unreachable=True, accumulate_grad=True
+        )
+
+
+def release_saved_tensors(context: Any) -> None:
+    """Unless the caller asked to retain the graph."""
+    context.maybe_clear_saved_tensors()
+
+
+# The hooks on saved tensors that are in force, or None.
+saved_tensor_hooks: Callable[[bool], Any] = getattr(
+    C._autograd, "_top_saved_tensors_default_hooks", lambda _: None
+)
+
+
+def open_checkpoint() -> Any:
+    """The checkpoint whose forward pass is running, or None. Its `recompute_fn` will run the same code again."""
+    pack = (saved_tensor_hooks(True) or [None])[0]
+    if not getattr(pack, "__qualname__", "").startswith("_checkpoint_hook."):
+        return None
+    return pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents
+
+
+def generator_of(device: torch.device) -> torch.Generator:
+    return torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
+
+
+@functools.cache
+def gives_no_tensor(target: OpOverload) -> bool:
+    """Whether it has results, and all are Python values."""
+    returns = target._schema.returns
+    return bool(returns) and not any("Tensor" in str(result.type) for result in returns)

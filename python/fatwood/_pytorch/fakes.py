@@ -1,0 +1,117 @@
+"""Tensors with no memory, whose sizes may be symbolic."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+try:
+    from torch.utils._sympy.printers import PythonPrinter
+except ImportError:  # Before 2.6, the plain text of an expression is Python.
+    from sympy.printing.str import StrPrinter as PythonPrinter  # type: ignore[no-redef]
+
+
+class World:
+    """Fake tensors, their symbols, and what the code that ran has assumed of those."""
+
+    def __init__(self) -> None:
+        self._shapes = ShapeEnv(duck_shape=False)
+        self._mode = FakeTensorMode(shape_env=self._shapes)
+        self.symbols: list[Any] = []
+
+    def new_symbol(self, hint: int | float) -> Any:
+        """An int is taken to be at least 2."""
+        source = ConstantSource(f"symbol{len(self.symbols)}")
+        if isinstance(hint, float):
+            symbol = self._shapes.create_unspecified_symbol(hint, source, DimDynamic.DYNAMIC)
+            value = self._shapes.create_symfloatnode(symbol, hint=hint)
+        else:
+            symbol = self._shapes.create_symbol(hint, source, DimDynamic.DYNAMIC)
+            value = self._shapes.create_symintnode(symbol, hint=hint)
+        self.symbols.append(symbol)
+        return value
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with self._mode, enable_python_dispatcher():
+            yield
+
+    def tensor(
+        self, like: Any, sizes: Sequence[Any], strides: Sequence[Any], offset: int = 0
+    ) -> torch.Tensor:
+        with self.active():
+            tensor = torch.empty_strided(sizes, strides, dtype=like.dtype, device=like.device)
+            if offset:
+                span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+                tensor = (
+                    tensor.new_empty(torch.sym_max(span, 0) + offset)
+                    .as_strided(sizes, strides, offset)
+                    .detach()
+                )
+        return tensor
+
+    def fake_of(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or is_fake(value):
+            return value
+        return self.tensor(value, value.shape, value.stride(), int(value.storage_offset()))
+
+    def assumptions(self) -> list[Any]:
+        """SymPy relations over the symbols."""
+        shapes = self._shapes
+        found = [guard.expr for guard in shapes.guards]
+        found += [check.expr for checks in shapes.deferred_runtime_asserts.values() for check in checks]
+        found += [sympy.Eq(old, new, evaluate=False) for old, new in shapes.replacements.items()]
+        for symbol in self.symbols:
+            bounds = shapes.var_to_range[symbol]
+            for relation, bound in ((sympy.Ge, bounds.lower), (sympy.Le, bounds.upper)):
+                if (bound.is_Integer or bound.is_Float) and abs(bound) < 2**62:
+                    found.append(relation(symbol, bound, evaluate=False))
+        return [relation for relation in dict.fromkeys(found) if relation.free_symbols <= set(self.symbols)]
+
+    def formula(self, expressions: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
+        """A function of the symbols' values. Several expressions are relations that must all hold."""
+        printer = _Printer({symbol: n for n, symbol in enumerate(self.symbols)})
+        text = " and ".join(f"({printer.doprint(expression)})" for expression in expressions) or "True"
+        function: Callable[[Sequence[Any]], Any] = eval(
+            f"lambda s: {text}", dict(symbolic_shapes.SYMPY_INTERP)
+        )
+        return function
+
+
+@functools.cache
+def shared_world() -> World:
+    """For tensors with no symbols."""
+    return World()
+
+
+def is_fake(value: object) -> bool:
+    return isinstance(value, FakeTensor)
+
+
+class _Printer(PythonPrinter):
+    def __init__(self, numbers: Mapping[Any, int]) -> None:
+        super().__init__()
+        self._numbers = numbers
+
+    def _print_Symbol(self, expr: Any) -> str:
+        return f"s[{self._numbers[expr]}]"
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """A failed attempt with fake tensors is no error, but PyTorch logs it as one."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logging.disable(before)

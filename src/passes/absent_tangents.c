@@ -1,0 +1,54 @@
+// Specializes a backward graph to the results that got a gradient.
+#include "passes/rewrite.h"
+
+enum { FROM_ABSENT = 1, FROM_PRESENT = 2 };
+
+static uint8_t *trace_tangents(const fw_graph *graph, const bool *is_present, uint32_t count) {
+    uint8_t *sources = FW_NEW(graph->context, uint8_t, graph->nodes.count);
+    for (uint32_t n = 0; n < count; n++) {
+        sources[graph->inputs.at[graph->inputs.count - count + n].value] =
+            is_present[n] ? FROM_PRESENT : FROM_ABSENT;
+    }
+    for (fw_value value = 0; value < graph->nodes.count; value++) {
+        const fw_node *node = fw_node_of(graph, value);
+        for (uint32_t i = 0; i < node->operand_count; i++) {
+            sources[value] |= sources[node->operands[i]];
+        }
+    }
+    return sources;
+}
+
+// Autograd leaves out the terms of a gradient that come from absent tangents alone. Zeros in their place
+// would cost work, and give NaN where they meet an infinity.
+static fw_value remaining_term(const fw_node *node, const uint8_t *sources) {
+    for (uint32_t i = 0; node->op == FW_OP_ADD && i < 2; i++) {
+        if (sources[node->operands[i]] == FROM_ABSENT && sources[node->operands[1 - i]] != FROM_ABSENT) {
+            return node->operands[1 - i];
+        }
+    }
+    return FW_NONE;
+}
+
+fw_graph *fw_without_tangents(const fw_graph *backward, const bool *is_present, uint32_t count) {
+    const uint8_t *sources = trace_tangents(backward, is_present, count);
+    fw_graph *out = fw_graph_like(backward);
+    fw_value *copies = fw_ids_none(backward->context, backward->nodes.count);
+    fw_value *inputs = fw_ids_none(backward->context, backward->nodes.count);
+    for (fw_value value = 0; value < backward->nodes.count; value++) {
+        const fw_node *node = fw_node_of(backward, value);
+        fw_value term = remaining_term(node, sources);
+        inputs[value] = copies[value] =
+            term == FW_NONE ? fw_copy_node(out, backward, value, copies, NULL, NULL) : copies[term];
+        if (node->op == FW_OP_INPUT && sources[value] == FROM_ABSENT) {
+            copies[value] = fw_constant(out, node->dtype, node->device, node->shape, (fw_scalar){0});
+        }
+    }
+    fw_copy_interface(out, backward, inputs);
+    for (uint32_t n = 0; n < out->outputs.count; n++) {
+        fw_value value = backward->outputs.at[n].value;
+        if (value != FW_NONE && sources[value] == FROM_ABSENT) {
+            out->outputs.at[n] = (fw_output){.value = FW_NONE, .size = FW_NONE};
+        }
+    }
+    return out;
+}

@@ -1,0 +1,76 @@
+// Guards as a tree of checks. python/fatwood/_capture/guards.py describes them, and keeps alive every object
+// that they name.
+#ifndef FW_PYTHON_GUARDS_H
+#define FW_PYTHON_GUARDS_H
+
+#include "python/extension.h"
+
+// How a check gets its object from its parent's.
+typedef enum {
+    FW_FETCH_CONSTANT,  // `key` itself.
+    FW_FETCH_INDEX,     // The next item of a list or a tuple.
+    FW_FETCH_NEXT,      // The next value of a dict, which must be under `key`.
+    FW_FETCH_KEY,       // What a dict has under `key`, or the guards' `absent`.
+    FW_FETCH_ATTRIBUTE, // Likewise, the attribute `key`.
+    FW_FETCH_DICT,      // The dict that holds an object's attributes.
+    FW_FETCH_CALL,      // `key(parent)`.
+    FW_FETCH_RESULT,    // `key(*arguments)`, for a pair of them.
+} fw_fetch;
+
+typedef enum {
+    FW_TEST_NOTHING,
+    FW_TEST_IDENTITY,
+    FW_TEST_EQUALITY, // With the type of `expected`. Floats are equal if their bits are.
+    FW_TEST_TYPE,     // `expected` is its type, and `number` its length unless that is negative.
+    FW_TEST_ALIAS,    // It is the object in register `number`.
+    FW_TEST_SYMBOL,   // An int, which is the value of the symbol in register `number`.
+    FW_TEST_TENSOR,   // `expected` is its type.
+} fw_test;
+
+// A size or a stride.
+typedef struct {
+    enum {
+        FW_EXTENT_ANY,
+        FW_EXTENT_CONSTANT,
+        FW_EXTENT_SYMBOL, // That of register `number`.
+        FW_EXTENT_BEYOND, // The size times the stride of dimension `number`.
+    } kind;
+    int64_t number;
+} fw_extent;
+
+typedef struct {
+    int32_t dtype;
+    fw_device device;
+    int rank, element_bytes;
+    PyObject *requires_grad; // Or None, for either.
+    bool may_be_negated, is_written;
+
+    // No tensor may overlap a written one, unless they are of one group and lie at these bytes in it.
+    uint32_t group;
+    int64_t place;
+
+    fw_extent *extents; // The sizes, and then the strides.
+} fw_tensor_check;
+
+typedef struct fw_check {
+    uint8_t fetch, test;
+    bool is_unique; // Its object is that of no other check with this flag.
+    int32_t number;
+    int32_t kept; // The register that gets its object, unless this is negative.
+    uint32_t child_count;
+    PyObject *key, *expected;
+    struct fw_check *children;
+    fw_tensor_check *tensor;
+} fw_check;
+
+typedef struct {
+    fw_context *context;
+    fw_check root;
+    PyObject *absent;
+    uint32_t register_count, unique_count, tensor_count;
+    bool has_writes;
+} fw_guards;
+
+extern const char fw_guards_name[];
+
+#endif

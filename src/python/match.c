@@ -1,0 +1,234 @@
+// Checks a call against guards, and gathers the objects and sizes that its replay needs.
+#include "python/guards.h"
+
+#include <string.h>
+
+typedef struct {
+    const fw_tensor_check *check;
+    intptr_t start, end;
+} span;
+
+typedef struct {
+    const fw_module *module;
+    const fw_guards *guards;
+    PyObject *registers;
+    const fw_check *failed;
+    PyObject **unique; // A hash set.
+    size_t unique_mask;
+    span *spans;
+    uint32_t span_count;
+} matcher;
+
+static bool are_equal(PyObject *found, PyObject *expected) {
+    if (found == expected || Py_TYPE(found) != Py_TYPE(expected)) {
+        return found == expected;
+    }
+    if (PyFloat_CheckExact(found)) {
+        union {
+            double real;
+            uint64_t bits;
+        } a = {PyFloat_AsDouble(found)}, b = {PyFloat_AsDouble(expected)};
+        return a.bits == b.bits;
+    }
+    return PyObject_RichCompareBool(found, expected, Py_EQ) == 1;
+}
+
+static PyObject *attribute_or(PyObject *object, PyObject *name, PyObject *absent) {
+    PyObject *found = PyObject_GetAttr(object, name);
+    if (!found && PyErr_ExceptionMatches(PyExc_AttributeError)) {
+        PyErr_Clear();
+        return Py_NewRef(absent);
+    }
+    return found;
+}
+
+// Returns a new reference, or NULL.
+static PyObject *fetch(const matcher *m, const fw_check *check, PyObject *parent, Py_ssize_t *cursor) {
+    PyObject *key = NULL;
+    PyObject *found = NULL;
+    switch (check->fetch) {
+    case FW_FETCH_NEXT:
+        return PyDict_Next(parent, cursor, &key, &found) && are_equal(key, check->key) ? Py_NewRef(found)
+                                                                                       : NULL;
+    case FW_FETCH_KEY:
+        found = PyDict_GetItemWithError(parent, check->key);
+        return found ? Py_NewRef(found) : PyErr_Occurred() ? NULL : Py_NewRef(m->guards->absent);
+    case FW_FETCH_INDEX:
+        return Py_XNewRef((PyList_Check(parent) ? PyList_GetItem : PyTuple_GetItem)(parent, (*cursor)++));
+    case FW_FETCH_ATTRIBUTE: return attribute_or(parent, check->key, m->guards->absent);
+    case FW_FETCH_DICT: return PyObject_GenericGetDict(parent, NULL);
+    case FW_FETCH_CALL: return PyObject_CallFunctionObjArgs(check->key, parent, NULL);
+    case FW_FETCH_RESULT:
+        return PyObject_CallObject(PyTuple_GetItem(check->key, 0), PyTuple_GetItem(check->key, 1));
+    default: return Py_NewRef(check->key);
+    }
+}
+
+static bool bind_symbol(const matcher *m, int64_t number, int64_t value) {
+    PyObject *known = PyList_GetItem(m->registers, number);
+    if (known) {
+        return PyLong_AsLongLong(known) == value;
+    }
+    PyObject *bound = PyLong_FromLongLong(value);
+    return bound && !PyList_SetItem(m->registers, number, bound);
+}
+
+static bool has_extent(const matcher *m, const fw_tensor_facts *facts, fw_extent extent, int64_t value) {
+    switch (extent.kind) {
+    case FW_EXTENT_CONSTANT: return value == extent.number;
+    case FW_EXTENT_SYMBOL: return bind_symbol(m, extent.number, value);
+    case FW_EXTENT_BEYOND: return value == facts->sizes[extent.number] * facts->strides[extent.number];
+    default: return true;
+    }
+}
+
+static void note_span(matcher *m, const fw_tensor_check *check, const fw_tensor_facts *facts) {
+    int64_t elements = 1;
+    for (int dim = 0; dim < check->rank; dim++) {
+        if (facts->sizes[dim] == 0) {
+            return;
+        }
+        elements += (facts->sizes[dim] - 1) * facts->strides[dim];
+    }
+    intptr_t start = (intptr_t)facts->data;
+    m->spans[m->span_count++] = (span){check, start, start + elements * check->element_bytes};
+}
+
+static bool is_like_tensor(matcher *m, const fw_tensor_check *check, PyObject *tensor) {
+    fw_tensor_facts facts;
+    bool is_alike = fw_read_tensor(&m->module->tensors, tensor, &facts) && facts.rank == check->rank &&
+                    facts.dtype == check->dtype && facts.device == check->device;
+    bool is_empty = false;
+    for (int dim = 0; is_alike && dim < check->rank; dim++) {
+        is_empty |= facts.sizes[dim] == 0;
+        is_alike = has_extent(m, &facts, check->extents[dim], facts.sizes[dim]) &&
+                   has_extent(m, &facts, check->extents[check->rank + dim], facts.strides[dim]);
+    }
+    if (is_alike && m->guards->has_writes) {
+        note_span(m, check, &facts);
+    }
+    is_alike = is_alike && (facts.data || is_empty);
+    if (is_alike && check->requires_grad != Py_None) {
+        PyObject *requires_grad = PyObject_GetAttr(tensor, m->module->requires_grad_name);
+        is_alike = requires_grad == check->requires_grad;
+        Py_XDECREF(requires_grad);
+    }
+    return is_alike && (!check->may_be_negated || fw_is_unnegated(&m->module->tensors, tensor));
+}
+
+static Py_ssize_t length_of(PyObject *object) {
+    return PyDict_Check(object)    ? PyDict_Size(object)
+           : PyList_Check(object)  ? PyList_Size(object)
+           : PyTuple_Check(object) ? PyTuple_Size(object)
+                                   : PyObject_Size(object);
+}
+
+static bool passes_test(matcher *m, const fw_check *check, PyObject *object) {
+    bool has_type = (PyObject *)Py_TYPE(object) == check->expected;
+    int overflow = 0;
+    switch (check->test) {
+    case FW_TEST_IDENTITY: return object == check->expected;
+    case FW_TEST_EQUALITY: return are_equal(object, check->expected);
+    case FW_TEST_TYPE: return has_type && (check->number < 0 || length_of(object) == check->number);
+    case FW_TEST_ALIAS: return object == PyList_GetItem(m->registers, check->number);
+    case FW_TEST_SYMBOL:
+        return PyLong_CheckExact(object) &&
+               bind_symbol(m, check->number, PyLong_AsLongLongAndOverflow(object, &overflow)) && !overflow;
+    case FW_TEST_TENSOR: return has_type && is_like_tensor(m, check->tensor, object);
+    default: return true;
+    }
+}
+
+static bool is_new(const matcher *m, PyObject *object) {
+    size_t slot = ((uintptr_t)object * UINT64_C(0x9E3779B97F4A7C15)) >> 32;
+    for (; m->unique[slot & m->unique_mask]; slot++) {
+        if (m->unique[slot & m->unique_mask] == object) {
+            return false;
+        }
+    }
+    m->unique[slot & m->unique_mask] = object;
+    return true;
+}
+
+static bool passes(matcher *m, const fw_check *check, PyObject *object) {
+    if (!passes_test(m, check, object) || (check->is_unique && !is_new(m, object))) {
+        return false;
+    }
+    if (check->kept >= 0) {
+        PyList_SetItem(m->registers, check->kept, Py_NewRef(object));
+    }
+    Py_ssize_t cursor = 0;
+    for (const fw_check *child = check->children; child < check->children + check->child_count; child++) {
+        PyObject *found = fetch(m, child, object, &cursor);
+        bool holds = found && passes(m, child, found);
+        Py_XDECREF(found);
+        if (!holds) {
+            m->failed = m->failed ? m->failed : child;
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool overlaps_as_recorded(const matcher *m) {
+    const span *end = m->spans + m->span_count;
+    for (const span *written = m->spans; written < end; written++) {
+        for (const span *other = m->spans; written->check->is_written && other < end; other++) {
+            if (other->check->group == written->check->group
+                    ? other->start - other->check->place != written->start - written->check->place
+                    : other->start < written->end && written->start < other->end) {
+                return false;
+            }
+        }
+    }
+    return true;
+}
+
+// How many checks come before `wanted`, parents first. Returns whether it was met.
+static bool count_until(const fw_check *check, const fw_check *wanted, long *count) {
+    bool is_met = check == wanted;
+    *count += !is_met;
+    for (uint32_t n = 0; !is_met && n < check->child_count; n++) {
+        is_met = count_until(&check->children[n], wanted, count);
+    }
+    return is_met;
+}
+
+static PyObject *run_checks(matcher *m, PyObject *call, bool explains) {
+    if (passes(m, &m->guards->root, call) && overlaps_as_recorded(m)) {
+        return Py_NewRef(m->registers);
+    }
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) {
+        return NULL;
+    }
+    PyErr_Clear(); // State that cannot even be read is not the recorded state.
+    long position = 0;
+    if (explains && m->failed) {
+        count_until(&m->guards->root, m->failed, &position);
+    }
+    return explains ? PyLong_FromLong(position) : Py_NewRef(Py_None);
+}
+
+PyObject *fw_match(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (count < 2) {
+        return PyErr_Format(PyExc_TypeError, "match takes guards and a call");
+    }
+    matcher m = {.module = PyModule_GetState(module),
+                 .guards = PyCapsule_GetPointer(args[0], fw_guards_name)};
+    if (!m.guards) {
+        return NULL;
+    }
+    size_t slots = 4;
+    while (slots < 2 * (size_t)m.guards->unique_count) {
+        slots *= 2;
+    }
+    m.unique_mask = slots - 1;
+    m.unique = (PyObject **)PyMem_Calloc(slots, sizeof *m.unique);
+    m.spans = PyMem_Malloc(m.guards->has_writes ? m.guards->tensor_count * sizeof *m.spans : 0);
+    m.registers = m.unique && m.spans ? PyList_New(m.guards->register_count) : PyErr_NoMemory();
+    PyObject *result = m.registers ? run_checks(&m, args[1], count > 2) : NULL;
+    Py_XDECREF(m.registers);
+    PyMem_Free((void *)m.unique);
+    PyMem_Free(m.spans);
+    return result;
+}
