@@ -9,8 +9,10 @@ from torch.utils._pytree import tree_leaves
 import fatwood
 from architectures import ARCHITECTURES
 from fatwood import _tracer
-from support import on_each_device, on_each_front_end, relative_error
+from support import compiled, on_each_device, on_each_front_end, relative_error
 
+# Dynamo never passes these on: it breaks the graph at a mask as an index, and Mixtral sees it and does without.
+LEFT_TO_ATEN = {"aten.index.Tensor", "aten._grouped_mm.default"}
 QUICK = {"llama", "t5", "resnet", "gat"}
 
 
@@ -51,7 +53,7 @@ def test_outputs_and_gradients_match_eager(name, device, compile, monkeypatch):
     twin = copy.deepcopy(model)
 
     run = compile(model)
-    for _ in range(2):
+    for _ in range(3):  # Some models set themselves up in their first call.
         runs = fatwood.stats().runs
         outputs, gradients = outputs_and_gradients(model, run, inputs)
         expected_outputs, expected_gradients = outputs_and_gradients(twin, twin, inputs)
@@ -67,4 +69,4 @@ def test_outputs_and_gradients_match_eager(name, device, compile, monkeypatch):
     print(f"{name}: {len(calls)} nodes, fallbacks {stats.fallbacks}")
     assert stats.runs >= runs + 2
     assert stats.uncompiled == {}
-    assert [name for name in stats.fallbacks if name.startswith("aten.")] == []  # Custom operators stay.
+    assert {name for name in stats.fallbacks if name.startswith("aten.")} <= (set() if compile is compiled else LEFT_TO_ATEN)  # Custom ones stay.

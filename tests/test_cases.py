@@ -20,3 +20,9 @@ def test_compiled_program_behaves_like_eager(name, is_replay):
     runs = fatwood.stats().runs
     CASES[name](functools.partial(rehearsed, compile_with_fatwood) if is_replay else compile_with_fatwood)
     assert fatwood.stats().runs > runs
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_replayed_program_behaves_like_eager(name):
+    CASES[name](functools.partial(rehearsed, functools.partial(fatwood.compile, strict=True)))
+    assert fatwood.stats().runs

@@ -16,10 +16,11 @@ enum { FW_SPARE_BLOCKS = 4 };
 #define FW_CALLBACKS(X) X(allocate) X(window) X(adopt) X(stream) X(threads) X(seed) X(cuda_options)
 
 // The functions `aoti_torch_get_NAME` of libtorch, which return 0 if they succeed.
-#define FW_TENSOR_GETTERS(X)                                                                        \
-    X(dim, int64_t)                                                                                 \
-    X(sizes, const int64_t *) X(strides, const int64_t *) X(dtype, int32_t) X(device_type, int32_t) \
-        X(device_index, int32_t) X(data_ptr, void *)
+#define FW_TENSOR_GETTERS(X)    \
+    X(dim, int64_t)             \
+    X(sizes, const int64_t *)   \
+    X(strides, const int64_t *) \
+    X(dtype, int32_t) X(device_type, int32_t) X(device_index, int32_t) X(data_ptr, void *)
 
 typedef struct {
 #define X(name, type) int32_t (*name)(void *handle, __typeof__(type) *found);

@@ -53,10 +53,12 @@ static void read_check(const reader *in, PyObject *description, fw_check *check)
     PyObject *children = NULL;
     PyObject *tensor = NULL;
     int is_unique = 0;
-    require(in, PyArg_ParseTuple(description, "bObOiipOO!", &check->fetch, &check->key, &check->test,
-                                 &check->expected, &check->number, &check->kept, &is_unique, &tensor,
-                                 &PyList_Type, &children));
+    require(in, PyArg_ParseTuple(description, "bOibOiipOO!", &check->fetch, &check->key, &check->position,
+                                 &check->test, &check->expected, &check->number, &check->kept, &is_unique,
+                                 &tensor, &PyList_Type, &children));
     check->is_unique = is_unique;
+    check->is_dict =
+        check->test == FW_TEST_TYPE && PyType_IsSubtype((PyTypeObject *)check->expected, &PyDict_Type);
     in->guards->unique_count += check->is_unique;
     check->tensor = check->test == FW_TEST_TENSOR ? read_tensor(in, tensor) : NULL;
     check->child_count = (uint32_t)PyList_Size(children);

@@ -8,8 +8,8 @@
 // How a check gets its object from its parent's.
 typedef enum {
     FW_FETCH_CONSTANT,  // `key` itself.
-    FW_FETCH_INDEX,     // The next item of a list or a tuple.
-    FW_FETCH_NEXT,      // The next value of a dict, which must be under `key`.
+    FW_FETCH_INDEX,     // The item at `position` of a list or a tuple.
+    FW_FETCH_ENTRY,     // The value at `position` of a dict, which must be under `key`.
     FW_FETCH_KEY,       // What a dict has under `key`, or the guards' `absent`.
     FW_FETCH_ATTRIBUTE, // Likewise, the attribute `key`.
     FW_FETCH_DICT,      // The dict that holds an object's attributes.
@@ -54,8 +54,9 @@ typedef struct {
 
 typedef struct fw_check {
     uint8_t fetch, test;
+    bool is_dict;   // Its expected type is a dict's.
     bool is_unique; // Its object is that of no other check with this flag.
-    int32_t number;
+    int32_t position, number;
     int32_t kept; // The register that gets its object, unless this is negative.
     uint32_t child_count;
     PyObject *key, *expected;

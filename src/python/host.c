@@ -176,8 +176,9 @@ static bool read_inputs(const fw_module *module, const fw_graph *graph, PyObject
         PyObject *item = PyList_GetItem(list, n);
         inputs[n] = value == FW_NONE || fw_dtype_of(graph, value) == FW_OPAQUE ? (fw_object){item, NULL}
                                                                                : with_data(module, item);
-        if (!inputs[n].data && graph->inputs.at[n].role != FW_INPUT_SAVED && item != Py_None && value != FW_NONE &&
-            fw_dtype_of(graph, value) != FW_OPAQUE && !fw_read_tensor(&module->tensors, item, &(fw_tensor_facts){0})) {
+        if (!inputs[n].data && graph->inputs.at[n].role != FW_INPUT_SAVED && item != Py_None &&
+            value != FW_NONE && fw_dtype_of(graph, value) != FW_OPAQUE &&
+            !fw_read_tensor(&module->tensors, item, &(fw_tensor_facts){0})) {
             PyErr_Format(PyExc_TypeError, "input %u of the graph is not a tensor with memory of its own", n);
         }
     }

@@ -42,25 +42,43 @@ static PyObject *attribute_or(PyObject *object, PyObject *name, PyObject *absent
     return found;
 }
 
-// Returns a new reference, or NULL.
-static PyObject *fetch(const matcher *m, const fw_check *check, PyObject *parent, Py_ssize_t *cursor) {
+// A dict's cursor is the position, unless something has been deleted from it.
+static PyObject *entry_of(PyObject *dict, const fw_check *check) {
     PyObject *key = NULL;
     PyObject *found = NULL;
+    Py_ssize_t cursor = check->position;
+    if (PyDict_Next(dict, &cursor, &key, &found) && key == check->key) {
+        return found;
+    }
+    cursor = 0;
+    for (int32_t n = 0; n <= check->position; n++) {
+        if (!PyDict_Next(dict, &cursor, &key, &found)) {
+            return NULL;
+        }
+    }
+    return are_equal(key, check->key) ? found : NULL;
+}
+
+static PyObject *item_of(const matcher *m, const fw_check *check, PyObject *parent) {
+    PyObject *found = NULL;
     switch (check->fetch) {
-    case FW_FETCH_NEXT:
-        return PyDict_Next(parent, cursor, &key, &found) && are_equal(key, check->key) ? Py_NewRef(found)
-                                                                                       : NULL;
+    case FW_FETCH_ENTRY: return entry_of(parent, check);
+    case FW_FETCH_INDEX:
+        return (PyList_Check(parent) ? PyList_GetItem : PyTuple_GetItem)(parent, check->position);
     case FW_FETCH_KEY:
         found = PyDict_GetItemWithError(parent, check->key);
-        return found ? Py_NewRef(found) : PyErr_Occurred() ? NULL : Py_NewRef(m->guards->absent);
-    case FW_FETCH_INDEX:
-        return Py_XNewRef((PyList_Check(parent) ? PyList_GetItem : PyTuple_GetItem)(parent, (*cursor)++));
+        return found || PyErr_Occurred() ? found : m->guards->absent;
+    default: return check->key;
+    }
+}
+
+// Returns a new reference, or NULL.
+static PyObject *result_of(const matcher *m, const fw_check *check, PyObject *parent) {
+    switch (check->fetch) {
     case FW_FETCH_ATTRIBUTE: return attribute_or(parent, check->key, m->guards->absent);
     case FW_FETCH_DICT: return PyObject_GenericGetDict(parent, NULL);
     case FW_FETCH_CALL: return PyObject_CallFunctionObjArgs(check->key, parent, NULL);
-    case FW_FETCH_RESULT:
-        return PyObject_CallObject(PyTuple_GetItem(check->key, 0), PyTuple_GetItem(check->key, 1));
-    default: return Py_NewRef(check->key);
+    default: return PyObject_CallObject(PyTuple_GetItem(check->key, 0), PyTuple_GetItem(check->key, 1));
     }
 }
 
@@ -116,11 +134,10 @@ static bool is_like_tensor(matcher *m, const fw_tensor_check *check, PyObject *t
     return is_alike && (!check->may_be_negated || fw_is_unnegated(&m->module->tensors, tensor));
 }
 
-static Py_ssize_t length_of(PyObject *object) {
-    return PyDict_Check(object)    ? PyDict_Size(object)
-           : PyList_Check(object)  ? PyList_Size(object)
-           : PyTuple_Check(object) ? PyTuple_Size(object)
-                                   : PyObject_Size(object);
+static Py_ssize_t length_of(const fw_check *check, PyObject *object) {
+    return check->is_dict         ? PyDict_Size(object)
+           : PyList_Check(object) ? PyList_Size(object)
+                                  : PyTuple_Size(object);
 }
 
 static bool passes_test(matcher *m, const fw_check *check, PyObject *object) {
@@ -129,7 +146,7 @@ static bool passes_test(matcher *m, const fw_check *check, PyObject *object) {
     switch (check->test) {
     case FW_TEST_IDENTITY: return object == check->expected;
     case FW_TEST_EQUALITY: return are_equal(object, check->expected);
-    case FW_TEST_TYPE: return has_type && (check->number < 0 || length_of(object) == check->number);
+    case FW_TEST_TYPE: return has_type && (check->number < 0 || length_of(check, object) == check->number);
     case FW_TEST_ALIAS: return object == PyList_GetItem(m->registers, check->number);
     case FW_TEST_SYMBOL:
         return PyLong_CheckExact(object) &&
@@ -150,6 +167,17 @@ static bool is_new(const matcher *m, PyObject *object) {
     return true;
 }
 
+// Most checks are of an empty dict or of an object that is the recorded one.
+static bool passes_at_a_glance(const fw_check *check, PyObject *object) {
+    if (check->child_count || check->kept >= 0 || check->is_unique) {
+        return false;
+    }
+    return check->is_dict
+               ? (PyObject *)Py_TYPE(object) == check->expected && PyDict_Size(object) == check->number
+               : check->test == FW_TEST_NOTHING ||
+                     (check->test <= FW_TEST_EQUALITY && object == check->expected);
+}
+
 static bool passes(matcher *m, const fw_check *check, PyObject *object) {
     if (!passes_test(m, check, object) || (check->is_unique && !is_new(m, object))) {
         return false;
@@ -157,9 +185,15 @@ static bool passes(matcher *m, const fw_check *check, PyObject *object) {
     if (check->kept >= 0) {
         PyList_SetItem(m->registers, check->kept, Py_NewRef(object));
     }
-    Py_ssize_t cursor = 0;
     for (const fw_check *child = check->children; child < check->children + check->child_count; child++) {
-        PyObject *found = fetch(m, child, object, &cursor);
+        bool is_item = child->fetch <= FW_FETCH_KEY;
+        PyObject *found = is_item ? item_of(m, child, object) : result_of(m, child, object);
+        if (is_item && found && passes_at_a_glance(child, found)) {
+            continue;
+        }
+        if (is_item) {
+            Py_XINCREF(found); // Python code may run while it is looked into.
+        }
         bool holds = found && passes(m, child, found);
         Py_XDECREF(found);
         if (!holds) {

@@ -78,6 +78,22 @@ def run_compiled(program, device):
     return functools.partial(with_gradients, compiled(program.function()))
 
 
+def run_captured(program, device):
+    """Each call comes after one on other tensors of its sizes, so that it is a replay."""
+    fatwood.reset()
+    run = functools.partial(with_gradients, fatwood.compile(program.function(), strict=True))
+    lengths = iter(ENGINES["capture"][1])
+
+    def replay(inputs):
+        run(program.arguments(device, next(lengths))[0])
+        runs = fatwood.stats().runs
+        results = run(inputs)
+        assert fatwood.stats().runs > runs, "the call was no replay"
+        return results
+
+    return replay
+
+
 def is_refused_by_pytorch(program, device):
     """Whether tracing raises with no Fatwood involved. That is a refusal, and no wrong result."""
     torch.compiler.reset()
@@ -93,7 +109,7 @@ def is_refused_by_pytorch(program, device):
 
 
 REFUSED = "PyTorch cannot trace "
-ENGINES = {"direct": (run_direct, [5]), "compile": (run_compiled, [5, 7, 12])}
+ENGINES = {"direct": (run_direct, [5]), "compile": (run_compiled, [5, 7, 12]), "capture": (run_captured, [5, 7, 12]),}
 
 
 def run_eager(program, device, length):
@@ -159,7 +175,7 @@ def failure(program, engine, device):
 
 def check_seed(seed, engine="direct", device="cpu"):
     """None if the program is right, and otherwise a report on the smallest part of it that is wrong."""
-    program = random_program(seed, has_aliases=engine == "compile")
+    program = random_program(seed, has_aliases=engine != "direct")
     error = failure(program, engine, device)
     if error is None:
         return None

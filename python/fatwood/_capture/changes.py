@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fatwood._capture.kinds import Absent, Kind, anatomy_of
+from fatwood._capture.origins import is_trusted, module_of
 from fatwood._capture.state import MODULE_BOILERPLATE, Fetch, Node, State, items_of, key_order, read_field
 
 Setter = Callable[[Any, Any, Any], None]
@@ -85,7 +86,7 @@ def items_in(container: Any) -> tuple[Any, ...]:
 def _recorded_items(node: Node) -> tuple[Any, ...]:
     if node.kind is not Kind.DICT:
         return tuple(child.value for (fetch, _), child in node.edges.items() if fetch is Fetch.INDEX)
-    items = {key: child.value for (fetch, key), child in node.edges.items() if fetch is Fetch.NEXT}
+    items = {key: child.value for (fetch, key), child in node.edges.items() if fetch is Fetch.ENTRY}
     order = node.edges.get((Fetch.CALL, key_order))
     return tuple((key, items[key]) for key in (order.value if order else items))
 
@@ -102,7 +103,8 @@ def _candidates(state: State, node: Node) -> Iterator[Change]:
             yield Change(node, None, None, child.value, key(node.value))
         elif fetch is Fetch.DICT and node.kind is not Kind.TENSOR:
             yield Change(node, None, None, child.value, object.__getattribute__(node.value, "__dict__"))
-    if node.kind is Kind.NAMESPACE and node.value.keys() != node.before.keys():
+    may_gain = node.kind is Kind.NAMESPACE and not is_trusted(module_of(node.before))  # As by a late import.
+    if may_gain and node.value.keys() != node.before.keys():
         for name in list(node.value):
             is_named = name in state.names and name not in MODULE_BOILERPLATE
             if name not in node.before and (is_named or node.owner is None):

@@ -55,8 +55,10 @@ def _outline(value: Any) -> Any:
 
 
 class Escapes(TorchFunctionMode):
-    def __init__(self, recorder: Recorder, inputs: Inputs, watch: Watch, refuse: Refuse) -> None:
+    def __init__(self, recorder: Recorder, inputs: Inputs, watch: Watch, refuse: Refuse, expected: list[Any] | None = None) -> None:
+        """A rehearsal expects the outline of the real call."""
         super().__init__()
+        self._expected = expected
         self.outline: list[
             Any
         ] = []  # Each call that gave a tensor. Two runs that agree on it went the same way.
@@ -85,6 +87,8 @@ class Escapes(TorchFunctionMode):
         if results := tensors_in(result):
             with eager.without_function_modes():
                 self.outline.append((name, [_outline(value) for value in (*operands, *results)]))
+            if self._expected is not None and self._expected[len(self.outline) - 1 : len(self.outline)] != self.outline[-1:]:
+                self._refuse(f"goes another way when its tensors are fake, to {name}")
         return result
 
     def _run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 
 from fatwood import _core
-from fatwood._capture.changes import Change
 from fatwood._capture.inputs import Inputs
 from fatwood._capture.kinds import Absent, Kind
 from fatwood._capture.state import Fetch, Node, State
-from fatwood._capture.symbols import Symbols
+from fatwood._capture.trace import Trace
 from fatwood._pytorch import eager
 
 SIZED = (Kind.TUPLE, Kind.LIST, Kind.DICT)
@@ -38,6 +37,7 @@ class Check:
     name: str
     test: Test = Test.NOTHING
     expected: Any = None
+    position: int = 0
     number: int = -1
     kept: int = -1
     is_unique: bool = False
@@ -46,7 +46,7 @@ class Check:
 
     def described(self) -> tuple[Any, ...]:
         facts = (self.test, self.expected, self.number, self.kept, self.is_unique, self.tensor)
-        return (self.fetch, self.key, *facts, [child.described() for child in self.children])
+        return (self.fetch, self.key, self.position, *facts, [child.described() for child in self.children])
 
     def names(self) -> Iterator[str]:
         yield self.name
@@ -73,7 +73,7 @@ class Guards:
 
     def __init__(self, root: Check, registers: dict[Node, int], count: int, *, has_overrides: bool) -> None:
         self.registers, self.register_count = registers, count
-        self._names = list(root.names())
+        self.names = list(root.names())
         self._description = root.described()
         self._guards = _core.guards(self._description, count, Absent)
         self.match = functools.partial(self._match_plainly if has_overrides else _core.match, self._guards)
@@ -86,14 +86,14 @@ class Guards:
     def difference(self, call: object) -> str | None:
         """What is not as recorded."""
         found = _core.match(self._guards, call, True)
-        return self._names[found] if isinstance(found, int) else None
+        return self.names[found] if isinstance(found, int) else None
 
 
 class GuardWriter:
-    def __init__(
-        self, inputs: Inputs, symbols: Symbols, sharing: Mapping[Node, Sharing], changes: Sequence[Change]
-    ) -> None:
-        self._inputs, self._symbols, self._sharing, self._changes = inputs, symbols, sharing, changes
+    def __init__(self, inputs: Inputs, trace: Trace, sharing: Mapping[Node, Sharing]) -> None:
+        changes = trace.changes
+        self._inputs, self._symbols, self._sharing, self._changes = inputs, trace.symbols, sharing, changes
+        self._idle = eager.HOOK_DETAILS + (() if trace.gradients else eager.BACKWARD_HOOKS)
         self._changed_types = {type(change.node.value) for change in changes if change.node.kind in SIZED}
         self._first: dict[Node, Check] = {}
         self._registers: dict[Node, int] = {}
@@ -102,9 +102,9 @@ class GuardWriter:
         for node in kept:
             self._register(node)
         children = [self._probe(probe) for probe in probes]
-        children += [
-            self._check(Fetch.INDEX, None, node) for node in (state.args, state.kwargs, state.function)
-        ]
+        for position, node in enumerate((state.args, state.kwargs, state.function)):
+            children.append(self._check(Fetch.INDEX, None, node))
+            children[-1].position = position
         constants = [self._check(Fetch.CONSTANT, node.value, node) for node in state.constants]
         for change in self._changes:
             if change.old is Absent and change.node.owner is not None:
@@ -113,7 +113,7 @@ class GuardWriter:
                 )
         for node, register in self._registers.items():
             self._first[node].kept = register
-        children += [check for check in constants if check.children or check.kept >= 0 or check.tensor]
+        children += [check for check in constants if check.children or max(check.kept, check.number) >= 0]
         return Guards(
             Check(Fetch.CONSTANT, None, "which tensors overlap", children=children),
             self._registers,
@@ -150,8 +150,10 @@ class GuardWriter:
         if node.kind is Kind.NAMESPACE:
             return self._check_namespace(check, node)
         if node.kind in SIZED:
-            check.number = sum(fetch in (Fetch.INDEX, Fetch.NEXT) for fetch, _ in node.edges)
+            check.number = sum(fetch in (Fetch.INDEX, Fetch.ENTRY) for fetch, _ in node.edges)
         check.children = [self._check(*edge, child) for edge, child in node.edges.items()]
+        for position, child in enumerate(check.children):
+            child.position = position
         if node in self._inputs:
             self._check_tensor(check, node)
         return check
@@ -176,11 +178,13 @@ class GuardWriter:
         if node.owner is None or isinstance(node.owner, type):
             check.number = len(node.before)
         if node.owner is None:
-            for name in node.before:
+            for position, name in enumerate(node.before):
                 child = node.edges.get((Fetch.KEY, name))
-                check.children.append(
-                    self._check(Fetch.NEXT, name, child) if child else Check(Fetch.NEXT, name, node.path)
-                )
+                child = None if name in self._idle and child not in self._registers else child
+                if child or position == len(node.before) - 1:  # Where one that replaces another would be.
+                    found = self._check(Fetch.ENTRY, name, child) if child else Check(Fetch.ENTRY, name, node.path)
+                    found.position = position
+                    check.children.append(found)
         else:
             check.children = [self._check(*edge, child) for edge, child in node.edges.items()]
         return check

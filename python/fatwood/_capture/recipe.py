@@ -90,6 +90,7 @@ class Recipe:
         self.strides: list[Any] = []
         self._state, self._tape, self._formula = state, tape, formula
         self._parts: dict[int, tuple[Any, Part | None]] = {}
+        self._memories: set[Value] = set()
         self._symbols = Part(Source.SYMBOLS)
         self._family: dict[int, list[tuple[torch.Tensor, Part]]] = defaultdict(list)
         self._roots = [*map(self._change, changes), self._part(result)]
@@ -189,7 +190,9 @@ class Recipe:
         part = Part(Source.OUTPUT)
         base = eager.base_of(tensor) if tensor.requires_grad else None
         self._family[id(tensor if base is None else base)].append((tensor, part))
-        return part
+        is_repeated = (root := self._tape.root_of(value)) in self._memories and not tensor.requires_grad
+        self._memories.add(root)
+        return _call(torch.Tensor.detach, part) if is_repeated else part  # Never one object for two.
 
     def _with_attributes(self, part: Part, tensor: torch.Tensor) -> Part:
         if not self._formula:  # A fake tensor has more.

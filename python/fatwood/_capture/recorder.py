@@ -114,8 +114,7 @@ class Recorder(eager.DispatchMode):
         if not (world := self._world):
             return target(*args, **kwargs)
         fake_args, fake_kwargs = mapped(world.fake_of, (args, kwargs))
-        with world.active():
-            result = target(*fake_args, **fake_kwargs)
+        result = world.run(target, fake_args, fake_kwargs)
         given = {id(fake): real for fake, real in zip(flatten(fake_args), flatten(args), strict=True)}
         return mapped(lambda item: given.get(id(item), item), result)
 

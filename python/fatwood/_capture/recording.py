@@ -174,7 +174,7 @@ class Recording:
             getattr(v.meta.get("val"), "device", None) not in (None, CPU) for v in trace.tape.graph.nodes
         )
         probes = eager.ambient_probes(uses_cuda=uses_cuda, uses_attention=self._escapes.uses_attention)
-        guards = GuardWriter(self._inputs, trace.symbols, layout.sharing, trace.changes).write(
+        guards = GuardWriter(self._inputs, trace, layout.sharing).write(
             self._state, [*probes, *self._watch.probes.values()], [*trace.tape.inputs, *trace.recipe.kept]
         )
         replay = Replay(trace, layout, guards, options, uses_cuda=uses_cuda)

@@ -207,7 +207,7 @@ class Rehearsal:
 
     def _forward(self, recorder: Rehearser, symbols: Symbols) -> Trace:
         state = self._state
-        escapes = Escapes(recorder, self._inputs, self._watch, self._refuse)
+        escapes = Escapes(recorder, self._inputs, self._watch, self._refuse, self._real.outline)
         with recorder, escapes:
             result = self._watch.call(state.function.value, *state.args.value, **state.kwargs.value)
         changes = find_changes(state)
@@ -215,7 +215,7 @@ class Rehearsal:
         real = self._real
         has_other_strides = bool(symbols.hints) and recipe.strides != real.recipe.strides
         if escapes.outline != real.outline or recipe.outline != real.recipe.outline or has_other_strides:
-            raise UnreplayableError("goes another way when its tensors are fake")
+            raise UnreplayableError("ends another way when its tensors are fake")
         return Trace(recorder.tape, recipe, changes, escapes.outline, symbols)
 
     def _backward(self, recorder: Rehearser, trace: Trace, replaced: dict[Node, Any]) -> None:

@@ -120,8 +120,9 @@ class _Replayed(torch.autograd.Function):
         ctx.replay, ctx.sizes = replay, results[end:]
         ctx.save_for_backward(*results[count:end])
         ctx.set_materialize_grads(False)
-        outputs = zip(results, replay.differentiable, strict=False)
-        ctx.mark_non_differentiable(*[output for output, has_gradient in outputs if not has_gradient])
+        for n in (n for n in range(count) if not replay.differentiable[n]):
+            results[n] = results[n].detach()  # It may be the very object that another output is.
+        ctx.mark_non_differentiable(*[results[n] for n in range(count) if not replay.differentiable[n]])
         return tuple(results[:count])
 
     @staticmethod

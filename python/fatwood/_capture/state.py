@@ -37,7 +37,7 @@ class Fetch(enum.IntEnum):
 
     CONSTANT = 0
     INDEX = 1
-    NEXT = 2
+    ENTRY = 2
     KEY = 3
     ATTRIBUTE = 4
     DICT = 5
@@ -192,7 +192,7 @@ class State:
     def _open_items(self, node: Node) -> None:
         if node.kind is Kind.DICT:
             for key, item in dict.items(node.value):
-                self._link(node, Fetch.NEXT, key, item)
+                self._link(node, Fetch.ENTRY, key, item)
             if isinstance(node.value, collections.OrderedDict) and len(node.value) > 1:
                 self._link(node, Fetch.CALL, key_order, key_order(node.value))
         elif node.kind in (Kind.TUPLE, Kind.LIST):
@@ -318,7 +318,7 @@ class State:
             is_module = isinstance(value, types.ModuleType)
             if not libraries or is_module or anatomy_of(type(value)).kind is Kind.FUNCTION:
                 self._take(namespace, name)
-            if is_module and value.__name__.partition(".")[0] == "torch" and id(value) not in libraries:
+            if type(value) is types.ModuleType and value.__name__.partition(".")[0] == "torch" and id(value) not in libraries:
                 inner = self._constant_namespace(vars(value), value.__name__)
                 self._take_globals(inner, names, libraries | {id(value)})
 

@@ -13,6 +13,7 @@ from torch._dynamo.source import ConstantSource
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._pytree import tree_map, tree_map_only
 
 try:
     from torch.utils._sympy.printers import PythonPrinter
@@ -64,6 +65,18 @@ class World:
             return value
         return self.tensor(value, value.shape, value.stride(), int(value.storage_offset()))
 
+    def run(self, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Some meta functions refuse what their kernels take. Real zeros then show what the kernel gives."""
+        try:
+            with self.active():
+                return target(*args, **kwargs)
+        except RuntimeError:
+            is_pure = not target._schema.is_mutable and torch.Tag.nondeterministic_seeded not in target.tags
+            if self.symbols or target.namespace != "aten" or target.is_view or not is_pure:
+                raise
+        args, kwargs = tree_map_only(torch.Tensor, _zeros_like, (args, kwargs))
+        return tree_map(self.fake_of, target(*args, **kwargs))
+
     def assumptions(self) -> list[Any]:
         """SymPy relations over the symbols."""
         shapes = self._shapes
@@ -91,6 +104,12 @@ class World:
 def shared_world() -> World:
     """For tensors with no symbols."""
     return World()
+
+
+def _zeros_like(fake: torch.Tensor) -> torch.Tensor:
+    zeros = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
+    zeros.untyped_storage().fill_(0)
+    return zeros
 
 
 def is_fake(value: object) -> bool:
