@@ -20,7 +20,7 @@ TEST_TOOL = PYTHONPATH=tests:bench $(BIN)/python -m
 CTEST = LD_LIBRARY_PATH="$$(printf '%s:' $(abspath $(VENV))/lib/*/site-packages/nvidia/*/lib)$$LD_LIBRARY_PATH" \
     $(BIN)/ctest --parallel $(JOBS) --output-on-failure --no-tests=error --test-dir
 
-.PHONY: demo test test-sanitized lint format docs bench bench-scaling wheel clean
+.PHONY: demo test test-sanitized lint format docs bench bench-scaling bench-overhead frozen wheel clean
 .PHONY: sweep-graphs sweep-math sweep-operators sweep-models fuzz fuzz-compiled
 
 demo: install-demo
@@ -53,8 +53,14 @@ bench: install-bench
 bench-scaling: install-bench
 	$(BIN)/python bench/scaling.py
 
+bench-overhead: install-bench
+	$(BIN)/python bench/overhead.py
+
 docs: install-test
 	$(TEST_TOOL) operators_page > docs/operators.md
+
+frozen: install-frozen
+	for tool in pyinstaller standalone onefile; do examples/frozen/build.sh $$tool build/frozen || exit; done
 
 wheel: $(VENV)/build-tools
 	$(BIN)/pip wheel --no-deps --wheel-dir dist .
@@ -79,7 +85,8 @@ fuzz: install-test
 	$(TEST_TOOL) fuzz --device $(DEVICE) --jobs $(JOBS) --count 100000
 
 fuzz-compiled: install-test
-	$(TEST_TOOL) fuzz --device $(DEVICE) --jobs $(JOBS) --count 2000 --engine compile
+	for engine in compile capture; do \
+	    $(TEST_TOOL) fuzz --device $(DEVICE) --jobs $(JOBS) --count 2000 --engine $$engine || exit; done
 
 clean:
 	rm -rf build dist
