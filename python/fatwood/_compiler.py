@@ -6,19 +6,21 @@ import gc
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from fatwood import _core, _host, _pytorch
-from fatwood._encoding import Route
+from fatwood._cuda_graphs import Graphs, Traits
+from fatwood._encoding import DEVICES, Route
 from fatwood._options import Options
 from fatwood._sizes import UnknownSizeError
 from fatwood._stats import totals
 from fatwood._tracer import HasGraph, Tracer
 
 MAX_OPERATORS = 200_000
+FEWEST_STEPS_IN_A_GRAPH = 8  # Fewer are launched in less time than a replay takes.
 
 _host.connect()
 
@@ -36,21 +38,26 @@ def decompositions() -> dict[Any, Any]:
 class Program:
     """Takes a list of inputs, which it empties, and returns a list of outputs."""
 
-    def __init__(self, tracer: Tracer, facts: "_core.Facts", constants: list[torch.Tensor]) -> None:
-        self._number, kernels, cache_hits, steps, log = facts
-        self._session = tracer.session
-        self._steps = tracer.steps
+    def __init__(self, tracer: Tracer, facts: "_core.Facts", constants: list[torch.Tensor], first_saved: int) -> None:
+        number, step_count, kernels, cache_hits, quantized, gpu, steps, written, log = facts
+        self._run: Callable[..., list[Any]] = functools.partial(_core.run, tracer.session, number, tracer.steps)
         self._constants = constants
         self.calls_host = bool(steps)
+        if gpu and step_count >= FEWEST_STEPS_IN_A_GRAPH and tracer.may_be_captured(steps):
+            check_faults = functools.partial(_core.check_faults, tracer.session, number)
+            self._run = Graphs(Traits(self._run, check_faults, DEVICES[gpu], frozenset(written), first_saved)).run
         if log:
             print(log, file=sys.stderr)
         totals.graphs += 1
         totals.kernels += kernels
         totals.cache_hits += cache_hits
+        totals.quantized_products += quantized
         counters = {Route.FALLBACK: totals.fallbacks, Route.LIBRARY: totals.library_calls}
-        for route, name in (tracer.routes[step] for step in steps if step < len(tracer.routes)):
+        for route, name, reason in (tracer.routes[step] for step in steps if step < len(tracer.routes)):
             if route in counters:
                 counters[route][name] += 1
+            if route is Route.FALLBACK:
+                totals.fallback_reasons.setdefault(name, reason)
 
     def __deepcopy__(self, _memo: object) -> "Program":
         return self  # AOTAutograd copies the module that holds it.
@@ -58,7 +65,7 @@ class Program:
     def __call__(self, inputs: list[Any]) -> list[Any]:
         totals.runs += 1
         inputs += self._constants
-        return _core.run(self._session, self._number, self._steps, inputs)
+        return self._run(inputs)
 
 
 @contextlib.contextmanager
@@ -93,7 +100,7 @@ class Compiled:
             bool(os.environ.get("FATWOOD_VERIFY_IR")),
             bool(os.environ.get("FATWOOD_DUMP")),
         )
-        self.forward = Program(tracer, facts, tracer.constants)
+        self.forward = Program(tracer, facts, tracer.constants, forward_outputs if forward_outputs >= 0 else sys.maxsize)
         self.saved_sizes = tracer.sizes.examples[:saved_size_count]
 
     def backward(self, present: bytes = b"") -> Program:
@@ -101,7 +108,7 @@ class Compiled:
         if present not in self._backwards:
             with _compiling():
                 facts = _core.compile_backward(self._tracer.session, present)
-            self._backwards[present] = Program(self._tracer, facts, [])
+            self._backwards[present] = Program(self._tracer, facts, [], sys.maxsize)
         return self._backwards[present]
 
 

@@ -9,8 +9,9 @@ from fatwood._encoding import Meta, Size, Tagged
 Session = NewType("Session", object)
 Guards = NewType("Guards", object)
 
-# A program's number, its kernels, its cache hits, the id of each step of the host, and the log.
-Facts: TypeAlias = tuple[int, int, int, list[int], str]
+# A program's number; how many steps, kernels, cache hits and quantized products it has; the GPU that does all its
+# work, or 0; the id of each step of the host; the inputs that it writes to; and the log.
+Facts: TypeAlias = tuple[int, int, int, int, int, int, list[int], list[int], str]
 Step: TypeAlias = Callable[[list[Any], tuple[int, ...]], list[Any]]
 
 MAX_RANK: int
@@ -40,8 +41,8 @@ def call(
     is_guard: bool,
     is_hosts: bool,
     /,
-) -> tuple[int, list[int]]:
-    """The route that the call takes, and the tensor of each result."""
+) -> tuple[int, list[int], int, str | None]:
+    """Its route, the tensor of each result, an argument to leave out or 0, and why it falls back."""
 
 def compile(
     session: Session, outputs: list[Any], forward_outputs: int, disabled: str, verify: bool, log: bool, /
@@ -49,8 +50,13 @@ def compile(
     """The forward half, and how many tensors and sizes it saves. With -1 there is no backward half."""
 
 def compile_backward(session: Session, present_tangents: bytes, /) -> Facts: ...
-def run(session: Session, program: int, steps: list[Step], inputs: list[Any], /) -> list[Any]:
-    """Empties the list of inputs."""
+def run(session: Session, program: int, steps: list[Step], inputs: list[Any], place: Callable[..., Any] = ..., /) -> list[Any]:
+    """Empties the list of inputs. `place` makes a tensor, of given sizes and strides, for an output's number."""
+
+def survey(inputs: list[Any], /) -> tuple[bytes, bytes] | None:
+    """Their layouts and their addresses, if all are ints, None or tensors on a GPU."""
+
+def check_faults(session: Session, program: int, stream: int, /) -> None: ...
 
 def guards(root: tuple[Any, ...], register_count: int, absent: object, /) -> Guards:
     """Borrows every object of the description."""

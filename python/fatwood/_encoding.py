@@ -58,6 +58,13 @@ class Spec:
         self._strides: tuple[Any, ...] = tensor.stride()
         self._offset: Any = tensor.storage_offset()
 
+    @classmethod
+    def of(cls, dtype: torch.dtype, device: torch.device, length: Any) -> "Spec":
+        """A flat tensor."""
+        spec = cls.__new__(cls)
+        spec.dtype, spec.device, spec.shape, spec._strides, spec._offset = dtype, device, (length,), (1,), 0
+        return spec
+
     def stride(self) -> tuple[Any, ...]:
         return self._strides
 

@@ -10,9 +10,7 @@ MODES = (None, "default", "lite", "reduce-overhead", "max-autotune", "max-autotu
 @dataclass(frozen=True)
 class Options:
     fallback: bool = True
-
-    # These permit optimizations that no target makes, so they change nothing.
-    freeze: bool = False
+    freeze: bool = False  # It permits optimizations that no target makes, so it changes nothing.
     cuda_graphs: bool = True
 
 

@@ -1,8 +1,8 @@
 """Totals for the process."""
 
-import copy
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass
@@ -17,10 +17,13 @@ class Stats:
     runs: int = 0
     kernels: int = 0
     fallbacks: dict[str, int] = field(default_factory=Counter)
+    fallback_reasons: dict[str, str] = field(default_factory=dict)
     library_calls: dict[str, int] = field(default_factory=Counter)
     uncompiled: dict[str, int] = field(default_factory=Counter)
     compile_seconds: float = 0.0
     cache_hits: int = 0
+    cuda_graph_runs: int = 0
+    quantized_products: int = 0
 
 
 totals = Stats()
@@ -28,11 +31,8 @@ totals = Stats()
 
 def stats() -> Stats:
     """A snapshot of the totals since the process began, or since `reset`."""
-    snapshot = copy.copy(totals)
-    snapshot.fallbacks = dict(totals.fallbacks)
-    snapshot.library_calls = dict(totals.library_calls)
-    snapshot.uncompiled = dict(totals.uncompiled)
-    return snapshot
+    values: dict[str, Any] = {name: dict(v) if isinstance(v, dict) else v for name, v in vars(totals).items()}
+    return Stats(**values)
 
 
 def clear() -> None:

@@ -1,6 +1,7 @@
 """Describes an FX graph of ATen calls to the compiler."""
 
 import functools
+import math
 import operator
 import os
 import re
@@ -12,7 +13,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from fatwood import _core, _encoding, _pytorch
-from fatwood._encoding import DTYPE_NUMBERS, OPAQUE, Route, is_plain
+from fatwood._encoding import DTYPE_NUMBERS, OPAQUE, Route, Spec, is_plain
 from fatwood._options import Options
 from fatwood._sizes import Sizes, UnknownSizeError, origin_of
 from fatwood._steps import HostStep, Imposed, Symbolic, Traced, flatten
@@ -24,6 +25,12 @@ TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 # Tracing has already checked these.
 IGNORED = ("aten._assert_tensor_metadata.", "aten.sym_constrain_range")
+PACKED_OPERANDS = {
+    "bitsandbytes.gemm_4bit.default": 1,
+    "bitsandbytes.gemv_4bit.default": 1,
+    "bitsandbytes.dequantize_4bit.default": 0,
+}
+IMPOSED_FALLBACK = "it has no lowering, or its sizes depend on data"
 PLUMBING = ("aten._assert_", "aten._local_scalar_dense.", "aten.sym_", "profiler.")
 
 
@@ -82,10 +89,11 @@ class Tracer:
         self.sizes = Sizes(self.session)
         self.constants: list[torch.Tensor] = []  # The inputs after the graph's own.
         self.steps: list[_core.Step] = []
-        self.routes: list[tuple[Route, str]] = []  # For each step, why it is one, and its operator.
+        self.routes: list[tuple[Route, str, str]] = []  # For each step: its route, its operator, and why.
         self.outputs: list[Any] = []
         self._module = module
-        self._allows_fallback = options.fallback
+        self._options = options
+        self._uncapturable: set[int] = set()  # Of the steps.
         self._overwritten = _pytorch.inputs_overwritten_afterwards(module.graph)
         self._values: dict[Node, Any] = {}
         for node in module.graph.nodes:
@@ -94,6 +102,10 @@ class Tracer:
         for node in module.graph.nodes:
             self._values[node] = getattr(self, f"_trace_{node.op}")(node)
         self._values.clear()
+
+    def may_be_captured(self, steps: list[int]) -> bool:
+        """Whether a CUDA graph can hold a program with these steps."""
+        return self._options.cuda_graphs and self._uncapturable.isdisjoint(steps)
 
     def _input(self, example: Any, *roles: bool) -> Any:
         """The roles are whether it is a tangent, and whether the caller overwrites it after the run."""
@@ -151,6 +163,8 @@ class Tracer:
         if described.is_view:
             target = _unshared(target)
         slots: dict[int | str, Any] = dict(enumerate(args)) | kwargs
+        if (position := PACKED_OPERANDS.get(described.name)) is not None:
+            slots[position] = self._as_bytes(node, slots[position], node.args[position])
         return self._call(
             node,
             target,
@@ -159,6 +173,15 @@ class Tracer:
             described,
             is_plumbing=is_python or described.name.startswith(PLUMBING),
         )
+
+    def _as_bytes(self, node: Node, codes: Any, source: Any) -> Any:
+        """bitsandbytes may keep its codes in a tensor of floats, whose bits no conversion must touch."""
+        example = source.meta["val"]
+        if not is_plain(example) or example.dtype is torch.uint8:
+            return codes
+        count = math.prod(example.shape) * example.dtype.itemsize
+        flat = Spec.of(torch.uint8, example.device, count)
+        return self._call(node, _bytes_of, {0: codes}, flat, _pytorch.Operator("bytes"), is_plumbing=True)
 
     def _known_number(self, example: Any) -> Any:
         if not isinstance(example, torch.SymInt):
@@ -229,11 +252,11 @@ class Tracer:
         has_effects = described.has_effects and not (is_plumbing and described.parameters is None)
         source = node.meta.get("source") or source_line(node.meta.get("stack_trace") or "")
         imposed: Imposed | None = node.meta.get("imposed")
-        if imposed and imposed.route is Route.FALLBACK and not self._allows_fallback:
+        if imposed and imposed.route is Route.FALLBACK and not self._options.fallback:
             raise _core.UnsupportedError(
                 f"{described.name} would fall back to ATen. It is called at {source}"
             )
-        route, numbers = _core.call(
+        route, numbers, dropped, reason = _core.call(
             self.session,
             described.name,
             source,
@@ -254,11 +277,14 @@ class Tracer:
             dtypes = {
                 n: NUMBER_DTYPES[type(item)] for n, item in enumerate(examples) if type(item) in NUMBER_DTYPES
             }
-            ordered = {key: slots[key] for key in keys if key in slots}
+            ordered = {key: slots[key] for key in keys if key in slots} | ({keys[dropped]: None} if dropped else {})
+            is_library = route == Route.LIBRARY and slots.get("generator") is None
+            if not is_library and target is not _bytes_of:
+                self._uncapturable.add(len(self.steps))
             self.steps.append(
                 HostStep(target, ordered, [keys[n] for n in described.written], dtypes, len(results))
             )
-            self.routes.append((Route(route), described.name))
+            self.routes.append((Route(route), described.name, f"{reason or IMPOSED_FALLBACK}, at {source}"))
         return None if example is None else _nest_like(example, (value for _, value in results))
 
 
@@ -269,6 +295,10 @@ def _unshared(view: Callable[..., Any]) -> Callable[..., Any]:
         return [_copy_of(tensor) for tensor in flatten(view(*args, **kwargs))]
 
     return copy
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.data.reshape(-1).view(torch.uint8)
 
 
 def _copy_of(tensor: torch.Tensor) -> torch.Tensor:

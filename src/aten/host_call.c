@@ -83,6 +83,53 @@ void fw_call_host(fw_trace *trace, const fw_aten_call *call) {
     }
 }
 
+static fw_meta channels_last(fw_algebra *algebra, fw_meta meta) {
+    fw_order order = fw_row_major();
+    for (int n = 1; n < meta.sizes.rank; n++) {
+        order.at[n] = (uint8_t)(n + 1 < meta.sizes.rank ? n + 1 : 1);
+    }
+    meta.strides = fw_dense_strides(algebra, meta.sizes, order);
+    meta.offset = FW_ZERO;
+    return meta;
+}
+
+// Values have no layout, so eager's is made only where the user sees it.
+void fw_call_library(fw_lowering *l, const fw_aten_call *call) {
+    fw_trace *trace = l->trace;
+    fw_aten_call changed = *call;
+    fw_arg *args = fw_duplicate(trace->context, call->args, call->arg_count, sizeof *args);
+    changed.args = args;
+    changed.results = fw_duplicate(trace->context, call->results, call->result_count, sizeof *call->results);
+    for (uint32_t n = 0; n < call->arg_count; n++) {
+        if (l->image_args >> n & 1) {
+            fw_meta meta = channels_last(l->algebra, *fw_tensor_meta(trace, args[n].tensor));
+            args[n].tensor = fw_new_tensor(trace, &meta, fw_tensor_read(trace, args[n].tensor));
+        }
+        args[n].kind = n && n == l->bias_arg ? FW_ARG_NONE : args[n].kind;
+    }
+    for (uint32_t n = 0; n < call->result_count; n++) {
+        if (changed.results[n].meta.sizes.rank > 1) {
+            changed.results[n].meta = channels_last(l->algebra, changed.results[n].meta);
+        }
+    }
+    fw_call_host(trace, &changed);
+    for (uint32_t n = 0; n < call->result_count; n++) {
+        fw_aten_result *result = &call->results[n];
+        if (result->kind != FW_ARG_TENSOR) {
+            continue;
+        }
+        fw_value value = fw_tensor_read(trace, changed.results[n].tensor);
+        if (l->bias_arg) {
+            fw_dims index = fw_dims_index(l->algebra, result->meta.sizes);
+            fw_value bias =
+                fw_view(l->graph, fw_arg_wide(l, l->bias_arg), result->meta.sizes, FW_DIMS(index.at[1]));
+            value = fw_narrow(l->graph, fw_binary(l->graph, FW_OP_ADD, fw_widen(l->graph, value), bias),
+                              result->meta.dtype);
+        }
+        result->tensor = fw_new_tensor(trace, &result->meta, value);
+    }
+}
+
 fw_value fw_random_key(fw_lowering *l) {
     fw_trace *trace = l->trace;
     fw_value *seed = &trace->seeds[l->device];

@@ -3,7 +3,7 @@
 #define FW_ATEN_LOWER_H
 
 #include "aten/trace.h"
-#include "graph/build.h"
+#include "graph/quantized.h"
 
 typedef struct {
     fw_trace *trace;
@@ -19,6 +19,10 @@ typedef struct {
     fw_device device;   // Where the operator runs.
     int detail;         // From the table's row.
     fw_value *results;  // For the results after the first, by their numbers.
+
+    // `prefers_library` may ask for these. The library then gets its images channels last, and no bias.
+    uint32_t image_args; // A bit for each.
+    uint32_t bias_arg;   // Or 0.
 } fw_lowering;
 
 // Returns the first result. Each result is narrowed to eager's type, and is reshaped to eager's sizes if
@@ -47,6 +51,7 @@ typedef struct {
     X(indexing)        \
     X(ordering)        \
     X(matmul)          \
+    X(quantized)       \
     X(attention)       \
     X(convolution)     \
     X(pooling)         \
@@ -67,7 +72,12 @@ fw_value fw_lower_as(fw_lowering *l, const char *name, const fw_arg *args, uint3
 fw_value fw_tensor_read(fw_trace *trace, fw_tensor tensor);
 void fw_tensor_write(fw_trace *trace, fw_tensor tensor, fw_value value);
 
-bool fw_is_backward(const fw_lowering *l);
+// The flags that a product gets from the options, and from the half of the graph that it is in.
+uint32_t fw_product_flags(const fw_lowering *l);
+
+// Which values are quantized weights, spelled out. A product reads the codes in their place.
+void fw_note_quantized(fw_lowering *l, fw_value matrix, const fw_quantized *weight);
+const fw_quantized *fw_find_quantized(const fw_lowering *l, fw_value matrix); // NULL if it is none.
 
 // A Philox key for this call alone: i64 with no dimensions, drawn anew at each run.
 fw_value fw_random_key(fw_lowering *l);

@@ -60,8 +60,20 @@ _Noreturn void fw_decline(fw_lowering *l, const char *reason) {
     fw_fail(l->trace->context, FW_ERROR_UNSUPPORTED, "%s", reason);
 }
 
-bool fw_is_backward(const fw_lowering *l) {
-    return l->trace->is_backward;
+uint32_t fw_product_flags(const fw_lowering *l) {
+    return (l->options->allow_tf32 && l->device != FW_CPU ? FW_MATMUL_TF32 : 0) |
+           (l->trace->is_backward ? FW_MATMUL_BACKWARD : 0);
+}
+
+void fw_note_quantized(fw_lowering *l, fw_value matrix, const fw_quantized *weight) {
+    fw_trace *trace = l->trace;
+    *fw_map_slot(trace->context, &trace->weight_numbers, &matrix, sizeof matrix) = trace->weights.count;
+    FW_PUSH(trace->context, trace->weights, *weight);
+}
+
+const fw_quantized *fw_find_quantized(const fw_lowering *l, fw_value matrix) {
+    uint32_t number = fw_map_find(&l->trace->weight_numbers, &matrix, sizeof matrix);
+    return number == FW_NONE ? NULL : &l->trace->weights.at[number];
 }
 
 static fw_value conform(fw_lowering *l, fw_value value, const fw_meta *meta) {
@@ -83,8 +95,8 @@ fw_value fw_lower_as(fw_lowering *l, const char *name, const fw_arg *args, uint3
     }
     fw_aten_result expected = {.kind = FW_ARG_TENSOR, .meta = *out};
     fw_value results[4];
-    fw_lowering inner = {l->trace,  l->graph, l->algebra, l->options,  name,         args,   count,
-                         &expected, 1,        out,        out->device, rule->detail, results};
+    fw_lowering inner = {l->trace, l->graph, l->algebra,  l->options,   name,    args, count, &expected,
+                         1,        out,      out->device, rule->detail, results, 0,    0};
     return conform(l, rule->lower(&inner), out);
 }
 
@@ -166,10 +178,10 @@ static void lower(void *state) {
     }
 }
 
-// From "aten.add_.Tensor" to "add.Tensor". Other namespaces match no rule.
+// From "aten.add_.Tensor" to "add.Tensor". Any other namespace stays in the name.
 static const char *pure_name(fw_context *context, const fw_aten_call *call) {
     if (strncmp(call->name, "aten.", 5) != 0) {
-        return "";
+        return call->name;
     }
     const char *name = call->name + 5;
     int length = (int)strcspn(name, ".");
@@ -177,7 +189,7 @@ static const char *pure_name(fw_context *context, const fw_aten_call *call) {
     return is_in_place ? fw_format(context, "%.*s%s", length - 1, name, name + length) : name;
 }
 
-fw_route fw_trace_call(fw_trace *trace, const fw_aten_call *call) {
+fw_route fw_trace_call(fw_trace *trace, fw_aten_call *call) {
     fw_context *context = trace->context;
     fw_graph *graph = trace->graph;
     graph->origin = graph->origins.count;
@@ -185,7 +197,7 @@ fw_route fw_trace_call(fw_trace *trace, const fw_aten_call *call) {
             (fw_origin){fw_format(context, "%s", call->name), fw_format(context, "%s", call->source)});
     trace->is_backward = call->is_backward;
     attempt trial = {{trace, graph, trace->algebra, &trace->options, pure_name(context, call), call->args,
-                      call->arg_count, call->results, call->result_count, NULL, 0, 0, NULL},
+                      call->arg_count, call->results, call->result_count, NULL, 0, 0, NULL, 0, 0},
                      call->results,
                      false};
     fw_route route = FW_ROUTE_HOST;
@@ -194,12 +206,16 @@ fw_route fw_trace_call(fw_trace *trace, const fw_aten_call *call) {
         route = trial.prefers_library ? FW_ROUTE_LIBRARY : FW_ROUTE_NATIVE;
     } else if (!call->is_hosts) {
         route = FW_ROUTE_FALLBACK;
+        call->reason = fw_format(context, "%s", reason.message);
         if (!trace->options.allow_fallback) {
             fw_fail(context, FW_ERROR_UNSUPPORTED, "%s would fall back to ATen, since %s. It is called at %s",
                     call->name, reason.message, call->source);
         }
     }
-    if (route != FW_ROUTE_NATIVE) {
+    if (route == FW_ROUTE_LIBRARY && trial.lowering.image_args) {
+        fw_call_library(&trial.lowering, call);
+        call->dropped_arg = trial.lowering.bias_arg;
+    } else if (route != FW_ROUTE_NATIVE) {
         fw_call_host(trace, call);
     }
     return route;

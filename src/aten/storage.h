@@ -32,6 +32,8 @@ struct fw_trace {
     fw_map rule_numbers;
     FW_VECTOR(const fw_rule *) rules;
     fw_value seeds[FW_MAX_DEVICES];
+    FW_VECTOR(fw_quantized) weights;
+    fw_map weight_numbers; // By the value that each one is when spelled out.
     uint32_t key_count;
     bool is_backward; // Of the current call.
 };
@@ -56,5 +58,8 @@ const fw_rule *fw_find_rule(const fw_trace *trace, const char *name); // NULL if
 
 // Makes a call a step of the host.
 void fw_call_host(fw_trace *trace, const fw_aten_call *call);
+
+// The same for a convolution, as its lowering asked.
+void fw_call_library(fw_lowering *l, const fw_aten_call *call);
 
 #endif

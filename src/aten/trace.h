@@ -67,6 +67,8 @@ typedef struct {
     uint32_t result_count;
     bool has_effects, is_backward, is_guard; // As in `fw_call`.
     bool is_hosts; // Python arithmetic, an assertion, or whatever else the front end wants left to the host.
+    const char *reason; // Coming out: why it falls back, if it does.
+    uint32_t dropped_arg; // Coming out, unless it is 0: the host's step must pass None in its place.
 } fw_aten_call;
 
 // A step of the host takes the call's tensors, and its FW_ARG_SIZE values, in the order in which they appear.
@@ -103,7 +105,7 @@ fw_tensor fw_trace_view(fw_trace *trace, fw_tensor base, const fw_meta *meta);
 // Whether such a view provably stays within the memory that the trace knows of.
 bool fw_trace_contains(fw_trace *trace, fw_tensor base, const fw_meta *meta);
 
-fw_route fw_trace_call(fw_trace *trace, const fw_aten_call *call);
+fw_route fw_trace_call(fw_trace *trace, fw_aten_call *call);
 
 // Each output is a tensor, an int, a size, or none.
 fw_graph *fw_trace_finish(fw_trace *trace, const fw_arg *outputs, uint32_t count);

@@ -43,6 +43,20 @@ struct bf16 {
     }
 };
 
+template <class T> constexpr bool is_bf16 = false;
+template <> constexpr bool is_bf16<bf16> = true;
+
+// Two halves in one word, as tensor cores take them. It needs sm_80.
+template <class Half> INLINE u32 pair_of(f32 first, f32 second) {
+    u32 pair;
+    if constexpr (is_bf16<Half>) {
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    } else {
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    }
+    return pair;
+}
+
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) pack {
     T at[N];
 };

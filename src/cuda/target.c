@@ -213,15 +213,19 @@ static bool map_faults(cuda_target *cuda, fw_error *error) {
 fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) {
     cuda_target *cuda = calloc(1, sizeof *cuda);
     if (cuda && fw_cuda_device_open(&cuda->device, options, error)) {
-        cuda->target =
-            (fw_target){{.parallel_rows = 256, .lanes = 1, .kept_row_limit = 8192, .keeps_loads = true},
-                        load,
-                        begin,
-                        end,
-                        launch_kernel,
-                        perform,
-                        copy,
-                        destroy};
+        cuda->target = (fw_target){{.parallel_rows = 256,
+                                    .lanes = 1,
+                                    .kept_row_limit = 8192,
+                                    .keeps_loads = true,
+                                    .has_attention = fw_cuda_has_attention,
+                                    .has_quantized = fw_cuda_has_quantized},
+                                   load,
+                                   begin,
+                                   end,
+                                   launch_kernel,
+                                   perform,
+                                   copy,
+                                   destroy};
         cuda->compiler = fw_cuda_compiler_new(&cuda->device, options, error);
         cuda->routines = fw_cuda_routines_new(&cuda->device);
         if (cuda->compiler && cuda->routines && (options->offline || map_faults(cuda, error))) {

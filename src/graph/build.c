@@ -275,8 +275,35 @@ fw_value fw_matmul(fw_graph *graph, fw_value a, fw_value b, fw_value bias, uint3
     return fw_build(graph, node);
 }
 
+// The first of each `count` heads, if those are the same memory, as where a model repeats grouped heads
+// itself.
+static fw_value without_repeats(fw_graph *graph, fw_value x, int64_t count) {
+    fw_algebra *algebra = graph->algebra;
+    const fw_node *node = fw_node_of(graph, x);
+    fw_expr step = fw_expr_int(algebra, count);
+    fw_dims index = fw_dims_index(algebra, node->shape);
+    index.at[1] = fw_expr_mul(algebra, fw_expr_div(algebra, index.at[1], step), step);
+    if (node->op != FW_OP_VIEW || node->operand_count > 1 ||
+        !fw_dims_equal(fw_dims_substitute(algebra, node->exprs, index.at, (uint32_t)index.rank),
+                       node->exprs)) {
+        return FW_NONE;
+    }
+    fw_dims shape = fw_dims_with(node->shape, 1, fw_expr_div(algebra, node->shape.at[1], step));
+    index = fw_dims_index(algebra, shape);
+    return fw_view(graph, x, shape, fw_dims_with(index, 1, fw_expr_mul(algebra, index.at[1], step)));
+}
+
 fw_value fw_attention(fw_graph *graph, fw_value query, fw_value key, fw_value value, fw_value mask,
                       double scale, uint32_t flags) {
+    int64_t heads = 0;
+    fw_expr_is_int(graph->algebra, fw_shape_of(graph, key).at[1], &heads);
+    for (int64_t count = heads; count > 1; count--) {
+        fw_value keys = heads % count ? FW_NONE : without_repeats(graph, key, count);
+        fw_value values = keys == FW_NONE ? FW_NONE : without_repeats(graph, value, count);
+        if (values != FW_NONE) {
+            return fw_attention(graph, query, keys, values, mask, scale, flags);
+        }
+    }
     fw_dims shape = fw_dims_with(fw_shape_of(graph, query), 3, fw_shape_of(graph, value).at[3]);
     fw_value operands[] = {query, key, value, mask};
     fw_node node = derived(graph, FW_OP_ATTENTION, shape, operands, 3 + (mask != FW_NONE));

@@ -30,6 +30,7 @@ enum { FW_FIRST_INDIRECT = FW_MAX_RANK, FW_MAX_VARIABLES = 2 * FW_MAX_RANK };
 // transfer(x)                x on another device.
 // matmul(a, b, bias?)        [B, M, K] by [B, K, N], plus [N], in one float type. A bias needs K > 0.
 //                             `number` has flags.
+// quantized(a, parts...)     [1, M, K] by a weight in blocks of `scalar`, as quantized.h describes it.
 // attention(q, k, v, mask?)  softmax(`scalar` * q k' + mask) v, for q [B, H, L, D], k [B, G, S, D] and
 //                            v [B, G, S, E], where head h reads group h / (H / G). The mask is [B, H, L, S]:
 //                            bool (true attends) or q's type. Causal hides keys past the query's position.

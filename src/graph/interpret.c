@@ -134,6 +134,9 @@ static fw_scalar element(const step *at, int64_t position) {
     case FW_OP_PIN:
     case FW_OP_TRANSFER: return load(operand(at, 0), position);
     case FW_OP_MATMUL: return matmul_element(at, position);
+    case FW_OP_QUANTIZED:
+        fw_fail(at->run->graph->context, FW_ERROR_UNSUPPORTED,
+                "a quantized product must be spelled out first");
     default: return pointwise_element(at, position);
     }
 }

@@ -100,6 +100,7 @@ enum {
     X(PIN, "pin")             \
     X(TRANSFER, "transfer")   \
     X(MATMUL, "matmul")       \
+    X(QUANTIZED, "quantized") \
     X(ATTENTION, "attention") \
     X(SCAN, "scan")           \
     X(ARGSORT, "argsort")     \
@@ -143,6 +144,7 @@ enum { FW_ARGSORT_DESCENDING = 1 };
 // A product of the backward half is never merged with its twin in the forward half, since a checkpoint that
 // repeats one means that it should not be saved.
 enum { FW_MATMUL_TF32 = 1, FW_MATMUL_BACKWARD = 2 };
+enum { FW_QUANTIZED_UNTRANSPOSED = 4, FW_QUANTIZED_INTERLEAVED = 8 }; // Beside those of a matmul.
 
 // Why a `check` failed. A run collects them as bits.
 typedef enum {

@@ -194,8 +194,14 @@ static void read_attributes(parser *parse, fw_node *node, const fw_window *windo
     case FW_OP_REDUCE: read_reduction(in, node); break;
     case FW_OP_PIN:
     case FW_OP_RESULT: node->number = read_optional_number(in, "number"); break;
+    case FW_OP_QUANTIZED:
+        fw_read_expect(in, "block");
+        node->scalar.real = fw_read_real(in);
+        node->number = read_flag(in, "untransposed", FW_QUANTIZED_UNTRANSPOSED);
+        node->number |= read_flag(in, "interleaved", FW_QUANTIZED_INTERLEAVED);
+        __attribute__((fallthrough));
     case FW_OP_MATMUL:
-        node->number = read_flag(in, "tf32", FW_MATMUL_TF32);
+        node->number |= read_flag(in, "tf32", FW_MATMUL_TF32);
         node->number |= read_flag(in, "backward", FW_MATMUL_BACKWARD);
         break;
     case FW_OP_ATTENTION:

@@ -141,6 +141,11 @@ static void print_attributes(const printer *out, const fw_node *node) {
             fw_print(out->text, " number %u", node->number);
         }
         break;
+    case FW_OP_QUANTIZED:
+        fw_print(out->text, " block %.0f", node->scalar.real);
+        print_flag(out, "untransposed", node->number & FW_QUANTIZED_UNTRANSPOSED);
+        print_flag(out, "interleaved", node->number & FW_QUANTIZED_INTERLEAVED);
+        __attribute__((fallthrough));
     case FW_OP_MATMUL:
         print_flag(out, "tf32", node->number & FW_MATMUL_TF32);
         print_flag(out, "backward", node->number & FW_MATMUL_BACKWARD);

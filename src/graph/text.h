@@ -30,6 +30,7 @@
 //     x = pin(a) {number N} {: TYPE} {strides [..]}
 //     x = transfer(a) : TYPE
 //     x = matmul(a, b, bias..) {tf32} {backward} : TYPE
+//     x = quantized(a, parts..) block VALUE {untransposed} {interleaved} {tf32} {backward} : TYPE
 //     x = attention(q, k, v, mask..) scale VALUE {causal} : TYPE
 //     x = scan COMBINE(a) {: TYPE}
 //     x = argsort(a) {descending} : TYPE

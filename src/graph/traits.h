@@ -18,7 +18,10 @@ typedef struct {
 
     // Which attention the target's routine covers, if it has one. The rest is spelled out. Widths are -1 if
     // symbolic.
-    bool (*has_attention)(fw_dtype dtype, int64_t key_width, int64_t value_width);
+    bool (*has_attention)(fw_dtype dtype, int64_t queries, int64_t key_width, int64_t value_width);
+
+    // Likewise for a quantized product with these flags. The rest expands its weight first. Counts are hints.
+    bool (*has_quantized)(fw_dtype dtype, uint32_t flags, int64_t rows);
 } fw_traits;
 
 #endif

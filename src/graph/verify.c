@@ -1,4 +1,5 @@
 #include "graph/graph.h"
+#include "graph/quantized.h"
 
 typedef struct {
     const fw_graph *graph;
@@ -238,6 +239,48 @@ static void verify_matmul(const verifier *check) {
     }
 }
 
+static void verify_quantized(const verifier *check) {
+    const fw_node *node = check->node;
+    fw_algebra *algebra = check->algebra;
+    require_operands(check, FW_QUANTIZED_TABLE, FW_QUANTIZED_OPERANDS);
+    require(check, fw_is_float(node->dtype) && node->shape.rank == 3 && node->shape.at[0] == FW_ONE,
+            "it needs one matrix of floats");
+    require_tensor(check, operand(check, 0), node->dtype,
+                   fw_dims_with(node->shape, 2, operand(check, 0)->shape.at[2]));
+    require(check, node->scalar.real >= 1 && node->scalar.real <= INT32_MAX,
+            "its size of block is out of range");
+    fw_quantized weight = fw_weight_of(check->graph, node);
+    bool has_table = weight.count > FW_QUANTIZED_TABLE;
+    bool is_nested = weight.count > FW_QUANTIZED_TABLE + 1;
+    fw_expr block = fw_expr_int(algebra, weight.block);
+    require(check,
+            has_table ? weight.block >= FW_CODE_RUN && !(weight.block & (weight.block - 1))
+                      : block == weight.columns,
+            "its size of block does not suit its codes");
+    require(check, !is_nested || weight.count == FW_QUANTIZED_OPERANDS, "wrong number of operands");
+    require(check,
+            !weight.is_interleaved ||
+                (has_table && !is_nested && fw_expr_mod(algebra, weight.columns, block) == FW_ZERO &&
+                 fw_expr_mod(algebra, weight.rows, fw_expr_int(algebra, FW_INTERLEAVED_ROWS)) == FW_ZERO),
+            "it cannot be interleaved");
+    fw_expr elements = fw_expr_mul(algebra, weight.rows, weight.columns);
+    fw_expr blocks = fw_expr_ceil_div(algebra, elements, block);
+    fw_dtype plain_scales = weight.is_interleaved ? FW_BF16 : FW_F32;
+    const struct {
+        fw_dtype dtype;
+        fw_expr length;
+    } parts[] = {
+        {has_table ? FW_U8 : FW_I8, fw_expr_ceil_div(algebra, elements, fw_expr_int(algebra, 1 + has_table))},
+        {is_nested ? FW_U8 : plain_scales, blocks},
+        {FW_F32, fw_expr_int(algebra, 16)},
+        {FW_F32, fw_expr_int(algebra, 256)},
+        {FW_F32, fw_expr_ceil_div(algebra, blocks, fw_expr_int(algebra, FW_SCALE_BLOCK))},
+        {FW_F32, FW_ONE}};
+    for (uint32_t n = 1; n < weight.count; n++) {
+        require_tensor(check, operand(check, n), parts[n - 1].dtype, FW_DIMS(parts[n - 1].length));
+    }
+}
+
 static void verify_attention(const verifier *check) {
     const fw_node *node = check->node;
     require_operands(check, 3, 4);
@@ -323,8 +366,8 @@ static void verify_node(const verifier *check) {
         [FW_OP_REDUCE] = verify_reduce,       [FW_OP_PIN] = verify_pin,
         [FW_OP_TRANSFER] = verify_transfer,   [FW_OP_MATMUL] = verify_matmul,
         [FW_OP_ATTENTION] = verify_attention, [FW_OP_SCAN] = verify_scan,
-        [FW_OP_ARGSORT] = verify_argsort,     [FW_OP_CALL] = verify_call,
-        [FW_OP_RESULT] = verify_result};
+        [FW_OP_ARGSORT] = verify_argsort,     [FW_OP_QUANTIZED] = verify_quantized,
+        [FW_OP_CALL] = verify_call,           [FW_OP_RESULT] = verify_result};
     const fw_node *node = check->node;
     bool is_hosts = node->op == FW_OP_INPUT || node->op == FW_OP_CALL || node->op == FW_OP_RESULT;
     bool combines = node->op == FW_OP_SCATTER || node->op == FW_OP_REDUCE || node->op == FW_OP_SCAN;

@@ -11,6 +11,7 @@ static const struct {
     bool is_required;
 } passes[] = {
     {"spell_attention", fw_spell_attention, FW_OP_ATTENTION, true},
+    {"spell_quantized", fw_spell_quantized, FW_OP_QUANTIZED, true},
     {"split_reductions", fw_split_reduction, FW_OP_REDUCE, false},
     {"widen_sums", fw_widen_sum, FW_OP_REDUCE, false},
     {"drop_dead_code", NULL, FW_OP_NONE, true},

@@ -21,6 +21,6 @@ void fw_copy_interface(fw_graph *out, const fw_graph *graph, const fw_value *cop
 // The live part of a graph, built and so simplified anew.
 fw_graph *fw_rewrite(const fw_graph *graph, fw_replacement *replace, const fw_settings *settings);
 
-fw_replacement fw_spell_attention, fw_split_reduction, fw_widen_sum;
+fw_replacement fw_spell_attention, fw_spell_quantized, fw_split_reduction, fw_widen_sum;
 
 #endif

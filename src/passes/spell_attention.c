@@ -10,7 +10,8 @@ fw_value fw_spell_attention(fw_graph *graph, const fw_node *node, const fw_trait
     const fw_value *in = node->operands;
     if (node->op != FW_OP_ATTENTION ||
         (traits->has_attention &&
-         traits->has_attention(node->dtype, width_of(graph, in[1]), width_of(graph, in[2])))) {
+         traits->has_attention(node->dtype, fw_expr_hint(graph->algebra, node->shape.at[2]),
+                               width_of(graph, in[1]), width_of(graph, in[2])))) {
         return FW_NONE;
     }
     fw_value mask = node->operand_count > 3 ? in[3] : FW_NONE;

@@ -31,7 +31,9 @@ static void find_lifetimes(planner *memory) {
     }
     for (uint32_t n = 0; n < graph->outputs.count; n++) {
         if (graph->outputs.at[n].value != FW_NONE) {
-            memory->last[schedule->places[graph->outputs.at[n].value].buffer] = FW_NONE;
+            uint32_t buffer = schedule->places[graph->outputs.at[n].value].buffer;
+            memory->last[buffer] = FW_NONE;
+            plan->buffer_outputs[buffer] = n;
         }
     }
     for (uint32_t n = 0; n < schedule->buffers.count; n++) {
@@ -141,6 +143,7 @@ void fw_plan_memory(fw_plan *plan) {
         memory.is_early[schedule->graph->bindings.at[n].symbol] = true;
     }
     plan->buffer_slots = fw_ids_none(context, count);
+    plan->buffer_outputs = fw_ids_none(context, count);
     find_lifetimes(&memory);
     find_addressed(plan);
     bool reuses = fw_is_enabled(schedule->settings, "reuse");

@@ -66,7 +66,7 @@ static bool is_epilogue(const fw_schedule *schedule, const fw_step *before, cons
                         const fw_fused *fused) {
     fw_algebra *algebra = schedule->algebra;
     const fw_job *matmul = before->job;
-    if (matmul->kind != FW_JOB_ROUTINE || matmul->node->op != FW_OP_MATMUL || before->kernel != FW_NONE ||
+    if (matmul->kind != FW_JOB_ROUTINE || matmul->node->op > FW_OP_QUANTIZED || before->kernel != FW_NONE ||
         !schedule->settings->traits[matmul->node->device]->takes_epilogues ||
         !fw_is_enabled(schedule->settings, "epilogue")) {
         return false;

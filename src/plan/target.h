@@ -7,7 +7,7 @@
 #include "graph/traits.h"
 #include "kernel/ir.h"
 
-enum { FW_ROUTINE_RANK = 4, FW_ROUTINE_ARRAYS = 5 };
+enum { FW_ROUTINE_RANK = 4, FW_ROUTINE_ARRAYS = 8 };
 
 // A strided tensor. Strides count elements, and are never negative.
 typedef struct {
@@ -24,7 +24,7 @@ typedef struct {
 //   - a factor of a matmul may have it in either of its last two dimensions, with the other stride at least
 //     that dimension's size, and any stride for the batch;
 //   - the other strides of attention's operands may be anything, and the last one of its mask may be 0.
-// The arrays of a scan or an argsort are dense. No result is empty, but an operand may be.
+// The arrays of the other routines are dense. No result is empty, but an operand may be.
 typedef struct {
     fw_op op, combine;
     uint32_t flags;

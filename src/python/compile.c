@@ -44,8 +44,13 @@ static PyObject *add_program(fw_request *request, const fw_graph *graph) {
     for (uint32_t n = 0; calls && n < facts->calls.count; n++) {
         PyList_SetItem(calls, n, PyLong_FromUnsignedLong(facts->calls.at[n]));
     }
-    PyObject *described = Py_BuildValue("IIINs", session->programs.count - 1, facts->kernels,
-                                        facts->cache_hits, calls, log ? fw_text_string(log) : "");
+    PyObject *written = PyList_New(facts->graph->updates.count);
+    for (uint32_t n = 0; written && n < facts->graph->updates.count; n++) {
+        PyList_SetItem(written, n, PyLong_FromUnsignedLong(facts->graph->updates.at[n].input));
+    }
+    PyObject *described = Py_BuildValue("IIIIIINNs", session->programs.count - 1, facts->steps,
+                                        facts->kernels, facts->cache_hits, facts->quantized_products,
+                                        facts->sole_gpu, calls, written, log ? fw_text_string(log) : "");
     if (log) {
         *log = (fw_text){.context = request->context};
     }

@@ -63,8 +63,9 @@ typedef struct {
     FW_VECTOR(fw_program *) programs; // The forward one, and then each version of the backward one.
 } fw_session;
 
-// module.c. Both return NULL with an exception set, if they fail.
+// module.c. These return NULL with an exception set, if they fail.
 fw_session *fw_session_of(PyObject *capsule);
+const fw_program *fw_program_of(PyObject *capsule, uint32_t number);
 PyObject *fw_raise(const fw_module *module, const fw_error *error);
 
 // Runs `work` on the session that is the first argument. It may unwind, with or without a Python exception.
@@ -104,6 +105,10 @@ PyObject *fw_match(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 // host.c
 PyObject *fw_run(PyObject *module, PyObject *args);
+
+// replays.c
+PyObject *fw_survey(PyObject *module, PyObject *inputs);
+PyObject *fw_check_faults(PyObject *module, PyObject *args);
 
 // threads.c. Leaves the pool without `fork` if the library offers no threads.
 void fw_borrow_threads(fw_pool *pool, const char *library);

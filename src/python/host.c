@@ -5,6 +5,7 @@ typedef struct {
     fw_host callbacks;
     fw_module *module;
     PyObject *steps, *outputs;
+    PyObject *place; // If set, it makes the tensors that will be outputs.
     PyThreadState *thread;
 } torch_host;
 
@@ -42,12 +43,15 @@ static fw_object with_data(const fw_module *module, PyObject *tensor) {
                        tensor && fw_read_tensor(&module->tensors, tensor, &facts) ? facts.data : NULL};
 }
 
-static bool allocate(fw_host *callbacks, const fw_layout *layout, fw_object *tensor) {
+static bool allocate(fw_host *callbacks, const fw_layout *layout, uint32_t output, fw_object *tensor) {
     torch_host *host = enter(callbacks);
-    *tensor = with_data(host->module, PyObject_CallFunction(host->module->allocate, "NNiI",
-                                                            integers(layout->sizes, layout->rank),
-                                                            integers(layout->strides, layout->rank),
-                                                            layout->dtype, layout->device));
+    PyObject *sizes = integers(layout->sizes, layout->rank);
+    PyObject *strides = integers(layout->strides, layout->rank);
+    PyObject *made = host->place && output != FW_NONE
+                         ? PyObject_CallFunction(host->place, "NNI", sizes, strides, output)
+                         : PyObject_CallFunction(host->module->allocate, "NNiI", sizes, strides,
+                                                 layout->dtype, layout->device);
+    *tensor = with_data(host->module, made);
     return leave(host);
 }
 
@@ -59,7 +63,7 @@ static void release(fw_host *callbacks, void *handle) {
 
 static bool lease(fw_host *callbacks, fw_device device, size_t bytes, fw_object *memory) {
     if (device != FW_CPU) {
-        return allocate(callbacks, &(fw_layout){FW_U8, device, 1, {(int64_t)bytes}, {1}, 0}, memory);
+        return allocate(callbacks, &(fw_layout){FW_U8, device, 1, {(int64_t)bytes}, {1}, 0}, FW_NONE, memory);
     }
     if (fw_take_block(((torch_host *)callbacks)->module, bytes, memory)) {
         return true;
@@ -212,25 +216,20 @@ static bool run_program(torch_host *host, const fw_program *program, PyObject *l
 }
 
 PyObject *fw_run(PyObject *module, PyObject *args) {
-    torch_host host = {
-        {NULL, allocate, lease, give_back, call, adopt, measure, stream, release, deliver, poll_signals},
-        PyModule_GetState(module),
-        NULL,
-        NULL,
-        NULL};
+    torch_host host = {.callbacks = {NULL, allocate, lease, give_back, call, adopt, measure, stream, release,
+                                     deliver, poll_signals},
+                       .module = PyModule_GetState(module)};
     PyObject *capsule = NULL;
     PyObject *list = NULL;
     unsigned number = 0;
-    if (!PyArg_ParseTuple(args, "OIO!O!", &capsule, &number, &PyList_Type, &host.steps, &PyList_Type,
-                          &list) ||
-        !fw_session_of(capsule)) {
+    if (!PyArg_ParseTuple(args, "OIO!O!|O", &capsule, &number, &PyList_Type, &host.steps, &PyList_Type, &list,
+                          &host.place)) {
         return NULL;
     }
-    const fw_session *session = fw_session_of(capsule);
-    if (number >= session->programs.count) {
-        return PyErr_Format(PyExc_ValueError, "the session has no such program");
+    const fw_program *program = fw_program_of(capsule, number);
+    if (!program) {
+        return NULL;
     }
-    const fw_program *program = session->programs.at[number];
     const fw_graph *graph = fw_program_describe(program)->graph;
     fw_pool pool = host.module->pool;
     pool.threads = (int)take_integer(PyObject_CallNoArgs(host.module->threads));

@@ -7,6 +7,15 @@ fw_session *fw_session_of(PyObject *capsule) {
     return PyCapsule_GetPointer(capsule, SESSION);
 }
 
+const fw_program *fw_program_of(PyObject *capsule, uint32_t number) {
+    const fw_session *session = fw_session_of(capsule);
+    if (session && number >= session->programs.count) {
+        PyErr_Format(PyExc_ValueError, "the session has no such program");
+        return NULL;
+    }
+    return session ? session->programs.at[number] : NULL;
+}
+
 PyObject *fw_raise(const fw_module *module, const fw_error *error) {
     PyObject *kinds[FW_ERROR_INTERNAL + 1] = {[FW_ERROR_MEMORY] = PyExc_MemoryError,
                                               [FW_ERROR_UNSUPPORTED] = module->unsupported_error,
@@ -138,6 +147,8 @@ static PyMethodDef methods[] = {
     {"compile_backward", compile_backward, METH_VARARGS, NULL},
     {"guards", fw_new_guards, METH_VARARGS, NULL},
     {"match", (PyCFunction)(void (*)(void))fw_match, METH_FASTCALL, NULL},
+    {"survey", fw_survey, METH_O, NULL},
+    {"check_faults", fw_check_faults, METH_VARARGS, NULL},
     {"run", fw_run, METH_VARARGS, NULL},
     {0},
 };

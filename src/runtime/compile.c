@@ -1,5 +1,27 @@
 #include "runtime/compiled.h"
 
+static fw_device sole_gpu(const fw_plan *plan) {
+    const fw_graph *graph = plan->schedule->graph;
+    fw_device gpu = plan->devices.count == 1 ? plan->devices.at[0].device : FW_CPU;
+    for (fw_value value = 0; value < graph->nodes.count; value++) {
+        const fw_node *node = fw_node_of(graph, value);
+        if (node->op == FW_OP_CALL ? graph->calls.at[node->number].bindings.count
+                                   : node->op == FW_OP_RESULT && node->device != gpu) {
+            return FW_CPU;
+        }
+    }
+    return gpu;
+}
+
+static uint32_t count_quantized(const fw_graph *graph) {
+    const bool *live = fw_graph_live(graph);
+    uint32_t count = 0;
+    for (fw_value value = 0; value < graph->nodes.count; value++) {
+        count += live[value] && fw_node_of(graph, value)->op == FW_OP_QUANTIZED;
+    }
+    return count;
+}
+
 fw_program *fw_program_compile(const fw_graph *graph, fw_settings settings, fw_target_finder *find_target,
                                void *state) {
     fw_context *context = graph->context;
@@ -15,6 +37,7 @@ fw_program *fw_program_compile(const fw_graph *graph, fw_settings settings, fw_t
         }
     }
     const fw_settings *kept = fw_duplicate(context, &settings, 1, sizeof settings);
+    uint32_t quantized = count_quantized(graph);
     graph = fw_run_passes(graph, kept);
     fw_plan *plan = fw_plan_graph(graph, kept);
 
@@ -23,7 +46,10 @@ fw_program *fw_program_compile(const fw_graph *graph, fw_settings settings, fw_t
     *program = (fw_program){plan,
                             FW_NEW(context, fw_loaded, plan->devices.count),
                             fw_symbol_count(graph->algebra),
-                            {.steps = plan->steps.count, .graph = graph}};
+                            {.steps = plan->steps.count,
+                             .quantized_products = quantized,
+                             .sole_gpu = sole_gpu(plan),
+                             .graph = graph}};
     for (uint32_t n = 0; n < plan->devices.count; n++) {
         fw_target *target = targets[plan->devices.at[n].device];
         fw_workload *workload = &plan->devices.at[n].workload;

@@ -17,6 +17,11 @@ fw_program *fw_program_compile(const fw_graph *graph, fw_settings settings, fw_t
 typedef struct {
     uint32_t kernels; // Distinct generated ones.
     uint32_t steps, cache_hits;
+    uint32_t quantized_products;
+
+    // The GPU that does all its work, if there is one and no step waits for it. Otherwise FW_CPU.
+    fw_device sole_gpu;
+
     const fw_graph *graph; // After the passes.
     fw_ids calls;          // The id of each step of the host.
 } fw_program_facts;
@@ -49,8 +54,8 @@ typedef struct fw_host fw_host;
 struct fw_host {
     const fw_pool *pool;
 
-    // A new tensor, which the run releases.
-    bool (*allocate)(fw_host *host, const fw_layout *layout, fw_object *tensor);
+    // A new tensor, which the run releases. It will be delivered as `output`, unless that is FW_NONE.
+    bool (*allocate)(fw_host *host, const fw_layout *layout, uint32_t output, fw_object *tensor);
 
     // Plain memory, aligned to 256 bytes, which the run gives back.
     bool (*lease)(fw_host *host, fw_device device, size_t bytes, fw_object *memory);
@@ -78,5 +83,9 @@ struct fw_host {
 // Takes one object for each of the graph's inputs. They are borrowed, but for those with the role
 // FW_INPUT_SAVED, which the run releases whatever happens. Any number of threads may run one program at once.
 bool fw_program_run(const fw_program *program, fw_host *host, const fw_object *inputs, fw_error *error);
+
+// Reports the faults that earlier work has left on a GPU, as a run does first. This is for a host that has
+// captured a run, and replays that.
+bool fw_program_check(const fw_program *program, void *stream, fw_error *error);
 
 #endif

@@ -117,7 +117,7 @@ static bool make_buffers(fw_run *run, const fw_ids *numbers) {
                 (char *)run->devices[plan->slots.at[slot].device].workspace.data + run->slot_offsets[slot];
         } else if (buffer->kind == FW_BUFFER_PIN) {
             fw_layout layout = fw_run_layout(run, buffer->node);
-            is_made = run->host->allocate(run->host, &layout, object);
+            is_made = run->host->allocate(run->host, &layout, plan->buffer_outputs[numbers->at[n]], object);
         } else {
             size_t bytes = (size_t)fw_run_size(run, buffer->elements) * fw_dtype_bytes(buffer->node->dtype);
             is_made = run->host->lease(run->host, buffer->node->device, FW_MAX(bytes, 1), object);
@@ -207,6 +207,13 @@ static bool deliver(fw_run *run) {
         }
     }
     return true;
+}
+
+bool fw_program_check(const fw_program *program, void *stream, fw_error *error) {
+    fw_target *target = program->devices[0].target;
+    fw_queue queue = {.stream = stream, .error = error};
+    return target->begin(target, &queue) && target->end(target, &queue) &&
+           report_faults(&(fw_run){.error = error}, &queue, FW_NONE);
 }
 
 bool fw_program_run(const fw_program *program, fw_host *host, const fw_object *inputs, fw_error *error) {

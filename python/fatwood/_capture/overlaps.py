@@ -66,8 +66,7 @@ def lay_out(inputs: Inputs, tape: Tape) -> Layout:
         count = (max(inputs[node].span.stop for node in group) - first.address) // first.element_bytes
         places = {node: inputs[node].address - first.address for node in group}
         sharing |= {node: Sharing(True, sharing[group[0]].group, place) for node, place in places.items()}
-        whole = Spec(_span(group[0].value, count))
-        whole.move(-whole.storage_offset())
+        whole = Spec.of(first.spec.dtype, first.spec.device, count)
         values.append(
             tape.merge_inputs({node: place // first.element_bytes for node, place in places.items()}, whole)
         )

@@ -1,6 +1,7 @@
 """A recording, ready to run again."""
 
 import functools
+import types
 from typing import Any
 
 import torch
@@ -56,12 +57,16 @@ class Replay:
         faults = torch.linalg.LinAlgError if uses_cuda else Exception
         self._faults: Any = () if self._written or tape.has_effects else faults
         tape.finish(layout.values, [*trace.recipe.outputs, *trace.gradients.values()])
+        self._guard_graph = tape.split_off_guards() if uses_cuda else None
+        self._guard_program: Program | None = None
         guards.registers = {}
 
     @functools.cached_property
     def compiled(self) -> Compiled:
         compiled = compile_graph(self, self._options, self._output_count if self._learners else -1)
-        del self.graph
+        if self._guard_graph:
+            self._guard_program = compile_graph(types.SimpleNamespace(graph=self._guard_graph), self._options).forward
+        del self.graph, self._guard_graph
         return compiled
 
     def note_backward(self, _gradients: Any) -> None:
@@ -87,6 +92,8 @@ class Replay:
         program = self.compiled.forward
         states = [generator.get_state() for generator in self._generators] if self._generators else ()
         try:
+            if self._guard_program:
+                run_steps_as_recorded(self._guard_program, inputs.copy())
             if program.calls_host:
                 running.symbols = symbols
                 outputs = run_steps_as_recorded(program, inputs)

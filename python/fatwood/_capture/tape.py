@@ -15,6 +15,9 @@ from fatwood._capture.state import Node
 from fatwood._encoding import Route, Spec, is_plain
 from fatwood._steps import Imposed
 
+MOST_CALLS_BEFORE_GUARDS = 128
+COSTLY = {torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm, torch.ops.aten.convolution}
+
 UNSEEN = object()  # The example of a value that only steps look into.
 
 
@@ -41,6 +44,7 @@ class Tape:
         self.generators: list[torch.Generator] = []
         self.has_guards = False
         self.has_effects = False  # Of a custom operator.
+        self._input_writers: set[Value] = set()
         self._roots: dict[Value, Value] = {}
         self._views: dict[Value, list[Value]] = {}
         self._sources: dict[Value, Node] = {}
@@ -120,6 +124,8 @@ class Tape:
     def note_write(self, written: Value, writer: Value) -> None:
         root = self.root_of(written)
         self.written.add(root)
+        if root in self._sources:
+            self._input_writers.add(writer)
         if writer in self.varying:
             self.varying.add(root)
         for view in self._views.pop(root, ()):
@@ -157,6 +163,29 @@ class Tape:
                 first.prepend(value)
         self.graph.output(outputs)
         self._values.clear()
+
+    def split_off_guards(self) -> Graph | None:
+        """Moves guards that come before any real work to a graph of their own, with the same inputs.
+
+        The rest then never waits for the device, and can be a CUDA graph. This comes after `finish`.
+        """
+        calls = [value for value in self.graph.nodes if value.op == "call_function"]
+        guards = [value for value in calls if "imposed" in value.meta and value.meta["imposed"].is_guard]
+        end = calls.index(guards[-1]) + 1 if guards else 0
+        if not 0 < end <= MOST_CALLS_BEFORE_GUARDS or not self._input_writers.isdisjoint(calls[:end]):
+            return None
+        if any(getattr(value.target, "overloadpacket", None) in COSTLY for value in calls[:end]):
+            return None
+        if any(value.meta["val"] is not None for value in calls[:end] if "imposed" in value.meta):
+            return None
+        graph = Graph()
+        copies: dict[Value, Value] = {}
+        for value in [v for v in self.graph.nodes if v.op == "placeholder" and v not in self.tangents] + calls[:end]:
+            copies[value] = graph.node_copy(value, copies.__getitem__)
+        graph.output([])
+        for guard in guards:
+            self.graph.erase_node(guard)
+        return graph
 
 
 def _step(*_args: Any) -> None:

@@ -4,8 +4,9 @@ This file has what both front ends need. `aot` serves `torch.compile`, and `eage
 `fatwood.compile`. They are apart because Dynamo and SymPy take seconds to import.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -131,3 +132,25 @@ storage_identity: Callable[[torch.Tensor], int] = vars(torch._C)["_storage_addre
 
 def implementation_address(tensor: torch.Tensor) -> int:
     return int(tensor._cdata)
+
+
+def copy_all(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """In few launches. Only tensors of one type can share one."""
+    if len(destinations) <= 2:
+        for destination, source in zip(destinations, sources, strict=True):
+            destination.copy_(source)
+        return
+    by_type: dict[torch.dtype, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+    for destination, source in zip(destinations, sources, strict=True):
+        sides = by_type.setdefault(destination.dtype, ([], []))
+        sides[0].append(destination)
+        sides[1].append(source)
+    for sides in by_type.values():
+        torch._foreach_copy_(*sides)
+
+
+@contextlib.contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    """Leaving it brings back autograd and autocast, which a step must not meet."""
+    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+        yield

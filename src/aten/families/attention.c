@@ -114,9 +114,15 @@ static fw_value lower_attention_backward(fw_lowering *l) {
     return fw_matmul_heads(graph, of_scores, fw_widen(graph, a.key));
 }
 
-// Fatwood's own tiled kernel is for inference in f32 on the CPU.
+// Fatwood's own kernels are for inference: in f32 on the CPU, and on CUDA for a few queries. There a head of
+// a query has one block, which long keys would overload.
 static bool library_is_quicker(fw_lowering *l) {
-    return l->device != FW_CPU || l->out->dtype != FW_F32 || fw_wants_result(l, 1);
+    enum { MOST_QUERIES = 16, MOST_SCORES = 2048 };
+    int64_t queries = fw_expr_hint(l->algebra, fw_arg_meta(l, 0)->sizes.at[2]);
+    int64_t keys = fw_expr_hint(l->algebra, fw_arg_meta(l, 1)->sizes.at[2]);
+    bool is_own = l->device == FW_CPU ? l->out->dtype == FW_F32
+                                      : queries <= MOST_QUERIES && queries * keys <= MOST_SCORES;
+    return !is_own || fw_wants_result(l, 1) || !fw_arg_equals(l, signatures[l->detail].dropout, 0);
 }
 
 #define KERNEL(name, id)                                                                                 \

@@ -81,7 +81,52 @@ static fw_value to_image(fw_lowering *l, const convolution *c, fw_value features
                    c->sliding.image);
 }
 
+static bool all_equal(fw_lowering *l, uint32_t position, int rank, fw_expr value) {
+    fw_dims same = fw_same_dims(rank, value);
+    return fw_dims_equal(fw_arg_per_dim(l, position, rank, same), same);
+}
+
+// Whether each pixel of the features depends on one of the image, and on all its channels.
+static bool is_pixelwise(fw_lowering *l) {
+    fw_dims weights = fw_arg_meta(l, 1)->sizes;
+    int rank = weights.rank - 2;
+    return rank > 0 && l->out->sizes.rank == weights.rank && fw_is_float(l->out->dtype) &&
+           !fw_arg_bool(l, 6) && fw_arg_size(l, 8) == FW_ONE && all_equal(l, 4, rank, FW_ZERO) &&
+           fw_expr_proves_le(l->algebra, FW_ONE, weights.at[1]) &&
+           fw_dims_product(l->algebra, fw_dims_range(weights, 2, weights.rank)) == FW_ONE;
+}
+
+// A matmul with a row for each pixel, which leaves the channels last.
+static fw_value lower_pixelwise(fw_lowering *l) {
+    fw_algebra *algebra = l->algebra;
+    fw_dims features = l->out->sizes;
+    fw_dims weights = fw_arg_meta(l, 1)->sizes;
+    int last = features.rank - 1;
+    fw_dims steps = fw_arg_per_dim(l, 3, last - 1, fw_same_dims(last - 1, FW_ONE));
+    fw_dims pixels = fw_dims_remove(features, 1);
+    fw_dims shape = fw_dims_append(algebra, pixels, weights.at[1]);
+    fw_dims index = fw_dims_index(algebra, shape);
+    fw_dims map = fw_dims_insert(algebra, fw_dims_range(index, 0, last), 1, index.at[last]);
+    fw_order back = {{0, (uint8_t)last}};
+    for (int dim = 2; dim <= last; dim++) {
+        map.at[dim] = fw_expr_mul(algebra, map.at[dim], steps.at[dim - 2]);
+        back.at[dim] = (uint8_t)(dim - 1);
+    }
+    fw_value rows = fw_reshape(l->graph, fw_view(l->graph, fw_arg_tensor(l, 0), shape, map),
+                               FW_DIMS(FW_ONE, fw_dims_product(algebra, pixels), weights.at[1]));
+    fw_value matrix =
+        fw_reshape(l->graph, fw_arg_tensor(l, 1), FW_DIMS(FW_ONE, weights.at[0], weights.at[1]));
+    fw_value product = fw_matmul(l->graph, rows, fw_transpose(l->graph, matrix, 1, 2),
+                                 fw_arg_given(l, 2) ? fw_arg_tensor(l, 2) : FW_NONE,
+                                 fw_product_flags(l) & FW_MATMUL_BACKWARD);
+    return fw_permute(l->graph, fw_reshape(l->graph, product, fw_dims_append(algebra, pixels, weights.at[0])),
+                      back);
+}
+
 static fw_value lower_convolution(fw_lowering *l) {
+    if (is_pixelwise(l)) {
+        return lower_pixelwise(l);
+    }
     fw_value x = operand(l, 0);
     fw_value weights = operand(l, 1);
     bool is_transposed = fw_arg_bool(l, 6);
@@ -104,8 +149,24 @@ static fw_value lower_convolution_backward(fw_lowering *l) {
     return (is_transposed ? to_features : to_image)(l, &c, sides[1], weights);
 }
 
+// The libraries' quickest kernels take the channels last. The detail is the position of the weights.
+static bool library_is_quicker(fw_lowering *l) {
+    fw_dtype dtype = l->out->dtype;
+    bool is_forward = l->detail == 1;
+    // cuDNN may use TF32 where a matmul may not.
+    if (is_forward && is_pixelwise(l) && (l->device == FW_CPU ? dtype == FW_F32 : fw_is_half(dtype))) {
+        return false;
+    }
+    if (fw_arg_meta(l, 0)->sizes.rank == 4 && fw_arg_meta(l, (uint32_t)l->detail)->sizes.rank == 4 &&
+        fw_is_float(dtype) && dtype != FW_F64) {
+        l->image_args = all_dims(l->detail);
+        l->bias_arg = is_forward && fw_arg_given(l, 2) ? 2 : 0;
+    }
+    return true;
+}
+
 const fw_rule fw_convolution_rules[] = {
-    {"convolution.default", lower_convolution, 0, always},
-    {"convolution_backward.default", lower_convolution_backward, 0, always},
+    {"convolution.default", lower_convolution, 1, library_is_quicker},
+    {"convolution_backward.default", lower_convolution_backward, 2, library_is_quicker},
     {0},
 };

@@ -15,8 +15,11 @@ static fw_value product(fw_lowering *l, uint32_t first, fw_value bias) {
     fw_value a = factor(l, first, false);
     fw_value b = factor(l, first + 1, true);
     if (fw_is_float(l->out->dtype) && shape_of(l, a).at[2] != FW_ONE && shape_of(l, a).at[2] != FW_ZERO) {
-        uint32_t precision = l->options->allow_tf32 && l->device != FW_CPU ? FW_MATMUL_TF32 : 0;
-        return fw_matmul(l->graph, a, b, bias, precision | (fw_is_backward(l) ? FW_MATMUL_BACKWARD : 0));
+        fw_value quantized = fw_product_with_quantized(l, a, b);
+        if (quantized == FW_NONE) {
+            return fw_matmul(l->graph, a, b, bias, fw_product_flags(l));
+        }
+        return bias == FW_NONE ? quantized : add(l, quantized, fw_widen(l->graph, bias));
     }
     a = fw_reshape(l->graph, numeric(l, fw_widen(l->graph, a)),
                    fw_dims_insert(l->algebra, shape_of(l, a), 3, FW_ONE));
@@ -57,15 +60,17 @@ static fw_value lower_dot(fw_lowering *l) {
     return sum_over(l, multiply(l, numeric(l, operand(l, 0)), numeric(l, operand(l, 1))), 1);
 }
 
-// The CPU's own kernel is tuned for f32 alone.
+// The CPU's own kernel is tuned for f32 alone. The detail is the position of the first factor.
 static bool has_untuned_type(fw_lowering *l) {
-    return l->device == FW_CPU && fw_is_float(l->out->dtype) && l->out->dtype != FW_F32;
+    uint32_t first = (uint32_t)l->detail;
+    return l->device == FW_CPU && fw_is_float(l->out->dtype) && l->out->dtype != FW_F32 &&
+           fw_product_with_quantized(l, factor(l, first, false), factor(l, first + 1, true)) == FW_NONE;
 }
 
 const fw_rule fw_matmul_rules[] = {
     {"mm.default bmm.default mv.default", lower_product, 0, has_untuned_type},
-    {"addmm.default baddbmm.default addmv.default", lower_product_and_sum, 0, has_untuned_type},
-    {"addbmm.default", lower_sum_of_products, 0, has_untuned_type},
+    {"addmm.default baddbmm.default addmv.default", lower_product_and_sum, 1, has_untuned_type},
+    {"addbmm.default", lower_sum_of_products, 1, has_untuned_type},
     {"dot.default vdot.default", lower_dot, 0, NULL},
     {0},
 };

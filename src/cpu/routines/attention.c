@@ -19,7 +19,8 @@ typedef struct {
     int64_t blocks, block_rows;
 } attention;
 
-bool fw_cpu_has_attention(fw_dtype dtype, int64_t key_width, int64_t value_width) {
+bool fw_cpu_has_attention(fw_dtype dtype, int64_t queries, int64_t key_width, int64_t value_width) {
+    (void)queries;
     return dtype != FW_F64 && key_width != 0 && value_width > 0 && value_width <= MAX_WIDTH;
 }
 
@@ -89,13 +90,14 @@ static void run_block(void *state, int64_t task, int worker) {
     }
     for (int64_t key = 0; key < end; key += KEYS) {
         int64_t keys = FW_MIN(KEYS, end - key);
-        fw_product scores = {.a = {row_at(t->query, batch, head, first), dtype, t->query->strides[2], 1},
-                             .b = {row_at(t->key, batch, group, key), dtype, 1, t->key->strides[2]},
-                             .rows = rows,
-                             .depth = t->key->sizes[3],
-                             .columns = keys,
-                             .out = bench->scores,
-                             .out_stride = KEYS};
+        fw_product scores = {
+            .a = {row_at(t->query, batch, head, first), dtype, t->query->strides[2], 1, NULL, 0},
+            .b = {row_at(t->key, batch, group, key), dtype, 1, t->key->strides[2], NULL, 0},
+            .rows = rows,
+            .depth = t->key->sizes[3],
+            .columns = keys,
+            .out = bench->scores,
+            .out_stride = KEYS};
         fw_multiply_block(t->simd, &scores, &bench->packing);
         for (int64_t i = 0; i < rows; i++) {
             int64_t visible = is_causal ? FW_MAX(FW_MIN(keys, first + i + 1 - key), 0) : keys;
@@ -106,15 +108,16 @@ static void run_block(void *state, int64_t task, int worker) {
             }
             weigh(t, bench, i, visible, keys);
         }
-        fw_product mixed = {.a = {bench->scores, FW_F32, KEYS, 1},
-                            .b = {row_at(t->value, batch, group, key), dtype, t->value->strides[2], 1},
-                            .rows = rows,
-                            .depth = keys,
-                            .columns = sizes[3],
-                            .initial = bench->sums,
-                            .out = bench->sums,
-                            .initial_stride = sizes[3],
-                            .out_stride = sizes[3]};
+        fw_product mixed = {
+            .a = {bench->scores, FW_F32, KEYS, 1, NULL, 0},
+            .b = {row_at(t->value, batch, group, key), dtype, t->value->strides[2], 1, NULL, 0},
+            .rows = rows,
+            .depth = keys,
+            .columns = sizes[3],
+            .initial = bench->sums,
+            .out = bench->sums,
+            .initial_stride = sizes[3],
+            .out_stride = sizes[3]};
         fw_multiply_block(t->simd, &mixed, &bench->packing);
     }
     for (int64_t i = 0; i < rows; i++) {

@@ -4,11 +4,26 @@
 
 #include <string.h>
 
-enum { UNPACKED_ROWS = 2 };
+enum { UNPACKED_ROWS = 2, UNEXPANDED_ROWS = 8 };
+
+static int bits_of(const fw_matrix *matrix) {
+    return matrix->codes && matrix->codes->table ? 4 : 8 * fw_dtype_bytes(matrix->dtype);
+}
 
 static const char *element_of(const fw_matrix *matrix, int64_t row, int64_t column) {
-    return (const char *)matrix->data +
-           (row * matrix->row_stride + column * matrix->column_stride) * fw_dtype_bytes(matrix->dtype);
+    const char *start = matrix->codes ? (const void *)matrix->codes->codes : matrix->data;
+    return start +
+           (matrix->first + row * matrix->row_stride + column * matrix->column_stride) * bits_of(matrix) / 8;
+}
+
+static void pack_codes(const fw_simd *simd, fw_packing *packing, fw_matrix from, int64_t rows,
+                       int64_t columns) {
+    if (from.column_stride == 1) {
+        simd->expand(packing->panel, simd->tile_columns, from.codes, from.first, rows, columns);
+    } else {
+        simd->expand(packing->decoded, rows, from.codes, from.first, columns, rows);
+        simd->transpose(packing->panel, simd->tile_columns, packing->decoded, rows, columns, rows);
+    }
 }
 
 static void pack(const fw_simd *simd, float *to, int64_t stride, fw_matrix from, int64_t rows,
@@ -29,7 +44,11 @@ static void pack(const fw_simd *simd, float *to, int64_t stride, fw_matrix from,
 }
 
 static fw_matrix corner(fw_matrix matrix, int64_t row, int64_t column) {
-    matrix.data = element_of(&matrix, row, column);
+    if (matrix.codes) {
+        matrix.first += row * matrix.row_stride + column * matrix.column_stride;
+    } else {
+        matrix.data = element_of(&matrix, row, column);
+    }
     return matrix;
 }
 
@@ -52,6 +71,22 @@ static void multiply_unpacked(const fw_simd *simd, const fw_product *p) {
         } else {
             simd->add_rows(p->out + i * p->out_stride, x, p->b.data, p->b.row_stride, p->depth, p->columns);
         }
+    }
+}
+
+// The same for a quantized weight, which is decoded in registers. Such a product has no initial values.
+static void multiply_codes(const fw_simd *simd, const fw_product *p, fw_packing *packing) {
+    _Static_assert(FW_COUNT(packing->rows) >= FW_LONGEST_CODE_ROW, "one row fits");
+    int64_t most = FW_MIN(FW_CODE_ROWS, (int64_t)FW_COUNT(packing->rows) / p->depth);
+    for (int64_t row = 0; row < p->rows; row += most) {
+        fw_code_product part = {.x = (const float *)p->a.data + row * p->depth,
+                                .out = p->out + row * p->out_stride,
+                                .spare = packing->rows,
+                                .rows = FW_MIN(most, p->rows - row),
+                                .first = p->b.first / p->depth,
+                                .columns = p->columns,
+                                .out_stride = p->out_stride};
+        simd->dot_codes(&part, p->b.codes);
     }
 }
 
@@ -78,11 +113,11 @@ static int64_t aim_fetch(fw_tile *tile, const fw_product *p, int64_t k, int64_t 
     }
     int64_t depth = FW_MIN(tile->depth, p->depth - k);
     int64_t columns = FW_MIN(width, p->columns - column);
-    int bytes = fw_dtype_bytes(p->b.dtype);
+    int bits = bits_of(&p->b);
     bool is_by_rows = p->b.column_stride == 1;
     tile->fetch = element_of(&p->b, k, column);
-    tile->fetch_run_lines = fw_ceil_div((is_by_rows ? columns : depth) * bytes, 64);
-    tile->fetch_stride = (is_by_rows ? p->b.row_stride : p->b.column_stride) * bytes;
+    tile->fetch_run_lines = fw_ceil_div((is_by_rows ? columns : depth) * bits, 8 * 64);
+    tile->fetch_stride = (is_by_rows ? p->b.row_stride : p->b.column_stride) * bits / 8;
     return is_by_rows ? depth : columns;
 }
 
@@ -118,12 +153,17 @@ void fw_multiply_block(const fw_simd *simd, const fw_product *product, fw_packin
         start_with_initial(p);
         return;
     }
+    if (p->b.codes && p->b.row_stride == 1 && (p->rows <= UNEXPANDED_ROWS || p->b.codes->is_interleaved)) {
+        multiply_codes(simd, p, packing);
+        return;
+    }
     if (p->rows <= UNPACKED_ROWS && reads_rows && p->b.dtype == FW_F32 &&
         (p->b.row_stride == 1 || p->b.column_stride == 1)) {
         multiply_unpacked(simd, p);
         return;
     }
-    int64_t step = fw_ceil_div(fw_ceil_div(p->depth, fw_ceil_div(p->depth, FW_PANEL_DEPTH)), 16) * 16;
+    int64_t step =
+        fw_ceil_div(fw_ceil_div(p->depth, fw_ceil_div(p->depth, FW_PANEL_DEPTH)), FW_CODE_RUN) * FW_CODE_RUN;
     for (int64_t k = 0; k < p->depth; k += step) {
         fw_tile tile = {.a = corner(p->a, 0, k).data,
                         .panel = packing->panel,
@@ -140,7 +180,11 @@ void fw_multiply_block(const fw_simd *simd, const fw_product *product, fw_packin
             if (columns < width) {
                 memset(packing->panel, 0, (size_t)(tile.depth * width) * sizeof(float));
             }
-            pack(simd, packing->panel, width, corner(p->b, k, column), tile.depth, columns);
+            if (p->b.codes) {
+                pack_codes(simd, packing, corner(p->b, k, column), tile.depth, columns);
+            } else {
+                pack(simd, packing->panel, width, corner(p->b, k, column), tile.depth, columns);
+            }
             multiply_panel(simd, p, tile, k, column);
         }
     }

@@ -12,6 +12,8 @@ typedef struct {
     const fw_simd *simd;
     const fw_array *out, *a, *b, *bias;
     const fw_tile_hook *hook;
+    const fw_codes *codes; // If set, it stands for `b`.
+    bool is_untransposed;
     workbench *benches;
     int64_t block_rows, block_columns, row_blocks, column_blocks;
 } matmul;
@@ -19,7 +21,38 @@ typedef struct {
 static fw_matrix matrix_at(const fw_array *array, int64_t batch, int64_t row, int64_t column) {
     const int64_t *strides = array->strides;
     return (fw_matrix){fw_element(array, batch * strides[0] + row * strides[1] + column * strides[2]),
-                       array->dtype, strides[1], strides[2]};
+                       array->dtype,
+                       strides[1],
+                       strides[2],
+                       NULL,
+                       0};
+}
+
+static fw_matrix weight_at(const matmul *m, int64_t column) {
+    int64_t length = m->codes->columns;
+    return m->is_untransposed ? (fw_matrix){NULL, FW_U8, length, 1, m->codes, column}
+                              : (fw_matrix){NULL, FW_U8, 1, length, m->codes, column * length};
+}
+
+static fw_codes codes_of(const fw_routine *routine, const fw_array *arrays) {
+    const fw_array *parts = arrays + 1;
+    bool is_untransposed = routine->flags & FW_QUANTIZED_UNTRANSPOSED;
+    const float *offset = parts[FW_QUANTIZED_SCALE_OFFSET].data;
+    return (fw_codes){parts[FW_QUANTIZED_CODES].data,
+                      parts[FW_QUANTIZED_SCALES].data,
+                      parts[FW_QUANTIZED_TABLE].data,
+                      parts[FW_QUANTIZED_SCALE_TABLE].data,
+                      parts[FW_QUANTIZED_SCALE_FACTORS].data,
+                      offset ? *offset : 0,
+                      arrays[is_untransposed].sizes[2],
+                      arrays[!is_untransposed].sizes[2],
+                      (int64_t)routine->scale,
+                      routine->flags & FW_QUANTIZED_INTERLEAVED};
+}
+
+bool fw_cpu_has_quantized(fw_dtype dtype, uint32_t flags, int64_t rows) {
+    (void)rows;
+    return dtype == FW_F32 && !(flags & FW_QUANTIZED_INTERLEAVED && flags & FW_QUANTIZED_UNTRANSPOSED);
 }
 
 static void multiply_doubles(const fw_product *p, double *out, const double *bias) {
@@ -66,7 +99,7 @@ static void run_block(void *state, int64_t task, int worker) {
     const void *bias = m->bias ? fw_element(m->bias, column) : NULL;
     fw_product product = {
         .a = matrix_at(m->a, batch, row, 0),
-        .b = matrix_at(m->b, batch, 0, column),
+        .b = m->codes ? weight_at(m, column) : matrix_at(m->b, batch, 0, column),
         .rows = FW_MIN(m->block_rows, sizes[1] - row),
         .depth = m->a->sizes[2],
         .columns = FW_MIN(m->block_columns, sizes[2] - column),
@@ -108,11 +141,15 @@ bool fw_cpu_matmul(const fw_simd *simd, const fw_routine *routine, const fw_arra
     const int64_t *sizes = arrays[0].sizes;
     double flops = (double)sizes[0] * (double)sizes[1] * (double)sizes[2] * (double)arrays[1].sizes[2];
     int workers = flops < TASK_FLOPS ? 1 : fw_workers(queue);
+    bool is_quantized = routine->op == FW_OP_QUANTIZED;
+    fw_codes codes = is_quantized ? codes_of(routine, arrays) : (fw_codes){0};
     matmul m = {.simd = simd,
                 .out = &arrays[0],
                 .a = &arrays[1],
                 .b = &arrays[2],
-                .bias = routine->array_count > 3 ? &arrays[3] : NULL,
+                .bias = routine->array_count > 3 && !is_quantized ? &arrays[3] : NULL,
+                .codes = is_quantized ? &codes : NULL,
+                .is_untransposed = routine->flags & FW_QUANTIZED_UNTRANSPOSED,
                 .hook = hook,
                 .benches = queue->scratch(queue, (size_t)workers * sizeof(workbench))};
     if (!m.benches) {

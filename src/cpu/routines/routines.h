@@ -23,7 +23,8 @@ const fw_simd *fw_choose_simd(const char *limit);
 bool fw_cpu_perform(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
                     const fw_tile_hook *hook, fw_queue *queue);
 
-// Widths are -1 if symbolic.
-bool fw_cpu_has_attention(fw_dtype dtype, int64_t key_width, int64_t value_width);
+// As in `fw_traits`.
+bool fw_cpu_has_attention(fw_dtype dtype, int64_t queries, int64_t key_width, int64_t value_width);
+bool fw_cpu_has_quantized(fw_dtype dtype, uint32_t flags, int64_t rows);
 
 #endif

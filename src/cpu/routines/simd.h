@@ -3,6 +3,7 @@
 #define FW_CPU_ROUTINES_SIMD_H
 
 #include "cpu/routines/routines.h"
+#include "graph/quantized.h"
 
 enum { FW_TILE_ROWS = 6, FW_MAX_TILE_COLUMNS = 64, FW_PANEL_DEPTH = 384, FW_BLOCK_ROWS = 192 };
 
@@ -16,6 +17,26 @@ typedef struct {
     const char *fetch;
     int64_t fetch_runs, fetch_run_lines, fetch_stride;
 } fw_tile;
+
+// A quantized weight in memory. The pointers that its format lacks are NULL.
+typedef struct {
+    const uint8_t *codes;
+    const void *scales;
+    const float *table, *scale_table, *scale_factors;
+    float scale_offset;
+    int64_t rows, columns, block;
+    bool is_interleaved;
+} fw_codes;
+
+enum { FW_CODE_ROWS = 4 };
+
+// Up to FW_CODE_ROWS dense rows of `x`, times the transpose of `columns` rows of a weight from its row
+// `first`.
+typedef struct {
+    const float *x;
+    float *out, *spare; // The latter has room for those rows of `x`.
+    int64_t rows, first, columns, out_stride;
+} fw_code_product;
 
 struct fw_simd {
     int tile_columns;
@@ -40,6 +61,11 @@ struct fw_simd {
     float (*exponentiate)(float *values, int64_t count, float peak);
 
     void (*scale)(float *to, const float *from, int64_t count, float factor);
+
+    // Decodes `length` elements from each of some rows of a weight, starting at element `first` of them all.
+    void (*expand)(float *to, int64_t to_stride, const fw_codes *weight, int64_t first, int64_t lines,
+                   int64_t length);
+    void (*dot_codes)(const fw_code_product *product, const fw_codes *weight);
 };
 
 extern const fw_simd fw_simd_portable, fw_simd_avx2, fw_simd_avx512;
@@ -49,6 +75,10 @@ typedef struct {
     const void *data;
     fw_dtype dtype;
     int64_t row_stride, column_stride;
+
+    // If set, the matrix starts at this element of a weight, and has no `data`.
+    const fw_codes *codes;
+    int64_t first;
 } fw_matrix;
 
 typedef struct {
@@ -63,6 +93,7 @@ typedef struct {
 typedef struct {
     _Alignas(64) float panel[FW_PANEL_DEPTH * FW_MAX_TILE_COLUMNS];
     float rows[FW_BLOCK_ROWS * FW_PANEL_DEPTH];
+    float decoded[FW_PANEL_DEPTH * FW_MAX_TILE_COLUMNS];
 } fw_packing;
 
 // On the calling thread.

@@ -8,5 +8,10 @@
 #define LANES 8
 #define TILE_VECTORS 2
 #define MULTIPLY_ADD _mm256_fmadd_ps
+#define WIDEN_U8(bytes) _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)(bytes)))
+#define WIDEN_I8(bytes) _mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)(bytes)))
+#define LOOK_UP(table, codes)                                                \
+    _mm256_blendv_ps(_mm256_permutevar8x32_ps((table)[0], (__m256i)(codes)), \
+                     _mm256_permutevar8x32_ps((table)[1], (__m256i)(codes)), (__m256)((words)(codes) << 28))
 #include "cpu/routines/simd_body.h"
 #endif

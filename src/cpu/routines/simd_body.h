@@ -13,6 +13,7 @@
 
 typedef float vector __attribute__((vector_size(4 * LANES)));
 typedef int32_t integers __attribute__((vector_size(4 * LANES)));
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef float quad __attribute__((vector_size(16)));
 
 INLINE vector load(const float *from) {
@@ -288,6 +289,21 @@ TARGET static void scale(float *to, const float *from, int64_t count, float fact
     }
 }
 
+INLINE vector widen_bf16(const void *from) {
+    uint16_t __attribute__((vector_size(2 * LANES))) halves;
+    memcpy(&halves, from, sizeof halves);
+    return (vector)(__builtin_convertvector(halves, words) << 16);
+}
+
+// Two floats, over and over.
+INLINE vector splat_pair(const float *from) {
+    uint64_t pair = 0;
+    memcpy(&pair, from, sizeof pair);
+    return (vector)(pair | (uint64_t __attribute__((vector_size(4 * LANES)))){0});
+}
+
+#include "cpu/routines/simd_quantized.h"
+
 const fw_simd SIMD_NAME = {
-    LANES * TILE_VECTORS, multiply_tile, copy, transpose, dot_columns, add_rows, peak_of,
-    exponentiate,         scale};
+    LANES * TILE_VECTORS, multiply_tile, copy,   transpose, dot_columns, add_rows, peak_of,
+    exponentiate,         scale,         expand, dot_codes};

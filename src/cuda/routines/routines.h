@@ -1,4 +1,4 @@
-// The hand-written routines of a CUDA device: matmul, scan and argsort.
+// The hand-written routines of a CUDA device.
 #ifndef FW_CUDA_ROUTINES_ROUTINES_H
 #define FW_CUDA_ROUTINES_ROUTINES_H
 
@@ -19,5 +19,9 @@ const fw_cuda_routine *fw_cuda_routine_prepare(fw_cuda_routines *routines, fw_co
 
 // The device's context must be current.
 bool fw_cuda_routine_perform(const fw_cuda_routine *routine, const fw_array *arrays, fw_queue *queue);
+
+// As in `fw_traits`.
+bool fw_cuda_has_attention(fw_dtype dtype, int64_t queries, int64_t key_width, int64_t value_width);
+bool fw_cuda_has_quantized(fw_dtype dtype, uint32_t flags, int64_t rows);
 
 #endif

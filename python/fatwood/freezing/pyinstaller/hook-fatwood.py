@@ -7,9 +7,9 @@ from fatwood.freezing import libraries
 hiddenimports = collect_submodules("fatwood", lambda name: not name.startswith("fatwood.freezing"))
 module_collection_mode = dict.fromkeys([*libraries.SOURCE_READERS.keys() - {"fatwood"}, libraries.UNNEEDED], "pyz+py")
 
-# Libraries ask each other's versions, and `torch.compile` finds the backend by its entry point.
-datas = [
-    entry
-    for distribution in libraries.with_requirements(libraries.SOURCE_READERS)
-    for entry in copy_metadata(distribution.name)
-]
+# Libraries ask each other's versions, and some read tables when they are imported.
+datas = []
+for distribution in libraries.with_requirements(libraries.SOURCE_READERS):
+    datas += copy_metadata(distribution.name)
+    tables = [file for file in libraries.files_of(distribution) if file.suffix == ".json"]
+    datas += [(str(file.locate()), str(file.parent)) for file in tables]

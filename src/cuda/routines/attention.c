@@ -1,0 +1,54 @@
+#include "cuda/routines/kernels.h"
+#include "cuda/routines/routines.h"
+
+#include <string.h>
+
+enum { THREADS = 256, PIECE_BYTES = 16, MOST_QUERIES = 16 };
+
+bool fw_cuda_has_attention(fw_dtype dtype, int64_t queries, int64_t key_width, int64_t value_width) {
+    int64_t bytes = key_width * fw_dtype_bytes(dtype);
+    return dtype != FW_F64 && queries <= MOST_QUERIES && key_width == value_width && bytes >= PIECE_BYTES &&
+           bytes <= 32 * PIECE_BYTES && !(bytes & (bytes - 1));
+}
+
+const char *fw_define_attention(fw_context *context, const fw_cuda_kernel *kernel) {
+    const fw_routine *routine = kernel->routine;
+    bool has_mask = routine->array_count > 4;
+    return fw_format(
+        context,
+        "typedef %s T;\ntypedef %s MASK;\nenum { WIDTH = %d, HAS_MASK = %d, IS_CAUSAL = %u, THREADS = %d "
+        "};\n",
+        fw_dtype_name(routine->arrays[0].dtype), fw_dtype_name(has_mask ? routine->arrays[4].dtype : FW_BOOL),
+        (int)routine->arrays[0].sizes[3], has_mask, routine->flags & FW_ATTENTION_CAUSAL, THREADS);
+}
+
+bool fw_launch_attention(const fw_cuda_kernel *kernel, const fw_array *arrays, fw_queue *queue) {
+    struct {
+        void *data;
+        int64_t strides[FW_ROUTINE_RANK];
+    } tensors[5] = {0};
+    uintptr_t starts = 0;
+    for (uint32_t n = 0; n < kernel->routine->array_count; n++) {
+        tensors[n].data = arrays[n].data;
+        memcpy(tensors[n].strides, arrays[n].strides, sizeof tensors[n].strides);
+        for (int dim = 0; n >= 1 && n <= 3 && dim < 3; dim++) {
+            starts |= (uintptr_t)arrays[n].data |
+                      (uintptr_t)(arrays[n].strides[dim] * fw_dtype_bytes(arrays[n].dtype));
+        }
+    }
+    fw_array out = arrays[0];
+    fw_array key = arrays[2];
+    fw_cuda_grid grid = {{(unsigned)(out.sizes[0] * out.sizes[1] * out.sizes[2]), 1, 1}, {THREADS, 1, 1}, 0};
+    void *arguments[] = {&tensors[0],
+                         &tensors[1],
+                         &tensors[2],
+                         &tensors[3],
+                         &tensors[4],
+                         &out.sizes[1],
+                         &key.sizes[1],
+                         &out.sizes[2],
+                         &key.sizes[2],
+                         &(float){(float)kernel->routine->scale},
+                         &(int32_t){starts % PIECE_BYTES == 0}};
+    return fw_cuda_launch(kernel->device, kernel->function, &grid, arguments, queue);
+}

@@ -1,0 +1,70 @@
+#include "graph/quantized.h"
+#include "cuda/routines/kernels.h"
+#include "cuda/routines/routines.h"
+
+enum { FEATURES = 16, STEP = 4 * FW_CODE_RUN, MOST_ROWS = 64, MOST_WIDE_ROWS = 8, ALIGNMENT = 16 };
+
+bool fw_cuda_has_quantized(fw_dtype dtype, uint32_t flags, int64_t rows) {
+    return dtype != FW_F64 && !(flags & (FW_QUANTIZED_UNTRANSPOSED | FW_QUANTIZED_INTERLEAVED)) &&
+           rows <= (fw_is_half(dtype) ? MOST_ROWS : MOST_WIDE_ROWS);
+}
+
+static bool uses_tensor_cores(const fw_cuda_kernel *kernel) {
+    return fw_is_half(kernel->routine->arrays[0].dtype) && kernel->device->architecture >= 80;
+}
+
+static int tokens_of(const fw_cuda_kernel *kernel) {
+    int64_t rows = kernel->routine->arrays[0].sizes[1];
+    if (uses_tensor_cores(kernel)) {
+        return rows < 0 || rows > 16 ? 32 : rows > 8 ? 16 : 8;
+    }
+    return rows == 1 ? 1 : 4;
+}
+
+// With few columns there are few blocks, and then each needs more warps to keep memory busy.
+static int warps_of(const fw_cuda_kernel *kernel) {
+    const fw_array *arrays = kernel->routine->arrays;
+    int64_t most = arrays[0].sizes[2] < 2 * FEATURES * kernel->device->multiprocessors ? 16 : 8;
+    return (int)FW_MIN(most, (arrays[1].sizes[2] + STEP - 1) / STEP);
+}
+
+const char *fw_define_quantized(fw_context *context, const fw_cuda_kernel *kernel) {
+    const fw_routine *routine = kernel->routine;
+    return fw_format(context,
+                     "typedef %s T;\nenum { DEPTH = %d, BLOCK = %d, WARPS = %d, TOKENS = %d, HAS_TABLE = %d, "
+                     "IS_NESTED = %d, "
+                     "USES_TENSOR_CORES = %d };\n",
+                     fw_dtype_name(routine->arrays[0].dtype), (int)routine->arrays[1].sizes[2],
+                     (int)routine->scale, warps_of(kernel), tokens_of(kernel),
+                     routine->array_count > 1 + FW_QUANTIZED_TABLE,
+                     routine->array_count > FW_QUANTIZED_OPERANDS, uses_tensor_cores(kernel));
+}
+
+// The kernel reads 16 bytes at a time, so a factor or codes that start elsewhere are copied first.
+static bool align(const fw_cuda_device *device, const fw_array *arrays, void *data[2], fw_queue *queue) {
+    size_t bytes[] = {(size_t)(arrays[1].sizes[1] * arrays[1].sizes[2] * fw_dtype_bytes(arrays[1].dtype)),
+                      (size_t)arrays[2].sizes[0]};
+    if (((uintptr_t)data[0] | (uintptr_t)data[1]) % ALIGNMENT == 0) {
+        return true;
+    }
+    char *spare = queue->scratch(queue, bytes[0] + bytes[1]);
+    fw_cu_enum result = 0;
+    for (int n = 0; spare && !result && n < 2; spare += bytes[n++]) {
+        result = device->driver.cuMemcpyAsync((uintptr_t)spare, (uintptr_t)data[n], bytes[n], queue->stream);
+        data[n] = spare;
+    }
+    return spare && fw_cuda_succeeded(device, result, "copy a tensor", queue->error);
+}
+
+bool fw_launch_quantized(const fw_cuda_kernel *kernel, const fw_array *arrays, fw_queue *queue) {
+    fw_array out = arrays[0];
+    void *data[FW_QUANTIZED_OPERANDS] = {0};
+    for (uint32_t n = 1; n < kernel->routine->array_count; n++) {
+        data[n - 1] = arrays[n].data;
+    }
+    int64_t blocks = (out.sizes[2] + FEATURES - 1) / FEATURES * ((out.sizes[1] - 1) / tokens_of(kernel) + 1);
+    fw_cuda_grid grid = {{(unsigned)blocks, 1, 1}, {32 * (unsigned)warps_of(kernel), 1, 1}, 0};
+    void *arguments[] = {(void *)&out.data, (void *)&data[0], (void *)&data[1], &out.sizes[1], &out.sizes[2]};
+    return align(kernel->device, arrays, data, queue) &&
+           fw_cuda_launch(kernel->device, kernel->function, &grid, arguments, queue);
+}

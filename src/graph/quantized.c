@@ -1,0 +1,104 @@
+#include "graph/quantized.h"
+
+static fw_value look_up(fw_graph *graph, fw_value table, fw_value codes) {
+    fw_value index = fw_cast(graph, codes, FW_I64);
+    fw_dims map = FW_DIMS(fw_indirect(graph, 0, fw_shape_of(graph, table).at[0]));
+    return fw_gather(graph, table, fw_shape_of(graph, codes), map, &index, 1);
+}
+
+static fw_expr over(fw_algebra *algebra, fw_expr expr, int64_t divisor) {
+    return fw_expr_div(algebra, expr, fw_expr_int(algebra, divisor));
+}
+
+static fw_expr within(fw_algebra *algebra, fw_expr expr, int64_t divisor) {
+    return fw_expr_mod(algebra, expr, fw_expr_int(algebra, divisor));
+}
+
+fw_value fw_decode_blocks(fw_graph *graph, fw_value codes, fw_value table, fw_value scales, int64_t block) {
+    fw_dims shape = fw_shape_of(graph, codes);
+    fw_expr position = fw_dims_index(graph->algebra, shape).at[0];
+    return fw_binary(graph, FW_OP_MUL, look_up(graph, table, codes),
+                     fw_view(graph, scales, shape, FW_DIMS(over(graph->algebra, position, block))));
+}
+
+static fw_value scales_of(fw_graph *graph, const fw_quantized *weight) {
+    const fw_value *parts = weight->parts;
+    if (weight->count < FW_QUANTIZED_OPERANDS) {
+        return fw_widen(graph, parts[FW_QUANTIZED_SCALES]);
+    }
+    fw_value scales = fw_decode_blocks(graph, parts[FW_QUANTIZED_SCALES], parts[FW_QUANTIZED_SCALE_TABLE],
+                                       parts[FW_QUANTIZED_SCALE_FACTORS], FW_SCALE_BLOCK);
+    return fw_binary(graph, FW_OP_ADD, scales, parts[FW_QUANTIZED_SCALE_OFFSET]);
+}
+
+// Where an element's code and scale are. `is_low` is 1 for the low half of the byte.
+typedef struct {
+    fw_expr byte, is_low, scale;
+} location;
+
+static location locate(fw_algebra *algebra, const fw_quantized *weight, fw_expr row, fw_expr column) {
+    enum { HALF = FW_INTERLEAVED_ROWS / 2 };
+    if (!weight->is_interleaved) {
+        fw_expr position = fw_expr_add(algebra, fw_expr_mul(algebra, row, weight->columns), column);
+        return (location){weight->count > FW_QUANTIZED_TABLE ? over(algebra, position, 2) : position,
+                          within(algebra, position, 2), over(algebra, position, weight->block)};
+    }
+    fw_dims index = FW_DIMS(over(algebra, row, FW_INTERLEAVED_ROWS), over(algebra, column, 2),
+                            within(algebra, row, HALF), within(algebra, column, 2));
+    fw_dims strides = FW_DIMS(fw_expr_scale(algebra, weight->columns, HALF),
+                              fw_expr_int(algebra, FW_INTERLEAVED_ROWS), fw_expr_int(algebra, 2), FW_ONE);
+    return (location){
+        fw_address(algebra, index, strides),
+        fw_expr_sub(algebra, FW_ONE, within(algebra, over(algebra, row, HALF), 2)),
+        fw_expr_add(algebra, fw_expr_mul(algebra, over(algebra, column, weight->block), weight->rows), row)};
+}
+
+fw_value fw_dequantize(fw_graph *graph, const fw_quantized *weight) {
+    fw_algebra *algebra = graph->algebra;
+    fw_dims shape = FW_DIMS(weight->rows, weight->columns);
+    fw_dims index = fw_dims_index(algebra, shape);
+    location at = locate(algebra, weight, index.at[0], index.at[1]);
+    fw_value values =
+        fw_widen(graph, fw_view(graph, weight->parts[FW_QUANTIZED_CODES], shape, FW_DIMS(at.byte)));
+    if (weight->count > FW_QUANTIZED_TABLE) {
+        fw_expr bits = fw_expr_offset(algebra, fw_expr_scale(algebra, at.is_low, -4), 4);
+        fw_value shift =
+            fw_cast(graph, fw_iota(graph, fw_node_of(graph, values)->device, shape, bits), FW_I32);
+        fw_value codes = fw_binary(graph, FW_OP_AND, fw_binary(graph, FW_OP_SHR, values, shift),
+                                   fw_integer(graph, values, 15));
+        values = look_up(graph, weight->parts[FW_QUANTIZED_TABLE], codes);
+    }
+    return fw_binary(graph, FW_OP_MUL, fw_cast(graph, values, FW_F32),
+                     fw_view(graph, scales_of(graph, weight), shape, FW_DIMS(at.scale)));
+}
+
+fw_value fw_quantized_product(fw_graph *graph, fw_value factor, const fw_quantized *weight, uint32_t flags) {
+    const fw_node *given = fw_node_of(graph, factor);
+    fw_quantized operands = *weight;
+    operands.parts[FW_QUANTIZED_FACTOR] = factor;
+    return fw_build(
+        graph,
+        (fw_node){.op = FW_OP_QUANTIZED,
+                  .dtype = given->dtype,
+                  .device = given->device,
+                  .number = flags | (weight->is_interleaved ? FW_QUANTIZED_INTERLEAVED : 0),
+                  .scalar.real = (double)weight->block,
+                  .shape = fw_dims_with(given->shape, 2,
+                                        flags & FW_QUANTIZED_UNTRANSPOSED ? weight->columns : weight->rows),
+                  .operand_count = weight->count,
+                  .operands = operands.parts});
+}
+
+fw_quantized fw_weight_of(const fw_graph *graph, const fw_node *product) {
+    fw_expr sides[] = {product->shape.at[2], fw_shape_of(graph, product->operands[0]).at[2]};
+    bool is_untransposed = product->number & FW_QUANTIZED_UNTRANSPOSED;
+    fw_quantized weight = {.count = product->operand_count,
+                           .rows = sides[is_untransposed],
+                           .columns = sides[!is_untransposed],
+                           .block = (int64_t)product->scalar.real,
+                           .is_interleaved = product->number & FW_QUANTIZED_INTERLEAVED};
+    for (uint32_t n = 0; n < weight.count; n++) {
+        weight.parts[n] = product->operands[n];
+    }
+    return weight;
+}

@@ -1,0 +1,52 @@
+// Weights that are held as small codes, with a scale for each block of them.
+#ifndef FW_GRAPH_QUANTIZED_H
+#define FW_GRAPH_QUANTIZED_H
+
+#include "graph/build.h"
+
+enum {
+    FW_SCALE_BLOCK = 256,         // How many scales share a factor, if they are codes themselves.
+    FW_INTERLEAVED_ROWS = 32,     // How many rows lie side by side in that layout.
+    FW_CODE_RUN = 32,             // A routine needs rows of a multiple of this length,
+    FW_LONGEST_CODE_ROW = 1 << 16 // and of no more than this.
+};
+
+// The operands of a quantized product, of which it has the first three, four or seven. All but the first are
+// flat.
+enum {
+    FW_QUANTIZED_FACTOR,
+    FW_QUANTIZED_CODES,  // i8, which are their own values; or u8, of which the high half is the earlier code.
+    FW_QUANTIZED_SCALES, // f32, u8, or bf16 if interleaved.
+    FW_QUANTIZED_TABLE,  // The f32 value of each of the 16 codes.
+    FW_QUANTIZED_SCALE_TABLE, // Scale n is then `scale_table[scales[n]] * scale_factors[n / FW_SCALE_BLOCK]`,
+    FW_QUANTIZED_SCALE_FACTORS, // rounded, plus
+    FW_QUANTIZED_SCALE_OFFSET,  // the one element of this.
+    FW_QUANTIZED_OPERANDS
+};
+
+// A matrix, whose blocks follow each other through its rows.
+//
+// If it is interleaved, as bitsandbytes repacks it on some CPUs, the codes are [rows / 32, columns / 2, 16,
+// 2]: a byte has row r in its low half and row r + 16 in its high half. The scales are [columns / block,
+// rows].
+typedef struct {
+    fw_value parts[FW_QUANTIZED_OPERANDS]; // The first is not used.
+    uint32_t count;
+    fw_expr rows, columns;
+    int64_t block;
+    bool is_interleaved;
+} fw_quantized;
+
+// The matrix itself, in f32.
+fw_value fw_dequantize(fw_graph *graph, const fw_quantized *weight);
+
+// `factor` is [1, M, columns], and the result [1, M, rows]. With FW_QUANTIZED_UNTRANSPOSED it is the other
+// way round.
+fw_value fw_quantized_product(fw_graph *graph, fw_value factor, const fw_quantized *weight, uint32_t flags);
+
+fw_quantized fw_weight_of(const fw_graph *graph, const fw_node *product);
+
+// `table[codes] * scales`, for flat u8 codes in blocks.
+fw_value fw_decode_blocks(fw_graph *graph, fw_value codes, fw_value table, fw_value scales, int64_t block);
+
+#endif

@@ -1,0 +1,24 @@
+// A quantized product that the target's routine is not the quickest for expands its weight, into the
+// workspace.
+#include "graph/quantized.h"
+#include "passes/rewrite.h"
+
+fw_value fw_spell_quantized(fw_graph *graph, const fw_node *node, const fw_traits *traits) {
+    if (node->op != FW_OP_QUANTIZED) {
+        return FW_NONE;
+    }
+    fw_quantized weight = fw_weight_of(graph, node);
+    int64_t columns = 0;
+    bool is_regular = fw_expr_is_int(graph->algebra, weight.rows, NULL) &&
+                      fw_expr_is_int(graph->algebra, weight.columns, &columns) &&
+                      columns % FW_CODE_RUN == 0 && columns > 0 && columns <= FW_LONGEST_CODE_ROW;
+    if (is_regular && traits->has_quantized &&
+        traits->has_quantized(node->dtype, node->number, fw_expr_hint(graph->algebra, node->shape.at[1]))) {
+        return FW_NONE;
+    }
+    fw_value matrix = fw_narrow(graph, fw_dequantize(graph, &weight), node->dtype);
+    matrix = fw_reshape(graph, matrix, FW_DIMS(FW_ONE, weight.rows, weight.columns));
+    matrix = node->number & FW_QUANTIZED_UNTRANSPOSED ? matrix : fw_transpose(graph, matrix, 1, 2);
+    return fw_matmul(graph, node->operands[0], matrix, FW_NONE,
+                     node->number & (FW_MATMUL_TF32 | FW_MATMUL_BACKWARD));
+}
