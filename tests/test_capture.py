@@ -276,3 +276,53 @@ def test_a_module_compiled_to_native_code_needs_no_source(tmp_path):
     subprocess.run(build, cwd=tmp_path, check=True, env=os.environ | {"CFLAGS": "-O0"})
     source.unlink()
     subprocess.run([sys.executable, "-c", NATIVE_USER], cwd=tmp_path, check=True)
+
+
+class Holder:
+    pass
+
+
+def replace_attributes(layer):
+    layer.__dict__ = vars(layer) | {"factor": 3.0}
+
+
+def replace_class(layer):
+    layer.__class__ = type("Doubling", (type(layer),), {"forward": lambda _, x: 2 * x})
+
+
+class Scaling(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.factor, self.terms, self.names, self.holder = 1.0, [0.5], set(), Holder()
+        self.holder.pair = (0, {"shift": 0.25})
+
+    def forward(self, x):
+        y = super().forward(x) * self.factor + self.terms[0] + len(self.names)
+        return (y + self.holder.pair[1]["shift"]).tanh()
+
+
+DEEP_CHANGES = {
+    "attribute": lambda layer: setattr(layer, "factor", 2.0),
+    "list": lambda layer: layer.terms.__setitem__(0, 2.0),
+    "set": lambda layer: layer.names.add("one"),
+    "dict_in_a_tuple": lambda layer: layer.holder.pair[1].update(shift=1.0),
+    "holder": lambda layer: setattr(layer.holder, "pair", (0, {"shift": -1.0})),
+    "hook": lambda layer: layer.register_forward_hook(lambda _, __, y: -y),
+    "weight": lambda layer: setattr(layer, "weight", torch.nn.Parameter(torch.eye(4))),
+    "strides": lambda layer: setattr(layer.weight, "data", layer.weight.data.t()),
+    "all_attributes": replace_attributes,
+    "class": replace_class,
+}
+
+
+@pytest.mark.parametrize("change", DEEP_CHANGES)
+def test_a_change_deep_in_a_large_model_is_seen_after_many_replays(change):
+    model, x = torch.nn.Sequential(*[Scaling() for _ in range(30)]), torch.randn(2, 4)
+    run = fatwood.compile(model, strict=True)
+    with torch.no_grad():
+        for _ in range(6):
+            before = run(x)
+        DEEP_CHANGES[change](model[-1])
+        assert not torch.allclose(model(x), before)
+        for _ in range(6):
+            torch.testing.assert_close(run(x), model(x))

@@ -58,6 +58,9 @@ def survey(inputs: list[Any], /) -> tuple[bytes, bytes] | None:
 
 def check_faults(session: Session, program: int, stream: int, /) -> None: ...
 
+def pause_profiling(pauses: bool, /) -> None:
+    """Of this thread. Pauses nest, and on Python 3.10 do nothing."""
+
 def guards(root: tuple[Any, ...], register_count: int, absent: object, /) -> Guards:
     """Borrows every object of the description."""
 

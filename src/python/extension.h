@@ -103,6 +103,10 @@ bool fw_has_layout(const fw_tensors *tensors, const fw_tensor_facts *facts, cons
 PyObject *fw_new_guards(PyObject *module, PyObject *args);
 PyObject *fw_match(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
+// interpreter.c
+void fw_meet_interpreter(void);
+PyObject *fw_pause_profiling(PyObject *module, PyObject *pauses);
+
 // host.c
 PyObject *fw_run(PyObject *module, PyObject *args);
 

@@ -22,10 +22,10 @@ static fw_tensor_check *read_tensor(const reader *in, PyObject *description) {
     PyObject *sample = NULL;
     PyObject *extents = NULL;
     long long place = 0;
-    int flags[2];
+    int flags[3];
     require(in,
-            PyArg_ParseTuple(description, "OiOppILO!", &sample, &check->element_bytes, &check->requires_grad,
-                             &flags[0], &flags[1], &check->group, &place, &PyList_Type, &extents) &&
+            PyArg_ParseTuple(description, "OiOpppILO!", &sample, &check->element_bytes, &check->requires_grad,
+                             &flags[0], &flags[1], &flags[2], &check->group, &place, &PyList_Type, &extents) &&
                 fw_read_tensor(&in->module->tensors, sample, &facts));
     int count = (int)PyList_Size(extents);
     *check = (fw_tensor_check){facts.dtype,
@@ -34,7 +34,7 @@ static fw_tensor_check *read_tensor(const reader *in, PyObject *description) {
                                check->element_bytes,
                                check->requires_grad,
                                flags[0],
-                               flags[1],
+                               flags[1], flags[2],
                                check->group,
                                place,
                                FW_NEW(in->context, fw_extent, count)};
@@ -75,6 +75,7 @@ static void read_guards(void *state) {
     in->guards->context = in->context;
     require(in, PyArg_ParseTuple(in->args, "OIO", &root, &in->guards->register_count, &in->guards->absent));
     read_check(in, root, &in->guards->root);
+    fw_add_shortcuts(in->context, &in->guards->root);
 }
 
 static void free_guards(PyObject *capsule) {

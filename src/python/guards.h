@@ -3,7 +3,7 @@
 #ifndef FW_PYTHON_GUARDS_H
 #define FW_PYTHON_GUARDS_H
 
-#include "python/extension.h"
+#include "python/interpreter.h"
 
 // How a check gets its object from its parent's.
 typedef enum {
@@ -43,7 +43,7 @@ typedef struct {
     fw_device device;
     int rank, element_bytes;
     PyObject *requires_grad; // Or None, for either.
-    bool may_be_negated, is_written;
+    bool may_be_negated, is_written, has_mates;
 
     // No tensor may overlap a written one, unless they are of one group and lie at these bytes in it.
     uint32_t group;
@@ -62,7 +62,27 @@ typedef struct fw_check {
     PyObject *key, *expected;
     struct fw_check *children;
     fw_tensor_check *tensor;
+    struct fw_shortcut *shortcut;
 } fw_check;
+
+// What is left of the checks of a large object, such as a model, while none of the dicts in it changes.
+typedef struct fw_shortcut {
+    PyObject *root; // Borrowed, like the objects of the stops. NULL while it leads nowhere.
+    fw_dict_watch dicts;
+    struct fw_stop {
+        const fw_check *check;
+        PyObject *object;
+        bool is_parent; // If so, the check's own object is fetched from it, and its children are checked too.
+    } *stops;
+    uint32_t stop_count, users, misses;
+} fw_shortcut;
+
+// shortcuts.c
+void fw_add_shortcuts(fw_context *context, fw_check *root);
+bool fw_lay_shortcut(const fw_check *check, PyObject *object, PyObject *absent); // Sets all but the root.
+
+// What a dict, a list or a tuple holds for a check. It is borrowed, or NULL.
+PyObject *fw_item_of(const fw_check *check, PyObject *parent, PyObject *absent);
 
 typedef struct {
     fw_context *context;

@@ -1,17 +1,19 @@
 // Checks a call against guards, and gathers the objects and sizes that its replay needs.
 #include "python/guards.h"
 
-#include <string.h>
+#include <stdlib.h>
 
 typedef struct {
     const fw_tensor_check *check;
     intptr_t start, end;
+    intptr_t reach; // The last end among the written spans that start no later.
 } span;
 
 typedef struct {
     const fw_module *module;
     const fw_guards *guards;
     PyObject *registers;
+    bool explains;
     const fw_check *failed;
     PyObject **unique; // A hash set.
     size_t unique_mask;
@@ -59,7 +61,7 @@ static PyObject *entry_of(PyObject *dict, const fw_check *check) {
     return are_equal(key, check->key) ? found : NULL;
 }
 
-static PyObject *item_of(const matcher *m, const fw_check *check, PyObject *parent) {
+PyObject *fw_item_of(const fw_check *check, PyObject *parent, PyObject *absent) {
     PyObject *found = NULL;
     switch (check->fetch) {
     case FW_FETCH_ENTRY: return entry_of(parent, check);
@@ -67,7 +69,7 @@ static PyObject *item_of(const matcher *m, const fw_check *check, PyObject *pare
         return (PyList_Check(parent) ? PyList_GetItem : PyTuple_GetItem)(parent, check->position);
     case FW_FETCH_KEY:
         found = PyDict_GetItemWithError(parent, check->key);
-        return found || PyErr_Occurred() ? found : m->guards->absent;
+        return found || PyErr_Occurred() ? found : absent;
     default: return check->key;
     }
 }
@@ -77,7 +79,11 @@ static PyObject *result_of(const matcher *m, const fw_check *check, PyObject *pa
     switch (check->fetch) {
     case FW_FETCH_ATTRIBUTE: return attribute_or(parent, check->key, m->guards->absent);
     case FW_FETCH_DICT: return PyObject_GenericGetDict(parent, NULL);
-    case FW_FETCH_CALL: return PyObject_CallFunctionObjArgs(check->key, parent, NULL);
+    case FW_FETCH_CALL:
+        // Every module has a set, which is nearly always empty.
+        return check->key == (PyObject *)&PyFrozenSet_Type && !PySet_Size(parent) && !PySet_Size(check->expected)
+                   ? Py_NewRef(check->expected)
+                   : PyObject_CallFunctionObjArgs(check->key, parent, NULL);
     default: return PyObject_CallObject(PyTuple_GetItem(check->key, 0), PyTuple_GetItem(check->key, 1));
     }
 }
@@ -109,7 +115,7 @@ static void note_span(matcher *m, const fw_tensor_check *check, const fw_tensor_
         elements += (facts->sizes[dim] - 1) * facts->strides[dim];
     }
     intptr_t start = (intptr_t)facts->data;
-    m->spans[m->span_count++] = (span){check, start, start + elements * check->element_bytes};
+    m->spans[m->span_count++] = (span){check, start, start + elements * check->element_bytes, 0};
 }
 
 static bool is_like_tensor(matcher *m, const fw_tensor_check *check, PyObject *tensor) {
@@ -178,41 +184,118 @@ static bool passes_at_a_glance(const fw_check *check, PyObject *object) {
                      (check->test <= FW_TEST_EQUALITY && object == check->expected);
 }
 
-static bool passes(matcher *m, const fw_check *check, PyObject *object) {
+static bool passes_alone(matcher *m, const fw_check *check, PyObject *object) {
     if (!passes_test(m, check, object) || (check->is_unique && !is_new(m, object))) {
         return false;
     }
     if (check->kept >= 0) {
         PyList_SetItem(m->registers, check->kept, Py_NewRef(object));
     }
-    for (const fw_check *child = check->children; child < check->children + check->child_count; child++) {
-        bool is_item = child->fetch <= FW_FETCH_KEY;
-        PyObject *found = is_item ? item_of(m, child, object) : result_of(m, child, object);
-        if (is_item && found && passes_at_a_glance(child, found)) {
-            continue;
-        }
-        if (is_item) {
-            Py_XINCREF(found); // Python code may run while it is looked into.
-        }
-        bool holds = found && passes(m, child, found);
-        Py_XDECREF(found);
-        if (!holds) {
-            m->failed = m->failed ? m->failed : child;
-            return false;
-        }
-    }
     return true;
 }
 
+static bool passes(matcher *m, const fw_check *check, PyObject *object);
+
+static inline bool passes_within(matcher *m, const fw_check *check, PyObject *parent) {
+    bool is_item = check->fetch <= FW_FETCH_KEY;
+    PyObject *found = is_item ? fw_item_of(check, parent, m->guards->absent) : result_of(m, check, parent);
+    if (is_item && found && passes_at_a_glance(check, found)) {
+        return true;
+    }
+    if (is_item) {
+        Py_XINCREF(found); // Python code may run while it is looked into.
+    }
+    bool holds = found && passes(m, check, found);
+    Py_XDECREF(found);
+    m->failed = holds || m->failed ? m->failed : check;
+    return holds;
+}
+
+static bool passes_whole(matcher *m, const fw_check *check, PyObject *object) {
+    bool holds = passes_alone(m, check, object);
+    for (uint32_t n = 0; holds && n < check->child_count; n++) {
+        holds = passes_within(m, &check->children[n], object);
+    }
+    return holds;
+}
+
+static bool passes_at_stops(matcher *m, const fw_shortcut *shortcut) {
+    const struct fw_stop *end = shortcut->stops + shortcut->stop_count;
+    bool holds = true;
+    for (const struct fw_stop *stop = shortcut->stops; stop < end; stop++) {
+        __builtin_prefetch(stop->check);
+        Py_INCREF(stop->object);
+    }
+    for (const struct fw_stop *stop = shortcut->stops; stop < end; stop++) {
+        holds = holds && (stop->is_parent ? passes_within : passes_alone)(m, stop->check, stop->object);
+        Py_DECREF(stop->object);
+    }
+    return holds;
+}
+
+static bool passes(matcher *m, const fw_check *check, PyObject *object) {
+    fw_shortcut *shortcut = check->shortcut;
+    if (!shortcut || m->explains || shortcut->users) {
+        return passes_whole(m, check, object);
+    }
+    bool holds = false;
+    shortcut->users++;
+    if (shortcut->root == object && fw_dicts_are_unchanged(&shortcut->dicts)) {
+        shortcut->misses = 0;
+        holds = passes_at_stops(m, shortcut);
+    } else {
+        // It is laid first, so that a change made during the checks is not missed; and ever more rarely.
+        shortcut->misses++;
+        bool is_laid = !(shortcut->misses & (shortcut->misses - 1)) && fw_lay_shortcut(check, object, m->guards->absent);
+        holds = passes_whole(m, check, object);
+        shortcut->root = holds && is_laid ? object : NULL;
+    }
+    shortcut->users--;
+    return holds;
+}
+
+static int by_start(const void *a, const void *b) {
+    return (((const span *)a)->start > ((const span *)b)->start) - (((const span *)a)->start < ((const span *)b)->start);
+}
+
+// Whether a span meets one of the written ones, which are sorted, that is not of its own group.
+static bool meets_another(const span *written, uint32_t count, const span *other) {
+    uint32_t low = 0;
+    for (uint32_t high = count; low < high;) {
+        uint32_t middle = (low + high) / 2;
+        *(written[middle].start < other->end ? &low : &high) = middle + (written[middle].start < other->end);
+    }
+    for (; low > 0 && written[low - 1].reach > other->start; low--) {
+        if (written[low - 1].end > other->start && written[low - 1].check->group != other->check->group) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static bool overlaps_as_recorded(const matcher *m) {
-    const span *end = m->spans + m->span_count;
-    for (const span *written = m->spans; written < end; written++) {
-        for (const span *other = m->spans; written->check->is_written && other < end; other++) {
-            if (other->check->group == written->check->group
-                    ? other->start - other->check->place != written->start - written->check->place
-                    : other->start < written->end && written->start < other->end) {
+    span *spans = m->spans;
+    uint32_t written = 0;
+    for (uint32_t n = 0; n < m->span_count; n++) {
+        if (spans[n].check->is_written) {
+            span moved = spans[written];
+            spans[written++] = spans[n];
+            spans[n] = moved;
+        }
+    }
+    qsort(spans, written, sizeof *spans, by_start);
+    for (uint32_t n = 0; n < written; n++) {
+        spans[n].reach = FW_MAX(spans[n].end, n ? spans[n - 1].reach : 0);
+    }
+    for (const span *other = spans; other < spans + m->span_count; other++) {
+        for (const span *mate = spans; other->check->has_mates && mate < spans + written; mate++) {
+            if (mate->check->group == other->check->group &&
+                mate->start - mate->check->place != other->start - other->check->place) {
                 return false;
             }
+        }
+        if (meets_another(spans, written, other)) {
+            return false;
         }
     }
     return true;
@@ -228,7 +311,7 @@ static bool count_until(const fw_check *check, const fw_check *wanted, long *cou
     return is_met;
 }
 
-static PyObject *run_checks(matcher *m, PyObject *call, bool explains) {
+static PyObject *run_checks(matcher *m, PyObject *call) {
     if (passes(m, &m->guards->root, call) && overlaps_as_recorded(m)) {
         return Py_NewRef(m->registers);
     }
@@ -237,10 +320,10 @@ static PyObject *run_checks(matcher *m, PyObject *call, bool explains) {
     }
     PyErr_Clear(); // State that cannot even be read is not the recorded state.
     long position = 0;
-    if (explains && m->failed) {
+    if (m->explains && m->failed) {
         count_until(&m->guards->root, m->failed, &position);
     }
-    return explains ? PyLong_FromLong(position) : Py_NewRef(Py_None);
+    return m->explains ? PyLong_FromLong(position) : Py_NewRef(Py_None);
 }
 
 PyObject *fw_match(PyObject *module, PyObject *const *args, Py_ssize_t count) {
@@ -248,7 +331,7 @@ PyObject *fw_match(PyObject *module, PyObject *const *args, Py_ssize_t count) {
         return PyErr_Format(PyExc_TypeError, "match takes guards and a call");
     }
     matcher m = {.module = PyModule_GetState(module),
-                 .guards = PyCapsule_GetPointer(args[0], fw_guards_name)};
+                 .guards = PyCapsule_GetPointer(args[0], fw_guards_name), .explains = count > 2};
     if (!m.guards) {
         return NULL;
     }
@@ -260,7 +343,7 @@ PyObject *fw_match(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     m.unique = (PyObject **)PyMem_Calloc(slots, sizeof *m.unique);
     m.spans = PyMem_Malloc(m.guards->has_writes ? m.guards->tensor_count * sizeof *m.spans : 0);
     m.registers = m.unique && m.spans ? PyList_New(m.guards->register_count) : PyErr_NoMemory();
-    PyObject *result = m.registers ? run_checks(&m, args[1], count > 2) : NULL;
+    PyObject *result = m.registers ? run_checks(&m, args[1]) : NULL;
     Py_XDECREF(m.registers);
     PyMem_Free((void *)m.unique);
     PyMem_Free(m.spans);

@@ -147,6 +147,7 @@ static PyMethodDef methods[] = {
     {"compile_backward", compile_backward, METH_VARARGS, NULL},
     {"guards", fw_new_guards, METH_VARARGS, NULL},
     {"match", (PyCFunction)(void (*)(void))fw_match, METH_FASTCALL, NULL},
+    {"pause_profiling", fw_pause_profiling, METH_O, NULL},
     {"survey", fw_survey, METH_O, NULL},
     {"check_faults", fw_check_faults, METH_VARARGS, NULL},
     {"run", fw_run, METH_VARARGS, NULL},
@@ -163,6 +164,7 @@ PyMODINIT_FUNC PyInit__core(void) {
         return NULL;
     }
     fw_module *module = PyModule_GetState(object);
+    fw_meet_interpreter();
     module->requires_grad_name = PyUnicode_InternFromString("requires_grad");
     module->unsupported_error = PyErr_NewException("fatwood.UnsupportedError", PyExc_RuntimeError, NULL);
     module->unavailable_error = PyErr_NewException("fatwood.UnavailableError", PyExc_RuntimeError, NULL);

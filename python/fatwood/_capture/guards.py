@@ -2,6 +2,7 @@
 
 import enum
 import functools
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -95,6 +96,7 @@ class GuardWriter:
         self._inputs, self._symbols, self._sharing, self._changes = inputs, trace.symbols, sharing, changes
         self._idle = eager.HOOK_DETAILS + (() if trace.gradients else eager.BACKWARD_HOOKS)
         self._changed_types = {type(change.node.value) for change in changes if change.node.kind in SIZED}
+        self._group_sizes = Counter(part.group for part in sharing.values())
         self._first: dict[Node, Check] = {}
         self._registers: dict[Node, int] = {}
 
@@ -198,6 +200,7 @@ class GuardWriter:
             held.requires_grad,
             node.is_argument,
             sharing.is_written,
+            self._group_sizes[sharing.group] > 1,
             sharing.group,
             sharing.place,
             self._symbols.rules_of(node, held.spec),

@@ -64,7 +64,7 @@ class Recorder(eager.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Kwargs | None = None) -> Any:
         if not self.is_on or (role := operators.role_of(func)) is Role.IGNORED:
             return func(*args, **(kwargs or {}))
-        self._watch.blind_depth += 1
+        self._watch.look_away()
         try:
             with eager.without_function_modes():
                 return self._record(role, func, args, kwargs or {})
@@ -73,7 +73,7 @@ class Recorder(eager.DispatchMode):
                 self._refuse(f"meets an error in {func} ({type(error).__name__})", may_pass=True)
             raise
         finally:
-            self._watch.blind_depth -= 1
+            self._watch.look_again()
 
     def read_value(self, read: Callable[..., Any], args: Any, kwargs: Kwargs) -> Any:
         """Python may branch on the result, so a replay must find the same."""

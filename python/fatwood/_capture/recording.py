@@ -4,7 +4,7 @@ import contextlib
 import gc
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -45,6 +45,7 @@ class Recording:
         self._failure: UnreplayableError | None = None
         self._turn = contextlib.ExitStack()
         self._turn.enter_context(turn)
+        self._turn.enter_context(_without_full_collections())
         self._state = State(function, args, kwargs, self._refuse)
         self._inputs = Inputs(self._state, self._refuse)
         self._watch = Watch(self._state, self._refuse)
@@ -185,6 +186,17 @@ class Recording:
 
 
 CPU = torch.device("cpu")
+
+
+@contextlib.contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """A recording makes many objects that last, and each such collection would visit all of PyTorch's."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 1 << 30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _settings() -> list[Any]:

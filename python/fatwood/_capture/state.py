@@ -22,6 +22,7 @@ from fatwood._capture.refusal import Refuse
 from fatwood._pytorch import eager
 
 MOST_NODES = 200_000
+MOST_IN_A_SET = 1024  # Of a larger one, only the size is guarded.
 
 # Python calls these without any code naming them.
 IMPLICIT_NAMES = "__call__ __getattr__ __getattribute__ __getitem__ __setitem__ __setattr__ __iter__ __len__"
@@ -183,8 +184,8 @@ class State:
         elif node.kind is not Kind.MODULE:
             self._open_items(node)
             self._link_fields(node, anatomy.fields)
-            if anatomy.reader:
-                self._link(node, Fetch.CALL, anatomy.reader, anatomy.reader(value))
+            if reader := len if type(value) is set and len(value) > MOST_IN_A_SET else anatomy.reader:
+                self._link(node, Fetch.CALL, reader, reader(value))
             if anatomy.has_dict and type(value) is not collections.OrderedDict:
                 self._open_attributes(node)
             self._add_class(type(value))

@@ -14,6 +14,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from fatwood import _core
 from fatwood._capture.origins import is_trusted, module_of, package_of, user_line
 from fatwood._capture.refusal import Refuse
 from fatwood._capture.state import Node, State
@@ -93,6 +94,15 @@ class Watch:
             return function(*args, **kwargs)
         finally:
             self.blind_depth += 1
+
+    def look_away(self) -> None:
+        """Until `look_again`. Even a profiler that returns at once makes Python several times slower."""
+        self.blind_depth += 1
+        _core.pause_profiling(True)
+
+    def look_again(self) -> None:
+        _core.pause_profiling(False)
+        self.blind_depth -= 1
 
     def _sees(self) -> bool:
         return not self.blind_depth and not self._skipped and threading.get_ident() == self._thread

@@ -1,0 +1,210 @@
+"""Replays from CUDA graphs, which must never be seen but for their speed."""
+
+import contextlib
+import gc
+import threading
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import fatwood
+from support import compiled, needs_gpu, on_each_front_end
+
+pytestmark = [needs_gpu]
+
+CALLS = 12
+
+
+def layers(width=64):
+    blocks = [(torch.nn.Linear(width, width), torch.nn.LayerNorm(width), torch.nn.Tanh()) for _ in range(5)]
+    return torch.nn.Sequential(*[module for block in blocks for module in block]).cuda()
+
+
+def assert_near(actual, expected):
+    assert_close(actual, expected, rtol=1e-3, atol=1e-3)
+
+
+@on_each_front_end
+@pytest.mark.parametrize("rows", [4, 8192], ids=["small", "large"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_results_are_never_overwritten(mode, rows, compile):
+    model = layers()
+    run, kept = compile(model), []
+    with mode():
+        for n in range(3 * CALLS):
+            x = torch.randn(rows, 64, device="cuda")
+            y = run(x)
+            assert_near(y, model(x))
+            if n % CALLS == CALLS - 1:
+                kept.append((x, y))
+            del x, y
+        for x, y in kept:
+            assert_near(y, model(x))
+    assert fatwood.stats().cuda_graph_runs > CALLS
+
+
+@on_each_front_end
+def test_sizes_and_weights_may_change(compile):
+    model = layers()
+    run = compile(model)
+    with torch.no_grad():
+        for n in range(5 * CALLS):
+            x = torch.randn([3, 5, 9][n % 3], 64, device="cuda")
+            model[0].weight.data.mul_(1.01)
+            if n % 20 == 19:
+                model[3].weight.data = torch.randn_like(model[3].weight)
+            assert_near(run(x), model(x))
+    assert fatwood.stats().cuda_graph_runs > CALLS
+
+
+@on_each_front_end
+def test_a_cache_is_written_in_place(compile):
+    model = layers()
+
+    def step(cache, x, position):
+        cache.index_copy_(0, position, model(x))
+        return cache.sum(0)
+
+    run, caches = compile(step), torch.zeros(2, 2, 2 * CALLS, 64, device="cuda")
+    with torch.no_grad():
+        for n in range(2 * CALLS):
+            x, position = torch.randn(1, 64, device="cuda"), torch.tensor([n], device="cuda")
+            for ours, theirs in caches:
+                assert_near(run(ours, x, position), step(theirs, x, position))
+    assert_near(caches[:, 0], caches[:, 1])
+    assert fatwood.stats().cuda_graph_runs
+
+
+@on_each_front_end
+def test_random_numbers_follow_the_generator(compile):
+    model = layers()
+    run, x = compile(lambda x: torch.nn.functional.dropout(model(x))), torch.randn(4, 64, device="cuda")
+    draws = []
+    with torch.no_grad():
+        for _ in range(3):
+            torch.manual_seed(1)
+            draws.append(torch.stack([run(x) for _ in range(CALLS)]))
+    assert torch.equal(draws[1], draws[2])
+    assert len((draws[2] == 0).unique(dim=0)) == CALLS
+    assert fatwood.stats().cuda_graph_runs
+
+
+@on_each_front_end
+def test_several_forward_passes_may_wait_for_their_backward(compile):
+    model = layers()
+    run = compile(model)
+    for _ in range(CALLS):
+        batches = torch.randn(3, 16, 64, device="cuda").unbind()
+        gradients = []
+        for function in (run, model):
+            losses = [function(x).square().mean() for x in batches]
+            model.zero_grad()
+            for loss in losses:
+                loss.backward()
+            gradients.append([weight.grad for weight in model.parameters()])
+        assert_near(*gradients)
+    assert fatwood.stats().cuda_graph_runs > CALLS
+
+
+@on_each_front_end
+def test_threads_with_streams_of_their_own(compile):
+    model, errors = layers().requires_grad_(False), []
+    run = compile(model)
+    for _ in range(3):
+        run(torch.randn(4, 64, device="cuda"))
+
+    def work(stream):
+        with torch.cuda.stream(stream):
+            for _ in range(5 * CALLS):
+                x = torch.ones(4, 64, device="cuda").mul_(len(errors)).cos()
+                errors.append((run(x) - model(x)).abs().max())
+
+    torch.cuda.synchronize()
+    streams = [torch.cuda.Stream(), torch.cuda.Stream(), None, None]
+    threads = [threading.Thread(target=work, args=(stream,)) for stream in streams]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    torch.cuda.synchronize()
+    assert len(errors) == 20 * CALLS
+    assert float(torch.stack(errors).max()) < 1e-3
+    assert fatwood.stats().cuda_graph_runs
+
+
+@on_each_front_end
+def test_the_caller_may_capture_a_function_that_has_graphs_already(compile):
+    model, x, graph = layers().requires_grad_(False), torch.randn(4, 64, device="cuda"), torch.cuda.CUDAGraph()
+    run = compile(model)
+    for _ in range(CALLS):
+        run(x)
+    with torch.cuda.graph(graph):
+        y = run(x)
+    x.normal_()
+    graph.replay()
+    assert_near(y, model(x))
+
+
+def test_the_option_turns_them_off():
+    run = compiled(layers(), cuda_graphs=False)
+    for _ in range(CALLS):
+        run(torch.ones(4, 64, device="cuda"))
+    assert fatwood.stats().cuda_graph_runs == 0
+
+
+def test_a_bad_index_in_a_replay_is_reported():
+    model, table = layers().requires_grad_(False), torch.randn(10, 64, device="cuda")
+    run, ids = compiled(lambda ids: model(table[ids])), torch.zeros(4, dtype=torch.int64, device="cuda")
+    for _ in range(CALLS):
+        run(ids)
+    with pytest.raises(IndexError):
+        run(ids + 10)
+        torch.cuda.synchronize()
+        run(ids)
+    assert_near(run(ids), model(table[ids]))
+
+
+def reserved():
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved()
+
+
+def test_the_memory_held_is_bounded_and_is_given_back():
+    model = layers(512).requires_grad_(False)
+    run, before, held = compiled(model, dynamic=True), reserved(), []
+    for rows in range(4000, 4100):
+        x = torch.ones(rows, 512, device="cuda")
+        for _ in range(5):
+            run(x)
+        held.append(reserved())
+    assert fatwood.stats().cuda_graph_runs
+    assert held[-1] <= held[40] + (32 << 20)
+    del run, x
+    fatwood.reset()
+    assert reserved() <= before + (32 << 20)
+
+
+@contextlib.contextmanager
+def little_memory():
+    torch.cuda.set_per_process_memory_fraction((reserved() + (48 << 20)) / torch.cuda.mem_get_info()[1])
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@on_each_front_end
+@pytest.mark.parametrize("earlier_calls", [2, 3, 4])
+def test_running_out_of_memory_raises_and_the_next_call_works(earlier_calls, compile):
+    model, x = layers(512).requires_grad_(False), torch.randn(1 << 15, 512, device="cuda")
+    run = compile(lambda x: model(x).sum(0))
+    for _ in range(earlier_calls):
+        run(x)
+    if not fatwood.stats().cuda_graph_runs:
+        with little_memory(), pytest.raises(torch.OutOfMemoryError):
+            run(x)
+    for _ in range(CALLS):
+        assert_close(run(x), model(x).sum(0), rtol=1e-3, atol=0.1)
+    assert fatwood.stats().cuda_graph_runs
