@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 import torch
@@ -16,3 +17,10 @@ def _private_cache(tmp_path_factory):
 def _fresh_state():
     fatwood.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def largest_buffer(capfd, monkeypatch):
+    """A function that gives the most bytes of any buffer in the plans compiled so far."""
+    monkeypatch.setenv("FATWOOD_DUMP", "1")
+    return lambda: max(map(int, re.findall(r"largest buffer: (\d+)", capfd.readouterr().err)))

@@ -23,7 +23,7 @@ def paragraph(names):
 def native_section():
     overloads = collections.defaultdict(list)
     for name in _core.operators().split():
-        overloads[name.partition(".")[0]].append(name)
+        overloads[name.rpartition(".")[0]].append(name)
     count = sum(map(len, overloads.values()))
     return f"## Native\n\n{len(overloads)} operators, in {count} overloads.\n\n{paragraph(overloads)}\n"
 

@@ -21,6 +21,13 @@ def compiled(function, *, dynamic=None, **options):
 on_each_front_end = pytest.mark.parametrize("compile", [compiled, fatwood.compile], ids=["backend", "capture"])
 
 
+def replay(function, *inputs):
+    """The result of the second call, with Fatwood's own kernels."""
+    run = fatwood.compile(function, strict=True, fallback=False)
+    run(*inputs)
+    return run(*inputs)
+
+
 def trace(function, inputs):
     """The ATen calls of a function of tensors, without Dynamo."""
     return make_fx(function, decompositions(), tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import bitsandbytes  # noqa: F401  It defines its operators.
 import torch
 
 from fatwood import _core, _pytorch
@@ -34,8 +35,9 @@ def test_core_aten_is_covered_but_for_what_the_page_names():
 def test_every_lowering_is_of_a_real_overload_and_is_listed_once():
     names = _core.operators().split()
     assert len(names) == len(set(names))
-    for name, overload in (each.split(".") for each in names):
-        packets = [getattr(torch.ops.aten, form, None) for form in (name, f"{name}_")]
+    for *library, name, overload in (each.split(".") for each in names):
+        namespace = getattr(torch.ops, library[0] if library else "aten")
+        packets = [getattr(namespace, form, None) for form in (name, f"{name}_")]
         assert any(packet and overload in packet.overloads() for packet in packets), (name, overload)
 
 

@@ -13,21 +13,22 @@ from torch.testing import assert_close
 
 import fatwood
 from architectures import DECODER
-from support import compiled, on_each_device, on_each_front_end, relative_error, run_graph, trace
+from support import compiled, on_each_device, on_each_front_end, relative_error, replay, run_graph, trace
 
 BLOCKS = [32, 64, 128, 256, 512, 1024, 2048, 4096]
 STORAGES = [torch.uint8, torch.float16, torch.bfloat16, torch.float32]
 BOUNDS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 
-def replay(function, *inputs):
-    run = fatwood.compile(function, strict=True, fallback=False)
-    run(*inputs)
-    return run(*inputs)
-
-
 def quantized(shape, device, dtype=torch.float32, **settings):
     return bnb_functional.quantize_4bit(torch.randn(shape, device=device).to(dtype), **settings)
+
+
+def dequantized(codes, state):
+    """On a CPU with AVX-512, bitsandbytes takes wrong scales where a block spans rows. As one row it is right."""
+    flat = copy.copy(state)
+    flat.shape = torch.Size([1, state.shape.numel()])
+    return bnb_functional.dequantize_4bit(codes, flat).view(state.shape)
 
 
 @on_each_device
@@ -39,7 +40,7 @@ def test_dequantized_values_are_bitsandbytes_own(code, is_nested, device):
     for (block, storage, shape), dtype in zip(formats, itertools.cycle(BOUNDS)):
         settings = {"blocksize": block, "quant_type": code, "compress_statistics": is_nested}
         codes, state = quantized(shape, device, dtype, quant_storage=storage, **settings)
-        expected = bnb_functional.dequantize_4bit(codes, state)
+        expected = dequantized(codes, state)
         assert_close(replay(bnb_functional.dequantize_4bit, codes, state), expected, rtol=0, atol=0)
 
 
@@ -55,7 +56,7 @@ def test_products_and_their_gradients(rows, dtype, device):
     ]
     for shape, settings in formats:
         codes, state = quantized(shape, device, dtype, **settings)
-        weight = bnb_functional.dequantize_4bit(codes, state).double()
+        weight = dequantized(codes, state).double()
         x = torch.randn(rows, shape[1], device=device, dtype=dtype, requires_grad=True)
         bias, tangent = torch.randn(shape[0]).to(x), torch.randn(rows, shape[0]).to(x)
         y = replay(bnb.matmul_4bit, x, codes, state, None, bias)
@@ -114,7 +115,7 @@ def test_an_unknown_layout_is_left_to_bitsandbytes():
     def expand(codes, scales):
         return torch.ops.bitsandbytes.dequantize_4bit(codes, scales, 64, "nf4", (8, 64), torch.float32)
 
-    scales = state.absmax.half()
+    scales = state.absmax.repeat_interleave(2)[::2]
     assert_close(compiled(expand)(codes, scales), expand(codes, scales))
     assert fatwood.stats().fallbacks == {"bitsandbytes.dequantize_4bit.default": 1}
     assert "layout" in fatwood.stats().fallback_reasons["bitsandbytes.dequantize_4bit.default"]

@@ -99,6 +99,7 @@ class Compiled:
             os.environ.get("FATWOOD_DISABLE", ""),
             bool(os.environ.get("FATWOOD_VERIFY_IR")),
             bool(os.environ.get("FATWOOD_DUMP")),
+            tracer.options.precision == "fp8",
         )
         self.forward = Program(tracer, facts, tracer.constants, forward_outputs if forward_outputs >= 0 else sys.maxsize)
         self.saved_sizes = tracer.sizes.examples[:saved_size_count]

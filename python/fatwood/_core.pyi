@@ -45,7 +45,7 @@ def call(
     """Its route, the tensor of each result, an argument to leave out or 0, and why it falls back."""
 
 def compile(
-    session: Session, outputs: list[Any], forward_outputs: int, disabled: str, verify: bool, log: bool, /
+    session: Session, outputs: list[Any], forward_outputs: int, disabled: str, verify: bool, log: bool, fp8: bool, /
 ) -> tuple[Facts, int, int]:
     """The forward half, and how many tensors and sizes it saves. With -1 there is no backward half."""
 

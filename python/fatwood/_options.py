@@ -12,6 +12,7 @@ class Options:
     fallback: bool = True
     freeze: bool = False  # It permits optimizations that no target makes, so it changes nothing.
     cuda_graphs: bool = True
+    precision: str | None = None
 
 
 def read_options(mode: str | None, given: Mapping[str, Any] | None) -> Options:
@@ -21,6 +22,9 @@ def read_options(mode: str | None, given: Mapping[str, Any] | None) -> Options:
     for name, value in (given or {}).items():
         if name not in names:
             raise ValueError(f"Fatwood has no option {name!r}; its options are {', '.join(names)}")
-        if not isinstance(value, bool):
+        if name == "precision":
+            if value not in (None, "fp8"):
+                raise ValueError(f"the option 'precision' must be None or 'fp8', not {value!r}")
+        elif not isinstance(value, bool):
             raise TypeError(f"the option {name!r} must be True or False, not {value!r}")
     return Options(**(given or {}))

@@ -92,7 +92,7 @@ class Tracer:
         self.routes: list[tuple[Route, str, str]] = []  # For each step: its route, its operator, and why.
         self.outputs: list[Any] = []
         self._module = module
-        self._options = options
+        self.options = options
         self._uncapturable: set[int] = set()  # Of the steps.
         self._overwritten = _pytorch.inputs_overwritten_afterwards(module.graph)
         self._values: dict[Node, Any] = {}
@@ -105,7 +105,7 @@ class Tracer:
 
     def may_be_captured(self, steps: list[int]) -> bool:
         """Whether a CUDA graph can hold a program with these steps."""
-        return self._options.cuda_graphs and self._uncapturable.isdisjoint(steps)
+        return self.options.cuda_graphs and self._uncapturable.isdisjoint(steps)
 
     def _input(self, example: Any, *roles: bool) -> Any:
         """The roles are whether it is a tangent, and whether the caller overwrites it after the run."""
@@ -252,7 +252,7 @@ class Tracer:
         has_effects = described.has_effects and not (is_plumbing and described.parameters is None)
         source = node.meta.get("source") or source_line(node.meta.get("stack_trace") or "")
         imposed: Imposed | None = node.meta.get("imposed")
-        if imposed and imposed.route is Route.FALLBACK and not self._options.fallback:
+        if imposed and imposed.route is Route.FALLBACK and not self.options.fallback:
             raise _core.UnsupportedError(
                 f"{described.name} would fall back to ATen. It is called at {source}"
             )

@@ -68,5 +68,7 @@ float fw_f16_to_float(uint16_t bits);
 uint16_t fw_f16_from_float(float value);
 float fw_bf16_to_float(uint16_t bits);
 uint16_t fw_bf16_from_float(float value);
+float fw_e4m3_to_float(uint8_t bits);
+uint8_t fw_e4m3_from_float(float value); // It saturates.
 
 #endif

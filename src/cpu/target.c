@@ -109,7 +109,7 @@ fw_target *fw_cpu_target_new(void) {
             .target = {.traits = {.parallel_rows = 16,
                                   .lanes = FW_LANES,
                                   .kept_row_limit = 4096,
-                                  .takes_epilogues = true,
+                                  .tile_bytes = {64, 64}, .takes_epilogues = true,
                                   .has_attention = fw_cpu_has_attention,
                                   .has_quantized = fw_cpu_has_quantized},
                        .load = load,

@@ -3,6 +3,7 @@
 enum {
     ACCESS_BYTES = 16,
     MAX_WIDTH = 8,
+    SECTOR_ELEMENTS = 16, // Of the half types.
     BLOCK = 256,
     WARP = 32,
     MAX_TEAM = 1024,
@@ -18,6 +19,12 @@ bool fw_is_packed(const fw_kernel *kernel, const fw_inst *access, int width) {
 
 // The widest at which most of the contiguous accesses are packed, and the narrowest type fills an access.
 static int choose_width(const fw_kernel *kernel) {
+    for (const fw_inst *inst = kernel->insts.at; inst < kernel->insts.at + kernel->insts.count; inst++) {
+        if (inst->kind == FW_INST_REDUCE && kernel->is_ragged &&
+            (kernel->insts.at[inst->operands[1]].varies | kernel->insts.at[inst->operands[2]].varies) >> kernel->vector_loop & 1) {
+            return 1;
+        }
+    }
     for (int width = (int)FW_MIN(MAX_WIDTH, kernel->loops[kernel->vector_loop].alignment); width > 1;
          width /= 2) {
         int balance = 0;
@@ -47,17 +54,19 @@ fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, int multiproc
     double rows = points[0];
     double columns = points[1];
     double wanted = (double)multiprocessors * THREADS_PER_MULTIPROCESSOR;
-    if (kernel->loop_count == kernel->outer_count) {
+    if (kernel->is_ragged) {
+        mapping.rows = BLOCK / 2;
+    } else if (kernel->loop_count == kernel->outer_count) {
         // A thread with a narrow access needs several under way to keep memory busy.
         bool is_light = kernel->insts.count < 64 && mapping.width <= 2 && rows > 32 * wanted;
         mapping.turns = is_light ? 8 / mapping.width : 1;
     } else if (kernel->vector_loop < kernel->outer_count) {
-        while (mapping.team < WARP && rows * mapping.team < wanted && 4 * mapping.team < columns) {
+        while (mapping.team < BLOCK && rows * mapping.team < wanted && 4 * mapping.team < columns) {
             mapping.team *= 2;
         }
-        mapping.rows = FW_MAX(BLOCK / mapping.team, WARP / 2);
+        mapping.rows = FW_MAX(BLOCK / mapping.team, FW_MIN(SECTOR_ELEMENTS / mapping.width, MAX_TEAM / mapping.team));
     } else {
-        int per_thread = kernel->keeps_rows ? 24 / mapping.width : 32;
+        int per_thread = kernel->keeps_rows ? 24 / mapping.width : 32 / FW_MAX(mapping.width / 2, 1);
         while (mapping.team < MAX_TEAM && mapping.team < columns &&
                (mapping.team < WARP / 4 || mapping.team * per_thread < columns ||
                 rows * mapping.team < wanted)) {

@@ -141,6 +141,14 @@ INLINE i32 fw_philox(u64 key, u64 position) {
     return position & 2 ? (position & 1 ? d : c) : (position & 1 ? b : a);
 }
 
+#if __CUDA_ARCH__ >= 890
+INLINE i32 fw_e4m3(f32 x) {
+    unsigned short pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
+    return pair & 255;
+}
+#endif
+
 template <class To, class From> INLINE To fw_bitcast(From x) {
     union {
         From from;
@@ -172,18 +180,23 @@ template <int TEAM, class T, T (*join)(T, T)> INLINE T join_along(T x) {
 }
 
 // The same where neighbouring threads have neighbouring rows, ROWS of them.
-template <int TEAM, int ROWS, class T, T (*join)(T, T)> INLINE T join_across(T x) {
-    if constexpr (TEAM > 1) {
-        __shared__ T of_thread[TEAM * ROWS];
+template <int TEAM, int ROWS, class T, T (*join)(T, T), int WIDTH> INLINE void join_across(T (&x)[WIDTH]) {
+    enum { SPAN = ROWS > 32 ? ROWS : 32, SPANS = TEAM * ROWS / SPAN };
+    UNROLLED for (int distance = 16; distance >= ROWS; distance /= 2) {
+        EACH x[v] = join(x[v], (T)__shfl_xor_sync(~0U, x[v], distance));
+    }
+    if constexpr (SPANS > 1) {
+        __shared__ T of_span[WIDTH][SPANS][ROWS];
         __syncthreads();
-        of_thread[threadIdx.x] = x;
+        if (threadIdx.x % SPAN < ROWS) {
+            EACH of_span[v][threadIdx.x / SPAN][threadIdx.x % ROWS] = x[v];
+        }
         __syncthreads();
-        x = of_thread[threadIdx.x % ROWS];
-        for (int n = 1; n < TEAM; n++) {
-            x = join(x, of_thread[n * ROWS + threadIdx.x % ROWS]);
+        EACH x[v] = of_span[v][0][threadIdx.x % ROWS];
+        for (int n = 1; n < SPANS; n++) {
+            EACH x[v] = join(x[v], of_span[v][n][threadIdx.x % ROWS]);
         }
     }
-    return x;
 }
 
 template <class T, class Bits, T (*join)(T, T)> INLINE void join_by_exchange(T *place, T x) {

@@ -193,8 +193,14 @@ static void print_positions(printer *p, const char *point, uint32_t first, uint3
     }
 }
 
+// Bounds that vary with the vector loop have one lane.
+static const char *bound(const printer *p, fw_ref ref) {
+    return fw_format(p->context, "(count)r%u%s", ref, is_array(p, inst_of(p, ref)) ? "[0]" : "");
+}
+
 static void print_pass(printer *p, uint32_t block) {
     const fw_kernel *kernel = p->kernel;
+    const char *range[] = {"member", kernel->is_ragged ? "0" : "columns"};
     for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
         const fw_inst *inst = inst_of(p, ref);
         if (inst->block == block && (p->is_kept[ref] || inst->kind == FW_INST_REDUCE)) {
@@ -203,6 +209,9 @@ static void print_pass(printer *p, uint32_t block) {
         if (inst->block == block && inst->kind == FW_INST_REDUCE) {
             fw_print(&p->text, "EACH %s = %s;\n", value(p, ref),
                      fw_cuda_literal(p->context, inst->dtype, fw_scalar_identity(inst->op, inst->dtype)));
+            for (uint32_t i = 1; i < inst->operand_count; i++) {
+                range[i - 1] = bound(p, inst->operands[i]);
+            }
         }
     }
     if (kernel->keeps_rows) {
@@ -210,18 +219,21 @@ static void print_pass(printer *p, uint32_t block) {
                            "+ member;\nif (column >= columns) continue;\n");
     } else {
         fw_print(&p->text,
-                 "_Pragma(\"unroll %d\") for (count column = member; column < columns; column += TEAM) {\n",
-                 kernel->insts.count < 48 ? 4 : 1);
+                 "_Pragma(\"unroll %d\") for (count column = %s; column < %s; column += TEAM) {\n",
+                 kernel->insts.count < 48 || kernel->is_ragged ? 4 : 1, range[0], range[1]);
     }
     print_positions(p, "column", kernel->outer_count, kernel->loop_count);
     print_block(p, block);
     fw_print(&p->text, "}\n");
     for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
         const fw_inst *inst = inst_of(p, ref);
-        if (inst->block == block && inst->kind == FW_INST_REDUCE) {
-            fw_print(&p->text, "%s%s = %s, %s>(%s);\n", is_array(p, inst) ? "EACH " : "", value(p, ref),
-                     is_array(p, inst) ? "join_across<TEAM, ROWS" : "join_along<TEAM", joiner(p, inst),
-                     value(p, ref));
+        if (inst->block != block || inst->kind != FW_INST_REDUCE) {
+            continue;
+        }
+        if (is_array(p, inst)) {
+            fw_print(&p->text, "join_across<TEAM, ROWS, %s>(r%u);\n", joiner(p, inst), ref);
+        } else {
+            fw_print(&p->text, "r%u = join_along<TEAM, %s>(r%u);\n", ref, joiner(p, inst), ref);
         }
     }
 }

@@ -215,8 +215,8 @@ fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) {
     if (cuda && fw_cuda_device_open(&cuda->device, options, error)) {
         cuda->target = (fw_target){{.parallel_rows = 256,
                                     .lanes = 1,
-                                    .kept_row_limit = 8192,
-                                    .keeps_loads = true,
+                                    .kept_row_limit = 16384,
+                                    .keeps_loads = true, .small_kernel = 1 << 17, .narrowest_loop = 4, .tile_bytes = {32, 64}, .fuses_products = true, .spells_vectors = true, .has_fp8 = cuda->device.architecture >= 89, .sorts_scatters = true,
                                     .has_attention = fw_cuda_has_attention,
                                     .has_quantized = fw_cuda_has_quantized},
                                    load,

@@ -98,7 +98,7 @@ static fw_value pointwise(fw_graph *graph, fw_op op, fw_dtype dtype, uint32_t nu
 }
 
 fw_value fw_unary(fw_graph *graph, fw_op op, fw_value x) {
-    return pointwise(graph, op, FW_OPAQUE, 0, &x);
+    return pointwise(graph, op, op == FW_OP_E4M3 ? FW_I32 : FW_OPAQUE, 0, &x);
 }
 
 fw_value fw_binary(fw_graph *graph, fw_op op, fw_value x, fw_value y) {
@@ -166,6 +166,15 @@ fw_value fw_scatter(fw_graph *graph, fw_op combine, fw_value x, fw_value values,
     return fw_build(graph, node);
 }
 
+fw_value fw_put_piece(fw_graph *graph, fw_value x, fw_value piece, int dim, fw_expr start) {
+    fw_value operands[] = {x, piece};
+    fw_node node = derived(graph, FW_OP_SCATTER, fw_shape_of(graph, x), operands, 2);
+    node.exprs = fw_dims_index(graph->algebra, fw_shape_of(graph, piece));
+    node.exprs.at[dim] = fw_expr_add(graph->algebra, node.exprs.at[dim], start);
+    node.number = 1;
+    return fw_build(graph, node);
+}
+
 fw_value fw_broadcast(fw_graph *graph, fw_value x, fw_dims shape) {
     fw_dims own = fw_shape_of(graph, x);
     if (fw_dims_equal(own, shape)) {
@@ -205,6 +214,20 @@ fw_value fw_reshape(fw_graph *graph, fw_value x, fw_dims shape) {
     fw_dims strides = fw_dense_strides(algebra, shape, fw_row_major());
     fw_expr position = fw_address(algebra, fw_dims_index(algebra, shape), strides);
     return fw_view(graph, x, shape, fw_unflatten(algebra, position, own, fw_row_major()));
+}
+
+fw_value fw_before_reshape(const fw_graph *graph, fw_value value) {
+    fw_algebra *algebra = graph->algebra;
+    const fw_node *node = fw_node_of(graph, value);
+    if (!fw_is_plain_view(node)) {
+        return value;
+    }
+    fw_dims base = fw_shape_of(graph, node->operands[0]);
+    fw_expr position = fw_address(algebra, fw_dims_index(algebra, node->shape),
+                                  fw_dense_strides(algebra, node->shape, fw_row_major()));
+    bool is_reshape = fw_dims_product(algebra, base) == fw_dims_product(algebra, node->shape) &&
+                      fw_address(algebra, node->exprs, fw_dense_strides(algebra, base, fw_row_major())) == position;
+    return is_reshape ? node->operands[0] : value;
 }
 
 fw_value fw_permute(fw_graph *graph, fw_value x, fw_order order) {

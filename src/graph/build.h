@@ -47,12 +47,18 @@ fw_value fw_gather(fw_graph *graph, fw_value x, fw_dims shape, fw_dims map, cons
 fw_value fw_scatter(fw_graph *graph, fw_op combine, fw_value x, fw_value values, fw_dims map,
                     const fw_value *indices, uint32_t count);
 
+// x, which began as undefined, with one more piece that no other meets, from `start` along a dimension.
+fw_value fw_put_piece(fw_graph *graph, fw_value x, fw_value piece, int dim, fw_expr start);
+
 fw_value fw_broadcast(fw_graph *graph, fw_value x, fw_dims shape);
 fw_dims fw_broadcast_shape(fw_graph *graph, fw_dims a, fw_dims b);
 fw_value fw_reshape(fw_graph *graph, fw_value x, fw_dims shape);
 fw_value fw_permute(fw_graph *graph, fw_value x, fw_order order); // Dimension n is x's `order.at[n]`.
 fw_value fw_transpose(fw_graph *graph, fw_value x, int first, int second);
 fw_value fw_slice(fw_graph *graph, fw_value x, int dim, fw_expr start, fw_expr length);
+
+// The value of which this one is only a reshape, or else itself.
+fw_value fw_before_reshape(const fw_graph *graph, fw_value value);
 
 // `combine` is `add`, `mul`, `min` or `max`, on a register type that it accepts. Bit n of `dims` reduces
 // dimension n, which stays with size 1.

@@ -19,23 +19,27 @@ enum { FW_FIRST_INDIRECT = FW_MAX_RANK, FW_MAX_VARIABLES = 2 * FW_MAX_RANK };
 // constant                   `scalar` everywhere.
 // undefined                  Any values.
 // iota                       The i64 value of `exprs[0]`, over the node's own index variables.
-// view(x, indices...)        out[i] = x[exprs(i, indices[i])]. Indices are i64, in range, in the node's
-// shape. scatter(x, v, indices...)  x, with out[exprs(i, indices[i])] set to v[i] for each index i of v, or
-// joined
-//                            with it by `combine`. Of two plain writes to one element either may win.
+// view(x, indices...)        out[i] = x[exprs(i, indices[i])]. Indices are i64, in range, and of its shape.
+// scatter(x, v, indices...)  x, with out[exprs(i, indices[i])] set to v[i] for each index i of v, or joined
+//                            with it by `combine`. Of two plain writes to one element either may win. If
+//                            `number` is 1, v is a piece of a whole that starts undefined: no other meets it.
 // reduce(x)                  Joins by `combine` over the dimensions in the bits of `number`, which become 1.
+// segments(x, begin, end)    [N, 1, F] from x [1, E, F]: joins by `combine` the rows from begin[n] up to end[n].
 // pin(x)                     x in a tensor of its own that the host can see, with dense strides `exprs`.
 //                            Pins with different `number`s never share memory. Those numbered 0 are only
 //                            read.
 // transfer(x)                x on another device.
-// matmul(a, b, bias?)        [B, M, K] by [B, K, N], plus [N], in one float type. A bias needs K > 0.
-//                             `number` has flags.
+// matmul(a, b, terms...)     [B, M, K] by [B, K, N], times `scalar` unless that is 0, plus a bias [N], plus an
+//                            addend [B, M, N], in one float type. Terms need K > 0. Factors of u8 hold FP8.
+//                            `number` has flags. All but a bias is only for a target that `fuses_products`.
 // quantized(a, parts...)     [1, M, K] by a weight in blocks of `scalar`, as quantized.h describes it.
 // attention(q, k, v, mask?)  softmax(`scalar` * q k' + mask) v, for q [B, H, L, D], k [B, G, S, D] and
 //                            v [B, G, S, E], where head h reads group h / (H / G). The mask is [B, H, L, S]:
 //                            bool (true attends) or q's type. Causal hides keys past the query's position.
 //                            A row that sees no key gives zeros. `number` has flags.
 // scan(x)                    The running `combine` along each row of [R, N].
+// buckets(keys)              The E positions that sort i64 keys below N, stably; then for each key up to N
+//                            inclusive, how many are less.
 // argsort(x)                 The i64 positions that sort each row of [R, N], stably, with NaN greatest.
 // call(tensors...)           The host's operator `calls[number]`, on inputs, pins and results. Has no value.
 // result(call)               Its result `number`, with strides `exprs`.
@@ -142,6 +146,15 @@ static inline fw_dims fw_shape_of(const fw_graph *graph, fw_value value) {
 
 static inline fw_dtype fw_dtype_of(const fw_graph *graph, fw_value value) {
     return graph->nodes.at[value].dtype;
+}
+
+static inline bool fw_is_plain_view(const fw_node *node) {
+    return node->op == FW_OP_VIEW && node->operand_count == 1;
+}
+
+// Whether a kernel can compute any element of the node on the spot.
+static inline bool fw_is_inlinable(const fw_node *node) {
+    return node->op < FW_OP_SCATTER && node->op != FW_OP_INPUT;
 }
 
 // If `expr` is a lone symbol that `bindings` lacks, adds that it is read at `place`.

@@ -109,18 +109,38 @@ static fw_scalar iota_element(const step *at, int64_t position) {
     return (fw_scalar){.integer = evaluate(at->run, at->node->exprs.at[0], variables)};
 }
 
+static double factor_at(const fw_dense *factor, int64_t position) {
+    fw_scalar value = load(factor, position);
+    return factor->dtype == FW_U8 ? fw_e4m3_to_float((uint8_t)value.integer) : value.real;
+}
+
 static fw_scalar matmul_element(const step *at, int64_t position) {
     int64_t rows = at->result->sizes[1];
     int64_t columns = at->result->sizes[2];
     int64_t depth = operand(at, 0)->sizes[2];
     int64_t row = position / columns;
     int64_t column = position % columns;
-    double sum = at->node->operand_count == 3 ? load(operand(at, 2), column).real : 0;
+    double sum = 0;
     for (int64_t k = 0; k < depth; k++) {
-        sum += load(operand(at, 0), row * depth + k).real *
-               load(operand(at, 1), (row / rows * depth + k) * columns + column).real;
+        sum += factor_at(operand(at, 0), row * depth + k) *
+               factor_at(operand(at, 1), (row / rows * depth + k) * columns + column);
     }
-    return (fw_scalar){.real = sum};
+    sum *= at->node->scalar.real != 0 ? at->node->scalar.real : 1;
+    for (uint32_t i = 2; i < at->node->operand_count; i++) {
+        sum += load(operand(at, i), operand(at, i)->rank == 1 ? column : position).real;
+    }
+    bool has_gelu = at->node->number & FW_MATMUL_GELU;
+    return (fw_scalar){.real = has_gelu ? sum / 2 * (1 + tanh(FW_GELU_SCALE * (sum + FW_GELU_CUBIC * sum * sum * sum))) : sum};
+}
+
+static fw_scalar segments_element(const step *at, int64_t position) {
+    int64_t width = at->result->sizes[2];
+    fw_scalar total = fw_scalar_identity(at->node->combine, at->node->dtype);
+    for (int64_t row = load(operand(at, 1), position / width).integer; row < load(operand(at, 2), position / width).integer; row++) {
+        int64_t index[] = {0, row, position % width};
+        total = combine(at->node, total, load(operand(at, 0), find_position(at, operand(at, 0), index)));
+    }
+    return total;
 }
 
 static fw_scalar element(const step *at, int64_t position) {
@@ -134,6 +154,7 @@ static fw_scalar element(const step *at, int64_t position) {
     case FW_OP_PIN:
     case FW_OP_TRANSFER: return load(operand(at, 0), position);
     case FW_OP_MATMUL: return matmul_element(at, position);
+    case FW_OP_SEGMENTS: return segments_element(at, position);
     case FW_OP_QUANTIZED:
         fw_fail(at->run->graph->context, FW_ERROR_UNSUPPORTED,
                 "a quantized product must be spelled out first");
@@ -217,6 +238,19 @@ static void argsort(const step *at) {
     }
 }
 
+static void sort_into_buckets(const step *at) {
+    const fw_dense *keys = operand(at, 0);
+    int64_t placed = 0;
+    for (int64_t key = 0; keys->count + key < at->result->count; key++) {
+        store(at->result, keys->count + key, (fw_scalar){.integer = placed});
+        for (int64_t i = 0; i < keys->count; i++) {
+            if (load(keys, i).integer == key) {
+                store(at->result, placed++, (fw_scalar){.integer = i});
+            }
+        }
+    }
+}
+
 // Rows are counted through all heads. As in PyTorch, a bool mask is added as 0 or -inf.
 static double attention_score(const step *at, int64_t row, int64_t first_key, int64_t key) {
     const fw_dense *keys = operand(at, 1);
@@ -285,6 +319,7 @@ static void run_node(interpreter *run, fw_value value) {
     case FW_OP_REDUCE: accumulate(&at); break;
     case FW_OP_SCAN: scan(&at); break;
     case FW_OP_ARGSORT: argsort(&at); break;
+    case FW_OP_BUCKETS: sort_into_buckets(&at); break;
     case FW_OP_ATTENTION: attend(&at); break;
     default:
         for (int64_t i = 0; i < at.result->count; i++) {

@@ -8,6 +8,7 @@
 enum {
     FW_ON_BOOL = 1 << FW_BOOL,
     FW_ON_INTEGER = 1 << FW_I32 | 1 << FW_I64,
+    FW_ON_SINGLE = 1 << FW_F32,
     FW_ON_FLOAT = 1 << FW_F32 | 1 << FW_F64,
     FW_ON_BITS = FW_ON_BOOL | FW_ON_INTEGER,
     FW_ON_NUMBER = FW_ON_INTEGER | FW_ON_FLOAT,
@@ -25,6 +26,7 @@ enum {
 // cast(x)            converts as `fw_scalar_cast` does.
 // narrow(x)          casts f32 to a half type, but the rounding may be skipped while it stays in a register.
 // bitcast(x)         reinterprets between i32 and f32, or i64 and f64.
+// e4m3(x)            is the byte of the nearest finite FP8 value, or of NaN, as an i32.
 // select(c, x, y)    is x where the bool c holds, else y.
 // check(ok, x)       is x where the bool ok holds. Elsewhere it is 0, and the run ends with a fault.
 // philox(key, n)     is word `n % 4` of Philox4x32-10 for the 64-bit key and the counter `n / 4`, as an i32.
@@ -62,6 +64,7 @@ enum {
     X(ERF, "erf", 1, FLOAT, 32)             \
     X(ERFC, "erfc", 1, FLOAT, 64)           \
     X(LGAMMA, "lgamma", 1, FLOAT, 64)       \
+    X(E4M3, "e4m3", 1, SINGLE, 4)            \
     X(ADD, "add", 2, NUMBER, 1)             \
     X(SUB, "sub", 2, NUMBER, 1)             \
     X(MUL, "mul", 2, NUMBER, 1)             \
@@ -97,12 +100,14 @@ enum {
     X(VIEW, "view")           \
     X(SCATTER, "scatter")     \
     X(REDUCE, "reduce")       \
+    X(SEGMENTS, "segments")   \
     X(PIN, "pin")             \
     X(TRANSFER, "transfer")   \
     X(MATMUL, "matmul")       \
     X(QUANTIZED, "quantized") \
     X(ATTENTION, "attention") \
     X(SCAN, "scan")           \
+    X(BUCKETS, "buckets")     \
     X(ARGSORT, "argsort")     \
     X(CALL, "call")           \
     X(RESULT, "result")
@@ -145,6 +150,10 @@ enum { FW_ARGSORT_DESCENDING = 1 };
 // repeats one means that it should not be saved.
 enum { FW_MATMUL_TF32 = 1, FW_MATMUL_BACKWARD = 2 };
 enum { FW_QUANTIZED_UNTRANSPOSED = 4, FW_QUANTIZED_INTERLEAVED = 8 }; // Beside those of a matmul.
+enum { FW_MATMUL_GELU = 16, FW_MATMUL_LOGITS = 32 }; // The latter may be computed in chunks.
+
+#define FW_GELU_SCALE 0.7978845608028654
+#define FW_GELU_CUBIC 0.044715
 
 // Why a `check` failed. A run collects them as bits.
 typedef enum {

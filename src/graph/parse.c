@@ -190,6 +190,7 @@ static void read_attributes(parser *parse, fw_node *node, const fw_window *windo
             fw_read_fail(in, "a scatter needs values");
         }
         node->exprs = read_map(in, fw_shape_of(parse->graph, node->operands[1]));
+        node->number = read_flag(in, "piece", 1);
         break;
     case FW_OP_REDUCE: read_reduction(in, node); break;
     case FW_OP_PIN:
@@ -203,6 +204,9 @@ static void read_attributes(parser *parse, fw_node *node, const fw_window *windo
     case FW_OP_MATMUL:
         node->number |= read_flag(in, "tf32", FW_MATMUL_TF32);
         node->number |= read_flag(in, "backward", FW_MATMUL_BACKWARD);
+        node->number |= read_flag(in, "logits", FW_MATMUL_LOGITS);
+        node->number |= read_flag(in, "gelu", FW_MATMUL_GELU);
+        node->scalar.real = fw_read_accept(in, "times") ? fw_read_real(in) : node->scalar.real;
         break;
     case FW_OP_ATTENTION:
         fw_read_expect(in, "scale");

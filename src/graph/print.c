@@ -133,7 +133,10 @@ static void print_attributes(const printer *out, const fw_node *node) {
     case FW_OP_CHECK: fw_print(out->text, " fault %u", node->number); break;
     case FW_OP_IOTA: print_map(out, node, 0); break;
     case FW_OP_VIEW: print_map(out, node, 1); break;
-    case FW_OP_SCATTER: print_map(out, node, 2); break;
+    case FW_OP_SCATTER:
+ print_map(out, node, 2);
+ print_flag(out, "piece", node->number);
+ break;
     case FW_OP_REDUCE: print_reduction(out, node); break;
     case FW_OP_PIN:
     case FW_OP_RESULT:
@@ -149,6 +152,12 @@ static void print_attributes(const printer *out, const fw_node *node) {
     case FW_OP_MATMUL:
         print_flag(out, "tf32", node->number & FW_MATMUL_TF32);
         print_flag(out, "backward", node->number & FW_MATMUL_BACKWARD);
+        print_flag(out, "logits", node->number & FW_MATMUL_LOGITS);
+        print_flag(out, "gelu", node->number & FW_MATMUL_GELU);
+        if (node->op == FW_OP_MATMUL && node->scalar.real != 0) {
+            fw_print(out->text, " times");
+            print_real(out, FW_F64, node->scalar.real);
+        }
         break;
     case FW_OP_ATTENTION:
         fw_print(out->text, " scale");

@@ -118,6 +118,7 @@ fw_scalar fw_scalar_apply(fw_op op, fw_dtype to, fw_dtype from, const fw_scalar 
     case FW_OP_NARROW: return fw_scalar_cast(to, from, operands[0]);
     case FW_OP_SELECT: return operands[operands[0].integer ? 1 : 2];
     case FW_OP_CHECK: return operands[0].integer ? operands[1] : (fw_scalar){0};
+    case FW_OP_E4M3: return (fw_scalar){.integer = fw_e4m3_from_float((float)operands[0].real)};
     case FW_OP_BITCAST: {
         _Alignas(8) char bits[8] = {0};
         fw_scalar_store(from, bits, 0, operands[0]);

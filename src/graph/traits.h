@@ -14,7 +14,17 @@ typedef struct {
     int64_t kept_row_limit; // The longest row whose values a kernel may keep between passes.
     bool keeps_loads;       // Whether keeping a value beats loading it again.
 
-    bool takes_epilogues;
+    // A kernel with no more points than this takes less time than its launch, and is merged with its like.
+    int64_t small_kernel;
+
+    int narrowest_loop; // A loop is not split into shorter runs, although its addresses then need a division.
+    int tile_bytes[2];  // A transposing kernel moves tiles that are this long across its vector loop, and along.
+
+    bool takes_epilogues; // It runs any pointwise kernel on each tile of a product,
+    bool fuses_products;  // or else its matmul takes a factor, an addend and GELU.
+    bool spells_vectors; // Its generated code is the quickest for a product with one row.
+    bool has_fp8;
+    bool sorts_scatters; // It has `buckets` and `segments`, which are quicker than atomics, and repeatable.
 
     // Which attention the target's routine covers, if it has one. The rest is spelled out. Widths are -1 if
     // symbolic.

@@ -117,6 +117,7 @@ static void verify_pointwise(const verifier *check) {
         require(check, from == FW_F32 && fw_is_half(node->dtype), "it must go from f32 to a half type");
         break;
     case FW_OP_BITCAST: require_dtype(check, node, same_width_twin(from)); break;
+    case FW_OP_E4M3: require_dtype(check, node, FW_I32); break;
     case FW_OP_PHILOX:
         require_dtype(check, operand(check, 0), FW_I64);
         require_dtype(check, node, FW_I32);
@@ -211,6 +212,24 @@ static void verify_reduce(const verifier *check) {
     require_tensor(check, node, x->dtype, shape);
 }
 
+static void verify_segments(const verifier *check) {
+    const fw_node *node = check->node;
+    require_operands(check, 3, 3);
+    require_combine(check);
+    require(check, node->shape.rank == 3 && node->shape.at[1] == FW_ONE, "it needs one row for each segment");
+    require_tensor(check, operand(check, 0), node->dtype,
+                   FW_DIMS(FW_ONE, operand(check, 0)->shape.at[1], node->shape.at[2]));
+    for (uint32_t i = 1; i < 3; i++) {
+        require_tensor(check, operand(check, i), FW_I64, FW_DIMS(node->shape.at[0]));
+    }
+}
+
+static void verify_buckets(const verifier *check) {
+    require_operands(check, 1, 1);
+    require_tensor(check, operand(check, 0), FW_I64, FW_DIMS(operand(check, 0)->shape.at[0]));
+    require_tensor(check, check->node, FW_I64, FW_DIMS(check->node->shape.at[0]));
+}
+
 static void verify_same_tensor(const verifier *check) {
     require_operands(check, 1, 1);
     require_tensor(check, operand(check, 0), check->node->dtype, check->node->shape);
@@ -228,14 +247,16 @@ static void verify_transfer(const verifier *check) {
 
 static void verify_matmul(const verifier *check) {
     const fw_node *node = check->node;
-    require_operands(check, 2, 3);
+    require_operands(check, 2, 4);
     require(check, fw_is_float(node->dtype) && node->shape.rank == 3, "it needs floats in three dimensions");
     const fw_expr *size = node->shape.at;
     fw_expr depth = operand(check, 0)->shape.at[2];
-    require_tensor(check, operand(check, 0), node->dtype, FW_DIMS(size[0], size[1], depth));
-    require_tensor(check, operand(check, 1), node->dtype, FW_DIMS(size[0], depth, size[2]));
-    if (node->operand_count == 3) {
-        require_tensor(check, operand(check, 2), node->dtype, FW_DIMS(size[2]));
+    fw_dtype factors = operand(check, 0)->dtype == FW_U8 ? FW_U8 : node->dtype;
+    require_tensor(check, operand(check, 0), factors, FW_DIMS(size[0], size[1], depth));
+    require_tensor(check, operand(check, 1), factors, FW_DIMS(size[0], depth, size[2]));
+    for (uint32_t i = 2; i < node->operand_count; i++) {
+        bool is_bias = i == 2 && (node->operand_count == 4 || operand(check, i)->shape.rank == 1);
+        require_tensor(check, operand(check, i), node->dtype, is_bias ? FW_DIMS(size[2]) : node->shape);
     }
 }
 
@@ -367,10 +388,10 @@ static void verify_node(const verifier *check) {
         [FW_OP_TRANSFER] = verify_transfer,   [FW_OP_MATMUL] = verify_matmul,
         [FW_OP_ATTENTION] = verify_attention, [FW_OP_SCAN] = verify_scan,
         [FW_OP_ARGSORT] = verify_argsort,     [FW_OP_QUANTIZED] = verify_quantized,
-        [FW_OP_CALL] = verify_call,           [FW_OP_RESULT] = verify_result};
+        [FW_OP_SEGMENTS] = verify_segments, [FW_OP_BUCKETS] = verify_buckets, [FW_OP_CALL] = verify_call,           [FW_OP_RESULT] = verify_result};
     const fw_node *node = check->node;
     bool is_hosts = node->op == FW_OP_INPUT || node->op == FW_OP_CALL || node->op == FW_OP_RESULT;
-    bool combines = node->op == FW_OP_SCATTER || node->op == FW_OP_REDUCE || node->op == FW_OP_SCAN;
+    bool combines = (node->op >= FW_OP_SCATTER && node->op <= FW_OP_SEGMENTS) || node->op == FW_OP_SCAN;
     require_sizes(check, node->shape);
     require(check, node->device < FW_MAX_DEVICES, "its device is out of range");
     require(check, is_hosts || node->dtype < FW_OPAQUE, "only the host makes opaque values");

@@ -18,6 +18,7 @@ typedef struct {
     fw_ids effects;       // The values that must run: stores and checks.
     fw_ids written, held; // Each buffer that a member has written, and the value that it holds now.
     fw_ids indirect;      // The value of each of the current job's index operands.
+    uint32_t after_ragged; // The block after the last pass that has bounds.
     fw_ref *placed;       // For each block and value, its instruction.
 } emitter;
 
@@ -34,6 +35,9 @@ static fw_ref add_value(emitter *emit, fw_inst inst) {
     if (inst.kind == FW_INST_REDUCE) {
         inst.varies = (1U << emit->nest.outer_count) - 1;
         inst.block = (inst.block | 1) + 1;
+        if (inst.operand_count > 1) { // A pass has one pair of bounds.
+            inst.block = emit->after_ragged = FW_MAX(inst.block, emit->after_ragged + 2);
+        }
     } else if (inst.varies & inner_loops(emit)) {
         inst.block |= 1;
     }
@@ -230,11 +234,11 @@ static void add_member(emitter *emit, const fw_member *member, uint32_t group) {
     }
     fw_ref value = refs[job->value];
     if (job->kind == FW_JOB_REDUCE) {
-        value = add_value(emit, (fw_inst){.kind = FW_INST_REDUCE,
-                                          .op = job->node->combine,
-                                          .dtype = job->node->dtype,
-                                          .operand_count = 1,
-                                          .operands = {value}});
+        fw_inst reduction = {.kind = FW_INST_REDUCE, .op = job->node->combine, .dtype = job->node->dtype, .operand_count = 1, .operands = {value}};
+        for (int n = 0; n < 2 && fw_is_ragged(job); n++) {
+            reduction.operands[reduction.operand_count++] = refs[job->bounds[n]];
+        }
+        value = add_value(emit, reduction);
     }
     uint32_t buffer = job->writes.at[0];
     FW_PUSH(emit->context, emit->written, buffer);
@@ -369,7 +373,7 @@ fw_fused fw_build_kernel(const fw_schedule *schedule, uint32_t group) {
                           .outer_count = nest->outer_count,
                           .loop_count = (uint32_t)nest->extents.rank,
                           .vector_loop = nest->vector_loop,
-                          .block_count = 1};
+                          .block_count = 1, .is_ragged = fw_is_ragged(jobs->members.at[0].job)};
     for (uint32_t n = 0; n < kernel->loop_count; n++) {
         kernel->loops[n] =
             (fw_loop){-1, fw_expr_hint(emit.algebra, nest->extents.at[n]),

@@ -5,7 +5,7 @@
 // kernel writes at the very same element.
 #include "kernel/stages.h"
 
-enum { MAX_PARTS = 1200, MAX_BUFFERS = 48, MAX_MEMBERS = 48, SIBLING_REACH = 4 };
+enum { MAX_PARTS = 1200, MAX_BUFFERS = 48, MAX_MEMBERS = 48, SIBLING_REACH = 4, MAX_MERGED = 16, MAX_MERGED_PARTS = 160 };
 
 fw_expr fw_member_expr(fw_algebra *algebra, const fw_member *member, fw_expr expr) {
     return fw_expr_substitute(algebra, expr, member->index.at, (uint32_t)member->index.rank);
@@ -66,7 +66,7 @@ static fw_dims frame_reduction(fw_algebra *algebra, const fw_job *job, fw_group 
     fw_dims kept = job->node->shape;
     fw_dims reduced = job->domain;
     for (int dim = 0; dim < kept.rank; dim++) {
-        reduced.at[dim] = job->node->number >> dim & 1 ? reduced.at[dim] : FW_ONE;
+        reduced.at[dim] = (fw_is_ragged(job) ? dim == 1 : job->node->number >> dim & 1) ? reduced.at[dim] : FW_ONE;
     }
     group->rows = fw_dims_product(algebra, kept);
     group->columns = fw_dims_product(algebra, reduced);
@@ -90,6 +90,9 @@ static bool join_reduction(fw_schedule *schedule, fw_group *group, const fw_job 
     fw_algebra *algebra = schedule->algebra;
     fw_group framed = *group;
     fw_member member = {job, frame_reduction(algebra, job, &framed)};
+    if (fw_is_ragged(job) != fw_is_ragged(group->members.at[0].job)) {
+        return false;
+    }
     if (group->columns == FW_NONE) {
         if (fw_dims_product(algebra, job->domain) != group->rows) {
             return false;
@@ -113,12 +116,15 @@ static bool join_reduction(fw_schedule *schedule, fw_group *group, const fw_job 
     return true;
 }
 
+static bool updates_input(const fw_schedule *schedule, const fw_job *job) {
+    return job->kind == FW_JOB_SCATTER && schedule->buffers.at[job->writes.at[0]].kind == FW_BUFFER_INPUT;
+}
+
 static bool join(fw_schedule *schedule, fw_group *group, const fw_job *job) {
     fw_algebra *algebra = schedule->algebra;
     const fw_job *first = group->members.at[0].job;
     // A scatter that may collide would slow its company, and one that writes an input waits for its checks.
-    bool is_loner = job->colliding || (job->kind == FW_JOB_SCATTER &&
-                                       schedule->buffers.at[job->writes.at[0]].kind == FW_BUFFER_INPUT);
+    bool is_loner = job->colliding || (updates_input(schedule, job) && !updates_input(schedule, first));
     if (!fw_is_generated(first) || first->colliding || is_loner || first->node->device != job->node->device ||
         group->part_count + job->parts.count > MAX_PARTS || group->members.count == MAX_MEMBERS ||
         group->buffer_count + job->reads.count > 2 * MAX_BUFFERS) {
@@ -130,7 +136,7 @@ static bool join(fw_schedule *schedule, fw_group *group, const fw_job *job) {
     bool has_columns = group->columns != FW_NONE;
     fw_expr points = fw_dims_product(algebra, job->domain);
     if (points != group->rows &&
-        (!has_columns || points != fw_expr_mul(algebra, group->rows, group->columns))) {
+        (!has_columns || fw_is_ragged(first) || points != fw_expr_mul(algebra, group->rows, group->columns))) {
         return false;
     }
     fw_expr position = points == group->rows ? row_of(algebra, group) : group->position;
@@ -169,8 +175,14 @@ static bool shares_a_read(const fw_group *group, const fw_job *job) {
     return false;
 }
 
-// Tries the last group that the job depends on, and then recent ones that read what it reads.
-static uint32_t place_job(fw_schedule *schedule, const fw_job *job, uint32_t earliest, bool depends) {
+static bool is_small(const fw_schedule *schedule, const fw_job *job) {
+    return job->kind == FW_JOB_STORE && fw_dims_hint(schedule->algebra, job->domain) <=
+                                            schedule->settings->traits[job->node->device]->small_kernel;
+}
+
+// Tries the last group that the job depends on, then recent ones that read what it reads, and for a small job
+// the last small group of its size.
+static uint32_t place_job(fw_schedule *schedule, fw_map *small_groups, const fw_job *job, uint32_t earliest, bool depends) {
     uint32_t count = schedule->groups.count;
     if (fw_is_generated(job) && fw_is_enabled(schedule->settings, "fuse")) {
         if (depends && join(schedule, &schedule->groups.at[earliest], job)) {
@@ -182,38 +194,75 @@ static uint32_t place_job(fw_schedule *schedule, const fw_job *job, uint32_t ear
                 return n;
             }
         }
+        if (is_small(schedule, job)) {
+            fw_expr points = fw_dims_product(schedule->algebra, job->domain);
+            uint32_t *last = fw_map_slot(schedule->context, small_groups, &points, sizeof points);
+            if (*last != FW_NONE && *last >= earliest + depends && schedule->groups.at[*last].part_count < MAX_MERGED_PARTS &&
+                schedule->groups.at[*last].members.count < MAX_MERGED && join(schedule, &schedule->groups.at[*last], job)) {
+                return *last;
+            }
+            *last = count;
+        }
     }
     start_group(schedule, job);
     return count;
+}
+
+// Small jobs that only turn a routine's result into an output, as for a gradient, go last, where they can merge.
+static void postpone_small_jobs(fw_schedule *schedule) {
+    uint32_t *uses = FW_NEW(schedule->context, uint32_t, schedule->buffers.count);
+    bool *is_routines = FW_NEW(schedule->context, bool, schedule->buffers.count);
+    uint32_t count = schedule->jobs.count;
+    for (const fw_job *job = schedule->jobs.at; job < schedule->jobs.at + count; job++) {
+        for (uint32_t i = 0; i < job->reads.count + job->writes.count; i++) {
+            uses[i < job->reads.count ? job->reads.at[i] : job->writes.at[i - job->reads.count]]++;
+        }
+        if (job->kind == FW_JOB_ROUTINE) {
+            is_routines[job->writes.at[0]] = schedule->buffers.at[job->writes.at[0]].kind == FW_BUFFER_TEMPORARY;
+        }
+    }
+    for (uint32_t n = 0; n < count; n++) {
+        const fw_job *job = &schedule->jobs.at[n];
+        if (is_small(schedule, job) && job->reads.count == 1 && is_routines[job->reads.at[0]] && uses[job->reads.at[0]] == 2 &&
+            uses[job->writes.at[0]] == 1 && schedule->buffers.at[job->writes.at[0]].kind == FW_BUFFER_PIN) {
+            FW_PUSH(schedule->context, schedule->jobs, *job);
+            schedule->jobs.at[n].kind = FW_JOB_DROPPED;
+        }
+    }
 }
 
 void fw_fuse_jobs(fw_schedule *schedule) {
     // Each holds one more than a group's number, or 0.
     uint32_t *after_write = FW_NEW(schedule->context, uint32_t, schedule->buffers.count);
     uint32_t *after_use = FW_NEW(schedule->context, uint32_t, schedule->buffers.count);
+    uint32_t *before_pieces = FW_NEW(schedule->context, uint32_t, schedule->buffers.count);
     uint32_t after_barrier = 0;
+    fw_map small_groups = {0};
+    postpone_small_jobs(schedule);
     schedule->last_reads = FW_NEW(schedule->context, uint32_t, schedule->buffers.count);
     for (uint32_t n = 0; n < schedule->jobs.count; n++) {
         const fw_job *job = &schedule->jobs.at[n];
         if (job->kind == FW_JOB_DROPPED) {
             continue;
         }
+        bool is_piece = job->kind == FW_JOB_SCATTER && job->node->number; // It need not wait for its fellows.
         uint32_t after = after_barrier;
         for (uint32_t i = 0; i < job->reads.count; i++) {
             after = FW_MAX(after, after_write[job->reads.at[i]]);
         }
         for (uint32_t i = 0; i < job->writes.count; i++) {
-            after = FW_MAX(after, after_use[job->writes.at[i]]);
+            after = FW_MAX(after, (is_piece ? before_pieces : after_use)[job->writes.at[i]]);
         }
-        uint32_t group = place_job(schedule, job, after ? after - 1 : 0, after > 0);
+        uint32_t group = place_job(schedule, &small_groups, job, after ? after - 1 : 0, after > 0);
         for (uint32_t i = 0; i < job->reads.count; i++) {
             uint32_t buffer = job->reads.at[i];
-            after_use[buffer] = FW_MAX(after_use[buffer], group + 1);
+            before_pieces[buffer] = after_use[buffer] = FW_MAX(after_use[buffer], group + 1);
             schedule->last_reads[buffer] = FW_MAX(schedule->last_reads[buffer], group);
         }
         for (uint32_t i = 0; i < job->writes.count; i++) {
             uint32_t buffer = job->writes.at[i];
-            after_use[buffer] = after_write[buffer] = group + 1;
+            after_use[buffer] = after_write[buffer] = FW_MAX(after_use[buffer], group + 1);
+            before_pieces[buffer] = is_piece ? before_pieces[buffer] : after_use[buffer];
             if (job->kind == FW_JOB_SCATTER) {
                 schedule->last_reads[buffer] = FW_MAX(schedule->last_reads[buffer], group);
             }

@@ -1,4 +1,6 @@
 // Layouts that are dictated: by the host, by a scatter that writes in place, or by a routine.
+#include "graph/build.h"
+#include "graph/orders.h"
 #include "kernel/stages.h"
 
 uint32_t fw_add_buffer(fw_schedule *schedule, fw_buffer_kind kind, const fw_node *node, fw_dims shape,
@@ -61,7 +63,11 @@ bool fw_suits_routine(const fw_schedule *schedule, const fw_node *node, uint32_t
     }
     if (node->op == FW_OP_MATMUL && shape.rank == 3) {
         bool is_by_rows = has_lines(algebra, shape, place->strides, 1, 2);
-        return is_by_rows || (position && has_lines(algebra, shape, place->strides, 2, 1));
+        bool is_by_columns = has_lines(algebra, shape, place->strides, 2, 1);
+        if (fw_dtype_of(schedule->graph, node->operands[0]) == FW_U8) {
+            return position == 2 ? is_by_columns : is_by_rows;
+        }
+        return is_by_rows || (is_by_columns && (position == 1 || position == 2));
     }
     if (node->op == FW_OP_ATTENTION) {
         return shape.at[last] == FW_ONE || place->strides.at[last] == FW_ONE ||
@@ -110,6 +116,29 @@ static bool settle(fw_schedule *schedule, fw_value value, fw_place place) {
     return true;
 }
 
+// Has a product write its piece of a whole right there, if no copy of the earlier pieces will overwrite it.
+static void settle_piece(fw_schedule *schedule, fw_value value, const uint32_t *users) {
+    enum { MOST_PIECES = 8 };
+    const fw_graph *graph = schedule->graph;
+    fw_algebra *algebra = schedule->algebra;
+    const fw_node *node = fw_node_of(graph, value);
+    fw_value base = fw_before_reshape(graph, node->operands[1]);
+    const fw_node *product = fw_node_of(graph, base);
+    fw_value below = node->operands[0];
+    for (int n = 0; n < MOST_PIECES && fw_node_of(graph, below)->op == FW_OP_SCATTER && users[below] == 1 &&
+                    fw_node_of(graph, below)->number; n++) {
+        below = fw_node_of(graph, below)->operands[0];
+    }
+    if (product->op != FW_OP_MATMUL || fw_node_of(graph, below)->op != FW_OP_UNDEFINED || users[base] != 1 ||
+        users[node->operands[1]] != 1 || !fw_expr_proves_le(algebra, FW_ONE, fw_shape_of(graph, product->operands[0]).at[2])) {
+        return;
+    }
+    fw_expr position = fw_address(algebra, fw_dims_index(algebra, product->shape), fw_dense_strides(algebra, product->shape, fw_row_major()));
+    fw_dims index = fw_unflatten(algebra, position, fw_shape_of(graph, node->operands[1]), fw_row_major());
+    fw_node window = {.shape = product->shape, .exprs = fw_dims_substitute(algebra, node->exprs, index.at, (uint32_t)index.rank)};
+    settle(schedule, base, view_place(algebra, &window, schedule->places[value]));
+}
+
 static void settle_scatter(fw_schedule *schedule, fw_value value, const uint32_t *users) {
     const fw_graph *graph = schedule->graph;
     const fw_node *node = fw_node_of(graph, value);
@@ -130,23 +159,35 @@ static void settle_scatter(fw_schedule *schedule, fw_value value, const uint32_t
     if (is_private) {
         settle(schedule, base, schedule->places[value]);
     }
+    if (node->number) {
+        settle_piece(schedule, value, users);
+    }
 }
 
 // Stores what an operand of a routine is a view of, if the routine can then read it as it lies.
-static void settle_operand(fw_schedule *schedule, const fw_node *routine, uint32_t position) {
+static void settle_operand(fw_schedule *schedule, const fw_order *natural, const fw_node *routine, uint32_t position) {
     fw_algebra *algebra = schedule->algebra;
     fw_value value = routine->operands[position];
     const fw_node *node = fw_node_of(schedule->graph, value);
     fw_value base = fw_is_plain_view(node) ? node->operands[0] : value;
     const fw_node *stored = fw_node_of(schedule->graph, base);
     if (schedule->places[base].buffer != FW_NONE ||
-        !(fw_is_inlinable(stored) || stored->op == FW_OP_REDUCE)) {
+        !(fw_is_inlinable(stored) || stored->op == FW_OP_REDUCE || stored->op == FW_OP_ATTENTION)) {
         return;
     }
-    fw_place place = {0, fw_dense_strides(algebra, stored->shape, fw_row_major()), FW_ZERO};
-    fw_place seen = base == value ? place : view_place(algebra, node, place);
-    if (fw_suits_routine(schedule, routine, position + 1, &seen)) {
-        schedule->places[base] = fw_add_temporary(schedule, stored, place.strides);
+    fw_dims choices[] = {fw_dense_strides(algebra, stored->shape, natural[base]), fw_dense_strides(algebra, node->shape, fw_row_major()),
+                         fw_dense_strides(algebra, stored->shape, fw_row_major())};
+    if (base != value && !unview_strides(schedule, node, &choices[1])) {
+        choices[1] = choices[2];
+    }
+    for (size_t n = 0; n < FW_COUNT(choices); n++) {
+        fw_place place = {0, choices[n], FW_ZERO};
+        fw_place seen = base == value ? place : view_place(algebra, node, place);
+        if (fw_suits_routine(schedule, routine, position + 1, &seen) &&
+            (stored->op != FW_OP_ATTENTION || fw_suits_routine(schedule, stored, 0, &place))) {
+            schedule->places[base] = fw_add_temporary(schedule, stored, place.strides);
+            return;
+        }
     }
 }
 
@@ -169,6 +210,7 @@ static void place_host_tensors(fw_schedule *schedule) {
 void fw_assign_homes(fw_schedule *schedule) {
     const fw_graph *graph = schedule->graph;
     uint32_t *users = FW_NEW(schedule->context, uint32_t, graph->nodes.count);
+    const fw_order *natural = fw_natural_orders(graph);
     place_host_tensors(schedule);
     for (uint32_t n = 0; n < graph->updates.count; n++) {
         const fw_update *update = &graph->updates.at[n];
@@ -195,7 +237,7 @@ void fw_assign_homes(fw_schedule *schedule) {
         }
         for (uint32_t i = 0;
              (fw_is_routine(node->op) || node->op == FW_OP_TRANSFER) && i < node->operand_count; i++) {
-            settle_operand(schedule, node, i);
+            settle_operand(schedule, natural, node, i);
         }
     }
 }

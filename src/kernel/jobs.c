@@ -48,7 +48,7 @@ static fw_place copy_to_temporary(fw_schedule *schedule, fw_value value) {
 
 static void define(fw_schedule *schedule, fw_value value) {
     const fw_node *node = fw_node_of(schedule->graph, value);
-    bool reduces = node->op == FW_OP_REDUCE;
+    bool reduces = !fw_is_inlinable(node);
     fw_job job = {.kind = reduces ? FW_JOB_REDUCE : FW_JOB_STORE, .node = node};
     fw_describe_job(schedule, &job, reduces ? node->operands[0] : value, !reduces);
     if (schedule->places[value].buffer == FW_NONE) {
@@ -61,6 +61,9 @@ static void define(fw_schedule *schedule, fw_value value) {
 static void add_scatter(fw_schedule *schedule, fw_value value) {
     fw_job job = {.kind = FW_JOB_SCATTER, .node = fw_node_of(schedule->graph, value)};
     copy_to(schedule, job.node->operands[0], &schedule->places[value]);
+    if (job.node->number && lives_in(schedule, job.node->operands[1], schedule->places[value].buffer)) {
+        return;
+    }
     fw_describe_job(schedule, &job, job.node->operands[1], false);
     FW_PUSH(schedule->context, job.writes, schedule->places[value].buffer);
     FW_PUSH(schedule->context, schedule->jobs, job);
@@ -141,7 +144,7 @@ void fw_list_jobs(fw_schedule *schedule) {
     for (fw_value value = 0; value < graph->nodes.count; value++) {
         const fw_node *node = fw_node_of(graph, value);
         const fw_place *place = &schedule->places[value];
-        if (node->op == FW_OP_REDUCE ||
+        if (node->op == FW_OP_REDUCE || node->op == FW_OP_SEGMENTS ||
             (fw_is_inlinable(node) && (is_stored[value] || place->buffer != FW_NONE))) {
             define(schedule, value);
         } else if (node->op == FW_OP_SCATTER) {

@@ -3,9 +3,13 @@
 // loop.
 #include "kernel/stages.h"
 
+enum { FAR_APART = 16, FEWEST_TILED_POINTS = 1 << 16 };
+
 typedef struct {
     fw_algebra *algebra;
     fw_nest nest;
+    const fw_traits *traits;
+    bool is_ragged; // Its one inner loop has bounds for each row.
     uint32_t member_count;
     fw_ids exprs;     // Every address and index, in terms of the loops.
     fw_ids addresses; // Those of `exprs` that reach memory.
@@ -33,7 +37,10 @@ static bool divides_a_loop(const fw_atom *atom, void *state) {
     uint32_t loop = atom->kind == FW_ATOM_DIV || atom->kind == FW_ATOM_MOD
                         ? loop_of(loops->algebra, atom->left)
                         : FW_NONE;
-    return loop != FW_NONE &&
+    int64_t run = INT64_MAX;
+    fw_expr_is_int(loops->algebra, atom->right, &run);
+    return loop != FW_NONE && (!loops->is_ragged || loop < loops->nest.outer_count) &&
+           (run >= loops->traits->narrowest_loop || loop + 1 < (uint32_t)loops->nest.extents.rank) &&
            fw_expr_exact_div(loops->algebra, loops->nest.extents.at[loop], atom->right) != FW_NONE;
 }
 
@@ -96,11 +103,24 @@ static double vector_cost(const nester *loops, uint32_t loop, int lanes) {
     return cost * (double)(padded + lanes - 1) / (double)extent;
 }
 
+// Only inward.
+static void move_loop(nester *loops, uint32_t from, uint32_t to) {
+    fw_algebra *algebra = loops->algebra;
+    fw_dims *extents = &loops->nest.extents;
+    if (from != to) {
+        *extents = fw_dims_insert(algebra, fw_dims_remove(*extents, (int)from), (int)to, extents->at[from]);
+        fw_dims index = fw_dims_index(algebra, *extents);
+        index = fw_dims_insert(algebra, fw_dims_remove(index, (int)to), (int)from, index.at[to]);
+        substitute(loops, index.at, (uint32_t)index.rank);
+    }
+}
+
 // Moves the best loop for memory to the end of the outer or the inner ones.
-static void choose_vector_loop(nester *loops, int lanes) {
+static void choose_vector_loop(nester *loops) {
+    int lanes = loops->traits->lanes;
     fw_nest *nest = &loops->nest;
     uint32_t count = (uint32_t)nest->extents.rank;
-    uint32_t best = count - 1;
+    uint32_t best = count - 1 - loops->is_ragged;
     double least = vector_cost(loops, best, lanes);
     for (uint32_t loop = best; loop-- > 0 && !nest->colliding;) {
         double cost = vector_cost(loops, loop, lanes);
@@ -111,20 +131,49 @@ static void choose_vector_loop(nester *loops, int lanes) {
     }
     nest->vector_loop = (best < nest->outer_count ? nest->outer_count : count) - 1;
     nest->is_in_order = best == nest->vector_loop;
-    if (!nest->is_in_order) {
-        fw_algebra *algebra = loops->algebra;
-        fw_expr extent = nest->extents.at[best];
-        nest->extents =
-            fw_dims_insert(algebra, fw_dims_remove(nest->extents, (int)best), (int)nest->vector_loop, extent);
-        fw_dims index = fw_dims_index(algebra, nest->extents);
-        index = fw_dims_insert(algebra, fw_dims_remove(index, (int)nest->vector_loop), (int)best,
-                               index.at[nest->vector_loop]);
-        substitute(loops, index.at, count);
+    move_loop(loops, best, nest->vector_loop);
+}
+
+// The loop in which an access that is scattered along the vector loop runs along memory, or FW_NONE.
+static uint32_t transposed_loop(const nester *loops) {
+    for (uint32_t n = 0; n < loops->addresses.count; n++) {
+        fw_expr address = loops->exprs.at[loops->addresses.at[n]];
+        fw_expr step = FW_NONE;
+        fw_expr rest = FW_NONE;
+        bool is_scattered = fw_expr_linear(loops->algebra, address, loops->nest.vector_loop, &step, &rest) &&
+                            fw_expr_hint(loops->algebra, step) >= FAR_APART;
+        for (uint32_t loop = 0; is_scattered && loop < loops->nest.vector_loop; loop++) {
+            if (fw_expr_linear(loops->algebra, address, loop, &step, &rest) && step == FW_ONE) {
+                return loop;
+            }
+        }
+    }
+    return FW_NONE;
+}
+
+// Goes through a transpose in small tiles, so that both sides use whole lines of memory.
+static void tile_transpose(nester *loops, int element_bytes) {
+    fw_nest *nest = &loops->nest;
+    uint32_t across = (int)nest->outer_count == nest->extents.rank && !nest->colliding && nest->extents.rank + 2 <= FW_MAX_LOOPS ? transposed_loop(loops) : FW_NONE;
+    fw_expr sides[2];
+    for (int n = 0; across != FW_NONE && n < 2; n++) {
+        sides[n] = fw_expr_int(loops->algebra, loops->traits->tile_bytes[n] / FW_MAX(element_bytes, 2));
+        if (fw_expr_exact_div(loops->algebra, nest->extents.at[n ? nest->vector_loop : across], sides[n]) == FW_NONE) {
+            return;
+        }
+    }
+    if (across != FW_NONE) {
+        split_loop(loops, nest->vector_loop, sides[1]);
+        split_loop(loops, across, sides[0]);
+        nest->vector_loop += 2;
+        move_loop(loops, across + 1, nest->vector_loop - 1);
+        nest->is_in_order = false;
     }
 }
 
 fw_nest fw_choose_loops(const fw_schedule *schedule, const fw_group *group) {
-    nester loops = {.algebra = schedule->algebra, .member_count = group->members.count};
+    const fw_job *leader = group->members.at[0].job;
+    nester loops = {.algebra = schedule->algebra, .traits = schedule->settings->traits[leader->node->device], .is_ragged = fw_is_ragged(leader), .member_count = group->members.count};
     fw_nest *nest = &loops.nest;
     nest->extents = group->columns == FW_NONE ? FW_DIMS(group->rows) : FW_DIMS(group->rows, group->columns);
     nest->outer_count = 1;
@@ -140,6 +189,9 @@ fw_nest fw_choose_loops(const fw_schedule *schedule, const fw_group *group) {
             nest->colliding |= (uint32_t)fw_expr_variables(loops.algebra, first->index.at[dim]);
         }
     }
-    choose_vector_loop(&loops, schedule->settings->traits[first->job->node->device]->lanes);
+    choose_vector_loop(&loops);
+    if (fw_dims_hint(loops.algebra, nest->extents) >= FEWEST_TILED_POINTS && loops.traits->tile_bytes[0]) {
+        tile_transpose(&loops, fw_dtype_bytes(leader->node->dtype));
+    }
     return *nest;
 }

@@ -1,4 +1,5 @@
 // Spells out one element of a value in terms of stored ones. Views end here, as index arithmetic.
+#include "graph/orders.h"
 #include "kernel/stages.h"
 
 typedef struct {
@@ -86,26 +87,14 @@ static uint32_t element(describer *describe, fw_value value, const fw_dims *inde
 
 // The order of the dimensions in the first address that depends on all of them, and on nothing else.
 static fw_order reading_order(fw_algebra *algebra, const fw_job *job) {
-    fw_dims index = fw_dims_index(algebra, job->domain);
+    fw_order order = fw_row_major();
     for (uint32_t n = 0; n < job->parts.count; n++) {
         const fw_part *part = &job->parts.at[n];
-        if (part->kind != FW_PART_LOAD ||
-            fw_expr_variables(algebra, part->expr) != fw_dims_variables(algebra, index)) {
-            continue;
+        if (part->kind == FW_PART_LOAD && fw_order_of_address(algebra, part->expr, job->domain, &order)) {
+            break;
         }
-        int64_t steps[FW_MAX_RANK];
-        for (int dim = 0; dim < index.rank; dim++) {
-            fw_expr unit[FW_MAX_RANK] = {0};
-            unit[dim] = FW_ONE;
-            steps[dim] = fw_expr_hint(algebra, fw_expr_substitute(algebra, part->expr, unit, FW_MAX_RANK)) -
-                         fw_expr_hint(algebra, part->expr);
-            if (steps[dim] <= 0 && index.at[dim] != FW_ZERO) {
-                return fw_row_major();
-            }
-        }
-        return fw_order_by(steps, index.rank);
     }
-    return fw_row_major();
+    return order;
 }
 
 // A dimension is safe if it alone decides one index of the result.
@@ -125,10 +114,15 @@ static uint32_t colliding_dims(fw_algebra *algebra, const fw_node *scatter, fw_d
 void fw_describe_job(const fw_schedule *schedule, fw_job *job, fw_value value, bool defines) {
     describer describe = {.schedule = schedule, .algebra = schedule->algebra, .job = job};
     const fw_node *node = fw_node_of(schedule->graph, value);
-    job->domain = node->shape;
-    fw_dims index = fw_dims_index(schedule->algebra, job->domain);
+    fw_dims index = fw_dims_index(schedule->algebra, node->shape);
+    job->domain = fw_is_ragged(job) ? fw_dims_with(node->shape, 0, job->node->shape.at[0]) : node->shape;
     job->value = defines ? compute(&describe, node, &index) : element(&describe, value, &index);
     job->orders[0] = job->orders[1] = reading_order(schedule->algebra, job);
+    for (int n = 0; n < 2 && fw_is_ragged(job); n++) {
+        fw_dims segment = FW_DIMS(fw_dims_index(schedule->algebra, job->domain).at[0]);
+        job->bounds[n] = element(&describe, job->node->operands[1 + n], &segment);
+        job->orders[n] = fw_row_major();
+    }
     if (job->kind == FW_JOB_SCATTER) {
         const fw_place *place = &schedule->places[job->node - schedule->graph->nodes.at];
         job->address =

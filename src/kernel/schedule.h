@@ -63,6 +63,7 @@ typedef struct {
     FW_VECTOR(fw_part) parts;
     uint32_t value;     // The part that is stored,
     fw_expr address;    // and where.
+    uint32_t bounds[2]; // Of segments: the parts that say where each begins and ends.
     fw_order orders[2]; // The order in which it writes memory, and that in which it reads.
     uint32_t colliding; // The dimensions along which a scatter may meet one element twice.
 
@@ -72,6 +73,10 @@ typedef struct {
 
 static inline bool fw_is_generated(const fw_job *job) {
     return job->kind >= FW_JOB_STORE && job->kind <= FW_JOB_SCATTER;
+}
+
+static inline bool fw_is_ragged(const fw_job *job) {
+    return job->kind == FW_JOB_REDUCE && job->node->op == FW_OP_SEGMENTS;
 }
 
 // A job in a kernel, with its index at the point of row `i0` and column `i1`.

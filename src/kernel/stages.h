@@ -4,15 +4,6 @@
 
 #include "kernel/schedule.h"
 
-static inline bool fw_is_plain_view(const fw_node *node) {
-    return node->op == FW_OP_VIEW && node->operand_count == 1;
-}
-
-// Whether a kernel can compute any element of the node on the spot.
-static inline bool fw_is_inlinable(const fw_node *node) {
-    return node->op < FW_OP_SCATTER && node->op != FW_OP_INPUT;
-}
-
 uint32_t fw_add_buffer(fw_schedule *schedule, fw_buffer_kind kind, const fw_node *node, fw_dims shape,
                        fw_dims strides);
 

@@ -3,6 +3,7 @@
 // Storing too much costs little: if all its users end up in one kernel, a value never reaches memory.
 #include "kernel/stages.h"
 
+enum { VECTOR_COST = 4, MANY_ROWS = 128, TINY = 16 }; // A tiny value is not worth a launch, however it is shared.
 enum { SHARED_COST = 10, REPEATED_COST = 24, MAX_COST = 600, MAX_DEPTH = 64, MANY = FW_NONE - 1 };
 
 // What computing one element of a value on the spot takes.
@@ -40,7 +41,9 @@ static fw_value *find_owners(const chooser *choice) {
         fw_value owner = passes_on ? owners[value] : value;
         for (uint32_t i = 0; i < node->operand_count; i++) {
             fw_value *known = &owners[node->operands[i]];
-            *known = *known == FW_NONE || *known == owner ? owner : MANY;
+            // Segments that share their rows each take other ones.
+            bool is_shared = node->op == FW_OP_SEGMENTS && i == 0;
+            *known = *known == FW_NONE || *known == owner || is_shared ? owner : MANY;
         }
     }
     return owners;
@@ -56,6 +59,7 @@ static effort effort_of(const chooser *choice, fw_value value) {
         effort part = is_inlined(choice, x) ? choice->efforts[x] : (effort){1, 0, x};
         if (node->op == FW_OP_VIEW && count_of(choice, x) < count_of(choice, value)) {
             part.source = FW_NONE;
+            part.cost = fw_is_plain_view(node) ? (part.cost + 3) / 4 : part.cost; // Neighbours share the work.
         }
         total.cost += i && x == node->operands[i - 1] ? 0 : part.cost;
         total.depth = FW_MAX(total.depth, part.depth + 1);
@@ -92,17 +96,22 @@ bool *fw_choose_stored(const fw_schedule *schedule) {
         if (!is_inlined(&choice, value)) {
             continue;
         }
-        if (node->op == FW_OP_VIEW && is_inlined(&choice, node->operands[0]) &&
+        int64_t launch = schedule->settings->traits[node->device]->small_kernel;
+        if (node->op == FW_OP_VIEW && node->shape.rank && is_inlined(&choice, node->operands[0]) &&
             count_of(&choice, node->operands[0]) < count_of(&choice, value)) {
             effort base = choice.efforts[node->operands[0]];
-            if (base.cost > REPEATED_COST || (node->operand_count > 1 && base.source == MANY)) {
+            // A vector that every row reads is no part of a row's own work, which a loop could do once.
+            bool is_in_every_row = fw_dims_variables(graph->algebra, node->exprs) >> (node->shape.rank - 1) == 1 &&
+                                   count_of(&choice, node->operands[0]) * MANY_ROWS <= count_of(&choice, value) && launch > 0;
+            if (base.cost > (is_in_every_row ? VECTOR_COST : REPEATED_COST) || (node->operand_count > 1 && base.source == MANY)) {
                 store(&choice, node->operands[0]);
             }
         }
         effort own = choice.efforts[value] = effort_of(&choice, value);
         if (own.cost > MAX_COST || own.depth > MAX_DEPTH || (!inlines && fw_is_pointwise(node->op))) {
             choice.is_stored[value] = true;
-        } else if (owners[value] == MANY && (own.cost > SHARED_COST || own.source == MANY)) {
+        } else if (owners[value] == MANY && (own.cost > SHARED_COST || own.source == MANY) &&
+ (own.cost > SHARED_COST || count_of(&choice, value) * TINY > launch)) {
             store(&choice, value);
         }
     }

@@ -38,7 +38,7 @@ fw_graph *fw_without_tangents(const fw_graph *backward, const bool *is_present, 
         const fw_node *node = fw_node_of(backward, value);
         fw_value term = remaining_term(node, sources);
         inputs[value] = copies[value] =
-            term == FW_NONE ? fw_copy_node(out, backward, value, copies, NULL, NULL) : copies[term];
+            term == FW_NONE ? fw_copy_node(out, backward, value, copies) : copies[term];
         if (node->op == FW_OP_INPUT && sources[value] == FROM_ABSENT) {
             copies[value] = fw_constant(out, node->dtype, node->device, node->shape, (fw_scalar){0});
         }

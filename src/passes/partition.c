@@ -1,4 +1,5 @@
 // Splits a joint graph at the cheapest set of values from which the backward half can recompute the rest.
+#include "graph/orders.h"
 #include "passes/cut.h"
 #include "passes/rewrite.h"
 
@@ -15,6 +16,8 @@ typedef struct {
     bool *in_backward; // and the backward half would, if nothing were saved.
     bool
         *needs_copy; // An input that is overwritten, or flat, which a hook on saved tensors could make dense.
+    const bool *is_logits;
+    const fw_order *orders;
     fw_value *pins;  // For each value, a pin of it that the forward half makes for a call.
     fw_partition result;
 } splitter;
@@ -58,8 +61,9 @@ static void mark_roots(splitter *split) {
     }
 }
 
-static bool is_recomputable(const fw_node *node) {
-    return (fw_is_pointwise(node->op) && node->op != FW_OP_PHILOX) ||
+static bool is_recomputable(const splitter *split, fw_value value) {
+    const fw_node *node = fw_node_of(split->joint, value);
+    return split->is_logits[value] || (fw_is_pointwise(node->op) && node->op != FW_OP_PHILOX) ||
            (node->op >= FW_OP_CONSTANT && node->op <= FW_OP_VIEW) || node->op == FW_OP_PIN;
 }
 
@@ -73,7 +77,7 @@ static int64_t saving_cost(const splitter *split, fw_value value, bool is_stored
         return 1;
     }
     int64_t bytes = fw_dims_hint(split->joint->algebra, node->shape) * fw_dtype_bytes(node->dtype);
-    return 2 + FW_MIN(bytes, INT64_C(1) << 38) * (is_stored || !is_recomputable(node) ? 4 : 5);
+    return 2 + FW_MIN(bytes, INT64_C(1) << 38) * (is_stored || !is_recomputable(split, value) ? 4 : 5);
 }
 
 // Needs flow from the backward half toward what cannot be recomputed, so that of equal cuts the one with the
@@ -114,13 +118,13 @@ static void choose_saved(splitter *split) {
         if (is_early && node->op == FW_OP_PIN && node->number == 0) {
             split->pins[node->operands[0]] = value;
         }
-        for (uint32_t i = 0; is_early && is_recomputable(node) && i < node->operand_count; i++) {
+        for (uint32_t i = 0; is_early && is_recomputable(split, value) && i < node->operand_count; i++) {
             depths[value] = FW_MAX(depths[value], depths[node->operands[i]] + 1);
         }
         bool ends_chain = depths[value] > LONGEST_RECOMPUTATION && fw_is_pointwise(node->op);
         int64_t cost = is_early ? saving_cost(split, value, is_stored[value]) : FW_UNCUTTABLE;
         fw_network_connect(&network, 2 * value, 2 * value + 1, ends_chain ? 0 : cost);
-        if (is_early && (!is_recomputable(node) || ends_chain)) {
+        if (is_early && (!is_recomputable(split, value) || ends_chain)) {
             depths[value] = 0;
             fw_network_connect(&network, 2 * value + 1, sink, FW_UNCUTTABLE);
             continue;
@@ -189,13 +193,10 @@ static fw_value saved_tensor(const splitter *split, fw_graph *forward, fw_value 
     if (is_hosts && !split->needs_copy[value]) {
         return copies[value];
     }
-    fw_order order = fw_row_major();
-    if (is_hosts) {
-        fw_is_dense(forward->algebra, node->shape, node->exprs, &order);
-    } else if (split->pins[value] != FW_NONE) {
+    if (!is_hosts && split->pins[value] != FW_NONE) {
         return copies[split->pins[value]];
     }
-    return fw_pin(forward, copies[value], fw_dense_strides(forward->algebra, node->shape, order),
+    return fw_pin(forward, copies[value], fw_dense_strides(forward->algebra, node->shape, split->orders[value]),
                   is_hosts ? FW_NONE : 0);
 }
 
@@ -219,7 +220,7 @@ static void build_forward(splitter *split) {
     for (fw_value value = 0; value < joint->nodes.count; value++) {
         const fw_call *call = call_of(joint, fw_node_of(joint, value));
         if (split->in_forward[value] && copies[value] == FW_NONE) {
-            copies[value] = fw_copy_node(forward, joint, value, copies, NULL, NULL);
+            copies[value] = fw_copy_node(forward, joint, value, copies);
             save_symbols(split, call ? &call->bindings : &(fw_bindings){0});
         }
     }
@@ -249,7 +250,12 @@ static void copy_on_demand(const splitter *split, fw_value root, fw_value *copie
         if (stack->count == depth) {
             stack->count--;
             if (copies[value] == FW_NONE) {
-                copies[value] = fw_copy_node(split->result.backward, split->joint, value, copies, NULL, NULL);
+                copies[value] = fw_copy_node(split->result.backward, split->joint, value, copies);
+                if (split->is_logits[value]) { // This half has no softmax to know them by.
+                    fw_node marked = *fw_node_of(split->result.backward, copies[value]);
+                    marked.number |= FW_MATMUL_LOGITS;
+                    copies[value] = fw_graph_add(split->result.backward, marked);
+                }
             }
         }
     }
@@ -298,6 +304,8 @@ fw_partition fw_partition_graph(const fw_graph *joint, uint32_t forward_output_c
         .in_forward = FW_NEW(context, bool, count),
         .in_backward = FW_NEW(context, bool, count),
         .needs_copy = FW_NEW(context, bool, count),
+        .is_logits = fw_find_logits(joint),
+        .orders = fw_natural_orders(joint),
         .pins = fw_ids_none(context, count),
     };
     mark_roots(&split);

@@ -6,15 +6,21 @@
 
 static const struct {
     const char *name;
-    fw_replacement *replace;
     fw_op subject; // It is skipped for a graph with no such node, unless this is FW_OP_NONE.
     bool is_required;
+    fw_replacement *replace;
+    const fw_graph *(*transform)(const fw_graph *graph); // For one that does not go node by node.
 } passes[] = {
-    {"spell_attention", fw_spell_attention, FW_OP_ATTENTION, true},
-    {"spell_quantized", fw_spell_quantized, FW_OP_QUANTIZED, true},
-    {"split_reductions", fw_split_reduction, FW_OP_REDUCE, false},
-    {"widen_sums", fw_widen_sum, FW_OP_REDUCE, false},
-    {"drop_dead_code", NULL, FW_OP_NONE, true},
+    {"spell_attention", FW_OP_ATTENTION, true, fw_spell_attention, NULL},
+    {"spell_quantized", FW_OP_QUANTIZED, true, fw_spell_quantized, NULL},
+    {"chunk_logits", FW_OP_MATMUL, false, NULL, fw_chunk_logits},
+    {"narrow_products", FW_OP_MATMUL, false, fw_narrow_product, NULL},
+    {"split_reductions", FW_OP_REDUCE, false, fw_split_reduction, NULL},
+    {"widen_sums", FW_OP_REDUCE, false, fw_widen_sum, NULL},
+    {"spell_vectors", FW_OP_MATMUL, false, fw_spell_vector, NULL},
+    {"fuse_products", FW_OP_MATMUL, false, fw_fuse_product, NULL},
+    {"sort_scatters", FW_OP_SCATTER, false, fw_sort_scatter, NULL},
+    {"drop_dead_code", FW_OP_NONE, true, NULL, NULL},
 };
 
 bool fw_is_enabled(const fw_settings *settings, const char *optimization) {
@@ -50,21 +56,20 @@ static bool has_node(const fw_graph *graph, fw_op op) {
     return !op;
 }
 
-fw_graph *fw_run_passes(const fw_graph *graph, const fw_settings *settings) {
-    fw_graph *result = NULL;
+const fw_graph *fw_run_passes(const fw_graph *graph, const fw_settings *settings) {
     for (size_t n = 0; n < FW_COUNT(passes); n++) {
         if ((!passes[n].is_required && !fw_is_enabled(settings, passes[n].name)) ||
-            !has_node(result ? result : graph, passes[n].subject)) {
+            (passes[n].replace == fw_narrow_product && !settings->allows_fp8) || !has_node(graph, passes[n].subject)) {
             continue;
         }
         double start = fw_seconds();
-        result = fw_rewrite(result ? result : graph, passes[n].replace, settings);
+        graph = passes[n].transform ? passes[n].transform(graph) : fw_rewrite(graph, passes[n].replace, settings);
         if (fw_log_stage(settings, passes[n].name, start)) {
-            fw_graph_print(settings->log, result);
+            fw_graph_print(settings->log, graph);
         }
         if (settings->verify) {
-            fw_graph_verify(result);
+            fw_graph_verify(graph);
         }
     }
-    return result;
+    return graph;
 }

@@ -9,6 +9,7 @@ typedef struct {
     const fw_traits *traits[FW_MAX_DEVICES]; // For each device that the graph uses.
     const char *disabled;                    // Names of optimizations to leave out, separated by commas.
     bool verify;                             // Check each IR after each stage.
+    bool allows_fp8; // For large products.
     fw_text *log;                            // If set, gets each stage's name, time and output.
 } fw_settings;
 
@@ -19,7 +20,7 @@ bool fw_log_stage(const fw_settings *settings, const char *name, double start);
 double fw_seconds(void);
 
 // Runs the table of passes.
-fw_graph *fw_run_passes(const fw_graph *graph, const fw_settings *settings);
+const fw_graph *fw_run_passes(const fw_graph *graph, const fw_settings *settings);
 
 // A joint graph split for training.
 //

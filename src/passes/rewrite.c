@@ -1,7 +1,6 @@
 #include "passes/rewrite.h"
 
-fw_value fw_copy_node(fw_graph *to, const fw_graph *from, fw_value value, const fw_value *copies,
-                      fw_replacement *replace, const fw_settings *settings) {
+static fw_node with_copies(fw_graph *to, const fw_graph *from, fw_value value, const fw_value *copies) {
     fw_node node = *fw_node_of(from, value);
     fw_value *operands = FW_NEW(to->context, fw_value, node.operand_count);
     for (uint32_t i = 0; i < node.operand_count; i++) {
@@ -9,13 +8,31 @@ fw_value fw_copy_node(fw_graph *to, const fw_graph *from, fw_value value, const 
     }
     node.operands = operands;
     to->origin = node.origin;
-    if (node.op == FW_OP_PIN && node.number == 0) {
-        return fw_expose(to, operands[0], node.exprs);
+    return node;
+}
+
+static fw_value build(fw_graph *graph, const fw_node *node) {
+    return node->op == FW_OP_PIN && node->number == 0 ? fw_expose(graph, node->operands[0], node->exprs)
+                                                      : fw_build(graph, *node);
+}
+
+fw_value fw_copy_node(fw_graph *to, const fw_graph *from, fw_value value, const fw_value *copies) {
+    fw_node node = with_copies(to, from, value, copies);
+    return build(to, &node);
+}
+
+static uint32_t *count_users(const fw_graph *graph, const bool *live) {
+    uint32_t *users = FW_NEW(graph->context, uint32_t, graph->nodes.count);
+    for (fw_value value = 0; value < graph->nodes.count; value++) {
+        const fw_node *node = fw_node_of(graph, value);
+        for (uint32_t i = 0; live[value] && i < node->operand_count; i++) {
+            users[node->operands[i]]++;
+        }
     }
-    fw_value replaced = replace && node.op < FW_OP_CALL && settings->traits[node.device]
-                            ? replace(to, &node, settings->traits[node.device])
-                            : FW_NONE;
-    return replaced != FW_NONE ? replaced : fw_build(to, node);
+    for (uint32_t n = 0; n < graph->updates.count; n++) {
+        users[graph->updates.at[n].value]++;
+    }
+    return users;
 }
 
 fw_graph *fw_graph_like(const fw_graph *graph) {
@@ -27,17 +44,22 @@ fw_graph *fw_graph_like(const fw_graph *graph) {
 }
 
 fw_graph *fw_rewrite(const fw_graph *graph, fw_replacement *replace, const fw_settings *settings) {
-    fw_context *context = graph->context;
-    fw_graph *out = fw_graph_like(graph);
     const bool *live = fw_graph_live(graph);
-    fw_value *copies = fw_ids_none(context, graph->nodes.count);
-    for (fw_value value = 0; value < graph->nodes.count; value++) {
-        if (live[value] || fw_node_of(graph, value)->op == FW_OP_INPUT) {
-            copies[value] = fw_copy_node(out, graph, value, copies, replace, settings);
+    fw_rewriter at = {.graph = fw_graph_like(graph),
+                      .source = graph,
+                      .copies = fw_ids_none(graph->context, graph->nodes.count),
+                      .users = replace ? count_users(graph, live) : NULL,
+                      .settings = settings};
+    for (; at.value < graph->nodes.count; at.value++) {
+        if (live[at.value] || fw_node_of(graph, at.value)->op == FW_OP_INPUT) {
+            fw_node node = with_copies(at.graph, graph, at.value, at.copies);
+            at.traits = replace && node.op < FW_OP_CALL ? settings->traits[node.device] : NULL;
+            fw_value replaced = at.traits ? replace(&at, &node) : FW_NONE;
+            at.copies[at.value] = replaced != FW_NONE ? replaced : build(at.graph, &node);
         }
     }
-    fw_copy_interface(out, graph, copies);
-    return out;
+    fw_copy_interface(at.graph, graph, at.copies);
+    return at.graph;
 }
 
 void fw_copy_interface(fw_graph *out, const fw_graph *graph, const fw_value *copies) {

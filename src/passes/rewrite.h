@@ -5,12 +5,21 @@
 #include "graph/build.h"
 #include "passes/passes.h"
 
-// Builds the replacement of a node whose operands are already in `graph`, or gives FW_NONE to keep it.
-typedef fw_value fw_replacement(fw_graph *graph, const fw_node *node, const fw_traits *traits);
+// A pass at one node of its `source`. The earlier ones are in `graph` already, as `copies`.
+typedef struct {
+    fw_graph *graph;
+    const fw_graph *source;
+    fw_value value, *copies;
+    const uint32_t *users; // For each value of the source: how many live nodes and results read it.
+    const fw_traits *traits;
+    const fw_settings *settings;
+} fw_rewriter;
 
-// Builds a node of `from` in `to`, where `copies` has its operands. `replace` may be NULL.
-fw_value fw_copy_node(fw_graph *to, const fw_graph *from, fw_value value, const fw_value *copies,
-                      fw_replacement *replace, const fw_settings *settings);
+// Builds the replacement of a node, whose operands are the copies, or gives FW_NONE to keep it.
+typedef fw_value fw_replacement(const fw_rewriter *at, const fw_node *node);
+
+// Builds a node of `from` in `to`, where `copies` has its operands.
+fw_value fw_copy_node(fw_graph *to, const fw_graph *from, fw_value value, const fw_value *copies);
 
 // An empty graph with the algebra, calls and origins of another.
 fw_graph *fw_graph_like(const fw_graph *graph);
@@ -21,6 +30,14 @@ void fw_copy_interface(fw_graph *out, const fw_graph *graph, const fw_value *cop
 // The live part of a graph, built and so simplified anew.
 fw_graph *fw_rewrite(const fw_graph *graph, fw_replacement *replace, const fw_settings *settings);
 
-fw_replacement fw_spell_attention, fw_spell_quantized, fw_split_reduction, fw_widen_sum;
+fw_replacement fw_spell_attention, fw_spell_quantized, fw_split_reduction, fw_widen_sum, fw_fuse_product,
+    fw_narrow_product, fw_sort_scatter, fw_spell_vector;
+
+// Marks each product that is too large to keep whole, and goes into a softmax: the logits of a vocabulary.
+bool *fw_find_logits(const fw_graph *graph);
+const fw_graph *fw_chunk_logits(const fw_graph *graph);
+
+// The x of which a value is GELU in its form with tanh, or FW_NONE. Nothing else reads x, or what lies between.
+fw_value fw_gelu_operand(const fw_graph *graph, const uint32_t *users, fw_value value);
 
 #endif

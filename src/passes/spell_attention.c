@@ -6,11 +6,12 @@ static int64_t width_of(const fw_graph *graph, fw_value x) {
     return fw_expr_is_int(graph->algebra, fw_shape_of(graph, x).at[3], &width) ? width : -1;
 }
 
-fw_value fw_spell_attention(fw_graph *graph, const fw_node *node, const fw_traits *traits) {
+fw_value fw_spell_attention(const fw_rewriter *at, const fw_node *node) {
+    fw_graph *graph = at->graph;
     const fw_value *in = node->operands;
     if (node->op != FW_OP_ATTENTION ||
-        (traits->has_attention &&
-         traits->has_attention(node->dtype, fw_expr_hint(graph->algebra, node->shape.at[2]),
+        (at->traits->has_attention &&
+         at->traits->has_attention(node->dtype, fw_expr_hint(graph->algebra, node->shape.at[2]),
                                width_of(graph, in[1]), width_of(graph, in[2])))) {
         return FW_NONE;
     }

@@ -3,7 +3,8 @@
 #include "graph/quantized.h"
 #include "passes/rewrite.h"
 
-fw_value fw_spell_quantized(fw_graph *graph, const fw_node *node, const fw_traits *traits) {
+fw_value fw_spell_quantized(const fw_rewriter *at, const fw_node *node) {
+    fw_graph *graph = at->graph;
     if (node->op != FW_OP_QUANTIZED) {
         return FW_NONE;
     }
@@ -12,8 +13,8 @@ fw_value fw_spell_quantized(fw_graph *graph, const fw_node *node, const fw_trait
     bool is_regular = fw_expr_is_int(graph->algebra, weight.rows, NULL) &&
                       fw_expr_is_int(graph->algebra, weight.columns, &columns) &&
                       columns % FW_CODE_RUN == 0 && columns > 0 && columns <= FW_LONGEST_CODE_ROW;
-    if (is_regular && traits->has_quantized &&
-        traits->has_quantized(node->dtype, node->number, fw_expr_hint(graph->algebra, node->shape.at[1]))) {
+    if (is_regular && at->traits->has_quantized &&
+        at->traits->has_quantized(node->dtype, node->number, fw_expr_hint(graph->algebra, node->shape.at[1]))) {
         return FW_NONE;
     }
     fw_value matrix = fw_narrow(graph, fw_dequantize(graph, &weight), node->dtype);

@@ -34,7 +34,8 @@ static fw_value reduce_in_runs(fw_graph *graph, const fw_node *node, int dim, fw
     return fw_binary(graph, node->combine, total, fw_reduce(graph, node->combine, rest, node->number));
 }
 
-fw_value fw_split_reduction(fw_graph *graph, const fw_node *node, const fw_traits *traits) {
+fw_value fw_split_reduction(const fw_rewriter *at, const fw_node *node) {
+    fw_graph *graph = at->graph;
     if (node->op != FW_OP_REDUCE || node->shape.rank == FW_MAX_RANK) {
         return FW_NONE;
     }
@@ -51,7 +52,7 @@ fw_value fw_split_reduction(fw_graph *graph, const fw_node *node, const fw_trait
         last--;
     }
     bool is_across = !(node->number >> last & 1);
-    if (!is_across && rows >= traits->parallel_rows) {
+    if (!is_across && rows >= at->traits->parallel_rows) {
         return FW_NONE;
     }
     int64_t wanted = is_across ? MIN_RUN : GOOD_RUN;

@@ -3,8 +3,8 @@
 
 enum { LONGEST_NARROW_SUM = 8192 };
 
-fw_value fw_widen_sum(fw_graph *graph, const fw_node *node, const fw_traits *traits) {
-    (void)traits;
+fw_value fw_widen_sum(const fw_rewriter *at, const fw_node *node) {
+    fw_graph *graph = at->graph;
     if (node->op != FW_OP_REDUCE || node->combine != FW_OP_ADD || node->dtype != FW_F32) {
         return FW_NONE;
     }

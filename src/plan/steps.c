@@ -146,6 +146,18 @@ static void print_buffers(fw_text *text, const char *label, const fw_ids *buffer
     }
 }
 
+// In bytes, of those that the plan makes.
+static int64_t largest_buffer(const fw_plan *plan) {
+    int64_t largest = 0;
+    for (const fw_step *step = plan->steps.at; step < plan->steps.at + plan->steps.count; step++) {
+        for (uint32_t n = 0; n < step->born.count; n++) {
+            const fw_buffer *buffer = &plan->schedule->buffers.at[step->born.at[n]];
+            largest = FW_MAX(largest, fw_expr_hint(plan->schedule->algebra, buffer->elements) * fw_dtype_bytes(buffer->node->dtype));
+        }
+    }
+    return largest;
+}
+
 void fw_plan_print(fw_text *text, const fw_plan *plan) {
     const fw_graph *graph = plan->schedule->graph;
     for (uint32_t n = 0; n < plan->devices.count; n++) {
@@ -155,6 +167,7 @@ void fw_plan_print(fw_text *text, const fw_plan *plan) {
             fw_kernel_print(text, workload->kernels.at[k]);
         }
     }
+    fw_print(text, "largest buffer: %lld\n", (long long)largest_buffer(plan));
     for (uint32_t n = 0; n < plan->steps.count; n++) {
         const fw_step *step = &plan->steps.at[n];
         const fw_node *node = step->job->node;

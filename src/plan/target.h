@@ -24,6 +24,7 @@ typedef struct {
 //   - a factor of a matmul may have it in either of its last two dimensions, with the other stride at least
 //     that dimension's size, and any stride for the batch;
 //   - the other strides of attention's operands may be anything, and the last one of its mask may be 0.
+//   - factors in FP8 both have it along the depth.
 // The arrays of the other routines are dense. No result is empty, but an operand may be.
 typedef struct {
     fw_op op, combine;

@@ -66,12 +66,13 @@ void fw_serve_compile(void *state) {
     int forward_outputs = 0;
     int verifies = 0;
     int logs = 0;
-    PyArg_ParseTuple(request->args, "OO!ispp", &objects[0], &PyList_Type, &objects[1], &forward_outputs,
-                     &disabled, &verifies, &logs);
+    int allows_fp8 = 0;
+    PyArg_ParseTuple(request->args, "OO!isppp", &objects[0], &PyList_Type, &objects[1], &forward_outputs,
+                     &disabled, &verifies, &logs, &allows_fp8);
     fw_check_python(request);
     session->settings = (fw_settings){
         .disabled = fw_format(context, "%s", disabled),
-        .verify = verifies,
+        .verify = verifies, .allows_fp8 = allows_fp8,
         .log = logs ? fw_duplicate(context, &(fw_text){.context = context}, 1, sizeof(fw_text)) : NULL};
     fw_arg outputs = fw_read_arg(request, objects[1]);
     fw_partition halves = {.forward = fw_trace_finish(session->trace, outputs.items, outputs.count)};

@@ -47,6 +47,7 @@ static bool prepare_launch(fw_run *run, const fw_step *step, int64_t *extents, f
     for (int n = 0; n < fused->extents.rank; n++) {
         extents[n] = fw_run_size(run, fused->extents.at[n]);
         points *= (double)FW_MAX(extents[n], 1);
+        points = fused->kernel->is_ragged && n + 1 == fused->extents.rank ? FW_MAX(points / (double)FW_MAX(extents[n], 1), (double)extents[n]) : points;
         if (extents[n] <= 0 && (uint32_t)n < fused->kernel->outer_count) {
             return false;
         }

@@ -1,5 +1,6 @@
 // Generated code, and each stage before it, against the interpreter.
 #include "check.h"
+#include "cpu/cpu.h"
 #include "gpu.h"
 #include "graph/text.h"
 #include "random_graph.h"
@@ -29,6 +30,21 @@ static void runs_without_an_optimization(fw_context *context, uint64_t seed) {
 
 TEST(no_optimization_is_needed_for_a_right_result) {
     for_each_seed(400, runs_without_an_optimization);
+}
+
+static void runs_as_scheduled_for_a_gpu(fw_context *context, uint64_t seed) {
+    static fw_target *target;
+    if (!target) {
+        target = fw_cpu_target_new();
+        target->traits.small_kernel = 1 << 17;
+        target->traits.narrowest_loop = 4;
+        target->traits.takes_epilogues = false;
+    }
+    check_with_two_sizes(random_graph(context, seed, true), seed, (trial){.target = target});
+}
+
+TEST(the_choices_that_suit_a_gpu_are_right_on_the_cpu_too) {
+    for_each_seed(600, runs_as_scheduled_for_a_gpu);
 }
 
 static void runs_on_the_gpu(fw_context *context, uint64_t seed) {
@@ -75,6 +91,21 @@ static void survives_its_text(fw_context *context, uint64_t seed) {
 
 TEST(the_text_form_parses_back_to_the_same_function) {
     for_each_seed(200, survives_its_text);
+}
+
+static void survives_the_passes_of_a_gpu(fw_context *context, uint64_t seed) {
+    const fw_graph *graph = random_graph(context, seed, true);
+    fw_traits traits = {.parallel_rows = 256, .fuses_products = true, .spells_vectors = true, .sorts_scatters = true};
+    const fw_graph *changed = fw_run_passes(graph, &(fw_settings){.traits = {&traits}, .verify = true});
+    changed = fw_graph_parse(context, text_of(changed));
+    sample inputs = sample_inputs(graph, NULL, seed, draw_whole);
+    expect_same_outputs(context, fw_graph_interpret(changed, inputs.elements, inputs.symbols).outputs,
+                        fw_graph_interpret(graph, inputs.elements, inputs.symbols).outputs,
+                        graph->outputs.count);
+}
+
+TEST(the_passes_of_a_gpu_keep_the_function) {
+    for_each_seed(1500, survives_the_passes_of_a_gpu);
 }
 
 // The first output is the forward half's, and the others are the backward half's.

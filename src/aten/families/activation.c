@@ -1,8 +1,6 @@
 // Activation functions and their gradients. A gradient's first argument is that of the result.
 #include "aten/families/common.h"
 
-static const double GELU_SCALE = M_SQRT2 * M_2_SQRTPI * 0.5;
-static const double GELU_CUBIC = 0.044715;
 
 static fw_value lower_relu(fw_lowering *l) {
     fw_value x = operand(l, 0);
@@ -58,7 +56,7 @@ static fw_value gelu_gate(fw_lowering *l, fw_value x, bool is_tanh) {
         return unary(l, FW_OP_ERF, times(l, x, M_SQRT1_2));
     }
     return unary(l, FW_OP_TANH,
-                 times(l, add(l, x, times(l, multiply(l, square(l, x), x), GELU_CUBIC)), GELU_SCALE));
+                 times(l, add(l, x, times(l, multiply(l, square(l, x), x), FW_GELU_CUBIC)), FW_GELU_SCALE));
 }
 
 static fw_value lower_gelu(fw_lowering *l) {
@@ -71,9 +69,9 @@ static fw_value lower_gelu_backward(fw_lowering *l) {
     bool is_tanh = fw_arg_is_text(l, 2, "tanh");
     fw_value gate = gelu_gate(l, x, is_tanh);
     fw_value density = is_tanh ? multiply(l, one_minus(l, square(l, gate)),
-                                          plus(l, times(l, square(l, x), 3 * GELU_CUBIC), 1))
+                                          plus(l, times(l, square(l, x), 3 * FW_GELU_CUBIC), 1))
                                : unary(l, FW_OP_EXP, times(l, square(l, x), -0.5));
-    fw_value slope = add(l, plus(l, gate, 1), multiply(l, times(l, x, GELU_SCALE), density));
+    fw_value slope = add(l, plus(l, gate, 1), multiply(l, times(l, x, FW_GELU_SCALE), density));
     return multiply(l, operand(l, 0), times(l, slope, 0.5));
 }
 

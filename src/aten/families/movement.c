@@ -17,18 +17,22 @@ static fw_value put_slice(fw_lowering *l, fw_value x, fw_value values, int dim, 
 }
 
 // Choosing between a few pieces fuses with whatever comes next. On the CPU, that is only quick if the choice
-// is the same for a whole vector; otherwise each piece is computed right into its part of the result.
+// is the same for a whole vector; on CUDA, if the result is small or is two halves, as in a rotation. Otherwise
+// each piece is computed right into its part of the result.
 static bool joins_by_choice(fw_lowering *l, const fw_arg *list, int dim) {
-    enum { MAX_CHOICES = 4 };
+    enum { MAX_CHOICES = 4, SMALL = 1 << 20 };
     bool is_possible = list->count <= MAX_CHOICES;
     bool has_single_layers = true;
+    bool has_halves = list->count == 2 && dim == l->out->sizes.rank - 1;
     for (uint32_t n = 0; n < list->count; n++) {
         fw_dims shape = fw_tensor_meta(l->trace, list->items[n].tensor)->sizes;
         bool is_stacked = l->detail || fw_is_empty(shape);
         is_possible = is_possible && (is_stacked || fw_expr_proves_le(l->algebra, FW_ONE, shape.at[dim]));
         has_single_layers = has_single_layers && (is_stacked || shape.at[dim] == FW_ONE);
+        has_halves = has_halves && !is_stacked && fw_expr_scale(l->algebra, shape.at[dim], 2) == l->out->sizes.at[dim];
     }
-    return is_possible && (l->device != FW_CPU || has_single_layers);
+    bool is_small = fw_dims_hint(l->algebra, l->out->sizes) <= SMALL;
+    return is_possible && (has_single_layers || (l->device != FW_CPU && (has_halves || is_small)));
 }
 
 static fw_value lower_cat(fw_lowering *l) {
@@ -54,7 +58,7 @@ static fw_value lower_cat(fw_lowering *l) {
             joined = joined == FW_NONE ? piece
                                        : where(l, is_negative(l, positions(l, shape, place)), joined, piece);
         } else {
-            joined = put_slice(l, joined, piece, dim, start, FW_ONE);
+            joined = fw_put_piece(l->graph, joined, piece, dim, start);
         }
         start = fw_expr_add(algebra, start, length);
     }
@@ -99,9 +103,19 @@ static fw_value destination(fw_lowering *l) {
 }
 
 static fw_value lower_put_slice(fw_lowering *l) {
-    int dim = fw_arg_dim(l, 2, l->out->sizes.rank);
-    return put_slice(l, destination(l), fw_arg_tensor(l, !l->detail), dim,
-                     wrapped(l, 3, l->out->sizes.at[dim]), fw_arg_size(l, 5));
+    fw_dims shape = l->out->sizes;
+    int dim = fw_arg_dim(l, 2, shape.rank);
+    fw_value values = fw_arg_tensor(l, !l->detail);
+    fw_expr start = wrapped(l, 3, shape.at[dim]);
+    fw_expr length = shape_of(l, values).at[dim];
+    if (!l->detail || l->device == FW_CPU || fw_arg_size(l, 5) != FW_ONE || fw_is_empty(shape_of(l, values)) || !fw_expr_proves_le(l->algebra, FW_ONE, length)) {
+        return put_slice(l, destination(l), values, dim, start, fw_arg_size(l, 5));
+    }
+    // A gradient is added to others next, and a choice fuses with that.
+    fw_dims index = result_index(l);
+    fw_expr place = fw_expr_sub(l->algebra, index.at[dim], start);
+    values = fw_view(l->graph, values, shape, fw_dims_with(index, dim, fw_clamp_index(l, place, length)));
+    return zero_unless(l, fw_is_within(l, shape, place, length), values);
 }
 
 static fw_value lower_put_layer(fw_lowering *l) {

@@ -11,7 +11,7 @@ typedef struct {
     const fw_cuda_function *function;
 } fw_cuda_kernel;
 
-#define FW_CUDA_KERNELS(X) X(QUANTIZED, quantized) X(ATTENTION, attention) X(SCAN, scan) X(ARGSORT, argsort)
+#define FW_CUDA_KERNELS(X) X(QUANTIZED, quantized) X(ATTENTION, attention) X(SCAN, scan) X(BUCKETS, buckets) X(ARGSORT, argsort)
 
 // The function `fw_NAME` is in `fw_NAME_source`, which comes after the prelude and the definitions.
 #define X(op, name)                                                                  \

@@ -23,14 +23,14 @@ typedef struct {
 
 // Everything that the choice of a kernel depends on.
 typedef struct {
-    matrix matrices[3]; // The two factors, and the result.
-    int64_t batch, dtype, flags, has_bias;
+    matrix matrices[4]; // The two factors, the addend, and the result.
+    int64_t batch, dtype, factors_dtype, flags, has_bias;
 } problem;
 
 typedef struct {
     problem key;
     fw_lt_operation operation;
-    fw_lt_layout layouts[3];
+    fw_lt_layout layouts[4];
     fw_lt_choice choice;
 } recipe;
 
@@ -113,7 +113,7 @@ static matrix describe_matrix(const fw_array *array) {
                      : lt->cublasLt##kind##SetAttribute(object, attribute, &(type){value}, sizeof(type)))
 
 static fw_cu_enum write_recipe(const fw_cuda_matmuls *matmuls, recipe *made, const void *bias) {
-    static const fw_cu_enum types[FW_DTYPE_COUNT] = {[FW_F16] = FW_CUDA_R_16F,
+    static const fw_cu_enum types[FW_DTYPE_COUNT] = {[FW_U8] = FW_CUDA_R_8F_E4M3, [FW_F16] = FW_CUDA_R_16F,
                                                      [FW_BF16] = FW_CUDA_R_16BF,
                                                      [FW_F32] = FW_CUDA_R_32F,
                                                      [FW_F64] = FW_CUDA_R_64F};
@@ -131,15 +131,20 @@ static fw_cu_enum write_recipe(const fw_cuda_matmuls *matmuls, recipe *made, con
         key->matrices[0].is_transposed ? FW_CUBLAS_OP_T : 0);
     SET(MatmulDesc, made->operation, FW_CUBLASLT_MATMUL_DESC_TRANSB, int32_t,
         key->matrices[1].is_transposed ? FW_CUBLAS_OP_T : 0);
+    uint32_t epilogue = (bias ? FW_CUBLASLT_EPILOGUE_BIAS : 0) | (key->flags & FW_MATMUL_GELU ? FW_CUBLASLT_EPILOGUE_GELU : 0);
+    if (epilogue) {
+        SET(MatmulDesc, made->operation, FW_CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t, epilogue);
+    }
+    if (key->factors_dtype == FW_U8) {
+        SET(MatmulDesc, made->operation, FW_CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t, 1);
+    }
     if (bias) {
-        SET(MatmulDesc, made->operation, FW_CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t,
-            FW_CUBLASLT_EPILOGUE_BIAS);
         SET(MatmulDesc, made->operation, FW_CUBLASLT_MATMUL_DESC_BIAS_POINTER, const void *, bias);
     }
-    for (uint32_t n = 0; n < 3; n++) {
+    for (uint32_t n = 0; n < FW_COUNT(key->matrices); n++) {
         const matrix *m = &key->matrices[n];
         status = status ? status
-                        : lt->cublasLtMatrixLayoutCreate(&made->layouts[n], types[key->dtype],
+                        : lt->cublasLtMatrixLayoutCreate(&made->layouts[n], types[n < 2 ? key->factors_dtype : key->dtype],
                                                          (uint64_t)m->rows, (uint64_t)m->columns, m->leading);
         SET(MatrixLayout, made->layouts[n], FW_CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, int32_t,
             (int32_t)key->batch);
@@ -148,15 +153,13 @@ static fw_cu_enum write_recipe(const fw_cuda_matmuls *matmuls, recipe *made, con
         SET(MatmulPreference, preference, FW_CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES + n, uint32_t,
             (uint32_t)m->alignment);
     }
-    SET(MatmulPreference, preference, FW_CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, uint32_t,
-        (uint32_t)key->matrices[2].alignment);
     SET(MatmulPreference, preference, FW_CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t, WORKSPACE_BYTES);
     SET(MatmulPreference, preference, FW_CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t,
         FW_CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
     int found = 0;
     status = status ? status
                     : lt->cublasLtMatmulAlgoGetHeuristic(matmuls->handle, made->operation, made->layouts[0],
-                                                         made->layouts[1], made->layouts[2], made->layouts[2],
+                                                         made->layouts[1], made->layouts[2], made->layouts[3],
                                                          preference, 1, &made->choice, &found);
     if (preference) {
         lt->cublasLtMatmulPreferenceDestroy(preference);
@@ -184,13 +187,16 @@ static recipe *find_recipe(fw_cuda_matmuls *matmuls, const problem *key, const v
 static bool multiply(fw_cuda_matmuls *matmuls, const fw_routine *routine, const fw_array *arrays,
                      fw_queue *queue) {
     const fw_cublas *lt = &matmuls->lt;
-    const void *bias = routine->array_count > 3 ? arrays[3].data : NULL;
-    problem key = {{describe_matrix(&arrays[2]), describe_matrix(&arrays[1]), describe_matrix(&arrays[0])},
+    const void *bias = routine->array_count > 3 && arrays[3].rank == 1 ? arrays[3].data : NULL;
+    const fw_array *addend = routine->array_count > 3 && arrays[routine->array_count - 1].rank == 3 ? &arrays[routine->array_count - 1] : arrays;
+    problem key = {{describe_matrix(&arrays[2]), describe_matrix(&arrays[1]), describe_matrix(addend), describe_matrix(&arrays[0])},
                    arrays[0].sizes[0],
                    arrays[0].dtype,
-                   routine->flags & FW_MATMUL_TF32,
+                   arrays[1].dtype,
+                   routine->flags & (FW_MATMUL_TF32 | FW_MATMUL_GELU),
                    bias != NULL};
-    key.matrices[2].alignment = alignment_of((uint64_t)key.matrices[2].alignment | (uintptr_t)bias);
+    key.matrices[2].alignment = key.matrices[3].alignment =
+        alignment_of((uint64_t)(key.matrices[2].alignment | key.matrices[3].alignment) | (uintptr_t)bias);
 
     // The host may run Python to lend memory, so that happens outside the lock.
     void *workspace = queue->scratch(queue, WORKSPACE_BYTES);
@@ -205,10 +211,12 @@ static bool multiply(fw_cuda_matmuls *matmuls, const fw_routine *routine, const 
         SET(MatmulDesc, known->operation, FW_CUBLASLT_MATMUL_DESC_BIAS_POINTER, const void *, bias);
     }
     if (known && status == 0) {
-        const void *one = key.dtype == FW_F64 ? (const void *)&(double){1} : &(float){1};
-        status = lt->cublasLtMatmul(matmuls->handle, known->operation, one, arrays[2].data, known->layouts[0],
-                                    arrays[1].data, known->layouts[1], &(double){0}, arrays[0].data,
-                                    known->layouts[2], arrays[0].data, known->layouts[2],
+        double factors[] = {routine->scale != 0 ? routine->scale : 1, addend != arrays};
+        float narrow[] = {(float)factors[0], (float)factors[1]};
+        bool is_wide = key.dtype == FW_F64;
+        status = lt->cublasLtMatmul(matmuls->handle, known->operation, is_wide ? (void *)factors : narrow, arrays[2].data, known->layouts[0],
+                                    arrays[1].data, known->layouts[1], is_wide ? (void *)&factors[1] : &narrow[1], addend->data,
+                                    known->layouts[2], arrays[0].data, known->layouts[3],
                                     known->choice.algorithm, workspace, WORKSPACE_BYTES, queue->stream);
     }
     pthread_mutex_unlock(&matmuls->lock);
@@ -232,7 +240,7 @@ static bool multiply_part(fw_cuda_matmuls *matmuls, const fw_routine *routine, c
 
 static bool has_odd_rows(const fw_routine *routine, const fw_array *arrays) {
     const fw_array *out = &arrays[0];
-    return fw_is_half(out->dtype) && routine->array_count == 3 && out->sizes[0] == 1 &&
+    return fw_is_half(arrays[1].dtype) && routine->array_count == 3 && out->sizes[0] == 1 &&
            out->strides[1] % ALIGNED_HALVES && FW_MIN(out->sizes[1], out->sizes[2]) >= LARGE_SIDE &&
            arrays[1].strides[2] == 1 && arrays[2].strides[1] == 1;
 }
@@ -278,9 +286,9 @@ bool fw_cuda_matmul(fw_cuda_matmuls *matmuls, const fw_routine *routine, const f
     }
     bool is_sound = true;
     for (int64_t first = 0; first < out->sizes[0] && is_sound; first += MAX_BATCH) {
-        fw_array part[4] = {arrays[0], arrays[1], arrays[2], arrays[3]};
-        for (int n = 0; n < 3; n++) {
-            part[n] = part_of(part[n], 0, first, FW_MIN(MAX_BATCH, out->sizes[0] - first));
+        fw_array part[FW_ROUTINE_ARRAYS] = {0};
+        for (uint32_t n = 0; n < routine->array_count; n++) {
+            part[n] = arrays[n].rank == 1 ? arrays[n] : part_of(arrays[n], 0, first, FW_MIN(MAX_BATCH, out->sizes[0] - first));
         }
         is_sound = multiply(matmuls, routine, part, queue);
     }

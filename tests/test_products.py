@@ -1,0 +1,99 @@
+"""What is fused into matmuls, and the logits of a large vocabulary."""
+
+import math
+
+import pytest
+import torch
+from torch.nn import functional
+
+import fatwood
+from support import needs_gpu, on_each_device, on_each_front_end, relative_error, replay
+
+BOUNDS = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
+
+
+def spelled_gelu(x, cubic=0.044715):
+    return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + cubic * torch.pow(x, 3.0))))
+
+
+PROGRAMS = {
+    "low_rank": lambda x, w, v, b: functional.linear(x, w, b) + x @ v[:8].T @ v[:, :8].T * 0.3,
+    "three_terms": lambda x, w, v, b: x @ w + x @ v + x @ w.T + b,
+    "scaled_factor": lambda x, w, v, b: (x * 3) @ w - (x @ v) * 2,
+    "gelu": lambda x, w, v, b: functional.gelu(functional.linear(x, w, b), approximate="tanh") @ v,
+    "spelled_gelu": lambda x, w, v, b: spelled_gelu(x @ w),
+    "nearly_gelu": lambda x, w, v, b: spelled_gelu(x @ w, cubic=0.5),
+    "gelu_and_its_operand": lambda x, w, v, b: spelled_gelu(y := x @ w) + y,
+    "joined_columns": lambda x, w, v, b: torch.cat([x.sin(), spelled_gelu(x @ w), x @ v[:, :40]], -1) @ torch.cat([w, v, w[:40]]),
+    "joined_rows": lambda x, w, v, b: torch.cat([x[0] @ w, x[1, :7] @ v, x[2] @ v]).cos(),
+    "shared_first_piece": lambda x, w, v, b: torch.cat([y := x @ w, x @ v, x], -1) * torch.cat([y, x @ v.T, x], -1),
+    "transposed": lambda x, w, v, b: (x @ w).transpose(1, 2).contiguous() + x.transpose(1, 2),
+}
+
+
+@on_each_device
+@pytest.mark.parametrize("dtype", BOUNDS)
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_products_with_their_neighbours(name, trains, dtype, device):
+    rows = 2048 if device == "cuda" else 256
+    inputs = [torch.randn(3, rows, 128), *torch.randn(2, 128, 128) / 11, torch.randn(128)]
+    inputs = [x.to(device, dtype).requires_grad_(trains) for x in inputs]
+    exact = [x.detach().double().requires_grad_(trains) for x in inputs]
+    results = [[replay(PROGRAMS[name], *inputs)], [PROGRAMS[name](*exact)]]
+    tangent = torch.randn_like(results[0][0])
+    for found, given in zip(results, (inputs, exact), strict=True):
+        found += torch.autograd.grad(found[0], given[:2], tangent.to(found[0])) if trains else []
+    for ours, theirs in zip(*results, strict=True):
+        assert relative_error(ours.detach(), theirs.detach()) < BOUNDS[dtype]
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_fp8_has_its_documented_error(dtype):
+    layer = torch.nn.Linear(1024, 768).to("cuda", dtype).requires_grad_(False)
+    x = (torch.randn(600, 1024) * torch.logspace(-2, 2, 600)[:, None]).to(layer.weight)
+    x[5] = 0
+    run = torch.compile(layer, backend="fatwood", options={"precision": "fp8"})
+    errors = (run(x) - layer(x)).float().norm(dim=1) / layer(x).float().norm(dim=1)
+    has_fp8 = torch.cuda.get_device_capability() >= (8, 9)
+    assert 0.02 * has_fp8 <= errors.median() <= errors.max() < 0.05
+
+
+CLASSES = 24001
+
+
+def shifted_loss(x, weight, bias, targets):
+    logits = functional.linear(x, weight, bias).float()
+    return functional.cross_entropy(logits[:, :-1].reshape(-1, CLASSES), targets[:, 1:].reshape(-1))
+
+
+def capped_loss(x, weight, _bias, targets):
+    logits = (x @ weight.T / 5).tanh() * 5
+    return functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none", label_smoothing=0.1).sum()
+
+
+def plain_loss(x, weight, bias, targets):
+    return functional.cross_entropy(functional.linear(x, weight, bias).flatten(0, 1), targets.flatten())
+
+
+def loss_and_logits(x, weight, bias, targets):
+    logits = functional.linear(x, weight, bias)
+    return functional.cross_entropy(logits.flatten(0, 1), targets.flatten()) + logits.square().mean()
+
+
+@on_each_device
+@on_each_front_end
+@pytest.mark.parametrize(("loss", "trains_head", "is_chunked"), [(plain_loss, False, True), (plain_loss, True, True), (capped_loss, False, True), (shifted_loss, False, False), (loss_and_logits, False, False)])
+def test_the_logits_of_a_loss_never_exist_whole(loss, trains_head, is_chunked, compile, device, largest_buffer):
+    head = torch.nn.Linear(16, CLASSES, device=device).requires_grad_(trains_head)
+    run = compile(loss)
+    for length in (1100, 1100, 1030, 1030):
+        x, targets = torch.randn(2, length, 16, device=device, requires_grad=True), torch.randint(0, CLASSES, (2, length), device=device)
+        targets[0, :9] = -100
+        learners = [x, head.weight, head.bias] if trains_head else [x]
+        losses = [function(x, head.weight, head.bias, targets) for function in (run, loss)]
+        for ours, theirs in zip(*[[y.detach(), *torch.autograd.grad(y, learners)] for y in losses], strict=True):
+            assert relative_error(ours, theirs) < 2e-5
+    assert not is_chunked or largest_buffer() < 2 * 1030 * CLASSES * 4 * 0.6
+    assert fatwood.stats().runs >= 4
