@@ -18,7 +18,9 @@ def compiled(function, *, dynamic=None, **options):
     return torch.compile(function, backend="fatwood", dynamic=dynamic, options=options)
 
 
-on_each_front_end = pytest.mark.parametrize("compile", [compiled, fatwood.compile], ids=["backend", "capture"])
+on_each_front_end = pytest.mark.parametrize(
+    "compile", [compiled, fatwood.compile], ids=["backend", "capture"]
+)
 
 
 def replay(function, *inputs):

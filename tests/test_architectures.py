@@ -69,4 +69,6 @@ def test_outputs_and_gradients_match_eager(name, device, compile, monkeypatch):
     print(f"{name}: {len(calls)} nodes, fallbacks {stats.fallbacks}")
     assert stats.runs >= runs + 2
     assert stats.uncompiled == {}
-    assert {name for name in stats.fallbacks if name.startswith("aten.")} <= (set() if compile is compiled else LEFT_TO_ATEN)  # Custom ones stay.
+    assert {name for name in stats.fallbacks if name.startswith("aten.")} <= (
+        set() if compile is compiled else LEFT_TO_ATEN
+    )  # Custom ones stay.

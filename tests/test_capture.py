@@ -184,7 +184,9 @@ def test_nothing_of_the_users_is_kept_alive(trains):
     gc.disable()
     try:
         with torch.set_grad_enabled(trains):
-            watched = [weakref.ref(item) for item in (run(model, x), run(model, x), x, model, model[0].weight)]
+            watched = [
+                weakref.ref(item) for item in (run(model, x), run(model, x), x, model, model[0].weight)
+            ]
         del model, x
         assert [ref() for ref in watched] == [None] * 5
     finally:
@@ -272,7 +274,16 @@ check(False)
 def test_a_module_compiled_to_native_code_needs_no_source(tmp_path):
     source = tmp_path / "native.py"
     source.write_text(NATIVE_MODEL)
-    build = [sys.executable, "-m", "nuitka", "--module", "--quiet", "--no-pyi-file", "--remove-output", source]
+    build = [
+        sys.executable,
+        "-m",
+        "nuitka",
+        "--module",
+        "--quiet",
+        "--no-pyi-file",
+        "--remove-output",
+        source,
+    ]
     subprocess.run(build, cwd=tmp_path, check=True, env=os.environ | {"CFLAGS": "-O0"})
     source.unlink()
     subprocess.run([sys.executable, "-c", NATIVE_USER], cwd=tmp_path, check=True)

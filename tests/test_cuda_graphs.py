@@ -135,7 +135,11 @@ def test_threads_with_streams_of_their_own(compile):
 
 @on_each_front_end
 def test_the_caller_may_capture_a_function_that_has_graphs_already(compile):
-    model, x, graph = layers().requires_grad_(False), torch.randn(4, 64, device="cuda"), torch.cuda.CUDAGraph()
+    model, x, graph = (
+        layers().requires_grad_(False),
+        torch.randn(4, 64, device="cuda"),
+        torch.cuda.CUDAGraph(),
+    )
     run = compile(model)
     for _ in range(CALLS):
         run(x)

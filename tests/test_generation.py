@@ -9,8 +9,12 @@ from architectures import DECODER
 from support import on_each_device
 
 MODELS = {
-    "gpt2": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=96, n_embd=32, n_layer=2, n_head=4)),
-    "sliding": lambda: transformers.MistralForCausalLM(transformers.MistralConfig(**DECODER, sliding_window=12)),
+    "gpt2": lambda: transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(vocab_size=96, n_embd=32, n_layer=2, n_head=4)
+    ),
+    "sliding": lambda: transformers.MistralForCausalLM(
+        transformers.MistralConfig(**DECODER, sliding_window=12)
+    ),
 }
 WAYS = {
     "greedy": {},

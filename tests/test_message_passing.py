@@ -38,16 +38,34 @@ def along_the_middle(x, edges, _weights):
     return batch.index_add(1, edges[1], batch[:, edges[0]])
 
 
-PATTERNS = {"sum": weighted_sum, "mean": reduced("mean"), "max": reduced("amax"), "softmax": edge_softmax, "batch": along_the_middle}
+PATTERNS = {
+    "sum": weighted_sum,
+    "mean": reduced("mean"),
+    "max": reduced("amax"),
+    "softmax": edge_softmax,
+    "batch": along_the_middle,
+}
 
 
 def with_gradients(run, x, edges, weights):
     y = run(x, edges, weights)
-    return [y.detach(), *torch.autograd.grad(y, (x, weights), torch.arange(y.numel(), device=y.device).view(y.shape).sin().to(y), allow_unused=True, materialize_grads=True)]
+    return [
+        y.detach(),
+        *torch.autograd.grad(
+            y,
+            (x, weights),
+            torch.arange(y.numel(), device=y.device).view(y.shape).sin().to(y),
+            allow_unused=True,
+            materialize_grads=True,
+        ),
+    ]
 
 
 @on_each_device
-@pytest.mark.parametrize(("nodes", "edges", "width", "hub"), [(7, 30, 5, False), (3000, 20011, 24, False), (600, 9000, 1, True), (300_000, 70_000, 4, True)])
+@pytest.mark.parametrize(
+    ("nodes", "edges", "width", "hub"),
+    [(7, 30, 5, False), (3000, 20011, 24, False), (600, 9000, 1, True), (300_000, 70_000, 4, True)],
+)
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_results_and_gradients_are_right_and_repeatable(pattern, nodes, edges, width, hub, device):
     x, weights = torch.randn(nodes, width, device=device), torch.rand(edges, device=device)
@@ -57,7 +75,10 @@ def test_results_and_gradients_are_right_and_repeatable(pattern, nodes, edges, w
     exact = with_gradients(PATTERNS[pattern], x.double(), inputs[1], weights.double())
     for ours, again, theirs in zip(first, second, exact, strict=True):
         assert relative_error(ours, theirs) < 2e-4
-        assert torch.equal(ours, again) or (pattern, nodes) == ("batch", 300_000)  # Few rows of a large tensor.
+        assert torch.equal(ours, again) or (pattern, nodes) == (
+            "batch",
+            300_000,
+        )  # Few rows of a large tensor.
 
 
 @on_each_device

@@ -1,6 +1,8 @@
 """What is fused into matmuls, and the logits of a large vocabulary."""
 
 import math
+import os
+import pathlib
 
 import pytest
 import torch
@@ -18,15 +20,28 @@ def spelled_gelu(x, cubic=0.044715):
 
 PROGRAMS = {
     "low_rank": lambda x, w, v, b: functional.linear(x, w, b) + x @ v[:8].T @ v[:, :8].T * 0.3,
+    "siblings": lambda x, w, v, b: (
+        functional.linear(x[0, :99], w, b) * functional.linear(x[0, :99], v, b.flip(0))
+        + (x[0, :99] @ w).sin() * (x[0, :99] @ v) * (x[0, :99] @ v.T)
+    ),
+    "vectors": lambda x, w, v, b: (
+        (functional.silu(x[0, :1] @ w) * functional.linear(x[0, :1], v, b))
+        @ torch.cat([w] * 5, 1)
+        @ torch.cat([v] * 5)
+    ),
     "three_terms": lambda x, w, v, b: x @ w + x @ v + x @ w.T + b,
     "scaled_factor": lambda x, w, v, b: (x * 3) @ w - (x @ v) * 2,
     "gelu": lambda x, w, v, b: functional.gelu(functional.linear(x, w, b), approximate="tanh") @ v,
     "spelled_gelu": lambda x, w, v, b: spelled_gelu(x @ w),
     "nearly_gelu": lambda x, w, v, b: spelled_gelu(x @ w, cubic=0.5),
     "gelu_and_its_operand": lambda x, w, v, b: spelled_gelu(y := x @ w) + y,
-    "joined_columns": lambda x, w, v, b: torch.cat([x.sin(), spelled_gelu(x @ w), x @ v[:, :40]], -1) @ torch.cat([w, v, w[:40]]),
+    "joined_columns": lambda x, w, v, b: (
+        torch.cat([x.sin(), spelled_gelu(x @ w), x @ v[:, :40]], -1) @ torch.cat([w, v, w[:40]])
+    ),
     "joined_rows": lambda x, w, v, b: torch.cat([x[0] @ w, x[1, :7] @ v, x[2] @ v]).cos(),
-    "shared_first_piece": lambda x, w, v, b: torch.cat([y := x @ w, x @ v, x], -1) * torch.cat([y, x @ v.T, x], -1),
+    "shared_first_piece": lambda x, w, v, b: (
+        torch.cat([y := x @ w, x @ v, x], -1) * torch.cat([y, x @ v.T, x], -1)
+    ),
     "transposed": lambda x, w, v, b: (x @ w).transpose(1, 2).contiguous() + x.transpose(1, 2),
 }
 
@@ -70,7 +85,9 @@ def shifted_loss(x, weight, bias, targets):
 
 def capped_loss(x, weight, _bias, targets):
     logits = (x @ weight.T / 5).tanh() * 5
-    return functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none", label_smoothing=0.1).sum()
+    return functional.cross_entropy(
+        logits.flatten(0, 1), targets.flatten(), reduction="none", label_smoothing=0.1
+    ).sum()
 
 
 def plain_loss(x, weight, bias, targets):
@@ -84,16 +101,50 @@ def loss_and_logits(x, weight, bias, targets):
 
 @on_each_device
 @on_each_front_end
-@pytest.mark.parametrize(("loss", "trains_head", "is_chunked"), [(plain_loss, False, True), (plain_loss, True, True), (capped_loss, False, True), (shifted_loss, False, False), (loss_and_logits, False, False)])
-def test_the_logits_of_a_loss_never_exist_whole(loss, trains_head, is_chunked, compile, device, largest_buffer):
+@pytest.mark.parametrize(
+    ("loss", "trains_head", "is_chunked"),
+    [
+        (plain_loss, False, True),
+        (plain_loss, True, True),
+        (capped_loss, False, True),
+        (shifted_loss, False, False),
+        (loss_and_logits, False, False),
+    ],
+)
+def test_the_logits_of_a_loss_never_exist_whole(
+    loss, trains_head, is_chunked, compile, device, largest_buffer
+):
     head = torch.nn.Linear(16, CLASSES, device=device).requires_grad_(trains_head)
     run = compile(loss)
     for length in (1100, 1100, 1030, 1030):
-        x, targets = torch.randn(2, length, 16, device=device, requires_grad=True), torch.randint(0, CLASSES, (2, length), device=device)
+        x, targets = (
+            torch.randn(2, length, 16, device=device, requires_grad=True),
+            torch.randint(0, CLASSES, (2, length), device=device),
+        )
         targets[0, :9] = -100
         learners = [x, head.weight, head.bias] if trains_head else [x]
         losses = [function(x, head.weight, head.bias, targets) for function in (run, loss)]
-        for ours, theirs in zip(*[[y.detach(), *torch.autograd.grad(y, learners)] for y in losses], strict=True):
+        for ours, theirs in zip(
+            *[[y.detach(), *torch.autograd.grad(y, learners)] for y in losses], strict=True
+        ):
             assert relative_error(ours, theirs) < 2e-5
     assert not is_chunked or largest_buffer() < 2 * 1030 * CLASSES * 4 * 0.6
     assert fatwood.stats().runs >= 4
+
+
+@needs_gpu
+def test_tuning_gives_right_results_and_keeps_its_choices():
+    model = torch.nn.Sequential(
+        torch.nn.Linear(300, 1000), torch.nn.LayerNorm(1000), torch.nn.Linear(1000, 64)
+    ).cuda()
+    x, count = torch.randn(512, 300, device="cuda"), torch.zeros(1, device="cuda")
+
+    def step(x):
+        count.add_(1)
+        return model(x).softmax(0)
+
+    with torch.no_grad():
+        assert relative_error(torch.compile(step, backend="fatwood", mode="max-autotune")(x), step(x)) < 1e-4
+    assert count.item() == 2
+    files = pathlib.Path(os.environ["FATWOOD_CACHE_DIR"]).rglob("*")
+    assert sum(path.is_file() and b"the quickest of" in path.read_bytes() for path in files) >= 3

@@ -36,7 +36,11 @@ def dequantized(codes, state):
 @pytest.mark.parametrize("code", ["nf4", "fp4"])
 def test_dequantized_values_are_bitsandbytes_own(code, is_nested, device):
     shapes = itertools.cycle([(96, 352), (37, 24), (8, 1031)])
-    formats = [*zip(BLOCKS, itertools.cycle(STORAGES), shapes), (64, torch.uint8, (7, 33)), (32, torch.uint8, (300, 64))]
+    formats = [
+        *zip(BLOCKS, itertools.cycle(STORAGES), shapes),
+        (64, torch.uint8, (7, 33)),
+        (32, torch.uint8, (300, 64)),
+    ]
     for (block, storage, shape), dtype in zip(formats, itertools.cycle(BOUNDS)):
         settings = {"blocksize": block, "quant_type": code, "compress_statistics": is_nested}
         codes, state = quantized(shape, device, dtype, quant_storage=storage, **settings)
@@ -62,7 +66,9 @@ def test_products_and_their_gradients(rows, dtype, device):
         y = replay(bnb.matmul_4bit, x, codes, state, None, bias)
         assert y.dtype == dtype
         assert relative_error(y.detach(), x.detach().double() @ weight.t() + bias) < BOUNDS[dtype]
-        assert relative_error(torch.autograd.grad(y, x, tangent)[0], tangent.double() @ weight) < BOUNDS[dtype]
+        assert (
+            relative_error(torch.autograd.grad(y, x, tangent)[0], tangent.double() @ weight) < BOUNDS[dtype]
+        )
     assert fatwood.stats().quantized_products == 2 * len(formats)
 
 
@@ -121,9 +127,6 @@ def test_an_unknown_layout_is_left_to_bitsandbytes():
     assert "layout" in fatwood.stats().fallback_reasons["bitsandbytes.dequantize_4bit.default"]
 
 
-LAYERS = 2 * 7
-
-
 @pytest.fixture(scope="module")
 def qwen_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("qwen")
@@ -137,8 +140,12 @@ def adapter(**settings):
 
 
 def qlora(folder, device, *, checkpoints=False, **settings):
-    bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=bits, device_map=device)
+    bits = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=bits, device_map=device
+    )
     if checkpoints:
         model.gradient_checkpointing_enable()
     torch.manual_seed(0)
@@ -155,6 +162,7 @@ def loss_and_gradients(model, ids):
 @on_each_device
 @pytest.mark.parametrize("checkpoints", [False, True])
 @pytest.mark.parametrize("front_end", ["capture", "backend"])
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 def test_every_4_bit_layer_of_a_qlora_step_runs_fatwoods_kernel(front_end, checkpoints, device, qwen_folder):
     settings = {"checkpoints": checkpoints, "lora_dropout": 0.1 * (front_end == "capture")}
     model, twin = (qlora(qwen_folder, device, **settings) for _ in range(2))
@@ -170,6 +178,14 @@ def test_every_4_bit_layer_of_a_qlora_step_runs_fatwoods_kernel(front_end, check
     assert [event.name for event in profile.events() if "bitsandbytes" in event.name] == []
     assert fatwood.stats().fallbacks == {}
     assert fatwood.stats().quantized_products
+
+
+def test_one_warning_names_the_remedy_if_dynamo_leaves_out_checkpointed_layers(qwen_folder, recwarn):
+    run = compiled(qlora(qwen_folder, "cpu", checkpoints=True))
+    for _ in range(4):
+        loss_and_gradients(run, torch.randint(3, 90, (2, 12)))
+    remedies = [warning for warning in recwarn if "Use fatwood.compile" in str(warning.message)]
+    assert len(remedies) == (fatwood.stats().quantized_products == 0)
 
 
 def test_no_expanded_weight_is_saved_for_backward(qwen_folder):

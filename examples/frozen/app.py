@@ -26,11 +26,15 @@ def main():
     args = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    model = with_adapter(AutoModelForCausalLM.from_pretrained(args.model), args.adapter).merge_and_unload().eval()
+    model = (
+        with_adapter(AutoModelForCausalLM.from_pretrained(args.model), args.adapter).merge_and_unload().eval()
+    )
 
     def complete(prompt):
         inputs = tokenizer(prompt, return_tensors="pt")
-        tokens = model.generate(**inputs, max_new_tokens=24, do_sample=False, pad_token_id=tokenizer.eos_token_id)
+        tokens = model.generate(
+            **inputs, max_new_tokens=24, do_sample=False, pad_token_id=tokenizer.eos_token_id
+        )
         return tokenizer.decode(tokens[0])
 
     text = fatwood.compile(complete)(args.prompt)

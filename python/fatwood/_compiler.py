@@ -38,14 +38,20 @@ def decompositions() -> dict[Any, Any]:
 class Program:
     """Takes a list of inputs, which it empties, and returns a list of outputs."""
 
-    def __init__(self, tracer: Tracer, facts: "_core.Facts", constants: list[torch.Tensor], first_saved: int) -> None:
-        number, step_count, kernels, cache_hits, quantized, gpu, steps, written, log = facts
-        self._run: Callable[..., list[Any]] = functools.partial(_core.run, tracer.session, number, tracer.steps)
+    def __init__(
+        self, tracer: Tracer, facts: "_core.Facts", constants: list[torch.Tensor], first_saved: int
+    ) -> None:
+        number, step_count, kernels, cache_hits, quantized, gpu, steps, written, settled, log = facts
+        self._run: Callable[..., list[Any]] = functools.partial(
+            _core.run, tracer.session, number, tracer.steps
+        )
         self._constants = constants
         self.calls_host = bool(steps)
         if gpu and step_count >= FEWEST_STEPS_IN_A_GRAPH and tracer.may_be_captured(steps):
             check_faults = functools.partial(_core.check_faults, tracer.session, number)
-            self._run = Graphs(Traits(self._run, check_faults, DEVICES[gpu], frozenset(written), first_saved)).run
+            self._run = Graphs(
+                Traits(self._run, check_faults, DEVICES[gpu], frozenset(written), settled, first_saved)
+            ).run
         if log:
             print(log, file=sys.stderr)
         totals.graphs += 1
@@ -100,8 +106,11 @@ class Compiled:
             bool(os.environ.get("FATWOOD_VERIFY_IR")),
             bool(os.environ.get("FATWOOD_DUMP")),
             tracer.options.precision == "fp8",
+            tracer.options.tunes,
         )
-        self.forward = Program(tracer, facts, tracer.constants, forward_outputs if forward_outputs >= 0 else sys.maxsize)
+        self.forward = Program(
+            tracer, facts, tracer.constants, forward_outputs if forward_outputs >= 0 else sys.maxsize
+        )
         self.saved_sizes = tracer.sizes.examples[:saved_size_count]
 
     def backward(self, present: bytes = b"") -> Program:

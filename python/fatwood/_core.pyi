@@ -10,8 +10,8 @@ Session = NewType("Session", object)
 Guards = NewType("Guards", object)
 
 # A program's number; how many steps, kernels, cache hits and quantized products it has; the GPU that does all its
-# work, or 0; the id of each step of the host; the inputs that it writes to; and the log.
-Facts: TypeAlias = tuple[int, int, int, int, int, int, list[int], list[int], str]
+# work, or 0; the id of each step of the host; the inputs that it writes to; which are settled; and the log.
+Facts: TypeAlias = tuple[int, int, int, int, int, int, list[int], list[int], bytes, str]
 Step: TypeAlias = Callable[[list[Any], tuple[int, ...]], list[Any]]
 
 MAX_RANK: int
@@ -45,19 +45,28 @@ def call(
     """Its route, the tensor of each result, an argument to leave out or 0, and why it falls back."""
 
 def compile(
-    session: Session, outputs: list[Any], forward_outputs: int, disabled: str, verify: bool, log: bool, fp8: bool, /
+    session: Session,
+    outputs: list[Any],
+    forward_outputs: int,
+    disabled: str,
+    verify: bool,
+    log: bool,
+    fp8: bool,
+    tunes: bool,
+    /,
 ) -> tuple[Facts, int, int]:
     """The forward half, and how many tensors and sizes it saves. With -1 there is no backward half."""
 
 def compile_backward(session: Session, present_tangents: bytes, /) -> Facts: ...
-def run(session: Session, program: int, steps: list[Step], inputs: list[Any], place: Callable[..., Any] = ..., /) -> list[Any]:
+def run(
+    session: Session, program: int, steps: list[Step], inputs: list[Any], place: Callable[..., Any] = ..., /
+) -> list[Any]:
     """Empties the list of inputs. `place` makes a tensor, of given sizes and strides, for an output's number."""
 
-def survey(inputs: list[Any], /) -> tuple[bytes, bytes] | None:
-    """Their layouts and their addresses, if all are ints, None or tensors on a GPU."""
+def survey(inputs: list[Any], settled: bytes, /) -> tuple[bytes, bytes] | None:
+    """The layouts that are not settled, and the addresses, if all are ints, None or tensors on a GPU."""
 
 def check_faults(session: Session, program: int, stream: int, /) -> None: ...
-
 def pause_profiling(pauses: bool, /) -> None:
     """Of this thread. Pauses nest, and on Python 3.10 do nothing."""
 

@@ -31,7 +31,9 @@ CALLS_PER_CAPTURE = 16  # Once the first few have been made, since each costs as
 Launch = Callable[..., list[Any]]
 
 _capturing = threading.Lock()
-_live: dict[tuple[int, int], "weakref.WeakSet[torch.cuda.CUDAGraph]"] = collections.defaultdict(weakref.WeakSet)
+_live: dict[tuple[int, int], "weakref.WeakSet[torch.cuda.CUDAGraph]"] = collections.defaultdict(
+    weakref.WeakSet
+)
 _side_streams: dict[tuple[int, int], torch.cuda.Stream] = {}
 
 
@@ -43,6 +45,7 @@ class Traits:
     check_faults: Callable[[int], None]
     device: torch.device
     written: frozenset[int]
+    settled: bytes
     first_saved: int
 
 
@@ -69,7 +72,9 @@ class _Layout:
         now = numpy.frombuffer(addresses, numpy.int64)
         outputs = (0 if block is None else block.data_ptr(), *[memories[n].data_ptr() for n in self._large])
         with self._turn:
-            graph = self._graphs.get((now[self._fixed].tobytes(), outputs)) or self._on_miss(inputs, now, outputs, memories, block)
+            graph = self._graphs.get((now[self._fixed].tobytes(), outputs)) or self._on_miss(
+                inputs, now, outputs, memories, block
+            )
             self._last, self._credit = now, min(self._credit + 1, MOST_GRAPHS * CALLS_PER_CAPTURE)
             if graph:
                 self._traits.check_faults(self._stream)
@@ -105,7 +110,9 @@ class _Layout:
         is_dense = span == tensor.numel() and all(tensor.stride())
         if position not in self._traits.written and is_dense and tensor.nbytes <= SMALL_BYTES:
             with torch.inference_mode(False):
-                self._places[position] = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+                self._places[position] = torch.empty_strided(
+                    tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+                )
             self._fixed[position] = False
             self._graphs.clear()
 
@@ -124,7 +131,9 @@ class _Layout:
             if _pytorch.storage_identity(made) != _pytorch.storage_identity(memory):  # ATen has allocated it.
                 memory.copy_(whole_storage(made))
 
-    def _capture(self, inputs: list[Any], memories: list[Any], block: torch.Tensor | None) -> torch.cuda.CUDAGraph:
+    def _capture(
+        self, inputs: list[Any], memories: list[Any], block: torch.Tensor | None
+    ) -> torch.cuda.CUDAGraph:
         device, graph = self._traits.device, torch.cuda.CUDAGraph()
         where = device.index, self._stream
         self._traits.check_faults(self._stream)
@@ -139,7 +148,9 @@ class _Layout:
                 graph.capture_begin(sharer and sharer.pool(), capture_error_mode="thread_local")
                 try:
                     given = [self._places.get(n, value) for n, value in enumerate(inputs)]
-                    self._launch_into(given, [places.get(n, memory) for n, memory in enumerate(memories)], block)
+                    self._launch_into(
+                        given, [places.get(n, memory) for n, memory in enumerate(memories)], block
+                    )
                 finally:
                     graph.capture_end()
             _live[where].add(graph)
@@ -153,7 +164,7 @@ class Graphs:
 
     def run(self, inputs: list[Any]) -> list[Any]:
         traits = self._traits
-        survey = _core.survey(inputs)
+        survey = _core.survey(inputs, traits.settled)
         if survey is None or torch.cuda.is_current_stream_capturing():
             return traits.launch(inputs)
         key = survey[0], _pytorch.current_stream_address(traits.device.index)

@@ -72,7 +72,9 @@ class Homes:
         """The memory of each saved home."""
         return [block.view(home.dtype)[home.start : home.start + home.length] for home in self.saved]
 
-    def outputs(self, inputs: list[Any], memories: list[torch.Tensor], block: torch.Tensor | None) -> list[Any]:
+    def outputs(
+        self, inputs: list[Any], memories: list[torch.Tensor], block: torch.Tensor | None
+    ) -> list[Any]:
         outputs = self._template.copy()
         for n, position in self._passed.items():
             outputs[n] = inputs[position]

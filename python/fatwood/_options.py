@@ -13,12 +13,13 @@ class Options:
     freeze: bool = False  # It permits optimizations that no target makes, so it changes nothing.
     cuda_graphs: bool = True
     precision: str | None = None
+    tunes: bool = False  # The mode sets it.
 
 
 def read_options(mode: str | None, given: Mapping[str, Any] | None) -> Options:
     if mode not in MODES:
         raise ValueError(f"unknown mode {mode!r}; the modes are {', '.join(filter(None, MODES))}")
-    names = [option.name for option in fields(Options)]
+    names = [option.name for option in fields(Options) if option.name != "tunes"]
     for name, value in (given or {}).items():
         if name not in names:
             raise ValueError(f"Fatwood has no option {name!r}; its options are {', '.join(names)}")
@@ -27,4 +28,5 @@ def read_options(mode: str | None, given: Mapping[str, Any] | None) -> Options:
                 raise ValueError(f"the option 'precision' must be None or 'fp8', not {value!r}")
         elif not isinstance(value, bool):
             raise TypeError(f"the option {name!r} must be True or False, not {value!r}")
-    return Options(**(given or {}))
+    of_mode = {"tunes": "autotune" in (mode or ""), "cuda_graphs": mode != "max-autotune-no-cudagraphs"}
+    return Options(**{**of_mode, **(given or {})})

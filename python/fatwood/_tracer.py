@@ -277,7 +277,9 @@ class Tracer:
             dtypes = {
                 n: NUMBER_DTYPES[type(item)] for n, item in enumerate(examples) if type(item) in NUMBER_DTYPES
             }
-            ordered = {key: slots[key] for key in keys if key in slots} | ({keys[dropped]: None} if dropped else {})
+            ordered = {key: slots[key] for key in keys if key in slots} | (
+                {keys[dropped]: None} if dropped else {}
+            )
             is_library = route == Route.LIBRARY and slots.get("generator") is None
             if not is_library and target is not _bytes_of:
                 self._uncapturable.add(len(self.steps))

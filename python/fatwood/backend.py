@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
-from fatwood import _aliasing, _core, _pytorch
+from fatwood import _aliasing, _checkpointed, _core, _pytorch
 from fatwood._compiler import Program, compile_graph, decompositions
 from fatwood._options import Options, read_options
 from fatwood._pytorch import aot
@@ -29,6 +29,7 @@ def backend(
     del name  # A label that `torch.compile` passes on.
     chosen = read_options(mode, options)
     overlaps = _aliasing.Overlaps(example_inputs)
+    products = totals.quantized_products
     compiled, writes_to_inputs = aot.capture(
         module,
         example_inputs,
@@ -38,6 +39,7 @@ def backend(
         table=decompositions(),
         inputs_overlap=bool(overlaps.traced),
     )
+    compiled = _checkpointed.watched(compiled, products)
     if not writes_to_inputs:
         return compiled
 

@@ -1,7 +1,6 @@
 #include "cuda/compile.h"
 
 #include "base/map.h"
-#include "cuda/cache.h"
 
 #include <pthread.h>
 #include <sched.h>
@@ -70,6 +69,10 @@ void fw_cuda_compiler_free(fw_cuda_compiler *compiler) {
     }
     pthread_mutex_destroy(&compiler->lock);
     free(compiler);
+}
+
+const fw_cubin_cache *fw_cuda_cache_of(const fw_cuda_compiler *compiler) {
+    return &compiler->cache;
 }
 
 const fw_cuda_function *fw_cuda_submit(fw_cuda_batch *batch, const char *source, const char *name,

@@ -14,6 +14,11 @@ typedef struct {
 
 fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, int multiprocessors);
 
+enum { FW_MOST_MAPPINGS = 5 };
+
+// Adds others after the first that are worth timing, if the kernel may be repeated. Returns how many there are.
+int fw_vary_mapping(const fw_kernel *kernel, fw_mapping mappings[FW_MOST_MAPPINGS]);
+
 // Whether a load or a store moves its `width` elements as one.
 bool fw_is_packed(const fw_kernel *kernel, const fw_inst *access, int width);
 

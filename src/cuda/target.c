@@ -1,5 +1,6 @@
 #include "cuda/mapping.h"
 #include "cuda/routines/routines.h"
+#include "cuda/tuning.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -19,9 +20,13 @@ typedef struct {
 
 typedef struct {
     const fw_kernel *kernel;
-    fw_mapping mappings[2]; // The quick variant's, and the general one's.
-    const fw_cuda_function *quick;
+    fw_mapping mappings[FW_MOST_MAPPINGS]; // Of the quick variant: the model's choice, and any others to time.
+    const fw_cuda_function *quick[FW_MOST_MAPPINGS];
+    int mapping_count;
+    atomic_int chosen; // Or -1, until they have been timed.
+    const char *tuning_name;
     uint8_t *alignments;             // The bytes that the quick variant needs of each buffer.
+    fw_mapping general_mapping;
     _Atomic(fw_cu_function) general; // Compiled when a launch first needs it.
 } cuda_kernel;
 
@@ -31,18 +36,25 @@ typedef struct {
     const fw_cuda_routine **routines;
 } cuda_code;
 
-static const fw_cuda_function *submit(fw_cuda_batch *batch, const cuda_kernel *kernel, bool is_general) {
-    return fw_cuda_submit(batch, fw_cuda_source(batch->context, kernel->kernel, kernel->mappings[is_general]),
-                          kernel->kernel->name, 0);
+static const fw_cuda_function *submit(fw_cuda_batch *batch, const cuda_kernel *kernel, fw_mapping mapping) {
+    return fw_cuda_submit(batch, fw_cuda_source(batch->context, kernel->kernel, mapping), kernel->kernel->name, 0);
 }
 
-static void prepare_kernel(const cuda_target *cuda, fw_cuda_batch *batch, const fw_kernel *kernel,
+static void prepare_kernel(const cuda_target *cuda, fw_cuda_batch *batch, const fw_kernel *kernel, bool tunes,
                            cuda_kernel *out) {
     out->kernel = kernel;
-    for (int is_general = 0; is_general < 2; is_general++) {
-        out->mappings[is_general] = fw_map_kernel(kernel, is_general, cuda->device.multiprocessors);
+    out->general_mapping = fw_map_kernel(kernel, true, cuda->device.multiprocessors);
+    out->mappings[0] = fw_map_kernel(kernel, false, cuda->device.multiprocessors);
+    out->mapping_count = tunes ? fw_vary_mapping(kernel, out->mappings) : 1;
+    out->chosen = out->mapping_count > 1 ? -1 : 0;
+    for (int n = 0; n < out->mapping_count; n++) {
+        out->quick[n] = submit(batch, out, out->mappings[n]);
     }
-    out->quick = submit(batch, out, false);
+    fw_text name = {.context = batch->context};
+    for (uint32_t n = 0; tunes && n < kernel->loop_count; n++) {
+        fw_print(&name, "%lld %s", (long long)kernel->loops[n].hint, n ? "" : out->quick[0]->source);
+    }
+    out->tuning_name = name.at;
     out->alignments = FW_NEW(batch->context, uint8_t, kernel->buffers.count);
     int width = out->mappings[0].width;
     for (const fw_inst *inst = kernel->insts.at; inst < kernel->insts.at + kernel->insts.count; inst++) {
@@ -52,7 +64,7 @@ static void prepare_kernel(const cuda_target *cuda, fw_cuda_batch *batch, const 
         }
     }
     if (cuda->device.is_offline) {
-        submit(batch, out, true);
+        submit(batch, out, out->general_mapping);
     }
 }
 
@@ -63,11 +75,11 @@ static void *load(fw_target *target, fw_context *context, fw_workload *workload)
     *code = (cuda_code){cuda, FW_NEW(context, cuda_kernel, workload->kernels.count),
                         FW_NEW(context, const fw_cuda_routine *, workload->routines.count)};
     for (uint32_t n = 0; n < workload->kernels.count; n++) {
-        prepare_kernel(cuda, &batch, workload->kernels.at[n], &code->kernels[n]);
+        prepare_kernel(cuda, &batch, workload->kernels.at[n], workload->tunes, &code->kernels[n]);
     }
     for (uint32_t n = 0; n < workload->routines.count; n++) {
         code->routines[n] =
-            fw_cuda_routine_prepare(cuda->routines, context, &batch, &workload->routines.at[n]);
+            fw_cuda_routine_prepare(cuda->routines, context, &batch, &workload->routines.at[n], workload->tunes);
     }
     workload->cache_hits = fw_cuda_compile(cuda->compiler, &batch);
     return code;
@@ -81,7 +93,7 @@ typedef struct {
 
 static void compile_general(void *state) {
     late_compilation *late = state;
-    const fw_cuda_function *function = submit(&late->batch, late->kernel, true);
+    const fw_cuda_function *function = submit(&late->batch, late->kernel, late->kernel->general_mapping);
     fw_cuda_compile(late->cuda->compiler, &late->batch);
     late->kernel->general = function->handle;
 }
@@ -99,6 +111,28 @@ static bool ensure_general(const cuda_target *cuda, cuda_kernel *kernel, fw_erro
     }
     fw_context_free(late.batch.context);
     return kernel->general;
+}
+
+typedef struct {
+    const fw_cuda_device *device;
+    const cuda_kernel *compiled;
+    void **arguments;
+    int64_t rows;
+} prepared_launch;
+
+// Way -1 is the general variant.
+static bool launch_way(void *state, int way, fw_queue *queue) {
+    const prepared_launch *launch = state;
+    const cuda_kernel *compiled = launch->compiled;
+    const fw_mapping *mapping = way < 0 ? &compiled->general_mapping : &compiled->mappings[way];
+    int64_t rows = launch->rows / (compiled->kernel->vector_loop < compiled->kernel->outer_count ? mapping->width : 1);
+    int64_t blocks = (rows - 1) / (mapping->rows * mapping->turns) + 1;
+    fw_cuda_grid grid = {
+        {(unsigned)FW_MIN(blocks, MAX_GRID_WIDTH), (unsigned)((blocks - 1) / MAX_GRID_WIDTH + 1), 1},
+        {(unsigned)(mapping->team * mapping->rows), 1, 1},
+        0};
+    fw_cuda_function function = {.handle = way < 0 ? compiled->general : compiled->quick[way]->handle};
+    return fw_cuda_launch(launch->device, &function, &grid, launch->arguments, queue);
 }
 
 static bool launch_kernel(void *loaded, const fw_launch *launch, fw_queue *queue) {
@@ -122,18 +156,20 @@ static bool launch_kernel(void *loaded, const fw_launch *launch, fw_queue *queue
         *next++ = &launch->sizes[n];
     }
     *next = &code->cuda->faults_on_device;
-    if (is_general && !ensure_general(code->cuda, compiled, queue->error)) {
-        return false;
+    prepared_launch prepared = {&code->cuda->device, compiled, (void **)arguments, rows};
+    if (is_general) {
+        return ensure_general(code->cuda, compiled, queue->error) && launch_way(&prepared, -1, queue);
     }
-    const fw_mapping *mapping = &compiled->mappings[is_general];
-    rows /= kernel->vector_loop < kernel->outer_count ? mapping->width : 1;
-    int64_t blocks = (rows - 1) / (mapping->rows * mapping->turns) + 1;
-    fw_cuda_grid grid = {
-        {(unsigned)FW_MIN(blocks, MAX_GRID_WIDTH), (unsigned)((blocks - 1) / MAX_GRID_WIDTH + 1), 1},
-        {(unsigned)(mapping->team * mapping->rows), 1, 1},
-        0};
-    fw_cuda_function function = {.handle = is_general ? compiled->general : compiled->quick->handle};
-    return fw_cuda_launch(&code->cuda->device, &function, &grid, (void **)arguments, queue);
+    int way = compiled->chosen;
+    if (way < 0) {
+        fw_cuda_ways ways = {compiled->tuning_name, compiled->mapping_count, launch_way, &prepared};
+        compiled->chosen = way = fw_cuda_quickest(code->cuda->compiler, prepared.device, &ways, queue);
+    }
+    return launch_way(&prepared, FW_MAX(way, 0), queue);
+}
+
+static bool perform_siblings(void *code, uint32_t routine, const fw_array (*arrays)[FW_ROUTINE_ARRAYS], uint32_t count, fw_queue *queue) {
+    return fw_cuda_siblings_perform(((const cuda_code *)code)->routines + routine, arrays, count, queue);
 }
 
 static bool perform(void *code, uint32_t routine, const fw_array *arrays, const fw_launch *epilogue,
@@ -216,7 +252,7 @@ fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) {
         cuda->target = (fw_target){{.parallel_rows = 256,
                                     .lanes = 1,
                                     .kept_row_limit = 16384,
-                                    .keeps_loads = true, .small_kernel = 1 << 17, .narrowest_loop = 4, .tile_bytes = {32, 64}, .fuses_products = true, .spells_vectors = true, .has_fp8 = cuda->device.architecture >= 89, .sorts_scatters = true,
+                                    .keeps_loads = true, .small_kernel = 1 << 17, .narrowest_loop = 4, .tile_bytes = {32, 64}, .fuses_products = true, .joins_products = true, .spells_vectors = true, .has_fp8 = cuda->device.architecture >= 89, .sorts_scatters = true,
                                     .has_attention = fw_cuda_has_attention,
                                     .has_quantized = fw_cuda_has_quantized},
                                    load,
@@ -224,10 +260,11 @@ fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) {
                                    end,
                                    launch_kernel,
                                    perform,
+ perform_siblings,
                                    copy,
                                    destroy};
         cuda->compiler = fw_cuda_compiler_new(&cuda->device, options, error);
-        cuda->routines = fw_cuda_routines_new(&cuda->device);
+        cuda->routines = fw_cuda_routines_new(&cuda->device, cuda->compiler);
         if (cuda->compiler && cuda->routines && (options->offline || map_faults(cuda, error))) {
             return &cuda->target;
         }

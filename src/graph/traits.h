@@ -4,6 +4,8 @@
 
 #include "base/dtype.h"
 
+enum { FW_MOST_SIBLINGS = 3 };
+
 typedef struct {
     // A long reduction with fewer results than this is cut in two, so that the whole device has work. It must
     // not depend on the number of threads, or results would.
@@ -23,6 +25,7 @@ typedef struct {
     bool takes_epilogues; // It runs any pointwise kernel on each tile of a product,
     bool fuses_products;  // or else its matmul takes a factor, an addend and GELU.
     bool spells_vectors; // Its generated code is the quickest for a product with one row.
+    bool joins_products; // Small ones that share their left factor run as one step.
     bool has_fp8;
     bool sorts_scatters; // It has `buckets` and `segments`, which are quicker than atomics, and repeatable.
 

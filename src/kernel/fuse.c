@@ -5,6 +5,9 @@
 // kernel writes at the very same element.
 #include "kernel/stages.h"
 
+#include <string.h>
+
+enum { LARGEST_SIBLING = 1 << 19 }; // A larger product fills the device alone.
 enum { MAX_PARTS = 1200, MAX_BUFFERS = 48, MAX_MEMBERS = 48, SIBLING_REACH = 4, MAX_MERGED = 16, MAX_MERGED_PARTS = 160 };
 
 fw_expr fw_member_expr(fw_algebra *algebra, const fw_member *member, fw_expr expr) {
@@ -180,6 +183,25 @@ static bool is_small(const fw_schedule *schedule, const fw_job *job) {
                                             schedule->settings->traits[job->node->device]->small_kernel;
 }
 
+// The group of a product of the same left factor, which this one has joined, or FW_NONE.
+static uint32_t join_product(fw_schedule *schedule, fw_map *products, const fw_job *job, uint32_t earliest) {
+    const fw_node *node = job->node;
+    if (job->kind != FW_JOB_ROUTINE || node->op > FW_OP_QUANTIZED || node->shape.at[0] != FW_ONE ||
+        !schedule->settings->traits[node->device]->joins_products || !fw_is_enabled(schedule->settings, "siblings") ||
+        fw_dims_hint(schedule->algebra, node->shape) > LARGEST_SIBLING) {
+        return FW_NONE;
+    }
+    uint32_t key[8] = {node->op, node->operands[0], node->operand_count, node->number, node->op == FW_OP_MATMUL ? node->shape.at[2] : 0};
+    memcpy(&key[6], &node->scalar, sizeof node->scalar);
+    uint32_t *known = fw_map_slot(schedule->context, products, key, sizeof key);
+    if (*known == FW_NONE || *known < earliest || schedule->groups.at[*known].members.count == FW_MOST_SIBLINGS) {
+        *known = schedule->groups.count;
+        return FW_NONE;
+    }
+    add_member(schedule->context, &schedule->groups.at[*known], (fw_member){.job = job});
+    return *known;
+}
+
 // Tries the last group that the job depends on, then recent ones that read what it reads, and for a small job
 // the last small group of its size.
 static uint32_t place_job(fw_schedule *schedule, fw_map *small_groups, const fw_job *job, uint32_t earliest, bool depends) {
@@ -238,6 +260,7 @@ void fw_fuse_jobs(fw_schedule *schedule) {
     uint32_t *before_pieces = FW_NEW(schedule->context, uint32_t, schedule->buffers.count);
     uint32_t after_barrier = 0;
     fw_map small_groups = {0};
+    fw_map products = {0};
     postpone_small_jobs(schedule);
     schedule->last_reads = FW_NEW(schedule->context, uint32_t, schedule->buffers.count);
     for (uint32_t n = 0; n < schedule->jobs.count; n++) {
@@ -253,7 +276,8 @@ void fw_fuse_jobs(fw_schedule *schedule) {
         for (uint32_t i = 0; i < job->writes.count; i++) {
             after = FW_MAX(after, (is_piece ? before_pieces : after_use)[job->writes.at[i]]);
         }
-        uint32_t group = place_job(schedule, &small_groups, job, after ? after - 1 : 0, after > 0);
+        uint32_t group = join_product(schedule, &products, job, after);
+        group = group != FW_NONE ? group : place_job(schedule, &small_groups, job, after ? after - 1 : 0, after > 0);
         for (uint32_t i = 0; i < job->reads.count; i++) {
             uint32_t buffer = job->reads.at[i];
             before_pieces[buffer] = after_use[buffer] = FW_MAX(after_use[buffer], group + 1);

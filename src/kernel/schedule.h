@@ -85,7 +85,7 @@ typedef struct {
     fw_dims index;
 } fw_member;
 
-// Jobs that run as one step. Only generated ones have company.
+// Jobs that run as one step. Only generated ones, and products of one factor, have company.
 typedef struct {
     FW_VECTOR(fw_member) members;
     fw_expr rows, columns; // `columns` is FW_NONE unless it reduces.

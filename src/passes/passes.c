@@ -2,7 +2,6 @@
 #include "passes/rewrite.h"
 
 #include <string.h>
-#include <time.h>
 
 static const struct {
     const char *name;
@@ -32,12 +31,6 @@ bool fw_is_enabled(const fw_settings *settings, const char *optimization) {
         name += length;
     }
     return true;
-}
-
-double fw_seconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
 bool fw_log_stage(const fw_settings *settings, const char *name, double start) {

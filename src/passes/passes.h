@@ -2,6 +2,7 @@
 #ifndef FW_PASSES_PASSES_H
 #define FW_PASSES_PASSES_H
 
+#include "base/clock.h"
 #include "graph/graph.h"
 #include "graph/traits.h"
 
@@ -9,6 +10,7 @@ typedef struct {
     const fw_traits *traits[FW_MAX_DEVICES]; // For each device that the graph uses.
     const char *disabled;                    // Names of optimizations to leave out, separated by commas.
     bool verify;                             // Check each IR after each stage.
+    bool tunes; // A target may time its choices at their first run.
     bool allows_fp8; // For large products.
     fw_text *log;                            // If set, gets each stage's name, time and output.
 } fw_settings;
@@ -17,7 +19,6 @@ bool fw_is_enabled(const fw_settings *settings, const char *optimization);
 
 // Starts the log's entry for a stage that began at `start`, by `fw_seconds`. False if there is no log.
 bool fw_log_stage(const fw_settings *settings, const char *name, double start);
-double fw_seconds(void);
 
 // Runs the table of passes.
 const fw_graph *fw_run_passes(const fw_graph *graph, const fw_settings *settings);

@@ -111,7 +111,10 @@ static void add_step(fw_plan *plan, uint32_t number) {
     } else if (job->kind == FW_JOB_ROUTINE) {
         fw_workload *workload = &plan->devices.at[step.device].workload;
         step.routine = workload->routines.count;
-        FW_PUSH(context, workload->routines, describe_routine(schedule, job));
+        step.siblings = group->members.count > 1 ? group : NULL;
+        for (uint32_t n = 0; n < group->members.count; n++) {
+            FW_PUSH(context, workload->routines, describe_routine(schedule, group->members.at[n].job));
+        }
     } else if (fw_is_generated(job)) {
         add_kernel(plan, &step, number);
         width = FW_MAX(step.fused.buffers.count, step.fused.sizes.count);
@@ -177,6 +180,9 @@ void fw_plan_print(fw_text *text, const fw_plan *plan) {
             fw_print(text, " %s ",
                      is_named ? graph->origins.at[node->origin].name : fw_op_describe(node->op)->name);
             fw_dims_print(text, graph->algebra, node->shape);
+            if (step->siblings) {
+                fw_print(text, " and %u more", step->siblings->members.count - 1);
+            }
             print_buffers(text, " reads", &step->job->reads);
             print_buffers(text, " writes", &step->job->writes);
         }

@@ -48,9 +48,9 @@ static PyObject *add_program(fw_request *request, const fw_graph *graph) {
     for (uint32_t n = 0; written && n < facts->graph->updates.count; n++) {
         PyList_SetItem(written, n, PyLong_FromUnsignedLong(facts->graph->updates.at[n].input));
     }
-    PyObject *described = Py_BuildValue("IIIIIINNs", session->programs.count - 1, facts->steps,
+    PyObject *described = Py_BuildValue("IIIIIINNNs", session->programs.count - 1, facts->steps,
                                         facts->kernels, facts->cache_hits, facts->quantized_products,
-                                        facts->sole_gpu, calls, written, log ? fw_text_string(log) : "");
+                                        facts->sole_gpu, calls, written, fw_settled_inputs(facts->graph), log ? fw_text_string(log) : "");
     if (log) {
         *log = (fw_text){.context = request->context};
     }
@@ -66,13 +66,14 @@ void fw_serve_compile(void *state) {
     int forward_outputs = 0;
     int verifies = 0;
     int logs = 0;
+    int tunes = 0;
     int allows_fp8 = 0;
-    PyArg_ParseTuple(request->args, "OO!isppp", &objects[0], &PyList_Type, &objects[1], &forward_outputs,
-                     &disabled, &verifies, &logs, &allows_fp8);
+    PyArg_ParseTuple(request->args, "OO!ispppp", &objects[0], &PyList_Type, &objects[1], &forward_outputs,
+                     &disabled, &verifies, &logs, &allows_fp8, &tunes);
     fw_check_python(request);
     session->settings = (fw_settings){
         .disabled = fw_format(context, "%s", disabled),
-        .verify = verifies, .allows_fp8 = allows_fp8,
+        .verify = verifies, .tunes = tunes, .allows_fp8 = allows_fp8,
         .log = logs ? fw_duplicate(context, &(fw_text){.context = context}, 1, sizeof(fw_text)) : NULL};
     fw_arg outputs = fw_read_arg(request, objects[1]);
     fw_partition halves = {.forward = fw_trace_finish(session->trace, outputs.items, outputs.count)};

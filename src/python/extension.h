@@ -96,6 +96,7 @@ void fw_serve_compile_backward(void *state);
 // tensors.c. Only opening sets an exception. Reading fails for anything but a strided tensor.
 bool fw_open_tensors(fw_tensors *tensors, const char *path, PyObject *sample, void *implementation);
 bool fw_read_tensor(const fw_tensors *tensors, PyObject *tensor, fw_tensor_facts *facts);
+bool fw_read_address(const fw_tensors *tensors, PyObject *tensor, void **data);
 bool fw_is_unnegated(const fw_tensors *tensors, PyObject *tensor);
 bool fw_has_layout(const fw_tensors *tensors, const fw_tensor_facts *facts, const fw_layout *layout);
 
@@ -111,7 +112,8 @@ PyObject *fw_pause_profiling(PyObject *module, PyObject *pauses);
 PyObject *fw_run(PyObject *module, PyObject *args);
 
 // replays.c
-PyObject *fw_survey(PyObject *module, PyObject *inputs);
+PyObject *fw_survey(PyObject *module, PyObject *args);
+PyObject *fw_settled_inputs(const fw_graph *graph); // A byte for each: whether guards and symbols fix its layout.
 PyObject *fw_check_faults(PyObject *module, PyObject *args);
 
 // threads.c. Leaves the pool without `fork` if the library offers no threads.

@@ -148,7 +148,7 @@ static PyMethodDef methods[] = {
     {"guards", fw_new_guards, METH_VARARGS, NULL},
     {"match", (PyCFunction)(void (*)(void))fw_match, METH_FASTCALL, NULL},
     {"pause_profiling", fw_pause_profiling, METH_O, NULL},
-    {"survey", fw_survey, METH_O, NULL},
+    {"survey", fw_survey, METH_VARARGS, NULL},
     {"check_faults", fw_check_faults, METH_VARARGS, NULL},
     {"run", fw_run, METH_VARARGS, NULL},
     {0},

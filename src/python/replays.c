@@ -2,14 +2,19 @@
 #include "python/extension.h"
 
 // Writes the words that a run depends on, and returns how many. Returns -1 for anything that a capture cannot
-// hold.
-static int64_t describe(const fw_tensors *tensors, PyObject *input, int64_t *words, int64_t *address) {
+// hold. Guards have seen the layout of most tensors, so their addresses are all that is left.
+static int64_t describe(const fw_tensors *tensors, PyObject *input, bool is_settled, int64_t *words, int64_t *address) {
     fw_tensor_facts facts;
     *address = 0;
     if (input == Py_None || PyLong_Check(input)) {
         words[0] = input == Py_None ? -1 : -2;
         words[1] = input == Py_None ? 0 : PyLong_AsLongLong(input);
         return 2;
+    }
+    if (is_settled) {
+        bool is_read = fw_read_address(tensors, input, &facts.data);
+        *address = (intptr_t)facts.data;
+        return is_read ? 0 : -1;
     }
     if (!fw_read_tensor(tensors, input, &facts) || facts.rank > FW_MAX_RANK || facts.device == FW_CPU) {
         return -1;
@@ -23,18 +28,22 @@ static int64_t describe(const fw_tensors *tensors, PyObject *input, int64_t *wor
     return 1 + 2 * facts.rank;
 }
 
-PyObject *fw_survey(PyObject *module, PyObject *inputs) {
+PyObject *fw_survey(PyObject *module, PyObject *args) {
     const fw_module *state = PyModule_GetState(module);
-    Py_ssize_t count = PyList_Size(inputs);
-    int64_t *addresses =
-        count < 0 ? NULL : PyMem_Malloc((size_t)count * (2 + 2 * FW_MAX_RANK) * sizeof *addresses);
+    PyObject *inputs = NULL;
+    const char *settled = NULL;
+    Py_ssize_t count = 0;
+    if (!PyArg_ParseTuple(args, "O!y#", &PyList_Type, &inputs, &settled, &count)) {
+        return NULL;
+    }
+    int64_t *addresses = PyMem_Malloc((size_t)count * (2 + 2 * FW_MAX_RANK) * sizeof *addresses);
     if (!addresses) {
-        return count < 0 ? NULL : PyErr_NoMemory();
+        return PyErr_NoMemory();
     }
     int64_t *words = addresses + count;
-    int64_t length = 0;
+    int64_t length = PyList_Size(inputs) == count ? 0 : -1;
     for (Py_ssize_t n = 0; n < count && length >= 0; n++) {
-        int64_t more = describe(&state->tensors, PyList_GetItem(inputs, n), words + length, &addresses[n]);
+        int64_t more = describe(&state->tensors, PyList_GetItem(inputs, n), settled[n], words + length, &addresses[n]);
         length = more < 0 ? -1 : length + more;
     }
     PyObject *result = NULL;
@@ -44,6 +53,20 @@ PyObject *fw_survey(PyObject *module, PyObject *inputs) {
     }
     PyMem_Free(addresses);
     return result;
+}
+
+PyObject *fw_settled_inputs(const fw_graph *graph) {
+    PyObject *marks = PyBytes_FromStringAndSize(NULL, graph->inputs.count);
+    char *is_settled = marks ? PyBytes_AsString(marks) : NULL;
+    for (uint32_t n = 0; marks && n < graph->inputs.count; n++) {
+        const fw_input *input = &graph->inputs.at[n];
+        is_settled[n] = (char)(input->value != FW_NONE && input->role == FW_INPUT_PLAIN && !input->is_flat &&
+                        fw_node_of(graph, input->value)->device != FW_CPU);
+    }
+    for (uint32_t n = 0; marks && n < graph->bindings.count; n++) {
+        is_settled[graph->bindings.at[n].source] = false;
+    }
+    return marks;
 }
 
 PyObject *fw_check_faults(PyObject *module, PyObject *args) {

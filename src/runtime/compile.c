@@ -53,6 +53,7 @@ fw_program *fw_program_compile(const fw_graph *graph, fw_settings settings, fw_t
     for (uint32_t n = 0; n < plan->devices.count; n++) {
         fw_target *target = targets[plan->devices.at[n].device];
         fw_workload *workload = &plan->devices.at[n].workload;
+        workload->tunes = settings.tunes;
         program->devices[n] = (fw_loaded){target, target->load(target, context, workload)};
         program->facts.kernels += workload->kernels.count;
         program->facts.cache_hits += workload->cache_hits;

@@ -2,6 +2,7 @@
 #include "runtime/run.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 enum { SMALL_LAUNCH = 1 << 30 };
 
@@ -69,9 +70,8 @@ static void *address_of(const fw_run *run, const fw_place *place, fw_dtype dtype
     return data ? data + fw_run_size(run, place->offset) * fw_dtype_bytes(dtype) : NULL;
 }
 
-static bool run_routine(fw_run *run, const fw_step *step, const fw_launch *epilogue) {
-    const fw_job *job = step->job;
-    fw_array arrays[FW_ROUTINE_ARRAYS] = {{0}};
+// False if the result is empty.
+static bool find_arrays(const fw_run *run, const fw_job *job, fw_array *arrays) {
     for (uint32_t n = 0; n <= job->node->operand_count; n++) {
         const fw_node *tensor = n ? fw_node_of(run->schedule->graph, job->node->operands[n - 1]) : job->node;
         arrays[n] = (fw_array){.data = address_of(run, &job->places[n], tensor->dtype),
@@ -81,13 +81,25 @@ static bool run_routine(fw_run *run, const fw_step *step, const fw_launch *epilo
             arrays[n].sizes[dim] = fw_run_size(run, tensor->shape.at[dim]);
             arrays[n].strides[dim] = fw_run_size(run, job->places[n].strides.at[dim]);
             if (n == 0 && arrays[n].sizes[dim] == 0) {
-                return true;
+                return false;
             }
         }
     }
+    return true;
+}
+
+static bool run_routine(fw_run *run, const fw_step *step, const fw_launch *epilogue) {
     const fw_loaded *loaded = &run->program->devices[step->device];
-    return loaded->target->perform(loaded->code, step->routine, arrays, epilogue,
-                                   &run->devices[step->device].queue);
+    fw_queue *queue = &run->devices[step->device].queue;
+    uint32_t count = step->siblings ? step->siblings->members.count : 1;
+    fw_array arrays[count][FW_ROUTINE_ARRAYS];
+    memset(arrays, 0, sizeof arrays);
+    bool has_work = true; // Siblings are all empty, or none is.
+    for (uint32_t n = 0; n < count; n++) {
+        has_work = has_work && find_arrays(run, n ? step->siblings->members.at[n].job : step->job, arrays[n]);
+    }
+    return !has_work || (count > 1 ? loaded->target->perform_siblings(loaded->code, step->routine, arrays, count, queue)
+                                   : loaded->target->perform(loaded->code, step->routine, arrays[0], epilogue, queue));
 }
 
 static bool copy_on(fw_run *run, fw_device device, void *to, const void *from, size_t bytes) {

@@ -109,7 +109,11 @@ def is_refused_by_pytorch(program, device):
 
 
 REFUSED = "PyTorch cannot trace "
-ENGINES = {"direct": (run_direct, [5]), "compile": (run_compiled, [5, 7, 12]), "capture": (run_captured, [5, 7, 12]),}
+ENGINES = {
+    "direct": (run_direct, [5]),
+    "compile": (run_compiled, [5, 7, 12]),
+    "capture": (run_captured, [5, 7, 12]),
+}
 
 
 def run_eager(program, device, length):

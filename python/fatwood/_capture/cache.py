@@ -172,7 +172,9 @@ class Cache:
 
     def _refusal_at_limit(self, call: Any) -> Refusal:
         changed = next(filter(None, (replay.guards.difference(call) for replay in self._replays)), None)
-        reason = f"has been recorded {MOST_RECORDINGS} times, and {changed or 'a size or a value'} is new again"
+        reason = (
+            f"has been recorded {MOST_RECORDINGS} times, and {changed or 'a size or a value'} is new again"
+        )
         if not self._history.failures:
             return Refusal(reason, _definition(call[2]))
         failure = self._history.failures[-1]

@@ -55,7 +55,14 @@ def _outline(value: Any) -> Any:
 
 
 class Escapes(TorchFunctionMode):
-    def __init__(self, recorder: Recorder, inputs: Inputs, watch: Watch, refuse: Refuse, expected: list[Any] | None = None) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        inputs: Inputs,
+        watch: Watch,
+        refuse: Refuse,
+        expected: list[Any] | None = None,
+    ) -> None:
         """A rehearsal expects the outline of the real call."""
         super().__init__()
         self._expected = expected
@@ -87,7 +94,10 @@ class Escapes(TorchFunctionMode):
         if results := tensors_in(result):
             with eager.without_function_modes():
                 self.outline.append((name, [_outline(value) for value in (*operands, *results)]))
-            if self._expected is not None and self._expected[len(self.outline) - 1 : len(self.outline)] != self.outline[-1:]:
+            if (
+                self._expected is not None
+                and self._expected[len(self.outline) - 1 : len(self.outline)] != self.outline[-1:]
+            ):
                 self._refuse(f"goes another way when its tensors are fake, to {name}")
         return result
 
@@ -98,7 +108,8 @@ class Escapes(TorchFunctionMode):
             data = list(args[1]) if isinstance(args[1], tuple) else [args[1]]
         recorder.lifts_tensors = bool(tensors_in([item for item in data if isinstance(item, list | tuple)]))
         reads = len(recorder.reads)
-        result = func(*args, **kwargs)
+        with recorder.scope_of(func):
+            result = func(*args, **kwargs)
         recorder.lifts_tensors = False
         if func in CONVERSIONS and recorder.is_on and len(recorder.reads) == reads:
             self._refuse("makes a tensor of a list that holds tensors")

@@ -184,7 +184,11 @@ class GuardWriter:
                 child = node.edges.get((Fetch.KEY, name))
                 child = None if name in self._idle and child not in self._registers else child
                 if child or position == len(node.before) - 1:  # Where one that replaces another would be.
-                    found = self._check(Fetch.ENTRY, name, child) if child else Check(Fetch.ENTRY, name, node.path)
+                    found = (
+                        self._check(Fetch.ENTRY, name, child)
+                        if child
+                        else Check(Fetch.ENTRY, name, node.path)
+                    )
                     found.position = position
                     check.children.append(found)
         else:

@@ -79,8 +79,13 @@ class Recipe:
         result: Any,
         changes: list[Change],
         rehearsal: "tuple[Recipe, Callable[[Any], Formula]] | None" = None,
+        copies: Mapping[int, torch.Tensor] | None = None,
     ) -> None:
-        """A rehearsal gives the recipe of the real call, and a way to work out symbolic numbers."""
+        """A rehearsal gives the recipe of the real call, and a way to work out symbolic numbers.
+
+        `copies` has, by their identity, tensors to give in the place of others.
+        """
+        self._copies = copies or {}
         real, formula = rehearsal or (None, None)
         self.attribute_names: set[str] = real.attribute_names if real else set()
         self.outputs: list[Value] = []
@@ -117,6 +122,7 @@ class Recipe:
         return Part(Source.KEPT, node)
 
     def _part(self, value: Any) -> Part:
+        value = self._copies.get(id(value), value)
         anatomy = anatomy_of(type(value))
         if isinstance(value, SYMBOLIC) or anatomy.kind is Kind.ATOM:
             self.outline.append(repr(hinted(value)))

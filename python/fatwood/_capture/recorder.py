@@ -1,5 +1,6 @@
 """Puts the operators of a real call on a tape."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from fatwood._pytorch.fakes import World
 
 MOST_READS = 32
+NO_SCOPE = contextlib.nullcontext()
 
 Kwargs = dict[str, Any]
 
@@ -74,6 +76,10 @@ class Recorder(eager.DispatchMode):
             raise
         finally:
             self._watch.look_again()
+
+    def scope_of(self, _function: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+        """What one of PyTorch's functions runs in."""
+        return NO_SCOPE
 
     def read_value(self, read: Callable[..., Any], args: Any, kwargs: Kwargs) -> Any:
         """Python may branch on the result, so a replay must find the same."""

@@ -50,6 +50,10 @@ class Rehearser(Recorder):
     def formula(self, number: Any) -> Formula:
         return self.world.formula([_pytorch.expression(number)])
 
+    def scope_of(self, function: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+        resizes = self.world.symbols and function is torch.nn.functional.interpolate
+        return fakes.symbolic_resizing() if resizes else super().scope_of(function)
+
     def _operand(self, value: Any) -> Any:
         if not isinstance(value, SYMBOLIC):
             return super()._operand(value)
@@ -129,6 +133,18 @@ def _dense_strides(sizes: list[Any], like: Any) -> list[Any]:
     for dim in sorted(order, key=lambda dim: hinted(like[dim])) if like else order:
         strides[dim], step = step, step * torch.sym_max(sizes[dim], 1)
     return strides
+
+
+def _in_real_layouts(recorder: Rehearser, fake: Recipe, real: Recipe) -> dict[int, torch.Tensor]:
+    """Meta functions and kernels may disagree on channels-last. A result with memory of its own can be copied."""
+    roots = [recorder.tape.root_of(value) for value in fake.outputs]
+    copies = {}
+    with recorder:
+        for tensor, root, model in zip(fake.tensors, roots, real.tensors, strict=False):
+            if roots.count(root) == 1 and tuple(map(hinted, tensor.stride())) != model.stride():
+                strides = _dense_strides(list(tensor.shape), model.stride())
+                copies[id(tensor)] = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+    return copies
 
 
 def _stand_in(
@@ -213,6 +229,9 @@ class Rehearsal:
         changes = find_changes(state)
         recipe = Recipe(state, recorder.tape, result, changes, (self._real.recipe, recorder.formula))
         real = self._real
+        if symbols.hints and recipe.strides != real.recipe.strides and recipe.outline == real.recipe.outline:
+            copies = _in_real_layouts(recorder, recipe, real.recipe)
+            recipe = Recipe(state, recorder.tape, result, changes, (real.recipe, recorder.formula), copies)
         has_other_strides = bool(symbols.hints) and recipe.strides != real.recipe.strides
         if escapes.outline != real.outline or recipe.outline != real.recipe.outline or has_other_strides:
             raise UnreplayableError("ends another way when its tensors are fake")

@@ -65,7 +65,9 @@ class Replay:
     def compiled(self) -> Compiled:
         compiled = compile_graph(self, self._options, self._output_count if self._learners else -1)
         if self._guard_graph:
-            self._guard_program = compile_graph(types.SimpleNamespace(graph=self._guard_graph), self._options).forward
+            self._guard_program = compile_graph(
+                types.SimpleNamespace(graph=self._guard_graph), self._options
+            ).forward
         del self.graph, self._guard_graph
         return compiled
 

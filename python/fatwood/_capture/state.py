@@ -319,7 +319,11 @@ class State:
             is_module = isinstance(value, types.ModuleType)
             if not libraries or is_module or anatomy_of(type(value)).kind is Kind.FUNCTION:
                 self._take(namespace, name)
-            if type(value) is types.ModuleType and value.__name__.partition(".")[0] == "torch" and id(value) not in libraries:
+            if (
+                type(value) is types.ModuleType
+                and value.__name__.partition(".")[0] == "torch"
+                and id(value) not in libraries
+            ):
                 inner = self._constant_namespace(vars(value), value.__name__)
                 self._take_globals(inner, names, libraries | {id(value)})
 

@@ -10,7 +10,6 @@ from fatwood._capture.refusal import Refusal
 from fatwood._capture.state import Node, State
 from fatwood._encoding import Spec
 
-
 MOST_FAILURES = 4
 
 

@@ -180,7 +180,9 @@ class Tape:
             return None
         graph = Graph()
         copies: dict[Value, Value] = {}
-        for value in [v for v in self.graph.nodes if v.op == "placeholder" and v not in self.tangents] + calls[:end]:
+        for value in [
+            v for v in self.graph.nodes if v.op == "placeholder" and v not in self.tangents
+        ] + calls[:end]:
             copies[value] = graph.node_copy(value, copies.__getitem__)
         graph.output([])
         for guard in guards:

@@ -1,20 +1,19 @@
 """Dynamo and AOTAutograd, and what it takes to get round their faults."""
 
 import contextlib
-import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
 import torch
-from torch._decomp.decompositions import upsample_compute_output_size
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as aot_config
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext
-from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
+
+from fatwood._pytorch.resizing import whole_resizing
 
 __all__ = ["default_partition"]
 
@@ -23,47 +22,6 @@ def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     """Tells AOTAutograd that a function takes one list, which it may empty."""
     vars(function)["_boxed_call"] = True
     return function
-
-
-RESIZINGS = """
-    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
-    upsample_trilinear3d upsample_bicubic2d _upsample_nearest_exact1d _upsample_nearest_exact2d
-    _upsample_nearest_exact3d
-"""
-
-
-def _resize_whole(whole: OpOverload, image: torch.Tensor, size: Any, *rest: Any) -> Any:
-    *options, scales = rest
-    return whole(image, upsample_compute_output_size(image.shape, size, scales), *options, *(scales or ()))
-
-
-def _gradient_of_resizing(gradient: torch.Tensor, _size: Any, image_size: Any, *_rest: Any) -> torch.Tensor:
-    """A meta function that takes symbolic sizes, as ATen's own do not."""
-    return gradient.new_empty(image_size)
-
-
-@contextlib.contextmanager
-def _whole_resizing() -> Iterator[None]:
-    """Hides the decompositions forced on resizing, which at some scales pick other pixels than eager."""
-    keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
-    names = RESIZINGS.split()
-    packets = [getattr(torch.ops.aten, name) for name in names]
-    gradients = [getattr(torch.ops.aten, f"{name}_backward").default for name in names]
-    targets = [*gradients, *(target for packet in packets for target in (packet.default, packet.vec))]
-    kept = {target: dict(target.py_kernels) for target in targets}
-    for packet, gradient in zip(packets, gradients, strict=True):
-        gradient.py_kernels.setdefault(torch._C.DispatchKey.Meta, _gradient_of_resizing)
-        for key in keys:
-            packet.default.py_kernels.pop(key, None)
-            packet.vec.py_kernels[key] = functools.partial(_resize_whole, packet.default)
-    try:
-        for target in kept:
-            target._dispatch_cache.clear()
-        yield
-    finally:
-        for target, kernels in kept.items():
-            target.py_kernels = kernels
-            target._dispatch_cache.clear()
 
 
 def _keep_channels_last_in_padding(module: torch.fx.GraphModule) -> None:
@@ -129,7 +87,7 @@ def capture(
         settings["view_replay_for_aliased_outputs"] = False
     with (
         aot_config.patch({key: value for key, value in settings.items() if hasattr(aot_config, key)}),
-        _whole_resizing(),
+        whole_resizing(),
         _tensors_kept_from_floats(module.graph),
     ):
         compiled = backend(module, inputs)

@@ -20,7 +20,11 @@ COMPOSITE = C.DispatchKey.CompositeImplicitAutograd
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 # The first of these change only together with a module's hooks. The others matter only to gradients.
-HOOK_DETAILS = ("_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs")
+HOOK_DETAILS = (
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_forward_pre_hooks_with_kwargs",
+)
 BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 
 # The method that runs a module's hooks and its `forward`.

@@ -8,12 +8,16 @@ from typing import Any
 
 import sympy
 import torch
+from torch._decomp import meta_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
+from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._pytree import tree_map, tree_map_only
+
+from fatwood._pytorch.resizing import whole_resizing
 
 try:
     from torch.utils._sympy.printers import PythonPrinter
@@ -69,7 +73,8 @@ class World:
         """Some meta functions refuse what their kernels take. Real zeros then show what the kernel gives."""
         try:
             with self.active():
-                return target(*args, **kwargs)
+                is_symbolic_convolution = self.symbols and target is torch.ops.aten.convolution.default
+                return (_convolution if is_symbolic_convolution else target)(*args, **kwargs)
         except RuntimeError:
             is_pure = not target._schema.is_mutable and torch.Tag.nondeterministic_seeded not in target.tags
             if self.symbols or target.namespace != "aten" or target.is_view or not is_pure:
@@ -104,6 +109,20 @@ class World:
 def shared_world() -> World:
     """For tensors with no symbols."""
     return World()
+
+
+def _convolution(image: torch.Tensor, weight: torch.Tensor, *rest: Any) -> Any:
+    """PyTorch's own fake asks which kernel would run, and so assumes bounds on the sizes."""
+    result = meta_table[torch.ops.aten.convolution.default](image, weight, *rest)
+    is_last = torch.channels_last in (suggest_memory_format(image), suggest_memory_format(weight))
+    return torch.empty_like(result, memory_format=torch.channels_last if is_last else torch.contiguous_format)
+
+
+@contextlib.contextmanager
+def symbolic_resizing() -> Iterator[None]:
+    """In C++, working out the result's size would turn symbols into constants."""
+    with whole_resizing(), enable_python_dispatcher():
+        yield
 
 
 def _zeros_like(fake: torch.Tensor) -> torch.Tensor:

@@ -77,4 +77,6 @@ class NuitkaPluginFatwood(NuitkaPluginBase):  # type: ignore[misc]
         for path, name in self._files(self._used):
             yield self.makeIncludedDataFile(str(path), name, REASON)
             if path.suffix == ".py" and (bytecode := _bytecode_of(path, name)):
-                yield self.makeIncludedGeneratedDataFile(bytecode, importlib.util.cache_from_source(name), REASON)
+                yield self.makeIncludedGeneratedDataFile(
+                    bytecode, importlib.util.cache_from_source(name), REASON
+                )

@@ -21,4 +21,6 @@ typedef struct {
 FW_CUDA_KERNELS(X)
 #undef X
 
+bool fw_launch_quantized_siblings(const fw_cuda_kernel *kernel, const fw_array (*arrays)[FW_ROUTINE_ARRAYS], uint32_t count, fw_queue *queue);
+
 #endif

@@ -3,17 +3,21 @@
 
 #include "base/map.h"
 #include "cuda/routines/cublas.h"
+#include "cuda/tuning.h"
 
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum {
     RECIPES = 1024,
     WAYS = 4,
+    CHOICES = 8,
     WORKSPACE_BYTES = 32 << 20,
     MAX_BATCH = 65535,
     ALIGNED_HALVES = 8,
+    FARTHEST_PAIR = 1 << 30,
     LARGE_SIDE = 256
 };
 
@@ -24,18 +28,20 @@ typedef struct {
 // Everything that the choice of a kernel depends on.
 typedef struct {
     matrix matrices[4]; // The two factors, the addend, and the result.
-    int64_t batch, dtype, factors_dtype, flags, has_bias;
+    int64_t batch, dtype, factors_dtype, flags, has_bias, bias_stride;
 } problem;
 
 typedef struct {
     problem key;
     fw_lt_operation operation;
     fw_lt_layout layouts[4];
-    fw_lt_choice choice;
+    fw_lt_choice choices[CHOICES];
+    int choice_count, chosen; // The latter is -1 until they have been timed.
 } recipe;
 
 struct fw_cuda_matmuls {
     const fw_cuda_device *device;
+    const fw_cuda_compiler *compiler;
     pthread_mutex_t lock; // A recipe holds the address of its bias while it is in use.
     fw_cublas lt;
     fw_lt_handle handle;
@@ -43,10 +49,11 @@ struct fw_cuda_matmuls {
     recipe recipes[RECIPES];
 };
 
-fw_cuda_matmuls *fw_cuda_matmuls_new(const fw_cuda_device *device) {
+fw_cuda_matmuls *fw_cuda_matmuls_new(const fw_cuda_device *device, const fw_cuda_compiler *compiler) {
     fw_cuda_matmuls *matmuls = calloc(1, sizeof *matmuls);
     if (matmuls) {
         matmuls->device = device;
+        matmuls->compiler = compiler;
         pthread_mutex_init(&matmuls->lock, NULL);
     }
     return matmuls;
@@ -140,6 +147,7 @@ static fw_cu_enum write_recipe(const fw_cuda_matmuls *matmuls, recipe *made, con
     }
     if (bias) {
         SET(MatmulDesc, made->operation, FW_CUBLASLT_MATMUL_DESC_BIAS_POINTER, const void *, bias);
+        SET(MatmulDesc, made->operation, FW_CUBLASLT_MATMUL_DESC_BIAS_BATCH_STRIDE, int64_t, key->bias_stride);
     }
     for (uint32_t n = 0; n < FW_COUNT(key->matrices); n++) {
         const matrix *m = &key->matrices[n];
@@ -156,15 +164,15 @@ static fw_cu_enum write_recipe(const fw_cuda_matmuls *matmuls, recipe *made, con
     SET(MatmulPreference, preference, FW_CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t, WORKSPACE_BYTES);
     SET(MatmulPreference, preference, FW_CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t,
         FW_CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
-    int found = 0;
     status = status ? status
                     : lt->cublasLtMatmulAlgoGetHeuristic(matmuls->handle, made->operation, made->layouts[0],
                                                          made->layouts[1], made->layouts[2], made->layouts[3],
-                                                         preference, 1, &made->choice, &found);
+                                                         preference, key->flags & FW_CUDA_TUNES ? CHOICES : 1, made->choices, &made->choice_count);
+    made->chosen = made->choice_count > 1 ? -1 : 0;
     if (preference) {
         lt->cublasLtMatmulPreferenceDestroy(preference);
     }
-    return status || found ? status : FW_CUBLAS_STATUS_NOT_SUPPORTED;
+    return status || made->choice_count ? status : FW_CUBLAS_STATUS_NOT_SUPPORTED;
 }
 
 static recipe *find_recipe(fw_cuda_matmuls *matmuls, const problem *key, const void *bias, fw_error *error) {
@@ -184,6 +192,39 @@ static recipe *find_recipe(fw_cuda_matmuls *matmuls, const problem *key, const v
     return made;
 }
 
+typedef struct {
+    const fw_cuda_matmuls *matmuls;
+    const recipe *known;
+    const fw_array *arrays, *addend;
+    double scale;
+    void *workspace;
+} call;
+
+static bool call_with(void *state, int choice, fw_queue *queue) {
+    const call *c = state;
+    const recipe *known = c->known;
+    double wide[] = {c->scale != 0 ? c->scale : 1, c->addend != c->arrays};
+    float narrow[] = {(float)wide[0], (float)wide[1]};
+    bool is_wide = known->key.dtype == FW_F64;
+    fw_cu_enum status = c->matmuls->lt.cublasLtMatmul(c->matmuls->handle, known->operation, is_wide ? (void *)wide : narrow, c->arrays[2].data, known->layouts[0],
+                                    c->arrays[1].data, known->layouts[1], is_wide ? (void *)&wide[1] : &narrow[1], c->addend->data,
+                                    known->layouts[2], c->arrays[0].data, known->layouts[3],
+                                    known->choices[choice].algorithm, c->workspace, WORKSPACE_BYTES, queue->stream);
+    return succeeded(c->matmuls, status, queue->error);
+}
+
+static int quickest_choice(call *c, fw_queue *queue) {
+    char name[2 * (sizeof(problem) + CHOICES * sizeof c->known->choices->algorithm) + 1];
+    char *end = name;
+    for (size_t n = 0; n < sizeof(problem); n++) {
+        end += snprintf(end, 3, "%02x", ((const uint8_t *)&c->known->key)[n]);
+    }
+    for (int n = 0; n < c->known->choice_count; n++) { // Another version of the library offers other ones.
+        end += snprintf(end, 17, "%016llx", (unsigned long long)fw_hash(c->known->choices[n].algorithm, sizeof c->known->choices[n].algorithm));
+    }
+    return fw_cuda_quickest(c->matmuls->compiler, c->matmuls->device, &(fw_cuda_ways){name, c->known->choice_count, call_with, c}, queue);
+}
+
 static bool multiply(fw_cuda_matmuls *matmuls, const fw_routine *routine, const fw_array *arrays,
                      fw_queue *queue) {
     const fw_cublas *lt = &matmuls->lt;
@@ -193,8 +234,8 @@ static bool multiply(fw_cuda_matmuls *matmuls, const fw_routine *routine, const 
                    arrays[0].sizes[0],
                    arrays[0].dtype,
                    arrays[1].dtype,
-                   routine->flags & (FW_MATMUL_TF32 | FW_MATMUL_GELU),
-                   bias != NULL};
+                   routine->flags & (FW_MATMUL_TF32 | FW_MATMUL_GELU | FW_CUDA_TUNES),
+                   bias != NULL, bias ? arrays[3].strides[1] : 0};
     key.matrices[2].alignment = key.matrices[3].alignment =
         alignment_of((uint64_t)(key.matrices[2].alignment | key.matrices[3].alignment) | (uintptr_t)bias);
 
@@ -204,23 +245,20 @@ static bool multiply(fw_cuda_matmuls *matmuls, const fw_routine *routine, const 
         return false;
     }
     pthread_mutex_lock(&matmuls->lock);
-    const recipe *known =
+    recipe *known =
         open_library(matmuls, queue->error) ? find_recipe(matmuls, &key, bias, queue->error) : NULL;
     fw_cu_enum status = 0;
     if (known && bias) {
         SET(MatmulDesc, known->operation, FW_CUBLASLT_MATMUL_DESC_BIAS_POINTER, const void *, bias);
     }
-    if (known && status == 0) {
-        double factors[] = {routine->scale != 0 ? routine->scale : 1, addend != arrays};
-        float narrow[] = {(float)factors[0], (float)factors[1]};
-        bool is_wide = key.dtype == FW_F64;
-        status = lt->cublasLtMatmul(matmuls->handle, known->operation, is_wide ? (void *)factors : narrow, arrays[2].data, known->layouts[0],
-                                    arrays[1].data, known->layouts[1], is_wide ? (void *)&factors[1] : &narrow[1], addend->data,
-                                    known->layouts[2], arrays[0].data, known->layouts[3],
-                                    known->choice.algorithm, workspace, WORKSPACE_BYTES, queue->stream);
+    bool is_sound = known && succeeded(matmuls, status, queue->error);
+    call c = {matmuls, known, arrays, addend, routine->scale, workspace};
+    if (is_sound && known->chosen < 0) {
+        known->chosen = quickest_choice(&c, queue);
     }
+    is_sound = is_sound && call_with(&c, FW_MAX(known->chosen, 0), queue);
     pthread_mutex_unlock(&matmuls->lock);
-    return known && succeeded(matmuls, status, queue->error);
+    return is_sound;
 }
 
 static fw_array part_of(fw_array array, int dim, int64_t first, int64_t count) {
@@ -291,6 +329,37 @@ bool fw_cuda_matmul(fw_cuda_matmuls *matmuls, const fw_routine *routine, const f
             part[n] = arrays[n].rank == 1 ? arrays[n] : part_of(arrays[n], 0, first, FW_MIN(MAX_BATCH, out->sizes[0] - first));
         }
         is_sound = multiply(matmuls, routine, part, queue);
+    }
+    return is_sound;
+}
+
+// Two products are a batch, if each array of the second lies a legal stride after its fellow of the first.
+static bool pair_up(const fw_routine *routine, const fw_array *first, const fw_array *second, fw_array *pair) {
+    bool is_pair = first[1].sizes[2] > 0;
+    for (uint32_t n = 0; n < routine->array_count; n++) {
+        intptr_t distance = (intptr_t)second[n].data - (intptr_t)first[n].data;
+        pair[n] = first[n];
+        is_pair = is_pair && (distance > 0 || (n == 1 && !distance)) && distance < FARTHEST_PAIR && distance % 16 == 0 &&
+                  first[n].rank == second[n].rank && !memcmp(first[n].strides + 1, second[n].strides + 1, 2 * sizeof(int64_t));
+        pair[n].sizes[0] = first[n].rank == 1 ? first[n].sizes[0] : 2;
+        pair[n].strides[first[n].rank == 1] = distance / fw_dtype_bytes(first[n].dtype);
+    }
+    return is_pair;
+}
+
+bool fw_cuda_matmul_siblings(fw_cuda_matmuls *matmuls, const fw_routine *routine, const fw_array (*arrays)[FW_ROUTINE_ARRAYS], uint32_t count, fw_queue *queue) {
+    fw_array pair[FW_ROUTINE_ARRAYS] = {0};
+    for (uint32_t n = 0; n < count * count; n++) {
+        uint32_t first = n / count;
+        uint32_t second = n % count;
+        if (first != second && arrays[0][1].dtype != FW_U8 && pair_up(routine, arrays[first], arrays[second], pair)) {
+            return multiply(matmuls, routine, pair, queue) &&
+                   (count == 2 || fw_cuda_matmul(matmuls, routine, arrays[3 - first - second], queue));
+        }
+    }
+    bool is_sound = true;
+    for (uint32_t n = 0; n < count && is_sound; n++) {
+        is_sound = fw_cuda_matmul(matmuls, routine, arrays[n], queue);
     }
     return is_sound;
 }

@@ -56,15 +56,44 @@ static bool align(const fw_cuda_device *device, const fw_array *arrays, void *da
     return spare && fw_cuda_succeeded(device, result, "copy a tensor", queue->error);
 }
 
-bool fw_launch_quantized(const fw_cuda_kernel *kernel, const fw_array *arrays, fw_queue *queue) {
-    fw_array out = arrays[0];
-    void *data[FW_QUANTIZED_OPERANDS] = {0};
+// As in quantized.cu.
+typedef struct {
+    void *data[FW_QUANTIZED_OPERANDS], *out;
+    int64_t columns;
+} product;
+
+static product describe(const fw_cuda_kernel *kernel, const fw_array *arrays) {
+    product p = {.out = arrays[0].data, .columns = arrays[0].sizes[2]};
     for (uint32_t n = 1; n < kernel->routine->array_count; n++) {
-        data[n - 1] = arrays[n].data;
+        p.data[n - 1] = arrays[n].data;
     }
-    int64_t blocks = (out.sizes[2] + FEATURES - 1) / FEATURES * ((out.sizes[1] - 1) / tokens_of(kernel) + 1);
-    fw_cuda_grid grid = {{(unsigned)blocks, 1, 1}, {32 * (unsigned)warps_of(kernel), 1, 1}, 0};
-    void *arguments[] = {(void *)&out.data, (void *)&data[0], (void *)&data[1], &out.sizes[1], &out.sizes[2]};
-    return align(kernel->device, arrays, data, queue) &&
-           fw_cuda_launch(kernel->device, kernel->function, &grid, arguments, queue);
+    return p;
+}
+
+static bool launch(const fw_cuda_kernel *kernel, product products[FW_MOST_SIBLINGS], int64_t rows, fw_queue *queue) {
+    int64_t tiles = 0;
+    for (int n = 0; n < FW_MOST_SIBLINGS; n++) {
+        tiles += (products[n].columns + FEATURES - 1) / FEATURES;
+    }
+    fw_cuda_grid grid = {{(unsigned)(tiles * ((rows - 1) / tokens_of(kernel) + 1)), 1, 1}, {32 * (unsigned)warps_of(kernel), 1, 1}, 0};
+    void *arguments[] = {&products[0], &products[1], &products[2], &rows, &(int32_t){(int32_t)tiles}};
+    return fw_cuda_launch(kernel->device, kernel->function, &grid, arguments, queue);
+}
+
+bool fw_launch_quantized(const fw_cuda_kernel *kernel, const fw_array *arrays, fw_queue *queue) {
+    product products[FW_MOST_SIBLINGS] = {describe(kernel, arrays)};
+    return align(kernel->device, arrays, products[0].data, queue) && launch(kernel, products, arrays[0].sizes[1], queue);
+}
+
+bool fw_launch_quantized_siblings(const fw_cuda_kernel *kernel, const fw_array (*arrays)[FW_ROUTINE_ARRAYS], uint32_t count, fw_queue *queue) {
+    product products[FW_MOST_SIBLINGS] = {0};
+    bool is_sound = true;
+    for (uint32_t n = 0; n < count && is_sound; n++) {
+        if (((uintptr_t)arrays[n][1].data | (uintptr_t)arrays[n][2].data) % ALIGNMENT) {
+            is_sound = fw_launch_quantized(kernel, arrays[n], queue);
+        } else {
+            products[n] = describe(kernel, arrays[n]);
+        }
+    }
+    return is_sound && (!(products[0].out || products[1].out || products[2].out) || launch(kernel, products, arrays[0][0].sizes[1], queue));
 }

@@ -1,4 +1,4 @@
-// A few rows of x times the transpose of a quantized weight, which is decoded in registers.
+// A few rows of x times the transposes of up to three quantized weights, which are decoded in registers.
 // Needs T, and DEPTH, BLOCK, WARPS, TOKENS, HAS_TABLE, IS_NESTED and USES_TENSOR_CORES.
 //
 // A block makes 16 columns of the result for TOKENS rows, and its warps share out the depth. A thread takes
@@ -6,15 +6,18 @@
 // valid fragment for `mma` if x is read alike.
 enum { FEATURES = 16, RUN = 32, SUMS = USES_TENSOR_CORES ? TOKENS / 8 : TOKENS };
 
-struct weight {
+struct product {
+    const T *x;
     const u8 *codes;
     const void *scales;
     const f32 *table, *scale_table, *scale_factors, *scale_offset;
+    T *out;
+    i64 columns;
 };
 
 typedef pack<u32, HAS_TABLE ? RUN / 8 : RUN / 4> run_of_codes;
 
-INLINE f32 scale_at(const weight &w, i64 block) {
+INLINE f32 scale_at(const product &w, i64 block) {
     if constexpr (IS_NESTED) {
         return w.scale_table[((const u8 *)w.scales)[block]] * w.scale_factors[block / 256] + *w.scale_offset;
     }
@@ -70,11 +73,15 @@ INLINE void add_run(f32 (&sums)[SUMS][4], const run_of_codes (&codes)[2], const 
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-    fw_quantized(T *__restrict__ out, const T *__restrict__ x, weight w, i64 rows, i64 columns) {
+    fw_quantized(product p0, product p1, product p2, i64 rows, u32 tiles) {
     __shared__ f32 table[16], partial[WARPS][TOKENS][FEATURES];
     int warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
-    i64 tiles = (columns + FEATURES - 1) / FEATURES, column = blockIdx.x % tiles * FEATURES;
-    int first = blockIdx.x / tiles * TOKENS;
+    int column = blockIdx.x % tiles * FEATURES, first = blockIdx.x / tiles * TOKENS;
+    int second = (p0.columns + FEATURES - 1) & -FEATURES, third = second + ((p1.columns + FEATURES - 1) & -FEATURES);
+    const product w = column < second ? p0 : column < third ? p1 : p2;
+    column -= column < second ? 0 : column < third ? second : third;
+    const T *x = w.x;
+    i64 columns = w.columns;
     f32 sums[SUMS][4] = {};
     f32 entry = HAS_TABLE && threadIdx.x < 16 ? w.table[threadIdx.x] : 0;
     _Pragma("unroll 3") for (int step = 0; step < (DEPTH - 1) / (4 * RUN * WARPS) + 1; step++) {
@@ -83,7 +90,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
         run_of_codes codes[2];
         f32 scales[2];
         UNROLLED for (int half = 0; half < 2; half++) {
-            i64 position = min(column + group + 8 * half, columns - 1) * DEPTH + (is_inside ? k : 0);
+            i64 position = min((i64)column + group + 8 * half, columns - 1) * DEPTH + (is_inside ? k : 0);
             codes[half] = *(const run_of_codes *)(w.codes + (HAS_TABLE ? position / 2 : position));
             scales[half] = is_inside ? scale_at(w, (u64)position / BLOCK) : 0;
         }
@@ -111,7 +118,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
             sum += partial[other][n / FEATURES][n % FEATURES];
         }
         if (first + n / FEATURES < rows && column + n % FEATURES < columns) {
-            out[(first + n / FEATURES) * columns + column + n % FEATURES] = T(sum);
+            w.out[(first + n / FEATURES) * columns + column + n % FEATURES] = T(sum);
         }
     }
 }

@@ -26,8 +26,8 @@ struct fw_cuda_routine {
     fw_cuda_kernel kernel;
 };
 
-fw_cuda_routines *fw_cuda_routines_new(const fw_cuda_device *device) {
-    fw_cuda_matmuls *matmuls = fw_cuda_matmuls_new(device);
+fw_cuda_routines *fw_cuda_routines_new(const fw_cuda_device *device, const fw_cuda_compiler *compiler) {
+    fw_cuda_matmuls *matmuls = fw_cuda_matmuls_new(device, compiler);
     fw_cuda_routines *routines = matmuls ? malloc(sizeof *routines) : NULL;
     if (routines) {
         *routines = (fw_cuda_routines){device, matmuls};
@@ -45,9 +45,14 @@ void fw_cuda_routines_free(fw_cuda_routines *routines) {
 }
 
 const fw_cuda_routine *fw_cuda_routine_prepare(fw_cuda_routines *routines, fw_context *context,
-                                               fw_cuda_batch *batch, const fw_routine *routine) {
+                                               fw_cuda_batch *batch, const fw_routine *routine, bool tunes) {
     fw_cuda_routine *prepared = FW_NEW(context, fw_cuda_routine, 1);
     *prepared = (fw_cuda_routine){routines, {routines->device, routine, NULL}};
+    if (tunes && routine->op == FW_OP_MATMUL) {
+        fw_routine *marked = fw_duplicate(context, routine, 1, sizeof *routine);
+        marked->flags |= FW_CUDA_TUNES;
+        prepared->kernel.routine = marked;
+    }
     if (routine->op != FW_OP_MATMUL) {
         const char *source =
             fw_format(context, "%s%s%s", fw_prelude_source,
@@ -61,4 +66,10 @@ bool fw_cuda_routine_perform(const fw_cuda_routine *routine, const fw_array *arr
     const fw_cuda_kernel *kernel = &routine->kernel;
     return kernel->function ? kernels[kernel->routine->op].launch(kernel, arrays, queue)
                             : fw_cuda_matmul(routine->shared->matmuls, kernel->routine, arrays, queue);
+}
+
+bool fw_cuda_siblings_perform(const fw_cuda_routine *const *routines, const fw_array (*arrays)[FW_ROUTINE_ARRAYS], uint32_t count, fw_queue *queue) {
+    const fw_cuda_kernel *first = &routines[0]->kernel;
+    return first->function ? fw_launch_quantized_siblings(first, arrays, count, queue)
+                           : fw_cuda_matmul_siblings(routines[0]->shared->matmuls, first->routine, arrays, count, queue);
 }

@@ -8,17 +8,18 @@
 typedef struct fw_cuda_routines fw_cuda_routines;
 
 // Opens no library and calls no driver. NULL when memory is out.
-fw_cuda_routines *fw_cuda_routines_new(const fw_cuda_device *device);
+fw_cuda_routines *fw_cuda_routines_new(const fw_cuda_device *device, const fw_cuda_compiler *compiler);
 void fw_cuda_routines_free(fw_cuda_routines *routines);
 
 // One routine of a plan, owned by the context. It can be performed once the batch has been compiled.
 typedef struct fw_cuda_routine fw_cuda_routine;
 
 const fw_cuda_routine *fw_cuda_routine_prepare(fw_cuda_routines *routines, fw_context *context,
-                                               fw_cuda_batch *batch, const fw_routine *routine);
+                                               fw_cuda_batch *batch, const fw_routine *routine, bool tunes);
 
 // The device's context must be current.
 bool fw_cuda_routine_perform(const fw_cuda_routine *routine, const fw_array *arrays, fw_queue *queue);
+bool fw_cuda_siblings_perform(const fw_cuda_routine *const *routines, const fw_array (*arrays)[FW_ROUTINE_ARRAYS], uint32_t count, fw_queue *queue);
 
 // As in `fw_traits`.
 bool fw_cuda_has_attention(fw_dtype dtype, int64_t queries, int64_t key_width, int64_t value_width);

@@ -5,7 +5,9 @@ from PyInstaller.utils.hooks import collect_submodules, copy_metadata
 from fatwood.freezing import libraries
 
 hiddenimports = collect_submodules("fatwood", lambda name: not name.startswith("fatwood.freezing"))
-module_collection_mode = dict.fromkeys([*libraries.SOURCE_READERS.keys() - {"fatwood"}, libraries.UNNEEDED], "pyz+py")
+module_collection_mode = dict.fromkeys(
+    [*libraries.SOURCE_READERS.keys() - {"fatwood"}, libraries.UNNEEDED], "pyz+py"
+)
 
 # Libraries ask each other's versions, and some read tables when they are imported.
 datas = []
