@@ -75,10 +75,7 @@ def test_results_and_gradients_are_right_and_repeatable(pattern, nodes, edges, w
     exact = with_gradients(PATTERNS[pattern], x.double(), inputs[1], weights.double())
     for ours, again, theirs in zip(first, second, exact, strict=True):
         assert relative_error(ours, theirs) < 2e-4
-        assert torch.equal(ours, again) or (pattern, nodes) == (
-            "batch",
-            300_000,
-        )  # Few rows of a large tensor.
+        assert torch.equal(ours, again)
 
 
 @on_each_device

@@ -67,7 +67,9 @@ class _Layout:
 
     def run(self, inputs: list[Any], addresses: bytes) -> list[Any]:
         homes = self._homes
-        memories = [homes.allocate(home) for home in homes.own]
+        memories: list[Any] = [None] * len(homes.own)
+        for n in self._large:
+            memories[n] = homes.allocate(homes.own[n])
         block = homes.allocate_block() if homes.saved else None
         now = numpy.frombuffer(addresses, numpy.int64)
         outputs = (0 if block is None else block.data_ptr(), *[memories[n].data_ptr() for n in self._large])
@@ -80,8 +82,11 @@ class _Layout:
                 self._traits.check_faults(self._stream)
                 _pytorch.copy_all(list(self._places.values()), [inputs[n] for n in self._places])
                 graph.replay()
-                _pytorch.copy_all([memories[n] for n in self._small], self._small_places)
                 totals.cuda_graph_runs += 1
+            for n in self._small:  # The device is at work by now.
+                memories[n] = homes.allocate(homes.own[n])
+            if graph:
+                _pytorch.copy_all([memories[n] for n in self._small], self._small_places)
         if not graph:
             self._launch_into(inputs.copy(), memories, block)
         results = homes.outputs(inputs, memories, block)

@@ -200,9 +200,11 @@ static const char *bound(const printer *p, fw_ref ref) {
 
 static void print_pass(printer *p, uint32_t block) {
     const fw_kernel *kernel = p->kernel;
+    uint32_t length = 0;
     const char *range[] = {"member", kernel->is_ragged ? "0" : "columns"};
     for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
         const fw_inst *inst = inst_of(p, ref);
+        length += inst->block == block;
         if (inst->block == block && (p->is_kept[ref] || inst->kind == FW_INST_REDUCE)) {
             declare(p, ref);
         }
@@ -220,7 +222,7 @@ static void print_pass(printer *p, uint32_t block) {
     } else {
         fw_print(&p->text,
                  "_Pragma(\"unroll %d\") for (count column = %s; column < %s; column += TEAM) {\n",
-                 kernel->insts.count < 48 || kernel->is_ragged ? 4 : 1, range[0], range[1]);
+                 length < 24 && !kernel->is_ragged ? 8 : length < 48 ? 4 : 1, range[0], range[1]);
     }
     print_positions(p, "column", kernel->outer_count, kernel->loop_count);
     print_block(p, block);

@@ -319,6 +319,12 @@ static void place_all(emitter *emit, bool keeps_rows) {
     kernel->insts.count = kernel->buffers.count = emit->fused.buffers.count = 0;
     emit->placed = fw_ids_none(emit->context, (size_t)emit->values.count * kernel->block_count);
     for (uint32_t block = 0; block < kernel->block_count; block++) {
+        // Passes are filled in their order, or a later one would not find what it could keep.
+        for (fw_ref value = 0; value < emit->values.count && block + 1 < kernel->block_count; value++) {
+            if (emit->values.at[value].kind == FW_INST_REDUCE && emit->values.at[value].block == block + 1) {
+                place(emit, value, block);
+            }
+        }
         for (uint32_t n = 0; n < emit->effects.count; n++) {
             if (emit->values.at[emit->effects.at[n]].block == block) {
                 place(emit, emit->effects.at[n], block);

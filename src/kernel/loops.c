@@ -94,7 +94,7 @@ static double vector_cost(const nester *loops, uint32_t loop, int lanes) {
         fw_expr address = loops->exprs.at[loops->addresses.at[n]];
         bool is_linear = fw_expr_linear(loops->algebra, address, loop, &step, &rest);
         int64_t distance = is_linear ? fw_expr_hint(loops->algebra, step) : 16;
-        if (step != FW_ONE && step != FW_ZERO) {
+        if (!is_linear || (step != FW_ONE && step != FW_ZERO)) {
             cost += distance > 0 && distance < 16 ? 4 : 8;
         }
     }

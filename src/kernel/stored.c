@@ -3,7 +3,7 @@
 // Storing too much costs little: if all its users end up in one kernel, a value never reaches memory.
 #include "kernel/stages.h"
 
-enum { VECTOR_COST = 4, MANY_ROWS = 128, TINY = 16 }; // A tiny value is not worth a launch, however it is shared.
+enum { ROW_COST = 4, MANY_USES = 4, TINY = 16 }; // A tiny value is not worth a launch, however it is shared.
 enum { SHARED_COST = 10, REPEATED_COST = 24, MAX_COST = 600, MAX_DEPTH = 64, MANY = FW_NONE - 1 };
 
 // What computing one element of a value on the spot takes.
@@ -49,6 +49,17 @@ static fw_value *find_owners(const chooser *choice) {
     return owners;
 }
 
+static bool varies_along_rows(const chooser *choice, const fw_node *view) {
+    return view->shape.rank && fw_dims_variables(choice->graph->algebra, view->exprs) >> (view->shape.rank - 1) & 1;
+}
+
+// The most that an element may cost if a larger view is to compute it at each of its uses.
+static uint32_t affordable(const chooser *choice, fw_value value) {
+    const fw_node *view = fw_node_of(choice->graph, value);
+    bool is_repeated = count_of(choice, view->operands[0]) * MANY_USES <= count_of(choice, value);
+    return is_repeated && varies_along_rows(choice, view) ? ROW_COST : REPEATED_COST; // No loop could share that.
+}
+
 static effort effort_of(const chooser *choice, fw_value value) {
     const fw_node *node = fw_node_of(choice->graph, value);
     effort total = {(uint32_t)fw_op_describe(node->op)->cost +
@@ -59,7 +70,7 @@ static effort effort_of(const chooser *choice, fw_value value) {
         effort part = is_inlined(choice, x) ? choice->efforts[x] : (effort){1, 0, x};
         if (node->op == FW_OP_VIEW && count_of(choice, x) < count_of(choice, value)) {
             part.source = FW_NONE;
-            part.cost = fw_is_plain_view(node) ? (part.cost + 3) / 4 : part.cost; // Neighbours share the work.
+            part.cost = fw_is_plain_view(node) && !varies_along_rows(choice, node) ? (part.cost + 3) / 4 : part.cost; // Neighbours share the work.
         }
         total.cost += i && x == node->operands[i - 1] ? 0 : part.cost;
         total.depth = FW_MAX(total.depth, part.depth + 1);
@@ -97,13 +108,10 @@ bool *fw_choose_stored(const fw_schedule *schedule) {
             continue;
         }
         int64_t launch = schedule->settings->traits[node->device]->small_kernel;
-        if (node->op == FW_OP_VIEW && node->shape.rank && is_inlined(&choice, node->operands[0]) &&
+        if (node->op == FW_OP_VIEW && is_inlined(&choice, node->operands[0]) &&
             count_of(&choice, node->operands[0]) < count_of(&choice, value)) {
             effort base = choice.efforts[node->operands[0]];
-            // A vector that every row reads is no part of a row's own work, which a loop could do once.
-            bool is_in_every_row = fw_dims_variables(graph->algebra, node->exprs) >> (node->shape.rank - 1) == 1 &&
-                                   count_of(&choice, node->operands[0]) * MANY_ROWS <= count_of(&choice, value) && launch > 0;
-            if (base.cost > (is_in_every_row ? VECTOR_COST : REPEATED_COST) || (node->operand_count > 1 && base.source == MANY)) {
+            if (base.cost > affordable(&choice, value) || (node->operand_count > 1 && base.source == MANY)) {
                 store(&choice, node->operands[0]);
             }
         }

@@ -133,10 +133,10 @@ fw_value fw_sort_scatter(const fw_rewriter *at, const fw_node *node) {
     fw_dims row_shape = fw_dims_range(shape, 0, orders.row_rank);
     fw_expr length = fw_dims_product(algebra, row_shape);
     fw_expr count = node->shape.at[orders.of_result.at[0]];
-    // A few rows of a large tensor are better changed where they lie.
-    bool starts_blank = fw_node_of(graph, node->operands[0])->op == FW_OP_CONSTANT;
+    // A few rows of a large input are better changed where they lie.
+    bool is_new = fw_node_of(graph, node->operands[0])->op != FW_OP_INPUT;
     if (fw_expr_hint(algebra, length) < 2 ||
-        (!starts_blank && fw_expr_hint(algebra, count) > MOST_DESTINATIONS_PER_ROW * fw_expr_hint(algebra, length))) {
+        (!is_new && fw_expr_hint(algebra, count) > MOST_DESTINATIONS_PER_ROW * fw_expr_hint(algebra, length))) {
         return FW_NONE;
     }
     fw_dims first_column = fw_dims_index(algebra, row_shape);

@@ -220,13 +220,23 @@ static bool passes_whole(matcher *m, const fw_check *check, PyObject *object) {
 }
 
 static bool passes_at_stops(matcher *m, const fw_shortcut *shortcut) {
+    enum { AHEAD = 12 };
     const struct fw_stop *end = shortcut->stops + shortcut->stop_count;
     bool holds = true;
     for (const struct fw_stop *stop = shortcut->stops; stop < end; stop++) {
         __builtin_prefetch(stop->check);
+        __builtin_prefetch(stop[stop + AHEAD < end ? AHEAD : 0].object);
         Py_INCREF(stop->object);
     }
     for (const struct fw_stop *stop = shortcut->stops; stop < end; stop++) {
+        const struct fw_stop *later = stop + AHEAD < end ? stop + AHEAD : stop;
+        if (later->check->tensor && !later->is_parent) { // Between two calls, all this leaves the cache.
+            const char *implementation = *(char **)((char *)later->object + m->module->tensors.handle_offset);
+            for (int line = 0; line < 3; line++) {
+                __builtin_prefetch(implementation + 64 * line);
+            }
+            __builtin_prefetch(later->check->tensor);
+        }
         holds = holds && (stop->is_parent ? passes_within : passes_alone)(m, stop->check, stop->object);
         Py_DECREF(stop->object);
     }

@@ -17,6 +17,7 @@ enum {
     WORKSPACE_BYTES = 32 << 20,
     MAX_BATCH = 65535,
     ALIGNED_HALVES = 8,
+    DEEPEST_PAIR = 4096,
     FARTHEST_PAIR = 1 << 30,
     LARGE_SIDE = 256
 };
@@ -335,7 +336,7 @@ bool fw_cuda_matmul(fw_cuda_matmuls *matmuls, const fw_routine *routine, const f
 
 // Two products are a batch, if each array of the second lies a legal stride after its fellow of the first.
 static bool pair_up(const fw_routine *routine, const fw_array *first, const fw_array *second, fw_array *pair) {
-    bool is_pair = first[1].sizes[2] > 0;
+    bool is_pair = first[1].sizes[2] > 0 && first[1].sizes[2] <= DEEPEST_PAIR; // No kernel for a batch splits its depth.
     for (uint32_t n = 0; n < routine->array_count; n++) {
         intptr_t distance = (intptr_t)second[n].data - (intptr_t)first[n].data;
         pair[n] = first[n];
