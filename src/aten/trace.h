@@ -67,7 +67,7 @@ typedef struct {
     uint32_t result_count;
     bool has_effects, is_backward, is_guard; // As in `fw_call`.
     bool is_hosts; // Python arithmetic, an assertion, or whatever else the front end wants left to the host.
-    const char *reason; // Coming out: why it falls back, if it does.
+    const char *reason;   // Coming out: why it falls back, if it does.
     uint32_t dropped_arg; // Coming out, unless it is 0: the host's step must pass None in its place.
 } fw_aten_call;
 

@@ -124,7 +124,9 @@ fw_scalar fw_scalar_cast(fw_dtype to, fw_dtype from, fw_scalar value) {
 
 float fw_e4m3_to_float(uint8_t bits) {
     int exponent = bits >> 3 & 15;
-    float size = (bits & 127) == 127 ? NAN : ldexpf((float)((bits & 7) + (exponent ? 8 : 0)), (exponent ? exponent : 1) - 10);
+    float size = (bits & 127) == 127
+                     ? NAN
+                     : ldexpf((float)((bits & 7) + (exponent ? 8 : 0)), (exponent ? exponent : 1) - 10);
     return bits & 128 ? -size : size;
 }
 
@@ -134,5 +136,6 @@ uint8_t fw_e4m3_from_float(float value) {
     }
     float size = fminf(fabsf(value), 448);
     int exponent = ilogbf(fmaxf(size, 0x1p-6F));
-    return (uint8_t)((signbit(value) ? 128 : 0) + 8 * (exponent + 6) + (int)rintf(ldexpf(size, 3 - exponent)));
+    return (uint8_t)((signbit(value) ? 128 : 0) + 8 * (exponent + 6) +
+                     (int)rintf(ldexpf(size, 3 - exponent)));
 }

@@ -32,7 +32,7 @@ typedef unsigned fw_cu_enum; // A result is one, and 0 is success.
       (fw_cu_function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, fw_cu_stream, \
        void **, void **))                                                                                  \
     X(fw_cu_enum, cuStreamSynchronize, (fw_cu_stream))                                                     \
-    X(fw_cu_enum, cuStreamIsCapturing, (fw_cu_stream, fw_cu_enum *)) \
+    X(fw_cu_enum, cuStreamIsCapturing, (fw_cu_stream, fw_cu_enum *))                                       \
     X(fw_cu_enum, cuThreadExchangeStreamCaptureMode, (fw_cu_enum *))                                       \
     X(fw_cu_enum, cuMemHostAlloc, (void **, size_t, unsigned))                                             \
     X(fw_cu_enum, cuMemHostGetDevicePointer_v2, (fw_cu_address *, void *, unsigned))                       \

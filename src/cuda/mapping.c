@@ -21,7 +21,9 @@ bool fw_is_packed(const fw_kernel *kernel, const fw_inst *access, int width) {
 static int choose_width(const fw_kernel *kernel) {
     for (const fw_inst *inst = kernel->insts.at; inst < kernel->insts.at + kernel->insts.count; inst++) {
         if (inst->kind == FW_INST_REDUCE && kernel->is_ragged &&
-            (kernel->insts.at[inst->operands[1]].varies | kernel->insts.at[inst->operands[2]].varies) >> kernel->vector_loop & 1) {
+            (kernel->insts.at[inst->operands[1]].varies | kernel->insts.at[inst->operands[2]].varies) >>
+                    kernel->vector_loop &
+                1) {
             return 1;
         }
     }
@@ -64,7 +66,8 @@ fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, int multiproc
         while (mapping.team < BLOCK && rows * mapping.team < wanted && 4 * mapping.team < columns) {
             mapping.team *= 2;
         }
-        mapping.rows = FW_MAX(BLOCK / mapping.team, FW_MIN(SECTOR_ELEMENTS / mapping.width, MAX_TEAM / mapping.team));
+        mapping.rows =
+            FW_MAX(BLOCK / mapping.team, FW_MIN(SECTOR_ELEMENTS / mapping.width, MAX_TEAM / mapping.team));
     } else {
         int per_thread = kernel->keeps_rows ? 24 / mapping.width : 32 / FW_MAX(mapping.width / 2, 1);
         while (mapping.team < MAX_TEAM && mapping.team < columns &&
@@ -79,7 +82,8 @@ fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, int multiproc
 
 static bool may_be_repeated(const fw_kernel *kernel) {
     for (const fw_inst *inst = kernel->insts.at; inst < kernel->insts.at + kernel->insts.count; inst++) {
-        if (inst->kind == FW_INST_LOAD ? kernel->buffers.at[inst->number].is_written : inst->kind == FW_INST_STORE && inst->op) {
+        if (inst->kind == FW_INST_LOAD ? kernel->buffers.at[inst->number].is_written
+                                       : inst->kind == FW_INST_STORE && inst->op) {
             return false;
         }
     }
@@ -95,7 +99,8 @@ int fw_vary_mapping(const fw_kernel *kernel, fw_mapping mappings[FW_MOST_MAPPING
         if (has_teams) {
             other.team = powers[n] < 0 ? other.team >> -powers[n] : other.team << powers[n];
             bool is_along = kernel->vector_loop >= kernel->outer_count;
-            other.rows = is_along && other.team > WARP ? 1 : FW_MAX(other.rows, BLOCK / 2 / FW_MAX(other.team, 1));
+            other.rows =
+                is_along && other.team > WARP ? 1 : FW_MAX(other.rows, BLOCK / 2 / FW_MAX(other.team, 1));
         } else {
             other.rows = powers[n] < 0 ? other.rows >> -powers[n] : other.rows;
             other.turns = powers[n] > 0 ? other.turns << powers[n] : other.turns;

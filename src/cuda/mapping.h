@@ -16,7 +16,8 @@ fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, int multiproc
 
 enum { FW_MOST_MAPPINGS = 5 };
 
-// Adds others after the first that are worth timing, if the kernel may be repeated. Returns how many there are.
+// Adds others after the first that are worth timing, if the kernel may be repeated. Returns how many there
+// are.
 int fw_vary_mapping(const fw_kernel *kernel, fw_mapping mappings[FW_MOST_MAPPINGS]);
 
 // Whether a load or a store moves its `width` elements as one.

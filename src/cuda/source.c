@@ -220,9 +220,11 @@ static void print_pass(printer *p, uint32_t block) {
         fw_print(&p->text, "UNROLLED for (int pass = 0; pass < PASSES; pass++) {\ncount column = pass * TEAM "
                            "+ member;\nif (column >= columns) continue;\n");
     } else {
-        fw_print(&p->text,
-                 "_Pragma(\"unroll %d\") for (count column = %s; column < %s; column += TEAM) {\n",
-                 length < 24 && !kernel->is_ragged ? 8 : length < 48 ? 4 : 1, range[0], range[1]);
+        fw_print(&p->text, "_Pragma(\"unroll %d\") for (count column = %s; column < %s; column += TEAM) {\n",
+                 length < 24 && !kernel->is_ragged ? 8
+                 : length < 48                     ? 4
+                                                   : 1,
+                 range[0], range[1]);
     }
     print_positions(p, "column", kernel->outer_count, kernel->loop_count);
     print_block(p, block);

@@ -20,12 +20,13 @@ typedef struct {
 
 typedef struct {
     const fw_kernel *kernel;
-    fw_mapping mappings[FW_MOST_MAPPINGS]; // Of the quick variant: the model's choice, and any others to time.
+    fw_mapping
+        mappings[FW_MOST_MAPPINGS]; // Of the quick variant: the model's choice, and any others to time.
     const fw_cuda_function *quick[FW_MOST_MAPPINGS];
     int mapping_count;
     atomic_int chosen; // Or -1, until they have been timed.
     const char *tuning_name;
-    uint8_t *alignments;             // The bytes that the quick variant needs of each buffer.
+    uint8_t *alignments; // The bytes that the quick variant needs of each buffer.
     fw_mapping general_mapping;
     _Atomic(fw_cu_function) general; // Compiled when a launch first needs it.
 } cuda_kernel;
@@ -37,7 +38,8 @@ typedef struct {
 } cuda_code;
 
 static const fw_cuda_function *submit(fw_cuda_batch *batch, const cuda_kernel *kernel, fw_mapping mapping) {
-    return fw_cuda_submit(batch, fw_cuda_source(batch->context, kernel->kernel, mapping), kernel->kernel->name, 0);
+    return fw_cuda_submit(batch, fw_cuda_source(batch->context, kernel->kernel, mapping),
+                          kernel->kernel->name, 0);
 }
 
 static void prepare_kernel(const cuda_target *cuda, fw_cuda_batch *batch, const fw_kernel *kernel, bool tunes,
@@ -78,8 +80,8 @@ static void *load(fw_target *target, fw_context *context, fw_workload *workload)
         prepare_kernel(cuda, &batch, workload->kernels.at[n], workload->tunes, &code->kernels[n]);
     }
     for (uint32_t n = 0; n < workload->routines.count; n++) {
-        code->routines[n] =
-            fw_cuda_routine_prepare(cuda->routines, context, &batch, &workload->routines.at[n], workload->tunes);
+        code->routines[n] = fw_cuda_routine_prepare(cuda->routines, context, &batch,
+                                                    &workload->routines.at[n], workload->tunes);
     }
     workload->cache_hits = fw_cuda_compile(cuda->compiler, &batch);
     return code;
@@ -125,7 +127,8 @@ static bool launch_way(void *state, int way, fw_queue *queue) {
     const prepared_launch *launch = state;
     const cuda_kernel *compiled = launch->compiled;
     const fw_mapping *mapping = way < 0 ? &compiled->general_mapping : &compiled->mappings[way];
-    int64_t rows = launch->rows / (compiled->kernel->vector_loop < compiled->kernel->outer_count ? mapping->width : 1);
+    int64_t rows =
+        launch->rows / (compiled->kernel->vector_loop < compiled->kernel->outer_count ? mapping->width : 1);
     int64_t blocks = (rows - 1) / (mapping->rows * mapping->turns) + 1;
     fw_cuda_grid grid = {
         {(unsigned)FW_MIN(blocks, MAX_GRID_WIDTH), (unsigned)((blocks - 1) / MAX_GRID_WIDTH + 1), 1},
@@ -168,7 +171,8 @@ static bool launch_kernel(void *loaded, const fw_launch *launch, fw_queue *queue
     return launch_way(&prepared, FW_MAX(way, 0), queue);
 }
 
-static bool perform_siblings(void *code, uint32_t routine, const fw_array (*arrays)[FW_ROUTINE_ARRAYS], uint32_t count, fw_queue *queue) {
+static bool perform_siblings(void *code, uint32_t routine, const fw_array (*arrays)[FW_ROUTINE_ARRAYS],
+                             uint32_t count, fw_queue *queue) {
     return fw_cuda_siblings_perform(((const cuda_code *)code)->routines + routine, arrays, count, queue);
 }
 
@@ -252,7 +256,15 @@ fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) {
         cuda->target = (fw_target){{.parallel_rows = 256,
                                     .lanes = 1,
                                     .kept_row_limit = 16384,
-                                    .keeps_loads = true, .small_kernel = 1 << 17, .narrowest_loop = 4, .tile_bytes = {32, 64}, .fuses_products = true, .joins_products = true, .spells_vectors = true, .has_fp8 = cuda->device.architecture >= 89, .sorts_scatters = true,
+                                    .keeps_loads = true,
+                                    .small_kernel = 1 << 17,
+                                    .narrowest_loop = 8,
+                                    .tile_bytes = {32, 64},
+                                    .fuses_products = true,
+                                    .joins_products = true,
+                                    .spells_vectors = true,
+                                    .has_fp8 = cuda->device.architecture >= 89,
+                                    .sorts_scatters = true,
                                     .has_attention = fw_cuda_has_attention,
                                     .has_quantized = fw_cuda_has_quantized},
                                    load,
@@ -260,7 +272,7 @@ fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) {
                                    end,
                                    launch_kernel,
                                    perform,
- perform_siblings,
+                                   perform_siblings,
                                    copy,
                                    destroy};
         cuda->compiler = fw_cuda_compiler_new(&cuda->device, options, error);

@@ -8,7 +8,8 @@
 
 enum { ROUNDS = 3, RUNS = 10 };
 
-static const double NOISE = 0.03; // The first way is the model's, and stays unless another is clearly quicker.
+static const double NOISE =
+    0.03; // The first way is the model's, and stays unless another is clearly quicker.
 
 static double time_of(const fw_cuda_device *device, const fw_cuda_ways *ways, int way, fw_queue *queue) {
     double least = INFINITY;
@@ -29,17 +30,20 @@ static double time_of(const fw_cuda_device *device, const fw_cuda_ways *ways, in
     return least;
 }
 
-int fw_cuda_quickest(const fw_cuda_compiler *compiler, const fw_cuda_device *device, const fw_cuda_ways *ways, fw_queue *queue) {
+int fw_cuda_quickest(const fw_cuda_compiler *compiler, const fw_cuda_device *device, const fw_cuda_ways *ways,
+                     fw_queue *queue) {
     const fw_cubin_cache *cache = fw_cuda_cache_of(compiler);
     fw_cu_enum is_capturing = 0;
     char *key = NULL;
     if (device->driver.cuStreamIsCapturing(queue->stream, &is_capturing) || is_capturing ||
-        asprintf(&key, "the quickest of %d with %d multiprocessors\n%s", ways->count, device->multiprocessors, ways->name) < 0) {
+        asprintf(&key, "the quickest of %d with %d multiprocessors\n%s", ways->count, device->multiprocessors,
+                 ways->name) < 0) {
         return -1;
     }
     fw_cubin kept = {0};
     char best = 0;
-    if (cache->directory && fw_cubin_cache_read(cache, key, &kept) && kept.count == 1 && (unsigned)kept.at[0] < (unsigned)ways->count) {
+    if (cache->directory && fw_cubin_cache_read(cache, key, &kept) && kept.count == 1 &&
+        (unsigned)kept.at[0] < (unsigned)ways->count) {
         best = kept.at[0];
     } else {
         double least = time_of(device, ways, 0, queue) * (1 - NOISE);

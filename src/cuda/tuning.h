@@ -12,6 +12,7 @@ typedef struct {
 } fw_cuda_ways;
 
 // -1 if they cannot be timed now, as during a capture.
-int fw_cuda_quickest(const fw_cuda_compiler *compiler, const fw_cuda_device *device, const fw_cuda_ways *ways, fw_queue *queue);
+int fw_cuda_quickest(const fw_cuda_compiler *compiler, const fw_cuda_device *device, const fw_cuda_ways *ways,
+                     fw_queue *queue);
 
 #endif

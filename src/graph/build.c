@@ -225,8 +225,9 @@ fw_value fw_before_reshape(const fw_graph *graph, fw_value value) {
     fw_dims base = fw_shape_of(graph, node->operands[0]);
     fw_expr position = fw_address(algebra, fw_dims_index(algebra, node->shape),
                                   fw_dense_strides(algebra, node->shape, fw_row_major()));
-    bool is_reshape = fw_dims_product(algebra, base) == fw_dims_product(algebra, node->shape) &&
-                      fw_address(algebra, node->exprs, fw_dense_strides(algebra, base, fw_row_major())) == position;
+    bool is_reshape =
+        fw_dims_product(algebra, base) == fw_dims_product(algebra, node->shape) &&
+        fw_address(algebra, node->exprs, fw_dense_strides(algebra, base, fw_row_major())) == position;
     return is_reshape ? node->operands[0] : value;
 }
 

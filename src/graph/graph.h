@@ -24,12 +24,14 @@ enum { FW_FIRST_INDIRECT = FW_MAX_RANK, FW_MAX_VARIABLES = 2 * FW_MAX_RANK };
 //                            with it by `combine`. Of two plain writes to one element either may win. If
 //                            `number` is 1, v is a piece of a whole that starts undefined: no other meets it.
 // reduce(x)                  Joins by `combine` over the dimensions in the bits of `number`, which become 1.
-// segments(x, begin, end)    [N, 1, F] from x [1, E, F]: joins by `combine` the rows from begin[n] up to end[n].
-// pin(x)                     x in a tensor of its own that the host can see, with dense strides `exprs`.
+// segments(x, begin, end)    [N, 1, F] from x [1, E, F]: joins by `combine` the rows from begin[n] up to
+// end[n]. pin(x)                     x in a tensor of its own that the host can see, with dense strides
+// `exprs`.
 //                            Pins with different `number`s never share memory. Those numbered 0 are only
 //                            read.
 // transfer(x)                x on another device.
-// matmul(a, b, terms...)     [B, M, K] by [B, K, N], times `scalar` unless that is 0, plus a bias [N], plus an
+// matmul(a, b, terms...)     [B, M, K] by [B, K, N], times `scalar` unless that is 0, plus a bias [N], plus
+// an
 //                            addend [B, M, N], in one float type. Terms need K > 0. Factors of u8 hold FP8.
 //                            `number` has flags. All but a bias is only for a target that `fuses_products`.
 // quantized(a, parts...)     [1, M, K] by a weight in blocks of `scalar`, as quantized.h describes it.

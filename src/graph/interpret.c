@@ -130,13 +130,16 @@ static fw_scalar matmul_element(const step *at, int64_t position) {
         sum += load(operand(at, i), operand(at, i)->rank == 1 ? column : position).real;
     }
     bool has_gelu = at->node->number & FW_MATMUL_GELU;
-    return (fw_scalar){.real = has_gelu ? sum / 2 * (1 + tanh(FW_GELU_SCALE * (sum + FW_GELU_CUBIC * sum * sum * sum))) : sum};
+    return (fw_scalar){
+        .real =
+            has_gelu ? sum / 2 * (1 + tanh(FW_GELU_SCALE * (sum + FW_GELU_CUBIC * sum * sum * sum))) : sum};
 }
 
 static fw_scalar segments_element(const step *at, int64_t position) {
     int64_t width = at->result->sizes[2];
     fw_scalar total = fw_scalar_identity(at->node->combine, at->node->dtype);
-    for (int64_t row = load(operand(at, 1), position / width).integer; row < load(operand(at, 2), position / width).integer; row++) {
+    for (int64_t row = load(operand(at, 1), position / width).integer;
+         row < load(operand(at, 2), position / width).integer; row++) {
         int64_t index[] = {0, row, position % width};
         total = combine(at->node, total, load(operand(at, 0), find_position(at, operand(at, 0), index)));
     }

@@ -64,7 +64,7 @@ enum {
     X(ERF, "erf", 1, FLOAT, 32)             \
     X(ERFC, "erfc", 1, FLOAT, 64)           \
     X(LGAMMA, "lgamma", 1, FLOAT, 64)       \
-    X(E4M3, "e4m3", 1, SINGLE, 4)            \
+    X(E4M3, "e4m3", 1, SINGLE, 4)           \
     X(ADD, "add", 2, NUMBER, 1)             \
     X(SUB, "sub", 2, NUMBER, 1)             \
     X(MUL, "mul", 2, NUMBER, 1)             \
@@ -150,7 +150,7 @@ enum { FW_ARGSORT_DESCENDING = 1 };
 // repeats one means that it should not be saved.
 enum { FW_MATMUL_TF32 = 1, FW_MATMUL_BACKWARD = 2 };
 enum { FW_QUANTIZED_UNTRANSPOSED = 4, FW_QUANTIZED_INTERLEAVED = 8 }; // Beside those of a matmul.
-enum { FW_MATMUL_GELU = 16, FW_MATMUL_LOGITS = 32 }; // The latter may be computed in chunks.
+enum { FW_MATMUL_GELU = 16, FW_MATMUL_LOGITS = 32 };                  // The latter may be computed in chunks.
 
 #define FW_GELU_SCALE 0.7978845608028654
 #define FW_GELU_CUBIC 0.044715

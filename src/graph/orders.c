@@ -9,11 +9,14 @@ bool fw_order_of_address(fw_algebra *algebra, fw_expr address, fw_dims shape, fw
     for (int dim = 0; fw_expr_cost(algebra, address) && dim < shape.rank; dim++) {
         middle.at[dim] = fw_expr_int(algebra, FW_MAX(fw_expr_hint(algebra, shape.at[dim]) - 1, 0) / 2);
     }
-    int64_t start = fw_expr_hint(algebra, fw_expr_substitute(algebra, address, middle.at, (uint32_t)shape.rank));
+    int64_t start =
+        fw_expr_hint(algebra, fw_expr_substitute(algebra, address, middle.at, (uint32_t)shape.rank));
     int64_t steps[FW_MAX_RANK];
     for (int dim = 0; dim < shape.rank; dim++) {
         fw_dims next = fw_dims_with(middle, dim, fw_expr_offset(algebra, middle.at[dim], 1));
-        steps[dim] = fw_expr_hint(algebra, fw_expr_substitute(algebra, address, next.at, (uint32_t)shape.rank)) - start;
+        steps[dim] =
+            fw_expr_hint(algebra, fw_expr_substitute(algebra, address, next.at, (uint32_t)shape.rank)) -
+            start;
         if (steps[dim] <= 0 && index.at[dim] != FW_ZERO) {
             return false;
         }
@@ -33,8 +36,10 @@ fw_order *fw_natural_orders(const fw_graph *graph) {
             is_known[value] = fw_is_dense(algebra, node->shape, node->exprs, &orders[value]);
             orders[value] = is_known[value] ? orders[value] : fw_row_major();
         } else if (fw_is_plain_view(node) && is_known[node->operands[0]]) {
-            fw_dims strides = fw_dense_strides(algebra, fw_shape_of(graph, node->operands[0]), orders[node->operands[0]]);
-            is_known[value] = fw_order_of_address(algebra, fw_address(algebra, node->exprs, strides), node->shape, &orders[value]);
+            fw_dims strides =
+                fw_dense_strides(algebra, fw_shape_of(graph, node->operands[0]), orders[node->operands[0]]);
+            is_known[value] = fw_order_of_address(algebra, fw_address(algebra, node->exprs, strides),
+                                                  node->shape, &orders[value]);
         } else if (fw_is_pointwise(node->op) || node->op == FW_OP_REDUCE) {
             for (uint32_t i = 0; i < node->operand_count && !is_known[value]; i++) {
                 is_known[value] = is_known[node->operands[i]];

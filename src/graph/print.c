@@ -134,9 +134,9 @@ static void print_attributes(const printer *out, const fw_node *node) {
     case FW_OP_IOTA: print_map(out, node, 0); break;
     case FW_OP_VIEW: print_map(out, node, 1); break;
     case FW_OP_SCATTER:
- print_map(out, node, 2);
- print_flag(out, "piece", node->number);
- break;
+        print_map(out, node, 2);
+        print_flag(out, "piece", node->number);
+        break;
     case FW_OP_REDUCE: print_reduction(out, node); break;
     case FW_OP_PIN:
     case FW_OP_RESULT:

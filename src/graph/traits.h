@@ -20,12 +20,13 @@ typedef struct {
     int64_t small_kernel;
 
     int narrowest_loop; // A loop is not split into shorter runs, although its addresses then need a division.
-    int tile_bytes[2];  // A transposing kernel moves tiles that are this long across its vector loop, and along.
+    int tile_bytes[2];  // A transposing kernel moves tiles that are this long across its vector loop, and
+                        // along.
 
     bool takes_epilogues; // It runs any pointwise kernel on each tile of a product,
     bool fuses_products;  // or else its matmul takes a factor, an addend and GELU.
-    bool spells_vectors; // Its generated code is the quickest for a product with one row.
-    bool joins_products; // Small ones that share their left factor run as one step.
+    bool spells_vectors;  // Its generated code is the quickest for a product with one row.
+    bool joins_products;  // Small ones that share their left factor run as one step.
     bool has_fp8;
     bool sorts_scatters; // It has `buckets` and `segments`, which are quicker than atomics, and repeatable.
 

@@ -388,7 +388,8 @@ static void verify_node(const verifier *check) {
         [FW_OP_TRANSFER] = verify_transfer,   [FW_OP_MATMUL] = verify_matmul,
         [FW_OP_ATTENTION] = verify_attention, [FW_OP_SCAN] = verify_scan,
         [FW_OP_ARGSORT] = verify_argsort,     [FW_OP_QUANTIZED] = verify_quantized,
-        [FW_OP_SEGMENTS] = verify_segments, [FW_OP_BUCKETS] = verify_buckets, [FW_OP_CALL] = verify_call,           [FW_OP_RESULT] = verify_result};
+        [FW_OP_SEGMENTS] = verify_segments,   [FW_OP_BUCKETS] = verify_buckets,
+        [FW_OP_CALL] = verify_call,           [FW_OP_RESULT] = verify_result};
     const fw_node *node = check->node;
     bool is_hosts = node->op == FW_OP_INPUT || node->op == FW_OP_CALL || node->op == FW_OP_RESULT;
     bool combines = (node->op >= FW_OP_SCATTER && node->op <= FW_OP_SEGMENTS) || node->op == FW_OP_SCAN;

@@ -15,11 +15,11 @@ typedef struct {
     fw_kernel *kernel;
     FW_VECTOR(fw_inst) values; // Each `block` is the first in which it could run.
     fw_map known;
-    fw_ids effects;       // The values that must run: stores and checks.
-    fw_ids written, held; // Each buffer that a member has written, and the value that it holds now.
-    fw_ids indirect;      // The value of each of the current job's index operands.
+    fw_ids effects;        // The values that must run: stores and checks.
+    fw_ids written, held;  // Each buffer that a member has written, and the value that it holds now.
+    fw_ids indirect;       // The value of each of the current job's index operands.
     uint32_t after_ragged; // The block after the last pass that has bounds.
-    fw_ref *placed;       // For each block and value, its instruction.
+    fw_ref *placed;        // For each block and value, its instruction.
 } emitter;
 
 static uint32_t inner_loops(const emitter *emit) {
@@ -90,6 +90,16 @@ static fw_ref atom_value(emitter *emit, const fw_atom *atom, bool is_address) {
     fw_ref right = index_value(emit, atom->right, is_address);
     if (atom->kind == FW_ATOM_MIN || atom->kind == FW_ATOM_MAX) {
         return arithmetic(emit, atom->kind == FW_ATOM_MIN ? FW_OP_MIN : FW_OP_MAX, left, right, is_address);
+    }
+    int64_t divisor = 0;
+    if (fw_expr_is_int(emit->algebra, atom->right, &divisor) && !(divisor & (divisor - 1)) && divisor &&
+        (!is_address ||
+         emit->values.at[left].varies >> emit->nest.vector_loop & 1)) { // Vectors cannot divide.
+        bool is_shift = atom->kind == FW_ATOM_DIV;
+        fw_expr bits =
+            fw_expr_int(emit->algebra, is_shift ? __builtin_ctzll((uint64_t)divisor) : divisor - 1);
+        return arithmetic(emit, is_shift ? FW_OP_SHR : FW_OP_AND, left, index_value(emit, bits, is_address),
+                          is_address);
     }
     if (!fw_expr_proves_le(emit->algebra, FW_ZERO, atom->left)) {
         // The IR's division truncates, so round a negative numerator down first.
@@ -234,7 +244,11 @@ static void add_member(emitter *emit, const fw_member *member, uint32_t group) {
     }
     fw_ref value = refs[job->value];
     if (job->kind == FW_JOB_REDUCE) {
-        fw_inst reduction = {.kind = FW_INST_REDUCE, .op = job->node->combine, .dtype = job->node->dtype, .operand_count = 1, .operands = {value}};
+        fw_inst reduction = {.kind = FW_INST_REDUCE,
+                             .op = job->node->combine,
+                             .dtype = job->node->dtype,
+                             .operand_count = 1,
+                             .operands = {value}};
         for (int n = 0; n < 2 && fw_is_ragged(job); n++) {
             reduction.operands[reduction.operand_count++] = refs[job->bounds[n]];
         }
@@ -379,7 +393,8 @@ fw_fused fw_build_kernel(const fw_schedule *schedule, uint32_t group) {
                           .outer_count = nest->outer_count,
                           .loop_count = (uint32_t)nest->extents.rank,
                           .vector_loop = nest->vector_loop,
-                          .block_count = 1, .is_ragged = fw_is_ragged(jobs->members.at[0].job)};
+                          .block_count = 1,
+                          .is_ragged = fw_is_ragged(jobs->members.at[0].job)};
     for (uint32_t n = 0; n < kernel->loop_count; n++) {
         kernel->loops[n] =
             (fw_loop){-1, fw_expr_hint(emit.algebra, nest->extents.at[n]),

@@ -8,7 +8,14 @@
 #include <string.h>
 
 enum { LARGEST_SIBLING = 1 << 19 }; // A larger product fills the device alone.
-enum { MAX_PARTS = 1200, MAX_BUFFERS = 48, MAX_MEMBERS = 48, SIBLING_REACH = 4, MAX_MERGED = 16, MAX_MERGED_PARTS = 160 };
+enum {
+    MAX_PARTS = 1200,
+    MAX_BUFFERS = 48,
+    MAX_MEMBERS = 48,
+    SIBLING_REACH = 4,
+    MAX_MERGED = 16,
+    MAX_MERGED_PARTS = 160
+};
 
 fw_expr fw_member_expr(fw_algebra *algebra, const fw_member *member, fw_expr expr) {
     return fw_expr_substitute(algebra, expr, member->index.at, (uint32_t)member->index.rank);
@@ -69,7 +76,8 @@ static fw_dims frame_reduction(fw_algebra *algebra, const fw_job *job, fw_group 
     fw_dims kept = job->node->shape;
     fw_dims reduced = job->domain;
     for (int dim = 0; dim < kept.rank; dim++) {
-        reduced.at[dim] = (fw_is_ragged(job) ? dim == 1 : job->node->number >> dim & 1) ? reduced.at[dim] : FW_ONE;
+        reduced.at[dim] =
+            (fw_is_ragged(job) ? dim == 1 : job->node->number >> dim & 1) ? reduced.at[dim] : FW_ONE;
     }
     group->rows = fw_dims_product(algebra, kept);
     group->columns = fw_dims_product(algebra, reduced);
@@ -138,8 +146,8 @@ static bool join(fw_schedule *schedule, fw_group *group, const fw_job *job) {
     }
     bool has_columns = group->columns != FW_NONE;
     fw_expr points = fw_dims_product(algebra, job->domain);
-    if (points != group->rows &&
-        (!has_columns || fw_is_ragged(first) || points != fw_expr_mul(algebra, group->rows, group->columns))) {
+    if (points != group->rows && (!has_columns || fw_is_ragged(first) ||
+                                  points != fw_expr_mul(algebra, group->rows, group->columns))) {
         return false;
     }
     fw_expr position = points == group->rows ? row_of(algebra, group) : group->position;
@@ -187,14 +195,17 @@ static bool is_small(const fw_schedule *schedule, const fw_job *job) {
 static uint32_t join_product(fw_schedule *schedule, fw_map *products, const fw_job *job, uint32_t earliest) {
     const fw_node *node = job->node;
     if (job->kind != FW_JOB_ROUTINE || node->op > FW_OP_QUANTIZED || node->shape.at[0] != FW_ONE ||
-        !schedule->settings->traits[node->device]->joins_products || !fw_is_enabled(schedule->settings, "siblings") ||
+        !schedule->settings->traits[node->device]->joins_products ||
+        !fw_is_enabled(schedule->settings, "siblings") ||
         fw_dims_hint(schedule->algebra, node->shape) > LARGEST_SIBLING) {
         return FW_NONE;
     }
-    uint32_t key[8] = {node->op, node->operands[0], node->operand_count, node->number, node->op == FW_OP_MATMUL ? node->shape.at[2] : 0};
+    uint32_t key[8] = {node->op, node->operands[0], node->operand_count, node->number,
+                       node->op == FW_OP_MATMUL ? node->shape.at[2] : 0};
     memcpy(&key[6], &node->scalar, sizeof node->scalar);
     uint32_t *known = fw_map_slot(schedule->context, products, key, sizeof key);
-    if (*known == FW_NONE || *known < earliest || schedule->groups.at[*known].members.count == FW_MOST_SIBLINGS) {
+    if (*known == FW_NONE || *known < earliest ||
+        schedule->groups.at[*known].members.count == FW_MOST_SIBLINGS) {
         *known = schedule->groups.count;
         return FW_NONE;
     }
@@ -204,7 +215,8 @@ static uint32_t join_product(fw_schedule *schedule, fw_map *products, const fw_j
 
 // Tries the last group that the job depends on, then recent ones that read what it reads, and for a small job
 // the last small group of its size.
-static uint32_t place_job(fw_schedule *schedule, fw_map *small_groups, const fw_job *job, uint32_t earliest, bool depends) {
+static uint32_t place_job(fw_schedule *schedule, fw_map *small_groups, const fw_job *job, uint32_t earliest,
+                          bool depends) {
     uint32_t count = schedule->groups.count;
     if (fw_is_generated(job) && fw_is_enabled(schedule->settings, "fuse")) {
         if (depends && join(schedule, &schedule->groups.at[earliest], job)) {
@@ -219,8 +231,10 @@ static uint32_t place_job(fw_schedule *schedule, fw_map *small_groups, const fw_
         if (is_small(schedule, job)) {
             fw_expr points = fw_dims_product(schedule->algebra, job->domain);
             uint32_t *last = fw_map_slot(schedule->context, small_groups, &points, sizeof points);
-            if (*last != FW_NONE && *last >= earliest + depends && schedule->groups.at[*last].part_count < MAX_MERGED_PARTS &&
-                schedule->groups.at[*last].members.count < MAX_MERGED && join(schedule, &schedule->groups.at[*last], job)) {
+            if (*last != FW_NONE && *last >= earliest + depends &&
+                schedule->groups.at[*last].part_count < MAX_MERGED_PARTS &&
+                schedule->groups.at[*last].members.count < MAX_MERGED &&
+                join(schedule, &schedule->groups.at[*last], job)) {
                 return *last;
             }
             *last = count;
@@ -230,7 +244,8 @@ static uint32_t place_job(fw_schedule *schedule, fw_map *small_groups, const fw_
     return count;
 }
 
-// Small jobs that only turn a routine's result into an output, as for a gradient, go last, where they can merge.
+// Small jobs that only turn a routine's result into an output, as for a gradient, go last, where they can
+// merge.
 static void postpone_small_jobs(fw_schedule *schedule) {
     uint32_t *uses = FW_NEW(schedule->context, uint32_t, schedule->buffers.count);
     bool *is_routines = FW_NEW(schedule->context, bool, schedule->buffers.count);
@@ -240,13 +255,15 @@ static void postpone_small_jobs(fw_schedule *schedule) {
             uses[i < job->reads.count ? job->reads.at[i] : job->writes.at[i - job->reads.count]]++;
         }
         if (job->kind == FW_JOB_ROUTINE) {
-            is_routines[job->writes.at[0]] = schedule->buffers.at[job->writes.at[0]].kind == FW_BUFFER_TEMPORARY;
+            is_routines[job->writes.at[0]] =
+                schedule->buffers.at[job->writes.at[0]].kind == FW_BUFFER_TEMPORARY;
         }
     }
     for (uint32_t n = 0; n < count; n++) {
         const fw_job *job = &schedule->jobs.at[n];
-        if (is_small(schedule, job) && job->reads.count == 1 && is_routines[job->reads.at[0]] && uses[job->reads.at[0]] == 2 &&
-            uses[job->writes.at[0]] == 1 && schedule->buffers.at[job->writes.at[0]].kind == FW_BUFFER_PIN) {
+        if (is_small(schedule, job) && job->reads.count == 1 && is_routines[job->reads.at[0]] &&
+            uses[job->reads.at[0]] == 2 && uses[job->writes.at[0]] == 1 &&
+            schedule->buffers.at[job->writes.at[0]].kind == FW_BUFFER_PIN) {
             FW_PUSH(schedule->context, schedule->jobs, *job);
             schedule->jobs.at[n].kind = FW_JOB_DROPPED;
         }
@@ -277,7 +294,8 @@ void fw_fuse_jobs(fw_schedule *schedule) {
             after = FW_MAX(after, (is_piece ? before_pieces : after_use)[job->writes.at[i]]);
         }
         uint32_t group = join_product(schedule, &products, job, after);
-        group = group != FW_NONE ? group : place_job(schedule, &small_groups, job, after ? after - 1 : 0, after > 0);
+        group = group != FW_NONE ? group
+                                 : place_job(schedule, &small_groups, job, after ? after - 1 : 0, after > 0);
         for (uint32_t i = 0; i < job->reads.count; i++) {
             uint32_t buffer = job->reads.at[i];
             before_pieces[buffer] = after_use[buffer] = FW_MAX(after_use[buffer], group + 1);

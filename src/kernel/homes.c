@@ -126,16 +126,20 @@ static void settle_piece(fw_schedule *schedule, fw_value value, const uint32_t *
     const fw_node *product = fw_node_of(graph, base);
     fw_value below = node->operands[0];
     for (int n = 0; n < MOST_PIECES && fw_node_of(graph, below)->op == FW_OP_SCATTER && users[below] == 1 &&
-                    fw_node_of(graph, below)->number; n++) {
+                    fw_node_of(graph, below)->number;
+         n++) {
         below = fw_node_of(graph, below)->operands[0];
     }
     if (product->op != FW_OP_MATMUL || fw_node_of(graph, below)->op != FW_OP_UNDEFINED || users[base] != 1 ||
-        users[node->operands[1]] != 1 || !fw_expr_proves_le(algebra, FW_ONE, fw_shape_of(graph, product->operands[0]).at[2])) {
+        users[node->operands[1]] != 1 ||
+        !fw_expr_proves_le(algebra, FW_ONE, fw_shape_of(graph, product->operands[0]).at[2])) {
         return;
     }
-    fw_expr position = fw_address(algebra, fw_dims_index(algebra, product->shape), fw_dense_strides(algebra, product->shape, fw_row_major()));
+    fw_expr position = fw_address(algebra, fw_dims_index(algebra, product->shape),
+                                  fw_dense_strides(algebra, product->shape, fw_row_major()));
     fw_dims index = fw_unflatten(algebra, position, fw_shape_of(graph, node->operands[1]), fw_row_major());
-    fw_node window = {.shape = product->shape, .exprs = fw_dims_substitute(algebra, node->exprs, index.at, (uint32_t)index.rank)};
+    fw_node window = {.shape = product->shape,
+                      .exprs = fw_dims_substitute(algebra, node->exprs, index.at, (uint32_t)index.rank)};
     settle(schedule, base, view_place(algebra, &window, schedule->places[value]));
 }
 
@@ -165,7 +169,8 @@ static void settle_scatter(fw_schedule *schedule, fw_value value, const uint32_t
 }
 
 // Stores what an operand of a routine is a view of, if the routine can then read it as it lies.
-static void settle_operand(fw_schedule *schedule, const fw_order *natural, const fw_node *routine, uint32_t position) {
+static void settle_operand(fw_schedule *schedule, const fw_order *natural, const fw_node *routine,
+                           uint32_t position) {
     fw_algebra *algebra = schedule->algebra;
     fw_value value = routine->operands[position];
     const fw_node *node = fw_node_of(schedule->graph, value);
@@ -175,7 +180,8 @@ static void settle_operand(fw_schedule *schedule, const fw_order *natural, const
         !(fw_is_inlinable(stored) || stored->op == FW_OP_REDUCE || stored->op == FW_OP_ATTENTION)) {
         return;
     }
-    fw_dims choices[] = {fw_dense_strides(algebra, stored->shape, natural[base]), fw_dense_strides(algebra, node->shape, fw_row_major()),
+    fw_dims choices[] = {fw_dense_strides(algebra, stored->shape, natural[base]),
+                         fw_dense_strides(algebra, node->shape, fw_row_major()),
                          fw_dense_strides(algebra, stored->shape, fw_row_major())};
     if (base != value && !unview_strides(schedule, node, &choices[1])) {
         choices[1] = choices[2];

@@ -27,7 +27,8 @@ typedef uint32_t fw_ref;
 // apply(operands...)          The pointwise `op`, which is never `narrow`. A check's fault is `number`.
 // load(base, step)            Element `base + step * v` of buffer `number`, at position v of the vector loop.
 // store(base, step, value)    Writes that element, rounding to its type, or joins it with the value by `op`.
-// reduce(value, bounds...)    Joins the value by `op` over the pass that it is in. In a ragged kernel the pass
+// reduce(value, bounds...)    Joins the value by `op` over the pass that it is in. In a ragged kernel the
+// pass
 //                             is its own, and goes from one bound up to the other.
 //
 // `step` never varies with the vector loop, and is the constant 0 if `base` does. In an even block of a
@@ -90,7 +91,7 @@ typedef struct {
     uint32_t vector_loop; // The last outer loop or the last inner loop: the one best for memory.
     uint32_t block_count; // Odd.
     bool keeps_rows;      // If so, the vector loop is the only inner one, and its extent is constant.
-    bool is_ragged; // If so, it has one inner loop, which is not the vector loop.
+    bool is_ragged;       // If so, it has one inner loop, which is not the vector loop.
     bool heeds_faults; // It scatters into the caller's tensor, so it must not run after a check has failed.
     uint32_t size_count;
     FW_VECTOR(fw_parameter) buffers;

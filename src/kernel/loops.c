@@ -39,8 +39,11 @@ static bool divides_a_loop(const fw_atom *atom, void *state) {
                         : FW_NONE;
     int64_t run = INT64_MAX;
     fw_expr_is_int(loops->algebra, atom->right, &run);
-    return loop != FW_NONE && (!loops->is_ragged || loop < loops->nest.outer_count) &&
-           (run >= loops->traits->narrowest_loop || loop + 1 < (uint32_t)loops->nest.extents.rank) &&
+    bool is_too_narrow =
+        loop + 1 == (uint32_t)loops->nest.extents.rank && run < loops->traits->narrowest_loop &&
+        !(run & (run - 1)) &&
+        fw_expr_hint(loops->algebra, loops->nest.extents.at[loop]) >= 4 * loops->traits->narrowest_loop;
+    return loop != FW_NONE && (!loops->is_ragged || loop < loops->nest.outer_count) && !is_too_narrow &&
            fw_expr_exact_div(loops->algebra, loops->nest.extents.at[loop], atom->right) != FW_NONE;
 }
 
@@ -154,11 +157,15 @@ static uint32_t transposed_loop(const nester *loops) {
 // Goes through a transpose in small tiles, so that both sides use whole lines of memory.
 static void tile_transpose(nester *loops, int element_bytes) {
     fw_nest *nest = &loops->nest;
-    uint32_t across = (int)nest->outer_count == nest->extents.rank && !nest->colliding && nest->extents.rank + 2 <= FW_MAX_LOOPS ? transposed_loop(loops) : FW_NONE;
+    uint32_t across = (int)nest->outer_count == nest->extents.rank && !nest->colliding &&
+                              nest->extents.rank + 2 <= FW_MAX_LOOPS
+                          ? transposed_loop(loops)
+                          : FW_NONE;
     fw_expr sides[2];
     for (int n = 0; across != FW_NONE && n < 2; n++) {
         sides[n] = fw_expr_int(loops->algebra, loops->traits->tile_bytes[n] / FW_MAX(element_bytes, 2));
-        if (fw_expr_exact_div(loops->algebra, nest->extents.at[n ? nest->vector_loop : across], sides[n]) == FW_NONE) {
+        if (fw_expr_exact_div(loops->algebra, nest->extents.at[n ? nest->vector_loop : across], sides[n]) ==
+            FW_NONE) {
             return;
         }
     }
@@ -173,7 +180,10 @@ static void tile_transpose(nester *loops, int element_bytes) {
 
 fw_nest fw_choose_loops(const fw_schedule *schedule, const fw_group *group) {
     const fw_job *leader = group->members.at[0].job;
-    nester loops = {.algebra = schedule->algebra, .traits = schedule->settings->traits[leader->node->device], .is_ragged = fw_is_ragged(leader), .member_count = group->members.count};
+    nester loops = {.algebra = schedule->algebra,
+                    .traits = schedule->settings->traits[leader->node->device],
+                    .is_ragged = fw_is_ragged(leader),
+                    .member_count = group->members.count};
     fw_nest *nest = &loops.nest;
     nest->extents = group->columns == FW_NONE ? FW_DIMS(group->rows) : FW_DIMS(group->rows, group->columns);
     nest->outer_count = 1;

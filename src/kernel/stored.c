@@ -1,6 +1,7 @@
 // Which values to store, and which to compute again wherever they are used.
 //
 // Storing too much costs little: if all its users end up in one kernel, a value never reaches memory.
+#include "graph/orders.h"
 #include "kernel/stages.h"
 
 enum { ROW_COST = 4, MANY_USES = 4, TINY = 16 }; // A tiny value is not worth a launch, however it is shared.
@@ -17,6 +18,7 @@ typedef struct {
     const fw_graph *graph;
     bool *is_stored;
     effort *efforts;
+    const uint8_t *innermost;
 } chooser;
 
 static int64_t count_of(const chooser *choice, fw_value value) {
@@ -49,15 +51,36 @@ static fw_value *find_owners(const chooser *choice) {
     return owners;
 }
 
-static bool varies_along_rows(const chooser *choice, const fw_node *view) {
-    return view->shape.rank && fw_dims_variables(choice->graph->algebra, view->exprs) >> (view->shape.rank - 1) & 1;
+// For each view, the dimension that runs along memory in whatever reads it.
+static uint8_t *find_innermost(const fw_graph *graph) {
+    const fw_order *natural = fw_natural_orders(graph);
+    uint8_t *innermost = FW_NEW(graph->context, uint8_t, graph->nodes.count);
+    for (fw_value value = 0; value < graph->nodes.count; value++) {
+        const fw_node *node = fw_node_of(graph, value);
+        int last = FW_MAX(node->shape.rank - 1, 0);
+        innermost[value] = (uint8_t)last;
+        while (last > 0 && node->shape.at[natural[value].at[last]] == FW_ONE) {
+            last--;
+        }
+        for (uint32_t i = 0; fw_is_pointwise(node->op) && i < node->operand_count; i++) {
+            innermost[node->operands[i]] = natural[value].at[last];
+        }
+    }
+    return innermost;
+}
+
+static bool varies_along_rows(const chooser *choice, fw_value view) {
+    return fw_dims_variables(choice->graph->algebra, fw_node_of(choice->graph, view)->exprs) >>
+               choice->innermost[view] &
+           1;
 }
 
 // The most that an element may cost if a larger view is to compute it at each of its uses.
 static uint32_t affordable(const chooser *choice, fw_value value) {
     const fw_node *view = fw_node_of(choice->graph, value);
     bool is_repeated = count_of(choice, view->operands[0]) * MANY_USES <= count_of(choice, value);
-    return is_repeated && varies_along_rows(choice, view) ? ROW_COST : REPEATED_COST; // No loop could share that.
+    return is_repeated && varies_along_rows(choice, value) ? ROW_COST
+                                                           : REPEATED_COST; // No loop could share that.
 }
 
 static effort effort_of(const chooser *choice, fw_value value) {
@@ -70,7 +93,9 @@ static effort effort_of(const chooser *choice, fw_value value) {
         effort part = is_inlined(choice, x) ? choice->efforts[x] : (effort){1, 0, x};
         if (node->op == FW_OP_VIEW && count_of(choice, x) < count_of(choice, value)) {
             part.source = FW_NONE;
-            part.cost = fw_is_plain_view(node) && !varies_along_rows(choice, node) ? (part.cost + 3) / 4 : part.cost; // Neighbours share the work.
+            part.cost = fw_is_plain_view(node) && !varies_along_rows(choice, value)
+                            ? (part.cost + 3) / 4
+                            : part.cost; // Neighbours share the work.
         }
         total.cost += i && x == node->operands[i - 1] ? 0 : part.cost;
         total.depth = FW_MAX(total.depth, part.depth + 1);
@@ -99,7 +124,7 @@ static void store(chooser *choice, fw_value value) {
 bool *fw_choose_stored(const fw_schedule *schedule) {
     const fw_graph *graph = schedule->graph;
     chooser choice = {schedule, graph, FW_NEW(graph->context, bool, graph->nodes.count),
-                      FW_NEW(graph->context, effort, graph->nodes.count)};
+                      FW_NEW(graph->context, effort, graph->nodes.count), find_innermost(graph)};
     const fw_value *owners = find_owners(&choice);
     bool inlines = fw_is_enabled(schedule->settings, "inline");
     for (fw_value value = 0; value < graph->nodes.count; value++) {
@@ -119,7 +144,7 @@ bool *fw_choose_stored(const fw_schedule *schedule) {
         if (own.cost > MAX_COST || own.depth > MAX_DEPTH || (!inlines && fw_is_pointwise(node->op))) {
             choice.is_stored[value] = true;
         } else if (owners[value] == MANY && (own.cost > SHARED_COST || own.source == MANY) &&
- (own.cost > SHARED_COST || count_of(&choice, value) * TINY > launch)) {
+                   (own.cost > SHARED_COST || count_of(&choice, value) * TINY > launch)) {
             store(&choice, value);
         }
     }

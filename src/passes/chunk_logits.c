@@ -1,10 +1,11 @@
 // Computes the logits of a vocabulary, and all that is as large as they, one chunk at a time.
 //
-// A value is wide if it follows from the logits element by element. A sink reads a wide value and is small: a sum
-// along the classes, the target's score, or a product. Each sink is put together from one part for each chunk.
+// A value is wide if it follows from the logits element by element. A sink reads a wide value and is small: a
+// sum along the classes, the target's score, or a product. Each sink is put together from one part for each
+// chunk.
 #include "passes/rewrite.h"
 
-enum { CHUNK_BYTES = 96 << 20, MOST_CHUNKS = 16, MULTIPLE = 64, MOST_LOGITS = 8, DEEPEST_SEARCH = 24 };
+enum { CHUNK_BYTES = 48 << 20, MOST_CHUNKS = 16, MULTIPLE = 64, MOST_LOGITS = 8, DEEPEST_SEARCH = 24 };
 
 static int64_t count_of(const fw_graph *graph, fw_value value) {
     return fw_dims_hint(graph->algebra, fw_shape_of(graph, value));
@@ -19,7 +20,8 @@ bool *fw_find_logits(const fw_graph *graph) {
     bool *is_logits = FW_NEW(graph->context, bool, graph->nodes.count);
     for (fw_value value = graph->nodes.count; value-- > 0;) {
         const fw_node *node = fw_node_of(graph, value);
-        if (node->op == FW_OP_REDUCE && node->combine == FW_OP_MAX && node->number << 1 == 1U << node->shape.rank) {
+        if (node->op == FW_OP_REDUCE && node->combine == FW_OP_MAX &&
+            node->number << 1 == 1U << node->shape.rank) {
             nearness[node->operands[0]] = DEEPEST_SEARCH;
         }
         for (uint32_t i = 0; nearness[value] && fw_is_inlinable(node) && i < node->operand_count; i++) {
@@ -55,16 +57,19 @@ static fw_value give_up(cutter *c, const fw_node *node, fw_dims shape) {
 
 static fw_value block_of_logits(cutter *c, const fw_node *node, fw_dims shape, fw_dims map) {
     fw_algebra *algebra = c->algebra;
-    if (fw_expr_variables(algebra, map.at[1]) & ~UINT64_C(1) || fw_expr_variables(algebra, map.at[2]) & ~UINT64_C(2)) {
+    if (fw_expr_variables(algebra, map.at[1]) & ~UINT64_C(1) ||
+        fw_expr_variables(algebra, map.at[2]) & ~UINT64_C(2)) {
         return give_up(c, node, shape);
     }
     fw_expr depth = fw_shape_of(c->source, node->operands[0]).at[2];
-    fw_dims sides[] = {FW_DIMS(FW_ONE, shape.at[0], depth), FW_DIMS(FW_ONE, depth, shape.at[1]), FW_DIMS(shape.at[1])};
+    fw_dims sides[] = {FW_DIMS(FW_ONE, shape.at[0], depth), FW_DIMS(FW_ONE, depth, shape.at[1]),
+                       FW_DIMS(shape.at[1])};
     fw_value operands[3] = {FW_NONE, FW_NONE, FW_NONE};
     for (uint32_t i = 0; i < node->operand_count; i++) {
         fw_dims index = fw_dims_index(algebra, sides[i]);
         int dim = i == 2 ? 0 : 1 + (int)i;
-        index.at[dim] = fw_expr_substitute(algebra, map.at[i ? 2 : 1], (fw_expr[]){index.at[dim], index.at[dim]}, 2);
+        index.at[dim] =
+            fw_expr_substitute(algebra, map.at[i ? 2 : 1], (fw_expr[]){index.at[dim], index.at[dim]}, 2);
         operands[i] = fw_view(c->graph, c->copies[node->operands[i]], sides[i], index);
     }
     uint32_t flags = node->number & ~(uint32_t)FW_MATMUL_LOGITS;
@@ -108,10 +113,12 @@ static fw_value build_block(cutter *c, fw_value value, fw_dims shape, fw_dims ma
         return fw_broadcast(graph, fw_reduce(graph, node.combine, rows, 1U << 1), shape);
     }
     fw_expr chosen = fw_indirect(graph, 0, c->classes);
-    if (node.op == FW_OP_VIEW && node.operand_count == 2 && inner.rank && inner.at[inner.rank - 1] == chosen) {
+    if (node.op == FW_OP_VIEW && node.operand_count == 2 && inner.rank &&
+        inner.at[inner.rank - 1] == chosen) {
         fw_value rows = whole_rows(c, node.operands[0], shape.at[0], inner);
         fw_value index = block(c, node.operands[1], shape, map);
-        return fw_gather(graph, rows, shape, FW_DIMS(fw_dims_index(c->algebra, shape).at[0], chosen), &index, 1);
+        return fw_gather(graph, rows, shape, FW_DIMS(fw_dims_index(c->algebra, shape).at[0], chosen), &index,
+                         1);
     }
     return give_up(c, &node, shape);
 }
@@ -119,7 +126,8 @@ static fw_value build_block(cutter *c, fw_value value, fw_dims shape, fw_dims ma
 // The matrix whose elements are those of a value of the source at `map`.
 static fw_value block(cutter *c, fw_value value, fw_dims shape, fw_dims map) {
     const fw_node *node = fw_node_of(c->source, value);
-    bool is_large = fw_is_pointwise(node->op) && count_of(c->source, value) > count_of(c->source, c->logits) / 2;
+    bool is_large =
+        fw_is_pointwise(node->op) && count_of(c->source, value) > count_of(c->source, c->logits) / 2;
     if (!c->depends[value] && !is_large) {
         return fw_view(c->graph, c->copies[value], shape, map);
     }
@@ -141,7 +149,8 @@ typedef struct {
 static range range_of(const cutter *c, fw_expr extent, int64_t chunk) {
     fw_algebra *algebra = c->algebra;
     int64_t count = FW_MIN(chunks_in(c->source, c->logits), MOST_CHUNKS);
-    fw_expr size = fw_expr_scale(algebra, fw_expr_ceil_div(algebra, extent, fw_expr_int(algebra, count * MULTIPLE)), MULTIPLE);
+    fw_expr size = fw_expr_scale(
+        algebra, fw_expr_ceil_div(algebra, extent, fw_expr_int(algebra, count * MULTIPLE)), MULTIPLE);
     fw_expr start = fw_expr_min(algebra, fw_expr_scale(algebra, size, chunk), extent);
     return (range){start, fw_expr_min(algebra, size, fw_expr_sub(algebra, extent, start))};
 }
@@ -155,7 +164,9 @@ static fw_value chunk_of(cutter *c, fw_value value, int dim, int64_t chunk, rang
     shape.at[c->cut] = covered->length;
     fw_dims index = fw_dims_index(algebra, shape);
     index.at[c->cut] = fw_expr_add(algebra, index.at[c->cut], covered->start);
-    return block(c, value, shape, fw_dims_insert(algebra, fw_unflatten(algebra, index.at[0], others, fw_row_major()), dim, index.at[1]));
+    return block(c, value, shape,
+                 fw_dims_insert(algebra, fw_unflatten(algebra, index.at[0], others, fw_row_major()), dim,
+                                index.at[1]));
 }
 
 static fw_value put_part(cutter *c, fw_value whole, fw_dims shape, fw_value part, int dim, range covered) {
@@ -192,7 +203,8 @@ static fw_value extend_product(cutter *c, const fw_node *node, fw_value whole, i
     fw_value other = c->copies[node->operands[1 - side]];
     factors[1 - side] = is_summed ? fw_slice(graph, other, 3 - cut, covered.start, covered.length) : other;
     fw_value part = fw_matmul(graph, factors[0], factors[1], FW_NONE, node->number);
-    return is_summed ? add_part(c, FW_OP_ADD, whole, part) : put_part(c, whole, node->shape, part, cut, covered);
+    return is_summed ? add_part(c, FW_OP_ADD, whole, part)
+                     : put_part(c, whole, node->shape, part, cut, covered);
 }
 
 // Adds a chunk's part to what the earlier ones gave of a sink.
@@ -205,13 +217,17 @@ static fw_value extend(cutter *c, fw_value sink, fw_value whole, int64_t chunk) 
     }
     if (last >= 0 && node->shape.at[last] == FW_ONE && !c->cut) {
         fw_value part = chunk_of(c, sink, last, chunk, &covered);
-        return put_part(c, whole, FW_DIMS(fw_dims_product(c->algebra, node->shape), FW_ONE), part, 0, covered);
+        return put_part(c, whole, FW_DIMS(fw_dims_product(c->algebra, node->shape), FW_ONE), part, 0,
+                        covered);
     }
-    if (node->op != FW_OP_REDUCE || fw_dims_product(c->algebra, node->shape) != c->classes || node->shape.at[last] != c->classes) {
+    if (node->op != FW_OP_REDUCE || fw_dims_product(c->algebra, node->shape) != c->classes ||
+        node->shape.at[last] != c->classes) {
         return give_up(c, node, node->shape);
     }
-    fw_value part = fw_reduce(c->graph, node->combine, chunk_of(c, node->operands[0], last, chunk, &covered), 1);
-    return c->cut ? put_part(c, whole, FW_DIMS(FW_ONE, c->classes), part, 1, covered) : add_part(c, node->combine, whole, part);
+    fw_value part =
+        fw_reduce(c->graph, node->combine, chunk_of(c, node->operands[0], last, chunk, &covered), 1);
+    return c->cut ? put_part(c, whole, FW_DIMS(FW_ONE, c->classes), part, 1, covered)
+                  : add_part(c, node->combine, whole, part);
 }
 
 // False if the program keeps something wide, or the host comes between.
@@ -227,11 +243,13 @@ static bool find_sinks(cutter *c, const bool *live) {
             reads_wide |= c->is_wide[node->operands[i]];
         }
         first_call = node->op == FW_OP_CALL && c->depends[value] ? FW_MIN(first_call, value) : first_call;
-        c->is_wide[value] = reads_wide && fw_is_inlinable(node) && count_of(source, value) > count_of(source, c->logits) / 4;
+        c->is_wide[value] =
+            reads_wide && fw_is_inlinable(node) && count_of(source, value) > count_of(source, c->logits) / 4;
         if (!reads_wide || c->is_wide[value]) {
             continue;
         }
-        if (value > first_call || (node->op != FW_OP_MATMUL && node->op != FW_OP_REDUCE && node->op != FW_OP_VIEW)) {
+        if (value > first_call ||
+            (node->op != FW_OP_MATMUL && node->op != FW_OP_REDUCE && node->op != FW_OP_VIEW)) {
             return false;
         }
         uint32_t side = 0;
@@ -250,8 +268,18 @@ static const fw_graph *cut(const fw_graph *source, fw_value logits) {
     uint32_t count = source->nodes.count;
     const bool *live = fw_graph_live(source);
     fw_dims shape = fw_shape_of(source, logits);
-    cutter c = {source, NULL, source->algebra, logits, fw_ids_none(context, count), shape.at[2],
-                FW_NEW(context, bool, count), FW_NEW(context, bool, count), {0}, 0, {0}, false};
+    cutter c = {source,
+                NULL,
+                source->algebra,
+                logits,
+                fw_ids_none(context, count),
+                shape.at[2],
+                FW_NEW(context, bool, count),
+                FW_NEW(context, bool, count),
+                {0},
+                0,
+                {0},
+                false};
     if (!live[logits] || shape.at[1] == shape.at[2] || !find_sinks(&c, live)) {
         return NULL;
     }
@@ -270,7 +298,8 @@ static const fw_graph *cut(const fw_graph *source, fw_value logits) {
     }
     for (uint32_t n = 0; n < c.sinks.count; n++) {
         const fw_node *sink = fw_node_of(source, c.sinks.at[n]);
-        c.copies[c.sinks.at[n]] = fw_reshape(c.graph, fw_narrow(c.graph, wholes[n], sink->dtype), sink->shape);
+        c.copies[c.sinks.at[n]] =
+            fw_reshape(c.graph, fw_narrow(c.graph, wholes[n], sink->dtype), sink->shape);
     }
     for (fw_value value = logits; value < count; value++) {
         if (c.copies[value] == FW_NONE) {

@@ -1,5 +1,5 @@
-// Moves constant factors, sums and GELU into the matmuls beside them. A LoRA layer thus becomes a small product
-// that is scaled, and the large one that adds to it.
+// Moves constant factors, sums and GELU into the matmuls beside them. A LoRA layer thus becomes a small
+// product that is scaled, and the large one that adds to it.
 #include "passes/rewrite.h"
 
 #include <math.h>
@@ -28,9 +28,10 @@ static bool find_product(const fw_rewriter *at, fw_value value, fw_dtype dtype, 
     }
     fw_value base = fw_before_reshape(at->source, narrow);
     found->node = *fw_node_of(at->graph, fw_before_reshape(at->graph, at->copies[base]));
-    if ((base != narrow && at->users[base] != 1) || found->node.op != FW_OP_MATMUL || found->node.number & FW_MATMUL_GELU ||
-        fw_dtype_of(at->graph, found->node.operands[0]) != dtype ||
-        !fw_expr_proves_le(at->graph->algebra, FW_ONE, fw_shape_of(at->graph, found->node.operands[0]).at[2])) {
+    if ((base != narrow && at->users[base] != 1) || found->node.op != FW_OP_MATMUL ||
+        found->node.number & FW_MATMUL_GELU || fw_dtype_of(at->graph, found->node.operands[0]) != dtype ||
+        !fw_expr_proves_le(at->graph->algebra, FW_ONE,
+                           fw_shape_of(at->graph, found->node.operands[0]).at[2])) {
         return false;
     }
     for (uint32_t i = 0; i < found->node.operand_count; i++) {
@@ -77,9 +78,9 @@ static fw_value bias_of(const fw_rewriter *at, fw_value value, const fw_node *ma
     fw_dims shape = FW_DIMS(view->shape.at[last]);
     fw_expr index[FW_MAX_RANK] = {0};
     index[last] = fw_dims_index(graph->algebra, shape).at[0];
-    return vector == FW_NONE
-               ? FW_NONE
-               : fw_view(graph, vector, shape, fw_dims_substitute(graph->algebra, view->exprs, index, FW_MAX_RANK));
+    return vector == FW_NONE ? FW_NONE
+                             : fw_view(graph, vector, shape,
+                                       fw_dims_substitute(graph->algebra, view->exprs, index, FW_MAX_RANK));
 }
 
 // Only another product is sure to lie in memory as this one's result will.
@@ -101,13 +102,16 @@ static fw_value fuse_sum(const fw_rewriter *at, const fw_node *sum, fw_dtype dty
     int best = -1;
     for (int n = 0; n < 2; n++) {
         product *p = &sides[n];
-        if (at->users[sum->operands[n]] != 1 || !find_product(at, sum->operands[n], dtype, p) || has_addend(at->graph, p)) {
+        if (at->users[sum->operands[n]] != 1 || !find_product(at, sum->operands[n], dtype, p) ||
+            has_addend(at->graph, p)) {
             continue;
         }
         fw_value term = p->node.operand_count == 2 ? bias_of(at, sum->operands[1 - n], &p->node) : FW_NONE;
         term = term == FW_NONE ? addend_of(at, sum->operands[1 - n], &p->node) : term;
         p->operands[p->node.operand_count++] = term;
-        best = term != FW_NONE && (best < 0 || depth_of(at->graph, p) > depth_of(at->graph, &sides[0])) ? n : best;
+        best = term != FW_NONE && (best < 0 || depth_of(at->graph, p) > depth_of(at->graph, &sides[0]))
+                   ? n
+                   : best;
     }
     return best < 0 ? FW_NONE : fw_build(at->graph, sides[best].node);
 }

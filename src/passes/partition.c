@@ -18,7 +18,7 @@ typedef struct {
         *needs_copy; // An input that is overwritten, or flat, which a hook on saved tensors could make dense.
     const bool *is_logits;
     const fw_order *orders;
-    fw_value *pins;  // For each value, a pin of it that the forward half makes for a call.
+    fw_value *pins; // For each value, a pin of it that the forward half makes for a call.
     fw_partition result;
 } splitter;
 
@@ -196,7 +196,8 @@ static fw_value saved_tensor(const splitter *split, fw_graph *forward, fw_value 
     if (!is_hosts && split->pins[value] != FW_NONE) {
         return copies[split->pins[value]];
     }
-    return fw_pin(forward, copies[value], fw_dense_strides(forward->algebra, node->shape, split->orders[value]),
+    return fw_pin(forward, copies[value],
+                  fw_dense_strides(forward->algebra, node->shape, split->orders[value]),
                   is_hosts ? FW_NONE : 0);
 }
 

@@ -52,11 +52,13 @@ static bool has_node(const fw_graph *graph, fw_op op) {
 const fw_graph *fw_run_passes(const fw_graph *graph, const fw_settings *settings) {
     for (size_t n = 0; n < FW_COUNT(passes); n++) {
         if ((!passes[n].is_required && !fw_is_enabled(settings, passes[n].name)) ||
-            (passes[n].replace == fw_narrow_product && !settings->allows_fp8) || !has_node(graph, passes[n].subject)) {
+            (passes[n].replace == fw_narrow_product && !settings->allows_fp8) ||
+            !has_node(graph, passes[n].subject)) {
             continue;
         }
         double start = fw_seconds();
-        graph = passes[n].transform ? passes[n].transform(graph) : fw_rewrite(graph, passes[n].replace, settings);
+        graph =
+            passes[n].transform ? passes[n].transform(graph) : fw_rewrite(graph, passes[n].replace, settings);
         if (fw_log_stage(settings, passes[n].name, start)) {
             fw_graph_print(settings->log, graph);
         }

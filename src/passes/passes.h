@@ -10,8 +10,8 @@ typedef struct {
     const fw_traits *traits[FW_MAX_DEVICES]; // For each device that the graph uses.
     const char *disabled;                    // Names of optimizations to leave out, separated by commas.
     bool verify;                             // Check each IR after each stage.
-    bool tunes; // A target may time its choices at their first run.
-    bool allows_fp8; // For large products.
+    bool tunes;                              // A target may time its choices at their first run.
+    bool allows_fp8;                         // For large products.
     fw_text *log;                            // If set, gets each stage's name, time and output.
 } fw_settings;
 

@@ -1,5 +1,7 @@
 #include "passes/rewrite.h"
 
+#include "graph/orders.h"
+
 static fw_node with_copies(fw_graph *to, const fw_graph *from, fw_value value, const fw_value *copies) {
     fw_node node = *fw_node_of(from, value);
     fw_value *operands = FW_NEW(to->context, fw_value, node.operand_count);
@@ -49,7 +51,7 @@ fw_graph *fw_rewrite(const fw_graph *graph, fw_replacement *replace, const fw_se
                       .source = graph,
                       .copies = fw_ids_none(graph->context, graph->nodes.count),
                       .users = replace ? count_users(graph, live) : NULL,
-                      .settings = settings};
+                      .orders = replace == fw_split_reduction ? fw_natural_orders(graph) : NULL};
     for (; at.value < graph->nodes.count; at.value++) {
         if (live[at.value] || fw_node_of(graph, at.value)->op == FW_OP_INPUT) {
             fw_node node = with_copies(at.graph, graph, at.value, at.copies);

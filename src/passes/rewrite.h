@@ -10,9 +10,9 @@ typedef struct {
     fw_graph *graph;
     const fw_graph *source;
     fw_value value, *copies;
-    const uint32_t *users; // For each value of the source: how many live nodes and results read it.
+    const uint32_t *users;  // For each value of the source: how many live nodes and results read it.
+    const fw_order *orders; // Its natural order, for the pass that splits reductions.
     const fw_traits *traits;
-    const fw_settings *settings;
 } fw_rewriter;
 
 // Builds the replacement of a node, whose operands are the copies, or gives FW_NONE to keep it.
@@ -37,7 +37,8 @@ fw_replacement fw_spell_attention, fw_spell_quantized, fw_split_reduction, fw_wi
 bool *fw_find_logits(const fw_graph *graph);
 const fw_graph *fw_chunk_logits(const fw_graph *graph);
 
-// The x of which a value is GELU in its form with tanh, or FW_NONE. Nothing else reads x, or what lies between.
+// The x of which a value is GELU in its form with tanh, or FW_NONE. Nothing else reads x, or what lies
+// between.
 fw_value fw_gelu_operand(const fw_graph *graph, const uint32_t *users, fw_value value);
 
 #endif

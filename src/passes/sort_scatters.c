@@ -2,8 +2,8 @@
 // destination then joins its own rows, in order and without atomics.
 #include "passes/rewrite.h"
 
-// A destination takes its rows up to the next multiple of this. Each later run of them is joined beforehand, so
-// that a hub is not left to one thread.
+// A destination takes its rows up to the next multiple of this. Each later run of them is joined beforehand,
+// so that a hub is not left to one thread.
 enum { RUN = 128, MOST_DESTINATIONS_PER_ROW = 4, DEEPEST_KEY = 6 };
 
 typedef struct {
@@ -24,7 +24,8 @@ static bool arrange(const fw_graph *graph, const fw_node *node, arrangement *fou
         fw_expr place = node->exprs.at[dim];
         uint64_t used = fw_expr_variables(algebra, place);
         int source = used ? __builtin_ctzll(used) : -1;
-        if (!has_index && place == fw_expr_variable(algebra, FW_FIRST_INDIRECT, node->shape.at[dim]) && used) {
+        if (!has_index && place == fw_expr_variable(algebra, FW_FIRST_INDIRECT, node->shape.at[dim]) &&
+            used) {
             has_index = true;
             found->of_result.at[0] = (uint8_t)dim;
             continue;
@@ -60,7 +61,8 @@ static fw_value with_views_first(fw_graph *graph, fw_value value, int depth) {
     }
     fw_value operands[3];
     for (uint32_t i = 0; i < node.operand_count; i++) {
-        operands[i] = with_views_first(graph, fw_view(graph, node.operands[i], view->shape, view->exprs), depth - 1);
+        operands[i] =
+            with_views_first(graph, fw_view(graph, node.operands[i], view->shape, view->exprs), depth - 1);
     }
     node.operands = operands;
     node.shape = view->shape;
@@ -77,7 +79,8 @@ static fw_value join(fw_graph *graph, const fw_node *scatter, fw_value rows, fw_
                                      .combine = scatter->combine,
                                      .dtype = scatter->dtype,
                                      .device = scatter->device,
-                                     .shape = FW_DIMS(fw_shape_of(graph, begin).at[0], FW_ONE, fw_shape_of(graph, rows).at[2]),
+                                     .shape = FW_DIMS(fw_shape_of(graph, begin).at[0], FW_ONE,
+                                                      fw_shape_of(graph, rows).at[2]),
                                      .operand_count = 3,
                                      .operands = (fw_value[]){rows, begin, end}});
 }
@@ -88,17 +91,19 @@ static fw_value runs_before(fw_graph *graph, fw_value position) {
 }
 
 // `rows` is [1, E, F], and the result [count, 1, F].
-static fw_value join_by_keys(fw_graph *graph, const fw_node *scatter, fw_value rows, fw_value keys, fw_expr count) {
+static fw_value join_by_keys(fw_graph *graph, const fw_node *scatter, fw_value rows, fw_value keys,
+                             fw_expr count) {
     fw_algebra *algebra = graph->algebra;
     fw_dims shape = fw_shape_of(graph, rows);
     fw_dims index = fw_dims_index(algebra, shape);
     fw_expr length = shape.at[1];
-    fw_value buckets = fw_build(graph, (fw_node){.op = FW_OP_BUCKETS,
-                                                 .dtype = FW_I64,
-                                                 .device = scatter->device,
-                                                 .shape = FW_DIMS(fw_expr_offset(algebra, fw_expr_add(algebra, length, count), 1)),
-                                                 .operand_count = 1,
-                                                 .operands = &keys});
+    fw_value buckets = fw_build(
+        graph, (fw_node){.op = FW_OP_BUCKETS,
+                         .dtype = FW_I64,
+                         .device = scatter->device,
+                         .shape = FW_DIMS(fw_expr_offset(algebra, fw_expr_add(algebra, length, count), 1)),
+                         .operand_count = 1,
+                         .operands = &keys});
     fw_value begin = fw_slice(graph, buckets, 0, length, count);
     fw_value end = fw_slice(graph, buckets, 0, fw_expr_offset(algebra, length, 1), count);
     fw_value order = fw_view(graph, buckets, shape, FW_DIMS(index.at[1]));
@@ -116,7 +121,8 @@ static fw_value join_by_keys(fw_graph *graph, const fw_node *scatter, fw_value r
     leading = fw_view(graph, leading, shape, FW_DIMS(run, FW_ZERO, index.at[2]));
     fw_value first_run = runs_before(graph, begin);
     fw_value cut = fw_binary(graph, FW_OP_MUL, first_run, fw_integer(graph, begin, RUN));
-    return fw_binary(graph, scatter->combine, join(graph, scatter, rows, begin, fw_binary(graph, FW_OP_MIN, end, cut)),
+    return fw_binary(graph, scatter->combine,
+                     join(graph, scatter, rows, begin, fw_binary(graph, FW_OP_MIN, end, cut)),
                      join(graph, scatter, leading, first_run, runs_before(graph, end)));
 }
 
@@ -124,8 +130,8 @@ fw_value fw_sort_scatter(const fw_rewriter *at, const fw_node *node) {
     fw_graph *graph = at->graph;
     fw_algebra *algebra = graph->algebra;
     arrangement orders = {0};
-    if (node->op != FW_OP_SCATTER || !at->traits->sorts_scatters || !node->combine || node->operand_count != 3 ||
-        !fw_is_float(node->dtype) || !arrange(graph, node, &orders)) {
+    if (node->op != FW_OP_SCATTER || !at->traits->sorts_scatters || !node->combine ||
+        node->operand_count != 3 || !fw_is_float(node->dtype) || !arrange(graph, node, &orders)) {
         return FW_NONE;
     }
     fw_value values = fw_permute(graph, node->operands[1], orders.of_values);
@@ -136,25 +142,29 @@ fw_value fw_sort_scatter(const fw_rewriter *at, const fw_node *node) {
     // A few rows of a large input are better changed where they lie.
     bool is_new = fw_node_of(graph, node->operands[0])->op != FW_OP_INPUT;
     if (fw_expr_hint(algebra, length) < 2 ||
-        (!is_new && fw_expr_hint(algebra, count) > MOST_DESTINATIONS_PER_ROW * fw_expr_hint(algebra, length))) {
+        (!is_new &&
+         fw_expr_hint(algebra, count) > MOST_DESTINATIONS_PER_ROW * fw_expr_hint(algebra, length))) {
         return FW_NONE;
     }
     fw_dims first_column = fw_dims_index(algebra, row_shape);
     while (first_column.rank < shape.rank) {
         first_column = fw_dims_append(algebra, first_column, FW_ZERO);
     }
-    fw_value keys = fw_view(graph, fw_permute(graph, node->operands[2], orders.of_values), row_shape, first_column);
+    fw_value keys =
+        fw_view(graph, fw_permute(graph, node->operands[2], orders.of_values), row_shape, first_column);
     fw_expr width = fw_dims_product(algebra, fw_dims_range(shape, orders.row_rank, shape.rank));
     if (!fw_expr_proves_le(algebra, FW_ONE, width)) {
         return FW_NONE;
     }
-    fw_value joined = join_by_keys(graph, node, fw_reshape(graph, values, FW_DIMS(FW_ONE, length, width)),
-                                   with_views_first(graph, fw_reshape(graph, keys, FW_DIMS(length)), DEEPEST_KEY), count);
+    fw_value joined =
+        join_by_keys(graph, node, fw_reshape(graph, values, FW_DIMS(FW_ONE, length, width)),
+                     with_views_first(graph, fw_reshape(graph, keys, FW_DIMS(length)), DEEPEST_KEY), count);
     fw_dims turned = node->shape;
     fw_order back = {0};
     for (int dim = 0; dim < turned.rank; dim++) {
         turned.at[dim] = node->shape.at[orders.of_result.at[dim]];
         back.at[orders.of_result.at[dim]] = (uint8_t)dim;
     }
-    return fw_binary(graph, node->combine, node->operands[0], fw_permute(graph, fw_reshape(graph, joined, turned), back));
+    return fw_binary(graph, node->combine, node->operands[0],
+                     fw_permute(graph, fw_reshape(graph, joined, turned), back));
 }

@@ -12,7 +12,7 @@ fw_value fw_spell_attention(const fw_rewriter *at, const fw_node *node) {
     if (node->op != FW_OP_ATTENTION ||
         (at->traits->has_attention &&
          at->traits->has_attention(node->dtype, fw_expr_hint(graph->algebra, node->shape.at[2]),
-                               width_of(graph, in[1]), width_of(graph, in[2])))) {
+                                   width_of(graph, in[1]), width_of(graph, in[2])))) {
         return FW_NONE;
     }
     fw_value mask = node->operand_count > 3 ? in[3] : FW_NONE;

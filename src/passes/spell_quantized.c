@@ -14,7 +14,8 @@ fw_value fw_spell_quantized(const fw_rewriter *at, const fw_node *node) {
                       fw_expr_is_int(graph->algebra, weight.columns, &columns) &&
                       columns % FW_CODE_RUN == 0 && columns > 0 && columns <= FW_LONGEST_CODE_ROW;
     if (is_regular && at->traits->has_quantized &&
-        at->traits->has_quantized(node->dtype, node->number, fw_expr_hint(graph->algebra, node->shape.at[1]))) {
+        at->traits->has_quantized(node->dtype, node->number,
+                                  fw_expr_hint(graph->algebra, node->shape.at[1]))) {
         return FW_NONE;
     }
     fw_value matrix = fw_narrow(graph, fw_dequantize(graph, &weight), node->dtype);

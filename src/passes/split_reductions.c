@@ -34,29 +34,30 @@ static fw_value reduce_in_runs(fw_graph *graph, const fw_node *node, int dim, fw
     return fw_binary(graph, node->combine, total, fw_reduce(graph, node->combine, rest, node->number));
 }
 
-fw_value fw_split_reduction(const fw_rewriter *at, const fw_node *node) {
-    fw_graph *graph = at->graph;
-    if (node->op != FW_OP_REDUCE || node->shape.rank == FW_MAX_RANK) {
-        return FW_NONE;
-    }
+// For a reduction whose dimensions are in the order of memory.
+static fw_value split(fw_graph *graph, const fw_node *node, const fw_traits *traits) {
     fw_algebra *algebra = graph->algebra;
     fw_dims shape = fw_shape_of(graph, node->operands[0]);
-    int64_t rows = fw_dims_hint(algebra, node->shape);
-    int64_t elements = fw_dims_hint(algebra, shape);
-    if (elements < MIN_ELEMENTS || elements / rows < MIN_LENGTH) {
-        return FW_NONE;
+    int last = shape.rank - 1;
+    int64_t inner = 1;
+    for (; last >= 0 && (node->number >> last & 1 || shape.at[last] == FW_ONE); last--) {
+        inner *= fw_expr_hint(algebra, shape.at[last]);
     }
     // Across rows that are neighbours in memory, a vector of them is one piece of work.
-    int last = shape.rank - 1;
-    while (shape.at[last] == FW_ONE) {
-        last--;
+    bool is_across = inner == 1;
+    uint32_t outer = node->number & ((1U << (last + 1)) - 1);
+    if (!is_across && outer && inner < MIN_RUN) { // As for groups of channels that come last.
+        fw_value sums = fw_reduce(graph, node->combine, node->operands[0], outer);
+        fw_value in_runs = fw_node_of(graph, sums)->op == FW_OP_REDUCE
+                               ? split(graph, fw_node_of(graph, sums), traits)
+                               : FW_NONE;
+        return fw_reduce(graph, node->combine, in_runs == FW_NONE ? sums : in_runs, node->number & ~outer);
     }
-    bool is_across = !(node->number >> last & 1);
-    if (!is_across && rows >= at->traits->parallel_rows) {
+    if (!is_across && fw_dims_hint(algebra, node->shape) >= traits->parallel_rows) {
         return FW_NONE;
     }
     int64_t wanted = is_across ? MIN_RUN : GOOD_RUN;
-    for (int dim = last; dim >= 0; dim--) {
+    for (int dim = shape.rank - 1; dim >= 0; dim--) {
         int64_t size = node->number >> dim & 1 ? fw_expr_hint(algebra, shape.at[dim]) : 1;
         if (size >= 2 * wanted) {
             fw_expr length = fw_expr_int(algebra, run_length(algebra, shape.at[dim], wanted));
@@ -65,4 +66,28 @@ fw_value fw_split_reduction(const fw_rewriter *at, const fw_node *node) {
         wanted = FW_MAX(wanted / size, 1);
     }
     return FW_NONE;
+}
+
+fw_value fw_split_reduction(const fw_rewriter *at, const fw_node *node) {
+    fw_graph *graph = at->graph;
+    if (node->op != FW_OP_REDUCE || node->shape.rank == FW_MAX_RANK) {
+        return FW_NONE;
+    }
+    int64_t elements = fw_dims_hint(graph->algebra, fw_shape_of(graph, node->operands[0]));
+    if (elements < MIN_ELEMENTS || elements / fw_dims_hint(graph->algebra, node->shape) < MIN_LENGTH) {
+        return FW_NONE;
+    }
+    fw_order order = at->orders[fw_node_of(at->source, at->value)->operands[0]];
+    fw_order back = order;
+    fw_value x = fw_permute(graph, node->operands[0], order);
+    fw_node turned = *node;
+    turned.operands = &x;
+    turned.number = 0;
+    for (int dim = 0; dim < node->shape.rank; dim++) {
+        turned.shape.at[dim] = node->shape.at[order.at[dim]];
+        turned.number |= (node->number >> order.at[dim] & 1) << dim;
+        back.at[order.at[dim]] = (uint8_t)dim;
+    }
+    fw_value total = split(graph, &turned, at->traits);
+    return total == FW_NONE ? FW_NONE : fw_permute(graph, total, back);
 }

@@ -14,7 +14,7 @@ typedef struct {
     uint32_t kernel;   // as is this, unless it is FW_NONE. A matmul's kernel is its epilogue.
     fw_fused fused;
     const fw_group *siblings; // If it is several products.
-    fw_ids born, dying; // The buffers that are made before it, and released after it.
+    fw_ids born, dying;       // The buffers that are made before it, and released after it.
 } fw_step;
 
 // A stretch of a device's workspace, as large as the largest of the temporaries that take turns in it.

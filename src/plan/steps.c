@@ -155,7 +155,8 @@ static int64_t largest_buffer(const fw_plan *plan) {
     for (const fw_step *step = plan->steps.at; step < plan->steps.at + plan->steps.count; step++) {
         for (uint32_t n = 0; n < step->born.count; n++) {
             const fw_buffer *buffer = &plan->schedule->buffers.at[step->born.at[n]];
-            largest = FW_MAX(largest, fw_expr_hint(plan->schedule->algebra, buffer->elements) * fw_dtype_bytes(buffer->node->dtype));
+            largest = FW_MAX(largest, fw_expr_hint(plan->schedule->algebra, buffer->elements) *
+                                          fw_dtype_bytes(buffer->node->dtype));
         }
     }
     return largest;
@@ -170,6 +171,11 @@ void fw_plan_print(fw_text *text, const fw_plan *plan) {
             fw_kernel_print(text, workload->kernels.at[k]);
         }
     }
+    int64_t workspace = 0;
+    for (uint32_t n = 0; n < plan->slots.count; n++) {
+        workspace += plan->slots.at[n].hint;
+    }
+    fw_print(text, "workspace: %lld\n", (long long)workspace);
     fw_print(text, "largest buffer: %lld\n", (long long)largest_buffer(plan));
     for (uint32_t n = 0; n < plan->steps.count; n++) {
         const fw_step *step = &plan->steps.at[n];

@@ -60,7 +60,7 @@ typedef struct fw_queue {
 typedef struct {
     FW_VECTOR(const fw_kernel *) kernels;
     FW_VECTOR(fw_routine) routines;
-    bool tunes; // As in `fw_settings`.
+    bool tunes;          // As in `fw_settings`.
     uint32_t cache_hits; // Set by `load`: how many pieces of code came from the disk cache.
 } fw_workload;
 
@@ -85,9 +85,10 @@ struct fw_target {
     bool (*perform)(void *code, uint32_t routine, const fw_array *arrays, const fw_launch *epilogue,
                     fw_queue *queue);
 
-    // Several products of one left factor, whose routines follow each other and are alike but for their sizes.
-    // NULL unless the target `joins_products`.
-    bool (*perform_siblings)(void *code, uint32_t routine, const fw_array (*arrays)[FW_ROUTINE_ARRAYS], uint32_t count, fw_queue *queue);
+    // Several products of one left factor, whose routines follow each other and are alike but for their
+    // sizes. NULL unless the target `joins_products`.
+    bool (*perform_siblings)(void *code, uint32_t routine, const fw_array (*arrays)[FW_ROUTINE_ARRAYS],
+                             uint32_t count, fw_queue *queue);
 
     // Between the device and the host, either way. It has ended on return. NULL for the CPU.
     bool (*copy)(fw_target *target, void *to, const void *from, size_t bytes, fw_queue *queue);

@@ -48,9 +48,10 @@ static PyObject *add_program(fw_request *request, const fw_graph *graph) {
     for (uint32_t n = 0; written && n < facts->graph->updates.count; n++) {
         PyList_SetItem(written, n, PyLong_FromUnsignedLong(facts->graph->updates.at[n].input));
     }
-    PyObject *described = Py_BuildValue("IIIIIINNNs", session->programs.count - 1, facts->steps,
-                                        facts->kernels, facts->cache_hits, facts->quantized_products,
-                                        facts->sole_gpu, calls, written, fw_settled_inputs(facts->graph), log ? fw_text_string(log) : "");
+    PyObject *described =
+        Py_BuildValue("IIIIIINNNs", session->programs.count - 1, facts->steps, facts->kernels,
+                      facts->cache_hits, facts->quantized_products, facts->sole_gpu, calls, written,
+                      fw_settled_inputs(facts->graph), log ? fw_text_string(log) : "");
     if (log) {
         *log = (fw_text){.context = request->context};
     }
@@ -73,7 +74,9 @@ void fw_serve_compile(void *state) {
     fw_check_python(request);
     session->settings = (fw_settings){
         .disabled = fw_format(context, "%s", disabled),
-        .verify = verifies, .tunes = tunes, .allows_fp8 = allows_fp8,
+        .verify = verifies,
+        .tunes = tunes,
+        .allows_fp8 = allows_fp8,
         .log = logs ? fw_duplicate(context, &(fw_text){.context = context}, 1, sizeof(fw_text)) : NULL};
     fw_arg outputs = fw_read_arg(request, objects[1]);
     fw_partition halves = {.forward = fw_trace_finish(session->trace, outputs.items, outputs.count)};

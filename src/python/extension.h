@@ -113,7 +113,8 @@ PyObject *fw_run(PyObject *module, PyObject *args);
 
 // replays.c
 PyObject *fw_survey(PyObject *module, PyObject *args);
-PyObject *fw_settled_inputs(const fw_graph *graph); // A byte for each: whether guards and symbols fix its layout.
+PyObject *
+fw_settled_inputs(const fw_graph *graph); // A byte for each: whether guards and symbols fix its layout.
 PyObject *fw_check_faults(PyObject *module, PyObject *args);
 
 // threads.c. Leaves the pool without `fork` if the library offers no threads.

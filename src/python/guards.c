@@ -23,10 +23,10 @@ static fw_tensor_check *read_tensor(const reader *in, PyObject *description) {
     PyObject *extents = NULL;
     long long place = 0;
     int flags[3];
-    require(in,
-            PyArg_ParseTuple(description, "OiOpppILO!", &sample, &check->element_bytes, &check->requires_grad,
-                             &flags[0], &flags[1], &flags[2], &check->group, &place, &PyList_Type, &extents) &&
-                fw_read_tensor(&in->module->tensors, sample, &facts));
+    require(in, PyArg_ParseTuple(description, "OiOpppILO!", &sample, &check->element_bytes,
+                                 &check->requires_grad, &flags[0], &flags[1], &flags[2], &check->group,
+                                 &place, &PyList_Type, &extents) &&
+                    fw_read_tensor(&in->module->tensors, sample, &facts));
     int count = (int)PyList_Size(extents);
     *check = (fw_tensor_check){facts.dtype,
                                facts.device,
@@ -34,7 +34,8 @@ static fw_tensor_check *read_tensor(const reader *in, PyObject *description) {
                                check->element_bytes,
                                check->requires_grad,
                                flags[0],
-                               flags[1], flags[2],
+                               flags[1],
+                               flags[2],
                                check->group,
                                place,
                                FW_NEW(in->context, fw_extent, count)};

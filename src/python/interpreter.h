@@ -21,8 +21,8 @@ fw_dict_watch fw_dict_watch_new(fw_context *context, uint32_t capacity);
 // Forgets all dicts, and keeps the memory.
 void fw_restart_watch(fw_dict_watch *watch);
 
-// It holds no reference. A dict must come after the one that it, or the `owner` whose attributes it holds, was
-// found in. False if it cannot be watched.
+// It holds no reference. A dict must come after the one that it, or the `owner` whose attributes it holds,
+// was found in. False if it cannot be watched.
 bool fw_watch_dict(fw_dict_watch *watch, PyObject *dict, PyObject *owner);
 
 // True only if none has changed, nor left its owner. The first owner must be alive, and then so is the rest.

@@ -81,7 +81,8 @@ static PyObject *result_of(const matcher *m, const fw_check *check, PyObject *pa
     case FW_FETCH_DICT: return PyObject_GenericGetDict(parent, NULL);
     case FW_FETCH_CALL:
         // Every module has a set, which is nearly always empty.
-        return check->key == (PyObject *)&PyFrozenSet_Type && !PySet_Size(parent) && !PySet_Size(check->expected)
+        return check->key == (PyObject *)&PyFrozenSet_Type && !PySet_Size(parent) &&
+                       !PySet_Size(check->expected)
                    ? Py_NewRef(check->expected)
                    : PyObject_CallFunctionObjArgs(check->key, parent, NULL);
     default: return PyObject_CallObject(PyTuple_GetItem(check->key, 0), PyTuple_GetItem(check->key, 1));
@@ -256,7 +257,8 @@ static bool passes(matcher *m, const fw_check *check, PyObject *object) {
     } else {
         // It is laid first, so that a change made during the checks is not missed; and ever more rarely.
         shortcut->misses++;
-        bool is_laid = !(shortcut->misses & (shortcut->misses - 1)) && fw_lay_shortcut(check, object, m->guards->absent);
+        bool is_laid =
+            !(shortcut->misses & (shortcut->misses - 1)) && fw_lay_shortcut(check, object, m->guards->absent);
         holds = passes_whole(m, check, object);
         shortcut->root = holds && is_laid ? object : NULL;
     }
@@ -265,7 +267,8 @@ static bool passes(matcher *m, const fw_check *check, PyObject *object) {
 }
 
 static int by_start(const void *a, const void *b) {
-    return (((const span *)a)->start > ((const span *)b)->start) - (((const span *)a)->start < ((const span *)b)->start);
+    return (((const span *)a)->start > ((const span *)b)->start) -
+           (((const span *)a)->start < ((const span *)b)->start);
 }
 
 // Whether a span meets one of the written ones, which are sorted, that is not of its own group.
@@ -341,7 +344,8 @@ PyObject *fw_match(PyObject *module, PyObject *const *args, Py_ssize_t count) {
         return PyErr_Format(PyExc_TypeError, "match takes guards and a call");
     }
     matcher m = {.module = PyModule_GetState(module),
-                 .guards = PyCapsule_GetPointer(args[0], fw_guards_name), .explains = count > 2};
+                 .guards = PyCapsule_GetPointer(args[0], fw_guards_name),
+                 .explains = count > 2};
     if (!m.guards) {
         return NULL;
     }

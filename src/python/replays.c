@@ -3,7 +3,8 @@
 
 // Writes the words that a run depends on, and returns how many. Returns -1 for anything that a capture cannot
 // hold. Guards have seen the layout of most tensors, so their addresses are all that is left.
-static int64_t describe(const fw_tensors *tensors, PyObject *input, bool is_settled, int64_t *words, int64_t *address) {
+static int64_t describe(const fw_tensors *tensors, PyObject *input, bool is_settled, int64_t *words,
+                        int64_t *address) {
     fw_tensor_facts facts;
     *address = 0;
     if (input == Py_None || PyLong_Check(input)) {
@@ -43,7 +44,8 @@ PyObject *fw_survey(PyObject *module, PyObject *args) {
     int64_t *words = addresses + count;
     int64_t length = PyList_Size(inputs) == count ? 0 : -1;
     for (Py_ssize_t n = 0; n < count && length >= 0; n++) {
-        int64_t more = describe(&state->tensors, PyList_GetItem(inputs, n), settled[n], words + length, &addresses[n]);
+        int64_t more =
+            describe(&state->tensors, PyList_GetItem(inputs, n), settled[n], words + length, &addresses[n]);
         length = more < 0 ? -1 : length + more;
     }
     PyObject *result = NULL;
@@ -61,7 +63,7 @@ PyObject *fw_settled_inputs(const fw_graph *graph) {
     for (uint32_t n = 0; marks && n < graph->inputs.count; n++) {
         const fw_input *input = &graph->inputs.at[n];
         is_settled[n] = (char)(input->value != FW_NONE && input->role == FW_INPUT_PLAIN && !input->is_flat &&
-                        fw_node_of(graph, input->value)->device != FW_CPU);
+                               fw_node_of(graph, input->value)->device != FW_CPU);
     }
     for (uint32_t n = 0; marks && n < graph->bindings.count; n++) {
         is_settled[graph->bindings.at[n].source] = false;

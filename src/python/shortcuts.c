@@ -53,7 +53,8 @@ static bool lay(fw_shortcut *shortcut, const fw_check *check, PyObject *object, 
         shortcut->stops[shortcut->stop_count++] = (struct fw_stop){check, object, false};
     }
     bool is_laid = true;
-    for (const fw_check *child = check->children; is_laid && child < check->children + check->child_count; child++) {
+    for (const fw_check *child = check->children; is_laid && child < check->children + check->child_count;
+         child++) {
         if (!is_held_fast(child, object) || (child->fetch == FW_FETCH_DICT && !child->is_dict)) {
             shortcut->stops[shortcut->stop_count++] = (struct fw_stop){child, object, true};
         } else if (child->fetch == FW_FETCH_DICT) {

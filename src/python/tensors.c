@@ -95,7 +95,8 @@ bool fw_read_tensor(const fw_tensors *tensors, PyObject *tensor, fw_tensor_facts
 
 bool fw_read_address(const fw_tensors *tensors, PyObject *tensor, void **data) {
     *data = NULL;
-    return PyObject_TypeCheck(tensor, tensors->type) && !tensors->data_ptr((char *)tensor + tensors->handle_offset, data);
+    return PyObject_TypeCheck(tensor, tensors->type) &&
+           !tensors->data_ptr((char *)tensor + tensors->handle_offset, data);
 }
 
 bool fw_is_unnegated(const fw_tensors *tensors, PyObject *tensor) {

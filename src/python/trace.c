@@ -179,7 +179,7 @@ void fw_serve_call(void *state) {
     fw_arg args = fw_read_arg(request, objects[1]);
     call = (fw_aten_call){
         call.name, call.source, call.id,  args.items, args.count, NULL, (uint32_t)PyList_Size(objects[2]),
-        flags[0],  flags[1],    flags[2], flags[3], NULL, 0};
+        flags[0],  flags[1],    flags[2], flags[3],   NULL,       0};
     call.results = FW_NEW(request->context, fw_aten_result, call.result_count);
     for (uint32_t n = 0; n < call.result_count; n++) {
         call.results[n] = read_result(request, PyList_GetItem(objects[2], n));

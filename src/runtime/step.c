@@ -48,7 +48,9 @@ static bool prepare_launch(fw_run *run, const fw_step *step, int64_t *extents, f
     for (int n = 0; n < fused->extents.rank; n++) {
         extents[n] = fw_run_size(run, fused->extents.at[n]);
         points *= (double)FW_MAX(extents[n], 1);
-        points = fused->kernel->is_ragged && n + 1 == fused->extents.rank ? FW_MAX(points / (double)FW_MAX(extents[n], 1), (double)extents[n]) : points;
+        points = fused->kernel->is_ragged && n + 1 == fused->extents.rank
+                     ? FW_MAX(points / (double)FW_MAX(extents[n], 1), (double)extents[n])
+                     : points;
         if (extents[n] <= 0 && (uint32_t)n < fused->kernel->outer_count) {
             return false;
         }
@@ -98,8 +100,9 @@ static bool run_routine(fw_run *run, const fw_step *step, const fw_launch *epilo
     for (uint32_t n = 0; n < count; n++) {
         has_work = has_work && find_arrays(run, n ? step->siblings->members.at[n].job : step->job, arrays[n]);
     }
-    return !has_work || (count > 1 ? loaded->target->perform_siblings(loaded->code, step->routine, arrays, count, queue)
-                                   : loaded->target->perform(loaded->code, step->routine, arrays[0], epilogue, queue));
+    return !has_work ||
+           (count > 1 ? loaded->target->perform_siblings(loaded->code, step->routine, arrays, count, queue)
+                      : loaded->target->perform(loaded->code, step->routine, arrays[0], epilogue, queue));
 }
 
 static bool copy_on(fw_run *run, fw_device device, void *to, const void *from, size_t bytes) {

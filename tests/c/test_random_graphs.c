@@ -37,7 +37,6 @@ static void runs_as_scheduled_for_a_gpu(fw_context *context, uint64_t seed) {
     if (!target) {
         target = fw_cpu_target_new();
         target->traits.small_kernel = 1 << 17;
-        target->traits.narrowest_loop = 4;
         target->traits.takes_epilogues = false;
     }
     check_with_two_sizes(random_graph(context, seed, true), seed, (trial){.target = target});
@@ -95,7 +94,8 @@ TEST(the_text_form_parses_back_to_the_same_function) {
 
 static void survives_the_passes_of_a_gpu(fw_context *context, uint64_t seed) {
     const fw_graph *graph = random_graph(context, seed, true);
-    fw_traits traits = {.parallel_rows = 256, .fuses_products = true, .spells_vectors = true, .sorts_scatters = true};
+    fw_traits traits = {
+        .parallel_rows = 256, .fuses_products = true, .spells_vectors = true, .sorts_scatters = true};
     const fw_graph *changed = fw_run_passes(graph, &(fw_settings){.traits = {&traits}, .verify = true});
     changed = fw_graph_parse(context, text_of(changed));
     sample inputs = sample_inputs(graph, NULL, seed, draw_whole);

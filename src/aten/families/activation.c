@@ -1,7 +1,6 @@
 // Activation functions and their gradients. A gradient's first argument is that of the result.
 #include "aten/families/common.h"
 
-
 static fw_value lower_relu(fw_lowering *l) {
     fw_value x = operand(l, 0);
     return zero_where(l, is_negative(l, x), x);

@@ -17,8 +17,8 @@ static fw_value put_slice(fw_lowering *l, fw_value x, fw_value values, int dim, 
 }
 
 // Choosing between a few pieces fuses with whatever comes next. On the CPU, that is only quick if the choice
-// is the same for a whole vector; on CUDA, if the result is small or is two halves, as in a rotation. Otherwise
-// each piece is computed right into its part of the result.
+// is the same for a whole vector; on CUDA, if the result is small or is two halves, as in a rotation.
+// Otherwise each piece is computed right into its part of the result.
 static bool joins_by_choice(fw_lowering *l, const fw_arg *list, int dim) {
     enum { MAX_CHOICES = 4, SMALL = 1 << 20 };
     bool is_possible = list->count <= MAX_CHOICES;
@@ -29,7 +29,8 @@ static bool joins_by_choice(fw_lowering *l, const fw_arg *list, int dim) {
         bool is_stacked = l->detail || fw_is_empty(shape);
         is_possible = is_possible && (is_stacked || fw_expr_proves_le(l->algebra, FW_ONE, shape.at[dim]));
         has_single_layers = has_single_layers && (is_stacked || shape.at[dim] == FW_ONE);
-        has_halves = has_halves && !is_stacked && fw_expr_scale(l->algebra, shape.at[dim], 2) == l->out->sizes.at[dim];
+        has_halves =
+            has_halves && !is_stacked && fw_expr_scale(l->algebra, shape.at[dim], 2) == l->out->sizes.at[dim];
     }
     bool is_small = fw_dims_hint(l->algebra, l->out->sizes) <= SMALL;
     return is_possible && (has_single_layers || (l->device != FW_CPU && (has_halves || is_small)));
@@ -108,7 +109,8 @@ static fw_value lower_put_slice(fw_lowering *l) {
     fw_value values = fw_arg_tensor(l, !l->detail);
     fw_expr start = wrapped(l, 3, shape.at[dim]);
     fw_expr length = shape_of(l, values).at[dim];
-    if (!l->detail || l->device == FW_CPU || fw_arg_size(l, 5) != FW_ONE || fw_is_empty(shape_of(l, values)) || !fw_expr_proves_le(l->algebra, FW_ONE, length)) {
+    if (!l->detail || l->device == FW_CPU || fw_arg_size(l, 5) != FW_ONE ||
+        fw_is_empty(shape_of(l, values)) || !fw_expr_proves_le(l->algebra, FW_ONE, length)) {
         return put_slice(l, destination(l), values, dim, start, fw_arg_size(l, 5));
     }
     // A gradient is added to others next, and a choice fuses with that.

@@ -135,7 +135,8 @@ x64_vector fw_x64_arithmetic(x64_compiler *c, fw_op op, fw_dtype from, const x64
         result.half[h] = one_half(c, op, from, halves);
     }
     if (!result.half[0]) {
-        return fw_x64_call(c, fw_apply_lanes, op, op == FW_OP_PHILOX || op == FW_OP_E4M3 ? FW_I32 : from, from, operands);
+        return fw_x64_call(c, fw_apply_lanes, op, op == FW_OP_PHILOX || op == FW_OP_E4M3 ? FW_I32 : from,
+                           from, operands);
     }
     return fw_is_comparison(op) && x64_is_wide(from) ? (x64_vector){{fw_x64_low_words(c, result)}} : result;
 }

@@ -12,7 +12,9 @@ typedef struct {
 
 const char *fw_define_buckets(fw_context *context, const fw_cuda_kernel *kernel) {
     (void)kernel;
-    return fw_format(context, "enum { COUNT, ADD_UP, MOVE, FINISH, WARPS = %d, CHUNK = %d, MOST_DIGITS = %d };\n", WARPS, CHUNK, 1 << MOST_BITS);
+    return fw_format(context,
+                     "enum { COUNT, ADD_UP, MOVE, FINISH, WARPS = %d, CHUNK = %d, MOST_DIGITS = %d };\n",
+                     WARPS, CHUNK, 1 << MOST_BITS);
 }
 
 static bool launch(const fw_cuda_kernel *kernel, pass *p, int stage, int64_t warps, fw_queue *queue) {
@@ -24,7 +26,8 @@ bool fw_launch_buckets(const fw_cuda_kernel *kernel, const fw_array *arrays, fw_
     int64_t length = arrays[1].sizes[0];
     int64_t key_count = arrays[0].sizes[0] - length - 1;
     if (FW_MAX(length, key_count) > INT32_MAX) {
-        return fw_error_set(queue->error, FW_ERROR_LIMIT, "a scatter has more than 2^31 rows or destinations");
+        return fw_error_set(queue->error, FW_ERROR_LIMIT,
+                            "a scatter has more than 2^31 rows or destinations");
     }
     int bits = 64 - __builtin_clzll((uint64_t)FW_MAX(key_count - 1, 1));
     int passes = (bits + MOST_BITS - 1) / MOST_BITS;
@@ -35,7 +38,9 @@ bool fw_launch_buckets(const fw_cuda_kernel *kernel, const fw_array *arrays, fw_
         return false;
     }
     uint32_t *totals = (uint32_t *)(entries + 2 * length);
-    pass p = {arrays[1].data, NULL, NULL, totals + (1 << step), totals, arrays[0].data, (uint32_t)length, (uint32_t)key_count, 0, 1U << step};
+    pass p = {
+        arrays[1].data,      NULL, NULL,      totals + (1 << step), totals, arrays[0].data, (uint32_t)length,
+        (uint32_t)key_count, 0,    1U << step};
     bool is_sound = true;
     for (int n = 0; n < passes && length && is_sound; n++, p.shift += (uint32_t)step, p.from = p.to) {
         p.to = entries + n % 2 * length;

@@ -1,5 +1,5 @@
-// A stable radix sort of keys with their positions, and then where each key starts. Needs the stages, WARPS, CHUNK
-// and MOST_DIGITS. A warp owns a chunk of neighbouring keys, and moves them in their order.
+// A stable radix sort of keys with their positions, and then where each key starts. Needs the stages, WARPS,
+// CHUNK and MOST_DIGITS. A warp owns a chunk of neighbouring keys, and moves them in their order.
 struct pass {
     const i64 *given;  // The keys, for the first pass.
     const uint2 *from; // Or else each key with its position.
@@ -46,7 +46,8 @@ INLINE void finish(const pass &p, u32 n) {
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) fw_buckets(pass p, int stage) {
     __shared__ u32 tallies[WARPS][MOST_DIGITS];
-    u32 lane = threadIdx.x % 32, warp = blockIdx.x * WARPS + threadIdx.x / 32, chunks = (p.length + CHUNK - 1) / CHUNK;
+    u32 lane = threadIdx.x % 32, warp = blockIdx.x * WARPS + threadIdx.x / 32,
+        chunks = (p.length + CHUNK - 1) / CHUNK;
     u32 *tally = tallies[threadIdx.x / 32];
     if (stage == FINISH) {
         finish(p, warp * 32 + lane);

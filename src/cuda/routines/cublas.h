@@ -45,10 +45,10 @@ typedef struct {
     X(CUDA_R_64F, 1)                                  \
     X(CUDA_R_16F, 2)                                  \
     X(CUDA_R_16BF, 14)                                \
-    X(CUDA_R_8F_E4M3, 28) \
-    X(CUBLASLT_EPILOGUE_GELU, 32) \
-    X(CUBLASLT_MATMUL_DESC_FAST_ACCUM, 25) \
-    X(CUBLASLT_MATMUL_DESC_BIAS_BATCH_STRIDE, 10) \
+    X(CUDA_R_8F_E4M3, 28)                             \
+    X(CUBLASLT_EPILOGUE_GELU, 32)                     \
+    X(CUBLASLT_MATMUL_DESC_FAST_ACCUM, 25)            \
+    X(CUBLASLT_MATMUL_DESC_BIAS_BATCH_STRIDE, 10)     \
     X(CUBLAS_OP_T, 1)                                 \
     X(CUBLAS_STATUS_NOT_SUPPORTED, 15)                \
     X(CUBLAS_COMPUTE_32F, 68)                         \

@@ -11,7 +11,8 @@ typedef struct {
     const fw_cuda_function *function;
 } fw_cuda_kernel;
 
-#define FW_CUDA_KERNELS(X) X(QUANTIZED, quantized) X(ATTENTION, attention) X(SCAN, scan) X(BUCKETS, buckets) X(ARGSORT, argsort)
+#define FW_CUDA_KERNELS(X) \
+    X(QUANTIZED, quantized) X(ATTENTION, attention) X(SCAN, scan) X(BUCKETS, buckets) X(ARGSORT, argsort)
 
 // The function `fw_NAME` is in `fw_NAME_source`, which comes after the prelude and the definitions.
 #define X(op, name)                                                                  \
@@ -21,6 +22,7 @@ typedef struct {
 FW_CUDA_KERNELS(X)
 #undef X
 
-bool fw_launch_quantized_siblings(const fw_cuda_kernel *kernel, const fw_array (*arrays)[FW_ROUTINE_ARRAYS], uint32_t count, fw_queue *queue);
+bool fw_launch_quantized_siblings(const fw_cuda_kernel *kernel, const fw_array (*arrays)[FW_ROUTINE_ARRAYS],
+                                  uint32_t count, fw_queue *queue);
 
 #endif

@@ -121,7 +121,8 @@ static matrix describe_matrix(const fw_array *array) {
                      : lt->cublasLt##kind##SetAttribute(object, attribute, &(type){value}, sizeof(type)))
 
 static fw_cu_enum write_recipe(const fw_cuda_matmuls *matmuls, recipe *made, const void *bias) {
-    static const fw_cu_enum types[FW_DTYPE_COUNT] = {[FW_U8] = FW_CUDA_R_8F_E4M3, [FW_F16] = FW_CUDA_R_16F,
+    static const fw_cu_enum types[FW_DTYPE_COUNT] = {[FW_U8] = FW_CUDA_R_8F_E4M3,
+                                                     [FW_F16] = FW_CUDA_R_16F,
                                                      [FW_BF16] = FW_CUDA_R_16BF,
                                                      [FW_F32] = FW_CUDA_R_32F,
                                                      [FW_F64] = FW_CUDA_R_64F};
@@ -139,7 +140,8 @@ static fw_cu_enum write_recipe(const fw_cuda_matmuls *matmuls, recipe *made, con
         key->matrices[0].is_transposed ? FW_CUBLAS_OP_T : 0);
     SET(MatmulDesc, made->operation, FW_CUBLASLT_MATMUL_DESC_TRANSB, int32_t,
         key->matrices[1].is_transposed ? FW_CUBLAS_OP_T : 0);
-    uint32_t epilogue = (bias ? FW_CUBLASLT_EPILOGUE_BIAS : 0) | (key->flags & FW_MATMUL_GELU ? FW_CUBLASLT_EPILOGUE_GELU : 0);
+    uint32_t epilogue = (bias ? FW_CUBLASLT_EPILOGUE_BIAS : 0) |
+                        (key->flags & FW_MATMUL_GELU ? FW_CUBLASLT_EPILOGUE_GELU : 0);
     if (epilogue) {
         SET(MatmulDesc, made->operation, FW_CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t, epilogue);
     }
@@ -148,12 +150,14 @@ static fw_cu_enum write_recipe(const fw_cuda_matmuls *matmuls, recipe *made, con
     }
     if (bias) {
         SET(MatmulDesc, made->operation, FW_CUBLASLT_MATMUL_DESC_BIAS_POINTER, const void *, bias);
-        SET(MatmulDesc, made->operation, FW_CUBLASLT_MATMUL_DESC_BIAS_BATCH_STRIDE, int64_t, key->bias_stride);
+        SET(MatmulDesc, made->operation, FW_CUBLASLT_MATMUL_DESC_BIAS_BATCH_STRIDE, int64_t,
+            key->bias_stride);
     }
     for (uint32_t n = 0; n < FW_COUNT(key->matrices); n++) {
         const matrix *m = &key->matrices[n];
         status = status ? status
-                        : lt->cublasLtMatrixLayoutCreate(&made->layouts[n], types[n < 2 ? key->factors_dtype : key->dtype],
+                        : lt->cublasLtMatrixLayoutCreate(&made->layouts[n],
+                                                         types[n < 2 ? key->factors_dtype : key->dtype],
                                                          (uint64_t)m->rows, (uint64_t)m->columns, m->leading);
         SET(MatrixLayout, made->layouts[n], FW_CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, int32_t,
             (int32_t)key->batch);
@@ -168,7 +172,8 @@ static fw_cu_enum write_recipe(const fw_cuda_matmuls *matmuls, recipe *made, con
     status = status ? status
                     : lt->cublasLtMatmulAlgoGetHeuristic(matmuls->handle, made->operation, made->layouts[0],
                                                          made->layouts[1], made->layouts[2], made->layouts[3],
-                                                         preference, key->flags & FW_CUDA_TUNES ? CHOICES : 1, made->choices, &made->choice_count);
+                                                         preference, key->flags & FW_CUDA_TUNES ? CHOICES : 1,
+                                                         made->choices, &made->choice_count);
     made->chosen = made->choice_count > 1 ? -1 : 0;
     if (preference) {
         lt->cublasLtMatmulPreferenceDestroy(preference);
@@ -199,6 +204,7 @@ typedef struct {
     const fw_array *arrays, *addend;
     double scale;
     void *workspace;
+    size_t workspace_bytes;
 } call;
 
 static bool call_with(void *state, int choice, fw_queue *queue) {
@@ -207,10 +213,11 @@ static bool call_with(void *state, int choice, fw_queue *queue) {
     double wide[] = {c->scale != 0 ? c->scale : 1, c->addend != c->arrays};
     float narrow[] = {(float)wide[0], (float)wide[1]};
     bool is_wide = known->key.dtype == FW_F64;
-    fw_cu_enum status = c->matmuls->lt.cublasLtMatmul(c->matmuls->handle, known->operation, is_wide ? (void *)wide : narrow, c->arrays[2].data, known->layouts[0],
-                                    c->arrays[1].data, known->layouts[1], is_wide ? (void *)&wide[1] : &narrow[1], c->addend->data,
-                                    known->layouts[2], c->arrays[0].data, known->layouts[3],
-                                    known->choices[choice].algorithm, c->workspace, WORKSPACE_BYTES, queue->stream);
+    fw_cu_enum status = c->matmuls->lt.cublasLtMatmul(
+        c->matmuls->handle, known->operation, is_wide ? (void *)wide : narrow, c->arrays[2].data,
+        known->layouts[0], c->arrays[1].data, known->layouts[1], is_wide ? (void *)&wide[1] : &narrow[1],
+        c->addend->data, known->layouts[2], c->arrays[0].data, known->layouts[3],
+        known->choices[choice].algorithm, c->workspace, c->workspace_bytes, queue->stream);
     return succeeded(c->matmuls, status, queue->error);
 }
 
@@ -221,39 +228,59 @@ static int quickest_choice(call *c, fw_queue *queue) {
         end += snprintf(end, 3, "%02x", ((const uint8_t *)&c->known->key)[n]);
     }
     for (int n = 0; n < c->known->choice_count; n++) { // Another version of the library offers other ones.
-        end += snprintf(end, 17, "%016llx", (unsigned long long)fw_hash(c->known->choices[n].algorithm, sizeof c->known->choices[n].algorithm));
+        end += snprintf(end, 17, "%016llx",
+                        (unsigned long long)fw_hash(c->known->choices[n].algorithm,
+                                                    sizeof c->known->choices[n].algorithm));
     }
-    return fw_cuda_quickest(c->matmuls->compiler, c->matmuls->device, &(fw_cuda_ways){name, c->known->choice_count, call_with, c}, queue);
+    return fw_cuda_quickest(c->matmuls->compiler, c->matmuls->device,
+                            &(fw_cuda_ways){name, c->known->choice_count, call_with, c}, queue);
+}
+
+static size_t workspace_of(const recipe *known) {
+    return known->chosen < 0 ? WORKSPACE_BYTES : known->choices[known->chosen].workspace_bytes;
 }
 
 static bool multiply(fw_cuda_matmuls *matmuls, const fw_routine *routine, const fw_array *arrays,
                      fw_queue *queue) {
     const fw_cublas *lt = &matmuls->lt;
     const void *bias = routine->array_count > 3 && arrays[3].rank == 1 ? arrays[3].data : NULL;
-    const fw_array *addend = routine->array_count > 3 && arrays[routine->array_count - 1].rank == 3 ? &arrays[routine->array_count - 1] : arrays;
-    problem key = {{describe_matrix(&arrays[2]), describe_matrix(&arrays[1]), describe_matrix(addend), describe_matrix(&arrays[0])},
+    const fw_array *addend = routine->array_count > 3 && arrays[routine->array_count - 1].rank == 3
+                                 ? &arrays[routine->array_count - 1]
+                                 : arrays;
+    problem key = {{describe_matrix(&arrays[2]), describe_matrix(&arrays[1]), describe_matrix(addend),
+                    describe_matrix(&arrays[0])},
                    arrays[0].sizes[0],
                    arrays[0].dtype,
                    arrays[1].dtype,
                    routine->flags & (FW_MATMUL_TF32 | FW_MATMUL_GELU | FW_CUDA_TUNES),
-                   bias != NULL, bias ? arrays[3].strides[1] : 0};
+                   bias != NULL,
+                   bias ? arrays[3].strides[1] : 0};
     key.matrices[2].alignment = key.matrices[3].alignment =
         alignment_of((uint64_t)(key.matrices[2].alignment | key.matrices[3].alignment) | (uintptr_t)bias);
 
-    // The host may run Python to lend memory, so that happens outside the lock.
-    void *workspace = queue->scratch(queue, WORKSPACE_BYTES);
-    if (!workspace) {
-        return false;
+    recipe *known = NULL;
+    void *workspace = NULL;
+    size_t bytes = 0;
+    for (;;) {
+        pthread_mutex_lock(&matmuls->lock);
+        known = open_library(matmuls, queue->error) ? find_recipe(matmuls, &key, bias, queue->error) : NULL;
+        if (!known || workspace_of(known) <= bytes) {
+            break;
+        }
+        // The host may run Python to lend memory, so that happens outside the lock.
+        bytes = workspace_of(known);
+        pthread_mutex_unlock(&matmuls->lock);
+        workspace = queue->scratch(queue, bytes);
+        if (!workspace) {
+            return false;
+        }
     }
-    pthread_mutex_lock(&matmuls->lock);
-    recipe *known =
-        open_library(matmuls, queue->error) ? find_recipe(matmuls, &key, bias, queue->error) : NULL;
     fw_cu_enum status = 0;
     if (known && bias) {
         SET(MatmulDesc, known->operation, FW_CUBLASLT_MATMUL_DESC_BIAS_POINTER, const void *, bias);
     }
     bool is_sound = known && succeeded(matmuls, status, queue->error);
-    call c = {matmuls, known, arrays, addend, routine->scale, workspace};
+    call c = {matmuls, known, arrays, addend, routine->scale, workspace, bytes};
     if (is_sound && known->chosen < 0) {
         known->chosen = quickest_choice(&c, queue);
     }
@@ -327,7 +354,9 @@ bool fw_cuda_matmul(fw_cuda_matmuls *matmuls, const fw_routine *routine, const f
     for (int64_t first = 0; first < out->sizes[0] && is_sound; first += MAX_BATCH) {
         fw_array part[FW_ROUTINE_ARRAYS] = {0};
         for (uint32_t n = 0; n < routine->array_count; n++) {
-            part[n] = arrays[n].rank == 1 ? arrays[n] : part_of(arrays[n], 0, first, FW_MIN(MAX_BATCH, out->sizes[0] - first));
+            part[n] = arrays[n].rank == 1
+                          ? arrays[n]
+                          : part_of(arrays[n], 0, first, FW_MIN(MAX_BATCH, out->sizes[0] - first));
         }
         is_sound = multiply(matmuls, routine, part, queue);
     }
@@ -335,25 +364,30 @@ bool fw_cuda_matmul(fw_cuda_matmuls *matmuls, const fw_routine *routine, const f
 }
 
 // Two products are a batch, if each array of the second lies a legal stride after its fellow of the first.
-static bool pair_up(const fw_routine *routine, const fw_array *first, const fw_array *second, fw_array *pair) {
-    bool is_pair = first[1].sizes[2] > 0 && first[1].sizes[2] <= DEEPEST_PAIR; // No kernel for a batch splits its depth.
+static bool pair_up(const fw_routine *routine, const fw_array *first, const fw_array *second,
+                    fw_array *pair) {
+    bool is_pair =
+        first[1].sizes[2] > 0 && first[1].sizes[2] <= DEEPEST_PAIR; // No kernel for a batch splits its depth.
     for (uint32_t n = 0; n < routine->array_count; n++) {
         intptr_t distance = (intptr_t)second[n].data - (intptr_t)first[n].data;
         pair[n] = first[n];
-        is_pair = is_pair && (distance > 0 || (n == 1 && !distance)) && distance < FARTHEST_PAIR && distance % 16 == 0 &&
-                  first[n].rank == second[n].rank && !memcmp(first[n].strides + 1, second[n].strides + 1, 2 * sizeof(int64_t));
+        is_pair = is_pair && (distance > 0 || (n == 1 && !distance)) && distance < FARTHEST_PAIR &&
+                  distance % 16 == 0 && first[n].rank == second[n].rank &&
+                  !memcmp(first[n].strides + 1, second[n].strides + 1, 2 * sizeof(int64_t));
         pair[n].sizes[0] = first[n].rank == 1 ? first[n].sizes[0] : 2;
         pair[n].strides[first[n].rank == 1] = distance / fw_dtype_bytes(first[n].dtype);
     }
     return is_pair;
 }
 
-bool fw_cuda_matmul_siblings(fw_cuda_matmuls *matmuls, const fw_routine *routine, const fw_array (*arrays)[FW_ROUTINE_ARRAYS], uint32_t count, fw_queue *queue) {
+bool fw_cuda_matmul_siblings(fw_cuda_matmuls *matmuls, const fw_routine *routine,
+                             const fw_array (*arrays)[FW_ROUTINE_ARRAYS], uint32_t count, fw_queue *queue) {
     fw_array pair[FW_ROUTINE_ARRAYS] = {0};
     for (uint32_t n = 0; n < count * count; n++) {
         uint32_t first = n / count;
         uint32_t second = n % count;
-        if (first != second && arrays[0][1].dtype != FW_U8 && pair_up(routine, arrays[first], arrays[second], pair)) {
+        if (first != second && arrays[0][1].dtype != FW_U8 &&
+            pair_up(routine, arrays[first], arrays[second], pair)) {
             return multiply(matmuls, routine, pair, queue) &&
                    (count == 2 || fw_cuda_matmul(matmuls, routine, arrays[3 - first - second], queue));
         }

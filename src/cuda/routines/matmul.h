@@ -8,10 +8,12 @@ enum { FW_CUDA_TUNES = 1 << 30 }; // Among the flags of a routine.
 
 typedef struct fw_cuda_matmuls fw_cuda_matmuls;
 
-fw_cuda_matmuls *fw_cuda_matmuls_new(const fw_cuda_device *device, const fw_cuda_compiler *compiler); // NULL when memory is out.
+fw_cuda_matmuls *fw_cuda_matmuls_new(const fw_cuda_device *device,
+                                     const fw_cuda_compiler *compiler); // NULL when memory is out.
 void fw_cuda_matmuls_free(fw_cuda_matmuls *matmuls);
 bool fw_cuda_matmul(fw_cuda_matmuls *matmuls, const fw_routine *routine, const fw_array *arrays,
                     fw_queue *queue);
-bool fw_cuda_matmul_siblings(fw_cuda_matmuls *matmuls, const fw_routine *routine, const fw_array (*arrays)[FW_ROUTINE_ARRAYS], uint32_t count, fw_queue *queue);
+bool fw_cuda_matmul_siblings(fw_cuda_matmuls *matmuls, const fw_routine *routine,
+                             const fw_array (*arrays)[FW_ROUTINE_ARRAYS], uint32_t count, fw_queue *queue);
 
 #endif

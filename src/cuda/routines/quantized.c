@@ -70,22 +70,27 @@ static product describe(const fw_cuda_kernel *kernel, const fw_array *arrays) {
     return p;
 }
 
-static bool launch(const fw_cuda_kernel *kernel, product products[FW_MOST_SIBLINGS], int64_t rows, fw_queue *queue) {
+static bool launch(const fw_cuda_kernel *kernel, product products[FW_MOST_SIBLINGS], int64_t rows,
+                   fw_queue *queue) {
     int64_t tiles = 0;
     for (int n = 0; n < FW_MOST_SIBLINGS; n++) {
         tiles += (products[n].columns + FEATURES - 1) / FEATURES;
     }
-    fw_cuda_grid grid = {{(unsigned)(tiles * ((rows - 1) / tokens_of(kernel) + 1)), 1, 1}, {32 * (unsigned)warps_of(kernel), 1, 1}, 0};
+    fw_cuda_grid grid = {{(unsigned)(tiles * ((rows - 1) / tokens_of(kernel) + 1)), 1, 1},
+                         {32 * (unsigned)warps_of(kernel), 1, 1},
+                         0};
     void *arguments[] = {&products[0], &products[1], &products[2], &rows, &(int32_t){(int32_t)tiles}};
     return fw_cuda_launch(kernel->device, kernel->function, &grid, arguments, queue);
 }
 
 bool fw_launch_quantized(const fw_cuda_kernel *kernel, const fw_array *arrays, fw_queue *queue) {
     product products[FW_MOST_SIBLINGS] = {describe(kernel, arrays)};
-    return align(kernel->device, arrays, products[0].data, queue) && launch(kernel, products, arrays[0].sizes[1], queue);
+    return align(kernel->device, arrays, products[0].data, queue) &&
+           launch(kernel, products, arrays[0].sizes[1], queue);
 }
 
-bool fw_launch_quantized_siblings(const fw_cuda_kernel *kernel, const fw_array (*arrays)[FW_ROUTINE_ARRAYS], uint32_t count, fw_queue *queue) {
+bool fw_launch_quantized_siblings(const fw_cuda_kernel *kernel, const fw_array (*arrays)[FW_ROUTINE_ARRAYS],
+                                  uint32_t count, fw_queue *queue) {
     product products[FW_MOST_SIBLINGS] = {0};
     bool is_sound = true;
     for (uint32_t n = 0; n < count && is_sound; n++) {
@@ -95,5 +100,6 @@ bool fw_launch_quantized_siblings(const fw_cuda_kernel *kernel, const fw_array (
             products[n] = describe(kernel, arrays[n]);
         }
     }
-    return is_sound && (!(products[0].out || products[1].out || products[2].out) || launch(kernel, products, arrays[0][0].sizes[1], queue));
+    return is_sound && (!(products[0].out || products[1].out || products[2].out) ||
+                        launch(kernel, products, arrays[0][0].sizes[1], queue));
 }

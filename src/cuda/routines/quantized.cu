@@ -77,7 +77,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
     __shared__ f32 table[16], partial[WARPS][TOKENS][FEATURES];
     int warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
     int column = blockIdx.x % tiles * FEATURES, first = blockIdx.x / tiles * TOKENS;
-    int second = (p0.columns + FEATURES - 1) & -FEATURES, third = second + ((p1.columns + FEATURES - 1) & -FEATURES);
+    int second = (p0.columns + FEATURES - 1) & -FEATURES,
+        third = second + ((p1.columns + FEATURES - 1) & -FEATURES);
     const product w = column < second ? p0 : column < third ? p1 : p2;
     column -= column < second ? 0 : column < third ? second : third;
     const T *x = w.x;

@@ -68,8 +68,10 @@ bool fw_cuda_routine_perform(const fw_cuda_routine *routine, const fw_array *arr
                             : fw_cuda_matmul(routine->shared->matmuls, kernel->routine, arrays, queue);
 }
 
-bool fw_cuda_siblings_perform(const fw_cuda_routine *const *routines, const fw_array (*arrays)[FW_ROUTINE_ARRAYS], uint32_t count, fw_queue *queue) {
+bool fw_cuda_siblings_perform(const fw_cuda_routine *const *routines,
+                              const fw_array (*arrays)[FW_ROUTINE_ARRAYS], uint32_t count, fw_queue *queue) {
     const fw_cuda_kernel *first = &routines[0]->kernel;
-    return first->function ? fw_launch_quantized_siblings(first, arrays, count, queue)
-                           : fw_cuda_matmul_siblings(routines[0]->shared->matmuls, first->routine, arrays, count, queue);
+    return first->function
+               ? fw_launch_quantized_siblings(first, arrays, count, queue)
+               : fw_cuda_matmul_siblings(routines[0]->shared->matmuls, first->routine, arrays, count, queue);
 }
