@@ -11,7 +11,7 @@ from architectures import ARCHITECTURES
 from fatwood import _tracer
 from support import compiled, on_each_device, on_each_front_end, relative_error
 
-# Dynamo never passes these on: it breaks the graph at a mask as an index, and Mixtral sees it and does without.
+# Dynamo never passes these on: it breaks the graph at a mask as an index, and Mixtral does without it.
 LEFT_TO_ATEN = {"aten.index.Tensor", "aten._grouped_mm.default"}
 QUICK = {"llama", "t5", "resnet", "gat"}
 

@@ -58,7 +58,7 @@ def test_products_with_their_neighbours(name, trains, dtype, device):
     results = [[replay(PROGRAMS[name], *inputs)], [PROGRAMS[name](*exact)]]
     tangent = torch.randn_like(results[0][0])
     for found, given in zip(results, (inputs, exact), strict=True):
-        found += torch.autograd.grad(found[0], given[:2], tangent.to(found[0])) if trains else []
+        found.extend(torch.autograd.grad(found[0], given[:2], tangent.to(found[0])) if trains else [])
     for ours, theirs in zip(*results, strict=True):
         assert relative_error(ours.detach(), theirs.detach()) < BOUNDS[dtype]
 

@@ -25,7 +25,7 @@ def quantized(shape, device, dtype=torch.float32, **settings):
 
 
 def dequantized(codes, state):
-    """On a CPU with AVX-512, bitsandbytes takes wrong scales where a block spans rows. As one row it is right."""
+    """With AVX-512, bitsandbytes takes wrong scales where a block spans rows. As one row it is right."""
     flat = copy.copy(state)
     flat.shape = torch.Size([1, state.shape.numel()])
     return bnb_functional.dequantize_4bit(codes, flat).view(state.shape)

@@ -1,4 +1,7 @@
-"""Attach a LoRA adapter to a language model, merge it, and generate through Fatwood. `make frozen` freezes this."""
+"""Attach a LoRA adapter to a language model, merge it, and generate through Fatwood.
+
+`make frozen` freezes this.
+"""
 
 import argparse
 import sys

@@ -1,7 +1,8 @@
 """Trains GraphSAGE on sampled subgraphs, in eager and through both front ends.
 
-As with DGL's GraphBolt, a batch is a list of objects that hold CSC arrays, one for each layer. A custom operator
-expands their pointers, and every layer of every batch has other numbers of sources, destinations and edges.
+As with DGL's GraphBolt, a batch is a list of objects that hold CSC arrays, one for each layer. A custom
+operator expands their pointers, and every layer of every batch has other numbers of sources, destinations and
+edges.
 """
 
 import argparse

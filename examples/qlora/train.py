@@ -85,8 +85,9 @@ def main() -> int:
                 after = float(reloaded(input_ids=first, labels=first).loss)
         gap, stats = float((losses[front_end] / losses["eager"] - 1).abs().max()), fatwood.stats()
         print(
-            f"{front_end}: loss {losses[front_end][0]:.3f} to {losses[front_end][-1]:.3f}, at most {gap:.3%} from eager's;"
-            f" {stats.runs} runs with {stats.quantized_products} 4-bit products; the saved adapter scores {after:.3f}"
+            f"{front_end}: loss {losses[front_end][0]:.3f} to {losses[front_end][-1]:.3f},"
+            f" at most {gap:.3%} from eager's; {stats.runs} runs with {stats.quantized_products} 4-bit"
+            f" products; the saved adapter scores {after:.3f}"
         )
         is_right &= gap < 0.01 and (stats.runs > 0 or front_end == "eager")
     return not is_right

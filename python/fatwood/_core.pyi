@@ -9,8 +9,8 @@ from fatwood._encoding import Meta, Size, Tagged
 Session = NewType("Session", object)
 Guards = NewType("Guards", object)
 
-# A program's number; how many steps, kernels, cache hits and quantized products it has; the GPU that does all its
-# work, or 0; the id of each step of the host; the inputs that it writes to; which are settled; and the log.
+# A program's number; how many steps, kernels, cache hits and quantized products it has; the GPU that does all
+# its work, or 0; the id of each step of the host; the inputs that it writes to; which are settled; the log.
 Facts: TypeAlias = tuple[int, int, int, int, int, int, list[int], list[int], bytes, str]
 Step: TypeAlias = Callable[[list[Any], tuple[int, ...]], list[Any]]
 
@@ -61,7 +61,7 @@ def compile_backward(session: Session, present_tangents: bytes, /) -> Facts: ...
 def run(
     session: Session, program: int, steps: list[Step], inputs: list[Any], place: Callable[..., Any] = ..., /
 ) -> list[Any]:
-    """Empties the list of inputs. `place` makes a tensor, of given sizes and strides, for an output's number."""
+    """Empties the list of inputs. `place` makes a tensor of given sizes and strides for an output."""
 
 def survey(inputs: list[Any], settled: bytes, /) -> tuple[bytes, bytes] | None:
     """The layouts that are not settled, and the addresses, if all are ints, None or tensors on a GPU."""

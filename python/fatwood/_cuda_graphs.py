@@ -1,8 +1,9 @@
 """Replays the launches of a program from CUDA graphs.
 
-A graph has its addresses built in. PyTorch's allocator soon hands out the same ones again and again, so there is a
-graph for each set of them that recurs, and any other call launches as usual. Every result is a new allocation, which
-no later call overwrites. Small tensors move about, so those are copied in and out of places that stay.
+A graph has its addresses built in. PyTorch's allocator soon hands out the same ones again and again, so there
+is a graph for each set of them that recurs, and any other call launches as usual. Every result is a new
+allocation, which no later call overwrites. Small tensors move about, so those are copied in and out of places
+that stay.
 
 Temporaries lie in a pool that all the graphs of a stream share, since none outlives its replay.
 """
@@ -127,7 +128,7 @@ class _Layout:
         pairs = list(zip(homes.own + homes.saved, all_memories, strict=False))
         memory_of = {n: memory for home, memory in pairs for n in home.outputs}
 
-        def place(sizes: Any, strides: Any, output: int) -> torch.Tensor:
+        def place(sizes: Any, strides: Any, output: int) -> Any:
             return memory_of[output].as_strided(sizes, strides)
 
         outputs = self._traits.launch(inputs, place)
@@ -150,7 +151,7 @@ class _Layout:
             if where not in _side_streams:
                 _side_streams[where] = torch.cuda.Stream(device)
             with torch.cuda.stream(_side_streams[where]):
-                graph.capture_begin(sharer and sharer.pool(), capture_error_mode="thread_local")
+                graph.capture_begin(sharer.pool() if sharer else None, capture_error_mode="thread_local")
                 try:
                     given = [self._places.get(n, value) for n, value in enumerate(inputs)]
                     self._launch_into(

@@ -31,7 +31,7 @@ class Home:
 
 
 class Homes:
-    """Learned from the outputs of one run. What is only saved for the backward half lies in a single block."""
+    """Learned from the outputs of one run. What is only saved for the backward half lies in one block."""
 
     def __init__(self, inputs: list[Any], outputs: list[Any], first_saved: int, device: torch.device) -> None:
         self.own: list[Home] = []

@@ -134,6 +134,7 @@ class Cache:
         return self._record(call)
 
     def _is_usable(self, replay: Replay, call: Any) -> bool:
+        reason: str | None
         if replay.is_differentiated_twice:
             reason = "is differentiated twice"
         elif "compiled" in vars(replay) or not (reason := self._compile(replay)):

@@ -1,4 +1,4 @@
-"""The steps of a plan that check what only its run can show. Each raises `Miss` if the recording does not apply."""
+"""Steps of a plan that check what only its run shows. Each raises `Miss` if the recording does not apply."""
 
 import threading
 from collections.abc import Callable, Sequence

@@ -118,7 +118,7 @@ class Escapes(TorchFunctionMode):
     def _note_offset(self, tensor: Tensor) -> None:
         value = self._recorder.tape.value_of(tensor)
         source = self._recorder.tape.source_of(value) if value else self._inputs.touch(tensor)
-        if source in self._inputs:
+        if source and source in self._inputs:
             self._inputs[source].needs_offset = True
 
     def _list(self, tensor: Tensor) -> Any:

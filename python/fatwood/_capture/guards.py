@@ -176,7 +176,7 @@ class GuardWriter:
         return check
 
     def _check_namespace(self, check: Check, node: Node) -> Check:
-        """A module gains globals all the time. A new attribute of anything else may hide one that was read."""
+        """Modules gain globals all the time. A new attribute of anything else may hide one that was read."""
         if node.owner is None or isinstance(node.owner, type):
             check.number = len(node.before)
         if node.owner is None:

@@ -57,7 +57,7 @@ FIXED = (
     *(types.NotImplementedType, types.GenericAlias, types.UnionType, types.GetSetDescriptorType),
     *(types.MemberDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType),
     *(types.ClassMethodDescriptorType, operator.attrgetter, operator.itemgetter, operator.methodcaller),
-    *(type(threading.Lock()), type(threading.RLock()), type(collections.namedtuple("Pair", "first").first)),
+    *(type(threading.Lock()), type(threading.RLock()), type(vars(collections.namedtuple("A", "b"))["b"])),
     *(type(vars(abc.ABC)["_abc_impl"]), struct.Struct),
 )
 MEMOIZED = type(functools.cache(abs))
@@ -127,8 +127,7 @@ def is_native_function(kind: type) -> bool:
     return kind is not types.FunctionType and isinstance(getattr(kind, "__globals__", None), FIXED)
 
 
-@functools.lru_cache(maxsize=4096)
-def anatomy_of(kind: type) -> Anatomy:
+def _dissect(kind: type) -> Anatomy:
     package = package_of(kind.__module__)
     has_dict = bool(kind.__dictoffset__)
     if issubclass(kind, torch.Tensor):
@@ -156,3 +155,6 @@ def anatomy_of(kind: type) -> Anatomy:
     ):
         return Anatomy(Kind.FIXED)
     return Anatomy(Kind.OPAQUE) if is_hidden else Anatomy(BASES[base], base, slots, None, has_dict)
+
+
+anatomy_of: Callable[[type], Anatomy] = functools.lru_cache(maxsize=4096)(_dissect)

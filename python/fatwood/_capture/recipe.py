@@ -212,7 +212,7 @@ class Recipe:
         return _call(_view, base, _constant(not view.requires_grad), *geometry, offset)
 
     def _number_outputs(self) -> None:
-        """Autograd must know that some results share memory, so those are made views of one outside the plan."""
+        """Autograd must know that some results share memory, so those are made views outside the plan."""
         for members in self._family.values():
             tensor, output = members[0]
             if len(members) > 1:

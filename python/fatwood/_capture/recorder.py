@@ -53,7 +53,7 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
 
 class Recorder(eager.DispatchMode):
     def __init__(self, inputs: Inputs, watch: Watch, refuse: Refuse) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.tape = Tape()
         self.is_on = True
         self.reads: list[Read] = []
@@ -268,7 +268,7 @@ class Recorder(eager.DispatchMode):
         return True
 
     def _adopt(self, whole: torch.Tensor, part: torch.Tensor) -> None:
-        """The result has the layout of the whole operator's. One that only serves its gradient may be absent."""
+        """The result has the whole operator's layout. One that only serves its gradient may be absent."""
         home = self.tape.add(aten.empty_like.default, (self._operand(part),), {}, example_of(whole))
         if whole.shape == part.shape:
             self.tape.add(aten.copy_.default, (home, self._operand(part)), {}, home.meta["val"])

@@ -102,22 +102,21 @@ class Rehearser(Recorder):
     def _resized(self, check: SizeCheck, position: int, fake: Any, example: Any) -> Any:
         if not isinstance(fake, torch.Tensor) or None not in map(hinted, fake.shape):
             return fake
-        sizes = list(fake.shape)
+        sizes: list[Any] = list(fake.shape)
         for dim, size in enumerate(sizes):
             if hinted(size) is not None:
                 continue
+            name = _pytorch.expression(size)
             if not isinstance(example, Spec):
-                if _pytorch.expression(size) not in self._data_sizes:
+                if name not in self._data_sizes:
                     self._refuse("has sizes in its backward pass that depend on data")
             elif example.shape[dim] < 2:
-                self._data_sizes[_pytorch.expression(size)] = check.constants[position, dim] = example.shape[
-                    dim
-                ]
-            elif not isinstance(self._data_sizes.get(_pytorch.expression(size)), torch.SymInt):
+                self._data_sizes[name] = check.constants[position, dim] = example.shape[dim]
+            elif not isinstance(self._data_sizes.get(name), torch.SymInt):
                 check.symbols[position, dim] = len(self.world.symbols)
                 self.size_checks[len(self.world.symbols)] = check
-                self._data_sizes[_pytorch.expression(size)] = self.world.new_symbol(example.shape[dim])
-            sizes[dim] = self._data_sizes[_pytorch.expression(size)]
+                self._data_sizes[name] = self.world.new_symbol(example.shape[dim])
+            sizes[dim] = self._data_sizes[name]
         return self.world.tensor(fake, sizes, _dense_strides(sizes, example.stride() if example else None))
 
 
@@ -136,7 +135,7 @@ def _dense_strides(sizes: list[Any], like: Any) -> list[Any]:
 
 
 def _in_real_layouts(recorder: Rehearser, fake: Recipe, real: Recipe) -> dict[int, torch.Tensor]:
-    """Meta functions and kernels may disagree on channels-last. A result with memory of its own can be copied."""
+    """Meta functions and kernels may disagree on channels-last. A result with its own memory is copied."""
     roots = [recorder.tape.root_of(value) for value in fake.outputs]
     copies = {}
     with recorder:

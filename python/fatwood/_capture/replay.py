@@ -54,7 +54,7 @@ class Replay:
         self._make = trace.recipe.build(guards.registers, guards.register_count)
 
         # An index that is bad on CUDA is reported late, and would end the process if eager met it.
-        faults = torch.linalg.LinAlgError if uses_cuda else Exception
+        faults = torch.linalg.LinAlgError if uses_cuda else Exception  # type: ignore[attr-defined]
         self._faults: Any = () if self._written or tape.has_effects else faults
         tape.finish(layout.values, [*trace.recipe.outputs, *trace.gradients.values()])
         self._guard_graph = tape.split_off_guards() if uses_cuda else None

@@ -1,4 +1,4 @@
-"""What this thread is in the middle of: a recording, a function whose modules are compiled, or a checkpoint."""
+"""What this thread is inside: a recording, a function whose modules are compiled, or a checkpoint."""
 
 import contextlib
 import threading
@@ -74,7 +74,7 @@ def compiling_modules(call_module: ModuleCaller) -> Iterator[None]:
 
 
 class _Recomputation:
-    """A checkpoint needs the same tensors saved when it recomputes, so each call must run as it did before."""
+    """A checkpoint needs the same tensors saved when it recomputes, so each call must run as before."""
 
     def __init__(self, recompute: Callable[..., Any]) -> None:
         self.script: list[Any] = []

@@ -1,7 +1,7 @@
 """The Python state that a call can reach, as it was before the call.
 
-It grows while the call runs. Code can only touch an attribute or a global by its name, so each is taken in when
-the first code that has its name is about to start, and that is before anything can have changed it.
+It grows while the call runs. Code can only touch an attribute or a global by its name, so each is taken in
+when the first code that has its name is about to start, and that is before anything can have changed it.
 """
 
 import collections

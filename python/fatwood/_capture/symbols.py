@@ -51,7 +51,7 @@ class Symbols:
             self.numbers[node] = rule[1]
 
     def _rule(self, trail: Trail) -> Rule:
-        """Those that have always changed together are one symbol. Code treats 0 and 1 in ways of their own."""
+        """Those that have always changed together are one symbol. Code treats 0 and 1 specially."""
         if len(set(trail)) == 1 or not 2 <= trail[-1] < 2**62:
             return Extent.CONSTANT, trail[-1]
         if trail not in self._shared:

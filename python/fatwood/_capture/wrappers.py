@@ -75,7 +75,8 @@ def _twin_class(kind: type) -> Any:
 def _twin_of(module: Any, cache: Cache) -> Any:
     """A module of the same class, in effect, with the very same attributes and a compiled `forward`."""
     original = getattr(module, "_fatwood_original", module)
-    twin: Any = object.__new__(_twin_class(type(original)))
+    kind: Any = type(original)
+    twin: Any = object.__new__(_twin_class(kind))
     for name, value in (
         ("__dict__", vars(original)),
         ("_fatwood_original", original),

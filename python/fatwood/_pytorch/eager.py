@@ -40,7 +40,7 @@ RAW_ACCESS = """
 # These read the values of an integer tensor in C++, where no mode sees it.
 HIDDEN_READERS = "_pack_padded_sequence _pad_packed_sequence gru lstm rnn_relu rnn_tanh tensor_split"
 
-# Functions of `torch._C` and methods of its classes whose effects a replay would lose, by their first letters.
+# Functions of `torch._C` and methods of its classes whose effects a replay would lose, by prefix.
 NATIVE_EFFECTS = (
     *("manual_seed", "seed", "set_state", "set_offset", "graphsafe_set_state", "record", "elapsed_time"),
     *("_cuda_setStream", "_cuda_memory", "_set_cublas", "_set_cudnn", "_set_float32", "_set_fp32"),
@@ -185,7 +185,7 @@ saved_tensor_hooks: Callable[[bool], Any] = getattr(
 
 
 def open_checkpoint() -> Any:
-    """The checkpoint whose forward pass is running, or None. Its `recompute_fn` will run the same code again."""
+    """The checkpoint whose forward pass is running, or None. Its `recompute_fn` runs the code again."""
     pack = (saved_tensor_hooks(True) or [None])[0]
     if not getattr(pack, "__qualname__", "").startswith("_checkpoint_hook."):
         return None

@@ -36,6 +36,7 @@ class World:
     def new_symbol(self, hint: int | float) -> Any:
         """An int is taken to be at least 2."""
         source = ConstantSource(f"symbol{len(self.symbols)}")
+        value: Any
         if isinstance(hint, float):
             symbol = self._shapes.create_unspecified_symbol(hint, source, DimDynamic.DYNAMIC)
             value = self._shapes.create_symfloatnode(symbol, hint=hint)
@@ -127,7 +128,7 @@ def symbolic_resizing() -> Iterator[None]:
 
 def _zeros_like(fake: torch.Tensor) -> torch.Tensor:
     zeros = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
-    zeros.untyped_storage().fill_(0)
+    zeros.untyped_storage().fill_(0)  # type: ignore[attr-defined]
     return zeros
 
 
