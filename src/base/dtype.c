@@ -94,11 +94,17 @@ void fw_scalar_store(fw_dtype dtype, void *data, int64_t index, fw_scalar value)
     }
 }
 
+// A float that no integer holds converts as this processor's instructions have it, as it does in eager.
 static int64_t truncate_for(fw_dtype to, double value) {
-    if (to == FW_I64 || to == FW_U8) {
-        return value >= -0x1p63 && value < 0x1p63 ? (int64_t)value : INT64_MIN;
+    int64_t least = to == FW_I64 || to == FW_U8 ? INT64_MIN : INT32_MIN;
+    if (trunc(value) >= (double)least && value < -(double)least) {
+        return (int64_t)value;
     }
-    return value > -0x1p31 - 1 && value < 0x1p31 ? (int64_t)value : INT32_MIN;
+#ifdef __aarch64__
+    return isnan(value) ? 0 : least ^ -(value > 0);
+#else
+    return least;
+#endif
 }
 
 fw_scalar fw_scalar_cast(fw_dtype to, fw_dtype from, fw_scalar value) {

@@ -4,20 +4,27 @@
 
 #include "kernel/ir.h"
 
-enum { FW_LANES = 8, FW_FRAME_ALIGNMENT = 32 };
+enum { FW_MOST_LANES = 16, FW_FRAME_ALIGNMENT = 64 };
 
-// Eight values of a register type. A bool is an i32 with every bit alike.
+// A vector of a register type. A bool is an i32 with every bit alike.
 typedef union {
-    int32_t i32[FW_LANES];
-    int64_t i64[FW_LANES];
-    float f32[FW_LANES];
-    double f64[FW_LANES];
+    int32_t i32[FW_MOST_LANES];
+    int64_t i64[FW_MOST_LANES];
+    float f32[FW_MOST_LANES];
+    double f64[FW_MOST_LANES];
 } fw_lanes;
+
+// What a call back is to do.
+typedef struct {
+    uint16_t op, to, from;
+    uint16_t count; // Of lanes, or 0 for the active ones.
+} fw_lane_task;
 
 // The start of a kernel's working memory. The kernel's own slots follow the arguments.
 typedef struct {
     fw_lanes operands[3], result; // Of a call back.
-    uint32_t faults[FW_LANES];
+    uint32_t faults[FW_MOST_LANES];
+    fw_lane_task task;
     int64_t active; // How many lanes of the last, partial vector count.
     int64_t begin[FW_MAX_LOOPS], end[FW_MAX_LOOPS];
     int64_t arguments[]; // The buffers, and then the sizes.
@@ -29,7 +36,7 @@ typedef struct {
     size_t frame_bytes;
 } fw_machine_code;
 
-typedef void fw_lane_function(fw_frame *frame, int64_t count, fw_op op, fw_dtype to, fw_dtype from);
+typedef void fw_lane_function(fw_frame *frame);
 
 // Sets the result to a pointwise operator of the operands.
 fw_lane_function fw_apply_lanes;

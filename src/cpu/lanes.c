@@ -7,6 +7,10 @@ static fw_scalar read_lane(const fw_lanes *lanes, fw_dtype dtype, int64_t lane) 
                             : fw_scalar_load(dtype, lanes, lane);
 }
 
+static int64_t lane_count(const fw_frame *frame) {
+    return frame->task.count ? frame->task.count : frame->active;
+}
+
 // Neighbours mostly share a block of four words.
 static void draw_lanes(fw_frame *frame, int64_t count) {
     const int64_t *keys = frame->operands[0].i64;
@@ -20,7 +24,11 @@ static void draw_lanes(fw_frame *frame, int64_t count) {
     }
 }
 
-void fw_apply_lanes(fw_frame *frame, int64_t count, fw_op op, fw_dtype to, fw_dtype from) {
+void fw_apply_lanes(fw_frame *frame) {
+    fw_op op = frame->task.op;
+    fw_dtype to = frame->task.to;
+    fw_dtype from = frame->task.from;
+    int64_t count = lane_count(frame);
     if (op == FW_OP_PHILOX) {
         draw_lanes(frame, count);
         return;
@@ -35,7 +43,11 @@ void fw_apply_lanes(fw_frame *frame, int64_t count, fw_op op, fw_dtype to, fw_dt
     }
 }
 
-void fw_join_lanes(fw_frame *frame, int64_t count, fw_op op, fw_dtype to, fw_dtype from) {
+void fw_join_lanes(fw_frame *frame) {
+    fw_op op = frame->task.op;
+    fw_dtype to = frame->task.to;
+    fw_dtype from = frame->task.from;
+    int64_t count = lane_count(frame);
     for (int64_t lane = 0; lane < count; lane++) {
         void *element = NULL;
         memcpy((void *)&element, &frame->operands[0].i64[lane], sizeof element);

@@ -9,7 +9,8 @@ enum { TASK_WORK = 1 << 17, TASKS_PER_THREAD = 8, POINTS_PER_LINE = 16 };
 
 static fw_frame *start_frame(const fw_cpu_work *work, void *memory) {
     const fw_kernel *kernel = work->code->kernel;
-    fw_frame *frame = memset(memory, 0, offsetof(fw_frame, end));
+    fw_frame *frame = memory;
+    memset(frame->faults, 0, offsetof(fw_frame, end) - offsetof(fw_frame, faults));
     memcpy(frame->end, work->launch->extents, kernel->loop_count * sizeof(int64_t));
     memcpy(frame->arguments, (const void *)work->launch->buffers, kernel->buffers.count * sizeof(int64_t));
     memcpy(frame->arguments + kernel->buffers.count, work->launch->sizes,
@@ -18,7 +19,7 @@ static fw_frame *start_frame(const fw_cpu_work *work, void *memory) {
 }
 
 static void end_frame(fw_cpu_work *work, const fw_frame *frame) {
-    for (int lane = 0; lane < FW_LANES; lane++) {
+    for (int lane = 0; lane < FW_MOST_LANES; lane++) {
         if (frame->faults[lane]) {
             atomic_fetch_or(&work->faults, frame->faults[lane]);
         }

@@ -1,9 +1,9 @@
 #include "cpu/cpu.h"
 #include "cpu/executable.h"
 #include "cpu/launch.h"
+#include "cpu/lower/lower.h"
 #include "cpu/math.h"
-#include "cpu/routines/routines.h"
-#include "cpu/x64/x64.h"
+#include "cpu/processor.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -12,8 +12,7 @@ enum { CODE_ALIGNMENT = 64 };
 
 typedef struct {
     fw_target target;
-    bool has_encoder;
-    const fw_simd *simd;
+    const fw_instruction_set *set;
 } cpu_target;
 
 typedef struct {
@@ -38,11 +37,12 @@ static void *load(fw_target *target, fw_context *context, fw_workload *workload)
     uint32_t count = workload->kernels.count;
     cpu_code *code = FW_NEW(context, cpu_code, 1);
     *code = (cpu_code){(cpu_target *)target, FW_NEW(context, fw_cpu_kernel, count), workload->routines.at};
+    const fw_isa *isa = code->cpu->set->isa;
     if (count == 0) {
         return code;
     }
-    if (!code->cpu->has_encoder) {
-        fw_fail(context, FW_ERROR_UNAVAILABLE, "there is no encoder for this processor, which lacks AVX2");
+    if (!isa) {
+        fw_fail(context, FW_ERROR_UNAVAILABLE, "there is no encoder for this processor, which has neither AVX2 nor NEON");
     }
     image bytes = {0};
     fw_context *scratch = fw_scratch_new(context);
@@ -50,7 +50,7 @@ static void *load(fw_target *target, fw_context *context, fw_workload *workload)
     uint32_t (*offsets)[2] = fw_allocate(context, count, sizeof *offsets);
     for (uint32_t n = 0; n < count; n++) {
         const fw_kernel *kernel = fw_expand_math(scratch, workload->kernels.at[n]);
-        fw_machine_code compiled = fw_x64_compile(scratch, kernel);
+        fw_machine_code compiled = fw_cpu_compile(scratch, isa, kernel);
         offsets[n][0] = append(staging, &bytes, compiled.code.at, compiled.code.count);
         offsets[n][1] = append(staging, &bytes, compiled.constants.at, compiled.constants.count);
         code->kernels[n] = (fw_cpu_kernel){.kernel = workload->kernels.at[n],
@@ -92,7 +92,7 @@ static bool perform(void *code, uint32_t routine, const fw_array *arrays, const 
                         arrays[0].sizes[2]};
     fw_tile_hook hook = {run_tile, &tiles};
     bool is_done =
-        fw_cpu_perform(loaded->cpu->simd, &loaded->routines[routine], arrays, epilogue ? &hook : NULL, queue);
+        fw_cpu_perform(loaded->cpu->set->simd, &loaded->routines[routine], arrays, epilogue ? &hook : NULL, queue);
     queue->faults |= tiles.work.faults;
     return is_done;
 }
@@ -101,26 +101,31 @@ static void destroy(fw_target *target) {
     free(target);
 }
 
-fw_target *fw_cpu_target_new(void) {
-    const char *isa = getenv("FATWOOD_CPU_ISA");
-    cpu_target *cpu = malloc(sizeof *cpu);
-    if (cpu) {
-        *cpu = (cpu_target){
-            .target = {.traits = {.parallel_rows = 16,
-                                  .lanes = FW_LANES,
-                                  .kept_row_limit = 4096,
-                                  .narrowest_loop = FW_LANES,
-                                  .tile_bytes = {64, 64},
-                                  .takes_epilogues = true,
-                                  .has_attention = fw_cpu_has_attention,
-                                  .has_quantized = fw_cpu_has_quantized},
-                       .load = load,
-                       .launch = launch_kernel,
-                       .perform = perform,
-                       .destroy = destroy},
-            .has_encoder = fw_x64_is_supported() && !(isa && strcmp(isa, "none") == 0),
-            .simd = fw_choose_simd(isa),
-        };
+fw_target *fw_cpu_target_new(fw_error *error) {
+    const fw_instruction_set *set = fw_choose_instruction_set();
+    if (!set) {
+        fw_error_set(error, FW_ERROR_UNAVAILABLE, "FATWOOD_CPU_ISA names no instruction set of this architecture");
+        return NULL;
     }
-    return (fw_target *)cpu;
+    cpu_target *cpu = malloc(sizeof *cpu);
+    if (!cpu) {
+        fw_error_set(error, FW_ERROR_MEMORY, "out of memory while opening the CPU");
+        return NULL;
+    }
+    *cpu = (cpu_target){
+        .target = {.traits = {.parallel_rows = 16,
+                              .lanes = set->isa ? set->isa->vector_bytes / 4 : 1,
+                              .kept_row_limit = 4096,
+                              .narrowest_loop = 8,
+                              .tile_bytes = {64, 64},
+                              .takes_epilogues = true,
+                              .has_attention = fw_cpu_has_attention,
+                              .has_quantized = fw_cpu_has_quantized},
+                   .load = load,
+                   .launch = launch_kernel,
+                   .perform = perform,
+                   .destroy = destroy},
+        .set = set,
+    };
+    return &cpu->target;
 }

@@ -6,29 +6,26 @@
 
 #include <string.h>
 
-static fw_target *open_gpu(const fw_request *request, int ordinal) {
+static fw_target *open_gpu(const fw_request *request, int ordinal, fw_error *error) {
     fw_cuda_options options = {.ordinal = ordinal};
-    fw_error error = {0};
     PyObject *given = PyObject_CallNoArgs(request->module->cuda_options);
     bool is_read = given && PyArg_ParseTuple(given, "zzzi", &options.cache_directory, &options.nvrtc_path,
                                              &options.cublaslt_path, &options.offline);
-    fw_target *target = is_read ? fw_cuda_target_new(&options, &error) : NULL;
+    fw_target *target = is_read ? fw_cuda_target_new(&options, error) : NULL;
     Py_XDECREF(given);
     fw_check_python(request);
-    if (!target) {
-        fw_fail(request->context, error.status, "%s", error.message);
-    }
     return target;
 }
 
 static fw_target *find_target(void *state, fw_context *context, fw_device device) {
     const fw_request *request = state;
     fw_target **target = &request->module->targets[device];
+    fw_error error = {0};
     if (!*target) {
-        *target = device == FW_CPU ? fw_cpu_target_new() : open_gpu(request, (int)device - 1);
+        *target = device == FW_CPU ? fw_cpu_target_new(&error) : open_gpu(request, (int)device - 1, &error);
     }
     if (!*target) {
-        fw_fail(context, FW_ERROR_MEMORY, "out of memory while opening a device");
+        fw_fail(context, error.status, "%s", error.message);
     }
     return *target;
 }

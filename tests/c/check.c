@@ -36,6 +36,14 @@ void check_skip(const char *reason) {
     fw_fail(running.context, FW_ERROR_UNAVAILABLE, "%s", reason);
 }
 
+void check_needs_program(const char *name) {
+    char command[128];
+    snprintf(command, sizeof command, "command -v %s > /dev/null", name);
+    if (system(command)) { // NOLINT(bugprone-command-processor): the tests name the program.
+        check_skip("a program that it needs is not installed");
+    }
+}
+
 // SplitMix64.
 uint64_t random_bits(uint64_t *state) {
     uint64_t bits = *state += 0x9e3779b97f4a7c15;

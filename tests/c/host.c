@@ -367,7 +367,7 @@ static fw_target *find_target(void *state, fw_context *context, fw_device device
     targets *known = state;
     CHECK(device < FW_COUNT(known->of_device));
     if (device == FW_CPU && !known->of_device[device]) {
-        known->of_device[device] = fw_cpu_target_new();
+        known->of_device[device] = fw_cpu_target_new(&(fw_error){0});
         CHECK(known->of_device[device]);
         fw_defer(context, destroy_target, known->of_device[device]);
     }

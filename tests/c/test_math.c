@@ -67,7 +67,7 @@ static double worst_error(fw_context *context, fw_target *cpu, fw_op op, uint64_
 TEST(each_function_is_within_its_bound) {
     const char *effort = getenv("FATWOOD_TEST_EFFORT");
     uint64_t step = effort ? (STEP / strtoull(effort, NULL, 10)) | 1 : STEP;
-    fw_target *cpu = fw_cpu_target_new();
+    fw_target *cpu = fw_cpu_target_new(&(fw_error){0});
     CHECK(cpu);
     bool is_within = true;
     for (size_t n = 0; n < FW_COUNT(functions); n++) {

@@ -81,7 +81,11 @@ static const fw_program *check_plan(fw_context *context, size_t n, trial how) {
 }
 
 TEST(each_takes_its_steps_and_is_right_with_every_instruction_set) {
+#ifdef __aarch64__
+    static const char *const sets[] = {"portable", "neon", ""};
+#else
     static const char *const sets[] = {"portable", "avx2", "avx512"};
+#endif
     for (size_t n = 0; n < FW_COUNT(plans); n++) {
         for (size_t set = 0; set < FW_COUNT(sets); set++) {
             setenv("FATWOOD_CPU_ISA", sets[set], true);

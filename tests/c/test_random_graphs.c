@@ -35,7 +35,7 @@ TEST(no_optimization_is_needed_for_a_right_result) {
 static void runs_as_scheduled_for_a_gpu(fw_context *context, uint64_t seed) {
     static fw_target *target;
     if (!target) {
-        target = fw_cpu_target_new();
+        target = fw_cpu_target_new(&(fw_error){0});
         target->traits.small_kernel = 1 << 17;
         target->traits.takes_epilogues = false;
     }

@@ -12,10 +12,11 @@ SOURCE_READERS = {
     "diffusers": ("accelerate", "peft", "transformers"),
     "fatwood": ("torch",),
     "peft": ("bitsandbytes",),
-    "timm": (),
+    "timm": ("torchvision",),
     "torch": (),
     "torch_geometric": (),
-    "transformers": ("accelerate", "bitsandbytes"),
+    "torchvision": (),
+    "transformers": ("accelerate", "bitsandbytes", "torchvision"),
 }
 
 # PyTorch requires it for Inductor alone, and it is hundreds of megabytes.

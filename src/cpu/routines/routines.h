@@ -16,9 +16,6 @@ typedef struct {
 // The inner loops of the routines, for one instruction set.
 typedef struct fw_simd fw_simd;
 
-// The best that this processor has, and no more than `limit` names. That may be NULL.
-const fw_simd *fw_choose_simd(const char *limit);
-
 // `hook` may be NULL, and only a matmul calls it. Returns false after setting the queue's error.
 bool fw_cpu_perform(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
                     const fw_tile_hook *hook, fw_queue *queue);

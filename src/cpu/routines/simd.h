@@ -68,7 +68,7 @@ struct fw_simd {
     void (*dot_codes)(const fw_code_product *product, const fw_codes *weight);
 };
 
-extern const fw_simd fw_simd_portable, fw_simd_avx2, fw_simd_avx512;
+extern const fw_simd fw_simd_portable, fw_simd_avx2, fw_simd_avx512, fw_simd_neon;
 
 // Any but f64.
 typedef struct {

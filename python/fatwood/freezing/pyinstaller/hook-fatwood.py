@@ -1,6 +1,6 @@
 """Has PyInstaller collect Fatwood whole, and keep the source of the libraries that read their own."""
 
-from PyInstaller.utils.hooks import collect_submodules, copy_metadata
+from PyInstaller.utils.hooks import collect_dynamic_libs, collect_submodules, copy_metadata
 
 from fatwood.freezing import libraries
 
@@ -15,3 +15,6 @@ for distribution in libraries.with_requirements(libraries.SOURCE_READERS):
     datas += copy_metadata(distribution.name)
     tables = [file for file in libraries.files_of(distribution) if file.suffix == ".json"]
     datas += [(str(file.locate()), str(file.parent)) for file in tables]
+
+# It loads its operators by path, which no import shows.
+binaries = collect_dynamic_libs("torchvision", search_patterns=["*.so"])

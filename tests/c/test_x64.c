@@ -12,8 +12,10 @@ enum { SAMPLES = 200, FIRST_PLAIN_PREDICATE = 32 };
 
 static void print_register(fw_text *text, char size, int number) {
     static const char *const stems[] = {"ax", "cx", "dx", "bx", "sp", "bp", "si", "di"};
-    if (!strchr("bwdq", size)) {
-        fw_print(text, "%cmm%d", size == 'y' ? 'y' : 'x', number);
+    if (size == 'k') {
+        fw_print(text, "k%d", number);
+    } else if (!strchr("bwdq", size)) {
+        fw_print(text, "%cmm%d", size >= 'x' ? size : 'x', number);
     } else if (number >= R8) {
         fw_print(text, "r%d%.*s", number, size != 'q', &size);
     } else if (size == 'b') {
@@ -23,10 +25,10 @@ static void print_register(fw_text *text, char size, int number) {
     }
 }
 
-static void print_memory(fw_text *text, char size, x64_operand memory) {
+static void print_memory(fw_text *text, char size, fw_operand memory) {
     static const char *const widths[128] = {
         ['b'] = "BYTE",  ['1'] = "BYTE",  ['w'] = "WORD",  ['2'] = "WORD",    ['d'] = "DWORD",
-        ['4'] = "DWORD", ['q'] = "QWORD", ['8'] = "QWORD", ['x'] = "XMMWORD", ['y'] = "YMMWORD"};
+        ['4'] = "DWORD", ['q'] = "QWORD", ['8'] = "QWORD", ['x'] = "XMMWORD", ['y'] = "YMMWORD", ['z'] = "ZMMWORD"};
     fw_print(text, "%s%s[", size == '-' ? "" : widths[(int)size], size == '-' ? "" : "PTR");
     print_register(text, 'q', memory.base);
     if (memory.scale) {
@@ -40,6 +42,12 @@ static void print_memory(fw_text *text, char size, x64_operand memory) {
     fw_print(text, "]");
 }
 
+// x, y and z are the sizes of the registers of those names.
+static char absolute_size(const x64_instruction *instruction, char size) {
+    const char *relative = strchr("uhy", size);
+    return relative ? "zyx8"[strlen(relative) - x64_is_evex(instruction)] : size;
+}
+
 // As the disassembler would print it, without spaces. `end` is the address after it.
 static const char *expected_text(fw_context *context, const x64_instruction *instruction, long end) {
     const x64_form_info *form = fw_x64_describe(instruction->form);
@@ -47,19 +55,23 @@ static const char *expected_text(fw_context *context, const x64_instruction *ins
     fw_print(&text, "%s", form->mnemonic);
     for (const char *operand = form->operands; *operand; operand += 2) {
         fw_print(&text, "%s", operand == form->operands ? "" : ",");
+        char size = absolute_size(instruction, operand[1]);
         switch (operand[0]) {
-        case 'r': print_register(&text, operand[1], instruction->reg); break;
-        case 'v': print_register(&text, operand[1], instruction->vvvv); break;
-        case '4': print_register(&text, operand[1], instruction->immediate); break;
+        case 'r': print_register(&text, size, instruction->reg); break;
+        case 'v': print_register(&text, size, instruction->vvvv); break;
+        case '4': print_register(&text, size, instruction->immediate); break;
         case 'i':
             fw_print(&text, "0x%lx", instruction->immediate + (form->mnemonic[0] == 'j' ? end : 0));
             break;
         default:
             if (instruction->rm.is_memory) {
-                print_memory(&text, operand[1], instruction->rm);
+                print_memory(&text, size, instruction->rm);
             } else {
-                print_register(&text, operand[1], instruction->rm.base);
+                print_register(&text, size, instruction->rm.base);
             }
+        }
+        if (operand == form->operands && form->encoding >= X64_MERGING) {
+            fw_print(&text, "{k1}%s", form->encoding == X64_ZEROING ? "{z}" : "");
         }
     }
     return fw_text_string(&text);
@@ -68,13 +80,15 @@ static const char *expected_text(fw_context *context, const x64_instruction *ins
 static x64_instruction random_instruction(uint64_t *random, x64_form form) {
     static const int32_t offsets[] = {0, 0, 1, 127, 128, -128, -129, 100000};
     const char *operands = fw_x64_describe(form)->operands;
-    x64_instruction made = {form, (int)random_between(random, 0, 15), (int)random_between(random, 0, 15),
-                            x64_register((int)random_between(random, 0, 15)), 0};
+    x64_instruction made = {.form = form, .is_512 = random_between(random, 0, 1)};
+    int last = x64_is_evex(&made) ? 31 : 15;
+    made.reg = (int)random_between(random, 0, strstr(operands, "rk") ? 7 : last);
+    made.vvvv = (int)random_between(random, 0, last);
+    made.rm = fw_register((int)random_between(random, 0, strstr(operands, "Rk") ? 7 : last));
     if (strchr(operands, 'M') || (!strchr(operands, 'R') && random_between(random, 0, 2))) {
         int index = (int)random_between(random, 0, 15);
         int scale = index == RSP ? 0 : (1 << random_between(random, 0, 4)) / 2;
-        made.rm = x64_indexed(made.rm.base, index, scale,
-                              offsets[random_between(random, 0, FW_COUNT(offsets) - 1)]);
+        made.rm = fw_indexed(made.rm.base & 15, index, scale, offsets[random_between(random, 0, FW_COUNT(offsets) - 1)]);
     }
     // Lower immediates would make the disassembler name a comparison's predicate.
     made.immediate =
@@ -88,6 +102,7 @@ static bool read_instruction(FILE *listing, char *text, size_t capacity) {
     char line[256];
     while (fgets(line, sizeof line, listing)) {
         const char *start = strstr(line, ":\t");
+        start = start && start[2] == '{' ? strchr(start, '}') - 1 : start; // It marks a needless EVEX.
         size_t length = 0;
         for (const char *at = start ? start + 2 : ""; *at && length + 1 < capacity; at++) {
             text[length] = *at;
@@ -102,9 +117,7 @@ static bool read_instruction(FILE *listing, char *text, size_t capacity) {
 }
 
 TEST(the_disassembler_reads_what_was_meant) {
-#ifndef __x86_64__
-    check_skip("this machine's disassembler is for another architecture");
-#endif
+    check_needs_program("x86_64-linux-gnu-objdump");
     char path[] = "encoded-XXXXXX";
     FILE *file = fdopen(mkstemp(path), "wb");
     CHECK(file);
@@ -120,7 +133,7 @@ TEST(the_disassembler_reads_what_was_meant) {
     CHECK(fclose(file) == 0);
     // NOLINTNEXTLINE(bugprone-command-processor): the command is fixed, but for the name that mkstemp chose.
     FILE *listing = popen(
-        fw_format(context, "objdump -D -b binary -m i386:x86-64 -M intel --no-show-raw-insn %s", path), "r");
+        fw_format(context, "x86_64-linux-gnu-objdump -D -b binary -m i386:x86-64 -M intel --no-show-raw-insn %s", path), "r");
     CHECK(listing);
     size_t matched = 0;
     char actual[256] = "";

@@ -1,0 +1,224 @@
+// Loads and stores. Neighbouring elements move as one vector, and others one by one, by way of the frame.
+#include "cpu/lower/compiler.h"
+
+lane_values fw_lanes_read(compiler *c, fw_dtype dtype, fw_operand memory) {
+    lane_values x = {{0}};
+    for (int h = 0; h <= is_wide(dtype); h++) {
+        x.half[h] = fw_asm_read(&c->a, FW_DO_MOVE, 0, further(memory, h * c->a.isa->vector_bytes), 0);
+    }
+    return x;
+}
+
+void fw_lanes_write(compiler *c, fw_dtype dtype, fw_operand memory, lane_values x) {
+    for (int h = 0; h <= is_wide(dtype); h++) {
+        fw_asm_write(&c->a, FW_DO_STORE, further(memory, h * c->a.isa->vector_bytes), x.half[h], 0);
+    }
+}
+
+static lane_values broadcast(compiler *c, fw_operand memory) {
+    asm_value value = fw_asm_read(&c->a, FW_DO_BROADCAST_8, 0, memory, 0);
+    return (lane_values){{value, value}};
+}
+
+lane_values fw_lanes_positions(compiler *c) {
+    static const int64_t lanes[FW_MOST_LANES] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    fw_operand slot = c->positions[c->kernel->vector_loop];
+    store_general(c, slot, FW_POSITION);
+    lane_values x = broadcast(c, slot);
+    for (int h = 0; h < 2; h++) {
+        x.half[h] = sized(c, FW_DO_ADD, true, x.half[h], fw_asm_constant(&c->a, lanes + c->lanes / 2 * h));
+    }
+    return x;
+}
+
+lane_values fw_lanes_of(compiler *c, fw_ref ref, const fw_inst *user) {
+    const fw_inst *inst = &c->kernel->insts.at[ref];
+    const binding *bound = &c->bindings[ref];
+    if (c->is_kept[ref] && inst->block != user->block) {
+        return fw_lanes_read(c, inst->dtype, bound->kept);
+    }
+    return bound->vector.half[0] ? bound->vector : broadcast(c, bound->scalar);
+}
+
+static bool has_step(const compiler *c, const fw_inst *access, int64_t step) {
+    const fw_inst *inst = &c->kernel->insts.at[access->operands[1]];
+    return inst->kind == FW_INST_CONSTANT && inst->scalar.integer == step;
+}
+
+static bool has_one_base(const compiler *c, const fw_inst *access) {
+    return c->bindings[access->operands[0]].scalar.is_memory;
+}
+
+bool fw_is_contiguous(const compiler *c, const fw_inst *access) {
+    return has_step(c, access, 1);
+}
+
+static fw_operand buffer_of(const fw_inst *access) {
+    return further(IN_FRAME(arguments), 8 * (int64_t)access->number);
+}
+
+void fw_point_to_row(compiler *c, const fw_inst *access, int reg) {
+    general(c, FW_DO_LOAD_8, reg, buffer_of(access));
+    general(c, FW_DO_LOAD_8, FW_SCRATCH_A, c->bindings[access->operands[0]].scalar);
+    general(c, FW_DO_ADDRESS, reg, fw_indexed(reg, FW_SCRATCH_A, fw_dtype_bytes(access->dtype), 0));
+}
+
+static fw_operand contiguous_address(compiler *c, fw_ref ref) {
+    const fw_inst *access = &c->kernel->insts.at[ref];
+    int stream = c->bindings[ref].stream;
+    if (!stream) {
+        fw_point_to_row(c, access, stream = FW_SCRATCH_C);
+    }
+    return fw_indexed(stream, FW_POSITION, fw_dtype_bytes(access->dtype), 0);
+}
+
+// Sets scratch register C for `lane_address`. The indices of a gather go to the frame.
+static void start_lanes(compiler *c, const fw_inst *access) {
+    if (!has_one_base(c, access)) {
+        fw_lanes_write(c, FW_I64, IN_FRAME(operands), fw_lanes_of(c, access->operands[0], access));
+        general(c, FW_DO_LOAD_8, FW_SCRATCH_C, buffer_of(access));
+        return;
+    }
+    fw_point_to_row(c, access, FW_SCRATCH_C);
+    general(c, FW_DO_LOAD_8, FW_SCRATCH_A, c->bindings[access->operands[1]].scalar);
+    general(c, FW_DO_PRODUCT, FW_SCRATCH_A, fw_register(FW_POSITION));
+}
+
+// For each lane in turn.
+static fw_operand lane_address(compiler *c, const fw_inst *access, int lane) {
+    if (!has_one_base(c, access)) {
+        general(c, FW_DO_LOAD_8, FW_SCRATCH_A, further(IN_FRAME(operands), 8 * lane));
+    } else if (lane) {
+        general(c, FW_DO_SUM, FW_SCRATCH_A, c->bindings[access->operands[1]].scalar);
+    }
+    return fw_indexed(FW_SCRATCH_C, FW_SCRATCH_A, fw_dtype_bytes(access->dtype), 0);
+}
+
+// Moves the elements of the lanes that count, between the buffer and the frame's result.
+static void move_lanes(compiler *c, const fw_inst *access, bool is_store) {
+    int bytes = fw_dtype_bytes(access->dtype);
+    int size = __builtin_ctz((unsigned)bytes);
+    uint32_t done = fw_asm_new_label(&c->a);
+    start_lanes(c, access);
+    for (int lane = 0; lane < (c->in_vector_loop ? c->lanes : 1); lane++) {
+        if (c->in_tail && lane) {
+            fw_asm_plain(&c->a, FW_DO_COMPARE_NUMBER, (fw_operand){0}, IN_FRAME(active), lane);
+            fw_asm_jump(&c->a, FW_DO_JUMP_UNLESS_GREATER, done);
+        }
+        fw_operand places[] = {lane_address(c, access, lane), further(IN_FRAME(result), lane * bytes)};
+        general(c, FW_DO_LOAD_1 + size, FW_SCRATCH_B, places[is_store]);
+        fw_asm_plain(&c->a, FW_DO_STORE_1 + size, places[!is_store], fw_register(FW_SCRATCH_B), 0);
+    }
+    fw_asm_label(&c->a, done, false);
+}
+
+// Builds a full vector of 32-bit elements in registers, which a load after small stores would stall on.
+static asm_value insert_lanes(compiler *c, const fw_inst *access) {
+    asm_value x = 0;
+    start_lanes(c, access);
+    for (int lane = 0; lane < c->lanes; lane++) {
+        x = fw_asm_read(&c->a, lane ? FW_DO_APPEND : FW_DO_BROADCAST_4, x, lane_address(c, access, lane), 1 << lane);
+    }
+    return x;
+}
+
+static lane_values load_elements(compiler *c, fw_dtype dtype, fw_operand memory) {
+    return fw_dtype_bytes(dtype) < 4 ? (lane_values){{fw_lanes_unpack(c, dtype, 0, memory)}}
+                                     : fw_lanes_read(c, dtype, memory);
+}
+
+static void store_elements(compiler *c, fw_dtype dtype, fw_operand memory, lane_values x) {
+    if (fw_dtype_bytes(dtype) < 4) {
+        fw_asm_write(&c->a, fw_dtype_bytes(dtype) == 1 ? FW_DO_STORE_QUARTER : FW_DO_STORE_HALF, memory,
+                     fw_lanes_pack(c, dtype, x.half[0]), 0);
+    } else {
+        fw_lanes_write(c, dtype, memory, x);
+    }
+}
+
+static lane_values active_masks(compiler *c, fw_dtype dtype) {
+    return is_wide(dtype) ? fw_lanes_widen(c, FW_DO_I32_TO_I64, c->active) : (lane_values){{c->active}};
+}
+
+static bool moves_whole(const compiler *c, const fw_inst *access) {
+    return fw_is_contiguous(c, access) && (!c->in_tail || (c->a.isa->has_masks && fw_dtype_bytes(access->dtype) >= 4));
+}
+
+lane_values fw_lanes_load(compiler *c, fw_ref ref) {
+    const fw_inst *access = &c->kernel->insts.at[ref];
+    int bytes = fw_dtype_bytes(access->dtype);
+    if (has_one_base(c, access) && has_step(c, access, 0)) {
+        fw_point_to_row(c, access, FW_SCRATCH_C);
+        asm_value x =
+            fw_asm_read(&c->a, FW_DO_BROADCAST_1 + __builtin_ctz((unsigned)bytes), 0, fw_memory(FW_SCRATCH_C, 0), 0);
+        x = bytes < 4 ? fw_lanes_unpack(c, access->dtype, x, (fw_operand){0}) : x;
+        return (lane_values){{x, x}};
+    }
+    if (!moves_whole(c, access)) {
+        if (bytes == 4 && !c->in_tail) {
+            return (lane_values){{insert_lanes(c, access)}};
+        }
+        move_lanes(c, access, false);
+        return load_elements(c, access->dtype, IN_FRAME(result));
+    }
+    fw_operand memory = contiguous_address(c, ref);
+    if (!c->in_tail) {
+        return load_elements(c, access->dtype, memory);
+    }
+    lane_values x = active_masks(c, access->dtype);
+    for (int h = 0; h <= is_wide(access->dtype); h++) {
+        x.half[h] =
+            fw_asm_read(&c->a, FW_DO_LOAD_MASKED, x.half[h], further(memory, h * c->a.isa->vector_bytes), 0);
+    }
+    return x;
+}
+
+static void join_lanes(compiler *c, const fw_inst *access, lane_values x) {
+    lane_values step = fw_lanes_of(c, access->operands[1], access);
+    lane_values address = fw_lanes_of(c, access->operands[0], access);
+    lane_values buffer = broadcast(c, buffer_of(access));
+    if (!has_step(c, access, 0)) {
+        step = fw_lanes_arithmetic(c, FW_OP_MUL, FW_I64, (lane_values[]){step, fw_lanes_positions(c)});
+        address = fw_lanes_arithmetic(c, FW_OP_ADD, FW_I64, (lane_values[]){address, step});
+    }
+    for (int h = 0; h < 2; h++) {
+        asm_value bytes =
+            shifted(c, FW_DO_SHIFT_LEFT_BY, true, address.half[h], __builtin_ctz((unsigned)fw_dtype_bytes(access->dtype)));
+        address.half[h] = sized(c, FW_DO_ADD, true, bytes, buffer.half[h]);
+    }
+    bool in_tail = c->in_tail;
+    if (!c->in_vector_loop) {
+        with_number(c, FW_DO_SET_NUMBER, FW_SCRATCH_A, 1);
+        store_general(c, IN_FRAME(active), FW_SCRATCH_A);
+        c->in_tail = true;
+    }
+    fw_lanes_call(c, fw_join_lanes, access->op, access->dtype, access->dtype, (lane_values[]){address, x});
+    c->in_tail = in_tail;
+}
+
+void fw_lanes_store(compiler *c, fw_ref ref) {
+    const fw_inst *access = &c->kernel->insts.at[ref];
+    lane_values x = fw_lanes_of(c, access->operands[2], access);
+    if (access->op && !fw_is_contiguous(c, access)) {
+        join_lanes(c, access, x);
+        return;
+    }
+    if (access->op) {
+        x = fw_lanes_arithmetic(c, access->op, access->dtype, (lane_values[]){fw_lanes_load(c, ref), x});
+    }
+    if (!moves_whole(c, access)) {
+        store_elements(c, access->dtype, IN_FRAME(result), x);
+        move_lanes(c, access, true);
+        return;
+    }
+    fw_operand memory = contiguous_address(c, ref);
+    if (!c->in_tail) {
+        store_elements(c, access->dtype, memory, x);
+        return;
+    }
+    lane_values masks = active_masks(c, access->dtype);
+    for (int h = 0; h <= is_wide(access->dtype); h++) {
+        fw_asm_write(&c->a, FW_DO_STORE_MASKED, further(memory, h * c->a.isa->vector_bytes), masks.half[h],
+                     x.half[h]);
+    }
+}

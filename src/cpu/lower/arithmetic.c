@@ -1,0 +1,200 @@
+// Pointwise operators on vectors. What has no instructions goes lane by lane, through C.
+#include "cpu/lower/compiler.h"
+
+#include <math.h>
+
+// The primitive for integers, whether it also takes those of 64 bits, and the one for floats.
+static const struct {
+    fw_primitive of_integers;
+    bool takes_longs;
+    fw_primitive of_floats;
+} direct[FW_OP_INPUT] = {
+    [FW_OP_FLOOR] = {.of_floats = FW_DO_FLOOR},
+    [FW_OP_CEIL] = {.of_floats = FW_DO_CEIL},
+    [FW_OP_TRUNC] = {.of_floats = FW_DO_TRUNC},
+    [FW_OP_ROUND] = {.of_floats = FW_DO_ROUND},
+    [FW_OP_SQRT] = {.of_floats = FW_DO_SQRT},
+    [FW_OP_ADD] = {FW_DO_ADD, true, FW_DO_FADD},
+    [FW_OP_SUB] = {FW_DO_SUB, true, FW_DO_FSUB},
+    [FW_OP_MUL] = {FW_DO_MUL, false, FW_DO_FMUL},
+    [FW_OP_DIV] = {.of_floats = FW_DO_FDIV},
+    [FW_OP_MIN] = {FW_DO_MIN, false, 0},
+    [FW_OP_MAX] = {FW_DO_MAX, false, 0},
+    [FW_OP_AND] = {FW_DO_AND, true, 0},
+    [FW_OP_OR] = {FW_DO_OR, true, 0},
+    [FW_OP_XOR] = {FW_DO_XOR, true, 0},
+    [FW_OP_SHL] = {FW_DO_SHIFT_LEFT, true, 0},
+    [FW_OP_SHR] = {FW_DO_SHIFT_SIGNED, false, 0},
+    [FW_OP_EQ] = {FW_DO_EQUAL, true, FW_DO_FEQ},
+    [FW_OP_NE] = {.of_floats = FW_DO_FNE},
+    [FW_OP_LT] = {.of_floats = FW_DO_FLT},
+    [FW_OP_LE] = {.of_floats = FW_DO_FLE},
+    [FW_OP_FMA] = {.of_floats = FW_DO_FMA},
+};
+
+lane_values fw_lanes_constant(compiler *c, fw_dtype dtype, fw_scalar scalar) {
+    uint64_t bits = 0;
+    fw_scalar_store(dtype, &bits, 0, scalar);
+    asm_value value = dtype == FW_BOOL ? words(c, bits ? UINT32_MAX : 0)
+                                       : fw_asm_repeat(&c->a, bits, fw_dtype_bytes(dtype));
+    return (lane_values){{value, value}};
+}
+
+static asm_value invert(compiler *c, asm_value x) {
+    return perform(c, FW_DO_XOR, x, words(c, UINT32_MAX));
+}
+
+static asm_value blend(compiler *c, asm_value mask, asm_value x, asm_value y) {
+    asm_value zero = words(c, 0);
+    if (x == zero || y == zero) {
+        return x == zero ? perform(c, FW_DO_AND_NOT, mask, y) : perform(c, FW_DO_AND, mask, x);
+    }
+    return fw_asm_apply(&c->a, (fw_action){.primitive = FW_DO_SELECT}, mask, y, x);
+}
+
+static bool is_plain_constant(const compiler *c, fw_dtype dtype, asm_value value) {
+    const asm_value_info *info = &c->a.values.at[value];
+    return info->is_constant &&
+           !isnan(fw_scalar_load(dtype, c->a.out.constants.at + info->home.offset, 0).real);
+}
+
+static asm_value float_operator(compiler *c, fw_op op, fw_dtype dtype, asm_value x, asm_value y) {
+    asm_value sign = fw_lanes_constant(c, dtype, (fw_scalar){.real = -0.0}).half[0];
+    switch (op) {
+    case FW_OP_NEG: return perform(c, FW_DO_XOR, x, sign);
+    case FW_OP_ABS: return perform(c, FW_DO_AND_NOT, sign, x);
+    case FW_OP_COPYSIGN:
+        return perform(c, FW_DO_OR, perform(c, FW_DO_AND_NOT, sign, x), perform(c, FW_DO_AND, y, sign));
+    case FW_OP_MIN:
+    case FW_OP_MAX: {
+        bool is_number = is_plain_constant(c, dtype, y);
+        asm_value result = sized(c, op == FW_OP_MIN ? FW_DO_FMIN : FW_DO_FMAX, is_wide(dtype), y, x);
+        return is_number ? result : perform(c, FW_DO_OR, result, sized(c, FW_DO_FNE, is_wide(dtype), y, y));
+    }
+    default: return 0;
+    }
+}
+
+static asm_value multiply_longs(compiler *c, asm_value x, asm_value y) {
+    asm_value cross = sized(c, FW_DO_ADD, true, perform(c, FW_DO_MUL_WORDS, shifted(c, FW_DO_SHIFT_RIGHT_BY, true, x, 32), y),
+                             perform(c, FW_DO_MUL_WORDS, shifted(c, FW_DO_SHIFT_RIGHT_BY, true, y, 32), x));
+    return sized(c, FW_DO_ADD, true, perform(c, FW_DO_MUL_WORDS, x, y), shifted(c, FW_DO_SHIFT_LEFT_BY, true, cross, 32));
+}
+
+static asm_value integer_operator(compiler *c, fw_op op, bool wide, asm_value x, asm_value y) {
+    asm_value zero = words(c, 0);
+    asm_value sign = sized(c, FW_DO_ABOVE, wide, zero, x);
+    switch (op) {
+    case FW_OP_NEG: return sized(c, FW_DO_SUB, wide, zero, x);
+    case FW_OP_ABS: return sized(c, FW_DO_SUB, wide, perform(c, FW_DO_XOR, x, sign), sign);
+    case FW_OP_NOT: return invert(c, x);
+    case FW_OP_MUL: return multiply_longs(c, x, y);
+    case FW_OP_MIN: return blend(c, sized(c, FW_DO_ABOVE, wide, x, y), y, x);
+    case FW_OP_MAX: return blend(c, sized(c, FW_DO_ABOVE, wide, x, y), x, y);
+    case FW_OP_SHR:
+        return perform(c, FW_DO_XOR, sized(c, FW_DO_SHIFT_RIGHT, wide, perform(c, FW_DO_XOR, x, sign), y), sign);
+    case FW_OP_NE: return invert(c, sized(c, FW_DO_EQUAL, wide, x, y));
+    case FW_OP_LT: return sized(c, FW_DO_ABOVE, wide, y, x);
+    case FW_OP_LE: return invert(c, sized(c, FW_DO_ABOVE, wide, x, y));
+    default: return 0;
+    }
+}
+
+// Zero if there are no instructions for it.
+static asm_value one_half(compiler *c, fw_op op, fw_dtype dtype, const asm_value *x) {
+    bool wide = is_wide(dtype);
+    fw_primitive of_integers = !wide || direct[op].takes_longs ? direct[op].of_integers : 0;
+    fw_primitive primitive = fw_is_float(dtype) ? direct[op].of_floats : of_integers;
+    if (primitive) {
+        return fw_asm_apply(&c->a, (fw_action){.primitive = primitive, .is_wide = wide}, x[0], x[1], x[2]);
+    }
+    return fw_is_float(dtype) ? float_operator(c, op, dtype, x[0], x[1]) : integer_operator(c, op, wide, x[0], x[1]);
+}
+
+lane_values fw_lanes_arithmetic(compiler *c, fw_op op, fw_dtype from, const lane_values *operands) {
+    if (from == FW_BOOL && (op == FW_OP_MIN || op == FW_OP_MAX)) {
+        op = op == FW_OP_MIN ? FW_OP_AND : FW_OP_OR;
+    }
+    lane_values result = {{0}};
+    for (int h = 0; h <= is_wide(from); h++) {
+        asm_value halves[3] = {0};
+        for (int i = 0; i < fw_op_describe(op)->arity; i++) {
+            halves[i] = operands[i].half[h];
+        }
+        result.half[h] = one_half(c, op, from, halves);
+    }
+    if (!result.half[0]) {
+        return fw_lanes_call(c, fw_apply_lanes, op, op == FW_OP_PHILOX || op == FW_OP_E4M3 ? FW_I32 : from,
+                           from, operands);
+    }
+    return fw_is_comparison(op) && is_wide(from) ? (lane_values){{perform(c, FW_DO_LOW_WORDS, result.half[0], result.half[1])}} : result;
+}
+
+lane_values fw_lanes_select(compiler *c, fw_dtype dtype, asm_value mask, lane_values x, lane_values y) {
+    lane_values masks = is_wide(dtype) ? fw_lanes_widen(c, FW_DO_I32_TO_I64, mask) : (lane_values){{mask}};
+    for (int h = 0; h <= is_wide(dtype); h++) {
+        x.half[h] = blend(c, masks.half[h], x.half[h], y.half[h]);
+    }
+    return x;
+}
+
+// Addresses are far below 2^51, so a double holds them exactly. Adding 1.5 * 2^52 converts either way.
+lane_values fw_lanes_divide_addresses(compiler *c, fw_op op, const lane_values *operands) {
+    asm_value magic = fw_lanes_constant(c, FW_F64, (fw_scalar){.real = 0x1.8p52}).half[0];
+    lane_values result;
+    for (int h = 0; h < 2; h++) {
+        asm_value x = sized(c, FW_DO_FSUB, true, sized(c, FW_DO_ADD, true, operands[0].half[h], magic), magic);
+        asm_value y = sized(c, FW_DO_FSUB, true, sized(c, FW_DO_ADD, true, operands[1].half[h], magic), magic);
+        asm_value answer = sized(c, FW_DO_TRUNC, true, sized(c, FW_DO_FDIV, true, x, y), 0);
+        answer = op == FW_OP_DIV ? answer : sized(c, FW_DO_FSUB, true, x, sized(c, FW_DO_FMUL, true, answer, y));
+        result.half[h] = sized(c, FW_DO_SUB, true, sized(c, FW_DO_FADD, true, answer, magic), magic);
+    }
+    return result;
+}
+
+// Leaves the joined value in every lane.
+lane_values fw_lanes_join(compiler *c, fw_op combine, fw_dtype dtype, lane_values x) {
+    for (int distance = c->lanes / 2; distance; distance /= 2) {
+        int bytes = distance * (is_wide(dtype) ? 8 : 4);
+        lane_values other = {{x.half[1], x.half[0]}};
+        for (int h = 0; h <= is_wide(dtype) && bytes < c->a.isa->vector_bytes; h++) {
+            other.half[h] = perform(c, FW_DO_SWAP_4 + __builtin_ctz((unsigned)bytes / 4), x.half[h], 0);
+        }
+        x = fw_lanes_arithmetic(c, combine, dtype, (lane_values[]){x, other});
+    }
+    return x;
+}
+
+// Moves what a call would change, of the accumulators and the streams, to the frame or back.
+static void keep_registers(compiler *c, fw_operand saved, bool restores) {
+    const fw_isa *isa = c->a.isa;
+    for (int reg = c->a.free_registers; reg < isa->vector_registers; reg++) {
+        fw_operand places[] = {saved, fw_register(reg)};
+        fw_asm_plain(&c->a, restores ? FW_DO_MOVE : FW_DO_STORE, places[restores], places[!restores], 0);
+        saved = further(saved, isa->vector_bytes);
+    }
+    for (int n = 0; n < c->stream_count; n++) {
+        fw_operand places[] = {further(saved, 8 * n), fw_register(FW_FIRST_STREAM + n)};
+        fw_asm_plain(&c->a, restores ? FW_DO_LOAD_8 : FW_DO_STORE_8, places[restores], places[!restores], 0);
+    }
+}
+
+lane_values fw_lanes_call(compiler *c, fw_lane_function *function, fw_op op, fw_dtype to, fw_dtype from,
+                       const lane_values *operands) {
+    assembler *a = &c->a;
+    for (int i = 0; i < fw_op_describe(op)->arity; i++) {
+        fw_dtype dtype = function == fw_join_lanes && i == 0 ? FW_I64 : from;
+        fw_lanes_write(c, dtype, further(IN_FRAME(operands), i * (int64_t)sizeof(fw_lanes)), operands[i]);
+    }
+    union {
+        fw_lane_task task;
+        uint64_t bits;
+    } packed = {.task = {(uint16_t)op, (uint16_t)to, (uint16_t)from, c->in_tail ? 0 : (uint16_t)c->lanes}};
+    fw_asm_write(a, FW_DO_STORE_FIRST, IN_FRAME(task), fw_asm_repeat(a, packed.bits, 8), 0);
+    fw_operand saved = fw_asm_slot(a, (size_t)(a->isa->vector_registers - a->free_registers) * a->isa->vector_bytes + 8 * (size_t)c->stream_count);
+    asm_value address = fw_asm_repeat(a, (uint64_t)(uintptr_t)function, 8);
+    keep_registers(c, saved, false);
+    general(c, FW_DO_CALL, 0, a->values.at[address].home);
+    keep_registers(c, saved, true);
+    return fw_lanes_read(c, to, IN_FRAME(result));
+}

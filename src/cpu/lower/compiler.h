@@ -1,0 +1,102 @@
+// The state of compiling one kernel.
+//
+// Every value is computed a vector at a time, but for an address that is the same in all lanes, which is one
+// integer in the frame.
+#ifndef FW_CPU_LOWER_COMPILER_H
+#define FW_CPU_LOWER_COMPILER_H
+
+#include "cpu/lower/assembler.h"
+
+// Lanes of 64 bits take both halves, and others only the first.
+typedef struct {
+    asm_value half[2];
+} lane_values;
+
+typedef struct {
+    lane_values vector;
+    fw_operand scalar;         // Of an address.
+    fw_operand kept;           // The row of a value that later passes read.
+    fw_operand accumulator[2]; // Of a reduction: a reserved register, or memory.
+    int stream;                // Of a load or store: the register that points to its row, or 0.
+} binding;
+
+typedef struct {
+    assembler a;
+    const fw_kernel *kernel;
+    int lanes;
+    binding *bindings; // For each instruction.
+    const bool *is_kept;
+    fw_operand positions[FW_MAX_LOOPS];
+    bool in_vector_loop, in_tail;
+    int stream_count; // Of the vector loop.
+    asm_value active; // In the tail: the mask of the lanes that count.
+} compiler;
+
+#define IN_FRAME(field) fw_memory(FW_FRAME, offsetof(fw_frame, field))
+
+static inline fw_operand further(fw_operand memory, int64_t bytes) {
+    memory.offset += (int32_t)bytes;
+    return memory;
+}
+
+static inline bool is_wide(fw_dtype dtype) {
+    return fw_dtype_bytes(dtype) == 8;
+}
+
+static inline asm_value sized(compiler *c, fw_primitive primitive, bool wide, asm_value x, asm_value y) {
+    return fw_asm_apply(&c->a, (fw_action){.primitive = primitive, .is_wide = wide}, x, y, 0);
+}
+
+static inline asm_value perform(compiler *c, fw_primitive primitive, asm_value x, asm_value y) {
+    return sized(c, primitive, false, x, y);
+}
+
+static inline asm_value shifted(compiler *c, fw_primitive shift, bool wide, asm_value x, int count) {
+    return count ? fw_asm_apply(&c->a, (fw_action){.primitive = shift, .is_wide = wide, .immediate = count}, x, 0, 0) : x;
+}
+
+static inline asm_value words(compiler *c, uint32_t bits) {
+    return fw_asm_repeat(&c->a, bits, 4);
+}
+
+// On general registers.
+static inline void general(compiler *c, fw_primitive primitive, int reg, fw_operand x) {
+    fw_asm_plain(&c->a, primitive, fw_register(reg), x, 0);
+}
+
+static inline void with_number(compiler *c, fw_primitive primitive, int reg, int32_t number) {
+    fw_asm_plain(&c->a, primitive, fw_register(reg), (fw_operand){0}, number);
+}
+
+static inline void store_general(compiler *c, fw_operand to, int reg) {
+    fw_asm_plain(&c->a, FW_DO_STORE_8, to, fw_register(reg), 0);
+}
+
+// arithmetic.c
+lane_values fw_lanes_constant(compiler *c, fw_dtype dtype, fw_scalar scalar);
+lane_values fw_lanes_select(compiler *c, fw_dtype dtype, asm_value mask, lane_values x, lane_values y);
+lane_values fw_lanes_arithmetic(compiler *c, fw_op op, fw_dtype from, const lane_values *operands);
+lane_values fw_lanes_divide_addresses(compiler *c, fw_op op, const lane_values *operands);
+lane_values fw_lanes_join(compiler *c, fw_op combine, fw_dtype dtype, lane_values x);
+lane_values fw_lanes_call(compiler *c, fw_lane_function *function, fw_op op, fw_dtype to, fw_dtype from,
+                       const lane_values *operands);
+
+// convert.c
+lane_values fw_lanes_widen(compiler *c, fw_primitive conversion, asm_value x);
+lane_values fw_lanes_cast(compiler *c, fw_dtype to, fw_dtype from, lane_values x);
+
+// Between a register type and elements as memory holds them, for types narrower than 32 bits.
+asm_value fw_lanes_pack(compiler *c, fw_dtype dtype, asm_value x);
+asm_value fw_lanes_unpack(compiler *c, fw_dtype dtype, asm_value packed, fw_operand memory);
+
+// access.c
+lane_values fw_lanes_read(compiler *c, fw_dtype dtype, fw_operand memory);
+void fw_lanes_write(compiler *c, fw_dtype dtype, fw_operand memory, lane_values x);
+lane_values fw_lanes_positions(compiler *c);
+lane_values fw_lanes_of(compiler *c, fw_ref ref, const fw_inst *user);
+bool fw_is_contiguous(const compiler *c, const fw_inst *access);
+void fw_point_to_row(compiler *c, const fw_inst *access, int reg);
+lane_values fw_lanes_load(compiler *c, fw_ref ref);
+void fw_lanes_store(compiler *c, fw_ref ref);
+
+#endif

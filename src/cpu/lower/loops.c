@@ -1,0 +1,282 @@
+// Lays out a kernel's loops, with each instruction in the outermost one that it varies with. The body of the
+// vector loop is emitted twice: for full vectors, and under a mask for the last few points.
+#include "cpu/lower/compiler.h"
+#include "cpu/lower/lower.h"
+
+enum { MOST_RESERVED = 6 }; // Registers for accumulators.
+
+static fw_operand scalar_operand(const compiler *c, const fw_inst *inst, int position) {
+    return c->bindings[inst->operands[position]].scalar;
+}
+
+static fw_operand scalar_address(compiler *c, const fw_inst *inst) {
+    static const fw_primitive primitives[FW_OP_INPUT] = {
+        [FW_OP_ADD] = FW_DO_SUM,    [FW_OP_SUB] = FW_DO_DIFFERENCE, [FW_OP_MUL] = FW_DO_PRODUCT, [FW_OP_MIN] = FW_DO_LESSER,
+        [FW_OP_MAX] = FW_DO_GREATER, [FW_OP_DIV] = FW_DO_QUOTIENT, [FW_OP_REM] = FW_DO_REMAINDER};
+    fw_operand slot = fw_asm_slot(&c->a, 8);
+    if (inst->op == FW_OP_CAST) {
+        fw_asm_write(&c->a, FW_DO_STORE_FIRST, slot, fw_lanes_of(c, inst->operands[0], inst).half[0], 0);
+        return slot;
+    }
+    fw_operand right = scalar_operand(c, inst, 1);
+    general(c, FW_DO_LOAD_8, FW_SCRATCH_A, scalar_operand(c, inst, 0));
+    if (inst->op == FW_OP_DIV || inst->op == FW_OP_REM) {
+        // The divisor is 0 only if nothing uses the result, but it must not trap.
+        with_number(c, FW_DO_SET_NUMBER, FW_SCRATCH_B, 1);
+        general(c, FW_DO_GREATER, FW_SCRATCH_B, right);
+        right = fw_register(FW_SCRATCH_B);
+    }
+    general(c, primitives[inst->op], FW_SCRATCH_A, right);
+    store_general(c, slot, FW_SCRATCH_A);
+    return slot;
+}
+
+static lane_values check(compiler *c, const fw_inst *inst, const lane_values *x) {
+    asm_value bits = perform(c, FW_DO_AND_NOT, x[0].half[0], words(c, inst->number));
+    bits = c->in_tail ? perform(c, FW_DO_AND, bits, c->active) : bits;
+    fw_asm_write(&c->a, FW_DO_STORE, IN_FRAME(faults),
+                 fw_asm_read(&c->a, FW_DO_OR, bits, IN_FRAME(faults), 0), 0);
+    return fw_lanes_select(c, inst->dtype, x[0].half[0], x[1],
+                         fw_lanes_constant(c, inst->dtype, (fw_scalar){0}));
+}
+
+static lane_values apply(compiler *c, const fw_inst *inst) {
+    lane_values x[3];
+    for (uint32_t i = 0; i < inst->operand_count; i++) {
+        x[i] = fw_lanes_of(c, inst->operands[i], inst);
+    }
+    fw_dtype from = fw_dtype_register(c->kernel->insts.at[inst->operands[inst->operand_count - 1]].dtype);
+    if (inst->is_address && (inst->op == FW_OP_DIV || inst->op == FW_OP_REM)) {
+        return fw_lanes_divide_addresses(c, inst->op, x);
+    }
+    switch (inst->op) {
+    case FW_OP_CAST: return fw_lanes_cast(c, inst->dtype, from, x[0]);
+    case FW_OP_BITCAST: return x[0];
+    case FW_OP_SELECT: return fw_lanes_select(c, from, x[0].half[0], x[1], x[2]);
+    case FW_OP_CHECK: return check(c, inst, x);
+    default: return fw_lanes_arithmetic(c, inst->op, from, x);
+    }
+}
+
+static lane_values read_accumulator(compiler *c, fw_ref ref) {
+    lane_values x = {{0}};
+    for (int h = 0; h <= is_wide(c->kernel->insts.at[ref].dtype); h++) {
+        x.half[h] = fw_asm_read(&c->a, FW_DO_MOVE, 0, c->bindings[ref].accumulator[h], 0);
+    }
+    return x;
+}
+
+static void write_accumulator(compiler *c, fw_ref ref, lane_values x) {
+    for (int h = 0; h <= is_wide(c->kernel->insts.at[ref].dtype); h++) {
+        fw_asm_write(&c->a, FW_DO_STORE, c->bindings[ref].accumulator[h], x.half[h], 0);
+    }
+}
+
+static lane_values identity_of(compiler *c, const fw_inst *reduce) {
+    return fw_lanes_constant(c, reduce->dtype, fw_scalar_identity(reduce->op, reduce->dtype));
+}
+
+static void accumulate(compiler *c, fw_ref ref) {
+    const fw_inst *inst = &c->kernel->insts.at[ref];
+    lane_values x = fw_lanes_of(c, inst->operands[0], inst);
+    x = c->in_tail ? fw_lanes_select(c, inst->dtype, c->active, x, identity_of(c, inst)) : x;
+    write_accumulator(
+        c, ref, fw_lanes_arithmetic(c, inst->op, inst->dtype, (lane_values[]){read_accumulator(c, ref), x}));
+}
+
+static void emit_instruction(compiler *c, fw_ref ref) {
+    const fw_kernel *kernel = c->kernel;
+    const fw_inst *inst = &kernel->insts.at[ref];
+    binding *bound = &c->bindings[ref];
+    bool is_uniform = !(inst->varies >> kernel->vector_loop & 1);
+    switch (inst->kind) {
+    case FW_INST_CONSTANT:
+        bound->vector = fw_lanes_constant(c, inst->dtype, inst->scalar);
+        bound->scalar = c->a.values.at[bound->vector.half[0]].home;
+        break;
+    case FW_INST_SIZE:
+        bound->scalar =
+            further(IN_FRAME(arguments), 8 * (int64_t)(kernel->buffers.count + inst->number));
+        break;
+    case FW_INST_LOOP:
+        if (is_uniform) {
+            bound->scalar = c->positions[inst->number];
+        } else {
+            bound->vector = fw_lanes_positions(c);
+        }
+        break;
+    case FW_INST_APPLY:
+        if (inst->is_address && is_uniform) {
+            bound->scalar = scalar_address(c, inst);
+        } else {
+            bound->vector = apply(c, inst);
+        }
+        break;
+    case FW_INST_LOAD: bound->vector = fw_lanes_load(c, ref); break;
+    case FW_INST_STORE: fw_lanes_store(c, ref); break;
+    case FW_INST_REDUCE: accumulate(c, ref); break;
+    }
+    if (c->is_kept[ref]) {
+        fw_lanes_write(c, inst->dtype, bound->kept, bound->vector);
+    }
+}
+
+// How many loops an instruction is inside.
+static uint32_t depth_of(const fw_kernel *kernel, const fw_inst *inst) {
+    uint32_t least = inst->block ? kernel->outer_count : 0;
+    if (inst->kind == FW_INST_STORE || inst->kind == FW_INST_REDUCE) {
+        return inst->block & 1 ? kernel->loop_count : kernel->outer_count;
+    }
+    uint32_t depth = inst->varies ? 32 - (uint32_t)__builtin_clz(inst->varies) : 0;
+    return FW_MAX(depth, least);
+}
+
+static void emit_instructions(compiler *c, uint32_t block, uint32_t depth) {
+    for (fw_ref ref = 0; ref < c->kernel->insts.count; ref++) {
+        const fw_inst *inst = &c->kernel->insts.at[ref];
+        if (inst->block == block && depth_of(c->kernel, inst) == depth) {
+            emit_instruction(c, ref);
+        }
+    }
+}
+
+static void emit_loop(compiler *c, uint32_t block, uint32_t loop);
+
+static void emit_pass(compiler *c, uint32_t block) {
+    const fw_kernel *kernel = c->kernel;
+    int reg = c->a.free_registers;
+    for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
+        const fw_inst *inst = &kernel->insts.at[ref];
+        if (inst->kind == FW_INST_REDUCE && inst->block == block) {
+            for (int h = 0; h <= is_wide(inst->dtype); h++) {
+                c->bindings[ref].accumulator[h] =
+                    reg < c->a.isa->vector_registers ? fw_register(reg++) : fw_asm_slot(&c->a, c->a.isa->vector_bytes);
+            }
+            write_accumulator(c, ref, identity_of(c, inst));
+        }
+    }
+    emit_loop(c, block, kernel->outer_count);
+    for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
+        const fw_inst *inst = &kernel->insts.at[ref];
+        if (inst->kind == FW_INST_REDUCE && inst->block == block) {
+            lane_values x = read_accumulator(c, ref);
+            c->bindings[ref].vector =
+                c->in_vector_loop ? x : fw_lanes_join(c, inst->op, inst->dtype, x);
+        }
+    }
+}
+
+static void emit_body(compiler *c, uint32_t block, uint32_t loop) {
+    const fw_kernel *kernel = c->kernel;
+    emit_instructions(c, block, loop + 1);
+    if (loop + 1 != kernel->outer_count && loop + 1 != kernel->loop_count) {
+        emit_loop(c, block, loop + 1);
+    }
+    for (uint32_t pass = 1; loop + 1 == kernel->outer_count && pass < kernel->block_count; pass += 2) {
+        emit_pass(c, pass);
+        emit_instructions(c, pass + 1, kernel->outer_count);
+    }
+}
+
+static void start_streams(compiler *c, uint32_t block) {
+    const fw_kernel *kernel = c->kernel;
+    for (fw_ref ref = 0; ref < kernel->insts.count && c->stream_count < FW_STREAMS; ref++) {
+        const fw_inst *inst = &kernel->insts.at[ref];
+        if ((inst->kind == FW_INST_LOAD || inst->kind == FW_INST_STORE) && inst->block == block &&
+            fw_is_contiguous(c, inst) &&
+            depth_of(kernel, &kernel->insts.at[inst->operands[0]]) <= kernel->vector_loop) {
+            fw_point_to_row(c, inst, c->bindings[ref].stream = FW_FIRST_STREAM + c->stream_count++);
+        }
+    }
+}
+
+static void emit_vector_loop(compiler *c, uint32_t block, uint32_t loop) {
+    static const int32_t lanes[FW_MOST_LANES] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    assembler *a = &c->a;
+    fw_operand end = further(IN_FRAME(end), 8 * loop);
+    uint32_t again = fw_asm_new_label(a);
+    uint32_t tail = fw_asm_new_label(a);
+    uint32_t done = fw_asm_new_label(a);
+    start_streams(c, block);
+    general(c, FW_DO_LOAD_8, FW_POSITION, further(IN_FRAME(begin), 8 * loop));
+    general(c, FW_DO_LOAD_8, FW_LIMIT, end);
+    with_number(c, FW_DO_ADD_NUMBER, FW_LIMIT, 1 - c->lanes);
+    general(c, FW_DO_COMPARE, FW_POSITION, fw_register(FW_LIMIT));
+    fw_asm_jump(a, FW_DO_JUMP_UNLESS_LESS, tail);
+    fw_asm_label(a, again, true);
+    c->in_vector_loop = true;
+    emit_body(c, block, loop);
+    with_number(c, FW_DO_ADD_NUMBER, FW_POSITION, c->lanes);
+    general(c, FW_DO_COMPARE, FW_POSITION, fw_register(FW_LIMIT));
+    fw_asm_jump(a, FW_DO_JUMP_IF_LESS, again);
+
+    fw_asm_label(a, tail, true);
+    general(c, FW_DO_LOAD_8, FW_SCRATCH_A, end);
+    general(c, FW_DO_DIFFERENCE, FW_SCRATCH_A, fw_register(FW_POSITION));
+    fw_asm_jump(a, FW_DO_JUMP_UNLESS_GREATER, done);
+    store_general(c, IN_FRAME(active), FW_SCRATCH_A);
+    c->active = perform(c, FW_DO_ABOVE, fw_asm_read(a, FW_DO_BROADCAST_4, 0, IN_FRAME(active), 0),
+                       fw_asm_constant(a, lanes));
+    c->in_tail = true;
+    emit_body(c, block, loop);
+    c->in_vector_loop = c->in_tail = false;
+    c->stream_count = 0;
+    fw_asm_label(a, done, true);
+}
+
+static void emit_loop(compiler *c, uint32_t block, uint32_t loop) {
+    if (loop == c->kernel->vector_loop) {
+        emit_vector_loop(c, block, loop);
+        return;
+    }
+    fw_operand end = further(IN_FRAME(end), 8 * loop);
+    uint32_t again = fw_asm_new_label(&c->a);
+    uint32_t done = fw_asm_new_label(&c->a);
+    general(c, FW_DO_LOAD_8, FW_SCRATCH_A, further(IN_FRAME(begin), 8 * loop));
+    general(c, FW_DO_COMPARE, FW_SCRATCH_A, end);
+    fw_asm_jump(&c->a, FW_DO_JUMP_UNLESS_LESS, done);
+    fw_asm_label(&c->a, again, true);
+    store_general(c, c->positions[loop], FW_SCRATCH_A);
+    emit_body(c, block, loop);
+    general(c, FW_DO_LOAD_8, FW_SCRATCH_A, c->positions[loop]);
+    with_number(c, FW_DO_ADD_NUMBER, FW_SCRATCH_A, 1);
+    general(c, FW_DO_COMPARE, FW_SCRATCH_A, end);
+    fw_asm_jump(&c->a, FW_DO_JUMP_IF_LESS, again);
+    fw_asm_label(&c->a, done, true);
+}
+
+static void reserve_memory(compiler *c) {
+    const fw_kernel *kernel = c->kernel;
+    int *accumulators = FW_NEW(c->a.context, int, kernel->block_count);
+    for (uint32_t loop = 0; loop < kernel->loop_count; loop++) {
+        c->positions[loop] = fw_asm_slot(&c->a, 8);
+    }
+    for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
+        const fw_inst *inst = &kernel->insts.at[ref];
+        int bytes = is_wide(inst->dtype) ? 8 : 4;
+        if (inst->kind == FW_INST_REDUCE) {
+            accumulators[inst->block] += bytes / 4;
+            int reserved = FW_MIN(accumulators[inst->block], MOST_RESERVED);
+            c->a.free_registers = FW_MIN(c->a.free_registers, c->a.isa->vector_registers - reserved);
+        }
+        if (c->is_kept[ref]) {
+            fw_operand row =
+                fw_asm_slot(&c->a, (size_t)(kernel->loops[kernel->vector_loop].extent + c->lanes) * bytes);
+            c->bindings[ref].kept = fw_indexed(FW_FRAME, FW_POSITION, bytes, row.offset);
+        }
+    }
+}
+
+fw_machine_code fw_cpu_compile(fw_context *context, const fw_isa *isa, const fw_kernel *kernel) {
+    compiler c = {.kernel = kernel, .lanes = isa->vector_bytes / 4,
+                      .bindings = FW_NEW(context, binding, kernel->insts.count),
+                      .is_kept = fw_kernel_kept(context, kernel)};
+    fw_asm_start(&c.a, context, isa, sizeof(fw_frame) + 8 * (size_t)(kernel->buffers.count + kernel->size_count));
+    reserve_memory(&c);
+    general(&c, FW_DO_ENTER, 0, (fw_operand){0});
+    emit_instructions(&c, 0, 0);
+    emit_loop(&c, 0, 0);
+    general(&c, FW_DO_LEAVE, 0, (fw_operand){0});
+    fw_asm_finish(&c.a);
+    return c.a.out;
+}

@@ -1,0 +1,67 @@
+#include "cpu/processor.h"
+
+#include "cpu/routines/simd.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#ifdef __x86_64__
+#include <cpuid.h>
+
+// Every processor that has AVX2 and FMA also has F16C.
+static bool has_avx2(void) {
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+
+static bool has_avx512(void) {
+    return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+}
+
+bool fw_has_half_products(fw_dtype dtype) {
+    enum { FEATURES = 7, AVX512_BF16 = 1 << 5, AMX_FP16 = 1 << 21 };
+    unsigned bits[4] = {0};
+    __get_cpuid_count(FEATURES, 1, &bits[0], &bits[1], &bits[2], &bits[3]);
+    return bits[0] & (dtype == FW_BF16 ? AVX512_BF16 : AMX_FP16);
+}
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+
+bool fw_has_half_products(fw_dtype dtype) {
+    enum { BF16 = 1 << 14 };
+    return dtype == FW_BF16 && getauxval(AT_HWCAP2) & BF16;
+}
+#else
+bool fw_has_half_products(fw_dtype dtype) {
+    (void)dtype;
+    return false;
+}
+#endif
+
+// From the best down. `portable` keeps the encoder, and has the routines in plain C.
+static const struct {
+    fw_instruction_set set;
+    bool (*is_present)(void); // NULL if it always is.
+} choices[] = {
+#ifdef __x86_64__
+    {{"avx512", &fw_isa_avx512, &fw_simd_avx512}, has_avx512},
+    {{"avx2", &fw_isa_avx2, &fw_simd_avx2}, has_avx2},
+    {{"portable", &fw_isa_avx2, &fw_simd_portable}, has_avx2},
+#elif defined(__aarch64__)
+    {{"neon", &fw_isa_neon, &fw_simd_neon}, NULL},
+    {{"portable", &fw_isa_neon, &fw_simd_portable}, NULL},
+#endif
+    {{"none", NULL, &fw_simd_portable}, NULL},
+};
+
+const fw_instruction_set *fw_choose_instruction_set(void) {
+    const char *limit = getenv("FATWOOD_CPU_ISA");
+    bool is_allowed = !limit || !*limit;
+    for (size_t n = 0; n < FW_COUNT(choices); n++) {
+        is_allowed = is_allowed || strcmp(limit, choices[n].set.name) == 0;
+        if (is_allowed && (!choices[n].is_present || choices[n].is_present())) {
+            return &choices[n].set;
+        }
+    }
+    return NULL;
+}
