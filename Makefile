@@ -12,6 +12,9 @@ STRICT ?= OFF
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
+OTHER = $(if $(filter aarch64,$(shell uname -m)),x86_64,aarch64)
+OTHER_CPU = $(if $(filter aarch64,$(OTHER)),neoverse-n1,max)
+
 C_SOURCES = $(shell find src tests -name '*.c')
 C_FILES = $(shell find src tests -name '*.[ch]' -o -name '*.cu')
 TEST_TOOL = PYTHONPATH=tests:bench $(BIN)/python -m
@@ -20,7 +23,7 @@ TEST_TOOL = PYTHONPATH=tests:bench $(BIN)/python -m
 CTEST = LD_LIBRARY_PATH="$$(printf '%s:' $(abspath $(VENV))/lib/*/site-packages/nvidia/*/lib)$$LD_LIBRARY_PATH" \
     $(BIN)/ctest --parallel $(JOBS) --output-on-failure --no-tests=error --test-dir
 
-.PHONY: demo test test-sanitized lint format docs bench bench-scaling bench-overhead frozen wheel clean
+.PHONY: demo test test-sanitized test-emulated lint format docs bench bench-scaling bench-overhead frozen wheel clean
 .PHONY: sweep-graphs sweep-math sweep-operators sweep-models fuzz fuzz-compiled
 
 demo: install-demo
@@ -35,6 +38,14 @@ test-sanitized: $(VENV)/build-tools
 	    -DFATWOOD_TESTS=ON -DFATWOOD_EXTENSION=OFF
 	$(BIN)/cmake --build build/sanitized --parallel $(JOBS)
 	$(CTEST) build/sanitized
+
+# The C tests for the other architecture. They need its GCC, and qemu-user.
+test-emulated: $(VENV)/build-tools
+	$(BIN)/cmake -B build/emulated -G Ninja -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_C_COMPILER=$(OTHER)-linux-gnu-gcc \
+	    -DCMAKE_CROSSCOMPILING_EMULATOR="qemu-$(OTHER);-cpu;$(OTHER_CPU);-L;/usr/$(OTHER)-linux-gnu" \
+	    -DCMAKE_C_FLAGS=-O1 -DFATWOOD_TESTS=ON -DFATWOOD_EXTENSION=OFF -DFATWOOD_STRICT=$(STRICT)
+	$(BIN)/cmake --build build/emulated --parallel $(JOBS)
+	$(CTEST) build/emulated --exclude-regex 'sizes|x64|arm64'
 
 lint: install-lint
 	$(BIN)/ruff format --check

@@ -212,8 +212,9 @@ static void emit_vector_loop(compiler *c, uint32_t block, uint32_t loop) {
 
     fw_asm_label(a, tail, true);
     general(c, FW_DO_LOAD_8, FW_SCRATCH_A, end);
-    general(c, FW_DO_DIFFERENCE, FW_SCRATCH_A, fw_register(FW_POSITION));
+    general(c, FW_DO_COMPARE, FW_SCRATCH_A, fw_register(FW_POSITION));
     fw_asm_jump(a, FW_DO_JUMP_UNLESS_GREATER, done);
+    general(c, FW_DO_DIFFERENCE, FW_SCRATCH_A, fw_register(FW_POSITION));
     store_general(c, IN_FRAME(active), FW_SCRATCH_A);
     c->active = perform(c, FW_DO_ABOVE, fw_asm_read(a, FW_DO_BROADCAST_4, 0, IN_FRAME(active), 0),
                        fw_asm_constant(a, lanes));
