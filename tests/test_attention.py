@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import fatwood
-from support import on_each_device, relative_error
+from support import on_each_device, on_each_front_end, relative_error, replay
 
 BOUNDS = {torch.float32: 1e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}
 
@@ -34,3 +34,60 @@ def test_a_few_queries(hiding, queries, keys, width, dtype, device):
     expected = attend(*[x.double() for x in inputs], mask.double() if hiding == "bias" else mask)
     assert relative_error(run(*inputs, mask), expected) < BOUNDS[dtype]
     assert fatwood.stats().runs == 1
+
+
+@on_each_front_end
+@pytest.mark.parametrize("hiding", ["nothing", "causal", "mask", "bias"])
+def test_training_on_the_cpu_calls_no_library(hiding, compile):
+    inputs = [x.requires_grad_() for x in operands("cpu", torch.float32, 110, 110, 24, groups=2)]
+    mask = {"mask": torch.rand(2, 1, 110, 110) < 0.7, "bias": torch.randn(4, 110, 110)}.get(hiding)
+
+    def attend(query, key, value):
+        return scaled_dot_product_attention(
+            query, key, value, mask, is_causal=hiding == "causal", enable_gqa=True
+        )
+
+    run = compile(attend)
+    for _ in range(2):
+        found, expected = (torch.autograd.grad(f(*inputs).square().sum(), inputs) for f in (run, attend))
+    assert max(map(relative_error, found, expected)) < 1e-5
+    assert fatwood.stats().runs >= 2
+    assert not fatwood.stats().library_calls
+
+
+WRITTEN_OUT = {
+    "plain": lambda scores, mask: scores,
+    "scaled": lambda scores, mask: scores / 4,
+    "biased": lambda scores, mask: 0.3 * scores + mask.float().log(),
+    "filled": lambda scores, mask: (scores * 0.3).masked_fill(mask == 0, -torch.inf),
+    "chosen": lambda scores, mask: torch.where(mask, scores / 3, -1e9),
+}
+
+
+@pytest.mark.parametrize("batch", [(), (3,), (2, 3)])
+@pytest.mark.parametrize("scoring", WRITTEN_OUT)
+def test_attention_that_is_written_out_builds_no_scores(scoring, batch, monkeypatch, capfd):
+    """A row that sees no key is NaN as in eager, and so is one that sees a NaN, but not one that hides it."""
+    query, key, value = torch.randn(3, *batch, 50, 8).unbind()
+    mask = torch.ones(50, 50, dtype=torch.bool).tril(-1)
+    if scoring in ("filled", "chosen"):
+        key[..., 40, 0] = torch.nan
+
+    def attend(query, key, value, mask):
+        return WRITTEN_OUT[scoring](query @ key.transpose(-1, -2), mask).softmax(-1) @ value
+
+    monkeypatch.setenv("FATWOOD_DUMP", "1")
+    found = replay(attend, query, key, value, mask)
+    torch.testing.assert_close(found, attend(query, key, value, mask), equal_nan=True, atol=2e-5, rtol=1e-4)
+    steps = [line for line in capfd.readouterr().err.splitlines() if line.startswith("step ")]
+    assert sum(" attention " in step for step in steps) == 1
+    assert not any(" matmul " in step for step in steps)
+
+
+def test_weights_that_are_also_returned_are_kept():
+    def attend(x):
+        weights = (x @ x.T).softmax(-1)
+        return weights @ x, weights
+
+    x = torch.randn(20, 8)
+    torch.testing.assert_close(replay(attend, x), attend(x))

@@ -14,6 +14,7 @@ import torch
 from fatwood import _core, _host, _pytorch
 from fatwood._cuda_graphs import Graphs, Traits
 from fatwood._encoding import DEVICES, Route
+from fatwood._frozen import Frozen, Run
 from fatwood._options import Options
 from fatwood._sizes import UnknownSizeError
 from fatwood._stats import totals
@@ -65,6 +66,18 @@ class Program:
             if route is Route.FALLBACK:
                 totals.fallback_reasons.setdefault(name, reason)
 
+    def freeze(self, tracer: Tracer) -> None:
+        """Only a call shows which inputs are weights."""
+
+        def split(marks: bytes) -> tuple[Run, Run]:
+            with _compiling():
+                once, rest = (
+                    Program(tracer, facts, [], sys.maxsize) for facts in _core.freeze(tracer.session, marks)
+                )
+            return once._run, rest._run
+
+        self._run = Frozen(split)
+
     def __deepcopy__(self, _memo: object) -> "Program":
         return self  # AOTAutograd copies the module that holds it.
 
@@ -111,6 +124,8 @@ class Compiled:
         self.forward = Program(
             tracer, facts, tracer.constants, forward_outputs if forward_outputs >= 0 else sys.maxsize
         )
+        if tracer.options.freeze and forward_outputs < 0:
+            self.forward.freeze(tracer)
         self.saved_sizes = tracer.sizes.examples[:saved_size_count]
 
     def backward(self, present: bytes = b"") -> Program:

@@ -58,6 +58,7 @@ def compile(
     """The forward half, and how many tensors and sizes it saves. With -1 there is no backward half."""
 
 def compile_backward(session: Session, present_tangents: bytes, /) -> Facts: ...
+def freeze(session: Session, is_weight: bytes, /) -> tuple[Facts, Facts]: ...
 def run(
     session: Session, program: int, steps: list[Step], inputs: list[Any], place: Callable[..., Any] = ..., /
 ) -> list[Any]:

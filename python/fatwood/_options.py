@@ -10,7 +10,7 @@ MODES = (None, "default", "lite", "reduce-overhead", "max-autotune", "max-autotu
 @dataclass(frozen=True)
 class Options:
     fallback: bool = True
-    freeze: bool = False  # It permits optimizations that no target makes, so it changes nothing.
+    freeze: bool = False
     cuda_graphs: bool = True
     precision: str | None = None
     tunes: bool = False  # The mode sets it.

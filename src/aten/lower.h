@@ -75,6 +75,9 @@ void fw_tensor_write(fw_trace *trace, fw_tensor tensor, fw_value value);
 // The flags that a product gets from the options, and from the half of the graph that it is in.
 uint32_t fw_product_flags(const fw_lowering *l);
 
+// Whether ATen's CPU products are quicker in the type of the result.
+bool fw_library_multiplies_quicker(const fw_lowering *l);
+
 // Which values are quantized weights, spelled out. A product reads the codes in their place.
 void fw_note_quantized(fw_lowering *l, fw_value matrix, const fw_quantized *weight);
 const fw_quantized *fw_find_quantized(const fw_lowering *l, fw_value matrix); // NULL if it is none.

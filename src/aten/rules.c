@@ -65,6 +65,10 @@ uint32_t fw_product_flags(const fw_lowering *l) {
            (l->trace->is_backward ? FW_MATMUL_BACKWARD : 0);
 }
 
+bool fw_library_multiplies_quicker(const fw_lowering *l) {
+    return l->out->dtype == FW_F64 || l->options->hardware_halves >> l->out->dtype & 1;
+}
+
 void fw_note_quantized(fw_lowering *l, fw_value matrix, const fw_quantized *weight) {
     fw_trace *trace = l->trace;
     *fw_map_slot(trace->context, &trace->weight_numbers, &matrix, sizeof matrix) = trace->weights.count;

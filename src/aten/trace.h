@@ -88,6 +88,8 @@ typedef struct {
     bool allow_fallback; // If false, a fallback is FW_ERROR_UNSUPPORTED and no call goes to the library.
     bool allow_tf32;
     fw_dtype default_float;
+    uint32_t
+        hardware_halves; // A bit for each half type that the CPU has a matrix unit for, which only ATen uses.
 } fw_trace_options;
 
 fw_trace *fw_trace_new(fw_context *context, fw_algebra *algebra, fw_trace_options options);

@@ -25,9 +25,13 @@ static void claim_tasks(void *state, int worker) {
 }
 
 void fw_parallel_for(const fw_pool *pool, int64_t count, fw_task *task, void *state) {
-    if (pool && pool->threads > 1 && count > 1) {
+    fw_parallel_for_some(pool, pool ? pool->threads : 1, count, task, state);
+}
+
+void fw_parallel_for_some(const fw_pool *pool, int workers, int64_t count, fw_task *task, void *state) {
+    if (workers > 1 && count > 1) {
         task_list list = {.task = task, .state = state, .count = count};
-        pool->fork(pool, (int)FW_MIN(count, pool->threads), claim_tasks, &list);
+        pool->fork(pool, (int)FW_MIN(count, workers), claim_tasks, &list);
         return;
     }
     for (int64_t number = 0; number < count; number++) {

@@ -19,6 +19,9 @@ typedef struct fw_pool {
 // Runs tasks 0 to `count` - 1. A null pool, or a single task, stays on the calling thread.
 void fw_parallel_for(const fw_pool *pool, int64_t count, fw_task *task, void *state);
 
+// With only so many of the pool's workers.
+void fw_parallel_for_some(const fw_pool *pool, int workers, int64_t count, fw_task *task, void *state);
+
 // A pool that starts plain threads at each use, for work as slow as compiling.
 fw_pool fw_spawning_pool(int threads);
 

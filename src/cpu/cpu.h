@@ -4,8 +4,8 @@
 
 #include "plan/target.h"
 
-// NULL after setting the error. Its `load` fails with FW_ERROR_UNAVAILABLE if there are kernels and this machine
-// has no encoder or denies executable memory.
+// NULL after setting the error. Its `load` fails with FW_ERROR_UNAVAILABLE if there are kernels and this
+// machine has no encoder or denies executable memory.
 fw_target *fw_cpu_target_new(fw_error *error);
 
 #endif

@@ -41,8 +41,8 @@ typedef enum {
     FW_DO_QUOTIENT, // Of scratch registers A and B, into A. It may change C.
     FW_DO_REMAINDER,
 
-    // The rest are on vectors, with lanes of 32 bits unless the action is wide. A mask has lanes whose bits are
-    // all alike. What is less than a whole vector lies in its low part.
+    // The rest are on vectors, with lanes of 32 bits unless the action is wide. A mask has lanes whose bits
+    // are all alike. What is less than a whole vector lies in its low part.
     FW_DO_MOVE,
     FW_DO_STORE,
     FW_DO_STORE_HALF,
@@ -92,10 +92,10 @@ typedef enum {
     FW_DO_MUL_WORDS, // The wide product of the unsigned low words.
     FW_DO_EQUAL,
     FW_DO_ABOVE,
-    FW_DO_SHIFT_LEFT, // By the lanes of y, which are unsigned and may be past the width.
-    FW_DO_SHIFT_RIGHT,        // Only wide.
-    FW_DO_SHIFT_SIGNED,       // Never wide.
-    FW_DO_SHIFT_LEFT_BY,      // By the immediate.
+    FW_DO_SHIFT_LEFT,    // By the lanes of y, which are unsigned and may be past the width.
+    FW_DO_SHIFT_RIGHT,   // Only wide.
+    FW_DO_SHIFT_SIGNED,  // Never wide.
+    FW_DO_SHIFT_LEFT_BY, // By the immediate.
     FW_DO_SHIFT_RIGHT_BY,
     FW_DO_SHIFT_SIGNED_BY, // Never wide.
 
@@ -119,7 +119,16 @@ typedef enum {
 } fw_primitive;
 
 // General registers, by their roles. A stream points to a row of a buffer.
-enum { FW_FRAME, FW_CONSTANTS, FW_POSITION, FW_LIMIT, FW_SCRATCH_A, FW_SCRATCH_B, FW_SCRATCH_C, FW_FIRST_STREAM };
+enum {
+    FW_FRAME,
+    FW_CONSTANTS,
+    FW_POSITION,
+    FW_LIMIT,
+    FW_SCRATCH_A,
+    FW_SCRATCH_B,
+    FW_SCRATCH_C,
+    FW_FIRST_STREAM
+};
 enum { FW_STREAMS = 8, FW_GENERAL_REGISTERS = FW_FIRST_STREAM + FW_STREAMS };
 enum { FW_MOST_VECTOR_REGISTERS = 32, FW_LONGEST_ACTION = 64 };
 

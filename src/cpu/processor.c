@@ -18,23 +18,22 @@ static bool has_avx512(void) {
            __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
 }
 
-bool fw_has_half_products(fw_dtype dtype) {
+uint32_t fw_hardware_halves(void) {
     enum { FEATURES = 7, AVX512_BF16 = 1 << 5, AMX_FP16 = 1 << 21 };
     unsigned bits[4] = {0};
     __get_cpuid_count(FEATURES, 1, &bits[0], &bits[1], &bits[2], &bits[3]);
-    return bits[0] & (dtype == FW_BF16 ? AVX512_BF16 : AMX_FP16);
+    return (bits[0] & AVX512_BF16 ? 1U << FW_BF16 : 0) | (bits[0] & AMX_FP16 ? 1U << FW_F16 : 0);
 }
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
 
-bool fw_has_half_products(fw_dtype dtype) {
+uint32_t fw_hardware_halves(void) {
     enum { BF16 = 1 << 14 };
-    return dtype == FW_BF16 && getauxval(AT_HWCAP2) & BF16;
+    return getauxval(AT_HWCAP2) & BF16 ? 1U << FW_BF16 : 0;
 }
 #else
-bool fw_has_half_products(fw_dtype dtype) {
-    (void)dtype;
-    return false;
+uint32_t fw_hardware_halves(void) {
+    return 0;
 }
 #endif
 

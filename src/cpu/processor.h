@@ -14,7 +14,7 @@ typedef struct {
 // The best that it has, and no more than FATWOOD_CPU_ISA names. NULL if that names nothing.
 const fw_instruction_set *fw_choose_instruction_set(void);
 
-// Whether it multiplies matrices of this half type with instructions that Fatwood does not use, as AMX does.
-bool fw_has_half_products(fw_dtype dtype);
+// A bit for each half type whose matrices it multiplies with instructions of their own, as AMX does.
+uint32_t fw_hardware_halves(void);
 
 #endif

@@ -42,7 +42,8 @@ static void *load(fw_target *target, fw_context *context, fw_workload *workload)
         return code;
     }
     if (!isa) {
-        fw_fail(context, FW_ERROR_UNAVAILABLE, "there is no encoder for this processor, which has neither AVX2 nor NEON");
+        fw_fail(context, FW_ERROR_UNAVAILABLE,
+                "there is no encoder for this processor, which has neither AVX2 nor NEON");
     }
     image bytes = {0};
     fw_context *scratch = fw_scratch_new(context);
@@ -89,10 +90,10 @@ static bool perform(void *code, uint32_t routine, const fw_array *arrays, const 
                     fw_queue *queue) {
     const cpu_code *loaded = code;
     tiled_work tiles = {{epilogue ? &loaded->kernels[epilogue->kernel] : NULL, epilogue, 0},
-                        arrays[0].sizes[2]};
+                        arrays[0].sizes[arrays[0].rank - 1]};
     fw_tile_hook hook = {run_tile, &tiles};
-    bool is_done =
-        fw_cpu_perform(loaded->cpu->set->simd, &loaded->routines[routine], arrays, epilogue ? &hook : NULL, queue);
+    bool is_done = fw_cpu_perform(loaded->cpu->set->simd, &loaded->routines[routine], arrays,
+                                  epilogue ? &hook : NULL, queue);
     queue->faults |= tiles.work.faults;
     return is_done;
 }
@@ -104,7 +105,8 @@ static void destroy(fw_target *target) {
 fw_target *fw_cpu_target_new(fw_error *error) {
     const fw_instruction_set *set = fw_choose_instruction_set();
     if (!set) {
-        fw_error_set(error, FW_ERROR_UNAVAILABLE, "FATWOOD_CPU_ISA names no instruction set of this architecture");
+        fw_error_set(error, FW_ERROR_UNAVAILABLE,
+                     "FATWOOD_CPU_ISA names no instruction set of this architecture");
         return NULL;
     }
     cpu_target *cpu = malloc(sizeof *cpu);
@@ -119,6 +121,7 @@ fw_target *fw_cpu_target_new(fw_error *error) {
                               .narrowest_loop = 8,
                               .tile_bytes = {64, 64},
                               .takes_epilogues = true,
+                              .takes_bare_attention = true,
                               .has_attention = fw_cpu_has_attention,
                               .has_quantized = fw_cpu_has_quantized},
                    .load = load,

@@ -1,7 +1,5 @@
 #include "graph/build.h"
 
-#include <math.h>
-
 // A node that takes its type and device from its first operand.
 static fw_node derived(const fw_graph *graph, fw_op op, fw_dims shape, const fw_value *operands,
                        uint32_t count) {
@@ -299,43 +297,6 @@ fw_value fw_matmul(fw_graph *graph, fw_value a, fw_value b, fw_value bias, uint3
     return fw_build(graph, node);
 }
 
-// The first of each `count` heads, if those are the same memory, as where a model repeats grouped heads
-// itself.
-static fw_value without_repeats(fw_graph *graph, fw_value x, int64_t count) {
-    fw_algebra *algebra = graph->algebra;
-    const fw_node *node = fw_node_of(graph, x);
-    fw_expr step = fw_expr_int(algebra, count);
-    fw_dims index = fw_dims_index(algebra, node->shape);
-    index.at[1] = fw_expr_mul(algebra, fw_expr_div(algebra, index.at[1], step), step);
-    if (node->op != FW_OP_VIEW || node->operand_count > 1 ||
-        !fw_dims_equal(fw_dims_substitute(algebra, node->exprs, index.at, (uint32_t)index.rank),
-                       node->exprs)) {
-        return FW_NONE;
-    }
-    fw_dims shape = fw_dims_with(node->shape, 1, fw_expr_div(algebra, node->shape.at[1], step));
-    index = fw_dims_index(algebra, shape);
-    return fw_view(graph, x, shape, fw_dims_with(index, 1, fw_expr_mul(algebra, index.at[1], step)));
-}
-
-fw_value fw_attention(fw_graph *graph, fw_value query, fw_value key, fw_value value, fw_value mask,
-                      double scale, uint32_t flags) {
-    int64_t heads = 0;
-    fw_expr_is_int(graph->algebra, fw_shape_of(graph, key).at[1], &heads);
-    for (int64_t count = heads; count > 1; count--) {
-        fw_value keys = heads % count ? FW_NONE : without_repeats(graph, key, count);
-        fw_value values = keys == FW_NONE ? FW_NONE : without_repeats(graph, value, count);
-        if (values != FW_NONE) {
-            return fw_attention(graph, query, keys, values, mask, scale, flags);
-        }
-    }
-    fw_dims shape = fw_dims_with(fw_shape_of(graph, query), 3, fw_shape_of(graph, value).at[3]);
-    fw_value operands[] = {query, key, value, mask};
-    fw_node node = derived(graph, FW_OP_ATTENTION, shape, operands, 3 + (mask != FW_NONE));
-    node.scalar.real = scale;
-    node.number = flags;
-    return fw_build(graph, node);
-}
-
 // Applies a routine that takes a matrix of rows along any dimension.
 static fw_value along_rows(fw_graph *graph, fw_node node, fw_value x, int dim) {
     fw_dims shape = fw_shape_of(graph, x);
@@ -358,46 +319,4 @@ fw_value fw_scan(fw_graph *graph, fw_op combine, fw_value x, int dim) {
 
 fw_value fw_argsort(fw_graph *graph, fw_value x, int dim, uint32_t flags) {
     return along_rows(graph, (fw_node){.op = FW_OP_ARGSORT, .dtype = FW_I64, .number = flags}, x, dim);
-}
-
-fw_value fw_matmul_heads(fw_graph *graph, fw_value a, fw_value b) {
-    fw_algebra *algebra = graph->algebra;
-    fw_dims left = fw_shape_of(graph, a);
-    fw_dims right = fw_shape_of(graph, b);
-    fw_expr batch = fw_expr_mul(algebra, right.at[0], right.at[1]);
-    fw_expr rows = fw_expr_mul(algebra, fw_expr_div(algebra, left.at[1], right.at[1]), left.at[2]);
-    a = fw_reshape(graph, a, FW_DIMS(batch, rows, left.at[3]));
-    b = fw_reshape(graph, b, FW_DIMS(batch, right.at[2], right.at[3]));
-    return fw_reshape(graph, fw_matmul(graph, a, b, FW_NONE, 0), fw_dims_with(left, 3, right.at[3]));
-}
-
-fw_value fw_attention_scores(fw_graph *graph, fw_value query, fw_value key, fw_value mask, double scale,
-                             uint32_t flags) {
-    fw_value scores =
-        fw_matmul_heads(graph, fw_widen(graph, query), fw_transpose(graph, fw_widen(graph, key), 2, 3));
-    scores = fw_binary(graph, FW_OP_MUL, scores, fw_real(graph, scores, scale));
-    fw_value hidden = fw_real(graph, scores, -INFINITY);
-    if (mask != FW_NONE) {
-        scores = fw_dtype_of(graph, mask) == FW_BOOL
-                     ? fw_select(graph, mask, scores, hidden)
-                     : fw_binary(graph, FW_OP_ADD, scores, fw_widen(graph, mask));
-    }
-    if (flags & FW_ATTENTION_CAUSAL) {
-        const fw_node *node = fw_node_of(graph, scores);
-        fw_dims index = fw_dims_index(graph->algebra, node->shape);
-        fw_value sees = fw_binary(graph, FW_OP_LE, fw_iota(graph, node->device, node->shape, index.at[3]),
-                                  fw_iota(graph, node->device, node->shape, index.at[2]));
-        scores = fw_select(graph, sees, scores, hidden);
-    }
-    return scores;
-}
-
-fw_value fw_attention_weights(fw_graph *graph, fw_value scores) {
-    uint32_t keys = 1U << (fw_shape_of(graph, scores).rank - 1);
-    fw_value zero = fw_real(graph, scores, 0);
-    fw_value peak = fw_reduce(graph, FW_OP_MAX, scores, keys);
-    fw_value is_blind = fw_binary(graph, FW_OP_EQ, peak, fw_real(graph, scores, -INFINITY));
-    fw_value weights = fw_unary(graph, FW_OP_EXP, fw_binary(graph, FW_OP_SUB, scores, peak));
-    weights = fw_binary(graph, FW_OP_DIV, weights, fw_reduce(graph, FW_OP_ADD, weights, keys));
-    return fw_select(graph, is_blind, zero, weights);
 }

@@ -71,22 +71,11 @@ fw_value fw_expose(fw_graph *graph, fw_value x, fw_dims strides);
 
 fw_value fw_transfer(fw_graph *graph, fw_value x, fw_device device);
 
-// `bias` and `mask` may be FW_NONE.
+// `bias` may be FW_NONE.
 fw_value fw_matmul(fw_graph *graph, fw_value a, fw_value b, fw_value bias, uint32_t flags);
-fw_value fw_attention(fw_graph *graph, fw_value query, fw_value key, fw_value value, fw_value mask,
-                      double scale, uint32_t flags);
 
 // Along any dimension of any shape, on a register type.
 fw_value fw_scan(fw_graph *graph, fw_op combine, fw_value x, int dim);
 fw_value fw_argsort(fw_graph *graph, fw_value x, int dim, uint32_t flags);
-
-// Attention spelled out, for what a target's own routine does not cover: the masked scores [B, H, L, S] in
-// the register type, and their softmax, in which a row that sees no key is zero.
-fw_value fw_attention_scores(fw_graph *graph, fw_value query, fw_value key, fw_value mask, double scale,
-                             uint32_t flags);
-fw_value fw_attention_weights(fw_graph *graph, fw_value scores);
-
-// [B, H, M, K] by [B, G, K, N], where head h reads group h / (H / G).
-fw_value fw_matmul_heads(fw_graph *graph, fw_value a, fw_value b);
 
 #endif

@@ -24,21 +24,26 @@ enum { FW_FIRST_INDIRECT = FW_MAX_RANK, FW_MAX_VARIABLES = 2 * FW_MAX_RANK };
 //                            with it by `combine`. Of two plain writes to one element either may win. If
 //                            `number` is 1, v is a piece of a whole that starts undefined: no other meets it.
 // reduce(x)                  Joins by `combine` over the dimensions in the bits of `number`, which become 1.
-// segments(x, begin, end)    [N, 1, F] from x [1, E, F]: joins by `combine` the rows from begin[n] up to
-// end[n]. pin(x)                     x in a tensor of its own that the host can see, with dense strides
-// `exprs`.
-//                            Pins with different `number`s never share memory. Those numbered 0 are only
-//                            read.
+// segments(x, begin, end)    [N, 1, F] from x [1, E, F]: joins by `combine` rows begin[n] up to end[n].
+// pin(x)                     x in a tensor of its own that the host can see, with dense strides `exprs`.
+//                            Pins with different `number`s never share memory. Those of 0 are only read.
 // transfer(x)                x on another device.
 // matmul(a, b, terms...)     [B, M, K] by [B, K, N], times `scalar` unless that is 0, plus a bias [N], plus
-// an
-//                            addend [B, M, N], in one float type. Terms need K > 0. Factors of u8 hold FP8.
-//                            `number` has flags. All but a bias is only for a target that `fuses_products`.
+//                            an addend [B, M, N], in one float type. Terms need K > 0. Factors of u8 hold
+//                            FP8. `number` has flags. All but a bias needs a target that `fuses_products`.
 // quantized(a, parts...)     [1, M, K] by a weight in blocks of `scalar`, as quantized.h describes it.
-// attention(q, k, v, mask?)  softmax(`scalar` * q k' + mask) v, for q [B, H, L, D], k [B, G, S, D] and
+// convolve(x, w, bias?)      [N, OH, OW, F] from an image [N, H, W, C] that is padded with zeros, and weights
+//                            [KH, KW, C / groups, F]. Only for f32 on the CPU.
+// pack(w)                    w, in an order that only the CPU's products can read.
+// attention(q, k, v, mask?, fill?)
+//                            softmax(`scalar` * q k' + mask) v, for q [B, H, L, D], k [B, G, S, D] and
 //                            v [B, G, S, E], where head h reads group h / (H / G). The mask is [B, H, L, S]:
 //                            bool (true attends) or q's type. Causal hides keys past the query's position.
-//                            A row that sees no key gives zeros. `number` has flags.
+//                            A row that sees no key gives zeros. Only on the CPU: if it is bare, such a row
+//                            gives NaN, and a fill [1] replaces the scores that a bool mask hides.
+// attention_gradient(q, k, v, g, mask?)
+//                            From the gradient g of that result, those of q, k and v, for each head: flat,
+//                            as [B, L, H, D], [B, S, H, D] and [B, S, H, E]. Only for f32 on the CPU.
 // scan(x)                    The running `combine` along each row of [R, N].
 // buckets(keys)              The E positions that sort i64 keys below N, stably; then for each key up to N
 //                            inclusive, how many are less.

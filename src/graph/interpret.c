@@ -135,6 +135,31 @@ static fw_scalar matmul_element(const step *at, int64_t position) {
             has_gelu ? sum / 2 * (1 + tanh(FW_GELU_SCALE * (sum + FW_GELU_CUBIC * sum * sum * sum))) : sum};
 }
 
+static fw_scalar convolved_element(const step *at, int64_t position) {
+    const fw_dense *image = operand(at, 0);
+    const fw_dense *weights = operand(at, 1);
+    int64_t index[FW_MAX_RANK] = {0};
+    find_index(at->result, position, index);
+    int64_t filters = weights->sizes[3];
+    int64_t group = index[3] / (filters / (image->sizes[3] / weights->sizes[2]));
+    double sum = at->node->operand_count > 2 ? load(operand(at, 2), index[3]).real : 0;
+    for (int64_t n = index[3]; n < weights->count; n += filters) {
+        int64_t tap[FW_MAX_RANK] = {0};
+        find_index(weights, n, tap);
+        int64_t pixel[] = {index[0], 0, 0, group * weights->sizes[2] + tap[2]};
+        bool is_inside = true;
+        for (int dim = 0; dim < 2; dim++) {
+            const fw_expr *window = at->node->exprs.at + dim;
+            pixel[1 + dim] = index[1 + dim] * evaluate(at->run, window[FW_WINDOW_STRIDE], NULL) +
+                             tap[dim] * evaluate(at->run, window[FW_WINDOW_DILATION], NULL) -
+                             evaluate(at->run, window[FW_WINDOW_PADDING], NULL);
+            is_inside = is_inside && pixel[1 + dim] >= 0 && pixel[1 + dim] < image->sizes[1 + dim];
+        }
+        sum += is_inside ? load(image, find_position(at, image, pixel)).real * load(weights, n).real : 0;
+    }
+    return (fw_scalar){.real = sum};
+}
+
 static fw_scalar segments_element(const step *at, int64_t position) {
     int64_t width = at->result->sizes[2];
     fw_scalar total = fw_scalar_identity(at->node->combine, at->node->dtype);
@@ -155,8 +180,10 @@ static fw_scalar element(const step *at, int64_t position) {
     case FW_OP_IOTA: return iota_element(at, position);
     case FW_OP_VIEW: return load(operand(at, 0), follow_map(at, at->result, position, 1));
     case FW_OP_PIN:
+    case FW_OP_PACK:
     case FW_OP_TRANSFER: return load(operand(at, 0), position);
     case FW_OP_MATMUL: return matmul_element(at, position);
+    case FW_OP_CONVOLVE: return convolved_element(at, position);
     case FW_OP_SEGMENTS: return segments_element(at, position);
     case FW_OP_QUANTIZED:
         fw_fail(at->run->graph->context, FW_ERROR_UNSUPPORTED,
@@ -263,49 +290,98 @@ static double attention_score(const step *at, int64_t row, int64_t first_key, in
         score += load(operand(at, 0), row * width + i).real * load(keys, (first_key + key) * width + i).real;
     }
     score *= at->node->scalar.real;
-    if (at->node->operand_count < 4) {
+    uint32_t masks = at->node->op == FW_OP_ATTENTION ? 3 : 4;
+    if (at->node->operand_count <= masks) {
         return score;
     }
-    fw_scalar mask = load(operand(at, 3), row * keys->sizes[2] + key);
-    if (operand(at, 3)->dtype == FW_BOOL) {
+    fw_scalar mask = load(operand(at, masks), row * keys->sizes[2] + key);
+    if (at->node->operand_count > masks + 1) {
+        return mask.integer ? score : load(operand(at, masks + 1), 0).real;
+    }
+    if (operand(at, masks)->dtype == FW_BOOL) {
         return mask.integer ? score : score - INFINITY;
     }
     return score + mask.real;
 }
 
-static void attend_row(const step *at, int64_t row, double *weights) {
-    const fw_dense *values = operand(at, 2);
-    int64_t queries = at->result->sizes[2];
-    int64_t width = at->result->sizes[3];
-    int64_t keys = values->sizes[2];
-    int64_t first_key = row / queries / (at->result->sizes[1] / values->sizes[1]) * keys;
-    int64_t seen = at->node->number & FW_ATTENTION_CAUSAL ? FW_MIN(keys, row % queries + 1) : keys;
+static int64_t first_key_of(const step *at, int64_t row) {
+    const int64_t *queries = operand(at, 0)->sizes;
+    const int64_t *keys = operand(at, 1)->sizes;
+    return row / queries[2] / (queries[1] / keys[1]) * keys[2];
+}
+
+// Returns how many keys have a weight.
+static int64_t weigh_keys(const step *at, int64_t row, double *weights) {
+    int64_t keys = operand(at, 1)->sizes[2];
+    int64_t seen =
+        at->node->number & FW_ATTENTION_CAUSAL ? FW_MIN(keys, row % operand(at, 0)->sizes[2] + 1) : keys;
     double peak = -INFINITY;
     for (int64_t key = 0; key < seen; key++) {
-        weights[key] = attention_score(at, row, first_key, key);
+        weights[key] = attention_score(at, row, first_key_of(at, row), key);
         peak = weights[key] > peak || isnan(weights[key]) ? weights[key] : peak;
-    }
-    if (peak == -INFINITY) {
-        return;
     }
     double total = 0;
     for (int64_t key = 0; key < seen; key++) {
-        weights[key] = exp(weights[key] - peak);
-        total += weights[key];
+        total += weights[key] = exp(weights[key] - peak);
     }
-    for (int64_t i = 0; i < width; i++) {
-        double sum = 0;
-        for (int64_t key = 0; key < seen; key++) {
-            sum += weights[key] * load(values, (first_key + key) * width + i).real;
-        }
-        store(at->result, row * width + i, (fw_scalar){.real = sum / total});
+    for (int64_t key = 0; key < seen; key++) {
+        weights[key] /= total;
     }
+    return peak == -INFINITY && !(at->node->number & FW_ATTENTION_BARE) ? 0 : seen;
 }
 
 static void attend(const step *at) {
     double *weights = FW_NEW(at->run->graph->context, double, (size_t)operand(at, 1)->sizes[2]);
-    for (int64_t row = 0; row * at->result->sizes[3] < at->result->count; row++) {
-        attend_row(at, row, weights);
+    int64_t width = at->result->sizes[3];
+    for (int64_t row = 0; row * width < at->result->count; row++) {
+        int64_t seen = weigh_keys(at, row, weights);
+        for (int64_t i = 0; i < width; i++) {
+            double sum = 0;
+            for (int64_t key = 0; key < seen; key++) {
+                sum += weights[key] * load(operand(at, 2), (first_key_of(at, row) + key) * width + i).real;
+            }
+            store(at->result, row * width + i, (fw_scalar){.real = sum});
+        }
+    }
+}
+
+// Adds a multiple of a row of operand `source` to the gradient of operand `target`, at a head's position.
+static void add_to_gradient(const step *at, uint32_t target, int64_t head, int64_t position, double factor,
+                            uint32_t source, int64_t row) {
+    const int64_t *queries = operand(at, 0)->sizes;
+    const int64_t *sizes = operand(at, target)->sizes;
+    int64_t start = ((head / queries[1] * sizes[2] + position) * queries[1] + head % queries[1]) * sizes[3];
+    for (uint32_t n = 0; n < target; n++) {
+        start += queries[0] * queries[1] * operand(at, n)->sizes[2] * operand(at, n)->sizes[3];
+    }
+    for (int64_t i = 0; i < sizes[3]; i++) {
+        double term = factor * load(operand(at, source), row * sizes[3] + i).real;
+        store(at->result, start + i, (fw_scalar){.real = load(at->result, start + i).real + term});
+    }
+}
+
+static void attend_backward(const step *at) {
+    const int64_t *sizes = operand(at, 3)->sizes;
+    double *weights = FW_NEW(at->run->graph->context, double, 2 * (size_t)operand(at, 1)->sizes[2]);
+    double *of_weights = weights + operand(at, 1)->sizes[2];
+    for (int64_t row = 0; row < sizes[0] * sizes[1] * sizes[2]; row++) {
+        int64_t seen = weigh_keys(at, row, weights);
+        int64_t first = first_key_of(at, row);
+        double mean = 0;
+        for (int64_t key = 0; key < seen; key++) {
+            of_weights[key] = 0;
+            for (int64_t i = 0; i < sizes[3]; i++) {
+                of_weights[key] += load(operand(at, 3), row * sizes[3] + i).real *
+                                   load(operand(at, 2), (first + key) * sizes[3] + i).real;
+            }
+            mean += weights[key] * of_weights[key];
+        }
+        for (int64_t key = 0; key < seen; key++) {
+            double of_score = at->node->scalar.real * weights[key] * (of_weights[key] - mean);
+            add_to_gradient(at, 0, row / sizes[2], row % sizes[2], of_score, 1, first + key);
+            add_to_gradient(at, 1, row / sizes[2], key, of_score, 0, row);
+            add_to_gradient(at, 2, row / sizes[2], key, weights[key], 3, row);
+        }
     }
 }
 
@@ -324,6 +400,7 @@ static void run_node(interpreter *run, fw_value value) {
     case FW_OP_ARGSORT: argsort(&at); break;
     case FW_OP_BUCKETS: sort_into_buckets(&at); break;
     case FW_OP_ATTENTION: attend(&at); break;
+    case FW_OP_ATTENTION_GRADIENT: attend_backward(&at); break;
     default:
         for (int64_t i = 0; i < at.result->count; i++) {
             store(at.result, i, element(&at, i));

@@ -92,24 +92,27 @@ enum {
     X(SELECT, "select", 3, ANY, 1)
 
 // X(id, name). `fw_node` in graph.h says what each one means.
-#define FW_TENSOR_OPS(X)      \
-    X(INPUT, "input")         \
-    X(CONSTANT, "constant")   \
-    X(UNDEFINED, "undefined") \
-    X(IOTA, "iota")           \
-    X(VIEW, "view")           \
-    X(SCATTER, "scatter")     \
-    X(REDUCE, "reduce")       \
-    X(SEGMENTS, "segments")   \
-    X(PIN, "pin")             \
-    X(TRANSFER, "transfer")   \
-    X(MATMUL, "matmul")       \
-    X(QUANTIZED, "quantized") \
-    X(ATTENTION, "attention") \
-    X(SCAN, "scan")           \
-    X(BUCKETS, "buckets")     \
-    X(ARGSORT, "argsort")     \
-    X(CALL, "call")           \
+#define FW_TENSOR_OPS(X)                        \
+    X(INPUT, "input")                           \
+    X(CONSTANT, "constant")                     \
+    X(UNDEFINED, "undefined")                   \
+    X(IOTA, "iota")                             \
+    X(VIEW, "view")                             \
+    X(SCATTER, "scatter")                       \
+    X(REDUCE, "reduce")                         \
+    X(SEGMENTS, "segments")                     \
+    X(PIN, "pin")                               \
+    X(TRANSFER, "transfer")                     \
+    X(MATMUL, "matmul")                         \
+    X(QUANTIZED, "quantized")                   \
+    X(CONVOLVE, "convolve")                     \
+    X(PACK, "pack")                             \
+    X(ATTENTION, "attention")                   \
+    X(ATTENTION_GRADIENT, "attention_gradient") \
+    X(SCAN, "scan")                             \
+    X(BUCKETS, "buckets")                       \
+    X(ARGSORT, "argsort")                       \
+    X(CALL, "call")                             \
     X(RESULT, "result")
 
 typedef enum {
@@ -142,8 +145,12 @@ static inline bool fw_is_routine(fw_op op) {
     return op >= FW_OP_MATMUL && op <= FW_OP_ARGSORT;
 }
 
+static inline bool fw_is_product(fw_op op) {
+    return op >= FW_OP_MATMUL && op <= FW_OP_CONVOLVE;
+}
+
 // The flags of routines.
-enum { FW_ATTENTION_CAUSAL = 1 };
+enum { FW_ATTENTION_CAUSAL = 1, FW_ATTENTION_BARE = 2 };
 enum { FW_ARGSORT_DESCENDING = 1 };
 
 // A product of the backward half is never merged with its twin in the forward half, since a checkpoint that
@@ -151,6 +158,11 @@ enum { FW_ARGSORT_DESCENDING = 1 };
 enum { FW_MATMUL_TF32 = 1, FW_MATMUL_BACKWARD = 2 };
 enum { FW_QUANTIZED_UNTRANSPOSED = 4, FW_QUANTIZED_INTERLEAVED = 8 }; // Beside those of a matmul.
 enum { FW_MATMUL_GELU = 16, FW_MATMUL_LOGITS = 32 };                  // The latter may be computed in chunks.
+enum { FW_MATMUL_PACKED = 64 }; // Its right factor is a `pack`. A convolution takes this flag too.
+
+// Where a convolution's `exprs` have each, for the height and then the width.
+enum { FW_WINDOW_STRIDE = 0, FW_WINDOW_PADDING = 2, FW_WINDOW_DILATION = 4, FW_WINDOW_FACTS = 6 };
+enum { FW_MOST_TAPS = 384 }; // In its window.
 
 #define FW_GELU_SCALE 0.7978845608028654
 #define FW_GELU_CUBIC 0.044715

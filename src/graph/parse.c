@@ -206,12 +206,20 @@ static void read_attributes(parser *parse, fw_node *node, const fw_window *windo
         node->number |= read_flag(in, "backward", FW_MATMUL_BACKWARD);
         node->number |= read_flag(in, "logits", FW_MATMUL_LOGITS);
         node->number |= read_flag(in, "gelu", FW_MATMUL_GELU);
+        node->number |= read_flag(in, "packed", FW_MATMUL_PACKED);
         node->scalar.real = fw_read_accept(in, "times") ? fw_read_real(in) : node->scalar.real;
         break;
+    case FW_OP_CONVOLVE:
+        fw_read_expect(in, "window");
+        node->exprs = fw_read_dims(in);
+        node->number = read_flag(in, "packed", FW_MATMUL_PACKED);
+        break;
     case FW_OP_ATTENTION:
+    case FW_OP_ATTENTION_GRADIENT:
         fw_read_expect(in, "scale");
         node->scalar.real = fw_read_real(in);
         node->number = read_flag(in, "causal", FW_ATTENTION_CAUSAL);
+        node->number |= read_flag(in, "bare", FW_ATTENTION_BARE);
         break;
     case FW_OP_ARGSORT: node->number = read_flag(in, "descending", FW_ARGSORT_DESCENDING); break;
     case FW_OP_CALL: node->number = read_call(parse, windows); break;

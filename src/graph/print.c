@@ -154,15 +154,22 @@ static void print_attributes(const printer *out, const fw_node *node) {
         print_flag(out, "backward", node->number & FW_MATMUL_BACKWARD);
         print_flag(out, "logits", node->number & FW_MATMUL_LOGITS);
         print_flag(out, "gelu", node->number & FW_MATMUL_GELU);
+        print_flag(out, "packed", node->number & FW_MATMUL_PACKED);
         if (node->op == FW_OP_MATMUL && node->scalar.real != 0) {
             fw_print(out->text, " times");
             print_real(out, FW_F64, node->scalar.real);
         }
         break;
+    case FW_OP_CONVOLVE:
+        print_dims(out, " window ", node->exprs);
+        print_flag(out, "packed", node->number & FW_MATMUL_PACKED);
+        break;
     case FW_OP_ATTENTION:
+    case FW_OP_ATTENTION_GRADIENT:
         fw_print(out->text, " scale");
         print_real(out, FW_F64, node->scalar.real);
         print_flag(out, "causal", node->number & FW_ATTENTION_CAUSAL);
+        print_flag(out, "bare", node->number & FW_ATTENTION_BARE);
         break;
     case FW_OP_ARGSORT: print_flag(out, "descending", node->number & FW_ARGSORT_DESCENDING); break;
     case FW_OP_CALL: print_call(out, &out->graph->calls.at[node->number]); break;

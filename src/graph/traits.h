@@ -23,10 +23,11 @@ typedef struct {
     int tile_bytes[2];  // A transposing kernel moves tiles that are this long across its vector loop, and
                         // along.
 
-    bool takes_epilogues; // It runs any pointwise kernel on each tile of a product,
-    bool fuses_products;  // or else its matmul takes a factor, an addend and GELU.
-    bool spells_vectors;  // Its generated code is the quickest for a product with one row.
-    bool joins_products;  // Small ones that share their left factor run as one step.
+    bool takes_epilogues;      // It runs any pointwise kernel on each tile of a product,
+    bool fuses_products;       // or else its matmul takes a factor, an addend and GELU.
+    bool spells_vectors;       // Its generated code is the quickest for a product with one row.
+    bool joins_products;       // Small ones that share their left factor run as one step.
+    bool takes_bare_attention; // And a fill.
     bool has_fp8;
     bool sorts_scatters; // It has `buckets` and `segments`, which are quicker than atomics, and repeatable.
 

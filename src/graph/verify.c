@@ -302,11 +302,56 @@ static void verify_quantized(const verifier *check) {
     }
 }
 
-static void verify_attention(const verifier *check) {
+static void require_single_on_the_cpu(const verifier *check) {
+    require(check, check->node->device == FW_CPU && check->node->dtype == FW_F32, "it needs f32 on the CPU");
+}
+
+static void verify_convolve(const verifier *check) {
     const fw_node *node = check->node;
-    require_operands(check, 3, 4);
-    require(check, fw_is_float(node->dtype) && node->shape.rank == 4, "it needs floats in four dimensions");
-    const fw_expr *size = node->shape.at;
+    require_operands(check, 2, 3);
+    require_single_on_the_cpu(check);
+    require(check, node->shape.rank == 4 && node->exprs.rank == FW_WINDOW_FACTS,
+            "it needs two dimensions of pixels");
+    const fw_expr *image = operand(check, 0)->shape.at;
+    const fw_expr *weights = operand(check, 1)->shape.at;
+    require_tensor(check, operand(check, 0), FW_F32,
+                   FW_DIMS(node->shape.at[0], image[1], image[2], image[3]));
+    require_tensor(check, operand(check, 1), FW_F32,
+                   FW_DIMS(weights[0], weights[1], weights[2], node->shape.at[3]));
+    if (node->operand_count == 3) {
+        require_tensor(check, operand(check, 2), FW_F32, FW_DIMS(node->shape.at[3]));
+    }
+    for (int n = 0; n < FW_WINDOW_FACTS; n++) {
+        int64_t fact = 0;
+        require(check,
+                fw_expr_is_int(check->algebra, node->exprs.at[n], &fact) && fact <= INT32_MAX &&
+                    fact >= (n / 2 != FW_WINDOW_PADDING / 2),
+                "its window is out of range");
+    }
+    int64_t sizes[5] = {0};
+    for (int n = 0; n < 5; n++) {
+        require(check,
+                fw_expr_is_int(check->algebra, n < 4 ? weights[n] : image[3], &sizes[n]) && sizes[n] > 0 &&
+                    sizes[n] <= INT32_MAX,
+                "its weights and channels need constant sizes");
+    }
+    require(check, sizes[0] * sizes[1] <= FW_MOST_TAPS, "its window is too large");
+    require(check, sizes[4] % sizes[2] == 0 && sizes[3] % (sizes[4] / sizes[2]) == 0,
+            "its groups do not divide its channels");
+}
+
+static void verify_pack(const verifier *check) {
+    verify_same_tensor(check);
+    require_single_on_the_cpu(check);
+    require(check, check->node->shape.rank == 3 || check->node->shape.rank == 4,
+            "it needs the weights of a product");
+}
+
+// Of attention with a result of this shape.
+static void require_attended(const verifier *check, fw_dims shape, uint32_t mask_position) {
+    const fw_node *node = check->node;
+    require(check, fw_is_float(node->dtype) && shape.rank == 4, "it needs floats in four dimensions");
+    const fw_expr *size = shape.at;
     const fw_expr *key = operand(check, 1)->shape.at;
     require_tensor(check, operand(check, 0), node->dtype, FW_DIMS(size[0], size[1], size[2], key[3]));
     require_tensor(check, operand(check, 1), node->dtype, FW_DIMS(size[0], key[1], key[2], key[3]));
@@ -314,11 +359,36 @@ static void verify_attention(const verifier *check) {
     int64_t heads = fw_expr_hint(check->algebra, size[1]);
     int64_t groups = fw_expr_hint(check->algebra, key[1]);
     require(check, groups ? heads % groups == 0 : !heads, "its groups do not divide its heads");
-    if (node->operand_count == 4) {
-        const fw_node *mask = operand(check, 3);
+    if (node->operand_count > mask_position) {
+        const fw_node *mask = operand(check, mask_position);
         require_tensor(check, mask, mask->dtype == FW_BOOL ? FW_BOOL : node->dtype,
                        FW_DIMS(size[0], size[1], size[2], key[2]));
     }
+}
+
+static void verify_attention(const verifier *check) {
+    require_operands(check, 3, 5);
+    require_attended(check, check->node->shape, 3);
+    if (check->node->operand_count == 5 || check->node->number & FW_ATTENTION_BARE) {
+        require_single_on_the_cpu(check);
+    }
+    if (check->node->operand_count == 5) {
+        require_dtype(check, operand(check, 3), FW_BOOL);
+        require_tensor(check, operand(check, 4), FW_F32, FW_DIMS(FW_ONE));
+    }
+}
+
+static void verify_attention_gradient(const verifier *check) {
+    require_operands(check, 4, 5);
+    require_single_on_the_cpu(check);
+    require_dtype(check, operand(check, 3), FW_F32);
+    require_attended(check, operand(check, 3)->shape, 4);
+    fw_expr total = FW_ZERO;
+    for (uint32_t n = 0; n < 3; n++) {
+        fw_dims shape = fw_dims_with(operand(check, n)->shape, 1, operand(check, 0)->shape.at[1]);
+        total = fw_expr_add(check->algebra, total, fw_dims_product(check->algebra, shape));
+    }
+    require_shape(check, check->node, FW_DIMS(total));
 }
 
 static void verify_rows(const verifier *check) {
@@ -380,16 +450,28 @@ static void verify_result(const verifier *check) {
 }
 
 static void verify_node(const verifier *check) {
-    static void (*const rules[FW_OP_COUNT])(const verifier *) = {
-        [FW_OP_INPUT] = verify_input,         [FW_OP_CONSTANT] = verify_leaf,
-        [FW_OP_UNDEFINED] = verify_leaf,      [FW_OP_IOTA] = verify_iota,
-        [FW_OP_VIEW] = verify_view,           [FW_OP_SCATTER] = verify_scatter,
-        [FW_OP_REDUCE] = verify_reduce,       [FW_OP_PIN] = verify_pin,
-        [FW_OP_TRANSFER] = verify_transfer,   [FW_OP_MATMUL] = verify_matmul,
-        [FW_OP_ATTENTION] = verify_attention, [FW_OP_SCAN] = verify_scan,
-        [FW_OP_ARGSORT] = verify_argsort,     [FW_OP_QUANTIZED] = verify_quantized,
-        [FW_OP_SEGMENTS] = verify_segments,   [FW_OP_BUCKETS] = verify_buckets,
-        [FW_OP_CALL] = verify_call,           [FW_OP_RESULT] = verify_result};
+    static void (*const rules[FW_OP_COUNT])(const verifier *) = {[FW_OP_INPUT] = verify_input,
+                                                                 [FW_OP_CONSTANT] = verify_leaf,
+                                                                 [FW_OP_UNDEFINED] = verify_leaf,
+                                                                 [FW_OP_IOTA] = verify_iota,
+                                                                 [FW_OP_VIEW] = verify_view,
+                                                                 [FW_OP_SCATTER] = verify_scatter,
+                                                                 [FW_OP_REDUCE] = verify_reduce,
+                                                                 [FW_OP_PIN] = verify_pin,
+                                                                 [FW_OP_TRANSFER] = verify_transfer,
+                                                                 [FW_OP_MATMUL] = verify_matmul,
+                                                                 [FW_OP_ATTENTION] = verify_attention,
+                                                                 [FW_OP_SCAN] = verify_scan,
+                                                                 [FW_OP_ARGSORT] = verify_argsort,
+                                                                 [FW_OP_QUANTIZED] = verify_quantized,
+                                                                 [FW_OP_SEGMENTS] = verify_segments,
+                                                                 [FW_OP_BUCKETS] = verify_buckets,
+                                                                 [FW_OP_CONVOLVE] = verify_convolve,
+                                                                 [FW_OP_PACK] = verify_pack,
+                                                                 [FW_OP_ATTENTION_GRADIENT] =
+                                                                     verify_attention_gradient,
+                                                                 [FW_OP_CALL] = verify_call,
+                                                                 [FW_OP_RESULT] = verify_result};
     const fw_node *node = check->node;
     bool is_hosts = node->op == FW_OP_INPUT || node->op == FW_OP_CALL || node->op == FW_OP_RESULT;
     bool combines = (node->op >= FW_OP_SCATTER && node->op <= FW_OP_SEGMENTS) || node->op == FW_OP_SCAN;

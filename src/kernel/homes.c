@@ -41,10 +41,10 @@ fw_place fw_find_place(const fw_schedule *schedule, fw_value value) {
     return base.buffer == FW_NONE ? base : view_place(schedule->algebra, node, base);
 }
 
-static bool is_row_major(fw_algebra *algebra, fw_dims shape, fw_dims strides) {
+static bool has_order(fw_algebra *algebra, fw_dims shape, fw_dims strides, fw_order order) {
     fw_dims index = fw_dims_index(algebra, shape);
     return fw_address(algebra, index, strides) ==
-           fw_address(algebra, index, fw_dense_strides(algebra, shape, fw_row_major()));
+           fw_address(algebra, index, fw_dense_strides(algebra, shape, order));
 }
 
 // Whether `inner` runs along memory, in lines that lie apart along `outer`.
@@ -69,11 +69,18 @@ bool fw_suits_routine(const fw_schedule *schedule, const fw_node *node, uint32_t
         }
         return is_by_rows || (is_by_columns && (position == 1 || position == 2));
     }
-    if (node->op == FW_OP_ATTENTION) {
+    if (node->op == FW_OP_ATTENTION || node->op == FW_OP_ATTENTION_GRADIENT) {
+        bool is_mask = position == (node->op == FW_OP_ATTENTION ? 4 : 5);
         return shape.at[last] == FW_ONE || place->strides.at[last] == FW_ONE ||
-               (position == 4 && place->strides.at[last] == FW_ZERO);
+               (is_mask && place->strides.at[last] == FW_ZERO);
     }
-    return is_row_major(algebra, shape, place->strides);
+    // Filters may lie as PyTorch keeps them, unless each has one channel: those are read side by side.
+    if (node->op == FW_OP_CONVOLVE && position == 2 && shape.at[2] != FW_ONE &&
+        (has_order(algebra, shape, place->strides, (fw_order){{3, 2, 0, 1}}) ||
+         has_order(algebra, shape, place->strides, (fw_order){{3, 0, 1, 2}}))) {
+        return true;
+    }
+    return has_order(algebra, shape, place->strides, fw_row_major());
 }
 
 fw_dims fw_routine_strides(const fw_schedule *schedule, const fw_node *node) {

@@ -10,6 +10,7 @@ static const struct {
     fw_replacement *replace;
     const fw_graph *(*transform)(const fw_graph *graph); // For one that does not go node by node.
 } passes[] = {
+    {"find_attention", FW_OP_MATMUL, false, fw_find_attention, NULL},
     {"spell_attention", FW_OP_ATTENTION, true, fw_spell_attention, NULL},
     {"spell_quantized", FW_OP_QUANTIZED, true, fw_spell_quantized, NULL},
     {"chunk_logits", FW_OP_MATMUL, false, NULL, fw_chunk_logits},

@@ -36,6 +36,15 @@ typedef struct {
 // Saves the fewest bytes from which the backward half can cheaply recompute the rest.
 fw_partition fw_partition_graph(const fw_graph *joint, uint32_t forward_output_count);
 
+// once: the inputs -> what depends on weights alone
+// rest: the inputs, and then those values -> the outputs
+typedef struct {
+    fw_graph *once, *rest;
+} fw_frozen;
+
+// There is a flag for each input.
+fw_frozen fw_freeze_graph(const fw_graph *graph, const bool *is_weight);
+
 // A backward graph for when only some of its `count` tangents are given. It takes the same inputs, and gives
 // nothing for a gradient that only the others lead to.
 fw_graph *fw_without_tangents(const fw_graph *backward, const bool *is_present, uint32_t count);

@@ -64,14 +64,20 @@ fw_graph *fw_rewrite(const fw_graph *graph, fw_replacement *replace, const fw_se
     return at.graph;
 }
 
-void fw_copy_interface(fw_graph *out, const fw_graph *graph, const fw_value *copies) {
-    fw_context *context = graph->context;
+void fw_copy_inputs(fw_graph *out, const fw_graph *graph, const fw_value *copies) {
     out->bindings = graph->bindings;
+    FW_RESERVE(graph->context, out->inputs, graph->inputs.count);
+    out->inputs.count = FW_MAX(out->inputs.count, graph->inputs.count);
     for (uint32_t n = 0; n < graph->inputs.count; n++) {
         fw_input input = graph->inputs.at[n];
         input.value = input.value == FW_NONE ? FW_NONE : copies[input.value];
-        FW_PUSH(context, out->inputs, input);
+        out->inputs.at[n] = input;
     }
+}
+
+void fw_copy_interface(fw_graph *out, const fw_graph *graph, const fw_value *copies) {
+    fw_context *context = graph->context;
+    fw_copy_inputs(out, graph, copies);
     for (uint32_t n = 0; n < graph->outputs.count; n++) {
         fw_output output = graph->outputs.at[n];
         output.value = output.value == FW_NONE ? FW_NONE : copies[output.value];

@@ -24,14 +24,15 @@ fw_value fw_copy_node(fw_graph *to, const fw_graph *from, fw_value value, const 
 // An empty graph with the algebra, calls and origins of another.
 fw_graph *fw_graph_like(const fw_graph *graph);
 
-// Gives `out` the inputs, outputs and updates of `graph`, whose values it has as `copies`.
+// Gives `out` the inputs of `graph`, whose values it has as `copies`; or its outputs and updates too.
+void fw_copy_inputs(fw_graph *out, const fw_graph *graph, const fw_value *copies);
 void fw_copy_interface(fw_graph *out, const fw_graph *graph, const fw_value *copies);
 
 // The live part of a graph, built and so simplified anew.
 fw_graph *fw_rewrite(const fw_graph *graph, fw_replacement *replace, const fw_settings *settings);
 
-fw_replacement fw_spell_attention, fw_spell_quantized, fw_split_reduction, fw_widen_sum, fw_fuse_product,
-    fw_narrow_product, fw_sort_scatter, fw_spell_vector;
+fw_replacement fw_find_attention, fw_spell_attention, fw_spell_quantized, fw_split_reduction, fw_widen_sum,
+    fw_fuse_product, fw_narrow_product, fw_sort_scatter, fw_spell_vector;
 
 // Marks each product that is too large to keep whole, and goes into a softmax: the logits of a vocabulary.
 bool *fw_find_logits(const fw_graph *graph);

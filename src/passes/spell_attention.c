@@ -1,4 +1,5 @@
 // Attention that the target's routine does not cover becomes two matmuls and a softmax.
+#include "graph/attention.h"
 #include "passes/rewrite.h"
 
 static int64_t width_of(const fw_graph *graph, fw_value x) {

@@ -73,24 +73,6 @@ static void find_addressed(fw_plan *plan) {
     }
 }
 
-static bool is_known_early(const planner *memory, fw_expr expr) {
-    const fw_algebra *algebra = memory->plan->schedule->algebra;
-    const fw_atom *atom = fw_expr_atom(algebra, expr);
-    if (atom) {
-        return atom->kind == FW_ATOM_SYMBOL
-                   ? memory->is_early[atom->number]
-                   : is_known_early(memory, atom->left) && is_known_early(memory, atom->right);
-    }
-    bool is_known = true;
-    for (uint32_t i = 0; i < fw_expr_term_count(algebra, expr); i++) {
-        fw_term term = fw_expr_term(algebra, expr, i);
-        for (uint32_t k = 0; k < term.degree; k++) {
-            is_known = is_known && is_known_early(memory, term.factors[k]);
-        }
-    }
-    return is_known;
-}
-
 // Takes the free slot that is nearest in size, and of equals the one freed last, which is still in cache.
 static uint32_t take_slot(planner *memory, uint32_t device, int64_t bytes) {
     fw_plan *plan = memory->plan;
@@ -121,7 +103,8 @@ static void assign_slot(planner *memory, uint32_t number) {
     fw_plan *plan = memory->plan;
     const fw_schedule *schedule = plan->schedule;
     const fw_buffer *buffer = &schedule->buffers.at[number];
-    if (buffer->kind != FW_BUFFER_TEMPORARY || !is_known_early(memory, buffer->elements)) {
+    if (buffer->kind != FW_BUFFER_TEMPORARY ||
+        !fw_expr_uses_only(schedule->algebra, buffer->elements, memory->is_early)) {
         return;
     }
     fw_expr bytes = fw_expr_scale(schedule->algebra, buffer->elements, fw_dtype_bytes(buffer->node->dtype));

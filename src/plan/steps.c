@@ -46,8 +46,11 @@ static void add_kernel(fw_plan *plan, fw_step *step, uint32_t group) {
 
 static fw_routine describe_routine(const fw_schedule *schedule, const fw_job *job) {
     const fw_node *node = job->node;
-    fw_routine routine = {node->op,          node->combine,           node->number,
-                          node->scalar.real, 1 + node->operand_count, {{0}}};
+    fw_routine routine = {
+        node->op, node->combine, node->number, node->scalar.real, 1 + node->operand_count, {{0}}, {0}};
+    for (int n = 0; n < node->exprs.rank; n++) {
+        fw_expr_is_int(schedule->algebra, node->exprs.at[n], &routine.window[n]);
+    }
     for (uint32_t n = 0; n < routine.array_count; n++) {
         const fw_node *tensor = n ? fw_node_of(schedule->graph, node->operands[n - 1]) : node;
         fw_array *array = &routine.arrays[n];
@@ -66,7 +69,7 @@ static bool is_epilogue(const fw_schedule *schedule, const fw_step *before, cons
                         const fw_fused *fused) {
     fw_algebra *algebra = schedule->algebra;
     const fw_job *matmul = before->job;
-    if (matmul->kind != FW_JOB_ROUTINE || matmul->node->op > FW_OP_QUANTIZED || before->kernel != FW_NONE ||
+    if (matmul->kind != FW_JOB_ROUTINE || !fw_is_product(matmul->node->op) || before->kernel != FW_NONE ||
         !schedule->settings->traits[matmul->node->device]->takes_epilogues ||
         !fw_is_enabled(schedule->settings, "epilogue")) {
         return false;

@@ -24,7 +24,8 @@ typedef struct {
 //   - a factor of a matmul may have it in either of its last two dimensions, with the other stride at least
 //     that dimension's size, and any stride for the batch;
 //   - the other strides of attention's operands may be anything, and the last one of its mask may be 0.
-//   - factors in FP8 both have it along the depth.
+//   - factors in FP8 both have it along the depth;
+//   - the weights of a convolution may be dense as [F, C, KH, KW] or [F, KH, KW, C], if C is not 1.
 // The arrays of the other routines are dense. No result is empty, but an operand may be.
 typedef struct {
     fw_op op, combine;
@@ -32,6 +33,7 @@ typedef struct {
     double scale;
     uint32_t array_count;
     fw_array arrays[FW_ROUTINE_ARRAYS];
+    int64_t window[FW_WINDOW_FACTS];
 } fw_routine;
 
 // One run of a kernel. No outer extent is 0, but an inner one may be.

@@ -81,6 +81,7 @@ void fw_serve_compile(void *state) {
         halves = fw_partition_graph(halves.forward, (uint32_t)forward_outputs);
         session->backward = halves.backward;
     }
+    session->forward = halves.forward;
     request->result =
         Py_BuildValue("NII", add_program(request, halves.forward), halves.saved.count, halves.sizes.count);
 }
@@ -98,4 +99,18 @@ void fw_serve_compile_backward(void *state) {
         backward = fw_without_tangents(backward, (const bool *)present, (uint32_t)count);
     }
     request->result = add_program(request, backward);
+}
+
+void fw_serve_freeze(void *state) {
+    fw_request *request = state;
+    const fw_graph *graph = request->session->forward;
+    PyObject *session = NULL;
+    const char *is_weight = NULL;
+    Py_ssize_t count = 0;
+    PyArg_ParseTuple(request->args, "Oy#", &session, &is_weight, &count);
+    fw_check_python(request);
+    FW_ASSERT(request->context, graph && count == graph->inputs.count);
+    fw_frozen halves = fw_freeze_graph(graph, (const bool *)is_weight);
+    PyObject *once = add_program(request, halves.once);
+    request->result = Py_BuildValue("NN", once, add_program(request, halves.rest));
 }

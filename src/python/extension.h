@@ -59,7 +59,7 @@ typedef struct {
     fw_algebra *algebra;
     fw_trace *trace;
     fw_settings settings;
-    const fw_graph *backward;
+    const fw_graph *forward, *backward;
     FW_VECTOR(fw_program *) programs; // The forward one, and then each version of the backward one.
 } fw_session;
 
@@ -92,6 +92,7 @@ void fw_serve_call(void *state);
 // compile.c
 void fw_serve_compile(void *state);
 void fw_serve_compile_backward(void *state);
+void fw_serve_freeze(void *state);
 
 // tensors.c. Only opening sets an exception. Reading fails for anything but a strided tensor.
 bool fw_open_tensors(fw_tensors *tensors, const char *path, PyObject *sample, void *implementation);

@@ -1,6 +1,8 @@
 // The module fatwood._core.
 #include "python/extension.h"
 
+#include "cpu/processor.h"
+
 static const char SESSION[] = "fatwood.session";
 
 fw_session *fw_session_of(PyObject *capsule) {
@@ -57,6 +59,7 @@ SERVED(view)
 SERVED(call)
 SERVED(compile)
 SERVED(compile_backward)
+SERVED(freeze)
 
 static void end_session(PyObject *capsule) {
     fw_context_free(fw_session_of(capsule)->context);
@@ -85,7 +88,7 @@ static PyObject *session(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "ppI", &flags[0], &flags[1], &default_float)) {
         return NULL;
     }
-    opening start = {fw_context_new(), {flags[0], flags[1], default_float}, NULL, NULL};
+    opening start = {fw_context_new(), {flags[0], flags[1], default_float, fw_hardware_halves()}, NULL, NULL};
     bool is_open = start.context && fw_guard(start.context, open_session, &start);
     PyObject *capsule = is_open ? PyCapsule_New(start.session, SESSION, end_session) : PyErr_NoMemory();
     if (!capsule) {
@@ -145,6 +148,7 @@ static PyMethodDef methods[] = {
     {"call", call, METH_VARARGS, NULL},
     {"compile", compile, METH_VARARGS, NULL},
     {"compile_backward", compile_backward, METH_VARARGS, NULL},
+    {"freeze", freeze, METH_VARARGS, NULL},
     {"guards", fw_new_guards, METH_VARARGS, NULL},
     {"match", (PyCFunction)(void (*)(void))fw_match, METH_FASTCALL, NULL},
     {"pause_profiling", fw_pause_profiling, METH_O, NULL},

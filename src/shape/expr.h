@@ -77,6 +77,9 @@ int64_t fw_expr_hint(const fw_algebra *algebra, fw_expr expr);                //
 // Bit n is set if variable n appears. Variables from 63 up share the last bit.
 uint64_t fw_expr_variables(const fw_algebra *algebra, fw_expr expr);
 
+// Whether each of its symbols is marked. NULL marks none.
+bool fw_expr_uses_only(const fw_algebra *algebra, fw_expr expr, const bool *is_marked);
+
 // How many divisions, remainders, minima and maxima it holds.
 uint32_t fw_expr_cost(const fw_algebra *algebra, fw_expr expr);
 

@@ -147,3 +147,22 @@ const fw_atom *fw_expr_find(const fw_algebra *algebra, fw_expr expr, fw_atom_tes
     }
     return found;
 }
+
+bool fw_expr_uses_only(const fw_algebra *algebra, fw_expr expr, const bool *is_marked) {
+    const fw_atom *atom = fw_expr_atom(algebra, expr);
+    if (atom && atom->kind == FW_ATOM_SYMBOL) {
+        return is_marked && is_marked[atom->number];
+    }
+    if (atom) {
+        return atom->kind == FW_ATOM_VARIABLE || (fw_expr_uses_only(algebra, atom->left, is_marked) &&
+                                                  fw_expr_uses_only(algebra, atom->right, is_marked));
+    }
+    bool is_within = true;
+    for (uint32_t i = 0; i < fw_expr_term_count(algebra, expr); i++) {
+        fw_term term = fw_expr_term(algebra, expr, i);
+        for (uint32_t k = 0; k < term.degree; k++) {
+            is_within = is_within && fw_expr_uses_only(algebra, term.factors[k], is_marked);
+        }
+    }
+    return is_within;
+}

@@ -47,7 +47,11 @@ TEST(the_assembler_makes_the_same_words) {
     }
     CHECK(fclose(file) == 0);
     // NOLINTNEXTLINE(bugprone-command-processor): the command is fixed, but for the name that mkstemp chose.
-    FILE *code = popen(fw_format(context, "f=%s; aarch64-linux-gnu-as -o $f.o $f && aarch64-linux-gnu-objcopy -O binary $f.o && cat $f.o; rm $f.o", path), "r");
+    FILE *code = popen(fw_format(context,
+                                 "f=%s; aarch64-linux-gnu-as -o $f.o $f && aarch64-linux-gnu-objcopy -O "
+                                 "binary $f.o && cat $f.o; rm $f.o",
+                                 path),
+                       "r");
     CHECK(code);
     size_t matched = 0;
     uint32_t word = 0;

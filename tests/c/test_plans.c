@@ -62,6 +62,11 @@ static const struct {
     {"masked attention of one query", 1, 1e-5,
      "q = input 0 : f32[9, 2, 1, 16]\n k = input 1 : f32[9, 2, 3, 16]\n m = input 2 : bool[9, 2, 1, 3]\n"
      "a = attention(q, k, k, m) scale 0.25 : f32[9, 2, 1, 16]\n p = pin(a) number 1\n output p\n"},
+    {"a vector times half matrices of both layouts", 2, 0,
+     "a = input 0 : f16[1, 1, 45]\n b = input 1 : f16[1, 45, 77]\n c = input 2 : bf16[1, 45, 77] strides [0, "
+     "1, 45]\n d = input 3 : bf16[1, 2, 45]\n"
+     "m = matmul(a, b) : f16[1, 1, 77]\n n = matmul(d, c) : bf16[1, 2, 77]\n p = pin(m) number 1\n q = "
+     "pin(n) number 2\n output p\n output q\n"},
     {"a long sum with a remainder", 3, 1e-4,
      "x = input 0 : f32[300007]\n s = reduce add(x) over [0] : f32[1]\n p = pin(s) number 1\n output p\n"},
     {"sums down long columns", 2, 1e-4,

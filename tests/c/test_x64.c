@@ -26,9 +26,10 @@ static void print_register(fw_text *text, char size, int number) {
 }
 
 static void print_memory(fw_text *text, char size, fw_operand memory) {
-    static const char *const widths[128] = {
-        ['b'] = "BYTE",  ['1'] = "BYTE",  ['w'] = "WORD",  ['2'] = "WORD",    ['d'] = "DWORD",
-        ['4'] = "DWORD", ['q'] = "QWORD", ['8'] = "QWORD", ['x'] = "XMMWORD", ['y'] = "YMMWORD", ['z'] = "ZMMWORD"};
+    static const char *const widths[128] = {['b'] = "BYTE",    ['1'] = "BYTE",   ['w'] = "WORD",
+                                            ['2'] = "WORD",    ['d'] = "DWORD",  ['4'] = "DWORD",
+                                            ['q'] = "QWORD",   ['8'] = "QWORD",  ['x'] = "XMMWORD",
+                                            ['y'] = "YMMWORD", ['z'] = "ZMMWORD"};
     fw_print(text, "%s%s[", size == '-' ? "" : widths[(int)size], size == '-' ? "" : "PTR");
     print_register(text, 'q', memory.base);
     if (memory.scale) {
@@ -88,7 +89,8 @@ static x64_instruction random_instruction(uint64_t *random, x64_form form) {
     if (strchr(operands, 'M') || (!strchr(operands, 'R') && random_between(random, 0, 2))) {
         int index = (int)random_between(random, 0, 15);
         int scale = index == RSP ? 0 : (1 << random_between(random, 0, 4)) / 2;
-        made.rm = fw_indexed(made.rm.base & 15, index, scale, offsets[random_between(random, 0, FW_COUNT(offsets) - 1)]);
+        made.rm = fw_indexed(made.rm.base & 15, index, scale,
+                             offsets[random_between(random, 0, FW_COUNT(offsets) - 1)]);
     }
     // Lower immediates would make the disassembler name a comparison's predicate.
     made.immediate =
@@ -132,8 +134,11 @@ TEST(the_disassembler_reads_what_was_meant) {
     }
     CHECK(fclose(file) == 0);
     // NOLINTNEXTLINE(bugprone-command-processor): the command is fixed, but for the name that mkstemp chose.
-    FILE *listing = popen(
-        fw_format(context, "x86_64-linux-gnu-objdump -D -b binary -m i386:x86-64 -M intel --no-show-raw-insn %s", path), "r");
+    FILE *listing =
+        popen(fw_format(context,
+                        "x86_64-linux-gnu-objdump -D -b binary -m i386:x86-64 -M intel --no-show-raw-insn %s",
+                        path),
+              "r");
     CHECK(listing);
     size_t matched = 0;
     char actual[256] = "";

@@ -154,3 +154,8 @@ def outside_inference_mode() -> Iterator[None]:
     """Leaving it brings back autograd and autocast, which a step must not meet."""
     with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
         yield
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It counts writes, but for those through `.data` and in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version

@@ -178,11 +178,6 @@ static inline fw_value numeric(fw_lowering *l, fw_value x) {
     return dtype_of(l, x) == FW_BOOL ? fw_cast(l->graph, x, FW_I32) : x;
 }
 
-static inline bool always(fw_lowering *l) {
-    (void)l;
-    return true;
-}
-
 // The i64 value of an index expression over a shape.
 static inline fw_value positions(fw_lowering *l, fw_dims shape, fw_expr expr) {
     return fw_iota(l->graph, l->device, shape, expr);

@@ -1,5 +1,5 @@
-// Convolution as a matmul with the windows of its image. ATen's kernels are quicker, and are used where
-// allowed.
+// Convolution. The CPU has a routine for most; the rest is ATen's, or else a matmul with the windows of its
+// image.
 #include "aten/families/windows.h"
 
 // An image [N, C, I...] and its features [N, F, O...], with weights [F, C / groups, K...]. A transposed
@@ -123,9 +123,64 @@ static fw_value lower_pixelwise(fw_lowering *l) {
                       back);
 }
 
+// The facts of a `convolve`, from a stride at argument `first`. A line of pixels is an image of height 1.
+static fw_dims window_facts(fw_lowering *l, uint32_t first, int rank) {
+    fw_dims facts = {.rank = FW_WINDOW_FACTS};
+    for (int n = 0; n < FW_WINDOW_FACTS / 2; n++) {
+        fw_dims given = fw_arg_per_dim(l, first + (uint32_t)n, rank, fw_same_dims(rank, FW_ONE));
+        facts.at[2 * n] = rank == 2 ? given.at[0] : fw_expr_int(l->algebra, 2 * n != FW_WINDOW_PADDING);
+        facts.at[2 * n + 1] = given.at[rank - 1];
+    }
+    return facts;
+}
+
+// Whether the CPU's routine takes these weights, for the image at argument `image`.
+static bool has_routine(fw_lowering *l, uint32_t image, uint32_t first) {
+    fw_dims pixels = fw_arg_meta(l, image)->sizes;
+    fw_dims weights = fw_arg_meta(l, image + 1)->sizes;
+    int rank = weights.rank - 2;
+    if (l->device != FW_CPU || fw_dtype_register(l->out->dtype) != FW_F32 || rank < 1 || rank > 2 ||
+        pixels.rank != weights.rank || fw_is_empty(pixels) || fw_arg_bool(l, first + 3)) {
+        return false;
+    }
+    fw_dims facts = window_facts(l, first, rank);
+    bool is_constant = fw_expr_is_int(l->algebra, pixels.at[1], NULL);
+    for (int n = 0; n < facts.rank; n++) {
+        is_constant = is_constant && fw_expr_is_int(l->algebra, facts.at[n], NULL) &&
+                      (n >= weights.rank || fw_expr_is_int(l->algebra, weights.at[n], NULL));
+    }
+    return is_constant && fw_dims_hint(l->algebra, fw_dims_range(weights, 2, weights.rank)) <= FW_MOST_TAPS;
+}
+
+static fw_value with_height(fw_lowering *l, fw_value x) {
+    return rank_of(l, x) == 4
+               ? x
+               : fw_reshape(l->graph, x, fw_dims_insert(l->algebra, shape_of(l, x), 2, FW_ONE));
+}
+
+// The operands and the result have their dimensions in ATen's order.
+static fw_value convolve(fw_lowering *l, fw_value image, fw_value weights, fw_value bias, fw_dims facts,
+                         fw_dims features) {
+    fw_value operands[] = {fw_permute(l->graph, with_height(l, image), (fw_order){{0, 2, 3, 1}}),
+                           fw_permute(l->graph, with_height(l, weights), (fw_order){{2, 3, 1, 0}}), bias};
+    fw_dims shape = FW_DIMS(features.at[0], features.rank == 4 ? features.at[2] : FW_ONE,
+                            features.at[features.rank - 1], features.at[1]);
+    fw_value result = fw_build(l->graph, (fw_node){.op = FW_OP_CONVOLVE,
+                                                   .dtype = FW_F32,
+                                                   .shape = shape,
+                                                   .exprs = facts,
+                                                   .operand_count = 2 + (bias != FW_NONE),
+                                                   .operands = operands});
+    return fw_permute(l->graph, result, (fw_order){{0, 3, 1, 2}});
+}
+
 static fw_value lower_convolution(fw_lowering *l) {
     if (is_pixelwise(l)) {
         return lower_pixelwise(l);
+    }
+    if (has_routine(l, 0, 3)) {
+        return convolve(l, operand(l, 0), operand(l, 1), fw_arg_given(l, 2) ? operand(l, 2) : FW_NONE,
+                        window_facts(l, 3, l->out->sizes.rank - 2), l->out->sizes);
     }
     fw_value x = operand(l, 0);
     fw_value weights = operand(l, 1);
@@ -154,7 +209,8 @@ static bool library_is_quicker(fw_lowering *l) {
     fw_dtype dtype = l->out->dtype;
     bool is_forward = l->detail == 1;
     // cuDNN may use TF32 where a matmul may not.
-    if (is_forward && is_pixelwise(l) && (l->device == FW_CPU ? dtype == FW_F32 : fw_is_half(dtype))) {
+    bool has_type = l->device == FW_CPU ? !fw_library_multiplies_quicker(l) : fw_is_half(dtype);
+    if (is_forward && has_type && (is_pixelwise(l) || has_routine(l, 0, 3))) {
         return false;
     }
     if (fw_arg_meta(l, 0)->sizes.rank == 4 && fw_arg_meta(l, (uint32_t)l->detail)->sizes.rank == 4 &&

@@ -60,17 +60,17 @@ static fw_value lower_dot(fw_lowering *l) {
     return sum_over(l, multiply(l, numeric(l, operand(l, 0)), numeric(l, operand(l, 1))), 1);
 }
 
-// The CPU's own kernel is tuned for f32 alone. The detail is the position of the first factor.
-static bool has_untuned_type(fw_lowering *l) {
+// The detail is the position of the first factor.
+static bool library_is_quicker(fw_lowering *l) {
     uint32_t first = (uint32_t)l->detail;
-    return l->device == FW_CPU && fw_is_float(l->out->dtype) && l->out->dtype != FW_F32 &&
+    return l->device == FW_CPU && fw_library_multiplies_quicker(l) &&
            fw_product_with_quantized(l, factor(l, first, false), factor(l, first + 1, true)) == FW_NONE;
 }
 
 const fw_rule fw_matmul_rules[] = {
-    {"mm.default bmm.default mv.default", lower_product, 0, has_untuned_type},
-    {"addmm.default baddbmm.default addmv.default", lower_product_and_sum, 1, has_untuned_type},
-    {"addbmm.default", lower_sum_of_products, 1, has_untuned_type},
+    {"mm.default bmm.default mv.default", lower_product, 0, library_is_quicker},
+    {"addmm.default baddbmm.default addmv.default", lower_product_and_sum, 1, library_is_quicker},
+    {"addbmm.default", lower_sum_of_products, 1, library_is_quicker},
     {"dot.default vdot.default", lower_dot, 0, NULL},
     {0},
 };

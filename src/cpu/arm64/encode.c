@@ -33,5 +33,6 @@ uint32_t fw_arm64_encode(const arm64_instruction *instruction) {
     const arm64_form_info *form = fw_arm64_describe(instruction->form);
     arm64_immediate field = form->immediate;
     uint32_t immediate = (uint32_t)(instruction->immediate / field.unit) & ((1U << field.width) - 1);
-    return form->bits | (uint32_t)(instruction->d | instruction->n << 5 | instruction->m << 16) | immediate << field.position;
+    return form->bits | (uint32_t)(instruction->d | instruction->n << 5 | instruction->m << 16) |
+           immediate << field.position;
 }

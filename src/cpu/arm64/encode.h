@@ -12,7 +12,7 @@ typedef enum {
 #define X(id, ...) ARM64_##id,
     FW_ARM64_FORMS(X)
 #undef X
-    ARM64_FORM_COUNT
+        ARM64_FORM_COUNT
 } arm64_form;
 
 // An immediate is a multiple of `unit`, which takes `width` bits from `position` up.

@@ -10,7 +10,8 @@ enum { LONGEST_RECIPE = 4, GIVEN = -1, ALL_BUT_SEVEN = -2 };
 // Of general and of vector registers alike: `t` is for recipes, and `u` for an operand from memory.
 enum { GENERAL_T = 15, GENERAL_U = 16, ADDRESS = 17, LINK = 30, STACK = 31, VECTOR_T = 30, VECTOR_U = 31 };
 
-// One instruction. Its registers, in the order of its syntax, are letters: d, x, y and z of the action, t and u.
+// One instruction. Its registers, in the order of its syntax, are letters: d, x, y and z of the action, t and
+// u.
 typedef struct {
     arm64_form form, wide_form; // The latter only if it differs.
     const char *operands;
@@ -24,8 +25,18 @@ typedef struct {
 
 #define ONE(form, operands, immediate) {ARM64_##form, 0, operands, immediate}
 #define SIZED(stem, operands, immediate) {ARM64_##stem##_4S, ARM64_##stem##_2D, operands, immediate}
-#define WHOLE(...) {0, {__VA_ARGS__}}
-#define PART(access, ...) {ARM64_##access, {__VA_ARGS__}}
+#define WHOLE(...)      \
+    {                   \
+        0, {            \
+            __VA_ARGS__ \
+        }               \
+    }
+#define PART(access, ...) \
+    {                     \
+        ARM64_##access, { \
+            __VA_ARGS__   \
+        }                 \
+    }
 #define ONLY(form) {.access = ARM64_##form}
 
 // A shift reads one signed byte of its count, so that is cut down to 127 first.
@@ -149,7 +160,8 @@ static uint8_t *put_access(uint8_t *at, arm64_form form, int reg, fw_operand mem
         memory.offset = 0;
     }
     if (memory.scale) {
-        at = put(at, (arm64_instruction){ARM64_ADD, ADDRESS, base, generals[memory.index], __builtin_ctz(memory.scale)});
+        at = put(at, (arm64_instruction){ARM64_ADD, ADDRESS, base, generals[memory.index],
+                                         __builtin_ctz(memory.scale)});
         base = ADDRESS;
     }
     return put(at, (arm64_instruction){form, reg, base, 0, memory.offset});
@@ -169,7 +181,8 @@ static int register_of(const fw_action *action, char letter) {
 }
 
 static uint8_t *put_step(uint8_t *at, const fw_action *action, const instruction *step) {
-    arm64_instruction made = {.form = action->is_wide && step->wide_form ? step->wide_form : step->form, .immediate = step->immediate};
+    arm64_instruction made = {.form = action->is_wide && step->wide_form ? step->wide_form : step->form,
+                              .immediate = step->immediate};
     if (step->immediate < 0) {
         made.immediate = step->immediate == GIVEN ? action->immediate : (32 << action->is_wide) - 7;
     }
@@ -200,9 +213,11 @@ static uint8_t *put_move(uint8_t *at, const fw_action *action, arm64_form access
     int to = register_of(action, 'd');
     int from = register_of(action, 'x');
     if (action->d.is_memory || action->operands[0].is_memory) {
-        return action->d.is_memory ? put_access(at, access, from, action->d) : put_access(at, access, to, action->operands[0]);
+        return action->d.is_memory ? put_access(at, access, from, action->d)
+                                   : put_access(at, access, to, action->operands[0]);
     }
-    return put(at, fw_is_on_vectors(action->primitive) ? (arm64_instruction){ARM64_ORR, to, from, from, 0} : (arm64_instruction){ARM64_MOV, to, 0, from, 0});
+    return put(at, fw_is_on_vectors(action->primitive) ? (arm64_instruction){ARM64_ORR, to, from, from, 0}
+                                                       : (arm64_instruction){ARM64_MOV, to, 0, from, 0});
 }
 
 static uint8_t *put_action(uint8_t *at, const fw_action *action) {
@@ -212,7 +227,8 @@ static uint8_t *put_action(uint8_t *at, const fw_action *action) {
     case FW_DO_ENTER:
     case FW_DO_LEAVE: return put_linkage(at, action->primitive == FW_DO_ENTER);
     case FW_DO_ADD_NUMBER:
-        return put(at, (arm64_instruction){action->immediate < 0 ? ARM64_SUB_NUMBER : ARM64_ADD_NUMBER, d, d, 0, abs(action->immediate)});
+        return put(at, (arm64_instruction){action->immediate < 0 ? ARM64_SUB_NUMBER : ARM64_ADD_NUMBER, d, d,
+                                           0, abs(action->immediate)});
     case FW_DO_CALL: at = put(at, (arm64_instruction){ARM64_MOV, 0, 0, generals[FW_FRAME], 0}); break;
     case FW_DO_FMA: way = d == register_of(action, 'z') ? &multiply_add_in_place : way; break;
     default: break;
@@ -223,7 +239,8 @@ static uint8_t *put_action(uint8_t *at, const fw_action *action) {
     arm64_form whole = fw_is_on_vectors(action->primitive) ? ARM64_LDR_Q : ARM64_LDR_X;
     for (int n = 0; n < 3; n++) {
         if (action->operands[n].is_memory) {
-            at = put_access(at, way->access ? way->access : whole, register_of(action, 'u'), action->operands[n]);
+            at = put_access(at, way->access ? way->access : whole, register_of(action, 'u'),
+                            action->operands[n]);
         }
     }
     for (int n = 0; n < LONGEST_RECIPE && way->steps[n].form; n++) {

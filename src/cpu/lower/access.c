@@ -117,7 +117,8 @@ static asm_value insert_lanes(compiler *c, const fw_inst *access) {
     asm_value x = 0;
     start_lanes(c, access);
     for (int lane = 0; lane < c->lanes; lane++) {
-        x = fw_asm_read(&c->a, lane ? FW_DO_APPEND : FW_DO_BROADCAST_4, x, lane_address(c, access, lane), 1 << lane);
+        x = fw_asm_read(&c->a, lane ? FW_DO_APPEND : FW_DO_BROADCAST_4, x, lane_address(c, access, lane),
+                        1 << lane);
     }
     return x;
 }
@@ -141,7 +142,8 @@ static lane_values active_masks(compiler *c, fw_dtype dtype) {
 }
 
 static bool moves_whole(const compiler *c, const fw_inst *access) {
-    return fw_is_contiguous(c, access) && (!c->in_tail || (c->a.isa->has_masks && fw_dtype_bytes(access->dtype) >= 4));
+    return fw_is_contiguous(c, access) &&
+           (!c->in_tail || (c->a.isa->has_masks && fw_dtype_bytes(access->dtype) >= 4));
 }
 
 lane_values fw_lanes_load(compiler *c, fw_ref ref) {
@@ -149,8 +151,8 @@ lane_values fw_lanes_load(compiler *c, fw_ref ref) {
     int bytes = fw_dtype_bytes(access->dtype);
     if (has_one_base(c, access) && has_step(c, access, 0)) {
         fw_point_to_row(c, access, FW_SCRATCH_C);
-        asm_value x =
-            fw_asm_read(&c->a, FW_DO_BROADCAST_1 + __builtin_ctz((unsigned)bytes), 0, fw_memory(FW_SCRATCH_C, 0), 0);
+        asm_value x = fw_asm_read(&c->a, FW_DO_BROADCAST_1 + __builtin_ctz((unsigned)bytes), 0,
+                                  fw_memory(FW_SCRATCH_C, 0), 0);
         x = bytes < 4 ? fw_lanes_unpack(c, access->dtype, x, (fw_operand){0}) : x;
         return (lane_values){{x, x}};
     }
@@ -182,8 +184,8 @@ static void join_lanes(compiler *c, const fw_inst *access, lane_values x) {
         address = fw_lanes_arithmetic(c, FW_OP_ADD, FW_I64, (lane_values[]){address, step});
     }
     for (int h = 0; h < 2; h++) {
-        asm_value bytes =
-            shifted(c, FW_DO_SHIFT_LEFT_BY, true, address.half[h], __builtin_ctz((unsigned)fw_dtype_bytes(access->dtype)));
+        asm_value bytes = shifted(c, FW_DO_SHIFT_LEFT_BY, true, address.half[h],
+                                  __builtin_ctz((unsigned)fw_dtype_bytes(access->dtype)));
         address.half[h] = sized(c, FW_DO_ADD, true, bytes, buffer.half[h]);
     }
     bool in_tail = c->in_tail;

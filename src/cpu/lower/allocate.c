@@ -80,7 +80,8 @@ static int in_register(allocator *r, asm_value value) {
     int reg = register_of(r, value);
     if (reg < 0) {
         reg = take_register(r);
-        encode(r->a, (fw_action){.primitive = FW_DO_MOVE, .d = fw_register(reg), .operands = {anywhere(r, value)}});
+        encode(r->a,
+               (fw_action){.primitive = FW_DO_MOVE, .d = fw_register(reg), .operands = {anywhere(r, value)}});
         r->held[reg] = value;
     }
     return reg;
@@ -117,7 +118,8 @@ static void assign(allocator *r, const asm_step *step, const uint32_t *later, fw
     }
     for (int i = 0; i < count; i++) {
         bool may_be_memory = i && i + 1 == count && !step->has_address;
-        action->operands[i] = may_be_memory ? anywhere(r, step->values[i]) : fw_register(in_register(r, step->values[i]));
+        action->operands[i] =
+            may_be_memory ? anywhere(r, step->values[i]) : fw_register(in_register(r, step->values[i]));
     }
     retire_operands(r, step, later);
     if (step->result) {

@@ -76,9 +76,11 @@ static asm_value float_operator(compiler *c, fw_op op, fw_dtype dtype, asm_value
 }
 
 static asm_value multiply_longs(compiler *c, asm_value x, asm_value y) {
-    asm_value cross = sized(c, FW_DO_ADD, true, perform(c, FW_DO_MUL_WORDS, shifted(c, FW_DO_SHIFT_RIGHT_BY, true, x, 32), y),
-                             perform(c, FW_DO_MUL_WORDS, shifted(c, FW_DO_SHIFT_RIGHT_BY, true, y, 32), x));
-    return sized(c, FW_DO_ADD, true, perform(c, FW_DO_MUL_WORDS, x, y), shifted(c, FW_DO_SHIFT_LEFT_BY, true, cross, 32));
+    asm_value cross = sized(c, FW_DO_ADD, true,
+                            perform(c, FW_DO_MUL_WORDS, shifted(c, FW_DO_SHIFT_RIGHT_BY, true, x, 32), y),
+                            perform(c, FW_DO_MUL_WORDS, shifted(c, FW_DO_SHIFT_RIGHT_BY, true, y, 32), x));
+    return sized(c, FW_DO_ADD, true, perform(c, FW_DO_MUL_WORDS, x, y),
+                 shifted(c, FW_DO_SHIFT_LEFT_BY, true, cross, 32));
 }
 
 static asm_value integer_operator(compiler *c, fw_op op, bool wide, asm_value x, asm_value y) {
@@ -92,7 +94,8 @@ static asm_value integer_operator(compiler *c, fw_op op, bool wide, asm_value x,
     case FW_OP_MIN: return blend(c, sized(c, FW_DO_ABOVE, wide, x, y), y, x);
     case FW_OP_MAX: return blend(c, sized(c, FW_DO_ABOVE, wide, x, y), x, y);
     case FW_OP_SHR:
-        return perform(c, FW_DO_XOR, sized(c, FW_DO_SHIFT_RIGHT, wide, perform(c, FW_DO_XOR, x, sign), y), sign);
+        return perform(c, FW_DO_XOR, sized(c, FW_DO_SHIFT_RIGHT, wide, perform(c, FW_DO_XOR, x, sign), y),
+                       sign);
     case FW_OP_NE: return invert(c, sized(c, FW_DO_EQUAL, wide, x, y));
     case FW_OP_LT: return sized(c, FW_DO_ABOVE, wide, y, x);
     case FW_OP_LE: return invert(c, sized(c, FW_DO_ABOVE, wide, x, y));
@@ -108,7 +111,8 @@ static asm_value one_half(compiler *c, fw_op op, fw_dtype dtype, const asm_value
     if (primitive) {
         return fw_asm_apply(&c->a, (fw_action){.primitive = primitive, .is_wide = wide}, x[0], x[1], x[2]);
     }
-    return fw_is_float(dtype) ? float_operator(c, op, dtype, x[0], x[1]) : integer_operator(c, op, wide, x[0], x[1]);
+    return fw_is_float(dtype) ? float_operator(c, op, dtype, x[0], x[1])
+                              : integer_operator(c, op, wide, x[0], x[1]);
 }
 
 lane_values fw_lanes_arithmetic(compiler *c, fw_op op, fw_dtype from, const lane_values *operands) {
@@ -125,9 +129,11 @@ lane_values fw_lanes_arithmetic(compiler *c, fw_op op, fw_dtype from, const lane
     }
     if (!result.half[0]) {
         return fw_lanes_call(c, fw_apply_lanes, op, op == FW_OP_PHILOX || op == FW_OP_E4M3 ? FW_I32 : from,
-                           from, operands);
+                             from, operands);
     }
-    return fw_is_comparison(op) && is_wide(from) ? (lane_values){{perform(c, FW_DO_LOW_WORDS, result.half[0], result.half[1])}} : result;
+    return fw_is_comparison(op) && is_wide(from)
+               ? (lane_values){{perform(c, FW_DO_LOW_WORDS, result.half[0], result.half[1])}}
+               : result;
 }
 
 lane_values fw_lanes_select(compiler *c, fw_dtype dtype, asm_value mask, lane_values x, lane_values y) {
@@ -143,10 +149,13 @@ lane_values fw_lanes_divide_addresses(compiler *c, fw_op op, const lane_values *
     asm_value magic = fw_lanes_constant(c, FW_F64, (fw_scalar){.real = 0x1.8p52}).half[0];
     lane_values result;
     for (int h = 0; h < 2; h++) {
-        asm_value x = sized(c, FW_DO_FSUB, true, sized(c, FW_DO_ADD, true, operands[0].half[h], magic), magic);
-        asm_value y = sized(c, FW_DO_FSUB, true, sized(c, FW_DO_ADD, true, operands[1].half[h], magic), magic);
+        asm_value x =
+            sized(c, FW_DO_FSUB, true, sized(c, FW_DO_ADD, true, operands[0].half[h], magic), magic);
+        asm_value y =
+            sized(c, FW_DO_FSUB, true, sized(c, FW_DO_ADD, true, operands[1].half[h], magic), magic);
         asm_value answer = sized(c, FW_DO_TRUNC, true, sized(c, FW_DO_FDIV, true, x, y), 0);
-        answer = op == FW_OP_DIV ? answer : sized(c, FW_DO_FSUB, true, x, sized(c, FW_DO_FMUL, true, answer, y));
+        answer =
+            op == FW_OP_DIV ? answer : sized(c, FW_DO_FSUB, true, x, sized(c, FW_DO_FMUL, true, answer, y));
         result.half[h] = sized(c, FW_DO_SUB, true, sized(c, FW_DO_FADD, true, answer, magic), magic);
     }
     return result;
@@ -180,7 +189,7 @@ static void keep_registers(compiler *c, fw_operand saved, bool restores) {
 }
 
 lane_values fw_lanes_call(compiler *c, fw_lane_function *function, fw_op op, fw_dtype to, fw_dtype from,
-                       const lane_values *operands) {
+                          const lane_values *operands) {
     assembler *a = &c->a;
     for (int i = 0; i < fw_op_describe(op)->arity; i++) {
         fw_dtype dtype = function == fw_join_lanes && i == 0 ? FW_I64 : from;
@@ -191,7 +200,9 @@ lane_values fw_lanes_call(compiler *c, fw_lane_function *function, fw_op op, fw_
         uint64_t bits;
     } packed = {.task = {(uint16_t)op, (uint16_t)to, (uint16_t)from, c->in_tail ? 0 : (uint16_t)c->lanes}};
     fw_asm_write(a, FW_DO_STORE_FIRST, IN_FRAME(task), fw_asm_repeat(a, packed.bits, 8), 0);
-    fw_operand saved = fw_asm_slot(a, (size_t)(a->isa->vector_registers - a->free_registers) * a->isa->vector_bytes + 8 * (size_t)c->stream_count);
+    fw_operand saved =
+        fw_asm_slot(a, (size_t)(a->isa->vector_registers - a->free_registers) * a->isa->vector_bytes +
+                           8 * (size_t)c->stream_count);
     asm_value address = fw_asm_repeat(a, (uint64_t)(uintptr_t)function, 8);
     keep_registers(c, saved, false);
     general(c, FW_DO_CALL, 0, a->values.at[address].home);

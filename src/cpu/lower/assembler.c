@@ -8,8 +8,10 @@ static asm_value new_value(assembler *a, asm_value_info info) {
 }
 
 void fw_asm_start(assembler *a, fw_context *context, const fw_isa *isa, size_t argument_bytes) {
-    *a = (assembler){
-        .context = context, .isa = isa, .out.frame_bytes = argument_bytes, .free_registers = isa->vector_registers};
+    *a = (assembler){.context = context,
+                     .isa = isa,
+                     .out.frame_bytes = argument_bytes,
+                     .free_registers = isa->vector_registers};
     new_value(a, (asm_value_info){0});
 }
 
@@ -58,13 +60,16 @@ asm_value fw_asm_apply(assembler *a, fw_action action, asm_value x, asm_value y,
 }
 
 asm_value fw_asm_read(assembler *a, fw_primitive primitive, asm_value x, fw_operand from, int immediate) {
-    asm_step step = {.action = {.primitive = primitive, .immediate = immediate}, .values = {x}, .has_address = true};
+    asm_step step = {
+        .action = {.primitive = primitive, .immediate = immediate}, .values = {x}, .has_address = true};
     step.action.operands[x != 0] = from;
     return add_step(a, step, true);
 }
 
 void fw_asm_write(assembler *a, fw_primitive primitive, fw_operand to, asm_value x, asm_value y) {
-    add_step(a, (asm_step){.action = {.primitive = primitive, .d = to}, .values = {x, y}, .has_address = true}, false);
+    add_step(a,
+             (asm_step){.action = {.primitive = primitive, .d = to}, .values = {x, y}, .has_address = true},
+             false);
 }
 
 uint32_t fw_asm_new_label(assembler *a) {

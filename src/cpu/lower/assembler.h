@@ -1,7 +1,8 @@
 // Primitives over any number of vector values, which get registers at the end.
 //
 // General registers are named outright. A value stays in a register only within a stretch, which ends at each
-// label and call. One that outlives its stretch is also stored in the frame, which stays in the nearest cache.
+// label and call. One that outlives its stretch is also stored in the frame, which stays in the nearest
+// cache.
 #ifndef FW_CPU_LOWER_ASSEMBLER_H
 #define FW_CPU_LOWER_ASSEMBLER_H
 
@@ -13,7 +14,7 @@
 typedef uint32_t asm_value;
 
 typedef struct {
-    fw_action action; // The immediate of a label or a jump is the label.
+    fw_action action;            // The immediate of a label or a jump is the label.
     asm_value result, values[3]; // They take the places of the destination and of the first operands.
     bool has_address;            // The operand after those is given, or else the destination is.
     bool is_dead;

@@ -52,7 +52,9 @@ static inline asm_value perform(compiler *c, fw_primitive primitive, asm_value x
 }
 
 static inline asm_value shifted(compiler *c, fw_primitive shift, bool wide, asm_value x, int count) {
-    return count ? fw_asm_apply(&c->a, (fw_action){.primitive = shift, .is_wide = wide, .immediate = count}, x, 0, 0) : x;
+    return count ? fw_asm_apply(&c->a, (fw_action){.primitive = shift, .is_wide = wide, .immediate = count},
+                                x, 0, 0)
+                 : x;
 }
 
 static inline asm_value words(compiler *c, uint32_t bits) {
@@ -79,7 +81,7 @@ lane_values fw_lanes_arithmetic(compiler *c, fw_op op, fw_dtype from, const lane
 lane_values fw_lanes_divide_addresses(compiler *c, fw_op op, const lane_values *operands);
 lane_values fw_lanes_join(compiler *c, fw_op combine, fw_dtype dtype, lane_values x);
 lane_values fw_lanes_call(compiler *c, fw_lane_function *function, fw_op op, fw_dtype to, fw_dtype from,
-                       const lane_values *operands);
+                          const lane_values *operands);
 
 // convert.c
 lane_values fw_lanes_widen(compiler *c, fw_primitive conversion, asm_value x);

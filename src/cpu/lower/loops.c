@@ -11,8 +11,9 @@ static fw_operand scalar_operand(const compiler *c, const fw_inst *inst, int pos
 
 static fw_operand scalar_address(compiler *c, const fw_inst *inst) {
     static const fw_primitive primitives[FW_OP_INPUT] = {
-        [FW_OP_ADD] = FW_DO_SUM,    [FW_OP_SUB] = FW_DO_DIFFERENCE, [FW_OP_MUL] = FW_DO_PRODUCT, [FW_OP_MIN] = FW_DO_LESSER,
-        [FW_OP_MAX] = FW_DO_GREATER, [FW_OP_DIV] = FW_DO_QUOTIENT, [FW_OP_REM] = FW_DO_REMAINDER};
+        [FW_OP_ADD] = FW_DO_SUM,      [FW_OP_SUB] = FW_DO_DIFFERENCE, [FW_OP_MUL] = FW_DO_PRODUCT,
+        [FW_OP_MIN] = FW_DO_LESSER,   [FW_OP_MAX] = FW_DO_GREATER,    [FW_OP_DIV] = FW_DO_QUOTIENT,
+        [FW_OP_REM] = FW_DO_REMAINDER};
     fw_operand slot = fw_asm_slot(&c->a, 8);
     if (inst->op == FW_OP_CAST) {
         fw_asm_write(&c->a, FW_DO_STORE_FIRST, slot, fw_lanes_of(c, inst->operands[0], inst).half[0], 0);
@@ -37,7 +38,7 @@ static lane_values check(compiler *c, const fw_inst *inst, const lane_values *x)
     fw_asm_write(&c->a, FW_DO_STORE, IN_FRAME(faults),
                  fw_asm_read(&c->a, FW_DO_OR, bits, IN_FRAME(faults), 0), 0);
     return fw_lanes_select(c, inst->dtype, x[0].half[0], x[1],
-                         fw_lanes_constant(c, inst->dtype, (fw_scalar){0}));
+                           fw_lanes_constant(c, inst->dtype, (fw_scalar){0}));
 }
 
 static lane_values apply(compiler *c, const fw_inst *inst) {
@@ -95,8 +96,7 @@ static void emit_instruction(compiler *c, fw_ref ref) {
         bound->scalar = c->a.values.at[bound->vector.half[0]].home;
         break;
     case FW_INST_SIZE:
-        bound->scalar =
-            further(IN_FRAME(arguments), 8 * (int64_t)(kernel->buffers.count + inst->number));
+        bound->scalar = further(IN_FRAME(arguments), 8 * (int64_t)(kernel->buffers.count + inst->number));
         break;
     case FW_INST_LOOP:
         if (is_uniform) {
@@ -149,8 +149,9 @@ static void emit_pass(compiler *c, uint32_t block) {
         const fw_inst *inst = &kernel->insts.at[ref];
         if (inst->kind == FW_INST_REDUCE && inst->block == block) {
             for (int h = 0; h <= is_wide(inst->dtype); h++) {
-                c->bindings[ref].accumulator[h] =
-                    reg < c->a.isa->vector_registers ? fw_register(reg++) : fw_asm_slot(&c->a, c->a.isa->vector_bytes);
+                c->bindings[ref].accumulator[h] = reg < c->a.isa->vector_registers
+                                                      ? fw_register(reg++)
+                                                      : fw_asm_slot(&c->a, c->a.isa->vector_bytes);
             }
             write_accumulator(c, ref, identity_of(c, inst));
         }
@@ -160,8 +161,7 @@ static void emit_pass(compiler *c, uint32_t block) {
         const fw_inst *inst = &kernel->insts.at[ref];
         if (inst->kind == FW_INST_REDUCE && inst->block == block) {
             lane_values x = read_accumulator(c, ref);
-            c->bindings[ref].vector =
-                c->in_vector_loop ? x : fw_lanes_join(c, inst->op, inst->dtype, x);
+            c->bindings[ref].vector = c->in_vector_loop ? x : fw_lanes_join(c, inst->op, inst->dtype, x);
         }
     }
 }
@@ -217,7 +217,7 @@ static void emit_vector_loop(compiler *c, uint32_t block, uint32_t loop) {
     general(c, FW_DO_DIFFERENCE, FW_SCRATCH_A, fw_register(FW_POSITION));
     store_general(c, IN_FRAME(active), FW_SCRATCH_A);
     c->active = perform(c, FW_DO_ABOVE, fw_asm_read(a, FW_DO_BROADCAST_4, 0, IN_FRAME(active), 0),
-                       fw_asm_constant(a, lanes));
+                        fw_asm_constant(a, lanes));
     c->in_tail = true;
     emit_body(c, block, loop);
     c->in_vector_loop = c->in_tail = false;
@@ -269,10 +269,12 @@ static void reserve_memory(compiler *c) {
 }
 
 fw_machine_code fw_cpu_compile(fw_context *context, const fw_isa *isa, const fw_kernel *kernel) {
-    compiler c = {.kernel = kernel, .lanes = isa->vector_bytes / 4,
-                      .bindings = FW_NEW(context, binding, kernel->insts.count),
-                      .is_kept = fw_kernel_kept(context, kernel)};
-    fw_asm_start(&c.a, context, isa, sizeof(fw_frame) + 8 * (size_t)(kernel->buffers.count + kernel->size_count));
+    compiler c = {.kernel = kernel,
+                  .lanes = isa->vector_bytes / 4,
+                  .bindings = FW_NEW(context, binding, kernel->insts.count),
+                  .is_kept = fw_kernel_kept(context, kernel)};
+    fw_asm_start(&c.a, context, isa,
+                 sizeof(fw_frame) + 8 * (size_t)(kernel->buffers.count + kernel->size_count));
     reserve_memory(&c);
     general(&c, FW_DO_ENTER, 0, (fw_operand){0});
     emit_instructions(&c, 0, 0);

@@ -1,10 +1,9 @@
 // Attention in tiles, with a running softmax, so that the scores never leave the cache.
-#include "cpu/routines/simd.h"
+#include "cpu/routines/scores.h"
 
-#include <math.h>
 #include <string.h>
 
-enum { QUERIES = 96, KEYS = 384, MAX_WIDTH = 512, TASK_FLOPS = 1 << 16 };
+enum { QUERIES = 96, KEYS = 384, MAX_WIDTH = 512 };
 
 typedef struct {
     fw_packing packing;
@@ -14,7 +13,7 @@ typedef struct {
 typedef struct {
     const fw_simd *simd;
     const fw_routine *routine;
-    const fw_array *out, *query, *key, *value, *mask;
+    const fw_array *out, *query, *key, *value, *mask, *fill;
     workbench *benches;
     int64_t blocks, block_rows;
 } attention;
@@ -22,28 +21,6 @@ typedef struct {
 bool fw_cpu_has_attention(fw_dtype dtype, int64_t queries, int64_t key_width, int64_t value_width) {
     (void)queries;
     return dtype != FW_F64 && key_width != 0 && value_width > 0 && value_width <= MAX_WIDTH;
-}
-
-static void *row_at(const fw_array *array, int64_t batch, int64_t head, int64_t row) {
-    return fw_element(array, batch * array->strides[0] + head * array->strides[1] + row * array->strides[2]);
-}
-
-static void apply_mask(const fw_array *mask, const void *row, int64_t first, float *scores, int64_t count) {
-    int64_t step = mask->strides[3];
-    if (mask->dtype == FW_BOOL) {
-        const uint8_t *attends = (const uint8_t *)row + first * step;
-        for (int64_t n = 0; n < count; n++) {
-            scores[n] += attends[n * step] ? 0 : -INFINITY;
-        }
-    } else if (mask->dtype == FW_F32 && step == 1) {
-        for (int64_t n = 0; n < count; n++) {
-            scores[n] += ((const float *)row)[first + n];
-        }
-    } else {
-        for (int64_t n = 0; n < count; n++) {
-            scores[n] += (float)fw_scalar_load(mask->dtype, row, (first + n) * step).real;
-        }
-    }
 }
 
 // Turns row `i` of the scores into weights, and rescales what earlier keys gave.
@@ -65,9 +42,10 @@ static void weigh(const attention *t, workbench *bench, int64_t i, int64_t visib
 static void write_row(const attention *t, void *out, float *sums, float total) {
     int64_t width = t->out->sizes[3];
     bool is_direct = t->out->dtype == FW_F32;
-    t->simd->scale(is_direct ? out : sums, sums, width, total == 0 ? 0 : 1 / total);
-    for (int64_t n = 0; n < width && !is_direct; n++) {
-        fw_scalar_store(t->out->dtype, out, n, (fw_scalar){.real = sums[n]});
+    bool is_blind = total == 0 && !(t->routine->flags & FW_ATTENTION_BARE);
+    t->simd->scale(is_direct ? out : sums, sums, width, is_blind ? 0 : 1 / total);
+    if (!is_direct) {
+        t->simd->narrow(out, t->out->dtype, sums, width);
     }
 }
 
@@ -82,7 +60,6 @@ static void run_block(void *state, int64_t task, int worker) {
     int64_t rows = FW_MIN(t->block_rows, sizes[2] - first);
     bool is_causal = t->routine->flags & FW_ATTENTION_CAUSAL;
     int64_t end = is_causal ? FW_MIN(t->key->sizes[2], first + rows) : t->key->sizes[2];
-    fw_dtype dtype = t->out->dtype;
     memset(bench->sums, 0, (size_t)(rows * sizes[3]) * sizeof(float));
     for (int64_t i = 0; i < rows; i++) {
         bench->peaks[i] = -INFINITY;
@@ -90,34 +67,32 @@ static void run_block(void *state, int64_t task, int worker) {
     }
     for (int64_t key = 0; key < end; key += KEYS) {
         int64_t keys = FW_MIN(KEYS, end - key);
-        fw_product scores = {
-            .a = {row_at(t->query, batch, head, first), dtype, t->query->strides[2], 1, NULL, 0},
-            .b = {row_at(t->key, batch, group, key), dtype, 1, t->key->strides[2], NULL, 0},
-            .rows = rows,
-            .depth = t->key->sizes[3],
-            .columns = keys,
-            .out = bench->scores,
-            .out_stride = KEYS};
+        fw_product scores = {.a = head_at(t->query, batch, head, first),
+                             .b = transposed(head_at(t->key, batch, group, key)),
+                             .rows = rows,
+                             .depth = t->key->sizes[3],
+                             .columns = keys,
+                             .out = bench->scores,
+                             .out_stride = KEYS};
         fw_multiply_block(t->simd, &scores, &bench->packing);
         for (int64_t i = 0; i < rows; i++) {
             int64_t visible = is_causal ? FW_MAX(FW_MIN(keys, first + i + 1 - key), 0) : keys;
             float *row = bench->scores + i * KEYS;
             t->simd->scale(row, row, visible, (float)t->routine->scale);
             if (t->mask) {
-                apply_mask(t->mask, row_at(t->mask, batch, head, first + i), key, row, visible);
+                apply_mask(t->mask, t->fill, row_at(t->mask, batch, head, first + i), key, row, visible);
             }
             weigh(t, bench, i, visible, keys);
         }
-        fw_product mixed = {
-            .a = {bench->scores, FW_F32, KEYS, 1, NULL, 0},
-            .b = {row_at(t->value, batch, group, key), dtype, t->value->strides[2], 1, NULL, 0},
-            .rows = rows,
-            .depth = keys,
-            .columns = sizes[3],
-            .initial = bench->sums,
-            .out = bench->sums,
-            .initial_stride = sizes[3],
-            .out_stride = sizes[3]};
+        fw_product mixed = {.a = floats(bench->scores, KEYS),
+                            .b = head_at(t->value, batch, group, key),
+                            .rows = rows,
+                            .depth = keys,
+                            .columns = sizes[3],
+                            .initial = bench->sums,
+                            .out = bench->sums,
+                            .initial_stride = sizes[3],
+                            .out_stride = sizes[3]};
         fw_multiply_block(t->simd, &mixed, &bench->packing);
     }
     for (int64_t i = 0; i < rows; i++) {
@@ -129,7 +104,7 @@ bool fw_cpu_attention(const fw_simd *simd, const fw_routine *routine, const fw_a
                       fw_queue *queue) {
     const int64_t *sizes = arrays[0].sizes;
     double flops = (double)(sizes[0] * sizes[1] * sizes[2]) * (double)(sizes[3] * arrays[2].sizes[2]);
-    int workers = flops < TASK_FLOPS ? 1 : fw_workers(queue);
+    int workers = fw_workers_for(queue, 2 * flops);
     attention t = {.simd = simd,
                    .routine = routine,
                    .out = &arrays[0],
@@ -137,12 +112,13 @@ bool fw_cpu_attention(const fw_simd *simd, const fw_routine *routine, const fw_a
                    .key = &arrays[2],
                    .value = &arrays[3],
                    .mask = routine->array_count > 4 ? &arrays[4] : NULL,
+                   .fill = routine->array_count > 5 ? &arrays[5] : NULL,
                    .benches = queue->scratch(queue, (size_t)workers * sizeof(workbench)),
                    .blocks = fw_ceil_div(sizes[2], QUERIES)};
     t.block_rows = fw_ceil_div(sizes[2], t.blocks);
     t.blocks = fw_ceil_div(sizes[2], t.block_rows);
     if (t.benches) {
-        fw_parallel_for(workers > 1 ? queue->pool : NULL, sizes[0] * sizes[1] * t.blocks, run_block, &t);
+        fw_parallel_for_some(queue->pool, workers, sizes[0] * sizes[1] * t.blocks, run_block, &t);
     }
     return t.benches;
 }

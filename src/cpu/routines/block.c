@@ -26,30 +26,63 @@ static void pack_codes(const fw_simd *simd, fw_packing *packing, fw_matrix from,
     }
 }
 
+// A half matrix has a stride of 1 too, unless that dimension has one element.
 static void pack(const fw_simd *simd, float *to, int64_t stride, fw_matrix from, int64_t rows,
-                 int64_t columns) {
-    if (from.dtype == FW_F32 && from.column_stride == 1) {
+                 int64_t columns, float *spare) {
+    bool is_by_rows = from.column_stride == 1 || (columns == 1 && from.row_stride != 1);
+    if (from.places) {
+        simd->transpose_to(to, stride, from.places, from.data, from.column_stride, columns, rows);
+    } else if (from.dtype == FW_F32 && is_by_rows) {
         simd->copy(to, stride, from.data, from.row_stride, rows, columns);
-    } else if (from.dtype == FW_F32 && from.row_stride == 1) {
+    } else if (from.dtype == FW_F32) {
         simd->transpose(to, stride, from.data, from.column_stride, columns, rows);
-    } else {
+    } else if (is_by_rows) {
         for (int64_t i = 0; i < rows; i++) {
-            for (int64_t j = 0; j < columns; j++) {
-                to[i * stride + j] =
-                    (float)fw_scalar_load(from.dtype, from.data, i * from.row_stride + j * from.column_stride)
-                        .real;
+            simd->widen(to + i * stride, element_of(&from, i, 0), from.dtype, columns);
+        }
+    } else {
+        for (int64_t j = 0; j < columns; j += simd->tile_columns) {
+            int64_t count = FW_MIN(simd->tile_columns, columns - j);
+            for (int64_t n = 0; n < count; n++) {
+                simd->widen(spare + n * rows, element_of(&from, 0, j + n), from.dtype, rows);
             }
+            simd->transpose(to + j, stride, spare, rows, count, rows);
         }
     }
 }
 
-static fw_matrix corner(fw_matrix matrix, int64_t row, int64_t column) {
+// A pack is its panels, one after another. The last one may be narrower.
+static fw_matrix corner(const fw_simd *simd, fw_matrix matrix, int64_t row, int64_t column) {
+    if (matrix.pack.rows) {
+        column += matrix.pack.column;
+        int64_t width = FW_MIN(simd->tile_columns, matrix.pack.columns - column);
+        const float *panel = (const float *)matrix.data + column * matrix.pack.rows;
+        return (fw_matrix){.data = panel + (matrix.pack.row + row) * width,
+                           .dtype = FW_F32,
+                           .row_stride = width,
+                           .column_stride = 1};
+    }
     if (matrix.codes) {
         matrix.first += row * matrix.row_stride + column * matrix.column_stride;
     } else {
         matrix.data = element_of(&matrix, row, column);
     }
     return matrix;
+}
+
+fw_matrix fw_packed_matrix(const fw_array *pack, int64_t row, int64_t column) {
+    const int64_t *sizes = pack->sizes + pack->rank - 3;
+    int64_t rows = (pack->rank == 4 ? sizes[-1] : 1) * sizes[0] * sizes[1];
+    return (fw_matrix){.data = pack->data, .dtype = FW_F32, .pack = {rows, sizes[2], row, column}};
+}
+
+void fw_cpu_pack(const fw_simd *simd, const fw_array *arrays) {
+    fw_matrix whole = fw_packed_matrix(&arrays[0], 0, 0);
+    for (int64_t column = 0; column < whole.pack.columns; column += simd->tile_columns) {
+        fw_matrix panel = corner(simd, whole, 0, column);
+        simd->copy((float *)panel.data, panel.row_stride, (const float *)arrays[1].data + column,
+                   whole.pack.columns, whole.pack.rows, panel.row_stride);
+    }
 }
 
 static void start_with_initial(const fw_product *p) {
@@ -61,15 +94,20 @@ static void start_with_initial(const fw_product *p) {
 }
 
 // With so few rows, packing would cost more than the arithmetic.
-static void multiply_unpacked(const fw_simd *simd, const fw_product *p) {
+static void multiply_unpacked(const fw_simd *simd, const fw_product *p, fw_packing *packing) {
     start_with_initial(p);
     for (int64_t i = 0; i < p->rows; i++) {
-        const float *x = (const float *)p->a.data + i * p->a.row_stride;
+        const void *x = element_of(&p->a, i, 0);
+        if (p->a.dtype != FW_F32) {
+            simd->widen(packing->rows, x, p->a.dtype, p->depth);
+            x = packing->rows;
+        }
         if (p->b.row_stride == 1) {
-            simd->dot_columns(p->out + i * p->out_stride, x, p->b.data, p->b.column_stride, p->depth,
-                              p->columns);
+            simd->dot_columns(p->out + i * p->out_stride, x, p->b.data, p->b.dtype, p->b.column_stride,
+                              p->depth, p->columns);
         } else {
-            simd->add_rows(p->out + i * p->out_stride, x, p->b.data, p->b.row_stride, p->depth, p->columns);
+            simd->add_rows(p->out + i * p->out_stride, x, p->b.data, p->b.dtype, p->b.row_stride, p->depth,
+                           p->columns);
         }
     }
 }
@@ -104,27 +142,29 @@ static void multiply_edge(const fw_simd *simd, fw_tile tile, int64_t columns) {
 }
 
 // Aims the tile's fetching at the panel after this one, and returns how many runs of memory that has.
-static int64_t aim_fetch(fw_tile *tile, const fw_product *p, int64_t k, int64_t column, int64_t width) {
+static int64_t aim_fetch(const fw_simd *simd, fw_tile *tile, const fw_product *p, int64_t k, int64_t column) {
+    int64_t width = simd->tile_columns;
     bool wraps = column + width >= p->columns;
     k += wraps ? tile->depth : 0;
     column = wraps ? 0 : column + width;
-    if (k >= p->depth) {
+    if (k >= p->depth + p->further) {
         return 0;
     }
-    int64_t depth = FW_MIN(tile->depth, p->depth - k);
+    int64_t depth = FW_MIN(tile->depth, p->depth + p->further - k);
     int64_t columns = FW_MIN(width, p->columns - column);
-    int bits = bits_of(&p->b);
-    bool is_by_rows = p->b.column_stride == 1;
-    tile->fetch = element_of(&p->b, k, column);
+    fw_matrix next = corner(simd, p->b, k, column);
+    int bits = bits_of(&next);
+    bool is_by_rows = next.column_stride == 1;
+    tile->fetch = element_of(&next, 0, 0);
     tile->fetch_run_lines = fw_ceil_div((is_by_rows ? columns : depth) * bits, 8 * 64);
-    tile->fetch_stride = (is_by_rows ? p->b.row_stride : p->b.column_stride) * bits / 8;
+    tile->fetch_stride = (is_by_rows ? next.row_stride : next.column_stride) * bits / 8;
     return is_by_rows ? depth : columns;
 }
 
 static void multiply_panel(const fw_simd *simd, const fw_product *p, fw_tile tile, int64_t k,
                            int64_t column) {
     int64_t columns = FW_MIN(simd->tile_columns, p->columns - column);
-    int64_t runs = aim_fetch(&tile, p, k, column, simd->tile_columns);
+    int64_t runs = aim_fetch(simd, &tile, p, k, column);
     int64_t share = fw_ceil_div(runs, fw_ceil_div(p->rows, FW_TILE_ROWS));
     const float *a = tile.a;
     const char *fetch = tile.fetch;
@@ -145,6 +185,21 @@ static void multiply_panel(const fw_simd *simd, const fw_product *p, fw_tile til
     }
 }
 
+static const float *find_panel(const fw_simd *simd, const fw_product *p, fw_packing *packing, fw_matrix from,
+                               int64_t depth, int64_t columns) {
+    if (columns < simd->tile_columns) {
+        memset(packing->panel, 0, (size_t)(depth * simd->tile_columns) * sizeof(float));
+    } else if (p->b.pack.rows) {
+        return from.data;
+    }
+    if (from.codes) {
+        pack_codes(simd, packing, from, depth, columns);
+    } else {
+        pack(simd, packing->panel, simd->tile_columns, from, depth, columns, packing->decoded);
+    }
+    return packing->panel;
+}
+
 void fw_multiply_block(const fw_simd *simd, const fw_product *product, fw_packing *packing) {
     const fw_product *p = product;
     int64_t width = simd->tile_columns;
@@ -153,38 +208,32 @@ void fw_multiply_block(const fw_simd *simd, const fw_product *product, fw_packin
         start_with_initial(p);
         return;
     }
-    if (p->b.codes && p->b.row_stride == 1 && (p->rows <= UNEXPANDED_ROWS || p->b.codes->is_interleaved)) {
+    if (p->b.codes && p->b.row_stride == 1 &&
+        (p->whole_rows <= UNEXPANDED_ROWS || p->b.codes->is_interleaved)) {
         multiply_codes(simd, p, packing);
         return;
     }
-    if (p->rows <= UNPACKED_ROWS && reads_rows && p->b.dtype == FW_F32 &&
-        (p->b.row_stride == 1 || p->b.column_stride == 1)) {
-        multiply_unpacked(simd, p);
+    if (FW_MAX(p->rows, p->whole_rows) <= UNPACKED_ROWS && p->a.column_stride == 1 && !p->b.codes &&
+        !p->b.places && (p->b.row_stride == 1 || p->b.column_stride == 1) &&
+        (reads_rows || p->depth <= (int64_t)FW_COUNT(packing->rows))) {
+        multiply_unpacked(simd, p, packing);
         return;
     }
     int64_t step =
         fw_ceil_div(fw_ceil_div(p->depth, fw_ceil_div(p->depth, FW_PANEL_DEPTH)), FW_CODE_RUN) * FW_CODE_RUN;
     for (int64_t k = 0; k < p->depth; k += step) {
-        fw_tile tile = {.a = corner(p->a, 0, k).data,
-                        .panel = packing->panel,
+        fw_tile tile = {.a = corner(simd, p->a, 0, k).data,
                         .depth = FW_MIN(step, p->depth - k),
                         .a_stride = p->a.row_stride,
                         .out_stride = p->out_stride};
         if (!reads_rows) {
-            pack(simd, packing->rows, step, corner(p->a, 0, k), p->rows, tile.depth);
+            pack(simd, packing->rows, step, corner(simd, p->a, 0, k), p->rows, tile.depth, packing->decoded);
             tile.a = packing->rows;
             tile.a_stride = step;
         }
         for (int64_t column = 0; column < p->columns; column += width) {
-            int64_t columns = FW_MIN(width, p->columns - column);
-            if (columns < width) {
-                memset(packing->panel, 0, (size_t)(tile.depth * width) * sizeof(float));
-            }
-            if (p->b.codes) {
-                pack_codes(simd, packing, corner(p->b, k, column), tile.depth, columns);
-            } else {
-                pack(simd, packing->panel, width, corner(p->b, k, column), tile.depth, columns);
-            }
+            tile.panel = find_panel(simd, p, packing, corner(simd, p->b, k, column), tile.depth,
+                                    FW_MIN(width, p->columns - column));
             multiply_panel(simd, p, tile, k, column);
         }
     }

@@ -1,11 +1,11 @@
 // Cuts a matmul into blocks for the workers. Each element is summed by one of them, in a fixed order.
 #include "cpu/routines/simd.h"
 
-enum { BLOCK_COLUMNS = 384, STREAMED_COLUMNS = 4096, TASK_FLOPS = 1 << 17 };
+enum { STREAMED_COLUMNS = 4096 };
 
 typedef struct {
     fw_packing packing;
-    float bias[BLOCK_COLUMNS], sums[FW_BLOCK_ROWS * BLOCK_COLUMNS]; // For the half types.
+    float bias[STREAMED_COLUMNS], sums[FW_BLOCK_ROWS * FW_BLOCK_COLUMNS]; // For the half types.
 } workbench;
 
 typedef struct {
@@ -13,25 +13,31 @@ typedef struct {
     const fw_array *out, *a, *b, *bias;
     const fw_tile_hook *hook;
     const fw_codes *codes; // If set, it stands for `b`.
-    bool is_untransposed;
+    uint32_t flags;
     workbench *benches;
-    int64_t block_rows, block_columns, row_blocks, column_blocks;
+    fw_blocks blocks;
 } matmul;
 
 static fw_matrix matrix_at(const fw_array *array, int64_t batch, int64_t row, int64_t column) {
     const int64_t *strides = array->strides;
-    return (fw_matrix){fw_element(array, batch * strides[0] + row * strides[1] + column * strides[2]),
-                       array->dtype,
-                       strides[1],
-                       strides[2],
-                       NULL,
-                       0};
+    return (fw_matrix){.data = fw_element(array, batch * strides[0] + row * strides[1] + column * strides[2]),
+                       .dtype = array->dtype,
+                       .row_stride = strides[1],
+                       .column_stride = strides[2]};
 }
 
-static fw_matrix weight_at(const matmul *m, int64_t column) {
-    int64_t length = m->codes->columns;
-    return m->is_untransposed ? (fw_matrix){NULL, FW_U8, length, 1, m->codes, column}
-                              : (fw_matrix){NULL, FW_U8, 1, length, m->codes, column * length};
+static fw_matrix right_factor(const matmul *m, int64_t batch, int64_t column) {
+    if (!m->codes) {
+        return m->flags & FW_MATMUL_PACKED ? fw_packed_matrix(m->b, 0, column)
+                                           : matrix_at(m->b, batch, 0, column);
+    }
+    bool is_untransposed = m->flags & FW_QUANTIZED_UNTRANSPOSED;
+    int64_t step = is_untransposed ? 1 : m->codes->columns;
+    return (fw_matrix){.dtype = FW_U8,
+                       .row_stride = is_untransposed ? m->codes->columns : 1,
+                       .column_stride = step,
+                       .codes = m->codes,
+                       .first = column * step};
 }
 
 static fw_codes codes_of(const fw_routine *routine, const fw_array *arrays) {
@@ -74,38 +80,36 @@ static void multiply_doubles(const fw_product *p, double *out, const double *bia
 static void multiply_halves(const fw_simd *simd, fw_product p, void *out, const void *bias,
                             workbench *bench) {
     int64_t out_stride = p.out_stride;
-    for (int64_t j = 0; bias && j < p.columns; j++) {
-        bench->bias[j] = (float)fw_scalar_load(p.a.dtype, bias, j).real;
+    if (bias) {
+        simd->widen(bench->bias, bias, p.a.dtype, p.columns);
     }
     p.initial = bias ? bench->bias : NULL;
     p.out = bench->sums;
-    p.out_stride = BLOCK_COLUMNS;
+    p.out_stride = p.columns;
     fw_multiply_block(simd, &p, &bench->packing);
     for (int64_t i = 0; i < p.rows; i++) {
-        for (int64_t j = 0; j < p.columns; j++) {
-            fw_scalar_store(p.a.dtype, out, i * out_stride + j,
-                            (fw_scalar){.real = bench->sums[i * BLOCK_COLUMNS + j]});
-        }
+        simd->narrow((uint16_t *)out + i * out_stride, p.a.dtype, bench->sums + i * p.columns, p.columns);
     }
 }
 
 static void run_block(void *state, int64_t task, int worker) {
     const matmul *m = state;
     const int64_t *sizes = m->out->sizes;
-    int64_t row = task % m->row_blocks * m->block_rows;
-    int64_t column = task / m->row_blocks % m->column_blocks * m->block_columns;
-    int64_t batch = task / m->row_blocks / m->column_blocks;
+    int64_t row = task % m->blocks.row_count * m->blocks.rows;
+    int64_t column = task / m->blocks.row_count % m->blocks.column_count * m->blocks.columns;
+    int64_t batch = task / m->blocks.row_count / m->blocks.column_count;
     void *out = fw_element(m->out, batch * m->out->strides[0] + row * m->out->strides[1] + column);
     const void *bias = m->bias ? fw_element(m->bias, column) : NULL;
     fw_product product = {
         .a = matrix_at(m->a, batch, row, 0),
-        .b = m->codes ? weight_at(m, column) : matrix_at(m->b, batch, 0, column),
-        .rows = FW_MIN(m->block_rows, sizes[1] - row),
+        .b = right_factor(m, batch, column),
+        .rows = FW_MIN(m->blocks.rows, sizes[1] - row),
         .depth = m->a->sizes[2],
-        .columns = FW_MIN(m->block_columns, sizes[2] - column),
+        .columns = FW_MIN(m->blocks.columns, sizes[2] - column),
         .initial = bias,
         .out = out,
         .out_stride = m->out->strides[1],
+        .whole_rows = sizes[1],
     };
     if (m->out->dtype == FW_F32) {
         fw_multiply_block(m->simd, &product, &m->benches[worker].packing);
@@ -136,11 +140,23 @@ static int64_t choose_block_columns(int64_t columns, int64_t widest, int64_t oth
     return best;
 }
 
+fw_blocks fw_cut_blocks(int64_t batch, int64_t rows, int64_t columns, int64_t widest, int workers) {
+    enum { FEWEST_ROWS = 4 * FW_TILE_ROWS };
+    // Many workers, or few columns, need shorter blocks for each to have one.
+    int64_t wanted = fw_ceil_div(workers, batch * fw_ceil_div(columns, FW_MAX_TILE_COLUMNS));
+    int64_t count = FW_MAX(fw_ceil_div(rows, FW_BLOCK_ROWS), FW_MIN(wanted, rows / FEWEST_ROWS));
+    fw_blocks blocks = {.rows = fw_ceil_div(fw_ceil_div(rows, count), FW_TILE_ROWS) * FW_TILE_ROWS};
+    blocks.row_count = fw_ceil_div(rows, blocks.rows);
+    blocks.columns = choose_block_columns(columns, widest, batch * blocks.row_count, workers);
+    blocks.column_count = fw_ceil_div(columns, blocks.columns);
+    return blocks;
+}
+
 bool fw_cpu_matmul(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
                    const fw_tile_hook *hook, fw_queue *queue) {
     const int64_t *sizes = arrays[0].sizes;
     double flops = (double)sizes[0] * (double)sizes[1] * (double)sizes[2] * (double)arrays[1].sizes[2];
-    int workers = flops < TASK_FLOPS ? 1 : fw_workers(queue);
+    int workers = fw_workers_for(queue, flops);
     bool is_quantized = routine->op == FW_OP_QUANTIZED;
     fw_codes codes = is_quantized ? codes_of(routine, arrays) : (fw_codes){0};
     matmul m = {.simd = simd,
@@ -149,19 +165,15 @@ bool fw_cpu_matmul(const fw_simd *simd, const fw_routine *routine, const fw_arra
                 .b = &arrays[2],
                 .bias = routine->array_count > 3 && !is_quantized ? &arrays[3] : NULL,
                 .codes = is_quantized ? &codes : NULL,
-                .is_untransposed = routine->flags & FW_QUANTIZED_UNTRANSPOSED,
+                .flags = routine->flags,
                 .hook = hook,
                 .benches = queue->scratch(queue, (size_t)workers * sizeof(workbench))};
     if (!m.benches) {
         return false;
     }
-    m.block_rows =
-        fw_ceil_div(fw_ceil_div(sizes[1], fw_ceil_div(sizes[1], FW_BLOCK_ROWS)), FW_TILE_ROWS) * FW_TILE_ROWS;
-    m.row_blocks = fw_ceil_div(sizes[1], m.block_rows);
-    int64_t widest = sizes[1] == 1 && m.out->dtype == FW_F32 ? STREAMED_COLUMNS : BLOCK_COLUMNS;
-    m.block_columns = choose_block_columns(sizes[2], widest, sizes[0] * m.row_blocks, workers);
-    m.column_blocks = fw_ceil_div(sizes[2], m.block_columns);
-    fw_parallel_for(workers > 1 ? queue->pool : NULL, sizes[0] * m.row_blocks * m.column_blocks, run_block,
-                    &m);
+    m.blocks = fw_cut_blocks(sizes[0], sizes[1], sizes[2],
+                             sizes[1] == 1 ? STREAMED_COLUMNS : FW_BLOCK_COLUMNS, workers);
+    fw_parallel_for_some(queue->pool, workers, sizes[0] * m.blocks.row_count * m.blocks.column_count,
+                         run_block, &m);
     return true;
 }

@@ -1,4 +1,4 @@
-// The CPU's hand-written routines: matmul, attention, scan and argsort.
+// The CPU's hand-written routines: products, attention, scan and argsort.
 //
 // No result depends on the number of threads.
 #ifndef FW_CPU_ROUTINES_ROUTINES_H
@@ -16,7 +16,7 @@ typedef struct {
 // The inner loops of the routines, for one instruction set.
 typedef struct fw_simd fw_simd;
 
-// `hook` may be NULL, and only a matmul calls it. Returns false after setting the queue's error.
+// `hook` may be NULL, and only a product calls it. Returns false after setting the queue's error.
 bool fw_cpu_perform(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
                     const fw_tile_hook *hook, fw_queue *queue);
 

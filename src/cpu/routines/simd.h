@@ -5,7 +5,13 @@
 #include "cpu/routines/routines.h"
 #include "graph/quantized.h"
 
-enum { FW_TILE_ROWS = 6, FW_MAX_TILE_COLUMNS = 64, FW_PANEL_DEPTH = 384, FW_BLOCK_ROWS = 192 };
+enum {
+    FW_TILE_ROWS = 6,
+    FW_MAX_TILE_COLUMNS = 64,
+    FW_PANEL_DEPTH = 384,
+    FW_BLOCK_ROWS = 192,
+    FW_BLOCK_COLUMNS = 384
+};
 
 // Up to FW_TILE_ROWS rows of `a` times a packed panel. The product is added to `initial`, which may be NULL.
 typedef struct {
@@ -38,6 +44,15 @@ typedef struct {
     int64_t rows, first, columns, out_stride;
 } fw_code_product;
 
+// One pixel of a convolution that filters each channel alone: the taps of its window that are inside the
+// image.
+typedef struct {
+    const float *image, *weights, *bias; // The last may be NULL.
+    float *out;
+    int64_t rows, columns, channels;
+    int64_t image_row_step, image_column_step, weight_row_step;
+} fw_pixel;
+
 struct fw_simd {
     int tile_columns;
     void (*multiply_tile)(const fw_tile *tile);
@@ -48,11 +63,21 @@ struct fw_simd {
     void (*transpose)(float *to, int64_t to_stride, const float *from, int64_t stride, int64_t lines,
                       int64_t length);
 
+    // The same, where line n of the transpose goes to line `places[n]`.
+    void (*transpose_to)(float *to, int64_t to_stride, const int32_t *places, const float *from,
+                         int64_t stride, int64_t lines, int64_t length);
+
+    // Between floats and a half type, for one line.
+    void (*widen)(float *to, const void *from, fw_dtype dtype, int64_t length);
+    void (*narrow)(void *to, fw_dtype dtype, const float *from, int64_t length);
+
     // Adds to `out` the vector `x` times a matrix whose lines are its columns, or else its rows.
-    void (*dot_columns)(float *out, const float *x, const float *matrix, int64_t stride, int64_t depth,
-                        int64_t columns);
-    void (*add_rows)(float *out, const float *x, const float *matrix, int64_t stride, int64_t depth,
-                     int64_t columns);
+    void (*dot_columns)(float *out, const float *x, const void *matrix, fw_dtype dtype, int64_t stride,
+                        int64_t depth, int64_t columns);
+    void (*add_rows)(float *out, const float *x, const void *matrix, fw_dtype dtype, int64_t stride,
+                     int64_t depth, int64_t columns);
+
+    void (*filter_channels)(const fw_pixel *pixel);
 
     // The largest of the values and `start`, ignoring NaN.
     float (*peak)(const float *values, int64_t count, float start);
@@ -61,6 +86,9 @@ struct fw_simd {
     float (*exponentiate)(float *values, int64_t count, float peak);
 
     void (*scale)(float *to, const float *from, int64_t count, float factor);
+
+    // Turns the gradients of a softmax's results, `weights`, into those of its operands, times a factor.
+    void (*through_softmax)(float *gradients, const float *weights, int64_t count, float factor);
 
     // Decodes `length` elements from each of some rows of a weight, starting at element `first` of them all.
     void (*expand)(float *to, int64_t to_stride, const fw_codes *weight, int64_t first, int64_t lines,
@@ -79,6 +107,13 @@ typedef struct {
     // If set, the matrix starts at this element of a weight, and has no `data`.
     const fw_codes *codes;
     int64_t first;
+
+    // If set, it lies in a `pack` of so many rows and columns at `data`, from this row and a panel's column.
+    struct {
+        int64_t rows, columns, row, column;
+    } pack;
+
+    const int32_t *places; // If set, row k stands for row `places[k]`. It is no deeper than a panel.
 } fw_matrix;
 
 typedef struct {
@@ -87,6 +122,8 @@ typedef struct {
     const float *initial;         // May be `out`, a bias with stride 0, or NULL.
     float *out;
     int64_t initial_stride, out_stride;
+    int64_t whole_rows; // If this is a block of more. How those are cut must not change their sums.
+    int64_t further;    // Rows of `b` past the depth that will be needed next.
 } fw_product;
 
 // One worker's memory for packing.
@@ -98,6 +135,16 @@ typedef struct {
 
 // On the calling thread.
 void fw_multiply_block(const fw_simd *simd, const fw_product *product, fw_packing *packing);
+
+// How a result is cut into blocks, each of which one worker makes.
+typedef struct {
+    int64_t rows, columns, row_count, column_count;
+} fw_blocks;
+
+fw_blocks fw_cut_blocks(int64_t batch, int64_t rows, int64_t columns, int64_t widest, int workers);
+
+// As a matrix, from a column at which a block starts.
+fw_matrix fw_packed_matrix(const fw_array *pack, int64_t row, int64_t column);
 
 static inline void *fw_element(const fw_array *array, int64_t offset) {
     return array->data ? (char *)array->data + offset * fw_dtype_bytes(array->dtype) : NULL;
@@ -111,10 +158,21 @@ static inline int fw_workers(const fw_queue *queue) {
     return queue->pool ? queue->pool->threads : 1;
 }
 
+// No more than have enough to do, for so many multiply-adds.
+static inline int fw_workers_for(const fw_queue *queue, double work) {
+    enum { WORTH_A_THREAD = 1 << 16 };
+    return (int)FW_MAX(1, FW_MIN(work / WORTH_A_THREAD, fw_workers(queue)));
+}
+
 bool fw_cpu_matmul(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
                    const fw_tile_hook *hook, fw_queue *queue);
 bool fw_cpu_attention(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
                       fw_queue *queue);
+bool fw_cpu_attention_gradient(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
+                               fw_queue *queue);
+bool fw_cpu_convolve(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
+                     const fw_tile_hook *hook, fw_queue *queue);
+void fw_cpu_pack(const fw_simd *simd, const fw_array *arrays);
 bool fw_cpu_scan(const fw_routine *routine, const fw_array *arrays, fw_queue *queue);
 bool fw_cpu_argsort(const fw_routine *routine, const fw_array *arrays, fw_queue *queue);
 

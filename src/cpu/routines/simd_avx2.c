@@ -4,10 +4,12 @@
 #include <immintrin.h>
 
 #define SIMD_NAME fw_simd_avx2
-#define TARGET __attribute__((target("avx2,fma")))
+#define TARGET __attribute__((target("avx2,fma,f16c")))
 #define LANES 8
 #define TILE_VECTORS 2
 #define MULTIPLY_ADD _mm256_fmadd_ps
+#define WIDEN_F16(from) _mm256_cvtph_ps(_mm_loadu_si128((const void *)(from)))
+#define NARROW_F16(to, x) _mm_storeu_si128((void *)(to), _mm256_cvtps_ph(x, 0))
 #define WIDEN_U8(bytes) _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)(bytes)))
 #define WIDEN_I8(bytes) _mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)(bytes)))
 #define LOOK_UP(table, codes)                                                \

@@ -8,6 +8,8 @@
 #define LANES 16
 #define TILE_VECTORS 4
 #define MULTIPLY_ADD _mm512_fmadd_ps
+#define WIDEN_F16(from) _mm512_cvtph_ps(_mm256_loadu_si256((const void *)(from)))
+#define NARROW_F16(to, x) _mm256_storeu_si256((void *)(to), _mm512_cvtps_ph(x, 0))
 #define WIDEN_U8(bytes) _mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)(bytes)))
 #define WIDEN_I8(bytes) _mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)(bytes)))
 #define LOOK_UP(table, codes) _mm512_permutexvar_ps((__m512i)(codes), (table)[0])

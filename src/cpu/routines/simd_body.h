@@ -4,6 +4,7 @@
 //     TARGET               the attribute that allows its instructions
 //     LANES, TILE_VECTORS  the floats in a vector, and the vectors across a tile
 //     MULTIPLY_ADD(a, b, c)
+//     WIDEN_F16(from), NARROW_F16(to, x)   between a vector and float16 in memory
 #include "cpu/routines/simd.h"
 
 #include <string.h>
@@ -132,7 +133,8 @@ TARGET static void copy(float *to, int64_t to_stride, const float *from, int64_t
 #endif
 
 // Each perfect shuffle moves one bit of the line's number into the lane's.
-INLINE void transpose_square(float *to, int64_t to_stride, const float *from, int64_t stride) {
+INLINE void transpose_square(float *to, int64_t to_stride, const int32_t *places, const float *from,
+                             int64_t stride) {
     vector lines[LANES];
     UNROLLED for (int n = 0; n < LANES; n++) {
         lines[n] = load(from + n * stride);
@@ -148,151 +150,36 @@ INLINE void transpose_square(float *to, int64_t to_stride, const float *from, in
         }
     }
     UNROLLED for (int n = 0; n < LANES; n++) {
-        store(to + n * to_stride, lines[n]);
+        store(to + (places ? places[n] : n) * to_stride, lines[n]);
+    }
+}
+
+INLINE void transpose_lines(float *to, int64_t to_stride, const int32_t *places, const float *from,
+                            int64_t stride, int64_t lines, int64_t length) {
+    int64_t whole_lines = lines / LANES * LANES;
+    int64_t whole_length = length / LANES * LANES;
+    for (int64_t line = 0; line < whole_lines; line += LANES) {
+        for (int64_t n = 0; n < whole_length; n += LANES) {
+            transpose_square(to + (places ? 0 : n * to_stride) + line, to_stride, places ? places + n : NULL,
+                             from + line * stride + n, stride);
+        }
+    }
+    for (int64_t line = 0; line < lines; line++) {
+        for (int64_t n = line < whole_lines ? whole_length : 0; n < length; n++) {
+            to[(places ? places[n] : n) * to_stride + line] = from[line * stride + n];
+        }
     }
 }
 
 TARGET static void transpose(float *to, int64_t to_stride, const float *from, int64_t stride, int64_t lines,
                              int64_t length) {
-    int64_t whole_lines = lines / LANES * LANES;
-    int64_t whole_length = length / LANES * LANES;
-    for (int64_t line = 0; line < whole_lines; line += LANES) {
-        for (int64_t n = 0; n < whole_length; n += LANES) {
-            transpose_square(to + n * to_stride + line, to_stride, from + line * stride + n, stride);
-        }
-    }
-    for (int64_t line = 0; line < lines; line++) {
-        for (int64_t n = line < whole_lines ? whole_length : 0; n < length; n++) {
-            to[n * to_stride + line] = from[line * stride + n];
-        }
-    }
+    transpose_lines(to, to_stride, NULL, from, stride, lines, length);
 }
 
-enum { STREAMS = 8 }; // Lines of a matrix that are read side by side.
-
-INLINE void dot_some(float *out, const float *x, const float *matrix, int64_t stride, int64_t depth,
-                     int count) {
-    vector sums[STREAMS] = {0};
-    int64_t k = 0;
-    for (; k + LANES <= depth; k += LANES) {
-        UNROLLED for (int j = 0; j < count; j++) {
-            __builtin_prefetch(matrix + (j + STREAMS) * stride + k, 0, 2);
-            sums[j] = MULTIPLY_ADD(load(x + k), load(matrix + j * stride + k), sums[j]);
-        }
-    }
-    UNROLLED for (int j = 0; j < count; j++) {
-        float sum = sum_lanes(sums[j]);
-        for (int64_t rest = k; rest < depth; rest++) {
-            sum += x[rest] * matrix[j * stride + rest];
-        }
-        out[j] += sum;
-    }
-}
-
-TARGET static void dot_columns(float *out, const float *x, const float *matrix, int64_t stride, int64_t depth,
-                               int64_t columns) {
-    int64_t j = 0;
-    for (; j + STREAMS <= columns; j += STREAMS) {
-        dot_some(out + j, x, matrix + j * stride, stride, depth, STREAMS);
-    }
-    for (; j < columns; j++) {
-        dot_some(out + j, x, matrix + j * stride, stride, depth, 1);
-    }
-}
-
-INLINE void add_some(float *out, const float *x, const float *matrix, int64_t stride, int64_t columns,
-                     int count) {
-    int64_t j = 0;
-    for (; j + LANES <= columns; j += LANES) {
-        vector sum = {0};
-        UNROLLED for (int k = 0; k < count; k++) {
-            __builtin_prefetch(matrix + (k + STREAMS) * stride + j, 0, 2);
-            sum = MULTIPLY_ADD(splat(x[k]), load(matrix + k * stride + j), sum);
-        }
-        store(out + j, load(out + j) + sum);
-    }
-    for (; j < columns; j++) {
-        float sum = 0;
-        UNROLLED for (int k = 0; k < count; k++) {
-            sum += x[k] * matrix[k * stride + j];
-        }
-        out[j] += sum;
-    }
-}
-
-TARGET static void add_rows(float *out, const float *x, const float *matrix, int64_t stride, int64_t depth,
-                            int64_t columns) {
-    int64_t k = 0;
-    for (; k + STREAMS <= depth; k += STREAMS) {
-        add_some(out, x + k, matrix + k * stride, stride, columns, STREAMS);
-    }
-    for (; k < depth; k++) {
-        add_some(out, x + k, matrix + k * stride, stride, columns, 1);
-    }
-}
-
-TARGET static float peak_of(const float *values, int64_t count, float start) {
-    vector peaks = splat(start);
-    int64_t n = 0;
-    for (; n + LANES <= count; n += LANES) {
-        peaks = choose(load(values + n) > peaks, load(values + n), peaks);
-    }
-    for (; n < count; n++) {
-        start = FW_MAX(values[n], start);
-    }
-    UNROLLED for (int lane = 0; lane < LANES; lane++) {
-        start = FW_MAX(peaks[lane], start);
-    }
-    return start;
-}
-
-// For x up to 0. What would be subnormal is 0.
-INLINE vector decay(vector x) {
-    static const float tail[] = {0.00836660154F, 0.0416662805F, 0.166665435F, 0.5F, 1, 1};
-    vector shifted = MULTIPLY_ADD(x, splat(1.44269504F), splat(0x1.8p23F + 127));
-    vector twos = shifted - (0x1.8p23F + 127);
-    vector r = MULTIPLY_ADD(twos, splat(2.12194440e-4F), MULTIPLY_ADD(twos, splat(-0.693359375F), x));
-    vector sum = splat(0.0013946481F);
-    UNROLLED for (size_t n = 0; n < FW_COUNT(tail); n++) {
-        sum = MULTIPLY_ADD(sum, r, splat(tail[n]));
-    }
-    integers vanishes = x < -80;
-    return choose(vanishes, (vector){0}, sum) *
-           choose(vanishes, (vector){0}, (vector)(((integers)shifted & 255) << 23));
-}
-
-TARGET static float exponentiate(float *values, int64_t count, float peak) {
-    vector sums = {0};
-    int64_t n = 0;
-    for (; n + LANES <= count; n += LANES) {
-        vector weights = decay(load(values + n) - peak);
-        store(values + n, weights);
-        sums += weights;
-    }
-    if (n < count) {
-        vector rest = splat(-__builtin_inff());
-        memcpy(&rest, values + n, (size_t)(count - n) * sizeof(float));
-        rest = decay(rest - peak);
-        memcpy(values + n, &rest, (size_t)(count - n) * sizeof(float));
-        sums += rest;
-    }
-    return sum_lanes(sums);
-}
-
-TARGET static void scale(float *to, const float *from, int64_t count, float factor) {
-    int64_t n = 0;
-    for (; n + LANES <= count; n += LANES) {
-        store(to + n, load(from + n) * factor);
-    }
-    for (; n < count; n++) {
-        to[n] = from[n] * factor;
-    }
-}
-
-INLINE vector widen_bf16(const void *from) {
-    uint16_t __attribute__((vector_size(2 * LANES))) halves;
-    memcpy(&halves, from, sizeof halves);
-    return (vector)(__builtin_convertvector(halves, words) << 16);
+TARGET __attribute__((nonnull)) static void transpose_to(float *to, int64_t to_stride, const int32_t *places,
+                                                         const float *from, int64_t stride, int64_t lines,
+                                                         int64_t length) {
+    transpose_lines(to, to_stride, places, from, stride, lines, length);
 }
 
 // Two floats, over and over.
@@ -302,8 +189,25 @@ INLINE vector splat_pair(const float *from) {
     return (vector)(pair | (uint64_t __attribute__((vector_size(4 * LANES)))){0});
 }
 
+#include "cpu/routines/simd_filters.h"
+#include "cpu/routines/simd_softmax.h"
+#include "cpu/routines/simd_vectors.h"
+
 #include "cpu/routines/simd_quantized.h"
 
-const fw_simd SIMD_NAME = {
-    LANES * TILE_VECTORS, multiply_tile, copy,   transpose, dot_columns, add_rows, peak_of,
-    exponentiate,         scale,         expand, dot_codes};
+const fw_simd SIMD_NAME = {LANES * TILE_VECTORS,
+                           multiply_tile,
+                           copy,
+                           transpose,
+                           transpose_to,
+                           widen,
+                           narrow,
+                           dot_columns,
+                           add_rows,
+                           filter_channels,
+                           peak_of,
+                           exponentiate,
+                           scale,
+                           through_softmax,
+                           expand,
+                           dot_codes};

@@ -4,7 +4,8 @@
 
 const x64_form_info *fw_x64_describe(x64_form form) {
     static const x64_form_info table[X64_FORM_COUNT] = {
-#define X(id, mnemonic, operands, encoding, ...) [X64_##id] = {mnemonic, operands, X64_##encoding, __VA_ARGS__},
+#define X(id, mnemonic, operands, encoding, ...) \
+    [X64_##id] = {mnemonic, operands, X64_##encoding, __VA_ARGS__},
         FW_X64_FORMS(X)
 #undef X
     };
@@ -26,7 +27,8 @@ static uint8_t *put_address(uint8_t *out, int reg, fw_operand rm, bool is_evex) 
         return out;
     }
     // As a base, the number of rbp needs an offset, and that of rsp needs an index byte.
-    int mode = (is_evex ? rm.offset == 0 : rm.offset == (int8_t)rm.offset) ? rm.offset != 0 || base == RBP : 2;
+    int mode =
+        (is_evex ? rm.offset == 0 : rm.offset == (int8_t)rm.offset) ? rm.offset != 0 || base == RBP : 2;
     bool has_index_byte = rm.scale || base == RSP;
     *out++ = (uint8_t)(mode << 6 | (reg & 7) << 3 | (has_index_byte ? RSP : base));
     if (has_index_byte) {
@@ -91,7 +93,8 @@ int fw_x64_encode(const x64_instruction *instruction, uint8_t *out) {
         *at++ = (uint8_t)((is_short ? !(high_bits >> 2) : form->wide == 1) << 7 | common);
     } else {
         at = put_integer(at, 0x66, form->prefix);
-        at = put_integer(at, 0x40 | form->wide << 3 | high_bits, form->wide || high_bits || f.has_byte_register);
+        at = put_integer(at, 0x40 | form->wide << 3 | high_bits,
+                         form->wide || high_bits || f.has_byte_register);
         at = put_integer(at, 0x0f, form->map);
     }
     *at++ = form->opcode;

@@ -6,8 +6,8 @@
 enum { LONGEST_RECIPE = 4, GIVEN = -1, MASK_REGISTER = 1 };
 enum { SWAP_NEIGHBOURS = 0xb1, SWAP_PAIRS = 0x4e, EVEN_WORDS = 0x88, IN_ORDER = 0xd8 };
 
-// One instruction. Its operands, in the form's order, are letters: d, x, y and z of the action, t for the scratch
-// vector, k for the mask register, and c for scratch register C.
+// One instruction. Its operands, in the form's order, are letters: d, x, y and z of the action, t for the
+// scratch vector, k for the mask register, and c for scratch register C.
 typedef struct {
     x64_form form, wide_form; // The latter only if it differs.
     const char *operands;
@@ -131,7 +131,8 @@ static const recipe avx512[FW_PRIMITIVE_COUNT] = {
     [FW_DO_TO_U16] = {ONE(VPMOVDW, "dx", 0)},
     [FW_DO_HIGH_HALF] = {ONE(VEXTRACTF32X8, "dx", 1)},
     [FW_DO_JOIN_HALVES] = {ONE(VINSERTF32X8, "dxy", 1)},
-    [FW_DO_LOW_WORDS] = {ONE(VLOAD, "ty", 0), ONE(VPMOVQD, "tt", 0), ONE(VPMOVQD, "dx", 0), ONE(VINSERTF32X8, "ddt", 1)},
+    [FW_DO_LOW_WORDS] = {ONE(VLOAD, "ty", 0), ONE(VPMOVQD, "tt", 0), ONE(VPMOVQD, "dx", 0),
+                         ONE(VINSERTF32X8, "ddt", 1)},
     [FW_DO_SWAP_16] = {ONE(VSHUFF32X4, "dxx", SWAP_NEIGHBOURS)},
     [FW_DO_SWAP_32] = {ONE(VSHUFF32X4, "dxx", SWAP_PAIRS)},
     [FW_DO_SELECT] = {LANES_TO_MASK, ONE(VBLENDMPS, "dyz", 0)},
@@ -153,7 +154,8 @@ static const recipe multiply_adds[] = {{OF_FLOATS(VFMADD231, "dxy", 0)},
                                        {OF_FLOATS(VFMADD213, "dxz", 0)},
                                        {ONE(VLOAD, "dz", 0), OF_FLOATS(VFMADD231, "dxy", 0)}};
 
-static const uint8_t generals[FW_GENERAL_REGISTERS] = {RBX, RBP, R14, R15, RAX, RCX, RDX, RSI, RDI, R8, R9, R10, R11, R12, R13};
+static const uint8_t generals[FW_GENERAL_REGISTERS] = {RBX, RBP, R14, R15, RAX, RCX, RDX, RSI,
+                                                       RDI, R8,  R9,  R10, R11, R12, R13};
 static const uint8_t preserved[] = {RBX, RBP, R12, R13, R14, R15, RAX}; // The last one aligns the stack.
 
 static const instruction *recipe_of(const fw_action *action, bool is_512) {
@@ -161,7 +163,8 @@ static const instruction *recipe_of(const fw_action *action, bool is_512) {
         return (is_512 && avx512[action->primitive][0].form ? avx512 : avx2)[action->primitive];
     }
     int n = 0;
-    while (n < 3 && (action->operands[(n + 2) % 3].is_memory || action->operands[(n + 2) % 3].base != action->d.base)) {
+    while (n < 3 && (action->operands[(n + 2) % 3].is_memory ||
+                     action->operands[(n + 2) % 3].base != action->d.base)) {
         n++;
     }
     return multiply_adds[n];

@@ -1,0 +1,216 @@
+// Convolution as a matmul, whose left factor is gathered from the image a block at a time.
+#include "cpu/routines/simd.h"
+
+#include <string.h>
+
+_Static_assert((int)FW_MOST_TAPS <= (int)FW_PANEL_DEPTH, "one channel's taps fit a panel");
+
+typedef struct {
+    fw_packing packing;
+    float windows[FW_BLOCK_ROWS * FW_PANEL_DEPTH];
+} workbench;
+
+typedef struct {
+    const fw_simd *simd;
+    const fw_routine *routine;
+    const fw_array *out, *image, *weights;
+    const float *bias;
+    const fw_tile_hook *hook;
+    int64_t pixels, taps, channels, filters; // The last two are a group's.
+    fw_blocks blocks;
+    workbench *benches;
+
+    // One step of the depth takes so many taps of so many channels, which lie together in the weights.
+    int64_t step_taps, step_channels;
+    bool are_taps_innermost;
+} convolution;
+
+// The positions n below a count, for which `start + n * step` is inside the image.
+typedef struct {
+    int64_t begin, end;
+} span;
+
+static span inside(int64_t start, int64_t step, int64_t count, int64_t size) {
+    int64_t begin = FW_MIN(start < 0 ? fw_ceil_div(-start, step) : 0, count);
+    int64_t end = start + (count - 1) * step < size ? count : fw_ceil_div(FW_MAX(size - start, 0), step);
+    return (span){begin, FW_MAX(begin, end)};
+}
+
+// Of the first tap of a pixel's window, along a dimension.
+static int64_t origin(const convolution *c, int dim, int64_t position) {
+    return position * c->routine->window[FW_WINDOW_STRIDE + dim] -
+           c->routine->window[FW_WINDOW_PADDING + dim];
+}
+
+static void clear(float *to, int64_t stride, span lines, int64_t length) {
+    for (int64_t line = lines.begin; line < lines.end; line++) {
+        memset(to + line * stride, 0, (size_t)length * sizeof *to);
+    }
+}
+
+typedef struct {
+    int64_t first_tap, taps, first_channel, channels;
+} depth_step;
+
+// The windows of some pixels of one row.
+static void gather_row(const convolution *c, float *to, int64_t pixel, int64_t count, depth_step step) {
+    const int64_t *sizes = c->image->sizes;
+    const int64_t *window = c->routine->window;
+    int64_t width = c->out->sizes[2];
+    int64_t depth = step.taps * step.channels;
+    int64_t stride = window[FW_WINDOW_STRIDE + 1];
+    const float *image = (const float *)c->image->data +
+                         pixel / width / c->out->sizes[1] * sizes[1] * sizes[2] * sizes[3] +
+                         step.first_channel;
+    int64_t top = origin(c, 0, pixel / width % c->out->sizes[1]);
+    int64_t left = origin(c, 1, pixel % width);
+    for (int64_t tap = step.first_tap; tap < step.first_tap + step.taps; tap++, to += step.channels) {
+        int64_t y = top + tap / c->weights->sizes[1] * window[FW_WINDOW_DILATION];
+        int64_t x = left + tap % c->weights->sizes[1] * window[FW_WINDOW_DILATION + 1];
+        span seen = y >= 0 && y < sizes[1] ? inside(x, stride, count, sizes[2]) : (span){0};
+        clear(to, depth, (span){0, seen.begin}, step.channels);
+        if (seen.begin < seen.end) {
+            c->simd->copy(to + seen.begin * depth, depth,
+                          image + (y * sizes[2] + x + seen.begin * stride) * sizes[3], stride * sizes[3],
+                          seen.end - seen.begin, step.channels);
+        }
+        clear(to, depth, (span){seen.end, count}, step.channels);
+    }
+}
+
+static fw_matrix weights_of(const convolution *c, depth_step step, int64_t filter, int32_t *places) {
+    int64_t row = c->are_taps_innermost ? step.first_channel * c->taps
+                                        : step.first_tap * c->channels + step.first_channel;
+    if (c->routine->flags & FW_MATMUL_PACKED) {
+        return fw_packed_matrix(c->weights, row, filter);
+    }
+    bool is_by_rows = c->weights->strides[3] == 1 && c->weights->sizes[3] > 1;
+    fw_matrix matrix = {.dtype = FW_F32,
+                        .row_stride = is_by_rows ? c->weights->sizes[3] : 1,
+                        .column_stride = is_by_rows ? 1 : c->taps * c->channels};
+    matrix.data = (const float *)c->weights->data + row * matrix.row_stride + filter * matrix.column_stride;
+    for (int64_t channel = 0; c->are_taps_innermost && channel < step.channels; channel++) {
+        for (int64_t tap = 0; tap < c->taps; tap++) {
+            places[channel * c->taps + tap] = (int32_t)(tap * step.channels + channel);
+        }
+        matrix.places = places;
+    }
+    return matrix;
+}
+
+static void multiply_block(void *state, int64_t task, int worker) {
+    const convolution *c = state;
+    workbench *bench = &c->benches[worker];
+    int64_t first = task % c->blocks.row_count * c->blocks.rows;
+    int64_t column = task / c->blocks.row_count % c->blocks.column_count * c->blocks.columns;
+    int64_t group = task / c->blocks.row_count / c->blocks.column_count;
+    int64_t filter = group * c->filters + column;
+    int64_t width = c->out->sizes[2];
+    fw_product product = {.rows = FW_MIN(c->blocks.rows, c->pixels - first),
+                          .columns = FW_MIN(c->blocks.columns, c->filters - column),
+                          .initial = c->bias ? c->bias + filter : NULL,
+                          .out = (float *)c->out->data + first * c->out->sizes[3] + filter,
+                          .out_stride = c->out->sizes[3],
+                          .whole_rows = c->pixels,
+                          .further = c->taps * c->channels};
+    for (int64_t tap = 0; tap < c->taps; tap += c->step_taps) {
+        for (int64_t channel = 0; channel < c->channels; channel += c->step_channels) {
+            depth_step step = {tap, FW_MIN(c->step_taps, c->taps - tap), channel,
+                               FW_MIN(c->step_channels, c->channels - channel)};
+            int32_t places[FW_PANEL_DEPTH];
+            product.depth = step.taps * step.channels;
+            product.further -= product.depth;
+            product.a = (fw_matrix){
+                .data = bench->windows, .dtype = FW_F32, .row_stride = product.depth, .column_stride = 1};
+            product.b = weights_of(c, step, filter, places);
+            step.first_channel += group * c->channels;
+            for (int64_t row = 0, count = 0; row < product.rows; row += count) {
+                count = FW_MIN(product.rows - row, width - (first + row) % width);
+                gather_row(c, bench->windows + row * product.depth, first + row, count, step);
+            }
+            fw_multiply_block(c->simd, &product, &bench->packing);
+            product.initial = product.out;
+            product.initial_stride = product.out_stride;
+        }
+    }
+    if (c->hook) {
+        c->hook->run(c->hook->state, first, product.rows, filter, product.columns);
+    }
+}
+
+// One row of a convolution that filters each channel alone.
+static void filter_row(void *state, int64_t row, int worker) {
+    (void)worker;
+    const convolution *c = state;
+    const int64_t *sizes = c->image->sizes;
+    const int64_t *kernel = c->weights->sizes;
+    const int64_t *dilation = c->routine->window + FW_WINDOW_DILATION;
+    int64_t width = c->out->sizes[2];
+    int64_t top = origin(c, 0, row % c->out->sizes[1]);
+    span down = inside(top, dilation[0], kernel[0], sizes[1]);
+    int64_t line = row / c->out->sizes[1] * sizes[1] + top + down.begin * dilation[0];
+    fw_pixel pixel = {.bias = c->bias,
+                      .channels = sizes[3],
+                      .image_row_step = dilation[0] * sizes[2] * sizes[3],
+                      .image_column_step = dilation[1] * sizes[3],
+                      .weight_row_step = kernel[1] * sizes[3]};
+    for (int64_t x = 0; x < width; x++) {
+        int64_t left = origin(c, 1, x);
+        span across = inside(left, dilation[1], kernel[1], sizes[2]);
+        pixel.columns = across.end - across.begin;
+        pixel.rows = pixel.columns ? down.end - down.begin : 0;
+        if (pixel.rows) {
+            pixel.image = (const float *)c->image->data +
+                          (line * sizes[2] + left + across.begin * dilation[1]) * sizes[3];
+            pixel.weights =
+                (const float *)c->weights->data + (down.begin * kernel[1] + across.begin) * sizes[3];
+        }
+        pixel.out = (float *)c->out->data + (row * width + x) * sizes[3];
+        c->simd->filter_channels(&pixel);
+    }
+    if (c->hook) {
+        c->hook->run(c->hook->state, row * width, 1, 0, width * sizes[3]);
+    }
+}
+
+// The largest even share of a count that is at most `most`, and a multiple of 8 if it can be.
+static int64_t even_step(int64_t count, int64_t most) {
+    most = most > 8 && count > most ? most / 8 * 8 : most;
+    return FW_MIN(FW_MIN(most, count), fw_ceil_div(fw_ceil_div(count, fw_ceil_div(count, most)), 8) * 8);
+}
+
+bool fw_cpu_convolve(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
+                     const fw_tile_hook *hook, fw_queue *queue) {
+    const int64_t *sizes = arrays[0].sizes;
+    const fw_array *weights = &arrays[2];
+    int64_t groups = arrays[1].sizes[3] / weights->sizes[2];
+    convolution c = {.simd = simd,
+                     .routine = routine,
+                     .out = &arrays[0],
+                     .image = &arrays[1],
+                     .weights = weights,
+                     .bias = routine->array_count > 3 ? arrays[3].data : NULL,
+                     .hook = hook,
+                     .pixels = sizes[0] * sizes[1] * sizes[2],
+                     .taps = weights->sizes[0] * weights->sizes[1],
+                     .channels = weights->sizes[2],
+                     .filters = sizes[3] / groups};
+    int workers = fw_workers_for(queue, (double)c.pixels * (double)(c.taps * c.channels * sizes[3]));
+    if (c.channels == 1 && c.filters == 1) {
+        fw_parallel_for_some(queue->pool, workers, sizes[0] * sizes[1], filter_row, &c);
+        return true;
+    }
+    c.are_taps_innermost = c.channels > 1 && c.taps > 1 && weights->strides[2] == c.taps &&
+                           weights->strides[weights->sizes[1] > 1] == 1;
+    c.step_channels = even_step(c.channels, FW_PANEL_DEPTH / (c.are_taps_innermost ? c.taps : 1));
+    c.step_taps = c.are_taps_innermost || c.step_channels == c.channels
+                      ? FW_MIN(c.taps, FW_PANEL_DEPTH / c.step_channels)
+                      : 1;
+    c.blocks = fw_cut_blocks(groups, c.pixels, c.filters, FW_BLOCK_COLUMNS, workers);
+    c.benches = queue->scratch(queue, (size_t)workers * sizeof(workbench));
+    if (c.benches) {
+        fw_parallel_for_some(queue->pool, workers, groups * c.blocks.row_count * c.blocks.column_count,
+                             multiply_block, &c);
+    }
+    return c.benches;
+}

@@ -1,0 +1,54 @@
+// What attention and its gradient share.
+#ifndef FW_CPU_ROUTINES_SCORES_H
+#define FW_CPU_ROUTINES_SCORES_H
+
+#include "cpu/routines/simd.h"
+
+#include <math.h>
+
+static inline void *row_at(const fw_array *array, int64_t batch, int64_t head, int64_t row) {
+    return fw_element(array, batch * array->strides[0] + head * array->strides[1] + row * array->strides[2]);
+}
+
+// A head from some row on, as it is or transposed.
+static inline fw_matrix head_at(const fw_array *array, int64_t batch, int64_t head, int64_t row) {
+    return (fw_matrix){.data = row_at(array, batch, head, row),
+                       .dtype = array->dtype,
+                       .row_stride = array->strides[2],
+                       .column_stride = 1};
+}
+
+static inline fw_matrix transposed(fw_matrix matrix) {
+    return (fw_matrix){.data = matrix.data,
+                       .dtype = matrix.dtype,
+                       .row_stride = matrix.column_stride,
+                       .column_stride = matrix.row_stride};
+}
+
+static inline fw_matrix floats(const float *data, int64_t stride) {
+    return (fw_matrix){.data = data, .dtype = FW_F32, .row_stride = stride, .column_stride = 1};
+}
+
+// `fill` may be NULL.
+static inline void apply_mask(const fw_array *mask, const fw_array *fill, const void *row, int64_t first,
+                              float *scores, int64_t count) {
+    int64_t step = mask->strides[3];
+    if (mask->dtype == FW_BOOL) {
+        const uint8_t *attends = (const uint8_t *)row + first * step;
+        float filler = fill ? *(const float *)fill->data : 0;
+        for (int64_t n = 0; n < count; n++) {
+            float hidden = fill ? filler : scores[n] - INFINITY;
+            scores[n] = attends[n * step] ? scores[n] : hidden;
+        }
+    } else if (mask->dtype == FW_F32 && step == 1) {
+        for (int64_t n = 0; n < count; n++) {
+            scores[n] += ((const float *)row)[first + n];
+        }
+    } else {
+        for (int64_t n = 0; n < count; n++) {
+            scores[n] += (float)fw_scalar_load(mask->dtype, row, (first + n) * step).real;
+        }
+    }
+}
+
+#endif

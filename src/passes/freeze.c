@@ -1,0 +1,154 @@
+// Splits off what depends on weights alone, so that it is computed once.
+#include "graph/orders.h"
+#include "passes/rewrite.h"
+
+enum { UNPACKED_ROWS = 2 }; // A product with so few is bound by memory, however its weights lie.
+
+static bool has_constant_sizes(const fw_graph *graph, const fw_node *node) {
+    bool is_constant = true;
+    for (int n = 0; n < node->shape.rank; n++) {
+        is_constant = is_constant && fw_expr_is_int(graph->algebra, node->shape.at[n], NULL);
+    }
+    for (int n = 0; n < node->exprs.rank; n++) {
+        is_constant = is_constant && fw_expr_uses_only(graph->algebra, node->exprs.at[n], NULL);
+    }
+    return is_constant;
+}
+
+// For each value that is the same in every run: how many elements of weights it comes from. Otherwise -1.
+// Nothing that is larger than those is kept, but a view costs nothing.
+static int64_t *find_fixed(const fw_graph *graph, const bool *is_weight) {
+    int64_t *sources = FW_NEW(graph->context, int64_t, graph->nodes.count);
+    for (fw_value value = 0; value < graph->nodes.count; value++) {
+        const fw_node *node = fw_node_of(graph, value);
+        bool is_fixed =
+            node->op < FW_OP_CALL && node->op != FW_OP_CHECK && (node->op != FW_OP_PIN || !node->number) &&
+            (node->op != FW_OP_INPUT || is_weight[node->number]) && has_constant_sizes(graph, node);
+        int64_t count = is_fixed ? fw_dims_hint(graph->algebra, node->shape) : 0;
+        sources[value] = node->op == FW_OP_INPUT ? count : 0;
+        for (uint32_t i = 0; i < node->operand_count; i++) {
+            is_fixed = is_fixed && sources[node->operands[i]] >= 0;
+            sources[value] = FW_MIN(sources[value] + sources[node->operands[i]], INT64_MAX / 4);
+        }
+        is_fixed = is_fixed && (count <= sources[value] || !sources[value] || fw_is_plain_view(node));
+        sources[value] = is_fixed ? sources[value] : -1;
+    }
+    return sources;
+}
+
+static bool wants_packing(const fw_graph *graph, const fw_node *node) {
+    if ((node->op != FW_OP_MATMUL && node->op != FW_OP_CONVOLVE) || node->device != FW_CPU ||
+        node->dtype != FW_F32) {
+        return false;
+    }
+    if (node->op == FW_OP_CONVOLVE) {
+        return fw_shape_of(graph, node->operands[0]).at[3] == fw_shape_of(graph, node->operands[1]).at[2];
+    }
+    return node->shape.at[0] == FW_ONE && fw_expr_hint(graph->algebra, node->shape.at[1]) > UNPACKED_ROWS;
+}
+
+typedef struct {
+    const fw_graph *graph;
+    const int64_t *sources;
+    const fw_order *orders;
+    fw_frozen result;
+    fw_value *early, *late; // The copies in each half.
+    fw_value *packs;        // In the later half.
+} freezer;
+
+static fw_value hand_over(freezer *f, fw_value early, fw_order order) {
+    fw_graph *once = f->result.once;
+    fw_node node = *fw_node_of(once, early);
+    fw_dims strides = node.op == FW_OP_PIN ? node.exprs : fw_dense_strides(once->algebra, node.shape, order);
+    fw_value pin = node.op == FW_OP_PIN ? early : fw_pin(once, early, strides, 0);
+    FW_PUSH(once->context, once->outputs, (fw_output){.value = pin, .size = FW_NONE});
+    return fw_input_tensor(f->result.rest, node.dtype, node.device, node.shape, strides);
+}
+
+// Gives the later half a value that it reads. What is as cheap to compute as to load stays with it.
+static void provide(freezer *f, fw_value value) {
+    const fw_node *node = fw_node_of(f->graph, value);
+    if (f->late[value] != FW_NONE) {
+        return;
+    }
+    bool widens = node->op == FW_OP_CAST &&
+                  fw_dtype_bytes(node->dtype) > fw_dtype_bytes(fw_dtype_of(f->graph, node->operands[0]));
+    if (fw_is_plain_view(node) || widens) {
+        provide(f, node->operands[0]);
+        f->late[value] = fw_copy_node(f->result.rest, f->graph, value, f->late);
+    } else {
+        f->late[value] = hand_over(f, f->early[value], f->orders[value]);
+    }
+}
+
+static fw_value with_packed_weights(freezer *f, const fw_node *node) {
+    fw_value weights = node->operands[1];
+    if (f->packs[weights] == FW_NONE) {
+        fw_node pack = {.op = FW_OP_PACK,
+                        .dtype = FW_F32,
+                        .shape = fw_shape_of(f->graph, weights),
+                        .operand_count = 1,
+                        .operands = &f->early[weights]};
+        f->packs[weights] = hand_over(f, fw_build(f->result.once, pack), fw_row_major());
+    }
+    fw_value operands[] = {f->late[node->operands[0]], f->packs[weights],
+                           node->operand_count > 2 ? f->late[node->operands[2]] : FW_NONE};
+    fw_node product = *node;
+    product.number |= FW_MATMUL_PACKED;
+    product.operands = operands;
+    f->result.rest->origin = node->origin;
+    return fw_build(f->result.rest, product);
+}
+
+static void copy_late(freezer *f, fw_value value) {
+    const fw_node *node = fw_node_of(f->graph, value);
+    bool packs = wants_packing(f->graph, node) && f->sources[node->operands[1]] > 0;
+    for (uint32_t i = 0; i < node->operand_count; i++) {
+        if (!packs || i != 1) {
+            provide(f, node->operands[i]);
+        }
+    }
+    f->late[value] =
+        packs ? with_packed_weights(f, node) : fw_copy_node(f->result.rest, f->graph, value, f->late);
+}
+
+fw_frozen fw_freeze_graph(const fw_graph *graph, const bool *is_weight) {
+    fw_context *context = graph->context;
+    uint32_t count = graph->nodes.count;
+    bool *stays = fw_duplicate(context, is_weight, graph->inputs.count, sizeof *stays);
+    for (uint32_t n = 0; n < graph->updates.count; n++) {
+        stays[graph->updates.at[n].input] = false;
+    }
+    freezer f = {graph,
+                 find_fixed(graph, stays),
+                 fw_natural_orders(graph),
+                 {fw_graph_like(graph), fw_graph_like(graph)},
+                 fw_ids_none(context, count),
+                 fw_ids_none(context, count),
+                 fw_ids_none(context, count)};
+    fw_graph *rest = f.result.rest;
+    const bool *live = fw_graph_live(graph);
+    FW_RESERVE(context, rest->inputs, graph->inputs.count);
+    rest->inputs.count = graph->inputs.count; // The new ones follow these.
+    for (fw_value value = 0; value < count; value++) {
+        bool is_input = fw_node_of(graph, value)->op == FW_OP_INPUT;
+        if (is_input || (live[value] && f.sources[value] >= 0)) {
+            f.early[value] = fw_copy_node(f.result.once, graph, value, f.early);
+        }
+        if (is_input || (live[value] && f.sources[value] <= 0)) {
+            copy_late(&f, value);
+        }
+    }
+    for (uint32_t n = 0; n < graph->outputs.count; n++) {
+        fw_value value = graph->outputs.at[n].value;
+        if (value != FW_NONE && f.late[value] == FW_NONE) {
+            copy_late(&f, value);
+        }
+    }
+    for (uint32_t n = 0; n < graph->updates.count; n++) {
+        provide(&f, graph->updates.at[n].value);
+    }
+    fw_copy_inputs(f.result.once, graph, f.early);
+    fw_copy_interface(rest, graph, f.late);
+    return f.result;
+}

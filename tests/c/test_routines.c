@@ -1,0 +1,120 @@
+// The routines that only the CPU has, at random sizes and in every layout, against the interpreter.
+#include "check.h"
+#include "graph/attention.h"
+#include "host.h"
+#include "random_graph.h"
+
+static fw_expr between(fw_graph *graph, uint64_t *random, int64_t low, int64_t high) {
+    return fw_expr_int(graph->algebra, random_between(random, low, high));
+}
+
+static fw_value input(fw_graph *graph, fw_dtype dtype, fw_dims shape, fw_order order) {
+    return fw_input_tensor(graph, dtype, FW_CPU, shape, fw_dense_strides(graph->algebra, shape, order));
+}
+
+static void output(fw_graph *graph, fw_value x) {
+    fw_dims strides = fw_dense_strides(graph->algebra, fw_shape_of(graph, x), fw_row_major());
+    FW_PUSH(graph->context, graph->outputs,
+            (fw_output){.value = fw_pin(graph, x, strides, graph->outputs.count + 1), .size = FW_NONE});
+}
+
+static fw_value packed(fw_graph *graph, fw_value weights) {
+    return fw_build(graph, (fw_node){.op = FW_OP_PACK,
+                                     .dtype = FW_F32,
+                                     .shape = fw_shape_of(graph, weights),
+                                     .operand_count = 1,
+                                     .operands = &weights});
+}
+
+static void convolves(fw_context *context, uint64_t seed) {
+    static const fw_order layouts[] = {{{0, 1, 2, 3}}, {{3, 2, 0, 1}}, {{3, 0, 1, 2}}};
+    static const int64_t most[][3] = {
+        {1, 110, 70}, {3, 9, 20}, {90, 1, 1}, {1, 3, 3}, {4, 1, 3}}; // Groups, channels, filters.
+    fw_graph *graph = fw_graph_new(context, fw_algebra_new(context));
+    fw_algebra *algebra = graph->algebra;
+    uint64_t random = seed;
+    const int64_t *limits = most[seed % FW_COUNT(most)];
+    fw_expr groups = between(graph, &random, 1, limits[0]);
+    fw_dims weights = FW_DIMS(FW_ONE, FW_ONE, between(graph, &random, 1, limits[1]),
+                              fw_expr_mul(algebra, groups, between(graph, &random, 1, limits[2])));
+    fw_dims image =
+        FW_DIMS(between(graph, &random, 1, 2), FW_ONE, FW_ONE, fw_expr_mul(algebra, groups, weights.at[2]));
+    fw_node node = {.op = FW_OP_CONVOLVE,
+                    .dtype = FW_F32,
+                    .shape = fw_dims_with(image, 3, weights.at[3]),
+                    .exprs.rank = FW_WINDOW_FACTS};
+    for (int dim = 0; dim < 2; dim++) {
+        bool is_plain = seed % 7 < 2;
+        int64_t taps = is_plain ? 3 : random_between(&random, 1, 4);
+        int64_t stride = is_plain ? 1 : random_between(&random, 1, 3);
+        int64_t dilation = is_plain ? 1 : random_between(&random, 1, 2);
+        int64_t padding = random_between(&random, 0, 3);
+        int64_t reach = (taps - 1) * dilation + 1;
+        int64_t size = FW_MAX(reach - 2 * padding, 1) + random_between(&random, 0, limits[1] > 3 ? 5 : 18);
+        weights.at[dim] = fw_expr_int(algebra, taps);
+        image.at[1 + dim] = fw_expr_int(algebra, size);
+        node.shape.at[1 + dim] = fw_expr_int(algebra, (size + 2 * padding - reach) / stride + 1);
+        node.exprs.at[FW_WINDOW_STRIDE + dim] = fw_expr_int(algebra, stride);
+        node.exprs.at[FW_WINDOW_PADDING + dim] = fw_expr_int(algebra, padding);
+        node.exprs.at[FW_WINDOW_DILATION + dim] = fw_expr_int(algebra, dilation);
+    }
+    fw_value operands[] = {input(graph, FW_F32, image, fw_row_major()),
+                           input(graph, FW_F32, weights, layouts[seed % 3]),
+                           input(graph, FW_F32, FW_DIMS(weights.at[3]), fw_row_major())};
+    if (groups == FW_ONE && random_between(&random, 0, 2) == 0) {
+        operands[1] = packed(graph, operands[1]);
+        node.number = FW_MATMUL_PACKED;
+    }
+    node.operands = operands;
+    node.operand_count = 2 + seed % 2;
+    output(graph, fw_unary(graph, FW_OP_NEG, fw_build(graph, node)));
+    check_graph(graph, (trial){.seed = seed, .draw = draw_whole, .threads = 1 + (int)(seed % 4)});
+}
+
+TEST(convolution) {
+    for_each_seed(90, convolves);
+}
+
+static void multiplies_by_a_pack(fw_context *context, uint64_t seed) {
+    fw_graph *graph = fw_graph_new(context, fw_algebra_new(context));
+    uint64_t random = seed;
+    fw_expr depth = between(graph, &random, 1, 500);
+    fw_value a = input(graph, FW_F32, FW_DIMS(FW_ONE, between(graph, &random, 1, 9), depth), fw_row_major());
+    fw_value b =
+        input(graph, FW_F32, FW_DIMS(FW_ONE, depth, between(graph, &random, 1, 500)), fw_row_major());
+    output(graph, fw_matmul(graph, a, packed(graph, b), FW_NONE, FW_MATMUL_PACKED));
+    check_graph(graph, (trial){.seed = seed, .draw = draw_whole, .threads = 2});
+}
+
+TEST(packed_products) {
+    for_each_seed(12, multiplies_by_a_pack);
+}
+
+static void attends_backward(fw_context *context, uint64_t seed) {
+    fw_graph *graph = fw_graph_new(context, fw_algebra_new(context));
+    uint64_t random = seed;
+    fw_expr groups = between(graph, &random, 1, 2);
+    fw_dims queries = FW_DIMS(between(graph, &random, 1, 2),
+                              fw_expr_scale(graph->algebra, groups, random_between(&random, 1, 2)),
+                              between(graph, &random, 1, seed % 3 ? 9 : 130), between(graph, &random, 1, 9));
+    fw_dims keys =
+        FW_DIMS(queries.at[0], groups, between(graph, &random, 1, seed % 3 == 1 ? 230 : 20), queries.at[3]);
+    fw_expr width = between(graph, &random, 1, 9);
+    fw_value operands[] = {input(graph, FW_F32, queries, (fw_order){{0, 2, 1, 3}}),
+                           input(graph, FW_F32, keys, fw_row_major()),
+                           input(graph, FW_F32, fw_dims_with(keys, 3, width), fw_row_major()),
+                           input(graph, FW_F32, fw_dims_with(queries, 3, width), fw_row_major()),
+                           seed % 4 < 2 ? FW_NONE
+                                        : input(graph, seed % 2 ? FW_BOOL : FW_F32,
+                                                fw_dims_with(queries, 3, keys.at[2]), fw_row_major())};
+    fw_value gradients[3];
+    fw_attention_gradients(graph, operands, 0.3, seed % 4 == 1 ? FW_ATTENTION_CAUSAL : 0, gradients);
+    for (int n = 0; n < 3; n++) {
+        output(graph, gradients[n]);
+    }
+    check_graph(graph, (trial){.seed = seed, .tolerance = 2e-4, .threads = 3});
+}
+
+TEST(the_gradients_of_attention) {
+    for_each_seed(24, attends_backward);
+}
