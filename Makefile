@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 DEVICE ?= cpu
-WORKLOADS ?= gpt2_prefill gpt2_generate bert resnet50 flux sage_train
+WORKLOADS ?= bert gpt2_prefill resnet50 flux gpt2_generate sage_train qlora_train nf4_generate
 
 # CI sets this, so that a newer compiler's warnings never stop a user's build.
 STRICT ?= OFF
@@ -16,14 +16,14 @@ OTHER = $(if $(filter aarch64,$(shell uname -m)),x86_64,aarch64)
 OTHER_CPU = $(if $(filter aarch64,$(OTHER)),neoverse-n1,max)
 
 C_SOURCES = $(shell find src tests -name '*.c')
-C_FILES = $(shell find src tests -name '*.[ch]' -o -name '*.cu')
+C_FILES = $(shell find src tests bench -name '*.[ch]' -o -name '*.cu')
 TEST_TOOL = PYTHONPATH=tests:bench $(BIN)/python -m
 
 # The C tests find NVRTC and cuBLASLt among the libraries that came with PyTorch.
 CTEST = LD_LIBRARY_PATH="$$(printf '%s:' $(abspath $(VENV))/lib/*/site-packages/nvidia/*/lib)$$LD_LIBRARY_PATH" \
     $(BIN)/ctest --parallel $(JOBS) --output-on-failure --no-tests=error --test-dir
 
-.PHONY: demo test test-sanitized test-emulated lint format docs bench bench-scaling bench-overhead frozen wheel clean
+.PHONY: demo test test-sanitized test-emulated lint format docs bench bench-edges bench-scaling bench-overhead frozen wheel clean
 .PHONY: sweep-graphs sweep-math sweep-operators sweep-models fuzz fuzz-compiled
 
 demo: install-demo
@@ -58,8 +58,17 @@ format: install-lint
 	$(BIN)/ruff format
 	@echo clang-format && $(BIN)/clang-format -i $(C_FILES)
 
-bench: install-bench
-	$(BIN)/python bench/race.py --device $(DEVICE) $(WORKLOADS)
+bench: install-bench build/limits
+	rm -f build/rows.json
+	$(BIN)/python bench/race.py --device $(DEVICE) --json build/rows.json $(WORKLOADS)
+	$(BIN)/python bench/report.py build/rows.json --chart docs/speed-$(DEVICE).png \
+	    $(if $(filter cpu,$(DEVICE)),--limits $$(build/limits | tee /dev/stderr))
+
+build/limits: bench/limits.c
+	$(CC) -O2 -march=native -ffp-contract=fast -fopenmp -o $@ $<
+
+bench-edges: install-bench
+	$(BIN)/python bench/edges.py
 
 bench-scaling: install-bench
 	$(BIN)/python bench/scaling.py

@@ -1,5 +1,7 @@
 #include "plan/plan.h"
 
+#include <string.h>
+
 uint32_t fw_plan_device_of(fw_plan *plan, fw_device device) {
     for (uint32_t n = 0; n < plan->devices.count; n++) {
         if (plan->devices.at[n].device == device) {
@@ -96,6 +98,33 @@ static bool is_epilogue(const fw_schedule *schedule, const fw_step *before, cons
     return fits;
 }
 
+// Makes a kernel the epilogue of the last product, which may move past a few kernels that do not concern it.
+static void take_product(fw_plan *plan, fw_step *step, const fw_group *group) {
+    enum { REACH = 4 };
+    fw_step *end = plan->steps.at + plan->steps.count;
+    fw_step *later = end;
+    while (later > plan->steps.at && end - later < REACH && fw_is_generated(later[-1].job)) {
+        later--;
+    }
+    if (later == plan->steps.at || !is_epilogue(plan->schedule, later - 1, group, &step->fused)) {
+        return;
+    }
+    const fw_job *product = later[-1].job;
+    for (const fw_step *between = later; between < end; between++) {
+        for (uint32_t n = 0; n < between->fused.buffers.count; n++) {
+            uint32_t buffer = between->fused.buffers.at[n];
+            if (buffer == product->writes.at[0] || (between->fused.kernel->buffers.at[n].is_written &&
+                                                    fw_ids_find(&product->reads, buffer) != FW_NONE)) {
+                return;
+            }
+        }
+    }
+    step->job = product;
+    step->routine = later[-1].routine;
+    memmove(later - 1, later, (size_t)(end - later) * sizeof *later);
+    plan->steps.count--;
+}
+
 static void add_step(fw_plan *plan, uint32_t number) {
     const fw_schedule *schedule = plan->schedule;
     fw_context *context = schedule->context;
@@ -121,11 +150,7 @@ static void add_step(fw_plan *plan, uint32_t number) {
     } else if (fw_is_generated(job)) {
         add_kernel(plan, &step, number);
         width = FW_MAX(step.fused.buffers.count, step.fused.sizes.count);
-        if (plan->steps.count && is_epilogue(schedule, &FW_LAST(plan->steps), group, &step.fused)) {
-            plan->steps.count--;
-            step.job = plan->steps.at[plan->steps.count].job;
-            step.routine = plan->steps.at[plan->steps.count].routine;
-        }
+        take_product(plan, &step, group);
     }
     plan->widest_step = FW_MAX(plan->widest_step, width);
     FW_PUSH(context, plan->steps, step);

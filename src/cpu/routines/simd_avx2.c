@@ -8,6 +8,7 @@
 #define LANES 8
 #define TILE_VECTORS 2
 #define MULTIPLY_ADD _mm256_fmadd_ps
+#define LOAD_FOURS(from, distance) _mm256_loadu2_m128((from) + (distance), from)
 #define WIDEN_F16(from) _mm256_cvtph_ps(_mm_loadu_si128((const void *)(from)))
 #define NARROW_F16(to, x) _mm_storeu_si128((void *)(to), _mm256_cvtps_ph(x, 0))
 #define WIDEN_U8(bytes) _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)(bytes)))

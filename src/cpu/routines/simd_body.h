@@ -4,6 +4,7 @@
 //     TARGET               the attribute that allows its instructions
 //     LANES, TILE_VECTORS  the floats in a vector, and the vectors across a tile
 //     MULTIPLY_ADD(a, b, c)
+//     LOAD_FOURS(from, distance)           groups of four floats that lie so far apart
 //     WIDEN_F16(from), NARROW_F16(to, x)   between a vector and float16 in memory
 #include "cpu/routines/simd.h"
 
@@ -115,15 +116,16 @@ TARGET static void copy(float *to, int64_t to_stride, const float *from, int64_t
     }
 }
 
+// The same picks in each group of four lanes. From 4 up they are the second vector's.
+#define PICK(n, group) ((n) % 4 + 4 * (group) + (n) / 4 * LANES)
+#define PICKS(a, b, c, d, group) PICK(a, group), PICK(b, group), PICK(c, group), PICK(d, group)
 #if LANES == 4
-#define LOW_HALVES 0, 4, 1, 5
-#define HIGH_HALVES 2, 6, 3, 7
+#define IN_FOURS(...) PICKS(__VA_ARGS__, 0)
 #elif LANES == 8
-#define LOW_HALVES 0, 8, 1, 9, 2, 10, 3, 11
-#define HIGH_HALVES 4, 12, 5, 13, 6, 14, 7, 15
+#define IN_FOURS(...) PICKS(__VA_ARGS__, 0), PICKS(__VA_ARGS__, 1)
 #else
-#define LOW_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
-#define HIGH_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+#define IN_FOURS(...) \
+    PICKS(__VA_ARGS__, 0), PICKS(__VA_ARGS__, 1), PICKS(__VA_ARGS__, 2), PICKS(__VA_ARGS__, 3)
 #endif
 
 #ifdef __clang__
@@ -132,36 +134,33 @@ TARGET static void copy(float *to, int64_t to_stride, const float *from, int64_t
 #define SHUFFLE(x, y, ...) __builtin_shuffle(x, y, (integers){__VA_ARGS__})
 #endif
 
-// Each perfect shuffle moves one bit of the line's number into the lane's.
-INLINE void transpose_square(float *to, int64_t to_stride, const int32_t *places, const float *from,
-                             int64_t stride) {
-    vector lines[LANES];
-    UNROLLED for (int n = 0; n < LANES; n++) {
-        lines[n] = load(from + n * stride);
+// Four floats from each of LANES lines. The loads sort the lines into groups, so no shuffle has to leave its
+// own.
+INLINE void transpose_fours(float *to, int64_t to_stride, const int32_t *places, const float *from,
+                            int64_t stride) {
+    vector pairs[4];
+    UNROLLED for (int n = 0; n < 4; n += 2) {
+        vector x = LOAD_FOURS(from + n * stride, 4 * stride);
+        vector y = LOAD_FOURS(from + (n + 1) * stride, 4 * stride);
+        pairs[n] = SHUFFLE(x, y, IN_FOURS(0, 4, 1, 5));
+        pairs[n + 1] = SHUFFLE(x, y, IN_FOURS(2, 6, 3, 7));
     }
-    UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++) {
-        vector shuffled[LANES];
-        UNROLLED for (int n = 0; n < LANES / 2; n++) {
-            shuffled[2 * n] = SHUFFLE(lines[n], lines[n + LANES / 2], LOW_HALVES);
-            shuffled[2 * n + 1] = SHUFFLE(lines[n], lines[n + LANES / 2], HIGH_HALVES);
-        }
-        UNROLLED for (int n = 0; n < LANES; n++) {
-            lines[n] = shuffled[n];
-        }
-    }
-    UNROLLED for (int n = 0; n < LANES; n++) {
-        store(to + (places ? places[n] : n) * to_stride, lines[n]);
+    UNROLLED for (int n = 0; n < 4; n += 2) {
+        store(to + (places ? places[n] : n) * to_stride,
+              SHUFFLE(pairs[n / 2], pairs[n / 2 + 2], IN_FOURS(0, 1, 4, 5)));
+        store(to + (places ? places[n + 1] : n + 1) * to_stride,
+              SHUFFLE(pairs[n / 2], pairs[n / 2 + 2], IN_FOURS(2, 3, 6, 7)));
     }
 }
 
 INLINE void transpose_lines(float *to, int64_t to_stride, const int32_t *places, const float *from,
                             int64_t stride, int64_t lines, int64_t length) {
     int64_t whole_lines = lines / LANES * LANES;
-    int64_t whole_length = length / LANES * LANES;
+    int64_t whole_length = length / 4 * 4;
     for (int64_t line = 0; line < whole_lines; line += LANES) {
-        for (int64_t n = 0; n < whole_length; n += LANES) {
-            transpose_square(to + (places ? 0 : n * to_stride) + line, to_stride, places ? places + n : NULL,
-                             from + line * stride + n, stride);
+        for (int64_t n = 0; n < whole_length; n += 4) {
+            transpose_fours(to + (places ? 0 : n * to_stride) + line, to_stride, places ? places + n : NULL,
+                            from + line * stride + n, stride);
         }
     }
     for (int64_t line = 0; line < lines; line++) {

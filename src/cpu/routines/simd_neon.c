@@ -22,6 +22,7 @@ static inline float32x4_t look_up_bytes(const void *table, uint32x4_t codes) {
 #define LANES 4
 #define TILE_VECTORS 4
 #define MULTIPLY_ADD(a, b, c) vfmaq_f32(c, a, b)
+#define LOAD_FOURS(from, distance) load(from)
 #define WIDEN_F16(from) vcvt_f32_f16((float16x4_t)vld1_u16(from))
 #define NARROW_F16(to, x) vst1_u16(to, (uint16x4_t)vcvt_f16_f32(x))
 #define WIDEN_U8(bytes) vmovl_u16(vget_low_u16(vmovl_u8(four_bytes(bytes))))

@@ -3,6 +3,7 @@
 #define LANES 4
 #define TILE_VECTORS 2
 #define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))
+#define LOAD_FOURS(from, distance) load(from)
 #define WIDEN_F16(from)                                                                           \
     ((vector){fw_f16_to_float((from)[0]), fw_f16_to_float((from)[1]), fw_f16_to_float((from)[2]), \
               fw_f16_to_float((from)[3])})

@@ -3,6 +3,18 @@
 //     WIDEN_U8(bytes), WIDEN_I8(bytes)   LANES bytes in memory as integers
 //     LOOK_UP(table, codes)              for each lane, the one of 16 floats that its low four bits name
 
+// Two vectors, interleaved.
+#if LANES == 4
+#define LOW_HALVES 0, 4, 1, 5
+#define HIGH_HALVES 2, 6, 3, 7
+#elif LANES == 8
+#define LOW_HALVES 0, 8, 1, 9, 2, 10, 3, 11
+#define HIGH_HALVES 4, 12, 5, 13, 6, 14, 7, 15
+#else
+#define LOW_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
+#define HIGH_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+#endif
+
 enum { TABLE_VECTORS = 16 / LANES, PAIR = 2 * LANES };
 
 typedef struct {
