@@ -4,6 +4,8 @@ PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 DEVICE ?= cpu
+PREFIX ?= $(abspath build/prefix)
+SECONDS ?= 3600
 WORKLOADS ?= bert gpt2_prefill resnet50 flux gpt2_generate sage_train qlora_train nf4_generate
 
 # CI sets this, so that a newer compiler's warnings never stop a user's build.
@@ -15,8 +17,8 @@ export PATH := $(BIN):$(PATH)
 OTHER = $(if $(filter aarch64,$(shell uname -m)),x86_64,aarch64)
 OTHER_CPU = $(if $(filter aarch64,$(OTHER)),neoverse-n1,max)
 
-C_SOURCES = $(shell find src tests -name '*.c')
-C_FILES = $(shell find src tests bench -name '*.[ch]' -o -name '*.cu')
+C_SOURCES = $(shell find src tools tests/c -name '*.c')
+C_FILES = $(shell find include src tools tests bench examples -name '*.[ch]' -o -name '*.cu')
 TEST_TOOL = PYTHONPATH=tests:bench $(BIN)/python -m
 
 # The C tests find NVRTC and cuBLASLt among the libraries that came with PyTorch.
@@ -24,7 +26,7 @@ CTEST = LD_LIBRARY_PATH="$$(printf '%s:' $(abspath $(VENV))/lib/*/site-packages/
     $(BIN)/ctest --parallel $(JOBS) --output-on-failure --no-tests=error --test-dir
 
 .PHONY: demo test test-sanitized test-emulated lint format docs bench bench-edges bench-scaling bench-overhead frozen wheel clean
-.PHONY: sweep-graphs sweep-math sweep-operators sweep-models fuzz fuzz-compiled
+.PHONY: sweep-graphs sweep-math sweep-operators sweep-models fuzz fuzz-compiled fuzz-readers library example-c
 
 demo: install-demo
 	$(BIN)/python examples/demo.py
@@ -107,6 +109,25 @@ fuzz: install-test
 fuzz-compiled: install-test
 	for engine in compile capture; do \
 	    $(TEST_TOOL) fuzz --device $(DEVICE) --jobs $(JOBS) --count 2000 --engine $$engine || exit; done
+
+# libFuzzer on the readers of files. It needs Clang.
+fuzz-readers: install-test
+	$(BIN)/cmake -B build/fuzzed -G Ninja -DCMAKE_C_COMPILER=clang -DCMAKE_C_FLAGS="-O1 -g" -DFATWOOD_SANITIZE=ON \
+	    -DFATWOOD_FUZZ=ON -DFATWOOD_EXTENSION=OFF
+	$(BIN)/cmake --build build/fuzzed --parallel $(JOBS) --target fuzz_model fuzz_graph fuzz_npy
+	$(BIN)/python tests/fuzzers/seeds.py build/corpus
+	for name in model graph npy; do build/fuzzed/fuzz_$$name build/corpus/$$name -max_total_time=$(SECONDS) \
+	    -max_len=8192 -dict=tests/fuzzers/words -timeout=20 -artifact_prefix=build/corpus/ || exit; done
+
+library: $(VENV)/build-tools
+	$(BIN)/cmake -B build/library -G Ninja -DCMAKE_BUILD_TYPE=Release -DFATWOOD_LIBRARY=ON -DFATWOOD_EXTENSION=OFF
+	$(BIN)/cmake --build build/library --parallel $(JOBS)
+	$(BIN)/cmake --install build/library --prefix $(PREFIX) --strip
+
+example-c: install-demo library
+	$(CC) -O2 -o build/generate examples/c/generate.c -I$(PREFIX)/include $(PREFIX)/lib*/libfatwood.a -lm -ldl -lpthread
+	tokens=$$($(BIN)/python examples/c/export.py build/gpt2) && \
+	    build/generate build/gpt2/gpt2.fw build/gpt2/vocabulary $(DEVICE) 72 $$tokens
 
 clean:
 	rm -rf build dist

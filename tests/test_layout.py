@@ -9,7 +9,7 @@ SOURCE = Path(__file__).parents[1] / "src"
 
 # Each folder may include itself and those of earlier layers.
 LAYERS = [["base"], ["shape"], ["graph"], ["aten"], ["passes"], ["kernel"], ["plan"], ["cpu", "cuda"]]
-LAYERS += [["runtime"], ["python"]]
+LAYERS += [["runtime"], ["artifact"], ["python"]]
 DEPTHS = {folder: depth for depth, layer in enumerate(LAYERS) for folder in layer}
 
 

@@ -1,15 +1,17 @@
 """A compiler for PyTorch models: `fatwood.compile(model)`, or `torch.compile(model, backend="fatwood")`."""
 
 import functools
+import os
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 from fatwood import _core, _options, _stats
 from fatwood._core import UnavailableError, UnsupportedError
+from fatwood._loaded import Model, load
 from fatwood._stats import Stats, stats
 
-__all__ = ["Stats", "UnavailableError", "UnsupportedError", "compile", "reset", "stats"]
+__all__ = ["Model", "Stats", "UnavailableError", "UnsupportedError", "compile", "export", "load", "reset", "stats"]
 
 _Target = TypeVar("_Target", bound=Callable[..., Any])
 
@@ -29,6 +31,22 @@ def compile(target: Any = None, /, strict: bool = False, **options: Any) -> Any:
 
     decorate = functools.partial(wrap, options=chosen, strict=strict)
     return decorate if target is None else decorate(target)
+
+
+def export(
+    model_or_exported_program: Any,
+    args: tuple[Any, ...] | None,
+    path: str | os.PathLike[str],
+    kwargs: dict[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+) -> None:
+    """Write a module or an `ExportedProgram` to one file, for `load`, `fatwood-run` and the C library.
+
+    The other arguments are those of `torch.export.export`. If it fails, an earlier file is left as it was.
+    """
+    from fatwood._export import write_model
+
+    write_model(model_or_exported_program, args, path, kwargs, dynamic_shapes)
 
 
 def reset() -> None:

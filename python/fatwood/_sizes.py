@@ -18,13 +18,15 @@ class UnknownSizeError(Exception):
 
 
 class Sizes:
-    def __init__(self, session: "_core.Session") -> None:
+    def __init__(self, session: "_core.Session", *, is_portable: bool = False) -> None:
+        """A portable graph has every tensor on the CPU, and allows 1 for a size that was traced as any other."""
+        self._is_portable = is_portable
         self._session = session
         self._known: dict[Any, Size] = {}
         self.examples: list[torch.SymInt] = []  # One for each symbol.
 
     def convert(self, value: int | torch.SymInt) -> Size:
-        return value if isinstance(value, int) else self._convert(_pytorch.expression(value))
+        return value if isinstance(value, int) else self.of_expression(_pytorch.expression(value))
 
     def bind(self, value: int | torch.SymInt, *, is_extent: bool) -> Size:
         """As `convert`, but what cannot be expressed becomes a symbol, read where it next appears."""
@@ -35,6 +37,7 @@ class Sizes:
         hint, lower = _pytorch.example_and_bound(value)
         lower = UNBOUNDED if lower is None else lower
         lower = max(lower, 0) if is_extent else lower
+        lower = 1 if self._is_portable and lower == 2 else lower
         symbol = _core.symbol(self._session, lower, HINT_FOR_UNKNOWN if hint is None else hint)
         self._known[_pytorch.expression(value)] = symbol
         self.examples.append(value)
@@ -53,14 +56,14 @@ class Sizes:
         offset = tensor.storage_offset()
         return (
             DTYPE_NUMBERS[tensor.dtype],
-            DEVICE_NUMBERS[tensor.device],
+            0 if self._is_portable else DEVICE_NUMBERS[tensor.device],
             [n if type(n) is int else size(n) for n in tensor.shape],
             [n if type(n) is int else size(n) for n in tensor.stride()],
-            self.convert(offset) if origin is None else self._convert(_expression(offset) - origin),
+            self.convert(offset) if origin is None else self.of_expression(_expression(offset) - origin),
             False,
         )
 
-    def _convert(self, expression: Any) -> Size:
+    def of_expression(self, expression: Any) -> Size:
         if expression.is_Integer:
             return int(expression)
         if expression not in self._known:
@@ -78,7 +81,7 @@ class Sizes:
         else:
             raise UnknownSizeError(str(expression))
         apply = functools.partial(_core.arithmetic, self._session, operator)
-        return functools.reduce(apply, [self._convert(operand) for operand in operands])
+        return functools.reduce(apply, [self.of_expression(operand) for operand in operands])
 
 
 def _expression(value: int | torch.SymInt) -> Any:

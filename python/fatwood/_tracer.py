@@ -83,10 +83,10 @@ class HasGraph(Protocol):
 
 
 class Tracer:
-    def __init__(self, module: HasGraph, options: Options) -> None:
+    def __init__(self, module: HasGraph, options: Options, *, is_portable: bool = False) -> None:
         default_float = DTYPE_NUMBERS[torch.get_default_dtype()]
         self.session = _core.session(options.fallback, _pytorch.allows_tf32(), default_float)
-        self.sizes = Sizes(self.session)
+        self.sizes = Sizes(self.session, is_portable=is_portable)
         self.constants: list[torch.Tensor] = []  # The inputs after the graph's own.
         self.steps: list[_core.Step] = []
         self.routes: list[tuple[Route, str, str]] = []  # For each step: its route, its operator, and why.

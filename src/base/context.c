@@ -31,6 +31,7 @@ struct fw_context {
     char *free_at;
     size_t free_bytes;
     uint64_t allocations_left;
+    size_t bytes_taken, most_bytes;
     deferred *cleanups;
 };
 
@@ -38,6 +39,7 @@ fw_context *fw_context_new(void) {
     fw_context *context = calloc(1, sizeof *context);
     if (context) {
         context->allocations_left = UINT64_MAX;
+        context->most_bytes = SIZE_MAX;
     }
     return context;
 }
@@ -64,6 +66,7 @@ fw_context *fw_scratch_new(fw_context *owner) {
     }
     fw_defer(owner, free_scratch, scratch);
     scratch->owner = owner;
+    scratch->most_bytes = owner->most_bytes;
     return scratch;
 }
 
@@ -73,11 +76,15 @@ void fw_scratch_clear(fw_context *scratch) {
         free(scratch->blocks);
         scratch->blocks = next;
     }
-    scratch->free_bytes = 0;
+    scratch->free_bytes = scratch->bytes_taken = 0;
 }
 
 const fw_error *fw_context_error(const fw_context *context) {
     return &context->error;
+}
+
+void fw_context_limit_bytes(fw_context *context, size_t bytes) {
+    context->most_bytes = bytes;
 }
 
 void fw_context_limit_allocations(fw_context *context, uint64_t count) {
@@ -126,6 +133,10 @@ static void *try_allocate(fw_context *context, size_t count, size_t size) {
         return NULL;
     }
     --*allowed;
+    context->bytes_taken += bytes;
+    if (context->bytes_taken > context->most_bytes) {
+        return NULL;
+    }
     bool alone = bytes >= BLOCK_BYTES / 4;
     if (!alone) {
         bytes = (FW_MAX(bytes, 1) + alignof(max_align_t) - 1) & ~(alignof(max_align_t) - 1);
@@ -150,6 +161,9 @@ static void *try_allocate(fw_context *context, size_t count, size_t size) {
 }
 
 static _Noreturn void run_out(fw_context *context) {
+    if (context->bytes_taken > context->most_bytes) {
+        fw_fail(context, FW_ERROR_LIMIT, "compiling it takes more than %zu MiB", context->most_bytes >> 20);
+    }
     fw_fail(context, FW_ERROR_MEMORY, "out of memory while compiling");
 }
 

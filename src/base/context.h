@@ -27,6 +27,9 @@ const fw_error *fw_context_error(const fw_context *context);
 fw_context *fw_scratch_new(fw_context *owner);
 void fw_scratch_clear(fw_context *scratch);
 
+// Its own allocations fail with FW_ERROR_LIMIT once they add up to more.
+void fw_context_limit_bytes(fw_context *context, size_t bytes);
+
 // For tests: the allocation after `count` more fails.
 void fw_context_limit_allocations(fw_context *context, uint64_t count);
 

@@ -61,7 +61,7 @@ void fw_scalar_store(fw_dtype dtype, void *data, int64_t index, fw_scalar value)
 
 // PyTorch's conversion. Floats round to nearest even, and reach the half types through f32. A float becomes
 // an integer by truncation to i64 (i32 for the narrower signed types) and wrapping; what does not fit there
-// gives that type's minimum, as on x86.
+// converts as this processor has it.
 fw_scalar fw_scalar_cast(fw_dtype to, fw_dtype from, fw_scalar value);
 
 float fw_f16_to_float(uint16_t bits);

@@ -3,7 +3,7 @@
 #ifndef FW_BASE_PARALLEL_H
 #define FW_BASE_PARALLEL_H
 
-#include <stdint.h>
+#include "base/context.h"
 
 // `worker` is below the pool's `threads`, and no two calls with the same one overlap.
 typedef void fw_task(void *state, int64_t task, int worker);
@@ -24,5 +24,9 @@ void fw_parallel_for_some(const fw_pool *pool, int workers, int64_t count, fw_ta
 
 // A pool that starts plain threads at each use, for work as slow as compiling.
 fw_pool fw_spawning_pool(int threads);
+
+// A pool with threads of its own, for use outside PyTorch. They end with the context. While it is busy, another
+// caller does all its own work. With 0, it has a thread for each CPU that the process may use.
+const fw_pool *fw_pool_new(fw_context *context, int threads);
 
 #endif

@@ -2,6 +2,7 @@
 
 #include "base/vector.h"
 
+#include <locale.h>
 #include <stdio.h>
 
 // Reads the arguments twice, to measure and then to write. A list is open only while nothing can unwind.
@@ -29,4 +30,24 @@ const char *fw_format(fw_context *context, const char *format, ...) {
     fw_text text = {.context = context};
     APPEND(text, format);
     return text.at;
+}
+
+void fw_print_quoted(fw_text *text, const char *string) {
+    fw_print(text, "\"");
+    for (const char *at = string; at && *at; at++) {
+        bool is_escaped = *at == '"' || *at == '\\' || *at == '\n';
+        fw_print(text, "%s%c", is_escaped ? "\\" : "", *at == '\n' ? 'n' : *at);
+    }
+    fw_print(text, "\"");
+}
+
+bool fw_guard_in_c_locale(fw_context *context, void (*work)(void *), void *state) {
+    locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
+    locale_t before = uselocale(plain);
+    bool is_sound = fw_guard(context, work, state);
+    uselocale(before);
+    if (plain) {
+        freelocale(plain);
+    }
+    return is_sound;
 }

@@ -19,4 +19,6 @@ typedef struct {
 // NULL after setting the error, which is FW_ERROR_UNAVAILABLE if the driver or NVRTC is missing.
 fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error);
 
+const struct fw_cuda_device *fw_cuda_device_of(const fw_target *target);
+
 #endif

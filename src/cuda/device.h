@@ -6,7 +6,7 @@
 #include "cuda/cuda.h"
 #include "cuda/driver.h"
 
-typedef struct {
+typedef struct fw_cuda_device {
     bool is_offline;  // There is then no driver, and the facts are typical of the architecture.
     int architecture; // As in 90.
     int multiprocessors;

@@ -287,3 +287,7 @@ fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) {
     fw_error_set(error, FW_ERROR_MEMORY, "out of memory while opening a CUDA device");
     return NULL;
 }
+
+const fw_cuda_device *fw_cuda_device_of(const fw_target *target) {
+    return &((const cuda_target *)target)->device;
+}

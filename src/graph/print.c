@@ -45,12 +45,8 @@ static void print_real(const printer *out, fw_dtype dtype, double value) {
 }
 
 static void print_string(const printer *out, const char *string) {
-    fw_print(out->text, " \"");
-    for (const char *at = string; at && *at; at++) {
-        bool is_escaped = *at == '"' || *at == '\\' || *at == '\n';
-        fw_print(out->text, "%s%c", is_escaped ? "\\" : "", *at == '\n' ? 'n' : *at);
-    }
-    fw_print(out->text, "\"");
+    fw_print(out->text, " ");
+    fw_print_quoted(out->text, string);
 }
 
 static void print_window(const printer *out, const fw_window *window) {

@@ -30,9 +30,12 @@
 //     x = segments COMBINE(a, begin, end) : TYPE
 //     x = pin(a) {number N} {: TYPE} {strides [..]}
 //     x = transfer(a) : TYPE
-//     x = matmul(a, b, terms..) {tf32} {backward} {logits} {gelu} {times VALUE} : TYPE
+//     x = matmul(a, b, terms..) {tf32} {backward} {logits} {gelu} {packed} {times VALUE} : TYPE
 //     x = quantized(a, parts..) block VALUE {untransposed} {interleaved} {tf32} {backward} : TYPE
-//     x = attention(q, k, v, mask..) scale VALUE {causal} : TYPE
+//     x = convolve(a, w, bias..) window [STRIDES, PADDINGS, DILATIONS] {packed} : TYPE
+//     x = pack(w)
+//     x = attention(q, k, v, mask..) scale VALUE {causal} {bare} : TYPE
+//     x = attention_gradient(q, k, v, g, mask..) scale VALUE {causal} : TYPE
 //     x = scan COMBINE(a) {: TYPE}
 //     x = buckets(keys) : TYPE
 //     x = argsort(a) {descending} : TYPE
@@ -42,6 +45,8 @@
 // In a map, `i0` is the index and `j0` an index operand, which is below the first of the EXTENTS. A `bind`
 // reads an input or a result by name, or by number: an input's, or with `of` that of a result of the call.
 // A node may end with `from "OPERATOR" "SOURCE"`. The printer names node N `vN`.
+//
+// Exported models hold this form, so whatever src/artifact accepts of it must keep its meaning.
 #ifndef FW_GRAPH_TEXT_H
 #define FW_GRAPH_TEXT_H
 

@@ -2,7 +2,7 @@
 
 #include "graph/orders.h"
 
-static fw_node with_copies(fw_graph *to, const fw_graph *from, fw_value value, const fw_value *copies) {
+fw_node fw_with_copies(fw_graph *to, const fw_graph *from, fw_value value, const fw_value *copies) {
     fw_node node = *fw_node_of(from, value);
     fw_value *operands = FW_NEW(to->context, fw_value, node.operand_count);
     for (uint32_t i = 0; i < node.operand_count; i++) {
@@ -19,7 +19,7 @@ static fw_value build(fw_graph *graph, const fw_node *node) {
 }
 
 fw_value fw_copy_node(fw_graph *to, const fw_graph *from, fw_value value, const fw_value *copies) {
-    fw_node node = with_copies(to, from, value, copies);
+    fw_node node = fw_with_copies(to, from, value, copies);
     return build(to, &node);
 }
 
@@ -54,7 +54,7 @@ fw_graph *fw_rewrite(const fw_graph *graph, fw_replacement *replace, const fw_se
                       .orders = replace == fw_split_reduction ? fw_natural_orders(graph) : NULL};
     for (; at.value < graph->nodes.count; at.value++) {
         if (live[at.value] || fw_node_of(graph, at.value)->op == FW_OP_INPUT) {
-            fw_node node = with_copies(at.graph, graph, at.value, at.copies);
+            fw_node node = fw_with_copies(at.graph, graph, at.value, at.copies);
             at.traits = replace && node.op < FW_OP_CALL ? settings->traits[node.device] : NULL;
             fw_value replaced = at.traits ? replace(&at, &node) : FW_NONE;
             at.copies[at.value] = replaced != FW_NONE ? replaced : build(at.graph, &node);

@@ -18,7 +18,8 @@ typedef struct {
 // Builds the replacement of a node, whose operands are the copies, or gives FW_NONE to keep it.
 typedef fw_value fw_replacement(const fw_rewriter *at, const fw_node *node);
 
-// Builds a node of `from` in `to`, where `copies` has its operands.
+// A node of `from` as it would be in `to`, where `copies` has its operands; and the same, built.
+fw_node fw_with_copies(fw_graph *to, const fw_graph *from, fw_value value, const fw_value *copies);
 fw_value fw_copy_node(fw_graph *to, const fw_graph *from, fw_value value, const fw_value *copies);
 
 // An empty graph with the algebra, calls and origins of another.
@@ -33,6 +34,9 @@ fw_graph *fw_rewrite(const fw_graph *graph, fw_replacement *replace, const fw_se
 
 fw_replacement fw_find_attention, fw_spell_attention, fw_spell_quantized, fw_split_reduction, fw_widen_sum,
     fw_fuse_product, fw_narrow_product, fw_sort_scatter, fw_spell_vector;
+
+// A `convolve` as a matmul with the windows of its image, for a device that has no such routine.
+fw_value fw_spell_convolution(fw_graph *graph, const fw_node *node);
 
 // Marks each product that is too large to keep whole, and goes into a softmax: the logits of a vocabulary.
 bool *fw_find_logits(const fw_graph *graph);

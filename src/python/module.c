@@ -19,7 +19,7 @@ const fw_program *fw_program_of(PyObject *capsule, uint32_t number) {
 }
 
 PyObject *fw_raise(const fw_module *module, const fw_error *error) {
-    PyObject *kinds[FW_ERROR_INTERNAL + 1] = {[FW_ERROR_MEMORY] = PyExc_MemoryError,
+    PyObject *kinds[FW_ERROR_FILE + 1] = {[FW_ERROR_FILE] = PyExc_OSError, [FW_ERROR_MEMORY] = PyExc_MemoryError,
                                               [FW_ERROR_UNSUPPORTED] = module->unsupported_error,
                                               [FW_ERROR_UNAVAILABLE] = module->unavailable_error,
                                               [FW_ERROR_INDEX] = PyExc_IndexError};
@@ -60,6 +60,7 @@ SERVED(call)
 SERVED(compile)
 SERVED(compile_backward)
 SERVED(freeze)
+SERVED(export)
 
 static void end_session(PyObject *capsule) {
     fw_context_free(fw_session_of(capsule)->context);
@@ -149,6 +150,10 @@ static PyMethodDef methods[] = {
     {"compile", compile, METH_VARARGS, NULL},
     {"compile_backward", compile_backward, METH_VARARGS, NULL},
     {"freeze", freeze, METH_VARARGS, NULL},
+    {"export", export, METH_VARARGS, NULL},
+    {"load_model", fw_load_model, METH_VARARGS, NULL},
+    {"new_instance", fw_new_instance, METH_O, NULL},
+    {"run_instance", fw_run_instance, METH_VARARGS, NULL},
     {"guards", fw_new_guards, METH_VARARGS, NULL},
     {"match", (PyCFunction)(void (*)(void))fw_match, METH_FASTCALL, NULL},
     {"pause_profiling", fw_pause_profiling, METH_O, NULL},

@@ -1,0 +1,107 @@
+"""Writes a model to a file: its graph, what its tensors are for, and their data."""
+
+import functools
+import os
+import re
+from typing import Any
+
+import sympy
+import torch
+
+from fatwood import _core, _pytorch
+from fatwood._compiler import decompositions
+from fatwood._options import Options
+from fatwood._pytorch import exported
+from fatwood._sizes import UnknownSizeError
+from fatwood._tracer import Tracer
+
+INPUT, WEIGHT, STATE = range(3)
+ALIGNMENT = 256
+NOWHERE = -1
+
+
+class Data:
+    """The memory of the weights. Tensors that overlap, as tied ones do, share their place in the file."""
+
+    def __init__(self, weights: list[torch.Tensor]) -> None:
+        self.blobs: list[torch.Tensor] = []
+        self._offsets: dict[int, int] = {}
+        spans: list[list[Any]] = []
+        for weight in sorted(weights, key=lambda weight: (str(weight.device), weight.data_ptr())):
+            start = weight.storage_offset() * weight.itemsize
+            if spans and _pytorch.storage_identity(spans[-1][2]) == _pytorch.storage_identity(weight) and start < spans[-1][1]:
+                spans[-1][1] = max(spans[-1][1], start + weight.nbytes)
+                spans[-1].append(weight)
+            else:
+                spans.append([start, start + weight.nbytes, weight])
+        offset = 0
+        for start, end, *members in spans:
+            for weight in members:
+                self._offsets[id(weight)] = offset + weight.storage_offset() * weight.itemsize - start
+            whole = torch.empty(0, dtype=torch.uint8, device=members[0].device).set_(members[0].untyped_storage())
+            self.blobs.append(whole[start:end].cpu())
+            offset += (end - start + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+
+    def offset_of(self, weight: torch.Tensor) -> int:
+        return self._offsets[id(weight)]
+
+
+def _as_traced(weight: torch.Tensor, example: torch.Tensor) -> torch.Tensor:
+    if weight.stride() == example.stride():
+        return weight
+    return torch.empty_strided(example.shape, example.stride(), dtype=weight.dtype).copy_(weight)
+
+
+def _roles(program: exported.FlatProgram, tracer: Tracer) -> tuple[list[list[Any]], Data]:
+    placeholders = [node for node in program.module.graph.nodes if node.op == "placeholder"]
+    examples = [node.meta["val"] for node in placeholders[len(program.symbols) :]]
+    entries: list[tuple[int, str, torch.Tensor | None]] = []
+    for n, (name, weight, example) in enumerate(zip(program.names, program.weights, examples, strict=True)):
+        if weight is None:
+            entries.append((INPUT, name, None))
+        elif n not in program.written:
+            entries.append((WEIGHT, name, _as_traced(weight, example)))
+        else:
+            home = _pytorch.storage_identity(weight)
+            for other, tensor in zip(program.names, program.weights, strict=True):
+                if other != name and tensor is not None and _pytorch.storage_identity(tensor) == home:
+                    raise _core.UnsupportedError(f"{name} is written to, and shares its memory with {other}")
+            is_zero = not weight.contiguous().view(-1).view(torch.uint8).any()
+            entries.append((STATE, name, None if is_zero else _as_traced(weight, example)))
+    entries += [(WEIGHT, "a constant", constant) for constant in tracer.constants]
+    data = Data([tensor for _, _, tensor in entries if tensor is not None])
+    return [[kind, name, NOWHERE if tensor is None else data.offset_of(tensor)] for kind, name, tensor in entries], data
+
+
+def _margin(relation: Any) -> Any:
+    """An integer expression that is negative just where the relation is false."""
+    kind, parts = type(relation).__name__, relation.args
+    if kind in ("And", "Or"):
+        return (sympy.Min if kind == "And" else sympy.Max)(*map(_margin, parts), evaluate=False)
+    if kind == "Not":
+        return -1 - _margin(parts[0])
+    if kind not in ("Equality", "Unequality") and not hasattr(relation, "gts"):
+        raise UnknownSizeError(str(relation))
+    if hasattr(relation, "gts"):
+        return relation.gts - relation.lts - int(kind.startswith("Strict"))
+    distance = sympy.Max(parts[0] - parts[1], parts[1] - parts[0], evaluate=False)
+    return -distance if kind == "Equality" else distance - 1
+
+
+def _condition(program: exported.FlatProgram, tracer: Tracer, relation: Any) -> list[Any]:
+    numbers = {str(_pytorch.expression(symbol)): n for n, symbol in enumerate(program.symbols)}
+    text = re.sub(r"\w+", lambda word: f"s{numbers[word[0]]}" if word[0] in numbers else word[0], str(relation))
+    return [tracer.sizes.of_expression(_margin(relation)), text]
+
+
+def write_model(model: Any, args: Any, path: str | os.PathLike[str], kwargs: Any, dynamic_shapes: Any) -> None:
+    encoded = os.fsencode(path)
+    program = exported.flatten(exported.program_of(model, args, kwargs, dynamic_shapes), decompositions())
+    try:
+        tracer = Tracer(program.module, Options(fallback=False), is_portable=True)
+        conditions = list(map(functools.partial(_condition, program, tracer), program.relations))
+    except UnknownSizeError as error:
+        raise _core.UnsupportedError(f"the model cannot be exported, since {error} needs PyTorch") from error
+    roles, data = _roles(program, tracer)
+    blobs = [[blob.data_ptr(), blob.numel()] for blob in data.blobs]
+    _core.export(tracer.session, encoded, tracer.outputs, program.output_names, roles, conditions, blobs)

@@ -1,0 +1,123 @@
+"""An exported model, on NumPy arrays. Nothing here imports torch."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy
+
+from fatwood import _core
+
+TYPE_NAMES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output. A size that varies is None."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | None, ...]
+    description: str
+    is_written: bool
+
+
+def _port(facts: "_core.PortFacts") -> Port:
+    name, dtype, sizes, description, is_written = facts
+    shape = tuple(None if size < 0 else size for size in sizes)
+    return Port(name.decode(errors="replace"), dtype, shape, description, is_written)
+
+
+def _cuda_libraries() -> tuple[str | None, str | None]:
+    """NVRTC and cuBLASLt, if NVIDIA's wheels are installed. The oldest suit the most drivers."""
+    for version in (12, 13):
+        found = [
+            next((str(path) for folder in sys.path for path in Path(folder).glob(f"nvidia/*/lib/{stem}.so.{version}")), None)
+            for stem in ("libnvrtc", "libcublasLt")
+        ]
+        if any(found):
+            return found[0], found[1]
+    return None, None
+
+
+def named_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The parts of nested sequences and mappings, as in `batch.edges.0`."""
+    if isinstance(value, Mapping | list | tuple):
+        keys = value.keys() if isinstance(value, Mapping) else getattr(value, "_fields", range(len(value)))
+        parts = value.values() if isinstance(value, Mapping) else value
+        for key, part in zip(keys, parts, strict=True):
+            yield from named_leaves(f"{name}.{key}", part)
+    elif value is not None:
+        yield name, value
+
+
+def _as_array(port: Port, value: Any) -> numpy.ndarray[Any, Any]:
+    if hasattr(value, "detach"):  # A tensor that needs gradients, or is on a GPU, refuses DLPack.
+        value = value.detach().cpu()
+    has_only_dlpack = hasattr(value, "__dlpack__") and not isinstance(value, numpy.ndarray)
+    array = numpy.from_dlpack(value) if has_only_dlpack else numpy.asarray(value)
+    if array.dtype.name not in TYPE_NAMES:
+        raise ValueError(f"the input {port.name} is expected to be {port.description}, and has dtype {array.dtype}")
+    plain: numpy.ndarray[Any, Any] = numpy.require(array, array.dtype.newbyteorder("="), "CA")
+    if port.is_written and (not numpy.may_share_memory(plain, array) or not array.flags.writeable):
+        raise ValueError(f"the model writes to its input {port.name}, which must be contiguous and writable")
+    return plain
+
+
+class Model:
+    """Call it with arrays: one for each of `inputs` in order, or nested and named as they were exported.
+
+    It returns one array, or a tuple with one for each of `outputs`. Calls take turns, since they share the
+    model's state. `copy` gives another with its own, for another thread or another conversation.
+    """
+
+    def __init__(self, loaded: tuple[object, list["_core.PortFacts"], list["_core.PortFacts"], bytes]) -> None:
+        self._loaded = loaded
+        self.inputs, self.outputs = (tuple(map(_port, ports)) for ports in loaded[1:3])
+        self._turn = threading.Lock()
+        self.reset()
+
+    def __str__(self) -> str:
+        return self._loaded[3].decode(errors="replace")
+
+    def reset(self) -> None:
+        """Puts the state back as it was exported."""
+        self._instance = _core.new_instance(self._loaded[0])
+
+    def copy(self) -> "Model":
+        """It shares the weights and the code, and starts with the exported state."""
+        return Model(self._loaded)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        arrays = list(map(_as_array, self.inputs, self._in_order(args, kwargs)))
+        given = [(TYPE_NAMES.index(array.dtype.name), array.shape, array.ctypes.data) for array in arrays]
+        with self._turn:
+            found = _core.run_instance(self._instance, given)
+        results = tuple(
+            numpy.frombuffer(data, port.dtype).reshape(sizes) for port, (sizes, data) in zip(self.outputs, found, strict=True)
+        )
+        return results[0] if len(results) == 1 else results
+
+    def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        names = [port.name for port in self.inputs]
+        args = tuple(value for value in args if value is not None)
+        if len(args) == len(names) and not kwargs and not any(isinstance(a, Mapping | list | tuple) for a in args):
+            return list(args)
+        parameters = [*dict.fromkeys(name.partition(".")[0] for name in names), *["an extra argument"] * len(args)]
+        leaves = [leaf for pair in (*zip(parameters, args, strict=False), *kwargs.items()) for leaf in named_leaves(*pair)]
+        if sorted(name for name, _ in leaves) != sorted(names):
+            expected = ", ".join(f"{port.name}: {port.description}" for port in self.inputs)
+            given = ", ".join(name for name, _ in leaves)
+            raise TypeError(f"the expected inputs are ({expected}), and the given ones are ({given})")
+        return [dict(leaves)[name] for name in names]
+
+
+def load(path: str | os.PathLike[str], device: Any = "cpu", *, threads: int = 0) -> Model:
+    """Load a model that `fatwood.export` wrote, and compile it for this machine. It needs no torch."""
+    os.stat(path)  # For the usual exceptions.
+    libraries = _cuda_libraries() if str(device) != "cpu" else (None, None)
+    return Model(_core.load_model(os.fsencode(path), str(device), threads, *libraries))

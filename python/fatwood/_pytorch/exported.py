@@ -1,0 +1,218 @@
+"""From a module or an `ExportedProgram` to a flat graph of ATen calls."""
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import GraphModule, Interpreter
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.traceback import preserve_node_meta
+
+from fatwood import _core
+from fatwood._pytorch.resizing import whole_resizing
+
+SIZE_ASSERTIONS = (torch.ops.aten._assert_scalar.default,)
+
+
+@dataclass
+class FlatProgram:
+    """Its placeholders are `symbols`, and then one for each of `names`. Its outputs are dense and its own."""
+
+    module: Any = None
+    symbols: list[torch.SymInt] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
+    weights: list[torch.Tensor | None] = field(default_factory=list)  # None for an input of the user's.
+    written: set[int] = field(default_factory=set)
+    output_names: list[str] = field(default_factory=list)
+    relations: list[Any] = field(default_factory=list)  # Of SymPy, which the sizes must satisfy.
+
+
+def _multiply_by_codes(layer: Any, state: Any, x: torch.Tensor) -> Any:
+    factor = x.to(layer.compute_dtype or x.dtype)
+    bias = None if layer.bias is None else layer.bias.to(factor.dtype)
+    return sys.modules["bitsandbytes"].matmul_4bit(factor, layer.weight, state, bias=bias).to(x.dtype)
+
+
+@contextlib.contextmanager
+def _plain_parameters(module: torch.nn.Module) -> Iterator[None]:
+    """bitsandbytes' subclass of Parameter cannot be made fake, and may keep its bytes in floats."""
+    kind: Any = getattr(sys.modules.get("bitsandbytes.nn"), "Linear4bit", ())
+    with contextlib.ExitStack() as undo:
+        for layer in (part for part in module.modules() if isinstance(part, kind)):
+            codes = torch.nn.Parameter(layer.weight.data.view(torch.uint8), requires_grad=False)
+            forward = functools.partial(_multiply_by_codes, layer, layer.weight.quant_state)
+            undo.callback(setattr, layer, "weight", layer.weight)
+            undo.enter_context(mock.patch.object(layer, "forward", forward))
+            layer.weight = codes
+        yield
+
+
+def program_of(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
+    if isinstance(model, ExportedProgram):
+        if dynamic_shapes is not None:
+            raise ValueError("an ExportedProgram has its dynamic shapes already")
+        return model
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"fatwood.export takes a module or an ExportedProgram, not {type(model).__name__}")
+    model = getattr(model, "_fatwood_original", getattr(model, "_orig_mod", model))
+    args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
+    with torch.no_grad(), _plain_parameters(model), whole_resizing():
+        program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+    vars(program)["_fatwood_parameters"] = list(inspect.signature(model.forward).parameters.values())
+    return program
+
+
+def _paths(spec: Any) -> list[list[str]]:
+    """For each leaf of a tree, the keys that lead to it."""
+    if spec.is_leaf():
+        return [[]]
+    children = spec.children() if hasattr(spec, "children") else spec.children_specs
+    keys = getattr(spec.context, "_fields", spec.context)
+    keys = keys[0] if isinstance(keys, list) and keys and isinstance(keys[0], list) else keys  # A dataclass.
+    if not isinstance(keys, list | tuple) or len(keys) != len(children):
+        keys = range(len(children))
+    return [[str(key), *path] for key, child in zip(keys, children, strict=True) for path in _paths(child)]
+
+
+def _input_names(program: ExportedProgram) -> list[str]:
+    known = getattr(program.module_call_graph[0].signature, "forward_arg_names", None) or []
+    given = vars(program).get("_fatwood_parameters", ())
+    known = [p.name for p in given if p.kind <= p.POSITIONAL_OR_KEYWORD] or known
+    positional = {str(n): name for n, name in enumerate(known)}
+    return [
+        ".".join([positional.get(key, f"arg{key}") if side == "0" else key, *rest])
+        for side, key, *rest in _paths(program.call_spec.in_spec)
+    ]
+
+
+def _public_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype is torch.bfloat16 else dtype  # NumPy has no bfloat16.
+
+
+class _Flattener:
+    def __init__(self, program: ExportedProgram) -> None:
+        self.flat = FlatProgram()
+        self._program = program
+        self._originals = [node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder"]
+        self._mode: Any = detect_fake_mode(self._originals)
+        self._examples: list[torch.Tensor] = []
+        self._sources: list[int | None] = []  # For each of the program's inputs, unless it is a constant.
+        self._shared: dict[Any, int] = {}
+        names = iter(_input_names(program))
+        for spec, original in zip(program.graph_signature.input_specs, self._originals, strict=True):
+            if spec.kind is InputKind.USER_INPUT:
+                self._sources.append(self._add_input(next(names), original))
+            else:
+                self._sources.append(self._add_weight(spec))
+        self._orders = list(map(self._order_of_copy, self._sources, self._originals))
+        self._add_symbols()
+
+    def _order_of_copy(self, source: int | None, original: Any) -> list[int] | None:
+        """The order of its dimensions, if the program takes an input in another type or layout."""
+        if source is None or self.flat.weights[source] is not None:
+            return None
+        strides = [getattr(getattr(stride, "node", None), "hint", stride) for stride in original.stride()]
+        order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
+        return None if original.is_contiguous() and original.dtype is self._examples[source].dtype else order
+
+    def _add_symbols(self) -> None:
+        shapes = self._mode.shape_env
+        sizes = [size for example in self._examples for size in example.shape if isinstance(size, torch.SymInt)]
+        symbols = dict.fromkeys(symbol for size in sizes for symbol in sorted(size.node.expr.free_symbols, key=str))
+        hints = getattr(shapes, "backed_var_to_val", None) or shapes.var_to_val
+        self.flat.symbols = [shapes.create_symintnode(symbol, hint=int(hints[symbol])) for symbol in symbols]
+
+    def _add(self, name: str, weight: torch.Tensor | None, example: torch.Tensor) -> int:
+        self.flat.names.append(name)
+        self.flat.weights.append(weight)
+        self._examples.append(example)
+        return len(self._examples) - 1
+
+    def _add_input(self, name: str, original: Any) -> int | None:
+        if isinstance(original, torch.SymInt | torch.SymFloat):
+            raise _core.UnsupportedError(f"the input {name} is a number that varies: pass it as a tensor")
+        if not isinstance(original, torch.Tensor):
+            return None
+        return self._add(name, None, original.new_empty(original.shape, dtype=_public_dtype(original.dtype)))
+
+    def _add_weight(self, spec: Any) -> int:
+        weight = self._program.state_dict.get(spec.target, self._program.constants.get(spec.target))
+        if not isinstance(weight, torch.Tensor) or weight.is_meta or weight.layout is not torch.strided:
+            raise _core.UnsupportedError(f"{spec.target or spec.arg.name} is not a plain tensor with values")
+        key = weight.device, weight.data_ptr(), weight.dtype, weight.shape, weight.stride()
+        if key not in self._shared:
+            with self._mode:
+                example = torch.empty_like(torch.empty_strided(weight.shape, weight.stride(), dtype=weight.dtype, device=weight.device))
+            self._shared[key] = self._add(spec.target, weight.data, example)
+        return self._shared[key]
+
+    def _run(self, *given: Any) -> list[torch.Tensor]:
+        program, inputs, copies = self._program, [], {}
+        tensors = given[len(self.flat.symbols) :]
+        for source, original, order in zip(self._sources, self._originals, self._orders, strict=True):
+            value = original if source is None else tensors[source]
+            if source is not None and order is not None:
+                value = copies[source] = torch.empty_permuted(value.shape, order, dtype=original.dtype, device=value.device).copy_(value)
+            inputs.append(value)
+        versions = [tensor._version for tensor in tensors]
+        with preserve_node_meta():
+            results = Interpreter(program.graph_module).run(*inputs)
+        signature, outputs = program.graph_signature, []
+        targets = {spec.target or spec.arg.name: value for spec, value in zip(signature.input_specs, inputs, strict=True)}
+        paths = iter(_paths(program.call_spec.out_spec))
+        for spec, result in zip(signature.output_specs, results, strict=True):
+            if spec.kind is not OutputKind.USER_OUTPUT:
+                targets[spec.target].copy_(result)
+                continue
+            path = next(paths)
+            if isinstance(result, int | float | torch.SymInt):
+                result = torch.full((), result, dtype=torch.float64 if isinstance(result, float) else None)  # noqa: PLW2901
+            if isinstance(result, torch.Tensor):
+                outputs.append(result.new_empty(result.shape, dtype=_public_dtype(result.dtype)).copy_(result))
+                self.flat.output_names.append(".".join(path) if path and not path[0].isdigit() else ".".join(["output", *path]))
+        for source, copy in copies.items():
+            if copy._version > 1:
+                tensors[source].copy_(copy)
+        self.flat.written = {n for n, tensor in enumerate(tensors) if tensor._version != versions[n]}
+        return outputs
+
+    def trace(self, table: dict[Any, Any]) -> GraphModule:
+        with self._mode, enable_python_dispatcher(), torch.no_grad(), whole_resizing():
+            module: GraphModule = make_fx(self._run, table, _allow_non_fake_inputs=True)(*self.flat.symbols, *self._examples)
+        return module
+
+    def add_relations(self, module: GraphModule) -> None:
+        """What the graph asserts of its sizes is taken out of it, and becomes one too."""
+        shapes = self._mode.shape_env
+        symbols = dict.fromkeys(symbol.node.expr for symbol in self.flat.symbols)
+        relations = [guard.expr for guard in shapes.guards]
+        relations += [check.expr for checks in shapes.deferred_runtime_asserts.values() for check in checks]
+        for symbol in symbols:
+            bounds = self._program.range_constraints.get(symbol) or shapes.var_to_range[symbol]
+            # As in PyTorch, a least size of 2 only says that 1 was not traced apart.
+            limits = (symbol >= bounds.lower if bounds.lower > 2 else None, symbol <= bounds.upper if bounds.upper < 2**62 else None)
+            relations += [limit for limit in limits if limit is not None]
+        for node in list(module.graph.nodes):
+            truth = node.args[0].meta.get("val") if node.target in SIZE_ASSERTIONS and node.args[0] is not True else None
+            if isinstance(truth, torch.SymBool) and truth.node.expr.free_symbols <= symbols.keys():
+                relations.append(truth.node.expr)
+                module.graph.erase_node(node)
+        replaced = (relation.xreplace(shapes.replacements) for relation in relations)
+        self.flat.relations = [r for r in dict.fromkeys(replaced) if r.free_symbols and r.free_symbols <= symbols.keys()]
+
+
+def flatten(program: ExportedProgram, table: dict[Any, Any]) -> FlatProgram:
+    flattener = _Flattener(program)
+    flattener.flat.module = flattener.trace(table)
+    flattener.add_relations(flattener.flat.module)
+    return flattener.flat

@@ -1,0 +1,14 @@
+// Keeps a graph from a file inside its buffers. The compiler trusts that every map is in range, so each that it
+// cannot prove to be is clamped. Such a proof holds only for sizes that pass a check at the time of the run.
+#ifndef FW_ARTIFACT_CONFINE_H
+#define FW_ARTIFACT_CONFINE_H
+
+#include "graph/graph.h"
+
+// The same function, on this device.
+const fw_graph *fw_confine(const fw_graph *graph, fw_device device);
+
+// That no size is negative or past the limit, no divisor is below 1, and no address overflows.
+bool fw_check_sizes(const fw_graph *graph, const int64_t *symbols, int64_t most_elements, fw_error *error);
+
+#endif

@@ -1,0 +1,151 @@
+#include "artifact/device.h"
+
+#include "base/text.h"
+#include "cpu/cpu.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+enum { HUGE_PAGE = 2 << 20 };
+
+static fw_device read_device(fw_context *context, const char *name) {
+    if (!name || strcmp(name, "cpu") == 0 || strcmp(name, "cuda") == 0) {
+        return name && strcmp(name, "cuda") == 0;
+    }
+    for (fw_device number = 1; number < FW_MAX_DEVICES; number++) {
+        if (strcmp(name, fw_format(context, "cuda:%u", number - 1)) == 0) {
+            return number;
+        }
+    }
+    fw_fail(context, FW_ERROR_INVALID, "the device must be cpu, cuda or cuda:N, not %s", name);
+}
+
+static const char *cache_directory(fw_context *context) {
+    static const char *const places[][2] = {{"FATWOOD_CACHE_DIR", ""}, {"XDG_CACHE_HOME", "/fatwood"}, {"HOME", "/.cache/fatwood"}};
+    for (size_t n = 0; n < FW_COUNT(places); n++) {
+        const char *start = getenv(places[n][0]);
+        if (start && *start) {
+            return fw_format(context, "%s%s", start, places[n][1]);
+        }
+    }
+    return NULL;
+}
+
+static void close_device(void *resource) {
+    fw_own_device *device = resource;
+    if (device->stream) {
+        device->gpu->driver.cuStreamDestroy_v2(device->stream);
+    }
+    if (device->target) {
+        device->target->destroy(device->target);
+    }
+}
+
+fw_own_device *fw_open_device(fw_context *context, const fw_load_options *options) {
+    fw_own_device *device = FW_NEW(context, fw_own_device, 1);
+    *device = (fw_own_device){.number = read_device(context, options->device), .turn = PTHREAD_MUTEX_INITIALIZER};
+    fw_cuda_options cuda = {.ordinal = (int)device->number - 1, .cache_directory = cache_directory(context), .nvrtc_path = options->nvrtc_path, .cublaslt_path = options->cublaslt_path};
+    fw_error error = {0};
+    fw_defer(context, close_device, device);
+    device->target = device->number == FW_CPU ? fw_cpu_target_new(&error) : fw_cuda_target_new(&cuda, &error);
+    device->gpu = device->target && device->number != FW_CPU ? fw_cuda_device_of(device->target) : NULL;
+    if (device->gpu && fw_enter_device(device, &error)) {
+        fw_cuda_succeeded(device->gpu, device->gpu->driver.cuStreamCreate(&device->stream, FW_CU_STREAM_NON_BLOCKING), "make a stream", &error);
+        fw_leave_device(device);
+    }
+    if (error.status) {
+        fw_fail(context, error.status, "%s", error.message);
+    }
+    return device;
+}
+
+bool fw_enter_device(fw_own_device *device, fw_error *error) {
+    if (device->gpu) {
+        pthread_mutex_lock(&device->turn);
+        if (!fw_cuda_enter(device->gpu, &device->previous, error)) {
+            pthread_mutex_unlock(&device->turn);
+            return false;
+        }
+    }
+    return true;
+}
+
+void fw_leave_device(fw_own_device *device) {
+    if (device->gpu) {
+        fw_cuda_leave(device->gpu, device->previous);
+        pthread_mutex_unlock(&device->turn);
+    }
+}
+
+void *fw_device_allocate(const fw_own_device *device, size_t bytes, fw_error *error) {
+    void *memory = NULL;
+    bytes = FW_MAX(bytes, 1);
+    if (device->gpu) {
+        fw_cu_address address = 0;
+        if (fw_cuda_succeeded(device->gpu, device->gpu->driver.cuMemAlloc_v2(&address, bytes), "allocate memory", error)) {
+            memcpy((void *)&memory, &address, sizeof memory);
+            fw_device_copy(device, memory, NULL, bytes, error);
+        }
+        return memory;
+    }
+    memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) {
+        fw_error_set(error, FW_ERROR_MEMORY, "out of memory for %zu bytes", bytes);
+        return NULL;
+    }
+    if (bytes >= HUGE_PAGE) {
+        madvise(memory, bytes, MADV_HUGEPAGE);
+    }
+    return memory;
+}
+
+void fw_device_free(const fw_own_device *device, void *memory, size_t bytes) {
+    if (memory && device->gpu) {
+        device->gpu->driver.cuStreamSynchronize(device->stream);
+        device->gpu->driver.cuMemFree_v2((uintptr_t)memory);
+    } else if (memory) {
+        munmap(memory, FW_MAX(bytes, 1));
+    }
+}
+
+bool fw_device_copy(const fw_own_device *device, void *to, const void *from, size_t bytes, fw_error *error) {
+    if (bytes && device->gpu) {
+        const fw_driver *driver = &device->gpu->driver;
+        fw_cu_enum result = from ? driver->cuMemcpyAsync((uintptr_t)to, (uintptr_t)from, bytes, device->stream) : driver->cuMemsetD8Async((uintptr_t)to, 0, bytes, device->stream);
+        return fw_cuda_succeeded(device->gpu, result, "copy a tensor", error);
+    }
+    if (bytes) {
+        (void)(from ? memcpy(to, from, bytes) : memset(to, 0, bytes));
+    }
+    return true;
+}
+
+bool fw_device_wait(const fw_own_device *device, fw_error *error) {
+    return !device->gpu || fw_cuda_succeeded(device->gpu, device->gpu->driver.cuStreamSynchronize(device->stream), "finish its work", error);
+}
+
+fw_cu_runnable fw_device_capture(const fw_own_device *device, bool (*work)(void *state), void *state) {
+    const fw_driver *driver = &device->gpu->driver;
+    fw_cu_graph graph = NULL;
+    fw_cu_runnable launches = NULL;
+    if (driver->cuStreamBeginCapture_v2(device->stream, FW_CU_STREAM_CAPTURE_MODE_RELAXED)) {
+        return NULL;
+    }
+    bool is_whole = work(state);
+    if (driver->cuStreamEndCapture(device->stream, &graph) == 0) {
+        launches = is_whole && driver->cuGraphInstantiateWithFlags(&launches, graph, 0) == 0 ? launches : NULL;
+        driver->cuGraphDestroy(graph);
+    }
+    return launches;
+}
+
+bool fw_device_replay(const fw_own_device *device, fw_cu_runnable launches, fw_error *error) {
+    return fw_cuda_succeeded(device->gpu, device->gpu->driver.cuGraphLaunch(launches, device->stream), "launch a graph", error);
+}
+
+void fw_device_forget(const fw_own_device *device, fw_cu_runnable launches) {
+    if (launches) {
+        device->gpu->driver.cuGraphExecDestroy(launches);
+    }
+}

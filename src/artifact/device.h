@@ -1,0 +1,40 @@
+// The memory and the queue of the device that a model runs on, with no PyTorch to lend them.
+#ifndef FW_ARTIFACT_DEVICE_H
+#define FW_ARTIFACT_DEVICE_H
+
+#include "cuda/device.h"
+
+#include <pthread.h>
+
+typedef struct {
+    fw_device number;
+    fw_target *target;
+    const fw_cuda_device *gpu; // NULL for the CPU.
+    fw_cu_stream stream;
+
+    // A GPU takes one run at a time, since they would share its flags for faults.
+    pthread_mutex_t turn;
+    fw_cu_context previous;
+} fw_own_device;
+
+// It ends with the context.
+fw_own_device *fw_open_device(fw_context *context, const fw_load_options *options);
+
+// All that follows happens between these two.
+bool fw_enter_device(fw_own_device *device, fw_error *error);
+void fw_leave_device(fw_own_device *device);
+
+// Zeroed, and aligned to 256 bytes. NULL after setting the error.
+void *fw_device_allocate(const fw_own_device *device, size_t bytes, fw_error *error);
+void fw_device_free(const fw_own_device *device, void *memory, size_t bytes);
+
+// Either way, in the order of the queue. From NULL, it writes zeros.
+bool fw_device_copy(const fw_own_device *device, void *to, const void *from, size_t bytes, fw_error *error);
+bool fw_device_wait(const fw_own_device *device, fw_error *error);
+
+// Records what `work` launches on a GPU, and runs none of it. NULL if it cannot.
+fw_cu_runnable fw_device_capture(const fw_own_device *device, bool (*work)(void *state), void *state);
+bool fw_device_replay(const fw_own_device *device, fw_cu_runnable launches, fw_error *error);
+void fw_device_forget(const fw_own_device *device, fw_cu_runnable launches);
+
+#endif

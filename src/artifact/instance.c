@@ -1,0 +1,222 @@
+// Runs of a model, and what lasts between them.
+#include "artifact/model.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { RUNS_BEFORE_CAPTURE = 2 };
+
+struct fw_instance {
+    const fw_model *model;
+    fw_own_host own;
+    int64_t symbols[FW_MOST_SYMBOLS]; // Of the last run, which have been checked.
+    uint64_t streak;                  // How many runs have had them.
+    fw_cu_runnable launches;          // For these sizes and blocks, on a GPU.
+
+    fw_object *arguments;
+    fw_own_block **blocks; // The inputs on a GPU, then the outputs, and then the outputs of the run before.
+    void **copies;    // The outputs of a GPU, in the host's memory.
+};
+
+static size_t bytes_of(const fw_ndarray *array) {
+    size_t bytes = fw_type_bytes(array->type);
+    for (int dim = 0; dim < array->rank; dim++) {
+        bytes *= (size_t)array->sizes[dim];
+    }
+    return bytes;
+}
+
+static void let_go(fw_own_block **blocks, size_t count) {
+    for (size_t n = 0; n < count; n++) {
+        if (blocks[n]) {
+            blocks[n]->users--;
+        }
+        blocks[n] = NULL;
+    }
+}
+
+static bool restore_state(fw_instance *instance) {
+    const fw_artifact *artifact = &instance->model->artifact;
+    const fw_graph *graph = artifact->graph;
+    for (uint32_t n = 0; n < artifact->roles.count; n++) {
+        const fw_role *role = &artifact->roles.at[n];
+        fw_object *state = &instance->arguments[graph->bindings.count + n];
+        size_t bytes = fw_constant_bytes(graph, fw_role_node(graph, n));
+        if (role->kind == FW_ROLE_STATE && ((!state->handle && !instance->own.host.lease(&instance->own.host, 0, bytes, state)) ||
+             !fw_device_copy(instance->own.device, state->data, role->offset < 0 ? NULL : artifact->data.at + role->offset, bytes, instance->own.error))) {
+            return false;
+        }
+    }
+    return true;
+}
+
+bool fw_instance_reset(fw_instance *instance, fw_error *error) {
+    fw_error outcome = {0};
+    instance->own.error = &outcome;
+    if (fw_enter_device(instance->model->device, &outcome)) {
+        restore_state(instance);
+        fw_leave_device(instance->model->device);
+    }
+    instance->own.error = NULL;
+    return fw_report(&outcome, error);
+}
+
+fw_instance *fw_instance_new(const fw_model *model, fw_error *error) {
+    size_t outputs = model->outputs.count;
+    fw_instance *instance = malloc(sizeof *instance);
+    if (instance) {
+        *instance = (fw_instance){.model = model, .own = fw_own_host_new(model->device, model->pool),
+                                  .arguments = calloc(model->arguments.count + 1, sizeof(fw_object)),
+                                  .blocks = (fw_own_block **)calloc(model->inputs.count + 2 * outputs + 1, sizeof(fw_own_block *)),
+                                  .copies = (void **)calloc(outputs + 1, sizeof(void *))};
+    }
+    if (!instance || !instance->arguments || !instance->blocks || !instance->copies) {
+        fw_report(&(fw_error){FW_ERROR_MEMORY, "out of memory"}, error);
+        fw_instance_free(instance);
+        return NULL;
+    }
+    instance->own.delivered = instance->blocks + model->inputs.count;
+    for (uint32_t n = 0; n < model->arguments.count; n++) {
+        bool is_symbol = n < model->artifact.graph->bindings.count;
+        instance->arguments[n] = is_symbol ? (fw_object){.handle = &instance->symbols[n]} : model->arguments.at[n];
+    }
+    if (!fw_instance_reset(instance, error)) {
+        fw_instance_free(instance);
+        return NULL;
+    }
+    return instance;
+}
+
+void fw_instance_free(fw_instance *instance) {
+    if (!instance) {
+        return;
+    }
+    if (fw_enter_device(instance->model->device, &(fw_error){0})) {
+        fw_device_forget(instance->own.device, instance->launches);
+        fw_own_free_blocks(&instance->own, true);
+        fw_leave_device(instance->model->device);
+    }
+    for (uint32_t n = 0; instance->copies && n < instance->model->outputs.count; n++) {
+        free(instance->copies[n]);
+    }
+    free(instance->arguments);
+    free((void *)instance->blocks);
+    free((void *)instance->copies);
+    free(instance);
+}
+
+static bool take_sizes(fw_instance *instance, const fw_ndarray *inputs) {
+    const fw_model *model = instance->model;
+    size_t bytes = model->artifact.graph->bindings.count * sizeof(int64_t);
+    int64_t symbols[FW_MOST_SYMBOLS];
+    if (!fw_solve_inputs(model, inputs, symbols, instance->own.error)) {
+        return false;
+    }
+    if (!instance->streak || memcmp(symbols, instance->symbols, bytes) != 0) {
+        if (!fw_check_symbols(model, symbols, instance->own.error)) {
+            return false;
+        }
+        memcpy(instance->symbols, symbols, bytes);
+        instance->streak = 0;
+        fw_device_forget(model->device, instance->launches);
+        instance->launches = NULL;
+        let_go(instance->blocks, model->inputs.count);
+    }
+    instance->own.keeps_blocks = instance->streak++ > 0;
+    return true;
+}
+
+static bool overlap(const fw_ndarray *a, const fw_ndarray *b) {
+    return (uintptr_t)a->data < (uintptr_t)b->data + bytes_of(b) && (uintptr_t)b->data < (uintptr_t)a->data + bytes_of(a);
+}
+
+static bool take_inputs(fw_instance *instance, const fw_ndarray *inputs) {
+    const fw_model *model = instance->model;
+    for (uint32_t n = 0; n < model->inputs.count; n++) {
+        for (uint32_t other = 0; model->inputs.at[n].is_written && other < model->inputs.count; other++) {
+            if (other != n && overlap(&inputs[n], &inputs[other])) {
+                return fw_error_set(instance->own.error, FW_ERROR_INVALID, "the input %s is written to, and must not share memory with %s", model->inputs.at[n].name, model->inputs.at[other].name);
+            }
+        }
+        void *data = inputs[n].data;
+        if (model->device->gpu) {
+            fw_own_block **block = &instance->blocks[n];
+            *block = *block ? *block : fw_own_take(&instance->own, bytes_of(&inputs[n]));
+            if (!*block || !fw_device_copy(model->device, (*block)->data, data, bytes_of(&inputs[n]), instance->own.error)) {
+                return false;
+            }
+            data = (*block)->data;
+        }
+        instance->arguments[model->artifact.graph->bindings.count + model->input_roles.at[n]].data = data;
+    }
+    return true;
+}
+
+static bool launch(void *state) {
+    fw_instance *instance = state;
+    size_t count = instance->model->outputs.count;
+    fw_own_block **earlier = instance->own.delivered + count;
+    memcpy((void *)earlier, (const void *)instance->own.delivered, count * sizeof *earlier);
+    memset((void *)instance->own.delivered, 0, count * sizeof *earlier);
+    let_go(earlier, instance->model->device->gpu ? count : 0); // On the CPU they may be this run's inputs.
+    bool is_done = fw_program_run(instance->model->program, &instance->own.host, instance->arguments, instance->own.error);
+    let_go(earlier, count);
+    return is_done;
+}
+
+static bool run_program(fw_instance *instance) {
+    const fw_own_device *device = instance->model->device;
+    const fw_program_facts *facts = fw_program_describe(instance->model->program);
+    if (facts->sole_gpu && !facts->calls.count && instance->streak == RUNS_BEFORE_CAPTURE + 1) {
+        instance->launches = fw_device_capture(device, launch, instance);
+        *instance->own.error = (fw_error){0}; // If it could not be captured, it is launched as usual.
+    }
+    return instance->launches ? fw_device_replay(device, instance->launches, instance->own.error) : launch(instance);
+}
+
+static bool give_outputs(fw_instance *instance, const fw_ndarray *inputs, fw_ndarray *outputs) {
+    const fw_model *model = instance->model;
+    const fw_graph *graph = model->artifact.graph;
+    const fw_own_device *device = model->device;
+    fw_error *error = instance->own.error;
+    for (uint32_t n = 0; n < model->inputs.count; n++) {
+        if (device->gpu && model->inputs.at[n].is_written && !fw_device_copy(device, inputs[n].data, instance->blocks[n]->data, bytes_of(&inputs[n]), error)) {
+            return false;
+        }
+    }
+    for (uint32_t n = 0; n < model->outputs.count; n++) {
+        fw_dims shape = fw_shape_of(graph, graph->outputs.at[n].value);
+        fw_ndarray output = {model->outputs.at[n].type, shape.rank, {0}, instance->own.delivered[n]->data};
+        for (int dim = 0; dim < shape.rank; dim++) {
+            output.sizes[dim] = fw_expr_evaluate(graph->algebra, shape.at[dim], instance->symbols, NULL);
+        }
+        if (device->gpu) {
+            void *copy = realloc(instance->copies[n], bytes_of(&output) + 1);
+            instance->copies[n] = copy ? copy : instance->copies[n];
+            if (!copy || !fw_device_copy(device, copy, output.data, bytes_of(&output), error)) {
+                return fw_error_set(error, FW_ERROR_MEMORY, "out of memory for an output");
+            }
+            output.data = copy;
+        }
+        outputs[n] = output;
+    }
+    return fw_device_wait(device, error) && (!fw_program_describe(model->program)->sole_gpu || fw_program_check(model->program, device->stream, error));
+}
+
+bool fw_instance_run(fw_instance *instance, const fw_ndarray *inputs, size_t input_count, fw_ndarray *outputs, size_t output_count, fw_error *error) {
+    const fw_model *model = instance->model;
+    fw_error outcome = {0};
+    instance->own.error = &outcome;
+    if (input_count != model->inputs.count || output_count != model->outputs.count) {
+        fw_error_set(&outcome, FW_ERROR_INVALID, "the model is expected to get %u inputs and give %u outputs, not %zu and %zu", model->inputs.count, model->outputs.count, input_count, output_count);
+    } else if (fw_enter_device(model->device, &outcome)) {
+        bool is_done = take_sizes(instance, inputs) && take_inputs(instance, inputs) && run_program(instance) && give_outputs(instance, inputs, outputs);
+        if (!is_done && fw_program_describe(model->program)->sole_gpu) { // No fault may be left for another run.
+            fw_device_wait(model->device, &outcome);
+            fw_program_check(model->program, model->device->stream, &(fw_error){0});
+        }
+        fw_leave_device(model->device);
+    }
+    instance->own.error = NULL;
+    return fw_report(&outcome, error);
+}

@@ -1,0 +1,58 @@
+// A model that has been loaded.
+#ifndef FW_ARTIFACT_MODEL_H
+#define FW_ARTIFACT_MODEL_H
+
+#include "artifact/format.h"
+#include "artifact/host.h"
+
+// A symbol is `(size - offset) / factor`, for one size of an input.
+typedef struct {
+    uint32_t input;
+    int dim;
+    int64_t factor, offset;
+} fw_solution;
+
+struct fw_model {
+    fw_context *context;
+    fw_artifact artifact;
+    const fw_graph *confined;
+    int64_t most_elements;
+    const fw_pool *pool;
+    fw_own_device *device;
+    fw_own_host keeper; // Of the weights that have been copied or folded.
+
+    const fw_program *program;
+    FW_VECTOR(fw_object) arguments; // Of the program, with the weights filled in.
+
+    FW_VECTOR(fw_port) inputs;
+    FW_VECTOR(fw_port) outputs;
+    fw_ids input_roles;
+    fw_solution *solutions;
+    const char *description;
+};
+
+// `file` must outlast the model, and be aligned as its data is.
+fw_model *fw_model_from_bytes(fw_bytes file, const fw_load_options *options, fw_error *error);
+
+// ports.c
+void fw_describe_ports(fw_model *model);
+
+// Checks the inputs against their ports, and finds the value of each symbol.
+bool fw_solve_inputs(const fw_model *model, const fw_ndarray *inputs, int64_t *symbols, fw_error *error);
+
+// That the model can run with these sizes.
+bool fw_check_symbols(const fw_model *model, const int64_t *symbols, fw_error *error);
+
+static inline size_t fw_constant_bytes(const fw_graph *graph, const fw_node *node) {
+    return (size_t)fw_dims_hint(graph->algebra, node->shape) * (size_t)fw_dtype_bytes(node->dtype);
+}
+
+// Gives the caller the outcome, if it wants it.
+static inline bool fw_report(const fw_error *outcome, fw_error *error) {
+    if (error) {
+        *error = *outcome;
+    }
+    return outcome->status == FW_OK;
+}
+
+#endif

@@ -1,0 +1,132 @@
+// Threads that spin briefly between the steps of a run, and sleep between runs.
+#include "base/clock.h"
+#include "base/parallel.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <unistd.h>
+
+#define SPINNING_SECONDS 3e-4
+
+enum { MOST_THREADS = 256, SPINS_PER_YIELD = 256 };
+
+typedef struct {
+    fw_pool pool;
+    pthread_t *threads;
+    int thread_count;
+    pid_t owner; // A forked child has none of the threads.
+    pthread_mutex_t lock;
+    pthread_cond_t wakeup;
+    atomic_int sleepers;
+    atomic_bool is_busy, is_ending;
+
+    // Whoever takes one from `unclaimed` is that worker. The work stays as it is until all have finished.
+    void (*work)(void *state, int worker);
+    void *state;
+    _Alignas(64) atomic_int unclaimed;
+    _Alignas(64) atomic_int unfinished;
+} crew;
+
+// Yielding lets the thread that is waited for run, if there are more threads than CPUs.
+static void spin(unsigned turn) {
+    if (turn % SPINS_PER_YIELD == 0) {
+        sched_yield();
+    }
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+}
+
+static bool do_some_work(crew *team) {
+    int left = team->unclaimed;
+    if (left == 0 || !atomic_compare_exchange_strong(&team->unclaimed, &left, left - 1)) {
+        return left;
+    }
+    team->work(team->state, left);
+    team->unfinished--;
+    return true;
+}
+
+static void *serve(void *argument) {
+    crew *team = argument;
+    double idle_since = 0;
+    for (unsigned turn = 1; !team->is_ending; turn++) {
+        if (do_some_work(team)) {
+            idle_since = fw_seconds();
+        } else if (turn % SPINS_PER_YIELD || fw_seconds() - idle_since < SPINNING_SECONDS) {
+            spin(turn);
+        } else {
+            pthread_mutex_lock(&team->lock);
+            team->sleepers++;
+            while (!team->unclaimed && !team->is_ending) {
+                pthread_cond_wait(&team->wakeup, &team->lock);
+            }
+            team->sleepers--;
+            pthread_mutex_unlock(&team->lock);
+            idle_since = fw_seconds();
+        }
+    }
+    return NULL;
+}
+
+static void wake(crew *team) {
+    if (team->sleepers && team->owner == getpid()) {
+        pthread_mutex_lock(&team->lock);
+        pthread_cond_broadcast(&team->wakeup);
+        pthread_mutex_unlock(&team->lock);
+    }
+}
+
+static void fork_crew(const fw_pool *pool, int workers, void (*work)(void *state, int worker), void *state) {
+    crew *team = pool->handle;
+    if (atomic_exchange(&team->is_busy, true)) {
+        for (int worker = 0; worker < workers; worker++) {
+            work(state, worker);
+        }
+        return;
+    }
+    team->work = work;
+    team->state = state;
+    team->unfinished = workers - 1;
+    team->unclaimed = workers - 1;
+    wake(team);
+    work(state, 0);
+    for (unsigned turn = 1; team->unfinished; turn++) {
+        if (!do_some_work(team)) {
+            spin(turn);
+        }
+    }
+    team->is_busy = false;
+}
+
+static void end_crew(void *resource) {
+    crew *team = resource;
+    team->is_ending = true;
+    wake(team);
+    for (int n = 0; n < team->thread_count && team->owner == getpid(); n++) {
+        pthread_join(team->threads[n], NULL);
+    }
+}
+
+const fw_pool *fw_pool_new(fw_context *context, int threads) {
+    cpu_set_t allowed;
+    if (threads <= 0) {
+        threads = sched_getaffinity(0, sizeof allowed, &allowed) ? 1 : CPU_COUNT(&allowed);
+    }
+    threads = FW_MIN(threads, MOST_THREADS);
+    char *memory = fw_allocate(context, 1, sizeof(crew) + _Alignof(crew));
+    crew *team = (crew *)(memory + -(uintptr_t)memory % _Alignof(crew));
+    *team = (crew){.pool = {threads, fork_crew, team}, .threads = FW_NEW(context, pthread_t, threads), .owner = getpid(), .lock = PTHREAD_MUTEX_INITIALIZER, .wakeup = PTHREAD_COND_INITIALIZER};
+    fw_defer(context, end_crew, team);
+    sigset_t all;
+    sigset_t before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before); // The program's signals are not for these threads.
+    while (team->thread_count + 1 < threads && !pthread_create(&team->threads[team->thread_count], NULL, serve, team)) {
+        team->thread_count++;
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return &team->pool;
+}

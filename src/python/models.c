@@ -1,0 +1,161 @@
+// Exporting a trace, and running an exported model.
+#include "python/extension.h"
+
+#include "artifact/format.h"
+
+static const char MODEL[] = "fatwood.model";
+static const char INSTANCE[] = "fatwood.instance";
+
+static void export_trace(void *state) {
+    fw_request *request = state;
+    fw_context *context = request->context;
+    PyObject *session = NULL;
+    PyObject *lists[5]; // Outputs, their names, roles, conditions and blobs.
+    const char *path = NULL;
+    PyArg_ParseTuple(request->args, "OyO!O!O!O!O!", &session, &path, &PyList_Type, &lists[0], &PyList_Type, &lists[1], &PyList_Type, &lists[2], &PyList_Type, &lists[3], &PyList_Type, &lists[4]);
+    fw_check_python(request);
+    fw_arg outputs = fw_read_arg(request, lists[0]);
+    fw_arg names = fw_read_arg(request, lists[1]);
+    fw_arg roles = fw_read_arg(request, lists[2]);
+    fw_arg conditions = fw_read_arg(request, lists[3]);
+    fw_arg places = fw_read_arg(request, lists[4]);
+    fw_artifact artifact = {.graph = fw_trace_finish(request->session->trace, outputs.items, outputs.count)};
+    for (uint32_t n = 0; n < names.count; n++) {
+        FW_PUSH(context, artifact.output_names, names.items[n].text);
+    }
+    for (uint32_t n = 0; n < roles.count; n++) {
+        const fw_arg *parts = roles.items[n].items;
+        FW_PUSH(context, artifact.roles, (fw_role){(fw_role_kind)parts[0].integer, parts[1].text, parts[2].integer});
+    }
+    for (uint32_t n = 0; n < conditions.count; n++) {
+        const fw_arg *parts = conditions.items[n].items;
+        fw_expr margin = parts[0].kind == FW_ARG_SIZE ? parts[0].size : fw_expr_int(request->session->algebra, parts[0].integer);
+        if (!fw_expr_proves_le(request->session->algebra, FW_ZERO, margin)) {
+            FW_PUSH(context, artifact.conditions, (fw_condition){margin, parts[1].text});
+        }
+    }
+    fw_bytes *blobs = FW_NEW(context, fw_bytes, places.count);
+    for (uint32_t n = 0; n < places.count; n++) {
+        memcpy((void *)&blobs[n].at, &places.items[n].items[0].integer, sizeof blobs[n].at);
+        blobs[n].count = (size_t)places.items[n].items[1].integer;
+    }
+    fw_artifact_write(&artifact, blobs, places.count, path);
+    request->result = Py_NewRef(Py_None);
+}
+
+void fw_serve_export(void *state) {
+    fw_guard_in_c_locale(((fw_request *)state)->context, export_trace, state);
+}
+
+// What is wrong with a file or an array is the caller's value.
+static PyObject *raise_error(PyObject *module, const fw_error *error) {
+    if (error->status == FW_ERROR_INVALID || error->status == FW_ERROR_LIMIT) {
+        return PyErr_Format(PyExc_ValueError, "%s", error->message);
+    }
+    return fw_raise(PyModule_GetState(module), error);
+}
+
+static void free_model(PyObject *capsule) {
+    fw_model_free(PyCapsule_GetPointer(capsule, MODEL));
+}
+
+// Its context is the model, which must outlast it.
+static void free_instance(PyObject *capsule) {
+    fw_instance_free(PyCapsule_GetPointer(capsule, INSTANCE));
+    Py_XDECREF(PyCapsule_GetContext(capsule));
+}
+
+static PyObject *sizes_of(const int64_t *sizes, int rank) {
+    PyObject *tuple = PyTuple_New(rank);
+    for (int dim = 0; tuple && dim < rank; dim++) {
+        PyTuple_SetItem(tuple, dim, PyLong_FromLongLong(sizes[dim]));
+    }
+    return tuple;
+}
+
+static PyObject *describe_ports(const fw_model *model, size_t count, const fw_port *(*port_at)(const fw_model *, size_t)) {
+    PyObject *list = PyList_New((Py_ssize_t)count);
+    for (size_t n = 0; list && n < count; n++) {
+        const fw_port *port = port_at(model, n);
+        PyList_SetItem(list, (Py_ssize_t)n, Py_BuildValue("ysNsN", port->name, fw_type_name(port->type), sizes_of(port->sizes, port->rank), port->description, PyBool_FromLong(port->is_written)));
+    }
+    return list;
+}
+
+PyObject *fw_load_model(PyObject *module, PyObject *args) {
+    const char *path = NULL;
+    fw_load_options options = {0};
+    fw_error error;
+    if (!PyArg_ParseTuple(args, "ysizz", &path, &options.device, &options.threads, &options.nvrtc_path, &options.cublaslt_path)) {
+        return NULL;
+    }
+    PyThreadState *thread = PyEval_SaveThread();
+    fw_model *model = fw_model_load(path, &options, &error);
+    PyEval_RestoreThread(thread);
+    if (!model) {
+        return raise_error(module, &error);
+    }
+    return Py_BuildValue("NNNy", PyCapsule_New(model, MODEL, free_model), describe_ports(model, fw_model_input_count(model), fw_model_input), describe_ports(model, fw_model_output_count(model), fw_model_output), fw_model_describe(model));
+}
+
+PyObject *fw_new_instance(PyObject *module, PyObject *of_model) {
+    fw_error error = {0};
+    const fw_model *model = PyCapsule_GetPointer(of_model, MODEL);
+    fw_instance *instance = model ? fw_instance_new(model, &error) : NULL;
+    PyObject *capsule = instance ? PyCapsule_New(instance, INSTANCE, free_instance) : raise_error(module, &error);
+    if (capsule) {
+        PyCapsule_SetContext(capsule, Py_NewRef(of_model));
+    }
+    return capsule;
+}
+
+static bool read_array(PyObject *described, fw_ndarray *array) {
+    PyObject *sizes = NULL;
+    PyObject *address = NULL;
+    int type = 0;
+    if (!PyArg_ParseTuple(described, "iO!O", &type, &PyTuple_Type, &sizes, &address)) {
+        return false;
+    }
+    *array = (fw_ndarray){.type = (fw_type)type, .rank = (int)PyTuple_Size(sizes), .data = PyLong_AsVoidPtr(address)};
+    for (int dim = 0; dim < FW_MIN(array->rank, FW_MOST_DIMENSIONS); dim++) {
+        array->sizes[dim] = PyLong_AsLongLong(PyTuple_GetItem(sizes, dim));
+    }
+    return !PyErr_Occurred();
+}
+
+static PyObject *copy_output(const fw_ndarray *array) {
+    size_t bytes = fw_type_bytes(array->type);
+    for (int dim = 0; dim < array->rank; dim++) {
+        bytes *= (size_t)array->sizes[dim];
+    }
+    return Py_BuildValue("NN", sizes_of(array->sizes, array->rank), PyByteArray_FromStringAndSize(array->data, (Py_ssize_t)bytes));
+}
+
+PyObject *fw_run_instance(PyObject *module, PyObject *args) {
+    PyObject *capsule = NULL;
+    PyObject *given = NULL;
+    fw_instance *instance = PyArg_ParseTuple(args, "OO!", &capsule, &PyList_Type, &given) ? PyCapsule_GetPointer(capsule, INSTANCE) : NULL;
+    if (!instance) {
+        return NULL;
+    }
+    size_t inputs = (size_t)PyList_Size(given);
+    size_t outputs = fw_model_output_count(PyCapsule_GetPointer(PyCapsule_GetContext(capsule), MODEL));
+    fw_ndarray *arrays = PyMem_Calloc(inputs + outputs + 1, sizeof *arrays);
+    bool is_read = arrays || PyErr_NoMemory();
+    for (size_t n = 0; is_read && n < inputs; n++) {
+        is_read = read_array(PyList_GetItem(given, (Py_ssize_t)n), &arrays[n]);
+    }
+    fw_error error = {0};
+    PyThreadState *thread = PyEval_SaveThread();
+    bool is_done = is_read && fw_instance_run(instance, arrays, inputs, arrays + inputs, outputs, &error);
+    PyEval_RestoreThread(thread);
+    PyObject *results = is_done ? PyList_New((Py_ssize_t)outputs) : raise_error(module, &error);
+    for (size_t n = 0; results && n < outputs; n++) {
+        PyObject *result = copy_output(&arrays[inputs + n]);
+        if (!result || PyList_SetItem(results, (Py_ssize_t)n, result)) {
+            Py_CLEAR(results);
+        }
+    }
+    PyMem_Free(arrays);
+    return results;
+}
