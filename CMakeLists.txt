@@ -28,7 +28,8 @@ if(FATWOOD_SANITIZE)
 endif()
 
 if(FATWOOD_FUZZ)
-  add_compile_options(-fsanitize=fuzzer-no-link)
+  # An empty vector is walked from NULL to NULL + 0, which only Clang objects to.
+  add_compile_options(-fsanitize=fuzzer-no-link -fno-sanitize=pointer-overflow)
 endif()
 
 find_package(Threads REQUIRED)

@@ -25,7 +25,7 @@ TEST_TOOL = PYTHONPATH=tests:bench $(BIN)/python -m
 CTEST = LD_LIBRARY_PATH="$$(printf '%s:' $(abspath $(VENV))/lib/*/site-packages/nvidia/*/lib)$$LD_LIBRARY_PATH" \
     $(BIN)/ctest --parallel $(JOBS) --output-on-failure --no-tests=error --test-dir
 
-.PHONY: demo test test-sanitized test-emulated lint format docs bench bench-edges bench-scaling bench-overhead frozen wheel clean
+.PHONY: demo test test-sanitized test-emulated lint format docs bench bench-edges bench-standalone bench-scaling bench-overhead frozen wheel clean
 .PHONY: sweep-graphs sweep-math sweep-operators sweep-models fuzz fuzz-compiled fuzz-readers library example-c
 
 demo: install-demo
@@ -68,6 +68,9 @@ bench: install-bench build/limits
 
 build/limits: bench/limits.c
 	$(CC) -O2 -march=native -ffp-contract=fast -fopenmp -o $@ $<
+
+bench-standalone: install-onnx
+	$(BIN)/python bench/standalone.py
 
 bench-edges: install-bench
 	$(BIN)/python bench/edges.py

@@ -11,6 +11,7 @@ from support import compiled, relative_error
 
 LAYERS = {
     "plain": lambda: nn.Conv2d(48, 70, 3, padding=1),
+    "Winograd's": lambda: nn.Conv2d(48, 144, 3, padding=(1, 2)),
     "a stem": lambda: nn.Conv2d(48, 16, 7, stride=2, padding=3, bias=False),
     "dilated": lambda: nn.Conv2d(48, 20, (3, 2), dilation=(2, 3), padding=(0, 4)),
     "grouped": lambda: nn.Conv2d(48, 36, 3, groups=4),

@@ -57,7 +57,7 @@ def error_of(found, expected):
 def test_a_model_matches_eager_at_other_sizes(name, pretrained, device, path):
     model, inputs_for, shapes = MODELS[name](pretrained)
     loaded = round_trip(model.eval(), (), path, device, kwargs=inputs_for(2, 9), dynamic_shapes=shapes)
-    for sizes in [(2, 9), (1, 30), (1, 1), *[(3, 17)] * 4]:
+    for sizes in [(2, 9), (1, 30), (1, 1), (20, 5), *[(3, 17)] * 4]:
         inputs = inputs_for(*sizes)
         expected = tree_leaves(model(**inputs))
         for ours, theirs in zip(tree_leaves(loaded(**inputs)), expected, strict=True):

@@ -39,6 +39,13 @@ stats = fatwood.stats()
 assert stats.runs == 2 and stats.kernels and not stats.fallbacks, stats
 """
 
+RUN_WITHOUT_TORCH = """
+import sys, fatwood, numpy
+sample = numpy.load(sys.argv[2])
+found = fatwood.load(sys.argv[1])(sample["x"], sample["ids"])
+numpy.testing.assert_allclose(found[0], sample["output0"], rtol=1e-4, atol=1e-5)
+"""
+
 
 def run(*command, cwd, **variables):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | variables
@@ -96,7 +103,9 @@ def test_a_new_environment_compiles_with_no_tools_and_no_triton(source, request,
     python = home / "bin/python"
     requirement = path if source == "wheel" else f"git+{path.as_uri()}"
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", requirement, cwd=tmp_path)
-    run(python, "-c", "import fatwood; fatwood.stats()", cwd=tmp_path)
+    model = ROOT / "tests/formats/version-1.fw"
+    run(python, "-c", RUN_WITHOUT_TORCH, model, model.with_suffix(".npz"), cwd=tmp_path)
+    run(home / "bin/fatwood-run", model, "--info", cwd=tmp_path)
 
     # PyTorch is borrowed from this environment, to save gigabytes. The new one's own packages come first.
     (packages,) = home.glob("lib/python*/site-packages")

@@ -18,7 +18,7 @@ class Cache(transformers.Cache):
         super().__init__(layers=[])
         self.step, self.position = step, position
 
-    def update(self, keys: torch.Tensor, values: torch.Tensor, layer: int, *_: object) -> tuple[torch.Tensor, ...]:
+    def update(self, keys: torch.Tensor, values: torch.Tensor, layer: int, *_: object, **__: object) -> tuple[torch.Tensor, ...]:
         held = (self.step.get_buffer(f"{name}{layer}") for name in ("keys", "values"))
         return tuple(buffer.index_copy_(2, self.position, new) for buffer, new in zip(held, (keys, values), strict=True))
 

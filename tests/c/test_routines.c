@@ -2,6 +2,7 @@
 #include "check.h"
 #include "graph/attention.h"
 #include "host.h"
+#include "passes/rewrite.h"
 #include "random_graph.h"
 
 static fw_expr between(fw_graph *graph, uint64_t *random, int64_t low, int64_t high) {
@@ -37,6 +38,10 @@ static void convolves(fw_context *context, uint64_t seed) {
     fw_expr groups = between(graph, &random, 1, limits[0]);
     fw_dims weights = FW_DIMS(FW_ONE, FW_ONE, between(graph, &random, 1, limits[1]),
                               fw_expr_mul(algebra, groups, between(graph, &random, 1, limits[2])));
+    bool is_winograds = seed % 15 == 0;
+    for (int dim = 2; is_winograds && dim < 4; dim++) {
+        weights.at[dim] = fw_expr_scale(algebra, between(graph, &random, 2, 3), 16);
+    }
     fw_dims image =
         FW_DIMS(between(graph, &random, 1, 2), FW_ONE, FW_ONE, fw_expr_mul(algebra, groups, weights.at[2]));
     fw_node node = {.op = FW_OP_CONVOLVE,
@@ -44,13 +49,13 @@ static void convolves(fw_context *context, uint64_t seed) {
                     .shape = fw_dims_with(image, 3, weights.at[3]),
                     .exprs.rank = FW_WINDOW_FACTS};
     for (int dim = 0; dim < 2; dim++) {
-        bool is_plain = seed % 7 < 2;
+        bool is_plain = is_winograds || seed % 7 < 2;
         int64_t taps = is_plain ? 3 : random_between(&random, 1, 4);
         int64_t stride = is_plain ? 1 : random_between(&random, 1, 3);
         int64_t dilation = is_plain ? 1 : random_between(&random, 1, 2);
         int64_t padding = random_between(&random, 0, 3);
         int64_t reach = (taps - 1) * dilation + 1;
-        int64_t size = FW_MAX(reach - 2 * padding, 1) + random_between(&random, 0, limits[1] > 3 ? 5 : 18);
+        int64_t size = FW_MAX(reach - 2 * padding, 1) + 12 * is_winograds + random_between(&random, 0, limits[1] > 3 ? 5 : 18);
         weights.at[dim] = fw_expr_int(algebra, taps);
         image.at[1 + dim] = fw_expr_int(algebra, size);
         node.shape.at[1 + dim] = fw_expr_int(algebra, (size + 2 * padding - reach) / stride + 1);
@@ -59,7 +64,7 @@ static void convolves(fw_context *context, uint64_t seed) {
         node.exprs.at[FW_WINDOW_DILATION + dim] = fw_expr_int(algebra, dilation);
     }
     fw_value operands[] = {input(graph, FW_F32, image, fw_row_major()),
-                           input(graph, FW_F32, weights, layouts[seed % 3]),
+                           input(graph, FW_F32, weights, layouts[(seed + seed / 15) % 3]),
                            input(graph, FW_F32, FW_DIMS(weights.at[3]), fw_row_major())};
     if (groups == FW_ONE && random_between(&random, 0, 2) == 0) {
         operands[1] = packed(graph, operands[1]);
@@ -67,7 +72,13 @@ static void convolves(fw_context *context, uint64_t seed) {
     }
     node.operands = operands;
     node.operand_count = 2 + seed % 2;
-    output(graph, fw_unary(graph, FW_OP_NEG, fw_build(graph, node)));
+    fw_value result = fw_build(graph, node);
+    output(graph, fw_unary(graph, FW_OP_NEG, result));
+    if (!node.number) { // The run faults unless its spelling for other devices gives the same.
+        output(graph, fw_check(graph, FW_FAULT_VALUE, fw_binary(graph, FW_OP_EQ, result, fw_spell_convolution(graph, &node)), result));
+        sample inputs = sample_inputs(graph, NULL, seed, draw_whole);
+        CHECK(!fw_graph_interpret(graph, inputs.elements, inputs.symbols).faults);
+    }
     check_graph(graph, (trial){.seed = seed, .draw = draw_whole, .threads = 1 + (int)(seed % 4)});
 }
 

@@ -47,14 +47,14 @@ def main(folder):
         (folder / name).mkdir(parents=True, exist_ok=True)
     path = folder / "model/whole"
     for n, function in enumerate(FUNCTIONS):
-        for rows in (None, torch.export.Dim.AUTO):
+        for rows in (torch.export.Dim.STATIC, torch.export.Dim.AUTO):
             inputs = torch.randn(6, 8), torch.arange(6) % 5
             fatwood.export(Tiny(function), inputs, path, dynamic_shapes=[{0: rows}] * 2)
             file = path.read_bytes()
             graph_bytes, _, interface_bytes = struct.unpack_from("<3Q", file, 16)
             graph, rest = file[HEADER_BYTES:][:graph_bytes], file[HEADER_BYTES + graph_bytes :]
-            (folder / f"graph/{n}-{bool(rows)}").write_bytes(graph)
-            (folder / f"model/{n}-{bool(rows)}").write_bytes(graph + b"\f" + rest[:interface_bytes])
+            (folder / f"graph/{n}-{rows is torch.export.Dim.AUTO}").write_bytes(graph)
+            (folder / f"model/{n}-{rows is torch.export.Dim.AUTO}").write_bytes(graph + b"\f" + rest[:interface_bytes])
     for version, dtype in enumerate(["<f4", ">i8", "?"], 1):
         with (folder / f"npy/{version}").open("wb") as file:
             numpy.lib.format.write_array(file, numpy.ones((2, 3), dtype, order="F"), (version, 0))

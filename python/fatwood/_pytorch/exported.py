@@ -57,6 +57,12 @@ def _plain_parameters(module: torch.nn.Module) -> Iterator[None]:
         yield
 
 
+def _any_convolution() -> contextlib.AbstractContextManager[Any]:
+    """A fake convolution asks which of ATen's kernels would run, and so assumes bounds on the sizes."""
+    plain = vars(torch._C)["_ConvBackend"].Slow2d
+    return mock.patch.object(torch._C, "_select_conv_backend", lambda *_, **__: plain)
+
+
 def program_of(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
     if isinstance(model, ExportedProgram):
         if dynamic_shapes is not None:
@@ -66,7 +72,7 @@ def program_of(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Expor
         raise TypeError(f"fatwood.export takes a module or an ExportedProgram, not {type(model).__name__}")
     model = getattr(model, "_fatwood_original", getattr(model, "_orig_mod", model))
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
-    with torch.no_grad(), _plain_parameters(model), whole_resizing():
+    with torch.no_grad(), _plain_parameters(model), whole_resizing(), _any_convolution():
         program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     vars(program)["_fatwood_parameters"] = list(inspect.signature(model.forward).parameters.values())
     return program
@@ -187,7 +193,7 @@ class _Flattener:
         return outputs
 
     def trace(self, table: dict[Any, Any]) -> GraphModule:
-        with self._mode, enable_python_dispatcher(), torch.no_grad(), whole_resizing():
+        with self._mode, enable_python_dispatcher(), torch.no_grad(), whole_resizing(), _any_convolution():
             module: GraphModule = make_fx(self._run, table, _allow_non_fake_inputs=True)(*self.flat.symbols, *self._examples)
         return module
 

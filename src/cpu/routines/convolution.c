@@ -1,29 +1,9 @@
 // Convolution as a matmul, whose left factor is gathered from the image a block at a time.
-#include "cpu/routines/simd.h"
+#include "cpu/routines/convolution.h"
 
 #include <string.h>
 
 _Static_assert((int)FW_MOST_TAPS <= (int)FW_PANEL_DEPTH, "one channel's taps fit a panel");
-
-typedef struct {
-    fw_packing packing;
-    float windows[FW_BLOCK_ROWS * FW_PANEL_DEPTH];
-} workbench;
-
-typedef struct {
-    const fw_simd *simd;
-    const fw_routine *routine;
-    const fw_array *out, *image, *weights;
-    const float *bias;
-    const fw_tile_hook *hook;
-    int64_t pixels, taps, channels, filters; // The last two are a group's.
-    fw_blocks blocks;
-    workbench *benches;
-
-    // One step of the depth takes so many taps of so many channels, which lie together in the weights.
-    int64_t step_taps, step_channels;
-    bool are_taps_innermost;
-} convolution;
 
 // The positions n below a count, for which `start + n * step` is inside the image.
 typedef struct {
@@ -98,16 +78,11 @@ static fw_matrix weights_of(const convolution *c, depth_step step, int64_t filte
     return matrix;
 }
 
-static void multiply_block(void *state, int64_t task, int worker) {
-    const convolution *c = state;
-    workbench *bench = &c->benches[worker];
-    int64_t first = task % c->blocks.row_count * c->blocks.rows;
-    int64_t column = task / c->blocks.row_count % c->blocks.column_count * c->blocks.columns;
-    int64_t group = task / c->blocks.row_count / c->blocks.column_count;
-    int64_t filter = group * c->filters + column;
+void fw_convolve_directly(const convolution *c, workbench *bench, int64_t first, int64_t pixels, int64_t filter, int64_t filters) {
+    int64_t group = filter / c->filters;
     int64_t width = c->out->sizes[2];
-    fw_product product = {.rows = FW_MIN(c->blocks.rows, c->pixels - first),
-                          .columns = FW_MIN(c->blocks.columns, c->filters - column),
+    fw_product product = {.rows = pixels,
+                          .columns = filters,
                           .initial = c->bias ? c->bias + filter : NULL,
                           .out = (float *)c->out->data + first * c->out->sizes[3] + filter,
                           .out_stride = c->out->sizes[3],
@@ -133,8 +108,18 @@ static void multiply_block(void *state, int64_t task, int worker) {
             product.initial_stride = product.out_stride;
         }
     }
+}
+
+static void multiply_block(void *state, int64_t task, int worker) {
+    const convolution *c = state;
+    int64_t first = task % c->blocks.row_count * c->blocks.rows;
+    int64_t column = task / c->blocks.row_count % c->blocks.column_count * c->blocks.columns;
+    int64_t filter = task / c->blocks.row_count / c->blocks.column_count * c->filters + column;
+    int64_t pixels = FW_MIN(c->blocks.rows, c->pixels - first);
+    int64_t filters = FW_MIN(c->blocks.columns, c->filters - column);
+    fw_convolve_directly(c, &c->benches[worker], first, pixels, filter, filters);
     if (c->hook) {
-        c->hook->run(c->hook->state, first, product.rows, filter, product.columns);
+        c->hook->run(c->hook->state, first, pixels, filter, filters);
     }
 }
 
@@ -206,6 +191,9 @@ bool fw_cpu_convolve(const fw_simd *simd, const fw_routine *routine, const fw_ar
     c.step_taps = c.are_taps_innermost || c.step_channels == c.channels
                       ? FW_MIN(c.taps, FW_PANEL_DEPTH / c.step_channels)
                       : 1;
+    if (fw_suits_winograd(&c)) {
+        return fw_convolve_by_winograd(&c, workers, queue);
+    }
     c.blocks = fw_cut_blocks(groups, c.pixels, c.filters, FW_BLOCK_COLUMNS, workers);
     c.benches = queue->scratch(queue, (size_t)workers * sizeof(workbench));
     if (c.benches) {
