@@ -142,5 +142,5 @@ install-%: $(VENV)/build-tools
 
 $(VENV)/build-tools:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "pip>=23.1" cmake ninja scikit-build-core
+	$(BIN)/pip install --quiet "pip>=23.1" "setuptools>=70.1" cmake ninja scikit-build-core
 	touch $@

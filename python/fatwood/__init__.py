@@ -6,14 +6,18 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-from fatwood import _core, _options, _stats
-from fatwood._core import UnavailableError, UnsupportedError
+from fatwood import _accelerate, _core, _options, _stats
+from fatwood._core import UnavailableError, UnsupportedError, VerificationError
+from fatwood._inspect.report import Report
 from fatwood._loaded import Model, load
 from fatwood._stats import Stats, stats
+from fatwood._supported import require_torch
 
-__all__ = ["Model", "Stats", "UnavailableError", "UnsupportedError", "compile", "export", "load", "reset", "stats"]
+__all__ = ["Model", "Report", "Stats", "UnavailableError", "UnsupportedError", "VerificationError", "compile", "explain", "export", "load", "reset", "stats"]
 
 _Target = TypeVar("_Target", bound=Callable[..., Any])
+
+_accelerate.register()
 
 
 @overload
@@ -27,10 +31,23 @@ def compile(target: Any = None, /, strict: bool = False, **options: Any) -> Any:
     compiled. What cannot be replayed runs as Python with its modules compiled, or raises if `strict`.
     """
     chosen = _options.read_options(options.pop("mode", None), options)
+    require_torch()
     from fatwood._capture.wrappers import wrap
 
     decorate = functools.partial(wrap, options=chosen, strict=strict)
     return decorate if target is None else decorate(target)
+
+
+def explain(function_or_module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Call it four times, and report on its graphs, kernels, fallbacks, breaks and recompiles.
+
+    It may be compiled already, by either front end. Compiled code is forgotten first, so that all is seen.
+    """
+    require_torch()
+    from fatwood._inspect.explain import explain_call
+
+    _forget_compiled_code()
+    return explain_call(function_or_module, args, kwargs)
 
 
 def export(
@@ -44,6 +61,7 @@ def export(
 
     The other arguments are those of `torch.export.export`. If it fails, an earlier file is left as it was.
     """
+    require_torch()
     from fatwood._export import write_model
 
     write_model(model_or_exported_program, args, path, kwargs, dynamic_shapes)
@@ -51,9 +69,13 @@ def export(
 
 def reset() -> None:
     """Forget compiled code and zero the totals. This also empties `torch.compile`'s own caches."""
+    _forget_compiled_code()
+    _core.free_workspaces()
+    _stats.clear()
+
+
+def _forget_compiled_code() -> None:
     if "fatwood.backend" in sys.modules:
         sys.modules["torch"].compiler.reset()
     if cache := sys.modules.get("fatwood._capture.cache"):
         cache.forget_all()
-    _core.free_workspaces()
-    _stats.clear()

@@ -2,11 +2,12 @@
 
 import os
 import sys
+import warnings
 from pathlib import Path
 
 import torch
 
-from fatwood import _core, _pytorch
+from fatwood import _cache, _core, _pytorch
 from fatwood._encoding import DEVICES, DTYPES
 from fatwood._pytorch import eager
 
@@ -42,11 +43,6 @@ def seed(device: int) -> torch.Tensor:
     return torch.empty((), dtype=torch.int64, device=DEVICES[device]).random_()
 
 
-def cache_directory() -> str:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.environ.get("FATWOOD_CACHE_DIR") or os.path.join(home, "fatwood")
-
-
 def _shipped_library(stem: str) -> str | None:
     """The path of a CUDA library that was installed with PyTorch, if one was."""
     name = f"{stem}.so.{(torch.version.cuda or '').partition('.')[0]}"
@@ -54,9 +50,15 @@ def _shipped_library(stem: str) -> str | None:
     return next((str(path) for path in packages.glob(f"nvidia/*/lib/{name}")), None)
 
 
+def nvrtc_path() -> str | None:
+    return os.environ.get("FATWOOD_NVRTC") or _shipped_library("libnvrtc")
+
+
 def cuda_options() -> tuple[str, str | None, str | None, int]:
     architecture = int(os.environ.get("FATWOOD_CUDA_OFFLINE", "0"))
-    return cache_directory(), _shipped_library("libnvrtc"), _shipped_library("libcublasLt"), architecture
+    if problem := _cache.problem():
+        warnings.warn(f"Fatwood: {problem}. {_cache.REMEDY}", RuntimeWarning, stacklevel=1)
+    return str(_cache.directory()), nvrtc_path(), _shipped_library("libcublasLt"), architecture
 
 
 def connect() -> None:

@@ -11,6 +11,7 @@ MODES = (None, "default", "lite", "reduce-overhead", "max-autotune", "max-autotu
 class Options:
     fallback: bool = True
     freeze: bool = False
+    verify: bool = False
     cuda_graphs: bool = True
     precision: str | None = None
     tunes: bool = False  # The mode sets it.
@@ -29,4 +30,7 @@ def read_options(mode: str | None, given: Mapping[str, Any] | None) -> Options:
         elif not isinstance(value, bool):
             raise TypeError(f"the option {name!r} must be True or False, not {value!r}")
     of_mode = {"tunes": "autotune" in (mode or ""), "cuda_graphs": mode != "max-autotune-no-cudagraphs"}
-    return Options(**{**of_mode, **(given or {})})
+    options = Options(**{**of_mode, **(given or {})})
+    if options.verify and options.precision:
+        raise ValueError("the option 'verify' cannot be used with a 'precision' that is meant to differ from eager")
+    return options

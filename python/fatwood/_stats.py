@@ -1,6 +1,9 @@
 """Totals for the process."""
 
+import contextlib
+import copy
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,3 +40,13 @@ def stats() -> Stats:
 
 def clear() -> None:
     vars(totals).update(vars(Stats()))
+
+
+@contextlib.contextmanager
+def unchanged_totals() -> Iterator[None]:
+    """For work that is not the user's."""
+    before = copy.deepcopy(vars(totals))
+    try:
+        yield
+    finally:
+        vars(totals).update(before)

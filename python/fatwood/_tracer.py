@@ -42,6 +42,10 @@ def source_line(stack_trace: str) -> str:
     return "{}:{}: {}".format(*own[-1]) if own else "an unknown line"
 
 
+def source_of(node: Node) -> str:
+    return node.meta.get("source") or source_line(node.meta.get("stack_trace") or "")
+
+
 def encode(value: Any, *, is_written: bool = False) -> Any:
     if isinstance(value, Traced):
         return (_encoding.WRITTEN_TENSOR if is_written else _encoding.TENSOR, value.number)
@@ -89,7 +93,7 @@ class Tracer:
         self.sizes = Sizes(self.session, is_portable=is_portable)
         self.constants: list[torch.Tensor] = []  # The inputs after the graph's own.
         self.steps: list[_core.Step] = []
-        self.routes: list[tuple[Route, str, str]] = []  # For each step: its route, its operator, and why.
+        self.routes: list[tuple[Route, str, str, str]] = []  # Each step's route, operator, reason and line.
         self.outputs: list[Any] = []
         self._module = module
         self.options = options
@@ -250,7 +254,7 @@ class Tracer:
             results = [(encode(value), value) for value in values[0]]
 
         has_effects = described.has_effects and not (is_plumbing and described.parameters is None)
-        source = node.meta.get("source") or source_line(node.meta.get("stack_trace") or "")
+        source = source_of(node)
         imposed: Imposed | None = node.meta.get("imposed")
         if imposed and imposed.route is Route.FALLBACK and not self.options.fallback:
             raise _core.UnsupportedError(
@@ -286,7 +290,7 @@ class Tracer:
             self.steps.append(
                 HostStep(target, ordered, [keys[n] for n in described.written], dtypes, len(results))
             )
-            self.routes.append((Route(route), described.name, f"{reason or IMPOSED_FALLBACK}, at {source}"))
+            self.routes.append((Route(route), described.name, reason or IMPOSED_FALLBACK, source))
         return None if example is None else _nest_like(example, (value for _, value in results))
 
 

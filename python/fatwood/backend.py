@@ -8,12 +8,16 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
-from fatwood import _aliasing, _checkpointed, _core, _pytorch
-from fatwood._compiler import Program, compile_graph, decompositions
+from fatwood import _aliasing, _checkpointed, _core, _progress, _pytorch
+from fatwood._compiler import decompositions
+from fatwood._inspect.journal import Event, Kind, note
 from fatwood._options import Options, read_options
+from fatwood._program import Program
 from fatwood._pytorch import aot
 from fatwood._stats import totals
 from fatwood._steps import flatten
+from fatwood._tracer import source_of
+from fatwood._verify import compile_verified
 
 Boxed = Callable[[list[Any]], Any]
 
@@ -26,19 +30,20 @@ def backend(
     options: Mapping[str, Any] | None = None,
     name: str | None = None,
 ) -> Callable[..., Any]:
-    del name  # A label that `torch.compile` passes on.
+    title = name or aot.traced_function()
     chosen = read_options(mode, options)
     overlaps = _aliasing.Overlaps(example_inputs)
     products = totals.quantized_products
-    compiled, writes_to_inputs = aot.capture(
-        module,
-        example_inputs,
-        compile_inference=functools.partial(_compile_inference, chosen),
-        partition=functools.partial(_partition, chosen),
-        compile_half=_compile_half,
-        table=decompositions(),
-        inputs_overlap=bool(overlaps.traced),
-    )
+    with _progress.shown(title):
+        compiled, writes_to_inputs = aot.capture(
+            module,
+            example_inputs,
+            compile_inference=functools.partial(_compile_inference, chosen, title),
+            partition=functools.partial(_partition, chosen, title),
+            compile_half=_compile_half,
+            table=decompositions(),
+            inputs_overlap=bool(overlaps.traced),
+        )
     compiled = _checkpointed.watched(compiled, products)
     if not writes_to_inputs:
         return compiled
@@ -51,7 +56,7 @@ def backend(
         reason = "it writes to an input, and its inputs overlap in a way that tracing did not capture"
         if not chosen.fallback:
             raise _core.UnsupportedError(f"the graph would fall back to ATen, since {reason}")
-        _warn_once(reason)
+        _report_uncompiled(module, title, reason)
         totals.fallbacks["overlapping inputs"] += 1
         return module(*inputs)
 
@@ -63,10 +68,16 @@ def _warn_once(reason: str) -> None:
     warnings.warn(f"Fatwood runs this graph through ATen, uncompiled: {reason}", RuntimeWarning, stacklevel=2)
 
 
-def _leave_to_aten(module: GraphModule, options: Options, error: Exception) -> None:
+def _report_uncompiled(module: GraphModule, title: str, reason: str) -> None:
+    _warn_once(reason)
+    lines = (source_of(node) for node in module.graph.nodes if node.op != "placeholder")
+    note(Event(Kind.FALLBACK, title, reason, next(lines)), is_new=False)
+
+
+def _leave_to_aten(module: GraphModule, options: Options, title: str, error: Exception) -> None:
     if not options.fallback:
         raise error
-    _warn_once(str(error))
+    _report_uncompiled(module, title, str(error))
     for node in module.graph.nodes:
         if node.op == "call_function" and (called := _pytorch.describe_operator(node.target)).parameters:
             totals.fallbacks[called.name] += 1
@@ -76,12 +87,12 @@ def _uncompiled(module: GraphModule) -> Boxed:
     return aot.boxed(lambda inputs: module.forward(*inputs))
 
 
-def _compile_inference(options: Options, module: GraphModule, _inputs: list[Any]) -> Boxed:
+def _compile_inference(options: Options, title: str, module: GraphModule, _inputs: list[Any]) -> Boxed:
     _aliasing.return_views_of_inputs_themselves(module.graph, -1)
     try:
-        return aot.boxed(compile_graph(module, options).forward)
+        return aot.boxed(compile_verified(module, options, -1, title).forward)
     except (_core.UnavailableError, _core.UnsupportedError) as error:
-        _leave_to_aten(module, options, error)
+        _leave_to_aten(module, options, title, error)
         return _uncompiled(module)
 
 
@@ -125,14 +136,14 @@ def _facts(value: Any) -> dict[str, Any] | None:
 
 
 def _partition(
-    options: Options, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **rest: Any
+    options: Options, title: str, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **rest: Any
 ) -> tuple[GraphModule, GraphModule]:
     _aliasing.return_views_of_inputs_themselves(joint.graph, num_fwd_outputs)
     try:
-        compiled = compile_graph(joint, options, num_fwd_outputs)
+        compiled = compile_verified(joint, options, num_fwd_outputs, title)
         backward = compiled.backward()
     except (_core.UnavailableError, _core.UnsupportedError) as error:
-        _leave_to_aten(joint, options, error)
+        _leave_to_aten(joint, options, title, error)
         return aot.default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **rest)
 
     placeholders = [node for node in joint.graph.nodes if node.op == "placeholder"]

@@ -11,7 +11,7 @@ typedef struct {
     const fw_kernel *kernel;
     void (*function)(fw_frame *frame, const void *constants);
     const void *constants;
-    size_t frame_bytes;
+    size_t code_bytes, frame_bytes;
     uint32_t cost; // Of one point, in instructions.
 } fw_cpu_kernel;
 

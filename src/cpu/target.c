@@ -55,7 +55,7 @@ static void *load(fw_target *target, fw_context *context, fw_workload *workload)
         offsets[n][0] = append(staging, &bytes, compiled.code.at, compiled.code.count);
         offsets[n][1] = append(staging, &bytes, compiled.constants.at, compiled.constants.count);
         code->kernels[n] = (fw_cpu_kernel){.kernel = workload->kernels.at[n],
-                                           .frame_bytes = compiled.frame_bytes,
+                                           .code_bytes = compiled.code.count, .frame_bytes = compiled.frame_bytes,
                                            .cost = kernel->insts.count};
         fw_scratch_clear(scratch);
     }
@@ -67,6 +67,13 @@ static void *load(fw_target *target, fw_context *context, fw_workload *workload)
         code->kernels[n].constants = start + offsets[n][1];
     }
     return code;
+}
+
+static fw_listing list(const void *code, uint32_t number, fw_context *context) {
+    const fw_cpu_kernel *kernel = &((const cpu_code *)code)->kernels[number];
+    fw_text text = {.context = context};
+    fw_kernel_print(&text, kernel->kernel);
+    return (fw_listing){fw_text_string(&text), (uintptr_t)kernel->function, kernel->code_bytes};
 }
 
 static bool launch_kernel(void *code, const fw_launch *launch, fw_queue *queue) {
@@ -124,7 +131,7 @@ fw_target *fw_cpu_target_new(fw_error *error) {
                               .takes_bare_attention = true,
                               .has_attention = fw_cpu_has_attention,
                               .has_quantized = fw_cpu_has_quantized},
-                   .load = load,
+                   .load = load, .list = list,
                    .launch = launch_kernel,
                    .perform = perform,
                    .destroy = destroy},

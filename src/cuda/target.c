@@ -4,6 +4,7 @@
 
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { FAULT_KINDS = 4, MAX_GRID_WIDTH = 1 << 30 };
 
@@ -85,6 +86,13 @@ static void *load(fw_target *target, fw_context *context, fw_workload *workload)
     }
     workload->cache_hits = fw_cuda_compile(cuda->compiler, &batch);
     return code;
+}
+
+static fw_listing list(const void *code, uint32_t number, fw_context *context) {
+    (void)context;
+    const cuda_kernel *kernel = &((const cuda_code *)code)->kernels[number];
+    int way = kernel->chosen;
+    return (fw_listing){.text = kernel->quick[FW_MAX(way, 0)]->source + strlen(fw_prelude_source)};
 }
 
 typedef struct {
@@ -267,7 +275,7 @@ fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) {
                                     .sorts_scatters = true,
                                     .has_attention = fw_cuda_has_attention,
                                     .has_quantized = fw_cuda_has_quantized},
-                                   load,
+                                   load, list,
                                    begin,
                                    end,
                                    launch_kernel,

@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-enum { MAX_KEPT = 4, MAX_NAME_PARTS = 3 };
+enum { MAX_KEPT = 4, MAX_NAME_PARTS = 4 };
 
 typedef struct {
     const fw_schedule *schedule;
@@ -357,21 +357,33 @@ static bool keeps_few(fw_context *context, const fw_kernel *kernel) {
     return count > 0 && count <= MAX_KEPT;
 }
 
-// The letters of the first few operators that the group comes from.
+// Adds the letters of the operator's name, unless they are there.
+static uint32_t add_word(fw_text *name, const char *word) {
+    word = strchr(word, '.') ? strchr(word, '.') + 1 : word;
+    word += strspn(word, "_");
+    word += strncmp(word, "native_", strlen("native_")) ? 0 : strlen("native_");
+    word = fw_format(name->context, "_%.*s", (int)strspn(word, "abcdefghijklmnopqrstuvwxyz0123456789_"), word);
+    if (strstr(name->at, word)) {
+        return 0;
+    }
+    fw_print(name, "%s", word);
+    return 1;
+}
+
+// After the first few operators that the group comes from.
 static const char *kernel_name(const fw_schedule *schedule, const fw_group *group) {
     fw_text name = {.context = schedule->context};
     fw_print(&name, "fw");
-    for (uint32_t n = 0, parts = 0; n < group->members.count && parts < MAX_NAME_PARTS; n++) {
-        const fw_node *node = group->members.at[n].job->node;
-        const char *word = node->origin == FW_NONE ? fw_op_describe(node->op)->name
-                                                   : schedule->graph->origins.at[node->origin].name;
-        word = strchr(word, '.') ? strchr(word, '.') + 1 : word;
-        word += strspn(word, "_");
-        word = fw_format(schedule->context, "_%.*s",
-                         (int)strspn(word, "abcdefghijklmnopqrstuvwxyz0123456789_"), word);
-        if (!strstr(name.at, word)) {
-            fw_print(&name, "%s", word);
-            parts++;
+    for (uint32_t n = 0, words = 0; n < group->members.count; n++) {
+        const fw_job *job = group->members.at[n].job;
+        for (uint32_t i = 0; i <= job->parts.count && words < MAX_NAME_PARTS; i++) {
+            bool is_part = i < job->parts.count;
+            uint32_t origin = is_part ? job->parts.at[i].origin : job->node->origin;
+            if (origin != FW_NONE && (!is_part || job->parts.at[i].kind == FW_PART_APPLY)) {
+                words += add_word(&name, schedule->graph->origins.at[origin].name);
+            } else if (!is_part) {
+                words += add_word(&name, fw_op_describe(job->node->op)->name);
+            }
         }
     }
     return fw_text_string(&name);

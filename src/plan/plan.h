@@ -13,6 +13,7 @@ typedef struct {
     uint32_t routine;  // In that device's workload,
     uint32_t kernel;   // as is this, unless it is FW_NONE. A matmul's kernel is its epilogue.
     fw_fused fused;
+    const fw_group *group;    // The jobs of the kernel.
     const fw_group *siblings; // If it is several products.
     fw_ids born, dying;       // The buffers that are made before it, and released after it.
 } fw_step;

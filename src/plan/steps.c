@@ -130,7 +130,7 @@ static void add_step(fw_plan *plan, uint32_t number) {
     fw_context *context = schedule->context;
     const fw_group *group = &schedule->groups.at[number];
     const fw_job *job = group->members.at[0].job;
-    fw_step step = {.job = job, .kernel = FW_NONE, .fused.origin = FW_NONE};
+    fw_step step = {.job = job, .group = group, .kernel = FW_NONE, .fused.origin = FW_NONE};
     uint32_t width = job->reads.count;
     if (job->kind == FW_JOB_CALL) {
         const fw_call *call = &schedule->graph->calls.at[job->node->number];

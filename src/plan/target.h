@@ -66,14 +66,22 @@ typedef struct {
     uint32_t cache_hits; // Set by `load`: how many pieces of code came from the disk cache.
 } fw_workload;
 
+// A kernel's code, for people. Only machine code has an address.
+typedef struct {
+    const char *text;
+    uintptr_t address;
+    size_t bytes;
+} fw_listing;
+
 typedef struct fw_target fw_target;
 
-// Only `load` unwinds. The others return false after setting the queue's error.
+// Only `load` and `list` unwind. The others return false after setting the queue's error.
 struct fw_target {
     fw_traits traits;
 
     // Returns code that the context owns.
     void *(*load)(fw_target *target, fw_context *context, fw_workload *workload);
+    fw_listing (*list)(const void *code, uint32_t kernel, fw_context *context);
 
     // Around each run; either may be NULL. `begin` reports faults that earlier runs left behind. `end` is
     // called whenever `begin` succeeded.

@@ -17,8 +17,14 @@ static fw_target *open_gpu(const fw_request *request, int ordinal, fw_error *err
     return target;
 }
 
+static void take_gil(fw_request *request) {
+    PyEval_RestoreThread(request->thread);
+    request->thread = NULL;
+}
+
 static fw_target *find_target(void *state, fw_context *context, fw_device device) {
-    const fw_request *request = state;
+    fw_request *request = state;
+    take_gil(request);
     fw_target **target = &request->module->targets[device];
     fw_error error = {0};
     if (!*target) {
@@ -27,6 +33,7 @@ static fw_target *find_target(void *state, fw_context *context, fw_device device
     if (!*target) {
         fw_fail(context, error.status, "%s", error.message);
     }
+    request->thread = PyEval_SaveThread();
     return *target;
 }
 
@@ -34,8 +41,10 @@ static fw_target *find_target(void *state, fw_context *context, fw_device device
 static PyObject *add_program(fw_request *request, const fw_graph *graph) {
     fw_session *session = request->session;
     fw_text *log = session->settings.log;
-    FW_PUSH(request->context, session->programs,
-            fw_program_compile(graph, session->settings, find_target, request));
+    request->thread = PyEval_SaveThread(); // Python lets only one thread at a time compile in a session.
+    fw_program *program = fw_program_compile(graph, session->settings, find_target, request);
+    take_gil(request);
+    FW_PUSH(request->context, session->programs, program);
     const fw_program_facts *facts = fw_program_describe(FW_LAST(session->programs));
     PyObject *calls = PyList_New(facts->calls.count);
     for (uint32_t n = 0; calls && n < facts->calls.count; n++) {

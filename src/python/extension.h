@@ -74,6 +74,7 @@ typedef struct {
     fw_session *session;
     fw_context *context;
     PyObject *args, *result;
+    PyThreadState *thread; // Set while the work does not hold the GIL.
 } fw_request;
 
 PyObject *fw_serve(PyObject *module, PyObject *args, void (*work)(void *request));
@@ -117,6 +118,11 @@ PyObject *fw_pause_profiling(PyObject *module, PyObject *pauses);
 
 // host.c
 PyObject *fw_run(PyObject *module, PyObject *args);
+
+// inspect.c
+PyObject *fw_describe(PyObject *module, PyObject *args);
+PyObject *fw_instruction_set_name(PyObject *module, PyObject *unused);
+PyObject *fw_multiply_rate(PyObject *module, PyObject *unused);
 
 // replays.c
 PyObject *fw_survey(PyObject *module, PyObject *args);

@@ -5,7 +5,8 @@ typedef struct {
     fw_host callbacks;
     fw_module *module;
     PyObject *steps, *outputs;
-    PyObject *place; // If set, it makes the tensors that will be outputs.
+    PyObject *place; // Unless None, it makes the tensors that will be outputs.
+    PyObject *observer;
     PyThreadState *thread;
 } torch_host;
 
@@ -47,7 +48,7 @@ static bool allocate(fw_host *callbacks, const fw_layout *layout, uint32_t outpu
     torch_host *host = enter(callbacks);
     PyObject *sizes = integers(layout->sizes, layout->rank);
     PyObject *strides = integers(layout->strides, layout->rank);
-    PyObject *made = host->place && output != FW_NONE
+    PyObject *made = host->place != Py_None && output != FW_NONE
                          ? PyObject_CallFunction(host->place, "NNI", sizes, strides, output)
                          : PyObject_CallFunction(host->module->allocate, "NNiI", sizes, strides,
                                                  layout->dtype, layout->device);
@@ -170,6 +171,13 @@ static bool poll_signals(fw_host *callbacks) {
     return leave(host);
 }
 
+static bool observe(fw_host *callbacks, uint32_t step, const int64_t *symbols, uint32_t symbol_count) {
+    torch_host *host = enter(callbacks);
+    Py_XDECREF(PyObject_CallFunction(host->observer, "Iy#", step, (const char *)symbols,
+                                     (Py_ssize_t)(symbol_count * sizeof *symbols)));
+    return leave(host);
+}
+
 static bool read_inputs(const fw_module *module, const fw_graph *graph, PyObject *list, fw_object *inputs) {
     if (PyList_Size(list) != graph->inputs.count) {
         PyErr_Format(PyExc_TypeError, "the graph takes %u inputs, and was given %zd", graph->inputs.count,
@@ -217,13 +225,13 @@ static bool run_program(torch_host *host, const fw_program *program, PyObject *l
 
 PyObject *fw_run(PyObject *module, PyObject *args) {
     torch_host host = {.callbacks = {NULL, allocate, lease, give_back, call, adopt, measure, stream, release,
-                                     deliver, poll_signals},
-                       .module = PyModule_GetState(module)};
+                                     deliver, poll_signals, NULL},
+                       .module = PyModule_GetState(module), .place = Py_None};
     PyObject *capsule = NULL;
     PyObject *list = NULL;
     unsigned number = 0;
-    if (!PyArg_ParseTuple(args, "OIO!O!|O", &capsule, &number, &PyList_Type, &host.steps, &PyList_Type, &list,
-                          &host.place)) {
+    if (!PyArg_ParseTuple(args, "OIO!O!|OO", &capsule, &number, &PyList_Type, &host.steps, &PyList_Type, &list,
+                          &host.place, &host.observer)) {
         return NULL;
     }
     const fw_program *program = fw_program_of(capsule, number);
@@ -234,6 +242,7 @@ PyObject *fw_run(PyObject *module, PyObject *args) {
     fw_pool pool = host.module->pool;
     pool.threads = (int)take_integer(PyObject_CallNoArgs(host.module->threads));
     host.callbacks.pool = pool.fork ? &pool : NULL;
+    host.callbacks.observe = host.observer ? observe : NULL;
     fw_object *inputs = PyMem_Calloc(graph->inputs.count, sizeof *inputs);
     host.outputs = inputs ? PyList_New(graph->outputs.count) : PyErr_NoMemory();
     if (!host.outputs || !read_inputs(host.module, graph, list, inputs) ||

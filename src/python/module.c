@@ -41,10 +41,12 @@ PyObject *fw_serve(PyObject *module, PyObject *args, void (*work)(void *request)
     if (!session) {
         return NULL;
     }
-    fw_request request = {PyModule_GetState(module), session, session->context, args, NULL};
-    return fw_guard(session->context, work, &request)
-               ? request.result
-               : fw_raise(request.module, fw_context_error(session->context));
+    fw_request request = {PyModule_GetState(module), session, session->context, args, NULL, NULL};
+    bool is_served = fw_guard(session->context, work, &request);
+    if (request.thread) {
+        PyEval_RestoreThread(request.thread);
+    }
+    return is_served ? request.result : fw_raise(request.module, fw_context_error(session->context));
 }
 
 #define SERVED(name)                                          \
@@ -159,6 +161,9 @@ static PyMethodDef methods[] = {
     {"pause_profiling", fw_pause_profiling, METH_O, NULL},
     {"survey", fw_survey, METH_VARARGS, NULL},
     {"check_faults", fw_check_faults, METH_VARARGS, NULL},
+    {"describe", fw_describe, METH_VARARGS, NULL},
+    {"instruction_set", fw_instruction_set_name, METH_NOARGS, NULL},
+    {"multiply_rate", fw_multiply_rate, METH_NOARGS, NULL},
     {"run", fw_run, METH_VARARGS, NULL},
     {0},
 };
@@ -180,6 +185,7 @@ PyMODINIT_FUNC PyInit__core(void) {
     if (!module->requires_grad_name ||
         PyModule_AddObjectRef(object, "UnsupportedError", module->unsupported_error) ||
         PyModule_AddObjectRef(object, "UnavailableError", module->unavailable_error) ||
+        PyModule_AddObject(object, "VerificationError", PyErr_NewException("fatwood.VerificationError", PyExc_RuntimeError, NULL)) ||
         PyModule_AddIntConstant(object, "MAX_RANK", FW_MAX_RANK)) {
         Py_CLEAR(object);
     }

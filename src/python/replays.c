@@ -81,7 +81,6 @@ PyObject *fw_check_faults(PyObject *module, PyObject *args) {
     if (!program) {
         return NULL;
     }
-    bool is_sound = fw_program_describe(program)->sole_gpu == FW_CPU ||
-                    fw_program_check(program, PyLong_AsVoidPtr(stream), &error);
+    bool is_sound = fw_program_check(program, PyLong_AsVoidPtr(stream), &error);
     return is_sound ? Py_NewRef(Py_None) : fw_raise(PyModule_GetState(module), &error);
 }

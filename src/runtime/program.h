@@ -28,6 +28,9 @@ typedef struct {
 
 const fw_program_facts *fw_program_describe(const fw_program *program);
 
+// Its steps, kernels and buffers as JSON, for a run with these values of the symbols, or with NULL their hints.
+void fw_program_print(fw_text *text, const fw_program *program, const int64_t *symbols);
+
 // One of the host's values: `handle` is the host's, and `data` is a tensor's first element.
 typedef struct {
     void *handle, *data;
@@ -78,13 +81,16 @@ struct fw_host {
 
     // If set, is asked now and then between steps whether to go on.
     bool (*poll)(fw_host *host);
+
+    // If set, is told of each step before it runs, and then of the number past the last.
+    bool (*observe)(fw_host *host, uint32_t step, const int64_t *symbols, uint32_t symbol_count);
 };
 
 // Takes one object for each of the graph's inputs. They are borrowed, but for those with the role
 // FW_INPUT_SAVED, which the run releases whatever happens. Any number of threads may run one program at once.
 bool fw_program_run(const fw_program *program, fw_host *host, const fw_object *inputs, fw_error *error);
 
-// Reports the faults that earlier work has left on a GPU, as a run does first. This is for a host that has
+// Reports the faults that earlier work has left on its GPUs, as a run does first. This is for a host that has
 // captured a run, and replays that.
 bool fw_program_check(const fw_program *program, void *stream, fw_error *error);
 

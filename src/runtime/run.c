@@ -158,6 +158,12 @@ static bool adopt_saved_inputs(fw_run *run) {
     return true;
 }
 
+static bool tell_observer(const fw_run *run, uint32_t step) {
+    fw_host *host = run->host;
+    return !host->observe || host->observe(host, step, run->symbols, run->program->symbol_count) ||
+           fw_host_failed(run);
+}
+
 static bool run_steps(fw_run *run) {
     const fw_plan *plan = run->program->plan;
     for (uint32_t n = 0; n < plan->steps.count; n++) {
@@ -165,7 +171,7 @@ static bool run_steps(fw_run *run) {
         if (n % STEPS_PER_POLL == STEPS_PER_POLL - 1 && run->host->poll && !run->host->poll(run->host)) {
             return fw_host_failed(run);
         }
-        if (!make_buffers(run, &step->born) || !fw_run_step(run, step) ||
+        if (!make_buffers(run, &step->born) || !tell_observer(run, n) || !fw_run_step(run, step) ||
             (step->kernel != FW_NONE &&
              !report_faults(run, &run->devices[step->device].queue, step->fused.origin))) {
             return false;
@@ -174,7 +180,7 @@ static bool run_steps(fw_run *run) {
             release_buffer(run, step->dying.at[i]);
         }
     }
-    return make_buffers(run, &plan->unwritten);
+    return tell_observer(run, plan->steps.count) && make_buffers(run, &plan->unwritten);
 }
 
 static bool end(fw_run *run, bool is_sound) {
@@ -210,10 +216,14 @@ static bool deliver(fw_run *run) {
 }
 
 bool fw_program_check(const fw_program *program, void *stream, fw_error *error) {
-    fw_target *target = program->devices[0].target;
     fw_queue queue = {.stream = stream, .error = error};
-    return target->begin(target, &queue) && target->end(target, &queue) &&
-           report_faults(&(fw_run){.error = error}, &queue, FW_NONE);
+    for (uint32_t n = 0; n < program->plan->devices.count; n++) {
+        fw_target *target = program->devices[n].target;
+        if (target->begin && !(target->begin(target, &queue) && target->end(target, &queue))) {
+            return false;
+        }
+    }
+    return report_faults(&(fw_run){.error = error}, &queue, FW_NONE);
 }
 
 bool fw_program_run(const fw_program *program, fw_host *host, const fw_object *inputs, fw_error *error) {

@@ -2,7 +2,6 @@
 
 import enum
 import inspect
-import logging
 import types
 import warnings
 import weakref
@@ -21,16 +20,16 @@ from fatwood._capture.refusal import Miss, Refusal
 from fatwood._capture.replay import Fault, Replay
 from fatwood._capture.scope import thread
 from fatwood._capture.symbols import History
+from fatwood._capture.wrappers import twin_of
+from fatwood._inspect import journal
 from fatwood._options import Options
-from fatwood._pytorch import eager
+from fatwood._pytorch import distributed, eager
 from fatwood._stats import totals
 
 MOST_RECORDINGS = 16
 MOST_VALUES_READ = 2  # At one line, before it is taken to read a new one at every call.
 ATTEMPTS = 2
 SEARCH_DEPTH = 4
-
-log = logging.getLogger("fatwood")
 
 Function = Callable[..., Any]
 Kwargs = dict[str, Any]
@@ -61,6 +60,8 @@ class Family:
 
     def call_module(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
         cache = self._modules.get(module) or self._modules.setdefault(module, Cache(self))
+        if distributed.is_sharded(module):  # Its hooks must run as Python, around a compiled `forward`.
+            return scope.plain_module_call(twin_of(module, cache), *args, **kwargs)
         return cache.call(types.MethodType(scope.plain_module_call, module), args, kwargs)
 
 
@@ -79,6 +80,7 @@ class Cache:
         self._recordings = 0
         self._history = History()
         self._refusals: dict[Any, Refusal] = {}
+        self._distributed: set[Any] = set()  # The kinds of call that are compiled in parts.
         self._attempts: Counter[Any] = Counter()
         self._values_read: dict[Any, set[str]] = defaultdict(set)
 
@@ -163,7 +165,11 @@ class Cache:
             return Way.PLAIN
         if not _holds_tensor((args, kwargs), SEARCH_DEPTH):
             return Way.BY_MODULE
-        refusal = self._refusals.get(_kind_of(call))
+        kind = _kind_of(call)
+        if kind in self._distributed or distributed.spans_collectives(getattr(function, "__self__", None)):
+            self._distributed.add(kind)
+            return Way.BY_MODULE
+        refusal = self._refusals.get(kind)
         if not refusal and self._recordings >= MOST_RECORDINGS:
             refusal = self._refusal_at_limit(call)
             self._warn(f"{_name(function)}: {refusal}")
@@ -188,7 +194,10 @@ class Cache:
     def _record(self, call: Any) -> Any:
         args, kwargs, function = call
         kind = _kind_of(call)
-        with Recording(function, args, kwargs, _definition(function)) as recording:
+        if self._replays:
+            changed = self._replays[0].guards.difference(call) or "a size or a value that it reads"
+            journal.note(journal.Event(journal.Kind.RECOMPILE, _name(function), f"{changed} has changed", _definition(function)))
+        with Recording(function, args, kwargs, _name(function), _definition(function)) as recording:
             with scope.compiling_modules(self._family.call_module), scope.inlining(recording):
                 result = recording.run()
             with scope.inlining(None):
@@ -221,8 +230,8 @@ class Cache:
         message = f"{_name(function)}: {refusal}"
         if self._family.strict and is_final:
             raise _core.UnsupportedError(f"Fatwood cannot replay {message}")
-        if message not in totals.uncompiled:
-            log.info("Fatwood runs as Python %s", message)
+        event = journal.Event(journal.Kind.BREAK, _name(function), f"it {refusal.reason}", refusal.line)
+        journal.note(event, is_new=message not in totals.uncompiled)
         totals.uncompiled[message] += 1
 
     def _warn(self, message: str) -> None:

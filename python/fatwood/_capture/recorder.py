@@ -162,7 +162,7 @@ class Recorder(eager.DispatchMode):
             self._refuse(f"changes the view of a tensor that it was given, with {target}")
         target(*args, **kwargs)
         view = self.tape.add(aten.as_strided.default, (before, [], []), {}, example_of(args[0]))
-        view.meta["must_share_memory"] = True
+        view.meta.update(must_share_memory=True, is_window=True)
         self.tape.bind(args[0], view, self.tape.root_of(before))
         return args[0]
 

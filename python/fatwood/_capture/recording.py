@@ -35,10 +35,10 @@ log = logging.getLogger("fatwood")
 
 class Recording:
     def __init__(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], line: str
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], title: str, line: str
     ) -> None:
         self.refusal: Refusal | None = None
-        self._line = line
+        self._title, self._line = title, line
         self._call = function, args, kwargs
         self._live = contextlib.ExitStack()
         self._is_running = self._is_rehearsing = False
@@ -178,7 +178,7 @@ class Recording:
         guards = GuardWriter(self._inputs, trace, layout.sharing).write(
             self._state, [*probes, *self._watch.probes.values()], [*trace.tape.inputs, *trace.recipe.kept]
         )
-        replay = Replay(trace, layout, guards, options, uses_cuda=uses_cuda)
+        replay = Replay(trace, layout, guards, options, self._title, uses_cuda=uses_cuda)
         for tensor in real.recipe.tensors:
             if tensor.grad_fn:
                 tensor.grad_fn.register_prehook(replay.note_backward)

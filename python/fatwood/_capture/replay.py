@@ -6,14 +6,17 @@ from typing import Any
 
 import torch
 
+from fatwood._core import VerificationError
 from fatwood._capture.checks import running
 from fatwood._capture.guards import Guards
 from fatwood._capture.overlaps import Layout
 from fatwood._capture.refusal import Miss
 from fatwood._capture.trace import Trace
-from fatwood._compiler import Compiled, Program, compile_graph
+from fatwood._compiler import Compiled, compile_graph
 from fatwood._options import Options
+from fatwood._program import Program
 from fatwood._pytorch import eager
+from fatwood._verify import compile_verified
 
 SECOND_DERIVATIVE = (
     "a call that fatwood.compile replayed has no second derivative. Use create_graph=True from the function's"
@@ -29,7 +32,7 @@ class Replay:
     """It holds none of the user's tensors and modules, so that it keeps none alive."""
 
     def __init__(
-        self, trace: Trace, layout: Layout, guards: Guards, options: Options, *, uses_cuda: bool
+        self, trace: Trace, layout: Layout, guards: Guards, options: Options, title: str, *, uses_cuda: bool
     ) -> None:
         tape = trace.tape
         self.graph = tape.graph
@@ -38,7 +41,7 @@ class Replay:
         self.has_guards = tape.has_guards
         self.is_differentiated_twice = False
         self.differentiable = trace.differentiable
-        self._options = options
+        self._options, self._title = options, title
         self._holds = trace.holds
         self._early = len(trace.symbols.hints)
         self._late = [None] * (trace.symbol_count - self._early)
@@ -63,10 +66,10 @@ class Replay:
 
     @functools.cached_property
     def compiled(self) -> Compiled:
-        compiled = compile_graph(self, self._options, self._output_count if self._learners else -1)
+        compiled = compile_verified(self, self._options, self._output_count if self._learners else -1, self._title)
         if self._guard_graph:
             self._guard_program = compile_graph(
-                types.SimpleNamespace(graph=self._guard_graph), self._options
+                types.SimpleNamespace(graph=self._guard_graph), self._options, title=f"{self._title}, guards"
             ).forward
         del self.graph, self._guard_graph
         return compiled
@@ -96,13 +99,13 @@ class Replay:
         try:
             if self._guard_program:
                 run_steps_as_recorded(self._guard_program, inputs.copy())
-            if program.calls_host:
+            if program.calls_host or self._options.verify:
                 running.symbols = symbols
                 outputs = run_steps_as_recorded(program, inputs)
             else:
                 outputs = program(inputs)
         except BaseException as error:
-            if not isinstance(error, (Miss, self._faults)):
+            if isinstance(error, VerificationError) or not isinstance(error, (Miss, self._faults)):
                 raise
             for generator, state in zip(self._generators, states, strict=True):
                 generator.set_state(state)

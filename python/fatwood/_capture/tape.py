@@ -151,6 +151,7 @@ class Tape:
             old = self.inputs[node]
             shifts[old] = start - old.meta["val"].storage_offset()
             old.op, old.target, old.args = "call_function", torch.ops.aten.alias.default, (whole,)
+            old.meta["is_window"] = True  # Only its example says which part of its operand it is.
         for value in self.graph.nodes:
             if self.root_of(value) in shifts and isinstance(spec := value.meta["val"], Spec):
                 spec.move(shifts[self.root_of(value)])

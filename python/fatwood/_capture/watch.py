@@ -18,7 +18,7 @@ from fatwood import _core
 from fatwood._capture.origins import is_trusted, module_of, package_of, user_line
 from fatwood._capture.refusal import Refuse
 from fatwood._capture.state import Node, State
-from fatwood._pytorch import eager
+from fatwood._pytorch import distributed, eager
 
 IMPORT = opcode.opmap["IMPORT_NAME"]
 REFLECTIVE_NAMES = frozenset({"__dict__", "__getstate__", "__reduce_ex__", "vars"})
@@ -167,6 +167,8 @@ class Watch:
         # What these do happens once however often they are called, or does not matter.
         if id(code) in self._state.memoized or f"{module}.".startswith(UNWATCHED):
             return self._skip
+        if f"{module}.".startswith(distributed.MACHINERY):
+            return lambda _: self._refuse("calls into torch.distributed")
         if code is logging.Logger.isEnabledFor.__code__:
             return lambda frame: self._probe(
                 frame, frame.f_locals["self"].isEnabledFor, frame.f_locals["level"]

@@ -3,12 +3,14 @@
 import functools
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fatwood._capture.cache import Cache, Family
 from fatwood._options import Options
+
+if TYPE_CHECKING:
+    from fatwood._capture.cache import Cache
 
 is_traced_by_dynamo = torch.compiler.is_dynamo_compiling
 
@@ -16,7 +18,7 @@ is_traced_by_dynamo = torch.compiler.is_dynamo_compiling
 class CompiledFunction:
     """It has the signature and the attributes of what it wraps, and binds as a function does."""
 
-    def __init__(self, function: Callable[..., Any], cache: Cache) -> None:
+    def __init__(self, function: Callable[..., Any], cache: "Cache") -> None:
         self.__wrapped__, self._fatwood_cache = function, cache
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -63,16 +65,22 @@ def _reduce_twin(twin: Any, _protocol: object) -> Any:
     return _rewrap, (twin._fatwood_original, *twin._fatwood_cache.settings)
 
 
+def _is_twin(twin: Any, other: object) -> bool:
+    return twin._fatwood_original is getattr(other, "_fatwood_original", other)
+
+
 @functools.cache
-def _twin_class(kind: type) -> Any:
+def _twin_class(kind: Any) -> Any:
     members = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {"__slots__": ("_fatwood_original", "_fatwood_cache"), "__reduce_ex__": _reduce_twin}
+    if kind.__eq__ is object.__eq__:  # Libraries keep facts about a module in tables of their own.
+        members |= {"__eq__": _is_twin, "__hash__": lambda twin: hash(twin._fatwood_original)}
     return types.new_class(
         kind.__name__, (kind,), exec_body=lambda body: body.update(members, forward=_Forward(kind))
     )
 
 
-def _twin_of(module: Any, cache: Cache) -> Any:
+def twin_of(module: Any, cache: "Cache") -> Any:
     """A module of the same class, in effect, with the very same attributes and a compiled `forward`."""
     original = getattr(module, "_fatwood_original", module)
     kind: Any = type(original)
@@ -93,7 +101,13 @@ def _rewrap(target: Any, options: Options, strict: bool) -> Any:
 def wrap(target: Any, *, options: Options, strict: bool) -> Any:
     if not callable(target) or isinstance(target, type):
         raise TypeError(f"fatwood.compile takes a function, a module or a bound method, not {target!r}")
+    from fatwood._capture.cache import Cache, Family  # It makes twins too.
+
     cache = Cache(Family(options, strict=strict))
     if isinstance(target, torch.nn.Module):
-        return _twin_of(target, cache)
+        return twin_of(target, cache)
     return functools.update_wrapper(CompiledFunction(target, cache), target, updated=())
+
+
+def is_compiled(target: Any) -> bool:
+    return hasattr(target, "_fatwood_cache")

@@ -14,6 +14,10 @@ import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._ops import OpOverload
 
+from fatwood._supported import require_torch
+
+require_torch()
+
 # These share memory with their first argument, although their schemas do not say so.
 UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 
@@ -159,3 +163,33 @@ def outside_inference_mode() -> Iterator[None]:
 def version_of(tensor: torch.Tensor) -> int:
     """It counts writes, but for those through `.data` and in inference mode."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def stall(gpu: torch.device, cycles: int) -> None:
+    with torch.cuda.device(gpu):
+        torch.cuda._sleep(cycles)
+
+
+def is_wrapped_by_dynamo(target: object) -> bool:
+    return hasattr(target, "_torchdynamo_orig_callable") or hasattr(target, "_orig_mod")
+
+
+def unwrapped_module(module: Any) -> Any:
+    """What either front end was given."""
+    return getattr(module, "_fatwood_original", getattr(module, "_orig_mod", module))
+
+
+def draws_numbers(target: object) -> bool:
+    return isinstance(target, OpOverload) and torch.Tag.nondeterministic_seeded in target.tags
+
+
+def has_outside_effects(target: Any) -> bool:
+    """Whether it may do more than give results and write to its arguments."""
+    if not isinstance(target, OpOverload):
+        return getattr(target, "__name__", "") == "with_effects"
+    is_silent = not target._schema.returns and not describe_operator(target).written
+    return "c10d" in target.namespace or (is_silent and target.namespace not in ("aten", "profiler"))

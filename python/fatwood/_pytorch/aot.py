@@ -2,17 +2,20 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
+from torch._dynamo import symbolic_convert, utils
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as aot_config
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext
 from torch._prims_common import suggest_memory_format
 
+from fatwood._inspect.journal import Event, Kind
 from fatwood._pytorch.resizing import whole_resizing
 
 __all__ = ["default_partition"]
@@ -93,3 +96,27 @@ def capture(
         compiled = backend(module, inputs)
     facts = getattr(TracingContext.try_get(), "fw_metadata", None)
     return compiled, facts is None or any(given.mutates_data for given in facts.input_info)
+
+
+def traced_function() -> str:
+    """The name of the function whose graph Dynamo is handing over."""
+    code = getattr(getattr(symbolic_convert.tls, "current_tx", None), "f_code", None)
+    return str(getattr(code, "co_qualname", None) or getattr(code, "co_name", "a graph"))
+
+
+def events_of_dynamo() -> Iterator[Event]:
+    """Since it was last reset."""
+    for broken in utils.graph_break_reasons:
+        frame = broken.user_stack[-1] if broken.user_stack else None
+        line = f"{frame.filename}:{frame.lineno}" if frame else "an unknown line"
+        yield Event(Kind.BREAK, frame.name if frame else "a function", f"Dynamo: {_gist(broken.reason)}", line)
+    for code, failures in utils.guard_failures.items():
+        for failure in failures:
+            yield Event(Kind.RECOMPILE, code.co_name, _gist(failure), f"{code.co_filename}:{code.co_firstlineno}")
+
+
+def _gist(reason: object) -> str:
+    """Dynamo goes on with hints and stacks."""
+    lines = [line.strip() for line in str(reason).splitlines() if line.strip()]
+    explained = [line.removeprefix("Explanation: ") for line in lines if line.startswith("Explanation: ")]
+    return re.sub(r"^\d+/\d+: |\s+# .*", "", (explained or lines or [""])[0])

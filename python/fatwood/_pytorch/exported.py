@@ -19,6 +19,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
 
 from fatwood import _core
+from fatwood._pytorch import unwrapped_module
 from fatwood._pytorch.resizing import whole_resizing
 
 SIZE_ASSERTIONS = (torch.ops.aten._assert_scalar.default,)
@@ -70,7 +71,7 @@ def program_of(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Expor
         return model
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"fatwood.export takes a module or an ExportedProgram, not {type(model).__name__}")
-    model = getattr(model, "_fatwood_original", getattr(model, "_orig_mod", model))
+    model = unwrapped_module(model)
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
     with torch.no_grad(), _plain_parameters(model), whole_resizing(), _any_convolution():
         program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)

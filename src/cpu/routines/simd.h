@@ -100,6 +100,9 @@ struct fw_simd {
     void (*expand)(float *to, int64_t to_stride, const fw_codes *weight, int64_t first, int64_t lines,
                    int64_t length);
     void (*dot_codes)(const fw_code_product *product, const fw_codes *weight);
+
+    // Does nothing but multiply and add for some milliseconds, and tells how many operations that was.
+    double (*multiply_idly)(void);
 };
 
 extern const fw_simd fw_simd_portable, fw_simd_avx2, fw_simd_avx512, fw_simd_neon;

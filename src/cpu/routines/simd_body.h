@@ -188,6 +188,25 @@ INLINE vector splat_pair(const float *from) {
     return (vector)(pair | (uint64_t __attribute__((vector_size(4 * LANES)))){0});
 }
 
+TARGET static double multiply_idly(void) {
+    enum { CHAINS = 12, STEPS = 1 << 22 };
+    volatile float unknown = 0.5F;
+    vector factor = splat(unknown);
+    vector sums[CHAINS];
+    UNROLLED for (int n = 0; n < CHAINS; n++) {
+        sums[n] = splat(unknown);
+    }
+    for (int step = 0; step < STEPS; step++) {
+        UNROLLED for (int n = 0; n < CHAINS; n++) {
+            sums[n] = MULTIPLY_ADD(sums[n], factor, factor);
+        }
+    }
+    UNROLLED for (int n = 0; n < CHAINS; n++) {
+        unknown = sum_lanes(sums[n]);
+    }
+    return 2.0 * STEPS * CHAINS * LANES;
+}
+
 #include "cpu/routines/simd_filters.h"
 #include "cpu/routines/simd_softmax.h"
 #include "cpu/routines/simd_vectors.h"
@@ -209,4 +228,4 @@ const fw_simd SIMD_NAME = {LANES * TILE_VECTORS,
                            scale,
                            through_softmax,
                            expand,
-                           dot_codes};
+                           dot_codes, multiply_idly};

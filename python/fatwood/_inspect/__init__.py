@@ -1,0 +1,1 @@
+"""What Fatwood has done, told to people: reports, profiles and logs."""

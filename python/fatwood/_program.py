@@ -1,0 +1,106 @@
+"""One compiled program, and the ways in which it is run."""
+
+import functools
+import os
+import sys
+from typing import Any
+
+import torch
+
+from fatwood import _core, _pytorch
+from fatwood._cuda_graphs import Graphs, Traits
+from fatwood._encoding import DEVICES, Route
+from fatwood._frozen import Run
+from fatwood._inspect import journal, observers
+from fatwood._inspect.plans import Plan, read_plan
+from fatwood._stats import totals
+from fatwood._tracer import Tracer
+
+FEWEST_STEPS_IN_A_GRAPH = 8  # Fewer are launched in less time than a replay takes.
+TIMED_RUNS = 4
+
+
+class Program:
+    """Takes a list of inputs, which it empties, and returns a list of outputs."""
+
+    def __init__(
+        self,
+        tracer: Tracer,
+        facts: "_core.Facts",
+        title: str,
+        constants: list[torch.Tensor],
+        first_saved: int = sys.maxsize,
+    ) -> None:
+        number, step_count, kernels, cache_hits, quantized, gpu, steps, written, settled, log = facts
+        self.title = title
+        self.calls_host = bool(steps)
+        self._constants = constants
+        self._describe = functools.partial(_core.describe, tracer.session, number)
+        self._check_faults = functools.partial(_core.check_faults, tracer.session, number)
+        self._launch = functools.partial(_core.run, tracer.session, number, tracer.steps)
+        self._unobserved: Run = self._launch
+        if gpu and step_count >= FEWEST_STEPS_IN_A_GRAPH and tracer.may_be_captured(steps):
+            traits = Traits(self._launch, self._check_faults, DEVICES[gpu], frozenset(written), settled, first_saved)
+            self._unobserved = Graphs(traits).run
+        self.substitute: Run | None = None  # What runs in its place.
+        self._waits = tracer.options.verify
+        if log:
+            print(log, file=sys.stderr)
+        if os.environ.get("FATWOOD_PERF_MAP"):
+            observers.name_code_for_perf(self._plan)
+        journal.log.info("compiled %s: %d steps, %d generated kernels", title, step_count, kernels)
+        totals.graphs += 1
+        totals.kernels += kernels
+        totals.cache_hits += cache_hits
+        totals.quantized_products += quantized
+        for route, name, reason, source in (tracer.routes[step] for step in steps if step < len(tracer.routes)):
+            if route is Route.LIBRARY:
+                totals.library_calls[name] += 1
+            elif route is Route.FALLBACK:
+                journal.note(journal.Event(journal.Kind.FALLBACK, name, reason, source), is_new=name not in totals.fallbacks)
+                totals.fallbacks[name] += 1
+                totals.fallback_reasons.setdefault(name, f"{reason}, at {source}")
+
+    def __deepcopy__(self, _memo: object) -> "Program":
+        return self  # AOTAutograd copies the module that holds it.
+
+    def __call__(self, inputs: list[Any]) -> list[Any]:
+        totals.runs += 1
+        inputs += self._constants
+        return (self.substitute or self.run)(inputs)
+
+    def run(self, inputs: list[Any]) -> list[Any]:
+        """These inputs include the constants."""
+        if not (journal.kept or self._waits or _pytorch.is_profiling()):
+            return self._unobserved(inputs)
+        if self._gpu and torch.cuda.is_current_stream_capturing():
+            return self._unobserved(inputs)
+        outputs = self._run_observed(inputs)
+        if self._waits and self._gpu:
+            torch.cuda.synchronize(self._gpu)
+            self._check_faults(_pytorch.current_stream_address(self._gpu.index))
+        return outputs
+
+    def _run_observed(self, inputs: list[Any]) -> list[Any]:
+        if journal.kept:
+            timing = journal.kept[-1].timings.setdefault(self, journal.Timing())
+            timing.runs += 1
+            if timing.runs <= TIMED_RUNS:
+                return observers.run_timed(self._launch, inputs, timing, self._gpu)
+        if not _pytorch.is_profiling():
+            return self._unobserved(inputs)
+        with torch.profiler.record_function(f"fatwood: {self.title}"):
+            # The profiler has the names of a GPU's kernels from the driver.
+            return self._unobserved(inputs) if self._gpu else observers.run_profiled(self._launch, inputs, self._plan)
+
+    def describe(self, symbols: bytes = b"") -> Plan:
+        """For the symbols of a run, or else for the sizes that were traced."""
+        return read_plan(self.title, self._describe(symbols))
+
+    @functools.cached_property
+    def _plan(self) -> Plan:
+        return self.describe()
+
+    @functools.cached_property
+    def _gpu(self) -> torch.device | None:
+        return next((DEVICES[step.device] for step in self._plan.steps if step.device), None)
