@@ -17,7 +17,10 @@ import fatwood
 import workloads
 
 ROUNDS, STEPS = 8, 4
-EXAMPLES = {"bert": lambda: torch.randint(0, 30000, (1, 128)), "resnet50": lambda: torch.randn(1, 3, 224, 224)}
+EXAMPLES = {
+    "bert": lambda: torch.randint(0, 30000, (1, 128)),
+    "resnet50": lambda: torch.randn(1, 3, 224, 224),
+}
 
 
 def seconds(step: Callable[[], Any]) -> float:

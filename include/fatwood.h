@@ -8,7 +8,8 @@
 //         puts(error.message);
 //     }
 //
-// A function that fails returns NULL or false, and fills in `error`, which may be NULL. None prints or aborts.
+// A function that fails returns NULL or false, and fills in `error`, which may be NULL. None prints or
+// aborts.
 #ifndef FATWOOD_H
 #define FATWOOD_H
 
@@ -92,7 +93,8 @@ typedef struct {
     void *reserved[8];
 } fw_load_options;
 
-// A model is compiled for this machine as it is loaded. It never changes, and any number of threads may share it.
+// A model is compiled for this machine as it is loaded. It never changes, and any number of threads may share
+// it.
 typedef struct fw_model fw_model;
 
 // `options` may be NULL. The file is mapped, and must not be written to while the model lasts.
@@ -112,8 +114,10 @@ typedef struct fw_instance fw_instance;
 FW_PUBLIC fw_instance *fw_instance_new(const fw_model *model, fw_error *error);
 FW_PUBLIC void fw_instance_free(fw_instance *instance);
 
-// Fills in the outputs. Their data is the instance's, until its next run has ended; it may be that run's input.
-FW_PUBLIC bool fw_instance_run(fw_instance *instance, const fw_ndarray *inputs, size_t input_count, fw_ndarray *outputs, size_t output_count, fw_error *error);
+// Fills in the outputs. Their data is the instance's, until its next run has ended; it may be that run's
+// input.
+FW_PUBLIC bool fw_instance_run(fw_instance *instance, const fw_ndarray *inputs, size_t input_count,
+                               fw_ndarray *outputs, size_t output_count, fw_error *error);
 
 // Puts the state back as it was exported.
 FW_PUBLIC bool fw_instance_reset(fw_instance *instance, fw_error *error);

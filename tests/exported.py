@@ -24,12 +24,20 @@ def language(model):
 
 def gpt2(pretrained):
     kind = transformers.GPT2LMHeadModel
-    return language(kind.from_pretrained("openai-community/gpt2") if pretrained else kind(transformers.GPT2Config(**SMALL_GPT2)))
+    return language(
+        kind.from_pretrained("openai-community/gpt2")
+        if pretrained
+        else kind(transformers.GPT2Config(**SMALL_GPT2))
+    )
 
 
 def bert(pretrained):
     kind = transformers.BertModel
-    return language(kind.from_pretrained("google-bert/bert-base-uncased") if pretrained else kind(transformers.BertConfig(**SMALL_BERT)))
+    return language(
+        kind.from_pretrained("google-bert/bert-base-uncased")
+        if pretrained
+        else kind(transformers.BertConfig(**SMALL_BERT))
+    )
 
 
 def resnet(pretrained):
@@ -37,7 +45,11 @@ def resnet(pretrained):
     small = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1])
     model = kind.from_pretrained("microsoft/resnet-50") if pretrained else kind(small)
     shapes = {"pixel_values": {0: BATCH, 2: Dim.AUTO, 3: Dim.AUTO}}
-    return model, lambda batch, size: {"pixel_values": torch.randn(batch, 3, 64 + size, 90 + 2 * size)}, shapes
+    return (
+        model,
+        lambda batch, size: {"pixel_values": torch.randn(batch, 3, 64 + size, 90 + 2 * size)},
+        shapes,
+    )
 
 
 def graphsage(_pretrained):
@@ -52,7 +64,11 @@ def graphsage(_pretrained):
 def flux(pretrained):
     from diffusers import FluxTransformer2DModel
 
-    model = FluxTransformer2DModel(num_layers=1 + pretrained, num_single_layers=1 + 3 * pretrained, num_attention_heads=1 + 3 * pretrained)
+    model = FluxTransformer2DModel(
+        num_layers=1 + pretrained,
+        num_single_layers=1 + 3 * pretrained,
+        num_attention_heads=1 + 3 * pretrained,
+    )
 
     def inputs(batch, size):
         return {
@@ -64,7 +80,12 @@ def flux(pretrained):
             "txt_ids": torch.zeros(3 + batch, 3),
         }
 
-    shapes = {"hidden_states": {1: LENGTH}, "encoder_hidden_states": {1: BATCH}, "img_ids": {0: LENGTH}, "txt_ids": {0: BATCH}}
+    shapes = {
+        "hidden_states": {1: LENGTH},
+        "encoder_hidden_states": {1: BATCH},
+        "img_ids": {0: LENGTH},
+        "txt_ids": {0: BATCH},
+    }
     return model, inputs, dict.fromkeys(inputs(1, 1)) | shapes
 
 
@@ -82,9 +103,13 @@ def nf4(pretrained):
     for parent in list(model.encoder.modules()):
         for name, dense in list(parent.named_children()):
             if isinstance(dense, torch.nn.Linear):
-                packed = bitsandbytes.nn.Linear4bit(dense.in_features, dense.out_features, compute_dtype=torch.float32, quant_type="nf4")
+                packed = bitsandbytes.nn.Linear4bit(
+                    dense.in_features, dense.out_features, compute_dtype=torch.float32, quant_type="nf4"
+                )
                 packed.weight.data, packed.bias = dense.weight.data, dense.bias
-                packed.support_avx512bf16_for_cpu = False  # That kernel rounds to bfloat16, and so is no reference.
+                packed.support_avx512bf16_for_cpu = (
+                    False  # That kernel rounds to bfloat16, and so is no reference.
+                )
                 setattr(parent, name, packed.to("cpu"))
     return language(model)
 

@@ -1,6 +1,9 @@
 """What the tests share."""
 
 import copy
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -57,3 +60,15 @@ def assert_matches_eager(function, *inputs, dynamic=None, fallback=False, **clos
 
 def relative_error(actual, expected):
     return float((actual.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30))
+
+
+def run_python(*arguments, cwd=None, **variables):
+    command = [sys.executable, *arguments]
+    return subprocess.run(
+        command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True, check=False
+    )
+
+
+def run_command(*arguments, **how):
+    """The command `fatwood`."""
+    return run_python("-m", "fatwood", *arguments, **how)

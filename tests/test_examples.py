@@ -1,17 +1,16 @@
 """Each example checks itself against eager. `make sweep-models` runs the one that downloads a model."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from support import run_python
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def output_of(script):
-    done = subprocess.run([sys.executable, EXAMPLES / script], capture_output=True, text=True, check=False)
+    done = run_python(EXAMPLES / script)
     assert done.returncode == 0, done.stdout + done.stderr[-2000:]
     return done.stdout
 

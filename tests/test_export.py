@@ -51,7 +51,9 @@ def error_of(found, expected):
 
 
 @on_each_device
-@pytest.mark.parametrize("pretrained", [False, pytest.param(True, marks=pytest.mark.sweep)], ids=["small", "real"])
+@pytest.mark.parametrize(
+    "pretrained", [False, pytest.param(True, marks=pytest.mark.sweep)], ids=["small", "real"]
+)
 @pytest.mark.parametrize("name", MODELS)
 @torch.no_grad()
 def test_a_model_matches_eager_at_other_sizes(name, pretrained, device, path):
@@ -67,7 +69,9 @@ def test_a_model_matches_eager_at_other_sizes(name, pretrained, device, path):
     for file, value in zip(files, inputs.values(), strict=True):
         numpy.save(file, value.numpy())
     result = path.with_name("result.npy")
-    subprocess.run(["fatwood-run", path, "--device", device, "--input", *files, "--output", result], check=True)
+    subprocess.run(
+        ["fatwood-run", path, "--device", device, "--input", *files, "--output", result], check=True
+    )
     assert error_of(numpy.load(result), expected[0]) < 1e-4
     numpy.savez(archive := path.with_name("inputs.npz"), **inputs)
     subprocess.run([sys.executable, "-c", WITHOUT_TORCH, path, device, archive], check=True)
@@ -99,7 +103,9 @@ def test_nested_inputs_and_outputs(path):
     model = Function(lambda _, x, y: {"sum": x["a"] + x["b"][1], "rest": (x["b"][0] * y, None, y.shape[0])})
     a, b, c, y = torch.randn(4, 3).unbind()
     loaded = round_trip(model, ({"a": a, "b": [b, c]}, y), path)
-    assert [port.name for port in loaded.inputs + loaded.outputs] == "x.a x.b.0 x.b.1 y sum rest.0 rest.2".split()
+    assert [
+        port.name for port in loaded.inputs + loaded.outputs
+    ] == "x.a x.b.0 x.b.1 y sum rest.0 rest.2".split()
     for found in (loaded(a, b, c, y), loaded({"b": (b.numpy(), c), "a": a}, y=y)):
         numpy.testing.assert_equal(found, ((a + c).numpy(), (b * y).numpy(), 3))
     with pytest.raises(TypeError, match=r"expected inputs are \(x.a: float32\[3\]"):
@@ -107,7 +113,9 @@ def test_nested_inputs_and_outputs(path):
 
 
 def test_tied_and_packed_weights_are_stored_once(path):
-    model = nn.Sequential(nn.Embedding(1000, 64), nn.Linear(64, 1000, bias=False), nn.Linear(1000, 64, bias=False))
+    model = nn.Sequential(
+        nn.Embedding(1000, 64), nn.Linear(64, 1000, bias=False), nn.Linear(1000, 64, bias=False)
+    )
     model[1].weight, model[2].weight = model[0].weight, nn.Parameter(model[0].weight.data.t())
     ids = torch.arange(7)
     assert error_of(round_trip(model, (ids,), path)(ids), model(ids).detach()) < 1e-5

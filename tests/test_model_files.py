@@ -81,7 +81,11 @@ def test_a_file_that_is_written_by_the_specification_stays_inside_its_buffers(tm
     assert fatwood.load(path)().tolist() == [0, 7, 299999]
     for cause, parts in {
         "outside the data": (graph, interface.replace("at 0", "at 4"), data),
-        "past the limit of 1099511627776": (graph.replace("f32[3]", "f32[3, 1099511627776]"), interface, data),
+        "past the limit of 1099511627776": (
+            graph.replace("f32[3]", "f32[3, 1099511627776]"),
+            interface,
+            data,
+        ),
         "past the limit of 64 MiB": (graph, interface, data, 2**40),
         "does not allow": (graph.replace("p = pin(v)", "c = call() id 7\np = pin(v)"), interface, data),
     }.items():
@@ -136,10 +140,14 @@ def elf_facts(path):
 
 
 def test_the_library_exports_its_header_and_the_runner_is_small(prefix):
-    declared = set(re.findall(r"^FW_PUBLIC .*?(fw_\w+)\(", (prefix / "include/fatwood.h").read_text(), re.MULTILINE))
+    declared = set(
+        re.findall(r"^FW_PUBLIC .*?(fw_\w+)\(", (prefix / "include/fatwood.h").read_text(), re.MULTILINE)
+    )
     (shared,), (static,) = prefix.glob("lib*/libfatwood.so"), prefix.glob("lib*/libfatwood.a")
     assert elf_facts(shared)[1] == declared
-    names = re.findall(r"^\w+ [A-Z] (\S+)", run("nm", "--extern-only", "--defined-only", static), re.MULTILINE)
+    names = re.findall(
+        r"^\w+ [A-Z] (\S+)", run("nm", "--extern-only", "--defined-only", static), re.MULTILINE
+    )
     assert {name[:3] for name in names} == {"fw_"}
     assert (prefix / "bin/fatwood-run").stat().st_size < 3e6
     for path in (shared, prefix / "bin/fatwood-run"):
@@ -158,14 +166,33 @@ def test_the_c_example_generates_eagers_tokens_however_it_is_linked(prefix, tmp_
     run("cmake", "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}", ".", cwd=tmp_path)
     run("cmake", "--build", ".", cwd=tmp_path)
     (library,) = prefix.glob("lib*")
-    flags = run("pkg-config", "--cflags", "--libs", "fatwood", env=os.environ | {"PKG_CONFIG_PATH": f"{library}/pkgconfig"})
-    run("cc", "-std=c11", "-Wall", "-Werror", source, *flags.split(), f"-Wl,-rpath,{library}", "-o", "configured", cwd=tmp_path)
+    flags = run(
+        "pkg-config",
+        "--cflags",
+        "--libs",
+        "fatwood",
+        env=os.environ | {"PKG_CONFIG_PATH": f"{library}/pkgconfig"},
+    )
+    run(
+        "cc",
+        "-std=c11",
+        "-Wall",
+        "-Werror",
+        source,
+        *flags.split(),
+        f"-Wl,-rpath,{library}",
+        "-o",
+        "configured",
+        cwd=tmp_path,
+    )
 
     monkeypatch.syspath_prepend(source.parent)
     monkeypatch.delitem(sys.modules, "export", raising=False)
     config = transformers.GPT2Config(n_embd=64, n_layer=2, n_head=2, vocab_size=500, initializer_range=0.3)
     model = transformers.GPT2LMHeadModel(config).eval()
-    expected = model.generate(torch.tensor([[5, 9, 7]]), max_length=20, do_sample=False, pad_token_id=0)[0].tolist()
+    expected = model.generate(torch.tensor([[5, 9, 7]]), max_length=20, do_sample=False, pad_token_id=0)[
+        0
+    ].tolist()
     __import__("export").export(model, tmp_path / "gpt2.fw", 24)
     assert len(set(expected)) > 6
     for program in ("fatwood", "fatwood_static", "configured"):

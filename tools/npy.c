@@ -33,7 +33,8 @@ static const char *value_of(fw_context *context, const char *header, const char 
 
 static void read_shape(fw_context *context, const char *at, fw_ndarray *array) {
     bool is_tuple = *at == '(';
-    for (at += is_tuple; is_tuple && *(at += strspn(at, ", L")) >= '0' && *at <= '9';) { // Python 2 wrote the L.
+    for (at += is_tuple;
+         is_tuple && *(at += strspn(at, ", L")) >= '0' && *at <= '9';) { // Python 2 wrote the L.
         if (array->rank == FW_MOST_DIMENSIONS) {
             fw_fail(context, FW_ERROR_LIMIT, "it has more than %d dimensions", FW_MOST_DIMENSIONS);
         }
@@ -55,7 +56,8 @@ static bool read_type(fw_context *context, const char *at, fw_ndarray *array) {
             return at[1] == '>';
         }
     }
-    fw_fail(context, FW_ERROR_UNSUPPORTED, "its dtype %.*s is not bool, uint8, a signed integer or a float", (int)FW_MIN(strcspn(at, ",\n"), 40), at);
+    fw_fail(context, FW_ERROR_UNSUPPORTED, "its dtype %.*s is not bool, uint8, a signed integer or a float",
+            (int)FW_MIN(strcspn(at, ",\n"), 40), at);
 }
 
 static void copy_elements(const fw_ndarray *array, const uint8_t *from, bool is_fortran, bool is_swapped) {
@@ -81,11 +83,13 @@ static void copy_elements(const fw_ndarray *array, const uint8_t *from, bool is_
 fw_ndarray npy_read(fw_context *context, fw_bytes file) {
     if (file.count < MAGIC_BYTES + 2 || memcmp(file.at, MAGIC, MAGIC_BYTES) != 0) {
         bool is_zip = file.count > 2 && memcmp(file.at, "PK", 2) == 0;
-        fw_fail(context, FW_ERROR_INVALID, "it is not a .npy file%s", is_zip ? ", but an archive such as .npz" : "");
+        fw_fail(context, FW_ERROR_INVALID, "it is not a .npy file%s",
+                is_zip ? ", but an archive such as .npz" : "");
     }
     int version = file.at[MAGIC_BYTES];
     if (version < 1 || version > 3) {
-        fw_fail(context, FW_ERROR_UNSUPPORTED, "it has version %d of the .npy format, and only 1 to 3 are known", version);
+        fw_fail(context, FW_ERROR_UNSUPPORTED,
+                "it has version %d of the .npy format, and only 1 to 3 are known", version);
     }
     size_t start = MAGIC_BYTES + 2 + (version == 1 ? 2 : 4);
     size_t length = 0;
@@ -110,13 +114,16 @@ fw_ndarray npy_read(fw_context *context, fw_bytes file) {
 void npy_write(fw_context *context, const char *path, const fw_ndarray *array) {
     uint8_t start[MAGIC_BYTES + 4] = MAGIC "\1";
     fw_text header = {.context = context};
-    fw_print(&header, "{'descr': '%c%s', 'fortran_order': False, 'shape': (", fw_type_bytes(array->type) > 1 ? '<' : '|', codes[array->type]);
+    fw_print(&header, "{'descr': '%c%s', 'fortran_order': False, 'shape': (",
+             fw_type_bytes(array->type) > 1 ? '<' : '|', codes[array->type]);
     for (int dim = 0; dim < array->rank; dim++) {
         fw_print(&header, "%lld,", (long long)array->sizes[dim]);
     }
     fw_print(&header, "), }");
     fw_print(&header, "%*s\n", (int)(-(sizeof start + header.count + 1) % HEADER_ALIGNMENT), "");
     memcpy(start + MAGIC_BYTES + 2, &header.count, 2);
-    fw_bytes pieces[] = {{start, sizeof start}, {(const uint8_t *)header.at, header.count}, {array->data, npy_element_count(array) * fw_type_bytes(array->type)}};
+    fw_bytes pieces[] = {{start, sizeof start},
+                         {(const uint8_t *)header.at, header.count},
+                         {array->data, npy_element_count(array) * fw_type_bytes(array->type)}};
     fw_replace_file(context, path, pieces, FW_COUNT(pieces));
 }

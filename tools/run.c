@@ -7,13 +7,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define USAGE \
-    "usage: fatwood-run MODEL [--input A.npy ...] [--output B.npy ...] [--device DEVICE] [--threads N] [--info] [--bench]\n\n" \
-    "  --input    a file for each of the model's inputs, in order\n" \
-    "  --output   a file for each of its outputs, or for the first few\n" \
-    "  --device   cpu (the default), cuda or cuda:N\n" \
-    "  --threads  how many to use on the CPU; the default is all\n" \
-    "  --info     describe the inputs and outputs\n" \
+#define USAGE                                                                                            \
+    "usage: fatwood-run MODEL [--input A.npy ...] [--output B.npy ...] [--device DEVICE] [--threads N] " \
+    "[--info] [--bench]\n\n"                                                                             \
+    "  --input    a file for each of the model's inputs, in order\n"                                     \
+    "  --output   a file for each of its outputs, or for the first few\n"                                \
+    "  --device   cpu (the default), cuda or cuda:N\n"                                                   \
+    "  --threads  how many to use on the CPU; the default is all\n"                                      \
+    "  --info     describe the inputs and outputs\n"                                                     \
     "  --bench    time the model, on zeros of the exported sizes if there are no inputs\n"
 
 enum { MISUSED = 2, WARM_UP_RUNS = 4, FEWEST_RUNS = 5, MOST_RUNS = 10000, BENCH_SECONDS = 2 };
@@ -38,8 +39,9 @@ static void read_words(command *c) {
         const char *name;
         words *values;
         bool *flag;
-    } options[] = {{"--input", &c->inputs, NULL}, {"--output", &c->outputs, NULL}, {"--device", &c->devices, NULL},
-                   {"--threads", &c->threads, NULL}, {"--info", NULL, &c->shows_info}, {"--bench", NULL, &c->benches}};
+    } options[] = {{"--input", &c->inputs, NULL},    {"--output", &c->outputs, NULL},
+                   {"--device", &c->devices, NULL},  {"--threads", &c->threads, NULL},
+                   {"--info", NULL, &c->shows_info}, {"--bench", NULL, &c->benches}};
     words *taker = &c->paths;
     const char *wanting = NULL;
     for (size_t n = 0; n < c->given.count; n++) {
@@ -47,7 +49,8 @@ static void read_words(command *c) {
         if (*word == '-') {
             size_t length = strcspn(word, "=");
             size_t k = 0;
-            while (k < FW_COUNT(options) && (strlen(options[k].name) != length || strncmp(word, options[k].name, length) != 0)) {
+            while (k < FW_COUNT(options) &&
+                   (strlen(options[k].name) != length || strncmp(word, options[k].name, length) != 0)) {
                 k++;
             }
             if (wanting) {
@@ -86,7 +89,8 @@ static fw_load_options read_options(command *c) {
         fw_fail(c->context, FW_ERROR_INVALID, "--threads needs a positive number");
     }
     c->is_understood = true;
-    return (fw_load_options){.device = c->devices.count ? c->devices.at[c->devices.count - 1] : NULL, .threads = (int)threads};
+    return (fw_load_options){.device = c->devices.count ? c->devices.at[c->devices.count - 1] : NULL,
+                             .threads = (int)threads};
 }
 
 static void require(const command *c, bool is_done, const fw_error *error) {
@@ -97,8 +101,11 @@ static void require(const command *c, bool is_done, const fw_error *error) {
 
 static fw_ndarray *read_inputs(command *c) {
     size_t count = fw_model_input_count(c->model);
-    if ((c->inputs.count != count && (c->inputs.count || !c->benches)) || c->outputs.count > fw_model_output_count(c->model)) {
-        fw_fail(c->context, FW_ERROR_INVALID, "%zu inputs and %zu outputs were given, and these are expected:\n%s", c->inputs.count, c->outputs.count, fw_model_describe(c->model));
+    if ((c->inputs.count != count && (c->inputs.count || !c->benches)) ||
+        c->outputs.count > fw_model_output_count(c->model)) {
+        fw_fail(c->context, FW_ERROR_INVALID,
+                "%zu inputs and %zu outputs were given, and these are expected:\n%s", c->inputs.count,
+                c->outputs.count, fw_model_describe(c->model));
     }
     fw_ndarray *inputs = FW_NEW(c->context, fw_ndarray, count);
     for (size_t n = 0; n < count; n++) {
@@ -110,7 +117,8 @@ static fw_ndarray *read_inputs(command *c) {
         } else {
             inputs[n] = (fw_ndarray){.type = port->type, .rank = port->rank};
             memcpy(inputs[n].sizes, port->example, sizeof port->example);
-            inputs[n].data = fw_allocate(c->context, npy_element_count(&inputs[n]) + 1, fw_type_bytes(port->type));
+            inputs[n].data =
+                fw_allocate(c->context, npy_element_count(&inputs[n]) + 1, fw_type_bytes(port->type));
         }
     }
     return inputs;
@@ -124,7 +132,10 @@ static double run_once(const command *c, const fw_ndarray *inputs, fw_ndarray *o
     fw_error error;
     require(c, fw_instance_reset(c->instance, &error), &error);
     double start = fw_seconds();
-    require(c, fw_instance_run(c->instance, inputs, fw_model_input_count(c->model), outputs, fw_model_output_count(c->model), &error), &error);
+    require(c,
+            fw_instance_run(c->instance, inputs, fw_model_input_count(c->model), outputs,
+                            fw_model_output_count(c->model), &error),
+            &error);
     return fw_seconds() - start;
 }
 
@@ -134,7 +145,8 @@ static void bench(const command *c, const fw_ndarray *inputs, fw_ndarray *output
     for (int n = 0; n < WARM_UP_RUNS; n++) {
         run_once(c, inputs, outputs);
     }
-    for (double end = fw_seconds() + BENCH_SECONDS; count < FEWEST_RUNS || (count < MOST_RUNS && fw_seconds() < end);) {
+    for (double end = fw_seconds() + BENCH_SECONDS;
+         count < FEWEST_RUNS || (count < MOST_RUNS && fw_seconds() < end);) {
         times[count++] = run_once(c, inputs, outputs);
     }
     qsort(times, count, sizeof *times, compare_times);
@@ -178,7 +190,9 @@ int main(int count, const char **given) {
     command c = {.context = fw_context_new(), .given = {given + 1, (size_t)count - 1}};
     int status = !c.context || !fw_guard(c.context, perform, &c);
     if (status) {
-        (void)fprintf(stderr, "fatwood-run: %s%s%s\n%s", c.reading ? c.reading : "", c.reading ? ": " : "", c.context ? fw_context_error(c.context)->message : "out of memory", c.is_understood ? "" : USAGE);
+        (void)fprintf(stderr, "fatwood-run: %s%s%s\n%s", c.reading ? c.reading : "", c.reading ? ": " : "",
+                      c.context ? fw_context_error(c.context)->message : "out of memory",
+                      c.is_understood ? "" : USAGE);
     }
     fw_instance_free(c.instance);
     fw_model_free(c.model);

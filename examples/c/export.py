@@ -18,9 +18,14 @@ class Cache(transformers.Cache):
         super().__init__(layers=[])
         self.step, self.position = step, position
 
-    def update(self, keys: torch.Tensor, values: torch.Tensor, layer: int, *_: object, **__: object) -> tuple[torch.Tensor, ...]:
+    def update(
+        self, keys: torch.Tensor, values: torch.Tensor, layer: int, *_: object, **__: object
+    ) -> tuple[torch.Tensor, ...]:
         held = (self.step.get_buffer(f"{name}{layer}") for name in ("keys", "values"))
-        return tuple(buffer.index_copy_(2, self.position, new) for buffer, new in zip(held, (keys, values), strict=True))
+        return tuple(
+            buffer.index_copy_(2, self.position, new)
+            for buffer, new in zip(held, (keys, values), strict=True)
+        )
 
 
 class Step(torch.nn.Module):
@@ -37,7 +42,10 @@ class Step(torch.nn.Module):
     def forward(self, token: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
         seen = (torch.arange(self.length) <= position).view(1, 1, 1, -1)
         logits = self.model(
-            token[None], position_ids=position[None], attention_mask=seen, past_key_values=Cache(self, position)
+            token[None],
+            position_ids=position[None],
+            attention_mask=seen,
+            past_key_values=Cache(self, position),
         ).logits
         return logits[0].argmax(-1)
 
@@ -58,7 +66,9 @@ def main() -> None:
     model = transformers.GPT2LMHeadModel.from_pretrained(args.model).to(getattr(torch, args.dtype))
     export(model, args.folder / "gpt2.fw", args.length)
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    texts = (tokenizer.decode([token]).encode().ljust(LONGEST_TOKEN, b"\0") for token in range(len(tokenizer)))
+    texts = (
+        tokenizer.decode([token]).encode().ljust(LONGEST_TOKEN, b"\0") for token in range(len(tokenizer))
+    )
     (args.folder / "vocabulary").write_bytes(b"".join(texts))
     print(*tokenizer.encode(args.prompt))
 

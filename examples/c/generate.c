@@ -17,7 +17,8 @@ static double seconds(void) {
 // Without a vocabulary, it prints the number.
 static void print_token(FILE *vocabulary, int64_t token) {
     char text[LONGEST_TOKEN + 1] = "";
-    if (vocabulary && !fseek(vocabulary, token * LONGEST_TOKEN, SEEK_SET) && fread(text, LONGEST_TOKEN, 1, vocabulary)) {
+    if (vocabulary && !fseek(vocabulary, token * LONGEST_TOKEN, SEEK_SET) &&
+        fread(text, LONGEST_TOKEN, 1, vocabulary)) {
         fputs(text, stdout);
     } else {
         printf("%lld ", (long long)token);
@@ -29,7 +30,7 @@ int main(int count, char **words) {
         fputs("usage: generate MODEL VOCABULARY DEVICE LENGTH TOKEN...\n", stderr);
         return 2;
     }
-    fw_error error;
+    fw_error error = {FW_OK, ""};
     fw_model *model = fw_model_load(words[1], &(fw_load_options){.device = words[3]}, &error);
     fw_instance *instance = model ? fw_instance_new(model, &error) : NULL;
     FILE *vocabulary = fopen(words[2], "rb");
@@ -52,7 +53,8 @@ int main(int count, char **words) {
     }
     if (error.status == FW_OK) {
         puts("");
-        fprintf(stderr, "%.3f ms for each new token\n", 1e3 * (seconds() - start) / (double)(length - (count - FIRST_TOKEN - 1)));
+        fprintf(stderr, "%.3f ms for each new token\n",
+                1e3 * (seconds() - start) / (double)(length - (count - FIRST_TOKEN - 1)));
     } else {
         fprintf(stderr, "%s\n", error.message);
     }

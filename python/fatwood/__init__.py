@@ -13,7 +13,20 @@ from fatwood._loaded import Model, load
 from fatwood._stats import Stats, stats
 from fatwood._supported import require_torch
 
-__all__ = ["Model", "Report", "Stats", "UnavailableError", "UnsupportedError", "VerificationError", "compile", "explain", "export", "load", "reset", "stats"]
+__all__ = [
+    "Model",
+    "Report",
+    "Stats",
+    "UnavailableError",
+    "UnsupportedError",
+    "VerificationError",
+    "compile",
+    "explain",
+    "export",
+    "load",
+    "reset",
+    "stats",
+]
 
 _Target = TypeVar("_Target", bound=Callable[..., Any])
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fatwood import _cache, _doctor
 from fatwood._core import UnavailableError
+from fatwood._inspect.report import counted
 from fatwood._supported import require_torch
 
 
@@ -19,7 +20,12 @@ def _run_doctor(given: argparse.Namespace) -> int:
     if given.json:
         print(json.dumps({"works": works, "findings": list(map(dataclasses.asdict, findings))}, indent=2))
     else:
-        print(*findings, "", "Fatwood works." if works else "Fatwood cannot work until the errors are mended.", sep="\n")
+        print(
+            *findings,
+            "",
+            "Fatwood works." if works else "Fatwood cannot work until the errors are mended.",
+            sep="\n",
+        )
     return int(not works)
 
 
@@ -56,7 +62,7 @@ def _run_explain(given: argparse.Namespace) -> int:
 
 def _run_cache(given: argparse.Namespace) -> int:
     entries = _cache.entries()
-    held = f"{len(entries)} files, {sum(path.stat().st_size for path in entries) / 1e6:.1f} MB"
+    held = f"{counted(len(entries), 'file')}, {sum(path.stat().st_size for path in entries) / 1e6:.1f} MB"
     if given.action == "clear":
         for path in entries:
             path.unlink(missing_ok=True)
@@ -73,7 +79,13 @@ def _parser() -> argparse.ArgumentParser:
     doctor.set_defaults(run=_run_doctor)
 
     explain = commands.add_parser("explain", help="run a script, and report on what it compiles")
-    explain.add_argument("-o", "--output", type=Path, default=Path("fatwood-report.html"), help="the page to write (%(default)s)")
+    explain.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        default=Path("fatwood-report.html"),
+        help="the page to write (%(default)s)",
+    )
     explain.add_argument("script", type=Path)
     explain.add_argument("arguments", nargs=argparse.REMAINDER, help="for the script")
     explain.set_defaults(run=_run_explain)

@@ -11,6 +11,7 @@ from torch.fx.node import map_arg
 
 from fatwood import _pytorch
 from fatwood._encoding import is_plain
+from fatwood._pytorch import aot
 
 
 def _bytes_of(tensor: torch.Tensor) -> range:
@@ -23,7 +24,7 @@ class Overlaps:
     """Which inputs share memory. Dynamo has no guard on that."""
 
     def __init__(self, examples: Sequence[Any]) -> None:
-        kinds = (torch.Tensor, torch.nn.Parameter)
+        kinds = (torch.Tensor, torch.nn.Parameter, aot.FakeTensor)  # Under DDP, the examples are fakes.
         self._positions = [n for n, value in enumerate(examples) if type(value) in kinds and is_plain(value)]
         self.traced = self.among(examples)
 

@@ -69,7 +69,9 @@ class Compiled:
             tracer.options.precision == "fp8",
             tracer.options.tunes,
         )
-        self.forward = Program(tracer, facts, title, tracer.constants, forward_outputs if forward_outputs >= 0 else sys.maxsize)
+        self.forward = Program(
+            tracer, facts, title, tracer.constants, forward_outputs if forward_outputs >= 0 else sys.maxsize
+        )
         if tracer.options.freeze and forward_outputs < 0:
             self.forward.substitute = Frozen(functools.partial(_split_off_weights, tracer, title, self._turn))
         self.saved_sizes = tracer.sizes.examples[:saved_size_count]
@@ -90,7 +92,9 @@ def _split_off_weights(tracer: Tracer, title: str, turn: threading.Lock, marks: 
     return Program(tracer, once, f"{title}, weights", []).run, Program(tracer, rest, title, []).run
 
 
-def compile_graph(module: HasGraph, options: Options, forward_outputs: int = -1, title: str = "a graph") -> Compiled:
+def compile_graph(
+    module: HasGraph, options: Options, forward_outputs: int = -1, title: str = "a graph"
+) -> Compiled:
     """With `forward_outputs`, the graph is a joint one, whose other outputs are the gradients."""
     if (count := len(module.graph.nodes)) > MAX_OPERATORS:
         raise RuntimeError(f"the graph has {count} nodes, and Fatwood compiles at most {MAX_OPERATORS}")

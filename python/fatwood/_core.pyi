@@ -63,15 +63,34 @@ def freeze(session: Session, is_weight: bytes, /) -> tuple[Facts, Facts]: ...
 
 # A role is its kind, its name and its offset. A condition is its margin and its text. A blob is its address and
 # its length.
-def export(session: Session, path: bytes, outputs: list[Any], names: list[str], roles: list[list[Any]], conditions: list[list[Any]], blobs: list[list[int]], /) -> None: ...
+def export(
+    session: Session,
+    path: bytes,
+    outputs: list[Any],
+    names: list[str],
+    roles: list[list[Any]],
+    conditions: list[list[Any]],
+    blobs: list[list[int]],
+    /,
+) -> None: ...
 
 PortFacts: TypeAlias = tuple[bytes, str, tuple[int, ...], str, bool]
 
-def load_model(path: bytes, device: str, threads: int, nvrtc: str | None, cublaslt: str | None, /) -> tuple[object, list[PortFacts], list[PortFacts], bytes]: ...
+def load_model(
+    path: bytes, device: str, threads: int, nvrtc: str | None, cublaslt: str | None, /
+) -> tuple[object, list[PortFacts], list[PortFacts], bytes]: ...
 def new_instance(model: object, /) -> object: ...
-def run_instance(instance: object, inputs: list[tuple[int, tuple[int, ...], int]], /) -> list[tuple[tuple[int, ...], bytearray]]: ...
+def run_instance(
+    instance: object, inputs: list[tuple[int, tuple[int, ...], int]], /
+) -> list[tuple[tuple[int, ...], bytearray]]: ...
 def run(
-    session: Session, program: int, steps: list[Step], inputs: list[Any], place: Callable[..., Any] | None = None, observe: Callable[[int, bytes], None] = ..., /
+    session: Session,
+    program: int,
+    steps: list[Step],
+    inputs: list[Any],
+    place: Callable[..., Any] | None = None,
+    observe: Callable[[int, bytes], None] = ...,
+    /,
 ) -> list[Any]:
     """Empties the list of inputs. `place` makes a tensor of given sizes and strides for an output.
 

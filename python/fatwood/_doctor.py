@@ -14,7 +14,9 @@ from fatwood._supported import require_torch
 
 LIBRARIES = ("numpy", "transformers", "diffusers", "peft", "bitsandbytes", "torch-geometric", "accelerate")
 NO_DRIVER = "To use a GPU, install NVIDIA's driver, or start the container with --gpus. The CPU needs none."
-NO_NVRTC = "Reinstall a CUDA build of PyTorch, which brings NVRTC, or set FATWOOD_NVRTC to the library's path."
+NO_NVRTC = (
+    "Reinstall a CUDA build of PyTorch, which brings NVRTC, or set FATWOOD_NVRTC to the library's path."
+)
 REMEDIES = {
     "executable memory": "Allow this process to make pages executable: see systemd's MemoryDenyWriteExecute, SELinux's execmem, or the seccomp profile.",
     "FATWOOD_CPU_ISA": "Unset FATWOOD_CPU_ISA.",
@@ -37,10 +39,14 @@ class Finding:
 
 
 def _versions() -> Iterator[Finding]:
-    installed = {given.name.lower().replace("_", "-"): given.version for given in importlib.metadata.distributions()}
+    installed = {
+        given.name.lower().replace("_", "-"): given.version for given in importlib.metadata.distributions()
+    }
     yield Finding("fatwood", installed.get("fatwood", "not installed as a package"))
     yield Finding("python", f"{platform.python_version()} on {platform.platform()}")
-    yield Finding("libraries", ", ".join(f"{name} {installed[name]}" for name in LIBRARIES if name in installed))
+    yield Finding(
+        "libraries", ", ".join(f"{name} {installed[name]}" for name in LIBRARIES if name in installed)
+    )
     if settings := [f"{name}={value}" for name, value in os.environ.items() if name.startswith("FATWOOD_")]:
         yield Finding("environment", " ".join(settings))
 
@@ -91,7 +97,9 @@ def _cuda() -> Iterator[Finding]:
     yield (driver := _driver())
     yield _nvrtc(_host.nvrtc_path() or f"libnvrtc.so.{torch.version.cuda.partition('.')[0]}")
     if driver.status == "ok" and not torch.cuda.is_available():
-        remedy = f"Check CUDA_VISIBLE_DEVICES, and that the driver is new enough for CUDA {torch.version.cuda}."
+        remedy = (
+            f"Check CUDA_VISIBLE_DEVICES, and that the driver is new enough for CUDA {torch.version.cuda}."
+        )
         yield Finding("gpu", "PyTorch finds none", "warning", remedy)
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         gpu = torch.cuda.get_device_properties(index)
@@ -109,14 +117,18 @@ def examine() -> Iterator[Finding]:
     try:
         require_torch()
     except (ImportError, OSError, _core.UnavailableError) as error:
-        yield Finding("torch", str(error), "error", "Install a recent PyTorch. Only fatwood.load works without it.")
+        yield Finding(
+            "torch", str(error), "error", "Install a recent PyTorch. Only fatwood.load works without it."
+        )
         return
     import torch
 
     yield Finding("torch", torch.__version__)
     threads, cores = torch.get_num_threads(), len(os.sched_getaffinity(0))
     if threads > cores:
-        yield Finding("threads", f"{threads} on only {cores} cores", "warning", f"Set OMP_NUM_THREADS={cores}.")
+        yield Finding(
+            "threads", f"{threads} on only {cores} cores", "warning", f"Set OMP_NUM_THREADS={cores}."
+        )
     else:
         yield Finding("threads", f"{threads} on {cores} cores")
     yield _trial("cpu")

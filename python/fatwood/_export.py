@@ -29,7 +29,11 @@ class Data:
         spans: list[list[Any]] = []
         for weight in sorted(weights, key=lambda weight: (str(weight.device), weight.data_ptr())):
             start = weight.storage_offset() * weight.itemsize
-            if spans and _pytorch.storage_identity(spans[-1][2]) == _pytorch.storage_identity(weight) and start < spans[-1][1]:
+            if (
+                spans
+                and _pytorch.storage_identity(spans[-1][2]) == _pytorch.storage_identity(weight)
+                and start < spans[-1][1]
+            ):
                 spans[-1][1] = max(spans[-1][1], start + weight.nbytes)
                 spans[-1].append(weight)
             else:
@@ -38,7 +42,9 @@ class Data:
         for start, end, *members in spans:
             for weight in members:
                 self._offsets[id(weight)] = offset + weight.storage_offset() * weight.itemsize - start
-            whole = torch.empty(0, dtype=torch.uint8, device=members[0].device).set_(members[0].untyped_storage())
+            whole = torch.empty(0, dtype=torch.uint8, device=members[0].device).set_(
+                members[0].untyped_storage()
+            )
             self.blobs.append(whole[start:end].cpu())
             offset += (end - start + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
 
@@ -70,7 +76,9 @@ def _roles(program: exported.FlatProgram, tracer: Tracer) -> tuple[list[list[Any
             entries.append((STATE, name, None if is_zero else _as_traced(weight, example)))
     entries += [(WEIGHT, "a constant", constant) for constant in tracer.constants]
     data = Data([tensor for _, _, tensor in entries if tensor is not None])
-    return [[kind, name, NOWHERE if tensor is None else data.offset_of(tensor)] for kind, name, tensor in entries], data
+    return [
+        [kind, name, NOWHERE if tensor is None else data.offset_of(tensor)] for kind, name, tensor in entries
+    ], data
 
 
 def _margin(relation: Any) -> Any:
@@ -90,11 +98,15 @@ def _margin(relation: Any) -> Any:
 
 def _condition(program: exported.FlatProgram, tracer: Tracer, relation: Any) -> list[Any]:
     numbers = {str(_pytorch.expression(symbol)): n for n, symbol in enumerate(program.symbols)}
-    text = re.sub(r"\w+", lambda word: f"s{numbers[word[0]]}" if word[0] in numbers else word[0], str(relation))
+    text = re.sub(
+        r"\w+", lambda word: f"s{numbers[word[0]]}" if word[0] in numbers else word[0], str(relation)
+    )
     return [tracer.sizes.of_expression(_margin(relation)), text]
 
 
-def write_model(model: Any, args: Any, path: str | os.PathLike[str], kwargs: Any, dynamic_shapes: Any) -> None:
+def write_model(
+    model: Any, args: Any, path: str | os.PathLike[str], kwargs: Any, dynamic_shapes: Any
+) -> None:
     encoded = os.fsencode(path)
     program = exported.flatten(exported.program_of(model, args, kwargs, dynamic_shapes), decompositions())
     try:

@@ -36,7 +36,14 @@ def _cuda_libraries() -> tuple[str | None, str | None]:
     """NVRTC and cuBLASLt, if NVIDIA's wheels are installed. The oldest suit the most drivers."""
     for version in (12, 13):
         found = [
-            next((str(path) for folder in sys.path for path in Path(folder).glob(f"nvidia/*/lib/{stem}.so.{version}")), None)
+            next(
+                (
+                    str(path)
+                    for folder in sys.path
+                    for path in Path(folder).glob(f"nvidia/*/lib/{stem}.so.{version}")
+                ),
+                None,
+            )
             for stem in ("libnvrtc", "libcublasLt")
         ]
         if any(found):
@@ -61,7 +68,9 @@ def _as_array(port: Port, value: Any) -> numpy.ndarray[Any, Any]:
     has_only_dlpack = hasattr(value, "__dlpack__") and not isinstance(value, numpy.ndarray)
     array = numpy.from_dlpack(value) if has_only_dlpack else numpy.asarray(value)
     if array.dtype.name not in TYPE_NAMES:
-        raise ValueError(f"the input {port.name} is expected to be {port.description}, and has dtype {array.dtype}")
+        raise ValueError(
+            f"the input {port.name} is expected to be {port.description}, and has dtype {array.dtype}"
+        )
     plain: numpy.ndarray[Any, Any] = numpy.require(array, array.dtype.newbyteorder("="), "CA")
     if port.is_written and (not numpy.may_share_memory(plain, array) or not array.flags.writeable):
         raise ValueError(f"the model writes to its input {port.name}, which must be contiguous and writable")
@@ -75,7 +84,9 @@ class Model:
     model's state. `copy` gives another with its own, for another thread or another conversation.
     """
 
-    def __init__(self, loaded: tuple[object, list["_core.PortFacts"], list["_core.PortFacts"], bytes]) -> None:
+    def __init__(
+        self, loaded: tuple[object, list["_core.PortFacts"], list["_core.PortFacts"], bytes]
+    ) -> None:
         self._loaded = loaded
         self.inputs, self.outputs = (tuple(map(_port, ports)) for ports in loaded[1:3])
         self._turn = threading.Lock()
@@ -98,17 +109,29 @@ class Model:
         with self._turn:
             found = _core.run_instance(self._instance, given)
         results = tuple(
-            numpy.frombuffer(data, port.dtype).reshape(sizes) for port, (sizes, data) in zip(self.outputs, found, strict=True)
+            numpy.frombuffer(data, port.dtype).reshape(sizes)
+            for port, (sizes, data) in zip(self.outputs, found, strict=True)
         )
         return results[0] if len(results) == 1 else results
 
     def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         names = [port.name for port in self.inputs]
         args = tuple(value for value in args if value is not None)
-        if len(args) == len(names) and not kwargs and not any(isinstance(a, Mapping | list | tuple) for a in args):
+        if (
+            len(args) == len(names)
+            and not kwargs
+            and not any(isinstance(a, Mapping | list | tuple) for a in args)
+        ):
             return list(args)
-        parameters = [*dict.fromkeys(name.partition(".")[0] for name in names), *["an extra argument"] * len(args)]
-        leaves = [leaf for pair in (*zip(parameters, args, strict=False), *kwargs.items()) for leaf in named_leaves(*pair)]
+        parameters = [
+            *dict.fromkeys(name.partition(".")[0] for name in names),
+            *["an extra argument"] * len(args),
+        ]
+        leaves = [
+            leaf
+            for pair in (*zip(parameters, args, strict=False), *kwargs.items())
+            for leaf in named_leaves(*pair)
+        ]
         if sorted(name for name, _ in leaves) != sorted(names):
             expected = ", ".join(f"{port.name}: {port.description}" for port in self.inputs)
             given = ", ".join(name for name, _ in leaves)

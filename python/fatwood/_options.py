@@ -32,5 +32,7 @@ def read_options(mode: str | None, given: Mapping[str, Any] | None) -> Options:
     of_mode = {"tunes": "autotune" in (mode or ""), "cuda_graphs": mode != "max-autotune-no-cudagraphs"}
     options = Options(**{**of_mode, **(given or {})})
     if options.verify and options.precision:
-        raise ValueError("the option 'verify' cannot be used with a 'precision' that is meant to differ from eager")
+        raise ValueError(
+            "the option 'verify' cannot be used with a 'precision' that is meant to differ from eager"
+        )
     return options

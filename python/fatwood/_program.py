@@ -40,7 +40,9 @@ class Program:
         self._launch = functools.partial(_core.run, tracer.session, number, tracer.steps)
         self._unobserved: Run = self._launch
         if gpu and step_count >= FEWEST_STEPS_IN_A_GRAPH and tracer.may_be_captured(steps):
-            traits = Traits(self._launch, self._check_faults, DEVICES[gpu], frozenset(written), settled, first_saved)
+            traits = Traits(
+                self._launch, self._check_faults, DEVICES[gpu], frozenset(written), settled, first_saved
+            )
             self._unobserved = Graphs(traits).run
         self.substitute: Run | None = None  # What runs in its place.
         self._waits = tracer.options.verify
@@ -53,11 +55,16 @@ class Program:
         totals.kernels += kernels
         totals.cache_hits += cache_hits
         totals.quantized_products += quantized
-        for route, name, reason, source in (tracer.routes[step] for step in steps if step < len(tracer.routes)):
+        for route, name, reason, source in (
+            tracer.routes[step] for step in steps if step < len(tracer.routes)
+        ):
             if route is Route.LIBRARY:
                 totals.library_calls[name] += 1
             elif route is Route.FALLBACK:
-                journal.note(journal.Event(journal.Kind.FALLBACK, name, reason, source), is_new=name not in totals.fallbacks)
+                journal.note(
+                    journal.Event(journal.Kind.FALLBACK, name, reason, source),
+                    is_new=name not in totals.fallbacks,
+                )
                 totals.fallbacks[name] += 1
                 totals.fallback_reasons.setdefault(name, f"{reason}, at {source}")
 
@@ -91,7 +98,11 @@ class Program:
             return self._unobserved(inputs)
         with torch.profiler.record_function(f"fatwood: {self.title}"):
             # The profiler has the names of a GPU's kernels from the driver.
-            return self._unobserved(inputs) if self._gpu else observers.run_profiled(self._launch, inputs, self._plan)
+            return (
+                self._unobserved(inputs)
+                if self._gpu
+                else observers.run_profiled(self._launch, inputs, self._plan)
+            )
 
     def describe(self, symbols: bytes = b"") -> Plan:
         """For the symbols of a run, or else for the sizes that were traced."""

@@ -19,7 +19,12 @@ def _tick(terminal: TextIO, title: str, ended: threading.Event) -> None:
     if ended.wait(PATIENCE_SECONDS):
         return
     while not ended.is_set():
-        print(f"{ERASE}Fatwood is compiling {title}: {time.monotonic() - start:.0f} s", end="", file=terminal, flush=True)
+        print(
+            f"{ERASE}Fatwood is compiling {title}: {time.monotonic() - start:.0f} s",
+            end="",
+            file=terminal,
+            flush=True,
+        )
         ended.wait(TICK_SECONDS)
     print(ERASE, end="", file=terminal, flush=True)
 

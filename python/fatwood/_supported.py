@@ -12,4 +12,6 @@ def require_torch() -> None:
 
     if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < OLDEST:
         oldest = ".".join(map(str, OLDEST))
-        raise UnavailableError(f"Fatwood supports PyTorch {oldest} and later, and this is {torch.__version__}.")
+        raise UnavailableError(
+            f"Fatwood supports PyTorch {oldest} and later, and this is {torch.__version__}."
+        )

@@ -151,7 +151,7 @@ def _partition(
     tangents = [(node.name, _facts(node)) for node in placeholders if _pytorch.is_tangent(node)]
     outputs = [_facts(value) for value in flatten(next(iter(reversed(joint.graph.nodes))).args[0])]
     sizes = [{"val": size} for size in compiled.saved_sizes]
-    tensors: list[dict[str, Any]] = [{}] * compiled.saved_tensor_count
+    tensors = [aot.facts_of_a_saved_tensor() for _ in range(compiled.saved_tensor_count)]
     saved = [(f"saved_{n}", {"val": None} | facts) for n, facts in enumerate(sizes + tensors)]
     return (
         _stand_in(compiled.forward, primals, outputs[:num_fwd_outputs] + tensors + sizes),

@@ -4,7 +4,8 @@
 #include <stdatomic.h>
 #include <string.h>
 
-static const uint64_t primes[] = {0x9e3779b185ebca87, 0xc2b2ae3d27d4eb4f, 0x165667b19e3779f9, 0x85ebca77c2b2ae63, 0x27d4eb2f165667c5};
+static const uint64_t primes[] = {0x9e3779b185ebca87, 0xc2b2ae3d27d4eb4f, 0x165667b19e3779f9,
+                                  0x85ebca77c2b2ae63, 0x27d4eb2f165667c5};
 
 static uint64_t rotated(uint64_t x, int count) {
     return x << count | x >> (64 - count);
@@ -59,7 +60,9 @@ static void add_piece(void *state, int64_t number, int worker) {
     (void)worker;
     summing *total = state;
     size_t start = (size_t)number * FW_PIECE_BYTES;
-    total->sum += fw_piece_checksum((fw_bytes){total->bytes.at + start, FW_MIN(total->bytes.count - start, FW_PIECE_BYTES)}, (uint64_t)number);
+    total->sum += fw_piece_checksum(
+        (fw_bytes){total->bytes.at + start, FW_MIN(total->bytes.count - start, FW_PIECE_BYTES)},
+        (uint64_t)number);
 }
 
 uint64_t fw_checksum(fw_bytes bytes, const fw_pool *pool) {

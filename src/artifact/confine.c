@@ -14,7 +14,8 @@ static fw_expr clamped(fw_algebra *algebra, fw_expr index, fw_expr size) {
 // A broadcast index is clamped before it is broadcast.
 static fw_value clamped_index(fw_graph *graph, fw_value index, fw_expr extent) {
     fw_value raised = fw_binary(graph, FW_OP_MAX, index, fw_integer(graph, index, 0));
-    return fw_binary(graph, FW_OP_MIN, raised, fw_size(graph, index, fw_expr_offset(graph->algebra, extent, -1)));
+    return fw_binary(graph, FW_OP_MIN, raised,
+                     fw_size(graph, index, fw_expr_offset(graph->algebra, extent, -1)));
 }
 
 static fw_value confine_map(fw_graph *graph, fw_node node) {
@@ -57,7 +58,8 @@ const fw_graph *fw_confine(const fw_graph *graph, fw_device device) {
     fw_copy_interface(out, graph, copies);
     for (uint32_t n = 0; n < out->outputs.count; n++) {
         fw_value *value = &out->outputs.at[n].value;
-        *value = fw_pin(out, *value, fw_dense_strides(out->algebra, fw_shape_of(out, *value), fw_row_major()), n + 1);
+        *value = fw_pin(out, *value, fw_dense_strides(out->algebra, fw_shape_of(out, *value), fw_row_major()),
+                        n + 1);
     }
     return out;
 }
@@ -77,7 +79,8 @@ static double atom_magnitude(const fw_algebra *algebra, const fw_atom *atom, con
     if (atom->kind != FW_ATOM_DIV && atom->kind != FW_ATOM_MOD) {
         return fmax(left, right);
     }
-    int64_t divisor = fw_expr_variables(algebra, atom->right) ? 0 : fw_expr_evaluate(algebra, atom->right, symbols, NULL);
+    int64_t divisor =
+        fw_expr_variables(algebra, atom->right) ? 0 : fw_expr_evaluate(algebra, atom->right, symbols, NULL);
     if (divisor < 1) {
         return INFINITY;
     }
@@ -112,7 +115,8 @@ static double count_of(const sizing *at, fw_dims shape, bool *is_empty) {
     *is_empty = false;
     for (int dim = 0; dim < shape.rank; dim++) {
         int64_t size = fw_expr_evaluate(at->graph->algebra, shape.at[dim], at->symbols, NULL);
-        bool is_sound = size >= 0 && magnitude(at->graph->algebra, shape.at[dim], at->symbols) < LARGEST_ADDRESS;
+        bool is_sound =
+            size >= 0 && magnitude(at->graph->algebra, shape.at[dim], at->symbols) < LARGEST_ADDRESS;
         count *= is_sound ? fmax((double)size, 1) : INFINITY;
         *is_empty |= size == 0;
     }
@@ -127,40 +131,50 @@ typedef struct {
 static bool is_too_large(const fw_atom *atom, void *state) {
     const address_limit *most = state;
     const fw_algebra *algebra = most->at->graph->algebra;
-    bool is_void = atom->kind == FW_ATOM_VARIABLE && fw_expr_evaluate(algebra, atom->left, most->at->symbols, NULL) < 1;
-    return is_void || !(fmax(magnitude(algebra, atom->left, most->at->symbols), magnitude(algebra, atom->right, most->at->symbols)) < most->limit);
+    bool is_void =
+        atom->kind == FW_ATOM_VARIABLE && fw_expr_evaluate(algebra, atom->left, most->at->symbols, NULL) < 1;
+    return is_void || !(fmax(magnitude(algebra, atom->left, most->at->symbols),
+                             magnitude(algebra, atom->right, most->at->symbols)) < most->limit);
 }
 
 static bool has_sound_map(const sizing *at, const fw_node *node) {
     const fw_graph *graph = at->graph;
     bool is_idle = false;
     bool has_no_source = false;
-    double points = count_of(at, node->op == FW_OP_SCATTER ? fw_shape_of(graph, node->operands[1]) : node->shape, &is_idle);
-    double sources = node->operand_count ? count_of(at, fw_shape_of(graph, node->operands[0]), &has_no_source) : SMALL_TENSOR;
+    double points = count_of(
+        at, node->op == FW_OP_SCATTER ? fw_shape_of(graph, node->operands[1]) : node->shape, &is_idle);
+    double sources = node->operand_count ? count_of(at, fw_shape_of(graph, node->operands[0]), &has_no_source)
+                                         : SMALL_TENSOR;
     address_limit most = {at, fmax(points, sources) < SMALL_TENSOR ? 2 * SMALL_TENSOR : LARGEST_ADDRESS};
     bool is_sound = !has_no_source;
     for (int dim = 0; dim < node->exprs.rank && !is_idle; dim++) {
-        is_sound = is_sound && magnitude(graph->algebra, node->exprs.at[dim], at->symbols) < most.limit && !fw_expr_find(graph->algebra, node->exprs.at[dim], is_too_large, &most);
+        is_sound = is_sound && magnitude(graph->algebra, node->exprs.at[dim], at->symbols) < most.limit &&
+                   !fw_expr_find(graph->algebra, node->exprs.at[dim], is_too_large, &most);
     }
     return is_idle || is_sound;
 }
 
 static bool has_whole_groups(const sizing *at, const fw_node *node) {
-    int64_t groups = fw_expr_evaluate(at->graph->algebra, fw_shape_of(at->graph, node->operands[1]).at[1], at->symbols, NULL);
-    return groups > 0 && fw_expr_evaluate(at->graph->algebra, node->shape.at[1], at->symbols, NULL) % groups == 0;
+    int64_t groups = fw_expr_evaluate(at->graph->algebra, fw_shape_of(at->graph, node->operands[1]).at[1],
+                                      at->symbols, NULL);
+    return groups > 0 &&
+           fw_expr_evaluate(at->graph->algebra, node->shape.at[1], at->symbols, NULL) % groups == 0;
 }
 
 bool fw_check_sizes(const fw_graph *graph, const int64_t *symbols, int64_t most_elements, fw_error *error) {
     const sizing at = {graph, symbols};
     for (const fw_node *node = graph->nodes.at; node < graph->nodes.at + graph->nodes.count; node++) {
-        const char *name = node->origin < graph->origins.count ? graph->origins.at[node->origin].name : fw_op_describe(node->op)->name;
+        const char *name = node->origin < graph->origins.count ? graph->origins.at[node->origin].name
+                                                               : fw_op_describe(node->op)->name;
         bool is_empty = false;
         double count = count_of(&at, node->shape, &is_empty);
         if (isfinite(count) && count > (double)most_elements) {
-            return fw_error_set(error, FW_ERROR_LIMIT, "%s would have %.0f elements, past the limit of %lld", name, count, (long long)most_elements);
+            return fw_error_set(error, FW_ERROR_LIMIT, "%s would have %.0f elements, past the limit of %lld",
+                                name, count, (long long)most_elements);
         }
         bool has_map = node->op >= FW_OP_IOTA && node->op <= FW_OP_SCATTER;
-        if (!isfinite(count) || (has_map && !has_sound_map(&at, node)) || (node->op == FW_OP_ATTENTION && !has_whole_groups(&at, node))) {
+        if (!isfinite(count) || (has_map && !has_sound_map(&at, node)) ||
+            (node->op == FW_OP_ATTENTION && !has_whole_groups(&at, node))) {
             return fw_error_set(error, FW_ERROR_INVALID, "the sizes do not suit %s", name);
         }
     }

@@ -1,5 +1,6 @@
-// Keeps a graph from a file inside its buffers. The compiler trusts that every map is in range, so each that it
-// cannot prove to be is clamped. Such a proof holds only for sizes that pass a check at the time of the run.
+// Keeps a graph from a file inside its buffers. The compiler trusts that every map is in range, so each that
+// it cannot prove to be is clamped. Such a proof holds only for sizes that pass a check at the time of the
+// run.
 #ifndef FW_ARTIFACT_CONFINE_H
 #define FW_ARTIFACT_CONFINE_H
 

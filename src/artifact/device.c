@@ -22,7 +22,8 @@ static fw_device read_device(fw_context *context, const char *name) {
 }
 
 static const char *cache_directory(fw_context *context) {
-    static const char *const places[][2] = {{"FATWOOD_CACHE_DIR", ""}, {"XDG_CACHE_HOME", "/fatwood"}, {"HOME", "/.cache/fatwood"}};
+    static const char *const places[][2] = {
+        {"FATWOOD_CACHE_DIR", ""}, {"XDG_CACHE_HOME", "/fatwood"}, {"HOME", "/.cache/fatwood"}};
     for (size_t n = 0; n < FW_COUNT(places); n++) {
         const char *start = getenv(places[n][0]);
         if (start && *start) {
@@ -44,14 +45,20 @@ static void close_device(void *resource) {
 
 fw_own_device *fw_open_device(fw_context *context, const fw_load_options *options) {
     fw_own_device *device = FW_NEW(context, fw_own_device, 1);
-    *device = (fw_own_device){.number = read_device(context, options->device), .turn = PTHREAD_MUTEX_INITIALIZER};
-    fw_cuda_options cuda = {.ordinal = (int)device->number - 1, .cache_directory = cache_directory(context), .nvrtc_path = options->nvrtc_path, .cublaslt_path = options->cublaslt_path};
+    *device =
+        (fw_own_device){.number = read_device(context, options->device), .turn = PTHREAD_MUTEX_INITIALIZER};
+    fw_cuda_options cuda = {.ordinal = (int)device->number - 1,
+                            .cache_directory = cache_directory(context),
+                            .nvrtc_path = options->nvrtc_path,
+                            .cublaslt_path = options->cublaslt_path};
     fw_error error = {0};
     fw_defer(context, close_device, device);
     device->target = device->number == FW_CPU ? fw_cpu_target_new(&error) : fw_cuda_target_new(&cuda, &error);
     device->gpu = device->target && device->number != FW_CPU ? fw_cuda_device_of(device->target) : NULL;
     if (device->gpu && fw_enter_device(device, &error)) {
-        fw_cuda_succeeded(device->gpu, device->gpu->driver.cuStreamCreate(&device->stream, FW_CU_STREAM_NON_BLOCKING), "make a stream", &error);
+        fw_cuda_succeeded(device->gpu,
+                          device->gpu->driver.cuStreamCreate(&device->stream, FW_CU_STREAM_NON_BLOCKING),
+                          "make a stream", &error);
         fw_leave_device(device);
     }
     if (error.status) {
@@ -83,7 +90,8 @@ void *fw_device_allocate(const fw_own_device *device, size_t bytes, fw_error *er
     bytes = FW_MAX(bytes, 1);
     if (device->gpu) {
         fw_cu_address address = 0;
-        if (fw_cuda_succeeded(device->gpu, device->gpu->driver.cuMemAlloc_v2(&address, bytes), "allocate memory", error)) {
+        if (fw_cuda_succeeded(device->gpu, device->gpu->driver.cuMemAlloc_v2(&address, bytes),
+                              "allocate memory", error)) {
             memcpy((void *)&memory, &address, sizeof memory);
             fw_device_copy(device, memory, NULL, bytes, error);
         }
@@ -112,7 +120,9 @@ void fw_device_free(const fw_own_device *device, void *memory, size_t bytes) {
 bool fw_device_copy(const fw_own_device *device, void *to, const void *from, size_t bytes, fw_error *error) {
     if (bytes && device->gpu) {
         const fw_driver *driver = &device->gpu->driver;
-        fw_cu_enum result = from ? driver->cuMemcpyAsync((uintptr_t)to, (uintptr_t)from, bytes, device->stream) : driver->cuMemsetD8Async((uintptr_t)to, 0, bytes, device->stream);
+        fw_cu_enum result = from
+                                ? driver->cuMemcpyAsync((uintptr_t)to, (uintptr_t)from, bytes, device->stream)
+                                : driver->cuMemsetD8Async((uintptr_t)to, 0, bytes, device->stream);
         return fw_cuda_succeeded(device->gpu, result, "copy a tensor", error);
     }
     if (bytes) {
@@ -122,7 +132,9 @@ bool fw_device_copy(const fw_own_device *device, void *to, const void *from, siz
 }
 
 bool fw_device_wait(const fw_own_device *device, fw_error *error) {
-    return !device->gpu || fw_cuda_succeeded(device->gpu, device->gpu->driver.cuStreamSynchronize(device->stream), "finish its work", error);
+    return !device->gpu ||
+           fw_cuda_succeeded(device->gpu, device->gpu->driver.cuStreamSynchronize(device->stream),
+                             "finish its work", error);
 }
 
 fw_cu_runnable fw_device_capture(const fw_own_device *device, bool (*work)(void *state), void *state) {
@@ -134,14 +146,16 @@ fw_cu_runnable fw_device_capture(const fw_own_device *device, bool (*work)(void 
     }
     bool is_whole = work(state);
     if (driver->cuStreamEndCapture(device->stream, &graph) == 0) {
-        launches = is_whole && driver->cuGraphInstantiateWithFlags(&launches, graph, 0) == 0 ? launches : NULL;
+        launches =
+            is_whole && driver->cuGraphInstantiateWithFlags(&launches, graph, 0) == 0 ? launches : NULL;
         driver->cuGraphDestroy(graph);
     }
     return launches;
 }
 
 bool fw_device_replay(const fw_own_device *device, fw_cu_runnable launches, fw_error *error) {
-    return fw_cuda_succeeded(device->gpu, device->gpu->driver.cuGraphLaunch(launches, device->stream), "launch a graph", error);
+    return fw_cuda_succeeded(device->gpu, device->gpu->driver.cuGraphLaunch(launches, device->stream),
+                             "launch a graph", error);
 }
 
 void fw_device_forget(const fw_own_device *device, fw_cu_runnable launches) {

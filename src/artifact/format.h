@@ -44,7 +44,8 @@ static inline const char *fw_role_word(fw_role_kind kind) {
 typedef struct {
     fw_role_kind kind;
     const char *name;
-    int64_t offset; // Of its first element in the data. It is -1 for an input, or for state that starts as zeros.
+    int64_t
+        offset; // Of its first element in the data. It is -1 for an input, or for state that starts as zeros.
 } fw_role;
 
 typedef struct {
@@ -67,7 +68,8 @@ void fw_artifact_write(const fw_artifact *artifact, const fw_bytes *blobs, size_
 fw_artifact fw_artifact_read(fw_context *context, fw_bytes file, const fw_pool *pool);
 
 // The same, for the sections' texts. It does not look at the data.
-fw_artifact fw_artifact_parse(fw_context *context, const char *graph, const char *interface, size_t data_bytes);
+fw_artifact fw_artifact_parse(fw_context *context, const char *graph, const char *interface,
+                              size_t data_bytes);
 
 static inline const fw_node *fw_role_node(const fw_graph *graph, uint32_t role) {
     return fw_node_of(graph, graph->inputs.at[graph->bindings.count + role].value);

@@ -21,7 +21,8 @@ void fw_own_free_blocks(fw_own_host *own, bool frees_all) {
 fw_own_block *fw_own_take(fw_own_host *own, size_t bytes) {
     fw_own_block *best = NULL;
     for (fw_own_block *block = own->blocks; block; block = block->next) {
-        if (!block->users && block->bytes >= bytes && block->bytes <= 2 * bytes + PAGE && (!best || block->bytes <= best->bytes)) {
+        if (!block->users && block->bytes >= bytes && block->bytes <= 2 * bytes + PAGE &&
+            (!best || block->bytes <= best->bytes)) {
             best = block;
         }
     }
@@ -71,14 +72,17 @@ static void give_back(fw_host *host, fw_device device, fw_object memory) {
 }
 
 // The only call that a model may make is for a random key.
-static bool draw_key(fw_host *host, uint32_t id, const fw_reference *operands, uint32_t operand_count, const int64_t *sizes, uint32_t size_count, fw_object *results, uint32_t result_count) {
+static bool draw_key(fw_host *host, uint32_t id, const fw_reference *operands, uint32_t operand_count,
+                     const int64_t *sizes, uint32_t size_count, fw_object *results, uint32_t result_count) {
     (void)id, (void)operands, (void)operand_count, (void)sizes, (void)size_count, (void)result_count;
     const fw_own_host *own = (fw_own_host *)host;
     int64_t key = 0;
     if (getentropy(&key, sizeof key)) {
         return fw_error_set(own->error, FW_ERROR_UNAVAILABLE, "the system gives no random numbers");
     }
-    return lease(host, own->device->number, sizeof key, results) && fw_device_copy(own->device, results->data, &key, sizeof key, own->error) && fw_device_wait(own->device, own->error);
+    return lease(host, own->device->number, sizeof key, results) &&
+           fw_device_copy(own->device, results->data, &key, sizeof key, own->error) &&
+           fw_device_wait(own->device, own->error);
 }
 
 static bool adopt(fw_host *host, const fw_layout *traced, fw_object *tensor) {
@@ -105,5 +109,7 @@ static bool deliver(fw_host *host, uint32_t output, const fw_reference *tensor, 
 }
 
 fw_own_host fw_own_host_new(const fw_own_device *device, const fw_pool *pool) {
-    return (fw_own_host){.host = {pool, allocate, lease, give_back, draw_key, adopt, measure, find_stream, release, deliver, NULL}, .device = device};
+    return (fw_own_host){.host = {pool, allocate, lease, give_back, draw_key, adopt, measure, find_stream,
+                                  release, deliver, NULL},
+                         .device = device};
 }

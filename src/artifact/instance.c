@@ -15,7 +15,7 @@ struct fw_instance {
 
     fw_object *arguments;
     fw_own_block **blocks; // The inputs on a GPU, then the outputs, and then the outputs of the run before.
-    void **copies;    // The outputs of a GPU, in the host's memory.
+    void **copies;         // The outputs of a GPU, in the host's memory.
 };
 
 static size_t bytes_of(const fw_ndarray *array) {
@@ -42,8 +42,11 @@ static bool restore_state(fw_instance *instance) {
         const fw_role *role = &artifact->roles.at[n];
         fw_object *state = &instance->arguments[graph->bindings.count + n];
         size_t bytes = fw_constant_bytes(graph, fw_role_node(graph, n));
-        if (role->kind == FW_ROLE_STATE && ((!state->handle && !instance->own.host.lease(&instance->own.host, 0, bytes, state)) ||
-             !fw_device_copy(instance->own.device, state->data, role->offset < 0 ? NULL : artifact->data.at + role->offset, bytes, instance->own.error))) {
+        if (role->kind == FW_ROLE_STATE &&
+            ((!state->handle && !instance->own.host.lease(&instance->own.host, 0, bytes, state)) ||
+             !fw_device_copy(instance->own.device, state->data,
+                             role->offset < 0 ? NULL : artifact->data.at + role->offset, bytes,
+                             instance->own.error))) {
             return false;
         }
     }
@@ -65,10 +68,12 @@ fw_instance *fw_instance_new(const fw_model *model, fw_error *error) {
     size_t outputs = model->outputs.count;
     fw_instance *instance = malloc(sizeof *instance);
     if (instance) {
-        *instance = (fw_instance){.model = model, .own = fw_own_host_new(model->device, model->pool),
-                                  .arguments = calloc(model->arguments.count + 1, sizeof(fw_object)),
-                                  .blocks = (fw_own_block **)calloc(model->inputs.count + 2 * outputs + 1, sizeof(fw_own_block *)),
-                                  .copies = (void **)calloc(outputs + 1, sizeof(void *))};
+        *instance = (fw_instance){
+            .model = model,
+            .own = fw_own_host_new(model->device, model->pool),
+            .arguments = calloc(model->arguments.count + 1, sizeof(fw_object)),
+            .blocks = (fw_own_block **)calloc(model->inputs.count + 2 * outputs + 1, sizeof(fw_own_block *)),
+            .copies = (void **)calloc(outputs + 1, sizeof(void *))};
     }
     if (!instance || !instance->arguments || !instance->blocks || !instance->copies) {
         fw_report(&(fw_error){FW_ERROR_MEMORY, "out of memory"}, error);
@@ -78,7 +83,8 @@ fw_instance *fw_instance_new(const fw_model *model, fw_error *error) {
     instance->own.delivered = instance->blocks + model->inputs.count;
     for (uint32_t n = 0; n < model->arguments.count; n++) {
         bool is_symbol = n < model->artifact.graph->bindings.count;
-        instance->arguments[n] = is_symbol ? (fw_object){.handle = &instance->symbols[n]} : model->arguments.at[n];
+        instance->arguments[n] =
+            is_symbol ? (fw_object){.handle = &instance->symbols[n]} : model->arguments.at[n];
     }
     if (!fw_instance_reset(instance, error)) {
         fw_instance_free(instance);
@@ -127,7 +133,8 @@ static bool take_sizes(fw_instance *instance, const fw_ndarray *inputs) {
 }
 
 static bool overlap(const fw_ndarray *a, const fw_ndarray *b) {
-    return (uintptr_t)a->data < (uintptr_t)b->data + bytes_of(b) && (uintptr_t)b->data < (uintptr_t)a->data + bytes_of(a);
+    return (uintptr_t)a->data < (uintptr_t)b->data + bytes_of(b) &&
+           (uintptr_t)b->data < (uintptr_t)a->data + bytes_of(a);
 }
 
 static bool take_inputs(fw_instance *instance, const fw_ndarray *inputs) {
@@ -135,14 +142,17 @@ static bool take_inputs(fw_instance *instance, const fw_ndarray *inputs) {
     for (uint32_t n = 0; n < model->inputs.count; n++) {
         for (uint32_t other = 0; model->inputs.at[n].is_written && other < model->inputs.count; other++) {
             if (other != n && overlap(&inputs[n], &inputs[other])) {
-                return fw_error_set(instance->own.error, FW_ERROR_INVALID, "the input %s is written to, and must not share memory with %s", model->inputs.at[n].name, model->inputs.at[other].name);
+                return fw_error_set(instance->own.error, FW_ERROR_INVALID,
+                                    "the input %s is written to, and must not share memory with %s",
+                                    model->inputs.at[n].name, model->inputs.at[other].name);
             }
         }
         void *data = inputs[n].data;
         if (model->device->gpu) {
             fw_own_block **block = &instance->blocks[n];
             *block = *block ? *block : fw_own_take(&instance->own, bytes_of(&inputs[n]));
-            if (!*block || !fw_device_copy(model->device, (*block)->data, data, bytes_of(&inputs[n]), instance->own.error)) {
+            if (!*block || !fw_device_copy(model->device, (*block)->data, data, bytes_of(&inputs[n]),
+                                           instance->own.error)) {
                 return false;
             }
             data = (*block)->data;
@@ -159,7 +169,8 @@ static bool launch(void *state) {
     memcpy((void *)earlier, (const void *)instance->own.delivered, count * sizeof *earlier);
     memset((void *)instance->own.delivered, 0, count * sizeof *earlier);
     let_go(earlier, instance->model->device->gpu ? count : 0); // On the CPU they may be this run's inputs.
-    bool is_done = fw_program_run(instance->model->program, &instance->own.host, instance->arguments, instance->own.error);
+    bool is_done = fw_program_run(instance->model->program, &instance->own.host, instance->arguments,
+                                  instance->own.error);
     let_go(earlier, count);
     return is_done;
 }
@@ -171,7 +182,8 @@ static bool run_program(fw_instance *instance) {
         instance->launches = fw_device_capture(device, launch, instance);
         *instance->own.error = (fw_error){0}; // If it could not be captured, it is launched as usual.
     }
-    return instance->launches ? fw_device_replay(device, instance->launches, instance->own.error) : launch(instance);
+    return instance->launches ? fw_device_replay(device, instance->launches, instance->own.error)
+                              : launch(instance);
 }
 
 static bool give_outputs(fw_instance *instance, const fw_ndarray *inputs, fw_ndarray *outputs) {
@@ -180,7 +192,8 @@ static bool give_outputs(fw_instance *instance, const fw_ndarray *inputs, fw_nda
     const fw_own_device *device = model->device;
     fw_error *error = instance->own.error;
     for (uint32_t n = 0; n < model->inputs.count; n++) {
-        if (device->gpu && model->inputs.at[n].is_written && !fw_device_copy(device, inputs[n].data, instance->blocks[n]->data, bytes_of(&inputs[n]), error)) {
+        if (device->gpu && model->inputs.at[n].is_written &&
+            !fw_device_copy(device, inputs[n].data, instance->blocks[n]->data, bytes_of(&inputs[n]), error)) {
             return false;
         }
     }
@@ -200,18 +213,24 @@ static bool give_outputs(fw_instance *instance, const fw_ndarray *inputs, fw_nda
         }
         outputs[n] = output;
     }
-    return fw_device_wait(device, error) && (!fw_program_describe(model->program)->sole_gpu || fw_program_check(model->program, device->stream, error));
+    return fw_device_wait(device, error) && (!fw_program_describe(model->program)->sole_gpu ||
+                                             fw_program_check(model->program, device->stream, error));
 }
 
-bool fw_instance_run(fw_instance *instance, const fw_ndarray *inputs, size_t input_count, fw_ndarray *outputs, size_t output_count, fw_error *error) {
+bool fw_instance_run(fw_instance *instance, const fw_ndarray *inputs, size_t input_count, fw_ndarray *outputs,
+                     size_t output_count, fw_error *error) {
     const fw_model *model = instance->model;
     fw_error outcome = {0};
     instance->own.error = &outcome;
     if (input_count != model->inputs.count || output_count != model->outputs.count) {
-        fw_error_set(&outcome, FW_ERROR_INVALID, "the model is expected to get %u inputs and give %u outputs, not %zu and %zu", model->inputs.count, model->outputs.count, input_count, output_count);
+        fw_error_set(&outcome, FW_ERROR_INVALID,
+                     "the model is expected to get %u inputs and give %u outputs, not %zu and %zu",
+                     model->inputs.count, model->outputs.count, input_count, output_count);
     } else if (fw_enter_device(model->device, &outcome)) {
-        bool is_done = take_sizes(instance, inputs) && take_inputs(instance, inputs) && run_program(instance) && give_outputs(instance, inputs, outputs);
-        if (!is_done && fw_program_describe(model->program)->sole_gpu) { // No fault may be left for another run.
+        bool is_done = take_sizes(instance, inputs) && take_inputs(instance, inputs) &&
+                       run_program(instance) && give_outputs(instance, inputs, outputs);
+        if (!is_done &&
+            fw_program_describe(model->program)->sole_gpu) { // No fault may be left for another run.
             fw_device_wait(model->device, &outcome);
             fw_program_check(model->program, model->device->stream, &(fw_error){0});
         }

@@ -37,7 +37,9 @@ static void read_statement(fw_reader *in, fw_artifact *artifact) {
 
 static bool is_row_major(const fw_graph *graph, fw_dims shape, fw_dims strides) {
     fw_dims index = fw_dims_index(graph->algebra, shape);
-    return fw_is_empty(shape) || fw_address(graph->algebra, index, strides) == fw_address(graph->algebra, index, fw_dense_strides(graph->algebra, shape, fw_row_major()));
+    return fw_is_empty(shape) ||
+           fw_address(graph->algebra, index, strides) ==
+               fw_address(graph->algebra, index, fw_dense_strides(graph->algebra, shape, fw_row_major()));
 }
 
 // What only the passes may make has no checks of its own.
@@ -51,8 +53,13 @@ static bool is_allowed(const fw_graph *graph, const fw_node *node) {
     case FW_OP_E4M3: return false;
     case FW_OP_CHECK: return node->number <= FW_FAULT_VALUE && !(node->number & (node->number - 1));
     case FW_OP_MATMUL:
-        return !node->number && node->scalar.real == 0 && fw_dtype_of(graph, node->operands[0]) == node->dtype && (node->operand_count == 2 || (node->operand_count == 3 && fw_shape_of(graph, node->operands[2]).rank == 1));
-    case FW_OP_QUANTIZED: return !(node->number & ~(FW_QUANTIZED_UNTRANSPOSED | FW_QUANTIZED_INTERLEAVED)) && node->scalar.real == (double)(int64_t)node->scalar.real;
+        return !node->number && node->scalar.real == 0 &&
+               fw_dtype_of(graph, node->operands[0]) == node->dtype &&
+               (node->operand_count == 2 ||
+                (node->operand_count == 3 && fw_shape_of(graph, node->operands[2]).rank == 1));
+    case FW_OP_QUANTIZED:
+        return !(node->number & ~(FW_QUANTIZED_UNTRANSPOSED | FW_QUANTIZED_INTERLEAVED)) &&
+               node->scalar.real == (double)(int64_t)node->scalar.real;
     case FW_OP_CONVOLVE:
         for (int n = 0; n < node->exprs.rank; n++) {
             if (fw_expr_hint(graph->algebra, node->exprs.at[n]) > LARGEST_WINDOW_FACT) {
@@ -63,7 +70,8 @@ static bool is_allowed(const fw_graph *graph, const fw_node *node) {
     case FW_OP_ATTENTION: return node->number <= FW_ATTENTION_CAUSAL && node->operand_count <= 4;
     case FW_OP_CALL: {
         const fw_call *call = &graph->calls.at[node->number];
-        return call->id == FW_SEED_CALL && !node->operand_count && !call->sizes.count && !call->bindings.count && call->result_count == 1;
+        return call->id == FW_SEED_CALL && !node->operand_count && !call->sizes.count &&
+               !call->bindings.count && call->result_count == 1;
     }
     case FW_OP_RESULT: return node->dtype == FW_I64 && node->shape.rank == 0;
     default: return node->dtype != FW_OPAQUE;
@@ -72,18 +80,26 @@ static bool is_allowed(const fw_graph *graph, const fw_node *node) {
 
 static void check_symbols(const fw_graph *graph) {
     uint32_t count = fw_symbol_count(graph->algebra);
-    require(graph, count <= FW_MOST_SYMBOLS && graph->bindings.count == count, "it must bind each of at most 256 symbols");
+    require(graph, count <= FW_MOST_SYMBOLS && graph->bindings.count == count,
+            "it must bind each of at most 256 symbols");
     for (uint32_t n = 0; n < graph->inputs.count; n++) {
-        require(graph, (graph->inputs.at[n].value == FW_NONE) == (n < count) && graph->inputs.at[n].role == FW_INPUT_PLAIN, "its inputs must be its symbols, and then tensors");
+        require(graph,
+                (graph->inputs.at[n].value == FW_NONE) == (n < count) &&
+                    graph->inputs.at[n].role == FW_INPUT_PLAIN,
+                "its inputs must be its symbols, and then tensors");
     }
     for (uint32_t n = 0; n < count; n++) {
         const fw_binding *binding = &graph->bindings.at[n];
-        require(graph, binding->symbol == n && binding->source == n && binding->measure == FW_MEASURE_VALUE && fw_symbol_lower(graph->algebra, n) >= 0, "each symbol must be the size that its input gives");
+        require(graph,
+                binding->symbol == n && binding->source == n && binding->measure == FW_MEASURE_VALUE &&
+                    fw_symbol_lower(graph->algebra, n) >= 0,
+                "each symbol must be the size that its input gives");
     }
 }
 
 static void check_role(const fw_graph *graph, const fw_role *role, const fw_node *node, size_t data_bytes) {
-    require(graph, role->kind == FW_ROLE_WEIGHT || is_row_major(graph, node->shape, node->exprs), "inputs and state must be row-major");
+    require(graph, role->kind == FW_ROLE_WEIGHT || is_row_major(graph, node->shape, node->exprs),
+            "inputs and state must be row-major");
     if (role->kind == FW_ROLE_INPUT) {
         return;
     }
@@ -93,33 +109,49 @@ static void check_role(const fw_graph *graph, const fw_role *role, const fw_node
         int64_t stride = -1;
         fw_expr_is_int(graph->algebra, node->shape.at[dim], &size);
         fw_expr_is_int(graph->algebra, node->exprs.at[dim], &stride);
-        require(graph, size >= 0 && stride >= 0 && stride <= FW_MOST_ELEMENTS, "weights and state must have constant sizes");
+        require(graph, size >= 0 && stride >= 0 && stride <= FW_MOST_ELEMENTS,
+                "weights and state must have constant sizes");
         span += (double)(size - 1) * (double)stride;
     }
     fw_order order;
     int bytes = fw_dtype_bytes(node->dtype);
     span = fw_is_empty(node->shape) ? 0 : span;
-    require(graph, span == 0 || fw_is_dense(graph->algebra, node->shape, node->exprs, &order), "weights must be dense");
-    require(graph, (role->kind == FW_ROLE_STATE && role->offset == -1) || (role->offset >= 0 && role->offset % bytes == 0 && (double)role->offset + span * bytes <= (double)data_bytes), "a tensor lies outside the data");
+    require(graph, span == 0 || fw_is_dense(graph->algebra, node->shape, node->exprs, &order),
+            "weights must be dense");
+    require(graph,
+            (role->kind == FW_ROLE_STATE && role->offset == -1) ||
+                (role->offset >= 0 && role->offset % bytes == 0 &&
+                 (double)role->offset + span * bytes <= (double)data_bytes),
+            "a tensor lies outside the data");
 }
 
 static void check_results(const fw_artifact *artifact) {
     const fw_graph *graph = artifact->graph;
     bool *is_taken = FW_NEW(graph->context, bool, graph->nodes.count);
     require(graph, artifact->output_names.count == graph->outputs.count, "each output needs one name");
-    for (const fw_output *output = graph->outputs.at; output < graph->outputs.at + graph->outputs.count; output++) {
+    for (const fw_output *output = graph->outputs.at; output < graph->outputs.at + graph->outputs.count;
+         output++) {
         const fw_node *node = output->value == FW_NONE ? NULL : fw_node_of(graph, output->value);
-        require(graph, node && node->op == FW_OP_PIN && !output->window.is_view && is_row_major(graph, node->shape, node->exprs), "each output must be a row-major pin");
+        require(graph,
+                node && node->op == FW_OP_PIN && !output->window.is_view &&
+                    is_row_major(graph, node->shape, node->exprs),
+                "each output must be a row-major pin");
     }
-    for (const fw_update *update = graph->updates.at; update < graph->updates.at + graph->updates.count; update++) {
+    for (const fw_update *update = graph->updates.at; update < graph->updates.at + graph->updates.count;
+         update++) {
         fw_value input = graph->inputs.at[update->input].value;
         fw_dims shape = fw_shape_of(graph, input);
-        require(graph, artifact->roles.at[update->input - graph->bindings.count].kind != FW_ROLE_WEIGHT && !is_taken[input] && fw_dims_equal(fw_shape_of(graph, update->value), shape) && is_row_major(graph, shape, update->strides), "an update must replace all of an input or of some state");
+        require(graph,
+                artifact->roles.at[update->input - graph->bindings.count].kind != FW_ROLE_WEIGHT &&
+                    !is_taken[input] && fw_dims_equal(fw_shape_of(graph, update->value), shape) &&
+                    is_row_major(graph, shape, update->strides),
+                "an update must replace all of an input or of some state");
         is_taken[input] = true;
     }
 }
 
-fw_artifact fw_artifact_parse(fw_context *context, const char *graph_text, const char *interface, size_t data_bytes) {
+fw_artifact fw_artifact_parse(fw_context *context, const char *graph_text, const char *interface,
+                              size_t data_bytes) {
     if (FW_MAX(strlen(graph_text), strlen(interface)) > FW_MOST_TEXT_BYTES) {
         fw_fail(context, FW_ERROR_LIMIT, "its texts are past the limit of %d MiB", FW_MOST_TEXT_BYTES >> 20);
     }
@@ -135,10 +167,12 @@ fw_artifact fw_artifact_parse(fw_context *context, const char *graph_text, const
         in.at += *in.at == '\n';
     }
     for (const fw_node *node = graph->nodes.at; node < graph->nodes.at + graph->nodes.count; node++) {
-        require(graph, node->device == FW_CPU && is_allowed(graph, node), "it has a node that the format does not allow");
+        require(graph, node->device == FW_CPU && is_allowed(graph, node),
+                "it has a node that the format does not allow");
     }
     check_symbols(graph);
-    require(graph, graph->bindings.count + artifact.roles.count == graph->inputs.count, "each tensor needs one role");
+    require(graph, graph->bindings.count + artifact.roles.count == graph->inputs.count,
+            "each tensor needs one role");
     for (uint32_t n = 0; n < artifact.roles.count; n++) {
         check_role(graph, &artifact.roles.at[n], fw_role_node(graph, n), data_bytes);
     }

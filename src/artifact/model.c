@@ -37,14 +37,16 @@ static bool place_weights(fw_model *model) {
     const uint8_t *data = artifact->data.at;
     if (model->device->gpu) {
         const fw_own_block *block = fw_own_take(&model->keeper, artifact->data.count);
-        if (!block || !fw_device_copy(model->device, block->data, data, artifact->data.count, model->keeper.error)) {
+        if (!block ||
+            !fw_device_copy(model->device, block->data, data, artifact->data.count, model->keeper.error)) {
             return false;
         }
         data = block->data;
     }
     for (uint32_t n = 0; n < artifact->roles.count; n++) {
         if (artifact->roles.at[n].kind == FW_ROLE_WEIGHT) {
-            model->arguments.at[artifact->graph->bindings.count + n].data = (void *)(data + artifact->roles.at[n].offset);
+            model->arguments.at[artifact->graph->bindings.count + n].data =
+                (void *)(data + artifact->roles.at[n].offset);
         }
     }
     return true;
@@ -57,7 +59,9 @@ static void fold_weights(fw_model *model, const fw_program *once, uint32_t count
     model->keeper.error = &error;
     model->keeper.keeps_blocks = true;
     unwind_unless(model, fw_enter_device(model->device, &error), &error);
-    bool is_done = place_weights(model) && fw_program_run(once, &model->keeper.host, model->arguments.at, &error) && fw_device_wait(model->device, &error);
+    bool is_done = place_weights(model) &&
+                   fw_program_run(once, &model->keeper.host, model->arguments.at, &error) &&
+                   fw_device_wait(model->device, &error);
     fw_own_free_blocks(&model->keeper, false);
     fw_leave_device(model->device);
     model->keeper.error = NULL;
@@ -88,7 +92,8 @@ static void compile(fw_model *model) {
     unwind_unless(model, fw_check_sizes(model->confined, hints, model->most_elements, &error), &error);
     fw_frozen halves = fw_freeze_graph(model->confined, is_weight);
     model->program = fw_program_compile(halves.rest, (fw_settings){0}, own_target, model);
-    fold_weights(model, fw_program_compile(halves.once, (fw_settings){0}, own_target, model), halves.once->outputs.count);
+    fold_weights(model, fw_program_compile(halves.once, (fw_settings){0}, own_target, model),
+                 halves.once->outputs.count);
 }
 
 static void load(void *state) {

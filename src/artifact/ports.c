@@ -6,7 +6,8 @@
 _Static_assert((int)FW_TYPE_F64 == (int)FW_F64 && (int)FW_MOST_DIMENSIONS == (int)FW_MAX_RANK, "they agree");
 
 const char *fw_type_name(fw_type type) {
-    static const char *const names[] = {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"};
+    static const char *const names[] = {"bool",  "uint8",   "int8",     "int16",   "int32",
+                                        "int64", "float16", "bfloat16", "float32", "float64"};
     return (size_t)type < FW_COUNT(names) ? names[type] : "an unknown type";
 }
 
@@ -18,7 +19,8 @@ static fw_port port_of(const fw_graph *graph, const char *name, const fw_node *n
     fw_text text = {.context = graph->context};
     fw_print(&text, "%s", fw_type_name((fw_type)node->dtype));
     fw_dims_print(&text, graph->algebra, node->shape);
-    fw_port port = {.name = name, .description = text.at, .type = (fw_type)node->dtype, .rank = node->shape.rank};
+    fw_port port = {
+        .name = name, .description = text.at, .type = (fw_type)node->dtype, .rank = node->shape.rank};
     for (int dim = 0; dim < port.rank; dim++) {
         port.example[dim] = fw_expr_hint(graph->algebra, node->shape.at[dim]);
         port.sizes[dim] = fw_expr_is_int(graph->algebra, node->shape.at[dim], NULL) ? port.example[dim] : -1;
@@ -32,7 +34,9 @@ static void note_solution(fw_model *model, fw_expr size, fw_solution place) {
     uint32_t terms = fw_expr_term_count(algebra, size);
     fw_term leading = terms ? fw_expr_term(algebra, size, 0) : (fw_term){0};
     const fw_atom *atom = leading.degree == 1 ? fw_expr_atom(algebra, leading.factors[0]) : NULL;
-    if (atom && atom->kind == FW_ATOM_SYMBOL && leading.coefficient > 0 && !model->solutions[atom->number].factor && (terms == 1 || (terms == 2 && !fw_expr_term(algebra, size, 1).degree))) {
+    if (atom && atom->kind == FW_ATOM_SYMBOL && leading.coefficient > 0 &&
+        !model->solutions[atom->number].factor &&
+        (terms == 1 || (terms == 2 && !fw_expr_term(algebra, size, 1).degree))) {
         place.factor = leading.coefficient;
         place.offset = terms == 2 ? fw_expr_term(algebra, size, 1).coefficient : 0;
         model->solutions[atom->number] = place;
@@ -55,17 +59,20 @@ void fw_describe_ports(fw_model *model) {
         state_bytes += artifact->roles.at[n].kind == FW_ROLE_STATE ? fw_constant_bytes(graph, node) : 0;
         if (artifact->roles.at[n].kind == FW_ROLE_INPUT) {
             for (int dim = 0; dim < node->shape.rank; dim++) {
-                note_solution(model, node->shape.at[dim], (fw_solution){.input = model->inputs.count, .dim = dim});
+                note_solution(model, node->shape.at[dim],
+                              (fw_solution){.input = model->inputs.count, .dim = dim});
             }
             fw_port port = port_of(graph, artifact->roles.at[n].name, node);
             port.is_written = is_written[node->number];
             FW_PUSH(context, model->inputs, port);
             FW_PUSH(context, model->input_roles, n);
-            fw_print(&text, "input %s: %s%s\n", port.name, port.description, port.is_written ? ", written to" : "");
+            fw_print(&text, "input %s: %s%s\n", port.name, port.description,
+                     port.is_written ? ", written to" : "");
         }
     }
     for (uint32_t n = 0; n < graph->outputs.count; n++) {
-        fw_port port = port_of(graph, artifact->output_names.at[n], fw_node_of(graph, graph->outputs.at[n].value));
+        fw_port port =
+            port_of(graph, artifact->output_names.at[n], fw_node_of(graph, graph->outputs.at[n].value));
         FW_PUSH(context, model->outputs, port);
         fw_print(&text, "output %s: %s\n", port.name, port.description);
     }
@@ -83,7 +90,8 @@ void fw_describe_ports(fw_model *model) {
 
 // Starts the message, and returns false.
 static bool refuse(const fw_port *port, const fw_ndarray *given, fw_error *error) {
-    fw_error_set(error, FW_ERROR_INVALID, "the input %s is expected to be %s, and is %s[", port->name, port->description, fw_type_name(given->type));
+    fw_error_set(error, FW_ERROR_INVALID, "the input %s is expected to be %s, and is %s[", port->name,
+                 port->description, fw_type_name(given->type));
     for (int dim = 0; dim < FW_MIN(given->rank, FW_MOST_DIMENSIONS); dim++) {
         fw_error_add(error, "%s%lld", dim ? ", " : "", (long long)given->sizes[dim]);
     }
@@ -107,7 +115,8 @@ static bool has_type_and_rank(const fw_port *port, const fw_ndarray *given, fw_e
         is_empty |= given->sizes[dim] == 0;
     }
     return is_empty || (given->data && (uintptr_t)given->data % fw_type_bytes(port->type) == 0) ||
-           fw_error_set(error, FW_ERROR_INVALID, "the data of the input %s is missing, or not aligned to its type", port->name);
+           fw_error_set(error, FW_ERROR_INVALID,
+                        "the data of the input %s is missing, or not aligned to its type", port->name);
 }
 
 bool fw_solve_inputs(const fw_model *model, const fw_ndarray *inputs, int64_t *symbols, fw_error *error) {
@@ -147,15 +156,19 @@ bool fw_check_symbols(const fw_model *model, const int64_t *symbols, fw_error *e
     const fw_graph *graph = artifact->graph;
     for (uint32_t n = 0; n < artifact->conditions.count; n++) {
         if (fw_expr_evaluate(graph->algebra, artifact->conditions.at[n].margin, symbols, NULL) < 0) {
-            fw_error_set(error, FW_ERROR_INVALID, "the sizes of the inputs are expected to satisfy %s", artifact->conditions.at[n].text);
+            fw_error_set(error, FW_ERROR_INVALID, "the sizes of the inputs are expected to satisfy %s",
+                         artifact->conditions.at[n].text);
             for (uint32_t k = 0; k < graph->bindings.count; k++) {
                 const fw_solution *way = &model->solutions[k];
-                fw_error_add(error, "%s dimension %d of %s is %lld", k ? "," : ", and", way->dim, model->inputs.at[way->input].name, (long long)(symbols[k] * way->factor + way->offset));
+                fw_error_add(error, "%s dimension %d of %s is %lld", k ? "," : ", and", way->dim,
+                             model->inputs.at[way->input].name,
+                             (long long)(symbols[k] * way->factor + way->offset));
             }
             return false;
         }
     }
-    return fw_check_sizes(graph, symbols, model->most_elements, error) && (!model->confined || fw_check_sizes(model->confined, symbols, model->most_elements, error));
+    return fw_check_sizes(graph, symbols, model->most_elements, error) &&
+           (!model->confined || fw_check_sizes(model->confined, symbols, model->most_elements, error));
 }
 
 size_t fw_model_input_count(const fw_model *model) {

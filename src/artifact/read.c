@@ -15,9 +15,12 @@ static fw_header read_header(fw_context *context, fw_bytes file) {
         fw_fail(context, FW_ERROR_INVALID, "it is truncated: it has only %zu bytes", file.count);
     }
     if (header.version > FW_FORMAT_VERSION) {
-        fw_fail(context, FW_ERROR_UNSUPPORTED, "it has format version %llu, and this Fatwood reads up to version %d: use a newer one", (unsigned long long)header.version, FW_FORMAT_VERSION);
+        fw_fail(context, FW_ERROR_UNSUPPORTED,
+                "it has format version %llu, and this Fatwood reads up to version %d: use a newer one",
+                (unsigned long long)header.version, FW_FORMAT_VERSION);
     }
-    if (!header.version || header.checksum != fw_checksum((fw_bytes){file.at, offsetof(fw_header, checksum)}, NULL)) {
+    if (!header.version ||
+        header.checksum != fw_checksum((fw_bytes){file.at, offsetof(fw_header, checksum)}, NULL)) {
         fw_fail(context, FW_ERROR_INVALID, "it is corrupted: the checksum of its header is wrong");
     }
     return header;
@@ -38,15 +41,18 @@ fw_artifact fw_artifact_read(fw_context *context, fw_bytes file, const fw_pool *
     for (int n = 0; n < FW_SECTION_COUNT; n++) {
         uint64_t limit = n == FW_SECTION_DATA ? (uint64_t)FW_MOST_ELEMENTS : FW_MOST_TEXT_BYTES;
         if (header.sections[n].bytes > limit) {
-            fw_fail(context, FW_ERROR_LIMIT, "its %s are past the limit of %llu MiB", n == FW_SECTION_DATA ? "weights" : "texts", (unsigned long long)limit >> 20);
+            fw_fail(context, FW_ERROR_LIMIT, "its %s are past the limit of %llu MiB",
+                    n == FW_SECTION_DATA ? "weights" : "texts", (unsigned long long)limit >> 20);
         }
         starts[n] = n == FW_SECTION_DATA ? fw_aligned(end) : end;
         end = starts[n] + header.sections[n].bytes;
     }
     if (end != file.count) {
-        fw_fail(context, FW_ERROR_INVALID, "it is %s: it has %zu bytes, and should have %zu", end > file.count ? "truncated" : "corrupted", file.count, end);
+        fw_fail(context, FW_ERROR_INVALID, "it is %s: it has %zu bytes, and should have %zu",
+                end > file.count ? "truncated" : "corrupted", file.count, end);
     }
-    for (size_t n = starts[FW_SECTION_INTERFACE] + header.sections[FW_SECTION_INTERFACE].bytes; n < starts[FW_SECTION_DATA]; n++) {
+    for (size_t n = starts[FW_SECTION_INTERFACE] + header.sections[FW_SECTION_INTERFACE].bytes;
+         n < starts[FW_SECTION_DATA]; n++) {
         if (file.at[n]) {
             fw_fail(context, FW_ERROR_INVALID, "it is corrupted: its padding is not zero");
         }
@@ -58,7 +64,9 @@ fw_artifact fw_artifact_read(fw_context *context, fw_bytes file, const fw_pool *
             fw_fail(context, FW_ERROR_INVALID, "it is corrupted: the checksum of its %s is wrong", names[n]);
         }
     }
-    fw_artifact artifact = fw_artifact_parse(context, text_of(context, sections[FW_SECTION_GRAPH]), text_of(context, sections[FW_SECTION_INTERFACE]), sections[FW_SECTION_DATA].count);
+    fw_artifact artifact =
+        fw_artifact_parse(context, text_of(context, sections[FW_SECTION_GRAPH]),
+                          text_of(context, sections[FW_SECTION_INTERFACE]), sections[FW_SECTION_DATA].count);
     artifact.data = sections[FW_SECTION_DATA];
     return artifact;
 }

@@ -11,10 +11,12 @@ static const fw_graph *portable_graph(const fw_graph *graph) {
     for (const fw_node *node = live->nodes.at; node < live->nodes.at + live->nodes.count; node++) {
         if (node->op == FW_OP_CALL && live->calls.at[node->number].id != FW_SEED_CALL) {
             const fw_origin *from = &live->origins.at[node->origin];
-            fw_fail(graph->context, FW_ERROR_UNSUPPORTED, "%s cannot run without PyTorch. It is called at %s", from->name, from->source);
+            fw_fail(graph->context, FW_ERROR_UNSUPPORTED, "%s cannot run without PyTorch. It is called at %s",
+                    from->name, from->source);
         }
     }
-    live->origins.at = fw_duplicate(graph->context, live->origins.at, live->origins.count, sizeof *live->origins.at);
+    live->origins.at =
+        fw_duplicate(graph->context, live->origins.at, live->origins.count, sizeof *live->origins.at);
     for (uint32_t n = 0; n < live->origins.count; n++) {
         live->origins.at[n].source = "";
     }
@@ -22,7 +24,8 @@ static const fw_graph *portable_graph(const fw_graph *graph) {
 }
 
 static void print_interface(fw_text *text, const fw_artifact *artifact) {
-    for (const fw_role *role = artifact->roles.at; role < artifact->roles.at + artifact->roles.count; role++) {
+    for (const fw_role *role = artifact->roles.at; role < artifact->roles.at + artifact->roles.count;
+         role++) {
         fw_print(text, "%s ", fw_role_word(role->kind));
         fw_print_quoted(text, role->name);
         if (role->offset >= 0) {
@@ -53,7 +56,8 @@ static uint64_t joint_checksum(fw_context *context, const fw_bytes *parts, size_
     for (const fw_bytes *part = parts; part < parts + count; part++) {
         for (size_t done = 0; done < part->count;) {
             size_t step = FW_MIN(part->count - done, FW_PIECE_BYTES - filled);
-            (void)(part->at ? memcpy(piece + filled, part->at + done, step) : memset(piece + filled, 0, step));
+            (void)(part->at ? memcpy(piece + filled, part->at + done, step)
+                            : memset(piece + filled, 0, step));
             done += step;
             filled = (filled + step) % FW_PIECE_BYTES;
             sum += filled ? 0 : fw_piece_checksum((fw_bytes){piece, FW_PIECE_BYTES}, number++);
@@ -85,7 +89,8 @@ void fw_artifact_write(const fw_artifact *artifact, const fw_bytes *blobs, size_
         parts[BEFORE_DATA + 2 * n + 1].count = fw_aligned(blobs[n].count) - blobs[n].count;
         header.sections[FW_SECTION_DATA].bytes += fw_aligned(blobs[n].count);
     }
-    fw_artifact_parse(context, fw_text_string(&texts[0]), fw_text_string(&texts[1]), header.sections[FW_SECTION_DATA].bytes);
+    fw_artifact_parse(context, fw_text_string(&texts[0]), fw_text_string(&texts[1]),
+                      header.sections[FW_SECTION_DATA].bytes);
     header.sections[FW_SECTION_DATA].checksum = joint_checksum(context, parts + BEFORE_DATA, 2 * count);
     header.checksum = fw_checksum((fw_bytes){parts[0].at, offsetof(fw_header, checksum)}, NULL);
     fw_replace_file(context, path, parts, BEFORE_DATA + 2 * count);

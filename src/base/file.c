@@ -24,14 +24,16 @@ fw_bytes fw_map_file(fw_context *context, const char *path) {
     int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     int problem = file < 0 || fstat(file, &facts) ? errno : 0;
     if (!problem && S_ISREG(facts.st_mode) && facts.st_size) {
-        *mapped = (fw_bytes){mmap(NULL, (size_t)facts.st_size, PROT_READ, MAP_PRIVATE, file, 0), (size_t)facts.st_size};
+        *mapped = (fw_bytes){mmap(NULL, (size_t)facts.st_size, PROT_READ, MAP_PRIVATE, file, 0),
+                             (size_t)facts.st_size};
         problem = mapped->at == MAP_FAILED ? errno : 0;
     }
     if (file >= 0) {
         close(file);
     }
     if (problem || !S_ISREG(facts.st_mode)) {
-        fw_fail(context, FW_ERROR_FILE, "it cannot be read: %s", problem ? strerror(problem) : "it is not a regular file");
+        fw_fail(context, FW_ERROR_FILE, "it cannot be read: %s",
+                problem ? strerror(problem) : "it is not a regular file");
     }
     if (mapped->count) {
         fw_defer(context, unmap, mapped);
@@ -60,7 +62,8 @@ void fw_replace_file(fw_context *context, const char *path, const fw_bytes *piec
     bool is_direct = exists && !S_ISREG(earlier.st_mode);
     const char *draft = is_direct ? path : fw_format(context, "%s.%d.part", target, (int)syscall(SYS_gettid));
     FILE *file = fopen(draft, "wbe");
-    bool is_written = file && (is_direct || !exists || !fchmod(fileno(file), earlier.st_mode & ALLPERMS)) && write_pieces(file, pieces, count) && (is_direct || !fsync(fileno(file)));
+    bool is_written = file && (is_direct || !exists || !fchmod(fileno(file), earlier.st_mode & ALLPERMS)) &&
+                      write_pieces(file, pieces, count) && (is_direct || !fsync(fileno(file)));
     int problem = is_written ? 0 : errno;
     if (file && fclose(file) && !problem) {
         problem = errno;

@@ -118,13 +118,18 @@ const fw_pool *fw_pool_new(fw_context *context, int threads) {
     threads = FW_MIN(threads, MOST_THREADS);
     char *memory = fw_allocate(context, 1, sizeof(crew) + _Alignof(crew));
     crew *team = (crew *)(memory + -(uintptr_t)memory % _Alignof(crew));
-    *team = (crew){.pool = {threads, fork_crew, team}, .threads = FW_NEW(context, pthread_t, threads), .owner = getpid(), .lock = PTHREAD_MUTEX_INITIALIZER, .wakeup = PTHREAD_COND_INITIALIZER};
+    *team = (crew){.pool = {threads, fork_crew, team},
+                   .threads = FW_NEW(context, pthread_t, threads),
+                   .owner = getpid(),
+                   .lock = PTHREAD_MUTEX_INITIALIZER,
+                   .wakeup = PTHREAD_COND_INITIALIZER};
     fw_defer(context, end_crew, team);
     sigset_t all;
     sigset_t before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before); // The program's signals are not for these threads.
-    while (team->thread_count + 1 < threads && !pthread_create(&team->threads[team->thread_count], NULL, serve, team)) {
+    while (team->thread_count + 1 < threads &&
+           !pthread_create(&team->threads[team->thread_count], NULL, serve, team)) {
         team->thread_count++;
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);

@@ -55,7 +55,8 @@ static void *load(fw_target *target, fw_context *context, fw_workload *workload)
         offsets[n][0] = append(staging, &bytes, compiled.code.at, compiled.code.count);
         offsets[n][1] = append(staging, &bytes, compiled.constants.at, compiled.constants.count);
         code->kernels[n] = (fw_cpu_kernel){.kernel = workload->kernels.at[n],
-                                           .code_bytes = compiled.code.count, .frame_bytes = compiled.frame_bytes,
+                                           .code_bytes = compiled.code.count,
+                                           .frame_bytes = compiled.frame_bytes,
                                            .cost = kernel->insts.count};
         fw_scratch_clear(scratch);
     }
@@ -131,7 +132,8 @@ fw_target *fw_cpu_target_new(fw_error *error) {
                               .takes_bare_attention = true,
                               .has_attention = fw_cpu_has_attention,
                               .has_quantized = fw_cpu_has_quantized},
-                   .load = load, .list = list,
+                   .load = load,
+                   .list = list,
                    .launch = launch_kernel,
                    .perform = perform,
                    .destroy = destroy},

@@ -36,16 +36,16 @@ typedef unsigned fw_cu_enum; // A result is one, and 0 is success.
     X(fw_cu_enum, cuStreamSynchronize, (fw_cu_stream))                                                     \
     X(fw_cu_enum, cuStreamIsCapturing, (fw_cu_stream, fw_cu_enum *))                                       \
     X(fw_cu_enum, cuThreadExchangeStreamCaptureMode, (fw_cu_enum *))                                       \
-    X(fw_cu_enum, cuStreamCreate, (fw_cu_stream *, unsigned)) \
-    X(fw_cu_enum, cuStreamDestroy_v2, (fw_cu_stream)) \
-    X(fw_cu_enum, cuStreamBeginCapture_v2, (fw_cu_stream, fw_cu_enum)) \
-    X(fw_cu_enum, cuStreamEndCapture, (fw_cu_stream, fw_cu_graph *)) \
-    X(fw_cu_enum, cuGraphInstantiateWithFlags, (fw_cu_runnable *, fw_cu_graph, unsigned long long)) \
-    X(fw_cu_enum, cuGraphLaunch, (fw_cu_runnable, fw_cu_stream)) \
-    X(fw_cu_enum, cuGraphDestroy, (fw_cu_graph)) \
-    X(fw_cu_enum, cuGraphExecDestroy, (fw_cu_runnable)) \
-    X(fw_cu_enum, cuMemAlloc_v2, (fw_cu_address *, size_t)) \
-    X(fw_cu_enum, cuMemFree_v2, (fw_cu_address)) \
+    X(fw_cu_enum, cuStreamCreate, (fw_cu_stream *, unsigned))                                              \
+    X(fw_cu_enum, cuStreamDestroy_v2, (fw_cu_stream))                                                      \
+    X(fw_cu_enum, cuStreamBeginCapture_v2, (fw_cu_stream, fw_cu_enum))                                     \
+    X(fw_cu_enum, cuStreamEndCapture, (fw_cu_stream, fw_cu_graph *))                                       \
+    X(fw_cu_enum, cuGraphInstantiateWithFlags, (fw_cu_runnable *, fw_cu_graph, unsigned long long))        \
+    X(fw_cu_enum, cuGraphLaunch, (fw_cu_runnable, fw_cu_stream))                                           \
+    X(fw_cu_enum, cuGraphDestroy, (fw_cu_graph))                                                           \
+    X(fw_cu_enum, cuGraphExecDestroy, (fw_cu_runnable))                                                    \
+    X(fw_cu_enum, cuMemAlloc_v2, (fw_cu_address *, size_t))                                                \
+    X(fw_cu_enum, cuMemFree_v2, (fw_cu_address))                                                           \
     X(fw_cu_enum, cuMemHostAlloc, (void **, size_t, unsigned))                                             \
     X(fw_cu_enum, cuMemHostGetDevicePointer_v2, (fw_cu_address *, void *, unsigned))                       \
     X(fw_cu_enum, cuMemFreeHost, (void *))                                                                 \
@@ -61,7 +61,7 @@ typedef unsigned fw_cu_enum; // A result is one, and 0 is success.
     X(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, 97) \
     X(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8)        \
     X(CU_MEMHOSTALLOC_DEVICEMAP, 2)                              \
-    X(CU_STREAM_NON_BLOCKING, 1) \
+    X(CU_STREAM_NON_BLOCKING, 1)                                 \
     X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)
 
 enum {

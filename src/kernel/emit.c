@@ -362,7 +362,8 @@ static uint32_t add_word(fw_text *name, const char *word) {
     word = strchr(word, '.') ? strchr(word, '.') + 1 : word;
     word += strspn(word, "_");
     word += strncmp(word, "native_", strlen("native_")) ? 0 : strlen("native_");
-    word = fw_format(name->context, "_%.*s", (int)strspn(word, "abcdefghijklmnopqrstuvwxyz0123456789_"), word);
+    word =
+        fw_format(name->context, "_%.*s", (int)strspn(word, "abcdefghijklmnopqrstuvwxyz0123456789_"), word);
     if (strstr(name->at, word)) {
         return 0;
     }

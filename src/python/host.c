@@ -226,12 +226,13 @@ static bool run_program(torch_host *host, const fw_program *program, PyObject *l
 PyObject *fw_run(PyObject *module, PyObject *args) {
     torch_host host = {.callbacks = {NULL, allocate, lease, give_back, call, adopt, measure, stream, release,
                                      deliver, poll_signals, NULL},
-                       .module = PyModule_GetState(module), .place = Py_None};
+                       .module = PyModule_GetState(module),
+                       .place = Py_None};
     PyObject *capsule = NULL;
     PyObject *list = NULL;
     unsigned number = 0;
-    if (!PyArg_ParseTuple(args, "OIO!O!|OO", &capsule, &number, &PyList_Type, &host.steps, &PyList_Type, &list,
-                          &host.place, &host.observer)) {
+    if (!PyArg_ParseTuple(args, "OIO!O!|OO", &capsule, &number, &PyList_Type, &host.steps, &PyList_Type,
+                          &list, &host.place, &host.observer)) {
         return NULL;
     }
     const fw_program *program = fw_program_of(capsule, number);

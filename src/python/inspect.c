@@ -21,8 +21,9 @@ PyObject *fw_describe(PyObject *module, PyObject *args) {
     unsigned number = 0;
     const void *symbols = NULL;
     Py_ssize_t length = 0;
-    const fw_program *program =
-        PyArg_ParseTuple(args, "OIy#", &capsule, &number, &symbols, &length) ? fw_program_of(capsule, number) : NULL;
+    const fw_program *program = PyArg_ParseTuple(args, "OIy#", &capsule, &number, &symbols, &length)
+                                    ? fw_program_of(capsule, number)
+                                    : NULL;
     fw_context *context = program ? fw_context_new() : NULL;
     if (!context) {
         return program ? PyErr_NoMemory() : NULL;

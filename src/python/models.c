@@ -12,7 +12,8 @@ static void export_trace(void *state) {
     PyObject *session = NULL;
     PyObject *lists[5]; // Outputs, their names, roles, conditions and blobs.
     const char *path = NULL;
-    PyArg_ParseTuple(request->args, "OyO!O!O!O!O!", &session, &path, &PyList_Type, &lists[0], &PyList_Type, &lists[1], &PyList_Type, &lists[2], &PyList_Type, &lists[3], &PyList_Type, &lists[4]);
+    PyArg_ParseTuple(request->args, "OyO!O!O!O!O!", &session, &path, &PyList_Type, &lists[0], &PyList_Type,
+                     &lists[1], &PyList_Type, &lists[2], &PyList_Type, &lists[3], &PyList_Type, &lists[4]);
     fw_check_python(request);
     fw_arg outputs = fw_read_arg(request, lists[0]);
     fw_arg names = fw_read_arg(request, lists[1]);
@@ -25,11 +26,14 @@ static void export_trace(void *state) {
     }
     for (uint32_t n = 0; n < roles.count; n++) {
         const fw_arg *parts = roles.items[n].items;
-        FW_PUSH(context, artifact.roles, (fw_role){(fw_role_kind)parts[0].integer, parts[1].text, parts[2].integer});
+        FW_PUSH(context, artifact.roles,
+                (fw_role){(fw_role_kind)parts[0].integer, parts[1].text, parts[2].integer});
     }
     for (uint32_t n = 0; n < conditions.count; n++) {
         const fw_arg *parts = conditions.items[n].items;
-        fw_expr margin = parts[0].kind == FW_ARG_SIZE ? parts[0].size : fw_expr_int(request->session->algebra, parts[0].integer);
+        fw_expr margin = parts[0].kind == FW_ARG_SIZE
+                             ? parts[0].size
+                             : fw_expr_int(request->session->algebra, parts[0].integer);
         if (!fw_expr_proves_le(request->session->algebra, FW_ZERO, margin)) {
             FW_PUSH(context, artifact.conditions, (fw_condition){margin, parts[1].text});
         }
@@ -73,11 +77,15 @@ static PyObject *sizes_of(const int64_t *sizes, int rank) {
     return tuple;
 }
 
-static PyObject *describe_ports(const fw_model *model, size_t count, const fw_port *(*port_at)(const fw_model *, size_t)) {
+static PyObject *describe_ports(const fw_model *model, size_t count,
+                                const fw_port *(*port_at)(const fw_model *, size_t)) {
     PyObject *list = PyList_New((Py_ssize_t)count);
     for (size_t n = 0; list && n < count; n++) {
         const fw_port *port = port_at(model, n);
-        PyList_SetItem(list, (Py_ssize_t)n, Py_BuildValue("ysNsN", port->name, fw_type_name(port->type), sizes_of(port->sizes, port->rank), port->description, PyBool_FromLong(port->is_written)));
+        PyList_SetItem(list, (Py_ssize_t)n,
+                       Py_BuildValue("ysNsN", port->name, fw_type_name(port->type),
+                                     sizes_of(port->sizes, port->rank), port->description,
+                                     PyBool_FromLong(port->is_written)));
     }
     return list;
 }
@@ -86,7 +94,8 @@ PyObject *fw_load_model(PyObject *module, PyObject *args) {
     const char *path = NULL;
     fw_load_options options = {0};
     fw_error error;
-    if (!PyArg_ParseTuple(args, "ysizz", &path, &options.device, &options.threads, &options.nvrtc_path, &options.cublaslt_path)) {
+    if (!PyArg_ParseTuple(args, "ysizz", &path, &options.device, &options.threads, &options.nvrtc_path,
+                          &options.cublaslt_path)) {
         return NULL;
     }
     PyThreadState *thread = PyEval_SaveThread();
@@ -95,14 +104,18 @@ PyObject *fw_load_model(PyObject *module, PyObject *args) {
     if (!model) {
         return raise_error(module, &error);
     }
-    return Py_BuildValue("NNNy", PyCapsule_New(model, MODEL, free_model), describe_ports(model, fw_model_input_count(model), fw_model_input), describe_ports(model, fw_model_output_count(model), fw_model_output), fw_model_describe(model));
+    return Py_BuildValue("NNNy", PyCapsule_New(model, MODEL, free_model),
+                         describe_ports(model, fw_model_input_count(model), fw_model_input),
+                         describe_ports(model, fw_model_output_count(model), fw_model_output),
+                         fw_model_describe(model));
 }
 
 PyObject *fw_new_instance(PyObject *module, PyObject *of_model) {
     fw_error error = {0};
     const fw_model *model = PyCapsule_GetPointer(of_model, MODEL);
     fw_instance *instance = model ? fw_instance_new(model, &error) : NULL;
-    PyObject *capsule = instance ? PyCapsule_New(instance, INSTANCE, free_instance) : raise_error(module, &error);
+    PyObject *capsule =
+        instance ? PyCapsule_New(instance, INSTANCE, free_instance) : raise_error(module, &error);
     if (capsule) {
         PyCapsule_SetContext(capsule, Py_NewRef(of_model));
     }
@@ -116,7 +129,8 @@ static bool read_array(PyObject *described, fw_ndarray *array) {
     if (!PyArg_ParseTuple(described, "iO!O", &type, &PyTuple_Type, &sizes, &address)) {
         return false;
     }
-    *array = (fw_ndarray){.type = (fw_type)type, .rank = (int)PyTuple_Size(sizes), .data = PyLong_AsVoidPtr(address)};
+    *array = (fw_ndarray){
+        .type = (fw_type)type, .rank = (int)PyTuple_Size(sizes), .data = PyLong_AsVoidPtr(address)};
     for (int dim = 0; dim < FW_MIN(array->rank, FW_MOST_DIMENSIONS); dim++) {
         array->sizes[dim] = PyLong_AsLongLong(PyTuple_GetItem(sizes, dim));
     }
@@ -128,13 +142,16 @@ static PyObject *copy_output(const fw_ndarray *array) {
     for (int dim = 0; dim < array->rank; dim++) {
         bytes *= (size_t)array->sizes[dim];
     }
-    return Py_BuildValue("NN", sizes_of(array->sizes, array->rank), PyByteArray_FromStringAndSize(array->data, (Py_ssize_t)bytes));
+    return Py_BuildValue("NN", sizes_of(array->sizes, array->rank),
+                         PyByteArray_FromStringAndSize(array->data, (Py_ssize_t)bytes));
 }
 
 PyObject *fw_run_instance(PyObject *module, PyObject *args) {
     PyObject *capsule = NULL;
     PyObject *given = NULL;
-    fw_instance *instance = PyArg_ParseTuple(args, "OO!", &capsule, &PyList_Type, &given) ? PyCapsule_GetPointer(capsule, INSTANCE) : NULL;
+    fw_instance *instance = PyArg_ParseTuple(args, "OO!", &capsule, &PyList_Type, &given)
+                                ? PyCapsule_GetPointer(capsule, INSTANCE)
+                                : NULL;
     if (!instance) {
         return NULL;
     }

@@ -19,10 +19,11 @@ const fw_program *fw_program_of(PyObject *capsule, uint32_t number) {
 }
 
 PyObject *fw_raise(const fw_module *module, const fw_error *error) {
-    PyObject *kinds[FW_ERROR_FILE + 1] = {[FW_ERROR_FILE] = PyExc_OSError, [FW_ERROR_MEMORY] = PyExc_MemoryError,
-                                              [FW_ERROR_UNSUPPORTED] = module->unsupported_error,
-                                              [FW_ERROR_UNAVAILABLE] = module->unavailable_error,
-                                              [FW_ERROR_INDEX] = PyExc_IndexError};
+    PyObject *kinds[FW_ERROR_FILE + 1] = {[FW_ERROR_FILE] = PyExc_OSError,
+                                          [FW_ERROR_MEMORY] = PyExc_MemoryError,
+                                          [FW_ERROR_UNSUPPORTED] = module->unsupported_error,
+                                          [FW_ERROR_UNAVAILABLE] = module->unavailable_error,
+                                          [FW_ERROR_INDEX] = PyExc_IndexError};
     if (!PyErr_Occurred()) {
         PyErr_Format(kinds[error->status] ? kinds[error->status] : PyExc_RuntimeError, "%s", error->message);
     }
@@ -185,7 +186,8 @@ PyMODINIT_FUNC PyInit__core(void) {
     if (!module->requires_grad_name ||
         PyModule_AddObjectRef(object, "UnsupportedError", module->unsupported_error) ||
         PyModule_AddObjectRef(object, "UnavailableError", module->unavailable_error) ||
-        PyModule_AddObject(object, "VerificationError", PyErr_NewException("fatwood.VerificationError", PyExc_RuntimeError, NULL)) ||
+        PyModule_AddObject(object, "VerificationError",
+                           PyErr_NewException("fatwood.VerificationError", PyExc_RuntimeError, NULL)) ||
         PyModule_AddIntConstant(object, "MAX_RANK", FW_MAX_RANK)) {
         Py_CLEAR(object);
     }

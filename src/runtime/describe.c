@@ -127,9 +127,10 @@ static void print_kernels(const account *a) {
         for (uint32_t n = 0; n < workload->kernels.count; n++, comma = ",") {
             fw_listing listing = loaded->target->list(loaded->code, n, a->text->context);
             fw_print(a->text,
-                     "%s{\"device\":%u,\"number\":%u,\"name\":\"%s\",\"address\":%" PRIuPTR ",\"bytes\":%zu,\"code\":",
-                     comma, plan->devices.at[device].device, n, workload->kernels.at[n]->name, listing.address,
-                     listing.bytes);
+                     "%s{\"device\":%u,\"number\":%u,\"name\":\"%s\",\"address\":%" PRIuPTR
+                     ",\"bytes\":%zu,\"code\":",
+                     comma, plan->devices.at[device].device, n, workload->kernels.at[n]->name,
+                     listing.address, listing.bytes);
             fw_print_quoted(a->text, listing.text);
             fw_print(a->text, "}");
         }

@@ -28,7 +28,8 @@ typedef struct {
 
 const fw_program_facts *fw_program_describe(const fw_program *program);
 
-// Its steps, kernels and buffers as JSON, for a run with these values of the symbols, or with NULL their hints.
+// Its steps, kernels and buffers as JSON, for a run with these values of the symbols, or with NULL their
+// hints.
 void fw_program_print(fw_text *text, const fw_program *program, const int64_t *symbols);
 
 // One of the host's values: `handle` is the host's, and `data` is a tensor's first element.

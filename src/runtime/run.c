@@ -63,7 +63,8 @@ static bool report_faults(const fw_run *run, const fw_queue *queue, uint32_t ori
             fw_error_set(run->error, faults[n].status, "%s", faults[n].message);
             if (origin != FW_NONE) {
                 const fw_origin *from = &run->schedule->graph->origins.at[origin];
-                fw_error_add(run->error, ", in %s%s%s", from->name, *from->source ? " at " : "", from->source);
+                fw_error_add(run->error, ", in %s%s%s", from->name, *from->source ? " at " : "",
+                             from->source);
             }
             return false;
         }

@@ -1,14 +1,16 @@
-// Graphs whose maps and indices point anywhere, once confined. The interpreter fails if one is out of range, and
-// the compiled code runs between pages that trap.
+// Graphs whose maps and indices point anywhere, once confined. The interpreter fails if one is out of range,
+// and the compiled code runs between pages that trap.
 #include "artifact/confine.h"
 #include "check.h"
 #include "graph/build.h"
 #include "host.h"
 
 static fw_expr wild_expr(fw_algebra *algebra, uint64_t *random, fw_dims atoms, int depth) {
-    static fw_expr (*const operators[])(fw_algebra *, fw_expr, fw_expr) = {fw_expr_add, fw_expr_sub, fw_expr_mul, fw_expr_min, fw_expr_max, fw_expr_div, fw_expr_mod};
+    static fw_expr (*const operators[])(fw_algebra *, fw_expr, fw_expr) = {
+        fw_expr_add, fw_expr_sub, fw_expr_mul, fw_expr_min, fw_expr_max, fw_expr_div, fw_expr_mod};
     if (!depth || !random_between(random, 0, 3)) {
-        return random_between(random, 0, 2) ? atoms.at[random_between(random, 0, atoms.rank - 1)] : fw_expr_int(algebra, random_between(random, -9, 40));
+        return random_between(random, 0, 2) ? atoms.at[random_between(random, 0, atoms.rank - 1)]
+                                            : fw_expr_int(algebra, random_between(random, -9, 40));
     }
     fw_expr left = wild_expr(algebra, random, atoms, depth - 1);
     fw_expr right = wild_expr(algebra, random, atoms, depth - 1);
@@ -16,7 +18,8 @@ static fw_expr wild_expr(fw_algebra *algebra, uint64_t *random, fw_dims atoms, i
 }
 
 static fw_value input(fw_graph *graph, fw_dtype dtype, fw_dims shape) {
-    return fw_input_tensor(graph, dtype, FW_CPU, shape, fw_dense_strides(graph->algebra, shape, fw_row_major()));
+    return fw_input_tensor(graph, dtype, FW_CPU, shape,
+                           fw_dense_strides(graph->algebra, shape, fw_row_major()));
 }
 
 static uint64_t accepted;
@@ -28,13 +31,25 @@ static void stays_inside(fw_context *context, uint64_t seed) {
     fw_expr symbol = fw_expr_symbol(algebra, 1, 5);
     fw_value x = input(graph, FW_I32, FW_DIMS(symbol, fw_expr_int(algebra, 11)));
     for (int step = 0; step < 3; step++) {
-        fw_dims shape = FW_DIMS(fw_expr_offset(algebra, symbol, random_between(&random, -1, 3)), fw_expr_int(algebra, random_between(&random, 1, 20)));
+        fw_dims shape = FW_DIMS(fw_expr_offset(algebra, symbol, random_between(&random, -1, 3)),
+                                fw_expr_int(algebra, random_between(&random, 1, 20)));
         fw_dims atoms = fw_dims_append(algebra, fw_dims_index(algebra, shape), symbol);
         bool has_index = random_between(&random, 0, 1);
         bool scatters = !random_between(&random, 0, 2);
-        atoms = has_index ? fw_dims_append(algebra, atoms, fw_indirect(graph, 0, fw_expr_int(algebra, random_between(&random, 1, 30)))) : atoms;
-        fw_value operands[] = {x, input(graph, scatters ? FW_I32 : FW_I64, shape), input(graph, FW_I64, shape)};
-        fw_node node = {.op = scatters ? FW_OP_SCATTER : FW_OP_VIEW, .combine = scatters ? FW_OP_ADD : FW_OP_NONE, .dtype = FW_I32, .shape = scatters ? fw_shape_of(graph, x) : shape, .exprs.rank = 2, .operand_count = 1 + scatters + has_index, .operands = operands};
+        atoms =
+            has_index
+                ? fw_dims_append(algebra, atoms,
+                                 fw_indirect(graph, 0, fw_expr_int(algebra, random_between(&random, 1, 30))))
+                : atoms;
+        fw_value operands[] = {x, input(graph, scatters ? FW_I32 : FW_I64, shape),
+                               input(graph, FW_I64, shape)};
+        fw_node node = {.op = scatters ? FW_OP_SCATTER : FW_OP_VIEW,
+                        .combine = scatters ? FW_OP_ADD : FW_OP_NONE,
+                        .dtype = FW_I32,
+                        .shape = scatters ? fw_shape_of(graph, x) : shape,
+                        .exprs.rank = 2,
+                        .operand_count = 1 + scatters + has_index,
+                        .operands = operands};
         for (int dim = 0; dim < 2; dim++) {
             node.exprs.at[dim] = wild_expr(algebra, &random, atoms, 2);
         }
@@ -46,7 +61,8 @@ static void stays_inside(fw_context *context, uint64_t seed) {
     fw_error error = {0};
     if (fw_check_sizes(graph, &size, 1000, &error) && fw_check_sizes(confined, &size, 1000, &error)) {
         accepted++;
-        check_graph(confined, (trial){.symbols = &size, .seed = seed, .draw = seed % 2 ? draw_extreme : NULL});
+        check_graph(confined,
+                    (trial){.symbols = &size, .seed = seed, .draw = seed % 2 ? draw_extreme : NULL});
     }
 }
 

@@ -55,7 +55,8 @@ static void convolves(fw_context *context, uint64_t seed) {
         int64_t dilation = is_plain ? 1 : random_between(&random, 1, 2);
         int64_t padding = random_between(&random, 0, 3);
         int64_t reach = (taps - 1) * dilation + 1;
-        int64_t size = FW_MAX(reach - 2 * padding, 1) + 12 * is_winograds + random_between(&random, 0, limits[1] > 3 ? 5 : 18);
+        int64_t size = FW_MAX(reach - 2 * padding, 1) + 12 * is_winograds +
+                       random_between(&random, 0, limits[1] > 3 ? 5 : 18);
         weights.at[dim] = fw_expr_int(algebra, taps);
         image.at[1 + dim] = fw_expr_int(algebra, size);
         node.shape.at[1 + dim] = fw_expr_int(algebra, (size + 2 * padding - reach) / stride + 1);
@@ -75,7 +76,9 @@ static void convolves(fw_context *context, uint64_t seed) {
     fw_value result = fw_build(graph, node);
     output(graph, fw_unary(graph, FW_OP_NEG, result));
     if (!node.number) { // The run faults unless its spelling for other devices gives the same.
-        output(graph, fw_check(graph, FW_FAULT_VALUE, fw_binary(graph, FW_OP_EQ, result, fw_spell_convolution(graph, &node)), result));
+        output(graph,
+               fw_check(graph, FW_FAULT_VALUE,
+                        fw_binary(graph, FW_OP_EQ, result, fw_spell_convolution(graph, &node)), result));
         sample inputs = sample_inputs(graph, NULL, seed, draw_whole);
         CHECK(!fw_graph_interpret(graph, inputs.elements, inputs.symbols).faults);
     }

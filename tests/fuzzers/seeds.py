@@ -21,7 +21,9 @@ class Tiny(nn.Module):
         self.function = function
         self.linear, self.table = nn.Linear(8, 8), nn.Embedding(5, 8)
         self.conv, self.depthwise = nn.Conv1d(8, 4, 3, padding=1), nn.Conv2d(8, 8, 2, stride=2, groups=8)
-        self.packed = bitsandbytes.nn.Linear4bit(32, 4, compute_dtype=torch.float32, quant_type="nf4").to("cpu")
+        self.packed = bitsandbytes.nn.Linear4bit(32, 4, compute_dtype=torch.float32, quant_type="nf4").to(
+            "cpu"
+        )
         self.register_buffer("cache", torch.ones(9, 8))
 
     def forward(self, x, ids):
@@ -31,8 +33,13 @@ class Tiny(nn.Module):
 FUNCTIONS = [
     lambda m, x, ids: m.linear(x).relu() + m.table(ids),
     lambda m, x, ids: functional.layer_norm(x, [8]).softmax(0).argmax(1),
-    lambda m, x, ids: (m.conv(x.T[None]), m.depthwise(x.T.expand(2, 8, -1).transpose(0, 1)[None].repeat(1, 1, 1, 2))),
-    lambda m, x, ids: functional.scaled_dot_product_attention(*[x.view(1, -1, 2, 4).transpose(1, 2)] * 3, is_causal=True),
+    lambda m, x, ids: (
+        m.conv(x.T[None]),
+        m.depthwise(x.T.expand(2, 8, -1).transpose(0, 1)[None].repeat(1, 1, 1, 2)),
+    ),
+    lambda m, x, ids: functional.scaled_dot_product_attention(
+        *[x.view(1, -1, 2, 4).transpose(1, 2)] * 3, is_causal=True
+    ),
     lambda m, x, ids: (x @ x.T / 2 + x[:, :1]).softmax(-1) @ x,
     lambda m, x, ids: m.cache.index_add_(0, ids, x).sum(0),
     lambda m, x, ids: torch.cat([x, x.flip(0)[1:], functional.pad(x, (0, 0, 1, 2))]).cumsum(0),
@@ -54,7 +61,9 @@ def main(folder):
             graph_bytes, _, interface_bytes = struct.unpack_from("<3Q", file, 16)
             graph, rest = file[HEADER_BYTES:][:graph_bytes], file[HEADER_BYTES + graph_bytes :]
             (folder / f"graph/{n}-{rows is torch.export.Dim.AUTO}").write_bytes(graph)
-            (folder / f"model/{n}-{rows is torch.export.Dim.AUTO}").write_bytes(graph + b"\f" + rest[:interface_bytes])
+            (folder / f"model/{n}-{rows is torch.export.Dim.AUTO}").write_bytes(
+                graph + b"\f" + rest[:interface_bytes]
+            )
     for version, dtype in enumerate(["<f4", ">i8", "?"], 1):
         with (folder / f"npy/{version}").open("wb") as file:
             numpy.lib.format.write_array(file, numpy.ones((2, 3), dtype, order="F"), (version, 0))

@@ -196,7 +196,11 @@ class Cache:
         kind = _kind_of(call)
         if self._replays:
             changed = self._replays[0].guards.difference(call) or "a size or a value that it reads"
-            journal.note(journal.Event(journal.Kind.RECOMPILE, _name(function), f"{changed} has changed", _definition(function)))
+            journal.note(
+                journal.Event(
+                    journal.Kind.RECOMPILE, _name(function), f"{changed} has changed", _definition(function)
+                )
+            )
         with Recording(function, args, kwargs, _name(function), _definition(function)) as recording:
             with scope.compiling_modules(self._family.call_module), scope.inlining(recording):
                 result = recording.run()

@@ -35,7 +35,12 @@ log = logging.getLogger("fatwood")
 
 class Recording:
     def __init__(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], title: str, line: str
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        title: str,
+        line: str,
     ) -> None:
         self.refusal: Refusal | None = None
         self._title, self._line = title, line

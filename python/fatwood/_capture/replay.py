@@ -66,7 +66,9 @@ class Replay:
 
     @functools.cached_property
     def compiled(self) -> Compiled:
-        compiled = compile_verified(self, self._options, self._output_count if self._learners else -1, self._title)
+        compiled = compile_verified(
+            self, self._options, self._output_count if self._learners else -1, self._title
+        )
         if self._guard_graph:
             self._guard_program = compile_graph(
                 types.SimpleNamespace(graph=self._guard_graph), self._options, title=f"{self._title}, guards"

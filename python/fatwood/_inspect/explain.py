@@ -42,9 +42,15 @@ def _machine(graphs: list[Graph]) -> str:
     rows = [row for graph in graphs for row in graph.rows if row.limit]
     for number in sorted({row.step.device for row in rows}):
         device = DEVICES[number]
-        name = torch.cuda.get_device_name(device) if number else f"{torch.get_num_threads()} threads with {_core.instruction_set()}"
+        name = (
+            torch.cuda.get_device_name(device)
+            if number
+            else f"{torch.get_num_threads()} threads with {_core.instruction_set()}"
+        )
         types = sorted({row.step.dtype for row in rows if row.step.device == number and row.step.operations})
-        rates = [f"{limits.operations_per_second(device, dtype) / 1e9:.0f} GFLOP/s in {dtype}" for dtype in types]
+        rates = [
+            f"{limits.operations_per_second(device, dtype) / 1e9:.0f} GFLOP/s in {dtype}" for dtype in types
+        ]
         parts.append(", ".join([name, *rates, f"{limits.bytes_per_second(device) / 1e9:.0f} GB/s"]))
     return "; ".join(parts) + "."
 
@@ -62,11 +68,15 @@ def report_on(title: str, work: Callable[[], object]) -> Report:
         kept.events.update(aot.events_of_dynamo())
     with torch.no_grad():
         graphs = [_graph(*entry) for entry in kept.timings.items()]
-        return Report(title, graphs, dict(kept.events), max(totals.compile_seconds - before, 0), _machine(graphs))
+        return Report(
+            title, graphs, dict(kept.events), max(totals.compile_seconds - before, 0), _machine(graphs)
+        )
 
 
 def explain_call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Report:
-    compiled = target if is_compiled(target) or _pytorch.is_wrapped_by_dynamo(target) else fatwood.compile(target)
+    compiled = (
+        target if is_compiled(target) or _pytorch.is_wrapped_by_dynamo(target) else fatwood.compile(target)
+    )
     original = _pytorch.unwrapped_module(target)
 
     def call_repeatedly() -> None:

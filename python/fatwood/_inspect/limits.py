@@ -34,7 +34,8 @@ def _best_rate(amount: float, work: Callable[[], Any], device: torch.device) -> 
 def bytes_per_second(device: torch.device) -> float:
     source, copy = torch.ones(2, COPIED_BYTES // 4, dtype=torch.float32, device=device)
     return max(
-        _best_rate(2 * COPIED_BYTES, lambda: copy.copy_(source), device), _best_rate(COPIED_BYTES, source.sum, device)
+        _best_rate(2 * COPIED_BYTES, lambda: copy.copy_(source), device),
+        _best_rate(COPIED_BYTES, source.sum, device),
     )
 
 

@@ -41,7 +41,9 @@ def run_timed(launch: Launch, inputs: list[Any], timing: Timing, gpu: torch.devi
     outputs = launch(inputs, None, observe)
     if gpu:
         marks[-1].synchronize()
-        seconds = [marks[n].elapsed_time(stalls.get(n + 1, marks[n + 1])) / 1e3 for n in range(len(marks) - 1)]
+        seconds = [
+            marks[n].elapsed_time(stalls.get(n + 1, marks[n + 1])) / 1e3 for n in range(len(marks) - 1)
+        ]
     else:
         seconds = [end - start for start, end in itertools.pairwise(marks)]
     timing.symbols, timing.seconds = symbols, seconds
@@ -62,7 +64,9 @@ def run_profiled(launch: Launch, inputs: list[Any], plan: Plan) -> list[Any]:
 
 def name_code_for_perf(plan: Plan) -> None:
     """`perf` looks for this very path."""
-    lines = [f"{kernel.address:x} {kernel.bytes:x} {kernel.name}\n" for kernel in plan.kernels if kernel.address]
+    lines = [
+        f"{kernel.address:x} {kernel.bytes:x} {kernel.name}\n" for kernel in plan.kernels if kernel.address
+    ]
     path = f"/tmp/perf-{os.getpid()}.map"
     with open(path, "a", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW, 0o600)) as file:
         file.writelines(lines)

@@ -45,7 +45,9 @@ def _add_events(body: Element, report: Report) -> None:
     table = _table(body, "events", "What", "In", "Cause and line", "Remedy")
     for event, count in report.events.items():
         row = _add(table, "tr")
-        _add(_add(row, "td"), "span", event.kind.value + f" ({count})" * (count > 1), f"tag {event.kind.value}")
+        _add(
+            _add(row, "td"), "span", event.kind.value + f" ({count})" * (count > 1), f"tag {event.kind.value}"
+        )
         _add(_add(row, "td"), "code", event.subject)
         _add_line(_add(row, "td", event.cause), event.line)
         _add(row, "td", remedy_for(event))
@@ -74,7 +76,9 @@ def _stacked(plan: Plan) -> list[tuple[Buffer, int]]:
     starts = dict(zip(slots, itertools.accumulate(slots.values(), initial=0), strict=False))
     placed = [(buffer, starts[buffer.slot]) for buffer in plan.buffers if buffer.slot >= 0]
     alive: list[tuple[int, Buffer]] = []
-    for buffer in sorted((buffer for buffer in plan.buffers if buffer.slot < 0), key=lambda buffer: buffer.first):
+    for buffer in sorted(
+        (buffer for buffer in plan.buffers if buffer.slot < 0), key=lambda buffer: buffer.first
+    ):
         alive = sorted(entry for entry in alive if entry[1].last >= buffer.first)
         start = sum(slots.values())
         for other_start, other in alive:
@@ -96,7 +100,13 @@ def _add_memory(section: Element, plan: Plan) -> None:
     for buffer, start in placed:
         box = {"x": buffer.first * across, "y": HEIGHT - (start + buffer.bytes) * up}
         box |= {"width": (buffer.last - buffer.first + 1) * across, "height": buffer.bytes * up}
-        shape = _add(picture, "rect", "", "own" if buffer.slot < 0 else "shared", **{k: f"{v:.2f}" for k, v in box.items()})
+        shape = _add(
+            picture,
+            "rect",
+            "",
+            "own" if buffer.slot < 0 else "shared",
+            **{k: f"{v:.2f}" for k, v in box.items()},
+        )
         _add(shape, "title", f"{in_bytes(buffer.bytes)} from {plan.steps[buffer.first].name}")
     caption = _add(figure, "figcaption", f"Memory, up to {in_bytes(top)}, from the first step to the last: ")
     _add(caption, "span", "temporaries that share the workspace", "key shared")
@@ -108,7 +118,9 @@ def _add_graph(body: Element, graph: Graph) -> None:
     _add(section, "h2", graph.plan.title)
     _add(section, "p", graph.outline, "faint")
     _add_memory(section, graph.plan)
-    table = _table(section, "steps", "Time", "Steps", "Share of limit", "Kernel", "Source lines fused into it")
+    table = _table(
+        section, "steps", "Time", "Steps", "Share of limit", "Kernel", "Source lines fused into it"
+    )
     total = graph.plan.seconds
     for row in graph.rows:
         _add_row(table, row, total)

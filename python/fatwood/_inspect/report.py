@@ -91,9 +91,16 @@ class Report:
             lines += ["", f"{graph.plan.title}: {graph.outline}"]
             for row in (row for row in graph.rows[:MOST_ROWS_IN_SUMMARY] if row.seconds):
                 where = split_line(row.step.origins[0][1])[0] if row.step.origins else ""
-                lines.append(f"  {in_seconds(row.seconds):>10} {row.count:>4}x  {row.share_of_limit:<19} {row.step.name}  {where}")
+                lines.append(
+                    f"  {in_seconds(row.seconds):>10} {row.count:>4}x  {row.share_of_limit:<19} {row.step.name}  {where}"
+                )
         for event in self.events:
-            lines += ["", f"{event.kind.value} in {event.subject}: {event.cause}", f"  at {event.line}", f"  {remedy_for(event)}"]
+            lines += [
+                "",
+                f"{event.kind.value} in {event.subject}: {event.cause}",
+                f"  at {event.line}",
+                f"  {remedy_for(event)}",
+            ]
         return "\n".join(lines)
 
     def save(self, path: str | os.PathLike[str]) -> None:

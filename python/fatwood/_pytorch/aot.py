@@ -14,11 +14,12 @@ from torch._functorch import config as aot_config
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext
 from torch._prims_common import suggest_memory_format
+from torch._subclasses import FakeTensor
 
 from fatwood._inspect.journal import Event, Kind
 from fatwood._pytorch.resizing import whole_resizing
 
-__all__ = ["default_partition"]
+__all__ = ["FakeTensor", "default_partition"]
 
 
 def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
@@ -98,6 +99,15 @@ def capture(
     return compiled, facts is None or any(given.mutates_data for given in facts.input_info)
 
 
+def facts_of_a_saved_tensor() -> dict[str, Any]:
+    """Under DDP, Dynamo calls each part of a graph on fake tensors, and wants a fake for each output."""
+    context = TracingContext.try_get()
+    if not (context and context.fakify_first_call and context.fake_mode):
+        return {}
+    with context.fake_mode:
+        return {"val": torch.empty(0)}
+
+
 def traced_function() -> str:
     """The name of the function whose graph Dynamo is handing over."""
     code = getattr(getattr(symbolic_convert.tls, "current_tx", None), "f_code", None)
@@ -109,10 +119,14 @@ def events_of_dynamo() -> Iterator[Event]:
     for broken in utils.graph_break_reasons:
         frame = broken.user_stack[-1] if broken.user_stack else None
         line = f"{frame.filename}:{frame.lineno}" if frame else "an unknown line"
-        yield Event(Kind.BREAK, frame.name if frame else "a function", f"Dynamo: {_gist(broken.reason)}", line)
+        yield Event(
+            Kind.BREAK, frame.name if frame else "a function", f"Dynamo: {_gist(broken.reason)}", line
+        )
     for code, failures in utils.guard_failures.items():
         for failure in failures:
-            yield Event(Kind.RECOMPILE, code.co_name, _gist(failure), f"{code.co_filename}:{code.co_firstlineno}")
+            yield Event(
+                Kind.RECOMPILE, code.co_name, _gist(failure), f"{code.co_filename}:{code.co_firstlineno}"
+            )
 
 
 def _gist(reason: object) -> str:

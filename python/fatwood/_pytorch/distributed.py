@@ -7,13 +7,14 @@ import torch
 
 # Python that talks to other ranks, or prepares to.
 MACHINERY = ("torch.distributed.fsdp.", "torch.distributed._composable.", "torch.nn.parallel.")
-NATIVE_MODULE = "torch._C._distributed"
 PARTS_UNDER_DDP = 4
 
 
 def is_sharded(module: object) -> bool:
     """Whether its hooks gather its weights."""
-    homes = (sys.modules.get(name) for name in ("torch.distributed.fsdp", "torch.distributed._composable.fsdp"))
+    homes = (
+        sys.modules.get(name) for name in ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
+    )
     return any(isinstance(module, getattr(home, "FSDPModule", ())) for home in homes)
 
 
@@ -23,7 +24,11 @@ def _trained_bytes(module: torch.nn.Module) -> int:
 
 def spans_collectives(module: object) -> bool:
     """Whether collectives should start during its `forward`, or during that call's backward pass."""
-    if not (isinstance(module, torch.nn.Module) and torch.distributed.is_available() and torch.distributed.is_initialized()):
+    if not (
+        isinstance(module, torch.nn.Module)
+        and torch.distributed.is_available()
+        and torch.distributed.is_initialized()
+    ):
         return False
     replicated: Any = torch.nn.parallel.DistributedDataParallel
     parts = list(module.modules())

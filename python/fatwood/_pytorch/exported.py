@@ -134,8 +134,12 @@ class _Flattener:
 
     def _add_symbols(self) -> None:
         shapes = self._mode.shape_env
-        sizes = [size for example in self._examples for size in example.shape if isinstance(size, torch.SymInt)]
-        symbols = dict.fromkeys(symbol for size in sizes for symbol in sorted(size.node.expr.free_symbols, key=str))
+        sizes = [
+            size for example in self._examples for size in example.shape if isinstance(size, torch.SymInt)
+        ]
+        symbols = dict.fromkeys(
+            symbol for size in sizes for symbol in sorted(size.node.expr.free_symbols, key=str)
+        )
         hints = getattr(shapes, "backed_var_to_val", None) or shapes.var_to_val
         self.flat.symbols = [shapes.create_symintnode(symbol, hint=int(hints[symbol])) for symbol in symbols]
 
@@ -159,7 +163,11 @@ class _Flattener:
         key = weight.device, weight.data_ptr(), weight.dtype, weight.shape, weight.stride()
         if key not in self._shared:
             with self._mode:
-                example = torch.empty_like(torch.empty_strided(weight.shape, weight.stride(), dtype=weight.dtype, device=weight.device))
+                example = torch.empty_like(
+                    torch.empty_strided(
+                        weight.shape, weight.stride(), dtype=weight.dtype, device=weight.device
+                    )
+                )
             self._shared[key] = self._add(spec.target, weight.data, example)
         return self._shared[key]
 
@@ -169,13 +177,18 @@ class _Flattener:
         for source, original, order in zip(self._sources, self._originals, self._orders, strict=True):
             value = original if source is None else tensors[source]
             if source is not None and order is not None:
-                value = copies[source] = torch.empty_permuted(value.shape, order, dtype=original.dtype, device=value.device).copy_(value)
+                value = copies[source] = torch.empty_permuted(
+                    value.shape, order, dtype=original.dtype, device=value.device
+                ).copy_(value)
             inputs.append(value)
         versions = [tensor._version for tensor in tensors]
         with preserve_node_meta():
             results = Interpreter(program.graph_module).run(*inputs)
         signature, outputs = program.graph_signature, []
-        targets = {spec.target or spec.arg.name: value for spec, value in zip(signature.input_specs, inputs, strict=True)}
+        targets = {
+            spec.target or spec.arg.name: value
+            for spec, value in zip(signature.input_specs, inputs, strict=True)
+        }
         paths = iter(_paths(program.call_spec.out_spec))
         for spec, result in zip(signature.output_specs, results, strict=True):
             if spec.kind is not OutputKind.USER_OUTPUT:
@@ -185,8 +198,12 @@ class _Flattener:
             if isinstance(result, int | float | torch.SymInt):
                 result = torch.full((), result, dtype=torch.float64 if isinstance(result, float) else None)  # noqa: PLW2901
             if isinstance(result, torch.Tensor):
-                outputs.append(result.new_empty(result.shape, dtype=_public_dtype(result.dtype)).copy_(result))
-                self.flat.output_names.append(".".join(path) if path and not path[0].isdigit() else ".".join(["output", *path]))
+                outputs.append(
+                    result.new_empty(result.shape, dtype=_public_dtype(result.dtype)).copy_(result)
+                )
+                self.flat.output_names.append(
+                    ".".join(path) if path and not path[0].isdigit() else ".".join(["output", *path])
+                )
         for source, copy in copies.items():
             if copy._version > 1:
                 tensors[source].copy_(copy)
@@ -195,7 +212,9 @@ class _Flattener:
 
     def trace(self, table: dict[Any, Any]) -> GraphModule:
         with self._mode, enable_python_dispatcher(), torch.no_grad(), whole_resizing(), _any_convolution():
-            module: GraphModule = make_fx(self._run, table, _allow_non_fake_inputs=True)(*self.flat.symbols, *self._examples)
+            module: GraphModule = make_fx(self._run, table, _allow_non_fake_inputs=True)(
+                *self.flat.symbols, *self._examples
+            )
         return module
 
     def add_relations(self, module: GraphModule) -> None:
@@ -207,15 +226,24 @@ class _Flattener:
         for symbol in symbols:
             bounds = self._program.range_constraints.get(symbol) or shapes.var_to_range[symbol]
             # As in PyTorch, a least size of 2 only says that 1 was not traced apart.
-            limits = (symbol >= bounds.lower if bounds.lower > 2 else None, symbol <= bounds.upper if bounds.upper < 2**62 else None)
+            limits = (
+                symbol >= bounds.lower if bounds.lower > 2 else None,
+                symbol <= bounds.upper if bounds.upper < 2**62 else None,
+            )
             relations += [limit for limit in limits if limit is not None]
         for node in list(module.graph.nodes):
-            truth = node.args[0].meta.get("val") if node.target in SIZE_ASSERTIONS and node.args[0] is not True else None
+            truth = (
+                node.args[0].meta.get("val")
+                if node.target in SIZE_ASSERTIONS and node.args[0] is not True
+                else None
+            )
             if isinstance(truth, torch.SymBool) and truth.node.expr.free_symbols <= symbols.keys():
                 relations.append(truth.node.expr)
                 module.graph.erase_node(node)
         replaced = (relation.xreplace(shapes.replacements) for relation in relations)
-        self.flat.relations = [r for r in dict.fromkeys(replaced) if r.free_symbols and r.free_symbols <= symbols.keys()]
+        self.flat.relations = [
+            r for r in dict.fromkeys(replaced) if r.free_symbols and r.free_symbols <= symbols.keys()
+        ]
 
 
 def flatten(program: ExportedProgram, table: dict[Any, Any]) -> FlatProgram:

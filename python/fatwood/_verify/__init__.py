@@ -31,7 +31,9 @@ def compile_verified(module: HasGraph, options: Options, forward_outputs: int, t
     def run_first(inputs: list[Any]) -> list[Any]:
         try:
             with torch.no_grad():
-                fault = Trial(graph, module, inputs, options).find_fault(compiled, usual or forward.run, forward_outputs)
+                fault = Trial(graph, module, inputs, options).find_fault(
+                    compiled, usual or forward.run, forward_outputs
+                )
         except UnverifiableError as error:
             fault = None
             warnings.warn(f"Fatwood cannot verify {title}: {error}", RuntimeWarning, stacklevel=2)

@@ -33,5 +33,11 @@ def difference(actual: Any, expected: Any, jittered: Any) -> str | None:
         return None
     exact = expected.double()
     error, size = _norm(actual - exact), _norm(exact)
-    allowed = SLACK * max(_norm(jittered - exact), size * JITTERS[expected.dtype] * torch.finfo(expected.dtype).eps / 2)
-    return f"its error has the norm {error:.3g}, of {size:.3g}, and rounding explains {allowed:.3g}" if error > allowed else None
+    allowed = SLACK * max(
+        _norm(jittered - exact), size * JITTERS[expected.dtype] * torch.finfo(expected.dtype).eps / 2
+    )
+    return (
+        f"its error has the norm {error:.3g}, of {size:.3g}, and rounding explains {allowed:.3g}"
+        if error > allowed
+        else None
+    )

@@ -59,13 +59,17 @@ class Reference:
         for example, real in zip(flatten(node.meta.get("val")), flatten(value), strict=False):
             pairs = [(example, real)]
             if is_plain(example) and is_plain(real):
-                pairs = list(zip((*example.shape, *example.stride()), (*real.shape, *real.stride()), strict=False))
+                pairs = list(
+                    zip((*example.shape, *example.stride()), (*real.shape, *real.stride()), strict=False)
+                )
             for size, number in pairs:
                 if isinstance(size, torch.SymInt) and isinstance(number, int):
                     self._symbols.setdefault(_pytorch.expression(size), number)
 
     def _numbers(self, sizes: Sequence[Any]) -> list[int]:
-        return [n if isinstance(n, int) else int(_pytorch.expression(n).xreplace(self._symbols)) for n in sizes]
+        return [
+            n if isinstance(n, int) else int(_pytorch.expression(n).xreplace(self._symbols)) for n in sizes
+        ]
 
     def _tangent(self, node: Node) -> torch.Tensor:
         example = node.meta.get("val")
@@ -82,7 +86,12 @@ class Reference:
         args, kwargs = given
         if node.meta.get("is_window"):
             example = node.meta["val"]
-            offset = args[0].storage_offset() + self._numbers([example.storage_offset() - node.all_input_nodes[0].meta["val"].storage_offset()])[0]
+            offset = (
+                args[0].storage_offset()
+                + self._numbers(
+                    [example.storage_offset() - node.all_input_nodes[0].meta["val"].storage_offset()]
+                )[0]
+            )
             return args[0].as_strided(self._numbers(example.shape), self._numbers(example.stride()), offset)
         result = call_of(node)(*args, **kwargs)
         described = _pytorch.describe_operator(node.target)

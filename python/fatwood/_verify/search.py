@@ -64,7 +64,12 @@ class Trial:
         self._tangents = [node for node in placeholders if _pytorch.is_tangent(node)]
         self._primals = [node for node in placeholders if not _pytorch.is_tangent(node)]
         self._inputs = inputs
-        targets = {_root_of(target) for node in self._calls if node.op == "call_function" for target in _written_by(node)}
+        targets = {
+            _root_of(target)
+            for node in self._calls
+            if node.op == "call_function"
+            for target in _written_by(node)
+        }
         self._written = [n for n, node in enumerate(self._primals) if node in targets]
 
     def find_fault(self, compiled: Compiled, run_forward: Run, forward_outputs: int) -> str | None:
@@ -80,8 +85,13 @@ class Trial:
             if forward_outputs >= 0:
                 end = forward_outputs + compiled.saved_tensor_count
                 saved = results[end:] + results[forward_outputs:end]
-                results[forward_outputs:] = compiled.backward()(saved + list(map(plain.value_of, self._tangents)))
-            pairs = [*zip(outputs, results, strict=True), *((self._primals[n], inputs[n]) for n in self._written)]
+                results[forward_outputs:] = compiled.backward()(
+                    saved + list(map(plain.value_of, self._tangents))
+                )
+            pairs = [
+                *zip(outputs, results, strict=True),
+                *((self._primals[n], inputs[n]) for n in self._written),
+            ]
             if not (found := _first_difference(pairs, plain, jittered)):
                 return None
             del results, pairs, plain, jittered
@@ -90,10 +100,16 @@ class Trial:
     @contextlib.contextmanager
     def _fresh_inputs(self) -> Iterator[list[Any]]:
         """Random numbers are drawn from the same state each time, and the user's own call gets that too."""
-        generators = {given for node in self._calls if isinstance(given := node.kwargs.get("generator"), torch.Generator)}
+        generators = {
+            given
+            for node in self._calls
+            if isinstance(given := node.kwargs.get("generator"), torch.Generator)
+        }
         generators |= {torch.default_generator, *torch.cuda.default_generators}
         states = {generator: generator.get_state() for generator in generators}
-        written = {_pytorch.storage_identity(self._inputs[n]) for n in self._written if is_plain(self._inputs[n])}
+        written = {
+            _pytorch.storage_identity(self._inputs[n]) for n in self._written if is_plain(self._inputs[n])
+        }
         try:
             yield _copies(self._inputs, written)
         finally:
@@ -102,7 +118,9 @@ class Trial:
 
     def reference(self, calls: Sequence[Node], kept: Sequence[Node], *, jitters: bool = False) -> Reference:
         with self._fresh_inputs() as inputs:
-            reference = Reference(self._owner, dict(zip(self._primals, inputs, strict=False)), jitters=jitters)
+            reference = Reference(
+                self._owner, dict(zip(self._primals, inputs, strict=False)), jitters=jitters
+            )
             reference.run(calls, kept)
         return reference
 
@@ -122,7 +140,9 @@ class Trial:
         """Compiles the first calls alone, and compares all that they leave for the later ones."""
         calls = self._calls[:count]
         inside = set(calls)
-        live = [node for node in calls if is_plain(node.meta.get("val")) and not inside.issuperset(node.users)]
+        live = [
+            node for node in calls if is_plain(node.meta.get("val")) and not inside.issuperset(node.users)
+        ]
         plain, jittered = self._references(calls, live)
         tangents = [node for node in self._tangents if node in plain.values]
         graph, copies = Graph(), dict[Node, Node]()
@@ -150,14 +170,22 @@ class Trial:
         if not found:
             return f"No part of it does alone, but the result of {output.target} at {source_of(output)} does: {how}."
         culprit = self._calls[position]
-        blamed = culprit.all_input_nodes[0] if _pytorch.describe_operator(culprit.target).name == "getitem" else culprit
+        blamed = (
+            culprit.all_input_nodes[0]
+            if _pytorch.describe_operator(culprit.target).name == "getitem"
+            else culprit
+        )
         script = reproduction.save(self._calls[: position + 1], self.reference, self._options)
         saved = f" To reproduce it, run {script}" if script else ""
         return f"The first operator that does is {blamed.target}, at {source_of(blamed)}: {found[1]}.{saved}"
 
 
-def _first_difference(pairs: list[tuple[Any, Any]], plain: Reference, jittered: Reference) -> tuple[Node, str] | None:
+def _first_difference(
+    pairs: list[tuple[Any, Any]], plain: Reference, jittered: Reference
+) -> tuple[Node, str] | None:
     for node, actual in pairs:
-        if isinstance(node, Node) and (how := difference(actual, plain.value_of(node), jittered.value_of(node))):
+        if isinstance(node, Node) and (
+            how := difference(actual, plain.value_of(node), jittered.value_of(node))
+        ):
             return node, how
     return None

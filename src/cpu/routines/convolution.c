@@ -78,7 +78,8 @@ static fw_matrix weights_of(const convolution *c, depth_step step, int64_t filte
     return matrix;
 }
 
-void fw_convolve_directly(const convolution *c, workbench *bench, int64_t first, int64_t pixels, int64_t filter, int64_t filters) {
+void fw_convolve_directly(const convolution *c, workbench *bench, int64_t first, int64_t pixels,
+                          int64_t filter, int64_t filters) {
     int64_t group = filter / c->filters;
     int64_t width = c->out->sizes[2];
     fw_product product = {.rows = pixels,

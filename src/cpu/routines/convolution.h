@@ -25,7 +25,8 @@ typedef struct {
 } convolution;
 
 // Up to FW_BLOCK_ROWS pixels, for some filters of one group. It does not call the hook.
-void fw_convolve_directly(const convolution *c, workbench *bench, int64_t first, int64_t pixels, int64_t filter, int64_t filters);
+void fw_convolve_directly(const convolution *c, workbench *bench, int64_t first, int64_t pixels,
+                          int64_t filter, int64_t filters);
 
 bool fw_suits_winograd(const convolution *c);
 bool fw_convolve_by_winograd(const convolution *c, int workers, fw_queue *queue);

@@ -79,11 +79,13 @@ struct fw_simd {
 
     void (*filter_channels)(const fw_pixel *pixel);
 
-    // Winograd's transforms, to and from 16 points that lie so far apart: of 9 lines of a panel, of 16 pixels, and
-    // of some filters of 4 pixels. The last tells whether they are finite. Counts are multiples of 16.
+    // Winograd's transforms, to and from 16 points that lie so far apart: of 9 lines of a panel, of 16
+    // pixels, and of some filters of 4 pixels. The last tells whether they are finite. Counts are multiples
+    // of 16.
     void (*spread_taps)(float *points, int64_t distance, const float *taps);
     void (*spread_pixels)(float *points, int64_t distance, float *const *pixels, int64_t channels);
-    bool (*gather_sums)(float *const *pixels, int64_t first, int64_t count, const float *points, int64_t distance, const float *bias);
+    bool (*gather_sums)(float *const *pixels, int64_t first, int64_t count, const float *points,
+                        int64_t distance, const float *bias);
 
     // The largest of the values and `start`, ignoring NaN.
     float (*peak)(const float *values, int64_t count, float start);

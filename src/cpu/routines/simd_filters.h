@@ -53,7 +53,8 @@ TARGET static void spread_taps(float *points, int64_t distance, const float *tap
         vector tall[4][3];
         UNROLLED for (int x = 0; x < 3; x++) {
             vector column[4];
-            spread_three(column, load(taps + x * WIDTH + n), load(taps + (3 + x) * WIDTH + n), load(taps + (6 + x) * WIDTH + n));
+            spread_three(column, load(taps + x * WIDTH + n), load(taps + (3 + x) * WIDTH + n),
+                         load(taps + (6 + x) * WIDTH + n));
             UNROLLED for (int y = 0; y < 4; y++) {
                 tall[y][x] = column[y];
             }
@@ -93,7 +94,8 @@ TARGET static void spread_pixels(float *points, int64_t distance, float *const *
     }
 }
 
-TARGET static bool gather_sums(float *const *pixels, int64_t first, int64_t count, const float *points, int64_t distance, const float *bias) {
+TARGET static bool gather_sums(float *const *pixels, int64_t first, int64_t count, const float *points,
+                               int64_t distance, const float *bias) {
     vector poison = {0};
     for (int64_t n = 0; n < count; n += LANES) {
         vector wide[4][2];

@@ -1,12 +1,19 @@
 // Winograd's F(2x2, 3x3): a tile of four pixels takes 16 products for each channel and filter, instead of 36.
 //
-// Its sums and differences would turn an infinity into NaN, so a block whose result is not finite is done again
-// directly.
+// Its sums and differences would turn an infinity into NaN, so a block whose result is not finite is done
+// again directly.
 #include "cpu/routines/convolution.h"
 
 #include <string.h>
 
-enum { POINTS = 16, BLOCK_TILES = 60, FEWEST_TILES = 40, CHUNK_FILTERS = 128, MOST_CHANNELS = 1024, LINE = 16 };
+enum {
+    POINTS = 16,
+    BLOCK_TILES = 60,
+    FEWEST_TILES = 40,
+    CHUNK_FILTERS = 128,
+    MOST_CHANNELS = 1024,
+    LINE = 16
+};
 
 typedef struct {
     const convolution *c;
@@ -28,8 +35,9 @@ bool fw_suits_winograd(const convolution *c) {
     for (int dim = 0; dim < 2; dim++) {
         is_plain = is_plain && window[FW_WINDOW_STRIDE + dim] == 1 && window[FW_WINDOW_DILATION + dim] == 1;
     }
-    return is_plain && c->channels % LINE == 0 && c->filters % LINE == 0 && FW_MIN(c->channels, c->filters) > LINE &&
-           FW_MAX(c->channels, c->filters) <= MOST_CHANNELS && count_tiles(c) >= FEWEST_TILES && c->pixels >= 3 * count_tiles(c);
+    return is_plain && c->channels % LINE == 0 && c->filters % LINE == 0 &&
+           FW_MIN(c->channels, c->filters) > LINE && FW_MAX(c->channels, c->filters) <= MOST_CHANNELS &&
+           count_tiles(c) >= FEWEST_TILES && c->pixels >= 3 * count_tiles(c);
 }
 
 // The points lie an odd count of cache lines apart.
@@ -45,7 +53,8 @@ static void transform_panel(void *state, int64_t panel, int worker) {
     int64_t columns = FW_MIN(width, c->filters - panel * width);
     const int64_t *strides = c->weights->strides;
     bool is_packed = c->routine->flags & FW_MATMUL_PACKED;
-    const float *from = (const float *)c->weights->data + panel * width * (is_packed ? 9 * c->channels : strides[3]);
+    const float *from =
+        (const float *)c->weights->data + panel * width * (is_packed ? 9 * c->channels : strides[3]);
     int64_t channel_step = is_packed ? columns : strides[2];
     int64_t tap_step = is_packed ? columns * c->channels : strides[1];
     float taps[9 * FW_MAX_TILE_COLUMNS] = {0};
@@ -59,12 +68,14 @@ static void transform_panel(void *state, int64_t panel, int worker) {
                 taps[n % 9 * width + n / 9] = from[n % 9 * tap_step + n / 9 * strides[3]];
             }
         }
-        c->simd->spread_taps(w->weights + (panel * c->channels + channel) * width, point_distance(c->channels * w->padded_filters), taps);
+        c->simd->spread_taps(w->weights + (panel * c->channels + channel) * width,
+                             point_distance(c->channels * w->padded_filters), taps);
     }
 }
 
 // The pixels of a square whose corner is so far from a tile's. Those outside the array are `outside`.
-static void find_pixels(const winograd *w, const fw_array *array, int64_t tile, const int64_t *padding, int side, float *outside, float **pixels) {
+static void find_pixels(const winograd *w, const fw_array *array, int64_t tile, const int64_t *padding,
+                        int side, float *outside, float **pixels) {
     const int64_t *sizes = array->sizes;
     int64_t image = tile / w->across / w->down;
     int64_t top = tile / w->across % w->down * 2 - padding[0];
@@ -72,7 +83,8 @@ static void find_pixels(const winograd *w, const fw_array *array, int64_t tile, 
     for (int64_t y = top; y < top + side; y++) {
         for (int64_t x = left; x < left + side; x++) {
             bool is_inside = y >= 0 && y < sizes[1] && x >= 0 && x < sizes[2];
-            *pixels++ = is_inside ? (float *)array->data + ((image * sizes[1] + y) * sizes[2] + x) * sizes[3] : outside;
+            *pixels++ = is_inside ? (float *)array->data + ((image * sizes[1] + y) * sizes[2] + x) * sizes[3]
+                                  : outside;
         }
     }
 }
@@ -116,14 +128,25 @@ static void run_block(void *state, int64_t block, int worker) {
     bool is_finite = true;
     for (int64_t filter = 0; filter < c->filters; filter += CHUNK_FILTERS) {
         for (int64_t point = 0; point < POINTS; point++) {
-            fw_product product = {.a = {.data = tiles + point * tile_distance, .dtype = FW_F32, .row_stride = c->channels, .column_stride = 1},
-                                  .b = {.data = w->weights + point * point_distance(c->channels * w->padded_filters), .dtype = FW_F32, .pack = {c->channels, w->padded_filters, 0, filter}},
-                                  .rows = count, .depth = c->channels, .columns = FW_MIN(CHUNK_FILTERS, w->padded_filters - filter), .out = sums + point * sum_distance, .out_stride = CHUNK_FILTERS};
+            fw_product product = {
+                .a = {.data = tiles + point * tile_distance,
+                      .dtype = FW_F32,
+                      .row_stride = c->channels,
+                      .column_stride = 1},
+                .b = {.data = w->weights + point * point_distance(c->channels * w->padded_filters),
+                      .dtype = FW_F32,
+                      .pack = {c->channels, w->padded_filters, 0, filter}},
+                .rows = count,
+                .depth = c->channels,
+                .columns = FW_MIN(CHUNK_FILTERS, w->padded_filters - filter),
+                .out = sums + point * sum_distance,
+                .out_stride = CHUNK_FILTERS};
             fw_multiply_block(c->simd, &product, &bench->packing);
         }
         for (int64_t n = 0; n < count; n++) {
             find_pixels(w, c->out, first + n, (const int64_t[]){0, 0}, 2, spare, pixels);
-            is_finite &= c->simd->gather_sums(pixels, filter, FW_MIN(CHUNK_FILTERS, c->filters - filter), sums + n * CHUNK_FILTERS, sum_distance, c->bias);
+            is_finite &= c->simd->gather_sums(pixels, filter, FW_MIN(CHUNK_FILTERS, c->filters - filter),
+                                              sums + n * CHUNK_FILTERS, sum_distance, c->bias);
         }
     }
     finish_block(w, bench, first, first + count, is_finite);
@@ -131,11 +154,18 @@ static void run_block(void *state, int64_t block, int worker) {
 
 bool fw_convolve_by_winograd(const convolution *c, int workers, fw_queue *queue) {
     int64_t panels = fw_ceil_div(c->filters, c->simd->tile_columns);
-    winograd w = {.c = c, .across = fw_ceil_div(c->out->sizes[2], 2), .down = fw_ceil_div(c->out->sizes[1], 2), .tiles = count_tiles(c), .padded_filters = panels * c->simd->tile_columns};
+    winograd w = {.c = c,
+                  .across = fw_ceil_div(c->out->sizes[2], 2),
+                  .down = fw_ceil_div(c->out->sizes[1], 2),
+                  .tiles = count_tiles(c),
+                  .padded_filters = panels * c->simd->tile_columns};
     w.block_tiles = fw_ceil_div(w.tiles, 2 * fw_ceil_div(w.tiles, 2 * BLOCK_TILES));
     int64_t blocks = fw_ceil_div(w.tiles, w.block_tiles);
     size_t weight_bytes = POINTS * sizeof(float) * (size_t)point_distance(c->channels * w.padded_filters);
-    w.bench_bytes = sizeof(workbench) + sizeof(float) * (size_t)(POINTS * (point_distance(BLOCK_TILES * c->channels) + point_distance(BLOCK_TILES * CHUNK_FILTERS)) + MOST_CHANNELS);
+    w.bench_bytes =
+        sizeof(workbench) + sizeof(float) * (size_t)(POINTS * (point_distance(BLOCK_TILES * c->channels) +
+                                                               point_distance(BLOCK_TILES * CHUNK_FILTERS)) +
+                                                     MOST_CHANNELS);
     w.weights = queue->scratch(queue, weight_bytes + (size_t)FW_MIN(workers, blocks) * w.bench_bytes);
     if (w.weights) {
         w.benches = (char *)w.weights + weight_bytes;

@@ -1,0 +1,111 @@
+"""Trains on each rank of `torchrun`, and compares with eager. test_distributed.py starts it."""
+
+import argparse
+import copy
+import os
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import fatwood
+
+WIDTH, DEPTH, STEPS = 256, 4, 4
+
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = torch.nn.BatchNorm1d(WIDTH)
+        self.up, self.down = torch.nn.Linear(WIDTH, 2 * WIDTH), torch.nn.Linear(2 * WIDTH, WIDTH)
+
+    def forward(self, x):
+        return x + self.down(torch.nn.functional.gelu(self.up(self.norm(x))))
+
+
+class Network(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = torch.nn.ModuleList(Block() for _ in range(DEPTH))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x.square().mean()
+
+
+def replicated(model, note_collective):
+    def reduce(group, bucket):
+        note_collective()
+        return allreduce_hook(group, bucket)
+
+    model = DistributedDataParallel(model, bucket_cap_mb=1)
+    model.register_comm_hook(None, reduce)
+    return model
+
+
+def sharded(model, note_collective):
+    mesh = init_device_mesh(next(model.parameters()).device.type, (dist.get_world_size(),))
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh)
+    for block in model.blocks:
+        block.up.weight.register_post_accumulate_grad_hook(lambda _: note_collective())
+    return model
+
+
+def backend(model):
+    return torch.compile(model, backend="fatwood")
+
+
+WAYS = {
+    "ddp, backend": lambda model, note: backend(replicated(model, note)),
+    "ddp, capture": lambda model, note: fatwood.compile(replicated(model, note)),
+    "ddp, capture inside": lambda model, note: replicated(fatwood.compile(model), note),
+    "fsdp, backend": lambda model, note: backend(sharded(model, note)),
+    "fsdp, capture": lambda model, note: fatwood.compile(sharded(model, note)),
+}
+
+
+def train(prepare, model, batches):
+    """Each step's loss and gradients, and how many plans the last step ran after its first collective."""
+    marks, history = [], []
+    run = prepare(model, lambda: marks.append(fatwood.stats().runs))
+    optimizer = torch.optim.SGD(run.parameters(), lr=0.05)
+    for batch in batches:
+        marks.clear()
+        optimizer.zero_grad()
+        loss = run(batch)
+        loss.backward()
+        gradients = [getattr(p.grad, "full_tensor", p.grad.clone)() for p in model.parameters()]
+        history.append((loss.detach(), gradients))
+        optimizer.step()
+    return history, fatwood.stats().runs - marks[0]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("device")
+    device = parser.parse_args().device
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    torch.manual_seed(0)
+    model = Network().to(device)
+    torch.manual_seed(1 + dist.get_rank())
+    batches = torch.randn(STEPS, 8, WIDTH, device=device)
+    for name, prepare in WAYS.items():
+        fatwood.reset()
+        expected, _ = train(replicated if "ddp" in name else sharded, copy.deepcopy(model), batches)
+        actual, overlapped = train(prepare, copy.deepcopy(model), batches)
+        torch.testing.assert_close(actual, expected, msg=lambda message, name=name: f"{name}: {message}")
+        stats = fatwood.stats()
+        assert overlapped and not stats.fallbacks and not stats.uncompiled, (name, overlapped, stats)
+        print(f"{name}: matches eager, with {stats.graphs} graphs", flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
