@@ -26,7 +26,7 @@ CTEST = LD_LIBRARY_PATH="$$(printf '%s:' $(abspath $(VENV))/lib/*/site-packages/
     $(BIN)/ctest --parallel $(JOBS) --output-on-failure --no-tests=error --test-dir
 
 .PHONY: demo test test-sanitized test-emulated lint format docs bench bench-edges bench-standalone bench-scaling bench-overhead frozen wheel clean
-.PHONY: sweep-graphs sweep-math sweep-operators sweep-models fuzz fuzz-compiled fuzz-readers library example-c
+.PHONY: sweep-graphs sweep-math sweep-operators sweep-models fuzz fuzz-compiled fuzz-readers library example-c matrix
 
 demo: install-demo
 	$(BIN)/python examples/demo.py
@@ -88,7 +88,10 @@ frozen: install-frozen
 	for tool in pyinstaller standalone onefile; do examples/frozen/build.sh $$tool build/frozen || exit; done
 
 wheel: $(VENV)/build-tools
-	$(BIN)/pip wheel --no-deps --wheel-dir dist .
+	$(BIN)/pip wheel --no-deps --no-build-isolation --wheel-dir dist . -C build-dir=build/wheel
+
+matrix: wheel
+	$(BIN)/python tests/matrix.py dist/fatwood-*.whl $(ROWS)
 
 # The long sweeps, of which `make test` runs a slice.
 

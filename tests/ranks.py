@@ -6,9 +6,9 @@ import os
 
 import torch
 import torch.distributed as dist
+import torch.distributed.fsdp
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import fatwood
@@ -50,7 +50,7 @@ def replicated(model, note_collective):
 def sharded(model, note_collective):
     mesh = init_device_mesh(next(model.parameters()).device.type, (dist.get_world_size(),))
     for module in (*model.blocks, model):
-        fully_shard(module, mesh=mesh)
+        torch.distributed.fsdp.fully_shard(module, mesh=mesh)
     for block in model.blocks:
         block.up.weight.register_post_accumulate_grad_hook(lambda _: note_collective())
     return model
@@ -88,7 +88,9 @@ def train(prepare, model, batches):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device")
-    device = parser.parse_args().device
+    parser.add_argument("ways", nargs="+", choices=WAYS)
+    given = parser.parse_args()
+    device = given.device
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
@@ -96,10 +98,10 @@ def main():
     model = Network().to(device)
     torch.manual_seed(1 + dist.get_rank())
     batches = torch.randn(STEPS, 8, WIDTH, device=device)
-    for name, prepare in WAYS.items():
+    for name in given.ways:
         fatwood.reset()
         expected, _ = train(replicated if "ddp" in name else sharded, copy.deepcopy(model), batches)
-        actual, overlapped = train(prepare, copy.deepcopy(model), batches)
+        actual, overlapped = train(WAYS[name], copy.deepcopy(model), batches)
         torch.testing.assert_close(actual, expected, msg=lambda message, name=name: f"{name}: {message}")
         stats = fatwood.stats()
         assert overlapped and not stats.fallbacks and not stats.uncompiled, (name, overlapped, stats)

@@ -17,6 +17,11 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="this machi
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 
 
+def needs_torch(version, reason):
+    """For what PyTorch itself, with no Fatwood, cannot do before that version."""
+    return pytest.mark.skipif(torch.__version__ < version, reason=f"before {version}, PyTorch {reason}")
+
+
 def compiled(function, *, dynamic=None, **options):
     return torch.compile(function, backend="fatwood", dynamic=dynamic, options=options)
 

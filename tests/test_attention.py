@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import fatwood
-from support import on_each_device, on_each_front_end, relative_error, replay
+from support import needs_torch, on_each_device, on_each_front_end, relative_error, replay
 
 BOUNDS = {torch.float32: 1e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}
 
@@ -38,6 +38,7 @@ def test_a_few_queries(hiding, queries, keys, width, dtype, device):
 
 @on_each_front_end
 @pytest.mark.parametrize("hiding", ["nothing", "causal", "mask", "bias"])
+@needs_torch("2.5", "has no enable_gqa")
 def test_training_on_the_cpu_calls_no_library(hiding, compile):
     inputs = [x.requires_grad_() for x in operands("cpu", torch.float32, 110, 110, 24, groups=2)]
     mask = {"mask": torch.rand(2, 1, 110, 110) < 0.7, "bias": torch.randn(4, 110, 110)}.get(hiding)

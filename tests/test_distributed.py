@@ -4,11 +4,14 @@ import socket
 from pathlib import Path
 
 import torch
+
+from ranks import WAYS
 from support import on_each_device, run_python
 
 
 @on_each_device
 def test_training_gives_the_losses_and_gradients_of_eager(device):
+    ways = [way for way in WAYS if "ddp" in way or hasattr(torch.distributed.fsdp, "fully_shard")]
     count = 2 if device == "cpu" else min(2, torch.cuda.device_count())
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
@@ -24,4 +27,4 @@ def test_training_gives_the_losses_and_gradients_of_eager(device):
         NCCL_SOCKET_IFNAME="lo",
     )
     assert done.returncode == 0, done.stderr[-6000:]
-    assert done.stdout.count("matches eager") == 5 * count
+    assert done.stdout.count("matches eager") == len(ways) * count

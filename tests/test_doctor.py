@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 import torch
-from support import needs_gpu, run_command, run_python
 
 import fatwood
+from support import needs_gpu, run_command, run_python
 
 # What systemd's MemoryDenyWriteExecute does to a process.
 DENY_EXECUTION = """

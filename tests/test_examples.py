@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+
 from support import run_python
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from support import compiled, on_each_device, on_each_front_end, run_command
 
 import fatwood
 from fatwood import _progress
+from support import compiled, on_each_device, on_each_front_end, run_command
 
 MARKUP = "</title><img src=x onerror=alert(1)>&amp;"
 

@@ -9,7 +9,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import fatwood
-from support import assert_matches_eager, compiled, needs_gpu, on_each_device
+from support import assert_matches_eager, compiled, needs_gpu, needs_torch, on_each_device
 
 
 def sliced_by_item(x, count):
@@ -32,6 +32,7 @@ DATA_DEPENDENT = {
 
 @on_each_device
 @pytest.mark.parametrize("name", DATA_DEPENDENT)
+@needs_torch("2.5", "cannot trace them whole")
 def test_sizes_that_depend_on_data(name, device):
     with torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True):
         for count in (3, 0, 6):
@@ -50,6 +51,7 @@ def test_gradients_through_a_mask():
 
 
 @on_each_device
+@needs_torch("2.5", "has no while_loop")
 def test_cond_and_while_loop(device):
     def program(x):
         y = torch.cond(x.sum() > 0, lambda x: x.sin() * 2, lambda x: x.cos() - 1, (x + 1,))
@@ -61,6 +63,7 @@ def test_cond_and_while_loop(device):
     assert fatwood.stats().graphs == 1
 
 
+@needs_torch("2.5", "has no gradient of cond")
 def test_gradients_through_cond():
     def program(x):
         return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,)).sum()

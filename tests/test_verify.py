@@ -8,10 +8,10 @@ import warnings
 import pytest
 import torch
 import transformers
-from support import on_each_device, on_each_front_end
 
 import fatwood
 from fatwood import _tracer
+from support import on_each_device, on_each_front_end
 
 
 @pytest.fixture

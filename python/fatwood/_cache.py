@@ -24,5 +24,5 @@ def problem() -> str | None:
         directory().mkdir(mode=0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=directory()).close()
     except OSError as error:
-        return f"the cache {directory()} cannot be written ({error.strerror}), so each process compiles its CUDA kernels anew"
+        return f"the cache {directory()} cannot be written ({error.strerror}), so no CUDA kernel is kept"
     return None

@@ -61,8 +61,8 @@ def compile(
 def compile_backward(session: Session, present_tangents: bytes, /) -> Facts: ...
 def freeze(session: Session, is_weight: bytes, /) -> tuple[Facts, Facts]: ...
 
-# A role is its kind, its name and its offset. A condition is its margin and its text. A blob is its address and
-# its length.
+# A role is its kind, its name and its offset. A condition is its margin and its text. A blob is its
+# address and its length.
 def export(
     session: Session,
     path: bytes,
@@ -94,7 +94,7 @@ def run(
 ) -> list[Any]:
     """Empties the list of inputs. `place` makes a tensor of given sizes and strides for an output.
 
-    `observe` gets the number of each step and the symbols before that runs, and then the number past the last.
+    `observe` gets each step's number and the symbols before it runs, and then the number past the last.
     """
 
 def describe(session: Session, program: int, symbols: bytes, /) -> str: ...

@@ -18,12 +18,12 @@ NO_NVRTC = (
     "Reinstall a CUDA build of PyTorch, which brings NVRTC, or set FATWOOD_NVRTC to the library's path."
 )
 REMEDIES = {
-    "executable memory": "Allow this process to make pages executable: see systemd's MemoryDenyWriteExecute, SELinux's execmem, or the seccomp profile.",
+    "executable memory": "Allow it: see systemd's MemoryDenyWriteExecute, SELinux's execmem, or seccomp.",
     "FATWOOD_CPU_ISA": "Unset FATWOOD_CPU_ISA.",
     "no encoder": "Unset FATWOOD_CPU_ISA, or use a processor with AVX2 or NEON.",
     "NVRTC": NO_NVRTC,
     "could not be opened": NO_NVRTC,
-    "": "Check that PyTorch itself works on this device. If it does, report this output as a fault of Fatwood's.",
+    "": "If PyTorch itself works on this device, report this output as a fault of Fatwood's.",
 }
 
 

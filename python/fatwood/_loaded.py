@@ -71,7 +71,7 @@ def _as_array(port: Port, value: Any) -> numpy.ndarray[Any, Any]:
         raise ValueError(
             f"the input {port.name} is expected to be {port.description}, and has dtype {array.dtype}"
         )
-    plain: numpy.ndarray[Any, Any] = numpy.require(array, array.dtype.newbyteorder("="), "CA")
+    plain: numpy.ndarray[Any, Any] = numpy.require(array, array.dtype.newbyteorder("="), ("C", "A"))
     if port.is_written and (not numpy.may_share_memory(plain, array) or not array.flags.writeable):
         raise ValueError(f"the model writes to its input {port.name}, which must be contiguous and writable")
     return plain

@@ -19,7 +19,7 @@ class UnknownSizeError(Exception):
 
 class Sizes:
     def __init__(self, session: "_core.Session", *, is_portable: bool = False) -> None:
-        """A portable graph has every tensor on the CPU, and allows 1 for a size that was traced as any other."""
+        """A portable graph has every tensor on the CPU, and allows 1 for any size that varies."""
         self._is_portable = is_portable
         self._session = session
         self._known: dict[Any, Size] = {}

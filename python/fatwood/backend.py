@@ -45,22 +45,30 @@ def backend(
             inputs_overlap=bool(overlaps.traced),
         )
     compiled = _checkpointed.watched(compiled, products)
-    if not writes_to_inputs:
+    held = aot.held_tensors(module)
+    if not (writes_to_inputs or held):
         return compiled
 
     is_sound = not (overlaps.traced and _aliasing.returns_a_symbolic_view_of_an_input(module.graph))
 
-    def run_unless_overlaps_differ(*inputs: Any) -> Any:
-        if is_sound and overlaps.among(inputs) == overlaps.traced:
+    def run_if_as_traced(*inputs: Any) -> Any:
+        if any(table.get(name) is not tensor for table, name, tensor in held):
+            kind, reason = (
+                "replaced weights",
+                "a weight has been replaced, and this PyTorch misses that",
+            )
+        elif writes_to_inputs and not (is_sound and overlaps.among(inputs) == overlaps.traced):
+            kind = "overlapping inputs"
+            reason = "it writes to an input, and its inputs overlap in a way that tracing did not capture"
+        else:
             return compiled(*inputs)
-        reason = "it writes to an input, and its inputs overlap in a way that tracing did not capture"
         if not chosen.fallback:
             raise _core.UnsupportedError(f"the graph would fall back to ATen, since {reason}")
         _report_uncompiled(module, title, reason)
-        totals.fallbacks["overlapping inputs"] += 1
+        totals.fallbacks[kind] += 1
         return module(*inputs)
 
-    return run_unless_overlaps_differ
+    return run_if_as_traced
 
 
 @functools.cache

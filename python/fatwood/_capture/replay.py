@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from fatwood._core import VerificationError
 from fatwood._capture.checks import running
 from fatwood._capture.guards import Guards
 from fatwood._capture.overlaps import Layout
 from fatwood._capture.refusal import Miss
 from fatwood._capture.trace import Trace
 from fatwood._compiler import Compiled, compile_graph
+from fatwood._core import VerificationError
 from fatwood._options import Options
 from fatwood._program import Program
 from fatwood._pytorch import eager

@@ -13,7 +13,7 @@ from fatwood import _pytorch
 from fatwood._inspect.journal import Timing
 from fatwood._inspect.plans import Plan
 
-# The GPU is held back this often and this long, or the time between two steps would be that of launching them.
+# The GPU is held back this often and this long, or a step's time would be that of launching it.
 STEPS_PER_STALL = 128
 STALL_CYCLES = 20_000_000
 
@@ -29,15 +29,13 @@ def run_timed(launch: Launch, inputs: list[Any], timing: Timing, gpu: torch.devi
         event.record(torch.cuda.current_stream(gpu))
         return event
 
-    def observe(step: int, known: bytes) -> None:
-        nonlocal symbols
-        symbols = known
+    def observe(step: int, symbols: bytes) -> None:
+        timing.symbols = symbols
         if gpu and step % STEPS_PER_STALL == 0:
             stalls[step] = mark_gpu()
             _pytorch.stall(gpu, STALL_CYCLES)
         marks.append(mark_gpu() if gpu else time.perf_counter())
 
-    symbols = b""
     outputs = launch(inputs, None, observe)
     if gpu:
         marks[-1].synchronize()
@@ -46,7 +44,7 @@ def run_timed(launch: Launch, inputs: list[Any], timing: Timing, gpu: torch.devi
         ]
     else:
         seconds = [end - start for start, end in itertools.pairwise(marks)]
-    timing.symbols, timing.seconds = symbols, seconds
+    timing.seconds = seconds
     return outputs
 
 

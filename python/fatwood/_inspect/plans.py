@@ -62,6 +62,6 @@ def read_plan(title: str, text: str) -> Plan:
         if routine == "call":
             name = step["origins"][0][0] if step["origins"] else "seed"
         else:
-            name = " + ".join(filter(None, (routine and f"fw_{routine}", kernel and kernel.name)))
+            name = " + ".join(filter(None, (routine and f"fw_{routine}", kernel.name if kernel else "")))
         plan.steps.append(Step(name, kernel, **step))
     return plan

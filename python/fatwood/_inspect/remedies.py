@@ -15,12 +15,14 @@ REMEDIES = {
     },
     Kind.BREAK: {
         r"cannot be compiled": "Run `fatwood doctor`.",
-        r"^Dynamo": "Move this out of the compiled function, or try fatwood.compile, which runs Python as it is.",
+        r"^Dynamo": "Move this line out of the compiled function, or try fatwood.compile.",
         r"has been recorded": "Pass what keeps changing as a tensor, or keep it to a few values.",
         r"prints|logs a message": "Return the value, and print or log it outside the compiled function.",
         r"random": "Draw the numbers with PyTorch, or pass them in as a tensor.",
-        r"backward pass$|`\.grad`|`\.data`": "Compile the forward pass and the loss, and call backward and the optimizer outside.",
-        r"reads .*values?|out of PyTorch|makes a list": "Keep the value in a tensor and choose with torch.where, or read it outside the compiled function.",
+        r"backward pass$|`\.grad`|`\.data`": "Compile up to the loss, and call backward outside.",
+        r"reads .*values?|out of PyTorch|makes a list": (
+            "Keep the value in a tensor and choose with torch.where, or read it outside the function."
+        ),
         r"list that holds tensors": "Use torch.stack.",
         r"changes |keeps a tensor|outlives": "Return the value, and store it outside the compiled function.",
         r"torch\.distributed": "Compile the model, and leave collectives outside the compiled function.",

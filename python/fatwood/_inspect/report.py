@@ -82,7 +82,8 @@ class Report:
     def headline(self) -> str:
         kinds = [event.kind.value for event in self.events]
         counts = (counted(kinds.count(kind), kind) for kind in ("fallback", "break", "recompile"))
-        return f"{counted(len(self.graphs), 'graph')} compiled in {self.compile_seconds:.2f} s; {', '.join(counts)}"
+        graphs = counted(len(self.graphs), "graph")
+        return f"{graphs} compiled in {self.compile_seconds:.2f} s; {', '.join(counts)}"
 
     def __repr__(self) -> str:
         lines = [f"{self.title}: {self.headline}"]
@@ -91,9 +92,8 @@ class Report:
             lines += ["", f"{graph.plan.title}: {graph.outline}"]
             for row in (row for row in graph.rows[:MOST_ROWS_IN_SUMMARY] if row.seconds):
                 where = split_line(row.step.origins[0][1])[0] if row.step.origins else ""
-                lines.append(
-                    f"  {in_seconds(row.seconds):>10} {row.count:>4}x  {row.share_of_limit:<19} {row.step.name}  {where}"
-                )
+                figures = f"{in_seconds(row.seconds):>10} {row.count:>4}x  {row.share_of_limit:<19}"
+                lines.append(f"  {figures} {row.step.name}  {where}")
         for event in self.events:
             lines += [
                 "",

@@ -112,9 +112,14 @@ def is_tangent(placeholder: torch.fx.Node) -> bool:
 
 def inputs_overwritten_afterwards(graph: torch.fx.Graph) -> set[torch.fx.Node]:
     """The inputs whose new values the graph returns, for AOTAutograd to copy in."""
-    outputs = next(iter(reversed(graph.nodes))).meta.get("desc") or []
+    inputs = [node for node in graph.nodes if node.op == "placeholder"]
+    if not (outputs := next(iter(reversed(graph.nodes))).meta.get("desc")):
+        # Older versions do not say, but clone such an input before anything else.
+        return {
+            node for node in inputs if [user.target for user in node.users] == [torch.ops.aten.clone.default]
+        }
     written = [output.mutated_input for output in outputs if hasattr(output, "mutated_input")]
-    return {node for node in graph.nodes if node.op == "placeholder" and node.meta.get("desc") in written}
+    return {node for node in inputs if node.meta.get("desc") in written}
 
 
 def is_backward(node: torch.fx.Node) -> bool:

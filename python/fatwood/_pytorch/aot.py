@@ -99,6 +99,13 @@ def capture(
     return compiled, facts is None or any(given.mutates_data for given in facts.input_info)
 
 
+def held_tensors(module: torch.fx.GraphModule) -> list[tuple[Any, str, Any]]:
+    """2.4 leaves PyTorch's modules whole in a graph, and AOTAutograd keeps the weights that they have now."""
+    parts = list(module.modules())[1:]
+    tables = (table for part in parts for table in (part._parameters, part._buffers))
+    return [(table, name, tensor) for table in tables for name, tensor in table.items()]
+
+
 def facts_of_a_saved_tensor() -> dict[str, Any]:
     """Under DDP, Dynamo calls each part of a graph on fake tensors, and wants a fake for each output."""
     context = TracingContext.try_get()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -178,9 +179,26 @@ def release_saved_tensors(context: Any) -> None:
     context.maybe_clear_saved_tensors()
 
 
+def _watch_saved_tensor_hooks() -> Callable[[bool], Any]:
+    """Before 2.8, nothing tells what is on top of their stack."""
+    stacks = threading.local()
+    push, pop = C._autograd._push_saved_tensors_default_hooks, C._autograd._pop_saved_tensors_default_hooks
+
+    def push_and_note(*hooks: Any) -> None:
+        push(*hooks)
+        stacks.top = hooks, getattr(stacks, "top", None)
+
+    def pop_and_note() -> None:
+        pop()
+        stacks.top = (getattr(stacks, "top", None) or (None, None))[1]
+
+    vars(C._autograd).update({push.__name__: push_and_note, pop.__name__: pop_and_note})
+    return lambda _: (getattr(stacks, "top", None) or (None,))[0]
+
+
 # The hooks on saved tensors that are in force, or None.
-saved_tensor_hooks: Callable[[bool], Any] = getattr(
-    C._autograd, "_top_saved_tensors_default_hooks", lambda _: None
+saved_tensor_hooks: Callable[[bool], Any] = (
+    getattr(C._autograd, "_top_saved_tensors_default_hooks", None) or _watch_saved_tensor_hooks()
 )
 
 

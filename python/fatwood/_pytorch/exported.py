@@ -19,7 +19,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
 
 from fatwood import _core
-from fatwood._pytorch import unwrapped_module
+from fatwood._pytorch import expression, unwrapped_module
 from fatwood._pytorch.resizing import whole_resizing
 
 SIZE_ASSERTIONS = (torch.ops.aten._assert_scalar.default,)
@@ -138,7 +138,7 @@ class _Flattener:
             size for example in self._examples for size in example.shape if isinstance(size, torch.SymInt)
         ]
         symbols = dict.fromkeys(
-            symbol for size in sizes for symbol in sorted(size.node.expr.free_symbols, key=str)
+            symbol for size in sizes for symbol in sorted(expression(size).free_symbols, key=str)
         )
         hints = getattr(shapes, "backed_var_to_val", None) or shapes.var_to_val
         self.flat.symbols = [shapes.create_symintnode(symbol, hint=int(hints[symbol])) for symbol in symbols]

@@ -18,8 +18,8 @@ def compile_verified(module: HasGraph, options: Options, forward_outputs: int, t
     """As `compile_graph`, if the options do not ask for more."""
     if not options.verify:
         return compile_graph(module, options, forward_outputs, title)
-    from fatwood._verify.search import Trial
     from fatwood._verify.reference import UnverifiableError
+    from fatwood._verify.search import Trial
 
     for node in module.graph.nodes:
         if node.op == "call_function" and _pytorch.draws_numbers(node.target):

@@ -1,7 +1,7 @@
 """Runs a graph through ATen, one operator at a time."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -105,6 +105,5 @@ class Reference:
         return result
 
 
-def call_of(node: Node) -> Callable[..., Any]:
-    call: Callable[..., Any] = node.meta["imposed"].call if "imposed" in node.meta else node.target
-    return call
+def call_of(node: Node) -> Any:
+    return node.meta["imposed"].call if "imposed" in node.meta else node.target

@@ -168,7 +168,7 @@ class Trial:
         except (_core.UnsupportedError, UnverifiableError):
             found = None
         if not found:
-            return f"No part of it does alone, but the result of {output.target} at {source_of(output)} does: {how}."
+            return f"No part does alone, but {output.target} at {source_of(output)} does: {how}."
         culprit = self._calls[position]
         blamed = (
             culprit.all_input_nodes[0]
