@@ -29,15 +29,7 @@ def passes(row, wheel, folder):
     if not home.exists():
         output_of(f"python{python}", "-m", "venv", "--without-pip", home)
     install = [sys.executable, "-m", "pip", "--python", run, "install", "--quiet"]
-    output_of(
-        *install,
-        "--upgrade",
-        "torch" + f"=={torch}" * (torch != "*"),
-        "nuitka",
-        "numpy",
-        "pytest",
-        "setuptools",
-    )
+    output_of(*install, "--upgrade", "torch" + f"=={torch}" * (torch != "*"), *TOOLS)
     output_of(*install, "--force-reinstall", "--no-deps", wheel)
     files = [f"tests/test_{name}.py" for name in TESTS.split()]
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

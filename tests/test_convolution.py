@@ -36,6 +36,17 @@ def test_a_layer_with_its_activation_at_changing_sizes(name, freeze, layout):
     assert not fatwood.stats().library_calls | fatwood.stats().fallbacks
 
 
+@pytest.mark.parametrize("name", LAYERS)
+def test_gradients_at_changing_sizes(name):
+    model = nn.Sequential(LAYERS[name](), nn.Tanh())
+    exact, run = copy.deepcopy(model).double(), compiled(model, fallback=False)
+    for shape in [(2, 48, 20, 23), (3, 48, 9, 8)]:
+        x = torch.randn(shape, requires_grad=True)
+        found = torch.autograd.grad(run(x).square().sum(), [x, *model.parameters()])
+        expected = torch.autograd.grad(exact(x.double()).square().sum(), [x, *exact.parameters()])
+        assert max(map(relative_error, found, expected)) < 1e-5
+
+
 @pytest.mark.parametrize("bad", [torch.inf, torch.nan])
 @torch.no_grad()
 def test_a_value_that_is_not_finite_spreads_as_in_eager(bad):

@@ -23,6 +23,7 @@ def test_training_gives_the_losses_and_gradients_of_eager(device):
         *where,
         script,
         device,
+        *ways,
         GLOO_SOCKET_IFNAME="lo",
         NCCL_SOCKET_IFNAME="lo",
     )

@@ -32,53 +32,69 @@ static convolution describe(fw_lowering *l, fw_dims image, fw_dims features, fw_
     return c;
 }
 
-// Windows [N, C, O..., K...] in the order [C, K..., N, O...].
-static fw_order window_order(const convolution *c) {
-    int rank = c->sliding.kernel.rank;
-    fw_order order = {{1}};
-    for (int n = 1; n < FW_MAX_RANK; n++) {
-        order.at[n] = (uint8_t)(n <= rank ? n + 1 + rank : (n > rank + 1) * (n - rank));
+// Moves one dimension to another place, and keeps the order of the rest.
+static fw_value moved(fw_lowering *l, fw_value x, int from, int to) {
+    fw_order order = {{0}};
+    for (int dim = 0, next = 0; dim < rank_of(l, x); dim++) {
+        next += next == from;
+        order.at[dim] = (uint8_t)(dim == to ? from : next++);
     }
-    return order;
+    return fw_permute(l->graph, x, order);
 }
 
-// One matrix for each group, whose rows are the first `dims` dimensions.
-static fw_value grouped(fw_lowering *l, const convolution *c, fw_value x, int dims) {
-    fw_dims shape = shape_of(l, x);
-    fw_expr rows = fw_expr_mul(l->algebra, fw_expr_div(l->algebra, shape.at[0], c->groups),
-                               fw_dims_product(l->algebra, fw_dims_range(shape, 1, dims)));
-    return fw_reshape(
-        l->graph, x,
-        FW_DIMS(c->groups, rows, fw_dims_product(l->algebra, fw_dims_range(shape, dims, shape.rank))));
+// A tensor [N, C, A..., B...] and its matrices [groups, N * A..., B... * C / groups] have the channels last,
+// so that gathering and scattering move runs of them.
+static fw_dims matrix_parts(fw_lowering *l, const convolution *c, fw_dims shape) {
+    fw_dims pixels = fw_dims_remove(fw_dims_range(shape, 0, c->features.rank), 1);
+    return FW_DIMS(fw_dims_product(l->algebra, pixels),
+                   fw_dims_product(l->algebra, fw_dims_range(shape, c->features.rank, shape.rank)), c->groups,
+                   fw_expr_div(l->algebra, shape.at[1], c->groups));
 }
 
-static fw_value window_matrix(fw_lowering *l, const convolution *c, fw_value image) {
-    fw_value windows = fw_unfold(l, &c->windows, image, number(l, image, 0));
-    return grouped(l, c, fw_permute(l->graph, windows, window_order(c)), c->weights.rank - 1);
+static fw_value to_matrices(fw_lowering *l, const convolution *c, fw_value x) {
+    fw_dims parts = matrix_parts(l, c, shape_of(l, x));
+    x = moved(l, fw_reshape(l->graph, moved(l, x, 1, rank_of(l, x) - 1), parts), 2, 0);
+    return fw_reshape(l->graph, x,
+                      FW_DIMS(c->groups, parts.at[0], fw_expr_mul(l->algebra, parts.at[1], parts.at[3])));
 }
 
-static fw_value feature_matrix(fw_lowering *l, const convolution *c, fw_value features) {
-    return grouped(l, c, fw_transpose(l->graph, features, 0, 1), 1);
+static fw_value with_channels_second(fw_lowering *l, fw_value x, fw_dims shape) {
+    x = fw_reshape(l->graph, x, fw_dims_append(l->algebra, fw_dims_remove(shape, 1), shape.at[1]));
+    return moved(l, x, shape.rank - 1, 1);
+}
+
+static fw_value from_matrices(fw_lowering *l, const convolution *c, fw_value x, fw_dims shape) {
+    fw_dims parts = matrix_parts(l, c, shape);
+    x = fw_reshape(l->graph, x, FW_DIMS(c->groups, parts.at[0], parts.at[1], parts.at[3]));
+    return with_channels_second(l, moved(l, x, 0, 2), shape);
+}
+
+static fw_value window_matrices(fw_lowering *l, const convolution *c, fw_value image) {
+    return to_matrices(l, c, fw_unfold(l, &c->windows, image, number(l, image, 0)));
+}
+
+static fw_value weight_matrices(fw_lowering *l, const convolution *c, fw_value weights) {
+    fw_dims shape = FW_DIMS(c->groups, fw_expr_div(l->algebra, c->weights.at[0], c->groups),
+                            fw_dims_product(l->algebra, fw_dims_remove(c->weights, 0)));
+    return fw_reshape(l->graph, moved(l, weights, 1, c->weights.rank - 1), shape);
 }
 
 static fw_value to_features(fw_lowering *l, const convolution *c, fw_value image, fw_value weights) {
-    fw_value product = fw_matmul(l->graph, grouped(l, c, weights, 1), window_matrix(l, c, image), FW_NONE, 0);
-    fw_dims swapped = fw_dims_with(fw_dims_with(c->features, 0, c->features.at[1]), 1, c->features.at[0]);
-    return fw_transpose(l->graph, fw_reshape(l->graph, product, swapped), 0, 1);
+    fw_value product = fw_matmul(l->graph, window_matrices(l, c, image),
+                                 fw_transpose(l->graph, weight_matrices(l, c, weights), 1, 2), FW_NONE, 0);
+    return from_matrices(l, c, product, c->features);
 }
 
 static fw_value to_image(fw_lowering *l, const convolution *c, fw_value features, fw_value weights) {
-    fw_value product = fw_matmul(l->graph, fw_transpose(l->graph, grouped(l, c, weights, 1), 1, 2),
-                                 feature_matrix(l, c, features), FW_NONE, 0);
-    fw_order order = window_order(c);
-    fw_order back = order;
-    fw_dims shape = c->windows.shape;
-    for (int dim = 0; dim < shape.rank; dim++) {
-        shape.at[dim] = c->windows.shape.at[order.at[dim]];
-        back.at[order.at[dim]] = (uint8_t)dim;
-    }
-    return fw_fold(l, &c->windows, fw_permute(l->graph, fw_reshape(l->graph, product, shape), back),
-                   c->sliding.image);
+    fw_value product =
+        fw_matmul(l->graph, to_matrices(l, c, features), weight_matrices(l, c, weights), FW_NONE, 0);
+    return fw_fold(l, &c->windows, from_matrices(l, c, product, c->windows.shape), c->sliding.image);
+}
+
+static fw_value to_weights(fw_lowering *l, const convolution *c, fw_value image, fw_value features) {
+    fw_value product = fw_matmul(l->graph, fw_transpose(l->graph, to_matrices(l, c, features), 1, 2),
+                                 window_matrices(l, c, image), FW_NONE, 0);
+    return with_channels_second(l, product, c->weights);
 }
 
 static bool all_equal(fw_lowering *l, uint32_t position, int rank, fw_expr value) {
@@ -191,6 +207,34 @@ static fw_value lower_convolution(fw_lowering *l) {
     return fw_arg_given(l, 2) ? add(l, y, fw_along(l, operand(l, 2), 1, rank_of(l, y))) : y;
 }
 
+// With stride 1, the image's gradient is a convolution too, by the weights turned round. These are its facts.
+static bool find_turned_window(fw_lowering *l, fw_dims *facts) {
+    if (!has_routine(l, 1, 4) || fw_arg_size(l, 9) != FW_ONE) {
+        return false;
+    }
+    fw_dims weights = fw_arg_meta(l, 2)->sizes;
+    *facts = window_facts(l, 4, weights.rank - 2);
+    bool is_possible = true;
+    for (int dim = 4 - weights.rank; dim < 2; dim++) {
+        fw_expr *window = facts->at + dim;
+        fw_expr reach = fw_expr_mul(l->algebra, window[FW_WINDOW_DILATION],
+                                    fw_expr_offset(l->algebra, weights.at[weights.rank - 2 + dim], -1));
+        window[FW_WINDOW_PADDING] = fw_expr_sub(l->algebra, reach, window[FW_WINDOW_PADDING]);
+        is_possible = is_possible && window[FW_WINDOW_STRIDE] == FW_ONE &&
+                      fw_expr_proves_le(l->algebra, FW_ZERO, window[FW_WINDOW_PADDING]);
+    }
+    return is_possible;
+}
+
+static fw_value turned(fw_lowering *l, fw_value weights) {
+    fw_dims shape = shape_of(l, weights);
+    fw_dims map = fw_dims_index(l->algebra, shape);
+    for (int dim = 2; dim < shape.rank; dim++) {
+        map.at[dim] = fw_expr_sub(l->algebra, fw_expr_offset(l->algebra, shape.at[dim], -1), map.at[dim]);
+    }
+    return fw_transpose(l->graph, fw_view(l->graph, weights, shape, map), 0, 1);
+}
+
 static fw_value lower_convolution_backward(fw_lowering *l) {
     fw_value sides[] = {operand(l, 1), operand(l, 0)};
     fw_value weights = operand(l, 2);
@@ -198,10 +242,23 @@ static fw_value lower_convolution_backward(fw_lowering *l) {
     fw_value image = sides[is_transposed];
     fw_value features = sides[!is_transposed];
     convolution c = describe(l, shape_of(l, image), shape_of(l, features), shape_of(l, weights), 4);
-    l->results[1] = fw_matmul(l->graph, feature_matrix(l, &c, features),
-                              fw_transpose(l->graph, window_matrix(l, &c, image), 1, 2), FW_NONE, 0);
+    l->results[1] = to_weights(l, &c, image, features);
     l->results[2] = sum_over(l, sides[1], all_dims(c.weights.rank) & ~2U);
+    fw_dims facts;
+    if (find_turned_window(l, &facts)) {
+        return convolve(l, features, turned(l, weights), FW_NONE, facts, c.sliding.image);
+    }
     return (is_transposed ? to_features : to_image)(l, &c, sides[1], weights);
+}
+
+// Groups and few channels make thin products, and the windows of a large image would take much memory.
+static bool suits_backward_products(fw_lowering *l) {
+    enum { FEWEST_CHANNELS = 16, MOST_WINDOW_ELEMENTS = 1 << 23 };
+    fw_dims weights = fw_arg_meta(l, 2)->sizes;
+    int64_t pixels = fw_dims_hint(l->algebra, fw_dims_remove(fw_arg_meta(l, 0)->sizes, 1));
+    return has_routine(l, 1, 4) && fw_arg_size(l, 9) == FW_ONE &&
+           fw_expr_hint(l->algebra, weights.at[1]) >= FEWEST_CHANNELS &&
+           pixels <= MOST_WINDOW_ELEMENTS / FW_MAX(fw_dims_hint(l->algebra, fw_dims_remove(weights, 0)), 1);
 }
 
 // The libraries' quickest kernels take the channels last. The detail is the position of the weights.
@@ -210,7 +267,7 @@ static bool library_is_quicker(fw_lowering *l) {
     bool is_forward = l->detail == 1;
     // cuDNN may use TF32 where a matmul may not.
     bool has_type = l->device == FW_CPU ? !fw_library_multiplies_quicker(l) : fw_is_half(dtype);
-    if (is_forward && has_type && (is_pixelwise(l) || has_routine(l, 0, 3))) {
+    if (has_type && (is_forward ? is_pixelwise(l) || has_routine(l, 0, 3) : suits_backward_products(l))) {
         return false;
     }
     if (fw_arg_meta(l, 0)->sizes.rank == 4 && fw_arg_meta(l, (uint32_t)l->detail)->sizes.rank == 4 &&
