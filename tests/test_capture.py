@@ -139,6 +139,80 @@ def test_a_size_becomes_symbolic_once_it_has_changed(device):
     assert (fatwood.stats().graphs, fatwood.stats().runs) == (1, 36)
 
 
+F = nn.functional
+LAYERS = {
+    "linear": lambda x, w: F.linear(x, w) + F.linear(x.transpose(0, 1), w, w[0]).transpose(0, 1),
+    "matmul": lambda x, w: (x @ w).matmul(x.mT) @ torch.matmul(x, w),
+    "einsum": lambda x, w: torch.einsum("bid,bjd,de->bije", x, x, w),
+    "attention": lambda x, w: F.scaled_dot_product_attention(*[(x * w[0])[None]] * 3, is_causal=True),
+    "attention of three dimensions": lambda x, w: F.scaled_dot_product_attention(
+        x * w[0], x, x, dropout_p=0.3
+    ),
+    "heads": lambda x, w: F.multi_head_attention_forward(
+        x, x, x, 8, 2, w.repeat(3, 1), None, None, None, False, 0, w, None
+    )[0],
+    "layer norm": lambda x, w: F.layer_norm(x, [8], w[0], w[1]),
+    "group norm": lambda x, w: F.group_norm(x.mT, 2, w[0], w[1]),
+    "batch norm": lambda x, w: F.batch_norm(x.mT, None, None, w[0], w[1], training=True),
+    "convolution": lambda x, w: F.conv1d(x.mT, w.view(4, 8, 2)),
+    "pooling": lambda x, w: F.max_pool2d(x * w[0], 2) + F.avg_pool2d(x, 2),
+    "padding": lambda x, w: F.pad(x * w[0], (0, 0, 1, 2)),
+    "embedding": lambda x, w: F.embedding(x.argmax(-1), w),
+    "loss": lambda x, w: F.cross_entropy((x * w[0]).flatten(0, 1), x.argmin(-1).flatten()),
+}
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("name", LAYERS)
+def test_common_layers_keep_their_sizes_symbolic(name, trains):
+    run, weight = fatwood.compile(LAYERS[name], strict=True), torch.randn(8, 8, requires_grad=trains)
+    for length in (5, 7, 9, 11, 13):
+        x = torch.randn(3, length, 8)
+        results = []
+        for function in (run, LAYERS[name]):
+            torch.manual_seed(length)
+            results.append(function(x, weight))
+        if trains:
+            results = [(y, *torch.autograd.grad(y.square().mean(), weight)) for y in results]
+        assert_close(*results, rtol=1e-4, atol=1e-4)
+    assert fatwood.stats().runs == 3 * (1 + trains)
+
+
+class Factor(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.factor = 1.0
+
+    def forward(self, x):
+        return x * self.factor
+
+
+def scaled_by_first(x):
+    values: list[float] = x.tolist()
+    return x * values[0]
+
+
+def scaled_by_size(x):
+    return x / torch.tensor(x.size(0), dtype=torch.float).sqrt()
+
+
+def by_length(x):
+    return x + 1 if len(x) == 1 else x - 1
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_hides_nothing():
+    module, traced = torch.jit.script(Factor()), torch.jit.trace(by_length, torch.ones(1))
+    for script in (module, traced, torch.jit.script(scaled_by_first), torch.jit.script(scaled_by_size)):
+        fatwood.reset()
+        run = fatwood.compile(lambda x, script=script: script(x) * 2)
+        for step, x in enumerate(torch.randn(4, 3)):
+            module.factor = float(step)
+            assert_close(run(x), script(x) * 2)
+    assert (fatwood.stats().runs, fatwood.stats().uncompiled) == (3, {})
+
+
 def test_results_share_memory_as_in_eager():
     def views(x):
         y = x * 2

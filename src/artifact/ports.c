@@ -162,7 +162,7 @@ bool fw_check_symbols(const fw_model *model, const int64_t *symbols, fw_error *e
                 const fw_solution *way = &model->solutions[k];
                 fw_error_add(error, "%s dimension %d of %s is %lld", k ? "," : ", and", way->dim,
                              model->inputs.at[way->input].name,
-                             (long long)(symbols[k] * way->factor + way->offset));
+                             (long long)symbols[k] * way->factor + way->offset);
             }
             return false;
         }

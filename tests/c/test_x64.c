@@ -133,12 +133,9 @@ TEST(the_disassembler_reads_what_was_meant) {
         expected[n] = expected_text(context, &instruction, ftell(file));
     }
     CHECK(fclose(file) == 0);
+    const char *command = fw_format(context, "x86_64-linux-gnu-objdump -D -b binary -m i386:x86-64 -M intel --no-show-raw-insn %s", path);
     // NOLINTNEXTLINE(bugprone-command-processor): the command is fixed, but for the name that mkstemp chose.
-    FILE *listing =
-        popen(fw_format(context,
-                        "x86_64-linux-gnu-objdump -D -b binary -m i386:x86-64 -M intel --no-show-raw-insn %s",
-                        path),
-              "r");
+    FILE *listing = popen(command, "r");
     CHECK(listing);
     size_t matched = 0;
     char actual[256] = "";

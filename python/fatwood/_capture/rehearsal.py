@@ -51,8 +51,7 @@ class Rehearser(Recorder):
         return self.world.formula([_pytorch.expression(number)])
 
     def scope_of(self, function: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
-        resizes = self.world.symbols and function is torch.nn.functional.interpolate
-        return fakes.symbolic_resizing() if resizes else super().scope_of(function)
+        return fakes.keeping_symbols(function) if self.world.symbols else super().scope_of(function)
 
     def _operand(self, value: Any) -> Any:
         if not isinstance(value, SYMBOLIC):

@@ -18,7 +18,7 @@ from fatwood import _core
 from fatwood._capture.origins import is_trusted, module_of, package_of, user_line
 from fatwood._capture.refusal import Refuse
 from fatwood._capture.state import Node, State
-from fatwood._pytorch import distributed, eager
+from fatwood._pytorch import distributed, eager, torchscript
 
 IMPORT = opcode.opmap["IMPORT_NAME"]
 REFLECTIVE_NAMES = frozenset({"__dict__", "__getstate__", "__reduce_ex__", "vars"})
@@ -79,6 +79,7 @@ class Watch:
             for name in ("stdout", "stderr"):
                 if stream := getattr(sys, name):
                     undo.enter_context(_replaced(sys, name, _Tattler(stream, self._on_output)))
+            undo.enter_context(torchscript.as_python(self._sees, lambda: self._refuse("calls TorchScript")))
             generators, profiler = _generator_states(), sys.getprofile()
             undo.callback(getattr(profiler, "enable", None) or functools.partial(sys.setprofile, profiler))
             self.blind_depth, self._skipped = 1, None

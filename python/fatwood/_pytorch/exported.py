@@ -134,13 +134,12 @@ class _Flattener:
 
     def _add_symbols(self) -> None:
         shapes = self._mode.shape_env
-        sizes = [
-            size for example in self._examples for size in example.shape if isinstance(size, torch.SymInt)
-        ]
+        sizes: list[Any] = [size for example in self._examples for size in example.shape]
+        varying = [size for size in sizes if isinstance(size, torch.SymInt)]
         symbols = dict.fromkeys(
-            symbol for size in sizes for symbol in sorted(expression(size).free_symbols, key=str)
+            symbol for size in varying for symbol in sorted(expression(size).free_symbols, key=str)
         )
-        hints = getattr(shapes, "backed_var_to_val", None) or shapes.var_to_val
+        hints = shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else shapes.var_to_val
         self.flat.symbols = [shapes.create_symintnode(symbol, hint=int(hints[symbol])) for symbol in symbols]
 
     def _add(self, name: str, weight: torch.Tensor | None, example: torch.Tensor) -> int:

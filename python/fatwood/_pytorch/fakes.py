@@ -15,6 +15,7 @@ from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.nn import functional
 from torch.utils._pytree import tree_map, tree_map_only
 
 from fatwood._pytorch.resizing import whole_resizing
@@ -23,6 +24,20 @@ try:
     from torch.utils._sympy.printers import PythonPrinter
 except ImportError:  # Before 2.6, the plain text of an expression is Python.
     from sympy.printing.str import StrPrinter as PythonPrinter  # type: ignore[no-redef]
+
+# These reach matmul, which in 2.11 and before takes no symbols.
+PRODUCTS = frozenset(
+    [
+        functional.linear,
+        functional.multi_head_attention_forward,
+        functional.scaled_dot_product_attention,
+        torch.linalg.matmul,
+        torch.matmul,
+        torch.Tensor.matmul,
+        torch.Tensor.__matmul__,
+        torch.Tensor.__rmatmul__,
+    ]
+)
 
 
 class World:
@@ -120,9 +135,13 @@ def _convolution(image: torch.Tensor, weight: torch.Tensor, *rest: Any) -> Any:
 
 
 @contextlib.contextmanager
-def symbolic_resizing() -> Iterator[None]:
-    """In C++, working out the result's size would turn symbols into constants."""
-    with whole_resizing(), enable_python_dispatcher():
+def keeping_symbols(function: Callable[..., Any]) -> Iterator[None]:
+    """Runs PyTorch's Python account of a function whose C++ would turn symbols into constants."""
+    with contextlib.ExitStack() as stack:
+        if function is functional.interpolate:
+            stack.enter_context(whole_resizing())
+        if function is functional.interpolate or function in PRODUCTS:
+            stack.enter_context(enable_python_dispatcher())
         yield
 
 

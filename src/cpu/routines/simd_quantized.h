@@ -15,7 +15,7 @@
 #define HIGH_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
 #endif
 
-enum { TABLE_VECTORS = 16 / LANES, PAIR = 2 * LANES };
+enum { CODES = 16, TABLE_VECTORS = CODES / LANES, PAIR = 2 * LANES };
 
 typedef struct {
     vector at[TABLE_VECTORS];
