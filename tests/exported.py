@@ -8,7 +8,7 @@ from workloads import import_geometric
 
 BATCH, LENGTH = Dim("batch", max=64), Dim("length", max=500)
 SMALL_GPT2 = {"n_embd": 64, "n_layer": 2, "n_head": 2, "vocab_size": 1000}
-SMALL_BERT = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 96}
+SMALL_BERT = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 192}
 
 
 def text(batch, length):
@@ -107,9 +107,10 @@ def nf4(pretrained):
                     dense.in_features, dense.out_features, compute_dtype=torch.float32, quant_type="nf4"
                 )
                 packed.weight.data, packed.bias = dense.weight.data, dense.bias
-                packed.support_avx512bf16_for_cpu = (
-                    False  # That kernel rounds to bfloat16, and so is no reference.
-                )
+                # With AVX-512, bitsandbytes is no reference if it repacks, which rounds to bfloat16, or if a
+                # block spans rows, where it takes wrong scales.
+                assert dense.in_features % 64 == 0
+                packed.support_avx512bf16_for_cpu = False
                 setattr(parent, name, packed.to("cpu"))
     return language(model)
 

@@ -166,7 +166,7 @@ LAYERS = {
 @pytest.mark.parametrize("name", LAYERS)
 def test_common_layers_keep_their_sizes_symbolic(name, trains):
     run, weight = fatwood.compile(LAYERS[name], strict=True), torch.randn(8, 8, requires_grad=trains)
-    for length in (5, 7, 9, 11, 13):
+    for length in (5, 7, 8, 11, 14):
         x = torch.randn(3, length, 8)
         results = []
         for function in (run, LAYERS[name]):

@@ -65,11 +65,13 @@ def test_products_with_their_neighbours(name, trains, dtype, device):
 
 @needs_gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_fp8_has_its_documented_error(dtype):
+@pytest.mark.parametrize("freeze", [False, True])
+def test_fp8_has_its_documented_error(dtype, freeze):
     layer = torch.nn.Linear(1024, 768).to("cuda", dtype).requires_grad_(False)
     x = (torch.randn(600, 1024) * torch.logspace(-2, 2, 600)[:, None]).to(layer.weight)
     x[5] = 0
-    run = torch.compile(layer, backend="fatwood", options={"precision": "fp8"})
+    run = torch.compile(layer, backend="fatwood", options={"precision": "fp8", "freeze": freeze})
+    run(x)
     errors = (run(x) - layer(x)).float().norm(dim=1) / layer(x).float().norm(dim=1)
     has_fp8 = torch.cuda.get_device_capability() >= (8, 9)
     assert 0.02 * has_fp8 <= errors.median() <= errors.max() < 0.05

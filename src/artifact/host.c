@@ -109,6 +109,7 @@ static bool deliver(fw_host *host, uint32_t output, const fw_reference *tensor, 
 }
 
 fw_own_host fw_own_host_new(const fw_own_device *device, const fw_pool *pool) {
-    return (fw_own_host){.host = {pool, allocate, lease, give_back, draw_key, adopt, measure, find_stream, release, deliver, NULL, NULL},
+    return (fw_own_host){.host = {pool, allocate, lease, give_back, draw_key, adopt, measure, find_stream,
+                                  release, deliver, NULL, NULL},
                          .device = device};
 }

@@ -90,7 +90,7 @@ static void compile(fw_model *model) {
     fw_describe_ports(model);
     model->confined = fw_confine(graph, model->device->number);
     unwind_unless(model, fw_check_sizes(model->confined, hints, model->most_elements, &error), &error);
-    fw_frozen halves = fw_freeze_graph(model->confined, is_weight);
+    fw_frozen halves = fw_freeze_graph(model->confined, is_weight, &(fw_settings){0});
     model->program = fw_program_compile(halves.rest, (fw_settings){0}, own_target, model);
     fold_weights(model, fw_program_compile(halves.once, (fw_settings){0}, own_target, model),
                  halves.once->outputs.count);

@@ -33,8 +33,14 @@ static int choose_width(const fw_kernel *kernel) {
         bool is_needed = false;
         for (const fw_inst *inst = kernel->insts.at; inst < kernel->insts.at + kernel->insts.count; inst++) {
             const fw_inst *step = &kernel->insts.at[inst->operands[1]];
-            if ((inst->kind == FW_INST_LOAD || inst->kind == FW_INST_STORE) &&
-                step->kind == FW_INST_CONSTANT && step->scalar.integer == 1) {
+            if ((inst->kind != FW_INST_LOAD && inst->kind != FW_INST_STORE) ||
+                step->kind != FW_INST_CONSTANT) {
+                continue;
+            }
+            // Stores that lie a little apart share sectors only if neighbouring threads make them.
+            balance -= inst->kind == FW_INST_STORE && step->scalar.integer > 1 &&
+                       step->scalar.integer < SECTOR_ELEMENTS;
+            if (step->scalar.integer == 1) {
                 balance += fw_is_packed(kernel, inst, width) ? 1 : -1;
                 is_needed |= width * fw_dtype_bytes(inst->dtype) <= ACCESS_BYTES;
             }

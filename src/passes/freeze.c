@@ -112,7 +112,10 @@ static void copy_late(freezer *f, fw_value value) {
         packs ? with_packed_weights(f, node) : fw_copy_node(f->result.rest, f->graph, value, f->late);
 }
 
-fw_frozen fw_freeze_graph(const fw_graph *graph, const bool *is_weight) {
+fw_frozen fw_freeze_graph(const fw_graph *graph, const bool *is_weight, const fw_settings *settings) {
+    if (settings->allows_fp8) { // So that weights are rounded once.
+        graph = fw_rewrite(graph, fw_narrow_product, settings);
+    }
     fw_context *context = graph->context;
     uint32_t count = graph->nodes.count;
     bool *stays = fw_duplicate(context, is_weight, graph->inputs.count, sizeof *stays);

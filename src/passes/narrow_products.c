@@ -17,8 +17,9 @@ static fw_value encode_rows(fw_graph *graph, fw_value x, fw_value *scales) {
 fw_value fw_narrow_product(const fw_rewriter *at, const fw_node *node) {
     fw_graph *graph = at->graph;
     fw_algebra *algebra = graph->algebra;
-    if (node->op != FW_OP_MATMUL || !at->traits->has_fp8 || !fw_is_half(node->dtype) ||
-        node->shape.at[0] != FW_ONE || node->number & FW_MATMUL_BACKWARD) {
+    if (node->op != FW_OP_MATMUL || !at->traits->has_fp8 ||
+        !fw_is_half(fw_dtype_of(graph, node->operands[0])) || node->shape.at[0] != FW_ONE ||
+        node->number & FW_MATMUL_BACKWARD) {
         return FW_NONE;
     }
     fw_expr sides[] = {node->shape.at[1], node->shape.at[2], fw_shape_of(graph, node->operands[0]).at[2]};

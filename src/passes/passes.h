@@ -43,7 +43,7 @@ typedef struct {
 } fw_frozen;
 
 // There is a flag for each input.
-fw_frozen fw_freeze_graph(const fw_graph *graph, const bool *is_weight);
+fw_frozen fw_freeze_graph(const fw_graph *graph, const bool *is_weight, const fw_settings *settings);
 
 // A backward graph for when only some of its `count` tangents are given. It takes the same inputs, and gives
 // nothing for a gradient that only the others lead to.

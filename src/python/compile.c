@@ -119,7 +119,10 @@ void fw_serve_freeze(void *state) {
     PyArg_ParseTuple(request->args, "Oy#", &session, &is_weight, &count);
     fw_check_python(request);
     FW_ASSERT(request->context, graph && count == graph->inputs.count);
-    fw_frozen halves = fw_freeze_graph(graph, (const bool *)is_weight);
+    request->thread = PyEval_SaveThread();
+    fw_frozen halves =
+        fw_program_freeze(graph, (const bool *)is_weight, request->session->settings, find_target, request);
+    take_gil(request);
     PyObject *once = add_program(request, halves.once);
     request->result = Py_BuildValue("NN", once, add_program(request, halves.rest));
 }

@@ -22,6 +22,23 @@ static uint32_t count_quantized(const fw_graph *graph) {
     return count;
 }
 
+static void find_targets(const fw_graph *graph, fw_settings *settings, fw_target_finder *find_target,
+                         void *state, fw_target *targets[FW_MAX_DEVICES]) {
+    for (fw_value value = 0; value < graph->nodes.count; value++) {
+        fw_device device = fw_node_of(graph, value)->device;
+        if (!targets[device]) {
+            targets[device] = find_target(state, graph->context, device);
+            settings->traits[device] = &targets[device]->traits;
+        }
+    }
+}
+
+fw_frozen fw_program_freeze(const fw_graph *graph, const bool *is_weight, fw_settings settings,
+                            fw_target_finder *find_target, void *state) {
+    find_targets(graph, &settings, find_target, state, (fw_target *[FW_MAX_DEVICES]){0});
+    return fw_freeze_graph(graph, is_weight, &settings);
+}
+
 fw_program *fw_program_compile(const fw_graph *graph, fw_settings settings, fw_target_finder *find_target,
                                void *state) {
     fw_context *context = graph->context;
@@ -29,13 +46,7 @@ fw_program *fw_program_compile(const fw_graph *graph, fw_settings settings, fw_t
     if (settings.verify) {
         fw_graph_verify(graph);
     }
-    for (fw_value value = 0; value < graph->nodes.count; value++) {
-        fw_device device = fw_node_of(graph, value)->device;
-        if (!targets[device]) {
-            targets[device] = find_target(state, context, device);
-            settings.traits[device] = &targets[device]->traits;
-        }
-    }
+    find_targets(graph, &settings, find_target, state, targets);
     const fw_settings *kept = fw_duplicate(context, &settings, 1, sizeof settings);
     uint32_t quantized = count_quantized(graph);
     graph = fw_run_passes(graph, kept);

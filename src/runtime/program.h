@@ -14,6 +14,10 @@ typedef fw_target *fw_target_finder(void *state, fw_context *context, fw_device 
 fw_program *fw_program_compile(const fw_graph *graph, fw_settings settings, fw_target_finder *find_target,
                                void *state);
 
+// `fw_freeze_graph`, likewise.
+fw_frozen fw_program_freeze(const fw_graph *graph, const bool *is_weight, fw_settings settings,
+                            fw_target_finder *find_target, void *state);
+
 typedef struct {
     uint32_t kernels; // Distinct generated ones.
     uint32_t steps, cache_hits;

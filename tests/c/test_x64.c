@@ -133,7 +133,8 @@ TEST(the_disassembler_reads_what_was_meant) {
         expected[n] = expected_text(context, &instruction, ftell(file));
     }
     CHECK(fclose(file) == 0);
-    const char *command = fw_format(context, "x86_64-linux-gnu-objdump -D -b binary -m i386:x86-64 -M intel --no-show-raw-insn %s", path);
+    const char *command = fw_format(
+        context, "x86_64-linux-gnu-objdump -D -b binary -m i386:x86-64 -M intel --no-show-raw-insn %s", path);
     // NOLINTNEXTLINE(bugprone-command-processor): the command is fixed, but for the name that mkstemp chose.
     FILE *listing = popen(command, "r");
     CHECK(listing);

@@ -208,6 +208,7 @@ class Rehearsal:
             )
             stack.callback(torch.clear_autocast_cache)
             stack.enter_context(fakes.quietly())
+            stack.enter_context(fakes.plain_division())
             if eager.saved_tensor_hooks(True):
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x))
             stack.enter_context(rewound(self._state, real_changes, replaced))

@@ -20,6 +20,7 @@ from torch.fx.traceback import preserve_node_meta
 
 from fatwood import _core
 from fatwood._pytorch import expression, unwrapped_module
+from fatwood._pytorch.fakes import plain_division
 from fatwood._pytorch.resizing import whole_resizing
 
 SIZE_ASSERTIONS = (torch.ops.aten._assert_scalar.default,)
@@ -58,10 +59,16 @@ def _plain_parameters(module: torch.nn.Module) -> Iterator[None]:
         yield
 
 
-def _any_convolution() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def _assuming_little() -> Iterator[None]:
     """A fake convolution asks which of ATen's kernels would run, and so assumes bounds on the sizes."""
     plain = vars(torch._C)["_ConvBackend"].Slow2d
-    return mock.patch.object(torch._C, "_select_conv_backend", lambda *_, **__: plain)
+    with (
+        mock.patch.object(torch._C, "_select_conv_backend", lambda *_, **__: plain),
+        whole_resizing(),
+        plain_division(),
+    ):
+        yield
 
 
 def program_of(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
@@ -73,7 +80,7 @@ def program_of(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Expor
         raise TypeError(f"fatwood.export takes a module or an ExportedProgram, not {type(model).__name__}")
     model = unwrapped_module(model)
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
-    with torch.no_grad(), _plain_parameters(model), whole_resizing(), _any_convolution():
+    with torch.no_grad(), _plain_parameters(model), _assuming_little():
         program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     vars(program)["_fatwood_parameters"] = list(inspect.signature(model.forward).parameters.values())
     return program
@@ -210,7 +217,7 @@ class _Flattener:
         return outputs
 
     def trace(self, table: dict[Any, Any]) -> GraphModule:
-        with self._mode, enable_python_dispatcher(), torch.no_grad(), whole_resizing(), _any_convolution():
+        with self._mode, enable_python_dispatcher(), torch.no_grad(), _assuming_little():
             module: GraphModule = make_fx(self._run, table, _allow_non_fake_inputs=True)(
                 *self.flat.symbols, *self._examples
             )

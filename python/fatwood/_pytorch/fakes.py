@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import logging
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -132,6 +134,11 @@ def _convolution(image: torch.Tensor, weight: torch.Tensor, *rest: Any) -> Any:
     result = meta_table[torch.ops.aten.convolution.default](image, weight, *rest)
     is_last = torch.channels_last in (suggest_memory_format(image), suggest_memory_format(weight))
     return torch.empty_like(result, memory_format=torch.channels_last if is_last else torch.contiguous_format)
+
+
+def plain_division() -> contextlib.AbstractContextManager[Any]:
+    """In 2.11, the size of a pooling's result needlessly depends on whether a remainder is zero."""
+    return mock.patch.object(vars(torch)["_meta_registrations"], "div_rtn", operator.floordiv, create=True)
 
 
 @contextlib.contextmanager
