@@ -21,7 +21,7 @@ typedef struct {
     fw_value *results;  // For the results after the first, by their numbers.
 
     // `prefers_library` may ask for these. The library then gets its images channels last, and no bias.
-    uint32_t image_args; // A bit for each.
+    uint32_t image_args; // A bit for each, and for the filters.
     uint32_t bias_arg;   // Or 0.
 } fw_lowering;
 

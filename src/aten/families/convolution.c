@@ -272,7 +272,7 @@ static bool library_is_quicker(fw_lowering *l) {
     }
     if (fw_arg_meta(l, 0)->sizes.rank == 4 && fw_arg_meta(l, (uint32_t)l->detail)->sizes.rank == 4 &&
         fw_is_float(dtype) && dtype != FW_F64) {
-        l->image_args = all_dims(l->detail);
+        l->image_args = all_dims(l->detail + 1);
         l->bias_arg = is_forward && fw_arg_given(l, 2) ? 2 : 0;
     }
     return true;
