@@ -1,4 +1,4 @@
-"""Ten more models, on which nothing was tuned: `race.py --suite others`. Four of them train."""
+"""Ten more models, to show whether the gains are general: `race.py --suite others`. Four of them train."""
 
 from __future__ import annotations
 

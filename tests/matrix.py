@@ -27,8 +27,8 @@ def passes(row, wheel, folder):
     home = folder / f"{python}-{torch.replace('*', 'x')}"
     run, log = home / "bin/python", home / "tests.log"
     if not home.exists():
-        output_of(f"python{python}", "-m", "venv", "--without-pip", home)
-    install = [sys.executable, "-m", "pip", "--python", run, "install", "--quiet"]
+        output_of(f"python{python}", "-m", "venv", home)
+    install = [run, "-m", "pip", "install", "--quiet", "--no-compile", "--disable-pip-version-check"]
     output_of(*install, "--upgrade", "torch" + f"=={torch}" * (torch != "*"), *TOOLS)
     output_of(*install, "--force-reinstall", "--no-deps", wheel)
     files = [f"tests/test_{name}.py" for name in TESTS.split()]

@@ -121,11 +121,12 @@ def test_memory_stays_flat_over_100000_calls():
         trace(lambda x: [(x @ x).softmax(1)[:, ::2], x.digamma()], [x]), Options()
     ).forward
     sizes = []
-    for count in (5_000, 100_000):
+    for count in (5_000, 100_000, 100_000):
         for _ in range(count):
             program([x])
         sizes.append(resident_kibibytes())
-    assert sizes[1] - sizes[0] < 1024
+    # A leak shows in both rounds. The kernel may at any time make a huge page, which shows in one.
+    assert min(sizes[1] - sizes[0], sizes[2] - sizes[1]) < 1024
 
 
 def test_a_rank_past_the_limit_is_refused_or_left_to_aten():
