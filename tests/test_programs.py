@@ -32,7 +32,7 @@ DATA_DEPENDENT = {
 
 @on_each_device
 @pytest.mark.parametrize("name", DATA_DEPENDENT)
-@needs_torch("2.5", "cannot trace them whole")
+@needs_torch("2.6", "cannot trace them whole")
 def test_sizes_that_depend_on_data(name, device):
     with torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True):
         for count in (3, 0, 6):

@@ -34,16 +34,23 @@ def backend(
     chosen = read_options(mode, options)
     overlaps = _aliasing.Overlaps(example_inputs)
     products = totals.quantized_products
-    with _progress.shown(title):
-        compiled, writes_to_inputs = aot.capture(
-            module,
-            example_inputs,
-            compile_inference=functools.partial(_compile_inference, chosen, title),
-            partition=functools.partial(_partition, chosen, title),
-            compile_half=_compile_half,
-            table=decompositions(),
-            inputs_overlap=bool(overlaps.traced),
-        )
+    try:
+        with _progress.shown(title):
+            compiled, writes_to_inputs = aot.capture(
+                module,
+                example_inputs,
+                compile_inference=functools.partial(_compile_inference, chosen, title),
+                partition=functools.partial(_partition, chosen, title),
+                compile_half=_compile_half,
+                table=decompositions(),
+                inputs_overlap=bool(overlaps.traced),
+            )
+    except TypeError as error:
+        if not (overlaps.traced and chosen.fallback):
+            raise
+        _report_uncompiled(module, title, f"this PyTorch cannot trace its inputs, which overlap ({error})")
+        totals.fallbacks["overlapping inputs"] += 1
+        return module
     compiled = _checkpointed.watched(compiled, products)
     held = aot.held_tensors(module)
     if not (writes_to_inputs or held):

@@ -29,13 +29,18 @@ static int log_change(int event, PyObject *dict, PyObject *key, PyObject *value)
     return 0;
 }
 
+static bool is_version(const char *start) {
+    return !strncmp(Py_GetVersion(), start, strlen(start));
+}
+
 void fw_meet_interpreter(void) {
     int (*add_watcher)(dict_callback *) = NULL;
     find("PyDict_AddWatcher", (void *)&add_watcher);
     find("PyThreadState_EnterTracing", (void *)&python.enter_tracing);
     find("PyThreadState_LeaveTracing", (void *)&python.leave_tracing);
-    python.has_versions = !strncmp(Py_GetVersion(), "3.10.", 5) || !strncmp(Py_GetVersion(), "3.11.", 5);
-    python.watcher = add_watcher ? add_watcher(log_change) : -1;
+    python.has_versions = is_version("3.10.") || is_version("3.11.");
+    // 3.13.0 does not tell them when an attribute is set.
+    python.watcher = add_watcher && !is_version("3.13.0") ? add_watcher(log_change) : -1;
     if (python.watcher >= 0) {
         find("PyDict_Watch", (void *)&python.watch);
     }

@@ -51,13 +51,18 @@ def _keep_channels_last_in_padding(module: torch.fx.GraphModule) -> None:
 
 
 def _tensors_kept_from_floats(graph: torch.fx.Graph) -> contextlib.AbstractContextManager[Any]:
-    """2.11 takes any float64 input with no dimensions for a Python float, and drops the operators on it."""
+    """The pass that makes tensors of Python floats has faults.
+
+    In 2.11 it takes any float64 input with no dimensions for such a float, and drops the operators on it. In
+    2.8 it fails on a float that is read from a tensor of the graph's own.
+    """
     for node in graph.nodes:
         example = node.meta.get("example_value") if node.op == "placeholder" else None
         is_like_a_float = (
             isinstance(example, torch.Tensor) and example.dtype is torch.float64 and not example.dim()
         )
-        if is_like_a_float and any(user.target != "item" for user in node.users):
+        is_read = node.target == "item" and getattr(node.args[0], "op", None) != "placeholder"
+        if is_read or (is_like_a_float and any(user.target != "item" for user in node.users)):
             return mock.patch.dict(os.environ, TENSORIFY_PYTHON_SCALARS="0")
     return contextlib.nullcontext()
 
