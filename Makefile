@@ -33,7 +33,7 @@ demo: install-demo
 
 test: install-test
 	$(CTEST) build/release
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses=$(JOBS) --maxprocesses=4 --dist=loadfile
 
 test-sanitized: $(VENV)/build-tools
 	$(BIN)/cmake -B build/sanitized -G Ninja -DCMAKE_C_FLAGS="-O1 -g1" -DFATWOOD_SANITIZE=ON \

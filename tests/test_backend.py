@@ -53,7 +53,9 @@ def test_without_fallback_the_error_names_the_operator_and_the_line():
 
 @pytest.mark.parametrize("fallback", [True, False])
 def test_atens_quicker_kernel_is_used_only_where_fallback_is_allowed(fallback):
-    assert_matches_eager(F.conv2d, torch.randn(2, 3, 8, 8), torch.randn(4, 3, 3, 3), fallback=fallback)
+    assert_matches_eager(
+        F.conv_transpose2d, torch.randn(2, 4, 8, 8), torch.randn(4, 3, 3, 3), fallback=fallback
+    )
     assert fatwood.stats().fallbacks == {}
     assert bool(fatwood.stats().library_calls) == fallback
 

@@ -193,6 +193,7 @@ FW_CUBLAS_FUNCTIONS(FUNCTION)
 
 def test_the_declarations_match_cudas_headers():
     folders = [f"-isystem{folder}" for folder in INCLUDE.parents[2].glob("*/include")]
-    command = ["cc", "-fsyntax-only", "-Werror=cast-function-type", f"-I{ROOT / 'src'}", *folders, "-xc", "-"]
+    folders += [f"-I{ROOT / name}" for name in ("include", "src")]
+    command = ["cc", "-fsyntax-only", "-Werror=cast-function-type", *folders, "-xc", "-"]
     done = subprocess.run(command, input=DECLARATIONS, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
