@@ -53,8 +53,9 @@ def test_outputs_and_gradients_match_eager(name, device, compile, monkeypatch):
     twin = copy.deepcopy(model)
 
     run = compile(model)
+    before = []
     for _ in range(3):  # Some models set themselves up in their first call.
-        before = fatwood.stats()
+        before.append(fatwood.stats())
         outputs, gradients = outputs_and_gradients(model, run, inputs)
         expected_outputs, expected_gradients = outputs_and_gradients(twin, twin, inputs)
 
@@ -67,8 +68,8 @@ def test_outputs_and_gradients_match_eager(name, device, compile, monkeypatch):
     torch.testing.assert_close(list(model.buffers()), list(twin.buffers()), rtol=1e-4, atol=1e-5)
     stats = fatwood.stats()
     print(f"{name}: {len(calls)} nodes, fallbacks {stats.fallbacks}")
-    assert stats.runs >= before.runs + 2
-    assert stats.uncompiled == before.uncompiled
+    assert stats.runs >= before[-1].runs + 2
+    assert stats.uncompiled == before[1].uncompiled
     assert {name for name in stats.fallbacks if name.startswith("aten.")} <= (
         set() if compile is compiled else LEFT_TO_ATEN
     )  # Custom ones stay.

@@ -28,11 +28,12 @@ DATA_DEPENDENT = {
     "int_item": sliced_by_item,
     "float_item": lambda x, _: x * x.max().item() + 1,
 }
+LATER = dict.fromkeys(["mask", "int_item"], needs_torch("2.6", "cannot trace these as one graph"))
 
 
 @on_each_device
-@pytest.mark.parametrize("name", DATA_DEPENDENT)
-@needs_torch("2.6", "cannot trace them whole")
+@pytest.mark.parametrize("name", [pytest.param(name, marks=LATER.get(name, ())) for name in DATA_DEPENDENT])
+@needs_torch("2.5", "cannot trace them whole")
 def test_sizes_that_depend_on_data(name, device):
     with torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True):
         for count in (3, 0, 6):

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -28,11 +29,7 @@ def as_python(is_watched: Callable[[], bool], on_opaque: Callable[[], None]) -> 
             on_opaque()
         return plain[type(script)](script, *args, **kwargs)
 
-    originals = {kind: vars(kind)["__call__"] for kind in plain}
-    try:
+    with contextlib.ExitStack() as undo:
         for kind in plain:
-            kind.__call__ = call
+            undo.enter_context(mock.patch.object(kind, "__call__", call))
         yield
-    finally:
-        for kind, original in originals.items():
-            kind.__call__ = original
