@@ -1,61 +1,31 @@
-"""Ten more models, to show whether the gains are general: `race.py --suite others`. Four of them train."""
+"""Ten more models, whose profiles have guided the compiler: `race.py --suite others`. Four of them train."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import transformers
 
+from steps import batch, graph_training, inference, placed, training
 from workloads import Workload, import_geometric
-
-
-def _placed(value: Any, device: str) -> Any:
-    is_narrowed = device == "cuda" and (isinstance(value, torch.nn.Module) or value.is_floating_point())
-    return value.to(device, torch.bfloat16) if is_narrowed else value.to(device)
-
-
-def _batch(device: str, on_cuda: int, on_cpu: int = 1) -> int:
-    return on_cuda if device == "cuda" else on_cpu
-
-
-def _inference(model: Any, device: str, **inputs: torch.Tensor) -> Workload:
-    model, placed = _placed(model, device).eval(), {name: _placed(x, device) for name, x in inputs.items()}
-    return Workload(model, lambda: model(**placed)[0])
-
-
-def _training(
-    model: Any, loss_of: Callable[[], torch.Tensor], device: str, *, autocast: bool = True
-) -> Workload:
-    optimizer = torch.optim.SGD(model.to(device).train().parameters(), lr=1e-4)
-
-    def step() -> torch.Tensor:
-        optimizer.zero_grad()
-        with torch.autocast(device, torch.bfloat16, enabled=autocast and device == "cuda"):
-            loss = loss_of()
-        loss.backward()
-        optimizer.step()
-        return loss.detach()
-
-    return Workload(model, step, training=True)
 
 
 def vit(device: str) -> Workload:
     model = transformers.ViTModel(
         transformers.ViTConfig(hidden_size=384, num_attention_heads=6, intermediate_size=1536)
     )
-    return _inference(model, device, pixel_values=torch.randn(_batch(device, 32, 2), 3, 224, 224))
+    return inference(model, device, pixel_values=torch.randn(batch(device, 32, 2), 3, 224, 224))
 
 
 def convnext(device: str) -> Workload:
     model = transformers.ConvNextModel(transformers.ConvNextConfig(layer_scale_init_value=0.1))
-    return _inference(model, device, pixel_values=torch.randn(_batch(device, 32), 3, 224, 224))
+    return inference(model, device, pixel_values=torch.randn(batch(device, 32), 3, 224, 224))
 
 
 def mobilenet(device: str) -> Workload:
     model = transformers.MobileNetV2Model(transformers.MobileNetV2Config(initializer_range=0.15))
-    return _inference(model, device, pixel_values=torch.randn(_batch(device, 32, 4), 3, 224, 224))
+    return inference(model, device, pixel_values=torch.randn(batch(device, 32, 4), 3, 224, 224))
 
 
 def llama(device: str) -> Workload:
@@ -67,31 +37,31 @@ def llama(device: str) -> Workload:
         num_key_value_heads=4,
         use_cache=False,
     )
-    return _inference(
-        transformers.LlamaModel(config), device, input_ids=torch.randint(0, 30000, (_batch(device, 8), 256))
+    return inference(
+        transformers.LlamaModel(config), device, input_ids=torch.randint(0, 30000, (batch(device, 8), 256))
     )
 
 
 def t5_encoder(device: str) -> Workload:
     model = transformers.T5EncoderModel(transformers.T5Config())
-    return _inference(model, device, input_ids=torch.randint(0, 30000, (_batch(device, 8), 512)))
+    return inference(model, device, input_ids=torch.randint(0, 30000, (batch(device, 8), 512)))
 
 
 def vae_decoder(device: str) -> Workload:
     from diffusers import AutoencoderKL
 
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 3, "up_block_types": ["UpDecoderBlock2D"] * 3}
-    model = _placed(AutoencoderKL(block_out_channels=(64, 128, 256), **blocks).decoder, device).eval()
-    side = _batch(device, 128, 32)
-    latents = _placed(torch.randn(1, 4, side, side), device)
+    model = placed(AutoencoderKL(block_out_channels=(64, 128, 256), **blocks).decoder, device).eval()
+    side = batch(device, 128, 32)
+    latents = placed(torch.randn(1, 4, side, side), device)
     return Workload(model, lambda: model(latents))
 
 
 def distilbert_train(device: str) -> Workload:
     config = transformers.DistilBertConfig(n_layers=4, dropout=0, attention_dropout=0, seq_classif_dropout=0)
     model = transformers.DistilBertForSequenceClassification(config)
-    ids = torch.randint(1, 30000, (_batch(device, 32, 2), 128), device=device)
-    return _training(model, lambda: model(ids, labels=ids[:, 0] % 2).loss, device)
+    ids = torch.randint(1, 30000, (batch(device, 32, 2), 128), device=device)
+    return training(model, lambda: model(ids, labels=ids[:, 0] % 2).loss, device)
 
 
 def resnet18_train(device: str) -> Workload:
@@ -99,32 +69,17 @@ def resnet18_train(device: str) -> Workload:
         layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512], num_labels=10
     )
     model = transformers.ResNetForImageClassification(config)
-    images = torch.randn(_batch(device, 64, 8), 3, 128, 128, device=device)
+    images = torch.randn(batch(device, 64, 8), 3, 128, 128, device=device)
     labels = torch.arange(len(images), device=device) % 10
-    return _training(model, lambda: model(images, labels=labels).loss, device)
-
-
-def _graph_training(model: Any, device: str) -> Workload:
-    nodes = _batch(device, 50_000, 5_000)
-    features, edges = (
-        torch.randn(nodes, 64, device=device),
-        torch.randint(0, nodes, (2, 12 * nodes), device=device),
-    )
-    labels = torch.randint(0, 16, (nodes,), device=device)
-    return _training(
-        model,
-        lambda: torch.nn.functional.cross_entropy(model(features, edges), labels),
-        device,
-        autocast=False,
-    )
+    return training(model, lambda: model(images, labels=labels).loss, device)
 
 
 def gat_train(device: str) -> Workload:
-    return _graph_training(import_geometric().nn.GAT(64, 128, 2, 16, heads=4, add_self_loops=False), device)
+    return graph_training(import_geometric().nn.GAT(64, 128, 2, 16, heads=4, add_self_loops=False), device)
 
 
 def gin_train(device: str) -> Workload:
-    return _graph_training(import_geometric().nn.GIN(64, 128, 3, 16), device)
+    return graph_training(import_geometric().nn.GIN(64, 128, 3, 16), device)
 
 
 WORKLOADS: dict[str, Callable[[str], Workload]] = {

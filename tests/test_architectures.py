@@ -70,6 +70,5 @@ def test_outputs_and_gradients_match_eager(name, device, compile, monkeypatch):
     print(f"{name}: {len(calls)} nodes, fallbacks {stats.fallbacks}")
     assert stats.runs >= before[-1].runs + 2
     assert stats.uncompiled == before[1].uncompiled
-    assert {name for name in stats.fallbacks if name.startswith("aten.")} <= (
-        set() if compile is compiled else LEFT_TO_ATEN
-    )  # Custom ones stay.
+    of_aten = {name for name in stats.fallbacks if name.startswith("aten.")}  # Custom operators stay.
+    assert of_aten <= (set() if compile is compiled else LEFT_TO_ATEN)

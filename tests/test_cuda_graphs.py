@@ -190,6 +190,19 @@ def test_the_memory_held_is_bounded_and_is_given_back():
     assert reserved() <= before + (32 << 20)
 
 
+def test_no_large_block_of_the_recorded_step_stays_reserved():
+    class Wide(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).exp().log().sum()
+
+    with torch.cuda.stream(torch.cuda.Stream()):  # It has no workspaces yet.
+        model, x = Wide(8, 1 << 14, device="cuda"), torch.ones(1 << 13, 8, device="cuda")
+        torch.nn.functional.linear(x[:2], model.weight, model.bias).mm(model.weight)
+        before = reserved()
+        fatwood.compile(model)(x).backward()
+        assert reserved() <= before + (128 << 20)
+
+
 @contextlib.contextmanager
 def little_memory():
     torch.cuda.set_per_process_memory_fraction((reserved() + (48 << 20)) / torch.cuda.mem_get_info()[1])

@@ -177,11 +177,15 @@ DECLARATIONS = """
 FW_DRIVER_CONSTANTS(CONSTANT)
 FW_CUBLAS_CONSTANTS(CONSTANT)
 
-#define SAME_PLACE(ours, theirs) \\
-    _Static_assert(offsetof(fw_lt_choice, ours) == offsetof(cublasLtMatmulHeuristicResult_t, theirs), #ours);
-SAME_PLACE(workspace_bytes, workspaceSize)
-SAME_PLACE(reserved, reserved)
-_Static_assert(sizeof(fw_lt_choice) == sizeof(cublasLtMatmulHeuristicResult_t), "the size of a choice");
+#define SAME_PLACE(ours, member, theirs, counterpart) \\
+    _Static_assert(sizeof(ours) == sizeof(theirs), #ours); \\
+    _Static_assert(offsetof(ours, member) == offsetof(theirs, counterpart), #member);
+SAME_PLACE(fw_lt_choice, workspace_bytes, cublasLtMatmulHeuristicResult_t, workspaceSize)
+SAME_PLACE(fw_lt_choice, reserved, cublasLtMatmulHeuristicResult_t, reserved)
+SAME_PLACE(fw_cu_attribute, value, CUlaunchAttribute, value)
+SAME_PLACE(fw_cu_launch, threads, CUlaunchConfig, blockDimX)
+SAME_PLACE(fw_cu_launch, stream, CUlaunchConfig, hStream)
+SAME_PLACE(fw_cu_launch, attribute_count, CUlaunchConfig, numAttrs)
 
 // The compiler objects to a cast between functions whose arguments are passed differently.
 #define FUNCTION(result, name, parameters) result(*checked_##name) parameters = (result(*) parameters)name;

@@ -42,6 +42,9 @@ PROGRAMS = {
     "shared_first_piece": lambda x, w, v, b: (
         torch.cat([y := x @ w, x @ v, x], -1) * torch.cat([y, x @ v.T, x], -1)
     ),
+    "cut_and_joined": lambda x, w, v, b: torch.cat((y := x @ w).split([9, y.shape[1] - 9], 1), 1) @ v,
+    "cut_and_swapped": lambda x, w, v, b: torch.cat((x @ w).chunk(2, 1)[::-1], 1) @ v,
+    "read_much_later": lambda x, w, v, b: ((y := (x @ w).tanh().sigmoid()) + x @ v @ w).softmax(-1) * y,
     "transposed": lambda x, w, v, b: (x @ w).transpose(1, 2).contiguous() + x.transpose(1, 2),
 }
 
@@ -65,14 +68,19 @@ def test_products_with_their_neighbours(name, trains, dtype, device):
 
 @needs_gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("freeze", [False, True])
-def test_fp8_has_its_documented_error(dtype, freeze):
-    layer = torch.nn.Linear(1024, 768).to("cuda", dtype).requires_grad_(False)
-    x = (torch.randn(600, 1024) * torch.logspace(-2, 2, 600)[:, None]).to(layer.weight)
-    x[5] = 0
+@pytest.mark.parametrize(("freeze", "rows"), [(False, 600), (True, 300)])
+@pytest.mark.parametrize("joins", [False, True])
+def test_fp8_has_its_documented_error(dtype, freeze, rows, joins):
+    linear = torch.nn.Linear(2048, 768).to("cuda", dtype).requires_grad_(False)
+    x = (torch.randn(2, rows, 2048) * torch.logspace(-2, 2, rows)[:, None]).to(linear.weight)
+    x[0, 5] = 0
+
+    def layer(x):
+        return linear(torch.cat([x[..., :512] * 9, x[..., 512:].relu()], -1) if joins else x)
+
     run = torch.compile(layer, backend="fatwood", options={"precision": "fp8", "freeze": freeze})
     run(x)
-    errors = (run(x) - layer(x)).float().norm(dim=1) / layer(x).float().norm(dim=1)
+    errors = (run(x) - layer(x)).float().norm(dim=-1) / layer(x).float().norm(dim=-1)
     has_fp8 = torch.cuda.get_device_capability() >= (8, 9)
     assert 0.02 * has_fp8 <= errors.median() <= errors.max() < 0.05
 

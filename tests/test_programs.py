@@ -302,3 +302,28 @@ def test_a_float64_input_with_no_dimensions_is_not_a_python_float():
     for scale in (1.5, 2.5, -4.0):
         run(x, scale)
     assert x == -30
+
+
+@on_each_device
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("width", [6, 20, 64])
+def test_neighbours_that_swap_places(width, dtype, device):
+    def program(x):
+        even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
+        swapped = torch.stack([odd, even], -1).flatten(-2)
+        return (
+            x.maximum(swapped),
+            x[1:].minimum(swapped[:-1]),
+            x.maximum(x[:, : width // 2].repeat_interleave(2, 1)),
+        )
+
+    assert_matches_eager(program, torch.randint(100, (9, width), device=device).to(dtype))
+
+
+def test_slices_that_are_joined_again_are_a_new_tensor():
+    def program(x):
+        joined = torch.cat([x[:, :2], x[:, 2:]], 1)
+        x.add_(1)
+        return joined, torch.cat([x[:2], x[:3]]), torch.cat([x[:, :1], x[:, :-1]], 1)
+
+    assert_matches_eager(program, torch.randn(5, 6))

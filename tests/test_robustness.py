@@ -79,9 +79,8 @@ def test_a_forked_child_runs_and_compiles():
         status = 1
         try:
             signal.alarm(60)
-            torch.set_num_threads(
-                1
-            )  # As in a DataLoader's worker: PyTorch's own threads do not survive a fork.
+            # As in a DataLoader's worker: PyTorch's own threads do not survive a fork.
+            torch.set_num_threads(1)
             programs = [program, compile_graph(graph, Options()).forward]
             status = int(not all(torch.equal(each([x])[0], expected) for each in programs))
         finally:

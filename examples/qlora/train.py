@@ -47,9 +47,8 @@ def train(
         dataloader_pin_memory=False,
     )
     if front_end == "backend":
-        model.forward = torch.compile(
-            model.forward, backend="fatwood"
-        )  # Trainer refuses a wrapped 4-bit model.
+        # Trainer refuses a wrapped 4-bit model.
+        model.forward = torch.compile(model.forward, backend="fatwood")
     elif front_end == "fatwood.compile":
         model = fatwood.compile(model)
     trainer = transformers.Trainer(model, settings, train_dataset=rows)

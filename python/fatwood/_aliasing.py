@@ -12,12 +12,11 @@ from torch.fx.node import map_arg
 from fatwood import _pytorch
 from fatwood._encoding import is_plain
 from fatwood._pytorch import aot
+from fatwood._values import byte_range
 
 
 def _bytes_of(tensor: torch.Tensor) -> range:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    start = int(tensor.storage_offset()) * tensor.element_size()
-    return range(start, start + (last + 1) * tensor.element_size() if tensor.numel() else start)
+    return byte_range(tensor, int(tensor.storage_offset()) * tensor.element_size(), tensor.element_size())
 
 
 class Overlaps:
@@ -51,7 +50,7 @@ def returns_a_symbolic_view_of_an_input(graph: Graph) -> bool:
         return [value for node in nodes if is_plain(value := node.meta.get("example_value"))]
 
     inputs = tensors(node for node in graph.nodes if node.op == "placeholder")
-    results = tensors(next(iter(reversed(graph.nodes))).all_input_nodes)
+    results = tensors(_pytorch.output_node(graph).all_input_nodes)
     is_symbolic = any(isinstance(size, torch.SymInt) for tensor in inputs for size in tensor.shape)
     storages = set(map(_pytorch.storage_identity, inputs))
     return is_symbolic and not storages.isdisjoint(map(_pytorch.storage_identity, results))
@@ -62,7 +61,7 @@ def return_views_of_inputs_themselves(graph: Graph, output_count: int) -> None:
 
     AOTAutograd then applies that view's strides and offset to the input, whose own may differ.
     """
-    output = next(iter(reversed(graph.nodes)))
+    output = _pytorch.output_node(graph)
     writes = [node for node in graph.nodes if node.target is torch.ops.aten.copy_.default]
     inputs = {node.args[1]: node.args[0] for node in writes if node.args[0].op == "placeholder"}
 

@@ -105,7 +105,9 @@ def multiply_rate() -> float:
 def survey(inputs: list[Any], settled: bytes, /) -> tuple[bytes, bytes] | None:
     """The layouts that are not settled, and the addresses, if all are ints, None or tensors on a GPU."""
 
-def check_faults(session: Session, program: int, stream: int, /) -> None: ...
+def copy_and_check(session: Session, program: int, stream: int, to: list[Any], sources: list[Any], /) -> bool:
+    """Raises for any fault of an earlier run. It copies dense tensors if they are few, and says if it has."""
+
 def pause_profiling(pauses: bool, /) -> None:
     """Of this thread. Pauses nest, and on Python 3.10 do nothing."""
 

@@ -19,8 +19,10 @@ import numpy
 import torch
 
 from fatwood import _core, _pytorch
+from fatwood._encoding import is_plain
 from fatwood._homes import Homes, whole_storage
 from fatwood._stats import totals
+from fatwood._values import span
 
 SMALL_BYTES = 1 << 20
 MOST_COPIED_INPUTS = 32
@@ -43,7 +45,7 @@ class Traits:
     """What a program is, to its graphs."""
 
     launch: Launch  # Takes the inputs, and perhaps a function that places the outputs.
-    check_faults: Callable[[int], None]
+    copy_and_check: Callable[[int, list[Any], list[Any]], bool]
     device: torch.device
     written: frozenset[int]
     settled: bytes
@@ -80,19 +82,22 @@ class _Layout:
             )
             self._last, self._credit = now, min(self._credit + 1, MOST_GRAPHS * CALLS_PER_CAPTURE)
             if graph:
-                self._traits.check_faults(self._stream)
-                _pytorch.copy_all(list(self._places.values()), [inputs[n] for n in self._places])
+                self._copy_and_check(list(self._places.values()), [inputs[n] for n in self._places])
                 graph.replay()
                 totals.cuda_graph_runs += 1
             for n in self._small:  # The device is at work by now.
                 memories[n] = homes.allocate(homes.own[n])
             if graph:
-                _pytorch.copy_all([memories[n] for n in self._small], self._small_places)
+                self._copy_and_check([memories[n] for n in self._small], self._small_places)
         if not graph:
             self._launch_into(inputs.copy(), memories, block)
         results = homes.outputs(inputs, memories, block)
         inputs.clear()
         return results
+
+    def _copy_and_check(self, destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+        if not self._traits.copy_and_check(self._stream, destinations, sources):
+            _pytorch.copy_all(destinations, sources)
 
     def _on_miss(self, inputs: list[Any], now: Any, outputs: Any, memories: list[Any], block: Any) -> Any:
         moved = numpy.flatnonzero((now != self._last) & self._fixed).tolist()
@@ -111,9 +116,11 @@ class _Layout:
         return graph
 
     def _start_copying(self, position: int, tensor: torch.Tensor) -> None:
-        steps = zip(tensor.shape, tensor.stride(), strict=True)
-        span = 1 + sum((size - 1) * stride for size, stride in steps)
-        is_dense = span == tensor.numel() and all(tensor.stride())
+        is_dense = (
+            is_plain(tensor)
+            and span(tensor.shape, tensor.stride()) == tensor.numel()
+            and all(tensor.stride())
+        )
         if position not in self._traits.written and is_dense and tensor.nbytes <= SMALL_BYTES:
             with torch.inference_mode(False):
                 self._places[position] = torch.empty_strided(
@@ -142,7 +149,7 @@ class _Layout:
     ) -> torch.cuda.CUDAGraph:
         device, graph = self._traits.device, torch.cuda.CUDAGraph()
         where = device.index, self._stream
-        self._traits.check_faults(self._stream)
+        self._copy_and_check([], [])
         with _capturing, _pytorch.outside_inference_mode():
             if not self._small_places:
                 self._small_places = [self._homes.allocate(self._homes.own[n]) for n in self._small]

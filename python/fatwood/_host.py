@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from fatwood import _cache, _core, _pytorch
+from fatwood import _cache, _core, _nvidia, _pytorch
 from fatwood._encoding import DEVICES, DTYPES
 from fatwood._pytorch import eager
 
@@ -45,9 +45,9 @@ def seed(device: int) -> torch.Tensor:
 
 def _shipped_library(stem: str) -> str | None:
     """The path of a CUDA library that was installed with PyTorch, if one was."""
-    name = f"{stem}.so.{(torch.version.cuda or '').partition('.')[0]}"
-    packages = Path(torch.__file__).parents[1]
-    return next((str(path) for path in packages.glob(f"nvidia/*/lib/{name}")), None)
+    return _nvidia.library(
+        stem, (torch.version.cuda or "").partition(".")[0], [Path(torch.__file__).parents[1]]
+    )
 
 
 def nvrtc_path() -> str | None:

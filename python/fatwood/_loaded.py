@@ -5,12 +5,11 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy
 
-from fatwood import _core
+from fatwood import _core, _nvidia
 
 TYPE_NAMES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()
 
@@ -35,17 +34,7 @@ def _port(facts: "_core.PortFacts") -> Port:
 def _cuda_libraries() -> tuple[str | None, str | None]:
     """NVRTC and cuBLASLt, if NVIDIA's wheels are installed. The oldest suit the most drivers."""
     for version in (12, 13):
-        found = [
-            next(
-                (
-                    str(path)
-                    for folder in sys.path
-                    for path in Path(folder).glob(f"nvidia/*/lib/{stem}.so.{version}")
-                ),
-                None,
-            )
-            for stem in ("libnvrtc", "libcublasLt")
-        ]
+        found = [_nvidia.library(stem, version, sys.path) for stem in ("libnvrtc", "libcublasLt")]
         if any(found):
             return found[0], found[1]
     return None, None

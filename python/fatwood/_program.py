@@ -36,12 +36,12 @@ class Program:
         self.calls_host = bool(steps)
         self._constants = constants
         self._describe = functools.partial(_core.describe, tracer.session, number)
-        self._check_faults = functools.partial(_core.check_faults, tracer.session, number)
+        self._copy_and_check = functools.partial(_core.copy_and_check, tracer.session, number)
         self._launch = functools.partial(_core.run, tracer.session, number, tracer.steps)
         self._unobserved: Run = self._launch
         if gpu and step_count >= FEWEST_STEPS_IN_A_GRAPH and tracer.may_be_captured(steps):
             traits = Traits(
-                self._launch, self._check_faults, DEVICES[gpu], frozenset(written), settled, first_saved
+                self._launch, self._copy_and_check, DEVICES[gpu], frozenset(written), settled, first_saved
             )
             self._unobserved = Graphs(traits).run
         self.substitute: Run | None = None  # What runs in its place.
@@ -85,7 +85,7 @@ class Program:
         outputs = self._run_observed(inputs)
         if self._waits and self._gpu:
             torch.cuda.synchronize(self._gpu)
-            self._check_faults(_pytorch.current_stream_address(self._gpu.index))
+            self._copy_and_check(_pytorch.current_stream_address(self._gpu.index), [], [])
         return outputs
 
     def _run_observed(self, inputs: list[Any]) -> list[Any]:

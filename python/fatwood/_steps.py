@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fatwood._encoding import Route, Size
+from fatwood._values import flatten
 
 
 @dataclass(slots=True)
@@ -34,12 +35,6 @@ class Imposed:
     route: Route
     call: Callable[..., Any]
     is_guard: bool = False
-
-
-def flatten(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple):
-        return [leaf for item in value for leaf in flatten(item)]
-    return [value]
 
 
 def _varies(value: Any) -> bool:

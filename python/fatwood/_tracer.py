@@ -16,9 +16,9 @@ from fatwood import _core, _encoding, _pytorch
 from fatwood._encoding import DTYPE_NUMBERS, OPAQUE, Route, Spec, is_plain
 from fatwood._options import Options
 from fatwood._sizes import Sizes, UnknownSizeError, origin_of
-from fatwood._steps import HostStep, Imposed, Symbolic, Traced, flatten
+from fatwood._steps import HostStep, Imposed, Symbolic, Traced
+from fatwood._values import SYMBOLIC, flatten
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 NUMBER_DTYPES = {torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 FRAME = re.compile(r'File "(.*)", line (\d+).*\n(?:\s+(?!File ")(.*))?')
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep

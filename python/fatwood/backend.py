@@ -15,8 +15,8 @@ from fatwood._options import Options, read_options
 from fatwood._program import Program
 from fatwood._pytorch import aot
 from fatwood._stats import totals
-from fatwood._steps import flatten
 from fatwood._tracer import source_of
+from fatwood._values import flatten
 from fatwood._verify import compile_verified
 
 Boxed = Callable[[list[Any]], Any]
@@ -48,8 +48,8 @@ def backend(
     except TypeError as error:
         if not (overlaps.traced and chosen.fallback):
             raise
-        _report_uncompiled(module, title, f"this PyTorch cannot trace its inputs, which overlap ({error})")
-        totals.fallbacks["overlapping inputs"] += 1
+        reason = f"this PyTorch cannot trace its inputs, which overlap ({error})"
+        _report_uncompiled(module, title, reason, ["overlapping inputs"])
         return module
     compiled = _checkpointed.watched(compiled, products)
     held = aot.held_tensors(module)
@@ -60,10 +60,7 @@ def backend(
 
     def run_if_as_traced(*inputs: Any) -> Any:
         if any(table.get(name) is not tensor for table, name, tensor in held):
-            kind, reason = (
-                "replaced weights",
-                "a weight has been replaced, and this PyTorch misses that",
-            )
+            kind, reason = "replaced weights", "a weight has been replaced, and this PyTorch misses that"
         elif writes_to_inputs and not (is_sound and overlaps.among(inputs) == overlaps.traced):
             kind = "overlapping inputs"
             reason = "it writes to an input, and its inputs overlap in a way that tracing did not capture"
@@ -71,8 +68,7 @@ def backend(
             return compiled(*inputs)
         if not chosen.fallback:
             raise _core.UnsupportedError(f"the graph would fall back to ATen, since {reason}")
-        _report_uncompiled(module, title, reason)
-        totals.fallbacks[kind] += 1
+        _report_uncompiled(module, title, reason, [kind])
         return module(*inputs)
 
     return run_if_as_traced
@@ -83,8 +79,10 @@ def _warn_once(reason: str) -> None:
     warnings.warn(f"Fatwood runs this graph through ATen, uncompiled: {reason}", RuntimeWarning, stacklevel=2)
 
 
-def _report_uncompiled(module: GraphModule, title: str, reason: str) -> None:
+def _report_uncompiled(module: GraphModule, title: str, reason: str, fallbacks: list[str]) -> None:
     _warn_once(reason)
+    for name in fallbacks:
+        totals.fallbacks[name] += 1
     lines = (source_of(node) for node in module.graph.nodes if node.op != "placeholder")
     note(Event(Kind.FALLBACK, title, reason, next(lines)), is_new=False)
 
@@ -92,10 +90,10 @@ def _report_uncompiled(module: GraphModule, title: str, reason: str) -> None:
 def _leave_to_aten(module: GraphModule, options: Options, title: str, error: Exception) -> None:
     if not options.fallback:
         raise error
-    _report_uncompiled(module, title, str(error))
-    for node in module.graph.nodes:
-        if node.op == "call_function" and (called := _pytorch.describe_operator(node.target)).parameters:
-            totals.fallbacks[called.name] += 1
+    calls = [
+        _pytorch.describe_operator(node.target) for node in module.graph.nodes if node.op == "call_function"
+    ]
+    _report_uncompiled(module, title, str(error), [called.name for called in calls if called.parameters])
 
 
 def _uncompiled(module: GraphModule) -> Boxed:
@@ -164,7 +162,7 @@ def _partition(
     placeholders = [node for node in joint.graph.nodes if node.op == "placeholder"]
     primals = [(node.name, _facts(node)) for node in placeholders if not _pytorch.is_tangent(node)]
     tangents = [(node.name, _facts(node)) for node in placeholders if _pytorch.is_tangent(node)]
-    outputs = [_facts(value) for value in flatten(next(iter(reversed(joint.graph.nodes))).args[0])]
+    outputs = [_facts(value) for value in flatten(_pytorch.output_node(joint.graph).args[0])]
     sizes = [{"val": size} for size in compiled.saved_sizes]
     tensors = [aot.facts_of_a_saved_tensor() for _ in range(compiled.saved_tensor_count)]
     saved = [(f"saved_{n}", {"val": None} | facts) for n, facts in enumerate(sizes + tensors)]

@@ -44,8 +44,8 @@ static inline const char *fw_role_word(fw_role_kind kind) {
 typedef struct {
     fw_role_kind kind;
     const char *name;
-    int64_t
-        offset; // Of its first element in the data. It is -1 for an input, or for state that starts as zeros.
+    // Of its first element in the data. It is -1 for an input, or for state that starts as zeros.
+    int64_t offset;
 } fw_role;
 
 typedef struct {

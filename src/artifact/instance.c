@@ -18,14 +18,6 @@ struct fw_instance {
     void **copies;         // The outputs of a GPU, in the host's memory.
 };
 
-static size_t bytes_of(const fw_ndarray *array) {
-    size_t bytes = fw_type_bytes(array->type);
-    for (int dim = 0; dim < array->rank; dim++) {
-        bytes *= (size_t)array->sizes[dim];
-    }
-    return bytes;
-}
-
 static void let_go(fw_own_block **blocks, size_t count) {
     for (size_t n = 0; n < count; n++) {
         if (blocks[n]) {
@@ -133,8 +125,8 @@ static bool take_sizes(fw_instance *instance, const fw_ndarray *inputs) {
 }
 
 static bool overlap(const fw_ndarray *a, const fw_ndarray *b) {
-    return (uintptr_t)a->data < (uintptr_t)b->data + bytes_of(b) &&
-           (uintptr_t)b->data < (uintptr_t)a->data + bytes_of(a);
+    return (uintptr_t)a->data < (uintptr_t)b->data + fw_ndarray_bytes(b) &&
+           (uintptr_t)b->data < (uintptr_t)a->data + fw_ndarray_bytes(a);
 }
 
 static bool take_inputs(fw_instance *instance, const fw_ndarray *inputs) {
@@ -150,8 +142,8 @@ static bool take_inputs(fw_instance *instance, const fw_ndarray *inputs) {
         void *data = inputs[n].data;
         if (model->device->gpu) {
             fw_own_block **block = &instance->blocks[n];
-            *block = *block ? *block : fw_own_take(&instance->own, bytes_of(&inputs[n]));
-            if (!*block || !fw_device_copy(model->device, (*block)->data, data, bytes_of(&inputs[n]),
+            *block = *block ? *block : fw_own_take(&instance->own, fw_ndarray_bytes(&inputs[n]));
+            if (!*block || !fw_device_copy(model->device, (*block)->data, data, fw_ndarray_bytes(&inputs[n]),
                                            instance->own.error)) {
                 return false;
             }
@@ -193,7 +185,8 @@ static bool give_outputs(fw_instance *instance, const fw_ndarray *inputs, fw_nda
     fw_error *error = instance->own.error;
     for (uint32_t n = 0; n < model->inputs.count; n++) {
         if (device->gpu && model->inputs.at[n].is_written &&
-            !fw_device_copy(device, inputs[n].data, instance->blocks[n]->data, bytes_of(&inputs[n]), error)) {
+            !fw_device_copy(device, inputs[n].data, instance->blocks[n]->data, fw_ndarray_bytes(&inputs[n]),
+                            error)) {
             return false;
         }
     }
@@ -204,9 +197,9 @@ static bool give_outputs(fw_instance *instance, const fw_ndarray *inputs, fw_nda
             output.sizes[dim] = fw_expr_evaluate(graph->algebra, shape.at[dim], instance->symbols, NULL);
         }
         if (device->gpu) {
-            void *copy = realloc(instance->copies[n], bytes_of(&output) + 1);
+            void *copy = realloc(instance->copies[n], fw_ndarray_bytes(&output) + 1);
             instance->copies[n] = copy ? copy : instance->copies[n];
-            if (!copy || !fw_device_copy(device, copy, output.data, bytes_of(&output), error)) {
+            if (!copy || !fw_device_copy(device, copy, output.data, fw_ndarray_bytes(&output), error)) {
                 return fw_error_set(error, FW_ERROR_MEMORY, "out of memory for an output");
             }
             output.data = copy;

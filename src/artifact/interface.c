@@ -1,6 +1,5 @@
 // Reads what a model's tensors are for, and holds its graph to that and to what the format allows.
 #include "artifact/format.h"
-#include "aten/trace.h"
 #include "graph/quantized.h"
 #include "graph/reader.h"
 #include "graph/text.h"

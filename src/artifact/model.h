@@ -43,6 +43,14 @@ bool fw_solve_inputs(const fw_model *model, const fw_ndarray *inputs, int64_t *s
 // That the model can run with these sizes.
 bool fw_check_symbols(const fw_model *model, const int64_t *symbols, fw_error *error);
 
+static inline size_t fw_ndarray_bytes(const fw_ndarray *array) {
+    size_t bytes = fw_type_bytes(array->type);
+    for (int dim = 0; dim < array->rank; dim++) {
+        bytes *= (size_t)array->sizes[dim];
+    }
+    return bytes;
+}
+
 static inline size_t fw_constant_bytes(const fw_graph *graph, const fw_node *node) {
     return (size_t)fw_dims_hint(graph->algebra, node->shape) * (size_t)fw_dtype_bytes(node->dtype);
 }

@@ -1,5 +1,4 @@
 #include "artifact/format.h"
-#include "aten/trace.h"
 #include "graph/text.h"
 #include "passes/rewrite.h"
 

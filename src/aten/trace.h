@@ -80,16 +80,12 @@ typedef enum {
     FW_ROUTE_FALLBACK, // It has no lowering for these arguments.
 } fw_route;
 
-// The id of the step that draws a graph's Philox key. It takes nothing, and returns an i64 tensor with no
-// dimensions on device `id - FW_SEED_CALL`, from that device's generator.
-#define FW_SEED_CALL 0x80000000U
-
 typedef struct {
     bool allow_fallback; // If false, a fallback is FW_ERROR_UNSUPPORTED and no call goes to the library.
     bool allow_tf32;
     fw_dtype default_float;
-    uint32_t
-        hardware_halves; // A bit for each half type that the CPU has a matrix unit for, which only ATen uses.
+    // A bit for each half type that the CPU has a matrix unit for, which only ATen uses.
+    uint32_t hardware_halves;
 } fw_trace_options;
 
 fw_trace *fw_trace_new(fw_context *context, fw_algebra *algebra, fw_trace_options options);

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { BUCKETS = 1024, MAX_THREADS = 16, DEFAULT_CACHE_BYTES = 256 << 20, FREE_SHARED_BYTES = 48 << 10 };
+enum { BUCKETS = 1024, MAX_THREADS = 16, DEFAULT_CACHE_BYTES = 256 << 20 };
 
 typedef struct module {
     struct module *next;
@@ -75,10 +75,9 @@ const fw_cubin_cache *fw_cuda_cache_of(const fw_cuda_compiler *compiler) {
     return &compiler->cache;
 }
 
-const fw_cuda_function *fw_cuda_submit(fw_cuda_batch *batch, const char *source, const char *name,
-                                       unsigned shared_bytes) {
+const fw_cuda_function *fw_cuda_submit(fw_cuda_batch *batch, const char *source, const char *name) {
     fw_cuda_function *function = FW_NEW(batch->context, fw_cuda_function, 1);
-    *function = (fw_cuda_function){.source = source, .name = name, .shared_bytes = shared_bytes};
+    *function = (fw_cuda_function){.source = source, .name = name};
     FW_PUSH(batch->context, batch->functions, function);
     return function;
 }
@@ -180,11 +179,6 @@ static bool resolve(fw_cuda_compiler *compiler, fw_cuda_function *function, fw_e
     const fw_driver *driver = &compiler->device->driver;
     const module *home = *find_module(compiler, function->source);
     fw_cu_enum result = driver->cuModuleGetFunction(&function->handle, home->handle, function->name);
-    if (result == 0 && function->shared_bytes > FREE_SHARED_BYTES) {
-        result =
-            driver->cuFuncSetAttribute(function->handle, FW_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                       (int)function->shared_bytes);
-    }
     return fw_cuda_succeeded(compiler->device, result, "prepare a kernel", error);
 }
 
@@ -226,10 +220,16 @@ uint32_t fw_cuda_compile(fw_cuda_compiler *compiler, fw_cuda_batch *batch) {
     return list.cache_hits;
 }
 
-bool fw_cuda_launch(const fw_cuda_device *device, const fw_cuda_function *function, const fw_cuda_grid *grid,
+bool fw_cuda_launch(const fw_cuda_device *device, const fw_cuda_function *function, fw_cuda_grid grid,
                     void **arguments, fw_queue *queue) {
-    fw_cu_enum result = device->driver.cuLaunchKernel(
-        function->handle, grid->blocks[0], grid->blocks[1], grid->blocks[2], grid->threads[0],
-        grid->threads[1], grid->threads[2], grid->shared_bytes, queue->stream, arguments, NULL);
+    static const fw_cu_attribute overlap = {FW_CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
+    enum { WIDEST_GRID = 1 << 30 };
+    fw_cu_launch launch = {.blocks = {(unsigned)FW_MIN(grid.blocks, WIDEST_GRID),
+                                      (unsigned)((grid.blocks - 1) / WIDEST_GRID + 1), 1},
+                           .threads = {(unsigned)grid.threads, 1, 1},
+                           .stream = queue->stream,
+                           .attributes = &overlap,
+                           .attribute_count = grid.overlaps && device->overlaps_kernels};
+    fw_cu_enum result = device->driver.cuLaunchKernelEx(&launch, function->handle, arguments, NULL);
     return fw_cuda_succeeded(device, result, "launch a kernel", queue->error);
 }

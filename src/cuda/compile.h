@@ -17,7 +17,6 @@ const fw_cubin_cache *fw_cuda_cache_of(const fw_cuda_compiler *compiler);
 typedef struct {
     const char *source;    // Includes no header.
     const char *name;      // Of an `extern "C" __global__` function in it.
-    unsigned shared_bytes; // The most dynamic shared memory that a launch asks for.
     fw_cu_function handle; // Set when its batch is compiled, unless the device is offline.
 } fw_cuda_function;
 
@@ -30,19 +29,19 @@ typedef struct {
 // Adds a function, which the batch's context owns. The strings must last until the batch is compiled.
 // Several functions may share a source, which is then compiled once. Sources are compiled without fast math
 // and with `--fmad=false`, so a product and a sum fuse only where `fmaf` says so.
-const fw_cuda_function *fw_cuda_submit(fw_cuda_batch *batch, const char *source, const char *name,
-                                       unsigned shared_bytes);
+const fw_cuda_function *fw_cuda_submit(fw_cuda_batch *batch, const char *source, const char *name);
 
 // Unwinds on failure. Returns how many sources came from the disk cache.
 uint32_t fw_cuda_compile(fw_cuda_compiler *compiler, fw_cuda_batch *batch);
 
 typedef struct {
-    unsigned blocks[3], threads[3]; // None is 0.
-    unsigned shared_bytes;
+    int64_t blocks; // At least 1. Past 2^30, they are rows of that many.
+    int threads;
+    bool overlaps; // It may start while earlier kernels run, since it calls the prelude's `await_earlier`.
 } fw_cuda_grid;
 
 // `arguments` points to each of the function's arguments. The launch goes to the queue's stream.
-bool fw_cuda_launch(const fw_cuda_device *device, const fw_cuda_function *function, const fw_cuda_grid *grid,
+bool fw_cuda_launch(const fw_cuda_device *device, const fw_cuda_function *function, fw_cuda_grid grid,
                     void **arguments, fw_queue *queue);
 
 #endif

@@ -21,24 +21,19 @@ static bool ask(const fw_cuda_device *device, fw_cu_enum attribute, int *value, 
 static bool describe(fw_cuda_device *device, fw_error *error) {
     int major = 0;
     int minor = 0;
-    bool is_known =
-        ask(device, FW_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, &major, error) &&
-        ask(device, FW_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, &minor, error) &&
-        ask(device, FW_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, &device->multiprocessors, error) &&
-        ask(device, FW_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, &device->shared_bytes, error);
+    bool is_known = ask(device, FW_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, &major, error) &&
+                    ask(device, FW_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, &minor, error) &&
+                    ask(device, FW_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, &device->multiprocessors, error);
     device->architecture = 10 * major + minor;
+    device->overlaps_kernels = device->architecture >= 90 && device->driver_version >= 12030;
     return is_known;
 }
 
 static void imagine(fw_cuda_device *device, int architecture) {
-    int shared_kibibytes = architecture < 80 ? 64 : 99;
-    if (architecture == 80 || architecture == 90 || architecture == 100) {
-        shared_kibibytes = architecture == 80 ? 163 : 227;
-    }
     device->is_offline = true;
     device->architecture = architecture;
     device->multiprocessors = 132;
-    device->shared_bytes = shared_kibibytes * 1024;
+    device->overlaps_kernels = architecture >= 90;
 }
 
 static bool attach(fw_cuda_device *device, int ordinal, fw_error *error) {

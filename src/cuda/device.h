@@ -10,8 +10,8 @@ typedef struct fw_cuda_device {
     bool is_offline;  // There is then no driver, and the facts are typical of the architecture.
     int architecture; // As in 90.
     int multiprocessors;
-    int shared_bytes;    // The most shared memory that a block may ask for.
-    char *cublaslt_path; // The option of that name.
+    bool overlaps_kernels; // One may start before the one before it has ended, also in a graph.
+    char *cublaslt_path;   // The option of that name.
 
     fw_driver driver;
     int driver_version; // As in 12040.

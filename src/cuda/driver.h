@@ -16,52 +16,63 @@ typedef struct CUgraphExec_st *fw_cu_runnable;
 typedef unsigned long long fw_cu_address;
 typedef unsigned fw_cu_enum; // A result is one, and 0 is success.
 
-#define FW_DRIVER_FUNCTIONS(X)                                                                             \
-    X(fw_cu_enum, cuInit, (unsigned))                                                                      \
-    X(fw_cu_enum, cuDriverGetVersion, (int *))                                                             \
-    X(fw_cu_enum, cuGetErrorString, (fw_cu_enum, const char **))                                           \
-    X(fw_cu_enum, cuDeviceGet, (int *, int))                                                               \
-    X(fw_cu_enum, cuDeviceGetAttribute, (int *, fw_cu_enum, int))                                          \
-    X(fw_cu_enum, cuDevicePrimaryCtxRetain, (fw_cu_context *, int))                                        \
-    X(fw_cu_enum, cuDevicePrimaryCtxRelease_v2, (int))                                                     \
-    X(fw_cu_enum, cuCtxGetCurrent, (fw_cu_context *))                                                      \
-    X(fw_cu_enum, cuCtxSetCurrent, (fw_cu_context))                                                        \
-    X(fw_cu_enum, cuModuleLoadData, (fw_cu_module *, const void *))                                        \
-    X(fw_cu_enum, cuModuleUnload, (fw_cu_module))                                                          \
-    X(fw_cu_enum, cuModuleGetFunction, (fw_cu_function *, fw_cu_module, const char *))                     \
-    X(fw_cu_enum, cuFuncSetAttribute, (fw_cu_function, fw_cu_enum, int))                                   \
-    X(fw_cu_enum, cuLaunchKernel,                                                                          \
-      (fw_cu_function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, fw_cu_stream, \
-       void **, void **))                                                                                  \
-    X(fw_cu_enum, cuStreamSynchronize, (fw_cu_stream))                                                     \
-    X(fw_cu_enum, cuStreamIsCapturing, (fw_cu_stream, fw_cu_enum *))                                       \
-    X(fw_cu_enum, cuThreadExchangeStreamCaptureMode, (fw_cu_enum *))                                       \
-    X(fw_cu_enum, cuStreamCreate, (fw_cu_stream *, unsigned))                                              \
-    X(fw_cu_enum, cuStreamDestroy_v2, (fw_cu_stream))                                                      \
-    X(fw_cu_enum, cuStreamBeginCapture_v2, (fw_cu_stream, fw_cu_enum))                                     \
-    X(fw_cu_enum, cuStreamEndCapture, (fw_cu_stream, fw_cu_graph *))                                       \
-    X(fw_cu_enum, cuGraphInstantiateWithFlags, (fw_cu_runnable *, fw_cu_graph, unsigned long long))        \
-    X(fw_cu_enum, cuGraphLaunch, (fw_cu_runnable, fw_cu_stream))                                           \
-    X(fw_cu_enum, cuGraphDestroy, (fw_cu_graph))                                                           \
-    X(fw_cu_enum, cuGraphExecDestroy, (fw_cu_runnable))                                                    \
-    X(fw_cu_enum, cuMemAlloc_v2, (fw_cu_address *, size_t))                                                \
-    X(fw_cu_enum, cuMemFree_v2, (fw_cu_address))                                                           \
-    X(fw_cu_enum, cuMemHostAlloc, (void **, size_t, unsigned))                                             \
-    X(fw_cu_enum, cuMemHostGetDevicePointer_v2, (fw_cu_address *, void *, unsigned))                       \
-    X(fw_cu_enum, cuMemFreeHost, (void *))                                                                 \
-    X(fw_cu_enum, cuMemcpyAsync, (fw_cu_address, fw_cu_address, size_t, fw_cu_stream))                     \
+typedef struct {
+    fw_cu_enum id;
+    union {
+        int flag;
+        unsigned long long words[8];
+    } value;
+} fw_cu_attribute;
+
+typedef struct {
+    unsigned blocks[3], threads[3], shared_bytes;
+    fw_cu_stream stream;
+    const fw_cu_attribute *attributes;
+    unsigned attribute_count;
+} fw_cu_launch;
+
+#define FW_DRIVER_FUNCTIONS(X)                                                                      \
+    X(fw_cu_enum, cuInit, (unsigned))                                                               \
+    X(fw_cu_enum, cuDriverGetVersion, (int *))                                                      \
+    X(fw_cu_enum, cuGetErrorString, (fw_cu_enum, const char **))                                    \
+    X(fw_cu_enum, cuDeviceGet, (int *, int))                                                        \
+    X(fw_cu_enum, cuDeviceGetAttribute, (int *, fw_cu_enum, int))                                   \
+    X(fw_cu_enum, cuDevicePrimaryCtxRetain, (fw_cu_context *, int))                                 \
+    X(fw_cu_enum, cuDevicePrimaryCtxRelease_v2, (int))                                              \
+    X(fw_cu_enum, cuCtxGetCurrent, (fw_cu_context *))                                               \
+    X(fw_cu_enum, cuCtxSetCurrent, (fw_cu_context))                                                 \
+    X(fw_cu_enum, cuModuleLoadData, (fw_cu_module *, const void *))                                 \
+    X(fw_cu_enum, cuModuleUnload, (fw_cu_module))                                                   \
+    X(fw_cu_enum, cuModuleGetFunction, (fw_cu_function *, fw_cu_module, const char *))              \
+    X(fw_cu_enum, cuLaunchKernelEx, (const fw_cu_launch *, fw_cu_function, void **, void **))       \
+    X(fw_cu_enum, cuStreamSynchronize, (fw_cu_stream))                                              \
+    X(fw_cu_enum, cuStreamIsCapturing, (fw_cu_stream, fw_cu_enum *))                                \
+    X(fw_cu_enum, cuThreadExchangeStreamCaptureMode, (fw_cu_enum *))                                \
+    X(fw_cu_enum, cuStreamCreate, (fw_cu_stream *, unsigned))                                       \
+    X(fw_cu_enum, cuStreamDestroy_v2, (fw_cu_stream))                                               \
+    X(fw_cu_enum, cuStreamBeginCapture_v2, (fw_cu_stream, fw_cu_enum))                              \
+    X(fw_cu_enum, cuStreamEndCapture, (fw_cu_stream, fw_cu_graph *))                                \
+    X(fw_cu_enum, cuGraphInstantiateWithFlags, (fw_cu_runnable *, fw_cu_graph, unsigned long long)) \
+    X(fw_cu_enum, cuGraphLaunch, (fw_cu_runnable, fw_cu_stream))                                    \
+    X(fw_cu_enum, cuGraphDestroy, (fw_cu_graph))                                                    \
+    X(fw_cu_enum, cuGraphExecDestroy, (fw_cu_runnable))                                             \
+    X(fw_cu_enum, cuMemAlloc_v2, (fw_cu_address *, size_t))                                         \
+    X(fw_cu_enum, cuMemFree_v2, (fw_cu_address))                                                    \
+    X(fw_cu_enum, cuMemHostAlloc, (void **, size_t, unsigned))                                      \
+    X(fw_cu_enum, cuMemHostGetDevicePointer_v2, (fw_cu_address *, void *, unsigned))                \
+    X(fw_cu_enum, cuMemFreeHost, (void *))                                                          \
+    X(fw_cu_enum, cuMemcpyAsync, (fw_cu_address, fw_cu_address, size_t, fw_cu_stream))              \
     X(fw_cu_enum, cuMemsetD8Async, (fw_cu_address, unsigned char, size_t, fw_cu_stream))
 
 // X(CUDA's name, its value). Ours has the prefix FW_.
-#define FW_DRIVER_CONSTANTS(X)                                   \
-    X(CUDA_ERROR_OUT_OF_MEMORY, 2)                               \
-    X(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16)              \
-    X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)          \
-    X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)          \
-    X(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, 97) \
-    X(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8)        \
-    X(CU_MEMHOSTALLOC_DEVICEMAP, 2)                              \
-    X(CU_STREAM_NON_BLOCKING, 1)                                 \
+#define FW_DRIVER_CONSTANTS(X)                                  \
+    X(CUDA_ERROR_OUT_OF_MEMORY, 2)                              \
+    X(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16)             \
+    X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)         \
+    X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)         \
+    X(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6) \
+    X(CU_MEMHOSTALLOC_DEVICEMAP, 2)                             \
+    X(CU_STREAM_NON_BLOCKING, 1)                                \
     X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)
 
 enum {

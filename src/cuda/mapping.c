@@ -2,7 +2,6 @@
 
 enum {
     ACCESS_BYTES = 16,
-    MAX_WIDTH = 8,
     SECTOR_ELEMENTS = 16, // Of the half types.
     BLOCK = 256,
     WARP = 32,
@@ -11,10 +10,20 @@ enum {
 };
 
 bool fw_is_packed(const fw_kernel *kernel, const fw_inst *access, int width) {
-    const fw_inst *step = &kernel->insts.at[access->operands[1]];
     int bytes = fw_dtype_bytes(access->dtype);
-    return width > 1 && step->kind == FW_INST_CONSTANT && step->scalar.integer == 1 &&
+    return width > 1 && fw_has_step(kernel, access, 1) &&
            access->alignment * bytes >= FW_MIN(width * bytes, ACCESS_BYTES);
+}
+
+uint8_t *fw_alignments(fw_context *context, const fw_kernel *kernel, int width) {
+    uint8_t *alignments = FW_NEW(context, uint8_t, kernel->buffers.count);
+    for (const fw_inst *inst = kernel->insts.at; inst < kernel->insts.at + kernel->insts.count; inst++) {
+        if ((inst->kind == FW_INST_LOAD || inst->kind == FW_INST_STORE) &&
+            fw_is_packed(kernel, inst, width)) {
+            alignments[inst->number] = (uint8_t)FW_MIN(width * fw_dtype_bytes(inst->dtype), ACCESS_BYTES);
+        }
+    }
+    return alignments;
 }
 
 // The widest at which most of the contiguous accesses are packed, and the narrowest type fills an access.
@@ -27,7 +36,7 @@ static int choose_width(const fw_kernel *kernel) {
             return 1;
         }
     }
-    for (int width = (int)FW_MIN(MAX_WIDTH, kernel->loops[kernel->vector_loop].alignment); width > 1;
+    for (int width = (int)FW_MIN(FW_MAX_WIDTH, kernel->loops[kernel->vector_loop].alignment); width > 1;
          width /= 2) {
         int balance = 0;
         bool is_needed = false;
@@ -52,8 +61,8 @@ static int choose_width(const fw_kernel *kernel) {
     return 1;
 }
 
-fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, int multiprocessors) {
-    fw_mapping mapping = {is_general, is_general ? 1 : choose_width(kernel), 1, BLOCK, 1};
+fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, const fw_cuda_device *device) {
+    fw_mapping mapping = {is_general, is_general ? 1 : choose_width(kernel), 1, BLOCK, 1, false};
     double points[2] = {1, 1};
     for (uint32_t loop = 0; loop < kernel->loop_count; loop++) {
         points[loop >= kernel->outer_count] *=
@@ -61,7 +70,9 @@ fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, int multiproc
     }
     double rows = points[0];
     double columns = points[1];
-    double wanted = (double)multiprocessors * THREADS_PER_MULTIPROCESSOR;
+    double wanted = (double)device->multiprocessors * THREADS_PER_MULTIPROCESSOR;
+    mapping.overlaps =
+        device->overlaps_kernels && rows * columns * mapping.width <= (double)(1LL << knob("OV", 23));
     if (kernel->is_ragged) {
         mapping.rows = BLOCK / 2;
     } else if (kernel->loop_count == kernel->outer_count) {
@@ -69,11 +80,17 @@ fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, int multiproc
         bool is_light = kernel->insts.count < 64 && mapping.width <= 2 && rows > 32 * wanted;
         mapping.turns = is_light ? 8 / mapping.width : 1;
     } else if (kernel->vector_loop < kernel->outer_count) {
-        while (mapping.team < BLOCK && rows * mapping.team < wanted && 4 * mapping.team < columns) {
+        if (rows * mapping.width < device->multiprocessors * SECTOR_ELEMENTS &&
+            mapping.width > knob("W", 8)) {
+            rows *= mapping.width / knob("W", 8);
+            mapping.width = knob("W", 8);
+        }
+        while (mapping.team < knob("T", BLOCK) && rows * mapping.team < wanted &&
+               knob("Q", 4) * mapping.team < columns) {
             mapping.team *= 2;
         }
         mapping.rows =
-            FW_MAX(BLOCK / mapping.team, FW_MIN(SECTOR_ELEMENTS / mapping.width, MAX_TEAM / mapping.team));
+            FW_MAX(BLOCK / mapping.team, FW_MIN(knob("S", 32) / mapping.width, MAX_TEAM / mapping.team));
     } else {
         int per_thread = kernel->keeps_rows ? 24 / mapping.width : 32 / FW_MAX(mapping.width / 2, 1);
         while (mapping.team < MAX_TEAM && mapping.team < columns &&

@@ -57,6 +57,16 @@ template <class Half> INLINE u32 pair_of(f32 first, f32 second) {
     return pair;
 }
 
+// The conversion of a pair is the quicker instruction, and needs no shift.
+template <class Half> INLINE f32 rounded(f32 x) {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (is_bf16<Half>) {
+        return __uint_as_float(pair_of<bf16>(0, x));
+    }
+#endif
+    return Half(x);
+}
+
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) pack {
     T at[N];
 };
@@ -92,6 +102,18 @@ template <class T> INLINE T fw_min(T x, T y) {
 template <class T> INLINE T fw_max(T x, T y) {
     return x > y || x != x ? x : y;
 }
+
+#if __CUDA_ARCH__ >= 800
+template <> __device__ __forceinline__ f32 fw_min(f32 x, f32 y) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+    return x;
+}
+
+template <> __device__ __forceinline__ f32 fw_max(f32 x, f32 y) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+    return x;
+}
+#endif
 
 template <class T> INLINE T fw_neg(T x) {
     return fw_sub((T)0, x);
@@ -157,11 +179,38 @@ template <class To, class From> INLINE To fw_bitcast(From x) {
     return both.to;
 }
 
-template <class T> INLINE T fw_check(bool ok, T x, volatile u32 *fault) {
+// As in faults.h.
+struct fault_flags {
+    volatile u32 any, *kinds;
+};
+
+template <class T> INLINE T fw_check(bool ok, T x, fault_flags *faults, int kind) {
     if (!ok) {
-        *fault = 1;
+        faults->any = 1;
+        __threadfence_system();
+        faults->kinds[kind] = 1;
     }
     return ok ? x : (T)0;
+}
+
+// A kernel that overlaps may touch no memory before `await_earlier`, but for fetching it into the shared
+// cache.
+INLINE void let_later_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+INLINE void await_earlier() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+INLINE void prefetch(const void *address) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
 }
 
 // Joins over the TEAM neighbouring threads that share a row, and gives each of them the result.
@@ -186,16 +235,20 @@ template <int TEAM, int ROWS, class T, T (*join)(T, T), int WIDTH> INLINE void j
         EACH x[v] = join(x[v], (T)__shfl_xor_sync(~0U, x[v], distance));
     }
     if constexpr (SPANS > 1) {
-        __shared__ T of_span[WIDTH][SPANS][ROWS];
-        __syncthreads();
+        __shared__ T of_span[SPANS][WIDTH * ROWS], whole[WIDTH * ROWS];
         if (threadIdx.x % SPAN < ROWS) {
-            EACH of_span[v][threadIdx.x / SPAN][threadIdx.x % ROWS] = x[v];
+            EACH of_span[threadIdx.x / SPAN][v * ROWS + threadIdx.x % ROWS] = x[v];
         }
         __syncthreads();
-        EACH x[v] = of_span[v][0][threadIdx.x % ROWS];
-        for (int n = 1; n < SPANS; n++) {
-            EACH x[v] = join(x[v], of_span[v][n][threadIdx.x % ROWS]);
+        for (int n = threadIdx.x; n < WIDTH * ROWS; n += TEAM * ROWS) {
+            T joined = of_span[0][n];
+            UNROLLED for (int span = 1; span < SPANS; span++) {
+                joined = join(joined, of_span[span][n]);
+            }
+            whole[n] = joined;
         }
+        __syncthreads();
+        EACH x[v] = whole[v * ROWS + threadIdx.x % ROWS];
     }
 }
 

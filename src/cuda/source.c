@@ -1,7 +1,7 @@
 // Prints a kernel as CUDA C. A value that varies with the vector loop is an array of WIDTH.
 //
 // A thread past the last row repeats that row without storing, so that every thread meets every barrier.
-#include "cuda/mapping.h"
+#include "cuda/source.h"
 
 #include <inttypes.h>
 
@@ -11,6 +11,7 @@ typedef struct {
     const fw_kernel *kernel;
     fw_mapping mapping;
     const bool *is_kept;
+    const char **shuffles;
 } printer;
 
 const char *fw_cuda_literal(fw_context *context, fw_dtype dtype, fw_scalar scalar) {
@@ -48,7 +49,7 @@ static const char *cast_expression(const printer *p, const fw_inst *inst, const 
         return x;
     }
     if (fw_is_half(inst->dtype)) {
-        return fw_format(p->context, "(f32)%s((f32)%s)", name, x);
+        return fw_format(p->context, "rounded<%s>(%s)", name, x);
     }
     return fw_format(p->context, "(%s)%s%s", name, inst->dtype == FW_U8 ? "(i64)" : "", x);
 }
@@ -75,7 +76,7 @@ static const char *applied(const printer *p, const fw_inst *inst) {
     case FW_OP_BITCAST: return fw_format(p->context, "fw_bitcast<%s>(%s)", type_of(inst), x[0]);
     case FW_OP_SELECT: return fw_format(p->context, "%s ? %s : %s", x[0], x[1], x[2]);
     case FW_OP_CHECK:
-        return fw_format(p->context, "fw_check(%s, faults + %d)", list.at, __builtin_ctz(inst->number));
+        return fw_format(p->context, "fw_check(%s, faults, %d)", list.at, __builtin_ctz(inst->number));
     default: break;
     }
     if (inst->is_address && op == FW_OP_REM) {
@@ -97,8 +98,7 @@ static const char *applied(const printer *p, const fw_inst *inst) {
 // The address of lane v's element, or of the first one of a pack.
 static const char *place_of(const printer *p, const fw_inst *access, bool is_packed) {
     const char *base = fw_format(p->context, "b%u + %s", access->number, value(p, access->operands[0]));
-    const fw_inst *step = inst_of(p, access->operands[1]);
-    if (step->kind == FW_INST_CONSTANT && step->scalar.integer == 0) {
+    if (fw_has_step(p->kernel, access, 0)) {
         return fw_format(p->context, "(%s)", base);
     }
     return fw_format(p->context, "(%s + %s * (l%u%s))", base, value(p, access->operands[1]),
@@ -144,6 +144,13 @@ static const char *expression(printer *p, const fw_inst *inst, fw_ref ref) {
     case FW_INST_APPLY: return applied(p, inst);
     default: break;
     }
+    if (p->shuffles[ref]) {
+        fw_print(
+            &p->text,
+            "auto p%u = *(const pack<%s, WIDTH> *)(b%u + (r%u[0] & -WIDTH));\nconstexpr int at%u[] = {%s};\n",
+            ref, fw_dtype_name(inst->dtype), inst->number, inst->operands[0], ref, p->shuffles[ref]);
+        return fw_format(p->context, "p%u.at[at%u[v]]", ref, ref);
+    }
     if (!fw_is_packed(p->kernel, inst, p->mapping.width)) {
         return fw_format(p->context, "*%s", place_of(p, inst, false));
     }
@@ -156,6 +163,15 @@ static void declare(printer *p, fw_ref ref) {
     const fw_inst *inst = inst_of(p, ref);
     fw_print(&p->text, "%s r%u%s%s; ", type_of(inst), ref, p->is_kept[ref] ? "[PASSES]" : "",
              is_array(p, inst) ? "[WIDTH]" : "");
+}
+
+static void print_value(printer *p, fw_ref ref) {
+    const fw_inst *inst = inst_of(p, ref);
+    const char *computed = expression(p, inst, ref);
+    if (!p->is_kept[ref]) {
+        declare(p, ref);
+    }
+    fw_print(&p->text, "%s%s = %s;\n", is_array(p, inst) ? "EACH " : "", value(p, ref), computed);
 }
 
 static void print_block(printer *p, uint32_t block) {
@@ -171,11 +187,7 @@ static void print_block(printer *p, uint32_t block) {
                      fw_op_describe(inst->op)->name, type_of(inst), value(p, ref),
                      value(p, inst->operands[0]));
         } else {
-            const char *computed = expression(p, inst, ref);
-            if (!p->is_kept[ref]) {
-                declare(p, ref);
-            }
-            fw_print(&p->text, "%s%s = %s;\n", is_array(p, inst) ? "EACH " : "", value(p, ref), computed);
+            print_value(p, ref);
         }
     }
 }
@@ -198,6 +210,25 @@ static const char *bound(const printer *p, fw_ref ref) {
     return fw_format(p->context, "(count)r%u%s", ref, is_array(p, inst_of(p, ref)) ? "[0]" : "");
 }
 
+// How many vectors a row has, or 0 if only a launch tells.
+static int64_t known_columns(const printer *p) {
+    const fw_kernel *kernel = p->kernel;
+    int64_t columns = !kernel->is_ragged;
+    for (uint32_t n = kernel->outer_count; n < kernel->loop_count; n++) {
+        columns *= FW_MAX(kernel->loops[n].extent, 0) / (n == kernel->vector_loop ? p->mapping.width : 1);
+    }
+    return columns <= INT32_MAX ? columns : 0;
+}
+
+static int64_t passes(const printer *p) {
+    return FW_MAX((known_columns(p) + p->mapping.team - 1) / p->mapping.team, 1);
+}
+
+// The compiler then has the loads of several passes under way at once, with no slow remainder.
+static bool has_whole_passes(const printer *p) {
+    return passes(p) * p->mapping.team == known_columns(p);
+}
+
 static void print_pass(printer *p, uint32_t block) {
     const fw_kernel *kernel = p->kernel;
     uint32_t length = 0;
@@ -216,15 +247,16 @@ static void print_pass(printer *p, uint32_t block) {
             }
         }
     }
-    if (kernel->keeps_rows) {
-        fw_print(&p->text, "UNROLLED for (int pass = 0; pass < PASSES; pass++) {\ncount column = pass * TEAM "
-                           "+ member;\nif (column >= columns) continue;\n");
+    int unrolling = length < 24 && !kernel->is_ragged ? 8 : length < 48 ? 4 : 1;
+    if (kernel->keeps_rows || has_whole_passes(p)) {
+        fw_print(
+            &p->text,
+            "_Pragma(\"unroll %" PRId64 "\") for (int pass = 0; pass < PASSES; pass++) {\n"
+            "count column = pass * TEAM + member;\nif (columns %% TEAM && column >= columns) continue;\n",
+            kernel->keeps_rows ? passes(p) : unrolling);
     } else {
         fw_print(&p->text, "_Pragma(\"unroll %d\") for (count column = %s; column < %s; column += TEAM) {\n",
-                 length < 24 && !kernel->is_ragged ? 8
-                 : length < 48                     ? 4
-                                                   : 1,
-                 range[0], range[1]);
+                 unrolling, range[0], range[1]);
     }
     print_positions(p, "column", kernel->outer_count, kernel->loop_count);
     print_block(p, block);
@@ -245,21 +277,22 @@ static void print_pass(printer *p, uint32_t block) {
 static void print_heading(printer *p) {
     const fw_kernel *kernel = p->kernel;
     const fw_mapping *m = &p->mapping;
-    int64_t vectors = kernel->keeps_rows ? kernel->loops[kernel->vector_loop].extent / m->width : 0;
     fw_print(&p->text, "%stypedef %s address;\ntypedef %s count;\n", fw_prelude_source,
              m->is_general ? "i64" : "i32", m->is_general ? "u64" : "u32");
     fw_print(&p->text, "enum { WIDTH = %d, TEAM = %d, ROWS = %d, TURNS = %d, PASSES = %" PRId64 " };\n",
-             m->width, m->team, m->rows, m->turns, (vectors + m->team - 1) / m->team);
+             m->width, m->team, m->rows, m->turns, passes(p));
     fw_print(&p->text, "extern \"C\" __global__ void __launch_bounds__(TEAM * ROWS) %s(", kernel->name);
     for (uint32_t n = 0; n < kernel->buffers.count; n++) {
-        fw_print(&p->text, "%s%s *__restrict__ b%u, ", kernel->buffers.at[n].is_written ? "" : "const ",
-                 fw_dtype_name(kernel->buffers.at[n].dtype), n);
+        // The compiler may move a restricted read ahead of the wait for the kernel that writes it.
+        const fw_parameter *buffer = &kernel->buffers.at[n];
+        fw_print(&p->text, "%s%s *%sb%u, ", buffer->is_written ? "" : "const ", fw_dtype_name(buffer->dtype),
+                 buffer->is_written || !m->overlaps ? "__restrict__ " : "", n);
     }
     for (uint32_t n = 0; n < kernel->loop_count + kernel->size_count; n++) {
         fw_print(&p->text, "i64 %c%u, ", n < kernel->loop_count ? 'e' : 's',
                  n < kernel->loop_count ? n : n - kernel->loop_count);
     }
-    fw_print(&p->text, "u32 *faults) {\ncount rows = 1, columns = 1;\n");
+    fw_print(&p->text, "fault_flags *faults) {\ncount rows = 1, columns = 1;\n");
     for (uint32_t n = 0; n < kernel->loop_count; n++) {
         int64_t extent = kernel->loops[n].extent;
         fw_print(&p->text, "const count n%u = %s%s; %s *= n%u;\n", n,
@@ -272,20 +305,69 @@ static void print_heading(printer *p) {
              is_across ? "/ ROWS" : "% TEAM", is_across ? "% ROWS" : "/ TEAM");
 }
 
-const char *fw_cuda_source(fw_context *context, const fw_kernel *kernel, fw_mapping mapping) {
-    printer p = {context, {.context = context}, kernel, mapping, fw_kernel_kept(context, kernel)};
-    print_heading(&p);
-    if (kernel->heeds_faults) {
-        fw_print(&p.text, "if (__syncthreads_or(threadIdx.x == 0 && *(volatile u64 *)faults)) return;\n");
-    }
-    fw_print(&p.text,
+static void print_row(printer *p) {
+    fw_print(&p->text,
              "UNROLLED for (int turn = 0; turn < TURNS; turn++) {\n"
              "count row = (((count)blockIdx.y * gridDim.x + blockIdx.x) * TURNS + turn) * ROWS + team;\n"
              "bool is_inside = row < rows;\n");
-    print_positions(&p, "is_inside ? row : rows - 1", 0, kernel->outer_count);
+    print_positions(p, "is_inside ? row : rows - 1", 0, p->kernel->outer_count);
+}
+
+// Walks the rows once more, for the loads whose addresses need no data.
+static void print_prefetches(printer *p) {
+    const fw_kernel *kernel = p->kernel;
+    bool *is_known = FW_NEW(p->context, bool, kernel->insts.count);
+    print_row(p);
+    for (uint32_t block = 0; block < kernel->block_count; block++) {
+        if (block & 1) {
+            fw_print(&p->text, "for (count column = member; column < columns; column += TEAM) {\n");
+            print_positions(p, "column", kernel->outer_count, kernel->loop_count);
+        }
+        for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
+            const fw_inst *inst = inst_of(p, ref);
+            bool is_ready = inst->block == block;
+            for (uint32_t i = 0; i < inst->operand_count; i++) {
+                is_ready = is_ready && is_known[inst->operands[i]];
+            }
+            if (is_ready && inst->is_address) {
+                print_value(p, ref);
+                is_known[ref] = true;
+            } else if (is_ready && inst->kind == FW_INST_LOAD && inst->varies >> kernel->vector_loop & 1) {
+                fw_print(&p->text, "{ const int v = 0; prefetch%s; }\n", place_of(p, inst, false));
+            }
+        }
+        fw_print(&p->text, "%s", block & 1 ? "}\n" : "");
+    }
+    fw_print(&p->text, "}\n");
+}
+
+const char *fw_cuda_source(fw_context *context, const fw_kernel *kernel, fw_mapping mapping) {
+    printer p = {context,
+                 {.context = context},
+                 kernel,
+                 mapping,
+                 fw_kernel_kept(context, kernel),
+                 fw_find_shuffles(context, kernel, mapping.width)};
+    print_heading(&p);
+    if (mapping.overlaps) {
+        if (!knob("LATE", 0))
+            fw_print(&p.text, "let_later_start();\n");
+        if (kernel->block_count > 1 && !kernel->is_ragged && knob("PF", 1)) {
+            print_prefetches(&p);
+        }
+        fw_print(&p.text, "await_earlier();\n");
+        if (knob("LATE", 0))
+            fw_print(&p.text, "let_later_start();\n");
+    }
+    if (kernel->heeds_faults) {
+        fw_print(&p.text, "if (__syncthreads_or(threadIdx.x == 0 && faults->any)) return;\n");
+    }
+    print_row(&p);
     print_block(&p, 0);
     for (uint32_t block = 1; block < kernel->block_count; block += 2) {
         print_pass(&p, block);
+        // What follows the last pass is only stored, and by one thread of each team.
+        fw_print(&p.text, "%s", block + 2 == kernel->block_count ? "if (member) continue;\n" : "");
         print_block(&p, block + 1);
     }
     fw_print(&p.text, "}\n}\n");

@@ -1,12 +1,11 @@
-#include "cuda/mapping.h"
+#include "cuda/faults.h"
 #include "cuda/routines/routines.h"
+#include "cuda/source.h"
 #include "cuda/tuning.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
-
-enum { FAULT_KINDS = 4, MAX_GRID_WIDTH = 1 << 30 };
 
 typedef struct {
     fw_target target;
@@ -14,15 +13,13 @@ typedef struct {
     fw_cuda_compiler *compiler;
     fw_cuda_routines *routines;
 
-    // Host memory that kernels can write, so that looking for a fault never waits for the device.
-    atomic_uint *faults;
-    fw_cu_address faults_on_device;
+    fw_cuda_faults faults;
 } cuda_target;
 
 typedef struct {
     const fw_kernel *kernel;
-    fw_mapping
-        mappings[FW_MOST_MAPPINGS]; // Of the quick variant: the model's choice, and any others to time.
+    // Of the quick variant: the model's choice, and any others to time.
+    fw_mapping mappings[FW_MOST_MAPPINGS];
     const fw_cuda_function *quick[FW_MOST_MAPPINGS];
     int mapping_count;
     atomic_int chosen; // Or -1, until they have been timed.
@@ -40,14 +37,14 @@ typedef struct {
 
 static const fw_cuda_function *submit(fw_cuda_batch *batch, const cuda_kernel *kernel, fw_mapping mapping) {
     return fw_cuda_submit(batch, fw_cuda_source(batch->context, kernel->kernel, mapping),
-                          kernel->kernel->name, 0);
+                          kernel->kernel->name);
 }
 
 static void prepare_kernel(const cuda_target *cuda, fw_cuda_batch *batch, const fw_kernel *kernel, bool tunes,
                            cuda_kernel *out) {
     out->kernel = kernel;
-    out->general_mapping = fw_map_kernel(kernel, true, cuda->device.multiprocessors);
-    out->mappings[0] = fw_map_kernel(kernel, false, cuda->device.multiprocessors);
+    out->general_mapping = fw_map_kernel(kernel, true, &cuda->device);
+    out->mappings[0] = fw_map_kernel(kernel, false, &cuda->device);
     out->mapping_count = tunes ? fw_vary_mapping(kernel, out->mappings) : 1;
     out->chosen = out->mapping_count > 1 ? -1 : 0;
     for (int n = 0; n < out->mapping_count; n++) {
@@ -58,14 +55,7 @@ static void prepare_kernel(const cuda_target *cuda, fw_cuda_batch *batch, const 
         fw_print(&name, "%lld %s", (long long)kernel->loops[n].hint, n ? "" : out->quick[0]->source);
     }
     out->tuning_name = name.at;
-    out->alignments = FW_NEW(batch->context, uint8_t, kernel->buffers.count);
-    int width = out->mappings[0].width;
-    for (const fw_inst *inst = kernel->insts.at; inst < kernel->insts.at + kernel->insts.count; inst++) {
-        if ((inst->kind == FW_INST_LOAD || inst->kind == FW_INST_STORE) &&
-            fw_is_packed(kernel, inst, width)) {
-            out->alignments[inst->number] = (uint8_t)FW_MIN(width * fw_dtype_bytes(inst->dtype), 16);
-        }
-    }
+    out->alignments = fw_alignments(batch->context, kernel, out->mappings[0].width);
     if (cuda->device.is_offline) {
         submit(batch, out, out->general_mapping);
     }
@@ -138,12 +128,9 @@ static bool launch_way(void *state, int way, fw_queue *queue) {
     int64_t rows =
         launch->rows / (compiled->kernel->vector_loop < compiled->kernel->outer_count ? mapping->width : 1);
     int64_t blocks = (rows - 1) / (mapping->rows * mapping->turns) + 1;
-    fw_cuda_grid grid = {
-        {(unsigned)FW_MIN(blocks, MAX_GRID_WIDTH), (unsigned)((blocks - 1) / MAX_GRID_WIDTH + 1), 1},
-        {(unsigned)(mapping->team * mapping->rows), 1, 1},
-        0};
+    fw_cuda_grid grid = {blocks, mapping->team * mapping->rows, mapping->overlaps};
     fw_cuda_function function = {.handle = way < 0 ? compiled->general : compiled->quick[way]->handle};
-    return fw_cuda_launch(launch->device, &function, &grid, launch->arguments, queue);
+    return fw_cuda_launch(launch->device, &function, grid, launch->arguments, queue);
 }
 
 static bool launch_kernel(void *loaded, const fw_launch *launch, fw_queue *queue) {
@@ -166,7 +153,7 @@ static bool launch_kernel(void *loaded, const fw_launch *launch, fw_queue *queue
         is_general |= launch->sizes[n] != (int32_t)launch->sizes[n];
         *next++ = &launch->sizes[n];
     }
-    *next = &code->cuda->faults_on_device;
+    *next = &code->cuda->faults.flags;
     prepared_launch prepared = {&code->cuda->device, compiled, (void **)arguments, rows};
     if (is_general) {
         return ensure_general(code->cuda, compiled, queue->error) && launch_way(&prepared, -1, queue);
@@ -190,17 +177,6 @@ static bool perform(void *code, uint32_t routine, const fw_array *arrays, const 
     return fw_cuda_routine_perform(((const cuda_code *)code)->routines[routine], arrays, queue);
 }
 
-// On a GPU, eager has no exception for a bad index, so every kind of one is an IndexError.
-static void collect_faults(const cuda_target *cuda, fw_queue *queue) {
-    for (int kind = 0; kind < FAULT_KINDS; kind++) {
-        if (cuda->faults[kind]) {
-            cuda->device.driver.cuStreamSynchronize(queue->stream); // Kernels under way must still see it.
-            cuda->faults[kind] = 0;
-            queue->faults |= 1U << kind == FW_FAULT_POSITION ? FW_FAULT_INDEX : 1U << kind;
-        }
-    }
-}
-
 static bool begin(fw_target *target, fw_queue *queue) {
     const cuda_target *cuda = (cuda_target *)target;
     fw_cu_context previous = NULL;
@@ -208,54 +184,38 @@ static bool begin(fw_target *target, fw_queue *queue) {
         return false;
     }
     queue->target_state = previous;
-    collect_faults(cuda, queue);
+    fw_cuda_faults_collect(&cuda->faults, &cuda->device, queue);
     return true;
 }
 
 static bool end(fw_target *target, fw_queue *queue) {
     const cuda_target *cuda = (cuda_target *)target;
-    collect_faults(cuda, queue);
+    fw_cuda_faults_collect(&cuda->faults, &cuda->device, queue);
     fw_cuda_leave(&cuda->device, queue->target_state);
     return true;
+}
+
+static bool start_copy(fw_target *target, void *to, const void *from, size_t bytes, fw_queue *queue) {
+    const fw_cuda_device *device = &((cuda_target *)target)->device;
+    fw_cu_enum result = device->driver.cuMemcpyAsync((uintptr_t)to, (uintptr_t)from, bytes, queue->stream);
+    return fw_cuda_succeeded(device, result, "copy a tensor", queue->error);
 }
 
 // Waits either way, since the source on the host may be pinned memory, which the driver does not stage.
 static bool copy(fw_target *target, void *to, const void *from, size_t bytes, fw_queue *queue) {
     const fw_cuda_device *device = &((cuda_target *)target)->device;
-    fw_cu_enum result = device->driver.cuMemcpyAsync((uintptr_t)to, (uintptr_t)from, bytes, queue->stream);
-    if (result == 0) {
-        result = device->driver.cuStreamSynchronize(queue->stream);
-    }
-    return fw_cuda_succeeded(device, result, "copy a tensor", queue->error);
+    return start_copy(target, to, from, bytes, queue) &&
+           fw_cuda_succeeded(device, device->driver.cuStreamSynchronize(queue->stream), "copy a tensor",
+                             queue->error);
 }
 
 static void destroy(fw_target *target) {
     cuda_target *cuda = (cuda_target *)target;
     fw_cuda_routines_free(cuda->routines);
     fw_cuda_compiler_free(cuda->compiler);
-    if (cuda->faults) {
-        cuda->device.driver.cuMemFreeHost((void *)cuda->faults);
-    }
+    fw_cuda_faults_close(&cuda->faults, &cuda->device);
     fw_cuda_device_close(&cuda->device);
     free(cuda);
-}
-
-static bool map_faults(cuda_target *cuda, fw_error *error) {
-    const fw_driver *driver = &cuda->device.driver;
-    fw_cu_context previous = NULL;
-    void *memory = NULL;
-    if (!fw_cuda_enter(&cuda->device, &previous, error)) {
-        return false;
-    }
-    fw_cu_enum result =
-        driver->cuMemHostAlloc(&memory, FAULT_KINDS * sizeof *cuda->faults, FW_CU_MEMHOSTALLOC_DEVICEMAP);
-    cuda->faults = memory;
-    for (int kind = 0; memory && kind < FAULT_KINDS; kind++) {
-        cuda->faults[kind] = 0;
-    }
-    result = result ? result : driver->cuMemHostGetDevicePointer_v2(&cuda->faults_on_device, memory, 0);
-    fw_cuda_leave(&cuda->device, previous);
-    return fw_cuda_succeeded(&cuda->device, result, "map memory", error);
 }
 
 fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) {
@@ -265,6 +225,7 @@ fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) {
                                     .lanes = 1,
                                     .kept_row_limit = 16384,
                                     .keeps_loads = true,
+                                    .repeats_work = true,
                                     .small_kernel = 1 << 17,
                                     .narrowest_loop = 8,
                                     .tile_bytes = {32, 64},
@@ -283,10 +244,12 @@ fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) {
                                    perform,
                                    perform_siblings,
                                    copy,
+                                   start_copy,
                                    destroy};
         cuda->compiler = fw_cuda_compiler_new(&cuda->device, options, error);
         cuda->routines = fw_cuda_routines_new(&cuda->device, cuda->compiler);
-        if (cuda->compiler && cuda->routines && (options->offline || map_faults(cuda, error))) {
+        if (cuda->compiler && cuda->routines &&
+            (options->offline || fw_cuda_faults_open(&cuda->faults, &cuda->device, error))) {
             return &cuda->target;
         }
     }

@@ -23,7 +23,7 @@ static fw_value without_repeats(fw_graph *graph, fw_value x, int64_t count) {
     fw_expr step = fw_expr_int(algebra, count);
     fw_dims index = fw_dims_index(algebra, node->shape);
     index.at[1] = fw_expr_mul(algebra, fw_expr_div(algebra, index.at[1], step), step);
-    if (node->op != FW_OP_VIEW || node->operand_count > 1 ||
+    if (!fw_is_plain_view(node) ||
         !fw_dims_equal(fw_dims_substitute(algebra, node->exprs, index.at, (uint32_t)index.rank),
                        node->exprs)) {
         return FW_NONE;

@@ -152,6 +152,12 @@ fw_value fw_gather(fw_graph *graph, fw_value x, fw_dims shape, fw_dims map, cons
     return fw_build(graph, node);
 }
 
+fw_value fw_look_up(fw_graph *graph, fw_value table, fw_value places) {
+    fw_value index = fw_cast(graph, places, FW_I64);
+    fw_dims map = FW_DIMS(fw_indirect(graph, 0, fw_shape_of(graph, table).at[0]));
+    return fw_gather(graph, table, fw_shape_of(graph, index), map, &index, 1);
+}
+
 fw_value fw_scatter(fw_graph *graph, fw_op combine, fw_value x, fw_value values, fw_dims map,
                     const fw_value *indices, uint32_t count) {
     fw_value operands[2 + FW_MAX_RANK] = {x, values};

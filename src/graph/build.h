@@ -42,6 +42,9 @@ fw_expr fw_indirect(fw_graph *graph, uint32_t k, fw_expr extent);
 fw_value fw_gather(fw_graph *graph, fw_value x, fw_dims shape, fw_dims map, const fw_value *indices,
                    uint32_t count);
 
+// The elements of a vector at some integers.
+fw_value fw_look_up(fw_graph *graph, fw_value table, fw_value places);
+
 // `map` is an index into x, over the index of `values`. `combine` is FW_OP_NONE for a plain write, and
 // otherwise needs a register type.
 fw_value fw_scatter(fw_graph *graph, fw_op combine, fw_value x, fw_value values, fw_dims map,

@@ -96,6 +96,10 @@ typedef struct {
     bool is_guard;        // It may end the run, and no input has been written by then.
 } fw_call;
 
+// The id of the call that draws a graph's Philox key. It takes nothing, and returns an i64 tensor with no
+// dimensions on device `id - FW_SEED_CALL`, from that device's generator.
+#define FW_SEED_CALL 0x80000000U
+
 typedef enum {
     FW_INPUT_PLAIN,
     FW_INPUT_TANGENT, // Of a joint graph: known only when the backward half runs.
@@ -153,6 +157,11 @@ static inline fw_dims fw_shape_of(const fw_graph *graph, fw_value value) {
 
 static inline fw_dtype fw_dtype_of(const fw_graph *graph, fw_value value) {
     return graph->nodes.at[value].dtype;
+}
+
+// How many elements it has at the sizes that the graph was traced with.
+static inline int64_t fw_count_of(const fw_graph *graph, fw_value value) {
+    return fw_dims_hint(graph->algebra, fw_shape_of(graph, value));
 }
 
 static inline bool fw_is_plain_view(const fw_node *node) {

@@ -1,11 +1,5 @@
 #include "graph/quantized.h"
 
-static fw_value look_up(fw_graph *graph, fw_value table, fw_value codes) {
-    fw_value index = fw_cast(graph, codes, FW_I64);
-    fw_dims map = FW_DIMS(fw_indirect(graph, 0, fw_shape_of(graph, table).at[0]));
-    return fw_gather(graph, table, fw_shape_of(graph, codes), map, &index, 1);
-}
-
 static fw_expr over(fw_algebra *algebra, fw_expr expr, int64_t divisor) {
     return fw_expr_div(algebra, expr, fw_expr_int(algebra, divisor));
 }
@@ -17,7 +11,7 @@ static fw_expr within(fw_algebra *algebra, fw_expr expr, int64_t divisor) {
 fw_value fw_decode_blocks(fw_graph *graph, fw_value codes, fw_value table, fw_value scales, int64_t block) {
     fw_dims shape = fw_shape_of(graph, codes);
     fw_expr position = fw_dims_index(graph->algebra, shape).at[0];
-    return fw_binary(graph, FW_OP_MUL, look_up(graph, table, codes),
+    return fw_binary(graph, FW_OP_MUL, fw_look_up(graph, table, codes),
                      fw_view(graph, scales, shape, FW_DIMS(over(graph->algebra, position, block))));
 }
 
@@ -66,7 +60,7 @@ fw_value fw_dequantize(fw_graph *graph, const fw_quantized *weight) {
             fw_cast(graph, fw_iota(graph, fw_node_of(graph, values)->device, shape, bits), FW_I32);
         fw_value codes = fw_binary(graph, FW_OP_AND, fw_binary(graph, FW_OP_SHR, values, shift),
                                    fw_integer(graph, values, 15));
-        values = look_up(graph, weight->parts[FW_QUANTIZED_TABLE], codes);
+        values = fw_look_up(graph, weight->parts[FW_QUANTIZED_TABLE], codes);
     }
     return fw_binary(graph, FW_OP_MUL, fw_cast(graph, values, FW_F32),
                      fw_view(graph, scales_of(graph, weight), shape, FW_DIMS(at.scale)));

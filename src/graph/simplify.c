@@ -132,7 +132,7 @@ static fw_value compute_then_broadcast(fw_graph *graph, const fw_node *node) {
     uint64_t varying = 0;
     for (uint32_t i = 0; i < node->operand_count; i++) {
         const fw_node *x = operand(graph, node, i);
-        if (x->op != FW_OP_CONSTANT && x->op != FW_OP_IOTA && (x->op != FW_OP_VIEW || x->operand_count > 1)) {
+        if (x->op != FW_OP_CONSTANT && x->op != FW_OP_IOTA && !fw_is_plain_view(x)) {
             return FW_NONE;
         }
         varying |= fw_dims_variables(graph->algebra, x->exprs);
@@ -213,7 +213,7 @@ static fw_value simplify_view(fw_graph *graph, const fw_node *node) {
         return x->operands[1]; // It reads back just what was written.
     }
     bool is_leaf = x->op == FW_OP_CONSTANT || x->op == FW_OP_UNDEFINED || x->op == FW_OP_IOTA;
-    if ((is_leaf && !is_gather) || (x->op == FW_OP_VIEW && x->operand_count == 1)) {
+    if ((is_leaf && !is_gather) || fw_is_plain_view(x)) {
         fw_node composed = is_leaf ? *x : *node;
         fw_value operands[1 + FW_MAX_RANK];
         for (uint32_t i = 0; !is_leaf && i < node->operand_count; i++) {

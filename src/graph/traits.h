@@ -15,6 +15,7 @@ typedef struct {
 
     int64_t kept_row_limit; // The longest row whose values a kernel may keep between passes.
     bool keeps_loads;       // Whether keeping a value beats loading it again.
+    bool repeats_work; // Whether computing a value twice in one kernel beats storing it for a second one.
 
     // A kernel with no more points than this takes less time than its launch, and is merged with its like.
     int64_t small_kernel;

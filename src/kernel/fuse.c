@@ -186,11 +186,6 @@ static bool shares_a_read(const fw_group *group, const fw_job *job) {
     return false;
 }
 
-static bool is_small(const fw_schedule *schedule, const fw_job *job) {
-    return job->kind == FW_JOB_STORE && fw_dims_hint(schedule->algebra, job->domain) <=
-                                            schedule->settings->traits[job->node->device]->small_kernel;
-}
-
 // The group of a product of the same left factor, which this one has joined, or FW_NONE.
 static uint32_t join_product(fw_schedule *schedule, fw_map *products, const fw_job *job, uint32_t earliest) {
     const fw_node *node = job->node;
@@ -228,7 +223,7 @@ static uint32_t place_job(fw_schedule *schedule, fw_map *small_groups, const fw_
                 return n;
             }
         }
-        if (is_small(schedule, job)) {
+        if (fw_is_small(schedule, job)) {
             fw_expr points = fw_dims_product(schedule->algebra, job->domain);
             uint32_t *last = fw_map_slot(schedule->context, small_groups, &points, sizeof points);
             if (*last != FW_NONE && *last >= earliest + depends &&
@@ -244,32 +239,6 @@ static uint32_t place_job(fw_schedule *schedule, fw_map *small_groups, const fw_
     return count;
 }
 
-// Small jobs that only turn a routine's result into an output, as for a gradient, go last, where they can
-// merge.
-static void postpone_small_jobs(fw_schedule *schedule) {
-    uint32_t *uses = FW_NEW(schedule->context, uint32_t, schedule->buffers.count);
-    bool *is_routines = FW_NEW(schedule->context, bool, schedule->buffers.count);
-    uint32_t count = schedule->jobs.count;
-    for (const fw_job *job = schedule->jobs.at; job < schedule->jobs.at + count; job++) {
-        for (uint32_t i = 0; i < job->reads.count + job->writes.count; i++) {
-            uses[i < job->reads.count ? job->reads.at[i] : job->writes.at[i - job->reads.count]]++;
-        }
-        if (job->kind == FW_JOB_ROUTINE) {
-            is_routines[job->writes.at[0]] =
-                schedule->buffers.at[job->writes.at[0]].kind == FW_BUFFER_TEMPORARY;
-        }
-    }
-    for (uint32_t n = 0; n < count; n++) {
-        const fw_job *job = &schedule->jobs.at[n];
-        if (is_small(schedule, job) && job->reads.count == 1 && is_routines[job->reads.at[0]] &&
-            uses[job->reads.at[0]] == 2 && uses[job->writes.at[0]] == 1 &&
-            schedule->buffers.at[job->writes.at[0]].kind == FW_BUFFER_PIN) {
-            FW_PUSH(schedule->context, schedule->jobs, *job);
-            schedule->jobs.at[n].kind = FW_JOB_DROPPED;
-        }
-    }
-}
-
 void fw_fuse_jobs(fw_schedule *schedule) {
     // Each holds one more than a group's number, or 0.
     uint32_t *after_write = FW_NEW(schedule->context, uint32_t, schedule->buffers.count);
@@ -278,13 +247,9 @@ void fw_fuse_jobs(fw_schedule *schedule) {
     uint32_t after_barrier = 0;
     fw_map small_groups = {0};
     fw_map products = {0};
-    postpone_small_jobs(schedule);
     schedule->last_reads = FW_NEW(schedule->context, uint32_t, schedule->buffers.count);
     for (uint32_t n = 0; n < schedule->jobs.count; n++) {
         const fw_job *job = &schedule->jobs.at[n];
-        if (job->kind == FW_JOB_DROPPED) {
-            continue;
-        }
         bool is_piece = job->kind == FW_JOB_SCATTER && job->node->number; // It need not wait for its fellows.
         uint32_t after = after_barrier;
         for (uint32_t i = 0; i < job->reads.count; i++) {

@@ -27,9 +27,8 @@ typedef uint32_t fw_ref;
 // apply(operands...)          The pointwise `op`, which is never `narrow`. A check's fault is `number`.
 // load(base, step)            Element `base + step * v` of buffer `number`, at position v of the vector loop.
 // store(base, step, value)    Writes that element, rounding to its type, or joins it with the value by `op`.
-// reduce(value, bounds...)    Joins the value by `op` over the pass that it is in. In a ragged kernel the
-// pass
-//                             is its own, and goes from one bound up to the other.
+// reduce(value, bounds...)    Joins the value by `op` over the pass that it is in. In a ragged kernel
+//                             the pass is its own, and goes from one bound up to the other.
 //
 // `step` never varies with the vector loop, and is the constant 0 if `base` does. In an even block of a
 // kernel whose vector loop is inner, it is 0 too.
@@ -97,6 +96,12 @@ typedef struct {
     FW_VECTOR(fw_parameter) buffers;
     FW_VECTOR(fw_inst) insts; // Sorted by block, each after its operands.
 } fw_kernel;
+
+// Of a load or a store.
+static inline bool fw_has_step(const fw_kernel *kernel, const fw_inst *access, int64_t step) {
+    const fw_inst *inst = &kernel->insts.at[access->operands[1]];
+    return inst->kind == FW_INST_CONSTANT && inst->scalar.integer == step;
+}
 
 static inline uint32_t fw_inner_loops(const fw_kernel *kernel) {
     return (1U << kernel->loop_count) - (1U << kernel->outer_count);

@@ -183,6 +183,7 @@ fw_schedule *fw_schedule_graph(const fw_graph *graph, const fw_settings *setting
     if (fw_is_enabled(settings, "in_place")) {
         fw_update_in_place(schedule);
     }
+    fw_order_jobs(schedule);
     fw_fuse_jobs(schedule);
     return schedule;
 }

@@ -30,7 +30,14 @@ void fw_describe_job(const fw_schedule *schedule, fw_job *job, fw_value value, b
 
 void fw_list_jobs(fw_schedule *schedule);
 void fw_update_in_place(fw_schedule *schedule);
+void fw_order_jobs(fw_schedule *schedule);
 void fw_fuse_jobs(fw_schedule *schedule);
+
+// Whether it takes less time than its launch.
+static inline bool fw_is_small(const fw_schedule *schedule, const fw_job *job) {
+    return job->kind == FW_JOB_STORE && fw_dims_hint(schedule->algebra, job->domain) <=
+                                            schedule->settings->traits[job->node->device]->small_kernel;
+}
 
 // An expression of a member's job, at the group's point. Index operands keep their variables.
 fw_expr fw_member_expr(fw_algebra *algebra, const fw_member *member, fw_expr expr);

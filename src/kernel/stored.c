@@ -21,17 +21,13 @@ typedef struct {
     const uint8_t *innermost;
 } chooser;
 
-static int64_t count_of(const chooser *choice, fw_value value) {
-    return fw_dims_hint(choice->graph->algebra, fw_shape_of(choice->graph, value));
-}
-
 static bool is_inlined(const chooser *choice, fw_value value) {
     return fw_is_inlinable(fw_node_of(choice->graph, value)) && !choice->is_stored[value] &&
            choice->schedule->places[value].buffer == FW_NONE;
 }
 
-// For each value, the job or view through which all its uses go, or MANY.
-static fw_value *find_owners(const chooser *choice) {
+// For each value, the job or view through which all its uses go, or MANY. It may look through views.
+static fw_value *find_owners(const chooser *choice, bool passes_views) {
     const fw_graph *graph = choice->graph;
     fw_value *owners = fw_ids_none(graph->context, graph->nodes.count);
     for (uint32_t n = 0; n < graph->updates.count; n++) {
@@ -39,7 +35,8 @@ static fw_value *find_owners(const chooser *choice) {
     }
     for (fw_value value = graph->nodes.count; value-- > 0;) {
         const fw_node *node = fw_node_of(graph, value);
-        bool passes_on = is_inlined(choice, value) && node->op != FW_OP_VIEW && owners[value] != MANY;
+        bool passes_on =
+            is_inlined(choice, value) && (node->op != FW_OP_VIEW || passes_views) && owners[value] != MANY;
         fw_value owner = passes_on ? owners[value] : value;
         for (uint32_t i = 0; i < node->operand_count; i++) {
             fw_value *known = &owners[node->operands[i]];
@@ -78,7 +75,8 @@ static bool varies_along_rows(const chooser *choice, fw_value view) {
 // The most that an element may cost if a larger view is to compute it at each of its uses.
 static uint32_t affordable(const chooser *choice, fw_value value) {
     const fw_node *view = fw_node_of(choice->graph, value);
-    bool is_repeated = count_of(choice, view->operands[0]) * MANY_USES <= count_of(choice, value);
+    bool is_repeated =
+        fw_count_of(choice->graph, view->operands[0]) * MANY_USES <= fw_count_of(choice->graph, value);
     return is_repeated && varies_along_rows(choice, value) ? ROW_COST
                                                            : REPEATED_COST; // No loop could share that.
 }
@@ -91,7 +89,7 @@ static effort effort_of(const chooser *choice, fw_value value) {
     for (uint32_t i = 0; i < node->operand_count; i++) {
         fw_value x = node->operands[i];
         effort part = is_inlined(choice, x) ? choice->efforts[x] : (effort){1, 0, x};
-        if (node->op == FW_OP_VIEW && count_of(choice, x) < count_of(choice, value)) {
+        if (node->op == FW_OP_VIEW && fw_count_of(choice->graph, x) < fw_count_of(choice->graph, value)) {
             part.source = FW_NONE;
             part.cost = fw_is_plain_view(node) && !varies_along_rows(choice, value)
                             ? (part.cost + 3) / 4
@@ -111,7 +109,7 @@ static void store(chooser *choice, fw_value value) {
     const fw_node *node = fw_node_of(choice->graph, value);
     if (fw_is_plain_view(node) || node->op == FW_OP_CAST) {
         fw_value x = node->operands[0];
-        if (is_inlined(choice, x) && count_of(choice, x) <= count_of(choice, value) &&
+        if (is_inlined(choice, x) && fw_count_of(choice->graph, x) <= fw_count_of(choice->graph, value) &&
             fw_dtype_bytes(fw_dtype_of(choice->graph, x)) <= fw_dtype_bytes(node->dtype)) {
             store(choice, x);
             choice->efforts[value] = effort_of(choice, value);
@@ -125,26 +123,31 @@ bool *fw_choose_stored(const fw_schedule *schedule) {
     const fw_graph *graph = schedule->graph;
     chooser choice = {schedule, graph, FW_NEW(graph->context, bool, graph->nodes.count),
                       FW_NEW(graph->context, effort, graph->nodes.count), find_innermost(graph)};
-    const fw_value *owners = find_owners(&choice);
+    const fw_value *owners = find_owners(&choice, false);
+    const fw_value *jobs = find_owners(&choice, true);
     bool inlines = fw_is_enabled(schedule->settings, "inline");
     for (fw_value value = 0; value < graph->nodes.count; value++) {
         const fw_node *node = fw_node_of(graph, value);
         if (!is_inlined(&choice, value)) {
             continue;
         }
-        int64_t launch = schedule->settings->traits[node->device]->small_kernel;
+        const fw_traits *traits = schedule->settings->traits[node->device];
         if (node->op == FW_OP_VIEW && is_inlined(&choice, node->operands[0]) &&
-            count_of(&choice, node->operands[0]) < count_of(&choice, value)) {
+            fw_count_of(graph, node->operands[0]) < fw_count_of(graph, value)) {
             effort base = choice.efforts[node->operands[0]];
             if (base.cost > affordable(&choice, value) || (node->operand_count > 1 && base.source == MANY)) {
                 store(&choice, node->operands[0]);
             }
         }
         effort own = choice.efforts[value] = effort_of(&choice, value);
+        // One job may read it at several places, as a rotation does. Storing it would split the kernel.
+        bool is_repeated = traits->repeats_work && jobs[value] != MANY && own.source != MANY;
+        bool is_costly = own.cost > (is_repeated ? REPEATED_COST : SHARED_COST);
         if (own.cost > MAX_COST || own.depth > MAX_DEPTH || (!inlines && fw_is_pointwise(node->op))) {
             choice.is_stored[value] = true;
-        } else if (owners[value] == MANY && (own.cost > SHARED_COST || own.source == MANY) &&
-                   (own.cost > SHARED_COST || count_of(&choice, value) * TINY > launch)) {
+        } else if (owners[value] == MANY &&
+                   (is_costly ||
+                    (own.source == MANY && fw_count_of(graph, value) * TINY > traits->small_kernel))) {
             store(&choice, value);
         }
     }

@@ -7,12 +7,8 @@
 
 enum { CHUNK_BYTES = 48 << 20, MOST_CHUNKS = 16, MULTIPLE = 64, MOST_LOGITS = 8, DEEPEST_SEARCH = 24 };
 
-static int64_t count_of(const fw_graph *graph, fw_value value) {
-    return fw_dims_hint(graph->algebra, fw_shape_of(graph, value));
-}
-
 static int64_t chunks_in(const fw_graph *graph, fw_value value) {
-    return (count_of(graph, value) - 1) / (CHUNK_BYTES / fw_dtype_bytes(fw_dtype_of(graph, value))) + 1;
+    return (fw_count_of(graph, value) - 1) / (CHUNK_BYTES / fw_dtype_bytes(fw_dtype_of(graph, value))) + 1;
 }
 
 bool *fw_find_logits(const fw_graph *graph) {
@@ -127,7 +123,7 @@ static fw_value build_block(cutter *c, fw_value value, fw_dims shape, fw_dims ma
 static fw_value block(cutter *c, fw_value value, fw_dims shape, fw_dims map) {
     const fw_node *node = fw_node_of(c->source, value);
     bool is_large =
-        fw_is_pointwise(node->op) && count_of(c->source, value) > count_of(c->source, c->logits) / 2;
+        fw_is_pointwise(node->op) && fw_count_of(c->source, value) > fw_count_of(c->source, c->logits) / 2;
     if (!c->depends[value] && !is_large) {
         return fw_view(c->graph, c->copies[value], shape, map);
     }
@@ -243,8 +239,8 @@ static bool find_sinks(cutter *c, const bool *live) {
             reads_wide |= c->is_wide[node->operands[i]];
         }
         first_call = node->op == FW_OP_CALL && c->depends[value] ? FW_MIN(first_call, value) : first_call;
-        c->is_wide[value] =
-            reads_wide && fw_is_inlinable(node) && count_of(source, value) > count_of(source, c->logits) / 4;
+        c->is_wide[value] = reads_wide && fw_is_inlinable(node) &&
+                            fw_count_of(source, value) > fw_count_of(source, c->logits) / 4;
         if (!reads_wide || c->is_wide[value]) {
             continue;
         }

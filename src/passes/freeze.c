@@ -113,8 +113,9 @@ static void copy_late(freezer *f, fw_value value) {
 }
 
 fw_frozen fw_freeze_graph(const fw_graph *graph, const bool *is_weight, const fw_settings *settings) {
-    if (settings->allows_fp8) { // So that weights are rounded once.
-        graph = fw_rewrite(graph, fw_narrow_product, settings);
+    if (settings->allows_fp8 &&
+        fw_is_enabled(settings, "narrow_products")) { // So that weights are rounded once.
+        graph = fw_rewrite(graph, fw_narrow_frozen_product, settings);
     }
     fw_context *context = graph->context;
     uint32_t count = graph->nodes.count;

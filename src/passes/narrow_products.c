@@ -2,19 +2,76 @@
 // one. The scales are applied afterwards, by whatever kernel reads the product.
 #include "passes/rewrite.h"
 
-enum { SHORTEST_SIDE = 512, MULTIPLE = 16 };
+// With fewer rows than ROWS_FOR_LIVE_WEIGHTS, rounding the right factor takes longer than it saves.
+enum { SHORTEST_SIDE = 512, ROWS_FOR_LIVE_WEIGHTS = 1024, MULTIPLE = 16 };
 
-// For [1, R, K]. A row of zeros, or one too small for its scale to be normal, gets the least scale.
-static fw_value encode_rows(fw_graph *graph, fw_value x, fw_value *scales) {
-    x = fw_widen(graph, x);
-    fw_value peak = fw_reduce(graph, FW_OP_MAX, fw_unary(graph, FW_OP_ABS, x), 1U << 2);
-    *scales = fw_binary(graph, FW_OP_MAX, fw_binary(graph, FW_OP_MUL, peak, fw_real(graph, x, 1.0 / 448)),
-                        fw_real(graph, x, 0x1p-126));
-    fw_value inverse = fw_binary(graph, FW_OP_DIV, fw_real(graph, x, 1), *scales);
-    return fw_cast(graph, fw_unary(graph, FW_OP_E4M3, fw_binary(graph, FW_OP_MUL, x, inverse)), FW_U8);
+// The pieces of a concatenation along the last dimension, from the first. Any other value is one piece.
+static fw_ids pieces_of(fw_graph *graph, fw_value x) {
+    fw_algebra *algebra = graph->algebra;
+    fw_dims shape = fw_shape_of(graph, x);
+    int last = shape.rank - 1;
+    fw_ids pieces = {0};
+    fw_expr start = shape.at[last];
+    for (const fw_node *node = fw_node_of(graph, x); node->op == FW_OP_SCATTER && node->number;
+         node = fw_node_of(graph, node->operands[0])) {
+        fw_dims own = fw_shape_of(graph, node->operands[1]);
+        fw_dims map = fw_dims_index(algebra, own);
+        start = fw_expr_sub(algebra, start, own.at[last]);
+        if (!fw_dims_equal(own, fw_dims_with(shape, last, own.at[last])) ||
+            !fw_dims_equal(node->exprs, fw_dims_with(map, last, fw_expr_add(algebra, map.at[last], start)))) {
+            start = FW_NONE;
+            break;
+        }
+        FW_PUSH(graph->context, pieces, node->operands[1]);
+    }
+    fw_ids forward = {0};
+    for (uint32_t n = start == FW_ZERO ? pieces.count : 1; n-- > 0;) {
+        FW_PUSH(graph->context, forward, start == FW_ZERO ? pieces.at[n] : x);
+    }
+    return forward;
 }
 
-fw_value fw_narrow_product(const fw_rewriter *at, const fw_node *node) {
+// A row of zeros, or one too small for its scale to be normal, gets the least scale. A concatenation is
+// rounded piece by piece, so that it never exists in its own type.
+static fw_value encode_pieces(fw_graph *graph, fw_value x, fw_value *scales) {
+    fw_ids pieces = pieces_of(graph, x);
+    fw_dims shape = fw_shape_of(graph, x);
+    int last = shape.rank - 1;
+    fw_value peak = FW_NONE;
+    for (uint32_t n = 0; n < pieces.count; n++) {
+        fw_value own = fw_reduce(graph, FW_OP_MAX, fw_unary(graph, FW_OP_ABS, fw_widen(graph, pieces.at[n])),
+                                 1U << last);
+        peak = n ? fw_binary(graph, FW_OP_MAX, peak, own) : own;
+    }
+    *scales = fw_binary(graph, FW_OP_MAX, fw_binary(graph, FW_OP_MUL, peak, fw_real(graph, peak, 1.0 / 448)),
+                        fw_real(graph, peak, 0x1p-126));
+    fw_value inverse = fw_binary(graph, FW_OP_DIV, fw_real(graph, peak, 1), *scales);
+    fw_value codes = fw_undefined(graph, FW_U8, fw_node_of(graph, x)->device, shape);
+    fw_expr start = shape.at[last];
+    for (uint32_t n = pieces.count; n-- > 0;) { // The last one is still in registers.
+        fw_value scaled = fw_binary(graph, FW_OP_MUL, fw_widen(graph, pieces.at[n]), inverse);
+        fw_value own = fw_cast(graph, fw_unary(graph, FW_OP_E4M3, scaled), FW_U8);
+        start = fw_expr_sub(graph->algebra, start, fw_shape_of(graph, own).at[last]);
+        codes = pieces.count > 1 ? fw_put_piece(graph, codes, own, last, start) : own;
+    }
+    return codes;
+}
+
+// For [1, R, K], which may be a concatenation with its other dimensions merged.
+static fw_value encode_rows(fw_graph *graph, fw_value x, fw_value *scales) {
+    fw_node node = *fw_node_of(graph, x);
+    fw_value source = fw_is_plain_view(&node) ? node.operands[0] : x;
+    fw_dims shape = fw_shape_of(graph, source);
+    bool is_merged = shape.rank && shape.at[shape.rank - 1] == node.shape.at[2] &&
+                     pieces_of(graph, source).count > 1 &&
+                     fw_dims_product(graph->algebra, shape) == fw_dims_product(graph->algebra, node.shape) &&
+                     fw_reshape(graph, source, node.shape) == x;
+    fw_value codes = encode_pieces(graph, is_merged ? source : x, scales);
+    *scales = fw_reshape(graph, *scales, fw_dims_with(node.shape, 2, FW_ONE));
+    return fw_reshape(graph, codes, node.shape);
+}
+
+static fw_value narrow(const fw_rewriter *at, const fw_node *node, int64_t fewest_rows) {
     fw_graph *graph = at->graph;
     fw_algebra *algebra = graph->algebra;
     if (node->op != FW_OP_MATMUL || !at->traits->has_fp8 ||
@@ -24,7 +81,7 @@ fw_value fw_narrow_product(const fw_rewriter *at, const fw_node *node) {
     }
     fw_expr sides[] = {node->shape.at[1], node->shape.at[2], fw_shape_of(graph, node->operands[0]).at[2]};
     for (int n = 0; n < 3; n++) {
-        if (fw_expr_hint(algebra, sides[n]) < SHORTEST_SIDE ||
+        if (fw_expr_hint(algebra, sides[n]) < (n ? SHORTEST_SIDE : fewest_rows) ||
             (n && fw_expr_mod(algebra, sides[n], fw_expr_int(algebra, MULTIPLE)) != FW_ZERO)) {
             return FW_NONE;
         }
@@ -45,4 +102,12 @@ fw_value fw_narrow_product(const fw_rewriter *at, const fw_node *node) {
         sum = fw_binary(graph, FW_OP_ADD, sum, fw_widen(graph, node->operands[2]));
     }
     return fw_narrow(graph, sum, node->dtype);
+}
+
+fw_value fw_narrow_product(const fw_rewriter *at, const fw_node *node) {
+    return narrow(at, node, ROWS_FOR_LIVE_WEIGHTS);
+}
+
+fw_value fw_narrow_frozen_product(const fw_rewriter *at, const fw_node *node) {
+    return narrow(at, node, SHORTEST_SIDE);
 }

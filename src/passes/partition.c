@@ -14,8 +14,8 @@ typedef struct {
     bool *is_late;     // It cannot be known before the backward half runs.
     bool *in_forward;  // The forward half needs it,
     bool *in_backward; // and the backward half would, if nothing were saved.
-    bool
-        *needs_copy; // An input that is overwritten, or flat, which a hook on saved tensors could make dense.
+    // An input that is overwritten, or flat, which a hook on saved tensors could make dense.
+    bool *needs_copy;
     const bool *is_logits;
     const fw_order *orders;
     fw_value *pins; // For each value, a pin of it that the forward half makes for a call.
@@ -70,7 +70,7 @@ static bool is_recomputable(const splitter *split, fw_value value) {
 // The bytes that saving a value holds, and a little more if the forward half would not otherwise store it.
 static int64_t saving_cost(const splitter *split, fw_value value, bool is_stored) {
     const fw_node *node = fw_node_of(split->joint, value);
-    if ((node->op == FW_OP_VIEW && node->operand_count == 1) || node->op == FW_OP_PIN) {
+    if (fw_is_plain_view(node) || node->op == FW_OP_PIN) {
         return FW_UNCUTTABLE;
     }
     if (node->op == FW_OP_INPUT && !split->needs_copy[value]) {

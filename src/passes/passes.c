@@ -3,24 +3,26 @@
 
 #include <string.h>
 
+typedef enum { ALWAYS, UNLESS_DISABLED, FOR_FP8 } occasion;
+
 static const struct {
     const char *name;
     fw_op subject; // It is skipped for a graph with no such node, unless this is FW_OP_NONE.
-    bool is_required;
+    occasion when;
     fw_replacement *replace;
     const fw_graph *(*transform)(const fw_graph *graph); // For one that does not go node by node.
 } passes[] = {
-    {"find_attention", FW_OP_MATMUL, false, fw_find_attention, NULL},
-    {"spell_attention", FW_OP_ATTENTION, true, fw_spell_attention, NULL},
-    {"spell_quantized", FW_OP_QUANTIZED, true, fw_spell_quantized, NULL},
-    {"chunk_logits", FW_OP_MATMUL, false, NULL, fw_chunk_logits},
-    {"narrow_products", FW_OP_MATMUL, false, fw_narrow_product, NULL},
-    {"split_reductions", FW_OP_REDUCE, false, fw_split_reduction, NULL},
-    {"widen_sums", FW_OP_REDUCE, false, fw_widen_sum, NULL},
-    {"spell_vectors", FW_OP_MATMUL, false, fw_spell_vector, NULL},
-    {"fuse_products", FW_OP_MATMUL, false, fw_fuse_product, NULL},
-    {"sort_scatters", FW_OP_SCATTER, false, fw_sort_scatter, NULL},
-    {"drop_dead_code", FW_OP_NONE, true, NULL, NULL},
+    {"find_attention", FW_OP_MATMUL, UNLESS_DISABLED, fw_find_attention, NULL},
+    {"spell_attention", FW_OP_ATTENTION, ALWAYS, fw_spell_attention, NULL},
+    {"spell_quantized", FW_OP_QUANTIZED, ALWAYS, fw_spell_quantized, NULL},
+    {"chunk_logits", FW_OP_MATMUL, UNLESS_DISABLED, NULL, fw_chunk_logits},
+    {"narrow_products", FW_OP_MATMUL, FOR_FP8, fw_narrow_product, NULL},
+    {"split_reductions", FW_OP_REDUCE, UNLESS_DISABLED, fw_split_reduction, NULL},
+    {"widen_sums", FW_OP_REDUCE, UNLESS_DISABLED, fw_widen_sum, NULL},
+    {"spell_vectors", FW_OP_MATMUL, UNLESS_DISABLED, fw_spell_vector, NULL},
+    {"fuse_products", FW_OP_MATMUL, UNLESS_DISABLED, fw_fuse_product, NULL},
+    {"sort_scatters", FW_OP_SCATTER, UNLESS_DISABLED, fw_sort_scatter, NULL},
+    {"drop_dead_code", FW_OP_NONE, ALWAYS, NULL, NULL},
 };
 
 bool fw_is_enabled(const fw_settings *settings, const char *optimization) {
@@ -52,9 +54,9 @@ static bool has_node(const fw_graph *graph, fw_op op) {
 
 const fw_graph *fw_run_passes(const fw_graph *graph, const fw_settings *settings) {
     for (size_t n = 0; n < FW_COUNT(passes); n++) {
-        if ((!passes[n].is_required && !fw_is_enabled(settings, passes[n].name)) ||
-            (passes[n].replace == fw_narrow_product && !settings->allows_fp8) ||
-            !has_node(graph, passes[n].subject)) {
+        bool is_wanted =
+            fw_is_enabled(settings, passes[n].name) && (passes[n].when != FOR_FP8 || settings->allows_fp8);
+        if ((passes[n].when != ALWAYS && !is_wanted) || !has_node(graph, passes[n].subject)) {
             continue;
         }
         double start = fw_seconds();

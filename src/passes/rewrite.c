@@ -45,13 +45,19 @@ fw_graph *fw_graph_like(const fw_graph *graph) {
     return like;
 }
 
+fw_order fw_source_order(const fw_rewriter *at, fw_value value) {
+    *at->orders = *at->orders ? *at->orders : fw_natural_orders(at->source);
+    return (*at->orders)[value];
+}
+
 fw_graph *fw_rewrite(const fw_graph *graph, fw_replacement *replace, const fw_settings *settings) {
     const bool *live = fw_graph_live(graph);
+    const fw_order *orders = NULL;
     fw_rewriter at = {.graph = fw_graph_like(graph),
                       .source = graph,
                       .copies = fw_ids_none(graph->context, graph->nodes.count),
                       .users = replace ? count_users(graph, live) : NULL,
-                      .orders = replace == fw_split_reduction ? fw_natural_orders(graph) : NULL};
+                      .orders = &orders};
     for (; at.value < graph->nodes.count; at.value++) {
         if (live[at.value] || fw_node_of(graph, at.value)->op == FW_OP_INPUT) {
             fw_node node = fw_with_copies(at.graph, graph, at.value, at.copies);

@@ -10,10 +10,13 @@ typedef struct {
     fw_graph *graph;
     const fw_graph *source;
     fw_value value, *copies;
-    const uint32_t *users;  // For each value of the source: how many live nodes and results read it.
-    const fw_order *orders; // Its natural order, for the pass that splits reductions.
+    const uint32_t *users;   // For each value of the source: how many live nodes and results read it.
+    const fw_order **orders; // For `fw_source_order`.
     const fw_traits *traits;
 } fw_rewriter;
+
+// The natural order of a value of the source. They are all found at the first call.
+fw_order fw_source_order(const fw_rewriter *at, fw_value value);
 
 // Builds the replacement of a node, whose operands are the copies, or gives FW_NONE to keep it.
 typedef fw_value fw_replacement(const fw_rewriter *at, const fw_node *node);
@@ -33,7 +36,7 @@ void fw_copy_interface(fw_graph *out, const fw_graph *graph, const fw_value *cop
 fw_graph *fw_rewrite(const fw_graph *graph, fw_replacement *replace, const fw_settings *settings);
 
 fw_replacement fw_find_attention, fw_spell_attention, fw_spell_quantized, fw_split_reduction, fw_widen_sum,
-    fw_fuse_product, fw_narrow_product, fw_sort_scatter, fw_spell_vector;
+    fw_fuse_product, fw_narrow_product, fw_narrow_frozen_product, fw_sort_scatter, fw_spell_vector;
 
 // A `convolve` as a matmul with the windows of its image, for a device that has no such routine.
 fw_value fw_spell_convolution(fw_graph *graph, const fw_node *node);

@@ -69,11 +69,6 @@ static fw_value with_views_first(fw_graph *graph, fw_value value, int depth) {
     return fw_build(graph, node);
 }
 
-static fw_value look_up(fw_graph *graph, fw_value table, fw_value index) {
-    fw_dims map = FW_DIMS(fw_indirect(graph, 0, fw_shape_of(graph, table).at[0]));
-    return fw_gather(graph, table, fw_shape_of(graph, index), map, &index, 1);
-}
-
 static fw_value join(fw_graph *graph, const fw_node *scatter, fw_value rows, fw_value begin, fw_value end) {
     return fw_build(graph, (fw_node){.op = FW_OP_SEGMENTS,
                                      .combine = scatter->combine,
@@ -111,10 +106,10 @@ static fw_value join_by_keys(fw_graph *graph, const fw_node *scatter, fw_value r
 
     fw_dims runs = FW_DIMS(fw_expr_ceil_div(algebra, length, fw_expr_int(algebra, RUN)));
     fw_expr start = fw_expr_scale(algebra, fw_dims_index(algebra, runs).at[0], RUN);
-    fw_value owner = look_up(graph, keys, fw_view(graph, buckets, runs, FW_DIMS(start)));
+    fw_value owner = fw_look_up(graph, keys, fw_view(graph, buckets, runs, FW_DIMS(start)));
     fw_value limit = fw_iota(graph, scatter->device, runs, fw_expr_offset(algebra, start, RUN));
     fw_value leading = join(graph, scatter, rows, fw_iota(graph, scatter->device, runs, start),
-                            fw_binary(graph, FW_OP_MIN, look_up(graph, end, owner), limit));
+                            fw_binary(graph, FW_OP_MIN, fw_look_up(graph, end, owner), limit));
 
     // With as many rows as the values, both parts of a destination fit one kernel.
     fw_expr run = fw_expr_min(algebra, index.at[1], fw_expr_offset(algebra, runs.at[0], -1));

@@ -73,11 +73,11 @@ fw_value fw_split_reduction(const fw_rewriter *at, const fw_node *node) {
     if (node->op != FW_OP_REDUCE || node->shape.rank == FW_MAX_RANK) {
         return FW_NONE;
     }
-    int64_t elements = fw_dims_hint(graph->algebra, fw_shape_of(graph, node->operands[0]));
+    int64_t elements = fw_count_of(graph, node->operands[0]);
     if (elements < MIN_ELEMENTS || elements / fw_dims_hint(graph->algebra, node->shape) < MIN_LENGTH) {
         return FW_NONE;
     }
-    fw_order order = at->orders[fw_node_of(at->source, at->value)->operands[0]];
+    fw_order order = fw_source_order(at, fw_node_of(at->source, at->value)->operands[0]);
     fw_order back = order;
     fw_value x = fw_permute(graph, node->operands[0], order);
     fw_node turned = *node;

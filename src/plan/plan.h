@@ -18,6 +18,15 @@ typedef struct {
     fw_ids born, dying;       // The buffers that are made before it, and released after it.
 } fw_step;
 
+// The jobs of a step that no kernel does: one, or several products.
+static inline uint32_t fw_job_count(const fw_step *step) {
+    return step->siblings ? step->siblings->members.count : !fw_is_generated(step->job);
+}
+
+static inline const fw_job *fw_job_at(const fw_step *step, uint32_t n) {
+    return n ? step->siblings->members.at[n].job : step->job;
+}
+
 // A stretch of a device's workspace, as large as the largest of the temporaries that take turns in it.
 typedef struct {
     uint32_t device;

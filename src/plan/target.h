@@ -103,6 +103,9 @@ struct fw_target {
     // Between the device and the host, either way. It has ended on return. NULL for the CPU.
     bool (*copy)(fw_target *target, void *to, const void *from, size_t bytes, fw_queue *queue);
 
+    // Within the device, in the order of the queue. NULL for the CPU.
+    bool (*start_copy)(fw_target *target, void *to, const void *from, size_t bytes, fw_queue *queue);
+
     void (*destroy)(fw_target *target);
 };
 

@@ -118,6 +118,7 @@ PyObject *fw_pause_profiling(PyObject *module, PyObject *pauses);
 
 // host.c
 PyObject *fw_run(PyObject *module, PyObject *args);
+PyObject *fw_integers(const int64_t *values, int count); // As a tuple.
 
 // inspect.c
 PyObject *fw_describe(PyObject *module, PyObject *args);
@@ -126,9 +127,9 @@ PyObject *fw_multiply_rate(PyObject *module, PyObject *unused);
 
 // replays.c
 PyObject *fw_survey(PyObject *module, PyObject *args);
-PyObject *
-fw_settled_inputs(const fw_graph *graph); // A byte for each: whether guards and symbols fix its layout.
-PyObject *fw_check_faults(PyObject *module, PyObject *args);
+// A byte for each: whether guards and symbols fix its layout.
+PyObject *fw_settled_inputs(const fw_graph *graph);
+PyObject *fw_copy_and_check(PyObject *module, PyObject *args);
 
 // threads.c. Leaves the pool without `fork` if the library offers no threads.
 void fw_borrow_threads(fw_pool *pool, const char *library);

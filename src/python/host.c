@@ -22,7 +22,7 @@ static bool leave(torch_host *host) {
     return is_sound;
 }
 
-static PyObject *integers(const int64_t *values, int count) {
+PyObject *fw_integers(const int64_t *values, int count) {
     PyObject *tuple = PyTuple_New(count);
     for (int n = 0; tuple && n < count; n++) {
         PyTuple_SetItem(tuple, n, PyLong_FromLongLong(values[n]));
@@ -46,8 +46,8 @@ static fw_object with_data(const fw_module *module, PyObject *tensor) {
 
 static bool allocate(fw_host *callbacks, const fw_layout *layout, uint32_t output, fw_object *tensor) {
     torch_host *host = enter(callbacks);
-    PyObject *sizes = integers(layout->sizes, layout->rank);
-    PyObject *strides = integers(layout->strides, layout->rank);
+    PyObject *sizes = fw_integers(layout->sizes, layout->rank);
+    PyObject *strides = fw_integers(layout->strides, layout->rank);
     PyObject *made = host->place != Py_None && output != FW_NONE
                          ? PyObject_CallFunction(host->place, "NNI", sizes, strides, output)
                          : PyObject_CallFunction(host->module->allocate, "NNiI", sizes, strides,
@@ -88,8 +88,8 @@ static PyObject *referenced(const torch_host *host, const fw_reference *referenc
         return Py_NewRef((PyObject *)reference->handle);
     }
     return PyObject_CallFunction(
-        host->module->window, "ONNLi", reference->handle, integers(window->sizes, window->rank),
-        integers(window->strides, window->rank), (long long)window->offset, is_output);
+        host->module->window, "ONNLi", reference->handle, fw_integers(window->sizes, window->rank),
+        fw_integers(window->strides, window->rank), (long long)window->offset, is_output);
 }
 
 static bool call(fw_host *callbacks, uint32_t id, const fw_reference *operands, uint32_t operand_count,
@@ -105,7 +105,7 @@ static bool call(fw_host *callbacks, uint32_t id, const fw_reference *operands, 
     }
     PyObject *step = PyErr_Occurred() ? NULL : PyList_GetItem(host->steps, id);
     PyObject *given =
-        step ? PyObject_CallFunction(step, "ON", tensors, integers(sizes, (int)size_count)) : NULL;
+        step ? PyObject_CallFunction(step, "ON", tensors, fw_integers(sizes, (int)size_count)) : NULL;
     for (uint32_t n = 0; n < result_count && !PyErr_Occurred(); n++) {
         results[n].handle = Py_XNewRef(PyList_GetItem(given, n));
     }
@@ -124,8 +124,8 @@ static bool adopt(fw_host *callbacks, const fw_layout *traced, fw_object *tensor
         return leave(host);
     }
     PyObject *adopted = PyObject_CallFunction(
-        host->module->adopt, "ONNiI", tensor->handle, integers(traced->sizes, traced->rank),
-        integers(traced->strides, traced->rank), traced->dtype, traced->device);
+        host->module->adopt, "ONNiI", tensor->handle, fw_integers(traced->sizes, traced->rank),
+        fw_integers(traced->strides, traced->rank), traced->dtype, traced->device);
     if (adopted) {
         Py_DECREF((PyObject *)tensor->handle);
         *tensor = with_data(host->module, adopted);

@@ -1,7 +1,7 @@
 // Exporting a trace, and running an exported model.
 #include "python/extension.h"
 
-#include "artifact/format.h"
+#include "artifact/model.h"
 
 static const char MODEL[] = "fatwood.model";
 static const char INSTANCE[] = "fatwood.instance";
@@ -69,14 +69,6 @@ static void free_instance(PyObject *capsule) {
     Py_XDECREF(PyCapsule_GetContext(capsule));
 }
 
-static PyObject *sizes_of(const int64_t *sizes, int rank) {
-    PyObject *tuple = PyTuple_New(rank);
-    for (int dim = 0; tuple && dim < rank; dim++) {
-        PyTuple_SetItem(tuple, dim, PyLong_FromLongLong(sizes[dim]));
-    }
-    return tuple;
-}
-
 static PyObject *describe_ports(const fw_model *model, size_t count,
                                 const fw_port *(*port_at)(const fw_model *, size_t)) {
     PyObject *list = PyList_New((Py_ssize_t)count);
@@ -84,7 +76,7 @@ static PyObject *describe_ports(const fw_model *model, size_t count,
         const fw_port *port = port_at(model, n);
         PyList_SetItem(list, (Py_ssize_t)n,
                        Py_BuildValue("ysNsN", port->name, fw_type_name(port->type),
-                                     sizes_of(port->sizes, port->rank), port->description,
+                                     fw_integers(port->sizes, port->rank), port->description,
                                      PyBool_FromLong(port->is_written)));
     }
     return list;
@@ -138,12 +130,8 @@ static bool read_array(PyObject *described, fw_ndarray *array) {
 }
 
 static PyObject *copy_output(const fw_ndarray *array) {
-    size_t bytes = fw_type_bytes(array->type);
-    for (int dim = 0; dim < array->rank; dim++) {
-        bytes *= (size_t)array->sizes[dim];
-    }
-    return Py_BuildValue("NN", sizes_of(array->sizes, array->rank),
-                         PyByteArray_FromStringAndSize(array->data, (Py_ssize_t)bytes));
+    return Py_BuildValue("NN", fw_integers(array->sizes, array->rank),
+                         PyByteArray_FromStringAndSize(array->data, (Py_ssize_t)fw_ndarray_bytes(array)));
 }
 
 PyObject *fw_run_instance(PyObject *module, PyObject *args) {

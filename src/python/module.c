@@ -161,7 +161,7 @@ static PyMethodDef methods[] = {
     {"match", (PyCFunction)(void (*)(void))fw_match, METH_FASTCALL, NULL},
     {"pause_profiling", fw_pause_profiling, METH_O, NULL},
     {"survey", fw_survey, METH_VARARGS, NULL},
-    {"check_faults", fw_check_faults, METH_VARARGS, NULL},
+    {"copy_and_check", fw_copy_and_check, METH_VARARGS, NULL},
     {"describe", fw_describe, METH_VARARGS, NULL},
     {"instruction_set", fw_instruction_set_name, METH_NOARGS, NULL},
     {"multiply_rate", fw_multiply_rate, METH_NOARGS, NULL},

@@ -1,6 +1,8 @@
 // What python/fatwood/_cuda_graphs.py needs at every call, in order to replay a captured run.
 #include "python/extension.h"
 
+enum { MOST_COPIES = 4 }; // More are quicker in one kernel.
+
 // Writes the words that a run depends on, and returns how many. Returns -1 for anything that a capture cannot
 // hold. Guards have seen the layout of most tensors, so their addresses are all that is left.
 static int64_t describe(const fw_tensors *tensors, PyObject *input, bool is_settled, int64_t *words,
@@ -71,16 +73,46 @@ PyObject *fw_settled_inputs(const fw_graph *graph) {
     return marks;
 }
 
-PyObject *fw_check_faults(PyObject *module, PyObject *args) {
+// Both are dense, with one layout.
+static bool read_copy(const fw_tensors *tensors, PyObject *to, PyObject *from, fw_copy *copy) {
+    fw_tensor_facts facts;
+    if (!fw_read_tensor(tensors, to, &facts) || !fw_read_address(tensors, from, &copy->from)) {
+        return false;
+    }
+    fw_dtype dtype = 0;
+    while (dtype < FW_OPAQUE && tensors->dtypes[dtype] != facts.dtype) {
+        dtype++;
+    }
+    copy->to = facts.data;
+    copy->bytes = dtype < FW_OPAQUE ? (size_t)fw_dtype_bytes(dtype) : 0;
+    for (int64_t dim = 0; dim < facts.rank; dim++) {
+        copy->bytes *= (size_t)facts.sizes[dim];
+    }
+    return dtype < FW_OPAQUE;
+}
+
+PyObject *fw_copy_and_check(PyObject *module, PyObject *args) {
+    const fw_module *state = PyModule_GetState(module);
     PyObject *capsule = NULL;
     PyObject *stream = NULL;
+    PyObject *sides[2] = {NULL, NULL};
     unsigned number = 0;
-    fw_error error = {0};
-    const fw_program *program =
-        PyArg_ParseTuple(args, "OIO", &capsule, &number, &stream) ? fw_program_of(capsule, number) : NULL;
+    const fw_program *program = PyArg_ParseTuple(args, "OIOO!O!", &capsule, &number, &stream, &PyList_Type,
+                                                 &sides[0], &PyList_Type, &sides[1])
+                                    ? fw_program_of(capsule, number)
+                                    : NULL;
     if (!program) {
         return NULL;
     }
-    bool is_sound = fw_program_check(program, PyLong_AsVoidPtr(stream), &error);
-    return is_sound ? Py_NewRef(Py_None) : fw_raise(PyModule_GetState(module), &error);
+    fw_copy copies[MOST_COPIES];
+    Py_ssize_t count = PyList_Size(sides[0]);
+    bool is_read = count <= MOST_COPIES && count == PyList_Size(sides[1]);
+    for (Py_ssize_t n = 0; is_read && n < count; n++) {
+        is_read =
+            read_copy(&state->tensors, PyList_GetItem(sides[0], n), PyList_GetItem(sides[1], n), &copies[n]);
+    }
+    fw_error error = {0};
+    bool is_sound =
+        fw_program_copy(program, PyLong_AsVoidPtr(stream), copies, is_read ? (size_t)count : 0, &error);
+    return is_sound ? PyBool_FromLong(is_read) : fw_raise(state, &error);
 }

@@ -96,8 +96,8 @@ static void print_step(const account *a, const fw_step *step) {
     double work = 0;
     double bytes = is_generated ? kernel_bytes(a, &step->fused) : 0;
     fw_ids origins = {0};
-    for (uint32_t n = 0; !is_generated && n < (step->siblings ? step->siblings->members.count : 1); n++) {
-        const fw_job *job = n ? step->siblings->members.at[n].job : step->job;
+    for (uint32_t n = 0; n < fw_job_count(step); n++) {
+        const fw_job *job = fw_job_at(step, n);
         work += operations(a, job->node);
         bytes += job->kind == FW_JOB_CALL ? 0 : routine_bytes(a, job->node);
         gather_origins(text->context, &origins, job);

@@ -99,4 +99,13 @@ bool fw_program_run(const fw_program *program, fw_host *host, const fw_object *i
 // captured a run, and replays that.
 bool fw_program_check(const fw_program *program, void *stream, fw_error *error);
 
+typedef struct {
+    void *to, *from;
+    size_t bytes;
+} fw_copy;
+
+// For such a host too, if the program has a `sole_gpu`: starts copies within it, and reports faults likewise.
+bool fw_program_copy(const fw_program *program, void *stream, const fw_copy *copies, size_t count,
+                     fw_error *error);
+
 #endif

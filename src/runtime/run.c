@@ -216,15 +216,31 @@ static bool deliver(fw_run *run) {
     return true;
 }
 
-bool fw_program_check(const fw_program *program, void *stream, fw_error *error) {
+bool fw_program_copy(const fw_program *program, void *stream, const fw_copy *copies, size_t count,
+                     fw_error *error) {
     fw_queue queue = {.stream = stream, .error = error};
     for (uint32_t n = 0; n < program->plan->devices.count; n++) {
         fw_target *target = program->devices[n].target;
-        if (target->begin && !(target->begin(target, &queue) && target->end(target, &queue))) {
+        if (!target->begin) {
+            continue;
+        }
+        if (!target->begin(target, &queue)) {
+            return false;
+        }
+        bool is_done = true;
+        for (size_t i = 0; is_done && i < count; i++) {
+            const fw_copy *copy = &copies[i];
+            is_done = !copy->bytes || target->start_copy(target, copy->to, copy->from, copy->bytes, &queue);
+        }
+        if (!target->end(target, &queue) || !is_done) {
             return false;
         }
     }
     return report_faults(&(fw_run){.error = error}, &queue, FW_NONE);
+}
+
+bool fw_program_check(const fw_program *program, void *stream, fw_error *error) {
+    return fw_program_copy(program, stream, NULL, 0, error);
 }
 
 bool fw_program_run(const fw_program *program, fw_host *host, const fw_object *inputs, fw_error *error) {

@@ -93,12 +93,12 @@ static bool find_arrays(const fw_run *run, const fw_job *job, fw_array *arrays) 
 static bool run_routine(fw_run *run, const fw_step *step, const fw_launch *epilogue) {
     const fw_loaded *loaded = &run->program->devices[step->device];
     fw_queue *queue = &run->devices[step->device].queue;
-    uint32_t count = step->siblings ? step->siblings->members.count : 1;
+    uint32_t count = fw_job_count(step);
     fw_array arrays[count][FW_ROUTINE_ARRAYS];
     memset(arrays, 0, sizeof arrays);
     bool has_work = true; // Siblings are all empty, or none is.
     for (uint32_t n = 0; n < count; n++) {
-        has_work = has_work && find_arrays(run, n ? step->siblings->members.at[n].job : step->job, arrays[n]);
+        has_work = has_work && find_arrays(run, fw_job_at(step, n), arrays[n]);
     }
     return !has_work ||
            (count > 1 ? loaded->target->perform_siblings(loaded->code, step->routine, arrays, count, queue)

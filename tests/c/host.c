@@ -411,3 +411,13 @@ const fw_program *check_graph(fw_graph *graph, trial how) {
 const fw_program *check_graph_text(fw_context *context, const char *text, trial how) {
     return check_graph(fw_graph_parse(context, text), how);
 }
+
+fw_value add_input(fw_graph *graph, fw_dtype dtype, fw_dims shape, fw_order order) {
+    return fw_input_tensor(graph, dtype, FW_CPU, shape, fw_dense_strides(graph->algebra, shape, order));
+}
+
+void add_output(fw_graph *graph, fw_value x) {
+    fw_dims strides = fw_dense_strides(graph->algebra, fw_shape_of(graph, x), fw_row_major());
+    FW_PUSH(graph->context, graph->outputs,
+            (fw_output){.value = fw_pin(graph, x, strides, graph->outputs.count + 1), .size = FW_NONE});
+}

@@ -1,7 +1,6 @@
 // Runs compiled graphs without PyTorch, and compares them with the interpreter.
 //
-//     check_graph_text(context, "x = input 0 : f32[5, 19]\n y = exp(x)\n p = pin(y)\n output p\n",
-//     (trial){0});
+//     check_graph_text(context, "x = input 0 : f32[9]\n y = exp(x)\n p = pin(y)\n output p\n", (trial){0});
 //
 // Outputs, updates and faults must match. Inputs must be otherwise unchanged, all that the run took must be
 // given back, and nothing may be written outside a tensor. On the CPU, even a read past one's end traps.
@@ -22,8 +21,8 @@ typedef struct test_memory {
 // How to compile and run. Zero is a good default for every field.
 typedef struct {
     fw_target *target; // NULL for a new CPU target.
-    const test_memory
-        *gpu;             // If set, `target` is device 1, and a graph that is all on the CPU is moved there.
+    // If set, `target` is device 1, and a graph that is all on the CPU is moved there.
+    const test_memory *gpu;
     const char *disabled; // As in `fw_settings`.
     fw_text *log;         // As in `fw_settings`.
 
@@ -34,6 +33,10 @@ typedef struct {
     int threads;
     uint32_t failing_allocation; // If not 0, the host refuses the run's allocation with this number, from 1.
 } trial;
+
+// Dense tensors on the CPU. An output is row-major.
+fw_value add_input(fw_graph *graph, fw_dtype dtype, fw_dims shape, fw_order order);
+void add_output(fw_graph *graph, fw_value x);
 
 // Verifies the graph, and each stage of its compilation.
 fw_program *compile_graph(fw_graph *graph, trial how);

@@ -18,8 +18,7 @@ static fw_expr wild_expr(fw_algebra *algebra, uint64_t *random, fw_dims atoms, i
 }
 
 static fw_value input(fw_graph *graph, fw_dtype dtype, fw_dims shape) {
-    return fw_input_tensor(graph, dtype, FW_CPU, shape,
-                           fw_dense_strides(graph->algebra, shape, fw_row_major()));
+    return add_input(graph, dtype, shape, fw_row_major());
 }
 
 static uint64_t accepted;

@@ -2,6 +2,7 @@
 #include "check.h"
 #include "cpu/cpu.h"
 #include "graph/build.h"
+#include "host.h"
 #include "plan/plan.h"
 
 #include <float.h>
@@ -35,10 +36,8 @@ static double error_of(float actual, double exact) {
 
 static void *compile_function(fw_context *context, fw_target *cpu, fw_op op) {
     fw_graph *graph = fw_graph_new(context, fw_algebra_new(context));
-    fw_value x =
-        fw_input_tensor(graph, FW_F32, FW_CPU, FW_DIMS(fw_expr_int(graph->algebra, CHUNK)), FW_DIMS(FW_ONE));
-    FW_PUSH(context, graph->outputs,
-            (fw_output){.value = fw_pin(graph, fw_unary(graph, op, x), FW_DIMS(FW_ONE), 1)});
+    fw_value x = add_input(graph, FW_F32, FW_DIMS(fw_expr_int(graph->algebra, CHUNK)), fw_row_major());
+    add_output(graph, fw_unary(graph, op, x));
     fw_settings *settings = FW_NEW(context, fw_settings, 1);
     settings->traits[FW_CPU] = &cpu->traits;
     return cpu->load(cpu, context, &fw_plan_graph(graph, settings)->devices.at[0].workload);

@@ -6,14 +6,7 @@
 enum { LENGTH = 203 }; // Full vectors, and a partial one.
 
 static fw_value input(fw_graph *graph, fw_dtype dtype) {
-    return fw_input_tensor(graph, dtype, FW_CPU, FW_DIMS(fw_expr_int(graph->algebra, LENGTH)),
-                           FW_DIMS(FW_ONE));
-}
-
-static void output(fw_graph *graph, fw_value x) {
-    FW_PUSH(
-        graph->context, graph->outputs,
-        (fw_output){.value = fw_pin(graph, x, FW_DIMS(FW_ONE), graph->outputs.count + 1), .size = FW_NONE});
+    return add_input(graph, dtype, FW_DIMS(fw_expr_int(graph->algebra, LENGTH)), fw_row_major());
 }
 
 // Those up to `sqrt`, and the arithmetic ones but `pow`, `atan2` and `hypot`, must be exact.
@@ -32,12 +25,12 @@ static fw_graph *every_operator(fw_context *context, fw_dtype dtype, bool exact)
             fw_value y = op == FW_OP_COPYSIGN ? fw_select(graph, fw_binary(graph, FW_OP_EQ, x[1], x[1]), x[1],
                                                           fw_real(graph, x[1], 1))
                                               : x[1];
-            output(graph, info->arity == 1 ? fw_unary(graph, op, x[0]) : fw_binary(graph, op, x[0], y));
+            add_output(graph, info->arity == 1 ? fw_unary(graph, op, x[0]) : fw_binary(graph, op, x[0], y));
         }
     }
-    output(graph, fw_select(graph, input(graph, FW_BOOL), x[0], x[1]));
+    add_output(graph, fw_select(graph, input(graph, FW_BOOL), x[0], x[1]));
     if (fw_is_float(dtype) && dtype == fw_dtype_register(dtype)) {
-        output(graph, fw_fma(graph, x[0], x[1], x[2]));
+        add_output(graph, fw_fma(graph, x[0], x[1], x[2]));
     }
     return graph;
 }
@@ -47,8 +40,8 @@ static fw_graph *every_cast(fw_context *context, fw_dtype from, bool to_integers
     fw_value x = input(graph, from);
     for (fw_dtype to = 0; to < FW_OPAQUE; to++) {
         if (to_integers || !fw_is_integer(to)) {
-            output(graph, fw_cast(graph, x, to));
-            output(graph, fw_widen(graph, fw_cast(graph, x, to)));
+            add_output(graph, fw_cast(graph, x, to));
+            add_output(graph, fw_widen(graph, fw_cast(graph, x, to)));
         }
     }
     return graph;

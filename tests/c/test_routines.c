@@ -9,16 +9,6 @@ static fw_expr between(fw_graph *graph, uint64_t *random, int64_t low, int64_t h
     return fw_expr_int(graph->algebra, random_between(random, low, high));
 }
 
-static fw_value input(fw_graph *graph, fw_dtype dtype, fw_dims shape, fw_order order) {
-    return fw_input_tensor(graph, dtype, FW_CPU, shape, fw_dense_strides(graph->algebra, shape, order));
-}
-
-static void output(fw_graph *graph, fw_value x) {
-    fw_dims strides = fw_dense_strides(graph->algebra, fw_shape_of(graph, x), fw_row_major());
-    FW_PUSH(graph->context, graph->outputs,
-            (fw_output){.value = fw_pin(graph, x, strides, graph->outputs.count + 1), .size = FW_NONE});
-}
-
 static fw_value packed(fw_graph *graph, fw_value weights) {
     return fw_build(graph, (fw_node){.op = FW_OP_PACK,
                                      .dtype = FW_F32,
@@ -64,9 +54,9 @@ static void convolves(fw_context *context, uint64_t seed) {
         node.exprs.at[FW_WINDOW_PADDING + dim] = fw_expr_int(algebra, padding);
         node.exprs.at[FW_WINDOW_DILATION + dim] = fw_expr_int(algebra, dilation);
     }
-    fw_value operands[] = {input(graph, FW_F32, image, fw_row_major()),
-                           input(graph, FW_F32, weights, layouts[(seed + seed / 15) % 3]),
-                           input(graph, FW_F32, FW_DIMS(weights.at[3]), fw_row_major())};
+    fw_value operands[] = {add_input(graph, FW_F32, image, fw_row_major()),
+                           add_input(graph, FW_F32, weights, layouts[(seed + seed / 15) % 3]),
+                           add_input(graph, FW_F32, FW_DIMS(weights.at[3]), fw_row_major())};
     if (groups == FW_ONE && random_between(&random, 0, 2) == 0) {
         operands[1] = packed(graph, operands[1]);
         node.number = FW_MATMUL_PACKED;
@@ -74,11 +64,11 @@ static void convolves(fw_context *context, uint64_t seed) {
     node.operands = operands;
     node.operand_count = 2 + seed % 2;
     fw_value result = fw_build(graph, node);
-    output(graph, fw_unary(graph, FW_OP_NEG, result));
+    add_output(graph, fw_unary(graph, FW_OP_NEG, result));
     if (!node.number) { // The run faults unless its spelling for other devices gives the same.
-        output(graph,
-               fw_check(graph, FW_FAULT_VALUE,
-                        fw_binary(graph, FW_OP_EQ, result, fw_spell_convolution(graph, &node)), result));
+        add_output(graph,
+                   fw_check(graph, FW_FAULT_VALUE,
+                            fw_binary(graph, FW_OP_EQ, result, fw_spell_convolution(graph, &node)), result));
         sample inputs = sample_inputs(graph, NULL, seed, draw_whole);
         CHECK(!fw_graph_interpret(graph, inputs.elements, inputs.symbols).faults);
     }
@@ -93,10 +83,11 @@ static void multiplies_by_a_pack(fw_context *context, uint64_t seed) {
     fw_graph *graph = fw_graph_new(context, fw_algebra_new(context));
     uint64_t random = seed;
     fw_expr depth = between(graph, &random, 1, 500);
-    fw_value a = input(graph, FW_F32, FW_DIMS(FW_ONE, between(graph, &random, 1, 9), depth), fw_row_major());
+    fw_value a =
+        add_input(graph, FW_F32, FW_DIMS(FW_ONE, between(graph, &random, 1, 9), depth), fw_row_major());
     fw_value b =
-        input(graph, FW_F32, FW_DIMS(FW_ONE, depth, between(graph, &random, 1, 500)), fw_row_major());
-    output(graph, fw_matmul(graph, a, packed(graph, b), FW_NONE, FW_MATMUL_PACKED));
+        add_input(graph, FW_F32, FW_DIMS(FW_ONE, depth, between(graph, &random, 1, 500)), fw_row_major());
+    add_output(graph, fw_matmul(graph, a, packed(graph, b), FW_NONE, FW_MATMUL_PACKED));
     check_graph(graph, (trial){.seed = seed, .draw = draw_whole, .threads = 2});
 }
 
@@ -114,17 +105,17 @@ static void attends_backward(fw_context *context, uint64_t seed) {
     fw_dims keys =
         FW_DIMS(queries.at[0], groups, between(graph, &random, 1, seed % 3 == 1 ? 230 : 20), queries.at[3]);
     fw_expr width = between(graph, &random, 1, 9);
-    fw_value operands[] = {input(graph, FW_F32, queries, (fw_order){{0, 2, 1, 3}}),
-                           input(graph, FW_F32, keys, fw_row_major()),
-                           input(graph, FW_F32, fw_dims_with(keys, 3, width), fw_row_major()),
-                           input(graph, FW_F32, fw_dims_with(queries, 3, width), fw_row_major()),
+    fw_value operands[] = {add_input(graph, FW_F32, queries, (fw_order){{0, 2, 1, 3}}),
+                           add_input(graph, FW_F32, keys, fw_row_major()),
+                           add_input(graph, FW_F32, fw_dims_with(keys, 3, width), fw_row_major()),
+                           add_input(graph, FW_F32, fw_dims_with(queries, 3, width), fw_row_major()),
                            seed % 4 < 2 ? FW_NONE
-                                        : input(graph, seed % 2 ? FW_BOOL : FW_F32,
-                                                fw_dims_with(queries, 3, keys.at[2]), fw_row_major())};
+                                        : add_input(graph, seed % 2 ? FW_BOOL : FW_F32,
+                                                    fw_dims_with(queries, 3, keys.at[2]), fw_row_major())};
     fw_value gradients[3];
     fw_attention_gradients(graph, operands, 0.3, seed % 4 == 1 ? FW_ATTENTION_CAUSAL : 0, gradients);
     for (int n = 0; n < 3; n++) {
-        output(graph, gradients[n]);
+        add_output(graph, gradients[n]);
     }
     check_graph(graph, (trial){.seed = seed, .tolerance = 2e-4, .threads = 3});
 }

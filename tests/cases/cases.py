@@ -360,7 +360,7 @@ def case_sequence_length_changes_between_calls(compile):
 
     def mix(tokens):
         length = tokens.shape[1]
-        position = torch.arange(length)
+        position = torch.arange(length, device=tokens.device)
         scores = tokens @ tokens.mT / length**0.5
         scores = scores.masked_fill(position[:, None] < position, -torch.inf)
         mixed = scores.softmax(dim=-1) @ tokens
@@ -420,5 +420,5 @@ def case_autocast_around_the_call(compile):
     for enabled, dtype in [(True, torch.bfloat16), (True, torch.float32), (False, torch.float32)]:
         inputs = features.to(dtype), weight, bias
         tolerance = {"rtol": 3e-2, "atol": 3e-2} if enabled else CLOSE
-        with torch.autocast("cpu", dtype=torch.bfloat16, enabled=enabled):
+        with torch.autocast(features.device.type, dtype=torch.bfloat16, enabled=enabled):
             assert_close(compiled(*clones(*inputs)), project(*clones(*inputs)), **tolerance)

@@ -21,7 +21,10 @@ def rehearsed(compile: Callable[[Any], Any], function: Any) -> Callable[..., Any
 
     def call(*args: Any, **kwargs: Any) -> Any:
         saved = [buffer.clone() for buffer in buffers]
-        with torch.random.fork_rng(devices=[]), contextlib.suppress(IndexError, RuntimeError):
+        with (
+            torch.random.fork_rng(range(torch.cuda.device_count())),
+            contextlib.suppress(IndexError, RuntimeError),
+        ):
             compiled(*copy.deepcopy(args), **copy.deepcopy(kwargs))
         for buffer, value in zip(buffers, saved, strict=True):
             buffer.data.copy_(value)

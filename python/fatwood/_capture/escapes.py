@@ -7,11 +7,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fatwood._capture.inputs import Inputs
-from fatwood._capture.recorder import Recorder, mapped, tensors_in
+from fatwood._capture.recorder import Recorder
 from fatwood._capture.refusal import Refuse
 from fatwood._capture.watch import Watch
 from fatwood._pytorch import eager
-from fatwood._steps import flatten
+from fatwood._values import flatten, hinted, mapped, tensors_in
 
 MOST_LISTED = 1024
 
@@ -38,13 +38,6 @@ REFUSED_OF_INPUTS = frozenset(
 CONVERSIONS = frozenset(_members("__bool__ __complex__ __float__ __index__ __int__ item"))
 INDEXINGS = frozenset(_members("__getitem__ __setitem__"))
 HIDDEN_READERS = frozenset(eager.HIDDEN_READERS.split())
-
-
-def hinted(value: Any) -> Any:
-    """A number as it is in the recorded call."""
-    if isinstance(value, slice):
-        return tuple(map(hinted, (value.start, value.stop, value.step)))
-    return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
 
 
 def _outline(value: Any) -> Any:

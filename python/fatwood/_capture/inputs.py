@@ -8,6 +8,7 @@ from fatwood._capture.refusal import Refuse
 from fatwood._capture.state import Node, State
 from fatwood._encoding import DEVICE_NUMBERS, Spec
 from fatwood._pytorch import eager
+from fatwood._values import byte_range
 
 
 @dataclass
@@ -23,12 +24,7 @@ class Input:
     @property
     def span(self) -> range:
         """Its addresses, from the first to the last."""
-        last = sum(
-            (size - 1) * stride for size, stride in zip(self.spec.shape, self.spec.stride(), strict=True)
-        )
-        return range(
-            self.address, self.address + (0 if 0 in self.spec.shape else (last + 1) * self.element_bytes)
-        )
+        return byte_range(self.spec, self.address, self.element_bytes)
 
 
 class Inputs(dict[Node, Input]):

@@ -13,15 +13,13 @@ from torch.fx import Node as Value
 
 from fatwood._capture.changes import Change, is_same, items_in, make_tuple, set_field, set_items
 from fatwood._capture.checks import Formula
-from fatwood._capture.escapes import hinted
 from fatwood._capture.kinds import Absent, Kind, anatomy_of
 from fatwood._capture.refusal import UnreplayableError
 from fatwood._capture.state import Node, State, read_field
 from fatwood._capture.tape import Tape
 from fatwood._encoding import Spec
 from fatwood._pytorch import eager
-
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+from fatwood._values import SYMBOLIC, hinted
 
 
 class Source(enum.Enum):

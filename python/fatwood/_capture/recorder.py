@@ -20,7 +20,8 @@ from fatwood._capture.watch import Watch
 from fatwood._compiler import MAX_OPERATORS
 from fatwood._encoding import Route, Spec, is_plain
 from fatwood._pytorch import eager
-from fatwood._steps import Imposed, flatten
+from fatwood._steps import Imposed
+from fatwood._values import flatten, mapped, tensors_in
 
 if TYPE_CHECKING:
     from fatwood._pytorch.fakes import World
@@ -36,19 +37,6 @@ class Read:
     line: str
     value: Any
     is_checked: bool
-
-
-def tensors_in(values: Any) -> list[torch.Tensor]:
-    return [value for value in flatten(values) if isinstance(value, torch.Tensor)]
-
-
-def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: mapped(function, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [mapped(function, item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return function(value)
 
 
 class Recorder(eager.DispatchMode):

@@ -25,7 +25,7 @@ from fatwood._capture.symbols import History, Symbols
 from fatwood._capture.trace import Trace
 from fatwood._capture.watch import Watch
 from fatwood._options import Options
-from fatwood._pytorch import eager
+from fatwood._pytorch import cublas, eager
 
 # A recording changes a few things that all threads share, and a rehearsal changes the state.
 turn = threading.RLock()
@@ -86,6 +86,8 @@ class Recording:
         function, args, kwargs = self._call
         if self.refusal:
             return function(*args, **kwargs)
+        if isinstance(owner := getattr(function, "__self__", None), torch.nn.Module):
+            cublas.claim_backward_workspace(owner)
         settings = _settings()
         torch.clear_autocast_cache()  # Or the casts of weights would come from nowhere.
         with self._live:

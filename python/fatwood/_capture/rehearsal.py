@@ -15,10 +15,10 @@ from torch.fx import Node as Value
 from fatwood import _pytorch
 from fatwood._capture.changes import Change, find_changes, rewound
 from fatwood._capture.checks import Derived, Formula, SizeCheck
-from fatwood._capture.escapes import Escapes, hinted
+from fatwood._capture.escapes import Escapes
 from fatwood._capture.inputs import Input, Inputs
-from fatwood._capture.recipe import SYMBOLIC, Recipe
-from fatwood._capture.recorder import Kwargs, Recorder, mapped
+from fatwood._capture.recipe import Recipe
+from fatwood._capture.recorder import Kwargs, Recorder
 from fatwood._capture.refusal import Refuse, UnreplayableError
 from fatwood._capture.state import Node, State
 from fatwood._capture.symbols import Extent, Symbols
@@ -27,7 +27,7 @@ from fatwood._capture.trace import Trace
 from fatwood._capture.watch import Watch
 from fatwood._encoding import Spec
 from fatwood._pytorch import eager, fakes
-from fatwood._steps import flatten
+from fatwood._values import SYMBOLIC, flatten, hinted, mapped
 
 PLAIN_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 

@@ -85,9 +85,8 @@ class State:
         self.on_edge: Callable[[Node, Fetch, Any, Any], None] | None = None
         self._refuse = refuse
         self._unopened: collections.deque[Node] = collections.deque()
-        self._waiting: dict[Any, list[Node]] = collections.defaultdict(
-            list
-        )  # For a name, or for code to run.
+        # For a name, or for code to run.
+        self._waiting: dict[Any, list[Node]] = collections.defaultdict(list)
         self._entered: set[int] = set()
         self._followed: set[Node] = set()
         self._classes: set[type] = set()

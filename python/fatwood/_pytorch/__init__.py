@@ -105,6 +105,10 @@ def example_and_bound(value: Any) -> tuple[int | None, int | None]:
     return int(value.node.hint), int(lower) if lower.is_Integer and abs(lower) < 2**62 else None
 
 
+def output_node(graph: torch.fx.Graph) -> Any:
+    return next(iter(reversed(graph.nodes)))
+
+
 def is_tangent(placeholder: torch.fx.Node) -> bool:
     is_backward_state = type(placeholder.meta.get("val")).__name__ == "BackwardState"
     return "tangents" in str(placeholder.target) or is_backward_state
@@ -113,7 +117,7 @@ def is_tangent(placeholder: torch.fx.Node) -> bool:
 def inputs_overwritten_afterwards(graph: torch.fx.Graph) -> set[torch.fx.Node]:
     """The inputs whose new values the graph returns, for AOTAutograd to copy in."""
     inputs = [node for node in graph.nodes if node.op == "placeholder"]
-    if not (outputs := next(iter(reversed(graph.nodes))).meta.get("desc")):
+    if not (outputs := output_node(graph).meta.get("desc")):
         # Older versions do not say, but clone such an input before anything else.
         return {
             node for node in inputs if [user.target for user in node.users] == [torch.ops.aten.clone.default]
@@ -145,10 +149,6 @@ def implementation_address(tensor: torch.Tensor) -> int:
 
 def copy_all(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """In few launches. Only tensors of one type can share one."""
-    if len(destinations) <= 2:
-        for destination, source in zip(destinations, sources, strict=True):
-            destination.copy_(source)
-        return
     by_type: dict[torch.dtype, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
     for destination, source in zip(destinations, sources, strict=True):
         sides = by_type.setdefault(destination.dtype, ([], []))

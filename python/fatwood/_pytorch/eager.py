@@ -21,6 +21,7 @@ COMPOSITE = C.DispatchKey.CompositeImplicitAutograd
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 # The first of these change only together with a module's hooks. The others matter only to gradients.
+INCREMENTS_SEVERAL_VERSIONS = torch.__version__ >= "2.5"
 HOOK_DETAILS = (
     "_forward_hooks_with_kwargs",
     "_forward_hooks_always_called",
@@ -161,6 +162,9 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def mark_written(tensors: list[torch.Tensor]) -> None:
     """Lets autograd notice a write to something that it saved."""
+    if INCREMENTS_SEVERAL_VERSIONS:
+        torch.autograd.graph.increment_version(tensors)
+        return
     for tensor in tensors:
         if not tensor.is_inference():
             torch.autograd.graph.increment_version(tensor)

@@ -21,6 +21,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map, tree_map_only
 
 from fatwood._pytorch.resizing import whole_resizing
+from fatwood._values import span
 
 try:
     from torch.utils._sympy.printers import PythonPrinter
@@ -74,12 +75,8 @@ class World:
         with self.active():
             tensor = torch.empty_strided(sizes, strides, dtype=like.dtype, device=like.device)
             if offset:
-                span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-                tensor = (
-                    tensor.new_empty(torch.sym_max(span, 0) + offset)
-                    .as_strided(sizes, strides, offset)
-                    .detach()
-                )
+                memory = tensor.new_empty(torch.sym_max(span(sizes, strides), 0) + offset)
+                tensor = memory.as_strided(sizes, strides, offset).detach()
         return tensor
 
     def fake_of(self, value: Any) -> Any:

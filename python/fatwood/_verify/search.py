@@ -16,8 +16,8 @@ from fatwood._encoding import is_plain
 from fatwood._frozen import Run
 from fatwood._options import Options
 from fatwood._stats import unchanged_totals
-from fatwood._steps import flatten
 from fatwood._tracer import source_of
+from fatwood._values import flatten
 from fatwood._verify import reproduction
 from fatwood._verify.compare import difference
 from fatwood._verify.reference import Reference, UnverifiableError
@@ -76,7 +76,7 @@ class Trial:
         for node in self._calls:
             if node.op == "call_function" and _pytorch.has_outside_effects(node.target):
                 raise UnverifiableError(f"{node.target} has effects, and must run only once")
-        outputs = flatten(next(iter(reversed(self._graph.nodes))).args[0])
+        outputs = flatten(_pytorch.output_node(self._graph).args[0])
         nodes = [node for node in outputs if isinstance(node, Node)]
         with unchanged_totals():
             with self._fresh_inputs() as inputs:

@@ -36,12 +36,36 @@ static bool joins_by_choice(fw_lowering *l, const fw_arg *list, int dim) {
     return is_possible && (has_single_layers || (l->device != FW_CPU && (has_halves || is_small)));
 }
 
+// The tensor of which the pieces are the slices, in their order, or FW_NONE.
+static fw_value cut_tensor(fw_lowering *l, const fw_arg *list, int dim) {
+    const fw_node *first = fw_node_of(l->graph, fw_item_tensor(l, &list->items[0]));
+    fw_value whole = fw_is_plain_view(first) && !l->detail ? first->operands[0] : FW_NONE;
+    if (whole == FW_NONE || !fw_dims_equal(shape_of(l, whole), l->out->sizes)) {
+        return FW_NONE;
+    }
+    fw_expr start = FW_ZERO;
+    for (uint32_t n = 0; n < list->count; n++) {
+        fw_value piece = fw_item_tensor(l, &list->items[n]);
+        fw_dims shape = shape_of(l, piece);
+        if (shape.rank != l->out->sizes.rank ||
+            piece != fw_slice(l->graph, whole, dim, start, shape.at[dim])) {
+            return FW_NONE;
+        }
+        start = fw_expr_add(l->algebra, start, shape.at[dim]);
+    }
+    return whole;
+}
+
 static fw_value lower_cat(fw_lowering *l) {
     fw_algebra *algebra = l->algebra;
     const fw_arg *list = fw_arg_at(l, 0);
     fw_dims shape = l->out->sizes;
     fw_dims index = result_index(l);
     int dim = fw_arg_dim(l, 1, shape.rank);
+    fw_value whole = cut_tensor(l, list, dim);
+    if (whole != FW_NONE) {
+        return fw_cast(l->graph, whole, l->out->dtype);
+    }
     bool chooses = joins_by_choice(l, list, dim);
     fw_value joined = chooses ? FW_NONE : fw_undefined(l->graph, l->out->dtype, l->device, shape);
     fw_expr start = FW_ZERO;

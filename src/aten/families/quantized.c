@@ -199,7 +199,7 @@ static bool is_scaled_bytes(fw_lowering *l, fw_value matrix, fw_quantized *weigh
     for (uint32_t side = 0; node->op == FW_OP_MUL && node->shape.rank == 2 && side < 2; side++) {
         fw_value codes = before_casts(l, node->operands[side]);
         const fw_node *scales = fw_node_of(l->graph, node->operands[1 - side]);
-        if (dtype_of(l, codes) == FW_I8 && scales->op == FW_OP_VIEW && scales->operand_count == 1 &&
+        if (dtype_of(l, codes) == FW_I8 && fw_is_plain_view(scales) &&
             !(fw_dims_variables(l->algebra, scales->exprs) & 2)) {
             *weight =
                 bytes_by_rows(l, codes, fw_slice(l->graph, node->operands[1 - side], 1, FW_ZERO, FW_ONE));
@@ -212,8 +212,7 @@ static bool is_scaled_bytes(fw_lowering *l, fw_value matrix, fw_quantized *weigh
 fw_value fw_product_with_quantized(fw_lowering *l, fw_value a, fw_value b) {
     fw_graph *graph = l->graph;
     const fw_node *view = fw_node_of(graph, b);
-    fw_value matrix =
-        view->op == FW_OP_VIEW && view->operand_count == 1 ? before_casts(l, view->operands[0]) : b;
+    fw_value matrix = fw_is_plain_view(view) ? before_casts(l, view->operands[0]) : b;
     const fw_quantized *known = fw_find_quantized(l, matrix);
     fw_quantized weight = known ? *known : (fw_quantized){0};
     if (l->out->dtype == FW_F64 || view->shape.at[0] != FW_ONE || matrix == b ||

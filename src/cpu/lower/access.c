@@ -40,17 +40,12 @@ lane_values fw_lanes_of(compiler *c, fw_ref ref, const fw_inst *user) {
     return bound->vector.half[0] ? bound->vector : broadcast(c, bound->scalar);
 }
 
-static bool has_step(const compiler *c, const fw_inst *access, int64_t step) {
-    const fw_inst *inst = &c->kernel->insts.at[access->operands[1]];
-    return inst->kind == FW_INST_CONSTANT && inst->scalar.integer == step;
-}
-
 static bool has_one_base(const compiler *c, const fw_inst *access) {
     return c->bindings[access->operands[0]].scalar.is_memory;
 }
 
 bool fw_is_contiguous(const compiler *c, const fw_inst *access) {
-    return has_step(c, access, 1);
+    return fw_has_step(c->kernel, access, 1);
 }
 
 static fw_operand buffer_of(const fw_inst *access) {
@@ -149,7 +144,7 @@ static bool moves_whole(const compiler *c, const fw_inst *access) {
 lane_values fw_lanes_load(compiler *c, fw_ref ref) {
     const fw_inst *access = &c->kernel->insts.at[ref];
     int bytes = fw_dtype_bytes(access->dtype);
-    if (has_one_base(c, access) && has_step(c, access, 0)) {
+    if (has_one_base(c, access) && fw_has_step(c->kernel, access, 0)) {
         fw_point_to_row(c, access, FW_SCRATCH_C);
         asm_value x = fw_asm_read(&c->a, FW_DO_BROADCAST_1 + __builtin_ctz((unsigned)bytes), 0,
                                   fw_memory(FW_SCRATCH_C, 0), 0);
@@ -179,7 +174,7 @@ static void join_lanes(compiler *c, const fw_inst *access, lane_values x) {
     lane_values step = fw_lanes_of(c, access->operands[1], access);
     lane_values address = fw_lanes_of(c, access->operands[0], access);
     lane_values buffer = broadcast(c, buffer_of(access));
-    if (!has_step(c, access, 0)) {
+    if (!fw_has_step(c->kernel, access, 0)) {
         step = fw_lanes_arithmetic(c, FW_OP_MUL, FW_I64, (lane_values[]){step, fw_lanes_positions(c)});
         address = fw_lanes_arithmetic(c, FW_OP_ADD, FW_I64, (lane_values[]){address, step});
     }

@@ -1,4 +1,4 @@
-// The CPU's hand-written routines: products, attention, scan and argsort.
+// The CPU's hand-written routines: products, convolution, attention and sorting, among others.
 //
 // No result depends on the number of threads.
 #ifndef FW_CPU_ROUTINES_ROUTINES_H

@@ -38,7 +38,7 @@ bool fw_launch_attention(const fw_cuda_kernel *kernel, const fw_array *arrays, f
     }
     fw_array out = arrays[0];
     fw_array key = arrays[2];
-    fw_cuda_grid grid = {{(unsigned)(out.sizes[0] * out.sizes[1] * out.sizes[2]), 1, 1}, {THREADS, 1, 1}, 0};
+    fw_cuda_grid grid = {out.sizes[0] * out.sizes[1] * out.sizes[2], THREADS, .overlaps = true};
     void *arguments[] = {&tensors[0],
                          &tensors[1],
                          &tensors[2],
@@ -50,5 +50,5 @@ bool fw_launch_attention(const fw_cuda_kernel *kernel, const fw_array *arrays, f
                          &key.sizes[2],
                          &(float){(float)kernel->routine->scale},
                          &(int32_t){starts % PIECE_BYTES == 0}};
-    return fw_cuda_launch(kernel->device, kernel->function, &grid, arguments, queue);
+    return fw_cuda_launch(kernel->device, kernel->function, grid, arguments, queue);
 }

@@ -46,6 +46,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         batch = blockIdx.x / queries / heads;
     i64 group = head / (heads / groups), end = IS_CAUSAL ? min(keys, position + 1) : keys;
     int team = threadIdx.x / TEAM, first = threadIdx.x % TEAM * PIECE;
+    let_later_start();
+    for (i64 at = team; at < min(end, (i64)TEAMS * TOGETHER); at += TEAMS) {
+        prefetch(key.row(batch, group, at) + first);
+        prefetch(value.row(batch, group, at) + first);
+    }
+    await_earlier();
     auto q = piece_at(query.row(batch, head, position) + first, is_aligned);
     f32 peak = bias_of(false), total = 0, mix[PIECE] = {};
     for (i64 start = 0; start < end; start += TEAMS * TOGETHER) {

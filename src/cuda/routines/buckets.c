@@ -18,8 +18,8 @@ const char *fw_define_buckets(fw_context *context, const fw_cuda_kernel *kernel)
 }
 
 static bool launch(const fw_cuda_kernel *kernel, pass *p, int stage, int64_t warps, fw_queue *queue) {
-    fw_cuda_grid grid = {{(unsigned)((warps + WARPS - 1) / WARPS), 1, 1}, {32 * WARPS, 1, 1}, 0};
-    return fw_cuda_launch(kernel->device, kernel->function, &grid, (void *[]){p, &stage}, queue);
+    fw_cuda_grid grid = {(warps + WARPS - 1) / WARPS, 32 * WARPS, .overlaps = false};
+    return fw_cuda_launch(kernel->device, kernel->function, grid, (void *[]){p, &stage}, queue);
 }
 
 bool fw_launch_buckets(const fw_cuda_kernel *kernel, const fw_array *arrays, fw_queue *queue) {

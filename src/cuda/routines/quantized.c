@@ -76,11 +76,10 @@ static bool launch(const fw_cuda_kernel *kernel, product products[FW_MOST_SIBLIN
     for (int n = 0; n < FW_MOST_SIBLINGS; n++) {
         tiles += (products[n].columns + FEATURES - 1) / FEATURES;
     }
-    fw_cuda_grid grid = {{(unsigned)(tiles * ((rows - 1) / tokens_of(kernel) + 1)), 1, 1},
-                         {32 * (unsigned)warps_of(kernel), 1, 1},
-                         0};
+    fw_cuda_grid grid = {tiles * ((rows - 1) / tokens_of(kernel) + 1), 32 * warps_of(kernel),
+                         .overlaps = true};
     void *arguments[] = {&products[0], &products[1], &products[2], &rows, &(int32_t){(int32_t)tiles}};
-    return fw_cuda_launch(kernel->device, kernel->function, &grid, arguments, queue);
+    return fw_cuda_launch(kernel->device, kernel->function, grid, arguments, queue);
 }
 
 bool fw_launch_quantized(const fw_cuda_kernel *kernel, const fw_array *arrays, fw_queue *queue) {

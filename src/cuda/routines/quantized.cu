@@ -83,6 +83,15 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
     column -= column < second ? 0 : column < third ? second : third;
     const T *x = w.x;
     i64 columns = w.columns;
+    let_later_start();
+    constexpr int LINE = HAS_TABLE ? 256 : 128; // In codes.
+    i64 end = min((i64)column + FEATURES, columns) * DEPTH;
+    for (i64 position = (i64)column * DEPTH + threadIdx.x * LINE; position < end;
+         position += 32 * WARPS * LINE) {
+        prefetch(w.codes + (HAS_TABLE ? position / 2 : position));
+        prefetch((const u8 *)w.scales + (u64)position / BLOCK * (IS_NESTED ? 1 : 4));
+    }
+    await_earlier();
     f32 sums[SUMS][4] = {};
     f32 entry = HAS_TABLE && threadIdx.x < 16 ? w.table[threadIdx.x] : 0;
     _Pragma("unroll 3") for (int step = 0; step < (DEPTH - 1) / (4 * RUN * WARPS) + 1; step++) {

@@ -1,8 +1,8 @@
 #include "cuda/routines/routines.h"
 
-#include "cuda/mapping.h"
 #include "cuda/routines/kernels.h"
 #include "cuda/routines/matmul.h"
+#include "cuda/source.h"
 
 #include <stdlib.h>
 
@@ -57,7 +57,7 @@ const fw_cuda_routine *fw_cuda_routine_prepare(fw_cuda_routines *routines, fw_co
         const char *source =
             fw_format(context, "%s%s%s", fw_prelude_source,
                       kernels[routine->op].define(context, &prepared->kernel), kernels[routine->op].source);
-        prepared->kernel.function = fw_cuda_submit(batch, source, kernels[routine->op].name, 0);
+        prepared->kernel.function = fw_cuda_submit(batch, source, kernels[routine->op].name);
     }
     return prepared;
 }

@@ -1,12 +1,12 @@
 // Scan and argsort, which work along the rows of a matrix.
-#include "cuda/mapping.h"
 #include "cuda/routines/kernels.h"
+#include "cuda/source.h"
 
 enum { THREADS = 256, WARP = 32, SORTED_RUN = 64 };
 
 static bool launch(const fw_cuda_kernel *kernel, int64_t threads, void **arguments, fw_queue *queue) {
-    fw_cuda_grid grid = {{(unsigned)((threads + THREADS - 1) / THREADS), 1, 1}, {THREADS, 1, 1}, 0};
-    return fw_cuda_launch(kernel->device, kernel->function, &grid, arguments, queue);
+    fw_cuda_grid grid = {(threads + THREADS - 1) / THREADS, THREADS, .overlaps = false};
+    return fw_cuda_launch(kernel->device, kernel->function, grid, arguments, queue);
 }
 
 const char *fw_define_scan(fw_context *context, const fw_cuda_kernel *kernel) {

@@ -1,0 +1,44 @@
+"""Arguments and results of operators: tensors and numbers, nested in lists, tuples and dicts."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def flatten(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return [leaf for item in value for leaf in flatten(item)]
+    return [value]
+
+
+def tensors_in(values: Any) -> list[torch.Tensor]:
+    return [value for value in flatten(values) if isinstance(value, torch.Tensor)]
+
+
+def mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: mapped(function, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [mapped(function, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return function(value)
+
+
+def hinted(value: Any) -> Any:
+    """A number as it is in the traced call."""
+    if isinstance(value, slice):
+        return tuple(map(hinted, (value.start, value.stop, value.step)))
+    return value.node.hint if isinstance(value, SYMBOLIC) else value
+
+
+def span(sizes: Sequence[Any], strides: Sequence[Any]) -> Any:
+    """How many elements of memory lie from a tensor's first to its last, if it has any."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+
+
+def byte_range(tensor: Any, start: int, element_bytes: int) -> range:
+    length = 0 if 0 in tensor.shape else span(tensor.shape, tensor.stride())
+    return range(start, start + length * element_bytes)

@@ -1,0 +1,16 @@
+// Kernels as CUDA C.
+#ifndef FW_CUDA_SOURCE_H
+#define FW_CUDA_SOURCE_H
+
+#include "cuda/mapping.h"
+
+// The CUDA C of a function with the kernel's name. Its arguments are the buffers, the extents, the sizes, and
+// the flags for faults.
+const char *fw_cuda_source(fw_context *context, const fw_kernel *kernel, fw_mapping mapping);
+
+// An expression for a constant of a register type.
+const char *fw_cuda_literal(fw_context *context, fw_dtype dtype, fw_scalar scalar);
+
+extern const char fw_prelude_source[];
+
+#endif

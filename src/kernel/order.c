@@ -1,0 +1,100 @@
+// Moves jobs later, to where they can share a kernel.
+#include "kernel/stages.h"
+
+typedef struct {
+    uint32_t uses, writes;
+    uint32_t last_writer, first_reader; // One more than a job's number, or 0.
+} usage;
+
+static usage *find_usage(const fw_schedule *schedule) {
+    usage *of = FW_NEW(schedule->context, usage, schedule->buffers.count);
+    for (uint32_t n = 0; n < schedule->jobs.count; n++) {
+        const fw_job *job = &schedule->jobs.at[n];
+        for (uint32_t i = 0; job->kind != FW_JOB_DROPPED && i < job->reads.count; i++) {
+            usage *read = &of[job->reads.at[i]];
+            read->uses++;
+            read->first_reader = read->first_reader ? read->first_reader : n + 1;
+        }
+        for (uint32_t i = 0; job->kind != FW_JOB_DROPPED && i < job->writes.count; i++) {
+            usage *written = &of[job->writes.at[i]];
+            written->uses++;
+            written->writes++;
+            written->last_writer = n + 1;
+        }
+    }
+    return of;
+}
+
+// Whether a routine writes it for one job alone.
+static bool is_handed_on(const fw_schedule *schedule, const usage *of, uint32_t buffer) {
+    return schedule->buffers.at[buffer].kind == FW_BUFFER_TEMPORARY && of[buffer].uses == 2 &&
+           of[buffer].writes == 1 && schedule->jobs.at[of[buffer].last_writer - 1].kind == FW_JOB_ROUTINE;
+}
+
+// A small job that only turns a routine's result into an output, as for a gradient, can merge with its like.
+static bool goes_last(const fw_schedule *schedule, const usage *of, const fw_job *job) {
+    return fw_is_small(schedule, job) && job->reads.count == 1 &&
+           is_handed_on(schedule, of, job->reads.at[0]) && of[job->writes.at[0]].uses == 1 &&
+           schedule->buffers.at[job->writes.at[0]].kind == FW_BUFFER_PIN;
+}
+
+// A large job that would have a kernel to itself, after a routine, can join the one that reads its result. It
+// must keep nothing else of any size alive meanwhile.
+static bool awaits_reader(const fw_schedule *schedule, const usage *of, uint32_t number) {
+    const fw_job *job = &schedule->jobs.at[number];
+    const fw_traits *traits =
+        job->kind == FW_JOB_STORE ? schedule->settings->traits[job->node->device] : NULL;
+    if (!traits || traits->takes_epilogues || fw_is_small(schedule, job)) {
+        return false;
+    }
+    usage result = of[job->writes.at[0]];
+    bool may_wait = schedule->buffers.at[job->writes.at[0]].kind == FW_BUFFER_TEMPORARY &&
+                    result.writes == 1 && result.first_reader > number + 1 &&
+                    fw_is_generated(&schedule->jobs.at[result.first_reader - 1]);
+    for (uint32_t n = 0; n < job->parts.count; n++) { // No write to an input may overtake a check.
+        may_wait = may_wait && job->parts.at[n].op != FW_OP_CHECK;
+    }
+    uint32_t handed = 0;
+    for (const uint32_t *read = job->reads.at; may_wait && read < job->reads.at + job->reads.count; read++) {
+        bool is_handed = is_handed_on(schedule, of, *read);
+        handed += is_handed;
+        may_wait = of[*read].last_writer <= number &&
+                   (is_handed || fw_expr_hint(schedule->algebra, schedule->buffers.at[*read].elements) <=
+                                     traits->small_kernel);
+    }
+    return may_wait && handed == 1;
+}
+
+void fw_order_jobs(fw_schedule *schedule) {
+    const usage *of = find_usage(schedule);
+    uint32_t count = schedule->jobs.count;
+    uint32_t *waiting =
+        fw_ids_none(schedule->context, schedule->buffers.count); // The job that is to write it.
+    fw_job *ordered = FW_NEW(schedule->context, fw_job, count);
+    uint32_t placed = 0;
+    fw_ids last = {0};
+    for (uint32_t n = 0; n < count; n++) {
+        const fw_job *job = &schedule->jobs.at[n];
+        if (job->kind == FW_JOB_DROPPED) {
+            continue;
+        }
+        for (const uint32_t *read = job->reads.at; read < job->reads.at + job->reads.count; read++) {
+            if (waiting[*read] != FW_NONE) {
+                ordered[placed++] = schedule->jobs.at[waiting[*read]];
+                waiting[*read] = FW_NONE;
+            }
+        }
+        if (goes_last(schedule, of, job)) {
+            FW_PUSH(schedule->context, last, n);
+        } else if (awaits_reader(schedule, of, n)) {
+            waiting[job->writes.at[0]] = n;
+        } else {
+            ordered[placed++] = *job;
+        }
+    }
+    for (uint32_t n = 0; n < last.count; n++) {
+        ordered[placed++] = schedule->jobs.at[last.at[n]];
+    }
+    schedule->jobs.at = ordered;
+    schedule->jobs.count = schedule->jobs.capacity = placed;
+}
