@@ -291,6 +291,15 @@ def test_python_is_left_as_it_was():
     assert all(type(p) is nn.Parameter and p.grad is None for p in model.parameters())
 
 
+@pytest.mark.parametrize("line", ["pass", "torch.ones(1).numpy()"], ids=["recorded", "given_up"])
+def test_a_module_that_a_recorded_call_imports_meets_plain_python(line, tmp_path, monkeypatch):
+    (tmp_path / "latecomer.py").write_text(f"import sys, torch\nKEPT = getattr, sys.stdout\n{line}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    before = getattr, sys.stdout
+    fatwood.compile(lambda x: x + len(__import__("latecomer").KEPT))(torch.ones(2))
+    assert sys.modules.pop("latecomer").KEPT == before == (getattr, sys.stdout)
+
+
 def test_it_works_inside_and_around_torch_compile():
     x = torch.randn(3)
     assert_close(torch.compile(lambda x: scaled(x) + 1, backend="fatwood", fullgraph=True)(x), x * 2 + 1)

@@ -61,6 +61,23 @@ static int choose_width(const fw_kernel *kernel) {
     return 1;
 }
 
+// Latency bounds a kernel that reads little and writes less, as a product with one row does. Any other would
+// only pay for fetching twice.
+static bool gains_by_overlap(const fw_kernel *kernel) {
+    enum { MOST_READ = 1 << 23, MOST_WRITTEN = 1 << 17 };
+    double rows = 1;
+    double points = 1;
+    for (uint32_t loop = 0; loop < kernel->loop_count; loop++) {
+        points *= (double)kernel->loops[loop].hint;
+        rows = loop < kernel->outer_count ? points : rows;
+    }
+    bool stores_in_pass = false;
+    for (const fw_inst *inst = kernel->insts.at; inst < kernel->insts.at + kernel->insts.count; inst++) {
+        stores_in_pass |= inst->kind == FW_INST_STORE && inst->block & 1;
+    }
+    return points <= MOST_READ && (stores_in_pass ? points : rows) <= MOST_WRITTEN;
+}
+
 fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, const fw_cuda_device *device) {
     fw_mapping mapping = {is_general, is_general ? 1 : choose_width(kernel), 1, BLOCK, 1, false};
     double points[2] = {1, 1};
@@ -71,8 +88,7 @@ fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, const fw_cuda
     double rows = points[0];
     double columns = points[1];
     double wanted = (double)device->multiprocessors * THREADS_PER_MULTIPROCESSOR;
-    mapping.overlaps =
-        device->overlaps_kernels && rows * columns * mapping.width <= (double)(1LL << knob("OV", 23));
+    mapping.overlaps = device->overlaps_kernels && gains_by_overlap(kernel);
     if (kernel->is_ragged) {
         mapping.rows = BLOCK / 2;
     } else if (kernel->loop_count == kernel->outer_count) {
@@ -80,17 +96,11 @@ fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, const fw_cuda
         bool is_light = kernel->insts.count < 64 && mapping.width <= 2 && rows > 32 * wanted;
         mapping.turns = is_light ? 8 / mapping.width : 1;
     } else if (kernel->vector_loop < kernel->outer_count) {
-        if (rows * mapping.width < device->multiprocessors * SECTOR_ELEMENTS &&
-            mapping.width > knob("W", 8)) {
-            rows *= mapping.width / knob("W", 8);
-            mapping.width = knob("W", 8);
-        }
-        while (mapping.team < knob("T", BLOCK) && rows * mapping.team < wanted &&
-               knob("Q", 4) * mapping.team < columns) {
+        while (mapping.team < BLOCK && rows * mapping.team < wanted && 4 * mapping.team < columns) {
             mapping.team *= 2;
         }
-        mapping.rows =
-            FW_MAX(BLOCK / mapping.team, FW_MIN(knob("S", 32) / mapping.width, MAX_TEAM / mapping.team));
+        mapping.rows = FW_MAX(BLOCK / mapping.team,
+                              FW_MIN(2 * SECTOR_ELEMENTS / mapping.width, MAX_TEAM / mapping.team));
     } else {
         int per_thread = kernel->keeps_rows ? 24 / mapping.width : 32 / FW_MAX(mapping.width / 2, 1);
         while (mapping.team < MAX_TEAM && mapping.team < columns &&

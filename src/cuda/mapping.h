@@ -4,10 +4,6 @@
 
 #include "cuda/device.h"
 
-#include <stdlib.h>
-static inline int knob(const char *n, int d) {
-    return getenv(n) ? atoi(getenv(n)) : d;
-}
 typedef struct {
     bool is_general; // It has 64-bit addresses, and needs no alignment.
     int width;       // How many neighbouring points of the vector loop a thread takes at once.

@@ -193,17 +193,11 @@ template <class T> INLINE T fw_check(bool ok, T x, fault_flags *faults, int kind
     return ok ? x : (T)0;
 }
 
-// A kernel that overlaps may touch no memory before `await_earlier`, but for fetching it into the shared
-// cache.
-INLINE void let_later_start() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
+// A kernel that overlaps may touch no memory before this, but for fetching it into the shared cache. The next
+// one may then start. Any sooner, and a queue of waiting kernels would slow the one that works.
 INLINE void await_earlier() {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 

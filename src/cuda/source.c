@@ -350,14 +350,10 @@ const char *fw_cuda_source(fw_context *context, const fw_kernel *kernel, fw_mapp
                  fw_find_shuffles(context, kernel, mapping.width)};
     print_heading(&p);
     if (mapping.overlaps) {
-        if (!knob("LATE", 0))
-            fw_print(&p.text, "let_later_start();\n");
-        if (kernel->block_count > 1 && !kernel->is_ragged && knob("PF", 1)) {
+        if (kernel->block_count > 1 && !kernel->is_ragged) {
             print_prefetches(&p);
         }
         fw_print(&p.text, "await_earlier();\n");
-        if (knob("LATE", 0))
-            fw_print(&p.text, "let_later_start();\n");
     }
     if (kernel->heeds_faults) {
         fw_print(&p.text, "if (__syncthreads_or(threadIdx.x == 0 && faults->any)) return;\n");

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from fatwood import _core
+from fatwood._capture import stand_ins
 from fatwood._capture.origins import is_trusted, module_of, package_of, user_line
 from fatwood._capture.refusal import Refuse
 from fatwood._capture.state import Node, State
@@ -73,12 +74,14 @@ class Watch:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with contextlib.ExitStack() as undo:
-            for name in ("getattr", "hasattr", "setattr", "delattr"):
-                undo.enter_context(_replaced(builtins, name, self._naming(getattr(builtins, name))))
-            for name in ("stdout", "stderr"):
-                if stream := getattr(sys, name):
-                    undo.enter_context(_replaced(sys, name, _Tattler(stream, self._on_output)))
+        replaced: stand_ins.StandIns = {
+            (builtins, name): self._naming(getattr(builtins, name))
+            for name in ("getattr", "hasattr", "setattr", "delattr")
+        }
+        for name in ("stdout", "stderr"):
+            if stream := getattr(sys, name):
+                replaced[sys, name] = _Tattler(stream, self._on_output)
+        with stand_ins.in_place(replaced), contextlib.ExitStack() as undo:
             undo.enter_context(torchscript.as_python(self._sees, lambda: self._refuse("calls TorchScript")))
             generators, profiler = _generator_states(), sys.getprofile()
             undo.callback(getattr(profiler, "enable", None) or functools.partial(sys.setprofile, profiler))
@@ -241,14 +244,3 @@ def _defining_module(owner: Any, name: str) -> str:
     definers = [base for base in (*kind.__mro__, *type(kind).__mro__) if name in vars(base)]
     written_in_c = [base for base in definers if not isinstance(vars(base)[name], types.FunctionType)]
     return written_in_c[0].__module__ if written_in_c else "builtins"
-
-
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    original = vars(owner)[name]
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        if vars(owner)[name] is value:
-            vars(owner)[name] = original

@@ -46,7 +46,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         batch = blockIdx.x / queries / heads;
     i64 group = head / (heads / groups), end = IS_CAUSAL ? min(keys, position + 1) : keys;
     int team = threadIdx.x / TEAM, first = threadIdx.x % TEAM * PIECE;
-    let_later_start();
     for (i64 at = team; at < min(end, (i64)TEAMS * TOGETHER); at += TEAMS) {
         prefetch(key.row(batch, group, at) + first);
         prefetch(value.row(batch, group, at) + first);

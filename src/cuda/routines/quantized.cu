@@ -83,7 +83,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
     column -= column < second ? 0 : column < third ? second : third;
     const T *x = w.x;
     i64 columns = w.columns;
-    let_later_start();
     constexpr int LINE = HAS_TABLE ? 256 : 128; // In codes.
     i64 end = min((i64)column + FEATURES, columns) * DEPTH;
     for (i64 position = (i64)column * DEPTH + threadIdx.x * LINE; position < end;
