@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import fatwood
+from fatwood._capture import heap
 from fatwood._compiler import compile_graph
 from fatwood._options import Options
 from support import compiled, on_each_device, trace
@@ -107,6 +108,15 @@ def test_ctrl_c_ends_a_run_and_the_next_call_works():
     assert count == 0
     program([x, count])
     assert count == 1
+
+
+def test_giving_back_memory_spares_the_products_of_other_threads():
+    x = torch.randn(300, 300)
+    with ThreadPoolExecutor(2) as pool:
+        products = [pool.submit(torch.mm, x, x) for _ in range(200)]
+        while not products[-1].done():
+            heap.release_unused()
+    torch.testing.assert_close([product.result() for product in products], [x @ x] * 200)
 
 
 def resident_kibibytes():

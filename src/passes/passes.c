@@ -53,6 +53,8 @@ static bool has_node(const fw_graph *graph, fw_op op) {
 }
 
 const fw_graph *fw_run_passes(const fw_graph *graph, const fw_settings *settings) {
+    fw_context *lasting = graph->context;
+    fw_context *scratch = fw_scratch_new(lasting); // Only the last pass's graph is kept.
     for (size_t n = 0; n < FW_COUNT(passes); n++) {
         bool is_wanted =
             fw_is_enabled(settings, passes[n].name) && (passes[n].when != FOR_FP8 || settings->allows_fp8);
@@ -60,8 +62,10 @@ const fw_graph *fw_run_passes(const fw_graph *graph, const fw_settings *settings
             continue;
         }
         double start = fw_seconds();
-        graph =
-            passes[n].transform ? passes[n].transform(graph) : fw_rewrite(graph, passes[n].replace, settings);
+        fw_graph *source = fw_duplicate(scratch, graph, 1, sizeof *graph);
+        source->context = n + 1 < FW_COUNT(passes) ? scratch : lasting;
+        graph = passes[n].transform ? passes[n].transform(source)
+                                    : fw_rewrite(source, passes[n].replace, settings);
         if (fw_log_stage(settings, passes[n].name, start)) {
             fw_graph_print(settings->log, graph);
         }
@@ -69,5 +73,6 @@ const fw_graph *fw_run_passes(const fw_graph *graph, const fw_settings *settings
             fw_graph_verify(graph);
         }
     }
+    fw_scratch_clear(scratch);
     return graph;
 }

@@ -18,7 +18,7 @@ static struct fw_block *new_block(size_t bytes) {
     size_t total = (HEADER_BYTES + bytes + bytes / 8 + alignment - 1) / alignment * alignment;
     struct fw_block *block = aligned_alloc(alignment, total);
     if (block && alignment == HUGE_PAGE) {
-        madvise(block, total, MADV_HUGEPAGE);
+        madvise(block, bytes / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE); // The rest may never be touched.
     }
     if (block) {
         block->bytes = total - HEADER_BYTES;

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fatwood._capture import heap
 from fatwood._capture.checks import running
 from fatwood._capture.guards import Guards
 from fatwood._capture.overlaps import Layout
@@ -42,7 +43,7 @@ class Replay:
         self.is_differentiated_twice = False
         self.differentiable = trace.differentiable
         self._options, self._title = options, title
-        self._holds = trace.holds
+        self._holds, self._uses_cuda = trace.holds, uses_cuda
         self._early = len(trace.symbols.hints)
         self._late = [None] * (trace.symbol_count - self._early)
         self._input_count = self._early + len(tape.inputs)
@@ -74,6 +75,8 @@ class Replay:
                 types.SimpleNamespace(graph=self._guard_graph), self._options, title=f"{self._title}, guards"
             ).forward
         del self.graph, self._guard_graph
+        if not self._uses_cuda:
+            heap.release_unused()
         return compiled
 
     def note_backward(self, _gradients: Any) -> None:
