@@ -2,6 +2,7 @@
 
 #include "check.h"
 #include "cpu/cpu.h"
+#include "graph/build.h"
 #include "graph/text.h"
 
 #include <inttypes.h>
