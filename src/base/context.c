@@ -137,7 +137,7 @@ static void *try_allocate(fw_context *context, size_t count, size_t size) {
     if (context->bytes_taken > context->most_bytes) {
         return NULL;
     }
-    bool alone = bytes + 1 > BLOCK_BYTES / 4;
+    bool alone = bytes + 1 > BLOCK_BYTES / 4; // With >=, GCC warns where BLOCK_BYTES is 0.
     if (!alone) {
         bytes = (FW_MAX(bytes, 1) + alignof(max_align_t) - 1) & ~(alignof(max_align_t) - 1);
     }

@@ -179,7 +179,7 @@ template <class To, class From> INLINE To fw_bitcast(From x) {
     return both.to;
 }
 
-// As in faults.h.
+// As in faults.c.
 struct fault_flags {
     volatile u32 any, *kinds;
 };

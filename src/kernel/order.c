@@ -68,8 +68,8 @@ static bool awaits_reader(const fw_schedule *schedule, const usage *of, uint32_t
 void fw_order_jobs(fw_schedule *schedule) {
     const usage *of = find_usage(schedule);
     uint32_t count = schedule->jobs.count;
-    uint32_t *waiting =
-        fw_ids_none(schedule->context, schedule->buffers.count); // The job that is to write it.
+    // For each buffer, the job that waits to write it.
+    uint32_t *waiting = fw_ids_none(schedule->context, schedule->buffers.count);
     fw_job *ordered = FW_NEW(schedule->context, fw_job, count);
     uint32_t placed = 0;
     fw_ids last = {0};

@@ -113,8 +113,8 @@ static void copy_late(freezer *f, fw_value value) {
 }
 
 fw_frozen fw_freeze_graph(const fw_graph *graph, const bool *is_weight, const fw_settings *settings) {
-    if (settings->allows_fp8 &&
-        fw_is_enabled(settings, "narrow_products")) { // So that weights are rounded once.
+    // So that weights are rounded once.
+    if (settings->allows_fp8 && fw_is_enabled(settings, "narrow_products")) {
         graph = fw_rewrite(graph, fw_narrow_frozen_product, settings);
     }
     fw_context *context = graph->context;

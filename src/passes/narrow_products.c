@@ -5,7 +5,7 @@
 // With fewer rows than ROWS_FOR_LIVE_WEIGHTS, rounding the right factor takes longer than it saves.
 enum { SHORTEST_SIDE = 512, ROWS_FOR_LIVE_WEIGHTS = 1024, MULTIPLE = 16 };
 
-// The pieces of a concatenation along the last dimension, from the first. Any other value is one piece.
+// The pieces of a concatenation along the last dimension, from its end. Any other value is one piece.
 static fw_ids pieces_of(fw_graph *graph, fw_value x) {
     fw_algebra *algebra = graph->algebra;
     fw_dims shape = fw_shape_of(graph, x);
@@ -24,11 +24,11 @@ static fw_ids pieces_of(fw_graph *graph, fw_value x) {
         }
         FW_PUSH(graph->context, pieces, node->operands[1]);
     }
-    fw_ids forward = {0};
-    for (uint32_t n = start == FW_ZERO ? pieces.count : 1; n-- > 0;) {
-        FW_PUSH(graph->context, forward, start == FW_ZERO ? pieces.at[n] : x);
+    if (start != FW_ZERO) {
+        pieces.count = 0;
+        FW_PUSH(graph->context, pieces, x);
     }
-    return forward;
+    return pieces;
 }
 
 // A row of zeros, or one too small for its scale to be normal, gets the least scale. A concatenation is
@@ -38,17 +38,17 @@ static fw_value encode_pieces(fw_graph *graph, fw_value x, fw_value *scales) {
     fw_dims shape = fw_shape_of(graph, x);
     int last = shape.rank - 1;
     fw_value peak = FW_NONE;
-    for (uint32_t n = 0; n < pieces.count; n++) {
+    for (uint32_t n = pieces.count; n-- > 0;) {
         fw_value own = fw_reduce(graph, FW_OP_MAX, fw_unary(graph, FW_OP_ABS, fw_widen(graph, pieces.at[n])),
                                  1U << last);
-        peak = n ? fw_binary(graph, FW_OP_MAX, peak, own) : own;
+        peak = peak == FW_NONE ? own : fw_binary(graph, FW_OP_MAX, peak, own);
     }
     *scales = fw_binary(graph, FW_OP_MAX, fw_binary(graph, FW_OP_MUL, peak, fw_real(graph, peak, 1.0 / 448)),
                         fw_real(graph, peak, 0x1p-126));
     fw_value inverse = fw_binary(graph, FW_OP_DIV, fw_real(graph, peak, 1), *scales);
     fw_value codes = fw_undefined(graph, FW_U8, fw_node_of(graph, x)->device, shape);
     fw_expr start = shape.at[last];
-    for (uint32_t n = pieces.count; n-- > 0;) { // The last one is still in registers.
+    for (uint32_t n = 0; n < pieces.count; n++) { // The one measured last is still in registers.
         fw_value scaled = fw_binary(graph, FW_OP_MUL, fw_widen(graph, pieces.at[n]), inverse);
         fw_value own = fw_cast(graph, fw_unary(graph, FW_OP_E4M3, scaled), FW_U8);
         start = fw_expr_sub(graph->algebra, start, fw_shape_of(graph, own).at[last]);

@@ -20,8 +20,9 @@ COMPOSITE = C.DispatchKey.CompositeImplicitAutograd
 # A module finds its children in these, under names that may be computed.
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
-# The first of these change only together with a module's hooks. The others matter only to gradients.
 INCREMENTS_SEVERAL_VERSIONS = torch.__version__ >= "2.5"
+
+# The first of these change only together with a module's hooks. The others matter only to gradients.
 HOOK_DETAILS = (
     "_forward_hooks_with_kwargs",
     "_forward_hooks_always_called",
