@@ -79,6 +79,13 @@ def test_results_and_gradients_are_right_and_repeatable(pattern, nodes, edges, w
 
 
 @on_each_device
+@pytest.mark.parametrize("pattern", ["sum", "mean"])
+def test_features_that_outgrow_the_cache(pattern, device):
+    nodes = 90_001 if device == "cuda" else 9001
+    test_results_and_gradients_are_right_and_repeatable(pattern, nodes, 3 * nodes, 192, True, device)
+
+
+@on_each_device
 def test_no_edges_and_a_bad_edge(device):
     x, edges = torch.randn(9, 4, device=device), graph(device, 9, 20)
     assert not replay(weighted_sum, x, edges[:, :0], x[:0, 0]).any()

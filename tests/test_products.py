@@ -66,17 +66,24 @@ def test_products_with_their_neighbours(name, trains, dtype, device):
         assert relative_error(ours.detach(), theirs.detach()) < BOUNDS[dtype]
 
 
+BEFORE_FP8 = {
+    "nothing": lambda x: x,
+    "concatenation": lambda x: torch.cat([x[..., :512] * 9, x[..., 512:].relu()], -1),
+    "gelu": lambda x: functional.gelu(x - x[0, 99], approximate="tanh"),
+}
+
+
 @needs_gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("freeze", "rows"), [(False, 600), (True, 300)])
-@pytest.mark.parametrize("joins", [False, True])
-def test_fp8_has_its_documented_error(dtype, freeze, rows, joins):
+@pytest.mark.parametrize("before", BEFORE_FP8)
+def test_fp8_has_its_documented_error(dtype, freeze, rows, before):
     linear = torch.nn.Linear(2048, 768).to("cuda", dtype).requires_grad_(False)
     x = (torch.randn(2, rows, 2048) * torch.logspace(-2, 2, rows)[:, None]).to(linear.weight)
     x[0, 5] = 0
 
     def layer(x):
-        return linear(torch.cat([x[..., :512] * 9, x[..., 512:].relu()], -1) if joins else x)
+        return linear(BEFORE_FP8[before](x))
 
     run = torch.compile(layer, backend="fatwood", options={"precision": "fp8", "freeze": freeze})
     run(x)

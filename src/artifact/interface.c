@@ -49,6 +49,7 @@ static bool is_allowed(const fw_graph *graph, const fw_node *node) {
     case FW_OP_PACK:
     case FW_OP_ATTENTION_GRADIENT:
     case FW_OP_BUCKETS:
+    case FW_OP_ROUGH_TANH:
     case FW_OP_E4M3: return false;
     case FW_OP_CHECK: return node->number <= FW_FAULT_VALUE && !(node->number & (node->number - 1));
     case FW_OP_MATMUL:

@@ -21,9 +21,11 @@ static bool ask(const fw_cuda_device *device, fw_cu_enum attribute, int *value, 
 static bool describe(fw_cuda_device *device, fw_error *error) {
     int major = 0;
     int minor = 0;
-    bool is_known = ask(device, FW_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, &major, error) &&
-                    ask(device, FW_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, &minor, error) &&
-                    ask(device, FW_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, &device->multiprocessors, error);
+    bool is_known =
+        ask(device, FW_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, &major, error) &&
+        ask(device, FW_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, &minor, error) &&
+        ask(device, FW_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, &device->multiprocessors, error) &&
+        ask(device, FW_CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, &device->cache_bytes, error);
     device->architecture = 10 * major + minor;
     device->overlaps_kernels = device->architecture >= 90 && device->driver_version >= 12030;
     return is_known;
@@ -33,6 +35,7 @@ static void imagine(fw_cuda_device *device, int architecture) {
     device->is_offline = true;
     device->architecture = architecture;
     device->multiprocessors = 132;
+    device->cache_bytes = 50 << 20;
     device->overlaps_kernels = architecture >= 90;
 }
 

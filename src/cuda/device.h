@@ -9,7 +9,7 @@
 typedef struct fw_cuda_device {
     bool is_offline;  // There is then no driver, and the facts are typical of the architecture.
     int architecture; // As in 90.
-    int multiprocessors;
+    int multiprocessors, cache_bytes;
     bool overlaps_kernels; // One may start before the one before it has ended, also in a graph.
     char *cublaslt_path;   // The option of that name.
 

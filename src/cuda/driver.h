@@ -68,6 +68,7 @@ typedef struct {
 #define FW_DRIVER_CONSTANTS(X)                                  \
     X(CUDA_ERROR_OUT_OF_MEMORY, 2)                              \
     X(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16)             \
+    X(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, 38)                    \
     X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)         \
     X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)         \
     X(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6) \

@@ -171,6 +171,11 @@ INLINE i32 fw_e4m3(f32 x) {
 }
 #endif
 
+INLINE f32 rough_tanhf(f32 x) {
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 template <class To, class From> INLINE To fw_bitcast(From x) {
     union {
         From from;

@@ -229,6 +229,7 @@ fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) {
                                     .small_kernel = 1 << 17,
                                     .narrowest_loop = 8,
                                     .tile_bytes = {32, 64},
+                                    .gather_cache = (int64_t)cuda->device.cache_bytes * 5 / 8,
                                     .fuses_products = true,
                                     .joins_products = true,
                                     .spells_vectors = true,

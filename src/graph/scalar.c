@@ -77,13 +77,14 @@ static double log_gamma(double x) {
 // In double, which rounds once more to the right f32 for all but `fma` and `nextafter`.
 static double apply_real(fw_op op, fw_dtype dtype, const fw_scalar *operands) {
     static double (*const unary[FW_OP_INPUT])(double) = {
-        [FW_OP_ABS] = fabs,    [FW_OP_FLOOR] = floor, [FW_OP_CEIL] = ceil,   [FW_OP_TRUNC] = trunc,
-        [FW_OP_ROUND] = rint,  [FW_OP_SQRT] = sqrt,   [FW_OP_EXP] = exp,     [FW_OP_EXP2] = exp2,
-        [FW_OP_EXPM1] = expm1, [FW_OP_LOG] = log,     [FW_OP_LOG2] = log2,   [FW_OP_LOG10] = log10,
-        [FW_OP_LOG1P] = log1p, [FW_OP_SIN] = sin,     [FW_OP_COS] = cos,     [FW_OP_TAN] = tan,
-        [FW_OP_ASIN] = asin,   [FW_OP_ACOS] = acos,   [FW_OP_ATAN] = atan,   [FW_OP_SINH] = sinh,
-        [FW_OP_COSH] = cosh,   [FW_OP_TANH] = tanh,   [FW_OP_ASINH] = asinh, [FW_OP_ACOSH] = acosh,
-        [FW_OP_ATANH] = atanh, [FW_OP_ERF] = erf,     [FW_OP_ERFC] = erfc,   [FW_OP_LGAMMA] = log_gamma};
+        [FW_OP_ABS] = fabs,       [FW_OP_FLOOR] = floor, [FW_OP_CEIL] = ceil,   [FW_OP_TRUNC] = trunc,
+        [FW_OP_ROUND] = rint,     [FW_OP_SQRT] = sqrt,   [FW_OP_EXP] = exp,     [FW_OP_EXP2] = exp2,
+        [FW_OP_EXPM1] = expm1,    [FW_OP_LOG] = log,     [FW_OP_LOG2] = log2,   [FW_OP_LOG10] = log10,
+        [FW_OP_LOG1P] = log1p,    [FW_OP_SIN] = sin,     [FW_OP_COS] = cos,     [FW_OP_TAN] = tan,
+        [FW_OP_ASIN] = asin,      [FW_OP_ACOS] = acos,   [FW_OP_ATAN] = atan,   [FW_OP_SINH] = sinh,
+        [FW_OP_COSH] = cosh,      [FW_OP_TANH] = tanh,   [FW_OP_ASINH] = asinh, [FW_OP_ACOSH] = acosh,
+        [FW_OP_ATANH] = atanh,    [FW_OP_ERF] = erf,     [FW_OP_ERFC] = erfc,   [FW_OP_LGAMMA] = log_gamma,
+        [FW_OP_ROUGH_TANH] = tanh};
     double x = operands[0].real;
     if (fw_op_describe(op)->arity == 1) {
         return op == FW_OP_NEG ? -x : unary[op](x);

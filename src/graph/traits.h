@@ -24,6 +24,9 @@ typedef struct {
     int tile_bytes[2];  // A transposing kernel moves tiles that are this long across its vector loop, and
                         // along.
 
+    // If set, the bytes of cache that scattered reads can count on. Long gathers are then arranged for it.
+    int64_t gather_cache;
+
     bool takes_epilogues;      // It runs any pointwise kernel on each tile of a product,
     bool fuses_products;       // or else its matmul takes a factor, an addend and GELU.
     bool spells_vectors;       // Its generated code is the quickest for a product with one row.

@@ -3,7 +3,7 @@
 // loop.
 #include "kernel/stages.h"
 
-enum { FAR_APART = 16, FEWEST_TILED_POINTS = 1 << 16 };
+enum { FAR_APART = 16, FEWEST_TILED_POINTS = 1 << 16, NARROWEST_BAND_BYTES = 128 };
 
 typedef struct {
     fw_algebra *algebra;
@@ -178,6 +178,45 @@ static void tile_transpose(nester *loops, int element_bytes) {
     }
 }
 
+// The bytes of the largest buffer whose rows are gathered.
+static double gathered_bytes(const fw_schedule *schedule, const fw_group *group) {
+    double most = 0;
+    for (uint32_t n = 0; n < group->members.count; n++) {
+        const fw_job *job = group->members.at[n].job;
+        for (const fw_part *part = job->parts.at; part < job->parts.at + job->parts.count; part++) {
+            if (part->kind == FW_PART_LOAD &&
+                fw_expr_variables(schedule->algebra, part->expr) >> FW_FIRST_INDIRECT) {
+                int64_t elements =
+                    fw_expr_hint(schedule->algebra, schedule->buffers.at[part->number].elements);
+                most = FW_MAX(most, (double)elements * fw_dtype_bytes(part->dtype));
+            }
+        }
+    }
+    return most;
+}
+
+// Joins all the segments for one band of columns before the next, if that band of the source stays in cache.
+static void split_into_bands(nester *loops, double bytes, int element_bytes) {
+    fw_nest *nest = &loops->nest;
+    int64_t whole = 0;
+    if (nest->vector_loop != 1 || !fw_expr_is_int(loops->algebra, nest->extents.at[1], &whole)) {
+        return;
+    }
+    for (int64_t bands = 1; whole / bands * element_bytes >= NARROWEST_BAND_BYTES; bands++) {
+        bool has_whole_lines =
+            whole % bands == 0 && whole / bands * element_bytes % NARROWEST_BAND_BYTES == 0;
+        if (bytes > (double)bands * (double)loops->traits->gather_cache || (bands > 1 && !has_whole_lines)) {
+            continue;
+        }
+        if (bands > 1) {
+            split_loop(loops, nest->vector_loop++, fw_expr_int(loops->algebra, whole / bands));
+            move_loop(loops, 0, 1);
+            nest->is_in_order = false;
+        }
+        return;
+    }
+}
+
 fw_nest fw_choose_loops(const fw_schedule *schedule, const fw_group *group) {
     const fw_job *leader = group->members.at[0].job;
     nester loops = {.algebra = schedule->algebra,
@@ -202,6 +241,9 @@ fw_nest fw_choose_loops(const fw_schedule *schedule, const fw_group *group) {
     choose_vector_loop(&loops);
     if (fw_dims_hint(loops.algebra, nest->extents) >= FEWEST_TILED_POINTS && loops.traits->tile_bytes[0]) {
         tile_transpose(&loops, fw_dtype_bytes(leader->node->dtype));
+    }
+    if (loops.is_ragged) {
+        split_into_bands(&loops, gathered_bytes(schedule, group), fw_dtype_bytes(leader->node->dtype));
     }
     return *nest;
 }

@@ -74,11 +74,21 @@ static bool varies_along_rows(const chooser *choice, fw_value view) {
 
 // The most that an element may cost if a larger view is to compute it at each of its uses.
 static uint32_t affordable(const chooser *choice, fw_value value) {
-    const fw_node *view = fw_node_of(choice->graph, value);
-    bool is_repeated =
-        fw_count_of(choice->graph, view->operands[0]) * MANY_USES <= fw_count_of(choice->graph, value);
-    return is_repeated && varies_along_rows(choice, value) ? ROW_COST
-                                                           : REPEATED_COST; // No loop could share that.
+    const fw_graph *graph = choice->graph;
+    fw_value base = fw_node_of(graph, value)->operands[0];
+    const fw_node *node = fw_node_of(graph, base);
+    if (fw_count_of(graph, base) * MANY_USES > fw_count_of(graph, value)) {
+        return REPEATED_COST;
+    }
+    if (varies_along_rows(choice,
+                          value)) { // No loop could share that. A reduction can do it in its own kernel.
+        fw_value source = choice->efforts[base].source;
+        return source < MANY && fw_node_of(graph, source)->op == FW_OP_REDUCE ? 1 : ROW_COST;
+    }
+    const fw_traits *traits = choice->schedule->settings->traits[node->device];
+    bool is_large_gather =
+        node->op == FW_OP_VIEW && node->operand_count > 1 && fw_count_of(graph, base) > traits->small_kernel;
+    return is_large_gather && traits->gather_cache ? 0 : REPEATED_COST;
 }
 
 static effort effort_of(const chooser *choice, fw_value value) {

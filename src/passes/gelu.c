@@ -46,23 +46,36 @@ static polynomial multiply(expander *e, polynomial a, polynomial b) {
 
 static polynomial expand(expander *e, fw_value value);
 
+// Such as a bias. What has one is x itself, and no part of the polynomial.
+static bool has_repeated_operand(const fw_graph *graph, const fw_node *node) {
+    for (uint32_t i = 0; i < node->operand_count; i++) {
+        const fw_node *view = fw_node_of(graph, node->operands[i]);
+        if (view->op == FW_OP_VIEW &&
+            fw_count_of(graph, view->operands[0]) < fw_count_of(graph, node->operands[i])) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static polynomial expand_node(expander *e, fw_value value) {
     const fw_node *node = fw_node_of(e->graph, value);
     polynomial result = {0};
     if (node->op == FW_OP_NARROW || (node->op == FW_OP_CAST && node->dtype == FW_F32)) {
         return expand(e, node->operands[0]);
     }
-    if (node->op == FW_OP_MUL) {
+    fw_op op = has_repeated_operand(e->graph, node) ? FW_OP_NONE : node->op;
+    if (op == FW_OP_MUL) {
         result = expand(e, node->operands[0]);
         return multiply(e, result, expand(e, node->operands[1]));
     }
-    if (node->op == FW_OP_ADD) {
+    if (op == FW_OP_ADD) {
         result = expand(e, node->operands[0]);
         polynomial term = expand(e, node->operands[1]);
         for (int n = 0; n < 2 * DEGREES; n++) {
             result.at[n / DEGREES][n % DEGREES] += term.at[n / DEGREES][n % DEGREES];
         }
-    } else if (node->op == FW_OP_TANH && e->tanh == FW_NONE) {
+    } else if (op == FW_OP_TANH && e->tanh == FW_NONE) {
         e->tanh = value;
         polynomial inner = {{{0, FW_GELU_SCALE, 0, FW_GELU_SCALE * FW_GELU_CUBIC}}};
         e->has_failed |= !is_close(expand(e, node->operands[0]), inner);
@@ -96,7 +109,7 @@ static polynomial expand(expander *e, fw_value value) {
 fw_value fw_gelu_operand(const fw_graph *graph, const uint32_t *users, fw_value value) {
     expander e = {.graph = graph, .x = FW_NONE, .tanh = FW_NONE};
     bool is_gelu = is_close(expand(&e, value), (polynomial){{{0, 0.5}, {0, 0.5}}}) && !e.has_failed;
-    for (uint32_t n = 1; is_gelu && n < e.count; n++) {
+    for (uint32_t n = 1; is_gelu && users && n < e.count; n++) {
         is_gelu = e.reads[n] == users[e.seen[n]];
     }
     return is_gelu ? e.x : FW_NONE;

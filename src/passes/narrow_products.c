@@ -31,6 +31,26 @@ static fw_ids pieces_of(fw_graph *graph, fw_value x) {
     return pieces;
 }
 
+// A value in f32, for rounding to FP8. That hides the error of a rough tanh in GELU, which is most of the
+// work.
+static fw_value roughly(fw_graph *graph, fw_value value) {
+    fw_value exact = fw_before_reshape(graph, value);
+    fw_value x = fw_gelu_operand(graph, NULL, exact);
+    if (x == FW_NONE || fw_dtype_of(graph, x) == FW_F64) {
+        return fw_widen(graph, value);
+    }
+    uint32_t origin = graph->origin;
+    graph->origin = fw_node_of(graph, exact)->origin;
+    x = fw_widen(graph, x);
+    fw_value slope =
+        fw_fma(graph, fw_binary(graph, FW_OP_MUL, x, x), fw_real(graph, x, FW_GELU_SCALE * FW_GELU_CUBIC),
+               fw_real(graph, x, FW_GELU_SCALE));
+    fw_value half = fw_binary(graph, FW_OP_MUL, x, fw_real(graph, x, 0.5));
+    fw_value gate = fw_unary(graph, FW_OP_ROUGH_TANH, fw_binary(graph, FW_OP_MUL, x, slope));
+    graph->origin = origin;
+    return fw_reshape(graph, fw_fma(graph, half, gate, half), fw_shape_of(graph, value));
+}
+
 // A row of zeros, or one too small for its scale to be normal, gets the least scale. A concatenation is
 // rounded piece by piece, so that it never exists in its own type.
 static fw_value encode_pieces(fw_graph *graph, fw_value x, fw_value *scales) {
@@ -39,8 +59,8 @@ static fw_value encode_pieces(fw_graph *graph, fw_value x, fw_value *scales) {
     int last = shape.rank - 1;
     fw_value peak = FW_NONE;
     for (uint32_t n = pieces.count; n-- > 0;) {
-        fw_value own = fw_reduce(graph, FW_OP_MAX, fw_unary(graph, FW_OP_ABS, fw_widen(graph, pieces.at[n])),
-                                 1U << last);
+        fw_value own =
+            fw_reduce(graph, FW_OP_MAX, fw_unary(graph, FW_OP_ABS, roughly(graph, pieces.at[n])), 1U << last);
         peak = peak == FW_NONE ? own : fw_binary(graph, FW_OP_MAX, peak, own);
     }
     *scales = fw_binary(graph, FW_OP_MAX, fw_binary(graph, FW_OP_MUL, peak, fw_real(graph, peak, 1.0 / 448)),
@@ -49,7 +69,7 @@ static fw_value encode_pieces(fw_graph *graph, fw_value x, fw_value *scales) {
     fw_value codes = fw_undefined(graph, FW_U8, fw_node_of(graph, x)->device, shape);
     fw_expr start = shape.at[last];
     for (uint32_t n = 0; n < pieces.count; n++) { // The one measured last is still in registers.
-        fw_value scaled = fw_binary(graph, FW_OP_MUL, fw_widen(graph, pieces.at[n]), inverse);
+        fw_value scaled = fw_binary(graph, FW_OP_MUL, roughly(graph, pieces.at[n]), inverse);
         fw_value own = fw_cast(graph, fw_unary(graph, FW_OP_E4M3, scaled), FW_U8);
         start = fw_expr_sub(graph->algebra, start, fw_shape_of(graph, own).at[last]);
         codes = pieces.count > 1 ? fw_put_piece(graph, codes, own, last, start) : own;

@@ -45,8 +45,8 @@ fw_value fw_spell_convolution(fw_graph *graph, const fw_node *node);
 bool *fw_find_logits(const fw_graph *graph);
 const fw_graph *fw_chunk_logits(const fw_graph *graph);
 
-// The x of which a value is GELU in its form with tanh, or FW_NONE. Nothing else reads x, or what lies
-// between.
+// The x of which a value is GELU in its form with tanh, or FW_NONE. If `users` are given, nothing else reads
+// x, or what lies between.
 fw_value fw_gelu_operand(const fw_graph *graph, const uint32_t *users, fw_value value);
 
 #endif

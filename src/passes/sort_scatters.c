@@ -4,7 +4,7 @@
 
 // A destination takes its rows up to the next multiple of this. Each later run of them is joined beforehand,
 // so that a hub is not left to one thread.
-enum { RUN = 128, MOST_DESTINATIONS_PER_ROW = 4, DEEPEST_KEY = 6 };
+enum { RUN = 128, MOST_DESTINATIONS_PER_ROW = 4, DEEPEST_KEY = 6, DEEPEST_ROW = 6 };
 
 typedef struct {
     fw_order of_values, of_result; // Each puts the dimensions that the index concerns first.
@@ -69,6 +69,58 @@ static fw_value with_views_first(fw_graph *graph, fw_value value, int depth) {
     return fw_build(graph, node);
 }
 
+static bool is_gather(const fw_node *node) {
+    return node->op == FW_OP_VIEW && !fw_is_plain_view(node);
+}
+
+static bool reaches_gather(const fw_graph *graph, fw_value value, int depth) {
+    const fw_node *node = fw_node_of(graph, value);
+    bool is_open = depth && (fw_is_plain_view(node) || fw_is_pointwise(node->op));
+    for (uint32_t i = 0; is_open && i < node->operand_count; i++) {
+        if (reaches_gather(graph, node->operands[i], depth - 1)) {
+            return true;
+        }
+    }
+    return is_gather(node);
+}
+
+// The view of a value whose map takes the rows in `order`, which is [1, E, 1]. It is moved down to what each
+// row has only one of, such as its source and its weight, so that those can be put in order beforehand.
+static fw_value in_order(fw_graph *graph, fw_value value, fw_dims shape, fw_dims map, fw_value order,
+                         int depth) {
+    fw_algebra *algebra = graph->algebra;
+    fw_node node = *fw_node_of(graph, value);
+    uint64_t used = fw_dims_variables(algebra, map);
+    if (!(used >> FW_FIRST_INDIRECT)) {
+        return fw_view(graph, value, shape, map);
+    }
+    if (!(used >> 2 & 1)) {
+        return fw_broadcast(graph, fw_gather(graph, value, fw_shape_of(graph, order), map, &order, 1), shape);
+    }
+    bool is_open = depth && (fw_is_plain_view(&node) || reaches_gather(graph, value, depth));
+    for (int dim = 0; is_gather(&node) && dim < map.rank;
+         dim++) { // Its map has indirect variables of its own.
+        is_open = is_open && !(fw_dims_variables(algebra, node.exprs) >> dim & 1 &&
+                               fw_expr_variables(algebra, map.at[dim]) >> FW_FIRST_INDIRECT);
+    }
+    if (!is_open) {
+        return fw_gather(graph, value, shape, map, &order, 1);
+    }
+    if (node.op == FW_OP_VIEW) {
+        node.exprs = fw_dims_substitute(algebra, node.exprs, map.at, (uint32_t)map.rank);
+    }
+    if (fw_is_plain_view(&node)) {
+        return in_order(graph, node.operands[0], shape, node.exprs, order, depth - 1);
+    }
+    fw_value operands[1 + FW_MAX_RANK] = {node.operands[0]};
+    for (uint32_t i = is_gather(&node); i < node.operand_count; i++) {
+        operands[i] = in_order(graph, node.operands[i], shape, map, order, depth - 1);
+    }
+    node.operands = operands;
+    node.shape = shape;
+    return fw_build(graph, node);
+}
+
 static fw_value join(fw_graph *graph, const fw_node *scatter, fw_value rows, fw_value begin, fw_value end) {
     return fw_build(graph, (fw_node){.op = FW_OP_SEGMENTS,
                                      .combine = scatter->combine,
@@ -101,8 +153,9 @@ static fw_value join_by_keys(fw_graph *graph, const fw_node *scatter, fw_value r
                          .operands = &keys});
     fw_value begin = fw_slice(graph, buckets, 0, length, count);
     fw_value end = fw_slice(graph, buckets, 0, fw_expr_offset(algebra, length, 1), count);
-    fw_value order = fw_view(graph, buckets, shape, FW_DIMS(index.at[1]));
-    rows = fw_gather(graph, rows, shape, fw_dims_with(index, 1, fw_indirect(graph, 0, length)), &order, 1);
+    fw_value order = fw_view(graph, buckets, fw_dims_with(shape, 2, FW_ONE), FW_DIMS(index.at[1]));
+    rows = in_order(graph, rows, shape, fw_dims_with(index, 1, fw_indirect(graph, 0, length)), order,
+                    DEEPEST_ROW);
 
     fw_dims runs = FW_DIMS(fw_expr_ceil_div(algebra, length, fw_expr_int(algebra, RUN)));
     fw_expr start = fw_expr_scale(algebra, fw_dims_index(algebra, runs).at[0], RUN);

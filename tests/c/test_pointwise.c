@@ -20,7 +20,8 @@ static fw_graph *every_operator(fw_context *context, fw_dtype dtype, bool exact)
     fw_value x[] = {input(graph, dtype), input(graph, dtype), input(graph, dtype)};
     for (fw_op op = FW_OP_NEG; op < FW_OP_CHECK; op++) {
         const fw_op_info *info = fw_op_describe(op);
-        if (info->types >> dtype & 1 && is_exact(op) == exact && (op != FW_OP_PHILOX || dtype == FW_I64)) {
+        if (info->types >> dtype & 1 && is_exact(op) == exact && op != FW_OP_ROUGH_TANH &&
+            (op != FW_OP_PHILOX || dtype == FW_I64)) {
             // The sign of a NaN is nobody's promise.
             fw_value y = op == FW_OP_COPYSIGN ? fw_select(graph, fw_binary(graph, FW_OP_EQ, x[1], x[1]), x[1],
                                                           fw_real(graph, x[1], 1))
@@ -57,6 +58,9 @@ static void check_draws(fw_graph *graph, trial how, double tolerance) {
 }
 
 static void check_everything(fw_context *context, trial how) {
+    fw_graph *rough = fw_graph_new(context, fw_algebra_new(context));
+    add_output(rough, fw_unary(rough, FW_OP_ROUGH_TANH, input(rough, FW_F32)));
+    check_draws(rough, how, 0x1p-10);
     for (fw_dtype dtype = 0; dtype < FW_OPAQUE; dtype++) {
         check_draws(every_operator(context, dtype, true), how, TOLERANCE_NONE);
         check_draws(every_operator(context, dtype, false), how, TOLERANCE_OF_TYPE);

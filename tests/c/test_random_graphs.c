@@ -92,8 +92,8 @@ TEST(the_text_form_parses_back_to_the_same_function) {
     for_each_seed(200, survives_its_text);
 }
 
-static void survives_the_passes_of_a_gpu(fw_context *context, uint64_t seed) {
-    const fw_graph *graph = random_graph(context, seed, true);
+static void check_passes_of_a_gpu(const fw_graph *graph, uint64_t seed) {
+    fw_context *context = graph->context;
     fw_traits traits = {
         .parallel_rows = 256, .fuses_products = true, .spells_vectors = true, .sorts_scatters = true};
     const fw_graph *changed = fw_run_passes(graph, &(fw_settings){.traits = {&traits}, .verify = true});
@@ -104,8 +104,34 @@ static void survives_the_passes_of_a_gpu(fw_context *context, uint64_t seed) {
                         graph->outputs.count);
 }
 
+static void survives_the_passes_of_a_gpu(fw_context *context, uint64_t seed) {
+    check_passes_of_a_gpu(random_graph(context, seed, true), seed);
+}
+
 TEST(the_passes_of_a_gpu_keep_the_function) {
     for_each_seed(1500, survives_the_passes_of_a_gpu);
+}
+
+TEST(the_rows_of_a_sorted_scatter_may_be_made_in_any_way) {
+    static const char *const rows[] = {"view(x, i) [j0, i1] within [6]",
+                                       "view(x, i) [j0, 5 - i1] within [6]",
+                                       "view(x, k) [i1, j0] within [6]",
+                                       "view(x, i, k) [j0, j1] within [6, 6]",
+                                       "view(y, k) [i0, j0] within [6]",
+                                       "view(y) [299 - i0, i1]",
+                                       "view(y) [i0, 2]",
+                                       "view(x) [1, i1]"};
+    for (size_t n = 0; n < FW_COUNT(rows) * FW_COUNT(rows); n++) {
+        const char *text = fw_format(
+            context,
+            "x = input 0 : f32[6, 6]\n y = input 1 : f32[300, 6]\n e = input 2 : i64[300, 6]\n a = abs(e)\n"
+            "six = constant 6 : i64[300, 6]\n k = rem(a, six)\n i = view(k) [i0, 0] : i64[300, 6]\n"
+            "d = view(k) [i0, 1] : i64[300, 6]\n u = %s : f32[300, 6]\n v = %s : f32[300, 6]\n m = mul(u, "
+            "v)\n"
+            "s = scatter add(x, m, d) [j0, i1] within [6] : f32[6, 6]\n p = pin(s) number 1\n output p\n",
+            rows[n / FW_COUNT(rows)], rows[n % FW_COUNT(rows)]);
+        check_passes_of_a_gpu(fw_graph_parse(context, text), n);
+    }
 }
 
 // The first output is the forward half's, and the others are the backward half's.

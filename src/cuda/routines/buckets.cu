@@ -15,17 +15,24 @@ INLINE uint2 entry_at(const pass &p, u32 n) {
 
 // Replaces `count` numbers by the sums of those before them, and returns the sum of all.
 INLINE u32 add_up(u32 *to, const u32 *from, u32 count) {
+    enum { AHEAD = 16 }; // So many loads are under way at once.
     u32 before = 0, lane = threadIdx.x % 32;
-    _Pragma("unroll 4") for (u32 n = lane; n - lane < count; n += 32) {
-        u32 own = n < count ? from[n] : 0, sum = own;
-        UNROLLED for (int distance = 1; distance < 32; distance *= 2) {
-            u32 earlier = __shfl_up_sync(~0U, sum, distance);
-            sum += lane >= distance ? earlier : 0;
+    for (u32 first = lane; first - lane < count; first += 32 * AHEAD) {
+        u32 owns[AHEAD];
+        UNROLLED for (int n = 0; n < AHEAD; n++) {
+            owns[n] = first + 32 * n < count ? from[first + 32 * n] : 0;
         }
-        if (n < count) {
-            to[n] = before + sum - own;
+        UNROLLED for (int n = 0; n < AHEAD; n++) {
+            u32 sum = owns[n];
+            UNROLLED for (int distance = 1; distance < 32; distance *= 2) {
+                u32 earlier = __shfl_up_sync(~0U, sum, distance);
+                sum += lane >= distance ? earlier : 0;
+            }
+            if (first + 32 * n < count) {
+                to[first + 32 * n] = before + sum - owns[n];
+            }
+            before += __shfl_sync(~0U, sum, 31);
         }
-        before += __shfl_sync(~0U, sum, 31);
     }
     return before;
 }
@@ -68,9 +75,14 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) fw_buckets(pass p, int 
     for (u32 digit = lane; digit < p.digits; digit += 32) {
         tally[digit] = stage == MOVE ? tally[digit] + p.counts[(u64)digit * chunks + warp] : 0;
     }
+    __syncwarp();
     UNROLLED for (int n = 0; n < CHUNK / 32; n++) {
         bool is_inside = warp * CHUNK + 32 * n + lane < p.length;
         u32 digit = entries[n].x >> p.shift & (p.digits - 1);
+        if (stage == COUNT) {
+            atomicAdd(&tally[digit], is_inside);
+            continue;
+        }
         u32 alike = __match_any_sync(~0U, is_inside ? digit : ~0U);
         __syncwarp();
         u32 place = tally[digit] + __popc(alike & ((1U << lane) - 1));
@@ -78,7 +90,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) fw_buckets(pass p, int 
         if (is_inside && alike >> lane == 1) {
             tally[digit] = place + 1;
         }
-        if (is_inside && stage == MOVE) {
+        if (is_inside) {
             p.to[place] = entries[n];
         }
     }
