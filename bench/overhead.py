@@ -30,7 +30,7 @@ def main():
     (replay,) = compiled._fatwood_cache._replays
     check = functools.partial(replay.match, (args, kwargs, model.forward))
     assert check()
-    print(f"GPT-2, {len(replay.guards.names)} guards: {microseconds(check):.1f} us")
+    print(f"GPT-2, {replay.guards.count} guards: {microseconds(check):.1f} us")
 
 
 if __name__ == "__main__":

@@ -268,6 +268,23 @@ def test_nothing_of_the_users_is_kept_alive(trains):
     assert fatwood.stats().runs == 1
 
 
+def test_a_compiled_recording_leaves_no_graph_for_the_collector():
+    def nodes():
+        return sum(type(item) is torch.fx.Node and item.op != "root" for item in gc.get_objects())
+
+    model, x = network(), torch.randn(3, 4)
+    run = fatwood.compile(lambda x: {"result": [model(x)]})
+    gc.collect()
+    gc.disable()
+    try:
+        before = nodes()
+        with torch.no_grad():
+            replayed(run, x)
+        assert nodes() == before
+    finally:
+        gc.enable()
+
+
 def test_threads_may_race_for_the_first_call():
     model = network()
     run, batches = fatwood.compile(model), [torch.randn(2 + n % 3, 4) for n in range(24)]

@@ -15,7 +15,7 @@ import fatwood
 from fatwood._capture import heap
 from fatwood._compiler import compile_graph
 from fatwood._options import Options
-from support import compiled, on_each_device, trace
+from support import compiled, on_each_device, run_python, trace
 
 
 def test_a_bad_shape_raises_and_the_next_call_works():
@@ -136,6 +136,22 @@ def test_memory_stays_flat_over_100000_calls():
         sizes.append(resident_kibibytes())
     # A leak shows in both rounds. The kernel may at any time make a huge page, which shows in one.
     assert min(sizes[1] - sizes[0], sizes[2] - sizes[1]) < 1024
+
+
+LARGE_RESULTS = """
+import torch, fatwood
+run = fatwood.compile(lambda x: x.sin())
+torch.empty(1 << 22)  # Once it has unmapped a larger block, glibc keeps such results in its heap.
+for extra in range(16):
+    x = torch.randn((1 << 20) + 1001 * extra)
+    run(x), run(x), run(x)
+    print(len({run(x).data_ptr() for _ in range(20)}))
+"""
+
+
+def test_each_large_result_takes_the_place_of_the_last():
+    places = [int(count) for count in run_python("-c", LARGE_RESULTS).stdout.split()]
+    assert 16 <= sum(places) <= 18  # Now and then, a small block lands in the hole.
 
 
 def test_a_rank_past_the_limit_is_refused_or_left_to_aten():

@@ -59,6 +59,7 @@ class Compiled:
         self._tracer, self._title = tracer, title
         self._backwards: dict[bytes, Program] = {}
         self._turn = threading.Lock()  # The compiler works without the GIL.
+        freezes = tracer.options.freeze and forward_outputs < 0
         facts, self.saved_tensor_count, saved_size_count = _core.compile(
             tracer.session,
             tracer.outputs,
@@ -68,11 +69,12 @@ class Compiled:
             bool(os.environ.get("FATWOOD_DUMP")),
             tracer.options.precision == "fp8",
             tracer.options.tunes,
+            freezes,
         )
         self.forward = Program(
             tracer, facts, title, tracer.constants, forward_outputs if forward_outputs >= 0 else sys.maxsize
         )
-        if tracer.options.freeze and forward_outputs < 0:
+        if freezes:
             self.forward.substitute = Frozen(functools.partial(_split_off_weights, tracer, title, self._turn))
         self.saved_sizes = tracer.sizes.examples[:saved_size_count]
 

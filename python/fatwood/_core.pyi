@@ -54,6 +54,7 @@ def compile(
     log: bool,
     fp8: bool,
     tunes: bool,
+    freezes: bool,
     /,
 ) -> tuple[Facts, int, int]:
     """The forward half, and how many tensors and sizes it saves. With -1 there is no backward half."""

@@ -197,8 +197,9 @@ fw_route fw_trace_call(fw_trace *trace, fw_aten_call *call) {
     fw_context *context = trace->context;
     fw_graph *graph = trace->graph;
     graph->origin = graph->origins.count;
+    fw_context *lasting = fw_algebra_context(trace->algebra);
     FW_PUSH(context, graph->origins,
-            (fw_origin){fw_format(context, "%s", call->name), fw_format(context, "%s", call->source)});
+            (fw_origin){fw_format(lasting, "%s", call->name), fw_format(lasting, "%s", call->source)});
     trace->is_backward = call->is_backward;
     attempt trial = {{trace, graph, trace->algebra, &trace->options, pure_name(context, call), call->args,
                       call->arg_count, call->results, call->result_count, NULL, 0, 0, NULL, 0, 0},

@@ -35,6 +35,10 @@ struct fw_context {
     deferred *cleanups;
 };
 
+static fw_context *root_of(fw_context *context) {
+    return context->owner ? context->owner : context;
+}
+
 fw_context *fw_context_new(void) {
     fw_context *context = calloc(1, sizeof *context);
     if (context) {
@@ -65,7 +69,7 @@ fw_context *fw_scratch_new(fw_context *owner) {
         fw_fail(owner, FW_ERROR_MEMORY, "out of memory while compiling");
     }
     fw_defer(owner, free_scratch, scratch);
-    scratch->owner = owner;
+    scratch->owner = root_of(owner);
     scratch->most_bytes = owner->most_bytes;
     return scratch;
 }
@@ -92,6 +96,7 @@ void fw_context_limit_allocations(fw_context *context, uint64_t count) {
 }
 
 bool fw_guard(fw_context *context, void (*work)(void *), void *state) {
+    context = root_of(context);
     if (context->error.status == FW_OK) {
         jmp_buf here;
         jmp_buf *outer = context->guard;
@@ -106,6 +111,7 @@ bool fw_guard(fw_context *context, void (*work)(void *), void *state) {
 
 bool fw_attempt(fw_context *context, void (*work)(void *), void *state, fw_status tolerated,
                 fw_error *reason) {
+    context = root_of(context);
     if (fw_guard(context, work, state)) {
         return true;
     }
@@ -118,7 +124,7 @@ bool fw_attempt(fw_context *context, void (*work)(void *), void *state, fw_statu
 }
 
 void fw_fail(fw_context *context, fw_status status, const char *format, ...) {
-    context = context->owner ? context->owner : context;
+    context = root_of(context);
     va_list arguments;
     va_start(arguments, format);
     fw_error_set_list(&context->error, status, format, arguments);
@@ -128,7 +134,7 @@ void fw_fail(fw_context *context, fw_status status, const char *format, ...) {
 
 static void *try_allocate(fw_context *context, size_t count, size_t size) {
     size_t bytes = 0;
-    uint64_t *allowed = &(context->owner ? context->owner : context)->allocations_left;
+    uint64_t *allowed = &root_of(context)->allocations_left;
     if (*allowed == 0 || __builtin_mul_overflow(count, size, &bytes) || bytes > SIZE_MAX / 2) {
         return NULL;
     }
@@ -181,6 +187,7 @@ void *fw_duplicate(fw_context *context, const void *source, size_t count, size_t
 }
 
 void fw_defer(fw_context *context, void (*cleanup)(void *), void *resource) {
+    context = root_of(context);
     deferred *entry = try_allocate(context, 1, sizeof *entry);
     if (!entry) {
         cleanup(resource);

@@ -23,7 +23,8 @@ fw_context *fw_context_new(void); // NULL when memory is out.
 void fw_context_free(fw_context *context);
 const fw_error *fw_context_error(const fw_context *context);
 
-// A context for memory that is needed only briefly. Its failures are its owner's, and it ends with its owner.
+// A context for memory that is needed only briefly. Its failures and cleanups are its owner's, and it ends
+// with its owner.
 fw_context *fw_scratch_new(fw_context *owner);
 void fw_scratch_clear(fw_context *scratch);
 

@@ -8,6 +8,33 @@ fw_graph *fw_graph_new(fw_context *context, fw_algebra *algebra) {
     return graph;
 }
 
+const fw_graph *fw_graph_keep(fw_context *context, const fw_graph *graph) {
+    fw_graph *kept = fw_duplicate(context, graph, 1, sizeof *graph);
+    kept->context = context;
+    kept->known = (fw_map){0};
+    FW_MOVE(context, kept->nodes);
+    FW_MOVE(context, kept->inputs);
+    FW_MOVE(context, kept->outputs);
+    FW_MOVE(context, kept->updates);
+    FW_MOVE(context, kept->calls);
+    FW_MOVE(context, kept->origins);
+    FW_MOVE(context, kept->bindings);
+    for (uint32_t n = 0; n < kept->calls.count; n++) {
+        FW_MOVE(context, kept->calls.at[n].sizes);
+        FW_MOVE(context, kept->calls.at[n].bindings);
+        kept->calls.at[n].windows = NULL;
+    }
+    for (uint32_t n = 0; n < kept->nodes.count; n++) {
+        fw_node *node = &kept->nodes.at[n];
+        node->operands = fw_duplicate(context, node->operands, node->operand_count, sizeof(fw_value));
+        if (node->op == FW_OP_CALL) {
+            kept->calls.at[node->number].windows = fw_duplicate(
+                context, graph->calls.at[node->number].windows, node->operand_count, sizeof(fw_window));
+        }
+    }
+    return kept;
+}
+
 // Where the id of a node like this one is kept. A call is told apart by its number.
 static uint32_t *twin_slot(fw_graph *graph, const fw_node *node) {
     uint32_t key[9 + 3 * FW_MAX_RANK + 2] = {node->op,     node->combine,    node->dtype,     node->device,

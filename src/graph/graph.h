@@ -62,7 +62,7 @@ typedef struct {
     uint32_t origin; // In the graph's `origins`, or FW_NONE.
 } fw_node;
 
-// The operator and the user's source line that a node came from.
+// The operator and the user's source line that a node came from. They last as long as the algebra.
 typedef struct {
     const char *name, *source;
 } fw_origin;
@@ -143,6 +143,9 @@ typedef struct {
 } fw_graph;
 
 fw_graph *fw_graph_new(fw_context *context, fw_algebra *algebra);
+
+// A copy that shares only the algebra, and takes no more memory than it needs. Nothing may be built in it.
+const fw_graph *fw_graph_keep(fw_context *context, const fw_graph *graph);
 
 // Appends a node as it is, or finds its twin. The functions of build.h also simplify.
 fw_value fw_graph_add(fw_graph *graph, fw_node node);

@@ -53,8 +53,7 @@ static bool has_node(const fw_graph *graph, fw_op op) {
 }
 
 const fw_graph *fw_run_passes(const fw_graph *graph, const fw_settings *settings) {
-    fw_context *lasting = graph->context;
-    fw_context *scratch = fw_scratch_new(lasting); // Only the last pass's graph is kept.
+    fw_context *scratch = fw_scratch_new(graph->context);
     for (size_t n = 0; n < FW_COUNT(passes); n++) {
         bool is_wanted =
             fw_is_enabled(settings, passes[n].name) && (passes[n].when != FOR_FP8 || settings->allows_fp8);
@@ -63,7 +62,7 @@ const fw_graph *fw_run_passes(const fw_graph *graph, const fw_settings *settings
         }
         double start = fw_seconds();
         fw_graph *source = fw_duplicate(scratch, graph, 1, sizeof *graph);
-        source->context = n + 1 < FW_COUNT(passes) ? scratch : lasting;
+        source->context = scratch;
         graph = passes[n].transform ? passes[n].transform(source)
                                     : fw_rewrite(source, passes[n].replace, settings);
         if (fw_log_stage(settings, passes[n].name, start)) {
@@ -73,6 +72,7 @@ const fw_graph *fw_run_passes(const fw_graph *graph, const fw_settings *settings
             fw_graph_verify(graph);
         }
     }
+    graph = fw_graph_keep(fw_algebra_context(graph->algebra), graph);
     fw_scratch_clear(scratch);
     return graph;
 }

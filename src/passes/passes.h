@@ -20,7 +20,7 @@ bool fw_is_enabled(const fw_settings *settings, const char *optimization);
 // Starts the log's entry for a stage that began at `start`, by `fw_seconds`. False if there is no log.
 bool fw_log_stage(const fw_settings *settings, const char *name, double start);
 
-// Runs the table of passes.
+// Runs the table of passes. The result lies in the algebra's context.
 const fw_graph *fw_run_passes(const fw_graph *graph, const fw_settings *settings);
 
 // A joint graph split for training.

@@ -56,3 +56,18 @@ void fw_free_blocks(fw_module *module) {
         free(atomic_exchange(&module->spare_blocks[n], NULL));
     }
 }
+
+// To align a tensor, glibc cuts slivers off both ends of its memory. While those wait in its cache for small
+// blocks, the hole that the tensor leaves is too short for the next one, and the heap grows at each call.
+void fw_rejoin_slivers(void) {
+    enum { GRAIN = 16, LONGEST = 128, CACHED = 16 };
+    for (size_t bytes = GRAIN; bytes <= LONGEST; bytes += GRAIN) {
+        void *volatile taken[2 * CACHED];
+        for (int n = 0; n < 2 * CACHED; n++) {
+            taken[n] = malloc(bytes);
+        }
+        for (int n = 2 * CACHED; n-- > 0;) { // The later ones fill the cache.
+            free(taken[n]);
+        }
+    }
+}

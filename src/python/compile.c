@@ -75,9 +75,11 @@ void fw_serve_compile(void *state) {
     int logs = 0;
     int tunes = 0;
     int allows_fp8 = 0;
-    PyArg_ParseTuple(request->args, "OO!ispppp", &objects[0], &PyList_Type, &objects[1], &forward_outputs,
-                     &disabled, &verifies, &logs, &allows_fp8, &tunes);
+    int freezes = 0;
+    PyArg_ParseTuple(request->args, "OO!isppppp", &objects[0], &PyList_Type, &objects[1], &forward_outputs,
+                     &disabled, &verifies, &logs, &allows_fp8, &tunes, &freezes);
     fw_check_python(request);
+    FW_ASSERT(context, session->trace);
     session->settings = (fw_settings){
         .disabled = fw_format(context, "%s", disabled),
         .verify = verifies,
@@ -88,11 +90,13 @@ void fw_serve_compile(void *state) {
     fw_partition halves = {.forward = fw_trace_finish(session->trace, outputs.items, outputs.count)};
     if (forward_outputs >= 0) {
         halves = fw_partition_graph(halves.forward, (uint32_t)forward_outputs);
-        session->backward = halves.backward;
+        session->backward = fw_graph_keep(context, halves.backward);
     }
-    session->forward = halves.forward;
+    session->unfrozen = freezes ? fw_graph_keep(context, halves.forward) : NULL;
     request->result =
         Py_BuildValue("NII", add_program(request, halves.forward), halves.saved.count, halves.sizes.count);
+    session->trace = NULL;
+    fw_scratch_clear(session->tracing);
 }
 
 void fw_serve_compile_backward(void *state) {
@@ -112,7 +116,7 @@ void fw_serve_compile_backward(void *state) {
 
 void fw_serve_freeze(void *state) {
     fw_request *request = state;
-    const fw_graph *graph = request->session->forward;
+    const fw_graph *graph = request->session->unfrozen;
     PyObject *session = NULL;
     const char *is_weight = NULL;
     Py_ssize_t count = 0;

@@ -57,10 +57,11 @@ typedef struct {
 typedef struct {
     fw_context *context;
     fw_algebra *algebra;
+    fw_context *tracing; // Holds the trace, until that is compiled.
     fw_trace *trace;
     fw_settings settings;
-    const fw_graph *forward, *backward;
-    FW_VECTOR(fw_program *) programs; // The forward one, and then each version of the backward one.
+    const fw_graph *unfrozen, *backward; // Each only if it will be compiled later.
+    FW_VECTOR(fw_program *) programs;    // The forward one, and then each version of the backward one.
 } fw_session;
 
 // module.c. These return NULL with an exception set, if they fail.
@@ -138,5 +139,6 @@ void fw_borrow_threads(fw_pool *pool, const char *library);
 bool fw_take_block(fw_module *module, size_t bytes, fw_object *memory);
 void fw_return_block(fw_module *module, fw_object memory);
 void fw_free_blocks(fw_module *module);
+void fw_rejoin_slivers(void); // Before PyTorch allocates a large tensor.
 
 #endif

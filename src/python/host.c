@@ -45,6 +45,14 @@ static fw_object with_data(const fw_module *module, PyObject *tensor) {
 }
 
 static bool allocate(fw_host *callbacks, const fw_layout *layout, uint32_t output, fw_object *tensor) {
+    enum { LARGE_TENSOR = 1 << 18 };
+    double elements = 1;
+    for (int dim = 0; dim < layout->rank; dim++) {
+        elements *= (double)layout->sizes[dim];
+    }
+    if (layout->device == FW_CPU && elements >= LARGE_TENSOR) {
+        fw_rejoin_slivers();
+    }
     torch_host *host = enter(callbacks);
     PyObject *sizes = fw_integers(layout->sizes, layout->rank);
     PyObject *strides = fw_integers(layout->strides, layout->rank);

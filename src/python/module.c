@@ -79,10 +79,12 @@ typedef struct {
 static void open_session(void *state) {
     opening *start = state;
     fw_algebra *algebra = fw_algebra_new(start->context);
+    fw_context *tracing = fw_scratch_new(start->context);
     start->session = FW_NEW(start->context, fw_session, 1);
     *start->session = (fw_session){.context = start->context,
                                    .algebra = algebra,
-                                   .trace = fw_trace_new(start->context, algebra, start->options)};
+                                   .tracing = tracing,
+                                   .trace = fw_trace_new(tracing, algebra, start->options)};
 }
 
 static PyObject *session(PyObject *module, PyObject *args) {

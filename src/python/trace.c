@@ -73,7 +73,7 @@ fw_arg fw_read_arg(const fw_request *request, PyObject *object) {
         arg = (fw_arg){.kind = FW_ARG_TEXT, .text = PyUnicode_AsUTF8AndSize(object, NULL)};
     } else if (PyList_Check(object)) {
         uint32_t count = (uint32_t)PyList_Size(object);
-        fw_arg *items = FW_NEW(request->context, fw_arg, count);
+        fw_arg *items = FW_NEW(request->session->tracing, fw_arg, count);
         for (uint32_t n = 0; n < count; n++) {
             items[n] = fw_read_arg(request, PyList_GetItem(object, n));
         }
@@ -180,7 +180,7 @@ void fw_serve_call(void *state) {
     call = (fw_aten_call){
         call.name, call.source, call.id,  args.items, args.count, NULL, (uint32_t)PyList_Size(objects[2]),
         flags[0],  flags[1],    flags[2], flags[3],   NULL,       0};
-    call.results = FW_NEW(request->context, fw_aten_result, call.result_count);
+    call.results = FW_NEW(request->session->tracing, fw_aten_result, call.result_count);
     for (uint32_t n = 0; n < call.result_count; n++) {
         call.results[n] = read_result(request, PyList_GetItem(objects[2], n));
     }

@@ -41,7 +41,7 @@ fw_frozen fw_program_freeze(const fw_graph *graph, const bool *is_weight, fw_set
 
 fw_program *fw_program_compile(const fw_graph *graph, fw_settings settings, fw_target_finder *find_target,
                                void *state) {
-    fw_context *context = graph->context;
+    fw_context *context = fw_algebra_context(graph->algebra);
     fw_target *targets[FW_MAX_DEVICES] = {0};
     if (settings.verify) {
         fw_graph_verify(graph);

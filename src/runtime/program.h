@@ -10,7 +10,7 @@ typedef struct fw_program fw_program;
 // Gives the target of a device, or unwinds with FW_ERROR_UNAVAILABLE.
 typedef fw_target *fw_target_finder(void *state, fw_context *context, fw_device device);
 
-// The graph's context owns the program. The settings' traits are filled in here.
+// The context of the graph's algebra owns the program. The settings' traits are filled in here.
 fw_program *fw_program_compile(const fw_graph *graph, fw_settings settings, fw_target_finder *find_target,
                                void *state);
 

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import marshal
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -49,10 +50,10 @@ class Check:
         facts = (self.test, self.expected, self.number, self.kept, self.is_unique, self.tensor)
         return (self.fetch, self.key, self.position, *facts, [child.described() for child in self.children])
 
-    def names(self) -> Iterator[str]:
-        yield self.name
+    def all(self) -> Iterator["Check"]:
+        yield self
         for child in self.children:
-            yield from child.names()
+            yield from child.all()
 
 
 @dataclass(frozen=True)
@@ -74,9 +75,12 @@ class Guards:
 
     def __init__(self, root: Check, registers: dict[Node, int], count: int, *, has_overrides: bool) -> None:
         self.registers, self.register_count = registers, count
-        self.names = list(root.names())
-        self._description = root.described()
-        self._guards = _core.guards(self._description, count, Absent)
+        checks = list(root.all())
+        self.count = len(checks)
+        # As thousands of strings they would pin the heap.
+        self._names = marshal.dumps([check.name for check in checks])
+        self._borrowed = list({id(x): x for check in checks for x in (check.key, check.expected)}.values())
+        self._guards = _core.guards(root.described(), count, Absent)
         self.match = functools.partial(self._match_plainly if has_overrides else _core.match, self._guards)
 
     @staticmethod
@@ -87,7 +91,7 @@ class Guards:
     def difference(self, call: object) -> str | None:
         """What is not as recorded."""
         found = _core.match(self._guards, call, True)
-        return self.names[found] if isinstance(found, int) else None
+        return str(marshal.loads(self._names)[found]) if isinstance(found, int) else None
 
 
 class GuardWriter:

@@ -231,33 +231,9 @@ class Recipe:
         """A function of the registers, the outputs of the plan, and the symbols."""
         if len(self._roots) == 1 and self._roots[0].source is Source.OUTPUT:
             return lambda _registers, outputs, _symbols: outputs[0]
-        table: list[
-            Any
-        ] = []  # What follows those in the list of values: constants, and room for what is made.
-        steps: list[tuple[int, Callable[..., Any], Callable[[list[Any]], Any]]] = []
-        places: dict[Part, int] = {}
-        start = register_count + len(self.outputs)
-
-        def place(part: Part) -> int:
-            if part.source is Source.KEPT:
-                return registers[part.detail]
-            if part.source is not Source.CONSTANT and part.source is not Source.CALL:
-                return start if part.source is Source.SYMBOLS else register_count + int(part.detail)
-            if part not in places:
-                is_constant = part.detail is _tuple and all(
-                    o.source is Source.CONSTANT for o in part.operands
-                )
-                if is_constant:
-                    part.source, part.detail = Source.CONSTANT, tuple(o.detail for o in part.operands)
-                operands = [] if is_constant else [place(operand) for operand in part.operands]
-                places[part] = start + 1 + len(table)
-                table.append(part.detail)
-                if part.source is Source.CALL:
-                    taken = operands if len(operands) > 1 else [slice(operands[0], operands[0] + 1)]
-                    steps.append((places[part], part.detail, operator.itemgetter(*taken)))
-            return places[part]
-
-        result = [place(root) for root in self._roots][-1]
+        assembly = _Assembly(registers, register_count, register_count + len(self.outputs))
+        result = [assembly.place(root) for root in self._roots][-1]
+        table, steps = assembly.table, assembly.steps
 
         def make(registers: list[Any], outputs: list[Any], symbols: list[Any]) -> Any:
             values = [*registers, *outputs, symbols, *table]
@@ -266,6 +242,33 @@ class Recipe:
             return values[result]
 
         return make
+
+
+class _Assembly:
+    """Gives each part its place in a list of the registers, the outputs, the symbols and then the table."""
+
+    def __init__(self, registers: Mapping[Node, int], outputs_at: int, symbols_at: int) -> None:
+        self.table: list[Any] = []  # Constants, and room for what is made.
+        self.steps: list[tuple[int, Callable[..., Any], Callable[[list[Any]], Any]]] = []
+        self._registers, self._outputs_at, self._symbols_at = registers, outputs_at, symbols_at
+        self._places: dict[Part, int] = {}
+
+    def place(self, part: Part) -> int:
+        if part.source is Source.KEPT:
+            return self._registers[part.detail]
+        if part.source is not Source.CONSTANT and part.source is not Source.CALL:
+            return self._symbols_at if part.source is Source.SYMBOLS else self._outputs_at + int(part.detail)
+        if part not in self._places:
+            is_constant = part.detail is _tuple and all(o.source is Source.CONSTANT for o in part.operands)
+            if is_constant:
+                part.source, part.detail = Source.CONSTANT, tuple(o.detail for o in part.operands)
+            operands = [] if is_constant else [self.place(operand) for operand in part.operands]
+            self._places[part] = self._symbols_at + 1 + len(self.table)
+            self.table.append(part.detail)
+            if part.source is Source.CALL:
+                taken = operands if len(operands) > 1 else [slice(operands[0], operands[0] + 1)]
+                self.steps.append((self._places[part], part.detail, operator.itemgetter(*taken)))
+        return self._places[part]
 
 
 def _is_plain_view(view: torch.Tensor, given: torch.Tensor) -> bool:

@@ -62,10 +62,8 @@ class Recording:
 
     def __exit__(self, *_: object) -> None:
         self._turn.close()
-        # These refer to each other, and no tensor of the user's may have to wait for the collector.
-        for node in self._state.nodes:
-            node.release()
-        del self._call
+        self._state.release()
+        del self._call, self._inputs, self._watch, self._recorder, self._escapes
 
     @property
     def reads(self) -> list[Read]:

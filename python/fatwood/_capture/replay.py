@@ -74,6 +74,8 @@ class Replay:
             self._guard_program = compile_graph(
                 types.SimpleNamespace(graph=self._guard_graph), self._options, title=f"{self._title}, guards"
             ).forward
+        if not self._options.verify:
+            _take_apart(self.graph)
         del self.graph, self._guard_graph
         if not self._uses_cuda:
             heap.release_unused()
@@ -118,6 +120,13 @@ class Replay:
         if self._written:
             eager.mark_written([registers[n] for n in self._written])
         return outputs
+
+
+def _take_apart(graph: torch.fx.Graph) -> None:
+    """It and its nodes refer to each other, and a full collection may never come."""
+    for node in reversed(graph.nodes):
+        graph.erase_node(node)
+    vars(graph).clear()
 
 
 def run_steps_as_recorded(program: Program, inputs: list[Any]) -> list[Any]:

@@ -59,9 +59,6 @@ class Node:
         self.owner: Any = None  # The class or the Python module, if a namespace is one's.
         self._path: str | None = None if parent else key
 
-    def release(self) -> None:
-        self.value, self.before = None, {}
-
     @property
     def path(self) -> str:
         """How the call reached it first."""
@@ -96,6 +93,15 @@ class State:
         self._drain()
         self.function = self._node(function, None, "function")
         self._drain()
+
+    def release(self) -> None:
+        """Nodes refer to each other. Neither they nor the user's tensors may wait for the collector."""
+        for node in self.nodes:
+            node.value = None
+            node.before.clear()
+            node.edges.clear()
+        for holder in (self.nodes, self.by_identity, self.constants, self._waiting, self._followed):
+            holder.clear()
 
     def learn(self, names: Iterable[str]) -> None:
         for name in set(names) - self.names:
