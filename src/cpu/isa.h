@@ -77,6 +77,7 @@ typedef enum {
     FW_DO_SWAP_8,
     FW_DO_SWAP_16,
     FW_DO_SWAP_32,
+    FW_DO_PERMUTE, // The lanes of y that x numbers, modulo their count. Only sets with masks have it.
 
     FW_DO_AND,
     FW_DO_AND_NOT, // ~x & y

@@ -3,6 +3,7 @@
 #include "gpu.h"
 #include "graph/text.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -85,18 +86,54 @@ static const fw_program *check_plan(fw_context *context, size_t n, trial how) {
     return check_graph_text(context, plans[n].text, how);
 }
 
-TEST(each_takes_its_steps_and_is_right_with_every_instruction_set) {
 #ifdef __aarch64__
-    static const char *const sets[] = {"portable", "neon", ""};
+static const char *const sets[] = {"portable", "neon", ""};
 #else
-    static const char *const sets[] = {"portable", "avx2", "avx512"};
+static const char *const sets[] = {"portable", "avx2", "avx512"};
 #endif
+
+TEST(each_takes_its_steps_and_is_right_with_every_instruction_set) {
     for (size_t n = 0; n < FW_COUNT(plans); n++) {
         for (size_t set = 0; set < FW_COUNT(sets); set++) {
             setenv("FATWOOD_CPU_ISA", sets[set], true);
             uint32_t steps =
                 fw_program_describe(check_plan(context, n, (trial){.threads = (int)set + 1}))->steps;
             CHECK_THAT(steps == plans[n].steps, "%s takes %u steps", plans[n].name, steps);
+        }
+    }
+}
+
+// Each row of 48 ends with a full vector, and the last with the last element before a page that traps.
+TEST(near_elements_are_picked_without_reading_past_them) {
+    static const struct {
+        const char *index;
+        int length;
+    } views[] = {{"2*i1", 95},
+                 {"2*i1 + 1", 96},
+                 {"3*i1", 142},
+                 {"4*i1", 189},
+                 {"5*i1", 236},
+                 {"div(i1, 2)", 24},
+                 {"div(i1 + 1, 2)", 25},
+                 {"div(i1 + i0, 3)", 17},
+                 {"div(3*i1, 2)", 71},
+                 {"2*div(i1 + 1, 2) + 1", 50},
+                 {"7*div(i1 + 3, 4)", 85},
+                 {"i1 + div(i1, 5)", 57},
+                 {"min(max(i1 - 3, 0), 40)", 41},
+                 {"min(3*i1, i1 + 20)", 68},
+                 {"i1 - div(i1, 2)", 25},
+                 {"47 - i1", 48},
+                 {"mod(i1, 5)", 5}};
+    for (size_t n = 0; n < FW_COUNT(views); n++) {
+        char text[200];
+        (void)snprintf(text, sizeof text,
+                       "x = input 0 : f32[3, %d]\n v = view(x) [i0, %s] : f32[3, 48]\n y = neg(v)\n"
+                       "p = pin(y) number 1\n output p\n",
+                       views[n].length, views[n].index);
+        for (size_t set = 0; set < FW_COUNT(sets); set++) {
+            setenv("FATWOOD_CPU_ISA", sets[set], true);
+            check_graph_text(context, text, (trial){.tolerance = TOLERANCE_NONE});
         }
     }
 }

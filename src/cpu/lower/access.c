@@ -1,5 +1,8 @@
-// Loads and stores. Neighbouring elements move as one vector, and others one by one, by way of the frame.
+// Loads and stores. Neighbouring elements move as one vector, near ones are picked out of a few vectors, and
+// others move one by one.
 #include "cpu/lower/compiler.h"
+
+enum { INSERTS_PER_PICK = 4 }; // Picking from one vector takes about as long as inserting so many lanes.
 
 lane_values fw_lanes_read(compiler *c, fw_dtype dtype, fw_operand memory) {
     lane_values x = {{0}};
@@ -118,6 +121,39 @@ static asm_value insert_lanes(compiler *c, const fw_inst *access) {
     return x;
 }
 
+// Points scratch registers C and A to the first lane's element, and returns how far past it each lane's is.
+static asm_value start_picking(compiler *c, const fw_inst *access) {
+    if (has_one_base(c, access)) {
+        start_lanes(c, access);
+        return ramp(c, 0, (int)c->kernel->insts.at[access->operands[1]].scalar.integer);
+    }
+    lane_values elements = fw_lanes_of(c, access->operands[0], access);
+    fw_asm_write(&c->a, FW_DO_STORE_FIRST, IN_FRAME(operands), elements.half[0], 0);
+    general(c, FW_DO_LOAD_8, FW_SCRATCH_A, IN_FRAME(operands));
+    general(c, FW_DO_LOAD_8, FW_SCRATCH_C, buffer_of(access));
+    asm_value low = perform(c, FW_DO_LOW_WORDS, elements.half[0], elements.half[1]);
+    return perform(c, FW_DO_SUB, low, perform(c, FW_DO_PERMUTE, words(c, 0), low));
+}
+
+// Picks 32-bit elements out of the vectors that they span. Nothing past the last lane's is read.
+static asm_value pick_lanes(compiler *c, const fw_inst *access, int vectors) {
+    asm_value offsets = start_picking(c, access);
+    asm_value last = perform(c, FW_DO_PERMUTE, words(c, c->lanes - 1), offsets);
+    asm_value x = 0;
+    for (int first = 0; first < vectors * c->lanes; first += c->lanes) {
+        asm_value mask = perform(c, FW_DO_ABOVE, last, ramp(c, first - 1, 1));
+        fw_operand memory = fw_indexed(FW_SCRATCH_C, FW_SCRATCH_A, 4, 4 * (int64_t)first);
+        asm_value picked =
+            perform(c, FW_DO_PERMUTE, offsets, fw_asm_read(&c->a, FW_DO_LOAD_MASKED, mask, memory, 0));
+        if (first) {
+            asm_value is_here = perform(c, FW_DO_ABOVE, offsets, words(c, first - 1));
+            picked = fw_lanes_select(c, FW_I32, is_here, (lane_values){{picked}}, (lane_values){{x}}).half[0];
+        }
+        x = picked;
+    }
+    return x;
+}
+
 static lane_values load_elements(compiler *c, fw_dtype dtype, fw_operand memory) {
     return fw_dtype_bytes(dtype) < 4 ? (lane_values){{fw_lanes_unpack(c, dtype, 0, memory)}}
                                      : fw_lanes_read(c, dtype, memory);
@@ -153,7 +189,9 @@ lane_values fw_lanes_load(compiler *c, fw_ref ref) {
     }
     if (!moves_whole(c, access)) {
         if (bytes == 4 && !c->in_tail) {
-            return (lane_values){{insert_lanes(c, access)}};
+            int vectors = fw_vectors_spanned(c, access);
+            bool picks = c->a.isa->has_masks && vectors * INSERTS_PER_PICK <= c->lanes;
+            return (lane_values){{picks ? pick_lanes(c, access, vectors) : insert_lanes(c, access)}};
         }
         move_lanes(c, access, false);
         return load_elements(c, access->dtype, IN_FRAME(result));

@@ -26,6 +26,7 @@ typedef struct {
     int lanes;
     binding *bindings; // For each instruction.
     const bool *is_kept;
+    const int64_t *spreads;
     fw_operand positions[FW_MAX_LOOPS];
     bool in_vector_loop, in_tail;
     int stream_count; // Of the vector loop.
@@ -61,6 +62,14 @@ static inline asm_value words(compiler *c, uint32_t bits) {
     return fw_asm_repeat(&c->a, bits, 4);
 }
 
+static inline asm_value ramp(compiler *c, int first, int step) {
+    int32_t values[FW_MOST_LANES];
+    for (int lane = 0; lane < c->lanes; lane++) {
+        values[lane] = first + step * lane;
+    }
+    return fw_asm_constant(&c->a, values);
+}
+
 // On general registers.
 static inline void general(compiler *c, fw_primitive primitive, int reg, fw_operand x) {
     fw_asm_plain(&c->a, primitive, fw_register(reg), x, 0);
@@ -90,6 +99,10 @@ lane_values fw_lanes_cast(compiler *c, fw_dtype to, fw_dtype from, lane_values x
 // Between a register type and elements as memory holds them, for types narrower than 32 bits.
 asm_value fw_lanes_pack(compiler *c, fw_dtype dtype, asm_value x);
 asm_value fw_lanes_unpack(compiler *c, fw_dtype dtype, asm_value packed, fw_operand memory);
+
+// spread.c
+const int64_t *fw_lanes_spreads(fw_context *context, const fw_kernel *kernel, int lanes);
+int fw_vectors_spanned(const compiler *c, const fw_inst *access); // At most, from its first lane on.
 
 // access.c
 lane_values fw_lanes_read(compiler *c, fw_dtype dtype, fw_operand memory);

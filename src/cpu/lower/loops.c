@@ -191,7 +191,6 @@ static void start_streams(compiler *c, uint32_t block) {
 }
 
 static void emit_vector_loop(compiler *c, uint32_t block, uint32_t loop) {
-    static const int32_t lanes[FW_MOST_LANES] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     assembler *a = &c->a;
     fw_operand end = further(IN_FRAME(end), 8 * loop);
     uint32_t again = fw_asm_new_label(a);
@@ -216,8 +215,8 @@ static void emit_vector_loop(compiler *c, uint32_t block, uint32_t loop) {
     fw_asm_jump(a, FW_DO_JUMP_UNLESS_GREATER, done);
     general(c, FW_DO_DIFFERENCE, FW_SCRATCH_A, fw_register(FW_POSITION));
     store_general(c, IN_FRAME(active), FW_SCRATCH_A);
-    c->active = perform(c, FW_DO_ABOVE, fw_asm_read(a, FW_DO_BROADCAST_4, 0, IN_FRAME(active), 0),
-                        fw_asm_constant(a, lanes));
+    c->active =
+        perform(c, FW_DO_ABOVE, fw_asm_read(a, FW_DO_BROADCAST_4, 0, IN_FRAME(active), 0), ramp(c, 0, 1));
     c->in_tail = true;
     emit_body(c, block, loop);
     c->in_vector_loop = c->in_tail = false;
@@ -273,6 +272,7 @@ fw_machine_code fw_cpu_compile(fw_context *context, const fw_isa *isa, const fw_
                   .lanes = isa->vector_bytes / 4,
                   .bindings = FW_NEW(context, binding, kernel->insts.count),
                   .is_kept = fw_kernel_kept(context, kernel)};
+    c.spreads = fw_lanes_spreads(context, kernel, c.lanes);
     fw_asm_start(&c.a, context, isa,
                  sizeof(fw_frame) + 8 * (size_t)(kernel->buffers.count + kernel->size_count));
     reserve_memory(&c);

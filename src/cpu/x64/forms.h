@@ -80,6 +80,7 @@
     X(VINSERTF32X8, "vinsertf32x8", "ryvymhib", EVEX, 1, 3, 0, 0x1a, 0) \
     X(VSHUFPS, "vshufps", "ryvymyib", EITHER, 0, 1, 0, 0xc6, 0)         \
     X(VSHUFF32X4, "vshuff32x4", "ryvymyib", EVEX, 1, 3, 0, 0x23, 0)     \
+    X(VPERMD, "vpermd", "ryvymy", EITHER, 1, 2, 0, 0x36, 0)             \
     X(VPERMQ, "vpermq", "rymyib", VEX, 1, 3, 1, 0x00, 0)                \
     X(VALIGND, "valignd", "ryvymyib", EVEX, 1, 3, 0, 0x03, 0)           \
     X(VBLENDPS, "vblendps", "ryvymyib", VEX, 1, 3, 0, 0x0c, 0)          \

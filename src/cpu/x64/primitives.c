@@ -82,6 +82,7 @@ static const recipe avx2[FW_PRIMITIVE_COUNT] = {
     [FW_DO_SWAP_4] = {ONE(VSHUFPS, "dxx", SWAP_NEIGHBOURS)},
     [FW_DO_SWAP_8] = {ONE(VSHUFPS, "dxx", SWAP_PAIRS)},
     [FW_DO_SWAP_16] = {ONE(VPERMQ, "dx", SWAP_PAIRS)},
+    [FW_DO_PERMUTE] = {ONE(VPERMD, "dxy", 0)},
 
     [FW_DO_AND] = {ONE(VANDPS, "dxy", 0)},
     [FW_DO_AND_NOT] = {ONE(VANDNPS, "dxy", 0)},
