@@ -62,9 +62,12 @@ format: install-lint
 
 bench: install-bench build/limits
 	rm -f build/rows.json
-	$(BIN)/python bench/race.py --device $(DEVICE) --json build/rows.json $(WORKLOADS)
+	build/limits > build/limits.txt
+	for workload in $(WORKLOADS); do \
+	    $(BIN)/python bench/race.py --device $(DEVICE) --json build/rows.json $$workload && \
+	    build/limits >> build/limits.txt || exit; done
 	$(BIN)/python bench/report.py build/rows.json --chart docs/speed-$(DEVICE).png \
-	    $(if $(filter cpu,$(DEVICE)),--limits $$(build/limits | tee /dev/stderr))
+	    $(if $(filter cpu,$(DEVICE)),--limits build/limits.txt)
 
 build/limits: bench/limits.c
 	$(CC) -O2 -march=native -ffp-contract=fast -fopenmp -o $@ $<

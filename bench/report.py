@@ -35,6 +35,12 @@ def read_steps(path: Path) -> dict[str, dict[str, float]]:
     }
 
 
+def read_limits(path: Path) -> list[float]:
+    """The best of each, since a busy neighbour lowers a limit and would flatter the share."""
+    numbers = [float(word) for word in path.read_text().split()]
+    return [max(numbers[0::2]), max(numbers[1::2])]
+
+
 def speed_up(steps: dict[str, float], engine: str) -> float:
     return min(steps[peer] for peer in PEERS if peer in steps) / steps[engine]
 
@@ -85,11 +91,14 @@ def draw(table: dict[str, dict[str, float]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", type=Path)
-    parser.add_argument("--limits", type=float, nargs=2, help="what limits.c printed")
+    parser.add_argument("--limits", type=Path, help="what runs of limits.c printed")
     parser.add_argument("--chart", type=Path)
     args = parser.parse_args()
     table = read_steps(args.rows)
-    print_table(table, args.limits)
+    limits = args.limits and read_limits(args.limits)
+    if limits:
+        print("The limits are {:.0f} GFLOP/s and {:.0f} GB/s.".format(*limits))
+    print_table(table, limits)
     if args.chart:
         draw(table, args.chart)
 
