@@ -115,7 +115,7 @@ def opened(browser, report, path):
 def test_the_page_of_gpt2_in_a_browser(browser, tmp_path):
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=2, vocab_size=1000)).eval()
     with torch.no_grad():
-        report = fatwood.explain(model, torch.arange(32)[None], use_cache=False)
+        report = fatwood.explain(model, torch.arange(256)[None], use_cache=False)
     page = opened(browser, report, tmp_path / "page.html")
     steps = page.locator("table.steps").inner_text()
     assert "modeling_gpt2.py" in steps and "% of arithmetic" in steps and "fw_attention" in steps
