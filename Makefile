@@ -17,6 +17,9 @@ export PATH := $(BIN):$(PATH)
 OTHER = $(if $(filter aarch64,$(shell uname -m)),x86_64,aarch64)
 OTHER_CPU = $(if $(filter aarch64,$(OTHER)),neoverse-n1,max)
 
+ON_CPU = $(filter cpu,$(DEVICE))
+MEASURE_LIMITS = $(if $(ON_CPU),build/limits >> build/limits.txt,true)
+
 C_SOURCES = $(shell find src tools tests/c -name '*.c')
 C_FILES = $(shell find include src tools tests bench examples -name '*.[ch]' -o -name '*.cu')
 TEST_TOOL = PYTHONPATH=tests:bench $(BIN)/python -m
@@ -60,14 +63,14 @@ format: install-lint
 	$(BIN)/ruff format
 	@echo clang-format && $(BIN)/clang-format -i $(C_FILES)
 
-bench: install-bench build/limits
-	rm -f build/rows.json
-	build/limits > build/limits.txt
+bench: install-bench $(if $(ON_CPU),build/limits)
+	rm -f build/rows.json build/limits.txt
+	$(MEASURE_LIMITS)
 	for workload in $(WORKLOADS); do \
 	    $(BIN)/python bench/race.py --device $(DEVICE) --json build/rows.json $$workload && \
-	    build/limits >> build/limits.txt || exit; done
+	    $(MEASURE_LIMITS) || exit; done
 	$(BIN)/python bench/report.py build/rows.json --chart docs/speed-$(DEVICE).png \
-	    $(if $(filter cpu,$(DEVICE)),--limits build/limits.txt)
+	    $(if $(ON_CPU),--limits build/limits.txt)
 
 build/limits: bench/limits.c
 	$(CC) -O2 -march=native -ffp-contract=fast -fopenmp -o $@ $<
