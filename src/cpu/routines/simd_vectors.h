@@ -20,7 +20,7 @@ INLINE float element_as(fw_dtype dtype, const void *from, int64_t position) {
 }
 
 INLINE void fetch_as(fw_dtype dtype, const void *from, int64_t position) {
-    __builtin_prefetch((const char *)from + position * (dtype == FW_F32 ? 4 : 2), 0, 2);
+    __builtin_prefetch((const char *)from + position * (dtype == FW_F32 ? 4 : 2));
 }
 
 TARGET static void widen(float *to, const void *from, fw_dtype dtype, int64_t length) {
