@@ -161,6 +161,11 @@ static int64_t aim_fetch(const fw_simd *simd, fw_tile *tile, const fw_product *p
     return is_by_rows ? depth : columns;
 }
 
+// The last two tiles share their rows, since a very short one has too few sums to keep the multipliers busy.
+static int64_t next_tile_rows(int64_t left) {
+    return left <= FW_TILE_ROWS ? left : FW_MIN(FW_TILE_ROWS, fw_ceil_div(left, 2));
+}
+
 static void multiply_panel(const fw_simd *simd, const fw_product *p, fw_tile tile, int64_t k,
                            int64_t column) {
     int64_t columns = FW_MIN(simd->tile_columns, p->columns - column);
@@ -170,8 +175,8 @@ static void multiply_panel(const fw_simd *simd, const fw_product *p, fw_tile til
     const char *fetch = tile.fetch;
     const float *initial = k ? p->out : p->initial;
     tile.initial_stride = k ? p->out_stride : p->initial_stride;
-    for (int64_t row = 0, fetched = 0; row < p->rows; row += FW_TILE_ROWS, fetched += tile.fetch_runs) {
-        tile.rows = FW_MIN(FW_TILE_ROWS, p->rows - row);
+    for (int64_t row = 0, fetched = 0; row < p->rows; row += tile.rows, fetched += tile.fetch_runs) {
+        tile.rows = next_tile_rows(p->rows - row);
         tile.a = a + row * tile.a_stride;
         tile.out = p->out + row * p->out_stride + column;
         tile.initial = initial ? initial + row * tile.initial_stride + column : NULL;

@@ -12,6 +12,7 @@
 
 #define INLINE TARGET __attribute__((always_inline)) static inline
 #define UNROLLED _Pragma("GCC unroll 16")
+#define NOT_UNROLLED _Pragma("GCC unroll 1")
 
 typedef float vector __attribute__((vector_size(4 * LANES)));
 typedef int32_t integers __attribute__((vector_size(4 * LANES)));
@@ -50,7 +51,8 @@ INLINE void multiply_steps(vector (*sums)[TILE_VECTORS], const fw_tile *tile, in
     const float *a = tile->a;
     const float *panel = tile->panel;
     int64_t stride = tile->a_stride;
-    for (int64_t k = begin; k < end; k++) {
+    // Unrolled, it runs out of registers and keeps a sum in memory.
+    NOT_UNROLLED for (int64_t k = begin; k < end; k++) {
         vector b[TILE_VECTORS];
         UNROLLED for (int j = 0; j < TILE_VECTORS; j++) {
             b[j] = load(panel + (k * TILE_VECTORS + j) * LANES);
