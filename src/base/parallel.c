@@ -5,22 +5,33 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+enum { MOST_SHARES = 16 }; // Every worker looks at each of them before it ends.
+
+typedef struct {
+    _Alignas(64) atomic_int_least64_t next; // On its own cache line, since workers write it.
+    int64_t end;
+} share;
+
 typedef struct {
     fw_task *task;
     void *state;
-    int64_t count;
-    _Alignas(64) atomic_int_least64_t next; // On its own cache line, since every worker writes it.
+    int workers, share_count;
+    share *shares;
 } task_list;
 
-// Workers claim tasks as they go, so one that starts late or is preempted delays nobody.
+// A worker starts on its own share, so that from step to step the same data stays in one core's cache. Then
+// it helps with the others, so one that starts late or is preempted delays nobody.
 static void claim_tasks(void *state, int worker) {
-    task_list *list = state;
-    for (;;) {
-        int64_t task = atomic_fetch_add_explicit(&list->next, 1, memory_order_relaxed);
-        if (task >= list->count) {
-            return;
+    const task_list *list = state;
+    int own = worker * list->share_count / list->workers;
+    for (int n = 0; n < list->share_count; n++) {
+        share *part = &list->shares[(own + n) % list->share_count];
+        while (atomic_load_explicit(&part->next, memory_order_relaxed) < part->end) {
+            int64_t task = atomic_fetch_add_explicit(&part->next, 1, memory_order_relaxed);
+            if (task < part->end) {
+                list->task(list->state, task, worker);
+            }
         }
-        list->task(list->state, task, worker);
     }
 }
 
@@ -30,8 +41,14 @@ void fw_parallel_for(const fw_pool *pool, int64_t count, fw_task *task, void *st
 
 void fw_parallel_for_some(const fw_pool *pool, int workers, int64_t count, fw_task *task, void *state) {
     if (workers > 1 && count > 1) {
-        task_list list = {.task = task, .state = state, .count = count};
-        pool->fork(pool, (int)FW_MIN(count, workers), claim_tasks, &list);
+        workers = (int)FW_MIN(count, workers);
+        share shares[MOST_SHARES];
+        task_list list = {task, state, workers, FW_MIN(workers, MOST_SHARES), shares};
+        for (int n = 0; n < list.share_count; n++) {
+            atomic_init(&shares[n].next, count * n / list.share_count);
+            shares[n].end = count * (n + 1) / list.share_count;
+        }
+        pool->fork(pool, workers, claim_tasks, &list);
         return;
     }
     for (int64_t number = 0; number < count; number++) {

@@ -113,11 +113,11 @@ void fw_convolve_directly(const convolution *c, workbench *bench, int64_t first,
 
 static void multiply_block(void *state, int64_t task, int worker) {
     const convolution *c = state;
-    int64_t first = task % c->blocks.row_count * c->blocks.rows;
-    int64_t column = task / c->blocks.row_count % c->blocks.column_count * c->blocks.columns;
-    int64_t filter = task / c->blocks.row_count / c->blocks.column_count * c->filters + column;
+    fw_block_start start = fw_find_block(&c->blocks, task);
+    int64_t first = start.row;
+    int64_t filter = start.batch * c->filters + start.column;
     int64_t pixels = FW_MIN(c->blocks.rows, c->pixels - first);
-    int64_t filters = FW_MIN(c->blocks.columns, c->filters - column);
+    int64_t filters = FW_MIN(c->blocks.columns, c->filters - start.column);
     fw_convolve_directly(c, &c->benches[worker], first, pixels, filter, filters);
     if (c->hook) {
         c->hook->run(c->hook->state, first, pixels, filter, filters);

@@ -95,17 +95,15 @@ static void multiply_halves(const fw_simd *simd, fw_product p, void *out, const 
 static void run_block(void *state, int64_t task, int worker) {
     const matmul *m = state;
     const int64_t *sizes = m->out->sizes;
-    int64_t row = task % m->blocks.row_count * m->blocks.rows;
-    int64_t column = task / m->blocks.row_count % m->blocks.column_count * m->blocks.columns;
-    int64_t batch = task / m->blocks.row_count / m->blocks.column_count;
-    void *out = fw_element(m->out, batch * m->out->strides[0] + row * m->out->strides[1] + column);
-    const void *bias = m->bias ? fw_element(m->bias, column) : NULL;
+    fw_block_start at = fw_find_block(&m->blocks, task);
+    void *out = fw_element(m->out, at.batch * m->out->strides[0] + at.row * m->out->strides[1] + at.column);
+    const void *bias = m->bias ? fw_element(m->bias, at.column) : NULL;
     fw_product product = {
-        .a = matrix_at(m->a, batch, row, 0),
-        .b = right_factor(m, batch, column),
-        .rows = FW_MIN(m->blocks.rows, sizes[1] - row),
+        .a = matrix_at(m->a, at.batch, at.row, 0),
+        .b = right_factor(m, at.batch, at.column),
+        .rows = FW_MIN(m->blocks.rows, sizes[1] - at.row),
         .depth = m->a->sizes[2],
-        .columns = FW_MIN(m->blocks.columns, sizes[2] - column),
+        .columns = FW_MIN(m->blocks.columns, sizes[2] - at.column),
         .initial = bias,
         .out = out,
         .out_stride = m->out->strides[1],
@@ -119,7 +117,7 @@ static void run_block(void *state, int64_t task, int worker) {
         multiply_halves(m->simd, product, out, bias, &m->benches[worker]);
     }
     if (m->hook) {
-        m->hook->run(m->hook->state, batch * sizes[1] + row, product.rows, column, product.columns);
+        m->hook->run(m->hook->state, at.batch * sizes[1] + at.row, product.rows, at.column, product.columns);
     }
 }
 
@@ -149,7 +147,17 @@ fw_blocks fw_cut_blocks(int64_t batch, int64_t rows, int64_t columns, int64_t wi
     blocks.row_count = fw_ceil_div(rows, blocks.rows);
     blocks.columns = choose_block_columns(columns, widest, batch * blocks.row_count, workers);
     blocks.column_count = fw_ceil_div(columns, blocks.columns);
+    blocks.is_tall = rows > columns;
     return blocks;
+}
+
+// A worker's tasks are neighbours, so they are numbered to split the larger factor among the workers.
+fw_block_start fw_find_block(const fw_blocks *blocks, int64_t task) {
+    int64_t count = blocks->row_count * blocks->column_count;
+    int64_t number = task % count;
+    int64_t row = blocks->is_tall ? number / blocks->column_count : number % blocks->row_count;
+    int64_t column = blocks->is_tall ? number % blocks->column_count : number / blocks->row_count;
+    return (fw_block_start){task / count, row * blocks->rows, column * blocks->columns};
 }
 
 bool fw_cpu_matmul(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,

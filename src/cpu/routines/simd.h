@@ -150,9 +150,15 @@ void fw_multiply_block(const fw_simd *simd, const fw_product *product, fw_packin
 // How a result is cut into blocks, each of which one worker makes.
 typedef struct {
     int64_t rows, columns, row_count, column_count;
+    bool is_tall;
 } fw_blocks;
 
+typedef struct {
+    int64_t batch, row, column;
+} fw_block_start;
+
 fw_blocks fw_cut_blocks(int64_t batch, int64_t rows, int64_t columns, int64_t widest, int workers);
+fw_block_start fw_find_block(const fw_blocks *blocks, int64_t task);
 
 // As a matrix, from a column at which a block starts.
 fw_matrix fw_packed_matrix(const fw_array *pack, int64_t row, int64_t column);
