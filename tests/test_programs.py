@@ -9,7 +9,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import fatwood
-from support import assert_matches_eager, compiled, needs_gpu, needs_torch, on_each_device
+from support import assert_matches_eager, compiled, needs_gpu, needs_torch, on_each_device, on_each_front_end
 
 
 def sliced_by_item(x, count):
@@ -270,6 +270,27 @@ def test_a_result_that_is_a_view_of_a_written_input(view):
         ours = torch.randn(2, size, size + 4, 2)
         theirs = ours.clone()
         torch.testing.assert_close((run(view(ours)), ours), (program(view(theirs)), theirs))
+
+
+OVERLAPPING = {
+    "windows": lambda x: x.unfold(0, 3, 1),
+    "repeats": lambda x: x.expand(2, -1),
+    "strides": lambda x: x.as_strided((3, 3), (2, 1)),
+}
+
+
+@on_each_front_end
+@pytest.mark.parametrize("name", OVERLAPPING)
+def test_the_gradient_of_a_result_that_overlaps_itself(name, compile):
+    def program(x):
+        return OVERLAPPING[name](x.sin())
+
+    run, x = compile(program), torch.randn(8, requires_grad=True)
+    for _ in range(2):
+        weights = torch.randn(program(x).shape)
+        torch.testing.assert_close(
+            torch.autograd.grad(run(x), x, weights), torch.autograd.grad(program(x), x, weights)
+        )
 
 
 def test_a_scatter_into_a_tensor_that_overlaps_itself():

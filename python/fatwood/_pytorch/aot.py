@@ -90,8 +90,12 @@ def capture(
         decompositions=table,
         keep_inference_input_mutations=True,
     )
-    # Fatwood never writes to a saved tensor, so `retain_graph` need not be refused.
-    settings = {"donated_buffer": False}
+    settings = {
+        # Fatwood never writes to a saved tensor, so `retain_graph` need not be refused.
+        "donated_buffer": False,
+        # A gradient would lose elements in the strides of a result that overlaps itself.
+        "guess_tangent_strides_as_outputs": False,
+    }
     if inputs_overlap:  # It would replay the views of one input on the base of them all.
         settings["view_replay_for_aliased_outputs"] = False
     with (
