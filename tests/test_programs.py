@@ -1,5 +1,6 @@
 """The corners of PyTorch that real programs use."""
 
+import functools
 import itertools
 
 import pytest
@@ -291,6 +292,66 @@ def test_the_gradient_of_a_result_that_overlaps_itself(name, compile):
         torch.testing.assert_close(
             torch.autograd.grad(run(x), x, weights), torch.autograd.grad(program(x), x, weights)
         )
+
+
+@on_each_front_end
+def test_two_results_in_one_memory_keep_their_own_gradients(compile):
+    def program(x):
+        first = x.sin()
+        second = first.detach()
+        second[::2] += first.clone().sum()
+        return first, second
+
+    def gradients(function):
+        return [torch.autograd.grad(result.sum(), x, retain_graph=True) for result in function(x)]
+
+    run, x = compile(program), torch.randn(5, requires_grad=True)
+    for _ in range(2):
+        torch.testing.assert_close(gradients(run), gradients(program))
+
+
+with_fallback_on_each_front_end = pytest.mark.parametrize(
+    "compile",
+    [functools.partial(torch.compile, backend="fatwood"), fatwood.compile],
+    ids=["backend", "capture"],
+)
+
+
+def with_its_bits(x):
+    doubled = x * 2
+    return doubled, doubled.view(torch.int32)
+
+
+def with_its_sizes_swapped(x):
+    half = x.chunk(2, 1)[1] * 2
+    return half, half.reshape(-1, half.shape[0])
+
+
+@pytest.mark.filterwarnings("ignore:Fatwood runs")
+@with_fallback_on_each_front_end
+@pytest.mark.parametrize("program", [with_its_bits, with_its_sizes_swapped])
+def test_a_write_to_one_result_shows_in_its_view(program, compile):
+    run = compile(program)
+    for size in (5, 5, 7, 7, 12, 12):
+        x = torch.randn(size, size)
+        ours, theirs = run(x), program(x)
+        for whole, _ in (ours, theirs):
+            whole.add_(1)
+        torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.filterwarnings("ignore:Fatwood runs")
+@with_fallback_on_each_front_end
+def test_a_copy_of_a_written_input_stays_a_copy(compile):
+    def program(x):
+        x[x > 3] = 0
+        return x.transpose(0, 0).contiguous()[1:]
+
+    run = compile(program)
+    for _ in range(2):
+        ours, theirs = torch.arange(12)[::2], torch.arange(12)[::2]
+        results = run(ours).add_(1), program(theirs).add_(1)
+        torch.testing.assert_close((results[0], ours), (results[1], theirs))
 
 
 def test_a_scatter_into_a_tensor_that_overlaps_itself():

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 from fatwood import _pytorch
 from fatwood._encoding import is_plain
 from fatwood._pytorch import aot
-from fatwood._values import byte_range
+from fatwood._values import byte_range, flatten
 
 
 def _bytes_of(tensor: torch.Tensor) -> range:
@@ -43,17 +43,31 @@ class Overlaps:
         ]
 
 
+def _tensors(nodes: Iterable[Node]) -> list[torch.Tensor]:
+    examples: list[Any] = [node.meta.get("example_value") for node in nodes]
+    return list(filter(is_plain, examples))
+
+
+def _inputs(graph: Graph) -> list[torch.Tensor]:
+    return _tensors(node for node in graph.nodes if node.op == "placeholder")
+
+
+def _storages(tensors: Iterable[torch.Tensor]) -> set[int]:
+    return set(map(_pytorch.storage_identity, tensors))
+
+
 def returns_a_symbolic_view_of_an_input(graph: Graph) -> bool:
     """Of Dynamo's graph. If a written input overlaps another, AOTAutograd rebuilds that view wrongly."""
-
-    def tensors(nodes: Any) -> list[torch.Tensor]:
-        return [value for node in nodes if is_plain(value := node.meta.get("example_value"))]
-
-    inputs = tensors(node for node in graph.nodes if node.op == "placeholder")
-    results = tensors(_pytorch.output_node(graph).all_input_nodes)
+    inputs, results = _inputs(graph), _tensors(_pytorch.output_node(graph).all_input_nodes)
     is_symbolic = any(isinstance(size, torch.SymInt) for tensor in inputs for size in tensor.shape)
-    storages = set(map(_pytorch.storage_identity, inputs))
-    return is_symbolic and not storages.isdisjoint(map(_pytorch.storage_identity, results))
+    return is_symbolic and not _storages(inputs).isdisjoint(_storages(results))
+
+
+def takes_a_copy_for_a_view(graph: Graph) -> bool:
+    """Of Dynamo's graph. AOTAutograd may make a written input dense, so that `contiguous` is a view."""
+    results, positions = flatten(_pytorch.output_node(graph).args[0]), aot.results_in_inputs()
+    views = _tensors(result for n, result in enumerate(results) if n in positions)
+    return not _storages(views) <= _storages(_inputs(graph))
 
 
 def return_views_of_inputs_themselves(graph: Graph, output_count: int) -> None:

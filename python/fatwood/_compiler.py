@@ -14,6 +14,7 @@ from fatwood import _core, _host, _progress, _pytorch
 from fatwood._frozen import Frozen, Run
 from fatwood._options import Options
 from fatwood._program import Program
+from fatwood._results import require_shared_memory
 from fatwood._sizes import UnknownSizeError
 from fatwood._stats import totals
 from fatwood._tracer import HasGraph, Tracer
@@ -101,4 +102,5 @@ def compile_graph(
     if (count := len(module.graph.nodes)) > MAX_OPERATORS:
         raise RuntimeError(f"the graph has {count} nodes, and Fatwood compiles at most {MAX_OPERATORS}")
     with _compiling(title):
+        require_shared_memory(module.graph, forward_outputs)
         return Compiled(Tracer(module, options), forward_outputs, title)

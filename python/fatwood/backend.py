@@ -12,8 +12,8 @@ from fatwood import _aliasing, _checkpointed, _core, _progress, _pytorch
 from fatwood._compiler import decompositions
 from fatwood._inspect.journal import Event, Kind, note
 from fatwood._options import Options, read_options
-from fatwood._program import Program
 from fatwood._pytorch import aot
+from fatwood._results import made_distinct
 from fatwood._stats import totals
 from fatwood._tracer import source_of
 from fatwood._values import flatten
@@ -57,10 +57,13 @@ def backend(
         return compiled
 
     is_sound = not (overlaps.traced and _aliasing.returns_a_symbolic_view_of_an_input(module.graph))
+    loses_a_copy = writes_to_inputs and _aliasing.takes_a_copy_for_a_view(module.graph)
 
     def run_if_as_traced(*inputs: Any) -> Any:
         if any(table.get(name) is not tensor for table, name, tensor in held):
             kind, reason = "replaced weights", "a weight has been replaced, and this PyTorch misses that"
+        elif loses_a_copy:
+            kind, reason = "copied inputs", "tracing took a copy of a written input for a view of it"
         elif writes_to_inputs and not (is_sound and overlaps.among(inputs) == overlaps.traced):
             kind = "overlapping inputs"
             reason = "it writes to an input, and its inputs overlap in a way that tracing did not capture"
@@ -114,7 +117,9 @@ def _compile_half(module: GraphModule, _inputs: list[Any]) -> Boxed:
     return _uncompiled(module) if program is None else aot.boxed(program)
 
 
-def _stand_in(program: Program, inputs: list[tuple[str, Any]], outputs: list[Any]) -> GraphModule:
+def _stand_in(
+    program: Callable[[list[Any]], list[Any]], inputs: list[tuple[str, Any]], outputs: list[Any]
+) -> GraphModule:
     """A graph that only calls a program. AOTAutograd learns from its signature what is saved.
 
     An input is a name and the node's facts. An output is its node's facts, or None if it is always None.
@@ -154,7 +159,7 @@ def _partition(
     _aliasing.return_views_of_inputs_themselves(joint.graph, num_fwd_outputs)
     try:
         compiled = compile_verified(joint, options, num_fwd_outputs, title)
-        backward = compiled.backward()
+        program, backward = compiled.forward, compiled.backward()
     except (_core.UnavailableError, _core.UnsupportedError) as error:
         _leave_to_aten(joint, options, title, error)
         return aot.default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **rest)
@@ -166,7 +171,11 @@ def _partition(
     sizes = [{"val": size} for size in compiled.saved_sizes]
     tensors = [aot.facts_of_a_saved_tensor() for _ in range(compiled.saved_tensor_count)]
     saved = [(f"saved_{n}", {"val": None} | facts) for n, facts in enumerate(sizes + tensors)]
+
+    def forward(given: list[Any]) -> list[Any]:
+        return made_distinct(program(given), num_fwd_outputs)
+
     return (
-        _stand_in(compiled.forward, primals, outputs[:num_fwd_outputs] + tensors + sizes),
+        _stand_in(forward, primals, outputs[:num_fwd_outputs] + tensors + sizes),
         _stand_in(backward, saved + tangents, outputs[num_fwd_outputs:]),
     )

@@ -17,6 +17,7 @@ from fatwood._core import VerificationError
 from fatwood._options import Options
 from fatwood._program import Program
 from fatwood._pytorch import eager
+from fatwood._results import made_distinct
 from fatwood._verify import compile_verified
 
 SECOND_DERIVATIVE = (
@@ -140,14 +141,12 @@ class _Replayed(torch.autograd.Function):
     def forward(
         ctx: Any, replay: Replay, given: tuple[list[Any], list[Any]], *_learners: torch.Tensor
     ) -> Any:
-        results = replay.forward(*given)
         count = len(replay.differentiable)
+        results = made_distinct(replay.forward(*given), count)
         end = count + replay.compiled.saved_tensor_count
         ctx.replay, ctx.sizes = replay, results[end:]
         ctx.save_for_backward(*results[count:end])
         ctx.set_materialize_grads(False)
-        for n in (n for n in range(count) if not replay.differentiable[n]):
-            results[n] = results[n].detach()  # It may be the very object that another output is.
         ctx.mark_non_differentiable(*[results[n] for n in range(count) if not replay.differentiable[n]])
         return tuple(results[:count])
 

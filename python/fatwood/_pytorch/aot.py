@@ -108,6 +108,13 @@ def capture(
     return compiled, facts is None or any(given.mutates_data for given in facts.input_info)
 
 
+def results_in_inputs() -> list[int]:
+    """The positions of the results that AOTAutograd has just taken for inputs or views of them."""
+    facts = getattr(TracingContext.try_get(), "fw_metadata", None)
+    kinds = [result.output_type.name for result in facts.output_info] if facts else []
+    return [n for n, kind in enumerate(kinds) if kind in ("alias_of_input", "is_input")]
+
+
 def held_tensors(module: torch.fx.GraphModule) -> list[tuple[Any, str, Any]]:
     """2.4 leaves PyTorch's modules whole in a graph, and AOTAutograd keeps the weights that they have now."""
     parts = list(module.modules())[1:]

@@ -1,0 +1,42 @@
+"""Results that share memory with each other."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from fatwood import _pytorch
+from fatwood._values import flatten
+
+
+def _is_view(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_view(node.all_input_nodes[0])
+    return callable(node.target) and _pytorch.describe_operator(node.target).is_view
+
+
+def require_shared_memory(graph: Graph, output_count: int) -> None:
+    """A view that the compiler cannot describe becomes a copy, which must not part two results."""
+    results = flatten(_pytorch.output_node(graph).args[0])
+    families: dict[Node, list[list[Node]]] = {}
+    for result in results if output_count < 0 else results[:output_count]:
+        views, root = [], result
+        while isinstance(root, Node) and _is_view(root):
+            views.append(root)
+            root = root.args[0]
+        if isinstance(root, Node) and root.op != "placeholder":  # Both front ends make those views again.
+            families.setdefault(root, []).append(views)
+    for family in families.values():
+        for view in flatten(family) if len(family) > 1 else ():
+            view.meta["must_share_memory"] = True
+
+
+def made_distinct(results: list[Any], count: int) -> list[Any]:
+    """Equal results come as one object, to which autograd could give only one of their gradients."""
+    seen = set()
+    for n, result in enumerate(results[:count]):
+        if id(result) in seen and isinstance(result, torch.Tensor):
+            results[n] = result.detach()
+        seen.add(id(result))
+    return results
