@@ -342,14 +342,17 @@ def test_a_write_to_one_result_shows_in_its_view(program, compile):
 
 @pytest.mark.filterwarnings("ignore:Fatwood runs")
 @with_fallback_on_each_front_end
-def test_a_copy_of_a_written_input_stays_a_copy(compile):
+@pytest.mark.parametrize(
+    "copy", [lambda x: x.transpose(0, 0).contiguous()[1:], torch.flatten], ids=["contiguous", "flatten"]
+)
+def test_a_copy_of_a_written_input_stays_a_copy(copy, compile):
     def program(x):
         x[x > 3] = 0
-        return x.transpose(0, 0).contiguous()[1:]
+        return copy(x)
 
     run = compile(program)
     for _ in range(2):
-        ours, theirs = torch.arange(12)[::2], torch.arange(12)[::2]
+        ours, theirs = torch.arange(12).view(4, 3)[::2], torch.arange(12).view(4, 3)[::2]
         results = run(ours).add_(1), program(theirs).add_(1)
         torch.testing.assert_close((results[0], ours), (results[1], theirs))
 

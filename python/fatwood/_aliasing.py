@@ -91,7 +91,11 @@ def return_views_of_inputs_themselves(graph: Graph, output_count: int) -> None:
             copy = graph.node_copy(node, lambda arg: base if arg is node.args[0] else arg)
         examples: Any = map_arg((copy.args, copy.kwargs), lambda arg: arg.meta["val"])
         assert callable(node.target)
-        copy.meta["val"] = node.target(*examples[0], **examples[1])
+        try:
+            copy.meta["val"] = node.target(*examples[0], **examples[1])
+        except (RuntimeError, ValueError):  # In eager it is a copy, which `takes_a_copy_for_a_view` finds.
+            graph.erase_node(copy)
+            return None
         return copy
 
     if inputs:
