@@ -1,7 +1,6 @@
 """The ways in which tracing loses track of what a write to an input does to other tensors."""
 
 import itertools
-import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch.fx.node import map_arg
 from fatwood import _pytorch
 from fatwood._encoding import is_plain
 from fatwood._pytorch import aot
+from fatwood._results import is_view
 from fatwood._values import byte_range, flatten
 
 
@@ -82,10 +82,7 @@ def return_views_of_inputs_themselves(graph: Graph, output_count: int) -> None:
     def on_input(node: Any) -> Any:
         if not isinstance(node, Node) or node in inputs:
             return inputs.get(node) if isinstance(node, Node) else None
-        is_view = node.target is operator.getitem or (
-            callable(node.target) and _pytorch.describe_operator(node.target).is_view
-        )
-        if not is_view or "as_strided" in str(node.target) or (base := on_input(node.args[0])) is None:
+        if not is_view(node) or "as_strided" in str(node.target) or (base := on_input(node.args[0])) is None:
             return None
         with graph.inserting_before(output):
             copy = graph.node_copy(node, lambda arg: base if arg is node.args[0] else arg)

@@ -10,9 +10,9 @@ from fatwood import _pytorch
 from fatwood._values import flatten
 
 
-def _is_view(node: Node) -> bool:
+def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
-        return _is_view(node.all_input_nodes[0])
+        return is_view(node.all_input_nodes[0])
     return callable(node.target) and _pytorch.describe_operator(node.target).is_view
 
 
@@ -22,7 +22,7 @@ def require_shared_memory(graph: Graph, output_count: int) -> None:
     families: dict[Node, list[list[Node]]] = {}
     for result in results if output_count < 0 else results[:output_count]:
         views, root = [], result
-        while isinstance(root, Node) and _is_view(root):
+        while isinstance(root, Node) and is_view(root):
             views.append(root)
             root = root.args[0]
         if isinstance(root, Node) and root.op != "placeholder":  # Both front ends make those views again.
