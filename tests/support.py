@@ -4,6 +4,7 @@ import copy
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -29,6 +30,14 @@ def compiled(function, *, dynamic=None, **options):
 on_each_front_end = pytest.mark.parametrize(
     "compile", [compiled, fatwood.compile], ids=["backend", "capture"]
 )
+
+
+CALLS_BEFORE_A_GRAPH = 6
+
+
+def graphs_for_short_plans():
+    """Within it, a plan of any length may be replayed from a CUDA graph."""
+    return mock.patch("fatwood._program.FEWEST_STEPS_IN_A_GRAPH", 1)
 
 
 def replay(function, *inputs):

@@ -9,7 +9,14 @@ import torch
 import fatwood
 from cases import cases
 from cases.run import rehearsed
-from support import needs_torch, on_each_device
+from support import (
+    CALLS_BEFORE_A_GRAPH,
+    graphs_for_short_plans,
+    needs_gpu,
+    needs_torch,
+    on_each_device,
+    on_each_front_end,
+)
 
 CASES = {name.removeprefix("case_"): case for name, case in vars(cases).items() if name.startswith("case_")}
 MARKS = {"fully_masked_attention_rows_are_zero": needs_torch("2.5", "gives NaN for such rows")}
@@ -42,4 +49,13 @@ def test_compiled_program_behaves_like_eager(name, device, is_replay):
 @on_each_device
 def test_replayed_program_behaves_like_eager(name, device):
     run_case(name, device, functools.partial(rehearsed, functools.partial(fatwood.compile, strict=True)))
+    assert fatwood.stats().runs
+
+
+@needs_gpu
+@on_each_case
+@on_each_front_end
+def test_program_in_a_cuda_graph_behaves_like_eager(name, compile):
+    with graphs_for_short_plans():
+        run_case(name, "cuda", functools.partial(rehearsed, compile, times=CALLS_BEFORE_A_GRAPH))
     assert fatwood.stats().runs

@@ -14,18 +14,19 @@ from typing import Any
 import torch
 
 
-def rehearsed(compile: Callable[[Any], Any], function: Any) -> Callable[..., Any]:
-    """Make each call twice, first on copies, so that the call that counts is a replay."""
+def rehearsed(compile: Callable[[Any], Any], function: Any, times: int = 1) -> Callable[..., Any]:
+    """Make each call on copies first, so that the call that counts is a replay."""
     compiled = compile(function)
     buffers = list(function.buffers()) if isinstance(function, torch.nn.Module) else []
 
     def call(*args: Any, **kwargs: Any) -> Any:
         saved = [buffer.clone() for buffer in buffers]
-        with (
-            torch.random.fork_rng(range(torch.cuda.device_count())),
-            contextlib.suppress(IndexError, RuntimeError),
-        ):
-            compiled(*copy.deepcopy(args), **copy.deepcopy(kwargs))
+        for _ in range(times):
+            with (
+                torch.random.fork_rng(range(torch.cuda.device_count())),
+                contextlib.suppress(IndexError, RuntimeError),
+            ):
+                compiled(*copy.deepcopy(args), **copy.deepcopy(kwargs))
         for buffer, value in zip(buffers, saved, strict=True):
             buffer.data.copy_(value)
         return compiled(*args, **kwargs)

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from fuzz.engines import ENGINES, REFUSED, check_seed
+from fuzz.engines import ENGINES, REFUSED, check_and_count
 
 
 def main():
@@ -19,16 +19,18 @@ def main():
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--jobs", type=int, default=1)
     args = parser.parse_args()
-    check = functools.partial(check_seed, engine=args.engine, device=args.device)
-    failures = refusals = 0
+    check = functools.partial(check_and_count, engine=args.engine, device=args.device)
+    failures = refusals = graphed = 0
     with ProcessPoolExecutor(
         args.jobs, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)
     ) as pool:
-        for report in filter(None, pool.map(check, range(args.first, args.first + args.count), chunksize=10)):
-            refusals += report.startswith(REFUSED)
-            failures += not report.startswith(REFUSED)
-            print(report, end="\n\n", flush=True)
-    print(f"{args.count} programs, {failures} wrong, {refusals} refused by PyTorch")
+        for report, has_graphs in pool.map(check, range(args.first, args.first + args.count), chunksize=10):
+            graphed += has_graphs
+            if report:
+                refusals += report.startswith(REFUSED)
+                failures += not report.startswith(REFUSED)
+                print(report, end="\n\n", flush=True)
+    print(f"{args.count} programs, {failures} wrong, {refusals} refused by PyTorch, {graphed} in CUDA graphs")
     return bool(failures)
 
 

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 import fatwood
 from fuzz.programs import is_small, random_program
-from support import compiled, run_graph
+from support import CALLS_BEFORE_A_GRAPH, compiled, graphs_for_short_plans, run_graph
 
 
 class Recorder(TorchDispatchMode):
@@ -79,19 +79,8 @@ def run_compiled(program, device):
 
 
 def run_captured(program, device):
-    """Each call comes after one on other tensors of its sizes, so that it is a replay."""
     fatwood.reset()
-    run = functools.partial(with_gradients, fatwood.compile(program.function(), strict=True))
-    lengths = iter(ENGINES["capture"][1])
-
-    def replay(inputs):
-        run(program.arguments(device, next(lengths))[0])
-        runs = fatwood.stats().runs
-        results = run(inputs)
-        assert fatwood.stats().runs > runs, "the call was no replay"
-        return results
-
-    return replay
+    return functools.partial(with_gradients, fatwood.compile(program.function(), strict=True))
 
 
 def is_refused_by_pytorch(program, device):
@@ -143,6 +132,13 @@ def _sharing(tensors):
     return [memories.index(memory) for memory in memories]
 
 
+def rehearsals(engine, device):
+    """How many calls on other values come before the one that counts, so that it is a replay."""
+    if engine != "direct" and device != "cpu":
+        return CALLS_BEFORE_A_GRAPH
+    return int(engine == "capture")
+
+
 def compare(program, engine, device):
     prepare, lengths = ENGINES[engine]
     run = None
@@ -151,8 +147,12 @@ def compare(program, engine, device):
         if expected is None:
             return
         run = run or prepare(program, device)
+        for draw in range(rehearsals(engine, device)):
+            run(program.arguments(device, length, 1 + draw)[0])
         inputs, owners = program.arguments(device, length)
+        runs = fatwood.stats().runs
         actual = run(inputs), owners
+        assert engine != "capture" or fatwood.stats().runs > runs, "the call was no replay"
         for ours, theirs in zip(actual[0] + owners, expected[0] + expected[1], strict=True):
             scale = float(theirs.detach().abs().max()) if theirs.is_floating_point() and theirs.numel() else 0
             tolerance = (
@@ -168,7 +168,7 @@ def compare(program, engine, device):
 
 
 def failure(program, engine, device):
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), graphs_for_short_plans():
         warnings.simplefilter("ignore")
         try:
             compare(program, engine, device)
@@ -191,3 +191,8 @@ def check_seed(seed, engine="direct", device="cpu"):
             program, error, candidates = candidate, again, candidate.smaller()
     heading = f"seed {seed}, gradients {program.has_gradients}, {program.inputs}"
     return f"{heading}\n{program}{type(error).__name__}: {str(error)[:400]}"
+
+
+def check_and_count(seed, engine, device):
+    """The report, and whether a CUDA graph was replayed."""
+    return check_seed(seed, engine, device), bool(fatwood.stats().cuda_graph_runs)

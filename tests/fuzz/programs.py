@@ -95,9 +95,9 @@ class Program:
         exec(str(self), names)
         return names["program"]
 
-    def arguments(self, device, length=5):
-        """The inputs, and the tensors that own their memory."""
-        generator = torch.Generator().manual_seed(self.seed)
+    def arguments(self, device, length=5, draw=0):
+        """The inputs, and the tensors that own their memory. Each draw has other values."""
+        generator = torch.Generator().manual_seed(self.seed + (draw << 24))
         tensors, owners = [], []
         for given in self.inputs:
             if given.layout == "alias":
