@@ -221,6 +221,20 @@ def library_function_replaced(compile):
 
 
 @replayed
+def name_of_a_module_that_is_not_imported(compile):
+    stranger = types.ModuleType("tanh")
+    stranger.tanh = iter([])
+
+    def squashed(x):
+        import math
+
+        return x.tanh() * math.pi
+
+    with mock.patch.dict(sys.modules, tanh=stranger):
+        yield from around(lambda: None, compile(squashed))
+
+
+@replayed
 def attribute_of_an_imported_module(compile):
     settings = types.ModuleType("some_settings")
     settings.power = 2

@@ -2,10 +2,10 @@
 
 import builtins
 import contextlib
+import dis
 import functools
 import importlib.util
 import logging
-import opcode
 import os
 import random
 import sys
@@ -21,7 +21,7 @@ from fatwood._capture.refusal import Refuse
 from fatwood._capture.state import Node, State
 from fatwood._pytorch import distributed, eager, torchscript
 
-IMPORT = opcode.opmap["IMPORT_NAME"]
+IMPORT = dis.opmap["IMPORT_NAME"]
 REFLECTIVE_NAMES = frozenset({"__dict__", "__getstate__", "__reduce_ex__", "vars"})
 
 # The modules written in C whose functions depend on their arguments alone. Any other is refused.
@@ -213,7 +213,7 @@ class Watch:
         levels = (
             {level for level in code.co_consts if type(level) is int and 0 < level < 8} if package else set()
         )
-        for name in code.co_names:
+        for name in {step.argval for step in dis.get_instructions(code) if step.opcode == IMPORT}:
             self._imported |= {name, name.partition(".")[0]}
             for level in levels:
                 with contextlib.suppress(ImportError):
