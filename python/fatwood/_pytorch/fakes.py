@@ -21,7 +21,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map, tree_map_only
 
 from fatwood._pytorch.resizing import whole_resizing
-from fatwood._values import span
+from fatwood._values import hinted, span
 
 try:
     from torch.utils._sympy.printers import PythonPrinter
@@ -138,12 +138,25 @@ def plain_division() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.object(vars(torch)["_meta_registrations"], "div_rtn", operator.floordiv, create=True)
 
 
+def _ordering_products_by_hints() -> contextlib.AbstractContextManager[Any]:
+    """Where opt_einsum is installed, einsum asks it for an order. Any order is right for any sizes."""
+    library = torch.backends.opt_einsum.get_opt_einsum()
+    find_order = library.contract_path
+
+    def by_hints(equation: str, *operands: torch.Tensor, **options: Any) -> Any:
+        return find_order(equation, *(tuple(map(hinted, x.shape)) for x in operands), shapes=True, **options)
+
+    return mock.patch.object(library, "contract_path", by_hints)
+
+
 @contextlib.contextmanager
 def keeping_symbols(function: Callable[..., Any]) -> Iterator[None]:
     """Runs PyTorch's Python account of a function whose C++ would turn symbols into constants."""
     with contextlib.ExitStack() as stack:
         if function is functional.interpolate:
             stack.enter_context(whole_resizing())
+        if function is torch.einsum and torch.backends.opt_einsum.is_available():
+            stack.enter_context(_ordering_products_by_hints())
         if function is functional.interpolate or function in PRODUCTS:
             stack.enter_context(enable_python_dispatcher())
         yield
