@@ -73,7 +73,8 @@ def assert_matches_eager(function, *inputs, dynamic=None, fallback=False, **clos
 
 
 def relative_error(actual, expected):
-    return float((actual.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30))
+    actual, expected = actual.detach().double(), expected.detach().double()
+    return float((actual - expected).norm() / expected.norm().clamp(min=1e-30))
 
 
 def run_python(*arguments, cwd=None, **variables):

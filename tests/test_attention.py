@@ -1,11 +1,14 @@
 """Fatwood's own attention kernels, against float64."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import fatwood
-from support import needs_torch, on_each_device, on_each_front_end, relative_error, replay
+from fatwood import backend
+from support import compiled, needs_torch, on_each_device, on_each_front_end, relative_error, replay
 
 BOUNDS = {torch.float32: 1e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}
 
@@ -92,3 +95,54 @@ def test_weights_that_are_also_returned_are_kept():
 
     x = torch.randn(20, 8)
     torch.testing.assert_close(replay(attend, x), attend(x))
+
+
+def lower_triangle(x):
+    positions = torch.arange(x.shape[2], device=x.device)
+    return positions[:, None] >= positions
+
+
+def written_over(x):
+    mask = lower_triangle(x)
+    mask[-1, 0] = False
+    return mask
+
+
+# Each with whether a mask is still needed.
+MADE_MASKS = {
+    "everything": (lambda x: lower_triangle(x) | True, False),
+    "causal": (lambda x: lower_triangle(x).expand(2, 1, -1, -1), False),
+    "causal bias": (lambda x: lower_triangle(x).to(x).log(), False),
+    "rows": (lambda x: (x[:, :1, :, :1] > -0.5).expand(-1, -1, -1, x.shape[2]), False),
+    "window": (lambda x: lower_triangle(x).triu(-5), True),
+    "written over": (written_over, True),
+    "causal for one head": (lambda x: torch.stack([lower_triangle(x), *[lower_triangle(x).T] * 3]), True),
+    "from data": (lambda x: lower_triangle(x) | (x[0, 0, :, 0] > 1), True),
+}
+
+
+@on_each_device
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("name", MADE_MASKS)
+@needs_torch("2.5", "gives NaN for a row that sees no key")
+def test_a_mask_that_the_graph_makes_is_dropped_if_it_says_nothing_new(name, trains, device, monkeypatch):
+    make_mask, is_needed = MADE_MASKS[name]
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    inputs = [x.contiguous().requires_grad_(trains) for x in operands(device, dtype, 64, 64, 32)]
+
+    def attend(query, key, value):
+        return scaled_dot_product_attention(query, key, value, make_mask(query))
+
+    compiling = mock.Mock(wraps=backend.compile_verified)
+    monkeypatch.setattr(backend, "compile_verified", compiling)
+    found, expected = [compiled(attend)(*inputs)], [attend(*inputs)]
+    assert found[0].stride() == expected[0].stride()
+    for results in (found, expected) if trains else ():
+        results.extend(torch.autograd.grad(results[0].square().sum(), inputs))
+    assert max(map(relative_error, found, expected)) < BOUNDS[dtype]
+    calls = [node for node in compiling.call_args.args[0].graph.nodes if "_attention" in str(node.target)]
+    is_needed |= name == "rows" and not expected[0].is_contiguous()  # Some kernel has taken it after all.
+    if not is_needed:
+        assert len(calls) == 1 + trains
+    for call in calls[:1]:
+        assert len(call.all_input_nodes) == 3 + is_needed

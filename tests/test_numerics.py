@@ -82,6 +82,17 @@ def test_fused_half_arithmetic_may_avoid_an_overflow(device):
     assert compiled(lambda x: x * x / x)(x).tolist() == [300] * 4
 
 
+def test_a_constant_causal_mask_may_hide_a_nan():
+    def attend(x):
+        mask = torch.ones(8, 8, dtype=torch.bool).tril()
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x.nan_to_num(), mask)
+
+    x = torch.randn(1, 1, 8, 8)
+    expected = attend(x)
+    x[..., -1, 0] = torch.nan
+    torch.testing.assert_close(compiled(attend)(x)[..., :-1, :], expected[..., :-1, :])
+
+
 @on_each_device
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_cast_that_the_user_wrote_rounds(dtype, device):

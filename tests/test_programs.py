@@ -412,3 +412,15 @@ def test_slices_that_are_joined_again_are_a_new_tensor():
         return joined, torch.cat([x[:2], x[:3]]), torch.cat([x[:, :1], x[:, :-1]], 1)
 
     assert_matches_eager(program, torch.randn(5, 6))
+
+
+@pytest.mark.filterwarnings("ignore:Fatwood runs this graph")
+def test_a_written_tensor_and_its_view_may_cross_a_graph_break():
+    def program(x):
+        total = x.sum(0)
+        view = total.flatten()[0]
+        torch.compiler.disable(lambda: None)()
+        total.masked_fill_(view.clone() > 0, 2)
+        return total + view
+
+    assert compiled(program)(torch.ones(3)) == 4

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
-from fatwood import _aliasing, _checkpointed, _core, _progress, _pytorch
+from fatwood import _aliasing, _checkpointed, _core, _masks, _progress, _pytorch
 from fatwood._compiler import decompositions
 from fatwood._inspect.journal import Event, Kind, note
 from fatwood._options import Options, read_options
@@ -33,6 +33,7 @@ def backend(
     title = name or aot.traced_function()
     chosen = read_options(mode, options)
     overlaps = _aliasing.Overlaps(example_inputs)
+    _masks.move_row_masks_to_results(module)
     products = totals.quantized_products
     try:
         with _progress.shown(title):
@@ -45,7 +46,7 @@ def backend(
                 table=decompositions(),
                 inputs_overlap=bool(overlaps.traced),
             )
-    except TypeError as error:
+    except (TypeError, AssertionError) as error:
         if not (overlaps.traced and chosen.fallback):
             raise
         reason = f"this PyTorch cannot trace its inputs, which overlap ({error})"
@@ -105,6 +106,7 @@ def _uncompiled(module: GraphModule) -> Boxed:
 
 def _compile_inference(options: Options, title: str, module: GraphModule, _inputs: list[Any]) -> Boxed:
     _aliasing.return_views_of_inputs_themselves(module.graph, -1)
+    _masks.drop_constant_masks(module)
     try:
         return aot.boxed(compile_verified(module, options, -1, title).forward)
     except (_core.UnavailableError, _core.UnsupportedError) as error:
@@ -157,6 +159,7 @@ def _partition(
     options: Options, title: str, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **rest: Any
 ) -> tuple[GraphModule, GraphModule]:
     _aliasing.return_views_of_inputs_themselves(joint.graph, num_fwd_outputs)
+    _masks.drop_constant_masks(joint)
     try:
         compiled = compile_verified(joint, options, num_fwd_outputs, title)
         program, backward = compiled.forward, compiled.backward()
