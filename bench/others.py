@@ -1,4 +1,4 @@
-"""Ten more models, whose profiles have guided the compiler: `race.py --suite others`. Four of them train."""
+"""Further models, whose profiles have guided the compiler: `race.py --suite others`."""
 
 from __future__ import annotations
 
@@ -82,6 +82,20 @@ def gin_train(device: str) -> Workload:
     return graph_training(import_geometric().nn.GIN(64, 128, 3, 16), device)
 
 
+def deit_train(device: str) -> Workload:
+    config = transformers.DeiTConfig(
+        hidden_size=384, num_hidden_layers=4, num_attention_heads=6, intermediate_size=1536, num_labels=10
+    )
+    model = transformers.DeiTForImageClassification(config)
+    images = torch.randn(batch(device, 64, 2), 3, 224, 224, device=device)
+    labels = torch.arange(len(images), device=device) % 10
+    return training(model, lambda: model(images, labels=labels).loss, device)
+
+
+def edge_cnn_train(device: str) -> Workload:
+    return graph_training(import_geometric().nn.EdgeCNN(64, 64, 2, 16), device)
+
+
 WORKLOADS: dict[str, Callable[[str], Workload]] = {
     build.__name__: build
     for build in (
@@ -95,5 +109,7 @@ WORKLOADS: dict[str, Callable[[str], Workload]] = {
         resnet18_train,
         gat_train,
         gin_train,
+        deit_train,
+        edge_cnn_train,
     )
 }

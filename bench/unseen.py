@@ -90,11 +90,9 @@ def pythia_train(device: str) -> Workload:
     return training(model, lambda: model(ids, labels=ids).loss, device)
 
 
-def deit_train(device: str) -> Workload:
-    config = transformers.DeiTConfig(
-        hidden_size=384, num_hidden_layers=4, num_attention_heads=6, intermediate_size=1536, num_labels=10
-    )
-    model = transformers.DeiTForImageClassification(config)
+def segformer_train(device: str) -> Workload:
+    config = transformers.SegformerConfig(drop_path_rate=0.0, num_labels=10)
+    model = transformers.SegformerForImageClassification(config)
     images = torch.randn(batch(device, 64, 2), 3, 224, 224, device=device)
     labels = torch.arange(len(images), device=device) % 10
     return training(model, lambda: model(images, labels=labels).loss, device)
@@ -104,11 +102,12 @@ def gcn_train(device: str) -> Workload:
     return graph_training(import_geometric().nn.GCN(64, 128, 3, 16, add_self_loops=False), device)
 
 
-def edge_cnn_train(device: str) -> Workload:
-    return graph_training(import_geometric().nn.EdgeCNN(64, 64, 2, 16), device)
+def gatv2_train(device: str) -> Workload:
+    model = import_geometric().nn.GAT(64, 64, 2, 16, v2=True, heads=2, add_self_loops=False)
+    return graph_training(model, device)
 
 
 WORKLOADS: dict[str, Callable[[str], Workload]] = {
     build.__name__: build
-    for build in (swin, regnet, gemma, bart, dit, unet, pythia_train, deit_train, gcn_train, edge_cnn_train)
+    for build in (swin, regnet, gemma, bart, dit, unet, pythia_train, segformer_train, gcn_train, gatv2_train)
 }

@@ -56,6 +56,18 @@ static fw_value cut_tensor(fw_lowering *l, const fw_arg *list, int dim) {
     return whole;
 }
 
+// Pieces of one length are read at the same place, so that a loop over it needs no clamp. Otherwise 1.
+static fw_expr common_length(fw_lowering *l, const fw_arg *list, int dim) {
+    fw_expr found = FW_NONE;
+    for (uint32_t n = 0; n < list->count && !l->detail; n++) {
+        fw_dims shape = fw_tensor_meta(l->trace, list->items[n].tensor)->sizes;
+        if (!fw_is_empty(shape)) {
+            found = found == FW_NONE || found == shape.at[dim] ? shape.at[dim] : FW_ONE;
+        }
+    }
+    return found == FW_NONE ? FW_ONE : found;
+}
+
 static fw_value lower_cat(fw_lowering *l) {
     fw_algebra *algebra = l->algebra;
     const fw_arg *list = fw_arg_at(l, 0);
@@ -76,10 +88,13 @@ static fw_value lower_cat(fw_lowering *l) {
             continue;
         }
         fw_expr length = shape_of(l, piece).at[dim];
-        fw_expr place = fw_expr_sub(algebra, index.at[dim], start);
         if (chooses) {
-            piece =
-                fw_view(l->graph, piece, shape, fw_dims_with(index, dim, fw_clamp_index(l, place, length)));
+            fw_expr run = common_length(l, list, dim);
+            fw_expr place = fw_expr_sub(algebra, fw_expr_div(algebra, index.at[dim], run),
+                                        fw_expr_exact_div(algebra, start, run));
+            fw_expr within =
+                run == length ? fw_expr_mod(algebra, index.at[dim], run) : fw_clamp_index(l, place, length);
+            piece = fw_view(l->graph, piece, shape, fw_dims_with(index, dim, within));
             joined = joined == FW_NONE ? piece
                                        : where(l, is_negative(l, positions(l, shape, place)), joined, piece);
         } else {
