@@ -44,6 +44,8 @@ def uncompiled(target=None, *_, **__):
 @pytest.mark.parametrize("name", BLOCKS)
 @mock.patch.dict(os.environ)  # Libraries pass settings through it.
 def test_code_runs_and_gives_the_results_of_eager(name, tmp_path, monkeypatch):
+    # On a GPU the Trainer would turn TF32 on for every later test.
+    monkeypatch.setattr("transformers.training_args.is_torch_tf32_available", lambda: False)
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "block.py"
     script.write_text(BLOCKS[name])

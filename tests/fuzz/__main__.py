@@ -30,7 +30,7 @@ def main():
                 refusals += report.startswith(REFUSED)
                 failures += not report.startswith(REFUSED)
                 print(report, end="\n\n", flush=True)
-    print(f"{args.count} programs, {failures} wrong, {refusals} refused by PyTorch, {graphed} in CUDA graphs")
+    print(f"{args.count} programs, {failures} wrong, {refusals} refused, {graphed} in CUDA graphs")
     return bool(failures)
 
 

@@ -97,7 +97,7 @@ def is_refused_by_pytorch(program, device):
     return False
 
 
-REFUSED = "PyTorch cannot trace "
+REFUSED = "refused: "
 ENGINES = {
     "direct": (run_direct, [5]),
     "compile": (run_compiled, [5, 7, 12]),
@@ -184,7 +184,9 @@ def check_seed(seed, engine="direct", device="cpu"):
     if error is None:
         return None
     if engine == "compile" and is_refused_by_pytorch(program, device):
-        return f"{REFUSED}seed {seed}: {str(error)[:200]}"
+        return f"{REFUSED}PyTorch cannot trace seed {seed}: {str(error)[:200]}"
+    if engine == "capture" and isinstance(error, fatwood.UnsupportedError):
+        return f"{REFUSED}seed {seed}: {error}"
     candidates = program.smaller()
     while (candidate := next(candidates, None)) is not None:
         if type(again := failure(candidate, engine, device)) is type(error):
