@@ -93,8 +93,9 @@ def run(
     observe: Callable[[int, bytes], None] = ...,
     /,
 ) -> list[Any]:
-    """Empties the list of inputs. `place` makes a tensor of given sizes and strides for an output.
+    """Empties the list of inputs.
 
+    `place` may make the tensor of given sizes and strides for an output, or for the number -1, a workspace.
     `observe` gets each step's number and the symbols before it runs, and then the number past the last.
     """
 

@@ -5,7 +5,8 @@ is a graph for each set of them that recurs, and any other call launches as usua
 allocation, which no later call overwrites. Small tensors move about, so those are copied in and out of places
 that stay.
 
-Temporaries lie in a pool that all the graphs of a stream share, since none outlives its replay.
+A large workspace is allocated for each call too, so that PyTorch has the use of it in between. Other
+temporaries lie in a pool that all the graphs of a stream share, since none outlives its replay.
 """
 
 import collections
@@ -13,7 +14,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -30,6 +31,8 @@ MOST_LAYOUTS = 32
 MOST_GRAPHS = 8  # Of one layout.
 REMEMBERED_CALLS = 16
 CALLS_PER_CAPTURE = 16  # Once the first few have been made, since each costs as much as several calls.
+
+LEASED = -1  # In place of an output's number.
 
 Launch = Callable[..., list[Any]]
 
@@ -52,11 +55,22 @@ class Traits:
     first_saved: int
 
 
+class _Memories(NamedTuple):
+    """What one call has allocated."""
+
+    workspace: torch.Tensor | None
+    own: list[Any]
+    block: torch.Tensor | None
+
+
 class _Layout:
     """The graphs for inputs with certain sizes and strides, on one stream."""
 
-    def __init__(self, traits: Traits, stream: int, homes: Homes, addresses: bytes) -> None:
+    def __init__(
+        self, traits: Traits, stream: int, homes: Homes, workspace_bytes: int, addresses: bytes
+    ) -> None:
         self._traits, self._stream, self._homes = traits, stream, homes
+        self._workspace_bytes = workspace_bytes if workspace_bytes > SMALL_BYTES else 0
         self._last = numpy.frombuffer(addresses, numpy.int64)
         self._fixed = numpy.ones(len(self._last), bool)
         self._places: dict[int, torch.Tensor] = {}  # Of the inputs that are copied.
@@ -70,15 +84,17 @@ class _Layout:
 
     def run(self, inputs: list[Any], addresses: bytes) -> list[Any]:
         homes = self._homes
-        memories: list[Any] = [None] * len(homes.own)
+        workspace = homes.allocate_bytes(self._workspace_bytes) if self._workspace_bytes else None
+        own: list[Any] = [None] * len(homes.own)
         for n in self._large:
-            memories[n] = homes.allocate(homes.own[n])
-        block = homes.allocate_block() if homes.saved else None
+            own[n] = homes.allocate(homes.own[n])
+        block = homes.allocate_bytes(homes.block_bytes) if homes.saved else None
+        memories = _Memories(workspace, own, block)
         now = numpy.frombuffer(addresses, numpy.int64)
-        outputs = (0 if block is None else block.data_ptr(), *[memories[n].data_ptr() for n in self._large])
+        outputs = tuple([memory.data_ptr() for memory in (workspace, block, *own) if memory is not None])
         with self._turn:
             graph = self._graphs.get((now[self._fixed].tobytes(), outputs)) or self._on_miss(
-                inputs, now, outputs, memories, block
+                inputs, now, outputs, memories
             )
             self._last, self._credit = now, min(self._credit + 1, MOST_GRAPHS * CALLS_PER_CAPTURE)
             if graph:
@@ -86,12 +102,12 @@ class _Layout:
                 graph.replay()
                 totals.cuda_graph_runs += 1
             for n in self._small:  # The device is at work by now.
-                memories[n] = homes.allocate(homes.own[n])
+                own[n] = homes.allocate(homes.own[n])
             if graph:
-                self._copy_and_check([memories[n] for n in self._small], self._small_places)
+                self._copy_and_check([own[n] for n in self._small], self._small_places)
         if not graph:
-            self._launch_into(inputs.copy(), memories, block)
-        results = homes.outputs(inputs, memories, block)
+            self._launch_into(inputs.copy(), memories)
+        results = homes.outputs(inputs, own, block)
         inputs.clear()
         return results
 
@@ -99,7 +115,7 @@ class _Layout:
         if not self._traits.copy_and_check(self._stream, destinations, sources):
             _pytorch.copy_all(destinations, sources)
 
-    def _on_miss(self, inputs: list[Any], now: Any, outputs: Any, memories: list[Any], block: Any) -> Any:
+    def _on_miss(self, inputs: list[Any], now: Any, outputs: Any, memories: _Memories) -> Any:
         moved = numpy.flatnonzero((now != self._last) & self._fixed).tolist()
         if len(moved) + len(self._places) <= MOST_COPIED_INPUTS:
             for n in moved:
@@ -109,7 +125,7 @@ class _Layout:
             self._recent.append(key)
             return None
         self._credit -= CALLS_PER_CAPTURE
-        graph = self._capture(inputs, memories, block)
+        graph = self._capture(inputs, memories)
         if len(self._graphs) == MOST_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
         self._graphs[key] = graph
@@ -129,14 +145,18 @@ class _Layout:
             self._fixed[position] = False
             self._graphs.clear()
 
-    def _launch_into(self, inputs: list[Any], memories: list[Any], block: torch.Tensor | None) -> None:
+    def _launch_into(self, inputs: list[Any], memories: _Memories) -> None:
         homes = self._homes
-        all_memories = memories if block is None else memories + homes.in_block(block)
+        workspace, own, block = memories
+        workspaces = iter([workspace])  # It is the first that a run leases.
+        all_memories = own if block is None else own + homes.in_block(block)
         pairs = list(zip(homes.own + homes.saved, all_memories, strict=False))
         memory_of = {n: memory for home, memory in pairs for n in home.outputs}
 
         def place(sizes: Any, strides: Any, output: int) -> Any:
-            return memory_of[output].as_strided(sizes, strides)
+            return (
+                next(workspaces, None) if output == LEASED else memory_of[output].as_strided(sizes, strides)
+            )
 
         outputs = self._traits.launch(inputs, place)
         for home, memory in pairs:
@@ -144,9 +164,7 @@ class _Layout:
             if _pytorch.storage_identity(made) != _pytorch.storage_identity(memory):  # ATen has allocated it.
                 memory.copy_(whole_storage(made))
 
-    def _capture(
-        self, inputs: list[Any], memories: list[Any], block: torch.Tensor | None
-    ) -> torch.cuda.CUDAGraph:
+    def _capture(self, inputs: list[Any], memories: _Memories) -> torch.cuda.CUDAGraph:
         device, graph = self._traits.device, torch.cuda.CUDAGraph()
         where = device.index, self._stream
         self._copy_and_check([], [])
@@ -161,9 +179,8 @@ class _Layout:
                 graph.capture_begin(sharer.pool() if sharer else None, capture_error_mode="thread_local")
                 try:
                     given = [self._places.get(n, value) for n, value in enumerate(inputs)]
-                    self._launch_into(
-                        given, [places.get(n, memory) for n, memory in enumerate(memories)], block
-                    )
+                    own = [places.get(n, memory) for n, memory in enumerate(memories.own)]
+                    self._launch_into(given, memories._replace(own=own))
                 finally:
                     graph.capture_end()
             _live[where].add(graph)
@@ -189,8 +206,13 @@ class Graphs:
                 self._layouts.pop(next(iter(self._layouts)), None)
             self._layouts[key] = None
             return traits.launch(inputs)
-        outputs = traits.launch(inputs.copy())
+        leases: list[int] = []
+        outputs = traits.launch(
+            inputs.copy(), lambda sizes, _, n: leases.append(sizes[0]) if n == LEASED else None
+        )
         homes = Homes(inputs, outputs, traits.first_saved, traits.device)
-        self._layouts[key] = _Layout(traits, key[1], homes, survey[1]) if homes.is_known else None
+        self._layouts[key] = (
+            _Layout(traits, key[1], homes, sum(leases[:1]), survey[1]) if homes.is_known else None
+        )
         inputs.clear()
         return outputs

@@ -65,8 +65,8 @@ class Homes:
     def allocate(self, home: Home) -> torch.Tensor:
         return torch.empty(home.length, dtype=home.dtype, device=self._device)
 
-    def allocate_block(self) -> torch.Tensor:
-        return torch.empty(self.block_bytes, dtype=torch.uint8, device=self._device)
+    def allocate_bytes(self, count: int) -> torch.Tensor:
+        return torch.empty(count, dtype=torch.uint8, device=self._device)
 
     def in_block(self, block: torch.Tensor) -> list[torch.Tensor]:
         """The memory of each saved home."""

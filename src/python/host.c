@@ -1,11 +1,13 @@
 // Runs a program with PyTorch as its host. The GIL is held only inside the callbacks.
 #include "python/extension.h"
 
+#define LEASED (FW_NONE - 1) // In place of an output's number.
+
 typedef struct {
     fw_host callbacks;
     fw_module *module;
     PyObject *steps, *outputs;
-    PyObject *place; // Unless None, it makes the tensors that will be outputs.
+    PyObject *place; // Unless None, it may make the tensors that will be outputs or workspaces.
     PyObject *observer;
     PyThreadState *thread;
 } torch_host;
@@ -56,10 +58,17 @@ static bool allocate(fw_host *callbacks, const fw_layout *layout, uint32_t outpu
     torch_host *host = enter(callbacks);
     PyObject *sizes = fw_integers(layout->sizes, layout->rank);
     PyObject *strides = fw_integers(layout->strides, layout->rank);
-    PyObject *made = host->place != Py_None && output != FW_NONE
-                         ? PyObject_CallFunction(host->place, "NNI", sizes, strides, output)
-                         : PyObject_CallFunction(host->module->allocate, "NNiI", sizes, strides,
-                                                 layout->dtype, layout->device);
+    PyObject *made =
+        host->place != Py_None && output != FW_NONE
+            ? PyObject_CallFunction(host->place, "OOi", sizes, strides, output == LEASED ? -1 : (int)output)
+            : Py_NewRef(Py_None);
+    if (made == Py_None) {
+        Py_DECREF(made);
+        made = PyObject_CallFunction(host->module->allocate, "OOiI", sizes, strides, layout->dtype,
+                                     layout->device);
+    }
+    Py_XDECREF(sizes);
+    Py_XDECREF(strides);
     *tensor = with_data(host->module, made);
     return leave(host);
 }
@@ -72,7 +81,7 @@ static void release(fw_host *callbacks, void *handle) {
 
 static bool lease(fw_host *callbacks, fw_device device, size_t bytes, fw_object *memory) {
     if (device != FW_CPU) {
-        return allocate(callbacks, &(fw_layout){FW_U8, device, 1, {(int64_t)bytes}, {1}, 0}, FW_NONE, memory);
+        return allocate(callbacks, &(fw_layout){FW_U8, device, 1, {(int64_t)bytes}, {1}, 0}, LEASED, memory);
     }
     if (fw_take_block(((torch_host *)callbacks)->module, bytes, memory)) {
         return true;
