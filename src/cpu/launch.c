@@ -89,7 +89,8 @@ void fw_cpu_run(fw_cpu_work *work, const fw_pool *pool) {
     bool collides = false;
     uint32_t safest = FW_NONE;
     for (uint32_t loop = 0; loop < kernel->loop_count; loop++) {
-        effort *= (double)extents[loop];
+        // The segments of a ragged kernel share its inner loop out among them.
+        effort *= kernel->is_ragged && loop == 0 ? 1 : (double)extents[loop];
         parts.total *= loop < kernel->outer_count ? extents[loop] : 1;
         collides |= kernel->loops[loop].collides;
         if (loop < kernel->outer_count && !kernel->loops[loop].collides &&

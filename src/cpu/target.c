@@ -125,10 +125,13 @@ fw_target *fw_cpu_target_new(fw_error *error) {
     *cpu = (cpu_target){
         .target = {.traits = {.parallel_rows = 16,
                               .lanes = set->isa ? set->isa->vector_bytes / 4 : 1,
+                              .wastes_lanes = true,
                               .kept_row_limit = 4096,
                               .narrowest_loop = 8,
                               .tile_bytes = {64, 64},
                               .takes_epilogues = true,
+                              .sorts_scatters = true,
+                              .widest_segment = 2048,
                               .takes_bare_attention = true,
                               .has_attention = fw_cpu_has_attention,
                               .has_quantized = fw_cpu_has_quantized},

@@ -11,7 +11,8 @@ typedef struct {
     // not depend on the number of threads, or results would.
     int64_t parallel_rows;
 
-    int lanes; // How many points of the vector loop run as one, with the rest of a short loop wasted.
+    int lanes;         // How many points of the vector loop run as one, with the rest of a short loop wasted.
+    bool wastes_lanes; // A value that they all share costs as much as one that varies.
 
     int64_t kept_row_limit; // The longest row whose values a kernel may keep between passes.
     bool keeps_loads;       // Whether keeping a value beats loading it again.
@@ -34,6 +35,9 @@ typedef struct {
     bool takes_bare_attention; // And a fill.
     bool has_fp8;
     bool sorts_scatters; // It has `buckets` and `segments`, which are quicker than atomics, and repeatable.
+
+    // If set, segments are joined a whole row at a time, so their width must be a constant up to this.
+    int64_t widest_segment;
 
     // Which attention the target's routine covers, if it has one. The rest is spelled out. Widths are -1 if
     // symbolic.

@@ -10,6 +10,7 @@ typedef struct {
     fw_nest nest;
     const fw_traits *traits;
     bool is_ragged; // Its one inner loop has bounds for each row.
+    bool gathers;   // Lanes that share an index then do best as a loop of their own, however narrow.
     uint32_t member_count;
     fw_ids exprs;     // Every address and index, in terms of the loops.
     fw_ids addresses; // Those of `exprs` that reach memory.
@@ -40,8 +41,8 @@ static bool divides_a_loop(const fw_atom *atom, void *state) {
     int64_t run = INT64_MAX;
     fw_expr_is_int(loops->algebra, atom->right, &run);
     bool is_too_narrow =
-        loop + 1 == (uint32_t)loops->nest.extents.rank && run < loops->traits->narrowest_loop &&
-        !(run & (run - 1)) &&
+        !loops->gathers && loop + 1 == (uint32_t)loops->nest.extents.rank &&
+        run < loops->traits->narrowest_loop && !(run & (run - 1)) &&
         fw_expr_hint(loops->algebra, loops->nest.extents.at[loop]) >= 4 * loops->traits->narrowest_loop;
     return loop != FW_NONE && (!loops->is_ragged || loop < loops->nest.outer_count) && !is_too_narrow &&
            fw_expr_exact_div(loops->algebra, loops->nest.extents.at[loop], atom->right) != FW_NONE;
@@ -78,6 +79,7 @@ static void collect(nester *loops, fw_context *context, const fw_member *member)
         if (!part || part->kind == FW_PART_LOAD || part->kind == FW_PART_INDEX) {
             fw_expr expr = fw_member_expr(loops->algebra, member, part ? part->expr : job->address);
             uint32_t position = fw_ids_include(context, &loops->exprs, expr);
+            loops->gathers |= fw_expr_variables(loops->algebra, expr) >> FW_FIRST_INDIRECT != 0;
             if (!part || part->kind == FW_PART_LOAD) {
                 fw_ids_include(context, &loops->addresses, position);
             }
@@ -135,6 +137,26 @@ static void choose_vector_loop(nester *loops) {
     nest->vector_loop = (best < nest->outer_count ? nest->outer_count : count) - 1;
     nest->is_in_order = best == nest->vector_loop;
     move_loop(loops, best, nest->vector_loop);
+}
+
+// The loops that the bounds of the segments vary with.
+static uint64_t segment_loops(const nester *loops) {
+    uint64_t found = 0;
+    for (uint32_t n = 0; n < loops->member_count; n++) {
+        const fw_member *member = &loops->nest.members[n];
+        found |= fw_is_ragged(member->job) ? fw_expr_variables(loops->algebra, member->index.at[0]) : 0;
+    }
+    return found;
+}
+
+// Takes the last outer loop if the bounds stay the same along it, and else adds one with a single point.
+static void choose_loop_within_segments(nester *loops) {
+    fw_nest *nest = &loops->nest;
+    uint32_t last = nest->outer_count - 1;
+    if (segment_loops(loops) >> last & 1) {
+        split_loop(loops, last++, FW_ONE);
+    }
+    nest->vector_loop = last;
 }
 
 // The loop in which an access that is scattered along the vector loop runs along memory, or FW_NONE.
@@ -238,11 +260,15 @@ fw_nest fw_choose_loops(const fw_schedule *schedule, const fw_group *group) {
             nest->colliding |= (uint32_t)fw_expr_variables(loops.algebra, first->index.at[dim]);
         }
     }
-    choose_vector_loop(&loops);
+    if (loops.is_ragged && loops.traits->widest_segment) {
+        choose_loop_within_segments(&loops);
+    } else {
+        choose_vector_loop(&loops);
+    }
     if (fw_dims_hint(loops.algebra, nest->extents) >= FEWEST_TILED_POINTS && loops.traits->tile_bytes[0]) {
         tile_transpose(&loops, fw_dtype_bytes(leader->node->dtype));
     }
-    if (loops.is_ragged) {
+    if (loops.is_ragged && loops.traits->gather_cache) {
         split_into_bands(&loops, gathered_bytes(schedule, group), fw_dtype_bytes(leader->node->dtype));
     }
     return *nest;

@@ -4,6 +4,7 @@
 #include "graph/orders.h"
 #include "kernel/stages.h"
 
+enum { LONG_ROW = 256, LONG_GATHER = 1 << 14 };
 enum { ROW_COST = 4, MANY_USES = 4, TINY = 16 }; // A tiny value is not worth a launch, however it is shared.
 enum { SHARED_COST = 10, REPEATED_COST = 24, MAX_COST = 600, MAX_DEPTH = 64, MANY = FW_NONE - 1 };
 
@@ -86,9 +87,13 @@ static uint32_t affordable(const chooser *choice, fw_value value) {
         return source < MANY && fw_node_of(graph, source)->op == FW_OP_REDUCE ? 1 : ROW_COST;
     }
     const fw_traits *traits = choice->schedule->settings->traits[node->device];
-    bool is_large_gather =
-        node->op == FW_OP_VIEW && node->operand_count > 1 && fw_count_of(graph, base) > traits->small_kernel;
-    return is_large_gather && traits->gather_cache ? 0 : REPEATED_COST;
+    if (node->op == FW_OP_VIEW && node->operand_count > 1 &&
+        fw_count_of(graph, base) > FW_MAX(traits->small_kernel, LONG_GATHER)) {
+        return 0; // Its users then read it in sequence, and need not wait for one miss after another.
+    }
+    // What a short row shares takes a whole vector for each element, if it is computed on the spot.
+    int64_t row = fw_expr_hint(graph->algebra, fw_shape_of(graph, value).at[choice->innermost[value]]);
+    return traits->wastes_lanes && row < LONG_ROW ? SHARED_COST : REPEATED_COST;
 }
 
 static effort effort_of(const chooser *choice, fw_value value) {

@@ -109,8 +109,9 @@ static fw_value in_order(fw_graph *graph, fw_value value, fw_dims shape, fw_dims
     if (node.op == FW_OP_VIEW) {
         node.exprs = fw_dims_substitute(algebra, node.exprs, map.at, (uint32_t)map.rank);
     }
-    if (fw_is_plain_view(&node)) {
-        return in_order(graph, node.operands[0], shape, node.exprs, order, depth - 1);
+    if (fw_is_plain_view(&node)) { // What several columns share, as a head's weight, is computed only once.
+        bool is_shared = fw_count_of(graph, node.operands[0]) < fw_count_of(graph, value);
+        return in_order(graph, node.operands[0], shape, node.exprs, order, is_shared ? 0 : depth - 1);
     }
     fw_value operands[1 + FW_MAX_RANK] = {node.operands[0]};
     for (uint32_t i = is_gather(&node); i < node.operand_count; i++) {
@@ -187,8 +188,8 @@ fw_value fw_sort_scatter(const fw_rewriter *at, const fw_node *node) {
     fw_dims row_shape = fw_dims_range(shape, 0, orders.row_rank);
     fw_expr length = fw_dims_product(algebra, row_shape);
     fw_expr count = node->shape.at[orders.of_result.at[0]];
-    // A few rows of a large input are better changed where they lie.
-    bool is_new = fw_node_of(graph, node->operands[0])->op != FW_OP_INPUT;
+    // A few rows of a large tensor are better changed where they lie, unless that would take atomics.
+    bool is_new = fw_node_of(graph, node->operands[0])->op != FW_OP_INPUT && node->device != FW_CPU;
     if (fw_expr_hint(algebra, length) < 2 ||
         (!is_new &&
          fw_expr_hint(algebra, count) > MOST_DESTINATIONS_PER_ROW * fw_expr_hint(algebra, length))) {
@@ -201,7 +202,10 @@ fw_value fw_sort_scatter(const fw_rewriter *at, const fw_node *node) {
     fw_value keys =
         fw_view(graph, fw_permute(graph, node->operands[2], orders.of_values), row_shape, first_column);
     fw_expr width = fw_dims_product(algebra, fw_dims_range(shape, orders.row_rank, shape.rank));
-    if (!fw_expr_proves_le(algebra, FW_ONE, width)) {
+    int64_t known = INT64_MAX;
+    fw_expr_is_int(algebra, width, &known);
+    if (!fw_expr_proves_le(algebra, FW_ONE, width) ||
+        (at->traits->widest_segment && known > at->traits->widest_segment)) {
         return FW_NONE;
     }
     fw_value joined =

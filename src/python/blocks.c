@@ -9,6 +9,14 @@ struct fw_block {
     size_t bytes;
 };
 
+// A fault for each small page of new memory takes longer than most kernels that fill it.
+void fw_ask_for_huge_pages(void *start, size_t bytes) {
+    size_t lead = -(uintptr_t)start % HUGE_PAGE;
+    if (bytes >= lead + HUGE_PAGE) {
+        madvise((char *)start + lead, (bytes - lead) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+    }
+}
+
 static struct fw_block *new_block(size_t bytes) {
     size_t alignment = bytes < HUGE_PAGE ? HEADER_BYTES : HUGE_PAGE;
     if (bytes > SIZE_MAX / 2) {
@@ -17,10 +25,8 @@ static struct fw_block *new_block(size_t bytes) {
     // With room to spare, sizes that creep upward do not take a new block each time.
     size_t total = (HEADER_BYTES + bytes + bytes / 8 + alignment - 1) / alignment * alignment;
     struct fw_block *block = aligned_alloc(alignment, total);
-    if (block && alignment == HUGE_PAGE) {
-        madvise(block, bytes / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE); // The rest may never be touched.
-    }
     if (block) {
+        fw_ask_for_huge_pages(block, bytes); // The rest may never be touched.
         block->bytes = total - HEADER_BYTES;
     }
     return block;

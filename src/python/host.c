@@ -52,7 +52,8 @@ static bool allocate(fw_host *callbacks, const fw_layout *layout, uint32_t outpu
     for (int dim = 0; dim < layout->rank; dim++) {
         elements *= (double)layout->sizes[dim];
     }
-    if (layout->device == FW_CPU && elements >= LARGE_TENSOR) {
+    bool is_large = layout->device == FW_CPU && elements >= LARGE_TENSOR;
+    if (is_large) {
         fw_rejoin_slivers();
     }
     torch_host *host = enter(callbacks);
@@ -70,6 +71,9 @@ static bool allocate(fw_host *callbacks, const fw_layout *layout, uint32_t outpu
     Py_XDECREF(sizes);
     Py_XDECREF(strides);
     *tensor = with_data(host->module, made);
+    if (is_large && tensor->data) {
+        fw_ask_for_huge_pages(tensor->data, (size_t)elements * fw_dtype_bytes(layout->dtype));
+    }
     return leave(host);
 }
 

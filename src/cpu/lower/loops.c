@@ -1,5 +1,8 @@
 // Lays out a kernel's loops, with each instruction in the outermost one that it varies with. The body of the
 // vector loop is emitted twice: for full vectors, and under a mask for the last few points.
+//
+// In a ragged kernel the vector loop goes innermost, once in each block, so that a gathered row is read from
+// end to end. What varies with it, sums included, waits for later blocks in rows of the frame.
 #include "cpu/lower/compiler.h"
 #include "cpu/lower/lower.h"
 
@@ -116,7 +119,7 @@ static void emit_instruction(compiler *c, fw_ref ref) {
     case FW_INST_STORE: fw_lanes_store(c, ref); break;
     case FW_INST_REDUCE: accumulate(c, ref); break;
     }
-    if (c->is_kept[ref]) {
+    if (c->is_kept[ref] && inst->kind != FW_INST_REDUCE) {
         fw_lanes_write(c, inst->dtype, bound->kept, bound->vector);
     }
 }
@@ -124,6 +127,9 @@ static void emit_instruction(compiler *c, fw_ref ref) {
 // How many loops an instruction is inside.
 static uint32_t depth_of(const fw_kernel *kernel, const fw_inst *inst) {
     uint32_t least = inst->block ? kernel->outer_count : 0;
+    if (kernel->is_ragged && (inst->block || inst->kind == FW_INST_STORE)) {
+        return kernel->vector_loop + (inst->kind == FW_INST_STORE || inst->varies >> kernel->vector_loop & 1);
+    }
     if (inst->kind == FW_INST_STORE || inst->kind == FW_INST_REDUCE) {
         return inst->block & 1 ? kernel->loop_count : kernel->outer_count;
     }
@@ -142,12 +148,22 @@ static void emit_instructions(compiler *c, uint32_t block, uint32_t depth) {
 
 static void emit_loop(compiler *c, uint32_t block, uint32_t loop);
 
+static void emit_vector_loop(compiler *c, uint32_t block, uint32_t loop);
+
+static bool is_reduction_of(const compiler *c, fw_ref ref, uint32_t block) {
+    return c->kernel->insts.at[ref].kind == FW_INST_REDUCE && c->kernel->insts.at[ref].block == block;
+}
+
 static void emit_pass(compiler *c, uint32_t block) {
     const fw_kernel *kernel = c->kernel;
     int reg = c->a.free_registers;
     for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
         const fw_inst *inst = &kernel->insts.at[ref];
-        if (inst->kind == FW_INST_REDUCE && inst->block == block) {
+        for (uint32_t i = 1; is_reduction_of(c, ref, block) && i < inst->operand_count; i++) {
+            fw_operand bound = further(i == 1 ? IN_FRAME(begin) : IN_FRAME(end), 8 * kernel->outer_count);
+            fw_asm_write(&c->a, FW_DO_STORE_FIRST, bound, fw_lanes_of(c, inst->operands[i], inst).half[0], 0);
+        }
+        if (is_reduction_of(c, ref, block) && !c->is_kept[ref]) {
             for (int h = 0; h <= is_wide(inst->dtype); h++) {
                 c->bindings[ref].accumulator[h] = reg < c->a.isa->vector_registers
                                                       ? fw_register(reg++)
@@ -159,16 +175,53 @@ static void emit_pass(compiler *c, uint32_t block) {
     emit_loop(c, block, kernel->outer_count);
     for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
         const fw_inst *inst = &kernel->insts.at[ref];
-        if (inst->kind == FW_INST_REDUCE && inst->block == block) {
+        if (is_reduction_of(c, ref, block) && !c->is_kept[ref]) {
             lane_values x = read_accumulator(c, ref);
-            c->bindings[ref].vector = c->in_vector_loop ? x : fw_lanes_join(c, inst->op, inst->dtype, x);
+            bool is_across = kernel->vector_loop < kernel->outer_count;
+            c->bindings[ref].vector = is_across ? x : fw_lanes_join(c, inst->op, inst->dtype, x);
         }
+    }
+}
+
+static void emit_ragged_block(compiler *c, uint32_t block) {
+    const fw_kernel *kernel = c->kernel;
+    bool has_lanes = false;
+    for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
+        const fw_inst *inst = &kernel->insts.at[ref];
+        has_lanes |= inst->block == block ? depth_of(kernel, inst) > kernel->vector_loop
+                                          : is_reduction_of(c, ref, block + 1) && c->is_kept[ref];
+    }
+    if (block) {
+        emit_instructions(c, block, kernel->vector_loop);
+    }
+    if (has_lanes) {
+        emit_vector_loop(c, block, kernel->vector_loop);
+    }
+}
+
+static void emit_segments(compiler *c) {
+    emit_ragged_block(c, 0);
+    for (uint32_t pass = 1; pass < c->kernel->block_count; pass += 2) {
+        emit_pass(c, pass);
+        emit_ragged_block(c, pass + 1);
     }
 }
 
 static void emit_body(compiler *c, uint32_t block, uint32_t loop) {
     const fw_kernel *kernel = c->kernel;
+    if (kernel->is_ragged && loop == kernel->outer_count) {
+        emit_ragged_block(c, block);
+        return;
+    }
     emit_instructions(c, block, loop + 1);
+    if (kernel->is_ragged && loop == kernel->vector_loop) {
+        for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
+            if (is_reduction_of(c, ref, block + 1) && c->is_kept[ref]) {
+                write_accumulator(c, ref, identity_of(c, &kernel->insts.at[ref]));
+            }
+        }
+        return;
+    }
     if (loop + 1 != kernel->outer_count && loop + 1 != kernel->loop_count) {
         emit_loop(c, block, loop + 1);
     }
@@ -226,7 +279,7 @@ static void emit_vector_loop(compiler *c, uint32_t block, uint32_t loop) {
 
 static void emit_loop(compiler *c, uint32_t block, uint32_t loop) {
     if (loop == c->kernel->vector_loop) {
-        emit_vector_loop(c, block, loop);
+        c->kernel->is_ragged ? emit_segments(c) : emit_vector_loop(c, block, loop);
         return;
     }
     fw_operand end = further(IN_FRAME(end), 8 * loop);
@@ -263,15 +316,31 @@ static void reserve_memory(compiler *c) {
             fw_operand row =
                 fw_asm_slot(&c->a, (size_t)(kernel->loops[kernel->vector_loop].extent + c->lanes) * bytes);
             c->bindings[ref].kept = fw_indexed(FW_FRAME, FW_POSITION, bytes, row.offset);
+            for (int h = 0; h < 2; h++) {
+                c->bindings[ref].accumulator[h] = further(c->bindings[ref].kept, h * c->a.isa->vector_bytes);
+            }
         }
     }
+}
+
+static const bool *find_kept(fw_context *context, const fw_kernel *kernel) {
+    bool *is_kept = fw_kernel_kept(context, kernel);
+    for (const fw_inst *user = kernel->insts.at;
+         kernel->is_ragged && user < kernel->insts.at + kernel->insts.count; user++) {
+        for (uint32_t i = 0; i < user->operand_count; i++) {
+            const fw_inst *inst = &kernel->insts.at[user->operands[i]];
+            is_kept[user->operands[i]] |=
+                inst->block != user->block && inst->varies >> kernel->vector_loop & 1;
+        }
+    }
+    return is_kept;
 }
 
 fw_machine_code fw_cpu_compile(fw_context *context, const fw_isa *isa, const fw_kernel *kernel) {
     compiler c = {.kernel = kernel,
                   .lanes = isa->vector_bytes / 4,
                   .bindings = FW_NEW(context, binding, kernel->insts.count),
-                  .is_kept = fw_kernel_kept(context, kernel)};
+                  .is_kept = find_kept(context, kernel)};
     c.spreads = fw_lanes_spreads(context, kernel, c.lanes);
     fw_asm_start(&c.a, context, isa,
                  sizeof(fw_frame) + 8 * (size_t)(kernel->buffers.count + kernel->size_count));

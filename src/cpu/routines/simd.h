@@ -191,6 +191,7 @@ bool fw_cpu_convolve(const fw_simd *simd, const fw_routine *routine, const fw_ar
                      const fw_tile_hook *hook, fw_queue *queue);
 void fw_cpu_pack(const fw_simd *simd, const fw_array *arrays);
 bool fw_cpu_scan(const fw_routine *routine, const fw_array *arrays, fw_queue *queue);
+bool fw_cpu_buckets(const fw_array *arrays, fw_queue *queue);
 bool fw_cpu_argsort(const fw_routine *routine, const fw_array *arrays, fw_queue *queue);
 
 #endif

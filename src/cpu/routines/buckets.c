@@ -1,0 +1,61 @@
+// A stable counting sort. Each worker counts a stretch of the keys, and later places that same stretch.
+#include "cpu/routines/simd.h"
+
+#include <string.h>
+
+enum { FEWEST_KEYS = 1 << 15 }; // For one worker.
+
+typedef struct {
+    const int64_t *keys;
+    int64_t length, kinds, stretches;
+    int64_t *order;
+    int64_t *places; // For each stretch and key: how many it has, and then where its next one goes.
+} sorting;
+
+static void count_stretch(void *state, int64_t task, int worker) {
+    (void)worker;
+    const sorting *s = state;
+    int64_t *counts = memset(s->places + task * s->kinds, 0, (size_t)s->kinds * sizeof *counts);
+    for (int64_t n = s->length * task / s->stretches, end = s->length * (task + 1) / s->stretches; n < end;
+         n++) {
+        counts[s->keys[n]]++;
+    }
+}
+
+static void place_stretch(void *state, int64_t task, int worker) {
+    (void)worker;
+    const sorting *s = state;
+    int64_t *places = s->places + task * s->kinds;
+    for (int64_t n = s->length * task / s->stretches, end = s->length * (task + 1) / s->stretches; n < end;
+         n++) {
+        s->order[places[s->keys[n]]++] = n;
+    }
+}
+
+bool fw_cpu_buckets(const fw_array *arrays, fw_queue *queue) {
+    sorting s = {.keys = arrays[1].data, .length = arrays[1].sizes[0], .order = arrays[0].data};
+    s.kinds = arrays[0].sizes[0] - s.length - 1;
+    s.stretches = FW_MAX(1, FW_MIN(fw_workers(queue), s.length / FW_MAX(s.kinds, FEWEST_KEYS)));
+    s.places = queue->scratch(queue, (size_t)(s.stretches * s.kinds) * sizeof *s.places);
+    if (!s.places) {
+        return false;
+    }
+    int64_t *starts = s.order + s.length;
+    if (!s.kinds) { // Every key has failed its check.
+        memset(s.order, 0, (size_t)(s.length + 1) * sizeof *s.order);
+        return true;
+    }
+    fw_parallel_for(queue->pool, s.stretches, count_stretch, &s);
+    int64_t total = 0;
+    for (int64_t key = 0; key < s.kinds; key++) {
+        starts[key] = total;
+        for (int64_t *place = s.places + key; place < s.places + s.stretches * s.kinds; place += s.kinds) {
+            int64_t count = *place;
+            *place = total;
+            total += count;
+        }
+    }
+    starts[s.kinds] = total;
+    fw_parallel_for(queue->pool, s.stretches, place_stretch, &s);
+    return true;
+}
