@@ -1,4 +1,4 @@
-"""The CPU's own convolution, against float64."""
+"""Fatwood's own convolution, against float64."""
 
 import copy
 
@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fatwood
-from support import compiled, relative_error
+from support import compiled, on_each_device, relative_error
 
 LAYERS = {
     "plain": lambda: nn.Conv2d(48, 70, 3, padding=1),
@@ -53,3 +53,17 @@ def test_a_value_that_is_not_finite_spreads_as_in_eager(bad):
     model, x = nn.Conv2d(64, 64, 3, padding=1), torch.randn(2, 64, 30, 30)
     x[1, 5, 7, 8] = bad
     torch.testing.assert_close(compiled(model)(x), model(x), equal_nan=True)
+
+
+@on_each_device
+@pytest.mark.parametrize("channels", [3, 24])
+@pytest.mark.parametrize("patch", [(4,), (16, 16), (2, 3), (2, 4, 3)])
+@torch.no_grad()
+def test_patches_that_do_not_overlap(patch, channels, device):
+    dtype, bound = (torch.float32, 2e-6) if device == "cpu" else (torch.bfloat16, 4e-3)
+    layer = getattr(nn, f"Conv{len(patch)}d")(channels, 40, patch, patch, device=device, dtype=dtype)
+    exact, run = copy.deepcopy(layer).double(), compiled(layer)
+    for count in (2, 3, 5):
+        x = torch.randn(count, channels, *[count * side + 1 for side in patch], device=device, dtype=dtype)
+        assert relative_error(run(x), exact(x.double())) < bound
+    assert device == "cpu" or not fatwood.stats().library_calls

@@ -102,41 +102,50 @@ static bool all_equal(fw_lowering *l, uint32_t position, int rank, fw_expr value
     return fw_dims_equal(fw_arg_per_dim(l, position, rank, same), same);
 }
 
-// Whether each pixel of the features depends on one of the image, and on all its channels.
-static bool is_pixelwise(fw_lowering *l) {
+// Whether each pixel of the features depends on all the channels of a patch that no other one shares.
+static bool is_patchwise(fw_lowering *l) {
     fw_dims weights = fw_arg_meta(l, 1)->sizes;
     int rank = weights.rank - 2;
-    return rank > 0 && l->out->sizes.rank == weights.rank && fw_is_float(l->out->dtype) &&
-           !fw_arg_bool(l, 6) && fw_arg_size(l, 8) == FW_ONE && all_equal(l, 4, rank, FW_ZERO) &&
-           fw_expr_proves_le(l->algebra, FW_ONE, weights.at[1]) &&
-           fw_dims_product(l->algebra, fw_dims_range(weights, 2, weights.rank)) == FW_ONE;
+    if (rank < 1 || l->out->sizes.rank != weights.rank || !fw_is_float(l->out->dtype) || fw_arg_bool(l, 6) ||
+        fw_arg_size(l, 8) != FW_ONE || !all_equal(l, 4, rank, FW_ZERO) ||
+        !fw_expr_proves_le(l->algebra, FW_ONE, weights.at[1])) {
+        return false;
+    }
+    fw_dims patch = fw_dims_range(weights, 2, weights.rank);
+    bool tiles = l->device != FW_CPU && all_equal(l, 5, rank, FW_ONE) &&
+                 fw_dims_equal(fw_arg_per_dim(l, 3, rank, fw_same_dims(rank, FW_ONE)), patch);
+    return tiles || fw_dims_product(l->algebra, patch) == FW_ONE;
 }
 
-// A matmul with a row for each pixel, which leaves the channels last.
-static fw_value lower_pixelwise(fw_lowering *l) {
+// A matmul with a row for each patch, which leaves the channels last.
+static fw_value lower_patchwise(fw_lowering *l) {
+    enum { FEWEST_CHANNELS_LAST = 16 }; // Fewer are a picture's colours, which usually come first.
     fw_algebra *algebra = l->algebra;
-    fw_dims features = l->out->sizes;
-    fw_dims weights = fw_arg_meta(l, 1)->sizes;
-    int last = features.rank - 1;
+    fw_value weights = fw_arg_tensor(l, 1);
+    fw_expr filters = shape_of(l, weights).at[0];
+    int last = rank_of(l, weights) - 1;
+    bool is_turned = fw_expr_hint(algebra, shape_of(l, weights).at[1]) >= FEWEST_CHANNELS_LAST;
+    weights = is_turned ? moved(l, weights, 1, last) : weights;
+    fw_dims patch = fw_dims_remove(shape_of(l, weights), 0);
+    fw_expr depth = fw_dims_product(algebra, patch);
     fw_dims steps = fw_arg_per_dim(l, 3, last - 1, fw_same_dims(last - 1, FW_ONE));
-    fw_dims pixels = fw_dims_remove(features, 1);
-    fw_dims shape = fw_dims_append(algebra, pixels, weights.at[1]);
+    fw_dims pixels = fw_dims_remove(l->out->sizes, 1);
+    fw_dims shape = fw_dims_append(algebra, pixels, depth);
     fw_dims index = fw_dims_index(algebra, shape);
-    fw_dims map = fw_dims_insert(algebra, fw_dims_range(index, 0, last), 1, index.at[last]);
-    fw_order back = {{0, (uint8_t)last}};
+    fw_dims within = fw_unflatten(algebra, index.at[last], patch, fw_row_major());
+    fw_dims map =
+        fw_dims_insert(algebra, fw_dims_range(index, 0, last), 1, within.at[is_turned ? last - 1 : 0]);
     for (int dim = 2; dim <= last; dim++) {
-        map.at[dim] = fw_expr_mul(algebra, map.at[dim], steps.at[dim - 2]);
-        back.at[dim] = (uint8_t)(dim - 1);
+        map.at[dim] = fw_expr_add(algebra, fw_expr_mul(algebra, map.at[dim], steps.at[dim - 2]),
+                                  within.at[dim - 1 - is_turned]);
     }
     fw_value rows = fw_reshape(l->graph, fw_view(l->graph, fw_arg_tensor(l, 0), shape, map),
-                               FW_DIMS(FW_ONE, fw_dims_product(algebra, pixels), weights.at[1]));
-    fw_value matrix =
-        fw_reshape(l->graph, fw_arg_tensor(l, 1), FW_DIMS(FW_ONE, weights.at[0], weights.at[1]));
+                               FW_DIMS(FW_ONE, fw_dims_product(algebra, pixels), depth));
+    fw_value matrix = fw_reshape(l->graph, weights, FW_DIMS(FW_ONE, filters, depth));
     fw_value product = fw_matmul(l->graph, rows, fw_transpose(l->graph, matrix, 1, 2),
                                  fw_arg_given(l, 2) ? fw_arg_tensor(l, 2) : FW_NONE,
                                  fw_product_flags(l) & FW_MATMUL_BACKWARD);
-    return fw_permute(l->graph, fw_reshape(l->graph, product, fw_dims_append(algebra, pixels, weights.at[0])),
-                      back);
+    return with_channels_second(l, product, l->out->sizes);
 }
 
 // The facts of a `convolve`, from a stride at argument `first`. A line of pixels is an image of height 1.
@@ -191,8 +200,8 @@ static fw_value convolve(fw_lowering *l, fw_value image, fw_value weights, fw_va
 }
 
 static fw_value lower_convolution(fw_lowering *l) {
-    if (is_pixelwise(l)) {
-        return lower_pixelwise(l);
+    if (is_patchwise(l)) {
+        return lower_patchwise(l);
     }
     if (has_routine(l, 0, 3)) {
         return convolve(l, operand(l, 0), operand(l, 1), fw_arg_given(l, 2) ? operand(l, 2) : FW_NONE,
@@ -267,7 +276,7 @@ static bool library_is_quicker(fw_lowering *l) {
     bool is_forward = l->detail == 1;
     // cuDNN may use TF32 where a matmul may not.
     bool has_type = l->device == FW_CPU ? !fw_library_multiplies_quicker(l) : fw_is_half(dtype);
-    if (has_type && (is_forward ? is_pixelwise(l) || has_routine(l, 0, 3) : suits_backward_products(l))) {
+    if (has_type && (is_forward ? is_patchwise(l) || has_routine(l, 0, 3) : suits_backward_products(l))) {
         return false;
     }
     if (fw_arg_meta(l, 0)->sizes.rank == 4 && fw_arg_meta(l, (uint32_t)l->detail)->sizes.rank == 4 &&
