@@ -17,6 +17,7 @@ from fatwood._values import hinted
 
 CALL_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 MASK_PARAMETERS = frozenset(["attn_mask", "attn_bias"])
+HIDING_BIAS = -65504.0  # For cuDNN, PyTorch turns False into this.
 
 
 def move_row_masks_to_results(module: GraphModule) -> None:
@@ -104,5 +105,5 @@ def _is_causal(bias: torch.Tensor) -> bool | None:
         return False
     if bias.dim() < 2 or bias.shape[-1] != bias.shape[-2]:
         return None
-    causal = distinct.new_full(bias.shape[-2:], -torch.inf).triu(1)
-    return True if bool((distinct == causal).all()) else None
+    is_later = torch.ones(bias.shape[-2:], dtype=torch.bool, device=bias.device).triu(1)
+    return True if bool(torch.where(is_later, distinct <= HIDING_BIAS, distinct == 0).all()) else None
