@@ -129,6 +129,7 @@ fw_target *fw_cpu_target_new(fw_error *error) {
                               .kept_row_limit = 4096,
                               .narrowest_loop = 8,
                               .tile_bytes = {64, 64},
+                              .overwrites_operands = true,
                               .takes_epilogues = true,
                               .sorts_scatters = true,
                               .widest_segment = 2048,

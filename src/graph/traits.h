@@ -28,6 +28,7 @@ typedef struct {
     // If set, the bytes of cache that scattered reads can count on. Long gathers are then arranged for it.
     int64_t gather_cache;
 
+    bool overwrites_operands;  // A pointwise kernel may store into memory that it loads under another name.
     bool takes_epilogues;      // It runs any pointwise kernel on each tile of a product,
     bool fuses_products;       // or else its matmul takes a factor, an addend and GELU.
     bool spells_vectors;       // Its generated code is the quickest for a product with one row.

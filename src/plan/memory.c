@@ -1,4 +1,5 @@
 // Lifetimes of buffers, and the sharing of a workspace among temporaries.
+#include "kernel/stages.h"
 #include "plan/plan.h"
 
 enum { RECENT_SLOTS = 64 };
@@ -7,6 +8,7 @@ typedef struct {
     fw_plan *plan;
     uint32_t *first, *last; // The steps that use each buffer.
     fw_ids free_slots;
+    bool *has_heir; // For each buffer: whether its slot passes straight to another.
     bool *is_early; // For each symbol: whether the inputs give it, so that it is known before the first step.
 } planner;
 
@@ -98,7 +100,61 @@ static uint32_t take_slot(planner *memory, uint32_t device, int64_t bytes) {
     return taken;
 }
 
-static void assign_slot(planner *memory, uint32_t number) {
+// Whether a kernel reads a buffer only at the element that this member of it stores at the same point.
+static bool is_read_in_step(fw_algebra *algebra, const fw_group *group, const fw_member *writer,
+                            uint32_t buffer) {
+    fw_expr address = fw_member_expr(algebra, writer, writer->job->address);
+    for (const fw_member *member = group->members.at; member < group->members.at + group->members.count;
+         member++) {
+        const fw_job *job = member->job;
+        for (const fw_part *part = job->parts.at; part < job->parts.at + job->parts.count; part++) {
+            if (part->kind == FW_PART_LOAD && part->number == buffer &&
+                fw_member_expr(algebra, member, part->expr) != address) {
+                return false;
+            }
+        }
+        if (job->writes.at[0] == buffer) {
+            return false;
+        }
+    }
+    return true;
+}
+
+// The slot of an operand that a pointwise kernel is the last to read, and may overwrite with this buffer.
+static uint32_t inherit_slot(planner *memory, const fw_step *step, uint32_t number) {
+    const fw_schedule *schedule = memory->plan->schedule;
+    const fw_buffer *buffer = &schedule->buffers.at[number];
+    if (step->kernel == FW_NONE || step->group->columns != FW_NONE ||
+        !schedule->settings->traits[buffer->node->device]->overwrites_operands ||
+        !fw_is_enabled(schedule->settings, "reuse")) {
+        return FW_NONE;
+    }
+    const fw_member *writer = NULL;
+    for (uint32_t n = 0; n < step->group->members.count; n++) {
+        const fw_member *member = &step->group->members.at[n];
+        if (member->job->writes.at[0] == number) {
+            if (writer || member->job->kind != FW_JOB_STORE) {
+                return FW_NONE;
+            }
+            writer = member;
+        }
+    }
+    for (uint32_t n = 0; writer && n < step->dying.count; n++) {
+        uint32_t old = step->dying.at[n];
+        bool is_alike =
+            schedule->buffers.at[old].elements == buffer->elements &&
+            fw_dtype_bytes(schedule->buffers.at[old].node->dtype) == fw_dtype_bytes(buffer->node->dtype);
+        bool feeds_product = !fw_is_generated(step->job) && fw_ids_find(&step->job->reads, old) != FW_NONE;
+        if (memory->plan->buffer_slots[old] != FW_NONE && !memory->has_heir[old] && is_alike &&
+            !feeds_product && is_read_in_step(schedule->algebra, step->group, writer, old)) {
+            memory->has_heir[old] = true;
+            return memory->plan->buffer_slots[old];
+        }
+    }
+    return FW_NONE;
+}
+
+static void assign_slot(planner *memory, const fw_step *step, uint32_t number) {
     fw_plan *plan = memory->plan;
     const fw_schedule *schedule = plan->schedule;
     const fw_buffer *buffer = &schedule->buffers.at[number];
@@ -108,7 +164,10 @@ static void assign_slot(planner *memory, uint32_t number) {
     }
     fw_expr bytes = fw_expr_scale(schedule->algebra, buffer->elements, fw_dtype_bytes(buffer->node->dtype));
     int64_t hint = fw_expr_hint(schedule->algebra, bytes);
-    plan->buffer_slots[number] = take_slot(memory, fw_plan_device_of(plan, buffer->node->device), hint);
+    uint32_t inherited = inherit_slot(memory, step, number);
+    plan->buffer_slots[number] = inherited != FW_NONE
+                                     ? inherited
+                                     : take_slot(memory, fw_plan_device_of(plan, buffer->node->device), hint);
     fw_slot *slot = &plan->slots.at[plan->buffer_slots[number]];
     slot->hint = FW_MAX(slot->hint, hint);
     fw_ids_include(schedule->context, &slot->bytes, bytes);
@@ -118,11 +177,9 @@ void fw_plan_memory(fw_plan *plan) {
     const fw_schedule *schedule = plan->schedule;
     fw_context *context = schedule->context;
     uint32_t count = schedule->buffers.count;
-    planner memory = {plan,
-                      fw_ids_none(context, count),
-                      fw_ids_none(context, count),
-                      {0},
-                      FW_NEW(context, bool, fw_symbol_count(schedule->algebra))};
+    planner memory = {
+        plan, fw_ids_none(context, count),  fw_ids_none(context, count),
+        {0},  FW_NEW(context, bool, count), FW_NEW(context, bool, fw_symbol_count(schedule->algebra))};
     for (uint32_t n = 0; n < schedule->graph->bindings.count; n++) {
         memory.is_early[schedule->graph->bindings.at[n].symbol] = true;
     }
@@ -133,11 +190,16 @@ void fw_plan_memory(fw_plan *plan) {
     bool reuses = fw_is_enabled(schedule->settings, "reuse");
     for (uint32_t n = 0; n < plan->steps.count; n++) {
         const fw_step *step = &plan->steps.at[n];
-        for (uint32_t i = 0; i < step->born.count; i++) {
-            assign_slot(&memory, step->born.at[i]);
+        for (int lasts = 0; lasts < 2;
+             lasts++) { // A product comes before the epilogue that may inherit from it.
+            for (uint32_t i = 0; i < step->born.count; i++) {
+                if ((memory.last[step->born.at[i]] != n) == lasts) {
+                    assign_slot(&memory, step, step->born.at[i]);
+                }
+            }
         }
         for (uint32_t i = 0; i < step->dying.count && reuses; i++) {
-            if (plan->buffer_slots[step->dying.at[i]] != FW_NONE) {
+            if (plan->buffer_slots[step->dying.at[i]] != FW_NONE && !memory.has_heir[step->dying.at[i]]) {
                 FW_PUSH(context, memory.free_slots, plan->buffer_slots[step->dying.at[i]]);
             }
         }

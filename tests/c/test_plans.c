@@ -28,10 +28,18 @@ static const struct {
      ": f32[3*s0, 1]\n"
      "r = sqrt(s)\n rr = view(r) [i0, 0] : f32[3*s0, 768]\n n = div(f, rr)\n p = pin(n) number 1\n o = "
      "pin(z) number 2\n output p\n output o\n"},
-    {"a gather that is scattered, after zeros", 2, 1e-5,
+    {"a gather that is scattered, after zeros", 4, 1e-5,
      "x = input 0 : f32[50, 36]\n e = input 1 : i64[700]\n a = abs(e)\n i = view(a) [i0] : i64[700, 36]\n"
      "g = view(x, i) [j0, i1] within [50] : f32[700, 36]\n z = constant 0 : f32[10, 36]\n"
      "s = scatter add(z, g, i) [j0, i1] within [10] : f32[10, 36]\n p = pin(s) number 1\n output p\n"},
+    {"a scatter of single elements, with keys for several workers", 4, 0,
+     "x = input 0 : f32[100003]\n e = input 1 : i64[100003]\n a = abs(e)\n z = input 2 : f32[10]\n"
+     "s = scatter max(z, x, a) [j0] within [10] : f32[10]\n p = pin(s) number 1\n output p\n"},
+    {"a result that takes its operand's memory, and one that must not", 5, 1e-4,
+     "a = input 0 : f32[1, 40, 40]\n m = matmul(a, a) : f32[1, 40, 40]\n r = tanh(m)\n"
+     "n = matmul(r, a) : f32[1, 40, 40]\n t = view(n) [0, i2, i1] : f32[1, 40, 40]\n s = add(n, t)\n"
+     "o = matmul(s, a) : f32[1, 40, 40]\n u = tanh(o)\n v = add(u, s)\n w = matmul(v, a) : f32[1, 40, 40]\n"
+     "p = pin(w) number 1\n output p\n"},
     {"a cache that is updated in place", 1, 0,
      "c = input 0 : bf16[4, 64, 8]\n v = input 1 : bf16[4, 1, 8]\n s = scatter(c, v) [i0, 5, i2] : bf16[4, "
      "64, 8]\n update 0 = s\n"},

@@ -131,6 +131,7 @@ TEST(the_rows_of_a_sorted_scatter_may_be_made_in_any_way) {
             "s = scatter add(x, m, d) [j0, i1] within [6] : f32[6, 6]\n p = pin(s) number 1\n output p\n",
             rows[n / FW_COUNT(rows)], rows[n % FW_COUNT(rows)]);
         check_passes_of_a_gpu(fw_graph_parse(context, text), n);
+        check_graph_text(context, text, (trial){.seed = n, .draw = draw_whole, .threads = 2});
     }
 }
 

@@ -1,16 +1,28 @@
 // The inner loops of attention, which simd_body.h includes.
 
+// y if x is NaN.
+INLINE vector greater(vector x, vector y) {
+    return choose(x > y, x, y);
+}
+
 TARGET static float peak_of(const float *values, int64_t count, float start) {
-    vector peaks = splat(start);
+    enum { CHAINS = 4 };
+    vector peaks[CHAINS] = {splat(start), splat(start), splat(start), splat(start)};
     int64_t n = 0;
+    for (; n + CHAINS * LANES <= count; n += CHAINS * LANES) {
+        UNROLLED for (int chain = 0; chain < CHAINS; chain++) {
+            peaks[chain] = greater(load(values + n + chain * LANES), peaks[chain]);
+        }
+    }
+    vector peak = greater(greater(peaks[0], peaks[1]), greater(peaks[2], peaks[3]));
     for (; n + LANES <= count; n += LANES) {
-        peaks = choose(load(values + n) > peaks, load(values + n), peaks);
+        peak = greater(load(values + n), peak);
+    }
+    UNROLLED for (int lane = 0; lane < LANES; lane++) {
+        start = FW_MAX(peak[lane], start);
     }
     for (; n < count; n++) {
         start = FW_MAX(values[n], start);
-    }
-    UNROLLED for (int lane = 0; lane < LANES; lane++) {
-        start = FW_MAX(peaks[lane], start);
     }
     return start;
 }
