@@ -67,3 +67,14 @@ def test_patches_that_do_not_overlap(patch, channels, device):
         x = torch.randn(count, channels, *[count * side + 1 for side in patch], device=device, dtype=dtype)
         assert relative_error(run(x), exact(x.double())) < bound
     assert device == "cpu" or not fatwood.stats().library_calls
+
+
+@pytest.mark.parametrize(("channels", "groups"), [(3, 1), (7, 1), (6, 2)])
+def test_the_gradients_of_single_pixels_with_a_stride(channels, groups):
+    """oneDNN would corrupt the heap if it were given these channels last."""
+    layer, x = nn.Conv2d(channels, 48, 1, stride=2, groups=groups), torch.randn(2, channels, 64, 64)
+    exact, run = copy.deepcopy(layer).double(), compiled(layer)
+    expected = torch.autograd.grad(exact(x.double()).square().sum(), exact.parameters())
+    for _ in range(30):
+        found = torch.autograd.grad(run(x).square().sum(), layer.parameters())
+        assert max(map(relative_error, found, expected)) < 1e-5

@@ -260,14 +260,21 @@ static fw_value lower_convolution_backward(fw_lowering *l) {
     return (is_transposed ? to_features : to_image)(l, &c, sides[1], weights);
 }
 
+static bool has_one_tap(fw_lowering *l) {
+    fw_dims weights = fw_arg_meta(l, (uint32_t)l->detail)->sizes;
+    return fw_dims_product(l->algebra, fw_dims_range(weights, 2, weights.rank)) == FW_ONE;
+}
+
 // Groups and few channels make thin products, and the windows of a large image would take much memory.
 static bool suits_backward_products(fw_lowering *l) {
     enum { FEWEST_CHANNELS = 16, MOST_WINDOW_ELEMENTS = 1 << 23 };
     fw_dims weights = fw_arg_meta(l, 2)->sizes;
     int64_t pixels = fw_dims_hint(l->algebra, fw_dims_remove(fw_arg_meta(l, 0)->sizes, 1));
     return has_routine(l, 1, 4) && fw_arg_size(l, 9) == FW_ONE &&
-           fw_expr_hint(l->algebra, weights.at[1]) >= FEWEST_CHANNELS &&
-           pixels <= MOST_WINDOW_ELEMENTS / FW_MAX(fw_dims_hint(l->algebra, fw_dims_remove(weights, 0)), 1);
+           (has_one_tap(l) ||
+            (fw_expr_hint(l->algebra, weights.at[1]) >= FEWEST_CHANNELS &&
+             pixels <=
+                 MOST_WINDOW_ELEMENTS / FW_MAX(fw_dims_hint(l->algebra, fw_dims_remove(weights, 0)), 1)));
 }
 
 // The libraries' quickest kernels take the channels last. The detail is the position of the weights.
@@ -279,8 +286,10 @@ static bool library_is_quicker(fw_lowering *l) {
     if (has_type && (is_forward ? is_patchwise(l) || has_routine(l, 0, 3) : suits_backward_products(l))) {
         return false;
     }
+    // With few channels that come last, and a stride, oneDNN's gradient writes past the end of its memory.
+    bool may_overrun = l->device == FW_CPU && !is_forward && has_one_tap(l);
     if (fw_arg_meta(l, 0)->sizes.rank == 4 && fw_arg_meta(l, (uint32_t)l->detail)->sizes.rank == 4 &&
-        fw_is_float(dtype) && dtype != FW_F64) {
+        fw_is_float(dtype) && dtype != FW_F64 && !may_overrun) {
         l->image_args = all_dims(l->detail + 1);
         l->bias_arg = is_forward && fw_arg_given(l, 2) ? 2 : 0;
     }
