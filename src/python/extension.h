@@ -139,7 +139,7 @@ void fw_borrow_threads(fw_pool *pool, const char *library);
 bool fw_take_block(fw_module *module, size_t bytes, fw_object *memory);
 void fw_return_block(fw_module *module, fw_object memory);
 void fw_free_blocks(fw_module *module);
-void fw_rejoin_slivers(void);
-void fw_ask_for_huge_pages(void *start, size_t bytes); // Before PyTorch allocates a large tensor.
+void fw_rejoin_slivers(void); // Before PyTorch allocates a large tensor.
+void fw_ask_for_huge_pages(void *start, size_t bytes);
 
 #endif
