@@ -357,6 +357,66 @@ def test_a_copy_of_a_written_input_stays_a_copy(copy, compile):
         torch.testing.assert_close((results[0], ours), (results[1], theirs))
 
 
+def picked(x):
+    return x.flatten()[torch.arange(x.numel()).view(x.shape[::-1]).permute(2, 1, 0)]
+
+
+def returns_both(made):
+    return made, made.contiguous()
+
+
+def adds_to_one(made):
+    made.reshape(-1).add_(1)
+    return (made * 2,)
+
+
+def assigns_to_one(made):
+    dense = made.contiguous()
+    made[0] = 7
+    return (dense * 2,)
+
+
+@pytest.mark.filterwarnings("ignore:Fatwood runs")
+@with_fallback_on_each_front_end
+@pytest.mark.parametrize("use", [returns_both, adds_to_one, assigns_to_one])
+@pytest.mark.parametrize(
+    "make",
+    [
+        picked,
+        lambda x: torch.nn.functional.pad(x, (1, 1), mode="reflect"),
+        lambda x: torch.nn.functional.batch_norm(x, torch.zeros(3), torch.ones(3)),
+        lambda x: torch.copysign(torch.ones(2, 1, 4), x),
+    ],
+    ids=["index", "pad", "batch_norm", "copysign"],
+)
+def test_eagers_strides_decide_between_a_view_and_a_copy(make, use, compile):
+    def program(x):
+        return use(make(x))
+
+    run, x = compile(program), torch.randn(4, 3, 2).permute(2, 1, 0)
+    for _ in range(3):
+        ours, theirs = run(x), program(x)
+        for results in (ours, theirs):
+            results[0].add_(1)
+        torch.testing.assert_close(ours, theirs)
+
+
+def test_asking_eager_about_a_view_leaves_no_trace():
+    def program(x, count):
+        count.add_(1)
+        noisy = x + torch.rand_like(x)
+        noisy.reshape(-1).mul_(2)
+        return noisy
+
+    run, x, count = compiled(program), torch.randn(3, 4), torch.zeros(2)
+    results = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        results.append(run(x, count))
+    torch.testing.assert_close(*results)
+    assert count.tolist() == [2, 2]
+
+
 def test_a_scatter_into_a_tensor_that_overlaps_itself():
     assert_matches_eager(
         lambda x: x.unfold(0, 2, 1).slice_scatter(x[1:, None] * 2, 1, 1) + 1,

@@ -13,6 +13,7 @@ from fatwood._compiler import decompositions
 from fatwood._inspect.journal import Event, Kind, note
 from fatwood._options import Options, read_options
 from fatwood._pytorch import aot
+from fatwood._rehearsal import ViewCheck
 from fatwood._results import made_distinct
 from fatwood._stats import totals
 from fatwood._tracer import source_of
@@ -33,11 +34,12 @@ def backend(
     title = name or aot.traced_function()
     chosen = read_options(mode, options)
     overlaps = _aliasing.Overlaps(example_inputs)
+    doubtful = _aliasing.doubtful_views(module.graph)
     _masks.move_row_masks_to_results(module)
     products = totals.quantized_products
     try:
         with _progress.shown(title):
-            compiled, writes_to_inputs = aot.capture(
+            compiled, written = aot.capture(
                 module,
                 example_inputs,
                 compile_inference=functools.partial(_compile_inference, chosen, title),
@@ -54,20 +56,23 @@ def backend(
         return module
     compiled = _checkpointed.watched(compiled, products)
     held = aot.held_tensors(module)
-    if not (writes_to_inputs or held):
+    if not (written or held or doubtful):
         return compiled
 
     is_sound = not (overlaps.traced and _aliasing.returns_a_symbolic_view_of_an_input(module.graph))
-    loses_a_copy = writes_to_inputs and _aliasing.takes_a_copy_for_a_view(module.graph)
+    loses_a_copy = written and _aliasing.takes_a_copy_for_a_view(module.graph)
+    views = ViewCheck(module, {} if held and written else doubtful, written)  # Held buffers have no spares.
 
     def run_if_as_traced(*inputs: Any) -> Any:
         if any(table.get(name) is not tensor for table, name, tensor in held):
             kind, reason = "replaced weights", "a weight has been replaced, and this PyTorch misses that"
         elif loses_a_copy:
             kind, reason = "copied inputs", "tracing took a copy of a written input for a view of it"
-        elif writes_to_inputs and not (is_sound and overlaps.among(inputs) == overlaps.traced):
+        elif written and not (is_sound and overlaps.among(inputs) == overlaps.traced):
             kind = "overlapping inputs"
             reason = "it writes to an input, and its inputs overlap in a way that tracing did not capture"
+        elif views.fails(inputs):
+            kind, reason = "mistaken views", "tracing took a copy for a view, or a view for a copy"
         else:
             return compiled(*inputs)
         if not chosen.fallback:

@@ -76,10 +76,10 @@ def capture(
     compile_half: Callable[..., Any],
     table: dict[Any, Any],
     inputs_overlap: bool,
-) -> tuple[Callable[..., Any], bool]:
+) -> tuple[Callable[..., Any], list[int]]:
     """Has AOTAutograd turn Dynamo's graph into functional ATen calls, with any gradients it needs.
 
-    Also tells whether the graph writes to an input.
+    Also tells which inputs the graph may write to.
     """
     _keep_channels_last_in_padding(module)
     backend = aot_autograd(
@@ -105,7 +105,10 @@ def capture(
     ):
         compiled = backend(module, inputs)
     facts = getattr(TracingContext.try_get(), "fw_metadata", None)
-    return compiled, facts is None or any(given.mutates_data for given in facts.input_info)
+    writes = [given.mutates_data for given in facts.input_info] if facts else [True]
+    if len(writes) != len(inputs):  # It has merged inputs that overlap, or added weights.
+        return compiled, list(range(len(inputs))) if any(writes) else []
+    return compiled, [n for n, is_written in enumerate(writes) if is_written]
 
 
 def results_in_inputs() -> list[int]:

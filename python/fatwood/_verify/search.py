@@ -4,7 +4,7 @@ import bisect
 import contextlib
 import dataclasses
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,27 +15,13 @@ from fatwood._compiler import Compiled, compile_graph
 from fatwood._encoding import is_plain
 from fatwood._frozen import Run
 from fatwood._options import Options
+from fatwood._rehearsal import spare_inputs
 from fatwood._stats import unchanged_totals
 from fatwood._tracer import source_of
 from fatwood._values import flatten
 from fatwood._verify import reproduction
 from fatwood._verify.compare import difference
 from fatwood._verify.reference import Reference, UnverifiableError
-
-
-def _copies(values: Sequence[Any], written: set[int]) -> list[Any]:
-    """Of those on the memories that are written to. What shares memory still does."""
-    memories: dict[int, Any] = {}
-
-    def copy(value: Any) -> Any:
-        if not is_plain(value) or (memory := _pytorch.storage_identity(value)) not in written:
-            return value
-        if memory not in memories:
-            memories[memory] = value.untyped_storage().clone()
-        blank = torch.empty(0, dtype=value.dtype, device=value.device)
-        return blank.set_(memories[memory], value.storage_offset(), value.shape, value.stride())
-
-    return list(map(copy, values))
 
 
 def _written_by(node: Node) -> list[Node]:
@@ -97,24 +83,9 @@ class Trial:
             del results, pairs, plain, jittered
             return self._locate(*found)
 
-    @contextlib.contextmanager
-    def _fresh_inputs(self) -> Iterator[list[Any]]:
-        """Random numbers are drawn from the same state each time, and the user's own call gets that too."""
-        generators = {
-            given
-            for node in self._calls
-            if isinstance(given := node.kwargs.get("generator"), torch.Generator)
-        }
-        generators |= {torch.default_generator, *torch.cuda.default_generators}
-        states = {generator: generator.get_state() for generator in generators}
-        written = {
-            _pytorch.storage_identity(self._inputs[n]) for n in self._written if is_plain(self._inputs[n])
-        }
-        try:
-            yield _copies(self._inputs, written)
-        finally:
-            for generator, state in states.items():
-                generator.set_state(state)
+    def _fresh_inputs(self) -> contextlib.AbstractContextManager[list[Any]]:
+        given = (node.kwargs.get("generator") for node in self._calls)
+        return spare_inputs(self._inputs, self._written, (g for g in given if isinstance(g, torch.Generator)))
 
     def reference(self, calls: Sequence[Node], kept: Sequence[Node], *, jitters: bool = False) -> Reference:
         with self._fresh_inputs() as inputs:
