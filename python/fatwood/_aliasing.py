@@ -76,8 +76,7 @@ def takes_a_copy_for_a_view(graph: Graph) -> bool:
 
 def _fakes(nodes: Iterable[Any]) -> list[torch.Tensor]:
     """Without the wrappers of `vmap` and of subclasses, which have no memory of their own."""
-    examples: list[Any] = [node.meta.get("example_value") for node in nodes]
-    return [example for example in examples if type(example) is aot.FakeTensor and is_plain(example)]
+    return [example for example in _tensors(nodes) if type(example) is aot.FakeTensor]
 
 
 def _storage_list(nodes: Iterable[Any]) -> list[int]:

@@ -10,10 +10,10 @@ from torch.fx import Graph, GraphModule, Node
 
 from fatwood import _aliasing, _checkpointed, _core, _masks, _progress, _pytorch
 from fatwood._compiler import decompositions
+from fatwood._dry_run import ViewCheck
 from fatwood._inspect.journal import Event, Kind, note
 from fatwood._options import Options, read_options
 from fatwood._pytorch import aot
-from fatwood._rehearsal import ViewCheck
 from fatwood._results import made_distinct
 from fatwood._stats import totals
 from fatwood._tracer import source_of

@@ -12,10 +12,10 @@ from torch.fx import Graph, Node
 
 from fatwood import _core, _pytorch
 from fatwood._compiler import Compiled, compile_graph
+from fatwood._dry_run import spare_inputs
 from fatwood._encoding import is_plain
 from fatwood._frozen import Run
 from fatwood._options import Options
-from fatwood._rehearsal import spare_inputs
 from fatwood._stats import unchanged_totals
 from fatwood._tracer import source_of
 from fatwood._values import flatten

@@ -58,7 +58,7 @@ class _ViewFinder(Interpreter):
 
 
 class ViewCheck:
-    """Asks eager, with the first real inputs, whether the calls that tracing took for views are views."""
+    """Asks eager, with the first real inputs, whether tracing told views from copies rightly."""
 
     def __init__(self, module: GraphModule, is_view: Mapping[Node, bool], written: Sequence[int]) -> None:
         self._module, self._unchecked, self._written = module, is_view, written
