@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import fatwood
-from fatwood._capture import heap
+from fatwood._capture.replay import heap
 from fatwood._compiler import compile_graph
 from fatwood._options import Options
 from support import compiled, on_each_device, run_python, trace

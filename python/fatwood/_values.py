@@ -42,3 +42,12 @@ def span(sizes: Sequence[Any], strides: Sequence[Any]) -> Any:
 def byte_range(tensor: Any, start: int, element_bytes: int) -> range:
     length = 0 if 0 in tensor.shape else span(tensor.shape, tensor.stride())
     return range(start, start + length * element_bytes)
+
+
+def dense_strides(sizes: list[Any], like: Any) -> list[Any]:
+    """Strides without gaps, with the dimensions in the order of the strides `like`, or else row-major."""
+    strides, step = [1] * len(sizes), 1
+    order = list(reversed(range(len(sizes))))
+    for dim in sorted(order, key=lambda dim: hinted(like[dim])) if like else order:
+        strides[dim], step = step, step * torch.sym_max(sizes[dim], 1)
+    return strides

@@ -1,4 +1,4 @@
-// Guards as a tree of checks. python/fatwood/_capture/guards.py describes them, and keeps alive every object
+// Guards as a tree of checks. python/fatwood/_capture/guard/guards.py describes them, and keeps alive every object
 // that they name.
 #ifndef FW_PYTHON_GUARDS_H
 #define FW_PYTHON_GUARDS_H

@@ -14,12 +14,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fatwood import _core
 from fatwood._capture import scope
-from fatwood._capture.kinds import Kind, anatomy_of
+from fatwood._capture.record.symbols import History
 from fatwood._capture.recording import Recording, turn
 from fatwood._capture.refusal import Miss, Refusal
-from fatwood._capture.replay import Fault, Replay
+from fatwood._capture.replay.replay import Fault, Replay
 from fatwood._capture.scope import thread
-from fatwood._capture.symbols import History
+from fatwood._capture.watch.kinds import Kind, anatomy_of
 from fatwood._capture.wrappers import twin_of
 from fatwood._inspect import journal
 from fatwood._options import Options

@@ -9,21 +9,21 @@ from typing import Any
 
 import torch
 
-from fatwood._capture.changes import find_changes
-from fatwood._capture.escapes import Escapes
-from fatwood._capture.guards import GuardWriter
-from fatwood._capture.inputs import Inputs
-from fatwood._capture.kinds import Kind
-from fatwood._capture.origins import user_line
-from fatwood._capture.overlaps import lay_out, overlapping_groups
-from fatwood._capture.recipe import Recipe
-from fatwood._capture.recorder import Read, Recorder
+from fatwood._capture.guard.guards import GuardWriter
+from fatwood._capture.record.escapes import Escapes
+from fatwood._capture.record.inputs import Inputs
+from fatwood._capture.record.overlaps import lay_out, overlapping_groups
+from fatwood._capture.record.recorder import Read, Recorder
+from fatwood._capture.record.results import Results
+from fatwood._capture.record.symbols import History, Symbols
+from fatwood._capture.record.trace import Trace
 from fatwood._capture.refusal import Refusal, UnreplayableError
-from fatwood._capture.replay import Replay
-from fatwood._capture.state import State
-from fatwood._capture.symbols import History, Symbols
-from fatwood._capture.trace import Trace
-from fatwood._capture.watch import Watch
+from fatwood._capture.replay.replay import Replay
+from fatwood._capture.watch.changes import find_changes
+from fatwood._capture.watch.kinds import Kind
+from fatwood._capture.watch.monitor import Monitor
+from fatwood._capture.watch.origins import user_line
+from fatwood._capture.watch.state import State
 from fatwood._options import Options
 from fatwood._pytorch import cublas, eager
 
@@ -53,9 +53,9 @@ class Recording:
         self._turn.enter_context(_without_full_collections())
         self._state = State(function, args, kwargs, self._refuse)
         self._inputs = Inputs(self._state, self._refuse)
-        self._watch = Watch(self._state, self._refuse)
-        self._recorder = Recorder(self._inputs, self._watch, self._refuse)
-        self._escapes = Escapes(self._recorder, self._inputs, self._watch, self._refuse)
+        self._monitor = Monitor(self._state, self._refuse)
+        self._recorder = Recorder(self._inputs, self._monitor, self._refuse)
+        self._escapes = Escapes(self._recorder, self._inputs, self._monitor, self._refuse)
 
     def __enter__(self) -> "Recording":
         return self
@@ -63,7 +63,7 @@ class Recording:
     def __exit__(self, *_: object) -> None:
         self._turn.close()
         self._state.release()
-        del self._call, self._inputs, self._watch, self._recorder, self._escapes
+        del self._call, self._inputs, self._monitor, self._recorder, self._escapes
 
     @property
     def reads(self) -> list[Read]:
@@ -89,10 +89,10 @@ class Recording:
         settings = _settings()
         torch.clear_autocast_cache()  # Or the casts of weights would come from nowhere.
         with self._live:
-            self._live.enter_context(self._watch.watching())
+            self._live.enter_context(self._monitor.watching())
             self._is_running = True
             with self._recorder, self._escapes:
-                result = self._watch.call(function, *args, **kwargs)
+                result = self._monitor.call(function, *args, **kwargs)
             self._is_running = False
         torch.clear_autocast_cache()
         if settings != _settings():
@@ -116,7 +116,7 @@ class Recording:
         for change in changes:
             node = change.node
             if node.kind is Kind.LIST and not node.is_argument and len(change.old) != len(change.new):
-                line = self._watch.writing_lines.get(node)
+                line = self._monitor.writing_lines.get(node)
                 raise UnreplayableError(
                     f"changes the length of the list {node.path}", may_pass=True, line=line
                 )
@@ -125,10 +125,10 @@ class Recording:
         for node, value in tape.inputs.items():
             if value in tape.written and self._inputs[node].requires_grad and not node.value.is_leaf:
                 raise UnreplayableError(f"writes to {node.path}, which autograd is following")
-        trace = Trace(tape, Recipe(self._state, tape, result, changes), changes, self._escapes.outline)
-        if not _trains(trace) and tape.strays(trace.recipe.outputs):
+        trace = Trace(tape, Results(self._state, tape, result, changes), changes, self._escapes.outline)
+        if not _trains(trace) and tape.strays(trace.results.outputs):
             gc.collect()
-            for stray in tape.strays(trace.recipe.outputs):
+            for stray in tape.strays(trace.results.outputs):
                 line = stray.meta.get("source")
                 raise UnreplayableError("keeps a tensor where no replay can put it", may_pass=True, line=line)
         return trace
@@ -154,12 +154,12 @@ class Recording:
         return real
 
     def _rehearse(self, real: Trace, symbols: Symbols) -> Trace:
-        from fatwood._capture.rehearsal import Rehearsal
+        from fatwood._capture.record.rehearsal import Rehearsal
 
-        self._is_rehearsing = self._watch.is_rehearsal = True
+        self._is_rehearsing = self._monitor.is_rehearsal = True
         self._failure = None
         try:
-            rehearsal = Rehearsal(self._state, self._inputs, self._watch, self._refuse, real)
+            rehearsal = Rehearsal(self._state, self._inputs, self._monitor, self._refuse, real)
             trace = rehearsal.run(symbols, self._recorder, real.changes)
         except UnreplayableError:
             raise
@@ -181,10 +181,10 @@ class Recording:
         )
         probes = eager.ambient_probes(uses_cuda=uses_cuda, uses_attention=self._escapes.uses_attention)
         guards = GuardWriter(self._inputs, trace, layout.sharing).write(
-            self._state, [*probes, *self._watch.probes.values()], [*trace.tape.inputs, *trace.recipe.kept]
+            self._state, [*probes, *self._monitor.probes.values()], [*trace.tape.inputs, *trace.results.kept]
         )
         replay = Replay(trace, layout, guards, options, self._title, uses_cuda=uses_cuda)
-        for tensor in real.recipe.tensors:
+        for tensor in real.results.tensors:
             if tensor.grad_fn:
                 tensor.grad_fn.register_prehook(replay.note_backward)
         return replay
@@ -209,4 +209,4 @@ def _settings() -> list[Any]:
 
 
 def _trains(real: Trace) -> bool:
-    return any(tensor.requires_grad for tensor in real.recipe.tensors)
+    return any(tensor.requires_grad for tensor in real.results.tensors)

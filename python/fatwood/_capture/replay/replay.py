@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from fatwood._capture import heap
-from fatwood._capture.checks import running
-from fatwood._capture.guards import Guards
-from fatwood._capture.overlaps import Layout
+from fatwood._capture.guard.guards import Guards
+from fatwood._capture.record.checks import running
+from fatwood._capture.record.overlaps import Layout
+from fatwood._capture.record.trace import Trace
 from fatwood._capture.refusal import Miss
-from fatwood._capture.trace import Trace
+from fatwood._capture.replay import heap
 from fatwood._compiler import Compiled, compile_graph
 from fatwood._core import VerificationError
 from fatwood._options import Options
@@ -55,13 +55,13 @@ class Replay:
             guards.registers[node] for node, sharing in layout.sharing.items() if sharing.is_written
         ]
         self._learners = [guards.registers[node] for node in trace.gradients]
-        self._output_count = len(trace.recipe.outputs)
-        self._make = trace.recipe.build(guards.registers, guards.register_count)
+        self._output_count = len(trace.results.outputs)
+        self._make = trace.results.build(guards.registers, guards.register_count)
 
         # An index that is bad on CUDA is reported late, and would end the process if eager met it.
         faults = torch.linalg.LinAlgError if uses_cuda else Exception  # type: ignore[attr-defined]
         self._faults: Any = () if self._written or tape.has_effects else faults
-        tape.finish(layout.values, [*trace.recipe.outputs, *trace.gradients.values()])
+        tape.finish(layout.values, [*trace.results.outputs, *trace.gradients.values()])
         self._guard_graph = tape.split_off_guards() if uses_cuda else None
         self._guard_program: Program | None = None
         guards.registers = {}

@@ -5,18 +5,18 @@ from typing import Any
 
 from torch.fx import Node as Value
 
-from fatwood._capture.changes import Change
-from fatwood._capture.checks import Formula
-from fatwood._capture.recipe import Recipe
-from fatwood._capture.state import Node
-from fatwood._capture.symbols import Symbols
-from fatwood._capture.tape import Tape
+from fatwood._capture.record.checks import Formula
+from fatwood._capture.record.results import Results
+from fatwood._capture.record.symbols import Symbols
+from fatwood._capture.record.tape import Tape
+from fatwood._capture.watch.changes import Change
+from fatwood._capture.watch.state import Node
 
 
 @dataclass
 class Trace:
     tape: Tape
-    recipe: Recipe
+    results: Results
     changes: list[Change]
     outline: list[Any]
     symbols: Symbols = field(default_factory=Symbols)

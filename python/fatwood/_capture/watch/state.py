@@ -16,9 +16,9 @@ from typing import Any
 
 import torch
 
-from fatwood._capture.kinds import MEMOIZED, Absent, Kind, anatomy_of, is_native_function
-from fatwood._capture.origins import is_guarded, is_trusted, module_of
 from fatwood._capture.refusal import Refuse
+from fatwood._capture.watch.kinds import MEMOIZED, Absent, Kind, anatomy_of, is_native_function
+from fatwood._capture.watch.origins import is_guarded, is_trusted, module_of
 from fatwood._pytorch import eager
 
 MOST_NODES = 200_000

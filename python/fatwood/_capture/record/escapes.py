@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from fatwood._capture.inputs import Inputs
-from fatwood._capture.recorder import Recorder
+from fatwood._capture.record.inputs import Inputs
+from fatwood._capture.record.recorder import Recorder
 from fatwood._capture.refusal import Refuse
-from fatwood._capture.watch import Watch
+from fatwood._capture.watch.monitor import Monitor
 from fatwood._pytorch import eager
 from fatwood._values import flatten, hinted, mapped, tensors_in
 
@@ -52,7 +52,7 @@ class Escapes(TorchFunctionMode):
         self,
         recorder: Recorder,
         inputs: Inputs,
-        watch: Watch,
+        monitor: Monitor,
         refuse: Refuse,
         expected: list[Any] | None = None,
     ) -> None:
@@ -63,7 +63,7 @@ class Escapes(TorchFunctionMode):
             Any
         ] = []  # Each call that gave a tensor. Two runs that agree on it went the same way.
         self.uses_attention = False
-        self._recorder, self._inputs, self._watch, self._refuse = recorder, inputs, watch, refuse
+        self._recorder, self._inputs, self._monitor, self._refuse = recorder, inputs, monitor, refuse
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -118,8 +118,8 @@ class Escapes(TorchFunctionMode):
         if hinted(tensor.numel()) > MOST_LISTED:
             self._refuse(f"makes a list of more than {MOST_LISTED} elements of a tensor")
             return tensor.tolist()
-        self._watch.blind_depth += 1
+        self._monitor.blind_depth += 1
         try:
             return mapped(lambda item: item, self._recorder.read_value(Tensor.tolist, (tensor,), {}))
         finally:
-            self._watch.blind_depth -= 1
+            self._monitor.blind_depth -= 1

@@ -22,7 +22,7 @@ from typing import Any
 import numpy
 import torch
 
-from fatwood._capture.origins import package_of
+from fatwood._capture.watch.origins import package_of
 
 MOST_ARRAY_BYTES = 1 << 16
 WORD = struct.calcsize("P")

@@ -8,12 +8,20 @@ import torch
 from torch.fx import Node as Value
 
 from fatwood import _pytorch
-from fatwood._capture.guards import Sharing
-from fatwood._capture.inputs import Inputs
+from fatwood._capture.record.inputs import Inputs
+from fatwood._capture.record.tape import Tape
 from fatwood._capture.refusal import UnreplayableError
-from fatwood._capture.state import Node
-from fatwood._capture.tape import Tape
+from fatwood._capture.watch.state import Node
 from fatwood._encoding import Spec
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """A tensor's part among those that may overlap."""
+
+    is_written: bool
+    group: int
+    place: int = 0
 
 
 @dataclass

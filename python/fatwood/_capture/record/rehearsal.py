@@ -13,21 +13,22 @@ import torch
 from torch.fx import Node as Value
 
 from fatwood import _pytorch
-from fatwood._capture.changes import Change, find_changes, rewound
-from fatwood._capture.checks import Derived, Formula, SizeCheck
-from fatwood._capture.escapes import Escapes
-from fatwood._capture.inputs import Input, Inputs
-from fatwood._capture.recipe import Recipe
-from fatwood._capture.recorder import Kwargs, Recorder
+from fatwood._capture.record.backward import record_backward
+from fatwood._capture.record.checks import Derived, Formula, SizeCheck
+from fatwood._capture.record.escapes import Escapes
+from fatwood._capture.record.inputs import Input, Inputs
+from fatwood._capture.record.recorder import Kwargs, Recorder
+from fatwood._capture.record.results import Results
+from fatwood._capture.record.symbols import Extent, Symbols
+from fatwood._capture.record.tape import UNSEEN
+from fatwood._capture.record.trace import Trace
 from fatwood._capture.refusal import Refuse, UnreplayableError
-from fatwood._capture.state import Node, State
-from fatwood._capture.symbols import Extent, Symbols
-from fatwood._capture.tape import UNSEEN
-from fatwood._capture.trace import Trace
-from fatwood._capture.watch import Watch
+from fatwood._capture.watch.changes import Change, find_changes, rewound
+from fatwood._capture.watch.monitor import Monitor
+from fatwood._capture.watch.state import Node, State
 from fatwood._encoding import Spec
 from fatwood._pytorch import eager, fakes
-from fatwood._values import SYMBOLIC, flatten, hinted, mapped
+from fatwood._values import SYMBOLIC, dense_strides, flatten, hinted, mapped
 
 PLAIN_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
@@ -36,9 +37,9 @@ class Rehearser(Recorder):
     """Takes whatever depends on data from the real call."""
 
     def __init__(
-        self, real: Recorder, world: fakes.World, inputs: Inputs, watch: Watch, refuse: Refuse
+        self, real: Recorder, world: fakes.World, inputs: Inputs, monitor: Monitor, refuse: Refuse
     ) -> None:
-        super().__init__(inputs, watch, refuse)
+        super().__init__(inputs, monitor, refuse)
         self.size_checks: dict[int, SizeCheck] = {}  # For each symbol that only a run gives a value.
         self.generator_states: list[tuple[torch.Generator, torch.Tensor]] = []
         self._world = self.world = world
@@ -116,7 +117,7 @@ class Rehearser(Recorder):
                 self.size_checks[len(self.world.symbols)] = check
                 self._data_sizes[name] = self.world.new_symbol(example.shape[dim])
             sizes[dim] = self._data_sizes[name]
-        return self.world.tensor(fake, sizes, _dense_strides(sizes, example.stride() if example else None))
+        return self.world.tensor(fake, sizes, dense_strides(sizes, example.stride() if example else None))
 
 
 def _swap_state(generator: torch.Generator, state: torch.Tensor) -> torch.Tensor:
@@ -125,22 +126,14 @@ def _swap_state(generator: torch.Generator, state: torch.Tensor) -> torch.Tensor
     return before
 
 
-def _dense_strides(sizes: list[Any], like: Any) -> list[Any]:
-    strides, step = [1] * len(sizes), 1
-    order = list(reversed(range(len(sizes))))
-    for dim in sorted(order, key=lambda dim: hinted(like[dim])) if like else order:
-        strides[dim], step = step, step * torch.sym_max(sizes[dim], 1)
-    return strides
-
-
-def _in_real_layouts(recorder: Rehearser, fake: Recipe, real: Recipe) -> dict[int, torch.Tensor]:
+def _in_real_layouts(recorder: Rehearser, fake: Results, real: Results) -> dict[int, torch.Tensor]:
     """Meta functions and kernels may disagree on channels-last. A result with its own memory is copied."""
     roots = [recorder.tape.root_of(value) for value in fake.outputs]
     copies = {}
     with recorder:
         for tensor, root, model in zip(fake.tensors, roots, real.tensors, strict=False):
             if roots.count(root) == 1 and tuple(map(hinted, tensor.stride())) != model.stride():
-                strides = _dense_strides(list(tensor.shape), model.stride())
+                strides = dense_strides(list(tensor.shape), model.stride())
                 copies[id(tensor)] = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
     return copies
 
@@ -165,7 +158,7 @@ def _stand_in(
 
 
 @contextlib.contextmanager
-def _disguised(watch: Watch, real_types: dict[int, type]) -> Iterator[None]:
+def _disguised(monitor: Monitor, real_types: dict[int, type]) -> Iterator[None]:
     """To the user's `isinstance`, each fake value is what it stands for."""
 
     def isinstance_(value: Any, kinds: Any) -> bool:
@@ -175,7 +168,7 @@ def _disguised(watch: Watch, real_types: dict[int, type]) -> Iterator[None]:
             return issubclass(real_types.get(id(value), torch.Tensor), kinds)
         return builtins.isinstance(value, kinds)
 
-    namespaces = [namespace for namespace in watch.namespaces.values() if "isinstance" not in namespace]
+    namespaces = [namespace for namespace in monitor.namespaces.values() if "isinstance" not in namespace]
     for namespace in namespaces:
         namespace["isinstance"] = isinstance_
     try:
@@ -186,12 +179,18 @@ def _disguised(watch: Watch, real_types: dict[int, type]) -> Iterator[None]:
 
 
 class Rehearsal:
-    def __init__(self, state: State, inputs: Inputs, watch: Watch, refuse: Refuse, real: Trace) -> None:
-        self._state, self._inputs, self._watch, self._refuse, self._real = state, inputs, watch, refuse, real
+    def __init__(self, state: State, inputs: Inputs, monitor: Monitor, refuse: Refuse, real: Trace) -> None:
+        self._state, self._inputs, self._monitor, self._refuse, self._real = (
+            state,
+            inputs,
+            monitor,
+            refuse,
+            real,
+        )
 
     def run(self, symbols: Symbols, real_recorder: Recorder, real_changes: list[Change]) -> Trace:
         world = fakes.World()
-        recorder = Rehearser(real_recorder, world, self._inputs, self._watch, self._refuse)
+        recorder = Rehearser(real_recorder, world, self._inputs, self._monitor, self._refuse)
         values = [world.new_symbol(hint) for hint in symbols.hints]
         recorder.tape.symbols = [recorder.tape.placeholder("symbol", value) for value in values]
         replaced: dict[Node, Any] = {node: values[number] for node, number in symbols.numbers.items()}
@@ -212,49 +211,36 @@ class Rehearsal:
             if eager.saved_tensor_hooks(True):
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x))
             stack.enter_context(rewound(self._state, real_changes, replaced))
-            stack.enter_context(_disguised(self._watch, real_types))
-            stack.enter_context(self._watch.watching())
+            stack.enter_context(_disguised(self._monitor, real_types))
+            stack.enter_context(self._monitor.watching())
             trace = self._forward(recorder, symbols)
-            if any(tensor.requires_grad for tensor in trace.recipe.tensors):
-                self._backward(recorder, trace, replaced)
+            if any(tensor.requires_grad for tensor in trace.results.tensors):
+                leaves = {node: fake for node, fake in replaced.items() if isinstance(fake, torch.Tensor)}
+                record_backward(recorder, world, trace, leaves, self._monitor.call)
+                if len(find_changes(self._state)) != len(trace.changes):
+                    raise UnreplayableError("changes the state in its backward pass")
         self._share_assumptions(recorder, trace)
         return trace
 
     def _forward(self, recorder: Rehearser, symbols: Symbols) -> Trace:
         state = self._state
-        escapes = Escapes(recorder, self._inputs, self._watch, self._refuse, self._real.outline)
+        escapes = Escapes(recorder, self._inputs, self._monitor, self._refuse, self._real.outline)
         with recorder, escapes:
-            result = self._watch.call(state.function.value, *state.args.value, **state.kwargs.value)
+            result = self._monitor.call(state.function.value, *state.args.value, **state.kwargs.value)
         changes = find_changes(state)
-        recipe = Recipe(state, recorder.tape, result, changes, (self._real.recipe, recorder.formula))
+        results = Results(state, recorder.tape, result, changes, (self._real.results, recorder.formula))
         real = self._real
-        if symbols.hints and recipe.strides != real.recipe.strides and recipe.outline == real.recipe.outline:
-            copies = _in_real_layouts(recorder, recipe, real.recipe)
-            recipe = Recipe(state, recorder.tape, result, changes, (real.recipe, recorder.formula), copies)
-        has_other_strides = bool(symbols.hints) and recipe.strides != real.recipe.strides
-        if escapes.outline != real.outline or recipe.outline != real.recipe.outline or has_other_strides:
+        if (
+            symbols.hints
+            and results.strides != real.results.strides
+            and results.outline == real.results.outline
+        ):
+            copies = _in_real_layouts(recorder, results, real.results)
+            results = Results(state, recorder.tape, result, changes, (real.results, recorder.formula), copies)
+        has_other_strides = bool(symbols.hints) and results.strides != real.results.strides
+        if escapes.outline != real.outline or results.outline != real.results.outline or has_other_strides:
             raise UnreplayableError("ends another way when its tensors are fake")
-        return Trace(recorder.tape, recipe, changes, escapes.outline, symbols)
-
-    def _backward(self, recorder: Rehearser, trace: Trace, replaced: dict[Node, Any]) -> None:
-        tape = recorder.tape
-        trace.differentiable = [tensor.requires_grad for tensor in trace.recipe.tensors]
-        outputs = [tensor for tensor in trace.recipe.tensors if tensor.requires_grad]
-        tangents = [
-            recorder.world.tensor(o, o.shape, _dense_strides(list(o.shape), o.stride())) for o in outputs
-        ]
-        for tangent in tangents:
-            tape.add_tangent(tangent)
-        tape.is_backward = True
-        with recorder, eager.without_autocast():
-            self._watch.call(eager.run_engine, outputs, tangents)
-        if len(find_changes(self._state)) != len(trace.changes) or not tape.written.isdisjoint(tape.tangents):
-            raise UnreplayableError("changes the state or a gradient in place in its backward pass")
-        for node, fake in replaced.items():
-            if isinstance(fake, torch.Tensor) and fake.requires_grad and fake.grad is not None:
-                trace.gradients[node] = tape.value_of(fake.grad)
-        if not trace.gradients or None in trace.gradients.values():
-            raise UnreplayableError("gives a result whose gradient goes to no tensor that it was given")
+        return Trace(recorder.tape, results, changes, escapes.outline, symbols)
 
     def _share_assumptions(self, recorder: Rehearser, trace: Trace) -> None:
         """Each is checked as soon as all its symbols have values."""

@@ -15,10 +15,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from fatwood import _core
-from fatwood._capture import stand_ins
-from fatwood._capture.origins import is_trusted, module_of, package_of, user_line
 from fatwood._capture.refusal import Refuse
-from fatwood._capture.state import Node, State
+from fatwood._capture.watch import stand_ins
+from fatwood._capture.watch.origins import is_trusted, module_of, package_of, user_line
+from fatwood._capture.watch.state import Node, State
 from fatwood._pytorch import distributed, eager, torchscript
 
 IMPORT = dis.opmap["IMPORT_NAME"]
@@ -59,7 +59,7 @@ def _generator_states() -> tuple[Any, ...]:
     return random.getstate(), legacy and (legacy[1].tobytes(), *legacy[2:])
 
 
-class Watch:
+class Monitor:
     def __init__(self, state: State, refuse: Refuse) -> None:
         self.probes: dict[tuple[int, Any], eager.Probe] = {}  # Calls that gave the code something to go by.
         self.namespaces: dict[int, dict[str, Any]] = {}  # The globals of the code that is not trusted.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from fatwood._capture.refusal import Refuse
-from fatwood._capture.state import Node, State
+from fatwood._capture.watch.state import Node, State
 from fatwood._encoding import DEVICE_NUMBERS, Spec
 from fatwood._pytorch import eager
 from fatwood._values import byte_range

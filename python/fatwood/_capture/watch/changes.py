@@ -8,9 +8,17 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fatwood._capture.kinds import Absent, Kind, anatomy_of
-from fatwood._capture.origins import is_trusted, module_of
-from fatwood._capture.state import MODULE_BOILERPLATE, Fetch, Node, State, items_of, key_order, read_field
+from fatwood._capture.watch.kinds import Absent, Kind, anatomy_of
+from fatwood._capture.watch.origins import is_trusted, module_of
+from fatwood._capture.watch.state import (
+    MODULE_BOILERPLATE,
+    Fetch,
+    Node,
+    State,
+    items_of,
+    key_order,
+    read_field,
+)
 
 Setter = Callable[[Any, Any, Any], None]
 

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch.fx import Node as Value
 
-from fatwood._capture.changes import Change, is_same, items_in, make_tuple, set_field, set_items
-from fatwood._capture.checks import Formula
-from fatwood._capture.kinds import Absent, Kind, anatomy_of
+from fatwood._capture.record.checks import Formula
+from fatwood._capture.record.tape import Tape
 from fatwood._capture.refusal import UnreplayableError
-from fatwood._capture.state import Node, State, read_field
-from fatwood._capture.tape import Tape
+from fatwood._capture.watch.changes import Change, is_same, items_in, make_tuple, set_field, set_items
+from fatwood._capture.watch.kinds import Absent, Kind, anatomy_of
+from fatwood._capture.watch.state import Node, State, read_field
 from fatwood._encoding import Spec
 from fatwood._pytorch import eager
 from fatwood._values import SYMBOLIC, hinted
@@ -69,17 +69,17 @@ def _make_object(kind: type, base: Any, items: Any, attributes: Any, fields: Any
     return made
 
 
-class Recipe:
+class Results:
     def __init__(
         self,
         state: State,
         tape: Tape,
         result: Any,
         changes: list[Change],
-        rehearsal: "tuple[Recipe, Callable[[Any], Formula]] | None" = None,
+        rehearsal: "tuple[Results, Callable[[Any], Formula]] | None" = None,
         copies: Mapping[int, torch.Tensor] | None = None,
     ) -> None:
-        """A rehearsal gives the recipe of the real call, and a way to work out symbolic numbers.
+        """A rehearsal gives the results of the real call, and a way to work out symbolic numbers.
 
         `copies` has, by their identity, tensors to give in the place of others.
         """

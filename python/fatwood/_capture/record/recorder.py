@@ -9,14 +9,14 @@ import torch
 from torch.fx import Node as Value
 
 from fatwood import _pytorch
-from fatwood._capture import operators
-from fatwood._capture.checks import SizeCheck, ValueCheck
-from fatwood._capture.inputs import Inputs
-from fatwood._capture.operators import Role, aten
-from fatwood._capture.origins import user_line
+from fatwood._capture.record import operators
+from fatwood._capture.record.checks import SizeCheck, ValueCheck
+from fatwood._capture.record.inputs import Inputs
+from fatwood._capture.record.operators import Role, aten
+from fatwood._capture.record.tape import Tape, example_of
 from fatwood._capture.refusal import Refuse, UnreplayableError
-from fatwood._capture.tape import Tape, example_of
-from fatwood._capture.watch import Watch
+from fatwood._capture.watch.monitor import Monitor
+from fatwood._capture.watch.origins import user_line
 from fatwood._compiler import MAX_OPERATORS
 from fatwood._encoding import Route, Spec, is_plain
 from fatwood._pytorch import eager
@@ -40,7 +40,7 @@ class Read:
 
 
 class Recorder(eager.DispatchMode):
-    def __init__(self, inputs: Inputs, watch: Watch, refuse: Refuse) -> None:
+    def __init__(self, inputs: Inputs, monitor: Monitor, refuse: Refuse) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.tape = Tape()
         self.is_on = True
@@ -48,13 +48,13 @@ class Recorder(eager.DispatchMode):
         self.data_sizes: list[list[Any]] = []  # The results of each operator that may size them by data.
         self.has_data_sizes = False
         self.lifts_tensors = False  # Whether the Python data now being made a tensor holds tensors.
-        self._inputs, self._watch, self._refuse = inputs, watch, refuse
+        self._inputs, self._monitor, self._refuse = inputs, monitor, refuse
         self._world: World | None = None  # While it is set, operators run on fake tensors.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Kwargs | None = None) -> Any:
         if not self.is_on or (role := operators.role_of(func)) is Role.IGNORED:
             return func(*args, **(kwargs or {}))
-        self._watch.look_away()
+        self._monitor.look_away()
         try:
             with eager.without_function_modes():
                 return self._record(role, func, args, kwargs or {})
@@ -63,7 +63,7 @@ class Recorder(eager.DispatchMode):
                 self._refuse(f"meets an error in {func} ({type(error).__name__})", may_pass=True)
             raise
         finally:
-            self._watch.look_again()
+            self._monitor.look_again()
 
     def scope_of(self, _function: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
         """What one of PyTorch's functions runs in."""

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 from fatwood import _core
-from fatwood._capture.inputs import Inputs
-from fatwood._capture.kinds import Absent, Kind
-from fatwood._capture.state import Fetch, Node, State
-from fatwood._capture.trace import Trace
+from fatwood._capture.record.inputs import Inputs
+from fatwood._capture.record.overlaps import Sharing
+from fatwood._capture.record.trace import Trace
+from fatwood._capture.watch.kinds import Absent, Kind
+from fatwood._capture.watch.state import Fetch, Node, State
 from fatwood._pytorch import eager
 
 SIZED = (Kind.TUPLE, Kind.LIST, Kind.DICT)
@@ -54,15 +55,6 @@ class Check:
         yield self
         for child in self.children:
             yield from child.all()
-
-
-@dataclass(frozen=True)
-class Sharing:
-    """A tensor's part among those that may overlap."""
-
-    is_written: bool
-    group: int
-    place: int = 0
 
 
 @functools.cache

@@ -5,9 +5,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from fatwood._capture.inputs import Inputs
+from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.refusal import Refusal
-from fatwood._capture.state import Node, State
+from fatwood._capture.watch.state import Node, State
 from fatwood._encoding import Spec
 
 MOST_FAILURES = 4

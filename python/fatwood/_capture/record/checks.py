@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fatwood._capture.changes import is_same
 from fatwood._capture.refusal import Miss
+from fatwood._capture.watch.changes import is_same
 from fatwood._values import flatten
 
 Formula = Callable[[Sequence[Any]], Any]

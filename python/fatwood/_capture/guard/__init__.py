@@ -1,0 +1,1 @@
+"""What a later call must be like for a recording to apply to it."""

@@ -1,0 +1,1 @@
+"""What a call does with tensors, and what it gives back."""

@@ -1,0 +1,1 @@
+"""What the Python of a call reads and changes."""
