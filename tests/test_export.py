@@ -175,6 +175,45 @@ def test_bfloat16_travels_as_float32(path):
     assert error_of(found, model(x).detach()) < 1e-2
 
 
+def counting_model(path, shape=(3,)):
+    model = Function(lambda _, x, count: (count.add_(1), x * 2)[1])
+    return round_trip(model, (torch.ones(3), torch.ones(shape)), path)
+
+
+def negated_lazily():
+    return torch.complex(torch.zeros(3), torch.ones(3)).conj().imag
+
+
+def test_a_tensor_is_read_with_its_negative_bit(path):
+    assert counting_model(path)(negated_lazily(), torch.ones(3)).tolist() == [-2.0] * 3
+
+
+def test_autograd_notices_a_write_to_a_tensor(path):
+    run, count, weight = counting_model(path), torch.ones(3), torch.ones(3, requires_grad=True)
+    loss = (weight * count).sum()
+    run(torch.ones(3), count)
+    assert count.tolist() == [2.0] * 3
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        run(torch.ones(3), count := torch.ones(3))
+    assert count.tolist() == [2.0] * 3
+    with pytest.raises(ValueError, match="must not require gradients"):
+        run(torch.ones(3), weight)
+    assert weight.tolist() == [1.0] * 3
+
+
+@on_each_device
+def test_a_write_that_would_be_lost_is_refused(device, path):
+    copied = [negated_lazily(), torch.ones(6)[::2], numpy.ones(3, ">f4")]
+    run = counting_model(path)
+    for count in copied if device == "cpu" else [torch.ones(3, device=device)]:
+        with pytest.raises(ValueError, match="writes to its input y"):
+            run(torch.ones(3), count)
+    with pytest.raises(ValueError, match="writes to its input y"):
+        counting_model(path, ())(torch.ones(3), numpy.float32(1))
+
+
 def test_an_input_that_is_written_to_and_random_numbers(path):
     loaded = round_trip(Function(lambda _, x, y: x.add_(1) + torch.rand(50)), (torch.ones(50),), path)
     x = numpy.zeros(50, "f4")

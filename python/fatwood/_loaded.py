@@ -51,9 +51,15 @@ def named_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
+def _is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")  # Nobody has a tensor unless it has been imported.
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
 def _as_array(port: Port, value: Any) -> numpy.ndarray[Any, Any]:
-    if hasattr(value, "detach"):  # A tensor that needs gradients, or is on a GPU, refuses DLPack.
-        value = value.detach().cpu()
+    if _is_tensor(value):
+        # DLPack drops the bits that stand for negation and conjugation, and NumPy cannot read a GPU.
+        value = value.detach().resolve_conj().resolve_neg().cpu()
     has_only_dlpack = hasattr(value, "__dlpack__") and not isinstance(value, numpy.ndarray)
     array = numpy.from_dlpack(value) if has_only_dlpack else numpy.asarray(value)
     if array.dtype.name not in TYPE_NAMES:
@@ -61,9 +67,29 @@ def _as_array(port: Port, value: Any) -> numpy.ndarray[Any, Any]:
             f"the input {port.name} is expected to be {port.description}, and has dtype {array.dtype}"
         )
     plain: numpy.ndarray[Any, Any] = numpy.require(array, array.dtype.newbyteorder("="), ("C", "A"))
-    if port.is_written and (not numpy.may_share_memory(plain, array) or not array.flags.writeable):
-        raise ValueError(f"the model writes to its input {port.name}, which must be contiguous and writable")
     return plain
+
+
+def _require_writable(port: Port, value: Any, array: numpy.ndarray[Any, Any]) -> None:
+    """Refuses an input whose array is a copy, where the model's write would be lost."""
+    if _is_tensor(value):
+        if value.requires_grad and sys.modules["torch"].is_grad_enabled():
+            raise ValueError(f"the model writes to its input {port.name}, which must not require gradients")
+        is_shared = value.is_cpu and value.data_ptr() == array.ctypes.data
+    else:
+        # Whatever NumPy has to copy, such as a number, gets other memory each time.
+        is_shared = numpy.may_share_memory(array, _as_array(port, value))
+    if array.size and not (is_shared and array.flags.writeable):
+        raise ValueError(
+            f"the model writes to its input {port.name}, which must be contiguous and writable, "
+            "and in the host's memory"
+        )
+
+
+def _count_write(value: Any) -> None:
+    """Lets autograd notice that a tensor which it keeps has changed."""
+    if _is_tensor(value) and not value.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(value)
 
 
 class Model:
@@ -93,7 +119,12 @@ class Model:
         return Model(self._loaded)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        arrays = list(map(_as_array, self.inputs, self._in_order(args, kwargs)))
+        values = self._in_order(args, kwargs)
+        arrays = list(map(_as_array, self.inputs, values))
+        for port, value, array in zip(self.inputs, values, arrays, strict=True):
+            if port.is_written:
+                _require_writable(port, value, array)
+                _count_write(value)
         given = [(TYPE_NAMES.index(array.dtype.name), array.shape, array.ctypes.data) for array in arrays]
         with self._turn:
             found = _core.run_instance(self._instance, given)
