@@ -1,22 +1,33 @@
 import os
 import re
+from unittest import mock
 
 import pytest
 import torch
 
 import fatwood
+from fatwood._capture.replay import faults
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["FATWOOD_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["FATWOOD_VERIFY_IR"] = "1"
+    os.environ["PYTHONWARNINGS"] = "error:Fatwood's plan has failed"  # For the processes that tests start.
 
 
 @pytest.fixture(autouse=True)
 def _fresh_state():
     fatwood.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def failed_plans():
+    """A test fails if Python has covered for a plan, unless the test resets this mock."""
+    with mock.patch.object(faults, "report", wraps=faults.report) as report:
+        yield report
+    assert not report.called, report.call_args.args[0].reason
 
 
 @pytest.fixture

@@ -72,9 +72,10 @@ class Program:
         return self  # AOTAutograd copies the module that holds it.
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
-        totals.runs += 1
         inputs += self._constants
-        return (self.substitute or self.run)(inputs)
+        outputs = (self.substitute or self.run)(inputs)
+        totals.runs += 1
+        return outputs
 
     def run(self, inputs: list[Any]) -> list[Any]:
         """These inputs include the constants."""

@@ -185,7 +185,7 @@ def check_seed(seed, engine="direct", device="cpu"):
         return None
     if engine == "compile" and is_refused_by_pytorch(program, device):
         return f"{REFUSED}PyTorch cannot trace seed {seed}: {str(error)[:200]}"
-    if engine == "capture" and isinstance(error, fatwood.UnsupportedError):
+    if engine == "capture" and type(error) is fatwood.UnsupportedError:
         return f"{REFUSED}seed {seed}: {error}"
     candidates = program.smaller()
     while (candidate := next(candidates, None)) is not None:

@@ -17,7 +17,8 @@ from fatwood._capture import scope
 from fatwood._capture.record.symbols import History
 from fatwood._capture.recording import Recording, turn
 from fatwood._capture.refusal import Miss, Refusal
-from fatwood._capture.replay.replay import Fault, Replay
+from fatwood._capture.replay import faults
+from fatwood._capture.replay.replay import Replay
 from fatwood._capture.scope import thread
 from fatwood._capture.watch.kinds import Kind, anatomy_of
 from fatwood._capture.wrappers import twin_of
@@ -114,18 +115,22 @@ class Cache:
     ) -> Any:
         """Notes the choice in a slot of a script."""
         call, replays = (args, kwargs, function), self._replays
-        way = None
+        fault = None
         for replay in replays:
             if (registers := replay.match(call)) is None or not self._is_usable(replay, call):
                 continue
             try:
                 script[slot] = replay
                 return replay.run(registers)
-            except Miss as miss:
-                if isinstance(miss, Fault):
-                    way = Way.PLAIN
-                    break
-        way = script[slot] = way or self._way_without_recording(call)
+            except faults.Fault as raised:
+                fault = raised
+                break
+            except Miss:
+                continue
+        if fault:
+            script[slot] = Way.PLAIN
+            return self._rerun(replay, fault, call)
+        way = script[slot] = self._way_without_recording(call)
         if way:
             return self._run_as_python(way, function, args, kwargs)
         with turn:  # Another thread may be making the very recording that this call needs.
@@ -134,6 +139,17 @@ class Cache:
             return self._choose(function, args, kwargs, script, slot)
         script[slot] = Way.PLAIN
         return self._record(call)
+
+    def _rerun(self, replay: Replay, fault: faults.Fault, call: Any) -> Any:
+        args, kwargs, function = call
+        refusal = Refusal(fault.reason, _definition(function))
+        self._report(function, refusal, is_final=False)
+        result, is_at_fault = faults.rerun(lambda: self._run_as_python(Way.PLAIN, function, args, kwargs))
+        if is_at_fault:
+            self._replays = [other for other in self._replays if other is not replay]
+            self._refusals[_kind_of(call)] = refusal
+            faults.report(fault, _name(function), strict=self._family.strict)
+        return result
 
     def _is_usable(self, replay: Replay, call: Any) -> bool:
         reason: str | None

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._library import simple_registry
 from torch._ops import OpOverload
 
 from fatwood._supported import require_torch
@@ -196,5 +197,10 @@ def has_outside_effects(target: Any) -> bool:
     """Whether it may do more than give results and write to its arguments."""
     if not isinstance(target, OpOverload):
         return getattr(target, "__name__", "") == "with_effects"
+    if target.namespace in ("aten", "profiler"):
+        return False
     is_silent = not target._schema.returns and not describe_operator(target).written
-    return "c10d" in target.namespace or (is_silent and target.namespace not in ("aten", "profiler"))
+    declared = getattr(
+        simple_registry.singleton.find(target.name()), "effect", None
+    )  # Old versions have none.
+    return "c10d" in target.namespace or is_silent or bool(declared and declared.effect)

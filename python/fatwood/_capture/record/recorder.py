@@ -175,10 +175,13 @@ class Recorder(eager.DispatchMode):
             self._note_draw(
                 value, kwargs.get("generator") or eager.generator_of(tensors_in(result)[0].device)
             )
+        if _pytorch.has_outside_effects(target):
+            tape.has_effects = True
+            if not described.has_effects:  # The compiler would drop it, or merge it with its like.
+                tape.impose(value, Imposed(Route.FALLBACK, target))
         if size_check and (size_check.constants or size_check.symbols):
             self._note_guard(value)
             tape.impose(value, Imposed(Route.FALLBACK, size_check, is_guard=True))
-        tape.has_effects |= target.namespace != "aten" and result is None and not written
         for tensor in written:
             self._note_write(tensor, value)
         if described.is_view:

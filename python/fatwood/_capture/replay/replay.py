@@ -12,6 +12,7 @@ from fatwood._capture.record.overlaps import Layout
 from fatwood._capture.record.trace import Trace
 from fatwood._capture.refusal import Miss
 from fatwood._capture.replay import heap
+from fatwood._capture.replay.faults import Fault
 from fatwood._compiler import Compiled, compile_graph
 from fatwood._core import VerificationError
 from fatwood._options import Options
@@ -24,10 +25,6 @@ SECOND_DERIVATIVE = (
     "a call that fatwood.compile replayed has no second derivative. Use create_graph=True from the function's"
     " first call on, or call the function uncompiled"
 )
-
-
-class Fault(Miss):
-    """The plan has raised, and has changed nothing. Python must run, since it may catch the exception."""
 
 
 class Replay:
@@ -117,7 +114,7 @@ class Replay:
                 raise
             for generator, state in zip(self._generators, states, strict=True):
                 generator.set_state(state)
-            raise (Miss if isinstance(error, Miss) else Fault) from None
+            raise (Miss() if isinstance(error, Miss) else Fault(error)) from None
         if self._written:
             eager.mark_written([registers[n] for n in self._written])
         return outputs

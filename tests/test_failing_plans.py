@@ -1,0 +1,107 @@
+"""What `fatwood.compile` does when a plan raises."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import fatwood
+
+calls = []
+failing_calls = set()
+
+
+@torch.library.custom_op("failing_plans::flaky", mutates_args=())
+def flaky(x: torch.Tensor) -> torch.Tensor:
+    calls.append("flaky")
+    if calls.count("flaky") in failing_calls:
+        raise OSError("the disk is gone")
+    return x + 1
+
+
+@torch.library.custom_op("failing_plans::send", mutates_args=())
+def send(x: torch.Tensor) -> None:
+    calls.append("send")
+
+
+@torch.library.custom_op("failing_plans::receive", mutates_args=())
+def receive(x: torch.Tensor) -> torch.Tensor:
+    calls.append("receive")
+    return x.clone()
+
+
+@pytest.fixture(autouse=True)
+def _second_call_fails():
+    calls.clear()
+    failing_calls.clear()
+    failing_calls.add(2)
+
+
+def test_strict_raises_for_a_plan_that_fails_where_eager_does_not(failed_plans):
+    run = fatwood.compile(lambda x: flaky(x) * 2, strict=True)
+    run(torch.ones(2))
+    with pytest.raises(fatwood.UnsupportedError, match="the disk is gone") as raised:
+        run(torch.ones(2))
+    assert isinstance(raised.value.__cause__, OSError)
+    assert fatwood.stats().runs == 0
+    failed_plans.reset_mock()
+
+
+def test_such_a_plan_warns_once_and_is_never_run_again(failed_plans):
+    run = fatwood.compile(lambda x: flaky(x) * 2)
+    with pytest.warns(RuntimeWarning, match="the disk is gone") as warned:
+        for _ in range(5):
+            assert_close(run(torch.ones(2)), torch.full((2,), 4.0))
+    stats = fatwood.stats()
+    ((reason, count),) = stats.uncompiled.items()
+    assert (len(warned), stats.runs, count, len(calls)) == (1, 0, 4, 6)
+    assert "OSError" in reason
+    failed_plans.reset_mock()
+
+
+def test_an_error_that_eager_gives_too_is_counted_and_leaves_the_plan_in_use():
+    run = fatwood.compile(lambda x, index: x[index] * 2, strict=True)
+    x = torch.arange(3.0)
+    run(x, torch.tensor([0, 1]))
+    with pytest.raises(IndexError, match="out of bounds"):
+        run(x, torch.tensor([0, 7]))
+    assert (fatwood.stats().runs, sum(fatwood.stats().uncompiled.values())) == (0, 1)
+    assert_close(run(x, torch.tensor([2, 1])), torch.tensor([4.0, 2.0]))
+    assert fatwood.stats().runs == 1
+
+
+def test_an_error_that_the_function_catches_is_no_fault_of_the_plan():
+    def share(total, people):
+        try:
+            return total // people
+        except RuntimeError:
+            return -total
+
+    run = fatwood.compile(share, strict=True)
+    for divisor in (2, 3, 0, 4):
+        given = torch.tensor([12, 24]), torch.tensor([1, divisor])
+        assert_close(run(*given), share(*given))
+    assert (fatwood.stats().runs, sum(fatwood.stats().uncompiled.values())) == (2, 1)
+
+
+def test_an_operator_with_effects_never_runs_twice():
+    def relay(x):
+        y = flaky(x)
+        send(y)
+        return y.int() // x.int()
+
+    failing_calls.clear()
+    run = fatwood.compile(relay, strict=True)
+    run(torch.ones(2))
+    with pytest.raises(RuntimeError, match="ZeroDivision"):
+        run(torch.zeros(2))
+    assert calls.count("send") == 2
+
+
+@pytest.mark.skipif(not hasattr(receive, "register_effect"), reason="this PyTorch cannot declare effects")
+def test_an_operator_that_declares_its_effects_runs_once_a_call():
+    receive.register_effect(torch.library.EffectType.ORDERED)
+    run = fatwood.compile(lambda x: flaky([receive(x), receive(x), receive(x)][0]))
+    failing_calls.clear()
+    for _ in range(3):
+        run(torch.ones(2))
+    assert calls.count("receive") == 9
