@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import torch
+from torch.fx import Graph, Node
 
 from fatwood import _core, _pytorch
 from fatwood._encoding import DEVICE_NUMBERS, DTYPE_NUMBERS, UNBOUNDED, Meta, Size, Spec
@@ -82,6 +83,18 @@ class Sizes:
             raise UnknownSizeError(str(expression))
         apply = functools.partial(_core.arithmetic, self._session, operator)
         return functools.reduce(apply, [self.of_expression(operand) for operand in operands])
+
+
+def in_binding_order(graph: Graph) -> list[Node]:
+    """Its nodes, with the tangents moved to just before the first use of any.
+
+    A symbol is read from the first value that has it, and the forward half cannot read a tangent.
+    """
+    tangents = [node for node in graph.nodes if node.op == "placeholder" and _pytorch.is_tangent(node)]
+    users = {user for tangent in tangents for user in tangent.users}
+    rest = [node for node in graph.nodes if node.op != "placeholder" or not _pytorch.is_tangent(node)]
+    first = next(n for n, node in enumerate(rest) if node in users or node.op == "output")
+    return rest[:first] + tangents + rest[first:]
 
 
 def _expression(value: int | torch.SymInt) -> Any:

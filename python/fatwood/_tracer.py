@@ -15,7 +15,7 @@ from torch.fx.node import map_arg
 from fatwood import _core, _encoding, _pytorch
 from fatwood._encoding import DTYPE_NUMBERS, OPAQUE, Route, Spec, is_plain
 from fatwood._options import Options
-from fatwood._sizes import Sizes, UnknownSizeError, origin_of
+from fatwood._sizes import Sizes, UnknownSizeError, in_binding_order, origin_of
 from fatwood._steps import HostStep, Imposed, Symbolic, Traced
 from fatwood._values import SYMBOLIC, flatten
 
@@ -101,9 +101,9 @@ class Tracer:
         self._overwritten = _pytorch.inputs_overwritten_afterwards(module.graph)
         self._values: dict[Node, Any] = {}
         for node in module.graph.nodes:
-            if node.op == "placeholder":
+            if node.op == "placeholder" and not _pytorch.is_tangent(node):
                 self.sizes.bind_lone_symbols(node.meta.get("val"))
-        for node in module.graph.nodes:
+        for node in in_binding_order(module.graph):
             self._values[node] = getattr(self, f"_trace_{node.op}")(node)
         self._values.clear()
 

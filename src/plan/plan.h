@@ -58,6 +58,10 @@ fw_plan *fw_plan_graph(const fw_graph *graph, const fw_settings *settings);
 uint32_t fw_plan_device_of(fw_plan *plan, fw_device device);
 
 void fw_plan_memory(fw_plan *plan);
+
+// Fails with FW_ERROR_UNSUPPORTED if anything uses a symbol that no input and no earlier step has bound.
+void fw_plan_verify(const fw_plan *plan);
+
 void fw_plan_print(fw_text *text, const fw_plan *plan);
 
 #endif

@@ -168,6 +168,7 @@ fw_plan *fw_plan_graph(const fw_graph *graph, const fw_settings *settings) {
     if (fw_log_stage(settings, "plan", start)) {
         fw_plan_print(settings->log, plan);
     }
+    fw_plan_verify(plan);
     return plan;
 }
 

@@ -179,3 +179,40 @@ TEST(the_verifier_names_the_node_that_breaks_a_rule) {
     CHECK(!fw_attempt(context, verify, graph, FW_ERROR_INVALID, &error));
     CHECK_THAT(strstr(error.message, "v2 (add): found shape [4], expected [5]"), "%s", error.message);
 }
+
+static void compile_for_cpu(void *graph) {
+    compile_graph(graph, (trial){0});
+}
+
+#define UNBOUND "symbol s0\n symbol s1\n x = input 0 : f32[1, s0, 8]\n bind s0 = size(x, 1)\n"
+#define BINDER "c = call(x) id 0 results 1\n bind s1 = value(0) of c\n"
+#define SLICE "v = view(x) [0, i0, 0] : f32[s1]\n p = pin(v) number 1\n"
+
+TEST(a_plan_uses_no_symbol_before_it_is_bound) {
+    static const struct {
+        const char *text, *place; // Of the first use that is too early, if any.
+    } graphs[] = {
+        {UNBOUND BINDER SLICE "output p\n", NULL},
+        {UNBOUND SLICE "output p\n", "step 0"},
+        {UNBOUND SLICE BINDER "output p\n", "step 0"},
+        {UNBOUND "v = view(x) [0, s1, i0] : f32[8]\n p = pin(v) number 1\n output p\n", "step 0"},
+        {UNBOUND "w = input 1 : f32[1, 8, s1]\n m = matmul(x, w) : f32[1, s0, s1]\n"
+                 "v = view(m) [0, 0, 0] : f32[]\n p = pin(v) number 1\n output p\n",
+         "step 0"},
+        {UNBOUND "c = call(x) id 0 sizes [s1] effects\n", "step 0"},
+        {UNBOUND "c = call(x window [s1] [1] 0) id 0 effects\n", "step 0"},
+        {UNBOUND "c = call(x) id 0 results 1\n r = result(c) : f32[s1]\n output r\n", "step 0"},
+        {UNBOUND "y = input 1 saved : f32[s1]\n", "input 1"},
+        {UNBOUND "output x window [2] [1] s1\n", "output 0"},
+        {UNBOUND "output x\n output size s0 + s1\n", "output 1"},
+    };
+    for (size_t n = 0; n < FW_COUNT(graphs); n++) {
+        fw_error error = {0};
+        const char *place = graphs[n].place;
+        bool is_planned = fw_attempt(context, compile_for_cpu, fw_graph_parse(context, graphs[n].text),
+                                     FW_ERROR_UNSUPPORTED, &error);
+        CHECK_THAT(place ? !is_planned && strstr(error.message, place) && strstr(error.message, "s1")
+                         : is_planned,
+                   "graph %zu: %s", n, is_planned ? "it was planned" : error.message);
+    }
+}
