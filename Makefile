@@ -29,7 +29,7 @@ CTEST = LD_LIBRARY_PATH="$$(printf '%s:' $(abspath $(VENV))/lib/*/site-packages/
     $(BIN)/ctest --parallel $(JOBS) --output-on-failure --no-tests=error --test-dir
 
 .PHONY: demo test test-sanitized test-emulated lint format docs bench bench-edges bench-standalone bench-scaling bench-overhead frozen wheel clean
-.PHONY: sweep-graphs sweep-math sweep-operators sweep-models fuzz fuzz-compiled fuzz-readers library example-c matrix
+.PHONY: sweep-graphs sweep-math sweep-operators sweep-models fuzz fuzz-compiled fuzz-python fuzz-readers library example-c matrix
 
 demo: install-demo
 	$(BIN)/python examples/demo.py
@@ -121,6 +121,9 @@ fuzz: install-test
 fuzz-compiled: install-test
 	for engine in compile capture; do \
 	    $(TEST_TOOL) fuzz --device $(DEVICE) --jobs $(JOBS) --count 2000 --engine $$engine || exit; done
+
+fuzz-python: install-test
+	$(TEST_TOOL) fuzz_python --jobs $(JOBS) --count 20000
 
 # libFuzzer on the readers of files. It needs Clang.
 fuzz-readers: install-test
