@@ -131,7 +131,8 @@ def _attempt(run, source, namespace):
     try:
         return run(source, namespace), None
     except Exception as error:
-        return None, re.sub(r"0x[0-9a-f]+|\d{12,}", "...", f"{type(error).__name__}: {error}")
+        message = str(error).partition("\n")[0]  # A C++ stack may follow.
+        return None, re.sub(r"0x[0-9a-f]+|\d{12,}", "...", f"{type(error).__name__}: {message}")
 
 
 @dataclass

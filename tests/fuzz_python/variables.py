@@ -145,6 +145,8 @@ class Variable:
             and other.traits & {"numeric", "keyed"} <= holder.traits
             and ("range" in other.build) <= ("range" in holder.build)
         ]
+        if _stores_in_its_class(holder):  # Later programs would see a store in a library's class.
+            others = list(filter(_stores_in_its_class, others))
         return others[pick % len(others)]
 
     def statement(self, change, is_inside=False):
@@ -226,6 +228,10 @@ class Variable:
             self.depth if self.summary and random.random() < 0.5 else random.randrange(len(self.holders) or 1)
         )
         return Change(self.name, how, depth, value, random.randrange(720))
+
+
+def _stores_in_its_class(holder):
+    return any("type($p)" in store for store in holder.stores)
 
 
 def _needs_pool(summary):
