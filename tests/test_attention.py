@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import fatwood
-from fatwood import backend
+from fatwood._dynamo import stages
 from support import compiled, needs_torch, on_each_device, on_each_front_end, relative_error, replay
 
 BOUNDS = {torch.float32: 1e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}
@@ -133,8 +133,8 @@ def test_a_mask_that_the_graph_makes_is_dropped_if_it_says_nothing_new(name, tra
     def attend(query, key, value):
         return scaled_dot_product_attention(query, key, value, make_mask(query))
 
-    compiling = mock.Mock(wraps=backend.compile_verified)
-    monkeypatch.setattr(backend, "compile_verified", compiling)
+    compiling = mock.Mock(wraps=stages.compile_verified)
+    monkeypatch.setattr(stages, "compile_verified", compiling)
     found, expected = [compiled(attend)(*inputs)], [attend(*inputs)]
     assert found[0].stride() == expected[0].stride()
     for results in (found, expected) if trains else ():

@@ -401,14 +401,14 @@ def test_eagers_strides_decide_between_a_view_and_a_copy(make, use, compile):
         torch.testing.assert_close(ours, theirs)
 
 
-def test_asking_eager_about_a_view_leaves_no_trace():
+def test_asking_eager_about_a_layout_leaves_no_trace():
     def program(x, count):
         count.add_(1)
         noisy = x + torch.rand_like(x)
         noisy.reshape(-1).mul_(2)
         return noisy
 
-    run, x, count = compiled(program), torch.randn(3, 4), torch.zeros(2)
+    run, x, count = compiled(program), torch.randn(3, 4).T, torch.zeros(2)
     results = []
     for _ in range(2):
         torch.manual_seed(0)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import os
 import sys
 import threading
@@ -37,16 +36,12 @@ def decompositions() -> dict[Any, Any]:
 @contextlib.contextmanager
 def _compiling(title: str) -> Iterator[None]:
     start = time.perf_counter()
-    collects = gc.isenabled()
-    gc.disable()  # Tracing makes many small objects and no cycles, and one full collection outlasts it.
     try:
         with _progress.shown(title):
             yield
     except UnknownSizeError as error:
         raise _core.UnsupportedError(f"the size {error} is given by no input and no operator") from error
     finally:
-        if collects:
-            gc.enable()
         totals.compile_seconds += time.perf_counter() - start
 
 

@@ -63,9 +63,9 @@ def report_on(title: str, work: Callable[[], object]) -> Report:
     finally:
         journal.kept.remove(kept)
     if "fatwood.backend" in sys.modules:
-        from fatwood._pytorch import aot
+        from fatwood._pytorch import dynamo
 
-        kept.events.update(aot.events_of_dynamo())
+        kept.events.update(dynamo.events_of_dynamo())
     with torch.no_grad():
         graphs = [_graph(*entry) for entry in kept.timings.items()]
         return Report(

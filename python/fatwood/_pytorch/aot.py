@@ -1,79 +1,94 @@
-"""Dynamo and AOTAutograd, and what it takes to get round their faults."""
+"""AOTAutograd, and what it takes to get round its faults."""
 
 import contextlib
-import os
-import re
+import contextvars
+import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
-from torch._dynamo import symbolic_convert, utils
+from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as aot_config
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext
-from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._python_dispatch import _disable_current_modes
 
-from fatwood._inspect.journal import Event, Kind
 from fatwood._pytorch.resizing import whole_resizing
 
-__all__ = ["FakeTensor", "default_partition"]
+__all__ = ["FakeTensor", "FunctionalTensor", "default_partition"]
+
+Boxed = Callable[[list[Any]], Any]
+
+LINALG_CHECK = torch.ops.aten._linalg_check_errors.default
+
+# The kinds of results that are the autograd node's own. Others are made afterwards, as views.
+OWN_RESULTS = ("non_alias", "unsafe_view_alias", "custom_function_view")
+
+_keeps_floats = contextvars.ContextVar("keeps_floats", default=False)
 
 
-def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+def boxed(function: Boxed) -> Boxed:
     """Tells AOTAutograd that a function takes one list, which it may empty."""
     vars(function)["_boxed_call"] = True
     return function
 
 
-def _keep_channels_last_in_padding(module: torch.fx.GraphModule) -> None:
-    """Eager's CPU kernels for reflection and replication keep it. Older meta functions do not."""
-    for node in list(module.graph.nodes):
-        if node.target not in (torch.nn.functional.pad, torch._C._nn.pad) or not node.args:
-            continue
-        source, padded = node.args[0].meta.get("example_value"), node.meta.get("example_value")
-        settings = dict(zip(("pad", "mode"), node.args[1:], strict=False)) | node.kwargs
-        if source is None or padded is None or settings.get("mode") not in ("reflect", "replicate"):
-            continue
-        layout = suggest_memory_format(source)
-        if (
-            source.is_cpu
-            and len(settings["pad"]) == 2 * source.dim() - 4
-            and suggest_memory_format(padded) != layout
-        ):
-            with module.graph.inserting_after(node):
-                copy = module.graph.call_method("contiguous", (node,), {"memory_format": layout})
-            node.replace_all_uses_with(copy)
-            copy.args = (node,)
-            module.recompile()
+@torch.library.custom_op("fatwood::check_linalg", mutates_args=())
+def _check_linalg(info: torch.Tensor, api_name: str, *, is_matrix: bool) -> None:
+    LINALG_CHECK(info, api_name, is_matrix=is_matrix)
 
 
-def _tensors_kept_from_floats(graph: torch.fx.Graph) -> contextlib.AbstractContextManager[Any]:
-    """The pass that makes tensors of Python floats has faults.
+_check_linalg.register_fake(lambda *_args, **_kwargs: None)
 
-    In 2.11 it takes any float64 input with no dimensions for such a float, and drops the operators on it. In
-    2.8 it fails on a float that is read from a tensor of the graph's own.
+# The same check, which no version of PyTorch takes for dead code.
+kept_linalg_check = torch.fx.node.has_side_effect(torch.ops.fatwood.check_linalg.default)
+
+
+@functools.cache
+def _make_tensorifying_optional() -> None:
+    """Its only switch is a variable of the environment, which every thread sees and 2.16 reads just once."""
+
+    def unless_kept(tensorify: Callable[..., None], *args: Any) -> None:
+        if not _keeps_floats.get():
+            tensorify(*args)
+
+    for name in ("graph_compile", "jit_compile_runtime_wrappers"):
+        module: Any = sys.modules.get(f"torch._functorch._aot_autograd.{name}")
+        if hasattr(module, "tensorify_python_scalars"):
+            module.tensorify_python_scalars = functools.partial(unless_kept, module.tensorify_python_scalars)
+
+
+@contextlib.contextmanager
+def _floats_kept_as_numbers() -> Iterator[None]:
+    """Leaves out, on this thread, the pass that turns arithmetic on Python's floats into operators.
+
+    That pass computes SymPy's regrouping of the arithmetic. In 2.11 it also takes any float64 input with no
+    dimensions for such a float, and drops the operators on it.
     """
-    for node in graph.nodes:
-        example = node.meta.get("example_value") if node.op == "placeholder" else None
-        is_like_a_float = (
-            isinstance(example, torch.Tensor) and example.dtype is torch.float64 and not example.dim()
-        )
-        is_read = node.target == "item" and getattr(node.args[0], "op", None) != "placeholder"
-        if is_read or (is_like_a_float and any(user.target != "item" for user in node.users)):
-            return mock.patch.dict(os.environ, TENSORIFY_PYTHON_SCALARS="0")
-    return contextlib.nullcontext()
+    _make_tensorifying_optional()
+    token = _keeps_floats.set(True)
+    try:
+        yield
+    finally:
+        _keeps_floats.reset(token)
+
+
+@contextlib.contextmanager
+def outside_tracing() -> Iterator[None]:
+    """Within it, operators run their real kernels on real tensors."""
+    with _disable_current_modes(), no_python_dispatcher(), torch._C.DisableTorchFunction(), torch.no_grad():
+        yield
 
 
 def capture(
     module: torch.fx.GraphModule,
     inputs: list[Any],
+    stages: Any,
     *,
-    compile_inference: Callable[..., Any],
-    partition: Callable[..., Any],
-    compile_half: Callable[..., Any],
     table: dict[Any, Any],
     inputs_overlap: bool,
 ) -> tuple[Callable[..., Any], list[int]]:
@@ -81,12 +96,11 @@ def capture(
 
     Also tells which inputs the graph may write to.
     """
-    _keep_channels_last_in_padding(module)
     backend = aot_autograd(
-        fw_compiler=compile_half,
-        bw_compiler=compile_half,
-        inference_compiler=compile_inference,
-        partition_fn=partition,
+        fw_compiler=stages.compile_half,
+        bw_compiler=stages.compile_half,
+        inference_compiler=stages.compile_inference,
+        partition_fn=stages.partition,
         decompositions=table,
         keep_inference_input_mutations=True,
     )
@@ -101,7 +115,7 @@ def capture(
     with (
         aot_config.patch({key: value for key, value in settings.items() if hasattr(aot_config, key)}),
         whole_resizing(),
-        _tensors_kept_from_floats(module.graph),
+        _floats_kept_as_numbers(),
     ):
         compiled = backend(module, inputs)
     facts = getattr(TracingContext.try_get(), "fw_metadata", None)
@@ -118,13 +132,6 @@ def results_in_inputs() -> list[int]:
     return [n for n, kind in enumerate(kinds) if kind in ("alias_of_input", "is_input")]
 
 
-def held_tensors(module: torch.fx.GraphModule) -> list[tuple[Any, str, Any]]:
-    """2.4 leaves PyTorch's modules whole in a graph, and AOTAutograd keeps the weights that they have now."""
-    parts = list(module.modules())[1:]
-    tables = (table for part in parts for table in (part._parameters, part._buffers))
-    return [(table, name, tensor) for table in tables for name, tensor in table.items()]
-
-
 def facts_of_a_saved_tensor() -> dict[str, Any]:
     """Under DDP, Dynamo calls each part of a graph on fake tensors, and wants a fake for each output."""
     context = TracingContext.try_get()
@@ -134,29 +141,49 @@ def facts_of_a_saved_tensor() -> dict[str, Any]:
         return {"val": torch.empty(0)}
 
 
-def traced_function() -> str:
-    """The name of the function whose graph Dynamo is handing over."""
-    code = getattr(getattr(symbolic_convert.tls, "current_tx", None), "f_code", None)
-    return str(getattr(code, "co_qualname", None) or getattr(code, "co_name", "a graph"))
+def node_being_built() -> Any:
+    """For a forward program: the autograd node that AOTAutograd is running it for."""
+    frame: Any = sys._getframe(1)
+    while frame.f_code.co_name != "forward" or frame.f_code.co_varnames[:1] != ("ctx",):
+        frame = frame.f_back
+    return frame.f_locals["ctx"]
 
 
-def events_of_dynamo() -> Iterator[Event]:
-    """Since it was last reset."""
-    for broken in utils.graph_break_reasons:
-        frame = broken.user_stack[-1] if broken.user_stack else None
-        line = f"{frame.filename}:{frame.lineno}" if frame else "an unknown line"
-        yield Event(
-            Kind.BREAK, frame.name if frame else "a function", f"Dynamo: {_gist(broken.reason)}", line
-        )
-    for code, failures in utils.guard_failures.items():
-        for failure in failures:
-            yield Event(
-                Kind.RECOMPILE, code.co_name, _gist(failure), f"{code.co_filename}:{code.co_firstlineno}"
-            )
+def allow_retained_graphs(node: Any) -> None:
+    """The setting `donated_buffer` is read again by each backward pass, long after `capture` has ended."""
+    node._forward_cls.metadata.bw_donated_idxs = []
 
 
-def _gist(reason: object) -> str:
-    """Dynamo goes on with hints and stacks."""
-    lines = [line.strip() for line in str(reason).splitlines() if line.strip()]
-    explained = [line.removeprefix("Explanation: ") for line in lines if line.startswith("Explanation: ")]
-    return re.sub(r"^\d+/\d+: |\s+# .*", "", (explained or lines or [""])[0])
+def tangent_sources(node: Any) -> list[int]:
+    """For each tangent of the joint graph, which of the node's gradients it is, or is a part of."""
+    facts = node._forward_cls.metadata
+    written = [facts.input_info[n] for n in facts.mutated_inp_runtime_indices]
+    has_tangent = [given.mutates_data and given.requires_grad for given in written]
+    has_tangent += [
+        result.output_type.name in OWN_RESULTS
+        and issubclass(result.raw_type, torch.Tensor)
+        and getattr(result, "requires_grad_for_backward", result.requires_grad)
+        for result in facts.output_info
+    ]
+    has_tangent += [True] * facts.num_intermediate_bases
+    positions = [n for n, has_one in enumerate(has_tangent) if has_one]
+    parts = [getattr(tangent, "arg_count", 1) for tangent in facts.subclass_tangent_meta]
+    return [n for n, count in zip(positions, parts, strict=False) for _ in range(count)]
+
+
+def parts_of_subclass_gradients(node: Any) -> list[int]:
+    """The positions of the backward program's results that AOTAutograd wraps in a subclass of tensors."""
+    gradients = getattr(node._forward_cls.maybe_subclass_metadata, "grad_input_metas", None) or ()
+    wrapped = (gradient for gradient in gradients if hasattr(gradient, "flat_tensor_start_idx"))
+    return [gradient.flat_tensor_start_idx + n for gradient in wrapped for n in range(gradient.arg_count)]
+
+
+def innermost(tensor: Any) -> Any:
+    """The first plain tensor that a subclass wraps."""
+    while hasattr(tensor, "__tensor_flatten__"):
+        tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
+    return tensor
+
+
+def is_higher_order(target: object) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)

@@ -12,7 +12,6 @@ from torch.fx import Graph, Node
 
 from fatwood import _core, _pytorch
 from fatwood._compiler import Compiled, compile_graph
-from fatwood._dry_run import spare_inputs
 from fatwood._encoding import is_plain
 from fatwood._frozen import Run
 from fatwood._options import Options
@@ -22,6 +21,7 @@ from fatwood._values import flatten
 from fatwood._verify import reproduction
 from fatwood._verify.compare import difference
 from fatwood._verify.reference import Reference, UnverifiableError
+from fatwood._verify.spares import spare_inputs
 
 
 def _written_by(node: Node) -> list[Node]:

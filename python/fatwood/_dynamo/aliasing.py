@@ -1,8 +1,6 @@
 """The ways in which tracing loses track of what a write to one tensor does to other tensors."""
 
-import collections
 import itertools
-import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,8 +13,6 @@ from fatwood._encoding import is_plain
 from fatwood._pytorch import aot
 from fatwood._results import is_view
 from fatwood._values import byte_range, flatten
-
-_VIEWS_OR_COPIES = {"contiguous", "flatten", "ravel", "reshape", "reshape_as"}
 
 
 def _bytes_of(tensor: torch.Tensor) -> range:
@@ -72,47 +68,6 @@ def takes_a_copy_for_a_view(graph: Graph) -> bool:
     results, positions = flatten(_pytorch.output_node(graph).args[0]), aot.results_in_inputs()
     views = _tensors(result for n, result in enumerate(results) if n in positions)
     return not _storages(views) <= _storages(_inputs(graph))
-
-
-def _fakes(nodes: Iterable[Any]) -> list[torch.Tensor]:
-    """Without the wrappers of `vmap` and of subclasses, which have no memory of their own."""
-    return [example for example in _tensors(nodes) if type(example) is aot.FakeTensor]
-
-
-def _storage_list(nodes: Iterable[Any]) -> list[int]:
-    return list(map(_pytorch.storage_identity, _fakes(nodes)))
-
-
-def _written_storages(graph: Graph) -> set[int]:
-    assigned = (node.args[0] for node in graph.nodes if node.target is operator.setitem)
-    changed = (fake for fake in _fakes(graph.nodes) if fake.is_inference() or _pytorch.version_of(fake))
-    return _storages([*changed, *_fakes(assigned)])
-
-
-def _copies_by_strides(node: Node) -> bool:
-    name = getattr(node.target, "__name__", node.target)
-    return name in _VIEWS_OR_COPIES or (name == "to" and "memory_format" in node.kwargs)
-
-
-def doubtful_views(graph: Graph) -> dict[Node, bool]:
-    """Of Dynamo's graph: whether a call gave a view, if that hangs on traced strides and a write can show it.
-
-    Tracing gives the results of many operators other strides than eager, if an operand is permuted.
-    """
-    inputs = set(_storage_list(node for node in graph.nodes if node.op == "placeholder"))
-    origins: dict[int, int] = {}  # For each storage, the first that eager might have in its place.
-    calls = {}
-    for node in filter(_copies_by_strides, graph.nodes):
-        match _storage_list([*node.all_input_nodes[:1], node]):
-            case [source, result] if source not in inputs:
-                origins[result] = origins.get(source, source)
-                calls[node] = (origins[result], result == source)
-    results = _storage_list(_pytorch.output_node(graph).all_input_nodes)
-    returned = collections.Counter(origins.get(storage, storage) for storage in results)
-    written = {origins.get(storage, storage) for storage in _written_storages(graph)}
-    return {
-        node: views for node, (origin, views) in calls.items() if origin in written or returned[origin] > 1
-    }
 
 
 def return_views_of_inputs_themselves(graph: Graph, output_count: int) -> None:

@@ -1,0 +1,1 @@
+"""The parts of the backend for `torch.compile`, whose entry point is `fatwood.backend`."""

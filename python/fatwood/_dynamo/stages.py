@@ -1,0 +1,98 @@
+"""The stages that AOTAutograd calls with its graphs of ATen calls."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import Graph, GraphModule, Node
+
+from fatwood import _core, _pytorch
+from fatwood._dynamo import aliasing, masks
+from fatwood._dynamo.bridge import Bridge
+from fatwood._dynamo.fallback import Fallback
+from fatwood._options import Options
+from fatwood._pytorch import aot
+from fatwood._values import flatten
+from fatwood._verify import compile_verified
+
+
+class Stages:
+    def __init__(self, options: Options, title: str, fallback: Fallback) -> None:
+        self._options, self._title, self._fallback = options, title, fallback
+        self._failure = ""  # Why the joint graph is left to ATen.
+
+    def compile_inference(self, module: GraphModule, _inputs: list[Any]) -> aot.Boxed:
+        aliasing.return_views_of_inputs_themselves(module.graph, -1)
+        masks.drop_constant_masks(module)
+        try:
+            return aot.boxed(compile_verified(module, self._options, -1, self._title).forward)
+        except (_core.UnavailableError, _core.UnsupportedError) as error:
+            return self._fallback.boxed(module, self._fallback.after_failure(module, error))
+
+    def partition(
+        self, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **rest: Any
+    ) -> tuple[GraphModule, GraphModule]:
+        aliasing.return_views_of_inputs_themselves(joint.graph, num_fwd_outputs)
+        masks.drop_constant_masks(joint)
+        placeholders = [node for node in joint.graph.nodes if node.op == "placeholder"]
+        primals = [(node.name, _facts(node)) for node in placeholders if not _pytorch.is_tangent(node)]
+        tangents = [(node.name, _facts(node)) for node in placeholders if _pytorch.is_tangent(node)]
+        outputs = [_facts(value) for value in flatten(_pytorch.output_node(joint.graph).args[0])]
+        try:
+            compiled = compile_verified(joint, self._options, num_fwd_outputs, self._title)
+            compiled.backward()
+        except (_core.UnavailableError, _core.UnsupportedError) as error:
+            self._failure = self._fallback.after_failure(joint, error)
+            return aot.default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **rest)
+
+        bridge = Bridge(compiled, joint.graph, num_fwd_outputs)
+        sizes = [{"val": size} for size in compiled.saved_sizes]
+        tensors = [aot.facts_of_a_saved_tensor() for _ in range(compiled.saved_tensor_count)]
+        saved = [(f"saved_{n}", {"val": None} | facts) for n, facts in enumerate(sizes + tensors)]
+        return (
+            _stand_in(bridge.forward, primals, outputs[:num_fwd_outputs] + tensors + sizes),
+            _stand_in(bridge.backward, saved + tangents, outputs[num_fwd_outputs:]),
+        )
+
+    def compile_half(self, module: GraphModule, _inputs: list[Any]) -> aot.Boxed:
+        return module.meta.get("fatwood_program") or self._fallback.boxed(module, self._failure)
+
+
+def _stand_in(
+    program: Callable[[list[Any]], list[Any]], inputs: list[tuple[str, Any]], outputs: list[Any]
+) -> GraphModule:
+    """A graph that only calls a program. AOTAutograd learns from its signature what is saved.
+
+    An input is a name and the node's facts. An output is its node's facts, or None if it is always None.
+    """
+
+    def run_program(*args: Any) -> list[Any]:
+        return program(list(args))
+
+    @aot.boxed
+    def run_boxed(args: list[Any]) -> list[Any]:  # A function, since AOTAutograd copies the module deeply.
+        return program(args)
+
+    def described(node: Node, facts: dict[str, Any]) -> Node:
+        node.meta.update(facts)
+        return node
+
+    graph = Graph()
+    call = graph.call_function(
+        run_program, tuple(described(graph.placeholder(name), facts) for name, facts in inputs)
+    )
+    graph.output(
+        tuple(
+            None if facts is None else described(graph.call_function(operator.getitem, (call, n)), facts)
+            for n, facts in enumerate(outputs)
+        )
+    )
+    module = GraphModule({}, graph)
+    module.meta["fatwood_program"] = run_boxed
+    return module
+
+
+def _facts(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, Node):
+        return {"val": value.meta.get("val")}
+    return None if value is None else {"val": value}
