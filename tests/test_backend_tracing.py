@@ -154,3 +154,26 @@ def test_compiling_changes_nothing_that_another_thread_sees(monkeypatch):
     run(torch.ones(3), torch.tensor(2.0, dtype=torch.float64))
     assert seen[0] == seen[1]
     assert os.environ["SET_MEANWHILE"] == "1"
+
+
+def caught(x, y):
+    try:
+        return x // y
+    except RuntimeError:
+        return -x
+
+
+def test_what_the_manual_says_no_backend_can_mend():
+    def before_any_backend(function):
+        return torch.compile(function, backend="eager")
+
+    def scaled_by_a_stride(x):
+        return x * torch.copysign(torch.ones(2, 1, 4), x).stride(0)
+
+    x = torch.randn(4, 3, 2).permute(2, 1, 0)
+    assert not torch.equal(before_any_backend(scaled_by_a_stride)(x), scaled_by_a_stride(x))
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        before_any_backend(caught)(torch.tensor(1), torch.tensor(0))
+    graphs = []
+    assert torch.compile(lambda n: n + 1, backend=lambda graph, _: graphs.append(graph))(1) == 2
+    assert graphs == []

@@ -2,12 +2,14 @@
 
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import fatwood
+from fatwood import _frozen
 from support import on_each_device, on_each_front_end
 
 
@@ -43,18 +45,81 @@ def test_modules_that_are_alike_keep_their_own_weights(compile, device):
     assert fatwood.stats().runs > 4
 
 
+def fused_step(weight):
+    weight.grad = torch.ones_like(weight)
+    torch.optim.AdamW([weight], lr=0.5, fused=True).step()
+
+
+CHANGES = [
+    lambda weight: weight.mul_(2),
+    fused_step,
+    lambda weight: weight.data.neg_(),
+    lambda weight: weight.data[2, 3:4].add_(1),
+    lambda weight: weight.data.copy_(weight.flip(0)),
+    lambda weight: setattr(weight, "data", torch.randn_like(weight)),
+    lambda weight: weight.detach().numpy().fill(0.25) if weight.is_cpu else weight.zero_(),
+]
+if torch.__version__ >= "2.8":  # Earlier, Dynamo holds a weak reference that forbids it.
+    CHANGES.append(lambda weight: torch.utils.swap_tensors(weight, nn.Parameter(torch.randn_like(weight))))
+
+
+@pytest.fixture
+def folds():
+    with mock.patch.object(_frozen, "_Folded", wraps=_frozen._Folded) as folded:
+        yield folded
+
+
+@on_each_device
 @on_each_front_end
 @torch.no_grad()
-def test_weights_are_folded_once_and_again_when_they_are_loaded(compile):
-    model, x = Folding(), torch.randn(7, 40)
+def test_weights_are_folded_once_and_again_after_any_write(compile, device, folds):
+    model, x = Folding().to(device), torch.randn(7, 40, device=device)
     run = compile(model, freeze=True)
-    for _ in range(3):
+    for _ in range(4):
         check(run, model, x)
-    model.load_state_dict(Folding().state_dict())
-    check(run, model, x)
-    model.down.data.zero_()
-    with pytest.raises(AssertionError):
-        check(run, model, x)
+    for count, change in enumerate(CHANGES, 1):
+        assert folds.call_count == count
+        change(model.down)
+        for _ in range(2):
+            check(run, model, x)
+
+
+@on_each_device
+@on_each_front_end
+@torch.inference_mode()
+def test_weights_that_have_no_version_are_folded_again(compile, device):
+    model, x = nn.Linear(40, 50).to(device), torch.randn(7, 40, device=device)
+    run = compile(lambda x: x @ model.weight.tanh().T, freeze=True)
+    for _ in range(4):
+        torch.testing.assert_close(run(x), x @ model.weight.tanh().T, atol=1e-4, rtol=1e-4)
+        model.load_state_dict(nn.Linear(40, 50).state_dict())
+    assert fatwood.stats().runs >= 3
+
+
+def test_a_large_weight_is_read_a_part_at_a_time():
+    weights = [torch.ones(3), torch.randn(1031, 1023)]
+    flat = weights[1].view(-1)
+
+    def answers_after(change):
+        sample = _frozen.HostSample(weights)
+        change()
+        return [sample.has_changed() for _ in range(251)]
+
+    assert not any(answers_after(lambda: None))
+    assert all(answers_after(weights[0][2].neg_))
+    for start in (0, 5, 123457, len(flat) - 4096):
+        assert all(answers_after(flat[start : start + 4096].neg_))
+        assert 0 < sum(answers_after(flat[start + 4095].neg_)) < 3
+
+
+@on_each_device
+def test_a_sample_for_a_gpu_sees_a_small_weight_whole_and_a_large_one_thinly(device):
+    small, large = torch.randn(9, 100, device=device), torch.randn(512, 512, device=device)
+    for change in (small[4, 5].neg_, lambda: large[7:9].mul_(1.5)):
+        sample = _frozen.DeviceSample([small, large])
+        assert not sample.has_changed()
+        change()
+        assert sample.has_changed()
 
 
 @on_each_front_end
@@ -73,7 +138,7 @@ def test_folded_weights_do_not_keep_a_model_alive():
     weight = nn.Parameter(torch.randn(8, 8))
     for _ in range(3):
         run(torch.randn(5, 8), weight)
-    watcher = weakref.ref(weight)
+    watcher = weakref.ref(weight.untyped_storage())
     del weight
     gc.collect()
     assert watcher() is None

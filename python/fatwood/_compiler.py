@@ -84,10 +84,13 @@ class Compiled:
         return self._backwards[present]
 
 
-def _split_off_weights(tracer: Tracer, title: str, turn: threading.Lock, marks: bytes) -> tuple[Run, Run]:
+def _split_off_weights(
+    tracer: Tracer, title: str, turn: threading.Lock, marks: bytes
+) -> tuple[Run, Run, list[int]]:
     with turn, _compiling(title):
-        once, rest = _core.freeze(tracer.session, marks)
-    return Program(tracer, once, f"{title}, weights", []).run, Program(tracer, rest, title, []).run
+        once, rest, is_read = _core.freeze(tracer.session, marks)
+    positions = [n for n, mark in enumerate(is_read) if mark]
+    return Program(tracer, once, f"{title}, weights", []).run, Program(tracer, rest, title, []).run, positions
 
 
 def compile_graph(

@@ -60,7 +60,12 @@ def compile(
     """The forward half, and how many tensors and sizes it saves. With -1 there is no backward half."""
 
 def compile_backward(session: Session, present_tangents: bytes, /) -> Facts: ...
-def freeze(session: Session, is_weight: bytes, /) -> tuple[Facts, Facts]: ...
+def freeze(session: Session, is_weight: bytes, /) -> tuple[Facts, Facts, bytes]:
+    """The program that runs once, the rest, and for each input whether the first reads it."""
+
+def checksums(address: int, length: int, /) -> bytes: ...
+def checksums_hold(joined: bytes, call: int, least_bytes: int, /) -> bool:
+    """Reads at least so much of each stretch of memory, and another part for each number of a call."""
 
 # A role is its kind, its name and its offset. A condition is its margin and its text. A blob is its
 # address and its length.

@@ -13,7 +13,7 @@ class Stats:
     """`fallbacks` counts the steps of compiled plans that call ATen for want of a lowering, by operator.
 
     `library_calls` counts those that have a lowering, and call ATen because its kernel is quicker.
-    `uncompiled` counts the calls that `fatwood.compile` ran as Python, by their reason.
+    `uncompiled` counts the calls that ran as Python or through ATen, with no plan, by their reason.
     """
 
     graphs: int = 0

@@ -114,6 +114,16 @@ void fw_serve_compile_backward(void *state) {
     request->result = add_program(request, backward);
 }
 
+// A byte for each input: whether the graph reads it.
+static PyObject *read_inputs(const fw_graph *graph) {
+    const bool *live = fw_graph_live(graph);
+    char *is_read = FW_NEW(graph->context, char, graph->inputs.count + 1);
+    for (uint32_t n = 0; n < graph->inputs.count; n++) {
+        is_read[n] = (char)(graph->inputs.at[n].value != FW_NONE && live[graph->inputs.at[n].value]);
+    }
+    return PyBytes_FromStringAndSize(is_read, graph->inputs.count);
+}
+
 void fw_serve_freeze(void *state) {
     fw_request *request = state;
     const fw_graph *graph = request->session->unfrozen;
@@ -128,5 +138,6 @@ void fw_serve_freeze(void *state) {
         fw_program_freeze(graph, (const bool *)is_weight, request->session->settings, find_target, request);
     take_gil(request);
     PyObject *once = add_program(request, halves.once);
-    request->result = Py_BuildValue("NN", once, add_program(request, halves.rest));
+    PyObject *rest = add_program(request, halves.rest);
+    request->result = Py_BuildValue("NNN", once, rest, read_inputs(halves.once));
 }

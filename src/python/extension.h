@@ -121,6 +121,10 @@ PyObject *fw_pause_profiling(PyObject *module, PyObject *pauses);
 PyObject *fw_run(PyObject *module, PyObject *args);
 PyObject *fw_integers(const int64_t *values, int count); // As a tuple.
 
+// checksums.c
+PyObject *fw_checksums(PyObject *module, PyObject *args);
+PyObject *fw_checksums_hold(PyObject *module, PyObject *args);
+
 // inspect.c
 PyObject *fw_describe(PyObject *module, PyObject *args);
 PyObject *fw_instruction_set_name(PyObject *module, PyObject *unused);

@@ -155,6 +155,8 @@ static PyMethodDef methods[] = {
     {"compile", compile, METH_VARARGS, NULL},
     {"compile_backward", compile_backward, METH_VARARGS, NULL},
     {"freeze", freeze, METH_VARARGS, NULL},
+    {"checksums", fw_checksums, METH_VARARGS, NULL},
+    {"checksums_hold", fw_checksums_hold, METH_VARARGS, NULL},
     {"export", export, METH_VARARGS, NULL},
     {"load_model", fw_load_model, METH_VARARGS, NULL},
     {"new_instance", fw_new_instance, METH_O, NULL},

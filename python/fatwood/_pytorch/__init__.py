@@ -148,6 +148,12 @@ def implementation_address(tensor: torch.Tensor) -> int:
     return int(tensor._cdata)
 
 
+def borrowed_bytes(span: range, device: torch.device) -> torch.Tensor:
+    """A tensor on memory that it does not keep alive."""
+    storage = torch._C._construct_storage_from_data_pointer(span.start, device, len(span))
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+
+
 def copy_all(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """In few launches. Only tensors of one type can share one."""
     by_type: dict[torch.dtype, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
