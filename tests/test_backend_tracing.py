@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 import fatwood
 from fatwood import _compiler
-from support import compiled, needs_torch, on_each_device
+from support import assert_matches_eager, compiled, needs_torch, on_each_device
 
 ONE = torch.ones(1, dtype=torch.float64)
 FLOATS = [(ONE, value) for value in (0.25, 0.35, 0.5, 1.0, 2.5, math.inf)]
@@ -135,7 +135,8 @@ def test_compiling_changes_nothing_that_another_thread_sees(monkeypatch):
     seen = []
 
     def look():
-        seen.append((dict(os.environ), gc.isenabled()))
+        kernels = dict(torch.ops.aten.upsample_nearest2d.vec.py_kernels)
+        seen.append((dict(os.environ), gc.isenabled(), kernels))
 
     def look_and_write():
         look()
@@ -177,3 +178,26 @@ def test_what_the_manual_says_no_backend_can_mend():
     graphs = []
     assert torch.compile(lambda n: n + 1, backend=lambda graph, _: graphs.append(graph))(1) == 2
     assert graphs == []
+
+
+@pytest.mark.filterwarnings("ignore:Fatwood runs")
+def test_inputs_may_overlap_without_sharing_a_storage():
+    def program(written, read):
+        written.add_(1)
+        return read * 2
+
+    run, array = compiled(program), torch.zeros(5).numpy()
+    assert run(torch.zeros(4), torch.zeros(4)).tolist() == [0] * 4
+    assert run(torch.from_numpy(array[1:]), torch.from_numpy(array[:4])).tolist() == [0, 2, 2, 2]
+    assert (fatwood.stats().runs, sum(fatwood.stats().uncompiled.values())) == (1, 1)
+
+
+def test_a_view_may_follow_a_test_of_strides_that_dynamo_answers_wrongly():
+    def program(x):
+        y = torch.copysign(torch.ones(2, 1, 4), x)
+        z = F.pad(x, (1, 1), mode="reflect")
+        return [
+            (t if t.is_contiguous() else t.contiguous()).view(-1) for t in (y, z, x.flatten()[x.long() * 0])
+        ]
+
+    assert_matches_eager(program, torch.randn(4, 3, 2).permute(2, 1, 0))

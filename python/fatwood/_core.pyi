@@ -63,6 +63,9 @@ def compile_backward(session: Session, present_tangents: bytes, /) -> Facts: ...
 def freeze(session: Session, is_weight: bytes, /) -> tuple[Facts, Facts, bytes]:
     """The program that runs once, the rest, and for each input whether the first reads it."""
 
+def overlaps_hold(inputs: tuple[Any, ...], rules: bytes, /) -> bool:
+    """A rule is six int64s: an input's position, the bytes of an element, and the fields of `fw_sharing`."""
+
 def checksums(address: int, length: int, /) -> bytes: ...
 def checksums_hold(joined: bytes, call: int, least_bytes: int, /) -> bool:
     """Reads at least so much of each stretch of memory, and another part for each number of a call."""

@@ -1,6 +1,6 @@
 """The backend that `torch.compile` finds under the name "fatwood"."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.fx import GraphModule
@@ -38,10 +38,10 @@ def backend(
                 example_inputs,
                 Stages(chosen, title, fallback),
                 table=decompositions(),
-                inputs_overlap=bool(overlaps.traced),
+                inputs_overlap=bool(overlaps),
             )
     except (TypeError, AssertionError) as error:
-        if not (overlaps.traced and chosen.fallback):
+        if not (overlaps and chosen.fallback):
             raise
         return fallback.always(module, f"has inputs that overlap, which this PyTorch cannot trace ({error})")
     compiled = checkpointed.watched(compiled, products)
@@ -74,20 +74,21 @@ def _require_faithful_trace(module: GraphModule, inputs: list[Any], fallback: Fa
 
 def _obstacle_finder(
     module: GraphModule, overlaps: aliasing.Overlaps, written: list[int]
-) -> Callable[[Sequence[Any]], str | None]:
+) -> Callable[[tuple[Any, ...]], str | None]:
     """A function that tells why the compiled graph would be wrong for these inputs, if it would."""
     held = dynamo.held_tensors(module)
-    is_sound = not (overlaps.traced and aliasing.returns_a_symbolic_view_of_an_input(module.graph))
+    is_sound = not (overlaps and aliasing.returns_a_symbolic_view_of_an_input(module.graph))
+    overlaps_hold = overlaps.guard(written)
     loses_a_copy = written and aliasing.takes_a_copy_for_a_view(module.graph)
 
-    def find(inputs: Sequence[Any]) -> str | None:
+    def find(inputs: tuple[Any, ...]) -> str | None:
         if engine.is_forward_mode_on() and any(map(engine.has_tangent, inputs)):
             return "is called under forward-mode differentiation"
         if held and any(table.get(name) is not tensor for table, name, tensor in held):
             return "has a weight that has been replaced, which this PyTorch misses"
         if loses_a_copy:
             return "returns a copy of a written input, which tracing took for a view"
-        if written and not (is_sound and overlaps.among(inputs) == overlaps.traced):
+        if written and not (is_sound and overlaps_hold(inputs)):
             return "writes to an input, and its inputs overlap in a way that tracing did not capture"
         return None
 

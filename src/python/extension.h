@@ -121,6 +121,9 @@ PyObject *fw_pause_profiling(PyObject *module, PyObject *pauses);
 PyObject *fw_run(PyObject *module, PyObject *args);
 PyObject *fw_integers(const int64_t *values, int count); // As a tuple.
 
+// overlaps.c
+PyObject *fw_overlaps_hold(PyObject *module, PyObject *args);
+
 // checksums.c
 PyObject *fw_checksums(PyObject *module, PyObject *args);
 PyObject *fw_checksums_hold(PyObject *module, PyObject *args);

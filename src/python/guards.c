@@ -24,8 +24,8 @@ static fw_tensor_check *read_tensor(const reader *in, PyObject *description) {
     long long place = 0;
     int flags[3];
     require(in, PyArg_ParseTuple(description, "OiOpppILO!", &sample, &check->element_bytes,
-                                 &check->requires_grad, &flags[0], &flags[1], &flags[2], &check->group,
-                                 &place, &PyList_Type, &extents) &&
+                                 &check->requires_grad, &flags[0], &flags[1], &flags[2],
+                                 &check->sharing.group, &place, &PyList_Type, &extents) &&
                     fw_read_tensor(&in->module->tensors, sample, &facts));
     int count = (int)PyList_Size(extents);
     *check = (fw_tensor_check){facts.dtype,
@@ -34,10 +34,7 @@ static fw_tensor_check *read_tensor(const reader *in, PyObject *description) {
                                check->element_bytes,
                                check->requires_grad,
                                flags[0],
-                               flags[1],
-                               flags[2],
-                               check->group,
-                               place,
+                               {flags[1], flags[2], check->sharing.group, place},
                                FW_NEW(in->context, fw_extent, count)};
     for (int n = 0; n < count; n++) {
         unsigned kind = 0;
@@ -46,7 +43,7 @@ static fw_tensor_check *read_tensor(const reader *in, PyObject *description) {
         check->extents[n] = (fw_extent){kind, number};
     }
     in->guards->tensor_count++;
-    in->guards->has_writes |= check->is_written;
+    in->guards->has_writes |= check->sharing.is_written;
     return check;
 }
 

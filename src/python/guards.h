@@ -1,9 +1,10 @@
-// Guards as a tree of checks. python/fatwood/_capture/guard/guards.py describes them, and keeps alive every object
-// that they name.
+// Guards as a tree of checks. python/fatwood/_capture/guard/guards.py describes them, and keeps alive every
+// object that they name.
 #ifndef FW_PYTHON_GUARDS_H
 #define FW_PYTHON_GUARDS_H
 
 #include "python/interpreter.h"
+#include "python/overlaps.h"
 
 // How a check gets its object from its parent's.
 typedef enum {
@@ -43,12 +44,8 @@ typedef struct {
     fw_device device;
     int rank, element_bytes;
     PyObject *requires_grad; // Or None, for either.
-    bool may_be_negated, is_written, has_mates;
-
-    // No tensor may overlap a written one, unless they are of one group and lie at these bytes in it.
-    uint32_t group;
-    int64_t place;
-
+    bool may_be_negated;
+    fw_sharing sharing;
     fw_extent *extents; // The sizes, and then the strides.
 } fw_tensor_check;
 

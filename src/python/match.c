@@ -1,14 +1,6 @@
 // Checks a call against guards, and gathers the objects and sizes that its replay needs.
 #include "python/guards.h"
 
-#include <stdlib.h>
-
-typedef struct {
-    const fw_tensor_check *check;
-    intptr_t start, end;
-    intptr_t reach; // The last end among the written spans that start no later.
-} span;
-
 typedef struct {
     const fw_module *module;
     const fw_guards *guards;
@@ -17,7 +9,7 @@ typedef struct {
     const fw_check *failed;
     PyObject **unique; // A hash set.
     size_t unique_mask;
-    span *spans;
+    fw_memory_span *spans;
     uint32_t span_count;
 } matcher;
 
@@ -107,18 +99,6 @@ static bool has_extent(const matcher *m, const fw_tensor_facts *facts, fw_extent
     }
 }
 
-static void note_span(matcher *m, const fw_tensor_check *check, const fw_tensor_facts *facts) {
-    int64_t elements = 1;
-    for (int dim = 0; dim < check->rank; dim++) {
-        if (facts->sizes[dim] == 0) {
-            return;
-        }
-        elements += (facts->sizes[dim] - 1) * facts->strides[dim];
-    }
-    intptr_t start = (intptr_t)facts->data;
-    m->spans[m->span_count++] = (span){check, start, start + elements * check->element_bytes, 0};
-}
-
 static bool is_like_tensor(matcher *m, const fw_tensor_check *check, PyObject *tensor) {
     fw_tensor_facts facts;
     bool is_alike = fw_read_tensor(&m->module->tensors, tensor, &facts) && facts.rank == check->rank &&
@@ -130,7 +110,7 @@ static bool is_like_tensor(matcher *m, const fw_tensor_check *check, PyObject *t
                    has_extent(m, &facts, check->extents[check->rank + dim], facts.strides[dim]);
     }
     if (is_alike && m->guards->has_writes) {
-        note_span(m, check, &facts);
+        fw_add_span(m->spans, &m->span_count, &facts, check->element_bytes, check->sharing);
     }
     is_alike = is_alike && (facts.data || is_empty);
     if (is_alike && check->requires_grad != Py_None) {
@@ -266,54 +246,6 @@ static bool passes(matcher *m, const fw_check *check, PyObject *object) {
     return holds;
 }
 
-static int by_start(const void *a, const void *b) {
-    return (((const span *)a)->start > ((const span *)b)->start) -
-           (((const span *)a)->start < ((const span *)b)->start);
-}
-
-// Whether a span meets one of the written ones, which are sorted, that is not of its own group.
-static bool meets_another(const span *written, uint32_t count, const span *other) {
-    uint32_t low = 0;
-    for (uint32_t high = count; low < high;) {
-        uint32_t middle = (low + high) / 2;
-        *(written[middle].start < other->end ? &low : &high) = middle + (written[middle].start < other->end);
-    }
-    for (; low > 0 && written[low - 1].reach > other->start; low--) {
-        if (written[low - 1].end > other->start && written[low - 1].check->group != other->check->group) {
-            return true;
-        }
-    }
-    return false;
-}
-
-static bool overlaps_as_recorded(const matcher *m) {
-    span *spans = m->spans;
-    uint32_t written = 0;
-    for (uint32_t n = 0; n < m->span_count; n++) {
-        if (spans[n].check->is_written) {
-            span moved = spans[written];
-            spans[written++] = spans[n];
-            spans[n] = moved;
-        }
-    }
-    qsort(spans, written, sizeof *spans, by_start);
-    for (uint32_t n = 0; n < written; n++) {
-        spans[n].reach = FW_MAX(spans[n].end, n ? spans[n - 1].reach : 0);
-    }
-    for (const span *other = spans; other < spans + m->span_count; other++) {
-        for (const span *mate = spans; other->check->has_mates && mate < spans + written; mate++) {
-            if (mate->check->group == other->check->group &&
-                mate->start - mate->check->place != other->start - other->check->place) {
-                return false;
-            }
-        }
-        if (meets_another(spans, written, other)) {
-            return false;
-        }
-    }
-    return true;
-}
-
 // How many checks come before `wanted`, parents first. Returns whether it was met.
 static bool count_until(const fw_check *check, const fw_check *wanted, long *count) {
     bool is_met = check == wanted;
@@ -325,7 +257,7 @@ static bool count_until(const fw_check *check, const fw_check *wanted, long *cou
 }
 
 static PyObject *run_checks(matcher *m, PyObject *call) {
-    if (passes(m, &m->guards->root, call) && overlaps_as_recorded(m)) {
+    if (passes(m, &m->guards->root, call) && fw_spans_hold(m->spans, m->span_count)) {
         return Py_NewRef(m->registers);
     }
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) {

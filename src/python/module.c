@@ -155,6 +155,7 @@ static PyMethodDef methods[] = {
     {"compile", compile, METH_VARARGS, NULL},
     {"compile_backward", compile_backward, METH_VARARGS, NULL},
     {"freeze", freeze, METH_VARARGS, NULL},
+    {"overlaps_hold", fw_overlaps_hold, METH_VARARGS, NULL},
     {"checksums", fw_checksums, METH_VARARGS, NULL},
     {"checksums_hold", fw_checksums_hold, METH_VARARGS, NULL},
     {"export", export, METH_VARARGS, NULL},

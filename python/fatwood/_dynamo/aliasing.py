@@ -1,18 +1,18 @@
 """The ways in which tracing loses track of what a write to one tensor does to other tensors."""
 
-import itertools
-from collections.abc import Iterable, Sequence
+import array
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from fatwood import _pytorch
+from fatwood import _core, _pytorch
 from fatwood._encoding import is_plain
 from fatwood._pytorch import aot
 from fatwood._results import is_view
-from fatwood._values import byte_range, flatten
+from fatwood._values import byte_range, flatten, overlapping
 
 
 def _bytes_of(tensor: torch.Tensor) -> range:
@@ -24,23 +24,29 @@ class Overlaps:
 
     def __init__(self, examples: Sequence[Any]) -> None:
         kinds = (torch.Tensor, torch.nn.Parameter, aot.FakeTensor)  # Under DDP, the examples are fakes.
-        self._positions = [n for n, value in enumerate(examples) if type(value) in kinds and is_plain(value)]
-        self.traced = self.among(examples)
+        tensors = {n: value for n, value in enumerate(examples) if type(value) in kinds and is_plain(value)}
+        self._element_bytes = {n: tensor.element_size() for n, tensor in tensors.items()}
+        sharers: dict[int, list[int]] = {}  # Tracing only knows of what shares a storage.
+        for n, tensor in tensors.items():
+            sharers.setdefault(_pytorch.storage_identity(tensor), []).append(n)
+        self._groups: list[dict[int, int]] = []  # Each member's position, and its first byte.
+        for positions in sharers.values():
+            spans = {n: _bytes_of(tensors[n]) for n in positions if len(positions) > 1}
+            self._groups += [{n: spans[n].start for n in group} for group in overlapping(spans)]
 
-    def among(self, inputs: Sequence[Any]) -> list[tuple[int, int, int]]:
-        """Each pair of inputs whose spans meet, and how many bytes apart they start."""
-        storages = [_pytorch.storage_identity(inputs[n]) for n in self._positions]
-        if len(set(storages)) == len(storages):
-            return []
-        sharers: dict[int, list[tuple[int, range]]] = {}
-        for position, storage in zip(self._positions, storages, strict=True):
-            sharers.setdefault(storage, []).append((position, _bytes_of(inputs[position])))
-        return [
-            (first, second, b.start - a.start)
-            for spans in sharers.values()
-            for (first, a), (second, b) in itertools.combinations(spans, 2)
-            if max(a.start, b.start) < min(a.stop, b.stop)
-        ]
+    def __bool__(self) -> bool:
+        return bool(self._groups)
+
+    def guard(self, written: Sequence[int]) -> Callable[[tuple[Any, ...]], bool]:
+        """A function that tells whether writes to these inputs would reach the same others as when traced."""
+        changed = set(written)
+        sharing = {n: (n in changed, False, n, 0) for n in self._element_bytes}
+        for group in self._groups:
+            if not changed.isdisjoint(group):
+                sharing |= {n: (True, True, min(group), place) for n, place in group.items()}
+        facts = [fact for n, size in self._element_bytes.items() for fact in (n, size, *sharing[n])]
+        rules, first = array.array("q", facts).tobytes(), next(iter(sharing), 0)
+        return lambda inputs: type(inputs[first]) is aot.FakeTensor or _core.overlaps_hold(inputs, rules)
 
 
 def _tensors(nodes: Iterable[Node]) -> list[torch.Tensor]:

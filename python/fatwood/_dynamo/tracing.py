@@ -24,7 +24,13 @@ class _Corrections(eager.DispatchMode):
 
 
 def _call_method(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(owner, name)(*args, **kwargs)
+    try:
+        return getattr(owner, name)(*args, **kwargs)
+    except (RuntimeError, ValueError):
+        if name != "view":
+            raise
+    # Dynamo has allowed the view with other strides, and has perhaps skipped a branch that copies first.
+    return owner.reshape(*args, **kwargs)
 
 
 def _corrected(module: GraphModule, node: Node) -> Callable[..., Any]:

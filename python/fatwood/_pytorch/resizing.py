@@ -1,7 +1,10 @@
 """Resizing as one operator with symbolic sizes, while PyTorch's Python dispatcher is on."""
 
+import collections
 import contextlib
+import contextvars
 import functools
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +18,9 @@ RESIZINGS = """
     _upsample_nearest_exact3d
 """
 
+_is_whole = contextvars.ContextVar("is_whole", default=False)
+_installing = threading.Lock()
+
 
 def _resize_whole(whole: OpOverload, image: torch.Tensor, size: Any, *rest: Any) -> Any:
     *options, scales = rest
@@ -26,25 +32,52 @@ def _gradient_of_resizing(gradient: torch.Tensor, _size: Any, image_size: Any, *
     return gradient.new_empty(image_size)
 
 
+class _Kernels(collections.UserDict[Any, Any]):
+    """An operator's Python kernels: the usual ones, or others for a thread that is keeping resizing whole."""
+
+    def __init__(self, usual: dict[Any, Any], whole: dict[Any, Any]) -> None:
+        self._tables = usual, whole
+
+    @property
+    def data(self) -> dict[Any, Any]:  # type: ignore[override]
+        return self._tables[_is_whole.get()]
+
+    def copy(self) -> dict[Any, Any]:  # type: ignore[override]
+        return dict(self.data)
+
+
+class _NoCache(dict[Any, Any]):
+    """The kernel that one thread has found may not be another's."""
+
+    def __setitem__(self, _key: Any, _kernel: Any) -> None:
+        pass
+
+    def __delitem__(self, _key: Any) -> None:
+        pass
+
+
+def _add_kernels(target: Any, whole: dict[Any, Any]) -> None:
+    target.py_kernels, target._dispatch_cache = _Kernels(target.py_kernels, whole), _NoCache()
+
+
+@functools.cache
+def _install() -> None:
+    keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
+    for name in RESIZINGS.split():
+        packet, gradient = getattr(torch.ops.aten, name), getattr(torch.ops.aten, f"{name}_backward").default
+        whole, resize = packet.default, functools.partial(_resize_whole, packet.default)
+        _add_kernels(gradient, {torch._C.DispatchKey.Meta: _gradient_of_resizing, **gradient.py_kernels})
+        _add_kernels(whole, {key: kernel for key, kernel in whole.py_kernels.items() if key not in keys})
+        _add_kernels(packet.vec, {**packet.vec.py_kernels, **dict.fromkeys(keys, resize)})
+
+
 @contextlib.contextmanager
 def whole_resizing() -> Iterator[None]:
-    """Hides the decompositions forced on resizing, which at some scales pick other pixels than eager."""
-    keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
-    names = RESIZINGS.split()
-    packets = [getattr(torch.ops.aten, name) for name in names]
-    gradients = [getattr(torch.ops.aten, f"{name}_backward").default for name in names]
-    targets = [*gradients, *(target for packet in packets for target in (packet.default, packet.vec))]
-    kept = {target: dict(target.py_kernels) for target in targets}
-    for packet, gradient in zip(packets, gradients, strict=True):
-        gradient.py_kernels.setdefault(torch._C.DispatchKey.Meta, _gradient_of_resizing)
-        for key in keys:
-            packet.default.py_kernels.pop(key, None)
-            packet.vec.py_kernels[key] = functools.partial(_resize_whole, packet.default)
+    """Hides, from this thread, the decompositions that at some scales pick other pixels than eager."""
+    with _installing:
+        _install()
+    token = _is_whole.set(True)
     try:
-        for target in kept:
-            target._dispatch_cache.clear()
         yield
     finally:
-        for target, kernels in kept.items():
-            target.py_kernels = kernels
-            target._dispatch_cache.clear()
+        _is_whole.reset(token)

@@ -13,6 +13,7 @@ from fatwood._capture.record.tape import Tape
 from fatwood._capture.refusal import UnreplayableError
 from fatwood._capture.watch.state import Node
 from fatwood._encoding import Spec
+from fatwood._values import overlapping
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,8 @@ class Layout:
 
 def overlapping_groups(inputs: Inputs, written: set[Node]) -> list[list[Node]]:
     """Each has a written tensor, and starts with the one that is first in memory."""
-    groups: list[list[Node]] = []
-    end = 0
-    for node in sorted((node for node in inputs if inputs[node].span), key=lambda node: inputs[node].address):
-        if inputs[node].address >= end:
-            groups.append([])
-        groups[-1].append(node)
-        end = max(end, inputs[node].span.stop)
-    return [group for group in groups if len(group) > 1 and not written.isdisjoint(group)]
+    groups = overlapping({node: held.span for node, held in inputs.items()})
+    return [group for group in groups if not written.isdisjoint(group)]
 
 
 def lay_out(inputs: Inputs, tape: Tape) -> Layout:
