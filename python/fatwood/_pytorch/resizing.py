@@ -57,7 +57,8 @@ class _NoCache(dict[Any, Any]):
 
 
 def _add_kernels(target: Any, whole: dict[Any, Any]) -> None:
-    target.py_kernels, target._dispatch_cache = _Kernels(target.py_kernels, whole), _NoCache()
+    """It avoids assignment, which in 2.16 would copy the table."""
+    vars(target).update(py_kernels=_Kernels(target.py_kernels, whole), _dispatch_cache=_NoCache())
 
 
 @functools.cache
