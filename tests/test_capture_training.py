@@ -146,12 +146,3 @@ def test_a_retained_graph_runs_twice_and_a_freed_one_does_not():
     assert_close(torch.autograd.grad(loss, x, retain_graph=True), torch.autograd.grad(loss, x))
     with pytest.raises(RuntimeError, match="second time"):
         loss.backward()
-
-
-def test_a_second_derivative_of_a_replay_is_refused_and_then_runs_as_python():
-    run, x = fatwood.compile(lambda x: x.sin().sum()), torch.randn(5, requires_grad=True)
-    run(x)
-    with pytest.raises(RuntimeError, match="second derivative"):
-        torch.autograd.grad(run(x), x, create_graph=True)
-    (slope,) = torch.autograd.grad(run(x), x, create_graph=True)
-    assert_close(torch.autograd.grad(slope.sum(), x)[0], -x.sin())

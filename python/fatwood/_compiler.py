@@ -83,6 +83,12 @@ class Compiled:
             self._backwards[present] = Program(self._tracer, facts, title, [])
         return self._backwards[present]
 
+    def saved_tensors_read(self, present: bytes) -> bytes:
+        """A 1 for each saved tensor that this backward program reads. It takes None for the others."""
+        with self._turn:
+            inputs = _core.backward_reads(self._tracer.session, present)
+        return inputs[len(self.saved_sizes) :][: self.saved_tensor_count]
+
 
 def _split_off_weights(
     tracer: Tracer, title: str, turn: threading.Lock, marks: bytes

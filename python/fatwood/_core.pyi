@@ -60,6 +60,7 @@ def compile(
     """The forward half, and how many tensors and sizes it saves. With -1 there is no backward half."""
 
 def compile_backward(session: Session, present_tangents: bytes, /) -> Facts: ...
+def backward_reads(session: Session, present_tangents: bytes, /) -> bytes: ...
 def freeze(session: Session, is_weight: bytes, /) -> tuple[Facts, Facts, bytes]:
     """The program that runs once, the rest, and for each input whether the first reads it."""
 

@@ -15,6 +15,7 @@ from torch.fx.node import map_arg
 from fatwood import _core, _encoding, _pytorch
 from fatwood._encoding import DTYPE_NUMBERS, OPAQUE, Route, Spec, is_plain
 from fatwood._options import Options
+from fatwood._results import is_view
 from fatwood._sizes import Sizes, UnknownSizeError, in_binding_order, origin_of
 from fatwood._steps import HostStep, Imposed, Symbolic, Traced
 from fatwood._values import SYMBOLIC, flatten
@@ -79,6 +80,19 @@ def _unused_results(node: Node, example: Any) -> set[int]:
     return {position for position in range(1, len(example)) if position not in used}
 
 
+def _inputs_not_kept(graph: Graph) -> set[Node]:
+    """The inputs that no call of the backward half reads. Eager lets the caller change those meanwhile."""
+    late = [node for node in graph.nodes if node.op == "call_function" and _pytorch.is_backward(node)]
+    inputs = {node for node in graph.nodes if node.op == "placeholder" and not _pytorch.is_tangent(node)}
+    for node in late:
+        for operand in node.all_input_nodes if not isinstance(node.meta.get("val"), SYMBOLIC) else ():
+            root = operand
+            while root.op == "call_function" and is_view(root):
+                root = root.all_input_nodes[0]
+            inputs.discard(root)
+    return inputs if late else set()
+
+
 class HasGraph(Protocol):
     """A graph, and the attributes that its nodes get."""
 
@@ -98,7 +112,7 @@ class Tracer:
         self._module = module
         self.options = options
         self._uncapturable: set[int] = set()  # Of the steps.
-        self._overwritten = _pytorch.inputs_overwritten_afterwards(module.graph)
+        self._volatile = _pytorch.inputs_overwritten_afterwards(module.graph) | _inputs_not_kept(module.graph)
         self._values: dict[Node, Any] = {}
         for node in module.graph.nodes:
             if node.op == "placeholder" and not _pytorch.is_tangent(node):
@@ -112,7 +126,7 @@ class Tracer:
         return self.options.cuda_graphs and self._uncapturable.isdisjoint(steps)
 
     def _input(self, example: Any, *roles: bool) -> Any:
-        """The roles are whether it is a tangent, and whether the caller overwrites it after the run."""
+        """The roles are whether it is a tangent, and whether the caller may overwrite it after the run."""
         if isinstance(example, torch.SymInt | int) and not isinstance(example, bool):
             size = self.sizes.bind(example, is_extent=False)
             _core.input(self.session, size, *roles)
@@ -125,7 +139,7 @@ class Tracer:
         )
 
     def _trace_placeholder(self, node: Node) -> Any:
-        return self._input(node.meta.get("val"), _pytorch.is_tangent(node), node in self._overwritten)
+        return self._input(node.meta.get("val"), _pytorch.is_tangent(node), node in self._volatile)
 
     def _trace_get_attr(self, node: Node) -> Any:
         value = operator.attrgetter(str(node.target))(self._module)

@@ -3,8 +3,9 @@
 
 enum { FROM_ABSENT = 1, FROM_PRESENT = 2 };
 
-static uint8_t *trace_tangents(const fw_graph *graph, const bool *is_present, uint32_t count) {
-    uint8_t *sources = FW_NEW(graph->context, uint8_t, graph->nodes.count);
+static uint8_t *trace_tangents(fw_context *context, const fw_graph *graph, const bool *is_present,
+                               uint32_t count) {
+    uint8_t *sources = FW_NEW(context, uint8_t, graph->nodes.count);
     for (uint32_t n = 0; n < count; n++) {
         sources[graph->inputs.at[graph->inputs.count - count + n].value] =
             is_present[n] ? FROM_PRESENT : FROM_ABSENT;
@@ -29,18 +30,29 @@ static fw_value remaining_term(const fw_node *node, const uint8_t *sources) {
     return FW_NONE;
 }
 
+static fw_value zeros_like(fw_graph *graph, const fw_node *node) {
+    return fw_constant(graph, node->dtype, node->device, node->shape, (fw_scalar){0});
+}
+
 fw_graph *fw_without_tangents(const fw_graph *backward, const bool *is_present, uint32_t count) {
-    const uint8_t *sources = trace_tangents(backward, is_present, count);
+    const uint8_t *sources = trace_tangents(backward->context, backward, is_present, count);
     fw_graph *out = fw_graph_like(backward);
     fw_value *copies = fw_ids_none(backward->context, backward->nodes.count);
     fw_value *inputs = fw_ids_none(backward->context, backward->nodes.count);
     for (fw_value value = 0; value < backward->nodes.count; value++) {
         const fw_node *node = fw_node_of(backward, value);
         fw_value term = remaining_term(node, sources);
+        for (uint32_t i = 0; node->op == FW_OP_CALL && i < node->operand_count; i++) {
+            const fw_node *operand = fw_node_of(backward, node->operands[i]);
+            fw_value *copy = &copies[node->operands[i]];
+            if (operand->op == FW_OP_INPUT && *copy != inputs[node->operands[i]]) {
+                *copy = fw_pin(out, zeros_like(out, operand), operand->exprs, 0); // The host needs memory.
+            }
+        }
         inputs[value] = copies[value] =
             term == FW_NONE ? fw_copy_node(out, backward, value, copies) : copies[term];
         if (node->op == FW_OP_INPUT && sources[value] == FROM_ABSENT) {
-            copies[value] = fw_constant(out, node->dtype, node->device, node->shape, (fw_scalar){0});
+            copies[value] = zeros_like(out, node);
         }
     }
     fw_copy_interface(out, backward, inputs);
@@ -51,4 +63,35 @@ fw_graph *fw_without_tangents(const fw_graph *backward, const bool *is_present, 
         }
     }
     return out;
+}
+
+bool *fw_inputs_read(fw_context *context, const fw_graph *backward, const bool *is_present, uint32_t count) {
+    const uint8_t *sources = trace_tangents(context, backward, is_present, count);
+    bool *is_live = FW_NEW(context, bool, backward->nodes.count);
+    for (uint32_t n = 0; n < backward->outputs.count; n++) {
+        fw_value value = backward->outputs.at[n].value;
+        if (value != FW_NONE && sources[value] != FROM_ABSENT) {
+            is_live[value] = true;
+        }
+    }
+    for (uint32_t n = 0; n < backward->updates.count; n++) {
+        const fw_update *update = &backward->updates.at[n];
+        is_live[update->value] = is_live[backward->inputs.at[update->input].value] = true;
+    }
+    bool *is_read = FW_NEW(context, bool, backward->inputs.count);
+    for (fw_value value = backward->nodes.count; value-- > 0;) {
+        const fw_node *node = fw_node_of(backward, value);
+        const fw_call *call = node->op == FW_OP_CALL ? &backward->calls.at[node->number] : NULL;
+        if (!is_live[value] && !(call && (call->has_effects || call->bindings.count))) {
+            continue;
+        }
+        if (node->op == FW_OP_INPUT) {
+            is_read[node->number] = true;
+        }
+        fw_value term = remaining_term(node, sources);
+        for (uint32_t i = 0; i < node->operand_count; i++) {
+            is_live[node->operands[i]] |= term == FW_NONE || term == node->operands[i];
+        }
+    }
+    return is_read;
 }

@@ -7,6 +7,9 @@
 // into small parts and takes linear time.
 enum { LONGEST_RECOMPUTATION = 96 };
 
+// Roughly the traffic to memory that takes as long as starting a kernel.
+enum { CPU_LAUNCH_BYTES = 1 << 13, GPU_LAUNCH_BYTES = 1 << 21 };
+
 typedef struct {
     const fw_graph *joint;
     fw_context *context;
@@ -77,7 +80,12 @@ static int64_t saving_cost(const splitter *split, fw_value value, bool is_stored
         return 1;
     }
     int64_t bytes = fw_dims_hint(split->joint->algebra, node->shape) * fw_dtype_bytes(node->dtype);
-    return 2 + FW_MIN(bytes, INT64_C(1) << 38) * (is_stored || !is_recomputable(split, value) ? 4 : 5);
+    // The copy of an input is a kernel of its own, which a bias is seldom worth.
+    int64_t launch = node->op != FW_OP_INPUT  ? 0
+                     : node->device == FW_CPU ? CPU_LAUNCH_BYTES
+                                              : GPU_LAUNCH_BYTES;
+    return 2 + launch +
+           FW_MIN(bytes, INT64_C(1) << 38) * (is_stored || !is_recomputable(split, value) ? 4 : 5);
 }
 
 // Needs flow from the backward half toward what cannot be recomputed, so that of equal cuts the one with the

@@ -124,6 +124,19 @@ static PyObject *read_inputs(const fw_graph *graph) {
     return PyBytes_FromStringAndSize(is_read, graph->inputs.count);
 }
 
+void fw_serve_backward_reads(void *state) {
+    fw_request *request = state;
+    const fw_graph *backward = request->session->backward;
+    PyObject *session = NULL;
+    const char *present = NULL;
+    Py_ssize_t count = 0;
+    PyArg_ParseTuple(request->args, "Oy#", &session, &present, &count);
+    fw_check_python(request);
+    FW_ASSERT(request->context, backward && count <= backward->inputs.count);
+    const bool *is_read = fw_inputs_read(request->context, backward, (const bool *)present, (uint32_t)count);
+    request->result = PyBytes_FromStringAndSize((const char *)is_read, backward->inputs.count);
+}
+
 void fw_serve_freeze(void *state) {
     fw_request *request = state;
     const fw_graph *graph = request->session->unfrozen;

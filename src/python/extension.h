@@ -94,6 +94,7 @@ void fw_serve_call(void *state);
 // compile.c
 void fw_serve_compile(void *state);
 void fw_serve_compile_backward(void *state);
+void fw_serve_backward_reads(void *state);
 void fw_serve_freeze(void *state);
 
 // models.c

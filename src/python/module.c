@@ -62,6 +62,7 @@ SERVED(view)
 SERVED(call)
 SERVED(compile)
 SERVED(compile_backward)
+SERVED(backward_reads)
 SERVED(freeze)
 SERVED(export)
 
@@ -154,6 +155,7 @@ static PyMethodDef methods[] = {
     {"call", call, METH_VARARGS, NULL},
     {"compile", compile, METH_VARARGS, NULL},
     {"compile_backward", compile_backward, METH_VARARGS, NULL},
+    {"backward_reads", backward_reads, METH_VARARGS, NULL},
     {"freeze", freeze, METH_VARARGS, NULL},
     {"overlaps_hold", fw_overlaps_hold, METH_VARARGS, NULL},
     {"checksums", fw_checksums, METH_VARARGS, NULL},

@@ -171,19 +171,6 @@ def mark_written(tensors: list[torch.Tensor]) -> None:
             torch.autograd.graph.increment_version(tensor)
 
 
-def run_engine(outputs: list[torch.Tensor], tangents: list[torch.Tensor]) -> None:
-    """Accumulates into the leaves, since a reentrant checkpoint allows nothing else, and on this thread."""
-    with torch.autograd.set_multithreading_enabled(False):
-        torch.autograd.Variable._execution_engine.run_backward(
-            tuple(outputs), tuple(tangents), False, False, (), allow_unreachable=True, accumulate_grad=True
-        )
-
-
-def release_saved_tensors(context: Any) -> None:
-    """Unless the caller asked to retain the graph."""
-    context.maybe_clear_saved_tensors()
-
-
 def _watch_saved_tensor_hooks() -> Callable[[bool], Any]:
     """Before 2.8, nothing tells what is on top of their stack."""
     stacks = threading.local()

@@ -1,6 +1,8 @@
 """What autograd's engine is doing, for code that it calls."""
 
+import contextlib
 import sys
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +10,13 @@ import torch
 
 Edge = tuple[str, int, int]  # A node's name and number, and which of its results.
 
-running_node = torch._C._current_autograd_node
+C: Any = torch._C
+ENGINE: Any = torch.autograd.Variable._execution_engine
+
+running_node = C._current_autograd_node
+current_pass: Callable[[], int] = C._current_graph_task_id
+will_run: Callable[[Any], bool] = C._will_engine_execute_node
+after_pass: Callable[[Callable[[], object]], None] = ENGINE.queue_callback
 
 
 @dataclass
@@ -56,3 +64,36 @@ def has_tangent(value: Any) -> bool:
 
 def is_forward_mode_on() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
+
+
+@contextlib.contextmanager
+def outside_batching() -> Iterator[None]:
+    """A batched backward pass forbids random operators, even on tensors that are not batched."""
+    keys = C.DispatchKeySet(C._dispatch_key_parse("VmapMode"))
+    layers = [C._functorch.pop_dynamic_layer_stack() for _ in C._functorch.get_interpreter_stack() or ()]
+    try:
+        with C._ExcludeDispatchKeyGuard(keys):
+            yield
+    finally:
+        for layer in reversed(layers):
+            C._functorch.push_dynamic_layer_stack(layer)
+
+
+def run_engine(outputs: Sequence[torch.Tensor], tangents: Sequence[torch.Tensor]) -> None:
+    """Accumulates into the leaves, since a reentrant checkpoint allows nothing else, and on this thread."""
+    with torch.autograd.set_multithreading_enabled(False):
+        ENGINE.run_backward(
+            tuple(outputs), tuple(tangents), False, False, (), allow_unreachable=True, accumulate_grad=True
+        )
+
+
+def release_saved_tensors(node: Any) -> bool:
+    """Unless the caller asked to retain the graph. Returns whether they are gone."""
+    node.maybe_clear_saved_tensors()
+    if keeps_graph := getattr(C._autograd, "_get_current_graph_task_keep_graph", None):
+        return not keeps_graph()
+    try:
+        node._raw_saved_tensors  # noqa: B018
+    except RuntimeError:
+        return True
+    return False

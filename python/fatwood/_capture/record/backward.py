@@ -1,15 +1,20 @@
 """Records the backward pass of a rehearsed call, by running autograd's engine on fake tangents."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch.fx import Node as Value
 
+from fatwood._autograd.histories import Histories, Walk, members
 from fatwood._capture.record.recorder import Recorder
-from fatwood._capture.record.trace import Trace
+from fatwood._capture.record.results import Results
+from fatwood._capture.record.tape import Tape
+from fatwood._capture.record.trace import Gradients, Trace
 from fatwood._capture.refusal import UnreplayableError
 from fatwood._capture.watch.state import Node
-from fatwood._pytorch import eager, fakes
+from fatwood._pytorch import autograd, eager, engine, fakes
 from fatwood._values import dense_strides
 
 
@@ -21,19 +26,66 @@ def record_backward(
     watched: Callable[..., Any],
 ) -> None:
     """`leaves` are the fakes of the inputs. `watched` makes a call that may run the user's code."""
-    tape = recorder.tape
-    trace.differentiable = [tensor.requires_grad for tensor in trace.results.tensors]
-    outputs = [tensor for tensor in trace.results.tensors if tensor.requires_grad]
-    tangents = [world.tensor(o, o.shape, dense_strides(list(o.shape), o.stride())) for o in outputs]
+    tape, log = recorder.tape, recorder.log
+    numbers = {node: n for n, node in enumerate(tape.inputs, len(tape.symbols))}
+    inputs = {numbers[node]: fake for node, fake in leaves.items() if fake.requires_grad and node in numbers}
+    outputs = {n: tensor for n, tensor in enumerate(trace.results.tensors) if tensor.requires_grad}
+    walk, results, histories = _survey(trace.results, outputs, inputs)
+    log.end_forward(results, walk.edges)
+
+    tangents = [world.tensor(o, o.shape, dense_strides(list(o.shape), o.stride())) for o in outputs.values()]
     for tangent in tangents:
         tape.add_tangent(tangent)
     tape.is_backward = True
-    with recorder, eager.without_autocast():
-        watched(eager.run_engine, outputs, tangents)
+    with recorder, eager.without_autocast(), log.watching_backward():
+        watched(engine.run_engine, list(outputs.values()), tangents)
     if not tape.written.isdisjoint(tape.tangents):
         raise UnreplayableError("changes a gradient in place in its backward pass")
-    for node, fake in leaves.items():
-        if fake.requires_grad and fake.grad is not None:
-            trace.gradients[node] = tape.value_of(fake.grad)
-    if not trace.gradients or None in trace.gradients.values():
+    found = {n: tape.value_of(fake.grad) for n, fake in inputs.items() if fake.grad is not None}
+    values = {n: value for n, value in found.items() if value}
+    if not values or len(values) < len(found):
         raise UnreplayableError("gives a result whose gradient goes to no tensor that it was given")
+
+    # A reentrant checkpoint gives gradients to weights that autograd's graph does not lead to.
+    sources = _tangent_sources(tape, list(outputs))
+    histories.users = {n: histories.users.get(n, 0) | sources[tape.root_of(v)] for n, v in values.items()}
+    if not log.operators.obstacle and any(sources[tape.root_of(value)] for value in log.hook_operands):
+        log.operators.obstacle = "has a hook on the gradient of a tensor that it makes"
+    if tape.has_effects:
+        log.operators.obstacle = "calls a custom operator that has effects"
+    trace.gradients = Gradients(list(values.values()), histories, log.operators)
+
+
+def _survey(
+    made: Results, outputs: dict[int, torch.Tensor], inputs: dict[int, torch.Tensor]
+) -> tuple[Walk, dict[int, torch.Tensor], Histories]:
+    """The graph, the results that need a place in it, and their histories.
+
+    A view that nothing is computed from needs none: it is made after the bridge has done its work.
+    """
+    first = len(made.tensors)
+    candidates = outputs | {first + n: view.tensor for n, view in enumerate(made.views)}
+    edges = {n: autograd.edge_of(tensor) for n, tensor in candidates.items()}
+    walk = Walk(edges.values(), {n: autograd.edge_of(fake) for n, fake in inputs.items()})
+    nearest = walk.nearest(edges)
+    parents = {n: list(members(nearest[node][0])) for n, (node, _) in edges.items()}
+    needed = {n for n in edges if n >= first and any(parent >= first for parent in parents[n])}
+    needed |= {parent for found in parents.values() for parent in found if parent >= first}
+    results, geometries = dict(outputs), {}
+    for number, n in enumerate(sorted(needed), first):
+        base = next((made.views[parent - first] for parent in parents[n] if parent >= first), None)
+        results[number], geometries[number] = candidates[n], made.take_view(made.views[n - first], base)
+    stops = {n: autograd.edge_of(tensor) for n, tensor in results.items()}
+    return walk, results, walk.histories(stops, geometries)
+
+
+def _tangent_sources(tape: Tape, outputs: list[int]) -> Mapping[Value, int]:
+    """For each root, a mask of the outputs whose tangents it depends on."""
+    sources = defaultdict(int, {tangent: 1 << n for tangent, n in zip(tape.tangents, outputs, strict=True)})
+    for value in tape.graph.nodes:
+        mask = 0
+        for operand in value.all_input_nodes:
+            mask |= sources[tape.root_of(operand)]
+        for root in (tape.root_of(value), *tape.writes.get(value, ())):
+            sources[root] |= mask
+    return sources

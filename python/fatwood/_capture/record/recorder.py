@@ -1,6 +1,7 @@
 """Puts the operators of a real call on a tape."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -10,8 +11,9 @@ from torch.fx import Node as Value
 
 from fatwood import _pytorch
 from fatwood._capture.record import operators
-from fatwood._capture.record.checks import SizeCheck, ValueCheck
+from fatwood._capture.record.checks import Formula, SizeCheck, ValueCheck
 from fatwood._capture.record.inputs import Inputs
+from fatwood._capture.record.operator_log import OperatorLog
 from fatwood._capture.record.operators import Role, aten
 from fatwood._capture.record.tape import Tape, example_of
 from fatwood._capture.refusal import Refuse, UnreplayableError
@@ -43,6 +45,7 @@ class Recorder(eager.DispatchMode):
     def __init__(self, inputs: Inputs, monitor: Monitor, refuse: Refuse) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.tape = Tape()
+        self.log = OperatorLog(self.tape)
         self.is_on = True
         self.reads: list[Read] = []
         self.data_sizes: list[list[Any]] = []  # The results of each operator that may size them by data.
@@ -50,20 +53,34 @@ class Recorder(eager.DispatchMode):
         self.lifts_tensors = False  # Whether the Python data now being made a tensor holds tensors.
         self._inputs, self._monitor, self._refuse = inputs, monitor, refuse
         self._world: World | None = None  # While it is set, operators run on fake tensors.
+        self._depth = 0  # It is positive while the parts of an operator run.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Kwargs | None = None) -> Any:
         if not self.is_on or (role := operators.role_of(func)) is Role.IGNORED:
             return func(*args, **(kwargs or {}))
         self._monitor.look_away()
+        kwargs = kwargs or {}
+        is_logged = self._world and not self._depth
+        self._depth += 1
         try:
+            if is_logged:
+                self.log.before(func, tensors_in([*args, *kwargs.values()]), sys._getframe(1))
             with eager.without_function_modes():
-                return self._record(role, func, args, kwargs or {})
+                result = self._record(role, func, args, kwargs)
+                if is_logged:
+                    self.log.after(func, args, kwargs, result, self.formula)
+                return result
         except Exception as error:
             if not self._world:  # The caller may catch it and go another way.
                 self._refuse(f"meets an error in {func} ({type(error).__name__})", may_pass=True)
             raise
         finally:
+            self._depth -= 1
             self._monitor.look_again()
+
+    def formula(self, number: Any) -> Formula:
+        """How a symbolic number follows from the symbols. A real call has none."""
+        raise NotImplementedError
 
     def scope_of(self, _function: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
         """What one of PyTorch's functions runs in."""
@@ -260,8 +277,8 @@ class Recorder(eager.DispatchMode):
 
     def _adopt(self, whole: torch.Tensor, part: torch.Tensor) -> None:
         """The result has the whole operator's layout. One that only serves its gradient may be absent."""
-        home = self.tape.add(aten.empty_like.default, (self._operand(part),), {}, example_of(whole))
+        result = self.tape.add(aten.empty_like.default, (self._operand(part),), {}, example_of(whole))
         if whole.shape == part.shape:
-            self.tape.add(aten.copy_.default, (home, self._operand(part)), {}, home.meta["val"])
+            self.tape.add(aten.copy_.default, (result, self._operand(part)), {}, result.meta["val"])
         if whole.shape == part.shape or not whole.numel():
-            self.tape.bind(whole, home)
+            self.tape.bind(whole, result)

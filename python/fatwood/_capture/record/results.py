@@ -1,6 +1,7 @@
 """How a replay makes the call's result, and its changes to the state, out of the outputs of a plan."""
 
 import enum
+import functools
 import operator
 import types
 from collections import defaultdict
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Node as Value
 
+from fatwood._autograd.histories import Geometry
 from fatwood._capture.record.checks import Formula
 from fatwood._capture.record.tape import Tape
 from fatwood._capture.refusal import UnreplayableError
@@ -35,6 +37,21 @@ class Part:
     source: Source
     detail: Any = None
     operands: Sequence["Part"] = field(default_factory=tuple)
+
+
+@dataclass(eq=False)
+class View:
+    """A result with a gradient that is a view of an input or of an output."""
+
+    tensor: torch.Tensor
+    part: Part
+
+
+def _evaluate(part: Part, symbols: Sequence[Any]) -> Any:
+    """For a part that is made of numbers alone."""
+    if part.source is Source.CALL:
+        return part.detail(*[_evaluate(operand, symbols) for operand in part.operands])
+    return symbols if part.source is Source.SYMBOLS else part.detail
 
 
 def _constant(value: Any) -> Part:
@@ -88,6 +105,7 @@ class Results:
         self.attribute_names: set[str] = real.attribute_names if real else set()
         self.outputs: list[Value] = []
         self.tensors: list[torch.Tensor] = []  # One for each output, until the caller takes them.
+        self.views: list[View] = []
         self.kept: dict[Node, None] = {}
         self.outline: list[Any] = []  # Two runs that agree on it ended alike.
         self.strides: list[Any] = []
@@ -98,6 +116,9 @@ class Results:
         self._family: dict[int, list[tuple[torch.Tensor, Part]]] = defaultdict(list)
         self._roots = [*map(self._change, changes), self._part(result)]
         self._number_outputs()
+        self._geometries = {view: view.part.operands[2:] for view in self.views}
+        self._taken_views = 0
+        tape.note_versions()
         self._parts.clear()
         self._family.clear()
 
@@ -188,7 +209,9 @@ class Results:
                 raise UnreplayableError(f"gives a view of {source.path} as another type")
             if tensor.requires_grad and not _is_plain_view(tensor, source.value):
                 raise UnreplayableError(f"gives a view of {source.path} that has a gradient of its own")
-            return self._view_of(self._kept(source), whole, tensor)
+            part = self._view_of(self._kept(source), whole, tensor)
+            self.views += [View(tensor, part)] * tensor.requires_grad
+            return part
         if tensor.requires_grad and tensor.is_leaf:
             raise UnreplayableError("makes a tensor that collects gradients", may_pass=True)
         part = Part(Source.OUTPUT)
@@ -209,6 +232,15 @@ class Results:
         offset = self._number(view.storage_offset() - whole.storage_offset())
         return _call(_view, base, _constant(not view.requires_grad), *geometry, offset)
 
+    def take_view(self, view: View, base: View | None) -> Geometry:
+        """The caller will make it, as a view of another if it has a base, and give it after the outputs."""
+        sizes, strides, offset = self._geometries[view]
+        if base:
+            offset = _call(operator.sub, offset, self._geometries[base][2])
+        vars(view.part).update(vars(Part(Source.OUTPUT, len(self.outputs) + self._taken_views)))
+        self._taken_views += 1
+        return functools.partial(_evaluate, _call(_tuple, sizes, strides, offset))
+
     def _number_outputs(self) -> None:
         """Autograd must know that some results share memory, so those are made views outside the plan."""
         for members in self._family.values():
@@ -221,6 +253,10 @@ class Results:
                     vars(part).update(
                         vars(same if member is tensor else self._view_of(output, tensor, member))
                     )
+                    if member is not tensor:
+                        if not _is_plain_view(member, tensor):
+                            raise UnreplayableError("gives a view of a result that has a gradient of its own")
+                        self.views.append(View(member, part))
             value = self._tape.value_of(tensor)
             assert value
             output.detail = len(self.outputs)
@@ -230,8 +266,11 @@ class Results:
     def build(self, registers: Mapping[Node, int], register_count: int) -> Callable[..., Any]:
         """A function of the registers, the outputs of the plan, and the symbols."""
         if len(self._roots) == 1 and self._roots[0].source is Source.OUTPUT:
-            return lambda _registers, outputs, _symbols: outputs[0]
-        assembly = _Assembly(registers, register_count, register_count + len(self.outputs))
+            position = self._roots[0].detail
+            return lambda _registers, outputs, _symbols: outputs[position]
+        assembly = _Assembly(
+            registers, register_count, register_count + len(self.outputs) + self._taken_views
+        )
         result = [assembly.place(root) for root in self._roots][-1]
         table, steps = assembly.table, assembly.steps
 
@@ -272,7 +311,7 @@ class _Assembly:
 
 
 def _is_plain_view(view: torch.Tensor, given: torch.Tensor) -> bool:
-    """A view of an input is made outside the plan, which would lose a custom gradient on the way."""
+    """A view is made outside the plan, which would lose a custom gradient on the way."""
     step = view.grad_fn
     while step is not None and step is not given.grad_fn and step.next_functions:
         if isinstance(step, torch.autograd.function.BackwardCFunction):

@@ -40,11 +40,13 @@ class Tape:
         self.constants: dict[Value, torch.Tensor] = {}
         self.tangents: list[Value] = []
         self.written: set[Value] = set()  # Roots.
+        self.writes: dict[Value, list[Value]] = {}  # For each call that writes, the roots.
+        self.versioned: set[Node] = set()  # The inputs whose versions the call has raised.
         self.varying: set[Value] = set()  # The roots whose elements may differ from run to run.
         self.generators: list[torch.Generator] = []
         self.has_guards = False
         self.has_effects = False  # Of a custom operator.
-        self._input_writers: set[Value] = set()
+        self._versions: dict[Node, tuple[weakref.ref[torch.Tensor], int]] = {}
         self._roots: dict[Value, Value] = {}
         self._views: dict[Value, list[Value]] = {}
         self._sources: dict[Value, Node] = {}
@@ -56,6 +58,9 @@ class Tape:
 
     def root_of(self, value: Value) -> Value:
         return self._roots.get(value, value)
+
+    def is_input(self, value: Value) -> bool:
+        return value in self._sources
 
     def source_of(self, value: Value) -> Node | None:
         """The input whose memory it is."""
@@ -85,6 +90,7 @@ class Tape:
     def add_input(self, node: Node, tensor: torch.Tensor) -> Value:
         value = self.inputs[node] = self.placeholder("given", example_of(tensor))
         self._sources[value] = node
+        self._versions[node] = weakref.ref(tensor), _pytorch.version_of(tensor)
         self.varying.add(value)
         self.bind(tensor, value)
         return value
@@ -124,12 +130,19 @@ class Tape:
     def note_write(self, written: Value, writer: Value) -> None:
         root = self.root_of(written)
         self.written.add(root)
-        if root in self._sources:
-            self._input_writers.add(writer)
+        self.writes.setdefault(writer, []).append(root)
         if writer in self.varying:
             self.varying.add(root)
         for view in self._views.pop(root, ()):
             view.meta["must_share_memory"] = True
+
+    def note_versions(self) -> None:
+        """Batch norm and writes through `.data` raise no version. An inference tensor cannot tell."""
+        for node, (held, version) in self._versions.items():
+            if self.inputs[node] in self.written:
+                tensor = held()
+                if tensor is None or tensor.is_inference() or _pytorch.version_of(tensor) != version:
+                    self.versioned.add(node)
 
     def rewind(self, length: int) -> None:
         """Drops the calls after the first `length` nodes."""
@@ -173,7 +186,8 @@ class Tape:
         calls = [value for value in self.graph.nodes if value.op == "call_function"]
         guards = [value for value in calls if "imposed" in value.meta and value.meta["imposed"].is_guard]
         end = calls.index(guards[-1]) + 1 if guards else 0
-        if not 0 < end <= MOST_CALLS_BEFORE_GUARDS or not self._input_writers.isdisjoint(calls[:end]):
+        written = [root for value in calls[:end] for root in self.writes.get(value, ())]
+        if not 0 < end <= MOST_CALLS_BEFORE_GUARDS or any(map(self.is_input, written)):
             return None
         if any(getattr(value.target, "overloadpacket", None) in COSTLY for value in calls[:end]):
             return None

@@ -5,12 +5,20 @@ from typing import Any
 
 from torch.fx import Node as Value
 
+from fatwood._autograd.histories import Histories
+from fatwood._autograd.operators import Operators
 from fatwood._capture.record.checks import Formula
 from fatwood._capture.record.results import Results
 from fatwood._capture.record.symbols import Symbols
 from fatwood._capture.record.tape import Tape
 from fatwood._capture.watch.changes import Change
-from fatwood._capture.watch.state import Node
+
+
+@dataclass
+class Gradients:
+    values: list[Value]  # One for each of `histories.users`.
+    histories: Histories
+    operators: Operators
 
 
 @dataclass
@@ -22,5 +30,4 @@ class Trace:
     symbols: Symbols = field(default_factory=Symbols)
     symbol_count: int = 0  # With those that only a run gives a value.
     holds: Formula | None = None  # What the others must satisfy.
-    differentiable: list[bool] = field(default_factory=list)  # For each output, if any has a gradient.
-    gradients: dict[Node, Value | None] = field(default_factory=dict)
+    gradients: Gradients | None = None

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from fatwood import _uncompiled
+from fatwood._autograd.bridge import Bridge
 from fatwood._capture.guard.guards import Guards
 from fatwood._capture.record.checks import running
 from fatwood._capture.record.overlaps import Layout
@@ -13,18 +15,13 @@ from fatwood._capture.record.trace import Trace
 from fatwood._capture.refusal import Miss
 from fatwood._capture.replay import heap
 from fatwood._capture.replay.faults import Fault
+from fatwood._capture.watch.state import Node
 from fatwood._compiler import Compiled, compile_graph
 from fatwood._core import VerificationError
 from fatwood._options import Options
 from fatwood._program import Program
 from fatwood._pytorch import eager
-from fatwood._results import made_distinct
 from fatwood._verify import compile_verified
-
-SECOND_DERIVATIVE = (
-    "a call that fatwood.compile replayed has no second derivative. Use create_graph=True from the function's"
-    " first call on, or call the function uncompiled"
-)
 
 
 class Replay:
@@ -39,7 +36,9 @@ class Replay:
         self.match = guards.match if trace.holds is None else self._match_sizes
         self.has_guards = tape.has_guards
         self.is_differentiated_twice = False
-        self.differentiable = trace.differentiable
+        self._line = next(
+            (v.meta["source"] for v in tape.graph.nodes if "source" in v.meta), "an unknown line"
+        )
         self._options, self._title = options, title
         self._holds, self._uses_cuda = trace.holds, uses_cuda
         self._early = len(trace.symbols.hints)
@@ -48,17 +47,24 @@ class Replay:
         self._gather = layout.gather
         self._constants = list(tape.constants.values())
         self._generators = tape.generators
-        self._written = [
-            guards.registers[node] for node, sharing in layout.sharing.items() if sharing.is_written
+        written = {layout.sharing[node].group for node in tape.versioned}  # Views share a version.
+        self._versioned = [
+            guards.registers[node] for node in tape.inputs if layout.sharing[node].group in written
         ]
-        self._learners = [guards.registers[node] for node in trace.gradients]
         self._output_count = len(trace.results.outputs)
+        gradients = trace.gradients
+        self._training = gradients and (
+            gradients.histories,
+            gradients.operators,
+            self._output_count,
+            [n for n, node in enumerate(tape.inputs, self._early) if _is_activation(node)],
+        )
         self._make = trace.results.build(guards.registers, guards.register_count)
 
         # An index that is bad on CUDA is reported late, and would end the process if eager met it.
         faults = torch.linalg.LinAlgError if uses_cuda else Exception  # type: ignore[attr-defined]
-        self._faults: Any = () if self._written or tape.has_effects else faults
-        tape.finish(layout.values, [*trace.results.outputs, *trace.gradients.values()])
+        self._faults: Any = () if tape.has_effects or any(map(tape.is_input, tape.written)) else faults
+        tape.finish(layout.values, [*trace.results.outputs, *(gradients.values if gradients else ())])
         self._guard_graph = tape.split_off_guards() if uses_cuda else None
         self._guard_program: Program | None = None
         guards.registers = {}
@@ -66,7 +72,7 @@ class Replay:
     @functools.cached_property
     def compiled(self) -> Compiled:
         compiled = compile_verified(
-            self, self._options, self._output_count if self._learners else -1, self._title
+            self, self._options, self._output_count if self._training else -1, self._title
         )
         if self._guard_graph:
             self._guard_program = compile_graph(
@@ -79,26 +85,36 @@ class Replay:
             heap.release_unused()
         return compiled
 
+    @functools.cached_property
+    def _bridge(self) -> Bridge:
+        assert self._training
+        return Bridge(self.compiled, *self._training)
+
     def note_backward(self, _gradients: Any) -> None:
-        self.is_differentiated_twice |= torch.is_grad_enabled()
+        """A hook on the results of the recorded call, which may show what its replays would be asked for."""
+        if self._training and torch.is_grad_enabled():
+            operators = self._training[1]
+            self.is_differentiated_twice |= bool(
+                operators.obstacle or operators.obstacle_to_second_derivative
+            )
 
     def _match_sizes(self, call: object) -> list[Any] | None:
         registers = self.guards.match(call)
         return registers if registers is not None and self._holds and self._holds(registers) else None
 
     def run(self, registers: list[Any]) -> Any:
+        if self._training and not torch.is_grad_enabled():  # The function turns it on for itself.
+            with torch.enable_grad():
+                return self.run(registers)
         symbols = registers[: self._early] + self._late
-        if self._learners:
-            outputs = _Replayed.apply(self, (registers, symbols), *[registers[n] for n in self._learners])
-        else:
-            outputs = self.forward(registers, symbols)
+        inputs = registers[: self._input_count]
+        outputs = (
+            self._bridge.apply(self, inputs, symbols) if self._training else self.forward(inputs, symbols)
+        )
         return self._make(registers, outputs, symbols)
 
-    def forward(self, registers: list[Any], symbols: list[Any]) -> list[Any]:
-        inputs = registers[: self._input_count]
-        if self._gather:
-            inputs = self._gather(inputs)
-        inputs += self._constants
+    def forward(self, given: list[Any], symbols: list[Any]) -> list[Any]:
+        inputs = (self._gather(given) if self._gather else given) + self._constants
         program = self.compiled.forward
         states = [generator.get_state() for generator in self._generators] if self._generators else ()
         try:
@@ -115,9 +131,33 @@ class Replay:
             for generator, state in zip(self._generators, states, strict=True):
                 generator.set_state(state)
             raise (Miss() if isinstance(error, Miss) else Fault(error)) from None
-        if self._written:
-            eager.mark_written([registers[n] for n in self._written])
+        if self._versioned:
+            eager.mark_written([given[n] for n in self._versioned])
         return outputs
+
+    def forward_again(self, inputs: list[Any], symbols: list[Any]) -> list[Any] | None:
+        try:
+            return self.forward(inputs, symbols)
+        except Miss:
+            return None
+
+    def backward(self, present: bytes, inputs: list[Any]) -> list[Any]:
+        return run_steps_as_recorded(self.compiled.backward(present), inputs)
+
+    def note_rerun(self, need: str) -> None:
+        _uncompiled.count(self._title, f"{need}, so its backward pass runs in eager", self._line)
+
+    def rerun_error(self, need: str, obstacle: str) -> Exception:
+        self.is_differentiated_twice = True
+        return RuntimeError(
+            f"fatwood.compile has replayed {self._title}, and it {need}. That needs its forward pass again,"
+            f" but it {obstacle}. Later calls like this one run as Python."
+        )
+
+
+def _is_activation(node: Node) -> bool:
+    """Whether an input is neither a parameter nor a buffer."""
+    return not isinstance(node.value, torch.nn.Parameter) and (node.is_argument or node.value.requires_grad)
 
 
 def _take_apart(graph: torch.fx.Graph) -> None:
@@ -131,33 +171,3 @@ def run_steps_as_recorded(program: Program, inputs: list[Any]) -> list[Any]:
     """They were recorded below autograd, autocast and the subclasses of tensors."""
     with eager.below_autograd(), eager.without_autocast(), eager.without_subclasses():
         return program(inputs)
-
-
-class _Replayed(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, replay: Replay, given: tuple[list[Any], list[Any]], *_learners: torch.Tensor
-    ) -> Any:
-        count = len(replay.differentiable)
-        results = made_distinct(replay.forward(*given), count)
-        end = count + replay.compiled.saved_tensor_count
-        ctx.replay, ctx.sizes = replay, results[end:]
-        ctx.save_for_backward(*results[count:end])
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*[results[n] for n in range(count) if not replay.differentiable[n]])
-        return tuple(results[:count])
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
-        replay: Replay = ctx.replay
-        if torch.is_grad_enabled():
-            replay.is_differentiated_twice = True
-            raise RuntimeError(SECOND_DERIVATIVE)
-        tangents = [
-            gradient for gradient, is_used in zip(gradients, replay.differentiable, strict=True) if is_used
-        ]
-        program = replay.compiled.backward(bytes(tangent is not None for tangent in tangents))
-        inputs = [*ctx.sizes, *ctx.saved_tensors, *tangents]
-        del gradients, tangents
-        eager.release_saved_tensors(ctx)
-        return None, None, *run_steps_as_recorded(program, inputs)

@@ -1,0 +1,83 @@
+"""What the bridge to autograd asks of PyTorch: the nodes of its graph, and the histories of tensors."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+
+C: Any = torch._C
+
+Edge = tuple[Any, int]  # A node, and the number of the output of its forward call.
+
+# The usual names under which a formula saves an operand. Any other may be that of a result.
+OPERAND_NAMES = frozenset("bias input mat1 mat2 other self weight".split())
+
+# The methods of a node that attach a hook to it, or to a tensor that it made.
+HOOK_REGISTRARS = ("_register_hook_dict", "register_hook", "register_prehook")
+
+set_grad_enabled = C._set_grad_enabled
+
+
+def edge_of(tensor: torch.Tensor) -> Edge:
+    """Where its gradient goes. A leaf stands for its own node, which only exists while a graph uses it."""
+    return (tensor.grad_fn, tensor.output_nr) if tensor.grad_fn else (id(tensor), 0)
+
+
+def edges_from(node: Any) -> list[Edge | None]:
+    """One for each tensor that its forward call took, and None if that needs no gradient."""
+    return [
+        after and (id(after.variable) if isinstance(after, C._functions.AccumulateGrad) else after, number)
+        for after, number in node.next_functions
+    ]
+
+
+def is_custom(node: Any) -> bool:
+    """Whether its formula is not that of an ATen operator."""
+    return isinstance(node, BackwardCFunction) or type(node).__name__ == "CppFunction"
+
+
+@functools.cache
+def _saved_names(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saves_tensors(node: Any) -> bool:
+    """Whether it can run only once, unless the graph is retained."""
+    return bool(
+        node._raw_saved_tensors if hasattr(type(node), "saved_tensors") else _saved_names(node.__class__)
+    )
+
+
+def may_save_its_result(node: Any) -> bool:
+    names = {name.removeprefix("_raw_saved_") for name in _saved_names(node.__class__)}
+    return saves_tensors(node) and not names <= OPERAND_NAMES
+
+
+def node_class(function: type[torch.autograd.Function]) -> Any:
+    return function._backward_cls
+
+
+def has_hooks(tensor: torch.Tensor) -> bool:
+    return tensor.retains_grad or bool(tensor._backward_hooks)
+
+
+def is_inside_custom_function() -> bool:
+    """Nothing else turns forward-mode differentiation off while it leaves inference mode off."""
+    return not C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def alias(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory and history. Autograd does not take it for a view, so it ignores later writes."""
+    with C.DisableTorchFunctionSubclass():
+        result: torch.Tensor = _unsafe_view(tensor, tensor.shape)
+    return result
+
+
+_unsafe_view = torch.ops.aten._unsafe_view.default
+
+
+def is_ordinary_tangent(tangent: torch.Tensor) -> bool:
+    """Whether a plan can read it. One that is batched or sparse has no memory of its own."""
+    kind: Any = type(tangent)
+    return C._has_storage(tangent) and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
