@@ -30,6 +30,7 @@ CTEST = LD_LIBRARY_PATH="$$(printf '%s:' $(abspath $(VENV))/lib/*/site-packages/
 
 .PHONY: demo test test-sanitized test-emulated lint format docs bench bench-edges bench-standalone bench-scaling bench-overhead frozen wheel clean
 .PHONY: sweep-graphs sweep-math sweep-operators sweep-models fuzz fuzz-compiled fuzz-python fuzz-readers library example-c matrix
+.PHONY: sweep-modules fuzz-gradients
 
 demo: install-demo
 	$(BIN)/python examples/demo.py
@@ -112,11 +113,17 @@ sweep-operators: install-test
 	for dtype in float32 bfloat16 int64 bool; do \
 	    $(TEST_TOOL) operators --device $(DEVICE) --jobs $(JOBS) --dtype $$dtype || exit; done
 
+sweep-modules: install-test
+	$(TEST_TOOL) modules --device $(DEVICE) --jobs $(JOBS)
+
 sweep-models: install-test
 	$(BIN)/python -m pytest -m sweep
 
 fuzz: install-test
 	$(TEST_TOOL) fuzz --device $(DEVICE) --jobs $(JOBS) --count 100000
+
+fuzz-gradients: install-test
+	$(TEST_TOOL) gradients --count 2000
 
 fuzz-compiled: install-test
 	for engine in compile capture; do \

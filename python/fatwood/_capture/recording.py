@@ -94,6 +94,7 @@ class Recording:
             with self._recorder, self._escapes:
                 result = self._monitor.call(function, *args, **kwargs)
             self._is_running = False
+        self._recorder.finish()
         torch.clear_autocast_cache()
         if settings != _settings():
             self._refuse("leaves a setting of PyTorch changed", may_pass=True)

@@ -40,9 +40,6 @@ RAW_ACCESS = """
     untyped_storage
 """
 
-# These read the values of an integer tensor in C++, where no mode sees it.
-HIDDEN_READERS = "_pack_padded_sequence _pad_packed_sequence gru lstm rnn_relu rnn_tanh tensor_split"
-
 # Functions of `torch._C` and methods of its classes whose effects a replay would lose, by prefix.
 NATIVE_EFFECTS = (
     *("manual_seed", "seed", "set_state", "set_offset", "graphsafe_set_state", "record", "elapsed_time"),

@@ -1,5 +1,6 @@
 """Sees what Python does with tensors, for the ways round the dispatcher."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.record.recorder import Recorder
 from fatwood._capture.refusal import Refuse
 from fatwood._capture.watch.monitor import Monitor
+from fatwood._capture.watch.state import Node
 from fatwood._pytorch import eager
 from fatwood._values import flatten, hinted, mapped, tensors_in
 
@@ -32,12 +34,38 @@ REFUSED: dict[Any, str] = {
     ),
     vars(eager.C.TensorBase)["data"].__set__: "assigns to `.data`",
 }
-REFUSED_OF_INPUTS = frozenset(
-    _members("_base grad_fn is_leaf register_hook register_post_accumulate_grad_hook")
+
+# What a function may tell of a tensor without calling an operator. Anything else is refused. These follow
+# from what the guards check,
+GUARDED_FACTS = frozenset(
+    """
+    __dir__ __len__ cudnn_is_acceptable device dim dim_order dtype element_size get_device is_complex
+    is_conj is_contiguous is_cpu is_cuda is_distributed is_floating_point is_ipu is_maia is_meta is_mkldnn
+    is_mps is_mtia is_neg is_nested is_quantized is_same_size is_signed is_sparse is_sparse_csr is_vulkan
+    is_xla is_xpu itemsize layout nbytes ndim ndimension nelement numel requires_grad result_type shape size
+    storage_offset stride type
+    """.split()
 )
+# these from the recording if the call has made the tensor,
+HISTORY_FACTS = frozenset(
+    """
+    _backward_hooks _is_view grad_fn is_leaf output_nr register_hook register_post_accumulate_grad_hook
+    retains_grad
+    """.split()
+)
+# and these if it has made its memory too.
+MEMORY_FACTS = frozenset("_base is_inference is_pinned is_shared".split())
+KNOWN_FACTS = GUARDED_FACTS | HISTORY_FACTS | MEMORY_FACTS
+
+TAKES_ONLY_A_DESCRIPTION = re.compile(r"to|new|new_\w+|\w+_as_?|\w+_like")  # Of one of its tensors.
 CONVERSIONS = frozenset(_members("__bool__ __complex__ __float__ __index__ __int__ item"))
 INDEXINGS = frozenset(_members("__getitem__ __setitem__"))
-HIDDEN_READERS = frozenset(eager.HIDDEN_READERS.split())
+
+
+def _name_of(function: Any) -> str:
+    """For the getter or the setter of an attribute, that of the attribute."""
+    name = str(getattr(function, "__name__", ""))
+    return getattr(function.__self__, "__name__", name) if name in ("__get__", "__set__") else name
 
 
 def _outline(value: Any) -> Any:
@@ -59,9 +87,8 @@ class Escapes(TorchFunctionMode):
         """A rehearsal expects the outline of the real call."""
         super().__init__()
         self._expected = expected
-        self.outline: list[
-            Any
-        ] = []  # Each call that gave a tensor. Two runs that agree on it went the same way.
+        # Each call that gave a tensor. Two runs that agree on it went the same way.
+        self.outline: list[Any] = []
         self.uses_attention = False
         self._recorder, self._inputs, self._monitor, self._refuse = recorder, inputs, monitor, refuse
 
@@ -71,19 +98,23 @@ class Escapes(TorchFunctionMode):
             return func(*args, **kwargs)
         operands = flatten([*args, *kwargs.values()])
         nodes = [self._inputs.touch(value) for value in operands if isinstance(value, Tensor)]
+        name = _name_of(func)
         if func in REFUSED:
             self._refuse(REFUSED[func], may_pass=func is Tensor.data_ptr)
-        elif func in REFUSED_OF_INPUTS and nodes[0]:
+        elif name in HISTORY_FACTS and nodes and nodes[0]:
             self._refuse(f"depends on the place of {nodes[0].path} in autograd's graph")
+        elif name in MEMORY_FACTS and nodes and (source := self._source_of(tensors_in(operands)[0])):
+            self._refuse(f"depends on `{name}` of {source.path}, which no guard checks")
         elif func is Tensor.storage_offset:
             self._note_offset(args[0])
         elif func is Tensor.tolist:
             return self._list(args[0])
-        name = getattr(func, "__name__", "")
-        if name in HIDDEN_READERS and any(not tensor.is_floating_point() for tensor in tensors_in(args[1:])):
-            self._refuse(f"calls {name}, which reads the values of a tensor unseen")
         self.uses_attention |= "attention" in name
+        operator_count = self._recorder.operator_count
+        self._recorder.unseen_reads.begin()
         result = self._run(func, args, kwargs)
+        if nodes and self._recorder.is_on and self._expected is None:
+            self._check_account(name, operands, result, self._recorder.operator_count > operator_count)
         if results := tensors_in(result):
             with eager.without_function_modes():
                 self.outline.append((name, [_outline(value) for value in (*operands, *results)]))
@@ -108,10 +139,23 @@ class Escapes(TorchFunctionMode):
             self._refuse("makes a tensor of a list that holds tensors")
         return result
 
-    def _note_offset(self, tensor: Tensor) -> None:
+    def _check_account(self, name: str, operands: list[Any], result: Any, has_operators: bool) -> None:
+        """Whether the operators that a function has called explain its result."""
+        if not (results := tensors_in(result)):
+            if not has_operators and name not in KNOWN_FACTS and result is not NotImplemented:
+                self._refuse(f"depends on `{name}` of a tensor, which no guard checks")
+        elif not TAKES_ONLY_A_DESCRIPTION.fullmatch(name):
+            with eager.without_function_modes():
+                if self._recorder.unseen_reads.has_found_one(operands, results):
+                    self._refuse(f"calls {name}, which reads the values of a tensor unseen")
+
+    def _source_of(self, tensor: Tensor) -> Node | None:
+        """The input whose memory it is."""
         value = self._recorder.tape.value_of(tensor)
-        source = self._recorder.tape.source_of(value) if value else self._inputs.touch(tensor)
-        if source and source in self._inputs:
+        return self._recorder.tape.source_of(value) if value else self._inputs.touch(tensor)
+
+    def _note_offset(self, tensor: Tensor) -> None:
+        if (source := self._source_of(tensor)) and source in self._inputs:
             self._inputs[source].needs_offset = True
 
     def _list(self, tensor: Tensor) -> Any:

@@ -15,7 +15,7 @@ aten = torch.ops.aten
 # These give Python values that follow from types and sizes alone.
 DESCRIBING = """
     _fused_sdp_choice _has_compatible_shallow_copy_type _has_same_storage_numel _use_cudnn_ctc_loss dim
-    is_contiguous is_non_overlapping_and_dense is_pinned is_same_size is_strides_like_format numel size
+    is_contiguous is_non_overlapping_and_dense is_same_size is_strides_like_format numel size
     stride sym_is_contiguous sym_numel sym_size sym_storage_offset sym_stride
 """.split()
 ALIASING_IN_PLACE = frozenset(["as_strided_", "detach_", "squeeze_", "t_", "transpose_", "unsqueeze_"])
@@ -26,7 +26,7 @@ class Role(enum.Enum):
     IGNORED = enum.auto()
     READS_VALUE = enum.auto()
     LIFTS = enum.auto()  # It brings in a tensor that was made of Python data.
-    REVIEWS = enum.auto()  # It changes a tensor's view, and leaves the memory alone.
+    CHANGES_VIEW = enum.auto()  # It changes a tensor's view, and leaves the memory alone.
     REFUSED = enum.auto()
 
 
@@ -40,7 +40,7 @@ def role_of(target: Any) -> Role:
     if target is aten.lift_fresh.default:
         return Role.LIFTS
     if torch.Tag.inplace_view in target.tags:
-        return Role.REVIEWS if name in ALIASING_IN_PLACE else Role.REFUSED
+        return Role.CHANGES_VIEW if name in ALIASING_IN_PLACE else Role.REFUSED
     return Role.READS_VALUE if eager.gives_no_tensor(target) else Role.PLAIN
 
 

@@ -16,6 +16,7 @@ from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.record.operator_log import OperatorLog
 from fatwood._capture.record.operators import Role, aten
 from fatwood._capture.record.tape import Tape, example_of
+from fatwood._capture.record.unseen import UnseenReads, UnseenWrites
 from fatwood._capture.refusal import Refuse, UnreplayableError
 from fatwood._capture.watch.monitor import Monitor
 from fatwood._capture.watch.origins import user_line
@@ -46,7 +47,9 @@ class Recorder(eager.DispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.tape = Tape()
         self.log = OperatorLog(self.tape)
+        self.unseen_reads, self.unseen_writes = UnseenReads(self.tape), UnseenWrites(self.tape, refuse)
         self.is_on = True
+        self.operator_count = 0  # Of all that it has seen, recorded or not.
         self.reads: list[Read] = []
         self.data_sizes: list[list[Any]] = []  # The results of each operator that may size them by data.
         self.has_data_sizes = False
@@ -56,6 +59,7 @@ class Recorder(eager.DispatchMode):
         self._depth = 0  # It is positive while the parts of an operator run.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Kwargs | None = None) -> Any:
+        self.operator_count += 1
         if not self.is_on or (role := operators.role_of(func)) is Role.IGNORED:
             return func(*args, **(kwargs or {}))
         self._monitor.look_away()
@@ -82,6 +86,11 @@ class Recorder(eager.DispatchMode):
         """How a symbolic number follows from the symbols. A real call has none."""
         raise NotImplementedError
 
+    def finish(self) -> None:
+        """Comes after the real call."""
+        with eager.outside_modes():
+            self.unseen_writes.finish()
+
     def scope_of(self, _function: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
         """What one of PyTorch's functions runs in."""
         return NO_SCOPE
@@ -89,6 +98,8 @@ class Recorder(eager.DispatchMode):
     def read_value(self, read: Callable[..., Any], args: Any, kwargs: Kwargs) -> Any:
         """Python may branch on the result, so a replay must find the same."""
         operands = [self._value_of(tensor) for tensor in tensors_in([*args, *kwargs.values()])]
+        self.operator_count += 1
+        self.unseen_reads.note(tensors_in(args))
         with eager.outside_modes():
             result = self._answer(read, args, kwargs)
         if None in operands:
@@ -149,9 +160,16 @@ class Recorder(eager.DispatchMode):
             return target(*args, **kwargs)
         if len(self.tape.graph.nodes) > MAX_OPERATORS:
             self._refuse(f"calls more than {MAX_OPERATORS} operators")
-        if role is Role.REVIEWS:
-            return self._review(target, args, kwargs)
-        return self._call(target, args, kwargs, tensors, written)
+        if role is Role.CHANGES_VIEW:
+            return self._change_view(target, args, kwargs)
+        if self._world:
+            return self._call(target, args, kwargs, tensors, written)
+        self.unseen_writes.before(target, tensors, written)
+        result = self._call(target, args, kwargs, tensors, written)
+        self.unseen_writes.after(target, result)
+        if not _pytorch.describe_operator(target).is_view:
+            self.unseen_reads.note(tensors, result)
+        return result
 
     def _lift(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.lifts_tensors:
@@ -161,7 +179,7 @@ class Recorder(eager.DispatchMode):
         self.tape.add_constant(tensor)
         return tensor
 
-    def _review(self, target: Any, args: Any, kwargs: Kwargs) -> Any:
+    def _change_view(self, target: Any, args: Any, kwargs: Kwargs) -> Any:
         before = self._operand(args[0])
         if before.op == "placeholder":
             self._refuse(f"changes the view of a tensor that it was given, with {target}")
