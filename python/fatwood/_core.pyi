@@ -119,8 +119,23 @@ def survey(inputs: list[Any], settled: bytes, /) -> tuple[bytes, bytes] | None:
 def copy_and_check(session: Session, program: int, stream: int, to: list[Any], sources: list[Any], /) -> bool:
     """Raises for any fault of an earlier run. It copies dense tensors if they are few, and says if it has."""
 
-def pause_profiling(pauses: bool, /) -> None:
-    """Of this thread. Pauses nest, and on Python 3.10 do nothing."""
+def pause_watching(pauses: bool, /) -> None:
+    """Stops this thread's handlers of native calls, and from Python 3.11 on its profiler. Pauses nest."""
+
+def profiler_function(profiler: object, /) -> int:
+    """The address of the C function that goes with what `sys.getprofile` gives, or 0."""
+
+def restore_profiler(function: int, profiler: object, /) -> None: ...
+def intercept(native: object, /) -> bool:
+    """Has its calls go to each thread's handlers first, if it is of a kind that allows that. These nest."""
+
+def stop_intercepting(native: object, /) -> None: ...
+def set_handlers(handlers: dict[int, Any] | None, /) -> dict[int, Any] | None:
+    """This thread's, by the identity of what they handle. Returns the earlier ones.
+
+    A handler takes the callable, a tuple and a dict. It returns None, or those three for another call to
+    make.
+    """
 
 def guards(root: tuple[Any, ...], register_count: int, absent: object, /) -> Guards:
     """Borrows every object of the description."""

@@ -116,7 +116,14 @@ PyObject *fw_match(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 // interpreter.c
 void fw_meet_interpreter(void);
-PyObject *fw_pause_profiling(PyObject *module, PyObject *pauses);
+PyObject *fw_pause(PyObject *module, PyObject *pauses);
+PyObject *fw_profiler_function(PyObject *module, PyObject *profiler);
+PyObject *fw_restore_profiler(PyObject *module, PyObject *args);
+
+// intercept.c
+PyObject *fw_intercept(PyObject *module, PyObject *callable);
+PyObject *fw_stop_intercepting(PyObject *module, PyObject *callable);
+PyObject *fw_set_handlers(PyObject *module, PyObject *given);
 
 // host.c
 PyObject *fw_run(PyObject *module, PyObject *args);

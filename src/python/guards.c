@@ -51,9 +51,9 @@ static void read_check(const reader *in, PyObject *description, fw_check *check)
     PyObject *children = NULL;
     PyObject *tensor = NULL;
     int is_unique = 0;
-    require(in, PyArg_ParseTuple(description, "bOibOiipOO!", &check->fetch, &check->key, &check->position,
-                                 &check->test, &check->expected, &check->number, &check->kept, &is_unique,
-                                 &tensor, &PyList_Type, &children));
+    require(in, PyArg_ParseTuple(description, "bOibOOiipOO!", &check->fetch, &check->key, &check->position,
+                                 &check->test, &check->expected, &check->keys, &check->number, &check->kept,
+                                 &is_unique, &tensor, &PyList_Type, &children));
     check->is_unique = is_unique;
     check->is_dict =
         check->test == FW_TEST_TYPE && PyType_IsSubtype((PyTypeObject *)check->expected, &PyDict_Type);

@@ -8,9 +8,10 @@
 
 // How a check gets its object from its parent's.
 typedef enum {
-    FW_FETCH_CONSTANT,  // `key` itself.
-    FW_FETCH_INDEX,     // The item at `position` of a list or a tuple.
-    FW_FETCH_ENTRY,     // The value at `position` of a dict, which must be under `key`.
+    FW_FETCH_CONSTANT, // `key` itself.
+    FW_FETCH_INDEX,    // The item at `position` of a list or a tuple.
+    FW_FETCH_ENTRY, // The value at `position` of a dict, which must be under `key` unless that is `absent`.
+    FW_FETCH_ENTRY_KEY, // The key at `position` of a dict.
     FW_FETCH_KEY,       // What a dict has under `key`, or the guards' `absent`.
     FW_FETCH_ATTRIBUTE, // Likewise, the attribute `key`.
     FW_FETCH_DICT,      // The dict that holds an object's attributes.
@@ -21,7 +22,7 @@ typedef enum {
 typedef enum {
     FW_TEST_NOTHING,
     FW_TEST_IDENTITY,
-    FW_TEST_EQUALITY, // With the type of `expected`. Floats are equal if their bits are.
+    FW_TEST_EQUALITY, // With the type of `expected`. Floats are equal if their bits are, in tuples too.
     FW_TEST_TYPE,     // `expected` is its type, and `number` its length unless that is negative.
     FW_TEST_ALIAS,    // It is the object in register `number`.
     FW_TEST_SYMBOL,   // An int, which is the value of the symbol in register `number`.
@@ -57,6 +58,7 @@ typedef struct fw_check {
     int32_t kept; // The register that gets its object, unless this is negative.
     uint32_t child_count;
     PyObject *key, *expected;
+    PyObject *keys; // Unless it is None, a tuple of all the keys of a dict, in their order.
     struct fw_check *children;
     fw_tensor_check *tensor;
     struct fw_shortcut *shortcut;

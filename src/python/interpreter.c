@@ -16,7 +16,10 @@ static struct {
     uint64_t changes;
     PyObject *log[LOG_LENGTH];
     void (*enter_tracing)(PyThreadState *thread), (*leave_tracing)(PyThreadState *thread);
+    void (*set_profiler)(void *function, PyObject *object);
 } python; // NOLINT(cppcoreguidelines-avoid-non-const-global-variables)
+
+static _Thread_local int pause_depth; // NOLINT(cppcoreguidelines-avoid-non-const-global-variables)
 
 static void find(const char *name, void *function) {
     void *found = dlsym(RTLD_DEFAULT, name);
@@ -38,6 +41,7 @@ void fw_meet_interpreter(void) {
     find("PyDict_AddWatcher", (void *)&add_watcher);
     find("PyThreadState_EnterTracing", (void *)&python.enter_tracing);
     find("PyThreadState_LeaveTracing", (void *)&python.leave_tracing);
+    find("PyEval_SetProfile", (void *)&python.set_profiler);
     python.has_versions = is_version("3.10.") || is_version("3.11.");
     // 3.13.0 does not tell them when an attribute is set.
     python.watcher = add_watcher && !is_version("3.13.0") ? add_watcher(log_change) : -1;
@@ -47,11 +51,46 @@ void fw_meet_interpreter(void) {
     PyErr_Clear(); // Other libraries may have taken every watcher.
 }
 
-PyObject *fw_pause_profiling(PyObject *module, PyObject *pauses) {
-    (void)module;
+void fw_pause_watching(bool pauses) {
+    pause_depth += pauses ? 1 : -1;
     if (python.enter_tracing && python.leave_tracing) {
-        (pauses == Py_True ? python.enter_tracing : python.leave_tracing)(PyThreadState_Get());
+        (pauses ? python.enter_tracing : python.leave_tracing)(PyThreadState_Get());
     }
+}
+
+bool fw_is_watching_paused(void) {
+    return pause_depth;
+}
+
+PyObject *fw_pause(PyObject *module, PyObject *pauses) {
+    (void)module;
+    fw_pause_watching(pauses == Py_True);
+    return Py_NewRef(Py_None);
+}
+
+// Python tells only a profiler's object. A thread's state holds the profiler's function, the tracer's, and
+// then their objects, at a place that depends on the version.
+PyObject *fw_profiler_function(PyObject *module, PyObject *profiler) {
+    enum { MOST_WORDS = 24 };
+    (void)module;
+    void *const *words = (void *const *)PyThreadState_Get();
+    for (int n = 2; n < MOST_WORDS; n++) {
+        if (words[n] == profiler) {
+            return PyLong_FromVoidPtr(words[n - 2]);
+        }
+    }
+    return PyLong_FromLong(0);
+}
+
+PyObject *fw_restore_profiler(PyObject *module, PyObject *args) {
+    (void)module;
+    PyObject *address = NULL;
+    PyObject *profiler = NULL;
+    if (!PyArg_ParseTuple(args, "OO", &address, &profiler)) {
+        return NULL;
+    }
+    void *function = PyLong_AsVoidPtr(address);
+    python.set_profiler(function, function ? profiler : NULL);
     return Py_NewRef(Py_None);
 }
 

@@ -4,6 +4,10 @@
 
 #include "python/extension.h"
 
+// Stops this thread's interception of calls, and from 3.11 on its profiler too. Pauses nest.
+void fw_pause_watching(bool pauses);
+bool fw_is_watching_paused(void);
+
 // Tells whether dicts have changed, without looking at their entries.
 typedef struct {
     struct fw_stamp {

@@ -17,7 +17,14 @@ static bool are_equal(PyObject *found, PyObject *expected) {
     if (found == expected || Py_TYPE(found) != Py_TYPE(expected)) {
         return found == expected;
     }
-    if (PyFloat_CheckExact(found)) {
+    if (PyTuple_CheckExact(found)) { // To `==`, (1,) is (1.0,) and (True,).
+        bool is_equal = PyTuple_Size(found) == PyTuple_Size(expected);
+        for (Py_ssize_t n = PyTuple_Size(found); is_equal && n-- > 0;) {
+            is_equal = are_equal(PyTuple_GetItem(found, n), PyTuple_GetItem(expected, n));
+        }
+        return is_equal;
+    }
+    if (PyFloat_Check(found)) {
         union {
             double real;
             uint64_t bits;
@@ -37,11 +44,11 @@ static PyObject *attribute_or(PyObject *object, PyObject *name, PyObject *absent
 }
 
 // A dict's cursor is the position, unless something has been deleted from it.
-static PyObject *entry_of(PyObject *dict, const fw_check *check) {
+static PyObject *entry_of(PyObject *dict, const fw_check *check, PyObject *absent) {
     PyObject *key = NULL;
     PyObject *found = NULL;
     Py_ssize_t cursor = check->position;
-    if (PyDict_Next(dict, &cursor, &key, &found) && key == check->key) {
+    if (PyDict_Next(dict, &cursor, &key, &found) && key == check->key && key != absent) {
         return found;
     }
     cursor = 0;
@@ -50,13 +57,28 @@ static PyObject *entry_of(PyObject *dict, const fw_check *check) {
             return NULL;
         }
     }
-    return are_equal(key, check->key) ? found : NULL;
+    if (check->fetch == FW_FETCH_ENTRY_KEY) {
+        return key;
+    }
+    return check->key == absent || are_equal(key, check->key) ? found : NULL;
+}
+
+static bool has_keys(PyObject *dict, PyObject *keys) {
+    PyObject *key = NULL;
+    Py_ssize_t cursor = 0;
+    bool holds = true;
+    for (Py_ssize_t n = 0; holds && PyDict_Next(dict, &cursor, &key, NULL); n++) {
+        PyObject *expected = PyTuple_GetItem(keys, n);
+        holds = expected && are_equal(key, expected);
+    }
+    return holds;
 }
 
 PyObject *fw_item_of(const fw_check *check, PyObject *parent, PyObject *absent) {
     PyObject *found = NULL;
     switch (check->fetch) {
-    case FW_FETCH_ENTRY: return entry_of(parent, check);
+    case FW_FETCH_ENTRY:
+    case FW_FETCH_ENTRY_KEY: return entry_of(parent, check, absent);
     case FW_FETCH_INDEX:
         return (PyList_Check(parent) ? PyList_GetItem : PyTuple_GetItem)(parent, check->position);
     case FW_FETCH_KEY:
@@ -71,12 +93,7 @@ static PyObject *result_of(const matcher *m, const fw_check *check, PyObject *pa
     switch (check->fetch) {
     case FW_FETCH_ATTRIBUTE: return attribute_or(parent, check->key, m->guards->absent);
     case FW_FETCH_DICT: return PyObject_GenericGetDict(parent, NULL);
-    case FW_FETCH_CALL:
-        // Every module has a set, which is nearly always empty.
-        return check->key == (PyObject *)&PyFrozenSet_Type && !PySet_Size(parent) &&
-                       !PySet_Size(check->expected)
-                   ? Py_NewRef(check->expected)
-                   : PyObject_CallFunctionObjArgs(check->key, parent, NULL);
+    case FW_FETCH_CALL: return PyObject_CallFunctionObjArgs(check->key, parent, NULL);
     default: return PyObject_CallObject(PyTuple_GetItem(check->key, 0), PyTuple_GetItem(check->key, 1));
     }
 }
@@ -122,9 +139,13 @@ static bool is_like_tensor(matcher *m, const fw_tensor_check *check, PyObject *t
 }
 
 static Py_ssize_t length_of(const fw_check *check, PyObject *object) {
-    return check->is_dict         ? PyDict_Size(object)
-           : PyList_Check(object) ? PyList_Size(object)
-                                  : PyTuple_Size(object);
+    if (check->is_dict) {
+        return PyDict_Size(object);
+    }
+    if (PyList_Check(object)) {
+        return PyList_Size(object);
+    }
+    return PyTuple_Check(object) ? PyTuple_Size(object) : PySet_Size(object);
 }
 
 static bool passes_test(matcher *m, const fw_check *check, PyObject *object) {
@@ -133,7 +154,9 @@ static bool passes_test(matcher *m, const fw_check *check, PyObject *object) {
     switch (check->test) {
     case FW_TEST_IDENTITY: return object == check->expected;
     case FW_TEST_EQUALITY: return are_equal(object, check->expected);
-    case FW_TEST_TYPE: return has_type && (check->number < 0 || length_of(check, object) == check->number);
+    case FW_TEST_TYPE:
+        return has_type && (check->number < 0 || length_of(check, object) == check->number) &&
+               (check->keys == Py_None || has_keys(object, check->keys));
     case FW_TEST_ALIAS: return object == PyList_GetItem(m->registers, check->number);
     case FW_TEST_SYMBOL:
         return PyLong_CheckExact(object) &&
@@ -150,7 +173,7 @@ static bool is_new(const matcher *m, PyObject *object) {
             return false;
         }
     }
-    m->unique[slot & m->unique_mask] = object;
+    m->unique[slot & m->unique_mask] = Py_NewRef(object); // Or another could come to have its address.
     return true;
 }
 
@@ -160,7 +183,8 @@ static bool passes_at_a_glance(const fw_check *check, PyObject *object) {
         return false;
     }
     return check->is_dict
-               ? (PyObject *)Py_TYPE(object) == check->expected && PyDict_Size(object) == check->number
+               ? (PyObject *)Py_TYPE(object) == check->expected && PyDict_Size(object) == check->number &&
+                     (!check->number || check->keys == Py_None)
                : check->test == FW_TEST_NOTHING ||
                      (check->test <= FW_TEST_EQUALITY && object == check->expected);
 }
@@ -258,6 +282,12 @@ static bool count_until(const fw_check *check, const fw_check *wanted, long *cou
 
 static PyObject *run_checks(matcher *m, PyObject *call) {
     if (passes(m, &m->guards->root, call) && fw_spans_hold(m->spans, m->span_count)) {
+        // Python works some symbols out from others.
+        for (uint32_t n = 0; n < m->guards->register_count; n++) {
+            if (!PyList_GetItem(m->registers, n)) {
+                PyList_SetItem(m->registers, n, Py_NewRef(Py_None));
+            }
+        }
         return Py_NewRef(m->registers);
     }
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) {
@@ -291,6 +321,9 @@ PyObject *fw_match(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     m.registers = m.unique && m.spans ? PyList_New(m.guards->register_count) : PyErr_NoMemory();
     PyObject *result = m.registers ? run_checks(&m, args[1]) : NULL;
     Py_XDECREF(m.registers);
+    for (size_t n = 0; m.unique && n < slots; n++) {
+        Py_XDECREF(m.unique[n]);
+    }
     PyMem_Free((void *)m.unique);
     PyMem_Free(m.spans);
     return result;

@@ -16,14 +16,18 @@ static uint32_t count_checks(const fw_check *check) {
     return count;
 }
 
+// A large instance gets one, and so does the namespace of a module or a class, and the group of all those.
+// Where one is no use, as for a script's globals, the ones inside it still are.
 void fw_add_shortcuts(fw_context *context, fw_check *root) {
-    uint32_t count = is_instance(root) && !root->is_dict ? count_checks(root) : 0;
-    if (count >= FEWEST_CHECKS) {
+    bool is_large = is_instance(root) && !root->is_dict && count_checks(root) >= FEWEST_CHECKS;
+    if (is_large ||
+        (root->fetch == FW_FETCH_CONSTANT && root->test != FW_TEST_NOTHING && root->child_count)) {
+        uint32_t count = count_checks(root);
         root->shortcut = FW_NEW(context, fw_shortcut, 1);
         root->shortcut->dicts = fw_dict_watch_new(context, count);
         root->shortcut->stops = FW_NEW(context, struct fw_stop, count);
     }
-    for (uint32_t n = 0; !count && n < root->child_count; n++) {
+    for (uint32_t n = 0; !is_large && n < root->child_count; n++) {
         fw_add_shortcuts(context, &root->children[n]);
     }
 }
@@ -32,12 +36,13 @@ void fw_add_shortcuts(fw_context *context, fw_check *root) {
 static bool needs_a_stop(const fw_check *check, PyObject *object) {
     bool may_change_type = PyType_GetFlags(Py_TYPE(object)) & Py_TPFLAGS_HEAPTYPE;
     return check->kept >= 0 || check->is_unique || check->test > FW_TEST_TYPE ||
-           (check->test == FW_TEST_TYPE && (may_change_type || PyList_Check(object)));
+           (check->test == FW_TEST_TYPE && (may_change_type || PyList_Check(object) || PySet_Check(object)));
 }
 
 static bool is_held_fast(const fw_check *check, PyObject *parent) {
-    return check->fetch == FW_FETCH_ENTRY || check->fetch == FW_FETCH_KEY || check->fetch == FW_FETCH_DICT ||
-           (check->fetch == FW_FETCH_INDEX && PyTuple_CheckExact(parent));
+    return check->fetch == FW_FETCH_CONSTANT || check->fetch == FW_FETCH_ENTRY ||
+           check->fetch == FW_FETCH_ENTRY_KEY || check->fetch == FW_FETCH_KEY ||
+           check->fetch == FW_FETCH_DICT || (check->fetch == FW_FETCH_INDEX && PyTuple_CheckExact(parent));
 }
 
 // Nothing has been checked yet, so the objects may be anything.

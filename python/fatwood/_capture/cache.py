@@ -2,6 +2,8 @@
 
 import enum
 import inspect
+import threading
+import time
 import types
 import warnings
 import weakref
@@ -15,12 +17,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fatwood import _core
 from fatwood._capture import scope
 from fatwood._capture.record.symbols import History
-from fatwood._capture.recording import Recording, turn
+from fatwood._capture.recording import Recording
 from fatwood._capture.refusal import Miss, Refusal
 from fatwood._capture.replay import faults
 from fatwood._capture.replay.replay import Replay
 from fatwood._capture.scope import thread
 from fatwood._capture.watch.kinds import Kind, anatomy_of
+from fatwood._capture.watch.monitor import call_for_the_user, can_watch
 from fatwood._capture.wrappers import twin_of
 from fatwood._inspect import journal
 from fatwood._options import Options
@@ -31,6 +34,10 @@ MOST_RECORDINGS = 16
 MOST_VALUES_READ = 2  # At one line, before it is taken to read a new one at every call.
 ATTEMPTS = 2
 SEARCH_DEPTH = 4
+
+# How long a call waits for another thread's recording. That thread may itself be waiting for this one, which
+# is likelier while it is in the user's function.
+SECONDS_FOR_A_CALL, SECONDS_FOR_A_RECORDING = 0.5, 30.0
 
 Function = Callable[..., Any]
 Kwargs = dict[str, Any]
@@ -69,6 +76,9 @@ class Family:
 class Cache:
     def __init__(self, family: Family) -> None:
         self._family = family
+        self._recorder = threading.RLock()  # Nobody waits long for it.
+        self._compiler = threading.RLock()
+        self._is_in_a_call = False
         self.forget()
         _caches.add(self)
 
@@ -108,7 +118,7 @@ class Cache:
         if (checkpoint := eager.open_checkpoint()) not in (None, thread.checkpoint):
             scope.script_of(checkpoint).append(Way.PLAIN)
         with scope.inlining(thread.recording):
-            return function(*args, **kwargs)
+            return call_for_the_user(function, args, kwargs)
 
     def _choose(
         self, function: Function, args: tuple[Any, ...], kwargs: Kwargs, script: list[Any], slot: int
@@ -133,12 +143,27 @@ class Cache:
         way = script[slot] = self._way_without_recording(call)
         if way:
             return self._run_as_python(way, function, args, kwargs)
-        with turn:  # Another thread may be making the very recording that this call needs.
-            is_stale = self._replays is not replays
-        if is_stale:
-            return self._choose(function, args, kwargs, script, slot)
         script[slot] = Way.PLAIN
-        return self._record(call)
+        if not self._become_the_recorder():
+            self._report(
+                function,
+                Refusal("is being recorded by another thread", _definition(function)),
+                is_final=False,
+            )
+            return self._run_as_python(Way.PLAIN, function, args, kwargs)
+        try:
+            if self._replays is replays:
+                return self._record(call)
+        finally:
+            self._recorder.release()
+        return self._choose(function, args, kwargs, script, slot)  # The new recording may be the one needed.
+
+    def _become_the_recorder(self) -> bool:
+        deadline = time.monotonic() + SECONDS_FOR_A_RECORDING
+        while not self._recorder.acquire(timeout=SECONDS_FOR_A_CALL):
+            if self._is_in_a_call or time.monotonic() > deadline:
+                return False
+        return True
 
     def _rerun(self, replay: Replay, fault: faults.Fault, call: Any) -> Any:
         args, kwargs, function = call
@@ -164,7 +189,7 @@ class Cache:
     def _compile(self, replay: Replay) -> str | None:
         """Returns why it cannot."""
         try:
-            with turn:
+            with self._compiler:
                 replay.compiled  # noqa: B018
         except (_core.UnsupportedError, _core.UnavailableError) as error:
             if not self._family.options.fallback:
@@ -189,6 +214,11 @@ class Cache:
         if not refusal and self._recordings >= MOST_RECORDINGS:
             refusal = self._refusal_at_limit(call)
             self._warn(f"{_name(function)}: {refusal}")
+        if not refusal and not can_watch():
+            self._report(
+                function, Refusal("is called from a debugger", _definition(function)), is_final=False
+            )
+            return Way.PLAIN
         if refusal:
             self._report(function, refusal)
         return Way.BY_MODULE if refusal else None
@@ -219,7 +249,11 @@ class Cache:
             )
         with Recording(function, args, kwargs, _name(function), _definition(function)) as recording:
             with scope.compiling_modules(self._family.call_module), scope.inlining(recording):
-                result = recording.run()
+                self._is_in_a_call = True
+                try:
+                    result = recording.run()
+                finally:
+                    self._is_in_a_call = False
             with scope.inlining(None):
                 self._note_reads(recording)
                 replay = recording.conclude(result, self._history, self._family.options)

@@ -3,8 +3,8 @@
 import contextlib
 import gc
 import logging
-import threading
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,12 +23,8 @@ from fatwood._capture.watch.changes import find_changes
 from fatwood._capture.watch.kinds import Kind
 from fatwood._capture.watch.monitor import Monitor
 from fatwood._capture.watch.origins import user_line
-from fatwood._capture.watch.state import State
 from fatwood._options import Options
 from fatwood._pytorch import cublas, eager
-
-# A recording changes a few things that all threads share, and a rehearsal changes the state.
-turn = threading.RLock()
 
 log = logging.getLogger("fatwood")
 
@@ -48,12 +44,10 @@ class Recording:
         self._live = contextlib.ExitStack()
         self._is_running = self._is_rehearsing = False
         self._failure: UnreplayableError | None = None
-        self._turn = contextlib.ExitStack()
-        self._turn.enter_context(turn)
-        self._turn.enter_context(_without_full_collections())
-        self._state = State(function, args, kwargs, self._refuse)
+        self._monitor = Monitor(self._refuse)
+        self._state = self._monitor.state
+        self._state.start(function, args, kwargs)
         self._inputs = Inputs(self._state, self._refuse)
-        self._monitor = Monitor(self._state, self._refuse)
         self._recorder = Recorder(self._inputs, self._monitor, self._refuse)
         self._escapes = Escapes(self._recorder, self._inputs, self._monitor, self._refuse)
 
@@ -61,7 +55,8 @@ class Recording:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._turn.close()
+        self._monitor.calls.release()
+        self._inputs.clear()
         self._state.release()
         del self._call, self._inputs, self._monitor, self._recorder, self._escapes
 
@@ -78,7 +73,6 @@ class Recording:
             if self._is_running:
                 self._recorder.is_on = False
                 self._live.close()
-            self._turn.close()
 
     def run(self) -> Any:
         function, args, kwargs = self._call
@@ -96,7 +90,9 @@ class Recording:
             self._is_running = False
         self._recorder.finish()
         torch.clear_autocast_cache()
-        if settings != _settings():
+        if not self.refusal:
+            self._monitor.finish()
+        if settings != _settings() or self._monitor.calls.switched_settings():
             self._refuse("leaves a setting of PyTorch changed", may_pass=True)
         return result
 
@@ -117,7 +113,7 @@ class Recording:
         for change in changes:
             node = change.node
             if node.kind is Kind.LIST and not node.is_argument and len(change.old) != len(change.new):
-                line = self._monitor.writing_lines.get(node)
+                line = self._monitor.calls.writing_lines.get(node)
                 raise UnreplayableError(
                     f"changes the length of the list {node.path}", may_pass=True, line=line
                 )
@@ -126,7 +122,18 @@ class Recording:
         for node, value in tape.inputs.items():
             if value in tape.written and self._inputs[node].requires_grad and not node.value.is_leaf:
                 raise UnreplayableError(f"writes to {node.path}, which autograd is following")
-        trace = Trace(tape, Results(self._state, tape, result, changes), changes, self._escapes.outline)
+        for generator in tape.generators:
+            if id(generator) not in self._state.by_identity and generator is not eager.generator_of(
+                generator.device
+            ):
+                raise UnreplayableError("draws from a generator that it has made")
+        trace = Trace(
+            tape,
+            Results(self._state, tape, result, changes),
+            changes,
+            self._escapes.outline,
+            self._monitor.calls.warnings,
+        )
         if not _trains(trace) and tape.strays(trace.results.outputs):
             gc.collect()
             for stray in tape.strays(trace.results.outputs):
@@ -142,14 +149,19 @@ class Recording:
             if _trains(real):
                 raise UnreplayableError("writes to inputs that overlap, and has gradients")
             return real
-        if _trains(real) or self._recorder.has_data_sizes:
+        # Only a rehearsal tells a change that the call has made from one that another thread has.
+        has_company = len(sys._current_frames()) > 1
+        is_needed = _trains(real) or (
+            has_company and any(not change.node.is_argument for change in real.changes)
+        )
+        if is_needed or self._recorder.has_data_sizes:
             choices.append(Symbols())
         for symbols in choices:
             try:
                 return self._rehearse(real, symbols)
             except UnreplayableError as error:
                 log.debug("A rehearsal has failed: it %s", error, exc_info=error.__cause__)
-                if _trains(real) and symbols is choices[-1]:
+                if is_needed and symbols is choices[-1]:
                     raise
                 history.failures.append(Refusal(str(error), error.line or self._line))
         return real
@@ -157,11 +169,10 @@ class Recording:
     def _rehearse(self, real: Trace, symbols: Symbols) -> Trace:
         from fatwood._capture.record.rehearsal import Rehearsal
 
-        self._is_rehearsing = self._monitor.is_rehearsal = True
+        self._is_rehearsing = True
         self._failure = None
         try:
-            rehearsal = Rehearsal(self._state, self._inputs, self._monitor, self._refuse, real)
-            trace = rehearsal.run(symbols, self._recorder, real.changes)
+            trace = Rehearsal(self._monitor, self._inputs, self._refuse, real, self._recorder).run(symbols)
         except UnreplayableError:
             raise
         except Exception as error:
@@ -181,8 +192,8 @@ class Recording:
             getattr(v.meta.get("val"), "device", None) not in (None, CPU) for v in trace.tape.graph.nodes
         )
         probes = eager.ambient_probes(uses_cuda=uses_cuda, uses_attention=self._escapes.uses_attention)
-        guards = GuardWriter(self._inputs, trace, layout.sharing).write(
-            self._state, [*probes, *self._monitor.probes.values()], [*trace.tape.inputs, *trace.results.kept]
+        guards = GuardWriter(self._state, self._inputs, trace, layout.sharing).write(
+            [*probes, *self._monitor.calls.probes.values()], [*trace.tape.inputs, *trace.results.kept]
         )
         replay = Replay(trace, layout, guards, options, self._title, uses_cuda=uses_cuda)
         for tensor in real.results.tensors:
@@ -192,17 +203,6 @@ class Recording:
 
 
 CPU = torch.device("cpu")
-
-
-@contextlib.contextmanager
-def _without_full_collections() -> Iterator[None]:
-    """A recording makes many objects that last, and each such collection would visit all of PyTorch's."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(*thresholds[:2], 1 << 30)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 def _settings() -> list[Any]:

@@ -2,6 +2,7 @@
 
 import functools
 import types
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +13,15 @@ from fatwood._options import Options
 if TYPE_CHECKING:
     from fatwood._capture.cache import Cache
 
+TWIN_SLOTS = ("_fatwood_original", "_fatwood_cache")
+
 is_traced_by_dynamo = torch.compiler.is_dynamo_compiling
 
 
 class CompiledFunction:
     """It has the signature and the attributes of what it wraps, and binds as a function does."""
+
+    __slots__ = ("__dict__", "__weakref__", "_fatwood_cache")
 
     def __init__(self, function: Callable[..., Any], cache: "Cache") -> None:
         self.__wrapped__, self._fatwood_cache = function, cache
@@ -55,10 +60,37 @@ class _Forward:
     def __get__(self, twin: Any, _owner: type | None = None) -> Any:
         if twin is None:
             return self.__wrapped__
+        _follow_class(twin)
         return CompiledFunction(twin._fatwood_original.forward, twin._fatwood_cache)
 
     def __set__(self, twin: Any, forward: Callable[..., Any]) -> None:
         twin._fatwood_original.forward = forward
+
+
+class _Twin(torch.nn.Module):
+    """The last base of every twin's class. All are then laid out alike, so a twin can change its class."""
+
+    __slots__ = TWIN_SLOTS
+
+
+def _follow_class(twin: Any) -> bool:
+    """Lazy modules and parametrizations change a module's class. Returns whether that had happened."""
+    kind = type(twin._fatwood_original)
+    is_stale = type(twin).__bases__[0] is not kind and type(twin).__bases__ != (_Twin,)
+    if is_stale:
+        vars(object)["__class__"].__set__(twin, _twin_class(kind))
+    return is_stale
+
+
+def _set_class(twin: Any, kind: type) -> None:
+    twin._fatwood_original.__class__ = kind
+    _follow_class(twin)
+
+
+def _missing_attribute(twin: Any, name: str) -> Any:
+    if name not in TWIN_SLOTS and _follow_class(twin):
+        return getattr(twin, name)
+    return super(type(twin), twin).__getattr__(name)
 
 
 def _reduce_twin(twin: Any, _protocol: object) -> Any:
@@ -69,27 +101,32 @@ def _is_twin(twin: Any, other: object) -> bool:
     return twin._fatwood_original is getattr(other, "_fatwood_original", other)
 
 
-@functools.cache
+# By the identity of the original's class, which may hold the module and so must be free to die.
+_twin_classes: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+
+
 def _twin_class(kind: Any) -> Any:
+    if known := _twin_classes.get(id(kind)):
+        return known
     members = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members |= {"__slots__": ("_fatwood_original", "_fatwood_cache"), "__reduce_ex__": _reduce_twin}
+    members |= {"__reduce_ex__": _reduce_twin, "__getattr__": _missing_attribute, "forward": _Forward(kind)}
+    members["__class__"] = property(lambda twin: type(twin._fatwood_original), _set_class)
     if kind.__eq__ is object.__eq__:  # Libraries keep facts about a module in tables of their own.
         members |= {"__eq__": _is_twin, "__hash__": lambda twin: hash(twin._fatwood_original)}
-    return types.new_class(
-        kind.__name__, (kind,), exec_body=lambda body: body.update(members, forward=_Forward(kind))
+    has_slots = kind.__basicsize__ > torch.nn.Module.__basicsize__  # Only one base may bring any.
+    members["__slots__"] = TWIN_SLOTS if has_slots else ()
+    bases = (kind,) if has_slots else (_Twin,) if kind is torch.nn.Module else (kind, _Twin)
+    made = _twin_classes[id(kind)] = types.new_class(
+        kind.__name__, bases, exec_body=lambda body: body.update(members)
     )
+    return made
 
 
 def twin_of(module: Any, cache: "Cache") -> Any:
     """A module of the same class, in effect, with the very same attributes and a compiled `forward`."""
     original = getattr(module, "_fatwood_original", module)
-    kind: Any = type(original)
-    twin: Any = object.__new__(_twin_class(kind))
-    for name, value in (
-        ("__dict__", vars(original)),
-        ("_fatwood_original", original),
-        ("_fatwood_cache", cache),
-    ):
+    twin: Any = object.__new__(_twin_class(type(original)))
+    for name, value in zip(("__dict__", *TWIN_SLOTS), (vars(original), original, cache), strict=True):
         object.__setattr__(twin, name, value)
     return twin
 

@@ -30,6 +30,11 @@ HOOK_DETAILS = (
 )
 BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 
+# All the dicts and sets that a module makes for itself.
+MODULE_CONTAINERS = frozenset(
+    name for name, value in vars(torch.nn.Module()).items() if isinstance(value, dict | set)
+)
+
 # The method that runs a module's hooks and its `forward`.
 MODULE_CALL = "_call_impl"
 
@@ -40,15 +45,10 @@ RAW_ACCESS = """
     untyped_storage
 """
 
-# Functions of `torch._C` and methods of its classes whose effects a replay would lose, by prefix.
-NATIVE_EFFECTS = (
-    *("manual_seed", "seed", "set_state", "set_offset", "graphsafe_set_state", "record", "elapsed_time"),
-    *("_cuda_setStream", "_cuda_memory", "_set_cublas", "_set_cudnn", "_set_float32", "_set_fp32"),
-    *("_to_dlpack", "_swap_tensor_impl", "set_num_threads", "_vmap_increment", "_grad_increment"),
-    *("_jvp_increment", "_enter_dual_level"),
+SYMBOLIC_MACHINERY = (
+    *("torch._decomp.", "torch._dispatch.", "torch._meta_registrations.", "torch._prims", "torch._refs."),
+    *("torch._subclasses.", "torch.fx.experimental.", "torch.utils._sympy."),
 )
-
-SYMBOLIC_MACHINERY = ("torch.fx.experimental.", "torch._subclasses.", "torch.utils._sympy.")
 
 below_autograd = C._AutoDispatchBelowAutograd
 without_autocast = C._DisableAutocast
@@ -108,7 +108,7 @@ def ambient_probes(*, uses_cuda: bool, uses_attention: bool) -> list[Probe]:
     """Calls whose results, beside its arguments, decide which operators a function runs."""
     calls = [C._len_torch_dispatch_stack, C._len_torch_function_stack, torch.is_grad_enabled]
     calls += [torch.is_inference_mode_enabled, C._is_any_autocast_enabled, torch.get_default_dtype]
-    calls += [C._functorch.peek_interpreter_stack, C._is_tracing]
+    calls += [C._functorch.peek_interpreter_stack, C._is_tracing, C._get_deterministic_algorithms]
     probes: list[Probe] = [(vars(torch.autograd.forward_ad).get, ("_current_level",))]
     if C._len_torch_function_stack():
         calls.append(_default_devices)
@@ -166,6 +166,18 @@ def mark_written(tensors: list[torch.Tensor]) -> None:
     for tensor in tensors:
         if not tensor.is_inference():
             torch.autograd.graph.increment_version(tensor)
+
+
+def leads_only_to(outputs: list[torch.Tensor], is_expected: Callable[[torch.Tensor], bool]) -> bool:
+    """Whether every leaf that a backward pass would reach is one of those."""
+    pending, met = [output.grad_fn for output in outputs], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in met:
+            if isinstance(node, C._functions.AccumulateGrad) and not is_expected(node.variable):
+                return False
+            met.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return True
 
 
 def _watch_saved_tensor_hooks() -> Callable[[bool], Any]:

@@ -20,7 +20,7 @@ from torch.fx.traceback import preserve_node_meta
 
 from fatwood import _core
 from fatwood._pytorch import expression, unwrapped_module
-from fatwood._pytorch.fakes import plain_division
+from fatwood._pytorch.fakes import assuming_little
 from fatwood._pytorch.resizing import whole_resizing
 
 SIZE_ASSERTIONS = (torch.ops.aten._assert_scalar.default,)
@@ -66,7 +66,7 @@ def _assuming_little() -> Iterator[None]:
     with (
         mock.patch.object(torch._C, "_select_conv_backend", lambda *_, **__: plain),
         whole_resizing(),
-        plain_division(),
+        assuming_little(),
     ):
         yield
 

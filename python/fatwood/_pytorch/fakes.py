@@ -3,10 +3,9 @@
 import contextlib
 import functools
 import logging
-import operator
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
@@ -16,6 +15,7 @@ from torch._dynamo.source import ConstantSource
 from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.nn import functional
 from torch.utils._pytree import tree_map, tree_map_only
@@ -49,10 +49,12 @@ class World:
     def __init__(self) -> None:
         self._shapes = ShapeEnv(duck_shape=False)
         self._mode = FakeTensorMode(shape_env=self._shapes)
-        self.symbols: list[Any] = []
+        self.symbols: dict[
+            Any, tuple[int, int]
+        ] = {}  # Each one's place in a list of their values, and its stage.
 
-    def new_symbol(self, hint: int | float) -> Any:
-        """An int is taken to be at least 2."""
+    def new_symbol(self, hint: int | float, stage: int) -> Any:
+        """An int is taken to be at least 2. Those of stages after 0 are counted from the end of the list."""
         source = ConstantSource(f"symbol{len(self.symbols)}")
         value: Any
         if isinstance(hint, float):
@@ -61,8 +63,21 @@ class World:
         else:
             symbol = self._shapes.create_symbol(hint, source, DimDynamic.DYNAMIC)
             value = self._shapes.create_symintnode(symbol, hint=hint)
-        self.symbols.append(symbol)
+        alike = sum(bool(other) == bool(stage) for _, other in self.symbols.values())
+        self.symbols[symbol] = (-1 - alike if stage else alike), stage
         return value
+
+    def place_of(self, symbol: Any) -> int:
+        return self.symbols[symbol.node.expr][0]
+
+    def stage_of(self, expression: Any) -> int:
+        return max((self.symbols[symbol][1] for symbol in expression.free_symbols), default=0)
+
+    def node_of(self, number: Any) -> Any:
+        """What a SymInt or a SymFloat holds, for a constant too."""
+        if type(number) in (int, float):
+            return SymNode(sympy.sympify(number), self._shapes, type(number), number, constant=number)
+        return number.node
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -110,20 +125,37 @@ class World:
                     found.append(relation(symbol, bound, evaluate=False))
         return [relation for relation in dict.fromkeys(found) if relation.free_symbols <= set(self.symbols)]
 
-    def formula(self, expressions: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
-        """A function of the symbols' values. Several expressions are relations that must all hold."""
-        printer = _Printer({symbol: n for n, symbol in enumerate(self.symbols)})
-        text = " and ".join(f"({printer.doprint(expression)})" for expression in expressions) or "True"
+    def text_of(self, expression: Any) -> str:
+        """As Python, in which `s` is the list of the symbols' values and `functions` are the globals."""
+        return str(_Printer(self.symbols).doprint(expression))
+
+    @staticmethod
+    def functions() -> dict[str, Any]:
+        return dict(symbolic_shapes.SYMPY_INTERP)
+
+    def formula(self, expression: Any) -> Callable[[Sequence[Any]], Any]:
         function: Callable[[Sequence[Any]], Any] = eval(
-            f"lambda s: {text}", dict(symbolic_shapes.SYMPY_INTERP)
+            f"lambda s: {self.text_of(expression)}", self.functions()
         )
         return function
 
 
-@functools.cache
+class _Thread(threading.local):
+    """What is changed in PyTorch for fakes stays, and acts only in a thread that asks for it."""
+
+    is_quiet = assumes_little = False
+
+    @functools.cached_property
+    def world(self) -> World:
+        return World()
+
+
+_thread = _Thread()
+
+
 def shared_world() -> World:
     """For tensors with no symbols."""
-    return World()
+    return _thread.world
 
 
 def _convolution(image: torch.Tensor, weight: torch.Tensor, *rest: Any) -> Any:
@@ -133,20 +165,57 @@ def _convolution(image: torch.Tensor, weight: torch.Tensor, *rest: Any) -> Any:
     return torch.empty_like(result, memory_format=torch.channels_last if is_last else torch.contiguous_format)
 
 
-def plain_division() -> contextlib.AbstractContextManager[Any]:
-    """In 2.11, the size of a pooling's result needlessly depends on whether a remainder is zero."""
-    return mock.patch.object(vars(torch)["_meta_registrations"], "div_rtn", operator.floordiv, create=True)
+@contextlib.contextmanager
+def _asking_for(name: str) -> Iterator[None]:
+    before = getattr(_thread, name)
+    setattr(_thread, name, True)
+    try:
+        yield
+    finally:
+        setattr(_thread, name, before)
 
 
-def _ordering_products_by_hints() -> contextlib.AbstractContextManager[Any]:
+def quietly() -> contextlib.AbstractContextManager[None]:
+    """A failed attempt with fake tensors is no error, but PyTorch logs it as one."""
+    return _asking_for("is_quiet")
+
+
+def assuming_little() -> contextlib.AbstractContextManager[None]:
+    """Keeps PyTorch from assuming things of symbolic sizes that it need not."""
+    return _asking_for("assumes_little")
+
+
+def _use_to_assume_little(module: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """The replacement takes the original first."""
+    original = getattr(module, name)
+
+    @functools.wraps(original)
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs) if _thread.assumes_little else original(*args, **kwargs)
+
+    setattr(module, name, choose)
+
+
+def _order_by_hints(find_order: Any, equation: str, *operands: Any, **options: Any) -> Any:
     """Where opt_einsum is installed, einsum asks it for an order. Any order is right for any sizes."""
-    library = torch.backends.opt_einsum.get_opt_einsum()
-    find_order = library.contract_path
+    return find_order(equation, *(tuple(map(hinted, x.shape)) for x in operands), shapes=True, **options)
 
-    def by_hints(equation: str, *operands: torch.Tensor, **options: Any) -> Any:
-        return find_order(equation, *(tuple(map(hinted, x.shape)) for x in operands), shapes=True, **options)
 
-    return mock.patch.object(library, "contract_path", by_hints)
+def _prepare_pytorch() -> None:
+    for name in (
+        "torch._subclasses.fake_tensor",
+        symbolic_shapes.__name__,
+        "torch.fx.experimental.recording",
+    ):
+        logging.getLogger(name).addFilter(lambda _: not _thread.is_quiet)
+    if hasattr(metas := vars(torch)["_meta_registrations"], "div_rtn"):
+        # In 2.11, the size of a pooling's result needlessly depends on whether a remainder is zero.
+        _use_to_assume_little(metas, "div_rtn", lambda _, a, b: a // b)
+    if torch.backends.opt_einsum.is_available():
+        _use_to_assume_little(torch.backends.opt_einsum.get_opt_einsum(), "contract_path", _order_by_hints)
+
+
+_prepare_pytorch()
 
 
 @contextlib.contextmanager
@@ -155,8 +224,6 @@ def keeping_symbols(function: Callable[..., Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if function is functional.interpolate:
             stack.enter_context(whole_resizing())
-        if function is torch.einsum and torch.backends.opt_einsum.is_available():
-            stack.enter_context(_ordering_products_by_hints())
         if function is functional.interpolate or function in PRODUCTS:
             stack.enter_context(enable_python_dispatcher())
         yield
@@ -173,20 +240,9 @@ def is_fake(value: object) -> bool:
 
 
 class _Printer(PythonPrinter):
-    def __init__(self, numbers: Mapping[Any, int]) -> None:
+    def __init__(self, symbols: Mapping[Any, tuple[int, int]]) -> None:
         super().__init__()
-        self._numbers = numbers
+        self._symbols = symbols
 
     def _print_Symbol(self, expr: Any) -> str:
-        return f"s[{self._numbers[expr]}]"
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """A failed attempt with fake tensors is no error, but PyTorch logs it as one."""
-    before = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logging.disable(before)
+        return f"s[{self._symbols[expr][0]}]"

@@ -3,6 +3,7 @@
 import enum
 import functools
 import marshal
+import types
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,11 +15,13 @@ from fatwood import _core
 from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.record.overlaps import Sharing
 from fatwood._capture.record.trace import Trace
-from fatwood._capture.watch.kinds import Absent, Kind
-from fatwood._capture.watch.state import Fetch, Node, State
+from fatwood._capture.watch.kinds import TOLD_BY_TEXT, Absent, Kind
+from fatwood._capture.watch.nodes import CONTAINERS, Fetch, Node
+from fatwood._capture.watch.origins import is_library
+from fatwood._capture.watch.state import State, is_known_by_parts
 from fatwood._pytorch import eager
 
-SIZED = (Kind.TUPLE, Kind.LIST, Kind.DICT)
+BY_IDENTITY = (Kind.FIXED, Kind.MODULE, Kind.CLASS, Kind.FUNCTION)
 
 
 class Test(enum.IntEnum):
@@ -40,6 +43,7 @@ class Check:
     name: str
     test: Test = Test.NOTHING
     expected: Any = None
+    keys: tuple[Any, ...] | None = None
     position: int = 0
     number: int = -1
     kept: int = -1
@@ -48,7 +52,7 @@ class Check:
     children: list["Check"] = field(default_factory=list)
 
     def described(self) -> tuple[Any, ...]:
-        facts = (self.test, self.expected, self.number, self.kept, self.is_unique, self.tensor)
+        facts = (self.test, self.expected, self.keys, self.number, self.kept, self.is_unique, self.tensor)
         return (self.fetch, self.key, self.position, *facts, [child.described() for child in self.children])
 
     def all(self) -> Iterator["Check"]:
@@ -71,7 +75,9 @@ class Guards:
         self.count = len(checks)
         # As thousands of strings they would pin the heap.
         self._names = marshal.dumps([check.name for check in checks])
-        self._borrowed = list({id(x): x for check in checks for x in (check.key, check.expected)}.values())
+        self._borrowed = list(
+            {id(x): x for check in checks for x in (check.key, check.expected, check.keys)}.values()
+        )
         self._guards = _core.guards(root.described(), count, Absent)
         self.match = functools.partial(self._match_plainly if has_overrides else _core.match, self._guards)
 
@@ -87,31 +93,41 @@ class Guards:
 
 
 class GuardWriter:
-    def __init__(self, inputs: Inputs, trace: Trace, sharing: Mapping[Node, Sharing]) -> None:
-        changes = trace.changes
-        self._inputs, self._symbols, self._sharing, self._changes = inputs, trace.symbols, sharing, changes
+    """Two calls pass the same guards if their states are the same graph of objects, with equal atoms.
+
+    So an object is checked where it is first met, and must be the same one wherever else it was met, and no
+    other that was met. That covers `is`, `in` and lookups by identity, and keeps none of the user's objects
+    alive.
+    """
+
+    def __init__(self, state: State, inputs: Inputs, trace: Trace, sharing: Mapping[Node, Sharing]) -> None:
+        self._state, self._inputs, self._symbols, self._sharing = state, inputs, trace.symbols, sharing
         self._idle = eager.HOOK_DETAILS + (() if trace.gradients else eager.BACKWARD_HOOKS)
-        self._changed_types = {type(change.node.value) for change in changes if change.node.kind in SIZED}
+        self._changed = {change.node for change in trace.changes}
         self._group_sizes = Counter(part.group for part in sharing.values())
         self._first: dict[Node, Check] = {}
         self._registers: dict[Node, int] = {}
 
-    def write(self, state: State, probes: Sequence[eager.Probe], kept: Sequence[Node]) -> Guards:
+    def write(self, probes: Sequence[eager.Probe], kept: Sequence[Node]) -> Guards:
+        state = self._state
         for node in kept:
             self._register(node)
-        children = [self._probe(probe) for probe in probes]
+        children = [check for probe in probes if (check := self._probe(probe))]
         for position, node in enumerate((state.args, state.kwargs, state.function)):
-            children.append(self._check(Fetch.INDEX, None, node))
-            children[-1].position = position
-        constants = [self._check(Fetch.CONSTANT, node.value, node) for node in state.constants]
-        for change in self._changes:
-            if change.old is Absent and change.node.owner is not None:
-                self._first[change.node].children.append(
-                    Check(Fetch.KEY, change.key, change.path, Test.IDENTITY, Absent)
-                )
+            children.append(self._check(Fetch.INDEX, None, node, position))
+        roots = sorted(
+            state.constants, key=lambda node: node.path != "__main__"
+        )  # Aliases follow their targets.
+        constants = [self._check(Fetch.CONSTANT, node.value, node) for node in roots]
         for node, register in self._registers.items():
             self._first[node].kept = register
-        children += [check for check in constants if check.children or max(check.kept, check.number) >= 0]
+        constants = [
+            c for c in constants if c.children or c.is_unique or c.keys or max(c.kept, c.number) >= 0
+        ]
+        # The globals of a script change all the time. The others seldom do, and are checked as one.
+        children += [check for check in constants if check.name == "__main__"]
+        lasting = [check for check in constants if check.name != "__main__"]
+        children.append(Check(Fetch.CONSTANT, None, "a global", Test.IDENTITY, None, children=lasting))
         return Guards(
             Check(Fetch.CONSTANT, None, "which tensors overlap", children=children),
             self._registers,
@@ -122,48 +138,64 @@ class GuardWriter:
     def _register(self, node: Node) -> int:
         return self._registers.setdefault(node, len(self._symbols.hints) + len(self._registers))
 
-    def _probe(self, probe: eager.Probe) -> Check:
+    def _probe(self, probe: eager.Probe) -> Check | None:
         name = getattr(probe[0], "__name__", "a setting")
-        return Check(Fetch.RESULT, probe, f"{name}{probe[1]!r}", Test.EQUALITY, probe[0](*probe[1]))
+        try:
+            return Check(Fetch.RESULT, probe, f"{name}{probe[1]!r}", Test.EQUALITY, probe[0](*probe[1]))
+        except (RuntimeError, AssertionError):  # It asks about a kind of device that this machine lacks.
+            return None
 
-    def _check(self, fetch: Fetch, key: Any, node: Node) -> Check:
-        check = Check(fetch, key, node.path)
+    def _check(self, fetch: Fetch, key: Any, node: Node, position: int = 0) -> Check:
+        check = Check(fetch, key, node.path, position=position)
         if node.kind is Kind.ATOM:
             return self._check_atom(check, node)
-        is_known_by_parts = (Fetch.ATTRIBUTE, "__code__") in node.edges or (
-            Fetch.ATTRIBUTE,
-            "__self__",
-        ) in node.edges
-        is_fixed = node.kind in (Kind.FIXED, Kind.MODULE, Kind.CLASS, Kind.FUNCTION) and not is_known_by_parts
-        if is_fixed:
+        is_fixed = node.kind in BY_IDENTITY and not is_known_by_parts(node)
+        is_elsewhere = node in self._state.constants and fetch is not Fetch.CONSTANT
+        if is_fixed or is_elsewhere:
             check.test, check.expected = Test.IDENTITY, node.value
+        if is_elsewhere:
+            return check
         if node in self._first:
             if not is_fixed:
                 check.test, check.number = Test.ALIAS, self._register(node)
             return check
         self._first[node] = check
         if not is_fixed:
-            check.test, check.expected = Test.TYPE, type(node.value)
+            check.test, check.expected = Test.TYPE, node.type
             check.is_unique = self._is_unique(node)
         if node.kind is Kind.NAMESPACE:
             return self._check_namespace(check, node)
-        if node.kind in SIZED:
-            check.number = sum(fetch in (Fetch.INDEX, Fetch.ENTRY) for fetch, _ in node.edges)
-        check.children = [self._check(*edge, child) for edge, child in node.edges.items()]
-        for position, child in enumerate(check.children):
-            child.position = position
+        if node.kind in CONTAINERS:
+            check.number = len(node.children(Fetch.INDEX) or node.before)
+        check.children = [self._check_edge(node, *edge, child) for edge, child in node.edges.items()]
+        if node in self._state.identified:
+            check.children.insert(0, Check(Fetch.CALL, id, node.path, Test.EQUALITY, id(node.value)))
         if node in self._inputs:
             self._check_tensor(check, node)
         return check
 
+    def _check_edge(self, parent: Node, fetch: Fetch, key: Any, child: Node) -> Check:
+        if fetch is Fetch.ENTRY:  # A key that is an object has a check of its own.
+            is_object = (Fetch.ENTRY_KEY, key) in parent.edges
+            return self._check(fetch, Absent if is_object else parent.before[key], child, key)
+        if fetch in (Fetch.INDEX, Fetch.ENTRY_KEY):
+            return self._check(fetch, Absent, child, key)
+        return self._check(fetch, key, child)
+
     def _is_unique(self, node: Node) -> bool:
-        """Whether the call could tell it from another object that is like it."""
-        is_instance = node.kind is Kind.OBJECT and (Fetch.DICT, None) in node.edges
-        return is_instance or node in self._inputs or type(node.value) in self._changed_types
+        """Whether the call could tell it from another object that is like it.
+
+        Most objects in a model are its modules' own tables, which belong to one owner as a namespace does.
+        """
+        is_owned = node.is_module_table or node.kind in (Kind.NAMESPACE, Kind.TABLE)
+        return node in self._changed or (id(node.value) in self._state.by_identity and not is_owned)
 
     def _check_atom(self, check: Check, node: Node) -> Check:
         symbol = self._symbols.numbers.get(node)
-        if symbol is None:
+        if symbol is None and isinstance(node.value, TOLD_BY_TEXT):
+            check.test, check.expected = Test.TYPE, node.type
+            check.children = [Check(Fetch.CALL, repr, node.path, Test.EQUALITY, repr(node.value))]
+        elif symbol is None:
             check.test, check.expected = Test.EQUALITY, node.value
         elif type(node.value) is float:
             check.test, check.expected, check.kept = Test.TYPE, float, symbol
@@ -172,23 +204,20 @@ class GuardWriter:
         return check
 
     def _check_namespace(self, check: Check, node: Node) -> Check:
-        """Modules gain globals all the time. A new attribute of anything else may hide one that was read."""
-        if node.owner is None or isinstance(node.owner, type):
-            check.number = len(node.before)
+        """A new attribute may hide one that was read, or be one that was looked for."""
         if node.owner is None:
+            check.number, check.keys = len(node.before), tuple(node.before)
             for position, name in enumerate(node.before):
                 child = node.edges.get((Fetch.KEY, name))
-                child = None if name in self._idle and child not in self._registers else child
-                if child or position == len(node.before) - 1:  # Where one that replaces another would be.
-                    found = (
-                        self._check(Fetch.ENTRY, name, child)
-                        if child
-                        else Check(Fetch.ENTRY, name, node.path)
-                    )
-                    found.position = position
-                    check.children.append(found)
-        else:
-            check.children = [self._check(*edge, child) for edge, child in node.edges.items()]
+                if child and (name not in self._idle or child in self._registers):
+                    check.children.append(self._check(Fetch.ENTRY, name, child, position))
+            return check
+        check.children = [self._check(*edge, child) for edge, child in node.edges.items()]
+        is_module = node.owner is types.ModuleType
+        if node in self._state.followed and not (is_module and is_library(node.before)):
+            # What it has gained meanwhile without that being a change, as by an import, has come to stay.
+            keys = tuple(node.before if node in self._changed else node.value)
+            check.number, check.keys = len(keys), keys
         return check
 
     def _check_tensor(self, check: Check, node: Node) -> None:
@@ -198,7 +227,7 @@ class GuardWriter:
             _sample(held.spec.dtype, held.spec.device),
             held.element_bytes,
             held.requires_grad,
-            node.is_argument,
+            node.type is not torch.nn.Parameter,
             sharing.is_written,
             self._group_sizes[sharing.group] > 1,
             sharing.group,

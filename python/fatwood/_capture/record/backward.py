@@ -13,7 +13,7 @@ from fatwood._capture.record.results import Results
 from fatwood._capture.record.tape import Tape
 from fatwood._capture.record.trace import Gradients, Trace
 from fatwood._capture.refusal import UnreplayableError
-from fatwood._capture.watch.state import Node
+from fatwood._capture.watch.nodes import Node
 from fatwood._pytorch import autograd, eager, engine, fakes
 from fatwood._values import dense_strides
 

@@ -11,7 +11,7 @@ from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.record.recorder import Recorder
 from fatwood._capture.refusal import Refuse
 from fatwood._capture.watch.monitor import Monitor
-from fatwood._capture.watch.state import Node
+from fatwood._capture.watch.nodes import Node
 from fatwood._pytorch import eager
 from fatwood._values import flatten, hinted, mapped, tensors_in
 
@@ -115,7 +115,7 @@ class Escapes(TorchFunctionMode):
         result = self._run(func, args, kwargs)
         if nodes and self._recorder.is_on and self._expected is None:
             self._check_account(name, operands, result, self._recorder.operator_count > operator_count)
-        if results := tensors_in(result):
+        if self._recorder.is_on and (results := tensors_in(result)):
             with eager.without_function_modes():
                 self.outline.append((name, [_outline(value) for value in (*operands, *results)]))
             if (

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from fatwood._capture.refusal import Refuse
-from fatwood._capture.watch.state import Node, State
+from fatwood._capture.watch.nodes import Node
+from fatwood._capture.watch.state import State
 from fatwood._encoding import DEVICE_NUMBERS, Spec
 from fatwood._pytorch import eager
 from fatwood._values import byte_range
@@ -43,7 +44,10 @@ class Inputs(dict[Node, Input]):
                     f"uses {node.path}, whose class {type(tensor).__name__} has operators of its own"
                 )
             elif not _is_ordinary(tensor):
-                self._refuse(f"uses {node.path}, which is not an ordinary strided tensor on the CPU or CUDA")
+                self._refuse(
+                    f"uses {node.path}, which is not an ordinary strided tensor on the CPU or CUDA",
+                    may_pass=torch.nn.parameter.is_lazy(tensor),
+                )
             else:
                 self[node] = Input(
                     Spec(tensor), tensor.requires_grad, tensor.element_size(), tensor.data_ptr()

@@ -11,7 +11,7 @@ from fatwood import _pytorch
 from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.record.tape import Tape
 from fatwood._capture.refusal import UnreplayableError
-from fatwood._capture.watch.state import Node
+from fatwood._capture.watch.nodes import Node
 from fatwood._encoding import Spec
 from fatwood._values import overlapping
 

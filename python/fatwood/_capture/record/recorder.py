@@ -60,13 +60,15 @@ class Recorder(eager.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Kwargs | None = None) -> Any:
         self.operator_count += 1
-        if not self.is_on or (role := operators.role_of(func)) is Role.IGNORED:
+        if not self.is_on:
             return func(*args, **(kwargs or {}))
         self._monitor.look_away()
         kwargs = kwargs or {}
         is_logged = self._world and not self._depth
         self._depth += 1
         try:
+            if (role := operators.role_of(func)) is Role.IGNORED:
+                return func(*args, **(kwargs or {}))
             if is_logged:
                 self.log.before(func, tensors_in([*args, *kwargs.values()]), sys._getframe(1))
             with eager.without_function_modes():

@@ -1,12 +1,12 @@
 """Runs a recorded call again on fake tensors, to learn its gradients or how it depends on its sizes.
 
-The state is put back as it was before the call, and afterwards as the call left it. Python must take the very
-same way as in the real call, which has shown that there is nothing else that it would do twice.
+It runs on a private copy of the state as it was before the call. Python must take the very same way as in the
+real call, which has shown that there is nothing else that it would do twice.
 """
 
-import builtins
 import contextlib
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,42 +17,61 @@ from fatwood._capture.record.backward import record_backward
 from fatwood._capture.record.checks import Derived, Formula, SizeCheck
 from fatwood._capture.record.escapes import Escapes
 from fatwood._capture.record.inputs import Input, Inputs
+from fatwood._capture.record.isolation import Body, Isolation
+from fatwood._capture.record.numbers import Arithmetic, is_number
 from fatwood._capture.record.recorder import Kwargs, Recorder
 from fatwood._capture.record.results import Results
+from fatwood._capture.record.substitution import Substitution
 from fatwood._capture.record.symbols import Extent, Symbols
 from fatwood._capture.record.tape import UNSEEN
 from fatwood._capture.record.trace import Trace
 from fatwood._capture.refusal import Refuse, UnreplayableError
-from fatwood._capture.watch.changes import Change, find_changes, rewound
+from fatwood._capture.watch.bytecode import reads_of
+from fatwood._capture.watch.changes import Change, find_changes, is_same
 from fatwood._capture.watch.monitor import Monitor
-from fatwood._capture.watch.state import Node, State
+from fatwood._capture.watch.nodes import Node
 from fatwood._encoding import Spec
 from fatwood._pytorch import eager, fakes
 from fatwood._values import SYMBOLIC, dense_strides, flatten, hinted, mapped
-
-PLAIN_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 class Rehearser(Recorder):
     """Takes whatever depends on data from the real call."""
 
+    substitution: Substitution
+
     def __init__(
-        self, real: Recorder, world: fakes.World, inputs: Inputs, monitor: Monitor, refuse: Refuse
+        self, real: Recorder, symbols: Symbols, inputs: Inputs, monitor: Monitor, refuse: Refuse
     ) -> None:
         super().__init__(inputs, monitor, refuse)
-        self.size_checks: dict[int, SizeCheck] = {}  # For each symbol that only a run gives a value.
-        self.generator_states: list[tuple[torch.Generator, torch.Tensor]] = []
-        self._world = self.world = world
+        self.size_checks: list[SizeCheck] = []  # Those that give symbols their values. Each starts a stage.
+        self.symbols = symbols
+        self._world = self.world = fakes.World()
         self._real = real
         self._draws: dict[tuple[Any, ...], Value] = {}
         self._numbers: dict[Any, Value] = {}
         self._data_sizes: dict[Any, Any] = {}
 
+    def new_symbol(self, hint: int | float, stage: int) -> Any:
+        """One of the first stage is an input of the plan. A step of the plan reads any other."""
+        symbol = self.world.new_symbol(hint, stage)
+        if stage:
+            self._operand(symbol)
+        else:
+            self.symbols.hints.append(hint)
+            self.tape.symbols.append(self.tape.placeholder("symbol", symbol))
+        return symbol
+
     def formula(self, number: Any) -> Formula:
-        return self.world.formula([_pytorch.expression(number)])
+        return self.world.formula(_pytorch.expression(number))
 
     def scope_of(self, function: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
         return fakes.keeping_symbols(function) if self.world.symbols else super().scope_of(function)
+
+    def _value_of(self, tensor: torch.Tensor) -> Value | None:
+        if id(tensor) in self.substitution.fakes:
+            self._refuse("hands a tensor to PyTorch in a way that a rehearsal cannot follow")
+        return super()._value_of(tensor)
 
     def _operand(self, value: Any) -> Any:
         if not isinstance(value, SYMBOLIC):
@@ -72,10 +91,9 @@ class Rehearser(Recorder):
 
     def _note_draw(self, draw: Value, generator: torch.Generator) -> None:
         """A real number tells where the generator stands. A checkpoint takes it back to an earlier draw."""
-        if not any(generator is known for known in self.tape.generators):
-            self.generator_states.append((generator, generator.get_state()))
         super()._note_draw(draw, generator)
-        mark = torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator)
+        private = self.substitution.private_generator(generator)
+        mark = torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=private)
         first = self._draws.setdefault((generator.device, int(mark)), draw)
         if first is draw:
             return
@@ -113,9 +131,11 @@ class Rehearser(Recorder):
             elif example.shape[dim] < 2:
                 self._data_sizes[name] = check.constants[position, dim] = example.shape[dim]
             elif not isinstance(self._data_sizes.get(name), torch.SymInt):
-                check.symbols[position, dim] = len(self.world.symbols)
-                self.size_checks[len(self.world.symbols)] = check
-                self._data_sizes[name] = self.world.new_symbol(example.shape[dim])
+                self.size_checks += [check] * (not check.symbols)
+                symbol = self._data_sizes[name] = self.world.new_symbol(
+                    example.shape[dim], len(self.size_checks)
+                )
+                check.symbols[position, dim] = self.world.place_of(symbol)
             sizes[dim] = self._data_sizes[name]
         return self.world.tensor(fake, sizes, dense_strides(sizes, example.stride() if example else None))
 
@@ -157,76 +177,107 @@ def _stand_in(
     return fake.requires_grad_(held.requires_grad)
 
 
-@contextlib.contextmanager
-def _disguised(monitor: Monitor, real_types: dict[int, type]) -> Iterator[None]:
-    """To the user's `isinstance`, each fake value is what it stands for."""
-
-    def isinstance_(value: Any, kinds: Any) -> bool:
-        if type(value) in PLAIN_TYPES:
-            return issubclass(PLAIN_TYPES[type(value)], kinds)
-        if fakes.is_fake(value):
-            return issubclass(real_types.get(id(value), torch.Tensor), kinds)
-        return builtins.isinstance(value, kinds)
-
-    namespaces = [namespace for namespace in monitor.namespaces.values() if "isinstance" not in namespace]
-    for namespace in namespaces:
-        namespace["isinstance"] = isinstance_
-    try:
-        yield
-    finally:
-        for namespace in namespaces:
-            del namespace["isinstance"]
+def _holds_a_fake(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return any(is_number(item) or fakes.is_fake(item) for item in flatten(value))
 
 
 class Rehearsal:
-    def __init__(self, state: State, inputs: Inputs, monitor: Monitor, refuse: Refuse, real: Trace) -> None:
-        self._state, self._inputs, self._monitor, self._refuse, self._real = (
-            state,
-            inputs,
-            monitor,
-            refuse,
-            real,
-        )
+    def __init__(
+        self, monitor: Monitor, inputs: Inputs, refuse: Refuse, real: Trace, recorder: Recorder
+    ) -> None:
+        self._monitor, self._state, self._inputs, self._refuse = monitor, monitor.state, inputs, refuse
+        self._real, self._real_recorder = real, recorder
+        self._pinned: set[Body] = set()
 
-    def run(self, symbols: Symbols, real_recorder: Recorder, real_changes: list[Change]) -> Trace:
-        world = fakes.World()
-        recorder = Rehearser(real_recorder, world, self._inputs, self._monitor, self._refuse)
-        values = [world.new_symbol(hint) for hint in symbols.hints]
-        recorder.tape.symbols = [recorder.tape.placeholder("symbol", value) for value in values]
-        replaced: dict[Node, Any] = {node: values[number] for node, number in symbols.numbers.items()}
-        real_types = {}
+    def run(self, wanted: Symbols) -> Trace:
+        """An attempt may show that less of the state can be copied than it seemed. Then another follows."""
+        isolation = Isolation(self._state, self._pinned)
+        while True:
+            for change in self._real.changes:
+                if not isolation.allows(change):
+                    reason = f"changes {change.path}, of which a rehearsal can have no copy"
+                    raise UnreplayableError(reason, may_pass=True)
+            known = len(self._state.nodes), len(self._state.entered), len(self._pinned)
+            try:
+                trace = self._attempt(isolation, wanted.restricted(isolation.is_private))
+            finally:
+                self._take_back_leaks()
+            self._pinned |= self._monitor.bodies_with_real_globals() & isolation.private_bodies
+            if known == (len(self._state.nodes), len(self._state.entered), len(self._pinned)):
+                return trace
+            earlier, isolation = isolation, Isolation(self._state, self._pinned)
+            if isolation.agrees_with(earlier):
+                return trace
+
+    def _attempt(self, isolation: Isolation, symbols: Symbols) -> Trace:
+        monitor = self._monitor
+        hints, symbols.hints = symbols.hints, []
+        recorder = Rehearser(self._real_recorder, symbols, self._inputs, monitor, self._refuse)
+        arithmetic = Arithmetic(recorder.world, monitor, recorder.new_symbol)
+        values = [recorder.new_symbol(hint, 0) for hint in hints]
+        leaves = {}
         for node, held in self._inputs.items():
             is_written = self._real.tape.inputs.get(node) in self._real.tape.written
             if held.requires_grad or is_written or node in symbols.rules:
-                fake = replaced[node] = _stand_in(world, node, held, symbols, values)
-                recorder.tape.add_input(node, fake)
-                real_types[id(fake)] = type(node.value)
+                leaves[node] = _stand_in(recorder.world, node, held, symbols, values)
+                recorder.tape.add_input(node, leaves[node])
+        pairs = ((node.value, fake) for node, fake in leaves.items())
+        substitution = recorder.substitution = Substitution(monitor, arithmetic, pairs)
+        numbers = {node: arithmetic.number(values[n]) for node, n in symbols.numbers.items()}
+
+        def watched(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with substitution:
+                return monitor.call(function, *args, **kwargs)
+
         with contextlib.ExitStack() as stack:
-            stack.callback(
-                lambda: [generator.set_state(state) for generator, state in recorder.generator_states]
-            )
+            stack.callback(substitution.release)
             stack.callback(torch.clear_autocast_cache)
             stack.enter_context(fakes.quietly())
-            stack.enter_context(fakes.plain_division())
+            stack.enter_context(fakes.assuming_little())
             if eager.saved_tensor_hooks(True):
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x))
-            stack.enter_context(rewound(self._state, real_changes, replaced))
-            stack.enter_context(_disguised(self._monitor, real_types))
-            stack.enter_context(self._monitor.watching())
-            trace = self._forward(recorder, symbols)
+            stack.enter_context(isolation.copied(numbers))
+            stack.enter_context(monitor.watching())
+            trace = self._forward(recorder, symbols, watched)
             if any(tensor.requires_grad for tensor in trace.results.tensors):
-                leaves = {node: fake for node, fake in replaced.items() if isinstance(fake, torch.Tensor)}
-                record_backward(recorder, world, trace, leaves, self._monitor.call)
-                if len(find_changes(self._state)) != len(trace.changes):
+                if not eager.leads_only_to(trace.results.tensors, fakes.is_fake):
+                    raise UnreplayableError(
+                        "hands a tensor to autograd in a way that a rehearsal cannot follow"
+                    )
+                record_backward(recorder, recorder.world, trace, leaves, watched)
+                if _differences(find_changes(self._state), trace.changes):
                     raise UnreplayableError("changes the state in its backward pass")
-        self._share_assumptions(recorder, trace)
+        self._share_assumptions(recorder, arithmetic, trace)
         return trace
 
-    def _forward(self, recorder: Rehearser, symbols: Symbols) -> Trace:
+    def _take_back_leaks(self) -> None:
+        """A backward pass, or Python that has gone another way, may have changed something that is shared.
+
+        So may another thread, whose change must stay.
+        """
+        leaks = _differences(find_changes(self._state), self._real.changes)
+        stores = {name for code, _ in self._monitor.seen.values() for name in reads_of(code).stores}
+        for leak in leaks:
+            is_ours = (
+                leak.key in stores
+                or leak.node in self._monitor.calls.writing_lines
+                or _holds_a_fake(leak.new)
+            )
+            if leak.setter and (is_ours or len(sys._current_frames()) == 1):
+                real = (c.new for c in self._real.changes if (c.node, c.key) == (leak.node, leak.key))
+                leak.setter(leak.node.value, leak.key, next(real, leak.old))
+        if leaks:
+            raise UnreplayableError(
+                f"changes {leaks[0].path} in its backward pass, or another thread does", may_pass=True
+            )
+
+    def _forward(self, recorder: Rehearser, symbols: Symbols, watched: Callable[..., Any]) -> Trace:
         state = self._state
         escapes = Escapes(recorder, self._inputs, self._monitor, self._refuse, self._real.outline)
         with recorder, escapes:
-            result = self._monitor.call(state.function.value, *state.args.value, **state.kwargs.value)
+            result = watched(state.function.value, *state.args.value, **state.kwargs.value)
         changes = find_changes(state)
         results = Results(state, recorder.tape, result, changes, (self._real.results, recorder.formula))
         real = self._real
@@ -240,20 +291,26 @@ class Rehearsal:
         has_other_strides = bool(symbols.hints) and results.strides != real.results.strides
         if escapes.outline != real.outline or results.outline != real.results.outline or has_other_strides:
             raise UnreplayableError("ends another way when its tensors are fake")
-        return Trace(recorder.tape, results, changes, escapes.outline, symbols)
+        return Trace(recorder.tape, results, changes, escapes.outline, real.warnings, symbols)
 
-    def _share_assumptions(self, recorder: Rehearser, trace: Trace) -> None:
+    def _share_assumptions(self, recorder: Rehearser, arithmetic: Arithmetic, trace: Trace) -> None:
         """Each is checked as soon as all its symbols have values."""
-        world = recorder.world
-        numbers = {symbol: n for n, symbol in enumerate(world.symbols)}
-        relations: dict[int, list[Any]] = {}
-        for relation in world.assumptions():
-            check = recorder.size_checks.get(max(map(numbers.__getitem__, relation.free_symbols), default=-1))
-            relations.setdefault(id(check), []).append(relation)
-        for check in recorder.size_checks.values():
-            check.holds = world.formula(relations[id(check)])
+        world, relations = recorder.world, recorder.world.assumptions()
+        programs = [
+            arithmetic.program(
+                stage, [relation for relation in relations if world.stage_of(relation) == stage]
+            )
+            for stage in range(1 + len(recorder.size_checks))
+        ]
+        for check, program in zip(recorder.size_checks, programs[1:], strict=True):
+            check.holds = program
         trace.symbol_count = len(world.symbols)
-        if id(None) in relations:
-            trace.holds = world.formula(relations[id(None)])
-            if not trace.holds(trace.symbols.hints):
+        if trace.symbols.hints:
+            trace.holds = programs[0]
+            if not trace.holds(list(trace.symbols.hints)):
                 raise UnreplayableError("has sizes whose relations cannot be checked")
+
+
+def _differences(changes: list[Change], expected: list[Change]) -> list[Change]:
+    news = {(change.node, change.key): change.new for change in expected}
+    return [c for c in changes if (c.node, c.key) not in news or not is_same(c.new, news[c.node, c.key])]

@@ -18,7 +18,8 @@ from fatwood._capture.record.tape import Tape
 from fatwood._capture.refusal import UnreplayableError
 from fatwood._capture.watch.changes import Change, is_same, items_in, make_tuple, set_field, set_items
 from fatwood._capture.watch.kinds import Absent, Kind, anatomy_of
-from fatwood._capture.watch.state import Node, State, read_field
+from fatwood._capture.watch.nodes import Node, read_field
+from fatwood._capture.watch.state import State
 from fatwood._encoding import Spec
 from fatwood._pytorch import eager
 from fatwood._values import SYMBOLIC, hinted
@@ -146,7 +147,7 @@ class Results:
         if isinstance(value, SYMBOLIC) or anatomy.kind is Kind.ATOM:
             self.outline.append(repr(hinted(value)))
             return self._number(value)
-        if anatomy.kind is Kind.TUPLE:
+        if anatomy.kind is Kind.TUPLE and id(value) not in self._state.by_identity:
             self.outline.append((type(value), len(value)))
             items = map(self._part, items_in(value))
             return (
@@ -178,6 +179,8 @@ class Results:
         self.outline.append(kind)
         if anatomy.kind in (Kind.CLASS, Kind.MODULE) or isinstance(value, enum.Enum | types.EllipsisType):
             return _constant(value)
+        if kind in (set, frozenset):
+            return _call(kind, self._part(tuple(value)))
         if kind in (slice, types.MethodType):
             return _call(kind, *(self._part(getattr(value, name)) for name in anatomy.fields))
         if anatomy.base is None or anatomy.base is defaultdict:

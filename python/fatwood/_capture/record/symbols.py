@@ -1,13 +1,16 @@
 """Which sizes and numbers of a call are symbols: those that have been seen to change."""
 
 import enum
+import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.refusal import Refusal
-from fatwood._capture.watch.state import Node, State
+from fatwood._capture.watch.nodes import Node
+from fatwood._capture.watch.state import State
 from fatwood._encoding import Spec
 
 MOST_FAILURES = 4
@@ -38,15 +41,30 @@ class Symbols:
             spec, [(value,) for value in (*spec.shape, *spec.stride())]
         )
 
+    def restricted(self, may_be_replaced: Callable[[Node], bool]) -> "Symbols":
+        """A copy without the numbers that must stay constants, or the symbols that only those had."""
+        numbers = {node: n for node, n in self.numbers.items() if may_be_replaced(node)}
+        in_rules = (n for rules in self.rules.values() for kind, n in rules if kind is Extent.SYMBOL)
+        places = {n: place for place, n in enumerate(sorted({*numbers.values(), *in_rules}))}
+        return Symbols(
+            [self.hints[n] for n in places],
+            {node: places[n] for node, n in numbers.items()},
+            {
+                node: [(kind, places[n] if kind is Extent.SYMBOL else n) for kind, n in rules]
+                for node, rules in self.rules.items()
+            },
+        )
+
     def add_tensor(self, node: Node, spec: Spec, trails: list[Trail]) -> None:
         rules = self._rules(spec, trails)
         if any(kind is Extent.SYMBOL for kind, _ in rules):
             self.rules[node] = rules
 
     def add_number(self, node: Node, trail: Trail) -> None:
-        if type(node.value) is float and len(set(trail)) > 1:
-            self.numbers[node] = len(self.hints)
-            self.hints.append(node.value)
+        if type(node.value) is float:
+            if len(set(trail)) > 1 and math.isfinite(node.value):
+                self.numbers[node] = len(self.hints)
+                self.hints.append(node.value)
         elif (rule := self._rule(trail))[0] is Extent.SYMBOL:
             self.numbers[node] = rule[1]
 

@@ -10,8 +10,8 @@ from torch.fx import Graph
 from torch.fx import Node as Value
 
 from fatwood import _pytorch
+from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.origins import user_line
-from fatwood._capture.watch.state import Node
 from fatwood._encoding import Route, Spec, is_plain
 from fatwood._steps import Imposed
 

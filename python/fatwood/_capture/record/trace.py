@@ -1,5 +1,6 @@
 """All that one run of a call has shown, whether it was real or rehearsed."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +28,7 @@ class Trace:
     results: Results
     changes: list[Change]
     outline: list[Any]
+    warnings: list[Callable[[], None]] = field(default_factory=list)  # Each gives one again.
     symbols: Symbols = field(default_factory=Symbols)
     symbol_count: int = 0  # With those that only a run gives a value.
     holds: Formula | None = None  # What the others must satisfy.

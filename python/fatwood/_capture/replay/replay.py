@@ -15,7 +15,7 @@ from fatwood._capture.record.trace import Trace
 from fatwood._capture.refusal import Miss
 from fatwood._capture.replay import heap
 from fatwood._capture.replay.faults import Fault
-from fatwood._capture.watch.state import Node
+from fatwood._capture.watch.nodes import Node
 from fatwood._compiler import Compiled, compile_graph
 from fatwood._core import VerificationError
 from fatwood._options import Options
@@ -44,7 +44,7 @@ class Replay:
         self._early = len(trace.symbols.hints)
         self._late = [None] * (trace.symbol_count - self._early)
         self._input_count = self._early + len(tape.inputs)
-        self._gather = layout.gather
+        self._gather, self._warnings = layout.gather, trace.warnings
         self._constants = list(tape.constants.values())
         self._generators = tape.generators
         written = {layout.sharing[node].group for node in tape.versioned}  # Views share a version.
@@ -111,6 +111,8 @@ class Replay:
         outputs = (
             self._bridge.apply(self, inputs, symbols) if self._training else self.forward(inputs, symbols)
         )
+        for warn in self._warnings:
+            warn()
         return self._make(registers, outputs, symbols)
 
     def forward(self, given: list[Any], symbols: list[Any]) -> list[Any]:

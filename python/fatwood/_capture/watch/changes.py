@@ -1,24 +1,24 @@
-"""What a call has done to the state, and how to do it again or take it back."""
+"""What a call has done to the state, and how to do it again."""
 
 import collections
-import contextlib
 import functools
-import operator
-from collections.abc import Callable, Iterator, Mapping
+import types
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from fatwood._capture.watch.kinds import Absent, Kind, anatomy_of
-from fatwood._capture.watch.origins import is_trusted, module_of
-from fatwood._capture.watch.state import (
-    MODULE_BOILERPLATE,
+from fatwood._capture.watch.kinds import TOLD_BY_TEXT, Absent, Kind, anatomy_of, is_mutable_class
+from fatwood._capture.watch.nodes import (
     Fetch,
     Node,
-    State,
+    attributes_of,
     items_of,
     key_order,
+    members_of,
     read_field,
 )
+from fatwood._capture.watch.origins import is_library
+from fatwood._capture.watch.state import State
 
 Setter = Callable[[Any, Any, Any], None]
 
@@ -60,7 +60,7 @@ def make_tuple(kind: Any, *items: Any) -> Any:
 @dataclass
 class Change:
     node: Node
-    setter: Setter | None  # None if it can be neither made again nor taken back.
+    setter: Setter | None  # None if it cannot be made again.
     key: Any
     old: Any
     new: Any
@@ -76,13 +76,17 @@ def is_same(a: Any, b: Any) -> bool:
     anatomy = anatomy_of(type(a))
     if anatomy.kind is Kind.TUPLE:
         return len(a) == len(b) and all(map(is_same, a, b))
-    return anatomy.kind is Kind.ATOM and bool(a == b) and (type(a) is not float or repr(a) == repr(b))
+    if anatomy.kind is Kind.ATOM:
+        return repr(a) == repr(b) if isinstance(a, (float, *TOLD_BY_TEXT)) else bool(a == b)
+    is_method = isinstance(a, types.MethodType | types.BuiltinMethodType)  # Each lookup makes a new one.
+    return is_method and bool(a == b)
 
 
 def _setter_of(node: Node, fetch: Fetch) -> Setter:
     if fetch is Fetch.ATTRIBUTE:
         return set_field
-    return functools.partial(_set_in_class, node.owner) if isinstance(node.owner, type) else set_key
+    is_of_class = node.owner not in (None, types.ModuleType)
+    return functools.partial(_set_in_class, node.owner) if is_of_class else set_key
 
 
 def items_in(container: Any) -> tuple[Any, ...]:
@@ -91,85 +95,58 @@ def items_in(container: Any) -> tuple[Any, ...]:
     return tuple(dict.items(container) if isinstance(container, dict) else items_of(container))
 
 
-def _recorded_items(node: Node) -> tuple[Any, ...]:
+def recorded_items(node: Node) -> tuple[Any, ...]:
     if node.kind is not Kind.DICT:
-        return tuple(child.value for (fetch, _), child in node.edges.items() if fetch is Fetch.INDEX)
-    items = {key: child.value for (fetch, key), child in node.edges.items() if fetch is Fetch.ENTRY}
-    order = node.edges.get((Fetch.CALL, key_order))
-    return tuple((key, items[key]) for key in (order.value if order else items))
+        return tuple(child.value for child in node.children(Fetch.INDEX))
+    entries = [(key, child.value) for key, child in zip(node.before, node.children(Fetch.ENTRY), strict=True)]
+    if order := node.edges.get((Fetch.CALL, key_order)):  # It may differ from the order in the dict itself.
+        places = {id(key): n for n, key in enumerate(order.value)}
+        entries.sort(key=lambda entry: places.get(id(entry[0]), 0))
+    return tuple(entries)
+
+
+def _gained_names(state: State, namespace: Node) -> list[str]:
+    """A module also gains whatever is imported into it, and a class what Python works out about it."""
+    gained = [name for name in list(namespace.value) if name not in namespace.before]
+    if namespace.owner is None:
+        return gained
+    return [
+        name
+        for name in gained
+        if namespace in state.followed
+        and name in state.names
+        and (Fetch.KEY, name) not in namespace.edges
+        and not (namespace.owner is types.ModuleType and is_library(namespace.before))
+        and not isinstance(namespace.value[name], types.ModuleType)
+    ]
 
 
 def _candidates(state: State, node: Node) -> Iterator[Change]:
+    if type(node.value) is not node.type and is_mutable_class(node.type):
+        yield Change(node, None, "__class__", node.type, type(node.value))
     if node.kind in (Kind.LIST, Kind.DICT):
-        yield Change(node, set_items, None, _recorded_items(node), items_in(node.value))
+        yield Change(node, set_items, None, recorded_items(node), items_in(node.value))
+    elif node.kind is Kind.SET:
+        yield Change(node, None, None, node.before, members_of(node.value))
     for (fetch, key), child in node.edges.items():
         if fetch in (Fetch.KEY, Fetch.ATTRIBUTE):
             new = node.value.get(key, Absent) if fetch is Fetch.KEY else read_field(node.value, key)
             if new is not child.value:
                 yield Change(node, _setter_of(node, fetch), key, child.value, new)
-        elif fetch is Fetch.CALL and key is not key_order:
+        elif fetch is Fetch.CALL and key is not key_order and key is not members_of:
             yield Change(node, None, None, child.value, key(node.value))
         elif fetch is Fetch.DICT and node.kind is not Kind.TENSOR:
-            yield Change(node, None, None, child.value, object.__getattribute__(node.value, "__dict__"))
-    may_gain = node.kind is Kind.NAMESPACE and not is_trusted(module_of(node.before))  # As by a late import.
-    if may_gain and node.value.keys() != node.before.keys():
-        for name in list(node.value):
-            is_named = name in state.names and name not in MODULE_BOILERPLATE
-            if name not in node.before and (is_named or node.owner is None):
-                yield Change(node, _setter_of(node, Fetch.KEY), name, Absent, node.value[name])
+            yield Change(node, None, None, child.value, attributes_of(node.value))
+    if node.kind is Kind.NAMESPACE and node.value.keys() != node.before.keys():
+        for name in _gained_names(state, node):
+            yield Change(node, _setter_of(node, Fetch.KEY), name, Absent, node.value[name])
 
 
 def find_changes(state: State) -> list[Change]:
-    containers = (node for node in state.nodes if node.kind not in (Kind.ATOM, Kind.FIXED, Kind.TUPLE))
     return [
         change
-        for node in containers
+        for node in state.nodes
+        if node.kind not in (Kind.ATOM, Kind.TABLE, Kind.MODULE, Kind.CLASS)
         for change in _candidates(state, node)
         if not is_same(change.old, change.new)
     ]
-
-
-def take_back(changes: list[Change]) -> None:
-    for change in changes:
-        if change.setter:
-            change.setter(change.node.value, change.key, change.old)
-
-
-def _rebuilt_tuples(state: State, replaced: Mapping[Node, Any]) -> dict[Node, Any]:
-    rebuilt = dict(replaced)
-    for node in reversed(state.nodes):  # A tuple comes before the tuples in it.
-        if node.kind is Kind.TUPLE and not rebuilt.keys().isdisjoint(node.edges.values()):
-            items = [
-                rebuilt.get(child, child.value)
-                for (fetch, _), child in node.edges.items()
-                if fetch is Fetch.INDEX
-            ]
-            rebuilt[node] = make_tuple(type(node.value), *items)
-    return rebuilt
-
-
-def _put(node: Node, fetch: Fetch, key: Any, value: Any) -> None:
-    if fetch in (Fetch.KEY, Fetch.ATTRIBUTE):
-        _setter_of(node, fetch)(node.value, key, value)
-    else:
-        operator.setitem(node.value, key, value)
-
-
-@contextlib.contextmanager
-def rewound(state: State, changes: list[Change], replaced: Mapping[Node, Any]) -> Iterator[None]:
-    """For a while, the state is as before the call that made `changes`, with other values for some nodes."""
-    originals = {node: node.value for node in _rebuilt_tuples(state, replaced)}
-    try:
-        for node, value in _rebuilt_tuples(state, replaced).items():
-            node.value = value
-        state.on_edge = _put
-        take_back(find_changes(state))
-        yield
-    finally:
-        state.on_edge = None
-        for node, value in originals.items():
-            node.value = value
-        take_back(find_changes(state))
-        for change in changes:
-            assert change.setter
-            change.setter(change.node.value, change.key, change.new)

@@ -22,10 +22,11 @@ from typing import Any
 import numpy
 import torch
 
-from fatwood._capture.watch.origins import package_of
+from fatwood._capture.watch.origins import is_private_to_torch, package_of
 
 MOST_ARRAY_BYTES = 1 << 16
 WORD = struct.calcsize("P")
+IMMUTABLE_TYPE, HEAP_TYPE = 1 << 8, 1 << 9  # Flags of a class.
 
 
 class Absent:
@@ -34,31 +35,48 @@ class Absent:
 
 class Kind(enum.Enum):
     ATOM = enum.auto()  # Immutable, and compared by value.
-    FIXED = enum.auto()  # Compared by identity, and taken not to change.
+    FIXED = enum.auto()  # Compared by identity.
     TENSOR = enum.auto()
     TUPLE = enum.auto()
     LIST = enum.auto()
     DICT = enum.auto()
+    SET = enum.auto()
     OBJECT = enum.auto()  # All its state is in its attributes, or in what a reader gives.
     FUNCTION = enum.auto()
     MODULE = enum.auto()
     CLASS = enum.auto()
-    NAMESPACE = enum.auto()  # The attributes of something, of which only those that code names matter.
+    NAMESPACE = enum.auto()  # The dict of an object's attributes, or of a module's or a class's.
+    TABLE = enum.auto()  # A cache of Python's own. It may grow, and only some entries are guarded.
     OPAQUE = enum.auto()  # It has state that cannot be seen.
 
 
+# Equal values of these may still differ, as in the sign of a zero, so their texts are compared.
+TOLD_BY_TEXT = (complex, range, numpy.inexact, decimal.Decimal, datetime.date)
 ATOMS = (
-    *(type(None), bool, int, float, complex, str, bytes, range, frozenset, numpy.generic, numpy.dtype),
+    *(
+        type(None),
+        bool,
+        int,
+        float,
+        str,
+        bytes,
+        numpy.generic,
+        numpy.dtype,
+        datetime.timedelta,
+        *TOLD_BY_TEXT,
+    ),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, pathlib.PurePath, re.Pattern),
-    *(decimal.Decimal, datetime.date, datetime.timedelta),
 )
 FIXED = (
-    *(enum.Enum, logging.Logger, dataclasses.Field, numpy.ufunc, types.CodeType, types.EllipsisType),
-    *(types.NotImplementedType, types.GenericAlias, types.UnionType, types.GetSetDescriptorType),
-    *(types.MemberDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType),
-    *(types.ClassMethodDescriptorType, operator.attrgetter, operator.itemgetter, operator.methodcaller),
+    *(dataclasses.Field, numpy.ufunc, types.CodeType, types.EllipsisType, types.NotImplementedType),
+    *(types.GenericAlias, types.UnionType, types.GetSetDescriptorType, types.MemberDescriptorType),
+    *(types.WrapperDescriptorType, operator.attrgetter, operator.itemgetter, operator.methodcaller),
     *(type(threading.Lock()), type(threading.RLock()), type(vars(collections.namedtuple("A", "b"))["b"])),
-    *(type(vars(abc.ABC)["_abc_impl"]), struct.Struct),
+    *(type(vars(abc.ABC)["_abc_impl"]), struct.Struct, type(vars(torch.ScriptFunction)["__call__"])),
+)
+FUNCTIONS = (
+    *(types.FunctionType, types.BuiltinFunctionType),
+    *(types.MethodDescriptorType, types.ClassMethodDescriptorType),
 )
 MEMOIZED = type(functools.cache(abs))
 
@@ -76,13 +94,15 @@ BASES: dict[type, Kind] = {
 # The state of other classes written in C: in attributes,
 FIELDS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
+    types.MethodWrapperType: ("__name__", "__self__"),
     types.CellType: ("cell_contents",),
     functools.partial: ("func", "args", "keywords"),
-    property: ("fget",),
+    property: ("fget", "fset", "fdel"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
     slice: ("start", "stop", "step"),
     threading.local: ("__dict__",),
+    collections.deque: ("maxlen",),
 }
 NATIVE_FIELDS = {"compiled_method": FIELDS[types.MethodType], "compiled_cell": FIELDS[types.CellType]}
 
@@ -92,16 +112,27 @@ def _array_contents(array: Any) -> object:
     return (array.dtype, array.shape, array.tobytes()) if is_readable else iter(())
 
 
+def _mapping_contents(mapping: Any) -> object:
+    return tuple(mapping.items())
+
+
 # or in what a function makes of them.
 READERS: dict[type, Callable[[Any], object]] = {
-    set: frozenset,
     bytearray: bytes,
     collections.deque: tuple,
-    types.MappingProxyType: lambda mapping: tuple(mapping.items()),
+    types.MappingProxyType: _mapping_contents,
     contextvars.ContextVar: operator.methodcaller("get", Absent),
-    weakref.ref: operator.methodcaller("__call__"),
+    weakref.ref: weakref.ref.__call__,
     numpy.ndarray: _array_contents,
+    **{kind: kind.__repr__ for kind in (int, float, str, bytes)},  # For the user's subclasses.
 }
+
+# If a native class has no special methods but these, only a call of a method can reach its state.
+HARMLESS = frozenset(
+    """
+    __dict__ __doc__ __enter__ __exit__ __getattribute__ __init__ __module__ __new__ __repr__ __weakref__
+    """.split()
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,39 +153,82 @@ def _own_bytes(kind: type) -> int:
     return kind.__basicsize__ - WORD * ((kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0))
 
 
+def is_mutable_class(kind: type) -> bool:
+    return kind.__flags__ & (HEAP_TYPE | IMMUTABLE_TYPE) == HEAP_TYPE
+
+
+def is_native_class(kind: type) -> bool:
+    """Whether calling it runs native code other than `object`'s."""
+    return isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType) and kind is not object
+
+
 def is_native_function(kind: type) -> bool:
     """Whether Nuitka, Cython or the like made it, so that it runs without frames and names."""
     return kind is not types.FunctionType and isinstance(getattr(kind, "__globals__", None), FIXED)
 
 
+def _has_only_methods(kind: type) -> bool:
+    natives = [vars(owner) for owner in kind.__mro__ if is_native_class(owner)]
+    return bool(natives) and all(
+        name in HARMLESS or (isinstance(member, types.MethodDescriptorType) and not name.startswith("__"))
+        for members in natives
+        for name, member in members.items()
+    )
+
+
 def _dissect(kind: type) -> Anatomy:
     package = package_of(kind.__module__)
-    has_dict = bool(kind.__dictoffset__)
+    has_dict, slots = bool(kind.__dictoffset__), _slots(kind)
     if issubclass(kind, torch.Tensor):
         return Anatomy(Kind.TENSOR, has_dict=True)
-    if package == "fatwood":
-        return Anatomy(Kind.OBJECT, fields=("__wrapped__",))
+    if package == "fatwood":  # Only a wrapper has state of the user's.
+        is_wrapper = hasattr(kind, "__get__")
+        return (
+            Anatomy(Kind.OBJECT, object, (*slots, "__wrapped__"), None, True)
+            if is_wrapper
+            else Anatomy(Kind.FIXED)
+        )
+    if issubclass(kind, enum.Enum):
+        return Anatomy(Kind.FIXED, has_dict=True)
+    if issubclass(kind, logging.Logger):
+        return Anatomy(Kind.FIXED, fields=("level", "disabled", "parent"))
     if issubclass(kind, (*FIXED, MEMOIZED)) or kind is object or package in ("typing", "typing_extensions"):
         return Anatomy(Kind.FIXED)
-    for group, found in ((ATOMS, Kind.ATOM), (types.ModuleType, Kind.MODULE), (type, Kind.CLASS)):
+    is_the_users_atom = (
+        issubclass(kind, int | float | str | bytes) and is_mutable_class(kind) and package != "torch"
+    )
+    if issubclass(kind, ATOMS) and not is_the_users_atom:
+        return Anatomy(Kind.ATOM)
+    for group, found in ((types.ModuleType, Kind.MODULE), (type, Kind.CLASS)):
         if issubclass(kind, group):
             return Anatomy(found)
-    if issubclass(kind, types.FunctionType | types.BuiltinFunctionType) or is_native_function(kind):
+    if issubclass(kind, FUNCTIONS) or is_native_function(kind):
         return Anatomy(Kind.FUNCTION)
+    if issubclass(kind, set | frozenset):
+        return Anatomy(Kind.SET, fields=slots, has_dict=has_dict)
     for owner in kind.__mro__:
-        if fields := FIELDS.get(owner) or NATIVE_FIELDS.get(owner.__name__):
-            return Anatomy(Kind.OBJECT, fields=fields)
-        if owner in READERS:
-            return Anatomy(Kind.OBJECT, reader=READERS[owner])
+        fields = FIELDS.get(owner) or NATIVE_FIELDS.get(owner.__name__, ())
+        if fields or owner in READERS:
+            has_dict = has_dict and is_mutable_class(kind) and "__dict__" not in fields
+            return Anatomy(Kind.OBJECT, None, fields + slots, READERS.get(owner), has_dict)
     base = next(owner for owner in kind.__mro__ if owner in BASES)
-    slots = _slots(kind)
     is_hidden = base is not tuple and _own_bytes(kind) > _own_bytes(base) + WORD * len(slots)
-    is_machinery = is_hidden or hasattr(kind, "__enter__") or kind.__module__.startswith("torch._")
-    if (package == "torch" and is_machinery and base is object) or (
-        package == "numpy" and "__call__" in dir(kind)
-    ):
+    is_machinery = (
+        package == "torch" and base is object and (is_hidden or is_private_to_torch(kind.__module__))
+    )
+    if is_machinery or (package == "numpy" and "__call__" in dir(kind)):
         return Anatomy(Kind.FIXED)
-    return Anatomy(Kind.OPAQUE) if is_hidden else Anatomy(BASES[base], base, slots, None, has_dict)
+    if is_hidden:
+        return Anatomy(Kind.FIXED if _has_only_methods(kind) else Kind.OPAQUE, has_dict=has_dict)
+    factory = ("default_factory",) if base is collections.defaultdict else ()
+    return Anatomy(BASES[base], base, slots + factory, None, has_dict)
 
 
-anatomy_of: Callable[[type], Anatomy] = functools.lru_cache(maxsize=4096)(_dissect)
+# By the identity of the class, which must be free to die: a parametrized module's class holds the module.
+_anatomies: dict[int, tuple[Anatomy, object]] = {}
+
+
+def anatomy_of(kind: type) -> Anatomy:
+    if not (known := _anatomies.get(key := id(kind))):
+        known = _anatomies[key] = _dissect(kind), weakref.ref(kind, lambda _: _anatomies.pop(key, None))
+    return known[0]

@@ -1,57 +1,63 @@
-"""Watches the Python of a call: it tells the state what code runs, and looks for effects on the outside."""
+"""Watches the Python of a call, as this thread's profiler: it tells the state what code is about to run."""
 
-import builtins
+import collections
 import contextlib
-import dis
 import functools
 import importlib.util
+import inspect
 import logging
 import os
 import random
+import re
 import sys
-import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+import torch
 
 from fatwood import _core
 from fatwood._capture.refusal import Refuse
-from fatwood._capture.watch import stand_ins
-from fatwood._capture.watch.origins import is_trusted, module_of, package_of, user_line
-from fatwood._capture.watch.state import Node, State
-from fatwood._pytorch import distributed, eager, torchscript
+from fatwood._capture.watch.bytecode import Chain, reads_of
+from fatwood._capture.watch.calls import Calls
+from fatwood._capture.watch.kinds import Kind, anatomy_of
+from fatwood._capture.watch.nodes import Node, attributes_of, read_field
+from fatwood._capture.watch.origins import is_library, module_of, package_of
+from fatwood._pytorch import distributed, eager
+from fatwood._pytorch import natives as of_torch
 
-IMPORT = dis.opmap["IMPORT_NAME"]
-REFLECTIVE_NAMES = frozenset({"__dict__", "__getstate__", "__reduce_ex__", "vars"})
+Frame = types.FrameType
+Action = Callable[[Frame], None]
 
-# The modules written in C whose functions depend on their arguments alone. Any other is refused.
-PURE_MODULES = """
-    _abc _bisect _collections _contextvars _functools _heapq _json _operator _sre _string _struct _thread
-    _typing _warnings _weakref builtins cmath collections itertools math numpy re sys torch types typing
-    unicodedata weakref
-""".split()
-IMPURE_FUNCTIONS = frozenset(
-    ["breakpoint", "exec", "globals", "input", "open", "print", "start_joinable_thread", "start_new_thread"]
-)
+# What these do happens once however often they are called, or is no part of the user's program.
 UNWATCHED = (
-    *("importlib.", "_frozen_importlib.", "warnings.", "_py_warnings.", "inspect.", "sympy."),
+    "importlib.",
+    "_frozen_importlib.",
+    "warnings.",
+    "_py_warnings.",
+    "sympy.",
     *eager.SYMBOLIC_MACHINERY,
 )
-LIST_WRITERS = frozenset(["append", "clear", "extend", "insert", "pop", "remove"])
+COMPILE_PATTERN = vars(re)["_compile"].__code__
 
 
-class _Tattler:
-    """A stream that tells when it is written to, as native code may do unseen."""
+@contextlib.contextmanager
+def _as_profiler(function: Callable[[Frame, str, Any], None]) -> Iterator[None]:
+    outer = sys.getprofile()
+    address = 0 if outer is None else _core.profiler_function(outer)
+    sys.setprofile(function)
+    try:
+        yield
+    finally:
+        _core.restore_profiler(address, outer)
 
-    def __init__(self, stream: Any, tell: Callable[[], None]) -> None:
-        self._stream, self._tell = stream, tell
 
-    def write(self, text: str) -> Any:
-        self._tell()
-        return self._stream.write(text)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
+def can_watch() -> bool:
+    """Python tells a profiler nothing while a trace function runs, as at a debugger's prompt."""
+    events = []
+    with _as_profiler(lambda _frame, event, _argument: events.append(event)):
+        (lambda: None)()
+    return "call" in events
 
 
 def _generator_states() -> tuple[Any, ...]:
@@ -60,187 +66,231 @@ def _generator_states() -> tuple[Any, ...]:
 
 
 class Monitor:
-    def __init__(self, state: State, refuse: Refuse) -> None:
-        self.probes: dict[tuple[int, Any], eager.Probe] = {}  # Calls that gave the code something to go by.
-        self.namespaces: dict[int, dict[str, Any]] = {}  # The globals of the code that is not trusted.
-        self.writing_lines: dict[Node, str] = {}  # For each list that was written to.
+    def __init__(self, refuse: Refuse) -> None:
+        self.calls = Calls(refuse, self._is_watched)
+        self.state = self.calls.state
         self.blind_depth = 1  # While it is positive, the code that runs is an operator's or Fatwood's.
-        self.is_rehearsal = False
-        self._state, self._refuse = state, refuse
-        self._thread = threading.get_ident()
-        self._skipped: types.FrameType | None = None
-        self._codes: dict[int, tuple[types.CodeType, Callable[[types.FrameType], None] | None]] = {}
-        self._imported: set[str] = set()
+        self.seen: dict[tuple[int, int], tuple[types.CodeType, Action | None]] = {}  # By code and globals.
+        self._refuse = refuse
+        self._skipped: Frame | None = None
+        self._is_filling_cache = False
+        self._imports: set[Chain] = set()  # Those whose modules may yet be loaded.
+        self._reflective: set[int] = set()  # Of the code.
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        replaced: stand_ins.StandIns = {
-            (builtins, name): self._naming(getattr(builtins, name))
-            for name in ("getattr", "hasattr", "setattr", "delattr")
-        }
-        for name in ("stdout", "stderr"):
-            if stream := getattr(sys, name):
-                replaced[sys, name] = _Tattler(stream, self._on_output)
-        with stand_ins.in_place(replaced), contextlib.ExitStack() as undo:
-            undo.enter_context(torchscript.as_python(self._sees, lambda: self._refuse("calls TorchScript")))
-            generators, profiler = _generator_states(), sys.getprofile()
-            undo.callback(getattr(profiler, "enable", None) or functools.partial(sys.setprofile, profiler))
-            self.blind_depth, self._skipped = 1, None
-            sys.setprofile(self._on_event)
+        generators, on_event = _generator_states(), self._on_event
+        self.blind_depth, self._skipped = 1, None
+        self.seen.clear()
+        with self.calls.interception.active(), _as_profiler(on_event):
             yield
-        if any(a and a != b for a, b in zip(generators, _generator_states(), strict=True)):
-            self._refuse("draws random numbers outside PyTorch", may_pass=True)
+            is_whole = sys.getprofile() is on_event  # Python drops a profiler that meets an exception.
+        if not is_whole:
+            self._refuse("could not be watched to its end", may_pass=True)
+        pairs = zip(generators, _generator_states(), strict=True)
+        is_hidden = self.state.has_native_code or self.calls.may_draw_unseen
+        if is_hidden and any(before != after for before, after in pairs):
+            self._refuse("draws random numbers outside PyTorch", may_pass=None in generators)
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Runs the user's code, inside `watching`."""
         self.blind_depth -= 1
         try:
-            return function(*args, **kwargs)
+            return call_for_the_user(function, args, kwargs)
         finally:
             self.blind_depth += 1
+
+    def bodies_with_real_globals(self) -> set[tuple[int, Node]]:
+        """The code that has just run, where its globals were the module's own and no copy."""
+        nodes = self.state.by_identity
+        return {(code, nodes[namespace]) for code, namespace in self.seen if namespace in nodes}
 
     def look_away(self) -> None:
         """Until `look_again`. Even a profiler that returns at once makes Python several times slower."""
         self.blind_depth += 1
-        _core.pause_profiling(True)
+        _core.pause_watching(True)
 
     def look_again(self) -> None:
-        _core.pause_profiling(False)
+        _core.pause_watching(False)
         self.blind_depth -= 1
 
-    def _sees(self) -> bool:
-        return not self.blind_depth and not self._skipped and threading.get_ident() == self._thread
+    def _is_watched(self, frame: Frame) -> bool:
+        return not self.blind_depth and not self._skipped and _calls_for_the_user(frame)
 
-    def _naming(self, accessor: Callable[..., Any]) -> Callable[..., Any]:
-        """The name of an attribute may be computed."""
-        names = self._state.names
-
-        def access(target: Any, name: Any, /, *rest: Any) -> Any:
-            if type(name) is str and name not in names and self._sees():
-                self.blind_depth += 1
-                self._state.learn([name])
-                self.blind_depth -= 1
-            return accessor(target, name, *rest)
-
-        return access
-
-    def _on_output(self) -> None:
-        frame: types.FrameType | None = sys._getframe()
-        while frame and package_of(module_of(frame.f_globals)) not in ("warnings", "_py_warnings"):
-            frame = frame.f_back
-        if self._sees() and not frame:
-            self._refuse("prints")
-
-    def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
+    def _on_event(self, frame: Frame, event: str, argument: Any) -> None:
         if self.blind_depth:
             return
-        if self._skipped:
-            if event == "return" and frame is self._skipped:
-                self._resume(argument)
-        elif event == "call":
-            known = self._codes.get(id(frame.f_code))
-            if known is None or known[1]:
-                self.blind_depth += 1
-                action = known[1] if known else self._meet(frame)
-                if action:
+        self.blind_depth += 1
+        try:
+            if self._skipped:
+                if event == "return" and frame is self._skipped:
+                    self._resume(frame, argument)
+            elif event == "call":
+                known = self.seen.get((id(frame.f_code), id(frame.f_globals)))
+                if id(code := frame.f_code) in self.state.special_methods:
+                    self.state.add_special_methods(code, _first_argument(frame))
+                if action := known[1] if known else self._meet(frame):
                     action(frame)
-                self.blind_depth -= 1
-        elif event == "c_call" and package_of(module_of(frame.f_globals)) != "fatwood":
-            self.blind_depth += 1
-            self._on_native_call(argument)
+            elif event == "c_call":
+                if _calls_for_the_user(frame):
+                    self.calls.on_call(argument)
+            elif event == "return" and frame.f_back and id(frame.f_back.f_code) in self._reflective:
+                self._expose(frame.f_back.f_code, [argument])
+        finally:
             self.blind_depth -= 1
 
-    def _meet(self, frame: types.FrameType) -> Callable[[types.FrameType], None] | None:
+    def _meet(self, frame: Frame) -> Action | None:
         """Returns what to do whenever this code starts."""
-        code, module = frame.f_code, module_of(frame.f_globals)
-        action = self._special_action(code, module)
-        if not action and package_of(module) != "fatwood":
-            self._state.enter(code, frame.f_globals)
-            if not is_trusted(module):
-                self.namespaces[id(frame.f_globals)] = frame.f_globals
-                self._note_imports(code, frame.f_globals.get("__package__"))
-            is_reflective = not REFLECTIVE_NAMES.isdisjoint((*code.co_names, *code.co_consts))
-            if is_reflective and (module == "copy" or not is_trusted(module)):
-                action = self._reflect
-        self._codes[id(code)] = code, action
+        action = None if _is_ours(frame) else self._special_action(frame) or self._enter(frame)
+        self.seen[id(frame.f_code), id(frame.f_globals)] = frame.f_code, action
         return action
 
-    def _special_action(
-        self, code: types.CodeType, module: object
-    ) -> Callable[[types.FrameType], None] | None:
-        # What these do happens once however often they are called, or does not matter.
-        if id(code) in self._state.memoized or f"{module}.".startswith(UNWATCHED):
+    def _enter(self, frame: Frame) -> Action | None:
+        code, reads = frame.f_code, reads_of(frame.f_code)
+        self.state.enter(code, frame.f_globals)
+        for level, (name, *rest) in reads.imports:
+            with contextlib.suppress(ImportError):  # Then the statement will raise it too.
+                package = frame.f_globals.get("__package__")
+                self._imports.add((importlib.util.resolve_name("." * level + name, package), *rest))
+        self._add_imports()
+        is_named_by_caller = code is torch.nn.Module.__setattr__.__code__
+        if not (reads.reflects or reads.opens_functions) or is_named_by_caller:
+            return None
+        self._reflective.add(id(code))
+        return self._reflect
+
+    def _special_action(self, frame: Frame) -> Action | None:
+        code, module = frame.f_code, module_of(frame.f_globals)
+        if id(code) in self.state.memoized:
+            return self._on_memoized
+        if not is_library(frame.f_globals):
+            return None
+        if (
+            f"{module}.".startswith(UNWATCHED)
+            or code is COMPILE_PATTERN
+            or (module, code.co_name) in of_torch.LOOKUPS
+        ):
             return self._skip
         if f"{module}.".startswith(distributed.MACHINERY):
             return lambda _: self._refuse("calls into torch.distributed")
         if code is logging.Logger.isEnabledFor.__code__:
-            return lambda frame: self._probe(
-                frame, frame.f_locals["self"].isEnabledFor, frame.f_locals["level"]
-            )
+            return functools.partial(self._probe, "isEnabledFor", "level")
         if code is type(os.environ).__getitem__.__code__:
-            return lambda frame: self._probe(frame, frame.f_locals["self"].get, frame.f_locals["key"])
-        if code is logging.Logger._log.__code__:
-            return self._on_log
-        return None
+            return functools.partial(self._probe, "get", "key")
+        return self._on_log if code is logging.Logger._log.__code__ else None
 
-    def _skip(self, frame: types.FrameType) -> None:
-        self._skipped = frame
+    def _skip(self, frame: Frame) -> None:
+        self._skipped, self._is_filling_cache = frame, False
 
-    def _resume(self, result: Any) -> None:
-        assert self._skipped
-        frame, self._skipped = self._skipped, None
-        self.blind_depth += 1
-        if id(frame.f_code) in self._state.memoized and not is_trusted(type(result).__module__):
-            self._state.add_constant(result, f"{frame.f_code.co_name}()")
-        self._add_imported()
-        self.blind_depth -= 1
+    def _resume(self, frame: Frame, result: Any) -> None:
+        self._skipped = None
+        is_imported = frame.f_code is importlib.import_module.__code__
+        if is_imported or (self._is_filling_cache and not is_library(frame.f_globals)):
+            self.state.add_constant(result, f"{frame.f_code.co_name}()")
+        self._add_imports()
 
-    def _probe(self, frame: types.FrameType, method: Any, argument: Any) -> None:
-        self.probes[id(method.__self__), argument] = method, (argument,)
+    def _add_imports(self) -> None:
+        self._imports.update((name,) for name in self.calls.imports)
+        self.calls.imports.clear()
+        for chain in [chain for chain in self._imports if chain[0] in sys.modules]:
+            self._imports.remove(chain)
+            self.state.add_import(chain)
+
+    def finish(self) -> None:
+        """Comes after the call. A module that it could not import must stay missing."""
+        self._add_imports()
+        for chain in self._imports:
+            self.state.add_import(chain[:1])
+        self.state.settle_libraries()
+        self.state.guard_caches()
+
+    def _on_memoized(self, frame: Frame) -> None:
+        """What a miss does happens only once, if the same arguments can come again."""
+        wrapper = self.state.memoized[id(frame.f_code)]
+        misses = wrapper.cache_info().misses
+        if misses == self.state.misses[id(frame.f_code)]:  # The function is also called without its cache.
+            if action := self._enter(frame):
+                action(frame)
+            return
+        self.state.misses[id(frame.f_code)] = misses
+        if not is_library(frame.f_globals):
+            if self.calls.override:
+                self._refuse(f"would put a fake value in the cache of {frame.f_code.co_name}")
+            if any(self._is_a_new_key(value) for value in frame.f_locals.values()):
+                self._refuse(f"adds to the cache of {frame.f_code.co_name} at every call", may_pass=True)
+        self._skipped, self._is_filling_cache = frame, True
+
+    def _is_a_new_key(self, value: Any) -> bool:
+        if isinstance(value, tuple):
+            return any(map(self._is_a_new_key, value))
+        is_by_identity = (
+            isinstance(value, torch.Tensor) or inspect.getattr_static(value, "__hash__") is object.__hash__
+        )
+        is_atom = anatomy_of(type(value)).kind in (
+            Kind.ATOM,
+            Kind.CLASS,
+            Kind.FIXED,
+            Kind.FUNCTION,
+            Kind.MODULE,
+        )
+        return is_by_identity and not is_atom and id(value) not in self.state.by_identity
+
+    def _probe(self, method: str, parameter: str, frame: Frame) -> None:
+        owner, argument = frame.f_locals["self"], frame.f_locals[parameter]
+        self.calls.probes[id(owner), argument] = getattr(owner, method), (argument,)
         self._skip(frame)
 
-    def _on_log(self, frame: types.FrameType) -> None:
+    def _on_log(self, frame: Frame) -> None:
         self._refuse("logs a message", may_pass=True)
         self._skip(frame)
 
-    def _reflect(self, frame: types.FrameType) -> None:
-        named = (frame.f_globals.get(name) for name in frame.f_code.co_names)
-        self._state.reflect(frame.f_code, [*frame.f_locals.values(), *named])
+    def _reflect(self, frame: Frame) -> None:
+        named = (frame.f_globals.get(chain[0]) for chain in reads_of(frame.f_code).globals)
+        self._expose(frame.f_code, [*frame.f_locals.values(), *named])
 
-    def _note_imports(self, code: types.CodeType, package: str | None) -> None:
-        if IMPORT not in code.co_code[::2]:
-            return
-        levels = (
-            {level for level in code.co_consts if type(level) is int and 0 < level < 8} if package else set()
-        )
-        for name in {step.argval for step in dis.get_instructions(code) if step.opcode == IMPORT}:
-            self._imported |= {name, name.partition(".")[0]}
-            for level in levels:
-                with contextlib.suppress(ImportError):
-                    self._imported.add(importlib.util.resolve_name("." * level + name, package))
-        self._add_imported()
-
-    def _add_imported(self) -> None:
-        for name in self._imported & sys.modules.keys():
-            self._imported.remove(name)
-            self._state.add_constant(sys.modules[name], name)
-
-    def _on_native_call(self, function: Any) -> None:
-        name, owner = function.__name__, getattr(function, "__self__", None)
-        if isinstance(owner, list):
-            if name in LIST_WRITERS and (node := self._state.by_identity.get(id(owner))):
-                self.writing_lines[node] = user_line()
-            return
-        module = getattr(function, "__module__", None) or _defining_module(owner, name)
-        package = package_of(module)
-        is_effect = package == "torch" and name.startswith(eager.NATIVE_EFFECTS) and not self.is_rehearsal
-        is_pure = package in PURE_MODULES and not str(module).startswith("numpy.random")
-        if is_effect or not is_pure or name in IMPURE_FUNCTIONS:
-            self._refuse("prints" if function is print else f"calls {module}.{name}")
+    def _expose(self, code: types.CodeType, values: Iterable[Any]) -> None:
+        """Exposes each object that this code could get from these values without a call."""
+        reads, pending, met = reads_of(code), list(values), set()
+        while pending:
+            value = pending.pop()
+            anatomy = anatomy_of(type(value))
+            if anatomy.kind in (Kind.ATOM, Kind.FIXED, Kind.CLASS) or id(value) in met:
+                continue
+            met.add(id(value))
+            if anatomy.kind is Kind.MODULE and is_library(vars(value)):
+                continue
+            if reads.reflects:
+                self.state.expose(value)
+            if reads.opens_functions:
+                self.state.expose_function(value)
+            if isinstance(value, dict):
+                pending += [*dict.keys(value), *dict.values(value)]
+            elif isinstance(value, list | tuple | set | frozenset | collections.deque):
+                pending += value
+            pending += [read_field(value, name) for name in reads.names.intersection(anatomy.fields)]
+            if anatomy.has_dict or anatomy.kind is Kind.MODULE:
+                pending += [held for name, held in attributes_of(value).items() if name in reads.names]
+            if anatomy.kind is Kind.OBJECT and reads.opens_functions:  # As in `self.forward.__code__`.
+                pending += [inspect.getattr_static(value, name, None) for name in reads.names]
 
 
-def _defining_module(owner: Any, name: str) -> str:
-    kind = owner if isinstance(owner, type) and hasattr(owner, name) else type(owner)
-    definers = [base for base in (*kind.__mro__, *type(kind).__mro__) if name in vars(base)]
-    written_in_c = [base for base in definers if not isinstance(vars(base)[name], types.FunctionType)]
-    return written_in_c[0].__module__ if written_in_c else "builtins"
+def _first_argument(frame: Frame) -> Any:
+    code = frame.f_code
+    if code.co_argcount:
+        return frame.f_locals.get(code.co_varnames[0])
+    has_rest = code.co_flags & inspect.CO_VARARGS
+    rest = frame.f_locals.get(code.co_varnames[code.co_kwonlyargcount]) if has_rest else None
+    return rest[0] if type(rest) is tuple and rest else None
+
+
+def _is_ours(frame: Frame) -> bool:
+    return package_of(frame.f_globals.get("__name__")) == "fatwood"
+
+
+def call_for_the_user(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Fatwood's other calls are not watched. This one is, since the function may be native."""
+    return function(*args, **kwargs)
+
+
+def _calls_for_the_user(frame: Frame) -> bool:
+    return not _is_ours(frame) or frame.f_code is call_for_the_user.__code__

@@ -1,34 +1,43 @@
 """Whose code is whose."""
 
+import os
 import sys
 from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
-# Their code is taken to behave alike at every call, but for what `watch.py` and the ambient guards look for.
-TRUSTED = sys.stdlib_module_names | {"fatwood", "numpy", "sympy", "torch", "typing_extensions"}
+PACKAGES = frozenset(["fatwood", "numpy", "sympy", "torch", "typing_extensions"])
+STANDARD_FOLDER = os.path.dirname(getattr(os, "__file__", ""))
 
 
 def package_of(module_name: object) -> str:
     return module_name.partition(".")[0] if isinstance(module_name, str) else ""
 
 
-def is_trusted(module_name: object) -> bool:
-    return package_of(module_name) in TRUSTED
+def module_of(namespace: Mapping[str, Any]) -> str:
+    return str(namespace.get("__name__"))
 
 
-def is_guarded(module_name: object) -> bool:
-    """Whether a change to its globals or classes must be noticed. People do patch PyTorch's layers."""
-    return not is_trusted(module_name) or str(module_name).startswith("torch.nn.")
+def is_library(namespace: Mapping[str, Any]) -> bool:
+    """Whether these are the globals of PyTorch, of what it needs, or of the standard library.
+
+    A project may well have a `code` or a `wave` of its own, so a standard name is not enough.
+    """
+    package = package_of(namespace.get("__name__"))
+    if package not in sys.stdlib_module_names:
+        return package in PACKAGES
+    origin = getattr(namespace.get("__spec__"), "origin", None)
+    return origin in ("built-in", "frozen") or str(origin).startswith(STANDARD_FOLDER)
 
 
-def module_of(namespace: Mapping[str, Any]) -> object:
-    return namespace.get("__name__")
+def is_private_to_torch(module_name: object) -> bool:
+    """Such a module has registries and caches that grow with every import, and no settings but flags."""
+    return package_of(module_name) == "torch" and "._" in str(module_name)
 
 
 def user_line() -> str:
-    """The innermost running line that is not a trusted library's."""
+    """The innermost running line that is not a library's."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and is_trusted(module_of(frame.f_globals)):
+    while frame and is_library(frame.f_globals):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"

@@ -1,94 +1,88 @@
 """The Python state that a call can reach, as it was before the call.
 
-It grows while the call runs. Code can only touch an attribute or a global by its name, so each is taken in
-when the first code that has its name is about to start, and that is before anything can have changed it.
+Every container is taken in whole, with its keys. An attribute or a global is left out only while nothing can
+have read it: no code that has run names it, no native call was given its name, and its object has met no code
+that reads whole objects. So the state grows while the call runs. Each part is taken in when the code that can
+reach it is about to start, which is before anything can have changed it.
 """
 
+import builtins
 import collections
-import enum
+import decimal
 import gc
 import inspect
-import logging
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
-
 from fatwood._capture.refusal import Refuse
-from fatwood._capture.watch.kinds import MEMOIZED, Absent, Kind, anatomy_of, is_native_function
-from fatwood._capture.watch.origins import is_guarded, is_trusted, module_of
+from fatwood._capture.watch import kinds, libraries, memoized, natives
+from fatwood._capture.watch.bytecode import Chain, Key, reads_of
+from fatwood._capture.watch.kinds import Absent, Kind, anatomy_of
+from fatwood._capture.watch.nodes import (
+    CONTAINERS,
+    Fetch,
+    Node,
+    attributes_of,
+    items_of,
+    key_order,
+    members_of,
+    read_field,
+)
+from fatwood._capture.watch.origins import is_library, module_of
 from fatwood._pytorch import eager
 
 MOST_NODES = 200_000
-MOST_IN_A_SET = 1024  # Of a larger one, only the size is guarded.
+MOST_IN_A_SHORT_TUPLE = 64  # A longer one that holds only atoms is an atom.
 
-# Python calls these without any code naming them.
-IMPLICIT_NAMES = "__call__ __getattr__ __getattribute__ __getitem__ __setitem__ __setattr__ __iter__ __len__"
-
-# A rehearsal gives modules an `isinstance` of their own.
-MODULE_BOILERPLATE = frozenset(
-    [*vars(types.ModuleType("")), "__builtins__", "__compiled__", "__path__", "isinstance"]
+# Python, NumPy and PyTorch look these up in C.
+IMPLICIT_NAMES = (
+    *(
+        "__array__",
+        "__array_interface__",
+        "__getattr__",
+        "__match_args__",
+        "__torch_function__",
+        "dtype",
+        "keys",
+    ),
+    *eager.MODULE_TABLES,
 )
-
-
-class Fetch(enum.IntEnum):
-    """How a node is found from its parent, as in src/python/guards.h."""
-
-    CONSTANT = 0
-    INDEX = 1
-    ENTRY = 2
-    KEY = 3
-    ATTRIBUTE = 4
-    DICT = 5
-    CALL = 6
-    RESULT = 7
-
-
-class Node:
-    """An object. Only one that can change is the same node wherever it is met."""
-
-    __slots__ = ("_path", "before", "edges", "is_argument", "key", "kind", "owner", "parent", "value")
-
-    def __init__(self, value: Any, kind: Kind, parent: "Node | None", key: Any) -> None:
-        self.value, self.kind, self.parent, self.key = value, kind, parent, key
-        self.edges: dict[tuple[Fetch, Any], Node] = {}
-        self.is_argument: bool = bool(parent and parent.is_argument)
-        self.before: dict[Any, Any] = {}  # All that a namespace held.
-        self.owner: Any = None  # The class or the Python module, if a namespace is one's.
-        self._path: str | None = None if parent else key
-
-    @property
-    def path(self) -> str:
-        """How the call reached it first."""
-        if self._path is None:
-            assert self.parent
-            if self.parent.kind in (Kind.TUPLE, Kind.LIST, Kind.DICT) and self.kind is not Kind.NAMESPACE:
-                step = "" if self.key in eager.MODULE_TABLES else f"[{self.key!r}]"
-            else:
-                step = f".{self.key}" if isinstance(self.key, str) else ""
-            self._path = self.parent.path + step
-        return self._path
+EMPTY = ()  # There is only one, so its identity says nothing.
+FUNCTION_FIELDS = ("__code__", "__defaults__", "__kwdefaults__")
 
 
 class State:
-    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], refuse: Refuse) -> None:
+    def __init__(self, refuse: Refuse, meet_native: Callable[[Any], None]) -> None:
+        """`meet_native` gets each native callable in reach, since any might be called unseen."""
         self.nodes: list[Node] = []
         self.by_identity: dict[int, Node] = {}
-        self.constants: list[Node] = []  # The roots that are the same objects at every call.
-        self.memoized: set[int] = set()  # The code of the functions under `lru_cache`, by identity.
-        self.names: set[str] = {*eager.MODULE_TABLES, *IMPLICIT_NAMES.split()}
-        self.on_edge: Callable[[Node, Fetch, Any, Any], None] | None = None
-        self._refuse = refuse
+        self.constants: dict[Node, None] = {}  # The roots that are the same objects at every call.
+        self.identified: dict[Node, None] = {}  # The call has used their addresses.
+        self.memoized: dict[int, Any] = {}  # Wrappers made by `lru_cache`, by the identity of their code.
+        self.misses: dict[int, int] = {}  # How many each has had.
+        self.names: set[str] = set(IMPLICIT_NAMES)
+        self.special_methods: set[int] = set()  # The identities of their code.
+        self.stores: set[str] = set()  # The names that the user's code may have set.
+        self.followed: set[Node] = set()  # The namespaces of which any attribute with such a name is taken.
+        self.entered: dict[tuple[int, Node], types.CodeType] = {}  # By its identity and its globals.
+        self.has_native_code = self._is_all_exposed = False
+        self._refuse, self._meet_native = refuse, meet_native
         self._unopened: collections.deque[Node] = collections.deque()
-        # For a name, or for code to run.
-        self._waiting: dict[Any, list[Node]] = collections.defaultdict(list)
-        self._entered: set[int] = set()
-        self._followed: set[Node] = set()
-        self._classes: set[type] = set()
-        self._is_blind = False
-        self.args, self.kwargs = self._node(args, None, "args"), self._node(kwargs, None, "kwargs")
+        self._waiting: dict[Any, list[Node]] = collections.defaultdict(
+            list
+        )  # For a name, or for code to run.
+        self._methods_met: dict[tuple[int, int], type] = {}
+        self._entered_codes: set[int] = set()
+        self._classes: set[int] = set()
+
+    def start(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs = (
+            self._node(args, None, "args", Kind.TUPLE),
+            self._node(kwargs, None, "kwargs"),
+        )
         self.args.is_argument = self.kwargs.is_argument = True
         self._drain()
         self.function = self._node(function, None, "function")
@@ -97,209 +91,354 @@ class State:
     def release(self) -> None:
         """Nodes refer to each other. Neither they nor the user's tensors may wait for the collector."""
         for node in self.nodes:
-            node.value = None
-            node.before.clear()
+            node.value = node.type = node.before = node.owner = None
             node.edges.clear()
-        for holder in (self.nodes, self.by_identity, self.constants, self._waiting, self._followed):
-            holder.clear()
+        vars(self).clear()
 
     def learn(self, names: Iterable[str]) -> None:
-        for name in set(names) - self.names:
-            self.names.add(name)
-            for namespace in self._waiting.pop(name, ()):
-                self._take(namespace, name)
+        self._learn(names)
         self._drain()
+
+    def learn_unseen(self, names: list[str]) -> None:
+        """Native code will look these up, on objects that nothing tells."""
+        if "__dict__" in names:
+            self._expose_all()
+        self.learn(names)
 
     def enter(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
         """Takes in what some code can reach, before it first runs."""
-        self._entered.add(id(code))
-        names = _names_in(code)
+        own, reads = self._module_namespace(namespace), reads_of(code)
+        self.entered[id(code), own] = code
+        self._entered_codes.add(id(code))
         for function in self._waiting.pop(id(code), ()):
             self._open_body(function)
-        if is_guarded(module_of(namespace)):
-            self._take_globals(self._constant_namespace(namespace, str(module_of(namespace))), names, set())
-        self.learn(names)
+        is_the_users = not is_library(namespace)
+        for chain in reads.globals:
+            is_own = own.kind is Kind.NAMESPACE and chain[0] in own.before
+            if is_own or is_the_users:
+                self._take_chain(own, chain, is_of_library=not is_the_users)
+            if not is_own and (is_the_users or chain[0] in vars(builtins)):
+                self._take_chain(self._module_namespace(vars(builtins)), chain)
+        self.stores.update(reads.stores if is_the_users else ())
+        self.learn(reads.names)
 
-    def reflect(self, code: types.CodeType, variables: Iterable[Any]) -> None:
-        """Some code is about to read whole objects, of those that it is given or can reach by its names."""
-        names = _names_in(code)
-        pending = [node for value in variables if (node := self.by_identity.get(id(value)))]
-        seen = set(pending)
-        while pending:
-            if namespace := pending.pop().edges.get((Fetch.DICT, None)):
-                self._take_all(namespace)
-                found = {child for (_, name), child in namespace.edges.items() if name in names} - seen
-                seen |= found
-                pending += found
+    def add_special_methods(self, code: types.CodeType, first_argument: Any) -> None:
+        """Python calls these without any code naming them. They are taken before this code runs as one."""
+        for kind in (type(first_argument), *[first_argument] * isinstance(first_argument, type)):
+            if (key := (id(code), id(kind))) not in self._methods_met:
+                self._methods_met[key] = kind
+                for owner in filter(kinds.is_mutable_class, kind.__mro__):
+                    namespace = self.by_identity.get(id(_members_of(owner)))
+                    for name, value in namespace.before.items() if namespace else ():
+                        if namespace and name.startswith("__") and _code_of_method(value) is code:
+                            self._take(namespace, name)
                 self._drain()
+
+    def add_import(self, chain: Chain) -> None:
+        """It starts with the name of a module, which may not exist."""
+        self._take_chain(self._table(sys.modules, "sys.modules"), chain)
+        self._drain()
+
+    def add_attribute_of(self, module: types.ModuleType, name: str) -> None:
+        self._take_chain(self._module_namespace(vars(module)), (name,))
+        self._drain()
 
     def add_constant(self, value: Any, name: str) -> None:
         self._constant(value, name)
         self._drain()
 
-    def _constant(self, value: Any, name: str) -> None:
-        if id(value) not in self.by_identity and anatomy_of(type(value)).kind is not Kind.ATOM:
-            self.constants.append(self._node(value, None, name))
+    def expose(self, value: Any) -> None:
+        """Code that cannot be seen into is about to read all the attributes of an object."""
+        if node := self.by_identity.get(id(value)):
+            if (
+                node.kind is Kind.FUNCTION
+                and (Fetch.DICT, None) not in node.edges
+                and hasattr(value, "__dict__")
+            ):
+                self._open_attributes(node)
+            namespace = node.edges.get((Fetch.DICT, None))
+            if node.kind is Kind.MODULE and not is_library(vars(value)):
+                namespace = self._module_namespace(vars(value))
+            elif node.kind is Kind.CLASS:
+                for owner in filter(kinds.is_mutable_class, value.__mro__):
+                    self._take_all(self._class_namespace(owner))
+            if namespace:
+                self._take_all(namespace)
+            self._drain()
+
+    def expose_function(self, value: Any) -> None:
+        """Code is about to read what a function is made of, although that function may never run."""
+        function = value.__func__ if isinstance(value, types.MethodType) else value
+        if type(function) is types.FunctionType and (node := self.by_identity.get(id(function))):
+            self._link_fields(node, (*FUNCTION_FIELDS, "__closure__"))
+            self._drain()
+
+    def identify(self, value: Any) -> None:
+        if node := self.by_identity.get(id(value)):
+            self.identified[node] = None
+
+    def guard_caches(self) -> None:
+        """Comes after the call. No hit in an `lru_cache` can be seen, so each entry must stay."""
+        for wrapper in self.memoized.values():
+            if not is_library(getattr(wrapper.__wrapped__, "__globals__", {})):
+                table = self._table(memoized.cache_of(wrapper), f"the cache of {wrapper.__qualname__}")
+                for key, entry in list(table.value.items()):
+                    table.edges[Fetch.KEY, key] = Node(entry, Kind.FIXED, table, None)
+                    for part in memoized.parts_of_key(key):
+                        if node := self.by_identity.get(id(part)):
+                            self.constants[node] = None
+
+    def settle_libraries(self) -> None:
+        """Comes after the call. What a library sets up for itself at its first use is no change."""
+        for node in [
+            node for node in self.nodes if node.kind is Kind.NAMESPACE and libraries.owns_namespace(node)
+        ]:
+            for name, value in list(node.value.items()):
+                if node.before.get(name) is None and value is not None and name not in self.stores:
+                    node.before[name] = value
+                    if node.edges.pop((Fetch.KEY, name), None) or (
+                        node in self.followed and name in self.names
+                    ):
+                        self._take(node, name)
+        self._drain()
+
+    # The graph.
 
     def _node(self, value: Any, parent: Node | None, key: Any, kind: Kind | None = None) -> Node:
         if known := self.by_identity.get(id(value)):
             return known
-        node = Node(value, kind or anatomy_of(type(value)).kind, parent, key)
+        kind = kind or (Kind.ATOM if _is_long_tuple_of_atoms(value) else anatomy_of(type(value)).kind)
+        node = Node(value, kind, parent, key)
         self.nodes.append(node)
-        if node.kind is Kind.NAMESPACE:
+        if kind is Kind.NAMESPACE:
             node.before = dict(value)
-        elif node.kind is not Kind.ATOM:
+        elif kind not in (Kind.ATOM, Kind.TABLE, Kind.MODULE):
             self._unopened.append(node)
-        if node.kind not in (Kind.ATOM, Kind.TUPLE) and type(value) is not types.MethodType:
+        if kind is not Kind.ATOM and value is not EMPTY:
             self.by_identity[id(value)] = node
+        elif isinstance(value, decimal.Decimal):
+            self._meet_native(decimal.Decimal)
         return node
 
     def _link(self, parent: Node, fetch: Fetch, key: Any, value: Any, kind: Kind | None = None) -> Node:
+        """Any code may do anything with the child, unless its kind is given."""
         child = parent.edges[fetch, key] = self._node(value, parent, key, kind)
-        if self.on_edge and child.value is not value:
-            self.on_edge(parent, fetch, key, child.value)
+        if kind is None:
+            self._hand_over(child)
         return child
+
+    def _hand_over(self, node: Node) -> None:
+        if node.value is sys.modules:
+            self._refuse("looks up a module by a name that it computes")
+        elif node.kind is Kind.NAMESPACE:
+            self._take_all(node)
+        elif node.kind is Kind.MODULE:
+            self._add_class(type(node.value))
+            self._follow_names(self._module_namespace(vars(node.value)))
+
+    def _constant(self, value: Any, name: str) -> None:
+        if anatomy_of(type(value)).kind is not Kind.ATOM:
+            self.constants[node := self._node(value, None, name)] = None
+            self._hand_over(node)
 
     def _link_fields(self, node: Node, names: Iterable[str]) -> None:
         for name in names:
-            self._link(node, Fetch.ATTRIBUTE, name, read_field(node.value, name))
+            if (Fetch.ATTRIBUTE, name) not in node.edges:
+                self._link(node, Fetch.ATTRIBUTE, name, read_field(node.value, name))
 
     def _drain(self) -> None:
         while self._unopened:
             node = self._unopened.popleft()
-            size = len(node.value) if node.kind in (Kind.TUPLE, Kind.LIST, Kind.DICT) else 0
+            size = _length_of(node.value) if node.kind in CONTAINERS else 0
             if len(self.nodes) + size > MOST_NODES:
                 self._refuse(f"can reach more than {MOST_NODES} objects, through {node.path}")
                 self._unopened.clear()
-            else:
+            elif node.value is not sys.modules:
                 self._open(node)
+
+    # Each kind of object.
 
     def _open(self, node: Node) -> None:
         value, anatomy = node.value, anatomy_of(type(node.value))
-        if node.kind is Kind.OPAQUE:
+        if node.kind is Kind.OPAQUE and not libraries.is_output_stream(value):
             self._refuse(f"uses {node.path}, whose state cannot be seen (a {type(value).__name__})")
         elif node.kind is Kind.FUNCTION:
             self._open_function(node)
         elif node.kind is Kind.CLASS:
             self._add_class(value)
-        elif node.kind is Kind.MODULE and not is_trusted(value.__name__):
-            self._follow_names(self._constant_namespace(vars(value), value.__name__))
-        elif node.kind is Kind.FIXED:
-            self._note_memoized(value)
-        elif node.kind is not Kind.MODULE:
+        elif type(value) is types.MethodType and libraries.is_global_generator(value.__self__):
+            self._link_fields(node, ["__func__"])  # The monitor looks at that generator itself.
+        elif isinstance(value, kinds.MEMOIZED):
+            self._open_memoized(value)
+        elif isinstance(value, operator.attrgetter | operator.methodcaller):
+            self._learn(names_in_getter(value))
+        else:
             self._open_items(node)
             self._link_fields(node, anatomy.fields)
-            if reader := len if type(value) is set and len(value) > MOST_IN_A_SET else anatomy.reader:
-                self._link(node, Fetch.CALL, reader, reader(value))
-            if anatomy.has_dict and type(value) is not collections.OrderedDict:
+            if anatomy.reader:
+                self._link(node, Fetch.CALL, anatomy.reader, anatomy.reader(value))
+            if anatomy.has_dict and not node.is_module_table:
                 self._open_attributes(node)
-            self._add_class(type(value))
+            if node.kind is not Kind.FIXED or anatomy.has_dict or anatomy.fields:
+                self._add_class(type(value))
 
     def _open_items(self, node: Node) -> None:
+        value = node.value
         if node.kind is Kind.DICT:
-            for key, item in dict.items(node.value):
-                self._link(node, Fetch.ENTRY, key, item)
-            if isinstance(node.value, collections.OrderedDict) and len(node.value) > 1:
-                self._link(node, Fetch.CALL, key_order, key_order(node.value))
+            entries = list(dict.items(value))
+            node.before = [key for key, _ in entries]
+            for position, (key, item) in enumerate(entries):
+                if not is_atomic(key):
+                    self._link(node, Fetch.ENTRY_KEY, position, key)
+                self._link(node, Fetch.ENTRY, position, item)
+            if isinstance(value, collections.OrderedDict) and len(entries) > 1:
+                self._link(node, Fetch.CALL, key_order, key_order(value))
+        elif node.kind is Kind.SET:
+            node.before = members_of(value)
+            if node.before:
+                self._link(node, Fetch.CALL, members_of, node.before)
         elif node.kind in (Kind.TUPLE, Kind.LIST):
-            for position, item in enumerate(items_of(node.value)):
+            for position, item in enumerate(items_of(value)):
                 self._link(node, Fetch.INDEX, position, item)
+            if node.key == "__match_args__":
+                self._learn(value)
 
     def _open_attributes(self, node: Node) -> None:
-        attributes = object.__getattribute__(node.value, "__dict__")
-        namespace = self._link(node, Fetch.DICT, None, attributes, Kind.NAMESPACE)
-        if namespace.kind is Kind.NAMESPACE:
-            self._take_all(namespace) if self._is_blind else self._follow_names(namespace)
+        namespace = self._link(node, Fetch.DICT, None, attributes_of(node.value), Kind.NAMESPACE)
+        if self._is_all_exposed or isinstance(
+            node.value, types.SimpleNamespace
+        ):  # C compares and prints one.
+            self._take_all(namespace)
+        else:
+            self._follow_names(namespace)
 
     def _open_function(self, node: Node) -> None:
         function = node.value
-        if isinstance(function, types.BuiltinFunctionType):
-            if _is_builtin_method(function):
-                self._link_fields(node, ("__name__", "__self__"))
-            return
-        if is_native_function(type(function)):
-            self._open_native(node)
-            return
-        code = function.__code__
-        if (
-            code.co_flags & inspect.CO_NESTED or code.co_name == "<lambda>"
-        ):  # The next call may have a new one.
-            self._link_fields(node, ["__code__"])
-        if id(code) in self._entered:
+        if type(function) is types.FunctionType:
+            self._open_python_function(node)
+        elif isinstance(function, natives.BUILTINS) or is_library(function.__globals__):
+            self._meet_native(function)
+            if natives.owner_of(function) is not None:  # Each lookup of a method makes a new object.
+                is_refused = natives.nature_of(function) is natives.Nature.EFFECT  # Then its object is idle.
+                self._link_fields(node, ["__qualname__"] + ["__self__"] * (not is_refused))
+        else:
+            self._open_native_function(node)
+
+    def _open_python_function(self, node: Node) -> None:
+        function, code = node.value, node.value.__code__
+        is_the_users = not is_library(function.__globals__)
+        may_be_new = code.co_flags & inspect.CO_NESTED or code.co_name == "<lambda>"
+        if may_be_new and not _is_a_definition(node):  # Then the next call's need only be like it.
+            self._link_fields(node, ("__code__", "__name__"))
+            node.edges[Fetch.ATTRIBUTE, "__globals__"] = self._module_namespace(function.__globals__)
+        if is_the_users or vars(function):
+            self._open_attributes(node)
+        if id(code) in self._entered_codes:
             self._open_body(node)
         else:
             self._waiting[id(code)].append(node)
-        if not vars(function).keys() <= {"__wrapped__", "__signature__"}:
-            self._open_attributes(node)
 
     def _open_body(self, node: Node) -> None:
         function = node.value
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        is_fresh = (Fetch.ATTRIBUTE, "__code__") in node.edges
-        if any(is_fresh or anatomy_of(type(value)).kind is not Kind.ATOM for value in defaults):
-            self._link_fields(node, ("__defaults__", "__kwdefaults__"))
-        if function.__closure__ and is_fresh:
+        if (
+            is_known_by_parts(node)
+            or not is_library(function.__globals__)
+            or not all(map(is_atomic, defaults))
+        ):
+            self._link_fields(node, FUNCTION_FIELDS)
+        if function.__closure__:
             self._link_fields(node, ["__closure__"])
 
-    def _open_native(self, node: Node) -> None:
+    def _open_native_function(self, node: Node) -> None:
         """Native code shows no names, so it may read anything of its module, and any attribute."""
-        namespace = node.value.__globals__
-        if is_trusted(module_of(namespace)):
-            return
-        if not self._is_blind:
-            self._is_blind = True
-            for known in [other for other in self._followed if other.owner is None]:
-                self._take_all(known)
-        self._link_fields(node, ("__code__", "__closure__", "__defaults__", "__kwdefaults__"))
-        own = self._constant_namespace(namespace, str(module_of(namespace)))
+        self.has_native_code = True
+        self._expose_all()
+        self._link_fields(node, ("__name__", "__closure__", *FUNCTION_FIELDS))
+        own = self._module_namespace(node.value.__globals__)
         if not self._take_all(own):
             return
         for value in own.before.values():
-            if isinstance(value, types.ModuleType) and not is_trusted(value.__name__):
-                self._take_data(self._constant_namespace(vars(value), value.__name__))
-            elif isinstance(value, type) and not is_trusted(value.__module__):
+            if isinstance(value, types.ModuleType) and not is_library(vars(value)):
+                self._take_data(self._module_namespace(vars(value)))
+            elif isinstance(value, type) and not libraries.owns_class(value):
                 self._take_data(self._class_namespace(value))
 
-    def _note_memoized(self, value: Any) -> None:
-        for wrapper in vars(type(value)).values() if isinstance(value, logging.Logger) else [value]:
-            if isinstance(wrapper, MEMOIZED) and (code := getattr(wrapper.__wrapped__, "__code__", None)):
-                self.memoized.add(id(code))
-        if isinstance(value, MEMOIZED) and not is_trusted(value.__module__):
-            for held in gc.get_referents(value):
-                for result in held.values() if type(held) is dict and held is not vars(value) else [held]:
-                    if isinstance(result, torch.Tensor) or not is_trusted(type(result).__module__):
-                        self._constant(result, f"{value.__qualname__}()")
+    def _expose_all(self) -> None:
+        if not self._is_all_exposed:
+            self._is_all_exposed = True
+            for known in [other for other in self.followed if other.owner is None]:
+                self._take_all(known)
+
+    def _open_memoized(self, wrapper: Any) -> None:
+        function = wrapper.__wrapped__
+        if type(function) is not types.FunctionType or wrapper.cache_parameters()["maxsize"] == 0:
+            self._constant(function, str(getattr(function, "__qualname__", "a memoized function")))
+            return
+        self.memoized[id(function.__code__)] = wrapper
+        self.misses[id(function.__code__)] = wrapper.cache_info().misses
+        if not is_library(function.__globals__):
+            for result in memoized.results_in_cache(wrapper):
+                self._constant(result, f"{wrapper.__qualname__}()")
 
     def _add_class(self, kind: type) -> None:
-        if kind in self._classes:
+        if id(kind) in self._classes:
             return
-        self._classes.add(kind)
+        self._classes.add(id(kind))
         for owner in kind.__mro__:
-            if is_guarded(owner.__module__) and owner is not torch.nn.Module:
-                namespace = self._class_namespace(owner)
-                is_native = any(is_native_function(type(value)) for value in namespace.before.values())
-                self._take_all(namespace) if is_native else self._follow_names(namespace)
+            if kinds.is_native_class(owner):
+                self._meet_native(owner)
+            if kinds.is_mutable_class(owner):
+                self._open_class(self._class_namespace(owner))
+        self._add_class(type(kind))
+
+    def _open_class(self, namespace: Node) -> None:
+        if any(kinds.is_native_function(type(value)) for value in namespace.before.values()):
+            self._take_all(namespace)
+        for name, value in namespace.before.items():  # Those written in Python are taken when they run.
+            if name.startswith("__") and callable(value) and not _code_of_method(value):
+                self._take(namespace, name)
+            elif name.startswith("__") and (code := _code_of_method(value)):
+                self.special_methods.add(id(code))
+        self._follow_names(namespace)
+
+    # Namespaces.
 
     def _class_namespace(self, owner: type) -> Node:
-        return self._constant_namespace(gc.get_referents(vars(owner))[0], owner.__qualname__, owner)
+        return self._constant_namespace(_members_of(owner), owner.__qualname__, owner)
 
-    def _constant_namespace(self, namespace: dict[str, Any], name: str, owner: Any = sys) -> Node:
-        if id(namespace) not in self.by_identity:
-            self.constants.append(self._node(namespace, None, name, Kind.NAMESPACE))
-            self.constants[-1].owner = owner
-        return self.by_identity[id(namespace)]
+    def _module_namespace(self, namespace: dict[str, Any]) -> Node:
+        return self._constant_namespace(namespace, module_of(namespace), types.ModuleType)
 
-    def _take(self, namespace: Node, name: Any) -> Node:
-        return namespace.edges.get((Fetch.KEY, name)) or self._link(
-            namespace, Fetch.KEY, name, namespace.before[name]
-        )
+    def _constant_namespace(self, namespace: dict[str, Any], name: str, owner: Any) -> Node:
+        if not (node := self.by_identity.get(id(namespace))):
+            node = self._node(namespace, None, name, Kind.NAMESPACE)
+            node.owner = owner
+        self.constants[node] = None
+        return node
+
+    def _table(self, table: dict[Any, Any], name: str) -> Node:
+        self.constants[node := self._node(table, None, name, Kind.TABLE)] = None
+        return node
+
+    def _learn(self, names: Iterable[str]) -> None:
+        for name in set(names) - self.names:
+            self.names.add(name)
+            for node in self._waiting.pop(name, ()):
+                self._take(node, name)
+
+    def _take(self, namespace: Node, name: Any) -> None:
+        child = namespace.edges.get((Fetch.KEY, name))
+        if child is None and not libraries.is_bookkeeping(namespace, name):
+            self._link(namespace, Fetch.KEY, name, namespace.before[name])
+        elif child and child.kind is Kind.MODULE:  # A chain may only have passed through it so far.
+            self._hand_over(child)
 
     def _take_all(self, namespace: Node) -> bool:
         """Returns whether that was anything new."""
         count = len(namespace.edges)
-        for name in namespace.before:
-            if name not in MODULE_BOILERPLATE:
-                self._take(namespace, name)
+        for name in namespace.before if namespace.kind is Kind.NAMESPACE else ():
+            self._take(namespace, name)
         return len(namespace.edges) > count
 
     def _take_data(self, namespace: Node) -> None:
@@ -309,57 +448,81 @@ class State:
                 self._take(namespace, name)
 
     def _follow_names(self, namespace: Node) -> None:
-        if namespace not in self._followed:
-            self._followed.add(namespace)
-            for name in namespace.before:
-                if name in self.names and name not in MODULE_BOILERPLATE:
-                    self._take(namespace, name)
-                elif name not in MODULE_BOILERPLATE:
-                    self._waiting[name].append(namespace)
-
-    def _take_globals(self, namespace: Node, names: set[str], libraries: set[int]) -> None:
-        """Of a trusted library, only the functions that the same code names."""
-        for name in (names & namespace.before.keys()) - MODULE_BOILERPLATE:
-            value = namespace.before[name]
-            is_module = isinstance(value, types.ModuleType)
-            if not libraries or is_module or anatomy_of(type(value)).kind is Kind.FUNCTION:
-                self._take(namespace, name)
-            if (
-                type(value) is types.ModuleType
-                and value.__name__.partition(".")[0] == "torch"
-                and id(value) not in libraries
+        if namespace in self.followed or namespace.kind is not Kind.NAMESPACE:
+            return
+        self.followed.add(namespace)
+        for name, value in namespace.before.items():
+            if namespace.owner is not types.ModuleType or not libraries.is_machinery(
+                namespace.before, name, value
             ):
-                inner = self._constant_namespace(vars(value), value.__name__)
-                self._take_globals(inner, names, libraries | {id(value)})
+                self._take(namespace, name) if name in self.names else self._waiting[name].append(namespace)
+
+    def _take_chain(self, holder: Node, chain: Chain, *, is_of_library: bool = False) -> None:
+        """The holder is a module's globals, or `sys.modules`."""
+        name, *rest = chain
+        if holder.kind is Kind.DICT:  # It is taken in whole.
+            return
+        value = (holder.value if holder.kind is Kind.TABLE else holder.before).get(name, Absent)
+        if libraries.is_bookkeeping(holder, name) or (
+            holder.kind is Kind.NAMESPACE and libraries.is_left_to_library(holder.before, name, value)
+        ):
+            return
+        if value is sys.modules and rest and type(rest[0]) is Key:
+            self._take_chain(self._table(sys.modules, "sys.modules"), (str(rest[0]),))
+        elif value is sys.modules and (rest[:1] == ["get"] or is_of_library):  # `calls.py` sees the former.
+            return
+        elif isinstance(value, types.ModuleType) and rest:
+            module = self._link(holder, Fetch.KEY, name, value, Kind.MODULE)
+            self._take_chain(self._module_namespace(vars(value)), tuple(rest), is_of_library=is_of_library)
+            if rest[0] not in vars(value) and (type(value) is not types.ModuleType or rest[0] == "__dict__"):
+                self._hand_over(module)  # A method of its class gets it.
+        elif (child := holder.edges.get((Fetch.KEY, name))) is None:
+            self._link(holder, Fetch.KEY, name, value)
+        elif child.kind is Kind.MODULE:
+            self._hand_over(child)
 
 
-def _names_in(code: types.CodeType) -> set[str]:
-    texts = (
-        item for constant in code.co_consts for item in (constant if type(constant) is tuple else [constant])
+def is_atomic(value: Any) -> bool:
+    return all(map(is_atomic, value)) if type(value) is tuple else anatomy_of(type(value)).kind is Kind.ATOM
+
+
+def is_known_by_parts(function: Node) -> bool:
+    """Whether another function with the same code and variables would do as well."""
+    return any((Fetch.ATTRIBUTE, name) in function.edges for name in ("__name__", "__qualname__"))
+
+
+def names_in_getter(getter: Any) -> list[str]:
+    """Of an `attrgetter` or a `methodcaller`."""
+    maker, given = getter.__reduce__()
+    paths = [path for path in (*getattr(maker, "args", ()), *given) if type(path) is str]
+    return [name for path in paths for name in path.split(".")]
+
+
+def _is_a_definition(function: Node) -> bool:
+    """Whether it is part of a class, or of a decorated function of a module."""
+    root, is_decorated = function, False
+    while root.parent:
+        is_decorated = root.kind is Kind.FUNCTION and hasattr(root.value, "__wrapped__")
+        root = root.parent
+    return is_decorated if root.owner is types.ModuleType else root.owner is not None
+
+
+def _members_of(kind: type) -> dict[str, Any]:
+    """The dict itself, of which `vars` gives only a view."""
+    members: dict[str, Any] = gc.get_referents(vars(kind))[0]
+    return members
+
+
+def _code_of_method(member: Any) -> types.CodeType | None:
+    function = member.__func__ if isinstance(member, classmethod | staticmethod) else member
+    return function.__code__ if type(function) is types.FunctionType else None
+
+
+def _is_long_tuple_of_atoms(value: Any) -> bool:
+    return type(value) is tuple and len(value) > MOST_IN_A_SHORT_TUPLE and is_atomic(value)
+
+
+def _length_of(container: Any) -> int:
+    return next(kind for kind in (dict, list, tuple, set, frozenset) if isinstance(container, kind)).__len__(
+        container
     )
-    return {*code.co_names, *(text for text in texts if type(text) is str)}
-
-
-def _is_builtin_method(function: Any) -> bool:
-    """Whether it is bound to an object that may have state."""
-    bound_to = function.__self__
-    return (
-        not isinstance(bound_to, types.ModuleType | type | None)
-        and "pybind11" not in str(type(bound_to))
-        and (type(bound_to).__name__ != "PyCapsule")
-    )
-
-
-def key_order(mapping: Any) -> tuple[Any, ...]:
-    return tuple(collections.OrderedDict.keys(mapping))
-
-
-def items_of(sequence: Any) -> list[Any]:
-    return list((list if isinstance(sequence, list) else tuple).__iter__(sequence))
-
-
-def read_field(value: Any, name: str) -> Any:
-    try:
-        return getattr(value, name)
-    except (AttributeError, ValueError):  # An empty cell raises the latter.
-        return Absent

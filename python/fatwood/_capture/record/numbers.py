@@ -1,0 +1,279 @@
+"""The ints and floats that the user's code gets in a rehearsal, in the place of those that may change.
+
+SymPy treats floats as real numbers, which Python does not. So it gets only sums, products and divisions of
+ints. Any other operation becomes a line of a small program, which a replay's guards run with Python's own
+arithmetic:
+
+    x[: math.ceil(n * 0.3)]        v0 = mul(s[0], 0.3);  v1 = ceil(v0);  s[1] = v1
+
+To PyTorch, the result is a new symbol. A comparison becomes a line that must come out as it did. Whatever
+needs the value itself, such as text, a hash or an index, makes the number a constant: a line says that it is
+the same.
+"""
+
+import math
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy
+import torch
+
+from fatwood import _pytorch
+from fatwood._capture.record.checks import Formula
+from fatwood._capture.watch.changes import is_same
+from fatwood._capture.watch.origins import module_of, package_of
+from fatwood._values import SYMBOLIC, hinted
+
+if TYPE_CHECKING:
+    from fatwood._capture.watch.monitor import Monitor
+    from fatwood._pytorch.fakes import World
+
+LIMIT = 2**62  # A plan works out sizes in 64 bits.
+
+Function = Callable[..., Any]
+EXACT_IN_SYMPY = (operator.add, operator.sub, operator.mul, operator.neg, operator.floordiv, operator.mod)
+COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+IDENTITIES_OF_INTS = (int, math.ceil, math.floor, math.trunc, operator.pos, round)
+
+
+class Number:
+    """`stage` counts the operators that must have run before its value is known, since it depends on data."""
+
+    __array_priority__ = 100  # NumPy then leaves an operation with one to it.
+
+    def __init__(
+        self, arithmetic: "Arithmetic", value: Any, text: str, stage: int, plain: Any = None
+    ) -> None:
+        self._arithmetic, self._value, self._text, self._stage, self._plain = (
+            arithmetic,
+            value,
+            text,
+            stage,
+            plain,
+        )
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` and `match` go by this too."""
+        return type(self._value)
+
+    @property
+    def node(self) -> Any:
+        """Where PyTorch looks for the symbol."""
+        return self._arithmetic.node_of(self)
+
+    def __hash__(self) -> int:
+        if package_of(module_of(sys._getframe(1).f_globals)) == "einops":
+            raise TypeError("unhashable type")  # This is how it knows a symbol, and goes round its cache.
+        return hash(self._arithmetic.constant(self))
+
+    def __bool__(self) -> bool:
+        return bool(self._arithmetic.apply(operator.ne, self, 0))
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        return numpy.array(self._arithmetic.constant(self), *args, **kwargs)
+
+    def __copy__(self) -> "Number":
+        return self
+
+    def __deepcopy__(self, _memo: object) -> "Number":
+        return self
+
+
+class Int(Number, torch.SymInt):  # type: ignore[override]
+    pass
+
+
+class Float(Number, torch.SymFloat):  # type: ignore[override]
+    pass
+
+
+def _operation(function: Function, *, is_reflected: bool = False) -> Function:
+    def method(self: Number, *others: Any) -> Any:
+        if any(isinstance(other, torch.Tensor) for other in others):
+            return NotImplemented
+        return self._arithmetic.apply(function, *((*others, self) if is_reflected else (self, *others)))
+
+    return method
+
+
+def _of_the_value(name: str) -> property:
+    return property(lambda self: getattr(self._arithmetic.constant(self), name))
+
+
+def _add_methods() -> None:
+    for name in "add sub mul truediv floordiv mod pow lshift rshift and or xor divmod".split():
+        function: Any = {"pow": pow, "divmod": divmod}.get(name) or getattr(operator, f"__{name}__")
+        setattr(Number, f"__{name}__", _operation(function))
+        setattr(Number, f"__r{name}__", _operation(function, is_reflected=True))
+    for function in (*COMPARISONS, operator.neg, operator.pos, operator.invert, abs, round):
+        setattr(Number, f"__{function.__name__}__", _operation(function))
+    for function in (math.ceil, math.floor, math.trunc):
+        setattr(Number, f"__{function.__name__}__", _operation(function))
+    for kind, plain in ((Int, int), (Float, float)):
+        for name in dir(plain):
+            if not name.startswith("_") or name[2:-2] in "float format index int repr str".split():
+                setattr(kind, name, _of_the_value(name))
+
+
+_add_methods()
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (Int, Float)
+
+
+class Arithmetic:
+    def __init__(self, world: "World", monitor: "Monitor", new_symbol: Callable[[Any, int], Any]) -> None:
+        """`new_symbol` takes a value and its stage."""
+        self._world, self._monitor, self._new_symbol = world, monitor, new_symbol
+        self._lines: dict[str, int] = {}  # With the stage of each.
+        self._results: dict[str, Any] = {}  # By the text of the call.
+        self._names: dict[str, Any] = {"same": is_same}  # No value of the user's is ever made into text.
+        self._name_of: dict[Any, str] = {}
+
+    def number(self, value: Any) -> Any:
+        """What the user's code gets for something that PyTorch gives."""
+        if is_number(value) or not isinstance(value, SYMBOLIC) or hinted(value) is None:
+            return value
+        expression = _pytorch.expression(value)
+        if isinstance(value, torch.SymBool):
+            return bool(value)
+        if not expression.free_symbols:
+            return hinted(value)
+        kind = Int if isinstance(value, torch.SymInt) else Float
+        text, stage = self._world.text_of(expression), self._world.stage_of(expression)
+        return kind(self, hinted(value), f"({text})", stage, value)
+
+    def plain(self, number: Any) -> Any:
+        """What PyTorch gets for it: a symbol, or a constant if code may treat the value specially."""
+        if not is_number(number):
+            return number
+        value = number._value
+        if type(value) is float:
+            if not value or not math.isfinite(value):
+                return self.constant(number)
+            self._derive(math.isfinite, number)
+        elif number._plain is None and not 2 <= abs(value) < LIMIT:
+            return self.constant(number)
+        if number._plain is None:
+            sign = -1 if type(value) is int and value < 0 else 1
+            symbol = self._new_symbol(sign * value, number._stage)
+            self._line(
+                f"{self._world.text_of(_pytorch.expression(symbol))} = {sign} * {number._text}", number
+            )
+            number._plain = symbol if sign > 0 else -symbol
+        return number._plain
+
+    def node_of(self, number: Number) -> Any:
+        return self._world.node_of(self._unwatched(self.plain, number))
+
+    def constant(self, number: Any) -> Any:
+        if not is_number(number):
+            return number
+        self._unwatched(self._require, number._text, number._value, number)
+        if type(number._plain) is torch.SymInt:
+            self._unwatched(int, number._plain)
+        return number._value
+
+    def apply(self, function: Function, *operands: Any) -> Any:
+        operands = tuple(self._unwatched(self.number, operand) for operand in operands)
+        if all(is_number(operand) or type(operand) in (bool, int, float, type(None)) for operand in operands):
+            return self._unwatched(self._apply, function, operands)
+        if function in (operator.eq, operator.ne) and any(
+            type(other) in (str, tuple, list) for other in operands
+        ):
+            return function is operator.ne
+        return function(*map(self.constant, operands))
+
+    def program(self, stage: int, relations: Sequence[Any]) -> Formula:
+        """Takes the symbols' values, fills in the derived ones, and says if all is as it was recorded."""
+        lines = [line for line, needed in self._lines.items() if needed <= stage]
+        lines += [f"if not ({self._world.text_of(relation)}): return False" for relation in relations]
+        body = "".join(f"        {line}\n" for line in lines)
+        # An error means that the user's code would raise it, or that a division came before its guard.
+        source = (
+            f"def holds(s):\n    try:\n{body}        return True\n    except Exception:\n        return False"
+        )
+        namespace = self._world.functions() | self._names
+        exec(source, namespace)
+        holds: Formula = namespace.pop("holds")
+        return holds
+
+    def _unwatched(self, function: Function, *args: Any) -> Any:
+        self._monitor.look_away()
+        try:
+            return function(*args)
+        finally:
+            self._monitor.look_again()
+
+    def _apply(self, function: Function, operands: tuple[Any, ...]) -> Any:
+        values = [operand._value if is_number(operand) else operand for operand in operands]
+        are_ints = all(type(value) is int for value in values)
+        if are_ints and len(values) == 1 and function in IDENTITIES_OF_INTS:
+            return operands[0]
+        if are_ints and function is divmod:
+            return self._apply(operator.floordiv, operands), self._apply(operator.mod, operands)
+        if are_ints and function in EXACT_IN_SYMPY and self._suits_sympy(function, operands, values):
+            result = self.number(function(*map(self.plain, operands)))
+            if function is operator.mul and is_number(result):
+                self._line(f"if not {-LIMIT} < {result._text} < {LIMIT}: return False", result)
+            return result
+        if are_ints and function in COMPARISONS and all(map(_has_a_symbol, operands)):
+            bool(function(*map(self.plain, operands)))  # PyTorch can make use of knowing it.
+        return self._derive(function, *operands)
+
+    def _suits_sympy(self, function: Function, operands: tuple[Any, ...], values: list[int]) -> bool:
+        """Its rules for division take for granted that nothing is negative."""
+        pairs = zip(operands, values, strict=True)
+        if not all(
+            abs(value) < LIMIT and (_has_a_symbol(operand) or abs(value) >= 2) for operand, value in pairs
+        ):
+            return False
+        if function not in (operator.floordiv, operator.mod):
+            return bool(abs(function(*values)) < LIMIT)
+        plains = [self.plain(operand) for operand in operands]
+        return bool(plains[0] >= 0) and bool(plains[1] > 0)
+
+    def _derive(self, function: Function, *operands: Any) -> Any:
+        texts = [operand._text if is_number(operand) else self._name(operand) for operand in operands]
+        call = f"{self._name(function)}({', '.join(texts)})"
+        if call not in self._results:
+            try:
+                value = function(*(operand._value if is_number(operand) else operand for operand in operands))
+            except (ArithmeticError, TypeError, ValueError):  # The user's code may catch it.
+                return function(*map(self.constant, operands))
+            self._results[call] = self._result(call, value, operands)
+        return self._results[call]
+
+    def _result(self, call: str, value: Any, operands: Sequence[Any]) -> Any:
+        if type(value) is tuple:
+            return tuple(self._result(f"{call}[{n}]", item, operands) for n, item in enumerate(value))
+        if type(value) not in (int, float) or not any(map(is_number, operands)):
+            self._require(call, value, *operands)
+            return value
+        name = f"v{len(self._lines)}"
+        stage = self._line(
+            f"if type({name} := {call}) is not {type(value).__name__}: return False", *operands
+        )
+        return (Int if type(value) is int else Float)(self, value, name, stage)
+
+    def _require(self, text: str, value: Any, *operands: Any) -> None:
+        name = self._name(value)
+        test = f"{text} is {name}" if type(value) is bool else f"same({text}, {name})"
+        self._line(f"if not {test}: return False", *operands)
+
+    def _line(self, line: str, *operands: Any) -> int:
+        return self._lines.setdefault(line, max((x._stage for x in operands if is_number(x)), default=0))
+
+    def _name(self, value: Any) -> str:
+        name = self._name_of.setdefault(value if callable(value) else repr(value), f"c{len(self._name_of)}")
+        self._names[name] = value
+        return name
+
+
+def _has_a_symbol(operand: Any) -> bool:
+    """Or needs none."""
+    return not is_number(operand) or operand._plain is not None

@@ -1,0 +1,150 @@
+"""Stands between the user's code and PyTorch in a rehearsal.
+
+The code holds its real tensors, so that every lookup and test of one goes as it did. Each becomes its fake
+only as it is handed to PyTorch. Sizes come back as the numbers of `numbers.py`. The few builtins that could
+tell a fake or a symbol from the real thing are answered for.
+"""
+
+import math
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from fatwood._capture.record.numbers import Arithmetic, is_number
+from fatwood._capture.watch import natives
+from fatwood._capture.watch.changes import make_tuple
+from fatwood._capture.watch.interception import Args, Call, Handler, Kwargs, caller, giving
+from fatwood._capture.watch.monitor import Monitor
+from fatwood._capture.watch.origins import module_of, package_of
+from fatwood._pytorch import eager, fakes
+from fatwood._pytorch import natives as of_torch
+
+# Each would otherwise ask a number for its value, and so make it a constant.
+OF_NUMBERS = (
+    int,
+    float,
+    *(item for item in vars(math).values() if isinstance(item, types.BuiltinFunctionType)),
+)
+
+
+def _converted(convert: Callable[[Any], Any], value: Any) -> Any:
+    """A container in which nothing changes stays the object that it is."""
+    if type(value) is dict:
+        return {key: _converted(convert, item) for key, item in value.items()}
+    if type(value) is slice:
+        return slice(*(convert(part) for part in (value.start, value.stop, value.step)))
+    if not isinstance(value, list | tuple):
+        return convert(value)
+    items = [_converted(convert, item) for item in value]
+    if all(new is old for new, old in zip(items, value, strict=True)):
+        return value
+    return items if isinstance(value, list) else make_tuple(type(value), *items)
+
+
+class Substitution(TorchFunctionMode):
+    def __init__(self, monitor: Monitor, arithmetic: Arithmetic, pairs: Iterable[tuple[Any, Any]]) -> None:
+        """Each pair is a real tensor and its fake."""
+        super().__init__()
+        self._monitor, self._arithmetic = monitor, arithmetic
+        self.fakes, self._reals = {}, {}
+        for real, fake in pairs:
+            self.fakes[id(real)], self._reals[id(fake)] = fake, real
+        self._sample = torch.empty(0, device="cpu")
+        self._generators: dict[torch.Generator, torch.Generator] = {}
+        monitor.calls.start_rehearsal(self._handler_of)
+        add = monitor.calls.interception.add
+        add(isinstance, self._on_isinstance)
+        add(type, self._on_type)
+        add(sum, lambda _, args, kwargs: (self._sum, args, kwargs))
+        for function in OF_NUMBERS:
+            add(function, self._on_function_of_numbers)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = self._convert(self._inward, (args, kwargs or {}))
+        return self._convert(self._outward, func(*args, **kwargs))
+
+    def release(self) -> None:
+        """The user's tensors must not wait for the collector."""
+        self.fakes.clear()
+        self._reals.clear()
+
+    def private_generator(self, generator: torch.Generator) -> torch.Generator:
+        """Other threads may be drawing from the real one."""
+        if generator not in self._generators:
+            self._generators[generator] = torch.Generator(generator.device)
+            self._generators[generator].set_state(generator.get_state())
+        return self._generators[generator]
+
+    def _convert(self, convert: Callable[[Any], Any], value: Any) -> Any:
+        self._monitor.look_away()
+        try:
+            return _converted(convert, value)
+        finally:
+            self._monitor.look_again()
+
+    def _inward(self, value: Any) -> Any:
+        return self._arithmetic.plain(self.fakes.get(id(value), value))
+
+    def _outward(self, value: Any) -> Any:
+        return self._arithmetic.number(self._reals.get(id(value), value))
+
+    def _handler_of(self, method: Any) -> Handler | None:
+        definer = natives.definer_of(method)
+        if of_torch.applies_a_custom_function(method, definer):
+            return self._on_apply
+        is_of_a_state = definer is torch.Generator and method.__name__ in ("get_state", "set_state")
+        return self._on_generator if is_of_a_state else None
+
+    def _on_apply(self, apply: Any, args: Args, kwargs: Kwargs) -> Call | None:
+        """Autograd follows only the tensors that are arguments themselves."""
+        if self.fakes.keys().isdisjoint(map(id, (*args, *kwargs.values()))):
+            return None
+        given = tuple(self.fakes.get(id(value), value) for value in args)
+        return apply, given, {name: self.fakes.get(id(value), value) for name, value in kwargs.items()}
+
+    def _on_generator(self, method: Any, args: Args, kwargs: Kwargs) -> Call | None:
+        if any(method.__self__ is private for private in self._generators.values()):
+            return None
+        with eager.outside_modes():
+            return giving(getattr(self.private_generator(method.__self__), method.__name__)(*args, **kwargs))
+
+    def _real_of(self, value: Any) -> Any:
+        """Something of the type that the real call had here."""
+        if is_number(value):
+            return value._value
+        return self._reals.get(id(value), self._sample) if fakes.is_fake(value) else value
+
+    def _on_isinstance(self, native: Any, args: Args, kwargs: Kwargs) -> Call | None:
+        if len(args) != 2 or (real := self._real_of(args[0])) is args[0] or _is_torchs(caller()):
+            return None
+        return native, (real, args[1]), kwargs
+
+    def _on_type(self, _native: Any, args: Args, _kwargs: Kwargs) -> Call | None:
+        if len(args) != 1 or (real := self._real_of(args[0])) is args[0] or _is_torchs(caller()):
+            return None
+        return giving(type(real))
+
+    def _on_function_of_numbers(self, function: Any, args: Args, kwargs: Kwargs) -> Call | None:
+        if kwargs or not any(map(is_number, args)) or _is_torchs(caller()):
+            return None
+        return self._arithmetic.apply, (function, *args), {}
+
+    def _sum(self, terms: Iterable[Any], /, start: Any = 0) -> Any:
+        """From Python 3.12 on, a sum of floats is more exact than adding them in turn."""
+        terms = [start, *terms]
+        has_floats = any(isinstance(term, float) for term in terms)
+        if has_floats and any(map(is_number, terms)) and all(isinstance(term, int | float) for term in terms):
+            return self._arithmetic.apply(_sum_of, *terms)
+        return _sum_of(*terms)
+
+
+def _sum_of(start: Any, *terms: Any) -> Any:
+    return sum(terms, start)
+
+
+def _is_torchs(frame: types.FrameType) -> bool:
+    """It knows about symbols and fakes, and must be told the truth."""
+    return package_of(module_of(frame.f_globals)) == "torch"

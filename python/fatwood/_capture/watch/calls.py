@@ -1,0 +1,270 @@
+"""What each call of native code means to a recording.
+
+It hears of a call in two ways. The profiler tells of those that bytecode makes. Any other is made by native
+code, such as `map` or `partial`, with a callable that the call could reach or has handed over, and so each of
+those is intercepted beforehand. Interception also shows the arguments, which is how a computed attribute gets
+its guard.
+"""
+
+import builtins
+import collections
+import decimal
+import functools
+import io
+import itertools
+import operator
+import re
+import sys
+import time
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fatwood._capture.refusal import Refuse
+from fatwood._capture.watch import interception, kinds, natives
+from fatwood._capture.watch.bytecode import PARTS_OF_FUNCTIONS
+from fatwood._capture.watch.interception import Args, Call, Handler, Interception, Kwargs, caller, giving
+from fatwood._capture.watch.natives import Nature
+from fatwood._capture.watch.nodes import Node
+from fatwood._capture.watch.origins import is_library, module_of, package_of, user_line
+from fatwood._capture.watch.state import State, is_atomic, names_in_getter
+from fatwood._pytorch import eager, torchscript
+from fatwood._pytorch import natives as of_torch
+
+# These call what they are given.
+HIGHER_ORDER = (
+    *(filter, iter, map, max, min, sorted, list.sort, functools.partial, functools.reduce),
+    *(collections.defaultdict, itertools.accumulate, itertools.dropwhile, itertools.filterfalse),
+    *(itertools.groupby, itertools.starmap, itertools.takewhile, getattr(operator, "call", map)),
+)
+
+# Natively compiled code is most likely to call these, and shows no names that would lead to them.
+COMMON_EFFECTS = (
+    *(print, input, open, io.StringIO.write, io.TextIOWrapper.write),
+    *(time.monotonic, time.perf_counter, time.sleep, time.time, time.time_ns),
+)
+
+READERS_OF_ALL = frozenset(["__getstate__", "__reduce__", "__reduce_ex__"])
+FORMATTERS = frozenset(["format", "format_map"])
+LIST_WRITERS = frozenset(["append", "clear", "extend", "insert", "pop", "remove"])
+
+
+class Calls:
+    def __init__(self, refuse: Refuse, is_watched: Callable[[types.FrameType], bool]) -> None:
+        self.state = State(refuse, self._meet)
+        self.interception = Interception(is_watched)
+        self.probes: dict[Any, eager.Probe] = {}  # Calls that read a setting.
+        self.warnings: list[Callable[[], None]] = []  # Each gives one again.
+        self.writing_lines: dict[Node, str] = {}  # For each list that was written to.
+        self.imports: set[str] = set()
+        self.may_draw_unseen = False
+
+        # A rehearsal's own handling of a method. It gives None to leave the method to the table.
+        self.override: Callable[[Any], Handler | None] | None = None
+        self._refuse = refuse
+        self._switched: dict[eager.Probe, Any] = {}  # What each setting was before the call first set it.
+        self._methods: list[Any] = []  # The native methods that the call can reach.
+        self._natures: dict[Any, Nature] = {}
+        self._filters = warnings.filters
+        for handler, natives_ in (
+            (self._on_access, (getattr, hasattr, setattr, delattr)),
+            (self._on_vars, [vars]),
+            (self._on_getter, (operator.attrgetter, operator.methodcaller)),
+            (self._on_format, (str.format, str.format_map)),
+            (self._on_identity, (id, hash)),
+            (self._on_higher_order, HIGHER_ORDER),
+            (self._on_warning, [warnings.warn]),
+            (self._on_import, [builtins.__import__]),
+            (self._on_script, torchscript.ENTRIES),
+            (self._on_effect, COMMON_EFFECTS),
+        ):
+            for native in natives_:
+                self.interception.add(native, handler)
+
+    def release(self) -> None:
+        """The user's objects must not wait for the collector."""
+        self.interception.clear()
+        for holder in (self.probes, self._methods, self._natures):
+            holder.clear()
+
+    def start_rehearsal(self, override: Callable[[Any], Handler | None]) -> None:
+        self.override = override
+        for method in self._methods:
+            self._meet(method)
+
+    def switched_settings(self) -> list[str]:
+        """Those that the call has not put back."""
+        return [call.__name__ for (call, args), before in self._switched.items() if call(*args) != before]
+
+    def on_call(self, native: Any) -> None:
+        """Bytecode is about to call it."""
+        owner = natives.owner_of(native)
+        if owner is None:
+            self._meet(native)
+            return
+        self._note_method(native, owner)
+        if handler := self._handler_of(native, owner):
+            self.interception.add_for_one_call(native, handler)
+
+    def _meet(self, native: Any) -> None:
+        if native is decimal.Decimal:
+            self.probes[native] = _decimal_context, ()
+        owner = natives.owner_of(native)
+        if owner is not None and not self.override:
+            self._methods.append(native)
+        if owner is not None:
+            self._note_method(native, owner)
+        if handler := self._handler_of(native, owner):
+            self.interception.add(native, handler)
+            if not isinstance(native, type) and not interception.is_possible(native):
+                self._on_hidden(native)
+
+    def _on_hidden(self, native: Any) -> None:
+        """No call of it would be seen. But a draw from NumPy's own generator shows in its state."""
+        module, name = natives.name_of(native)
+        if module == "numpy.random" and name not in ("default_rng", "get_state", "seed", "set_state"):
+            self.may_draw_unseen = True
+        else:
+            self._refuse(f"may call {module}.{name} unseen")
+
+    def _note_method(self, method: Any, owner: Any) -> None:
+        name = method.__name__
+        if name in FORMATTERS and isinstance(owner, str):
+            self._on_format(method, (owner,), {})
+        elif name in READERS_OF_ALL:
+            self.state.expose(owner)
+        elif name in LIST_WRITERS and (node := self.state.by_identity.get(id(owner))):
+            self.writing_lines[node] = user_line()
+
+    def _handler_of(self, native: Any, owner: Any) -> Handler | None:
+        if self.override and owner is not None and (handler := self.override(native)):
+            return handler
+        if owner is sys.modules:
+            return self._on_import
+        key = (
+            native if owner is None else (owner if isinstance(owner, type) else type(owner), native.__name__)
+        )
+        nature = self._natures.get(key) or self._natures.setdefault(key, natives.nature_of(native))
+        if nature is Nature.PURE:
+            return None
+        if nature is Nature.EFFECT:
+            return self._on_effect
+        return self._on_setting if nature is Nature.SETTING else self._on_switch
+
+    def _on_effect(self, native: Any, _args: Args, _kwargs: Kwargs) -> None:
+        module, name = natives.name_of(native)
+        if package_of(module) == "torch" and f"{module_of(caller().f_globals)}.".startswith(
+            of_torch.DISPATCHERS
+        ):
+            return
+        if module == "_thread" and natives.owner_of(native) is not None:
+            self._refuse("takes a lock", may_pass=True)  # As code does that sets itself up at its first call.
+        else:
+            self._refuse("prints" if native is print else f"calls {module}.{name}", may_pass=module == "_abc")
+
+    def _on_setting(self, native: Any, args: Args, kwargs: Kwargs) -> None:
+        if is_atomic(args) and is_atomic(
+            tuple(kwargs.values())
+        ):  # Otherwise it tells a fact of its argument.
+            call = functools.partial(native, **kwargs) if kwargs else native
+            self.probes[native, args, tuple(kwargs.items())] = call, args
+
+    def _on_switch(self, native: Any, args: Args, _kwargs: Kwargs) -> None:
+        getter = of_torch.getter_of(native)
+        if (getter, args[:-1]) not in self._switched:
+            self._switched[getter, args[:-1]] = getter(*args[:-1])
+            self._on_setting(getter, args[:-1], {})
+
+    def _on_access(self, native: Any, args: Args, _kwargs: Kwargs) -> None:
+        if len(args) >= 2 and isinstance(name := args[1], str):
+            if native in (setattr, delattr) and not is_library(caller().f_globals):
+                self.state.stores.add(name)
+            if isinstance(args[0], types.ModuleType):
+                self.state.add_attribute_of(args[0], name)
+            if name in PARTS_OF_FUNCTIONS:
+                self.state.expose_function(args[0])
+            if name == "__dict__":
+                self.state.expose(args[0])
+            elif name not in self.state.names:
+                self.state.learn([str.__str__(name)])
+
+    def _on_vars(self, _native: Any, args: Args, _kwargs: Kwargs) -> None:
+        for value in args:
+            self.state.expose(value)
+
+    def _on_getter(self, native: Any, args: Args, kwargs: Kwargs) -> Call:
+        self.state.learn_unseen(names_in_getter(getter := native(*args, **kwargs)))
+        return giving(getter)
+
+    def _on_format(self, _native: Any, args: Args, _kwargs: Kwargs) -> None:
+        if args and isinstance(args[0], str) and "." in args[0]:
+            self.state.learn_unseen(re.findall(r"\.([^.\[!:}]+)", args[0]))
+
+    def _on_identity(self, _native: Any, args: Args, _kwargs: Kwargs) -> None:
+        """A hash only finds a key, and a copy's memo is gone with it. Guards on aliasing cover both."""
+        frame = caller()
+        if frame.f_code is not torch.Tensor.__hash__.__code__ and module_of(frame.f_globals) != "copy":
+            pending = list(args)
+            while pending:
+                self.state.identify(value := pending.pop())
+                pending += value if isinstance(value, tuple | frozenset) else ()
+
+    def _on_higher_order(self, _native: Any, args: Args, kwargs: Kwargs) -> None:
+        for value in (*args[:2], *kwargs.values()):
+            if isinstance(value, natives.BUILTINS) or (type(value) is type and kinds.is_native_class(value)):
+                self._meet(value)
+            elif isinstance(value, types.MethodWrapperType):
+                self.state.expose(value.__self__)
+
+    def _on_import(self, _native: Any, args: Args, _kwargs: Kwargs) -> None:
+        self.imports.update(name for name in args[:1] if type(name) is str)
+        for name in self.imports & sys.modules.keys():
+            self.state.add_import((name,))
+
+    def _on_script(self, _native: Any, args: Args, kwargs: Kwargs) -> Call | None:
+        if python := torchscript.python_of(args[0]):
+            return python, args[1:], kwargs
+        self._refuse("calls TorchScript")
+        return None
+
+    def _on_warning(self, _native: Any, args: Args, kwargs: Kwargs) -> Call | None:
+        """A replay gives it again, unless the call has filters of its own around it."""
+        if self.override:
+            return giving(None)
+        if warnings.filters is self._filters:
+            self.warnings.append(_repeater(caller(), *args, **kwargs))
+            self.probes["warnings"] = (
+                _warning_filters,
+                (),
+            )  # One may make it an error, which the call may catch.
+        return None
+
+
+def _decimal_context() -> tuple[Any, ...]:
+    """Its arithmetic reads these."""
+    context = decimal.getcontext()
+    return (
+        context.prec,
+        context.rounding,
+        context.Emin,
+        context.Emax,
+        context.clamp,
+        tuple(context.traps.values()),
+    )
+
+
+def _warning_filters() -> tuple[Any, ...]:
+    return tuple(entry for entry in warnings.filters if entry[0] == "error")
+
+
+def _repeater(
+    frame: types.FrameType, message: Any, category: Any = None, stacklevel: int = 1, *_: Any, **__: Any
+) -> Callable[[], None]:
+    for _level in range(1, stacklevel):
+        frame = frame.f_back or frame
+    registry = frame.f_globals.setdefault("__warningregistry__", {})
+    place = frame.f_code.co_filename, frame.f_lineno, module_of(frame.f_globals), registry
+    return functools.partial(warnings.warn_explicit, message, category or UserWarning, *place)

@@ -1,0 +1,70 @@
+"""The few parts of PyTorch's and Python's own state that go unguarded, and why each may."""
+
+import io
+import sys
+import types
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from fatwood._capture.watch.kinds import Absent, Kind, anatomy_of
+from fatwood._capture.watch.nodes import CONTAINERS, Node
+from fatwood._capture.watch.origins import is_library, is_private_to_torch, module_of
+from fatwood._pytorch import eager
+
+OF_IMPORTS = frozenset(
+    "__builtins__ __compiled__ __loader__ __package__ __path__ __spec__ __warningregistry__".split()
+)
+
+# `scope.py` replaces the first for a while. The second only makes sure that no two hooks have one key.
+OF_CLASSES = ((torch.nn.Module, eager.MODULE_CALL), (RemovableHandle, "next_id"))
+
+
+def is_bookkeeping(namespace: Node, name: str) -> bool:
+    if namespace.owner is types.ModuleType:
+        return name in OF_IMPORTS
+    return any(namespace.owner is kind and name == member for kind, member in OF_CLASSES)
+
+
+def owns_namespace(namespace: Node) -> bool:
+    if namespace.owner is None:
+        function = namespace.parent and namespace.parent.value
+        return (
+            type(function) is types.FunctionType
+            and is_library(function.__globals__)
+            and "__wrapped__" not in namespace.before
+        )
+    return (
+        is_library(namespace.before) if namespace.owner is types.ModuleType else owns_class(namespace.owner)
+    )
+
+
+def owns_class(kind: type) -> bool:
+    return is_library(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
+
+
+def is_global_generator(value: Any) -> bool:
+    return "numpy.random" in sys.modules and value is sys.modules["numpy.random"].rand.__self__
+
+
+def is_output_stream(value: Any) -> bool:
+    """Only a call of a method does anything with one, and that is seen."""
+    is_standard = value is sys.stdout or value is sys.stderr
+    return is_standard or (isinstance(value, io.IOBase) and (value.closed or not value.readable()))
+
+
+def is_machinery(namespace: dict[str, Any], name: str, value: Any) -> bool:
+    """A library has many attributes, and some would bring in much that cannot be guarded for a name alone."""
+    is_vast = value is sys.modules or (isinstance(value, type) and owns_class(value))
+    return is_library(namespace) and (is_vast or is_left_to_library(namespace, name, value))
+
+
+def is_left_to_library(namespace: dict[str, Any], name: str, value: Any) -> bool:
+    """A library gains private modules as they are imported, and PyTorch's private registries grow."""
+    if value is Absent:
+        return is_library(namespace) and (
+            name.startswith("_") or module_of(namespace).startswith("torch.ops")
+        )
+    is_a_registry = anatomy_of(type(value)).kind in (*CONTAINERS, Kind.OBJECT, Kind.OPAQUE)
+    return is_a_registry and is_private_to_torch(module_of(namespace))

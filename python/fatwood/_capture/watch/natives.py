@@ -1,0 +1,93 @@
+"""The table of native functions. A recording cannot see into one, so any that is not listed is an effect."""
+
+import enum
+import types
+from typing import Any
+
+from fatwood._capture.watch.origins import package_of
+from fatwood._pytorch import natives as of_torch
+
+
+class Nature(enum.Enum):
+    PURE = enum.auto()  # It depends on its arguments alone, and changes nothing else.
+    SETTING = enum.auto()  # It reads a setting, so its result becomes a guard.
+    SWITCH = enum.auto()  # It changes a setting that only steers which operators run. It must be put back.
+    EFFECT = enum.auto()
+
+
+# Each function and class of these is pure, and so is each method of those classes, but for `IMPURE`.
+PURE_MODULES = frozenset(
+    """
+    _abc _bisect _blake2 _codecs _collections _contextvars _functools _hashlib _heapq _json _md5 _operator
+    _sha1 _sha2 _sha256 _sre _statistics _string _struct _typing _weakref array binascii builtins cmath
+    collections datetime decimal functools itertools math numpy operator re types typing unicodedata weakref
+    zlib
+    """.split()
+)
+IMPURE = frozenset(
+    """
+    _abc._abc_register builtins.__subclasses__ builtins.breakpoint builtins.exec
+    builtins.globals builtins.input builtins.print datetime.astimezone datetime.fromtimestamp datetime.now
+    datetime.timestamp datetime.today datetime.utcnow decimal.getcontext decimal.localcontext
+    decimal.setcontext functools.cache_clear functools.cache_info numpy.dump numpy.fromfile numpy.tofile
+    numpy._load_from_filelike
+    """.split()
+)
+PURE = frozenset(
+    """
+    _thread.RLock _thread._local _thread.allocate_lock _thread.lock _warnings._acquire_lock
+    _warnings._filters_mutated _warnings._release_lock _warnings.warn posix.fspath sys.audit sys.exc_info
+    sys.exception sys.getsizeof sys.intern sys.is_finalizing
+    """.split()
+)
+SETTINGS = frozenset(["_thread.get_ident", "_thread.get_native_id", "posix.getpid", "sys.getrecursionlimit"])
+
+BUILTINS = (types.BuiltinFunctionType, types.MethodDescriptorType, types.ClassMethodDescriptorType)
+
+
+def owner_of(native: Any) -> Any:
+    """The object that it is a method of, or None. pybind11 binds its functions to records of its own."""
+    owner = getattr(native, "__self__", None)
+    is_record = "pybind11" in type(owner).__name__ or type(owner).__name__ == "PyCapsule"
+    return (
+        None if isinstance(owner, types.ModuleType) or (is_record and not isinstance(owner, type)) else owner
+    )
+
+
+def definer_of(native: Any) -> type | None:
+    """The class written in C that a method comes from."""
+    if (owner := owner_of(native)) is None:
+        return getattr(native, "__objclass__", None)
+    kinds = (*(owner.__mro__ if isinstance(owner, type) else ()), *type(owner).__mro__)
+    found = (vars(kind).get(native.__name__) for kind in kinds)
+    return next((getattr(item, "__objclass__", None) for item in found if isinstance(item, BUILTINS)), None)
+
+
+def name_of(native: Any) -> tuple[str, str]:
+    """Its module and its own name."""
+    definer = None if isinstance(native, type) else definer_of(native)
+    module = definer.__module__ if definer else getattr(native, "__module__", None)
+    if module is None:  # A static method knows only the name of its class.
+        module = "torch" if of_torch.is_static_method(native) else "builtins"
+    return module, native.__name__
+
+
+def nature_of(native: Any) -> Nature:
+    """Of a function, a method or a class."""
+    module, name = name_of(native)
+    package = package_of(module)
+    if package == "torch":
+        return Nature.PURE if isinstance(native, type) else _nature_in_torch(native, module, name)
+    if f"{package}.{name}" in SETTINGS:
+        return Nature.SETTING
+    is_listed = package in PURE_MODULES and not module.startswith("numpy.random")
+    is_pure = f"{package}.{name}" in PURE or (is_listed and f"{package}.{name}" not in IMPURE)
+    return Nature.PURE if is_pure else Nature.EFFECT
+
+
+def _nature_in_torch(native: Any, module: str, name: str) -> Nature:
+    if of_torch.is_pure(native, module, definer_of(native)):
+        return Nature.PURE
+    if name in of_torch.SWITCHES:
+        return Nature.SWITCH
+    return Nature.SETTING if of_torch.GETTER.match(name) else Nature.EFFECT
