@@ -45,6 +45,8 @@ class Bridge:
     def _before_backward(self, gradients: Sequence[torch.Tensor | None]) -> None:
         """Only here are absent gradients still None."""
         node: Any = engine.running_node()
+        if node is None:  # Compiled autograd calls hooks outside the engine.
+            return
         present = bytes(gradients[n] is not None for n in self._sources or ())
         node.fatwood_present = b"" if all(present) else present.ljust(self._tangent_count, b"\1")
         if torch.is_grad_enabled():
