@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fatwood
 import gradients
-from support import compiled, needs_torch, on_each_device
+from support import compiled, on_each_device
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 STEPS = 3
@@ -59,11 +59,7 @@ WRITES = {
     "through_data": lambda tensor: tensor.data.mul_(-2),
     "assigning_data": lambda tensor: setattr(tensor, "data", torch.randn(4)),
 }
-on_each_compiler = pytest.mark.parametrize(
-    "compile",
-    [strictly, pytest.param(compiled, marks=needs_torch("2.5", "does not tell the halves of a graph apart"))],
-    ids=["capture", "backend"],
-)
+on_each_compiler = pytest.mark.parametrize("compile", [strictly, compiled], ids=["capture", "backend"])
 
 
 @on_each_compiler

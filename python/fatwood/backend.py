@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from fatwood import _progress
+from fatwood import _core, _progress
 from fatwood._compiler import decompositions
 from fatwood._dynamo import aliasing, checkpointed, masks, numbers, tracing
 from fatwood._dynamo.dependents import Dependents
@@ -36,21 +36,24 @@ def backend(
             compiled, written = aot.capture(
                 module,
                 example_inputs,
-                Stages(chosen, title, fallback),
+                Stages(chosen, title),
                 table=decompositions(),
                 inputs_overlap=bool(overlaps),
             )
+    except (_core.UnavailableError, _core.UnsupportedError) as error:
+        if not chosen.fallback:
+            raise
+        return fallback.always(f"cannot be compiled ({error})")
     except (TypeError, AssertionError) as error:
         if not (overlaps and chosen.fallback):
             raise
-        return fallback.always(module, f"has inputs that overlap, which this PyTorch cannot trace ({error})")
+        return fallback.always(f"has inputs that overlap, which this PyTorch cannot trace ({error})")
     compiled = checkpointed.watched(compiled, products)
     find_obstacle = _obstacle_finder(module, overlaps, written)
 
     def run(*inputs: Any) -> Any:
         if reason := find_obstacle(inputs):
-            fallback.note(reason)
-            return module(*inputs)
+            return fallback.run(reason, *inputs)
         results = compiled(*inputs)
         dependents.watch(results)
         return results

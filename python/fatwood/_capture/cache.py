@@ -5,7 +5,6 @@ import inspect
 import threading
 import time
 import types
-import warnings
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fatwood import _core
+from fatwood import _core, _uncompiled
 from fatwood._capture import scope
 from fatwood._capture.record.symbols import History
 from fatwood._capture.recording import Recording
@@ -28,7 +27,6 @@ from fatwood._capture.wrappers import twin_of
 from fatwood._inspect import journal
 from fatwood._options import Options
 from fatwood._pytorch import distributed, eager
-from fatwood._stats import totals
 
 MOST_RECORDINGS = 16
 MOST_VALUES_READ = 2  # At one line, before it is taken to read a new one at every call.
@@ -63,7 +61,7 @@ class Family:
 
     def __init__(self, options: Options, *, strict: bool) -> None:
         self.options, self.strict = options, strict
-        self.has_warned = False
+        self.warner = _uncompiled.Warner("Fatwood runs calls as Python.")
         self._modules = WeakIdKeyDictionary()
 
     def call_module(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
@@ -281,17 +279,13 @@ class Cache:
                 self._replays = [replay for replay in self._replays if not replay.has_guards]
 
     def _report(self, function: Function, refusal: Refusal, *, is_final: bool = True) -> None:
-        message = f"{_name(function)}: {refusal}"
         if self._family.strict and is_final:
-            raise _core.UnsupportedError(f"Fatwood cannot replay {message}")
-        event = journal.Event(journal.Kind.BREAK, _name(function), f"it {refusal.reason}", refusal.line)
-        journal.note(event, is_new=message not in totals.uncompiled)
-        totals.uncompiled[message] += 1
+            raise _core.UnsupportedError(f"Fatwood cannot replay {_name(function)}: {refusal}")
+        _uncompiled.count(_name(function), refusal.reason, refusal.line)
 
     def _warn(self, message: str) -> None:
-        if not self._family.has_warned and not self._family.strict:
-            self._family.has_warned = True
-            warnings.warn(f"Fatwood runs calls as Python. {message}", RuntimeWarning, stacklevel=2)
+        if not self._family.strict:
+            self._family.warner.warn(None, message)  # Once for a model, whichever of its modules it is about.
 
 
 def _defining_function(function: Any) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import unserializable_hook
 
-from fatwood._dynamo.bridge import REMEDY
+from fatwood._dynamo.halves import REMEDY
 from fatwood._pytorch import eager, engine
 
 INNER_GRADIENT = (

@@ -7,55 +7,61 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node
 
 from fatwood import _core, _pytorch
+from fatwood._compiler import Compiled
 from fatwood._dynamo import aliasing, masks
-from fatwood._dynamo.bridge import Bridge
-from fatwood._dynamo.fallback import Fallback
+from fatwood._dynamo.halves import Halves
 from fatwood._options import Options
 from fatwood._pytorch import aot
+from fatwood._stats import totals
 from fatwood._values import flatten
 from fatwood._verify import compile_verified
 
 
 class Stages:
-    def __init__(self, options: Options, title: str, fallback: Fallback) -> None:
-        self._options, self._title, self._fallback = options, title, fallback
-        self._failure = ""  # Why the joint graph is left to ATen.
+    def __init__(self, options: Options, title: str) -> None:
+        self._options, self._title = options, title
 
     def compile_inference(self, module: GraphModule, _inputs: list[Any]) -> aot.Boxed:
-        aliasing.return_views_of_inputs_themselves(module.graph, -1)
-        masks.drop_constant_masks(module)
-        try:
-            return aot.boxed(compile_verified(module, self._options, -1, self._title).forward)
-        except (_core.UnavailableError, _core.UnsupportedError) as error:
-            return self._fallback.boxed(module, self._fallback.after_failure(module, error))
+        return aot.boxed(self._compile(module, -1).forward)
 
     def partition(
-        self, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **rest: Any
+        self, joint: GraphModule, _inputs: Any, *, num_fwd_outputs: int, **_rest: Any
     ) -> tuple[GraphModule, GraphModule]:
-        aliasing.return_views_of_inputs_themselves(joint.graph, num_fwd_outputs)
-        masks.drop_constant_masks(joint)
+        aot.mark_backward_calls(joint.graph, num_fwd_outputs)
+        compiled = self._compile(joint, num_fwd_outputs)
+        halves = Halves(compiled, joint.graph, num_fwd_outputs)
         placeholders = [node for node in joint.graph.nodes if node.op == "placeholder"]
         primals = [(node.name, _facts(node)) for node in placeholders if not _pytorch.is_tangent(node)]
         tangents = [(node.name, _facts(node)) for node in placeholders if _pytorch.is_tangent(node)]
         outputs = [_facts(value) for value in flatten(_pytorch.output_node(joint.graph).args[0])]
-        try:
-            compiled = compile_verified(joint, self._options, num_fwd_outputs, self._title)
-            compiled.backward()
-        except (_core.UnavailableError, _core.UnsupportedError) as error:
-            self._failure = self._fallback.after_failure(joint, error)
-            return aot.default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **rest)
-
-        bridge = Bridge(compiled, joint.graph, num_fwd_outputs)
         sizes = [{"val": size} for size in compiled.saved_sizes]
         tensors = [aot.facts_of_a_saved_tensor() for _ in range(compiled.saved_tensor_count)]
         saved = [(f"saved_{n}", {"val": None} | facts) for n, facts in enumerate(sizes + tensors)]
         return (
-            _stand_in(bridge.forward, primals, outputs[:num_fwd_outputs] + tensors + sizes),
-            _stand_in(bridge.backward, saved + tangents, outputs[num_fwd_outputs:]),
+            _stand_in(halves.forward, primals, outputs[:num_fwd_outputs] + tensors + sizes),
+            _stand_in(halves.backward, saved + tangents, outputs[num_fwd_outputs:]),
         )
 
-    def compile_half(self, module: GraphModule, _inputs: list[Any]) -> aot.Boxed:
-        return module.meta.get("fatwood_program") or self._fallback.boxed(module, self._failure)
+    @staticmethod
+    def compile_half(module: GraphModule, _inputs: list[Any]) -> aot.Boxed:
+        program: aot.Boxed = module.meta["fatwood_program"]
+        return program
+
+    def _compile(self, module: GraphModule, forward_outputs: int) -> Compiled:
+        aliasing.return_views_of_inputs_themselves(module.graph, forward_outputs)
+        masks.drop_constant_masks(module)
+        try:
+            compiled = compile_verified(module, self._options, forward_outputs, self._title)
+            if forward_outputs >= 0:
+                compiled.backward()
+        except (_core.UnavailableError, _core.UnsupportedError):
+            if self._options.fallback:  # Every operator of the graph is then left to ATen.
+                targets = (node.target for node in module.graph.nodes if node.op == "call_function")
+                for called in map(_pytorch.describe_operator, targets):
+                    if called.parameters:
+                        totals.fallbacks[called.name] += 1
+            raise
+        return compiled
 
 
 def _stand_in(

@@ -8,13 +8,13 @@ OTHER_FRONT_END = 'Try torch.compile(backend="fatwood"), which traces in another
 
 REMEDIES = {
     Kind.FALLBACK: {
-        r"denies executable|could not be opened|no encoder": "Run `fatwood doctor`.",
-        r"overlap": "Pass tensors that share no memory, or clone the one that is written to.",
         r"depend on data": "If it is slow, write it with lowered operators, and with torch.where for a mask.",
         r"": "It is one step of the plan. If it is slow, write it with the operators of docs/operators.md.",
     },
     Kind.BREAK: {
         r"cannot be compiled": "Run `fatwood doctor`.",
+        r"overlap": "Pass tensors that share no memory, or clone the one that is written to.",
+        r"tracing (rounds|took)|mistraces|this PyTorch misses": "Try fatwood.compile.",
         r"^Dynamo": "Move this line out of the compiled function, or try fatwood.compile.",
         r"has been recorded": "Pass what keeps changing as a tensor, or keep it to a few values.",
         r"prints|logs a message": "Return the value, and print or log it outside the compiled function.",

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,15 +12,16 @@ import torch
 from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as aot_config
-from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from fatwood import _pytorch
 from fatwood._pytorch.resizing import whole_resizing
+from fatwood._values import flatten
 
-__all__ = ["FakeTensor", "FunctionalTensor", "default_partition"]
+__all__ = ["FakeTensor", "FunctionalTensor"]
 
 Boxed = Callable[[list[Any]], Any]
 
@@ -123,6 +125,21 @@ def capture(
     if len(writes) != len(inputs):  # It has merged inputs that overlap, or added weights.
         return compiled, list(range(len(inputs))) if any(writes) else []
     return compiled, [n for n, is_written in enumerate(writes) if is_written]
+
+
+def mark_backward_calls(joint: torch.fx.Graph, output_count: int) -> None:
+    """2.4 does not say which calls are the backward half's. They follow all that the forward half needs."""
+    calls = [node for node in joint.nodes if node.op == "call_function"]
+    if any(map(_pytorch.is_backward, calls)):
+        return
+    writes = [node for node in calls if node.target is torch.ops.aten.copy_.default]
+    needed = {
+        *flatten(_pytorch.output_node(joint).args[0])[:output_count],
+        *(node.args[1] for node in writes),
+    }
+    for node in itertools.takewhile(lambda node: node not in needed, reversed(calls)):
+        if not _pytorch.describe_operator(node.target).has_effects:
+            _pytorch.mark_backward(node)
 
 
 def results_in_inputs() -> list[int]:

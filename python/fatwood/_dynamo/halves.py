@@ -20,7 +20,7 @@ REMEDY = "Use fatwood.compile, or call the function uncompiled."
 SECOND_DERIVATIVE = f'A graph of torch.compile(backend="fatwood") has no second derivative. {REMEDY}'
 
 
-class Bridge:
+class Halves:
     """The two programs of a joint graph, as AOTAutograd's node calls them."""
 
     def __init__(self, compiled: Compiled, joint: Graph, output_count: int) -> None:
