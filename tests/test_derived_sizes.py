@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import fatwood
-from support import on_each_device, on_each_front_end
+from support import needs_torch, on_each_device, on_each_front_end
 
 
 def share(x):
@@ -31,7 +31,15 @@ def pooled(x):
 
 @on_each_device
 @on_each_front_end
-@pytest.mark.parametrize("function", [share, padded, split, pooled])
+@pytest.mark.parametrize(
+    "function",
+    [
+        share,
+        padded,
+        split,
+        pytest.param(pooled, marks=needs_torch("2.5", "cannot trace the rounding of a root")),
+    ],
+)
 def test_a_size_from_float_arithmetic_in_training(function, compile, device):
     def step(run, x):
         results = run(x)
@@ -44,7 +52,8 @@ def test_a_size_from_float_arithmetic_in_training(function, compile, device):
         before = fatwood.stats()
         torch.testing.assert_close(step(run, x), step(function, x), rtol=1e-4, atol=1e-4)
     assert fatwood.stats().runs == before.runs + 2
-    assert fatwood.stats().graphs == before.graphs
+    if torch.__version__ >= "2.5":  # Earlier, Dynamo makes a constant of such a bound.
+        assert fatwood.stats().graphs == before.graphs
 
 
 @on_each_front_end
