@@ -51,14 +51,11 @@ def check_sample(entry, sample, device, *, training):
     """Whether its last call was replayed. It raises if any call differs from eager's."""
     fatwood.reset()
     built = sample.constructor_input
-    plain = entry.module_cls(*built.args, **built.kwargs).to(device).train(training)
+    plain = entry.module_cls(*built.args, **built.kwargs).to(device, torch.float32).train(training)
     own = copy.deepcopy(plain)
     compiled = fatwood.compile(own)
     for call in range(CALLS):
-        try:
-            expected = _observe(plain, plain, sample, call)
-        except (RuntimeError, ValueError):  # The values of this call do not suit it.
-            continue
+        expected = _observe(plain, plain, sample, call)
         before = fatwood.stats()
         torch.testing.assert_close(_observe(own, compiled, sample, call), expected, **CLOSE)
         after = fatwood.stats()

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import modules
 from fuzz.engines import check_seed
 from operators import ENTRIES, check_entry
 from support import on_each_device
@@ -30,3 +31,8 @@ def test_operator_samples_match_eager(kind):
 def test_random_programs_match_eager(engine, count, device):
     count = count if device == "cpu" else count // 10 + 1
     assert list(filter(None, (check_seed(seed, engine, device) for seed in range(count)))) == []
+
+
+@pytest.mark.parametrize("name", [*list(modules.ENTRIES)[::8], "nn.CTCLoss", "nn.TransformerEncoder"])
+def test_module_samples_match_eager(name):
+    assert [details for _, way, details in modules.check_entry(name, samples=2) if way == modules.WRONG] == []

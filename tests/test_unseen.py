@@ -6,8 +6,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import rnn
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import fatwood
+from support import needs_torch
 
 
 def assert_like_eager(function, calls, *, reason=None):
@@ -16,7 +18,7 @@ def assert_like_eager(function, calls, *, reason=None):
     for given in calls:
         assert_close(run(*given), function(*given), rtol=1e-4, atol=1e-4)
     stats = fatwood.stats()
-    assert any(reason in found for found in stats.uncompiled) if reason else stats.runs, stats
+    assert any(reason in found for found in stats.uncompiled) if reason is not None else stats.runs, stats
 
 
 def _scores():
@@ -124,3 +126,69 @@ def test_a_mask_that_selects_little_in_training(counts):
         found = [torch.autograd.grad(each(*given).sum(), model[0].weight) for each in (run, positives)]
         assert_close(*found, rtol=1e-4, atol=1e-4)
     assert fatwood.stats().runs
+
+
+def _encoder(**options):
+    layer = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True)
+    return nn.TransformerEncoder(layer, 2, nn.LayerNorm(16), **options).eval()
+
+
+def _padded(*lengths):
+    return torch.randn(len(lengths), 4, 16), torch.arange(4) >= torch.tensor(lengths)[:, None]
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("checks_mask", [True, False])
+@pytest.mark.parametrize("is_refused_first", [False, True])
+def test_an_encoder_gives_eagers_padded_rows(is_refused_first, checks_mask):
+    model = _encoder(mask_check=checks_mask)
+
+    def encode(x, padding):
+        if is_refused_first:
+            x.numpy()
+        return model(x, src_key_padding_mask=padding)
+
+    with torch.no_grad():
+        assert_like_eager(encode, [_padded(3, 2), _padded(4, 1), _padded(2, 2)], reason="nested tensor")
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_an_encoder_that_keeps_its_padding_stays_compiled(has_gradients):
+    model = _encoder(enable_nested_tensor=has_gradients)
+    with torch.set_grad_enabled(has_gradients):
+        assert_like_eager(lambda x, mask: model(x, src_key_padding_mask=mask), [_padded(3, 2), _padded(4, 1)])
+
+
+def test_the_rest_of_a_refused_call_meets_only_the_users_own_modes():
+    def modes(x):
+        with torch.device("cpu"), FlopCounterMode(display=False) as counter:
+            x.numpy()
+            x @ x
+            inside = torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
+        return *inside, counter.get_total_flops(), torch.overrides.has_torch_function((x,))
+
+    assert_like_eager(modes, [[torch.ones(2, 2)]], reason="")
+
+
+def _flexible(x):
+    from torch.nn.attention.flex_attention import flex_attention
+
+    return flex_attention(x, x, x, score_mod=lambda score, _b, _h, row, column: score + row - column)
+
+
+_inner = torch.compile(lambda x: x.sin() * 2, backend="eager", fullgraph=True)
+
+INSIDE_DYNAMO = {
+    "compile": lambda x: _inner(x + 1) * 3,
+    "after_a_refusal": lambda x: _inner(x + float(x.numpy().sum())),
+    "cond": lambda x: torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,)),
+    "flex_attention": _flexible,
+}
+
+
+@needs_torch("2.6", "has no flex attention for the CPU")
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("name", INSIDE_DYNAMO)
+def test_a_call_that_enters_dynamo_runs_as_it_does_in_eager(name):
+    calls = [[torch.randn(1, 2, 16, 16) + sign] for sign in (1, -1, 1)]
+    assert_like_eager(INSIDE_DYNAMO[name], calls, reason="")

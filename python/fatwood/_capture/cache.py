@@ -176,8 +176,8 @@ class Cache:
 
     def _is_usable(self, replay: Replay, call: Any) -> bool:
         reason: str | None
-        if replay.is_differentiated_twice:
-            reason = "is differentiated twice"
+        if replay.unfit:
+            reason = replay.unfit
         elif "compiled" in vars(replay) or not (reason := self._compile(replay)):
             return True
         self._replays = [other for other in self._replays if other is not replay]

@@ -12,6 +12,7 @@ import torch
 from fatwood._capture.guard.guards import GuardWriter
 from fatwood._capture.record.escapes import Escapes
 from fatwood._capture.record.inputs import Inputs
+from fatwood._capture.record.modes import Modes
 from fatwood._capture.record.overlaps import lay_out, overlapping_groups
 from fatwood._capture.record.recorder import Read, Recorder
 from fatwood._capture.record.results import Results
@@ -50,6 +51,7 @@ class Recording:
         self._inputs = Inputs(self._state, self._refuse)
         self._recorder = Recorder(self._inputs, self._monitor, self._refuse)
         self._escapes = Escapes(self._recorder, self._inputs, self._monitor, self._refuse)
+        self._modes = Modes(self._recorder, self._escapes)
 
     def __enter__(self) -> "Recording":
         return self
@@ -58,7 +60,7 @@ class Recording:
         self._monitor.calls.release()
         self._inputs.clear()
         self._state.release()
-        del self._call, self._inputs, self._monitor, self._recorder, self._escapes
+        del self._call, self._inputs, self._monitor, self._recorder, self._escapes, self._modes
 
     @property
     def reads(self) -> list[Read]:
@@ -73,6 +75,7 @@ class Recording:
             if self._is_running:
                 self._recorder.is_on = False
                 self._live.close()
+                self._modes.withdraw()
 
     def run(self) -> Any:
         function, args, kwargs = self._call
@@ -85,7 +88,7 @@ class Recording:
         with self._live:
             self._live.enter_context(self._monitor.watching())
             self._is_running = True
-            with self._recorder, self._escapes:
+            with self._modes:
                 result = self._monitor.call(function, *args, **kwargs)
             self._is_running = False
         self._recorder.finish()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -79,6 +80,41 @@ def outside_modes() -> Iterator[None]:
             C._pop_torch_function_stack()
         for mode in modes:
             C._push_on_torch_function_stack(mode)
+
+
+def remove_modes(dispatch_mode: TorchDispatchMode, function_mode: TorchFunctionMode) -> bool:
+    """Exits both, whatever has been entered since. It does nothing unless both are on their stacks."""
+    dispatching = [C._get_dispatch_stack_at(n) for n in range(C._len_torch_dispatch_stack())]
+    if dispatch_mode not in dispatching or function_mode not in _function_modes():
+        return False
+    above = [C._pop_torch_dispatch_stack(None) for _ in dispatching[dispatching.index(dispatch_mode) + 1 :]]
+    dispatch_mode.__exit__(None, None, None)
+    for mode in reversed(above):
+        C._push_on_torch_dispatch_stack(mode)
+    modes = [C._pop_torch_function_stack() for _ in range(C._len_torch_function_stack())]
+    for mode in reversed(modes):
+        if mode is not function_mode:
+            C._push_on_torch_function_stack(mode)
+    return True
+
+
+def would_nest(frame: types.FrameType) -> bool:
+    """For a frame that asks whether a tensor is nested: whether eager would go on to drop the padding.
+
+    `TransformerEncoder` asks that last, does so only when no mode is active, and then gives zeros there.
+    """
+    if frame.f_code is not torch.nn.TransformerEncoder.forward.__code__:
+        return False
+    given = frame.f_locals
+    tensors = (given["src"], *given["first_layer"].parameters())
+    has_gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return given["mask"] is None and not has_gradients and not torch.is_autocast_enabled()
+
+
+def enters_dynamo(frame: types.FrameType) -> bool:
+    """Whether it is that of the wrapper which `torch.compile` puts round a function."""
+    is_wrapper = frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
+    return is_wrapper and "callback" in frame.f_code.co_freevars and bool(frame.f_locals.get("callback"))
 
 
 def _sets_device(mode: TorchFunctionMode) -> bool:

@@ -1,6 +1,7 @@
 """Sees what Python does with tensors, for the ways round the dispatcher."""
 
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -105,6 +106,8 @@ class Escapes(TorchFunctionMode):
             self._refuse(f"depends on the place of {nodes[0].path} in autograd's graph")
         elif name in MEMORY_FACTS and nodes and (source := self._source_of(tensors_in(operands)[0])):
             self._refuse(f"depends on `{name}` of {source.path}, which no guard checks")
+        elif name == "is_nested" and eager.would_nest(sys._getframe(1)):
+            self._refuse("calls a TransformerEncoder that would make a nested tensor of its padded input")
         elif func is Tensor.storage_offset:
             self._note_offset(args[0])
         elif func is Tensor.tolist:

@@ -88,6 +88,10 @@ class Recorder(eager.DispatchMode):
         """How a symbolic number follows from the symbols. A real call has none."""
         raise NotImplementedError
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._depth
+
     def finish(self) -> None:
         """Comes after the real call."""
         with eager.outside_modes():

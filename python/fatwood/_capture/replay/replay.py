@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fatwood import _uncompiled
-from fatwood._autograd.bridge import Bridge
+from fatwood._autograd.bridge import SECOND_DERIVATIVE, Bridge
 from fatwood._capture.guard.guards import Guards
 from fatwood._capture.record.checks import running
 from fatwood._capture.record.overlaps import Layout
@@ -35,7 +35,7 @@ class Replay:
         self.guards = guards
         self.match = guards.match if trace.holds is None else self._match_sizes
         self.has_guards = tape.has_guards
-        self.is_differentiated_twice = False
+        self.unfit: str | None = None  # Why a backward pass has shown that it must not be used again.
         self._line = next(
             (v.meta["source"] for v in tape.graph.nodes if "source" in v.meta), "an unknown line"
         )
@@ -94,9 +94,8 @@ class Replay:
         """A hook on the results of the recorded call, which may show what its replays would be asked for."""
         if self._training and torch.is_grad_enabled():
             operators = self._training[1]
-            self.is_differentiated_twice |= bool(
-                operators.obstacle or operators.obstacle_to_second_derivative
-            )
+            if obstacle := operators.obstacle or operators.obstacle_to_second_derivative:
+                self.unfit = f"{SECOND_DERIVATIVE}, and {obstacle}"
 
     def _match_sizes(self, call: object) -> list[Any] | None:
         registers = self.guards.match(call)
@@ -150,7 +149,7 @@ class Replay:
         _uncompiled.count(self._title, f"{need}, so its backward pass runs in eager", self._line)
 
     def rerun_error(self, need: str, obstacle: str) -> Exception:
-        self.is_differentiated_twice = True
+        self.unfit = f"{need}, and {obstacle}"
         return RuntimeError(
             f"fatwood.compile has replayed {self._title}, and it {need}. That needs its forward pass again,"
             f" but it {obstacle}. Later calls like this one run as Python."

@@ -42,7 +42,7 @@ COMPILE_PATTERN = vars(re)["_compile"].__code__
 
 
 @contextlib.contextmanager
-def _as_profiler(function: Callable[[Frame, str, Any], None]) -> Iterator[None]:
+def as_profiler(function: Callable[[Frame, str, Any], None]) -> Iterator[None]:
     outer = sys.getprofile()
     address = 0 if outer is None else _core.profiler_function(outer)
     sys.setprofile(function)
@@ -55,7 +55,7 @@ def _as_profiler(function: Callable[[Frame, str, Any], None]) -> Iterator[None]:
 def can_watch() -> bool:
     """Python tells a profiler nothing while a trace function runs, as at a debugger's prompt."""
     events = []
-    with _as_profiler(lambda _frame, event, _argument: events.append(event)):
+    with as_profiler(lambda _frame, event, _argument: events.append(event)):
         (lambda: None)()
     return "call" in events
 
@@ -82,7 +82,7 @@ class Monitor:
         generators, on_event = _generator_states(), self._on_event
         self.blind_depth, self._skipped = 1, None
         self.seen.clear()
-        with self.calls.interception.active(), _as_profiler(on_event):
+        with self.calls.interception.active(), as_profiler(on_event):
             yield
             is_whole = sys.getprofile() is on_event  # Python drops a profiler that meets an exception.
         if not is_whole:
@@ -173,6 +173,8 @@ class Monitor:
             return self._skip
         if f"{module}.".startswith(distributed.MACHINERY):
             return lambda _: self._refuse("calls into torch.distributed")
+        if eager.enters_dynamo(frame):
+            return lambda _: self._refuse("calls torch.compile")
         if code is logging.Logger.isEnabledFor.__code__:
             return functools.partial(self._probe, "isEnabledFor", "level")
         if code is type(os.environ).__getitem__.__code__:
