@@ -30,7 +30,7 @@ CTEST = LD_LIBRARY_PATH="$$(printf '%s:' $(abspath $(VENV))/lib/*/site-packages/
 
 .PHONY: demo test test-sanitized test-emulated lint format docs bench bench-edges bench-standalone bench-scaling bench-overhead frozen wheel clean
 .PHONY: sweep-graphs sweep-math sweep-operators sweep-models fuzz fuzz-compiled fuzz-python fuzz-readers library example-c matrix
-.PHONY: sweep-modules fuzz-gradients
+.PHONY: sweep-verified sweep-modules fuzz-gradients
 
 demo: install-demo
 	$(BIN)/python examples/demo.py
@@ -118,6 +118,10 @@ sweep-modules: install-test
 
 sweep-models: install-test
 	$(BIN)/python -m pytest -m sweep
+
+sweep-verified: install-test
+	$(BIN)/python -m pytest --verify -m "sweep or not sweep" tests/test_architectures.py tests/test_manual.py
+	$(BIN)/python bench/race.py --device $(DEVICE) --engines eager,fatwood.compile-verify --seconds 0 $(WORKLOADS)
 
 fuzz: install-test
 	$(TEST_TOOL) fuzz --device $(DEVICE) --jobs $(JOBS) --count 100000

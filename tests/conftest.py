@@ -1,3 +1,4 @@
+import functools
 import os
 import re
 from unittest import mock
@@ -6,7 +7,18 @@ import pytest
 import torch
 
 import fatwood
+from fatwood import _options
 from fatwood._capture.replay import faults
+
+
+def pytest_addoption(parser):
+    parser.addoption("--verify", action="store_true", help="compile everything with verify=True")
+
+
+@pytest.fixture(autouse=True)
+def _verified(request, monkeypatch):
+    if request.config.getoption("--verify"):
+        monkeypatch.setattr(_options, "Options", functools.partial(_options.Options, verify=True))
 
 
 @pytest.fixture(scope="session", autouse=True)

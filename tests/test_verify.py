@@ -11,6 +11,7 @@ import transformers
 
 import fatwood
 from fatwood import _tracer
+from fatwood._capture.watch import libraries
 from support import on_each_device, on_each_front_end
 
 
@@ -93,3 +94,49 @@ def test_verifying_changes_state_and_draws_numbers_only_once(compile):
         return [run(x) for _ in range(3)], owner.state_dict(), torch.rand(1)
 
     torch.testing.assert_close(outcome(compile(model, verify=True), model), outcome(other, other))
+
+
+class Hidden:
+    """State that a test keeps from the guards, to stand for a hole that nobody has thought of."""
+
+    gain, prints, label = 2.0, False, "one"
+
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(_ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(_ctx, gradient):
+        return gradient * Hidden.gain
+
+
+def _noting(x, notes):
+    if Hidden.gain > 2:
+        notes["seen"] = True
+    return x * 2
+
+
+HOLES = {
+    "for the result, its error": lambda x, _notes: x * Hidden.gain,
+    r"the result\[1\] is 'one', not 'two'": lambda x, _notes: (x * 2, Hidden.label),
+    "this time it prints": lambda x, _notes: (Hidden.prints and print("hello"), x * 2)[1],
+    r"it would not change args\[1\]": _noting,
+    r"for args\[1\]\[0\]\[1\], its error": lambda x, notes: notes.update(last=x * Hidden.gain),
+    "a tensor that it writes to": lambda x, _notes: (x.detach().mul_(Hidden.gain), None)[1],
+    "for the gradient": lambda x, _notes: Scaled.apply(x).sin(),
+}
+
+
+@pytest.mark.parametrize("message", HOLES)
+def test_a_hole_in_the_guards_is_found(message, monkeypatch):
+    monkeypatch.setattr(libraries, "is_bookkeeping", lambda namespace, _name: namespace.owner is Hidden)
+    run = fatwood.compile(HOLES[message], verify=True, strict=True)
+    for _ in range(3):
+        run(torch.randn(4, requires_grad="writes" not in message), {})
+    assert fatwood.stats().runs >= 2
+    for name, value in {"gain": 3.0, "prints": True, "label": "two"}.items():
+        monkeypatch.setattr(Hidden, name, value)
+    with pytest.raises(fatwood.VerificationError, match=message):
+        run(torch.randn(4, requires_grad="writes" not in message), {})

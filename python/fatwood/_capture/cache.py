@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fatwood import _core, _uncompiled
 from fatwood._capture import scope
+from fatwood._capture.oracle import Oracle
 from fatwood._capture.record.symbols import History
 from fatwood._capture.recording import Recording
 from fatwood._capture.refusal import Miss, Refusal
@@ -128,13 +129,17 @@ class Cache:
             if (registers := replay.match(call)) is None or not self._is_usable(replay, call):
                 continue
             try:
-                script[slot] = replay
-                return replay.run(registers)
+                if not replay.preview:
+                    script[slot] = replay
+                    return replay.run(registers)
+                oracle = Oracle(replay, registers)
             except faults.Fault as raised:
                 fault = raised
                 break
             except Miss:
                 continue
+            script[slot] = Way.PLAIN
+            return self._run_for_oracle(oracle, call)
         if fault:
             script[slot] = Way.PLAIN
             return self._rerun(replay, fault, call)
@@ -155,6 +160,15 @@ class Cache:
         finally:
             self._recorder.release()
         return self._choose(function, args, kwargs, script, slot)  # The new recording may be the one needed.
+
+    def _run_for_oracle(self, oracle: Oracle, call: Any) -> Any:
+        args, kwargs, function = call
+        with Recording(function, args, kwargs, _name(function), _definition(function)) as recording:
+            with scope.inlining(recording):
+                result = recording.run()
+            with scope.inlining(None):
+                oracle.check(recording, result)
+        return result
 
     def _become_the_recorder(self) -> bool:
         deadline = time.monotonic() + SECONDS_FOR_A_RECORDING

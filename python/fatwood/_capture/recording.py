@@ -20,7 +20,7 @@ from fatwood._capture.record.symbols import History, Symbols
 from fatwood._capture.record.trace import Trace
 from fatwood._capture.refusal import Refusal, UnreplayableError
 from fatwood._capture.replay.replay import Replay
-from fatwood._capture.watch.changes import find_changes
+from fatwood._capture.watch.changes import Change, find_changes
 from fatwood._capture.watch.kinds import Kind
 from fatwood._capture.watch.monitor import Monitor
 from fatwood._capture.watch.origins import user_line
@@ -40,7 +40,7 @@ class Recording:
         line: str,
     ) -> None:
         self.refusal: Refusal | None = None
-        self._title, self._line = title, line
+        self.title, self._line = title, line
         self._call = function, args, kwargs
         self._live = contextlib.ExitStack()
         self._is_running = self._is_rehearsing = False
@@ -99,6 +99,9 @@ class Recording:
             self._refuse("leaves a setting of PyTorch changed", may_pass=True)
         return result
 
+    def changes(self) -> list[Change]:
+        return find_changes(self._state)
+
     def conclude(self, result: Any, history: History, options: Options) -> Replay | None:
         """None if there is a refusal."""
         try:
@@ -112,7 +115,7 @@ class Recording:
         return None
 
     def _real_trace(self, result: Any) -> Trace:
-        tape, changes = self._recorder.tape, find_changes(self._state)
+        tape, changes = self._recorder.tape, self.changes()
         for change in changes:
             node = change.node
             if node.kind is Kind.LIST and not node.is_argument and len(change.old) != len(change.new):
@@ -198,7 +201,7 @@ class Recording:
         guards = GuardWriter(self._state, self._inputs, trace, layout.sharing).write(
             [*probes, *self._monitor.calls.probes.values()], [*trace.tape.inputs, *trace.results.kept]
         )
-        replay = Replay(trace, layout, guards, options, self._title, uses_cuda=uses_cuda)
+        replay = Replay(trace, layout, guards, options, self.title, uses_cuda=uses_cuda)
         for tensor in real.results.tensors:
             if tensor.grad_fn:
                 tensor.grad_fn.register_prehook(replay.note_backward)

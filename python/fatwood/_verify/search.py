@@ -83,6 +83,13 @@ class Trial:
             del results, pairs, plain, jittered
             return self._locate(*found)
 
+    def roundings(self) -> tuple[list[tuple[Any, Any]], list[tuple[Any, Any]]]:
+        """The value of each output, and of each input afterwards, without jitter and with it."""
+        outputs = flatten(_pytorch.output_node(self._graph).args[0])
+        plain, jittered = self._references(self._calls, outputs)
+        pairs = [(plain.value_of(node), jittered.value_of(node)) for node in [*outputs, *self._primals]]
+        return pairs[: len(outputs)], pairs[len(outputs) :]
+
     def _fresh_inputs(self) -> contextlib.AbstractContextManager[list[Any]]:
         given = (node.kwargs.get("generator") for node in self._calls)
         return spare_inputs(self._inputs, self._written, (g for g in given if isinstance(g, torch.Generator)))

@@ -115,6 +115,7 @@ class Results:
         self._memories: set[Value] = set()
         self._symbols = Part(Source.SYMBOLS)
         self._family: dict[int, list[tuple[torch.Tensor, Part]]] = defaultdict(list)
+        self._paths = [change.path for change in changes]
         self._roots = [*map(self._change, changes), self._part(result)]
         self._number_outputs()
         self._geometries = {view: view.part.operands[2:] for view in self.views}
@@ -271,10 +272,24 @@ class Results:
         if len(self._roots) == 1 and self._roots[0].source is Source.OUTPUT:
             position = self._roots[0].detail
             return lambda _registers, outputs, _symbols: outputs[position]
+        return self._assemble(self._roots, registers, register_count)
+
+    def build_preview(self, registers: Mapping[Node, int], register_count: int) -> Callable[..., Any]:
+        """Likewise, but it only gives the path, owner, key and value of each change, and then the result."""
+        *changes, result = self._roots
+        told = [
+            _call(_tuple, _constant(path), *change.operands)
+            for path, change in zip(self._paths, changes, strict=True)
+        ]
+        return self._assemble([_call(_tuple, *told, result)], registers, register_count)
+
+    def _assemble(
+        self, roots: list[Part], registers: Mapping[Node, int], register_count: int
+    ) -> Callable[..., Any]:
         assembly = _Assembly(
             registers, register_count, register_count + len(self.outputs) + self._taken_views
         )
-        result = [assembly.place(root) for root in self._roots][-1]
+        result = [assembly.place(root) for root in roots][-1]
         table, steps = assembly.table, assembly.steps
 
         def make(registers: list[Any], outputs: list[Any], symbols: list[Any]) -> Any:

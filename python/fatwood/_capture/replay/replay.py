@@ -46,20 +46,28 @@ class Replay:
         self._input_count = self._early + len(tape.inputs)
         self._gather, self._warnings = layout.gather, trace.warnings
         self._constants = list(tape.constants.values())
-        self._generators = tape.generators
+        self.generators = tape.generators
         written = {layout.sharing[node].group for node in tape.versioned}  # Views share a version.
         self._versioned = [
             guards.registers[node] for node in tape.inputs if layout.sharing[node].group in written
         ]
-        self._output_count = len(trace.results.outputs)
+        self.output_count = len(trace.results.outputs)
         gradients = trace.gradients
         self._training = gradients and (
             gradients.histories,
             gradients.operators,
-            self._output_count,
+            self.output_count,
             [n for n, node in enumerate(tape.inputs, self._early) if _is_activation(node)],
         )
         self._make = trace.results.build(guards.registers, guards.register_count)
+
+        # For the oracle, which cannot run a plan with outside effects beside its Python.
+        is_verified = options.verify and not tape.has_effects
+        self.preview = (
+            trace.results.build_preview(guards.registers, guards.register_count) if is_verified else None
+        )
+        self.written = [guards.registers[node] for node in tape.inputs if layout.sharing[node].is_written]
+        self.differentiable = list(gradients.histories.users) if gradients else []
 
         # An index that is bad on CUDA is reported late, and would end the process if eager met it.
         faults = torch.linalg.LinAlgError if uses_cuda else Exception  # type: ignore[attr-defined]
@@ -72,7 +80,7 @@ class Replay:
     @functools.cached_property
     def compiled(self) -> Compiled:
         compiled = compile_verified(
-            self, self._options, self._output_count if self._training else -1, self._title
+            self, self._options, self.output_count if self._training else -1, self._title
         )
         if self._guard_graph:
             self._guard_program = compile_graph(
@@ -80,7 +88,8 @@ class Replay:
             ).forward
         if not self._options.verify:
             _take_apart(self.graph)
-        del self.graph, self._guard_graph
+            del self.graph
+        del self._guard_graph
         if not self._uses_cuda:
             heap.release_unused()
         return compiled
@@ -105,19 +114,35 @@ class Replay:
         if self._training and not torch.is_grad_enabled():  # The function turns it on for itself.
             with torch.enable_grad():
                 return self.run(registers)
-        symbols = registers[: self._early] + self._late
-        inputs = registers[: self._input_count]
-        outputs = (
-            self._bridge.apply(self, inputs, symbols) if self._training else self.forward(inputs, symbols)
-        )
+        inputs, symbols = self.split(registers)
+        outputs = self.outputs(inputs, symbols)
         for warn in self._warnings:
             warn()
         return self._make(registers, outputs, symbols)
 
+    def split(self, registers: list[Any]) -> tuple[list[Any], list[Any]]:
+        """The inputs of the plan, and a list for the values of all the symbols."""
+        return registers[: self._input_count], registers[: self._early] + self._late
+
+    def outputs(self, inputs: list[Any], symbols: list[Any]) -> list[Any]:
+        return self._bridge.apply(self, inputs, symbols) if self._training else self.forward(inputs, symbols)
+
+    def references(self, given: list[Any], symbols: list[Any]) -> tuple[list[Any], list[Any]]:
+        """What ATen makes of the graph's outputs and of the inputs, without jitter and with it."""
+        from fatwood._verify.search import Trial
+
+        running.symbols = symbols
+        with eager.below_autograd(), eager.without_autocast():
+            outputs, inputs = Trial(self.graph, self, self._inputs_of(given), self._options).roundings()
+        return outputs, [(None, None)] * len(given) if self._gather else inputs[: len(given)]
+
+    def _inputs_of(self, given: list[Any]) -> list[Any]:
+        return (self._gather(given) if self._gather else given) + self._constants
+
     def forward(self, given: list[Any], symbols: list[Any]) -> list[Any]:
-        inputs = (self._gather(given) if self._gather else given) + self._constants
+        inputs = self._inputs_of(given)
         program = self.compiled.forward
-        states = [generator.get_state() for generator in self._generators] if self._generators else ()
+        states = [generator.get_state() for generator in self.generators] if self.generators else ()
         try:
             if self._guard_program:
                 run_steps_as_recorded(self._guard_program, inputs.copy())
@@ -129,7 +154,7 @@ class Replay:
         except BaseException as error:
             if isinstance(error, VerificationError) or not isinstance(error, (Miss, self._faults)):
                 raise
-            for generator, state in zip(self._generators, states, strict=True):
+            for generator, state in zip(self.generators, states, strict=True):
                 generator.set_state(state)
             raise (Miss() if isinstance(error, Miss) else Fault(error)) from None
         if self._versioned:

@@ -95,6 +95,13 @@ def items_in(container: Any) -> tuple[Any, ...]:
     return tuple(dict.items(container) if isinstance(container, dict) else items_of(container))
 
 
+def present_value(owner: Any, key: Any) -> Any:
+    """What is now where a change with this key puts something."""
+    if key is None:
+        return items_in(owner)
+    return owner.get(key, Absent) if type(owner) is dict else read_field(owner, key)
+
+
 def recorded_items(node: Node) -> tuple[Any, ...]:
     if node.kind is not Kind.DICT:
         return tuple(child.value for child in node.children(Fetch.INDEX))
