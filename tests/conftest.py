@@ -1,4 +1,4 @@
-import functools
+import dataclasses
 import os
 import re
 from unittest import mock
@@ -18,7 +18,10 @@ def pytest_addoption(parser):
 @pytest.fixture(autouse=True)
 def _verified(request, monkeypatch):
     if request.config.getoption("--verify"):
-        monkeypatch.setattr(_options, "Options", functools.partial(_options.Options, verify=True))
+        verified = dataclasses.make_dataclass(
+            "Options", [("verify", bool, True)], bases=(_options.Options,), frozen=True
+        )
+        monkeypatch.setattr(_options, "Options", verified)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,10 +2,12 @@
 
 import copy
 import os
+import random
 import subprocess
 import sys
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -87,3 +89,25 @@ def run_python(*arguments, cwd=None, **variables):
 def run_command(*arguments, **how):
     """The command `fatwood`."""
     return run_python("-m", "fatwood", *arguments, **how)
+
+
+def observed(program, compile, capsys):
+    """What a program yields and prints, and where it leaves the generators."""
+    for seed in (torch.manual_seed, random.seed, np.random.seed):
+        seed(0)
+    seen = list(program(compile))
+    return seen, tuple(capsys.readouterr()), torch.rand(2), random.random(), np.random.rand()
+
+
+def assert_alike(actual, expected):
+    assert type(actual) is type(expected)
+    if isinstance(expected, torch.Tensor):
+        assert actual.requires_grad == expected.requires_grad
+        torch.testing.assert_close(actual, expected, equal_nan=True)
+    elif isinstance(expected, dict):
+        assert_alike(list(actual.items()), list(expected.items()))
+    elif isinstance(expected, list | tuple):
+        for pair in zip(actual, expected, strict=True):
+            assert_alike(*pair)
+    else:
+        assert actual == expected

@@ -13,6 +13,7 @@ from fatwood._capture.guard.guards import GuardWriter
 from fatwood._capture.record.escapes import Escapes
 from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.record.modes import Modes
+from fatwood._capture.record.isolation import Isolation
 from fatwood._capture.record.overlaps import lay_out, overlapping_groups
 from fatwood._capture.record.recorder import Read, Recorder
 from fatwood._capture.record.results import Results
@@ -155,11 +156,8 @@ class Recording:
             if _trains(real):
                 raise UnreplayableError("writes to inputs that overlap, and has gradients")
             return real
-        # Only a rehearsal tells a change that the call has made from one that another thread has.
-        has_company = len(sys._current_frames()) > 1
-        is_needed = _trains(real) or (
-            has_company and any(not change.node.is_argument for change in real.changes)
-        )
+        is_in_doubt = self._may_be_anothers(real.changes)
+        is_needed = _trains(real) or is_in_doubt
         if is_needed or self._recorder.has_data_sizes:
             choices.append(Symbols())
         for symbols in choices:
@@ -168,9 +166,21 @@ class Recording:
             except UnreplayableError as error:
                 log.debug("A rehearsal has failed: it %s", error, exc_info=error.__cause__)
                 if is_needed and symbols is choices[-1]:
+                    error.may_pass |= is_in_doubt
                     raise
                 history.failures.append(Refusal(str(error), error.line or self._line))
         return real
+
+    def _may_be_anothers(self, changes: list[Change]) -> bool:
+        """Whether a rehearsal must show that the call has made these changes, and no other thread meanwhile.
+
+        Where it could have no copy, it is enough that the call's own code sets that name.
+        """
+        changes = [change for change in changes if not change.node.is_argument]
+        if not changes or len(sys._current_frames()) == 1:
+            return False
+        isolation = Isolation(self._state)
+        return any(isolation.allows(change) or change.key not in self._state.stores for change in changes)
 
     def _rehearse(self, real: Trace, symbols: Symbols) -> Trace:
         from fatwood._capture.record.rehearsal import Rehearsal

@@ -123,6 +123,8 @@ class World:
             for relation, bound in ((sympy.Ge, bounds.lower), (sympy.Le, bounds.upper)):
                 if (bound.is_Integer or bound.is_Float) and abs(bound) < 2**62:
                     found.append(relation(symbol, bound, evaluate=False))
+            if symbol.is_integer:  # A plan has 64 bits for it, and for sums of it.
+                found.append(sympy.Lt(symbol, 2**62, evaluate=False))
         return [relation for relation in dict.fromkeys(found) if relation.free_symbols <= set(self.symbols)]
 
     def text_of(self, expression: Any) -> str:
