@@ -392,3 +392,55 @@ def test_a_replay_warns_as_its_python_does():
         warnings.simplefilter("error")
         with pytest.raises(FutureWarning):
             run(X)
+
+
+def _reversal():
+    """Its gradient is scaled by an attribute of a class, a variable and an entry of a dict."""
+    factor, table = 1.0, {"factor": 1.0}
+
+    class Reversed(torch.autograd.Function):
+        strength = 1.0
+
+        @staticmethod
+        def forward(_ctx, x):
+            return x * 1
+
+        @staticmethod
+        def backward(_ctx, gradient):
+            return -gradient * Reversed.strength * factor * table["factor"]
+
+    def set_variable(value):
+        nonlocal factor
+        factor = value
+
+    changes = (
+        functools.partial(setattr, Reversed, "strength"),
+        set_variable,
+        functools.partial(table.__setitem__, "factor"),
+    )
+    return fatwood.compile(lambda x: Reversed.apply(x).sum()), changes
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_a_backward_function_reads_the_state_of_its_own_time(place):
+    run, changes = _reversal()
+    x = torch.ones(1, requires_grad=True)
+    for value in (2.0, 3.0, 2.0, 2.0):
+        loss = run(x)
+        changes[place](value)
+        assert torch.autograd.grad(loss, x)[0] == -value
+    assert any("backward function" in reason for reason in fatwood.stats().uncompiled)
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_such_a_change_after_a_replay_is_an_error_once(place):
+    run, changes = _reversal()
+    x = torch.ones(1, requires_grad=True)
+    for _ in range(3):
+        assert torch.autograd.grad(run(x), x)[0] == -1
+    assert fatwood.stats().runs == 4
+    loss = run(x)
+    changes[place](2.0)
+    with pytest.raises(RuntimeError, match="changed after the forward pass"):
+        loss.backward()
+    assert torch.autograd.grad(run(x), x)[0] == -2

@@ -1,6 +1,7 @@
 """Runs one call for real, and makes a replay of it or finds why there can be none."""
 
 import contextlib
+import functools
 import gc
 import logging
 import sys
@@ -12,8 +13,8 @@ import torch
 from fatwood._capture.guard.guards import GuardWriter
 from fatwood._capture.record.escapes import Escapes
 from fatwood._capture.record.inputs import Inputs
-from fatwood._capture.record.modes import Modes
 from fatwood._capture.record.isolation import Isolation
+from fatwood._capture.record.modes import Modes
 from fatwood._capture.record.overlaps import lay_out, overlapping_groups
 from fatwood._capture.record.recorder import Read, Recorder
 from fatwood._capture.record.results import Results
@@ -23,6 +24,7 @@ from fatwood._capture.refusal import Refusal, UnreplayableError
 from fatwood._capture.replay.replay import Replay
 from fatwood._capture.watch.changes import Change, find_changes
 from fatwood._capture.watch.kinds import Kind
+from fatwood._capture.watch.late_reads import Snapshot
 from fatwood._capture.watch.monitor import Monitor
 from fatwood._capture.watch.origins import user_line
 from fatwood._options import Options
@@ -209,12 +211,14 @@ class Recording:
         )
         probes = eager.ambient_probes(uses_cuda=uses_cuda, uses_attention=self._escapes.uses_attention)
         guards = GuardWriter(self._state, self._inputs, trace, layout.sharing).write(
-            [*probes, *self._monitor.calls.probes.values()], [*trace.tape.inputs, *trace.results.kept]
+            [*probes, *self._monitor.calls.probes.values()],
+            [*trace.tape.inputs, *trace.results.kept, *(node for node, _ in trace.late_reads)],
         )
         replay = Replay(trace, layout, guards, options, self.title, uses_cuda=uses_cuda)
+        snapshot = Snapshot([(node.value, key, node.path) for node, key in trace.late_reads])
         for tensor in real.results.tensors:
             if tensor.grad_fn:
-                tensor.grad_fn.register_prehook(replay.note_backward)
+                tensor.grad_fn.register_prehook(functools.partial(replay.note_backward, snapshot))
         return replay
 
 

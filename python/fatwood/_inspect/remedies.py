@@ -18,6 +18,8 @@ REMEDIES = {
         r"^Dynamo": "Move this line out of the compiled function, or try fatwood.compile.",
         r"has been recorded": "Pass what keeps changing as a tensor, or keep it to a few values.",
         r"prints|logs a message": "Return the value, and print or log it outside the compiled function.",
+        r"takes a lock": "Take the lock around the call of the compiled function.",
+        r"debugger|another thread": "Nothing: a later call is recorded.",
         r"random": "Draw the numbers with PyTorch, or pass them in as a tensor.",
         r"backward pass$|`\.grad`|`\.data`": "Compile up to the loss, and call backward outside.",
         r"reads .*values?|out of PyTorch|makes a list": (

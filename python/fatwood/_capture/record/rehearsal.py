@@ -28,6 +28,7 @@ from fatwood._capture.record.trace import Trace
 from fatwood._capture.refusal import Refuse, UnreplayableError
 from fatwood._capture.watch.bytecode import reads_of
 from fatwood._capture.watch.changes import Change, find_changes, is_same
+from fatwood._capture.watch.late_reads import places_read
 from fatwood._capture.watch.monitor import Monitor
 from fatwood._capture.watch.nodes import Node
 from fatwood._encoding import Spec
@@ -204,7 +205,8 @@ class Rehearsal:
                 trace = self._attempt(isolation, wanted.restricted(isolation.is_private))
             finally:
                 self._take_back_leaks()
-            self._pinned |= self._monitor.bodies_with_real_globals() & isolation.private_bodies
+            # The copies are gone, so these are the bodies that ran with real globals.
+            self._pinned |= self._monitor.bodies() & isolation.private_bodies
             if known == (len(self._state.nodes), len(self._state.entered), len(self._pinned)):
                 return trace
             earlier, isolation = isolation, Isolation(self._state, self._pinned)
@@ -246,7 +248,9 @@ class Rehearsal:
                     raise UnreplayableError(
                         "hands a tensor to autograd in a way that a rehearsal cannot follow"
                     )
+                of_forward = monitor.bodies()  # A checkpoint runs these again, and needs the same state.
                 record_backward(recorder, recorder.world, trace, leaves, watched)
+                trace.late_reads = places_read(self._state, monitor.bodies() - of_forward)
                 if _differences(find_changes(self._state), trace.changes):
                     raise UnreplayableError("changes the state in its backward pass")
         self._share_assumptions(recorder, arithmetic, trace)

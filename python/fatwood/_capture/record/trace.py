@@ -13,6 +13,7 @@ from fatwood._capture.record.results import Results
 from fatwood._capture.record.symbols import Symbols
 from fatwood._capture.record.tape import Tape
 from fatwood._capture.watch.changes import Change
+from fatwood._capture.watch.late_reads import Place
 
 
 @dataclass
@@ -33,3 +34,4 @@ class Trace:
     symbol_count: int = 0  # With those that only a run gives a value.
     holds: Formula | None = None  # What the others must satisfy.
     gradients: Gradients | None = None
+    late_reads: list[Place] = field(default_factory=list)

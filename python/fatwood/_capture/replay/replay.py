@@ -15,6 +15,7 @@ from fatwood._capture.record.trace import Trace
 from fatwood._capture.refusal import Miss
 from fatwood._capture.replay import heap
 from fatwood._capture.replay.faults import Fault
+from fatwood._capture.watch.late_reads import Snapshot
 from fatwood._capture.watch.nodes import Node
 from fatwood._compiler import Compiled, compile_graph
 from fatwood._core import VerificationError
@@ -22,6 +23,8 @@ from fatwood._options import Options
 from fatwood._program import Program
 from fatwood._pytorch import eager
 from fatwood._verify import compile_verified
+
+CHANGED_LATE = "has a backward function that reads state which is changed after the forward pass"
 
 
 class Replay:
@@ -44,6 +47,7 @@ class Replay:
         self._early = len(trace.symbols.hints)
         self._late = [None] * (trace.symbol_count - self._early)
         self._input_count = self._early + len(tape.inputs)
+        self._late_reads = [(guards.registers[node], key, node.path) for node, key in trace.late_reads]
         self._gather, self._warnings = layout.gather, trace.warnings
         self._constants = list(tape.constants.values())
         self.generators = tape.generators
@@ -99,8 +103,10 @@ class Replay:
         assert self._training
         return Bridge(self.compiled, *self._training)
 
-    def note_backward(self, _gradients: Any) -> None:
+    def note_backward(self, snapshot: Snapshot, _gradients: Any) -> None:
         """A hook on the results of the recorded call, which may show what its replays would be asked for."""
+        if snapshot.change():
+            self.unfit = CHANGED_LATE
         if self._training and torch.is_grad_enabled():
             operators = self._training[1]
             if obstacle := operators.obstacle or operators.obstacle_to_second_derivative:
@@ -115,10 +121,14 @@ class Replay:
             with torch.enable_grad():
                 return self.run(registers)
         inputs, symbols = self.split(registers)
-        outputs = self.outputs(inputs, symbols)
+        watcher = _Watcher(self) if self._late_reads else None
+        outputs = self._bridge.apply(watcher, inputs, symbols) if watcher else self.outputs(inputs, symbols)
         for warn in self._warnings:
             warn()
-        return self._make(registers, outputs, symbols)
+        result = self._make(registers, outputs, symbols)
+        if watcher:
+            watcher.snapshot = Snapshot([(registers[n], key, path) for n, key, path in self._late_reads])
+        return result
 
     def split(self, registers: list[Any]) -> tuple[list[Any], list[Any]]:
         """The inputs of the plan, and a list for the values of all the symbols."""
@@ -179,6 +189,33 @@ class Replay:
             f"fatwood.compile has replayed {self._title}, and it {need}. That needs its forward pass again,"
             f" but it {obstacle}. Later calls like this one run as Python."
         )
+
+
+class _Watcher:
+    """Stands for a replay in one call, and lets no backward pass use state that has changed since."""
+
+    snapshot: Snapshot
+
+    def __init__(self, replay: Replay) -> None:
+        self._replay = replay
+        self.forward, self.forward_again = replay.forward, replay.forward_again
+        self.rerun_error = replay.rerun_error
+
+    def backward(self, present: bytes, inputs: list[Any]) -> list[Any]:
+        self._check()
+        return self._replay.backward(present, inputs)
+
+    def note_rerun(self, need: str) -> None:
+        self._check()
+        self._replay.note_rerun(need)
+
+    def _check(self) -> None:
+        if path := self.snapshot.change():
+            self._replay.unfit = CHANGED_LATE
+            raise RuntimeError(
+                f"fatwood.compile has replayed a call that {CHANGED_LATE}, in {path}."
+                " Later calls like this one run as Python."
+            )
 
 
 def _is_activation(node: Node) -> bool:

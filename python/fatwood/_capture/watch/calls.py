@@ -10,7 +10,6 @@ import builtins
 import collections
 import decimal
 import functools
-import io
 import itertools
 import operator
 import re
@@ -42,10 +41,7 @@ HIGHER_ORDER = (
 )
 
 # Natively compiled code is most likely to call these, and shows no names that would lead to them.
-COMMON_EFFECTS = (
-    *(print, input, open, io.StringIO.write, io.TextIOWrapper.write),
-    *(time.monotonic, time.perf_counter, time.sleep, time.time, time.time_ns),
-)
+COMMON_EFFECTS = (print, input, open, time.monotonic, time.perf_counter, time.sleep, time.time, time.time_ns)
 
 READERS_OF_ALL = frozenset(["__getstate__", "__reduce__", "__reduce_ex__"])
 FORMATTERS = frozenset(["format", "format_map"])

@@ -100,10 +100,11 @@ class Monitor:
         finally:
             self.blind_depth += 1
 
-    def bodies_with_real_globals(self) -> set[tuple[int, Node]]:
-        """The code that has just run, where its globals were the module's own and no copy."""
+    def bodies(self) -> set[tuple[int, Node]]:
+        """The identity of each code that this run has entered, with its globals if the state has those."""
         nodes = self.state.by_identity
-        return {(code, nodes[namespace]) for code, namespace in self.seen if namespace in nodes}
+        found = {(code, nodes[namespace]) for code, namespace in self.seen if namespace in nodes}
+        return found & self.state.entered.keys()
 
     def look_away(self) -> None:
         """Until `look_again`. Even a profiler that returns at once makes Python several times slower."""
