@@ -9,6 +9,7 @@ from typing import Any
 
 import sympy
 import torch
+import torch.backends.opt_einsum
 from torch._decomp import meta_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
