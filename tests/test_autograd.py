@@ -427,6 +427,13 @@ class Nested(StraightThrough):
         return StraightThrough.apply(gradient)
 
 
+class Branching(StraightThrough):
+    @staticmethod
+    def backward(ctx, gradient):
+        (x,) = ctx.saved_tensors
+        return gradient * (x if torch.is_grad_enabled() else x.detach())
+
+
 def _hooked(x):
     hidden = x * 2
     hidden.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
@@ -435,6 +442,7 @@ def _hooked(x):
 
 UNREPEATABLE = {
     "not differentiable": lambda x: Once.apply(x) + x.sin(),
+    "depends on grad mode": Branching.apply,
     "inside another": Nested.apply,
     "a hook on the gradient": _hooked,
 }

@@ -1,6 +1,7 @@
 """What the bridge to autograd asks of PyTorch: the nodes of its graph, and the histories of tensors."""
 
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -52,6 +53,12 @@ def saves_tensors(node: Any) -> bool:
 def may_save_its_result(node: Any) -> bool:
     names = {name.removeprefix("_raw_saved_") for name in _saved_names(node.__class__)}
     return saves_tensors(node) and not names <= OPERAND_NAMES
+
+
+def asks_for_grad_mode(node: Any) -> bool:
+    """Whether a custom backward function may have another formula for when it is differentiated."""
+    backward = inspect.unwrap(node._forward_cls.backward) if isinstance(node, BackwardCFunction) else None
+    return "is_grad_enabled" in getattr(getattr(backward, "__code__", None), "co_names", ())
 
 
 def node_class(function: type[torch.autograd.Function]) -> Any:

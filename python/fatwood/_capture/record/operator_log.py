@@ -207,6 +207,8 @@ class OperatorLog:
             if node not in self._customs:
                 found.obstacle = OPAQUE_FUNCTION
                 continue
+            if autograd.asks_for_grad_mode(node):
+                found.obstacle_to_second_derivative = "has a custom backward that depends on grad mode"
             node.register_prehook(functools.partial(self._begin_formula, self._customs[node]))
             node.register_hook(self._end_formula)
 
