@@ -112,3 +112,19 @@ def test_a_float_worked_out_from_a_size_that_depends_on_data(trains):
         results = [f(x) for f in (run, function)]
         assert_alike(*([y, *torch.autograd.grad(y.sum(), x)] if trains else y for y in results))
     assert fatwood.stats().runs == 3 * (1 + trains)
+
+
+@pytest.mark.parametrize(
+    ("function", "values"),
+    [
+        (lambda x, v: x.half().masked_fill(x > 0, v), (-1e2, -1e3, -1e4, -1e9)),
+        (lambda x, v: x.to(torch.int8).fill_(v), (2, 3, 4, 200)),
+        (lambda x, v: x.long() ** (10 - v), (5, 6, 7, 11)),
+    ],
+)
+def test_a_kernel_refuses_a_symbol_where_it_would_refuse_the_number(function, values):
+    run = fatwood.compile(function)
+    for value in values[:-1]:
+        assert_alike(run(X, value), function(X, value))
+    assert fatwood.stats().runs == 1
+    assert outcome(run, X, values[-1]) is outcome(function, X, values[-1]) is RuntimeError

@@ -6,6 +6,7 @@ import dataclasses
 import decimal
 import enum
 import functools
+import logging
 import operator
 import os
 import random
@@ -14,6 +15,7 @@ import threading
 import time
 import types
 import warnings
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
@@ -444,3 +446,76 @@ def test_such_a_change_after_a_replay_is_an_error_once(place):
     with pytest.raises(RuntimeError, match="changed after the forward pass"):
         loss.backward()
     assert torch.autograd.grad(run(x), x)[0] == -2
+
+
+class Config:
+    heat = 1.0
+
+
+def _through_a_class(holder):
+    owner = type("Owner", (), {"holder": holder})()
+    return lambda: owner.holder
+
+
+REACHES = {
+    "a class": _through_a_class,
+    "a cache": lambda holder: functools.cache(lambda: holder),
+    "a weak reference": weakref.ref,
+    "a computed name": lambda holder: functools.partial(getattr, Plain(holder), _computed()),
+}
+
+
+@pytest.mark.parametrize("is_class", [False, True])
+@pytest.mark.parametrize("name", REACHES)
+def test_a_whole_dict_is_guarded_however_its_object_was_reached(name, is_class):
+    holder = type("Holder", (), {"unnamed_1": 1.0}) if is_class else Plain(0.0)
+    holder.unnamed_1 = 1.0
+    reach = REACHES[name](holder)
+    run = fatwood.compile(
+        lambda x: x * sum(v for v in reach().__dict__.values() if type(v) is float), strict=True
+    )
+    for holder.unnamed_1 in (1.0, 3.0):
+        assert_alike(replays_of(run, [(X,)]), [X * holder.unnamed_1])
+
+
+@pytest.mark.parametrize("holder", [logging.Logger("some"), functools.partial(abs), functools.cache(abs)])
+def test_any_object_may_carry_attributes(holder):
+    run = fatwood.compile(lambda x: x * holder.gain, strict=True)
+    for holder.gain in (1.0, 3.0):
+        assert_alike(replays_of(run, [(X,)]), [X * holder.gain])
+
+
+ACTIVATIONS = {}
+
+
+class Keeper:
+    def __call__(self, _module, _inputs, output):
+        ACTIVATIONS["last"] = output.detach() * Config.heat
+
+
+IDLE = {"sin": lambda x: x.sin(), "cos": lambda x: x.cos()}
+STEPS = {
+    "a penalty summed from a generator": lambda m, x: (
+        m(x).sum() + sum(p.square().sum() for p in m.parameters())
+    ),
+    "one of several functions": lambda m, x: IDLE["sin"](m(x)).sum(),
+    "a hook that changes a global, with a number of a class": lambda m, x: m(x).sum(),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_usual_steps_of_training_stay_compiled(name, monkeypatch):
+    monkeypatch.setattr(
+        "fatwood._capture.record.rehearsal.is_alone", lambda: True
+    )  # pytest may have threads.
+    model, step = nn.Linear(2, 2), STEPS[name]
+    if "hook" in name:
+        model.register_forward_hook(Keeper())
+    run = fatwood.compile(step, strict=True)
+    for rows in range(2, 10):
+        monkeypatch.setattr(Config, "heat", 1 / rows)
+        x = torch.randn(rows, 2)
+        runs = fatwood.stats().runs
+        seen = [(*torch.autograd.grad(f(model, x), model.weight), dict(ACTIVATIONS)) for f in (run, step)]
+        assert_alike(*seen)
+    assert fatwood.stats().runs == runs + 2

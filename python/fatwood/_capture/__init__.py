@@ -5,6 +5,6 @@
     guard    what a later call must be like
     replay   the compiled plan, and the call's results and changes made from its outputs
 
-`cache.py` chooses how each call runs, and `recording.py` takes one through these stages. Each stage imports only
+`cache.py` chooses how each call runs, and `recording.py` takes one through these stages. Each imports only
 those above it. Whatever a stage cannot account for is a refusal, and the call then runs as Python.
 """

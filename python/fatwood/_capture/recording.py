@@ -4,7 +4,6 @@ import contextlib
 import functools
 import gc
 import logging
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ import torch
 from fatwood._capture.guard.guards import GuardWriter
 from fatwood._capture.record.escapes import Escapes
 from fatwood._capture.record.inputs import Inputs
-from fatwood._capture.record.isolation import Isolation
+from fatwood._capture.record.isolation import Isolation, is_alone
 from fatwood._capture.record.modes import Modes
 from fatwood._capture.record.overlaps import lay_out, overlapping_groups
 from fatwood._capture.record.recorder import Read, Recorder
@@ -48,6 +47,7 @@ class Recording:
         self._live = contextlib.ExitStack()
         self._is_running = self._is_rehearsing = False
         self._failure: UnreplayableError | None = None
+        self._had_company = not is_alone()
         self._monitor = Monitor(self._refuse)
         self._state = self._monitor.state
         self._state.start(function, args, kwargs)
@@ -143,6 +143,11 @@ class Recording:
             self._escapes.outline,
             self._monitor.calls.warnings,
         )
+        if any(
+            type(text) is str and text in self._monitor.calls.passing_addresses
+            for text in trace.results.outline
+        ):
+            raise UnreplayableError("gives the address of an object that it has made")
         if not _trains(trace) and tape.strays(trace.results.outputs):
             gc.collect()
             for stray in tape.strays(trace.results.outputs):
@@ -179,7 +184,7 @@ class Recording:
         Where it could have no copy, it is enough that the call's own code sets that name.
         """
         changes = [change for change in changes if not change.node.is_argument]
-        if not changes or len(sys._current_frames()) == 1:
+        if not changes or (is_alone() and not self._had_company):
             return False
         isolation = Isolation(self._state)
         return any(isolation.allows(change) or change.key not in self._state.stores for change in changes)

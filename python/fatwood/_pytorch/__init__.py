@@ -80,6 +80,12 @@ def describe_operator(target: Callable[..., Any]) -> Operator:
     )
 
 
+@functools.cache
+def scalar_parameters(target: Any) -> list[str]:
+    """The names of those whose numbers are converted to the type of the tensors."""
+    return [parameter.name for parameter in target._schema.arguments if "number" in str(parameter.type)]
+
+
 def decompositions(lowered: frozenset[str]) -> dict[Any, Any]:
     """PyTorch's decompositions, for the operators that Fatwood does not lower itself."""
     rare = [getattr(torch.ops.aten, name) for name in RARE_OPERATORS.split() if hasattr(torch.ops.aten, name)]

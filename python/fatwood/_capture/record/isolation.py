@@ -1,29 +1,91 @@
-"""A private copy of the state as it was before the call, for a rehearsal to run on.
+"""The state as it was before the call, for a rehearsal to run on.
 
 Other threads may be using the model, so a rehearsal puts nothing into the user's objects. It gets copies of
 the instances, containers and closures that the call reached. A copy of a function also has globals of its
-own.
+own. Tensors are not copied: `substitution.py` puts their fakes in as they are handed to PyTorch.
 
 Some objects must stay *shared*: those that cannot be copied, those whose identity matters, and whatever these
-lead to. Classes are among them, and so are the globals that their methods read. A shared number cannot become
-a symbol, and a call that changes a shared object cannot be rehearsed. Tensors are shared too, and
-`substitution.py` puts their fakes in as they are handed to PyTorch.
+lead to. Classes are among them, and so are the globals that their methods read. If a symbol or a change lies
+there, the rehearsal can only borrow the user's own objects, which it may if the process has no other thread.
 """
 
 import contextlib
 import functools
+import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from fatwood._capture.watch.bytecode import reads_of
-from fatwood._capture.watch.changes import Change, make_tuple, recorded_items, set_field, set_items
+from fatwood._capture.watch.changes import (
+    Change,
+    find_changes,
+    make_tuple,
+    recorded_items,
+    set_field,
+    set_items,
+)
 from fatwood._capture.watch.kinds import Absent, Kind, anatomy_of
 from fatwood._capture.watch.nodes import Fetch, Node, attributes_of
 from fatwood._capture.watch.origins import is_library
 from fatwood._capture.watch.state import State, is_known_by_parts
 
 Body = tuple[int, Node]  # The identity of some code, and the globals that it runs with.
+
+
+def is_alone() -> bool:
+    return len(sys._current_frames()) == 1
+
+
+class Loan:
+    """The user's own objects, wound back for a while. It has the methods of an `Isolation`."""
+
+    private_bodies: frozenset[Body] = frozenset()
+
+    def __init__(self, state: State, changes: list[Change]) -> None:
+        self._state, self._changes = state, changes
+
+    @staticmethod
+    def is_private(node: Node) -> bool:
+        """Whether something else can be put in its place."""
+        while node.parent and node.parent.kind is Kind.TUPLE:
+            node = node.parent
+        holder = node.parent
+        is_named = isinstance(node.key, str) and holder is not None and _builder_of(holder) is None
+        return holder is None or is_named or (holder.kind in (Kind.LIST, Kind.DICT) and type(node.key) is int)
+
+    @staticmethod
+    def allows(change: Change) -> bool:
+        return change.setter is not None
+
+    @contextlib.contextmanager
+    def copied(self, numbers: Mapping[Node, Any]) -> Iterator[None]:
+        originals: dict[Node, Any] = {}
+        try:
+            for number, value in numbers.items():
+                originals[number], number.value = number.value, value
+                holder = number.parent
+                while holder and holder.kind is Kind.TUPLE:
+                    originals.setdefault(holder, holder.value)
+                    holder.value = make_tuple(
+                        holder.type, *(item.value for item in holder.children(Fetch.INDEX))
+                    )
+                    holder = holder.parent
+            self._wind_back()
+            yield
+        finally:
+            for node, value in originals.items():
+                node.value = value
+            self._wind_back()
+            for change in self._changes:
+                assert change.setter
+                change.setter(change.node.value, change.key, change.new)
+
+    def _wind_back(self) -> None:
+        """Makes each object hold the values of its node's children."""
+        for change in find_changes(self._state):
+            if change.setter:
+                change.setter(change.node.value, change.key, change.old)
 
 
 class Isolation:
@@ -186,7 +248,9 @@ class Isolation:
         elif node.kind in (Kind.LIST, Kind.DICT):
             set_items(node.value, None, recorded_items(node))
         elif node.type is functools.partial:
-            node.value.__setstate__((*(child.value for child in node.children(Fetch.ATTRIBUTE)), None))
+            node.value.__setstate__(
+                (*(child.value for child in node.children(Fetch.ATTRIBUTE)), vars(node.value))
+            )
         if _builder_of(node):
             return
         for (fetch, key), child in node.edges.items():

@@ -17,8 +17,9 @@ from fatwood._capture.record.backward import record_backward
 from fatwood._capture.record.checks import Derived, Formula, SizeCheck
 from fatwood._capture.record.escapes import Escapes
 from fatwood._capture.record.inputs import Input, Inputs
-from fatwood._capture.record.isolation import Body, Isolation
+from fatwood._capture.record.isolation import Body, Isolation, Loan, is_alone
 from fatwood._capture.record.numbers import Arithmetic, is_number
+from fatwood._capture.record.operators import argument
 from fatwood._capture.record.recorder import Kwargs, Recorder
 from fatwood._capture.record.results import Results
 from fatwood._capture.record.substitution import Substitution
@@ -33,7 +34,7 @@ from fatwood._capture.watch.monitor import Monitor
 from fatwood._capture.watch.nodes import Node
 from fatwood._encoding import Spec
 from fatwood._pytorch import eager, fakes
-from fatwood._values import SYMBOLIC, dense_strides, flatten, hinted, mapped
+from fatwood._values import SYMBOLIC, dense_strides, flatten, hinted, mapped, tensors_in
 
 
 class Rehearser(Recorder):
@@ -73,6 +74,14 @@ class Rehearser(Recorder):
         if id(tensor) in self.substitution.fakes:
             self._refuse("hands a tensor to PyTorch in a way that a rehearsal cannot follow")
         return super()._value_of(tensor)
+
+    def _run(self, target: Any, args: Any, kwargs: Kwargs) -> Any:
+        result = super()._run(target, args, kwargs)
+        for scalar in (argument(target, args, kwargs, name) for name in _pytorch.scalar_parameters(target)):
+            if isinstance(scalar, torch.SymInt | torch.SymFloat):
+                for dtype in {tensor.dtype for tensor in tensors_in([*args, result])}:
+                    _keep_in_range(scalar, dtype)
+        return result
 
     def _operand(self, value: Any) -> Any:
         if not isinstance(value, SYMBOLIC):
@@ -141,6 +150,19 @@ class Rehearser(Recorder):
         return self.world.tensor(fake, sizes, dense_strides(sizes, example.stride() if example else None))
 
 
+def _keep_in_range(scalar: Any, dtype: torch.dtype) -> None:
+    """A kernel refuses a number that its type cannot hold, and some refuse a negative one for integers.
+
+    So the guards keep a symbol on the side of those limits where it is, or make it a constant.
+    """
+    if dtype is not torch.bool and not dtype.is_complex and dtype is not torch.float64:
+        limit = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max
+        lowest = -limit if dtype.is_floating_point or (dtype.is_signed and scalar < 0) else 0
+        is_limited = isinstance(scalar, torch.SymFloat) or limit < 2**62
+        if is_limited and not (bool(scalar >= lowest) and bool(scalar <= limit)):
+            (float if isinstance(scalar, torch.SymFloat) else int)(scalar)
+
+
 def _swap_state(generator: torch.Generator, state: torch.Tensor) -> torch.Tensor:
     before = generator.get_state()
     generator.set_state(state)
@@ -191,15 +213,19 @@ class Rehearsal:
         self._monitor, self._state, self._inputs, self._refuse = monitor, monitor.state, inputs, refuse
         self._real, self._real_recorder = real, recorder
         self._pinned: set[Body] = set()
+        self._forward_codes = 0  # How many of those that the monitor has seen ran before the backward pass.
 
     def run(self, wanted: Symbols) -> Trace:
         """An attempt may show that less of the state can be copied than it seemed. Then another follows."""
         isolation = Isolation(self._state, self._pinned)
         while True:
-            for change in self._real.changes:
-                if not isolation.allows(change):
-                    reason = f"changes {change.path}, of which a rehearsal can have no copy"
-                    raise UnreplayableError(reason, may_pass=True)
+            shared = [change for change in self._real.changes if not isolation.allows(change)]
+            if (shared or not all(map(isolation.is_private, wanted.numbers))) and is_alone():
+                loan = Loan(self._state, self._real.changes)
+                return self._attempt(loan, wanted.restricted(loan.is_private))
+            if shared:
+                reason = f"changes {shared[0].path}, which other threads can see and a rehearsal cannot copy"
+                raise UnreplayableError(reason, may_pass=True)
             known = len(self._state.nodes), len(self._state.entered), len(self._pinned)
             try:
                 trace = self._attempt(isolation, wanted.restricted(isolation.is_private))
@@ -213,7 +239,7 @@ class Rehearsal:
             if isolation.agrees_with(earlier):
                 return trace
 
-    def _attempt(self, isolation: Isolation, symbols: Symbols) -> Trace:
+    def _attempt(self, isolation: Isolation | Loan, symbols: Symbols) -> Trace:
         monitor = self._monitor
         hints, symbols.hints = symbols.hints, []
         recorder = Rehearser(self._real_recorder, symbols, self._inputs, monitor, self._refuse)
@@ -242,7 +268,9 @@ class Rehearsal:
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x))
             stack.enter_context(isolation.copied(numbers))
             stack.enter_context(monitor.watching())
+            self._forward_codes = sys.maxsize
             trace = self._forward(recorder, symbols, watched)
+            self._forward_codes = len(monitor.seen)
             if any(tensor.requires_grad for tensor in trace.results.tensors):
                 if not eager.leads_only_to(trace.results.tensors, fakes.is_fake):
                     raise UnreplayableError(
@@ -262,14 +290,18 @@ class Rehearsal:
         So may another thread, whose change must stay.
         """
         leaks = _differences(find_changes(self._state), self._real.changes)
-        stores = {name for code, _ in self._monitor.seen.values() for name in reads_of(code).stores}
+        stores = {
+            name
+            for code, _ in list(self._monitor.seen.values())[self._forward_codes :]
+            for name in reads_of(code).stores
+        }
         for leak in leaks:
             is_ours = (
                 leak.key in stores
                 or leak.node in self._monitor.calls.writing_lines
                 or _holds_a_fake(leak.new)
             )
-            if leak.setter and (is_ours or len(sys._current_frames()) == 1):
+            if leak.setter and (is_ours or is_alone()):
                 real = (c.new for c in self._real.changes if (c.node, c.key) == (leak.node, leak.key))
                 leak.setter(leak.node.value, leak.key, next(real, leak.old))
         if leaks:

@@ -5,6 +5,7 @@ only as it is handed to PyTorch. Sizes come back as the numbers of `numbers.py`.
 tell a fake or a symbol from the real thing are answered for.
 """
 
+import itertools
 import math
 import types
 from collections.abc import Callable, Iterable
@@ -134,11 +135,17 @@ class Substitution(TorchFunctionMode):
 
     def _sum(self, terms: Iterable[Any], /, start: Any = 0) -> Any:
         """From Python 3.12 on, a sum of floats is more exact than adding them in turn."""
-        terms = [start, *terms]
-        has_floats = any(isinstance(term, float) for term in terms)
-        if has_floats and any(map(is_number, terms)) and all(isinstance(term, int | float) for term in terms):
-            return self._arithmetic.apply(_sum_of, *terms)
-        return _sum_of(*terms)
+        numbers: list[Any] = []
+        rest = itertools.chain([start], terms)
+        for term in rest:
+            if not isinstance(term, int | float):  # A generator must go on in step with the additions.
+                return sum(rest, self._sum_of_numbers(numbers) + term if numbers else term)
+            numbers.append(term)
+        return self._sum_of_numbers(numbers)
+
+    def _sum_of_numbers(self, terms: list[Any]) -> Any:
+        is_inexact = any(isinstance(term, float) for term in terms) and any(map(is_number, terms))
+        return self._arithmetic.apply(_sum_of, *terms) if is_inexact else _sum_of(*terms)
 
 
 def _sum_of(start: Any, *terms: Any) -> Any:

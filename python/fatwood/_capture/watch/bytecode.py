@@ -25,7 +25,9 @@ LOCAL = frozenset([*dis.haslocal, *dis.hasfree])
 
 # `object`'s own forms of these take any name, and no profiler is told of their calls.
 RAW_ACCESSORS = frozenset(["__getattribute__", "__setattr__", "__delattr__"])
-PARTS_OF_FUNCTIONS = frozenset(["__closure__", "__code__", "__defaults__", "__kwdefaults__"])
+PARTS_OF_FUNCTIONS = frozenset(
+    ["__closure__", "__code__", "__defaults__", "__doc__", "__kwdefaults__", "__name__"]
+)
 
 
 class Key(str):
@@ -43,7 +45,12 @@ class Reads:
     globals: set[Chain] = field(default_factory=set)
     imports: set[tuple[int, Chain]] = field(default_factory=set)  # A level, and a chain from a module's name.
     stores: set[str] = field(default_factory=set)  # The attributes and globals that it sets or deletes.
-    reflects: bool = False  # Whether it may touch attributes that it does not name.
+    opens_dicts: bool = False  # Whether it gets hold of the whole dict of an object's attributes.
+
+    @property
+    def reflects(self) -> bool:
+        """Whether it may touch attributes that it does not name."""
+        return self.opens_dicts or not RAW_ACCESSORS.isdisjoint(self.names)
 
     @property
     def opens_functions(self) -> bool:
@@ -70,10 +77,9 @@ def _scan(code: types.CodeType) -> Reads:
                 reads.globals.add((step.argval, *_tail(steps, n)))
                 continue
             reads.names.add(step.argval)
-            is_whole_dict = step.argval == "__dict__" and not (
+            reads.opens_dicts |= step.argval == "__dict__" and not (
                 _constant_key(steps, n) or steps[n + 1].opname == "CONTAINS_OP"
             )
-            reads.reflects |= is_whole_dict or step.argval in RAW_ACCESSORS
         elif step.opname == "LOAD_CONST":
             constants = step.argval if type(step.argval) is tuple else [step.argval]
             reads.names.update(text for text in constants if type(text) is str)

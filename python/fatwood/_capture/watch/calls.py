@@ -6,10 +6,11 @@ those is intercepted beforehand. Interception also shows the arguments, which is
 its guard.
 """
 
+import abc
 import builtins
 import collections
-import decimal
 import functools
+import inspect
 import itertools
 import operator
 import re
@@ -23,12 +24,13 @@ from typing import Any
 import torch
 
 from fatwood._capture.refusal import Refuse
-from fatwood._capture.watch import interception, kinds, natives
-from fatwood._capture.watch.bytecode import PARTS_OF_FUNCTIONS
+from fatwood._capture.watch import interception, kinds, libraries, natives
+from fatwood._capture.watch.bytecode import PARTS_OF_FUNCTIONS, reads_of
 from fatwood._capture.watch.interception import Args, Call, Handler, Interception, Kwargs, caller, giving
 from fatwood._capture.watch.natives import Nature
 from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.origins import is_library, module_of, package_of, user_line
+from fatwood._capture.watch.reach import expose_within_reach
 from fatwood._capture.watch.state import State, is_atomic, names_in_getter
 from fatwood._pytorch import eager, torchscript
 from fatwood._pytorch import natives as of_torch
@@ -56,6 +58,7 @@ class Calls:
         self.warnings: list[Callable[[], None]] = []  # Each gives one again.
         self.writing_lines: dict[Node, str] = {}  # For each list that was written to.
         self.imports: set[str] = set()
+        self.passing_addresses: set[str] = set()  # What `id` has given for objects that the call made.
         self.may_draw_unseen = False
 
         # A rehearsal's own handling of a method. It gives None to leave the method to the table.
@@ -72,6 +75,7 @@ class Calls:
             (self._on_format, (str.format, str.format_map)),
             (self._on_identity, (id, hash)),
             (self._on_higher_order, HIGHER_ORDER),
+            (self._on_abstract_test, [vars(abc)["_abc_instancecheck"], vars(abc)["_abc_subclasscheck"]]),
             (self._on_warning, [warnings.warn]),
             (self._on_import, [builtins.__import__]),
             (self._on_script, torchscript.ENTRIES),
@@ -106,8 +110,9 @@ class Calls:
             self.interception.add_for_one_call(native, handler)
 
     def _meet(self, native: Any) -> None:
-        if native is decimal.Decimal:
-            self.probes[native] = _decimal_context, ()
+        for kind, context in natives.CONTEXTS.items() if isinstance(native, type) else ():
+            if issubclass(native, kind):
+                self.probes[context] = context, ()
         owner = natives.owner_of(native)
         if owner is not None and not self.override:
             self._methods.append(native)
@@ -181,11 +186,13 @@ class Calls:
             if isinstance(args[0], types.ModuleType):
                 self.state.add_attribute_of(args[0], name)
             if name in PARTS_OF_FUNCTIONS:
-                self.state.expose_function(args[0])
+                self.state.expose_function(args[0], [name])
             if name == "__dict__":
                 self.state.expose(args[0])
             elif name not in self.state.names:
                 self.state.learn([str.__str__(name)])
+            if native is getattr and reads_of(code := caller().f_code).reflects:
+                expose_within_reach(self.state, code, [inspect.getattr_static(args[0], name, None)])
 
     def _on_vars(self, _native: Any, args: Args, _kwargs: Kwargs) -> None:
         for value in args:
@@ -199,13 +206,14 @@ class Calls:
         if args and isinstance(args[0], str) and "." in args[0]:
             self.state.learn_unseen(re.findall(r"\.([^.\[!:}]+)", args[0]))
 
-    def _on_identity(self, _native: Any, args: Args, _kwargs: Kwargs) -> None:
+    def _on_identity(self, native: Any, args: Args, _kwargs: Kwargs) -> None:
         """A hash only finds a key, and a copy's memo is gone with it. Guards on aliasing cover both."""
         frame = caller()
         if frame.f_code is not torch.Tensor.__hash__.__code__ and module_of(frame.f_globals) != "copy":
             pending = list(args)
             while pending:
-                self.state.identify(value := pending.pop())
+                if not self.state.identify(value := pending.pop()) and native is id:
+                    self.passing_addresses.add(repr(id(value)))
                 pending += value if isinstance(value, tuple | frozenset) else ()
 
     def _on_higher_order(self, _native: Any, args: Args, kwargs: Kwargs) -> None:
@@ -214,6 +222,12 @@ class Calls:
                 self._meet(value)
             elif isinstance(value, types.MethodWrapperType):
                 self.state.expose(value.__self__)
+
+    def _on_abstract_test(self, native: Any, args: Args, _kwargs: Kwargs) -> None:
+        """`register` can make a class one of the user's abstract ones at any time."""
+        kind = args[1] if "subclass" in native.__name__ else type(args[1])
+        if not self.override and not libraries.owns_class(args[0]):
+            self.probes[id(kind), id(args[0])] = issubclass, (kind, args[0])
 
     def _on_import(self, _native: Any, args: Args, _kwargs: Kwargs) -> None:
         self.imports.update(name for name in args[:1] if type(name) is str)
@@ -237,19 +251,6 @@ class Calls:
                 (),
             )  # One may make it an error, which the call may catch.
         return None
-
-
-def _decimal_context() -> tuple[Any, ...]:
-    """Its arithmetic reads these."""
-    context = decimal.getcontext()
-    return (
-        context.prec,
-        context.rounding,
-        context.Emin,
-        context.Emax,
-        context.clamp,
-        tuple(context.traps.values()),
-    )
 
 
 def _warning_filters() -> tuple[Any, ...]:

@@ -136,7 +136,7 @@ def _candidates(state: State, node: Node) -> Iterator[Change]:
     elif node.kind is Kind.SET:
         yield Change(node, None, None, node.before, members_of(node.value))
     for (fetch, key), child in node.edges.items():
-        if fetch in (Fetch.KEY, Fetch.ATTRIBUTE):
+        if fetch is Fetch.KEY or (fetch is Fetch.ATTRIBUTE and key != "__globals__"):
             new = node.value.get(key, Absent) if fetch is Fetch.KEY else read_field(node.value, key)
             if new is not child.value:
                 yield Change(node, _setter_of(node, fetch), key, child.value, new)
@@ -153,7 +153,7 @@ def find_changes(state: State) -> list[Change]:
     return [
         change
         for node in state.nodes
-        if node.kind not in (Kind.ATOM, Kind.TABLE, Kind.MODULE, Kind.CLASS)
+        if node.kind not in (Kind.ATOM, Kind.TABLE, Kind.MODULE)
         for change in _candidates(state, node)
         if not is_same(change.old, change.new)
     ]

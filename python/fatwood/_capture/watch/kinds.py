@@ -109,7 +109,7 @@ NATIVE_FIELDS = {"compiled_method": FIELDS[types.MethodType], "compiled_cell": F
 
 def _array_contents(array: Any) -> object:
     is_readable = array.nbytes <= MOST_ARRAY_BYTES and not array.dtype.hasobject
-    return (array.dtype, array.shape, array.tobytes()) if is_readable else iter(())
+    return (array.dtype, array.shape, array.strides, array.tobytes()) if is_readable else iter(())
 
 
 def _mapping_contents(mapping: Any) -> object:
@@ -124,7 +124,6 @@ READERS: dict[type, Callable[[Any], object]] = {
     contextvars.ContextVar: operator.methodcaller("get", Absent),
     weakref.ref: weakref.ref.__call__,
     numpy.ndarray: _array_contents,
-    **{kind: kind.__repr__ for kind in (int, float, str, bytes)},  # For the user's subclasses.
 }
 
 # If a native class has no special methods but these, only a call of a method can reach its state.
@@ -191,14 +190,16 @@ def _dissect(kind: type) -> Anatomy:
     if issubclass(kind, enum.Enum):
         return Anatomy(Kind.FIXED, has_dict=True)
     if issubclass(kind, logging.Logger):
-        return Anatomy(Kind.FIXED, fields=("level", "disabled", "parent"))
+        return Anatomy(Kind.FIXED, has_dict=True)
     if issubclass(kind, (*FIXED, MEMOIZED)) or kind is object or package in ("typing", "typing_extensions"):
         return Anatomy(Kind.FIXED)
-    is_the_users_atom = (
-        issubclass(kind, int | float | str | bytes) and is_mutable_class(kind) and package != "torch"
-    )
-    if issubclass(kind, ATOMS) and not is_the_users_atom:
-        return Anatomy(Kind.ATOM)
+    if issubclass(kind, numpy.void):  # It is a view of an array.
+        return Anatomy(Kind.OBJECT, reader=_array_contents)
+    if issubclass(kind, ATOMS):
+        if not is_mutable_class(kind) or package in ("pathlib", "torch"):
+            return Anatomy(Kind.ATOM)
+        plain: Any = next(base for base in kind.__mro__ if base in ATOMS)
+        return Anatomy(Kind.OBJECT, None, slots, plain.__repr__, has_dict)
     for group, found in ((types.ModuleType, Kind.MODULE), (type, Kind.CLASS)):
         if issubclass(kind, group):
             return Anatomy(found)
@@ -209,7 +210,11 @@ def _dissect(kind: type) -> Anatomy:
     for owner in kind.__mro__:
         fields = FIELDS.get(owner) or NATIVE_FIELDS.get(owner.__name__, ())
         if fields or owner in READERS:
-            has_dict = has_dict and is_mutable_class(kind) and "__dict__" not in fields
+            has_dict = (
+                has_dict
+                and "__dict__" not in fields
+                and (is_mutable_class(kind) or kind is functools.partial)
+            )
             return Anatomy(Kind.OBJECT, None, fields + slots, READERS.get(owner), has_dict)
     base = next(owner for owner in kind.__mro__ if owner in BASES)
     is_hidden = base is not tuple and _own_bytes(kind) > _own_bytes(base) + WORD * len(slots)

@@ -1,6 +1,7 @@
 """The few parts of PyTorch's and Python's own state that go unguarded, and why each may."""
 
 import io
+import logging
 import sys
 import types
 from typing import Any
@@ -24,6 +25,12 @@ OF_CLASSES = ((torch.nn.Module, eager.MODULE_CALL), (RemovableHandle, "next_id")
 def is_bookkeeping(namespace: Node, name: str) -> bool:
     if namespace.owner is types.ModuleType:
         return name in OF_IMPORTS
+    if namespace.owner is None:  # A logger notes which levels are on, and those have guards of their own.
+        return (
+            name == "_cache"
+            and namespace.parent is not None
+            and issubclass(namespace.parent.type, logging.Logger)
+        )
     return any(namespace.owner is kind and name == member for kind, member in OF_CLASSES)
 
 
@@ -61,10 +68,10 @@ def is_machinery(namespace: dict[str, Any], name: str, value: Any) -> bool:
 
 
 def is_left_to_library(namespace: dict[str, Any], name: str, value: Any) -> bool:
-    """A library gains private modules as they are imported, and PyTorch's private registries grow."""
+    """PyTorch gains some modules and operators when they are asked for, and its private registries grow."""
     if value is Absent:
         return is_library(namespace) and (
-            name.startswith("_") or module_of(namespace).startswith("torch.ops")
+            name in namespace.get("_lazy_modules", ()) or module_of(namespace).startswith("torch.ops")
         )
     is_a_registry = anatomy_of(type(value)).kind in (*CONTAINERS, Kind.OBJECT, Kind.OPAQUE)
     return is_a_registry and is_private_to_torch(module_of(namespace))

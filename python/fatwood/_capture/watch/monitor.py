@@ -1,6 +1,5 @@
 """Watches the Python of a call, as this thread's profiler: it tells the state what code is about to run."""
 
-import collections
 import contextlib
 import functools
 import importlib.util
@@ -11,7 +10,7 @@ import random
 import re
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,8 +20,9 @@ from fatwood._capture.refusal import Refuse
 from fatwood._capture.watch.bytecode import Chain, reads_of
 from fatwood._capture.watch.calls import Calls
 from fatwood._capture.watch.kinds import Kind, anatomy_of
-from fatwood._capture.watch.nodes import Node, attributes_of, read_field
+from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.origins import is_library, module_of, package_of
+from fatwood._capture.watch.reach import expose_within_reach
 from fatwood._pytorch import distributed, eager
 from fatwood._pytorch import natives as of_torch
 
@@ -135,8 +135,8 @@ class Monitor:
             elif event == "c_call":
                 if _calls_for_the_user(frame):
                     self.calls.on_call(argument)
-            elif event == "return" and frame.f_back and id(frame.f_back.f_code) in self._reflective:
-                self._expose(frame.f_back.f_code, [argument])
+            elif event == "return" and self._reflective:
+                self._hand_back(frame, argument)
         finally:
             self.blind_depth -= 1
 
@@ -190,7 +190,12 @@ class Monitor:
         is_imported = frame.f_code is importlib.import_module.__code__
         if is_imported or (self._is_filling_cache and not is_library(frame.f_globals)):
             self.state.add_constant(result, f"{frame.f_code.co_name}()")
+        self._hand_back(frame, result)
         self._add_imports()
+
+    def _hand_back(self, frame: Frame, result: Any) -> None:
+        if frame.f_back and id(frame.f_back.f_code) in self._reflective:
+            expose_within_reach(self.state, frame.f_back.f_code, [result])
 
     def _add_imports(self) -> None:
         self._imports.update((name,) for name in self.calls.imports)
@@ -249,32 +254,7 @@ class Monitor:
 
     def _reflect(self, frame: Frame) -> None:
         named = (frame.f_globals.get(chain[0]) for chain in reads_of(frame.f_code).globals)
-        self._expose(frame.f_code, [*frame.f_locals.values(), *named])
-
-    def _expose(self, code: types.CodeType, values: Iterable[Any]) -> None:
-        """Exposes each object that this code could get from these values without a call."""
-        reads, pending, met = reads_of(code), list(values), set()
-        while pending:
-            value = pending.pop()
-            anatomy = anatomy_of(type(value))
-            if anatomy.kind in (Kind.ATOM, Kind.FIXED, Kind.CLASS) or id(value) in met:
-                continue
-            met.add(id(value))
-            if anatomy.kind is Kind.MODULE and is_library(vars(value)):
-                continue
-            if reads.reflects:
-                self.state.expose(value)
-            if reads.opens_functions:
-                self.state.expose_function(value)
-            if isinstance(value, dict):
-                pending += [*dict.keys(value), *dict.values(value)]
-            elif isinstance(value, list | tuple | set | frozenset | collections.deque):
-                pending += value
-            pending += [read_field(value, name) for name in reads.names.intersection(anatomy.fields)]
-            if anatomy.has_dict or anatomy.kind is Kind.MODULE:
-                pending += [held for name, held in attributes_of(value).items() if name in reads.names]
-            if anatomy.kind is Kind.OBJECT and reads.opens_functions:  # As in `self.forward.__code__`.
-                pending += [inspect.getattr_static(value, name, None) for name in reads.names]
+        expose_within_reach(self.state, frame.f_code, [*frame.f_locals.values(), *named])
 
 
 def _first_argument(frame: Frame) -> Any:

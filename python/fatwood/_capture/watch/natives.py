@@ -1,8 +1,12 @@
 """The table of native functions. A recording cannot see into one, so any that is not listed is an effect."""
 
+import decimal
 import enum
 import types
+from collections.abc import Callable
 from typing import Any
+
+import numpy
 
 from fatwood._capture.watch.origins import package_of
 from fatwood._pytorch import natives as of_torch
@@ -29,20 +33,48 @@ IMPURE = frozenset(
     _abc._abc_register builtins.__subclasses__ builtins.breakpoint builtins.exec
     builtins.globals builtins.input builtins.print datetime.astimezone datetime.fromtimestamp datetime.now
     datetime.timestamp datetime.today datetime.utcnow decimal.getcontext decimal.localcontext
-    decimal.setcontext functools.cache_clear functools.cache_info numpy.dump numpy.fromfile numpy.tofile
-    numpy._load_from_filelike
+    decimal.setcontext functools.cache_clear functools.cache_info numpy.datetime64 numpy.dump numpy.fromfile
+    numpy.tofile numpy._load_from_filelike
     """.split()
 )
 PURE = frozenset(
     """
     _thread.RLock _thread._local _thread.allocate_lock _thread.lock _warnings._acquire_lock
-    _warnings._filters_mutated _warnings._release_lock _warnings.warn posix.fspath sys.audit sys.exc_info
-    sys.exception sys.getsizeof sys.intern sys.is_finalizing
+    _warnings._filters_mutated _warnings._release_lock _warnings.warn posix.fspath sys.audit
+    sys.getsizeof sys.intern sys.is_finalizing
     """.split()
 )
-SETTINGS = frozenset(["_thread.get_ident", "_thread.get_native_id", "posix.getpid", "sys.getrecursionlimit"])
+SETTINGS = frozenset(
+    [
+        "_thread.get_ident",
+        "_thread.get_native_id",
+        "posix.getpid",
+        "sys.exc_info",
+        "sys.exception",
+        "sys.getrecursionlimit",
+    ]
+)
 
 BUILTINS = (types.BuiltinFunctionType, types.MethodDescriptorType, types.ClassMethodDescriptorType)
+
+
+def _decimal_context() -> tuple[Any, ...]:
+    context = decimal.getcontext()
+    return (
+        context.prec,
+        context.rounding,
+        context.Emin,
+        context.Emax,
+        context.clamp,
+        tuple(context.traps.values()),
+    )
+
+
+# Arithmetic on these classes reads a setting, with no call that could be seen.
+CONTEXTS: dict[type, Callable[[], object]] = {
+    decimal.Decimal: _decimal_context,
+    **dict.fromkeys((numpy.generic, numpy.ndarray, numpy.ufunc), numpy.geterr),
+}
 
 
 def owner_of(native: Any) -> Any:

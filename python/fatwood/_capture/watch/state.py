@@ -8,18 +8,17 @@ reach it is about to start, which is before anything can have changed it.
 
 import builtins
 import collections
-import decimal
 import gc
 import inspect
 import operator
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from fatwood._capture.refusal import Refuse
 from fatwood._capture.watch import kinds, libraries, memoized, natives
-from fatwood._capture.watch.bytecode import Chain, Key, reads_of
+from fatwood._capture.watch.bytecode import RAW_ACCESSORS, Chain, Key, reads_of
 from fatwood._capture.watch.kinds import Absent, Kind, anatomy_of
 from fatwood._capture.watch.nodes import (
     CONTAINERS,
@@ -50,6 +49,7 @@ IMPLICIT_NAMES = (
     ),
     *eager.MODULE_TABLES,
 )
+WITH_CONTEXT = tuple(natives.CONTEXTS)
 EMPTY = ()  # There is only one, so its identity says nothing.
 FUNCTION_FIELDS = ("__code__", "__defaults__", "__kwdefaults__")
 
@@ -149,6 +149,8 @@ class State:
 
     def expose(self, value: Any) -> None:
         """Code that cannot be seen into is about to read all the attributes of an object."""
+        if isinstance(value, type):
+            self._constant(value, value.__qualname__)
         if node := self.by_identity.get(id(value)):
             if (
                 node.kind is Kind.FUNCTION
@@ -160,22 +162,26 @@ class State:
             if node.kind is Kind.MODULE and not is_library(vars(value)):
                 namespace = self._module_namespace(vars(value))
             elif node.kind is Kind.CLASS:
-                for owner in filter(kinds.is_mutable_class, value.__mro__):
-                    self._take_all(self._class_namespace(owner))
+                namespace = self._class_namespace(value) if kinds.is_mutable_class(value) else None
             if namespace:
                 self._take_all(namespace)
             self._drain()
 
-    def expose_function(self, value: Any) -> None:
-        """Code is about to read what a function is made of, although that function may never run."""
+    def expose_function(self, value: Any, names: Collection[str]) -> None:
+        """Code is about to read what a function or a class is made of, although it may never run."""
+        if isinstance(value, type) and "__name__" in names and not libraries.owns_class(value):
+            self._constant(value, value.__qualname__)
+            self._link_fields(self.by_identity[id(value)], ["__name__"])
         function = value.__func__ if isinstance(value, types.MethodType) else value
         if type(function) is types.FunctionType and (node := self.by_identity.get(id(function))):
-            self._link_fields(node, (*FUNCTION_FIELDS, "__closure__"))
+            self._link_fields(node, (name for name in names if not is_library(function.__globals__)))
             self._drain()
 
-    def identify(self, value: Any) -> None:
+    def identify(self, value: Any) -> bool:
+        """Returns whether it is part of the state."""
         if node := self.by_identity.get(id(value)):
             self.identified[node] = None
+        return node is not None
 
     def guard_caches(self) -> None:
         """Comes after the call. No hit in an `lru_cache` can be seen, so each entry must stay."""
@@ -216,8 +222,8 @@ class State:
             self._unopened.append(node)
         if kind is not Kind.ATOM and value is not EMPTY:
             self.by_identity[id(value)] = node
-        elif isinstance(value, decimal.Decimal):
-            self._meet_native(decimal.Decimal)
+        if issubclass(node.type, WITH_CONTEXT):
+            self._meet_native(node.type)
         return node
 
     def _link(self, parent: Node, fetch: Fetch, key: Any, value: Any, kind: Kind | None = None) -> Node:
@@ -270,6 +276,12 @@ class State:
             self._link_fields(node, ["__func__"])  # The monitor looks at that generator itself.
         elif isinstance(value, kinds.MEMOIZED):
             self._open_memoized(value)
+            self._open_attributes(node)
+        elif isinstance(value, types.WrapperDescriptorType):
+            if (
+                value.__name__ in RAW_ACCESSORS and value.__name__ != node.key
+            ):  # No code that calls it shows that.
+                self._expose_all()
         elif isinstance(value, operator.attrgetter | operator.methodcaller):
             self._learn(names_in_getter(value))
         else:
@@ -354,7 +366,7 @@ class State:
         """Native code shows no names, so it may read anything of its module, and any attribute."""
         self.has_native_code = True
         self._expose_all()
-        self._link_fields(node, ("__name__", "__closure__", *FUNCTION_FIELDS))
+        self._link_fields(node, ("__qualname__", "__closure__", *FUNCTION_FIELDS))
         own = self._module_namespace(node.value.__globals__)
         if not self._take_all(own):
             return
@@ -488,7 +500,7 @@ def is_atomic(value: Any) -> bool:
 
 def is_known_by_parts(function: Node) -> bool:
     """Whether another function with the same code and variables would do as well."""
-    return any((Fetch.ATTRIBUTE, name) in function.edges for name in ("__name__", "__qualname__"))
+    return any((Fetch.ATTRIBUTE, name) in function.edges for name in ("__globals__", "__qualname__"))
 
 
 def names_in_getter(getter: Any) -> list[str]:
