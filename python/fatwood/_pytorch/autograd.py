@@ -57,7 +57,7 @@ def may_save_its_result(node: Any) -> bool:
 
 def asks_for_grad_mode(node: Any) -> bool:
     """Whether a custom backward function may have another formula for when it is differentiated."""
-    backward = inspect.unwrap(node._forward_cls.backward) if isinstance(node, BackwardCFunction) else None
+    backward = inspect.unwrap(node._forward_cls.backward) if hasattr(node, "_forward_cls") else None
     return "is_grad_enabled" in getattr(getattr(backward, "__code__", None), "co_names", ())
 
 
