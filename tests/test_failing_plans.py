@@ -31,8 +31,9 @@ def receive(x: torch.Tensor) -> torch.Tensor:
 
 @pytest.fixture(autouse=True)
 def _second_call_fails():
-    calls.clear()
     failing_calls.clear()
+    flaky(torch.ones(2))  # PyTorch may set itself up in the first call of a custom operator.
+    calls.clear()
     failing_calls.add(2)
 
 

@@ -5,14 +5,15 @@ import functools
 import operator
 import types
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import Node as Value
 
 from fatwood._autograd.histories import Geometry
+from fatwood._capture.record.assembly import Part, Source, assemble, call, constant, evaluate, tuple_of
 from fatwood._capture.record.checks import Formula
 from fatwood._capture.record.tape import Tape
 from fatwood._capture.refusal import UnreplayableError
@@ -25,21 +26,6 @@ from fatwood._pytorch import eager
 from fatwood._values import SYMBOLIC, hinted
 
 
-class Source(enum.Enum):
-    KEPT = enum.auto()  # A node, whose object the guards hand over.
-    OUTPUT = enum.auto()
-    SYMBOLS = enum.auto()
-    CONSTANT = enum.auto()
-    CALL = enum.auto()
-
-
-@dataclass(eq=False)
-class Part:
-    source: Source
-    detail: Any = None
-    operands: Sequence["Part"] = field(default_factory=tuple)
-
-
 @dataclass(eq=False)
 class View:
     """A result with a gradient that is a view of an input or of an output."""
@@ -48,27 +34,8 @@ class View:
     part: Part
 
 
-def _evaluate(part: Part, symbols: Sequence[Any]) -> Any:
-    """For a part that is made of numbers alone."""
-    if part.source is Source.CALL:
-        return part.detail(*[_evaluate(operand, symbols) for operand in part.operands])
-    return symbols if part.source is Source.SYMBOLS else part.detail
-
-
-def _constant(value: Any) -> Part:
-    return Part(Source.CONSTANT, value)
-
-
-def _call(function: Callable[..., Any], *operands: Part) -> Part:
-    return Part(Source.CALL, function, operands)
-
-
 def _view(base: torch.Tensor, is_detached: bool, sizes: Any, strides: Any, offset: int) -> torch.Tensor:
     return (base.detach() if is_detached else base).as_strided(sizes, strides, base.storage_offset() + offset)
-
-
-def _tuple(*items: Any) -> tuple[Any, ...]:
-    return items
 
 
 def _annotated(tensor: torch.Tensor, attributes: Any) -> torch.Tensor:
@@ -133,7 +100,7 @@ class Results:
             new = self._part(change.new)
         except UnreplayableError as error:
             raise UnreplayableError(f"{error}, for {change.path}", may_pass=error.may_pass) from None
-        part = _call(change.setter, self._kept(change.node), _constant(change.key), new)
+        part = call(change.setter, self._kept(change.node), constant(change.key), new)
         if is_same(hinted(change.old), hinted(change.new)):
             del self.outline[length:]
         return part
@@ -152,9 +119,9 @@ class Results:
             self.outline.append((type(value), len(value)))
             items = map(self._part, items_in(value))
             return (
-                _call(_tuple, *items)
+                call(tuple_of, *items)
                 if type(value) is tuple
-                else _call(make_tuple, _constant(type(value)), *items)
+                else call(make_tuple, constant(type(value)), *items)
             )
         if id(value) not in self._parts:
             self._parts[id(value)] = value, None
@@ -165,8 +132,8 @@ class Results:
 
     def _number(self, value: Any) -> Part:
         if self._formula and isinstance(value, SYMBOLIC):
-            return _call(self._formula(value), self._symbols)
-        return _constant(value)
+            return call(self._formula(value), self._symbols)
+        return constant(value)
 
     def _object(self, value: Any) -> Part:
         kind, anatomy = type(value), anatomy_of(type(value))
@@ -179,11 +146,11 @@ class Results:
             return self._with_attributes(self._tensor(value, made), value)
         self.outline.append(kind)
         if anatomy.kind in (Kind.CLASS, Kind.MODULE) or isinstance(value, enum.Enum | types.EllipsisType):
-            return _constant(value)
+            return constant(value)
         if kind in (set, frozenset):
-            return _call(kind, self._part(tuple(value)))
+            return call(kind, self._part(tuple(value)))
         if kind in (slice, types.MethodType):
-            return _call(kind, *(self._part(getattr(value, name)) for name in anatomy.fields))
+            return call(kind, *(self._part(getattr(value, name)) for name in anatomy.fields))
         if anatomy.base is None or anatomy.base is defaultdict:
             raise UnreplayableError(f"makes a {kind.__name__} that outlives the call", may_pass=True)
         items = items_in(value) if anatomy.kind in (Kind.LIST, Kind.DICT) else ()
@@ -192,7 +159,7 @@ class Results:
             (name, held) for name in anatomy.fields if (held := read_field(value, name)) is not Absent
         )
         contents = map(self._part, (items, attributes, fields))
-        return _call(_make_object, _constant(kind), _constant(anatomy.base), *contents)
+        return call(_make_object, constant(kind), constant(anatomy.base), *contents)
 
     def _tensor(self, tensor: torch.Tensor, value: Value | None) -> Part:
         if value is None:
@@ -223,27 +190,27 @@ class Results:
         self._family[id(tensor if base is None else base)].append((tensor, part))
         is_repeated = (root := self._tape.root_of(value)) in self._memories and not tensor.requires_grad
         self._memories.add(root)
-        return _call(torch.Tensor.detach, part) if is_repeated else part  # Never one object for two.
+        return call(torch.Tensor.detach, part) if is_repeated else part  # Never one object for two.
 
     def _with_attributes(self, part: Part, tensor: torch.Tensor) -> Part:
         if not self._formula:  # A fake tensor has more.
             self.attribute_names.update(vars(tensor))
         attributes = tuple(item for item in vars(tensor).items() if item[0] in self.attribute_names)
-        return _call(_annotated, part, self._part(attributes)) if attributes else part
+        return call(_annotated, part, self._part(attributes)) if attributes else part
 
     def _view_of(self, base: Part, whole: Any, view: torch.Tensor) -> Part:
-        geometry = [_call(_tuple, *map(self._number, numbers)) for numbers in (view.shape, view.stride())]
+        geometry = [call(tuple_of, *map(self._number, numbers)) for numbers in (view.shape, view.stride())]
         offset = self._number(view.storage_offset() - whole.storage_offset())
-        return _call(_view, base, _constant(not view.requires_grad), *geometry, offset)
+        return call(_view, base, constant(not view.requires_grad), *geometry, offset)
 
     def take_view(self, view: View, base: View | None) -> Geometry:
         """The caller will make it, as a view of another if it has a base, and give it after the outputs."""
         sizes, strides, offset = self._geometries[view]
         if base:
-            offset = _call(operator.sub, offset, self._geometries[base][2])
+            offset = call(operator.sub, offset, self._geometries[base][2])
         vars(view.part).update(vars(Part(Source.OUTPUT, len(self.outputs) + self._taken_views)))
         self._taken_views += 1
-        return functools.partial(_evaluate, _call(_tuple, sizes, strides, offset))
+        return functools.partial(evaluate, call(tuple_of, sizes, strides, offset))
 
     def _number_outputs(self) -> None:
         """Autograd must know that some results share memory, so those are made views outside the plan."""
@@ -253,7 +220,7 @@ class Results:
                 base = eager.base_of(tensor)
                 tensor, output = tensor if base is None else base, Part(Source.OUTPUT)
                 for member, part in members:
-                    same = _call(lambda whole: whole, output)
+                    same = call(lambda whole: whole, output)
                     vars(part).update(
                         vars(same if member is tensor else self._view_of(output, tensor, member))
                     )
@@ -269,63 +236,21 @@ class Results:
 
     def build(self, registers: Mapping[Node, int], register_count: int) -> Callable[..., Any]:
         """A function of the registers, the outputs of the plan, and the symbols."""
-        if len(self._roots) == 1 and self._roots[0].source is Source.OUTPUT:
-            position = self._roots[0].detail
-            return lambda _registers, outputs, _symbols: outputs[position]
         return self._assemble(self._roots, registers, register_count)
 
     def build_preview(self, registers: Mapping[Node, int], register_count: int) -> Callable[..., Any]:
         """Likewise, but it only gives the path, owner, key and value of each change, and then the result."""
         *changes, result = self._roots
         told = [
-            _call(_tuple, _constant(path), *change.operands)
+            call(tuple_of, constant(path), *change.operands)
             for path, change in zip(self._paths, changes, strict=True)
         ]
-        return self._assemble([_call(_tuple, *told, result)], registers, register_count)
+        return self._assemble([call(tuple_of, *told, result)], registers, register_count)
 
     def _assemble(
         self, roots: list[Part], registers: Mapping[Node, int], register_count: int
     ) -> Callable[..., Any]:
-        assembly = _Assembly(
-            registers, register_count, register_count + len(self.outputs) + self._taken_views
-        )
-        result = [assembly.place(root) for root in roots][-1]
-        table, steps = assembly.table, assembly.steps
-
-        def make(registers: list[Any], outputs: list[Any], symbols: list[Any]) -> Any:
-            values = [*registers, *outputs, symbols, *table]
-            for target, function, operands in steps:
-                values[target] = function(*operands(values))
-            return values[result]
-
-        return make
-
-
-class _Assembly:
-    """Gives each part its place in a list of the registers, the outputs, the symbols and then the table."""
-
-    def __init__(self, registers: Mapping[Node, int], outputs_at: int, symbols_at: int) -> None:
-        self.table: list[Any] = []  # Constants, and room for what is made.
-        self.steps: list[tuple[int, Callable[..., Any], Callable[[list[Any]], Any]]] = []
-        self._registers, self._outputs_at, self._symbols_at = registers, outputs_at, symbols_at
-        self._places: dict[Part, int] = {}
-
-    def place(self, part: Part) -> int:
-        if part.source is Source.KEPT:
-            return self._registers[part.detail]
-        if part.source is not Source.CONSTANT and part.source is not Source.CALL:
-            return self._symbols_at if part.source is Source.SYMBOLS else self._outputs_at + int(part.detail)
-        if part not in self._places:
-            is_constant = part.detail is _tuple and all(o.source is Source.CONSTANT for o in part.operands)
-            if is_constant:
-                part.source, part.detail = Source.CONSTANT, tuple(o.detail for o in part.operands)
-            operands = [] if is_constant else [self.place(operand) for operand in part.operands]
-            self._places[part] = self._symbols_at + 1 + len(self.table)
-            self.table.append(part.detail)
-            if part.source is Source.CALL:
-                taken = operands if len(operands) > 1 else [slice(operands[0], operands[0] + 1)]
-                self.steps.append((self._places[part], part.detail, operator.itemgetter(*taken)))
-        return self._places[part]
+        return assemble(roots, registers, register_count, len(self.outputs) + self._taken_views)
 
 
 def _is_plain_view(view: torch.Tensor, given: torch.Tensor) -> bool:
