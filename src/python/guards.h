@@ -16,6 +16,7 @@ typedef enum {
     FW_FETCH_ATTRIBUTE, // Likewise, the attribute `key`.
     FW_FETCH_DICT,      // The dict that holds an object's attributes.
     FW_FETCH_CALL,      // `key(parent)`.
+    FW_FETCH_MEMBER,    // What the descriptor `key` gives for it, which spares looking that up.
     FW_FETCH_RESULT,    // `key(*arguments)`, for a pair of them.
 } fw_fetch;
 

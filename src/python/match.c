@@ -43,6 +43,14 @@ static PyObject *attribute_or(PyObject *object, PyObject *name, PyObject *absent
     return found;
 }
 
+static PyObject *member_of(PyObject *object, PyObject *descriptor) {
+    union {
+        void *slot;
+        descrgetfunc function;
+    } get = {PyType_GetSlot(Py_TYPE(descriptor), Py_tp_descr_get)};
+    return get.function(descriptor, object, NULL);
+}
+
 // A dict's cursor is the position, unless something has been deleted from it.
 static PyObject *entry_of(PyObject *dict, const fw_check *check, PyObject *absent) {
     PyObject *key = NULL;
@@ -92,6 +100,7 @@ PyObject *fw_item_of(const fw_check *check, PyObject *parent, PyObject *absent) 
 static PyObject *result_of(const matcher *m, const fw_check *check, PyObject *parent) {
     switch (check->fetch) {
     case FW_FETCH_ATTRIBUTE: return attribute_or(parent, check->key, m->guards->absent);
+    case FW_FETCH_MEMBER: return member_of(parent, check->key);
     case FW_FETCH_DICT: return PyObject_GenericGetDict(parent, NULL);
     case FW_FETCH_CALL: return PyObject_CallFunctionObjArgs(check->key, parent, NULL);
     default: return PyObject_CallObject(PyTuple_GetItem(check->key, 0), PyTuple_GetItem(check->key, 1));

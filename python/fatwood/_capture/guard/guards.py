@@ -4,7 +4,7 @@ import enum
 import functools
 import marshal
 import types
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +21,7 @@ from fatwood._capture.watch.origins import is_library
 from fatwood._capture.watch.state import State, is_known_by_parts
 from fatwood._pytorch import eager
 
+READ_ONLY = ("__closure__", "__func__", "fdel", "fget", "fset")
 BY_IDENTITY = (Kind.FIXED, Kind.MODULE, Kind.CLASS, Kind.FUNCTION)
 
 
@@ -92,6 +93,13 @@ class Guards:
         return str(marshal.loads(self._names)[found]) if isinstance(found, int) else None
 
 
+def _is_fixed(node: Node) -> bool:
+    is_a_member = node.type in (property, classmethod, staticmethod) and bool(
+        node.parent and node.parent.owner
+    )
+    return is_a_member or (node.kind in BY_IDENTITY and not is_known_by_parts(node))
+
+
 class GuardWriter:
     """Two calls pass the same guards if their states are the same graph of objects, with equal atoms.
 
@@ -105,6 +113,9 @@ class GuardWriter:
         self._idle = eager.HOOK_DETAILS + (() if trace.gradients else eager.BACKWARD_HOOKS)
         self._changed = {change.node for change in trace.changes}
         self._group_sizes = Counter(part.group for part in sharing.values())
+        # An alias must come after its target, and a script's globals are checked before the other roots.
+        self._unchecked_roots = deque(sorted(state.constants, key=lambda node: node.path != "__main__"))
+        self._roots = set(state.constants)
         self._first: dict[Node, Check] = {}
         self._registers: dict[Node, int] = {}
 
@@ -115,10 +126,10 @@ class GuardWriter:
         children = [check for probe in probes if (check := self._probe(probe))]
         for position, node in enumerate((state.args, state.kwargs, state.function)):
             children.append(self._check(Fetch.INDEX, None, node, position))
-        roots = sorted(
-            state.constants, key=lambda node: node.path != "__main__"
-        )  # Aliases follow their targets.
-        constants = [self._check(Fetch.CONSTANT, node.value, node) for node in roots]
+        constants = []
+        while self._unchecked_roots:
+            node = self._unchecked_roots.popleft()
+            constants.append(self._check(Fetch.CONSTANT, node.value, node))
         for node, register in self._registers.items():
             self._first[node].kept = register
         constants = [
@@ -149,30 +160,38 @@ class GuardWriter:
         check = Check(fetch, key, node.path, position=position)
         if node.kind is Kind.ATOM:
             return self._check_atom(check, node)
-        is_fixed = node.kind in BY_IDENTITY and not is_known_by_parts(node)
-        is_elsewhere = node in self._state.constants and fetch is not Fetch.CONSTANT
-        if is_fixed or is_elsewhere:
+        is_fixed = _is_fixed(node)
+        if is_fixed or (node in self._roots and fetch is not Fetch.CONSTANT):
             check.test, check.expected = Test.IDENTITY, node.value
-        if is_elsewhere:
+            if fetch is not Fetch.CONSTANT:
+                self._add_root(node)
+                return check
+        elif node in self._first:
+            check.test, check.number = Test.ALIAS, self._register(node)
             return check
-        if node in self._first:
-            if not is_fixed:
-                check.test, check.number = Test.ALIAS, self._register(node)
-            return check
+        else:
+            check.test, check.expected, check.is_unique = Test.TYPE, node.type, self._is_unique(node)
         self._first[node] = check
-        if not is_fixed:
-            check.test, check.expected = Test.TYPE, node.type
-            check.is_unique = self._is_unique(node)
         if node.kind is Kind.NAMESPACE:
             return self._check_namespace(check, node)
         if node.kind in CONTAINERS:
             check.number = len(node.children(Fetch.INDEX) or node.before)
-        check.children = [self._check_edge(node, *edge, child) for edge, child in node.edges.items()]
+        for (fetch_of_child, name), child in node.edges.items():
+            if is_fixed and name in READ_ONLY and child not in self._first:
+                self._add_root(child)
+            else:
+                check.children.append(self._check_edge(node, fetch_of_child, name, child))
         if node in self._state.identified:
             check.children.insert(0, Check(Fetch.CALL, id, node.path, Test.EQUALITY, id(node.value)))
         if node in self._inputs:
             self._check_tensor(check, node)
         return check
+
+    def _add_root(self, node: Node) -> None:
+        """What is known by its identity is checked among the roots, where shortcuts skip the most."""
+        if node not in self._roots and node.kind is not Kind.ATOM:
+            self._roots.add(node)
+            self._unchecked_roots.append(node)
 
     def _check_edge(self, parent: Node, fetch: Fetch, key: Any, child: Node) -> Check:
         if fetch is Fetch.ENTRY:  # A key that is an object has a check of its own.
@@ -180,6 +199,13 @@ class GuardWriter:
             return self._check(fetch, Absent if is_object else parent.before[key], child, key)
         if fetch in (Fetch.INDEX, Fetch.ENTRY_KEY):
             return self._check(fetch, Absent, child, key)
+        is_builtin = (
+            parent.kind is Kind.CLASS or parent.type is types.FunctionType or parent.type is types.CellType
+        )
+        if fetch is Fetch.ATTRIBUTE and is_builtin and child.value is not Absent:
+            return self._check(
+                Fetch.MEMBER, vars(type if parent.kind is Kind.CLASS else parent.type)[key], child
+            )
         return self._check(fetch, key, child)
 
     def _is_unique(self, node: Node) -> bool:
@@ -187,7 +213,11 @@ class GuardWriter:
 
         Most objects in a model are its modules' own tables, which belong to one owner as a namespace does.
         """
-        is_owned = node.is_module_table or node.kind in (Kind.NAMESPACE, Kind.TABLE)
+        is_owned = (
+            node.is_module_table
+            or node.key in ("__closure__", "__defaults__")
+            or node.kind in (Kind.NAMESPACE, Kind.TABLE)
+        )
         return node in self._changed or (id(node.value) in self._state.by_identity and not is_owned)
 
     def _check_atom(self, check: Check, node: Node) -> Check:

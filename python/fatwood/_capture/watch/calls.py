@@ -52,7 +52,7 @@ LIST_WRITERS = frozenset(["append", "clear", "extend", "insert", "pop", "remove"
 
 class Calls:
     def __init__(self, refuse: Refuse, is_watched: Callable[[types.FrameType], bool]) -> None:
-        self.state = State(refuse, self._meet)
+        self.state = State(refuse, self._meet, self._note_context)
         self.interception = Interception(is_watched)
         self.probes: dict[Any, eager.Probe] = {}  # Calls that read a setting.
         self.warnings: list[Callable[[], None]] = []  # Each gives one again.
@@ -110,9 +110,8 @@ class Calls:
             self.interception.add_for_one_call(native, handler)
 
     def _meet(self, native: Any) -> None:
-        for kind, context in natives.CONTEXTS.items() if isinstance(native, type) else ():
-            if issubclass(native, kind):
-                self.probes[context] = context, ()
+        if isinstance(native, type) and issubclass(native, natives.WITH_CONTEXT):
+            self.interception.add(native, lambda kind, *_: self._note_context(kind))
         owner = natives.owner_of(native)
         if owner is not None and not self.override:
             self._methods.append(native)
@@ -122,6 +121,11 @@ class Calls:
             self.interception.add(native, handler)
             if not isinstance(native, type) and not interception.is_possible(native):
                 self._on_hidden(native)
+
+    def _note_context(self, kind: type) -> None:
+        for base, context in natives.CONTEXTS.items():
+            if issubclass(kind, base):
+                self.probes[context] = context, ()
 
     def _on_hidden(self, native: Any) -> None:
         """No call of it would be seen. But a draw from NumPy's own generator shows in its state."""

@@ -75,6 +75,7 @@ CONTEXTS: dict[type, Callable[[], object]] = {
     decimal.Decimal: _decimal_context,
     **dict.fromkeys((numpy.generic, numpy.ndarray, numpy.ufunc), numpy.geterr),
 }
+WITH_CONTEXT = tuple(CONTEXTS)
 
 
 def owner_of(native: Any) -> Any:

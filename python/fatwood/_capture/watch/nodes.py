@@ -21,7 +21,8 @@ class Fetch(enum.IntEnum):
     ATTRIBUTE = 5
     DICT = 6
     CALL = 7
-    RESULT = 8
+    MEMBER = 8
+    RESULT = 9
 
 
 class Node:

@@ -49,13 +49,14 @@ IMPLICIT_NAMES = (
     ),
     *eager.MODULE_TABLES,
 )
-WITH_CONTEXT = tuple(natives.CONTEXTS)
 EMPTY = ()  # There is only one, so its identity says nothing.
 FUNCTION_FIELDS = ("__code__", "__defaults__", "__kwdefaults__")
 
 
 class State:
-    def __init__(self, refuse: Refuse, meet_native: Callable[[Any], None]) -> None:
+    def __init__(
+        self, refuse: Refuse, meet_native: Callable[[Any], None], note_context: Callable[[type], None]
+    ) -> None:
         """`meet_native` gets each native callable in reach, since any might be called unseen."""
         self.nodes: list[Node] = []
         self.by_identity: dict[int, Node] = {}
@@ -69,7 +70,7 @@ class State:
         self.followed: set[Node] = set()  # The namespaces of which any attribute with such a name is taken.
         self.entered: dict[tuple[int, Node], types.CodeType] = {}  # By its identity and its globals.
         self.has_native_code = self._is_all_exposed = False
-        self._refuse, self._meet_native = refuse, meet_native
+        self._refuse, self._meet_native, self._note_context = refuse, meet_native, note_context
         self._unopened: collections.deque[Node] = collections.deque()
         self._waiting: dict[Any, list[Node]] = collections.defaultdict(
             list
@@ -222,8 +223,8 @@ class State:
             self._unopened.append(node)
         if kind is not Kind.ATOM and value is not EMPTY:
             self.by_identity[id(value)] = node
-        if issubclass(node.type, WITH_CONTEXT):
-            self._meet_native(node.type)
+        if issubclass(node.type, natives.WITH_CONTEXT):
+            self._note_context(node.type)
         return node
 
     def _link(self, parent: Node, fetch: Fetch, key: Any, value: Any, kind: Kind | None = None) -> Node:
