@@ -41,6 +41,10 @@ class Call:
 
     inputs = reads
 
+    def makes(self, slot: int) -> bool:
+        """Whether it gives that tensor a history. One that works in place writes its first operand."""
+        return self.has_grad and (slot in self.results or (self.results == [None] and self.reads[0] == slot))
+
     def run(self, slots: Slots, symbols: Sequence[Any]) -> None:
         def fill(x: Any) -> Any:
             return (
@@ -62,6 +66,9 @@ class Custom:
     tangents: dict[int, int] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
     gradients: list[int | None] = field(default_factory=list)  # One for each input.
+
+    def makes(self, slot: int) -> bool:
+        return slot in self.outputs.values()
 
     def drop_unused_calls(self) -> None:
         used, kept = set(self.gradients), []
@@ -138,21 +145,25 @@ class Operators:
         slots = dict(enumerate(inputs))
         last_reads = {slot: n for n, step in enumerate(self.steps) for slot in step.reads}
         kept = {slot for slot, _ in self.results.values()}
-        made_by: dict[int, list[int]] = {}
-        for result, (_, count) in self.results.items():
-            made_by.setdefault(count - 1, []).append(result)
+        finished: dict[int, list[int]] = {}  # By step.
+        saved: dict[int, list[int]] = {}
+        for result, (slot, count) in self.results.items():
+            finished.setdefault(count - 1, []).append(result)
+            if result in self.self_saving:
+                maker = next((n for n in reversed(range(count)) if self.steps[n].makes(slot)), -1)
+                saved.setdefault(maker, []).append(result)
         for n, step in enumerate(self.steps):
-            results = made_by.get(n, ())
             replaced: Slots = {}
-            for result in self.self_saving.intersection(results):
+            for result in saved.get(n, ()):
                 slot = next(slot for slot in step.inputs if slot is not None and slots[slot].requires_grad)
-                replaced.setdefault(slot, slots[slot])
+                if not step.makes(slot):
+                    replaced.setdefault(slot, slots[slot])
                 slots[slot] = visitor.before_result(result, slots[slot])
             with torch.set_grad_enabled(not isinstance(step, Call) or step.has_grad):
                 step.run(slots, symbols)
-            outputs = [self.results[result][0] for result in results]
-            slots |= {slot: tensor for slot, tensor in replaced.items() if slot not in outputs}
-            for result, slot in zip(results, outputs, strict=True):
+            slots |= replaced
+            for result in finished.get(n, ()):
+                slot, _ = self.results[result]
                 slots[slot] = visitor.after_result(result, slots[slot])
             for slot in set(step.reads) - kept:
                 if last_reads[slot] == n:

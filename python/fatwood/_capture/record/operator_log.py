@@ -175,7 +175,8 @@ class OperatorLog:
             self._with_history.add(slot)
             with contextlib.suppress(RuntimeError):  # Autograd denies some views a history.
                 if (edge := autograd.edge_of(tensor)) not in self._edges:
-                    edges[edge] = slot
+                    # A view that autograd has taken again shares its history with the copy, which is newer.
+                    edges[edge] = min(slot, edges.get(edge, slot))
         for edge, slot in edges.items():
             self._edges[edge] = slot, len(steps)
             if autograd.is_custom(edge[0]) and edge[0] not in self._customs:
