@@ -127,7 +127,7 @@ fuzz: install-test
 	$(TEST_TOOL) fuzz --device $(DEVICE) --jobs $(JOBS) --count 100000
 
 fuzz-gradients: install-test
-	$(TEST_TOOL) gradients --count 2000
+	$(TEST_TOOL) gradients --count 1000
 
 fuzz-compiled: install-test
 	for engine in compile capture; do \

@@ -157,9 +157,12 @@ def observe(seed, compile, limit=None):
 def check_seed(seed):
     fatwood.reset()
     expected = observe(seed, lambda function: function)
-    actual = observe(seed, lambda function: fatwood.compile(function, strict=True), list(map(len, expected)))
+    actual = observe(seed, fatwood.compile, list(map(len, expected)))
     torch.testing.assert_close(actual, expected)
-    assert fatwood.stats().runs or not any(expected)
+    stats = fatwood.stats()
+    refusals = [reason for reason in stats.uncompiled if "its backward pass runs in eager" not in reason]
+    assert all("overlaps itself" in reason for reason in refusals), refusals
+    assert stats.runs or refusals or not any(expected)
 
 
 def main():

@@ -49,7 +49,7 @@ def mlp(*middle):
     return nn.Sequential(nn.Linear(4, 8), *middle, nn.Tanh(), nn.Linear(8, 4))
 
 
-@pytest.mark.parametrize("seed", [*range(30), 331, 421, 483])
+@pytest.mark.parametrize("seed", [*range(30), 331, 421, 483, 641, 891, 1243])
 def test_random_graphs_and_questions(seed):
     gradients.check_seed(seed)
 

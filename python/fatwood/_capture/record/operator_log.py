@@ -89,10 +89,9 @@ class OperatorLog:
         if not _pytorch.describe_operator(target).is_view or target is operators.aten.detach.default:
             return {}
         tape = self._tape
+        roots = {tape.root_of(value) for value in map(tape.value_of, operands) if value} & tape.written
         views = (tensor for tensor in self._waiting if eager.base_of(tensor) is not None)
-        stale = {
-            id(x): x for x in views if (value := tape.value_of(x)) and tape.root_of(value) in tape.written
-        }
+        stale = {id(x): x for x in views if (value := tape.value_of(x)) and tape.root_of(value) in roots}
         return {key: x for key, x in stale.items() if not any(x is operand for operand in operands)}
 
     def after(

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import math
 import operator
 import types
 from collections import defaultdict
@@ -22,8 +23,8 @@ from fatwood._capture.watch.kinds import Absent, Kind, anatomy_of
 from fatwood._capture.watch.nodes import Node, read_field
 from fatwood._capture.watch.state import State
 from fatwood._encoding import Spec
-from fatwood._pytorch import eager
-from fatwood._values import SYMBOLIC, hinted
+from fatwood._pytorch import autograd, eager
+from fatwood._values import SYMBOLIC, hinted, span
 
 
 @dataclass(eq=False)
@@ -87,6 +88,7 @@ class Results:
         self._number_outputs()
         self._geometries = {view: view.part.operands[2:] for view in self.views}
         self._taken_views = 0
+        self._chain_views()
         tape.note_versions()
         self._parts.clear()
         self._family.clear()
@@ -203,14 +205,29 @@ class Results:
         offset = self._number(view.storage_offset() - whole.storage_offset())
         return call(_view, base, constant(not view.requires_grad), *geometry, offset)
 
+    def _chain_views(self) -> None:
+        """A view that was taken of another is made of that one, so that its gradient passes there."""
+        by_edge = {autograd.edge_of(view.tensor): view for view in self.views}
+        for view in self.views:
+            edge = autograd.edge_of(view.tensor)
+            while hasattr(edge[0], "next_functions") and len(edges := autograd.edges_from(edge[0])) == 1:
+                edge = edges[0] or (None, 0)
+                if base := by_edge.get(edge):
+                    sizes, strides = (list(map(hinted, x)) for x in (base.tensor.shape, base.tensor.stride()))
+                    if 0 < span(sizes, strides) < math.prod(sizes):  # `as_strided` would spread its gradient.
+                        raise UnreplayableError("gives a view of a result that overlaps itself")
+                    view.part.operands = (base.part, constant(False), *self._geometry_in(view, base))
+                    break
+
+    def _geometry_in(self, view: View, base: View | None) -> tuple[Part, Part, Part]:
+        sizes, strides, offset = self._geometries[view]
+        return sizes, strides, call(operator.sub, offset, self._geometries[base][2]) if base else offset
+
     def take_view(self, view: View, base: View | None) -> Geometry:
         """The caller will make it, as a view of another if it has a base, and give it after the outputs."""
-        sizes, strides, offset = self._geometries[view]
-        if base:
-            offset = call(operator.sub, offset, self._geometries[base][2])
         vars(view.part).update(vars(Part(Source.OUTPUT, len(self.outputs) + self._taken_views)))
         self._taken_views += 1
-        return functools.partial(evaluate, call(tuple_of, sizes, strides, offset))
+        return functools.partial(evaluate, call(tuple_of, *self._geometry_in(view, base)))
 
     def _number_outputs(self) -> None:
         """Autograd must know that some results share memory, so those are made views outside the plan."""
