@@ -13,8 +13,9 @@ ROOT = Path(__file__).parents[1]
 ROWS = ["3.10:2.4.0", "3.11:2.5.*", "3.12:2.8.*", "3.13:2.11.*", "3.15:*"]
 TOOLS = ["nuitka", "numpy", "pytest", "setuptools"]
 TESTS = """
-    attention autograd backend_autograd backend_tracing capture capture_training cases convolution
-    derived_sizes distributed escapes failing_plans freeze numerics products programs robustness unseen
+    attention autograd backend_autograd backend_tracing bystanders capture capture_training cases convolution
+    derived_sizes distributed escapes failing_plans freeze numbers numerics products programs robustness state
+    unseen
 """
 
 

@@ -1,12 +1,15 @@
 """A slice of each long sweep. The Makefile runs them whole."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
 import modules
 from fuzz.engines import check_seed
 from operators import ENTRIES, check_entry
-from support import on_each_device
+from support import on_each_device, run_python
 
 SLICES = {
     "float32": (torch.float32, False, 3),
@@ -36,3 +39,11 @@ def test_random_programs_match_eager(engine, count, device):
 @pytest.mark.parametrize("name", [*list(modules.ENTRIES)[::8], "nn.CTCLoss", "nn.TransformerEncoder"])
 def test_module_samples_match_eager(name):
     assert [details for _, way, details in modules.check_entry(name, samples=2) if way == modules.WRONG] == []
+
+
+def test_python_programs_match_eager():
+    """It has a process of its own, since autograd refuses to work in a fork of this one."""
+    sweep = run_python("-m", "fuzz_python", "--count", "200", cwd=Path(__file__).parent)
+    assert sweep.returncode == 0, sweep.stdout + sweep.stderr
+    replayed = dict(re.findall(r"^In (\w+), (\d+)% of", sweep.stdout, re.MULTILINE))
+    assert min(int(replayed["inference"]), int(replayed["training"])) >= 30, "too much ran as Python"
