@@ -85,8 +85,8 @@ typedef struct {
 
 // Zero is the default of every field.
 typedef struct {
-    const char *device;     // "cpu", "cuda" or "cuda:N".
-    int threads;            // On the CPU. The default is one for each that the process may use.
+    const char *device; // "cpu", "cuda" or "cuda:N".
+    int threads;        // On the CPU. The default is one for each that the process may use, within its quota.
     int64_t most_elements;  // Of any one tensor, to bound what a file can ask for. The default is 2^40.
     const char *nvrtc_path; // The default is to ask the dynamic linker.
     const char *cublaslt_path;

@@ -91,6 +91,9 @@ def _cuda() -> Iterator[Finding]:
 
     from fatwood import _host
 
+    if torch.version.hip:
+        yield Finding("gpu", "this build of PyTorch is for ROCm", "warning", "Its GPUs run without Fatwood.")
+        return
     if not torch.version.cuda:
         yield Finding("gpu", "this build of PyTorch has no CUDA")
         return

@@ -15,6 +15,7 @@ from torch.fx.node import map_arg
 from fatwood import _core, _encoding, _pytorch
 from fatwood._encoding import DTYPE_NUMBERS, OPAQUE, Route, Spec, is_plain
 from fatwood._options import Options
+from fatwood._pytorch import generators
 from fatwood._results import is_view
 from fatwood._sizes import Sizes, UnknownSizeError, in_binding_order, origin_of
 from fatwood._steps import HostStep, Imposed, Symbolic, Traced
@@ -109,10 +110,10 @@ class Tracer:
         self.steps: list[_core.Step] = []
         self.routes: list[tuple[Route, str, str, str]] = []  # Each step's route, operator, reason and line.
         self.outputs: list[Any] = []
-        self._module = module
+        self._module, self._is_portable = module, is_portable
         self.options = options
-        self._uncapturable: set[int] = set()  # Of the steps.
         self._volatile = _pytorch.inputs_overwritten_afterwards(module.graph) | _inputs_not_kept(module.graph)
+        self.uncapturable: set[int] = set()  # The steps that no CUDA graph can hold.
         self._values: dict[Node, Any] = {}
         for node in module.graph.nodes:
             if node.op == "placeholder" and not _pytorch.is_tangent(node):
@@ -120,10 +121,6 @@ class Tracer:
         for node in in_binding_order(module.graph):
             self._values[node] = getattr(self, f"_trace_{node.op}")(node)
         self._values.clear()
-
-    def may_be_captured(self, steps: list[int]) -> bool:
-        """Whether a CUDA graph can hold a program with these steps."""
-        return self.options.cuda_graphs and self._uncapturable.isdisjoint(steps)
 
     def _input(self, example: Any, *roles: bool) -> Any:
         """The roles are whether it is a tangent, and whether the caller may overwrite it after the run."""
@@ -237,6 +234,15 @@ class Tracer:
         origin = origin_of(example)
         return self.sizes.meta(example, origin, binds=True), Traced(-1, origin=origin)
 
+    def _generator_facts(self, examples: list[Any]) -> generators.Facts | None:
+        if self._is_portable:
+            return None
+        return (
+            generators.facts_of(examples[0].device)
+            if examples and is_plain(examples[0])
+            else generators.UNKNOWN
+        )
+
     def _call(
         self,
         node: Node,
@@ -268,6 +274,7 @@ class Tracer:
             results = [(encode(value), value) for value in values[0]]
 
         has_effects = described.has_effects and not (is_plumbing and described.parameters is None)
+        draws = _draws(target, described, values)
         source = source_of(node)
         imposed: Imposed | None = node.meta.get("imposed")
         if imposed and imposed.route is Route.FALLBACK and not self.options.fallback:
@@ -285,6 +292,7 @@ class Tracer:
             _pytorch.is_backward(node),
             bool(imposed and imposed.is_guard),
             is_plumbing or bool(imposed),
+            self._generator_facts(examples) if draws and not imposed else None,
         )
         if imposed:
             route, target = imposed.route, imposed.call
@@ -298,14 +306,20 @@ class Tracer:
             ordered = {key: slots[key] for key in keys if key in slots} | (
                 {keys[dropped]: None} if dropped else {}
             )
-            is_library = route == Route.LIBRARY and slots.get("generator") is None
-            if not is_library and target is not _bytes_of:
-                self._uncapturable.add(len(self.steps))
+            is_repeatable = route == Route.LIBRARY and not draws
+            if not is_repeatable and target is not _bytes_of:
+                self.uncapturable.add(len(self.steps))
             self.steps.append(
                 HostStep(target, ordered, [keys[n] for n in described.written], dtypes, len(results))
             )
             self.routes.append((Route(route), described.name, reason or IMPOSED_FALLBACK, source))
         return None if example is None else _nest_like(example, (value for _, value in results))
+
+
+def _draws(target: object, described: _pytorch.Operator, values: list[Any]) -> bool:
+    """Attention and dropout are tagged as random, whatever their arguments."""
+    given = {name: value for (name, _), value in zip(described.parameters or (), values, strict=False)}
+    return _pytorch.draws_numbers(target) and given.get("dropout_p") != 0 and given.get("train") is not False
 
 
 def _unshared(view: Callable[..., Any]) -> Callable[..., Any]:

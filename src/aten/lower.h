@@ -23,6 +23,8 @@ typedef struct {
     // `prefers_library` may ask for these. The library then gets its images channels last, and no bias.
     uint32_t image_args; // A bit for each, and for the filters.
     uint32_t bias_arg;   // Or 0.
+
+    fw_generator_facts generator; // For `fw_lower_draw`.
 } fw_lowering;
 
 // Returns the first result. Each result is narrowed to eager's type, and is reshaped to eager's sizes if
@@ -84,6 +86,13 @@ const fw_quantized *fw_find_quantized(const fw_lowering *l, fw_value matrix); //
 
 // A Philox key for this call alone: i64 with no dimensions, drawn anew at each run.
 fw_value fw_random_key(fw_lowering *l);
+
+// The results of FW_RESERVE_CALL, for this call alone.
+fw_value fw_reserve_philox(fw_lowering *l, fw_expr words, fw_value *offset);
+fw_value fw_reserve_bits(fw_lowering *l, fw_expr count);
+
+// A random operator with ATen's numbers, or FW_NONE if only ATen can draw them.
+fw_value fw_lower_draw(fw_lowering *l);
 
 // Reading arguments. Each declines an argument of another kind. A position past the end is none.
 const fw_arg *fw_arg_at(const fw_lowering *l, uint32_t position);

@@ -100,13 +100,14 @@ fw_value fw_lower_as(fw_lowering *l, const char *name, const fw_arg *args, uint3
     fw_aten_result expected = {.kind = FW_ARG_TENSOR, .meta = *out};
     fw_value results[4];
     fw_lowering inner = {l->trace, l->graph, l->algebra,  l->options,   name,    args, count, &expected,
-                         1,        out,      out->device, rule->detail, results, 0,    0};
+                         1,        out,      out->device, rule->detail, results, 0,    0,     {0}};
     return conform(l, rule->lower(&inner), out);
 }
 
 typedef struct {
     fw_lowering lowering;
     fw_aten_result *results;
+    const fw_generator_facts *generator;
     bool prefers_library;
 } attempt;
 
@@ -157,13 +158,19 @@ static void lower(void *state) {
     if (!l->out) {
         fw_decline(l, "it has no result");
     }
-    trial->prefers_library =
-        has_elements && l->options->allow_fallback && rule->prefers_library && rule->prefers_library(l);
+    l->results = fw_ids_none(l->trace->context, l->result_count + 4);
+    if (has_elements && trial->generator) {
+        l->generator = *trial->generator;
+        l->results[0] = fw_lower_draw(l);
+        trial->prefers_library = l->results[0] == FW_NONE;
+    } else if (has_elements) {
+        trial->prefers_library =
+            l->options->allow_fallback && rule->prefers_library && rule->prefers_library(l);
+        l->results[0] = trial->prefers_library ? FW_NONE : rule->lower(l);
+    }
     if (trial->prefers_library) {
         return;
     }
-    l->results = fw_ids_none(l->trace->context, l->result_count + 4);
-    l->results[0] = has_elements ? rule->lower(l) : FW_NONE;
     for (uint32_t n = 0; n < l->result_count; n++) {
         const fw_meta *meta = &l->expected[n].meta;
         if (l->expected[n].kind == FW_ARG_TENSOR) {
@@ -201,9 +208,24 @@ fw_route fw_trace_call(fw_trace *trace, fw_aten_call *call) {
     FW_PUSH(context, graph->origins,
             (fw_origin){fw_format(lasting, "%s", call->name), fw_format(lasting, "%s", call->source)});
     trace->is_backward = call->is_backward;
-    attempt trial = {{trace, graph, trace->algebra, &trace->options, pure_name(context, call), call->args,
-                      call->arg_count, call->results, call->result_count, NULL, 0, 0, NULL, 0, 0},
+    attempt trial = {{trace,
+                      graph,
+                      trace->algebra,
+                      &trace->options,
+                      pure_name(context, call),
+                      call->args,
+                      call->arg_count,
+                      call->results,
+                      call->result_count,
+                      NULL,
+                      0,
+                      0,
+                      NULL,
+                      0,
+                      0,
+                      {0}},
                      call->results,
+                     call->generator,
                      false};
     fw_route route = FW_ROUTE_HOST;
     fw_error reason = {0};

@@ -57,6 +57,13 @@ typedef struct {
     fw_tensor tensor; // Going in: the written argument that it returns, or FW_NONE. Coming out: the result.
 } fw_aten_result;
 
+// How ATen draws on a device, as far as draws.c needs to know.
+typedef struct {
+    int64_t
+        threads;  // The most that one of its kernels has. 0 if nothing is known, and ATen itself must draw.
+    int half_run; // How many neighbouring halves a thread takes in dropout.
+} fw_generator_facts;
+
 typedef struct {
     const char *name;   // As in "aten.add.Tensor".
     const char *source; // The user's line.
@@ -69,6 +76,9 @@ typedef struct {
     bool is_hosts; // Python arithmetic, an assertion, or whatever else the front end wants left to the host.
     const char *reason;   // Coming out: why it falls back, if it does.
     uint32_t dropped_arg; // Coming out, unless it is 0: the host's step must pass None in its place.
+
+    // Set if it is a random operator that must draw what eager would. Any other has a key of Fatwood's own.
+    const fw_generator_facts *generator;
 } fw_aten_call;
 
 // A step of the host takes the call's tensors, and its FW_ARG_SIZE values, in the order in which they appear.
@@ -81,7 +91,7 @@ typedef enum {
 } fw_route;
 
 typedef struct {
-    bool allow_fallback; // If false, a fallback is FW_ERROR_UNSUPPORTED and no call goes to the library.
+    bool allow_fallback; // If false, a fallback is FW_ERROR_UNSUPPORTED and only draws go to the library.
     bool allow_tf32;
     fw_dtype default_float;
     // A bit for each half type that the CPU has a matrix unit for, which only ATen uses.

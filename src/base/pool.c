@@ -1,5 +1,6 @@
 // Threads that spin briefly between the steps of a run, and sleep between runs.
 #include "base/clock.h"
+#include "base/cpus.h"
 #include "base/parallel.h"
 
 #include <pthread.h>
@@ -111,9 +112,8 @@ static void end_crew(void *resource) {
 }
 
 const fw_pool *fw_pool_new(fw_context *context, int threads) {
-    cpu_set_t allowed;
     if (threads <= 0) {
-        threads = sched_getaffinity(0, sizeof allowed, &allowed) ? 1 : CPU_COUNT(&allowed);
+        threads = fw_usable_cpus("");
     }
     threads = FW_MIN(threads, MOST_THREADS);
     char *memory = fw_allocate(context, 1, sizeof(crew) + _Alignof(crew));

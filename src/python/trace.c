@@ -172,14 +172,19 @@ void fw_serve_call(void *state) {
     fw_request *request = state;
     fw_aten_call call = {0};
     PyObject *objects[3];
+    PyObject *generator = NULL;
     int flags[4];
-    require(request, PyArg_ParseTuple(request->args, "OssIO!O!pppp", &objects[0], &call.name, &call.source,
+    require(request, PyArg_ParseTuple(request->args, "OssIO!O!ppppO", &objects[0], &call.name, &call.source,
                                       &call.id, &PyList_Type, &objects[1], &PyList_Type, &objects[2],
-                                      &flags[0], &flags[1], &flags[2], &flags[3]));
+                                      &flags[0], &flags[1], &flags[2], &flags[3], &generator));
+    long long threads = 0;
+    int half_run = 0;
+    require(request, generator == Py_None || PyArg_ParseTuple(generator, "Li", &threads, &half_run));
+    fw_generator_facts facts = {threads, half_run};
     fw_arg args = fw_read_arg(request, objects[1]);
     call = (fw_aten_call){
         call.name, call.source, call.id,  args.items, args.count, NULL, (uint32_t)PyList_Size(objects[2]),
-        flags[0],  flags[1],    flags[2], flags[3],   NULL,       0};
+        flags[0],  flags[1],    flags[2], flags[3],   NULL,       0,    generator == Py_None ? NULL : &facts};
     call.results = FW_NEW(request->session->tracing, fw_aten_result, call.result_count);
     for (uint32_t n = 0; n < call.result_count; n++) {
         call.results[n] = read_result(request, PyList_GetItem(objects[2], n));

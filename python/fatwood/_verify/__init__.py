@@ -23,7 +23,7 @@ def compile_verified(module: HasGraph, options: Options, forward_outputs: int, t
 
     for node in module.graph.nodes:
         if node.op == "call_function" and _pytorch.draws_numbers(node.target):
-            node.meta.setdefault("imposed", Imposed(Route.LIBRARY, node.target))  # Fatwood's own draw others.
+            node.meta.setdefault("imposed", Imposed(Route.LIBRARY, node.target))  # Both sides draw alike.
     compiled = compile_graph(module, options, forward_outputs, title)
     forward, graph = compiled.forward, module.graph
     usual = forward.substitute

@@ -1,4 +1,5 @@
-// Random numbers. Each element's bits depend only on its call's key and its own row-major position.
+// Random numbers for exported models, which have no generator of PyTorch's to follow as draws.c does. Each
+// element's bits depend only on its call's key and its own row-major position.
 #include "aten/families/common.h"
 
 static fw_value random_words(fw_lowering *l) {
@@ -76,10 +77,6 @@ static fw_value lower_permutation(fw_lowering *l) {
     return fw_argsort(l->graph, low_bits(l, 63), 0, 0);
 }
 
-static bool is_long(fw_lowering *l) {
-    return fw_dims_hint(l->algebra, l->out->sizes) > 4096;
-}
-
 static fw_value chance(fw_lowering *l, fw_value probability) {
     fw_value is_valid = both(l, at_most(l, number(l, probability, 0), probability),
                              at_most(l, probability, number(l, probability, 1)));
@@ -128,7 +125,7 @@ const fw_rule fw_random_rules[] = {
     {"normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor", lower_normal_around, 2, NULL},
     {"normal.float_float", lower_normal_around, 3, NULL},
     {"exponential.default", lower_exponential, 0, NULL},
-    {"randperm.default", lower_permutation, 0, is_long},
+    {"randperm.default", lower_permutation, 0, NULL},
     {"bernoulli.default", lower_bernoulli, 0, NULL},
     {"bernoulli.p bernoulli.float bernoulli.Tensor", lower_bernoulli, 1, NULL},
     {"randint.default", lower_randint, 0, NULL},

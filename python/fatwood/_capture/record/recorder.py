@@ -211,8 +211,7 @@ class Recorder(eager.DispatchMode):
         value = tape.add(target, operands, named, example_of(result))
         described = _pytorch.describe_operator(target)
         if is_draw:
-            route = Route.LIBRARY if operators.is_lowered(target) else Route.FALLBACK
-            tape.impose(value, Imposed(route, target))
+            tape.varying.add(value)
             self._note_draw(
                 value, kwargs.get("generator") or eager.generator_of(tensors_in(result)[0].device)
             )
