@@ -4,6 +4,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+// Code for these runs only on that very chip.
+static bool is_tegra(int architecture) {
+    return architecture == 72 || architecture == 87 || architecture == 88 || architecture == 101 ||
+           architecture == 110;
+}
+
 // Machine code also runs on the later members of its architecture's family. Returns 0 if none fits.
 static int nearest_architecture(const fw_nvrtc_library *library, int wanted) {
     int known[256];
@@ -14,7 +20,8 @@ static int nearest_architecture(const fw_nvrtc_library *library, int wanted) {
     }
     int nearest = 0;
     for (int n = 0; n < count; n++) {
-        if (known[n] / 10 == wanted / 10 && known[n] <= wanted) {
+        if (known[n] == wanted ||
+            (known[n] / 10 == wanted / 10 && known[n] < wanted && !is_tegra(known[n]))) {
             nearest = FW_MAX(nearest, known[n]);
         }
     }
