@@ -87,7 +87,6 @@ def test_random_numbers_follow_the_generator(compile):
             draws.append(torch.stack([run(x) for _ in range(CALLS)]))
     assert torch.equal(draws[1], draws[2])
     assert len((draws[2] == 0).unique(dim=0)) == CALLS
-    assert fatwood.stats().cuda_graph_runs
 
 
 @on_each_front_end

@@ -11,6 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 
+import fatwood
+from fatwood import _host
+
 ROOT = Path(__file__).parents[1]
 INCLUDE = next(Path(torch.__file__).parents[1].glob("nvidia/*/include/cublasLt.h"), None)
 pytestmark = pytest.mark.skipif(
@@ -95,6 +98,12 @@ def files_in(folder):
 def test_nvrtc_compiles_a_training_step(build, dtype):
     ((kernels, _),) = build(dtype)
     assert kernels >= 3
+
+
+def test_a_build_for_rocm_is_not_taken_for_cuda(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    with pytest.raises(fatwood.UnavailableError, match="ROCm"):
+        _host.cuda_options()
 
 
 # Offline, each kernel has two variants.

@@ -41,6 +41,7 @@ def call(
     is_backward: bool,
     is_guard: bool,
     is_hosts: bool,
+    generator: tuple[int, int] | None,
     /,
 ) -> tuple[int, list[int], int, str | None]:
     """Its route, the tensor of each result, an argument to leave out or 0, and why it falls back."""
@@ -112,6 +113,9 @@ def describe(session: Session, program: int, symbols: bytes, /) -> str: ...
 def instruction_set() -> str | None: ...
 def multiply_rate() -> float:
     """The most operations a second in float32 that this thread can do."""
+
+def twist(state: Any, bits: Any, /) -> bool:
+    """Fills a vector of int64 from the state of a CPU generator, which it advances. False if it cannot."""
 
 def survey(inputs: list[Any], settled: bytes, /) -> tuple[bytes, bytes] | None:
     """The layouts that are not settled, and the addresses, if all are ints, None or tensors on a GPU."""

@@ -9,7 +9,7 @@ import torch
 
 from fatwood import _cache, _core, _nvidia, _pytorch
 from fatwood._encoding import DEVICES, DTYPES
-from fatwood._pytorch import eager
+from fatwood._pytorch import eager, generators
 
 Dims = tuple[int, ...]
 
@@ -39,8 +39,8 @@ def adopt(tensor: torch.Tensor | None, sizes: Dims, strides: Dims, dtype: int, d
     return allocate(sizes, strides, dtype, device).copy_(tensor)
 
 
-def seed(device: int) -> torch.Tensor:
-    return torch.empty((), dtype=torch.int64, device=DEVICES[device]).random_()
+def reserve(device: int, count: int) -> list[torch.Tensor]:
+    return generators.reserve(DEVICES[device], count)
 
 
 def _shipped_library(stem: str) -> str | None:
@@ -55,6 +55,10 @@ def nvrtc_path() -> str | None:
 
 
 def cuda_options() -> tuple[str, str | None, str | None, int]:
+    if torch.version.hip:  # Such a build calls its devices "cuda" too.
+        raise _core.UnavailableError(
+            "this PyTorch is built for ROCm, and Fatwood compiles only for NVIDIA's GPUs"
+        )
     architecture = int(os.environ.get("FATWOOD_CUDA_OFFLINE", "0"))
     if problem := _cache.problem():
         warnings.warn(f"Fatwood: {problem}. {_cache.REMEDY}", RuntimeWarning, stacklevel=1)

@@ -96,9 +96,13 @@ typedef struct {
     bool is_guard;        // It may end the run, and no input has been written by then.
 } fw_call;
 
-// The id of the call that draws a graph's Philox key. It takes nothing, and returns an i64 tensor with no
-// dimensions on device `id - FW_SEED_CALL`, from that device's generator.
+// The id of the call that draws an exported model's Philox key. It takes nothing, and returns an i64 tensor
+// with no dimensions.
 #define FW_SEED_CALL 0x80000000U
+
+// Plus a device, the id of a call that takes a count, and reserves numbers of PyTorch's generator for that
+// device. The CPU's gives a vector of so many i64.
+#define FW_RESERVE_CALL 0x80000001U
 
 typedef enum {
     FW_INPUT_PLAIN,

@@ -13,7 +13,7 @@
 enum { FW_SPARE_BLOCKS = 4 };
 
 // What PyTorch does for a run: the functions of python/fatwood/_host.py.
-#define FW_CALLBACKS(X) X(allocate) X(window) X(adopt) X(stream) X(threads) X(seed) X(cuda_options)
+#define FW_CALLBACKS(X) X(allocate) X(window) X(adopt) X(stream) X(threads) X(reserve) X(cuda_options)
 
 // The functions `aoti_torch_get_NAME` of libtorch, which return 0 if they succeed.
 #define FW_TENSOR_GETTERS(X)    \
@@ -146,6 +146,9 @@ PyObject *fw_survey(PyObject *module, PyObject *args);
 // A byte for each: whether guards and symbols fix its layout.
 PyObject *fw_settled_inputs(const fw_graph *graph);
 PyObject *fw_copy_and_check(PyObject *module, PyObject *args);
+
+// twister.c
+PyObject *fw_twist(PyObject *module, PyObject *args);
 
 // threads.c. Leaves the pool without `fork` if the library offers no threads.
 void fw_borrow_threads(fw_pool *pool, const char *library);

@@ -116,17 +116,16 @@ static PyObject *referenced(const torch_host *host, const fw_reference *referenc
 static bool call(fw_host *callbacks, uint32_t id, const fw_reference *operands, uint32_t operand_count,
                  const int64_t *sizes, uint32_t size_count, fw_object *results, uint32_t result_count) {
     torch_host *host = enter(callbacks);
-    if (id >= FW_SEED_CALL) {
-        results[0].handle = PyObject_CallFunction(host->module->seed, "I", id - FW_SEED_CALL);
-        return leave(host);
-    }
     PyObject *tensors = PyList_New(operand_count);
     for (uint32_t n = 0; n < operand_count && !PyErr_Occurred(); n++) {
         PyList_SetItem(tensors, n, referenced(host, &operands[n], false));
     }
-    PyObject *step = PyErr_Occurred() ? NULL : PyList_GetItem(host->steps, id);
+    PyObject *step = PyErr_Occurred() || id >= FW_RESERVE_CALL ? NULL : PyList_GetItem(host->steps, id);
     PyObject *given =
         step ? PyObject_CallFunction(step, "ON", tensors, fw_integers(sizes, (int)size_count)) : NULL;
+    if (id >= FW_RESERVE_CALL && !PyErr_Occurred()) {
+        given = PyObject_CallFunction(host->module->reserve, "IL", id - FW_RESERVE_CALL, (long long)sizes[0]);
+    }
     for (uint32_t n = 0; n < result_count && !PyErr_Occurred(); n++) {
         results[n].handle = Py_XNewRef(PyList_GetItem(given, n));
     }

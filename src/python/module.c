@@ -174,6 +174,7 @@ static PyMethodDef methods[] = {
     {"set_handlers", fw_set_handlers, METH_O, NULL},
     {"survey", fw_survey, METH_VARARGS, NULL},
     {"copy_and_check", fw_copy_and_check, METH_VARARGS, NULL},
+    {"twist", fw_twist, METH_VARARGS, NULL},
     {"describe", fw_describe, METH_VARARGS, NULL},
     {"instruction_set", fw_instruction_set_name, METH_NOARGS, NULL},
     {"multiply_rate", fw_multiply_rate, METH_NOARGS, NULL},
