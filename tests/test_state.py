@@ -1,5 +1,6 @@
 """However a function reads a value, and whatever it hands to native code, a replay is right or absent."""
 
+import builtins
 import collections
 import copy
 import dataclasses
@@ -519,3 +520,13 @@ def test_usual_steps_of_training_stay_compiled(name, monkeypatch):
         seen = [(*torch.autograd.grad(f(model, x), model.weight), dict(ACTIVATIONS)) for f in (run, step)]
         assert_alike(*seen)
     assert fatwood.stats().runs == runs + 2
+
+
+@pytest.mark.parametrize("library", [builtins, torch])
+def test_whole_objects_are_read_where_a_library_holds_them(library, monkeypatch):
+    holder = Plain(0.0)
+    monkeypatch.setattr(library, "kept_here", holder, raising=False)
+    run = fatwood.compile(lambda x: x * sum(library.kept_here.__dict__.values()), strict=True)
+    for value in (1.0, 3.0):
+        holder.unnamed_2 = value
+        assert_alike(replays_of(run, [(X,)]), [X * value])

@@ -132,9 +132,9 @@ class Recording:
             if value in tape.written and self._inputs[node].requires_grad and not node.value.is_leaf:
                 raise UnreplayableError(f"writes to {node.path}, which autograd is following")
         for generator in tape.generators:
-            if id(generator) not in self._state.by_identity and generator is not eager.generator_of(
-                generator.device
-            ):
+            known = [node.value for node in self._state.nodes if issubclass(node.type, torch.Generator)]
+            known.append(eager.generator_of(generator.device))
+            if eager.identity_of(generator) not in map(eager.identity_of, known):
                 raise UnreplayableError("draws from a generator that it has made")
         trace = Trace(
             tape,

@@ -247,6 +247,11 @@ def open_checkpoint() -> Any:
     return pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents
 
 
+def identity_of(generator: torch.Generator) -> int:
+    """Up to torch 2.4 at least, an operator's argument is a new Python object for the same generator."""
+    return int(getattr(generator, "_cdata"))  # noqa: B009
+
+
 def generator_of(device: torch.device) -> torch.Generator:
     return torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
 

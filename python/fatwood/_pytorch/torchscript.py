@@ -8,7 +8,7 @@ import torch
 C: Any = torch._C
 
 # The native functions that every call of TorchScript goes through. Each takes the script first.
-ENTRIES = [kind.__call__ for kind in (C.ScriptFunction, C.ScriptMethod)]
+ENTRIES = [vars(kind)["__call__"].__func__ for kind in (C.ScriptFunction, C.ScriptMethod)]
 
 
 def python_of(script: Any) -> Callable[..., Any] | None:

@@ -261,7 +261,7 @@ class Recorder(eager.DispatchMode):
         self.tape.note_write(value, writer)
 
     def _note_draw(self, _draw: Value, generator: torch.Generator) -> None:
-        if not any(generator is known for known in self.tape.generators):
+        if eager.identity_of(generator) not in map(eager.identity_of, self.tape.generators):
             self.tape.generators.append(generator)
 
     def _size_by_data(self, check: SizeCheck, result: Any) -> Any:

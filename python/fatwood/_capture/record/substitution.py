@@ -54,7 +54,7 @@ class Substitution(TorchFunctionMode):
         for real, fake in pairs:
             self.fakes[id(real)], self._reals[id(fake)] = fake, real
         self._sample = torch.empty(0, device="cpu")
-        self._generators: dict[torch.Generator, torch.Generator] = {}
+        self._generators: dict[int, torch.Generator] = {}
         monitor.calls.start_rehearsal(self._handler_of)
         add = monitor.calls.interception.add
         add(isinstance, self._on_isinstance)
@@ -74,10 +74,10 @@ class Substitution(TorchFunctionMode):
 
     def private_generator(self, generator: torch.Generator) -> torch.Generator:
         """Other threads may be drawing from the real one."""
-        if generator not in self._generators:
-            self._generators[generator] = torch.Generator(generator.device)
-            self._generators[generator].set_state(generator.get_state())
-        return self._generators[generator]
+        if (key := eager.identity_of(generator)) not in self._generators:
+            self._generators[key] = torch.Generator(generator.device)
+            self._generators[key].set_state(generator.get_state())
+        return self._generators[key]
 
     def _convert(self, convert: Callable[[Any], Any], value: Any) -> Any:
         self._monitor.look_away()

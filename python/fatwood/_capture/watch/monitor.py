@@ -253,7 +253,8 @@ class Monitor:
         self._skip(frame)
 
     def _reflect(self, frame: Frame) -> None:
-        named = (frame.f_globals.get(chain[0]) for chain in reads_of(frame.f_code).globals)
+        names = [chain[0] for chain in reads_of(frame.f_code).globals]
+        named = [scope.get(name) for name in names for scope in (frame.f_globals, frame.f_builtins)]
         expose_within_reach(self.state, frame.f_code, [*frame.f_locals.values(), *named])
 
 

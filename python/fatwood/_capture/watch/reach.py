@@ -30,8 +30,12 @@ def _within_reach(reads: Reads, values: Iterable[Any]) -> Iterator[Any]:
     pending, met = list(values), {}
     while pending:
         value = pending.pop()
-        if id(value) not in met and not _is_a_dead_end(value):
-            met[id(value)] = value
+        if id(value) in met:
+            continue
+        met[id(value)] = value
+        if isinstance(value, types.ModuleType) and is_library(vars(value)):  # Users keep objects there too.
+            pending += [vars(value)[name] for name in vars(value).keys() & reads.names]
+        elif not _is_a_dead_end(value):
             yield value
             pending += _contents_of(value)
             pending += [held for name, held in _members_of(value) if takes_any_name or name in reads.names]
@@ -39,8 +43,6 @@ def _within_reach(reads: Reads, values: Iterable[Any]) -> Iterator[Any]:
 
 def _is_a_dead_end(value: Any) -> bool:
     kind = anatomy_of(type(value)).kind
-    if kind is Kind.MODULE:
-        return is_library(vars(value))
     return libraries.owns_class(value) if kind is Kind.CLASS else kind is Kind.ATOM
 
 
