@@ -132,6 +132,9 @@ def _attempt(run, source, namespace):
         return run(source, namespace), None
     except Exception as error:
         message = str(error).partition("\n")[0]  # A C++ stack may follow.
+        message = message.replace(
+            "'CompiledFunction' object", "'function' object"
+        )  # Each names its own type.
         return None, re.sub(r"0x[0-9a-f]+|\d{12,}", "...", f"{type(error).__name__}: {message}")
 
 

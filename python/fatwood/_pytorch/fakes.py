@@ -134,7 +134,7 @@ class World:
 
     @staticmethod
     def functions() -> dict[str, Any]:
-        return dict(symbolic_shapes.SYMPY_INTERP)
+        return {"ToFloat": float, **symbolic_shapes.SYMPY_INTERP}  # Torch 2.4 leaves it out.
 
     def formula(self, expression: Any) -> Callable[[Sequence[Any]], Any]:
         function: Callable[[Sequence[Any]], Any] = eval(
