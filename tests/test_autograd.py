@@ -535,3 +535,134 @@ def test_a_result_that_is_kept_for_a_log_keeps_only_its_own_activations():
     run(torch.randn(3, 4))
     assert 0 < alive_after_a_step(run) <= alive_after_a_step(function)
     assert fatwood.stats().runs == 2
+
+
+@pytest.mark.parametrize("kind", [nn.Parameter, torch.Tensor.requires_grad_])
+@pytest.mark.parametrize("at_the_call", [True, False])
+def test_weights_are_frozen_or_thawed_before_a_second_derivative(at_the_call, kind):
+    def program(wrap):
+        matrix, scale = weights = [kind(torch.randn(4, 4)), kind(torch.randn(4))]
+        run = wrap(lambda x: (F.linear(x, matrix).tanh() * scale).sum())
+        for _ in range(STEPS):
+            x = torch.randn(3, 4, requires_grad=True)
+            scale.requires_grad_(at_the_call)
+            loss = run(x)
+            for weight in weights:
+                weight.requires_grad_(not at_the_call)
+            (slope,) = grad(loss, x, create_graph=True)
+            for weight in weights:
+                weight.requires_grad_()
+            yield grad(slope.square().sum(), [x, *weights], allow_unused=True)
+
+    assert_like_eager(program, in_eager=STEPS - 1)
+
+
+class Clipped(torch.autograd.Function):
+    forward = staticmethod(lambda _ctx, x: x * 1)
+    backward = staticmethod(lambda _ctx, gradient: gradient.clamp(-0.5, 0.5))
+
+
+@pytest.mark.parametrize("way", ["retain_grad", "create_graph"])
+def test_a_rerun_gives_a_shared_formula_the_sum_of_its_gradients(way):
+    def function(x):
+        feature = (first := Clipped.apply(x)).sin()
+        second = Clipped.apply(feature)
+        return feature, (second * first).sum(), second.exp().sum(), first.cos().sum()
+
+    def program(wrap):
+        run = wrap(function)
+        for _ in range(STEPS):
+            feature, *losses = run(x := torch.randn(16, requires_grad=True))
+            if way == "create_graph":
+                yield grad(sum(losses), x, create_graph=True)
+            else:
+                feature.retain_grad()
+                sum(losses).backward()
+                yield x.grad, feature.grad
+
+    assert_like_eager(program, in_eager=STEPS - 1)
+
+
+class Biased(torch.autograd.Function):
+    forward = staticmethod(lambda _ctx, x, y: (x * 2, y * 3))
+    backward = staticmethod(lambda _ctx, first, second: (first * 2 + 1, second * 3 + 1))
+
+
+def _eigenvalues_and_more(x, y):
+    values, vectors = torch.linalg.eigh(x)
+    return values.exp(), vectors * y
+
+
+ONE_OUTPUT_USED = {  # Each has the number of passes that are rerun.
+    "custom": (Biased.apply, 0),
+    "custom_beside_another": (lambda x, y: (*Biased.apply(x, y), x.sin()), 0),
+    "custom_further_in": (lambda x, y: [part.exp() for part in Biased.apply(x, y)], STEPS - 1),
+    "eigh": (lambda x, _y: torch.linalg.eigh(x), STEPS - 1),
+    "eigh_further_in": (_eigenvalues_and_more, STEPS - 1),
+    "chunk": (lambda x, y: [part.exp() for part in (x * y).chunk(2)], 0),
+}
+
+
+@pytest.mark.parametrize("name", ONE_OUTPUT_USED)
+def test_only_one_output_of_an_operator_gets_a_gradient(name):
+    function, in_eager = ONE_OUTPUT_USED[name]
+
+    def program(wrap):
+        run = wrap(lambda x, y: function(x, y))
+        for _ in range(STEPS):
+            inputs = [torch.eye(4).requires_grad_() for _ in range(2)]  # Its eigenvectors have no derivative.
+            yield grad(run(*inputs)[0].sum(), inputs, allow_unused=True)
+
+    assert_like_eager(program, in_eager=in_eager)
+
+
+class Choosing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.set_materialize_grads(False)
+        return x * 2, x * 3
+
+    @staticmethod
+    def backward(_ctx, first, second):
+        return first * 2 if second is None else (first + second) / 2
+
+
+class Noisy(Clipped):
+    backward = staticmethod(lambda _ctx, gradient: gradient + torch.randn_like(gradient))
+
+
+def assert_refused(program, reason):
+    seen = []
+    for wrap in (fatwood.compile, lambda function: function):
+        torch.manual_seed(0)
+        seen.append([*program(wrap), torch.rand(1)])
+    assert_close(*seen)
+    assert any(reason in found for found in fatwood.stats().uncompiled)
+
+
+DEPENDS_ON_RESULTS_USED = {
+    "which results get a gradient": lambda x: Choosing.apply(x),
+    "random numbers in its backward pass": lambda x: (Noisy.apply(x), Noisy.apply(x)),
+}
+
+
+@pytest.mark.parametrize("reason", DEPENDS_ON_RESULTS_USED)
+def test_a_backward_pass_that_depends_on_the_results_used_runs_as_python(reason):
+    def program(wrap):
+        run = wrap(DEPENDS_ON_RESULTS_USED[reason])
+        for _ in range(STEPS):
+            yield grad(run(x := torch.randn(4, requires_grad=True))[0].sum(), x)
+
+    assert_refused(program, reason)
+
+
+def test_hooks_that_return_one_buffer_for_two_results():
+    def program(wrap):
+        run, buffer = wrap(lambda x: (x.sin(), x.cos())), torch.empty(4)
+        for _ in range(STEPS):
+            first, second = run(x := torch.randn(4, requires_grad=True))
+            first.register_hook(lambda gradient: buffer.copy_(gradient))
+            second.register_hook(lambda gradient: buffer.copy_(gradient))
+            yield grad((first * 2 + second * 5).sum(), x)
+
+    assert_like_eager(program)

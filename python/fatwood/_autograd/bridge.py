@@ -11,13 +11,14 @@ there are two layers of nodes:
 
 The engine runs later nodes first, so the tangents are all there by then. If one comes late, another compiled
 pass adds its part. Where the gradient of `logits` is itself wanted, or a compiled pass cannot serve for some
-other reason, the node of `loss` takes its own step under eager autograd, as rerun.py describes.
+other reason, eager autograd does the work, as rerun.py describes. Then too the tangents wait for each other,
+since a custom backward function need not be linear, and must get their sum.
 """
 
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -27,7 +28,7 @@ from fatwood._autograd.histories import Group, Histories, mask_of, members
 from fatwood._autograd.operators import Operators
 from fatwood._autograd.rerun import CannotRerunError, Held, History, Holder, Rerun
 from fatwood._compiler import Compiled
-from fatwood._pytorch import autograd, engine
+from fatwood._pytorch import autograd, engine, version_of
 from fatwood._results import made_distinct
 
 Tensor = torch.Tensor
@@ -74,12 +75,13 @@ class Bridge:
         self.saved_count = compiled.saved_tensor_count
         self._holder = None if operators.obstacle else Holder(operators, activations)
         self.runs_once = set(self.tangents) <= {n for mask in histories.sharers for n in members(mask)}
+        self.forks = histories.forks
         self.is_single = len(self.groups) == 1
         self.shares = [_Share(mask_of(self.tangents), self.differentiable, list(range(self.saved_count)))]
         if not self.is_single:
             self.shares = self._divide(compiled, histories)
         self._shares_of = [self._nearest_shares(group) for group in self.groups]
-        self._parents = functools.reduce(int.__or__, (group.parents for group in self.groups))
+        self._parents = _union(group.parents for group in self.groups)
 
     def _divide(self, compiled: Compiled, histories: Histories) -> list[_Share]:
         shares: dict[int, _Share] = {}
@@ -112,6 +114,10 @@ class Bridge:
         results = mask_of(group.results)
         reached = [k for k, share in enumerate(self.shares) if share.users & results]
         return [k for k in reached if not self.shares[k].users & group.ancestors] if reached else [0]
+
+    def splits_a_node(self, results: int) -> bool:
+        """Whether tangents for just these results reach some outputs of a node, and not the others."""
+        return any(len({bool(users & results) for users in fork}) > 1 for fork in self.forks)
 
     def apply(self, front_end: FrontEnd, inputs: list[Any], symbols: list[Any]) -> list[Any]:
         """The outputs of the plan, and then the views. Grad mode must be on."""
@@ -180,15 +186,28 @@ class _Pass:
     """One run of autograd's engine over the nodes of a call."""
 
     awaited: int = 0  # The results whose nodes have yet to run.
-    observed: int = 0
-    tangents: dict[int, Tensor] = field(default_factory=dict)  # Those that have been put aside.
+    need: str | None = None  # Why eager does the work, if it does.
+    tangents: dict[int, Tensor] = field(default_factory=dict)  # Those put aside for a compiled pass,
+    eager_tangents: dict[int, Tensor] = field(default_factory=dict)  # and for the rerun.
+    versions: list[tuple[Tensor, int]] = field(default_factory=list)  # Of those that may yet be overwritten.
+    finished: int = 0  # The inputs whose gradients the rerun has given.
     gradients: dict[int, Tensor] = field(default_factory=dict)  # Those that no input node has taken yet.
     unpacked: dict[int, Sequence[Any]] = field(default_factory=dict)  # A checkpoint unpacks only once.
     rerun: Rerun | None = None
     lock: Any = field(default_factory=threading.RLock)  # The engine has a thread for each device.
 
-    def add(self, n: int, gradient: Tensor) -> None:
-        self.gradients[n] = self.gradients[n] + gradient if n in self.gradients else gradient
+    def add(self, gradients: dict[int, Tensor]) -> None:
+        for n, gradient in gradients.items():
+            self.gradients[n] = self.gradients[n] + gradient if n in self.gradients else gradient
+
+    def check_versions(self) -> None:
+        if any(version_of(tangent) != version for tangent, version in self.versions):
+            raise RuntimeError(
+                "The gradient of one result of a compiled call was overwritten before those of the others"
+                " had come. Give each result a gradient with memory of its own."
+            )
+        if not self.awaited:
+            self.versions.clear()
 
 
 class _Call:
@@ -217,8 +236,10 @@ class _Call:
         number = engine.current_pass()
         if number not in self._passes:
             nodes = filter(None, (held() for held in self.result_nodes))
-            awaited = mask_of(n for node in nodes if engine.will_run(node) for n in node.group.results)
-            self._passes.setdefault(number, _Pass(awaited, self._observed()))
+            groups = [node.group for node in nodes if node is engine.running_node() or engine.will_run(node)]
+            awaited, observed = mask_of(n for group in groups for n in group.results), self._observed()
+            need = OBSERVED if any(group.ancestors & observed for group in groups) else None
+            self._passes.setdefault(number, _Pass(awaited, need))
             engine.after_pass(functools.partial(self._passes.pop, number, None))
         return self._passes[number]
 
@@ -248,6 +269,11 @@ class _Call:
     def run_compiled(self, state: _Pass) -> None:
         """For the tangents that have been put aside."""
         bridge, results = self.bridge, mask_of(state.tangents)
+        if bridge.splits_a_node(results):
+            rerun = self._checked_rerun(state, None, results, SPLIT)
+            state.add(rerun.of_inputs(bridge.differentiable, state.tangents))
+            state.tangents.clear()
+            return
         saved = self._saved(state, results)
         present = bytes(n in state.tangents for n in bridge.tangents)
         inputs = [*self.sizes, *map(saved.get, range(bridge.saved_count))]
@@ -259,28 +285,53 @@ class _Call:
                 state.unpacked.pop(k, None)
                 self.release(k)
         gradients = dict(zip(bridge.differentiable, self.front_end.backward(present, inputs), strict=True))
-        for n in (n for k in reached for n in bridge.shares[k].inputs if gradients[n] is not None):
-            state.add(n, gradients[n])
+        shared = (n for k in reached for n in bridge.shares[k].inputs)
+        state.add({n: gradients[n] for n in shared if gradients[n] is not None})
 
-    def run_eager(self, state: _Pass, group: Group, tangents: dict[int, Tensor], need: str) -> list[Any]:
-        """Returns the gradients of the group's parents."""
-        saved = self._saved(state, mask_of(tangents))
+    def give_to_eager(self, state: _Pass, group: Group, tangents: dict[int, Tensor], need: str) -> None:
+        state.rerun = self._checked_rerun(state, group, mask_of(tangents), need)
+        state.eager_tangents |= tangents
+
+    def eager_parents(self, state: _Pass, group: Group) -> list[Any]:
+        """The gradients of the group's parents. Each gets the whole of its own from its last child."""
+        if not state.rerun:
+            return []
+        groups = self.bridge.groups
+        ready = group.parents & ~_union(g.parents for g in groups if state.awaited & mask_of(g.results))
+        children = {n for g in groups if g.parents & ready for n in g.results}
+        tangents = {n: tangent for n, tangent in state.eager_tangents.items() if n in children}
+        return [*map(state.rerun.of_results([*members(ready)], tangents).get, members(group.parents))]
+
+    def eager_inputs(self, state: _Pass) -> None:
+        """Takes the gradients of the inputs for which no more tangents will come."""
+        if state.rerun:
+            groups = self.bridge.groups
+            given = mask_of(state.eager_tangents)
+            ready = _union(g.inputs for g in groups if given & mask_of(g.results)) & ~state.finished
+            ready &= ~_union(g.inputs for g in groups if state.awaited & mask_of(g.results))
+            state.finished |= ready
+            state.add(state.rerun.of_inputs([*members(ready)], state.eager_tangents))
+
+    def _checked_rerun(self, state: _Pass, group: Group | None, results: int, need: str) -> Rerun:
+        """With no group, it is a graph of its own, which does not end at the results on the way."""
+        saved = self._saved(state, results)
         operators = self.bridge.operators
         try:
             if obstacle := operators.obstacle or (
                 torch.is_grad_enabled() and operators.obstacle_to_second_derivative
             ):
                 raise CannotRerunError(obstacle)
-            rerun = state.rerun = state.rerun or self._rerun(saved, need)
+            if group:
+                rerun = state.rerun or self._rerun(saved, self._histories(), need)
+                rerun.check_ends(group)
+            else:
+                rerun = self._rerun(saved, {}, need)
             rerun.check(saved)
-            parents, gradients = rerun.gradients(group, tangents)
         except CannotRerunError as error:
             raise self.front_end.rerun_error(need, str(error)) from None
-        for n, gradient in gradients.items():
-            state.add(n, gradient)
-        return parents
+        return rerun
 
-    def _rerun(self, saved: dict[int, Any], need: str) -> Rerun:
+    def _rerun(self, saved: dict[int, Any], histories: dict[int, History], need: str) -> Rerun:
         bridge = self.bridge
         if not self.held:
             raise CannotRerunError("has had its inputs freed by an earlier backward pass")
@@ -293,7 +344,7 @@ class _Call:
         self.front_end.note_rerun(need)
         tensors = list(map(saved.get, range(bridge.saved_count)))
         rerun = Rerun(bridge.operators, self.held, self.symbols, tensors, run_plan)
-        rerun.build(bridge.differentiable, self._histories())
+        rerun.build(bridge.differentiable, histories)
         return rerun
 
     def _histories(self) -> dict[int, History]:
@@ -309,6 +360,12 @@ class _Call:
 
 
 SECOND_DERIVATIVE = "is differentiated twice"
+OBSERVED = "is asked for the gradient of one result with respect to another"
+SPLIT = "gets gradients for only some outputs of an operator"
+
+
+def _union(masks: Iterable[int]) -> int:
+    return functools.reduce(int.__or__, masks, 0)
 
 
 def _need_for_eager(tangents: dict[int, Tensor]) -> str | None:
@@ -330,7 +387,7 @@ class _CompiledCall(torch.autograd.Function):
     def forward(ctx: Any, given: tuple[_Call, list[Any], list[Any]], *_inputs: Tensor) -> Any:
         ctx.call, results, saved = given
         ctx.save_for_backward(*saved)
-        ctx.set_materialize_grads(False)
+        ctx.set_materialize_grads(ctx.call.bridge.groups[0].takes_zeros)
         return tuple([results[n] for n in ctx.call.bridge.tangents])
 
     @staticmethod
@@ -339,9 +396,11 @@ class _CompiledCall(torch.autograd.Function):
         bridge = call.bridge
         if not (tangents := _present(bridge.tangents, gradients)):
             return (None,) * (1 + len(bridge.differentiable))
-        if need := _need_for_eager(tangents):
+        is_split = bridge.forks and bridge.splits_a_node(mask_of(tangents))
+        if need := _need_for_eager(tangents) or (SPLIT if is_split else None):
             call.input_nodes, state = [weakref.ref(ctx)], _Pass()
-            call.run_eager(state, bridge.groups[0], tangents, need)
+            call.give_to_eager(state, bridge.groups[0], tangents, need)
+            call.eager_inputs(state)
             call.release(0)
             return None, *map(state.gradients.get, bridge.differentiable)
         present = bytes([gradient is not None for gradient in gradients])
@@ -366,6 +425,8 @@ class _CompiledInputs(torch.autograd.Function):
         call: _Call = ctx.call
         share, state = call.bridge.shares[ctx.number], call.current_pass()
         with state.lock:
+            state.check_versions()
+            call.eager_inputs(state)
             if share.users & mask_of(state.tangents):
                 call.run_compiled(state)
             state.unpacked.pop(ctx.number, None)
@@ -378,24 +439,27 @@ class _CompiledResults(torch.autograd.Function):
     def forward(ctx: Any, given: tuple[_Call, Group, list[Any], list[_Watch]], *_edges: Tensor) -> Any:
         ctx.call, ctx.group, outputs, ctx.watches = given
         ctx.call.result_nodes.append(weakref.ref(ctx))
-        ctx.set_materialize_grads(False)
+        ctx.set_materialize_grads(ctx.group.takes_zeros)
         return tuple([outputs[n] for n in ctx.group.results])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         call: _Call = ctx.call
         group: Group = ctx.group
-        state, parents = call.current_pass(), []
+        state = call.current_pass()
         with state.lock:
             state.awaited &= ~mask_of(group.results)
             tangents = _present(group.results, gradients)
-            need = _need_for_eager(tangents)
-            if not need and state.observed & group.ancestors:
-                need = "is asked for the gradient of one result with respect to another"
-            if tangents and need:
-                parents = call.run_eager(state, group, tangents, need)
+            if state.awaited and getattr(ctx, "has_hooks", False):  # A hook may use one buffer for all.
+                tangents = {n: tangent.clone() for n, tangent in tangents.items()}
+            elif state.awaited:
+                state.versions += [(x, version_of(x)) for x in tangents.values() if not x.is_inference()]
+            state.need = _need_for_eager(tangents) or state.need
+            if tangents and state.need:
+                call.give_to_eager(state, group, tangents, state.need)
             else:
                 state.tangents |= tangents
+            parents = call.eager_parents(state, group)
         return None, *parents, *[None] * (len(ctx.needs_input_grad) - 1 - len(parents))
 
 

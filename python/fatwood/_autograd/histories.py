@@ -31,6 +31,7 @@ class Group:
     inputs: int  # and likewise the inputs.
     ancestors: int  # All the results that it reaches.
     geometry: Geometry | None = None  # If it is a view of its one parent or input.
+    takes_zeros: bool = False  # Whether its formula is given zeros for the tangents that are absent.
 
 
 @dataclass
@@ -41,6 +42,12 @@ class Histories:
     # For each node of eager's graph that saves tensors, the results that reach it. Once one of those has had
     # its backward pass, eager allows none for the others.
     sharers: set[int] = field(default_factory=set)
+    reaches: set[int] = field(default_factory=set)  # For each such node, the inputs that it reaches.
+
+    # A node with several outputs may have another formula for when some of them get no gradient. For each
+    # node to which that can happen, and for each of its outputs, these are the results that reach it.
+    forks: set[frozenset[int]] = field(default_factory=set)
+    has_unknown_formula: bool = False  # Whether a custom backward function may be given None.
 
 
 class Walk:
@@ -97,13 +104,28 @@ class Walk:
                 groups.append(Group(outputs, parents, inputs, reached))
 
         users = {node: mask_of(n for n in results_of.get(node, ()) if n not in views) for node in self.edges}
-        histories = Histories(groups, {})
+        histories, reached_inputs = Histories(groups, {}), self.nearest({})
+        output_users = {node: dict[int, int]() for node in self.edges}
+        for n, (node, number) in stops.items():
+            if n not in views:
+                output_users[node][number] = output_users[node].get(number, 0) | 1 << n
         for node, edges in reversed(self.edges.items()):
             if users[node] and autograd.saves_tensors(node):
                 histories.sharers.add(users[node])
+                histories.reaches.add(reached_inputs[node][1])
+            masks = frozenset(filter(None, output_users[node].values()))
+            if len(masks) > 1 and not autograd.ignores_absence(node):
+                is_custom = autograd.is_custom(node)
+                histories.has_unknown_formula |= is_custom and not autograd.materializes_gradients(node)
+                own = [n for n in results_of.get(node, ()) if n not in views]
+                if is_custom and {stops[n][1] for n in own} == output_users[node].keys():
+                    next(group for group in groups if group.results == own).takes_zeros = True
+                else:
+                    histories.forks.add(masks)
             for edge in edges:
                 if self._is_inner(edge):
                     users[edge[0]] |= users[node]
+                    output_users[edge[0]][edge[1]] = output_users[edge[0]].get(edge[1], 0) | users[node]
                 elif edge in self._input_numbers:
                     n = self._input_numbers[edge]
                     histories.users[n] = histories.users.get(n, 0) | users[node]

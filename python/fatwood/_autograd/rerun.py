@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from fatwood._autograd.histories import Group, Walk, members
+from fatwood._autograd.histories import Group, Walk
 from fatwood._autograd.operators import Operators
 from fatwood._pytorch import autograd, eager, engine
 
@@ -67,7 +67,10 @@ class Holder:
         """The caller may add a result to an activation in place. Holding that object would make a cycle."""
         inputs, hooks = held.inputs, eager.saved_tensor_hooks(True)
         for n in self._activations:
-            inputs[n] = _put_away(inputs[n], saved, *hooks) if hooks else autograd.alias(inputs[n])
+            if hooks:
+                inputs[n] = _put_away(inputs[n], saved, *hooks)
+            elif not (inputs[n].is_leaf and inputs[n].requires_grad):  # Autograd forbids that for a weight.
+                inputs[n] = autograd.alias(inputs[n])
 
 
 def _put_away(tensor: torch.Tensor, saved: Sequence[Any], pack: Any, unpack: Any) -> _Elsewhere:
@@ -142,11 +145,21 @@ class Rerun:
     def build(self, differentiable: Sequence[int], histories: Mapping[int, History]) -> None:
         """Where a result has a history, each use of it leads there, as a second derivative must."""
         self._histories = histories
-        with self._as_in_the_call():
-            inputs = [x.detach() if isinstance(x, torch.Tensor) else x for x in self._given]
-            for n in differentiable:  # An alias keeps the hooks of a parameter from running twice.
-                source = self._given[n] if self._given[n].requires_grad else inputs[n].requires_grad_()
-                inputs[n] = self._inputs[n] = autograd.alias(source)
+        with self._as_in_the_call(), contextlib.ExitStack() as stack:
+            inputs, needed = self._given.copy(), set(differentiable)
+            for n, given in enumerate(self._given):
+                if not isinstance(given, torch.Tensor):
+                    continue
+                if given.is_leaf and given.requires_grad != (n in needed):
+                    # It may have been frozen or thawed since the call. Eager's graph has the edges of that
+                    # time, and yet a formula that has saved the leaf itself sees it as it is now.
+                    stack.callback(given.requires_grad_, given.requires_grad)
+                    given.requires_grad_(n in needed)
+                elif n in needed:  # An alias keeps the hooks of a parameter from running twice.
+                    inputs[n] = autograd.alias(given)
+                else:
+                    inputs[n] = given.detach()
+            self._inputs = {n: inputs[n] for n in differentiable}
             self._operators.run(self._fresh(inputs), self._symbols, self)
 
     def before_result(self, result: int, operand: torch.Tensor) -> torch.Tensor:
@@ -168,24 +181,26 @@ class Rerun:
         self._stops[result] = history.given_to(tensor) if history else autograd.alias(tensor)
         return self._stops[result]
 
-    def gradients(
-        self, group: Group, tangents: Mapping[int, torch.Tensor]
-    ) -> tuple[list[Any], dict[int, torch.Tensor]]:
-        """Those of the group's parents, and those of the inputs."""
-        self._check_ends(group)
-        parents, inputs = list(members(group.parents)), list(members(group.inputs))
-        ends = [self._stops[n] for n in parents] + [self._inputs[n] for n in inputs]
-        if not ends:
-            return [], {}
+    def of_results(self, results: Sequence[int], tangents: Mapping[int, torch.Tensor]) -> dict[int, Any]:
+        return self._gradients({n: self._stops[n] for n in results}, tangents)
+
+    def of_inputs(self, inputs: Sequence[int], tangents: Mapping[int, torch.Tensor]) -> dict[int, Any]:
+        """A leaf that has been frozen since the call takes no gradient."""
+        return self._gradients({n: self._inputs[n] for n in inputs if self._inputs[n].grad_fn}, tangents)
+
+    def _gradients(
+        self, ends: Mapping[int, torch.Tensor], tangents: Mapping[int, torch.Tensor]
+    ) -> dict[int, torch.Tensor]:
+        if not ends or not tangents:
+            return {}
         outputs = [self._results[n] for n in tangents]
         with self._is_busy:
             found = torch.autograd.grad(
-                outputs, ends, list(tangents.values()), True, self._creates_graph, allow_unused=True
+                outputs, [*ends.values()], [*tangents.values()], True, self._creates_graph, allow_unused=True
             )
-        pairs = zip(inputs, found[len(parents) :], strict=True)
-        return list(found[: len(parents)]), {n: gradient for n, gradient in pairs if gradient is not None}
+        return {n: gradient for n, gradient in zip(ends, found, strict=True) if gradient is not None}
 
-    def _check_ends(self, group: Group) -> None:
+    def check_ends(self, group: Group) -> None:
         """A view that was taken of a result before its last write would lead round it."""
         ends = {n: autograd.edge_of(tensor) for n, tensor in self._inputs.items()}
         first_stop = len(self._given)

@@ -17,6 +17,9 @@ OPERAND_NAMES = frozenset("bias input mat1 mat2 other self weight".split())
 # The methods of a node that attach a hook to it, or to a tensor that it made.
 HOOK_REGISTRARS = ("_register_hook_dict", "register_hook", "register_prehook")
 
+# Parts of the names of nodes.
+LINEAR_IN_EACH_OUTPUT = ("Split", "Unbind", "Rnn", "Lstm", "Gru", "Foreach")
+
 set_grad_enabled = C._set_grad_enabled
 
 
@@ -59,6 +62,19 @@ def asks_for_grad_mode(node: Any) -> bool:
     """Whether a custom backward function may have another formula for when it is differentiated."""
     backward = inspect.unwrap(node._forward_cls.backward) if hasattr(node, "_forward_cls") else None
     return "is_grad_enabled" in getattr(getattr(backward, "__code__", None), "co_names", ())
+
+
+def materializes_gradients(node: Any) -> bool:
+    """Whether a custom backward function gets zeros in the place of None. The flag itself cannot be read."""
+    if not (function := getattr(node, "_forward_cls", None)):
+        return False
+    codes = (getattr(inspect.unwrap(f), "__code__", None) for f in (function.forward, function.setup_context))
+    return all(code and not any("materialize_grads" in name for name in code.co_names) for code in codes)
+
+
+def ignores_absence(node: Any) -> bool:
+    """Whether its formula is known to be linear, and to take a missing gradient of an output for zeros."""
+    return not is_custom(node) and any(word in node.name() for word in LINEAR_IN_EACH_OUTPUT)
 
 
 def node_class(function: type[torch.autograd.Function]) -> Any:

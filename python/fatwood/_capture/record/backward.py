@@ -53,6 +53,10 @@ def record_backward(
         log.operators.obstacle = "has a hook on the gradient of a tensor that it makes"
     if tape.has_effects:
         log.operators.obstacle = "calls a custom operator that has effects"
+    if histories.has_unknown_formula or (histories.forks and log.operators.obstacle):
+        raise UnreplayableError("has a backward formula that depends on which results get a gradient")
+    if log.draws_in_backward and len(outputs) > 1:
+        raise UnreplayableError("has several results, and draws random numbers in its backward pass")
     trace.gradients = Gradients(list(values.values()), histories, log.operators)
 
 

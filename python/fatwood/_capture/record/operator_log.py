@@ -33,6 +33,7 @@ class OperatorLog:
     def __init__(self, tape: Tape) -> None:
         self.operators = Operators()
         self.hook_operands: set[Value] = set()  # What Python has used in the backward pass, outside formulas.
+        self.draws_in_backward = False  # A checkpoint that draws the same again does not count.
         self._tape = tape
         self._slots: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
         self._slot_count = FIRST_INNER_SLOT
@@ -97,6 +98,8 @@ class OperatorLog:
     def after(
         self, target: Any, args: Any, kwargs: dict[str, Any], result: Any, formula: Callable[[Any], Formula]
     ) -> None:
+        if self._tape.is_backward and not torch.is_grad_enabled():
+            self.draws_in_backward |= bool(operators.draws(target, args, kwargs))
         if self._tape.is_backward and (not self._open or torch.is_grad_enabled()):
             return  # In grad mode, it is a checkpoint that runs its forward pass again.
         results = flatten(result)
