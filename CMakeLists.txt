@@ -98,4 +98,14 @@ if(FATWOOD_TESTS)
     add_test(NAME ${name} COMMAND ${name})
     set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
   endforeach()
+
+  # Once a program has loaded it, it answers to the name of CUDA's driver.
+  add_library(mock_driver SHARED tests/c/mock/driver.c tests/c/mock/libraries.c)
+  set_target_properties(mock_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY mock)
+  target_include_directories(mock_driver PRIVATE include src)
+  target_link_libraries(mock_driver PRIVATE Threads::Threads)
+  target_sources(test_mock_driver PRIVATE tests/c/mock/host.c)
+  target_link_libraries(test_mock_driver PRIVATE mock_driver)
+  # A runpath would lose to a real driver in LD_LIBRARY_PATH.
+  target_link_options(test_mock_driver PRIVATE LINKER:--disable-new-dtags)
 endif()

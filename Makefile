@@ -30,7 +30,7 @@ CTEST = LD_LIBRARY_PATH="$$(printf '%s:' $(abspath $(VENV))/lib/*/site-packages/
 
 .PHONY: demo test test-sanitized test-emulated lint format docs bench bench-edges bench-standalone bench-scaling bench-overhead frozen wheel clean
 .PHONY: sweep-graphs sweep-math sweep-operators sweep-models fuzz fuzz-compiled fuzz-python fuzz-readers library example-c matrix
-.PHONY: sweep-verified sweep-modules fuzz-gradients
+.PHONY: sweep-verified sweep-modules sweep-cuda fuzz-gradients
 
 demo: install-demo
 	$(BIN)/python examples/demo.py
@@ -115,6 +115,9 @@ sweep-operators: install-test
 
 sweep-modules: install-test
 	$(TEST_TOOL) modules --device $(DEVICE) --jobs $(JOBS)
+
+sweep-cuda: install-test
+	$(TEST_TOOL) cuda_kernels
 
 sweep-models: install-test
 	$(BIN)/python -m pytest -m sweep

@@ -37,6 +37,18 @@ on_each_front_end = pytest.mark.parametrize(
 CALLS_BEFORE_A_GRAPH = 6
 
 
+def gpu_architecture():
+    """As in 86: what Fatwood compiles for."""
+    major, minor = torch.cuda.get_device_capability()
+    return min(10 * major + minor, int(os.environ.get("FATWOOD_CUDA_LIMIT") or 1000))
+
+
+def layers(width=64):
+    """A model on the GPU that is long enough for a graph."""
+    blocks = [(torch.nn.Linear(width, width), torch.nn.LayerNorm(width), torch.nn.Tanh()) for _ in range(5)]
+    return torch.nn.Sequential(*[module for block in blocks for module in block]).cuda()
+
+
 def graphs_for_short_plans():
     """Within it, a plan of any length may be replayed from a CUDA graph."""
     return mock.patch("fatwood._program.FEWEST_STEPS_IN_A_GRAPH", 1)

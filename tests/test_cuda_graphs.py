@@ -9,16 +9,11 @@ import torch
 from torch.testing import assert_close
 
 import fatwood
-from support import compiled, needs_gpu, on_each_front_end
+from support import compiled, layers, needs_gpu, on_each_front_end
 
 pytestmark = [needs_gpu]
 
 CALLS = 12
-
-
-def layers(width=64):
-    blocks = [(torch.nn.Linear(width, width), torch.nn.LayerNorm(width), torch.nn.Tanh()) for _ in range(5)]
-    return torch.nn.Sequential(*[module for block in blocks for module in block]).cuda()
 
 
 def assert_near(actual, expected):
@@ -77,6 +72,22 @@ def test_a_cache_is_written_in_place(compile):
 
 
 @on_each_front_end
+def test_a_growing_cache_leaves_the_rest_in_graphs(compile):
+    model = layers().requires_grad_(False)
+
+    def step(keys, x):
+        keys = torch.cat([keys, model(x)], 2)
+        return keys, model(torch.nn.functional.scaled_dot_product_attention(x, keys, keys))
+
+    run, keys = compile(step), torch.randn(2, 2, 3000, 64, device="cuda")
+    for _ in range(5 * CALLS):
+        x = torch.randn(2, 2, 1, 64, device="cuda")
+        assert_near(results := run(keys, x), step(keys, x))
+        keys = results[0]
+    assert fatwood.stats().cuda_graph_runs > 3 * CALLS
+
+
+@on_each_front_end
 def test_random_numbers_follow_the_generator(compile):
     model = layers()
     run, x = compile(lambda x: torch.nn.functional.dropout(model(x))), torch.randn(4, 64, device="cuda")
@@ -87,6 +98,7 @@ def test_random_numbers_follow_the_generator(compile):
             draws.append(torch.stack([run(x) for _ in range(CALLS)]))
     assert torch.equal(draws[1], draws[2])
     assert len((draws[2] == 0).unique(dim=0)) == CALLS
+    assert fatwood.stats().cuda_graph_runs
 
 
 @on_each_front_end

@@ -13,6 +13,7 @@ import torch
 
 import fatwood
 from fatwood import _host
+from support import run_python
 
 ROOT = Path(__file__).parents[1]
 INCLUDE = next(Path(torch.__file__).parents[1].glob("nvidia/*/include/cublasLt.h"), None)
@@ -98,6 +99,12 @@ def files_in(folder):
 def test_nvrtc_compiles_a_training_step(build, dtype):
     ((kernels, _),) = build(dtype)
     assert kernels >= 3
+
+
+def test_nvrtc_compiles_models_and_random_programs_for_every_architecture():
+    slice_of_sweep = "--in-turn", "--programs", "42", "--models", "llama", "gat"
+    done = run_python("-m", "cuda_kernels", *slice_of_sweep, PYTHONPATH=os.pathsep.join(sys.path))
+    assert re.fullmatch(r"44 subjects, \d{3,} kernels, 0 failures\n", done.stdout), done.stdout + done.stderr
 
 
 def test_a_build_for_rocm_is_not_taken_for_cuda(monkeypatch):
@@ -192,13 +199,17 @@ FW_CUBLAS_CONSTANTS(CONSTANT)
 SAME_PLACE(fw_lt_choice, workspace_bytes, cublasLtMatmulHeuristicResult_t, workspaceSize)
 SAME_PLACE(fw_lt_choice, reserved, cublasLtMatmulHeuristicResult_t, reserved)
 SAME_PLACE(fw_cu_attribute, value, CUlaunchAttribute, value)
-SAME_PLACE(fw_cu_launch, threads, CUlaunchConfig, blockDimX)
+SAME_PLACE(fw_cu_launch, grid.threads, CUlaunchConfig, blockDimX)
+SAME_PLACE(fw_cu_kernel_node, grid.threads, CUDA_KERNEL_NODE_PARAMS, blockDimX)
+SAME_PLACE(fw_cu_kernel_node, arguments, CUDA_KERNEL_NODE_PARAMS, kernelParams)
+SAME_PLACE(fw_cu_edge, type, CUgraphEdgeData, type)
 SAME_PLACE(fw_cu_launch, stream, CUlaunchConfig, hStream)
 SAME_PLACE(fw_cu_launch, attribute_count, CUlaunchConfig, numAttrs)
 
 // The compiler objects to a cast between functions whose arguments are passed differently.
 #define FUNCTION(result, name, parameters) result(*checked_##name) parameters = (result(*) parameters)name;
 FW_DRIVER_FUNCTIONS(FUNCTION)
+FW_EDGE_FUNCTIONS(FUNCTION)
 FW_NVRTC_FUNCTIONS(FUNCTION)
 FW_CUBLAS_FUNCTIONS(FUNCTION)
 """

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fatwood
 from fatwood._pytorch import generators
-from support import on_each_device, on_each_front_end
+from support import compiled, needs_gpu, on_each_device, on_each_front_end
 
 
 def assert_draws_as_eager(run, function, *inputs, calls=3, **closeness):
@@ -18,6 +18,22 @@ def assert_draws_as_eager(run, function, *inputs, calls=3, **closeness):
         outcomes.append([[each(*inputs) for _ in range(calls)], torch.rand(4, device=inputs[0].device)])
     assert fatwood.stats().runs >= calls - 1
     assert_close(outcomes[1], outcomes[0], **closeness)
+
+
+def generated_on_a_gpu(x):
+    return (
+        torch.rand_like(x),
+        torch.rand(3, 5, device=x.device),
+        torch.empty_like(x).uniform_(-0.3, 7),
+        torch.randint(-5, 1000, x.shape, device=x.device),
+        torch.randint_like(x, 9, dtype=torch.int32),
+        torch.empty_like(x).bernoulli_(0.2),
+        F.dropout(x, 0.3),
+    )
+
+
+def normal(x):
+    return torch.randn_like(x), torch.empty_like(x).normal_(2, 0.5)
 
 
 def mixed(x):
@@ -35,6 +51,18 @@ def mixed(x):
 
 def drawn_by_aten():
     return set(fatwood.stats().library_calls) | set(fatwood.stats().fallbacks)
+
+
+@needs_gpu
+@on_each_front_end
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rows", [3, 70_001])
+def test_a_gpus_kernels_generate_them(rows, dtype, compile):
+    x = torch.ones(rows, 40, dtype=dtype, device="cuda")
+    assert_draws_as_eager(compile(generated_on_a_gpu), generated_on_a_gpu, x, calls=6, rtol=0, atol=0)
+    # ATen's sine and cosine are the hardware's rough ones.
+    assert_draws_as_eager(compile(normal), normal, x, rtol=2 * torch.finfo(dtype).eps, atol=2e-5)
+    assert not drawn_by_aten()
 
 
 @on_each_front_end
@@ -71,6 +99,16 @@ def test_a_checkpoint_draws_its_mask_again(device, compile):
 
     x = torch.randn(7, 32, device=device, requires_grad=True)
     assert_draws_as_eager(gradient_of(compile(block)), gradient_of(block), x)
+
+
+@needs_gpu
+def test_the_callers_graph_draws_what_eager_would():
+    x, graph = torch.ones(64, 64, device="cuda"), torch.cuda.CUDAGraph()
+    run = compiled(generated_on_a_gpu)
+    run(x), run(x)
+    with torch.cuda.graph(graph):
+        results = run(x)
+    assert_draws_as_eager(lambda _: graph.replay() or [y.clone() for y in results], generated_on_a_gpu, x)
 
 
 @pytest.mark.parametrize("earlier", [0, 1, 623, 624])

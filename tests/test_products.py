@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 import fatwood
-from support import needs_gpu, on_each_device, on_each_front_end, relative_error, replay
+from support import gpu_architecture, needs_gpu, on_each_device, on_each_front_end, relative_error, replay
 
 BOUNDS = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 
@@ -88,7 +88,7 @@ def test_fp8_has_its_documented_error(dtype, freeze, rows, before):
     run = torch.compile(layer, backend="fatwood", options={"precision": "fp8", "freeze": freeze})
     run(x)
     errors = (run(x) - layer(x)).float().norm(dim=-1) / layer(x).float().norm(dim=-1)
-    has_fp8 = torch.cuda.get_device_capability() >= (8, 9)
+    has_fp8 = gpu_architecture() >= 89
     assert 0.02 * has_fp8 <= errors.median() <= errors.max() < 0.05
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -53,7 +52,7 @@ class Compiled:
 
     def __init__(self, tracer: Tracer, forward_outputs: int, title: str) -> None:
         self._tracer, self._title = tracer, title
-        self._backwards: dict[bytes, Program] = {}
+        self._backwards: dict[tuple[bytes, bool], Program] = {}
         self._turn = threading.Lock()  # The compiler works without the GIL.
         freezes = tracer.options.freeze and forward_outputs < 0
         facts, self.saved_tensor_count, saved_size_count = _core.compile(
@@ -67,21 +66,20 @@ class Compiled:
             tracer.options.tunes,
             freezes,
         )
-        self.forward = Program(
-            tracer, facts, title, tracer.constants, forward_outputs if forward_outputs >= 0 else sys.maxsize
-        )
+        self.forward = Program(tracer, facts, title, tracer.constants)
         if freezes:
             self.forward.substitute = Frozen(functools.partial(_split_off_weights, tracer, title, self._turn))
         self.saved_sizes = tracer.sizes.examples[:saved_size_count]
 
     def backward(self, present: bytes = b"") -> Program:
         """`present` has a 1 for each tangent that will be given and a 0 for each that is None."""
-        if present not in self._backwards:
+        key = present, _host.is_deterministic()  # It may have changed since the forward half ran.
+        if key not in self._backwards:
             title = f"{self._title}, backward"
             with self._turn, _compiling(title):
                 facts = _core.compile_backward(self._tracer.session, present)
-            self._backwards[present] = Program(self._tracer, facts, title, [])
-        return self._backwards[present]
+            self._backwards[key] = Program(self._tracer, facts, title, [])
+        return self._backwards[key]
 
     def saved_tensors_read(self, present: bytes) -> bytes:
         """A 1 for each saved tensor that this backward program reads. It takes None for the others."""

@@ -7,14 +7,16 @@ from typing import Any, NewType, TypeAlias, overload
 from fatwood._encoding import Meta, Size, Tagged
 
 Session = NewType("Session", object)
+Replays = NewType("Replays", object)
 Guards = NewType("Guards", object)
 
-# A program's number; how many steps, kernels, cache hits and quantized products it has; the GPU that does all
-# its work, or 0; the id of each step of the host; the inputs that it writes to; which are settled; the log.
-Facts: TypeAlias = tuple[int, int, int, int, int, int, list[int], list[int], bytes, str]
+# A program's number; how many steps, kernels, cache hits and quantized products it has; whether it uses a
+# GPU; the id of each step of the host; why a kernel is a slower one than was planned; the log.
+Facts: TypeAlias = tuple[int, int, int, int, int, bool, list[int], str | None, str]
 Step: TypeAlias = Callable[[list[Any], tuple[int, ...]], list[Any]]
 
 MAX_RANK: int
+FEWEST_STEPS_IN_A_GRAPH: int
 
 class UnsupportedError(RuntimeError): ...
 class UnavailableError(RuntimeError): ...
@@ -99,13 +101,13 @@ def run(
     program: int,
     steps: list[Step],
     inputs: list[Any],
-    place: Callable[..., Any] | None = None,
+    settings: int = 0,
+    replays: Replays | None = None,
     observe: Callable[[int, bytes], None] = ...,
     /,
-) -> list[Any]:
-    """Empties the list of inputs.
+) -> tuple[list[Any], bool]:
+    """The outputs, and whether a CUDA graph was launched. Empties the list of inputs.
 
-    `place` may make the tensor of given sizes and strides for an output, or for the number -1, a workspace.
     `observe` gets each step's number and the symbols before it runs, and then the number past the last.
     """
 
@@ -114,14 +116,14 @@ def instruction_set() -> str | None: ...
 def multiply_rate() -> float:
     """The most operations a second in float32 that this thread can do."""
 
+def replays(session: Session, program: int, capturable_steps: bytes, fewest_steps: int, /) -> Replays:
+    """The CUDA graphs that runs of a program will make."""
+
+def check_faults(session: Session, program: int, device: int, stream: int, /) -> None:
+    """Raises for any fault that an earlier run has left on the stream."""
+
 def twist(state: Any, bits: Any, /) -> bool:
     """Fills a vector of int64 from the state of a CPU generator, which it advances. False if it cannot."""
-
-def survey(inputs: list[Any], settled: bytes, /) -> tuple[bytes, bytes] | None:
-    """The layouts that are not settled, and the addresses, if all are ints, None or tensors on a GPU."""
-
-def copy_and_check(session: Session, program: int, stream: int, to: list[Any], sources: list[Any], /) -> bool:
-    """Raises for any fault of an earlier run. It copies dense tensors if they are few, and says if it has."""
 
 def pause_watching(pauses: bool, /) -> None:
     """Stops this thread's handlers of native calls, and from Python 3.11 on its profiler. Pauses nest."""

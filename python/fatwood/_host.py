@@ -1,5 +1,6 @@
 """What a run asks of PyTorch. The extension calls these functions by name."""
 
+import contextlib
 import os
 import sys
 import warnings
@@ -9,12 +10,13 @@ import torch
 
 from fatwood import _cache, _core, _nvidia, _pytorch
 from fatwood._encoding import DEVICES, DTYPES
-from fatwood._pytorch import eager, generators
+from fatwood._pytorch import cuda, eager, generators
 
 Dims = tuple[int, ...]
 
 stream = _pytorch.current_stream_address
 threads = torch.get_num_threads
+is_deterministic = torch.are_deterministic_algorithms_enabled
 
 
 def allocate(sizes: Dims, strides: Dims, dtype: int, device: int) -> torch.Tensor:
@@ -43,6 +45,15 @@ def reserve(device: int, count: int) -> list[torch.Tensor]:
     return generators.reserve(DEVICES[device], count)
 
 
+def divert(index: int, capture_stream: int) -> tuple[cuda.GraphPool, contextlib.ExitStack] | None:
+    """Operators are captured until the stack is closed, and their memory stays while the pool does."""
+    if not (pool := cuda.graph_pool(index)):
+        return None
+    undo = contextlib.ExitStack()
+    undo.enter_context(pool.serving(capture_stream))
+    return pool, undo
+
+
 def _shipped_library(stem: str) -> str | None:
     """The path of a CUDA library that was installed with PyTorch, if one was."""
     return _nvidia.library(
@@ -54,15 +65,22 @@ def nvrtc_path() -> str | None:
     return os.environ.get("FATWOOD_NVRTC") or _shipped_library("libnvrtc")
 
 
-def cuda_options() -> tuple[str, str | None, str | None, int]:
+def _architecture(variable: str) -> int:
+    text = os.environ.get(variable) or "0"
+    if not text.isdecimal():
+        raise ValueError(f"{variable} must be an architecture such as 86, not {text!r}")
+    return int(text)
+
+
+def cuda_options() -> tuple[str, str | None, str | None, int, int]:
     if torch.version.hip:  # Such a build calls its devices "cuda" too.
         raise _core.UnavailableError(
             "this PyTorch is built for ROCm, and Fatwood compiles only for NVIDIA's GPUs"
         )
-    architecture = int(os.environ.get("FATWOOD_CUDA_OFFLINE", "0"))
+    architectures = _architecture("FATWOOD_CUDA_OFFLINE"), _architecture("FATWOOD_CUDA_LIMIT")
     if problem := _cache.problem():
         warnings.warn(f"Fatwood: {problem}. {_cache.REMEDY}", RuntimeWarning, stacklevel=1)
-    return str(_cache.directory()), nvrtc_path(), _shipped_library("libcublasLt"), architecture
+    return str(_cache.directory()), nvrtc_path(), _shipped_library("libcublasLt"), *architectures
 
 
 def connect() -> None:

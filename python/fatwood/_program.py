@@ -3,20 +3,22 @@
 import functools
 import os
 import sys
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from fatwood import _core, _pytorch
-from fatwood._cuda_graphs import Graphs, Traits
 from fatwood._encoding import DEVICES, Route
 from fatwood._frozen import Run
 from fatwood._inspect import journal, observers
 from fatwood._inspect.plans import Plan, read_plan
+from fatwood._pytorch import cuda
 from fatwood._stats import totals
 from fatwood._tracer import Tracer
 
-FEWEST_STEPS_IN_A_GRAPH = 8  # Fewer are launched in less time than a replay takes.
+FEWEST_STEPS_IN_A_GRAPH = _core.FEWEST_STEPS_IN_A_GRAPH
 TIMED_RUNS = 4
 
 
@@ -29,21 +31,22 @@ class Program:
         facts: "_core.Facts",
         title: str,
         constants: list[torch.Tensor],
-        first_saved: int = sys.maxsize,
     ) -> None:
-        number, step_count, kernels, cache_hits, quantized, gpu, steps, written, settled, log = facts
+        number, step_count, kernels, cache_hits, quantized, self._uses_gpu, steps, warning, log = facts
         self.title = title
         self.calls_host = bool(steps)
         self._constants = constants
         self._describe = functools.partial(_core.describe, tracer.session, number)
-        self._copy_and_check = functools.partial(_core.copy_and_check, tracer.session, number)
-        self._launch = functools.partial(_core.run, tracer.session, number, tracer.steps)
-        self._unobserved: Run = self._launch
-        if gpu and step_count >= FEWEST_STEPS_IN_A_GRAPH and tracer.may_be_captured(steps):
-            traits = Traits(
-                self._launch, self._copy_and_check, DEVICES[gpu], frozenset(written), settled, first_saved
+        self._check_faults = functools.partial(_core.check_faults, tracer.session, number)
+        self._run = functools.partial(_core.run, tracer.session, number, tracer.steps)
+        self._replays = None
+        if self._uses_gpu and tracer.options.cuda_graphs:
+            capturable = bytes(step not in tracer.uncapturable for step in range(len(tracer.steps)))
+            self._replays = _core.replays(tracer.session, number, capturable, FEWEST_STEPS_IN_A_GRAPH)
+        if warning:
+            warnings.warn(
+                f"Fatwood uses a slower kernel in {title}, since {warning}", RuntimeWarning, stacklevel=1
             )
-            self._unobserved = Graphs(traits).run
         self.substitute: Run | None = None  # What runs in its place.
         self._waits = tracer.options.verify
         if log:
@@ -80,13 +83,21 @@ class Program:
     def run(self, inputs: list[Any]) -> list[Any]:
         """These inputs include the constants."""
         if not (journal.kept or self._waits or _pytorch.is_profiling()):
-            return self._unobserved(inputs)
+            return self._launch(inputs)
         if self._gpu and torch.cuda.is_current_stream_capturing():
-            return self._unobserved(inputs)
+            return self._launch(inputs)
         outputs = self._run_observed(inputs)
         if self._waits and self._gpu:
-            torch.cuda.synchronize(self._gpu)
-            self._copy_and_check(_pytorch.current_stream_address(self._gpu.index), [], [])
+            for device in {step.device for step in self._plan.steps if step.device}:
+                stream = torch.cuda.current_stream(DEVICES[device])
+                stream.synchronize()
+                self._check_faults(device, stream.cuda_stream)
+        return outputs
+
+    def _launch(self, inputs: list[Any], *observe: Callable[[int, bytes], None]) -> list[Any]:
+        settings = cuda.run_settings(with_libraries=self.calls_host) if self._uses_gpu else 0
+        outputs, has_replayed = self._run(inputs, settings, self._replays, *observe)
+        totals.cuda_graph_runs += has_replayed
         return outputs
 
     def _run_observed(self, inputs: list[Any]) -> list[Any]:
@@ -96,11 +107,11 @@ class Program:
             if timing.runs <= TIMED_RUNS:
                 return observers.run_timed(self._launch, inputs, timing, self._gpu)
         if not _pytorch.is_profiling():
-            return self._unobserved(inputs)
+            return self._launch(inputs)
         with torch.profiler.record_function(f"fatwood: {self.title}"):
             # The profiler has the names of a GPU's kernels from the driver.
             return (
-                self._unobserved(inputs)
+                self._launch(inputs)
                 if self._gpu
                 else observers.run_profiled(self._launch, inputs, self._plan)
             )

@@ -113,7 +113,7 @@ class Tracer:
         self._module, self._is_portable = module, is_portable
         self.options = options
         self._volatile = _pytorch.inputs_overwritten_afterwards(module.graph) | _inputs_not_kept(module.graph)
-        self._uncapturable: set[int] = set()  # Of the steps.
+        self.uncapturable: set[int] = set()  # The steps that no CUDA graph can hold.
         self._values: dict[Node, Any] = {}
         for node in module.graph.nodes:
             if node.op == "placeholder" and not _pytorch.is_tangent(node):
@@ -121,10 +121,6 @@ class Tracer:
         for node in in_binding_order(module.graph):
             self._values[node] = getattr(self, f"_trace_{node.op}")(node)
         self._values.clear()
-
-    def may_be_captured(self, steps: list[int]) -> bool:
-        """Whether a CUDA graph can hold a program with these steps."""
-        return self.options.cuda_graphs and self._uncapturable.isdisjoint(steps)
 
     def _input(self, example: Any, *roles: bool) -> Any:
         """The roles are whether it is a tangent, and whether the caller may overwrite it after the run."""
@@ -312,7 +308,7 @@ class Tracer:
             )
             is_repeatable = route == Route.LIBRARY and not draws
             if not is_repeatable and target is not _bytes_of:
-                self._uncapturable.add(len(self.steps))
+                self.uncapturable.add(len(self.steps))
             self.steps.append(
                 HostStep(target, ordered, [keys[n] for n in described.written], dtypes, len(results))
             )

@@ -35,8 +35,9 @@ static const char *cache_directory(fw_context *context) {
 
 static void close_device(void *resource) {
     fw_own_device *device = resource;
-    if (device->stream) {
+    if (device->stream && fw_enter_device(device, &(fw_error){0})) {
         device->gpu->driver.cuStreamDestroy_v2(device->stream);
+        fw_leave_device(device);
     }
     if (device->target) {
         device->target->destroy(device->target);
@@ -46,11 +47,13 @@ static void close_device(void *resource) {
 fw_own_device *fw_open_device(fw_context *context, const fw_load_options *options) {
     fw_own_device *device = FW_NEW(context, fw_own_device, 1);
     *device =
-        (fw_own_device){.number = read_device(context, options->device), .turn = PTHREAD_MUTEX_INITIALIZER};
+        (fw_own_device){.number = read_device(context, options->device), .lock = PTHREAD_MUTEX_INITIALIZER};
+    const char *limit = getenv("FATWOOD_CUDA_LIMIT");
     fw_cuda_options cuda = {.ordinal = (int)device->number - 1,
                             .cache_directory = cache_directory(context),
                             .nvrtc_path = options->nvrtc_path,
-                            .cublaslt_path = options->cublaslt_path};
+                            .cublaslt_path = options->cublaslt_path,
+                            .architecture_limit = limit ? (int)strtol(limit, NULL, 10) : 0};
     fw_error error = {0};
     fw_defer(context, close_device, device);
     device->target = device->number == FW_CPU ? fw_cpu_target_new(&error) : fw_cuda_target_new(&cuda, &error);
@@ -69,9 +72,9 @@ fw_own_device *fw_open_device(fw_context *context, const fw_load_options *option
 
 bool fw_enter_device(fw_own_device *device, fw_error *error) {
     if (device->gpu) {
-        pthread_mutex_lock(&device->turn);
-        if (!fw_cuda_enter(device->gpu, &device->previous, error)) {
-            pthread_mutex_unlock(&device->turn);
+        pthread_mutex_lock(&device->lock);
+        if (!fw_cuda_enter(device->gpu, &device->caller, error)) {
+            pthread_mutex_unlock(&device->lock);
             return false;
         }
     }
@@ -80,8 +83,8 @@ bool fw_enter_device(fw_own_device *device, fw_error *error) {
 
 void fw_leave_device(fw_own_device *device) {
     if (device->gpu) {
-        fw_cuda_leave(device->gpu, device->previous);
-        pthread_mutex_unlock(&device->turn);
+        fw_cuda_leave(device->gpu, device->caller);
+        pthread_mutex_unlock(&device->lock);
     }
 }
 
@@ -135,31 +138,4 @@ bool fw_device_wait(const fw_own_device *device, fw_error *error) {
     return !device->gpu ||
            fw_cuda_succeeded(device->gpu, device->gpu->driver.cuStreamSynchronize(device->stream),
                              "finish its work", error);
-}
-
-fw_cu_runnable fw_device_capture(const fw_own_device *device, bool (*work)(void *state), void *state) {
-    const fw_driver *driver = &device->gpu->driver;
-    fw_cu_graph graph = NULL;
-    fw_cu_runnable launches = NULL;
-    if (driver->cuStreamBeginCapture_v2(device->stream, FW_CU_STREAM_CAPTURE_MODE_RELAXED)) {
-        return NULL;
-    }
-    bool is_whole = work(state);
-    if (driver->cuStreamEndCapture(device->stream, &graph) == 0) {
-        launches =
-            is_whole && driver->cuGraphInstantiateWithFlags(&launches, graph, 0) == 0 ? launches : NULL;
-        driver->cuGraphDestroy(graph);
-    }
-    return launches;
-}
-
-bool fw_device_replay(const fw_own_device *device, fw_cu_runnable launches, fw_error *error) {
-    return fw_cuda_succeeded(device->gpu, device->gpu->driver.cuGraphLaunch(launches, device->stream),
-                             "launch a graph", error);
-}
-
-void fw_device_forget(const fw_own_device *device, fw_cu_runnable launches) {
-    if (launches) {
-        device->gpu->driver.cuGraphExecDestroy(launches);
-    }
 }

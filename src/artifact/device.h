@@ -12,9 +12,9 @@ typedef struct {
     const fw_cuda_device *gpu; // NULL for the CPU.
     fw_cu_stream stream;
 
-    // A GPU takes one run at a time, since they would share its flags for faults.
-    pthread_mutex_t turn;
-    fw_cu_context previous;
+    // A GPU takes one run at a time, since they would share its stream's faults.
+    pthread_mutex_t lock;
+    fw_cuda_caller caller;
 } fw_own_device;
 
 // It ends with the context.
@@ -31,10 +31,5 @@ void fw_device_free(const fw_own_device *device, void *memory, size_t bytes);
 // Either way, in the order of the queue. From NULL, it writes zeros.
 bool fw_device_copy(const fw_own_device *device, void *to, const void *from, size_t bytes, fw_error *error);
 bool fw_device_wait(const fw_own_device *device, fw_error *error);
-
-// Records what `work` launches on a GPU, and runs none of it. NULL if it cannot.
-fw_cu_runnable fw_device_capture(const fw_own_device *device, bool (*work)(void *state), void *state);
-bool fw_device_replay(const fw_own_device *device, fw_cu_runnable launches, fw_error *error);
-void fw_device_forget(const fw_own_device *device, fw_cu_runnable launches);
 
 #endif

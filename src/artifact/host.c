@@ -1,5 +1,7 @@
 #include "artifact/host.h"
 
+#include "base/threads.h"
+
 #include <stdlib.h>
 #include <sys/random.h>
 
@@ -52,8 +54,7 @@ static bool lease(fw_host *host, fw_device device, size_t bytes, fw_object *memo
 }
 
 // Every tensor that a run makes is dense.
-static bool allocate(fw_host *host, const fw_layout *layout, uint32_t output, fw_object *tensor) {
-    (void)output;
+static bool allocate(fw_host *host, const fw_layout *layout, fw_object *tensor) {
     size_t bytes = (size_t)fw_dtype_bytes(layout->dtype);
     for (int dim = 0; dim < layout->rank; dim++) {
         bytes *= (size_t)layout->sizes[dim];
@@ -108,8 +109,23 @@ static bool deliver(fw_host *host, uint32_t output, const fw_reference *tensor, 
     return true;
 }
 
+// Nothing can pause the threads of a program in C, so a library is captured only if there are none.
+static fw_capture_scope pause_others(fw_host *host) {
+    const fw_pauser *pauser = ((fw_own_host *)host)->pauser;
+    if (pauser) {
+        return pauser->pause(pauser->state);
+    }
+    return fw_has_foreign_threads() ? FW_CAPTURE_NOTHING : FW_CAPTURE_LIBRARIES;
+}
+
+static bool resume_others(fw_host *host) {
+    const fw_pauser *pauser = ((fw_own_host *)host)->pauser;
+    return !pauser || pauser->resume(pauser->state);
+}
+
 fw_own_host fw_own_host_new(const fw_own_device *device, const fw_pool *pool) {
     return (fw_own_host){.host = {pool, allocate, lease, give_back, draw_key, adopt, measure, find_stream,
-                                  release, deliver, NULL, NULL},
+                                  release, deliver, .pause_others = pause_others,
+                                  .resume_others = resume_others},
                          .device = device};
 }

@@ -13,10 +13,18 @@ typedef struct fw_own_block {
     uint32_t users;
 } fw_own_block;
 
+// For a caller that can pause its other threads: `pause_others` and `resume_others` of `fw_host`.
+typedef struct {
+    fw_capture_scope (*pause)(void *state);
+    bool (*resume)(void *state);
+    void *state;
+} fw_pauser;
+
 // A tensor's handle is its block, and a symbol's points to its value.
 typedef struct {
     fw_host host;
     const fw_own_device *device;
+    const fw_pauser *pauser; // Or NULL.
     fw_error *error;
     fw_own_block *blocks;
     fw_own_block **delivered; // For each output. Each has one use, which is the owner's to end.

@@ -1,17 +1,16 @@
 // Runs of a model, and what lasts between them.
 #include "artifact/model.h"
 
+#include "runtime/replay.h"
+
 #include <stdlib.h>
 #include <string.h>
-
-enum { RUNS_BEFORE_CAPTURE = 2 };
 
 struct fw_instance {
     const fw_model *model;
     fw_own_host own;
     int64_t symbols[FW_MOST_SYMBOLS]; // Of the last run, which have been checked.
     uint64_t streak;                  // How many runs have had them.
-    fw_cu_runnable launches;          // For these sizes and blocks, on a GPU.
 
     fw_object *arguments;
     fw_own_block **blocks; // The inputs on a GPU, then the outputs, and then the outputs of the run before.
@@ -73,6 +72,9 @@ fw_instance *fw_instance_new(const fw_model *model, fw_error *error) {
         return NULL;
     }
     instance->own.delivered = instance->blocks + model->inputs.count;
+    if (model->device->gpu) { // Without the memory for them, it launches as usual.
+        instance->own.host.replays = fw_replays_new(model->program, NULL, 0, FW_FEWEST_STEPS_IN_A_GRAPH);
+    }
     for (uint32_t n = 0; n < model->arguments.count; n++) {
         bool is_symbol = n < model->artifact.graph->bindings.count;
         instance->arguments[n] =
@@ -90,7 +92,7 @@ void fw_instance_free(fw_instance *instance) {
         return;
     }
     if (fw_enter_device(instance->model->device, &(fw_error){0})) {
-        fw_device_forget(instance->own.device, instance->launches);
+        fw_replays_free(instance->own.host.replays, &instance->own.host);
         fw_own_free_blocks(&instance->own, true);
         fw_leave_device(instance->model->device);
     }
@@ -116,8 +118,6 @@ static bool take_sizes(fw_instance *instance, const fw_ndarray *inputs) {
         }
         memcpy(instance->symbols, symbols, bytes);
         instance->streak = 0;
-        fw_device_forget(model->device, instance->launches);
-        instance->launches = NULL;
         let_go(instance->blocks, model->inputs.count);
     }
     instance->own.keeps_blocks = instance->streak++ > 0;
@@ -154,8 +154,7 @@ static bool take_inputs(fw_instance *instance, const fw_ndarray *inputs) {
     return true;
 }
 
-static bool launch(void *state) {
-    fw_instance *instance = state;
+static bool run_program(fw_instance *instance) {
     size_t count = instance->model->outputs.count;
     fw_own_block **earlier = instance->own.delivered + count;
     memcpy((void *)earlier, (const void *)instance->own.delivered, count * sizeof *earlier);
@@ -165,17 +164,6 @@ static bool launch(void *state) {
                                   instance->own.error);
     let_go(earlier, count);
     return is_done;
-}
-
-static bool run_program(fw_instance *instance) {
-    const fw_own_device *device = instance->model->device;
-    const fw_program_facts *facts = fw_program_describe(instance->model->program);
-    if (facts->sole_gpu && !facts->calls.count && instance->streak == RUNS_BEFORE_CAPTURE + 1) {
-        instance->launches = fw_device_capture(device, launch, instance);
-        *instance->own.error = (fw_error){0}; // If it could not be captured, it is launched as usual.
-    }
-    return instance->launches ? fw_device_replay(device, instance->launches, instance->own.error)
-                              : launch(instance);
 }
 
 static bool give_outputs(fw_instance *instance, const fw_ndarray *inputs, fw_ndarray *outputs) {
@@ -206,15 +194,21 @@ static bool give_outputs(fw_instance *instance, const fw_ndarray *inputs, fw_nda
         }
         outputs[n] = output;
     }
-    return fw_device_wait(device, error) && (!fw_program_describe(model->program)->sole_gpu ||
-                                             fw_program_check(model->program, device->stream, error));
+    return fw_device_wait(device, error) &&
+           fw_program_check(model->program, device->number, device->stream, error);
 }
 
 bool fw_instance_run(fw_instance *instance, const fw_ndarray *inputs, size_t input_count, fw_ndarray *outputs,
                      size_t output_count, fw_error *error) {
+    return fw_instance_run_with(instance, NULL, inputs, input_count, outputs, output_count, error);
+}
+
+bool fw_instance_run_with(fw_instance *instance, const fw_pauser *pauser, const fw_ndarray *inputs,
+                          size_t input_count, fw_ndarray *outputs, size_t output_count, fw_error *error) {
     const fw_model *model = instance->model;
     fw_error outcome = {0};
     instance->own.error = &outcome;
+    instance->own.pauser = pauser;
     if (input_count != model->inputs.count || output_count != model->outputs.count) {
         fw_error_set(&outcome, FW_ERROR_INVALID,
                      "the model is expected to get %u inputs and give %u outputs, not %zu and %zu",
@@ -222,10 +216,9 @@ bool fw_instance_run(fw_instance *instance, const fw_ndarray *inputs, size_t inp
     } else if (fw_enter_device(model->device, &outcome)) {
         bool is_done = take_sizes(instance, inputs) && take_inputs(instance, inputs) &&
                        run_program(instance) && give_outputs(instance, inputs, outputs);
-        if (!is_done &&
-            fw_program_describe(model->program)->sole_gpu) { // No fault may be left for another run.
+        if (!is_done) { // No fault may be left for another run.
             fw_device_wait(model->device, &outcome);
-            fw_program_check(model->program, model->device->stream, &(fw_error){0});
+            fw_program_check(model->program, model->device->number, model->device->stream, &(fw_error){0});
         }
         fw_leave_device(model->device);
     }

@@ -34,6 +34,10 @@ struct fw_model {
 // `file` must outlast the model, and be aligned as its data is.
 fw_model *fw_model_from_bytes(fw_bytes file, const fw_load_options *options, fw_error *error);
 
+// `fw_instance_run`, for a caller that can pause its other threads.
+bool fw_instance_run_with(fw_instance *instance, const fw_pauser *pauser, const fw_ndarray *inputs,
+                          size_t input_count, fw_ndarray *outputs, size_t output_count, fw_error *error);
+
 // ports.c
 void fw_describe_ports(fw_model *model);
 

@@ -57,6 +57,7 @@ static fw_tensor adopt(fw_trace *trace, fw_value call, uint32_t number, const fw
 
 void fw_call_host(fw_trace *trace, const fw_aten_call *call) {
     host_arguments found = {0};
+    trace->is_reserving = false;
     gather(trace, call->args, call->arg_count, &found);
     fw_call step = {call->id, found.windows.at,  found.sizes,       call->result_count + found.written.count,
                     {0},      call->has_effects, call->is_backward, call->is_guard};
@@ -153,4 +154,28 @@ static fw_value add_reservation(fw_lowering *l, fw_expr count, uint32_t result_c
 fw_value fw_reserve_bits(fw_lowering *l, fw_expr count) {
     return add_result(l->graph, add_reservation(l, count, 1), 0, &(fw_meta){.dtype = FW_I64}, FW_DIMS(count),
                       FW_DIMS(FW_ONE));
+}
+
+static fw_call *open_reservation(const fw_lowering *l) {
+    const fw_node *key = l->trace->is_reserving ? fw_node_of(l->graph, l->trace->reserved[0]) : NULL;
+    fw_call *call = key ? &l->graph->calls.at[fw_node_of(l->graph, key->operands[0])->number] : NULL;
+    return call && key->device == l->device && call->is_backward == l->trace->is_backward ? call : NULL;
+}
+
+fw_value fw_reserve_philox(fw_lowering *l, fw_expr words, fw_value *offset) {
+    fw_trace *trace = l->trace;
+    if (!open_reservation(l)) {
+        fw_value call = add_reservation(l, FW_ZERO, FW_COUNT(trace->reserved));
+        for (uint32_t n = 0; n < FW_COUNT(trace->reserved); n++) {
+            trace->reserved[n] =
+                add_result(l->graph, call, n, &(fw_meta){.dtype = FW_I64, .device = l->device},
+                           FW_SCALAR_SHAPE, FW_SCALAR_SHAPE);
+        }
+        trace->is_reserving = true;
+    }
+    fw_expr *taken = open_reservation(l)->sizes.at;
+    *offset =
+        fw_binary(l->graph, FW_OP_ADD, trace->reserved[1], fw_size(l->graph, trace->reserved[1], *taken));
+    *taken = fw_expr_add(l->algebra, *taken, words);
+    return trace->reserved[0];
 }

@@ -88,6 +88,7 @@ const fw_quantized *fw_find_quantized(const fw_lowering *l, fw_value matrix); //
 fw_value fw_random_key(fw_lowering *l);
 
 // The results of FW_RESERVE_CALL, for this call alone.
+fw_value fw_reserve_philox(fw_lowering *l, fw_expr words, fw_value *offset);
 fw_value fw_reserve_bits(fw_lowering *l, fw_expr count);
 
 // A random operator with ATen's numbers, or FW_NONE if only ATen can draw them.

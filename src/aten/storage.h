@@ -35,6 +35,9 @@ struct fw_trace {
     FW_VECTOR(fw_quantized) weights;
     fw_map weight_numbers; // By the value that each one is when spelled out.
     uint32_t key_count;
+    // The key and the offset of a reservation that later draws may extend, as long as no other call can draw.
+    bool is_reserving;
+    fw_value reserved[2];
     bool is_backward; // Of the current call.
 };
 

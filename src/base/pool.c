@@ -130,7 +130,7 @@ const fw_pool *fw_pool_new(fw_context *context, int threads) {
     pthread_sigmask(SIG_SETMASK, &all, &before); // The program's signals are not for these threads.
     while (team->thread_count + 1 < threads &&
            !pthread_create(&team->threads[team->thread_count], NULL, serve, team)) {
-        team->thread_count++;
+        pthread_setname_np(team->threads[team->thread_count++], FW_THREAD_NAME);
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return &team->pool;

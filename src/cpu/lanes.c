@@ -18,7 +18,7 @@ static void draw_lanes(fw_frame *frame, int64_t count) {
     uint32_t words[4];
     for (int64_t lane = 0; lane < count; lane++) {
         if (lane == 0 || keys[lane] != keys[lane - 1] || positions[lane] >> 2 != positions[lane - 1] >> 2) {
-            fw_philox((uint64_t)keys[lane], (uint64_t)positions[lane] >> 2, words);
+            fw_philox((uint64_t)keys[lane], 0, (uint64_t)positions[lane] >> 2, words);
         }
         frame->result.i32[lane] = (int32_t)words[positions[lane] & 3];
     }

@@ -1,9 +1,9 @@
 #include "cuda/compile.h"
 
+#include "base/cpus.h"
 #include "base/map.h"
 
 #include <pthread.h>
-#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -52,8 +52,8 @@ void fw_cuda_compiler_free(fw_cuda_compiler *compiler) {
     if (!compiler) {
         return;
     }
-    fw_cu_context previous = NULL;
-    bool has_entered = fw_cuda_enter(compiler->device, &previous, &(fw_error){0});
+    fw_cuda_caller caller;
+    bool has_entered = fw_cuda_enter(compiler->device, &caller, &(fw_error){0});
     for (size_t n = 0; n < BUCKETS; n++) {
         while (compiler->buckets[n]) {
             module *first = compiler->buckets[n];
@@ -65,7 +65,7 @@ void fw_cuda_compiler_free(fw_cuda_compiler *compiler) {
         }
     }
     if (has_entered) {
-        fw_cuda_leave(compiler->device, previous);
+        fw_cuda_leave(compiler->device, caller);
     }
     pthread_mutex_destroy(&compiler->lock);
     free(compiler);
@@ -75,7 +75,7 @@ const fw_cubin_cache *fw_cuda_cache_of(const fw_cuda_compiler *compiler) {
     return &compiler->cache;
 }
 
-const fw_cuda_function *fw_cuda_submit(fw_cuda_batch *batch, const char *source, const char *name) {
+fw_cuda_function *fw_cuda_submit(fw_cuda_batch *batch, const char *source, const char *name) {
     fw_cuda_function *function = FW_NEW(batch->context, fw_cuda_function, 1);
     *function = (fw_cuda_function){.source = source, .name = name};
     FW_PUSH(batch->context, batch->functions, function);
@@ -132,8 +132,7 @@ static void run_job(void *state, int64_t task, int worker) {
 }
 
 static void run_jobs(job_list *list) {
-    cpu_set_t cores;
-    int threads = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : MAX_THREADS;
+    int threads = list->count > 1 ? fw_usable_cpus("") : 1;
     fw_pool pool = fw_spawning_pool(FW_MIN(threads, MAX_THREADS));
     fw_parallel_for(&pool, list->count, run_job, list);
     for (uint32_t n = 0; n < list->count; n++) {
@@ -144,92 +143,71 @@ static void run_jobs(job_list *list) {
     }
 }
 
-static bool add_module(fw_cuda_compiler *compiler, const job *done, fw_error *error) {
-    if (done->error.status != FW_OK) {
-        *error = done->error;
-        return false;
-    }
+static void add_module(fw_cuda_compiler *compiler, const job *done, fw_error *error) {
     const fw_cuda_device *device = compiler->device;
     size_t bytes = strlen(done->source) + 1;
-    module *added = calloc(1, sizeof *added + bytes);
-    if (!added) {
-        return fw_error_set(error, FW_ERROR_MEMORY, "out of memory while loading a kernel");
-    }
-    memcpy(added->source, done->source, bytes);
-    if (!device->is_offline &&
-        !fw_cuda_succeeded(device, device->driver.cuModuleLoadData(&added->handle, done->cubin.at),
-                           "load a kernel", error)) {
+    module *added = done->error.status ? NULL : calloc(1, sizeof *added + bytes);
+    if (done->error.status) {
+        fw_error_set(error, done->error.status, "%s", done->error.message);
+    } else if (!added) {
+        fw_error_set(error, FW_ERROR_MEMORY, "out of memory while loading a kernel");
+    } else if (device->is_offline ||
+               fw_cuda_succeeded(device, device->driver.cuModuleLoadData(&added->handle, done->cubin.at),
+                                 "load a kernel", error)) {
+        memcpy(added->source, done->source, bytes);
+        *find_module(compiler, done->source) = added;
+    } else {
         free(added);
-        return false;
     }
-    *find_module(compiler, done->source) = added;
-    return true;
-}
-
-static bool add_modules(const job_list *list, fw_error *error) {
-    for (uint32_t n = 0; n < list->count; n++) {
-        if (!add_module(list->compiler, &list->jobs[n], error)) {
-            return false;
-        }
-    }
-    return true;
 }
 
 static bool resolve(fw_cuda_compiler *compiler, fw_cuda_function *function, fw_error *error) {
-    const fw_driver *driver = &compiler->device->driver;
-    const module *home = *find_module(compiler, function->source);
-    fw_cu_enum result = driver->cuModuleGetFunction(&function->handle, home->handle, function->name);
-    return fw_cuda_succeeded(compiler->device, result, "prepare a kernel", error);
+    const fw_cuda_device *device = compiler->device;
+    const module *loaded = *find_module(compiler, function->source);
+    if (!loaded || device->is_offline) {
+        return loaded;
+    }
+    fw_cu_function handle = NULL;
+    fw_cu_enum result = device->driver.cuModuleGetFunction(&handle, loaded->handle, function->name);
+    function->handle = result ? NULL : handle;
+    return fw_cuda_succeeded(device, result, "prepare a kernel", error);
 }
 
-static void load(const job_list *list, fw_cuda_batch *batch, fw_error *error) {
+// Whether it has every function that is not optional.
+static bool load(const job_list *list, fw_cuda_batch *batch) {
     const fw_cuda_device *device = list->compiler->device;
-    fw_cu_context previous = NULL;
-    if (!fw_cuda_enter(device, &previous, error)) {
-        return;
+    fw_cuda_caller caller = {0};
+    if (!device->is_offline && !fw_cuda_enter(device, &caller, &batch->failure)) {
+        return false;
     }
-    // Loading belongs to no stream, and must not spoil a capture that is under way.
-    fw_cu_enum mode = FW_CU_STREAM_CAPTURE_MODE_RELAXED;
-    device->driver.cuThreadExchangeStreamCaptureMode(&mode);
-    bool is_loaded = add_modules(list, error);
-    for (uint32_t n = 0; n < batch->functions.count && is_loaded; n++) {
-        is_loaded = resolve(list->compiler, batch->functions.at[n], error);
+    for (uint32_t n = 0; n < list->count; n++) {
+        add_module(list->compiler, &list->jobs[n], &batch->failure);
     }
-    device->driver.cuThreadExchangeStreamCaptureMode(&mode);
-    fw_cuda_leave(device, previous);
+    bool is_whole = true;
+    for (uint32_t n = 0; n < batch->functions.count; n++) {
+        fw_cuda_function *function = batch->functions.at[n];
+        is_whole &= resolve(list->compiler, function, &batch->failure) || function->is_optional;
+    }
+    if (!device->is_offline) {
+        fw_cuda_leave(device, caller);
+    }
+    return is_whole;
 }
 
 uint32_t fw_cuda_compile(fw_cuda_compiler *compiler, fw_cuda_batch *batch) {
     job_list list = {.compiler = compiler, .jobs = FW_NEW(batch->context, job, batch->functions.count)};
-    fw_error error = {0};
     pthread_mutex_lock(&compiler->lock);
     list_jobs(&list, batch);
     run_jobs(&list);
-    if (compiler->device->is_offline) {
-        add_modules(&list, &error);
-    } else {
-        load(&list, batch, &error);
-    }
+    bool is_whole = load(&list, batch);
     pthread_mutex_unlock(&compiler->lock);
     for (uint32_t n = 0; n < list.count; n++) {
         free(list.jobs[n].cubin.at);
     }
-    if (error.status != FW_OK) {
-        fw_fail(batch->context, error.status, "%s", error.message);
+    bool lacks_memory = batch->failure.status == FW_ERROR_MEMORY;
+    if (!is_whole || lacks_memory) {
+        fw_fail(batch->context, lacks_memory ? FW_ERROR_MEMORY : FW_ERROR_UNAVAILABLE, "%s",
+                batch->failure.message);
     }
     return list.cache_hits;
-}
-
-bool fw_cuda_launch(const fw_cuda_device *device, const fw_cuda_function *function, fw_cuda_grid grid,
-                    void **arguments, fw_queue *queue) {
-    static const fw_cu_attribute overlap = {FW_CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
-    enum { WIDEST_GRID = 1 << 30 };
-    fw_cu_launch launch = {.blocks = {(unsigned)FW_MIN(grid.blocks, WIDEST_GRID),
-                                      (unsigned)((grid.blocks - 1) / WIDEST_GRID + 1), 1},
-                           .threads = {(unsigned)grid.threads, 1, 1},
-                           .stream = queue->stream,
-                           .attributes = &overlap,
-                           .attribute_count = grid.overlaps && device->overlaps_kernels};
-    fw_cu_enum result = device->driver.cuLaunchKernelEx(&launch, function->handle, arguments, NULL);
-    return fw_cuda_succeeded(device, result, "launch a kernel", queue->error);
 }

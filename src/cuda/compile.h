@@ -18,30 +18,23 @@ typedef struct {
     const char *source;    // Includes no header.
     const char *name;      // Of an `extern "C" __global__` function in it.
     fw_cu_function handle; // Set when its batch is compiled, unless the device is offline.
+    bool is_optional;      // If it cannot be compiled or loaded, it is left without a handle.
 } fw_cuda_function;
 
 // Functions to compile side by side. Starts as `{.context = context}`.
 typedef struct {
     fw_context *context;
     FW_VECTOR(fw_cuda_function *) functions;
+    fw_error failure; // Of the first source that could not be compiled or loaded.
 } fw_cuda_batch;
 
 // Adds a function, which the batch's context owns. The strings must last until the batch is compiled.
 // Several functions may share a source, which is then compiled once. Sources are compiled without fast math
 // and with `--fmad=false`, so a product and a sum fuse only where `fmaf` says so.
-const fw_cuda_function *fw_cuda_submit(fw_cuda_batch *batch, const char *source, const char *name);
+fw_cuda_function *fw_cuda_submit(fw_cuda_batch *batch, const char *source, const char *name);
 
-// Unwinds on failure. Returns how many sources came from the disk cache.
+// Returns how many sources came from the disk cache. Unwinds if a function that is not optional fails, with
+// FW_ERROR_UNAVAILABLE unless memory is out.
 uint32_t fw_cuda_compile(fw_cuda_compiler *compiler, fw_cuda_batch *batch);
-
-typedef struct {
-    int64_t blocks; // At least 1. Past 2^30, they are rows of that many.
-    int threads;
-    bool overlaps; // It may start while earlier kernels run, since it calls the prelude's `await_earlier`.
-} fw_cuda_grid;
-
-// `arguments` points to each of the function's arguments. The launch goes to the queue's stream.
-bool fw_cuda_launch(const fw_cuda_device *device, const fw_cuda_function *function, fw_cuda_grid grid,
-                    void **arguments, fw_queue *queue);
 
 #endif

@@ -14,6 +14,9 @@ typedef struct {
     // If not 0, an architecture such as 90. The target then needs no driver and cannot run, and its `load`
     // compiles both variants of every kernel.
     int offline;
+
+    // If not 0, a GPU that is newer than this architecture uses only its instructions and limits.
+    int architecture_limit;
 } fw_cuda_options;
 
 // NULL after setting the error, which is FW_ERROR_UNAVAILABLE if the driver or NVRTC is missing.

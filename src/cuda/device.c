@@ -18,7 +18,7 @@ static bool ask(const fw_cuda_device *device, fw_cu_enum attribute, int *value, 
     return fw_cuda_succeeded(device, result, "describe the device", error);
 }
 
-static bool describe(fw_cuda_device *device, fw_error *error) {
+static bool describe(fw_cuda_device *device, int limit, fw_error *error) {
     int major = 0;
     int minor = 0;
     bool is_known =
@@ -26,7 +26,8 @@ static bool describe(fw_cuda_device *device, fw_error *error) {
         ask(device, FW_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, &minor, error) &&
         ask(device, FW_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, &device->multiprocessors, error) &&
         ask(device, FW_CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, &device->cache_bytes, error);
-    device->architecture = 10 * major + minor;
+    device->is_held = limit && limit < 10 * major + minor;
+    device->architecture = device->is_held ? limit : 10 * major + minor;
     device->overlaps_kernels = device->architecture >= 90 && device->driver_version >= 12030;
     return is_known;
 }
@@ -39,20 +40,23 @@ static void imagine(fw_cuda_device *device, int architecture) {
     device->overlaps_kernels = architecture >= 90;
 }
 
-static bool attach(fw_cuda_device *device, int ordinal, fw_error *error) {
+static bool attach(fw_cuda_device *device, const fw_cuda_options *options, fw_error *error) {
     static const char *const sonames[] = {"libcuda.so.1", NULL};
     static const char *const names[] = {FW_DRIVER_FUNCTIONS(FW_LIBRARY_NAME) NULL};
+    static const char *const edge_names[] = {FW_EDGE_FUNCTIONS(FW_LIBRARY_NAME) NULL};
     const fw_driver *driver = &device->driver;
     if (!fw_library_bind(NULL, sonames, names, &device->driver, error)) {
         return false;
     }
     if (!fw_cuda_succeeded(device, driver->cuInit(0), "start", error) ||
         !fw_cuda_succeeded(device, driver->cuDriverGetVersion(&device->driver_version), "start", error) ||
-        !fw_cuda_succeeded(device, driver->cuDeviceGet(&device->handle, ordinal), "find the device", error)) {
+        !fw_cuda_succeeded(device, driver->cuDeviceGet(&device->handle, options->ordinal), "find the device",
+                           error)) {
         error->status = FW_ERROR_UNAVAILABLE;
         return false;
     }
-    return describe(device, error) &&
+    return describe(device, options->architecture_limit, error) &&
+           (!device->overlaps_kernels || fw_library_bind(NULL, sonames, edge_names, &device->edges, error)) &&
            fw_cuda_succeeded(device, driver->cuDevicePrimaryCtxRetain(&device->context, device->handle),
                              "open the device", error);
 }
@@ -61,7 +65,7 @@ bool fw_cuda_device_open(fw_cuda_device *device, const fw_cuda_options *options,
     *device = (fw_cuda_device){0};
     if (options->offline) {
         imagine(device, options->offline);
-    } else if (!attach(device, options->ordinal, error)) {
+    } else if (!attach(device, options, error)) {
         return false;
     }
     if (options->cublaslt_path) {
@@ -82,19 +86,25 @@ void fw_cuda_device_close(fw_cuda_device *device) {
     *device = (fw_cuda_device){0};
 }
 
-bool fw_cuda_enter(const fw_cuda_device *device, fw_cu_context *previous, fw_error *error) {
+bool fw_cuda_enter(const fw_cuda_device *device, fw_cuda_caller *caller, fw_error *error) {
+    const fw_driver *driver = &device->driver;
+    *caller = (fw_cuda_caller){NULL, FW_CU_STREAM_CAPTURE_MODE_RELAXED};
     if (device->is_offline) {
         return fw_error_set(error, FW_ERROR_UNAVAILABLE, "an offline CUDA target cannot run");
     }
-    fw_cu_enum result = device->driver.cuCtxGetCurrent(previous);
-    if (result == 0 && *previous != device->context) {
-        result = device->driver.cuCtxSetCurrent(device->context);
+    fw_cu_enum result = driver->cuCtxGetCurrent(&caller->context);
+    if (result == 0 && caller->context != device->context) {
+        result = driver->cuCtxSetCurrent(device->context);
     }
+    result = result ? result : driver->cuThreadExchangeStreamCaptureMode(&caller->capture_mode);
     return fw_cuda_succeeded(device, result, "select the device", error);
 }
 
-void fw_cuda_leave(const fw_cuda_device *device, fw_cu_context previous) {
-    if (previous != device->context) {
-        device->driver.cuCtxSetCurrent(previous);
+// In a run over several devices, the current context may be any of theirs.
+void fw_cuda_leave(const fw_cuda_device *device, fw_cuda_caller caller) {
+    fw_cu_context current = NULL;
+    device->driver.cuThreadExchangeStreamCaptureMode(&caller.capture_mode);
+    if (device->driver.cuCtxGetCurrent(&current) || current != caller.context) {
+        device->driver.cuCtxSetCurrent(caller.context);
     }
 }

@@ -5,6 +5,7 @@
 #include "cuda/library.h"
 
 #include <stddef.h>
+#include <stdint.h>
 
 // The tags are CUDA's own, so that a test can compare these declarations with the real ones.
 typedef struct CUctx_st *fw_cu_context;
@@ -12,6 +13,7 @@ typedef struct CUmod_st *fw_cu_module;
 typedef struct CUfunc_st *fw_cu_function;
 typedef struct CUstream_st *fw_cu_stream;
 typedef struct CUgraph_st *fw_cu_graph;
+typedef struct CUgraphNode_st *fw_cu_node;
 typedef struct CUgraphExec_st *fw_cu_runnable;
 typedef unsigned long long fw_cu_address;
 typedef unsigned fw_cu_enum; // A result is one, and 0 is success.
@@ -26,10 +28,26 @@ typedef struct {
 
 typedef struct {
     unsigned blocks[3], threads[3], shared_bytes;
+} fw_cu_grid;
+
+typedef struct {
+    fw_cu_grid grid;
     fw_cu_stream stream;
     const fw_cu_attribute *attributes;
     unsigned attribute_count;
 } fw_cu_launch;
+
+typedef struct {
+    fw_cu_function function;
+    fw_cu_grid grid;
+    void **arguments, **extra;
+    void *kernel;
+    fw_cu_context context;
+} fw_cu_kernel_node;
+
+typedef struct {
+    unsigned char from_port, to_port, type, reserved[5];
+} fw_cu_edge;
 
 #define FW_DRIVER_FUNCTIONS(X)                                                                      \
     X(fw_cu_enum, cuInit, (unsigned))                                                               \
@@ -52,6 +70,15 @@ typedef struct {
     X(fw_cu_enum, cuStreamDestroy_v2, (fw_cu_stream))                                               \
     X(fw_cu_enum, cuStreamBeginCapture_v2, (fw_cu_stream, fw_cu_enum))                              \
     X(fw_cu_enum, cuStreamEndCapture, (fw_cu_stream, fw_cu_graph *))                                \
+    X(fw_cu_enum, cuGraphCreate, (fw_cu_graph *, unsigned))                                         \
+    X(fw_cu_enum, cuGraphAddKernelNode_v2,                                                          \
+      (fw_cu_node *, fw_cu_graph, const fw_cu_node *, size_t, const fw_cu_kernel_node *))           \
+    X(fw_cu_enum, cuGraphAddChildGraphNode,                                                         \
+      (fw_cu_node *, fw_cu_graph, const fw_cu_node *, size_t, fw_cu_graph))                         \
+    X(fw_cu_enum, cuGraphGetNodes, (fw_cu_graph, fw_cu_node *, size_t *))                           \
+    X(fw_cu_enum, cuGraphNodeGetType, (fw_cu_node, fw_cu_enum *))                                   \
+    X(fw_cu_enum, cuGraphExecKernelNodeSetParams_v2,                                                \
+      (fw_cu_runnable, fw_cu_node, const fw_cu_kernel_node *))                                      \
     X(fw_cu_enum, cuGraphInstantiateWithFlags, (fw_cu_runnable *, fw_cu_graph, unsigned long long)) \
     X(fw_cu_enum, cuGraphLaunch, (fw_cu_runnable, fw_cu_stream))                                    \
     X(fw_cu_enum, cuGraphDestroy, (fw_cu_graph))                                                    \
@@ -64,6 +91,16 @@ typedef struct {
     X(fw_cu_enum, cuMemcpyAsync, (fw_cu_address, fw_cu_address, size_t, fw_cu_stream))              \
     X(fw_cu_enum, cuMemsetD8Async, (fw_cu_address, unsigned char, size_t, fw_cu_stream))
 
+// From CUDA 12.3, in which an edge of a graph can let a kernel start early.
+#define FW_EDGE_FUNCTIONS(X)                                                                            \
+    X(fw_cu_enum, cuGraphAddDependencies_v2,                                                            \
+      (fw_cu_graph, const fw_cu_node *, const fw_cu_node *, const fw_cu_edge *, size_t))                \
+    X(fw_cu_enum, cuStreamBeginCaptureToGraph,                                                          \
+      (fw_cu_stream, fw_cu_graph, const fw_cu_node *, const fw_cu_edge *, size_t, fw_cu_enum))          \
+    X(fw_cu_enum, cuStreamGetCaptureInfo_v3,                                                            \
+      (fw_cu_stream, fw_cu_enum *, uint64_t *, fw_cu_graph *, const fw_cu_node **, const fw_cu_edge **, \
+       size_t *))
+
 // X(CUDA's name, its value). Ours has the prefix FW_.
 #define FW_DRIVER_CONSTANTS(X)                                  \
     X(CUDA_ERROR_OUT_OF_MEMORY, 2)                              \
@@ -72,6 +109,10 @@ typedef struct {
     X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)         \
     X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)         \
     X(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6) \
+    X(CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC, 1)                 \
+    X(CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, 1)                \
+    X(CU_GRAPH_NODE_TYPE_KERNEL, 0)                             \
+    X(CU_STREAM_CAPTURE_STATUS_ACTIVE, 1)                       \
     X(CU_MEMHOSTALLOC_DEVICEMAP, 2)                             \
     X(CU_STREAM_NON_BLOCKING, 1)                                \
     X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)
@@ -85,5 +126,9 @@ enum {
 typedef struct {
     FW_DRIVER_FUNCTIONS(FW_LIBRARY_FIELD)
 } fw_driver;
+
+typedef struct {
+    FW_EDGE_FUNCTIONS(FW_LIBRARY_FIELD)
+} fw_driver_edges;
 
 #endif

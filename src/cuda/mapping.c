@@ -6,7 +6,8 @@ enum {
     BLOCK = 256,
     WARP = 32,
     MAX_TEAM = 1024,
-    THREADS_PER_MULTIPROCESSOR = 512
+    THREADS_PER_MULTIPROCESSOR = 512,
+    SHARED_BYTES = 48 << 10 // What a block may declare, on every architecture.
 };
 
 bool fw_is_packed(const fw_kernel *kernel, const fw_inst *access, int width) {
@@ -78,6 +79,33 @@ static bool gains_by_overlap(const fw_kernel *kernel) {
     return points <= MOST_READ && (stores_in_pass ? points : rows) <= MOST_WRITTEN;
 }
 
+// As `join_along` and `join_across` of the prelude use it.
+fw_shared_memory fw_shared_memory_of(const fw_kernel *kernel, fw_mapping mapping) {
+    int widest = 0;
+    for (const fw_inst *inst = kernel->insts.at; inst < kernel->insts.at + kernel->insts.count; inst++) {
+        widest = inst->kind == FW_INST_REDUCE ? FW_MAX(widest, fw_dtype_bytes(inst->dtype)) : widest;
+    }
+    if (kernel->vector_loop >= kernel->outer_count) {
+        return (fw_shared_memory){mapping.team > WARP ? mapping.team / WARP * widest : 0, 0};
+    }
+    int spans = mapping.team * mapping.rows / FW_MAX(mapping.rows, WARP);
+    int joined = spans > 1 ? mapping.width * mapping.rows * widest : 0;
+    return (fw_shared_memory){spans * joined, joined};
+}
+
+static bool fits(const fw_kernel *kernel, fw_mapping mapping) {
+    fw_shared_memory needed = fw_shared_memory_of(kernel, mapping);
+    int threads = mapping.team * mapping.rows;
+    return threads >= WARP && threads <= MAX_TEAM &&
+           needed.partial_bytes + needed.joined_bytes <= SHARED_BYTES;
+}
+
+fw_mapping fw_plainest_mapping(const fw_kernel *kernel) {
+    // A kept row would need a register for each column.
+    int team = kernel->keeps_rows ? BLOCK : 1;
+    return (fw_mapping){.is_general = true, .width = 1, .team = team, .rows = BLOCK / team, .turns = 1};
+}
+
 fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, const fw_cuda_device *device) {
     fw_mapping mapping = {is_general, is_general ? 1 : choose_width(kernel), 1, BLOCK, 1, false};
     double points[2] = {1, 1};
@@ -101,6 +129,9 @@ fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, const fw_cuda
         }
         mapping.rows = FW_MAX(BLOCK / mapping.team,
                               FW_MIN(2 * SECTOR_ELEMENTS / mapping.width, MAX_TEAM / mapping.team));
+        while (mapping.team > 1 && !fits(kernel, mapping)) {
+            mapping.team /= 2;
+        }
     } else {
         int per_thread = kernel->keeps_rows ? 24 / mapping.width : 32 / FW_MAX(mapping.width / 2, 1);
         while (mapping.team < MAX_TEAM && mapping.team < columns &&
@@ -138,8 +169,7 @@ int fw_vary_mapping(const fw_kernel *kernel, fw_mapping mappings[FW_MOST_MAPPING
             other.rows = powers[n] < 0 ? other.rows >> -powers[n] : other.rows;
             other.turns = powers[n] > 0 ? other.turns << powers[n] : other.turns;
         }
-        int threads = other.team * other.rows;
-        if (threads >= WARP && threads <= MAX_TEAM) {
+        if (fits(kernel, other)) {
             mappings[count++] = other;
         }
     }

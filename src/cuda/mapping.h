@@ -15,6 +15,16 @@ typedef struct {
 
 fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, const fw_cuda_device *device);
 
+// Each thread takes whole rows alone, one element at a time.
+fw_mapping fw_plainest_mapping(const fw_kernel *kernel);
+
+// The shared memory in which the teams of a block join. A kernel's reductions use it one after another.
+typedef struct {
+    int partial_bytes, joined_bytes;
+} fw_shared_memory;
+
+fw_shared_memory fw_shared_memory_of(const fw_kernel *kernel, fw_mapping mapping);
+
 enum { FW_MOST_MAPPINGS = 5, FW_MAX_WIDTH = 8 };
 
 // Adds others after the first that are worth timing, if the kernel may be repeated. Returns how many there

@@ -29,9 +29,10 @@ static int nearest_architecture(const fw_nvrtc_library *library, int wanted) {
 }
 
 static void choose_options(fw_nvrtc *nvrtc, int version, int architecture) {
-    // Only `sm_90a` has Hopper's own instructions.
+    // Only `sm_90a` has Hopper's own instructions, and no later GPU takes its PTX.
     (void)snprintf(nvrtc->architecture_option, sizeof nvrtc->architecture_option,
-                   "--gpu-architecture=sm_%d%s", architecture, architecture == 90 ? "a" : "");
+                   "--gpu-architecture=sm_%d%s", architecture,
+                   architecture == 90 && !nvrtc->gives_ptx ? "a" : "");
     const struct {
         const char *text;
         int since;
@@ -43,7 +44,8 @@ static void choose_options(fw_nvrtc *nvrtc, int version, int architecture) {
         {"--minimal", 1204},  // Skips the declarations of textures and the device runtime.
         {"--no-cache", 1209}, // NVRTC's own cache would start the driver.
     };
-    (void)snprintf(nvrtc->identity, sizeof nvrtc->identity, "nvrtc %d", version);
+    (void)snprintf(nvrtc->identity, sizeof nvrtc->identity, "nvrtc %d%s", version,
+                   nvrtc->gives_ptx ? " ptx" : "");
     for (size_t n = 0; n < FW_COUNT(options) && options[n].since <= version; n++) {
         size_t used = strlen(nvrtc->identity);
         (void)snprintf(nvrtc->identity + used, sizeof nvrtc->identity - used, " %s", options[n].text);
@@ -54,7 +56,7 @@ static void choose_options(fw_nvrtc *nvrtc, int version, int architecture) {
 bool fw_nvrtc_open(fw_nvrtc *nvrtc, const fw_cuda_device *device, const char *path, fw_error *error) {
     static const char *const sonames[] = {"libnvrtc.so.13", "libnvrtc.so.12", NULL};
     static const char *const names[] = {FW_NVRTC_FUNCTIONS(FW_LIBRARY_NAME) NULL};
-    *nvrtc = (fw_nvrtc){0};
+    *nvrtc = (fw_nvrtc){.gives_ptx = device->is_held};
     bool driver_is_12 = !device->is_offline && device->driver_version < 13000; // It cannot load code of 13.
     if (!fw_library_bind(path, sonames + driver_is_12, names, &nvrtc->library, error)) {
         return false;
@@ -85,16 +87,16 @@ static bool build(const fw_nvrtc *nvrtc, fw_nvrtc_program program, fw_cubin *cub
     size_t bytes = 0;
     fw_cu_enum result = library->nvrtcCompileProgram(program, nvrtc->option_count, nvrtc->options);
     if (result == 0) {
-        result = library->nvrtcGetCUBINSize(program, &bytes);
+        result = (nvrtc->gives_ptx ? library->nvrtcGetPTXSize : library->nvrtcGetCUBINSize)(program, &bytes);
     }
     if (result) {
-        fw_error_set(error, FW_ERROR_DEVICE, "NVRTC could not compile a kernel: %s",
+        fw_error_set(error, FW_ERROR_UNAVAILABLE, "NVRTC could not compile a kernel: %s",
                      library->nvrtcGetErrorString(result));
         add_log(library, program, error);
         return false;
     }
     char *code = malloc(bytes);
-    if (!code || library->nvrtcGetCUBIN(program, code)) {
+    if (!code || (nvrtc->gives_ptx ? library->nvrtcGetPTX : library->nvrtcGetCUBIN)(program, code)) {
         free(code);
         return fw_error_set(error, FW_ERROR_MEMORY, "out of memory while compiling for CUDA");
     }

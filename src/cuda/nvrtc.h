@@ -18,6 +18,8 @@ typedef struct _nvrtcProgram *fw_nvrtc_program;
     X(fw_cu_enum, nvrtcCompileProgram, (fw_nvrtc_program, int, const char *const *))                   \
     X(fw_cu_enum, nvrtcGetProgramLogSize, (fw_nvrtc_program, size_t *))                                \
     X(fw_cu_enum, nvrtcGetProgramLog, (fw_nvrtc_program, char *))                                      \
+    X(fw_cu_enum, nvrtcGetPTXSize, (fw_nvrtc_program, size_t *))                                       \
+    X(fw_cu_enum, nvrtcGetPTX, (fw_nvrtc_program, char *))                                             \
     X(fw_cu_enum, nvrtcGetCUBINSize, (fw_nvrtc_program, size_t *))                                     \
     X(fw_cu_enum, nvrtcGetCUBIN, (fw_nvrtc_program, char *))
 
@@ -31,6 +33,7 @@ typedef struct {
     char architecture_option[32];
     const char *options[8];
     int option_count;
+    bool gives_ptx; // In place of the cubin, which it still makes, so that the architecture's limits apply.
     char identity[256]; // The version and the options: all but the source that affects the code.
 } fw_nvrtc;
 

@@ -151,8 +151,8 @@ template <class T> INLINE T fw_pow(T x, T y) {
     return power;
 }
 
-INLINE i32 fw_philox(u64 key, u64 position) {
-    u32 a = position >> 2, b = position >> 34, c = 0, d = 0, low = key, high = key >> 32;
+INLINE i64 fw_philox_stream(u64 key, u64 stream, u64 position) {
+    u32 a = position >> 2, b = position >> 34, c = stream, d = stream >> 32, low = key, high = key >> 32;
     UNROLLED for (int round = 0; round < 10; round++, low += 0x9E3779B9U, high += 0xBB67AE85U) {
         u64 first = 0xD2511F53ULL * a, second = 0xCD9E8D57ULL * c;
         a = (u32)(second >> 32) ^ b ^ low;
@@ -161,6 +161,10 @@ INLINE i32 fw_philox(u64 key, u64 position) {
         d = first;
     }
     return position & 2 ? (position & 1 ? d : c) : (position & 1 ? b : a);
+}
+
+INLINE i32 fw_philox(u64 key, u64 position) {
+    return fw_philox_stream(key, 0, position);
 }
 
 #if __CUDA_ARCH__ >= 890
@@ -184,16 +188,14 @@ template <class To, class From> INLINE To fw_bitcast(From x) {
     return both.to;
 }
 
-// As in faults.c.
-struct fault_flags {
-    volatile u32 any, *kinds;
-};
-
-template <class T> INLINE T fw_check(bool ok, T x, fault_flags *faults, int kind) {
+// `failed` keeps the later kernels of this run from writing to the caller's tensors, if it has any that do.
+// `fault` lies in the memory of the host, which is too far away for them to read.
+template <class T> INLINE T fw_check(bool ok, T x, volatile u32 *failed, volatile u32 *fault) {
     if (!ok) {
-        faults->any = 1;
-        __threadfence_system();
-        faults->kinds[kind] = 1;
+        *fault = 1;
+        if (failed) {
+            *failed = 1;
+        }
     }
     return ok ? x : (T)0;
 }
@@ -212,39 +214,42 @@ INLINE void prefetch(const void *address) {
 #endif
 }
 
-// Joins over the TEAM neighbouring threads that share a row, and gives each of them the result.
-template <int TEAM, class T, T (*join)(T, T)> INLINE T join_along(T x) {
+// Joins over the TEAM neighbouring threads that share a row, and gives each of them the result. The
+// shared memory is as large as mapping.c says.
+template <int TEAM, class T, T (*join)(T, T)> INLINE T join_along(T x, void *partial = nullptr) {
     UNROLLED for (int distance = (TEAM < 32 ? TEAM : 32) / 2; distance; distance /= 2) {
         x = join(x, (T)__shfl_xor_sync(~0U, x, distance));
     }
     if constexpr (TEAM > 32) {
-        __shared__ T of_warp[TEAM / 32];
+        T *of_warp = (T *)partial;
         __syncthreads();
         of_warp[threadIdx.x / 32] = __shfl_sync(~0U, x, 0);
         __syncthreads();
-        x = join_along<TEAM / 32, T, join>(of_warp[threadIdx.x % (TEAM / 32)]);
+        x = join_along<TEAM / 32, T, join>(of_warp[threadIdx.x % (TEAM / 32)], partial);
     }
     return x;
 }
 
 // The same where neighbouring threads have neighbouring rows, ROWS of them.
-template <int TEAM, int ROWS, class T, T (*join)(T, T), int WIDTH> INLINE void join_across(T (&x)[WIDTH]) {
+template <int TEAM, int ROWS, class T, T (*join)(T, T), int WIDTH>
+INLINE void join_across(T (&x)[WIDTH], void *partial, void *joined) {
     enum { SPAN = ROWS > 32 ? ROWS : 32, SPANS = TEAM * ROWS / SPAN };
     UNROLLED for (int distance = 16; distance >= ROWS; distance /= 2) {
         EACH x[v] = join(x[v], (T)__shfl_xor_sync(~0U, x[v], distance));
     }
     if constexpr (SPANS > 1) {
-        __shared__ T of_span[SPANS][WIDTH * ROWS], whole[WIDTH * ROWS];
+        auto of_span = (T(*)[WIDTH * ROWS]) partial;
+        T *whole = (T *)joined;
         if (threadIdx.x % SPAN < ROWS) {
             EACH of_span[threadIdx.x / SPAN][v * ROWS + threadIdx.x % ROWS] = x[v];
         }
         __syncthreads();
         for (int n = threadIdx.x; n < WIDTH * ROWS; n += TEAM * ROWS) {
-            T joined = of_span[0][n];
+            T total = of_span[0][n];
             UNROLLED for (int span = 1; span < SPANS; span++) {
-                joined = join(joined, of_span[span][n]);
+                total = join(total, of_span[span][n]);
             }
-            whole[n] = joined;
+            whole[n] = total;
         }
         __syncthreads();
         EACH x[v] = whole[v * ROWS + threadIdx.x % ROWS];

@@ -76,7 +76,8 @@ static const char *applied(const printer *p, const fw_inst *inst) {
     case FW_OP_BITCAST: return fw_format(p->context, "fw_bitcast<%s>(%s)", type_of(inst), x[0]);
     case FW_OP_SELECT: return fw_format(p->context, "%s ? %s : %s", x[0], x[1], x[2]);
     case FW_OP_CHECK:
-        return fw_format(p->context, "fw_check(%s, faults, %d)", list.at, __builtin_ctz(inst->number));
+        return fw_format(p->context, "fw_check(%s, failed, faults + %d)", list.at,
+                         __builtin_ctz(inst->number));
     default: break;
     }
     if (inst->is_address && op == FW_OP_REM) {
@@ -267,9 +268,9 @@ static void print_pass(printer *p, uint32_t block) {
             continue;
         }
         if (is_array(p, inst)) {
-            fw_print(&p->text, "join_across<TEAM, ROWS, %s>(r%u);\n", joiner(p, inst), ref);
+            fw_print(&p->text, "join_across<TEAM, ROWS, %s>(r%u, partial, joined);\n", joiner(p, inst), ref);
         } else {
-            fw_print(&p->text, "r%u = join_along<TEAM, %s>(r%u);\n", ref, joiner(p, inst), ref);
+            fw_print(&p->text, "r%u = join_along<TEAM, %s>(r%u, partial);\n", ref, joiner(p, inst), ref);
         }
     }
 }
@@ -292,7 +293,12 @@ static void print_heading(printer *p) {
         fw_print(&p->text, "i64 %c%u, ", n < kernel->loop_count ? 'e' : 's',
                  n < kernel->loop_count ? n : n - kernel->loop_count);
     }
-    fw_print(&p->text, "fault_flags *faults) {\ncount rows = 1, columns = 1;\n");
+    fw_print(&p->text, "volatile u32 *failed, volatile u32 *faults) {\ncount rows = 1, columns = 1;\n");
+    if (kernel->block_count > 1) {
+        fw_shared_memory shared = fw_shared_memory_of(kernel, *m);
+        fw_print(&p->text, "__shared__ u64 partial[%d], joined[%d];\n",
+                 FW_MAX((shared.partial_bytes + 7) / 8, 1), FW_MAX((shared.joined_bytes + 7) / 8, 1));
+    }
     for (uint32_t n = 0; n < kernel->loop_count; n++) {
         int64_t extent = kernel->loops[n].extent;
         fw_print(&p->text, "const count n%u = %s%s; %s *= n%u;\n", n,
@@ -356,7 +362,7 @@ const char *fw_cuda_source(fw_context *context, const fw_kernel *kernel, fw_mapp
         fw_print(&p.text, "await_earlier();\n");
     }
     if (kernel->heeds_faults) {
-        fw_print(&p.text, "if (__syncthreads_or(threadIdx.x == 0 && faults->any)) return;\n");
+        fw_print(&p.text, "if (__syncthreads_or(threadIdx.x == 0 && *failed)) return;\n");
     }
     print_row(&p);
     print_block(&p, 0);

@@ -4,8 +4,8 @@
 
 #include "cuda/mapping.h"
 
-// The CUDA C of a function with the kernel's name. Its arguments are the buffers, the extents, the sizes, and
-// the flags for faults.
+// The CUDA C of a function with the kernel's name. Its arguments are the buffers, the extents, the sizes, the
+// queue's word `failed`, and the words for the faults of its stream.
 const char *fw_cuda_source(fw_context *context, const fw_kernel *kernel, fw_mapping mapping);
 
 // An expression for a constant of a register type.

@@ -1,6 +1,7 @@
-#include "cuda/faults.h"
+#include "cuda/launch.h"
 #include "cuda/routines/routines.h"
 #include "cuda/source.h"
+#include "cuda/streams.h"
 #include "cuda/tuning.h"
 
 #include <stdatomic.h>
@@ -12,9 +13,10 @@ typedef struct {
     fw_cuda_device device;
     fw_cuda_compiler *compiler;
     fw_cuda_routines *routines;
-
-    fw_cuda_faults faults;
+    fw_cuda_streams *streams;
 } cuda_target;
+
+enum { CALLERS_CONTEXT, CALLERS_CAPTURE_MODE, FAULT_WORDS }; // In a queue's `target_state`.
 
 typedef struct {
     const fw_kernel *kernel;
@@ -35,7 +37,7 @@ typedef struct {
     const fw_cuda_routine **routines;
 } cuda_code;
 
-static const fw_cuda_function *submit(fw_cuda_batch *batch, const cuda_kernel *kernel, fw_mapping mapping) {
+static fw_cuda_function *submit(fw_cuda_batch *batch, const cuda_kernel *kernel, fw_mapping mapping) {
     return fw_cuda_submit(batch, fw_cuda_source(batch->context, kernel->kernel, mapping),
                           kernel->kernel->name);
 }
@@ -48,7 +50,9 @@ static void prepare_kernel(const cuda_target *cuda, fw_cuda_batch *batch, const 
     out->mapping_count = tunes ? fw_vary_mapping(kernel, out->mappings) : 1;
     out->chosen = out->mapping_count > 1 ? -1 : 0;
     for (int n = 0; n < out->mapping_count; n++) {
-        out->quick[n] = submit(batch, out, out->mappings[n]);
+        fw_cuda_function *function = submit(batch, out, out->mappings[n]);
+        function->is_optional = !cuda->device.is_offline;
+        out->quick[n] = function;
     }
     fw_text name = {.context = batch->context};
     for (uint32_t n = 0; tunes && n < kernel->loop_count; n++) {
@@ -59,6 +63,25 @@ static void prepare_kernel(const cuda_target *cuda, fw_cuda_batch *batch, const 
     if (cuda->device.is_offline) {
         submit(batch, out, out->general_mapping);
     }
+}
+
+// A kernel whose quick variant has failed takes the plainest mapping, which asks the least of the compiler.
+static void replace_failed(const cuda_code *code, fw_context *context, uint32_t count) {
+    fw_cuda_batch batch = {.context = context};
+    for (cuda_kernel *kernel = code->kernels; kernel < code->kernels + count; kernel++) {
+        if (!kernel->quick[0]->handle) {
+            kernel->mappings[0] = kernel->general_mapping = fw_plainest_mapping(kernel->kernel);
+            kernel->quick[0] = submit(&batch, kernel, kernel->mappings[0]);
+            kernel->alignments = fw_alignments(context, kernel->kernel, 1);
+        }
+        for (int n = 1; n < kernel->mapping_count; n++) {
+            if (kernel->mappings[0].is_general || !kernel->quick[n]->handle) {
+                kernel->mapping_count = 1;
+                kernel->chosen = 0;
+            }
+        }
+    }
+    fw_cuda_compile(code->cuda->compiler, &batch);
 }
 
 static void *load(fw_target *target, fw_context *context, fw_workload *workload) {
@@ -75,6 +98,10 @@ static void *load(fw_target *target, fw_context *context, fw_workload *workload)
                                                     &workload->routines.at[n], workload->tunes);
     }
     workload->cache_hits = fw_cuda_compile(cuda->compiler, &batch);
+    if (batch.failure.status) {
+        replace_failed(code, context, workload->kernels.count);
+        workload->warning = fw_format(context, "%s", batch.failure.message);
+    }
     return code;
 }
 
@@ -137,7 +164,7 @@ static bool launch_kernel(void *loaded, const fw_launch *launch, fw_queue *queue
     const cuda_code *code = loaded;
     cuda_kernel *compiled = &code->kernels[launch->kernel];
     const fw_kernel *kernel = compiled->kernel;
-    const void *arguments[kernel->buffers.count + kernel->loop_count + kernel->size_count + 1];
+    const void *arguments[kernel->buffers.count + kernel->loop_count + kernel->size_count + 2];
     const void **next = arguments;
     bool is_general = !launch->is_small;
     for (uint32_t n = 0; n < kernel->buffers.count; n++) {
@@ -153,12 +180,13 @@ static bool launch_kernel(void *loaded, const fw_launch *launch, fw_queue *queue
         is_general |= launch->sizes[n] != (int32_t)launch->sizes[n];
         *next++ = &launch->sizes[n];
     }
-    *next = &code->cuda->faults.flags;
+    *next++ = (const void *)&queue->failed;
+    *next = &queue->target_state[FAULT_WORDS];
     prepared_launch prepared = {&code->cuda->device, compiled, (void **)arguments, rows};
     if (is_general) {
         return ensure_general(code->cuda, compiled, queue->error) && launch_way(&prepared, -1, queue);
     }
-    int way = compiled->chosen;
+    int way = queue->settings & FW_RUN_DETERMINISTIC ? 0 : compiled->chosen; // Timings differ between runs.
     if (way < 0) {
         fw_cuda_ways ways = {compiled->tuning_name, compiled->mapping_count, launch_way, &prepared};
         compiled->chosen = way = fw_cuda_quickest(code->cuda->compiler, prepared.device, &ways, queue);
@@ -177,43 +205,75 @@ static bool perform(void *code, uint32_t routine, const fw_array *arrays, const 
     return fw_cuda_routine_perform(((const cuda_code *)code)->routines[routine], arrays, queue);
 }
 
+static bool select_device(fw_target *target, fw_queue *queue) {
+    const fw_cuda_device *device = &((cuda_target *)target)->device;
+    fw_cu_context current = NULL;
+    fw_cu_enum result = device->driver.cuCtxGetCurrent(&current);
+    result = result || current == device->context ? result : device->driver.cuCtxSetCurrent(device->context);
+    return fw_cuda_succeeded(device, result, "select the device", queue->error);
+}
+
 static bool begin(fw_target *target, fw_queue *queue) {
     const cuda_target *cuda = (cuda_target *)target;
-    fw_cu_context previous = NULL;
-    if (!fw_cuda_enter(&cuda->device, &previous, queue->error)) {
+    const fw_driver *driver = &cuda->device.driver;
+    fw_cuda_caller caller;
+    fw_cu_enum status = 0;
+    if (!fw_cuda_enter(&cuda->device, &caller, queue->error)) {
         return false;
     }
-    queue->target_state = previous;
-    fw_cuda_faults_collect(&cuda->faults, &cuda->device, queue);
+    queue->is_captured = driver->cuStreamIsCapturing(queue->stream, &status) || status;
+    if (queue->is_captured) { // The host's operators must meet the rules that the caller chose for it.
+        driver->cuThreadExchangeStreamCaptureMode(&(fw_cu_enum){caller.capture_mode});
+    }
+    queue->target_state[CALLERS_CONTEXT] = (uintptr_t)caller.context;
+    queue->target_state[CALLERS_CAPTURE_MODE] = caller.capture_mode;
+    queue->target_state[FAULT_WORDS] = fw_cuda_fault_words(cuda->streams, queue);
+    fw_cuda_collect_faults(cuda->streams, queue);
     return true;
 }
 
 static bool end(fw_target *target, fw_queue *queue) {
     const cuda_target *cuda = (cuda_target *)target;
-    fw_cuda_faults_collect(&cuda->faults, &cuda->device, queue);
-    fw_cuda_leave(&cuda->device, queue->target_state);
+    fw_cuda_caller caller = {.capture_mode = (fw_cu_enum)queue->target_state[CALLERS_CAPTURE_MODE]};
+    memcpy((void *)&caller.context, &queue->target_state[CALLERS_CONTEXT], sizeof(fw_cu_context));
+    fw_cuda_collect_faults(cuda->streams, queue);
+    fw_cuda_leave(&cuda->device, caller);
     return true;
-}
-
-static bool start_copy(fw_target *target, void *to, const void *from, size_t bytes, fw_queue *queue) {
-    const fw_cuda_device *device = &((cuda_target *)target)->device;
-    fw_cu_enum result = device->driver.cuMemcpyAsync((uintptr_t)to, (uintptr_t)from, bytes, queue->stream);
-    return fw_cuda_succeeded(device, result, "copy a tensor", queue->error);
 }
 
 // Waits either way, since the source on the host may be pinned memory, which the driver does not stage.
 static bool copy(fw_target *target, void *to, const void *from, size_t bytes, fw_queue *queue) {
     const fw_cuda_device *device = &((cuda_target *)target)->device;
-    return start_copy(target, to, from, bytes, queue) &&
-           fw_cuda_succeeded(device, device->driver.cuStreamSynchronize(queue->stream), "copy a tensor",
-                             queue->error);
+    fw_cu_enum result = device->driver.cuMemcpyAsync((uintptr_t)to, (uintptr_t)from, bytes, queue->stream);
+    result = result ? result : device->driver.cuStreamSynchronize(queue->stream);
+    return fw_cuda_succeeded(device, result, "copy a tensor", queue->error);
 }
+
+static bool clear(fw_target *target, void *memory, size_t bytes, fw_queue *queue) {
+    const fw_cuda_device *device = &((cuda_target *)target)->device;
+    fw_cu_enum result = device->driver.cuMemsetD8Async((uintptr_t)memory, 0, bytes, queue->stream);
+    return fw_cuda_succeeded(device, result, "clear memory", queue->error);
+}
+
+static bool calls_library(const void *code, uint32_t routine) {
+    return fw_cuda_routine_calls_library(((const cuda_code *)code)->routines[routine]);
+}
+
+static fw_launch_graph *create_graph(fw_target *target, fw_queue *queue, void **capture_stream) {
+    const cuda_target *cuda = (cuda_target *)target;
+    *capture_stream = fw_cuda_capture_stream(cuda->streams, queue);
+    return *capture_stream ? fw_cuda_graph_new(&cuda->device, queue->error) : NULL;
+}
+
+static const fw_graph_functions graph_functions = {
+    calls_library,        create_graph,         fw_cuda_graph_begin_capture, fw_cuda_graph_end_capture,
+    fw_cuda_graph_finish, fw_cuda_graph_launch, fw_cuda_graph_free};
 
 static void destroy(fw_target *target) {
     cuda_target *cuda = (cuda_target *)target;
     fw_cuda_routines_free(cuda->routines);
     fw_cuda_compiler_free(cuda->compiler);
-    fw_cuda_faults_close(&cuda->faults, &cuda->device);
+    fw_cuda_streams_free(cuda->streams);
     fw_cuda_device_close(&cuda->device);
     free(cuda);
 }
@@ -241,16 +301,18 @@ fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) {
                                    list,
                                    begin,
                                    end,
+                                   select_device,
                                    launch_kernel,
                                    perform,
                                    perform_siblings,
                                    copy,
-                                   start_copy,
+                                   clear,
+                                   &graph_functions,
                                    destroy};
         cuda->compiler = fw_cuda_compiler_new(&cuda->device, options, error);
         cuda->routines = fw_cuda_routines_new(&cuda->device, cuda->compiler);
-        if (cuda->compiler && cuda->routines &&
-            (options->offline || fw_cuda_faults_open(&cuda->faults, &cuda->device, error))) {
+        cuda->streams = options->offline ? NULL : fw_cuda_streams_new(&cuda->device, error);
+        if (cuda->compiler && cuda->routines && (options->offline || cuda->streams)) {
             return &cuda->target;
         }
     }

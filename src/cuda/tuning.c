@@ -33,9 +33,8 @@ static double time_of(const fw_cuda_device *device, const fw_cuda_ways *ways, in
 int fw_cuda_quickest(const fw_cuda_compiler *compiler, const fw_cuda_device *device, const fw_cuda_ways *ways,
                      fw_queue *queue) {
     const fw_cubin_cache *cache = fw_cuda_cache_of(compiler);
-    fw_cu_enum is_capturing = 0;
     char *key = NULL;
-    if (device->driver.cuStreamIsCapturing(queue->stream, &is_capturing) || is_capturing ||
+    if (queue->is_captured || queue->graph ||
         asprintf(&key, "the quickest of %d with %d multiprocessors\n%s", ways->count, device->multiprocessors,
                  ways->name) < 0) {
         return -1;

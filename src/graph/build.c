@@ -108,6 +108,10 @@ fw_value fw_fma(fw_graph *graph, fw_value x, fw_value y, fw_value addend) {
     return pointwise(graph, FW_OP_FMA, FW_OPAQUE, 0, (fw_value[]){x, y, addend});
 }
 
+fw_value fw_philox_stream(fw_graph *graph, fw_value key, fw_value stream, fw_value position) {
+    return pointwise(graph, FW_OP_PHILOX_STREAM, FW_OPAQUE, 0, (fw_value[]){key, stream, position});
+}
+
 fw_value fw_select(fw_graph *graph, fw_value condition, fw_value x, fw_value y) {
     return pointwise(graph, FW_OP_SELECT, FW_OPAQUE, 0, (fw_value[]){condition, x, y});
 }

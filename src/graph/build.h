@@ -25,6 +25,7 @@ fw_value fw_size(fw_graph *graph, fw_value like, fw_expr size);
 fw_value fw_unary(fw_graph *graph, fw_op op, fw_value x);
 fw_value fw_binary(fw_graph *graph, fw_op op, fw_value x, fw_value y);
 fw_value fw_fma(fw_graph *graph, fw_value x, fw_value y, fw_value addend);
+fw_value fw_philox_stream(fw_graph *graph, fw_value key, fw_value stream, fw_value position);
 fw_value fw_select(fw_graph *graph, fw_value condition, fw_value x, fw_value y);
 fw_value fw_check(fw_graph *graph, fw_fault fault, fw_value ok, fw_value x);
 fw_value fw_cast(fw_graph *graph, fw_value x, fw_dtype dtype);

@@ -67,6 +67,20 @@ fw_value fw_graph_add(fw_graph *graph, fw_node node) {
     return *twin;
 }
 
+// A dimension is safe if it alone decides one index of the result.
+uint32_t fw_colliding_dims(fw_algebra *algebra, const fw_node *scatter, fw_dims index) {
+    uint32_t colliding = 0;
+    for (int dim = 0; dim < index.rank && (scatter->combine || scatter->operand_count > 2); dim++) {
+        bool is_safe = index.at[dim] == FW_ZERO;
+        for (int target = 0; target < scatter->exprs.rank; target++) {
+            is_safe |=
+                !fw_expr_variables(algebra, fw_expr_sub(algebra, scatter->exprs.at[target], index.at[dim]));
+        }
+        colliding |= (uint32_t)!is_safe << dim;
+    }
+    return colliding;
+}
+
 bool *fw_graph_live(const fw_graph *graph) {
     bool *live = FW_NEW(graph->context, bool, graph->nodes.count);
     for (uint32_t n = 0; n < graph->outputs.count; n++) {

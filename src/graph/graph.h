@@ -101,7 +101,8 @@ typedef struct {
 #define FW_SEED_CALL 0x80000000U
 
 // Plus a device, the id of a call that takes a count, and reserves numbers of PyTorch's generator for that
-// device. The CPU's gives a vector of so many i64.
+// device. A GPU's gives Philox's key and offset, for so many words of each stream. The CPU's gives a vector
+// of so many i64.
 #define FW_RESERVE_CALL 0x80000001U
 
 typedef enum {
@@ -182,6 +183,9 @@ static inline bool fw_is_inlinable(const fw_node *node) {
 
 // If `expr` is a lone symbol that `bindings` lacks, adds that it is read at `place`.
 void fw_bind_symbol(const fw_graph *graph, fw_bindings *bindings, fw_expr expr, fw_binding place);
+
+// A bit for each dimension of `index`, that of a scatter's values, along which it may meet one element twice.
+uint32_t fw_colliding_dims(fw_algebra *algebra, const fw_node *scatter, fw_dims index);
 
 // Marks each node that an output, an update, or a call with effects or bindings needs.
 bool *fw_graph_live(const fw_graph *graph);

@@ -8,6 +8,7 @@
 enum {
     FW_ON_BOOL = 1 << FW_BOOL,
     FW_ON_INTEGER = 1 << FW_I32 | 1 << FW_I64,
+    FW_ON_LONG = 1 << FW_I64,
     FW_ON_SINGLE = 1 << FW_F32,
     FW_ON_FLOAT = 1 << FW_F32 | 1 << FW_F64,
     FW_ON_BITS = FW_ON_BOOL | FW_ON_INTEGER,
@@ -31,66 +32,68 @@ enum {
 // select(c, x, y)    is x where the bool c holds, else y.
 // check(ok, x)       is x where the bool ok holds. Elsewhere it is 0, and the run ends with a fault.
 // philox(key, n)     is word `n % 4` of Philox4x32-10 for the 64-bit key and the counter `n / 4`, as an i32.
-#define FW_POINTWISE_OPS(X)                   \
-    X(CAST, "cast", 1, ANY, 0)                \
-    X(NARROW, "narrow", 1, FLOAT, 0)          \
-    X(BITCAST, "bitcast", 1, NUMBER, 0)       \
-    X(NEG, "neg", 1, NUMBER, 1)               \
-    X(ABS, "abs", 1, NUMBER, 1)               \
-    X(NOT, "not", 1, BITS, 1)                 \
-    X(FLOOR, "floor", 1, FLOAT, 1)            \
-    X(CEIL, "ceil", 1, FLOAT, 1)              \
-    X(TRUNC, "trunc", 1, FLOAT, 1)            \
-    X(ROUND, "round", 1, FLOAT, 1)            \
-    X(SQRT, "sqrt", 1, FLOAT, 8)              \
-    X(EXP, "exp", 1, FLOAT, 16)               \
-    X(EXP2, "exp2", 1, FLOAT, 16)             \
-    X(EXPM1, "expm1", 1, FLOAT, 24)           \
-    X(LOG, "log", 1, FLOAT, 24)               \
-    X(LOG2, "log2", 1, FLOAT, 24)             \
-    X(LOG10, "log10", 1, FLOAT, 24)           \
-    X(LOG1P, "log1p", 1, FLOAT, 32)           \
-    X(SIN, "sin", 1, FLOAT, 32)               \
-    X(COS, "cos", 1, FLOAT, 32)               \
-    X(TAN, "tan", 1, FLOAT, 40)               \
-    X(ASIN, "asin", 1, FLOAT, 64)             \
-    X(ACOS, "acos", 1, FLOAT, 64)             \
-    X(ATAN, "atan", 1, FLOAT, 64)             \
-    X(SINH, "sinh", 1, FLOAT, 64)             \
-    X(COSH, "cosh", 1, FLOAT, 64)             \
-    X(TANH, "tanh", 1, FLOAT, 24)             \
-    X(ASINH, "asinh", 1, FLOAT, 64)           \
-    X(ACOSH, "acosh", 1, FLOAT, 64)           \
-    X(ATANH, "atanh", 1, FLOAT, 64)           \
-    X(ERF, "erf", 1, FLOAT, 32)               \
-    X(ERFC, "erfc", 1, FLOAT, 64)             \
-    X(LGAMMA, "lgamma", 1, FLOAT, 64)         \
-    X(E4M3, "e4m3", 1, SINGLE, 4)             \
-    X(ROUGH_TANH, "rough_tanh", 1, SINGLE, 4) \
-    X(ADD, "add", 2, NUMBER, 1)               \
-    X(SUB, "sub", 2, NUMBER, 1)               \
-    X(MUL, "mul", 2, NUMBER, 1)               \
-    X(DIV, "div", 2, NUMBER, 6)               \
-    X(REM, "rem", 2, NUMBER, 32)              \
-    X(POW, "pow", 2, NUMBER, 64)              \
-    X(MIN, "min", 2, REGISTER, 1)             \
-    X(MAX, "max", 2, REGISTER, 1)             \
-    X(ATAN2, "atan2", 2, FLOAT, 64)           \
-    X(HYPOT, "hypot", 2, FLOAT, 64)           \
-    X(COPYSIGN, "copysign", 2, FLOAT, 2)      \
-    X(NEXTAFTER, "nextafter", 2, FLOAT, 64)   \
-    X(AND, "and", 2, BITS, 1)                 \
-    X(OR, "or", 2, BITS, 1)                   \
-    X(XOR, "xor", 2, BITS, 1)                 \
-    X(SHL, "shl", 2, INTEGER, 1)              \
-    X(SHR, "shr", 2, INTEGER, 1)              \
-    X(EQ, "eq", 2, REGISTER, 1)               \
-    X(NE, "ne", 2, REGISTER, 1)               \
-    X(LT, "lt", 2, NUMBER, 1)                 \
-    X(LE, "le", 2, NUMBER, 1)                 \
-    X(PHILOX, "philox", 2, INTEGER, 64)       \
-    X(CHECK, "check", 2, ANY, 2)              \
-    X(FMA, "fma", 3, FLOAT, 1)                \
+// philox_stream(key, s, n)  is that word, unsigned, where s is the upper half of the counter.
+#define FW_POINTWISE_OPS(X)                        \
+    X(CAST, "cast", 1, ANY, 0)                     \
+    X(NARROW, "narrow", 1, FLOAT, 0)               \
+    X(BITCAST, "bitcast", 1, NUMBER, 0)            \
+    X(NEG, "neg", 1, NUMBER, 1)                    \
+    X(ABS, "abs", 1, NUMBER, 1)                    \
+    X(NOT, "not", 1, BITS, 1)                      \
+    X(FLOOR, "floor", 1, FLOAT, 1)                 \
+    X(CEIL, "ceil", 1, FLOAT, 1)                   \
+    X(TRUNC, "trunc", 1, FLOAT, 1)                 \
+    X(ROUND, "round", 1, FLOAT, 1)                 \
+    X(SQRT, "sqrt", 1, FLOAT, 8)                   \
+    X(EXP, "exp", 1, FLOAT, 16)                    \
+    X(EXP2, "exp2", 1, FLOAT, 16)                  \
+    X(EXPM1, "expm1", 1, FLOAT, 24)                \
+    X(LOG, "log", 1, FLOAT, 24)                    \
+    X(LOG2, "log2", 1, FLOAT, 24)                  \
+    X(LOG10, "log10", 1, FLOAT, 24)                \
+    X(LOG1P, "log1p", 1, FLOAT, 32)                \
+    X(SIN, "sin", 1, FLOAT, 32)                    \
+    X(COS, "cos", 1, FLOAT, 32)                    \
+    X(TAN, "tan", 1, FLOAT, 40)                    \
+    X(ASIN, "asin", 1, FLOAT, 64)                  \
+    X(ACOS, "acos", 1, FLOAT, 64)                  \
+    X(ATAN, "atan", 1, FLOAT, 64)                  \
+    X(SINH, "sinh", 1, FLOAT, 64)                  \
+    X(COSH, "cosh", 1, FLOAT, 64)                  \
+    X(TANH, "tanh", 1, FLOAT, 24)                  \
+    X(ASINH, "asinh", 1, FLOAT, 64)                \
+    X(ACOSH, "acosh", 1, FLOAT, 64)                \
+    X(ATANH, "atanh", 1, FLOAT, 64)                \
+    X(ERF, "erf", 1, FLOAT, 32)                    \
+    X(ERFC, "erfc", 1, FLOAT, 64)                  \
+    X(LGAMMA, "lgamma", 1, FLOAT, 64)              \
+    X(E4M3, "e4m3", 1, SINGLE, 4)                  \
+    X(ROUGH_TANH, "rough_tanh", 1, SINGLE, 4)      \
+    X(ADD, "add", 2, NUMBER, 1)                    \
+    X(SUB, "sub", 2, NUMBER, 1)                    \
+    X(MUL, "mul", 2, NUMBER, 1)                    \
+    X(DIV, "div", 2, NUMBER, 6)                    \
+    X(REM, "rem", 2, NUMBER, 32)                   \
+    X(POW, "pow", 2, NUMBER, 64)                   \
+    X(MIN, "min", 2, REGISTER, 1)                  \
+    X(MAX, "max", 2, REGISTER, 1)                  \
+    X(ATAN2, "atan2", 2, FLOAT, 64)                \
+    X(HYPOT, "hypot", 2, FLOAT, 64)                \
+    X(COPYSIGN, "copysign", 2, FLOAT, 2)           \
+    X(NEXTAFTER, "nextafter", 2, FLOAT, 64)        \
+    X(AND, "and", 2, BITS, 1)                      \
+    X(OR, "or", 2, BITS, 1)                        \
+    X(XOR, "xor", 2, BITS, 1)                      \
+    X(SHL, "shl", 2, INTEGER, 1)                   \
+    X(SHR, "shr", 2, INTEGER, 1)                   \
+    X(EQ, "eq", 2, REGISTER, 1)                    \
+    X(NE, "ne", 2, REGISTER, 1)                    \
+    X(LT, "lt", 2, NUMBER, 1)                      \
+    X(LE, "le", 2, NUMBER, 1)                      \
+    X(PHILOX, "philox", 2, INTEGER, 64)            \
+    X(CHECK, "check", 2, ANY, 2)                   \
+    X(FMA, "fma", 3, FLOAT, 1)                     \
+    X(PHILOX_STREAM, "philox_stream", 3, LONG, 64) \
     X(SELECT, "select", 3, ANY, 1)
 
 // X(id, name). `fw_node` in graph.h says what each one means.
@@ -180,7 +183,7 @@ typedef enum {
 // The meaning of every pointwise operator. `from` is the type of the last operand.
 fw_scalar fw_scalar_apply(fw_op op, fw_dtype to, fw_dtype from, const fw_scalar *operands);
 
-void fw_philox(uint64_t key, uint64_t counter, uint32_t word[4]);
+void fw_philox(uint64_t key, uint64_t stream, uint64_t counter, uint32_t word[4]);
 
 // Where a reduction by `add`, `mul`, `min` or `max` starts.
 fw_scalar fw_scalar_identity(fw_op combine, fw_dtype dtype);

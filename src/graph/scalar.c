@@ -4,10 +4,11 @@
 #include <math.h>
 #include <string.h>
 
-void fw_philox(uint64_t key, uint64_t counter, uint32_t word[4]) {
+void fw_philox(uint64_t key, uint64_t stream, uint64_t counter, uint32_t word[4]) {
     word[0] = (uint32_t)counter;
     word[1] = (uint32_t)(counter >> 32);
-    word[2] = word[3] = 0;
+    word[2] = (uint32_t)stream;
+    word[3] = (uint32_t)(stream >> 32);
     uint32_t low_key = (uint32_t)key;
     uint32_t high_key = (uint32_t)(key >> 32);
     for (int round = 0; round < 10; round++) {
@@ -22,10 +23,10 @@ void fw_philox(uint64_t key, uint64_t counter, uint32_t word[4]) {
     }
 }
 
-static int32_t philox_word(uint64_t key, uint64_t position) {
+static uint32_t philox_word(uint64_t key, uint64_t stream, uint64_t position) {
     uint32_t word[4];
-    fw_philox(key, position >> 2, word);
-    return (int32_t)word[position & 3];
+    fw_philox(key, stream, position >> 2, word);
+    return word[position & 3];
 }
 
 static uint64_t integer_power(int64_t base, int64_t exponent) {
@@ -65,7 +66,7 @@ static uint64_t apply_integer(fw_op op, fw_dtype dtype, int64_t x, int64_t y) {
     case FW_OP_NE: return x != y;
     case FW_OP_LT: return x < y;
     case FW_OP_LE: return x <= y;
-    default: return (uint64_t)(int64_t)philox_word(a, b);
+    default: return (uint64_t)(int32_t)philox_word(a, 0, b);
     }
 }
 
@@ -115,6 +116,10 @@ static double apply_real(fw_op op, fw_dtype dtype, const fw_scalar *operands) {
 
 fw_scalar fw_scalar_apply(fw_op op, fw_dtype to, fw_dtype from, const fw_scalar *operands) {
     switch (op) {
+    case FW_OP_PHILOX_STREAM:
+        return (fw_scalar){.integer =
+                               philox_word((uint64_t)operands[0].integer, (uint64_t)operands[1].integer,
+                                           (uint64_t)operands[2].integer)};
     case FW_OP_CAST:
     case FW_OP_NARROW: return fw_scalar_cast(to, from, operands[0]);
     case FW_OP_SELECT: return operands[operands[0].integer ? 1 : 2];

@@ -97,20 +97,6 @@ static fw_order reading_order(fw_algebra *algebra, const fw_job *job) {
     return order;
 }
 
-// A dimension is safe if it alone decides one index of the result.
-static uint32_t colliding_dims(fw_algebra *algebra, const fw_node *scatter, fw_dims index) {
-    uint32_t colliding = 0;
-    for (int dim = 0; dim < index.rank && (scatter->combine || scatter->operand_count > 2); dim++) {
-        bool is_safe = index.at[dim] == FW_ZERO;
-        for (int target = 0; target < scatter->exprs.rank; target++) {
-            is_safe |=
-                !fw_expr_variables(algebra, fw_expr_sub(algebra, scatter->exprs.at[target], index.at[dim]));
-        }
-        colliding |= (uint32_t)!is_safe << dim;
-    }
-    return colliding;
-}
-
 void fw_describe_job(const fw_schedule *schedule, fw_job *job, fw_value value, bool defines) {
     describer describe = {.schedule = schedule, .algebra = schedule->algebra, .job = job};
     const fw_node *node = fw_node_of(schedule->graph, value);
@@ -127,7 +113,7 @@ void fw_describe_job(const fw_schedule *schedule, fw_job *job, fw_value value, b
         const fw_place *place = &schedule->places[job->node - schedule->graph->nodes.at];
         job->address =
             fw_address(schedule->algebra, apply_map(&describe, job->node, 2, &index), place->strides);
-        job->colliding = colliding_dims(schedule->algebra, job->node, index);
+        job->colliding = fw_colliding_dims(schedule->algebra, job->node, index);
     }
     FW_MOVE(schedule->context, job->parts);
     fw_scratch_clear(schedule->scratch);

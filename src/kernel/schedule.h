@@ -104,7 +104,8 @@ typedef struct {
     uint32_t *input_buffers; // For each input, or FW_NONE.
     FW_VECTOR(fw_job) jobs;
     FW_VECTOR(fw_group) groups;
-    uint32_t *last_reads; // For each buffer, the last group that reads it, or 0.
+    bool has_sorted_scatter; // Any store to an input may then stand for an indexed write.
+    uint32_t *last_reads;    // For each buffer, the last group that reads it, or 0.
 } fw_schedule;
 
 // The graph must have no dead code.

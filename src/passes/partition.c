@@ -66,7 +66,8 @@ static void mark_roots(splitter *split) {
 
 static bool is_recomputable(const splitter *split, fw_value value) {
     const fw_node *node = fw_node_of(split->joint, value);
-    return split->is_logits[value] || (fw_is_pointwise(node->op) && node->op != FW_OP_PHILOX) ||
+    return split->is_logits[value] ||
+           (fw_is_pointwise(node->op) && node->op != FW_OP_PHILOX && node->op != FW_OP_PHILOX_STREAM) ||
            (node->op >= FW_OP_CONSTANT && node->op <= FW_OP_VIEW) || node->op == FW_OP_PIN;
 }
 

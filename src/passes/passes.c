@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-typedef enum { ALWAYS, UNLESS_DISABLED, FOR_FP8 } occasion;
+typedef enum { ALWAYS, UNLESS_DISABLED, FOR_FP8, FOR_DETERMINISM } occasion;
 
 static const struct {
     const char *name;
@@ -21,6 +21,7 @@ static const struct {
     {"widen_sums", FW_OP_REDUCE, UNLESS_DISABLED, fw_widen_sum, NULL},
     {"spell_vectors", FW_OP_MATMUL, UNLESS_DISABLED, fw_spell_vector, NULL},
     {"fuse_products", FW_OP_MATMUL, UNLESS_DISABLED, fw_fuse_product, NULL},
+    {"order_scatters", FW_OP_SCATTER, FOR_DETERMINISM, fw_order_scatter, NULL},
     {"sort_scatters", FW_OP_SCATTER, UNLESS_DISABLED, fw_sort_scatter, NULL},
     {"drop_dead_code", FW_OP_NONE, ALWAYS, NULL, NULL},
 };
@@ -52,12 +53,18 @@ static bool has_node(const fw_graph *graph, fw_op op) {
     return !op;
 }
 
+static bool is_wanted(const fw_settings *settings, const char *name, occasion when) {
+    switch (when) {
+    case ALWAYS: return true;
+    case FOR_DETERMINISM: return settings->is_deterministic;
+    default: return fw_is_enabled(settings, name) && (when != FOR_FP8 || settings->allows_fp8);
+    }
+}
+
 const fw_graph *fw_run_passes(const fw_graph *graph, const fw_settings *settings) {
     fw_context *scratch = fw_scratch_new(graph->context);
     for (size_t n = 0; n < FW_COUNT(passes); n++) {
-        bool is_wanted =
-            fw_is_enabled(settings, passes[n].name) && (passes[n].when != FOR_FP8 || settings->allows_fp8);
-        if ((passes[n].when != ALWAYS && !is_wanted) || !has_node(graph, passes[n].subject)) {
+        if (!is_wanted(settings, passes[n].name, passes[n].when) || !has_node(graph, passes[n].subject)) {
             continue;
         }
         double start = fw_seconds();

@@ -175,7 +175,7 @@ static fw_value join_by_keys(fw_graph *graph, const fw_node *scatter, fw_value r
                      join(graph, scatter, leading, first_run, runs_before(graph, end)));
 }
 
-fw_value fw_sort_scatter(const fw_rewriter *at, const fw_node *node) {
+static fw_value sort(const fw_rewriter *at, const fw_node *node, bool only_if_quicker) {
     fw_graph *graph = at->graph;
     fw_algebra *algebra = graph->algebra;
     arrangement orders = {0};
@@ -190,9 +190,8 @@ fw_value fw_sort_scatter(const fw_rewriter *at, const fw_node *node) {
     fw_expr count = node->shape.at[orders.of_result.at[0]];
     // A few rows of a large tensor are better changed where they lie, unless that would take atomics.
     bool is_new = fw_node_of(graph, node->operands[0])->op != FW_OP_INPUT && node->device != FW_CPU;
-    if (fw_expr_hint(algebra, length) < 2 ||
-        (!is_new &&
-         fw_expr_hint(algebra, count) > MOST_DESTINATIONS_PER_ROW * fw_expr_hint(algebra, length))) {
+    bool is_sparse = fw_expr_hint(algebra, count) > MOST_DESTINATIONS_PER_ROW * fw_expr_hint(algebra, length);
+    if (only_if_quicker && (fw_expr_hint(algebra, length) < 2 || (!is_new && is_sparse))) {
         return FW_NONE;
     }
     fw_dims first_column = fw_dims_index(algebra, row_shape);
@@ -219,4 +218,12 @@ fw_value fw_sort_scatter(const fw_rewriter *at, const fw_node *node) {
     }
     return fw_binary(graph, node->combine, node->operands[0],
                      fw_permute(graph, fw_reshape(graph, joined, turned), back));
+}
+
+fw_value fw_sort_scatter(const fw_rewriter *at, const fw_node *node) {
+    return sort(at, node, true);
+}
+
+fw_value fw_sort_rows(const fw_rewriter *at, const fw_node *node) {
+    return sort(at, node, false);
 }

@@ -183,6 +183,8 @@ void fw_plan_memory(fw_plan *plan) {
     for (uint32_t n = 0; n < schedule->graph->bindings.count; n++) {
         memory.is_early[schedule->graph->bindings.at[n].symbol] = true;
     }
+    plan->first_steps = memory.first;
+    plan->last_steps = memory.last;
     plan->buffer_slots = fw_ids_none(context, count);
     plan->buffer_outputs = fw_ids_none(context, count);
     find_lifetimes(&memory);

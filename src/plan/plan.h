@@ -45,11 +45,12 @@ typedef struct {
     FW_VECTOR(fw_plan_device) devices;
     FW_VECTOR(fw_step) steps;
     FW_VECTOR(fw_slot) slots;
-    uint32_t *buffer_slots;   // For each buffer, or FW_NONE if it has memory of its own.
-    uint32_t *buffer_outputs; // For each buffer, an output that it is delivered as, or FW_NONE.
-    bool *is_addressed;       // For each buffer: whether anything relies on its layout, or only passes it on.
-    fw_ids unwritten;         // Pins that no step touches, which are made at the end.
-    uint32_t widest_step;     // The most buffers, sizes, operands or results that a step has.
+    uint32_t *buffer_slots;             // For each buffer, or FW_NONE if it has memory of its own.
+    uint32_t *buffer_outputs;           // For each buffer, an output that it is delivered as, or FW_NONE.
+    uint32_t *first_steps, *last_steps; // For each buffer, those that use it. An output has no last one.
+    bool *is_addressed;   // For each buffer: whether anything relies on its layout, or only passes it on.
+    fw_ids unwritten;     // Pins that no step touches, which are made at the end.
+    uint32_t widest_step; // The most buffers, sizes, operands or results that a step has.
 } fw_plan;
 
 fw_plan *fw_plan_graph(const fw_graph *graph, const fw_settings *settings);

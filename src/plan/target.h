@@ -45,17 +45,34 @@ typedef struct {
     bool is_small; // Every buffer has fewer than 2^30 elements, and the loops as few points.
 } fw_launch;
 
+// The host's settings that change numerics, as they are when a run starts. The bits above these are the
+// host's own, for the settings that its operators read.
+enum { FW_RUN_WITHOUT_TF32 = 1, FW_RUN_DETERMINISTIC = 2 };
+
+// Launches that a device starts as one: a CUDA graph.
+typedef struct fw_launch_graph fw_launch_graph;
+
 // One run's use of one device.
 typedef struct fw_queue {
     void *stream;
     const fw_pool *pool;
+    uint32_t settings;
+    bool is_captured; // Set by `begin`, if the caller is capturing the stream.
+
+    // On a GPU, if any kernel `heeds_faults`: a word of the run's own memory that a failed check sets.
+    uint32_t *failed;
     uint32_t faults; // The `fw_fault` bits that have come to light.
     fw_error *error;
 
     // Device memory, aligned to 256 bytes, for use until the next call. NULL after setting the error.
     void *(*scratch)(struct fw_queue *queue, size_t bytes);
 
-    void *target_state; // The target's own, from `begin` to `end`.
+    // If set, kernels are not launched. Each becomes node `next_node++` of this graph, or once the graph is
+    // finished, replaces that node, which must be before `end_node`.
+    fw_launch_graph *graph;
+    uint32_t next_node, end_node;
+
+    uintptr_t target_state[3]; // The target's own, from `begin` to `end`.
 } fw_queue;
 
 // What a plan needs compiled for one device.
@@ -64,6 +81,7 @@ typedef struct {
     FW_VECTOR(fw_routine) routines;
     bool tunes;          // As in `fw_settings`.
     uint32_t cache_hits; // Set by `load`: how many pieces of code came from the disk cache.
+    const char *warning; // Set by `load`, if a kernel had to be replaced by a slower one.
 } fw_workload;
 
 // A kernel's code, for people. Only machine code has an address.
@@ -75,6 +93,23 @@ typedef struct {
 
 typedef struct fw_target fw_target;
 
+// How a target makes graphs. Each returns false or NULL if it cannot, and the graph is then only freed.
+typedef struct {
+    // Whether a routine's launches are a library's, so that they can be captured but not updated.
+    bool (*calls_library)(const void *code, uint32_t routine);
+
+    // Also gives the private stream that the queue must have while the graph is built.
+    fw_launch_graph *(*create)(fw_target *target, fw_queue *queue, void **capture_stream);
+
+    // What is launched on the queue's stream between these two is appended to its graph.
+    bool (*begin_capture)(fw_queue *queue);
+    bool (*end_capture)(fw_queue *queue);
+
+    bool (*finish)(fw_launch_graph *graph, fw_error *error);
+    bool (*launch)(const fw_launch_graph *graph, fw_queue *queue);
+    void (*destroy)(fw_launch_graph *graph);
+} fw_graph_functions;
+
 // Only `load` and `list` unwind. The others return false after setting the queue's error.
 struct fw_target {
     fw_traits traits;
@@ -83,10 +118,13 @@ struct fw_target {
     void *(*load)(fw_target *target, fw_context *context, fw_workload *workload);
     fw_listing (*list)(const void *code, uint32_t kernel, fw_context *context);
 
-    // Around each run; either may be NULL. `begin` reports faults that earlier runs left behind. `end` is
-    // called whenever `begin` succeeded.
+    // Around each run, and NULL for the CPU. Both report the faults of the queue's stream that have come to
+    // light. `end` is called whenever `begin` succeeded, for several devices in the reverse order.
     bool (*begin)(fw_target *target, fw_queue *queue);
     bool (*end)(fw_target *target, fw_queue *queue);
+
+    // Makes it the thread's current device, before its steps. NULL for the CPU.
+    bool (*select)(fw_target *target, fw_queue *queue);
 
     bool (*launch)(void *code, const fw_launch *launch, fw_queue *queue);
 
@@ -103,8 +141,10 @@ struct fw_target {
     // Between the device and the host, either way. It has ended on return. NULL for the CPU.
     bool (*copy)(fw_target *target, void *to, const void *from, size_t bytes, fw_queue *queue);
 
-    // Within the device, in the order of the queue. NULL for the CPU.
-    bool (*start_copy)(fw_target *target, void *to, const void *from, size_t bytes, fw_queue *queue);
+    // Writes zeros, in the order of the queue. NULL for the CPU.
+    bool (*clear)(fw_target *target, void *memory, size_t bytes, fw_queue *queue);
+
+    const fw_graph_functions *graphs; // NULL for the CPU.
 
     void (*destroy)(fw_target *target);
 };

@@ -9,8 +9,9 @@
 static fw_target *open_gpu(const fw_request *request, int ordinal, fw_error *error) {
     fw_cuda_options options = {.ordinal = ordinal};
     PyObject *given = PyObject_CallNoArgs(request->module->cuda_options);
-    bool is_read = given && PyArg_ParseTuple(given, "zzzi", &options.cache_directory, &options.nvrtc_path,
-                                             &options.cublaslt_path, &options.offline);
+    bool is_read =
+        given && PyArg_ParseTuple(given, "zzzii", &options.cache_directory, &options.nvrtc_path,
+                                  &options.cublaslt_path, &options.offline, &options.architecture_limit);
     fw_target *target = is_read ? fw_cuda_target_new(&options, error) : NULL;
     Py_XDECREF(given);
     fw_check_python(request);
@@ -41,6 +42,10 @@ static fw_target *find_target(void *state, fw_context *context, fw_device device
 static PyObject *add_program(fw_request *request, const fw_graph *graph) {
     fw_session *session = request->session;
     fw_text *log = session->settings.log;
+    PyObject *is_deterministic = PyObject_CallNoArgs(request->module->is_deterministic);
+    session->settings.is_deterministic = is_deterministic == Py_True;
+    Py_XDECREF(is_deterministic);
+    fw_check_python(request);
     request->thread = PyEval_SaveThread(); // Python lets only one thread at a time compile in a session.
     fw_program *program = fw_program_compile(graph, session->settings, find_target, request);
     take_gil(request);
@@ -50,14 +55,10 @@ static PyObject *add_program(fw_request *request, const fw_graph *graph) {
     for (uint32_t n = 0; calls && n < facts->calls.count; n++) {
         PyList_SetItem(calls, n, PyLong_FromUnsignedLong(facts->calls.at[n]));
     }
-    PyObject *written = PyList_New(facts->graph->updates.count);
-    for (uint32_t n = 0; written && n < facts->graph->updates.count; n++) {
-        PyList_SetItem(written, n, PyLong_FromUnsignedLong(facts->graph->updates.at[n].input));
-    }
     PyObject *described =
-        Py_BuildValue("IIIIIINNNs", session->programs.count - 1, facts->steps, facts->kernels,
-                      facts->cache_hits, facts->quantized_products, facts->sole_gpu, calls, written,
-                      fw_settled_inputs(facts->graph), log ? fw_text_string(log) : "");
+        Py_BuildValue("IIIIINNzs", session->programs.count - 1, facts->steps, facts->kernels,
+                      facts->cache_hits, facts->quantized_products, PyBool_FromLong(facts->uses_gpu), calls,
+                      facts->warning, log ? fw_text_string(log) : "");
     if (log) {
         *log = (fw_text){.context = request->context};
     }

@@ -13,7 +13,9 @@
 enum { FW_SPARE_BLOCKS = 4 };
 
 // What PyTorch does for a run: the functions of python/fatwood/_host.py.
-#define FW_CALLBACKS(X) X(allocate) X(window) X(adopt) X(stream) X(threads) X(reserve) X(cuda_options)
+#define FW_CALLBACKS(X) \
+    X(allocate)         \
+    X(window) X(adopt) X(stream) X(threads) X(reserve) X(divert) X(is_deterministic) X(cuda_options)
 
 // The functions `aoti_torch_get_NAME` of libtorch, which return 0 if they succeed.
 #define FW_TENSOR_GETTERS(X)    \
@@ -142,10 +144,18 @@ PyObject *fw_instruction_set_name(PyObject *module, PyObject *unused);
 PyObject *fw_multiply_rate(PyObject *module, PyObject *unused);
 
 // replays.c
-PyObject *fw_survey(PyObject *module, PyObject *args);
-// A byte for each: whether guards and symbols fix its layout.
-PyObject *fw_settled_inputs(const fw_graph *graph);
-PyObject *fw_copy_and_check(PyObject *module, PyObject *args);
+PyObject *fw_new_replays(PyObject *module, PyObject *args);
+fw_replays *fw_replays_of(PyObject *capsule);
+PyObject *fw_check_faults(PyObject *module, PyObject *args);
+
+// pause.c. `pause_others` and `resume_others` of a host, whose state is that of a run without the GIL.
+typedef struct {
+    PyThreadState *thread; // NULL while the others are paused, when this thread keeps the GIL.
+    bool collects, was_interrupted;
+} fw_gil;
+
+fw_capture_scope fw_pause_others(void *state);
+bool fw_resume_others(void *state);
 
 // twister.c
 PyObject *fw_twist(PyObject *module, PyObject *args);

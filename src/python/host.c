@@ -1,26 +1,28 @@
 // Runs a program with PyTorch as its host. The GIL is held only inside the callbacks.
 #include "python/extension.h"
 
-#define LEASED (FW_NONE - 1) // In place of an output's number.
-
 typedef struct {
     fw_host callbacks;
     fw_module *module;
     PyObject *steps, *outputs;
-    PyObject *place; // Unless None, it may make the tensors that will be outputs or workspaces.
     PyObject *observer;
-    PyThreadState *thread;
+    PyObject *diversion; // Closing it takes PyTorch off the capture stream.
+    fw_gil gil;
 } torch_host;
 
 static torch_host *enter(fw_host *callbacks) {
     torch_host *host = (torch_host *)callbacks;
-    PyEval_RestoreThread(host->thread);
+    if (host->gil.thread) {
+        PyEval_RestoreThread(host->gil.thread);
+    }
     return host;
 }
 
 static bool leave(torch_host *host) {
     bool is_sound = !PyErr_Occurred();
-    host->thread = PyEval_SaveThread();
+    if (host->gil.thread) {
+        host->gil.thread = PyEval_SaveThread();
+    }
     return is_sound;
 }
 
@@ -46,7 +48,7 @@ static fw_object with_data(const fw_module *module, PyObject *tensor) {
                        tensor && fw_read_tensor(&module->tensors, tensor, &facts) ? facts.data : NULL};
 }
 
-static bool allocate(fw_host *callbacks, const fw_layout *layout, uint32_t output, fw_object *tensor) {
+static bool allocate(fw_host *callbacks, const fw_layout *layout, fw_object *tensor) {
     enum { LARGE_TENSOR = 1 << 18 };
     double elements = 1;
     for (int dim = 0; dim < layout->rank; dim++) {
@@ -60,14 +62,7 @@ static bool allocate(fw_host *callbacks, const fw_layout *layout, uint32_t outpu
     PyObject *sizes = fw_integers(layout->sizes, layout->rank);
     PyObject *strides = fw_integers(layout->strides, layout->rank);
     PyObject *made =
-        host->place != Py_None && output != FW_NONE
-            ? PyObject_CallFunction(host->place, "OOi", sizes, strides, output == LEASED ? -1 : (int)output)
-            : Py_NewRef(Py_None);
-    if (made == Py_None) {
-        Py_DECREF(made);
-        made = PyObject_CallFunction(host->module->allocate, "OOiI", sizes, strides, layout->dtype,
-                                     layout->device);
-    }
+        PyObject_CallFunction(host->module->allocate, "OOiI", sizes, strides, layout->dtype, layout->device);
     Py_XDECREF(sizes);
     Py_XDECREF(strides);
     *tensor = with_data(host->module, made);
@@ -85,7 +80,7 @@ static void release(fw_host *callbacks, void *handle) {
 
 static bool lease(fw_host *callbacks, fw_device device, size_t bytes, fw_object *memory) {
     if (device != FW_CPU) {
-        return allocate(callbacks, &(fw_layout){FW_U8, device, 1, {(int64_t)bytes}, {1}, 0}, LEASED, memory);
+        return allocate(callbacks, &(fw_layout){FW_U8, device, 1, {(int64_t)bytes}, {1}, 0}, memory);
     }
     if (fw_take_block(((torch_host *)callbacks)->module, bytes, memory)) {
         return true;
@@ -155,8 +150,12 @@ static bool adopt(fw_host *callbacks, const fw_layout *traced, fw_object *tensor
 
 static bool measure(fw_host *callbacks, void *handle, fw_measure what, int dim, int64_t *value) {
     torch_host *host = enter(callbacks);
+    fw_tensor_facts facts;
     if (what == FW_MEASURE_VALUE) {
         *value = PyLong_AsLongLong(handle);
+    } else if (Py_TYPE((PyObject *)handle) == host->module->tensors.type &&
+               fw_read_tensor(&host->module->tensors, handle, &facts) && dim < facts.rank) {
+        *value = (what == FW_MEASURE_SIZE ? facts.sizes : facts.strides)[dim];
     } else {
         *value =
             take_integer(PyObject_CallMethod(handle, what == FW_MEASURE_SIZE ? "size" : "stride", "i", dim));
@@ -198,6 +197,34 @@ static bool observe(fw_host *callbacks, uint32_t step, const int64_t *symbols, u
     return leave(host);
 }
 
+static fw_capture_scope pause_others(fw_host *callbacks) {
+    return fw_pause_others(&((torch_host *)callbacks)->gil);
+}
+
+static void *divert(fw_host *callbacks, fw_device device, void *capture_stream) {
+    torch_host *host = (torch_host *)callbacks;
+    PyObject *both =
+        PyObject_CallFunction(host->module->divert, "IN", device - 1, PyLong_FromVoidPtr(capture_stream));
+    PyObject *pool = both && both != Py_None ? Py_NewRef(PyTuple_GetItem(both, 0)) : NULL;
+    host->diversion = pool ? Py_NewRef(PyTuple_GetItem(both, 1)) : NULL;
+    Py_XDECREF(both);
+    return pool;
+}
+
+static bool resume_others(fw_host *callbacks) {
+    torch_host *host = (torch_host *)callbacks;
+    if (host->diversion) {
+        PyObject *raised[3];
+        PyErr_Fetch(&raised[0], &raised[1], &raised[2]);
+        Py_XDECREF(PyObject_CallMethod(host->diversion, "close", NULL));
+        Py_CLEAR(host->diversion);
+        if (raised[0]) {
+            PyErr_Restore(raised[0], raised[1], raised[2]);
+        }
+    }
+    return fw_resume_others(&host->gil);
+}
+
 static bool read_inputs(const fw_module *module, const fw_graph *graph, PyObject *list, fw_object *inputs) {
     if (PyList_Size(list) != graph->inputs.count) {
         PyErr_Format(PyExc_TypeError, "the graph takes %u inputs, and was given %zd", graph->inputs.count,
@@ -229,9 +256,9 @@ static bool run_program(torch_host *host, const fw_program *program, PyObject *l
         Py_INCREF((PyObject *)inputs[n].handle);
     }
     PyList_SetSlice(list, 0, graph->inputs.count, NULL);
-    host->thread = PyEval_SaveThread();
+    host->gil.thread = PyEval_SaveThread();
     bool is_done = fw_program_run(program, &host->callbacks, inputs, &error);
-    PyEval_RestoreThread(host->thread);
+    PyEval_RestoreThread(host->gil.thread);
     for (uint32_t n = 0; n < graph->inputs.count; n++) {
         if (!is_released_by_run(graph, n)) {
             Py_DECREF((PyObject *)inputs[n].handle);
@@ -245,18 +272,20 @@ static bool run_program(torch_host *host, const fw_program *program, PyObject *l
 
 PyObject *fw_run(PyObject *module, PyObject *args) {
     torch_host host = {.callbacks = {NULL, allocate, lease, give_back, call, adopt, measure, stream, release,
-                                     deliver, poll_signals, NULL},
-                       .module = PyModule_GetState(module),
-                       .place = Py_None};
+                                     deliver, poll_signals, .pause_others = pause_others,
+                                     .resume_others = resume_others, .divert = divert},
+                       .module = PyModule_GetState(module)};
+    PyObject *replays = Py_None;
     PyObject *capsule = NULL;
     PyObject *list = NULL;
     unsigned number = 0;
-    if (!PyArg_ParseTuple(args, "OIO!O!|OO", &capsule, &number, &PyList_Type, &host.steps, &PyList_Type,
-                          &list, &host.place, &host.observer)) {
+    if (!PyArg_ParseTuple(args, "OIO!O!|IOO", &capsule, &number, &PyList_Type, &host.steps, &PyList_Type,
+                          &list, &host.callbacks.settings, &replays, &host.observer)) {
         return NULL;
     }
     const fw_program *program = fw_program_of(capsule, number);
-    if (!program) {
+    host.callbacks.replays = program && replays != Py_None ? fw_replays_of(replays) : NULL;
+    if (PyErr_Occurred()) {
         return NULL;
     }
     const fw_graph *graph = fw_program_describe(program)->graph;
@@ -271,5 +300,6 @@ PyObject *fw_run(PyObject *module, PyObject *args) {
         Py_CLEAR(host.outputs);
     }
     PyMem_Free(inputs);
-    return host.outputs;
+    return host.outputs ? Py_BuildValue("NO", host.outputs, host.callbacks.has_replayed ? Py_True : Py_False)
+                        : NULL;
 }

@@ -65,7 +65,10 @@ static void free_model(PyObject *capsule) {
 
 // Its context is the model, which must outlast it.
 static void free_instance(PyObject *capsule) {
-    fw_instance_free(PyCapsule_GetPointer(capsule, INSTANCE));
+    fw_instance *instance = PyCapsule_GetPointer(capsule, INSTANCE);
+    PyThreadState *thread = PyEval_SaveThread(); // A run that has the device may be waiting for the GIL.
+    fw_instance_free(instance);
+    PyEval_RestoreThread(thread);
     Py_XDECREF(PyCapsule_GetContext(capsule));
 }
 
@@ -105,7 +108,9 @@ PyObject *fw_load_model(PyObject *module, PyObject *args) {
 PyObject *fw_new_instance(PyObject *module, PyObject *of_model) {
     fw_error error = {0};
     const fw_model *model = PyCapsule_GetPointer(of_model, MODEL);
+    PyThreadState *thread = PyEval_SaveThread();
     fw_instance *instance = model ? fw_instance_new(model, &error) : NULL;
+    PyEval_RestoreThread(thread);
     PyObject *capsule =
         instance ? PyCapsule_New(instance, INSTANCE, free_instance) : raise_error(module, &error);
     if (capsule) {
@@ -151,9 +156,11 @@ PyObject *fw_run_instance(PyObject *module, PyObject *args) {
         is_read = read_array(PyList_GetItem(given, (Py_ssize_t)n), &arrays[n]);
     }
     fw_error error = {0};
-    PyThreadState *thread = PyEval_SaveThread();
-    bool is_done = is_read && fw_instance_run(instance, arrays, inputs, arrays + inputs, outputs, &error);
-    PyEval_RestoreThread(thread);
+    fw_gil gil = {.thread = PyEval_SaveThread()};
+    fw_pauser pauser = {fw_pause_others, fw_resume_others, &gil};
+    bool is_done =
+        is_read && fw_instance_run_with(instance, &pauser, arrays, inputs, arrays + inputs, outputs, &error);
+    PyEval_RestoreThread(gil.thread);
     PyObject *results = is_done ? PyList_New((Py_ssize_t)outputs) : raise_error(module, &error);
     for (size_t n = 0; results && n < outputs; n++) {
         PyObject *result = copy_output(&arrays[inputs + n]);

@@ -2,6 +2,7 @@
 #include "python/extension.h"
 
 #include "cpu/processor.h"
+#include "runtime/replay.h"
 
 static const char SESSION[] = "fatwood.session";
 
@@ -172,8 +173,8 @@ static PyMethodDef methods[] = {
     {"intercept", fw_intercept, METH_O, NULL},
     {"stop_intercepting", fw_stop_intercepting, METH_O, NULL},
     {"set_handlers", fw_set_handlers, METH_O, NULL},
-    {"survey", fw_survey, METH_VARARGS, NULL},
-    {"copy_and_check", fw_copy_and_check, METH_VARARGS, NULL},
+    {"replays", fw_new_replays, METH_VARARGS, NULL},
+    {"check_faults", fw_check_faults, METH_VARARGS, NULL},
     {"twist", fw_twist, METH_VARARGS, NULL},
     {"describe", fw_describe, METH_VARARGS, NULL},
     {"instruction_set", fw_instruction_set_name, METH_NOARGS, NULL},
@@ -201,6 +202,7 @@ PyMODINIT_FUNC PyInit__core(void) {
         PyModule_AddObjectRef(object, "UnavailableError", module->unavailable_error) ||
         PyModule_AddObject(object, "VerificationError",
                            PyErr_NewException("fatwood.VerificationError", PyExc_RuntimeError, NULL)) ||
+        PyModule_AddIntConstant(object, "FEWEST_STEPS_IN_A_GRAPH", FW_FEWEST_STEPS_IN_A_GRAPH) ||
         PyModule_AddIntConstant(object, "MAX_RANK", FW_MAX_RANK)) {
         Py_CLEAR(object);
     }

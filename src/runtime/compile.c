@@ -1,18 +1,5 @@
 #include "runtime/compiled.h"
 
-static fw_device sole_gpu(const fw_plan *plan) {
-    const fw_graph *graph = plan->schedule->graph;
-    fw_device gpu = plan->devices.count == 1 ? plan->devices.at[0].device : FW_CPU;
-    for (fw_value value = 0; value < graph->nodes.count; value++) {
-        const fw_node *node = fw_node_of(graph, value);
-        if (node->op == FW_OP_CALL ? graph->calls.at[node->number].bindings.count
-                                   : node->op == FW_OP_RESULT && node->device != gpu) {
-            return FW_CPU;
-        }
-    }
-    return gpu;
-}
-
 static uint32_t count_quantized(const fw_graph *graph) {
     const bool *live = fw_graph_live(graph);
     uint32_t count = 0;
@@ -57,15 +44,17 @@ fw_program *fw_program_compile(const fw_graph *graph, fw_settings settings, fw_t
     *program = (fw_program){plan,
                             FW_NEW(context, fw_loaded, plan->devices.count),
                             fw_symbol_count(graph->algebra),
-                            {.steps = plan->steps.count,
-                             .quantized_products = quantized,
-                             .sole_gpu = sole_gpu(plan),
-                             .graph = graph}};
+                            {.steps = plan->steps.count, .quantized_products = quantized, .graph = graph}};
     for (uint32_t n = 0; n < plan->devices.count; n++) {
         fw_target *target = targets[plan->devices.at[n].device];
         fw_workload *workload = &plan->devices.at[n].workload;
         workload->tunes = settings.tunes;
-        program->devices[n] = (fw_loaded){target, target->load(target, context, workload)};
+        program->devices[n] = (fw_loaded){target, target->load(target, context, workload), false};
+        for (uint32_t i = 0; target->clear && i < workload->kernels.count; i++) {
+            program->devices[n].heeds_faults |= workload->kernels.at[i]->heeds_faults;
+        }
+        program->facts.uses_gpu |= plan->devices.at[n].device != FW_CPU;
+        program->facts.warning = workload->warning ? workload->warning : program->facts.warning;
         program->facts.kernels += workload->kernels.count;
         program->facts.cache_hits += workload->cache_hits;
     }

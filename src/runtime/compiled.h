@@ -8,6 +8,7 @@
 typedef struct {
     fw_target *target;
     void *code;
+    bool heeds_faults; // A kernel of it does, on a device that runs on while a check has failed.
 } fw_loaded;
 
 struct fw_program {

@@ -23,8 +23,8 @@ typedef struct {
     uint32_t steps, cache_hits;
     uint32_t quantized_products;
 
-    // The GPU that does all its work, if there is one and no step waits for it. Otherwise FW_CPU.
-    fw_device sole_gpu;
+    bool uses_gpu;
+    const char *warning; // Why a kernel is a slower one than was planned, or NULL.
 
     const fw_graph *graph; // After the passes.
     fw_ids calls;          // The id of each step of the host.
@@ -56,14 +56,25 @@ typedef struct {
     fw_layout window;
 } fw_reference;
 
+// While any stream is being captured, CUDA fails each thread that waits for the whole device. So a host says
+// what may be captured without harm to the other threads of its process.
+typedef enum {
+    FW_CAPTURE_LATER, // Nothing for now.
+    FW_CAPTURE_NOTHING,
+    FW_CAPTURE_LIBRARIES, // The other threads stay paused, as long as no operator of the host runs.
+    FW_CAPTURE_CALLS,     // No other thread may use the device.
+} fw_capture_scope;
+
+typedef struct fw_replays fw_replays;
+
 // What the caller of a run provides. A callback that returns false ends the run with FW_ERROR_HOST.
 typedef struct fw_host fw_host;
 
 struct fw_host {
     const fw_pool *pool;
 
-    // A new tensor, which the run releases. It will be delivered as `output`, unless that is FW_NONE.
-    bool (*allocate)(fw_host *host, const fw_layout *layout, uint32_t output, fw_object *tensor);
+    // A new tensor, which the run releases.
+    bool (*allocate)(fw_host *host, const fw_layout *layout, fw_object *tensor);
 
     // Plain memory, aligned to 256 bytes, which the run gives back.
     bool (*lease)(fw_host *host, fw_device device, size_t bytes, fw_object *memory);
@@ -89,23 +100,28 @@ struct fw_host {
 
     // If set, is told of each step before it runs, and then of the number past the last.
     bool (*observe)(fw_host *host, uint32_t step, const int64_t *symbols, uint32_t symbol_count);
+
+    uint32_t settings; // As in `fw_queue`.
+
+    // The rest is for a host that wants graphs (replay.h). The run sets `has_replayed` if it launches one.
+    fw_replays *replays;
+    bool has_replayed;
+
+    // Around the building of a graph that needs captures. The failure of a callback between the two only
+    // means that there is no graph, unless `resume_others` returns false.
+    fw_capture_scope (*pause_others)(fw_host *host);
+    bool (*resume_others)(fw_host *host);
+
+    // Until `resume_others`, the host works on this stream, and the memory that it takes stays reserved for
+    // the graphs of the run's own stream, as long as the handle that it returns is held. NULL if it cannot.
+    void *(*divert)(fw_host *host, fw_device device, void *stream);
 };
 
 // Takes one object for each of the graph's inputs. They are borrowed, but for those with the role
 // FW_INPUT_SAVED, which the run releases whatever happens. Any number of threads may run one program at once.
 bool fw_program_run(const fw_program *program, fw_host *host, const fw_object *inputs, fw_error *error);
 
-// Reports the faults that earlier work has left on its GPUs, as a run does first. This is for a host that has
-// captured a run, and replays that.
-bool fw_program_check(const fw_program *program, void *stream, fw_error *error);
-
-typedef struct {
-    void *to, *from;
-    size_t bytes;
-} fw_copy;
-
-// For such a host too, if the program has a `sole_gpu`: starts copies within it, and reports faults likewise.
-bool fw_program_copy(const fw_program *program, void *stream, const fw_copy *copies, size_t count,
-                     fw_error *error);
+// Reports the faults that have come to light on this stream of a device, as a run does first.
+bool fw_program_check(const fw_program *program, fw_device device, void *stream, fw_error *error);
 
 #endif

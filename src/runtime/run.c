@@ -26,19 +26,31 @@ static size_t lay_out(fw_run *run, char *block) {
     return used + 1;
 }
 
-static void give_back(const fw_run *run, fw_device device, fw_object *memory) {
+void fw_run_give_back(const fw_run *run, fw_device device, fw_object *memory) {
     if (memory->handle) {
         run->host->give_back(run->host, device, *memory);
     }
     *memory = (fw_object){0};
 }
 
+static size_t aligned(size_t bytes) {
+    return (bytes + FW_WORKSPACE_ALIGNMENT - 1) / FW_WORKSPACE_ALIGNMENT * FW_WORKSPACE_ALIGNMENT;
+}
+
 static void *lend_scratch(fw_queue *queue, size_t bytes) {
     fw_run_device *device = (fw_run_device *)queue;
     fw_host *host = device->run->host;
+    if (device->reserved_scratch && bytes <= device->reserved_scratch) {
+        return device->workspace.data;
+    }
+    if (queue->graph) {
+        fw_error_set(queue->error, FW_ERROR_LIMIT,
+                     "a graph can only use the scratch memory of the workspace");
+        return NULL;
+    }
     if (!device->scratch.handle || bytes > device->scratch_bytes) {
-        give_back(device->run, device->device, &device->scratch);
-        device->scratch_bytes = FW_MAX(bytes, 1);
+        fw_run_give_back(device->run, device->device, &device->scratch);
+        device->scratch_bytes = aligned(FW_MAX(bytes, 1));
         if (!host->lease(host, device->device, device->scratch_bytes, &device->scratch)) {
             fw_host_failed(device->run);
             return NULL;
@@ -72,69 +84,114 @@ static bool report_faults(const fw_run *run, const fw_queue *queue, uint32_t ori
     return true;
 }
 
-static bool begin(fw_run *run) {
+// Graphs have the offsets of slots built in, so a slot whose size varies grows in steps.
+static size_t with_room_to_grow(size_t bytes) {
+    enum { LARGE = 1 << 18, STEPS_PER_DOUBLING = 16 };
+    size_t power = (size_t)1 << (63 - __builtin_clzll(bytes));
+    size_t step = bytes < LARGE ? power : power / STEPS_PER_DOUBLING;
+    return (bytes + step - 1) / step * step;
+}
+
+static void place_slots(fw_run *run) {
     const fw_plan *plan = run->program->plan;
-    fw_host *host = run->host;
     for (uint32_t n = 0; n < plan->slots.count; n++) {
         const fw_slot *slot = &plan->slots.at[n];
-        int64_t bytes = 1;
+        fw_run_device *device = &run->devices[slot->device];
+        size_t bytes = 1;
         for (uint32_t i = 0; i < slot->bytes.count; i++) {
-            int64_t needed = fw_run_size(run, slot->bytes.at[i]);
+            int64_t size = fw_run_size(run, slot->bytes.at[i]);
+            size_t needed = (size_t)FW_MAX(size, 1);
+            if (device->replays && !fw_expr_is_int(run->schedule->algebra, slot->bytes.at[i], NULL)) {
+                needed = with_room_to_grow(needed);
+            }
             bytes = FW_MAX(bytes, needed);
         }
-        size_t *total = &run->devices[slot->device].workspace_bytes;
-        run->slot_offsets[n] = *total;
-        *total +=
-            ((size_t)bytes + FW_WORKSPACE_ALIGNMENT - 1) / FW_WORKSPACE_ALIGNMENT * FW_WORKSPACE_ALIGNMENT;
+        run->slot_offsets[n] = device->workspace_bytes;
+        device->workspace_bytes += aligned(bytes);
     }
-    for (uint32_t n = 0; n < plan->devices.count; n++) {
-        fw_run_device *device = &run->devices[n];
-        fw_target *target = run->program->devices[n].target;
-        device->queue = (fw_queue){.pool = host->pool, .error = run->error, .scratch = lend_scratch};
-        device->run = run;
-        device->device = plan->devices.at[n].device;
-        if (!host->stream(host, device->device, &device->queue.stream) ||
-            (device->workspace_bytes &&
-             !host->lease(host, device->device, device->workspace_bytes, &device->workspace))) {
-            return fw_host_failed(run);
-        }
-        device->has_begun = !target->begin || target->begin(target, &device->queue);
-        if (!device->has_begun || !report_faults(run, &device->queue, FW_NONE)) {
-            return false;
-        }
+}
+
+static bool begin_device(fw_run *run, uint32_t number) {
+    fw_host *host = run->host;
+    fw_run_device *device = &run->devices[number];
+    const fw_loaded *loaded = &run->program->devices[number];
+    device->queue = (fw_queue){
+        .pool = host->pool, .settings = host->settings, .error = run->error, .scratch = lend_scratch};
+    device->run = run;
+    device->device = run->program->plan->devices.at[number].device;
+    if (!host->stream(host, device->device, &device->queue.stream)) {
+        return fw_host_failed(run);
     }
+    device->has_begun = !loaded->target->begin || loaded->target->begin(loaded->target, &device->queue);
+    if (!device->has_begun || !report_faults(run, &device->queue, FW_NONE)) {
+        return false;
+    }
+    fw_replay_begin(device);
+    device->workspace_bytes = device->reserved_scratch + (loaded->heeds_faults ? FW_WORKSPACE_ALIGNMENT : 0);
     return true;
 }
 
-static bool make_buffers(fw_run *run, const fw_ids *numbers) {
+static bool take_workspace(fw_run *run, uint32_t number) {
+    fw_run_device *device = &run->devices[number];
+    const fw_loaded *loaded = &run->program->devices[number];
+    if (device->workspace_bytes &&
+        !(device->replays
+              ? fw_replay_workspace(device)
+              : run->host->lease(run->host, device->device, device->workspace_bytes, &device->workspace))) {
+        return fw_host_failed(run);
+    }
+    if (!loaded->heeds_faults) {
+        return true;
+    }
+    device->queue.failed = (void *)((char *)device->workspace.data + device->reserved_scratch);
+    return fw_run_select(run, number) &&
+           loaded->target->clear(loaded->target, device->queue.failed, sizeof(uint32_t), &device->queue);
+}
+
+static bool begin(fw_run *run) {
+    uint32_t count = run->program->plan->devices.count;
+    bool is_sound = true;
+    for (uint32_t n = 0; is_sound && n < count; n++) {
+        is_sound = begin_device(run, n);
+    }
+    place_slots(run);
+    for (uint32_t n = 0; is_sound && n < count; n++) {
+        is_sound = take_workspace(run, n);
+    }
+    return is_sound;
+}
+
+bool fw_run_make_buffer(fw_run *run, uint32_t number) {
     const fw_plan *plan = run->program->plan;
-    for (uint32_t n = 0; n < numbers->count; n++) {
-        const fw_buffer *buffer = &run->schedule->buffers.at[numbers->at[n]];
-        fw_object *object = &run->buffers[numbers->at[n]];
-        uint32_t slot = plan->buffer_slots[numbers->at[n]];
-        bool is_made = true;
-        if (slot != FW_NONE) {
-            object->data =
-                (char *)run->devices[plan->slots.at[slot].device].workspace.data + run->slot_offsets[slot];
-        } else if (buffer->kind == FW_BUFFER_PIN) {
-            fw_layout layout = fw_run_layout(run, buffer->node);
-            is_made = run->host->allocate(run->host, &layout, plan->buffer_outputs[numbers->at[n]], object);
-        } else {
-            size_t bytes = (size_t)fw_run_size(run, buffer->elements) * fw_dtype_bytes(buffer->node->dtype);
-            is_made = run->host->lease(run->host, buffer->node->device, FW_MAX(bytes, 1), object);
-        }
-        if (!is_made) {
-            return fw_host_failed(run);
-        }
+    const fw_buffer *buffer = &run->schedule->buffers.at[number];
+    fw_object *object = &run->buffers[number];
+    uint32_t slot = plan->buffer_slots[number];
+    if (slot != FW_NONE) {
+        object->data =
+            (char *)run->devices[plan->slots.at[slot].device].workspace.data + run->slot_offsets[slot];
+        return true;
     }
-    return true;
+    if (buffer->kind == FW_BUFFER_PIN) {
+        fw_layout layout = fw_run_layout(run, buffer->node);
+        return run->host->allocate(run->host, &layout, object) || fw_host_failed(run);
+    }
+    size_t bytes = (size_t)fw_run_size(run, buffer->elements) * fw_dtype_bytes(buffer->node->dtype);
+    return run->host->lease(run->host, buffer->node->device, FW_MAX(bytes, 1), object) || fw_host_failed(run);
 }
 
-static void release_buffer(fw_run *run, uint32_t number) {
+bool fw_run_make_buffers(fw_run *run, const fw_ids *numbers) {
+    bool is_made = true;
+    for (uint32_t n = 0; is_made && n < numbers->count; n++) {
+        is_made = fw_run_make_buffer(run, numbers->at[n]);
+    }
+    return is_made;
+}
+
+void fw_run_release_buffer(fw_run *run, uint32_t number) {
     const fw_buffer *buffer = &run->schedule->buffers.at[number];
     fw_object *object = &run->buffers[number];
     if (buffer->kind == FW_BUFFER_TEMPORARY) {
-        give_back(run, buffer->node->device, object);
+        fw_run_give_back(run, buffer->node->device, object);
     } else if (object->handle &&
                (buffer->kind != FW_BUFFER_INPUT ||
                 run->schedule->graph->inputs.at[buffer->node->number].role == FW_INPUT_SAVED)) {
@@ -165,23 +222,30 @@ static bool tell_observer(const fw_run *run, uint32_t step) {
            fw_host_failed(run);
 }
 
+static bool run_directly(fw_run *run, uint32_t number) {
+    const fw_step *step = &run->program->plan->steps.at[number];
+    if (!fw_run_make_buffers(run, &step->born) || !tell_observer(run, number) || !fw_run_step(run, step) ||
+        (step->kernel != FW_NONE &&
+         !report_faults(run, &run->devices[step->device].queue, step->fused.origin))) {
+        return false;
+    }
+    for (uint32_t n = 0; n < step->dying.count; n++) {
+        fw_run_release_buffer(run, step->dying.at[n]);
+    }
+    return true;
+}
+
 static bool run_steps(fw_run *run) {
     const fw_plan *plan = run->program->plan;
-    for (uint32_t n = 0; n < plan->steps.count; n++) {
-        const fw_step *step = &plan->steps.at[n];
-        if (n % STEPS_PER_POLL == STEPS_PER_POLL - 1 && run->host->poll && !run->host->poll(run->host)) {
+    for (uint32_t n = 0, end = 0, turns = 1; n < plan->steps.count; n = FW_MAX(end, n + 1), turns++) {
+        if (turns % STEPS_PER_POLL == 0 && run->host->poll && !run->host->poll(run->host)) {
             return fw_host_failed(run);
         }
-        if (!make_buffers(run, &step->born) || !tell_observer(run, n) || !fw_run_step(run, step) ||
-            (step->kernel != FW_NONE &&
-             !report_faults(run, &run->devices[step->device].queue, step->fused.origin))) {
+        if ((run->host->replays && !fw_replay_steps(run, n, &end)) || (end <= n && !run_directly(run, n))) {
             return false;
         }
-        for (uint32_t i = 0; i < step->dying.count; i++) {
-            release_buffer(run, step->dying.at[i]);
-        }
     }
-    return tell_observer(run, plan->steps.count) && make_buffers(run, &plan->unwritten);
+    return tell_observer(run, plan->steps.count) && fw_run_make_buffers(run, &plan->unwritten);
 }
 
 static bool end(fw_run *run, bool is_sound) {
@@ -189,11 +253,15 @@ static bool end(fw_run *run, bool is_sound) {
         fw_run_device *device = &run->devices[n];
         fw_target *target = run->program->devices[n].target;
         if (device->has_begun && target->end) {
+            is_sound = fw_run_select(run, n) && is_sound;
             is_sound = target->end(target, &device->queue) && is_sound;
         }
+        if (device->replays) {
+            fw_replay_end(device);
+        }
         is_sound = is_sound && report_faults(run, &device->queue, FW_NONE);
-        give_back(run, device->device, &device->scratch);
-        give_back(run, device->device, &device->workspace);
+        fw_run_give_back(run, device->device, &device->scratch);
+        fw_run_give_back(run, device->device, &device->workspace);
     }
     return is_sound;
 }
@@ -216,31 +284,16 @@ static bool deliver(fw_run *run) {
     return true;
 }
 
-bool fw_program_copy(const fw_program *program, void *stream, const fw_copy *copies, size_t count,
-                     fw_error *error) {
+bool fw_program_check(const fw_program *program, fw_device device, void *stream, fw_error *error) {
     fw_queue queue = {.stream = stream, .error = error};
     for (uint32_t n = 0; n < program->plan->devices.count; n++) {
         fw_target *target = program->devices[n].target;
-        if (!target->begin) {
-            continue;
-        }
-        if (!target->begin(target, &queue)) {
-            return false;
-        }
-        bool is_done = true;
-        for (size_t i = 0; is_done && i < count; i++) {
-            const fw_copy *copy = &copies[i];
-            is_done = !copy->bytes || target->start_copy(target, copy->to, copy->from, copy->bytes, &queue);
-        }
-        if (!target->end(target, &queue) || !is_done) {
+        if (program->plan->devices.at[n].device == device && target->begin &&
+            (!target->begin(target, &queue) || !target->end(target, &queue))) {
             return false;
         }
     }
     return report_faults(&(fw_run){.error = error}, &queue, FW_NONE);
-}
-
-bool fw_program_check(const fw_program *program, void *stream, fw_error *error) {
-    return fw_program_copy(program, stream, NULL, 0, error);
 }
 
 bool fw_program_run(const fw_program *program, fw_host *host, const fw_object *inputs, fw_error *error) {
@@ -263,7 +316,7 @@ bool fw_program_run(const fw_program *program, fw_host *host, const fw_object *i
                     run_steps(&run);
     is_sound = end(&run, is_sound) && deliver(&run);
     for (uint32_t n = 0; n < run.schedule->buffers.count; n++) {
-        release_buffer(&run, n);
+        fw_run_release_buffer(&run, n);
     }
     free(block);
     return is_sound;

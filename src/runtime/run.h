@@ -5,14 +5,19 @@
 #include "runtime/compiled.h"
 
 typedef struct fw_run fw_run;
+typedef struct fw_stream_replays fw_stream_replays;
 
 typedef struct {
     fw_queue queue; // First, so that a queue leads back here.
     fw_run *run;
     fw_device device;
-    fw_object workspace, scratch;
-    size_t workspace_bytes, scratch_bytes;
     bool has_begun;
+    fw_stream_replays *replays; // If the run may use graphs on this device.
+
+    // A workspace holds scratch memory for graphs, the queue's word `failed`, and then the slots. Scratch
+    // memory beyond that is leased when a step asks.
+    fw_object workspace, scratch;
+    size_t workspace_bytes, reserved_scratch, scratch_bytes;
 } fw_run_device;
 
 struct fw_run {
@@ -40,6 +45,23 @@ static inline bool fw_host_failed(const fw_run *run) {
     return fw_error_set(run->error, FW_ERROR_HOST, "the host ended the run");
 }
 
+// run.c
+bool fw_run_make_buffer(fw_run *run, uint32_t number);
+bool fw_run_make_buffers(fw_run *run, const fw_ids *numbers);
+void fw_run_release_buffer(fw_run *run, uint32_t number);
+void fw_run_give_back(const fw_run *run, fw_device device, fw_object *memory);
+
+// replay.c. Beginning sets the device's `replays`, which the other two need.
+void fw_replay_begin(fw_run_device *device);
+bool fw_replay_workspace(fw_run_device *device); // In place of a lease.
+void fw_replay_end(fw_run_device *device);
+
+// Runs the steps from `first` up to an `end` that it sets, which is `first` if that step is left to the
+// caller.
+bool fw_replay_steps(fw_run *run, uint32_t first, uint32_t *end);
+
+// step.c
+bool fw_run_select(fw_run *run, uint32_t device); // Makes one of the plan's devices the current one.
 fw_layout fw_run_layout(const fw_run *run, const fw_node *node);
 void fw_run_reference(const fw_run *run, uint32_t buffer, const fw_window *window, fw_reference *reference);
 bool fw_run_bind(fw_run *run, const fw_bindings *bindings, const fw_object *sources);

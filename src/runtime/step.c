@@ -41,6 +41,12 @@ bool fw_run_bind(fw_run *run, const fw_bindings *bindings, const fw_object *sour
     return true;
 }
 
+bool fw_run_select(fw_run *run, uint32_t device) {
+    fw_target *target = run->program->devices[device].target;
+    return run->program->plan->devices.count == 1 || !target->select ||
+           target->select(target, &run->devices[device].queue);
+}
+
 // False if the kernel has no point to run at.
 static bool prepare_launch(fw_run *run, const fw_step *step, int64_t *extents, fw_launch *launch) {
     const fw_fused *fused = &step->fused;
@@ -111,7 +117,7 @@ static bool copy_on(fw_run *run, fw_device device, void *to, const void *from, s
         n++;
     }
     fw_target *target = run->program->devices[n].target;
-    return target->copy(target, to, from, bytes, &run->devices[n].queue);
+    return fw_run_select(run, n) && target->copy(target, to, from, bytes, &run->devices[n].queue);
 }
 
 static bool run_transfer(fw_run *run, const fw_job *job) {
@@ -180,9 +186,11 @@ bool fw_run_step(fw_run *run, const fw_step *step) {
     switch (step->job->kind) {
     case FW_JOB_CALL: return run_call(run, step->job);
     case FW_JOB_TRANSFER: return run_transfer(run, step->job);
-    case FW_JOB_ROUTINE: return run_routine(run, step, launches ? &launch : NULL);
+    case FW_JOB_ROUTINE:
+        return fw_run_select(run, step->device) && run_routine(run, step, launches ? &launch : NULL);
     default: break;
     }
     const fw_loaded *loaded = &run->program->devices[step->device];
-    return !launches || loaded->target->launch(loaded->code, &launch, &run->devices[step->device].queue);
+    return !launches || (fw_run_select(run, step->device) &&
+                         loaded->target->launch(loaded->code, &launch, &run->devices[step->device].queue));
 }

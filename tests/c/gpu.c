@@ -3,6 +3,8 @@
 #include "check.h"
 #include "cuda/device.h"
 
+#include <stdlib.h>
+
 #define MEMORY_FUNCTIONS(X)                         \
     X(fw_cu_enum, cuMemAlloc_v2, (void **, size_t)) \
     X(fw_cu_enum, cuMemFree_v2, (void *))           \
@@ -34,8 +36,12 @@ static const test_memory gpu_memory = {allocate, release, copy, copy, NULL, NULL
 
 static fw_target *open_target(int offline) {
     static fw_error error;
+    const char *limit = getenv("FATWOOD_CUDA_LIMIT");
     error = (fw_error){0};
-    fw_target *target = fw_cuda_target_new(&(fw_cuda_options){.offline = offline}, &error);
+    fw_target *target =
+        fw_cuda_target_new(&(fw_cuda_options){.offline = offline,
+                                              .architecture_limit = limit ? (int)strtol(limit, NULL, 10) : 0},
+                           &error);
     if (error.status == FW_ERROR_UNAVAILABLE) {
         check_skip(error.message);
     }
@@ -49,11 +55,11 @@ trial gpu_trial(void) {
     static fw_cuda_device device;
     if (!target) {
         fw_error error = {0};
-        fw_cu_context previous = NULL;
+        fw_cuda_caller caller;
         target = open_target(0);
         CHECK(fw_library_bind("libcuda.so.1", NULL, names, &driver, &error));
         CHECK(fw_cuda_device_open(&device, &(fw_cuda_options){0}, &error) &&
-              fw_cuda_enter(&device, &previous, &error));
+              fw_cuda_enter(&device, &caller, &error));
     }
     return (trial){.target = target, .gpu = &gpu_memory};
 }

@@ -30,6 +30,9 @@ static fw_graph *every_operator(fw_context *context, fw_dtype dtype, bool exact)
         }
     }
     add_output(graph, fw_select(graph, input(graph, FW_BOOL), x[0], x[1]));
+    if (dtype == FW_I64) {
+        add_output(graph, fw_philox_stream(graph, x[0], x[1], x[2]));
+    }
     if (fw_is_float(dtype) && dtype == fw_dtype_register(dtype)) {
         add_output(graph, fw_fma(graph, x[0], x[1], x[2]));
     }

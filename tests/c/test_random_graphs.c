@@ -112,6 +112,30 @@ TEST(the_passes_of_a_gpu_keep_the_function) {
     for_each_seed(1500, survives_the_passes_of_a_gpu);
 }
 
+static void scatters_in_one_order(fw_context *context, uint64_t seed) {
+    fw_graph *graph = random_graph(context, seed, true);
+    for (fw_value value = 0; value < graph->nodes.count; value++) {
+        graph->nodes.at[value].device = 1;
+    }
+    fw_traits traits = {.parallel_rows = 256, .sorts_scatters = true};
+    const fw_graph *changed = fw_run_passes(
+        graph, &(fw_settings){.traits = {NULL, &traits}, .verify = true, .is_deterministic = true});
+    for (const fw_node *node = changed->nodes.at; node < changed->nodes.at + changed->nodes.count; node++) {
+        CHECK(node->op != FW_OP_SCATTER || !node->combine || !fw_is_float(node->dtype) ||
+              !fw_colliding_dims(graph->algebra, node,
+                                 fw_dims_index(graph->algebra, fw_shape_of(changed, node->operands[1]))));
+    }
+    changed = fw_graph_parse(context, text_of(changed));
+    sample inputs = sample_inputs(graph, random_symbols(context, seed), seed, draw_whole);
+    expect_same_outputs(context, fw_graph_interpret(changed, inputs.elements, inputs.symbols).outputs,
+                        fw_graph_interpret(graph, inputs.elements, inputs.symbols).outputs,
+                        graph->outputs.count);
+}
+
+TEST(deterministic_mode_keeps_the_function_and_leaves_no_atomics_on_floats) {
+    for_each_seed(1000, scatters_in_one_order);
+}
+
 TEST(the_rows_of_a_sorted_scatter_may_be_made_in_any_way) {
     static const char *const rows[] = {"view(x, i) [j0, i1] within [6]",
                                        "view(x, i) [j0, 5 - i1] within [6]",

@@ -36,7 +36,7 @@ def run_timed(launch: Launch, inputs: list[Any], timing: Timing, gpu: torch.devi
             _pytorch.stall(gpu, STALL_CYCLES)
         marks.append(mark_gpu() if gpu else time.perf_counter())
 
-    outputs = launch(inputs, None, observe)
+    outputs = launch(inputs, observe)
     if gpu:
         marks[-1].synchronize()
         seconds = [
@@ -57,7 +57,7 @@ def run_profiled(launch: Launch, inputs: list[Any], plan: Plan) -> list[Any]:
             if step < len(plan.steps):
                 current.enter_context(torch.profiler.record_function(plan.steps[step].name))
 
-        return launch(inputs, None, observe)
+        return launch(inputs, observe)
 
 
 def name_code_for_perf(plan: Plan) -> None:

@@ -4,9 +4,8 @@ This file has what both front ends need. `aot` serves `torch.compile`, and `eage
 `fatwood.compile`. They are apart because Dynamo and SymPy take seconds to import.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -158,24 +157,6 @@ def borrowed_bytes(span: range, device: torch.device) -> torch.Tensor:
     """A tensor on memory that it does not keep alive."""
     storage = torch._C._construct_storage_from_data_pointer(span.start, device, len(span))
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
-
-
-def copy_all(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """In few launches. Only tensors of one type can share one."""
-    by_type: dict[torch.dtype, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
-    for destination, source in zip(destinations, sources, strict=True):
-        sides = by_type.setdefault(destination.dtype, ([], []))
-        sides[0].append(destination)
-        sides[1].append(source)
-    for sides in by_type.values():
-        torch._foreach_copy_(*sides)
-
-
-@contextlib.contextmanager
-def outside_inference_mode() -> Iterator[None]:
-    """Leaving it brings back autograd and autocast, which a step must not meet."""
-    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
-        yield
 
 
 def version_of(tensor: torch.Tensor) -> int:

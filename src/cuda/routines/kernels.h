@@ -3,7 +3,7 @@
 #ifndef FW_CUDA_ROUTINES_KERNELS_H
 #define FW_CUDA_ROUTINES_KERNELS_H
 
-#include "cuda/compile.h"
+#include "cuda/launch.h"
 
 typedef struct {
     const fw_cuda_device *device;

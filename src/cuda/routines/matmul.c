@@ -71,11 +71,13 @@ static void forget(const fw_cublas *lt, recipe *known) {
 }
 
 void fw_cuda_matmuls_free(fw_cuda_matmuls *matmuls) {
-    if (matmuls && matmuls->handle) {
+    fw_cuda_caller caller;
+    if (matmuls && matmuls->handle && fw_cuda_enter(matmuls->device, &caller, &(fw_error){0})) {
         for (size_t n = 0; n < RECIPES; n++) {
             forget(&matmuls->lt, &matmuls->recipes[n]);
         }
         matmuls->lt.cublasLtDestroy(matmuls->handle);
+        fw_cuda_leave(matmuls->device, caller);
     }
     free(matmuls);
 }
@@ -89,9 +91,15 @@ static bool open_library(fw_cuda_matmuls *matmuls, fw_error *error) {
     static const char *const sonames[] = {"libcublasLt.so.13", "libcublasLt.so.12", NULL};
     static const char *const names[] = {FW_CUBLAS_FUNCTIONS(FW_LIBRARY_NAME) NULL};
     bool driver_is_12 = matmuls->device->driver_version < 13000;
-    return matmuls->handle || (fw_library_bind(matmuls->device->cublaslt_path, sonames + driver_is_12, names,
-                                               &matmuls->lt, error) &&
-                               succeeded(matmuls, matmuls->lt.cublasLtCreate(&matmuls->handle), error));
+    fw_cuda_caller caller;
+    if (matmuls->handle || !fw_cuda_enter(matmuls->device, &caller, error)) { // It may be inside a capture.
+        return matmuls->handle;
+    }
+    bool is_open =
+        fw_library_bind(matmuls->device->cublaslt_path, sonames + driver_is_12, names, &matmuls->lt, error) &&
+        succeeded(matmuls, matmuls->lt.cublasLtCreate(&matmuls->handle), error);
+    fw_cuda_leave(matmuls->device, caller);
+    return is_open;
 }
 
 static int64_t alignment_of(uint64_t bits) {
@@ -240,6 +248,12 @@ static size_t workspace_of(const recipe *known) {
     return known->chosen < 0 ? WORKSPACE_BYTES : known->choices[known->chosen].workspace_bytes;
 }
 
+// Which kernel is the quickest may differ from one process to the next, and so would its rounding.
+static uint32_t flags_of(const fw_routine *routine, const fw_queue *queue) {
+    return routine->flags & (FW_MATMUL_GELU | (queue->settings & FW_RUN_WITHOUT_TF32 ? 0 : FW_MATMUL_TF32) |
+                             (queue->settings & FW_RUN_DETERMINISTIC ? 0 : FW_CUDA_TUNES));
+}
+
 static bool multiply(fw_cuda_matmuls *matmuls, const fw_routine *routine, const fw_array *arrays,
                      fw_queue *queue) {
     const fw_cublas *lt = &matmuls->lt;
@@ -252,7 +266,7 @@ static bool multiply(fw_cuda_matmuls *matmuls, const fw_routine *routine, const 
                    arrays[0].sizes[0],
                    arrays[0].dtype,
                    arrays[1].dtype,
-                   routine->flags & (FW_MATMUL_TF32 | FW_MATMUL_GELU | FW_CUDA_TUNES),
+                   flags_of(routine, queue),
                    bias != NULL,
                    bias ? arrays[3].strides[1] : 0};
     key.matrices[2].alignment = key.matrices[3].alignment =
@@ -383,7 +397,8 @@ static bool pair_up(const fw_routine *routine, const fw_array *first, const fw_a
 bool fw_cuda_matmul_siblings(fw_cuda_matmuls *matmuls, const fw_routine *routine,
                              const fw_array (*arrays)[FW_ROUTINE_ARRAYS], uint32_t count, fw_queue *queue) {
     fw_array pair[FW_ROUTINE_ARRAYS] = {0};
-    for (uint32_t n = 0; n < count * count; n++) {
+    // A batch rounds differently, and whether there is one depends on where the weights lie.
+    for (uint32_t n = 0; n < count * count && !(queue->settings & FW_RUN_DETERMINISTIC); n++) {
         uint32_t first = n / count;
         uint32_t second = n % count;
         if (first != second && arrays[0][1].dtype != FW_U8 &&

@@ -47,6 +47,9 @@ static bool align(const fw_cuda_device *device, const fw_array *arrays, void *da
     if (((uintptr_t)data[0] | (uintptr_t)data[1]) % ALIGNMENT == 0) {
         return true;
     }
+    if (queue->graph) {
+        return fw_error_set(queue->error, FW_ERROR_DEVICE, "a graph has no node for a copy");
+    }
     char *spare = queue->scratch(queue, bytes[0] + bytes[1]);
     fw_cu_enum result = 0;
     for (int n = 0; spare && !result && n < 2; spare += bytes[n++]) {

@@ -62,6 +62,10 @@ const fw_cuda_routine *fw_cuda_routine_prepare(fw_cuda_routines *routines, fw_co
     return prepared;
 }
 
+bool fw_cuda_routine_calls_library(const fw_cuda_routine *routine) {
+    return !routine->kernel.function;
+}
+
 bool fw_cuda_routine_perform(const fw_cuda_routine *routine, const fw_array *arrays, fw_queue *queue) {
     const fw_cuda_kernel *kernel = &routine->kernel;
     return kernel->function ? kernels[kernel->routine->op].launch(kernel, arrays, queue)

@@ -17,6 +17,8 @@ typedef struct fw_cuda_routine fw_cuda_routine;
 const fw_cuda_routine *fw_cuda_routine_prepare(fw_cuda_routines *routines, fw_context *context,
                                                fw_cuda_batch *batch, const fw_routine *routine, bool tunes);
 
+bool fw_cuda_routine_calls_library(const fw_cuda_routine *routine);
+
 // The device's context must be current.
 bool fw_cuda_routine_perform(const fw_cuda_routine *routine, const fw_array *arrays, fw_queue *queue);
 bool fw_cuda_siblings_perform(const fw_cuda_routine *const *routines,

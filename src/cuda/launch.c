@@ -1,0 +1,185 @@
+// A graph is a chain. Fatwood's kernels are added to it as nodes, whose handles are kept for updates. What a
+// library launches can only be captured, and is captured one call at a time onto the end of the chain.
+#include "cuda/launch.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { WIDEST_GRID = 1 << 30, MOST_TAILS = 16 };
+
+typedef struct {
+    fw_cu_node handle;
+    bool overlaps;
+} kernel_node;
+
+struct fw_launch_graph {
+    const fw_cuda_device *device;
+    fw_cu_graph graph;
+    fw_cu_runnable runnable; // Once it is finished.
+    kernel_node *kernels;
+    uint32_t capacity;
+    fw_cu_node tails[MOST_TAILS]; // What the next node waits for. A library may end on several streams.
+    size_t tail_count;
+};
+
+fw_launch_graph *fw_cuda_graph_new(const fw_cuda_device *device, fw_error *error) {
+    fw_launch_graph *graph = calloc(1, sizeof *graph);
+    if (!graph ||
+        !fw_cuda_succeeded(device, device->driver.cuGraphCreate(&graph->graph, 0), "make a graph", error)) {
+        free(graph);
+        return NULL;
+    }
+    graph->device = device;
+    return graph;
+}
+
+void fw_cuda_graph_free(fw_launch_graph *graph) {
+    const fw_driver *driver = &graph->device->driver;
+    fw_cuda_caller caller;
+    if (fw_cuda_enter(graph->device, &caller, &(fw_error){0})) {
+        if (graph->runnable) { // The driver lets launches that are under way finish.
+            driver->cuGraphExecDestroy(graph->runnable);
+        }
+        if (graph->graph) {
+            driver->cuGraphDestroy(graph->graph);
+        }
+        fw_cuda_leave(graph->device, caller);
+    }
+    free(graph->kernels);
+    free(graph);
+}
+
+static void append(fw_launch_graph *graph, fw_cu_node node) {
+    graph->tails[0] = node;
+    graph->tail_count = 1;
+}
+
+// Only an edge between two kernels can let the second start early.
+static bool ends_with_kernel(const fw_launch_graph *graph) {
+    fw_cu_enum type = 0;
+    return graph->tail_count == 1 && graph->device->driver.cuGraphNodeGetType(graph->tails[0], &type) == 0 &&
+           type == FW_CU_GRAPH_NODE_TYPE_KERNEL;
+}
+
+static fw_cu_enum add_kernel(fw_launch_graph *graph, uint32_t number, const fw_cu_kernel_node *kernel,
+                             bool overlaps) {
+    static const fw_cu_edge early = {.from_port = FW_CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
+                                     .type = FW_CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC};
+    const fw_cuda_device *device = graph->device;
+    if (number == graph->capacity) {
+        kernel_node *grown = realloc(graph->kernels, (2 * (size_t)number + 16) * sizeof *grown);
+        if (!grown) {
+            return FW_CUDA_ERROR_OUT_OF_MEMORY;
+        }
+        graph->kernels = grown;
+        graph->capacity = 2 * number + 16;
+    }
+    bool starts_early = overlaps && ends_with_kernel(graph);
+    fw_cu_node node = NULL;
+    fw_cu_enum result = device->driver.cuGraphAddKernelNode_v2(&node, graph->graph, graph->tails,
+                                                               starts_early ? 0 : graph->tail_count, kernel);
+    if (!result && starts_early) {
+        result = device->edges.cuGraphAddDependencies_v2(graph->graph, graph->tails, &node, &early, 1);
+    }
+    graph->kernels[number] = (kernel_node){node, overlaps};
+    append(graph, node);
+    return result;
+}
+
+static bool launch_in_graph(const fw_cu_kernel_node *kernel, bool overlaps, fw_queue *queue) {
+    fw_launch_graph *graph = queue->graph;
+    const fw_cuda_device *device = graph->device;
+    uint32_t number = queue->next_node++;
+    if (!graph->runnable) {
+        return fw_cuda_succeeded(device, add_kernel(graph, number, kernel, overlaps), "add to a graph",
+                                 queue->error);
+    }
+    if (number >= queue->end_node || graph->kernels[number].overlaps != overlaps) {
+        return fw_error_set(queue->error, FW_ERROR_DEVICE, "a graph has no node for this launch");
+    }
+    fw_cu_enum result = device->driver.cuGraphExecKernelNodeSetParams_v2(
+        graph->runnable, graph->kernels[number].handle, kernel);
+    return fw_cuda_succeeded(device, result, "update a graph", queue->error);
+}
+
+bool fw_cuda_launch(const fw_cuda_device *device, const fw_cuda_function *function, fw_cuda_grid grid,
+                    void **arguments, fw_queue *queue) {
+    static const fw_cu_attribute overlap = {FW_CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
+    bool overlaps = grid.overlaps && device->overlaps_kernels;
+    fw_cu_grid shape = {
+        {(unsigned)FW_MIN(grid.blocks, WIDEST_GRID), (unsigned)((grid.blocks - 1) / WIDEST_GRID + 1), 1},
+        {(unsigned)grid.threads, 1, 1},
+        0};
+    if (queue->graph) {
+        fw_cu_kernel_node kernel = {.function = function->handle, .grid = shape, .arguments = arguments};
+        return launch_in_graph(&kernel, overlaps, queue);
+    }
+    fw_cu_launch launch = {shape, queue->stream, &overlap, overlaps};
+    fw_cu_enum result = device->driver.cuLaunchKernelEx(&launch, function->handle, arguments, NULL);
+    return fw_cuda_succeeded(device, result, "launch a kernel", queue->error);
+}
+
+// A device that overlaps kernels captures straight into the graph, so that a library's kernels overlap ours.
+// Any other nests what it captures, which drivers before 12.3 can do too.
+bool fw_cuda_graph_begin_capture(fw_queue *queue) {
+    const fw_launch_graph *graph = queue->graph;
+    const fw_cuda_device *device = graph->device;
+    fw_cu_enum mode = FW_CU_STREAM_CAPTURE_MODE_RELAXED; // It forbids other threads the least.
+    fw_cu_enum result = device->overlaps_kernels
+                            ? device->edges.cuStreamBeginCaptureToGraph(
+                                  queue->stream, graph->graph, graph->tails, NULL, graph->tail_count, mode)
+                            : device->driver.cuStreamBeginCapture_v2(queue->stream, mode);
+    return fw_cuda_succeeded(device, result, "begin a capture", queue->error);
+}
+
+static bool end_capture_in_place(fw_launch_graph *graph, fw_queue *queue) {
+    const fw_cuda_device *device = graph->device;
+    fw_cu_enum status = 0;
+    const fw_cu_node *tails = NULL;
+    const fw_cu_edge *edges = NULL;
+    size_t count = 0;
+    bool has_tails = !device->edges.cuStreamGetCaptureInfo_v3(queue->stream, &status, NULL, NULL, &tails,
+                                                              &edges, &count) &&
+                     status == FW_CU_STREAM_CAPTURE_STATUS_ACTIVE && count <= MOST_TAILS;
+    if (has_tails && count) {
+        memcpy((void *)graph->tails, (const void *)tails, count * sizeof(fw_cu_node));
+        graph->tail_count = count;
+    }
+    fw_cu_graph whole = NULL;
+    fw_cu_enum result = device->driver.cuStreamEndCapture(queue->stream, &whole);
+    graph->graph = whole; // The driver destroys the graph of a capture that has failed.
+    return fw_cuda_succeeded(device, result, "capture a call", queue->error) &&
+           (has_tails || fw_error_set(queue->error, FW_ERROR_DEVICE, "a captured call has no known end"));
+}
+
+static bool end_nested_capture(fw_launch_graph *graph, fw_queue *queue) {
+    const fw_driver *driver = &graph->device->driver;
+    fw_cu_graph part = NULL;
+    size_t count = 0;
+    fw_cu_enum result = driver->cuStreamEndCapture(queue->stream, &part);
+    result = result ? result : driver->cuGraphGetNodes(part, NULL, &count);
+    if (!result && count) {
+        fw_cu_node node = NULL;
+        result = driver->cuGraphAddChildGraphNode(&node, graph->graph, graph->tails, graph->tail_count, part);
+        append(graph, node);
+    }
+    if (part) {
+        driver->cuGraphDestroy(part);
+    }
+    return fw_cuda_succeeded(graph->device, result, "capture a call", queue->error);
+}
+
+bool fw_cuda_graph_end_capture(fw_queue *queue) {
+    fw_launch_graph *graph = queue->graph;
+    return (graph->device->overlaps_kernels ? end_capture_in_place : end_nested_capture)(graph, queue);
+}
+
+bool fw_cuda_graph_finish(fw_launch_graph *graph, fw_error *error) {
+    fw_cu_enum result = graph->device->driver.cuGraphInstantiateWithFlags(&graph->runnable, graph->graph, 0);
+    return fw_cuda_succeeded(graph->device, result, "finish a graph", error);
+}
+
+bool fw_cuda_graph_launch(const fw_launch_graph *graph, fw_queue *queue) {
+    fw_cu_enum result = graph->device->driver.cuGraphLaunch(graph->runnable, queue->stream);
+    return fw_cuda_succeeded(graph->device, result, "launch a graph", queue->error);
+}
