@@ -55,7 +55,7 @@ class Compiled:
         self._backwards: dict[tuple[bytes, bool], Program] = {}
         self._turn = threading.Lock()  # The compiler works without the GIL.
         freezes = tracer.options.freeze and forward_outputs < 0
-        facts, self.saved_tensor_count, saved_size_count = _core.compile(
+        facts, saved, saved_size_count = _core.compile(
             tracer.session,
             tracer.outputs,
             forward_outputs,
@@ -66,7 +66,14 @@ class Compiled:
             tracer.options.tunes,
             freezes,
         )
+        sources = memoryview(saved).cast("i")
+        self.saved_tensor_count = len(sources)
         self.forward = Program(tracer, facts, title, tracer.constants)
+        self.forward.aliases = [
+            (n, n if alias.output is None else alias.output, alias.make)
+            for n, source in enumerate(sources, forward_outputs)
+            if (alias := tracer.aliases.get(source))
+        ]
         if freezes:
             self.forward.substitute = Frozen(functools.partial(_split_off_weights, tracer, title, self._turn))
         self.saved_sizes = tracer.sizes.examples[:saved_size_count]
@@ -105,4 +112,4 @@ def compile_graph(
         raise RuntimeError(f"the graph has {count} nodes, and Fatwood compiles at most {MAX_OPERATORS}")
     with _compiling(title):
         require_shared_memory(module.graph, forward_outputs)
-        return Compiled(Tracer(module, options), forward_outputs, title)
+        return Compiled(Tracer(module, options, forward_outputs), forward_outputs, title)

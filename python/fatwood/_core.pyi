@@ -29,6 +29,9 @@ def session(allow_fallback: bool, allow_tf32: bool, default_float: int, /) -> Se
 def symbol(session: Session, lower: int, hint: int, /) -> Tagged: ...
 def arithmetic(session: Session, operator: str, left: Size, right: Size, /) -> Tagged: ...
 def input(session: Session, value: Meta | Size, is_tangent: bool, is_volatile: bool, /) -> int: ...
+def kept(session: Session, meta: Meta, is_output: bool, number: int, /) -> int:
+    """A further input: a dense input or forward output, as the backward half will find it."""
+
 def view(session: Session, base: int, meta: Meta, may_escape: bool, /) -> int | None:
     """None if it may reach beyond the memory of its base."""
 
@@ -59,8 +62,11 @@ def compile(
     tunes: bool,
     freezes: bool,
     /,
-) -> tuple[Facts, int, int]:
-    """The forward half, and how many tensors and sizes it saves. With -1 there is no backward half."""
+) -> tuple[Facts, bytes, int]:
+    """The forward half, which input each saved tensor is, and how many sizes it saves.
+
+    The inputs' numbers are C ints, and -1 stands for none. With -1 outputs there is no backward half.
+    """
 
 def compile_backward(session: Session, present_tangents: bytes, /) -> Facts: ...
 def backward_reads(session: Session, present_tangents: bytes, /) -> bytes: ...

@@ -14,7 +14,7 @@ from fatwood._encoding import DEVICES, Route
 from fatwood._frozen import Run
 from fatwood._inspect import journal, observers
 from fatwood._inspect.plans import Plan, read_plan
-from fatwood._pytorch import cuda
+from fatwood._pytorch import cuda, eager
 from fatwood._stats import totals
 from fatwood._tracer import Tracer
 
@@ -48,6 +48,8 @@ class Program:
                 f"Fatwood uses a slower kernel in {title}, since {warning}", RuntimeWarning, stacklevel=1
             )
         self.substitute: Run | None = None  # What runs in its place.
+        # An output that is to be an alias, of which output, and how it is made.
+        self.aliases: list[tuple[int, int, Callable[[torch.Tensor], torch.Tensor]]] = []
         self._waits = tracer.options.verify
         if log:
             print(log, file=sys.stderr)
@@ -77,6 +79,10 @@ class Program:
     def __call__(self, inputs: list[Any]) -> list[Any]:
         inputs += self._constants
         outputs = (self.substitute or self.run)(inputs)
+        if self.aliases:
+            with eager.without_subclasses():
+                for n, source, make in self.aliases:
+                    outputs[n] = make(outputs[source])
         totals.runs += 1
         return outputs
 

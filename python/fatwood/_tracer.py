@@ -16,7 +16,7 @@ from fatwood import _core, _encoding, _pytorch
 from fatwood._encoding import DTYPE_NUMBERS, OPAQUE, Route, Spec, is_plain
 from fatwood._options import Options
 from fatwood._pytorch import generators
-from fatwood._results import is_view
+from fatwood._saved import Alias, Kept, Saved
 from fatwood._sizes import Sizes, UnknownSizeError, in_binding_order, origin_of
 from fatwood._steps import HostStep, Imposed, Symbolic, Traced
 from fatwood._values import SYMBOLIC, flatten
@@ -81,19 +81,6 @@ def _unused_results(node: Node, example: Any) -> set[int]:
     return {position for position in range(1, len(example)) if position not in used}
 
 
-def _inputs_not_kept(graph: Graph) -> set[Node]:
-    """The inputs that no call of the backward half reads. Eager lets the caller change those meanwhile."""
-    late = [node for node in graph.nodes if node.op == "call_function" and _pytorch.is_backward(node)]
-    inputs = {node for node in graph.nodes if node.op == "placeholder" and not _pytorch.is_tangent(node)}
-    for node in late:
-        for operand in node.all_input_nodes if not isinstance(node.meta.get("val"), SYMBOLIC) else ():
-            root = operand
-            while root.op == "call_function" and is_view(root):
-                root = root.all_input_nodes[0]
-            inputs.discard(root)
-    return inputs if late else set()
-
-
 class HasGraph(Protocol):
     """A graph, and the attributes that its nodes get."""
 
@@ -102,7 +89,9 @@ class HasGraph(Protocol):
 
 
 class Tracer:
-    def __init__(self, module: HasGraph, options: Options, *, is_portable: bool = False) -> None:
+    def __init__(
+        self, module: HasGraph, options: Options, forward_outputs: int = -1, *, is_portable: bool = False
+    ) -> None:
         default_float = DTYPE_NUMBERS[torch.get_default_dtype()]
         self.session = _core.session(options.fallback, _pytorch.allows_tf32(), default_float)
         self.sizes = Sizes(self.session, is_portable=is_portable)
@@ -112,8 +101,12 @@ class Tracer:
         self.outputs: list[Any] = []
         self._module, self._is_portable = module, is_portable
         self.options = options
-        self._volatile = _pytorch.inputs_overwritten_afterwards(module.graph) | _inputs_not_kept(module.graph)
         self.uncapturable: set[int] = set()  # The steps that no CUDA graph can hold.
+        self.aliases: dict[int, Alias] = {}  # For the inputs that are saved as aliases, by number.
+        self._saved = Saved(module.graph, forward_outputs)
+        self._input_count = 0
+        self._input_numbers: dict[Node, int] = {}
+        self._kept: dict[Node, Traced] = {}
         self._values: dict[Node, Any] = {}
         for node in module.graph.nodes:
             if node.op == "placeholder" and not _pytorch.is_tangent(node):
@@ -124,6 +117,7 @@ class Tracer:
 
     def _input(self, example: Any, *roles: bool) -> Any:
         """The roles are whether it is a tangent, and whether the caller may overwrite it after the run."""
+        self._input_count += 1
         if isinstance(example, torch.SymInt | int) and not isinstance(example, bool):
             size = self.sizes.bind(example, is_extent=False)
             _core.input(self.session, size, *roles)
@@ -136,7 +130,32 @@ class Tracer:
         )
 
     def _trace_placeholder(self, node: Node) -> Any:
-        return self._input(node.meta.get("val"), _pytorch.is_tangent(node), node in self._volatile)
+        self._input_numbers[node] = self._input_count
+        if alias := self._saved.alias_of(node):
+            self.aliases[self._input_count] = alias
+        return self._input(node.meta.get("val"), _pytorch.is_tangent(node), node in self._saved.volatile)
+
+    def _backward_operand(self, node: Node) -> Any:
+        """One that lies in memory which the caller can reach is read from there."""
+        value, kept = self._values[node], self._saved.kept.get(node)
+        if not kept or not isinstance(value, Traced) or value.is_opaque:
+            return value
+        try:
+            meta = self.sizes.meta(node.meta["val"], value.origin, binds=False)
+            number = _core.view(self.session, self._kept_tensor(kept, value.origin).number, meta, True)
+        except UnknownSizeError:
+            return value
+        return value if number is None else Traced(number, origin=value.origin)
+
+    def _kept_tensor(self, kept: Kept, origin: Any) -> Traced:
+        if kept.node not in self._kept:
+            meta = self.sizes.meta(kept.node.meta["val"], origin, binds=False)
+            number = self._input_numbers[kept.node] if kept.output is None else kept.output
+            self._kept[kept.node] = Traced(_core.kept(self.session, meta, kept.output is not None, number))
+            if alias := self._saved.alias_of(*kept):
+                self.aliases[self._input_count] = alias
+            self._input_count += 1
+        return self._kept[kept.node]
 
     def _trace_get_attr(self, node: Node) -> Any:
         value = operator.attrgetter(str(node.target))(self._module)
@@ -159,7 +178,8 @@ class Tracer:
         )
 
     def _trace_call_function(self, node: Node) -> Any:
-        given: Any = map_arg((node.args, node.kwargs), self._values.__getitem__)
+        value_of = self._backward_operand if node in self._saved.readers else self._values.__getitem__
+        given: Any = map_arg((node.args, node.kwargs), value_of)
         args, kwargs = given
         target, example = node.target, node.meta.get("val")
         assert callable(target)

@@ -31,12 +31,13 @@ def backend(
     overlaps = aliasing.Overlaps(example_inputs)
     masks.move_row_masks_to_results(module)
     products, dependents = totals.quantized_products, Dependents()
+    stages = Stages(module, chosen, title)
     try:
         with _progress.shown(title), tracing.corrected(module, dependents.find):
             compiled, written = aot.capture(
                 module,
                 example_inputs,
-                Stages(chosen, title),
+                stages,
                 table=decompositions(),
                 inputs_overlap=bool(overlaps),
             )

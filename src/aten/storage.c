@@ -80,8 +80,14 @@ fw_tensor fw_trace_input(fw_trace *trace, const fw_meta *meta, fw_input_role rol
     node.exprs = storage->strides;
     storage->value = storage->hosts = fw_graph_add(graph, node);
     FW_PUSH(trace->context, graph->inputs,
-            (fw_input){storage->value, role, is_volatile, !fw_dims_equal(node.exprs, meta->strides)});
+            (fw_input){storage->value, role, is_volatile, !fw_dims_equal(node.exprs, meta->strides), 0});
     fw_bind_meta(trace, &graph->bindings, meta, node.number);
+    return tensor;
+}
+
+fw_tensor fw_trace_kept(fw_trace *trace, const fw_meta *meta, fw_input_role role, uint32_t number) {
+    fw_tensor tensor = fw_trace_input(trace, meta, role, false);
+    FW_LAST(trace->graph->inputs).kept = number;
     return tensor;
 }
 

@@ -103,6 +103,8 @@ fw_trace *fw_trace_new(fw_context *context, fw_algebra *algebra, fw_trace_option
 // Inputs are numbered in the order of these two calls. Each lone symbol that is not yet bound, here or in
 // the results of a call, gets its value from that place.
 fw_tensor fw_trace_input(fw_trace *trace, const fw_meta *meta, fw_input_role role, bool is_volatile);
+// A dense input or forward output, as the backward half will find it.
+fw_tensor fw_trace_kept(fw_trace *trace, const fw_meta *meta, fw_input_role role, uint32_t number);
 void fw_trace_size_input(fw_trace *trace, fw_expr size);
 
 const fw_meta *fw_tensor_meta(const fw_trace *trace, fw_tensor tensor);

@@ -109,6 +109,10 @@ typedef enum {
     FW_INPUT_PLAIN,
     FW_INPUT_TANGENT, // Of a joint graph: known only when the backward half runs.
     FW_INPUT_SAVED,   // Of a backward graph: released after its last use.
+    // Of a joint graph: whatever the memory of an input or a forward output holds when the backward half
+    // runs.
+    FW_INPUT_KEPT_INPUT,
+    FW_INPUT_KEPT_OUTPUT,
 } fw_input_role;
 
 typedef struct {
@@ -116,6 +120,7 @@ typedef struct {
     fw_input_role role;
     bool is_volatile; // The caller overwrites it between the forward and the backward half.
     bool is_flat;     // The host's tensor is not dense, and the node spans its memory.
+    uint32_t kept;    // The number of the input or output that is kept.
 } fw_input;
 
 // A tensor (an input, pin or result, through a window), or else an integer, or else nothing.

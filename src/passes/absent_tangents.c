@@ -30,6 +30,25 @@ static fw_value remaining_term(const fw_node *node, const uint8_t *sources) {
     return FW_NONE;
 }
 
+// Whether it is linear in absent tangents, and so zero. `is_zero` has that for the earlier nodes.
+static bool is_absent_term(const fw_node *node, const bool *is_zero) {
+    bool first = node->operand_count > 0 && is_zero[node->operands[0]];
+    bool second = node->operand_count > 1 && is_zero[node->operands[1]];
+    switch (node->op) {
+    case FW_OP_VIEW:
+    case FW_OP_PIN:
+    case FW_OP_CAST:
+    case FW_OP_NEG:
+    case FW_OP_DIV: return first;
+    case FW_OP_REDUCE: return first && node->combine == FW_OP_ADD;
+    case FW_OP_ADD:
+    case FW_OP_SUB: return first && second;
+    case FW_OP_MUL:
+    case FW_OP_MATMUL: return node->operand_count == 2 && (first || second);
+    default: return false;
+    }
+}
+
 static fw_value zeros_like(fw_graph *graph, const fw_node *node) {
     return fw_constant(graph, node->dtype, node->device, node->shape, (fw_scalar){0});
 }
@@ -39,6 +58,7 @@ fw_graph *fw_without_tangents(const fw_graph *backward, const bool *is_present, 
     fw_graph *out = fw_graph_like(backward);
     fw_value *copies = fw_ids_none(backward->context, backward->nodes.count);
     fw_value *inputs = fw_ids_none(backward->context, backward->nodes.count);
+    bool *is_zero = FW_NEW(backward->context, bool, backward->nodes.count);
     for (fw_value value = 0; value < backward->nodes.count; value++) {
         const fw_node *node = fw_node_of(backward, value);
         fw_value term = remaining_term(node, sources);
@@ -51,7 +71,10 @@ fw_graph *fw_without_tangents(const fw_graph *backward, const bool *is_present, 
         }
         inputs[value] = copies[value] =
             term == FW_NONE ? fw_copy_node(out, backward, value, copies) : copies[term];
-        if (node->op == FW_OP_INPUT && sources[value] == FROM_ABSENT) {
+        bool is_absent = node->op == FW_OP_INPUT && sources[value] == FROM_ABSENT;
+        is_zero[value] = is_absent || is_absent_term(node, is_zero);
+        // A formula leaves such a term out too, as eigh's does the one that divides by a gap of zero.
+        if (is_absent || (is_zero[value] && (node->op == FW_OP_MUL || node->op == FW_OP_DIV))) {
             copies[value] = zeros_like(out, node);
         }
     }

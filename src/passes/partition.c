@@ -29,6 +29,13 @@ static const fw_call *call_of(const fw_graph *graph, const fw_node *node) {
     return node->op == FW_OP_CALL ? &graph->calls.at[node->number] : NULL;
 }
 
+// The forward half saves the very memory for it, and so the backward half sees any write in between.
+static const fw_input *kept_input(const fw_graph *joint, fw_value value) {
+    const fw_node *node = fw_node_of(joint, value);
+    const fw_input *input = node->op == FW_OP_INPUT ? &joint->inputs.at[node->number] : NULL;
+    return input && input->role >= FW_INPUT_KEPT_INPUT ? input : NULL;
+}
+
 static bool is_late_update(const splitter *split, const fw_update *update) {
     return update->is_backward || split->is_late[update->value];
 }
@@ -39,7 +46,7 @@ static void mark_roots(splitter *split) {
         const fw_node *node = fw_node_of(joint, value);
         const fw_call *call = call_of(joint, node);
         bool is_root = call && (call->has_effects || call->bindings.count);
-        bool is_late = node->op == FW_OP_INPUT ? joint->inputs.at[node->number].role == FW_INPUT_TANGENT
+        bool is_late = node->op == FW_OP_INPUT ? joint->inputs.at[node->number].role != FW_INPUT_PLAIN
                                                : is_root && call->is_backward;
         for (uint32_t i = 0; i < node->operand_count; i++) {
             is_late = is_late || split->is_late[node->operands[i]];
@@ -145,7 +152,7 @@ static void choose_saved(splitter *split) {
     const bool *is_reached = fw_network_cut(&network, source, sink);
     for (fw_value value = count; value-- > 0;) {
         const fw_node *node = fw_node_of(joint, value);
-        if (split->in_backward[value] && !is_reached[2 * value + 1]) {
+        if (split->in_backward[value] && (!is_reached[2 * value + 1] || kept_input(joint, value))) {
             FW_PUSH(split->context, split->result.saved, value);
             continue;
         }
@@ -194,7 +201,8 @@ static void copy_results(const splitter *split, fw_graph *half, const fw_value *
     }
 }
 
-// The tensor that holds a saved value. It is never one of the user's results, which may be written to.
+// The tensor that holds a value which the cut has chosen. It is never one of the user's results, which may be
+// written to.
 static fw_value saved_tensor(const splitter *split, fw_graph *forward, fw_value value,
                              const fw_value *copies) {
     const fw_node *node = fw_node_of(split->joint, value);
@@ -210,6 +218,17 @@ static fw_value saved_tensor(const splitter *split, fw_graph *forward, fw_value 
                   is_hosts ? FW_NONE : 0);
 }
 
+static fw_output saved_output(const splitter *split, fw_graph *forward, fw_value value,
+                              const fw_value *copies) {
+    const fw_input *input = kept_input(split->joint, value);
+    if (input && input->role == FW_INPUT_KEPT_OUTPUT) {
+        return forward->outputs.at[input->kept];
+    }
+    return (fw_output){.value = input ? copies[split->joint->inputs.at[input->kept].value]
+                                      : saved_tensor(split, forward, value, copies),
+                       .size = FW_NONE};
+}
+
 static void save_symbols(splitter *split, const fw_bindings *bindings) {
     for (uint32_t n = 0; n < bindings->count; n++) {
         FW_PUSH(split->context, split->result.sizes,
@@ -222,7 +241,7 @@ static void build_forward(splitter *split) {
     fw_graph *forward = split->result.forward = fw_graph_like(joint);
     fw_value *copies = fw_ids_none(split->context, joint->nodes.count);
     for (uint32_t n = 0; n < joint->inputs.count; n++) {
-        if (joint->inputs.at[n].role != FW_INPUT_TANGENT) {
+        if (joint->inputs.at[n].role == FW_INPUT_PLAIN) {
             copy_input(split, forward, n, copies);
         }
     }
@@ -236,8 +255,8 @@ static void build_forward(splitter *split) {
     }
     copy_results(split, forward, copies, false);
     for (uint32_t n = 0; n < split->result.saved.count; n++) {
-        fw_value tensor = saved_tensor(split, forward, split->result.saved.at[n], copies);
-        FW_PUSH(split->context, forward->outputs, (fw_output){.value = tensor, .size = FW_NONE});
+        fw_output output = saved_output(split, forward, split->result.saved.at[n], copies);
+        FW_PUSH(split->context, forward->outputs, output);
     }
     for (uint32_t n = 0; n < split->result.sizes.count; n++) {
         FW_PUSH(split->context, forward->outputs,
@@ -281,8 +300,12 @@ static void build_backward(splitter *split) {
         fw_bind_symbol(backward, &backward->bindings, split->result.sizes.at[n], (fw_binding){.source = n});
     }
     for (uint32_t n = 0; n < split->result.saved.count; n++) {
-        const fw_node *tensor = fw_node_of(forward, forward->outputs.at[split->forward_outputs + n].value);
-        copies[split->result.saved.at[n]] =
+        fw_value value = split->result.saved.at[n];
+        const fw_node *tensor =
+            kept_input(joint, value)
+                ? fw_node_of(joint, value)
+                : fw_node_of(forward, forward->outputs.at[split->forward_outputs + n].value);
+        copies[value] =
             fw_input_tensor(backward, tensor->dtype, tensor->device, tensor->shape, tensor->exprs);
         FW_LAST(backward->inputs).role = FW_INPUT_SAVED;
     }

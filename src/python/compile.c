@@ -88,14 +88,21 @@ void fw_serve_compile(void *state) {
         .allows_fp8 = allows_fp8,
         .log = logs ? fw_duplicate(context, &(fw_text){.context = context}, 1, sizeof(fw_text)) : NULL};
     fw_arg outputs = fw_read_arg(request, objects[1]);
+    const fw_graph *joint = NULL;
     fw_partition halves = {.forward = fw_trace_finish(session->trace, outputs.items, outputs.count)};
     if (forward_outputs >= 0) {
-        halves = fw_partition_graph(halves.forward, (uint32_t)forward_outputs);
+        joint = halves.forward;
+        halves = fw_partition_graph(joint, (uint32_t)forward_outputs);
         session->backward = fw_graph_keep(context, halves.backward);
     }
     session->unfrozen = freezes ? fw_graph_keep(context, halves.forward) : NULL;
-    request->result =
-        Py_BuildValue("NII", add_program(request, halves.forward), halves.saved.count, halves.sizes.count);
+    uint32_t *sources = fw_ids_none(context, halves.saved.count + 1);
+    for (uint32_t n = 0; joint && n < halves.saved.count; n++) {
+        const fw_node *node = fw_node_of(joint, halves.saved.at[n]);
+        sources[n] = node->op == FW_OP_INPUT ? node->number : FW_NONE;
+    }
+    request->result = Py_BuildValue("Ny#I", add_program(request, halves.forward), (const char *)sources,
+                                    (Py_ssize_t)(halves.saved.count * sizeof *sources), halves.sizes.count);
     session->trace = NULL;
     fw_scratch_clear(session->tracing);
 }

@@ -90,6 +90,7 @@ fw_arg fw_read_arg(const fw_request *request, PyObject *object);
 void fw_serve_symbol(void *state);
 void fw_serve_arithmetic(void *state);
 void fw_serve_input(void *state);
+void fw_serve_kept(void *state);
 void fw_serve_view(void *state);
 void fw_serve_call(void *state);
 

@@ -59,6 +59,7 @@ PyObject *fw_serve(PyObject *module, PyObject *args, void (*work)(void *request)
 SERVED(symbol)
 SERVED(arithmetic)
 SERVED(input)
+SERVED(kept)
 SERVED(view)
 SERVED(call)
 SERVED(compile)
@@ -152,6 +153,7 @@ static PyMethodDef methods[] = {
     {"symbol", symbol, METH_VARARGS, NULL},
     {"arithmetic", arithmetic, METH_VARARGS, NULL},
     {"input", input, METH_VARARGS, NULL},
+    {"kept", kept, METH_VARARGS, NULL},
     {"view", view, METH_VARARGS, NULL},
     {"call", call, METH_VARARGS, NULL},
     {"compile", compile, METH_VARARGS, NULL},

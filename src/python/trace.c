@@ -137,6 +137,18 @@ void fw_serve_input(void *state) {
     request->result = PyLong_FromUnsignedLong(tensor);
 }
 
+void fw_serve_kept(void *state) {
+    fw_request *request = state;
+    PyObject *session = NULL;
+    PyObject *described = NULL;
+    int is_output = 0;
+    uint32_t number = 0;
+    require(request, PyArg_ParseTuple(request->args, "OOpI", &session, &described, &is_output, &number));
+    fw_meta meta = read_meta(request, described);
+    fw_input_role role = is_output ? FW_INPUT_KEPT_OUTPUT : FW_INPUT_KEPT_INPUT;
+    request->result = PyLong_FromUnsignedLong(fw_trace_kept(request->session->trace, &meta, role, number));
+}
+
 void fw_serve_view(void *state) {
     fw_request *request = state;
     PyObject *session = NULL;

@@ -16,6 +16,7 @@ import torch
 
 from fatwood._autograd.histories import Group, Walk
 from fatwood._autograd.operators import Operators
+from fatwood._encoding import is_plain
 from fatwood._pytorch import autograd, eager, engine
 
 # How far two runs of a plan may be apart, in the norm. Some kernels add in no fixed order.
@@ -73,10 +74,15 @@ class Holder:
                 inputs[n] = autograd.alias(inputs[n])
 
 
+def _is_alias(first: torch.Tensor, second: torch.Tensor) -> bool:
+    is_alike = is_plain(first) and is_plain(second) and first.device == second.device
+    return is_alike and first.dtype is second.dtype and first.is_set_to(second)
+
+
 def _put_away(tensor: torch.Tensor, saved: Sequence[Any], pack: Any, unpack: Any) -> _Elsewhere:
     history = History(tensor) if tensor.requires_grad else None
     for n, other in enumerate(saved):
-        if other is tensor:
+        if other is tensor or (type(other) is torch.Tensor and _is_alias(other, tensor)):
             return _Elsewhere(history, lambda tensors: tensors[n])  # noqa: B023
     with torch.no_grad():
         packed = pack(tensor.detach())

@@ -18,8 +18,9 @@ from fatwood._verify import compile_verified
 
 
 class Stages:
-    def __init__(self, options: Options, title: str) -> None:
+    def __init__(self, traced: GraphModule, options: Options, title: str) -> None:
         self._options, self._title = options, title
+        self._hides_writes = aot.may_hide_writes(traced)
 
     def compile_inference(self, module: GraphModule, _inputs: list[Any]) -> aot.Boxed:
         return aot.boxed(self._compile(module, -1).forward)
@@ -28,6 +29,7 @@ class Stages:
         self, joint: GraphModule, _inputs: Any, *, num_fwd_outputs: int, **_rest: Any
     ) -> tuple[GraphModule, GraphModule]:
         aot.mark_backward_calls(joint.graph, num_fwd_outputs)
+        aot.mark_unversioned(joint.graph, hides_writes=self._hides_writes)
         compiled = self._compile(joint, num_fwd_outputs)
         halves = Halves(compiled, joint.graph, num_fwd_outputs)
         placeholders = [node for node in joint.graph.nodes if node.op == "placeholder"]

@@ -128,9 +128,18 @@ def capture(
 
 
 def mark_backward_calls(joint: torch.fx.Graph, output_count: int) -> None:
-    """2.4 does not say which calls are the backward half's. They follow all that the forward half needs."""
+    """2.4 does not say which calls are the backward half's. They follow all that the forward half needs.
+
+    Later versions leave out those of a custom backward function.
+    """
     calls = [node for node in joint.nodes if node.op == "call_function"]
-    if any(map(_pytorch.is_backward, calls)):
+    tags = [node.meta.get("partitioner_tag") for node in calls]
+    if "is_forward" in tags or any(map(_pytorch.is_backward, calls)):
+        start = len(tags) - tags[::-1].index("is_forward") if "is_forward" in tags else len(tags)
+        for n, node in enumerate(calls):
+            follows = any(_pytorch.is_backward(x) or _pytorch.is_tangent(x) for x in node.all_input_nodes)
+            if not tags[n] and (follows or n >= start) and node.target is not torch.ops.aten.copy_.default:
+                _pytorch.mark_backward(node)
         return
     writes = [node for node in calls if node.target is torch.ops.aten.copy_.default]
     needed = {
@@ -140,6 +149,26 @@ def mark_backward_calls(joint: torch.fx.Graph, output_count: int) -> None:
     for node in itertools.takewhile(lambda node: node not in needed, reversed(calls)):
         if not _pytorch.describe_operator(node.target).has_effects:
             _pytorch.mark_backward(node)
+
+
+def may_hide_writes(traced: torch.fx.GraphModule) -> bool:
+    """Of Dynamo's graph: whether it may write to a tensor that eager then reads with no check of its version.
+
+    AOTAutograd raises the version of every written input, and its own graph does not show how it was written.
+    """
+    graphs = [part.graph for part in traced.modules() if isinstance(part, torch.fx.GraphModule)]
+    names = {str(node.target) for graph in graphs for node in graph.nodes if node.op != "placeholder"}
+    return any(cause in name for name in names for cause in ("_get_data_attr", "autograd_function_apply"))
+
+
+def mark_unversioned(joint: torch.fx.Graph, *, hides_writes: bool) -> None:
+    """Marks what eager's backward pass may read whatever its version. Batch norm raises none."""
+    hides_writes = hides_writes or any("batch_norm" in str(node.target) for node in joint.nodes)
+    for node in joint.nodes:
+        if node.meta.get("saved_tensor_with_no_vc_check"):
+            node.meta["is_unversioned"] = True
+        if hides_writes and node.target is torch.ops.aten.copy_.default:
+            node.args[0].meta["is_unversioned"] = True
 
 
 def results_in_inputs() -> list[int]:

@@ -79,7 +79,11 @@ class OperatorLog:
                     self._waiting += later.values()
         elif self._open and engine.current_pass() != self._pass:
             self.operators.obstacle = OPAQUE_FUNCTION
-        elif not self._open and caller.f_code is not engine.run_engine.__code__:
+        elif self._open:  # It may have put a buffer on its `ctx`, where no version is checked.
+            for value in filter(None, map(self._tape.value_of, tensors)):
+                if self._tape.source_of(value) and self._tape.root_of(value) in self._tape.written:
+                    value.meta["is_unversioned"] = True
+        elif caller.f_code is not engine.run_engine.__code__:
             self.hook_operands.update(filter(None, map(self._tape.value_of, tensors)))
 
     def _perhaps_locked(self, target: Any, operands: list[torch.Tensor]) -> dict[int, torch.Tensor]:

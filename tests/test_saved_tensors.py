@@ -1,0 +1,129 @@
+"""The backward pass reads the caller's tensors as eager's does, whatever has happened to them meanwhile."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd import grad
+from torch.utils.checkpoint import checkpoint
+
+import fatwood
+from support import needs_torch, on_each_front_end
+
+pytestmark = needs_torch("2.5", "does not show what eager saves")
+
+
+def sample(*shape):
+    return torch.randn(shape, requires_grad=True)
+
+
+def swapped_weight(compile, rows):
+    layer, x = nn.Linear(3, 3), sample(rows, 3)
+    scale = nn.Parameter(torch.randn(3))  # Eager saves this one itself, and a view of the other.
+    run = compile(lambda x: layer(x) * scale)
+    while True:
+        old = layer.weight.data, scale.data
+        layer.weight.data, scale.data = old[0].sign(), old[1].sign()
+        y = run(x)
+        layer.weight.data, scale.data = old
+        yield grad(y.sum(), x)
+
+
+def updated_codebook(compile, rows):
+    codes, x = torch.randn(3, 3), sample(rows, 3)
+
+    def step(x):
+        codes.data.mul_(0.9).add_(x.detach()[:3], alpha=0.1)
+        return F.linear(x, codes).square().sum()
+
+    run = compile(step)
+    while True:
+        yield grad(run(x) + run(x * 2), x), codes.clone()
+
+
+def buffer_that_copies_an_activation(compile, rows):
+    last, x = torch.zeros(rows), sample(rows)
+
+    def step(x):
+        hidden = x.exp()
+        last.copy_(hidden.detach())
+        return hidden.sin().sum()
+
+    run = compile(step)
+    while True:
+        yield grad(run(x) + run(x * 2), x), last.clone()
+
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.scale = scale
+        scale.mul_(0.9).add_(x.mean(0))
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.scale * gradient, None
+
+
+def buffer_on_a_context(compile, rows):
+    scale, x = torch.ones(3), sample(rows, 3)
+    run = compile(lambda x: Scaled.apply(x.sin(), scale).cos().sum())
+    while True:
+        yield grad(run(x) + run(x * 2), x), scale.clone()
+
+
+def clamped_results(compile, rows):
+    x = sample(rows, 2)
+    run = compile(lambda x: (x.softmax(0), (x * 2).sigmoid().T.unsqueeze(0), x.sin()))
+    while True:
+        results = run(x)
+        for result in results:
+            result.data.clamp_(0.3, 0.6)
+        yield grad(sum(result.log().sum() for result in results), x)
+
+
+def overwritten_result_of_a_checkpoint(compile, rows):
+    x = sample(rows)
+    run = compile(lambda x: checkpoint(torch.sigmoid, x, use_reentrant=False))
+    while True:
+        yield grad(run(x).mul_(2).sum(), x)
+
+
+def repeated_eigenvalues(compile, rows):
+    x, run = torch.eye(rows, requires_grad=True), compile(lambda x: tuple(torch.linalg.eigh(x)))
+    while True:
+        yield grad(run(x)[0].sum(), x)
+
+
+@on_each_front_end
+@pytest.mark.filterwarnings("ignore:Fatwood runs")
+@pytest.mark.parametrize(
+    "program",
+    [
+        swapped_weight,
+        updated_codebook,
+        buffer_that_copies_an_activation,
+        buffer_on_a_context,
+        clamped_results,
+        overwritten_result_of_a_checkpoint,
+        repeated_eigenvalues,
+    ],
+)
+def test_gradients_are_eagers(compile, program):
+    found = []
+    for wrap in (compile, lambda function: function):
+        torch.manual_seed(0)
+        steps = program(wrap, 4)
+        found.append([next(steps) for _ in range(3)])
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+    assert fatwood.stats().runs >= 4
+
+
+@on_each_front_end
+def test_a_write_to_a_saved_result_raises(compile):
+    run, x = compile(lambda x: (x * 2).sigmoid()), sample(4)
+    for _ in range(3):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            run(x).add_(1).sum().backward()
+    assert fatwood.stats().runs >= 2
