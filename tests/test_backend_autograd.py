@@ -189,3 +189,67 @@ def test_the_gradient_of_one_result_by_another_raises(program):
         return whole, feature.grad
 
     torch.testing.assert_close(other_uses(run), other_uses(program))
+
+
+class Noted(torch.autograd.Function):
+    """Autograd gives it zeros for None, and its second gradient does not depend on the first."""
+
+    @staticmethod
+    def forward(_ctx, x, _loss):
+        return x * 1
+
+    @staticmethod
+    def backward(_ctx, gradient):
+        return gradient, torch.ones(())
+
+
+def two_heads(x, y, weight):
+    return (x @ weight).sin(), x.shape[0], (y @ weight).exp(), y.detach() + 1
+
+
+@pytest.mark.parametrize("used", [[0], [2], [0, 2]])
+def test_nothing_runs_behind_an_input_that_only_unused_results_have(used):
+    def observe(call):
+        torch.manual_seed(0)
+        x, y, weight = (torch.randn(3, 3, requires_grad=True) for _ in range(3))
+        loss, seen = torch.ones((), requires_grad=True), []
+        x.register_hook(lambda gradient: gradient * 2)
+        x.register_post_accumulate_grad_hook(lambda _: seen.append(1))
+        results = call(x, Noted.apply(y.cos(), loss), weight)
+        total = sum(results[n].square().sum() for n in used)
+        asked = torch.autograd.grad(total, weight, retain_graph=True)
+        total.backward()
+        with pytest.raises(RuntimeError, match="second time"):
+            sum(results[n].sum() for n in used).backward()
+        return results, asked, x.grad, y.grad, weight.grad, loss.grad, seen
+
+    torch.testing.assert_close(observe(compiled(two_heads, fallback=False)), observe(two_heads))
+    assert fatwood.stats().runs == 3
+
+
+def test_an_unused_input_may_have_had_its_backward_pass():
+    x, y, weight = (torch.randn(3, 3, requires_grad=True) for _ in range(3))
+    (spent := y.sin()).sum().backward()
+    found = [
+        torch.autograd.grad(call(x, spent, weight)[0].sum(), x) for call in (compiled(two_heads), two_heads)
+    ]
+    torch.testing.assert_close(*found)
+    compiled(two_heads)(x, spent, weight)[0].sum().backward()
+    torch.testing.assert_close(y.grad, y.cos())
+
+
+def test_a_constant_gradient_needs_a_result_that_is_used():
+    run = compiled(lambda x, weight: (Noted.apply(x.sin(), weight.square().sum()), x.cos()))
+    x, weight = torch.randn(3, requires_grad=True), torch.randn(2, requires_grad=True)
+    run(x, weight)[1].sum().backward()
+    assert weight.grad is None
+    run(x, weight)[0].sum().backward()
+    torch.testing.assert_close(weight.grad, weight * 2)
+
+
+def test_separate_branches_still_refuse_a_second_derivative():
+    x, y, weight = (torch.randn(3, 3, requires_grad=True) for _ in range(3))
+    total = compiled(two_heads)(x * 2, y * 2, weight)[0].sum()
+    (slope,) = torch.autograd.grad(total, x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(slope.square().sum() + weight.sum(), weight)

@@ -1,6 +1,6 @@
 """The backend that `torch.compile` finds under the name "fatwood"."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 from fatwood import _core, _progress
 from fatwood._compiler import decompositions
 from fatwood._dynamo import aliasing, checkpointed, masks, numbers, tracing
+from fatwood._dynamo.branches import Branches
 from fatwood._dynamo.dependents import Dependents
 from fatwood._dynamo.fallback import Fallback
 from fatwood._dynamo.stages import Stages
@@ -30,10 +31,15 @@ def backend(
     _require_faithful_trace(module, example_inputs, fallback)
     overlaps = aliasing.Overlaps(example_inputs)
     masks.move_row_masks_to_results(module)
-    products, dependents = totals.quantized_products, Dependents()
+    products, dependents, branches = totals.quantized_products, Dependents(), Branches()
     stages = Stages(module, chosen, title)
+
+    def see(inputs: Sequence[Any], results: Sequence[Any]) -> None:
+        dependents.find(results)
+        branches.find(inputs, results)
+
     try:
-        with _progress.shown(title), tracing.corrected(module, dependents.find):
+        with _progress.shown(title), tracing.corrected(module, see):
             compiled, written = aot.capture(
                 module,
                 example_inputs,
@@ -49,6 +55,8 @@ def backend(
         if not (overlaps and chosen.fallback):
             raise
         return fallback.always(f"has inputs that overlap, which this PyTorch cannot trace ({error})")
+    if aot.has_only_own_results():
+        compiled = branches.separated(compiled, always=stages.has_constant_gradient)
     compiled = checkpointed.watched(compiled, products)
     find_obstacle = _obstacle_finder(module, overlaps, written)
 

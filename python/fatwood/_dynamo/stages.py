@@ -20,6 +20,7 @@ from fatwood._verify import compile_verified
 class Stages:
     def __init__(self, traced: GraphModule, options: Options, title: str) -> None:
         self._options, self._title = options, title
+        self.has_constant_gradient = False  # A custom backward function may ignore its tangents.
         self._hides_writes = aot.may_hide_writes(traced)
 
     def compile_inference(self, module: GraphModule, _inputs: list[Any]) -> aot.Boxed:
@@ -31,6 +32,7 @@ class Stages:
         aot.mark_backward_calls(joint.graph, num_fwd_outputs)
         aot.mark_unversioned(joint.graph, hides_writes=self._hides_writes)
         compiled = self._compile(joint, num_fwd_outputs)
+        self.has_constant_gradient = _has_constant_gradient(joint.graph, num_fwd_outputs)
         halves = Halves(compiled, joint.graph, num_fwd_outputs)
         placeholders = [node for node in joint.graph.nodes if node.op == "placeholder"]
         primals = [(node.name, _facts(node)) for node in placeholders if not _pytorch.is_tangent(node)]
@@ -64,6 +66,15 @@ class Stages:
                         totals.fallbacks[called.name] += 1
             raise
         return compiled
+
+
+def _has_constant_gradient(joint: Graph, output_count: int) -> bool:
+    varying: set[Node] = set()
+    for node in joint.nodes:
+        if _pytorch.is_tangent(node) or not varying.isdisjoint(node.all_input_nodes):
+            varying.add(node)
+    gradients = flatten(_pytorch.output_node(joint).args[0])[output_count:]
+    return any(isinstance(gradient, Node) and gradient not in varying for gradient in gradients)
 
 
 def _stand_in(

@@ -55,8 +55,8 @@ def _calls_operators(node: Node) -> bool:
 
 
 @contextlib.contextmanager
-def corrected(module: GraphModule, see_results: Callable[[Sequence[Any]], None]) -> Iterator[None]:
-    """The module's code stays as it is, and so does its graph afterwards."""
+def corrected(module: GraphModule, see: Callable[[Sequence[Any], Sequence[Any]], None]) -> Iterator[None]:
+    """The module's code stays as it is, and so does its graph afterwards. `see` gets inputs and results."""
     graphs = [part for part in module.modules() if isinstance(part, GraphModule)]
     calls = [
         (part, node, node.op, node.target)
@@ -67,12 +67,14 @@ def corrected(module: GraphModule, see_results: Callable[[Sequence[Any]], None])
     for part, node, _, _ in calls:
         node.op, node.target = "call_function", _corrected(part, node)
 
-    def show(*results: Any) -> None:
-        see_results(results)
+    inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
+
+    def show(*values: Any) -> None:
+        see(values[: len(inputs)], values[len(inputs) :])
 
     output = _pytorch.output_node(module.graph)
     with module.graph.inserting_before(output):
-        shown = module.graph.call_function(show, tuple(flatten(output.args[0])))
+        shown = module.graph.call_function(show, (*inputs, *flatten(output.args[0])))
     try:
         yield
     finally:

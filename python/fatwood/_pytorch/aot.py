@@ -178,6 +178,17 @@ def results_in_inputs() -> list[int]:
     return [n for n, kind in enumerate(kinds) if kind in ("alias_of_input", "is_input")]
 
 
+def has_only_own_results() -> bool:
+    """Whether gradients enter the graph that has just been captured only through new, plain results."""
+    facts = getattr(TracingContext.try_get(), "fw_metadata", None)
+    return (
+        facts is not None
+        and not any(x.requires_grad and (x.mutates_data or x.mutates_metadata) for x in facts.input_info)
+        and all(x.output_type.name in OWN_RESULTS for x in facts.output_info if x.requires_grad)
+        and not any(hasattr(x.raw_type, "__tensor_flatten__") for x in facts.output_info)
+    )
+
+
 def facts_of_a_saved_tensor() -> dict[str, Any]:
     """Under DDP, Dynamo calls each part of a graph on fake tensors, and wants a fake for each output."""
     context = TracingContext.try_get()

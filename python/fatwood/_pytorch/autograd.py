@@ -85,6 +85,10 @@ def has_hooks(tensor: torch.Tensor) -> bool:
     return tensor.retains_grad or bool(tensor._backward_hooks)
 
 
+def has_hooks_of_a_leaf(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 def is_inside_custom_function() -> bool:
     """Nothing else turns forward-mode differentiation off while it leaves inference mode off."""
     return not C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
