@@ -562,8 +562,7 @@ class Clipped(torch.autograd.Function):
     backward = staticmethod(lambda _ctx, gradient: gradient.clamp(-0.5, 0.5))
 
 
-@pytest.mark.parametrize("way", ["retain_grad", "create_graph"])
-def test_a_rerun_gives_a_shared_formula_the_sum_of_its_gradients(way):
+def test_a_rerun_gives_a_shared_formula_the_sum_of_its_gradients():
     def function(x):
         feature = (first := Clipped.apply(x)).sin()
         second = Clipped.apply(feature)
@@ -573,12 +572,9 @@ def test_a_rerun_gives_a_shared_formula_the_sum_of_its_gradients(way):
         run = wrap(function)
         for _ in range(STEPS):
             feature, *losses = run(x := torch.randn(16, requires_grad=True))
-            if way == "create_graph":
-                yield grad(sum(losses), x, create_graph=True)
-            else:
-                feature.retain_grad()
-                sum(losses).backward()
-                yield x.grad, feature.grad
+            feature.retain_grad()
+            sum(losses).backward()
+            yield x.grad, feature.grad
 
     assert_like_eager(program, in_eager=STEPS - 1)
 
@@ -666,3 +662,104 @@ def test_hooks_that_return_one_buffer_for_two_results():
             yield grad((first * 2 + second * 5).sum(), x)
 
     assert_like_eager(program)
+
+
+def test_a_formula_reads_a_buffer_as_it_is_in_the_backward_pass():
+    def program(wrap):
+        class Scaled(StraightThrough):
+            backward = staticmethod(lambda ctx, gradient: gradient * ctx.saved_tensors[0] * gain.exp())
+
+        run, gain = wrap(lambda x: Scaled.apply(x).cos()), torch.zeros(())
+        for _ in range(STEPS):
+            y = run(x := torch.randn(4, requires_grad=True))
+            gain.add_(1)
+            yield grad(y.sum(), x)
+
+    assert_like_eager(program)
+
+
+def test_a_formula_that_reads_an_input_it_has_not_saved_runs_as_python():
+    class Stashing(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.x = x.detach()
+            return x.sign()
+
+        backward = staticmethod(lambda ctx, gradient: gradient * ctx.x)
+
+    def program(wrap):
+        run = wrap(lambda x: Stashing.apply(x))
+        for _ in range(STEPS):
+            hidden = (x := torch.randn(4, requires_grad=True)) * 1
+            hidden += run(hidden)
+            yield grad(hidden.sum(), x)
+
+    assert_refused(program, "without save_for_backward")
+
+
+@pytest.mark.parametrize("result_count", [1, 2])
+def test_a_pass_for_some_weights_ignores_a_step_of_the_others(result_count):
+    def program(wrap):
+        maker, critic = mlp(), mlp()
+        run = wrap(lambda x: [(y := critic(maker(x))).mean(), y.square().mean()][:result_count])
+        for _ in range(STEPS):
+            losses = run(torch.randn(3, 4))
+            losses[0].backward(inputs=list(maker.parameters()), retain_graph=True)
+            torch.optim.SGD(maker.parameters(), lr=0.1).step()
+            with pytest.raises(RuntimeError, match="inplace"):
+                grad(losses[-1], maker[0].weight, retain_graph=True)
+            losses[-1].backward(inputs=list(critic.parameters()))
+            yield taken(maker, critic)
+
+    assert_like_eager(program)
+
+
+@pytest.mark.parametrize("result_count", [1, 2])
+def test_a_pass_for_one_branch_frees_only_that_branch(result_count):
+    def program(wrap):
+        other, *branches = (mlp() for _ in range(4))
+        run = wrap(lambda x: [sum(each(x).sum() for each in branches), other(x)][:result_count])
+        for _ in range(STEPS):
+            loss = run(torch.randn(3, 4))[0]
+            for branch in branches:
+                yield grad(loss, branch[0].weight)
+                with pytest.raises(RuntimeError, match="second time"):
+                    grad(loss, branch[0].weight)
+
+    assert_like_eager(program)
+
+
+def _masked(gradient, x):
+    gradient = gradient.clone()
+    gradient[x.abs() > 1] = 0
+    return gradient
+
+
+FORMULAS = {  # Each says whether it is linear.
+    "masked": (_masked, True),
+    "where": (lambda gradient, x: torch.where(x > 0, gradient, 0), True),
+    "centered": (lambda gradient, x: (gradient - gradient.mean()) / (1 + x.square()), True),
+    "product": (lambda gradient, x: (gradient.t() @ x).masked_fill(x < 0, 0), True),
+    "clipped": (lambda gradient, _x: gradient.clamp(-0.5, 0.5), False),
+    "normalized": (lambda gradient, _x: gradient / gradient.sum(), False),
+    "decayed": (lambda gradient, x: gradient + x, False),
+}
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_a_penalty_beside_its_loss_goes_through_a_custom_formula_once(name):
+    formula, is_linear = FORMULAS[name]
+
+    class Custom(StraightThrough):
+        backward = staticmethod(lambda ctx, gradient: formula(gradient, *ctx.saved_tensors))
+
+    def program(wrap):
+        run = wrap(lambda x: Custom.apply(x).sin().sum())
+        for _ in range(STEPS):
+            loss = run(x := torch.randn(4, 4, requires_grad=True))
+            yield grad(loss + grad(loss, x, create_graph=True)[0].square().sum(), x)
+
+    if is_linear:
+        assert_like_eager(program, in_eager=STEPS - 1)
+    else:
+        assert_refused(program, "may not be linear")

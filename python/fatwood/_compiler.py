@@ -52,7 +52,7 @@ class Compiled:
 
     def __init__(self, tracer: Tracer, forward_outputs: int, title: str) -> None:
         self._tracer, self._title = tracer, title
-        self._backwards: dict[tuple[bytes, bool], Program] = {}
+        self._backwards: dict[tuple[bytes, bytes, bool], Program] = {}
         self._turn = threading.Lock()  # The compiler works without the GIL.
         freezes = tracer.options.freeze and forward_outputs < 0
         facts, saved, saved_size_count = _core.compile(
@@ -78,20 +78,23 @@ class Compiled:
             self.forward.substitute = Frozen(functools.partial(_split_off_weights, tracer, title, self._turn))
         self.saved_sizes = tracer.sizes.examples[:saved_size_count]
 
-    def backward(self, present: bytes = b"") -> Program:
-        """`present` has a 1 for each tangent that will be given and a 0 for each that is None."""
-        key = present, _host.is_deterministic()  # It may have changed since the forward half ran.
+    def backward(self, present: bytes = b"", wanted: bytes = b"") -> Program:
+        """`present` has a 1 for each tangent that will be given and a 0 for each that is None.
+
+        `wanted`, unless it is empty, has a 0 for each gradient that may be left out.
+        """
+        key = present, wanted, _host.is_deterministic()  # It may have changed since the forward half ran.
         if key not in self._backwards:
             title = f"{self._title}, backward"
             with self._turn, _compiling(title):
-                facts = _core.compile_backward(self._tracer.session, present)
+                facts = _core.compile_backward(self._tracer.session, present, wanted)
             self._backwards[key] = Program(self._tracer, facts, title, [])
         return self._backwards[key]
 
-    def saved_tensors_read(self, present: bytes) -> bytes:
+    def saved_tensors_read(self, present: bytes, wanted: bytes = b"") -> bytes:
         """A 1 for each saved tensor that this backward program reads. It takes None for the others."""
         with self._turn:
-            inputs = _core.backward_reads(self._tracer.session, present)
+            inputs = _core.backward_reads(self._tracer.session, present, wanted)
         return inputs[len(self.saved_sizes) :][: self.saved_tensor_count]
 
 

@@ -88,6 +88,16 @@ fw_graph *fw_without_tangents(const fw_graph *backward, const bool *is_present, 
     return out;
 }
 
+fw_graph *fw_without_gradients(const fw_graph *backward, const bool *is_wanted) {
+    fw_graph *out = fw_without_tangents(backward, NULL, 0);
+    for (uint32_t n = 0; n < out->outputs.count; n++) {
+        if (!is_wanted[n]) {
+            out->outputs.at[n] = (fw_output){.value = FW_NONE, .size = FW_NONE};
+        }
+    }
+    return out;
+}
+
 bool *fw_inputs_read(fw_context *context, const fw_graph *backward, const bool *is_present, uint32_t count) {
     const uint8_t *sources = trace_tangents(context, backward, is_present, count);
     bool *is_live = FW_NEW(context, bool, backward->nodes.count);

@@ -50,6 +50,9 @@ fw_frozen fw_freeze_graph(const fw_graph *graph, const bool *is_weight, const fw
 // nothing for a gradient that only the others lead to.
 fw_graph *fw_without_tangents(const fw_graph *backward, const bool *is_present, uint32_t count);
 
+// Likewise for when only some of its outputs are wanted.
+fw_graph *fw_without_gradients(const fw_graph *backward, const bool *is_wanted);
+
 // For each input of a backward graph, whether it is still read when only those tangents are given.
 bool *fw_inputs_read(fw_context *context, const fw_graph *backward, const bool *is_present, uint32_t count);
 

@@ -107,15 +107,24 @@ void fw_serve_compile(void *state) {
     fw_scratch_clear(session->tracing);
 }
 
-void fw_serve_compile_backward(void *state) {
-    fw_request *request = state;
+// The backward graph for the gradients that a request wants, and which of its `count` tangents are present.
+static const fw_graph *requested_backward(fw_request *request, const char **present, Py_ssize_t *count) {
     const fw_graph *backward = request->session->backward;
     PyObject *session = NULL;
+    const char *wanted = NULL;
+    Py_ssize_t wanted_count = 0;
+    PyArg_ParseTuple(request->args, "Oy#y#", &session, present, count, &wanted, &wanted_count);
+    fw_check_python(request);
+    FW_ASSERT(request->context, backward && *count <= backward->inputs.count);
+    FW_ASSERT(request->context, !wanted_count || wanted_count == backward->outputs.count);
+    return wanted_count ? fw_without_gradients(backward, (const bool *)wanted) : backward;
+}
+
+void fw_serve_compile_backward(void *state) {
+    fw_request *request = state;
     const char *present = NULL;
     Py_ssize_t count = 0;
-    PyArg_ParseTuple(request->args, "Oy#", &session, &present, &count);
-    fw_check_python(request);
-    FW_ASSERT(request->context, backward && count <= backward->inputs.count);
+    const fw_graph *backward = requested_backward(request, &present, &count);
     if (memchr(present, 0, (size_t)count)) {
         backward = fw_without_tangents(backward, (const bool *)present, (uint32_t)count);
     }
@@ -134,13 +143,9 @@ static PyObject *read_inputs(const fw_graph *graph) {
 
 void fw_serve_backward_reads(void *state) {
     fw_request *request = state;
-    const fw_graph *backward = request->session->backward;
-    PyObject *session = NULL;
     const char *present = NULL;
     Py_ssize_t count = 0;
-    PyArg_ParseTuple(request->args, "Oy#", &session, &present, &count);
-    fw_check_python(request);
-    FW_ASSERT(request->context, backward && count <= backward->inputs.count);
+    const fw_graph *backward = requested_backward(request, &present, &count);
     const bool *is_read = fw_inputs_read(request->context, backward, (const bool *)present, (uint32_t)count);
     request->result = PyBytes_FromStringAndSize((const char *)is_read, backward->inputs.count);
 }

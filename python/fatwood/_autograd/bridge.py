@@ -41,7 +41,7 @@ class FrontEnd(Protocol):
     def forward_again(self, inputs: list[Any], symbols: list[Any]) -> list[Any] | None:
         """None if the program does not apply to these inputs."""
 
-    def backward(self, present: bytes, inputs: list[Any]) -> list[Any]: ...
+    def backward(self, present: bytes, wanted: bytes, inputs: list[Any]) -> list[Any]: ...
 
     def note_rerun(self, need: str) -> None:
         """A backward pass runs in eager. `need` follows the word "it"."""
@@ -76,6 +76,9 @@ class Bridge:
         self._holder = None if operators.obstacle else Holder(operators, activations)
         self.runs_once = set(self.tangents) <= {n for mask in histories.sharers for n in members(mask)}
         self.forks = histories.forks
+        self._reaches = histories.reaches
+        self.is_separable = mask_of(self.differentiable) not in self._reaches and self.saved_count > 0
+        self.reads = functools.cache(compiled.saved_tensors_read)
         self.is_single = len(self.groups) == 1
         self.shares = [_Share(mask_of(self.tangents), self.differentiable, list(range(self.saved_count)))]
         if not self.is_single:
@@ -88,10 +91,7 @@ class Bridge:
         for n, users in histories.users.items():
             shares.setdefault(users, _Share(users)).inputs.append(n)
         with_inputs = list(shares)
-        reads = {
-            result: compiled.saved_tensors_read(bytes(n == result for n in self.tangents))
-            for result in self.tangents
-        }
+        reads = {result: self.reads(bytes(n == result for n in self.tangents)) for result in self.tangents}
         descendants = {
             mask_of([n, *(r for g in self.groups if g.ancestors >> n & 1 for r in g.results if r in reads)])
             for n in reads
@@ -115,6 +115,13 @@ class Bridge:
         reached = [k for k, share in enumerate(self.shares) if share.users & results]
         return [k for k in reached if not self.shares[k].users & group.ancestors] if reached else [0]
 
+    def spent_by(self, wanted: int) -> int:
+        """The inputs that can have no more gradients in eager, once a pass has freed its way to these."""
+        return wanted | _union(reach for reach in self._reaches if reach & wanted)
+
+    def flags(self, inputs: int) -> bytes:
+        return bytes(inputs >> n & 1 for n in self.differentiable)
+
     def splits_a_node(self, results: int) -> bool:
         """Whether tangents for just these results reach some outputs of a node, and not the others."""
         return any(len({bool(users & results) for users in fork}) > 1 for fork in self.forks)
@@ -131,6 +138,8 @@ class Bridge:
         results, saved = outputs[: self.output_count], outputs[self.output_count : end]
         if self._holder and held:
             self._holder.after(held, saved)
+        for n in self.operators.unchecked:  # With a version of its own, it may be written to meanwhile.
+            saved = [tensor.data if tensor is inputs[n] else tensor for tensor in saved]
         call = _Call(self, front_end, symbols, outputs[end:], held)
         if self.is_single:
             made = _CompiledCall.apply((call, results, saved), *[inputs[n] for n in self.differentiable])
@@ -187,9 +196,9 @@ class _Pass:
 
     awaited: int = 0  # The results whose nodes have yet to run.
     need: str | None = None  # Why eager does the work, if it does.
+    has_hooks: bool = False  # On any of those nodes.
     tangents: dict[int, Tensor] = field(default_factory=dict)  # Those put aside for a compiled pass,
     eager_tangents: dict[int, Tensor] = field(default_factory=dict)  # and for the rerun.
-    versions: list[tuple[Tensor, int]] = field(default_factory=list)  # Of those that may yet be overwritten.
     finished: int = 0  # The inputs whose gradients the rerun has given.
     gradients: dict[int, Tensor] = field(default_factory=dict)  # Those that no input node has taken yet.
     unpacked: dict[int, Sequence[Any]] = field(default_factory=dict)  # A checkpoint unpacks only once.
@@ -199,15 +208,6 @@ class _Pass:
     def add(self, gradients: dict[int, Tensor]) -> None:
         for n, gradient in gradients.items():
             self.gradients[n] = self.gradients[n] + gradient if n in self.gradients else gradient
-
-    def check_versions(self) -> None:
-        if any(version_of(tangent) != version for tangent, version in self.versions):
-            raise RuntimeError(
-                "The gradient of one result of a compiled call was overwritten before those of the others"
-                " had come. Give each result a gradient with memory of its own."
-            )
-        if not self.awaited:
-            self.versions.clear()
 
 
 class _Call:
@@ -230,16 +230,22 @@ class _Call:
             int, tuple[Callable[[], Any], Callable[[], Any]]
         ] = {}  # A result and its node.
         self._released: set[int] = set()  # Of the input nodes.
+        self._spent = 0  # Of the inputs.
+        self._spared: dict[int, tuple[Tensor, int]] = {}  # Saved tensors for the others, and their versions.
         self._passes: dict[int, _Pass] = {}
 
     def current_pass(self) -> _Pass:
         number = engine.current_pass()
         if number not in self._passes:
             nodes = filter(None, (held() for held in self.result_nodes))
-            groups = [node.group for node in nodes if node is engine.running_node() or engine.will_run(node)]
+            running = [node for node in nodes if node is engine.running_node() or engine.will_run(node)]
+            groups, has_hooks = (
+                [node.group for node in running],
+                any(hasattr(x, "has_hooks") for x in running),
+            )
             awaited, observed = mask_of(n for group in groups for n in group.results), self._observed()
             need = OBSERVED if any(group.ancestors & observed for group in groups) else None
-            self._passes.setdefault(number, _Pass(awaited, need))
+            self._passes.setdefault(number, _Pass(awaited, need, has_hooks))
             engine.after_pass(functools.partial(self._passes.pop, number, None))
         return self._passes[number]
 
@@ -260,6 +266,46 @@ class _Call:
                 saved.update(zip(share.saved, state.unpacked[k], strict=True))
         return saved
 
+    def saved_for_program(self, state: _Pass, results: int) -> tuple[dict[int, Any], bytes]:
+        """The saved tensors, and the `wanted` of the backward program that they suffice for.
+
+        A pass for only some inputs neither checks nor frees what eager would keep for the others.
+        """
+        bridge = self.bridge
+        try:
+            saved, flags = self._saved(state, results), b""
+        except RuntimeError:
+            saved = {n: x for n, (x, version) in self._spared.items() if version_of(x) == version}
+            for share, node in zip(bridge.shares, self.input_nodes, strict=True):
+                if share.users & results:
+                    found = zip(share.saved, autograd.unpack_each(node()), strict=False)
+                    saved |= {n: tensor for n, tensor in found if tensor is not None}
+            flags = bridge.flags(self._wanted(results))
+            reads = bridge.reads(bytes(results >> n & 1 for n in bridge.tangents), flags)
+            if all(flags) or any(is_read and n not in saved for n, is_read in enumerate(reads)):
+                raise
+        if bridge.is_separable and not engine.keeps_graph():
+            self._spare(saved, results)
+        return saved, flags
+
+    def _wanted(self, results: int) -> int:
+        """The inputs whose gradients this pass needs from these results."""
+        wanted = 0
+        for share, held in zip(self.bridge.shares, self.input_nodes, strict=True):
+            if share.inputs and share.users & results:
+                edges = zip(share.inputs, held().next_functions, strict=True)
+                wanted |= mask_of(n for n, (node, _) in edges if engine.wants_gradient(node))
+        return wanted
+
+    def _spare(self, saved: dict[int, Any], results: int) -> None:
+        bridge = self.bridge
+        self._spent |= bridge.spent_by(self._wanted(results))
+        reached = mask_of(n for share in bridge.shares if share.users & results for n in share.inputs)
+        self._spared = {}
+        if left := reached & ~self._spent:
+            reads = bridge.reads(bytes([1] * len(bridge.tangents)), bridge.flags(left))
+            self._spared = {n: (x.detach(), version_of(x)) for n, x in saved.items() if reads[n]}
+
     def release(self, k: int) -> None:
         if engine.release_saved_tensors(self.input_nodes[k]()) and self.bridge.runs_once:
             self._released.add(k)
@@ -274,7 +320,7 @@ class _Call:
             state.add(rerun.of_inputs(bridge.differentiable, state.tangents))
             state.tangents.clear()
             return
-        saved = self._saved(state, results)
+        saved, wanted = self.saved_for_program(state, results)
         present = bytes(n in state.tangents for n in bridge.tangents)
         inputs = [*self.sizes, *map(saved.get, range(bridge.saved_count))]
         inputs += [state.tangents.pop(n, None) for n in bridge.tangents]
@@ -284,7 +330,9 @@ class _Call:
             if not bridge.shares[k].users & state.awaited and engine.will_run(self.input_nodes[k]()):
                 state.unpacked.pop(k, None)
                 self.release(k)
-        gradients = dict(zip(bridge.differentiable, self.front_end.backward(present, inputs), strict=True))
+        gradients = dict(
+            zip(bridge.differentiable, self.front_end.backward(present, wanted, inputs), strict=True)
+        )
         shared = (n for k in reached for n in bridge.shares[k].inputs)
         state.add({n: gradients[n] for n in shared if gradients[n] is not None})
 
@@ -404,11 +452,22 @@ class _CompiledCall(torch.autograd.Function):
             call.release(0)
             return None, *map(state.gradients.get, bridge.differentiable)
         present = bytes([gradient is not None for gradient in gradients])
-        inputs = [*call.sizes, *(ctx.saved_tensors if bridge.saved_count else ()), *gradients]
-        del gradients, tangents
+        saved: Iterable[Any] | None = None
+        wanted = b""
+        if not bridge.is_separable:
+            try:  # noqa: SIM105
+                saved = ctx.saved_tensors if bridge.saved_count else ()
+            except RuntimeError:
+                pass  # This pass may not need the one that is overwritten.
+        if saved is None:
+            call.input_nodes = [weakref.ref(ctx)]
+            found, wanted = call.saved_for_program(_Pass(), mask_of(tangents))
+            saved = [found.pop(n, None) for n in range(bridge.saved_count)]
+        inputs = [*call.sizes, *saved, *gradients]
+        del gradients, tangents, saved
         if engine.release_saved_tensors(ctx) and bridge.runs_once:
             call.held = None
-        return None, *call.front_end.backward(present, inputs)
+        return None, *call.front_end.backward(present, wanted, inputs)
 
 
 class _CompiledInputs(torch.autograd.Function):
@@ -425,7 +484,6 @@ class _CompiledInputs(torch.autograd.Function):
         call: _Call = ctx.call
         share, state = call.bridge.shares[ctx.number], call.current_pass()
         with state.lock:
-            state.check_versions()
             call.eager_inputs(state)
             if share.users & mask_of(state.tangents):
                 call.run_compiled(state)
@@ -450,10 +508,8 @@ class _CompiledResults(torch.autograd.Function):
         with state.lock:
             state.awaited &= ~mask_of(group.results)
             tangents = _present(group.results, gradients)
-            if state.awaited and getattr(ctx, "has_hooks", False):  # A hook may use one buffer for all.
+            if state.awaited and state.has_hooks:  # That of a later result may write to these.
                 tangents = {n: tangent.clone() for n, tangent in tangents.items()}
-            elif state.awaited:
-                state.versions += [(x, version_of(x)) for x in tangents.values() if not x.is_inference()]
             state.need = _need_for_eager(tangents) or state.need
             if tangents and state.need:
                 call.give_to_eager(state, group, tangents, state.need)

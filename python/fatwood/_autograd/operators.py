@@ -34,6 +34,7 @@ class Call:
     kwargs: dict[str, Any]
     results: list[int | None]
     has_grad: bool = False  # Whether grad mode was on.
+    is_zero: bool = False  # Whether it is known to make a constant that is 0.
 
     @property
     def reads(self) -> list[int]:
@@ -135,6 +136,7 @@ class Operators:
     self_saving: set[int] = field(default_factory=set)  # The results that their own steps save.
     written: set[int] = field(default_factory=set)  # Of the inputs,
     updated: set[int] = field(default_factory=set)  # and those of them whose old values bear on the results.
+    unchecked: set[int] = field(default_factory=set)  # Inputs that a formula reads and nothing has saved.
     generators: list[torch.Generator] = field(default_factory=list)
 
     # What the function does that running these again would not repeat, or not in a second derivative.

@@ -1,7 +1,9 @@
 """What the bridge to autograd asks of PyTorch: the nodes of its graph, and the histories of tensors."""
 
+import contextlib
 import functools
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -51,6 +53,27 @@ def saves_tensors(node: Any) -> bool:
     return bool(
         node._raw_saved_tensors if hasattr(type(node), "saved_tensors") else _saved_names(node.__class__)
     )
+
+
+def unpack_each(node: Any) -> Sequence[torch.Tensor | None]:
+    """What a custom function has saved, with None for each that is overwritten. Empty if all are lost."""
+
+    def unpack(saved: Any) -> Any:
+        with contextlib.suppress(RuntimeError, AttributeError):  # Only later releases have the method.
+            return saved.unpack()
+
+    try:
+        return list(map(unpack, node._raw_saved_tensors))
+    except RuntimeError:
+        return ()
+
+
+def peek_at_saved(node: Any) -> list[torch.Tensor] | None:
+    """What a custom function has saved. None if that cannot be seen without running hooks."""
+    saved = getattr(node, "_raw_saved_tensors", None)
+    if saved is None or any(getattr(each, "unpack_hook", True) for each in saved):
+        return None
+    return [tensor for each in saved if (tensor := each.data) is not None]
 
 
 def may_save_its_result(node: Any) -> bool:

@@ -87,10 +87,23 @@ def run_engine(outputs: Sequence[torch.Tensor], tangents: Sequence[torch.Tensor]
         )
 
 
+def wants_gradient(node: Any) -> bool:
+    """Whether this pass needs what goes to that node."""
+    try:
+        return node is not None and will_run(node)
+    except RuntimeError:  # It will not say so of a leaf whose gradient `autograd.grad` returns.
+        return True
+
+
+def keeps_graph() -> bool:
+    """Whether the caller is known to have asked to retain the graph."""
+    return bool(getattr(C._autograd, "_get_current_graph_task_keep_graph", bool)())
+
+
 def release_saved_tensors(node: Any) -> bool:
     """Unless the caller asked to retain the graph. Returns whether they are gone."""
     node.maybe_clear_saved_tensors()
-    if keeps_graph := getattr(C._autograd, "_get_current_graph_task_keep_graph", None):
+    if hasattr(C._autograd, "_get_current_graph_task_keep_graph"):
         return not keeps_graph()
     try:
         node._raw_saved_tensors  # noqa: B018

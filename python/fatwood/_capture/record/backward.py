@@ -36,6 +36,7 @@ def record_backward(
     tangents = [world.tensor(o, o.shape, dense_strides(list(o.shape), o.stride())) for o in outputs.values()]
     for tangent in tangents:
         tape.add_tangent(tangent)
+    used_in_forward = {value for value in tape.inputs.values() if value.users}
     tape.is_backward = True
     with recorder, eager.without_autocast(), log.watching_backward():
         watched(engine.run_engine, list(outputs.values()), tangents)
@@ -57,6 +58,12 @@ def record_backward(
         raise UnreplayableError("has a backward formula that depends on which results get a gradient")
     if log.draws_in_backward and len(outputs) > 1:
         raise UnreplayableError("has several results, and draws random numbers in its backward pass")
+    for n, (node, value) in enumerate(tape.inputs.items(), len(tape.symbols)):
+        if value in log.read_unsaved and value not in used_in_forward:
+            log.operators.unchecked.add(n)
+        elif value in log.read_unsaved and not isinstance(node.value, torch.nn.Parameter):
+            # Eager lets it change meanwhile, and the backward program may compute activations again from it.
+            raise UnreplayableError("has a custom backward that reads an input without save_for_backward")
     trace.gradients = Gradients(list(values.values()), histories, log.operators)
 
 

@@ -17,6 +17,7 @@ from torch.fx import Node as Value
 from torch.overrides import TorchFunctionMode, enable_reentrant_dispatch
 
 from fatwood import _pytorch
+from fatwood._autograd.linearity import is_linear
 from fatwood._autograd.operators import Call, Custom, Number, Operators, Slot
 from fatwood._capture.record import operators
 from fatwood._capture.record.checks import Formula
@@ -34,6 +35,8 @@ class OperatorLog:
         self.operators = Operators()
         self.hook_operands: set[Value] = set()  # What Python has used in the backward pass, outside formulas.
         self.draws_in_backward = False  # A checkpoint that draws the same again does not count.
+        self.read_unsaved: set[Value] = set()  # The roots that custom formulas read and have not saved.
+        self._saved_by_open: set[Value] | None = None  # Roots too, if they are known.
         self._tape = tape
         self._slots: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
         self._slot_count = FIRST_INNER_SLOT
@@ -86,6 +89,9 @@ class OperatorLog:
         elif caller.f_code is not engine.run_engine.__code__:
             self.hook_operands.update(filter(None, map(self._tape.value_of, tensors)))
 
+    def _roots(self, tensors: list[torch.Tensor]) -> set[Value]:
+        return {self._tape.root_of(value) for value in map(self._tape.value_of, tensors) if value}
+
     def _perhaps_locked(self, target: Any, operands: list[torch.Tensor]) -> dict[int, torch.Tensor]:
         """After a write, autograd takes a view again to find its history, and locks the view meanwhile.
 
@@ -104,6 +110,8 @@ class OperatorLog:
     ) -> None:
         if self._tape.is_backward and not torch.is_grad_enabled():
             self.draws_in_backward |= bool(operators.draws(target, args, kwargs))
+            if self._open and self._saved_by_open is not None and engine.current_pass() == self._pass:
+                self.read_unsaved |= self._roots(tensors_in([*args, *kwargs.values()])) - self._saved_by_open
         if self._tape.is_backward and (not self._open or torch.is_grad_enabled()):
             return  # In grad mode, it is a checkpoint that runs its forward pass again.
         results = flatten(result)
@@ -111,7 +119,7 @@ class OperatorLog:
         if not written and not tensors_in(results):
             return
         if target is operators.aten.lift_fresh.default:
-            call = Call(result.clone().clone, (), {}, [])
+            call = Call(result.clone().clone, (), {}, [], is_zero=bool(self._open) and _is_zero(args[0]))
         elif found := self._operands((args, kwargs), formula):
             call = Call(target, found[0], found[1], [], torch.is_grad_enabled())
         else:
@@ -216,11 +224,13 @@ class OperatorLog:
                 continue
             if autograd.asks_for_grad_mode(node):
                 found.obstacle_to_second_derivative = "has a custom backward that depends on grad mode"
-            node.register_prehook(functools.partial(self._begin_formula, self._customs[node]))
+            saved = autograd.peek_at_saved(node)
+            roots = None if saved is None else self._roots(saved)
+            node.register_prehook(functools.partial(self._begin_formula, self._customs[node], roots))
             node.register_hook(self._end_formula)
 
-    def _begin_formula(self, custom: Custom, tangents: Any) -> None:
-        self._open = custom
+    def _begin_formula(self, custom: Custom, saved: set[Value] | None, tangents: Any) -> None:
+        self._open, self._saved_by_open = custom, saved
         custom.tangents = {n: self._new_slot(x) for n, x in enumerate(tangents) if x is not None}
         self._pass = engine.current_pass()
 
@@ -233,6 +243,8 @@ class OperatorLog:
         is_known &= max(custom.saved, default=0) <= self._last_forward_slot
         if not is_known or not custom.tangents.keys() <= custom.outputs.keys():
             self.operators.obstacle = OPAQUE_FUNCTION
+        if not is_linear(custom) and not self.operators.obstacle_to_second_derivative:
+            self.operators.obstacle_to_second_derivative = "has a custom backward that may not be linear"
         if any(slot in custom.saved for n, slot in custom.outputs.items() if n not in custom.tangents):
             self.operators.obstacle_to_second_derivative = "has a custom function that saves an unused output"
         self._open = None
@@ -250,6 +262,10 @@ class OperatorLog:
     def _on_grad_mode(self) -> None:
         if self._open:
             self.operators.obstacle_to_second_derivative = "has a custom backward that is not differentiable"
+
+
+def _is_zero(constant: torch.Tensor) -> bool:
+    return type(constant) is torch.Tensor and constant.is_cpu and not constant.dim() and not constant.tolist()
 
 
 class _GradModeChanges(TorchFunctionMode):

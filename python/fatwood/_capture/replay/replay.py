@@ -177,8 +177,8 @@ class Replay:
         except Miss:
             return None
 
-    def backward(self, present: bytes, inputs: list[Any]) -> list[Any]:
-        return run_steps_as_recorded(self.compiled.backward(present), inputs)
+    def backward(self, present: bytes, wanted: bytes, inputs: list[Any]) -> list[Any]:
+        return run_steps_as_recorded(self.compiled.backward(present, wanted), inputs)
 
     def note_rerun(self, need: str) -> None:
         _uncompiled.count(self._title, f"{need}, so its backward pass runs in eager", self._line)
@@ -201,9 +201,9 @@ class _Watcher:
         self.forward, self.forward_again = replay.forward, replay.forward_again
         self.rerun_error = replay.rerun_error
 
-    def backward(self, present: bytes, inputs: list[Any]) -> list[Any]:
+    def backward(self, present: bytes, wanted: bytes, inputs: list[Any]) -> list[Any]:
         self._check()
-        return self._replay.backward(present, inputs)
+        return self._replay.backward(present, wanted, inputs)
 
     def note_rerun(self, need: str) -> None:
         self._check()
