@@ -128,3 +128,9 @@ def test_a_kernel_refuses_a_symbol_where_it_would_refuse_the_number(function, va
         assert_alike(run(X, value), function(X, value))
     assert fatwood.stats().runs == 1
     assert outcome(run, X, values[-1]) is outcome(function, X, values[-1]) is RuntimeError
+
+
+def test_a_derived_zero_keeps_its_sign():
+    run = fatwood.compile(lambda x: (x * 2, x.shape[0] % -0.5), strict=True)
+    assert [repr(run(torch.ones(rows))[1]) for rows in (12, 4, 5)] == ["-0.0"] * 3
+    assert fatwood.stats().runs == 1

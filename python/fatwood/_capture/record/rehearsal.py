@@ -65,7 +65,11 @@ class Rehearser(Recorder):
         return symbol
 
     def formula(self, number: Any) -> Formula:
-        return self.world.formula(_pytorch.expression(number))
+        expression = _pytorch.expression(number)
+        if is_number(number) and not expression.free_symbols:  # SymPy has no negative zero.
+            value = number.real
+            return lambda _: value
+        return self.world.formula(expression)
 
     def scope_of(self, function: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
         return fakes.keeping_symbols(function) if self.world.symbols else super().scope_of(function)
