@@ -61,8 +61,10 @@ def record_backward(
     for n, (node, value) in enumerate(tape.inputs.items(), len(tape.symbols)):
         if value in log.read_unsaved and value not in used_in_forward:
             log.operators.unchecked.add(n)
-        elif value in log.read_unsaved and not isinstance(node.value, torch.nn.Parameter):
+        elif value in log.read_unsaved and n in inputs and not isinstance(node.value, torch.nn.Parameter):
             # Eager lets it change meanwhile, and the backward program may compute activations again from it.
+            # Weights, such as the codes and scales of a quantized one, seldom do, and their versions are
+            # checked.
             raise UnreplayableError("has a custom backward that reads an input without save_for_backward")
     trace.gradients = Gradients(list(values.values()), histories, log.operators)
 
