@@ -266,6 +266,9 @@ def precision_of_decimals(patch):
 
 @changing
 def setting_of_pytorch(patch):
+    # An import of PyTorch's own tests, as the sweeps make, forbids setting its flags.
+    patch.setitem(torch.backends.flags_frozen.__globals__, "__allow_nonbracketed_mutation_flag", True)
+
     def change():
         patch.setattr(torch.backends.cudnn, "benchmark", not torch.backends.cudnn.benchmark)
 

@@ -113,7 +113,7 @@ class Tracer:
                 self.sizes.bind_lone_symbols(node.meta.get("val"))
         for node in in_binding_order(module.graph):
             self._values[node] = getattr(self, f"_trace_{node.op}")(node)
-        self._values.clear()
+        del self._values, self._kept, self._input_numbers, self._saved  # They would keep the nodes alive.
 
     def _input(self, example: Any, *roles: bool) -> Any:
         """The roles are whether it is a tangent, and whether the caller may overwrite it after the run."""

@@ -218,9 +218,9 @@ def _dissect(kind: type) -> Anatomy:
             return Anatomy(Kind.OBJECT, None, fields + slots, READERS.get(owner), has_dict)
     base = next(owner for owner in kind.__mro__ if owner in BASES)
     is_hidden = base is not tuple and _own_bytes(kind) > _own_bytes(base) + WORD * len(slots)
-    is_machinery = (
-        package == "torch" and base is object and (is_hidden or is_private_to_torch(kind.__module__))
-    )
+    # PyTorch makes classes for the user's modules too, as `fully_shard` does.
+    is_private = is_private_to_torch(kind.__module__) and not issubclass(kind, torch.nn.Module)
+    is_machinery = package == "torch" and base is object and (is_hidden or is_private)
     if is_machinery or (package == "numpy" and "__call__" in dir(kind)):
         return Anatomy(Kind.FIXED)
     if is_hidden:
