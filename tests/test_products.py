@@ -14,7 +14,7 @@ from support import gpu_architecture, needs_gpu, on_each_device, on_each_front_e
 BOUNDS = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 
 
-def spelled_gelu(x, cubic=0.044715):
+def written_gelu(x, cubic=0.044715):
     return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + cubic * torch.pow(x, 3.0))))
 
 
@@ -32,11 +32,11 @@ PROGRAMS = {
     "three_terms": lambda x, w, v, b: x @ w + x @ v + x @ w.T + b,
     "scaled_factor": lambda x, w, v, b: (x * 3) @ w - (x @ v) * 2,
     "gelu": lambda x, w, v, b: functional.gelu(functional.linear(x, w, b), approximate="tanh") @ v,
-    "spelled_gelu": lambda x, w, v, b: spelled_gelu(x @ w),
-    "nearly_gelu": lambda x, w, v, b: spelled_gelu(x @ w, cubic=0.5),
-    "gelu_and_its_operand": lambda x, w, v, b: spelled_gelu(y := x @ w) + y,
+    "written_gelu": lambda x, w, v, b: written_gelu(x @ w),
+    "nearly_gelu": lambda x, w, v, b: written_gelu(x @ w, cubic=0.5),
+    "gelu_and_its_operand": lambda x, w, v, b: written_gelu(y := x @ w) + y,
     "joined_columns": lambda x, w, v, b: (
-        torch.cat([x.sin(), spelled_gelu(x @ w), x @ v[:, :40]], -1) @ torch.cat([w, v, w[:40]])
+        torch.cat([x.sin(), written_gelu(x @ w), x @ v[:, :40]], -1) @ torch.cat([w, v, w[:40]])
     ),
     "joined_rows": lambda x, w, v, b: torch.cat([x[0] @ w, x[1, :7] @ v, x[2] @ v]).cos(),
     "shared_first_piece": lambda x, w, v, b: (

@@ -50,7 +50,7 @@ const fw_graph *fw_confine(const fw_graph *graph, fw_device device) {
         if (node.op == FW_OP_VIEW || node.op == FW_OP_SCATTER) {
             copies[value] = confine_map(out, node);
         } else if (node.op == FW_OP_CONVOLVE && device != FW_CPU) {
-            copies[value] = fw_spell_convolution(out, &node);
+            copies[value] = fw_decompose_convolution(out, &node);
         } else {
             copies[value] = node.op == FW_OP_PIN ? node.operands[0] : fw_build(out, node);
         }

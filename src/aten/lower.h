@@ -80,7 +80,7 @@ uint32_t fw_product_flags(const fw_lowering *l);
 // Whether ATen's CPU products are quicker in the type of the result.
 bool fw_library_multiplies_quicker(const fw_lowering *l);
 
-// Which values are quantized weights, spelled out. A product reads the codes in their place.
+// Which values are quantized weights, decomposed. A product reads the codes in their place.
 void fw_note_quantized(fw_lowering *l, fw_value matrix, const fw_quantized *weight);
 const fw_quantized *fw_find_quantized(const fw_lowering *l, fw_value matrix); // NULL if it is none.
 

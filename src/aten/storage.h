@@ -33,7 +33,7 @@ struct fw_trace {
     FW_VECTOR(const fw_rule *) rules;
     fw_value seeds[FW_MAX_DEVICES];
     FW_VECTOR(fw_quantized) weights;
-    fw_map weight_numbers; // By the value that each one is when spelled out.
+    fw_map weight_numbers; // By the value that each one is when decomposed.
     uint32_t key_count;
     // The key and the offset of a reservation that later draws may extend, as long as no other call can draw.
     bool is_reserving;

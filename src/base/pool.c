@@ -31,8 +31,8 @@ typedef struct {
 } crew;
 
 // Yielding lets the thread that is waited for run, if there are more threads than CPUs.
-static void spin(unsigned turn) {
-    if (turn % SPINS_PER_YIELD == 0) {
+static void spin(unsigned iteration) {
+    if (iteration % SPINS_PER_YIELD == 0) {
         sched_yield();
     }
 #ifdef __x86_64__
@@ -53,11 +53,11 @@ static bool do_some_work(crew *team) {
 static void *serve(void *argument) {
     crew *team = argument;
     double idle_since = 0;
-    for (unsigned turn = 1; !team->is_ending; turn++) {
+    for (unsigned iteration = 1; !team->is_ending; iteration++) {
         if (do_some_work(team)) {
             idle_since = fw_seconds();
-        } else if (turn % SPINS_PER_YIELD || fw_seconds() - idle_since < SPINNING_SECONDS) {
-            spin(turn);
+        } else if (iteration % SPINS_PER_YIELD || fw_seconds() - idle_since < SPINNING_SECONDS) {
+            spin(iteration);
         } else {
             pthread_mutex_lock(&team->lock);
             team->sleepers++;
@@ -94,9 +94,9 @@ static void fork_crew(const fw_pool *pool, int workers, void (*work)(void *state
     team->unclaimed = workers - 1;
     wake(team);
     work(state, 0);
-    for (unsigned turn = 1; team->unfinished; turn++) {
+    for (unsigned iteration = 1; team->unfinished; iteration++) {
         if (!do_some_work(team)) {
-            spin(turn);
+            spin(iteration);
         }
     }
     team->is_busy = false;

@@ -26,7 +26,7 @@ static void end_frame(fw_cpu_work *work, const fw_frame *frame) {
     }
 }
 
-// Covers a stretch of points with boxes: at each turn, the largest one that starts at the first point left.
+// Covers a stretch of points with boxes: each time, the largest one that starts at the first point left.
 static void run_stretch(const fw_cpu_work *work, fw_frame *frame, int64_t point, int64_t end) {
     const int64_t *extents = work->launch->extents;
     while (point < end) {

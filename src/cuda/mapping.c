@@ -103,7 +103,7 @@ static bool fits(const fw_kernel *kernel, fw_mapping mapping) {
 fw_mapping fw_plainest_mapping(const fw_kernel *kernel) {
     // A kept row would need a register for each column.
     int team = kernel->keeps_rows ? BLOCK : 1;
-    return (fw_mapping){.is_general = true, .width = 1, .team = team, .rows = BLOCK / team, .turns = 1};
+    return (fw_mapping){.is_general = true, .width = 1, .team = team, .rows = BLOCK / team, .iterations = 1};
 }
 
 fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, const fw_cuda_device *device) {
@@ -122,7 +122,7 @@ fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, const fw_cuda
     } else if (kernel->loop_count == kernel->outer_count) {
         // A thread with a narrow access needs several under way to keep memory busy.
         bool is_light = kernel->insts.count < 64 && mapping.width <= 2 && rows > 32 * wanted;
-        mapping.turns = is_light ? 8 / mapping.width : 1;
+        mapping.iterations = is_light ? 8 / mapping.width : 1;
     } else if (kernel->vector_loop < kernel->outer_count) {
         while (mapping.team < BLOCK && rows * mapping.team < wanted && 4 * mapping.team < columns) {
             mapping.team *= 2;
@@ -167,7 +167,7 @@ int fw_vary_mapping(const fw_kernel *kernel, fw_mapping mappings[FW_MOST_MAPPING
                 is_along && other.team > WARP ? 1 : FW_MAX(other.rows, BLOCK / 2 / FW_MAX(other.team, 1));
         } else {
             other.rows = powers[n] < 0 ? other.rows >> -powers[n] : other.rows;
-            other.turns = powers[n] > 0 ? other.turns << powers[n] : other.turns;
+            other.iterations = powers[n] > 0 ? other.iterations << powers[n] : other.iterations;
         }
         if (fits(kernel, other)) {
             mappings[count++] = other;

@@ -9,7 +9,7 @@ typedef struct {
     int width;       // How many neighbouring points of the vector loop a thread takes at once.
     int team;        // How many threads share the inner loops of a row.
     int rows;        // How many teams a block has.
-    int turns;       // How many rows a team takes, one after another.
+    int iterations;  // How many rows a team takes, one after another.
     bool overlaps;   // It starts while earlier kernels run, and fetches what it will read meanwhile.
 } fw_mapping;
 

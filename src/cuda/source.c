@@ -280,8 +280,8 @@ static void print_heading(printer *p) {
     const fw_mapping *m = &p->mapping;
     fw_print(&p->text, "%stypedef %s address;\ntypedef %s count;\n", fw_prelude_source,
              m->is_general ? "i64" : "i32", m->is_general ? "u64" : "u32");
-    fw_print(&p->text, "enum { WIDTH = %d, TEAM = %d, ROWS = %d, TURNS = %d, PASSES = %" PRId64 " };\n",
-             m->width, m->team, m->rows, m->turns, passes(p));
+    fw_print(&p->text, "enum { WIDTH = %d, TEAM = %d, ROWS = %d, ITERATIONS = %d, PASSES = %" PRId64 " };\n",
+             m->width, m->team, m->rows, m->iterations, passes(p));
     fw_print(&p->text, "extern \"C\" __global__ void __launch_bounds__(TEAM * ROWS) %s(", kernel->name);
     for (uint32_t n = 0; n < kernel->buffers.count; n++) {
         // The compiler may move a restricted read ahead of the wait for the kernel that writes it.
@@ -312,10 +312,11 @@ static void print_heading(printer *p) {
 }
 
 static void print_row(printer *p) {
-    fw_print(&p->text,
-             "UNROLLED for (int turn = 0; turn < TURNS; turn++) {\n"
-             "count row = (((count)blockIdx.y * gridDim.x + blockIdx.x) * TURNS + turn) * ROWS + team;\n"
-             "bool is_inside = row < rows;\n");
+    fw_print(
+        &p->text,
+        "UNROLLED for (int iteration = 0; iteration < ITERATIONS; iteration++) {\n"
+        "count row = (((count)blockIdx.y * gridDim.x + blockIdx.x) * ITERATIONS + iteration) * ROWS + team;\n"
+        "bool is_inside = row < rows;\n");
     print_positions(p, "is_inside ? row : rows - 1", 0, p->kernel->outer_count);
 }
 

@@ -154,7 +154,7 @@ static bool launch_way(void *state, int way, fw_queue *queue) {
     const fw_mapping *mapping = way < 0 ? &compiled->general_mapping : &compiled->mappings[way];
     int64_t rows =
         launch->rows / (compiled->kernel->vector_loop < compiled->kernel->outer_count ? mapping->width : 1);
-    int64_t blocks = (rows - 1) / (mapping->rows * mapping->turns) + 1;
+    int64_t blocks = (rows - 1) / (mapping->rows * mapping->iterations) + 1;
     fw_cuda_grid grid = {blocks, mapping->team * mapping->rows, mapping->overlaps};
     fw_cuda_function function = {.handle = way < 0 ? compiled->general : compiled->quick[way]->handle};
     return fw_cuda_launch(launch->device, &function, grid, launch->arguments, queue);
@@ -292,7 +292,7 @@ fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) {
                                     .gather_cache = (int64_t)cuda->device.cache_bytes * 5 / 8,
                                     .fuses_products = true,
                                     .joins_products = true,
-                                    .spells_vectors = true,
+                                    .decomposes_matvec = true,
                                     .has_fp8 = cuda->device.architecture >= 89,
                                     .sorts_scatters = true,
                                     .has_attention = fw_cuda_has_attention,

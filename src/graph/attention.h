@@ -1,4 +1,4 @@
-// Building attention: whole, or spelled out. A mask may be FW_NONE.
+// Building attention: whole, or decomposed. A mask may be FW_NONE.
 #ifndef FW_GRAPH_ATTENTION_H
 #define FW_GRAPH_ATTENTION_H
 
@@ -11,7 +11,7 @@ fw_value fw_attention(fw_graph *graph, fw_value query, fw_value key, fw_value va
 void fw_attention_gradients(fw_graph *graph, const fw_value operands[5], double scale, uint32_t flags,
                             fw_value gradients[3]);
 
-// Attention spelled out, for what a target's own routine does not cover: the masked scores [B, H, L, S] in
+// Attention decomposed, for what a target's own routine does not cover: the masked scores [B, H, L, S] in
 // the register type, and their softmax, in which a row that sees no key is zero.
 fw_value fw_attention_scores(fw_graph *graph, fw_value query, fw_value key, fw_value mask, double scale,
                              uint32_t flags);

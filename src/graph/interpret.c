@@ -187,7 +187,7 @@ static fw_scalar element(const step *at, int64_t position) {
     case FW_OP_SEGMENTS: return segments_element(at, position);
     case FW_OP_QUANTIZED:
         fw_fail(at->run->graph->context, FW_ERROR_UNSUPPORTED,
-                "a quantized product must be spelled out first");
+                "a quantized product must be decomposed first");
     default: return pointwise_element(at, position);
     }
 }

@@ -31,7 +31,7 @@ typedef struct {
     bool overwrites_operands;  // A pointwise kernel may store into memory that it loads under another name.
     bool takes_epilogues;      // It runs any pointwise kernel on each tile of a product,
     bool fuses_products;       // or else its matmul takes a factor, an addend and GELU.
-    bool spells_vectors;       // Its generated code is the quickest for a product with one row.
+    bool decomposes_matvec;    // Its generated code is the quickest for a product with one row.
     bool joins_products;       // Small ones that share their left factor run as one step.
     bool takes_bare_attention; // And a fill.
     bool has_fp8;
@@ -40,7 +40,7 @@ typedef struct {
     // If set, segments are joined a whole row at a time, so their width must be a constant up to this.
     int64_t widest_segment;
 
-    // Which attention the target's routine covers, if it has one. The rest is spelled out. Widths are -1 if
+    // Which attention the target's routine covers, if it has one. The rest is decomposed. Widths are -1 if
     // symbolic.
     bool (*has_attention)(fw_dtype dtype, int64_t queries, int64_t key_width, int64_t value_width);
 

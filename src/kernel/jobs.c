@@ -114,11 +114,11 @@ static void add_updates(fw_schedule *schedule) {
     for (uint32_t n = 0; n < graph->updates.count; n++) {
         const fw_update *update = &graph->updates.at[n];
         if (fw_node_of(graph, update->value)->op != FW_OP_UNDEFINED) {
-            fw_place home = schedule->places[update->value];
+            fw_place place = schedule->places[update->value];
             schedule->places[update->value] = sources[n];
             copy_to(schedule, update->value,
                     &(fw_place){schedule->input_buffers[update->input], update->strides, FW_ZERO});
-            schedule->places[update->value] = home;
+            schedule->places[update->value] = place;
         }
     }
 }
@@ -179,7 +179,7 @@ fw_schedule *fw_schedule_graph(const fw_graph *graph, const fw_settings *setting
         schedule->places[value].buffer = FW_NONE;
         schedule->has_sorted_scatter |= fw_node_of(graph, value)->op == FW_OP_BUCKETS;
     }
-    fw_assign_homes(schedule);
+    fw_assign_layouts(schedule);
     fw_list_jobs(schedule);
     if (fw_is_enabled(settings, "in_place")) {
         fw_update_in_place(schedule);

@@ -1,4 +1,4 @@
-// Spells out one element of a value in terms of stored ones. Views end here, as index arithmetic.
+// Expresses one element of a value in terms of stored ones. Views end here, as index arithmetic.
 #include "graph/orders.h"
 #include "kernel/stages.h"
 

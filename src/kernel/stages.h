@@ -11,7 +11,7 @@ uint32_t fw_add_buffer(fw_schedule *schedule, fw_buffer_kind kind, const fw_node
 fw_place fw_add_temporary(fw_schedule *schedule, const fw_node *node, fw_dims strides);
 
 // Places the values whose layout their users dictate, where possible right in the tensor that the host sees.
-void fw_assign_homes(fw_schedule *schedule);
+void fw_assign_layouts(fw_schedule *schedule);
 
 // Where a value is, also if it is a strided view of a stored one. The buffer is FW_NONE if it is nowhere.
 fw_place fw_find_place(const fw_schedule *schedule, fw_value value);

@@ -1,4 +1,4 @@
-// Recognizes GELU however it is spelled out, by expanding it as a polynomial in x and one tanh.
+// Recognizes GELU however it is written, by expanding it as a polynomial in x and one tanh.
 #include "passes/rewrite.h"
 
 #include <math.h>

@@ -13,13 +13,13 @@ static const struct {
     const fw_graph *(*transform)(const fw_graph *graph); // For one that does not go node by node.
 } passes[] = {
     {"find_attention", FW_OP_MATMUL, UNLESS_DISABLED, fw_find_attention, NULL},
-    {"spell_attention", FW_OP_ATTENTION, ALWAYS, fw_spell_attention, NULL},
-    {"spell_quantized", FW_OP_QUANTIZED, ALWAYS, fw_spell_quantized, NULL},
+    {"decompose_attention", FW_OP_ATTENTION, ALWAYS, fw_decompose_attention, NULL},
+    {"decompose_quantized", FW_OP_QUANTIZED, ALWAYS, fw_decompose_quantized, NULL},
     {"chunk_logits", FW_OP_MATMUL, UNLESS_DISABLED, NULL, fw_chunk_logits},
     {"narrow_products", FW_OP_MATMUL, FOR_FP8, fw_narrow_product, NULL},
     {"split_reductions", FW_OP_REDUCE, UNLESS_DISABLED, fw_split_reduction, NULL},
     {"widen_sums", FW_OP_REDUCE, UNLESS_DISABLED, fw_widen_sum, NULL},
-    {"spell_vectors", FW_OP_MATMUL, UNLESS_DISABLED, fw_spell_vector, NULL},
+    {"decompose_matvec", FW_OP_MATMUL, UNLESS_DISABLED, fw_decompose_matvec, NULL},
     {"fuse_products", FW_OP_MATMUL, UNLESS_DISABLED, fw_fuse_product, NULL},
     {"order_scatters", FW_OP_SCATTER, FOR_DETERMINISM, fw_order_scatter, NULL},
     {"sort_scatters", FW_OP_SCATTER, UNLESS_DISABLED, fw_sort_scatter, NULL},

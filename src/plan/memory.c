@@ -43,12 +43,12 @@ static void find_lifetimes(planner *memory) {
         const fw_buffer *buffer = &schedule->buffers.at[n];
         bool is_ours = buffer->kind == FW_BUFFER_PIN || buffer->kind == FW_BUFFER_TEMPORARY;
         if (is_ours && memory->first[n] != FW_NONE) {
-            FW_PUSH(schedule->context, plan->steps.at[memory->first[n]].born, n);
+            FW_PUSH(schedule->context, plan->steps.at[memory->first[n]].allocated, n);
         } else if (buffer->kind == FW_BUFFER_PIN) {
             FW_PUSH(schedule->context, plan->unwritten, n);
         }
         if (memory->last[n] != FW_NONE) {
-            FW_PUSH(schedule->context, plan->steps.at[memory->last[n]].dying, n);
+            FW_PUSH(schedule->context, plan->steps.at[memory->last[n]].freed, n);
         }
     }
 }
@@ -139,8 +139,8 @@ static uint32_t inherit_slot(planner *memory, const fw_step *step, uint32_t numb
             writer = member;
         }
     }
-    for (uint32_t n = 0; writer && n < step->dying.count; n++) {
-        uint32_t old = step->dying.at[n];
+    for (uint32_t n = 0; writer && n < step->freed.count; n++) {
+        uint32_t old = step->freed.at[n];
         bool is_alike =
             schedule->buffers.at[old].elements == buffer->elements &&
             fw_dtype_bytes(schedule->buffers.at[old].node->dtype) == fw_dtype_bytes(buffer->node->dtype);
@@ -194,15 +194,15 @@ void fw_plan_memory(fw_plan *plan) {
         const fw_step *step = &plan->steps.at[n];
         for (int lasts = 0; lasts < 2;
              lasts++) { // A product comes before the epilogue that may inherit from it.
-            for (uint32_t i = 0; i < step->born.count; i++) {
-                if ((memory.last[step->born.at[i]] != n) == lasts) {
-                    assign_slot(&memory, step, step->born.at[i]);
+            for (uint32_t i = 0; i < step->allocated.count; i++) {
+                if ((memory.last[step->allocated.at[i]] != n) == lasts) {
+                    assign_slot(&memory, step, step->allocated.at[i]);
                 }
             }
         }
-        for (uint32_t i = 0; i < step->dying.count && reuses; i++) {
-            if (plan->buffer_slots[step->dying.at[i]] != FW_NONE && !memory.has_heir[step->dying.at[i]]) {
-                FW_PUSH(context, memory.free_slots, plan->buffer_slots[step->dying.at[i]]);
+        for (uint32_t i = 0; i < step->freed.count && reuses; i++) {
+            if (plan->buffer_slots[step->freed.at[i]] != FW_NONE && !memory.has_heir[step->freed.at[i]]) {
+                FW_PUSH(context, memory.free_slots, plan->buffer_slots[step->freed.at[i]]);
             }
         }
     }

@@ -15,7 +15,7 @@ typedef struct {
     fw_fused fused;
     const fw_group *group;    // The jobs of the kernel.
     const fw_group *siblings; // If it is several products.
-    fw_ids born, dying;       // The buffers that are made before it, and released after it.
+    fw_ids allocated, freed;  // The buffers that are made before it, and released after it.
 } fw_step;
 
 // The jobs of a step that no kernel does: one, or several products.

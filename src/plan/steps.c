@@ -182,8 +182,8 @@ static void print_buffers(fw_text *text, const char *label, const fw_ids *buffer
 static int64_t largest_buffer(const fw_plan *plan) {
     int64_t largest = 0;
     for (const fw_step *step = plan->steps.at; step < plan->steps.at + plan->steps.count; step++) {
-        for (uint32_t n = 0; n < step->born.count; n++) {
-            const fw_buffer *buffer = &plan->schedule->buffers.at[step->born.at[n]];
+        for (uint32_t n = 0; n < step->allocated.count; n++) {
+            const fw_buffer *buffer = &plan->schedule->buffers.at[step->allocated.at[n]];
             largest = FW_MAX(largest, fw_expr_hint(plan->schedule->algebra, buffer->elements) *
                                           fw_dtype_bytes(buffer->node->dtype));
         }

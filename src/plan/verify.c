@@ -77,7 +77,7 @@ static void verify_arrays(const verifier *check, const fw_job *job) {
 }
 
 static void verify_step(const verifier *check, const fw_step *step) {
-    verify_buffers(check, &step->born);
+    verify_buffers(check, &step->allocated);
     if (step->kernel != FW_NONE) { // A kernel's indices hold no symbol but through its sizes.
         verify_dims(check, &step->fused.extents);
         verify_sizes(check, step->fused.sizes.at, step->fused.sizes.count);

@@ -144,14 +144,15 @@ static void print_buffers(const account *a) {
     const char *comma = "";
     for (uint32_t n = plan->steps.count; n-- > 0;) {
         const fw_step *step = &plan->steps.at[n];
-        for (uint32_t i = 0; i < step->dying.count; i++) {
-            lasts[step->dying.at[i]] = n;
+        for (uint32_t i = 0; i < step->freed.count; i++) {
+            lasts[step->freed.at[i]] = n;
         }
-        for (uint32_t i = 0; i < step->born.count; i++, comma = ",") {
-            const fw_buffer *buffer = &a->schedule->buffers.at[step->born.at[i]];
-            fw_print(a->text, "%s[%d,%" PRId64 ",%u,%u]", comma, (int)plan->buffer_slots[step->born.at[i]],
+        for (uint32_t i = 0; i < step->allocated.count; i++, comma = ",") {
+            const fw_buffer *buffer = &a->schedule->buffers.at[step->allocated.at[i]];
+            fw_print(a->text, "%s[%d,%" PRId64 ",%u,%u]", comma,
+                     (int)plan->buffer_slots[step->allocated.at[i]],
                      value_of(a, buffer->elements) * fw_dtype_bytes(buffer->node->dtype), n,
-                     FW_MIN(lasts[step->born.at[i]], plan->steps.count - 1));
+                     FW_MIN(lasts[step->allocated.at[i]], plan->steps.count - 1));
         }
     }
 }

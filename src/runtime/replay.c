@@ -20,9 +20,9 @@ enum {
     MOST_VERSIONS = 64,      // Of one segment.
     RUNS_BEFORE_A_GRAPH = 2, // With the same built-in values.
     RUNS_PER_BUILD = 16,     // On average, once a segment has had its first MOST_VERSIONS builds.
-    MOST_STRIKES = 3,
-    RUNS_PER_PARDON = 256,
-    STEPS_PER_CULPRIT = 6, // Any more that change at once are a new version, as for another batch size.
+    MOST_MISSES = 3,
+    RUNS_PER_RESET = 256, // Of the counts of misses.
+    STEPS_PER_MISS = 6,   // Any more that change at once are a new version, as for another batch size.
     MOST_KEPT_BYTES = 1
         << 20, // A larger workspace is leased for each run, so that the host can use it between.
     MOST_SCRATCH_BYTES = 32 << 20, // A step that needs more is direct.
@@ -43,8 +43,8 @@ typedef struct {
     fw_segment steps;
     version *versions;
     uint32_t runs, credit;
-    uint8_t *strikes; // For each step: how often it has been one of a few that met new values.
-    int64_t *values;  // Of the run in hand.
+    uint8_t *misses; // For each step: how often it has been one of a few that met new values.
+    int64_t *values; // Of the run in hand.
 } segment;
 
 // The graphs for one stream. A run holds it from start to end, and meanwhile any other launches as usual.
@@ -207,7 +207,7 @@ static void describe(void *state) {
     *made =
         (segment){d->context, {.first = d->first, .end = d->end}, .credit = MOST_VERSIONS * RUNS_PER_BUILD};
     fw_describe_segment(d->context, d->plan, d->entries, &made->steps);
-    made->strikes = FW_NEW(d->context, uint8_t, d->end - d->first);
+    made->misses = FW_NEW(d->context, uint8_t, d->end - d->first);
     made->values = FW_NEW(d->context, int64_t, made->steps.values.count);
     d->made = made;
 }
@@ -247,25 +247,25 @@ static bool has_changed(const segment *s, const version *known, uint32_t step) {
     return differ(&s->steps.values_of[step - s->steps.first], s->values, known->values);
 }
 
-static bool is_culprit(const replay *r, const version *known, uint32_t step) {
+static bool misses_version(const replay *r, const version *known, uint32_t step) {
     return r->device->replays->entries[step] > FW_STEP_NODE && has_changed(r->segment, known, step);
 }
 
-// No version fits. If one nearly does, the captured steps that keep it from fitting get a strike.
-static void blame(const replay *r) {
+// No version fits. If one nearly does, the captured steps that keep it from fitting each count a miss.
+static void count_misses(const replay *r) {
     segment *s = r->segment;
-    uint32_t fewest = FW_MAX((s->steps.end - s->steps.first) / STEPS_PER_CULPRIT, 2) + 1;
+    uint32_t fewest = FW_MAX((s->steps.end - s->steps.first) / STEPS_PER_MISS, 2) + 1;
     const version *nearest = NULL;
     for (const version *known = s->versions; known; known = known->next) {
         uint32_t count = memcmp(known->values, s->values, FW_COMMON_VALUES * sizeof(int64_t)) ? fewest : 0;
         for (uint32_t step = s->steps.first; step < s->steps.end && count < fewest; step++) {
-            count += is_culprit(r, known, step);
+            count += misses_version(r, known, step);
         }
         nearest = count < fewest ? known : nearest;
         fewest = FW_MIN(fewest, count);
     }
     for (uint32_t step = s->steps.first; nearest && step < s->steps.end; step++) {
-        if (is_culprit(r, nearest, step) && ++s->strikes[step - s->steps.first] == MOST_STRIKES) {
+        if (misses_version(r, nearest, step) && ++s->misses[step - s->steps.first] == MOST_MISSES) {
             r->device->replays->entries[step] = FW_STEP_DIRECT;
         }
     }
@@ -298,7 +298,7 @@ static version *find_version(const replay *r) {
     if (found) {
         *link = found->next;
     } else {
-        blame(r);
+        count_misses(r);
         if (count == MOST_VERSIONS) {
             free_versions(r->graphs, r->run->host, last);
         }
@@ -340,21 +340,22 @@ static void release_pooled(const replay *r, const fw_ids *buffers) {
 static bool launch_steps(const replay *r) {
     for (uint32_t n = r->segment->steps.first; n < r->segment->steps.end; n++) {
         const fw_step *step = &r->run->program->plan->steps.at[n];
-        if (!make_pooled(r, &step->born) || !fw_run_step(r->run, step)) {
+        if (!make_pooled(r, &step->allocated) || !fw_run_step(r->run, step)) {
             return false;
         }
-        release_pooled(r, &step->dying);
+        release_pooled(r, &step->freed);
     }
     return true;
 }
 
 static bool add_step(const replay *r, const fw_step *step, fw_step_entry entry) {
     fw_queue *queue = &r->device->queue;
-    if (has_pooled(r->segment, &step->born)) { // The host may fill new memory, which must not happen yet.
+    if (has_pooled(r->segment,
+                   &step->allocated)) { // The host may fill new memory, which must not happen yet.
         if (!r->graphs->begin_capture(queue)) {
             return false;
         }
-        bool is_made = make_pooled(r, &step->born);
+        bool is_made = make_pooled(r, &step->allocated);
         if (!r->graphs->end_capture(queue) || !is_made) {
             return false;
         }
@@ -365,7 +366,7 @@ static bool add_step(const replay *r, const fw_step *step, fw_step_entry entry) 
     bool is_added = fw_run_step(r->run, step);
     is_added = (entry == FW_STEP_NODE || r->graphs->end_capture(queue)) && is_added;
     if (is_added) {
-        release_pooled(r, &step->dying);
+        release_pooled(r, &step->freed);
     }
     return is_added;
 }
@@ -464,8 +465,8 @@ static bool update(const replay *r, version *known) {
 static bool try_graph(const replay *r, bool *is_launched) {
     segment *s = r->segment;
     s->credit = FW_MIN(s->credit + 1, MOST_VERSIONS * RUNS_PER_BUILD);
-    if (++s->runs % RUNS_PER_PARDON == 0) {
-        memset(s->strikes, 0, s->steps.end - s->steps.first);
+    if (++s->runs % RUNS_PER_RESET == 0) {
+        memset(s->misses, 0, s->steps.end - s->steps.first);
     }
     fw_read_values(r->device, &s->steps, s->values);
     version *known = find_version(r);
@@ -487,7 +488,7 @@ static bool try_graph(const replay *r, bool *is_launched) {
 static bool run_segment(const replay *r) {
     fw_run *run = r->run;
     const fw_segment *steps = &r->segment->steps;
-    if (!fw_run_make_buffers(run, &steps->born) || !fw_run_select(run, r->device->replays->device)) {
+    if (!fw_run_make_buffers(run, &steps->allocated) || !fw_run_select(run, r->device->replays->device)) {
         return false;
     }
     fw_error *error = run->error;
@@ -499,8 +500,8 @@ static bool run_segment(const replay *r) {
     run->error = r->device->queue.error = error;
     run->host->has_replayed |= is_launched;
     bool is_done = goes_on ? is_launched || launch_steps(r) : fw_host_failed(run);
-    for (uint32_t n = 0; is_done && n < steps->dying.count; n++) {
-        fw_run_release_buffer(run, steps->dying.at[n]);
+    for (uint32_t n = 0; is_done && n < steps->freed.count; n++) {
+        fw_run_release_buffer(run, steps->freed.at[n]);
     }
     return is_done;
 }

@@ -224,21 +224,22 @@ static bool tell_observer(const fw_run *run, uint32_t step) {
 
 static bool run_directly(fw_run *run, uint32_t number) {
     const fw_step *step = &run->program->plan->steps.at[number];
-    if (!fw_run_make_buffers(run, &step->born) || !tell_observer(run, number) || !fw_run_step(run, step) ||
+    if (!fw_run_make_buffers(run, &step->allocated) || !tell_observer(run, number) ||
+        !fw_run_step(run, step) ||
         (step->kernel != FW_NONE &&
          !report_faults(run, &run->devices[step->device].queue, step->fused.origin))) {
         return false;
     }
-    for (uint32_t n = 0; n < step->dying.count; n++) {
-        fw_run_release_buffer(run, step->dying.at[n]);
+    for (uint32_t n = 0; n < step->freed.count; n++) {
+        fw_run_release_buffer(run, step->freed.at[n]);
     }
     return true;
 }
 
 static bool run_steps(fw_run *run) {
     const fw_plan *plan = run->program->plan;
-    for (uint32_t n = 0, end = 0, turns = 1; n < plan->steps.count; n = FW_MAX(end, n + 1), turns++) {
-        if (turns % STEPS_PER_POLL == 0 && run->host->poll && !run->host->poll(run->host)) {
+    for (uint32_t n = 0, end = 0, iteration = 1; n < plan->steps.count; n = FW_MAX(end, n + 1), iteration++) {
+        if (iteration % STEPS_PER_POLL == 0 && run->host->poll && !run->host->poll(run->host)) {
             return fw_host_failed(run);
         }
         if ((run->host->replays && !fw_replay_steps(run, n, &end)) || (end <= n && !run_directly(run, n))) {

@@ -72,11 +72,11 @@ static bool holds_call(const fw_plan *plan, const fw_job *job, uint32_t first, u
 static uint32_t count_host_tensors(const fw_plan *plan, const fw_step *step) {
     const fw_schedule *schedule = plan->schedule;
     uint32_t count = 0;
-    for (uint32_t n = 0; n < step->born.count; n++) {
-        count += plan->buffer_outputs[step->born.at[n]] != FW_NONE;
+    for (uint32_t n = 0; n < step->allocated.count; n++) {
+        count += plan->buffer_outputs[step->allocated.at[n]] != FW_NONE;
     }
-    for (uint32_t n = 0; n < step->dying.count; n++) {
-        const fw_buffer *buffer = &schedule->buffers.at[step->dying.at[n]];
+    for (uint32_t n = 0; n < step->freed.count; n++) {
+        const fw_buffer *buffer = &schedule->buffers.at[step->freed.at[n]];
         count += buffer->kind == FW_BUFFER_INPUT &&
                  schedule->graph->inputs.at[buffer->node->number].role == FW_INPUT_SAVED;
     }
@@ -192,15 +192,15 @@ static void note_step(finder *f, const fw_step *step) {
 
 static void sort_buffers(finder *f, const fw_step *step) {
     fw_segment *segment = f->segment;
-    for (uint32_t n = 0; n < step->born.count; n++) {
-        if (!is_pooled(f->plan, step->born.at[n], segment->first, segment->end)) {
-            FW_PUSH(f->context, segment->born, step->born.at[n]);
+    for (uint32_t n = 0; n < step->allocated.count; n++) {
+        if (!is_pooled(f->plan, step->allocated.at[n], segment->first, segment->end)) {
+            FW_PUSH(f->context, segment->allocated, step->allocated.at[n]);
         }
     }
-    for (uint32_t n = 0; n < step->dying.count; n++) {
-        uint32_t buffer = step->dying.at[n];
+    for (uint32_t n = 0; n < step->freed.count; n++) {
+        uint32_t buffer = step->freed.at[n];
         fw_ids *list =
-            is_pooled(f->plan, buffer, segment->first, segment->end) ? &segment->pooled : &segment->dying;
+            is_pooled(f->plan, buffer, segment->first, segment->end) ? &segment->pooled : &segment->freed;
         FW_PUSH(f->context, *list, buffer);
     }
 }

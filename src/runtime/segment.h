@@ -29,7 +29,7 @@ typedef struct {
 
     // The operands and results of calls that live only inside it. A graph has them in the host's pool, so no
     // replay makes them. The other buffers are all made before a launch, and released after it.
-    fw_ids pooled, born, dying;
+    fw_ids pooled, allocated, freed;
 } fw_segment;
 
 // For each step of a device, how it can enter a graph at best. `calls` has a flag for each id of a call.

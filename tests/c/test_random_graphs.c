@@ -95,7 +95,7 @@ TEST(the_text_form_parses_back_to_the_same_function) {
 static void check_passes_of_a_gpu(const fw_graph *graph, uint64_t seed) {
     fw_context *context = graph->context;
     fw_traits traits = {
-        .parallel_rows = 256, .fuses_products = true, .spells_vectors = true, .sorts_scatters = true};
+        .parallel_rows = 256, .fuses_products = true, .decomposes_matvec = true, .sorts_scatters = true};
     const fw_graph *changed = fw_run_passes(graph, &(fw_settings){.traits = {&traits}, .verify = true});
     changed = fw_graph_parse(context, text_of(changed));
     sample inputs = sample_inputs(graph, NULL, seed, draw_whole);

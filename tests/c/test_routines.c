@@ -65,10 +65,10 @@ static void convolves(fw_context *context, uint64_t seed) {
     node.operand_count = 2 + seed % 2;
     fw_value result = fw_build(graph, node);
     add_output(graph, fw_unary(graph, FW_OP_NEG, result));
-    if (!node.number) { // The run faults unless its spelling for other devices gives the same.
-        add_output(graph,
-                   fw_check(graph, FW_FAULT_VALUE,
-                            fw_binary(graph, FW_OP_EQ, result, fw_spell_convolution(graph, &node)), result));
+    if (!node.number) { // The run faults unless its decomposition for other devices gives the same.
+        add_output(graph, fw_check(graph, FW_FAULT_VALUE,
+                                   fw_binary(graph, FW_OP_EQ, result, fw_decompose_convolution(graph, &node)),
+                                   result));
         sample inputs = sample_inputs(graph, NULL, seed, draw_whole);
         CHECK(!fw_graph_interpret(graph, inputs.elements, inputs.symbols).faults);
     }

@@ -12,10 +12,10 @@ PARTS_UNDER_DDP = 4
 
 def is_sharded(module: object) -> bool:
     """Whether its hooks gather its weights."""
-    homes = (
+    modules = (
         sys.modules.get(name) for name in ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
     )
-    return any(isinstance(module, getattr(home, "FSDPModule", ())) for home in homes)
+    return any(isinstance(module, getattr(each, "FSDPModule", ())) for each in modules)
 
 
 def _trained_bytes(module: torch.nn.Module) -> int:

@@ -124,8 +124,8 @@ static fw_value lower_patchwise(fw_lowering *l) {
     fw_value weights = fw_arg_tensor(l, 1);
     fw_expr filters = shape_of(l, weights).at[0];
     int last = rank_of(l, weights) - 1;
-    bool is_turned = fw_expr_hint(algebra, shape_of(l, weights).at[1]) >= FEWEST_CHANNELS_LAST;
-    weights = is_turned ? moved(l, weights, 1, last) : weights;
+    bool is_channels_last = fw_expr_hint(algebra, shape_of(l, weights).at[1]) >= FEWEST_CHANNELS_LAST;
+    weights = is_channels_last ? moved(l, weights, 1, last) : weights;
     fw_dims patch = fw_dims_remove(shape_of(l, weights), 0);
     fw_expr depth = fw_dims_product(algebra, patch);
     fw_dims steps = fw_arg_per_dim(l, 3, last - 1, fw_same_dims(last - 1, FW_ONE));
@@ -134,10 +134,10 @@ static fw_value lower_patchwise(fw_lowering *l) {
     fw_dims index = fw_dims_index(algebra, shape);
     fw_dims within = fw_unflatten(algebra, index.at[last], patch, fw_row_major());
     fw_dims map =
-        fw_dims_insert(algebra, fw_dims_range(index, 0, last), 1, within.at[is_turned ? last - 1 : 0]);
+        fw_dims_insert(algebra, fw_dims_range(index, 0, last), 1, within.at[is_channels_last ? last - 1 : 0]);
     for (int dim = 2; dim <= last; dim++) {
         map.at[dim] = fw_expr_add(algebra, fw_expr_mul(algebra, map.at[dim], steps.at[dim - 2]),
-                                  within.at[dim - 1 - is_turned]);
+                                  within.at[dim - 1 - is_channels_last]);
     }
     fw_value rows = fw_reshape(l->graph, fw_view(l->graph, fw_arg_tensor(l, 0), shape, map),
                                FW_DIMS(FW_ONE, fw_dims_product(algebra, pixels), depth));
@@ -217,7 +217,7 @@ static fw_value lower_convolution(fw_lowering *l) {
 }
 
 // With stride 1, the image's gradient is a convolution too, by the weights turned round. These are its facts.
-static bool find_turned_window(fw_lowering *l, fw_dims *facts) {
+static bool find_transposed_window(fw_lowering *l, fw_dims *facts) {
     if (!has_routine(l, 1, 4) || fw_arg_size(l, 9) != FW_ONE) {
         return false;
     }
@@ -254,7 +254,7 @@ static fw_value lower_convolution_backward(fw_lowering *l) {
     l->results[1] = to_weights(l, &c, image, features);
     l->results[2] = sum_over(l, sides[1], all_dims(c.weights.rank) & ~2U);
     fw_dims facts;
-    if (find_turned_window(l, &facts)) {
+    if (find_transposed_window(l, &facts)) {
         return convolve(l, features, turned(l, weights), FW_NONE, facts, c.sliding.image);
     }
     return (is_transposed ? to_features : to_image)(l, &c, sides[1], weights);

@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { LONGEST_RECIPE = 4, GIVEN = -1, ALL_BUT_SEVEN = -2 };
+enum { LONGEST_EXPANSION = 4, GIVEN = -1, ALL_BUT_SEVEN = -2 };
 
-// Of general and of vector registers alike: `t` is for recipes, and `u` for an operand from memory.
+// Of general and of vector registers alike: `t` is for expansions, and `u` for an operand from memory.
 enum { GENERAL_T = 15, GENERAL_U = 16, ADDRESS = 17, LINK = 30, STACK = 31, VECTOR_T = 30, VECTOR_U = 31 };
 
 // One instruction. Its registers, in the order of its syntax, are letters: d, x, y and z of the action, t and
@@ -20,8 +20,8 @@ typedef struct {
 
 typedef struct {
     arm64_form access; // That loads its operand or stores its result, if that is less than a register.
-    instruction steps[LONGEST_RECIPE];
-} recipe;
+    instruction steps[LONGEST_EXPANSION];
+} expansion;
 
 #define ONE(form, operands, immediate) {ARM64_##form, 0, operands, immediate}
 #define SIZED(stem, operands, immediate) {ARM64_##stem##_4S, ARM64_##stem##_2D, operands, immediate}
@@ -42,7 +42,7 @@ typedef struct {
 // A shift reads one signed byte of its count, so that is cut down to 127 first.
 #define CLAMPED_COUNT SIZED(UQSHL, "ty", ALL_BUT_SEVEN), SIZED(USHR, "tt", ALL_BUT_SEVEN)
 
-static const recipe recipes[FW_PRIMITIVE_COUNT] = {
+static const expansion expansions[FW_PRIMITIVE_COUNT] = {
     [FW_DO_CALL] = WHOLE(ONE(BLR, "x", 0)),
     [FW_DO_JUMP_IF_LESS] = WHOLE(ONE(SKIP_IF_GE, "", 0), ONE(B, "", 0)),
     [FW_DO_JUMP_UNLESS_LESS] = WHOLE(ONE(SKIP_IF_LT, "", 0), ONE(B, "", 0)),
@@ -137,7 +137,7 @@ static const recipe recipes[FW_PRIMITIVE_COUNT] = {
     [FW_DO_FLE] = WHOLE(SIZED(FCMGE, "dyx", 0)),
 };
 
-static const recipe multiply_add_in_place = WHOLE(SIZED(FMLA, "dxy", 0));
+static const expansion multiply_add_in_place = WHOLE(SIZED(FMLA, "dxy", 0));
 
 // The first four are preserved by a call, as is the link.
 static const uint8_t generals[FW_GENERAL_REGISTERS] = {19, 20, 21, 22, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10};
@@ -221,7 +221,7 @@ static uint8_t *put_move(uint8_t *at, const fw_action *action, arm64_form access
 }
 
 static uint8_t *put_action(uint8_t *at, const fw_action *action) {
-    const recipe *way = &recipes[action->primitive];
+    const expansion *way = &expansions[action->primitive];
     int d = register_of(action, 'd');
     switch (action->primitive) {
     case FW_DO_ENTER:
@@ -243,7 +243,7 @@ static uint8_t *put_action(uint8_t *at, const fw_action *action) {
                             action->operands[n]);
         }
     }
-    for (int n = 0; n < LONGEST_RECIPE && way->steps[n].form; n++) {
+    for (int n = 0; n < LONGEST_EXPANSION && way->steps[n].form; n++) {
         at = put_step(at, action, &way->steps[n]);
     }
     return at;

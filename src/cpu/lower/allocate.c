@@ -47,11 +47,11 @@ static int register_of(const allocator *r, asm_value value) {
     return -1;
 }
 
-static void store_home(allocator *r, int reg) {
-    fw_operand *home = &r->a->values.at[r->held[reg]].home;
-    if (!home->is_memory) {
-        *home = fw_asm_slot(r->a, (size_t)r->a->isa->vector_bytes);
-        encode(r->a, (fw_action){.primitive = FW_DO_STORE, .d = *home, .operands = {fw_register(reg)}});
+static void spill(allocator *r, int reg) {
+    fw_operand *memory = &r->a->values.at[r->held[reg]].memory;
+    if (!memory->is_memory) {
+        *memory = fw_asm_slot(r->a, (size_t)r->a->isa->vector_bytes);
+        encode(r->a, (fw_action){.primitive = FW_DO_STORE, .d = *memory, .operands = {fw_register(reg)}});
     }
 }
 
@@ -64,7 +64,7 @@ static int take_register(allocator *r) {
         }
     }
     if (r->held[best]) {
-        store_home(r, best);
+        spill(r, best);
         r->held[best] = 0;
     }
     r->locked |= 1U << best;
@@ -73,7 +73,7 @@ static int take_register(allocator *r) {
 
 static fw_operand anywhere(const allocator *r, asm_value value) {
     int reg = register_of(r, value);
-    return reg >= 0 ? fw_register(reg) : r->a->values.at[value].home;
+    return reg >= 0 ? fw_register(reg) : r->a->values.at[value].memory;
 }
 
 static int in_register(allocator *r, asm_value value) {
@@ -152,7 +152,7 @@ void fw_asm_finish(assembler *a) {
             r.held[reg] = step->result;
             r.usages[step->result].next_use = r.later_uses[n][3];
             if (r.usages[step->result].escapes) {
-                store_home(&r, reg);
+                spill(&r, reg);
             }
             r.held[reg] = r.later_uses[n][3] == FW_NONE ? 0 : step->result;
         } else if (fw_is_jump(action.primitive)) {

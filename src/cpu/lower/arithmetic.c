@@ -55,7 +55,7 @@ static asm_value blend(compiler *c, asm_value mask, asm_value x, asm_value y) {
 static bool is_plain_constant(const compiler *c, fw_dtype dtype, asm_value value) {
     const asm_value_info *info = &c->a.values.at[value];
     return info->is_constant &&
-           !isnan(fw_scalar_load(dtype, c->a.out.constants.at + info->home.offset, 0).real);
+           !isnan(fw_scalar_load(dtype, c->a.out.constants.at + info->memory.offset, 0).real);
 }
 
 static asm_value float_operator(compiler *c, fw_op op, fw_dtype dtype, asm_value x, asm_value y) {
@@ -205,7 +205,7 @@ lane_values fw_lanes_call(compiler *c, fw_lane_function *function, fw_op op, fw_
                            8 * (size_t)c->stream_count);
     asm_value address = fw_asm_repeat(a, (uint64_t)(uintptr_t)function, 8);
     keep_registers(c, saved, false);
-    general(c, FW_DO_CALL, 0, a->values.at[address].home);
+    general(c, FW_DO_CALL, 0, a->values.at[address].memory);
     keep_registers(c, saved, true);
     return fw_lanes_read(c, to, IN_FRAME(result));
 }

@@ -22,7 +22,7 @@ typedef struct {
 } asm_step;
 
 typedef struct {
-    fw_operand home; // Where it is in memory, if it is.
+    fw_operand memory; // Where it is in memory, if it is.
     bool is_constant;
 } asm_value_info;
 

@@ -96,7 +96,7 @@ static void emit_instruction(compiler *c, fw_ref ref) {
     switch (inst->kind) {
     case FW_INST_CONSTANT:
         bound->vector = fw_lanes_constant(c, inst->dtype, inst->scalar);
-        bound->scalar = c->a.values.at[bound->vector.half[0]].home;
+        bound->scalar = c->a.values.at[bound->vector.half[0]].memory;
         break;
     case FW_INST_SIZE:
         bound->scalar = further(IN_FRAME(arguments), 8 * (int64_t)(kernel->buffers.count + inst->number));

@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-enum { LONGEST_RECIPE = 4, GIVEN = -1, MASK_REGISTER = 1 };
+enum { LONGEST_EXPANSION = 4, GIVEN = -1, MASK_REGISTER = 1 };
 enum { SWAP_NEIGHBOURS = 0xb1, SWAP_PAIRS = 0x4e, EVEN_WORDS = 0x88, IN_ORDER = 0xd8 };
 
 // One instruction. Its operands, in the form's order, are letters: d, x, y and z of the action, t for the
@@ -14,7 +14,7 @@ typedef struct {
     int immediate; // Or GIVEN, by the action.
 } instruction;
 
-typedef instruction recipe[LONGEST_RECIPE];
+typedef instruction expansion[LONGEST_EXPANSION];
 
 #define ONE(form, operands, immediate) {X64_##form, 0, operands, immediate}
 #define SIZED(form, wide_form, operands, immediate) {X64_##form, X64_##wide_form, operands, immediate}
@@ -23,7 +23,7 @@ typedef instruction recipe[LONGEST_RECIPE];
 #define MASK_TO_LANES OF_INTEGERS(VPMOVM2, "dk", 0)
 #define LANES_TO_MASK ONE(VPMOVD2M, "kx", 0)
 
-static const recipe avx2[FW_PRIMITIVE_COUNT] = {
+static const expansion avx2[FW_PRIMITIVE_COUNT] = {
     [FW_DO_CALL] = {ONE(VZEROUPPER, "", 0), ONE(CALL, "x", 0)},
     [FW_DO_JUMP_IF_LESS] = {ONE(JL, "", 0)},
     [FW_DO_JUMP_UNLESS_LESS] = {ONE(JGE, "", 0)},
@@ -123,7 +123,7 @@ static const recipe avx2[FW_PRIMITIVE_COUNT] = {
 };
 
 // Where it differs by more than the length of a vector.
-static const recipe avx512[FW_PRIMITIVE_COUNT] = {
+static const expansion avx512[FW_PRIMITIVE_COUNT] = {
     [FW_DO_STORE_QUARTER] = {ONE(VSTORE_QUARTER, "dx", 0)},
     [FW_DO_LOAD_MASKED] = {LANES_TO_MASK, ONE(VLOAD_MASKED, "dy", 0)},
     [FW_DO_STORE_MASKED] = {LANES_TO_MASK, ONE(VSTORE_MASKED, "dy", 0)},
@@ -150,16 +150,16 @@ static const recipe avx512[FW_PRIMITIVE_COUNT] = {
 };
 
 // A multiply-add overwrites an operand. These are for a destination that is z, x, y, and none of them.
-static const recipe multiply_adds[] = {{OF_FLOATS(VFMADD231, "dxy", 0)},
-                                       {OF_FLOATS(VFMADD213, "dyz", 0)},
-                                       {OF_FLOATS(VFMADD213, "dxz", 0)},
-                                       {ONE(VLOAD, "dz", 0), OF_FLOATS(VFMADD231, "dxy", 0)}};
+static const expansion multiply_adds[] = {{OF_FLOATS(VFMADD231, "dxy", 0)},
+                                          {OF_FLOATS(VFMADD213, "dyz", 0)},
+                                          {OF_FLOATS(VFMADD213, "dxz", 0)},
+                                          {ONE(VLOAD, "dz", 0), OF_FLOATS(VFMADD231, "dxy", 0)}};
 
 static const uint8_t generals[FW_GENERAL_REGISTERS] = {RBX, RBP, R14, R15, RAX, RCX, RDX, RSI,
                                                        RDI, R8,  R9,  R10, R11, R12, R13};
 static const uint8_t preserved[] = {RBX, RBP, R12, R13, R14, R15, RAX}; // The last one aligns the stack.
 
-static const instruction *recipe_of(const fw_action *action, bool is_512) {
+static const instruction *expansion_of(const fw_action *action, bool is_512) {
     if (action->primitive != FW_DO_FMA) {
         return (is_512 && avx512[action->primitive][0].form ? avx512 : avx2)[action->primitive];
     }
@@ -210,8 +210,8 @@ static uint8_t *put_linkage(uint8_t *at, fw_primitive primitive) {
 
 static int emit(const fw_action *action, uint8_t *out, bool is_512) {
     uint8_t *at = put_linkage(out, action->primitive);
-    const instruction *steps = recipe_of(action, is_512);
-    for (const instruction *step = steps; step < steps + LONGEST_RECIPE && step->form; step++) {
+    const instruction *steps = expansion_of(action, is_512);
+    for (const instruction *step = steps; step < steps + LONGEST_EXPANSION && step->form; step++) {
         x64_instruction made = {.form = action->is_wide && step->wide_form ? step->wide_form : step->form,
                                 .immediate = step->immediate == GIVEN ? action->immediate : step->immediate,
                                 .is_512 = is_512};

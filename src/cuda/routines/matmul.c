@@ -11,7 +11,7 @@
 #include <string.h>
 
 enum {
-    RECIPES = 1024,
+    CACHED_ALGORITHMS = 1024,
     WAYS = 4,
     CHOICES = 8,
     WORKSPACE_BYTES = 32 << 20,
@@ -38,16 +38,16 @@ typedef struct {
     fw_lt_layout layouts[4];
     fw_lt_choice choices[CHOICES];
     int choice_count, chosen; // The latter is -1 until they have been timed.
-} recipe;
+} cached_algorithm;
 
 struct fw_cuda_matmuls {
     const fw_cuda_device *device;
     const fw_cuda_compiler *compiler;
-    pthread_mutex_t lock; // A recipe holds the address of its bias while it is in use.
+    pthread_mutex_t lock; // An entry holds the address of its bias while it is in use.
     fw_cublas lt;
     fw_lt_handle handle;
     uint32_t evictions;
-    recipe recipes[RECIPES];
+    cached_algorithm cache[CACHED_ALGORITHMS];
 };
 
 fw_cuda_matmuls *fw_cuda_matmuls_new(const fw_cuda_device *device, const fw_cuda_compiler *compiler) {
@@ -60,21 +60,21 @@ fw_cuda_matmuls *fw_cuda_matmuls_new(const fw_cuda_device *device, const fw_cuda
     return matmuls;
 }
 
-static void forget(const fw_cublas *lt, recipe *known) {
+static void forget(const fw_cublas *lt, cached_algorithm *known) {
     for (size_t n = 0; n < FW_COUNT(known->layouts) && known->layouts[n]; n++) {
         lt->cublasLtMatrixLayoutDestroy(known->layouts[n]);
     }
     if (known->operation) {
         lt->cublasLtMatmulDescDestroy(known->operation);
     }
-    *known = (recipe){0};
+    *known = (cached_algorithm){0};
 }
 
 void fw_cuda_matmuls_free(fw_cuda_matmuls *matmuls) {
     fw_cuda_caller caller;
     if (matmuls && matmuls->handle && fw_cuda_enter(matmuls->device, &caller, &(fw_error){0})) {
-        for (size_t n = 0; n < RECIPES; n++) {
-            forget(&matmuls->lt, &matmuls->recipes[n]);
+        for (size_t n = 0; n < CACHED_ALGORITHMS; n++) {
+            forget(&matmuls->lt, &matmuls->cache[n]);
         }
         matmuls->lt.cublasLtDestroy(matmuls->handle);
         fw_cuda_leave(matmuls->device, caller);
@@ -128,7 +128,7 @@ static matrix describe_matrix(const fw_array *array) {
     (status = status ? status                     \
                      : lt->cublasLt##kind##SetAttribute(object, attribute, &(type){value}, sizeof(type)))
 
-static fw_cu_enum write_recipe(const fw_cuda_matmuls *matmuls, recipe *made, const void *bias) {
+static fw_cu_enum choose_algorithm(const fw_cuda_matmuls *matmuls, cached_algorithm *made, const void *bias) {
     static const fw_cu_enum types[FW_DTYPE_COUNT] = {[FW_U8] = FW_CUDA_R_8F_E4M3,
                                                      [FW_F16] = FW_CUDA_R_16F,
                                                      [FW_BF16] = FW_CUDA_R_16BF,
@@ -189,17 +189,18 @@ static fw_cu_enum write_recipe(const fw_cuda_matmuls *matmuls, recipe *made, con
     return status || made->choice_count ? status : FW_CUBLAS_STATUS_NOT_SUPPORTED;
 }
 
-static recipe *find_recipe(fw_cuda_matmuls *matmuls, const problem *key, const void *bias, fw_error *error) {
-    recipe *ways = &matmuls->recipes[fw_hash(key, sizeof *key) % (RECIPES / WAYS) * WAYS];
+static cached_algorithm *find_algorithm(fw_cuda_matmuls *matmuls, const problem *key, const void *bias,
+                                        fw_error *error) {
+    cached_algorithm *ways = &matmuls->cache[fw_hash(key, sizeof *key) % (CACHED_ALGORITHMS / WAYS) * WAYS];
     for (int way = 0; way < WAYS; way++) {
         if (memcmp(&ways[way].key, key, sizeof *key) == 0) {
             return &ways[way];
         }
     }
-    recipe *made = &ways[matmuls->evictions++ % WAYS];
+    cached_algorithm *made = &ways[matmuls->evictions++ % WAYS];
     forget(&matmuls->lt, made);
     made->key = *key;
-    if (!succeeded(matmuls, write_recipe(matmuls, made, bias), error)) {
+    if (!succeeded(matmuls, choose_algorithm(matmuls, made, bias), error)) {
         forget(&matmuls->lt, made);
         return NULL;
     }
@@ -208,7 +209,7 @@ static recipe *find_recipe(fw_cuda_matmuls *matmuls, const problem *key, const v
 
 typedef struct {
     const fw_cuda_matmuls *matmuls;
-    const recipe *known;
+    const cached_algorithm *known;
     const fw_array *arrays, *addend;
     double scale;
     void *workspace;
@@ -217,7 +218,7 @@ typedef struct {
 
 static bool call_with(void *state, int choice, fw_queue *queue) {
     const call *c = state;
-    const recipe *known = c->known;
+    const cached_algorithm *known = c->known;
     double wide[] = {c->scale != 0 ? c->scale : 1, c->addend != c->arrays};
     float narrow[] = {(float)wide[0], (float)wide[1]};
     bool is_wide = known->key.dtype == FW_F64;
@@ -244,7 +245,7 @@ static int quickest_choice(call *c, fw_queue *queue) {
                             &(fw_cuda_ways){name, c->known->choice_count, call_with, c}, queue);
 }
 
-static size_t workspace_of(const recipe *known) {
+static size_t workspace_of(const cached_algorithm *known) {
     return known->chosen < 0 ? WORKSPACE_BYTES : known->choices[known->chosen].workspace_bytes;
 }
 
@@ -272,12 +273,13 @@ static bool multiply(fw_cuda_matmuls *matmuls, const fw_routine *routine, const 
     key.matrices[2].alignment = key.matrices[3].alignment =
         alignment_of((uint64_t)(key.matrices[2].alignment | key.matrices[3].alignment) | (uintptr_t)bias);
 
-    recipe *known = NULL;
+    cached_algorithm *known = NULL;
     void *workspace = NULL;
     size_t bytes = 0;
     for (;;) {
         pthread_mutex_lock(&matmuls->lock);
-        known = open_library(matmuls, queue->error) ? find_recipe(matmuls, &key, bias, queue->error) : NULL;
+        known =
+            open_library(matmuls, queue->error) ? find_algorithm(matmuls, &key, bias, queue->error) : NULL;
         if (!known || workspace_of(known) <= bytes) {
             break;
         }

@@ -3,7 +3,7 @@
 #include "graph/quantized.h"
 #include "passes/rewrite.h"
 
-fw_value fw_spell_quantized(const fw_rewriter *at, const fw_node *node) {
+fw_value fw_decompose_quantized(const fw_rewriter *at, const fw_node *node) {
     fw_graph *graph = at->graph;
     if (node->op != FW_OP_QUANTIZED) {
         return FW_NONE;

@@ -4,9 +4,9 @@
 
 enum { LONGEST = 1 << 15 }; // One team of threads walks the whole vector.
 
-fw_value fw_spell_vector(const fw_rewriter *at, const fw_node *node) {
+fw_value fw_decompose_matvec(const fw_rewriter *at, const fw_node *node) {
     fw_graph *graph = at->graph;
-    if (node->op != FW_OP_MATMUL || !at->traits->spells_vectors || node->shape.at[0] != FW_ONE ||
+    if (node->op != FW_OP_MATMUL || !at->traits->decomposes_matvec || node->shape.at[0] != FW_ONE ||
         node->shape.at[1] != FW_ONE ||
         fw_expr_hint(graph->algebra, fw_shape_of(graph, node->operands[0]).at[2]) > LONGEST) {
         return FW_NONE;

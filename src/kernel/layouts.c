@@ -220,7 +220,7 @@ static void place_host_tensors(fw_schedule *schedule) {
     }
 }
 
-void fw_assign_homes(fw_schedule *schedule) {
+void fw_assign_layouts(fw_schedule *schedule) {
     const fw_graph *graph = schedule->graph;
     uint32_t *users = FW_NEW(schedule->context, uint32_t, graph->nodes.count);
     const fw_order *natural = fw_natural_orders(graph);

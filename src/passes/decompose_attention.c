@@ -7,7 +7,7 @@ static int64_t width_of(const fw_graph *graph, fw_value x) {
     return fw_expr_is_int(graph->algebra, fw_shape_of(graph, x).at[3], &width) ? width : -1;
 }
 
-fw_value fw_spell_attention(const fw_rewriter *at, const fw_node *node) {
+fw_value fw_decompose_attention(const fw_rewriter *at, const fw_node *node) {
     fw_graph *graph = at->graph;
     const fw_value *in = node->operands;
     if (node->op != FW_OP_ATTENTION ||

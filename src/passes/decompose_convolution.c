@@ -1,6 +1,6 @@
 #include "passes/rewrite.h"
 
-fw_value fw_spell_convolution(fw_graph *graph, const fw_node *node) {
+fw_value fw_decompose_convolution(fw_graph *graph, const fw_node *node) {
     fw_algebra *algebra = graph->algebra;
     fw_value image = node->operands[0];
     fw_dims pixels = fw_shape_of(graph, image);
