@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 import fatwood
-from fatwood._compiler import compile_graph
 from fatwood._options import Options
+from fatwood._run.compiler import compile_graph
 
 aten = torch.ops.aten
 SIZES = (2_000, 20_000)

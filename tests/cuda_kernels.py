@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_leaves
 
 import fatwood
 from architectures import ARCHITECTURES
-from fatwood import _encoding
-from fatwood._compiler import compile_graph
+from fatwood._bridge import encoding
 from fatwood._options import Options
+from fatwood._run.compiler import compile_graph
 from fuzz.engines import Recorder, run_eager, with_gradients
 from fuzz.programs import random_program
 
@@ -56,7 +56,7 @@ def of_wide_reductions(dtype):
 def compile_for(gpu, module, options):
     """Each architecture is another device."""
     with (
-        mock.patch.dict(_encoding.DEVICE_NUMBERS, {torch.device("cpu"): 1 + GPUS.index(gpu)}),
+        mock.patch.dict(encoding.DEVICE_NUMBERS, {torch.device("cpu"): 1 + GPUS.index(gpu)}),
         mock.patch.dict(os.environ, FATWOOD_CUDA_OFFLINE=str(gpu)),
     ):
         compile_graph(module, options)

@@ -13,8 +13,8 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fatwood
-from fatwood._compiler import compile_graph, decompositions
 from fatwood._options import Options
+from fatwood._run.compiler import compile_graph, decompositions
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="this machine has no GPU")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -51,7 +51,7 @@ def layers(width=64):
 
 def graphs_for_short_plans():
     """Within it, a plan of any length may be replayed from a CUDA graph."""
-    return mock.patch("fatwood._program.FEWEST_STEPS_IN_A_GRAPH", 1)
+    return mock.patch("fatwood._run.program.FEWEST_STEPS_IN_A_GRAPH", 1)
 
 
 def replay(function, *inputs):

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 import fatwood
 from architectures import ARCHITECTURES
-from fatwood import _tracer
+from fatwood._bridge import tracer
 from support import compiled, on_each_device, on_each_front_end, relative_error
 
 # Dynamo never passes these on: it breaks the graph at a mask as an index, and Mixtral does without it.
@@ -41,9 +41,9 @@ def outputs_and_gradients(model, run, inputs):
     "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.sweep) for n in ARCHITECTURES]
 )
 def test_outputs_and_gradients_match_eager(name, device, compile, monkeypatch):
-    calls, trace_call = [], _tracer.Tracer._trace_call_function
+    calls, trace_call = [], tracer.Tracer._trace_call_function
     monkeypatch.setattr(
-        _tracer.Tracer, "_trace_call_function", lambda *args: calls.append(1) or trace_call(*args)
+        tracer.Tracer, "_trace_call_function", lambda *args: calls.append(1) or trace_call(*args)
     )
     model, inputs = ARCHITECTURES[name]()
     model = model.to(device).eval()

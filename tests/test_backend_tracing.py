@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import fatwood
-from fatwood import _compiler
+from fatwood._run import compiler
 from support import assert_matches_eager, compiled, needs_torch, on_each_device
 
 ONE = torch.ones(1, dtype=torch.float64)
@@ -148,9 +148,9 @@ def test_compiling_changes_nothing_that_another_thread_sees(monkeypatch):
         thread.join()
         return compile_now(*arguments)
 
-    compile_now, run = _compiler.Compiled, compiled(lambda x, s: (x * s).sin())
+    compile_now, run = compiler.Compiled, compiled(lambda x, s: (x * s).sin())
     run(torch.ones(2), torch.tensor(2.0))  # PyTorch sets variables of its own, the first time.
-    monkeypatch.setattr(_compiler, "Compiled", compile_meanwhile)
+    monkeypatch.setattr(compiler, "Compiled", compile_meanwhile)
     look()
     run(torch.ones(3), torch.tensor(2.0, dtype=torch.float64))
     assert seen[0] == seen[1]

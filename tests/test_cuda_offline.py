@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import fatwood
-from fatwood import _host
+from fatwood._run import host
 from support import run_python
 
 ROOT = Path(__file__).parents[1]
@@ -25,8 +25,8 @@ pytestmark = pytest.mark.skipif(
 # this one to save importing PyTorch again.
 SERVER = """
 import json, os, resource, signal, sys, torch, fatwood
-from fatwood import _encoding
-from fatwood._compiler import compile_graph
+from fatwood._bridge import encoding
+from fatwood._run.compiler import compile_graph
 from fatwood._options import Options
 from support import trace
 
@@ -39,7 +39,7 @@ def inputs(dtype):
 
 graphs = {name: trace(block, inputs(getattr(torch, name))) for name in ("float32", "bfloat16", "float16")}
 graphs["small"] = trace(lambda x: [x.sin()], [torch.ones(8)])
-_encoding.DEVICE_NUMBERS[torch.device("cpu")] = 1
+encoding.DEVICE_NUMBERS[torch.device("cpu")] = 1
 
 def serve(graph, environment, largest_file=None):
     os.environ.update(environment)
@@ -110,7 +110,7 @@ def test_nvrtc_compiles_models_and_random_programs_for_every_architecture():
 def test_a_build_for_rocm_is_not_taken_for_cuda(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "6.4")
     with pytest.raises(fatwood.UnavailableError, match="ROCm"):
-        _host.cuda_options()
+        host.cuda_options()
 
 
 # Offline, each kernel has two variants.

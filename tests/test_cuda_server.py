@@ -100,11 +100,11 @@ def test_graphs_may_be_collected_at_any_moment():
 
 CONVOLUTIONS = """
 import torch, fatwood
-from fatwood import _steps
+from fatwood._bridge import steps
 from torch import nn
 
-calls, call = [], _steps.HostStep.__call__
-_steps.HostStep.__call__ = lambda *given: calls.append(1) or call(*given)
+calls, call = [], steps.HostStep.__call__
+steps.HostStep.__call__ = lambda *given: calls.append(1) or call(*given)
 model = nn.Sequential(*[m for _ in range(6) for m in (nn.Conv2d(64, 64, 3, padding=1), nn.Tanh())])
 model, x = model.cuda().requires_grad_(False), torch.empty(4, 64, 32, 32, device="cuda")
 for compile in (torch.compile(backend="fatwood"), fatwood.compile):

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import fatwood
-from fatwood import _progress
+from fatwood._diagnostics import progress
 from support import compiled, on_each_device, on_each_front_end, run_command
 
 MARKUP = "</title><img src=x onerror=alert(1)>&amp;"
@@ -161,12 +161,12 @@ def test_perf_finds_the_names_of_generated_code(monkeypatch):
 
 @pytest.mark.parametrize("is_terminal", [False, True])
 def test_progress_shows_only_on_a_terminal_and_is_erased(is_terminal, monkeypatch, capsys):
-    monkeypatch.setattr(_progress, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(progress, "PATIENCE_SECONDS", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
-    with _progress.shown("outer"), _progress.shown("inner"):
+    with progress.shown("outer"), progress.shown("inner"):
         time.sleep(0.3)
     shown = capsys.readouterr().err
-    assert ("compiling outer" in shown and shown.endswith(_progress.ERASE)) if is_terminal else not shown
+    assert ("compiling outer" in shown and shown.endswith(progress.ERASE)) if is_terminal else not shown
     assert "inner" not in shown
 
 

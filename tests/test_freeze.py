@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import fatwood
-from fatwood import _frozen
+from fatwood._run import frozen
 from support import on_each_device, on_each_front_end
 
 
@@ -65,7 +65,7 @@ if torch.__version__ >= "2.8":  # Earlier, Dynamo holds a weak reference that fo
 
 @pytest.fixture
 def folds():
-    with mock.patch.object(_frozen, "_Folded", wraps=_frozen._Folded) as folded:
+    with mock.patch.object(frozen, "_Folded", wraps=frozen._Folded) as folded:
         yield folded
 
 
@@ -101,7 +101,7 @@ def test_a_large_weight_is_read_a_part_at_a_time():
     flat = weights[1].view(-1)
 
     def answers_after(change):
-        sample = _frozen.HostSample(weights)
+        sample = frozen.HostSample(weights)
         change()
         return [sample.has_changed() for _ in range(251)]
 
@@ -116,7 +116,7 @@ def test_a_large_weight_is_read_a_part_at_a_time():
 def test_a_sample_for_a_gpu_sees_a_small_weight_whole_and_a_large_one_thinly(device):
     small, large = torch.randn(9, 100, device=device), torch.randn(512, 512, device=device)
     for change in (small[4, 5].neg_, lambda: large[7:9].mul_(1.5)):
-        sample = _frozen.DeviceSample([small, large])
+        sample = frozen.DeviceSample([small, large])
         assert not sample.has_changed()
         change()
         assert sample.has_changed()

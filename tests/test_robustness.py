@@ -13,8 +13,8 @@ import torch
 
 import fatwood
 from fatwood._capture.replay import heap
-from fatwood._compiler import compile_graph
 from fatwood._options import Options
+from fatwood._run.compiler import compile_graph
 from support import compiled, on_each_device, run_python, trace
 
 
@@ -163,6 +163,6 @@ def test_a_rank_past_the_limit_is_refused_or_left_to_aten():
 
 
 def test_a_graph_past_the_limit_is_refused_before_any_work(monkeypatch):
-    monkeypatch.setattr("fatwood._compiler.MAX_OPERATORS", 3)
+    monkeypatch.setattr("fatwood._run.compiler.MAX_OPERATORS", 3)
     with pytest.raises(RuntimeError, match="at most 3"):
         compiled(lambda x: x.sin().cos().exp().log())(torch.ones(2))

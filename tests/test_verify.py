@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import fatwood
-from fatwood import _tracer
+from fatwood._bridge import tracer
 from fatwood._capture.watch import libraries
 from support import on_each_device, on_each_front_end
 
@@ -20,7 +20,7 @@ def mistake(monkeypatch):
     """A function that makes the compiler take one operator for another."""
 
     def plant(right, wrong):
-        original = _tracer.Tracer.__init__
+        original = tracer.Tracer.__init__
 
         def trace(self, module, *arguments, **options):
             nodes = [node for node in module.graph.nodes if node.target is right]
@@ -30,7 +30,7 @@ def mistake(monkeypatch):
             for node in nodes:
                 node.target = right
 
-        monkeypatch.setattr(_tracer.Tracer, "__init__", trace)
+        monkeypatch.setattr(tracer.Tracer, "__init__", trace)
 
     return plant
 

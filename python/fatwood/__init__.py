@@ -6,12 +6,13 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-from fatwood import _accelerate, _core, _options, _stats
+from fatwood import _core, _options
 from fatwood._core import UnavailableError, UnsupportedError, VerificationError
+from fatwood._diagnostics.stats import Stats, clear_totals, stats
+from fatwood._export.load import Model, load
 from fatwood._inspect.report import Report
-from fatwood._loaded import Model, load
-from fatwood._stats import Stats, stats
-from fatwood._supported import require_torch
+from fatwood._integrations import accelerate
+from fatwood._system.supported import require_torch
 
 __all__ = [
     "Model",
@@ -30,7 +31,7 @@ __all__ = [
 
 _Target = TypeVar("_Target", bound=Callable[..., Any])
 
-_accelerate.register()
+accelerate.register()
 
 
 @overload
@@ -75,7 +76,7 @@ def export(
     The other arguments are those of `torch.export.export`. If it fails, an earlier file is left as it was.
     """
     require_torch()
-    from fatwood._export import write_model
+    from fatwood._export.write import write_model
 
     write_model(model_or_exported_program, args, path, kwargs, dynamic_shapes)
 
@@ -84,7 +85,7 @@ def reset() -> None:
     """Forget compiled code and zero the totals. This also empties `torch.compile`'s own caches."""
     _forget_compiled_code()
     _core.free_workspaces()
-    _stats.clear()
+    clear_totals()
 
 
 def _forget_compiled_code() -> None:

@@ -8,14 +8,15 @@ import sys
 import traceback
 from pathlib import Path
 
-from fatwood import _cache, _doctor
 from fatwood._core import UnavailableError
+from fatwood._inspect import doctor
 from fatwood._inspect.report import counted
-from fatwood._supported import require_torch
+from fatwood._system import cache
+from fatwood._system.supported import require_torch
 
 
 def _run_doctor(given: argparse.Namespace) -> int:
-    findings = list(_doctor.examine())
+    findings = list(doctor.examine())
     works = all(finding.status != "error" for finding in findings)
     if given.json:
         print(json.dumps({"works": works, "findings": list(map(dataclasses.asdict, findings))}, indent=2))
@@ -61,12 +62,12 @@ def _run_explain(given: argparse.Namespace) -> int:
 
 
 def _run_cache(given: argparse.Namespace) -> int:
-    entries = _cache.entries()
+    entries = cache.entries()
     held = f"{counted(len(entries), 'file')}, {sum(path.stat().st_size for path in entries) / 1e6:.1f} MB"
     if given.action == "clear":
         for path in entries:
             path.unlink(missing_ok=True)
-    print(f"{_cache.directory()}: {'removed ' * (given.action == 'clear')}{held}")
+    print(f"{cache.directory()}: {'removed ' * (given.action == 'clear')}{held}")
     return 0
 
 
@@ -74,9 +75,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="fatwood", description="A compiler for PyTorch models.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    doctor = commands.add_parser("doctor", help="check this machine, and run a kernel on each device")
-    doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
-    doctor.set_defaults(run=_run_doctor)
+    doctor_command = commands.add_parser("doctor", help="check this machine, and run a kernel on each device")
+    doctor_command.add_argument("--json", action="store_true", help="print the findings as JSON")
+    doctor_command.set_defaults(run=_run_doctor)
 
     explain = commands.add_parser("explain", help="run a script, and report on what it compiles")
     explain.add_argument(
@@ -90,9 +91,9 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("arguments", nargs=argparse.REMAINDER, help="for the script")
     explain.set_defaults(run=_run_explain)
 
-    cache = commands.add_parser("cache", help="show or clear the cache of CUDA kernels")
-    cache.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
-    cache.set_defaults(run=_run_cache)
+    cache_command = commands.add_parser("cache", help="show or clear the cache of CUDA kernels")
+    cache_command.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
+    cache_command.set_defaults(run=_run_cache)
     return parser
 
 

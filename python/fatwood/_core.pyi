@@ -1,10 +1,10 @@
-"""The compiler and the runtime. `_encoding.py` says how sizes, tensors and arguments are described."""
+"""The compiler and the runtime. `_bridge/encoding.py` says how sizes, tensors and arguments are described."""
 
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NewType, TypeAlias, overload
 
-from fatwood._encoding import Meta, Size, Tagged
+from fatwood._bridge.encoding import Meta, Size, Tagged
 
 Session = NewType("Session", object)
 Replays = NewType("Replays", object)

@@ -1,4 +1,4 @@
-"""The options of a compilation."""
+"""The options of a compilation. A pickled module names this file, so it must not move."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields

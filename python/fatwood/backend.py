@@ -5,8 +5,9 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from fatwood import _core, _progress
-from fatwood._compiler import decompositions
+from fatwood import _core
+from fatwood._diagnostics import progress
+from fatwood._diagnostics.stats import totals
 from fatwood._dynamo import aliasing, checkpointed, masks, numbers, tracing
 from fatwood._dynamo.branches import Branches
 from fatwood._dynamo.dependents import Dependents
@@ -14,7 +15,7 @@ from fatwood._dynamo.fallback import Fallback
 from fatwood._dynamo.stages import Stages
 from fatwood._options import read_options
 from fatwood._pytorch import aot, dynamo, engine
-from fatwood._stats import totals
+from fatwood._run.compiler import decompositions
 
 
 def backend(
@@ -39,7 +40,7 @@ def backend(
         branches.find(inputs, results)
 
     try:
-        with _progress.shown(title), tracing.corrected(module, see):
+        with progress.shown(title), tracing.corrected(module, see):
             compiled, written = aot.capture(
                 module,
                 example_inputs,

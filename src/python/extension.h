@@ -12,7 +12,7 @@
 
 enum { FW_SPARE_BLOCKS = 4 };
 
-// What PyTorch does for a run: the functions of python/fatwood/_host.py.
+// What PyTorch does for a run: the functions of python/fatwood/_run/host.py.
 #define FW_CALLBACKS(X) \
     X(allocate)         \
     X(window) X(adopt) X(stream) X(threads) X(reserve) X(divert) X(is_deterministic) X(cuda_options)

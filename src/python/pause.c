@@ -53,8 +53,8 @@ fw_capture_scope fw_pause_others(void *state) {
     PyEval_RestoreThread(gil->thread);
     gil->thread = NULL;
     gil->collects = PyGC_Disable(); // A finalizer could do anything.
-    PyObject *helper = PyImport_ImportModule("fatwood._threads");
-    PyObject *ids = helper ? PyObject_CallMethod(helper, "others", NULL) : NULL;
+    PyObject *helper = PyImport_ImportModule("fatwood._system.threads");
+    PyObject *ids = helper ? PyObject_CallMethod(helper, "other_threads", NULL) : NULL;
     fw_capture_scope scope = FW_CAPTURE_LATER;
     if (ids && PyList_Size(ids) == 0) {
         scope = FW_CAPTURE_CALLS;

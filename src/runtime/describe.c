@@ -1,4 +1,4 @@
-// An account of a program for people, as JSON. python/fatwood/_inspect/plans.py reads it.
+// An account of a program for people, as JSON. python/fatwood/_run/plans.py reads it.
 #include "runtime/compiled.h"
 
 #include <inttypes.h>

@@ -19,7 +19,7 @@ import torch
 
 import fatwood
 from fatwood._capture.refusal import Miss
-from fatwood._program import Program as Plan
+from fatwood._run.program import Program as Plan
 from fuzz_python.definitions import definitions_for
 from fuzz_python.programs import Call
 

@@ -27,9 +27,9 @@ import torch
 from fatwood._autograd.histories import Group, Histories, mask_of, members
 from fatwood._autograd.operators import Operators
 from fatwood._autograd.rerun import CannotRerunError, Held, History, Holder, Rerun
-from fatwood._compiler import Compiled
+from fatwood._bridge.results import made_distinct
 from fatwood._pytorch import autograd, engine, version_of
-from fatwood._results import made_distinct
+from fatwood._run.compiler import Compiled
 
 Tensor = torch.Tensor
 

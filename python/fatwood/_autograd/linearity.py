@@ -9,7 +9,7 @@ from typing import Any
 
 from fatwood import _pytorch
 from fatwood._autograd.operators import Call, Custom, Slot
-from fatwood._values import flatten
+from fatwood._pytorch.values import flatten
 
 # These are linear in their first operand, and the next in any one operand, while the others stay as they are.
 IN_FIRST = frozenset(

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
-from fatwood._values import flatten, mapped
+from fatwood._pytorch.values import flatten, mapped
 
 Slots = dict[int, Any]
 

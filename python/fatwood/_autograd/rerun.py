@@ -16,7 +16,7 @@ import torch
 
 from fatwood._autograd.histories import Group, Walk
 from fatwood._autograd.operators import Operators
-from fatwood._encoding import is_plain
+from fatwood._bridge.encoding import is_plain
 from fatwood._pytorch import autograd, eager, engine
 
 # How far two runs of a plan may be apart, in the norm. Some kernels add in no fixed order.

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fatwood import _core, _uncompiled
+from fatwood import _core
 from fatwood._capture import scope
 from fatwood._capture.oracle import Oracle
 from fatwood._capture.record.symbols import History
@@ -25,7 +25,7 @@ from fatwood._capture.scope import thread
 from fatwood._capture.watch.kinds import Kind, anatomy_of
 from fatwood._capture.watch.monitor import call_for_the_user, can_watch
 from fatwood._capture.wrappers import twin_of
-from fatwood._inspect import journal
+from fatwood._diagnostics import journal, uncompiled
 from fatwood._options import Options
 from fatwood._pytorch import distributed, eager
 
@@ -62,7 +62,7 @@ class Family:
 
     def __init__(self, options: Options, *, strict: bool) -> None:
         self.options, self.strict = options, strict
-        self.warner = _uncompiled.Warner("Fatwood runs calls as Python.")
+        self.warner = uncompiled.Warner("Fatwood runs calls as Python.")
         self._modules = WeakIdKeyDictionary()
 
     def call_module(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
@@ -295,7 +295,7 @@ class Cache:
     def _report(self, function: Function, refusal: Refusal, *, is_final: bool = True) -> None:
         if self._family.strict and is_final:
             raise _core.UnsupportedError(f"Fatwood cannot replay {_name(function)}: {refusal}")
-        _uncompiled.count(_name(function), refusal.reason, refusal.line)
+        uncompiled.count(_name(function), refusal.reason, refusal.line)
 
     def _warn(self, message: str) -> None:
         if not self._family.strict:

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 
 from fatwood import _pytorch
+from fatwood._bridge.encoding import is_plain
 from fatwood._capture.recording import Recording
 from fatwood._capture.replay.replay import Replay
 from fatwood._capture.watch.changes import Change, is_same, items_in, present_value
 from fatwood._capture.watch.kinds import Kind, anatomy_of
 from fatwood._capture.watch.nodes import attributes_of, read_field
 from fatwood._core import VerificationError
-from fatwood._encoding import is_plain
 from fatwood._pytorch import autograd, eager
 from fatwood._verify.compare import difference
 from fatwood._verify.spares import spare_inputs

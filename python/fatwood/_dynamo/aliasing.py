@@ -9,10 +9,10 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from fatwood import _core, _pytorch
-from fatwood._encoding import is_plain
+from fatwood._bridge.encoding import is_plain
+from fatwood._bridge.results import is_view
 from fatwood._pytorch import aot
-from fatwood._results import is_view
-from fatwood._values import byte_range, flatten, overlapping
+from fatwood._pytorch.values import byte_range, flatten, overlapping
 
 
 def _bytes_of(tensor: torch.Tensor) -> range:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fatwood._stats import totals
+from fatwood._diagnostics.stats import totals
 
 REMEDY = (
     "Dynamo has not captured the 4-bit layers inside this model's gradient checkpoints, so they run through"

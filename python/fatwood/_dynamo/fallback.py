@@ -5,12 +5,13 @@ from typing import Any, NoReturn
 
 from torch.fx import GraphModule
 
-from fatwood import _core, _uncompiled
+from fatwood import _core
+from fatwood._bridge.tracer import source_of
+from fatwood._diagnostics import uncompiled
 from fatwood._options import Options
 from fatwood._pytorch import dynamo
-from fatwood._tracer import source_of
 
-_warner = _uncompiled.Warner("Fatwood runs this graph through ATen, uncompiled.")
+_warner = uncompiled.Warner("Fatwood runs this graph through ATen, uncompiled.")
 
 
 class Fallback:
@@ -22,11 +23,11 @@ class Fallback:
 
     def _note(self, reason: str) -> None:
         """Counts one call that runs uncompiled, or raises if that is not allowed."""
-        message = _uncompiled.describe(self._title, reason, self._line)
+        message = uncompiled.describe(self._title, reason, self._line)
         if not self._is_allowed:
             raise _core.UnsupportedError(f"A graph would fall back to ATen. {message}")
         _warner.warn(reason, message)
-        _uncompiled.count(self._title, reason, self._line)
+        uncompiled.count(self._title, reason, self._line)
 
     def run(self, reason: str, *inputs: Any) -> Any:
         self._note(reason)

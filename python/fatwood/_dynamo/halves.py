@@ -11,10 +11,10 @@ import torch
 from torch.fx import Graph
 
 from fatwood import _pytorch
-from fatwood._compiler import Compiled
+from fatwood._bridge.results import made_distinct
 from fatwood._pytorch import aot, engine
-from fatwood._results import made_distinct
-from fatwood._values import flatten, hinted
+from fatwood._pytorch.values import flatten, hinted
+from fatwood._run.compiler import Compiled
 
 REMEDY = "Use fatwood.compile, or call the function uncompiled."
 SECOND_DERIVATIVE = f'A graph of torch.compile(backend="fatwood") has no second derivative. {REMEDY}'

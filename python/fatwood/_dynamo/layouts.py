@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import torch
 
 from fatwood import _pytorch
-from fatwood._encoding import is_plain
+from fatwood._bridge.encoding import is_plain
 from fatwood._pytorch import aot
-from fatwood._values import SYMBOLIC, flatten, hinted, mapped, span, tensors_in
+from fatwood._pytorch.values import SYMBOLIC, flatten, hinted, mapped, span, tensors_in
 
 LARGEST_KEPT_SIZE = 8  # Larger ones are shrunk.
 MOST_ELEMENTS = 2**24  # For an operator whose other arguments need the real sizes.

@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from fatwood import _pytorch
 from fatwood._pytorch import eager
-from fatwood._values import hinted
+from fatwood._pytorch.values import hinted
 
 CALL_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 MASK_PARAMETERS = frozenset(["attn_mask", "attn_bias"])

@@ -16,7 +16,7 @@ from torch.fx import Graph, Node
 
 from fatwood import _pytorch
 from fatwood._pytorch import dynamo
-from fatwood._values import SYMBOLIC, hinted
+from fatwood._pytorch.values import SYMBOLIC, hinted
 
 SUMS = (operator.add, operator.sub, operator.iadd, operator.isub)
 PRODUCTS = (operator.mul, operator.imul)

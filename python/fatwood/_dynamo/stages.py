@@ -7,13 +7,13 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node
 
 from fatwood import _core, _pytorch
-from fatwood._compiler import Compiled
+from fatwood._diagnostics.stats import totals
 from fatwood._dynamo import aliasing, masks
 from fatwood._dynamo.halves import Halves
 from fatwood._options import Options
 from fatwood._pytorch import aot
-from fatwood._stats import totals
-from fatwood._values import flatten
+from fatwood._pytorch.values import flatten
+from fatwood._run.compiler import Compiled
 from fatwood._verify import compile_verified
 
 

@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from fatwood import _pytorch
 from fatwood._dynamo import layouts
 from fatwood._pytorch import aot, eager
-from fatwood._values import SYMBOLIC, flatten
+from fatwood._pytorch.values import SYMBOLIC, flatten
 
 
 class _Corrections(eager.DispatchMode):

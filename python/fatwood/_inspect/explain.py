@@ -8,12 +8,13 @@ import torch
 
 import fatwood
 from fatwood import _core, _pytorch
+from fatwood._bridge.encoding import DEVICES
 from fatwood._capture.wrappers import is_compiled
-from fatwood._encoding import DEVICES
-from fatwood._inspect import journal, limits
-from fatwood._inspect.plans import Plan
+from fatwood._diagnostics import journal
+from fatwood._diagnostics.stats import totals
+from fatwood._inspect import limits
 from fatwood._inspect.report import Graph, Report, Row
-from fatwood._stats import totals
+from fatwood._run.plans import Plan
 
 CALLS = 4  # A first call may do what no later one does, the next is recorded, and the third warms up.
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from fatwood import _core
-from fatwood._encoding import DEVICES
-from fatwood._inspect.plans import Step
+from fatwood._bridge.encoding import DEVICES
+from fatwood._run.plans import Step
 
 TRIES = 4
 COPIED_BYTES = 1 << 28

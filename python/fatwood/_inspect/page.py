@@ -4,9 +4,9 @@ import itertools
 from importlib import resources
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from fatwood._inspect.plans import Buffer, Plan
 from fatwood._inspect.remedies import remedy_for
 from fatwood._inspect.report import Graph, Report, Row, in_bytes, in_seconds, split_line
+from fatwood._run.plans import Buffer, Plan
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 WIDTH, HEIGHT = 1000, 160

@@ -2,7 +2,7 @@
 
 import re
 
-from fatwood._inspect.journal import Event, Kind
+from fatwood._diagnostics.journal import Event, Kind
 
 OTHER_FRONT_END = 'Try torch.compile(backend="fatwood"), which traces in another way.'
 

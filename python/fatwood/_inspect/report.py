@@ -7,9 +7,9 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from fatwood._inspect.journal import Event
-from fatwood._inspect.plans import Plan, Step
+from fatwood._diagnostics.journal import Event
 from fatwood._inspect.remedies import remedy_for
+from fatwood._run.plans import Plan, Step
 
 MOST_GRAPHS_IN_SUMMARY = 8
 MOST_ROWS_IN_SUMMARY = 5

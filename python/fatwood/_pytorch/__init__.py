@@ -14,7 +14,7 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._library import simple_registry
 from torch._ops import OpOverload
 
-from fatwood._supported import require_torch
+from fatwood._system.supported import require_torch
 
 require_torch()
 

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fatwood import _pytorch
 from fatwood._pytorch.resizing import whole_resizing
-from fatwood._values import flatten
+from fatwood._pytorch.values import flatten
 
 __all__ = ["FakeTensor", "FunctionalTensor"]
 

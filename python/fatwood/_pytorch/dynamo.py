@@ -11,7 +11,7 @@ from torch._dynamo.source import AttrSource
 from torch._guards import TracingContext
 from torch.fx import Graph, Node
 
-from fatwood._inspect.journal import Event, Kind
+from fatwood._diagnostics.journal import Event, Kind
 from fatwood._pytorch import eager
 
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

@@ -22,7 +22,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map, tree_map_only
 
 from fatwood._pytorch.resizing import whole_resizing
-from fatwood._values import hinted, span
+from fatwood._pytorch.values import hinted, span
 
 try:
     from torch.utils._sympy.printers import PythonPrinter

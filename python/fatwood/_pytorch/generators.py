@@ -9,8 +9,9 @@ import functools
 import numpy
 import torch
 
-from fatwood import _core, _threads
+from fatwood import _core
 from fatwood._pytorch import eager
+from fatwood._system.threads import other_threads
 
 BLOCK = 256  # The threads in a block of ATen's kernels.
 LONG_DRAW = 4096  # For fewer numbers, a generator's state takes longer to move than they take to draw.
@@ -111,7 +112,7 @@ def _philox_state(device: torch.device, count: int) -> tuple[torch.Tensor, torch
 def reserve(device: torch.device, count: int) -> list[torch.Tensor]:
     """The results of the call `FW_RESERVE_CALL`."""
     if device.type == "cpu":  # Another thread could draw between the reading and the writing of the state.
-        return [_bits(count, torch.default_generator, in_bulk=count >= LONG_DRAW and not _threads.others())]
+        return [_bits(count, torch.default_generator, in_bulk=count >= LONG_DRAW and not other_threads())]
     return [
         number.reshape(()).clone()
         if number.is_cuda

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from fatwood import _pytorch
-from fatwood._compiler import Compiled, compile_graph
+from fatwood._bridge.encoding import Route
+from fatwood._bridge.steps import Imposed
+from fatwood._bridge.tracer import HasGraph
 from fatwood._core import VerificationError
-from fatwood._encoding import Route
 from fatwood._options import Options
-from fatwood._steps import Imposed
-from fatwood._tracer import HasGraph
+from fatwood._run.compiler import Compiled, compile_graph
 
 
 def compile_verified(module: HasGraph, options: Options, forward_outputs: int, title: str) -> Compiled:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from fatwood._encoding import is_plain
+from fatwood._bridge.encoding import is_plain
 from fatwood._verify.reference import JITTERS
 
 SLACK = 4  # Times the distance by which jitter has moved the result.

@@ -9,8 +9,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from fatwood import _pytorch
-from fatwood._encoding import Spec, is_plain
-from fatwood._values import flatten
+from fatwood._bridge.encoding import Spec, is_plain
+from fatwood._pytorch.values import flatten
 
 # How far each result is jittered, in units of its type's precision.
 JITTERS = {torch.float64: 64, torch.float32: 16, torch.float16: 2, torch.bfloat16: 2}

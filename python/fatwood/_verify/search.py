@@ -11,13 +11,13 @@ import torch
 from torch.fx import Graph, Node
 
 from fatwood import _core, _pytorch
-from fatwood._compiler import Compiled, compile_graph
-from fatwood._encoding import is_plain
-from fatwood._frozen import Run
+from fatwood._bridge.encoding import is_plain
+from fatwood._bridge.tracer import source_of
+from fatwood._diagnostics.stats import unchanged_totals
 from fatwood._options import Options
-from fatwood._stats import unchanged_totals
-from fatwood._tracer import source_of
-from fatwood._values import flatten
+from fatwood._pytorch.values import flatten
+from fatwood._run.compiler import Compiled, compile_graph
+from fatwood._run.frozen import Run
 from fatwood._verify import reproduction
 from fatwood._verify.compare import difference
 from fatwood._verify.reference import Reference, UnverifiableError

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fatwood import _pytorch
-from fatwood._encoding import is_plain
+from fatwood._bridge.encoding import is_plain
 
 
 def _copies(values: Sequence[Any], written: set[int]) -> list[Any]:

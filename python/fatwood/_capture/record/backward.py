@@ -15,7 +15,7 @@ from fatwood._capture.record.trace import Gradients, Trace
 from fatwood._capture.refusal import UnreplayableError
 from fatwood._capture.watch.nodes import Node
 from fatwood._pytorch import autograd, eager, engine, fakes
-from fatwood._values import dense_strides
+from fatwood._pytorch.values import dense_strides
 
 
 def record_backward(

@@ -7,7 +7,7 @@ from typing import Any
 
 from fatwood._capture.refusal import Miss
 from fatwood._capture.watch.changes import is_same
-from fatwood._values import flatten
+from fatwood._pytorch.values import flatten
 
 Formula = Callable[[Sequence[Any]], Any]
 

@@ -14,7 +14,7 @@ from fatwood._capture.refusal import Refuse
 from fatwood._capture.watch.monitor import Monitor
 from fatwood._capture.watch.nodes import Node
 from fatwood._pytorch import eager
-from fatwood._values import flatten, hinted, mapped, tensors_in
+from fatwood._pytorch.values import flatten, hinted, mapped, tensors_in
 
 MOST_LISTED = 1024
 

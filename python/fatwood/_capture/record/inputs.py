@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import torch
 
+from fatwood._bridge.encoding import DEVICE_NUMBERS, Spec
 from fatwood._capture.refusal import Refuse
 from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.state import State
-from fatwood._encoding import DEVICE_NUMBERS, Spec
 from fatwood._pytorch import eager
-from fatwood._values import byte_range
+from fatwood._pytorch.values import byte_range
 
 
 @dataclass

@@ -24,7 +24,7 @@ from fatwood import _pytorch
 from fatwood._capture.record.checks import Formula
 from fatwood._capture.watch.changes import is_same
 from fatwood._capture.watch.origins import module_of, package_of
-from fatwood._values import SYMBOLIC, hinted
+from fatwood._pytorch.values import SYMBOLIC, hinted
 
 if TYPE_CHECKING:
     from fatwood._capture.watch.monitor import Monitor

@@ -24,7 +24,7 @@ from fatwood._capture.record.checks import Formula
 from fatwood._capture.record.tape import Tape
 from fatwood._pytorch import autograd, eager, engine
 from fatwood._pytorch.autograd import Edge
-from fatwood._values import SYMBOLIC, flatten, hinted, mapped, tensors_in
+from fatwood._pytorch.values import SYMBOLIC, flatten, hinted, mapped, tensors_in
 
 OPAQUE_FUNCTION = "has a custom autograd.Function that cannot be repeated, such as a reentrant checkpoint"
 FIRST_INNER_SLOT = 1 << 32  # The inputs have the slots below it.

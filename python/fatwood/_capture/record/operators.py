@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from fatwood import _pytorch
-from fatwood._compiler import decompositions, lowered_operators
 from fatwood._pytorch import eager
+from fatwood._run.compiler import decompositions, lowered_operators
 
 aten = torch.ops.aten
 

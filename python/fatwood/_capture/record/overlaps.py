@@ -8,12 +8,12 @@ import torch
 from torch.fx import Node as Value
 
 from fatwood import _pytorch
+from fatwood._bridge.encoding import Spec
 from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.record.tape import Tape
 from fatwood._capture.refusal import UnreplayableError
 from fatwood._capture.watch.nodes import Node
-from fatwood._encoding import Spec
-from fatwood._values import overlapping
+from fatwood._pytorch.values import overlapping
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ import torch
 from torch.fx import Node as Value
 
 from fatwood import _pytorch
+from fatwood._bridge.encoding import Route, Spec, is_plain
+from fatwood._bridge.steps import Imposed
 from fatwood._capture.record import operators
 from fatwood._capture.record.checks import Formula, SizeCheck, ValueCheck
 from fatwood._capture.record.inputs import Inputs
@@ -20,11 +22,9 @@ from fatwood._capture.record.unseen import UnseenReads, UnseenWrites
 from fatwood._capture.refusal import Refuse, UnreplayableError
 from fatwood._capture.watch.monitor import Monitor
 from fatwood._capture.watch.origins import user_line
-from fatwood._compiler import MAX_OPERATORS
-from fatwood._encoding import Route, Spec, is_plain
 from fatwood._pytorch import eager
-from fatwood._steps import Imposed
-from fatwood._values import flatten, mapped, tensors_in
+from fatwood._pytorch.values import flatten, mapped, tensors_in
+from fatwood._run.compiler import MAX_OPERATORS
 
 if TYPE_CHECKING:
     from fatwood._pytorch.fakes import World

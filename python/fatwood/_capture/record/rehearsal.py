@@ -13,6 +13,7 @@ import torch
 from torch.fx import Node as Value
 
 from fatwood import _pytorch
+from fatwood._bridge.encoding import Spec
 from fatwood._capture.record.backward import record_backward
 from fatwood._capture.record.checks import Derived, Formula, SizeCheck
 from fatwood._capture.record.escapes import Escapes
@@ -32,9 +33,8 @@ from fatwood._capture.watch.changes import Change, find_changes, is_same
 from fatwood._capture.watch.late_reads import places_read
 from fatwood._capture.watch.monitor import Monitor
 from fatwood._capture.watch.nodes import Node
-from fatwood._encoding import Spec
 from fatwood._pytorch import eager, fakes
-from fatwood._values import SYMBOLIC, dense_strides, flatten, hinted, mapped, tensors_in
+from fatwood._pytorch.values import SYMBOLIC, dense_strides, flatten, hinted, mapped, tensors_in
 
 
 class Rehearser(Recorder):

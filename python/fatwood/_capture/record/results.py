@@ -14,6 +14,7 @@ import torch
 from torch.fx import Node as Value
 
 from fatwood._autograd.histories import Geometry
+from fatwood._bridge.encoding import Spec
 from fatwood._capture.record.assembly import Part, Source, assemble, call, constant, evaluate, tuple_of
 from fatwood._capture.record.checks import Formula
 from fatwood._capture.record.tape import Tape
@@ -22,9 +23,8 @@ from fatwood._capture.watch.changes import Change, is_same, items_in, make_tuple
 from fatwood._capture.watch.kinds import Absent, Kind, anatomy_of
 from fatwood._capture.watch.nodes import Node, read_field
 from fatwood._capture.watch.state import State
-from fatwood._encoding import Spec
 from fatwood._pytorch import autograd, eager
-from fatwood._values import SYMBOLIC, hinted, span
+from fatwood._pytorch.values import SYMBOLIC, hinted, span
 
 
 @dataclass(eq=False)

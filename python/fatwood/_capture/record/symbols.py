@@ -7,11 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from fatwood._bridge.encoding import Spec
 from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.refusal import Refusal
 from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.state import State
-from fatwood._encoding import Spec
 
 MOST_FAILURES = 4
 

@@ -12,10 +12,10 @@ import torch
 from torch.fx import Node as Value
 
 from fatwood import _pytorch
+from fatwood._bridge.encoding import is_plain
 from fatwood._capture.record.tape import Tape
 from fatwood._capture.refusal import Refuse
-from fatwood._encoding import is_plain
-from fatwood._values import tensors_in
+from fatwood._pytorch.values import tensors_in
 
 ALLOCATORS = frozenset("empty empty_like empty_permuted empty_strided new_empty new_empty_strided".split())
 PATTERN = 0xA5  # A small number in each floating type.

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from fatwood import _uncompiled
 from fatwood._autograd.bridge import SECOND_DERIVATIVE, Bridge
 from fatwood._capture.guard.guards import Guards
 from fatwood._capture.record.checks import running
@@ -17,11 +16,12 @@ from fatwood._capture.replay import heap
 from fatwood._capture.replay.faults import Fault
 from fatwood._capture.watch.late_reads import Snapshot
 from fatwood._capture.watch.nodes import Node
-from fatwood._compiler import Compiled, compile_graph
 from fatwood._core import VerificationError
+from fatwood._diagnostics import uncompiled
 from fatwood._options import Options
-from fatwood._program import Program
 from fatwood._pytorch import eager
+from fatwood._run.compiler import Compiled, compile_graph
+from fatwood._run.program import Program
 from fatwood._verify import compile_verified
 
 CHANGED_LATE = "has a backward function that reads state which is changed after the forward pass"
@@ -181,7 +181,7 @@ class Replay:
         return run_steps_as_recorded(self.compiled.backward(present, wanted), inputs)
 
     def note_rerun(self, need: str) -> None:
-        _uncompiled.count(self._title, f"{need}, so its backward pass runs in eager", self._line)
+        uncompiled.count(self._title, f"{need}, so its backward pass runs in eager", self._line)
 
     def rerun_error(self, need: str, obstacle: str) -> Exception:
         self.unfit = f"{need}, and {obstacle}"

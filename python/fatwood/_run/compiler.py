@@ -8,18 +8,20 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from fatwood import _core, _host, _progress, _pytorch
-from fatwood._frozen import Frozen, Run
+from fatwood import _core, _pytorch
+from fatwood._bridge.results import require_shared_memory
+from fatwood._bridge.sizes import UnknownSizeError
+from fatwood._bridge.tracer import HasGraph, Tracer
+from fatwood._diagnostics import progress
+from fatwood._diagnostics.stats import totals
 from fatwood._options import Options
-from fatwood._program import Program
-from fatwood._results import require_shared_memory
-from fatwood._sizes import UnknownSizeError
-from fatwood._stats import totals
-from fatwood._tracer import HasGraph, Tracer
+from fatwood._run import host
+from fatwood._run.frozen import Frozen, Run
+from fatwood._run.program import Program
 
 MAX_OPERATORS = 200_000
 
-_host.connect()
+host.connect()
 
 
 @functools.cache
@@ -36,7 +38,7 @@ def decompositions() -> dict[Any, Any]:
 def _compiling(title: str) -> Iterator[None]:
     start = time.perf_counter()
     try:
-        with _progress.shown(title):
+        with progress.shown(title):
             yield
     except UnknownSizeError as error:
         raise _core.UnsupportedError(f"the size {error} is given by no input and no operator") from error
@@ -83,7 +85,7 @@ class Compiled:
 
         `wanted`, unless it is empty, has a 0 for each gradient that may be left out.
         """
-        key = present, wanted, _host.is_deterministic()  # It may have changed since the forward half ran.
+        key = present, wanted, host.is_deterministic()  # It may have changed since the forward half ran.
         if key not in self._backwards:
             title = f"{self._title}, backward"
             with self._turn, _compiling(title):

@@ -13,9 +13,9 @@ import torch
 from torch.fx import Graph, Node
 
 from fatwood import _pytorch
-from fatwood._encoding import Spec, is_plain
-from fatwood._results import is_view
-from fatwood._values import SYMBOLIC, flatten, hinted
+from fatwood._bridge.encoding import Spec, is_plain
+from fatwood._bridge.results import is_view
+from fatwood._pytorch.values import SYMBOLIC, flatten, hinted
 
 
 class Kept(NamedTuple):

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy
 
-from fatwood import _core, _nvidia
+from fatwood import _core
+from fatwood._system import nvidia
 
 TYPE_NAMES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()
 
@@ -34,7 +35,7 @@ def _port(facts: "_core.PortFacts") -> Port:
 def _cuda_libraries() -> tuple[str | None, str | None]:
     """NVRTC and cuBLASLt, if NVIDIA's wheels are installed. The oldest suit the most drivers."""
     for version in (12, 13):
-        found = [_nvidia.library(stem, version, sys.path) for stem in ("libnvrtc", "libcublasLt")]
+        found = [nvidia.library(stem, version, sys.path) for stem in ("libnvrtc", "libcublasLt")]
         if any(found):
             return found[0], found[1]
     return None, None

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 import fatwood
-from fatwood import _cache, _core
-from fatwood._supported import require_torch
+from fatwood import _core
+from fatwood._system import cache
+from fatwood._system.supported import require_torch
 
 LIBRARIES = ("numpy", "transformers", "diffusers", "peft", "bitsandbytes", "torch-geometric", "accelerate")
 NO_DRIVER = "To use a GPU, install NVIDIA's driver, or start the container with --gpus. The CPU needs none."
@@ -89,7 +90,7 @@ def _nvrtc(path: str) -> Finding:
 def _cuda() -> Iterator[Finding]:
     import torch
 
-    from fatwood import _host
+    from fatwood._run import host
 
     if torch.version.hip:
         yield Finding("gpu", "this build of PyTorch is for ROCm", "warning", "Its GPUs run without Fatwood.")
@@ -98,7 +99,7 @@ def _cuda() -> Iterator[Finding]:
         yield Finding("gpu", "this build of PyTorch has no CUDA")
         return
     yield (driver := _driver())
-    yield _nvrtc(_host.nvrtc_path() or f"libnvrtc.so.{torch.version.cuda.partition('.')[0]}")
+    yield _nvrtc(host.nvrtc_path() or f"libnvrtc.so.{torch.version.cuda.partition('.')[0]}")
     if driver.status == "ok" and not torch.cuda.is_available():
         remedy = (
             f"Check CUDA_VISIBLE_DEVICES, and that the driver is new enough for CUDA {torch.version.cuda}."
@@ -112,10 +113,10 @@ def _cuda() -> Iterator[Finding]:
 
 def examine() -> Iterator[Finding]:
     yield from _versions()
-    if problem := _cache.problem():
-        yield Finding("cache", problem, "warning", _cache.REMEDY)
+    if problem := cache.problem():
+        yield Finding("cache", problem, "warning", cache.REMEDY)
     else:
-        yield Finding("cache", f"{_cache.directory()}, {len(_cache.entries())} files")
+        yield Finding("cache", f"{cache.directory()}, {len(cache.entries())} files")
     yield Finding("instruction set", f"{_core.instruction_set()} on {platform.machine()}")
     try:
         require_torch()

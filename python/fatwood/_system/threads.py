@@ -12,7 +12,7 @@ def _may_use_gpu(thread: threading.Thread | None) -> bool:
     return type(thread).__module__ != "tqdm._monitor"
 
 
-def others() -> list[int]:
+def other_threads() -> list[int]:
     """The system's id for each other thread of Python that may use a GPU, or 0 where that is unknown."""
     known = {thread.ident: thread for thread in threading.enumerate()}
     threads = [known.get(ident) for ident in sys._current_frames() if ident != threading.get_ident()]

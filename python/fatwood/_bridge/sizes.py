@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fatwood import _core, _pytorch
-from fatwood._encoding import DEVICE_NUMBERS, DTYPE_NUMBERS, UNBOUNDED, Meta, Size, Spec
+from fatwood._bridge.encoding import DEVICE_NUMBERS, DTYPE_NUMBERS, UNBOUNDED, Meta, Size, Spec
 
 HINT_FOR_UNKNOWN = 64
 FOLDS = {"Add": "add", "Mul": "mul", "Max": "max", "Min": "min"}

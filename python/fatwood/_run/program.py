@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from fatwood import _core, _pytorch
-from fatwood._encoding import DEVICES, Route
-from fatwood._frozen import Run
-from fatwood._inspect import journal, observers
-from fatwood._inspect.plans import Plan, read_plan
+from fatwood._bridge.encoding import DEVICES, Route
+from fatwood._bridge.tracer import Tracer
+from fatwood._diagnostics import journal
+from fatwood._diagnostics.stats import totals
 from fatwood._pytorch import cuda, eager
-from fatwood._stats import totals
-from fatwood._tracer import Tracer
+from fatwood._run import observers
+from fatwood._run.frozen import Run
+from fatwood._run.plans import Plan, read_plan
 
 FEWEST_STEPS_IN_A_GRAPH = _core.FEWEST_STEPS_IN_A_GRAPH
 TIMED_RUNS = 4

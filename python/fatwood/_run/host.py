@@ -8,9 +8,10 @@ from pathlib import Path
 
 import torch
 
-from fatwood import _cache, _core, _nvidia, _pytorch
-from fatwood._encoding import DEVICES, DTYPES
+from fatwood import _core, _pytorch
+from fatwood._bridge.encoding import DEVICES, DTYPES
 from fatwood._pytorch import cuda, eager, generators
+from fatwood._system import cache, nvidia
 
 Dims = tuple[int, ...]
 
@@ -56,7 +57,7 @@ def divert(index: int, capture_stream: int) -> tuple[cuda.GraphPool, contextlib.
 
 def _shipped_library(stem: str) -> str | None:
     """The path of a CUDA library that was installed with PyTorch, if one was."""
-    return _nvidia.library(
+    return nvidia.library(
         stem, (torch.version.cuda or "").partition(".")[0], [Path(torch.__file__).parents[1]]
     )
 
@@ -78,9 +79,9 @@ def cuda_options() -> tuple[str, str | None, str | None, int, int]:
             "this PyTorch is built for ROCm, and Fatwood compiles only for NVIDIA's GPUs"
         )
     architectures = _architecture("FATWOOD_CUDA_OFFLINE"), _architecture("FATWOOD_CUDA_LIMIT")
-    if problem := _cache.problem():
-        warnings.warn(f"Fatwood: {problem}. {_cache.REMEDY}", RuntimeWarning, stacklevel=1)
-    return str(_cache.directory()), nvrtc_path(), _shipped_library("libcublasLt"), *architectures
+    if problem := cache.problem():
+        warnings.warn(f"Fatwood: {problem}. {cache.REMEDY}", RuntimeWarning, stacklevel=1)
+    return str(cache.directory()), nvrtc_path(), _shipped_library("libcublasLt"), *architectures
 
 
 def connect() -> None:

@@ -2,8 +2,8 @@
 
 import warnings
 
-from fatwood._inspect import journal
-from fatwood._stats import totals
+from fatwood._diagnostics import journal
+from fatwood._diagnostics.stats import totals
 
 
 def describe(title: str, reason: str, line: str) -> str:

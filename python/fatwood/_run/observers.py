@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from fatwood import _pytorch
-from fatwood._inspect.journal import Timing
-from fatwood._inspect.plans import Plan
+from fatwood._diagnostics.journal import Timing
+from fatwood._run.plans import Plan
 
 # The GPU is held back this often and this long, or a step's time would be that of launching it.
 STEPS_PER_STALL = 128

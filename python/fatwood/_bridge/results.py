@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fatwood import _pytorch
-from fatwood._values import flatten
+from fatwood._pytorch.values import flatten
 
 
 def is_view(node: Node) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from fatwood import _core, _pytorch
-from fatwood._values import byte_range
+from fatwood._pytorch.values import byte_range
 
 Run = Callable[[list[Any]], list[Any]]
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from fatwood._encoding import Route, Size
-from fatwood._values import flatten
+from fatwood._bridge.encoding import Route, Size
+from fatwood._pytorch.values import flatten
 
 
 @dataclass(slots=True)

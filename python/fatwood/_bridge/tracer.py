@@ -12,14 +12,15 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from fatwood import _core, _encoding, _pytorch
-from fatwood._encoding import DTYPE_NUMBERS, OPAQUE, Route, Spec, is_plain
+from fatwood import _core, _pytorch
+from fatwood._bridge import encoding
+from fatwood._bridge.encoding import DTYPE_NUMBERS, OPAQUE, Route, Spec, is_plain
+from fatwood._bridge.saved import Alias, Kept, Saved
+from fatwood._bridge.sizes import Sizes, UnknownSizeError, in_binding_order, origin_of
+from fatwood._bridge.steps import HostStep, Imposed, Symbolic, Traced
 from fatwood._options import Options
 from fatwood._pytorch import generators
-from fatwood._saved import Alias, Kept, Saved
-from fatwood._sizes import Sizes, UnknownSizeError, in_binding_order, origin_of
-from fatwood._steps import HostStep, Imposed, Symbolic, Traced
-from fatwood._values import SYMBOLIC, flatten
+from fatwood._pytorch.values import SYMBOLIC, flatten
 
 NUMBER_DTYPES = {torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 FRAME = re.compile(r'File "(.*)", line (\d+).*\n(?:\s+(?!File ")(.*))?')
@@ -50,7 +51,7 @@ def source_of(node: Node) -> str:
 
 def encode(value: Any, *, is_written: bool = False) -> Any:
     if isinstance(value, Traced):
-        return (_encoding.WRITTEN_TENSOR if is_written else _encoding.TENSOR, value.number)
+        return (encoding.WRITTEN_TENSOR if is_written else encoding.TENSOR, value.number)
     if value is None or isinstance(value, int | float | str):
         return value
     if isinstance(value, Symbolic):
@@ -61,8 +62,8 @@ def encode(value: Any, *, is_written: bool = False) -> Any:
             for item in (value.values() if isinstance(value, dict) else value)
         ]
     if isinstance(value, torch.dtype):
-        return (_encoding.DTYPE, DTYPE_NUMBERS.get(value, OPAQUE[0]))
-    return (_encoding.OTHER, 0)
+        return (encoding.DTYPE, DTYPE_NUMBERS.get(value, OPAQUE[0]))
+    return (encoding.OTHER, 0)
 
 
 def _nest_like(example: Any, leaves: Iterator[Any]) -> Any:
@@ -248,7 +249,7 @@ class Tracer:
         if example is None or isinstance(example, int | float):
             return None, example
         if type(example) in NUMBER_DTYPES:
-            return _encoding.number_meta(NUMBER_DTYPES[type(example)]), Traced(-1, is_number=True)
+            return encoding.number_meta(NUMBER_DTYPES[type(example)]), Traced(-1, is_number=True)
         if not is_plain(example):
             return OPAQUE, Traced(-1, is_opaque=True)
         origin = origin_of(example)

@@ -38,7 +38,7 @@ def stats() -> Stats:
     return Stats(**values)
 
 
-def clear() -> None:
+def clear_totals() -> None:
     vars(totals).update(vars(Stats()))
 
 

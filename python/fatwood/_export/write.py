@@ -9,11 +9,11 @@ import sympy
 import torch
 
 from fatwood import _core, _pytorch
-from fatwood._compiler import decompositions
+from fatwood._bridge.sizes import UnknownSizeError
+from fatwood._bridge.tracer import Tracer
 from fatwood._options import Options
 from fatwood._pytorch import exported
-from fatwood._sizes import UnknownSizeError
-from fatwood._tracer import Tracer
+from fatwood._run.compiler import decompositions
 
 INPUT, WEIGHT, STATE = range(3)
 ALIGNMENT = 256

@@ -1,0 +1,1 @@
+"""Describes a graph of ATen calls, with its tensors and symbolic sizes, to the compiler in C."""

@@ -1,0 +1,1 @@
+"""What Fatwood needs to know of the machine and the process. Importing it does not import PyTorch."""
