@@ -28,14 +28,14 @@ static fw_value confine_map(fw_graph *graph, fw_node node) {
         variables[n] = FW_NONE;
         if (n >= FW_FIRST_INDIRECT && first + n - FW_FIRST_INDIRECT < node.operand_count) {
             fw_value *index = &operands[first + n - FW_FIRST_INDIRECT];
-            fw_expr extent = fw_variable_extent(algebra, node.exprs, n);
+            fw_expr extent = fw_variable_extent(algebra, node.map, n);
             *index = clamped_index(graph, *index, extent);
             variables[n] = fw_expr_variable(algebra, n, extent);
         }
     }
-    node.exprs = fw_dims_substitute(algebra, node.exprs, variables, FW_MAX_VARIABLES);
+    node.map = fw_dims_substitute(algebra, node.map, variables, FW_MAX_VARIABLES);
     for (int dim = 0; dim < source.rank; dim++) {
-        node.exprs.at[dim] = clamped(algebra, node.exprs.at[dim], source.at[dim]);
+        node.map.at[dim] = clamped(algebra, node.map.at[dim], source.at[dim]);
     }
     node.operands = operands;
     return fw_build(graph, node);
@@ -147,9 +147,9 @@ static bool has_sound_map(const sizing *at, const fw_node *node) {
                                          : SMALL_TENSOR;
     address_limit most = {at, fmax(points, sources) < SMALL_TENSOR ? 2 * SMALL_TENSOR : LARGEST_ADDRESS};
     bool is_sound = !has_no_source;
-    for (int dim = 0; dim < node->exprs.rank && !is_idle; dim++) {
-        is_sound = is_sound && magnitude(graph->algebra, node->exprs.at[dim], at->symbols) < most.limit &&
-                   !fw_expr_find(graph->algebra, node->exprs.at[dim], is_too_large, &most);
+    for (int dim = 0; dim < node->map.rank && !is_idle; dim++) {
+        is_sound = is_sound && magnitude(graph->algebra, node->map.at[dim], at->symbols) < most.limit &&
+                   !fw_expr_find(graph->algebra, node->map.at[dim], is_too_large, &most);
     }
     return is_idle || is_sound;
 }
@@ -172,7 +172,7 @@ bool fw_check_sizes(const fw_graph *graph, const int64_t *symbols, int64_t most_
             return fw_error_set(error, FW_ERROR_LIMIT, "%s would have %.0f elements, past the limit of %lld",
                                 name, count, (long long)most_elements);
         }
-        bool has_map = node->op >= FW_OP_IOTA && node->op <= FW_OP_SCATTER;
+        bool has_map = fw_op_is(node->op, FW_MAPPED);
         if (!isfinite(count) || (has_map && !has_sound_map(&at, node)) ||
             (node->op == FW_OP_ATTENTION && !has_whole_groups(&at, node))) {
             return fw_error_set(error, FW_ERROR_INVALID, "the sizes do not suit %s", name);

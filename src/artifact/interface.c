@@ -51,25 +51,25 @@ static bool is_allowed(const fw_graph *graph, const fw_node *node) {
     case FW_OP_BUCKETS:
     case FW_OP_ROUGH_TANH:
     case FW_OP_E4M3: return false;
-    case FW_OP_CHECK: return node->number <= FW_FAULT_VALUE && !(node->number & (node->number - 1));
+    case FW_OP_CHECK: return node->fault <= FW_FAULT_VALUE && !(node->fault & (node->fault - 1));
     case FW_OP_MATMUL:
-        return !node->number && node->scalar.real == 0 &&
+        return !node->flags && node->scalar.real == 0 &&
                fw_dtype_of(graph, node->operands[0]) == node->dtype &&
                (node->operand_count == 2 ||
                 (node->operand_count == 3 && fw_shape_of(graph, node->operands[2]).rank == 1));
     case FW_OP_QUANTIZED:
-        return !(node->number & ~(FW_QUANTIZED_UNTRANSPOSED | FW_QUANTIZED_INTERLEAVED)) &&
-               node->scalar.real == (double)(int64_t)node->scalar.real;
+        return !(node->flags & ~(FW_QUANTIZED_UNTRANSPOSED | FW_QUANTIZED_INTERLEAVED)) &&
+               node->block_size == (double)(int64_t)node->block_size;
     case FW_OP_CONVOLVE:
-        for (int n = 0; n < node->exprs.rank; n++) {
-            if (fw_expr_hint(graph->algebra, node->exprs.at[n]) > LARGEST_WINDOW_FACT) {
+        for (int n = 0; n < node->window.rank; n++) {
+            if (fw_expr_hint(graph->algebra, node->window.at[n]) > LARGEST_WINDOW_FACT) {
                 return false;
             }
         }
-        return !node->number;
-    case FW_OP_ATTENTION: return node->number <= FW_ATTENTION_CAUSAL && node->operand_count <= 4;
+        return !node->flags;
+    case FW_OP_ATTENTION: return node->flags <= FW_ATTENTION_CAUSAL && node->operand_count <= 4;
     case FW_OP_CALL: {
-        const fw_call *call = &graph->calls.at[node->number];
+        const fw_call *call = &graph->calls.at[node->call];
         return call->id == FW_SEED_CALL && !node->operand_count && !call->sizes.count &&
                !call->bindings.count && call->result_count == 1;
     }
@@ -98,7 +98,7 @@ static void check_symbols(const fw_graph *graph) {
 }
 
 static void check_role(const fw_graph *graph, const fw_role *role, const fw_node *node, size_t data_bytes) {
-    require(graph, role->kind == FW_ROLE_WEIGHT || is_row_major(graph, node->shape, node->exprs),
+    require(graph, role->kind == FW_ROLE_WEIGHT || is_row_major(graph, node->shape, node->strides),
             "inputs and state must be row-major");
     if (role->kind == FW_ROLE_INPUT) {
         return;
@@ -108,7 +108,7 @@ static void check_role(const fw_graph *graph, const fw_role *role, const fw_node
         int64_t size = -1;
         int64_t stride = -1;
         fw_expr_is_int(graph->algebra, node->shape.at[dim], &size);
-        fw_expr_is_int(graph->algebra, node->exprs.at[dim], &stride);
+        fw_expr_is_int(graph->algebra, node->strides.at[dim], &stride);
         require(graph, size >= 0 && stride >= 0 && stride <= FW_MOST_ELEMENTS,
                 "weights and state must have constant sizes");
         span += (double)(size - 1) * (double)stride;
@@ -116,7 +116,7 @@ static void check_role(const fw_graph *graph, const fw_role *role, const fw_node
     fw_order order;
     int bytes = fw_dtype_bytes(node->dtype);
     span = fw_is_empty(node->shape) ? 0 : span;
-    require(graph, span == 0 || fw_is_dense(graph->algebra, node->shape, node->exprs, &order),
+    require(graph, span == 0 || fw_is_dense(graph->algebra, node->shape, node->strides, &order),
             "weights must be dense");
     require(graph,
             (role->kind == FW_ROLE_STATE && role->offset == -1) ||
@@ -134,7 +134,7 @@ static void check_results(const fw_artifact *artifact) {
         const fw_node *node = output->value == FW_NONE ? NULL : fw_node_of(graph, output->value);
         require(graph,
                 node && node->op == FW_OP_PIN && !output->window.is_view &&
-                    is_row_major(graph, node->shape, node->exprs),
+                    is_row_major(graph, node->shape, node->strides),
                 "each output must be a row-major pin");
     }
     for (const fw_update *update = graph->updates.at; update < graph->updates.at + graph->updates.count;

@@ -63,7 +63,7 @@ void fw_describe_ports(fw_model *model) {
                               (fw_solution){.input = model->inputs.count, .dim = dim});
             }
             fw_port port = port_of(graph, artifact->roles.at[n].name, node);
-            port.is_written = is_written[node->number];
+            port.is_written = is_written[node->input];
             FW_PUSH(context, model->inputs, port);
             FW_PUSH(context, model->input_roles, n);
             fw_print(&text, "input %s: %s%s\n", port.name, port.description,

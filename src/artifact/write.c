@@ -8,7 +8,7 @@
 static const fw_graph *portable_graph(const fw_graph *graph) {
     fw_graph *live = fw_rewrite(graph, NULL, NULL);
     for (const fw_node *node = live->nodes.at; node < live->nodes.at + live->nodes.count; node++) {
-        if (node->op == FW_OP_CALL && live->calls.at[node->number].id != FW_SEED_CALL) {
+        if (node->op == FW_OP_CALL && live->calls.at[node->call].id != FW_SEED_CALL) {
             const fw_origin *from = &live->origins.at[node->origin];
             fw_fail(graph->context, FW_ERROR_UNSUPPORTED, "%s cannot run without PyTorch. It is called at %s",
                     from->name, from->source);

@@ -30,9 +30,9 @@ static fw_value add_result(fw_graph *graph, fw_value call, uint32_t number, cons
     return fw_graph_add(graph, (fw_node){.op = FW_OP_RESULT,
                                          .dtype = meta->dtype,
                                          .device = meta->device,
-                                         .number = number,
+                                         .result = number,
                                          .shape = shape,
-                                         .exprs = strides,
+                                         .strides = strides,
                                          .operand_count = 1,
                                          .operands = &call});
 }
@@ -40,7 +40,7 @@ static fw_value add_result(fw_graph *graph, fw_value call, uint32_t number, cons
 static fw_value add_call(fw_graph *graph, fw_call call, const fw_ids *operands) {
     FW_PUSH(graph->context, graph->calls, call);
     return fw_graph_add(graph, (fw_node){.op = FW_OP_CALL,
-                                         .number = graph->calls.count - 1,
+                                         .call = graph->calls.count - 1,
                                          .operand_count = operands->count,
                                          .operands = operands->at});
 }
@@ -158,7 +158,7 @@ fw_value fw_reserve_bits(fw_lowering *l, fw_expr count) {
 
 static fw_call *open_reservation(const fw_lowering *l) {
     const fw_node *key = l->trace->is_reserving ? fw_node_of(l->graph, l->trace->reserved[0]) : NULL;
-    fw_call *call = key ? &l->graph->calls.at[fw_node_of(l->graph, key->operands[0])->number] : NULL;
+    fw_call *call = key ? &l->graph->calls.at[fw_node_of(l->graph, key->operands[0])->call] : NULL;
     return call && key->device == l->device && call->is_backward == l->trace->is_backward ? call : NULL;
 }
 

@@ -74,14 +74,14 @@ void fw_bind_meta(fw_trace *trace, fw_bindings *bindings, const fw_meta *meta, u
 fw_tensor fw_trace_input(fw_trace *trace, const fw_meta *meta, fw_input_role role, bool is_volatile) {
     fw_graph *graph = trace->graph;
     fw_node node = {
-        .op = FW_OP_INPUT, .dtype = meta->dtype, .device = meta->device, .number = graph->inputs.count};
+        .op = FW_OP_INPUT, .dtype = meta->dtype, .device = meta->device, .input = graph->inputs.count};
     fw_tensor tensor = add_storage(trace, meta, &node.shape);
     fw_storage *storage = fw_storage_of(trace, tensor);
-    node.exprs = storage->strides;
+    node.strides = storage->strides;
     storage->value = storage->hosts = fw_graph_add(graph, node);
     FW_PUSH(trace->context, graph->inputs,
-            (fw_input){storage->value, role, is_volatile, !fw_dims_equal(node.exprs, meta->strides), 0});
-    fw_bind_meta(trace, &graph->bindings, meta, node.number);
+            (fw_input){storage->value, role, is_volatile, !fw_dims_equal(node.strides, meta->strides), 0});
+    fw_bind_meta(trace, &graph->bindings, meta, node.input);
     return tensor;
 }
 
@@ -216,7 +216,7 @@ fw_graph *fw_trace_finish(fw_trace *trace, const fw_arg *outputs, uint32_t count
         if (storage->hosts != FW_NONE && storage->value != storage->hosts &&
             fw_node_of(graph, storage->hosts)->op == FW_OP_INPUT) {
             // Only the input's own elements, since the gaps between them may be another input's.
-            fw_update update = {fw_node_of(graph, storage->hosts)->number,
+            fw_update update = {fw_node_of(graph, storage->hosts)->input,
                                 fw_tensor_read(trace, storage->first),
                                 fw_tensor_meta(trace, storage->first)->strides, storage->is_written_late};
             FW_PUSH(trace->context, graph->updates, update);

@@ -83,7 +83,9 @@ static const char *applied(const printer *p, const fw_inst *inst) {
     if (inst->is_address && op == FW_OP_REM) {
         return fw_format(p->context, "%s %% %s", x[0], x[1]);
     }
-    if (infix[op] && (is_float || inst->is_address || op > FW_OP_DIV)) {
+    // C leaves signed overflow and division by zero undefined, so integer arithmetic calls the prelude.
+    bool is_arithmetic = op == FW_OP_ADD || op == FW_OP_SUB || op == FW_OP_MUL || op == FW_OP_DIV;
+    if (infix[op] && (is_float || inst->is_address || !is_arithmetic)) {
         return fw_format(p->context, "%s %s %s", x[0], infix[op], x[1]);
     }
     if (!is_float || op == FW_OP_MIN || op == FW_OP_MAX) {

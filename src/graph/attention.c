@@ -8,8 +8,8 @@ static fw_value build_routine(fw_graph *graph, fw_op op, fw_dims shape, const fw
     return fw_build(graph, (fw_node){.op = op,
                                      .dtype = query->dtype,
                                      .device = query->device,
-                                     .number = flags,
-                                     .scalar.real = scale,
+                                     .flags = flags,
+                                     .scale = scale,
                                      .shape = shape,
                                      .operand_count = count,
                                      .operands = operands});
@@ -24,8 +24,7 @@ static fw_value without_repeats(fw_graph *graph, fw_value x, int64_t count) {
     fw_dims index = fw_dims_index(algebra, node->shape);
     index.at[1] = fw_expr_mul(algebra, fw_expr_div(algebra, index.at[1], step), step);
     if (!fw_is_plain_view(node) ||
-        !fw_dims_equal(fw_dims_substitute(algebra, node->exprs, index.at, (uint32_t)index.rank),
-                       node->exprs)) {
+        !fw_dims_equal(fw_dims_substitute(algebra, node->map, index.at, (uint32_t)index.rank), node->map)) {
         return FW_NONE;
     }
     fw_dims shape = fw_dims_with(node->shape, 1, fw_expr_div(algebra, node->shape.at[1], step));

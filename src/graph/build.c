@@ -17,9 +17,9 @@ fw_value fw_input_tensor(fw_graph *graph, fw_dtype dtype, fw_device device, fw_d
     fw_node node = {.op = FW_OP_INPUT,
                     .dtype = dtype,
                     .device = device,
-                    .number = number,
+                    .input = number,
                     .shape = shape,
-                    .exprs = strides};
+                    .strides = strides};
     FW_PUSH(graph->context, graph->inputs, (fw_input){.value = fw_graph_add(graph, node)});
     for (int dim = 0; dim < shape.rank; dim++) {
         fw_bind_symbol(graph, &graph->bindings, shape.at[dim], (fw_binding){0, number, FW_MEASURE_SIZE, dim});
@@ -46,8 +46,7 @@ fw_value fw_undefined(fw_graph *graph, fw_dtype dtype, fw_device device, fw_dims
 fw_value fw_iota(fw_graph *graph, fw_device device, fw_dims shape, fw_expr expr) {
     return fw_build(
         graph,
-        (fw_node){
-            .op = FW_OP_IOTA, .dtype = FW_I64, .device = device, .shape = shape, .exprs = FW_DIMS(expr)});
+        (fw_node){.op = FW_OP_IOTA, .dtype = FW_I64, .device = device, .shape = shape, .map = FW_DIMS(expr)});
 }
 
 static fw_value scalar_like(fw_graph *graph, fw_value like, fw_dtype from, fw_scalar scalar) {
@@ -70,14 +69,14 @@ fw_value fw_size(fw_graph *graph, fw_value like, fw_expr size) {
 }
 
 // `dtype` is FW_OPAQUE for that of the last operand.
-static fw_value pointwise(fw_graph *graph, fw_op op, fw_dtype dtype, uint32_t number, fw_value *operands) {
+static fw_value pointwise(fw_graph *graph, fw_op op, fw_dtype dtype, uint32_t fault, fw_value *operands) {
     uint32_t count = (uint32_t)fw_op_describe(op)->arity;
     const fw_node *last = fw_node_of(graph, operands[count - 1]);
     bool is_valid = fw_op_describe(op)->types >> last->dtype & 1;
     fw_dims shape = last->shape;
     for (uint32_t i = 0; i < count; i++) {
         const fw_node *x = fw_node_of(graph, operands[i]);
-        bool is_condition = i == 0 && (op == FW_OP_SELECT || op == FW_OP_CHECK);
+        bool is_condition = i == 0 && fw_op_is(op, FW_CONDITIONAL);
         is_valid =
             is_valid && x->dtype == (is_condition ? FW_BOOL : last->dtype) && x->device == last->device;
         shape = fw_broadcast_shape(graph, shape, x->shape);
@@ -91,7 +90,7 @@ static fw_value pointwise(fw_graph *graph, fw_op op, fw_dtype dtype, uint32_t nu
     }
     fw_node node = derived(graph, op, shape, operands, count);
     node.dtype = dtype == FW_OPAQUE ? last->dtype : dtype;
-    node.number = number;
+    node.fault = fault;
     return fw_build(graph, node);
 }
 
@@ -152,7 +151,7 @@ fw_value fw_gather(fw_graph *graph, fw_value x, fw_dims shape, fw_dims map, cons
         operands[1 + k] = fw_broadcast(graph, indices[k], shape);
     }
     fw_node node = derived(graph, FW_OP_VIEW, shape, operands, 1 + count);
-    node.exprs = map;
+    node.map = map;
     return fw_build(graph, node);
 }
 
@@ -170,16 +169,16 @@ fw_value fw_scatter(fw_graph *graph, fw_op combine, fw_value x, fw_value values,
     }
     fw_node node = derived(graph, FW_OP_SCATTER, fw_shape_of(graph, x), operands, 2 + count);
     node.combine = combine;
-    node.exprs = map;
+    node.map = map;
     return fw_build(graph, node);
 }
 
 fw_value fw_put_piece(fw_graph *graph, fw_value x, fw_value piece, int dim, fw_expr start) {
     fw_value operands[] = {x, piece};
     fw_node node = derived(graph, FW_OP_SCATTER, fw_shape_of(graph, x), operands, 2);
-    node.exprs = fw_dims_index(graph->algebra, fw_shape_of(graph, piece));
-    node.exprs.at[dim] = fw_expr_add(graph->algebra, node.exprs.at[dim], start);
-    node.number = 1;
+    node.map = fw_dims_index(graph->algebra, fw_shape_of(graph, piece));
+    node.map.at[dim] = fw_expr_add(graph->algebra, node.map.at[dim], start);
+    node.is_piece = true;
     return fw_build(graph, node);
 }
 
@@ -235,7 +234,7 @@ fw_value fw_before_reshape(const fw_graph *graph, fw_value value) {
                                   fw_dense_strides(algebra, node->shape, fw_row_major()));
     bool is_reshape =
         fw_dims_product(algebra, base) == fw_dims_product(algebra, node->shape) &&
-        fw_address(algebra, node->exprs, fw_dense_strides(algebra, base, fw_row_major())) == position;
+        fw_address(algebra, node->map, fw_dense_strides(algebra, base, fw_row_major())) == position;
     return is_reshape ? node->operands[0] : value;
 }
 
@@ -268,7 +267,7 @@ fw_value fw_reduce(fw_graph *graph, fw_op combine, fw_value x, uint32_t dims) {
     node.combine = combine;
     for (int dim = 0; dim < node.shape.rank; dim++) {
         if (dims >> dim & 1 && node.shape.at[dim] != FW_ONE) {
-            node.number |= 1U << dim;
+            node.reduced_dims |= 1U << dim;
             node.shape.at[dim] = FW_ONE;
         }
     }
@@ -277,15 +276,15 @@ fw_value fw_reduce(fw_graph *graph, fw_op combine, fw_value x, uint32_t dims) {
 
 fw_value fw_pin(fw_graph *graph, fw_value x, fw_dims strides, uint32_t number) {
     fw_node node = derived(graph, FW_OP_PIN, fw_shape_of(graph, x), &x, 1);
-    node.exprs = strides;
-    node.number = number;
+    node.strides = strides;
+    node.pin = number;
     return fw_build(graph, node);
 }
 
 fw_value fw_expose(fw_graph *graph, fw_value x, fw_dims strides) {
     const fw_node *node = fw_node_of(graph, x);
     bool is_hosts = node->op == FW_OP_INPUT || node->op == FW_OP_RESULT;
-    return is_hosts && fw_dims_equal(node->exprs, strides) ? x : fw_pin(graph, x, strides, 0);
+    return is_hosts && fw_dims_equal(node->strides, strides) ? x : fw_pin(graph, x, strides, 0);
 }
 
 fw_value fw_transfer(fw_graph *graph, fw_value x, fw_device device) {
@@ -303,7 +302,7 @@ fw_value fw_matmul(fw_graph *graph, fw_value a, fw_value b, fw_value bias, uint3
     fw_value operands[] = {a, b, bias};
     fw_node node =
         derived(graph, FW_OP_MATMUL, fw_dims_with(left, 2, right.at[2]), operands, 2 + (bias != FW_NONE));
-    node.number = flags;
+    node.flags = flags;
     return fw_build(graph, node);
 }
 
@@ -328,5 +327,5 @@ fw_value fw_scan(fw_graph *graph, fw_op combine, fw_value x, int dim) {
 }
 
 fw_value fw_argsort(fw_graph *graph, fw_value x, int dim, uint32_t flags) {
-    return along_rows(graph, (fw_node){.op = FW_OP_ARGSORT, .dtype = FW_I64, .number = flags}, x, dim);
+    return along_rows(graph, (fw_node){.op = FW_OP_ARGSORT, .dtype = FW_I64, .flags = flags}, x, dim);
 }

@@ -28,17 +28,17 @@ const fw_graph *fw_graph_keep(fw_context *context, const fw_graph *graph) {
         fw_node *node = &kept->nodes.at[n];
         node->operands = fw_duplicate(context, node->operands, node->operand_count, sizeof(fw_value));
         if (node->op == FW_OP_CALL) {
-            kept->calls.at[node->number].windows = fw_duplicate(
-                context, graph->calls.at[node->number].windows, node->operand_count, sizeof(fw_window));
+            kept->calls.at[node->call].windows = fw_duplicate(context, graph->calls.at[node->call].windows,
+                                                              node->operand_count, sizeof(fw_window));
         }
     }
     return kept;
 }
 
-// Where the id of a node like this one is kept. A call is told apart by its number.
+// Where the id of a node like this one is kept. Each call has its own entry in `calls`, which tells it apart.
 static uint32_t *twin_slot(fw_graph *graph, const fw_node *node) {
-    uint32_t key[9 + 3 * FW_MAX_RANK + 2] = {node->op,     node->combine,    node->dtype,     node->device,
-                                             node->number, node->shape.rank, node->exprs.rank};
+    uint32_t key[9 + 3 * FW_MAX_RANK + 2] = {node->op,        node->combine,    node->dtype,     node->device,
+                                             node->attribute, node->shape.rank, node->exprs.rank};
     memcpy(&key[7], &node->scalar, sizeof node->scalar);
     uint32_t length = 9;
     for (int dim = 0; dim < node->shape.rank; dim++) {
@@ -72,9 +72,9 @@ uint32_t fw_colliding_dims(fw_algebra *algebra, const fw_node *scatter, fw_dims 
     uint32_t colliding = 0;
     for (int dim = 0; dim < index.rank && (scatter->combine || scatter->operand_count > 2); dim++) {
         bool is_safe = index.at[dim] == FW_ZERO;
-        for (int target = 0; target < scatter->exprs.rank; target++) {
+        for (int target = 0; target < scatter->map.rank; target++) {
             is_safe |=
-                !fw_expr_variables(algebra, fw_expr_sub(algebra, scatter->exprs.at[target], index.at[dim]));
+                !fw_expr_variables(algebra, fw_expr_sub(algebra, scatter->map.at[target], index.at[dim]));
         }
         colliding |= (uint32_t)!is_safe << dim;
     }
@@ -94,7 +94,7 @@ bool *fw_graph_live(const fw_graph *graph) {
     for (fw_value value = graph->nodes.count; value-- > 0;) {
         const fw_node *node = fw_node_of(graph, value);
         if (node->op == FW_OP_CALL) {
-            const fw_call *call = &graph->calls.at[node->number];
+            const fw_call *call = &graph->calls.at[node->call];
             live[value] |= call->has_effects || call->bindings.count;
         }
         for (uint32_t i = 0; live[value] && i < node->operand_count; i++) {

@@ -13,30 +13,30 @@ typedef uint32_t fw_value;
 // In the map of a view or scatter, variable FW_FIRST_INDIRECT + k is the element of index operand k.
 enum { FW_FIRST_INDIRECT = FW_MAX_RANK, FW_MAX_VARIABLES = 2 * FW_MAX_RANK };
 
-// The operands of a pointwise node have its shape. The `number` of a check is its fault.
+// The operands of a pointwise node have its shape.
 //
-// input                      The caller's argument `number`, with strides `exprs`.
+// input                      The caller's argument `input`, with `strides`.
 // constant                   `scalar` everywhere.
 // undefined                  Any values.
-// iota                       The i64 value of `exprs[0]`, over the node's own index variables.
-// view(x, indices...)        out[i] = x[exprs(i, indices[i])]. Indices are i64, in range, and of its shape.
-// scatter(x, v, indices...)  x, with out[exprs(i, indices[i])] set to v[i] for each index i of v, or joined
-//                            with it by `combine`. Of two plain writes to one element either may win. If
-//                            `number` is 1, v is a piece of a whole that starts undefined: no other meets it.
-// reduce(x)                  Joins by `combine` over the dimensions in the bits of `number`, which become 1.
+// iota                       The i64 value of `map[0]`, over the node's own index variables.
+// view(x, indices...)        out[i] = x[map(i, indices[i])]. Indices are i64, in range, and of its shape.
+// scatter(x, v, indices...)  x, with out[map(i, indices[i])] set to v[i] for each index i of v, or joined
+//                            with it by `combine`. Of two plain writes to one element either may win. If it
+//                            `is_piece`, v is a piece of a whole that starts undefined: no other meets it.
+// reduce(x)                  Joins by `combine` over the `reduced_dims`, which become 1.
 // segments(x, begin, end)    [N, 1, F] from x [1, E, F]: joins by `combine` rows begin[n] up to end[n].
-// pin(x)                     x in a tensor of its own that the host can see, with dense strides `exprs`.
-//                            Pins with different `number`s never share memory. Those of 0 are only read.
+// pin(x)                     x in a tensor of its own that the host can see, with dense `strides`.
+//                            Nodes that differ in `pin` never share memory. Those of 0 are only read.
 // transfer(x)                x on another device.
 // matmul(a, b, terms...)     [B, M, K] by [B, K, N], times `scalar` unless that is 0, plus a bias [N], plus
 //                            an addend [B, M, N], in one float type. Terms need K > 0. Factors of u8 hold
-//                            FP8. `number` has flags. All but a bias needs a target that `fuses_products`.
-// quantized(a, parts...)     [1, M, K] by a weight in blocks of `scalar`, as quantized.h describes it.
+//                            FP8. All but a bias needs a target that `fuses_products`.
+// quantized(a, parts...)     [1, M, K] by a weight in blocks of `block_size`, as quantized.h describes it.
 // convolve(x, w, bias?)      [N, OH, OW, F] from an image [N, H, W, C] that is padded with zeros, and weights
 //                            [KH, KW, C / groups, F]. Only for f32 on the CPU.
 // pack(w)                    w, in an order that only the CPU's products can read.
 // attention(q, k, v, mask?, fill?)
-//                            softmax(`scalar` * q k' + mask) v, for q [B, H, L, D], k [B, G, S, D] and
+//                            softmax(`scale` * q k' + mask) v, for q [B, H, L, D], k [B, G, S, D] and
 //                            v [B, G, S, E], where head h reads group h / (H / G). The mask is [B, H, L, S]:
 //                            bool (true attends) or q's type. Causal hides keys past the query's position.
 //                            A row that sees no key gives zeros. Only on the CPU: if it is bare, such a row
@@ -48,15 +48,39 @@ enum { FW_FIRST_INDIRECT = FW_MAX_RANK, FW_MAX_VARIABLES = 2 * FW_MAX_RANK };
 // buckets(keys)              The E positions that sort i64 keys below N, stably; then for each key up to N
 //                            inclusive, how many are less.
 // argsort(x)                 The i64 positions that sort each row of [R, N], stably, with NaN greatest.
-// call(tensors...)           The host's operator `calls[number]`, on inputs, pins and results. Has no value.
-// result(call)               Its result `number`, with strides `exprs`.
+// call(tensors...)           The host's operator `calls[call]`, on inputs, pins and results. Has no value.
+// result(call)               Its result number `result`, with `strides`.
 typedef struct {
     fw_op op, combine;
     fw_dtype dtype;
     fw_device device;
-    uint32_t number;
-    fw_scalar scalar;
-    fw_dims shape, exprs;
+    fw_dims shape;
+
+    // An operator has at most one attribute of each union, and the rest is zero. The first member of each is
+    // for code that copies, hashes or prints the attributes of any operator.
+    union {
+        uint32_t attribute;
+        uint32_t input;        // input: its position in the graph's `inputs`
+        uint32_t fault;        // check: an `fw_fault`
+        uint32_t is_piece;     // scatter
+        uint32_t reduced_dims; // reduce: a bit for each dimension
+        uint32_t pin;          // pin: which one it is
+        uint32_t flags;        // routines
+        uint32_t call;         // call: its position in the graph's `calls`
+        uint32_t result;       // result: which one of its call
+    };
+    union {
+        fw_scalar scalar;  // constant
+        double scale;      // attention
+        double block_size; // quantized
+    };
+    union {
+        fw_dims exprs;
+        fw_dims strides; // input, pin, result
+        fw_dims map;     // iota, view, scatter
+        fw_dims window;  // convolve
+    };
+
     uint32_t operand_count;
     const fw_value *operands;
     uint32_t origin; // In the graph's `origins`, or FW_NONE.
@@ -183,7 +207,7 @@ static inline bool fw_is_plain_view(const fw_node *node) {
 
 // Whether a kernel can compute any element of the node on the spot.
 static inline bool fw_is_inlinable(const fw_node *node) {
-    return node->op < FW_OP_SCATTER && node->op != FW_OP_INPUT;
+    return fw_op_is(node->op, FW_INLINABLE);
 }
 
 // If `expr` is a lone symbol that `bindings` lacks, adds that it is read at `place`.

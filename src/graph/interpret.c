@@ -75,8 +75,8 @@ static int64_t follow_map(const step *at, const fw_dense *domain, int64_t positi
         variables[FW_FIRST_INDIRECT + i - first_index] = load(operand(at, i), position).integer;
     }
     int64_t index[FW_MAX_RANK] = {0};
-    for (int dim = 0; dim < at->node->exprs.rank; dim++) {
-        index[dim] = evaluate(at->run, at->node->exprs.at[dim], variables);
+    for (int dim = 0; dim < at->node->map.rank; dim++) {
+        index[dim] = evaluate(at->run, at->node->map.at[dim], variables);
     }
     return find_position(at, operand(at, 0), index);
 }
@@ -98,7 +98,7 @@ static fw_scalar pointwise_element(const step *at, int64_t position) {
         operands[i] = load(operand(at, i), position);
     }
     if (node->op == FW_OP_CHECK && !operands[0].integer) {
-        at->run->outcome.faults |= node->number;
+        at->run->outcome.faults |= node->fault;
     }
     return fw_scalar_apply(node->op, node->dtype, operand(at, node->operand_count - 1)->dtype, operands);
 }
@@ -106,7 +106,7 @@ static fw_scalar pointwise_element(const step *at, int64_t position) {
 static fw_scalar iota_element(const step *at, int64_t position) {
     int64_t variables[FW_MAX_VARIABLES] = {0};
     find_index(at->result, position, variables);
-    return (fw_scalar){.integer = evaluate(at->run, at->node->exprs.at[0], variables)};
+    return (fw_scalar){.integer = evaluate(at->run, at->node->map.at[0], variables)};
 }
 
 static double factor_at(const fw_dense *factor, int64_t position) {
@@ -129,7 +129,7 @@ static fw_scalar matmul_element(const step *at, int64_t position) {
     for (uint32_t i = 2; i < at->node->operand_count; i++) {
         sum += load(operand(at, i), operand(at, i)->rank == 1 ? column : position).real;
     }
-    bool has_gelu = at->node->number & FW_MATMUL_GELU;
+    bool has_gelu = at->node->flags & FW_MATMUL_GELU;
     return (fw_scalar){
         .real =
             has_gelu ? sum / 2 * (1 + tanh(FW_GELU_SCALE * (sum + FW_GELU_CUBIC * sum * sum * sum))) : sum};
@@ -149,7 +149,7 @@ static fw_scalar convolved_element(const step *at, int64_t position) {
         int64_t pixel[] = {index[0], 0, 0, group * weights->sizes[2] + tap[2]};
         bool is_inside = true;
         for (int dim = 0; dim < 2; dim++) {
-            const fw_expr *window = at->node->exprs.at + dim;
+            const fw_expr *window = at->node->window.at + dim;
             pixel[1 + dim] = index[1 + dim] * evaluate(at->run, window[FW_WINDOW_STRIDE], NULL) +
                              tap[dim] * evaluate(at->run, window[FW_WINDOW_DILATION], NULL) -
                              evaluate(at->run, window[FW_WINDOW_PADDING], NULL);
@@ -174,7 +174,7 @@ static fw_scalar segments_element(const step *at, int64_t position) {
 static fw_scalar element(const step *at, int64_t position) {
     const fw_node *node = at->node;
     switch (node->op) {
-    case FW_OP_INPUT: return fw_scalar_load(node->dtype, at->run->inputs[node->number], position);
+    case FW_OP_INPUT: return fw_scalar_load(node->dtype, at->run->inputs[node->input], position);
     case FW_OP_CONSTANT: return node->scalar;
     case FW_OP_UNDEFINED: return (fw_scalar){0};
     case FW_OP_IOTA: return iota_element(at, position);
@@ -198,7 +198,7 @@ static int64_t reduced_position(const step *at, int64_t position) {
     const fw_node *node = at->node;
     int64_t index[FW_MAX_RANK] = {0};
     find_index(operand(at, 0), position, index);
-    for (uint32_t dims = node->number; dims; dims &= dims - 1) {
+    for (uint32_t dims = node->reduced_dims; dims; dims &= dims - 1) {
         index[__builtin_ctz(dims)] = 0;
     }
     return find_position(at, at->result, index);
@@ -251,7 +251,7 @@ static int compare_entries(const void *first, const void *second) {
     if (!order) {
         return (a->position > b->position) - (a->position < b->position);
     }
-    return a->at->node->number & FW_ARGSORT_DESCENDING ? -order : order;
+    return a->at->node->flags & FW_ARGSORT_DESCENDING ? -order : order;
 }
 
 static void argsort(const step *at) {
@@ -289,7 +289,7 @@ static double attention_score(const step *at, int64_t row, int64_t first_key, in
     for (int64_t i = 0; i < width; i++) {
         score += load(operand(at, 0), row * width + i).real * load(keys, (first_key + key) * width + i).real;
     }
-    score *= at->node->scalar.real;
+    score *= at->node->scale;
     uint32_t masks = at->node->op == FW_OP_ATTENTION ? 3 : 4;
     if (at->node->operand_count <= masks) {
         return score;
@@ -314,7 +314,7 @@ static int64_t first_key_of(const step *at, int64_t row) {
 static int64_t weigh_keys(const step *at, int64_t row, double *weights) {
     int64_t keys = operand(at, 1)->sizes[2];
     int64_t seen =
-        at->node->number & FW_ATTENTION_CAUSAL ? FW_MIN(keys, row % operand(at, 0)->sizes[2] + 1) : keys;
+        at->node->flags & FW_ATTENTION_CAUSAL ? FW_MIN(keys, row % operand(at, 0)->sizes[2] + 1) : keys;
     double peak = -INFINITY;
     for (int64_t key = 0; key < seen; key++) {
         weights[key] = attention_score(at, row, first_key_of(at, row), key);
@@ -327,7 +327,7 @@ static int64_t weigh_keys(const step *at, int64_t row, double *weights) {
     for (int64_t key = 0; key < seen; key++) {
         weights[key] /= total;
     }
-    return peak == -INFINITY && !(at->node->number & FW_ATTENTION_BARE) ? 0 : seen;
+    return peak == -INFINITY && !(at->node->flags & FW_ATTENTION_BARE) ? 0 : seen;
 }
 
 static void attend(const step *at) {
@@ -377,7 +377,7 @@ static void attend_backward(const step *at) {
             mean += weights[key] * of_weights[key];
         }
         for (int64_t key = 0; key < seen; key++) {
-            double of_score = at->node->scalar.real * weights[key] * (of_weights[key] - mean);
+            double of_score = at->node->scale * weights[key] * (of_weights[key] - mean);
             add_to_gradient(at, 0, row / sizes[2], row % sizes[2], of_score, 1, first + key);
             add_to_gradient(at, 1, row / sizes[2], key, of_score, 0, row);
             add_to_gradient(at, 2, row / sizes[2], key, weights[key], 3, row);
@@ -441,14 +441,14 @@ static fw_dense read_tensor(const interpreter *run, const fw_output *output) {
         return *value;
     }
     fw_dense memory = {.dtype = node->dtype};
-    write_memory(run, &memory, value, node->exprs);
+    write_memory(run, &memory, value, node->strides);
     for (uint32_t i = 0; i < graph->updates.count; i++) {
-        if (node->op == FW_OP_INPUT && graph->updates.at[i].input == node->number) {
+        if (node->op == FW_OP_INPUT && graph->updates.at[i].input == node->input) {
             write_memory(run, &memory, &run->outcome.updates[i], graph->updates.at[i].strides);
         }
     }
     fw_window window =
-        output->window.is_view ? output->window : (fw_window){true, node->shape, node->exprs, FW_ZERO};
+        output->window.is_view ? output->window : (fw_window){true, node->shape, node->strides, FW_ZERO};
     fw_dense seen = new_tensor(run, node->dtype, window.sizes);
     for (int64_t i = 0; i < seen.count; i++) {
         int64_t address = evaluate(run, window.offset, NULL) + address_of(run, &seen, window.strides, i);

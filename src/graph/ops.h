@@ -17,7 +17,23 @@ enum {
     FW_ON_ANY = (1 << FW_OPAQUE) - 1,
 };
 
-// X(id, name, operands, operand types, cost in simple instructions)
+// What generic code may ask about an operator, with `fw_op_is`. Nothing depends on the order of the tables.
+typedef enum {
+    FW_POINTWISE = 1 << 0,   // Every row of FW_POINTWISE_OPS. These are inlinable too.
+    FW_COMPARISON = 1 << 1,  // Its result is a bool.
+    FW_CONDITIONAL = 1 << 2, // Its first operand is a bool, whatever the type of the others.
+    FW_RANDOM = 1 << 3,      // It draws random numbers, which a backward graph saves and never draws again.
+    FW_INLINABLE = 1 << 4,   // A kernel can compute any one element on the spot.
+    FW_GENERATED = 1 << 5,   // It reads no tensor, so computing an element is cheaper than loading it.
+    FW_MAPPED = 1 << 6,      // It has a `map`.
+    FW_STRIDED = 1 << 7,     // The host can see it as a tensor, so it has `strides`.
+    FW_FROM_HOST = 1 << 8,   // The host provides it, so it may be of an opaque type or on any device.
+    FW_COMBINING = 1 << 9,   // It may have a `combine`.
+    FW_ROUTINE = 1 << 10,    // Its kernels are written by hand, where all others are generated.
+    FW_PRODUCT = 1 << 11,    // A routine that sums products of its first two operands, as a matmul does.
+} fw_op_property;
+
+// X(id, name, operands, operand types, cost in simple instructions, properties)
 //
 // Integers wrap. Integer `div` and `rem` truncate, give 0 for a zero divisor and never trap; float `rem` is
 // fmod. `min` and `max` propagate NaN. `round` goes to even. A shift by a negative count, or by the width or
@@ -33,92 +49,92 @@ enum {
 // check(ok, x)       is x where the bool ok holds. Elsewhere it is 0, and the run ends with a fault.
 // philox(key, n)     is word `n % 4` of Philox4x32-10 for the 64-bit key and the counter `n / 4`, as an i32.
 // philox_stream(key, s, n)  is that word, unsigned, where s is the upper half of the counter.
-#define FW_POINTWISE_OPS(X)                        \
-    X(CAST, "cast", 1, ANY, 0)                     \
-    X(NARROW, "narrow", 1, FLOAT, 0)               \
-    X(BITCAST, "bitcast", 1, NUMBER, 0)            \
-    X(NEG, "neg", 1, NUMBER, 1)                    \
-    X(ABS, "abs", 1, NUMBER, 1)                    \
-    X(NOT, "not", 1, BITS, 1)                      \
-    X(FLOOR, "floor", 1, FLOAT, 1)                 \
-    X(CEIL, "ceil", 1, FLOAT, 1)                   \
-    X(TRUNC, "trunc", 1, FLOAT, 1)                 \
-    X(ROUND, "round", 1, FLOAT, 1)                 \
-    X(SQRT, "sqrt", 1, FLOAT, 8)                   \
-    X(EXP, "exp", 1, FLOAT, 16)                    \
-    X(EXP2, "exp2", 1, FLOAT, 16)                  \
-    X(EXPM1, "expm1", 1, FLOAT, 24)                \
-    X(LOG, "log", 1, FLOAT, 24)                    \
-    X(LOG2, "log2", 1, FLOAT, 24)                  \
-    X(LOG10, "log10", 1, FLOAT, 24)                \
-    X(LOG1P, "log1p", 1, FLOAT, 32)                \
-    X(SIN, "sin", 1, FLOAT, 32)                    \
-    X(COS, "cos", 1, FLOAT, 32)                    \
-    X(TAN, "tan", 1, FLOAT, 40)                    \
-    X(ASIN, "asin", 1, FLOAT, 64)                  \
-    X(ACOS, "acos", 1, FLOAT, 64)                  \
-    X(ATAN, "atan", 1, FLOAT, 64)                  \
-    X(SINH, "sinh", 1, FLOAT, 64)                  \
-    X(COSH, "cosh", 1, FLOAT, 64)                  \
-    X(TANH, "tanh", 1, FLOAT, 24)                  \
-    X(ASINH, "asinh", 1, FLOAT, 64)                \
-    X(ACOSH, "acosh", 1, FLOAT, 64)                \
-    X(ATANH, "atanh", 1, FLOAT, 64)                \
-    X(ERF, "erf", 1, FLOAT, 32)                    \
-    X(ERFC, "erfc", 1, FLOAT, 64)                  \
-    X(LGAMMA, "lgamma", 1, FLOAT, 64)              \
-    X(E4M3, "e4m3", 1, SINGLE, 4)                  \
-    X(ROUGH_TANH, "rough_tanh", 1, SINGLE, 4)      \
-    X(ADD, "add", 2, NUMBER, 1)                    \
-    X(SUB, "sub", 2, NUMBER, 1)                    \
-    X(MUL, "mul", 2, NUMBER, 1)                    \
-    X(DIV, "div", 2, NUMBER, 6)                    \
-    X(REM, "rem", 2, NUMBER, 32)                   \
-    X(POW, "pow", 2, NUMBER, 64)                   \
-    X(MIN, "min", 2, REGISTER, 1)                  \
-    X(MAX, "max", 2, REGISTER, 1)                  \
-    X(ATAN2, "atan2", 2, FLOAT, 64)                \
-    X(HYPOT, "hypot", 2, FLOAT, 64)                \
-    X(COPYSIGN, "copysign", 2, FLOAT, 2)           \
-    X(NEXTAFTER, "nextafter", 2, FLOAT, 64)        \
-    X(AND, "and", 2, BITS, 1)                      \
-    X(OR, "or", 2, BITS, 1)                        \
-    X(XOR, "xor", 2, BITS, 1)                      \
-    X(SHL, "shl", 2, INTEGER, 1)                   \
-    X(SHR, "shr", 2, INTEGER, 1)                   \
-    X(EQ, "eq", 2, REGISTER, 1)                    \
-    X(NE, "ne", 2, REGISTER, 1)                    \
-    X(LT, "lt", 2, NUMBER, 1)                      \
-    X(LE, "le", 2, NUMBER, 1)                      \
-    X(PHILOX, "philox", 2, INTEGER, 64)            \
-    X(CHECK, "check", 2, ANY, 2)                   \
-    X(FMA, "fma", 3, FLOAT, 1)                     \
-    X(PHILOX_STREAM, "philox_stream", 3, LONG, 64) \
-    X(SELECT, "select", 3, ANY, 1)
+#define FW_POINTWISE_OPS(X)                                   \
+    X(CAST, "cast", 1, ANY, 0, 0)                             \
+    X(NARROW, "narrow", 1, FLOAT, 0, 0)                       \
+    X(BITCAST, "bitcast", 1, NUMBER, 0, 0)                    \
+    X(NEG, "neg", 1, NUMBER, 1, 0)                            \
+    X(ABS, "abs", 1, NUMBER, 1, 0)                            \
+    X(NOT, "not", 1, BITS, 1, 0)                              \
+    X(FLOOR, "floor", 1, FLOAT, 1, 0)                         \
+    X(CEIL, "ceil", 1, FLOAT, 1, 0)                           \
+    X(TRUNC, "trunc", 1, FLOAT, 1, 0)                         \
+    X(ROUND, "round", 1, FLOAT, 1, 0)                         \
+    X(SQRT, "sqrt", 1, FLOAT, 8, 0)                           \
+    X(EXP, "exp", 1, FLOAT, 16, 0)                            \
+    X(EXP2, "exp2", 1, FLOAT, 16, 0)                          \
+    X(EXPM1, "expm1", 1, FLOAT, 24, 0)                        \
+    X(LOG, "log", 1, FLOAT, 24, 0)                            \
+    X(LOG2, "log2", 1, FLOAT, 24, 0)                          \
+    X(LOG10, "log10", 1, FLOAT, 24, 0)                        \
+    X(LOG1P, "log1p", 1, FLOAT, 32, 0)                        \
+    X(SIN, "sin", 1, FLOAT, 32, 0)                            \
+    X(COS, "cos", 1, FLOAT, 32, 0)                            \
+    X(TAN, "tan", 1, FLOAT, 40, 0)                            \
+    X(ASIN, "asin", 1, FLOAT, 64, 0)                          \
+    X(ACOS, "acos", 1, FLOAT, 64, 0)                          \
+    X(ATAN, "atan", 1, FLOAT, 64, 0)                          \
+    X(SINH, "sinh", 1, FLOAT, 64, 0)                          \
+    X(COSH, "cosh", 1, FLOAT, 64, 0)                          \
+    X(TANH, "tanh", 1, FLOAT, 24, 0)                          \
+    X(ASINH, "asinh", 1, FLOAT, 64, 0)                        \
+    X(ACOSH, "acosh", 1, FLOAT, 64, 0)                        \
+    X(ATANH, "atanh", 1, FLOAT, 64, 0)                        \
+    X(ERF, "erf", 1, FLOAT, 32, 0)                            \
+    X(ERFC, "erfc", 1, FLOAT, 64, 0)                          \
+    X(LGAMMA, "lgamma", 1, FLOAT, 64, 0)                      \
+    X(E4M3, "e4m3", 1, SINGLE, 4, 0)                          \
+    X(ROUGH_TANH, "rough_tanh", 1, SINGLE, 4, 0)              \
+    X(ADD, "add", 2, NUMBER, 1, 0)                            \
+    X(SUB, "sub", 2, NUMBER, 1, 0)                            \
+    X(MUL, "mul", 2, NUMBER, 1, 0)                            \
+    X(DIV, "div", 2, NUMBER, 6, 0)                            \
+    X(REM, "rem", 2, NUMBER, 32, 0)                           \
+    X(POW, "pow", 2, NUMBER, 64, 0)                           \
+    X(MIN, "min", 2, REGISTER, 1, 0)                          \
+    X(MAX, "max", 2, REGISTER, 1, 0)                          \
+    X(ATAN2, "atan2", 2, FLOAT, 64, 0)                        \
+    X(HYPOT, "hypot", 2, FLOAT, 64, 0)                        \
+    X(COPYSIGN, "copysign", 2, FLOAT, 2, 0)                   \
+    X(NEXTAFTER, "nextafter", 2, FLOAT, 64, 0)                \
+    X(AND, "and", 2, BITS, 1, 0)                              \
+    X(OR, "or", 2, BITS, 1, 0)                                \
+    X(XOR, "xor", 2, BITS, 1, 0)                              \
+    X(SHL, "shl", 2, INTEGER, 1, 0)                           \
+    X(SHR, "shr", 2, INTEGER, 1, 0)                           \
+    X(EQ, "eq", 2, REGISTER, 1, FW_COMPARISON)                \
+    X(NE, "ne", 2, REGISTER, 1, FW_COMPARISON)                \
+    X(LT, "lt", 2, NUMBER, 1, FW_COMPARISON)                  \
+    X(LE, "le", 2, NUMBER, 1, FW_COMPARISON)                  \
+    X(PHILOX, "philox", 2, INTEGER, 64, FW_RANDOM)            \
+    X(CHECK, "check", 2, ANY, 2, FW_CONDITIONAL)              \
+    X(FMA, "fma", 3, FLOAT, 1, 0)                             \
+    X(PHILOX_STREAM, "philox_stream", 3, LONG, 64, FW_RANDOM) \
+    X(SELECT, "select", 3, ANY, 1, FW_CONDITIONAL)
 
-// X(id, name). `fw_node` in graph.h says what each one means.
-#define FW_TENSOR_OPS(X)                        \
-    X(INPUT, "input")                           \
-    X(CONSTANT, "constant")                     \
-    X(UNDEFINED, "undefined")                   \
-    X(IOTA, "iota")                             \
-    X(VIEW, "view")                             \
-    X(SCATTER, "scatter")                       \
-    X(REDUCE, "reduce")                         \
-    X(SEGMENTS, "segments")                     \
-    X(PIN, "pin")                               \
-    X(TRANSFER, "transfer")                     \
-    X(MATMUL, "matmul")                         \
-    X(QUANTIZED, "quantized")                   \
-    X(CONVOLVE, "convolve")                     \
-    X(PACK, "pack")                             \
-    X(ATTENTION, "attention")                   \
-    X(ATTENTION_GRADIENT, "attention_gradient") \
-    X(SCAN, "scan")                             \
-    X(BUCKETS, "buckets")                       \
-    X(ARGSORT, "argsort")                       \
-    X(CALL, "call")                             \
-    X(RESULT, "result")
+// X(id, name, properties). `fw_node` in graph.h says what each one means.
+#define FW_TENSOR_OPS(X)                                     \
+    X(INPUT, "input", FW_STRIDED | FW_FROM_HOST)             \
+    X(CONSTANT, "constant", FW_INLINABLE | FW_GENERATED)     \
+    X(UNDEFINED, "undefined", FW_INLINABLE | FW_GENERATED)   \
+    X(IOTA, "iota", FW_INLINABLE | FW_GENERATED | FW_MAPPED) \
+    X(VIEW, "view", FW_INLINABLE | FW_MAPPED)                \
+    X(SCATTER, "scatter", FW_MAPPED | FW_COMBINING)          \
+    X(REDUCE, "reduce", FW_COMBINING)                        \
+    X(SEGMENTS, "segments", FW_COMBINING)                    \
+    X(PIN, "pin", FW_STRIDED)                                \
+    X(TRANSFER, "transfer", 0)                               \
+    X(MATMUL, "matmul", FW_ROUTINE | FW_PRODUCT)             \
+    X(QUANTIZED, "quantized", FW_ROUTINE | FW_PRODUCT)       \
+    X(CONVOLVE, "convolve", FW_ROUTINE | FW_PRODUCT)         \
+    X(PACK, "pack", FW_ROUTINE)                              \
+    X(ATTENTION, "attention", FW_ROUTINE)                    \
+    X(ATTENTION_GRADIENT, "attention_gradient", FW_ROUTINE)  \
+    X(SCAN, "scan", FW_ROUTINE | FW_COMBINING)               \
+    X(BUCKETS, "buckets", FW_ROUTINE)                        \
+    X(ARGSORT, "argsort", FW_ROUTINE)                        \
+    X(CALL, "call", FW_FROM_HOST)                            \
+    X(RESULT, "result", FW_STRIDED | FW_FROM_HOST)
 
 typedef enum {
     FW_OP_NONE,
@@ -133,25 +149,30 @@ typedef struct {
     int arity; // Zero unless the operator is pointwise.
     unsigned types;
     int cost;
+    unsigned properties;
 } fw_op_info;
 
 const fw_op_info *fw_op_describe(fw_op op);
 
+// Whether it has any of these properties.
+static inline bool fw_op_is(fw_op op, unsigned properties) {
+    return fw_op_describe(op)->properties & properties;
+}
+
 static inline bool fw_is_pointwise(fw_op op) {
-    return op > FW_OP_NONE && op < FW_OP_INPUT;
+    return fw_op_is(op, FW_POINTWISE);
 }
 
 static inline bool fw_is_comparison(fw_op op) {
-    return op >= FW_OP_EQ && op <= FW_OP_LE;
+    return fw_op_is(op, FW_COMPARISON);
 }
 
-// Routines are written by hand for each target, where all else is generated.
 static inline bool fw_is_routine(fw_op op) {
-    return op >= FW_OP_MATMUL && op <= FW_OP_ARGSORT;
+    return fw_op_is(op, FW_ROUTINE);
 }
 
 static inline bool fw_is_product(fw_op op) {
-    return op >= FW_OP_MATMUL && op <= FW_OP_CONVOLVE;
+    return fw_op_is(op, FW_PRODUCT);
 }
 
 // The flags of routines.
@@ -165,7 +186,7 @@ enum { FW_QUANTIZED_UNTRANSPOSED = 4, FW_QUANTIZED_INTERLEAVED = 8 }; // Beside 
 enum { FW_MATMUL_GELU = 16, FW_MATMUL_LOGITS = 32 };                  // The latter may be computed in chunks.
 enum { FW_MATMUL_PACKED = 64 }; // Its right factor is a `pack`. A convolution takes this flag too.
 
-// Where a convolution's `exprs` have each, for the height and then the width.
+// Where a convolution's `window` has each, for the height and then the width.
 enum { FW_WINDOW_STRIDE = 0, FW_WINDOW_PADDING = 2, FW_WINDOW_DILATION = 4, FW_WINDOW_FACTS = 6 };
 enum { FW_MOST_TAPS = 384 }; // In its window.
 

@@ -33,12 +33,12 @@ fw_order *fw_natural_orders(const fw_graph *graph) {
         const fw_node *node = fw_node_of(graph, value);
         orders[value] = fw_row_major();
         if (node->op == FW_OP_INPUT || node->op == FW_OP_RESULT || node->op == FW_OP_PIN) {
-            is_known[value] = fw_is_dense(algebra, node->shape, node->exprs, &orders[value]);
+            is_known[value] = fw_is_dense(algebra, node->shape, node->strides, &orders[value]);
             orders[value] = is_known[value] ? orders[value] : fw_row_major();
         } else if (fw_is_plain_view(node) && is_known[node->operands[0]]) {
             fw_dims strides =
                 fw_dense_strides(algebra, fw_shape_of(graph, node->operands[0]), orders[node->operands[0]]);
-            is_known[value] = fw_order_of_address(algebra, fw_address(algebra, node->exprs, strides),
+            is_known[value] = fw_order_of_address(algebra, fw_address(algebra, node->map, strides),
                                                   node->shape, &orders[value]);
         } else if (fw_is_pointwise(node->op) || node->op == FW_OP_REDUCE) {
             for (uint32_t i = 0; i < node->operand_count && !is_known[value]; i++) {

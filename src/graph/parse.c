@@ -15,8 +15,8 @@ typedef struct {
 
 // The operator with this name, or FW_OP_NONE.
 static fw_op accept_op(fw_reader *in) {
-    for (fw_op op = FW_OP_NONE + 1; op < FW_OP_COUNT; op++) {
-        if (fw_read_accept(in, fw_op_describe(op)->name)) {
+    for (fw_op op = 0; op < FW_OP_COUNT; op++) {
+        if (op != FW_OP_NONE && fw_read_accept(in, fw_op_describe(op)->name)) {
             return op;
         }
     }
@@ -153,8 +153,8 @@ static fw_dims read_map(fw_reader *in, fw_dims shape) {
 static void read_reduction(fw_reader *in, fw_node *node) {
     fw_read_expect(in, "over");
     fw_read_expect(in, "[");
-    while (fw_read_item(in, "]", node->number)) {
-        node->number |= 1U << fw_read_below(in, FW_MAX_RANK);
+    while (fw_read_item(in, "]", node->reduced_dims)) {
+        node->reduced_dims |= 1U << fw_read_below(in, FW_MAX_RANK);
     }
 }
 
@@ -180,49 +180,49 @@ static uint32_t read_call(parser *parse, const fw_window *windows) {
 static void read_attributes(parser *parse, fw_node *node, const fw_window *windows) {
     fw_reader *in = parse->in;
     switch (node->op) {
-    case FW_OP_INPUT: node->number = declare_input(parse); break;
+    case FW_OP_INPUT: node->input = declare_input(parse); break;
     case FW_OP_CONSTANT: node->scalar = read_constant(in, node->dtype); break;
-    case FW_OP_CHECK: node->number = read_optional_number(in, "fault"); break;
+    case FW_OP_CHECK: node->fault = read_optional_number(in, "fault"); break;
     case FW_OP_IOTA:
-    case FW_OP_VIEW: node->exprs = read_map(in, node->shape); break;
+    case FW_OP_VIEW: node->map = read_map(in, node->shape); break;
     case FW_OP_SCATTER:
         if (node->operand_count < 2) {
             fw_read_fail(in, "a scatter needs values");
         }
-        node->exprs = read_map(in, fw_shape_of(parse->graph, node->operands[1]));
-        node->number = read_flag(in, "piece", 1);
+        node->map = read_map(in, fw_shape_of(parse->graph, node->operands[1]));
+        node->is_piece = read_flag(in, "piece", 1);
         break;
     case FW_OP_REDUCE: read_reduction(in, node); break;
     case FW_OP_PIN:
-    case FW_OP_RESULT: node->number = read_optional_number(in, "number"); break;
+    case FW_OP_RESULT: node->attribute = read_optional_number(in, "number"); break;
     case FW_OP_QUANTIZED:
         fw_read_expect(in, "block");
-        node->scalar.real = fw_read_real(in);
-        node->number = read_flag(in, "untransposed", FW_QUANTIZED_UNTRANSPOSED);
-        node->number |= read_flag(in, "interleaved", FW_QUANTIZED_INTERLEAVED);
+        node->block_size = fw_read_real(in);
+        node->flags = read_flag(in, "untransposed", FW_QUANTIZED_UNTRANSPOSED);
+        node->flags |= read_flag(in, "interleaved", FW_QUANTIZED_INTERLEAVED);
         __attribute__((fallthrough));
     case FW_OP_MATMUL:
-        node->number |= read_flag(in, "tf32", FW_MATMUL_TF32);
-        node->number |= read_flag(in, "backward", FW_MATMUL_BACKWARD);
-        node->number |= read_flag(in, "logits", FW_MATMUL_LOGITS);
-        node->number |= read_flag(in, "gelu", FW_MATMUL_GELU);
-        node->number |= read_flag(in, "packed", FW_MATMUL_PACKED);
+        node->flags |= read_flag(in, "tf32", FW_MATMUL_TF32);
+        node->flags |= read_flag(in, "backward", FW_MATMUL_BACKWARD);
+        node->flags |= read_flag(in, "logits", FW_MATMUL_LOGITS);
+        node->flags |= read_flag(in, "gelu", FW_MATMUL_GELU);
+        node->flags |= read_flag(in, "packed", FW_MATMUL_PACKED);
         node->scalar.real = fw_read_accept(in, "times") ? fw_read_real(in) : node->scalar.real;
         break;
     case FW_OP_CONVOLVE:
         fw_read_expect(in, "window");
-        node->exprs = fw_read_dims(in);
-        node->number = read_flag(in, "packed", FW_MATMUL_PACKED);
+        node->window = fw_read_dims(in);
+        node->flags = read_flag(in, "packed", FW_MATMUL_PACKED);
         break;
     case FW_OP_ATTENTION:
     case FW_OP_ATTENTION_GRADIENT:
         fw_read_expect(in, "scale");
-        node->scalar.real = fw_read_real(in);
-        node->number = read_flag(in, "causal", FW_ATTENTION_CAUSAL);
-        node->number |= read_flag(in, "bare", FW_ATTENTION_BARE);
+        node->scale = fw_read_real(in);
+        node->flags = read_flag(in, "causal", FW_ATTENTION_CAUSAL);
+        node->flags |= read_flag(in, "bare", FW_ATTENTION_BARE);
         break;
-    case FW_OP_ARGSORT: node->number = read_flag(in, "descending", FW_ARGSORT_DESCENDING); break;
-    case FW_OP_CALL: node->number = read_call(parse, windows); break;
+    case FW_OP_ARGSORT: node->flags = read_flag(in, "descending", FW_ARGSORT_DESCENDING); break;
+    case FW_OP_CALL: node->call = read_call(parse, windows); break;
     default: break;
     }
 }
@@ -263,14 +263,14 @@ static fw_value read_node(parser *parse) {
     node.combine = accept_op(parse->in);
     const fw_window *windows = read_operands(parse, &node);
     read_typed_attributes(parse, &node, windows);
-    if (node.op == FW_OP_INPUT || node.op == FW_OP_PIN || node.op == FW_OP_RESULT) {
-        node.exprs = read_strides(parse->in, node.shape);
+    if (fw_op_is(node.op, FW_STRIDED)) {
+        node.strides = read_strides(parse->in, node.shape);
     }
     node.origin = graph->origin = read_origin(parse);
     fw_value value = fw_graph_add(graph, node);
     graph->origin = FW_NONE;
     if (node.op == FW_OP_INPUT) {
-        graph->inputs.at[node.number].value = value;
+        graph->inputs.at[node.input].value = value;
     }
     return value;
 }
@@ -314,7 +314,7 @@ static uint32_t read_source(parser *parse, fw_value *call) {
     } else if (source->op != FW_OP_INPUT) {
         fw_read_fail(parse->in, "only an input or a result binds a symbol");
     }
-    return source->number;
+    return source->attribute;
 }
 
 static void read_binding(parser *parse) {
@@ -342,7 +342,7 @@ static void read_binding(parser *parse) {
         if (node->op != FW_OP_CALL) {
             fw_read_fail(in, "only a call has results");
         }
-        bindings = &parse->graph->calls.at[node->number].bindings;
+        bindings = &parse->graph->calls.at[node->call].bindings;
     }
     FW_PUSH(parse->context, *bindings, binding);
 }

@@ -66,7 +66,7 @@ static void print_strides(const printer *out, fw_dims shape, fw_dims strides) {
 // The algebra calls every variable `i`, so those of index operands are renamed here.
 static void print_map(const printer *out, const fw_node *node, uint32_t first_index_operand) {
     fw_text map = {.context = out->text->context};
-    fw_dims_print(&map, out->algebra, node->exprs);
+    fw_dims_print(&map, out->algebra, node->map);
     fw_print(out->text, " ");
     for (char *at = map.at; *at;) {
         char *end = NULL;
@@ -80,7 +80,7 @@ static void print_map(const printer *out, const fw_node *node, uint32_t first_in
     }
     fw_dims extents = {0};
     for (uint32_t k = 0; first_index_operand + k < node->operand_count && k < FW_MAX_RANK; k++) {
-        extents.at[extents.rank++] = fw_variable_extent(out->algebra, node->exprs, FW_FIRST_INDIRECT + k);
+        extents.at[extents.rank++] = fw_variable_extent(out->algebra, node->map, FW_FIRST_INDIRECT + k);
     }
     if (extents.rank) {
         print_dims(out, " within ", extents);
@@ -97,8 +97,8 @@ static void print_list(const printer *out, const char *label, const fw_ids *expr
 
 static void print_reduction(const printer *out, const fw_node *node) {
     fw_print(out->text, " over [");
-    for (uint32_t dims = node->number; dims; dims &= dims - 1) {
-        fw_print(out->text, "%s%d", dims == node->number ? "" : ", ", __builtin_ctz(dims));
+    for (uint32_t dims = node->reduced_dims; dims; dims &= dims - 1) {
+        fw_print(out->text, "%s%d", dims == node->reduced_dims ? "" : ", ", __builtin_ctz(dims));
     }
     fw_print(out->text, "]");
 }
@@ -116,8 +116,8 @@ static void print_call(const printer *out, const fw_call *call) {
 static void print_attributes(const printer *out, const fw_node *node) {
     switch (node->op) {
     case FW_OP_INPUT:
-        fw_print(out->text, " %u", node->number);
-        print_role(out, out->graph->inputs.at[node->number].role);
+        fw_print(out->text, " %u", node->input);
+        print_role(out, out->graph->inputs.at[node->input].role);
         break;
     case FW_OP_CONSTANT:
         if (fw_is_float(node->dtype)) {
@@ -126,55 +126,55 @@ static void print_attributes(const printer *out, const fw_node *node) {
             fw_print(out->text, " %" PRId64, node->scalar.integer);
         }
         break;
-    case FW_OP_CHECK: fw_print(out->text, " fault %u", node->number); break;
+    case FW_OP_CHECK: fw_print(out->text, " fault %u", node->fault); break;
     case FW_OP_IOTA: print_map(out, node, 0); break;
     case FW_OP_VIEW: print_map(out, node, 1); break;
     case FW_OP_SCATTER:
         print_map(out, node, 2);
-        print_flag(out, "piece", node->number);
+        print_flag(out, "piece", node->is_piece);
         break;
     case FW_OP_REDUCE: print_reduction(out, node); break;
     case FW_OP_PIN:
     case FW_OP_RESULT:
-        if (node->number) {
-            fw_print(out->text, " number %u", node->number);
+        if (node->attribute) {
+            fw_print(out->text, " number %u", node->attribute);
         }
         break;
     case FW_OP_QUANTIZED:
-        fw_print(out->text, " block %.0f", node->scalar.real);
-        print_flag(out, "untransposed", node->number & FW_QUANTIZED_UNTRANSPOSED);
-        print_flag(out, "interleaved", node->number & FW_QUANTIZED_INTERLEAVED);
+        fw_print(out->text, " block %.0f", node->block_size);
+        print_flag(out, "untransposed", node->flags & FW_QUANTIZED_UNTRANSPOSED);
+        print_flag(out, "interleaved", node->flags & FW_QUANTIZED_INTERLEAVED);
         __attribute__((fallthrough));
     case FW_OP_MATMUL:
-        print_flag(out, "tf32", node->number & FW_MATMUL_TF32);
-        print_flag(out, "backward", node->number & FW_MATMUL_BACKWARD);
-        print_flag(out, "logits", node->number & FW_MATMUL_LOGITS);
-        print_flag(out, "gelu", node->number & FW_MATMUL_GELU);
-        print_flag(out, "packed", node->number & FW_MATMUL_PACKED);
+        print_flag(out, "tf32", node->flags & FW_MATMUL_TF32);
+        print_flag(out, "backward", node->flags & FW_MATMUL_BACKWARD);
+        print_flag(out, "logits", node->flags & FW_MATMUL_LOGITS);
+        print_flag(out, "gelu", node->flags & FW_MATMUL_GELU);
+        print_flag(out, "packed", node->flags & FW_MATMUL_PACKED);
         if (node->op == FW_OP_MATMUL && node->scalar.real != 0) {
             fw_print(out->text, " times");
             print_real(out, FW_F64, node->scalar.real);
         }
         break;
     case FW_OP_CONVOLVE:
-        print_dims(out, " window ", node->exprs);
-        print_flag(out, "packed", node->number & FW_MATMUL_PACKED);
+        print_dims(out, " window ", node->window);
+        print_flag(out, "packed", node->flags & FW_MATMUL_PACKED);
         break;
     case FW_OP_ATTENTION:
     case FW_OP_ATTENTION_GRADIENT:
         fw_print(out->text, " scale");
-        print_real(out, FW_F64, node->scalar.real);
-        print_flag(out, "causal", node->number & FW_ATTENTION_CAUSAL);
-        print_flag(out, "bare", node->number & FW_ATTENTION_BARE);
+        print_real(out, FW_F64, node->scale);
+        print_flag(out, "causal", node->flags & FW_ATTENTION_CAUSAL);
+        print_flag(out, "bare", node->flags & FW_ATTENTION_BARE);
         break;
-    case FW_OP_ARGSORT: print_flag(out, "descending", node->number & FW_ARGSORT_DESCENDING); break;
-    case FW_OP_CALL: print_call(out, &out->graph->calls.at[node->number]); break;
+    case FW_OP_ARGSORT: print_flag(out, "descending", node->flags & FW_ARGSORT_DESCENDING); break;
+    case FW_OP_CALL: print_call(out, &out->graph->calls.at[node->call]); break;
     default: break;
     }
 }
 
 static void print_operands(const printer *out, const fw_node *node) {
-    const fw_window *windows = node->op == FW_OP_CALL ? out->graph->calls.at[node->number].windows : NULL;
+    const fw_window *windows = node->op == FW_OP_CALL ? out->graph->calls.at[node->call].windows : NULL;
     if (!node->operand_count && node->op != FW_OP_CALL) {
         return;
     }
@@ -197,8 +197,8 @@ static void print_type(const printer *out, const fw_node *node) {
     if (node->device != FW_CPU) {
         fw_print(out->text, "@cuda%u", node->device - 1);
     }
-    if (node->op == FW_OP_INPUT || node->op == FW_OP_PIN || node->op == FW_OP_RESULT) {
-        print_strides(out, node->shape, node->exprs);
+    if (fw_op_is(node->op, FW_STRIDED)) {
+        print_strides(out, node->shape, node->strides);
     }
 }
 
@@ -235,7 +235,7 @@ static void print_node(const printer *out, fw_value value) {
     }
     fw_print(out->text, "\n");
     if (node->op == FW_OP_CALL) {
-        print_bindings(out, &out->graph->calls.at[node->number].bindings, value);
+        print_bindings(out, &out->graph->calls.at[node->call].bindings, value);
     }
 }
 

@@ -70,27 +70,26 @@ fw_value fw_quantized_product(fw_graph *graph, fw_value factor, const fw_quantiz
     const fw_node *given = fw_node_of(graph, factor);
     fw_quantized operands = *weight;
     operands.parts[FW_QUANTIZED_FACTOR] = factor;
-    return fw_build(
-        graph,
-        (fw_node){.op = FW_OP_QUANTIZED,
-                  .dtype = given->dtype,
-                  .device = given->device,
-                  .number = flags | (weight->is_interleaved ? FW_QUANTIZED_INTERLEAVED : 0),
-                  .scalar.real = (double)weight->block,
-                  .shape = fw_dims_with(given->shape, 2,
-                                        flags & FW_QUANTIZED_UNTRANSPOSED ? weight->columns : weight->rows),
-                  .operand_count = weight->count,
-                  .operands = operands.parts});
+    return fw_build(graph, (fw_node){.op = FW_OP_QUANTIZED,
+                                     .dtype = given->dtype,
+                                     .device = given->device,
+                                     .flags = flags | (weight->is_interleaved ? FW_QUANTIZED_INTERLEAVED : 0),
+                                     .block_size = (double)weight->block,
+                                     .shape = fw_dims_with(given->shape, 2,
+                                                           flags & FW_QUANTIZED_UNTRANSPOSED ? weight->columns
+                                                                                             : weight->rows),
+                                     .operand_count = weight->count,
+                                     .operands = operands.parts});
 }
 
 fw_quantized fw_weight_of(const fw_graph *graph, const fw_node *product) {
     fw_expr sides[] = {product->shape.at[2], fw_shape_of(graph, product->operands[0]).at[2]};
-    bool is_untransposed = product->number & FW_QUANTIZED_UNTRANSPOSED;
+    bool is_untransposed = product->flags & FW_QUANTIZED_UNTRANSPOSED;
     fw_quantized weight = {.count = product->operand_count,
                            .rows = sides[is_untransposed],
                            .columns = sides[!is_untransposed],
-                           .block = (int64_t)product->scalar.real,
-                           .is_interleaved = product->number & FW_QUANTIZED_INTERLEAVED};
+                           .block = (int64_t)product->block_size,
+                           .is_interleaved = product->flags & FW_QUANTIZED_INTERLEAVED};
     for (uint32_t n = 0; n < weight.count; n++) {
         weight.parts[n] = product->operands[n];
     }

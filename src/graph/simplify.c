@@ -31,7 +31,7 @@ static fw_expr as_expr(fw_graph *graph, const fw_node *node) {
         node->scalar.integer > -(1 << 20)) {
         return fw_expr_int(graph->algebra, node->scalar.integer);
     }
-    return node->op == FW_OP_IOTA ? node->exprs.at[0] : FW_NONE;
+    return node->op == FW_OP_IOTA ? node->map.at[0] : FW_NONE;
 }
 
 // Keeps arithmetic on positions in the algebra, where a lookup by them can become a plain view.
@@ -135,7 +135,7 @@ static fw_value compute_then_broadcast(fw_graph *graph, const fw_node *node) {
         if (x->op != FW_OP_CONSTANT && x->op != FW_OP_IOTA && !fw_is_plain_view(x)) {
             return FW_NONE;
         }
-        varying |= fw_dims_variables(graph->algebra, x->exprs);
+        varying |= fw_dims_variables(graph->algebra, x->map);
     }
     fw_node small = *node;
     for (int dim = 0; dim < node->shape.rank; dim++) {
@@ -185,7 +185,7 @@ static fw_value absorb_indices(fw_graph *graph, const fw_node *node, uint32_t fi
     for (uint32_t k = 0; first + k < node->operand_count; k++) {
         fw_expr known = as_expr(graph, operand(graph, node, first + k));
         if (known == FW_NONE) {
-            fw_expr extent = fw_variable_extent(graph->algebra, node->exprs, FW_FIRST_INDIRECT + k);
+            fw_expr extent = fw_variable_extent(graph->algebra, node->map, FW_FIRST_INDIRECT + k);
             known = fw_indirect(graph, changed.operand_count - first, extent);
             operands[changed.operand_count++] = node->operands[first + k];
         }
@@ -194,7 +194,7 @@ static fw_value absorb_indices(fw_graph *graph, const fw_node *node, uint32_t fi
     if (changed.operand_count == node->operand_count) {
         return FW_NONE;
     }
-    changed.exprs = fw_dims_substitute(graph->algebra, node->exprs, values, FW_MAX_VARIABLES);
+    changed.map = fw_dims_substitute(graph->algebra, node->map, values, FW_MAX_VARIABLES);
     return fw_build(graph, changed);
 }
 
@@ -205,11 +205,11 @@ static bool is_identity(fw_graph *graph, fw_dims map, fw_dims from, fw_dims to) 
 static fw_value simplify_view(fw_graph *graph, const fw_node *node) {
     const fw_node *x = operand(graph, node, 0);
     bool is_gather = node->operand_count > 1;
-    if (!is_gather && is_identity(graph, node->exprs, node->shape, x->shape)) {
+    if (!is_gather && is_identity(graph, node->map, node->shape, x->shape)) {
         return node->operands[0];
     }
     if (!is_gather && x->op == FW_OP_SCATTER && !x->combine && x->operand_count == 2 &&
-        fw_dims_equal(x->exprs, node->exprs) && fw_dims_equal(operand(graph, x, 1)->shape, node->shape)) {
+        fw_dims_equal(x->map, node->map) && fw_dims_equal(operand(graph, x, 1)->shape, node->shape)) {
         return x->operands[1]; // It reads back just what was written.
     }
     bool is_leaf = x->op == FW_OP_CONSTANT || x->op == FW_OP_UNDEFINED || x->op == FW_OP_IOTA;
@@ -221,10 +221,10 @@ static fw_value simplify_view(fw_graph *graph, const fw_node *node) {
         }
         composed.operands = operands;
         composed.shape = node->shape;
-        composed.exprs = fw_dims_substitute(graph->algebra, x->exprs, node->exprs.at, node->exprs.rank);
+        composed.map = fw_dims_substitute(graph->algebra, x->map, node->map.at, node->map.rank);
         uint32_t cost = 0;
-        for (int dim = 0; dim < composed.exprs.rank; dim++) {
-            cost += fw_expr_cost(graph->algebra, composed.exprs.at[dim]);
+        for (int dim = 0; dim < composed.map.rank; dim++) {
+            cost += fw_expr_cost(graph->algebra, composed.map.at[dim]);
         }
         if (cost <= MAX_COMPOSED_COST) {
             return fw_build(graph, composed);
@@ -238,7 +238,7 @@ static fw_value simplify_scatter(fw_graph *graph, const fw_node *node) {
     if (fw_is_empty(values->shape)) {
         return node->operands[0];
     }
-    if (node->operand_count == 2 && is_identity(graph, node->exprs, values->shape, node->shape)) {
+    if (node->operand_count == 2 && is_identity(graph, node->map, values->shape, node->shape)) {
         return node->combine ? fw_binary(graph, node->combine, node->operands[0], node->operands[1])
                              : node->operands[1];
     }
@@ -265,19 +265,18 @@ static fw_value simplify_transfer(fw_graph *graph, const fw_node *node) {
         return node->operands[0];
     }
     x.device = node->device;
-    return x.op == FW_OP_CONSTANT || x.op == FW_OP_UNDEFINED || x.op == FW_OP_IOTA ? fw_build(graph, x)
-                                                                                   : FW_NONE;
+    return fw_op_is(x.op, FW_GENERATED) ? fw_build(graph, x) : FW_NONE;
 }
 
 static fw_value simplify(fw_graph *graph, const fw_node *node) {
-    bool is_hosts = node->op == FW_OP_INPUT || node->op == FW_OP_PIN || node->op >= FW_OP_CALL;
+    bool is_hosts = fw_op_is(node->op, FW_STRIDED | FW_FROM_HOST);
     if (!is_hosts && node->op != FW_OP_CONSTANT && fw_is_empty(node->shape)) {
         return filled(graph, node, (fw_scalar){0});
     }
     int64_t value = 0;
     switch (node->op) {
     case FW_OP_IOTA:
-        return fw_expr_is_int(graph->algebra, node->exprs.at[0], &value)
+        return fw_expr_is_int(graph->algebra, node->map.at[0], &value)
                    ? filled(graph, node, (fw_scalar){.integer = value})
                    : FW_NONE;
     case FW_OP_VIEW: return simplify_view(graph, node);

@@ -106,11 +106,11 @@ static void verify_pointwise(const verifier *check) {
     require_operands(check, arity, arity);
     fw_dtype from = operand(check, arity - 1)->dtype;
     require(check, accepts(node->op, from), "it does not accept this type");
-    bool has_condition = node->op == FW_OP_SELECT || node->op == FW_OP_CHECK;
+    bool has_condition = fw_op_is(node->op, FW_CONDITIONAL);
     for (uint32_t i = 0; i < arity; i++) {
         require_tensor(check, operand(check, i), has_condition && i == 0 ? FW_BOOL : from, node->shape);
     }
-    require(check, node->op != FW_OP_CHECK || node->number, "it names no fault");
+    require(check, node->op != FW_OP_CHECK || node->fault, "it names no fault");
     switch (node->op) {
     case FW_OP_CAST: break;
     case FW_OP_NARROW:
@@ -153,12 +153,12 @@ static void verify_variables(const verifier *check, fw_expr expr, const fw_dims 
 // The map has `rank` entries over `shape`, and the index operands start at `first_index`.
 static void verify_map(const verifier *check, int rank, fw_dims shape, uint32_t first_index) {
     const fw_node *node = check->node;
-    require(check, node->exprs.rank == rank, "its map has the wrong number of entries");
+    require(check, node->map.rank == rank, "its map has the wrong number of entries");
     for (uint32_t i = first_index; i < node->operand_count; i++) {
         require_tensor(check, operand(check, i), FW_I64, shape);
     }
     for (int dim = 0; dim < rank; dim++) {
-        verify_variables(check, node->exprs.at[dim], &shape, node->operand_count - first_index);
+        verify_variables(check, node->map.at[dim], &shape, node->operand_count - first_index);
     }
 }
 
@@ -166,10 +166,9 @@ static void verify_input(const verifier *check) {
     const fw_node *node = check->node;
     const fw_graph *graph = check->graph;
     require_operands(check, 0, 0);
-    require(check,
-            node->number < graph->inputs.count && graph->inputs.at[node->number].value == check->number,
+    require(check, node->input < graph->inputs.count && graph->inputs.at[node->input].value == check->number,
             "it is not among the graph's inputs");
-    require_strides(check, node->shape, node->exprs);
+    require_strides(check, node->shape, node->strides);
 }
 
 static void verify_leaf(const verifier *check) {
@@ -204,9 +203,9 @@ static void verify_reduce(const verifier *check) {
     require_operands(check, 1, 1);
     require_combine(check);
     const fw_node *x = operand(check, 0);
-    require(check, node->number >> x->shape.rank == 0, "it reduces a missing dimension");
+    require(check, node->reduced_dims >> x->shape.rank == 0, "it reduces a missing dimension");
     fw_dims shape = x->shape;
-    for (uint32_t dims = node->number; dims; dims &= dims - 1) {
+    for (uint32_t dims = node->reduced_dims; dims; dims &= dims - 1) {
         shape.at[__builtin_ctz(dims)] = FW_ONE;
     }
     require_tensor(check, node, x->dtype, shape);
@@ -237,7 +236,7 @@ static void verify_same_tensor(const verifier *check) {
 
 static void verify_pin(const verifier *check) {
     verify_same_tensor(check);
-    require_strides(check, check->node->shape, check->node->exprs);
+    require_strides(check, check->node->shape, check->node->strides);
 }
 
 static void verify_transfer(const verifier *check) {
@@ -268,7 +267,7 @@ static void verify_quantized(const verifier *check) {
             "it needs one matrix of floats");
     require_tensor(check, operand(check, 0), node->dtype,
                    fw_dims_with(node->shape, 2, operand(check, 0)->shape.at[2]));
-    require(check, node->scalar.real >= 1 && node->scalar.real <= INT32_MAX,
+    require(check, node->block_size >= 1 && node->block_size <= INT32_MAX,
             "its size of block is out of range");
     fw_quantized weight = fw_weight_of(check->graph, node);
     bool has_table = weight.count > FW_QUANTIZED_TABLE;
@@ -310,7 +309,7 @@ static void verify_convolve(const verifier *check) {
     const fw_node *node = check->node;
     require_operands(check, 2, 3);
     require_single_on_the_cpu(check);
-    require(check, node->shape.rank == 4 && node->exprs.rank == FW_WINDOW_FACTS,
+    require(check, node->shape.rank == 4 && node->window.rank == FW_WINDOW_FACTS,
             "it needs two dimensions of pixels");
     const fw_expr *image = operand(check, 0)->shape.at;
     const fw_expr *weights = operand(check, 1)->shape.at;
@@ -324,7 +323,7 @@ static void verify_convolve(const verifier *check) {
     for (int n = 0; n < FW_WINDOW_FACTS; n++) {
         int64_t fact = 0;
         require(check,
-                fw_expr_is_int(check->algebra, node->exprs.at[n], &fact) && fact <= INT32_MAX &&
+                fw_expr_is_int(check->algebra, node->window.at[n], &fact) && fact <= INT32_MAX &&
                     fact >= (n / 2 != FW_WINDOW_PADDING / 2),
                 "its window is out of range");
     }
@@ -369,7 +368,7 @@ static void require_attended(const verifier *check, fw_dims shape, uint32_t mask
 static void verify_attention(const verifier *check) {
     require_operands(check, 3, 5);
     require_attended(check, check->node->shape, 3);
-    if (check->node->operand_count == 5 || check->node->number & FW_ATTENTION_BARE) {
+    if (check->node->operand_count == 5 || check->node->flags & FW_ATTENTION_BARE) {
         require_single_on_the_cpu(check);
     }
     if (check->node->operand_count == 5) {
@@ -411,8 +410,7 @@ static void verify_argsort(const verifier *check) {
 static void verify_host_tensor(const verifier *check, fw_value value, const fw_window *window) {
     require(check, value < check->graph->nodes.count, "its node is missing");
     fw_op op = fw_node_of(check->graph, value)->op;
-    require(check, op == FW_OP_INPUT || op == FW_OP_PIN || op == FW_OP_RESULT,
-            "the host sees only inputs, pins and results");
+    require(check, fw_op_is(op, FW_STRIDED), "the host sees only inputs, pins and results");
     if (window->is_view) {
         require_sizes(check, window->sizes);
         require_strides(check, window->sizes, window->strides);
@@ -427,8 +425,8 @@ static void verify_binding(const verifier *check, const fw_binding *binding, uin
 
 static void verify_call(const verifier *check) {
     const fw_node *node = check->node;
-    require(check, node->number < check->graph->calls.count, "it is not among the graph's calls");
-    const fw_call *call = &check->graph->calls.at[node->number];
+    require(check, node->call < check->graph->calls.count, "it is not among the graph's calls");
+    const fw_call *call = &check->graph->calls.at[node->call];
     for (uint32_t i = 0; i < node->operand_count; i++) {
         verify_host_tensor(check, node->operands[i], &call->windows[i]);
     }
@@ -444,9 +442,9 @@ static void verify_result(const verifier *check) {
     const fw_node *node = check->node;
     require_operands(check, 1, 1);
     require(check, operand(check, 0)->op == FW_OP_CALL, "its operand is not a call");
-    require(check, node->number < check->graph->calls.at[operand(check, 0)->number].result_count,
+    require(check, node->result < check->graph->calls.at[operand(check, 0)->call].result_count,
             "its call has no such result");
-    require_strides(check, node->shape, node->exprs);
+    require_strides(check, node->shape, node->strides);
 }
 
 static void verify_node(const verifier *check) {
@@ -473,8 +471,8 @@ static void verify_node(const verifier *check) {
                                                                  [FW_OP_CALL] = verify_call,
                                                                  [FW_OP_RESULT] = verify_result};
     const fw_node *node = check->node;
-    bool is_hosts = node->op == FW_OP_INPUT || node->op == FW_OP_CALL || node->op == FW_OP_RESULT;
-    bool combines = (node->op >= FW_OP_SCATTER && node->op <= FW_OP_SEGMENTS) || node->op == FW_OP_SCAN;
+    bool is_hosts = fw_op_is(node->op, FW_FROM_HOST);
+    bool combines = fw_op_is(node->op, FW_COMBINING);
     require_sizes(check, node->shape);
     require(check, node->device < FW_MAX_DEVICES, "its device is out of range");
     require(check, is_hosts || node->dtype < FW_OPAQUE, "only the host makes opaque values");
@@ -501,7 +499,7 @@ static const fw_node *require_input(const verifier *check, uint32_t number) {
 static void verify_argument(const verifier *check) {
     if (check->graph->inputs.at[check->number].value != FW_NONE) {
         const fw_node *node = require_input(check, check->number);
-        require(check, node->op == FW_OP_INPUT && node->number == check->number, "its node is another's");
+        require(check, node->op == FW_OP_INPUT && node->input == check->number, "its node is another's");
     }
 }
 
@@ -537,7 +535,7 @@ void fw_graph_verify(const fw_graph *graph) {
     verifier check = {.graph = graph, .algebra = graph->algebra, .part = "node"};
     for (check.number = 0; check.number < graph->nodes.count; check.number++) {
         const fw_node *node = fw_node_of(graph, check.number);
-        require(&check, node->op > FW_OP_NONE && node->op < FW_OP_COUNT, "it has no operator");
+        require(&check, node->op != FW_OP_NONE && node->op < FW_OP_COUNT, "it has no operator");
         check.node = node;
         verify_node(&check);
         check.node = NULL;

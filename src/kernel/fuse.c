@@ -77,7 +77,7 @@ static fw_dims frame_reduction(fw_algebra *algebra, const fw_job *job, fw_group 
     fw_dims reduced = job->domain;
     for (int dim = 0; dim < kept.rank; dim++) {
         reduced.at[dim] =
-            (fw_is_ragged(job) ? dim == 1 : job->node->number >> dim & 1) ? reduced.at[dim] : FW_ONE;
+            (fw_is_ragged(job) ? dim == 1 : job->node->reduced_dims >> dim & 1) ? reduced.at[dim] : FW_ONE;
     }
     group->rows = fw_dims_product(algebra, kept);
     group->columns = fw_dims_product(algebra, reduced);
@@ -189,13 +189,13 @@ static bool shares_a_read(const fw_group *group, const fw_job *job) {
 // The group of a product of the same left factor, which this one has joined, or FW_NONE.
 static uint32_t join_product(fw_schedule *schedule, fw_map *products, const fw_job *job, uint32_t earliest) {
     const fw_node *node = job->node;
-    if (job->kind != FW_JOB_ROUTINE || node->op > FW_OP_QUANTIZED || node->shape.at[0] != FW_ONE ||
-        !schedule->settings->traits[node->device]->joins_products ||
+    if (job->kind != FW_JOB_ROUTINE || (node->op != FW_OP_MATMUL && node->op != FW_OP_QUANTIZED) ||
+        node->shape.at[0] != FW_ONE || !schedule->settings->traits[node->device]->joins_products ||
         !fw_is_enabled(schedule->settings, "siblings") ||
         fw_dims_hint(schedule->algebra, node->shape) > LARGEST_SIBLING) {
         return FW_NONE;
     }
-    uint32_t key[8] = {node->op, node->operands[0], node->operand_count, node->number,
+    uint32_t key[8] = {node->op, node->operands[0], node->operand_count, node->flags,
                        node->op == FW_OP_MATMUL ? node->shape.at[2] : 0};
     memcpy(&key[6], &node->scalar, sizeof node->scalar);
     uint32_t *known = fw_map_slot(schedule->context, products, key, sizeof key);
@@ -250,7 +250,8 @@ void fw_fuse_jobs(fw_schedule *schedule) {
     schedule->last_reads = FW_NEW(schedule->context, uint32_t, schedule->buffers.count);
     for (uint32_t n = 0; n < schedule->jobs.count; n++) {
         const fw_job *job = &schedule->jobs.at[n];
-        bool is_piece = job->kind == FW_JOB_SCATTER && job->node->number; // It need not wait for its fellows.
+        bool is_piece =
+            job->kind == FW_JOB_SCATTER && job->node->is_piece; // It need not wait for its fellows.
         uint32_t after = after_barrier;
         for (uint32_t i = 0; i < job->reads.count; i++) {
             after = FW_MAX(after, after_write[job->reads.at[i]]);
@@ -275,7 +276,7 @@ void fw_fuse_jobs(fw_schedule *schedule) {
             }
         }
         // Nothing moves above a call that reveals a size, or that may raise.
-        const fw_call *call = job->kind == FW_JOB_CALL ? &schedule->graph->calls.at[job->node->number] : NULL;
+        const fw_call *call = job->kind == FW_JOB_CALL ? &schedule->graph->calls.at[job->node->call] : NULL;
         after_barrier = call && (call->bindings.count || call->has_effects) ? group + 1 : after_barrier;
     }
 }

@@ -46,7 +46,7 @@ void fw_update_in_place(fw_schedule *schedule) {
     uint32_t after_guards = 0;
     for (uint32_t n = 0; n < schedule->jobs.count; n++) {
         const fw_job *job = &schedule->jobs.at[n];
-        if (job->kind == FW_JOB_CALL && schedule->graph->calls.at[job->node->number].is_guard) {
+        if (job->kind == FW_JOB_CALL && schedule->graph->calls.at[job->node->call].is_guard) {
             after_guards = n + 1;
         }
         for (uint32_t i = 0; i < job->reads.count; i++) {

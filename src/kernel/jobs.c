@@ -61,7 +61,7 @@ static void define(fw_schedule *schedule, fw_value value) {
 static void add_scatter(fw_schedule *schedule, fw_value value) {
     fw_job job = {.kind = FW_JOB_SCATTER, .node = fw_node_of(schedule->graph, value)};
     copy_to(schedule, job.node->operands[0], &schedule->places[value]);
-    if (job.node->number && lives_in(schedule, job.node->operands[1], schedule->places[value].buffer)) {
+    if (job.node->is_piece && lives_in(schedule, job.node->operands[1], schedule->places[value].buffer)) {
         return;
     }
     fw_describe_job(schedule, &job, job.node->operands[1], false);

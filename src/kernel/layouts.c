@@ -20,7 +20,7 @@ fw_place fw_add_temporary(fw_schedule *schedule, const fw_node *node, fw_dims st
 
 // The place of a view whose base has these strides, if the view is strided too.
 static fw_place view_place(fw_algebra *algebra, const fw_node *view, fw_place base) {
-    fw_place place = {base.buffer, view->shape, fw_address(algebra, view->exprs, base.strides)};
+    fw_place place = {base.buffer, view->shape, fw_address(algebra, view->map, base.strides)};
     for (int dim = 0; dim < view->shape.rank; dim++) {
         if (!fw_expr_linear(algebra, place.offset, (uint32_t)dim, &place.strides.at[dim], &place.offset) ||
             fw_expr_variables(algebra, place.strides.at[dim]) ||
@@ -98,13 +98,13 @@ static bool unview_strides(const fw_schedule *schedule, const fw_node *view, fw_
     }
     int64_t keys[FW_MAX_RANK] = {0};
     for (int dim = 0; dim < shape.rank; dim++) {
-        for (uint64_t used = fw_expr_variables(algebra, view->exprs.at[dim]); used; used &= used - 1) {
+        for (uint64_t used = fw_expr_variables(algebra, view->map.at[dim]); used; used &= used - 1) {
             keys[dim] = FW_MAX(keys[dim], fw_expr_hint(algebra, strides->at[__builtin_ctzll(used)]));
         }
     }
     fw_expr wanted = fw_address(algebra, fw_dims_index(algebra, view->shape), *strides);
     *strides = fw_dense_strides(algebra, shape, fw_order_by(keys, shape.rank));
-    return fw_address(algebra, view->exprs, *strides) == wanted;
+    return fw_address(algebra, view->map, *strides) == wanted;
 }
 
 // Has a value computed right into a place, unless it already has one or cannot go there.
@@ -113,7 +113,7 @@ static bool settle(fw_schedule *schedule, fw_value value, fw_place place) {
     if (fw_is_plain_view(node)) {
         return unview_strides(schedule, node, &place.strides) && settle(schedule, node->operands[0], place);
     }
-    bool is_leaf = node->op >= FW_OP_CONSTANT && node->op <= FW_OP_IOTA; // Better computed than loaded.
+    bool is_leaf = fw_op_is(node->op, FW_GENERATED); // Better computed than loaded.
     bool is_fixed = fw_is_routine(node->op) || node->op == FW_OP_TRANSFER;
     if (is_leaf || schedule->places[value].buffer != FW_NONE ||
         (is_fixed && !fw_suits_routine(schedule, node, 0, &place))) {
@@ -133,7 +133,7 @@ static void settle_piece(fw_schedule *schedule, fw_value value, const uint32_t *
     const fw_node *product = fw_node_of(graph, base);
     fw_value below = node->operands[0];
     for (int n = 0; n < MOST_PIECES && fw_node_of(graph, below)->op == FW_OP_SCATTER && users[below] == 1 &&
-                    fw_node_of(graph, below)->number;
+                    fw_node_of(graph, below)->is_piece;
          n++) {
         below = fw_node_of(graph, below)->operands[0];
     }
@@ -146,7 +146,7 @@ static void settle_piece(fw_schedule *schedule, fw_value value, const uint32_t *
                                   fw_dense_strides(algebra, product->shape, fw_row_major()));
     fw_dims index = fw_unflatten(algebra, position, fw_shape_of(graph, node->operands[1]), fw_row_major());
     fw_node window = {.shape = product->shape,
-                      .exprs = fw_dims_substitute(algebra, node->exprs, index.at, (uint32_t)index.rank)};
+                      .map = fw_dims_substitute(algebra, node->map, index.at, (uint32_t)index.rank)};
     settle(schedule, base, view_place(algebra, &window, schedule->places[value]));
 }
 
@@ -170,7 +170,7 @@ static void settle_scatter(fw_schedule *schedule, fw_value value, const uint32_t
     if (is_private) {
         settle(schedule, base, schedule->places[value]);
     }
-    if (node->number) {
+    if (node->is_piece) {
         settle_piece(schedule, value, users);
     }
 }
@@ -208,14 +208,14 @@ static void place_host_tensors(fw_schedule *schedule) {
     const fw_graph *graph = schedule->graph;
     for (fw_value value = 0; value < graph->nodes.count; value++) {
         const fw_node *node = fw_node_of(graph, value);
-        if (node->op == FW_OP_INPUT || node->op == FW_OP_RESULT || node->op == FW_OP_PIN) {
+        if (fw_op_is(node->op, FW_STRIDED)) {
             fw_buffer_kind kind = node->op == FW_OP_RESULT ? FW_BUFFER_RESULT : FW_BUFFER_PIN;
             kind = node->op == FW_OP_INPUT ? FW_BUFFER_INPUT : kind;
             schedule->places[value] = (fw_place){
-                fw_add_buffer(schedule, kind, node, node->shape, node->exprs), node->exprs, FW_ZERO};
+                fw_add_buffer(schedule, kind, node, node->shape, node->strides), node->strides, FW_ZERO};
         }
         if (node->op == FW_OP_INPUT) {
-            schedule->input_buffers[node->number] = schedule->places[value].buffer;
+            schedule->input_buffers[node->input] = schedule->places[value].buffer;
         }
     }
 }

@@ -26,13 +26,13 @@ static fw_dims apply_map(describer *describe, const fw_node *node, uint32_t firs
     for (uint32_t k = 0; first + k < node->operand_count; k++) {
         uint32_t source = element(describe, node->operands[first + k], index);
         uint32_t number = FW_FIRST_INDIRECT + describe->indirect_count++;
-        fw_expr extent = fw_variable_extent(describe->algebra, node->exprs, FW_FIRST_INDIRECT + k);
+        fw_expr extent = fw_variable_extent(describe->algebra, node->map, FW_FIRST_INDIRECT + k);
         add_part(
             describe,
             (fw_part){.kind = FW_PART_INDIRECT, .number = number, .operand_count = 1, .operands = {source}});
         values[FW_FIRST_INDIRECT + k] = fw_expr_variable(describe->algebra, number, extent);
     }
-    return fw_dims_substitute(describe->algebra, node->exprs, values, FW_MAX_VARIABLES);
+    return fw_dims_substitute(describe->algebra, node->map, values, FW_MAX_VARIABLES);
 }
 
 static uint32_t compute(describer *describe, const fw_node *node, const fw_dims *index) {
@@ -51,7 +51,7 @@ static uint32_t compute(describer *describe, const fw_node *node, const fw_dims 
         part = (fw_part){.kind = FW_PART_APPLY,
                          .op = node->op,
                          .dtype = node->dtype,
-                         .number = node->number,
+                         .number = node->fault,
                          .operand_count = node->operand_count};
         part.origin = node->origin;
         for (uint32_t i = 0; i < node->operand_count; i++) {

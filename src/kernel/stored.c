@@ -68,7 +68,7 @@ static uint8_t *find_innermost(const fw_graph *graph) {
 }
 
 static bool varies_along_rows(const chooser *choice, fw_value view) {
-    return fw_dims_variables(choice->graph->algebra, fw_node_of(choice->graph, view)->exprs) >>
+    return fw_dims_variables(choice->graph->algebra, fw_node_of(choice->graph, view)->map) >>
                choice->innermost[view] &
            1;
 }

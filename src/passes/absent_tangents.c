@@ -66,7 +66,7 @@ fw_graph *fw_without_tangents(const fw_graph *backward, const bool *is_present, 
             const fw_node *operand = fw_node_of(backward, node->operands[i]);
             fw_value *copy = &copies[node->operands[i]];
             if (operand->op == FW_OP_INPUT && *copy != inputs[node->operands[i]]) {
-                *copy = fw_pin(out, zeros_like(out, operand), operand->exprs, 0); // The host needs memory.
+                *copy = fw_pin(out, zeros_like(out, operand), operand->strides, 0); // The host needs memory.
             }
         }
         inputs[value] = copies[value] =
@@ -114,12 +114,12 @@ bool *fw_inputs_read(fw_context *context, const fw_graph *backward, const bool *
     bool *is_read = FW_NEW(context, bool, backward->inputs.count);
     for (fw_value value = backward->nodes.count; value-- > 0;) {
         const fw_node *node = fw_node_of(backward, value);
-        const fw_call *call = node->op == FW_OP_CALL ? &backward->calls.at[node->number] : NULL;
+        const fw_call *call = node->op == FW_OP_CALL ? &backward->calls.at[node->call] : NULL;
         if (!is_live[value] && !(call && (call->has_effects || call->bindings.count))) {
             continue;
         }
         if (node->op == FW_OP_INPUT) {
-            is_read[node->number] = true;
+            is_read[node->input] = true;
         }
         fw_value term = remaining_term(node, sources);
         for (uint32_t i = 0; i < node->operand_count; i++) {

@@ -17,13 +17,13 @@ bool *fw_find_logits(const fw_graph *graph) {
     for (fw_value value = graph->nodes.count; value-- > 0;) {
         const fw_node *node = fw_node_of(graph, value);
         if (node->op == FW_OP_REDUCE && node->combine == FW_OP_MAX &&
-            node->number << 1 == 1U << node->shape.rank) {
+            node->reduced_dims << 1 == 1U << node->shape.rank) {
             nearness[node->operands[0]] = DEEPEST_SEARCH;
         }
         for (uint32_t i = 0; nearness[value] && fw_is_inlinable(node) && i < node->operand_count; i++) {
             nearness[node->operands[i]] = FW_MAX(nearness[node->operands[i]], nearness[value] - 1);
         }
-        is_logits[value] = node->op == FW_OP_MATMUL && (nearness[value] || node->number & FW_MATMUL_LOGITS) &&
+        is_logits[value] = node->op == FW_OP_MATMUL && (nearness[value] || node->flags & FW_MATMUL_LOGITS) &&
                            node->shape.at[0] == FW_ONE && chunks_in(graph, value) > 1 &&
                            fw_expr_hint(graph->algebra, node->shape.at[2]) >
                                2 * fw_expr_hint(graph->algebra, fw_shape_of(graph, node->operands[0]).at[2]);
@@ -68,7 +68,7 @@ static fw_value block_of_logits(cutter *c, const fw_node *node, fw_dims shape, f
             fw_expr_substitute(algebra, map.at[i ? 2 : 1], (fw_expr[]){index.at[dim], index.at[dim]}, 2);
         operands[i] = fw_view(c->graph, c->copies[node->operands[i]], sides[i], index);
     }
-    uint32_t flags = node->number & ~(uint32_t)FW_MATMUL_LOGITS;
+    uint32_t flags = node->flags & ~(uint32_t)FW_MATMUL_LOGITS;
     return fw_reshape(c->graph, fw_matmul(c->graph, operands[0], operands[1], operands[2], flags), shape);
 }
 
@@ -87,7 +87,7 @@ static fw_value whole_rows(cutter *c, fw_value value, fw_expr rows, fw_dims map)
 static fw_value build_block(cutter *c, fw_value value, fw_dims shape, fw_dims map) {
     fw_graph *graph = c->graph;
     fw_node node = *fw_node_of(c->source, value);
-    fw_dims inner = fw_dims_substitute(c->algebra, node.exprs, map.at, (uint32_t)map.rank);
+    fw_dims inner = fw_dims_substitute(c->algebra, node.map, map.at, (uint32_t)map.rank);
     if (value == c->logits) {
         return block_of_logits(c, &node, shape, map);
     }
@@ -104,7 +104,7 @@ static fw_value build_block(cutter *c, fw_value value, fw_dims shape, fw_dims ma
         graph->origin = node.origin;
         return fw_build(graph, node);
     }
-    if (node.op == FW_OP_REDUCE && node.number << 1 == 1U << node.shape.rank) {
+    if (node.op == FW_OP_REDUCE && node.reduced_dims << 1 == 1U << node.shape.rank) {
         fw_value rows = whole_rows(c, node.operands[0], shape.at[0], map);
         return fw_broadcast(graph, fw_reduce(graph, node.combine, rows, 1U << 1), shape);
     }
@@ -198,7 +198,7 @@ static fw_value extend_product(cutter *c, const fw_node *node, fw_value whole, i
     bool is_summed = cut == 2 - (int)side;
     fw_value other = c->copies[node->operands[1 - side]];
     factors[1 - side] = is_summed ? fw_slice(graph, other, 3 - cut, covered.start, covered.length) : other;
-    fw_value part = fw_matmul(graph, factors[0], factors[1], FW_NONE, node->number);
+    fw_value part = fw_matmul(graph, factors[0], factors[1], FW_NONE, node->flags);
     return is_summed ? add_part(c, FW_OP_ADD, whole, part)
                      : put_part(c, whole, node->shape, part, cut, covered);
 }

@@ -17,7 +17,7 @@ fw_value fw_decompose_attention(const fw_rewriter *at, const fw_node *node) {
         return FW_NONE;
     }
     fw_value mask = node->operand_count > 3 ? in[3] : FW_NONE;
-    fw_value scores = fw_attention_scores(graph, in[0], in[1], mask, node->scalar.real, node->number);
+    fw_value scores = fw_attention_scores(graph, in[0], in[1], mask, node->scale, node->flags);
     fw_value weights = fw_narrow(graph, fw_attention_weights(graph, scores), node->dtype);
     return fw_matmul_heads(graph, weights, in[2]);
 }

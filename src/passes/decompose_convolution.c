@@ -15,7 +15,7 @@ fw_value fw_decompose_convolution(fw_graph *graph, const fw_node *node) {
                 fw_expr_add(algebra, fw_expr_mul(algebra, index.at[0], weights.at[2]), index.at[6]));
     fw_value is_inside = fw_constant(graph, FW_BOOL, node->device, shape, (fw_scalar){.integer = 1});
     for (int dim = 0; dim < 2; dim++) {
-        const fw_expr *window = node->exprs.at + dim;
+        const fw_expr *window = node->window.at + dim;
         fw_expr place =
             fw_expr_add(algebra, fw_expr_mul(algebra, index.at[2 + dim], window[FW_WINDOW_STRIDE]),
                         fw_expr_mul(algebra, index.at[4 + dim], window[FW_WINDOW_DILATION]));

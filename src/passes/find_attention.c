@@ -34,12 +34,12 @@ static fw_value of_each_row(const fw_rewriter *at, fw_value value) {
     }
     const fw_node *view = node_at(at, value);
     fw_dims map = fw_dims_with(fw_dims_index(at->graph->algebra, view->shape), view->shape.rank - 1, FW_ZERO);
-    return fw_dims_equal(view->exprs, map) ? base : FW_NONE;
+    return fw_dims_equal(view->map, map) ? base : FW_NONE;
 }
 
 static bool reduces_rows(const fw_rewriter *at, fw_value value, fw_op combine, fw_value x) {
     return inside(at, value, FW_OP_REDUCE, 1, 0) == x && node_at(at, value)->combine == combine &&
-           node_at(at, value)->number == 1U << (node_at(at, x)->shape.rank - 1);
+           node_at(at, value)->reduced_dims == 1U << (node_at(at, x)->shape.rank - 1);
 }
 
 static bool is_constant(const fw_rewriter *at, fw_value value) {
@@ -67,7 +67,7 @@ static bool find_product(const fw_rewriter *at, fw_value value, uint32_t users, 
         const fw_node *node = node_at(at, value);
         if (node->op == FW_OP_MATMUL) {
             found->product = value;
-            return node->operand_count == 2 && !node->number && isfinite((float)found->scale);
+            return node->operand_count == 2 && !node->flags && isfinite((float)found->scale);
         }
         bool is_left = node->op == FW_OP_MUL && is_constant(at, node->operands[0]);
         if ((node->op == FW_OP_MUL || node->op == FW_OP_DIV) && is_constant(at, node->operands[!is_left])) {
@@ -102,14 +102,14 @@ static bool find_scoring(const fw_rewriter *at, fw_value x, scoring *found) {
 static fw_value inverted(fw_graph *graph, fw_value mask) {
     fw_node node = *fw_node_of(graph, mask);
     return fw_is_plain_view(&node)
-               ? fw_view(graph, fw_unary(graph, FW_OP_NOT, node.operands[0]), node.shape, node.exprs)
+               ? fw_view(graph, fw_unary(graph, FW_OP_NOT, node.operands[0]), node.shape, node.map)
                : fw_unary(graph, FW_OP_NOT, mask);
 }
 
 fw_value fw_find_attention(const fw_rewriter *at, const fw_node *node) {
     fw_graph *graph = at->graph;
     if (node->op != FW_OP_MATMUL || !at->traits->takes_bare_attention || node->dtype != FW_F32 ||
-        node->operand_count != 2 || node->number) {
+        node->operand_count != 2 || node->flags) {
         return FW_NONE;
     }
     fw_value left = node_at(at, at->value)->operands[0];
@@ -152,8 +152,8 @@ fw_value fw_find_attention(const fw_rewriter *at, const fw_node *node) {
     fw_value result = fw_build(graph, (fw_node){.op = FW_OP_ATTENTION,
                                                 .dtype = FW_F32,
                                                 .device = node->device,
-                                                .number = FW_ATTENTION_BARE,
-                                                .scalar.real = found.scale,
+                                                .flags = FW_ATTENTION_BARE,
+                                                .scale = found.scale,
                                                 .shape = fw_dims_with(scores, 3, node->shape.at[2]),
                                                 .operand_count = count,
                                                 .operands = operands});

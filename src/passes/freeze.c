@@ -21,9 +21,10 @@ static int64_t *find_fixed(const fw_graph *graph, const bool *is_weight) {
     int64_t *sources = FW_NEW(graph->context, int64_t, graph->nodes.count);
     for (fw_value value = 0; value < graph->nodes.count; value++) {
         const fw_node *node = fw_node_of(graph, value);
-        bool is_fixed =
-            node->op < FW_OP_CALL && node->op != FW_OP_CHECK && (node->op != FW_OP_PIN || !node->number) &&
-            (node->op != FW_OP_INPUT || is_weight[node->number]) && has_constant_sizes(graph, node);
+        bool is_fixed = node->op != FW_OP_CALL && node->op != FW_OP_RESULT && node->op != FW_OP_CHECK &&
+                        (node->op != FW_OP_PIN || !node->pin) &&
+                        (node->op != FW_OP_INPUT || is_weight[node->input]) &&
+                        has_constant_sizes(graph, node);
         int64_t count = is_fixed ? fw_dims_hint(graph->algebra, node->shape) : 0;
         sources[value] = node->op == FW_OP_INPUT ? count : 0;
         for (uint32_t i = 0; i < node->operand_count; i++) {
@@ -59,7 +60,8 @@ typedef struct {
 static fw_value hand_over(freezer *f, fw_value early, fw_order order) {
     fw_graph *once = f->result.once;
     fw_node node = *fw_node_of(once, early);
-    fw_dims strides = node.op == FW_OP_PIN ? node.exprs : fw_dense_strides(once->algebra, node.shape, order);
+    fw_dims strides =
+        node.op == FW_OP_PIN ? node.strides : fw_dense_strides(once->algebra, node.shape, order);
     fw_value pin = node.op == FW_OP_PIN ? early : fw_pin(once, early, strides, 0);
     FW_PUSH(once->context, once->outputs, (fw_output){.value = pin, .size = FW_NONE});
     return fw_input_tensor(f->result.rest, node.dtype, node.device, node.shape, strides);
@@ -94,7 +96,7 @@ static fw_value with_packed_weights(freezer *f, const fw_node *node) {
     fw_value operands[] = {f->late[node->operands[0]], f->packs[weights],
                            node->operand_count > 2 ? f->late[node->operands[2]] : FW_NONE};
     fw_node product = *node;
-    product.number |= FW_MATMUL_PACKED;
+    product.flags |= FW_MATMUL_PACKED;
     product.operands = operands;
     f->result.rest->origin = node->origin;
     return fw_build(f->result.rest, product);

@@ -29,7 +29,7 @@ static bool find_product(const fw_rewriter *at, fw_value value, fw_dtype dtype, 
     fw_value base = fw_before_reshape(at->source, narrow);
     found->node = *fw_node_of(at->graph, fw_before_reshape(at->graph, at->copies[base]));
     if ((base != narrow && at->users[base] != 1) || found->node.op != FW_OP_MATMUL ||
-        found->node.number & FW_MATMUL_GELU || fw_dtype_of(at->graph, found->node.operands[0]) != dtype ||
+        found->node.flags & FW_MATMUL_GELU || fw_dtype_of(at->graph, found->node.operands[0]) != dtype ||
         !fw_expr_proves_le(at->graph->algebra, FW_ONE,
                            fw_shape_of(at->graph, found->node.operands[0]).at[2])) {
         return false;
@@ -62,7 +62,7 @@ static fw_value unscaled(fw_graph *graph, fw_node *matmul, fw_value factor) {
     if (x == FW_NONE || !scale(matmul, fw_node_of(graph, node->operands[1]))) {
         return factor;
     }
-    return fw_is_plain_view(view) ? fw_view(graph, x, view->shape, view->exprs) : x;
+    return fw_is_plain_view(view) ? fw_view(graph, x, view->shape, view->map) : x;
 }
 
 // A vector that a value only repeats along the last dimension, in the given type.
@@ -71,7 +71,7 @@ static fw_value bias_of(const fw_rewriter *at, fw_value value, const fw_node *ma
     const fw_node *view = fw_node_of(graph, at->copies[value]);
     int last = view->shape.rank - 1;
     if (!fw_is_plain_view(view) || last < 0 || view->shape.at[last] != matmul->shape.at[2] ||
-        fw_dims_variables(graph->algebra, view->exprs) != UINT64_C(1) << last) {
+        fw_dims_variables(graph->algebra, view->map) != UINT64_C(1) << last) {
         return FW_NONE;
     }
     fw_value vector = unwidened(graph, view->operands[0], matmul->dtype);
@@ -80,7 +80,7 @@ static fw_value bias_of(const fw_rewriter *at, fw_value value, const fw_node *ma
     index[last] = fw_dims_index(graph->algebra, shape).at[0];
     return vector == FW_NONE ? FW_NONE
                              : fw_view(graph, vector, shape,
-                                       fw_dims_substitute(graph->algebra, view->exprs, index, FW_MAX_RANK));
+                                       fw_dims_substitute(graph->algebra, view->map, index, FW_MAX_RANK));
 }
 
 // Only another product is sure to lie in memory as this one's result will.
@@ -132,7 +132,7 @@ static fw_value fuse_result(const fw_rewriter *at, const fw_node *node) {
     // The library's tanh is only good enough for the half types.
     fw_value x = fw_is_half(node->dtype) ? fw_gelu_operand(at->source, at->users, value) : FW_NONE;
     if (x != FW_NONE && find_product(at, x, node->dtype, &p) && !has_addend(at->graph, &p)) {
-        p.node.number |= FW_MATMUL_GELU;
+        p.node.flags |= FW_MATMUL_GELU;
         return fw_build(at->graph, p.node);
     }
     x = arithmetic->operands[0];

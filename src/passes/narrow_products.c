@@ -12,13 +12,13 @@ static fw_ids pieces_of(fw_graph *graph, fw_value x) {
     int last = shape.rank - 1;
     fw_ids pieces = {0};
     fw_expr start = shape.at[last];
-    for (const fw_node *node = fw_node_of(graph, x); node->op == FW_OP_SCATTER && node->number;
+    for (const fw_node *node = fw_node_of(graph, x); node->op == FW_OP_SCATTER && node->is_piece;
          node = fw_node_of(graph, node->operands[0])) {
         fw_dims own = fw_shape_of(graph, node->operands[1]);
         fw_dims map = fw_dims_index(algebra, own);
         start = fw_expr_sub(algebra, start, own.at[last]);
         if (!fw_dims_equal(own, fw_dims_with(shape, last, own.at[last])) ||
-            !fw_dims_equal(node->exprs, fw_dims_with(map, last, fw_expr_add(algebra, map.at[last], start)))) {
+            !fw_dims_equal(node->map, fw_dims_with(map, last, fw_expr_add(algebra, map.at[last], start)))) {
             start = FW_NONE;
             break;
         }
@@ -96,7 +96,7 @@ static fw_value narrow(const fw_rewriter *at, const fw_node *node, int64_t fewes
     fw_algebra *algebra = graph->algebra;
     if (node->op != FW_OP_MATMUL || !at->traits->has_fp8 ||
         !fw_is_half(fw_dtype_of(graph, node->operands[0])) || node->shape.at[0] != FW_ONE ||
-        node->number & FW_MATMUL_BACKWARD) {
+        node->flags & FW_MATMUL_BACKWARD) {
         return FW_NONE;
     }
     fw_expr sides[] = {node->shape.at[1], node->shape.at[2], fw_shape_of(graph, node->operands[0]).at[2]};

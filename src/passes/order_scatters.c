@@ -15,8 +15,8 @@ static fw_value flat(fw_graph *graph, fw_value x) {
 
 // For each of the scatter's values, the element of x at its destination.
 static fw_value at_destinations(fw_graph *graph, const fw_node *scatter, fw_value x) {
-    return fw_gather(graph, x, fw_shape_of(graph, scatter->operands[1]), scatter->exprs,
-                     scatter->operands + 2, scatter->operand_count - 2);
+    return fw_gather(graph, x, fw_shape_of(graph, scatter->operands[1]), scatter->map, scatter->operands + 2,
+                     scatter->operand_count - 2);
 }
 
 // Every value is replaced by the last one that has its destination, so they all write the same.
@@ -25,12 +25,12 @@ static fw_value let_last_win(fw_graph *graph, const fw_node *node) {
     uint32_t count = node->operand_count - 2;
     fw_value zeros = fw_constant(graph, FW_I64, node->device, node->shape, (fw_scalar){0});
     fw_value own = positions(graph, node, fw_shape_of(graph, node->operands[1]));
-    fw_value last = fw_scatter(graph, FW_OP_MAX, zeros, own, node->exprs, indices, count);
+    fw_value last = fw_scatter(graph, FW_OP_MAX, zeros, own, node->map, indices, count);
     fw_value values =
         fw_gather(graph, flat(graph, node->operands[1]), fw_shape_of(graph, own),
                   FW_DIMS(fw_indirect(graph, 0, fw_dims_product(graph->algebra, fw_shape_of(graph, own)))),
                   (fw_value[]){at_destinations(graph, node, last)}, 1);
-    return fw_scatter(graph, FW_OP_NONE, node->operands[0], values, node->exprs, indices, count);
+    return fw_scatter(graph, FW_OP_NONE, node->operands[0], values, node->map, indices, count);
 }
 
 // Any scatter is one of rows with one element each.
@@ -45,7 +45,7 @@ static fw_value sort_elements(const fw_rewriter *at, const fw_node *node) {
     fw_value operands[] = {flat(graph, node->operands[0]), flat(graph, node->operands[1]), flat(graph, keys)};
     fw_node by_element = *node;
     by_element.shape = FW_DIMS(count);
-    by_element.exprs = FW_DIMS(fw_indirect(graph, 0, count));
+    by_element.map = FW_DIMS(fw_indirect(graph, 0, count));
     by_element.operands = operands;
     by_element.operand_count = FW_COUNT(operands);
     fw_value sorted = fw_sort_rows(at, &by_element);

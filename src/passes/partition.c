@@ -26,14 +26,15 @@ typedef struct {
 } splitter;
 
 static const fw_call *call_of(const fw_graph *graph, const fw_node *node) {
-    return node->op == FW_OP_CALL ? &graph->calls.at[node->number] : NULL;
+    return node->op == FW_OP_CALL ? &graph->calls.at[node->call] : NULL;
 }
 
 // The forward half saves the very memory for it, and so the backward half sees any write in between.
 static const fw_input *kept_input(const fw_graph *joint, fw_value value) {
     const fw_node *node = fw_node_of(joint, value);
-    const fw_input *input = node->op == FW_OP_INPUT ? &joint->inputs.at[node->number] : NULL;
-    return input && input->role >= FW_INPUT_KEPT_INPUT ? input : NULL;
+    const fw_input *input = node->op == FW_OP_INPUT ? &joint->inputs.at[node->input] : NULL;
+    return input && (input->role == FW_INPUT_KEPT_INPUT || input->role == FW_INPUT_KEPT_OUTPUT) ? input
+                                                                                                : NULL;
 }
 
 static bool is_late_update(const splitter *split, const fw_update *update) {
@@ -46,13 +47,13 @@ static void mark_roots(splitter *split) {
         const fw_node *node = fw_node_of(joint, value);
         const fw_call *call = call_of(joint, node);
         bool is_root = call && (call->has_effects || call->bindings.count);
-        bool is_late = node->op == FW_OP_INPUT ? joint->inputs.at[node->number].role != FW_INPUT_PLAIN
+        bool is_late = node->op == FW_OP_INPUT ? joint->inputs.at[node->input].role != FW_INPUT_PLAIN
                                                : is_root && call->is_backward;
         for (uint32_t i = 0; i < node->operand_count; i++) {
             is_late = is_late || split->is_late[node->operands[i]];
         }
         split->is_late[value] = is_late;
-        const fw_input *input = node->op == FW_OP_INPUT ? &joint->inputs.at[node->number] : NULL;
+        const fw_input *input = node->op == FW_OP_INPUT ? &joint->inputs.at[node->input] : NULL;
         split->needs_copy[value] = input && (input->is_volatile || input->is_flat);
         (is_late ? split->in_backward : split->in_forward)[value] = is_root;
     }
@@ -73,9 +74,8 @@ static void mark_roots(splitter *split) {
 
 static bool is_recomputable(const splitter *split, fw_value value) {
     const fw_node *node = fw_node_of(split->joint, value);
-    return split->is_logits[value] ||
-           (fw_is_pointwise(node->op) && node->op != FW_OP_PHILOX && node->op != FW_OP_PHILOX_STREAM) ||
-           (node->op >= FW_OP_CONSTANT && node->op <= FW_OP_VIEW) || node->op == FW_OP_PIN;
+    return split->is_logits[value] || (fw_is_inlinable(node) && !fw_op_is(node->op, FW_RANDOM)) ||
+           node->op == FW_OP_PIN;
 }
 
 // The bytes that saving a value holds, and a little more if the forward half would not otherwise store it.
@@ -113,8 +113,9 @@ static void choose_saved(splitter *split) {
         const fw_node *node = fw_node_of(joint, value);
         for (uint32_t i = 0; i < node->operand_count; i++) {
             split->in_forward[node->operands[i]] |= split->in_forward[value];
-            bool stores =
-                node->op == FW_OP_VIEW ? is_stored[value] : node->op >= FW_OP_PIN && node->op < FW_OP_CALL;
+            bool stores = node->op == FW_OP_VIEW ? is_stored[value]
+                                                 : node->op == FW_OP_PIN || node->op == FW_OP_TRANSFER ||
+                                                       fw_is_routine(node->op);
             is_stored[node->operands[i]] |= split->in_forward[value] && stores;
         }
     }
@@ -131,7 +132,7 @@ static void choose_saved(splitter *split) {
     for (fw_value value = 0; value < count; value++) {
         const fw_node *node = fw_node_of(joint, value);
         bool is_early = split->in_forward[value];
-        if (is_early && node->op == FW_OP_PIN && node->number == 0) {
+        if (is_early && node->op == FW_OP_PIN && node->pin == 0) {
             split->pins[node->operands[0]] = value;
         }
         for (uint32_t i = 0; is_early && is_recomputable(split, value) && i < node->operand_count; i++) {
@@ -168,7 +169,7 @@ static void copy_input(const splitter *split, fw_graph *half, uint32_t number, f
     fw_value value = joint->inputs.at[number].value;
     if (value != FW_NONE) {
         fw_node node = *fw_node_of(joint, value);
-        node.number = half->inputs.count;
+        node.input = half->inputs.count;
         value = copies[value] = fw_graph_add(half, node);
     }
     FW_PUSH(split->context, half->inputs,
@@ -194,7 +195,7 @@ static void copy_results(const splitter *split, fw_graph *half, const fw_value *
     for (uint32_t n = 0; n < joint->updates.count; n++) {
         fw_update update = joint->updates.at[n];
         if (is_late_update(split, &update) == is_backward) {
-            update.input = fw_node_of(half, copies[joint->inputs.at[update.input].value])->number;
+            update.input = fw_node_of(half, copies[joint->inputs.at[update.input].value])->input;
             update.value = copies[update.value];
             FW_PUSH(split->context, half->updates, update);
         }
@@ -282,7 +283,7 @@ static void copy_on_demand(const splitter *split, fw_value root, fw_value *copie
                 copies[value] = fw_copy_node(split->result.backward, split->joint, value, copies);
                 if (split->is_logits[value]) { // This half has no softmax to know them by.
                     fw_node marked = *fw_node_of(split->result.backward, copies[value]);
-                    marked.number |= FW_MATMUL_LOGITS;
+                    marked.flags |= FW_MATMUL_LOGITS;
                     copies[value] = fw_graph_add(split->result.backward, marked);
                 }
             }
@@ -306,7 +307,7 @@ static void build_backward(splitter *split) {
                 ? fw_node_of(joint, value)
                 : fw_node_of(forward, forward->outputs.at[split->forward_outputs + n].value);
         copies[value] =
-            fw_input_tensor(backward, tensor->dtype, tensor->device, tensor->shape, tensor->exprs);
+            fw_input_tensor(backward, tensor->dtype, tensor->device, tensor->shape, tensor->strides);
         FW_LAST(backward->inputs).role = FW_INPUT_SAVED;
     }
     for (uint32_t n = 0; n < joint->inputs.count; n++) {

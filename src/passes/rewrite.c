@@ -14,8 +14,8 @@ fw_node fw_with_copies(fw_graph *to, const fw_graph *from, fw_value value, const
 }
 
 static fw_value build(fw_graph *graph, const fw_node *node) {
-    return node->op == FW_OP_PIN && node->number == 0 ? fw_expose(graph, node->operands[0], node->exprs)
-                                                      : fw_build(graph, *node);
+    return node->op == FW_OP_PIN && node->pin == 0 ? fw_expose(graph, node->operands[0], node->strides)
+                                                   : fw_build(graph, *node);
 }
 
 fw_value fw_copy_node(fw_graph *to, const fw_graph *from, fw_value value, const fw_value *copies) {
@@ -61,7 +61,8 @@ fw_graph *fw_rewrite(const fw_graph *graph, fw_replacement *replace, const fw_se
     for (; at.value < graph->nodes.count; at.value++) {
         if (live[at.value] || fw_node_of(graph, at.value)->op == FW_OP_INPUT) {
             fw_node node = fw_with_copies(at.graph, graph, at.value, at.copies);
-            at.traits = replace && node.op < FW_OP_CALL ? settings->traits[node.device] : NULL;
+            bool is_call = node.op == FW_OP_CALL || node.op == FW_OP_RESULT;
+            at.traits = replace && !is_call ? settings->traits[node.device] : NULL;
             fw_value replaced = at.traits ? replace(&at, &node) : FW_NONE;
             at.copies[at.value] = replaced != FW_NONE ? replaced : build(at.graph, &node);
         }

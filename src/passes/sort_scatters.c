@@ -15,13 +15,13 @@ static bool arrange(const fw_graph *graph, const fw_node *node, arrangement *fou
     fw_algebra *algebra = graph->algebra;
     const fw_node *index = fw_node_of(graph, node->operands[2]);
     fw_dims own = fw_dims_index(algebra, index->shape);
-    uint64_t of_rows = fw_dims_variables(algebra, fw_is_plain_view(index) ? index->exprs : own);
+    uint64_t of_rows = fw_dims_variables(algebra, fw_is_plain_view(index) ? index->map : own);
     uint64_t followed = 0;
     int columns[FW_MAX_RANK];
     int count = 0;
     bool has_index = false;
     for (int dim = 0; dim < node->shape.rank; dim++) {
-        fw_expr place = node->exprs.at[dim];
+        fw_expr place = node->map.at[dim];
         uint64_t used = fw_expr_variables(algebra, place);
         int source = used ? __builtin_ctzll(used) : -1;
         if (!has_index && place == fw_expr_variable(algebra, FW_FIRST_INDIRECT, node->shape.at[dim]) &&
@@ -62,7 +62,7 @@ static fw_value with_views_first(fw_graph *graph, fw_value value, int depth) {
     fw_value operands[3];
     for (uint32_t i = 0; i < node.operand_count; i++) {
         operands[i] =
-            with_views_first(graph, fw_view(graph, node.operands[i], view->shape, view->exprs), depth - 1);
+            with_views_first(graph, fw_view(graph, node.operands[i], view->shape, view->map), depth - 1);
     }
     node.operands = operands;
     node.shape = view->shape;
@@ -100,18 +100,18 @@ static fw_value in_order(fw_graph *graph, fw_value value, fw_dims shape, fw_dims
     bool is_open = depth && (fw_is_plain_view(&node) || reaches_gather(graph, value, depth));
     for (int dim = 0; is_gather(&node) && dim < map.rank;
          dim++) { // Its map has indirect variables of its own.
-        is_open = is_open && !(fw_dims_variables(algebra, node.exprs) >> dim & 1 &&
+        is_open = is_open && !(fw_dims_variables(algebra, node.map) >> dim & 1 &&
                                fw_expr_variables(algebra, map.at[dim]) >> FW_FIRST_INDIRECT);
     }
     if (!is_open) {
         return fw_gather(graph, value, shape, map, &order, 1);
     }
     if (node.op == FW_OP_VIEW) {
-        node.exprs = fw_dims_substitute(algebra, node.exprs, map.at, (uint32_t)map.rank);
+        node.map = fw_dims_substitute(algebra, node.map, map.at, (uint32_t)map.rank);
     }
     if (fw_is_plain_view(&node)) { // What several columns share, as a head's weight, is computed only once.
         bool is_shared = fw_count_of(graph, node.operands[0]) < fw_count_of(graph, value);
-        return in_order(graph, node.operands[0], shape, node.exprs, order, is_shared ? 0 : depth - 1);
+        return in_order(graph, node.operands[0], shape, node.map, order, is_shared ? 0 : depth - 1);
     }
     fw_value operands[1 + FW_MAX_RANK] = {node.operands[0]};
     for (uint32_t i = is_gather(&node); i < node.operand_count; i++) {

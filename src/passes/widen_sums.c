@@ -11,11 +11,11 @@ fw_value fw_widen_sum(const fw_rewriter *at, const fw_node *node) {
     fw_dims shape = fw_shape_of(graph, node->operands[0]);
     fw_expr length = FW_ONE;
     for (int dim = 0; dim < shape.rank; dim++) {
-        length = fw_expr_mul(graph->algebra, length, node->number >> dim & 1 ? shape.at[dim] : FW_ONE);
+        length = fw_expr_mul(graph->algebra, length, node->reduced_dims >> dim & 1 ? shape.at[dim] : FW_ONE);
     }
     if (fw_expr_proves_le(graph->algebra, length, fw_expr_int(graph->algebra, LONGEST_NARROW_SUM))) {
         return FW_NONE;
     }
     fw_value wide = fw_cast(graph, node->operands[0], FW_F64);
-    return fw_cast(graph, fw_reduce(graph, FW_OP_ADD, wide, node->number), FW_F32);
+    return fw_cast(graph, fw_reduce(graph, FW_OP_ADD, wide, node->reduced_dims), FW_F32);
 }

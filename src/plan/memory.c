@@ -61,7 +61,7 @@ static void find_addressed(fw_plan *plan) {
         const fw_job *job = &schedule->jobs.at[n];
         for (uint32_t i = 0; i < job->reads.count; i++) {
             plan->is_addressed[job->reads.at[i]] |=
-                job->kind != FW_JOB_CALL || graph->calls.at[job->node->number].windows[i].is_view;
+                job->kind != FW_JOB_CALL || graph->calls.at[job->node->call].windows[i].is_view;
         }
         if (job->kind != FW_JOB_CALL) {
             plan->is_addressed[job->writes.at[0]] = true;

@@ -49,9 +49,9 @@ static void add_kernel(fw_plan *plan, fw_step *step, uint32_t group) {
 static fw_routine describe_routine(const fw_schedule *schedule, const fw_job *job) {
     const fw_node *node = job->node;
     fw_routine routine = {
-        node->op, node->combine, node->number, node->scalar.real, 1 + node->operand_count, {{0}}, {0}};
-    for (int n = 0; n < node->exprs.rank; n++) {
-        fw_expr_is_int(schedule->algebra, node->exprs.at[n], &routine.window[n]);
+        node->op, node->combine, node->flags, node->scalar.real, 1 + node->operand_count, {{0}}, {0}};
+    for (int n = 0; n < node->window.rank; n++) {
+        fw_expr_is_int(schedule->algebra, node->window.at[n], &routine.window[n]);
     }
     for (uint32_t n = 0; n < routine.array_count; n++) {
         const fw_node *tensor = n ? fw_node_of(schedule->graph, node->operands[n - 1]) : node;
@@ -133,7 +133,7 @@ static void add_step(fw_plan *plan, uint32_t number) {
     fw_step step = {.job = job, .group = group, .kernel = FW_NONE, .fused.origin = FW_NONE};
     uint32_t width = job->reads.count;
     if (job->kind == FW_JOB_CALL) {
-        const fw_call *call = &schedule->graph->calls.at[job->node->number];
+        const fw_call *call = &schedule->graph->calls.at[job->node->call];
         width = FW_MAX(width, FW_MAX(call->sizes.count, call->result_count));
     } else {
         step.device = fw_plan_device_of(plan, job->node->device);

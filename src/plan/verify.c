@@ -45,7 +45,7 @@ static void verify_buffers(const verifier *check, const fw_ids *numbers) {
         require_bound(check, buffer->elements);
         if (buffer->kind != FW_BUFFER_TEMPORARY) { // The host sees its sizes and strides.
             verify_dims(check, &buffer->node->shape);
-            verify_dims(check, &buffer->node->exprs);
+            verify_dims(check, &buffer->node->strides);
         }
     }
 }
@@ -57,7 +57,7 @@ static void bind(const verifier *check, const fw_bindings *bindings) {
 }
 
 static void verify_call(const verifier *check, const fw_job *job) {
-    const fw_call *call = &check->schedule->graph->calls.at[job->node->number];
+    const fw_call *call = &check->schedule->graph->calls.at[job->node->call];
     for (uint32_t n = 0; n < job->reads.count; n++) {
         verify_window(check, &call->windows[n]);
     }
@@ -97,7 +97,7 @@ static void verify_start(verifier *check) {
         fw_value value = graph->inputs.at[check->number].value;
         if (value != FW_NONE && graph->inputs.at[check->number].role == FW_INPUT_SAVED) {
             verify_dims(check, &fw_node_of(graph, value)->shape);
-            verify_dims(check, &fw_node_of(graph, value)->exprs);
+            verify_dims(check, &fw_node_of(graph, value)->strides);
         }
     }
     check->place = "slot";

@@ -99,7 +99,7 @@ void fw_serve_compile(void *state) {
     uint32_t *sources = fw_ids_none(context, halves.saved.count + 1);
     for (uint32_t n = 0; joint && n < halves.saved.count; n++) {
         const fw_node *node = fw_node_of(joint, halves.saved.at[n]);
-        sources[n] = node->op == FW_OP_INPUT ? node->number : FW_NONE;
+        sources[n] = node->op == FW_OP_INPUT ? node->input : FW_NONE;
     }
     request->result = Py_BuildValue("Ny#I", add_program(request, halves.forward), (const char *)sources,
                                     (Py_ssize_t)(halves.saved.count * sizeof *sources), halves.sizes.count);

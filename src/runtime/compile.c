@@ -61,7 +61,7 @@ fw_program *fw_program_compile(const fw_graph *graph, fw_settings settings, fw_t
     for (uint32_t n = 0; n < plan->steps.count; n++) {
         const fw_job *job = plan->steps.at[n].job;
         if (job->kind == FW_JOB_CALL) {
-            FW_PUSH(context, program->facts.calls, graph->calls.at[job->node->number].id);
+            FW_PUSH(context, program->facts.calls, graph->calls.at[job->node->call].id);
         }
     }
     fw_log_stage(kept, "code", start);

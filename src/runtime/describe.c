@@ -41,7 +41,7 @@ static double operations(const account *a, const fw_node *node) {
     case FW_OP_ATTENTION:
     case FW_OP_ATTENTION_GRADIENT:
         return (node->op == FW_OP_ATTENTION ? 4 : 10) * elements(a, &operand(a, node, 0)->shape) *
-               extent(a, operand(a, node, 1), 2) / (node->number & FW_ATTENTION_CAUSAL ? 2 : 1);
+               extent(a, operand(a, node, 1), 2) / (node->flags & FW_ATTENTION_CAUSAL ? 2 : 1);
     default: return 0;
     }
 }

@@ -194,7 +194,7 @@ void fw_run_release_buffer(fw_run *run, uint32_t number) {
         fw_run_give_back(run, buffer->node->device, object);
     } else if (object->handle &&
                (buffer->kind != FW_BUFFER_INPUT ||
-                run->schedule->graph->inputs.at[buffer->node->number].role == FW_INPUT_SAVED)) {
+                run->schedule->graph->inputs.at[buffer->node->input].role == FW_INPUT_SAVED)) {
         run->host->release(run->host, object->handle);
         object->handle = NULL;
     }

@@ -10,7 +10,7 @@ static bool has_known_layout(const fw_plan *plan, uint32_t number) {
     if (buffer->kind != FW_BUFFER_INPUT) {
         return buffer->kind != FW_BUFFER_RESULT || plan->is_addressed[number];
     }
-    const fw_input *input = &plan->schedule->graph->inputs.at[buffer->node->number];
+    const fw_input *input = &plan->schedule->graph->inputs.at[buffer->node->input];
     return !input->is_flat && (input->role == FW_INPUT_PLAIN || plan->is_addressed[number]);
 }
 
@@ -29,7 +29,7 @@ static fw_step_entry entry_of(const fw_program *program, uint32_t device, const 
     const fw_plan *plan = program->plan;
     const fw_job *job = step->job;
     if (job->kind == FW_JOB_CALL) {
-        const fw_call *call = &plan->schedule->graph->calls.at[job->node->number];
+        const fw_call *call = &plan->schedule->graph->calls.at[job->node->call];
         fw_device number = plan->devices.at[device].device;
         bool may_be_captured = calls && call->id < FW_SEED_CALL && calls[call->id] && !call->bindings.count &&
                                job->writes.count && are_on(plan, &job->reads, number) &&
@@ -78,7 +78,7 @@ static uint32_t count_host_tensors(const fw_plan *plan, const fw_step *step) {
     for (uint32_t n = 0; n < step->freed.count; n++) {
         const fw_buffer *buffer = &schedule->buffers.at[step->freed.at[n]];
         count += buffer->kind == FW_BUFFER_INPUT &&
-                 schedule->graph->inputs.at[buffer->node->number].role == FW_INPUT_SAVED;
+                 schedule->graph->inputs.at[buffer->node->input].role == FW_INPUT_SAVED;
     }
     return count;
 }
@@ -139,14 +139,14 @@ static void note_layouts(finder *f, const fw_ids *buffers) {
     for (uint32_t n = 0; n < buffers->count; n++) {
         const fw_node *node = f->plan->schedule->buffers.at[buffers->at[n]].node;
         note_dims(f, &node->shape);
-        note_dims(f, &node->exprs);
+        note_dims(f, &node->strides);
     }
 }
 
 // These three name all that step.c reads for each kind of step.
 
 static void note_call(finder *f, const fw_job *job) {
-    const fw_call *call = &f->plan->schedule->graph->calls.at[job->node->number];
+    const fw_call *call = &f->plan->schedule->graph->calls.at[job->node->call];
     note_layouts(f, &job->reads);
     note_layouts(f, &job->writes);
     note_sizes(f, call->sizes.at, call->sizes.count);

@@ -17,7 +17,7 @@ static fw_layout layout_of(const fw_run *run, const fw_node *node, const fw_dims
 }
 
 fw_layout fw_run_layout(const fw_run *run, const fw_node *node) {
-    return layout_of(run, node, &node->shape, &node->exprs);
+    return layout_of(run, node, &node->shape, &node->strides);
 }
 
 void fw_run_reference(const fw_run *run, uint32_t buffer, const fw_window *window, fw_reference *reference) {
@@ -144,8 +144,8 @@ static bool adopt_results(fw_run *run, const fw_job *job) {
     for (uint32_t n = 0; n < job->writes.count; n++) {
         const fw_node *node = run->schedule->buffers.at[job->writes.at[n]].node;
         fw_object *tensor = &run->buffers[job->writes.at[n]];
-        *tensor = run->results[node->number];
-        run->results[node->number].handle = NULL;
+        *tensor = run->results[node->result];
+        run->results[node->result].handle = NULL;
         fw_layout traced = fw_run_layout(run, node);
         if (run->program->plan->is_addressed[job->writes.at[n]] &&
             !run->host->adopt(run->host, &traced, tensor)) {
@@ -157,7 +157,7 @@ static bool adopt_results(fw_run *run, const fw_job *job) {
 
 static bool run_call(fw_run *run, const fw_job *job) {
     fw_host *host = run->host;
-    const fw_call *call = &run->schedule->graph->calls.at[job->node->number];
+    const fw_call *call = &run->schedule->graph->calls.at[job->node->call];
     for (uint32_t n = 0; n < job->reads.count; n++) {
         fw_run_reference(run, job->reads.at[n], &call->windows[n], &run->references[n]);
     }

@@ -228,15 +228,15 @@ static const char *output_difference(const test_host *host, const sample *inputs
     }
     const fw_node *node = fw_node_of(host->graph, output->value);
     const block *base = got->tensor.handle;
-    if (node->op == FW_OP_INPUT && base != host->inputs[node->number].handle) {
+    if (node->op == FW_OP_INPUT && base != host->inputs[node->input].handle) {
         return "it is not the input itself";
     }
-    fw_layout layout = layout_of(host->graph, output->value, node->exprs, inputs->symbols);
+    fw_layout layout = layout_of(host->graph, output->value, node->strides, inputs->symbols);
     if (memcmp(layout.strides, base->layout.strides, layout.rank * sizeof(int64_t)) != 0) {
         return "its strides differ";
     }
     for (uint32_t i = 0; i < host->graph->updates.count; i++) {
-        if (node->op == FW_OP_INPUT && host->graph->updates.at[i].input == node->number) {
+        if (node->op == FW_OP_INPUT && host->graph->updates.at[i].input == node->input) {
             return NULL; // Its memory is compared as an input's.
         }
     }

@@ -211,7 +211,7 @@ static void add_results(generator *g, bool has_updates) {
                                      : (below(g, 2) ? arithmetic : overwrite)(g, graph->inputs.at[n].value);
             x = input->dtype == FW_U8 ? fw_cast(graph, x, FW_I32) : x;
             FW_PUSH(graph->context, graph->updates,
-                    (fw_update){n, fw_cast(graph, x, input->dtype), input->exprs, false});
+                    (fw_update){n, fw_cast(graph, x, input->dtype), input->strides, false});
             FW_PUSH(graph->context, g->values, x);
         }
     }

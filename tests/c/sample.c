@@ -88,7 +88,7 @@ sample sample_inputs(const fw_graph *graph, const int64_t *symbols, uint64_t see
         if (value == FW_NONE) {
             continue;
         }
-        fw_layout layout = layout_of(graph, value, fw_node_of(graph, value)->exprs, inputs.symbols);
+        fw_layout layout = layout_of(graph, value, fw_node_of(graph, value)->strides, inputs.symbols);
         int64_t span = (int64_t)layout_bytes(&layout) / fw_dtype_bytes(layout.dtype);
         inputs.layouts[n] = layout;
         inputs.memories[n] = fw_allocate(context, layout_bytes(&layout), 1);

@@ -46,11 +46,11 @@ static void stays_inside(fw_context *context, uint64_t seed) {
                         .combine = scatters ? FW_OP_ADD : FW_OP_NONE,
                         .dtype = FW_I32,
                         .shape = scatters ? fw_shape_of(graph, x) : shape,
-                        .exprs.rank = 2,
+                        .map.rank = 2,
                         .operand_count = 1 + scatters + has_index,
                         .operands = operands};
         for (int dim = 0; dim < 2; dim++) {
-            node.exprs.at[dim] = wild_expr(algebra, &random, atoms, 2);
+            node.map.at[dim] = wild_expr(algebra, &random, atoms, 2);
         }
         x = fw_graph_add(graph, node);
     }

@@ -9,18 +9,27 @@ static fw_value input(fw_graph *graph, fw_dtype dtype) {
     return add_input(graph, dtype, FW_DIMS(fw_expr_int(graph->algebra, LENGTH)), fw_row_major());
 }
 
-// Those up to `sqrt`, and the arithmetic ones but `pow`, `atan2` and `hypot`, must be exact.
+// Of the operators with two operands, all must be exact but these five.
 static bool is_exact(fw_op op) {
-    return op <= FW_OP_SQRT || (op >= FW_OP_ADD && op != FW_OP_POW && op != FW_OP_ATAN2 &&
-                                op != FW_OP_HYPOT && op != FW_OP_MIN && op != FW_OP_MAX);
+    if (fw_op_describe(op)->arity == 1) {
+        return op == FW_OP_NEG || op == FW_OP_ABS || op == FW_OP_NOT || op == FW_OP_FLOOR ||
+               op == FW_OP_CEIL || op == FW_OP_TRUNC || op == FW_OP_ROUND || op == FW_OP_SQRT;
+    }
+    return op != FW_OP_POW && op != FW_OP_ATAN2 && op != FW_OP_HYPOT && op != FW_OP_MIN && op != FW_OP_MAX;
+}
+
+// Whether `fw_unary` or `fw_binary` builds it. The others are added one by one.
+static bool is_plain(fw_op op) {
+    return fw_is_pointwise(op) && fw_op_describe(op)->arity <= 2 && op != FW_OP_CAST && op != FW_OP_NARROW &&
+           op != FW_OP_BITCAST && op != FW_OP_CHECK;
 }
 
 static fw_graph *every_operator(fw_context *context, fw_dtype dtype, bool exact) {
     fw_graph *graph = fw_graph_new(context, fw_algebra_new(context));
     fw_value x[] = {input(graph, dtype), input(graph, dtype), input(graph, dtype)};
-    for (fw_op op = FW_OP_NEG; op < FW_OP_CHECK; op++) {
+    for (fw_op op = 0; op < FW_OP_COUNT; op++) {
         const fw_op_info *info = fw_op_describe(op);
-        if (info->types >> dtype & 1 && is_exact(op) == exact && op != FW_OP_ROUGH_TANH &&
+        if (is_plain(op) && info->types >> dtype & 1 && is_exact(op) == exact && op != FW_OP_ROUGH_TANH &&
             (op != FW_OP_PHILOX || dtype == FW_I64)) {
             // The sign of a NaN is nobody's promise.
             fw_value y = op == FW_OP_COPYSIGN ? fw_select(graph, fw_binary(graph, FW_OP_EQ, x[1], x[1]), x[1],

@@ -37,7 +37,7 @@ static void convolves(fw_context *context, uint64_t seed) {
     fw_node node = {.op = FW_OP_CONVOLVE,
                     .dtype = FW_F32,
                     .shape = fw_dims_with(image, 3, weights.at[3]),
-                    .exprs.rank = FW_WINDOW_FACTS};
+                    .window.rank = FW_WINDOW_FACTS};
     for (int dim = 0; dim < 2; dim++) {
         bool is_plain = is_winograds || seed % 7 < 2;
         int64_t taps = is_plain ? 3 : random_between(&random, 1, 4);
@@ -50,22 +50,22 @@ static void convolves(fw_context *context, uint64_t seed) {
         weights.at[dim] = fw_expr_int(algebra, taps);
         image.at[1 + dim] = fw_expr_int(algebra, size);
         node.shape.at[1 + dim] = fw_expr_int(algebra, (size + 2 * padding - reach) / stride + 1);
-        node.exprs.at[FW_WINDOW_STRIDE + dim] = fw_expr_int(algebra, stride);
-        node.exprs.at[FW_WINDOW_PADDING + dim] = fw_expr_int(algebra, padding);
-        node.exprs.at[FW_WINDOW_DILATION + dim] = fw_expr_int(algebra, dilation);
+        node.window.at[FW_WINDOW_STRIDE + dim] = fw_expr_int(algebra, stride);
+        node.window.at[FW_WINDOW_PADDING + dim] = fw_expr_int(algebra, padding);
+        node.window.at[FW_WINDOW_DILATION + dim] = fw_expr_int(algebra, dilation);
     }
     fw_value operands[] = {add_input(graph, FW_F32, image, fw_row_major()),
                            add_input(graph, FW_F32, weights, layouts[(seed + seed / 15) % 3]),
                            add_input(graph, FW_F32, FW_DIMS(weights.at[3]), fw_row_major())};
     if (groups == FW_ONE && random_between(&random, 0, 2) == 0) {
         operands[1] = packed(graph, operands[1]);
-        node.number = FW_MATMUL_PACKED;
+        node.flags = FW_MATMUL_PACKED;
     }
     node.operands = operands;
     node.operand_count = 2 + seed % 2;
     fw_value result = fw_build(graph, node);
     add_output(graph, fw_unary(graph, FW_OP_NEG, result));
-    if (!node.number) { // The run faults unless its decomposition for other devices gives the same.
+    if (!node.flags) { // The run faults unless its decomposition for other devices gives the same.
         add_output(graph, fw_check(graph, FW_FAULT_VALUE,
                                    fw_binary(graph, FW_OP_EQ, result, fw_decompose_convolution(graph, &node)),
                                    result));

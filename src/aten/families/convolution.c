@@ -193,7 +193,7 @@ static fw_value convolve(fw_lowering *l, fw_value image, fw_value weights, fw_va
     fw_value result = fw_build(l->graph, (fw_node){.op = FW_OP_CONVOLVE,
                                                    .dtype = FW_F32,
                                                    .shape = shape,
-                                                   .exprs = facts,
+                                                   .window = facts,
                                                    .operand_count = 2 + (bias != FW_NONE),
                                                    .operands = operands});
     return fw_permute(l->graph, result, (fw_order){{0, 3, 1, 2}});

@@ -200,7 +200,7 @@ static bool is_scaled_bytes(fw_lowering *l, fw_value matrix, fw_quantized *weigh
         fw_value codes = before_casts(l, node->operands[side]);
         const fw_node *scales = fw_node_of(l->graph, node->operands[1 - side]);
         if (dtype_of(l, codes) == FW_I8 && fw_is_plain_view(scales) &&
-            !(fw_dims_variables(l->algebra, scales->exprs) & 2)) {
+            !(fw_dims_variables(l->algebra, scales->map) & 2)) {
             *weight =
                 bytes_by_rows(l, codes, fw_slice(l->graph, node->operands[1 - side], 1, FW_ZERO, FW_ONE));
             return weight->block > 0;
@@ -222,7 +222,7 @@ fw_value fw_product_with_quantized(fw_lowering *l, fw_value a, fw_value b) {
     fw_dims index = fw_dims_index(l->algebra, view->shape);
     for (int is_untransposed = 0; is_untransposed < 2; is_untransposed++) {
         int row = is_untransposed ? 1 : 2;
-        if (fw_dims_equal(view->exprs, FW_DIMS(index.at[row], index.at[3 - row])) &&
+        if (fw_dims_equal(view->map, FW_DIMS(index.at[row], index.at[3 - row])) &&
             view->shape.at[row] == weight.rows && view->shape.at[3 - row] == weight.columns) {
             return product(l, a, &weight, is_untransposed ? FW_QUANTIZED_UNTRANSPOSED : 0);
         }
