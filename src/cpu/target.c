@@ -94,13 +94,20 @@ static void run_tile(void *state, int64_t row, int64_t rows, int64_t column, int
     fw_cpu_run_points(&tiles->work, row * tiles->width + column, columns, rows, tiles->width);
 }
 
-static bool perform(void *code, uint32_t routine, const fw_array *arrays, const fw_launch *epilogue,
-                    fw_queue *queue) {
+// Generated code covers any pointwise work, so no named part of an epilogue is needed beyond lowering's bias.
+// Siblings would gain nothing, since a step costs no launch.
+static bool accepts_group(const fw_matmul_group *group) {
+    return group->count == 1 && group->epilogue.has_kernel;
+}
+
+static bool perform(void *code, const fw_routine_launch *launch, fw_queue *queue) {
+    const fw_array *arrays = launch->arrays[0];
+    const fw_launch *epilogue = launch->epilogue;
     const cpu_code *loaded = code;
     tiled_work tiles = {{epilogue ? &loaded->kernels[epilogue->kernel] : NULL, epilogue, 0},
                         arrays[0].sizes[arrays[0].rank - 1]};
     fw_tile_hook hook = {run_tile, &tiles};
-    bool is_done = fw_cpu_perform(loaded->cpu->set->simd, &loaded->routines[routine], arrays,
+    bool is_done = fw_cpu_perform(loaded->cpu->set->simd, &loaded->routines[launch->routine], arrays,
                                   epilogue ? &hook : NULL, queue);
     queue->faults |= tiles.work.faults;
     return is_done;
@@ -130,7 +137,7 @@ fw_target *fw_cpu_target_new(fw_error *error) {
                               .narrowest_loop = 8,
                               .tile_bytes = {64, 64},
                               .overwrites_operands = true,
-                              .takes_epilogues = true,
+                              .accepts_group = accepts_group,
                               .sorts_scatters = true,
                               .widest_segment = 2048,
                               .takes_bare_attention = true,

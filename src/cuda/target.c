@@ -194,15 +194,8 @@ static bool launch_kernel(void *loaded, const fw_launch *launch, fw_queue *queue
     return launch_way(&prepared, FW_MAX(way, 0), queue);
 }
 
-static bool perform_siblings(void *code, uint32_t routine, const fw_array (*arrays)[FW_ROUTINE_ARRAYS],
-                             uint32_t count, fw_queue *queue) {
-    return fw_cuda_siblings_perform(((const cuda_code *)code)->routines + routine, arrays, count, queue);
-}
-
-static bool perform(void *code, uint32_t routine, const fw_array *arrays, const fw_launch *epilogue,
-                    fw_queue *queue) {
-    (void)epilogue;
-    return fw_cuda_routine_perform(((const cuda_code *)code)->routines[routine], arrays, queue);
+static bool perform(void *code, const fw_routine_launch *launch, fw_queue *queue) {
+    return fw_cuda_routine_perform(((const cuda_code *)code)->routines[launch->routine], launch, queue);
 }
 
 static bool select_device(fw_target *target, fw_queue *queue) {
@@ -290,8 +283,7 @@ fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) {
                                     .narrowest_loop = 8,
                                     .tile_bytes = {32, 64},
                                     .gather_cache = (int64_t)cuda->device.cache_bytes * 5 / 8,
-                                    .fuses_products = true,
-                                    .joins_products = true,
+                                    .accepts_group = fw_cuda_accepts_group,
                                     .decomposes_matvec = true,
                                     .has_fp8 = cuda->device.architecture >= 89,
                                     .sorts_scatters = true,
@@ -304,7 +296,6 @@ fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) {
                                    select_device,
                                    launch_kernel,
                                    perform,
-                                   perform_siblings,
                                    copy,
                                    clear,
                                    &graph_functions,

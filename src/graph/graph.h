@@ -30,7 +30,7 @@ enum { FW_FIRST_INDIRECT = FW_MAX_RANK, FW_MAX_VARIABLES = 2 * FW_MAX_RANK };
 // transfer(x)                x on another device.
 // matmul(a, b, terms...)     [B, M, K] by [B, K, N], times `scalar` unless that is 0, plus a bias [N], plus
 //                            an addend [B, M, N], in one float type. Terms need K > 0. Factors of u8 hold
-//                            FP8. All but a bias needs a target that `fuses_products`.
+//                            FP8. matmul_group.h tells how all but a bias get there.
 // quantized(a, parts...)     [1, M, K] by a weight in blocks of `block_size`, as quantized.h describes it.
 // convolve(x, w, bias?)      [N, OH, OW, F] from an image [N, H, W, C] that is padded with zeros, and weights
 //                            [KH, KW, C / groups, F]. Only for f32 on the CPU.
@@ -71,7 +71,7 @@ typedef struct {
     };
     union {
         fw_scalar scalar;  // constant
-        double scale;      // attention
+        double scale;      // attention, matmul
         double block_size; // quantized
     };
     union {

@@ -2,9 +2,7 @@
 #ifndef FW_GRAPH_TRAITS_H
 #define FW_GRAPH_TRAITS_H
 
-#include "base/dtype.h"
-
-enum { FW_MOST_SIBLINGS = 3 };
+#include "graph/matmul_group.h"
 
 typedef struct {
     // A long reduction with fewer results than this is cut in two, so that the whole device has work. It must
@@ -29,16 +27,16 @@ typedef struct {
     int64_t gather_cache;
 
     bool overwrites_operands;  // A pointwise kernel may store into memory that it loads under another name.
-    bool takes_epilogues;      // It runs any pointwise kernel on each tile of a product,
-    bool fuses_products;       // or else its matmul takes a factor, an addend and GELU.
-    bool decomposes_matvec;    // Its generated code is the quickest for a product with one row.
-    bool joins_products;       // Small ones that share their left factor run as one step.
+    bool decomposes_matvec;    // Its generated code is the quickest for a matmul with one row.
     bool takes_bare_attention; // And a fill.
     bool has_fp8;
     bool sorts_scatters; // It has `buckets` and `segments`, which are quicker than atomics, and repeatable.
 
     // If set, segments are joined a whole row at a time, so their width must be a constant up to this.
     int64_t widest_segment;
+
+    // Whether the target runs this group as one step. NULL if it runs each matmul alone, as it was lowered.
+    bool (*accepts_group)(const fw_matmul_group *group);
 
     // Which attention the target's routine covers, if it has one. The rest is decomposed. Widths are -1 if
     // symbolic.

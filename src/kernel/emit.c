@@ -401,8 +401,7 @@ fw_fused fw_build_kernel(const fw_schedule *schedule, uint32_t group) {
                     .traits = schedule->settings->traits[jobs->members.at[0].job->node->device],
                     .nest = fw_choose_loops(schedule, jobs)};
     const fw_nest *nest = &emit.nest;
-    emit.fused = (fw_fused){
-        .kernel = kernel, .extents = nest->extents, .is_in_order = nest->is_in_order, .origin = FW_NONE};
+    emit.fused = (fw_fused){.kernel = kernel, .extents = nest->extents, .origin = FW_NONE};
     *kernel = (fw_kernel){.name = kernel_name(schedule, jobs),
                           .outer_count = nest->outer_count,
                           .loop_count = (uint32_t)nest->extents.rank,

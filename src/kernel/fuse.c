@@ -5,14 +5,11 @@
 // kernel writes at the very same element.
 #include "kernel/stages.h"
 
-#include <string.h>
-
-enum { LARGEST_SIBLING = 1 << 19 }; // A larger product fills the device alone.
 enum {
     MAX_PARTS = 1200,
     MAX_BUFFERS = 48,
     MAX_MEMBERS = 48,
-    SIBLING_REACH = 4,
+    SHARING_REACH = 4,
     MAX_MERGED = 16,
     MAX_MERGED_PARTS = 160
 };
@@ -133,10 +130,13 @@ static bool updates_input(const fw_schedule *schedule, const fw_job *job) {
 
 static bool join(fw_schedule *schedule, fw_group *group, const fw_job *job) {
     fw_algebra *algebra = schedule->algebra;
+    if (group->routines.count) {
+        return false;
+    }
     const fw_job *first = group->members.at[0].job;
     // A scatter that may collide would slow its company, and one that writes an input waits for its checks.
     bool is_loner = job->colliding || (updates_input(schedule, job) && !updates_input(schedule, first));
-    if (!fw_is_generated(first) || first->colliding || is_loner || first->node->device != job->node->device ||
+    if (first->colliding || is_loner || first->node->device != job->node->device ||
         group->part_count + job->parts.count > MAX_PARTS || group->members.count == MAX_MEMBERS ||
         group->buffer_count + job->reads.count > 2 * MAX_BUFFERS) {
         return false;
@@ -164,14 +164,15 @@ static bool join(fw_schedule *schedule, fw_group *group, const fw_job *job) {
 static void start_group(fw_schedule *schedule, const fw_job *job) {
     fw_algebra *algebra = schedule->algebra;
     fw_group group = {.rows = fw_dims_product(algebra, job->domain), .columns = FW_NONE};
-    fw_member member = {.job = job};
-    if (job->kind == FW_JOB_REDUCE) {
-        member.index = frame_reduction(algebra, job, &group);
+    if (!fw_is_generated(job)) {
+        FW_PUSH(schedule->context, group.routines, job);
+    } else if (job->kind == FW_JOB_REDUCE) {
+        add_member(schedule->context, &group, (fw_member){job, frame_reduction(algebra, job, &group)});
     } else {
         group.position = row_of(algebra, &group);
-        member.index = fw_unflatten(algebra, group.position, job->domain, job->orders[0]);
+        fw_dims index = fw_unflatten(algebra, group.position, job->domain, job->orders[0]);
+        add_member(schedule->context, &group, (fw_member){job, index});
     }
-    add_member(schedule->context, &group, member);
     FW_PUSH(schedule->context, schedule->groups, group);
 }
 
@@ -186,28 +187,6 @@ static bool shares_a_read(const fw_group *group, const fw_job *job) {
     return false;
 }
 
-// The group of a product of the same left factor, which this one has joined, or FW_NONE.
-static uint32_t join_product(fw_schedule *schedule, fw_map *products, const fw_job *job, uint32_t earliest) {
-    const fw_node *node = job->node;
-    if (job->kind != FW_JOB_ROUTINE || (node->op != FW_OP_MATMUL && node->op != FW_OP_QUANTIZED) ||
-        node->shape.at[0] != FW_ONE || !schedule->settings->traits[node->device]->joins_products ||
-        !fw_is_enabled(schedule->settings, "siblings") ||
-        fw_dims_hint(schedule->algebra, node->shape) > LARGEST_SIBLING) {
-        return FW_NONE;
-    }
-    uint32_t key[8] = {node->op, node->operands[0], node->operand_count, node->flags,
-                       node->op == FW_OP_MATMUL ? node->shape.at[2] : 0};
-    memcpy(&key[6], &node->scalar, sizeof node->scalar);
-    uint32_t *known = fw_map_slot(schedule->context, products, key, sizeof key);
-    if (*known == FW_NONE || *known < earliest ||
-        schedule->groups.at[*known].members.count == FW_MOST_SIBLINGS) {
-        *known = schedule->groups.count;
-        return FW_NONE;
-    }
-    add_member(schedule->context, &schedule->groups.at[*known], (fw_member){.job = job});
-    return *known;
-}
-
 // Tries the last group that the job depends on, then recent ones that read what it reads, and for a small job
 // the last small group of its size.
 static uint32_t place_job(fw_schedule *schedule, fw_map *small_groups, const fw_job *job, uint32_t earliest,
@@ -217,7 +196,7 @@ static uint32_t place_job(fw_schedule *schedule, fw_map *small_groups, const fw_
         if (depends && join(schedule, &schedule->groups.at[earliest], job)) {
             return earliest;
         }
-        for (uint32_t age = 1; age <= FW_MIN(count - earliest - depends, SIBLING_REACH); age++) {
+        for (uint32_t age = 1; age <= FW_MIN(count - earliest - depends, SHARING_REACH); age++) {
             uint32_t n = count - age;
             if (shares_a_read(&schedule->groups.at[n], job) && join(schedule, &schedule->groups.at[n], job)) {
                 return n;
@@ -246,12 +225,12 @@ void fw_fuse_jobs(fw_schedule *schedule) {
     uint32_t *before_pieces = FW_NEW(schedule->context, uint32_t, schedule->buffers.count);
     uint32_t after_barrier = 0;
     fw_map small_groups = {0};
-    fw_map products = {0};
+    fw_ids *groups_by_operand = FW_NEW(schedule->context, fw_ids, schedule->graph->nodes.count);
     schedule->last_reads = FW_NEW(schedule->context, uint32_t, schedule->buffers.count);
     for (uint32_t n = 0; n < schedule->jobs.count; n++) {
         const fw_job *job = &schedule->jobs.at[n];
-        bool is_piece =
-            job->kind == FW_JOB_SCATTER && job->node->is_piece; // It need not wait for its fellows.
+        // A piece of a concatenation need not wait for the other pieces.
+        bool is_piece = job->kind == FW_JOB_SCATTER && job->node->is_piece;
         uint32_t after = after_barrier;
         for (uint32_t i = 0; i < job->reads.count; i++) {
             after = FW_MAX(after, after_write[job->reads.at[i]]);
@@ -259,7 +238,7 @@ void fw_fuse_jobs(fw_schedule *schedule) {
         for (uint32_t i = 0; i < job->writes.count; i++) {
             after = FW_MAX(after, (is_piece ? before_pieces : after_use)[job->writes.at[i]]);
         }
-        uint32_t group = join_product(schedule, &products, job, after);
+        uint32_t group = fw_join_siblings(schedule, groups_by_operand, job, after);
         group = group != FW_NONE ? group
                                  : place_job(schedule, &small_groups, job, after ? after - 1 : 0, after > 0);
         for (uint32_t i = 0; i < job->reads.count; i++) {

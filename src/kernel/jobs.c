@@ -186,5 +186,6 @@ fw_schedule *fw_schedule_graph(const fw_graph *graph, const fw_settings *setting
     }
     fw_order_jobs(schedule);
     fw_fuse_jobs(schedule);
+    fw_attach_epilogues(schedule);
     return schedule;
 }

@@ -39,12 +39,12 @@ static bool goes_last(const fw_schedule *schedule, const usage *of, const fw_job
 }
 
 // A large job that would have a kernel to itself, after a routine, can join the one that reads its result. It
-// must keep nothing else of any size alive meanwhile.
+// must keep nothing else of any size alive meanwhile. One that may become the routine's epilogue stays.
 static bool awaits_reader(const fw_schedule *schedule, const usage *of, uint32_t number) {
     const fw_job *job = &schedule->jobs.at[number];
     const fw_traits *traits =
         job->kind == FW_JOB_STORE ? schedule->settings->traits[job->node->device] : NULL;
-    if (!traits || traits->takes_epilogues || fw_is_small(schedule, job)) {
+    if (!traits || fw_is_small(schedule, job)) {
         return false;
     }
     usage result = of[job->writes.at[0]];
@@ -58,9 +58,11 @@ static bool awaits_reader(const fw_schedule *schedule, const usage *of, uint32_t
     for (const uint32_t *read = job->reads.at; may_wait && read < job->reads.at + job->reads.count; read++) {
         bool is_handed = is_handed_on(schedule, of, *read);
         handed += is_handed;
-        may_wait = of[*read].last_writer <= number &&
-                   (is_handed || fw_expr_hint(schedule->algebra, schedule->buffers.at[*read].elements) <=
-                                     traits->small_kernel);
+        may_wait =
+            of[*read].last_writer <= number &&
+            (is_handed ? !fw_accepts_epilogue_kernel(schedule, &schedule->jobs.at[of[*read].last_writer - 1])
+                       : fw_expr_hint(schedule->algebra, schedule->buffers.at[*read].elements) <=
+                             traits->small_kernel);
     }
     return may_wait && handed == 1;
 }

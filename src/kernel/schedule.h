@@ -85,11 +85,13 @@ typedef struct {
     fw_dims index;
 } fw_member;
 
-// Jobs that run as one step. Only generated ones, and products of one factor, have company.
+// Jobs that run as one step: those of a kernel, those that no kernel does, or a matmul with a kernel as its
+// epilogue. A group has neither if its matmul has moved to its epilogue.
 typedef struct {
-    FW_VECTOR(fw_member) members;
-    fw_expr rows, columns; // `columns` is FW_NONE unless it reduces.
-    fw_expr position;      // Of a point, among all of them in the order of memory.
+    FW_VECTOR(const fw_job *) routines; // A routine and its siblings, or else one transfer or call.
+    FW_VECTOR(fw_member) members;       // Of the kernel, which the rest describes too.
+    fw_expr rows, columns;              // `columns` is FW_NONE unless it reduces.
+    fw_expr position;                   // Of a point, among all of them in the order of memory.
     uint32_t part_count, buffer_count;
 } fw_group;
 
@@ -117,8 +119,7 @@ typedef struct {
     fw_ids buffers;
     fw_dims extents;
     fw_ids sizes;
-    bool is_in_order; // Its loops visit the points in the order of the group's positions.
-    uint32_t origin;  // Of a check, or FW_NONE.
+    uint32_t origin; // Of a check, or FW_NONE.
 } fw_fused;
 
 fw_fused fw_build_kernel(const fw_schedule *schedule, uint32_t group);

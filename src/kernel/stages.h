@@ -32,6 +32,15 @@ void fw_list_jobs(fw_schedule *schedule);
 void fw_update_in_place(fw_schedule *schedule);
 void fw_order_jobs(fw_schedule *schedule);
 void fw_fuse_jobs(fw_schedule *schedule);
+void fw_attach_epilogues(fw_schedule *schedule);
+
+// If the job is a matmul, adds it to a group of siblings from `earliest` on, and returns that group. FW_NONE
+// means that it starts the next group. `groups_by_operand` has a list for each value, and starts empty.
+uint32_t fw_join_siblings(fw_schedule *schedule, fw_ids *groups_by_operand, const fw_job *job,
+                          uint32_t earliest);
+
+// Whether the job is a matmul to which its target would attach a kernel.
+bool fw_accepts_epilogue_kernel(const fw_schedule *schedule, const fw_job *routine);
 
 // Whether it takes less time than its launch.
 static inline bool fw_is_small(const fw_schedule *schedule, const fw_job *job) {
@@ -47,7 +56,7 @@ typedef struct {
     fw_dims extents;
     uint32_t outer_count, vector_loop, colliding;
     fw_member *members;
-    bool is_in_order;
+    bool is_in_order; // The loops visit the points in the order of the group's positions.
 } fw_nest;
 
 fw_nest fw_choose_loops(const fw_schedule *schedule, const fw_group *group);

@@ -20,7 +20,7 @@ static const struct {
     {"split_reductions", FW_OP_REDUCE, UNLESS_DISABLED, fw_split_reduction, NULL},
     {"widen_sums", FW_OP_REDUCE, UNLESS_DISABLED, fw_widen_sum, NULL},
     {"decompose_matvec", FW_OP_MATMUL, UNLESS_DISABLED, fw_decompose_matvec, NULL},
-    {"fuse_products", FW_OP_MATMUL, UNLESS_DISABLED, fw_fuse_product, NULL},
+    {"fuse_epilogues", FW_OP_MATMUL, UNLESS_DISABLED, fw_fuse_epilogue, NULL},
     {"order_scatters", FW_OP_SCATTER, FOR_DETERMINISM, fw_order_scatter, NULL},
     {"sort_scatters", FW_OP_SCATTER, UNLESS_DISABLED, fw_sort_scatter, NULL},
     {"drop_dead_code", FW_OP_NONE, ALWAYS, NULL, NULL},
@@ -35,6 +35,12 @@ bool fw_is_enabled(const fw_settings *settings, const char *optimization) {
         name += length;
     }
     return true;
+}
+
+bool fw_propose_group(const fw_settings *settings, const fw_matmul_group *group) {
+    const fw_traits *traits = settings->traits[group->matmuls[0]->device];
+    return traits->accepts_group && traits->accepts_group(group) &&
+           fw_is_enabled(settings, group->count > 1 ? "siblings" : "epilogue");
 }
 
 bool fw_log_stage(const fw_settings *settings, const char *name, double start) {

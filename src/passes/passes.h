@@ -18,6 +18,9 @@ typedef struct {
 
 bool fw_is_enabled(const fw_settings *settings, const char *optimization);
 
+// Whether the group's target accepts it, and the settings leave that kind of fusion on.
+bool fw_propose_group(const fw_settings *settings, const fw_matmul_group *group);
+
 // Starts the log's entry for a stage that began at `start`, by `fw_seconds`. False if there is no log.
 bool fw_log_stage(const fw_settings *settings, const char *name, double start);
 

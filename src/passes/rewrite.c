@@ -57,7 +57,8 @@ fw_graph *fw_rewrite(const fw_graph *graph, fw_replacement *replace, const fw_se
                       .source = graph,
                       .copies = fw_ids_none(graph->context, graph->nodes.count),
                       .users = replace ? count_users(graph, live) : NULL,
-                      .orders = &orders};
+                      .orders = &orders,
+                      .settings = settings};
     for (; at.value < graph->nodes.count; at.value++) {
         if (live[at.value] || fw_node_of(graph, at.value)->op == FW_OP_INPUT) {
             fw_node node = fw_with_copies(at.graph, graph, at.value, at.copies);

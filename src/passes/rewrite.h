@@ -12,7 +12,8 @@ typedef struct {
     fw_value value, *copies;
     const uint32_t *users;   // For each value of the source: how many live nodes and results read it.
     const fw_order **orders; // For `fw_source_order`.
-    const fw_traits *traits;
+    const fw_settings *settings;
+    const fw_traits *traits; // Of the node's device.
 } fw_rewriter;
 
 // The natural order of a value of the source. They are all found at the first call.
@@ -36,7 +37,7 @@ void fw_copy_interface(fw_graph *out, const fw_graph *graph, const fw_value *cop
 fw_graph *fw_rewrite(const fw_graph *graph, fw_replacement *replace, const fw_settings *settings);
 
 fw_replacement fw_find_attention, fw_decompose_attention, fw_decompose_quantized, fw_split_reduction,
-    fw_widen_sum, fw_fuse_product, fw_narrow_product, fw_narrow_frozen_product, fw_order_scatter,
+    fw_widen_sum, fw_fuse_epilogue, fw_narrow_product, fw_narrow_frozen_product, fw_order_scatter,
     fw_sort_scatter, fw_decompose_matvec;
 
 // What `fw_sort_scatter` makes of a scatter that joins whole rows, whether or not that is quicker.

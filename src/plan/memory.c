@@ -26,8 +26,8 @@ static void find_lifetimes(planner *memory) {
     for (uint32_t n = 0; n < plan->steps.count; n++) {
         const fw_step *step = &plan->steps.at[n];
         note_uses(memory, &step->fused.buffers, n);
-        for (uint32_t i = 0; i < fw_job_count(step); i++) {
-            const fw_job *job = fw_job_at(step, i);
+        for (uint32_t i = 0; i < step->group->routines.count; i++) {
+            const fw_job *job = step->group->routines.at[i];
             note_uses(memory, &job->reads, n);
             note_uses(memory, &job->writes, n);
         }

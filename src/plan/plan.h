@@ -8,24 +8,14 @@
 enum { FW_WORKSPACE_ALIGNMENT = 256 };
 
 typedef struct {
-    const fw_job *job; // The first, which tells what kind of step this is.
+    const fw_group *group;
+    const fw_job *job; // The group's first routine, or else its first member. It tells the kind of step.
     uint32_t device;   // In the plan's `devices`.
     uint32_t routine;  // In that device's workload,
     uint32_t kernel;   // as is this, unless it is FW_NONE. A matmul's kernel is its epilogue.
     fw_fused fused;
-    const fw_group *group;    // The jobs of the kernel.
-    const fw_group *siblings; // If it is several products.
-    fw_ids allocated, freed;  // The buffers that are made before it, and released after it.
+    fw_ids allocated, freed; // The buffers that are made before it, and released after it.
 } fw_step;
-
-// The jobs of a step that no kernel does: one, or several products.
-static inline uint32_t fw_job_count(const fw_step *step) {
-    return step->siblings ? step->siblings->members.count : !fw_is_generated(step->job);
-}
-
-static inline const fw_job *fw_job_at(const fw_step *step, uint32_t n) {
-    return n ? step->siblings->members.at[n].job : step->job;
-}
 
 // A stretch of a device's workspace, as large as the largest of the temporaries that take turns in it.
 typedef struct {

@@ -1,7 +1,5 @@
 #include "plan/plan.h"
 
-#include <string.h>
-
 uint32_t fw_plan_device_of(fw_plan *plan, fw_device device) {
     for (uint32_t n = 0; n < plan->devices.count; n++) {
         if (plan->devices.at[n].device == device) {
@@ -48,8 +46,11 @@ static void add_kernel(fw_plan *plan, fw_step *step, uint32_t group) {
 
 static fw_routine describe_routine(const fw_schedule *schedule, const fw_job *job) {
     const fw_node *node = job->node;
-    fw_routine routine = {
-        node->op, node->combine, node->flags, node->scalar.real, 1 + node->operand_count, {{0}}, {0}};
+    fw_routine routine = {.op = node->op,
+                          .combine = node->combine,
+                          .flags = node->flags,
+                          .scale = node->scale,
+                          .array_count = 1 + node->operand_count};
     for (int n = 0; n < node->window.rank; n++) {
         fw_expr_is_int(schedule->algebra, node->window.at[n], &routine.window[n]);
     }
@@ -66,94 +67,44 @@ static fw_routine describe_routine(const fw_schedule *schedule, const fw_job *jo
     return routine;
 }
 
-// Whether a kernel can run on each tile of the matmul before it, as soon as that tile is done.
-static bool is_epilogue(const fw_schedule *schedule, const fw_step *before, const fw_group *group,
-                        const fw_fused *fused) {
-    fw_algebra *algebra = schedule->algebra;
-    const fw_job *matmul = before->job;
-    if (matmul->kind != FW_JOB_ROUTINE || !fw_is_product(matmul->node->op) || before->kernel != FW_NONE ||
-        !schedule->settings->traits[matmul->node->device]->takes_epilogues ||
-        !fw_is_enabled(schedule->settings, "epilogue")) {
-        return false;
+static void add_routine(fw_plan *plan, fw_step *step) {
+    const fw_schedule *schedule = plan->schedule;
+    fw_routine routine = describe_routine(schedule, step->job);
+    if (fw_is_product(routine.op)) {
+        routine.epilogue = fw_matmul_group_of(schedule->graph, step->job->node).epilogue;
+        routine.epilogue.has_kernel = step->group->members.count;
     }
-    fw_dims shape = matmul->node->shape;
-    fw_dims index = fw_unflatten(algebra, group->position, shape, fw_row_major());
-    uint32_t result = matmul->writes.at[0];
-    bool fits = group->columns == FW_NONE && fused->is_in_order &&
-                group->rows == fw_dims_product(algebra, shape) &&
-                fw_address(algebra, index, matmul->places[0].strides) == group->position &&
-                fw_ids_find(&fused->buffers, result) != FW_NONE;
-    for (uint32_t n = 0; fits && n < group->members.count; n++) {
-        const fw_member *member = &group->members.at[n];
-        const fw_job *job = member->job;
-        fits = job->kind == FW_JOB_STORE && job->writes.at[0] != result &&
-               fw_ids_find(&matmul->reads, job->writes.at[0]) == FW_NONE;
-        for (uint32_t i = 0; fits && i < job->parts.count; i++) {
-            const fw_part *part = &job->parts.at[i];
-            fits = part->kind != FW_PART_LOAD || part->number != result ||
-                   fw_expr_substitute(algebra, part->expr, member->index.at, (uint32_t)member->index.rank) ==
-                       group->position;
-        }
-    }
-    return fits;
-}
-
-// Makes a kernel the epilogue of the last product, which may move past a few kernels that do not concern it.
-static void take_product(fw_plan *plan, fw_step *step, const fw_group *group) {
-    enum { REACH = 4 };
-    fw_step *end = plan->steps.at + plan->steps.count;
-    fw_step *later = end;
-    while (later > plan->steps.at && end - later < REACH && fw_is_generated(later[-1].job)) {
-        later--;
-    }
-    if (later == plan->steps.at || !is_epilogue(plan->schedule, later - 1, group, &step->fused)) {
-        return;
-    }
-    const fw_job *product = later[-1].job;
-    for (const fw_step *between = later; between < end; between++) {
-        for (uint32_t n = 0; n < between->fused.buffers.count; n++) {
-            uint32_t buffer = between->fused.buffers.at[n];
-            if (buffer == product->writes.at[0] || (between->fused.kernel->buffers.at[n].is_written &&
-                                                    fw_ids_find(&product->reads, buffer) != FW_NONE)) {
-                return;
-            }
-        }
-    }
-    step->job = product;
-    step->routine = later[-1].routine;
-    memmove(later - 1, later, (size_t)(end - later) * sizeof *later);
-    plan->steps.count--;
+    fw_workload *workload = &plan->devices.at[step->device].workload;
+    step->routine = workload->routines.count;
+    FW_PUSH(schedule->context, workload->routines, routine);
 }
 
 static void add_step(fw_plan *plan, uint32_t number) {
     const fw_schedule *schedule = plan->schedule;
-    fw_context *context = schedule->context;
     const fw_group *group = &schedule->groups.at[number];
-    const fw_job *job = group->members.at[0].job;
+    if (!group->routines.count && !group->members.count) {
+        return;
+    }
+    const fw_job *job = group->routines.count ? group->routines.at[0] : group->members.at[0].job;
     fw_step step = {.job = job, .group = group, .kernel = FW_NONE, .fused.origin = FW_NONE};
-    uint32_t width = job->reads.count;
+    uint32_t width = 0;
     if (job->kind == FW_JOB_CALL) {
         const fw_call *call = &schedule->graph->calls.at[job->node->call];
-        width = FW_MAX(width, FW_MAX(call->sizes.count, call->result_count));
+        width = FW_MAX(job->reads.count, FW_MAX(call->sizes.count, call->result_count));
     } else {
         step.device = fw_plan_device_of(plan, job->node->device);
     }
     if (job->kind == FW_JOB_TRANSFER) {
         fw_plan_device_of(plan, schedule->buffers.at[job->reads.at[0]].node->device);
     } else if (job->kind == FW_JOB_ROUTINE) {
-        fw_workload *workload = &plan->devices.at[step.device].workload;
-        step.routine = workload->routines.count;
-        step.siblings = group->members.count > 1 ? group : NULL;
-        for (uint32_t n = 0; n < group->members.count; n++) {
-            FW_PUSH(context, workload->routines, describe_routine(schedule, group->members.at[n].job));
-        }
-    } else if (fw_is_generated(job)) {
+        add_routine(plan, &step);
+    }
+    if (group->members.count) {
         add_kernel(plan, &step, number);
         width = FW_MAX(step.fused.buffers.count, step.fused.sizes.count);
-        take_product(plan, &step, group);
     }
     plan->widest_step = FW_MAX(plan->widest_step, width);
-    FW_PUSH(context, plan->steps, step);
+    FW_PUSH(schedule->context, plan->steps, step);
 }
 
 fw_plan *fw_plan_graph(const fw_graph *graph, const fw_settings *settings) {
@@ -215,8 +166,8 @@ void fw_plan_print(fw_text *text, const fw_plan *plan) {
             fw_print(text, " %s ",
                      is_named ? graph->origins.at[node->origin].name : fw_op_describe(node->op)->name);
             fw_dims_print(text, graph->algebra, node->shape);
-            if (step->siblings) {
-                fw_print(text, " and %u more", step->siblings->members.count - 1);
+            if (step->group->routines.count > 1) {
+                fw_print(text, " and %u more", step->group->routines.count - 1);
             }
             print_buffers(text, " reads", &step->job->reads);
             print_buffers(text, " writes", &step->job->writes);

@@ -21,10 +21,11 @@ typedef struct {
 // they have no data, and -1 for each size or stride that only the run knows.
 //
 // The last dimension of each array has stride 1 (or size 1), except that
-//   - a factor of a matmul may have it in either of its last two dimensions, with the other stride at least
+//   - the left or right operand of a matmul may have it in either of its last two dimensions, with the other
+//   stride at least
 //     that dimension's size, and any stride for the batch;
 //   - the other strides of attention's operands may be anything, and the last one of its mask may be 0.
-//   - factors in FP8 both have it along the depth;
+//   - operands in FP8 both have it along the depth;
 //   - the weights of a convolution may be dense as [F, C, KH, KW] or [F, KH, KW, C], if C is not 1.
 // The arrays of the other routines are dense. No result is empty, but an operand may be.
 typedef struct {
@@ -34,6 +35,7 @@ typedef struct {
     uint32_t array_count;
     fw_array arrays[FW_ROUTINE_ARRAYS];
     int64_t window[FW_WINDOW_FACTS];
+    fw_epilogue epilogue; // Of a matmul group. If that has siblings, the rest describes the first.
 } fw_routine;
 
 // One run of a kernel. No outer extent is 0, but an inner one may be.
@@ -44,6 +46,14 @@ typedef struct {
     const int64_t *sizes;
     bool is_small; // Every buffer has fewer than 2^30 elements, and the loops as few points.
 } fw_launch;
+
+// One run of a routine. It has siblings or an epilogue's kernel only in a group that the target has accepted.
+typedef struct {
+    uint32_t routine;
+    uint32_t count;                              // Of siblings, or else 1.
+    const fw_array (*arrays)[FW_ROUTINE_ARRAYS]; // For each of them.
+    const fw_launch *epilogue;                   // The kernel of `fw_epilogue`, or NULL.
+} fw_routine_launch;
 
 // The host's settings that change numerics, as they are when a run starts. The bits above these are the
 // host's own, for the settings that its operators read.
@@ -127,16 +137,7 @@ struct fw_target {
     bool (*select)(fw_target *target, fw_queue *queue);
 
     bool (*launch)(void *code, const fw_launch *launch, fw_queue *queue);
-
-    // `epilogue` is NULL unless the target `takes_epilogues`. It is a kernel with no inner loop whose points,
-    // in order, are the elements of a dense matmul result, each reading only its own.
-    bool (*perform)(void *code, uint32_t routine, const fw_array *arrays, const fw_launch *epilogue,
-                    fw_queue *queue);
-
-    // Several products of one left factor, whose routines follow each other and are alike but for their
-    // sizes. NULL unless the target `joins_products`.
-    bool (*perform_siblings)(void *code, uint32_t routine, const fw_array (*arrays)[FW_ROUTINE_ARRAYS],
-                             uint32_t count, fw_queue *queue);
+    bool (*perform)(void *code, const fw_routine_launch *launch, fw_queue *queue);
 
     // Between the device and the host, either way. It has ended on return. NULL for the CPU.
     bool (*copy)(fw_target *target, void *to, const void *from, size_t bytes, fw_queue *queue);

@@ -83,8 +83,8 @@ static void verify_step(const verifier *check, const fw_step *step) {
         verify_sizes(check, step->fused.sizes.at, step->fused.sizes.count);
         verify_buffers(check, &step->fused.buffers);
     }
-    for (uint32_t n = 0; n < fw_job_count(step); n++) {
-        const fw_job *job = fw_job_at(step, n);
+    for (uint32_t n = 0; n < step->group->routines.count; n++) {
+        const fw_job *job = step->group->routines.at[n];
         (job->kind == FW_JOB_CALL ? verify_call : verify_arrays)(check, job);
     }
 }

@@ -96,13 +96,13 @@ static void print_step(const account *a, const fw_step *step) {
     double work = 0;
     double bytes = is_generated ? kernel_bytes(a, &step->fused) : 0;
     fw_ids origins = {0};
-    for (uint32_t n = 0; n < fw_job_count(step); n++) {
-        const fw_job *job = fw_job_at(step, n);
+    for (uint32_t n = 0; n < step->group->routines.count; n++) {
+        const fw_job *job = step->group->routines.at[n];
         work += operations(a, job->node);
         bytes += job->kind == FW_JOB_CALL ? 0 : routine_bytes(a, job->node);
         gather_origins(text->context, &origins, job);
     }
-    for (uint32_t n = 0; step->kernel != FW_NONE && n < step->group->members.count; n++) {
+    for (uint32_t n = 0; n < step->group->members.count; n++) {
         gather_origins(text->context, &origins, step->group->members.at[n].job);
     }
     fw_print(text, "{\"routine\":\"%s\",\"kernel\":%d,\"device\":%u,\"dtype\":\"%s\",",

@@ -182,8 +182,8 @@ static void note_step(finder *f, const fw_step *step) {
     if (step->kernel != FW_NONE) {
         note_kernel(f, &step->fused);
     }
-    for (uint32_t n = 0; n < fw_job_count(step); n++) {
-        const fw_job *job = fw_job_at(step, n);
+    for (uint32_t n = 0; n < step->group->routines.count; n++) {
+        const fw_job *job = step->group->routines.at[n];
         note_addresses(f, &job->reads);
         note_addresses(f, &job->writes);
         (job->kind == FW_JOB_CALL ? note_call : note_routine)(f, job);

@@ -99,16 +99,15 @@ static bool find_arrays(const fw_run *run, const fw_job *job, fw_array *arrays) 
 static bool run_routine(fw_run *run, const fw_step *step, const fw_launch *epilogue) {
     const fw_loaded *loaded = &run->program->devices[step->device];
     fw_queue *queue = &run->devices[step->device].queue;
-    uint32_t count = fw_job_count(step);
+    uint32_t count = step->group->routines.count;
     fw_array arrays[count][FW_ROUTINE_ARRAYS];
     memset(arrays, 0, sizeof arrays);
     bool has_work = true; // Siblings are all empty, or none is.
     for (uint32_t n = 0; n < count; n++) {
-        has_work = has_work && find_arrays(run, fw_job_at(step, n), arrays[n]);
+        has_work = has_work && find_arrays(run, step->group->routines.at[n], arrays[n]);
     }
-    return !has_work ||
-           (count > 1 ? loaded->target->perform_siblings(loaded->code, step->routine, arrays, count, queue)
-                      : loaded->target->perform(loaded->code, step->routine, arrays[0], epilogue, queue));
+    fw_routine_launch launch = {step->routine, count, arrays, epilogue};
+    return !has_work || loaded->target->perform(loaded->code, &launch, queue);
 }
 
 static bool copy_on(fw_run *run, fw_device device, void *to, const void *from, size_t bytes) {

@@ -1,6 +1,7 @@
 // Generated code, and each stage before it, against the interpreter.
 #include "check.h"
 #include "cpu/cpu.h"
+#include "cuda/routines/routines.h"
 #include "gpu.h"
 #include "graph/text.h"
 #include "random_graph.h"
@@ -37,7 +38,7 @@ static void runs_as_scheduled_for_a_gpu(fw_context *context, uint64_t seed) {
     if (!target) {
         target = fw_cpu_target_new(&(fw_error){0});
         target->traits.small_kernel = 1 << 17;
-        target->traits.takes_epilogues = false;
+        target->traits.accepts_group = NULL;
     }
     check_with_two_sizes(random_graph(context, seed, true), seed, (trial){.target = target});
 }
@@ -94,8 +95,10 @@ TEST(the_text_form_parses_back_to_the_same_function) {
 
 static void check_passes_of_a_gpu(const fw_graph *graph, uint64_t seed) {
     fw_context *context = graph->context;
-    fw_traits traits = {
-        .parallel_rows = 256, .fuses_products = true, .decomposes_matvec = true, .sorts_scatters = true};
+    fw_traits traits = {.parallel_rows = 256,
+                        .accepts_group = fw_cuda_accepts_group,
+                        .decomposes_matvec = true,
+                        .sorts_scatters = true};
     const fw_graph *changed = fw_run_passes(graph, &(fw_settings){.traits = {&traits}, .verify = true});
     changed = fw_graph_parse(context, text_of(changed));
     sample inputs = sample_inputs(graph, NULL, seed, draw_whole);

@@ -1,4 +1,8 @@
-// cuBLASLt counts by columns, so it is asked for the transposed result, from the factors in reverse.
+// Runs a matmul group through cuBLASLt. An epilogue's scale is the library's alpha, its addend is the matrix
+// C, and its bias and GELU are the library's own epilogue. Two siblings run as a batch of two.
+//
+// cuBLASLt counts by columns, so it is asked for the transposed result, from the operands in reverse. Asking
+// it for a kernel is slow, so each answer is cached under everything that it depends on.
 #include "cuda/routines/matmul.h"
 
 #include "base/map.h"
@@ -28,8 +32,8 @@ typedef struct {
 
 // Everything that the choice of a kernel depends on.
 typedef struct {
-    matrix matrices[4]; // The two factors, the addend, and the result.
-    int64_t batch, dtype, factors_dtype, flags, has_bias, bias_stride;
+    matrix matrices[4]; // The two operands, the addend, and the result.
+    int64_t batch, dtype, operands_dtype, flags, epilogue, bias_stride;
 } problem;
 
 typedef struct {
@@ -148,12 +152,10 @@ static fw_cu_enum choose_algorithm(const fw_cuda_matmuls *matmuls, cached_algori
         key->matrices[0].is_transposed ? FW_CUBLAS_OP_T : 0);
     SET(MatmulDesc, made->operation, FW_CUBLASLT_MATMUL_DESC_TRANSB, int32_t,
         key->matrices[1].is_transposed ? FW_CUBLAS_OP_T : 0);
-    uint32_t epilogue = (bias ? FW_CUBLASLT_EPILOGUE_BIAS : 0) |
-                        (key->flags & FW_MATMUL_GELU ? FW_CUBLASLT_EPILOGUE_GELU : 0);
-    if (epilogue) {
-        SET(MatmulDesc, made->operation, FW_CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t, epilogue);
+    if (key->epilogue) {
+        SET(MatmulDesc, made->operation, FW_CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t, (uint32_t)key->epilogue);
     }
-    if (key->factors_dtype == FW_U8) {
+    if (key->operands_dtype == FW_U8) {
         SET(MatmulDesc, made->operation, FW_CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t, 1);
     }
     if (bias) {
@@ -165,7 +167,7 @@ static fw_cu_enum choose_algorithm(const fw_cuda_matmuls *matmuls, cached_algori
         const matrix *m = &key->matrices[n];
         status = status ? status
                         : lt->cublasLtMatrixLayoutCreate(&made->layouts[n],
-                                                         types[n < 2 ? key->factors_dtype : key->dtype],
+                                                         types[n < 2 ? key->operands_dtype : key->dtype],
                                                          (uint64_t)m->rows, (uint64_t)m->columns, m->leading);
         SET(MatrixLayout, made->layouts[n], FW_CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, int32_t,
             (int32_t)key->batch);
@@ -219,7 +221,7 @@ typedef struct {
 static bool call_with(void *state, int choice, fw_queue *queue) {
     const call *c = state;
     const cached_algorithm *known = c->known;
-    double wide[] = {c->scale != 0 ? c->scale : 1, c->addend != c->arrays};
+    double wide[] = {c->scale, c->addend != c->arrays};
     float narrow[] = {(float)wide[0], (float)wide[1]};
     bool is_wide = known->key.dtype == FW_F64;
     fw_cu_enum status = c->matmuls->lt.cublasLtMatmul(
@@ -251,24 +253,24 @@ static size_t workspace_of(const cached_algorithm *known) {
 
 // Which kernel is the quickest may differ from one process to the next, and so would its rounding.
 static uint32_t flags_of(const fw_routine *routine, const fw_queue *queue) {
-    return routine->flags & (FW_MATMUL_GELU | (queue->settings & FW_RUN_WITHOUT_TF32 ? 0 : FW_MATMUL_TF32) |
+    return routine->flags & ((queue->settings & FW_RUN_WITHOUT_TF32 ? 0 : FW_MATMUL_TF32) |
                              (queue->settings & FW_RUN_DETERMINISTIC ? 0 : FW_CUDA_TUNES));
 }
 
 static bool multiply(fw_cuda_matmuls *matmuls, const fw_routine *routine, const fw_array *arrays,
                      fw_queue *queue) {
     const fw_cublas *lt = &matmuls->lt;
-    const void *bias = routine->array_count > 3 && arrays[3].rank == 1 ? arrays[3].data : NULL;
-    const fw_array *addend = routine->array_count > 3 && arrays[routine->array_count - 1].rank == 3
-                                 ? &arrays[routine->array_count - 1]
-                                 : arrays;
+    const fw_epilogue *epilogue = &routine->epilogue;
+    const void *bias = epilogue->has_bias ? arrays[3].data : NULL;
+    const fw_array *addend = epilogue->has_addend ? &arrays[routine->array_count - 1] : arrays;
     problem key = {{describe_matrix(&arrays[2]), describe_matrix(&arrays[1]), describe_matrix(addend),
                     describe_matrix(&arrays[0])},
                    arrays[0].sizes[0],
                    arrays[0].dtype,
                    arrays[1].dtype,
                    flags_of(routine, queue),
-                   bias != NULL,
+                   (bias ? FW_CUBLASLT_EPILOGUE_BIAS : 0) |
+                       (epilogue->has_gelu ? FW_CUBLASLT_EPILOGUE_GELU : 0),
                    bias ? arrays[3].strides[1] : 0};
     key.matrices[2].alignment = key.matrices[3].alignment =
         alignment_of((uint64_t)(key.matrices[2].alignment | key.matrices[3].alignment) | (uintptr_t)bias);
@@ -296,7 +298,7 @@ static bool multiply(fw_cuda_matmuls *matmuls, const fw_routine *routine, const 
         SET(MatmulDesc, known->operation, FW_CUBLASLT_MATMUL_DESC_BIAS_POINTER, const void *, bias);
     }
     bool is_sound = known && succeeded(matmuls, status, queue->error);
-    call c = {matmuls, known, arrays, addend, routine->scale, workspace, bytes};
+    call c = {matmuls, known, arrays, addend, epilogue->scale, workspace, bytes};
     if (is_sound && known->chosen < 0) {
         known->chosen = quickest_choice(&c, queue);
     }
@@ -327,7 +329,7 @@ static bool has_odd_rows(const fw_routine *routine, const fw_array *arrays) {
            arrays[1].strides[2] == 1 && arrays[2].strides[1] == 1;
 }
 
-// The quick kernels need aligned rows, which a product with a vocabulary often lacks. But every eighth row
+// The quick kernels need aligned rows, which a matmul with a vocabulary often lacks. But every eighth row
 // lies alike, so those are one matrix of a batch, which starts at its first aligned column. The edges follow.
 static bool multiply_odd_rows(fw_cuda_matmuls *matmuls, const fw_routine *routine, const fw_array *arrays,
                               fw_queue *queue) {
@@ -352,8 +354,8 @@ static bool multiply_odd_rows(fw_cuda_matmuls *matmuls, const fw_routine *routin
            multiply_part(matmuls, routine, arrays, 1, rows * ALIGNED_HALVES, sizes[1], queue);
 }
 
-bool fw_cuda_matmul(fw_cuda_matmuls *matmuls, const fw_routine *routine, const fw_array *arrays,
-                    fw_queue *queue) {
+static bool multiply_alone(fw_cuda_matmuls *matmuls, const fw_routine *routine, const fw_array *arrays,
+                           fw_queue *queue) {
     const fw_array *out = &arrays[0];
     int bytes = fw_dtype_bytes(out->dtype);
     if (arrays[1].sizes[2] == 0) {
@@ -379,7 +381,7 @@ bool fw_cuda_matmul(fw_cuda_matmuls *matmuls, const fw_routine *routine, const f
     return is_sound;
 }
 
-// Two products are a batch, if each array of the second lies a legal stride after its fellow of the first.
+// Two siblings are a batch, if each array of the second lies a legal stride after the same one of the first.
 static bool pair_up(const fw_routine *routine, const fw_array *first, const fw_array *second,
                     fw_array *pair) {
     bool is_pair =
@@ -396,8 +398,10 @@ static bool pair_up(const fw_routine *routine, const fw_array *first, const fw_a
     return is_pair;
 }
 
-bool fw_cuda_matmul_siblings(fw_cuda_matmuls *matmuls, const fw_routine *routine,
-                             const fw_array (*arrays)[FW_ROUTINE_ARRAYS], uint32_t count, fw_queue *queue) {
+bool fw_cuda_matmul(fw_cuda_matmuls *matmuls, const fw_routine *routine, const fw_routine_launch *launch,
+                    fw_queue *queue) {
+    const fw_array(*arrays)[FW_ROUTINE_ARRAYS] = launch->arrays;
+    uint32_t count = launch->count;
     fw_array pair[FW_ROUTINE_ARRAYS] = {0};
     // A batch rounds differently, and whether there is one depends on where the weights lie.
     for (uint32_t n = 0; n < count * count && !(queue->settings & FW_RUN_DETERMINISTIC); n++) {
@@ -406,12 +410,12 @@ bool fw_cuda_matmul_siblings(fw_cuda_matmuls *matmuls, const fw_routine *routine
         if (first != second && arrays[0][1].dtype != FW_U8 &&
             pair_up(routine, arrays[first], arrays[second], pair)) {
             return multiply(matmuls, routine, pair, queue) &&
-                   (count == 2 || fw_cuda_matmul(matmuls, routine, arrays[3 - first - second], queue));
+                   (count == 2 || multiply_alone(matmuls, routine, arrays[3 - first - second], queue));
         }
     }
     bool is_sound = true;
     for (uint32_t n = 0; n < count && is_sound; n++) {
-        is_sound = fw_cuda_matmul(matmuls, routine, arrays[n], queue);
+        is_sound = multiply_alone(matmuls, routine, arrays[n], queue);
     }
     return is_sound;
 }

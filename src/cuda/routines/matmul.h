@@ -11,9 +11,7 @@ typedef struct fw_cuda_matmuls fw_cuda_matmuls;
 fw_cuda_matmuls *fw_cuda_matmuls_new(const fw_cuda_device *device,
                                      const fw_cuda_compiler *compiler); // NULL when memory is out.
 void fw_cuda_matmuls_free(fw_cuda_matmuls *matmuls);
-bool fw_cuda_matmul(fw_cuda_matmuls *matmuls, const fw_routine *routine, const fw_array *arrays,
+bool fw_cuda_matmul(fw_cuda_matmuls *matmuls, const fw_routine *routine, const fw_routine_launch *launch,
                     fw_queue *queue);
-bool fw_cuda_matmul_siblings(fw_cuda_matmuls *matmuls, const fw_routine *routine,
-                             const fw_array (*arrays)[FW_ROUTINE_ARRAYS], uint32_t count, fw_queue *queue);
 
 #endif

@@ -66,16 +66,12 @@ bool fw_cuda_routine_calls_library(const fw_cuda_routine *routine) {
     return !routine->kernel.function;
 }
 
-bool fw_cuda_routine_perform(const fw_cuda_routine *routine, const fw_array *arrays, fw_queue *queue) {
+bool fw_cuda_routine_perform(const fw_cuda_routine *routine, const fw_routine_launch *launch,
+                             fw_queue *queue) {
     const fw_cuda_kernel *kernel = &routine->kernel;
-    return kernel->function ? kernels[kernel->routine->op].launch(kernel, arrays, queue)
-                            : fw_cuda_matmul(routine->shared->matmuls, kernel->routine, arrays, queue);
-}
-
-bool fw_cuda_siblings_perform(const fw_cuda_routine *const *routines,
-                              const fw_array (*arrays)[FW_ROUTINE_ARRAYS], uint32_t count, fw_queue *queue) {
-    const fw_cuda_kernel *first = &routines[0]->kernel;
-    return first->function
-               ? fw_launch_quantized_siblings(first, arrays, count, queue)
-               : fw_cuda_matmul_siblings(routines[0]->shared->matmuls, first->routine, arrays, count, queue);
+    if (!kernel->function) {
+        return fw_cuda_matmul(routine->shared->matmuls, kernel->routine, launch, queue);
+    }
+    return launch->count > 1 ? fw_launch_quantized_siblings(kernel, launch->arrays, launch->count, queue)
+                             : kernels[kernel->routine->op].launch(kernel, launch->arrays[0], queue);
 }

@@ -20,11 +20,11 @@ const fw_cuda_routine *fw_cuda_routine_prepare(fw_cuda_routines *routines, fw_co
 bool fw_cuda_routine_calls_library(const fw_cuda_routine *routine);
 
 // The device's context must be current.
-bool fw_cuda_routine_perform(const fw_cuda_routine *routine, const fw_array *arrays, fw_queue *queue);
-bool fw_cuda_siblings_perform(const fw_cuda_routine *const *routines,
-                              const fw_array (*arrays)[FW_ROUTINE_ARRAYS], uint32_t count, fw_queue *queue);
+bool fw_cuda_routine_perform(const fw_cuda_routine *routine, const fw_routine_launch *launch,
+                             fw_queue *queue);
 
 // As in `fw_traits`.
+bool fw_cuda_accepts_group(const fw_matmul_group *group);
 bool fw_cuda_has_attention(fw_dtype dtype, int64_t queries, int64_t key_width, int64_t value_width);
 bool fw_cuda_has_quantized(fw_dtype dtype, uint32_t flags, int64_t rows);
 

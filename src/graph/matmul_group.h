@@ -1,0 +1,41 @@
+// A matmul group is what a target runs as one step: one matmul or a few siblings, and an epilogue of
+// pointwise work on the result. "Matmul" here covers `quantized` and `convolve` too.
+//
+// Every matmul starts as a group of its own. Code that knows no target then proposes it one addition at a
+// time, and the target's `accepts_group` says yes or no. Work that it declines runs in other steps.
+// passes/fuse_epilogues.c proposes the named parts of an epilogue, and kernel/matmul_groups.c proposes
+// siblings and the epilogue's kernel.
+#ifndef FW_GRAPH_MATMUL_GROUP_H
+#define FW_GRAPH_MATMUL_GROUP_H
+
+#include "graph/graph.h"
+
+enum { FW_MOST_SIBLINGS = 3 };
+
+// In full, an epilogue computes kernel(gelu(scale * (a @ b) + bias + addend)). The named parts are those that
+// libraries offer. They belong to the matmul's node, which has the bias and then the addend as operands.
+typedef struct {
+    double scale; // Never 0. A constant multiple of either operand ends up here too.
+    bool has_bias, has_addend, has_gelu;
+
+    // Any other pointwise work, as a generated kernel with no inner loop. Its points, in order, are the
+    // elements of the dense result, and each reads only its own. It may load and store other buffers too.
+    bool has_kernel;
+} fw_epilogue;
+
+// Siblings read the same left operand, and have the same operator, attributes and epilogue. They may differ
+// in their number of columns. None of them reads another's result.
+typedef struct {
+    const fw_graph *graph;
+    uint32_t count;
+    const fw_node *matmuls[FW_MOST_SIBLINGS];
+    fw_epilogue epilogue;
+} fw_matmul_group;
+
+// A node that `fw_is_product` as a group of one, with the parts of an epilogue that it holds.
+fw_matmul_group fw_matmul_group_of(const fw_graph *graph, const fw_node *matmul);
+
+// Appends a node to the group if it can be a sibling, and there is room.
+bool fw_add_sibling(fw_matmul_group *group, const fw_node *matmul);
+
+#endif
