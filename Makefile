@@ -28,7 +28,7 @@ TEST_TOOL = PYTHONPATH=tests:bench $(BIN)/python -m
 CTEST = LD_LIBRARY_PATH="$$(printf '%s:' $(abspath $(VENV))/lib/*/site-packages/nvidia/*/lib)$$LD_LIBRARY_PATH" \
     $(BIN)/ctest --parallel $(JOBS) --output-on-failure --no-tests=error --test-dir
 
-.PHONY: demo test test-sanitized test-emulated lint format docs bench bench-edges bench-standalone bench-scaling bench-overhead frozen wheel clean
+.PHONY: demo test test-sanitized test-emulated test-cuda-kernels lint format docs bench bench-edges bench-standalone bench-scaling bench-overhead frozen wheel clean
 .PHONY: sweep-graphs sweep-math sweep-operators sweep-models fuzz fuzz-compiled fuzz-python fuzz-readers library example-c matrix
 .PHONY: sweep-verified sweep-modules sweep-cuda fuzz-gradients
 
@@ -44,6 +44,9 @@ test-sanitized: $(VENV)/build-tools
 	    -DFATWOOD_TESTS=ON -DFATWOOD_EXTENSION=OFF
 	$(BIN)/cmake --build build/sanitized --parallel $(JOBS)
 	$(CTEST) build/sanitized
+
+test-cuda-kernels: install-test
+	$(TEST_TOOL) cuda_kernels --quick
 
 # The C tests for the other architecture. They need its GCC, and qemu-user.
 test-emulated: $(VENV)/build-tools

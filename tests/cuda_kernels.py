@@ -4,23 +4,30 @@ Each subject runs once on the CPU, and its calls are then compiled as if its ten
 """
 
 import argparse
+import collections
+import ctypes
 import os
 import sys
 import types
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-import fatwood
+import nvrtc_batches
 from architectures import ARCHITECTURES
 from fatwood._bridge import encoding
 from fatwood._options import Options
+from fatwood._run import host
 from fatwood._run.compiler import compile_graph
 from fuzz.engines import Recorder, run_eager, with_gradients
 from fuzz.programs import random_program
 
 GPUS = (75, 80, 86, 89, 90, 100, 120)
+NVRTC = host.nvrtc_path()
+GENERAL = "typedef i64 address;"
 
 
 def recorded(function, inputs):
@@ -62,27 +69,49 @@ def compile_for(gpu, module, options):
         compile_graph(module, options)
 
 
+def sources_of(models, programs):
+    """For each set of NVRTC's options, which name the architecture, each source and its first subject."""
+    found, subject = collections.defaultdict(dict), None
+    recorder = nvrtc_batches.Recorder(
+        NVRTC, lambda source, options: found[options].setdefault(source, subject)
+    )
+    subjects = [(of_wide_reductions, dtype) for dtype in (torch.bfloat16, torch.float64)]
+    subjects += [(of_model, name) for name in models] + [(of_program, n) for n in range(programs)]
+    with (
+        mock.patch.object(host, "nvrtc_path", lambda: recorder.path),
+        mock.patch.dict(os.environ, FATWOOD_CACHE_DIR=os.devnull),  # What the recorder makes is no code.
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        for record, subject in subjects:
+            torch.manual_seed(0)
+            module = record(subject)
+            for gpu in GPUS:
+                compile_for(gpu, module, Options(tunes=record is of_wide_reductions))
+    return found
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="*", default=list(ARCHITECTURES))
     parser.add_argument("--programs", type=int, default=500)
-    parser.add_argument("--in-turn", action="store_true", help="give each subject to one architecture only")
+    parser.add_argument("--quick", action="store_true", help="optimize less, and skip the general variants")
     args = parser.parse_args()
-    for dtype in (torch.bfloat16, torch.float64):
-        for gpu in GPUS[:: 6 if args.in_turn else 1]:
-            compile_for(gpu, of_wide_reductions(dtype), Options(tunes=True))
-    subjects = [(of_model, name) for name in args.models] + [(of_program, n) for n in range(args.programs)]
-    failures = 0
-    for number, (record, subject) in enumerate(subjects):
-        torch.manual_seed(0)
-        module = record(subject)
-        for gpu in [GPUS[number % len(GPUS)]] if args.in_turn else GPUS:
-            try:
-                compile_for(gpu, module, Options())
-            except fatwood.UnavailableError as error:
-                failures += 1
-                print(f"{subject} for sm_{gpu}: {error}", flush=True)
-    print(f"{len(subjects)} subjects, {fatwood.stats().kernels} kernels, {failures} failures")
+    found, nvrtc = sources_of(args.models, args.programs), ctypes.CDLL(NVRTC)
+    assert len(found) == len(GPUS)
+    work = [
+        (batch, options)
+        for options, sources in found.items()
+        for batch in nvrtc_batches.batches_of([s for s in sources if not (args.quick and GENERAL in s)])
+    ]
+    hurry = (b"--Ofast-compile=max",) if args.quick else ()
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        outcomes = list(pool.map(lambda job: nvrtc_batches.failures_in(nvrtc, job[0], job[1] + hurry), work))
+    for (_, options), failures in zip(work, outcomes, strict=True):
+        for source, log in failures.items():
+            print(f"{found[options][source]} with {options[0].decode()}: {log}")
+    kernels, failures = sum(len(batch) for batch, _ in work), sum(map(len, outcomes))
+    print(f"{kernels} kernels for {len(found)} architectures, {failures} failures")
     return bool(failures)
 
 

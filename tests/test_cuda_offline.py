@@ -1,5 +1,6 @@
 """What can be checked of CUDA without a GPU: NVRTC, the cubin cache, and the declarations."""
 
+import ctypes
 import json
 import os
 import re
@@ -12,8 +13,8 @@ import pytest
 import torch
 
 import fatwood
+import nvrtc_batches
 from fatwood._run import host
-from support import run_python
 
 ROOT = Path(__file__).parents[1]
 INCLUDE = next(Path(torch.__file__).parents[1].glob("nvidia/*/include/cublasLt.h"), None)
@@ -101,10 +102,13 @@ def test_nvrtc_compiles_a_training_step(build, dtype):
     assert kernels >= 3
 
 
-def test_nvrtc_compiles_models_and_random_programs_for_every_architecture():
-    slice_of_sweep = "--in-turn", "--programs", "42", "--models", "llama", "gat"
-    done = run_python("-m", "cuda_kernels", *slice_of_sweep, PYTHONPATH=os.pathsep.join(sys.path))
-    assert re.fullmatch(r"44 subjects, \d{3,} kernels, 0 failures\n", done.stdout), done.stdout + done.stderr
+def test_the_sweep_of_kernels_finds_the_one_in_a_batch_that_needs_too_much_shared_memory():
+    kernel = 'extern "C" __global__ void k(u64 *x) {{ __shared__ u64 s[{}]; s[*x] = 1; *x = s[x[1]]; }}\n'
+    batch = [nvrtc_batches.PRELUDE + kernel.format(words) for words in (8, 6144, 6145)]
+    options = (b"--gpu-architecture=sm_86",)
+    failures = nvrtc_batches.failures_in(ctypes.CDLL(host.nvrtc_path()), batch, options)
+    assert list(failures) == batch[2:]
+    assert "too much shared" in failures[batch[2]]
 
 
 def test_a_build_for_rocm_is_not_taken_for_cuda(monkeypatch):
