@@ -254,8 +254,6 @@ void fw_fuse_jobs(fw_schedule *schedule) {
                 schedule->last_reads[buffer] = FW_MAX(schedule->last_reads[buffer], group);
             }
         }
-        // Nothing moves above a call that reveals a size, or that may raise.
-        const fw_call *call = job->kind == FW_JOB_CALL ? &schedule->graph->calls.at[job->node->call] : NULL;
-        after_barrier = call && (call->bindings.count || call->has_effects) ? group + 1 : after_barrier;
+        after_barrier = fw_is_barrier(schedule, job) ? group + 1 : after_barrier;
     }
 }

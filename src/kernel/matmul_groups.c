@@ -22,11 +22,11 @@ uint32_t fw_join_siblings(fw_schedule *schedule, fw_ids *groups_by_operand, cons
         return FW_NONE;
     }
     fw_ids *known = &groups_by_operand[job->node->operands[0]];
-    for (uint32_t n = known->count; n-- > 0 && known->at[n] >= earliest;) {
-        fw_group *group = &schedule->groups.at[known->at[n]];
+    for (uint32_t n = known->count; n > 0 && known->at[n - 1] >= earliest; n--) {
+        fw_group *group = &schedule->groups.at[known->at[n - 1]];
         if (accepts_sibling(schedule, group, job)) {
             FW_PUSH(schedule->context, group->routines, job);
-            return known->at[n];
+            return known->at[n - 1];
         }
     }
     FW_PUSH(schedule->context, *known, schedule->groups.count);

@@ -110,6 +110,12 @@ typedef struct {
     uint32_t *last_reads;    // For each buffer, the last group that reads it, or 0.
 } fw_schedule;
 
+// Whether a job is a call that may raise or reveal a size, so that no later job may run before it.
+static inline bool fw_is_barrier(const fw_schedule *schedule, const fw_job *job) {
+    const fw_call *call = job->kind == FW_JOB_CALL ? &schedule->graph->calls.at[job->node->call] : NULL;
+    return call && (call->bindings.count || call->has_effects || call->is_guard);
+}
+
 // The graph must have no dead code.
 fw_schedule *fw_schedule_graph(const fw_graph *graph, const fw_settings *settings);
 

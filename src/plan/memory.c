@@ -1,4 +1,6 @@
-// Lifetimes of buffers, and the sharing of a workspace among temporaries.
+// Decides where each buffer lives. A buffer's lifetime runs from the first step that uses it to the last.
+// Temporaries whose lifetimes do not meet share a slot of their device's workspace, whose size the run works
+// out from the symbols. A temporary whose size no input gives has memory of its own.
 #include "kernel/stages.h"
 #include "plan/plan.h"
 
@@ -8,7 +10,7 @@ typedef struct {
     fw_plan *plan;
     uint32_t *first, *last; // The steps that use each buffer.
     fw_ids free_slots;
-    bool *has_heir; // For each buffer: whether its slot passes straight to another.
+    bool *is_overwritten; // For each buffer: whether a step stores another over it, which then has its slot.
     bool *is_early; // For each symbol: whether the inputs give it, so that it is known before the first step.
 } planner;
 
@@ -25,12 +27,8 @@ static void find_lifetimes(planner *memory) {
     const fw_graph *graph = schedule->graph;
     for (uint32_t n = 0; n < plan->steps.count; n++) {
         const fw_step *step = &plan->steps.at[n];
-        note_uses(memory, &step->fused.buffers, n);
-        for (uint32_t i = 0; i < step->group->routines.count; i++) {
-            const fw_job *job = step->group->routines.at[i];
-            note_uses(memory, &job->reads, n);
-            note_uses(memory, &job->writes, n);
-        }
+        note_uses(memory, &step->reads, n);
+        note_uses(memory, &step->writes, n);
     }
     for (uint32_t n = 0; n < graph->outputs.count; n++) {
         if (graph->outputs.at[n].value != FW_NONE) {
@@ -120,8 +118,8 @@ static bool is_read_in_step(fw_algebra *algebra, const fw_group *group, const fw
     return true;
 }
 
-// The slot of an operand that a pointwise kernel is the last to read, and may overwrite with this buffer.
-static uint32_t inherit_slot(planner *memory, const fw_step *step, uint32_t number) {
+// An operand that a pointwise kernel is the last to read, and may overwrite with this buffer, or FW_NONE.
+static uint32_t operand_to_overwrite(const planner *memory, const fw_step *step, uint32_t number) {
     const fw_schedule *schedule = memory->plan->schedule;
     const fw_buffer *buffer = &schedule->buffers.at[number];
     if (step->kernel == FW_NONE || step->group->columns != FW_NONE ||
@@ -144,11 +142,10 @@ static uint32_t inherit_slot(planner *memory, const fw_step *step, uint32_t numb
         bool is_alike =
             schedule->buffers.at[old].elements == buffer->elements &&
             fw_dtype_bytes(schedule->buffers.at[old].node->dtype) == fw_dtype_bytes(buffer->node->dtype);
-        bool feeds_product = !fw_is_generated(step->job) && fw_ids_find(&step->job->reads, old) != FW_NONE;
-        if (memory->plan->buffer_slots[old] != FW_NONE && !memory->has_heir[old] && is_alike &&
-            !feeds_product && is_read_in_step(schedule->algebra, step->group, writer, old)) {
-            memory->has_heir[old] = true;
-            return memory->plan->buffer_slots[old];
+        bool feeds_matmul = !fw_is_generated(step->job) && fw_ids_find(&step->job->reads, old) != FW_NONE;
+        if (memory->plan->buffer_slots[old] != FW_NONE && !memory->is_overwritten[old] && is_alike &&
+            !feeds_matmul && is_read_in_step(schedule->algebra, step->group, writer, old)) {
+            return old;
         }
     }
     return FW_NONE;
@@ -164,10 +161,13 @@ static void assign_slot(planner *memory, const fw_step *step, uint32_t number) {
     }
     fw_expr bytes = fw_expr_scale(schedule->algebra, buffer->elements, fw_dtype_bytes(buffer->node->dtype));
     int64_t hint = fw_expr_hint(schedule->algebra, bytes);
-    uint32_t inherited = inherit_slot(memory, step, number);
-    plan->buffer_slots[number] = inherited != FW_NONE
-                                     ? inherited
-                                     : take_slot(memory, fw_plan_device_of(plan, buffer->node->device), hint);
+    uint32_t old = plan->overwritten[number] = operand_to_overwrite(memory, step, number);
+    if (old != FW_NONE) {
+        memory->is_overwritten[old] = true;
+        plan->buffer_slots[number] = plan->buffer_slots[old];
+    } else {
+        plan->buffer_slots[number] = take_slot(memory, fw_plan_device_of(plan, buffer->node->device), hint);
+    }
     fw_slot *slot = &plan->slots.at[plan->buffer_slots[number]];
     slot->hint = FW_MAX(slot->hint, hint);
     fw_ids_include(schedule->context, &slot->bytes, bytes);
@@ -186,22 +186,24 @@ void fw_plan_memory(fw_plan *plan) {
     plan->first_steps = memory.first;
     plan->last_steps = memory.last;
     plan->buffer_slots = fw_ids_none(context, count);
+    plan->overwritten = fw_ids_none(context, count);
     plan->buffer_outputs = fw_ids_none(context, count);
     find_lifetimes(&memory);
     find_addressed(plan);
     bool reuses = fw_is_enabled(schedule->settings, "reuse");
     for (uint32_t n = 0; n < plan->steps.count; n++) {
         const fw_step *step = &plan->steps.at[n];
-        for (int lasts = 0; lasts < 2;
-             lasts++) { // A product comes before the epilogue that may inherit from it.
+        // A matmul's result comes first if it ends in this step, so that the epilogue can store over it.
+        for (int outlives = 0; outlives < 2; outlives++) {
             for (uint32_t i = 0; i < step->allocated.count; i++) {
-                if ((memory.last[step->allocated.at[i]] != n) == lasts) {
+                if ((memory.last[step->allocated.at[i]] != n) == outlives) {
                     assign_slot(&memory, step, step->allocated.at[i]);
                 }
             }
         }
         for (uint32_t i = 0; i < step->freed.count && reuses; i++) {
-            if (plan->buffer_slots[step->freed.at[i]] != FW_NONE && !memory.has_heir[step->freed.at[i]]) {
+            if (plan->buffer_slots[step->freed.at[i]] != FW_NONE &&
+                !memory.is_overwritten[step->freed.at[i]]) {
                 FW_PUSH(context, memory.free_slots, plan->buffer_slots[step->freed.at[i]]);
             }
         }

@@ -1,3 +1,4 @@
+// Makes a step of each group of the schedule, and gathers what each device must compile for them.
 #include "plan/plan.h"
 
 uint32_t fw_plan_device_of(fw_plan *plan, fw_device device) {
@@ -79,6 +80,35 @@ static void add_routine(fw_plan *plan, fw_step *step) {
     FW_PUSH(schedule->context, workload->routines, routine);
 }
 
+static void include_all(fw_context *context, fw_ids *set, const fw_ids *buffers) {
+    for (uint32_t n = 0; n < buffers->count; n++) {
+        fw_ids_include(context, set, buffers->at[n]);
+    }
+}
+
+// A kernel's uses come from its code and not from its jobs, since many of their values stay in registers.
+static void list_uses(fw_context *context, fw_step *step) {
+    for (uint32_t n = 0; n < step->group->routines.count; n++) {
+        include_all(context, &step->reads, &step->group->routines.at[n]->reads);
+        include_all(context, &step->writes, &step->group->routines.at[n]->writes);
+    }
+    uint32_t matmul_result = step->job->kind == FW_JOB_ROUTINE ? step->writes.at[0] : FW_NONE;
+    for (uint32_t n = 0; step->kernel != FW_NONE && n < step->fused.kernel->insts.count; n++) {
+        const fw_inst *inst = &step->fused.kernel->insts.at[n];
+        if (inst->kind != FW_INST_LOAD && inst->kind != FW_INST_STORE) {
+            continue;
+        }
+        uint32_t buffer = step->fused.buffers.at[inst->number];
+        if (inst->kind == FW_INST_STORE) {
+            fw_ids_include(context, &step->writes, buffer);
+        }
+        bool joins = inst->kind == FW_INST_STORE && inst->op != FW_OP_NONE; // With what the element holds.
+        if ((inst->kind == FW_INST_LOAD || joins) && buffer != matmul_result) {
+            fw_ids_include(context, &step->reads, buffer);
+        }
+    }
+}
+
 static void add_step(fw_plan *plan, uint32_t number) {
     const fw_schedule *schedule = plan->schedule;
     const fw_group *group = &schedule->groups.at[number];
@@ -103,6 +133,9 @@ static void add_step(fw_plan *plan, uint32_t number) {
         add_kernel(plan, &step, number);
         width = FW_MAX(step.fused.buffers.count, step.fused.sizes.count);
     }
+    list_uses(schedule->scratch, &step);
+    FW_MOVE(schedule->context, step.reads);
+    FW_MOVE(schedule->context, step.writes);
     plan->widest_step = FW_MAX(plan->widest_step, width);
     FW_PUSH(schedule->context, plan->steps, step);
 }
@@ -116,67 +149,13 @@ fw_plan *fw_plan_graph(const fw_graph *graph, const fw_settings *settings) {
         add_step(plan, n);
     }
     fw_plan_memory(plan);
+    fw_plan_dependencies(plan);
     if (fw_log_stage(settings, "plan", start)) {
         fw_plan_print(settings->log, plan);
     }
-    fw_plan_verify(plan);
+    fw_plan_verify_symbols(plan);
+    if (settings->verify) {
+        fw_plan_verify(plan);
+    }
     return plan;
-}
-
-static void print_buffers(fw_text *text, const char *label, const fw_ids *buffers) {
-    for (uint32_t n = 0; n < buffers->count; n++) {
-        fw_print(text, "%s b%u", n ? "" : label, buffers->at[n]);
-    }
-}
-
-// In bytes, of those that the plan makes.
-static int64_t largest_buffer(const fw_plan *plan) {
-    int64_t largest = 0;
-    for (const fw_step *step = plan->steps.at; step < plan->steps.at + plan->steps.count; step++) {
-        for (uint32_t n = 0; n < step->allocated.count; n++) {
-            const fw_buffer *buffer = &plan->schedule->buffers.at[step->allocated.at[n]];
-            largest = FW_MAX(largest, fw_expr_hint(plan->schedule->algebra, buffer->elements) *
-                                          fw_dtype_bytes(buffer->node->dtype));
-        }
-    }
-    return largest;
-}
-
-void fw_plan_print(fw_text *text, const fw_plan *plan) {
-    const fw_graph *graph = plan->schedule->graph;
-    for (uint32_t n = 0; n < plan->devices.count; n++) {
-        const fw_workload *workload = &plan->devices.at[n].workload;
-        for (uint32_t k = 0; k < workload->kernels.count; k++) {
-            fw_print(text, "kernel %u %s\n", k, workload->kernels.at[k]->name);
-            fw_kernel_print(text, workload->kernels.at[k]);
-        }
-    }
-    int64_t workspace = 0;
-    for (uint32_t n = 0; n < plan->slots.count; n++) {
-        workspace += plan->slots.at[n].hint;
-    }
-    fw_print(text, "workspace: %lld\n", (long long)workspace);
-    fw_print(text, "largest buffer: %lld\n", (long long)largest_buffer(plan));
-    for (uint32_t n = 0; n < plan->steps.count; n++) {
-        const fw_step *step = &plan->steps.at[n];
-        const fw_node *node = step->job->node;
-        fw_print(text, "step %u:", n);
-        if (!fw_is_generated(step->job)) {
-            bool is_named = node->op == FW_OP_CALL && node->origin != FW_NONE;
-            fw_print(text, " %s ",
-                     is_named ? graph->origins.at[node->origin].name : fw_op_describe(node->op)->name);
-            fw_dims_print(text, graph->algebra, node->shape);
-            if (step->group->routines.count > 1) {
-                fw_print(text, " and %u more", step->group->routines.count - 1);
-            }
-            print_buffers(text, " reads", &step->job->reads);
-            print_buffers(text, " writes", &step->job->writes);
-        }
-        if (step->kernel != FW_NONE) {
-            fw_print(text, " kernel %u %s ", step->kernel, step->fused.kernel->name);
-            fw_dims_print(text, graph->algebra, step->fused.extents);
-            print_buffers(text, " on", &step->fused.buffers);
-        }
-        fw_print(text, "\n");
-    }
 }

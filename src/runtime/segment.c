@@ -1,3 +1,5 @@
+// Cuts a plan into the segments that replay.c makes CUDA graphs of. For each it lists the addresses and sizes
+// that its launches depend on, so that a replay can tell by comparing numbers whether a graph is still right.
 #include "runtime/segment.h"
 
 // The device waits while the host makes a segment's outputs, and its saved inputs are all freed late.
@@ -32,8 +34,8 @@ static fw_step_entry entry_of(const fw_program *program, uint32_t device, const 
         const fw_call *call = &plan->schedule->graph->calls.at[job->node->call];
         fw_device number = plan->devices.at[device].device;
         bool may_be_captured = calls && call->id < FW_SEED_CALL && calls[call->id] && !call->bindings.count &&
-                               job->writes.count && are_on(plan, &job->reads, number) &&
-                               are_on(plan, &job->writes, number);
+                               step->writes.count && are_on(plan, &step->reads, number) &&
+                               are_on(plan, &step->writes, number);
         return may_be_captured ? FW_STEP_CALL : FW_STEP_DIRECT;
     }
     if (job->kind == FW_JOB_TRANSFER || step->device != device) {
@@ -58,13 +60,14 @@ static bool is_pooled(const fw_plan *plan, uint32_t buffer, uint32_t first, uint
 }
 
 // A captured call's results are overwritten by the next graph of the stream, so none may outlive this one.
-static bool holds_call(const fw_plan *plan, const fw_job *job, uint32_t first, uint32_t end) {
+static bool holds_call(const fw_plan *plan, const fw_step *step, uint32_t first, uint32_t end) {
     bool is_held = true;
-    for (uint32_t n = 0; n < job->writes.count; n++) {
-        is_held &= is_pooled(plan, job->writes.at[n], first, end);
+    for (uint32_t n = 0; n < step->writes.count; n++) {
+        is_held &= is_pooled(plan, step->writes.at[n], first, end);
     }
-    for (uint32_t n = 0; n < job->reads.count; n++) {
-        is_held &= is_pooled(plan, job->reads.at[n], first, end) || has_known_layout(plan, job->reads.at[n]);
+    for (uint32_t n = 0; n < step->reads.count; n++) {
+        is_held &=
+            is_pooled(plan, step->reads.at[n], first, end) || has_known_layout(plan, step->reads.at[n]);
     }
     return is_held;
 }
@@ -90,7 +93,7 @@ uint32_t fw_segment_end(const fw_plan *plan, uint8_t *entries, uint32_t first, u
     }
     // Backwards, since an earlier end can leave the results of earlier calls outside.
     for (uint32_t n = end; n-- > first;) {
-        if (entries[n] == FW_STEP_CALL && !holds_call(plan, plan->steps.at[n].job, first, end)) {
+        if (entries[n] == FW_STEP_CALL && !holds_call(plan, &plan->steps.at[n], first, end)) {
             entries[n] = FW_STEP_DIRECT;
             end = n;
         }
@@ -143,7 +146,7 @@ static void note_layouts(finder *f, const fw_ids *buffers) {
     }
 }
 
-// These three name all that step.c reads for each kind of step.
+// These three name all the sizes that step.c reads for each kind of step.
 
 static void note_call(finder *f, const fw_job *job) {
     const fw_call *call = &f->plan->schedule->graph->calls.at[job->node->call];
@@ -170,7 +173,6 @@ static void note_routine(finder *f, const fw_job *job) {
 }
 
 static void note_kernel(finder *f, const fw_fused *fused) {
-    note_addresses(f, &fused->buffers);
     note_dims(f, &fused->extents);
     note_sizes(f, fused->sizes.at, fused->sizes.count);
     for (uint32_t n = 0; n < fused->buffers.count; n++) {
@@ -179,13 +181,13 @@ static void note_kernel(finder *f, const fw_fused *fused) {
 }
 
 static void note_step(finder *f, const fw_step *step) {
+    note_addresses(f, &step->reads);
+    note_addresses(f, &step->writes);
     if (step->kernel != FW_NONE) {
         note_kernel(f, &step->fused);
     }
     for (uint32_t n = 0; n < step->group->routines.count; n++) {
         const fw_job *job = step->group->routines.at[n];
-        note_addresses(f, &job->reads);
-        note_addresses(f, &job->writes);
         (job->kind == FW_JOB_CALL ? note_call : note_routine)(f, job);
     }
 }

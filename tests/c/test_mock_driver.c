@@ -1,5 +1,6 @@
 // The runtime on the stand-in driver: graphs, contexts, faults, and kernels that cannot be compiled.
 #include "check.h"
+#include "cuda/routines/cublas.h"
 #include "mock/host.h"
 
 #include <pthread.h>
@@ -202,6 +203,34 @@ TEST(graphs_follow_the_settings) {
         check_runs(&hosts, 5);
         CHECK(direct_launches(&hosts, 8) == 0);
         CHECK((mock()->tf32_products == before) == (settings & FW_RUN_WITHOUT_TF32));
+    }
+}
+
+TEST(a_matmul_group_is_one_call_of_the_library) {
+    enum { BIAS = FW_CUBLASLT_EPILOGUE_BIAS, GELU = FW_CUBLASLT_EPILOGUE_GELU };
+    static const struct {
+        const char *text;
+        float alpha, beta;
+        uint32_t epilogue;
+        int32_t batch;
+    } cases[] = {
+        {INPUTS "y = matmul(x, w)" ROWS OUTPUT("y"), 1, 0, 0, 1},
+        {INPUTS "b = input 2 : f32[16]@cuda0\n y = matmul(x, w, b) gelu" ROWS OUTPUT("y"), 1, 0, BIAS | GELU,
+         1},
+        {INPUTS "y = matmul(x, w, x) times 0.5" ROWS OUTPUT("y"), 0.5F, 1, 0, 1},
+        // The siblings' operands and results lie in the same order, whatever the allocator does.
+        {INPUTS "v = input 2 : f32[2, 16, 16]@cuda0\n k = view(v) [0, i1, i2] : f32[1, 16, 16]@cuda0\n"
+                "q = view(v) [1, i1, i2] : f32[1, 16, 16]@cuda0\n m = matmul(x, k)" ROWS
+                "n = matmul(x, q)" ROWS "y = mul(m, n)\n" OUTPUT("y"),
+         1, 0, 0, 2},
+    };
+    for (size_t n = 0; n < FW_COUNT(cases); n++) {
+        reset_mock(90, 13000);
+        CHECK(run_on_mock(new_mock_host(context, compile_for_mock(context, cases[n].text, 0)), 8, 1) ==
+              FW_OK);
+        CHECK(mock()->last_matmul.alpha == cases[n].alpha && mock()->last_matmul.beta == cases[n].beta);
+        CHECK(mock()->last_matmul.epilogue == cases[n].epilogue &&
+              mock()->last_matmul.batch == cases[n].batch);
     }
 }
 

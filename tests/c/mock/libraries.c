@@ -78,6 +78,7 @@ struct fw_lt_operation {
     uint64_t hash;
     bool uses_tf32;
     const void *bias;
+    uint32_t epilogue;
 };
 
 struct fw_lt_layout {
@@ -103,8 +104,8 @@ fw_cu_enum cublasLtDestroy(fw_lt_handle handle) {
 
 fw_cu_enum cublasLtMatmulDescCreate(fw_lt_operation *operation, fw_cu_enum precision, fw_cu_enum type) {
     *operation = malloc(sizeof **operation);
-    **operation =
-        (struct fw_lt_operation){precision << 8 | type, precision == FW_CUBLAS_COMPUTE_32F_FAST_TF32, NULL};
+    **operation = (struct fw_lt_operation){precision << 8 | type,
+                                           precision == FW_CUBLAS_COMPUTE_32F_FAST_TF32, NULL, 0};
     return 0;
 }
 
@@ -119,6 +120,9 @@ fw_cu_enum cublasLtMatmulDescSetAttribute(fw_lt_operation operation, fw_cu_enum 
         memcpy((void *)&operation->bias, value, bytes);
     } else {
         operation->hash = mix(operation->hash, value, bytes);
+    }
+    if (attribute == FW_CUBLASLT_MATMUL_DESC_EPILOGUE) {
+        memcpy(&operation->epilogue, value, bytes);
     }
     return 0;
 }
@@ -183,6 +187,10 @@ fw_cu_enum cublasLtMatmul(fw_lt_handle handle, fw_lt_operation operation, const 
     if (operation->bias) {
         launch.reads[launch.read_count++] = operation->bias;
     }
+    memcpy(&mock()->last_matmul.alpha, alpha, sizeof(float));
+    memcpy(&mock()->last_matmul.beta, beta, sizeof(float));
+    mock()->last_matmul.epilogue = operation->epilogue;
+    mock()->last_matmul.batch = of_d->batch;
     mock()->tf32_products += operation->uses_tf32;
     return !algorithm || submit(stream, launch);
 }

@@ -28,6 +28,11 @@ typedef struct {
     char complaint[128];
     char architecture_option[32];
     int launches, graph_launches, builds, updates, early_edges, tf32_products;
+    struct {
+        float alpha, beta;
+        uint32_t epilogue;
+        int32_t batch;
+    } last_matmul;
     int graphs, allocations; // That exist.
 } mock_state;
 
