@@ -1,5 +1,6 @@
 #include "artifact/confine.h"
 
+#include "graph/routine.h"
 #include "passes/rewrite.h"
 
 #include <math.h>
@@ -49,8 +50,9 @@ const fw_graph *fw_confine(const fw_graph *graph, fw_device device) {
         node.device = node.op == FW_OP_CALL ? FW_CPU : device;
         if (node.op == FW_OP_VIEW || node.op == FW_OP_SCATTER) {
             copies[value] = confine_map(out, node);
-        } else if (node.op == FW_OP_CONVOLVE && device != FW_CPU) {
-            copies[value] = fw_decompose_convolution(out, &node);
+        } else if (fw_definition_of(node.op)->decompose && !fw_has_kernel(node.op, device)) {
+            // Not left to the passes, so that `fw_check_sizes` sees the maps that the decomposition makes.
+            copies[value] = fw_definition_of(node.op)->decompose(out, &node, NULL);
         } else {
             copies[value] = node.op == FW_OP_PIN ? node.operands[0] : fw_build(out, node);
         }
@@ -154,13 +156,6 @@ static bool has_sound_map(const sizing *at, const fw_node *node) {
     return is_idle || is_sound;
 }
 
-static bool has_whole_groups(const sizing *at, const fw_node *node) {
-    int64_t groups = fw_expr_evaluate(at->graph->algebra, fw_shape_of(at->graph, node->operands[1]).at[1],
-                                      at->symbols, NULL);
-    return groups > 0 &&
-           fw_expr_evaluate(at->graph->algebra, node->shape.at[1], at->symbols, NULL) % groups == 0;
-}
-
 bool fw_check_sizes(const fw_graph *graph, const int64_t *symbols, int64_t most_elements, fw_error *error) {
     const sizing at = {graph, symbols};
     for (const fw_node *node = graph->nodes.at; node < graph->nodes.at + graph->nodes.count; node++) {
@@ -172,9 +167,10 @@ bool fw_check_sizes(const fw_graph *graph, const int64_t *symbols, int64_t most_
             return fw_error_set(error, FW_ERROR_LIMIT, "%s would have %.0f elements, past the limit of %lld",
                                 name, count, (long long)most_elements);
         }
+        const fw_definition *routine = fw_definition_of(node->op);
         bool has_map = fw_op_is(node->op, FW_MAPPED);
         if (!isfinite(count) || (has_map && !has_sound_map(&at, node)) ||
-            (node->op == FW_OP_ATTENTION && !has_whole_groups(&at, node))) {
+            (routine->allows_sizes && !routine->allows_sizes(&(fw_sized){graph, node, symbols}))) {
             return fw_error_set(error, FW_ERROR_INVALID, "the sizes do not suit %s", name);
         }
     }

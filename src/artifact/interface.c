@@ -1,12 +1,12 @@
 // Reads what a model's tensors are for, and holds its graph to that and to what the format allows.
 #include "artifact/format.h"
-#include "graph/quantized.h"
 #include "graph/reader.h"
+#include "graph/routine.h"
 #include "graph/text.h"
 
 #include <string.h>
 
-enum { BASE_BYTES = 128 << 20, BYTES_PER_CHARACTER = 512, LARGEST_WINDOW_FACT = 1 << 16 };
+enum { BASE_BYTES = 128 << 20, BYTES_PER_CHARACTER = 512 };
 
 static void require(const fw_graph *graph, bool holds, const char *rule) {
     if (!holds) {
@@ -43,31 +43,16 @@ static bool is_row_major(const fw_graph *graph, fw_dims shape, fw_dims strides) 
 
 // What only the passes may make has no checks of its own.
 static bool is_allowed(const fw_graph *graph, const fw_node *node) {
+    if (fw_is_routine(node->op)) {
+        const fw_definition *routine = fw_definition_of(node->op);
+        return routine->is_exportable && routine->is_exportable(graph, node);
+    }
     switch (node->op) {
     case FW_OP_SEGMENTS:
     case FW_OP_TRANSFER:
-    case FW_OP_PACK:
-    case FW_OP_ATTENTION_GRADIENT:
-    case FW_OP_BUCKETS:
     case FW_OP_ROUGH_TANH:
     case FW_OP_E4M3: return false;
     case FW_OP_CHECK: return node->fault <= FW_FAULT_VALUE && !(node->fault & (node->fault - 1));
-    case FW_OP_MATMUL:
-        return !node->flags && node->scalar.real == 0 &&
-               fw_dtype_of(graph, node->operands[0]) == node->dtype &&
-               (node->operand_count == 2 ||
-                (node->operand_count == 3 && fw_shape_of(graph, node->operands[2]).rank == 1));
-    case FW_OP_QUANTIZED:
-        return !(node->flags & ~(FW_QUANTIZED_UNTRANSPOSED | FW_QUANTIZED_INTERLEAVED)) &&
-               node->block_size == (double)(int64_t)node->block_size;
-    case FW_OP_CONVOLVE:
-        for (int n = 0; n < node->window.rank; n++) {
-            if (fw_expr_hint(graph->algebra, node->window.at[n]) > LARGEST_WINDOW_FACT) {
-                return false;
-            }
-        }
-        return !node->flags;
-    case FW_OP_ATTENTION: return node->flags <= FW_ATTENTION_CAUSAL && node->operand_count <= 4;
     case FW_OP_CALL: {
         const fw_call *call = &graph->calls.at[node->call];
         return call->id == FW_SEED_CALL && !node->operand_count && !call->sizes.count &&

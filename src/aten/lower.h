@@ -3,7 +3,10 @@
 #define FW_ATEN_LOWER_H
 
 #include "aten/trace.h"
-#include "graph/quantized.h"
+#include "graph/routines/argsort.h"
+#include "graph/routines/matmul.h"
+#include "graph/routines/quantized.h"
+#include "graph/routines/scan.h"
 
 typedef struct {
     fw_trace *trace;

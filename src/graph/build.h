@@ -75,11 +75,4 @@ fw_value fw_expose(fw_graph *graph, fw_value x, fw_dims strides);
 
 fw_value fw_transfer(fw_graph *graph, fw_value x, fw_device device);
 
-// `bias` may be FW_NONE.
-fw_value fw_matmul(fw_graph *graph, fw_value a, fw_value b, fw_value bias, uint32_t flags);
-
-// Along any dimension of any shape, on a register type.
-fw_value fw_scan(fw_graph *graph, fw_op combine, fw_value x, int dim);
-fw_value fw_argsort(fw_graph *graph, fw_value x, int dim, uint32_t flags);
-
 #endif

@@ -28,28 +28,10 @@ enum { FW_FIRST_INDIRECT = FW_MAX_RANK, FW_MAX_VARIABLES = 2 * FW_MAX_RANK };
 // pin(x)                     x in a tensor of its own that the host can see, with dense `strides`.
 //                            Nodes that differ in `pin` never share memory. Those of 0 are only read.
 // transfer(x)                x on another device.
-// matmul(a, b, terms...)     [B, M, K] by [B, K, N], times `scalar` unless that is 0, plus a bias [N], plus
-//                            an addend [B, M, N], in one float type. Terms need K > 0. Factors of u8 hold
-//                            FP8. matmul_group.h tells how all but a bias get there.
-// quantized(a, parts...)     [1, M, K] by a weight in blocks of `block_size`, as quantized.h describes it.
-// convolve(x, w, bias?)      [N, OH, OW, F] from an image [N, H, W, C] that is padded with zeros, and weights
-//                            [KH, KW, C / groups, F]. Only for f32 on the CPU.
-// pack(w)                    w, in an order that only the CPU's products can read.
-// attention(q, k, v, mask?, fill?)
-//                            softmax(`scale` * q k' + mask) v, for q [B, H, L, D], k [B, G, S, D] and
-//                            v [B, G, S, E], where head h reads group h / (H / G). The mask is [B, H, L, S]:
-//                            bool (true attends) or q's type. Causal hides keys past the query's position.
-//                            A row that sees no key gives zeros. Only on the CPU: if it is bare, such a row
-//                            gives NaN, and a fill [1] replaces the scores that a bool mask hides.
-// attention_gradient(q, k, v, g, mask?)
-//                            From the gradient g of that result, those of q, k and v, for each head: flat,
-//                            as [B, L, H, D], [B, S, H, D] and [B, S, H, E]. Only for f32 on the CPU.
-// scan(x)                    The running `combine` along each row of [R, N].
-// buckets(keys)              The E positions that sort i64 keys below N, stably; then for each key up to N
-//                            inclusive, how many are less.
-// argsort(x)                 The i64 positions that sort each row of [R, N], stably, with NaN greatest.
 // call(tensors...)           The host's operator `calls[call]`, on inputs, pins and results. Has no value.
 // result(call)               Its result number `result`, with `strides`.
+//
+// Each routine, such as a matmul, is described at the top of its file in graph/routines.
 typedef struct {
     fw_op op, combine;
     fw_dtype dtype;

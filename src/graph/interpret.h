@@ -25,4 +25,31 @@ typedef struct {
 // Fails with FW_ERROR_INVALID if a map leaves its tensor, and with FW_ERROR_UNSUPPORTED at a live call.
 fw_outcome fw_graph_interpret(const fw_graph *graph, const void *const *inputs, const int64_t *symbols);
 
+// What follows is for the interpreters of routines.
+
+// One node at work. Its operands are complete, and its result starts as zeros.
+typedef struct {
+    const fw_graph *graph;
+    const fw_node *node;
+    fw_dense *result;
+    struct fw_interpreter *run;
+} fw_evaluation;
+
+const fw_dense *fw_dense_operand(const fw_evaluation *at, uint32_t position);
+
+static inline fw_scalar fw_dense_load(const fw_dense *tensor, int64_t position) {
+    return fw_scalar_load(tensor->dtype, tensor->data, position);
+}
+
+static inline void fw_dense_store(const fw_dense *tensor, int64_t position, fw_scalar value) {
+    fw_scalar_store(tensor->dtype, tensor->data, position, value);
+}
+
+// Between a position in row-major order and an index. The second fails if the index leaves the tensor.
+void fw_dense_index(const fw_dense *tensor, int64_t position, int64_t *index);
+int64_t fw_dense_position(const fw_evaluation *at, const fw_dense *tensor, const int64_t *index);
+
+// Joins a value to a total by the node's `combine`.
+fw_scalar fw_combine(const fw_node *node, fw_scalar total, fw_scalar value);
+
 #endif

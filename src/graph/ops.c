@@ -1,11 +1,16 @@
-#include "graph/ops.h"
+#include "graph/routine.h"
 
 #define POINTWISE(id, name, arity, types, cost, properties) \
     [FW_OP_##id] = {name, arity, FW_ON_##types, cost, FW_POINTWISE | FW_INLINABLE | (properties)},
 #define TENSOR(id, text, bits) [FW_OP_##id] = {.name = (text), .properties = (bits)},
+#define ROUTINE(id, word, bits, cpu, cuda)                 \
+    [FW_OP_##id] = {.name = #word,                         \
+                    .properties = FW_ROUTINE | (bits),     \
+                    .definition = &fw_##word##_definition, \
+                    FW_IF_##cpu(.has_cpu_kernel = true, ) FW_IF_##cuda(.has_cuda_kernel = true)},
 
-static const fw_op_info table[FW_OP_COUNT] = {[FW_OP_NONE] = {.name = "none"},
-                                              FW_POINTWISE_OPS(POINTWISE) FW_TENSOR_OPS(TENSOR)};
+static const fw_op_info table[FW_OP_COUNT] = {
+    [FW_OP_NONE] = {.name = "none"}, FW_POINTWISE_OPS(POINTWISE) FW_TENSOR_OPS(TENSOR) FW_ROUTINES(ROUTINE)};
 
 const fw_op_info *fw_op_describe(fw_op op) {
     return &table[op];

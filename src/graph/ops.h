@@ -19,18 +19,19 @@ enum {
 
 // What generic code may ask about an operator, with `fw_op_is`. Nothing depends on the order of the tables.
 typedef enum {
-    FW_POINTWISE = 1 << 0,   // Every row of FW_POINTWISE_OPS. These are inlinable too.
-    FW_COMPARISON = 1 << 1,  // Its result is a bool.
-    FW_CONDITIONAL = 1 << 2, // Its first operand is a bool, whatever the type of the others.
-    FW_RANDOM = 1 << 3,      // It draws random numbers, which a backward graph saves and never draws again.
-    FW_INLINABLE = 1 << 4,   // A kernel can compute any one element on the spot.
-    FW_GENERATED = 1 << 5,   // It reads no tensor, so computing an element is cheaper than loading it.
-    FW_MAPPED = 1 << 6,      // It has a `map`.
-    FW_STRIDED = 1 << 7,     // The host can see it as a tensor, so it has `strides`.
-    FW_FROM_HOST = 1 << 8,   // The host provides it, so it may be of an opaque type or on any device.
-    FW_COMBINING = 1 << 9,   // It may have a `combine`.
-    FW_ROUTINE = 1 << 10,    // Its kernels are written by hand, where all others are generated.
-    FW_PRODUCT = 1 << 11,    // A routine that sums products of its first two operands, as a matmul does.
+    FW_POINTWISE = 1 << 0,     // Every row of FW_POINTWISE_OPS. These are inlinable too.
+    FW_COMPARISON = 1 << 1,    // Its result is a bool.
+    FW_CONDITIONAL = 1 << 2,   // Its first operand is a bool, whatever the type of the others.
+    FW_RANDOM = 1 << 3,        // It draws random numbers, which a backward graph saves and never draws again.
+    FW_INLINABLE = 1 << 4,     // A kernel can compute any one element on the spot.
+    FW_GENERATED = 1 << 5,     // It reads no tensor, so computing an element is cheaper than loading it.
+    FW_MAPPED = 1 << 6,        // It has a `map`.
+    FW_STRIDED = 1 << 7,       // The host can see it as a tensor, so it has `strides`.
+    FW_FROM_HOST = 1 << 8,     // The host provides it, so it may be of an opaque type or on any device.
+    FW_COMBINING = 1 << 9,     // It may have a `combine`.
+    FW_ROUTINE = 1 << 10,      // Every row of FW_ROUTINES. Their kernels are written by hand, not generated.
+    FW_PRODUCT = 1 << 11,      // A routine that sums products of its first two operands, as a matmul does.
+    FW_RECOMPUTABLE = 1 << 12, // Though not inlinable, a backward graph may compute it again, not save it.
 } fw_op_property;
 
 // X(id, name, operands, operand types, cost in simple instructions, properties)
@@ -122,24 +123,33 @@ typedef enum {
     X(SCATTER, "scatter", FW_MAPPED | FW_COMBINING)          \
     X(REDUCE, "reduce", FW_COMBINING)                        \
     X(SEGMENTS, "segments", FW_COMBINING)                    \
-    X(PIN, "pin", FW_STRIDED)                                \
+    X(PIN, "pin", FW_STRIDED | FW_RECOMPUTABLE)              \
     X(TRANSFER, "transfer", 0)                               \
-    X(MATMUL, "matmul", FW_ROUTINE | FW_PRODUCT)             \
-    X(QUANTIZED, "quantized", FW_ROUTINE | FW_PRODUCT)       \
-    X(CONVOLVE, "convolve", FW_ROUTINE | FW_PRODUCT)         \
-    X(PACK, "pack", FW_ROUTINE)                              \
-    X(ATTENTION, "attention", FW_ROUTINE)                    \
-    X(ATTENTION_GRADIENT, "attention_gradient", FW_ROUTINE)  \
-    X(SCAN, "scan", FW_ROUTINE | FW_COMBINING)               \
-    X(BUCKETS, "buckets", FW_ROUTINE)                        \
-    X(ARGSORT, "argsort", FW_ROUTINE)                        \
     X(CALL, "call", FW_FROM_HOST)                            \
     X(RESULT, "result", FW_STRIDED | FW_FROM_HOST)
+
+// X(id, name, properties, whether the CPU has a kernel for it, whether CUDA has)
+//
+// Each is defined by graph/routines/NAME.c, and its kernels by cpu/routines/NAME.c and cuda/routines/NAME.c.
+#define FW_ROUTINES(X)                                    \
+    X(MATMUL, matmul, FW_PRODUCT, YES, YES)               \
+    X(QUANTIZED, quantized, FW_PRODUCT, YES, YES)         \
+    X(CONVOLVE, convolve, FW_PRODUCT, YES, NO)            \
+    X(PACK, pack, 0, YES, NO)                             \
+    X(ATTENTION, attention, 0, YES, YES)                  \
+    X(ATTENTION_GRADIENT, attention_gradient, 0, YES, NO) \
+    X(SCAN, scan, FW_COMBINING, YES, YES)                 \
+    X(BUCKETS, buckets, 0, YES, YES)                      \
+    X(ARGSORT, argsort, 0, YES, YES)
+
+// For expanding a target's column of that table: `FW_IF_##cpu(text)` is the text, or nothing.
+#define FW_IF_YES(...) __VA_ARGS__
+#define FW_IF_NO(...)
 
 typedef enum {
     FW_OP_NONE,
 #define X(id, ...) FW_OP_##id,
-    FW_POINTWISE_OPS(X) FW_TENSOR_OPS(X)
+    FW_POINTWISE_OPS(X) FW_TENSOR_OPS(X) FW_ROUTINES(X)
 #undef X
         FW_OP_COUNT
 } fw_op;
@@ -150,6 +160,8 @@ typedef struct {
     unsigned types;
     int cost;
     unsigned properties;
+    const struct fw_definition *definition; // Of a routine: see routine.h.
+    bool has_cpu_kernel, has_cuda_kernel;   // Of a routine.
 } fw_op_info;
 
 const fw_op_info *fw_op_describe(fw_op op);
@@ -174,24 +186,6 @@ static inline bool fw_is_routine(fw_op op) {
 static inline bool fw_is_product(fw_op op) {
     return fw_op_is(op, FW_PRODUCT);
 }
-
-// The flags of routines.
-enum { FW_ATTENTION_CAUSAL = 1, FW_ATTENTION_BARE = 2 };
-enum { FW_ARGSORT_DESCENDING = 1 };
-
-// A product of the backward half is never merged with its twin in the forward half, since a checkpoint that
-// repeats one means that it should not be saved.
-enum { FW_MATMUL_TF32 = 1, FW_MATMUL_BACKWARD = 2 };
-enum { FW_QUANTIZED_UNTRANSPOSED = 4, FW_QUANTIZED_INTERLEAVED = 8 }; // Beside those of a matmul.
-enum { FW_MATMUL_GELU = 16, FW_MATMUL_LOGITS = 32 };                  // The latter may be computed in chunks.
-enum { FW_MATMUL_PACKED = 64 }; // Its right factor is a `pack`. A convolution takes this flag too.
-
-// Where a convolution's `window` has each, for the height and then the width.
-enum { FW_WINDOW_STRIDE = 0, FW_WINDOW_PADDING = 2, FW_WINDOW_DILATION = 4, FW_WINDOW_FACTS = 6 };
-enum { FW_MOST_TAPS = 384 }; // In its window.
-
-#define FW_GELU_SCALE 0.7978845608028654
-#define FW_GELU_CUBIC 0.044715
 
 // Why a `check` failed. A run collects them as bits.
 typedef enum {

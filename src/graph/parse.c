@@ -1,4 +1,6 @@
+// Reads the text form that text.h specifies, a statement at a time, on top of the tokens of reader.h.
 #include "graph/reader.h"
+#include "graph/routine.h"
 #include "graph/text.h"
 
 #include <ctype.h>
@@ -25,10 +27,6 @@ static fw_op accept_op(fw_reader *in) {
 
 static bool is_at_digit(fw_reader *in) {
     return isdigit((unsigned char)fw_read_peek(in));
-}
-
-static uint32_t read_flag(fw_reader *in, const char *word, uint32_t flag) {
-    return fw_read_accept(in, word) ? flag : 0;
 }
 
 // `word N`, or else 0.
@@ -177,6 +175,23 @@ static uint32_t read_call(parser *parse, const fw_window *windows) {
     return parse->graph->calls.count - 1;
 }
 
+static void read_routine_attributes(fw_reader *in, fw_node *node) {
+    const fw_attribute *list = fw_definition_of(node->op)->attributes;
+    for (const fw_attribute *at = list; at < list + FW_MOST_ATTRIBUTES && at->word; at++) {
+        if (at->kind == FW_TEXT_FLAG) {
+            node->flags |= fw_read_accept(in, at->word) ? at->flag : 0;
+        } else if (at->kind == FW_TEXT_OPTIONAL_REAL) {
+            node->scale = fw_read_accept(in, at->word) ? fw_read_real(in) : 0;
+        } else if (at->kind == FW_TEXT_DIMS) {
+            fw_read_expect(in, at->word);
+            node->window = fw_read_dims(in);
+        } else {
+            fw_read_expect(in, at->word);
+            *(at->kind == FW_TEXT_WHOLE ? &node->block_size : &node->scale) = fw_read_real(in);
+        }
+    }
+}
+
 static void read_attributes(parser *parse, fw_node *node, const fw_window *windows) {
     fw_reader *in = parse->in;
     switch (node->op) {
@@ -190,40 +205,13 @@ static void read_attributes(parser *parse, fw_node *node, const fw_window *windo
             fw_read_fail(in, "a scatter needs values");
         }
         node->map = read_map(in, fw_shape_of(parse->graph, node->operands[1]));
-        node->is_piece = read_flag(in, "piece", 1);
+        node->is_piece = fw_read_accept(in, "piece");
         break;
     case FW_OP_REDUCE: read_reduction(in, node); break;
     case FW_OP_PIN:
     case FW_OP_RESULT: node->attribute = read_optional_number(in, "number"); break;
-    case FW_OP_QUANTIZED:
-        fw_read_expect(in, "block");
-        node->block_size = fw_read_real(in);
-        node->flags = read_flag(in, "untransposed", FW_QUANTIZED_UNTRANSPOSED);
-        node->flags |= read_flag(in, "interleaved", FW_QUANTIZED_INTERLEAVED);
-        __attribute__((fallthrough));
-    case FW_OP_MATMUL:
-        node->flags |= read_flag(in, "tf32", FW_MATMUL_TF32);
-        node->flags |= read_flag(in, "backward", FW_MATMUL_BACKWARD);
-        node->flags |= read_flag(in, "logits", FW_MATMUL_LOGITS);
-        node->flags |= read_flag(in, "gelu", FW_MATMUL_GELU);
-        node->flags |= read_flag(in, "packed", FW_MATMUL_PACKED);
-        node->scalar.real = fw_read_accept(in, "times") ? fw_read_real(in) : node->scalar.real;
-        break;
-    case FW_OP_CONVOLVE:
-        fw_read_expect(in, "window");
-        node->window = fw_read_dims(in);
-        node->flags = read_flag(in, "packed", FW_MATMUL_PACKED);
-        break;
-    case FW_OP_ATTENTION:
-    case FW_OP_ATTENTION_GRADIENT:
-        fw_read_expect(in, "scale");
-        node->scale = fw_read_real(in);
-        node->flags = read_flag(in, "causal", FW_ATTENTION_CAUSAL);
-        node->flags |= read_flag(in, "bare", FW_ATTENTION_BARE);
-        break;
-    case FW_OP_ARGSORT: node->flags = read_flag(in, "descending", FW_ARGSORT_DESCENDING); break;
     case FW_OP_CALL: node->call = read_call(parse, windows); break;
-    default: break;
+    default: read_routine_attributes(in, node); break;
     }
 }
 

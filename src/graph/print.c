@@ -1,3 +1,5 @@
+// Writes a graph in the text form that text.h specifies.
+#include "graph/routine.h"
 #include "graph/text.h"
 
 #include <ctype.h>
@@ -113,6 +115,23 @@ static void print_call(const printer *out, const fw_call *call) {
     print_flag(out, "guard", call->is_guard);
 }
 
+static void print_routine_attributes(const printer *out, const fw_node *node) {
+    const fw_attribute *list = fw_definition_of(node->op)->attributes;
+    for (const fw_attribute *at = list; at < list + FW_MOST_ATTRIBUTES && at->word; at++) {
+        if (at->kind == FW_TEXT_FLAG) {
+            print_flag(out, at->word, node->flags & at->flag);
+        } else if (at->kind == FW_TEXT_WHOLE) {
+            fw_print(out->text, " %s %.0f", at->word, node->block_size);
+        } else if (at->kind == FW_TEXT_DIMS) {
+            fw_print(out->text, " %s", at->word);
+            print_dims(out, " ", node->window);
+        } else if (at->kind == FW_TEXT_REAL || node->scale != 0) {
+            fw_print(out->text, " %s", at->word);
+            print_real(out, FW_F64, node->scale);
+        }
+    }
+}
+
 static void print_attributes(const printer *out, const fw_node *node) {
     switch (node->op) {
     case FW_OP_INPUT:
@@ -140,36 +159,8 @@ static void print_attributes(const printer *out, const fw_node *node) {
             fw_print(out->text, " number %u", node->attribute);
         }
         break;
-    case FW_OP_QUANTIZED:
-        fw_print(out->text, " block %.0f", node->block_size);
-        print_flag(out, "untransposed", node->flags & FW_QUANTIZED_UNTRANSPOSED);
-        print_flag(out, "interleaved", node->flags & FW_QUANTIZED_INTERLEAVED);
-        __attribute__((fallthrough));
-    case FW_OP_MATMUL:
-        print_flag(out, "tf32", node->flags & FW_MATMUL_TF32);
-        print_flag(out, "backward", node->flags & FW_MATMUL_BACKWARD);
-        print_flag(out, "logits", node->flags & FW_MATMUL_LOGITS);
-        print_flag(out, "gelu", node->flags & FW_MATMUL_GELU);
-        print_flag(out, "packed", node->flags & FW_MATMUL_PACKED);
-        if (node->op == FW_OP_MATMUL && node->scalar.real != 0) {
-            fw_print(out->text, " times");
-            print_real(out, FW_F64, node->scalar.real);
-        }
-        break;
-    case FW_OP_CONVOLVE:
-        print_dims(out, " window ", node->window);
-        print_flag(out, "packed", node->flags & FW_MATMUL_PACKED);
-        break;
-    case FW_OP_ATTENTION:
-    case FW_OP_ATTENTION_GRADIENT:
-        fw_print(out->text, " scale");
-        print_real(out, FW_F64, node->scale);
-        print_flag(out, "causal", node->flags & FW_ATTENTION_CAUSAL);
-        print_flag(out, "bare", node->flags & FW_ATTENTION_BARE);
-        break;
-    case FW_OP_ARGSORT: print_flag(out, "descending", node->flags & FW_ARGSORT_DESCENDING); break;
     case FW_OP_CALL: print_call(out, &out->graph->calls.at[node->call]); break;
-    default: break;
+    default: print_routine_attributes(out, node); break;
     }
 }
 

@@ -30,15 +30,7 @@
 //     x = segments COMBINE(a, begin, end) : TYPE
 //     x = pin(a) {number N} {: TYPE} {strides [..]}
 //     x = transfer(a) : TYPE
-//     x = matmul(a, b, terms..) {tf32} {backward} {logits} {gelu} {packed} {times VALUE} : TYPE
-//     x = quantized(a, parts..) block VALUE {untransposed} {interleaved} {tf32} {backward} : TYPE
-//     x = convolve(a, w, bias..) window [STRIDES, PADDINGS, DILATIONS] {packed} : TYPE
-//     x = pack(w)
-//     x = attention(q, k, v, mask..) scale VALUE {causal} {bare} : TYPE
-//     x = attention_gradient(q, k, v, g, mask..) scale VALUE {causal} : TYPE
-//     x = scan COMBINE(a) {: TYPE}
-//     x = buckets(keys) : TYPE
-//     x = argsort(a) {descending} : TYPE
+//     x = ROUTINE {COMBINE}(a, ..) ATTRIBUTES {: TYPE}        As the top of routines/ROUTINE.c shows.
 //     x = call(a {window ..}, ..) id N {results N} {sizes [..]} {effects} {backward} {guard}
 //     x = result(call) {number N} : TYPE {strides [..]}
 //

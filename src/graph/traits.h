@@ -26,9 +26,8 @@ typedef struct {
     // If set, the bytes of cache that scattered reads can count on. Long gathers are then arranged for it.
     int64_t gather_cache;
 
-    bool overwrites_operands;  // A pointwise kernel may store into memory that it loads under another name.
-    bool decomposes_matvec;    // Its generated code is the quickest for a matmul with one row.
-    bool takes_bare_attention; // And a fill.
+    bool overwrites_operands; // A pointwise kernel may store into memory that it loads under another name.
+    bool decomposes_matvec;   // Its generated code is the quickest for a matmul with one row.
     bool has_fp8;
     bool sorts_scatters; // It has `buckets` and `segments`, which are quicker than atomics, and repeatable.
 
@@ -38,12 +37,8 @@ typedef struct {
     // Whether the target runs this group as one step. NULL if it runs each matmul alone, as it was lowered.
     bool (*accepts_group)(const fw_matmul_group *group);
 
-    // Which attention the target's routine covers, if it has one. The rest is decomposed. Widths are -1 if
-    // symbolic.
-    bool (*has_attention)(fw_dtype dtype, int64_t queries, int64_t key_width, int64_t value_width);
-
-    // Likewise for a quantized product with these flags. The rest expands its weight first. Counts are hints.
-    bool (*has_quantized)(fw_dtype dtype, uint32_t flags, int64_t rows);
+    // Whether the target has a kernel for this node, which is a routine. If not, the node is decomposed.
+    bool (*covers)(const fw_graph *graph, const fw_node *node);
 } fw_traits;
 
 #endif

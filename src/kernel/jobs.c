@@ -177,7 +177,7 @@ fw_schedule *fw_schedule_graph(const fw_graph *graph, const fw_settings *setting
     };
     for (fw_value value = 0; value < graph->nodes.count; value++) {
         schedule->places[value].buffer = FW_NONE;
-        schedule->has_sorted_scatter |= fw_node_of(graph, value)->op == FW_OP_BUCKETS;
+        schedule->has_sorted_scatter |= fw_node_of(graph, value)->op == FW_OP_SEGMENTS;
     }
     fw_assign_layouts(schedule);
     fw_list_jobs(schedule);

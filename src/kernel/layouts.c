@@ -1,6 +1,7 @@
 // Layouts that are dictated: by the host, by a scatter that writes in place, or by a routine.
 #include "graph/build.h"
 #include "graph/orders.h"
+#include "graph/routine.h"
 #include "kernel/stages.h"
 
 uint32_t fw_add_buffer(fw_schedule *schedule, fw_buffer_kind kind, const fw_node *node, fw_dims shape,
@@ -41,52 +42,14 @@ fw_place fw_find_place(const fw_schedule *schedule, fw_value value) {
     return base.buffer == FW_NONE ? base : view_place(schedule->algebra, node, base);
 }
 
-static bool has_order(fw_algebra *algebra, fw_dims shape, fw_dims strides, fw_order order) {
-    fw_dims index = fw_dims_index(algebra, shape);
-    return fw_address(algebra, index, strides) ==
-           fw_address(algebra, index, fw_dense_strides(algebra, shape, order));
-}
-
-// Whether `inner` runs along memory, in lines that lie apart along `outer`.
-static bool has_lines(fw_algebra *algebra, fw_dims shape, fw_dims strides, int outer, int inner) {
-    return (shape.at[inner] == FW_ONE || strides.at[inner] == FW_ONE) &&
-           (shape.at[outer] == FW_ONE || fw_expr_proves_le(algebra, shape.at[inner], strides.at[outer]));
-}
-
 bool fw_suits_routine(const fw_schedule *schedule, const fw_node *node, uint32_t position,
                       const fw_place *place) {
-    fw_algebra *algebra = schedule->algebra;
-    fw_dims shape = position ? fw_shape_of(schedule->graph, node->operands[position - 1]) : node->shape;
-    int last = shape.rank - 1;
-    if (place->buffer == FW_NONE) {
-        return false;
-    }
-    if (node->op == FW_OP_MATMUL && shape.rank == 3) {
-        bool is_by_rows = has_lines(algebra, shape, place->strides, 1, 2);
-        bool is_by_columns = has_lines(algebra, shape, place->strides, 2, 1);
-        if (fw_dtype_of(schedule->graph, node->operands[0]) == FW_U8) {
-            return position == 2 ? is_by_columns : is_by_rows;
-        }
-        return is_by_rows || (is_by_columns && (position == 1 || position == 2));
-    }
-    if (node->op == FW_OP_ATTENTION || node->op == FW_OP_ATTENTION_GRADIENT) {
-        bool is_mask = position == (node->op == FW_OP_ATTENTION ? 4 : 5);
-        return shape.at[last] == FW_ONE || place->strides.at[last] == FW_ONE ||
-               (is_mask && place->strides.at[last] == FW_ZERO);
-    }
-    // Filters may lie as PyTorch keeps them, unless each has one channel: those are read side by side.
-    if (node->op == FW_OP_CONVOLVE && position == 2 && shape.at[2] != FW_ONE &&
-        (has_order(algebra, shape, place->strides, (fw_order){{3, 2, 0, 1}}) ||
-         has_order(algebra, shape, place->strides, (fw_order){{3, 0, 1, 2}}))) {
-        return true;
-    }
-    return has_order(algebra, shape, place->strides, fw_row_major());
+    return place->buffer != FW_NONE && fw_allows_strides(schedule->graph, node, position, place->strides);
 }
 
 fw_dims fw_routine_strides(const fw_schedule *schedule, const fw_node *node) {
-    // Heads go inside positions, since the next thing that models do is to join them.
-    fw_order order = node->op == FW_OP_ATTENTION ? (fw_order){{0, 2, 1, 3}} : fw_row_major();
-    return fw_dense_strides(schedule->algebra, node->shape, order);
+    const fw_order *order = fw_definition_of(node->op)->result_order;
+    return fw_dense_strides(schedule->algebra, node->shape, order ? *order : fw_row_major());
 }
 
 // Finds the strides of a view's base under which the view has the given dense ones.
@@ -123,29 +86,30 @@ static bool settle(fw_schedule *schedule, fw_value value, fw_place place) {
     return true;
 }
 
-// Has a product write its piece of a whole right there, if no copy of the earlier pieces will overwrite it.
+// Has a routine write its piece of a whole right there, if no copy of the earlier pieces will overwrite it.
 static void settle_piece(fw_schedule *schedule, fw_value value, const uint32_t *users) {
     enum { MOST_PIECES = 8 };
     const fw_graph *graph = schedule->graph;
     fw_algebra *algebra = schedule->algebra;
     const fw_node *node = fw_node_of(graph, value);
     fw_value base = fw_before_reshape(graph, node->operands[1]);
-    const fw_node *product = fw_node_of(graph, base);
+    const fw_node *writer = fw_node_of(graph, base);
     fw_value below = node->operands[0];
     for (int n = 0; n < MOST_PIECES && fw_node_of(graph, below)->op == FW_OP_SCATTER && users[below] == 1 &&
                     fw_node_of(graph, below)->is_piece;
          n++) {
         below = fw_node_of(graph, below)->operands[0];
     }
-    if (product->op != FW_OP_MATMUL || fw_node_of(graph, below)->op != FW_OP_UNDEFINED || users[base] != 1 ||
-        users[node->operands[1]] != 1 ||
-        !fw_expr_proves_le(algebra, FW_ONE, fw_shape_of(graph, product->operands[0]).at[2])) {
+    const fw_definition *routine = fw_definition_of(writer->op);
+    if (!routine->writes_pieces || !routine->writes_pieces(graph, writer) ||
+        fw_node_of(graph, below)->op != FW_OP_UNDEFINED || users[base] != 1 ||
+        users[node->operands[1]] != 1) {
         return;
     }
-    fw_expr position = fw_address(algebra, fw_dims_index(algebra, product->shape),
-                                  fw_dense_strides(algebra, product->shape, fw_row_major()));
+    fw_expr position = fw_address(algebra, fw_dims_index(algebra, writer->shape),
+                                  fw_dense_strides(algebra, writer->shape, fw_row_major()));
     fw_dims index = fw_unflatten(algebra, position, fw_shape_of(graph, node->operands[1]), fw_row_major());
-    fw_node window = {.shape = product->shape,
+    fw_node window = {.shape = writer->shape,
                       .map = fw_dims_substitute(algebra, node->map, index.at, (uint32_t)index.rank)};
     settle(schedule, base, view_place(algebra, &window, schedule->places[value]));
 }
@@ -183,8 +147,9 @@ static void settle_operand(fw_schedule *schedule, const fw_order *natural, const
     const fw_node *node = fw_node_of(schedule->graph, value);
     fw_value base = fw_is_plain_view(node) ? node->operands[0] : value;
     const fw_node *stored = fw_node_of(schedule->graph, base);
+    bool is_adaptable_routine = fw_definition_of(stored->op)->result_order;
     if (schedule->places[base].buffer != FW_NONE ||
-        !(fw_is_inlinable(stored) || stored->op == FW_OP_REDUCE || stored->op == FW_OP_ATTENTION)) {
+        !(fw_is_inlinable(stored) || stored->op == FW_OP_REDUCE || is_adaptable_routine)) {
         return;
     }
     fw_dims choices[] = {fw_dense_strides(algebra, stored->shape, natural[base]),
@@ -197,7 +162,7 @@ static void settle_operand(fw_schedule *schedule, const fw_order *natural, const
         fw_place place = {0, choices[n], FW_ZERO};
         fw_place seen = base == value ? place : view_place(algebra, node, place);
         if (fw_suits_routine(schedule, routine, position + 1, &seen) &&
-            (stored->op != FW_OP_ATTENTION || fw_suits_routine(schedule, stored, 0, &place))) {
+            (!is_adaptable_routine || fw_suits_routine(schedule, stored, 0, &place))) {
             schedule->places[base] = fw_add_temporary(schedule, stored, place.strides);
             return;
         }

@@ -43,9 +43,8 @@ static bool is_absent_term(const fw_node *node, const bool *is_zero) {
     case FW_OP_REDUCE: return first && node->combine == FW_OP_ADD;
     case FW_OP_ADD:
     case FW_OP_SUB: return first && second;
-    case FW_OP_MUL:
-    case FW_OP_MATMUL: return node->operand_count == 2 && (first || second);
-    default: return false;
+    case FW_OP_MUL: return first || second;
+    default: return fw_is_product(node->op) && node->operand_count == 2 && (first || second);
     }
 }
 

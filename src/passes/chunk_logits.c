@@ -3,6 +3,7 @@
 // A value is wide if it follows from the logits element by element. A sink reads a wide value and is small: a
 // sum along the classes, the target's score, or a product. Each sink is put together from one part for each
 // chunk.
+#include "graph/routines/matmul.h"
 #include "passes/rewrite.h"
 
 enum { CHUNK_BYTES = 48 << 20, MOST_CHUNKS = 16, MULTIPLE = 64, MOST_LOGITS = 8, DEEPEST_SEARCH = 24 };
@@ -306,7 +307,14 @@ static const fw_graph *cut(const fw_graph *source, fw_value logits) {
     return fw_rewrite(c.graph, NULL, NULL);
 }
 
-const fw_graph *fw_chunk_logits(const fw_graph *graph) {
+fw_value fw_mark_logits(fw_graph *graph, fw_value product) {
+    fw_node marked = *fw_node_of(graph, product);
+    marked.flags |= FW_MATMUL_LOGITS;
+    return fw_graph_add(graph, marked);
+}
+
+const fw_graph *fw_chunk_logits(const fw_graph *graph, const fw_settings *settings) {
+    (void)settings;
     const bool *is_logits = fw_find_logits(graph);
     for (fw_value value = graph->nodes.count, tried = 0; value-- > 0 && tried < MOST_LOGITS;) {
         const fw_graph *chunked = is_logits[value] ? cut(graph, value) : NULL;

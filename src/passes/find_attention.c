@@ -1,4 +1,5 @@
 // Attention that is written out by hand, as two products around a softmax, becomes the routine.
+#include "graph/routines/attention.h"
 #include "passes/rewrite.h"
 
 #include <math.h>
@@ -108,8 +109,7 @@ static fw_value inverted(fw_graph *graph, fw_value mask) {
 
 fw_value fw_find_attention(const fw_rewriter *at, const fw_node *node) {
     fw_graph *graph = at->graph;
-    if (node->op != FW_OP_MATMUL || !at->traits->takes_bare_attention || node->dtype != FW_F32 ||
-        node->operand_count != 2 || node->flags) {
+    if (node->op != FW_OP_MATMUL || node->dtype != FW_F32 || node->operand_count != 2 || node->flags) {
         return FW_NONE;
     }
     fw_value left = node_at(at, at->value)->operands[0];
@@ -121,14 +121,11 @@ fw_value fw_find_attention(const fw_rewriter *at, const fw_node *node) {
     const fw_node *product = node_at(at, found.product);
     fw_dims scores = node_at(at, x)->shape;
     fw_dims plain = product->shape;
-    int64_t width = -1;
-    fw_expr_is_int(graph->algebra, node->shape.at[2], &width);
     fw_expr depth = node_at(at, product->operands[0])->shape.at[2];
     if (scores.rank < 2 || !fw_dims_equal(plain, node_at(at, left)->shape) ||
         !fw_dims_equal(fw_dims_range(scores, scores.rank - 2, scores.rank), fw_dims_range(plain, 1, 3)) ||
         !fw_expr_proves_le(graph->algebra, FW_ONE, depth) ||
-        !fw_expr_proves_le(graph->algebra, FW_ONE, plain.at[2]) ||
-        !at->traits->has_attention(FW_F32, 0, -1, width)) {
+        !fw_expr_proves_le(graph->algebra, FW_ONE, plain.at[2])) {
         return FW_NONE;
     }
     scores = scores.rank == 4 ? scores : fw_dims_insert(graph->algebra, plain, 0, FW_ONE);
@@ -149,13 +146,14 @@ fw_value fw_find_attention(const fw_rewriter *at, const fw_node *node) {
         operands[count++] =
             fw_constant(graph, FW_F32, node->device, FW_DIMS(FW_ONE), node_at(at, found.fill)->scalar);
     }
-    fw_value result = fw_build(graph, (fw_node){.op = FW_OP_ATTENTION,
-                                                .dtype = FW_F32,
-                                                .device = node->device,
-                                                .flags = FW_ATTENTION_BARE,
-                                                .scale = found.scale,
-                                                .shape = fw_dims_with(scores, 3, node->shape.at[2]),
-                                                .operand_count = count,
-                                                .operands = operands});
-    return fw_reshape(graph, result, node->shape);
+    fw_node whole = {.op = FW_OP_ATTENTION,
+                     .dtype = FW_F32,
+                     .device = node->device,
+                     .flags = FW_ATTENTION_BARE,
+                     .scale = found.scale,
+                     .shape = fw_dims_with(scores, 3, node->shape.at[2]),
+                     .operand_count = count,
+                     .operands = operands};
+    return at->traits->covers(graph, &whole) ? fw_reshape(graph, fw_build(graph, whole), node->shape)
+                                             : FW_NONE;
 }

@@ -1,8 +1,7 @@
 // Splits off what depends on weights alone, so that it is computed once.
 #include "graph/orders.h"
+#include "graph/routines/pack.h"
 #include "passes/rewrite.h"
-
-enum { UNPACKED_ROWS = 2 }; // A product with so few is bound by memory, however its weights lie.
 
 static bool has_constant_sizes(const fw_graph *graph, const fw_node *node) {
     bool is_constant = true;
@@ -35,17 +34,6 @@ static int64_t *find_fixed(const fw_graph *graph, const bool *is_weight) {
         sources[value] = is_fixed ? sources[value] : -1;
     }
     return sources;
-}
-
-static bool wants_packing(const fw_graph *graph, const fw_node *node) {
-    if ((node->op != FW_OP_MATMUL && node->op != FW_OP_CONVOLVE) || node->device != FW_CPU ||
-        node->dtype != FW_F32) {
-        return false;
-    }
-    if (node->op == FW_OP_CONVOLVE) {
-        return fw_shape_of(graph, node->operands[0]).at[3] == fw_shape_of(graph, node->operands[1]).at[2];
-    }
-    return node->shape.at[0] == FW_ONE && fw_expr_hint(graph->algebra, node->shape.at[1]) > UNPACKED_ROWS;
 }
 
 typedef struct {
@@ -86,17 +74,12 @@ static void provide(freezer *f, fw_value value) {
 static fw_value with_packed_weights(freezer *f, const fw_node *node) {
     fw_value weights = node->operands[1];
     if (f->packs[weights] == FW_NONE) {
-        fw_node pack = {.op = FW_OP_PACK,
-                        .dtype = FW_F32,
-                        .shape = fw_shape_of(f->graph, weights),
-                        .operand_count = 1,
-                        .operands = &f->early[weights]};
-        f->packs[weights] = hand_over(f, fw_build(f->result.once, pack), fw_row_major());
+        f->packs[weights] = hand_over(f, fw_pack(f->result.once, f->early[weights]), fw_row_major());
     }
     fw_value operands[] = {f->late[node->operands[0]], f->packs[weights],
                            node->operand_count > 2 ? f->late[node->operands[2]] : FW_NONE};
     fw_node product = *node;
-    product.flags |= FW_MATMUL_PACKED;
+    product.flags |= FW_PACKED_WEIGHTS;
     product.operands = operands;
     f->result.rest->origin = node->origin;
     return fw_build(f->result.rest, product);
@@ -104,7 +87,7 @@ static fw_value with_packed_weights(freezer *f, const fw_node *node) {
 
 static void copy_late(freezer *f, fw_value value) {
     const fw_node *node = fw_node_of(f->graph, value);
-    bool packs = wants_packing(f->graph, node) && f->sources[node->operands[1]] > 0;
+    bool packs = fw_wants_packing(f->graph, node) && f->sources[node->operands[1]] > 0;
     for (uint32_t i = 0; i < node->operand_count; i++) {
         if (!packs || i != 1) {
             provide(f, node->operands[i]);

@@ -4,6 +4,7 @@
 //
 // The pass visits each pointwise node after its operands, so an epilogue grows by one part at a time. A LoRA
 // layer, for one, becomes a small matmul that is scaled, and a large one that has it as its addend.
+#include "graph/routines/matmul.h"
 #include "passes/rewrite.h"
 
 #include <math.h>

@@ -1,4 +1,5 @@
 // Recognizes GELU however it is written, by expanding it as a polynomial in x and one tanh.
+#include "graph/routines/matmul.h"
 #include "passes/rewrite.h"
 
 #include <math.h>

@@ -1,5 +1,6 @@
 // Multiplies large matrices in FP8, with a scale for each row of the left one and each column of the right
 // one. The scales are applied afterwards, by whatever kernel reads the product.
+#include "graph/routines/matmul.h"
 #include "passes/rewrite.h"
 
 // With fewer rows than ROWS_FOR_LIVE_WEIGHTS, rounding the right factor takes longer than it saves.

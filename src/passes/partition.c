@@ -75,7 +75,7 @@ static void mark_roots(splitter *split) {
 static bool is_recomputable(const splitter *split, fw_value value) {
     const fw_node *node = fw_node_of(split->joint, value);
     return split->is_logits[value] || (fw_is_inlinable(node) && !fw_op_is(node->op, FW_RANDOM)) ||
-           node->op == FW_OP_PIN;
+           fw_op_is(node->op, FW_RECOMPUTABLE);
 }
 
 // The bytes that saving a value holds, and a little more if the forward half would not otherwise store it.
@@ -282,9 +282,7 @@ static void copy_on_demand(const splitter *split, fw_value root, fw_value *copie
             if (copies[value] == FW_NONE) {
                 copies[value] = fw_copy_node(split->result.backward, split->joint, value, copies);
                 if (split->is_logits[value]) { // This half has no softmax to know them by.
-                    fw_node marked = *fw_node_of(split->result.backward, copies[value]);
-                    marked.flags |= FW_MATMUL_LOGITS;
-                    copies[value] = fw_graph_add(split->result.backward, marked);
+                    copies[value] = fw_mark_logits(split->result.backward, copies[value]);
                 }
             }
         }

@@ -10,11 +10,11 @@ static const struct {
     fw_op subject; // It is skipped for a graph with no such node, unless this is FW_OP_NONE.
     occasion when;
     fw_replacement *replace;
-    const fw_graph *(*transform)(const fw_graph *graph); // For one that does not go node by node.
+    // For one that does not go node by node.
+    const fw_graph *(*transform)(const fw_graph *graph, const fw_settings *settings);
 } passes[] = {
     {"find_attention", FW_OP_MATMUL, UNLESS_DISABLED, fw_find_attention, NULL},
-    {"decompose_attention", FW_OP_ATTENTION, ALWAYS, fw_decompose_attention, NULL},
-    {"decompose_quantized", FW_OP_QUANTIZED, ALWAYS, fw_decompose_quantized, NULL},
+    {"decompose_routines", FW_OP_NONE, ALWAYS, NULL, fw_decompose_routines},
     {"chunk_logits", FW_OP_MATMUL, UNLESS_DISABLED, NULL, fw_chunk_logits},
     {"narrow_products", FW_OP_MATMUL, FOR_FP8, fw_narrow_product, NULL},
     {"split_reductions", FW_OP_REDUCE, UNLESS_DISABLED, fw_split_reduction, NULL},
@@ -76,8 +76,11 @@ const fw_graph *fw_run_passes(const fw_graph *graph, const fw_settings *settings
         double start = fw_seconds();
         fw_graph *source = fw_duplicate(scratch, graph, 1, sizeof *graph);
         source->context = scratch;
-        graph = passes[n].transform ? passes[n].transform(source)
+        graph = passes[n].transform ? passes[n].transform(source, settings)
                                     : fw_rewrite(source, passes[n].replace, settings);
+        if (graph == source) {
+            continue;
+        }
         if (fw_log_stage(settings, passes[n].name, start)) {
             fw_graph_print(settings->log, graph);
         }

@@ -17,24 +17,18 @@ typedef struct {
     int64_t sizes[FW_ROUTINE_RANK], strides[FW_ROUTINE_RANK];
 } fw_array;
 
-// A node that `fw_is_routine`, as graph.h defines it. Its arrays are the result and then the operands. Here
-// they have no data, and -1 for each size or stride that only the run knows.
+// A node that `fw_is_routine`, as its file in graph/routines defines it. Its arrays are the result and then
+// the operands. Here they have no data, and -1 for each size or stride that only the run knows.
 //
-// The last dimension of each array has stride 1 (or size 1), except that
-//   - the left or right operand of a matmul may have it in either of its last two dimensions, with the other
-//   stride at least
-//     that dimension's size, and any stride for the batch;
-//   - the other strides of attention's operands may be anything, and the last one of its mask may be 0.
-//   - operands in FP8 both have it along the depth;
-//   - the weights of a convolution may be dense as [F, C, KH, KW] or [F, KH, KW, C], if C is not 1.
-// The arrays of the other routines are dense. No result is empty, but an operand may be.
+// The arrays are dense and row-major, unless that file's `allows_strides` says more. No result is empty, but
+// an operand may be.
 typedef struct {
     fw_op op, combine;
     uint32_t flags;
     double scale;
     uint32_t array_count;
     fw_array arrays[FW_ROUTINE_ARRAYS];
-    int64_t window[FW_WINDOW_FACTS];
+    int64_t window[FW_MAX_RANK];
     fw_epilogue epilogue; // Of a matmul group. If that has siblings, the rest describes the first.
 } fw_routine;
 

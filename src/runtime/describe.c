@@ -1,4 +1,5 @@
 // An account of a program for people, as JSON. python/fatwood/_run/plans.py reads it.
+#include "graph/routine.h"
 #include "runtime/compiled.h"
 
 #include <inttypes.h>
@@ -25,25 +26,6 @@ static double elements(const account *a, const fw_dims *dims) {
 
 static const fw_node *operand(const account *a, const fw_node *node, int n) {
     return fw_node_of(a->schedule->graph, node->operands[n]);
-}
-
-static double extent(const account *a, const fw_node *node, int dim) {
-    return (double)value_of(a, node->shape.at[dim]);
-}
-
-// Of the textbook method, with a multiply-add as two. Other work is taken to be bound by memory.
-static double operations(const account *a, const fw_node *node) {
-    switch (node->op) {
-    case FW_OP_MATMUL:
-    case FW_OP_QUANTIZED: return 2 * elements(a, &node->shape) * extent(a, operand(a, node, 0), 2);
-    case FW_OP_CONVOLVE:
-        return 2 * elements(a, &node->shape) * elements(a, &operand(a, node, 1)->shape) / extent(a, node, 3);
-    case FW_OP_ATTENTION:
-    case FW_OP_ATTENTION_GRADIENT:
-        return (node->op == FW_OP_ATTENTION ? 4 : 10) * elements(a, &operand(a, node, 0)->shape) *
-               extent(a, operand(a, node, 1), 2) / (node->flags & FW_ATTENTION_CAUSAL ? 2 : 1);
-    default: return 0;
-    }
 }
 
 static double routine_bytes(const account *a, const fw_node *node) {
@@ -98,7 +80,7 @@ static void print_step(const account *a, const fw_step *step) {
     fw_ids origins = {0};
     for (uint32_t n = 0; n < step->group->routines.count; n++) {
         const fw_job *job = step->group->routines.at[n];
-        work += operations(a, job->node);
+        work += fw_operations(&(fw_sized){a->schedule->graph, job->node, a->symbols});
         bytes += job->kind == FW_JOB_CALL ? 0 : routine_bytes(a, job->node);
         gather_origins(text->context, &origins, job);
     }

@@ -2,6 +2,9 @@
 
 #include "check.h"
 #include "graph/build.h"
+#include "graph/routines/argsort.h"
+#include "graph/routines/matmul.h"
+#include "graph/routines/scan.h"
 
 enum { MAX_ELEMENTS = 6000, LIMIT = 20 };
 

@@ -1,20 +1,13 @@
 // The routines that only the CPU has, at random sizes and in every layout, against the interpreter.
 #include "check.h"
-#include "graph/attention.h"
+#include "graph/routines/attention.h"
+#include "graph/routines/convolve.h"
+#include "graph/routines/matmul.h"
 #include "host.h"
-#include "passes/rewrite.h"
 #include "random_graph.h"
 
 static fw_expr between(fw_graph *graph, uint64_t *random, int64_t low, int64_t high) {
     return fw_expr_int(graph->algebra, random_between(random, low, high));
-}
-
-static fw_value packed(fw_graph *graph, fw_value weights) {
-    return fw_build(graph, (fw_node){.op = FW_OP_PACK,
-                                     .dtype = FW_F32,
-                                     .shape = fw_shape_of(graph, weights),
-                                     .operand_count = 1,
-                                     .operands = &weights});
 }
 
 static void convolves(fw_context *context, uint64_t seed) {
@@ -58,8 +51,8 @@ static void convolves(fw_context *context, uint64_t seed) {
                            add_input(graph, FW_F32, weights, layouts[(seed + seed / 15) % 3]),
                            add_input(graph, FW_F32, FW_DIMS(weights.at[3]), fw_row_major())};
     if (groups == FW_ONE && random_between(&random, 0, 2) == 0) {
-        operands[1] = packed(graph, operands[1]);
-        node.flags = FW_MATMUL_PACKED;
+        operands[1] = fw_pack(graph, operands[1]);
+        node.flags = FW_PACKED_WEIGHTS;
     }
     node.operands = operands;
     node.operand_count = 2 + seed % 2;
@@ -67,7 +60,8 @@ static void convolves(fw_context *context, uint64_t seed) {
     add_output(graph, fw_unary(graph, FW_OP_NEG, result));
     if (!node.flags) { // The run faults unless its decomposition for other devices gives the same.
         add_output(graph, fw_check(graph, FW_FAULT_VALUE,
-                                   fw_binary(graph, FW_OP_EQ, result, fw_decompose_convolution(graph, &node)),
+                                   fw_binary(graph, FW_OP_EQ, result,
+                                             fw_convolve_definition.decompose(graph, &node, NULL)),
                                    result));
         sample inputs = sample_inputs(graph, NULL, seed, draw_whole);
         CHECK(!fw_graph_interpret(graph, inputs.elements, inputs.symbols).faults);
@@ -87,7 +81,7 @@ static void multiplies_by_a_pack(fw_context *context, uint64_t seed) {
         add_input(graph, FW_F32, FW_DIMS(FW_ONE, between(graph, &random, 1, 9), depth), fw_row_major());
     fw_value b =
         add_input(graph, FW_F32, FW_DIMS(FW_ONE, depth, between(graph, &random, 1, 500)), fw_row_major());
-    add_output(graph, fw_matmul(graph, a, packed(graph, b), FW_NONE, FW_MATMUL_PACKED));
+    add_output(graph, fw_matmul(graph, a, fw_pack(graph, b), FW_NONE, FW_PACKED_WEIGHTS));
     check_graph(graph, (trial){.seed = seed, .draw = draw_whole, .threads = 2});
 }
 

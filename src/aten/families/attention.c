@@ -1,6 +1,6 @@
 // Scaled dot product attention. PyTorch has picked one of its kernels by now, and they differ in their
 // arguments.
-#include "graph/attention.h"
+#include "graph/routines/attention.h"
 #include "aten/families/common.h"
 
 enum { ABSENT = 99 };

@@ -1,6 +1,7 @@
 // Convolution. The CPU has a routine for most; the rest is ATen's, or else a matmul with the windows of its
 // image.
 #include "aten/families/windows.h"
+#include "graph/routines/convolve.h"
 
 // An image [N, C, I...] and its features [N, F, O...], with weights [F, C / groups, K...]. A transposed
 // convolution goes from the features to the image.

@@ -18,9 +18,10 @@ typedef struct {
     int64_t blocks, block_rows;
 } attention;
 
-bool fw_cpu_has_attention(fw_dtype dtype, int64_t queries, int64_t key_width, int64_t value_width) {
-    (void)queries;
-    return dtype != FW_F64 && key_width != 0 && value_width > 0 && value_width <= MAX_WIDTH;
+static bool covers(const fw_graph *graph, const fw_node *node) {
+    int64_t width = 0;
+    return node->dtype != FW_F64 && fw_shape_of(graph, node->operands[1]).at[3] != FW_ZERO &&
+           fw_expr_is_int(graph->algebra, node->shape.at[3], &width) && width > 0 && width <= MAX_WIDTH;
 }
 
 // Turns row `i` of the scores into weights, and rescales what earlier keys gave.
@@ -100,8 +101,9 @@ static void run_block(void *state, int64_t task, int worker) {
     }
 }
 
-bool fw_cpu_attention(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
-                      fw_queue *queue) {
+static bool perform(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
+                    const fw_tile_hook *hook, fw_queue *queue) {
+    (void)hook;
     const int64_t *sizes = arrays[0].sizes;
     double flops = (double)(sizes[0] * sizes[1] * sizes[2]) * (double)(sizes[3] * arrays[2].sizes[2]);
     int workers = fw_workers_for(queue, 2 * flops);
@@ -122,3 +124,5 @@ bool fw_cpu_attention(const fw_simd *simd, const fw_routine *routine, const fw_a
     }
     return t.benches;
 }
+
+const fw_cpu_implementation fw_attention_on_cpu = {.perform = perform, .covers = covers};

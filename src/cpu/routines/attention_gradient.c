@@ -106,8 +106,9 @@ static void run_head(void *state, int64_t task, int worker) {
     }
 }
 
-bool fw_cpu_attention_gradient(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
-                               fw_queue *queue) {
+static bool perform(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
+                    const fw_tile_hook *hook, fw_queue *queue) {
+    (void)hook;
     attention t = {.simd = simd,
                    .routine = routine,
                    .query = &arrays[1],
@@ -137,3 +138,5 @@ bool fw_cpu_attention_gradient(const fw_simd *simd, const fw_routine *routine, c
     }
     return t.benches;
 }
+
+const fw_cpu_implementation fw_attention_gradient_on_cpu = {.perform = perform};

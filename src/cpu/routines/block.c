@@ -52,7 +52,7 @@ static void pack(const fw_simd *simd, float *to, int64_t stride, fw_matrix from,
 }
 
 // A pack is its panels, one after another. The last one may be narrower.
-static fw_matrix corner(const fw_simd *simd, fw_matrix matrix, int64_t row, int64_t column) {
+fw_matrix fw_matrix_corner(const fw_simd *simd, fw_matrix matrix, int64_t row, int64_t column) {
     if (matrix.pack.rows) {
         column += matrix.pack.column;
         int64_t width = FW_MIN(simd->tile_columns, matrix.pack.columns - column);
@@ -74,15 +74,6 @@ fw_matrix fw_packed_matrix(const fw_array *pack, int64_t row, int64_t column) {
     const int64_t *sizes = pack->sizes + pack->rank - 3;
     int64_t rows = (pack->rank == 4 ? sizes[-1] : 1) * sizes[0] * sizes[1];
     return (fw_matrix){.data = pack->data, .dtype = FW_F32, .pack = {rows, sizes[2], row, column}};
-}
-
-void fw_cpu_pack(const fw_simd *simd, const fw_array *arrays) {
-    fw_matrix whole = fw_packed_matrix(&arrays[0], 0, 0);
-    for (int64_t column = 0; column < whole.pack.columns; column += simd->tile_columns) {
-        fw_matrix panel = corner(simd, whole, 0, column);
-        simd->copy((float *)panel.data, panel.row_stride, (const float *)arrays[1].data + column,
-                   whole.pack.columns, whole.pack.rows, panel.row_stride);
-    }
 }
 
 static void start_with_initial(const fw_product *p) {
@@ -152,7 +143,7 @@ static int64_t aim_fetch(const fw_simd *simd, fw_tile *tile, const fw_product *p
     }
     int64_t depth = FW_MIN(tile->depth, p->depth + p->further - k);
     int64_t columns = FW_MIN(width, p->columns - column);
-    fw_matrix next = corner(simd, p->b, k, column);
+    fw_matrix next = fw_matrix_corner(simd, p->b, k, column);
     int bits = bits_of(&next);
     bool is_by_rows = next.column_stride == 1;
     tile->fetch = element_of(&next, 0, 0);
@@ -227,17 +218,18 @@ void fw_multiply_block(const fw_simd *simd, const fw_product *product, fw_packin
     int64_t step =
         fw_ceil_div(fw_ceil_div(p->depth, fw_ceil_div(p->depth, FW_PANEL_DEPTH)), FW_CODE_RUN) * FW_CODE_RUN;
     for (int64_t k = 0; k < p->depth; k += step) {
-        fw_tile tile = {.a = corner(simd, p->a, 0, k).data,
+        fw_tile tile = {.a = fw_matrix_corner(simd, p->a, 0, k).data,
                         .depth = FW_MIN(step, p->depth - k),
                         .a_stride = p->a.row_stride,
                         .out_stride = p->out_stride};
         if (!reads_rows) {
-            pack(simd, packing->rows, step, corner(simd, p->a, 0, k), p->rows, tile.depth, packing->decoded);
+            pack(simd, packing->rows, step, fw_matrix_corner(simd, p->a, 0, k), p->rows, tile.depth,
+                 packing->decoded);
             tile.a = packing->rows;
             tile.a_stride = step;
         }
         for (int64_t column = 0; column < p->columns; column += width) {
-            tile.panel = find_panel(simd, p, packing, corner(simd, p->b, k, column), tile.depth,
+            tile.panel = find_panel(simd, p, packing, fw_matrix_corner(simd, p->b, k, column), tile.depth,
                                     FW_MIN(width, p->columns - column));
             multiply_panel(simd, p, tile, k, column);
         }

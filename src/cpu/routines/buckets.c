@@ -32,7 +32,11 @@ static void place_stretch(void *state, int64_t task, int worker) {
     }
 }
 
-bool fw_cpu_buckets(const fw_array *arrays, fw_queue *queue) {
+static bool perform(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
+                    const fw_tile_hook *hook, fw_queue *queue) {
+    (void)simd;
+    (void)routine;
+    (void)hook;
     sorting s = {.keys = arrays[1].data, .length = arrays[1].sizes[0], .order = arrays[0].data};
     s.kinds = arrays[0].sizes[0] - s.length - 1;
     s.stretches = FW_MAX(1, FW_MIN(fw_workers(queue), s.length / FW_MAX(s.kinds, FEWEST_KEYS)));
@@ -59,3 +63,5 @@ bool fw_cpu_buckets(const fw_array *arrays, fw_queue *queue) {
     fw_parallel_for(queue->pool, s.stretches, place_stretch, &s);
     return true;
 }
+
+const fw_cpu_implementation fw_buckets_on_cpu = {.perform = perform};

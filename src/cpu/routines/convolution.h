@@ -3,6 +3,7 @@
 #define FW_CPU_ROUTINES_CONVOLUTION_H
 
 #include "cpu/routines/simd.h"
+#include "graph/routines/convolve.h"
 
 typedef struct {
     fw_packing packing;

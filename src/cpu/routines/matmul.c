@@ -28,8 +28,8 @@ static fw_matrix matrix_at(const fw_array *array, int64_t batch, int64_t row, in
 
 static fw_matrix right_factor(const matmul *m, int64_t batch, int64_t column) {
     if (!m->codes) {
-        return m->flags & FW_MATMUL_PACKED ? fw_packed_matrix(m->b, 0, column)
-                                           : matrix_at(m->b, batch, 0, column);
+        return m->flags & FW_PACKED_WEIGHTS ? fw_packed_matrix(m->b, 0, column)
+                                            : matrix_at(m->b, batch, 0, column);
     }
     bool is_untransposed = m->flags & FW_QUANTIZED_UNTRANSPOSED;
     int64_t step = is_untransposed ? 1 : m->codes->columns;
@@ -38,27 +38,6 @@ static fw_matrix right_factor(const matmul *m, int64_t batch, int64_t column) {
                        .column_stride = step,
                        .codes = m->codes,
                        .first = column * step};
-}
-
-static fw_codes codes_of(const fw_routine *routine, const fw_array *arrays) {
-    const fw_array *parts = arrays + 1;
-    bool is_untransposed = routine->flags & FW_QUANTIZED_UNTRANSPOSED;
-    const float *offset = parts[FW_QUANTIZED_SCALE_OFFSET].data;
-    return (fw_codes){parts[FW_QUANTIZED_CODES].data,
-                      parts[FW_QUANTIZED_SCALES].data,
-                      parts[FW_QUANTIZED_TABLE].data,
-                      parts[FW_QUANTIZED_SCALE_TABLE].data,
-                      parts[FW_QUANTIZED_SCALE_FACTORS].data,
-                      offset ? *offset : 0,
-                      arrays[is_untransposed].sizes[2],
-                      arrays[!is_untransposed].sizes[2],
-                      (int64_t)routine->scale,
-                      routine->flags & FW_QUANTIZED_INTERLEAVED};
-}
-
-bool fw_cpu_has_quantized(fw_dtype dtype, uint32_t flags, int64_t rows) {
-    (void)rows;
-    return dtype == FW_F32 && !(flags & FW_QUANTIZED_INTERLEAVED && flags & FW_QUANTIZED_UNTRANSPOSED);
 }
 
 static void multiply_doubles(const fw_product *p, double *out, const double *bias) {
@@ -160,19 +139,17 @@ fw_block_start fw_find_block(const fw_blocks *blocks, int64_t task) {
     return (fw_block_start){task / count, row * blocks->rows, column * blocks->columns};
 }
 
-bool fw_cpu_matmul(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
-                   const fw_tile_hook *hook, fw_queue *queue) {
+bool fw_cpu_multiply(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
+                     const fw_codes *codes, const fw_tile_hook *hook, fw_queue *queue) {
     const int64_t *sizes = arrays[0].sizes;
     double flops = (double)sizes[0] * (double)sizes[1] * (double)sizes[2] * (double)arrays[1].sizes[2];
     int workers = fw_workers_for(queue, flops);
-    bool is_quantized = routine->op == FW_OP_QUANTIZED;
-    fw_codes codes = is_quantized ? codes_of(routine, arrays) : (fw_codes){0};
     matmul m = {.simd = simd,
                 .out = &arrays[0],
                 .a = &arrays[1],
                 .b = &arrays[2],
-                .bias = routine->array_count > 3 && !is_quantized ? &arrays[3] : NULL,
-                .codes = is_quantized ? &codes : NULL,
+                .bias = routine->array_count > 3 && !codes ? &arrays[3] : NULL,
+                .codes = codes,
                 .flags = routine->flags,
                 .hook = hook,
                 .benches = queue->scratch(queue, (size_t)workers * sizeof(workbench))};
@@ -185,3 +162,10 @@ bool fw_cpu_matmul(const fw_simd *simd, const fw_routine *routine, const fw_arra
                          run_block, &m);
     return true;
 }
+
+static bool perform(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
+                    const fw_tile_hook *hook, fw_queue *queue) {
+    return fw_cpu_multiply(simd, routine, arrays, NULL, hook, queue);
+}
+
+const fw_cpu_implementation fw_matmul_on_cpu = {.perform = perform};

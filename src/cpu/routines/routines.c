@@ -1,16 +1,17 @@
-#include "cpu/routines/simd.h"
+#include "cpu/routines/routines.h"
+
+static const fw_cpu_implementation *const implementations[FW_OP_COUNT] = {
+#define X(id, name, properties, cpu, cuda) FW_IF_##cpu([FW_OP_##id] = &fw_##name##_on_cpu, )
+    FW_ROUTINES(X)
+#undef X
+};
+
+bool fw_cpu_covers(const fw_graph *graph, const fw_node *node) {
+    const fw_cpu_implementation *own = implementations[node->op];
+    return own && (!own->covers || own->covers(graph, node));
+}
 
 bool fw_cpu_perform(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
                     const fw_tile_hook *hook, fw_queue *queue) {
-    switch (routine->op) {
-    case FW_OP_MATMUL:
-    case FW_OP_QUANTIZED: return fw_cpu_matmul(simd, routine, arrays, hook, queue);
-    case FW_OP_ATTENTION: return fw_cpu_attention(simd, routine, arrays, queue);
-    case FW_OP_ATTENTION_GRADIENT: return fw_cpu_attention_gradient(simd, routine, arrays, queue);
-    case FW_OP_CONVOLVE: return fw_cpu_convolve(simd, routine, arrays, hook, queue);
-    case FW_OP_PACK: fw_cpu_pack(simd, arrays); return true;
-    case FW_OP_BUCKETS: return fw_cpu_buckets(arrays, queue);
-    case FW_OP_SCAN: return fw_cpu_scan(routine, arrays, queue);
-    default: return fw_cpu_argsort(routine, arrays, queue);
-    }
+    return implementations[routine->op]->perform(simd, routine, arrays, hook, queue);
 }

@@ -16,12 +16,23 @@ typedef struct {
 // The inner loops of the routines, for one instruction set.
 typedef struct fw_simd fw_simd;
 
-// `hook` may be NULL, and only a product calls it. Returns false after setting the queue's error.
-bool fw_cpu_perform(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
-                    const fw_tile_hook *hook, fw_queue *queue);
+// Performs a routine on these arrays. `hook` may be NULL, and only a product calls it. Returns false after
+// setting the queue's error.
+typedef bool fw_cpu_function(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
+                             const fw_tile_hook *hook, fw_queue *queue);
 
-// As in `fw_traits`.
-bool fw_cpu_has_attention(fw_dtype dtype, int64_t queries, int64_t key_width, int64_t value_width);
-bool fw_cpu_has_quantized(fw_dtype dtype, uint32_t flags, int64_t rows);
+// NAME.c in this folder defines `fw_NAME_on_cpu`, for each routine that the op table gives a kernel here.
+typedef struct {
+    fw_cpu_function *perform;
+    bool (*covers)(const fw_graph *graph, const fw_node *node); // NULL if it takes every node.
+} fw_cpu_implementation;
+
+#define X(id, name, properties, cpu, cuda) FW_IF_##cpu(extern const fw_cpu_implementation fw_##name##_on_cpu;)
+FW_ROUTINES(X)
+#undef X
+
+// These pass a node, or a routine, to its implementation.
+bool fw_cpu_covers(const fw_graph *graph, const fw_node *node);
+fw_cpu_function fw_cpu_perform;
 
 #endif

@@ -3,6 +3,7 @@
 #define FW_CPU_ROUTINES_SCORES_H
 
 #include "cpu/routines/simd.h"
+#include "graph/routines/attention.h"
 
 #include <math.h>
 

@@ -3,7 +3,7 @@
 #define FW_CPU_ROUTINES_SIMD_H
 
 #include "cpu/routines/routines.h"
-#include "graph/quantized.h"
+#include "graph/routines/quantized.h"
 
 enum {
     FW_TILE_ROWS = 6,
@@ -160,6 +160,9 @@ typedef struct {
 fw_blocks fw_cut_blocks(int64_t batch, int64_t rows, int64_t columns, int64_t widest, int workers);
 fw_block_start fw_find_block(const fw_blocks *blocks, int64_t task);
 
+// The part of a matrix from this row and column on.
+fw_matrix fw_matrix_corner(const fw_simd *simd, fw_matrix matrix, int64_t row, int64_t column);
+
 // As a matrix, from a column at which a block starts.
 fw_matrix fw_packed_matrix(const fw_array *pack, int64_t row, int64_t column);
 
@@ -181,17 +184,8 @@ static inline int fw_workers_for(const fw_queue *queue, double work) {
     return (int)FW_MAX(1, FW_MIN(work / WORTH_A_THREAD, fw_workers(queue)));
 }
 
-bool fw_cpu_matmul(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
-                   const fw_tile_hook *hook, fw_queue *queue);
-bool fw_cpu_attention(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
-                      fw_queue *queue);
-bool fw_cpu_attention_gradient(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
-                               fw_queue *queue);
-bool fw_cpu_convolve(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
-                     const fw_tile_hook *hook, fw_queue *queue);
-void fw_cpu_pack(const fw_simd *simd, const fw_array *arrays);
-bool fw_cpu_scan(const fw_routine *routine, const fw_array *arrays, fw_queue *queue);
-bool fw_cpu_buckets(const fw_array *arrays, fw_queue *queue);
-bool fw_cpu_argsort(const fw_routine *routine, const fw_array *arrays, fw_queue *queue);
+// A whole product, on the queue's workers. If `codes` are given, they stand for the right factor.
+bool fw_cpu_multiply(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
+                     const fw_codes *codes, const fw_tile_hook *hook, fw_queue *queue);
 
 #endif

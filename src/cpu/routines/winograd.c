@@ -52,7 +52,7 @@ static void transform_panel(void *state, int64_t panel, int worker) {
     int64_t width = c->simd->tile_columns;
     int64_t columns = FW_MIN(width, c->filters - panel * width);
     const int64_t *strides = c->weights->strides;
-    bool is_packed = c->routine->flags & FW_MATMUL_PACKED;
+    bool is_packed = c->routine->flags & FW_PACKED_WEIGHTS;
     const float *from =
         (const float *)c->weights->data + panel * width * (is_packed ? 9 * c->channels : strides[3]);
     int64_t channel_step = is_packed ? columns : strides[2];

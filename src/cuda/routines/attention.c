@@ -1,17 +1,24 @@
+// Launches attention.cu, which is for decoding: a few queries, each head of which has one block of threads.
+#include "graph/routines/attention.h"
 #include "cuda/routines/kernels.h"
-#include "cuda/routines/routines.h"
 
 #include <string.h>
 
 enum { THREADS = 256, PIECE_BYTES = 16, MOST_QUERIES = 16 };
 
-bool fw_cuda_has_attention(fw_dtype dtype, int64_t queries, int64_t key_width, int64_t value_width) {
-    int64_t bytes = key_width * fw_dtype_bytes(dtype);
-    return dtype != FW_F64 && queries <= MOST_QUERIES && key_width == value_width && bytes >= PIECE_BYTES &&
+static bool covers(const fw_graph *graph, const fw_node *node) {
+    int64_t width = 0;
+    if (node->dtype == FW_F64 || node->flags & FW_ATTENTION_BARE || node->operand_count > 4 ||
+        fw_shape_of(graph, node->operands[1]).at[3] != node->shape.at[3] ||
+        !fw_expr_is_int(graph->algebra, node->shape.at[3], &width)) {
+        return false;
+    }
+    int64_t bytes = width * fw_dtype_bytes(node->dtype);
+    return fw_expr_hint(graph->algebra, node->shape.at[2]) <= MOST_QUERIES && bytes >= PIECE_BYTES &&
            bytes <= 32 * PIECE_BYTES && !(bytes & (bytes - 1));
 }
 
-const char *fw_define_attention(fw_context *context, const fw_cuda_kernel *kernel) {
+static const char *define(fw_context *context, const fw_cuda_kernel *kernel) {
     const fw_routine *routine = kernel->routine;
     bool has_mask = routine->array_count > 4;
     return fw_format(
@@ -22,7 +29,8 @@ const char *fw_define_attention(fw_context *context, const fw_cuda_kernel *kerne
         (int)routine->arrays[0].sizes[3], has_mask, routine->flags & FW_ATTENTION_CAUSAL, THREADS);
 }
 
-bool fw_launch_attention(const fw_cuda_kernel *kernel, const fw_array *arrays, fw_queue *queue) {
+static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launch, fw_queue *queue) {
+    const fw_array *arrays = launch->arrays[0];
     struct {
         void *data;
         int64_t strides[FW_ROUTINE_RANK];
@@ -52,3 +60,10 @@ bool fw_launch_attention(const fw_cuda_kernel *kernel, const fw_array *arrays, f
                          &(int32_t){starts % PIECE_BYTES == 0}};
     return fw_cuda_launch(kernel->device, kernel->function, grid, arguments, queue);
 }
+
+const fw_cuda_implementation fw_attention_on_cuda = {
+    .covers = covers,
+    .source = fw_attention_source,
+    .define = define,
+    .perform = perform,
+};

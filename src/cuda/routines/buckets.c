@@ -1,3 +1,5 @@
+// Launches buckets.cu, a radix sort: three launches for each digit of the keys, and a last one for the
+// counts.
 #include "cuda/routines/kernels.h"
 
 enum { COUNT, ADD_UP, MOVE, FINISH };
@@ -10,19 +12,20 @@ typedef struct {
     uint32_t length, key_count, shift, digits;
 } pass;
 
-const char *fw_define_buckets(fw_context *context, const fw_cuda_kernel *kernel) {
+static const char *define(fw_context *context, const fw_cuda_kernel *kernel) {
     (void)kernel;
     return fw_format(context,
                      "enum { COUNT, ADD_UP, MOVE, FINISH, WARPS = %d, CHUNK = %d, MOST_DIGITS = %d };\n",
                      WARPS, CHUNK, 1 << MOST_BITS);
 }
 
-static bool launch(const fw_cuda_kernel *kernel, pass *p, int stage, int64_t warps, fw_queue *queue) {
+static bool launch_stage(const fw_cuda_kernel *kernel, pass *p, int stage, int64_t warps, fw_queue *queue) {
     fw_cuda_grid grid = {(warps + WARPS - 1) / WARPS, 32 * WARPS, .overlaps = false};
     return fw_cuda_launch(kernel->device, kernel->function, grid, (void *[]){p, &stage}, queue);
 }
 
-bool fw_launch_buckets(const fw_cuda_kernel *kernel, const fw_array *arrays, fw_queue *queue) {
+static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launch, fw_queue *queue) {
+    const fw_array *arrays = launch->arrays[0];
     int64_t length = arrays[1].sizes[0];
     int64_t key_count = arrays[0].sizes[0] - length - 1;
     if (FW_MAX(length, key_count) > INT32_MAX) {
@@ -44,8 +47,15 @@ bool fw_launch_buckets(const fw_cuda_kernel *kernel, const fw_array *arrays, fw_
     bool is_sound = true;
     for (int n = 0; n < passes && length && is_sound; n++, p.shift += (uint32_t)step, p.from = p.to) {
         p.to = entries + n % 2 * length;
-        is_sound = launch(kernel, &p, COUNT, chunks, queue) && launch(kernel, &p, ADD_UP, p.digits, queue) &&
-                   launch(kernel, &p, MOVE, chunks, queue);
+        is_sound = launch_stage(kernel, &p, COUNT, chunks, queue) &&
+                   launch_stage(kernel, &p, ADD_UP, p.digits, queue) &&
+                   launch_stage(kernel, &p, MOVE, chunks, queue);
     }
-    return is_sound && launch(kernel, &p, FINISH, FW_MAX(length, key_count) / 32 + 1, queue);
+    return is_sound && launch_stage(kernel, &p, FINISH, FW_MAX(length, key_count) / 32 + 1, queue);
 }
+
+const fw_cuda_implementation fw_buckets_on_cuda = {
+    .source = fw_buckets_source,
+    .define = define,
+    .perform = perform,
+};

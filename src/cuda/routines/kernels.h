@@ -1,28 +1,37 @@
-// The routines that are kernels of Fatwood's own. Each is a source that is completed by a few definitions,
-// and a way to launch it.
+// How a routine runs on CUDA. NAME.c in this folder defines `fw_NAME_on_cuda`, for each routine that the op
+// table gives a kernel here.
+//
+// A kernel of Fatwood's own is the function `fw_NAME` of NAME.cu, which the build embeds as `fw_NAME_source`.
+// NVRTC compiles it after the prelude and a few definitions, which fix its types and constant sizes.
 #ifndef FW_CUDA_ROUTINES_KERNELS_H
 #define FW_CUDA_ROUTINES_KERNELS_H
 
 #include "cuda/launch.h"
+#include "cuda/routines/matmul.h"
 
+// One routine of a plan.
 typedef struct {
     const fw_cuda_device *device;
     const fw_routine *routine;
-    const fw_cuda_function *function;
+    const fw_cuda_function *function; // NULL if a library does the work,
+    fw_cuda_matmuls *matmuls;         // which is then this.
 } fw_cuda_kernel;
 
-#define FW_CUDA_KERNELS(X) \
-    X(QUANTIZED, quantized) X(ATTENTION, attention) X(SCAN, scan) X(BUCKETS, buckets) X(ARGSORT, argsort)
+typedef struct {
+    bool (*covers)(const fw_graph *graph, const fw_node *node); // NULL if it takes every node.
 
-// The function `fw_NAME` is in `fw_NAME_source`, which comes after the prelude and the definitions.
-#define X(op, name)                                                                  \
-    extern const char fw_##name##_source[];                                          \
-    const char *fw_define_##name(fw_context *context, const fw_cuda_kernel *kernel); \
-    bool fw_launch_##name(const fw_cuda_kernel *kernel, const fw_array *arrays, fw_queue *queue);
-FW_CUDA_KERNELS(X)
+    // Both are NULL for a routine that calls a library. The second gives the definitions.
+    const char *source;
+    const char *(*define)(fw_context *context, const fw_cuda_kernel *kernel);
+
+    // Returns false after setting the queue's error. The launch has several sets of arrays only for siblings.
+    bool (*perform)(const fw_cuda_kernel *kernel, const fw_routine_launch *launch, fw_queue *queue);
+} fw_cuda_implementation;
+
+#define X(id, name, properties, cpu, cuda)                                \
+    FW_IF_##cuda(extern const fw_cuda_implementation fw_##name##_on_cuda; \
+                 extern const char fw_##name##_source[];)
+FW_ROUTINES(X)
 #undef X
-
-bool fw_launch_quantized_siblings(const fw_cuda_kernel *kernel, const fw_array (*arrays)[FW_ROUTINE_ARRAYS],
-                                  uint32_t count, fw_queue *queue);
 
 #endif

@@ -7,7 +7,9 @@
 
 #include "base/map.h"
 #include "cuda/routines/cublas.h"
+#include "cuda/routines/kernels.h"
 #include "cuda/tuning.h"
+#include "graph/routines/matmul.h"
 
 #include <pthread.h>
 #include <stdio.h>
@@ -398,8 +400,9 @@ static bool pair_up(const fw_routine *routine, const fw_array *first, const fw_a
     return is_pair;
 }
 
-bool fw_cuda_matmul(fw_cuda_matmuls *matmuls, const fw_routine *routine, const fw_routine_launch *launch,
-                    fw_queue *queue) {
+static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launch, fw_queue *queue) {
+    fw_cuda_matmuls *matmuls = kernel->matmuls;
+    const fw_routine *routine = kernel->routine;
     const fw_array(*arrays)[FW_ROUTINE_ARRAYS] = launch->arrays;
     uint32_t count = launch->count;
     fw_array pair[FW_ROUTINE_ARRAYS] = {0};
@@ -419,3 +422,5 @@ bool fw_cuda_matmul(fw_cuda_matmuls *matmuls, const fw_routine *routine, const f
     }
     return is_sound;
 }
+
+const fw_cuda_implementation fw_matmul_on_cuda = {.perform = perform};

@@ -11,7 +11,5 @@ typedef struct fw_cuda_matmuls fw_cuda_matmuls;
 fw_cuda_matmuls *fw_cuda_matmuls_new(const fw_cuda_device *device,
                                      const fw_cuda_compiler *compiler); // NULL when memory is out.
 void fw_cuda_matmuls_free(fw_cuda_matmuls *matmuls);
-bool fw_cuda_matmul(fw_cuda_matmuls *matmuls, const fw_routine *routine, const fw_routine_launch *launch,
-                    fw_queue *queue);
 
 #endif

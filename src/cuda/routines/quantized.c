@@ -1,12 +1,14 @@
-#include "graph/quantized.h"
+// Launches quantized.cu, which decodes a weight in registers as it multiplies a few rows by it.
+#include "graph/routines/quantized.h"
 #include "cuda/routines/kernels.h"
-#include "cuda/routines/routines.h"
 
 enum { FEATURES = 16, STEP = 4 * FW_CODE_RUN, MOST_ROWS = 64, MOST_WIDE_ROWS = 8, ALIGNMENT = 16 };
 
-bool fw_cuda_has_quantized(fw_dtype dtype, uint32_t flags, int64_t rows) {
-    return dtype != FW_F64 && !(flags & (FW_QUANTIZED_UNTRANSPOSED | FW_QUANTIZED_INTERLEAVED)) &&
-           rows <= (fw_is_half(dtype) ? MOST_ROWS : MOST_WIDE_ROWS);
+static bool covers(const fw_graph *graph, const fw_node *node) {
+    return node->dtype != FW_F64 && !(node->flags & (FW_QUANTIZED_UNTRANSPOSED | FW_QUANTIZED_INTERLEAVED)) &&
+           fw_has_regular_weight(graph, node) &&
+           fw_expr_hint(graph->algebra, node->shape.at[1]) <=
+               (fw_is_half(node->dtype) ? MOST_ROWS : MOST_WIDE_ROWS);
 }
 
 static bool uses_tensor_cores(const fw_cuda_kernel *kernel) {
@@ -28,7 +30,7 @@ static int warps_of(const fw_cuda_kernel *kernel) {
     return (int)FW_MIN(most, (arrays[1].sizes[2] + STEP - 1) / STEP);
 }
 
-const char *fw_define_quantized(fw_context *context, const fw_cuda_kernel *kernel) {
+static const char *define(fw_context *context, const fw_cuda_kernel *kernel) {
     const fw_routine *routine = kernel->routine;
     return fw_format(context,
                      "typedef %s T;\nenum { DEPTH = %d, BLOCK = %d, WARPS = %d, TOKENS = %d, HAS_TABLE = %d, "
@@ -73,8 +75,8 @@ static product describe(const fw_cuda_kernel *kernel, const fw_array *arrays) {
     return p;
 }
 
-static bool launch(const fw_cuda_kernel *kernel, product products[FW_MOST_SIBLINGS], int64_t rows,
-                   fw_queue *queue) {
+static bool launch_products(const fw_cuda_kernel *kernel, product products[FW_MOST_SIBLINGS], int64_t rows,
+                            fw_queue *queue) {
     int64_t tiles = 0;
     for (int n = 0; n < FW_MOST_SIBLINGS; n++) {
         tiles += (products[n].columns + FEATURES - 1) / FEATURES;
@@ -85,23 +87,34 @@ static bool launch(const fw_cuda_kernel *kernel, product products[FW_MOST_SIBLIN
     return fw_cuda_launch(kernel->device, kernel->function, grid, arguments, queue);
 }
 
-bool fw_launch_quantized(const fw_cuda_kernel *kernel, const fw_array *arrays, fw_queue *queue) {
+static bool launch_alone(const fw_cuda_kernel *kernel, const fw_array *arrays, fw_queue *queue) {
     product products[FW_MOST_SIBLINGS] = {describe(kernel, arrays)};
     return align(kernel->device, arrays, products[0].data, queue) &&
-           launch(kernel, products, arrays[0].sizes[1], queue);
+           launch_products(kernel, products, arrays[0].sizes[1], queue);
 }
 
-bool fw_launch_quantized_siblings(const fw_cuda_kernel *kernel, const fw_array (*arrays)[FW_ROUTINE_ARRAYS],
-                                  uint32_t count, fw_queue *queue) {
+static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launch, fw_queue *queue) {
+    const fw_array(*arrays)[FW_ROUTINE_ARRAYS] = launch->arrays;
+    uint32_t count = launch->count;
+    if (count == 1) {
+        return launch_alone(kernel, arrays[0], queue);
+    }
     product products[FW_MOST_SIBLINGS] = {0};
     bool is_sound = true;
     for (uint32_t n = 0; n < count && is_sound; n++) {
         if (((uintptr_t)arrays[n][1].data | (uintptr_t)arrays[n][2].data) % ALIGNMENT) {
-            is_sound = fw_launch_quantized(kernel, arrays[n], queue);
+            is_sound = launch_alone(kernel, arrays[n], queue);
         } else {
             products[n] = describe(kernel, arrays[n]);
         }
     }
     return is_sound && (!(products[0].out || products[1].out || products[2].out) ||
-                        launch(kernel, products, arrays[0][0].sizes[1], queue));
+                        launch_products(kernel, products, arrays[0][0].sizes[1], queue));
 }
+
+const fw_cuda_implementation fw_quantized_on_cuda = {
+    .covers = covers,
+    .source = fw_quantized_source,
+    .define = define,
+    .perform = perform,
+};

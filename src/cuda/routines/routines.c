@@ -1,20 +1,20 @@
 #include "cuda/routines/routines.h"
 
 #include "cuda/routines/kernels.h"
-#include "cuda/routines/matmul.h"
 #include "cuda/source.h"
 
 #include <stdlib.h>
 
-static const struct {
-    const char *name, *source;
-    const char *(*define)(fw_context *context, const fw_cuda_kernel *kernel);
-    bool (*launch)(const fw_cuda_kernel *kernel, const fw_array *arrays, fw_queue *queue);
-} kernels[FW_OP_COUNT] = {
-#define X(op, name) [FW_OP_##op] = {"fw_" #name, fw_##name##_source, fw_define_##name, fw_launch_##name},
-    FW_CUDA_KERNELS(X)
+static const fw_cuda_implementation *const implementations[FW_OP_COUNT] = {
+#define X(id, name, properties, cpu, cuda) FW_IF_##cuda([FW_OP_##id] = &fw_##name##_on_cuda, )
+    FW_ROUTINES(X)
 #undef X
 };
+
+bool fw_cuda_covers(const fw_graph *graph, const fw_node *node) {
+    const fw_cuda_implementation *own = implementations[node->op];
+    return own && (!own->covers || own->covers(graph, node));
+}
 
 struct fw_cuda_routines {
     const fw_cuda_device *device;
@@ -22,7 +22,7 @@ struct fw_cuda_routines {
 };
 
 struct fw_cuda_routine {
-    fw_cuda_routines *shared;
+    const fw_cuda_implementation *implementation;
     fw_cuda_kernel kernel;
 };
 
@@ -47,17 +47,17 @@ void fw_cuda_routines_free(fw_cuda_routines *routines) {
 const fw_cuda_routine *fw_cuda_routine_prepare(fw_cuda_routines *routines, fw_context *context,
                                                fw_cuda_batch *batch, const fw_routine *routine, bool tunes) {
     fw_cuda_routine *prepared = FW_NEW(context, fw_cuda_routine, 1);
-    *prepared = (fw_cuda_routine){routines, {routines->device, routine, NULL}};
-    if (tunes && routine->op == FW_OP_MATMUL) {
+    const fw_cuda_implementation *own = implementations[routine->op];
+    *prepared = (fw_cuda_routine){own, {routines->device, routine, NULL, routines->matmuls}};
+    if (own->source) {
+        const char *source = fw_format(context, "%s%s%s", fw_prelude_source,
+                                       own->define(context, &prepared->kernel), own->source);
+        prepared->kernel.function =
+            fw_cuda_submit(batch, source, fw_format(context, "fw_%s", fw_op_describe(routine->op)->name));
+    } else if (tunes) {
         fw_routine *marked = fw_duplicate(context, routine, 1, sizeof *routine);
         marked->flags |= FW_CUDA_TUNES;
         prepared->kernel.routine = marked;
-    }
-    if (routine->op != FW_OP_MATMUL) {
-        const char *source =
-            fw_format(context, "%s%s%s", fw_prelude_source,
-                      kernels[routine->op].define(context, &prepared->kernel), kernels[routine->op].source);
-        prepared->kernel.function = fw_cuda_submit(batch, source, kernels[routine->op].name);
     }
     return prepared;
 }
@@ -68,10 +68,5 @@ bool fw_cuda_routine_calls_library(const fw_cuda_routine *routine) {
 
 bool fw_cuda_routine_perform(const fw_cuda_routine *routine, const fw_routine_launch *launch,
                              fw_queue *queue) {
-    const fw_cuda_kernel *kernel = &routine->kernel;
-    if (!kernel->function) {
-        return fw_cuda_matmul(routine->shared->matmuls, kernel->routine, launch, queue);
-    }
-    return launch->count > 1 ? fw_launch_quantized_siblings(kernel, launch->arrays, launch->count, queue)
-                             : kernels[kernel->routine->op].launch(kernel, launch->arrays[0], queue);
+    return routine->implementation->perform(&routine->kernel, launch, queue);
 }

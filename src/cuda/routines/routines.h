@@ -25,7 +25,6 @@ bool fw_cuda_routine_perform(const fw_cuda_routine *routine, const fw_routine_la
 
 // As in `fw_traits`.
 bool fw_cuda_accepts_group(const fw_matmul_group *group);
-bool fw_cuda_has_attention(fw_dtype dtype, int64_t queries, int64_t key_width, int64_t value_width);
-bool fw_cuda_has_quantized(fw_dtype dtype, uint32_t flags, int64_t rows);
+bool fw_cuda_covers(const fw_graph *graph, const fw_node *node);
 
 #endif

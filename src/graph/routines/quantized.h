@@ -1,13 +1,16 @@
 // Weights that are held as small codes, with a scale for each block of them.
-#ifndef FW_GRAPH_QUANTIZED_H
-#define FW_GRAPH_QUANTIZED_H
+#ifndef FW_GRAPH_ROUTINES_QUANTIZED_H
+#define FW_GRAPH_ROUTINES_QUANTIZED_H
 
-#include "graph/build.h"
+#include "graph/routines/matmul.h"
+
+// Its flags, beside FW_MATMUL_TF32 and FW_MATMUL_BACKWARD.
+enum { FW_QUANTIZED_UNTRANSPOSED = 4, FW_QUANTIZED_INTERLEAVED = 8 };
 
 enum {
     FW_SCALE_BLOCK = 256,         // How many scales share a factor, if they are codes themselves.
     FW_INTERLEAVED_ROWS = 32,     // How many rows lie side by side in that layout.
-    FW_CODE_RUN = 32,             // A routine needs rows of a multiple of this length,
+    FW_CODE_RUN = 32,             // A kernel needs rows of a multiple of this length,
     FW_LONGEST_CODE_ROW = 1 << 16 // and of no more than this.
 };
 
@@ -45,6 +48,9 @@ fw_value fw_dequantize(fw_graph *graph, const fw_quantized *weight);
 fw_value fw_quantized_product(fw_graph *graph, fw_value factor, const fw_quantized *weight, uint32_t flags);
 
 fw_quantized fw_weight_of(const fw_graph *graph, const fw_node *product);
+
+// Whether the weight's sizes are constants, and its rows of a length that kernels take.
+bool fw_has_regular_weight(const fw_graph *graph, const fw_node *product);
 
 // `table[codes] * scales`, for flat u8 codes in blocks.
 fw_value fw_decode_blocks(fw_graph *graph, fw_value codes, fw_value table, fw_value scales, int64_t block);

@@ -61,7 +61,7 @@ static void gather_row(const convolution *c, float *to, int64_t pixel, int64_t c
 static fw_matrix weights_of(const convolution *c, depth_step step, int64_t filter, int32_t *places) {
     int64_t row = c->are_taps_innermost ? step.first_channel * c->taps
                                         : step.first_tap * c->channels + step.first_channel;
-    if (c->routine->flags & FW_MATMUL_PACKED) {
+    if (c->routine->flags & FW_PACKED_WEIGHTS) {
         return fw_packed_matrix(c->weights, row, filter);
     }
     bool is_by_rows = c->weights->strides[3] == 1 && c->weights->sizes[3] > 1;
@@ -165,8 +165,8 @@ static int64_t even_step(int64_t count, int64_t most) {
     return FW_MIN(FW_MIN(most, count), fw_ceil_div(fw_ceil_div(count, fw_ceil_div(count, most)), 8) * 8);
 }
 
-bool fw_cpu_convolve(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
-                     const fw_tile_hook *hook, fw_queue *queue) {
+static bool perform(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
+                    const fw_tile_hook *hook, fw_queue *queue) {
     const int64_t *sizes = arrays[0].sizes;
     const fw_array *weights = &arrays[2];
     int64_t groups = arrays[1].sizes[3] / weights->sizes[2];
@@ -203,3 +203,5 @@ bool fw_cpu_convolve(const fw_simd *simd, const fw_routine *routine, const fw_ar
     }
     return c.benches;
 }
+
+const fw_cpu_implementation fw_convolve_on_cpu = {.perform = perform};

@@ -1,4 +1,10 @@
-#include "graph/quantized.h"
+// x = quantized(a, parts..) block SIZE {untransposed} {interleaved} {tf32} {backward} : TYPE
+//
+// The product of [1, M, K] by a weight that is held as codes, in blocks of `block_size` that share a scale.
+// quantized.h describes the parts.
+#include "graph/routines/quantized.h"
+
+#include "graph/routine.h"
 
 static fw_expr over(fw_algebra *algebra, fw_expr expr, int64_t divisor) {
     return fw_expr_div(algebra, expr, fw_expr_int(algebra, divisor));
@@ -95,3 +101,94 @@ fw_quantized fw_weight_of(const fw_graph *graph, const fw_node *product) {
     }
     return weight;
 }
+
+bool fw_has_regular_weight(const fw_graph *graph, const fw_node *product) {
+    fw_quantized weight = fw_weight_of(graph, product);
+    int64_t columns = 0;
+    return fw_expr_is_int(graph->algebra, weight.rows, NULL) &&
+           fw_expr_is_int(graph->algebra, weight.columns, &columns) && columns % FW_CODE_RUN == 0 &&
+           columns > 0 && columns <= FW_LONGEST_CODE_ROW;
+}
+
+static void verify(const fw_verifier *check) {
+    const fw_node *node = check->node;
+    fw_algebra *algebra = check->algebra;
+    fw_require_operands(check, FW_QUANTIZED_TABLE, FW_QUANTIZED_OPERANDS);
+    fw_require(check, fw_is_float(node->dtype) && node->shape.rank == 3 && node->shape.at[0] == FW_ONE,
+               "it needs one matrix of floats");
+    fw_require_tensor(check, fw_operand(check, 0), node->dtype,
+                      fw_dims_with(node->shape, 2, fw_operand(check, 0)->shape.at[2]));
+    fw_require(check, node->block_size >= 1 && node->block_size <= INT32_MAX,
+               "its size of block is out of range");
+    fw_quantized weight = fw_weight_of(check->graph, node);
+    bool has_table = weight.count > FW_QUANTIZED_TABLE;
+    bool is_nested = weight.count > FW_QUANTIZED_TABLE + 1;
+    fw_expr block = fw_expr_int(algebra, weight.block);
+    fw_require(check,
+               has_table ? weight.block >= FW_CODE_RUN && !(weight.block & (weight.block - 1))
+                         : block == weight.columns,
+               "its size of block does not suit its codes");
+    fw_require(check, !is_nested || weight.count == FW_QUANTIZED_OPERANDS, "wrong number of operands");
+    fw_require(check,
+               !weight.is_interleaved ||
+                   (has_table && !is_nested && fw_expr_mod(algebra, weight.columns, block) == FW_ZERO &&
+                    fw_expr_mod(algebra, weight.rows, fw_expr_int(algebra, FW_INTERLEAVED_ROWS)) == FW_ZERO),
+               "it cannot be interleaved");
+    fw_expr elements = fw_expr_mul(algebra, weight.rows, weight.columns);
+    fw_expr blocks = fw_expr_ceil_div(algebra, elements, block);
+    fw_dtype plain_scales = weight.is_interleaved ? FW_BF16 : FW_F32;
+    const struct {
+        fw_dtype dtype;
+        fw_expr length;
+    } parts[] = {
+        {has_table ? FW_U8 : FW_I8, fw_expr_ceil_div(algebra, elements, fw_expr_int(algebra, 1 + has_table))},
+        {is_nested ? FW_U8 : plain_scales, blocks},
+        {FW_F32, fw_expr_int(algebra, 16)},
+        {FW_F32, fw_expr_int(algebra, 256)},
+        {FW_F32, fw_expr_ceil_div(algebra, blocks, fw_expr_int(algebra, FW_SCALE_BLOCK))},
+        {FW_F32, FW_ONE}};
+    for (uint32_t n = 1; n < weight.count; n++) {
+        fw_require_tensor(check, fw_operand(check, n), parts[n - 1].dtype, FW_DIMS(parts[n - 1].length));
+    }
+}
+
+// A half type runs as f32 if the target covers that. Otherwise the weight is expanded, into the workspace.
+static fw_value decompose(fw_graph *graph, const fw_node *node, const fw_traits *traits) {
+    fw_node wide = *node;
+    wide.dtype = FW_F32;
+    if (fw_is_half(node->dtype) && traits && traits->covers(graph, &wide)) {
+        fw_value *operands =
+            fw_duplicate(graph->context, node->operands, node->operand_count, sizeof *operands);
+        operands[0] = fw_widen(graph, operands[0]);
+        wide.operands = operands;
+        return fw_narrow(graph, fw_build(graph, wide), node->dtype);
+    }
+    fw_quantized weight = fw_weight_of(graph, node);
+    fw_value matrix = fw_narrow(graph, fw_dequantize(graph, &weight), node->dtype);
+    matrix = fw_reshape(graph, matrix, FW_DIMS(FW_ONE, weight.rows, weight.columns));
+    matrix = node->flags & FW_QUANTIZED_UNTRANSPOSED ? matrix : fw_transpose(graph, matrix, 1, 2);
+    return fw_matmul(graph, node->operands[0], matrix, FW_NONE,
+                     node->flags & (FW_MATMUL_TF32 | FW_MATMUL_BACKWARD));
+}
+
+static double operations(const fw_sized *at) {
+    return 2 * fw_sized_elements(at, 0) * (double)fw_sized_extent(at, 1, 2);
+}
+
+static bool is_exportable(const fw_graph *graph, const fw_node *node) {
+    (void)graph;
+    return !(node->flags & ~(FW_QUANTIZED_UNTRANSPOSED | FW_QUANTIZED_INTERLEAVED)) &&
+           node->block_size == (double)(int64_t)node->block_size;
+}
+
+const fw_definition fw_quantized_definition = {
+    .attributes = {{"block", FW_TEXT_WHOLE, 0},
+                   {"untransposed", FW_TEXT_FLAG, FW_QUANTIZED_UNTRANSPOSED},
+                   {"interleaved", FW_TEXT_FLAG, FW_QUANTIZED_INTERLEAVED},
+                   {"tf32", FW_TEXT_FLAG, FW_MATMUL_TF32},
+                   {"backward", FW_TEXT_FLAG, FW_MATMUL_BACKWARD}},
+    .verify = verify,
+    .decompose = decompose,
+    .operations = operations,
+    .is_exportable = is_exportable,
+};

@@ -1,0 +1,23 @@
+// Building a matmul. matmul.c says what the node means.
+#ifndef FW_GRAPH_ROUTINES_MATMUL_H
+#define FW_GRAPH_ROUTINES_MATMUL_H
+
+#include "graph/routines/pack.h"
+
+enum {
+    FW_MATMUL_TF32 = 1, // Its f32 factors may be rounded to TensorFloat-32.
+
+    // A product of the backward half is never merged with its twin in the forward half, since a checkpoint
+    // that repeats one means that it should not be saved.
+    FW_MATMUL_BACKWARD = 2,
+    FW_MATMUL_GELU = 16,
+    FW_MATMUL_LOGITS = 32, // It may be computed in chunks.
+};
+
+#define FW_GELU_SCALE 0.7978845608028654
+#define FW_GELU_CUBIC 0.044715
+
+// `bias` may be FW_NONE.
+fw_value fw_matmul(fw_graph *graph, fw_value a, fw_value b, fw_value bias, uint32_t flags);
+
+#endif
