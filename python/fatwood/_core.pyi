@@ -1,22 +1,79 @@
-"""The compiler and the runtime. `_bridge/encoding.py` says how sizes, tensors and arguments are described."""
+"""The compiler and the runtime, whose source is in src/python.
+
+Constants and enumerations have their values, and their meanings, only in C. A class that is marked
+`type_check_only` names the fields of a record that the extension returns.
+"""
 
 from collections.abc import Callable
+from enum import IntEnum
 from types import ModuleType
-from typing import Any, NewType, TypeAlias, overload
+from typing import Any, NewType, TypeAlias, overload, type_check_only
 
 from fatwood._bridge.encoding import Meta, Size, Tagged
 
 Session = NewType("Session", object)
 Replays = NewType("Replays", object)
 Guards = NewType("Guards", object)
-
-# A program's number; how many steps, kernels, cache hits and quantized products it has; whether it uses a
-# GPU; the id of each step of the host; why a kernel is a slower one than was planned; the log.
-Facts: TypeAlias = tuple[int, int, int, int, int, bool, list[int], str | None, str]
 Step: TypeAlias = Callable[[list[Any], tuple[int, ...]], list[Any]]
 
+CPU_DEVICE: int
+OPAQUE_DTYPE: int
 MAX_RANK: int
+UNBOUNDED: int
+DATA_ALIGNMENT: int
 FEWEST_STEPS_IN_A_GRAPH: int
+RUN_WITHOUT_TF32: int
+RUN_DETERMINISTIC: int
+RUN_FIRST_HOST_BIT: int
+DTYPE_NAMES: tuple[str, ...]  # As PyTorch has them, by number.
+SHORT_DTYPE_NAMES: tuple[str, ...]  # As dumps have them.
+DEVICE_NAMES: tuple[str, ...]
+CUDA_LIMIT_VARIABLE: str
+
+class Tag(IntEnum):
+    SIZE = ...
+    DTYPE = ...
+    TENSOR = ...
+    WRITTEN_TENSOR = ...
+    OTHER = ...
+
+class Route(IntEnum):
+    NATIVE = ...
+    HOST = ...
+    LIBRARY = ...
+    FALLBACK = ...
+
+class Role(IntEnum):
+    INPUT = ...
+    WEIGHT = ...
+    STATE = ...
+
+class Fetch(IntEnum):
+    CONSTANT = ...
+    INDEX = ...
+    ENTRY = ...
+    ENTRY_KEY = ...
+    KEY = ...
+    ATTRIBUTE = ...
+    DICT = ...
+    CALL = ...
+    MEMBER = ...
+    RESULT = ...
+
+class Test(IntEnum):
+    NOTHING = ...
+    IDENTITY = ...
+    EQUALITY = ...
+    TYPE = ...
+    ALIAS = ...
+    SYMBOL = ...
+    TENSOR = ...
+
+class Extent(IntEnum):
+    ANY = ...
+    CONSTANT = ...
+    SYMBOL = ...
+    BEYOND = ...
 
 class UnsupportedError(RuntimeError): ...
 class UnavailableError(RuntimeError): ...
@@ -35,8 +92,17 @@ def kept(session: Session, meta: Meta, is_output: bool, number: int, /) -> int:
 def view(session: Session, base: int, meta: Meta, may_escape: bool, /) -> int | None:
     """None if it may reach beyond the memory of its base."""
 
+@type_check_only
+class Lowered:
+    route: int
+    tensors: list[int]  # For each result.
+    dropped_arg: int  # Unless it is 0, the host's step must pass None in its place.
+    reason: str | None  # Why it falls back.
+
 def call(
     session: Session,
+    /,
+    *,
     name: str,
     source: str,
     step: int,
@@ -46,58 +112,94 @@ def call(
     is_backward: bool,
     is_guard: bool,
     is_hosts: bool,
-    generator: tuple[int, int] | None,
-    /,
-) -> tuple[int, list[int], int, str | None]:
-    """Its route, the tensor of each result, an argument to leave out or 0, and why it falls back."""
+    generator: object | None,
+) -> Lowered:
+    """The arguments are the fields of `fw_aten_call`."""
+
+@type_check_only
+class Facts:
+    """Of a compiled program."""
+
+    number: int  # In its session.
+    steps: int
+    kernels: int
+    cache_hits: int
+    quantized_products: int
+    uses_gpu: bool
+    host_steps: list[int]  # The id of each call of the host.
+    warning: str | None  # Why a kernel is a slower one than was planned.
+    log: str
+
+@type_check_only
+class ForwardHalf:
+    forward: Facts
+    saved_inputs: list[int | None]  # For each saved tensor, which input it is.
+    saved_size_count: int
 
 def compile(
     session: Session,
+    /,
+    *,
     outputs: list[Any],
     forward_outputs: int,
     disabled: str,
-    verify: bool,
-    log: bool,
-    fp8: bool,
+    verifies: bool,
+    logs: bool,
+    allows_fp8: bool,
     tunes: bool,
     freezes: bool,
-    /,
-) -> tuple[Facts, bytes, int]:
-    """The forward half, which input each saved tensor is, and how many sizes it saves.
-
-    The inputs' numbers are C ints, and -1 stands for none. With -1 outputs there is no backward half.
-    """
+) -> ForwardHalf:
+    """With -1 forward outputs there is no backward half."""
 
 def compile_backward(session: Session, present_tangents: bytes, wanted: bytes, /) -> Facts: ...
 def backward_reads(session: Session, present_tangents: bytes, wanted: bytes, /) -> bytes: ...
-def freeze(session: Session, is_weight: bytes, /) -> tuple[Facts, Facts, bytes]:
-    """The program that runs once, the rest, and for each input whether the first reads it."""
 
-def overlaps_hold(inputs: tuple[Any, ...], rules: bytes, /) -> bool:
-    """A rule is six int64s: an input's position, the bytes of an element, and the fields of `fw_sharing`."""
+@type_check_only
+class FrozenHalves:
+    once: Facts
+    rest: Facts
+    is_read_once: bytes  # For each input.
 
+def freeze(session: Session, is_weight: bytes, /) -> FrozenHalves: ...
+def overlap_rules(inputs: list[Any], /) -> bytes:
+    """Each has a `position`, `element_bytes` and a `sharing`."""
+
+def overlaps_hold(inputs: tuple[Any, ...], rules: bytes, /) -> bool: ...
 def checksums(address: int, length: int, /) -> bytes: ...
 def checksums_hold(joined: bytes, call: int, least_bytes: int, /) -> bool:
     """Reads at least so much of each stretch of memory, and another part for each number of a call."""
 
-# A role is its kind, its name and its offset. A condition is its margin and its text. A blob is its
-# address and its length.
 def export(
     session: Session,
+    /,
+    *,
     path: bytes,
     outputs: list[Any],
-    names: list[str],
-    roles: list[list[Any]],
-    conditions: list[list[Any]],
-    blobs: list[list[int]],
-    /,
-) -> None: ...
+    output_names: list[str],
+    roles: list[Any],
+    conditions: list[Any],
+    blobs: list[Any],
+) -> None:
+    """`_export/write.py` has the records for the last three."""
 
-PortFacts: TypeAlias = tuple[bytes, str, tuple[int, ...], str, bool]
+@type_check_only
+class PortFacts:
+    name: bytes
+    dtype: str
+    sizes: tuple[int, ...]  # One that varies is negative.
+    description: str
+    is_written: bool
+
+@type_check_only
+class LoadedModel:
+    model: object
+    inputs: list[PortFacts]
+    outputs: list[PortFacts]
+    description: bytes
 
 def load_model(
     path: bytes, device: str, threads: int, nvrtc: str | None, cublaslt: str | None, /
-) -> tuple[object, list[PortFacts], list[PortFacts], bytes]: ...
+) -> LoadedModel: ...
 def new_instance(model: object, /) -> object: ...
 def run_instance(
     instance: object, inputs: list[tuple[int, tuple[int, ...], int]], /
@@ -131,6 +233,11 @@ def check_faults(session: Session, program: int, device: int, stream: int, /) ->
 def twist(state: Any, bits: Any, /) -> bool:
     """Fills a vector of int64 from the state of a CPU generator, which it advances. False if it cannot."""
 
+def philox_word(key: int, stream: int, position: int, /) -> int: ...
+def cache_directory(home: bytes, /) -> bytes | None:
+    """That of CUDA kernels, unless its path is too long."""
+
+def is_cache_entry(name: bytes, /) -> bool: ...
 def pause_watching(pauses: bool, /) -> None:
     """Stops this thread's handlers of native calls, and from Python 3.11 on its profiler. Pauses nest."""
 
@@ -149,8 +256,8 @@ def set_handlers(handlers: dict[int, Any] | None, /) -> dict[int, Any] | None:
     make.
     """
 
-def guards(root: tuple[Any, ...], register_count: int, absent: object, /) -> Guards:
-    """Borrows every object of the description."""
+def guards(root: object, register_count: int, absent: object, /) -> Guards:
+    """From a tree of `Check` in `_capture/guard/guards.py`. It borrows the objects that they name."""
 
 @overload
 def match(guards: Guards, call: object, /) -> list[Any] | None:

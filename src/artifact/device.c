@@ -2,7 +2,9 @@
 
 #include "base/text.h"
 #include "cpu/cpu.h"
+#include "cuda/cache.h"
 
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -21,18 +23,6 @@ static fw_device read_device(fw_context *context, const char *name) {
     fw_fail(context, FW_ERROR_INVALID, "the device must be cpu, cuda or cuda:N, not %s", name);
 }
 
-static const char *cache_directory(fw_context *context) {
-    static const char *const places[][2] = {
-        {"FATWOOD_CACHE_DIR", ""}, {"XDG_CACHE_HOME", "/fatwood"}, {"HOME", "/.cache/fatwood"}};
-    for (size_t n = 0; n < FW_COUNT(places); n++) {
-        const char *start = getenv(places[n][0]);
-        if (start && *start) {
-            return fw_format(context, "%s%s", start, places[n][1]);
-        }
-    }
-    return NULL;
-}
-
 static void close_device(void *resource) {
     fw_own_device *device = resource;
     if (device->stream && fw_enter_device(device, &(fw_error){0})) {
@@ -48,9 +38,10 @@ fw_own_device *fw_open_device(fw_context *context, const fw_load_options *option
     fw_own_device *device = FW_NEW(context, fw_own_device, 1);
     *device =
         (fw_own_device){.number = read_device(context, options->device), .lock = PTHREAD_MUTEX_INITIALIZER};
-    const char *limit = getenv("FATWOOD_CUDA_LIMIT");
+    const char *limit = getenv(FW_CUDA_LIMIT_VARIABLE);
+    char cache[PATH_MAX];
     fw_cuda_options cuda = {.ordinal = (int)device->number - 1,
-                            .cache_directory = cache_directory(context),
+                            .cache_directory = fw_cubin_cache_directory(getenv("HOME"), cache, sizeof cache),
                             .nvrtc_path = options->nvrtc_path,
                             .cublaslt_path = options->cublaslt_path,
                             .architecture_limit = limit ? (int)strtol(limit, NULL, 10) : 0};

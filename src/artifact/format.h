@@ -35,10 +35,19 @@ uint64_t fw_piece_checksum(fw_bytes piece, uint64_t number);
 uint64_t fw_checksum(fw_bytes bytes, const fw_pool *pool);
 
 // The first inputs of a graph are the values of its symbols. Each of the others has a role.
-typedef enum { FW_ROLE_INPUT, FW_ROLE_WEIGHT, FW_ROLE_STATE, FW_ROLE_COUNT } fw_role_kind;
+#define FW_ROLES(X) X(INPUT, "input") X(WEIGHT, "weight") X(STATE, "state")
+
+typedef enum {
+#define X(id, ...) FW_ROLE_##id,
+    FW_ROLES(X)
+#undef X
+        FW_ROLE_COUNT
+} fw_role_kind;
 
 static inline const char *fw_role_word(fw_role_kind kind) {
-    return (const char *[]){"input", "weight", "state"}[kind];
+#define X(id, word) [FW_ROLE_##id] = word,
+    return (const char *[]){FW_ROLES(X)}[kind];
+#undef X
 }
 
 typedef struct {

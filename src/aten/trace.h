@@ -83,11 +83,16 @@ typedef struct {
 
 // A step of the host takes the call's tensors, and its FW_ARG_SIZE values, in the order in which they appear.
 // It must not write to them, unless they are opaque: it works on copies, and returns those after the results.
+#define FW_ROUTES(X)                                                   \
+    X(NATIVE)                                                          \
+    X(HOST)     /* The front end asked for that. */                    \
+    X(LIBRARY)  /* It has a lowering, but ATen's kernel is quicker. */ \
+    X(FALLBACK) /* It has no lowering for these arguments. */
+
 typedef enum {
-    FW_ROUTE_NATIVE,
-    FW_ROUTE_HOST,     // The front end asked for that.
-    FW_ROUTE_LIBRARY,  // It has a lowering, but ATen's kernel is quicker.
-    FW_ROUTE_FALLBACK, // It has no lowering for these arguments.
+#define X(id) FW_ROUTE_##id,
+    FW_ROUTES(X)
+#undef X
 } fw_route;
 
 typedef struct {

@@ -24,6 +24,17 @@ typedef struct {
     uint64_t identity_bytes, source_bytes, cubin_bytes, checksum;
 } header;
 
+const char *fw_cubin_cache_directory(const char *home, char *path, size_t bytes) {
+    const char *places[][2] = {
+        {getenv("FATWOOD_CACHE_DIR"), ""}, {getenv("XDG_CACHE_HOME"), "/fatwood"}, {home, "/.cache/fatwood"}};
+    for (size_t n = 0; n < FW_COUNT(places); n++) {
+        if (places[n][0] && *places[n][0]) {
+            return (size_t)snprintf(path, bytes, "%s%s", places[n][0], places[n][1]) < bytes ? path : NULL;
+        }
+    }
+    return NULL;
+}
+
 static bool locate(const fw_cubin_cache *cache, const char *source, const char *ending, char *path) {
     uint64_t hash = fw_hash(cache->identity, strlen(cache->identity)) ^ fw_hash(source, strlen(source));
     return snprintf(path, PATH_MAX, "%s/%0*" PRIx64 EXTENSION "%s", cache->directory, NAME_DIGITS, hash,
@@ -119,10 +130,14 @@ typedef struct {
     uint64_t bytes;
 } entry;
 
-// Temporary files count too, so that what a killed writer left is removed in its turn.
-static bool is_entry_name(const char *name) {
-    return strspn(name, "0123456789abcdef") == NAME_DIGITS && strlen(name) < NAME_BYTES &&
-           strncmp(name + NAME_DIGITS, EXTENSION, strlen(EXTENSION)) == 0;
+// Temporary files count too, so that what a killed writer left is removed like any old file.
+bool fw_cubin_cache_owns(const char *name) {
+    if (strspn(name, "0123456789abcdef") != NAME_DIGITS) {
+        return false;
+    }
+    const char *ending = name + NAME_DIGITS;
+    return strcmp(ending, EXTENSION) == 0 ||
+           (strlen(name) == NAME_BYTES - 1 && strncmp(ending, EXTENSION ".", strlen(EXTENSION ".")) == 0);
 }
 
 static size_t list_entries(DIR *directory, entry **entries) {
@@ -130,7 +145,7 @@ static size_t list_entries(DIR *directory, entry **entries) {
     size_t capacity = 0;
     for (struct dirent *found = readdir(directory); found; found = readdir(directory)) {
         struct stat status;
-        if (!is_entry_name(found->d_name) ||
+        if (!fw_cubin_cache_owns(found->d_name) ||
             fstatat(dirfd(directory), found->d_name, &status, AT_SYMLINK_NOFOLLOW) != 0) {
             continue;
         }

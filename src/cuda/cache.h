@@ -11,6 +11,13 @@ typedef struct {
     const char *identity; // The compiler's. It and a source make a key.
 } fw_cubin_cache;
 
+// Writes to `path` the folder that the environment names, or else one in `home`, which may be NULL. Returns
+// the path, or NULL if there is none that fits.
+const char *fw_cubin_cache_directory(const char *home, char *path, size_t bytes);
+
+// Whether a file of this name is the cache's. The folder may hold others, which are the user's.
+bool fw_cubin_cache_owns(const char *name);
+
 bool fw_cubin_cache_read(const fw_cubin_cache *cache, const char *source, fw_cubin *cubin);
 void fw_cubin_cache_write(const fw_cubin_cache *cache, const char *source, fw_cubin cubin);
 

@@ -4,6 +4,9 @@
 
 #include "plan/target.h"
 
+// The variable of the environment from which each host sets `architecture_limit`.
+#define FW_CUDA_LIMIT_VARIABLE "FATWOOD_CUDA_LIMIT"
+
 // The strings are copied.
 typedef struct {
     int ordinal;                            // The driver's number for the device.

@@ -49,9 +49,9 @@ typedef struct {
     const fw_launch *epilogue;                   // The kernel of `fw_epilogue`, or NULL.
 } fw_routine_launch;
 
-// The host's settings that change numerics, as they are when a run starts. The bits above these are the
-// host's own, for the settings that its operators read.
-enum { FW_RUN_WITHOUT_TF32 = 1, FW_RUN_DETERMINISTIC = 2 };
+// The host's settings that change numerics, as they are when a run starts. From `FW_RUN_FIRST_HOST_BIT` up,
+// the bits are the host's own, for the settings that its operators read.
+enum { FW_RUN_WITHOUT_TF32 = 1, FW_RUN_DETERMINISTIC = 2, FW_RUN_FIRST_HOST_BIT = 2 };
 
 // Launches that a device starts as one: a CUDA graph.
 typedef struct fw_launch_graph fw_launch_graph;

@@ -7,12 +7,14 @@
 #include <string.h>
 
 static fw_target *open_gpu(const fw_request *request, int ordinal, fw_error *error) {
-    fw_cuda_options options = {.ordinal = ordinal};
     PyObject *given = PyObject_CallNoArgs(request->module->cuda_options);
-    bool is_read =
-        given && PyArg_ParseTuple(given, "zzzii", &options.cache_directory, &options.nvrtc_path,
-                                  &options.cublaslt_path, &options.offline, &options.architecture_limit);
-    fw_target *target = is_read ? fw_cuda_target_new(&options, error) : NULL;
+    fw_cuda_options options = {.ordinal = ordinal,
+                               .cache_directory = fw_text_field(given, "cache_directory"),
+                               .nvrtc_path = fw_text_field(given, "nvrtc_path"),
+                               .cublaslt_path = fw_text_field(given, "cublaslt_path"),
+                               .offline = (int)fw_integer_field(given, "offline"),
+                               .architecture_limit = (int)fw_integer_field(given, "architecture_limit")};
+    fw_target *target = PyErr_Occurred() ? NULL : fw_cuda_target_new(&options, error);
     Py_XDECREF(given);
     fw_check_python(request);
     return target;
@@ -55,39 +57,46 @@ static PyObject *add_program(fw_request *request, const fw_graph *graph) {
     for (uint32_t n = 0; calls && n < facts->calls.count; n++) {
         PyList_SetItem(calls, n, PyLong_FromUnsignedLong(facts->calls.at[n]));
     }
-    PyObject *described =
-        Py_BuildValue("IIIIINNzs", session->programs.count - 1, facts->steps, facts->kernels,
-                      facts->cache_hits, facts->quantized_products, PyBool_FromLong(facts->uses_gpu), calls,
-                      facts->warning, log ? fw_text_string(log) : "");
+    PyObject *described = fw_record(
+        request->module, "{sI sI sI sI sI sN sN sz ss}", "number", session->programs.count - 1, "steps",
+        facts->steps, "kernels", facts->kernels, "cache_hits", facts->cache_hits, "quantized_products",
+        facts->quantized_products, "uses_gpu", PyBool_FromLong(facts->uses_gpu), "host_steps", calls,
+        "warning", facts->warning, "log", log ? fw_text_string(log) : "");
     if (log) {
         *log = (fw_text){.context = request->context};
     }
     return described;
 }
 
+// For each saved tensor, the number of the input that it is, or None.
+static PyObject *saved_inputs(const fw_graph *joint, const fw_partition *halves) {
+    PyObject *list = PyList_New(halves->saved.count);
+    for (uint32_t n = 0; list && n < halves->saved.count; n++) {
+        const fw_node *node = fw_node_of(joint, halves->saved.at[n]);
+        PyList_SetItem(list, n,
+                       node->op == FW_OP_INPUT ? PyLong_FromUnsignedLong(node->input) : Py_NewRef(Py_None));
+    }
+    return list;
+}
+
 void fw_serve_compile(void *state) {
     fw_request *request = state;
     fw_context *context = request->context;
     fw_session *session = request->session;
-    const char *disabled = NULL;
-    PyObject *objects[2];
-    int forward_outputs = 0;
-    int verifies = 0;
-    int logs = 0;
-    int tunes = 0;
-    int allows_fp8 = 0;
-    int freezes = 0;
-    PyArg_ParseTuple(request->args, "OO!isppppp", &objects[0], &PyList_Type, &objects[1], &forward_outputs,
-                     &disabled, &verifies, &logs, &allows_fp8, &tunes, &freezes);
+    PyObject *given = request->keywords;
+    const char *disabled = fw_text_field(given, "disabled");
+    int64_t forward_outputs = fw_integer_field(given, "forward_outputs");
+    bool freezes = fw_flag_field(given, "freezes");
+    bool logs = fw_flag_field(given, "logs");
+    fw_settings settings = {.verify = fw_flag_field(given, "verifies"),
+                            .tunes = fw_flag_field(given, "tunes"),
+                            .allows_fp8 = fw_flag_field(given, "allows_fp8")};
     fw_check_python(request);
-    FW_ASSERT(context, session->trace);
-    session->settings = (fw_settings){
-        .disabled = fw_format(context, "%s", disabled),
-        .verify = verifies,
-        .tunes = tunes,
-        .allows_fp8 = allows_fp8,
-        .log = logs ? fw_duplicate(context, &(fw_text){.context = context}, 1, sizeof(fw_text)) : NULL};
-    fw_arg outputs = fw_read_arg(request, objects[1]);
+    FW_ASSERT(context, session->trace && disabled);
+    settings.disabled = fw_format(context, "%s", disabled);
+    settings.log = logs ? fw_duplicate(context, &(fw_text){.context = context}, 1, sizeof(fw_text)) : NULL;
+    session->settings = settings;
+    fw_arg outputs = fw_read_arg(request, fw_field(given, "outputs"));
     const fw_graph *joint = NULL;
     fw_partition halves = {.forward = fw_trace_finish(session->trace, outputs.items, outputs.count)};
     if (forward_outputs >= 0) {
@@ -96,13 +105,9 @@ void fw_serve_compile(void *state) {
         session->backward = fw_graph_keep(context, halves.backward);
     }
     session->unfrozen = freezes ? fw_graph_keep(context, halves.forward) : NULL;
-    uint32_t *sources = fw_ids_none(context, halves.saved.count + 1);
-    for (uint32_t n = 0; joint && n < halves.saved.count; n++) {
-        const fw_node *node = fw_node_of(joint, halves.saved.at[n]);
-        sources[n] = node->op == FW_OP_INPUT ? node->input : FW_NONE;
-    }
-    request->result = Py_BuildValue("Ny#I", add_program(request, halves.forward), (const char *)sources,
-                                    (Py_ssize_t)(halves.saved.count * sizeof *sources), halves.sizes.count);
+    PyObject *forward = add_program(request, halves.forward);
+    request->result = fw_record(request->module, "{sN sN sI}", "forward", forward, "saved_inputs",
+                                saved_inputs(joint, &halves), "saved_size_count", halves.sizes.count);
     session->trace = NULL;
     fw_scratch_clear(session->tracing);
 }
@@ -165,5 +170,6 @@ void fw_serve_freeze(void *state) {
     take_gil(request);
     PyObject *once = add_program(request, halves.once);
     PyObject *rest = add_program(request, halves.rest);
-    request->result = Py_BuildValue("NNN", once, rest, read_inputs(halves.once));
+    request->result = fw_record(request->module, "{sN sN sN}", "once", once, "rest", rest, "is_read_once",
+                                read_inputs(halves.once));
 }

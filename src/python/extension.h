@@ -48,7 +48,7 @@ typedef struct {
     FW_CALLBACKS(X)
 #undef X
     fw_tensors tensors;
-    PyObject *requires_grad_name;
+    PyObject *requires_grad_name, *record_type;
     PyObject *unsupported_error, *unavailable_error;
     fw_pool pool;
     fw_target *targets[FW_MAX_DEVICES];
@@ -76,16 +76,39 @@ typedef struct {
     fw_module *module;
     fw_session *session;
     fw_context *context;
-    PyObject *args, *result;
+    PyObject *args, *keywords, *result;
     PyThreadState *thread; // Set while the work does not hold the GIL.
 } fw_request;
 
-PyObject *fw_serve(PyObject *module, PyObject *args, void (*work)(void *request));
+PyObject *fw_serve(PyObject *module, PyObject *args, PyObject *keywords, void (*work)(void *request));
 
 // Unwinds if a Python exception is set.
 void fw_check_python(const fw_request *request);
 
-// trace.c
+// constants.c
+bool fw_add_constants(PyObject *module);
+
+// records.c. A record is a dict of keyword arguments, or an object with attributes, and what is read from it
+// is borrowed. Once an exception is set, these give None, 0 or NULL, so one check after the last is enough.
+PyObject *fw_field(PyObject *record, const char *name);
+int64_t fw_integer_field(PyObject *record, const char *name);
+bool fw_flag_field(PyObject *record, const char *name);
+const char *fw_text_field(PyObject *record, const char *name); // NULL for None.
+PyObject *fw_list_field(PyObject *record, const char *name, uint32_t *count);
+
+// A new record, from what `Py_BuildValue` takes for a dict.
+PyObject *fw_record(const fw_module *module, const char *format, ...);
+
+// trace.c. None, bools, ints, floats, strings and lists stand for themselves in the description of a call.
+// Any other value is a pair of one of these tags and a number.
+#define FW_TAGS(X) X(SIZE) X(DTYPE) X(TENSOR) X(WRITTEN_TENSOR) X(OTHER)
+
+typedef enum {
+#define X(id) FW_TAG_##id,
+    FW_TAGS(X)
+#undef X
+} fw_tag;
+
 fw_arg fw_read_arg(const fw_request *request, PyObject *object);
 void fw_serve_symbol(void *state);
 void fw_serve_arithmetic(void *state);
@@ -133,6 +156,7 @@ PyObject *fw_run(PyObject *module, PyObject *args);
 PyObject *fw_integers(const int64_t *values, int count); // As a tuple.
 
 // overlaps.c
+PyObject *fw_overlap_rules(PyObject *module, PyObject *inputs);
 PyObject *fw_overlaps_hold(PyObject *module, PyObject *args);
 
 // checksums.c
@@ -143,6 +167,8 @@ PyObject *fw_checksums_hold(PyObject *module, PyObject *args);
 PyObject *fw_describe(PyObject *module, PyObject *args);
 PyObject *fw_instruction_set_name(PyObject *module, PyObject *unused);
 PyObject *fw_multiply_rate(PyObject *module, PyObject *unused);
+PyObject *fw_cache_directory(PyObject *module, PyObject *home);
+PyObject *fw_is_cache_entry(PyObject *module, PyObject *name);
 
 // replays.c
 PyObject *fw_new_replays(PyObject *module, PyObject *args);
@@ -158,7 +184,8 @@ typedef struct {
 fw_capture_scope fw_pause_others(void *state);
 bool fw_resume_others(void *state);
 
-// twister.c
+// generators.c
+PyObject *fw_philox_word(PyObject *module, PyObject *args);
 PyObject *fw_twist(PyObject *module, PyObject *args);
 
 // threads.c. Leaves the pool without `fork` if the library offers no threads.

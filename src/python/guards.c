@@ -19,24 +19,19 @@ static void require(const reader *in, bool holds) {
 static fw_tensor_check *read_tensor(const reader *in, PyObject *description) {
     fw_tensor_check *check = FW_NEW(in->context, fw_tensor_check, 1);
     fw_tensor_facts facts = {0};
-    PyObject *sample = NULL;
-    PyObject *extents = NULL;
-    long long place = 0;
-    int flags[3];
-    require(in, PyArg_ParseTuple(description, "OiOpppILO!", &sample, &check->element_bytes,
-                                 &check->requires_grad, &flags[0], &flags[1], &flags[2],
-                                 &check->sharing.group, &place, &PyList_Type, &extents) &&
-                    fw_read_tensor(&in->module->tensors, sample, &facts));
-    int count = (int)PyList_Size(extents);
-    *check = (fw_tensor_check){facts.dtype,
-                               facts.device,
-                               count / 2,
-                               check->element_bytes,
-                               check->requires_grad,
-                               flags[0],
-                               {flags[1], flags[2], check->sharing.group, place},
-                               FW_NEW(in->context, fw_extent, count)};
-    for (int n = 0; n < count; n++) {
+    uint32_t count = 0;
+    PyObject *extents = fw_list_field(description, "extents", &count);
+    require(in, fw_read_tensor(&in->module->tensors, fw_field(description, "sample"), &facts));
+    *check = (fw_tensor_check){.dtype = facts.dtype,
+                               .device = facts.device,
+                               .rank = (int)count / 2,
+                               .element_bytes = (int)fw_integer_field(description, "element_bytes"),
+                               .requires_grad = fw_field(description, "requires_grad"),
+                               .may_be_negated = fw_flag_field(description, "may_be_negated"),
+                               .sharing = fw_read_sharing(fw_field(description, "sharing"))};
+    require(in, !PyErr_Occurred());
+    check->extents = FW_NEW(in->context, fw_extent, count);
+    for (uint32_t n = 0; n < count; n++) {
         unsigned kind = 0;
         long long number = 0;
         require(in, PyArg_ParseTuple(PyList_GetItem(extents, n), "IL", &kind, &number));
@@ -48,18 +43,21 @@ static fw_tensor_check *read_tensor(const reader *in, PyObject *description) {
 }
 
 static void read_check(const reader *in, PyObject *description, fw_check *check) {
-    PyObject *children = NULL;
-    PyObject *tensor = NULL;
-    int is_unique = 0;
-    require(in, PyArg_ParseTuple(description, "bOibOOiipOO!", &check->fetch, &check->key, &check->position,
-                                 &check->test, &check->expected, &check->keys, &check->number, &check->kept,
-                                 &is_unique, &tensor, &PyList_Type, &children));
-    check->is_unique = is_unique;
+    *check = (fw_check){.fetch = (uint8_t)fw_integer_field(description, "fetch"),
+                        .test = (uint8_t)fw_integer_field(description, "test"),
+                        .is_unique = fw_flag_field(description, "is_unique"),
+                        .position = (int32_t)fw_integer_field(description, "position"),
+                        .number = (int32_t)fw_integer_field(description, "number"),
+                        .kept = (int32_t)fw_integer_field(description, "kept"),
+                        .key = fw_field(description, "key"),
+                        .expected = fw_field(description, "expected"),
+                        .keys = fw_field(description, "keys")};
+    PyObject *children = fw_list_field(description, "children", &check->child_count);
+    require(in, !PyErr_Occurred());
     check->is_dict =
         check->test == FW_TEST_TYPE && PyType_IsSubtype((PyTypeObject *)check->expected, &PyDict_Type);
     in->guards->unique_count += check->is_unique;
-    check->tensor = check->test == FW_TEST_TENSOR ? read_tensor(in, tensor) : NULL;
-    check->child_count = (uint32_t)PyList_Size(children);
+    check->tensor = check->test == FW_TEST_TENSOR ? read_tensor(in, fw_field(description, "tensor")) : NULL;
     check->children = FW_NEW(in->context, fw_check, check->child_count);
     for (uint32_t n = 0; n < check->child_count; n++) {
         read_check(in, PyList_GetItem(children, n), &check->children[n]);

@@ -7,37 +7,55 @@
 #include "python/overlaps.h"
 
 // How a check gets its object from its parent's.
+#define FW_FETCHES(X)                                                                                        \
+    X(CONSTANT)  /* `key` itself. */                                                                         \
+    X(INDEX)     /* The item at `position` of a list or a tuple. */                                          \
+    X(ENTRY)     /* The value at `position` of a dict, which must be under `key` unless that is `absent`. */ \
+    X(ENTRY_KEY) /* The key at `position` of a dict. */                                                      \
+    X(KEY)       /* What a dict has under `key`, or the guards' `absent`. */                                 \
+    X(ATTRIBUTE) /* Likewise, the attribute `key`. */                                                        \
+    X(DICT)      /* The dict that holds an object's attributes. */                                           \
+    X(CALL)      /* `key(parent)`. */                                                                        \
+    X(MEMBER)    /* What the descriptor `key` gives for it, which spares looking that up. */                 \
+    X(RESULT)    /* `key(*arguments)`, for a pair of them. */
+
 typedef enum {
-    FW_FETCH_CONSTANT, // `key` itself.
-    FW_FETCH_INDEX,    // The item at `position` of a list or a tuple.
-    FW_FETCH_ENTRY, // The value at `position` of a dict, which must be under `key` unless that is `absent`.
-    FW_FETCH_ENTRY_KEY, // The key at `position` of a dict.
-    FW_FETCH_KEY,       // What a dict has under `key`, or the guards' `absent`.
-    FW_FETCH_ATTRIBUTE, // Likewise, the attribute `key`.
-    FW_FETCH_DICT,      // The dict that holds an object's attributes.
-    FW_FETCH_CALL,      // `key(parent)`.
-    FW_FETCH_MEMBER,    // What the descriptor `key` gives for it, which spares looking that up.
-    FW_FETCH_RESULT,    // `key(*arguments)`, for a pair of them.
+#define X(id) FW_FETCH_##id,
+    FW_FETCHES(X)
+#undef X
 } fw_fetch;
 
+// What a check requires of its object.
+#define FW_TESTS(X)                                                                                   \
+    X(NOTHING)                                                                                        \
+    X(IDENTITY)                                                                                       \
+    X(EQUALITY) /* With the type of `expected`. Floats are equal if their bits are, in tuples too. */ \
+    X(TYPE)     /* `expected` is its type, and `number` its length unless that is negative. */        \
+    X(ALIAS)    /* It is the object in register `number`. */                                          \
+    X(SYMBOL)   /* An int, which is the value of the symbol in register `number`. */                  \
+    X(TENSOR)   /* `expected` is its type. */
+
 typedef enum {
-    FW_TEST_NOTHING,
-    FW_TEST_IDENTITY,
-    FW_TEST_EQUALITY, // With the type of `expected`. Floats are equal if their bits are, in tuples too.
-    FW_TEST_TYPE,     // `expected` is its type, and `number` its length unless that is negative.
-    FW_TEST_ALIAS,    // It is the object in register `number`.
-    FW_TEST_SYMBOL,   // An int, which is the value of the symbol in register `number`.
-    FW_TEST_TENSOR,   // `expected` is its type.
+#define X(id) FW_TEST_##id,
+    FW_TESTS(X)
+#undef X
 } fw_test;
 
-// A size or a stride.
+// What a size or a stride must be.
+#define FW_EXTENTS(X)                          \
+    X(ANY)                                     \
+    X(CONSTANT)                                \
+    X(SYMBOL) /* That of register `number`. */ \
+    X(BEYOND) /* The size times the stride of dimension `number`. */
+
+typedef enum {
+#define X(id) FW_EXTENT_##id,
+    FW_EXTENTS(X)
+#undef X
+} fw_extent_kind;
+
 typedef struct {
-    enum {
-        FW_EXTENT_ANY,
-        FW_EXTENT_CONSTANT,
-        FW_EXTENT_SYMBOL, // That of register `number`.
-        FW_EXTENT_BEYOND, // The size times the stride of dimension `number`.
-    } kind;
+    fw_extent_kind kind;
     int64_t number;
 } fw_extent;
 

@@ -1,9 +1,12 @@
-// What reports ask about a program and about the processor.
+// What reports ask about a program, the processor and the cache of CUDA kernels.
 #include "python/extension.h"
 
 #include "base/clock.h"
 #include "cpu/processor.h"
 #include "cpu/routines/simd.h"
+#include "cuda/cache.h"
+
+#include <limits.h>
 
 typedef struct {
     const fw_program *program;
@@ -53,4 +56,17 @@ PyObject *fw_multiply_rate(PyObject *module, PyObject *unused) {
     rate /= fw_seconds() - start;
     PyEval_RestoreThread(thread);
     return PyFloat_FromDouble(rate);
+}
+
+PyObject *fw_cache_directory(PyObject *module, PyObject *home) {
+    (void)module;
+    char path[PATH_MAX];
+    const char *text = PyBytes_AsString(home);
+    return text ? Py_BuildValue("y", fw_cubin_cache_directory(text, path, sizeof path)) : NULL;
+}
+
+PyObject *fw_is_cache_entry(PyObject *module, PyObject *name) {
+    (void)module;
+    const char *text = PyBytes_AsString(name);
+    return text ? PyBool_FromLong(fw_cubin_cache_owns(text)) : NULL;
 }

@@ -6,44 +6,58 @@
 static const char MODEL[] = "fatwood.model";
 static const char INSTANCE[] = "fatwood.instance";
 
+static void read_roles(const fw_request *request, fw_artifact *artifact) {
+    uint32_t count = 0;
+    PyObject *roles = fw_list_field(request->keywords, "roles", &count);
+    for (uint32_t n = 0; n < count; n++) {
+        PyObject *role = PyList_GetItem(roles, n);
+        FW_PUSH(request->context, artifact->roles,
+                (fw_role){(fw_role_kind)fw_integer_field(role, "kind"), fw_text_field(role, "name"),
+                          fw_field(role, "offset") == Py_None ? -1 : fw_integer_field(role, "offset")});
+    }
+}
+
+// Those that always hold are left out.
+static void read_conditions(const fw_request *request, fw_artifact *artifact) {
+    fw_algebra *algebra = request->session->algebra;
+    uint32_t count = 0;
+    PyObject *conditions = fw_list_field(request->keywords, "conditions", &count);
+    for (uint32_t n = 0; n < count; n++) {
+        PyObject *condition = PyList_GetItem(conditions, n);
+        fw_arg given = fw_read_arg(request, fw_field(condition, "margin"));
+        fw_expr margin = given.kind == FW_ARG_SIZE ? given.size : fw_expr_int(algebra, given.integer);
+        if (!fw_expr_proves_le(algebra, FW_ZERO, margin)) {
+            FW_PUSH(request->context, artifact->conditions,
+                    (fw_condition){margin, fw_text_field(condition, "text")});
+        }
+    }
+}
+
 static void export_trace(void *state) {
     fw_request *request = state;
     fw_context *context = request->context;
-    PyObject *session = NULL;
-    PyObject *lists[5]; // Outputs, their names, roles, conditions and blobs.
-    const char *path = NULL;
-    PyArg_ParseTuple(request->args, "OyO!O!O!O!O!", &session, &path, &PyList_Type, &lists[0], &PyList_Type,
-                     &lists[1], &PyList_Type, &lists[2], &PyList_Type, &lists[3], &PyList_Type, &lists[4]);
-    fw_check_python(request);
-    fw_arg outputs = fw_read_arg(request, lists[0]);
-    fw_arg names = fw_read_arg(request, lists[1]);
-    fw_arg roles = fw_read_arg(request, lists[2]);
-    fw_arg conditions = fw_read_arg(request, lists[3]);
-    fw_arg places = fw_read_arg(request, lists[4]);
+    PyObject *given = request->keywords;
+    fw_arg outputs = fw_read_arg(request, fw_field(given, "outputs"));
+    fw_arg names = fw_read_arg(request, fw_field(given, "output_names"));
     fw_artifact artifact = {.graph = fw_trace_finish(request->session->trace, outputs.items, outputs.count)};
     for (uint32_t n = 0; n < names.count; n++) {
         FW_PUSH(context, artifact.output_names, names.items[n].text);
     }
-    for (uint32_t n = 0; n < roles.count; n++) {
-        const fw_arg *parts = roles.items[n].items;
-        FW_PUSH(context, artifact.roles,
-                (fw_role){(fw_role_kind)parts[0].integer, parts[1].text, parts[2].integer});
+    read_roles(request, &artifact);
+    read_conditions(request, &artifact);
+    uint32_t count = 0;
+    PyObject *places = fw_list_field(given, "blobs", &count);
+    fw_bytes *blobs = FW_NEW(context, fw_bytes, count);
+    for (uint32_t n = 0; n < count; n++) {
+        PyObject *place = PyList_GetItem(places, n);
+        int64_t address = fw_integer_field(place, "address");
+        memcpy((void *)&blobs[n].at, &address, sizeof blobs[n].at);
+        blobs[n].count = (size_t)fw_integer_field(place, "length");
     }
-    for (uint32_t n = 0; n < conditions.count; n++) {
-        const fw_arg *parts = conditions.items[n].items;
-        fw_expr margin = parts[0].kind == FW_ARG_SIZE
-                             ? parts[0].size
-                             : fw_expr_int(request->session->algebra, parts[0].integer);
-        if (!fw_expr_proves_le(request->session->algebra, FW_ZERO, margin)) {
-            FW_PUSH(context, artifact.conditions, (fw_condition){margin, parts[1].text});
-        }
-    }
-    fw_bytes *blobs = FW_NEW(context, fw_bytes, places.count);
-    for (uint32_t n = 0; n < places.count; n++) {
-        memcpy((void *)&blobs[n].at, &places.items[n].items[0].integer, sizeof blobs[n].at);
-        blobs[n].count = (size_t)places.items[n].items[1].integer;
-    }
-    fw_artifact_write(&artifact, blobs, places.count, path);
+    fw_check_python(request);
+    const char *path = PyBytes_AsString(fw_field(given, "path"));
+    fw_check_python(request);
+    fw_artifact_write(&artifact, blobs, count, path);
     request->result = Py_NewRef(Py_None);
 }
 
@@ -72,15 +86,16 @@ static void free_instance(PyObject *capsule) {
     Py_XDECREF(PyCapsule_GetContext(capsule));
 }
 
-static PyObject *describe_ports(const fw_model *model, size_t count,
+static PyObject *describe_ports(const fw_module *module, const fw_model *model, size_t count,
                                 const fw_port *(*port_at)(const fw_model *, size_t)) {
     PyObject *list = PyList_New((Py_ssize_t)count);
     for (size_t n = 0; list && n < count; n++) {
         const fw_port *port = port_at(model, n);
         PyList_SetItem(list, (Py_ssize_t)n,
-                       Py_BuildValue("ysNsN", port->name, fw_type_name(port->type),
-                                     fw_integers(port->sizes, port->rank), port->description,
-                                     PyBool_FromLong(port->is_written)));
+                       fw_record(module, "{sy ss sN ss sN}", "name", port->name, "dtype",
+                                 fw_type_name(port->type), "sizes", fw_integers(port->sizes, port->rank),
+                                 "description", port->description, "is_written",
+                                 PyBool_FromLong(port->is_written)));
     }
     return list;
 }
@@ -99,10 +114,11 @@ PyObject *fw_load_model(PyObject *module, PyObject *args) {
     if (!model) {
         return raise_error(module, &error);
     }
-    return Py_BuildValue("NNNy", PyCapsule_New(model, MODEL, free_model),
-                         describe_ports(model, fw_model_input_count(model), fw_model_input),
-                         describe_ports(model, fw_model_output_count(model), fw_model_output),
-                         fw_model_describe(model));
+    const fw_module *state = PyModule_GetState(module);
+    PyObject *inputs = describe_ports(state, model, fw_model_input_count(model), fw_model_input);
+    PyObject *outputs = describe_ports(state, model, fw_model_output_count(model), fw_model_output);
+    return fw_record(state, "{sN sN sN sy}", "model", PyCapsule_New(model, MODEL, free_model), "inputs",
+                     inputs, "outputs", outputs, "description", fw_model_describe(model));
 }
 
 PyObject *fw_new_instance(PyObject *module, PyObject *of_model) {

@@ -2,7 +2,6 @@
 #include "python/extension.h"
 
 #include "cpu/processor.h"
-#include "runtime/replay.h"
 
 static const char SESSION[] = "fatwood.session";
 
@@ -37,13 +36,13 @@ void fw_check_python(const fw_request *request) {
     }
 }
 
-PyObject *fw_serve(PyObject *module, PyObject *args, void (*work)(void *request)) {
+PyObject *fw_serve(PyObject *module, PyObject *args, PyObject *keywords, void (*work)(void *request)) {
     PyObject *capsule = PyTuple_GetItem(args, 0);
     fw_session *session = capsule ? fw_session_of(capsule) : NULL;
     if (!session) {
         return NULL;
     }
-    fw_request request = {PyModule_GetState(module), session, session->context, args, NULL, NULL};
+    fw_request request = {PyModule_GetState(module), session, session->context, args, keywords, NULL, NULL};
     bool is_served = fw_guard(session->context, work, &request);
     if (request.thread) {
         PyEval_RestoreThread(request.thread);
@@ -51,9 +50,9 @@ PyObject *fw_serve(PyObject *module, PyObject *args, void (*work)(void *request)
     return is_served ? request.result : fw_raise(request.module, fw_context_error(session->context));
 }
 
-#define SERVED(name)                                          \
-    static PyObject *name(PyObject *module, PyObject *args) { \
-        return fw_serve(module, args, fw_serve_##name);       \
+#define SERVED(name)                                                              \
+    static PyObject *name(PyObject *module, PyObject *args, PyObject *keywords) { \
+        return fw_serve(module, args, keywords, fw_serve_##name);                 \
     }
 
 SERVED(symbol)
@@ -145,25 +144,28 @@ static PyObject *free_workspaces(PyObject *module, PyObject *unused) {
     return Py_NewRef(Py_None);
 }
 
+#define WITH_KEYWORDS(name) {#name, (PyCFunction)(void (*)(void))name, METH_VARARGS | METH_KEYWORDS, NULL}
+
 static PyMethodDef methods[] = {
     {"connect", connect, METH_VARARGS, NULL},
     {"operators", operators, METH_NOARGS, NULL},
     {"free_workspaces", free_workspaces, METH_NOARGS, NULL},
     {"session", session, METH_VARARGS, NULL},
-    {"symbol", symbol, METH_VARARGS, NULL},
-    {"arithmetic", arithmetic, METH_VARARGS, NULL},
-    {"input", input, METH_VARARGS, NULL},
-    {"kept", kept, METH_VARARGS, NULL},
-    {"view", view, METH_VARARGS, NULL},
-    {"call", call, METH_VARARGS, NULL},
-    {"compile", compile, METH_VARARGS, NULL},
-    {"compile_backward", compile_backward, METH_VARARGS, NULL},
-    {"backward_reads", backward_reads, METH_VARARGS, NULL},
-    {"freeze", freeze, METH_VARARGS, NULL},
+    WITH_KEYWORDS(symbol),
+    WITH_KEYWORDS(arithmetic),
+    WITH_KEYWORDS(input),
+    WITH_KEYWORDS(kept),
+    WITH_KEYWORDS(view),
+    WITH_KEYWORDS(call),
+    WITH_KEYWORDS(compile),
+    WITH_KEYWORDS(compile_backward),
+    WITH_KEYWORDS(backward_reads),
+    WITH_KEYWORDS(freeze),
+    {"overlap_rules", fw_overlap_rules, METH_O, NULL},
     {"overlaps_hold", fw_overlaps_hold, METH_VARARGS, NULL},
     {"checksums", fw_checksums, METH_VARARGS, NULL},
     {"checksums_hold", fw_checksums_hold, METH_VARARGS, NULL},
-    {"export", export, METH_VARARGS, NULL},
+    WITH_KEYWORDS(export),
     {"load_model", fw_load_model, METH_VARARGS, NULL},
     {"new_instance", fw_new_instance, METH_O, NULL},
     {"run_instance", fw_run_instance, METH_VARARGS, NULL},
@@ -178,6 +180,9 @@ static PyMethodDef methods[] = {
     {"replays", fw_new_replays, METH_VARARGS, NULL},
     {"check_faults", fw_check_faults, METH_VARARGS, NULL},
     {"twist", fw_twist, METH_VARARGS, NULL},
+    {"philox_word", fw_philox_word, METH_VARARGS, NULL},
+    {"cache_directory", fw_cache_directory, METH_O, NULL},
+    {"is_cache_entry", fw_is_cache_entry, METH_O, NULL},
     {"describe", fw_describe, METH_VARARGS, NULL},
     {"instruction_set", fw_instruction_set_name, METH_NOARGS, NULL},
     {"multiply_rate", fw_multiply_rate, METH_NOARGS, NULL},
@@ -199,13 +204,15 @@ PyMODINIT_FUNC PyInit__core(void) {
     module->requires_grad_name = PyUnicode_InternFromString("requires_grad");
     module->unsupported_error = PyErr_NewException("fatwood.UnsupportedError", PyExc_RuntimeError, NULL);
     module->unavailable_error = PyErr_NewException("fatwood.UnavailableError", PyExc_RuntimeError, NULL);
-    if (!module->requires_grad_name ||
+    PyObject *types = PyErr_Occurred() ? NULL : PyImport_ImportModule("types");
+    module->record_type = types ? PyObject_GetAttrString(types, "SimpleNamespace") : NULL;
+    Py_XDECREF(types);
+    if (!module->record_type ||
         PyModule_AddObjectRef(object, "UnsupportedError", module->unsupported_error) ||
         PyModule_AddObjectRef(object, "UnavailableError", module->unavailable_error) ||
         PyModule_AddObject(object, "VerificationError",
                            PyErr_NewException("fatwood.VerificationError", PyExc_RuntimeError, NULL)) ||
-        PyModule_AddIntConstant(object, "FEWEST_STEPS_IN_A_GRAPH", FW_FEWEST_STEPS_IN_A_GRAPH) ||
-        PyModule_AddIntConstant(object, "MAX_RANK", FW_MAX_RANK)) {
+        !fw_add_constants(object)) {
         Py_CLEAR(object);
     }
     return object;

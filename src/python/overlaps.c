@@ -63,6 +63,39 @@ bool fw_spans_hold(fw_memory_span *spans, uint32_t count) {
     return true;
 }
 
+fw_sharing fw_read_sharing(PyObject *record) {
+    return (fw_sharing){.is_written = fw_flag_field(record, "is_written"),
+                        .has_mates = fw_flag_field(record, "has_mates"),
+                        .group = (uint32_t)fw_integer_field(record, "group"),
+                        .place = fw_integer_field(record, "place")};
+}
+
+// Python keeps an array of these as bytes, so that a call need not read its description again.
+typedef struct {
+    int64_t position, element_bytes;
+    fw_sharing sharing;
+} input_rule;
+
+PyObject *fw_overlap_rules(PyObject *module, PyObject *inputs) {
+    (void)module;
+    Py_ssize_t count = PyList_Size(inputs);
+    input_rule *rules = count < 0 ? NULL : PyMem_Calloc((size_t)count, sizeof *rules);
+    if (!rules) {
+        return count < 0 ? NULL : PyErr_NoMemory();
+    }
+    for (Py_ssize_t n = 0; n < count; n++) {
+        PyObject *input = PyList_GetItem(inputs, n);
+        rules[n].position = fw_integer_field(input, "position");
+        rules[n].element_bytes = fw_integer_field(input, "element_bytes");
+        rules[n].sharing = fw_read_sharing(fw_field(input, "sharing"));
+    }
+    PyObject *packed =
+        PyErr_Occurred() ? NULL
+                         : PyBytes_FromStringAndSize((const char *)rules, count * (Py_ssize_t)sizeof *rules);
+    PyMem_Free(rules);
+    return packed;
+}
+
 PyObject *fw_overlaps_hold(PyObject *module, PyObject *args) {
     const fw_tensors *tensors = &((const fw_module *)PyModule_GetState(module))->tensors;
     PyObject *inputs = NULL;
@@ -71,9 +104,7 @@ PyObject *fw_overlaps_hold(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "O!y#", &PyTuple_Type, &inputs, &rules, &length)) {
         return NULL;
     }
-    struct {
-        int64_t position, element_bytes, is_written, has_mates, group, place;
-    } rule;
+    input_rule rule;
     size_t rule_count = (size_t)length / sizeof rule;
     fw_memory_span *spans = PyMem_Malloc(rule_count * sizeof *spans);
     if (!spans) {
@@ -87,8 +118,7 @@ PyObject *fw_overlaps_hold(PyObject *module, PyObject *args) {
         fw_tensor_facts facts;
         hold = tensor && fw_read_tensor(tensors, tensor, &facts);
         if (hold) {
-            fw_add_span(spans, &count, &facts, rule.element_bytes,
-                        (fw_sharing){rule.is_written, rule.has_mates, (uint32_t)rule.group, rule.place});
+            fw_add_span(spans, &count, &facts, rule.element_bytes, rule.sharing);
         }
     }
     hold = hold && fw_spans_hold(spans, count);

@@ -12,6 +12,9 @@ typedef struct {
     int64_t place;
 } fw_sharing;
 
+// From a `Sharing` of python/fatwood/_bridge/overlaps.py. It may set an exception.
+fw_sharing fw_read_sharing(PyObject *record);
+
 typedef struct {
     fw_sharing sharing;
     intptr_t start, end;

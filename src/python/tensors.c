@@ -2,15 +2,12 @@
 // to it. Asking Python for the same facts takes twenty times as long.
 #include "python/extension.h"
 
+#include "fatwood.h"
+
 #include <dlfcn.h>
 #include <string.h>
 
 enum { MOST_WORDS_BEFORE_HANDLE = 6 };
-
-static const char *const type_names[FW_OPAQUE] = {
-    [FW_BOOL] = "bool",   [FW_U8] = "uint8",   [FW_I8] = "int8",     [FW_I16] = "int16",
-    [FW_I32] = "int32",   [FW_I64] = "int64",  [FW_F16] = "float16", [FW_BF16] = "bfloat16",
-    [FW_F32] = "float32", [FW_F64] = "float64"};
 
 static bool find(void *library, const char *family, const char *name, void *function) {
     char symbol[64];
@@ -47,7 +44,7 @@ bool fw_open_tensors(fw_tensors *tensors, const char *path, PyObject *sample, vo
     FW_TENSOR_GETTERS(X)
 #undef X
     for (fw_dtype dtype = 0; is_open && dtype < FW_OPAQUE; dtype++) {
-        is_open = find_code(library, "dtype", type_names[dtype], &tensors->dtypes[dtype]);
+        is_open = find_code(library, "dtype", fw_type_name((fw_type)dtype), &tensors->dtypes[dtype]);
     }
     if (!is_open) {
         PyErr_Format(PyExc_RuntimeError, "Fatwood does not recognize the tensors of the PyTorch in %s", path);

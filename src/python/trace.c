@@ -3,8 +3,6 @@
 
 #include <string.h>
 
-enum { WRITTEN_TENSOR = FW_ARG_OTHER + 1 };
-
 static void require(const fw_request *request, bool holds) {
     fw_check_python(request);
     if (!holds) {
@@ -12,36 +10,33 @@ static void require(const fw_request *request, bool holds) {
     }
 }
 
-// A constant is an int, and any other size a pair of FW_ARG_SIZE and its id.
+// A constant is an int, and any other size a pair of FW_TAG_SIZE and its id.
 static fw_expr read_size(const fw_request *request, PyObject *object) {
     fw_arg arg = fw_read_arg(request, object);
     require(request, arg.kind == FW_ARG_INT || arg.kind == FW_ARG_SIZE);
     return arg.kind == FW_ARG_INT ? fw_expr_int(request->session->algebra, arg.integer) : arg.size;
 }
 
-static fw_dims read_dims(const fw_request *request, PyObject *list) {
-    fw_dims dims = {.rank = (int)PyList_Size(list)};
-    require(request, dims.rank <= FW_MAX_RANK);
+static fw_dims read_dims(const fw_request *request, PyObject *meta, const char *name) {
+    uint32_t rank = 0;
+    PyObject *list = fw_list_field(meta, name, &rank);
+    require(request, rank <= FW_MAX_RANK);
+    fw_dims dims = {.rank = (int)rank};
     for (int dim = 0; dim < dims.rank; dim++) {
         dims.at[dim] = read_size(request, PyList_GetItem(list, dim));
     }
     return dims;
 }
 
-static fw_meta read_meta(const fw_request *request, PyObject *tuple) {
-    unsigned dtype = 0;
-    unsigned device = 0;
-    int is_number = 0;
-    PyObject *parts[3];
-    require(request,
-            PyArg_ParseTuple(tuple, "IIOOOp", &dtype, &device, &parts[0], &parts[1], &parts[2], &is_number) &&
-                dtype < FW_DTYPE_COUNT && device < FW_MAX_DEVICES);
-    return (fw_meta){dtype,
-                     device,
-                     read_dims(request, parts[0]),
-                     read_dims(request, parts[1]),
-                     read_size(request, parts[2]),
-                     is_number};
+static fw_meta read_meta(const fw_request *request, PyObject *given) {
+    fw_meta meta = {.dtype = (fw_dtype)fw_integer_field(given, "dtype"),
+                    .device = (fw_device)fw_integer_field(given, "device"),
+                    .is_number = fw_flag_field(given, "is_number")};
+    require(request, meta.dtype < FW_DTYPE_COUNT && meta.device < FW_MAX_DEVICES);
+    meta.sizes = read_dims(request, given, "sizes");
+    meta.strides = read_dims(request, given, "strides");
+    meta.offset = read_size(request, fw_field(given, "offset"));
+    return meta;
 }
 
 static fw_arg read_tagged(const fw_request *request, PyObject *pair) {
@@ -49,11 +44,11 @@ static fw_arg read_tagged(const fw_request *request, PyObject *pair) {
     unsigned number = 0;
     require(request, PyArg_ParseTuple(pair, "II", &kind, &number));
     switch (kind) {
-    case FW_ARG_SIZE: return (fw_arg){.kind = FW_ARG_SIZE, .size = number};
-    case FW_ARG_DTYPE: return (fw_arg){.kind = FW_ARG_DTYPE, .dtype = number};
-    case FW_ARG_TENSOR:
-    case WRITTEN_TENSOR:
-        return (fw_arg){.kind = FW_ARG_TENSOR, .is_written = kind == WRITTEN_TENSOR, .tensor = number};
+    case FW_TAG_SIZE: return (fw_arg){.kind = FW_ARG_SIZE, .size = number};
+    case FW_TAG_DTYPE: return (fw_arg){.kind = FW_ARG_DTYPE, .dtype = number};
+    case FW_TAG_TENSOR:
+    case FW_TAG_WRITTEN_TENSOR:
+        return (fw_arg){.kind = FW_ARG_TENSOR, .is_written = kind == FW_TAG_WRITTEN_TENSOR, .tensor = number};
     default: return (fw_arg){.kind = FW_ARG_OTHER};
     }
 }
@@ -84,7 +79,7 @@ fw_arg fw_read_arg(const fw_request *request, PyObject *object) {
 }
 
 static PyObject *size_object(fw_expr size) {
-    return Py_BuildValue("II", FW_ARG_SIZE, size);
+    return Py_BuildValue("II", FW_TAG_SIZE, size);
 }
 
 void fw_serve_symbol(void *state) {
@@ -115,7 +110,7 @@ void fw_serve_arithmetic(void *state) {
 }
 
 static bool is_meta(PyObject *object) {
-    return PyTuple_Check(object) && PyTuple_Size(object) > 2;
+    return object != Py_None && !PyLong_Check(object) && !PyTuple_Check(object);
 }
 
 void fw_serve_input(void *state) {
@@ -182,29 +177,35 @@ static fw_aten_result read_result(const fw_request *request, PyObject *object) {
 
 void fw_serve_call(void *state) {
     fw_request *request = state;
-    fw_aten_call call = {0};
-    PyObject *objects[3];
-    PyObject *generator = NULL;
-    int flags[4];
-    require(request, PyArg_ParseTuple(request->args, "OssIO!O!ppppO", &objects[0], &call.name, &call.source,
-                                      &call.id, &PyList_Type, &objects[1], &PyList_Type, &objects[2],
-                                      &flags[0], &flags[1], &flags[2], &flags[3], &generator));
-    long long threads = 0;
-    int half_run = 0;
-    require(request, generator == Py_None || PyArg_ParseTuple(generator, "Li", &threads, &half_run));
-    fw_generator_facts facts = {threads, half_run};
-    fw_arg args = fw_read_arg(request, objects[1]);
-    call = (fw_aten_call){
-        call.name, call.source, call.id,  args.items, args.count, NULL, (uint32_t)PyList_Size(objects[2]),
-        flags[0],  flags[1],    flags[2], flags[3],   NULL,       0,    generator == Py_None ? NULL : &facts};
+    PyObject *given = request->keywords;
+    fw_arg args = fw_read_arg(request, fw_field(given, "args"));
+    fw_aten_call call = {.name = fw_text_field(given, "name"),
+                         .source = fw_text_field(given, "source"),
+                         .id = (uint32_t)fw_integer_field(given, "step"),
+                         .args = args.items,
+                         .arg_count = args.count,
+                         .has_effects = fw_flag_field(given, "has_effects"),
+                         .is_backward = fw_flag_field(given, "is_backward"),
+                         .is_guard = fw_flag_field(given, "is_guard"),
+                         .is_hosts = fw_flag_field(given, "is_hosts")};
+    PyObject *generator = fw_field(given, "generator");
+    fw_generator_facts facts = {0};
+    if (generator != Py_None) {
+        facts.threads = fw_integer_field(generator, "threads");
+        facts.half_run = (int)fw_integer_field(generator, "half_run");
+        call.generator = &facts;
+    }
+    PyObject *results = fw_list_field(given, "results", &call.result_count);
+    require(request, call.name && call.source);
     call.results = FW_NEW(request->session->tracing, fw_aten_result, call.result_count);
     for (uint32_t n = 0; n < call.result_count; n++) {
-        call.results[n] = read_result(request, PyList_GetItem(objects[2], n));
+        call.results[n] = read_result(request, PyList_GetItem(results, n));
     }
     fw_route route = fw_trace_call(request->session->trace, &call);
     PyObject *tensors = PyList_New(call.result_count);
     for (uint32_t n = 0; tensors && n < call.result_count; n++) {
         PyList_SetItem(tensors, n, PyLong_FromUnsignedLong(call.results[n].tensor));
     }
-    request->result = Py_BuildValue("iNIz", route, tensors, call.dropped_arg, call.reason);
+    request->result = fw_record(request->module, "{si sN sI sz}", "route", route, "tensors", tensors,
+                                "dropped_arg", call.dropped_arg, "reason", call.reason);
 }

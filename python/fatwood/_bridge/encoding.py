@@ -1,50 +1,39 @@
-"""How values are described to the compiler. The numbers match the enumerations of src/aten/trace.h."""
+"""How sizes, tensors and arguments are described to the compiler. src/python/trace.c reads them."""
 
-from enum import IntEnum
+from dataclasses import dataclass
 from typing import Any, Final, TypeAlias
 
 import torch
 
 from fatwood import _core
 
-# None, bools, ints, floats, strings and lists stand for themselves. All else is a kind and a number.
+# None, bools, ints, floats, strings and lists stand for themselves. All else is a `_core.Tag` and a number.
 Tagged: TypeAlias = tuple[int, int]
-SIZE, DTYPE, TENSOR, OTHER, WRITTEN_TENSOR = 3, 6, 7, 9, 10
-
 Size: TypeAlias = int | Tagged
 
-# The type, the device, the sizes, the strides, the offset, and whether it stands for a Python number.
-Meta: TypeAlias = tuple[int, int, list[Size], list[Size], Size, bool]
-
-DTYPES: Final = (
-    torch.bool,
-    torch.uint8,
-    torch.int8,
-    torch.int16,
-    torch.int32,
-    torch.int64,
-    torch.float16,
-    torch.bfloat16,
-    torch.float32,
-    torch.float64,
-)
+DTYPES: Final[tuple[torch.dtype, ...]] = tuple(getattr(torch, name) for name in _core.DTYPE_NAMES)
 DTYPE_NUMBERS: Final = {dtype: number for number, dtype in enumerate(DTYPES)}
-DEVICES: Final = (torch.device("cpu"), *(torch.device("cuda", index) for index in range(64)))
+DEVICES: Final = tuple(map(torch.device, _core.DEVICE_NAMES))
 DEVICE_NUMBERS: Final = {device: number for number, device in enumerate(DEVICES)}
 
-OPAQUE: Final[Meta] = (len(DTYPES), 0, [], [], 0, False)
-UNBOUNDED: Final = -(2**63)
+
+@dataclass(slots=True)
+class Meta:
+    """A tensor's type, device and layout."""
+
+    dtype: int
+    device: int
+    sizes: list[Size]
+    strides: list[Size]
+    offset: Size = 0
+    is_number: bool = False  # It stands for a Python number.
 
 
-class Route(IntEnum):
-    NATIVE = 0
-    HOST = 1
-    LIBRARY = 2
-    FALLBACK = 3
+OPAQUE: Final = Meta(_core.OPAQUE_DTYPE, _core.CPU_DEVICE, [], [])
 
 
 def number_meta(dtype: torch.dtype) -> Meta:
-    return (DTYPE_NUMBERS[dtype], 0, [], [], 0, True)
+    return Meta(DTYPE_NUMBERS[dtype], _core.CPU_DEVICE, [], [], is_number=True)
 
 
 class Spec:

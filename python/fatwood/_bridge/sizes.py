@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fatwood import _core, _pytorch
-from fatwood._bridge.encoding import DEVICE_NUMBERS, DTYPE_NUMBERS, UNBOUNDED, Meta, Size, Spec
+from fatwood._bridge.encoding import DEVICE_NUMBERS, DTYPE_NUMBERS, Meta, Size, Spec
 
 HINT_FOR_UNKNOWN = 64
 FOLDS = {"Add": "add", "Mul": "mul", "Max": "max", "Min": "min"}
@@ -36,7 +36,7 @@ class Sizes:
         except UnknownSizeError:
             assert isinstance(value, torch.SymInt)
         hint, lower = _pytorch.example_and_bound(value)
-        lower = UNBOUNDED if lower is None else lower
+        lower = _core.UNBOUNDED if lower is None else lower
         lower = max(lower, 0) if is_extent else lower
         lower = 1 if self._is_portable and lower == 2 else lower
         symbol = _core.symbol(self._session, lower, HINT_FOR_UNKNOWN if hint is None else hint)
@@ -55,13 +55,12 @@ class Sizes:
         """`origin` is the symbolic offset, if any, that the tensor's storage is taken to start at."""
         size = functools.partial(self.bind, is_extent=True) if binds else self.convert
         offset = tensor.storage_offset()
-        return (
+        return Meta(
             DTYPE_NUMBERS[tensor.dtype],
-            0 if self._is_portable else DEVICE_NUMBERS[tensor.device],
+            _core.CPU_DEVICE if self._is_portable else DEVICE_NUMBERS[tensor.device],
             [n if type(n) is int else size(n) for n in tensor.shape],
             [n if type(n) is int else size(n) for n in tensor.stride()],
             self.convert(offset) if origin is None else self.of_expression(_expression(offset) - origin),
-            False,
         )
 
     def of_expression(self, expression: Any) -> Size:

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from fatwood._bridge.encoding import Route, Size
+from fatwood._bridge.encoding import Size
+from fatwood._core import Route
 from fatwood._pytorch.values import flatten
 
 

@@ -6,18 +6,18 @@ import operator
 import os
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from fatwood import _core, _pytorch
-from fatwood._bridge import encoding
-from fatwood._bridge.encoding import DTYPE_NUMBERS, OPAQUE, Route, Spec, is_plain
+from fatwood._bridge.encoding import DTYPE_NUMBERS, OPAQUE, Spec, is_plain, number_meta
 from fatwood._bridge.saved import Alias, Kept, Saved
 from fatwood._bridge.sizes import Sizes, UnknownSizeError, in_binding_order, origin_of
 from fatwood._bridge.steps import HostStep, Imposed, Symbolic, Traced
+from fatwood._core import Route, Tag
 from fatwood._options import Options
 from fatwood._pytorch import generators
 from fatwood._pytorch.values import SYMBOLIC, flatten
@@ -51,7 +51,7 @@ def source_of(node: Node) -> str:
 
 def encode(value: Any, *, is_written: bool = False) -> Any:
     if isinstance(value, Traced):
-        return (encoding.WRITTEN_TENSOR if is_written else encoding.TENSOR, value.number)
+        return (Tag.WRITTEN_TENSOR if is_written else Tag.TENSOR, value.number)
     if value is None or isinstance(value, int | float | str):
         return value
     if isinstance(value, Symbolic):
@@ -62,8 +62,8 @@ def encode(value: Any, *, is_written: bool = False) -> Any:
             for item in (value.values() if isinstance(value, dict) else value)
         ]
     if isinstance(value, torch.dtype):
-        return (encoding.DTYPE, DTYPE_NUMBERS.get(value, OPAQUE[0]))
-    return (encoding.OTHER, 0)
+        return (Tag.DTYPE, DTYPE_NUMBERS.get(value, _core.OPAQUE_DTYPE))
+    return (Tag.OTHER, 0)
 
 
 def _nest_like(example: Any, leaves: Iterator[Any]) -> Any:
@@ -82,6 +82,15 @@ def _unused_results(node: Node, example: Any) -> set[int]:
     return {position for position in range(1, len(example)) if position not in used}
 
 
+class Routing(NamedTuple):
+    """Why a call is a step of the host."""
+
+    route: Route
+    operator: str
+    reason: str
+    source: str
+
+
 class HasGraph(Protocol):
     """A graph, and the attributes that its nodes get."""
 
@@ -98,7 +107,7 @@ class Tracer:
         self.sizes = Sizes(self.session, is_portable=is_portable)
         self.constants: list[torch.Tensor] = []  # The inputs after the graph's own.
         self.steps: list[_core.Step] = []
-        self.routes: list[tuple[Route, str, str, str]] = []  # Each step's route, operator, reason and line.
+        self.routes: list[Routing] = []  # For each step.
         self.outputs: list[Any] = []
         self._module, self._is_portable = module, is_portable
         self.options = options
@@ -249,7 +258,7 @@ class Tracer:
         if example is None or isinstance(example, int | float):
             return None, example
         if type(example) in NUMBER_DTYPES:
-            return encoding.number_meta(NUMBER_DTYPES[type(example)]), Traced(-1, is_number=True)
+            return number_meta(NUMBER_DTYPES[type(example)]), Traced(-1, is_number=True)
         if not is_plain(example):
             return OPAQUE, Traced(-1, is_opaque=True)
         origin = origin_of(example)
@@ -302,22 +311,23 @@ class Tracer:
             raise _core.UnsupportedError(
                 f"{described.name} would fall back to ATen. It is called at {source}"
             )
-        route, numbers, dropped, reason = _core.call(
+        lowered = _core.call(
             self.session,
-            described.name,
-            source,
-            len(self.steps),
-            args,
-            [told for told, _ in results],
-            has_effects or bool(imposed),
-            _pytorch.is_backward(node),
-            bool(imposed and imposed.is_guard),
-            is_plumbing or bool(imposed),
-            self._generator_facts(examples) if draws and not imposed else None,
+            name=described.name,
+            source=source,
+            step=len(self.steps),
+            args=args,
+            results=[told for told, _ in results],
+            has_effects=has_effects or bool(imposed),
+            is_backward=_pytorch.is_backward(node),
+            is_guard=bool(imposed and imposed.is_guard),
+            is_hosts=is_plumbing or bool(imposed),
+            generator=self._generator_facts(examples) if draws and not imposed else None,
         )
+        route = lowered.route
         if imposed:
             route, target = imposed.route, imposed.call
-        for (_, value), number in zip(results, numbers, strict=True):
+        for (_, value), number in zip(results, lowered.tensors, strict=True):
             if isinstance(value, Traced):
                 value.number = number
         if route != Route.NATIVE:
@@ -325,7 +335,7 @@ class Tracer:
                 n: NUMBER_DTYPES[type(item)] for n, item in enumerate(examples) if type(item) in NUMBER_DTYPES
             }
             ordered = {key: slots[key] for key in keys if key in slots} | (
-                {keys[dropped]: None} if dropped else {}
+                {keys[lowered.dropped_arg]: None} if lowered.dropped_arg else {}
             )
             is_repeatable = route == Route.LIBRARY and not draws
             if not is_repeatable and target is not _bytes_of:
@@ -333,7 +343,9 @@ class Tracer:
             self.steps.append(
                 HostStep(target, ordered, [keys[n] for n in described.written], dtypes, len(results))
             )
-            self.routes.append((Route(route), described.name, reason or IMPOSED_FALLBACK, source))
+            self.routes.append(
+                Routing(Route(route), described.name, lowered.reason or IMPOSED_FALLBACK, source)
+            )
         return None if example is None else _nest_like(example, (value for _, value in results))
 
 

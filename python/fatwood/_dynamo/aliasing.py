@@ -1,8 +1,7 @@
 """The ways in which tracing loses track of what a write to one tensor does to other tensors."""
 
-import array
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
@@ -10,13 +9,20 @@ from torch.fx.node import map_arg
 
 from fatwood import _core, _pytorch
 from fatwood._bridge.encoding import is_plain
+from fatwood._bridge.overlaps import Sharing, overlapping, sharing_of
 from fatwood._bridge.results import is_view
 from fatwood._pytorch import aot
-from fatwood._pytorch.values import byte_range, flatten, overlapping
+from fatwood._pytorch.values import byte_range, flatten
 
 
 def _bytes_of(tensor: torch.Tensor) -> range:
     return byte_range(tensor, int(tensor.storage_offset()) * tensor.element_size(), tensor.element_size())
+
+
+class _Rule(NamedTuple):
+    position: int
+    element_bytes: int
+    sharing: Sharing
 
 
 class Overlaps:
@@ -29,23 +35,19 @@ class Overlaps:
         sharers: dict[int, list[int]] = {}  # Tracing only knows of what shares a storage.
         for n, tensor in tensors.items():
             sharers.setdefault(_pytorch.storage_identity(tensor), []).append(n)
-        self._groups: list[dict[int, int]] = []  # Each member's position, and its first byte.
+        self._groups: list[dict[int, int]] = []
         for positions in sharers.values():
             spans = {n: _bytes_of(tensors[n]) for n in positions if len(positions) > 1}
-            self._groups += [{n: spans[n].start for n in group} for group in overlapping(spans)]
+            self._groups += overlapping(spans)
 
     def __bool__(self) -> bool:
         return bool(self._groups)
 
     def guard(self, written: Sequence[int]) -> Callable[[tuple[Any, ...]], bool]:
         """A function that tells whether writes to these inputs would reach the same others as when traced."""
-        changed = set(written)
-        sharing = {n: (n in changed, False, n, 0) for n in self._element_bytes}
-        for group in self._groups:
-            if not changed.isdisjoint(group):
-                sharing |= {n: (True, True, min(group), place) for n, place in group.items()}
-        facts = [fact for n, size in self._element_bytes.items() for fact in (n, size, *sharing[n])]
-        rules, first = array.array("q", facts).tobytes(), next(iter(sharing), 0)
+        sharing = sharing_of(self._element_bytes, self._groups, set(written))
+        rules = _core.overlap_rules([_Rule(n, size, sharing[n]) for n, size in self._element_bytes.items()])
+        first = next(iter(sharing), 0)
         return lambda inputs: type(inputs[first]) is aot.FakeTensor or _core.overlaps_hold(inputs, rules)
 
 

@@ -12,8 +12,6 @@ import numpy
 from fatwood import _core
 from fatwood._system import nvidia
 
-TYPE_NAMES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()
-
 
 @dataclass(frozen=True)
 class Port:
@@ -27,9 +25,8 @@ class Port:
 
 
 def _port(facts: "_core.PortFacts") -> Port:
-    name, dtype, sizes, description, is_written = facts
-    shape = tuple(None if size < 0 else size for size in sizes)
-    return Port(name.decode(errors="replace"), dtype, shape, description, is_written)
+    shape = tuple(None if size < 0 else size for size in facts.sizes)
+    return Port(facts.name.decode(errors="replace"), facts.dtype, shape, facts.description, facts.is_written)
 
 
 def _cuda_libraries() -> tuple[str | None, str | None]:
@@ -63,7 +60,7 @@ def _as_array(port: Port, value: Any) -> numpy.ndarray[Any, Any]:
         value = value.detach().resolve_conj().resolve_neg().cpu()
     has_only_dlpack = hasattr(value, "__dlpack__") and not isinstance(value, numpy.ndarray)
     array = numpy.from_dlpack(value) if has_only_dlpack else numpy.asarray(value)
-    if array.dtype.name not in TYPE_NAMES:
+    if array.dtype.name not in _core.DTYPE_NAMES:
         raise ValueError(
             f"the input {port.name} is expected to be {port.description}, and has dtype {array.dtype}"
         )
@@ -100,20 +97,18 @@ class Model:
     model's state. `copy` gives another with its own, for another thread or another conversation.
     """
 
-    def __init__(
-        self, loaded: tuple[object, list["_core.PortFacts"], list["_core.PortFacts"], bytes]
-    ) -> None:
+    def __init__(self, loaded: "_core.LoadedModel") -> None:
         self._loaded = loaded
-        self.inputs, self.outputs = (tuple(map(_port, ports)) for ports in loaded[1:3])
-        self._turn = threading.Lock()
+        self.inputs, self.outputs = tuple(map(_port, loaded.inputs)), tuple(map(_port, loaded.outputs))
+        self._lock = threading.Lock()
         self.reset()
 
     def __str__(self) -> str:
-        return self._loaded[3].decode(errors="replace")
+        return self._loaded.description.decode(errors="replace")
 
     def reset(self) -> None:
         """Puts the state back as it was exported."""
-        self._instance = _core.new_instance(self._loaded[0])
+        self._instance = _core.new_instance(self._loaded.model)
 
     def copy(self) -> "Model":
         """It shares the weights and the code, and starts with the exported state."""
@@ -126,8 +121,10 @@ class Model:
             if port.is_written:
                 _require_writable(port, value, array)
                 _count_write(value)
-        given = [(TYPE_NAMES.index(array.dtype.name), array.shape, array.ctypes.data) for array in arrays]
-        with self._turn:
+        given = [
+            (_core.DTYPE_NAMES.index(array.dtype.name), array.shape, array.ctypes.data) for array in arrays
+        ]
+        with self._lock:
             found = _core.run_instance(self._instance, given)
         results = tuple(
             numpy.frombuffer(data, port.dtype).reshape(sizes)

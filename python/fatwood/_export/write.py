@@ -3,21 +3,37 @@
 import functools
 import os
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
 
 from fatwood import _core, _pytorch
+from fatwood._bridge.encoding import Size
 from fatwood._bridge.sizes import UnknownSizeError
 from fatwood._bridge.tracer import Tracer
+from fatwood._core import DATA_ALIGNMENT, Role
 from fatwood._options import Options
 from fatwood._pytorch import exported
 from fatwood._run.compiler import decompositions
 
-INPUT, WEIGHT, STATE = range(3)
-ALIGNMENT = 256
-NOWHERE = -1
+
+class Entry(NamedTuple):
+    """What an input of the graph is for, and where its first element is in the data, if it is there."""
+
+    kind: Role
+    name: str
+    offset: int | None
+
+
+class Condition(NamedTuple):
+    margin: Size  # The sizes of the inputs must not make it negative.
+    text: str
+
+
+class Blob(NamedTuple):
+    address: int
+    length: int
 
 
 class Data:
@@ -46,7 +62,7 @@ class Data:
                 members[0].untyped_storage()
             )
             self.blobs.append(whole[start:end].cpu())
-            offset += (end - start + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+            offset += (end - start + DATA_ALIGNMENT - 1) // DATA_ALIGNMENT * DATA_ALIGNMENT
 
     def offset_of(self, weight: torch.Tensor) -> int:
         return self._offsets[id(weight)]
@@ -58,26 +74,27 @@ def _as_traced(weight: torch.Tensor, example: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(example.shape, example.stride(), dtype=weight.dtype).copy_(weight)
 
 
-def _roles(program: exported.FlatProgram, tracer: Tracer) -> tuple[list[list[Any]], Data]:
+def _roles(program: exported.FlatProgram, tracer: Tracer) -> tuple[list[Entry], Data]:
     placeholders = [node for node in program.module.graph.nodes if node.op == "placeholder"]
     examples = [node.meta["val"] for node in placeholders[len(program.symbols) :]]
-    entries: list[tuple[int, str, torch.Tensor | None]] = []
+    entries: list[tuple[Role, str, torch.Tensor | None]] = []
     for n, (name, weight, example) in enumerate(zip(program.names, program.weights, examples, strict=True)):
         if weight is None:
-            entries.append((INPUT, name, None))
+            entries.append((Role.INPUT, name, None))
         elif n not in program.written:
-            entries.append((WEIGHT, name, _as_traced(weight, example)))
+            entries.append((Role.WEIGHT, name, _as_traced(weight, example)))
         else:
-            home = _pytorch.storage_identity(weight)
+            storage = _pytorch.storage_identity(weight)
             for other, tensor in zip(program.names, program.weights, strict=True):
-                if other != name and tensor is not None and _pytorch.storage_identity(tensor) == home:
+                if other != name and tensor is not None and _pytorch.storage_identity(tensor) == storage:
                     raise _core.UnsupportedError(f"{name} is written to, and shares its memory with {other}")
             is_zero = not weight.contiguous().view(-1).view(torch.uint8).any()
-            entries.append((STATE, name, None if is_zero else _as_traced(weight, example)))
-    entries += [(WEIGHT, "a constant", constant) for constant in tracer.constants]
+            entries.append((Role.STATE, name, None if is_zero else _as_traced(weight, example)))
+    entries += [(Role.WEIGHT, "a constant", constant) for constant in tracer.constants]
     data = Data([tensor for _, _, tensor in entries if tensor is not None])
     return [
-        [kind, name, NOWHERE if tensor is None else data.offset_of(tensor)] for kind, name, tensor in entries
+        Entry(kind, name, None if tensor is None else data.offset_of(tensor))
+        for kind, name, tensor in entries
     ], data
 
 
@@ -96,12 +113,12 @@ def _margin(relation: Any) -> Any:
     return -distance if kind == "Equality" else distance - 1
 
 
-def _condition(program: exported.FlatProgram, tracer: Tracer, relation: Any) -> list[Any]:
+def _condition(program: exported.FlatProgram, tracer: Tracer, relation: Any) -> Condition:
     numbers = {str(_pytorch.expression(symbol)): n for n, symbol in enumerate(program.symbols)}
     text = re.sub(
         r"\w+", lambda word: f"s{numbers[word[0]]}" if word[0] in numbers else word[0], str(relation)
     )
-    return [tracer.sizes.of_expression(_margin(relation)), text]
+    return Condition(tracer.sizes.of_expression(_margin(relation)), text)
 
 
 def write_model(
@@ -115,5 +132,12 @@ def write_model(
     except UnknownSizeError as error:
         raise _core.UnsupportedError(f"the model cannot be exported, since {error} needs PyTorch") from error
     roles, data = _roles(program, tracer)
-    blobs = [[blob.data_ptr(), blob.numel()] for blob in data.blobs]
-    _core.export(tracer.session, encoded, tracer.outputs, program.output_names, roles, conditions, blobs)
+    _core.export(
+        tracer.session,
+        path=encoded,
+        outputs=tracer.outputs,
+        output_names=program.output_names,
+        roles=roles,
+        conditions=conditions,
+        blobs=[Blob(blob.data_ptr(), blob.numel()) for blob in data.blobs],
+    )

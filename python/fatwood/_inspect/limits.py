@@ -9,13 +9,17 @@ from typing import Any
 import torch
 
 from fatwood import _core
-from fatwood._bridge.encoding import DEVICES
+from fatwood._bridge.encoding import DEVICES, DTYPES
 from fatwood._run.plans import Step
 
 TRIES = 4
 COPIED_BYTES = 1 << 28
 GPU_MATRIX_SIZE = 4096
-FLOATS = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64}
+FLOATS = {
+    name: dtype
+    for name, dtype in zip(_core.SHORT_DTYPE_NAMES, DTYPES, strict=True)
+    if dtype.is_floating_point
+}
 
 
 def _best_rate(amount: float, work: Callable[[], Any], device: torch.device) -> float:

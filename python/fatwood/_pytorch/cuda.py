@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import _C
 
+from fatwood._core import RUN_DETERMINISTIC, RUN_FIRST_HOST_BIT, RUN_WITHOUT_TF32
 from fatwood._pytorch import current_stream_address
-
-WITHOUT_TF32, DETERMINISTIC, FIRST_LIBRARY_BIT = 1, 2, 2  # As in src/plan/target.h.
 
 LIBRARY_SETTINGS = """
     cudnn_enabled cudnn_benchmark cudnn_deterministic cudnn_depthwise_kernel
@@ -38,11 +37,12 @@ _library_states: dict[tuple[Any, ...], int] = {}
 def run_settings(*, with_libraries: bool) -> int:
     """As `fw_queue` has them. The upper bits number the states of the settings that ATen's kernels read."""
     settings: int = (
-        WITHOUT_TF32 * (_matmul_precision() != "tf32") | DETERMINISTIC * _C._get_deterministic_algorithms()
+        RUN_WITHOUT_TF32 * (_matmul_precision() != "tf32")
+        | RUN_DETERMINISTIC * _C._get_deterministic_algorithms()
     )
     if with_libraries:
         state = tuple([getter() for getter in _library_getters])
-        settings |= _library_states.setdefault(state, len(_library_states)) << FIRST_LIBRARY_BIT
+        settings |= _library_states.setdefault(state, len(_library_states)) << RUN_FIRST_HOST_BIT
     return settings
 
 

@@ -5,8 +5,8 @@ device, with a private generator, and where it is not as expected, ATen keeps dr
 """
 
 import functools
+from typing import NamedTuple
 
-import numpy
 import torch
 
 from fatwood import _core
@@ -17,9 +17,13 @@ BLOCK = 256  # The threads in a block of ATen's kernels.
 LONG_DRAW = 4096  # For fewer numbers, a generator's state takes longer to move than they take to draw.
 SEED = 0x1234_5678_9ABC_DEF0
 
-# How many threads ATen's kernels have at most, and how many neighbouring halves each takes in dropout.
-Facts = tuple[int, int]
-UNKNOWN: Facts = (0, 0)
+
+class Facts(NamedTuple):
+    threads: int  # The most that one of ATen's kernels has.
+    half_run: int  # How many neighbouring halves each takes in dropout.
+
+
+UNKNOWN = Facts(0, 0)
 
 
 def facts_of(device: torch.device) -> Facts:
@@ -48,25 +52,15 @@ def _check_cpu() -> Facts:
     is_alike = torch.equal(bits % 2**53 < 2**52, expected) and torch.equal(
         ours.get_state(), theirs.get_state()
     )
-    return (1, 0) if is_alike else UNKNOWN
+    return Facts(1, 0) if is_alike else UNKNOWN
 
 
-def _philox_is_low(
-    places: "numpy.ndarray[tuple[int], numpy.dtype[numpy.uint64]]", threads: int, run: int
-) -> list[bool]:
+def _philox_is_low(places: range, threads: int, run: int) -> list[bool]:
     """Whether the word for each of these elements is in the lower half of the range."""
-    thread, position = places // run % threads, places // run // threads * run + places % run
-    words, key = [position // 4, 0 * thread, thread, 0 * thread], [SEED % 2**32, SEED >> 32]
-    for _ in range(10):
-        first, second = words[0] * 0xD2511F53, words[2] * 0xCD9E8D57
-        words = [
-            second >> 32 ^ words[1] ^ key[0],
-            second % 2**32,
-            first >> 32 ^ words[3] ^ key[1],
-            first % 2**32,
-        ]
-        key = [(key[0] + 0x9E3779B9) % 2**32, (key[1] + 0xBB67AE85) % 2**32]
-    return [bool(words[lane][n] < 2**31) for n, lane in enumerate((position % 4).tolist())]
+    return [
+        _core.philox_word(SEED, place // run % threads, place // run // threads * run + place % run) < 2**31
+        for place in places
+    ]
 
 
 @functools.cache
@@ -75,7 +69,7 @@ def _check_gpu(device: torch.device) -> Facts:
     threads = gpu.multi_processor_count * (gpu.max_threads_per_multi_processor // BLOCK) * BLOCK
     count, generator = 8 * threads + 8, torch.Generator(device)
     step = count // 128 | 1
-    places = numpy.arange(0, count, step, dtype=numpy.uint64)
+    places = range(0, count, step)
 
     def run_of(dtype: torch.dtype, *, is_dropout: bool) -> int:
         generator.manual_seed(SEED)
@@ -90,7 +84,7 @@ def _check_gpu(device: torch.device) -> Facts:
 
     half_run = run_of(torch.float16, is_dropout=True)
     is_alike = run_of(torch.float32, is_dropout=False) == 1 and run_of(torch.float32, is_dropout=True) == 4
-    return (threads, half_run) if is_alike and half_run >= 4 else UNKNOWN
+    return Facts(threads, half_run) if is_alike and half_run >= 4 else UNKNOWN
 
 
 def _philox_state(device: torch.device, count: int) -> tuple[torch.Tensor, torch.Tensor]:

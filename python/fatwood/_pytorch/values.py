@@ -1,13 +1,11 @@
 """Arguments and results of operators: tensors and numbers, nested in lists, tuples and dicts."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-
-_Key = TypeVar("_Key")
 
 
 def flatten(value: Any) -> list[Any]:
@@ -44,18 +42,6 @@ def span(sizes: Sequence[Any], strides: Sequence[Any]) -> Any:
 def byte_range(tensor: Any, start: int, element_bytes: int) -> range:
     length = 0 if 0 in tensor.shape else span(tensor.shape, tensor.stride())
     return range(start, start + length * element_bytes)
-
-
-def overlapping(spans: Mapping[_Key, range]) -> list[list[_Key]]:
-    """The groups whose spans meet, if only through others. Each starts with its first in memory."""
-    groups: list[list[_Key]] = []
-    end = 0
-    for key in sorted((key for key in spans if spans[key]), key=lambda key: spans[key].start):
-        if spans[key].start >= end:
-            groups.append([])
-        groups[-1].append(key)
-        end = max(end, spans[key].stop)
-    return [group for group in groups if len(group) > 1]
 
 
 def dense_strides(sizes: list[Any], like: Any) -> list[Any]:

@@ -55,30 +55,29 @@ class Compiled:
     def __init__(self, tracer: Tracer, forward_outputs: int, title: str) -> None:
         self._tracer, self._title = tracer, title
         self._backwards: dict[tuple[bytes, bytes, bool], Program] = {}
-        self._turn = threading.Lock()  # The compiler works without the GIL.
+        self._lock = threading.Lock()  # The compiler works without the GIL.
         freezes = tracer.options.freeze and forward_outputs < 0
-        facts, saved, saved_size_count = _core.compile(
+        made = _core.compile(
             tracer.session,
-            tracer.outputs,
-            forward_outputs,
-            os.environ.get("FATWOOD_DISABLE", ""),
-            bool(os.environ.get("FATWOOD_VERIFY_IR")),
-            bool(os.environ.get("FATWOOD_DUMP")),
-            tracer.options.precision == "fp8",
-            tracer.options.tunes,
-            freezes,
+            outputs=tracer.outputs,
+            forward_outputs=forward_outputs,
+            disabled=os.environ.get("FATWOOD_DISABLE", ""),
+            verifies=bool(os.environ.get("FATWOOD_VERIFY_IR")),
+            logs=bool(os.environ.get("FATWOOD_DUMP")),
+            allows_fp8=tracer.options.precision == "fp8",
+            tunes=tracer.options.tunes,
+            freezes=freezes,
         )
-        sources = memoryview(saved).cast("i")
-        self.saved_tensor_count = len(sources)
-        self.forward = Program(tracer, facts, title, tracer.constants)
+        self.saved_tensor_count = len(made.saved_inputs)
+        self.forward = Program(tracer, made.forward, title, tracer.constants)
         self.forward.aliases = [
             (n, n if alias.output is None else alias.output, alias.make)
-            for n, source in enumerate(sources, forward_outputs)
-            if (alias := tracer.aliases.get(source))
+            for n, source in enumerate(made.saved_inputs, forward_outputs)
+            if source is not None and (alias := tracer.aliases.get(source))
         ]
         if freezes:
-            self.forward.substitute = Frozen(functools.partial(_split_off_weights, tracer, title, self._turn))
-        self.saved_sizes = tracer.sizes.examples[:saved_size_count]
+            self.forward.substitute = Frozen(functools.partial(_split_off_weights, tracer, title, self._lock))
+        self.saved_sizes = tracer.sizes.examples[: made.saved_size_count]
 
     def backward(self, present: bytes = b"", wanted: bytes = b"") -> Program:
         """`present` has a 1 for each tangent that will be given and a 0 for each that is None.
@@ -88,25 +87,26 @@ class Compiled:
         key = present, wanted, host.is_deterministic()  # It may have changed since the forward half ran.
         if key not in self._backwards:
             title = f"{self._title}, backward"
-            with self._turn, _compiling(title):
+            with self._lock, _compiling(title):
                 facts = _core.compile_backward(self._tracer.session, present, wanted)
             self._backwards[key] = Program(self._tracer, facts, title, [])
         return self._backwards[key]
 
     def saved_tensors_read(self, present: bytes, wanted: bytes = b"") -> bytes:
         """A 1 for each saved tensor that this backward program reads. It takes None for the others."""
-        with self._turn:
+        with self._lock:
             inputs = _core.backward_reads(self._tracer.session, present, wanted)
         return inputs[len(self.saved_sizes) :][: self.saved_tensor_count]
 
 
 def _split_off_weights(
-    tracer: Tracer, title: str, turn: threading.Lock, marks: bytes
+    tracer: Tracer, title: str, lock: threading.Lock, marks: bytes
 ) -> tuple[Run, Run, list[int]]:
-    with turn, _compiling(title):
-        once, rest, is_read = _core.freeze(tracer.session, marks)
-    positions = [n for n, mark in enumerate(is_read) if mark]
-    return Program(tracer, once, f"{title}, weights", []).run, Program(tracer, rest, title, []).run, positions
+    with lock, _compiling(title):
+        halves = _core.freeze(tracer.session, marks)
+    positions = [n for n, mark in enumerate(halves.is_read_once) if mark]
+    once = Program(tracer, halves.once, f"{title}, weights", [])
+    return once.run, Program(tracer, halves.rest, title, []).run, positions
 
 
 def compile_graph(

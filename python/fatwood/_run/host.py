@@ -5,6 +5,7 @@ import os
 import sys
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -73,15 +74,25 @@ def _architecture(variable: str) -> int:
     return int(text)
 
 
-def cuda_options() -> tuple[str, str | None, str | None, int, int]:
+class CudaOptions(NamedTuple):
+    """The fields of `fw_cuda_options`."""
+
+    cache_directory: str
+    nvrtc_path: str | None
+    cublaslt_path: str | None
+    offline: int
+    architecture_limit: int
+
+
+def cuda_options() -> CudaOptions:
     if torch.version.hip:  # Such a build calls its devices "cuda" too.
         raise _core.UnavailableError(
             "this PyTorch is built for ROCm, and Fatwood compiles only for NVIDIA's GPUs"
         )
-    architectures = _architecture("FATWOOD_CUDA_OFFLINE"), _architecture("FATWOOD_CUDA_LIMIT")
+    offline, limit = _architecture("FATWOOD_CUDA_OFFLINE"), _architecture(_core.CUDA_LIMIT_VARIABLE)
     if problem := cache.problem():
         warnings.warn(f"Fatwood: {problem}. {cache.REMEDY}", RuntimeWarning, stacklevel=1)
-    return str(cache.directory()), nvrtc_path(), _shipped_library("libcublasLt"), *architectures
+    return CudaOptions(str(cache.directory()), nvrtc_path(), _shipped_library("libcublasLt"), offline, limit)
 
 
 def connect() -> None:

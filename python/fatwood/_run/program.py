@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from fatwood import _core, _pytorch
-from fatwood._bridge.encoding import DEVICES, Route
+from fatwood._bridge.encoding import DEVICES
 from fatwood._bridge.tracer import Tracer
+from fatwood._core import Route
 from fatwood._diagnostics import journal
 from fatwood._diagnostics.stats import totals
 from fatwood._pytorch import cuda, eager
@@ -33,9 +34,9 @@ class Program:
         title: str,
         constants: list[torch.Tensor],
     ) -> None:
-        number, step_count, kernels, cache_hits, quantized, self._uses_gpu, steps, warning, log = facts
+        number, self._uses_gpu = facts.number, facts.uses_gpu
         self.title = title
-        self.calls_host = bool(steps)
+        self.calls_host = bool(facts.host_steps)
         self._constants = constants
         self._describe = functools.partial(_core.describe, tracer.session, number)
         self._check_faults = functools.partial(_core.check_faults, tracer.session, number)
@@ -44,25 +45,27 @@ class Program:
         if self._uses_gpu and tracer.options.cuda_graphs:
             capturable = bytes(step not in tracer.uncapturable for step in range(len(tracer.steps)))
             self._replays = _core.replays(tracer.session, number, capturable, FEWEST_STEPS_IN_A_GRAPH)
-        if warning:
+        if facts.warning:
             warnings.warn(
-                f"Fatwood uses a slower kernel in {title}, since {warning}", RuntimeWarning, stacklevel=1
+                f"Fatwood uses a slower kernel in {title}, since {facts.warning}",
+                RuntimeWarning,
+                stacklevel=1,
             )
         self.substitute: Run | None = None  # What runs in its place.
         # An output that is to be an alias, of which output, and how it is made.
         self.aliases: list[tuple[int, int, Callable[[torch.Tensor], torch.Tensor]]] = []
         self._waits = tracer.options.verify
-        if log:
-            print(log, file=sys.stderr)
+        if facts.log:
+            print(facts.log, file=sys.stderr)
         if os.environ.get("FATWOOD_PERF_MAP"):
             observers.name_code_for_perf(self._plan)
-        journal.log.info("compiled %s: %d steps, %d generated kernels", title, step_count, kernels)
+        journal.log.info("compiled %s: %d steps, %d generated kernels", title, facts.steps, facts.kernels)
         totals.graphs += 1
-        totals.kernels += kernels
-        totals.cache_hits += cache_hits
-        totals.quantized_products += quantized
+        totals.kernels += facts.kernels
+        totals.cache_hits += facts.cache_hits
+        totals.quantized_products += facts.quantized_products
         for route, name, reason, source in (
-            tracer.routes[step] for step in steps if step < len(tracer.routes)
+            tracer.routes[step] for step in facts.host_steps if step < len(tracer.routes)
         ):
             if route is Route.LIBRARY:
                 totals.library_calls[name] += 1

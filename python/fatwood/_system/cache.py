@@ -1,22 +1,23 @@
-"""The folder of compiled CUDA kernels. src/cuda/cache.c reads and writes its files."""
+"""The folder of compiled CUDA kernels. src/cuda/cache.c chooses it, and reads and writes its files."""
 
 import os
-import re
 import tempfile
 from pathlib import Path
 
-ENTRY = re.compile(r"[0-9a-f]{16}\.cubin(\.\w{6})?")
+from fatwood import _core
+
 REMEDY = "Set FATWOOD_CACHE_DIR to a folder that you can write to."
 
 
 def directory() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("FATWOOD_CACHE_DIR") or os.path.join(home, "fatwood"))
+    if (found := _core.cache_directory(os.fsencode(os.path.expanduser("~")))) is None:
+        raise OSError(f"the path of the cache is too long. {REMEDY}")
+    return Path(os.fsdecode(found))
 
 
 def entries() -> list[Path]:
     """The folder may hold other files, which are the user's."""
-    return [path for path in directory().glob("*.cubin*") if ENTRY.fullmatch(path.name)]
+    return [path for path in directory().glob("*") if _core.is_cache_entry(os.fsencode(path.name))]
 
 
 def problem() -> str | None:

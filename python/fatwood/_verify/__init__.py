@@ -6,10 +6,9 @@ from typing import Any
 import torch
 
 from fatwood import _pytorch
-from fatwood._bridge.encoding import Route
 from fatwood._bridge.steps import Imposed
 from fatwood._bridge.tracer import HasGraph
-from fatwood._core import VerificationError
+from fatwood._core import Route, VerificationError
 from fatwood._options import Options
 from fatwood._run.compiler import Compiled, compile_graph
 

@@ -1,10 +1,9 @@
 """Describes to the extension what a call must be like for a recording to apply to it."""
 
-import enum
 import functools
 import marshal
 import types
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,33 +11,35 @@ from typing import Any
 import torch
 
 from fatwood import _core
+from fatwood._bridge.overlaps import Sharing
 from fatwood._capture.record.inputs import Inputs
-from fatwood._capture.record.overlaps import Sharing
+from fatwood._capture.record.symbols import Rule
 from fatwood._capture.record.trace import Trace
 from fatwood._capture.watch.kinds import TOLD_BY_TEXT, Absent, Kind
-from fatwood._capture.watch.nodes import CONTAINERS, Fetch, Node
+from fatwood._capture.watch.nodes import CONTAINERS, Node
 from fatwood._capture.watch.origins import is_library
 from fatwood._capture.watch.state import State, is_known_by_parts
+from fatwood._core import Fetch, Test
 from fatwood._pytorch import eager
 
 READ_ONLY = ("__closure__", "__func__", "fdel", "fget", "fset")
 BY_IDENTITY = (Kind.FIXED, Kind.MODULE, Kind.CLASS, Kind.FUNCTION)
 
 
-class Test(enum.IntEnum):
-    """As in src/python/guards.h."""
-
-    NOTHING = 0
-    IDENTITY = 1
-    EQUALITY = 2
-    TYPE = 3
-    ALIAS = 4
-    SYMBOL = 5
-    TENSOR = 6
+@dataclass(slots=True)
+class TensorCheck:
+    sample: torch.Tensor  # It has the type and the device.
+    element_bytes: int
+    requires_grad: bool | None
+    may_be_negated: bool
+    sharing: Sharing
+    extents: list[Rule]  # The sizes, and then the strides.
 
 
 @dataclass(slots=True)
 class Check:
+    """src/python/guards.h says what the fields mean."""
+
     fetch: Fetch
     key: Any
     name: str
@@ -49,12 +50,8 @@ class Check:
     number: int = -1
     kept: int = -1
     is_unique: bool = False
-    tensor: Any = None
+    tensor: TensorCheck | None = None
     children: list["Check"] = field(default_factory=list)
-
-    def described(self) -> tuple[Any, ...]:
-        facts = (self.test, self.expected, self.keys, self.number, self.kept, self.is_unique, self.tensor)
-        return (self.fetch, self.key, self.position, *facts, [child.described() for child in self.children])
 
     def all(self) -> Iterator["Check"]:
         yield self
@@ -79,7 +76,7 @@ class Guards:
         self._borrowed = list(
             {id(x): x for check in checks for x in (check.key, check.expected, check.keys)}.values()
         )
-        self._guards = _core.guards(root.described(), count, Absent)
+        self._guards = _core.guards(root, count, Absent)
         self.match = functools.partial(self._match_plainly if has_overrides else _core.match, self._guards)
 
     @staticmethod
@@ -112,7 +109,6 @@ class GuardWriter:
         self._state, self._inputs, self._symbols, self._sharing = state, inputs, trace.symbols, sharing
         self._idle = eager.HOOK_DETAILS + (() if trace.gradients else eager.BACKWARD_HOOKS)
         self._changed = {change.node for change in trace.changes}
-        self._group_sizes = Counter(part.group for part in sharing.values())
         # An alias must come after its target, and a script's globals are checked before the other roots.
         self._unchecked_roots = deque(sorted(state.constants, key=lambda node: node.path != "__main__"))
         self._roots = set(state.constants)
@@ -251,18 +247,15 @@ class GuardWriter:
         return check
 
     def _check_tensor(self, check: Check, node: Node) -> None:
-        held, sharing = self._inputs[node], self._sharing[node]
+        held = self._inputs[node]
         check.test = Test.TENSOR
-        check.tensor = (
-            _sample(held.spec.dtype, held.spec.device),
-            held.element_bytes,
-            held.requires_grad,
-            node.type is not torch.nn.Parameter,
-            sharing.is_written,
-            self._group_sizes[sharing.group] > 1,
-            sharing.group,
-            sharing.place,
-            self._symbols.rules_of(node, held.spec),
+        check.tensor = TensorCheck(
+            sample=_sample(held.spec.dtype, held.spec.device),
+            element_bytes=held.element_bytes,
+            requires_grad=held.requires_grad,
+            may_be_negated=node.type is not torch.nn.Parameter,
+            sharing=self._sharing[node],
+            extents=self._symbols.rules_of(node, held.spec),
         )
         if held.needs_offset:
             offset = held.spec.storage_offset()

@@ -26,9 +26,10 @@ from fatwood._capture.watch.changes import (
     set_items,
 )
 from fatwood._capture.watch.kinds import Absent, Kind, anatomy_of
-from fatwood._capture.watch.nodes import Fetch, Node, attributes_of
+from fatwood._capture.watch.nodes import Node, attributes_of
 from fatwood._capture.watch.origins import is_library
 from fatwood._capture.watch.state import State, is_known_by_parts
+from fatwood._core import Fetch
 
 Body = tuple[int, Node]  # The identity of some code, and the globals that it runs with.
 

@@ -9,20 +9,11 @@ from torch.fx import Node as Value
 
 from fatwood import _pytorch
 from fatwood._bridge.encoding import Spec
+from fatwood._bridge.overlaps import Sharing, overlapping, sharing_of, with_writes
 from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.record.tape import Tape
 from fatwood._capture.refusal import UnreplayableError
 from fatwood._capture.watch.nodes import Node
-from fatwood._pytorch.values import overlapping
-
-
-@dataclass(frozen=True)
-class Sharing:
-    """A tensor's part among those that may overlap."""
-
-    is_written: bool
-    group: int
-    place: int = 0
 
 
 @dataclass
@@ -34,16 +25,14 @@ class Layout:
     gather: Callable[[list[Any]], list[Any]] | None
 
 
-def overlapping_groups(inputs: Inputs, written: set[Node]) -> list[list[Node]]:
-    """Each has a written tensor, and starts with the one that is first in memory."""
-    groups = overlapping({node: held.span for node, held in inputs.items()})
-    return [group for group in groups if not written.isdisjoint(group)]
+def overlapping_groups(inputs: Inputs, written: set[Node]) -> list[dict[Node, int]]:
+    return with_writes(overlapping({node: held.span for node, held in inputs.items()}), written)
 
 
 def lay_out(inputs: Inputs, tape: Tape) -> Layout:
     written = {node for node, value in tape.inputs.items() if value in tape.written}
-    sharing = {node: Sharing(node in written, n) for n, node in enumerate(inputs)}
     groups = overlapping_groups(inputs, written)
+    sharing = sharing_of(inputs, groups, written)
     if not groups:
         return Layout(sharing, list(tape.inputs.values()), None)
     for node in (node for group in groups for node in group if node not in tape.inputs):
@@ -53,27 +42,19 @@ def lay_out(inputs: Inputs, tape: Tape) -> Layout:
     values = [tape.inputs[node] for node in alone]
     spans = []
     for group in groups:
-        first = inputs[group[0]]
-        if (
-            len(
-                {
-                    (node.value.dtype, _pytorch.storage_identity(node.value), node.value.requires_grad)
-                    for node in group
-                }
-            )
-            > 1
-        ):
+        lowest = next(iter(group))
+        first = inputs[lowest]
+        tensors = [node.value for node in group]
+        if len({(x.dtype, _pytorch.storage_identity(x), x.requires_grad) for x in tensors}) > 1:
             raise UnreplayableError(
-                f"writes to memory that {group[0].path} shares with a tensor of another kind"
+                f"writes to memory that {lowest.path} shares with a tensor of another kind"
             )
         count = (max(inputs[node].span.stop for node in group) - first.address) // first.element_bytes
-        places = {node: inputs[node].address - first.address for node in group}
-        sharing |= {node: Sharing(True, sharing[group[0]].group, place) for node, place in places.items()}
         whole = Spec.of(first.spec.dtype, first.spec.device, count)
         values.append(
-            tape.merge_inputs({node: place // first.element_bytes for node, place in places.items()}, whole)
+            tape.merge_inputs({node: place // first.element_bytes for node, place in group.items()}, whole)
         )
-        spans.append((positions[group[0]], count))
+        spans.append((positions[lowest], count))
     kept = [positions[node] for node in alone]
     return Layout(
         sharing, values, lambda given: [given[n] for n in kept] + [_span(given[n], c) for n, c in spans]

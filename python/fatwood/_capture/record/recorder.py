@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node as Value
 
 from fatwood import _pytorch
-from fatwood._bridge.encoding import Route, Spec, is_plain
+from fatwood._bridge.encoding import Spec, is_plain
 from fatwood._bridge.steps import Imposed
 from fatwood._capture.record import operators
 from fatwood._capture.record.checks import Formula, SizeCheck, ValueCheck
@@ -22,6 +22,7 @@ from fatwood._capture.record.unseen import UnseenReads, UnseenWrites
 from fatwood._capture.refusal import Refuse, UnreplayableError
 from fatwood._capture.watch.monitor import Monitor
 from fatwood._capture.watch.origins import user_line
+from fatwood._core import Route
 from fatwood._pytorch import eager
 from fatwood._pytorch.values import flatten, mapped, tensors_in
 from fatwood._run.compiler import MAX_OPERATORS

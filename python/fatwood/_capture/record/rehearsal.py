@@ -24,7 +24,7 @@ from fatwood._capture.record.operators import argument
 from fatwood._capture.record.recorder import Kwargs, Recorder
 from fatwood._capture.record.results import Results
 from fatwood._capture.record.substitution import Substitution
-from fatwood._capture.record.symbols import Extent, Symbols
+from fatwood._capture.record.symbols import Symbols
 from fatwood._capture.record.tape import UNSEEN
 from fatwood._capture.record.trace import Trace
 from fatwood._capture.refusal import Refuse, UnreplayableError
@@ -33,6 +33,7 @@ from fatwood._capture.watch.changes import Change, find_changes, is_same
 from fatwood._capture.watch.late_reads import places_read
 from fatwood._capture.watch.monitor import Monitor
 from fatwood._capture.watch.nodes import Node
+from fatwood._core import Extent
 from fatwood._pytorch import eager, fakes
 from fatwood._pytorch.values import SYMBOLIC, dense_strides, flatten, hinted, mapped, tensors_in
 

@@ -1,6 +1,5 @@
 """Which sizes and numbers of a call are symbols: those that have been seen to change."""
 
-import enum
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,18 +11,9 @@ from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.refusal import Refusal
 from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.state import State
+from fatwood._core import Extent
 
 MOST_FAILURES = 4
-
-
-class Extent(enum.IntEnum):
-    """What a size or a stride must be, as in src/python/guards.h."""
-
-    ANY = 0
-    CONSTANT = 1
-    SYMBOL = 2
-    BEYOND = 3
-
 
 Rule = tuple[Extent, int]
 Trail = tuple[Any, ...]  # The values that something has had, with the present one last.

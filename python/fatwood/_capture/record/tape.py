@@ -10,10 +10,11 @@ from torch.fx import Graph
 from torch.fx import Node as Value
 
 from fatwood import _pytorch
-from fatwood._bridge.encoding import Route, Spec, is_plain
+from fatwood._bridge.encoding import Spec, is_plain
 from fatwood._bridge.steps import Imposed
 from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.origins import user_line
+from fatwood._core import Route
 
 MOST_CALLS_BEFORE_GUARDS = 128
 COSTLY = {torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm, torch.ops.aten.convolution}

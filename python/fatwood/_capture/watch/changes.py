@@ -9,7 +9,6 @@ from typing import Any
 
 from fatwood._capture.watch.kinds import TOLD_BY_TEXT, Absent, Kind, anatomy_of, is_mutable_class
 from fatwood._capture.watch.nodes import (
-    Fetch,
     Node,
     attributes_of,
     items_of,
@@ -19,6 +18,7 @@ from fatwood._capture.watch.nodes import (
 )
 from fatwood._capture.watch.origins import is_library
 from fatwood._capture.watch.state import State
+from fatwood._core import Fetch
 
 Setter = Callable[[Any, Any, Any], None]
 

@@ -11,9 +11,10 @@ from typing import Any
 from fatwood._capture.watch.bytecode import reads_of
 from fatwood._capture.watch.changes import is_same, present_value
 from fatwood._capture.watch.kinds import Kind
-from fatwood._capture.watch.nodes import Fetch, Node
+from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.origins import is_library
 from fatwood._capture.watch.state import State
+from fatwood._core import Fetch
 
 DATA = (Kind.ATOM, Kind.TENSOR, Kind.TUPLE, Kind.LIST, Kind.DICT)
 

@@ -1,28 +1,13 @@
 """The objects that a call can reach, as a graph whose edges say how each is found from another."""
 
 import collections
-import enum
 from typing import Any
 
 from fatwood._capture.watch.kinds import Absent, Kind
+from fatwood._core import Fetch
 from fatwood._pytorch import eager
 
 CONTAINERS = (Kind.TUPLE, Kind.LIST, Kind.DICT, Kind.SET)
-
-
-class Fetch(enum.IntEnum):
-    """How a node is found from its parent, as in src/python/guards.h."""
-
-    CONSTANT = 0
-    INDEX = 1
-    ENTRY = 2
-    ENTRY_KEY = 3
-    KEY = 4
-    ATTRIBUTE = 5
-    DICT = 6
-    CALL = 7
-    MEMBER = 8
-    RESULT = 9
 
 
 class Node:

@@ -22,7 +22,6 @@ from fatwood._capture.watch.bytecode import RAW_ACCESSORS, Chain, Key, reads_of
 from fatwood._capture.watch.kinds import Absent, Kind, anatomy_of
 from fatwood._capture.watch.nodes import (
     CONTAINERS,
-    Fetch,
     Node,
     attributes_of,
     items_of,
@@ -31,6 +30,7 @@ from fatwood._capture.watch.nodes import (
     read_field,
 )
 from fatwood._capture.watch.origins import is_library, module_of
+from fatwood._core import Fetch
 from fatwood._pytorch import eager
 
 MOST_NODES = 200_000

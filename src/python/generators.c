@@ -1,5 +1,6 @@
-// PyTorch's generator for the CPU is the Mersenne Twister, from which it takes one word at a time. This takes
-// them in bulk, with loops that the C compiler can vectorize.
+// The words of PyTorch's random generators. That of the CPU is the Mersenne Twister, from which PyTorch takes
+// one word at a time. This takes them in bulk, with loops that the C compiler can vectorize. That of a GPU is
+// Philox, whose words Python asks for in order to check that ATen draws as Fatwood's kernels will.
 #include "python/extension.h"
 
 enum { WORDS = 624, SHIFT = 397 };
@@ -85,4 +86,17 @@ PyObject *fw_twist(PyObject *module, PyObject *args) {
     }
     draw(saved, out.data, 2 * (size_t)count);
     return Py_NewRef(Py_True);
+}
+
+PyObject *fw_philox_word(PyObject *module, PyObject *args) {
+    (void)module;
+    unsigned long long key = 0;
+    unsigned long long stream = 0;
+    unsigned long long position = 0;
+    if (!PyArg_ParseTuple(args, "KKK", &key, &stream, &position)) {
+        return NULL;
+    }
+    uint32_t words[4];
+    fw_philox(key, stream, position / FW_COUNT(words), words);
+    return PyLong_FromUnsignedLong(words[position % FW_COUNT(words)]);
 }
