@@ -1,4 +1,5 @@
 #include "graph/matmul_group.h"
+
 #include "graph/routines/matmul.h"
 
 static fw_epilogue epilogue_of(const fw_graph *graph, const fw_node *matmul) {

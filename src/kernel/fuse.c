@@ -134,9 +134,10 @@ static bool join(fw_schedule *schedule, fw_group *group, const fw_job *job) {
         return false;
     }
     const fw_job *first = group->members.at[0].job;
-    // A scatter that may collide would slow its company, and one that writes an input waits for its checks.
-    bool is_loner = job->colliding || (updates_input(schedule, job) && !updates_input(schedule, first));
-    if (first->colliding || is_loner || first->node->device != job->node->device ||
+    // A scatter that may collide would slow the other members, and one that writes an input waits for its
+    // checks.
+    bool runs_alone = job->colliding || (updates_input(schedule, job) && !updates_input(schedule, first));
+    if (first->colliding || runs_alone || first->node->device != job->node->device ||
         group->part_count + job->parts.count > MAX_PARTS || group->members.count == MAX_MEMBERS ||
         group->buffer_count + job->reads.count > 2 * MAX_BUFFERS) {
         return false;

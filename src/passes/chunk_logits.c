@@ -1,7 +1,7 @@
 // Computes the logits of a vocabulary, and all that is as large as they, one chunk at a time.
 //
 // A value is wide if it follows from the logits element by element. A sink reads a wide value and is small: a
-// sum along the classes, the target's score, or a product. Each sink is put together from one part for each
+// sum along the classes, the target's score, or a matmul. Each sink is put together from one part for each
 // chunk.
 #include "graph/routines/matmul.h"
 #include "passes/rewrite.h"
@@ -177,29 +177,29 @@ static fw_value add_part(cutter *c, fw_op combine, fw_value whole, fw_value part
     return whole == FW_NONE ? part : fw_binary(c->graph, combine, whole, part);
 }
 
-// Which dimension of a product's wide factor has the classes, and which factor that is.
-static int classes_in_product(const cutter *c, const fw_node *product, uint32_t *side) {
-    *side = c->is_wide[product->operands[1]];
-    return fw_shape_of(c->source, product->operands[*side]).at[2] == c->classes ? 2 : 1;
+// Which dimension of a matmul's wide operand has the classes, and which operand that is.
+static int classes_in_matmul(const cutter *c, const fw_node *matmul, uint32_t *side) {
+    *side = c->is_wide[matmul->operands[1]];
+    return fw_shape_of(c->source, matmul->operands[*side]).at[2] == c->classes ? 2 : 1;
 }
 
-static fw_value extend_product(cutter *c, const fw_node *node, fw_value whole, int64_t chunk) {
+static fw_value extend_matmul(cutter *c, const fw_node *node, fw_value whole, int64_t chunk) {
     fw_graph *graph = c->graph;
     uint32_t side = 0;
-    int dim = classes_in_product(c, node, &side);
+    int dim = classes_in_matmul(c, node, &side);
     if (node->operand_count > 2 || node->shape.at[0] != FW_ONE || c->depends[node->operands[1 - side]]) {
         return give_up(c, node, node->shape);
     }
     range covered;
     fw_value wide = chunk_of(c, node->operands[side], dim, chunk, &covered);
-    fw_value factors[2];
+    fw_value operands[2];
     wide = fw_reshape(graph, wide, fw_dims_insert(c->algebra, fw_shape_of(graph, wide), 0, FW_ONE));
-    factors[side] = dim == 2 ? wide : fw_transpose(graph, wide, 1, 2);
+    operands[side] = dim == 2 ? wide : fw_transpose(graph, wide, 1, 2);
     int cut = c->cut ? dim : 3 - dim;
     bool is_summed = cut == 2 - (int)side;
     fw_value other = c->copies[node->operands[1 - side]];
-    factors[1 - side] = is_summed ? fw_slice(graph, other, 3 - cut, covered.start, covered.length) : other;
-    fw_value part = fw_matmul(graph, factors[0], factors[1], FW_NONE, node->flags);
+    operands[1 - side] = is_summed ? fw_slice(graph, other, 3 - cut, covered.start, covered.length) : other;
+    fw_value part = fw_matmul(graph, operands[0], operands[1], FW_NONE, node->flags);
     return is_summed ? add_part(c, FW_OP_ADD, whole, part)
                      : put_part(c, whole, node->shape, part, cut, covered);
 }
@@ -210,7 +210,7 @@ static fw_value extend(cutter *c, fw_value sink, fw_value whole, int64_t chunk) 
     int last = node->shape.rank - 1;
     range covered;
     if (node->op == FW_OP_MATMUL) {
-        return extend_product(c, node, whole, chunk);
+        return extend_matmul(c, node, whole, chunk);
     }
     if (last >= 0 && node->shape.at[last] == FW_ONE && !c->cut) {
         fw_value part = chunk_of(c, sink, last, chunk, &covered);
@@ -250,7 +250,7 @@ static bool find_sinks(cutter *c, const bool *live) {
             return false;
         }
         uint32_t side = 0;
-        c->cut |= node->op == FW_OP_MATMUL && classes_in_product(c, node, &side) == 1 + (int)side;
+        c->cut |= node->op == FW_OP_MATMUL && classes_in_matmul(c, node, &side) == 1 + (int)side;
         FW_PUSH(source->context, c->sinks, value);
     }
     for (uint32_t n = 0; n < source->updates.count; n++) {
@@ -307,8 +307,8 @@ static const fw_graph *cut(const fw_graph *source, fw_value logits) {
     return fw_rewrite(c.graph, NULL, NULL);
 }
 
-fw_value fw_mark_logits(fw_graph *graph, fw_value product) {
-    fw_node marked = *fw_node_of(graph, product);
+fw_value fw_mark_logits(fw_graph *graph, fw_value matmul) {
+    fw_node marked = *fw_node_of(graph, matmul);
     marked.flags |= FW_MATMUL_LOGITS;
     return fw_graph_add(graph, marked);
 }

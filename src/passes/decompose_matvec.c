@@ -1,5 +1,5 @@
 // A vector times a matrix is bound by memory, so a generated kernel does it as quickly as a library. It then
-// takes in the bias and the activation after it, and the other products of that vector.
+// takes in the bias and the activation after it, and the other matmuls of that vector.
 #include "passes/rewrite.h"
 
 enum { LONGEST = 1 << 15 }; // One team of threads walks the whole vector.

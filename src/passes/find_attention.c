@@ -1,4 +1,4 @@
-// Attention that is written out by hand, as two products around a softmax, becomes the routine.
+// Attention that is written out by hand, as two matmuls around a softmax, becomes the routine.
 #include "graph/routines/attention.h"
 #include "passes/rewrite.h"
 
@@ -6,9 +6,9 @@
 
 enum { LONGEST_CHAIN = 8 };
 
-// From the scores that go into the softmax, back to the product of the queries and the keys.
+// From the scores that go into the softmax, back to the matmul of the queries and the keys.
 typedef struct {
-    fw_value product, mask, fill;
+    fw_value matmul, mask, fill;
     bool is_inverted; // The mask is true where it hides.
     double scale;
 } scoring;
@@ -61,13 +61,13 @@ static fw_value softmax_operand(const fw_rewriter *at, fw_value value) {
     return fits ? x : FW_NONE;
 }
 
-// Follows constant factors back to a plain product.
-static bool find_product(const fw_rewriter *at, fw_value value, uint32_t users, scoring *found) {
+// Follows constant factors back to a plain matmul.
+static bool find_matmul(const fw_rewriter *at, fw_value value, uint32_t users, scoring *found) {
     found->scale = 1;
     for (int n = 0; n < LONGEST_CHAIN && at->users[value] == users; n++, users = 1) {
         const fw_node *node = node_at(at, value);
         if (node->op == FW_OP_MATMUL) {
-            found->product = value;
+            found->matmul = value;
             return node->operand_count == 2 && !node->flags && isfinite((float)found->scale);
         }
         bool is_left = node->op == FW_OP_MUL && is_constant(at, node->operands[0]);
@@ -85,18 +85,18 @@ static bool find_product(const fw_rewriter *at, fw_value value, uint32_t users, 
 static bool find_scoring(const fw_rewriter *at, fw_value x, scoring *found) {
     const fw_node *node = node_at(at, x);
     for (int side = 0; side < 2; side++) {
-        if (node->op == FW_OP_ADD && find_product(at, node->operands[side], 1, found)) {
+        if (node->op == FW_OP_ADD && find_matmul(at, node->operands[side], 1, found)) {
             found->mask = node->operands[!side];
             return true;
         }
         if (node->op == FW_OP_SELECT && is_constant(at, node->operands[2 - side]) &&
-            find_product(at, node->operands[1 + side], 1, found)) {
+            find_matmul(at, node->operands[1 + side], 1, found)) {
             *found =
-                (scoring){found->product, node->operands[0], node->operands[2 - side], side, found->scale};
+                (scoring){found->matmul, node->operands[0], node->operands[2 - side], side, found->scale};
             return true;
         }
     }
-    return find_product(at, x, 2, found);
+    return find_matmul(at, x, 2, found);
 }
 
 // A broadcast mask is inverted before it is broadcast.
@@ -118,10 +118,10 @@ fw_value fw_find_attention(const fw_rewriter *at, const fw_node *node) {
     if (x == FW_NONE || !find_scoring(at, x, &found)) {
         return FW_NONE;
     }
-    const fw_node *product = node_at(at, found.product);
+    const fw_node *matmul = node_at(at, found.matmul);
     fw_dims scores = node_at(at, x)->shape;
-    fw_dims plain = product->shape;
-    fw_expr depth = node_at(at, product->operands[0])->shape.at[2];
+    fw_dims plain = matmul->shape;
+    fw_expr depth = node_at(at, matmul->operands[0])->shape.at[2];
     if (scores.rank < 2 || !fw_dims_equal(plain, node_at(at, left)->shape) ||
         !fw_dims_equal(fw_dims_range(scores, scores.rank - 2, scores.rank), fw_dims_range(plain, 1, 3)) ||
         !fw_expr_proves_le(graph->algebra, FW_ONE, depth) ||
@@ -129,8 +129,8 @@ fw_value fw_find_attention(const fw_rewriter *at, const fw_node *node) {
         return FW_NONE;
     }
     scores = scores.rank == 4 ? scores : fw_dims_insert(graph->algebra, plain, 0, FW_ONE);
-    fw_value operands[5] = {at->copies[product->operands[0]],
-                            fw_transpose(graph, at->copies[product->operands[1]], 1, 2), node->operands[1]};
+    fw_value operands[5] = {at->copies[matmul->operands[0]],
+                            fw_transpose(graph, at->copies[matmul->operands[1]], 1, 2), node->operands[1]};
     uint32_t count = 3;
     for (uint32_t n = 0; n < count; n++) {
         fw_dims own = fw_shape_of(graph, operands[n]);

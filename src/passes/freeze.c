@@ -78,11 +78,11 @@ static fw_value with_packed_weights(freezer *f, const fw_node *node) {
     }
     fw_value operands[] = {f->late[node->operands[0]], f->packs[weights],
                            node->operand_count > 2 ? f->late[node->operands[2]] : FW_NONE};
-    fw_node product = *node;
-    product.flags |= FW_PACKED_WEIGHTS;
-    product.operands = operands;
+    fw_node matmul = *node;
+    matmul.flags |= FW_PACKED_WEIGHTS;
+    matmul.operands = operands;
     f->result.rest->origin = node->origin;
-    return fw_build(f->result.rest, product);
+    return fw_build(f->result.rest, matmul);
 }
 
 static void copy_late(freezer *f, fw_value value) {
@@ -99,8 +99,8 @@ static void copy_late(freezer *f, fw_value value) {
 
 fw_frozen fw_freeze_graph(const fw_graph *graph, const bool *is_weight, const fw_settings *settings) {
     // So that weights are rounded once.
-    if (settings->allows_fp8 && fw_is_enabled(settings, "narrow_products")) {
-        graph = fw_rewrite(graph, fw_narrow_frozen_product, settings);
+    if (settings->allows_fp8 && fw_is_enabled(settings, "narrow_matmuls")) {
+        graph = fw_rewrite(graph, fw_narrow_frozen_matmul, settings);
     }
     fw_context *context = graph->context;
     uint32_t count = graph->nodes.count;

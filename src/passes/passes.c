@@ -1,3 +1,5 @@
+// The table of passes, in the order in which they run. Most go node by node: `fw_rewrite` copies the graph
+// and asks their function for a replacement of each node. The graphs in between live in a scratch context.
 #include "graph/text.h"
 #include "passes/rewrite.h"
 
@@ -16,7 +18,7 @@ static const struct {
     {"find_attention", FW_OP_MATMUL, UNLESS_DISABLED, fw_find_attention, NULL},
     {"decompose_routines", FW_OP_NONE, ALWAYS, NULL, fw_decompose_routines},
     {"chunk_logits", FW_OP_MATMUL, UNLESS_DISABLED, NULL, fw_chunk_logits},
-    {"narrow_products", FW_OP_MATMUL, FOR_FP8, fw_narrow_product, NULL},
+    {"narrow_matmuls", FW_OP_MATMUL, FOR_FP8, fw_narrow_matmul, NULL},
     {"split_reductions", FW_OP_REDUCE, UNLESS_DISABLED, fw_split_reduction, NULL},
     {"widen_sums", FW_OP_REDUCE, UNLESS_DISABLED, fw_widen_sum, NULL},
     {"decompose_matvec", FW_OP_MATMUL, UNLESS_DISABLED, fw_decompose_matvec, NULL},

@@ -11,7 +11,7 @@ typedef struct {
     const char *disabled;                    // Names of optimizations to leave out, separated by commas.
     bool verify;                             // Check each IR after each stage.
     bool tunes;                              // A target may time its choices at their first run.
-    bool allows_fp8;                         // For large products.
+    bool allows_fp8;                         // For large matmuls.
     bool is_deterministic;                   // No result may depend on the order in which threads run.
     fw_text *log;                            // If set, gets each stage's name, time and output.
 } fw_settings;

@@ -1,3 +1,5 @@
+// Copies a graph node by node, and lets a pass replace any node on the way. Each copy goes through the
+// builder, so it is simplified with whatever its operands have become, and dead nodes are left behind.
 #include "passes/rewrite.h"
 
 #include "graph/orders.h"

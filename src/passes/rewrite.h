@@ -36,20 +36,20 @@ void fw_copy_interface(fw_graph *out, const fw_graph *graph, const fw_value *cop
 // The live part of a graph, built and so simplified anew.
 fw_graph *fw_rewrite(const fw_graph *graph, fw_replacement *replace, const fw_settings *settings);
 
-fw_replacement fw_find_attention, fw_split_reduction, fw_widen_sum, fw_fuse_epilogue, fw_narrow_product,
-    fw_narrow_frozen_product, fw_order_scatter, fw_sort_scatter, fw_decompose_matvec;
+fw_replacement fw_find_attention, fw_split_reduction, fw_widen_sum, fw_fuse_epilogue, fw_narrow_matmul,
+    fw_narrow_frozen_matmul, fw_order_scatter, fw_sort_scatter, fw_decompose_matvec;
 
 // What `fw_sort_scatter` makes of a scatter that joins whole rows, whether or not that is quicker.
 fw_replacement fw_sort_rows;
 
 const fw_graph *fw_decompose_routines(const fw_graph *graph, const fw_settings *settings);
 
-// Marks each product that is too large to keep whole, and goes into a softmax: the logits of a vocabulary.
+// Marks each matmul that is too large to keep whole, and goes into a softmax: the logits of a vocabulary.
 bool *fw_find_logits(const fw_graph *graph);
 const fw_graph *fw_chunk_logits(const fw_graph *graph, const fw_settings *settings);
 
-// The same product, flagged so that `fw_find_logits` finds it with no softmax after it.
-fw_value fw_mark_logits(fw_graph *graph, fw_value product);
+// The same matmul, flagged so that `fw_find_logits` finds it with no softmax after it.
+fw_value fw_mark_logits(fw_graph *graph, fw_value matmul);
 
 // The x of which a value is GELU in its form with tanh, or FW_NONE. If `users` are given, nothing else reads
 // x, or what lies between.

@@ -1,3 +1,5 @@
+// From a graph to a program: it finds the target of each device, runs the passes, makes the plan, and has
+// each target compile its share of that.
 #include "runtime/compiled.h"
 
 static uint32_t count_quantized(const fw_graph *graph) {

@@ -1,4 +1,6 @@
-// Cuts a matmul into blocks for the workers. Each element is summed by one of them, in a fixed order.
+// Cuts a matmul into blocks for the workers. Each element is summed by one of them, in a fixed order. A
+// worker that has finished a block runs the epilogue's kernel on it, through the hook, while it is still in
+// cache.
 #include "cpu/routines/simd.h"
 
 enum { STREAMED_COLUMNS = 4096 };
@@ -26,7 +28,7 @@ static fw_matrix matrix_at(const fw_array *array, int64_t batch, int64_t row, in
                        .column_stride = strides[2]};
 }
 
-static fw_matrix right_factor(const matmul *m, int64_t batch, int64_t column) {
+static fw_matrix right_operand(const matmul *m, int64_t batch, int64_t column) {
     if (!m->codes) {
         return m->flags & FW_PACKED_WEIGHTS ? fw_packed_matrix(m->b, 0, column)
                                             : matrix_at(m->b, batch, 0, column);
@@ -79,7 +81,7 @@ static void run_block(void *state, int64_t task, int worker) {
     const void *bias = m->bias ? fw_element(m->bias, at.column) : NULL;
     fw_product product = {
         .a = matrix_at(m->a, at.batch, at.row, 0),
-        .b = right_factor(m, at.batch, at.column),
+        .b = right_operand(m, at.batch, at.column),
         .rows = FW_MIN(m->blocks.rows, sizes[1] - at.row),
         .depth = m->a->sizes[2],
         .columns = FW_MIN(m->blocks.columns, sizes[2] - at.column),
@@ -130,7 +132,7 @@ fw_blocks fw_cut_blocks(int64_t batch, int64_t rows, int64_t columns, int64_t wi
     return blocks;
 }
 
-// A worker's tasks are neighbours, so they are numbered to split the larger factor among the workers.
+// A worker's tasks are neighbours, so they are numbered to split the larger operand among the workers.
 fw_block_start fw_find_block(const fw_blocks *blocks, int64_t task) {
     int64_t count = blocks->row_count * blocks->column_count;
     int64_t number = task % count;

@@ -1,21 +1,21 @@
 // x = matmul(a, b, terms..) {tf32} {backward} {logits} {gelu} {packed} {times SCALE} : TYPE
 //
 // [B, M, K] by [B, K, N], times `scale` unless that is 0, plus a bias [N], plus an addend [B, M, N], in one
-// float type. Terms need K > 0. Factors of u8 hold FP8. graph/matmul_group.h tells how all but a bias get
-// there.
+// float type, and then GELU if it has that flag. A bias or an addend needs K > 0. Operands of u8 hold FP8.
+// graph/matmul_group.h tells how all but a bias get there.
 #include "graph/routines/matmul.h"
 
 #include "graph/routine.h"
 
 #include <math.h>
 
-enum { UNPACKED_ROWS = 2 }; // A product with so few is bound by memory, however its weights lie.
+enum { UNPACKED_ROWS = 2 }; // A matmul with so few is bound by memory, however its weights lie.
 
 fw_value fw_matmul(fw_graph *graph, fw_value a, fw_value b, fw_value bias, uint32_t flags) {
     fw_dims left = fw_shape_of(graph, a);
     fw_dims right = fw_shape_of(graph, b);
     if (left.at[0] != right.at[0] || left.at[2] != right.at[1]) {
-        fw_fail(graph->context, FW_ERROR_UNSUPPORTED, "the sizes of its factors do not provably agree");
+        fw_fail(graph->context, FW_ERROR_UNSUPPORTED, "the sizes of its operands do not provably agree");
     }
     fw_value operands[] = {a, b, bias};
     return fw_build(graph, (fw_node){.op = FW_OP_MATMUL,
@@ -34,18 +34,18 @@ static void verify(const fw_verifier *check) {
                "it needs floats in three dimensions");
     const fw_expr *size = node->shape.at;
     fw_expr depth = fw_operand(check, 0)->shape.at[2];
-    fw_dtype factors = fw_operand(check, 0)->dtype == FW_U8 ? FW_U8 : node->dtype;
-    fw_require_tensor(check, fw_operand(check, 0), factors, FW_DIMS(size[0], size[1], depth));
-    fw_require_tensor(check, fw_operand(check, 1), factors, FW_DIMS(size[0], depth, size[2]));
+    fw_dtype dtype = fw_operand(check, 0)->dtype == FW_U8 ? FW_U8 : node->dtype;
+    fw_require_tensor(check, fw_operand(check, 0), dtype, FW_DIMS(size[0], size[1], depth));
+    fw_require_tensor(check, fw_operand(check, 1), dtype, FW_DIMS(size[0], depth, size[2]));
     for (uint32_t i = 2; i < node->operand_count; i++) {
         bool is_bias = i == 2 && (node->operand_count == 4 || fw_operand(check, i)->shape.rank == 1);
         fw_require_tensor(check, fw_operand(check, i), node->dtype, is_bias ? FW_DIMS(size[2]) : node->shape);
     }
 }
 
-static double factor_at(const fw_dense *factor, int64_t position) {
-    fw_scalar value = fw_dense_load(factor, position);
-    return factor->dtype == FW_U8 ? fw_e4m3_to_float((uint8_t)value.integer) : value.real;
+static double element_of(const fw_dense *operand, int64_t position) {
+    fw_scalar value = fw_dense_load(operand, position);
+    return operand->dtype == FW_U8 ? fw_e4m3_to_float((uint8_t)value.integer) : value.real;
 }
 
 static fw_scalar matmul_element(const fw_evaluation *at, int64_t position) {
@@ -56,8 +56,8 @@ static fw_scalar matmul_element(const fw_evaluation *at, int64_t position) {
     int64_t column = position % columns;
     double sum = 0;
     for (int64_t k = 0; k < depth; k++) {
-        sum += factor_at(fw_dense_operand(at, 0), row * depth + k) *
-               factor_at(fw_dense_operand(at, 1), (row / rows * depth + k) * columns + column);
+        sum += element_of(fw_dense_operand(at, 0), row * depth + k) *
+               element_of(fw_dense_operand(at, 1), (row / rows * depth + k) * columns + column);
     }
     sum *= at->node->scale != 0 ? at->node->scale : 1;
     for (uint32_t i = 2; i < at->node->operand_count; i++) {
@@ -82,7 +82,7 @@ static bool has_lines(fw_algebra *algebra, fw_dims shape, fw_dims strides, int o
            (shape.at[outer] == FW_ONE || fw_expr_proves_le(algebra, shape.at[inner], strides.at[outer]));
 }
 
-// A factor may lie by rows or by columns, and the batch may have any stride. Factors in FP8 both run along
+// An operand may lie by rows or by columns, and the batch may have any stride. Operands in FP8 both run along
 // the depth.
 static bool allows_strides(const fw_graph *graph, const fw_node *node, uint32_t tensor, fw_dims strides) {
     fw_dims shape = fw_tensor_shape(graph, node, tensor);

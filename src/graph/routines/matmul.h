@@ -5,9 +5,9 @@
 #include "graph/routines/pack.h"
 
 enum {
-    FW_MATMUL_TF32 = 1, // Its f32 factors may be rounded to TensorFloat-32.
+    FW_MATMUL_TF32 = 1, // Its f32 operands may be rounded to TensorFloat-32.
 
-    // A product of the backward half is never merged with its twin in the forward half, since a checkpoint
+    // A matmul of the backward half is never merged with its twin in the forward half, since a checkpoint
     // that repeats one means that it should not be saved.
     FW_MATMUL_BACKWARD = 2,
     FW_MATMUL_GELU = 16,

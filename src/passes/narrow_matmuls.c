@@ -1,9 +1,9 @@
 // Multiplies large matrices in FP8, with a scale for each row of the left one and each column of the right
-// one. The scales are applied afterwards, by whatever kernel reads the product.
+// one. The scales are applied afterwards, by whatever kernel reads the matmul.
 #include "graph/routines/matmul.h"
 #include "passes/rewrite.h"
 
-// With fewer rows than ROWS_FOR_LIVE_WEIGHTS, rounding the right factor takes longer than it saves.
+// With fewer rows than ROWS_FOR_LIVE_WEIGHTS, rounding the right operand takes longer than it saves.
 enum { SHORTEST_SIDE = 512, ROWS_FOR_LIVE_WEIGHTS = 1024, MULTIPLE = 16 };
 
 // The pieces of a concatenation along the last dimension, from its end. Any other value is one piece.
@@ -108,15 +108,15 @@ static fw_value narrow(const fw_rewriter *at, const fw_node *node, int64_t fewes
         }
     }
     fw_value scales[2];
-    fw_value factors[] = {encode_rows(graph, node->operands[0], &scales[0]),
-                          encode_rows(graph, fw_transpose(graph, node->operands[1], 1, 2), &scales[1])};
-    factors[1] = fw_transpose(graph, factors[1], 1, 2);
+    fw_value operands[] = {encode_rows(graph, node->operands[0], &scales[0]),
+                           encode_rows(graph, fw_transpose(graph, node->operands[1], 1, 2), &scales[1])};
+    operands[1] = fw_transpose(graph, operands[1], 1, 2);
     fw_value sum = fw_widen(graph, fw_build(graph, (fw_node){.op = FW_OP_MATMUL,
                                                              .dtype = FW_BF16,
                                                              .device = node->device,
                                                              .shape = node->shape,
                                                              .operand_count = 2,
-                                                             .operands = factors}));
+                                                             .operands = operands}));
     sum = fw_binary(graph, FW_OP_MUL, fw_binary(graph, FW_OP_MUL, sum, scales[0]),
                     fw_transpose(graph, scales[1], 1, 2));
     if (node->operand_count > 2) {
@@ -125,10 +125,10 @@ static fw_value narrow(const fw_rewriter *at, const fw_node *node, int64_t fewes
     return fw_narrow(graph, sum, node->dtype);
 }
 
-fw_value fw_narrow_product(const fw_rewriter *at, const fw_node *node) {
+fw_value fw_narrow_matmul(const fw_rewriter *at, const fw_node *node) {
     return narrow(at, node, ROWS_FOR_LIVE_WEIGHTS);
 }
 
-fw_value fw_narrow_frozen_product(const fw_rewriter *at, const fw_node *node) {
+fw_value fw_narrow_frozen_matmul(const fw_rewriter *at, const fw_node *node) {
     return narrow(at, node, SHORTEST_SIDE);
 }
