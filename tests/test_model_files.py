@@ -92,6 +92,21 @@ def test_a_file_that_is_written_by_the_specification_stays_inside_its_buffers(tm
         assert cause in refusal_of(written_by_the_specification(*parts), path)
 
 
+def test_a_file_holds_no_epilogue_but_a_bias(tmp_path):
+    """Each target makes its own groups when it loads a file, and could not run another's."""
+
+    def file_with(matmul):
+        graph = "x = input 0 : f32[1, 2, 2]\nb = input 1 : f32[2]\n"
+        graph += f"m = {matmul} : f32[1, 2, 2]\np = pin(m)\noutput p\n"
+        return written_by_the_specification(graph, 'input "x"\ninput "b"\noutput "o"\n')
+
+    (path := tmp_path / "model.fw").write_bytes(file_with("matmul(x, x, b)"))
+    x, bias = numpy.ones((1, 2, 2), "f4"), numpy.array([1, 2], "f4")
+    assert fatwood.load(path)(x, bias).tolist() == [[[3, 4], [3, 4]]]
+    for fused in ("matmul(x, x) gelu", "matmul(x, x) times 2", "matmul(x, x, x)", "matmul(x, x, b, x)"):
+        assert "does not allow" in refusal_of(file_with(fused), path)
+
+
 @pytest.mark.parametrize("version", [1, 2, 3])
 @pytest.mark.parametrize(("order", "ending"), [("C", "<"), ("F", "<"), ("C", ">"), ("F", ">")])
 def test_the_runner_reads_arrays_as_numpy_writes_them(version, order, ending, tmp_path):
