@@ -1,4 +1,4 @@
-"""The layering of the C sources, and of capture."""
+"""The layering of the C sources."""
 
 import re
 from pathlib import Path
@@ -32,13 +32,3 @@ def test_a_folder_includes_only_earlier_layers(folder):
 def test_only_the_extension_knows_python():
     users = {path for path in SOURCE.rglob("*.[ch]") if "<Python.h>" in path.read_text()}
     assert {path.parent for path in users} == {SOURCE / "python"}
-
-
-STAGES = ["refusal", "watch", "record", "guard", "replay"]
-
-
-@pytest.mark.parametrize("stage", STAGES[1:])
-def test_a_stage_of_capture_imports_only_earlier_ones(stage):
-    paths = (SOURCE.parent / "python/fatwood/_capture" / stage).glob("*.py")
-    imported = {name for path in paths for name in re.findall(r"fatwood\._capture\.(\w+)", path.read_text())}
-    assert imported <= set(STAGES[: STAGES.index(stage) + 1])

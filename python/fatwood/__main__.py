@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fatwood._core import UnavailableError
 from fatwood._inspect import doctor
-from fatwood._inspect.report import counted
+from fatwood._inspect.figures import counted
 from fatwood._system import cache
 from fatwood._system.supported import require_torch
 

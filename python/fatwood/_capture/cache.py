@@ -24,7 +24,6 @@ from fatwood._capture.replay.replay import Replay
 from fatwood._capture.scope import thread
 from fatwood._capture.watch.kinds import Kind, anatomy_of
 from fatwood._capture.watch.monitor import call_for_the_user, can_watch
-from fatwood._capture.wrappers import twin_of
 from fatwood._diagnostics import journal, uncompiled
 from fatwood._options import Options
 from fatwood._pytorch import distributed, eager
@@ -60,15 +59,15 @@ def forget_all() -> None:
 class Family:
     """What one use of `fatwood.compile` shares with the modules that it falls back to."""
 
-    def __init__(self, options: Options, *, strict: bool) -> None:
-        self.options, self.strict = options, strict
+    def __init__(self, options: Options, wrap_module: Callable[[Any, "Cache"], Any], *, strict: bool) -> None:
+        self.options, self.strict, self._wrap_module = options, strict, wrap_module
         self.warner = uncompiled.Warner("Fatwood runs calls as Python.")
         self._modules = WeakIdKeyDictionary()
 
     def call_module(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
         cache = self._modules.get(module) or self._modules.setdefault(module, Cache(self))
         if distributed.is_sharded(module):  # Its hooks must run as Python, around a compiled `forward`.
-            return scope.plain_module_call(twin_of(module, cache), *args, **kwargs)
+            return scope.plain_module_call(self._wrap_module(module, cache), *args, **kwargs)
         return cache.call(types.MethodType(scope.plain_module_call, module), args, kwargs)
 
 

@@ -1,17 +1,15 @@
-"""What `fatwood.compile` returns."""
+"""What `fatwood.compile` returns. Pickles name `_rewrap` and this file, so neither may move."""
 
 import functools
 import types
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from fatwood._capture.cache import Cache, Family
 from fatwood._options import Options
-
-if TYPE_CHECKING:
-    from fatwood._capture.cache import Cache
 
 TWIN_SLOTS = ("_fatwood_original", "_fatwood_cache")
 
@@ -23,7 +21,7 @@ class CompiledFunction:
 
     __slots__ = ("__dict__", "__weakref__", "_fatwood_cache")
 
-    def __init__(self, function: Callable[..., Any], cache: "Cache") -> None:
+    def __init__(self, function: Callable[..., Any], cache: Cache) -> None:
         self.__wrapped__, self._fatwood_cache = function, cache
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -122,7 +120,7 @@ def _twin_class(kind: Any) -> Any:
     return made
 
 
-def twin_of(module: Any, cache: "Cache") -> Any:
+def twin_of(module: Any, cache: Cache) -> Any:
     """A module of the same class, in effect, with the very same attributes and a compiled `forward`."""
     original = getattr(module, "_fatwood_original", module)
     twin: Any = object.__new__(_twin_class(type(original)))
@@ -138,9 +136,7 @@ def _rewrap(target: Any, options: Options, strict: bool) -> Any:
 def wrap(target: Any, *, options: Options, strict: bool) -> Any:
     if not callable(target) or isinstance(target, type):
         raise TypeError(f"fatwood.compile takes a function, a module or a bound method, not {target!r}")
-    from fatwood._capture.cache import Cache, Family  # It makes twins too.
-
-    cache = Cache(Family(options, strict=strict))
+    cache = Cache(Family(options, twin_of, strict=strict))
     if isinstance(target, torch.nn.Module):
         return twin_of(target, cache)
     return functools.update_wrapper(CompiledFunction(target, cache), target, updated=())

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fatwood._diagnostics.stats import totals
+from fatwood._pytorch import eager
 
 REMEDY = (
     "Dynamo has not captured the 4-bit layers inside this model's gradient checkpoints, so they run through"
@@ -26,7 +27,7 @@ def _outermost_module() -> torch.nn.Module | None:
     while frame:
         found = (
             frame.f_locals["self"]
-            if frame.f_code.co_name == "_call_impl" and frame.f_globals is vars(torch.nn.modules.module)
+            if frame.f_code.co_name == eager.MODULE_CALL and frame.f_globals is vars(torch.nn.modules.module)
             else found
         )
         frame = frame.f_back

@@ -14,7 +14,7 @@ from fatwood._options import Options
 from fatwood._pytorch import aot
 from fatwood._pytorch.values import flatten
 from fatwood._run.compiler import Compiled
-from fatwood._verify import compile_verified
+from fatwood._verify.first_run import compile_verified
 
 
 class Stages:

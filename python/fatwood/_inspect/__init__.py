@@ -1,1 +1,1 @@
-"""What Fatwood has done, told to people: reports, profiles and logs."""
+"""What Fatwood has done and can do here, told to people: `fatwood.explain` and `fatwood doctor`."""

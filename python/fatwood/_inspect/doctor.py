@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-import fatwood
 from fatwood import _core
+from fatwood._options import Options
 from fatwood._system import cache
 from fatwood._system.supported import require_torch
 
@@ -55,12 +55,14 @@ def _versions() -> Iterator[Finding]:
 def _trial(device: str) -> Finding:
     import torch
 
+    from fatwood._capture.wrappers import wrap
+
     def function(x: torch.Tensor) -> torch.Tensor:
         return (x @ x.T).tanh().sum(1)
 
     try:
         x = torch.linspace(-1, 1, 64 * 64, device=device, dtype=torch.float32).view(64, 64) / 4
-        compiled = fatwood.compile(function, strict=True, fallback=False)
+        compiled = wrap(function, options=Options(fallback=False), strict=True)
         compiled(x)
         torch.testing.assert_close(compiled(x), function(x), rtol=1e-2, atol=1e-2)
     except Exception as error:

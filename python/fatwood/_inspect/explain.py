@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 
-import fatwood
 from fatwood import _core, _pytorch
 from fatwood._bridge.encoding import DEVICES
-from fatwood._capture.wrappers import is_compiled
+from fatwood._capture.wrappers import is_compiled, wrap
 from fatwood._diagnostics import journal
 from fatwood._diagnostics.stats import totals
 from fatwood._inspect import limits
-from fatwood._inspect.report import Graph, Report, Row
+from fatwood._inspect.figures import Graph, Row
+from fatwood._inspect.report import Report
+from fatwood._options import read_options
 from fatwood._run.plans import Plan
 
 CALLS = 4  # A first call may do what no later one does, the next is recorded, and the third warms up.
@@ -75,9 +76,8 @@ def report_on(title: str, work: Callable[[], object]) -> Report:
 
 
 def explain_call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Report:
-    compiled = (
-        target if is_compiled(target) or _pytorch.is_wrapped_by_dynamo(target) else fatwood.compile(target)
-    )
+    is_wrapped = is_compiled(target) or _pytorch.is_wrapped_by_dynamo(target)
+    compiled = target if is_wrapped else wrap(target, options=read_options(None, None), strict=False)
     original = _pytorch.unwrapped_module(target)
 
     def call_repeatedly() -> None:

@@ -4,8 +4,9 @@ import itertools
 from importlib import resources
 from xml.etree.ElementTree import Element, SubElement, tostring
 
+from fatwood._diagnostics.journal import Event
+from fatwood._inspect.figures import Graph, Row, in_bytes, in_seconds, split_line
 from fatwood._inspect.remedies import remedy_for
-from fatwood._inspect.report import Graph, Report, Row, in_bytes, in_seconds, split_line
 from fatwood._run.plans import Buffer, Plan
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -40,10 +41,10 @@ def _add_line(cell: Element, line: str, note: str = "") -> None:
     _add(holder, "span", note, "faint")
 
 
-def _add_events(body: Element, report: Report) -> None:
+def _add_events(body: Element, events: dict[Event, int]) -> None:
     _add(body, "h2", "Fallbacks, breaks and recompiles")
     table = _table(body, "events", "What", "In", "Cause and line", "Remedy")
-    for event, count in report.events.items():
+    for event, count in events.items():
         row = _add(table, "tr")
         _add(
             _add(row, "td"), "span", event.kind.value + f" ({count})" * (count > 1), f"tag {event.kind.value}"
@@ -133,19 +134,19 @@ def _add_graph(body: Element, graph: Graph) -> None:
         _add(details, "pre", kernel.code)
 
 
-def page_of(report: Report) -> str:
+def page_of(title: str, headline: str, machine: str, events: dict[Event, int], graphs: list[Graph]) -> str:
     page = Element("html", lang="en")
     head, body = _add(page, "head"), _add(page, "body")
     _add(head, "meta", charset="utf-8")
     _add(head, "meta", content=POLICY).set("http-equiv", "Content-Security-Policy")
     _add(head, "meta", name="viewport", content="width=device-width")
-    _add(head, "title", f"Fatwood: {report.title}")
+    _add(head, "title", f"Fatwood: {title}")
     _add(head, "style", resources.files(__package__).joinpath("page.css").read_text())
-    _add(body, "h1", report.title)
-    _add(body, "p", report.headline, "headline")
-    _add(body, "p", f"{report.machine} {LIMITS}", "faint")
-    if report.events:
-        _add_events(body, report)
-    for graph in report.graphs:
+    _add(body, "h1", title)
+    _add(body, "p", headline, "headline")
+    _add(body, "p", f"{machine} {LIMITS}", "faint")
+    if events:
+        _add_events(body, events)
+    for graph in graphs:
         _add_graph(body, graph)
     return "<!doctype html>\n" + tostring(page, encoding="unicode", method="html")

@@ -1,7 +1,8 @@
-"""Every use of PyTorch's private names, and every difference between its versions.
+"""Every use of PyTorch's private modules and attributes, and every difference between its versions.
 
-This file has what both front ends need. `aot` serves `torch.compile`, and `eager` and `fakes` serve
-`fatwood.compile`. They are apart because Dynamo and SymPy take seconds to import.
+This file and `values` have what both front ends need. `dynamo` and `aot` serve `torch.compile`, `eager` and
+`fakes` serve `fatwood.compile`, and `exported` serves `fatwood.export`. They are apart because Dynamo and
+SymPy take seconds to import.
 """
 
 import functools

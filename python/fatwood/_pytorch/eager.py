@@ -39,6 +39,9 @@ MODULE_CONTAINERS = frozenset(
 # The method that runs a module's hooks and its `forward`.
 MODULE_CALL = "_call_impl"
 
+# The global of `torch` that lists the modules which it imports when they are first asked for.
+LAZY_MODULES = "_lazy_modules"
+
 # The methods and attributes of tensors that hand out memory, or depend on more than values and layout.
 RAW_ACCESS = """
     __array__ __cuda_array_interface__ __deepcopy__ __dlpack__ __format__ __reduce_ex__ __repr__ _cdata

@@ -22,7 +22,7 @@ from fatwood._options import Options
 from fatwood._pytorch import eager
 from fatwood._run.compiler import Compiled, compile_graph
 from fatwood._run.program import Program
-from fatwood._verify import compile_verified
+from fatwood._verify.first_run import compile_verified
 
 CHANGED_LATE = "has a backward function that reads state which is changed after the forward pass"
 

@@ -71,7 +71,7 @@ def is_left_to_library(namespace: dict[str, Any], name: str, value: Any) -> bool
     """PyTorch gains some modules and operators when they are asked for, and its private registries grow."""
     if value is Absent:
         return is_library(namespace) and (
-            name in namespace.get("_lazy_modules", ()) or module_of(namespace).startswith("torch.ops")
+            name in namespace.get(eager.LAZY_MODULES, ()) or module_of(namespace).startswith("torch.ops")
         )
     is_a_registry = anatomy_of(type(value)).kind in (*CONTAINERS, Kind.OBJECT, Kind.OPAQUE)
     return is_a_registry and is_private_to_torch(module_of(namespace))
