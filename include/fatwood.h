@@ -26,18 +26,18 @@ extern "C" {
 #endif
 
 typedef enum {
-    FW_OK,
-    FW_ERROR_MEMORY,
-    FW_ERROR_INVALID,     // A file or an argument is malformed.
-    FW_ERROR_UNSUPPORTED, // Such as a newer version of the format, or an operator with no lowering.
-    FW_ERROR_LIMIT,       // The input is past a stated limit.
-    FW_ERROR_UNAVAILABLE, // This machine lacks an encoder, executable memory or a CUDA library.
-    FW_ERROR_INDEX,       // A tensor held an index that is out of range.
-    FW_ERROR_VALUE,       // A tensor held another value that its operator refuses.
-    FW_ERROR_DEVICE,      // The driver or a device library failed.
-    FW_ERROR_HOST,        // A callback failed, and its owner knows why.
-    FW_ERROR_INTERNAL,
-    FW_ERROR_FILE, // A file could not be read or written.
+    FW_OK = 0,
+    FW_ERROR_MEMORY = 1,
+    FW_ERROR_INVALID = 2,     // A file or an argument is malformed.
+    FW_ERROR_UNSUPPORTED = 3, // Such as a newer version of the format, or an operator with no lowering.
+    FW_ERROR_LIMIT = 4,       // The input is past a stated limit.
+    FW_ERROR_UNAVAILABLE = 5, // This machine lacks an encoder, executable memory or a CUDA library.
+    FW_ERROR_INDEX = 6,       // A tensor held an index that is out of range.
+    FW_ERROR_VALUE = 7,       // A tensor held another value that its operator refuses.
+    FW_ERROR_DEVICE = 8,      // The driver or a device library failed.
+    FW_ERROR_HOST = 9,        // A callback failed, and its owner knows why.
+    FW_ERROR_INTERNAL = 10,
+    FW_ERROR_FILE = 11, // A file could not be read or written.
 } fw_status;
 
 typedef struct {
@@ -47,16 +47,16 @@ typedef struct {
 
 // A bool is one byte, 0 or 1. No model takes or gives bfloat16: its inputs and outputs are float32 instead.
 typedef enum {
-    FW_TYPE_BOOL,
-    FW_TYPE_U8,
-    FW_TYPE_I8,
-    FW_TYPE_I16,
-    FW_TYPE_I32,
-    FW_TYPE_I64,
-    FW_TYPE_F16,
-    FW_TYPE_BF16,
-    FW_TYPE_F32,
-    FW_TYPE_F64,
+    FW_TYPE_BOOL = 0,
+    FW_TYPE_U8 = 1,
+    FW_TYPE_I8 = 2,
+    FW_TYPE_I16 = 3,
+    FW_TYPE_I32 = 4,
+    FW_TYPE_I64 = 5,
+    FW_TYPE_F16 = 6,
+    FW_TYPE_BF16 = 7,
+    FW_TYPE_F32 = 8,
+    FW_TYPE_F64 = 9,
 } fw_type;
 
 FW_PUBLIC const char *fw_type_name(fw_type type); // As NumPy has it.

@@ -9,7 +9,10 @@
 
 enum { MAGIC_BYTES = 6, LONGEST_HEADER = 1 << 20, HEADER_ALIGNMENT = 64 };
 
-static const char *const codes[] = {"b1", "u1", "i1", "i2", "i4", "i8", "f2", "", "f4", "f8"};
+static const char *const codes[] = {[FW_TYPE_BOOL] = "b1", [FW_TYPE_U8] = "u1",  [FW_TYPE_I8] = "i1",
+                                    [FW_TYPE_I16] = "i2",  [FW_TYPE_I32] = "i4", [FW_TYPE_I64] = "i8",
+                                    [FW_TYPE_F16] = "f2",  [FW_TYPE_BF16] = "",  [FW_TYPE_F32] = "f4",
+                                    [FW_TYPE_F64] = "f8"};
 
 size_t npy_element_count(const fw_ndarray *array) {
     size_t count = 1;

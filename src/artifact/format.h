@@ -13,7 +13,9 @@ enum { FW_MOST_TEXT_BYTES = 64 << 20, FW_MOST_SYMBOLS = 256 };
 
 #define FW_MOST_ELEMENTS (INT64_C(1) << 40)
 
-typedef enum { FW_SECTION_GRAPH, FW_SECTION_INTERFACE, FW_SECTION_DATA, FW_SECTION_COUNT } fw_section;
+// Their positions in the file.
+typedef enum { FW_SECTION_GRAPH = 0, FW_SECTION_INTERFACE = 1, FW_SECTION_DATA = 2 } fw_section;
+enum { FW_SECTION_COUNT = 3 };
 
 typedef struct {
     char magic[8];

@@ -52,7 +52,7 @@ static bool is_allowed(const fw_graph *graph, const fw_node *node) {
     case FW_OP_TRANSFER:
     case FW_OP_ROUGH_TANH:
     case FW_OP_E4M3: return false;
-    case FW_OP_CHECK: return node->fault <= FW_FAULT_VALUE && !(node->fault & (node->fault - 1));
+    case FW_OP_CHECK: return !(node->fault & ~FW_ANY_FAULT) && !(node->fault & (node->fault - 1));
     case FW_OP_CALL: {
         const fw_call *call = &graph->calls.at[node->call];
         return call->id == FW_SEED_CALL && !node->operand_count && !call->sizes.count &&

@@ -3,16 +3,19 @@
 #include "artifact/model.h"
 #include "base/text.h"
 
-_Static_assert((int)FW_TYPE_F64 == (int)FW_F64 && (int)FW_MOST_DIMENSIONS == (int)FW_MAX_RANK, "they agree");
+_Static_assert((int)FW_MOST_DIMENSIONS == (int)FW_MAX_RANK, "they agree");
 
 const char *fw_type_name(fw_type type) {
-    static const char *const names[] = {"bool",  "uint8",   "int8",     "int16",   "int32",
-                                        "int64", "float16", "bfloat16", "float32", "float64"};
+    static const char *const names[] = {[FW_TYPE_BOOL] = "bool",   [FW_TYPE_U8] = "uint8",
+                                        [FW_TYPE_I8] = "int8",     [FW_TYPE_I16] = "int16",
+                                        [FW_TYPE_I32] = "int32",   [FW_TYPE_I64] = "int64",
+                                        [FW_TYPE_F16] = "float16", [FW_TYPE_BF16] = "bfloat16",
+                                        [FW_TYPE_F32] = "float32", [FW_TYPE_F64] = "float64"};
     return (size_t)type < FW_COUNT(names) ? names[type] : "an unknown type";
 }
 
 size_t fw_type_bytes(fw_type type) {
-    return (size_t)type <= FW_TYPE_F64 ? (size_t)fw_dtype_bytes((fw_dtype)type) : 0;
+    return (size_t)type < FW_ELEMENT_TYPES ? (size_t)fw_dtype_bytes((fw_dtype)type) : 0;
 }
 
 static fw_port port_of(const fw_graph *graph, const char *name, const fw_node *node) {

@@ -34,7 +34,8 @@ static const char *text_of(fw_context *context, fw_bytes section) {
 }
 
 fw_artifact fw_artifact_read(fw_context *context, fw_bytes file, const fw_pool *pool) {
-    static const char *const names[] = {"graph", "interface", "weights"};
+    static const char *const names[] = {
+        [FW_SECTION_GRAPH] = "graph", [FW_SECTION_INTERFACE] = "interface", [FW_SECTION_DATA] = "weights"};
     fw_header header = read_header(context, file);
     size_t starts[FW_SECTION_COUNT];
     size_t end = sizeof header;

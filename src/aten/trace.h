@@ -21,7 +21,7 @@ typedef struct {
 } fw_meta;
 
 typedef enum {
-    FW_ARG_NONE,
+    FW_ARG_NONE = 0,
     FW_ARG_BOOL,   // `integer`
     FW_ARG_INT,    // `integer`
     FW_ARG_SIZE,   // `size`: an integer that is symbolic

@@ -6,8 +6,8 @@ static const struct {
     const char *name;
     int bytes;
     fw_dtype held_in;
-} dtypes[] = {
-#define X(id, name, bytes, held_in) {name, bytes, FW_##held_in},
+} dtypes[FW_DTYPE_COUNT] = {
+#define X(id, name, bytes, held_in) [FW_##id] = {name, bytes, FW_##held_in},
     FW_DTYPES(X)
 #undef X
 };

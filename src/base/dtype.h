@@ -2,6 +2,7 @@
 #ifndef FW_BASE_DTYPE_H
 #define FW_BASE_DTYPE_H
 
+#include <fatwood.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -21,11 +22,16 @@
     X(F64, "f64", 8, F64)    \
     X(OPAQUE, "opaque", 0, OPAQUE)
 
+// The element types have the numbers that fatwood.h gives them, which run from 0, so a cast converts between
+// `fw_dtype` and `fw_type`.
+#define FW_ELEMENT_TYPES 10
+#define FW_TYPE_OPAQUE FW_ELEMENT_TYPES
+#define FW_DTYPE_COUNT (FW_ELEMENT_TYPES + 1)
+
 typedef enum {
-#define X(id, ...) FW_##id,
+#define X(id, ...) FW_##id = FW_TYPE_##id,
     FW_DTYPES(X)
 #undef X
-        FW_DTYPE_COUNT
 } fw_dtype;
 
 const char *fw_dtype_name(fw_dtype dtype);
@@ -35,7 +41,7 @@ int fw_dtype_bytes(fw_dtype dtype);
 fw_dtype fw_dtype_register(fw_dtype dtype);
 
 static inline bool fw_is_float(fw_dtype dtype) {
-    return dtype >= FW_F16 && dtype <= FW_F64;
+    return dtype == FW_F16 || dtype == FW_BF16 || dtype == FW_F32 || dtype == FW_F64;
 }
 
 static inline bool fw_is_half(fw_dtype dtype) {
@@ -43,7 +49,7 @@ static inline bool fw_is_half(fw_dtype dtype) {
 }
 
 static inline bool fw_is_integer(fw_dtype dtype) {
-    return dtype >= FW_U8 && dtype <= FW_I64;
+    return dtype == FW_U8 || dtype == FW_I8 || dtype == FW_I16 || dtype == FW_I32 || dtype == FW_I64;
 }
 
 // The CPU is 0, and CUDA device n is 1 + n.

@@ -8,10 +8,10 @@
 // Each has a destination `d`, and operands `x`, `y` and `z`. Only the last operand may be memory, or else the
 // destination of a store. The destination may be the register of any operand.
 typedef enum {
-    FW_DO_LABEL, // It has no code.
+    FW_DO_LABEL = 0, // It has no code, so in a table of primitives it stands for none.
 
     // A function takes the frame and the constants, and `call` passes the frame to the function that memory
-    // points to. That may change every vector register, and every general one from FW_SCRATCH_A on.
+    // points to. That may change every vector register, the scratch registers and the streams.
     FW_DO_ENTER,
     FW_DO_LEAVE,
     FW_DO_CALL,
@@ -128,17 +128,47 @@ enum {
     FW_SCRATCH_A,
     FW_SCRATCH_B,
     FW_SCRATCH_C,
-    FW_FIRST_STREAM
+    FW_FIRST_STREAM // How many those are. The streams follow.
 };
 enum { FW_STREAMS = 8, FW_GENERAL_REGISTERS = FW_FIRST_STREAM + FW_STREAMS };
 enum { FW_MOST_VECTOR_REGISTERS = 32, FW_LONGEST_ACTION = 64 };
 
 static inline bool fw_is_on_vectors(fw_primitive primitive) {
-    return primitive >= FW_DO_MOVE;
+    switch (primitive) {
+    case FW_DO_LABEL:
+    case FW_DO_ENTER:
+    case FW_DO_LEAVE:
+    case FW_DO_CALL:
+    case FW_DO_JUMP_IF_LESS:
+    case FW_DO_JUMP_UNLESS_LESS:
+    case FW_DO_JUMP_UNLESS_GREATER:
+    case FW_DO_LOAD_1:
+    case FW_DO_LOAD_2:
+    case FW_DO_LOAD_4:
+    case FW_DO_LOAD_8:
+    case FW_DO_STORE_1:
+    case FW_DO_STORE_2:
+    case FW_DO_STORE_4:
+    case FW_DO_STORE_8:
+    case FW_DO_SET_NUMBER:
+    case FW_DO_ADD_NUMBER:
+    case FW_DO_COMPARE_NUMBER:
+    case FW_DO_COMPARE:
+    case FW_DO_ADDRESS:
+    case FW_DO_SUM:
+    case FW_DO_DIFFERENCE:
+    case FW_DO_PRODUCT:
+    case FW_DO_LESSER:
+    case FW_DO_GREATER:
+    case FW_DO_QUOTIENT:
+    case FW_DO_REMAINDER: return false;
+    default: return true;
+    }
 }
 
 static inline bool fw_is_jump(fw_primitive primitive) {
-    return primitive >= FW_DO_JUMP_IF_LESS && primitive <= FW_DO_JUMP_UNLESS_GREATER;
+    return primitive == FW_DO_JUMP_IF_LESS || primitive == FW_DO_JUMP_UNLESS_LESS ||
+           primitive == FW_DO_JUMP_UNLESS_GREATER;
 }
 
 // A register, or the memory at `base + index * scale + offset`. A scale of 0 means no index.

@@ -74,7 +74,7 @@ typedef struct {
 } fw_origin;
 
 // Where the value of a symbol is read: an input's or a result's own value, one of its sizes, or a stride.
-typedef enum { FW_MEASURE_VALUE, FW_MEASURE_SIZE, FW_MEASURE_STRIDE } fw_measure;
+typedef enum { FW_MEASURE_VALUE = 0, FW_MEASURE_SIZE, FW_MEASURE_STRIDE } fw_measure;
 
 typedef struct {
     uint32_t symbol, source;
@@ -112,7 +112,7 @@ typedef struct {
 #define FW_RESERVE_CALL 0x80000001U
 
 typedef enum {
-    FW_INPUT_PLAIN,
+    FW_INPUT_PLAIN = 0,
     FW_INPUT_TANGENT, // Of a joint graph: known only when the backward half runs.
     FW_INPUT_SAVED,   // Of a backward graph: released after its last use.
     // Of a joint graph: whatever the memory of an input or a forward output holds when the backward half

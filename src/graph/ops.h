@@ -14,7 +14,7 @@ enum {
     FW_ON_BITS = FW_ON_BOOL | FW_ON_INTEGER,
     FW_ON_NUMBER = FW_ON_INTEGER | FW_ON_FLOAT,
     FW_ON_REGISTER = FW_ON_BOOL | FW_ON_NUMBER,
-    FW_ON_ANY = (1 << FW_OPAQUE) - 1,
+    FW_ON_ANY = (1 << FW_ELEMENT_TYPES) - 1,
 };
 
 // What generic code may ask about an operator, with `fw_op_is`. Nothing depends on the order of the tables.
@@ -147,7 +147,7 @@ typedef enum {
 #define FW_IF_NO(...)
 
 typedef enum {
-    FW_OP_NONE,
+    FW_OP_NONE = 0,
 #define X(id, ...) FW_OP_##id,
     FW_POINTWISE_OPS(X) FW_TENSOR_OPS(X) FW_ROUTINES(X)
 #undef X
@@ -187,13 +187,15 @@ static inline bool fw_is_product(fw_op op) {
     return fw_op_is(op, FW_PRODUCT);
 }
 
-// Why a `check` failed. A run collects them as bits.
+// Why a `check` failed. A run collects them as bits. Exported files hold these numbers.
 typedef enum {
     FW_FAULT_INDEX = 1,         // Eager raises IndexError.
     FW_FAULT_POSITION = 2,      // A bad index for which eager raises RuntimeError on the CPU.
     FW_FAULT_ZERO_DIVISION = 4, // Of integers.
     FW_FAULT_VALUE = 8,
 } fw_fault;
+
+enum { FW_ANY_FAULT = FW_FAULT_INDEX | FW_FAULT_POSITION | FW_FAULT_ZERO_DIVISION | FW_FAULT_VALUE };
 
 // The meaning of every pointwise operator. `from` is the type of the last operand.
 fw_scalar fw_scalar_apply(fw_op op, fw_dtype to, fw_dtype from, const fw_scalar *operands);

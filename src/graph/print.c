@@ -195,7 +195,8 @@ static void print_type(const printer *out, const fw_node *node) {
 
 // `call` is FW_NONE for the bindings of the inputs.
 static void print_bindings(const printer *out, const fw_bindings *bindings, fw_value call) {
-    static const char *const measures[] = {"value", "size", "stride"};
+    static const char *const measures[] = {
+        [FW_MEASURE_VALUE] = "value", [FW_MEASURE_SIZE] = "size", [FW_MEASURE_STRIDE] = "stride"};
     for (uint32_t i = 0; i < bindings->count; i++) {
         const fw_binding *binding = &bindings->at[i];
         fw_print(out->text, "bind s%u = %s(%u", binding->symbol, measures[binding->measure], binding->source);

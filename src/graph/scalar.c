@@ -77,7 +77,7 @@ static double log_gamma(double x) {
 
 // In double, which rounds once more to the right f32 for all but `fma` and `nextafter`.
 static double apply_real(fw_op op, fw_dtype dtype, const fw_scalar *operands) {
-    static double (*const unary[FW_OP_INPUT])(double) = {
+    static double (*const unary[FW_OP_COUNT])(double) = {
         [FW_OP_ABS] = fabs,       [FW_OP_FLOOR] = floor, [FW_OP_CEIL] = ceil,   [FW_OP_TRUNC] = trunc,
         [FW_OP_ROUND] = rint,     [FW_OP_SQRT] = sqrt,   [FW_OP_EXP] = exp,     [FW_OP_EXP2] = exp2,
         [FW_OP_EXPM1] = expm1,    [FW_OP_LOG] = log,     [FW_OP_LOG2] = log2,   [FW_OP_LOG10] = log10,

@@ -281,7 +281,7 @@ static void verify_node(const fw_verifier *check) {
     bool combines = fw_op_is(node->op, FW_COMBINING);
     require_sizes(check, node->shape);
     fw_require(check, node->device < FW_MAX_DEVICES, "its device is out of range");
-    fw_require(check, is_hosts || node->dtype < FW_OPAQUE, "only the host makes opaque values");
+    fw_require(check, is_hosts || node->dtype != FW_OPAQUE, "only the host makes opaque values");
     fw_require(check, combines || node->combine == FW_OP_NONE, "it combines nothing");
     for (uint32_t i = 0; i < node->operand_count; i++) {
         fw_require(check, node->operands[i] < check->number, "an operand does not come before it");

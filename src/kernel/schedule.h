@@ -72,7 +72,7 @@ typedef struct {
 } fw_job;
 
 static inline bool fw_is_generated(const fw_job *job) {
-    return job->kind >= FW_JOB_STORE && job->kind <= FW_JOB_SCATTER;
+    return job->kind == FW_JOB_STORE || job->kind == FW_JOB_REDUCE || job->kind == FW_JOB_SCATTER;
 }
 
 static inline bool fw_is_ragged(const fw_job *job) {

@@ -6,7 +6,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-typedef enum { UNMADE, LIVE, RELEASED } lifetime;
+typedef enum { UNMADE = 0, LIVE, RELEASED } lifetime;
 
 typedef struct {
     const fw_plan *plan;

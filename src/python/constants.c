@@ -98,8 +98,8 @@ bool fw_add_constants(PyObject *module) {
            add_enum(module, "Fetch", fetches, FW_COUNT(fetches)) &&
            add_enum(module, "Test", tests, FW_COUNT(tests)) &&
            add_enum(module, "Extent", extents, FW_COUNT(extents)) &&
-           add(module, "DTYPE_NAMES", names(dtype_name, FW_OPAQUE)) &&
-           add(module, "SHORT_DTYPE_NAMES", names(short_dtype_name, FW_OPAQUE)) &&
+           add(module, "DTYPE_NAMES", names(dtype_name, FW_ELEMENT_TYPES)) &&
+           add(module, "SHORT_DTYPE_NAMES", names(short_dtype_name, FW_ELEMENT_TYPES)) &&
            add(module, "DEVICE_NAMES", names(device_name, FW_MAX_DEVICES)) &&
            add(module, "CUDA_LIMIT_VARIABLE", PyUnicode_FromString(FW_CUDA_LIMIT_VARIABLE));
 }

@@ -29,7 +29,7 @@ typedef struct {
     FW_TENSOR_GETTERS(X)
 #undef X
     int32_t (*layout)(void *handle, int32_t *found); // NULL in older versions.
-    int32_t cpu, cuda, strided_code, dtypes[FW_OPAQUE];
+    int32_t cpu, cuda, strided_code, dtypes[FW_ELEMENT_TYPES];
     size_t handle_offset;
     PyTypeObject *type;
     PyObject *strided, *layout_name, *is_neg_name;

@@ -41,6 +41,11 @@ typedef enum {
 #undef X
 } fw_test;
 
+// Whether the object `expected` itself always passes.
+static inline bool fw_is_settled_by_identity(fw_test test) {
+    return test == FW_TEST_NOTHING || test == FW_TEST_IDENTITY || test == FW_TEST_EQUALITY;
+}
+
 // What a size or a stride must be.
 #define FW_EXTENTS(X)                          \
     X(ANY)                                     \

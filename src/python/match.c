@@ -195,7 +195,7 @@ static bool passes_at_a_glance(const fw_check *check, PyObject *object) {
                ? (PyObject *)Py_TYPE(object) == check->expected && PyDict_Size(object) == check->number &&
                      (!check->number || check->keys == Py_None)
                : check->test == FW_TEST_NOTHING ||
-                     (check->test <= FW_TEST_EQUALITY && object == check->expected);
+                     (fw_is_settled_by_identity(check->test) && object == check->expected);
 }
 
 static bool passes_alone(matcher *m, const fw_check *check, PyObject *object) {
@@ -211,7 +211,9 @@ static bool passes_alone(matcher *m, const fw_check *check, PyObject *object) {
 static bool passes(matcher *m, const fw_check *check, PyObject *object);
 
 static inline bool passes_within(matcher *m, const fw_check *check, PyObject *parent) {
-    bool is_item = check->fetch <= FW_FETCH_KEY;
+    bool is_item = check->fetch == FW_FETCH_CONSTANT || check->fetch == FW_FETCH_INDEX ||
+                   check->fetch == FW_FETCH_ENTRY || check->fetch == FW_FETCH_ENTRY_KEY ||
+                   check->fetch == FW_FETCH_KEY;
     PyObject *found = is_item ? fw_item_of(check, parent, m->guards->absent) : result_of(m, check, parent);
     if (is_item && found && passes_at_a_glance(check, found)) {
         return true;

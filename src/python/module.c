@@ -18,14 +18,20 @@ const fw_program *fw_program_of(PyObject *capsule, uint32_t number) {
     return session ? session->programs.at[number] : NULL;
 }
 
+static PyObject *exception_for(const fw_module *module, fw_status status) {
+    switch (status) {
+    case FW_ERROR_FILE: return PyExc_OSError;
+    case FW_ERROR_MEMORY: return PyExc_MemoryError;
+    case FW_ERROR_UNSUPPORTED: return module->unsupported_error;
+    case FW_ERROR_UNAVAILABLE: return module->unavailable_error;
+    case FW_ERROR_INDEX: return PyExc_IndexError;
+    default: return PyExc_RuntimeError;
+    }
+}
+
 PyObject *fw_raise(const fw_module *module, const fw_error *error) {
-    PyObject *kinds[FW_ERROR_FILE + 1] = {[FW_ERROR_FILE] = PyExc_OSError,
-                                          [FW_ERROR_MEMORY] = PyExc_MemoryError,
-                                          [FW_ERROR_UNSUPPORTED] = module->unsupported_error,
-                                          [FW_ERROR_UNAVAILABLE] = module->unavailable_error,
-                                          [FW_ERROR_INDEX] = PyExc_IndexError};
     if (!PyErr_Occurred()) {
-        PyErr_Format(kinds[error->status] ? kinds[error->status] : PyExc_RuntimeError, "%s", error->message);
+        PyErr_Format(exception_for(module, error->status), "%s", error->message);
     }
     return NULL;
 }

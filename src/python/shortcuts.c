@@ -35,7 +35,8 @@ void fw_add_shortcuts(fw_context *context, fw_check *root) {
 // Whether the check could fail although its object is the same, with the same entries.
 static bool needs_a_stop(const fw_check *check, PyObject *object) {
     bool may_change_type = PyType_GetFlags(Py_TYPE(object)) & Py_TPFLAGS_HEAPTYPE;
-    return check->kept >= 0 || check->is_unique || check->test > FW_TEST_TYPE ||
+    return check->kept >= 0 || check->is_unique ||
+           !(fw_is_settled_by_identity(check->test) || check->test == FW_TEST_TYPE) ||
            (check->test == FW_TEST_TYPE && (may_change_type || PyList_Check(object) || PySet_Check(object)));
 }
 

@@ -43,7 +43,7 @@ bool fw_open_tensors(fw_tensors *tensors, const char *path, PyObject *sample, vo
 #define X(name, type) is_open = is_open && find(library, "get", #name, (void *)&tensors->name);
     FW_TENSOR_GETTERS(X)
 #undef X
-    for (fw_dtype dtype = 0; is_open && dtype < FW_OPAQUE; dtype++) {
+    for (fw_dtype dtype = 0; is_open && dtype < FW_ELEMENT_TYPES; dtype++) {
         is_open = find_code(library, "dtype", fw_type_name((fw_type)dtype), &tensors->dtypes[dtype]);
     }
     if (!is_open) {

@@ -219,7 +219,8 @@ static segment *segment_at(const fw_run *run, fw_stream_replays *stream, uint32_
         return stream->segments[first];
     }
     uint32_t limit = first + 1;
-    while (limit < plan->steps.count && stream->entries[limit] && !stream->segments[limit]) {
+    while (limit < plan->steps.count && stream->entries[limit] != FW_STEP_DIRECT &&
+           !stream->segments[limit]) {
         limit++;
     }
     uint32_t end = fw_segment_end(plan, stream->entries, first, limit);
@@ -248,7 +249,7 @@ static bool has_changed(const segment *s, const version *known, uint32_t step) {
 }
 
 static bool misses_version(const replay *r, const version *known, uint32_t step) {
-    return r->device->replays->entries[step] > FW_STEP_NODE && has_changed(r->segment, known, step);
+    return fw_is_captured(r->device->replays->entries[step]) && has_changed(r->segment, known, step);
 }
 
 // No version fits. If one nearly does, the captured steps that keep it from fitting each count a miss.
@@ -402,17 +403,19 @@ static bool add_steps_with_calls(const replay *r, version *known) {
     return is_added;
 }
 
+static bool allows(fw_capture_scope scope, fw_step_entry entry) {
+    return !fw_is_captured(entry) || scope == FW_CAPTURE_CALLS ||
+           (scope == FW_CAPTURE_LIBRARIES && entry == FW_STEP_LIBRARY);
+}
+
 // Whether the host allows the captures that the segment needs. Steps that it never will allow become direct.
 static bool may_capture(const replay *r, fw_capture_scope scope) {
     const fw_segment *steps = &r->segment->steps;
-    fw_step_entry allowed = scope == FW_CAPTURE_CALLS       ? FW_STEP_CALL
-                            : scope == FW_CAPTURE_LIBRARIES ? FW_STEP_LIBRARY
-                                                            : FW_STEP_NODE;
     for (uint32_t n = steps->first; scope != FW_CAPTURE_LATER && n < steps->end; n++) {
         uint8_t *entry = &r->device->replays->entries[n];
-        *entry = *entry > allowed ? FW_STEP_DIRECT : *entry;
+        *entry = allows(scope, *entry) ? *entry : FW_STEP_DIRECT;
     }
-    return steps->strictest <= allowed;
+    return allows(scope, steps->strictest);
 }
 
 // False if the host has ended the run. Any other failure only leaves the version without a graph.

@@ -88,7 +88,8 @@ static uint32_t count_host_tensors(const fw_plan *plan, const fw_step *step) {
 
 uint32_t fw_segment_end(const fw_plan *plan, uint8_t *entries, uint32_t first, uint32_t limit) {
     uint32_t end = first;
-    for (uint32_t tensors = 0; end < limit && entries[end] && tensors <= MOST_HOST_TENSORS; end++) {
+    for (uint32_t tensors = 0; end < limit && entries[end] != FW_STEP_DIRECT && tensors <= MOST_HOST_TENSORS;
+         end++) {
         tensors += count_host_tensors(plan, &plan->steps.at[end]);
     }
     // Backwards, since an earlier end can leave the results of earlier calls outside.
@@ -215,11 +216,14 @@ void fw_describe_segment(fw_context *context, const fw_plan *plan, const uint8_t
         FW_PUSH(context, segment->values, (fw_segment_value){0});
         FW_PUSH(context, segment->built_in, n);
     }
+    segment->strictest = FW_STEP_NODE;
     for (uint32_t n = segment->first; n < segment->end; n++) {
         f.found = &segment->values_of[n - segment->first];
         note_step(&f, &plan->steps.at[n]);
         sort_buffers(&f, &plan->steps.at[n]);
-        segment->strictest = FW_MAX(segment->strictest, (fw_step_entry)entries[n]);
+        if (fw_is_captured(entries[n]) && segment->strictest != FW_STEP_CALL) {
+            segment->strictest = entries[n];
+        }
         for (uint32_t i = 0; entries[n] != FW_STEP_NODE && i < f.found->count; i++) {
             fw_ids_include(context, &segment->built_in, f.found->at[i]);
         }

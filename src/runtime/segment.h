@@ -12,6 +12,10 @@ typedef enum {
     FW_STEP_CALL,    // An operator of the host, captured likewise.
 } fw_step_entry;
 
+static inline bool fw_is_captured(fw_step_entry entry) {
+    return entry == FW_STEP_LIBRARY || entry == FW_STEP_CALL;
+}
+
 // The first values of every segment, on which all of its steps may depend.
 enum { FW_VALUE_WORKSPACE, FW_VALUE_SCRATCH, FW_VALUE_SETTINGS, FW_COMMON_VALUES };
 

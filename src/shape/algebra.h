@@ -18,7 +18,7 @@ typedef struct {
     int64_t samples[FW_SAMPLES];
     uint32_t substitution; // The last one that met this expression, and what it made of it.
     fw_expr substituted;
-    enum { FW_SIGN_UNTRIED, FW_SIGN_UNPROVEN, FW_SIGN_NONNEGATIVE } sign;
+    enum { FW_SIGN_UNTRIED = 0, FW_SIGN_UNPROVEN, FW_SIGN_NONNEGATIVE } sign;
 } fw_polynomial;
 
 typedef struct {

@@ -91,7 +91,9 @@ int64_t fw_expr_evaluate(const fw_algebra *algebra, fw_expr expr, const int64_t 
 }
 
 static void print_atom(fw_text *text, const fw_algebra *algebra, const fw_atom *atom) {
-    static const char *const names[] = {"s", "i", "div", "mod", "min", "max"};
+    static const char *const names[] = {[FW_ATOM_SYMBOL] = "s", [FW_ATOM_VARIABLE] = "i",
+                                        [FW_ATOM_DIV] = "div",  [FW_ATOM_MOD] = "mod",
+                                        [FW_ATOM_MIN] = "min",  [FW_ATOM_MAX] = "max"};
     fw_print(text, "%s", names[atom->kind]);
     if (atom->kind == FW_ATOM_SYMBOL || atom->kind == FW_ATOM_VARIABLE) {
         fw_print(text, "%u", atom->number);

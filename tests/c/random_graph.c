@@ -19,7 +19,8 @@ typedef struct {
 fw_scalar draw_whole(uint64_t *random, fw_dtype dtype, uint32_t input, int64_t position) {
     (void)input;
     (void)position;
-    int64_t value = random_between(random, dtype <= FW_U8 ? 0 : -9, dtype == FW_BOOL ? 1 : 9);
+    int64_t value =
+        random_between(random, dtype == FW_BOOL || dtype == FW_U8 ? 0 : -9, dtype == FW_BOOL ? 1 : 9);
     return fw_scalar_cast(dtype, FW_I64, (fw_scalar){.integer = value});
 }
 
@@ -50,7 +51,7 @@ static fw_dims random_strides(generator *g, fw_dims shape) {
 }
 
 static fw_value new_input(generator *g, fw_dims shape) {
-    fw_dtype dtype = below(g, 2) ? FW_F32 : (fw_dtype)below(g, FW_OPAQUE);
+    fw_dtype dtype = below(g, 2) ? FW_F32 : (fw_dtype)below(g, FW_ELEMENT_TYPES);
     return fw_input_tensor(g->graph, dtype, FW_CPU, shape, random_strides(g, shape));
 }
 
@@ -93,7 +94,7 @@ static fw_value arithmetic(generator *g, fw_value x) {
 }
 
 static fw_value convert(generator *g, fw_value x) {
-    fw_dtype dtype = (fw_dtype)below(g, FW_OPAQUE);
+    fw_dtype dtype = (fw_dtype)below(g, FW_ELEMENT_TYPES);
     return fw_narrow(g->graph, dtype == FW_U8 ? fw_unary(g->graph, FW_OP_ABS, as_number(g, x)) : x, dtype);
 }
 
@@ -192,7 +193,8 @@ static fw_value routine(generator *g, fw_value x) {
         return bounded(g, kind ? fw_scan(g->graph, random_combine(g), x, dim)
                                : fw_argsort(g->graph, x, dim, (uint32_t)below(g, 2)));
     }
-    fw_dtype dtype = below(g, 4) ? FW_F32 : (fw_dtype)(FW_F16 + below(g, 4));
+    static const fw_dtype floats[] = {FW_F16, FW_BF16, FW_F32, FW_F64};
+    fw_dtype dtype = below(g, 4) ? FW_F32 : floats[below(g, 4)];
     int last = shape.rank - 1;
     fw_expr batch = shape.rank > 2 ? shape.at[0] : FW_ONE;
     fw_expr columns = random_size(g);

@@ -152,7 +152,9 @@ TEST(what_no_graph_can_hold_runs_between_graphs) {
 TEST(nothing_is_captured_that_the_host_forbids) {
     static const int direct[] = {
         [FW_CAPTURE_LATER] = 13, [FW_CAPTURE_NOTHING] = 13, [FW_CAPTURE_LIBRARIES] = 1};
-    for (fw_capture_scope scope = 0; scope < FW_CAPTURE_CALLS; scope++) {
+    const fw_capture_scope scopes[] = {FW_CAPTURE_LATER, FW_CAPTURE_NOTHING, FW_CAPTURE_LIBRARIES};
+    for (size_t n = 0; n < FW_COUNT(scopes); n++) {
+        fw_capture_scope scope = scopes[n];
         reset_mock(90, 13000);
         pair hosts = new_pair(context, WITH_CALL);
         hosts.replayed->scope = scope;

@@ -51,7 +51,7 @@ static fw_graph *every_operator(fw_context *context, fw_dtype dtype, bool exact)
 static fw_graph *every_cast(fw_context *context, fw_dtype from, bool to_integers) {
     fw_graph *graph = fw_graph_new(context, fw_algebra_new(context));
     fw_value x = input(graph, from);
-    for (fw_dtype to = 0; to < FW_OPAQUE; to++) {
+    for (fw_dtype to = 0; to < FW_ELEMENT_TYPES; to++) {
         if (to_integers || !fw_is_integer(to)) {
             add_output(graph, fw_cast(graph, x, to));
             add_output(graph, fw_widen(graph, fw_cast(graph, x, to)));
@@ -73,7 +73,7 @@ static void check_everything(fw_context *context, trial how) {
     fw_graph *rough = fw_graph_new(context, fw_algebra_new(context));
     add_output(rough, fw_unary(rough, FW_OP_ROUGH_TANH, input(rough, FW_F32)));
     check_draws(rough, how, 0x1p-10);
-    for (fw_dtype dtype = 0; dtype < FW_OPAQUE; dtype++) {
+    for (fw_dtype dtype = 0; dtype < FW_ELEMENT_TYPES; dtype++) {
         check_draws(every_operator(context, dtype, true), how, TOLERANCE_NONE);
         check_draws(every_operator(context, dtype, false), how, TOLERANCE_OF_TYPE);
 
@@ -92,7 +92,7 @@ TEST(on_the_gpu) {
 }
 
 TEST(nvrtc_accepts_them_all) {
-    for (fw_dtype dtype = 0; dtype < FW_OPAQUE; dtype++) {
+    for (fw_dtype dtype = 0; dtype < FW_ELEMENT_TYPES; dtype++) {
         compile_offline(every_operator(context, dtype, true), 90);
         compile_offline(every_operator(context, dtype, false), 90);
         compile_offline(every_cast(context, dtype, true), 75);

@@ -71,7 +71,7 @@ static const char *expected_text(fw_context *context, const x64_instruction *ins
                 print_register(&text, size, instruction->rm.base);
             }
         }
-        if (operand == form->operands && form->encoding >= X64_MERGING) {
+        if (operand == form->operands && x64_is_masked(form->encoding)) {
             fw_print(&text, "{k1}%s", form->encoding == X64_ZEROING ? "{z}" : "");
         }
     }

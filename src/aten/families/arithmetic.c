@@ -125,6 +125,7 @@ static fw_value lower_nextafter(fw_lowering *l) {
 }
 
 enum { SWAPPED = 1 << 8 };
+_Static_assert((int)FW_OP_COUNT <= (int)SWAPPED, "the flag lies above every operator");
 
 static fw_value lower_comparison(fw_lowering *l) {
     fw_dtype dtype = fw_common_dtype(l, 2);

@@ -23,7 +23,7 @@ static selection select_by(fw_lowering *l, fw_dims source, const fw_arg *list) {
     for (uint32_t dim = 0; dim < list->count; dim++) {
         if (list->items[dim].kind == FW_ARG_TENSOR) {
             fw_value index = fw_item_tensor(l, &list->items[dim]);
-            if (dtype_of(l, index) <= FW_U8 || (int)dim >= source.rank) {
+            if (dtype_of(l, index) == FW_BOOL || dtype_of(l, index) == FW_U8 || (int)dim >= source.rank) {
                 fw_decline(l, "it indexes with a mask");
             }
             chosen.indices[chosen.count++] = wrapped_index(l, index, source.at[dim]);
@@ -246,7 +246,7 @@ static fw_value lower_embedding_backward(fw_lowering *l) {
 
 // The bag of each id is the number of offsets up to it, less one. An id past the last offset is in no bag.
 static fw_value lower_embedding_bag(fw_lowering *l) {
-    enum { SUM, MEAN, MAX };
+    enum { SUM = 0, MEAN = 1, MAX = 2 }; // ATen's numbers.
     fw_value table = operand(l, 0);
     selection chosen = select_rows(l, shape_of(l, table), 1);
     int64_t mode = fw_arg_int(l, 4);

@@ -1,7 +1,7 @@
 // Losses and their gradients.
 #include "aten/families/common.h"
 
-enum { NO_REDUCTION, MEAN, SUM };
+enum { NO_REDUCTION = 0, MEAN = 1, SUM = 2 }; // ATen's numbers.
 
 static fw_value reduced(fw_lowering *l, fw_value losses, uint32_t reduction) {
     int64_t how = fw_arg_int(l, reduction);

@@ -105,14 +105,14 @@ static fw_value product(fw_lowering *l, fw_value factor, const fw_quantized *wei
 static fw_value lower_gemm(fw_lowering *l) {
     enum {
         CODES_AT = 1,
-        SIZES_AT,
-        SCALES_AT,
-        BLOCK_AT,
-        TYPE_AT,
-        BIAS_AT,
-        SCALE_CODES_AT,
-        SCALE_TABLE_AT,
-        OFFSET_AT
+        SIZES_AT = 2,
+        SCALES_AT = 3,
+        BLOCK_AT = 4,
+        TYPE_AT = 5,
+        BIAS_AT = 6,
+        SCALE_CODES_AT = 7,
+        SCALE_TABLE_AT = 8,
+        OFFSET_AT = 9
     };
     fw_quantized weight = read_weight(l, CODES_AT, SIZES_AT, BLOCK_AT, named_table(l, TYPE_AT));
     if (fw_arg_given(l, SCALE_CODES_AT)) {
@@ -132,7 +132,7 @@ static fw_value lower_gemm(fw_lowering *l) {
 
 // The kernel for repacked weights rounds the factor, the table and the result to bf16, and knows two tables.
 static fw_value lower_gemv(fw_lowering *l) {
-    enum { CODES_AT = 1, SIZES_AT, SCALES_AT, TABLE_AT, BLOCK_AT };
+    enum { CODES_AT = 1, SIZES_AT = 2, SCALES_AT = 3, TABLE_AT = 4, BLOCK_AT = 5 };
     fw_value table = flat_operand(l, TABLE_AT, FW_F32, fw_expr_int(l->algebra, CODES));
     fw_quantized weight = read_weight(l, CODES_AT, SIZES_AT, BLOCK_AT, table);
     fw_expr blocks = fw_expr_exact_div(l->algebra, weight.columns, fw_expr_int(l->algebra, weight.block));

@@ -4,7 +4,12 @@
 
 #include <string.h>
 
-enum { NEAREST, NEAREST_EXACT, LINEAR, CUBIC, MAX_TAPS = 4 };
+enum { NEAREST, NEAREST_EXACT, LINEAR, CUBIC };
+enum { MAX_TAPS = 4 };
+
+static bool is_nearest(const fw_lowering *l) {
+    return l->detail == NEAREST || l->detail == NEAREST_EXACT;
+}
 
 // The source positions that make up each position of one dimension, as vectors.
 typedef struct {
@@ -49,11 +54,11 @@ static fw_value cubic_weight(fw_lowering *l, fw_value distance, bool is_near) {
 }
 
 static taps taps_of(fw_lowering *l, const axis *a) {
-    fw_dtype dtype = l->out->dtype == FW_F64 && l->detail >= LINEAR ? FW_F64 : FW_F32;
+    fw_dtype dtype = l->out->dtype == FW_F64 && !is_nearest(l) ? FW_F64 : FW_F32;
     fw_value place = fw_cast(l->graph, fw_position_along(l, FW_DIMS(a->to), 0), dtype);
     bool is_centred = l->detail != NEAREST && !a->aligns_corners;
     place = multiply(l, is_centred ? plus(l, place, 0.5) : place, source_step(l, a, place));
-    if (l->detail < LINEAR) {
+    if (is_nearest(l)) {
         return (taps){1, {pixel(l, a, place)}, {FW_NONE}};
     }
     place = is_centred ? plus(l, place, -0.5) : place;
@@ -77,7 +82,7 @@ static bool is_gradient_of(const fw_lowering *l) {
 
 static axis axis_of(fw_lowering *l, int dim) {
     bool is_gradient = is_gradient_of(l);
-    bool interpolates = l->detail >= LINEAR;
+    bool interpolates = !is_nearest(l);
     uint32_t options = is_gradient ? 3 : 2;
     fw_expr sizes[] = {fw_arg_meta(l, 0)->sizes.at[dim], l->out->sizes.at[dim]};
     return (axis){sizes[is_gradient], sizes[!is_gradient], options + interpolates + (uint32_t)dim - 2,
@@ -89,7 +94,7 @@ static axis axis_of(fw_lowering *l, int dim) {
 static bool depends_on_the_kernel(fw_lowering *l, const axis *a) {
     double scale = fw_arg_given(l, a->scale) ? fw_arg_real(l, a->scale) : 0;
     fw_algebra *algebra = l->algebra;
-    if (l->device != FW_CPU && l->detail < LINEAR && is_gradient_of(l)) {
+    if (l->device != FW_CPU && is_nearest(l) && is_gradient_of(l)) {
         return fw_expr_exact_div(algebra, a->to, a->from) == FW_NONE || scale != floor(scale);
     }
     fw_expr suspect = fw_expr_scale(algebra, a->from, (int64_t)scale);
@@ -99,7 +104,7 @@ static bool depends_on_the_kernel(fw_lowering *l, const axis *a) {
 
 static fw_value lower_resize(fw_lowering *l) {
     bool is_gradient = is_gradient_of(l);
-    bool interpolates = l->detail >= LINEAR;
+    bool interpolates = !is_nearest(l);
     if (interpolates && !fw_is_float(l->out->dtype)) {
         fw_decline(l, "it interpolates integers");
     }

@@ -8,7 +8,7 @@
 #include <stdint.h>
 
 typedef enum {
-    ARM64_NONE,
+    ARM64_NONE = 0,
 #define X(id, ...) ARM64_##id,
     FW_ARM64_FORMS(X)
 #undef X

@@ -140,7 +140,21 @@ static const expansion expansions[FW_PRIMITIVE_COUNT] = {
 static const expansion multiply_add_in_place = WHOLE(SIZED(FMLA, "dxy", 0));
 
 // The first four are preserved by a call, as is the link.
-static const uint8_t generals[FW_GENERAL_REGISTERS] = {19, 20, 21, 22, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10};
+static const uint8_t generals[FW_GENERAL_REGISTERS] = {[FW_FRAME] = 19,
+                                                       [FW_CONSTANTS] = 20,
+                                                       [FW_POSITION] = 21,
+                                                       [FW_LIMIT] = 22,
+                                                       [FW_SCRATCH_A] = 0,
+                                                       [FW_SCRATCH_B] = 1,
+                                                       [FW_SCRATCH_C] = 2,
+                                                       [FW_FIRST_STREAM] = 3,
+                                                       4,
+                                                       5,
+                                                       6,
+                                                       7,
+                                                       8,
+                                                       9,
+                                                       10};
 static const uint8_t preserved[] = {19, 20, 21, 22, LINK};
 
 static uint8_t *put(uint8_t *at, arm64_instruction made) {

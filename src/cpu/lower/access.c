@@ -4,6 +4,16 @@
 
 enum { INSERTS_PER_PICK = 4 }; // Picking from one vector takes about as long as inserting so many lanes.
 
+// The primitives that move one element of so many bytes.
+static const struct {
+    fw_primitive load, store, broadcast;
+} of_bytes[] = {
+    [1] = {FW_DO_LOAD_1, FW_DO_STORE_1, FW_DO_BROADCAST_1},
+    [2] = {FW_DO_LOAD_2, FW_DO_STORE_2, FW_DO_BROADCAST_2},
+    [4] = {FW_DO_LOAD_4, FW_DO_STORE_4, FW_DO_BROADCAST_4},
+    [8] = {FW_DO_LOAD_8, FW_DO_STORE_8, FW_DO_BROADCAST_8},
+};
+
 lane_values fw_lanes_read(compiler *c, fw_dtype dtype, fw_operand memory) {
     lane_values x = {{0}};
     for (int h = 0; h <= is_wide(dtype); h++) {
@@ -95,7 +105,6 @@ static fw_operand lane_address(compiler *c, const fw_inst *access, int lane) {
 // Moves the elements of the lanes that count, between the buffer and the frame's result.
 static void move_lanes(compiler *c, const fw_inst *access, bool is_store) {
     int bytes = fw_dtype_bytes(access->dtype);
-    int size = __builtin_ctz((unsigned)bytes);
     uint32_t done = fw_asm_new_label(&c->a);
     start_lanes(c, access);
     for (int lane = 0; lane < (c->in_vector_loop ? c->lanes : 1); lane++) {
@@ -104,8 +113,8 @@ static void move_lanes(compiler *c, const fw_inst *access, bool is_store) {
             fw_asm_jump(&c->a, FW_DO_JUMP_UNLESS_GREATER, done);
         }
         fw_operand places[] = {lane_address(c, access, lane), further(IN_FRAME(result), lane * bytes)};
-        general(c, FW_DO_LOAD_1 + size, FW_SCRATCH_B, places[is_store]);
-        fw_asm_plain(&c->a, FW_DO_STORE_1 + size, places[!is_store], fw_register(FW_SCRATCH_B), 0);
+        general(c, of_bytes[bytes].load, FW_SCRATCH_B, places[is_store]);
+        fw_asm_plain(&c->a, of_bytes[bytes].store, places[!is_store], fw_register(FW_SCRATCH_B), 0);
     }
     fw_asm_label(&c->a, done, false);
 }
@@ -182,8 +191,7 @@ lane_values fw_lanes_load(compiler *c, fw_ref ref) {
     int bytes = fw_dtype_bytes(access->dtype);
     if (has_one_base(c, access) && fw_has_step(c->kernel, access, 0)) {
         fw_point_to_row(c, access, FW_SCRATCH_C);
-        asm_value x = fw_asm_read(&c->a, FW_DO_BROADCAST_1 + __builtin_ctz((unsigned)bytes), 0,
-                                  fw_memory(FW_SCRATCH_C, 0), 0);
+        asm_value x = fw_asm_read(&c->a, of_bytes[bytes].broadcast, 0, fw_memory(FW_SCRATCH_C, 0), 0);
         x = bytes < 4 ? fw_lanes_unpack(c, access->dtype, x, (fw_operand){0}) : x;
         return (lane_values){{x, x}};
     }

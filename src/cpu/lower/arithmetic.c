@@ -8,7 +8,7 @@ static const struct {
     fw_primitive of_integers;
     bool takes_longs;
     fw_primitive of_floats;
-} direct[FW_OP_INPUT] = {
+} direct[FW_OP_COUNT] = {
     [FW_OP_FLOOR] = {.of_floats = FW_DO_FLOOR},
     [FW_OP_CEIL] = {.of_floats = FW_DO_CEIL},
     [FW_OP_TRUNC] = {.of_floats = FW_DO_TRUNC},
@@ -163,11 +163,13 @@ lane_values fw_lanes_divide_addresses(compiler *c, fw_op op, const lane_values *
 
 // Leaves the joined value in every lane.
 lane_values fw_lanes_join(compiler *c, fw_op combine, fw_dtype dtype, lane_values x) {
+    static const fw_primitive swaps[] = {
+        [4] = FW_DO_SWAP_4, [8] = FW_DO_SWAP_8, [16] = FW_DO_SWAP_16, [32] = FW_DO_SWAP_32};
     for (int distance = c->lanes / 2; distance; distance /= 2) {
         int bytes = distance * (is_wide(dtype) ? 8 : 4);
         lane_values other = {{x.half[1], x.half[0]}};
         for (int h = 0; h <= is_wide(dtype) && bytes < c->a.isa->vector_bytes; h++) {
-            other.half[h] = perform(c, FW_DO_SWAP_4 + __builtin_ctz((unsigned)bytes / 4), x.half[h], 0);
+            other.half[h] = perform(c, swaps[bytes], x.half[h], 0);
         }
         x = fw_lanes_arithmetic(c, combine, dtype, (lane_values[]){x, other});
     }

@@ -13,7 +13,7 @@ static fw_operand scalar_operand(const compiler *c, const fw_inst *inst, int pos
 }
 
 static fw_operand scalar_address(compiler *c, const fw_inst *inst) {
-    static const fw_primitive primitives[FW_OP_INPUT] = {
+    static const fw_primitive primitives[FW_OP_COUNT] = {
         [FW_OP_ADD] = FW_DO_SUM,      [FW_OP_SUB] = FW_DO_DIFFERENCE, [FW_OP_MUL] = FW_DO_PRODUCT,
         [FW_OP_MIN] = FW_DO_LESSER,   [FW_OP_MAX] = FW_DO_GREATER,    [FW_OP_DIV] = FW_DO_QUOTIENT,
         [FW_OP_REM] = FW_DO_REMAINDER};

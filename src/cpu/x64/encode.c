@@ -82,7 +82,7 @@ int fw_x64_encode(const x64_instruction *instruction, uint8_t *out) {
         *at++ = (uint8_t)((~high_bits & 7) << 5 | (~f.reg & 16) | form->map);
         *at++ = (uint8_t)((form->wide != 0) << 7 | (~f.vvvv & 15) << 3 | 4 | form->prefix);
         *at++ = (uint8_t)((form->encoding == X64_ZEROING) << 7 | (2 - f.halvings) << 5 | (~f.vvvv & 16) >> 1 |
-                          (form->encoding >= X64_MERGING));
+                          x64_is_masked(form->encoding));
     } else if (form->encoding != X64_LEGACY) {
         int common = (~f.vvvv & 15) << 3 | (f.halvings == 0) << 2 | form->prefix;
         bool is_short = form->map == 1 && form->wide != 1 && !(high_bits & 3);

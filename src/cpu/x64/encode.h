@@ -6,15 +6,19 @@
 #include "cpu/x64/forms.h"
 
 typedef enum {
-    X64_NONE,
+    X64_NONE = 0,
 #define X(id, ...) X64_##id,
     FW_X64_FORMS(X)
 #undef X
         X64_FORM_COUNT
 } x64_form;
 
-// The last two are EVEX under mask register 1.
 typedef enum { X64_LEGACY, X64_VEX, X64_EITHER, X64_EVEX, X64_MERGING, X64_ZEROING } x64_encoding;
+
+// These two are EVEX under mask register 1.
+static inline bool x64_is_masked(x64_encoding encoding) {
+    return encoding == X64_MERGING || encoding == X64_ZEROING;
+}
 
 typedef struct {
     const char *mnemonic, *operands;
@@ -24,7 +28,25 @@ typedef struct {
 
 const x64_form_info *fw_x64_describe(x64_form form);
 
-enum { RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, R8, R9, R10, R11, R12, R13, R14, R15 };
+// The processor's own numbers.
+enum {
+    RAX = 0,
+    RCX = 1,
+    RDX = 2,
+    RBX = 3,
+    RSP = 4,
+    RBP = 5,
+    RSI = 6,
+    RDI = 7,
+    R8 = 8,
+    R9 = 9,
+    R10 = 10,
+    R11 = 11,
+    R12 = 12,
+    R13 = 13,
+    R14 = 14,
+    R15 = 15
+};
 enum { X64_LONGEST = 15 };
 
 // Fields that the form lacks are ignored. A fourth register goes in `immediate`.
@@ -38,7 +60,7 @@ typedef struct {
 
 static inline bool x64_is_evex(const x64_instruction *instruction) {
     x64_encoding encoding = fw_x64_describe(instruction->form)->encoding;
-    return encoding > X64_EITHER || (encoding == X64_EITHER && instruction->is_512);
+    return encoding == X64_EVEX || x64_is_masked(encoding) || (encoding == X64_EITHER && instruction->is_512);
 }
 
 // Returns how many bytes it wrote. An immediate comes last.

@@ -155,8 +155,21 @@ static const expansion multiply_adds[] = {{OF_FLOATS(VFMADD231, "dxy", 0)},
                                           {OF_FLOATS(VFMADD213, "dxz", 0)},
                                           {ONE(VLOAD, "dz", 0), OF_FLOATS(VFMADD231, "dxy", 0)}};
 
-static const uint8_t generals[FW_GENERAL_REGISTERS] = {RBX, RBP, R14, R15, RAX, RCX, RDX, RSI,
-                                                       RDI, R8,  R9,  R10, R11, R12, R13};
+static const uint8_t generals[FW_GENERAL_REGISTERS] = {[FW_FRAME] = RBX,
+                                                       [FW_CONSTANTS] = RBP,
+                                                       [FW_POSITION] = R14,
+                                                       [FW_LIMIT] = R15,
+                                                       [FW_SCRATCH_A] = RAX,
+                                                       [FW_SCRATCH_B] = RCX,
+                                                       [FW_SCRATCH_C] = RDX,
+                                                       [FW_FIRST_STREAM] = RSI,
+                                                       RDI,
+                                                       R8,
+                                                       R9,
+                                                       R10,
+                                                       R11,
+                                                       R12,
+                                                       R13};
 static const uint8_t preserved[] = {RBX, RBP, R12, R13, R14, R15, RAX}; // The last one aligns the stack.
 
 static const instruction *expansion_of(const fw_action *action, bool is_512) {

@@ -15,8 +15,9 @@ typedef struct {
 static const char *define(fw_context *context, const fw_cuda_kernel *kernel) {
     (void)kernel;
     return fw_format(context,
-                     "enum { COUNT, ADD_UP, MOVE, FINISH, WARPS = %d, CHUNK = %d, MOST_DIGITS = %d };\n",
-                     WARPS, CHUNK, 1 << MOST_BITS);
+                     "enum { COUNT = %d, ADD_UP = %d, MOVE = %d, FINISH = %d, WARPS = %d, CHUNK = %d, "
+                     "MOST_DIGITS = %d };\n",
+                     COUNT, ADD_UP, MOVE, FINISH, WARPS, CHUNK, 1 << MOST_BITS);
 }
 
 static bool launch_stage(const fw_cuda_kernel *kernel, pass *p, int stage, int64_t warps, fw_queue *queue) {

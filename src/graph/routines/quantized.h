@@ -17,14 +17,16 @@ enum {
 // The operands of a quantized product, of which it has the first three, four or seven. All but the first are
 // flat.
 enum {
-    FW_QUANTIZED_FACTOR,
-    FW_QUANTIZED_CODES,  // i8, which are their own values; or u8, of which the high half is the earlier code.
-    FW_QUANTIZED_SCALES, // f32, u8, or bf16 if interleaved.
-    FW_QUANTIZED_TABLE,  // The f32 value of each of the 16 codes.
-    FW_QUANTIZED_SCALE_TABLE, // Scale n is then `scale_table[scales[n]] * scale_factors[n / FW_SCALE_BLOCK]`,
-    FW_QUANTIZED_SCALE_FACTORS, // rounded, plus
-    FW_QUANTIZED_SCALE_OFFSET,  // the one element of this.
-    FW_QUANTIZED_OPERANDS
+    FW_QUANTIZED_FACTOR = 0,
+    FW_QUANTIZED_CODES =
+        1, // i8, which are their own values; or u8, of which the high half is the earlier code.
+    FW_QUANTIZED_SCALES = 2, // f32, u8, or bf16 if interleaved.
+    FW_QUANTIZED_TABLE = 3,  // The f32 value of each of the 16 codes.
+    FW_QUANTIZED_SCALE_TABLE =
+        4, // Scale n is then `scale_table[scales[n]] * scale_factors[n / FW_SCALE_BLOCK]`,
+    FW_QUANTIZED_SCALE_FACTORS = 5, // rounded, plus
+    FW_QUANTIZED_SCALE_OFFSET = 6,  // the one element of this.
+    FW_QUANTIZED_OPERANDS = 7
 };
 
 // A matrix, whose blocks follow each other through its rows.

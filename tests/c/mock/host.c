@@ -155,7 +155,7 @@ static bool deliver(fw_host *callbacks, uint32_t output, const fw_reference *ref
 static fw_capture_scope pause_others(fw_host *callbacks) {
     const mock_host *host = (mock_host *)callbacks;
     if (host->is_alone) {
-        mock()->forbids_capture = host->scope < FW_CAPTURE_LIBRARIES;
+        mock()->forbids_capture = host->scope == FW_CAPTURE_LATER || host->scope == FW_CAPTURE_NOTHING;
     }
     return host->scope;
 }
