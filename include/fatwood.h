@@ -93,8 +93,8 @@ typedef struct {
     void *reserved[8];
 } fw_load_options;
 
-// A model is compiled for this machine as it is loaded. It never changes, and any number of threads may share
-// it.
+// A model is compiled for this machine as it is loaded, and on a GPU again for sizes that need other kernels.
+// Any number of threads may share it.
 typedef struct fw_model fw_model;
 
 // `options` may be NULL. The file is mapped, and must not be written to while the model lasts.

@@ -29,6 +29,13 @@ def test_a_folder_includes_only_earlier_layers(folder):
     assert offences == []
 
 
+def test_lowering_never_tests_a_device():
+    """It reads what eager means from eager.c, and leaves the choice of a kernel to the targets."""
+    test = re.compile(r"FW_CPU|l->device *(==|!=|[<>?])|(!|if \()l->device|fw_traits|fw_decide_le")
+    testers = [path.name for path in (SOURCE / "aten").rglob("*.[ch]") if test.search(path.read_text())]
+    assert testers == ["eager.c"]
+
+
 def test_only_the_extension_knows_python():
     users = {path for path in SOURCE.rglob("*.[ch]") if "<Python.h>" in path.read_text()}
     assert {path.parent for path in users} == {SOURCE / "python"}

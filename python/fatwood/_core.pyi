@@ -19,6 +19,7 @@ Step: TypeAlias = Callable[[list[Any], tuple[int, ...]], list[Any]]
 CPU_DEVICE: int
 OPAQUE_DTYPE: int
 MAX_RANK: int
+MOST_VARIANTS: int
 UNBOUNDED: int
 DATA_ALIGNMENT: int
 FEWEST_STEPS_IN_A_GRAPH: int
@@ -126,6 +127,7 @@ class Facts:
     cache_hits: int
     quantized_products: int
     uses_gpu: bool
+    has_variants: bool  # A target has chosen a kernel by a symbolic size.
     host_steps: list[int]  # The id of each call of the host.
     warning: str | None  # Why a kernel is a slower one than was planned.
     log: str
@@ -150,6 +152,12 @@ def compile(
     freezes: bool,
 ) -> ForwardHalf:
     """With -1 forward outputs there is no backward half."""
+
+def compile_variant(session: Session, number: int, symbols: bytes, /) -> Facts:
+    """The graph of a program, compiled for these values of its symbols."""
+
+def find_variant(session: Session, numbers: list[int], inputs: list[Any], /) -> int | bytes:
+    """Which of these programs is the first to suit the inputs' sizes, or else the values of the symbols."""
 
 def compile_backward(session: Session, present_tangents: bytes, wanted: bytes, /) -> Facts: ...
 def backward_reads(session: Session, present_tangents: bytes, wanted: bytes, /) -> bytes: ...

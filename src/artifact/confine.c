@@ -1,3 +1,5 @@
+// `fw_confine` rebuilds a graph with its maps clamped. `fw_check_sizes` then bounds the magnitude of each
+// size and index for the symbols of a run, since the proofs assume that nothing overflows.
 #include "artifact/confine.h"
 
 #include "graph/routine.h"

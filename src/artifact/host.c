@@ -1,3 +1,4 @@
+// Memory comes in blocks that are counted and reused from run to run, and the only operator draws a seed.
 #include "artifact/host.h"
 
 #include "base/threads.h"

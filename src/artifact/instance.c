@@ -9,8 +9,10 @@
 struct fw_instance {
     const fw_model *model;
     fw_own_host own;
-    int64_t symbols[FW_MOST_SYMBOLS]; // Of the last run, which have been checked.
-    uint64_t streak;                  // How many runs have had them.
+    int64_t symbols[FW_MOST_SYMBOLS];          // Of the last run, which have been checked.
+    uint64_t streak;                           // How many runs have had them.
+    uint32_t program;                          // The one that suits them.
+    fw_replays *replays[1 + FW_MOST_VARIANTS]; // For each program that has run on a GPU.
 
     fw_object *arguments;
     fw_own_block **blocks; // The inputs on a GPU, then the outputs, and then the outputs of the run before.
@@ -72,9 +74,6 @@ fw_instance *fw_instance_new(const fw_model *model, fw_error *error) {
         return NULL;
     }
     instance->own.delivered = instance->blocks + model->inputs.count;
-    if (model->device->gpu) { // Without the memory for them, it launches as usual.
-        instance->own.host.replays = fw_replays_new(model->program, NULL, 0, FW_FEWEST_STEPS_IN_A_GRAPH);
-    }
     for (uint32_t n = 0; n < model->arguments.count; n++) {
         bool is_symbol = n < model->artifact.graph->bindings.count;
         instance->arguments[n] =
@@ -92,7 +91,9 @@ void fw_instance_free(fw_instance *instance) {
         return;
     }
     if (fw_enter_device(instance->model->device, &(fw_error){0})) {
-        fw_replays_free(instance->own.host.replays, &instance->own.host);
+        for (size_t n = 0; n < FW_COUNT(instance->replays); n++) {
+            fw_replays_free(instance->replays[n], &instance->own.host);
+        }
         fw_own_free_blocks(&instance->own, true);
         fw_leave_device(instance->model->device);
     }
@@ -103,6 +104,17 @@ void fw_instance_free(fw_instance *instance) {
     free((void *)instance->blocks);
     free((void *)instance->copies);
     free(instance);
+}
+
+static void take_program(fw_instance *instance) {
+    const fw_model *model = instance->model;
+    instance->program = fw_find_program(model, instance->symbols);
+    fw_replays **replays = &instance->replays[instance->program];
+    if (model->device->gpu && !*replays) { // Without the memory for them, it launches as usual.
+        *replays =
+            fw_replays_new(model->programs->at[instance->program], NULL, 0, FW_FEWEST_STEPS_IN_A_GRAPH);
+    }
+    instance->own.host.replays = *replays;
 }
 
 static bool take_sizes(fw_instance *instance, const fw_ndarray *inputs) {
@@ -117,6 +129,7 @@ static bool take_sizes(fw_instance *instance, const fw_ndarray *inputs) {
             return false;
         }
         memcpy(instance->symbols, symbols, bytes);
+        take_program(instance);
         instance->streak = 0;
         let_go(instance->blocks, model->inputs.count);
     }
@@ -160,8 +173,8 @@ static bool run_program(fw_instance *instance) {
     memcpy((void *)earlier, (const void *)instance->own.delivered, count * sizeof *earlier);
     memset((void *)instance->own.delivered, 0, count * sizeof *earlier);
     let_go(earlier, instance->model->device->gpu ? count : 0); // On the CPU they may be this run's inputs.
-    bool is_done = fw_program_run(instance->model->program, &instance->own.host, instance->arguments,
-                                  instance->own.error);
+    bool is_done = fw_program_run(instance->model->programs->at[instance->program], &instance->own.host,
+                                  instance->arguments, instance->own.error);
     let_go(earlier, count);
     return is_done;
 }
@@ -195,7 +208,7 @@ static bool give_outputs(fw_instance *instance, const fw_ndarray *inputs, fw_nda
         outputs[n] = output;
     }
     return fw_device_wait(device, error) &&
-           fw_program_check(model->program, device->number, device->stream, error);
+           fw_program_check(model->programs->at[0], device->number, device->stream, error);
 }
 
 bool fw_instance_run(fw_instance *instance, const fw_ndarray *inputs, size_t input_count, fw_ndarray *outputs,
@@ -218,7 +231,8 @@ bool fw_instance_run_with(fw_instance *instance, const fw_pauser *pauser, const 
                        run_program(instance) && give_outputs(instance, inputs, outputs);
         if (!is_done) { // No fault may be left for another run.
             fw_device_wait(model->device, &outcome);
-            fw_program_check(model->program, model->device->number, model->device->stream, &(fw_error){0});
+            fw_program_check(model->programs->at[0], model->device->number, model->device->stream,
+                             &(fw_error){0});
         }
         fw_leave_device(model->device);
     }

@@ -90,10 +90,39 @@ static void compile(fw_model *model) {
     fw_describe_ports(model);
     model->confined = fw_confine(graph, model->device->number);
     unwind_unless(model, fw_check_sizes(model->confined, hints, model->most_elements, &error), &error);
-    fw_frozen halves = fw_freeze_graph(model->confined, is_weight, &(fw_settings){0});
-    model->program = fw_program_compile(halves.rest, (fw_settings){0}, own_target, model);
+    fw_frozen halves = fw_program_freeze(model->confined, is_weight, (fw_settings){0}, own_target, model);
+    model->programs = FW_NEW(context, fw_programs, 1);
+    model->programs->at[0] = fw_program_compile(halves.rest, (fw_settings){0}, own_target, model);
+    model->programs->count = 1;
     fold_weights(model, fw_program_compile(halves.once, (fw_settings){0}, own_target, model),
                  halves.once->outputs.count);
+}
+
+typedef struct {
+    const fw_model *model;
+    const int64_t *symbols;
+} variant_request;
+
+static void compile_variant(void *state) {
+    const variant_request *request = state;
+    fw_programs *programs = request->model->programs;
+    const fw_program *variant =
+        fw_program_compile_variant(programs->at[0], request->symbols, own_target, (void *)request->model);
+    programs->at[programs->count++] = variant;
+}
+
+uint32_t fw_find_program(const fw_model *model, const int64_t *symbols) {
+    const fw_programs *programs = model->programs;
+    for (uint32_t n = 0; n < programs->count; n++) {
+        if (fw_program_suits(programs->at[n], symbols)) {
+            return n;
+        }
+    }
+    // The first program is correct for any sizes, so it also serves if no other can be compiled.
+    bool is_compiled =
+        model->device->gpu && programs->count < FW_COUNT(programs->at) &&
+        fw_guard_in_c_locale(model->context, compile_variant, &(variant_request){model, symbols});
+    return is_compiled ? programs->count - 1 : 0;
 }
 
 static void load(void *state) {

@@ -12,6 +12,13 @@ typedef struct {
     int64_t factor, offset;
 } fw_solution;
 
+// The programs of a model, of which all but the first are compiled when a run needs them. Only a GPU's
+// target chooses kernels by a size here, and its runs take turns, so the device's lock guards this.
+typedef struct {
+    const fw_program *at[1 + FW_MOST_VARIANTS];
+    uint32_t count;
+} fw_programs;
+
 struct fw_model {
     fw_context *context;
     fw_artifact artifact;
@@ -21,8 +28,8 @@ struct fw_model {
     fw_own_device *device;
     fw_own_host keeper; // Of the weights that have been copied or folded.
 
-    const fw_program *program;
-    FW_VECTOR(fw_object) arguments; // Of the program, with the weights filled in.
+    fw_programs *programs;
+    FW_VECTOR(fw_object) arguments; // Of a program, with the weights filled in.
 
     FW_VECTOR(fw_port) inputs;
     FW_VECTOR(fw_port) outputs;
@@ -37,6 +44,9 @@ fw_model *fw_model_from_bytes(fw_bytes file, const fw_load_options *options, fw_
 // `fw_instance_run`, for a caller that can pause its other threads.
 bool fw_instance_run_with(fw_instance *instance, const fw_pauser *pauser, const fw_ndarray *inputs,
                           size_t input_count, fw_ndarray *outputs, size_t output_count, fw_error *error);
+
+// The position of the program for a run with these symbols. The caller has entered the device.
+uint32_t fw_find_program(const fw_model *model, const int64_t *symbols);
 
 // ports.c
 void fw_describe_ports(fw_model *model);

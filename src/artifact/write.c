@@ -1,12 +1,25 @@
+// Writes the file of an exported model. docs/format.md describes it.
 #include "artifact/format.h"
 #include "graph/text.h"
 #include "passes/rewrite.h"
 
 #include <string.h>
 
-// Without its dead code, and without the lines of the user's source.
+// A file names no device, since its loader puts the whole graph on one. It holds the first form of a choice,
+// which any target can run.
+static fw_graph *without_devices(const fw_graph *graph) {
+    fw_graph *changed = fw_duplicate(graph->context, graph, 1, sizeof *graph);
+    FW_MOVE(graph->context, changed->nodes);
+    for (fw_node *node = changed->nodes.at; node < changed->nodes.at + changed->nodes.count; node++) {
+        node->device = 0;
+        node->operand_count = node->op == FW_OP_CHOICE ? 1 : node->operand_count;
+    }
+    return fw_rewrite(changed, NULL, NULL);
+}
+
+// Also without its dead code, and without the lines of the user's source.
 static const fw_graph *portable_graph(const fw_graph *graph) {
-    fw_graph *live = fw_rewrite(graph, NULL, NULL);
+    fw_graph *live = without_devices(graph);
     for (const fw_node *node = live->nodes.at; node < live->nodes.at + live->nodes.count; node++) {
         if (node->op == FW_OP_CALL && live->calls.at[node->call].id != FW_SEED_CALL) {
             const fw_origin *from = &live->origins.at[node->origin];

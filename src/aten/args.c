@@ -118,17 +118,19 @@ fw_value fw_arg_as(fw_lowering *l, uint32_t position, fw_dtype dtype) {
     return fw_item_as(l, fw_arg_at(l, position), dtype);
 }
 
-fw_dtype fw_promote(fw_dtype a, fw_dtype b) {
-    fw_dtype low = FW_MIN(a, b);
-    fw_dtype high = FW_MAX(a, b);
-    if (low == FW_U8 && high == FW_I8) {
-        return FW_I16;
-    }
-    return low == FW_F16 && high == FW_BF16 ? FW_F32 : high;
-}
-
 static int category_of(fw_dtype dtype) {
     return fw_is_float(dtype) ? 2 : dtype != FW_BOOL;
+}
+
+// The higher category wins, and then the wider type. Of two that are as wide, neither holds the other.
+fw_dtype fw_promote(fw_dtype a, fw_dtype b) {
+    if (category_of(a) != category_of(b)) {
+        return category_of(a) > category_of(b) ? a : b;
+    }
+    if (a == b || fw_dtype_bytes(a) != fw_dtype_bytes(b)) {
+        return fw_dtype_bytes(a) > fw_dtype_bytes(b) ? a : b;
+    }
+    return fw_is_float(a) ? FW_F32 : FW_I16;
 }
 
 // Tensors with dimensions decide first, then those without, then numbers. A later class only counts if it is

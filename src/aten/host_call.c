@@ -45,22 +45,32 @@ static fw_value add_call(fw_graph *graph, fw_call call, const fw_ids *operands) 
                                          .operands = operands->at});
 }
 
-static fw_tensor adopt(fw_trace *trace, fw_value call, uint32_t number, const fw_meta *meta) {
+// A result that is not dense is copied to dense memory.
+static fw_value add_dense_result(fw_trace *trace, fw_value call, uint32_t number, const fw_meta *meta) {
     fw_order order;
     bool is_dense = fw_is_dense(trace->algebra, meta->sizes, meta->strides, &order);
     fw_dims strides = is_dense ? meta->strides : fw_dense_strides(trace->algebra, meta->sizes, order);
-    fw_value value = add_result(trace->graph, call, number, meta, meta->sizes, strides);
-    fw_tensor tensor = fw_new_tensor(trace, meta, value);
-    fw_storage_of(trace, tensor)->hosts = is_dense ? value : FW_NONE;
-    return tensor;
+    return add_result(trace->graph, call, number, meta, meta->sizes, strides);
 }
 
-void fw_call_host(fw_trace *trace, const fw_aten_call *call) {
-    host_arguments found = {0};
-    trace->is_reserving = false;
-    gather(trace, call->args, call->arg_count, &found);
-    fw_call step = {call->id, found.windows.at,  found.sizes,       call->result_count + found.written.count,
-                    {0},      call->has_effects, call->is_backward, call->is_guard};
+// The copy of a written argument, which the step returns as its result `number`.
+static fw_value add_written(fw_trace *trace, fw_value call, uint32_t number, fw_tensor written) {
+    const fw_meta *meta = fw_tensor_meta(trace, written);
+    return add_result(trace->graph, call, number, meta, meta->sizes,
+                      fw_dense_strides(trace->algebra, meta->sizes, fw_row_major()));
+}
+
+static fw_value add_step(fw_trace *trace, const fw_aten_call *call, host_arguments *found,
+                         bool is_alternative) {
+    gather(trace, call->args, call->arg_count, found);
+    fw_call step = {.id = call->id,
+                    .windows = found->windows.at,
+                    .sizes = found->sizes,
+                    .result_count = call->result_count + found->written.count,
+                    .has_effects = call->has_effects,
+                    .is_backward = call->is_backward,
+                    .is_guard = call->is_guard,
+                    .is_alternative = is_alternative};
     for (uint32_t n = 0; n < call->result_count; n++) {
         const fw_aten_result *result = &call->results[n];
         if (result->kind == FW_ARG_SIZE) {
@@ -69,19 +79,42 @@ void fw_call_host(fw_trace *trace, const fw_aten_call *call) {
             fw_bind_meta(trace, &step.bindings, &result->meta, n);
         }
     }
-    fw_value node = add_call(trace->graph, step, &found.operands);
+    return add_call(trace->graph, step, &found->operands);
+}
+
+void fw_call_host(fw_trace *trace, const fw_aten_call *call) {
+    host_arguments found = {0};
+    trace->is_reserving = false;
+    fw_value node = add_step(trace, call, &found, false);
     for (uint32_t n = 0; n < call->result_count; n++) {
         fw_aten_result *result = &call->results[n];
         if (result->kind == FW_ARG_TENSOR && result->tensor == FW_NONE) {
-            result->tensor = adopt(trace, node, n, &result->meta);
+            fw_value value = add_dense_result(trace, node, n, &result->meta);
+            result->tensor = fw_new_tensor(trace, &result->meta, value);
+            fw_storage *storage = fw_storage_of(trace, result->tensor);
+            storage->hosts = storage->value == value ? value : FW_NONE;
         }
     }
     for (uint32_t n = 0; n < found.written.count; n++) {
-        const fw_meta *meta = fw_tensor_meta(trace, found.written.at[n]);
-        fw_dims strides = fw_dense_strides(trace->algebra, meta->sizes, fw_row_major());
-        fw_tensor_write(trace, found.written.at[n],
-                        add_result(trace->graph, node, call->result_count + n, meta, meta->sizes, strides));
+        fw_tensor written = found.written.at[n];
+        fw_tensor_write(trace, written, add_written(trace, node, call->result_count + n, written));
     }
+}
+
+static fw_value *call_alternative(fw_trace *trace, const fw_aten_call *call) {
+    host_arguments found = {0};
+    fw_value node = add_step(trace, call, &found, true);
+    fw_value *values = fw_ids_none(trace->context, call->result_count);
+    for (uint32_t n = 0; n < call->result_count; n++) {
+        const fw_aten_result *result = &call->results[n];
+        if (result->kind == FW_ARG_TENSOR && result->tensor == FW_NONE) {
+            values[n] = add_dense_result(trace, node, n, &result->meta);
+        } else if (result->kind == FW_ARG_TENSOR) {
+            uint32_t number = call->result_count + fw_ids_find(&found.written, result->tensor);
+            values[n] = add_written(trace, node, number, result->tensor);
+        }
+    }
+    return values;
 }
 
 static fw_meta channels_last(fw_algebra *algebra, fw_meta meta) {
@@ -95,8 +128,11 @@ static fw_meta channels_last(fw_algebra *algebra, fw_meta meta) {
 }
 
 // Values have no layout, so eager's is made only where the user sees it.
-void fw_call_library(fw_lowering *l, const fw_aten_call *call) {
+fw_value *fw_call_alternative(fw_lowering *l, const fw_aten_call *call, bool has_channels_last) {
     fw_trace *trace = l->trace;
+    if (!has_channels_last) {
+        return call_alternative(trace, call);
+    }
     fw_aten_call changed = *call;
     fw_arg *args = fw_duplicate(trace->context, call->args, call->arg_count, sizeof *args);
     changed.args = args;
@@ -113,22 +149,14 @@ void fw_call_library(fw_lowering *l, const fw_aten_call *call) {
             changed.results[n].meta = channels_last(l->algebra, changed.results[n].meta);
         }
     }
-    fw_call_host(trace, &changed);
-    for (uint32_t n = 0; n < call->result_count; n++) {
-        fw_aten_result *result = &call->results[n];
-        if (result->kind != FW_ARG_TENSOR) {
-            continue;
-        }
-        fw_value value = fw_tensor_read(trace, changed.results[n].tensor);
-        if (l->bias_arg) {
-            fw_dims index = fw_dims_index(l->algebra, result->meta.sizes);
-            fw_value bias =
-                fw_view(l->graph, fw_arg_wide(l, l->bias_arg), result->meta.sizes, FW_DIMS(index.at[1]));
-            value = fw_narrow(l->graph, fw_binary(l->graph, FW_OP_ADD, fw_widen(l->graph, value), bias),
-                              result->meta.dtype);
-        }
-        result->tensor = fw_new_tensor(trace, &result->meta, value);
+    fw_value *values = call_alternative(trace, &changed);
+    if (l->bias_arg) {
+        fw_dims index = fw_dims_index(l->algebra, l->out->sizes);
+        fw_value bias = fw_view(l->graph, fw_arg_wide(l, l->bias_arg), l->out->sizes, FW_DIMS(index.at[1]));
+        values[0] = fw_narrow(l->graph, fw_binary(l->graph, FW_OP_ADD, fw_widen(l->graph, values[0]), bias),
+                              l->out->dtype);
     }
+    return values;
 }
 
 fw_value fw_random_key(fw_lowering *l) {

@@ -2,11 +2,14 @@
 #ifndef FW_ATEN_LOWER_H
 #define FW_ATEN_LOWER_H
 
+#include "aten/eager.h"
 #include "aten/trace.h"
 #include "graph/routines/argsort.h"
 #include "graph/routines/matmul.h"
 #include "graph/routines/quantized.h"
 #include "graph/routines/scan.h"
+
+typedef struct fw_rule fw_rule;
 
 typedef struct {
     fw_trace *trace;
@@ -18,12 +21,18 @@ typedef struct {
     uint32_t arg_count;
     const fw_aten_result *expected; // What eager gives.
     uint32_t result_count;
-    const fw_meta *out; // The first result that is a tensor.
-    fw_device device;   // Where the operator runs.
-    int detail;         // From the table's row.
-    fw_value *results;  // For the results after the first, by their numbers.
+    const fw_meta *out;    // The first result that is a tensor.
+    fw_device device;      // Where the operator runs, and so where its new nodes go.
+    const fw_eager *eager; // What eager does there.
+    const fw_rule *rule;
+    int detail;        // From the rule.
+    fw_value *results; // For the results after the first, by their numbers.
 
-    // `prefers_library` may ask for these. The library then gets its images channels last, and no bias.
+    // For a rule that offers several forms: what it tells the target, and which of them to lower now.
+    fw_choice choice;
+    fw_form form;
+
+    // A rule that offers the library may set these. That then gets its images channels last, and no bias.
     uint32_t image_args; // A bit for each, and for the filters.
     uint32_t bias_arg;   // Or 0.
 
@@ -35,12 +44,18 @@ typedef struct {
 // dimensions. An in-place form uses the row of its pure form, and the result is written to `args[0]`.
 typedef fw_value fw_lower(fw_lowering *l);
 
-typedef struct {
+struct fw_rule {
     const char *names; // Overloads, separated by spaces, as in "add.Tensor add.Scalar relu.default".
     fw_lower *lower;
     int detail;
-    bool (*prefers_library)(fw_lowering *l); // If set: whether ATen's kernel is quicker for this call.
-} fw_rule;
+
+    // If set, fills in the kind and the sizes of `choice`, and calls `fw_offer`. Then `lower` runs for each
+    // form.
+    void (*offer)(fw_lowering *l);
+};
+
+// Adds a form to the choice. The library's comes last, and is left out if no fallback is allowed.
+void fw_offer(fw_lowering *l, fw_form form);
 
 // Each family defines `const fw_rule fw_<family>_rules[]`, ended by a row of zeros.
 #define FW_FAMILIES(X) \
@@ -79,9 +94,6 @@ void fw_tensor_write(fw_trace *trace, fw_tensor tensor, fw_value value);
 
 // The flags that a product gets from the options, and from the half of the graph that it is in.
 uint32_t fw_product_flags(const fw_lowering *l);
-
-// Whether ATen's CPU products are quicker in the type of the result.
-bool fw_library_multiplies_quicker(const fw_lowering *l);
 
 // Which values are quantized weights, decomposed. A product reads the codes in their place.
 void fw_note_quantized(fw_lowering *l, fw_value matrix, const fw_quantized *weight);

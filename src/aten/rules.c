@@ -61,12 +61,8 @@ _Noreturn void fw_decline(fw_lowering *l, const char *reason) {
 }
 
 uint32_t fw_product_flags(const fw_lowering *l) {
-    return (l->options->allow_tf32 && l->device != FW_CPU ? FW_MATMUL_TF32 : 0) |
+    return (l->options->allow_tf32 && l->eager->has_tf32 ? FW_MATMUL_TF32 : 0) |
            (l->trace->is_backward ? FW_MATMUL_BACKWARD : 0);
-}
-
-bool fw_library_multiplies_quicker(const fw_lowering *l) {
-    return l->out->dtype == FW_F64 || l->options->hardware_halves >> l->out->dtype & 1;
 }
 
 void fw_note_quantized(fw_lowering *l, fw_value matrix, const fw_quantized *weight) {
@@ -99,16 +95,28 @@ fw_value fw_lower_as(fw_lowering *l, const char *name, const fw_arg *args, uint3
     }
     fw_aten_result expected = {.kind = FW_ARG_TENSOR, .meta = *out};
     fw_value results[4];
-    fw_lowering inner = {l->trace, l->graph, l->algebra,  l->options,   name,    args, count, &expected,
-                         1,        out,      out->device, rule->detail, results, 0,    0,     {0}};
+    fw_lowering inner = {.trace = l->trace,
+                         .graph = l->graph,
+                         .algebra = l->algebra,
+                         .options = l->options,
+                         .name = name,
+                         .args = args,
+                         .arg_count = count,
+                         .expected = &expected,
+                         .result_count = 1,
+                         .out = out,
+                         .device = out->device,
+                         .eager = fw_eager_on(out->device),
+                         .rule = rule,
+                         .detail = rule->detail,
+                         .results = results};
     return conform(l, rule->lower(&inner), out);
 }
 
 typedef struct {
     fw_lowering lowering;
-    fw_aten_result *results;
-    const fw_generator_facts *generator;
-    bool prefers_library;
+    fw_aten_call *call;
+    fw_route route;
 } attempt;
 
 static void require_plain_tensors(fw_lowering *l, const fw_arg *args, uint32_t count) {
@@ -139,38 +147,19 @@ static bool inspect_results(fw_lowering *l) {
         if (result->kind == FW_ARG_TENSOR) {
             l->out = &result->meta;
             l->device = result->meta.device;
+            l->eager = fw_eager_on(l->device);
             has_elements |= !fw_is_empty(result->meta.sizes);
         }
     }
     return has_elements;
 }
 
-static void lower(void *state) {
-    attempt *trial = state;
-    fw_lowering *l = &trial->lowering;
-    const fw_rule *rule = fw_find_rule(l->trace, l->name);
-    if (!rule) {
-        fw_decline(l, "it has no lowering");
-    }
-    l->detail = rule->detail;
-    require_plain_tensors(l, l->args, l->arg_count);
-    bool has_elements = inspect_results(l);
-    if (!l->out) {
-        fw_decline(l, "it has no result");
-    }
+// A lowering may set a few more than its call has.
+static void clear_results(fw_lowering *l) {
     l->results = fw_ids_none(l->trace->context, l->result_count + 4);
-    if (has_elements && trial->generator) {
-        l->generator = *trial->generator;
-        l->results[0] = fw_lower_draw(l);
-        trial->prefers_library = l->results[0] == FW_NONE;
-    } else if (has_elements) {
-        trial->prefers_library =
-            l->options->allow_fallback && rule->prefers_library && rule->prefers_library(l);
-        l->results[0] = trial->prefers_library ? FW_NONE : rule->lower(l);
-    }
-    if (trial->prefers_library) {
-        return;
-    }
+}
+
+static void conform_results(fw_lowering *l) {
     for (uint32_t n = 0; n < l->result_count; n++) {
         const fw_meta *meta = &l->expected[n].meta;
         if (l->expected[n].kind == FW_ARG_TENSOR) {
@@ -179,14 +168,59 @@ static void lower(void *state) {
                                                      : conform(l, l->results[n], meta);
         }
     }
+}
+
+void fw_apply_rule(fw_lowering *l) {
+    clear_results(l);
+    l->results[0] = l->rule->lower(l);
+    conform_results(l);
+}
+
+void fw_store_results(fw_lowering *l, fw_aten_result *results, bool may_be_hosts) {
     for (uint32_t n = 0; n < l->result_count; n++) {
-        fw_aten_result *result = &trial->results[n];
+        fw_aten_result *result = &results[n];
         if (result->kind == FW_ARG_TENSOR && result->tensor == FW_NONE) {
             result->tensor = fw_new_tensor(l->trace, &result->meta, l->results[n]);
+            fw_storage *storage = fw_storage_of(l->trace, result->tensor);
+            storage->hosts = may_be_hosts && storage->value == l->results[n] ? storage->value : FW_NONE;
         } else if (result->kind == FW_ARG_TENSOR) {
             fw_tensor_write(l->trace, result->tensor, l->results[n]);
         }
     }
+}
+
+static void lower(void *state) {
+    attempt *trial = state;
+    fw_lowering *l = &trial->lowering;
+    fw_aten_call *call = trial->call;
+    l->rule = fw_find_rule(l->trace, l->name);
+    if (!l->rule) {
+        fw_decline(l, "it has no lowering");
+    }
+    l->detail = l->rule->detail;
+    require_plain_tensors(l, l->args, l->arg_count);
+    bool has_elements = inspect_results(l);
+    if (!l->out) {
+        fw_decline(l, "it has no result");
+    }
+    clear_results(l);
+    if (has_elements && call->generator) {
+        l->generator = *call->generator;
+        l->results[0] = fw_lower_draw(l);
+        if (l->results[0] == FW_NONE) {
+            fw_call_host(l->trace, call);
+            trial->route = FW_ROUTE_LIBRARY;
+            return;
+        }
+    } else if (has_elements && l->rule->offer) {
+        l->rule->offer(l);
+        trial->route = fw_lower_forms(l, call);
+        return;
+    } else if (has_elements) {
+        l->results[0] = l->rule->lower(l);
+    }
+    conform_results(l);
+    fw_store_results(l, call->results, false);
 }
 
 // From "aten.add_.Tensor" to "add.Tensor". Any other namespace stays in the name.
@@ -208,42 +242,30 @@ fw_route fw_trace_call(fw_trace *trace, fw_aten_call *call) {
     FW_PUSH(context, graph->origins,
             (fw_origin){fw_format(lasting, "%s", call->name), fw_format(lasting, "%s", call->source)});
     trace->is_backward = call->is_backward;
-    attempt trial = {{trace,
-                      graph,
-                      trace->algebra,
-                      &trace->options,
-                      pure_name(context, call),
-                      call->args,
-                      call->arg_count,
-                      call->results,
-                      call->result_count,
-                      NULL,
-                      0,
-                      0,
-                      NULL,
-                      0,
-                      0,
-                      {0}},
-                     call->results,
-                     call->generator,
-                     false};
-    fw_route route = FW_ROUTE_HOST;
-    fw_error reason = {0};
-    if (!call->is_hosts && fw_attempt(context, lower, &trial, FW_ERROR_UNSUPPORTED, &reason)) {
-        route = trial.prefers_library ? FW_ROUTE_LIBRARY : FW_ROUTE_NATIVE;
-    } else if (!call->is_hosts) {
-        route = FW_ROUTE_FALLBACK;
-        call->reason = fw_format(context, "%s", reason.message);
-        if (!trace->options.allow_fallback) {
-            fw_fail(context, FW_ERROR_UNSUPPORTED, "%s would fall back to ATen, since %s. It is called at %s",
-                    call->name, reason.message, call->source);
-        }
-    }
-    if (route == FW_ROUTE_LIBRARY && trial.lowering.image_args) {
-        fw_call_library(&trial.lowering, call);
-        call->dropped_arg = trial.lowering.bias_arg;
-    } else if (route != FW_ROUTE_NATIVE) {
+    attempt trial = {{.trace = trace,
+                      .graph = graph,
+                      .algebra = trace->algebra,
+                      .options = &trace->options,
+                      .name = pure_name(context, call),
+                      .args = call->args,
+                      .arg_count = call->arg_count,
+                      .expected = call->results,
+                      .result_count = call->result_count},
+                     call,
+                     FW_ROUTE_NATIVE};
+    if (call->is_hosts) {
         fw_call_host(trace, call);
+        return FW_ROUTE_HOST;
     }
-    return route;
+    fw_error reason = {0};
+    if (fw_attempt(context, lower, &trial, FW_ERROR_UNSUPPORTED, &reason)) {
+        return trial.route;
+    }
+    if (!trace->options.allow_fallback) {
+        fw_fail(context, FW_ERROR_UNSUPPORTED, "%s would fall back to ATen, since %s. It is called at %s",
+                call->name, reason.message, call->source);
+    }
+    call->reason = fw_format(context, "%s", reason.message);
+    fw_call_host(trace, call);
+    return FW_ROUTE_FALLBACK;
 }

@@ -170,12 +170,14 @@ static fw_output tensor_output(fw_trace *trace, fw_tensor tensor, bool is_alone)
     const fw_meta *meta = fw_tensor_meta(trace, tensor);
     const fw_storage *storage = fw_storage_of(trace, tensor);
     uint32_t number = 1 + trace->tensors.at[tensor].storage;
-    fw_output output = {storage->hosts, fw_window_of(trace, tensor), FW_NONE};
-    fw_order order;
-    if (output.value != FW_NONE &&
-        (output.value == storage->value || fw_node_of(trace->graph, output.value)->op == FW_OP_INPUT)) {
+    fw_output output = {.value = storage->hosts, .window = fw_window_of(trace, tensor), .size = FW_NONE};
+    fw_op op = storage->hosts == FW_NONE ? FW_OP_NONE : fw_node_of(trace->graph, storage->hosts)->op;
+    bool is_unwritten = storage->hosts == storage->value;
+    if (op == FW_OP_INPUT || (op == FW_OP_RESULT && is_unwritten)) {
         return output;
     }
+    output.shows_choice = op == FW_OP_CHOICE && is_unwritten;
+    fw_order order;
     if (is_alone && output.window.offset == FW_ZERO &&
         fw_is_dense(trace->algebra, meta->sizes, meta->strides, &order)) {
         output.window.is_view = false;

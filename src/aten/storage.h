@@ -8,7 +8,7 @@
 // was dense.
 typedef struct {
     fw_value value;
-    fw_value hosts; // The input or result that is this memory, or FW_NONE.
+    fw_value hosts; // The input or result that is this memory, a choice that may become one, or FW_NONE.
     fw_dims strides;
     fw_order order;
     fw_expr offset; // Of its first element, as eager counts.
@@ -59,10 +59,19 @@ bool fw_is_unbound(const fw_trace *trace, fw_expr size);
 void fw_index_rules(fw_trace *trace);
 const fw_rule *fw_find_rule(const fw_trace *trace, const char *name); // NULL if there is none.
 
+// Sets the lowering's `results`, in eager's types and sizes.
+void fw_apply_rule(fw_lowering *l);
+
+// Gives them to the call's tensors. With `may_be_hosts`, a step of the host may be chosen to make them.
+void fw_store_results(fw_lowering *l, fw_aten_result *results, bool may_be_hosts);
+
+// Both of those, for a rule that has offered several forms.
+fw_route fw_lower_forms(fw_lowering *l, fw_aten_call *call);
+
 // Makes a call a step of the host.
 void fw_call_host(fw_trace *trace, const fw_aten_call *call);
 
-// The same for a convolution, as its lowering asked.
-void fw_call_library(fw_lowering *l, const fw_aten_call *call);
+// The same as one form of a choice: it changes no tensor, and returns the value of each result.
+fw_value *fw_call_alternative(fw_lowering *l, const fw_aten_call *call, bool has_channels_last);
 
 #endif

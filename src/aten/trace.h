@@ -74,8 +74,8 @@ typedef struct {
     uint32_t result_count;
     bool has_effects, is_backward, is_guard; // As in `fw_call`.
     bool is_hosts; // Python arithmetic, an assertion, or whatever else the front end wants left to the host.
-    const char *reason;   // Coming out: why it falls back, if it does.
-    uint32_t dropped_arg; // Coming out, unless it is 0: the host's step must pass None in its place.
+    const char *reason;   // Coming out: why it falls back, if it does or may.
+    uint32_t dropped_arg; // Coming out, unless it is 0: the library's step must pass None in its place.
 
     // Set if it is a random operator that must draw what eager would. Any other has a key of Fatwood's own.
     const fw_generator_facts *generator;
@@ -83,10 +83,13 @@ typedef struct {
 
 // A step of the host takes the call's tensors, and its FW_ARG_SIZE values, in the order in which they appear.
 // It must not write to them, unless they are opaque: it works on copies, and returns those after the results.
-#define FW_ROUTES(X)                                                   \
-    X(NATIVE)                                                          \
-    X(HOST)     /* The front end asked for that. */                    \
-    X(LIBRARY)  /* It has a lowering, but ATen's kernel is quicker. */ \
+//
+// A call with the route LIBRARY and a `reason` has arguments that its lowering declines. A target that does
+// not want the library then gets a fallback, which has the next id.
+#define FW_ROUTES(X)                                                                    \
+    X(NATIVE)                                                                           \
+    X(HOST)     /* The front end asked for that. */                                     \
+    X(LIBRARY)  /* It has a lowering, but the target may find ATen's kernel quicker. */ \
     X(FALLBACK) /* It has no lowering for these arguments. */
 
 typedef enum {
@@ -99,8 +102,6 @@ typedef struct {
     bool allow_fallback; // If false, a fallback is FW_ERROR_UNSUPPORTED and only draws go to the library.
     bool allow_tf32;
     fw_dtype default_float;
-    // A bit for each half type that the CPU has a matrix unit for, which only ATen uses.
-    uint32_t hardware_halves;
 } fw_trace_options;
 
 fw_trace *fw_trace_new(fw_context *context, fw_algebra *algebra, fw_trace_options options);

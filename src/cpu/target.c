@@ -1,3 +1,4 @@
+#include "cpu/choose.h"
 #include "cpu/cpu.h"
 #include "cpu/executable.h"
 #include "cpu/launch.h"
@@ -134,6 +135,8 @@ fw_target *fw_cpu_target_new(fw_error *error) {
                               .lanes = set->isa ? set->isa->vector_bytes / 4 : 1,
                               .wastes_lanes = true,
                               .kept_row_limit = 4096,
+                              .choose = fw_cpu_choose,
+                              .library_types = 1U << FW_F64 | fw_hardware_halves(),
                               .narrowest_loop = 8,
                               .tile_bytes = {64, 64},
                               .overwrites_operands = true,

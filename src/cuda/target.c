@@ -1,3 +1,4 @@
+#include "cuda/choose.h"
 #include "cuda/launch.h"
 #include "cuda/routines/routines.h"
 #include "cuda/source.h"
@@ -280,6 +281,8 @@ fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) {
                                     .keeps_loads = true,
                                     .repeats_work = true,
                                     .small_kernel = 1 << 17,
+                                    .selected_elements = 1 << 20,
+                                    .choose = fw_cuda_choose,
                                     .narrowest_loop = 8,
                                     .tile_bytes = {32, 64},
                                     .gather_cache = (int64_t)cuda->device.cache_bytes * 5 / 8,

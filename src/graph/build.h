@@ -54,6 +54,10 @@ fw_value fw_scatter(fw_graph *graph, fw_op combine, fw_value x, fw_value values,
 // x, which began as undefined, with one more piece that no other meets, from `start` along a dimension.
 fw_value fw_put_piece(fw_graph *graph, fw_value x, fw_value piece, int dim, fw_expr start);
 
+// The same whole, of this shape, as selects between the pieces. Each has elements, provably.
+enum { FW_MOST_SELECTED_PIECES = 4 }; // More are slower this way.
+fw_value fw_select_pieces(fw_graph *graph, const fw_value *pieces, uint32_t count, fw_dims shape, int dim);
+
 fw_value fw_broadcast(fw_graph *graph, fw_value x, fw_dims shape);
 fw_dims fw_broadcast_shape(fw_graph *graph, fw_dims a, fw_dims b);
 fw_value fw_reshape(fw_graph *graph, fw_value x, fw_dims shape);

@@ -17,6 +17,7 @@ const fw_graph *fw_graph_keep(fw_context *context, const fw_graph *graph) {
     FW_MOVE(context, kept->outputs);
     FW_MOVE(context, kept->updates);
     FW_MOVE(context, kept->calls);
+    FW_MOVE(context, kept->choices);
     FW_MOVE(context, kept->origins);
     FW_MOVE(context, kept->bindings);
     for (uint32_t n = 0; n < kept->calls.count; n++) {
@@ -94,8 +95,7 @@ bool *fw_graph_live(const fw_graph *graph) {
     for (fw_value value = graph->nodes.count; value-- > 0;) {
         const fw_node *node = fw_node_of(graph, value);
         if (node->op == FW_OP_CALL) {
-            const fw_call *call = &graph->calls.at[node->call];
-            live[value] |= call->has_effects || call->bindings.count;
+            live[value] |= fw_always_runs(&graph->calls.at[node->call]);
         }
         for (uint32_t i = 0; live[value] && i < node->operand_count; i++) {
             live[node->operands[i]] = true;

@@ -3,6 +3,7 @@
 #define FW_GRAPH_GRAPH_H
 
 #include "base/map.h"
+#include "graph/choice.h"
 #include "graph/ops.h"
 #include "shape/dims.h"
 
@@ -28,6 +29,8 @@ enum { FW_FIRST_INDIRECT = FW_MAX_RANK, FW_MAX_VARIABLES = 2 * FW_MAX_RANK };
 // pin(x)                     x in a tensor of its own that the host can see, with dense `strides`.
 //                            Nodes that differ in `pin` never share memory. Those of 0 are only read.
 // transfer(x)                x on another device.
+// choice(forms...)           Any one of them, since each computes the same. It has no text form, and lasts
+//                            only until the target has been asked (choice.h).
 // call(tensors...)           The host's operator `calls[call]`, on inputs, pins and results. Has no value.
 // result(call)               Its result number `result`, with `strides`.
 //
@@ -48,6 +51,7 @@ typedef struct {
         uint32_t reduced_dims; // reduce: a bit for each dimension
         uint32_t pin;          // pin: which one it is
         uint32_t flags;        // routines
+        uint32_t choice;       // choice: its position in the graph's `choices`
         uint32_t call;         // call: its position in the graph's `calls`
         uint32_t result;       // result: which one of its call
     };
@@ -97,10 +101,16 @@ typedef struct {
     fw_ids sizes;             // Expressions whose values the operator takes.
     uint32_t result_count;
     fw_bindings bindings; // The data-dependent sizes that its results reveal.
-    bool has_effects;     // It runs even if nothing reads its results.
+    bool has_effects;     // It keeps its place among the steps.
     bool is_backward;     // In a joint graph, its effects belong to the backward half.
     bool is_guard;        // It may end the run, and no input has been written by then.
+    bool is_alternative;  // It is a form of a choice, and so runs only if it is chosen.
 } fw_call;
+
+// Whether it runs even if nothing reads its results.
+static inline bool fw_always_runs(const fw_call *call) {
+    return (call->has_effects && !call->is_alternative) || call->bindings.count;
+}
 
 // The id of the call that draws an exported model's Philox key. It takes nothing, and returns an i64 tensor
 // with no dimensions.
@@ -134,6 +144,7 @@ typedef struct {
     fw_value value;
     fw_window window;
     fw_expr size;
+    bool shows_choice; // The pin only copies a choice, so if the host computes that, its tensor will do.
 } fw_output;
 
 // After the run, the memory of an input holds `value` at these strides.
@@ -152,6 +163,7 @@ typedef struct {
     FW_VECTOR(fw_output) outputs;
     FW_VECTOR(fw_update) updates;
     FW_VECTOR(fw_call) calls;
+    FW_VECTOR(fw_choice) choices;
     FW_VECTOR(fw_origin) origins;
     fw_bindings bindings;
     fw_map known;    // Finds a node that was built before.

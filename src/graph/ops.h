@@ -124,6 +124,7 @@ typedef enum {
     X(REDUCE, "reduce", FW_COMBINING)                        \
     X(SEGMENTS, "segments", FW_COMBINING)                    \
     X(PIN, "pin", FW_STRIDED | FW_RECOMPUTABLE)              \
+    X(CHOICE, "choice", 0)                                   \
     X(TRANSFER, "transfer", 0)                               \
     X(CALL, "call", FW_FROM_HOST)                            \
     X(RESULT, "result", FW_STRIDED | FW_FROM_HOST)

@@ -45,6 +45,10 @@ fw_order *fw_natural_orders(const fw_graph *graph) {
                 is_known[value] = is_known[node->operands[i]];
                 orders[value] = orders[node->operands[i]];
             }
+        } else if (node->op ==
+                   FW_OP_CHOICE) { // The last form is the library's, which has a layout of its own.
+            is_known[value] = is_known[node->operands[node->operand_count - 1]];
+            orders[value] = orders[node->operands[node->operand_count - 1]];
         } else {
             is_known[value] = fw_is_routine(node->op);
         }

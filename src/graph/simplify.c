@@ -269,6 +269,9 @@ static fw_value simplify_transfer(fw_graph *graph, const fw_node *node) {
 }
 
 static fw_value simplify(fw_graph *graph, const fw_node *node) {
+    if (node->op == FW_OP_CHOICE) {
+        return node->operand_count == 1 ? node->operands[0] : FW_NONE;
+    }
     bool is_hosts = fw_op_is(node->op, FW_STRIDED | FW_FROM_HOST);
     if (!is_hosts && node->op != FW_OP_CONSTANT && fw_is_empty(node->shape)) {
         return filled(graph, node, (fw_scalar){0});

@@ -2,9 +2,10 @@
 #ifndef FW_GRAPH_TRAITS_H
 #define FW_GRAPH_TRAITS_H
 
+#include "graph/choice.h"
 #include "graph/matmul_group.h"
 
-typedef struct {
+typedef struct fw_traits {
     // A long reduction with fewer results than this is cut in two, so that the whole device has work. It must
     // not depend on the number of threads, or results would.
     int64_t parallel_rows;
@@ -18,6 +19,14 @@ typedef struct {
 
     // A kernel with no more points than this takes less time than its launch, and is merged with its like.
     int64_t small_kernel;
+
+    // If set, a concatenation with no more elements is quicker as selects, which fuse with what reads it.
+    int64_t selected_elements;
+
+    // The form in which an operator is quickest. One that is not on offer stands for the first. A size that
+    // may be symbolic is only compared by `fw_decide_le`.
+    fw_form (*choose)(const struct fw_traits *traits, fw_algebra *algebra, const fw_choice *choice);
+    uint32_t library_types; // For `choose`: a bit for each type that ATen multiplies quicker.
 
     int narrowest_loop; // A loop is not split into shorter runs, although its addresses then need a division.
     int tile_bytes[2];  // A transposing kernel moves tiles that are this long across its vector loop, and
@@ -38,6 +47,7 @@ typedef struct {
     bool (*accepts_group)(const fw_matmul_group *group);
 
     // Whether the target has a kernel for this node, which is a routine. If not, the node is decomposed.
+    // It too compares sizes by `fw_decide_le`.
     bool (*covers)(const fw_graph *graph, const fw_node *node);
 } fw_traits;
 

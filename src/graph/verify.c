@@ -227,6 +227,10 @@ static void verify_transfer(const fw_verifier *check) {
     fw_require(check, fw_operand(check, 0)->device != check->node->device, "it stays on its device");
 }
 
+static void verify_choice(const fw_verifier *check) {
+    fw_require(check, false, "none of its forms has been selected");
+}
+
 static void verify_host_tensor(const fw_verifier *check, fw_value value, const fw_window *window) {
     fw_require(check, value < check->graph->nodes.count, "its node is missing");
     fw_op op = fw_node_of(check->graph, value)->op;
@@ -275,6 +279,7 @@ static void verify_node(const fw_verifier *check) {
         [FW_OP_REDUCE] = verify_reduce,  [FW_OP_SEGMENTS] = verify_segments,
         [FW_OP_PIN] = verify_pin,        [FW_OP_TRANSFER] = verify_transfer,
         [FW_OP_CALL] = verify_call,      [FW_OP_RESULT] = verify_result,
+        [FW_OP_CHOICE] = verify_choice,
     };
     const fw_node *node = check->node;
     bool is_hosts = fw_op_is(node->op, FW_FROM_HOST);

@@ -114,7 +114,7 @@ bool *fw_inputs_read(fw_context *context, const fw_graph *backward, const bool *
     for (fw_value value = backward->nodes.count; value-- > 0;) {
         const fw_node *node = fw_node_of(backward, value);
         const fw_call *call = node->op == FW_OP_CALL ? &backward->calls.at[node->call] : NULL;
-        if (!is_live[value] && !(call && (call->has_effects || call->bindings.count))) {
+        if (!is_live[value] && !(call && fw_always_runs(call))) {
             continue;
         }
         if (node->op == FW_OP_INPUT) {

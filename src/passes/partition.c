@@ -46,7 +46,7 @@ static void mark_roots(splitter *split) {
     for (fw_value value = 0; value < joint->nodes.count; value++) {
         const fw_node *node = fw_node_of(joint, value);
         const fw_call *call = call_of(joint, node);
-        bool is_root = call && (call->has_effects || call->bindings.count);
+        bool is_root = call && fw_always_runs(call);
         bool is_late = node->op == FW_OP_INPUT ? joint->inputs.at[node->input].role != FW_INPUT_PLAIN
                                                : is_root && call->is_backward;
         for (uint32_t i = 0; i < node->operand_count; i++) {
@@ -96,6 +96,22 @@ static int64_t saving_cost(const splitter *split, fw_value value, bool is_stored
            FW_MIN(bytes, INT64_C(1) << 38) * (is_stored || !is_recomputable(split, value) ? 4 : 5);
 }
 
+// The results of an open choice are neighbours, and belong to one half. Otherwise the cut could pass between
+// a choice and its forms, and save the work of each.
+static bool is_chosen_in_forward(const splitter *split, fw_value value) {
+    const fw_node *nodes = split->joint->nodes.at;
+    uint32_t choice = nodes[value].choice;
+    bool is_so = false;
+    for (int step = -1; step <= 1; step += 2) {
+        for (fw_value other = value; other < split->joint->nodes.count && nodes[other].op == FW_OP_CHOICE &&
+                                     nodes[other].choice == choice;
+             other += (fw_value)step) {
+            is_so |= split->in_forward[other];
+        }
+    }
+    return is_so;
+}
+
 // Needs flow from the backward half toward what cannot be recomputed, so that of equal cuts the one with the
 // least recomputation is found. Vertex 2n asks for value n, and vertex 2n + 1 computes it.
 static void choose_saved(splitter *split) {
@@ -111,6 +127,7 @@ static void choose_saved(splitter *split) {
     }
     for (fw_value value = count; value-- > 0;) {
         const fw_node *node = fw_node_of(joint, value);
+        split->in_forward[value] |= node->op == FW_OP_CHOICE && is_chosen_in_forward(split, value);
         for (uint32_t i = 0; i < node->operand_count; i++) {
             split->in_forward[node->operands[i]] |= split->in_forward[value];
             bool stores = node->op == FW_OP_VIEW ? is_stored[value]
@@ -339,6 +356,7 @@ fw_partition fw_partition_graph(const fw_graph *joint, uint32_t forward_output_c
         .is_logits = fw_find_logits(joint),
         .orders = fw_natural_orders(joint),
         .pins = fw_ids_none(context, count),
+        .result = {.joint = joint},
     };
     mark_roots(&split);
     choose_saved(&split);

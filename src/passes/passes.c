@@ -15,6 +15,7 @@ static const struct {
     // For one that does not go node by node.
     const fw_graph *(*transform)(const fw_graph *graph, const fw_settings *settings);
 } passes[] = {
+    {"select", FW_OP_NONE, ALWAYS, NULL, fw_select_forms},
     {"find_attention", FW_OP_MATMUL, UNLESS_DISABLED, fw_find_attention, NULL},
     {"decompose_routines", FW_OP_NONE, ALWAYS, NULL, fw_decompose_routines},
     {"chunk_logits", FW_OP_MATMUL, UNLESS_DISABLED, NULL, fw_chunk_logits},

@@ -24,6 +24,12 @@ bool fw_propose_group(const fw_settings *settings, const fw_matmul_group *group)
 // Starts the log's entry for a stage that began at `start`, by `fw_seconds`. False if there is no log.
 bool fw_log_stage(const fw_settings *settings, const char *name, double start);
 
+// Leaves one form of each choice, as the targets ask. It is the first pass. What looks at the whole graph
+// before the passes calls the second of these, which leaves a choice open if the answer depends on a symbolic
+// size.
+const fw_graph *fw_select_forms(const fw_graph *graph, const fw_settings *settings);
+const fw_graph *fw_select_fixed_forms(const fw_graph *graph, const fw_settings *settings);
+
 // Runs the table of passes. The result lies in the algebra's context.
 const fw_graph *fw_run_passes(const fw_graph *graph, const fw_settings *settings);
 
@@ -35,6 +41,7 @@ typedef struct {
     fw_graph *forward, *backward;
     fw_ids sizes; // The symbols that are saved.
     fw_ids saved; // The joint graph's values that are saved.
+    const fw_graph *joint;
 } fw_partition;
 
 // Saves the fewest bytes from which the backward half can cheaply recompute the rest.

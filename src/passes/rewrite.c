@@ -43,6 +43,7 @@ fw_graph *fw_graph_like(const fw_graph *graph) {
     fw_graph *like = fw_graph_new(graph->context, graph->algebra);
     FW_RESERVE(graph->context, like->nodes, graph->nodes.count);
     like->calls = graph->calls;
+    like->choices = graph->choices;
     like->origins = graph->origins;
     return like;
 }

@@ -26,7 +26,7 @@ typedef fw_value fw_replacement(const fw_rewriter *at, const fw_node *node);
 fw_node fw_with_copies(fw_graph *to, const fw_graph *from, fw_value value, const fw_value *copies);
 fw_value fw_copy_node(fw_graph *to, const fw_graph *from, fw_value value, const fw_value *copies);
 
-// An empty graph with the algebra, calls and origins of another.
+// An empty graph with the algebra, calls, choices and origins of another.
 fw_graph *fw_graph_like(const fw_graph *graph);
 
 // Gives `out` the inputs of `graph`, whose values it has as `copies`; or its outputs and updates too.

@@ -40,10 +40,30 @@ static fw_target *find_target(void *state, fw_context *context, fw_device device
     return *target;
 }
 
-// Compiles a program, and describes it.
-static PyObject *add_program(fw_request *request, const fw_graph *graph) {
+// Gives the session a program that has just been compiled, and describes it.
+static PyObject *keep_program(fw_request *request, fw_program *program) {
     fw_session *session = request->session;
     fw_text *log = session->settings.log;
+    FW_PUSH(request->context, session->programs, program);
+    const fw_program_facts *facts = fw_program_describe(FW_LAST(session->programs));
+    PyObject *calls = PyList_New(facts->calls.count);
+    for (uint32_t n = 0; calls && n < facts->calls.count; n++) {
+        PyList_SetItem(calls, n, PyLong_FromUnsignedLong(facts->calls.at[n]));
+    }
+    PyObject *described =
+        fw_record(request->module, "{sI sI sI sI sI sN sN sN sz ss}", "number", session->programs.count - 1,
+                  "steps", facts->steps, "kernels", facts->kernels, "cache_hits", facts->cache_hits,
+                  "quantized_products", facts->quantized_products, "uses_gpu",
+                  PyBool_FromLong(facts->uses_gpu), "has_variants", PyBool_FromLong(facts->has_variants),
+                  "host_steps", calls, "warning", facts->warning, "log", log ? fw_text_string(log) : "");
+    if (log) {
+        *log = (fw_text){.context = request->context};
+    }
+    return described;
+}
+
+static PyObject *add_program(fw_request *request, const fw_graph *graph) {
+    fw_session *session = request->session;
     PyObject *is_deterministic = PyObject_CallNoArgs(request->module->is_deterministic);
     session->settings.is_deterministic = is_deterministic == Py_True;
     Py_XDECREF(is_deterministic);
@@ -51,28 +71,34 @@ static PyObject *add_program(fw_request *request, const fw_graph *graph) {
     request->thread = PyEval_SaveThread(); // Python lets only one thread at a time compile in a session.
     fw_program *program = fw_program_compile(graph, session->settings, find_target, request);
     take_gil(request);
-    FW_PUSH(request->context, session->programs, program);
-    const fw_program_facts *facts = fw_program_describe(FW_LAST(session->programs));
-    PyObject *calls = PyList_New(facts->calls.count);
-    for (uint32_t n = 0; calls && n < facts->calls.count; n++) {
-        PyList_SetItem(calls, n, PyLong_FromUnsignedLong(facts->calls.at[n]));
-    }
-    PyObject *described = fw_record(
-        request->module, "{sI sI sI sI sI sN sN sz ss}", "number", session->programs.count - 1, "steps",
-        facts->steps, "kernels", facts->kernels, "cache_hits", facts->cache_hits, "quantized_products",
-        facts->quantized_products, "uses_gpu", PyBool_FromLong(facts->uses_gpu), "host_steps", calls,
-        "warning", facts->warning, "log", log ? fw_text_string(log) : "");
-    if (log) {
-        *log = (fw_text){.context = request->context};
-    }
-    return described;
+    return keep_program(request, program);
+}
+
+void fw_serve_compile_variant(void *state) {
+    fw_request *request = state;
+    fw_session *session = request->session;
+    PyObject *capsule = NULL;
+    unsigned number = 0;
+    const char *given = NULL;
+    Py_ssize_t bytes = 0;
+    PyArg_ParseTuple(request->args, "OIy#", &capsule, &number, &given, &bytes);
+    fw_check_python(request);
+    FW_ASSERT(request->context, number < session->programs.count &&
+                                    fw_program_describe(session->programs.at[number])->has_variants &&
+                                    (size_t)bytes == fw_symbol_count(session->algebra) * sizeof(int64_t));
+    const int64_t *symbols = fw_duplicate(request->context, given, (size_t)bytes, 1);
+    const fw_program *first = session->programs.at[number];
+    request->thread = PyEval_SaveThread();
+    fw_program *variant = fw_program_compile_variant(first, symbols, find_target, request);
+    take_gil(request);
+    request->result = keep_program(request, variant);
 }
 
 // For each saved tensor, the number of the input that it is, or None.
-static PyObject *saved_inputs(const fw_graph *joint, const fw_partition *halves) {
+static PyObject *saved_inputs(const fw_partition *halves) {
     PyObject *list = PyList_New(halves->saved.count);
     for (uint32_t n = 0; list && n < halves->saved.count; n++) {
-        const fw_node *node = fw_node_of(joint, halves->saved.at[n]);
+        const fw_node *node = fw_node_of(halves->joint, halves->saved.at[n]);
         PyList_SetItem(list, n,
                        node->op == FW_OP_INPUT ? PyLong_FromUnsignedLong(node->input) : Py_NewRef(Py_None));
     }
@@ -97,17 +123,18 @@ void fw_serve_compile(void *state) {
     settings.log = logs ? fw_duplicate(context, &(fw_text){.context = context}, 1, sizeof(fw_text)) : NULL;
     session->settings = settings;
     fw_arg outputs = fw_read_arg(request, fw_field(given, "outputs"));
-    const fw_graph *joint = NULL;
     fw_partition halves = {.forward = fw_trace_finish(session->trace, outputs.items, outputs.count)};
     if (forward_outputs >= 0) {
-        joint = halves.forward;
-        halves = fw_partition_graph(joint, (uint32_t)forward_outputs);
+        request->thread = PyEval_SaveThread();
+        halves = fw_program_partition(halves.forward, (uint32_t)forward_outputs, session->settings,
+                                      find_target, request);
+        take_gil(request);
         session->backward = fw_graph_keep(context, halves.backward);
     }
     session->unfrozen = freezes ? fw_graph_keep(context, halves.forward) : NULL;
     PyObject *forward = add_program(request, halves.forward);
     request->result = fw_record(request->module, "{sN sN sI}", "forward", forward, "saved_inputs",
-                                saved_inputs(joint, &halves), "saved_size_count", halves.sizes.count);
+                                saved_inputs(&halves), "saved_size_count", halves.sizes.count);
     session->trace = NULL;
     fw_scratch_clear(session->tracing);
 }

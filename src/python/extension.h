@@ -63,7 +63,7 @@ typedef struct {
     fw_trace *trace;
     fw_settings settings;
     const fw_graph *unfrozen, *backward; // Each only if it will be compiled later.
-    FW_VECTOR(fw_program *) programs;    // The forward one, and then each version of the backward one.
+    FW_VECTOR(fw_program *) programs;    // In the order in which they were compiled.
 } fw_session;
 
 // module.c. These return NULL with an exception set, if they fail.
@@ -119,6 +119,7 @@ void fw_serve_call(void *state);
 
 // compile.c
 void fw_serve_compile(void *state);
+void fw_serve_compile_variant(void *state);
 void fw_serve_compile_backward(void *state);
 void fw_serve_backward_reads(void *state);
 void fw_serve_freeze(void *state);
@@ -153,6 +154,7 @@ PyObject *fw_set_handlers(PyObject *module, PyObject *given);
 
 // host.c
 PyObject *fw_run(PyObject *module, PyObject *args);
+PyObject *fw_find_variant(PyObject *module, PyObject *args);
 PyObject *fw_integers(const int64_t *values, int count); // As a tuple.
 
 // overlaps.c

@@ -270,6 +270,50 @@ static bool run_program(torch_host *host, const fw_program *program, PyObject *l
     return is_done;
 }
 
+static bool measure_inputs(torch_host *host, const fw_graph *graph, PyObject *list, int64_t *symbols) {
+    for (uint32_t n = 0; n < graph->bindings.count; n++) {
+        const fw_binding *binding = &graph->bindings.at[n];
+        PyObject *input = PyList_GetItem(list, binding->source);
+        if (!input ||
+            !measure(&host->callbacks, input, binding->measure, binding->dim, &symbols[binding->symbol])) {
+            return false;
+        }
+    }
+    return true;
+}
+
+// The position of the first program that suits the inputs, among those with these numbers. If none does, the
+// values of the symbols.
+PyObject *fw_find_variant(PyObject *module, PyObject *args) {
+    torch_host host = {.module = PyModule_GetState(module)};
+    PyObject *capsule = NULL;
+    PyObject *numbers = NULL;
+    PyObject *list = NULL;
+    const fw_session *session =
+        PyArg_ParseTuple(args, "OO!O!", &capsule, &PyList_Type, &numbers, &PyList_Type, &list)
+            ? fw_session_of(capsule)
+            : NULL;
+    size_t count = session ? fw_symbol_count(session->algebra) : 0;
+    int64_t *symbols = session ? PyMem_Calloc(count + 1, sizeof *symbols) : NULL;
+    if (!symbols) {
+        return session ? PyErr_NoMemory() : NULL;
+    }
+    PyObject *found = NULL;
+    for (Py_ssize_t n = 0; n < PyList_Size(numbers) && !found && !PyErr_Occurred(); n++) {
+        const fw_program *program =
+            fw_program_of(capsule, (uint32_t)PyLong_AsUnsignedLong(PyList_GetItem(numbers, n)));
+        if (program && (n || measure_inputs(&host, fw_program_describe(program)->graph, list, symbols)) &&
+            fw_program_suits(program, symbols)) {
+            found = PyLong_FromSsize_t(n);
+        }
+    }
+    if (!found && !PyErr_Occurred()) {
+        found = PyBytes_FromStringAndSize((const char *)symbols, (Py_ssize_t)(count * sizeof *symbols));
+    }
+    PyMem_Free(symbols);
+    return found;
+}
+
 PyObject *fw_run(PyObject *module, PyObject *args) {
     torch_host host = {.callbacks = {NULL, allocate, lease, give_back, call, adopt, measure, stream, release,
                                      deliver, poll_signals, .pause_others = pause_others,

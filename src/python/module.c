@@ -1,8 +1,6 @@
 // The module fatwood._core.
 #include "python/extension.h"
 
-#include "cpu/processor.h"
-
 static const char SESSION[] = "fatwood.session";
 
 fw_session *fw_session_of(PyObject *capsule) {
@@ -68,6 +66,7 @@ SERVED(kept)
 SERVED(view)
 SERVED(call)
 SERVED(compile)
+SERVED(compile_variant)
 SERVED(compile_backward)
 SERVED(backward_reads)
 SERVED(freeze)
@@ -102,7 +101,7 @@ static PyObject *session(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "ppI", &flags[0], &flags[1], &default_float)) {
         return NULL;
     }
-    opening start = {fw_context_new(), {flags[0], flags[1], default_float, fw_hardware_halves()}, NULL, NULL};
+    opening start = {fw_context_new(), {flags[0], flags[1], default_float}, NULL, NULL};
     bool is_open = start.context && fw_guard(start.context, open_session, &start);
     PyObject *capsule = is_open ? PyCapsule_New(start.session, SESSION, end_session) : PyErr_NoMemory();
     if (!capsule) {
@@ -164,6 +163,8 @@ static PyMethodDef methods[] = {
     WITH_KEYWORDS(view),
     WITH_KEYWORDS(call),
     WITH_KEYWORDS(compile),
+    WITH_KEYWORDS(compile_variant),
+    {"find_variant", fw_find_variant, METH_VARARGS, NULL},
     WITH_KEYWORDS(compile_backward),
     WITH_KEYWORDS(backward_reads),
     WITH_KEYWORDS(freeze),

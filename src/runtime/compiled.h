@@ -16,6 +16,12 @@ struct fw_program {
     fw_loaded *devices; // For each of the plan's.
     uint32_t symbol_count;
     fw_program_facts facts;
+    const int64_t *hints;
+
+    // It suits the symbols for which no condition is negative. Without conditions, it keeps no `source`.
+    fw_ids conditions;
+    const fw_graph *source; // Before the passes.
+    const fw_settings *settings;
 };
 
 #endif

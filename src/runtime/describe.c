@@ -12,8 +12,7 @@ typedef struct {
 } account;
 
 static int64_t value_of(const account *a, fw_expr expr) {
-    fw_algebra *algebra = a->schedule->algebra;
-    return a->symbols ? fw_expr_evaluate(algebra, expr, a->symbols, NULL) : fw_expr_hint(algebra, expr);
+    return fw_expr_evaluate(a->schedule->algebra, expr, a->symbols, NULL);
 }
 
 static double elements(const account *a, const fw_dims *dims) {
@@ -141,7 +140,7 @@ static void print_buffers(const account *a) {
 
 void fw_program_print(fw_text *text, const fw_program *program, const int64_t *symbols) {
     const fw_plan *plan = program->plan;
-    account a = {text, program, plan->schedule, symbols};
+    account a = {text, program, plan->schedule, symbols ? symbols : program->hints};
     fw_print(text, "{\"steps\":[");
     for (uint32_t n = 0; n < plan->steps.count; n++) {
         fw_print(text, "%s", n ? "," : "");

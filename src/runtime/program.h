@@ -14,7 +14,18 @@ typedef fw_target *fw_target_finder(void *state, fw_context *context, fw_device 
 fw_program *fw_program_compile(const fw_graph *graph, fw_settings settings, fw_target_finder *find_target,
                                void *state);
 
-// `fw_freeze_graph`, likewise.
+// A program is correct for any sizes. But where a target has chosen a kernel by the hint of a symbolic size,
+// the choice only suits some of them. For the others, a host compiles a variant: the same graph, with the
+// same inputs and outputs, and with the symbols of that run as its hints. Only those that inputs bind are
+// read.
+enum { FW_MOST_VARIANTS = 8 }; // Beside the first program.
+bool fw_program_suits(const fw_program *program, const int64_t *symbols);
+fw_program *fw_program_compile_variant(const fw_program *program, const int64_t *symbols,
+                                       fw_target_finder *find_target, void *state);
+
+// `fw_partition_graph` and `fw_freeze_graph`, after the targets have made the choices that they can make yet.
+fw_partition fw_program_partition(const fw_graph *joint, uint32_t forward_output_count, fw_settings settings,
+                                  fw_target_finder *find_target, void *state);
 fw_frozen fw_program_freeze(const fw_graph *graph, const bool *is_weight, fw_settings settings,
                             fw_target_finder *find_target, void *state);
 
@@ -24,6 +35,7 @@ typedef struct {
     uint32_t quantized_products;
 
     bool uses_gpu;
+    bool has_variants;   // It does not suit all sizes.
     const char *warning; // Why a kernel is a slower one than was planned, or NULL.
 
     const fw_graph *graph; // After the passes.
@@ -32,8 +44,8 @@ typedef struct {
 
 const fw_program_facts *fw_program_describe(const fw_program *program);
 
-// Its steps, kernels and buffers as JSON, for a run with these values of the symbols, or with NULL their
-// hints.
+// Its steps, kernels and buffers as JSON, for a run with these values of the symbols, or with NULL the
+// hints that it was compiled with.
 void fw_program_print(fw_text *text, const fw_program *program, const int64_t *symbols);
 
 // One of the host's values: `handle` is the host's, and `data` is a tensor's first element.

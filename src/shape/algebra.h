@@ -30,6 +30,7 @@ struct fw_algebra {
     fw_context *context;
     FW_VECTOR(fw_polynomial) exprs;
     FW_VECTOR(fw_symbol) symbols;
+    fw_ids conditions;
     fw_map known, known_atoms;
     FW_VECTOR(fw_term) pending; // The terms of the sums being gathered, innermost last.
     FW_VECTOR(fw_expr) product;

@@ -93,6 +93,15 @@ bool fw_expr_linear(fw_algebra *algebra, fw_expr expr, uint32_t variable, fw_exp
 // True only if `a <= b` for all symbols and variables in their ranges.
 bool fw_expr_proves_le(fw_algebra *algebra, fw_expr a, fw_expr b);
 
+// Whether `size <= limit` at the hints. Unless that answer is right for all symbols, it also notes a
+// condition: an expression that is negative just where the answer is wrong. Whoever compiles takes the
+// conditions.
+bool fw_decide_le(fw_algebra *algebra, fw_expr size, int64_t limit);
+fw_ids *fw_size_conditions(fw_algebra *algebra);
+
+// Gives each symbol a new hint.
+void fw_set_hints(fw_algebra *algebra, const int64_t *symbols);
+
 // Arithmetic wraps, and division by zero gives zero. `variables` may be NULL, for all zeros.
 int64_t fw_expr_evaluate(const fw_algebra *algebra, fw_expr expr, const int64_t *symbols,
                          const int64_t *variables);

@@ -1,10 +1,13 @@
 // The runtime on the stand-in driver: graphs, contexts, faults, and kernels that cannot be compiled.
+#include "artifact/model.h"
 #include "check.h"
 #include "cuda/routines/cublas.h"
 #include "mock/host.h"
 
 #include <pthread.h>
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define ROWS " : f32[1, s0, 16]@cuda0\n"
 #define FIXED " : f32[1, 4, 16]@cuda0\n"
@@ -360,4 +363,38 @@ TEST(code_is_made_for_an_architecture_that_the_gpu_runs) {
         compile_for_mock(context, LAYERS, cases[n].limit);
         CHECK(strcmp(strchr(mock()->architecture_option, '_') + 1, cases[n].chosen) == 0);
     }
+}
+
+static const char ATTENDS[] =
+    "symbol s0 >= 1 hint 4\n argument 0\n bind s0 = value(0)\n x = input 1 : f32[1, 1, s0, 8]\n"
+    "a = attention(x, x, x) scale 1 : f32[1, 1, s0, 8]\n p = pin(a) number 1\n output p\n";
+
+TEST(a_loaded_model_compiles_a_variant_for_sizes_that_its_program_does_not_suit) {
+    reset_mock(90, 13000);
+    char path[] = "/tmp/fatwood-XXXXXX";
+    CHECK(close(mkstemp(path)) == 0);
+    fw_artifact artifact = fw_artifact_parse(context, ATTENDS, "input \"x\"\noutput \"y\"\n", 0);
+    fw_artifact_write(&artifact, &(fw_bytes){(uint8_t[16]){0}, 16}, 1, path);
+    fw_load_options options = {.device = "cuda", .nvrtc_path = MOCK_PATH, .cublaslt_path = MOCK_PATH};
+    fw_model *model = fw_model_load(path, &options, NULL);
+    unlink(path);
+    CHECK(model);
+    fw_instance *instance = fw_instance_new(model, NULL);
+    float data[40 * 8] = {0};
+    static const struct {
+        int64_t queries;
+        uint32_t programs;
+        bool is_decomposed;
+    } runs[] = {{16, 1, false}, {17, 2, true}, {3, 2, false}, {40, 2, true}};
+    for (size_t n = 0; n < FW_COUNT(runs); n++) {
+        fw_ndarray input = {fw_model_input(model, 0)->type, 4, {1, 1, runs[n].queries, 8}, data};
+        fw_ndarray output;
+        mock()->last_matmul.alpha = 0;
+        CHECK(fw_instance_run(instance, &input, 1, &output, 1, NULL));
+        CHECK(model->programs->count == runs[n].programs);
+        CHECK((mock()->last_matmul.alpha != 0) == runs[n].is_decomposed);
+    }
+    fw_instance_free(instance);
+    fw_model_free(model);
+    CHECK(!*mock()->complaint && !mock()->allocations);
 }

@@ -19,9 +19,9 @@ class UnknownSizeError(Exception):
 
 
 class Sizes:
-    def __init__(self, session: "_core.Session", *, is_portable: bool = False) -> None:
-        """A portable graph has every tensor on the CPU, and allows 1 for any size that varies."""
-        self._is_portable = is_portable
+    def __init__(self, session: "_core.Session", *, allows_one: bool = False) -> None:
+        """With `allows_one`, a size that varies may be 1, for which PyTorch would otherwise trace anew."""
+        self._allows_one = allows_one
         self._session = session
         self._known: dict[Any, Size] = {}
         self.examples: list[torch.SymInt] = []  # One for each symbol.
@@ -38,7 +38,7 @@ class Sizes:
         hint, lower = _pytorch.example_and_bound(value)
         lower = _core.UNBOUNDED if lower is None else lower
         lower = max(lower, 0) if is_extent else lower
-        lower = 1 if self._is_portable and lower == 2 else lower
+        lower = 1 if self._allows_one and lower == 2 else lower
         symbol = _core.symbol(self._session, lower, HINT_FOR_UNKNOWN if hint is None else hint)
         self._known[_pytorch.expression(value)] = symbol
         self.examples.append(value)
@@ -57,7 +57,7 @@ class Sizes:
         offset = tensor.storage_offset()
         return Meta(
             DTYPE_NUMBERS[tensor.dtype],
-            _core.CPU_DEVICE if self._is_portable else DEVICE_NUMBERS[tensor.device],
+            DEVICE_NUMBERS[tensor.device],
             [n if type(n) is int else size(n) for n in tensor.shape],
             [n if type(n) is int else size(n) for n in tensor.stride()],
             self.convert(offset) if origin is None else self.of_expression(_expression(offset) - origin),

@@ -5,6 +5,7 @@ import math
 import operator
 import os
 import re
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -100,16 +101,20 @@ class HasGraph(Protocol):
 
 class Tracer:
     def __init__(
-        self, module: HasGraph, options: Options, forward_outputs: int = -1, *, is_portable: bool = False
+        self, module: HasGraph, options: Options, forward_outputs: int = -1, *, is_exported: bool = False
     ) -> None:
+        """An exported graph will run without PyTorch's settings and generators."""
         default_float = DTYPE_NUMBERS[torch.get_default_dtype()]
-        self.session = _core.session(options.fallback, _pytorch.allows_tf32(), default_float)
-        self.sizes = Sizes(self.session, is_portable=is_portable)
+        self.session = _core.session(
+            options.fallback, _pytorch.allows_tf32() and not is_exported, default_float
+        )
+        self.lock = threading.Lock()  # For compiling in the session, which works without the GIL.
+        self.sizes = Sizes(self.session, allows_one=is_exported)
         self.constants: list[torch.Tensor] = []  # The inputs after the graph's own.
         self.steps: list[_core.Step] = []
         self.routes: list[Routing] = []  # For each step.
         self.outputs: list[Any] = []
-        self._module, self._is_portable = module, is_portable
+        self._module, self._is_exported = module, is_exported
         self.options = options
         self.uncapturable: set[int] = set()  # The steps that no CUDA graph can hold.
         self.aliases: dict[int, Alias] = {}  # For the inputs that are saved as aliases, by number.
@@ -265,7 +270,7 @@ class Tracer:
         return self.sizes.meta(example, origin, binds=True), Traced(-1, origin=origin)
 
     def _generator_facts(self, examples: list[Any]) -> generators.Facts | None:
-        if self._is_portable:
+        if self._is_exported:
             return None
         return (
             generators.facts_of(examples[0].device)
@@ -334,19 +339,30 @@ class Tracer:
             dtypes = {
                 n: NUMBER_DTYPES[type(item)] for n, item in enumerate(examples) if type(item) in NUMBER_DTYPES
             }
-            ordered = {key: slots[key] for key in keys if key in slots} | (
-                {keys[lowered.dropped_arg]: None} if lowered.dropped_arg else {}
+            ordered = {key: slots[key] for key in keys if key in slots}
+            written = [keys[n] for n in described.written]
+            dropped, reason = lowered.dropped_arg, lowered.reason
+            is_library = route == Route.LIBRARY
+            step = HostStep(
+                target, ordered | ({keys[dropped]: None} if dropped else {}), written, dtypes, len(results)
             )
-            is_repeatable = route == Route.LIBRARY and not draws
-            if not is_repeatable and target is not _bytes_of:
-                self.uncapturable.add(len(self.steps))
-            self.steps.append(
-                HostStep(target, ordered, [keys[n] for n in described.written], dtypes, len(results))
+            self._add_step(
+                step,
+                Routing(Route(route), described.name, reason or IMPOSED_FALLBACK, source),
+                is_capturable=(is_library and not draws) or target is _bytes_of,
             )
-            self.routes.append(
-                Routing(Route(route), described.name, lowered.reason or IMPOSED_FALLBACK, source)
-            )
+            if is_library and reason:  # The target may still want Fatwood's own form, which has declined.
+                step = HostStep(target, ordered, written, dtypes, len(results))
+                self._add_step(
+                    step, Routing(Route.FALLBACK, described.name, reason, source), is_capturable=False
+                )
         return None if example is None else _nest_like(example, (value for _, value in results))
+
+    def _add_step(self, step: HostStep, route: Routing, *, is_capturable: bool) -> None:
+        if not is_capturable:
+            self.uncapturable.add(len(self.steps))
+        self.steps.append(step)
+        self.routes.append(route)
 
 
 def _draws(target: object, described: _pytorch.Operator, values: list[Any]) -> bool:

@@ -127,7 +127,7 @@ def write_model(
     encoded = os.fsencode(path)
     program = exported.flatten(exported.program_of(model, args, kwargs, dynamic_shapes), decompositions())
     try:
-        tracer = Tracer(program.module, Options(fallback=False), is_portable=True)
+        tracer = Tracer(program.module, Options(fallback=False), is_exported=True)
         conditions = list(map(functools.partial(_condition, program, tracer), program.relations))
     except UnknownSizeError as error:
         raise _core.UnsupportedError(f"the model cannot be exported, since {error} needs PyTorch") from error

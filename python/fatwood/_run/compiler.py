@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import os
-import threading
 import time
 from collections.abc import Iterator
 from typing import Any
+
+import torch
 
 from fatwood import _core, _pytorch
 from fatwood._bridge.results import require_shared_memory
@@ -15,6 +16,7 @@ from fatwood._bridge.tracer import HasGraph, Tracer
 from fatwood._diagnostics import progress
 from fatwood._diagnostics.stats import totals
 from fatwood._options import Options
+from fatwood._pytorch import eager
 from fatwood._run import host
 from fatwood._run.frozen import Frozen, Run
 from fatwood._run.program import Program
@@ -46,6 +48,54 @@ def _compiling(title: str) -> Iterator[None]:
         totals.compile_seconds += time.perf_counter() - start
 
 
+class _Variants:
+    """The programs of a graph in which a target has chosen kernels by symbolic sizes.
+
+    Any of them is correct for any sizes. Each is compiled at the first run that the earlier ones do not suit.
+    """
+
+    def __init__(self, tracer: Tracer, first: Program) -> None:
+        self._tracer, self._title, self._calls_host = tracer, first.title, first.calls_host
+        self._numbers = [first.number]
+        self._runs: list[Run | None] = [None]
+
+    def __call__(self, inputs: list[Any]) -> Run | None:
+        found = _core.find_variant(self._tracer.session, self._numbers, inputs)
+        return self._runs[found] if isinstance(found, int) else self._compile(inputs)
+
+    def _compile(self, inputs: list[Any]) -> Run | None:
+        if len(self._numbers) > _core.MOST_VARIANTS:
+            return None
+        session, title = self._tracer.session, f"{self._title}, for other sizes"
+        with self._tracer.lock:
+            found = _core.find_variant(session, self._numbers, inputs)  # Another thread may have been first.
+            if isinstance(found, int):
+                return self._runs[found]
+            with _compiling(title):
+                variant = Program(
+                    self._tracer, _core.compile_variant(session, self._numbers[0], found), title, []
+                )
+            is_unprepared = variant.calls_host and not self._calls_host
+            self._runs.append(
+                functools.partial(_run_below_autograd, variant) if is_unprepared else variant.run
+            )
+            self._numbers.append(variant.number)
+            return self._runs[-1]
+
+
+def _run_below_autograd(program: Program, inputs: list[Any]) -> list[Any]:
+    """A caller saves itself this if the program that it knows has no step of ATen."""
+    with eager.below_autograd(), eager.without_autocast(), eager.without_subclasses():
+        return program.run(inputs)
+
+
+def _program(tracer: Tracer, facts: "_core.Facts", title: str, constants: list[torch.Tensor]) -> Program:
+    program = Program(tracer, facts, title, constants)
+    if facts.has_variants:
+        program.find_variant = _Variants(tracer, program)
+    return program
+
+
 class Compiled:
     """The forward program gives its own outputs, the saved tensors, and then the saved sizes.
 
@@ -55,7 +105,6 @@ class Compiled:
     def __init__(self, tracer: Tracer, forward_outputs: int, title: str) -> None:
         self._tracer, self._title = tracer, title
         self._backwards: dict[tuple[bytes, bytes, bool], Program] = {}
-        self._lock = threading.Lock()  # The compiler works without the GIL.
         freezes = tracer.options.freeze and forward_outputs < 0
         made = _core.compile(
             tracer.session,
@@ -69,14 +118,14 @@ class Compiled:
             freezes=freezes,
         )
         self.saved_tensor_count = len(made.saved_inputs)
-        self.forward = Program(tracer, made.forward, title, tracer.constants)
+        self.forward = _program(tracer, made.forward, title, tracer.constants)
         self.forward.aliases = [
             (n, n if alias.output is None else alias.output, alias.make)
             for n, source in enumerate(made.saved_inputs, forward_outputs)
             if source is not None and (alias := tracer.aliases.get(source))
         ]
         if freezes:
-            self.forward.substitute = Frozen(functools.partial(_split_off_weights, tracer, title, self._lock))
+            self.forward.substitute = Frozen(functools.partial(_split_off_weights, tracer, title))
         self.saved_sizes = tracer.sizes.examples[: made.saved_size_count]
 
     def backward(self, present: bytes = b"", wanted: bytes = b"") -> Program:
@@ -87,26 +136,24 @@ class Compiled:
         key = present, wanted, host.is_deterministic()  # It may have changed since the forward half ran.
         if key not in self._backwards:
             title = f"{self._title}, backward"
-            with self._lock, _compiling(title):
+            with self._tracer.lock, _compiling(title):
                 facts = _core.compile_backward(self._tracer.session, present, wanted)
-            self._backwards[key] = Program(self._tracer, facts, title, [])
+            self._backwards[key] = _program(self._tracer, facts, title, [])
         return self._backwards[key]
 
     def saved_tensors_read(self, present: bytes, wanted: bytes = b"") -> bytes:
         """A 1 for each saved tensor that this backward program reads. It takes None for the others."""
-        with self._lock:
+        with self._tracer.lock:
             inputs = _core.backward_reads(self._tracer.session, present, wanted)
         return inputs[len(self.saved_sizes) :][: self.saved_tensor_count]
 
 
-def _split_off_weights(
-    tracer: Tracer, title: str, lock: threading.Lock, marks: bytes
-) -> tuple[Run, Run, list[int]]:
-    with lock, _compiling(title):
+def _split_off_weights(tracer: Tracer, title: str, marks: bytes) -> tuple[Run, Run, list[int]]:
+    with tracer.lock, _compiling(title):
         halves = _core.freeze(tracer.session, marks)
     positions = [n for n, mark in enumerate(halves.is_read_once) if mark]
     once = Program(tracer, halves.once, f"{title}, weights", [])
-    return once.run, Program(tracer, halves.rest, title, []).run, positions
+    return once.run, _program(tracer, halves.rest, title, []).run, positions
 
 
 def compile_graph(

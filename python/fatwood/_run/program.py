@@ -35,7 +35,7 @@ class Program:
         constants: list[torch.Tensor],
     ) -> None:
         number, self._uses_gpu = facts.number, facts.uses_gpu
-        self.title = title
+        self.number, self.title = number, title
         self.calls_host = bool(facts.host_steps)
         self._constants = constants
         self._describe = functools.partial(_core.describe, tracer.session, number)
@@ -52,6 +52,8 @@ class Program:
                 stacklevel=1,
             )
         self.substitute: Run | None = None  # What runs in its place.
+        # Gives what runs in its place for the sizes of these inputs, or None if it suits them itself.
+        self.find_variant: Callable[[list[Any]], Run | None] | None = None
         # An output that is to be an alias, of which output, and how it is made.
         self.aliases: list[tuple[int, int, Callable[[torch.Tensor], torch.Tensor]]] = []
         self._waits = tracer.options.verify
@@ -92,6 +94,8 @@ class Program:
 
     def run(self, inputs: list[Any]) -> list[Any]:
         """These inputs include the constants."""
+        if self.find_variant and (variant := self.find_variant(inputs)):
+            return variant(inputs)
         if not (journal.kept or self._waits or _pytorch.is_profiling()):
             return self._launch(inputs)
         if self._gpu and torch.cuda.is_current_stream_capturing():

@@ -58,7 +58,7 @@ static fw_value lower_add_product(fw_lowering *l) {
 
 static fw_value divisor(fw_lowering *l) {
     fw_value y = number_operand(l, 1);
-    return fw_is_float(dtype_of(l, y)) || l->device != FW_CPU
+    return fw_is_float(dtype_of(l, y)) || !l->eager->raises_on_zero_divisor
                ? y
                : fw_check(l->graph, FW_FAULT_ZERO_DIVISION, unequal(l, y, number(l, y, 0)), y);
 }

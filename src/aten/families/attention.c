@@ -109,14 +109,12 @@ static fw_value lower_attention_backward(fw_lowering *l) {
     fw_value of_scores =
         multiply(l, weights, subtract(l, of_weights, sum_over(l, multiply(l, of_weights, weights), 1U << 3)));
     l->results[3] = of_scores;
-    if (l->device == FW_CPU) {
+    if (l->form == FW_FORM_ROUTINE) {
         fw_value mask = a.mask == FW_NONE ? FW_NONE : fw_widen(graph, a.mask);
         fw_value operands[] = {fw_widen(graph, a.query), fw_widen(graph, a.key), fw_widen(graph, a.value),
                                gradient, mask};
-        if (dtype_of(l, gradient) == FW_F32) {
-            fw_attention_gradients(graph, operands, a.scale, a.flags, l->results);
-            return l->results[0];
-        }
+        fw_attention_gradients(graph, operands, a.scale, a.flags, l->results);
+        return l->results[0];
     }
     of_scores = times(l, of_scores, a.scale);
     l->results[1] = gradient_of_groups(l, of_scores, fw_widen(graph, a.query), groups);
@@ -124,23 +122,27 @@ static fw_value lower_attention_backward(fw_lowering *l) {
     return fw_matmul_heads(graph, of_scores, fw_widen(graph, a.key));
 }
 
-// On CUDA, Fatwood's own kernel is for inference with a few queries. A head of a query has one block, which
-// long keys would overload.
-static bool library_is_quicker(fw_lowering *l) {
-    enum { MOST_QUERIES = 16, MOST_SCORES = 2048 };
-    const signature *at = &signatures[l->detail];
-    int64_t queries = fw_expr_hint(l->algebra, fw_arg_meta(l, at->query)->sizes.at[2]);
-    int64_t keys = fw_expr_hint(l->algebra, fw_arg_meta(l, at->query + 1)->sizes.at[2]);
-    bool is_own = l->device == FW_CPU ? !fw_library_multiplies_quicker(l)
-                                      : queries <= MOST_QUERIES && queries * keys <= MOST_SCORES &&
-                                            !at->query && !fw_wants_result(l, 1);
-    return !is_own || !fw_arg_equals(l, at->dropout, 0);
+static void offer_attention(fw_lowering *l) {
+    l->choice = (fw_choice){
+        .kind = FW_CHOICE_ATTENTION,
+        .attention = {fw_arg_meta(l, 0)->sizes.at[2], fw_arg_meta(l, 1)->sizes.at[2], fw_wants_result(l, 1)}};
+    fw_offer(l, FW_FORM_PLAIN);
+    fw_offer(l, FW_FORM_LIBRARY);
+}
+
+static void offer_gradient(fw_lowering *l) {
+    l->choice.kind = FW_CHOICE_ATTENTION_GRADIENT;
+    fw_offer(l, FW_FORM_PLAIN);
+    if (fw_dtype_register(fw_arg_meta(l, 0)->dtype) == FW_F32) {
+        fw_offer(l, FW_FORM_ROUTINE);
+    }
+    fw_offer(l, FW_FORM_LIBRARY);
 }
 
 #define KERNEL(name, id)                                                                          \
-    {"_scaled_dot_product_" name ".default", lower_attention, id, library_is_quicker}, {          \
+    {"_scaled_dot_product_" name ".default", lower_attention, id, offer_attention}, {             \
         "_scaled_dot_product_" name "_backward.default", lower_attention_backward, id##_BACKWARD, \
-            library_is_quicker                                                                    \
+            offer_gradient                                                                        \
     }
 
 const fw_rule fw_attention_rules[] = {

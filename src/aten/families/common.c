@@ -1,3 +1,4 @@
+// The formulas that several families share. common.h describes each.
 #include "aten/families/common.h"
 
 bool fw_arg_is_constant(const fw_lowering *l, uint32_t position) {

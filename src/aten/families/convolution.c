@@ -1,5 +1,5 @@
-// Convolution. The CPU has a routine for most; the rest is ATen's, or else a matmul with the windows of its
-// image.
+// Convolution and its gradients, in up to four forms: the routine `convolve`, a matmul with the windows of
+// the image, a matmul with its patches where those do not overlap, and ATen's own kernel.
 #include "aten/families/windows.h"
 #include "graph/routines/convolve.h"
 
@@ -113,7 +113,7 @@ static bool is_patchwise(fw_lowering *l) {
         return false;
     }
     fw_dims patch = fw_dims_range(weights, 2, weights.rank);
-    bool tiles = l->device != FW_CPU && all_equal(l, 5, rank, FW_ONE) &&
+    bool tiles = all_equal(l, 5, rank, FW_ONE) &&
                  fw_dims_equal(fw_arg_per_dim(l, 3, rank, fw_same_dims(rank, FW_ONE)), patch);
     return tiles || fw_dims_product(l->algebra, patch) == FW_ONE;
 }
@@ -160,13 +160,13 @@ static fw_dims window_facts(fw_lowering *l, uint32_t first, int rank) {
     return facts;
 }
 
-// Whether the CPU's routine takes these weights, for the image at argument `image`.
+// Whether the routine takes these weights, for the image at argument `image`.
 static bool has_routine(fw_lowering *l, uint32_t image, uint32_t first) {
     fw_dims pixels = fw_arg_meta(l, image)->sizes;
     fw_dims weights = fw_arg_meta(l, image + 1)->sizes;
     int rank = weights.rank - 2;
-    if (l->device != FW_CPU || fw_dtype_register(l->out->dtype) != FW_F32 || rank < 1 || rank > 2 ||
-        pixels.rank != weights.rank || fw_is_empty(pixels) || fw_arg_bool(l, first + 3)) {
+    if (fw_dtype_register(l->out->dtype) != FW_F32 || rank < 1 || rank > 2 || pixels.rank != weights.rank ||
+        fw_is_empty(pixels) || fw_arg_bool(l, first + 3)) {
         return false;
     }
     fw_dims facts = window_facts(l, first, rank);
@@ -193,6 +193,7 @@ static fw_value convolve(fw_lowering *l, fw_value image, fw_value weights, fw_va
                             features.at[features.rank - 1], features.at[1]);
     fw_value result = fw_build(l->graph, (fw_node){.op = FW_OP_CONVOLVE,
                                                    .dtype = FW_F32,
+                                                   .device = l->device,
                                                    .shape = shape,
                                                    .window = facts,
                                                    .operand_count = 2 + (bias != FW_NONE),
@@ -201,10 +202,10 @@ static fw_value convolve(fw_lowering *l, fw_value image, fw_value weights, fw_va
 }
 
 static fw_value lower_convolution(fw_lowering *l) {
-    if (is_patchwise(l)) {
+    if (l->form == FW_FORM_MATMUL) {
         return lower_patchwise(l);
     }
-    if (has_routine(l, 0, 3)) {
+    if (l->form == FW_FORM_ROUTINE) {
         return convolve(l, operand(l, 0), operand(l, 1), fw_arg_given(l, 2) ? operand(l, 2) : FW_NONE,
                         window_facts(l, 3, l->out->sizes.rank - 2), l->out->sizes);
     }
@@ -219,9 +220,6 @@ static fw_value lower_convolution(fw_lowering *l) {
 
 // With stride 1, the image's gradient is a convolution too, by the weights turned round. These are its facts.
 static bool find_transposed_window(fw_lowering *l, fw_dims *facts) {
-    if (!has_routine(l, 1, 4) || fw_arg_size(l, 9) != FW_ONE) {
-        return false;
-    }
     fw_dims weights = fw_arg_meta(l, 2)->sizes;
     *facts = window_facts(l, 4, weights.rank - 2);
     bool is_possible = true;
@@ -255,50 +253,66 @@ static fw_value lower_convolution_backward(fw_lowering *l) {
     l->results[1] = to_weights(l, &c, image, features);
     l->results[2] = sum_over(l, sides[1], all_dims(c.weights.rank) & ~2U);
     fw_dims facts;
-    if (find_transposed_window(l, &facts)) {
+    if (l->form == FW_FORM_ROUTINE && find_transposed_window(l, &facts)) {
         return convolve(l, features, turned(l, weights), FW_NONE, facts, c.sliding.image);
     }
     return (is_transposed ? to_features : to_image)(l, &c, sides[1], weights);
 }
 
-static bool has_one_tap(fw_lowering *l) {
+// The detail is the position of the weights.
+static fw_expr taps_of(fw_lowering *l) {
     fw_dims weights = fw_arg_meta(l, (uint32_t)l->detail)->sizes;
-    return fw_dims_product(l->algebra, fw_dims_range(weights, 2, weights.rank)) == FW_ONE;
+    return fw_dims_product(l->algebra, fw_dims_range(weights, 2, weights.rank));
 }
 
-// Groups and few channels make thin products, and the windows of a large image would take much memory.
-static bool suits_backward_products(fw_lowering *l) {
-    enum { FEWEST_CHANNELS = 16, MOST_WINDOW_ELEMENTS = 1 << 23 };
+// Beside the routine, the windows are only for a target that lacks it and may not call the library.
+static void offer_routine_or_windows(fw_lowering *l, bool has_routine) {
+    if (has_routine) {
+        fw_offer(l, FW_FORM_ROUTINE);
+    }
+    if (!has_routine || !l->options->allow_fallback) {
+        fw_offer(l, FW_FORM_PLAIN);
+    }
+}
+
+// The libraries' quickest kernels take the channels last.
+static bool suits_channels_last(fw_lowering *l) {
+    return fw_arg_meta(l, 0)->sizes.rank == 4 && fw_arg_meta(l, (uint32_t)l->detail)->sizes.rank == 4 &&
+           fw_is_float(l->out->dtype) && l->out->dtype != FW_F64;
+}
+
+static void offer_convolution(fw_lowering *l) {
+    bool has_patches = is_patchwise(l);
+    l->choice.kind = FW_CHOICE_CONVOLUTION;
+    if (!has_patches || taps_of(l) != FW_ONE) {
+        offer_routine_or_windows(l, has_routine(l, 0, 3));
+    }
+    if (has_patches) {
+        fw_offer(l, FW_FORM_MATMUL);
+    }
+    fw_offer(l, FW_FORM_LIBRARY);
+    if (suits_channels_last(l)) {
+        l->image_args = all_dims(2);
+        l->bias_arg = fw_arg_given(l, 2) ? 2 : 0;
+    }
+}
+
+static void offer_gradient(fw_lowering *l) {
     fw_dims weights = fw_arg_meta(l, 2)->sizes;
-    int64_t pixels = fw_dims_hint(l->algebra, fw_dims_remove(fw_arg_meta(l, 0)->sizes, 1));
-    return has_routine(l, 1, 4) && fw_arg_size(l, 9) == FW_ONE &&
-           (has_one_tap(l) ||
-            (fw_expr_hint(l->algebra, weights.at[1]) >= FEWEST_CHANNELS &&
-             pixels <=
-                 MOST_WINDOW_ELEMENTS / FW_MAX(fw_dims_hint(l->algebra, fw_dims_remove(weights, 0)), 1)));
-}
-
-// The libraries' quickest kernels take the channels last. The detail is the position of the weights.
-static bool library_is_quicker(fw_lowering *l) {
-    fw_dtype dtype = l->out->dtype;
-    bool is_forward = l->detail == 1;
-    // cuDNN may use TF32 where a matmul may not.
-    bool has_type = l->device == FW_CPU ? !fw_library_multiplies_quicker(l) : fw_is_half(dtype);
-    if (has_type && (is_forward ? is_patchwise(l) || has_routine(l, 0, 3) : suits_backward_products(l))) {
-        return false;
+    fw_expr pixels = fw_dims_product(l->algebra, fw_dims_remove(fw_arg_meta(l, 0)->sizes, 1));
+    fw_expr window = fw_dims_product(l->algebra, fw_dims_remove(weights, 0));
+    l->choice = (fw_choice){
+        .kind = FW_CHOICE_CONVOLUTION_GRADIENT,
+        .convolution_gradient = {taps_of(l), weights.at[1], fw_expr_mul(l->algebra, pixels, window)}};
+    offer_routine_or_windows(l, has_routine(l, 1, 4) && fw_arg_size(l, 9) == FW_ONE);
+    fw_offer(l, FW_FORM_LIBRARY);
+    if (suits_channels_last(l) && !(l->eager->overruns_channels_last && taps_of(l) == FW_ONE)) {
+        l->image_args = all_dims(3);
     }
-    // With few channels that come last, and a stride, oneDNN's gradient writes past the end of its memory.
-    bool may_overrun = l->device == FW_CPU && !is_forward && has_one_tap(l);
-    if (fw_arg_meta(l, 0)->sizes.rank == 4 && fw_arg_meta(l, (uint32_t)l->detail)->sizes.rank == 4 &&
-        fw_is_float(dtype) && dtype != FW_F64 && !may_overrun) {
-        l->image_args = all_dims(l->detail + 1);
-        l->bias_arg = is_forward && fw_arg_given(l, 2) ? 2 : 0;
-    }
-    return true;
 }
 
 const fw_rule fw_convolution_rules[] = {
-    {"convolution.default", lower_convolution, 1, library_is_quicker},
-    {"convolution_backward.default", lower_convolution_backward, 2, library_is_quicker},
+    {"convolution.default", lower_convolution, 1, offer_convolution},
+    {"convolution_backward.default", lower_convolution_backward, 2, offer_gradient},
     {0},
 };

@@ -51,8 +51,7 @@ static fw_value lower_arange(fw_lowering *l) {
 
 // Each half counts from its own end, so that both ends are exact. With the detail, these are exponents.
 static fw_value lower_linspace(fw_lowering *l) {
-    bool has_whole_ends = !fw_is_float(l->out->dtype);
-    fw_dtype dtype = has_whole_ends && l->device != FW_CPU ? FW_F32 : FW_F64;
+    fw_dtype dtype = fw_is_float(l->out->dtype) ? FW_F64 : l->eager->whole_linspace_type;
     fw_value ends[2];
     for (uint32_t n = 0; n < 2; n++) {
         ends[n] = fw_cast(l->graph, exactly(l, n, l->out->dtype), dtype);

@@ -76,7 +76,7 @@ static fw_value unit(fw_lowering *l, int run) {
 
 // Whether each element's number is below a probability.
 static fw_value chance(fw_lowering *l, double probability, int run) {
-    if (l->device != FW_CPU) {
+    if (l->eager->draws_with_philox) {
         fw_value x = unit(l, run);
         return less(l, x, number(l, x, (float)probability));
     }
@@ -91,7 +91,7 @@ static bool has_constants(fw_lowering *l, uint32_t first, uint32_t count) {
 
 // ATen's other kernels, such as those for doubles, use their words differently.
 static bool draws_floats(fw_lowering *l) {
-    return l->device != FW_CPU && fw_dtype_register(l->out->dtype) == FW_F32;
+    return l->eager->draws_with_philox && fw_dtype_register(l->out->dtype) == FW_F32;
 }
 
 static double rounded(fw_dtype dtype, double x) {
@@ -143,7 +143,8 @@ static fw_value draw_normal(fw_lowering *l) {
 
 static fw_value draw_bernoulli(fw_lowering *l) {
     double probability = has_constants(l, 1, 1) && !fw_arg_given(l, 2) ? fw_arg_real(l, 1) : NAN;
-    bool is_known = probability >= 0 && probability <= 1 && (l->device == FW_CPU || l->out->dtype != FW_F64);
+    bool is_known =
+        probability >= 0 && probability <= 1 && (!l->eager->draws_with_philox || l->out->dtype != FW_F64);
     return is_known ? chance(l, probability, 1) : FW_NONE;
 }
 
@@ -151,7 +152,7 @@ static fw_value draw_bernoulli(fw_lowering *l) {
 static fw_value draw_integer(fw_lowering *l) {
     uint32_t high = (uint32_t)l->detail;
     bool has_low = high && fw_arg_at(l, high - 1)->kind != FW_ARG_TENSOR;
-    if (l->device == FW_CPU || !(l->out->dtype == FW_I64 || l->out->dtype == FW_I32) ||
+    if (!l->eager->draws_with_philox || !(l->out->dtype == FW_I64 || l->out->dtype == FW_I32) ||
         !has_constants(l, high - has_low, 1 + has_low)) {
         return FW_NONE;
     }
@@ -176,15 +177,15 @@ static fw_value draw_dropout(fw_lowering *l) {
     int run = fw_is_half(given->dtype) ? l->generator.half_run : WORDS_PER_BLOCK;
     fw_dims rows = fw_dense_strides(l->algebra, given->sizes, fw_row_major());
     fw_dims index = fw_dims_index(l->algebra, given->sizes);
-    bool is_known = l->device == FW_CPU
-                        ? fw_is_float(given->dtype) && place_of(l) == fw_address(l->algebra, index, rows)
-                        : draws_floats(l) && divides(l, run, count_of(l)) && divides(l, run, given->offset);
+    bool is_known = l->eager->draws_with_philox
+                        ? draws_floats(l) && divides(l, run, count_of(l)) && divides(l, run, given->offset)
+                        : fw_is_float(given->dtype) && place_of(l) == fw_address(l->algebra, index, rows);
     if (!is_known || !(dropped > 0 && dropped < 1) ||
         place_of(l) != fw_address(l->algebra, index, given->strides)) {
         return FW_NONE;
     }
     fw_value x = operand(l, 0);
-    double kept = l->device == FW_CPU ? 1 - dropped : (float)(1 - dropped);
+    double kept = l->eager->draws_with_philox ? (float)(1 - dropped) : 1 - dropped;
     l->results[1] = chance(l, kept, run);
     return multiply(l, x, zero_unless(l, l->results[1], number(l, x, 1 / kept)));
 }

@@ -60,17 +60,21 @@ static fw_value lower_dot(fw_lowering *l) {
     return sum_over(l, multiply(l, numeric(l, operand(l, 0)), numeric(l, operand(l, 1))), 1);
 }
 
-// The detail is the position of the first factor.
-static bool library_is_quicker(fw_lowering *l) {
+// The detail is the position of the first factor. ATen would need a quantized weight expanded.
+static void offer_product(fw_lowering *l) {
     uint32_t first = (uint32_t)l->detail;
-    return l->device == FW_CPU && fw_library_multiplies_quicker(l) &&
-           fw_product_with_quantized(l, factor(l, first, false), factor(l, first + 1, true)) == FW_NONE;
+    l->choice.kind = FW_CHOICE_MATMUL;
+    fw_offer(l, FW_FORM_PLAIN);
+    if (fw_is_float(l->out->dtype) &&
+        fw_product_with_quantized(l, factor(l, first, false), factor(l, first + 1, true)) == FW_NONE) {
+        fw_offer(l, FW_FORM_LIBRARY);
+    }
 }
 
 const fw_rule fw_matmul_rules[] = {
-    {"mm.default bmm.default mv.default", lower_product, 0, library_is_quicker},
-    {"addmm.default baddbmm.default addmv.default", lower_product_and_sum, 1, library_is_quicker},
-    {"addbmm.default", lower_sum_of_products, 1, library_is_quicker},
+    {"mm.default bmm.default mv.default", lower_product, 0, offer_product},
+    {"addmm.default baddbmm.default addmv.default", lower_product_and_sum, 1, offer_product},
+    {"addbmm.default", lower_sum_of_products, 1, offer_product},
     {"dot.default vdot.default", lower_dot, 0, NULL},
     {0},
 };

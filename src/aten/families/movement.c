@@ -16,24 +16,16 @@ static fw_value put_slice(fw_lowering *l, fw_value x, fw_value values, int dim, 
     return fw_scatter(l->graph, FW_OP_NONE, x, fw_cast(l->graph, values, dtype_of(l, x)), map, NULL, 0);
 }
 
-// Choosing between a few pieces fuses with whatever comes next. On the CPU, that is only quick if the choice
-// is the same for a whole vector; on CUDA, if the result is small or is two halves, as in a rotation.
-// Otherwise each piece is computed right into its part of the result.
-static bool joins_by_choice(fw_lowering *l, const fw_arg *list, int dim) {
-    enum { MAX_CHOICES = 4, SMALL = 1 << 20 };
-    bool is_possible = list->count <= MAX_CHOICES;
-    bool has_single_layers = true;
-    bool has_halves = list->count == 2 && dim == l->out->sizes.rank - 1;
-    for (uint32_t n = 0; n < list->count; n++) {
+// Selects between a few pieces fuse with whatever comes next. If each piece is a single layer, that is quick
+// on any target. Otherwise each is computed right into its part of the result, unless passes/select.c finds
+// that the target would still rather select.
+static bool has_single_layers(fw_lowering *l, const fw_arg *list, int dim) {
+    bool is_so = list->count <= FW_MOST_SELECTED_PIECES;
+    for (uint32_t n = 0; n < list->count && !l->detail; n++) {
         fw_dims shape = fw_tensor_meta(l->trace, list->items[n].tensor)->sizes;
-        bool is_stacked = l->detail || fw_is_empty(shape);
-        is_possible = is_possible && (is_stacked || fw_expr_proves_le(l->algebra, FW_ONE, shape.at[dim]));
-        has_single_layers = has_single_layers && (is_stacked || shape.at[dim] == FW_ONE);
-        has_halves =
-            has_halves && !is_stacked && fw_expr_scale(l->algebra, shape.at[dim], 2) == l->out->sizes.at[dim];
+        is_so = is_so && (fw_is_empty(shape) || shape.at[dim] == FW_ONE);
     }
-    bool is_small = fw_dims_hint(l->algebra, l->out->sizes) <= SMALL;
-    return is_possible && (has_single_layers || (l->device != FW_CPU && (has_halves || is_small)));
+    return is_so;
 }
 
 // The tensor of which the pieces are the slices, in their order, or FW_NONE.
@@ -56,30 +48,19 @@ static fw_value cut_tensor(fw_lowering *l, const fw_arg *list, int dim) {
     return whole;
 }
 
-// Pieces of one length are read at the same place, so that a loop over it needs no clamp. Otherwise 1.
-static fw_expr common_length(fw_lowering *l, const fw_arg *list, int dim) {
-    fw_expr found = FW_NONE;
-    for (uint32_t n = 0; n < list->count && !l->detail; n++) {
-        fw_dims shape = fw_tensor_meta(l->trace, list->items[n].tensor)->sizes;
-        if (!fw_is_empty(shape)) {
-            found = found == FW_NONE || found == shape.at[dim] ? shape.at[dim] : FW_ONE;
-        }
-    }
-    return found == FW_NONE ? FW_ONE : found;
-}
-
+// The detail tells a stack.
 static fw_value lower_cat(fw_lowering *l) {
-    fw_algebra *algebra = l->algebra;
     const fw_arg *list = fw_arg_at(l, 0);
     fw_dims shape = l->out->sizes;
-    fw_dims index = result_index(l);
     int dim = fw_arg_dim(l, 1, shape.rank);
     fw_value whole = cut_tensor(l, list, dim);
     if (whole != FW_NONE) {
         return fw_cast(l->graph, whole, l->out->dtype);
     }
-    bool chooses = joins_by_choice(l, list, dim);
-    fw_value joined = chooses ? FW_NONE : fw_undefined(l->graph, l->out->dtype, l->device, shape);
+    bool selects = has_single_layers(l, list, dim);
+    fw_value pieces[FW_MOST_SELECTED_PIECES];
+    uint32_t count = 0;
+    fw_value joined = selects ? FW_NONE : fw_undefined(l->graph, l->out->dtype, l->device, shape);
     fw_expr start = FW_ZERO;
     for (uint32_t n = 0; n < list->count; n++) {
         fw_value piece = fw_cast(l->graph, fw_item_tensor(l, &list->items[n]), l->out->dtype);
@@ -87,22 +68,14 @@ static fw_value lower_cat(fw_lowering *l) {
         if (fw_is_empty(shape_of(l, piece))) {
             continue;
         }
-        fw_expr length = shape_of(l, piece).at[dim];
-        if (chooses) {
-            fw_expr run = common_length(l, list, dim);
-            fw_expr place = fw_expr_sub(algebra, fw_expr_div(algebra, index.at[dim], run),
-                                        fw_expr_exact_div(algebra, start, run));
-            fw_expr within =
-                run == length ? fw_expr_mod(algebra, index.at[dim], run) : fw_clamp_index(l, place, length);
-            piece = fw_view(l->graph, piece, shape, fw_dims_with(index, dim, within));
-            joined = joined == FW_NONE ? piece
-                                       : where(l, is_negative(l, positions(l, shape, place)), joined, piece);
+        if (selects) {
+            pieces[count++] = piece;
         } else {
             joined = fw_put_piece(l->graph, joined, piece, dim, start);
         }
-        start = fw_expr_add(algebra, start, length);
+        start = fw_expr_add(l->algebra, start, shape_of(l, piece).at[dim]);
     }
-    return joined;
+    return selects ? fw_select_pieces(l->graph, pieces, count, shape, dim) : joined;
 }
 
 // A position that counts from the end if it is negative.
@@ -148,15 +121,23 @@ static fw_value lower_put_slice(fw_lowering *l) {
     fw_value values = fw_arg_tensor(l, !l->detail);
     fw_expr start = wrapped(l, 3, shape.at[dim]);
     fw_expr length = shape_of(l, values).at[dim];
-    if (!l->detail || l->device == FW_CPU || fw_arg_size(l, 5) != FW_ONE ||
-        fw_is_empty(shape_of(l, values)) || !fw_expr_proves_le(l->algebra, FW_ONE, length)) {
+    if (l->form != FW_FORM_SELECT) {
         return put_slice(l, destination(l), values, dim, start, fw_arg_size(l, 5));
     }
-    // A gradient is added to others next, and a choice fuses with that.
     fw_dims index = result_index(l);
     fw_expr place = fw_expr_sub(l->algebra, index.at[dim], start);
     values = fw_view(l->graph, values, shape, fw_dims_with(index, dim, fw_clamp_index(l, place, length)));
     return zero_unless(l, fw_is_within(l, shape, place, length), values);
+}
+
+static void offer_slice_gradient(fw_lowering *l) {
+    fw_dims shape = fw_arg_meta(l, 0)->sizes;
+    l->choice.kind = FW_CHOICE_SLICE_GRADIENT;
+    fw_offer(l, FW_FORM_PLAIN);
+    if (fw_arg_size(l, 5) == FW_ONE && !fw_is_empty(shape) &&
+        fw_expr_proves_le(l->algebra, FW_ONE, shape.at[fw_arg_dim(l, 2, shape.rank)])) {
+        fw_offer(l, FW_FORM_SELECT);
+    }
 }
 
 static fw_value lower_put_layer(fw_lowering *l) {
@@ -316,7 +297,7 @@ const fw_rule fw_movement_rules[] = {
     {"cat.default", lower_cat, false, NULL},
     {"stack.default", lower_cat, true, NULL},
     {"slice_scatter.default", lower_put_slice, false, NULL},
-    {"slice_backward.default", lower_put_slice, true, NULL},
+    {"slice_backward.default", lower_put_slice, true, offer_slice_gradient},
     {"select_scatter.default", lower_put_layer, false, NULL},
     {"select_backward.default", lower_put_layer, true, NULL},
     {"diagonal_scatter.default", lower_put_diagonal, false, NULL},

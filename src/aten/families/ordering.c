@@ -3,15 +3,15 @@
 
 #include <string.h>
 
-enum { LONGEST_QUICK_SORT = 2048, LONGEST_QUICK_SCAN = 4096 };
-
 static fw_expr length_along(fw_lowering *l, uint32_t position) {
     fw_dims shape = fw_arg_meta(l, 0)->sizes;
     return shape.rank ? shape.at[fw_arg_dim(l, position, shape.rank)] : FW_ONE;
 }
 
-static bool has_long_scan(fw_lowering *l) {
-    return l->device != FW_CPU && fw_expr_hint(l->algebra, length_along(l, 1)) > LONGEST_QUICK_SCAN;
+static void offer_scan(fw_lowering *l) {
+    l->choice = (fw_choice){.kind = FW_CHOICE_SCAN, .length = length_along(l, 1)};
+    fw_offer(l, FW_FORM_PLAIN);
+    fw_offer(l, FW_FORM_LIBRARY);
 }
 
 static fw_value lower_scan(fw_lowering *l) {
@@ -29,12 +29,19 @@ static fw_value lower_running_extreme(fw_lowering *l) {
     return extremes;
 }
 
-// The detail is the position of the dimension, which the direction follows. Unless a sort is stable, ATen has
-// its own order for ties, which programs may have come to rely on.
-static bool prefers_atens_sort(fw_lowering *l) {
-    bool is_stable = strcmp(l->name, "sort.stable") == 0 && fw_arg_bool(l, 1);
-    return fw_expr_hint(l->algebra, length_along(l, (uint32_t)l->detail)) > LONGEST_QUICK_SORT ||
-           (!is_stable && fw_wants_result(l, 1));
+// Unless a sort is stable, ATen has its own order for ties, which programs may have come to rely on.
+static void offer_sorting(fw_lowering *l, fw_expr length, bool is_stable) {
+    l->choice = (fw_choice){.kind = FW_CHOICE_SORT, .length = length};
+    if (is_stable || !fw_wants_result(l, 1) || !l->options->allow_fallback) {
+        fw_offer(l, FW_FORM_PLAIN);
+    }
+    fw_offer(l, FW_FORM_LIBRARY);
+}
+
+// The detail is the position of the dimension, which the direction follows.
+static void offer_sort(fw_lowering *l) {
+    offer_sorting(l, length_along(l, (uint32_t)l->detail),
+                  strcmp(l->name, "sort.stable") == 0 && fw_arg_bool(l, 1));
 }
 
 // Sorts, and keeps as many from `start` as the result has.
@@ -80,8 +87,8 @@ static fw_value lower_median(fw_lowering *l) {
     return fw_take_along(l, x, dim, l->results[1]);
 }
 
-static bool prefers_atens_median(fw_lowering *l) {
-    return fw_dims_hint(l->algebra, fw_arg_meta(l, 0)->sizes) > LONGEST_QUICK_SORT || fw_wants_result(l, 1);
+static void offer_median(fw_lowering *l) {
+    offer_sorting(l, fw_dims_product(l->algebra, fw_arg_meta(l, 0)->sizes), false);
 }
 
 // A binary search, unrolled. The detail is the position of the sorted sequence.
@@ -108,15 +115,15 @@ static fw_value lower_search(fw_lowering *l) {
 }
 
 const fw_rule fw_ordering_rules[] = {
-    {"cumsum.default", lower_scan, FW_OP_ADD, has_long_scan},
-    {"cumprod.default", lower_scan, FW_OP_MUL, has_long_scan},
-    {"cummax.default", lower_running_extreme, FW_OP_MAX, has_long_scan},
-    {"cummin.default", lower_running_extreme, FW_OP_MIN, has_long_scan},
-    {"sort.default", lower_sort, 1, prefers_atens_sort},
-    {"sort.stable", lower_sort, 2, prefers_atens_sort},
-    {"topk.default", lower_topk, 2, prefers_atens_sort},
-    {"kthvalue.default", lower_kth, 2, prefers_atens_sort},
-    {"median.default median.dim", lower_median, 0, prefers_atens_median},
+    {"cumsum.default", lower_scan, FW_OP_ADD, offer_scan},
+    {"cumprod.default", lower_scan, FW_OP_MUL, offer_scan},
+    {"cummax.default", lower_running_extreme, FW_OP_MAX, offer_scan},
+    {"cummin.default", lower_running_extreme, FW_OP_MIN, offer_scan},
+    {"sort.default", lower_sort, 1, offer_sort},
+    {"sort.stable", lower_sort, 2, offer_sort},
+    {"topk.default", lower_topk, 2, offer_sort},
+    {"kthvalue.default", lower_kth, 2, offer_sort},
+    {"median.default median.dim", lower_median, 0, offer_median},
     {"searchsorted.Tensor searchsorted.Scalar", lower_search, 0, NULL},
     {"bucketize.Tensor bucketize.Scalar", lower_search, 1, NULL},
     {0},

@@ -86,7 +86,7 @@ static void read_scales(fw_lowering *l, fw_quantized *weight, uint32_t position,
     weight->parts[FW_QUANTIZED_SCALES] = flat_operand(l, position, dtype, count);
 }
 
-// `factor` has any rank. The CPU works in f32.
+// `factor` has any rank.
 static fw_value product(fw_lowering *l, fw_value factor, const fw_quantized *weight, uint32_t flags) {
     fw_graph *graph = l->graph;
     bool is_untransposed = flags & FW_QUANTIZED_UNTRANSPOSED;
@@ -95,7 +95,7 @@ static fw_value product(fw_lowering *l, fw_value factor, const fw_quantized *wei
         shape.at[shape.rank - 1] != (is_untransposed ? weight->rows : weight->columns)) {
         fw_decline(l, "its factors do not agree");
     }
-    factor = fw_reshape(graph, l->device == FW_CPU ? fw_widen(graph, factor) : factor,
+    factor = fw_reshape(graph, factor,
                         FW_DIMS(FW_ONE, fw_dims_product(l->algebra, fw_dims_range(shape, 0, shape.rank - 1)),
                                 shape.at[shape.rank - 1]));
     fw_value result = fw_quantized_product(graph, factor, weight, flags | fw_product_flags(l));
@@ -137,7 +137,7 @@ static fw_value lower_gemv(fw_lowering *l) {
     fw_quantized weight = read_weight(l, CODES_AT, SIZES_AT, BLOCK_AT, table);
     fw_expr blocks = fw_expr_exact_div(l->algebra, weight.columns, fw_expr_int(l->algebra, weight.block));
     weight.is_interleaved =
-        l->device == FW_CPU &&
+        l->eager->repacks_4_bit_weights &&
         fw_dims_equal(fw_arg_meta(l, SCALES_AT)->sizes, FW_DIMS(blocks, weight.rows)) &&
         fw_expr_mod(l->algebra, weight.rows, fw_expr_int(l->algebra, FW_INTERLEAVED_ROWS)) == FW_ZERO;
     read_scales(l, &weight, SCALES_AT, weight.is_interleaved ? FW_BF16 : FW_F32);

@@ -94,7 +94,7 @@ static axis axis_of(fw_lowering *l, int dim) {
 static bool depends_on_the_kernel(fw_lowering *l, const axis *a) {
     double scale = fw_arg_given(l, a->scale) ? fw_arg_real(l, a->scale) : 0;
     fw_algebra *algebra = l->algebra;
-    if (l->device != FW_CPU && is_nearest(l) && is_gradient_of(l)) {
+    if (l->eager->has_own_nearest_gradient && is_nearest(l) && is_gradient_of(l)) {
         return fw_expr_exact_div(algebra, a->to, a->from) == FW_NONE || scale != floor(scale);
     }
     fw_expr suspect = fw_expr_scale(algebra, a->from, (int64_t)scale);

@@ -14,8 +14,8 @@ static bool covers(const fw_graph *graph, const fw_node *node) {
         return false;
     }
     int64_t bytes = width * fw_dtype_bytes(node->dtype);
-    return fw_expr_hint(graph->algebra, node->shape.at[2]) <= MOST_QUERIES && bytes >= PIECE_BYTES &&
-           bytes <= 32 * PIECE_BYTES && !(bytes & (bytes - 1));
+    return bytes >= PIECE_BYTES && bytes <= 32 * PIECE_BYTES && !(bytes & (bytes - 1)) &&
+           fw_decide_le(graph->algebra, node->shape.at[2], MOST_QUERIES);
 }
 
 static const char *define(fw_context *context, const fw_cuda_kernel *kernel) {

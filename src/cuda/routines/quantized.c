@@ -7,8 +7,8 @@ enum { FEATURES = 16, STEP = 4 * FW_CODE_RUN, MOST_ROWS = 64, MOST_WIDE_ROWS = 8
 static bool covers(const fw_graph *graph, const fw_node *node) {
     return node->dtype != FW_F64 && !(node->flags & (FW_QUANTIZED_UNTRANSPOSED | FW_QUANTIZED_INTERLEAVED)) &&
            fw_has_regular_weight(graph, node) &&
-           fw_expr_hint(graph->algebra, node->shape.at[1]) <=
-               (fw_is_half(node->dtype) ? MOST_ROWS : MOST_WIDE_ROWS);
+           fw_decide_le(graph->algebra, node->shape.at[1],
+                        fw_is_half(node->dtype) ? MOST_ROWS : MOST_WIDE_ROWS);
 }
 
 static bool uses_tensor_cores(const fw_cuda_kernel *kernel) {

@@ -300,8 +300,8 @@ fw_cu_enum cuModuleUnload(fw_cu_module module) {
 }
 
 fw_cu_enum cuModuleGetFunction(fw_cu_function *function, fw_cu_module module, const char *name) {
-    const char *heading = strstr(strstr(module->source, "__launch_bounds__(TEAM * ROWS)"), name);
-    module->function.parameters = strchr(heading, '(');
+    const char *generated = strstr(module->source, "__launch_bounds__(TEAM * ROWS)");
+    module->function.parameters = generated ? strchr(strstr(generated, name), '(') : NULL;
     *function = &module->function;
     return 0;
 }
@@ -309,6 +309,9 @@ fw_cu_enum cuModuleGetFunction(fw_cu_function *function, fw_cu_module module, co
 static work describe(fw_cu_function function, fw_cu_grid grid, void **arguments) {
     const char *text = function->parameters;
     expect(function->device == current_device(), "a function was used outside its context");
+    if (!text) { // The launch of a routine's own kernel is only counted.
+        return (work){.device = function->device};
+    }
     work launch = {function->device, mix(mix(0, text, strlen(text)), &grid, sizeof grid),
                    .checks = strstr(text, "fw_check("), .heeds = strstr(text, "&& *failed")};
     for (text++; strncmp(text, "volatile", 8) != 0; text = strchr(text, ',') + 2, arguments++) {

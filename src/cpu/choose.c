@@ -1,0 +1,39 @@
+// Which form of an operator is the quickest on the CPU. graph/choice.h describes the question.
+#include "cpu/choose.h"
+
+enum {
+    LONGEST_SORT = 2048,
+    FEWEST_GRADIENT_CHANNELS = 16, // Fewer make thin matmuls,
+    MOST_WINDOW_ELEMENTS = 1 << 23 // and the windows of a large image would take much memory.
+};
+
+static bool suits_own_gradient(fw_algebra *algebra, const fw_choice *choice) {
+    return choice->convolution_gradient.taps == FW_ONE ||
+           (!fw_decide_le(algebra, choice->convolution_gradient.channels, FEWEST_GRADIENT_CHANNELS - 1) &&
+            fw_decide_le(algebra, choice->convolution_gradient.window_elements, MOST_WINDOW_ELEMENTS));
+}
+
+static bool library_is_quicker(const fw_traits *traits, fw_algebra *algebra, const fw_choice *choice) {
+    bool multiplies_quicker = traits->library_types >> choice->dtype & 1;
+    bool has_routine = fw_offers(choice, FW_FORM_ROUTINE);
+    switch (choice->kind) {
+    case FW_CHOICE_MATMUL:
+    case FW_CHOICE_ATTENTION:
+    case FW_CHOICE_ATTENTION_GRADIENT: return multiplies_quicker;
+    case FW_CHOICE_CONVOLUTION:
+        return multiplies_quicker || (!has_routine && fw_offers(choice, FW_FORM_PLAIN));
+    case FW_CHOICE_CONVOLUTION_GRADIENT:
+        return multiplies_quicker || !has_routine || !suits_own_gradient(algebra, choice);
+    case FW_CHOICE_SORT: return !fw_decide_le(algebra, choice->length, LONGEST_SORT);
+    case FW_CHOICE_SCAN:
+    case FW_CHOICE_SLICE_GRADIENT: break;
+    }
+    return false;
+}
+
+fw_form fw_cpu_choose(const fw_traits *traits, fw_algebra *algebra, const fw_choice *choice) {
+    if (fw_offers(choice, FW_FORM_LIBRARY) && library_is_quicker(traits, algebra, choice)) {
+        return FW_FORM_LIBRARY;
+    }
+    return fw_offers(choice, FW_FORM_ROUTINE) ? FW_FORM_ROUTINE : FW_FORM_PLAIN;
+}

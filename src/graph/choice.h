@@ -1,0 +1,68 @@
+// An operator that can be computed in several forms. Lowering builds them all, as the operands of a `choice`
+// node, and passes/select.c keeps the one that the target asks for.
+#ifndef FW_GRAPH_CHOICE_H
+#define FW_GRAPH_CHOICE_H
+
+#include "base/dtype.h"
+#include "shape/expr.h"
+
+typedef enum {
+    FW_FORM_PLAIN,   // The usual lowering.
+    FW_FORM_ROUTINE, // With the routine `convolve` or `attention_gradient`.
+    FW_FORM_MATMUL,  // A convolution whose windows do not overlap, as one matmul.
+    FW_FORM_SELECT,  // A pointwise `select` in place of a scatter.
+    FW_FORM_LIBRARY, // A step of ATen.
+    FW_FORM_COUNT,
+} fw_form;
+
+typedef enum {
+    FW_CHOICE_MATMUL,
+    FW_CHOICE_ATTENTION,
+    FW_CHOICE_ATTENTION_GRADIENT,
+    FW_CHOICE_CONVOLUTION,
+    FW_CHOICE_CONVOLUTION_GRADIENT,
+    FW_CHOICE_SCAN,
+    FW_CHOICE_SORT,
+    FW_CHOICE_SLICE_GRADIENT,
+} fw_choice_kind;
+
+// What a target is told. All the results of one operator share it.
+typedef struct {
+    fw_choice_kind kind;
+    fw_device device;
+    fw_dtype dtype; // Of the operator's first result.
+
+    // The form of each operand. The first needs no PyTorch, and is the one that an exported file holds.
+    uint32_t form_count;
+    fw_form forms[FW_FORM_COUNT];
+
+    union {
+        fw_expr length; // Of a row that is scanned or sorted.
+
+        struct {
+            fw_expr queries, keys;
+            bool trains; // A backward pass reads its log-sum-exp.
+        } attention;
+
+        struct {
+            fw_expr taps, channels;  // Of one window, in one group.
+            fw_expr window_elements; // Of all the windows together.
+        } convolution_gradient;
+    };
+} fw_choice;
+
+// The operand that has a form, or FW_NONE.
+static inline uint32_t fw_form_position(const fw_choice *choice, fw_form form) {
+    for (uint32_t n = 0; n < choice->form_count; n++) {
+        if (choice->forms[n] == form) {
+            return n;
+        }
+    }
+    return FW_NONE;
+}
+
+static inline bool fw_offers(const fw_choice *choice, fw_form form) {
+    return fw_form_position(choice, form) != FW_NONE;
+}
+
+#endif
