@@ -1,3 +1,5 @@
+// The C functions that generated code calls for what it has no instructions for. Operands and results pass
+// through the frame of frame.h, and each lane is computed in turn.
 #include "cpu/frame.h"
 
 #include <string.h>

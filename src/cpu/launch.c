@@ -1,3 +1,6 @@
+// Cuts a kernel's outer points into tasks for the thread pool. The machine code runs over a box, a begin and
+// an end for each loop, which it reads from its frame. A scatter whose points may collide is cut only along a
+// loop in which they cannot.
 #include "cpu/launch.h"
 
 #include <string.h>
@@ -26,8 +29,8 @@ static void end_frame(fw_cpu_work *work, const fw_frame *frame) {
     }
 }
 
-// Covers a stretch of points with boxes: each time, the largest one that starts at the first point left.
-static void run_stretch(const fw_cpu_work *work, fw_frame *frame, int64_t point, int64_t end) {
+// Covers a range of points with boxes: each time, the largest one that starts at the first point left.
+static void run_range(const fw_cpu_work *work, fw_frame *frame, int64_t point, int64_t end) {
     const int64_t *extents = work->launch->extents;
     while (point < end) {
         int64_t rest = point;
@@ -51,7 +54,7 @@ void fw_cpu_run_points(fw_cpu_work *work, int64_t first, int64_t length, int64_t
     _Alignas(FW_FRAME_ALIGNMENT) int64_t memory[FRAME_LENGTH(work)];
     fw_frame *frame = start_frame(work, memory);
     for (int64_t run = 0; run < runs; run++) {
-        run_stretch(work, frame, first + run * distance, first + run * distance + length);
+        run_range(work, frame, first + run * distance, first + run * distance + length);
     }
     end_frame(work, frame);
 }

@@ -23,7 +23,7 @@ typedef struct {
 
 void fw_cpu_run(fw_cpu_work *work, const fw_pool *pool);
 
-// Runs `runs` stretches of `length` outer points each, which start `distance` apart from point `first`.
+// Runs `runs` ranges of `length` outer points each, which start `distance` apart from point `first`.
 void fw_cpu_run_points(fw_cpu_work *work, int64_t first, int64_t length, int64_t runs, int64_t distance);
 
 #endif

@@ -1,4 +1,6 @@
-// The polynomials are minimax fits on the stated ranges, lowest power first.
+// Expands math functions into plain arithmetic of the loop IR. Each reduces its argument to a small range,
+// evaluates a polynomial there, and undoes the reduction. The polynomials are minimax fits on the stated
+// ranges, lowest power first.
 #include "cpu/math.h"
 
 #include <math.h>

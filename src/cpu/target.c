@@ -1,3 +1,6 @@
+// The CPU as a target. Loading a plan expands the math functions of each kernel (math.c), compiles it to
+// machine code (lower/), and copies all the code into one piece of executable memory. Routines need no
+// compiling, since they are C.
 #include "cpu/choose.h"
 #include "cpu/cpu.h"
 #include "cpu/executable.h"

@@ -1,3 +1,6 @@
+// Chooses a kernel's launch shape by a heuristic, from the hints of its loops. It first takes the widest
+// vector accesses that alignment allows. In a kernel that reduces, it then doubles the threads that share a
+// row until the device has enough work, or each thread has few enough columns.
 #include "cuda/mapping.h"
 
 enum {

@@ -1,3 +1,9 @@
+// A CUDA device as a target. Loading a plan maps each kernel to threads (mapping.c), prints it (source.c),
+// and compiles all the sources as one batch.
+//
+// A kernel has two variants. The quick one assumes 32-bit addresses and aligned buffers, and with tuning it
+// has several candidate mappings, which are timed at the first launch. The general one assumes neither, and
+// is compiled only when a launch needs it.
 #include "cuda/choose.h"
 #include "cuda/launch.h"
 #include "cuda/routines/routines.h"
@@ -21,7 +27,7 @@ enum { CALLERS_CONTEXT, CALLERS_CAPTURE_MODE, FAULT_WORDS }; // In a queue's `ta
 
 typedef struct {
     const fw_kernel *kernel;
-    // Of the quick variant: the model's choice, and any others to time.
+    // Of the quick variant: the heuristic's choice, and any others to time.
     fw_mapping mappings[FW_MOST_MAPPINGS];
     const fw_cuda_function *quick[FW_MOST_MAPPINGS];
     int mapping_count;
@@ -109,8 +115,8 @@ static void *load(fw_target *target, fw_context *context, fw_workload *workload)
 static fw_listing list(const void *code, uint32_t number, fw_context *context) {
     (void)context;
     const cuda_kernel *kernel = &((const cuda_code *)code)->kernels[number];
-    int way = kernel->chosen;
-    return (fw_listing){.text = kernel->quick[FW_MAX(way, 0)]->source + strlen(fw_prelude_source)};
+    int candidate = kernel->chosen;
+    return (fw_listing){.text = kernel->quick[FW_MAX(candidate, 0)]->source + strlen(fw_prelude_source)};
 }
 
 typedef struct {
@@ -148,16 +154,17 @@ typedef struct {
     int64_t rows;
 } prepared_launch;
 
-// Way -1 is the general variant.
-static bool launch_way(void *state, int way, fw_queue *queue) {
+// Candidate -1 is the general variant.
+static bool launch_candidate(void *state, int candidate, fw_queue *queue) {
     const prepared_launch *launch = state;
     const cuda_kernel *compiled = launch->compiled;
-    const fw_mapping *mapping = way < 0 ? &compiled->general_mapping : &compiled->mappings[way];
+    const fw_mapping *mapping = candidate < 0 ? &compiled->general_mapping : &compiled->mappings[candidate];
     int64_t rows =
         launch->rows / (compiled->kernel->vector_loop < compiled->kernel->outer_count ? mapping->width : 1);
     int64_t blocks = (rows - 1) / (mapping->rows * mapping->iterations) + 1;
     fw_cuda_grid grid = {blocks, mapping->team * mapping->rows, mapping->overlaps};
-    fw_cuda_function function = {.handle = way < 0 ? compiled->general : compiled->quick[way]->handle};
+    fw_cuda_function function = {.handle =
+                                     candidate < 0 ? compiled->general : compiled->quick[candidate]->handle};
     return fw_cuda_launch(launch->device, &function, grid, launch->arguments, queue);
 }
 
@@ -185,14 +192,17 @@ static bool launch_kernel(void *loaded, const fw_launch *launch, fw_queue *queue
     *next = &queue->target_state[FAULT_WORDS];
     prepared_launch prepared = {&code->cuda->device, compiled, (void **)arguments, rows};
     if (is_general) {
-        return ensure_general(code->cuda, compiled, queue->error) && launch_way(&prepared, -1, queue);
+        return ensure_general(code->cuda, compiled, queue->error) && launch_candidate(&prepared, -1, queue);
     }
-    int way = queue->settings & FW_RUN_DETERMINISTIC ? 0 : compiled->chosen; // Timings differ between runs.
-    if (way < 0) {
-        fw_cuda_ways ways = {compiled->tuning_name, compiled->mapping_count, launch_way, &prepared};
-        compiled->chosen = way = fw_cuda_quickest(code->cuda->compiler, prepared.device, &ways, queue);
+    int candidate =
+        queue->settings & FW_RUN_DETERMINISTIC ? 0 : compiled->chosen; // Timings differ between runs.
+    if (candidate < 0) {
+        fw_cuda_candidates candidates = {compiled->tuning_name, compiled->mapping_count, launch_candidate,
+                                         &prepared};
+        compiled->chosen = candidate =
+            fw_cuda_quickest(code->cuda->compiler, prepared.device, &candidates, queue);
     }
-    return launch_way(&prepared, FW_MAX(way, 0), queue);
+    return launch_candidate(&prepared, FW_MAX(candidate, 0), queue);
 }
 
 static bool perform(void *code, const fw_routine_launch *launch, fw_queue *queue) {

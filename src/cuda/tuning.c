@@ -8,10 +8,11 @@
 
 enum { ROUNDS = 3, RUNS = 10 };
 
-static const double NOISE =
-    0.03; // The first way is the model's, and stays unless another is clearly quicker.
+// The first candidate is the heuristic's choice, and stays unless another is clearly quicker.
+static const double NOISE = 0.03;
 
-static double time_of(const fw_cuda_device *device, const fw_cuda_ways *ways, int way, fw_queue *queue) {
+static double time_of(const fw_cuda_device *device, const fw_cuda_candidates *candidates, int candidate,
+                      fw_queue *queue) {
     double least = INFINITY;
     fw_error error = {0};
     fw_queue trial = *queue;
@@ -20,7 +21,7 @@ static double time_of(const fw_cuda_device *device, const fw_cuda_ways *ways, in
         bool is_sound = device->driver.cuStreamSynchronize(queue->stream) == 0;
         double start = fw_seconds();
         for (int run = 0; run < RUNS && is_sound; run++) {
-            is_sound = ways->run(ways->state, way, &trial);
+            is_sound = candidates->run(candidates->state, candidate, &trial);
         }
         if (!is_sound || device->driver.cuStreamSynchronize(queue->stream)) {
             return INFINITY;
@@ -30,25 +31,25 @@ static double time_of(const fw_cuda_device *device, const fw_cuda_ways *ways, in
     return least;
 }
 
-int fw_cuda_quickest(const fw_cuda_compiler *compiler, const fw_cuda_device *device, const fw_cuda_ways *ways,
-                     fw_queue *queue) {
+int fw_cuda_quickest(const fw_cuda_compiler *compiler, const fw_cuda_device *device,
+                     const fw_cuda_candidates *candidates, fw_queue *queue) {
     const fw_cubin_cache *cache = fw_cuda_cache_of(compiler);
     char *key = NULL;
     if (queue->is_captured || queue->graph ||
-        asprintf(&key, "the quickest of %d with %d multiprocessors\n%s", ways->count, device->multiprocessors,
-                 ways->name) < 0) {
+        asprintf(&key, "the quickest of %d with %d multiprocessors\n%s", candidates->count,
+                 device->multiprocessors, candidates->name) < 0) {
         return -1;
     }
     fw_cubin kept = {0};
     char best = 0;
     if (cache->directory && fw_cubin_cache_read(cache, key, &kept) && kept.count == 1 &&
-        (unsigned)kept.at[0] < (unsigned)ways->count) {
+        (unsigned)kept.at[0] < (unsigned)candidates->count) {
         best = kept.at[0];
     } else {
-        double least = time_of(device, ways, 0, queue) * (1 - NOISE);
-        for (int way = 1; way < ways->count; way++) {
-            double time = time_of(device, ways, way, queue);
-            best = (char)(time < least ? way : best);
+        double least = time_of(device, candidates, 0, queue) * (1 - NOISE);
+        for (int candidate = 1; candidate < candidates->count; candidate++) {
+            double time = time_of(device, candidates, candidate, queue);
+            best = (char)(time < least ? candidate : best);
             least = fmin(time, least);
         }
         if (cache->directory) {

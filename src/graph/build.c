@@ -1,3 +1,5 @@
+// Each function fills in a node, broadcasting operands and working out shapes and maps, and hands it to
+// `fw_build` in simplify.c.
 #include "graph/build.h"
 
 // A node that takes its type and device from its first operand.

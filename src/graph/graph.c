@@ -1,3 +1,5 @@
+// Storage of the graph. A node is looked up by all its fields before it is appended, so equal nodes are one
+// node, and common subexpressions merge as they are built.
 #include "graph/graph.h"
 
 #include <string.h>

@@ -1,3 +1,6 @@
+// The reference meaning of a graph. Each live node gets a dense tensor of its own, which is filled one
+// element at a time. A routine brings its own interpreter, or else its decomposition is run. Last, outputs
+// are read as the host would see them, through their strides and windows.
 #include "graph/interpret.h"
 
 #include "graph/routine.h"

@@ -1,3 +1,6 @@
+// Propagates memory orders forward from the inputs. A view permutes the order of its base, and a pointwise
+// operator or a reduction takes that of its first operand that has one. So the results of a channels-last
+// input stay channels-last.
 #include "graph/orders.h"
 
 bool fw_order_of_address(fw_algebra *algebra, fw_expr address, fw_dims shape, fw_order *order) {

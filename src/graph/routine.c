@@ -1,3 +1,4 @@
+// The defaults of a routine's definition, and the helpers that definitions share.
 #include "graph/routine.h"
 
 const fw_definition *fw_definition_of(fw_op op) {

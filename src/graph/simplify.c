@@ -1,4 +1,8 @@
-// The rewrites that apply as each node is built. None changes a value, not even the sign of a zero.
+// The rewrites that apply as each node is built: constants fold, identities such as `x * 1` vanish, a view of
+// a view becomes one view, and work moves in front of a broadcast. Its operands are already simplified, so
+// each rewrite looks only a node or two deep.
+//
+// None changes a value, not even the sign of a zero.
 #include "graph/build.h"
 
 #include <math.h>

@@ -17,7 +17,8 @@ typedef struct fw_traits {
     bool keeps_loads;       // Whether keeping a value beats loading it again.
     bool repeats_work; // Whether computing a value twice in one kernel beats storing it for a second one.
 
-    // A kernel with no more points than this takes less time than its launch, and is merged with its like.
+    // A kernel with no more points than this takes less time than its launch, and is merged with other small
+    // ones.
     int64_t small_kernel;
 
     // If set, a concatenation with no more elements is quicker as selects, which fuse with what reads it.

@@ -1,4 +1,6 @@
-// Writes a group of jobs as a kernel: first as one list of shared values, and then sorted into blocks.
+// Writes a group of jobs as a kernel in the loop IR of ir.h, in two steps. First the parts of all its jobs
+// become one list of values without duplicates, in which a load of what the group itself has stored is just
+// that value. Then each value is placed in the blocks that need it.
 #include "kernel/stages.h"
 
 #include <string.h>

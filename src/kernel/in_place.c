@@ -1,4 +1,6 @@
-// Computes the new value of an input right in its memory, where nothing needs the old one afterwards.
+// Computes the new value of an input right in its memory, where nothing needs the old one afterwards. jobs.c
+// computes each new value in a temporary and then copies it. This stage renames such a temporary to the
+// input's buffer, and drops the copy.
 #include "kernel/stages.h"
 
 // Whether a job reads a buffer only at the element that it is about to write.

@@ -1,3 +1,4 @@
+// Prints and verifies the loop IR, and finds the values that a kernel keeps between its passes.
 #include "kernel/ir.h"
 
 #include <inttypes.h>

@@ -1,4 +1,6 @@
-// Lists the work that a graph takes, one job for each stored value or copy, in the graph's order.
+// Runs the stages of scheduling, and lists the work that a graph takes. A job computes one stored value, or
+// is one copy, routine or call of the host. Jobs come in the graph's order, and last those that write the new
+// values of inputs. An operand that does not lie as its routine needs gets a job that copies it.
 #include "kernel/stages.h"
 
 static fw_expr place_address(fw_algebra *algebra, fw_dims shape, const fw_place *place) {

@@ -1,4 +1,9 @@
-// Layouts that are dictated: by the host, by a scatter that writes in place, or by a routine.
+// The first stage of scheduling: gives a place (a buffer, strides and an offset) to each value whose layout
+// something dictates. The host dictates those of inputs, results and pins, a scatter writes over its base,
+// and a routine reads only certain strides.
+//
+// Each demand is passed back through views to the value that is computed, so that no copy is needed. Where it
+// cannot be met, jobs.c adds the copy.
 #include "graph/build.h"
 #include "graph/orders.h"
 #include "graph/routine.h"
@@ -53,7 +58,7 @@ fw_dims fw_routine_strides(const fw_schedule *schedule, const fw_node *node) {
 }
 
 // Finds the strides of a view's base under which the view has the given dense ones.
-static bool unview_strides(const fw_schedule *schedule, const fw_node *view, fw_dims *strides) {
+static bool strides_of_base(const fw_schedule *schedule, const fw_node *view, fw_dims *strides) {
     fw_algebra *algebra = schedule->algebra;
     fw_dims shape = fw_shape_of(schedule->graph, view->operands[0]);
     if (fw_dims_product(algebra, shape) != fw_dims_product(algebra, view->shape)) {
@@ -71,10 +76,11 @@ static bool unview_strides(const fw_schedule *schedule, const fw_node *view, fw_
 }
 
 // Has a value computed right into a place, unless it already has one or cannot go there.
-static bool settle(fw_schedule *schedule, fw_value value, fw_place place) {
+static bool compute_into(fw_schedule *schedule, fw_value value, fw_place place) {
     const fw_node *node = fw_node_of(schedule->graph, value);
     if (fw_is_plain_view(node)) {
-        return unview_strides(schedule, node, &place.strides) && settle(schedule, node->operands[0], place);
+        return strides_of_base(schedule, node, &place.strides) &&
+               compute_into(schedule, node->operands[0], place);
     }
     bool is_leaf = fw_op_is(node->op, FW_GENERATED); // Better computed than loaded.
     bool is_fixed = fw_is_routine(node->op) || node->op == FW_OP_TRANSFER;
@@ -87,7 +93,7 @@ static bool settle(fw_schedule *schedule, fw_value value, fw_place place) {
 }
 
 // Has a routine write its piece of a whole right there, if no copy of the earlier pieces will overwrite it.
-static void settle_piece(fw_schedule *schedule, fw_value value, const uint32_t *users) {
+static void place_piece(fw_schedule *schedule, fw_value value, const uint32_t *users) {
     enum { MOST_PIECES = 8 };
     const fw_graph *graph = schedule->graph;
     fw_algebra *algebra = schedule->algebra;
@@ -111,10 +117,10 @@ static void settle_piece(fw_schedule *schedule, fw_value value, const uint32_t *
     fw_dims index = fw_unflatten(algebra, position, fw_shape_of(graph, node->operands[1]), fw_row_major());
     fw_node window = {.shape = writer->shape,
                       .map = fw_dims_substitute(algebra, node->map, index.at, (uint32_t)index.rank)};
-    settle(schedule, base, view_place(algebra, &window, schedule->places[value]));
+    compute_into(schedule, base, view_place(algebra, &window, schedule->places[value]));
 }
 
-static void settle_scatter(fw_schedule *schedule, fw_value value, const uint32_t *users) {
+static void place_scatter(fw_schedule *schedule, fw_value value, const uint32_t *users) {
     const fw_graph *graph = schedule->graph;
     const fw_node *node = fw_node_of(graph, value);
     fw_value base = node->operands[0];
@@ -132,16 +138,16 @@ static void settle_scatter(fw_schedule *schedule, fw_value value, const uint32_t
         is_private = is_private && users[below] == 1;
     }
     if (is_private) {
-        settle(schedule, base, schedule->places[value]);
+        compute_into(schedule, base, schedule->places[value]);
     }
     if (node->is_piece) {
-        settle_piece(schedule, value, users);
+        place_piece(schedule, value, users);
     }
 }
 
 // Stores what an operand of a routine is a view of, if the routine can then read it as it lies.
-static void settle_operand(fw_schedule *schedule, const fw_order *natural, const fw_node *routine,
-                           uint32_t position) {
+static void place_operand(fw_schedule *schedule, const fw_order *natural, const fw_node *routine,
+                          uint32_t position) {
     fw_algebra *algebra = schedule->algebra;
     fw_value value = routine->operands[position];
     const fw_node *node = fw_node_of(schedule->graph, value);
@@ -155,7 +161,7 @@ static void settle_operand(fw_schedule *schedule, const fw_order *natural, const
     fw_dims choices[] = {fw_dense_strides(algebra, stored->shape, natural[base]),
                          fw_dense_strides(algebra, node->shape, fw_row_major()),
                          fw_dense_strides(algebra, stored->shape, fw_row_major())};
-    if (base != value && !unview_strides(schedule, node, &choices[1])) {
+    if (base != value && !strides_of_base(schedule, node, &choices[1])) {
         choices[1] = choices[2];
     }
     for (size_t n = 0; n < FW_COUNT(choices); n++) {
@@ -196,7 +202,7 @@ void fw_assign_layouts(fw_schedule *schedule) {
         fw_order order;
         users[update->value]++;
         if (fw_is_dense(schedule->algebra, node->shape, update->strides, &order)) {
-            settle(schedule, update->value, fw_add_temporary(schedule, node, update->strides));
+            compute_into(schedule, update->value, fw_add_temporary(schedule, node, update->strides));
         }
     }
     for (fw_value value = 0; value < graph->nodes.count; value++) {
@@ -205,17 +211,17 @@ void fw_assign_layouts(fw_schedule *schedule) {
             users[node->operands[i]]++;
         }
         if (node->op == FW_OP_PIN) {
-            settle(schedule, node->operands[0], schedule->places[value]);
+            compute_into(schedule, node->operands[0], schedule->places[value]);
         }
     }
     for (fw_value value = graph->nodes.count; value-- > 0;) {
         const fw_node *node = fw_node_of(graph, value);
         if (node->op == FW_OP_SCATTER) {
-            settle_scatter(schedule, value, users);
+            place_scatter(schedule, value, users);
         }
         for (uint32_t i = 0;
              (fw_is_routine(node->op) || node->op == FW_OP_TRANSFER) && i < node->operand_count; i++) {
-            settle_operand(schedule, natural, node, i);
+            place_operand(schedule, natural, node, i);
         }
     }
 }

@@ -1,4 +1,6 @@
-// Moves jobs later, to where they can share a kernel.
+// Moves jobs later, to where fuse.c can put them in one kernel with others. A small job that only turns a
+// routine's result into an output goes to the end of the list. A large one that follows a routine waits until
+// just before its first reader.
 #include "kernel/stages.h"
 
 typedef struct {
@@ -26,15 +28,16 @@ static usage *find_usage(const fw_schedule *schedule) {
 }
 
 // Whether a routine writes it for one job alone.
-static bool is_handed_on(const fw_schedule *schedule, const usage *of, uint32_t buffer) {
+static bool is_single_use_result(const fw_schedule *schedule, const usage *of, uint32_t buffer) {
     return schedule->buffers.at[buffer].kind == FW_BUFFER_TEMPORARY && of[buffer].uses == 2 &&
            of[buffer].writes == 1 && schedule->jobs.at[of[buffer].last_writer - 1].kind == FW_JOB_ROUTINE;
 }
 
-// A small job that only turns a routine's result into an output, as for a gradient, can merge with its like.
+// A small job that only turns a routine's result into an output, as for a gradient, can merge with other such
+// jobs.
 static bool goes_last(const fw_schedule *schedule, const usage *of, const fw_job *job) {
     return fw_is_small(schedule, job) && job->reads.count == 1 &&
-           is_handed_on(schedule, of, job->reads.at[0]) && of[job->writes.at[0]].uses == 1 &&
+           is_single_use_result(schedule, of, job->reads.at[0]) && of[job->writes.at[0]].uses == 1 &&
            schedule->buffers.at[job->writes.at[0]].kind == FW_BUFFER_PIN;
 }
 
@@ -54,17 +57,17 @@ static bool awaits_reader(const fw_schedule *schedule, const usage *of, uint32_t
     for (uint32_t n = 0; n < job->parts.count; n++) { // No write to an input may overtake a check.
         may_wait = may_wait && job->parts.at[n].op != FW_OP_CHECK;
     }
-    uint32_t handed = 0;
+    uint32_t results = 0;
     for (const uint32_t *read = job->reads.at; may_wait && read < job->reads.at + job->reads.count; read++) {
-        bool is_handed = is_handed_on(schedule, of, *read);
-        handed += is_handed;
+        bool is_result = is_single_use_result(schedule, of, *read);
+        results += is_result;
         may_wait =
             of[*read].last_writer <= number &&
-            (is_handed ? !fw_accepts_epilogue_kernel(schedule, &schedule->jobs.at[of[*read].last_writer - 1])
+            (is_result ? !fw_accepts_epilogue_kernel(schedule, &schedule->jobs.at[of[*read].last_writer - 1])
                        : fw_expr_hint(schedule->algebra, schedule->buffers.at[*read].elements) <=
                              traits->small_kernel);
     }
-    return may_wait && handed == 1;
+    return may_wait && results == 1;
 }
 
 void fw_order_jobs(fw_schedule *schedule) {

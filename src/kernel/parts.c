@@ -1,4 +1,6 @@
-// Expresses one element of a value in terms of stored ones. Views end here, as index arithmetic.
+// Expresses one element of a value as a list of parts: loads of stored values, and arithmetic on them. It
+// recurses from the value to whatever has a place, carrying the index along. A view only changes that index,
+// so views end here, as address arithmetic.
 #include "graph/orders.h"
 #include "kernel/stages.h"
 

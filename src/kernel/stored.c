@@ -1,4 +1,6 @@
-// Which values to store, and which to compute again wherever they are used.
+// Chooses which inlinable values to store, and which to compute again wherever they are used. It walks the
+// graph once, adding up what one element costs to compute from stored values. A value is stored if that cost
+// is large, or if it is modest and would be paid many times: by several users, or under a broadcast.
 //
 // Storing too much costs little: if all its users end up in one kernel, a value never reaches memory.
 #include "graph/orders.h"
@@ -12,13 +14,13 @@ enum { SHARED_COST = 10, REPEATED_COST = 24, MAX_COST = 600, MAX_DEPTH = 64, MAN
 typedef struct {
     uint32_t cost, depth;
     fw_value source; // The one stored value of its own size that it reads, or FW_NONE, or MANY.
-} effort;
+} inline_cost;
 
 typedef struct {
     const fw_schedule *schedule;
     const fw_graph *graph;
     bool *is_stored;
-    effort *efforts;
+    inline_cost *costs;
     const uint8_t *innermost;
 } chooser;
 
@@ -28,25 +30,25 @@ static bool is_inlined(const chooser *choice, fw_value value) {
 }
 
 // For each value, the job or view through which all its uses go, or MANY. It may look through views.
-static fw_value *find_owners(const chooser *choice, bool passes_views) {
+static fw_value *find_sole_users(const chooser *choice, bool passes_views) {
     const fw_graph *graph = choice->graph;
-    fw_value *owners = fw_ids_none(graph->context, graph->nodes.count);
+    fw_value *sole_users = fw_ids_none(graph->context, graph->nodes.count);
     for (uint32_t n = 0; n < graph->updates.count; n++) {
-        owners[graph->updates.at[n].value] = MANY;
+        sole_users[graph->updates.at[n].value] = MANY;
     }
     for (fw_value value = graph->nodes.count; value-- > 0;) {
         const fw_node *node = fw_node_of(graph, value);
-        bool passes_on =
-            is_inlined(choice, value) && (node->op != FW_OP_VIEW || passes_views) && owners[value] != MANY;
-        fw_value owner = passes_on ? owners[value] : value;
+        bool passes_on = is_inlined(choice, value) && (node->op != FW_OP_VIEW || passes_views) &&
+                         sole_users[value] != MANY;
+        fw_value user = passes_on ? sole_users[value] : value;
         for (uint32_t i = 0; i < node->operand_count; i++) {
-            fw_value *known = &owners[node->operands[i]];
+            fw_value *known = &sole_users[node->operands[i]];
             // Segments that share their rows each take other ones.
             bool is_shared = node->op == FW_OP_SEGMENTS && i == 0;
-            *known = *known == FW_NONE || *known == owner || is_shared ? owner : MANY;
+            *known = *known == FW_NONE || *known == user || is_shared ? user : MANY;
         }
     }
-    return owners;
+    return sole_users;
 }
 
 // For each view, the dimension that runs along memory in whatever reads it.
@@ -74,16 +76,16 @@ static bool varies_along_rows(const chooser *choice, fw_value view) {
 }
 
 // The most that an element may cost if a larger view is to compute it at each of its uses.
-static uint32_t affordable(const chooser *choice, fw_value value) {
+static uint32_t cost_limit(const chooser *choice, fw_value value) {
     const fw_graph *graph = choice->graph;
     fw_value base = fw_node_of(graph, value)->operands[0];
     const fw_node *node = fw_node_of(graph, base);
     if (fw_count_of(graph, base) * MANY_USES > fw_count_of(graph, value)) {
         return REPEATED_COST;
     }
-    if (varies_along_rows(choice,
-                          value)) { // No loop could share that. A reduction can do it in its own kernel.
-        fw_value source = choice->efforts[base].source;
+    // No loop could share the work of this one. A reduction can do it in its own kernel.
+    if (varies_along_rows(choice, value)) {
+        fw_value source = choice->costs[base].source;
         return source < MANY && fw_node_of(graph, source)->op == FW_OP_REDUCE ? 1 : ROW_COST;
     }
     const fw_traits *traits = choice->schedule->settings->traits[node->device];
@@ -96,14 +98,14 @@ static uint32_t affordable(const chooser *choice, fw_value value) {
     return traits->wastes_lanes && row < LONG_ROW ? SHARED_COST : REPEATED_COST;
 }
 
-static effort effort_of(const chooser *choice, fw_value value) {
+static inline_cost inline_cost_of(const chooser *choice, fw_value value) {
     const fw_node *node = fw_node_of(choice->graph, value);
-    effort total = {(uint32_t)fw_op_describe(node->op)->cost +
-                        (node->operand_count > 1 && node->op == FW_OP_VIEW),
-                    0, FW_NONE};
+    inline_cost total = {(uint32_t)fw_op_describe(node->op)->cost +
+                             (node->operand_count > 1 && node->op == FW_OP_VIEW),
+                         0, FW_NONE};
     for (uint32_t i = 0; i < node->operand_count; i++) {
         fw_value x = node->operands[i];
-        effort part = is_inlined(choice, x) ? choice->efforts[x] : (effort){1, 0, x};
+        inline_cost part = is_inlined(choice, x) ? choice->costs[x] : (inline_cost){1, 0, x};
         if (node->op == FW_OP_VIEW && fw_count_of(choice->graph, x) < fw_count_of(choice->graph, value)) {
             part.source = FW_NONE;
             part.cost = fw_is_plain_view(node) && !varies_along_rows(choice, value)
@@ -127,7 +129,7 @@ static void store(chooser *choice, fw_value value) {
         if (is_inlined(choice, x) && fw_count_of(choice->graph, x) <= fw_count_of(choice->graph, value) &&
             fw_dtype_bytes(fw_dtype_of(choice->graph, x)) <= fw_dtype_bytes(node->dtype)) {
             store(choice, x);
-            choice->efforts[value] = effort_of(choice, value);
+            choice->costs[value] = inline_cost_of(choice, value);
             return;
         }
     }
@@ -137,9 +139,9 @@ static void store(chooser *choice, fw_value value) {
 bool *fw_choose_stored(const fw_schedule *schedule) {
     const fw_graph *graph = schedule->graph;
     chooser choice = {schedule, graph, FW_NEW(graph->context, bool, graph->nodes.count),
-                      FW_NEW(graph->context, effort, graph->nodes.count), find_innermost(graph)};
-    const fw_value *owners = find_owners(&choice, false);
-    const fw_value *jobs = find_owners(&choice, true);
+                      FW_NEW(graph->context, inline_cost, graph->nodes.count), find_innermost(graph)};
+    const fw_value *sole_users = find_sole_users(&choice, false);
+    const fw_value *jobs = find_sole_users(&choice, true);
     bool inlines = fw_is_enabled(schedule->settings, "inline");
     for (fw_value value = 0; value < graph->nodes.count; value++) {
         const fw_node *node = fw_node_of(graph, value);
@@ -149,18 +151,18 @@ bool *fw_choose_stored(const fw_schedule *schedule) {
         const fw_traits *traits = schedule->settings->traits[node->device];
         if (node->op == FW_OP_VIEW && is_inlined(&choice, node->operands[0]) &&
             fw_count_of(graph, node->operands[0]) < fw_count_of(graph, value)) {
-            effort base = choice.efforts[node->operands[0]];
-            if (base.cost > affordable(&choice, value) || (node->operand_count > 1 && base.source == MANY)) {
+            inline_cost base = choice.costs[node->operands[0]];
+            if (base.cost > cost_limit(&choice, value) || (node->operand_count > 1 && base.source == MANY)) {
                 store(&choice, node->operands[0]);
             }
         }
-        effort own = choice.efforts[value] = effort_of(&choice, value);
+        inline_cost own = choice.costs[value] = inline_cost_of(&choice, value);
         // One job may read it at several places, as a rotation does. Storing it would split the kernel.
         bool is_repeated = traits->repeats_work && jobs[value] != MANY && own.source != MANY;
         bool is_costly = own.cost > (is_repeated ? REPEATED_COST : SHARED_COST);
         if (own.cost > MAX_COST || own.depth > MAX_DEPTH || (!inlines && fw_is_pointwise(node->op))) {
             choice.is_stored[value] = true;
-        } else if (owners[value] == MANY &&
+        } else if (sole_users[value] == MANY &&
                    (is_costly ||
                     (own.source == MANY && fw_count_of(graph, value) * TINY > traits->small_kernel))) {
             store(&choice, value);

@@ -1,4 +1,6 @@
-// Division and remainder. Most of what a reshape introduces cancels here.
+// Floor division and remainder. Long division takes the plain multiples of the divisor out of the dividend.
+// If the prover can show that the rest is below the divisor, no atom is needed: `(8 * i + j) / 8` is `i` for
+// j below 8. Most of what a reshape introduces cancels in this way.
 #include "shape/algebra.h"
 
 enum { MAX_DIVISION_ROUNDS = 8 };

@@ -1,4 +1,6 @@
-// Interning, sums and products.
+// Interning, sums and products. An expression is a polynomial with its terms in one canonical order, and is
+// stored once. So two expressions are the same polynomial exactly if their ids are equal. Each also caches
+// its variables, its cost and its value at a few sample points.
 #include "shape/algebra.h"
 
 #include <stdlib.h>

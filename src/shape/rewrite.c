@@ -1,4 +1,6 @@
-// Making one expression from another.
+// Makes one expression from another: substitutes for its variables, finds its slope in one of them, and
+// rejoins a quotient and a remainder, as `n * (x / n) + x % n` into `x`. Substitution builds each atom anew,
+// so it is simplified for its new operands.
 #include "shape/algebra.h"
 
 fw_expr fw_atom_build(fw_algebra *algebra, fw_atom_kind kind, fw_expr left, fw_expr right) {

@@ -1,9 +1,11 @@
-// Gives values registers, stretch by stretch. When none is free, the value needed last goes to memory.
+// The register allocator. In each region of straight-line code (see assembler.h), a backward walk finds the
+// next use of every value, and a forward walk assigns registers and encodes the instructions. When no
+// register is free, the value that is needed last is spilled to the frame.
 #include "cpu/lower/assembler.h"
 
 typedef struct {
-    uint32_t next_use; // In the current stretch, or FW_NONE.
-    uint32_t stretch;  // Of that use.
+    uint32_t next_use; // In the current region, or FW_NONE.
+    uint32_t region;   // Of that use.
     bool is_used, escapes;
 } usage;
 
@@ -28,12 +30,12 @@ static void find_uses(allocator *r) {
         asm_value values[] = {step->values[0], step->values[1], step->values[2], step->result};
         for (int i = 0; i < 4 && !step->is_dead; i++) {
             usage *use = &r->usages[values[i]];
-            bool is_near = use->is_used && use->stretch == step->stretch;
+            bool is_near = use->is_used && use->region == step->region;
             r->later_uses[n][i] = is_near ? use->next_use : FW_NONE;
             use->escapes |= use->is_used && !is_near;
         }
         for (int i = 0; i < 3 && !step->is_dead; i++) {
-            r->usages[values[i]] = (usage){n, step->stretch, true, r->usages[values[i]].escapes};
+            r->usages[values[i]] = (usage){n, step->region, true, r->usages[values[i]].escapes};
         }
     }
 }

@@ -45,14 +45,14 @@ asm_value fw_asm_repeat(assembler *a, uint64_t bits, int bytes) {
 
 static asm_value add_step(assembler *a, asm_step step, bool has_result) {
     step.result = has_result ? new_value(a, (asm_value_info){0}) : 0;
-    step.stretch = a->stretch;
+    step.region = a->region;
     FW_PUSH(a->context, a->steps, step);
     return step.result;
 }
 
 void fw_asm_plain(assembler *a, fw_primitive primitive, fw_operand d, fw_operand x, int32_t immediate) {
     add_step(a, (asm_step){.action = {primitive, false, immediate, d, {x}}, .has_address = true}, false);
-    a->stretch += primitive == FW_DO_CALL;
+    a->region += primitive == FW_DO_CALL;
 }
 
 asm_value fw_asm_apply(assembler *a, fw_action action, asm_value x, asm_value y, asm_value z) {
@@ -80,7 +80,7 @@ void fw_asm_jump(assembler *a, fw_primitive jump, uint32_t label) {
     fw_asm_plain(a, jump, (fw_operand){0}, (fw_operand){0}, (int32_t)label);
 }
 
-void fw_asm_label(assembler *a, uint32_t label, bool ends_stretch) {
-    a->stretch += ends_stretch;
+void fw_asm_label(assembler *a, uint32_t label, bool ends_region) {
+    a->region += ends_region;
     fw_asm_jump(a, FW_DO_LABEL, label);
 }

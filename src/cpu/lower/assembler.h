@@ -1,8 +1,8 @@
 // Primitives over any number of vector values, which get registers at the end.
 //
-// General registers are named outright. A value stays in a register only within a stretch, which ends at each
-// label and call. One that outlives its stretch is also stored in the frame, which stays in the nearest
-// cache.
+// General registers are named outright. A value stays in a register only within a region of straight-line
+// code, which ends at each label and call. One that outlives its region is also stored in the frame, which
+// stays in the nearest cache.
 #ifndef FW_CPU_LOWER_ASSEMBLER_H
 #define FW_CPU_LOWER_ASSEMBLER_H
 
@@ -18,7 +18,7 @@ typedef struct {
     asm_value result, values[3]; // They take the places of the destination and of the first operands.
     bool has_address;            // The operand after those is given, or else the destination is.
     bool is_dead;
-    uint32_t stretch;
+    uint32_t region;
 } asm_step;
 
 typedef struct {
@@ -33,7 +33,7 @@ typedef struct {
     FW_VECTOR(asm_step) steps;
     FW_VECTOR(asm_value_info) values;
     fw_map known_constants;
-    uint32_t stretch, label_count;
+    uint32_t region, label_count;
     int free_registers; // Those from this number up are reserved for accumulators.
 } assembler;
 
@@ -55,8 +55,8 @@ void fw_asm_write(assembler *a, fw_primitive primitive, fw_operand to, asm_value
 uint32_t fw_asm_new_label(assembler *a);
 void fw_asm_jump(assembler *a, fw_primitive jump, uint32_t label);
 
-// Within a stretch, a label may only skip work on general registers.
-void fw_asm_label(assembler *a, uint32_t label, bool ends_stretch);
+// Within a region, a label may only skip work on general registers.
+void fw_asm_label(assembler *a, uint32_t label, bool ends_region);
 
 // Gives the values registers, and encodes the steps.
 void fw_asm_finish(assembler *a);

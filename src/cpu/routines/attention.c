@@ -8,13 +8,13 @@ enum { QUERIES = 96, KEYS = 384, MAX_WIDTH = 512 };
 typedef struct {
     fw_packing packing;
     float scores[QUERIES * KEYS], sums[QUERIES * MAX_WIDTH], peaks[QUERIES], totals[QUERIES];
-} workbench;
+} worker_memory;
 
 typedef struct {
     const fw_simd *simd;
     const fw_routine *routine;
     const fw_array *out, *query, *key, *value, *mask, *fill;
-    workbench *benches;
+    worker_memory *memories;
     int64_t blocks, block_rows;
 } attention;
 
@@ -25,19 +25,19 @@ static bool covers(const fw_graph *graph, const fw_node *node) {
 }
 
 // Turns row `i` of the scores into weights, and rescales what earlier keys gave.
-static void weigh(const attention *t, workbench *bench, int64_t i, int64_t visible, int64_t keys) {
-    float *scores = bench->scores + i * KEYS;
+static void weigh(const attention *t, worker_memory *memory, int64_t i, int64_t visible, int64_t keys) {
+    float *scores = memory->scores + i * KEYS;
     int64_t width = t->out->sizes[3];
-    float peak = t->simd->peak(scores, visible, bench->peaks[i]);
+    float peak = t->simd->peak(scores, visible, memory->peaks[i]);
     float total = t->simd->exponentiate(scores, visible, peak == -INFINITY ? 0 : peak);
     memset(scores + visible, 0, (size_t)(keys - visible) * sizeof *scores);
-    if (peak != bench->peaks[i] && bench->peaks[i] != -INFINITY) {
-        float shrink = expf(bench->peaks[i] - peak);
-        t->simd->scale(bench->sums + i * width, bench->sums + i * width, width, shrink);
-        bench->totals[i] *= shrink;
+    if (peak != memory->peaks[i] && memory->peaks[i] != -INFINITY) {
+        float shrink = expf(memory->peaks[i] - peak);
+        t->simd->scale(memory->sums + i * width, memory->sums + i * width, width, shrink);
+        memory->totals[i] *= shrink;
     }
-    bench->peaks[i] = peak;
-    bench->totals[i] += total;
+    memory->peaks[i] = peak;
+    memory->totals[i] += total;
 }
 
 static void write_row(const attention *t, void *out, float *sums, float total) {
@@ -53,7 +53,7 @@ static void write_row(const attention *t, void *out, float *sums, float total) {
 static void run_block(void *state, int64_t task, int worker) {
     const attention *t = state;
     const int64_t *sizes = t->out->sizes;
-    workbench *bench = &t->benches[worker];
+    worker_memory *memory = &t->memories[worker];
     int64_t first = task % t->blocks * t->block_rows;
     int64_t head = task / t->blocks % sizes[1];
     int64_t batch = task / t->blocks / sizes[1];
@@ -61,10 +61,10 @@ static void run_block(void *state, int64_t task, int worker) {
     int64_t rows = FW_MIN(t->block_rows, sizes[2] - first);
     bool is_causal = t->routine->flags & FW_ATTENTION_CAUSAL;
     int64_t end = is_causal ? FW_MIN(t->key->sizes[2], first + rows) : t->key->sizes[2];
-    memset(bench->sums, 0, (size_t)(rows * sizes[3]) * sizeof(float));
+    memset(memory->sums, 0, (size_t)(rows * sizes[3]) * sizeof(float));
     for (int64_t i = 0; i < rows; i++) {
-        bench->peaks[i] = -INFINITY;
-        bench->totals[i] = 0;
+        memory->peaks[i] = -INFINITY;
+        memory->totals[i] = 0;
     }
     for (int64_t key = 0; key < end; key += KEYS) {
         int64_t keys = FW_MIN(KEYS, end - key);
@@ -73,31 +73,31 @@ static void run_block(void *state, int64_t task, int worker) {
                              .rows = rows,
                              .depth = t->key->sizes[3],
                              .columns = keys,
-                             .out = bench->scores,
+                             .out = memory->scores,
                              .out_stride = KEYS};
-        fw_multiply_block(t->simd, &scores, &bench->packing);
+        fw_multiply_block(t->simd, &scores, &memory->packing);
         for (int64_t i = 0; i < rows; i++) {
             int64_t visible = is_causal ? FW_MAX(FW_MIN(keys, first + i + 1 - key), 0) : keys;
-            float *row = bench->scores + i * KEYS;
+            float *row = memory->scores + i * KEYS;
             t->simd->scale(row, row, visible, (float)t->routine->scale);
             if (t->mask) {
                 apply_mask(t->mask, t->fill, row_at(t->mask, batch, head, first + i), key, row, visible);
             }
-            weigh(t, bench, i, visible, keys);
+            weigh(t, memory, i, visible, keys);
         }
-        fw_product mixed = {.a = floats(bench->scores, KEYS),
+        fw_product mixed = {.a = floats(memory->scores, KEYS),
                             .b = head_at(t->value, batch, group, key),
                             .rows = rows,
                             .depth = keys,
                             .columns = sizes[3],
-                            .initial = bench->sums,
-                            .out = bench->sums,
+                            .initial = memory->sums,
+                            .out = memory->sums,
                             .initial_stride = sizes[3],
                             .out_stride = sizes[3]};
-        fw_multiply_block(t->simd, &mixed, &bench->packing);
+        fw_multiply_block(t->simd, &mixed, &memory->packing);
     }
     for (int64_t i = 0; i < rows; i++) {
-        write_row(t, row_at(t->out, batch, head, first + i), bench->sums + i * sizes[3], bench->totals[i]);
+        write_row(t, row_at(t->out, batch, head, first + i), memory->sums + i * sizes[3], memory->totals[i]);
     }
 }
 
@@ -115,14 +115,14 @@ static bool perform(const fw_simd *simd, const fw_routine *routine, const fw_arr
                    .value = &arrays[3],
                    .mask = routine->array_count > 4 ? &arrays[4] : NULL,
                    .fill = routine->array_count > 5 ? &arrays[5] : NULL,
-                   .benches = queue->scratch(queue, (size_t)workers * sizeof(workbench)),
+                   .memories = queue->scratch(queue, (size_t)workers * sizeof(worker_memory)),
                    .blocks = fw_ceil_div(sizes[2], QUERIES)};
     t.block_rows = fw_ceil_div(sizes[2], t.blocks);
     t.blocks = fw_ceil_div(sizes[2], t.block_rows);
-    if (t.benches) {
+    if (t.memories) {
         fw_parallel_for_some(queue->pool, workers, sizes[0] * sizes[1] * t.blocks, run_block, &t);
     }
-    return t.benches;
+    return t.memories;
 }
 
 const fw_cpu_implementation fw_attention_on_cpu = {.perform = perform, .covers = covers};

@@ -10,7 +10,7 @@ typedef struct {
     const fw_routine *routine;
     const fw_array *query, *key, *value, *given, *mask;
     fw_array gradients[3];
-    char *benches; // Each is a packing, and then the weights and their gradients.
+    char *memories; // Each is a packing, and then the weights and their gradients.
     size_t bench_bytes;
 } attention;
 
@@ -50,7 +50,7 @@ static void run_head(void *state, int64_t task, int worker) {
     int64_t group = head / (sizes[1] / t->key->sizes[1]);
     bool is_causal = t->routine->flags & FW_ATTENTION_CAUSAL;
     float scale = (float)t->routine->scale;
-    fw_packing *packing = (void *)(t->benches + (size_t)worker * t->bench_bytes);
+    fw_packing *packing = (void *)(t->memories + (size_t)worker * t->bench_bytes);
     float *weights = (float *)(packing + 1);
     float *of_scores = weights + QUERIES * t->key->sizes[2];
     for (const fw_array *gradient = t->gradients; gradient < t->gradients + 3; gradient++) {
@@ -132,11 +132,11 @@ static bool perform(const fw_simd *simd, const fw_routine *routine, const fw_arr
     int workers = (int)FW_MIN(
         heads, fw_workers_for(queue, 5 * (double)(heads * sizes[2]) * (double)(sizes[3] * t.key->sizes[2])));
     t.bench_bytes = sizeof(fw_packing) + 2 * sizeof(float) * QUERIES * (size_t)t.key->sizes[2];
-    t.benches = queue->scratch(queue, (size_t)workers * t.bench_bytes);
-    if (t.benches) {
+    t.memories = queue->scratch(queue, (size_t)workers * t.bench_bytes);
+    if (t.memories) {
         fw_parallel_for_some(queue->pool, workers, heads, run_head, &t);
     }
-    return t.benches;
+    return t.memories;
 }
 
 const fw_cpu_implementation fw_attention_gradient_on_cpu = {.perform = perform};

@@ -8,7 +8,7 @@
 typedef struct {
     fw_packing packing;
     float windows[FW_BLOCK_ROWS * FW_PANEL_DEPTH];
-} workbench;
+} worker_memory;
 
 typedef struct {
     const fw_simd *simd;
@@ -18,7 +18,7 @@ typedef struct {
     const fw_tile_hook *hook;
     int64_t pixels, taps, channels, filters; // The last two are a group's.
     fw_blocks blocks;
-    workbench *benches;
+    worker_memory *memories;
 
     // One step of the depth takes so many taps of so many channels, which lie together in the weights.
     int64_t step_taps, step_channels;
@@ -26,7 +26,7 @@ typedef struct {
 } convolution;
 
 // Up to FW_BLOCK_ROWS pixels, for some filters of one group. It does not call the hook.
-void fw_convolve_directly(const convolution *c, workbench *bench, int64_t first, int64_t pixels,
+void fw_convolve_directly(const convolution *c, worker_memory *memory, int64_t first, int64_t pixels,
                           int64_t filter, int64_t filters);
 
 bool fw_suits_winograd(const convolution *c);

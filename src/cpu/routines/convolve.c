@@ -78,7 +78,7 @@ static fw_matrix weights_of(const convolution *c, depth_step step, int64_t filte
     return matrix;
 }
 
-void fw_convolve_directly(const convolution *c, workbench *bench, int64_t first, int64_t pixels,
+void fw_convolve_directly(const convolution *c, worker_memory *memory, int64_t first, int64_t pixels,
                           int64_t filter, int64_t filters) {
     int64_t group = filter / c->filters;
     int64_t width = c->out->sizes[2];
@@ -97,14 +97,14 @@ void fw_convolve_directly(const convolution *c, workbench *bench, int64_t first,
             product.depth = step.taps * step.channels;
             product.further -= product.depth;
             product.a = (fw_matrix){
-                .data = bench->windows, .dtype = FW_F32, .row_stride = product.depth, .column_stride = 1};
+                .data = memory->windows, .dtype = FW_F32, .row_stride = product.depth, .column_stride = 1};
             product.b = weights_of(c, step, filter, places);
             step.first_channel += group * c->channels;
             for (int64_t row = 0, count = 0; row < product.rows; row += count) {
                 count = FW_MIN(product.rows - row, width - (first + row) % width);
-                gather_row(c, bench->windows + row * product.depth, first + row, count, step);
+                gather_row(c, memory->windows + row * product.depth, first + row, count, step);
             }
-            fw_multiply_block(c->simd, &product, &bench->packing);
+            fw_multiply_block(c->simd, &product, &memory->packing);
             product.initial = product.out;
             product.initial_stride = product.out_stride;
         }
@@ -118,7 +118,7 @@ static void multiply_block(void *state, int64_t task, int worker) {
     int64_t filter = start.batch * c->filters + start.column;
     int64_t pixels = FW_MIN(c->blocks.rows, c->pixels - first);
     int64_t filters = FW_MIN(c->blocks.columns, c->filters - start.column);
-    fw_convolve_directly(c, &c->benches[worker], first, pixels, filter, filters);
+    fw_convolve_directly(c, &c->memories[worker], first, pixels, filter, filters);
     if (c->hook) {
         c->hook->run(c->hook->state, first, pixels, filter, filters);
     }
@@ -196,12 +196,12 @@ static bool perform(const fw_simd *simd, const fw_routine *routine, const fw_arr
         return fw_convolve_by_winograd(&c, workers, queue);
     }
     c.blocks = fw_cut_blocks(groups, c.pixels, c.filters, FW_BLOCK_COLUMNS, workers);
-    c.benches = queue->scratch(queue, (size_t)workers * sizeof(workbench));
-    if (c.benches) {
+    c.memories = queue->scratch(queue, (size_t)workers * sizeof(worker_memory));
+    if (c.memories) {
         fw_parallel_for_some(queue->pool, workers, groups * c.blocks.row_count * c.blocks.column_count,
                              multiply_block, &c);
     }
-    return c.benches;
+    return c.memories;
 }
 
 const fw_cpu_implementation fw_convolve_on_cpu = {.perform = perform};

@@ -8,7 +8,7 @@ enum { STREAMED_COLUMNS = 4096 };
 typedef struct {
     fw_packing packing;
     float bias[STREAMED_COLUMNS], sums[FW_BLOCK_ROWS * FW_BLOCK_COLUMNS]; // For the half types.
-} workbench;
+} worker_memory;
 
 typedef struct {
     const fw_simd *simd;
@@ -16,7 +16,7 @@ typedef struct {
     const fw_tile_hook *hook;
     const fw_codes *codes; // If set, it stands for `b`.
     uint32_t flags;
-    workbench *benches;
+    worker_memory *memories;
     fw_blocks blocks;
 } matmul;
 
@@ -59,17 +59,17 @@ static void multiply_doubles(const fw_product *p, double *out, const double *bia
 }
 
 static void multiply_halves(const fw_simd *simd, fw_product p, void *out, const void *bias,
-                            workbench *bench) {
+                            worker_memory *memory) {
     int64_t out_stride = p.out_stride;
     if (bias) {
-        simd->widen(bench->bias, bias, p.a.dtype, p.columns);
+        simd->widen(memory->bias, bias, p.a.dtype, p.columns);
     }
-    p.initial = bias ? bench->bias : NULL;
-    p.out = bench->sums;
+    p.initial = bias ? memory->bias : NULL;
+    p.out = memory->sums;
     p.out_stride = p.columns;
-    fw_multiply_block(simd, &p, &bench->packing);
+    fw_multiply_block(simd, &p, &memory->packing);
     for (int64_t i = 0; i < p.rows; i++) {
-        simd->narrow((uint16_t *)out + i * out_stride, p.a.dtype, bench->sums + i * p.columns, p.columns);
+        simd->narrow((uint16_t *)out + i * out_stride, p.a.dtype, memory->sums + i * p.columns, p.columns);
     }
 }
 
@@ -91,11 +91,11 @@ static void run_block(void *state, int64_t task, int worker) {
         .whole_rows = sizes[1],
     };
     if (m->out->dtype == FW_F32) {
-        fw_multiply_block(m->simd, &product, &m->benches[worker].packing);
+        fw_multiply_block(m->simd, &product, &m->memories[worker].packing);
     } else if (m->out->dtype == FW_F64) {
         multiply_doubles(&product, out, bias);
     } else {
-        multiply_halves(m->simd, product, out, bias, &m->benches[worker]);
+        multiply_halves(m->simd, product, out, bias, &m->memories[worker]);
     }
     if (m->hook) {
         m->hook->run(m->hook->state, at.batch * sizes[1] + at.row, product.rows, at.column, product.columns);
@@ -154,8 +154,8 @@ bool fw_cpu_multiply(const fw_simd *simd, const fw_routine *routine, const fw_ar
                 .codes = codes,
                 .flags = routine->flags,
                 .hook = hook,
-                .benches = queue->scratch(queue, (size_t)workers * sizeof(workbench))};
-    if (!m.benches) {
+                .memories = queue->scratch(queue, (size_t)workers * sizeof(worker_memory))};
+    if (!m.memories) {
         return false;
     }
     m.blocks = fw_cut_blocks(sizes[0], sizes[1], sizes[2],

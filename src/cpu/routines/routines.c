@@ -1,3 +1,4 @@
+// Finds a routine's implementation, through the CPU's column of the op table.
 #include "cpu/routines/routines.h"
 
 static const fw_cpu_implementation *const implementations[FW_OP_COUNT] = {

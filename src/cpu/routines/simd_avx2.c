@@ -1,3 +1,4 @@
+// The inner loops of simd_body.h, for AVX2.
 #include "cpu/routines/routines.h"
 
 #ifdef __x86_64__

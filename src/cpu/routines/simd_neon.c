@@ -1,3 +1,4 @@
+// The inner loops of simd_body.h, for NEON.
 #include "cpu/routines/routines.h"
 
 #ifdef __aarch64__

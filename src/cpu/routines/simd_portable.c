@@ -1,3 +1,4 @@
+// The inner loops of simd_body.h, with no intrinsics, for any processor.
 #define SIMD_NAME fw_simd_portable
 #define TARGET
 #define LANES 4

@@ -20,7 +20,8 @@ typedef struct {
     int64_t across, down, tiles, block_tiles;
     int64_t padded_filters;
     float *weights; // A pack for each point.
-    char *benches;  // Each is a workbench, the transformed tiles, their products, zeros, and room to discard.
+    char *memories; // Each is a worker_memory, the transformed tiles, their products, zeros, and room to
+                    // discard.
     size_t bench_bytes;
 } winograd;
 
@@ -89,7 +90,8 @@ static void find_pixels(const winograd *w, const fw_array *array, int64_t tile, 
     }
 }
 
-static void finish_block(const winograd *w, workbench *bench, int64_t first, int64_t end, bool is_finite) {
+static void finish_block(const winograd *w, worker_memory *memory, int64_t first, int64_t end,
+                         bool is_finite) {
     const convolution *c = w->c;
     const int64_t *sizes = c->out->sizes;
     for (int64_t tile = first, count = 0; tile < end; tile += count) {
@@ -100,7 +102,7 @@ static void finish_block(const winograd *w, workbench *bench, int64_t first, int
         for (int64_t y = top; y < FW_MIN(top + 2, sizes[1]); y++) {
             int64_t pixel = (tile / w->across / w->down * sizes[1] + y) * sizes[2] + left;
             if (!is_finite) {
-                fw_convolve_directly(c, bench, pixel, pixels, 0, c->filters);
+                fw_convolve_directly(c, memory, pixel, pixels, 0, c->filters);
             }
             if (c->hook) {
                 c->hook->run(c->hook->state, pixel, 1, 0, pixels * c->filters);
@@ -116,8 +118,8 @@ static void run_block(void *state, int64_t block, int worker) {
     int64_t count = FW_MIN(w->block_tiles, w->tiles - first);
     int64_t tile_distance = point_distance(BLOCK_TILES * c->channels);
     int64_t sum_distance = point_distance(BLOCK_TILES * CHUNK_FILTERS);
-    workbench *bench = (void *)(w->benches + (size_t)worker * w->bench_bytes);
-    float *tiles = (float *)(bench + 1);
+    worker_memory *memory = (void *)(w->memories + (size_t)worker * w->bench_bytes);
+    float *tiles = (float *)(memory + 1);
     float *sums = tiles + POINTS * tile_distance;
     float *spare = memset(sums + POINTS * sum_distance, 0, MOST_CHANNELS * sizeof(float));
     float *pixels[POINTS];
@@ -141,7 +143,7 @@ static void run_block(void *state, int64_t block, int worker) {
                 .columns = FW_MIN(CHUNK_FILTERS, w->padded_filters - filter),
                 .out = sums + point * sum_distance,
                 .out_stride = CHUNK_FILTERS};
-            fw_multiply_block(c->simd, &product, &bench->packing);
+            fw_multiply_block(c->simd, &product, &memory->packing);
         }
         for (int64_t n = 0; n < count; n++) {
             find_pixels(w, c->out, first + n, (const int64_t[]){0, 0}, 2, spare, pixels);
@@ -149,7 +151,7 @@ static void run_block(void *state, int64_t block, int worker) {
                                               sums + n * CHUNK_FILTERS, sum_distance, c->bias);
         }
     }
-    finish_block(w, bench, first, first + count, is_finite);
+    finish_block(w, memory, first, first + count, is_finite);
 }
 
 bool fw_convolve_by_winograd(const convolution *c, int workers, fw_queue *queue) {
@@ -162,13 +164,13 @@ bool fw_convolve_by_winograd(const convolution *c, int workers, fw_queue *queue)
     w.block_tiles = fw_ceil_div(w.tiles, 2 * fw_ceil_div(w.tiles, 2 * BLOCK_TILES));
     int64_t blocks = fw_ceil_div(w.tiles, w.block_tiles);
     size_t weight_bytes = POINTS * sizeof(float) * (size_t)point_distance(c->channels * w.padded_filters);
-    w.bench_bytes =
-        sizeof(workbench) + sizeof(float) * (size_t)(POINTS * (point_distance(BLOCK_TILES * c->channels) +
-                                                               point_distance(BLOCK_TILES * CHUNK_FILTERS)) +
-                                                     MOST_CHANNELS);
+    w.bench_bytes = sizeof(worker_memory) +
+                    sizeof(float) * (size_t)(POINTS * (point_distance(BLOCK_TILES * c->channels) +
+                                                       point_distance(BLOCK_TILES * CHUNK_FILTERS)) +
+                                             MOST_CHANNELS);
     w.weights = queue->scratch(queue, weight_bytes + (size_t)FW_MIN(workers, blocks) * w.bench_bytes);
     if (w.weights) {
-        w.benches = (char *)w.weights + weight_bytes;
+        w.memories = (char *)w.weights + weight_bytes;
         fw_parallel_for_some(queue->pool, workers, panels, transform_panel, &w);
         fw_parallel_for_some(queue->pool, workers, blocks, run_block, &w);
     }

@@ -246,7 +246,7 @@ static int quickest_choice(call *c, fw_queue *queue) {
                                                     sizeof c->known->choices[n].algorithm));
     }
     return fw_cuda_quickest(c->matmuls->compiler, c->matmuls->device,
-                            &(fw_cuda_ways){name, c->known->choice_count, call_with, c}, queue);
+                            &(fw_cuda_candidates){name, c->known->choice_count, call_with, c}, queue);
 }
 
 static size_t workspace_of(const cached_algorithm *known) {

@@ -1,3 +1,5 @@
+// Finds a routine's implementation, through CUDA's column of the op table, and has its kernel compiled with
+// the rest of the plan.
 #include "cuda/routines/routines.h"
 
 #include "cuda/routines/kernels.h"
