@@ -1,4 +1,4 @@
-"""The layering of the C sources."""
+"""The layering of the C sources, and where routines are named."""
 
 import re
 from pathlib import Path
@@ -39,3 +39,48 @@ def test_lowering_never_tests_a_device():
 def test_only_the_extension_knows_python():
     users = {path for path in SOURCE.rglob("*.[ch]") if "<Python.h>" in path.read_text()}
     assert {path.parent for path in users} == {SOURCE / "python"}
+
+
+ROUTINES = re.findall(r"X\((\w+), (\w+), .*, (YES|NO), (YES|NO)\)", (SOURCE / "graph/ops.h").read_text())
+
+# Outside the routines' own folders and the lowerings, only code that is about a routine may name it.
+ABOUT_ROUTINES = {
+    "graph/matmul_group.c": {"matmul", "quantized"},
+    "passes/chunk_logits.c": {"matmul"},
+    "passes/decompose_matvec.c": {"matmul"},
+    "passes/find_attention.c": {"attention", "matmul"},
+    "passes/freeze.c": {"pack"},
+    "passes/fuse_epilogues.c": {"matmul", "quantized"},
+    "passes/gelu.c": {"matmul"},
+    "passes/narrow_matmuls.c": {"matmul"},
+    "passes/passes.c": {"matmul"},  # What a graph must hold for a pass to be worth running.
+    "passes/sort_scatters.c": {"buckets"},
+    "runtime/compile.c": {"quantized"},  # It counts them for `fatwood.stats`.
+}
+
+
+def routines_named_in(path):
+    """By their operators, their definitions, or the headers that hold their flags and builders."""
+    text = path.read_text()
+    return {
+        name
+        for op, name, *_ in ROUTINES
+        if re.search(rf'\bFW_OP_{op}\b|\bfw_{name}_definition\b|"graph/routines/{name}\.h"', text)
+    }
+
+
+def test_generic_code_names_no_routine():
+    paths = [path.relative_to(SOURCE) for path in SOURCE.rglob("*.[ch]")]
+    generic = [path for path in paths if path.parts[0] != "aten" and path.parts[1] != "routines"]
+    found = {path.as_posix(): names for path in generic if (names := routines_named_in(SOURCE / path))}
+    assert found == ABOUT_ROUTINES
+
+
+def test_a_routine_has_a_file_and_one_for_each_kernel():
+    assert {name for _, name, *_ in ROUTINES} == {path.stem for path in SOURCE.glob("graph/routines/*.c")}
+    for _, name, *columns in ROUTINES:
+        for target, column in zip(("cpu", "cuda"), columns, strict=True):
+            path = SOURCE / target / "routines" / f"{name}.c"
+            assert (path.exists() and f"fw_{name}_on_{target} =" in path.read_text()) == (column == "YES"), (
+                path
+            )

@@ -70,3 +70,16 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
+
+
+def test_the_example_of_a_routine_is_the_real_code():
+    section = (ROOT / "CONTRIBUTING.md").read_text().split("## Adding a routine")[1].split("\n## ")[0]
+    paths = [
+        ROOT / "src/graph/ops.h",
+        ROOT / "tests/c/test_definitions.c",
+        *ROOT.glob("src/*/routines/scan.c"),
+    ]
+    code = " ".join(word for path in paths for word in path.read_text().split())
+    blocks = re.findall(r"```c\n(.*?)```", section, re.S)
+    assert blocks
+    assert [block for block in blocks if " ".join(block.split()) not in code] == []

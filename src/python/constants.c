@@ -4,7 +4,6 @@
 
 #include "artifact/format.h"
 #include "cuda/cuda.h"
-#include "fatwood.h"
 #include "runtime/replay.h"
 
 typedef struct {
