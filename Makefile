@@ -8,8 +8,12 @@ PREFIX ?= $(abspath build/prefix)
 SECONDS ?= 3600
 WORKLOADS ?= bert gpt2_prefill resnet50 flux gpt2_generate sage_train qlora_train nf4_generate
 
-# CI sets this, so that a newer compiler's warnings never stop a user's build.
+# Only CI sets this, so that neither a newer compiler's warnings nor a missing program stops a user's tests.
 STRICT ?= OFF
+export FATWOOD_TEST_STRICT := $(STRICT)
+
+# The last release, whose manual must keep working.
+RELEASE ?= 30ac677
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
@@ -30,14 +34,19 @@ CTEST = LD_LIBRARY_PATH="$$(printf '%s:' $(abspath $(VENV))/lib/*/site-packages/
 
 .PHONY: demo test test-sanitized test-emulated test-cuda-kernels lint format docs bench bench-edges bench-standalone bench-scaling bench-overhead frozen wheel clean
 .PHONY: sweep-graphs sweep-math sweep-operators sweep-models fuzz fuzz-compiled fuzz-python fuzz-readers library example-c matrix
-.PHONY: sweep-verified sweep-modules sweep-cuda fuzz-gradients
+.PHONY: test-released-manual sweep-verified sweep-modules sweep-cuda fuzz-gradients
 
 demo: install-demo
 	$(BIN)/python examples/demo.py
 
+test: export FATWOOD_TEST_SKIPS = $(abspath build/skipped.txt)
 test: install-test
+	rm -f $(FATWOOD_TEST_SKIPS)
 	$(CTEST) build/release
 	$(BIN)/python -m pytest --numprocesses=$(JOBS) --maxprocesses=4 --dist=loadfile
+
+test-released-manual: install-test
+	$(BIN)/python -m pytest tests/test_manual.py --manual $(RELEASE) -k test_code
 
 test-sanitized: $(VENV)/build-tools
 	$(BIN)/cmake -B build/sanitized -G Ninja -DCMAKE_C_FLAGS="-O1 -g1" -DFATWOOD_SANITIZE=ON \

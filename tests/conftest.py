@@ -10,9 +10,12 @@ import fatwood
 from fatwood import _options
 from fatwood._capture.replay import faults
 
+pytest_plugins = ["outside_programs"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--verify", action="store_true", help="compile everything with verify=True")
+    parser.addoption("--manual", metavar="COMMIT", help="run the code of that commit's manual")
 
 
 @pytest.fixture(autouse=True)

@@ -96,7 +96,6 @@ def test_the_command_names_a_missing_script(tmp_path):
 def browser():
     from playwright.sync_api import sync_playwright
 
-    assert shutil.which("chromium"), "these tests need Chromium"
     with sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=shutil.which("chromium"))
 
@@ -112,6 +111,7 @@ def opened(browser, report, path):
     return page
 
 
+@pytest.mark.needs_program("chromium")
 def test_the_page_of_gpt2_in_a_browser(browser, tmp_path):
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=2, vocab_size=1000)).eval()
     with torch.no_grad():
@@ -126,6 +126,7 @@ def test_the_page_of_gpt2_in_a_browser(browser, tmp_path):
     assert code.is_visible() and code.inner_text()
 
 
+@pytest.mark.needs_program("chromium")
 def test_the_page_of_a_break_keeps_markup_as_text(browser, tmp_path):
     model = type(MARKUP, (Talkative,), {})()
     page = opened(browser, fatwood.explain(model, torch.randn(4, 8)), tmp_path / "page.html")

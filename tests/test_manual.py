@@ -3,6 +3,7 @@
 import os
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -15,11 +16,29 @@ import fatwood
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-BLOCKS = {
-    f"{page.stem}-{number}": code
-    for page in PAGES
-    for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
-}
+
+
+def git(*arguments):
+    return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True)
+
+
+def texts_of(commit):
+    """The pages by their paths, as they were at that commit, or else as they are."""
+    if not commit:
+        return {page: page.read_text() for page in PAGES}
+    paths = git("ls-tree", "--name-only", commit, ".", "docs/").splitlines()
+    return {Path(path): git("show", f"{commit}:{path}") for path in paths if path.endswith(".md")}
+
+
+def pytest_generate_tests(metafunc):
+    if "code" in metafunc.fixturenames:
+        blocks = {
+            f"{page.stem}-{number}": code
+            for page, text in texts_of(metafunc.config.getoption("--manual")).items()
+            for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", text, re.S | re.M))
+        }
+        assert blocks
+        metafunc.parametrize("code", blocks.values(), ids=list(blocks))
 
 
 def results_of(script):
@@ -41,16 +60,15 @@ def uncompiled(target=None, *_, **__):
     return uncompiled if target is None else target
 
 
-@pytest.mark.parametrize("name", BLOCKS)
 @mock.patch.dict(os.environ)  # Libraries pass settings through it.
-def test_code_runs_and_gives_the_results_of_eager(name, tmp_path, monkeypatch):
+def test_code_runs_and_gives_the_results_of_eager(code, tmp_path, monkeypatch):
     # On a GPU the Trainer would turn TF32 on for every later test.
     monkeypatch.setattr("transformers.training_args.is_torch_tf32_available", lambda: False)
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "block.py"
-    script.write_text(BLOCKS[name])
+    script.write_text(code)
     ours = results_of(script)
-    if not re.search(r'fatwood.compile|backend="fatwood"', BLOCKS[name]):
+    if not re.search(r'fatwood.compile|backend="fatwood"', code):
         return
     assert fatwood.stats().runs
     monkeypatch.setattr(fatwood, "compile", uncompiled)

@@ -169,37 +169,38 @@ def test_the_library_exports_its_header_and_the_runner_is_small(prefix):
         assert all(re.match(r"lib(c|m|dl|pthread)\.so|ld-linux", name) for name in elf_facts(path)[0])
 
 
-def test_the_c_example_generates_eagers_tokens_however_it_is_linked(prefix, tmp_path, monkeypatch):
-    source = ROOT / "examples/c/generate.c"
-    (tmp_path / "CMakeLists.txt").write_text(
+def linked_by_cmake(source, prefix, folder):
+    names = ("fatwood", "fatwood_static")
+    (folder / "CMakeLists.txt").write_text(
         "cmake_minimum_required(VERSION 3.22)\nproject(user C)\nfind_package(fatwood 0.1 REQUIRED)\n"
         + "".join(
             f'add_executable({name} "{source}")\ntarget_link_libraries({name} fatwood::{name})\n'
-            for name in ("fatwood", "fatwood_static")
+            for name in names
         )
     )
-    run("cmake", "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}", ".", cwd=tmp_path)
-    run("cmake", "--build", ".", cwd=tmp_path)
+    run("cmake", "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}", ".", cwd=folder)
+    run("cmake", "--build", ".", cwd=folder)
+    return names
+
+
+def linked_by_pkg_config(source, prefix, folder):
     (library,) = prefix.glob("lib*")
-    flags = run(
-        "pkg-config",
-        "--cflags",
-        "--libs",
-        "fatwood",
-        env=os.environ | {"PKG_CONFIG_PATH": f"{library}/pkgconfig"},
-    )
-    run(
-        "cc",
-        "-std=c11",
-        "-Wall",
-        "-Werror",
-        source,
-        *flags.split(),
+    environment = os.environ | {"PKG_CONFIG_PATH": f"{library}/pkgconfig"}
+    flags = [
+        *run("pkg-config", "--cflags", "--libs", "fatwood", env=environment).split(),
         f"-Wl,-rpath,{library}",
-        "-o",
-        "configured",
-        cwd=tmp_path,
-    )
+    ]
+    run("cc", "-std=c11", "-Wall", "-Werror", source, *flags, "-o", "configured", cwd=folder)
+    return ["configured"]
+
+
+@pytest.mark.parametrize(
+    "link",
+    [linked_by_cmake, pytest.param(linked_by_pkg_config, marks=pytest.mark.needs_program("pkg-config"))],
+)
+def test_the_c_example_generates_eagers_tokens_however_it_is_linked(link, prefix, tmp_path, monkeypatch):
+    source = ROOT / "examples/c/generate.c"
+    programs = link(source, prefix, tmp_path)
 
     monkeypatch.syspath_prepend(source.parent)
     monkeypatch.delitem(sys.modules, "export", raising=False)
@@ -210,6 +211,6 @@ def test_the_c_example_generates_eagers_tokens_however_it_is_linked(prefix, tmp_
     ].tolist()
     __import__("export").export(model, tmp_path / "gpt2.fw", 24)
     assert len(set(expected)) > 6
-    for program in ("fatwood", "fatwood_static", "configured"):
+    for program in programs:
         text = run(tmp_path / program, "gpt2.fw", "none", "cpu", 20, 5, 9, 7, cwd=tmp_path)
         assert list(map(int, text.split()[:20])) == expected

@@ -15,6 +15,8 @@ from elftools.elf.elffile import ELFFile
 ROOT = Path(__file__).parents[1]
 C_LIBRARY = ("libc.so", "libm.so", "libdl.so", "libpthread.so", "ld-linux")
 
+pytestmark = pytest.mark.needs_program("git")
+
 TRAIN_WITHOUT_TOOLS = """
 import sys
 
@@ -55,14 +57,21 @@ def run(*command, cwd, **variables):
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
-    """A new repository that holds the files of the working tree, committed or not."""
+    """A new repository that holds the files of the working tree, committed or not, even with no checkout."""
     folder = tmp_path_factory.mktemp("repository")
-    listing = ["git", "ls-files", "--cached", "--others", "--exclude-standard"]
+    run("git", "init", cwd=folder)
+    listing = [
+        "git",
+        f"--git-dir={folder}/.git",
+        "--work-tree=.",
+        "ls-files",
+        "--others",
+        "--exclude-standard",
+    ]
     for name in subprocess.check_output(listing, cwd=ROOT, text=True).splitlines():
-        if (ROOT / name).exists():
+        if (ROOT / name).is_file():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, folder / name)
-    run("git", "init", cwd=folder)
     run("git", "add", ".", cwd=folder)
     run(
         "git", "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "Test", cwd=folder

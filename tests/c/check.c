@@ -1,5 +1,7 @@
 #include "check.h"
 
+#include "base/text.h"
+
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,7 +14,7 @@ static check_test **list_end = &first_test;
 
 static struct {
     fw_context *context;
-    const char *skipped_because;
+    const char *name, *skipped_because;
 } running;
 
 void check_register(check_test *test) {
@@ -37,11 +39,19 @@ void check_skip(const char *reason) {
 }
 
 void check_needs_program(const char *name) {
-    char command[128];
-    snprintf(command, sizeof command, "command -v %s > /dev/null", name);
-    if (system(command)) { // NOLINT(bugprone-command-processor): the tests name the program.
-        check_skip("a program that it needs is not installed");
+    const char *command = fw_format(running.context, "command -v %s > /dev/null", name);
+    if (!system(command)) { // NOLINT(bugprone-command-processor): the tests name the program.
+        return;
     }
+    const char *reason = fw_format(running.context, "this machine lacks the program %s", name);
+    const char *strict = getenv("FATWOOD_TEST_STRICT");
+    CHECK_THAT(!strict || strcmp(strict, "ON") != 0, "%s", reason);
+    const char *listing = getenv("FATWOOD_TEST_SKIPS");
+    if (listing) {
+        FILE *file = fopen(listing, "a");
+        CHECK(file && fprintf(file, "%s %s\n", name, running.name) > 0 && fclose(file) == 0);
+    }
+    check_skip(reason);
 }
 
 // SplitMix64.
@@ -104,6 +114,7 @@ int main(int argc, char **argv) {
             continue;
         }
         running.context = fw_context_new();
+        running.name = test->name;
         running.skipped_because = NULL;
         if (fw_guard(running.context, run_test, test)) {
             printf("ok      %s\n", test->name);

@@ -37,7 +37,8 @@ _Noreturn void check_fail(const char *file, int line, const char *format, ...) F
 // Ends a test that needs what this machine lacks, such as a GPU.
 _Noreturn void check_skip(const char *reason);
 
-void check_needs_program(const char *name); // Or else it skips.
+// Or else it skips, or in CI fails, as tests/outside_programs.py describes.
+void check_needs_program(const char *name);
 
 // Seeded random numbers. The state starts as the seed.
 uint64_t random_bits(uint64_t *state);
