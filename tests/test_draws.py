@@ -121,3 +121,16 @@ def test_the_twister_is_pytorchs(earlier):
         assert fatwood._core.twist(state, bits)
         ours.set_state(state)
         assert torch.equal(bits, torch.empty_like(bits).random_(-(2**63), None, generator=theirs))
+
+
+@pytest.mark.parametrize("train", [False, True, None])
+def test_a_replay_of_dropout_draws_only_if_eager_does(train):
+    def function(x):
+        return torch.native_dropout(x, 0.5, train)[0] + torch.rand_like(x)
+
+    def results_of(run):
+        torch.manual_seed(0)
+        return [run(torch.ones(64)) for _ in range(3)], torch.rand(2)
+
+    torch.testing.assert_close(results_of(fatwood.compile(function, strict=True)), results_of(function))
+    assert fatwood.stats().runs == 2

@@ -510,7 +510,7 @@ STEPS = {
 @pytest.mark.parametrize("name", STEPS)
 def test_usual_steps_of_training_stay_compiled(name, monkeypatch):
     monkeypatch.setattr(
-        "fatwood._capture.record.rehearsal.is_alone", lambda: True
+        "fatwood._capture.record.rehearsal.is_only_thread", lambda: True
     )  # pytest may have threads.
     model, step = nn.Linear(2, 2), STEPS[name]
     if "hook" in name:

@@ -50,9 +50,10 @@ bool fw_spans_hold(fw_memory_span *spans, uint32_t count) {
         spans[n].reach = FW_MAX(spans[n].end, n ? spans[n - 1].reach : 0);
     }
     for (const fw_memory_span *other = spans; other < spans + count; other++) {
-        for (const fw_memory_span *mate = spans; other->sharing.has_mates && mate < spans + written; mate++) {
-            if (mate->sharing.group == other->sharing.group &&
-                mate->start - mate->sharing.place != other->start - other->sharing.place) {
+        for (const fw_memory_span *member = spans; other->sharing.is_grouped && member < spans + written;
+             member++) {
+            if (member->sharing.group == other->sharing.group &&
+                member->start - member->sharing.place != other->start - other->sharing.place) {
                 return false;
             }
         }
@@ -65,7 +66,7 @@ bool fw_spans_hold(fw_memory_span *spans, uint32_t count) {
 
 fw_sharing fw_read_sharing(PyObject *record) {
     return (fw_sharing){.is_written = fw_flag_field(record, "is_written"),
-                        .has_mates = fw_flag_field(record, "has_mates"),
+                        .is_grouped = fw_flag_field(record, "is_grouped"),
                         .group = (uint32_t)fw_integer_field(record, "group"),
                         .place = fw_integer_field(record, "place")};
 }

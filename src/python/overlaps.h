@@ -7,7 +7,7 @@
 
 // No tensor may overlap a written one, unless they are of one group and lie at these bytes in it.
 typedef struct {
-    bool is_written, has_mates;
+    bool is_written, is_grouped;
     uint32_t group;
     int64_t place;
 } fw_sharing;

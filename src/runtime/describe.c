@@ -118,7 +118,7 @@ static void print_kernels(const account *a) {
     }
 }
 
-// Each is its slot of the workspace or -1, its bytes, and its first and last step.
+// Each has its slot of the workspace or -1, its bytes, and its first and last step.
 static void print_buffers(const account *a) {
     const fw_plan *plan = a->program->plan;
     uint32_t *lasts = fw_ids_none(a->text->context, a->schedule->buffers.count);
@@ -130,7 +130,7 @@ static void print_buffers(const account *a) {
         }
         for (uint32_t i = 0; i < step->allocated.count; i++, comma = ",") {
             const fw_buffer *buffer = &a->schedule->buffers.at[step->allocated.at[i]];
-            fw_print(a->text, "%s[%d,%" PRId64 ",%u,%u]", comma,
+            fw_print(a->text, "%s{\"slot\":%d,\"bytes\":%" PRId64 ",\"first\":%u,\"last\":%u}", comma,
                      (int)plan->buffer_slots[step->allocated.at[i]],
                      value_of(a, buffer->elements) * fw_dtype_bytes(buffer->node->dtype), n,
                      FW_MIN(lasts[step->allocated.at[i]], plan->steps.count - 1));

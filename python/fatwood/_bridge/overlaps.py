@@ -17,7 +17,7 @@ class Sharing:
 
     is_written: bool
     group: int
-    has_mates: bool = False
+    is_grouped: bool = False
     place: int = 0
 
 
@@ -48,5 +48,5 @@ def sharing_of(
     sharing = {key: Sharing(key in written, n) for n, key in enumerate(tensors)}
     for group in with_writes(groups, written):
         number = sharing[next(iter(group))].group
-        sharing |= {key: Sharing(True, number, has_mates=True, place=place) for key, place in group.items()}
+        sharing |= {key: Sharing(True, number, is_grouped=True, place=place) for key, place in group.items()}
     return sharing

@@ -1,4 +1,8 @@
-"""Results that share memory with each other."""
+"""Results that share memory with each other.
+
+The compiler works on values, and may merge equal results or copy a view. A caller can tell either by writing
+to a result or by asking for its gradient, so these functions keep what eager would share, and no more.
+"""
 
 import operator
 from typing import Any
@@ -19,16 +23,16 @@ def is_view(node: Node) -> bool:
 def require_shared_memory(graph: Graph, output_count: int) -> None:
     """A view that the compiler cannot describe becomes a copy, which must not part two results."""
     results = flatten(_pytorch.output_node(graph).args[0])
-    families: dict[Node, list[list[Node]]] = {}
+    by_base: dict[Node, list[list[Node]]] = {}
     for result in results if output_count < 0 else results[:output_count]:
         views, root = [], result
         while isinstance(root, Node) and is_view(root):
             views.append(root)
             root = root.args[0]
         if isinstance(root, Node) and root.op != "placeholder":  # Both front ends make those views again.
-            families.setdefault(root, []).append(views)
-    for family in families.values():
-        for view in flatten(family) if len(family) > 1 else ():
+            by_base.setdefault(root, []).append(views)
+    for chains in by_base.values():
+        for view in flatten(chains) if len(chains) > 1 else ():
             view.meta["must_share_memory"] = True
 
 

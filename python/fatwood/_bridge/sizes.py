@@ -1,4 +1,9 @@
-"""PyTorch's symbolic sizes, as expressions of the compiler."""
+"""PyTorch's symbolic sizes, as expressions of the compiler.
+
+PyTorch holds a size as a SymPy expression. This builds the same expression in the extension's algebra, part
+by part. An input's size that cannot be built from known symbols becomes a new symbol, which each run reads
+from that input.
+"""
 
 import functools
 from typing import Any

@@ -1,4 +1,8 @@
-"""The steps of a plan that call back into PyTorch."""
+"""The steps of a plan that call back into PyTorch.
+
+A step keeps a call's arguments as a template, in which `Traced` stands for a tensor and `Symbolic` for a
+size. At each run the plan passes those in order, and the step fills them in and calls the operator.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -28,7 +32,7 @@ class Symbolic:
 
 @dataclass(frozen=True)
 class Imposed:
-    """Says that a node must be a step, which runs `call` in the place of the node's target, and in its turn.
+    """Says that a node must be a step, which runs `call` in the place of the node's target, in program order.
 
     A guard may raise, and no input has been written by then.
     """

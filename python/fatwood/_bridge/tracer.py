@@ -1,4 +1,9 @@
-"""Describes an FX graph of ATen calls to the compiler."""
+"""Describes an FX graph of ATen calls to the compiler.
+
+`Tracer` walks the nodes in order, and tells the extension of each input, view and call, with the sizes and
+strides that eager gave its results. The extension lowers each call as it arrives. For one that it leaves to
+PyTorch, the tracer keeps a `HostStep`, which the plan calls back by its number.
+"""
 
 import functools
 import math
@@ -35,7 +40,8 @@ PACKED_OPERANDS = {
     "bitsandbytes.dequantize_4bit.default": 0,
 }
 IMPOSED_FALLBACK = "it has no lowering, or its sizes depend on data"
-PLUMBING = ("aten._assert_", "aten._local_scalar_dense.", "aten.sym_", "profiler.")
+# Calls of these are left to the host, and are not counted as fallbacks.
+BOOKKEEPING = ("aten._assert_", "aten._local_scalar_dense.", "aten.sym_", "profiler.")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -189,7 +195,7 @@ class Tracer:
         if is_direct or type(value) is int:
             return value
         return self._call(
-            node, lambda x: x, {0: value}, object(), _pytorch.Operator("output"), is_plumbing=True
+            node, lambda x: x, {0: value}, object(), _pytorch.Operator("output"), is_bookkeeping=True
         )
 
     def _trace_call_function(self, node: Node) -> Any:
@@ -221,7 +227,7 @@ class Tracer:
             slots,
             example,
             described,
-            is_plumbing=is_python or described.name.startswith(PLUMBING),
+            is_bookkeeping=is_python or described.name.startswith(BOOKKEEPING),
         )
 
     def _as_bytes(self, node: Node, codes: Any, source: Any) -> Any:
@@ -231,7 +237,7 @@ class Tracer:
             return codes
         count = math.prod(example.shape) * example.dtype.itemsize
         flat = Spec.of(torch.uint8, example.device, count)
-        return self._call(node, _bytes_of, {0: codes}, flat, _pytorch.Operator("bytes"), is_plumbing=True)
+        return self._call(node, _bytes_of, {0: codes}, flat, _pytorch.Operator("bytes"), is_bookkeeping=True)
 
     def _known_number(self, example: Any) -> Any:
         if not isinstance(example, torch.SymInt):
@@ -286,7 +292,7 @@ class Tracer:
         example: Any,
         described: _pytorch.Operator,
         *,
-        is_plumbing: bool,
+        is_bookkeeping: bool,
     ) -> Any:
         keys: list[int | str] = list(slots)
         values = list(slots.values())
@@ -308,7 +314,7 @@ class Tracer:
         if example is None and described.name.startswith("aten._foreach_") and 0 in described.written:
             results = [(encode(value), value) for value in values[0]]
 
-        has_effects = described.has_effects and not (is_plumbing and described.parameters is None)
+        has_effects = described.has_effects and not (is_bookkeeping and described.parameters is None)
         draws = _draws(target, described, values)
         source = source_of(node)
         imposed: Imposed | None = node.meta.get("imposed")
@@ -326,7 +332,7 @@ class Tracer:
             has_effects=has_effects or bool(imposed),
             is_backward=_pytorch.is_backward(node),
             is_guard=bool(imposed and imposed.is_guard),
-            is_hosts=is_plumbing or bool(imposed),
+            is_hosts=is_bookkeeping or bool(imposed),
             generator=self._generator_facts(examples) if draws and not imposed else None,
         )
         route = lowered.route
@@ -366,9 +372,8 @@ class Tracer:
 
 
 def _draws(target: object, described: _pytorch.Operator, values: list[Any]) -> bool:
-    """Attention and dropout are tagged as random, whatever their arguments."""
     given = {name: value for (name, _), value in zip(described.parameters or (), values, strict=False)}
-    return _pytorch.draws_numbers(target) and given.get("dropout_p") != 0 and given.get("train") is not False
+    return _pytorch.call_draws(target, given.get)
 
 
 def _unshared(view: Callable[..., Any]) -> Callable[..., Any]:

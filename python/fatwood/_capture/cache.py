@@ -1,4 +1,8 @@
-"""The recordings of one function, and the choice of how each of its calls runs."""
+"""The recordings of one function, and the choice of how each of its calls runs.
+
+A call is matched against the guards of each recording, and the first that holds is replayed. Otherwise the
+call is recorded. If it cannot be, it runs as Python, plainly or with each of its modules compiled by itself.
+"""
 
 import enum
 import inspect
@@ -22,7 +26,7 @@ from fatwood._capture.refusal import Miss, Refusal
 from fatwood._capture.replay import faults
 from fatwood._capture.replay.replay import Replay
 from fatwood._capture.scope import thread
-from fatwood._capture.watch.kinds import Kind, anatomy_of
+from fatwood._capture.watch.kinds import Kind, structure_of
 from fatwood._capture.watch.monitor import call_for_the_user, can_watch
 from fatwood._diagnostics import journal, uncompiled
 from fatwood._options import Options
@@ -41,7 +45,7 @@ Function = Callable[..., Any]
 Kwargs = dict[str, Any]
 
 
-class Way(enum.Enum):
+class PythonMode(enum.Enum):
     """How a call ran, if not as a replay."""
 
     PLAIN = enum.auto()
@@ -56,7 +60,7 @@ def forget_all() -> None:
         cache.forget()
 
 
-class Family:
+class CacheGroup:
     """What one use of `fatwood.compile` shares with the modules that it falls back to."""
 
     def __init__(self, options: Options, wrap_module: Callable[[Any, "Cache"], Any], *, strict: bool) -> None:
@@ -72,8 +76,8 @@ class Family:
 
 
 class Cache:
-    def __init__(self, family: Family) -> None:
-        self._family = family
+    def __init__(self, group: CacheGroup) -> None:
+        self._group = group
         self._recorder = threading.RLock()  # Nobody waits long for it.
         self._compiler = threading.RLock()
         self._is_in_a_call = False
@@ -82,7 +86,7 @@ class Cache:
 
     @property
     def settings(self) -> tuple[Options, bool]:
-        return self._family.options, self._family.strict
+        return self._group.options, self._group.strict
 
     def forget(self) -> None:
         self._replays: list[Replay] = []
@@ -99,14 +103,14 @@ class Cache:
         if eager.saved_tensor_hooks(True) is None:
             return self._choose(function, args, kwargs, [None], 0)
         if checkpoint := eager.open_checkpoint():
-            script = scope.script_of(checkpoint)
-            script.append(None)
-            return self._choose(function, args, kwargs, script, len(script) - 1)
-        way = next(thread.script, None) if thread.script else None
-        if isinstance(way, Way):
-            return self._run_as_python(way, function, args, kwargs)
-        if way and (registers := way.match((args, kwargs, function))) is not None:
-            return way.run(registers)
+            choices = scope.choices_of(checkpoint)
+            choices.append(None)
+            return self._choose(function, args, kwargs, choices, len(choices) - 1)
+        choice = next(thread.choices, None) if thread.choices else None
+        if isinstance(choice, PythonMode):
+            return self._run_as_python(choice, function, args, kwargs)
+        if choice and (registers := choice.match((args, kwargs, function))) is not None:
+            return choice.run(registers)
         return self._choose(function, args, kwargs, [None], 0)
 
     def _call_inside_another(self, function: Function, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
@@ -114,14 +118,14 @@ class Cache:
             with eager.outside_modes(), scope.changed(is_inlining=False, recording=None):
                 return self.call(function, args, kwargs)
         if (checkpoint := eager.open_checkpoint()) not in (None, thread.checkpoint):
-            scope.script_of(checkpoint).append(Way.PLAIN)
+            scope.choices_of(checkpoint).append(PythonMode.PLAIN)
         with scope.inlining(thread.recording):
             return call_for_the_user(function, args, kwargs)
 
     def _choose(
-        self, function: Function, args: tuple[Any, ...], kwargs: Kwargs, script: list[Any], slot: int
+        self, function: Function, args: tuple[Any, ...], kwargs: Kwargs, choices: list[Any], position: int
     ) -> Any:
-        """Notes the choice in a slot of a script."""
+        """Runs the call, and notes how in `choices[position]`, for a checkpoint to recompute it alike."""
         call, replays = (args, kwargs, function), self._replays
         fault = None
         for replay in replays:
@@ -129,7 +133,7 @@ class Cache:
                 continue
             try:
                 if not replay.preview:
-                    script[slot] = replay
+                    choices[position] = replay
                     return replay.run(registers)
                 oracle = Oracle(replay, registers)
             except faults.Fault as raised:
@@ -137,28 +141,29 @@ class Cache:
                 break
             except Miss:
                 continue
-            script[slot] = Way.PLAIN
+            choices[position] = PythonMode.PLAIN
             return self._run_for_oracle(oracle, call)
         if fault:
-            script[slot] = Way.PLAIN
+            choices[position] = PythonMode.PLAIN
             return self._rerun(replay, fault, call)
-        way = script[slot] = self._way_without_recording(call)
-        if way:
-            return self._run_as_python(way, function, args, kwargs)
-        script[slot] = Way.PLAIN
+        choice = choices[position] = self._mode_without_recording(call)
+        if choice:
+            return self._run_as_python(choice, function, args, kwargs)
+        choices[position] = PythonMode.PLAIN
         if not self._become_the_recorder():
             self._report(
                 function,
                 Refusal("is being recorded by another thread", _definition(function)),
                 is_final=False,
             )
-            return self._run_as_python(Way.PLAIN, function, args, kwargs)
+            return self._run_as_python(PythonMode.PLAIN, function, args, kwargs)
         try:
             if self._replays is replays:
                 return self._record(call)
         finally:
             self._recorder.release()
-        return self._choose(function, args, kwargs, script, slot)  # The new recording may be the one needed.
+        # The new recording may be the one needed.
+        return self._choose(function, args, kwargs, choices, position)
 
     def _run_for_oracle(self, oracle: Oracle, call: Any) -> Any:
         args, kwargs, function = call
@@ -180,11 +185,13 @@ class Cache:
         args, kwargs, function = call
         refusal = Refusal(fault.reason, _definition(function))
         self._report(function, refusal, is_final=False)
-        result, is_at_fault = faults.rerun(lambda: self._run_as_python(Way.PLAIN, function, args, kwargs))
+        result, is_at_fault = faults.rerun(
+            lambda: self._run_as_python(PythonMode.PLAIN, function, args, kwargs)
+        )
         if is_at_fault:
             self._replays = [other for other in self._replays if other is not replay]
             self._refusals[_kind_of(call)] = refusal
-            faults.report(fault, _name(function), strict=self._family.strict)
+            faults.report(fault, _name(function), strict=self._group.strict)
         return result
 
     def _is_usable(self, replay: Replay, call: Any) -> bool:
@@ -203,24 +210,24 @@ class Cache:
             with self._compiler:
                 replay.compiled  # noqa: B018
         except (_core.UnsupportedError, _core.UnavailableError) as error:
-            if not self._family.options.fallback:
+            if not self._group.options.fallback:
                 raise
             if isinstance(error, _core.UnavailableError):
                 self._warn(str(error))
             return f"cannot be compiled ({error})"
         return None
 
-    def _way_without_recording(self, call: Any) -> Way | None:
+    def _mode_without_recording(self, call: Any) -> PythonMode | None:
         args, kwargs, function = call
         if transform := eager.active_transform():
             self._report(function, Refusal(f"is called under {transform}", _definition(function)))
-            return Way.PLAIN
+            return PythonMode.PLAIN
         if not _holds_tensor((args, kwargs), SEARCH_DEPTH):
-            return Way.BY_MODULE
+            return PythonMode.BY_MODULE
         kind = _kind_of(call)
         if kind in self._distributed or distributed.spans_collectives(getattr(function, "__self__", None)):
             self._distributed.add(kind)
-            return Way.BY_MODULE
+            return PythonMode.BY_MODULE
         refusal = self._refusals.get(kind)
         if not refusal and self._recordings >= MOST_RECORDINGS:
             refusal = self._refusal_at_limit(call)
@@ -229,10 +236,10 @@ class Cache:
             self._report(
                 function, Refusal("is called from a debugger", _definition(function)), is_final=False
             )
-            return Way.PLAIN
+            return PythonMode.PLAIN
         if refusal:
             self._report(function, refusal)
-        return Way.BY_MODULE if refusal else None
+        return PythonMode.BY_MODULE if refusal else None
 
     def _refusal_at_limit(self, call: Any) -> Refusal:
         changed = next(filter(None, (replay.guards.difference(call) for replay in self._replays)), None)
@@ -244,8 +251,11 @@ class Cache:
         failure = self._history.failures[-1]
         return Refusal(f"{reason}. With symbols for what changes it {failure.reason}", failure.line)
 
-    def _run_as_python(self, way: Way, function: Function, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
-        with scope.inlining(None) if way is Way.PLAIN else scope.compiling_modules(self._family.call_module):
+    def _run_as_python(
+        self, mode: PythonMode, function: Function, args: tuple[Any, ...], kwargs: Kwargs
+    ) -> Any:
+        is_plain = mode is PythonMode.PLAIN
+        with scope.inlining(None) if is_plain else scope.compiling_modules(self._group.call_module):
             return function(*args, **kwargs)
 
     def _record(self, call: Any) -> Any:
@@ -259,7 +269,7 @@ class Cache:
                 )
             )
         with Recording(function, args, kwargs, _name(function), _definition(function)) as recording:
-            with scope.compiling_modules(self._family.call_module), scope.inlining(recording):
+            with scope.compiling_modules(self._group.call_module), scope.inlining(recording):
                 self._is_in_a_call = True
                 try:
                     result = recording.run()
@@ -267,15 +277,15 @@ class Cache:
                     self._is_in_a_call = False
             with scope.inlining(None):
                 self._note_reads(recording)
-                replay = recording.conclude(result, self._history, self._family.options)
+                replay = recording.conclude(result, self._history, self._group.options)
             if replay:
                 self._recordings += 1
                 self._replays = [replay, *self._replays]
-        if replay and not self._family.options.fallback:
+        if replay and not self._group.options.fallback:
             self._compile(replay)
         if refusal := recording.refusal:
             self._attempts[kind] += 1
-            is_final = not refusal.may_pass or self._attempts[kind] >= ATTEMPTS
+            is_final = not refusal.is_transient or self._attempts[kind] >= ATTEMPTS
             if is_final:
                 self._refusals[kind] = refusal
             self._report(function, refusal, is_final=is_final)
@@ -292,13 +302,13 @@ class Cache:
                 self._replays = [replay for replay in self._replays if not replay.has_guards]
 
     def _report(self, function: Function, refusal: Refusal, *, is_final: bool = True) -> None:
-        if self._family.strict and is_final:
+        if self._group.strict and is_final:
             raise _core.UnsupportedError(f"Fatwood cannot replay {_name(function)}: {refusal}")
         uncompiled.count(_name(function), refusal.reason, refusal.line)
 
     def _warn(self, message: str) -> None:
-        if not self._family.strict:
-            self._family.warner.warn(None, message)  # Once for a model, whichever of its modules it is about.
+        if not self._group.strict:
+            self._group.warner.warn(None, message)  # Once for a model, whichever of its modules it is about.
 
 
 def _defining_function(function: Any) -> Any:
@@ -329,12 +339,12 @@ def _kind_of(call: Any) -> Any:
 
 def _holds_tensor(value: Any, depth: int) -> bool:
     """The weights of a module do not count."""
-    anatomy = anatomy_of(type(value))
-    if anatomy.kind is Kind.TENSOR or depth < 0 or isinstance(value, torch.nn.Module):
-        return anatomy.kind is Kind.TENSOR
-    parts: list[Any] = [getattr(value, name, None) for name in anatomy.fields if anatomy.base]
-    if anatomy.kind in (Kind.TUPLE, Kind.LIST, Kind.DICT):
+    structure = structure_of(type(value))
+    if structure.kind is Kind.TENSOR or depth < 0 or isinstance(value, torch.nn.Module):
+        return structure.kind is Kind.TENSOR
+    parts: list[Any] = [getattr(value, name, None) for name in structure.fields if structure.base]
+    if structure.kind in (Kind.TUPLE, Kind.LIST, Kind.DICT):
         parts += dict.values(value) if isinstance(value, dict) else value
-    if anatomy.has_dict:
+    if structure.has_dict:
         parts += vars(value).values()
     return any(_holds_tensor(part, depth - 1) for part in parts)

@@ -1,6 +1,6 @@
 """With `verify=True`, a call whose guards hold runs its Python too, and the replay is held to what that does.
 
-The replay goes first, on spare copies of the tensors that it writes, and only tells which changes it would
+The replay goes first, on scratch copies of the tensors that it writes, and only tells which changes it would
 make. Then the Python runs for real, and its results are the ones that the caller gets. A difference means
 that the call depends on something that no guard checks, or that the plan is wrong for these inputs.
 """
@@ -17,12 +17,12 @@ from fatwood._bridge.encoding import is_plain
 from fatwood._capture.recording import Recording
 from fatwood._capture.replay.replay import Replay
 from fatwood._capture.watch.changes import Change, is_same, items_in, present_value
-from fatwood._capture.watch.kinds import Kind, anatomy_of
+from fatwood._capture.watch.kinds import Kind, structure_of
 from fatwood._capture.watch.nodes import attributes_of, read_field
 from fatwood._core import VerificationError
 from fatwood._pytorch import autograd, eager
 from fatwood._verify.compare import difference
-from fatwood._verify.spares import spare_inputs
+from fatwood._verify.scratch import scratch_inputs
 
 Tensor = torch.Tensor
 
@@ -39,12 +39,12 @@ class Oracle:
                 stack.enter_context(torch.enable_grad())
             if self._has_hooks:  # A checkpoint counts what is saved.
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x))
-            with spare_inputs(self._inputs, replay.written) as before:
+            with scratch_inputs(self._inputs, replay.written) as before:
                 self._before = before
-            with spare_inputs(self._inputs, replay.written, replay.generators) as self._spares:
-                self._outputs = replay.outputs(self._spares, self._symbols)
+            with scratch_inputs(self._inputs, replay.written, replay.generators) as self._copies:
+                self._outputs = replay.outputs(self._copies, self._symbols)
                 self._states = [generator.get_state() for generator in replay.generators]
-            given = self._spares + registers[len(self._spares) :]
+            given = self._copies + registers[len(self._copies) :]
             *self._changes, self._result = replay.preview(given, self._outputs, self._symbols)
         self._states_before = [generator.get_state() for generator in replay.generators]
         self._met: set[tuple[int, int]] = set()
@@ -60,16 +60,16 @@ class Oracle:
             yield f"this time {recording.refusal}"
         yield from self._compare("the result", self._result, result)
         yield from self._compare_changes(recording.changes())
-        for spare, real in zip(self._spares, self._inputs, strict=True):
-            if spare is not real:
-                yield from self._compare_values("a tensor that it writes to", spare, real)
+        for copied, real in zip(self._copies, self._inputs, strict=True):
+            if copied is not real:
+                yield from self._compare_values("a tensor that it writes to", copied, real)
         for generator, state in zip(self._replay.generators, self._states, strict=True):
             if not torch.equal(generator.get_state(), state):
                 yield "it draws other random numbers"
         yield from self._compare_gradients()
 
     def _compare_changes(self, changes: list[Change]) -> Iterator[str]:
-        real_of = dict(zip(map(id, self._spares), self._inputs, strict=True))
+        real_of = dict(zip(map(id, self._copies), self._inputs, strict=True))
         made = {
             (id(real_of.get(id(owner), owner)), key): (path, owner, new)
             for path, owner, key, new in self._changes
@@ -83,12 +83,12 @@ class Oracle:
     def _compare(self, path: str, ours: Any, theirs: Any) -> Iterator[str]:
         if ours is theirs or (id(ours), id(theirs)) in self._met:
             return
-        anatomy = anatomy_of(type(theirs))
+        structure = structure_of(type(theirs))
         if isinstance(ours, Tensor) and isinstance(theirs, Tensor):
             self._met.add((id(ours), id(theirs)))
             if not any(
-                ours is spare and theirs is real
-                for spare, real in zip(self._spares, self._inputs, strict=True)
+                ours is copied and theirs is real
+                for copied, real in zip(self._copies, self._inputs, strict=True)
             ):
                 self._pairs.append((ours, theirs))
                 if ours.requires_grad != theirs.requires_grad:
@@ -96,11 +96,11 @@ class Oracle:
                 yield from self._compare_values(path, ours, theirs)
         elif type(ours) is not type(theirs):
             yield f"{path} is of the class {type(ours).__name__}, not {type(theirs).__name__}"
-        elif anatomy.kind in (Kind.ATOM, Kind.SET) and not (
-            is_same(ours, theirs) or (anatomy.kind is Kind.SET and ours == theirs)
+        elif structure.kind in (Kind.ATOM, Kind.SET) and not (
+            is_same(ours, theirs) or (structure.kind is Kind.SET and ours == theirs)
         ):
             yield f"{path} is {ours!r}, not {theirs!r}"
-        elif anatomy.kind is not Kind.ATOM:
+        elif structure.kind is not Kind.ATOM:
             our_parts, their_parts = _parts_of(ours), _parts_of(theirs)
             if our_parts.keys() != their_parts.keys():
                 yield f"{path} has the parts {list(our_parts)}, not {list(their_parts)}"
@@ -112,7 +112,7 @@ class Oracle:
         if difference(ours, theirs, None):
             memory = _pytorch.storage_identity(ours)
             known = zip(
-                [*self._outputs[: self._replay.output_count], *self._spares], self._roundings[0], strict=True
+                [*self._outputs[: self._replay.output_count], *self._copies], self._roundings[0], strict=True
             )
             runs = (
                 pair
@@ -128,7 +128,7 @@ class Oracle:
             (ours, theirs) for ours, theirs in self._pairs if theirs.grad_fn and theirs.is_floating_point()
         ]
         wanted = {
-            n: self._inputs[n] for n in self._replay.differentiable if self._spares[n] is self._inputs[n]
+            n: self._inputs[n] for n in self._replay.differentiable if self._copies[n] is self._inputs[n]
         }
         if inner := {n: x for n, x in wanted.items() if not x.is_leaf}:
             wanted = inner if len(inner) == 1 else {}
@@ -179,17 +179,17 @@ def _moved_alike(tensor: Tensor, plain: Any, jittered: Any) -> Any:
 
 @contextlib.contextmanager
 def _generators_set(generators: list[torch.Generator], states: list[Tensor]) -> Iterator[None]:
-    with spare_inputs([], [], generators):
+    with scratch_inputs([], [], generators):
         for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)
         yield
 
 
 def _parts_of(value: Any) -> dict[str, Any]:
-    anatomy = anatomy_of(type(value))
-    parts = {f".{name}": read_field(value, name) for name in anatomy.fields}
-    if anatomy.kind in (Kind.TUPLE, Kind.LIST, Kind.DICT):
+    structure = structure_of(type(value))
+    parts = {f".{name}": read_field(value, name) for name in structure.fields}
+    if structure.kind in (Kind.TUPLE, Kind.LIST, Kind.DICT):
         parts |= {f"[{n}]": item for n, item in enumerate(items_in(value))}
-    if anatomy.has_dict:
+    if structure.has_dict:
         parts |= {f".{name}": held for name, held in attributes_of(value).items()}
     return parts

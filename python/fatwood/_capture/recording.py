@@ -12,7 +12,7 @@ import torch
 from fatwood._capture.guard.guards import GuardWriter
 from fatwood._capture.record.escapes import Escapes
 from fatwood._capture.record.inputs import Inputs
-from fatwood._capture.record.isolation import Isolation, is_alone
+from fatwood._capture.record.isolation import Isolation, is_only_thread
 from fatwood._capture.record.modes import Modes
 from fatwood._capture.record.overlaps import lay_out, overlapping_groups
 from fatwood._capture.record.recorder import Read, Recorder
@@ -47,7 +47,7 @@ class Recording:
         self._live = contextlib.ExitStack()
         self._is_running = self._is_rehearsing = False
         self._failure: UnreplayableError | None = None
-        self._had_company = not is_alone()
+        self._had_other_threads = not is_only_thread()
         self._monitor = Monitor(self._refuse)
         self._state = self._monitor.state
         self._state.start(function, args, kwargs)
@@ -69,12 +69,12 @@ class Recording:
     def reads(self) -> list[Read]:
         return self._recorder.reads
 
-    def _refuse(self, reason: str, *, may_pass: bool = False) -> None:
+    def _refuse(self, reason: str, *, is_transient: bool = False) -> None:
         if self._is_rehearsing:
             self._failure = self._failure or UnreplayableError(reason, line=user_line())
             raise self._failure
         if not self.refusal:
-            self.refusal = Refusal(reason, user_line() if self._is_running else self._line, may_pass)
+            self.refusal = Refusal(reason, user_line() if self._is_running else self._line, is_transient)
             if self._is_running:
                 self._recorder.is_on = False
                 self._live.close()
@@ -99,7 +99,7 @@ class Recording:
         if not self.refusal:
             self._monitor.finish()
         if settings != _settings() or self._monitor.calls.switched_settings():
-            self._refuse("leaves a setting of PyTorch changed", may_pass=True)
+            self._refuse("leaves a setting of PyTorch changed", is_transient=True)
         return result
 
     def changes(self) -> list[Change]:
@@ -112,7 +112,7 @@ class Recording:
                 real = None if self.refusal else self._real_trace(result)
             return self._replay(self._generalize(real, history), real, options) if real else None
         except UnreplayableError as error:
-            self.refusal = Refusal(str(error), error.line or self._line, error.may_pass)
+            self.refusal = Refusal(str(error), error.line or self._line, error.is_transient)
         except RecursionError:
             self.refusal = Refusal("uses objects that are nested too deeply", self._line)
         return None
@@ -124,10 +124,12 @@ class Recording:
             if node.kind is Kind.LIST and not node.is_argument and len(change.old) != len(change.new):
                 line = self._monitor.calls.writing_lines.get(node)
                 raise UnreplayableError(
-                    f"changes the length of the list {node.path}", may_pass=True, line=line
+                    f"changes the length of the list {node.path}", is_transient=True, line=line
                 )
         if altered := self._inputs.altered():
-            raise UnreplayableError(f"changes what {altered.path} is, and not only its values", may_pass=True)
+            raise UnreplayableError(
+                f"changes what {altered.path} is, and not only its values", is_transient=True
+            )
         for node, value in tape.inputs.items():
             if value in tape.written and self._inputs[node].requires_grad and not node.value.is_leaf:
                 raise UnreplayableError(f"writes to {node.path}, which autograd is following")
@@ -140,19 +142,21 @@ class Recording:
             tape,
             Results(self._state, tape, result, changes),
             changes,
-            self._escapes.outline,
+            self._escapes.fingerprint,
             self._monitor.calls.warnings,
         )
         if any(
             type(text) is str and text in self._monitor.calls.passing_addresses
-            for text in trace.results.outline
+            for text in trace.results.fingerprint
         ):
             raise UnreplayableError("gives the address of an object that it has made")
-        if not _trains(trace) and tape.strays(trace.results.outputs):
+        if not _trains(trace) and tape.leaked_tensors(trace.results.outputs):
             gc.collect()
-            for stray in tape.strays(trace.results.outputs):
-                line = stray.meta.get("source")
-                raise UnreplayableError("keeps a tensor where no replay can put it", may_pass=True, line=line)
+            for leaked in tape.leaked_tensors(trace.results.outputs):
+                line = leaked.meta.get("source")
+                raise UnreplayableError(
+                    "keeps a tensor where no replay can put it", is_transient=True, line=line
+                )
         return trace
 
     def _generalize(self, real: Trace, history: History) -> Trace:
@@ -173,7 +177,7 @@ class Recording:
             except UnreplayableError as error:
                 log.debug("A rehearsal has failed: it %s", error, exc_info=error.__cause__)
                 if is_needed and symbols is choices[-1]:
-                    error.may_pass |= is_in_doubt
+                    error.is_transient |= is_in_doubt
                     raise
                 history.failures.append(Refusal(str(error), error.line or self._line))
         return real
@@ -184,7 +188,7 @@ class Recording:
         Where it could have no copy, it is enough that the call's own code sets that name.
         """
         changes = [change for change in changes if not change.node.is_argument]
-        if not changes or (is_alone() and not self._had_company):
+        if not changes or (is_only_thread() and not self._had_other_threads):
             return False
         isolation = Isolation(self._state)
         return any(isolation.allows(change) or change.key not in self._state.stores for change in changes)

@@ -8,7 +8,7 @@ from typing import Protocol
 class Refusal:
     reason: str  # It follows the word "it".
     line: str
-    may_pass: bool = False  # Only a first call may do this, so a later one is worth recording too.
+    is_transient: bool = False  # Only a first call may do this, so a later one is worth recording too.
 
     def __str__(self) -> str:
         return f"it {self.reason}, at {self.line}"
@@ -17,15 +17,15 @@ class Refusal:
 class Refuse(Protocol):
     """Notes a refusal. It returns, since the user's call must go on, unless in a rehearsal."""
 
-    def __call__(self, reason: str, *, may_pass: bool = False) -> None: ...
+    def __call__(self, reason: str, *, is_transient: bool = False) -> None: ...
 
 
 class UnreplayableError(Exception):
     """The same, once the user's call has ended."""
 
-    def __init__(self, reason: str, *, may_pass: bool = False, line: str | None = None) -> None:
+    def __init__(self, reason: str, *, is_transient: bool = False, line: str | None = None) -> None:
         super().__init__(reason)
-        self.may_pass, self.line = may_pass, line
+        self.is_transient, self.line = is_transient, line
 
 
 class Miss(BaseException):

@@ -22,7 +22,7 @@ class _Thread(threading.local):
     is_inlining = False  # Whether compiled functions are to run as the Python that they are.
     recording: "Recording | None" = None
     checkpoint: Any = None  # The one that was open when inlining began.
-    script: Iterator[Any] | None = None  # While a checkpoint recomputes, how each call ran the first time.
+    choices: Iterator[Any] | None = None  # While a checkpoint recomputes, how each call ran the first time.
 
     @property
     def may_compile(self) -> bool:
@@ -77,20 +77,20 @@ class _Recomputation:
     """A checkpoint needs the same tensors saved when it recomputes, so each call must run as before."""
 
     def __init__(self, recompute: Callable[..., Any]) -> None:
-        self.script: list[Any] = []
+        self.choices: list[Any] = []
         self._recompute = recompute
         self._call_module = None if thread.is_inlining else thread.call_module
 
     def __call__(self, *args: Any) -> Any:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(changed(script=iter(self.script), call_module=None))
+            stack.enter_context(changed(choices=iter(self.choices), call_module=None))
             if self._call_module:
                 stack.enter_context(compiling_modules(self._call_module))
             return self._recompute(*args)
 
 
-def script_of(checkpoint: Any) -> list[Any]:
+def choices_of(checkpoint: Any) -> list[Any]:
     if not isinstance(checkpoint.recompute_fn, _Recomputation):
         checkpoint.recompute_fn = _Recomputation(checkpoint.recompute_fn)
-    script: list[Any] = checkpoint.recompute_fn.script
-    return script
+    choices: list[Any] = checkpoint.recompute_fn.choices
+    return choices

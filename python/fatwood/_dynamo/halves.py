@@ -61,19 +61,19 @@ class Halves:
         return gradients
 
     def _fill_subclasses(self, node: Any, gradients: list[Any]) -> None:
-        """AOTAutograd cannot wrap None in a subclass. It gets blanks, and their wrappers are dropped."""
-        blanks = []
+        """AOTAutograd cannot wrap None in a subclass. It gets zeros, and their wrappers are dropped."""
+        fillers = []
         for n in aot.parts_of_subclass_gradients(node):
             if gradients[n] is None and isinstance(like := self._gradients[n], torch.Tensor):
-                blank = torch.zeros((), dtype=like.dtype, device=like.device)
-                gradients[n] = blank.expand([hinted(size) or 0 for size in like.shape])
-                blanks.append(gradients[n])
+                filler = torch.zeros((), dtype=like.dtype, device=like.device)
+                gradients[n] = filler.expand([hinted(size) or 0 for size in like.shape])
+                fillers.append(gradients[n])
 
-        def unless_blank(gradient: Any) -> Any:
-            return None if any(aot.innermost(gradient) is blank for blank in blanks) else gradient
+        def unless_filler(gradient: Any) -> Any:
+            return None if any(aot.innermost(gradient) is filler for filler in fillers) else gradient
 
-        if blanks:
-            _change_gradients_once(node, lambda found: tuple(map(unless_blank, found)))
+        if fillers:
+            _change_gradients_once(node, lambda found: tuple(map(unless_filler, found)))
 
 
 def _change_gradients_once(node: Any, change: Callable[[tuple[Any, ...]], tuple[Any, ...]]) -> None:

@@ -16,15 +16,13 @@ from torch.fx import Graph, Node
 
 from fatwood import _pytorch
 from fatwood._pytorch import dynamo
-from fatwood._pytorch.values import SYMBOLIC, hinted
+from fatwood._pytorch.values import LARGEST_INT, SYMBOLIC, hinted
 
 SUMS = (operator.add, operator.sub, operator.iadd, operator.isub)
 PRODUCTS = (operator.mul, operator.imul)
 GROWING = (*PRODUCTS, operator.pow, operator.ipow, operator.lshift, operator.ilshift)
 QUOTIENTS = (operator.floordiv, operator.ifloordiv)
 REMAINDERS = (operator.mod, operator.imod)  # Those of floats cannot be traced at all.
-
-LARGEST_INT = 2**62  # A plan's ints have 64 bits, and this leaves room for a sum.
 
 
 def _value(node: Node) -> Any:

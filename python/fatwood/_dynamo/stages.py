@@ -1,4 +1,8 @@
-"""The stages that AOTAutograd calls with its graphs of ATen calls."""
+"""The stages that AOTAutograd calls with its graphs of ATen calls.
+
+AOTAutograd expects to split a joint graph and then have each half compiled. Fatwood compiles the joint graph
+whole and splits it in C, so it answers with two stand-in graphs that only call the compiled programs.
+"""
 
 import operator
 from collections.abc import Callable

@@ -93,8 +93,8 @@ def _count_write(value: Any) -> None:
 class Model:
     """Call it with arrays: one for each of `inputs` in order, or nested and named as they were exported.
 
-    It returns one array, or a tuple with one for each of `outputs`. Calls take turns, since they share the
-    model's state. `copy` gives another with its own, for another thread or another conversation.
+    It returns one array, or a tuple with one for each of `outputs`. Calls run one at a time, since they
+    share the model's state. `copy` gives another with its own, for another thread or conversation.
     """
 
     def __init__(self, loaded: "_core.LoadedModel") -> None:

@@ -35,7 +35,7 @@ class Graph:
     rows: list[Row]  # The slowest first.
 
     @property
-    def outline(self) -> str:
+    def summary(self) -> str:
         plan = self.plan
         parts = [counted(len(plan.steps), "step"), counted(len(plan.kernels), "generated kernel")]
         parts += [f"workspace {in_bytes(sum(plan.slots.values()))}", counted(plan.runs, "run")]

@@ -117,7 +117,7 @@ def _add_memory(section: Element, plan: Plan) -> None:
 def _add_graph(body: Element, graph: Graph) -> None:
     section = _add(body, "section")
     _add(section, "h2", graph.plan.title)
-    _add(section, "p", graph.outline, "faint")
+    _add(section, "p", graph.summary, "faint")
     _add_memory(section, graph.plan)
     table = _table(
         section, "steps", "Time", "Steps", "Share of limit", "Kernel", "Source lines fused into it"

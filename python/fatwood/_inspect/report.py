@@ -34,7 +34,7 @@ class Report:
         lines = [f"{self.title}: {self.headline}"]
         ranked = sorted(self.graphs, key=lambda graph: -graph.plan.seconds * graph.plan.runs)
         for graph in ranked[:MOST_GRAPHS_IN_SUMMARY]:
-            lines += ["", f"{graph.plan.title}: {graph.outline}"]
+            lines += ["", f"{graph.plan.title}: {graph.summary}"]
             for row in (row for row in graph.rows[:MOST_ROWS_IN_SUMMARY] if row.seconds):
                 where = split_line(row.step.origins[0][1])[0] if row.step.origins else ""
                 figures = f"{in_seconds(row.seconds):>10} {row.count:>4}x  {row.share_of_limit:<19}"

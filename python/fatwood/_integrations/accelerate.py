@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-HOME = "accelerate.utils.dataclasses"
+ENUM_MODULE = "accelerate.utils.dataclasses"
 NAME = "FATWOOD"
 
 
@@ -23,7 +23,7 @@ class _Finder:
     """Importing Accelerate would import PyTorch, so this waits until the user does."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, _target: Any = None) -> Any:
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == HOME else None
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == ENUM_MODULE else None
         if spec and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
             spec.loader = _Loader(name, spec.loader.path)
             return spec
@@ -37,7 +37,7 @@ class _Loader(importlib.machinery.SourceFileLoader):
 
 
 def register() -> None:
-    if HOME in sys.modules:
-        _extend(sys.modules[HOME])
+    if ENUM_MODULE in sys.modules:
+        _extend(sys.modules[ENUM_MODULE])
     else:
         sys.meta_path.insert(0, _Finder())

@@ -15,6 +15,7 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._library import simple_registry
 from torch._ops import OpOverload
 
+from fatwood._pytorch.values import LARGEST_INT
 from fatwood._system.supported import require_torch
 
 require_torch()
@@ -109,7 +110,7 @@ def example_and_bound(value: Any) -> tuple[int | None, int | None]:
     if value.node.hint is None:
         return None, None
     lower = value.node.shape_env.bound_sympy(value.node.expr).lower
-    return int(value.node.hint), int(lower) if lower.is_Integer and abs(lower) < 2**62 else None
+    return int(value.node.hint), int(lower) if lower.is_Integer and abs(lower) < LARGEST_INT else None
 
 
 def output_node(graph: torch.fx.Graph) -> Any:
@@ -185,6 +186,16 @@ def unwrapped_module(module: Any) -> Any:
 
 def draws_numbers(target: object) -> bool:
     return isinstance(target, OpOverload) and torch.Tag.nondeterministic_seeded in target.tags
+
+
+def call_draws(target: Any, argument: Callable[[str], Any]) -> bool:
+    """ATen's attention, dropout and recurrent layers are tagged as random, whatever their arguments.
+
+    `argument` gives the call's argument of a name, or None.
+    """
+    return draws_numbers(target) and (
+        target.namespace != "aten" or 0 not in map(argument, ("dropout_p", "dropout", "train"))
+    )
 
 
 def has_outside_effects(target: Any) -> bool:

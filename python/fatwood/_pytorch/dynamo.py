@@ -133,16 +133,19 @@ def events_of_dynamo() -> Iterator[Event]:
         frame = broken.user_stack[-1] if broken.user_stack else None
         line = f"{frame.filename}:{frame.lineno}" if frame else "an unknown line"
         yield Event(
-            Kind.BREAK, frame.name if frame else "a function", f"Dynamo: {_gist(broken.reason)}", line
+            Kind.BREAK, frame.name if frame else "a function", f"Dynamo: {_short_reason(broken.reason)}", line
         )
     for code, failures in utils.guard_failures.items():
         for failure in failures:
             yield Event(
-                Kind.RECOMPILE, code.co_name, _gist(failure), f"{code.co_filename}:{code.co_firstlineno}"
+                Kind.RECOMPILE,
+                code.co_name,
+                _short_reason(failure),
+                f"{code.co_filename}:{code.co_firstlineno}",
             )
 
 
-def _gist(reason: object) -> str:
+def _short_reason(reason: object) -> str:
     """Dynamo goes on with hints and stacks."""
     lines = [line.strip() for line in str(reason).splitlines() if line.strip()]
     explained = [line.removeprefix("Explanation: ") for line in lines if line.startswith("Explanation: ")]

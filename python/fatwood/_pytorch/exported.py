@@ -22,6 +22,7 @@ from fatwood import _core
 from fatwood._pytorch import expression, unwrapped_module
 from fatwood._pytorch.fakes import assuming_little
 from fatwood._pytorch.resizing import whole_resizing
+from fatwood._pytorch.values import LARGEST_INT
 
 SIZE_ASSERTIONS = (torch.ops.aten._assert_scalar.default,)
 
@@ -234,7 +235,7 @@ class _Flattener:
             # As in PyTorch, a least size of 2 only says that 1 was not traced apart.
             limits = (
                 symbol >= bounds.lower if bounds.lower > 2 else None,
-                symbol <= bounds.upper if bounds.upper < 2**62 else None,
+                symbol <= bounds.upper if bounds.upper < LARGEST_INT else None,
             )
             relations += [limit for limit in limits if limit is not None]
         for node in list(module.graph.nodes):

@@ -22,7 +22,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map, tree_map_only
 
 from fatwood._pytorch.resizing import whole_resizing
-from fatwood._pytorch.values import hinted, span
+from fatwood._pytorch.values import LARGEST_INT, hinted, span
 
 try:
     from torch.utils._sympy.printers import PythonPrinter
@@ -122,10 +122,10 @@ class World:
         for symbol in self.symbols:
             bounds = shapes.var_to_range[symbol]
             for relation, bound in ((sympy.Ge, bounds.lower), (sympy.Le, bounds.upper)):
-                if (bound.is_Integer or bound.is_Float) and abs(bound) < 2**62:
+                if (bound.is_Integer or bound.is_Float) and abs(bound) < LARGEST_INT:
                     found.append(relation(symbol, bound, evaluate=False))
             if symbol.is_integer:  # A plan has 64 bits for it, and for sums of it.
-                found.append(sympy.Lt(symbol, 2**62, evaluate=False))
+                found.append(sympy.Lt(symbol, LARGEST_INT, evaluate=False))
         return [relation for relation in dict.fromkeys(found) if relation.free_symbols <= set(self.symbols)]
 
     def text_of(self, expression: Any) -> str:

@@ -7,6 +7,8 @@ import torch
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
+LARGEST_INT = 2**62  # A plan's ints have 64 bits, and this leaves room for a sum.
+
 
 def flatten(value: Any) -> list[Any]:
     if isinstance(value, list | tuple):

@@ -1,4 +1,8 @@
-"""From a graph of ATen calls to programs that can be run."""
+"""From a graph of ATen calls to programs that can be run.
+
+Both front ends come through `compile_graph`. It compiles the forward program at once. A backward program
+depends on which gradients are given and wanted, so each is compiled when it is first asked for.
+"""
 
 import contextlib
 import functools

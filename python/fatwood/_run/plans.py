@@ -55,7 +55,7 @@ class Plan:
 def read_plan(title: str, text: str) -> Plan:
     given = json.loads(text, strict=False)
     kernels = {(k.pop("device"), k.pop("number")): Kernel(**k) for k in given["kernels"]}
-    plan = Plan(title, [], list(kernels.values()), [Buffer(*row) for row in given["buffers"]])
+    plan = Plan(title, [], list(kernels.values()), [Buffer(**fields) for fields in given["buffers"]])
     for step in given["steps"]:
         kernel, routine = kernels.get((step["device"], step.pop("kernel"))), step.pop("routine")
         step |= {"sizes": tuple(step["sizes"]), "origins": tuple(dict.fromkeys(map(tuple, step["origins"])))}

@@ -1,4 +1,8 @@
-"""One compiled program, and the ways in which it is run."""
+"""One compiled program, and the ways in which it is run.
+
+A run is usually one call of the extension. While a report is being made or PyTorch's profiler is on, it goes
+step by step through `observers.py`.
+"""
 
 import functools
 import os

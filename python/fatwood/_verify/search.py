@@ -1,4 +1,8 @@
-"""Compares a compiled graph with eager, and finds the first operator that differs."""
+"""Compares a compiled graph with eager, and finds the first operator that differs.
+
+A graph that differs is compiled again in ever shorter prefixes, by bisection, until one operator makes the
+difference.
+"""
 
 import bisect
 import contextlib
@@ -21,7 +25,7 @@ from fatwood._run.frozen import Run
 from fatwood._verify import reproduction
 from fatwood._verify.compare import difference
 from fatwood._verify.reference import Reference, UnverifiableError
-from fatwood._verify.spares import spare_inputs
+from fatwood._verify.scratch import scratch_inputs
 
 
 def _written_by(node: Node) -> list[Node]:
@@ -92,7 +96,9 @@ class Trial:
 
     def _fresh_inputs(self) -> contextlib.AbstractContextManager[list[Any]]:
         given = (node.kwargs.get("generator") for node in self._calls)
-        return spare_inputs(self._inputs, self._written, (g for g in given if isinstance(g, torch.Generator)))
+        return scratch_inputs(
+            self._inputs, self._written, (g for g in given if isinstance(g, torch.Generator))
+        )
 
     def reference(self, calls: Sequence[Node], kept: Sequence[Node], *, jitters: bool = False) -> Reference:
         with self._fresh_inputs() as inputs:
@@ -109,7 +115,7 @@ class Trial:
             raise UnverifiableError(f"eager fails on its graph ({error})") from error
         try:
             return plain, self.reference(calls, kept, jitters=True)
-        except BaseException as error:  # Jitter may turn a guard, or spoil an operand.
+        except BaseException as error:  # Jitter may fail a guard, or spoil an operand.
             if isinstance(error, KeyboardInterrupt):
                 raise
             return plain, self.reference(calls, kept)

@@ -15,7 +15,7 @@ from fatwood._bridge.overlaps import Sharing
 from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.record.symbols import Rule
 from fatwood._capture.record.trace import Trace
-from fatwood._capture.watch.kinds import TOLD_BY_TEXT, Absent, Kind
+from fatwood._capture.watch.kinds import COMPARED_BY_REPR, Absent, Kind
 from fatwood._capture.watch.nodes import CONTAINERS, Node
 from fatwood._capture.watch.origins import is_library
 from fatwood._capture.watch.state import State, is_known_by_parts
@@ -218,7 +218,7 @@ class GuardWriter:
 
     def _check_atom(self, check: Check, node: Node) -> Check:
         symbol = self._symbols.numbers.get(node)
-        if symbol is None and isinstance(node.value, TOLD_BY_TEXT):
+        if symbol is None and isinstance(node.value, COMPARED_BY_REPR):
             check.test, check.expected = Test.TYPE, node.type
             check.children = [Check(Fetch.CALL, repr, node.path, Test.EQUALITY, repr(node.value))]
         elif symbol is None:

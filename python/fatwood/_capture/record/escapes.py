@@ -69,7 +69,7 @@ def _name_of(function: Any) -> str:
     return getattr(function.__self__, "__name__", name) if name in ("__get__", "__set__") else name
 
 
-def _outline(value: Any) -> Any:
+def _fingerprint(value: Any) -> Any:
     if isinstance(value, Tensor):
         return tuple(map(hinted, value.shape)) if not value.is_nested else None
     value = hinted(value)
@@ -85,11 +85,11 @@ class Escapes(TorchFunctionMode):
         refuse: Refuse,
         expected: list[Any] | None = None,
     ) -> None:
-        """A rehearsal expects the outline of the real call."""
+        """A rehearsal expects the fingerprint of the real call."""
         super().__init__()
         self._expected = expected
         # Each call that gave a tensor. Two runs that agree on it went the same way.
-        self.outline: list[Any] = []
+        self.fingerprint: list[Any] = []
         self.uses_attention = False
         self._recorder, self._inputs, self._monitor, self._refuse = recorder, inputs, monitor, refuse
 
@@ -101,7 +101,7 @@ class Escapes(TorchFunctionMode):
         nodes = [self._inputs.touch(value) for value in operands if isinstance(value, Tensor)]
         name = _name_of(func)
         if func in REFUSED:
-            self._refuse(REFUSED[func], may_pass=func is Tensor.data_ptr)
+            self._refuse(REFUSED[func], is_transient=func is Tensor.data_ptr)
         elif name in HISTORY_FACTS and nodes and nodes[0]:
             self._refuse(f"depends on the place of {nodes[0].path} in autograd's graph")
         elif name in MEMORY_FACTS and nodes and (source := self._source_of(tensors_in(operands)[0])):
@@ -120,10 +120,10 @@ class Escapes(TorchFunctionMode):
             self._check_account(name, operands, result, self._recorder.operator_count > operator_count)
         if self._recorder.is_on and (results := tensors_in(result)):
             with eager.without_function_modes():
-                self.outline.append((name, [_outline(value) for value in (*operands, *results)]))
+                self.fingerprint.append((name, [_fingerprint(value) for value in (*operands, *results)]))
             if (
                 self._expected is not None
-                and self._expected[len(self.outline) - 1 : len(self.outline)] != self.outline[-1:]
+                and self._expected[len(self.fingerprint) - 1 : len(self.fingerprint)] != self.fingerprint[-1:]
             ):
                 self._refuse(f"goes another way when its tensors are fake, to {name}")
         return result

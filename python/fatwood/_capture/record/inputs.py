@@ -46,7 +46,7 @@ class Inputs(dict[Node, Input]):
             elif not _is_ordinary(tensor):
                 self._refuse(
                     f"uses {node.path}, which is not an ordinary strided tensor on the CPU or CUDA",
-                    may_pass=torch.nn.parameter.is_lazy(tensor),
+                    is_transient=torch.nn.parameter.is_lazy(tensor),
                 )
             else:
                 self[node] = Input(

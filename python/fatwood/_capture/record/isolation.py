@@ -25,7 +25,7 @@ from fatwood._capture.watch.changes import (
     set_field,
     set_items,
 )
-from fatwood._capture.watch.kinds import Absent, Kind, anatomy_of
+from fatwood._capture.watch.kinds import Absent, Kind, structure_of
 from fatwood._capture.watch.nodes import Node, attributes_of
 from fatwood._capture.watch.origins import is_library
 from fatwood._capture.watch.state import State, is_known_by_parts
@@ -34,7 +34,7 @@ from fatwood._core import Fetch
 Body = tuple[int, Node]  # The identity of some code, and the globals that it runs with.
 
 
-def is_alone() -> bool:
+def is_only_thread() -> bool:
     return len(sys._current_frames()) == 1
 
 
@@ -143,7 +143,7 @@ class Isolation:
             return node.owner is None
         if node.kind is Kind.TUPLE:
             return not node.type.__dictoffset__
-        is_plain = anatomy_of(node.type).base is not None and not hasattr(node.type, "__del__")
+        is_plain = structure_of(node.type).base is not None and not hasattr(node.type, "__del__")
         return (
             node.kind is Kind.ATOM or is_plain or _builder_of(node) is not None or node.type is types.CellType
         )
@@ -239,7 +239,7 @@ class Isolation:
             return copy
         if builder := _builder_of(node):
             return builder(*map(field, BUILDERS[builder]))
-        base: Any = anatomy_of(node.type).base or types.CellType
+        base: Any = structure_of(node.type).base or types.CellType
         return base.__new__(node.type)
 
     def _fill(self, node: Node) -> None:
@@ -276,7 +276,7 @@ READ_ONLY = ("__closure__", "__globals__")
 
 def _builder_of(node: Node) -> type | None:
     """Nuitka has a class of its own for methods."""
-    is_method = anatomy_of(node.type).fields == BUILDERS[types.MethodType]
+    is_method = structure_of(node.type).fields == BUILDERS[types.MethodType]
     return types.MethodType if is_method else next((kind for kind in BUILDERS if kind is node.type), None)
 
 

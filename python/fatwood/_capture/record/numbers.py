@@ -24,13 +24,11 @@ from fatwood import _pytorch
 from fatwood._capture.record.checks import Formula
 from fatwood._capture.watch.changes import is_same
 from fatwood._capture.watch.origins import module_of, package_of
-from fatwood._pytorch.values import SYMBOLIC, hinted
+from fatwood._pytorch.values import LARGEST_INT, SYMBOLIC, hinted
 
 if TYPE_CHECKING:
     from fatwood._capture.watch.monitor import Monitor
     from fatwood._pytorch.fakes import World
-
-LIMIT = 2**62  # A plan works out sizes in 64 bits.
 
 Function = Callable[..., Any]
 EXACT_IN_SYMPY = (operator.add, operator.sub, operator.mul, operator.neg, operator.floordiv, operator.mod)
@@ -156,7 +154,7 @@ class Arithmetic:
             if not value or not math.isfinite(value):
                 return self.constant(number)
             self._derive(math.isfinite, number)
-        elif number._plain is None and not 2 <= abs(value) < LIMIT:
+        elif number._plain is None and not 2 <= abs(value) < LARGEST_INT:
             return self.constant(number)
         if number._plain is None:
             sign = -1 if type(value) is int and value < 0 else 1
@@ -219,7 +217,7 @@ class Arithmetic:
         if are_ints and function in EXACT_IN_SYMPY and self._suits_sympy(function, operands, values):
             result = self.number(function(*map(self.plain, operands)))
             if function is operator.mul and is_number(result):
-                self._line(f"if not {-LIMIT} < {result._text} < {LIMIT}: return False", result)
+                self._line(f"if not {-LARGEST_INT} < {result._text} < {LARGEST_INT}: return False", result)
             return result
         if are_ints and function in COMPARISONS and all(map(_has_a_symbol, operands)):
             bool(function(*map(self.plain, operands)))  # PyTorch can make use of knowing it.
@@ -229,11 +227,12 @@ class Arithmetic:
         """Its rules for division take for granted that nothing is negative."""
         pairs = zip(operands, values, strict=True)
         if not all(
-            abs(value) < LIMIT and (_has_a_symbol(operand) or abs(value) >= 2) for operand, value in pairs
+            abs(value) < LARGEST_INT and (_has_a_symbol(operand) or abs(value) >= 2)
+            for operand, value in pairs
         ):
             return False
         if function not in (operator.floordiv, operator.mod):
-            return bool(abs(function(*values)) < LIMIT)
+            return bool(abs(function(*values)) < LARGEST_INT)
         plains = [self.plain(operand) for operand in operands]
         return bool(plains[0] >= 0) and bool(plains[1] > 0)
 

@@ -73,9 +73,7 @@ def written_arguments(target: Any, args: Any, kwargs: dict[str, Any]) -> list[An
 
 
 def draws(target: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    if torch.Tag.nondeterministic_seeded not in target.tags:
-        return False
-    return all(argument(target, args, kwargs, name) != 0 for name in ("dropout_p", "dropout"))
+    return _pytorch.call_draws(target, lambda name: argument(target, args, kwargs, name))
 
 
 def may_size_by_data(target: Any, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -79,7 +79,7 @@ class Recorder(eager.DispatchMode):
                 return result
         except Exception as error:
             if not self._world:  # The caller may catch it and go another way.
-                self._refuse(f"meets an error in {func} ({type(error).__name__})", may_pass=True)
+                self._refuse(f"meets an error in {func} ({type(error).__name__})", is_transient=True)
             raise
         finally:
             self._depth -= 1
@@ -149,7 +149,7 @@ class Recorder(eager.DispatchMode):
 
     def _record(self, role: Role, target: Any, args: Any, kwargs: Kwargs) -> Any:
         if role is Role.REFUSED:
-            self._refuse(f"calls {target}", may_pass=True)
+            self._refuse(f"calls {target}", is_transient=True)
             return target(*args, **kwargs)
         tensors = tensors_in([*args, *kwargs.values()])
         if eager.is_composite(target, tensors[0].device.type if tensors else "cpu"):
@@ -163,7 +163,7 @@ class Recorder(eager.DispatchMode):
         written = tensors_in(operators.written_arguments(target, args, kwargs))
         if not all(known):
             if any(known) or written:
-                self._refuse("uses a tensor that it got from nowhere that can be guarded", may_pass=True)
+                self._refuse("uses a tensor that it got from nowhere that can be guarded", is_transient=True)
             return target(*args, **kwargs)
         if len(self.tape.graph.nodes) > MAX_OPERATORS:
             self._refuse(f"calls more than {MAX_OPERATORS} operators")

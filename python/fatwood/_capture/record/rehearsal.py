@@ -18,7 +18,7 @@ from fatwood._capture.record.backward import record_backward
 from fatwood._capture.record.checks import Derived, Formula, SizeCheck
 from fatwood._capture.record.escapes import Escapes
 from fatwood._capture.record.inputs import Input, Inputs
-from fatwood._capture.record.isolation import Body, Isolation, Loan, is_alone
+from fatwood._capture.record.isolation import Body, Isolation, Loan, is_only_thread
 from fatwood._capture.record.numbers import Arithmetic, is_number
 from fatwood._capture.record.operators import argument
 from fatwood._capture.record.recorder import Kwargs, Recorder
@@ -35,7 +35,7 @@ from fatwood._capture.watch.monitor import Monitor
 from fatwood._capture.watch.nodes import Node
 from fatwood._core import Extent
 from fatwood._pytorch import eager, fakes
-from fatwood._pytorch.values import SYMBOLIC, dense_strides, flatten, hinted, mapped, tensors_in
+from fatwood._pytorch.values import LARGEST_INT, SYMBOLIC, dense_strides, flatten, hinted, mapped, tensors_in
 
 
 class Rehearser(Recorder):
@@ -163,7 +163,7 @@ def _keep_in_range(scalar: Any, dtype: torch.dtype) -> None:
     if dtype is not torch.bool and not dtype.is_complex and dtype is not torch.float64:
         limit = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max
         lowest = -limit if dtype.is_floating_point or (dtype.is_signed and scalar < 0) else 0
-        is_limited = isinstance(scalar, torch.SymFloat) or limit < 2**62
+        is_limited = isinstance(scalar, torch.SymFloat) or limit < LARGEST_INT
         if is_limited and not (bool(scalar >= lowest) and bool(scalar <= limit)):
             (float if isinstance(scalar, torch.SymFloat) else int)(scalar)
 
@@ -225,12 +225,12 @@ class Rehearsal:
         isolation = Isolation(self._state, self._pinned)
         while True:
             shared = [change for change in self._real.changes if not isolation.allows(change)]
-            if (shared or not all(map(isolation.is_private, wanted.numbers))) and is_alone():
+            if (shared or not all(map(isolation.is_private, wanted.numbers))) and is_only_thread():
                 loan = Loan(self._state, self._real.changes)
                 return self._attempt(loan, wanted.restricted(loan.is_private))
             if shared:
                 reason = f"changes {shared[0].path}, which other threads can see and a rehearsal cannot copy"
-                raise UnreplayableError(reason, may_pass=True)
+                raise UnreplayableError(reason, is_transient=True)
             known = len(self._state.nodes), len(self._state.entered), len(self._pinned)
             try:
                 trace = self._attempt(isolation, wanted.restricted(isolation.is_private))
@@ -306,17 +306,17 @@ class Rehearsal:
                 or leak.node in self._monitor.calls.writing_lines
                 or _holds_a_fake(leak.new)
             )
-            if leak.setter and (is_ours or is_alone()):
+            if leak.setter and (is_ours or is_only_thread()):
                 real = (c.new for c in self._real.changes if (c.node, c.key) == (leak.node, leak.key))
                 leak.setter(leak.node.value, leak.key, next(real, leak.old))
         if leaks:
             raise UnreplayableError(
-                f"changes {leaks[0].path} in its backward pass, or another thread does", may_pass=True
+                f"changes {leaks[0].path} in its backward pass, or another thread does", is_transient=True
             )
 
     def _forward(self, recorder: Rehearser, symbols: Symbols, watched: Callable[..., Any]) -> Trace:
         state = self._state
-        escapes = Escapes(recorder, self._inputs, self._monitor, self._refuse, self._real.outline)
+        escapes = Escapes(recorder, self._inputs, self._monitor, self._refuse, self._real.fingerprint)
         with recorder, escapes:
             result = watched(state.function.value, *state.args.value, **state.kwargs.value)
         changes = find_changes(state)
@@ -325,14 +325,18 @@ class Rehearsal:
         if (
             symbols.hints
             and results.strides != real.results.strides
-            and results.outline == real.results.outline
+            and results.fingerprint == real.results.fingerprint
         ):
             copies = _in_real_layouts(recorder, results, real.results)
             results = Results(state, recorder.tape, result, changes, (real.results, recorder.formula), copies)
         has_other_strides = bool(symbols.hints) and results.strides != real.results.strides
-        if escapes.outline != real.outline or results.outline != real.results.outline or has_other_strides:
+        if (
+            escapes.fingerprint != real.fingerprint
+            or results.fingerprint != real.results.fingerprint
+            or has_other_strides
+        ):
             raise UnreplayableError("ends another way when its tensors are fake")
-        return Trace(recorder.tape, results, changes, escapes.outline, real.warnings, symbols)
+        return Trace(recorder.tape, results, changes, escapes.fingerprint, real.warnings, symbols)
 
     def _share_assumptions(self, recorder: Rehearser, arithmetic: Arithmetic, trace: Trace) -> None:
         """Each is checked as soon as all its symbols have values."""

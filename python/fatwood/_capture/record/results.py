@@ -20,7 +20,7 @@ from fatwood._capture.record.checks import Formula
 from fatwood._capture.record.tape import Tape
 from fatwood._capture.refusal import UnreplayableError
 from fatwood._capture.watch.changes import Change, is_same, items_in, make_tuple, set_field, set_items
-from fatwood._capture.watch.kinds import Absent, Kind, anatomy_of
+from fatwood._capture.watch.kinds import Absent, Kind, structure_of
 from fatwood._capture.watch.nodes import Node, read_field
 from fatwood._capture.watch.state import State
 from fatwood._pytorch import autograd, eager
@@ -76,13 +76,13 @@ class Results:
         self.tensors: list[torch.Tensor] = []  # One for each output, until the caller takes them.
         self.views: list[View] = []
         self.kept: dict[Node, None] = {}
-        self.outline: list[Any] = []  # Two runs that agree on it ended alike.
+        self.fingerprint: list[Any] = []  # Two runs that agree on it ended alike.
         self.strides: list[Any] = []
         self._state, self._tape, self._formula = state, tape, formula
         self._parts: dict[int, tuple[Any, Part | None]] = {}
         self._memories: set[Value] = set()
         self._symbols = Part(Source.SYMBOLS)
-        self._family: dict[int, list[tuple[torch.Tensor, Part]]] = defaultdict(list)
+        self._group: dict[int, list[tuple[torch.Tensor, Part]]] = defaultdict(list)
         self._paths = [change.path for change in changes]
         self._roots = [*map(self._change, changes), self._part(result)]
         self._number_outputs()
@@ -91,20 +91,20 @@ class Results:
         self._chain_views()
         tape.note_versions()
         self._parts.clear()
-        self._family.clear()
+        self._group.clear()
 
     def _change(self, change: Change) -> Part:
         if change.setter is None:
-            raise UnreplayableError(f"changes {change.path}", may_pass=True)
-        length = len(self.outline)
-        self.outline.append(change.path)
+            raise UnreplayableError(f"changes {change.path}", is_transient=True)
+        length = len(self.fingerprint)
+        self.fingerprint.append(change.path)
         try:
             new = self._part(change.new)
         except UnreplayableError as error:
-            raise UnreplayableError(f"{error}, for {change.path}", may_pass=error.may_pass) from None
+            raise UnreplayableError(f"{error}, for {change.path}", is_transient=error.is_transient) from None
         part = call(change.setter, self._kept(change.node), constant(change.key), new)
         if is_same(hinted(change.old), hinted(change.new)):
-            del self.outline[length:]
+            del self.fingerprint[length:]
         return part
 
     def _kept(self, node: Node) -> Part:
@@ -113,12 +113,12 @@ class Results:
 
     def _part(self, value: Any) -> Part:
         value = self._copies.get(id(value), value)
-        anatomy = anatomy_of(type(value))
-        if isinstance(value, SYMBOLIC) or anatomy.kind is Kind.ATOM:
-            self.outline.append(repr(hinted(value)))
+        structure = structure_of(type(value))
+        if isinstance(value, SYMBOLIC) or structure.kind is Kind.ATOM:
+            self.fingerprint.append(repr(hinted(value)))
             return self._number(value)
-        if anatomy.kind is Kind.TUPLE and id(value) not in self._state.by_identity:
-            self.outline.append((type(value), len(value)))
+        if structure.kind is Kind.TUPLE and id(value) not in self._state.by_identity:
+            self.fingerprint.append((type(value), len(value)))
             items = map(self._part, items_in(value))
             return (
                 call(tuple_of, *items)
@@ -138,41 +138,43 @@ class Results:
         return constant(value)
 
     def _object(self, value: Any) -> Part:
-        kind, anatomy = type(value), anatomy_of(type(value))
-        made = self._tape.value_of(value) if anatomy.kind is Kind.TENSOR else None
+        kind, structure = type(value), structure_of(type(value))
+        made = self._tape.value_of(value) if structure.kind is Kind.TENSOR else None
         node = self._tape.source_of(made) if made and made.op == "placeholder" else None
         if node := node or (None if made else self._state.by_identity.get(id(value))):
-            self.outline.append(node.path)
+            self.fingerprint.append(node.path)
             return self._kept(node)
-        if anatomy.kind is Kind.TENSOR:
+        if structure.kind is Kind.TENSOR:
             return self._with_attributes(self._tensor(value, made), value)
-        self.outline.append(kind)
-        if anatomy.kind in (Kind.CLASS, Kind.MODULE) or isinstance(value, enum.Enum | types.EllipsisType):
+        self.fingerprint.append(kind)
+        if structure.kind in (Kind.CLASS, Kind.MODULE) or isinstance(value, enum.Enum | types.EllipsisType):
             return constant(value)
         if kind in (set, frozenset):
             return call(kind, self._part(tuple(value)))
         if kind in (slice, types.MethodType):
-            return call(kind, *(self._part(getattr(value, name)) for name in anatomy.fields))
-        if anatomy.base is None or anatomy.base is defaultdict:
-            raise UnreplayableError(f"makes a {kind.__name__} that outlives the call", may_pass=True)
-        items = items_in(value) if anatomy.kind in (Kind.LIST, Kind.DICT) else ()
-        attributes = tuple(object.__getattribute__(value, "__dict__").items()) if anatomy.has_dict else ()
+            return call(kind, *(self._part(getattr(value, name)) for name in structure.fields))
+        if structure.base is None or structure.base is defaultdict:
+            raise UnreplayableError(f"makes a {kind.__name__} that outlives the call", is_transient=True)
+        items = items_in(value) if structure.kind in (Kind.LIST, Kind.DICT) else ()
+        attributes = tuple(object.__getattribute__(value, "__dict__").items()) if structure.has_dict else ()
         fields = tuple(
-            (name, held) for name in anatomy.fields if (held := read_field(value, name)) is not Absent
+            (name, held) for name in structure.fields if (held := read_field(value, name)) is not Absent
         )
         contents = map(self._part, (items, attributes, fields))
-        return call(_make_object, constant(kind), constant(anatomy.base), *contents)
+        return call(_make_object, constant(kind), constant(structure.base), *contents)
 
     def _tensor(self, tensor: torch.Tensor, value: Value | None) -> Part:
         if value is None:
             raise UnreplayableError(
-                "gives a tensor that it got from nowhere that can be guarded", may_pass=True
+                "gives a tensor that it got from nowhere that can be guarded", is_transient=True
             )
         if not self._formula and type(tensor) is not torch.Tensor:
-            raise UnreplayableError(f"makes a {type(tensor).__name__} that outlives the call", may_pass=True)
+            raise UnreplayableError(
+                f"makes a {type(tensor).__name__} that outlives the call", is_transient=True
+            )
         if tensor.is_nested:
             raise UnreplayableError("gives a nested tensor")
-        self.outline.append((tuple(map(hinted, tensor.shape)), tensor.dtype, tensor.requires_grad))
+        self.fingerprint.append((tuple(map(hinted, tensor.shape)), tensor.dtype, tensor.requires_grad))
         if isinstance(spec := value.meta["val"], Spec):
             steps = zip(spec.shape, spec.stride(), strict=True)
             self.strides.append([hinted(stride) for size, stride in steps if hinted(size) > 1])
@@ -186,10 +188,10 @@ class Results:
             self.views += [View(tensor, part)] * tensor.requires_grad
             return part
         if tensor.requires_grad and tensor.is_leaf:
-            raise UnreplayableError("makes a tensor that collects gradients", may_pass=True)
+            raise UnreplayableError("makes a tensor that collects gradients", is_transient=True)
         part = Part(Source.OUTPUT)
         base = eager.base_of(tensor) if tensor.requires_grad else None
-        self._family[id(tensor if base is None else base)].append((tensor, part))
+        self._group[id(tensor if base is None else base)].append((tensor, part))
         is_repeated = (root := self._tape.root_of(value)) in self._memories and not tensor.requires_grad
         self._memories.add(root)
         return call(torch.Tensor.detach, part) if is_repeated else part  # Never one object for two.
@@ -231,7 +233,7 @@ class Results:
 
     def _number_outputs(self) -> None:
         """Autograd must know that some results share memory, so those are made views outside the plan."""
-        for members in self._family.values():
+        for members in self._group.values():
             tensor, output = members[0]
             if len(members) > 1:
                 base = eager.base_of(tensor)

@@ -12,11 +12,12 @@ from fatwood._capture.refusal import Refusal
 from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.state import State
 from fatwood._core import Extent
+from fatwood._pytorch.values import LARGEST_INT
 
 MOST_FAILURES = 4
 
 Rule = tuple[Extent, int]
-Trail = tuple[Any, ...]  # The values that something has had, with the present one last.
+Observed = tuple[Any, ...]  # The values that something has had, with the present one last.
 
 
 @dataclass
@@ -24,7 +25,7 @@ class Symbols:
     hints: list[int | float] = field(default_factory=list)
     numbers: dict[Node, int] = field(default_factory=dict)
     rules: dict[Node, list[Rule]] = field(default_factory=dict)  # For each size of a tensor, and each stride.
-    _shared: dict[Trail, int] = field(default_factory=dict)
+    _shared: dict[Observed, int] = field(default_factory=dict)
 
     def rules_of(self, node: Node, spec: Spec) -> list[Rule]:
         return self.rules.get(node) or self._rules(
@@ -45,38 +46,38 @@ class Symbols:
             },
         )
 
-    def add_tensor(self, node: Node, spec: Spec, trails: list[Trail]) -> None:
-        rules = self._rules(spec, trails)
+    def add_tensor(self, node: Node, spec: Spec, observations: list[Observed]) -> None:
+        rules = self._rules(spec, observations)
         if any(kind is Extent.SYMBOL for kind, _ in rules):
             self.rules[node] = rules
 
-    def add_number(self, node: Node, trail: Trail) -> None:
+    def add_number(self, node: Node, observed: Observed) -> None:
         if type(node.value) is float:
-            if len(set(trail)) > 1 and math.isfinite(node.value):
+            if len(set(observed)) > 1 and math.isfinite(node.value):
                 self.numbers[node] = len(self.hints)
                 self.hints.append(node.value)
-        elif (rule := self._rule(trail))[0] is Extent.SYMBOL:
+        elif (rule := self._rule(observed))[0] is Extent.SYMBOL:
             self.numbers[node] = rule[1]
 
-    def _rule(self, trail: Trail) -> Rule:
+    def _rule(self, observed: Observed) -> Rule:
         """Those that have always changed together are one symbol. Code treats 0 and 1 specially."""
-        if len(set(trail)) == 1 or not 2 <= trail[-1] < 2**62:
-            return Extent.CONSTANT, trail[-1]
-        if trail not in self._shared:
-            self._shared[trail] = len(self.hints)
-            self.hints.append(trail[-1])
-        return Extent.SYMBOL, self._shared[trail]
+        if len(set(observed)) == 1 or not 2 <= observed[-1] < LARGEST_INT:
+            return Extent.CONSTANT, observed[-1]
+        if observed not in self._shared:
+            self._shared[observed] = len(self.hints)
+            self.hints.append(observed[-1])
+        return Extent.SYMBOL, self._shared[observed]
 
-    def _rules(self, spec: Spec, trails: list[Trail]) -> list[Rule]:
+    def _rules(self, spec: Spec, observations: list[Observed]) -> list[Rule]:
         rank = len(spec.shape)
-        sizes = [self._rule(trail) for trail in trails[:rank]]
+        sizes = [self._rule(observed) for observed in observations[:rank]]
         strides: list[Rule] = [(Extent.ANY, 0)] * rank
         ends: dict[int, int] = {}  # For the dimensions whose extent in memory is symbolic, that extent.
         for dim in sorted(range(rank), key=spec.stride().__getitem__):
             size, stride = spec.shape[dim], spec.stride()[dim]
             if size != 1:
                 strides[dim] = (
-                    (Extent.BEYOND, ends[stride]) if stride in ends else self._rule(trails[rank + dim])
+                    (Extent.BEYOND, ends[stride]) if stride in ends else self._rule(observations[rank + dim])
                 )
                 if stride and size and (sizes[dim][0], strides[dim][0]) != (Extent.CONSTANT, Extent.CONSTANT):
                     ends[size * stride] = dim
@@ -106,6 +107,6 @@ class History:
                 for symbols in (everything, sizes):
                     symbols.add_tensor(node, held.spec, list(zip(*seen[node.path], strict=True)))
         for node in numbers:
-            if len(trail := seen[node.path]) > 1 and trail[-1] is node.value:
-                everything.add_number(node, tuple(trail))
+            if len(observed := seen[node.path]) > 1 and observed[-1] is node.value:
+                everything.add_number(node, tuple(observed))
         return [everything] * bool(everything.numbers) + [sizes] * bool(sizes.hints)

@@ -151,7 +151,7 @@ class Tape:
             if value.op != "placeholder":
                 self.graph.erase_node(value)
 
-    def strays(self, shown: list[Value]) -> list[Value]:
+    def leaked_tensors(self, shown: list[Value]) -> list[Value]:
         """The tensors that are still alive, although their memory is neither an input's nor a result's."""
         allowed = {*map(self.root_of, shown), *self._sources}
         alive = (value for held, value in self._values.values() if held() is not None)

@@ -28,7 +28,7 @@ class Trace:
     tape: Tape
     results: Results
     changes: list[Change]
-    outline: list[Any]
+    fingerprint: list[Any]
     warnings: list[Callable[[], None]] = field(default_factory=list)  # Each gives one again.
     symbols: Symbols = field(default_factory=Symbols)
     symbol_count: int = 0  # With those that only a run gives a value.

@@ -27,7 +27,7 @@ from fatwood._capture.refusal import Refuse
 from fatwood._capture.watch import interception, kinds, libraries, natives
 from fatwood._capture.watch.bytecode import PARTS_OF_FUNCTIONS, reads_of
 from fatwood._capture.watch.interception import Args, Call, Handler, Interception, Kwargs, caller, giving
-from fatwood._capture.watch.natives import Nature
+from fatwood._capture.watch.natives import Behavior
 from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.origins import is_library, module_of, package_of, user_line
 from fatwood._capture.watch.reach import expose_within_reach
@@ -66,7 +66,7 @@ class Calls:
         self._refuse = refuse
         self._switched: dict[eager.Probe, Any] = {}  # What each setting was before the call first set it.
         self._methods: list[Any] = []  # The native methods that the call can reach.
-        self._natures: dict[Any, Nature] = {}
+        self._behaviors: dict[Any, Behavior] = {}
         self._filters = warnings.filters
         for handler, natives_ in (
             (self._on_access, (getattr, hasattr, setattr, delattr)),
@@ -87,7 +87,7 @@ class Calls:
     def release(self) -> None:
         """The user's objects must not wait for the collector."""
         self.interception.clear()
-        for holder in (self.probes, self._methods, self._natures):
+        for holder in (self.probes, self._methods, self._behaviors):
             holder.clear()
 
     def start_rehearsal(self, override: Callable[[Any], Handler | None]) -> None:
@@ -152,12 +152,12 @@ class Calls:
         key = (
             native if owner is None else (owner if isinstance(owner, type) else type(owner), native.__name__)
         )
-        nature = self._natures.get(key) or self._natures.setdefault(key, natives.nature_of(native))
-        if nature is Nature.PURE:
+        behavior = self._behaviors.get(key) or self._behaviors.setdefault(key, natives.behavior_of(native))
+        if behavior is Behavior.PURE:
             return None
-        if nature is Nature.EFFECT:
+        if behavior is Behavior.EFFECT:
             return self._on_effect
-        return self._on_setting if nature is Nature.SETTING else self._on_switch
+        return self._on_setting if behavior is Behavior.SETTING else self._on_switch
 
     def _on_effect(self, native: Any, _args: Args, _kwargs: Kwargs) -> None:
         module, name = natives.name_of(native)
@@ -166,9 +166,12 @@ class Calls:
         ):
             return
         if module == "_thread" and natives.owner_of(native) is not None:
-            self._refuse("takes a lock", may_pass=True)  # As code does that sets itself up at its first call.
+            # Code that sets itself up at its first call does that.
+            self._refuse("takes a lock", is_transient=True)
         else:
-            self._refuse("prints" if native is print else f"calls {module}.{name}", may_pass=module == "_abc")
+            self._refuse(
+                "prints" if native is print else f"calls {module}.{name}", is_transient=module == "_abc"
+            )
 
     def _on_setting(self, native: Any, args: Args, kwargs: Kwargs) -> None:
         if is_atomic(args) and is_atomic(

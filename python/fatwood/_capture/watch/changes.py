@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from fatwood._capture.watch.kinds import TOLD_BY_TEXT, Absent, Kind, anatomy_of, is_mutable_class
+from fatwood._capture.watch.kinds import COMPARED_BY_REPR, Absent, Kind, is_mutable_class, structure_of
 from fatwood._capture.watch.nodes import (
     Node,
     attributes_of,
@@ -73,11 +73,11 @@ class Change:
 def is_same(a: Any, b: Any) -> bool:
     if a is b or type(a) is not type(b):
         return a is b
-    anatomy = anatomy_of(type(a))
-    if anatomy.kind is Kind.TUPLE:
+    structure = structure_of(type(a))
+    if structure.kind is Kind.TUPLE:
         return len(a) == len(b) and all(map(is_same, a, b))
-    if anatomy.kind is Kind.ATOM:
-        return repr(a) == repr(b) if isinstance(a, (float, *TOLD_BY_TEXT)) else bool(a == b)
+    if structure.kind is Kind.ATOM:
+        return repr(a) == repr(b) if isinstance(a, (float, *COMPARED_BY_REPR)) else bool(a == b)
     is_method = isinstance(a, types.MethodType | types.BuiltinMethodType)  # Each lookup makes a new one.
     return is_method and bool(a == b)
 

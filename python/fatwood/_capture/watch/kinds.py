@@ -51,7 +51,7 @@ class Kind(enum.Enum):
 
 
 # Equal values of these may still differ, as in the sign of a zero, so their texts are compared.
-TOLD_BY_TEXT = (complex, range, numpy.inexact, decimal.Decimal, datetime.date)
+COMPARED_BY_REPR = (complex, range, numpy.inexact, decimal.Decimal, datetime.date)
 ATOMS = (
     *(
         type(None),
@@ -63,7 +63,7 @@ ATOMS = (
         numpy.generic,
         numpy.dtype,
         datetime.timedelta,
-        *TOLD_BY_TEXT,
+        *COMPARED_BY_REPR,
     ),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, pathlib.PurePath, re.Pattern),
 )
@@ -135,7 +135,7 @@ HARMLESS = frozenset(
 
 
 @dataclasses.dataclass(frozen=True)
-class Anatomy:
+class Structure:
     kind: Kind
     base: type | None = None  # Of `BASES`, if an instance can be built again.
     fields: tuple[str, ...] = ()
@@ -175,38 +175,38 @@ def _has_only_methods(kind: type) -> bool:
     )
 
 
-def _dissect(kind: type) -> Anatomy:
+def _find_structure(kind: type) -> Structure:
     package = package_of(kind.__module__)
     has_dict, slots = bool(kind.__dictoffset__), _slots(kind)
     if issubclass(kind, torch.Tensor):
-        return Anatomy(Kind.TENSOR, has_dict=True)
+        return Structure(Kind.TENSOR, has_dict=True)
     if package == "fatwood":  # Only a wrapper has state of the user's.
         is_wrapper = hasattr(kind, "__get__")
         return (
-            Anatomy(Kind.OBJECT, object, (*slots, "__wrapped__"), None, True)
+            Structure(Kind.OBJECT, object, (*slots, "__wrapped__"), None, True)
             if is_wrapper
-            else Anatomy(Kind.FIXED)
+            else Structure(Kind.FIXED)
         )
     if issubclass(kind, enum.Enum):
-        return Anatomy(Kind.FIXED, has_dict=True)
+        return Structure(Kind.FIXED, has_dict=True)
     if issubclass(kind, logging.Logger):
-        return Anatomy(Kind.FIXED, has_dict=True)
+        return Structure(Kind.FIXED, has_dict=True)
     if issubclass(kind, (*FIXED, MEMOIZED)) or kind is object or package in ("typing", "typing_extensions"):
-        return Anatomy(Kind.FIXED)
+        return Structure(Kind.FIXED)
     if issubclass(kind, numpy.void):  # It is a view of an array.
-        return Anatomy(Kind.OBJECT, reader=_array_contents)
+        return Structure(Kind.OBJECT, reader=_array_contents)
     if issubclass(kind, ATOMS):
         if not is_mutable_class(kind) or package in ("pathlib", "torch"):
-            return Anatomy(Kind.ATOM)
+            return Structure(Kind.ATOM)
         plain: Any = next(base for base in kind.__mro__ if base in ATOMS)
-        return Anatomy(Kind.OBJECT, None, slots, plain.__repr__, has_dict)
+        return Structure(Kind.OBJECT, None, slots, plain.__repr__, has_dict)
     for group, found in ((types.ModuleType, Kind.MODULE), (type, Kind.CLASS)):
         if issubclass(kind, group):
-            return Anatomy(found)
+            return Structure(found)
     if issubclass(kind, FUNCTIONS) or is_native_function(kind):
-        return Anatomy(Kind.FUNCTION)
+        return Structure(Kind.FUNCTION)
     if issubclass(kind, set | frozenset):
-        return Anatomy(Kind.SET, fields=slots, has_dict=has_dict)
+        return Structure(Kind.SET, fields=slots, has_dict=has_dict)
     for owner in kind.__mro__:
         fields = FIELDS.get(owner) or NATIVE_FIELDS.get(owner.__name__, ())
         if fields or owner in READERS:
@@ -215,25 +215,28 @@ def _dissect(kind: type) -> Anatomy:
                 and "__dict__" not in fields
                 and (is_mutable_class(kind) or kind is functools.partial)
             )
-            return Anatomy(Kind.OBJECT, None, fields + slots, READERS.get(owner), has_dict)
+            return Structure(Kind.OBJECT, None, fields + slots, READERS.get(owner), has_dict)
     base = next(owner for owner in kind.__mro__ if owner in BASES)
     is_hidden = base is not tuple and _own_bytes(kind) > _own_bytes(base) + WORD * len(slots)
     # PyTorch makes classes for the user's modules too, as `fully_shard` does.
     is_private = is_private_to_torch(kind.__module__) and not issubclass(kind, torch.nn.Module)
     is_machinery = package == "torch" and base is object and (is_hidden or is_private)
     if is_machinery or (package == "numpy" and "__call__" in dir(kind)):
-        return Anatomy(Kind.FIXED)
+        return Structure(Kind.FIXED)
     if is_hidden:
-        return Anatomy(Kind.FIXED if _has_only_methods(kind) else Kind.OPAQUE, has_dict=has_dict)
+        return Structure(Kind.FIXED if _has_only_methods(kind) else Kind.OPAQUE, has_dict=has_dict)
     factory = ("default_factory",) if base is collections.defaultdict else ()
-    return Anatomy(BASES[base], base, slots + factory, None, has_dict)
+    return Structure(BASES[base], base, slots + factory, None, has_dict)
 
 
 # By the identity of the class, which must be free to die: a parametrized module's class holds the module.
-_anatomies: dict[int, tuple[Anatomy, object]] = {}
+_structures: dict[int, tuple[Structure, object]] = {}
 
 
-def anatomy_of(kind: type) -> Anatomy:
-    if not (known := _anatomies.get(key := id(kind))):
-        known = _anatomies[key] = _dissect(kind), weakref.ref(kind, lambda _: _anatomies.pop(key, None))
+def structure_of(kind: type) -> Structure:
+    if not (known := _structures.get(key := id(kind))):
+        known = _structures[key] = (
+            _find_structure(kind),
+            weakref.ref(kind, lambda _: _structures.pop(key, None)),
+        )
     return known[0]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from fatwood._capture.watch.kinds import Absent, Kind, anatomy_of
+from fatwood._capture.watch.kinds import Absent, Kind, structure_of
 from fatwood._capture.watch.nodes import CONTAINERS, Node
 from fatwood._capture.watch.origins import is_library, is_private_to_torch, module_of
 from fatwood._pytorch import eager
@@ -73,5 +73,5 @@ def is_left_to_library(namespace: dict[str, Any], name: str, value: Any) -> bool
         return is_library(namespace) and (
             name in namespace.get(eager.LAZY_MODULES, ()) or module_of(namespace).startswith("torch.ops")
         )
-    is_a_registry = anatomy_of(type(value)).kind in (*CONTAINERS, Kind.OBJECT, Kind.OPAQUE)
+    is_a_registry = structure_of(type(value)).kind in (*CONTAINERS, Kind.OBJECT, Kind.OPAQUE)
     return is_a_registry and is_private_to_torch(module_of(namespace))

@@ -19,7 +19,7 @@ from fatwood import _core
 from fatwood._capture.refusal import Refuse
 from fatwood._capture.watch.bytecode import Chain, reads_of
 from fatwood._capture.watch.calls import Calls
-from fatwood._capture.watch.kinds import Kind, anatomy_of
+from fatwood._capture.watch.kinds import Kind, structure_of
 from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.origins import is_library, module_of, package_of
 from fatwood._capture.watch.reach import expose_within_reach
@@ -86,11 +86,11 @@ class Monitor:
             yield
             is_whole = sys.getprofile() is on_event  # Python drops a profiler that meets an exception.
         if not is_whole:
-            self._refuse("could not be watched to its end", may_pass=True)
+            self._refuse("could not be watched to its end", is_transient=True)
         pairs = zip(generators, _generator_states(), strict=True)
         is_hidden = self.state.has_native_code or self.calls.may_draw_unseen
         if is_hidden and any(before != after for before, after in pairs):
-            self._refuse("draws random numbers outside PyTorch", may_pass=None in generators)
+            self._refuse("draws random numbers outside PyTorch", is_transient=None in generators)
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Runs the user's code, inside `watching`."""
@@ -225,7 +225,7 @@ class Monitor:
             if self.calls.override:
                 self._refuse(f"would put a fake value in the cache of {frame.f_code.co_name}")
             if any(self._is_a_new_key(value) for value in frame.f_locals.values()):
-                self._refuse(f"adds to the cache of {frame.f_code.co_name} at every call", may_pass=True)
+                self._refuse(f"adds to the cache of {frame.f_code.co_name} at every call", is_transient=True)
         self._skipped, self._is_filling_cache = frame, True
 
     def _is_a_new_key(self, value: Any) -> bool:
@@ -234,7 +234,7 @@ class Monitor:
         is_by_identity = (
             isinstance(value, torch.Tensor) or inspect.getattr_static(value, "__hash__") is object.__hash__
         )
-        is_atom = anatomy_of(type(value)).kind in (
+        is_atom = structure_of(type(value)).kind in (
             Kind.ATOM,
             Kind.CLASS,
             Kind.FIXED,
@@ -249,7 +249,7 @@ class Monitor:
         self._skip(frame)
 
     def _on_log(self, frame: Frame) -> None:
-        self._refuse("logs a message", may_pass=True)
+        self._refuse("logs a message", is_transient=True)
         self._skip(frame)
 
     def _reflect(self, frame: Frame) -> None:

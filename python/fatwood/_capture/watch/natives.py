@@ -12,7 +12,7 @@ from fatwood._capture.watch.origins import package_of
 from fatwood._pytorch import natives as of_torch
 
 
-class Nature(enum.Enum):
+class Behavior(enum.Enum):
     PURE = enum.auto()  # It depends on its arguments alone, and changes nothing else.
     SETTING = enum.auto()  # It reads a setting, so its result becomes a guard.
     SWITCH = enum.auto()  # It changes a setting that only steers which operators run. It must be put back.
@@ -105,22 +105,22 @@ def name_of(native: Any) -> tuple[str, str]:
     return module, native.__name__
 
 
-def nature_of(native: Any) -> Nature:
+def behavior_of(native: Any) -> Behavior:
     """Of a function, a method or a class."""
     module, name = name_of(native)
     package = package_of(module)
     if package == "torch":
-        return Nature.PURE if isinstance(native, type) else _nature_in_torch(native, module, name)
+        return Behavior.PURE if isinstance(native, type) else _behavior_in_torch(native, module, name)
     if f"{package}.{name}" in SETTINGS:
-        return Nature.SETTING
+        return Behavior.SETTING
     is_listed = package in PURE_MODULES and not module.startswith("numpy.random")
     is_pure = f"{package}.{name}" in PURE or (is_listed and f"{package}.{name}" not in IMPURE)
-    return Nature.PURE if is_pure else Nature.EFFECT
+    return Behavior.PURE if is_pure else Behavior.EFFECT
 
 
-def _nature_in_torch(native: Any, module: str, name: str) -> Nature:
+def _behavior_in_torch(native: Any, module: str, name: str) -> Behavior:
     if of_torch.is_pure(native, module, definer_of(native)):
-        return Nature.PURE
+        return Behavior.PURE
     if name in of_torch.SWITCHES:
-        return Nature.SWITCH
-    return Nature.SETTING if of_torch.GETTER.match(name) else Nature.EFFECT
+        return Behavior.SWITCH
+    return Behavior.SETTING if of_torch.GETTER.match(name) else Behavior.EFFECT

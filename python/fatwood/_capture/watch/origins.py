@@ -1,4 +1,4 @@
-"""Whose code is whose."""
+"""Tells the user's code from that of PyTorch, of what PyTorch needs, and of the standard library."""
 
 import os
 import sys

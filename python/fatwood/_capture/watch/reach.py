@@ -7,7 +7,7 @@ from typing import Any
 
 from fatwood._capture.watch import libraries, memoized
 from fatwood._capture.watch.bytecode import PARTS_OF_FUNCTIONS, Reads, reads_of
-from fatwood._capture.watch.kinds import MEMOIZED, Kind, anatomy_of
+from fatwood._capture.watch.kinds import MEMOIZED, Kind, structure_of
 from fatwood._capture.watch.nodes import attributes_of, read_field
 from fatwood._capture.watch.origins import is_library
 from fatwood._capture.watch.state import State
@@ -42,7 +42,7 @@ def _within_reach(reads: Reads, values: Iterable[Any]) -> Iterator[Any]:
 
 
 def _is_a_dead_end(value: Any) -> bool:
-    kind = anatomy_of(type(value)).kind
+    kind = structure_of(type(value)).kind
     return libraries.owns_class(value) if kind is Kind.CLASS else kind is Kind.ATOM
 
 
@@ -53,7 +53,7 @@ def _contents_of(value: Any) -> list[Any]:
         return [*value, type(value)]
     if isinstance(value, MEMOIZED):
         return memoized.results_in_cache(value)
-    reader = anatomy_of(type(value)).reader
+    reader = structure_of(type(value)).reader
     return (
         [type(value), *value.__bases__]
         if isinstance(value, type)
@@ -62,12 +62,12 @@ def _contents_of(value: Any) -> list[Any]:
 
 
 def _members_of(value: Any) -> list[tuple[str, Any]]:
-    anatomy = anatomy_of(type(value))
-    members = [(name, read_field(value, name)) for name in anatomy.fields]
-    if anatomy.kind is Kind.CLASS:
+    structure = structure_of(type(value))
+    members = [(name, read_field(value, name)) for name in structure.fields]
+    if structure.kind is Kind.CLASS:
         return list(vars(value).items())
     return (
         members + list(attributes_of(value).items())
-        if anatomy.has_dict or anatomy.kind is Kind.MODULE
+        if structure.has_dict or structure.kind is Kind.MODULE
         else members
     )

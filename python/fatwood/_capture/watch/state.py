@@ -19,7 +19,7 @@ from typing import Any
 from fatwood._capture.refusal import Refuse
 from fatwood._capture.watch import kinds, libraries, memoized, natives
 from fatwood._capture.watch.bytecode import RAW_ACCESSORS, Chain, Key, reads_of
-from fatwood._capture.watch.kinds import Absent, Kind, anatomy_of
+from fatwood._capture.watch.kinds import Absent, Kind, structure_of
 from fatwood._capture.watch.nodes import (
     CONTAINERS,
     Node,
@@ -214,7 +214,7 @@ class State:
     def _node(self, value: Any, parent: Node | None, key: Any, kind: Kind | None = None) -> Node:
         if known := self.by_identity.get(id(value)):
             return known
-        kind = kind or (Kind.ATOM if _is_long_tuple_of_atoms(value) else anatomy_of(type(value)).kind)
+        kind = kind or (Kind.ATOM if _is_long_tuple_of_atoms(value) else structure_of(type(value)).kind)
         node = Node(value, kind, parent, key)
         self.nodes.append(node)
         if kind is Kind.NAMESPACE:
@@ -244,7 +244,7 @@ class State:
             self._follow_names(self._module_namespace(vars(node.value)))
 
     def _constant(self, value: Any, name: str) -> None:
-        if anatomy_of(type(value)).kind is not Kind.ATOM:
+        if structure_of(type(value)).kind is not Kind.ATOM:
             self.constants[node := self._node(value, None, name)] = None
             self._hand_over(node)
 
@@ -266,7 +266,7 @@ class State:
     # Each kind of object.
 
     def _open(self, node: Node) -> None:
-        value, anatomy = node.value, anatomy_of(type(node.value))
+        value, structure = node.value, structure_of(type(node.value))
         if node.kind is Kind.OPAQUE and not libraries.is_output_stream(value):
             self._refuse(f"uses {node.path}, whose state cannot be seen (a {type(value).__name__})")
         elif node.kind is Kind.FUNCTION:
@@ -287,12 +287,12 @@ class State:
             self._learn(names_in_getter(value))
         else:
             self._open_items(node)
-            self._link_fields(node, anatomy.fields)
-            if anatomy.reader:
-                self._link(node, Fetch.CALL, anatomy.reader, anatomy.reader(value))
-            if anatomy.has_dict and not node.is_module_table:
+            self._link_fields(node, structure.fields)
+            if structure.reader:
+                self._link(node, Fetch.CALL, structure.reader, structure.reader(value))
+            if structure.has_dict and not node.is_module_table:
                 self._open_attributes(node)
-            if node.kind is not Kind.FIXED or anatomy.has_dict or anatomy.fields:
+            if node.kind is not Kind.FIXED or structure.has_dict or structure.fields:
                 self._add_class(type(value))
 
     def _open_items(self, node: Node) -> None:
@@ -332,7 +332,8 @@ class State:
         elif isinstance(function, natives.BUILTINS) or is_library(function.__globals__):
             self._meet_native(function)
             if natives.owner_of(function) is not None:  # Each lookup of a method makes a new object.
-                is_refused = natives.nature_of(function) is natives.Nature.EFFECT  # Then its object is idle.
+                # The object of a refused method is idle.
+                is_refused = natives.behavior_of(function) is natives.Behavior.EFFECT
                 self._link_fields(node, ["__qualname__"] + ["__self__"] * (not is_refused))
         else:
             self._open_native_function(node)
@@ -496,7 +497,7 @@ class State:
 
 
 def is_atomic(value: Any) -> bool:
-    return all(map(is_atomic, value)) if type(value) is tuple else anatomy_of(type(value)).kind is Kind.ATOM
+    return all(map(is_atomic, value)) if type(value) is tuple else structure_of(type(value)).kind is Kind.ATOM
 
 
 def is_known_by_parts(function: Node) -> bool:

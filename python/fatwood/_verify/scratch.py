@@ -19,14 +19,14 @@ def _copies(values: Sequence[Any], written: set[int]) -> list[Any]:
             return value
         if memory not in memories:
             memories[memory] = value.untyped_storage().clone()
-        blank = torch.empty(0, dtype=value.dtype, device=value.device)
-        return blank.set_(memories[memory], value.storage_offset(), value.shape, value.stride())
+        empty = torch.empty(0, dtype=value.dtype, device=value.device)
+        return empty.set_(memories[memory], value.storage_offset(), value.shape, value.stride())
 
     return list(map(copy, values))
 
 
 @contextlib.contextmanager
-def spare_inputs(
+def scratch_inputs(
     inputs: Sequence[Any], written: Iterable[int], generators: Iterable[torch.Generator] = ()
 ) -> Iterator[list[Any]]:
     """Random numbers are drawn from the same state each time, and the user's own call gets that too."""
