@@ -7,11 +7,11 @@
 #include "shape/expr.h"
 
 typedef enum {
-    FW_FORM_PLAIN,   // The usual lowering.
-    FW_FORM_ROUTINE, // With the routine `convolve` or `attention_gradient`.
-    FW_FORM_MATMUL,  // A convolution whose windows do not overlap, as one matmul.
-    FW_FORM_SELECT,  // A pointwise `select` in place of a scatter.
-    FW_FORM_LIBRARY, // A step of ATen.
+    FW_FORM_PLAIN = 0, // The usual lowering.
+    FW_FORM_ROUTINE,   // With the routine `convolve` or `attention_gradient`.
+    FW_FORM_MATMUL,    // A convolution whose windows do not overlap, as one matmul.
+    FW_FORM_SELECT,    // A pointwise `select` in place of a scatter.
+    FW_FORM_LIBRARY,   // A step of ATen.
     FW_FORM_COUNT,
 } fw_form;
 

@@ -1,7 +1,11 @@
 #include "graph/routine.h"
 
-#define POINTWISE(id, name, arity, types, cost, properties) \
-    [FW_OP_##id] = {name, arity, FW_ON_##types, cost, FW_POINTWISE | FW_INLINABLE | (properties)},
+#define POINTWISE(id, text, operands, accepted, instructions, bits) \
+    [FW_OP_##id] = {.name = (text),                                 \
+                    .arity = (operands),                            \
+                    .types = FW_ON_##accepted,                      \
+                    .cost = (instructions),                         \
+                    .properties = FW_POINTWISE | FW_INLINABLE | (bits)},
 #define TENSOR(id, text, bits) [FW_OP_##id] = {.name = (text), .properties = (bits)},
 #define ROUTINE(id, word, bits, cpu, cuda)                 \
     [FW_OP_##id] = {.name = #word,                         \

@@ -2,7 +2,6 @@
 // to it. Asking Python for the same facts takes twenty times as long.
 #include "python/extension.h"
 
-
 #include <dlfcn.h>
 #include <string.h>
 

@@ -132,15 +132,17 @@ static void decompose_to_matmuls(void *state) {
 
 TEST(an_uncovered_routine_is_decomposed_or_refused) {
     for (size_t n = 0; n < FW_COUNT(examples); n++) {
-        fw_graph *source = example(context, n);
+        fw_context *own = fw_context_new(); // A context that has failed stays failed.
+        fw_graph *source = example(own, n);
         fw_op op = FW_LAST(source->nodes).op;
         add_output(source, source->nodes.count - 1);
         const fw_graph *graph = source;
-        bool is_done = fw_guard(context, decompose_to_matmuls, (void *)&graph);
+        bool is_done = fw_guard(own, decompose_to_matmuls, (void *)&graph);
         CHECK(is_done == (op == FW_OP_MATMUL || fw_definition_of(op)->decompose));
-        CHECK(is_done || fw_context_error(context)->status == FW_ERROR_UNSUPPORTED);
+        CHECK(is_done || fw_context_error(own)->status == FW_ERROR_UNSUPPORTED);
         for (const fw_node *node = graph->nodes.at; is_done && node <= &FW_LAST(graph->nodes); node++) {
             CHECK(!fw_is_routine(node->op) || node->op == FW_OP_MATMUL);
         }
+        fw_context_free(own);
     }
 }
