@@ -135,6 +135,7 @@ class Facts:
 @type_check_only
 class ForwardHalf:
     forward: Facts
+    guards: Facts | None  # If they were moved to a program that must run first.
     saved_inputs: list[int | None]  # For each saved tensor, which input it is.
     saved_size_count: int
 

@@ -33,6 +33,14 @@ const fw_graph *fw_select_fixed_forms(const fw_graph *graph, const fw_settings *
 // Runs the table of passes. The result lies in the algebra's context.
 const fw_graph *fw_run_passes(const fw_graph *graph, const fw_settings *settings);
 
+// guards: the inputs -> nothing; NULL if they are better left where they are
+// rest:   the inputs -> the outputs
+typedef struct {
+    const fw_graph *guards, *rest;
+} fw_guarded;
+
+fw_guarded fw_split_guards(const fw_graph *graph);
+
 // A joint graph split for training.
 //
 // forward:  the inputs that are not tangents -> the forward outputs, the saved tensors, the saved sizes

@@ -105,6 +105,14 @@ static PyObject *saved_inputs(const fw_partition *halves) {
     return list;
 }
 
+static fw_partition partition(fw_request *request, const fw_graph *joint, uint32_t forward_outputs) {
+    request->thread = PyEval_SaveThread();
+    fw_partition halves =
+        fw_program_partition(joint, forward_outputs, request->session->settings, find_target, request);
+    take_gil(request);
+    return halves;
+}
+
 void fw_serve_compile(void *state) {
     fw_request *request = state;
     fw_context *context = request->context;
@@ -123,18 +131,21 @@ void fw_serve_compile(void *state) {
     settings.log = logs ? fw_duplicate(context, &(fw_text){.context = context}, 1, sizeof(fw_text)) : NULL;
     session->settings = settings;
     fw_arg outputs = fw_read_arg(request, fw_field(given, "outputs"));
-    fw_partition halves = {.forward = fw_trace_finish(session->trace, outputs.items, outputs.count)};
+    fw_guarded graphs = fw_split_guards(fw_trace_finish(session->trace, outputs.items, outputs.count));
+    fw_partition halves = {0};
     if (forward_outputs >= 0) {
-        request->thread = PyEval_SaveThread();
-        halves = fw_program_partition(halves.forward, (uint32_t)forward_outputs, session->settings,
-                                      find_target, request);
-        take_gil(request);
+        halves = partition(request, graphs.rest, (uint32_t)forward_outputs);
         session->backward = fw_graph_keep(context, halves.backward);
+        graphs.rest = halves.forward;
+        graphs.guards =
+            graphs.guards ? partition(request, graphs.guards, 0).forward : NULL; // For its inputs.
     }
-    session->unfrozen = freezes ? fw_graph_keep(context, halves.forward) : NULL;
-    PyObject *forward = add_program(request, halves.forward);
-    request->result = fw_record(request->module, "{sN sN sI}", "forward", forward, "saved_inputs",
-                                saved_inputs(&halves), "saved_size_count", halves.sizes.count);
+    session->unfrozen = freezes ? fw_graph_keep(context, graphs.rest) : NULL;
+    PyObject *forward = add_program(request, graphs.rest);
+    PyObject *guards = graphs.guards ? add_program(request, graphs.guards) : Py_NewRef(Py_None);
+    request->result =
+        fw_record(request->module, "{sN sN sN sI}", "forward", forward, "guards", guards, "saved_inputs",
+                  saved_inputs(&halves), "saved_size_count", halves.sizes.count);
     session->trace = NULL;
     fw_scratch_clear(session->tracing);
 }

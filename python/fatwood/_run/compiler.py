@@ -104,6 +104,7 @@ class Compiled:
     """The forward program gives its own outputs, the saved tensors, and then the saved sizes.
 
     A backward program takes the saved sizes, the saved tensors, and then the tangents.
+    If there is a program of `guards`, it takes the forward one's inputs and must run before it.
     """
 
     def __init__(self, tracer: Tracer, forward_outputs: int, title: str) -> None:
@@ -123,6 +124,7 @@ class Compiled:
         )
         self.saved_tensor_count = len(made.saved_inputs)
         self.forward = _program(tracer, made.forward, title, tracer.constants)
+        self.guards = made.guards and _program(tracer, made.guards, f"{title}, guards", tracer.constants)
         self.forward.aliases = [
             (n, n if alias.output is None else alias.output, alias.make)
             for n, source in enumerate(made.saved_inputs, forward_outputs)

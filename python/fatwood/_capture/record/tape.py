@@ -16,9 +16,6 @@ from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.origins import user_line
 from fatwood._core import Route
 
-MOST_CALLS_BEFORE_GUARDS = 128
-COSTLY = {torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm, torch.ops.aten.convolution}
-
 UNSEEN = object()  # The example of a value that only steps look into.
 
 
@@ -178,32 +175,6 @@ class Tape:
                 first.prepend(value)
         self.graph.output(outputs)
         self._values.clear()
-
-    def split_off_guards(self) -> Graph | None:
-        """Moves guards that come before any real work to a graph of their own, with the same inputs.
-
-        The rest then never waits for the device, and can be a CUDA graph. This comes after `finish`.
-        """
-        calls = [value for value in self.graph.nodes if value.op == "call_function"]
-        guards = [value for value in calls if "imposed" in value.meta and value.meta["imposed"].is_guard]
-        end = calls.index(guards[-1]) + 1 if guards else 0
-        written = [root for value in calls[:end] for root in self.writes.get(value, ())]
-        if not 0 < end <= MOST_CALLS_BEFORE_GUARDS or any(map(self.is_input, written)):
-            return None
-        if any(getattr(value.target, "overloadpacket", None) in COSTLY for value in calls[:end]):
-            return None
-        if any(value.meta["val"] is not None for value in calls[:end] if "imposed" in value.meta):
-            return None
-        graph = Graph()
-        copies: dict[Value, Value] = {}
-        for value in [
-            v for v in self.graph.nodes if v.op == "placeholder" and v not in self.tangents
-        ] + calls[:end]:
-            copies[value] = graph.node_copy(value, copies.__getitem__)
-        graph.output([])
-        for guard in guards:
-            self.graph.erase_node(guard)
-        return graph
 
 
 def _step(*_args: Any) -> None:

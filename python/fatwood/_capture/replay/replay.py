@@ -1,7 +1,6 @@
 """A recording, ready to run again."""
 
 import functools
-import types
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from fatwood._core import VerificationError
 from fatwood._diagnostics import uncompiled
 from fatwood._options import Options
 from fatwood._pytorch import eager
-from fatwood._run.compiler import Compiled, compile_graph
+from fatwood._run.compiler import Compiled
 from fatwood._run.program import Program
 from fatwood._verify.first_run import compile_verified
 
@@ -77,8 +76,6 @@ class Replay:
         faults = torch.linalg.LinAlgError if uses_cuda else Exception  # type: ignore[attr-defined]
         self._faults: Any = () if tape.has_effects or any(map(tape.is_input, tape.written)) else faults
         tape.finish(layout.values, [*trace.results.outputs, *(gradients.values if gradients else ())])
-        self._guard_graph = tape.split_off_guards() if uses_cuda else None
-        self._guard_program: Program | None = None
         guards.registers = {}
 
     @functools.cached_property
@@ -86,14 +83,9 @@ class Replay:
         compiled = compile_verified(
             self, self._options, self.output_count if self._training else -1, self._title
         )
-        if self._guard_graph:
-            self._guard_program = compile_graph(
-                types.SimpleNamespace(graph=self._guard_graph), self._options, title=f"{self._title}, guards"
-            ).forward
         if not self._options.verify:
             _take_apart(self.graph)
             del self.graph
-        del self._guard_graph
         if not self._uses_cuda:
             heap.release_unused()
         return compiled
@@ -154,8 +146,8 @@ class Replay:
         program = self.compiled.forward
         states = [generator.get_state() for generator in self.generators] if self.generators else ()
         try:
-            if self._guard_program:
-                run_steps_as_recorded(self._guard_program, inputs.copy())
+            if self.compiled.guards:
+                run_steps_as_recorded(self.compiled.guards, inputs.copy())
             if program.calls_host or self._options.verify:
                 running.symbols = symbols
                 outputs = run_steps_as_recorded(program, inputs)
