@@ -105,7 +105,7 @@ TEST(each_target_takes_what_it_can_run_and_leaves_the_rest_to_other_steps) {
 
 TEST(the_epilogues_that_cuda_accepts_keep_the_function) {
     static const char *const texts[] = {SCALED, SCALED_OPERAND, SCALED_BIAS, SUM, HALF_GELU};
-    fw_traits traits = {.accepts_group = fw_cuda_accepts_group};
+    fw_traits traits = {.covers = fw_cuda_covers, .accepts_group = fw_cuda_accepts_group};
     for (size_t n = 0; n < FW_COUNT(texts); n++) {
         const fw_graph *graph = parse(context, texts[n], texts[n] == HALF_GELU ? "f16" : "f32");
         const fw_graph *fused = fw_run_passes(graph, &(fw_settings){.traits = {&traits}, .verify = true});
