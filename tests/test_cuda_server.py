@@ -137,6 +137,40 @@ def test_atens_kernels_are_captured_where_the_allocator_allows_and_follow_settin
     assert done.stdout.split() == [direct_calls] * 6, done.stderr
 
 
+def until_it_has_happened(event):
+    while not event.query():
+        pass
+
+
+WAITS = {
+    "wait_event": lambda event, stream: torch.cuda.current_stream().wait_event(event),
+    "wait_stream": lambda event, stream: torch.cuda.current_stream().wait_stream(stream),
+    "event.synchronize": lambda event, stream: event.synchronize(),
+    "stream.synchronize": lambda event, stream: stream.synchronize(),
+    "synchronize": lambda event, stream: torch.cuda.synchronize(),
+    "query": lambda event, stream: until_it_has_happened(event),
+}
+
+
+@pytest.mark.parametrize("name", WAITS)
+def test_a_wait_for_another_stream_is_never_dropped(name):
+    producer, ready, x = torch.cuda.Stream(), torch.cuda.Event(), torch.zeros(1024, device="cuda")
+    wait = WAITS[name]
+
+    @fatwood.compile
+    def consume(x):
+        wait(ready, producer)
+        return x * 2
+
+    for n in range(1, 6):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(producer):
+            torch.cuda._sleep(LONG_STALL * (n > 1))  # The recorded call has nothing to wait for.
+            x.fill_(n)
+            ready.record()
+        assert consume(x)[0].item() == 2 * n
+
+
 def test_streams_draw_different_numbers():
     weight, x = torch.eye(4096, device="cuda"), torch.ones(2048, 4096, device="cuda")
 

@@ -220,11 +220,14 @@ def run(
     inputs: list[Any],
     settings: int = 0,
     replays: Replays | None = None,
+    allocate_saved: Callable[..., Any] | None = None,
+    first_saved: int = 0,
     observe: Callable[[int, bytes], None] = ...,
     /,
 ) -> tuple[list[Any], bool]:
     """The outputs, and whether a CUDA graph was launched. Empties the list of inputs.
 
+    `allocate_saved` makes the outputs from `first_saved` on, in place of the host's `allocate`.
     `observe` gets each step's number and the symbols before it runs, and then the number past the last.
     """
 

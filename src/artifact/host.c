@@ -55,7 +55,8 @@ static bool lease(fw_host *host, fw_device device, size_t bytes, fw_object *memo
 }
 
 // Every tensor that a run makes is dense.
-static bool allocate(fw_host *host, const fw_layout *layout, fw_object *tensor) {
+static bool allocate(fw_host *host, const fw_layout *layout, uint32_t output, fw_object *tensor) {
+    (void)output;
     size_t bytes = (size_t)fw_dtype_bytes(layout->dtype);
     for (int dim = 0; dim < layout->rank; dim++) {
         bytes *= (size_t)layout->sizes[dim];

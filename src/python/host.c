@@ -6,6 +6,8 @@ typedef struct {
     fw_module *module;
     PyObject *steps, *outputs;
     PyObject *observer;
+    PyObject *allocate_saved; // Unless None, it makes the outputs from `first_saved` on.
+    uint32_t first_saved;
     PyObject *diversion; // Closing it takes PyTorch off the capture stream.
     fw_gil gil;
 } torch_host;
@@ -48,7 +50,7 @@ static fw_object with_data(const fw_module *module, PyObject *tensor) {
                        tensor && fw_read_tensor(&module->tensors, tensor, &facts) ? facts.data : NULL};
 }
 
-static bool allocate(fw_host *callbacks, const fw_layout *layout, fw_object *tensor) {
+static bool allocate(fw_host *callbacks, const fw_layout *layout, uint32_t output, fw_object *tensor) {
     enum { LARGE_TENSOR = 1 << 18 };
     double elements = 1;
     for (int dim = 0; dim < layout->rank; dim++) {
@@ -61,8 +63,9 @@ static bool allocate(fw_host *callbacks, const fw_layout *layout, fw_object *ten
     torch_host *host = enter(callbacks);
     PyObject *sizes = fw_integers(layout->sizes, layout->rank);
     PyObject *strides = fw_integers(layout->strides, layout->rank);
-    PyObject *made =
-        PyObject_CallFunction(host->module->allocate, "OOiI", sizes, strides, layout->dtype, layout->device);
+    bool is_saved = host->allocate_saved != Py_None && output != FW_NONE && output >= host->first_saved;
+    PyObject *made = PyObject_CallFunction(is_saved ? host->allocate_saved : host->module->allocate, "OOiI",
+                                           sizes, strides, layout->dtype, layout->device);
     Py_XDECREF(sizes);
     Py_XDECREF(strides);
     *tensor = with_data(host->module, made);
@@ -80,7 +83,7 @@ static void release(fw_host *callbacks, void *handle) {
 
 static bool lease(fw_host *callbacks, fw_device device, size_t bytes, fw_object *memory) {
     if (device != FW_CPU) {
-        return allocate(callbacks, &(fw_layout){FW_U8, device, 1, {(int64_t)bytes}, {1}, 0}, memory);
+        return allocate(callbacks, &(fw_layout){FW_U8, device, 1, {(int64_t)bytes}, {1}, 0}, FW_NONE, memory);
     }
     if (fw_take_block(((torch_host *)callbacks)->module, bytes, memory)) {
         return true;
@@ -318,13 +321,15 @@ PyObject *fw_run(PyObject *module, PyObject *args) {
     torch_host host = {.callbacks = {NULL, allocate, lease, give_back, call, adopt, measure, stream, release,
                                      deliver, poll_signals, .pause_others = pause_others,
                                      .resume_others = resume_others, .divert = divert},
-                       .module = PyModule_GetState(module)};
+                       .module = PyModule_GetState(module),
+                       .allocate_saved = Py_None};
     PyObject *replays = Py_None;
     PyObject *capsule = NULL;
     PyObject *list = NULL;
     unsigned number = 0;
-    if (!PyArg_ParseTuple(args, "OIO!O!|IOO", &capsule, &number, &PyList_Type, &host.steps, &PyList_Type,
-                          &list, &host.callbacks.settings, &replays, &host.observer)) {
+    if (!PyArg_ParseTuple(args, "OIO!O!|IOOIO", &capsule, &number, &PyList_Type, &host.steps, &PyList_Type,
+                          &list, &host.callbacks.settings, &replays, &host.allocate_saved, &host.first_saved,
+                          &host.observer)) {
         return NULL;
     }
     const fw_program *program = fw_program_of(capsule, number);

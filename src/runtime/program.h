@@ -85,8 +85,8 @@ typedef struct fw_host fw_host;
 struct fw_host {
     const fw_pool *pool;
 
-    // A new tensor, which the run releases.
-    bool (*allocate)(fw_host *host, const fw_layout *layout, fw_object *tensor);
+    // A new tensor, which the run releases. It will be delivered as `output`, unless that is FW_NONE.
+    bool (*allocate)(fw_host *host, const fw_layout *layout, uint32_t output, fw_object *tensor);
 
     // Plain memory, aligned to 256 bytes, which the run gives back.
     bool (*lease)(fw_host *host, fw_device device, size_t bytes, fw_object *memory);

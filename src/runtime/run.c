@@ -173,7 +173,8 @@ bool fw_run_make_buffer(fw_run *run, uint32_t number) {
     }
     if (buffer->kind == FW_BUFFER_PIN) {
         fw_layout layout = fw_run_layout(run, buffer->node);
-        return run->host->allocate(run->host, &layout, object) || fw_host_failed(run);
+        return run->host->allocate(run->host, &layout, plan->buffer_outputs[number], object) ||
+               fw_host_failed(run);
     }
     size_t bytes = (size_t)fw_run_size(run, buffer->elements) * fw_dtype_bytes(buffer->node->dtype);
     return run->host->lease(run->host, buffer->node->device, FW_MAX(bytes, 1), object) || fw_host_failed(run);

@@ -122,7 +122,8 @@ static bool take(test_host *host, const fw_layout *layout, size_t bytes, size_t 
     return made;
 }
 
-static bool allocate(fw_host *host, const fw_layout *layout, fw_object *tensor) {
+static bool allocate(fw_host *host, const fw_layout *layout, uint32_t output, fw_object *tensor) {
+    (void)output;
     return take((test_host *)host, layout, layout_bytes(layout), 1, tensor);
 }
 

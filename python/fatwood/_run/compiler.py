@@ -60,6 +60,7 @@ class _Variants:
 
     def __init__(self, tracer: Tracer, first: Program) -> None:
         self._tracer, self._title, self._calls_host = tracer, first.title, first.calls_host
+        self._first_saved = first.first_saved
         self._numbers = [first.number]
         self._runs: list[Run | None] = [None]
 
@@ -79,6 +80,7 @@ class _Variants:
                 variant = Program(
                     self._tracer, _core.compile_variant(session, self._numbers[0], found), title, []
                 )
+            variant.first_saved = self._first_saved
             is_unprepared = variant.calls_host and not self._calls_host
             self._runs.append(
                 functools.partial(_run_below_autograd, variant) if is_unprepared else variant.run
@@ -93,8 +95,11 @@ def _run_below_autograd(program: Program, inputs: list[Any]) -> list[Any]:
         return program.run(inputs)
 
 
-def _program(tracer: Tracer, facts: "_core.Facts", title: str, constants: list[torch.Tensor]) -> Program:
+def _program(
+    tracer: Tracer, facts: "_core.Facts", title: str, constants: list[torch.Tensor], first_saved: int = -1
+) -> Program:
     program = Program(tracer, facts, title, constants)
+    program.first_saved = first_saved
     if facts.has_variants:
         program.find_variant = _Variants(tracer, program)
     return program
@@ -123,7 +128,7 @@ class Compiled:
             freezes=freezes,
         )
         self.saved_tensor_count = len(made.saved_inputs)
-        self.forward = _program(tracer, made.forward, title, tracer.constants)
+        self.forward = _program(tracer, made.forward, title, tracer.constants, forward_outputs)
         self.guards = made.guards and _program(tracer, made.guards, f"{title}, guards", tracer.constants)
         self.forward.aliases = [
             (n, n if alias.output is None else alias.output, alias.make)

@@ -23,6 +23,7 @@ from fatwood._pytorch import cuda, eager
 from fatwood._run import observers
 from fatwood._run.frozen import Run
 from fatwood._run.plans import Plan, read_plan
+from fatwood._run.saved_block import SavedBlock
 
 FEWEST_STEPS_IN_A_GRAPH = _core.FEWEST_STEPS_IN_A_GRAPH
 TIMED_RUNS = 4
@@ -46,6 +47,8 @@ class Program:
         self._check_faults = functools.partial(_core.check_faults, tracer.session, number)
         self._run = functools.partial(_core.run, tracer.session, number, tracer.steps)
         self._replays = None
+        self.first_saved = -1  # In a forward half, the first output that is saved for the backward one.
+        self._saved_bytes = 0
         if self._uses_gpu and tracer.options.cuda_graphs:
             capturable = bytes(step not in tracer.uncapturable for step in range(len(tracer.steps)))
             self._replays = _core.replays(tracer.session, number, capturable, FEWEST_STEPS_IN_A_GRAPH)
@@ -114,7 +117,14 @@ class Program:
 
     def _launch(self, inputs: list[Any], *observe: Callable[[int, bytes], None]) -> list[Any]:
         settings = cuda.run_settings(with_libraries=self.calls_host) if self._uses_gpu else 0
-        outputs, has_replayed = self._run(inputs, settings, self._replays, *observe)
+        if self._replays is None or self.first_saved < 0:
+            outputs, has_replayed = self._run(inputs, settings, self._replays, None, 0, *observe)
+        else:
+            block = SavedBlock(self._saved_bytes)
+            outputs, has_replayed = self._run(
+                inputs, settings, self._replays, block.allocate, self.first_saved, *observe
+            )
+            self._saved_bytes = block.needed
         totals.cuda_graph_runs += has_replayed
         return outputs
 

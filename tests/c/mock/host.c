@@ -80,14 +80,15 @@ static void free_tensors(mock_host *host, bool only_pooled) {
     }
 }
 
-static bool allocate(fw_host *host, const fw_layout *layout, fw_object *object) {
+static bool allocate(fw_host *host, const fw_layout *layout, uint32_t output, fw_object *object) {
+    (void)output;
     mock_tensor *tensor = take((mock_host *)host, layout, false);
     *object = (fw_object){tensor, tensor->data};
     return true;
 }
 
 static bool lease(fw_host *host, fw_device device, size_t bytes, fw_object *memory) {
-    return allocate(host, &(fw_layout){FW_U8, device, 1, {(int64_t)bytes}, {1}, 0}, memory);
+    return allocate(host, &(fw_layout){FW_U8, device, 1, {(int64_t)bytes}, {1}, 0}, FW_NONE, memory);
 }
 
 // Whatever reads memory after its release finds something else there.
