@@ -154,6 +154,8 @@ class Monitor:
                 package = frame.f_globals.get("__package__")
                 self._imports.add((importlib.util.resolve_name("." * level + name, package), *rest))
         self._add_imports()
+        if code is torch.nn.Module.__getattr__.__code__:  # A search from each module would visit all below it.
+            return self._expose_class_name
         is_named_by_caller = code is torch.nn.Module.__setattr__.__code__
         if not (reads.reflects or reads.opens_functions) or is_named_by_caller:
             return None
@@ -251,6 +253,9 @@ class Monitor:
     def _on_log(self, frame: Frame) -> None:
         self._refuse("logs a message", is_transient=True)
         self._skip(frame)
+
+    def _expose_class_name(self, frame: Frame) -> None:
+        self.state.expose_function(type(_first_argument(frame)), ["__name__"])
 
     def _reflect(self, frame: Frame) -> None:
         names = [chain[0] for chain in reads_of(frame.f_code).globals]
