@@ -384,7 +384,7 @@ def _dual_tangent(model, x):
 
 def _mapped_rows(model, x):
     y = model(x.requires_grad_())
-    return torch.vmap(lambda row: grad(y, x, row, retain_graph=True))(torch.eye(4))
+    return torch.vmap(lambda row: grad(y, x, row, retain_graph=True))(torch.eye(4, device=x.device))
 
 
 UNUSUAL_TANGENTS = {
@@ -398,7 +398,8 @@ UNUSUAL_TANGENTS = {
 @pytest.mark.parametrize("name", UNUSUAL_TANGENTS)
 def test_tangents_that_no_plan_can_read(name, device):
     def program(wrap):
-        model = wrap(mlp(nn.Dropout(0.3)).to(device))
+        # On a GPU, eager itself has no forward-mode formula for dropout's gradient.
+        model = wrap(mlp(nn.Dropout(0 if (name, device) == ("dual", "cuda") else 0.3)).to(device))
         for _ in range(STEPS):
             yield UNUSUAL_TANGENTS[name](model, torch.randn(4, device=device))
 

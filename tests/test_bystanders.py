@@ -156,6 +156,39 @@ def test_a_recording_that_waits_for_a_lock_holds_up_nobody():
         assert_close(waiting.result(SECONDS), X * 2)
 
 
+def train_with_a_lock_in_the_backward_pass(lock, inside=lambda: None):
+    def doubled(gradient):
+        with lock:
+            inside()
+            return gradient * 2
+
+    @fatwood.compile
+    def function(x):
+        y = x.sin()
+        y.register_hook(doubled)
+        return y.sum()
+
+    for _ in range(4):
+        x = torch.ones(4, requires_grad=True)
+        loss = function(x)
+        with ThreadPoolExecutor(1) as other:
+            assert other.submit(lambda: lock.acquire(blocking=False) and not lock.release()).result()
+        assert_close(torch.autograd.grad(loss, x)[0], 2 * X.cos())
+
+
+@pytest.mark.parametrize("inside", [lambda: None, lambda: print()], ids=["pure", "printing"])
+@pytest.mark.parametrize("kind", [threading.Lock, threading.RLock, threading.Condition])
+def test_a_rehearsal_that_is_given_up_leaves_no_lock_held(kind, inside):
+    train_with_a_lock_in_the_backward_pass(kind(), inside)
+    assert fatwood.stats().uncompiled
+
+
+def test_the_lock_that_pytorch_takes_to_set_a_gpus_generator_is_no_effect():
+    train_with_a_lock_in_the_backward_pass(torch.cuda._initialization_lock)
+    assert fatwood.stats().runs
+    assert not fatwood.stats().uncompiled
+
+
 def test_a_call_at_a_debuggers_prompt_is_not_recorded():
     model = fatwood.compile(nn.LeakyReLU(0.5))
     commands, output = io.StringIO("p model(-X)\n" * 3 + "c\n"), io.StringIO()

@@ -105,16 +105,19 @@ def test_random_numbers_follow_the_generator(compile):
 def test_several_forward_passes_may_wait_for_their_backward(compile):
     model = layers()
     run = compile(model)
+
+    def gradients(function, batches):
+        for loss in [function(x).square().mean() for x in batches]:
+            loss.backward()
+        found = [weight.grad for weight in model.parameters()]
+        model.zero_grad()
+        return found
+
+    def compare(batches):  # No tensor outlives it, so addresses recur and graphs are made for them.
+        assert_near(gradients(run, batches), gradients(model, batches))
+
     for _ in range(CALLS):
-        batches = torch.randn(3, 16, 64, device="cuda").unbind()
-        gradients = []
-        for function in (run, model):
-            losses = [function(x).square().mean() for x in batches]
-            model.zero_grad()
-            for loss in losses:
-                loss.backward()
-            gradients.append([weight.grad for weight in model.parameters()])
-        assert_near(*gradients)
+        compare(torch.randn(3, 16, 64, device="cuda").unbind())
     assert fatwood.stats().cuda_graph_runs > CALLS
 
 

@@ -48,8 +48,9 @@ def test_scatters_are_repeatable_once_that_is_asked_for(name):
     run(x.clone(), at, v)
     with deterministic():
         results = [run(x.clone(), at, v) for _ in range(CALLS_BEFORE_A_GRAPH)]
+        expected = SCATTERS[name](x.cpu(), at.cpu(), v.cpu())  # Otherwise its own threads race.
     assert all(torch.equal(result, results[0]) for result in results)
-    assert_close(results[0].cpu(), SCATTERS[name](x.cpu(), at.cpu(), v.cpu()), rtol=1e-3, atol=1e-2)
+    assert_close(results[0].cpu(), expected, rtol=1e-3, atol=1e-2)
 
 
 def test_a_backward_half_follows_the_mode_in_which_it_runs():

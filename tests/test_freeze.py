@@ -22,7 +22,7 @@ class Folding(nn.Module):
 
     def forward(self, x):
         self.count += 1
-        weight = self.layer.weight + (self.up @ self.down).tanh()
+        weight = self.layer.weight + (self.up @ self.down.tanh()).tanh()
         return nn.functional.linear(x, weight, self.layer.bias) * self.count, self.up * 2
 
 

@@ -167,13 +167,18 @@ INLINE i32 fw_philox(u64 key, u64 position) {
     return fw_philox_stream(key, 0, position);
 }
 
-#if __CUDA_ARCH__ >= 890
 INLINE i32 fw_e4m3(f32 x) {
+#if __CUDA_ARCH__ >= 890
     unsigned short pair;
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
     return pair & 255;
-}
+#else
+    f32 size = fminf(fabsf(x), 448);
+    int exponent = ilogbf(fmaxf(size, 0x1p-6f));
+    i32 bits = (__float_as_uint(x) >> 24 & 128) + 8 * (exponent + 6) + (i32)rintf(ldexpf(size, 3 - exponent));
+    return x != x ? 127 : bits;
 #endif
+}
 
 INLINE f32 rough_tanhf(f32 x) {
     asm("tanh.approx.f32 %0, %0;" : "+f"(x));

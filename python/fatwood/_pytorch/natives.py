@@ -89,6 +89,11 @@ def is_pure(native: Any, module: str, definer: type | None) -> bool:
     )
 
 
+def is_own_lock(lock: Any) -> bool:
+    """In 2.11, this one is taken to set a generator's state, as checkpoints do. It protects no user's data."""
+    return lock is torch.cuda._initialization_lock
+
+
 def getter_of(switch: Any) -> Callable[..., Any]:
     getter: Callable[..., Any] = getattr(C, SWITCHES[switch.__name__])
     return getter

@@ -8,7 +8,9 @@ import torch
 C: Any = torch._C
 
 # The native functions that every call of TorchScript goes through. Each takes the script first.
-ENTRIES = [vars(kind)["__call__"].__func__ for kind in (C.ScriptFunction, C.ScriptMethod)]
+# PyTorch's tools for testing wrap them in Python, whose call of the native one is then an effect.
+_CALLS = [vars(kind)["__call__"] for kind in (C.ScriptFunction, C.ScriptMethod)]
+ENTRIES = [call.__func__ for call in _CALLS if hasattr(call, "__func__")]
 
 
 def python_of(script: Any) -> Callable[..., Any] | None:

@@ -23,7 +23,7 @@ from typing import Any
 
 import torch
 
-from fatwood._capture.refusal import Refuse
+from fatwood._capture.refusal import Refuse, UnreplayableError
 from fatwood._capture.watch import interception, kinds, libraries, natives
 from fatwood._capture.watch.bytecode import PARTS_OF_FUNCTIONS, reads_of
 from fatwood._capture.watch.interception import Args, Call, Handler, Interception, Kwargs, caller, giving
@@ -159,19 +159,23 @@ class Calls:
             return self._on_effect
         return self._on_setting if behavior is Behavior.SETTING else self._on_switch
 
-    def _on_effect(self, native: Any, _args: Args, _kwargs: Kwargs) -> None:
+    def _on_effect(self, native: Any, args: Args, kwargs: Kwargs) -> None:
         module, name = natives.name_of(native)
         if package_of(module) == "torch" and f"{module_of(caller().f_globals)}.".startswith(
             of_torch.DISPATCHERS
         ):
             return
-        if module == "_thread" and natives.owner_of(native) is not None:
-            # Code that sets itself up at its first call does that.
-            self._refuse("takes a lock", is_transient=True)
-        else:
-            self._refuse(
-                "prints" if native is print else f"calls {module}.{name}", is_transient=module == "_abc"
-            )
+        if of_torch.is_own_lock(owner := natives.owner_of(native)):
+            return
+        is_lock = module == "_thread" and owner is not None
+        reason = "takes a lock" if is_lock else "prints" if native is print else f"calls {module}.{name}"
+        try:
+            # Code that sets itself up at its first call takes locks and registers classes.
+            self._refuse(reason, is_transient=is_lock or module == "_abc")
+        except UnreplayableError:
+            if name == "__exit__":  # A rehearsal stops here, but `with` has entered the block unseen.
+                native(*args, **kwargs)
+            raise
 
     def _on_setting(self, native: Any, args: Args, kwargs: Kwargs) -> None:
         if is_atomic(args) and is_atomic(
