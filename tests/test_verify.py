@@ -63,6 +63,16 @@ def test_the_first_wrong_operator_is_named_and_reproduced(compile, device, mista
     assert runpy.run_path(script)["function"].__code__.co_argcount == 1
 
 
+@on_each_device
+@on_each_front_end
+def test_attention_without_dropout_is_not_left_to_aten(compile, device):
+    run, x = compile(torch.nn.functional.scaled_dot_product_attention, verify=True), torch.randn(1, 2, 8, 16)
+    for _ in range(2):
+        run(*[x.to(device)] * 3)
+    assert fatwood.stats().runs
+    assert not fatwood.stats().library_calls
+
+
 @on_each_front_end
 def test_a_fault_in_the_backward_pass_is_found(compile, mistake):
     mistake(torch.ops.aten.cos.default, torch.ops.aten.sin.default)

@@ -315,7 +315,7 @@ class Tracer:
             results = [(encode(value), value) for value in values[0]]
 
         has_effects = described.has_effects and not (is_bookkeeping and described.parameters is None)
-        draws = _draws(target, described, values)
+        draws = _pytorch.call_draws(target, values, {})
         source = source_of(node)
         imposed: Imposed | None = node.meta.get("imposed")
         if imposed and imposed.route is Route.FALLBACK and not self.options.fallback:
@@ -369,11 +369,6 @@ class Tracer:
             self.uncapturable.add(len(self.steps))
         self.steps.append(step)
         self.routes.append(route)
-
-
-def _draws(target: object, described: _pytorch.Operator, values: list[Any]) -> bool:
-    given = {name: value for (name, _), value in zip(described.parameters or (), values, strict=False)}
-    return _pytorch.call_draws(target, given.get)
 
 
 def _unshared(view: Callable[..., Any]) -> Callable[..., Any]:

@@ -188,14 +188,20 @@ def draws_numbers(target: object) -> bool:
     return isinstance(target, OpOverload) and torch.Tag.nondeterministic_seeded in target.tags
 
 
-def call_draws(target: Any, argument: Callable[[str], Any]) -> bool:
-    """ATen's attention, dropout and recurrent layers are tagged as random, whatever their arguments.
+def argument(target: Any, args: Any, kwargs: dict[str, Any], name: str) -> Any:
+    """None also if the operator has no such parameter."""
+    for position, (parameter, default) in enumerate(describe_operator(target).parameters or ()):
+        if parameter == name:
+            return args[position] if position < len(args) else kwargs.get(name, default)
+    return None
 
-    `argument` gives the call's argument of a name, or None.
-    """
-    return draws_numbers(target) and (
-        target.namespace != "aten" or 0 not in map(argument, ("dropout_p", "dropout", "train"))
-    )
+
+def call_draws(target: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """ATen's attention, dropout and recurrent layers are tagged as random, whatever their arguments."""
+    if not draws_numbers(target):
+        return False
+    switches = (argument(target, args, kwargs, name) for name in ("dropout_p", "dropout", "train"))
+    return target.namespace != "aten" or 0 not in switches
 
 
 def has_outside_effects(target: Any) -> bool:

@@ -90,7 +90,7 @@ def is_pure(native: Any, module: str, definer: type | None) -> bool:
 
 
 def is_own_lock(lock: Any) -> bool:
-    """In 2.11, this one is taken to set a generator's state, as checkpoints do. It protects no user's data."""
+    """Torch 2.11 takes it to set the state of a GPU's generator, as every checkpoint does."""
     return lock is torch.cuda._initialization_lock
 
 

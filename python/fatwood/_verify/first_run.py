@@ -21,7 +21,7 @@ def compile_verified(module: HasGraph, options: Options, forward_outputs: int, t
     from fatwood._verify.search import Trial
 
     for node in module.graph.nodes:
-        if node.op == "call_function" and _pytorch.draws_numbers(node.target):
+        if node.op == "call_function" and _pytorch.call_draws(node.target, node.args, node.kwargs):
             node.meta.setdefault("imposed", Imposed(Route.LIBRARY, node.target))  # Both sides draw alike.
     compiled = compile_graph(module, options, forward_outputs, title)
     forward, graph = compiled.forward, module.graph

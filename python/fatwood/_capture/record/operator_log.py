@@ -109,7 +109,7 @@ class OperatorLog:
         self, target: Any, args: Any, kwargs: dict[str, Any], result: Any, formula: Callable[[Any], Formula]
     ) -> None:
         if self._tape.is_backward and not torch.is_grad_enabled():
-            self.draws_in_backward |= bool(operators.draws(target, args, kwargs))
+            self.draws_in_backward |= bool(_pytorch.call_draws(target, args, kwargs))
             if self._open and self._saved_by_open is not None and engine.current_pass() == self._pass:
                 self.read_unsaved |= self._roots(tensors_in([*args, *kwargs.values()])) - self._saved_by_open
         if self._tape.is_backward and (not self._open or torch.is_grad_enabled()):
@@ -126,7 +126,7 @@ class OperatorLog:
             for tensor in written:
                 self._slots.pop(id(tensor), None)
             return
-        if self._open and operators.draws(target, args, kwargs):
+        if self._open and _pytorch.call_draws(target, args, kwargs):
             return  # A checkpoint has set the generator back for it.
         call.results = [
             self._new_slot(x) if isinstance(x, torch.Tensor) and not any(x is w for w in written) else None

@@ -56,24 +56,12 @@ def decomposition_of(target: Any) -> Any:
     return None if is_native else decompositions().get(target)
 
 
-def argument(target: Any, args: Any, kwargs: dict[str, Any], name: str) -> Any:
-    """None also if the operator has no such parameter."""
-    for position, (parameter, default) in enumerate(_pytorch.describe_operator(target).parameters or ()):
-        if parameter == name:
-            return args[position] if position < len(args) else kwargs.get(name, default)
-    return None
-
-
 def written_arguments(target: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     described = _pytorch.describe_operator(target)
     names = [described.parameters[n][0] for n in described.written] if described.parameters else []
     if target is aten.native_batch_norm.default and args[5]:  # Its schema does not say so.
         names = ["running_mean", "running_var"]
-    return [argument(target, args, kwargs, name) for name in names]
-
-
-def draws(target: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    return _pytorch.call_draws(target, lambda name: argument(target, args, kwargs, name))
+    return [_pytorch.argument(target, args, kwargs, name) for name in names]
 
 
 def may_size_by_data(target: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -84,5 +72,5 @@ def may_size_by_data(target: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         return not is_lowered(target)
     return (
         torch.Tag.dynamic_output_shape in target.tags
-        and argument(target, args, kwargs, "output_size") is None
+        and _pytorch.argument(target, args, kwargs, "output_size") is None
     )

@@ -201,7 +201,7 @@ class Recorder(eager.DispatchMode):
     ) -> Any:
         tape = self.tape
         result = self._run(target, args, kwargs)
-        is_draw = operators.draws(target, args, kwargs)
+        is_draw = _pytorch.call_draws(target, args, kwargs)
         size_check = None
         if operators.may_size_by_data(target, args, kwargs):
             size_check = SizeCheck(target)
@@ -227,7 +227,7 @@ class Recorder(eager.DispatchMode):
             self._note_write(tensor, value)
         if described.is_view:
             self._note_view(
-                target, value, operands[0], result, operators.argument(target, args, kwargs, "storage_offset")
+                target, value, operands[0], result, _pytorch.argument(target, args, kwargs, "storage_offset")
             )
         else:
             self._note_results(target, value, result, tensors, written)

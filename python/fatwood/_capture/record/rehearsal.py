@@ -20,7 +20,6 @@ from fatwood._capture.record.escapes import Escapes
 from fatwood._capture.record.inputs import Input, Inputs
 from fatwood._capture.record.isolation import Body, Isolation, Loan, is_only_thread
 from fatwood._capture.record.numbers import Arithmetic, is_number
-from fatwood._capture.record.operators import argument
 from fatwood._capture.record.recorder import Kwargs, Recorder
 from fatwood._capture.record.results import Results
 from fatwood._capture.record.substitution import Substitution
@@ -82,7 +81,9 @@ class Rehearser(Recorder):
 
     def _run(self, target: Any, args: Any, kwargs: Kwargs) -> Any:
         result = super()._run(target, args, kwargs)
-        for scalar in (argument(target, args, kwargs, name) for name in _pytorch.scalar_parameters(target)):
+        for scalar in (
+            _pytorch.argument(target, args, kwargs, name) for name in _pytorch.scalar_parameters(target)
+        ):
             if isinstance(scalar, torch.SymInt | torch.SymFloat):
                 for dtype in {tensor.dtype for tensor in tensors_in([*args, result])}:
                     _keep_in_range(scalar, dtype)

@@ -154,7 +154,9 @@ class Monitor:
                 package = frame.f_globals.get("__package__")
                 self._imports.add((importlib.util.resolve_name("." * level + name, package), *rest))
         self._add_imports()
-        if code is torch.nn.Module.__getattr__.__code__:  # A search from each module would visit all below it.
+        if (
+            code is torch.nn.Module.__getattr__.__code__
+        ):  # A search from each module would visit all below it.
             return self._expose_class_name
         is_named_by_caller = code is torch.nn.Module.__setattr__.__code__
         if not (reads.reflects or reads.opens_functions) or is_named_by_caller:
