@@ -203,6 +203,37 @@ class Noted(torch.autograd.Function):
         return gradient, torch.ones(())
 
 
+class Pair(torch.autograd.Function):
+    @staticmethod
+    def forward(_ctx, x, y):
+        return x * 2, y * 3
+
+    @staticmethod
+    def backward(_ctx, first, second):
+        return first * 2 + second.cos(), second * 3
+
+
+FORKS = {
+    "returned": lambda x, y, _: Pair.apply(x, y),
+    "with heads": lambda x, y, weight: ((pair := Pair.apply(x, y))[0].sin(), pair[1] * weight),
+    "with a view": lambda x, y, weight: (*Pair.apply(x, y), weight[1:]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Fatwood runs")
+@pytest.mark.parametrize("used", [[0], [1], [0, 1]], ids=str)
+@pytest.mark.parametrize("name", FORKS)
+def test_a_custom_function_gets_zeros_for_an_output_that_only_unused_results_have(name, used):
+    def gradients_of(function):
+        inputs = [torch.full((3,), n / 2, requires_grad=True) for n in range(3)]
+        results = function(*inputs)
+        sum(results[n].sum() for n in used).backward()
+        return [x.grad for x in inputs]
+
+    torch.testing.assert_close(gradients_of(compiled(FORKS[name])), gradients_of(FORKS[name]))
+    assert fatwood.stats().runs == (0 if name == "with a view" else 2)
+
+
 def two_heads(x, y, weight):
     return (x @ weight).sin(), x.shape[0], (y @ weight).exp(), y.detach() + 1
 

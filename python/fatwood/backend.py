@@ -56,6 +56,8 @@ def backend(
         if not (overlaps and chosen.fallback):
             raise
         return fallback.always(f"has inputs that overlap, which this PyTorch cannot trace ({error})")
+    if branches.forks and not (aot.has_only_own_results() and branches.can_separate(example_inputs)):
+        return fallback.always("has a custom autograd.Function whose outputs go to different results")
     if aot.has_only_own_results():
         compiled = branches.separated(compiled, always=stages.has_constant_gradient)
     compiled = checkpointed.watched(compiled, products)

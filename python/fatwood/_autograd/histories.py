@@ -4,6 +4,9 @@ Results are numbered: first the outputs of the plan, and then the views of them 
 A set of results or of inputs is a mask, with a bit for each.
 """
 
+import functools
+import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +23,10 @@ def members(mask: int) -> Iterator[int]:
 
 def mask_of(numbers: Iterable[int]) -> int:
     return sum(1 << n for n in set(numbers))
+
+
+def union(masks: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, masks, 0)
 
 
 @dataclass
@@ -85,6 +92,17 @@ class Walk:
             found[node] = results, inputs
         return found
 
+    def output_users(self, stops: Mapping[int, Edge]) -> dict[Any, dict[int, int]]:
+        """For each output of each node, the stops that reach it."""
+        found: dict[Any, dict[int, int]] = {node: defaultdict(int) for node in self.edges}
+        for n, (node, number) in stops.items():
+            found[node][number] |= 1 << n
+        for node, edges in reversed(self.edges.items()):
+            users = union(found[node].values())
+            for target, number in filter(self._is_inner, edges):
+                found[target][number] |= users
+        return found
+
     def histories(self, stops: Mapping[int, Edge], views: Mapping[int, Geometry]) -> Histories:
         """`stops` are the results. Those that are views have their geometry in `views`."""
         nearest = self.nearest(stops)
@@ -103,15 +121,12 @@ class Walk:
             if outputs := [n for n in results_of[node] if n not in views]:
                 groups.append(Group(outputs, parents, inputs, reached))
 
-        users = {node: mask_of(n for n in results_of.get(node, ()) if n not in views) for node in self.edges}
         histories, reached_inputs = Histories(groups, {}), self.nearest({})
-        output_users = {node: dict[int, int]() for node in self.edges}
-        for n, (node, number) in stops.items():
-            if n not in views:
-                output_users[node][number] = output_users[node].get(number, 0) | 1 << n
+        output_users = self.output_users({n: edge for n, edge in stops.items() if n not in views})
         for node, edges in reversed(self.edges.items()):
-            if users[node] and autograd.saves_tensors(node):
-                histories.sharers.add(users[node])
+            users = union(output_users[node].values())
+            if users and autograd.saves_tensors(node):
+                histories.sharers.add(users)
                 histories.reaches.add(reached_inputs[node][1])
             masks = frozenset(filter(None, output_users[node].values()))
             if len(masks) > 1 and not autograd.ignores_absence(node):
@@ -122,11 +137,6 @@ class Walk:
                     next(group for group in groups if group.results == own).takes_zeros = True
                 else:
                     histories.forks.add(masks)
-            for edge in edges:
-                if self._is_inner(edge):
-                    users[edge[0]] |= users[node]
-                    output_users[edge[0]][edge[1]] = output_users[edge[0]].get(edge[1], 0) | users[node]
-                elif edge in self._input_numbers:
-                    n = self._input_numbers[edge]
-                    histories.users[n] = histories.users.get(n, 0) | users[node]
+            for n in (self._input_numbers[edge] for edge in edges if edge in self._input_numbers):
+                histories.users[n] = histories.users.get(n, 0) | users
         return histories

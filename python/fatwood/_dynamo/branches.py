@@ -9,6 +9,9 @@ Where that could show, the node is taken out of the caller's graph, and two laye
 
 A result node only puts its tangents aside. The engine runs later nodes first, so the first input node to run
 finds them all there. If one comes late, another pass adds its part.
+
+The same layers serve a custom function whose outputs go to different results. Autograd gives it zeros for the
+unused ones, where the compiled pass would leave out whatever it computes from them.
 """
 
 import functools
@@ -20,7 +23,7 @@ from typing import Any
 
 import torch
 
-from fatwood._autograd.histories import Walk, mask_of, members
+from fatwood._autograd.histories import Walk, mask_of, members, union
 from fatwood._pytorch import autograd, engine
 
 Tensor = torch.Tensor
@@ -33,15 +36,22 @@ class Branches:
         self._results: dict[int, list[int]] = {}  # For a mask of inputs, the results that reach just those.
         self._inputs: dict[int, list[int]] = {}  # For a mask of results, the inputs that just those reach.
         self._unshared: list[int] = []  # The inputs that some result does not reach.
+        self.forks: list[int] = []  # For each such custom function, the results that reach it.
 
     def find(self, inputs: Sequence[Any], results: Sequence[Any]) -> None:
         """From the tensors of tracing, which have eager's history."""
-        self._results, self._inputs, self._unshared = {}, {}, []
+        self._results, self._inputs, self._unshared, self.forks = {}, {}, [], []
         ends = {n: autograd.edge_of(x) for n, x in enumerate(results) if getattr(x, "grad_fn", None)}
         starts = {n: autograd.edge_of(x) for n, x in enumerate(inputs) if getattr(x, "requires_grad", False)}
-        if len(ends) < 2 or len(set(starts.values())) < len(starts):
+        if len(ends) < 2:
             return
-        nearest = Walk(ends.values(), starts).nearest({})
+        walk = Walk(ends.values(), starts)
+        for node, outputs in walk.output_users(ends).items():
+            if len(set(outputs.values())) > 1 and autograd.is_custom(node):
+                self.forks.append(union(outputs.values()))
+        if len(set(starts.values())) < len(starts):
+            return
+        nearest = walk.nearest({})
         reached = {n: nearest[node][1] for n, (node, _) in ends.items()}
         if not all(reached.values()):
             return
@@ -53,18 +63,21 @@ class Branches:
             if users and users != mask_of(ends):
                 self._unshared.append(n)
 
+    def can_separate(self, inputs: Sequence[Any]) -> bool:
+        differentiable = (inputs[n] for share in self._inputs.values() for n in share)
+        return bool(self._inputs) and all(type(x) in (Tensor, torch.nn.Parameter) for x in differentiable)
+
     def separated(self, graph: Callable[..., Any], *, always: bool) -> Callable[..., Any]:
         """Unless `always`, only calls in which something lies behind an unshared input pay for it."""
 
         def run(*inputs: Any) -> Any:
-            if (always or any(_has_followers(inputs[n]) for n in self._unshared)) and all(
-                type(inputs[n]) in (Tensor, torch.nn.Parameter) for n in differentiable
-            ):
+            is_needed = always or self.forks or any(_has_followers(inputs[n]) for n in self._unshared)
+            if is_needed and self.can_separate(inputs):
                 return self._run(graph, list(inputs), differentiable)
             return graph(*inputs)
 
         differentiable = [n for share in self._inputs.values() for n in share]
-        return run if self._unshared else graph
+        return run if self._unshared or self.forks else graph
 
     def _run(self, graph: Callable[..., Any], inputs: list[Any], differentiable: list[int]) -> list[Any]:
         exchange, given = _Exchange(), {n: inputs[n] for n in differentiable}
@@ -74,6 +87,7 @@ class Branches:
         results = list(graph(*inputs))
         inner = {n: results[n] for group in self._results.values() for n in group}
         call = _Call(exchange, source, _Exit.apply((exchange, list(inner)), *inner.values()))
+        call.forks = [{n: _zeros_maker(inner[n]) for n in members(fork)} for fork in self.forks]
         tokens = {
             users: _Inputs.apply((call, users, share), *[given[n] for n in share])
             for users, share in self._inputs.items()
@@ -85,6 +99,10 @@ class Branches:
             for n, result in zip(group, made, strict=True):
                 results[n] = result
         return results
+
+
+def _zeros_maker(like: Tensor) -> Callable[[], Tensor]:
+    return functools.partial(torch.zeros, like.shape, dtype=like.dtype, device=like.device)
 
 
 def _has_followers(tensor: Tensor) -> bool:
@@ -106,6 +124,7 @@ class _Call:
         self._passes: dict[int, _Exchange] = {}
         self.awaited: dict[int, set[int]] = {}  # In each pass, the result nodes that have yet to run.
         self.result_nodes: list[Callable[[], Any]] = []
+        self.forks: list[dict[int, Callable[[], Tensor]]] = []
         self.lock = threading.RLock()  # The engine has a thread for each device.
 
     def current_pass(self) -> tuple[_Exchange, set[int]]:
@@ -119,6 +138,8 @@ class _Call:
         return self._passes[number], self.awaited[number]
 
     def run_inner(self, state: _Exchange, *, retains: bool) -> None:
+        for fork in [fork for fork in self.forks if not fork.keys().isdisjoint(state.tangents)]:
+            state.tangents |= {n: zeros() for n, zeros in fork.items() if n not in state.tangents}
         self._inner.tangents, self._inner.gradients, state.tangents = state.tangents, state.gradients, {}
         try:
             torch.autograd.grad(
