@@ -102,6 +102,7 @@ bench-overhead: install-bench
 
 docs: install-test
 	$(TEST_TOOL) operators_page > docs/operators.md
+	$(TEST_TOOL) walkthrough update
 
 frozen: install-frozen
 	for tool in pyinstaller standalone onefile; do examples/frozen/build.sh $$tool build/frozen || exit; done

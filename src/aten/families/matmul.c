@@ -65,8 +65,13 @@ static void offer_product(fw_lowering *l) {
     uint32_t first = (uint32_t)l->detail;
     l->choice.kind = FW_CHOICE_MATMUL;
     fw_offer(l, FW_FORM_PLAIN);
-    if (fw_is_float(l->out->dtype) &&
-        fw_product_with_quantized(l, factor(l, first, false), factor(l, first + 1, true)) == FW_NONE) {
+    if (!fw_is_float(l->out->dtype)) {
+        return;
+    }
+    // As two statements, so that the order of their nodes does not depend on the C compiler.
+    fw_value a = factor(l, first, false);
+    fw_value b = factor(l, first + 1, true);
+    if (fw_product_with_quantized(l, a, b) == FW_NONE) {
         fw_offer(l, FW_FORM_LIBRARY);
     }
 }
