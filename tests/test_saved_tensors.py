@@ -8,6 +8,8 @@ from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
 
 import fatwood
+from fatwood._run import host
+from fatwood._run.program import Program
 from support import needs_torch, on_each_front_end
 
 pytestmark = needs_torch("2.5", "does not show what eager saves")
@@ -127,3 +129,23 @@ def test_a_write_to_a_saved_result_raises(compile):
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             run(x).add_(1).sum().backward()
     assert fatwood.stats().runs >= 2
+
+
+@on_each_front_end
+def test_a_saved_result_is_not_allocated_as_a_saved_tensor(compile, monkeypatch):
+    """On a GPU it would be a view of their block, which it would keep alive, and could not be written to."""
+    saved = []
+
+    def allocate_saved(*layout):
+        saved.append(host.allocate(*layout))
+        return saved[-1]
+
+    def launch(program, inputs):
+        return program._run(inputs, 0, None, allocate_saved, program.first_saved)[0]
+
+    monkeypatch.setattr(Program, "_launch", launch)
+    weight = sample(8, 8)
+    run = compile(lambda x: ((x @ weight).sin() @ weight).tanh())
+    results = [run(sample(4, 8)) for _ in range(3)]
+    assert saved
+    assert {x.data_ptr() for x in results}.isdisjoint(x.data_ptr() for x in saved)

@@ -34,7 +34,7 @@ static void find_lifetimes(planner *memory) {
         if (graph->outputs.at[n].value != FW_NONE) {
             uint32_t buffer = schedule->places[graph->outputs.at[n].value].buffer;
             memory->last[buffer] = FW_NONE;
-            plan->buffer_outputs[buffer] = n;
+            plan->buffer_outputs[buffer] = FW_MIN(plan->buffer_outputs[buffer], n);
         }
     }
     for (uint32_t n = 0; n < schedule->buffers.count; n++) {

@@ -42,7 +42,7 @@ typedef struct {
     FW_VECTOR(fw_slot) slots;
     uint32_t *buffer_slots;   // For each buffer, or FW_NONE if it has memory of its own.
     uint32_t *overwritten;    // For each buffer, the one whose slot it takes within a step, or FW_NONE.
-    uint32_t *buffer_outputs; // For each buffer, an output that it is delivered as, or FW_NONE.
+    uint32_t *buffer_outputs; // For each buffer, the first output that it is delivered as, or FW_NONE.
     uint32_t *first_steps, *last_steps; // For each buffer, those that use it. An output has no last one.
     bool *is_addressed;   // For each buffer: whether anything relies on its layout, or only passes it on.
     fw_ids unwritten;     // Pins that no step touches, which are made at the end.
