@@ -19,6 +19,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fatwood
+from support import run_python
 
 SECONDS = 60  # After this long, a thread is taken to hang.
 X = torch.ones(4)
@@ -259,3 +260,25 @@ def test_a_parametrized_model_is_freed(is_whole):
     held = use()
     gc.collect(), gc.collect()  # A class goes first.
     assert held() is None
+
+
+AFTER_TESTING_TOOLS = """
+import torch.testing._internal.common_utils
+import fatwood
+
+def scaling(scale):
+    layer = torch.nn.Linear(2, 2)
+    return lambda x: layer(x) * scale
+
+function, x = scaling(2), torch.ones(2)
+run = fatwood.compile(function, strict=True)
+for scale in (2, 2, 2, 3):
+    function.__closure__[1].cell_contents = scale
+    torch.testing.assert_close(run(x), function(x))
+assert fatwood.stats().runs >= 2
+"""
+
+
+def test_closures_are_guarded_after_pytorchs_testing_tools_have_wrapped_its_native_methods():
+    done = run_python("-c", AFTER_TESTING_TOOLS)
+    assert done.returncode == 0, done.stderr

@@ -67,12 +67,14 @@ ATOMS = (
     ),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, pathlib.PurePath, re.Pattern),
 )
+# The class of pybind11's methods. No module names it, and a sample may have been replaced with a function.
+INSTANCE_METHOD = next(kind for kind in object.__subclasses__() if kind.__name__ == "instancemethod")
 FIXED = (
     *(dataclasses.Field, numpy.ufunc, types.CodeType, types.EllipsisType, types.NotImplementedType),
     *(types.GenericAlias, types.UnionType, types.GetSetDescriptorType, types.MemberDescriptorType),
     *(types.WrapperDescriptorType, operator.attrgetter, operator.itemgetter, operator.methodcaller),
     *(type(threading.Lock()), type(threading.RLock()), type(vars(collections.namedtuple("A", "b"))["b"])),
-    *(type(vars(abc.ABC)["_abc_impl"]), struct.Struct, type(vars(torch.ScriptFunction)["__call__"])),
+    *(type(vars(abc.ABC)["_abc_impl"]), struct.Struct, INSTANCE_METHOD),
 )
 FUNCTIONS = (
     *(types.FunctionType, types.BuiltinFunctionType),
