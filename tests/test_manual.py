@@ -90,13 +90,17 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
 
 
-def test_the_example_of_a_routine_is_the_real_code():
-    section = (ROOT / "CONTRIBUTING.md").read_text().split("## Adding a routine")[1].split("\n## ")[0]
-    paths = [
-        ROOT / "src/graph/ops.h",
-        ROOT / "tests/c/test_definitions.c",
-        *ROOT.glob("src/*/routines/scan.c"),
-    ]
+EXAMPLES = {
+    "an operator": ["src/aten/families/activation.c"],
+    "a pass": ["src/passes/widen_sums.c", "src/passes/passes.c", "tests/c/test_widen_sums.c"],
+    "a routine": ["src/graph/ops.h", "src/*/routines/scan.c", "tests/c/test_definitions.c"],
+}
+
+
+@pytest.mark.parametrize("subject", EXAMPLES)
+def test_the_examples_for_contributors_are_the_real_code(subject):
+    section = (ROOT / "CONTRIBUTING.md").read_text().split(f"## Adding {subject}")[1].split("\n## ")[0]
+    paths = [path for pattern in EXAMPLES[subject] for path in ROOT.glob(pattern)]
     code = " ".join(word for path in paths for word in path.read_text().split())
     blocks = re.findall(r"```c\n(.*?)```", section, re.S)
     assert blocks
