@@ -6,7 +6,7 @@
 
 #include "graph/graph.h"
 
-// The same function, on this device.
+// A copy of the graph for this device, with those maps clamped.
 const fw_graph *fw_confine(const fw_graph *graph, fw_device device);
 
 // That no size is negative or past the limit, no divisor is below 1, and no address overflows.

@@ -1,3 +1,5 @@
+// On the CPU, memory comes from `mmap`. On a GPU it comes from the driver, and all work goes on one private
+// stream. Entering a GPU takes its lock and makes its context current.
 #include "artifact/device.h"
 
 #include "base/text.h"

@@ -1,4 +1,5 @@
-// Memory comes in blocks that are counted and reused from run to run, and the only operator draws a seed.
+// The host of an exported model, which does for the runtime what PyTorch otherwise does. Its memory comes in
+// blocks that are counted and reused from run to run. The only call that it serves draws a random seed.
 #include "artifact/host.h"
 
 #include "base/threads.h"

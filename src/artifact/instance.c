@@ -1,4 +1,6 @@
-// Runs of a model, and what lasts between them.
+// Runs of a model, and what lasts between them. An instance has its own state, memory and CUDA graphs. A run
+// checks the sizes of its inputs, picks the program that suits them, copies the inputs to a GPU if it uses
+// one, and copies the outputs back.
 #include "artifact/model.h"
 
 #include "runtime/replay.h"

@@ -13,7 +13,7 @@ typedef struct {
 } fw_solution;
 
 // The programs of a model, of which all but the first are compiled when a run needs them. Only a GPU's
-// target chooses kernels by a size here, and its runs take turns, so the device's lock guards this.
+// target chooses kernels by a size here, and its runs go one at a time, so the device's lock guards this.
 typedef struct {
     const fw_program *at[1 + FW_MOST_VARIANTS];
     uint32_t count;

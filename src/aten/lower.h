@@ -92,10 +92,10 @@ fw_value fw_lower_as(fw_lowering *l, const char *name, const fw_arg *args, uint3
 fw_value fw_tensor_read(fw_trace *trace, fw_tensor tensor);
 void fw_tensor_write(fw_trace *trace, fw_tensor tensor, fw_value value);
 
-// The flags that a product gets from the options, and from the half of the graph that it is in.
+// The flags that a matmul gets from the options, and from the half of the graph that it is in.
 uint32_t fw_product_flags(const fw_lowering *l);
 
-// Which values are quantized weights, decomposed. A product reads the codes in their place.
+// Which values are quantized weights, decomposed. A matmul reads the codes in their place.
 void fw_note_quantized(fw_lowering *l, fw_value matrix, const fw_quantized *weight);
 const fw_quantized *fw_find_quantized(const fw_lowering *l, fw_value matrix); // NULL if it is none.
 

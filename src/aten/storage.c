@@ -1,4 +1,6 @@
-// Tensors as windows on storages: the trace's inputs and outputs, and every read and write.
+// Tensors as windows on storages: the trace's inputs and outputs, and every read and write. A storage has one
+// value of the graph at a time. Reading a tensor is a view of that value, and writing to one gives the
+// storage a new value, so the graph stays pure.
 #include "aten/storage.h"
 
 fw_trace *fw_trace_new(fw_context *context, fw_algebra *algebra, fw_trace_options options) {

@@ -1,3 +1,5 @@
+// The arena takes zeroed blocks from `calloc` and hands out pieces of them, and a large piece gets a block of
+// its own. Nothing is freed until the context ends or is cleared. A guard is a `setjmp`, and guards nest.
 #include "base/context.h"
 
 #include <setjmp.h>

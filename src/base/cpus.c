@@ -1,3 +1,5 @@
+// Counts the CPUs in the affinity mask, and lowers that to the least quota of the process's control group and
+// its ancestors, which it reads from /sys/fs/cgroup.
 #include "base/cpus.h"
 
 #include "base/context.h"

@@ -1,3 +1,5 @@
+// A file is written under a temporary name beside its own, and then renamed, so that no reader sees half of
+// it.
 #include "base/file.h"
 
 #include "base/text.h"

@@ -1,3 +1,5 @@
+// Open addressing with linear probing, at most half full. The table holds pointers to entries, so growing it
+// moves no entry.
 #include "base/map.h"
 
 #include <string.h>

@@ -1,3 +1,5 @@
+// The tasks are cut into shares of neighbouring numbers, and workers claim them one at a time through an
+// atomic counter in each share. The pool that starts plain threads is here too.
 #include "base/parallel.h"
 
 #include "base/context.h"

@@ -1,3 +1,5 @@
+// Reads each thread's name and state from /proc/self/task. The threads of Fatwood's pools and of CUDA's
+// driver are known by their names.
 #include "base/threads.h"
 
 #include "base/parallel.h"

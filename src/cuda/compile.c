@@ -1,3 +1,6 @@
+// A batch is compiled in three steps. The sources that have no module yet are listed. Each is read from the
+// cubin cache or compiled by NVRTC, on several threads. The calling thread then loads the modules, keeps them
+// in a hash table by their source, and looks up each function.
 #include "cuda/compile.h"
 
 #include "base/cpus.h"

@@ -65,7 +65,7 @@ static int choose_width(const fw_kernel *kernel) {
     return 1;
 }
 
-// Latency bounds a kernel that reads little and writes less, as a product with one row does. Any other would
+// Latency bounds a kernel that reads little and writes less, as a matmul with one row does. Any other would
 // only pay for fetching twice.
 static bool gains_by_overlap(const fw_kernel *kernel) {
     enum { MOST_READ = 1 << 23, MOST_WRITTEN = 1 << 17 };

@@ -1,3 +1,5 @@
+// Opens NVRTC, picks the nearest architecture that it knows and the options that its version has, and
+// compiles one source at a time. The version and the options together are part of the cubin cache's key.
 #include "cuda/nvrtc.h"
 
 #include <stdio.h>

@@ -1,3 +1,5 @@
+// Each stream, and each thread that captures, claims a row of a fixed table by its address. The row has its
+// fault words, and the private stream on which its library calls are captured.
 #include "cuda/streams.h"
 
 #include "base/map.h"

@@ -1,3 +1,5 @@
+// Each candidate runs a few rounds between two waits for the stream, and its quickest round counts. The
+// winner's number is stored in the cubin cache as an entry of one byte.
 #include "cuda/tuning.h"
 
 #include "base/clock.h"

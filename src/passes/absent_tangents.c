@@ -1,4 +1,5 @@
-// Specializes a backward graph to the results that got a gradient.
+// Specializes a backward graph to the results that got a gradient. A tangent is the gradient that arrives for
+// one result. Terms that are linear in absent tangents are left out, as autograd leaves them out.
 #include "passes/rewrite.h"
 
 enum { FROM_ABSENT = 1, FROM_PRESENT = 2 };

@@ -1,3 +1,6 @@
+// Each round finds every vertex's distance from the source by breadth-first search, and then fills all the
+// shortest paths to the sink. When none is left, the vertices that the source still reaches are its side of
+// the cut. Edges come in pairs, so the reverse of edge n is n ^ 1.
 #include "passes/cut.h"
 
 fw_network fw_network_new(fw_context *context, uint32_t vertex_count) {

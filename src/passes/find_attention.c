@@ -1,4 +1,6 @@
-// Attention that is written out by hand, as two matmuls around a softmax, becomes the routine.
+// Attention that is written out by hand, as two matmuls around a softmax, becomes the routine. It matches
+// backward from the second matmul, through the softmax, any mask and any constant scale, to the first.
+// Nothing else may read the values in between.
 #include "graph/routines/attention.h"
 #include "passes/rewrite.h"
 

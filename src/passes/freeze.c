@@ -1,4 +1,6 @@
-// Splits off what depends on weights alone, so that it is computed once.
+// Splits off what depends on weights alone, so that it is computed once. One graph computes those values, and
+// packs the weights of matmuls and convolutions for the target. The other takes its results as further
+// inputs. A value that is larger than the weights that it comes from is not kept.
 #include "graph/orders.h"
 #include "graph/routines/pack.h"
 #include "passes/rewrite.h"

@@ -1,4 +1,7 @@
-// Splits a joint graph at the cheapest set of values from which the backward half can recompute the rest.
+// Splits a joint graph at the cheapest set of values from which the backward half can recompute the rest. The
+// joint graph has both halves of a training step. Its values become a network whose capacities are the bytes
+// that saving them takes, and cut.c finds the minimum cut. The forward half then outputs those values, and
+// the backward half takes them as inputs and recomputes what else it needs.
 #include "graph/orders.h"
 #include "passes/cut.h"
 #include "passes/rewrite.h"

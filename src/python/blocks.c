@@ -1,3 +1,5 @@
+// The CPU's workspaces. Touching fresh pages is slow, so the module keeps a few spare blocks between runs,
+// which threads take and return by atomic exchange. It also has a remedy for fragments in glibc's heap.
 #include "python/extension.h"
 
 #include <stdlib.h>

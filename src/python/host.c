@@ -1,4 +1,6 @@
-// Runs a program with PyTorch as its host. The GIL is held only inside the callbacks.
+// Runs a program with PyTorch as its host. The GIL is held only inside the callbacks. The runtime calls those
+// to allocate a tensor, find a stream, run a step of ATen or deliver a result. Most pass the request on to
+// python/fatwood/_run/host.py.
 #include "python/extension.h"
 
 typedef struct {

@@ -1,3 +1,6 @@
+// Finds CPython's optional functions with `dlsym`, so that one build serves every version. To tell whether a
+// dict has changed, it compares the dict's version up to Python 3.11. From 3.12 on, a dict watcher writes
+// each changed dict to a ring buffer, which is searched instead.
 #include "python/interpreter.h"
 
 #include <dlfcn.h>

@@ -1,4 +1,6 @@
-// Checks a call against guards, and gathers the objects and sizes that its replay needs.
+// Checks a call against guards, and gathers the objects and sizes that its replay needs. The guards are a
+// tree, as guards.h describes. Each check fetches an object from its parent's and tests it. A shortcut, from
+// shortcuts.c, skips the checks of dicts that are known not to have changed.
 #include "python/guards.h"
 
 typedef struct {

@@ -1,3 +1,5 @@
+// Each tensor is a span of addresses, from its first element to its last. The written spans are sorted, and
+// every span is looked up among them by binary search.
 #include "python/overlaps.h"
 
 #include <stdlib.h>

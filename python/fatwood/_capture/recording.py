@@ -1,4 +1,9 @@
-"""Runs one call for real, and makes a replay of it or finds why there can be none."""
+"""Runs one call for real, and makes a replay of it or finds why there can be none.
+
+`run` calls the function while a monitor watches its Python and a recorder its operators. `conclude` then
+finds what the call has changed, rehearses it on fake tensors if it needs gradients or symbols, and writes its
+guards. A refusal ends the recording, and the user's call goes on.
+"""
 
 import contextlib
 import functools

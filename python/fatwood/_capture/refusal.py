@@ -21,7 +21,7 @@ class Refuse(Protocol):
 
 
 class UnreplayableError(Exception):
-    """The same, once the user's call has ended."""
+    """A refusal that is raised, since the user's call has already ended."""
 
     def __init__(self, reason: str, *, is_transient: bool = False, line: str | None = None) -> None:
         super().__init__(reason)

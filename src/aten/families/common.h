@@ -214,7 +214,7 @@ fw_value fw_along(fw_lowering *l, fw_value vector, int dim, int rank);
 // Integers as i64 indices below `extent`. Any other raises `fault` and becomes 0.
 fw_value fw_checked_index(fw_lowering *l, fw_value index, fw_expr extent, fw_fault fault);
 
-// The product of two factors of a matmul, in the register type, if `b` is a quantized weight. Else FW_NONE.
+// The matmul of two operands, in the register type, if `b` is a quantized weight. Else FW_NONE.
 fw_value fw_product_with_quantized(fw_lowering *l, fw_value a, fw_value b);
 
 fw_value fw_sigmoid(fw_lowering *l, fw_value x);

@@ -1,4 +1,4 @@
-// Products of matrices and vectors.
+// Matmuls of matrices and vectors. Each becomes the routine `matmul`, whose operands have a batch dimension.
 #include "aten/families/common.h"
 
 // As [batch, rows, columns]. A vector is a row on the left, and a column on the right.
@@ -9,7 +9,7 @@ static fw_value factor(fw_lowering *l, uint32_t position, bool is_right) {
     return fw_reshape(l->graph, x, shape.rank == 2 ? fw_dims_insert(l->algebra, shape, 0, FW_ONE) : shape);
 }
 
-// The factors are arguments `first` and the next. Integers, and products too thin for a routine, are plain
+// The operands are arguments `first` and the next. Integers, and matmuls too thin for a routine, are plain
 // sums.
 static fw_value product(fw_lowering *l, uint32_t first, fw_value bias) {
     fw_value a = factor(l, first, false);
@@ -33,7 +33,7 @@ static fw_value lower_product(fw_lowering *l) {
     return product(l, 0, FW_NONE);
 }
 
-// With a factor of 0, not even a NaN of the addend counts.
+// With a `beta` of 0, not even a NaN of the addend counts.
 static fw_value weighted_sum(fw_lowering *l, fw_value products) {
     fw_value sum = multiply(l, products, numeric(l, operand(l, 4)));
     return fw_arg_equals(l, 3, 0)
@@ -60,7 +60,7 @@ static fw_value lower_dot(fw_lowering *l) {
     return sum_over(l, multiply(l, numeric(l, operand(l, 0)), numeric(l, operand(l, 1))), 1);
 }
 
-// The detail is the position of the first factor. ATen would need a quantized weight expanded.
+// The detail is the position of the first operand. ATen would need a quantized weight expanded.
 static void offer_product(fw_lowering *l) {
     uint32_t first = (uint32_t)l->detail;
     l->choice.kind = FW_CHOICE_MATMUL;

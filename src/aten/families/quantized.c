@@ -1,4 +1,4 @@
-// The operators of bitsandbytes, and products with weights of 4 or 8 bits.
+// The operators of bitsandbytes, and matmuls with weights of 4 or 8 bits.
 #include "aten/families/common.h"
 
 enum { CODES = 16, FEWEST_IN_BLOCK = 32, MOST_IN_BLOCK = 4096 };
@@ -130,7 +130,8 @@ static fw_value lower_gemm(fw_lowering *l) {
     return fw_arg_given(l, BIAS_AT) ? add(l, result, operand(l, BIAS_AT)) : result;
 }
 
-// The kernel for repacked weights rounds the factor, the table and the result to bf16, and knows two tables.
+// The kernel for repacked weights rounds the left operand, the table and the result to bf16, and knows two
+// tables.
 static fw_value lower_gemv(fw_lowering *l) {
     enum { CODES_AT = 1, SIZES_AT = 2, SCALES_AT = 3, TABLE_AT = 4, BLOCK_AT = 5 };
     fw_value table = flat_operand(l, TABLE_AT, FW_F32, fw_expr_int(l->algebra, CODES));
@@ -185,7 +186,7 @@ static fw_value lower_product_with_bytes(fw_lowering *l) {
     return product(l, fw_arg_tensor(l, 0), &weight, 0);
 }
 
-// Through casts to floats, which round no more than the product's own type would.
+// Through casts to floats, which round no more than the matmul's own type would.
 static fw_value before_casts(const fw_lowering *l, fw_value x) {
     const fw_node *node = fw_node_of(l->graph, x);
     bool is_cast = (node->op == FW_OP_CAST || node->op == FW_OP_NARROW) && fw_is_float(node->dtype) &&

@@ -1,3 +1,6 @@
+// Sliding windows are a view of the image with more dimensions. An index that would fall in the padding is
+// clamped, and a mask tells which elements are really inside. Adding windows back is a scatter with the same
+// map.
 #include "aten/families/windows.h"
 
 fw_dims fw_same_dims(int rank, fw_expr value) {

@@ -1,3 +1,5 @@
+// Collects a kernel's primitives as a list of steps, with its constants and the slots of its frame.
+// allocate.c then gives the values registers.
 #include "cpu/lower/assembler.h"
 
 #include <string.h>

@@ -1,4 +1,4 @@
-// The product of one block of rows, in f32. A panel of `b` is packed and then meets every row, while the next
+// The matmul of one block of rows, in f32. A panel of `b` is packed and then meets every row, while the next
 // panel is fetched from memory. Rows of `a` are read where they lie, if they can be.
 #include "cpu/routines/simd.h"
 
@@ -103,7 +103,7 @@ static void multiply_unpacked(const fw_simd *simd, const fw_product *p, fw_packi
     }
 }
 
-// The same for a quantized weight, which is decoded in registers. Such a product has no initial values.
+// The same for a quantized weight, which is decoded in registers. Such a matmul has no initial values.
 static void multiply_codes(const fw_simd *simd, const fw_product *p, fw_packing *packing) {
     _Static_assert(FW_COUNT(packing->rows) >= FW_LONGEST_CODE_ROW, "one row fits");
     int64_t most = FW_MIN(FW_CODE_ROWS, (int64_t)FW_COUNT(packing->rows) / p->depth);

@@ -1,4 +1,4 @@
-// Convolution as a matmul, whose left factor is gathered from the image a block at a time.
+// Convolution as a matmul, whose left operand is gathered from the image a block at a time.
 #include "cpu/routines/convolution.h"
 
 #include <string.h>

@@ -1,4 +1,4 @@
-// A quantized product is a matmul whose right factor is decoded as its panels are packed, in block.c.
+// A quantized matmul is an ordinary one whose right operand is decoded as its panels are packed, in block.c.
 #include "cpu/routines/simd.h"
 
 static bool covers(const fw_graph *graph, const fw_node *node) {

@@ -1,4 +1,4 @@
-// The CPU's hand-written routines: products, convolution, attention and sorting, among others.
+// The CPU's hand-written routines: matmul, convolution, attention and sorting, among others.
 //
 // No result depends on the number of threads.
 #ifndef FW_CPU_ROUTINES_ROUTINES_H
@@ -16,8 +16,8 @@ typedef struct {
 // The inner loops of the routines, for one instruction set.
 typedef struct fw_simd fw_simd;
 
-// Performs a routine on these arrays. `hook` may be NULL, and only a product calls it. Returns false after
-// setting the queue's error.
+// Performs a routine on these arrays. `hook` may be NULL, and only a matmul or a convolution calls it.
+// Returns false after setting the queue's error.
 typedef bool fw_cpu_function(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
                              const fw_tile_hook *hook, fw_queue *queue);
 

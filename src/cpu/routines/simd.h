@@ -184,7 +184,7 @@ static inline int fw_workers_for(const fw_queue *queue, double work) {
     return (int)FW_MAX(1, FW_MIN(work / WORTH_A_THREAD, fw_workers(queue)));
 }
 
-// A whole product, on the queue's workers. If `codes` are given, they stand for the right factor.
+// A whole matmul, on the queue's workers. If `codes` are given, they stand for the right operand.
 bool fw_cpu_multiply(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
                      const fw_codes *codes, const fw_tile_hook *hook, fw_queue *queue);
 

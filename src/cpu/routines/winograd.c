@@ -1,4 +1,5 @@
-// Winograd's F(2x2, 3x3): a tile of four pixels takes 16 products for each channel and filter, instead of 36.
+// Winograd's F(2x2, 3x3): a tile of four pixels takes 16 multiplications for each channel and filter, instead
+// of 36.
 //
 // Its sums and differences would turn an infinity into NaN, so a block whose result is not finite is done
 // again directly.

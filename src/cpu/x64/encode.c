@@ -1,3 +1,6 @@
+// Encodes one instruction from its row in forms.h. The row's string of operands says which fields are
+// present. It writes a legacy, VEX or EVEX prefix, the opcode, the ModRM and SIB bytes with any offset, and
+// the immediate.
 #include "cpu/x64/encode.h"
 
 #include "base/context.h"

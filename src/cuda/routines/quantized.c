@@ -42,7 +42,7 @@ static const char *define(fw_context *context, const fw_cuda_kernel *kernel) {
                      routine->array_count > FW_QUANTIZED_OPERANDS, uses_tensor_cores(kernel));
 }
 
-// The kernel reads 16 bytes at a time, so a factor or codes that start elsewhere are copied first.
+// The kernel reads 16 bytes at a time, so an operand or codes that start elsewhere are copied first.
 static bool align(const fw_cuda_device *device, const fw_array *arrays, void *data[2], fw_queue *queue) {
     size_t bytes[] = {(size_t)(arrays[1].sizes[1] * arrays[1].sizes[2] * fw_dtype_bytes(arrays[1].dtype)),
                       (size_t)arrays[2].sizes[0]};

@@ -76,7 +76,7 @@ static void interpret(const fw_evaluation *at) {
     }
 }
 
-// One matmul for each group, whose left factor has a row for each window of the image.
+// One matmul for each group, whose left operand has a row for each window of the image.
 static fw_value decompose(fw_graph *graph, const fw_node *node, const fw_traits *traits) {
     (void)traits;
     fw_algebra *algebra = graph->algebra;

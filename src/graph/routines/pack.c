@@ -1,6 +1,6 @@
 // x = pack(w)
 //
-// The f32 weights of a matmul or a convolution, in an order that only the target's own products can read. It
+// The f32 weights of a matmul or a convolution, in an order that only the target's own kernels can read. It
 // keeps w's shape, and to the interpreter it is w.
 #include "graph/routines/pack.h"
 

@@ -1,4 +1,4 @@
-// Building a pack: weights rearranged once, for the products that read them. See pack.c.
+// Building a pack: weights rearranged once, for the matmuls that read them. See pack.c.
 #ifndef FW_GRAPH_ROUTINES_PACK_H
 #define FW_GRAPH_ROUTINES_PACK_H
 

@@ -1,6 +1,6 @@
 // x = quantized(a, parts..) block SIZE {untransposed} {interleaved} {tf32} {backward} : TYPE
 //
-// The product of [1, M, K] by a weight that is held as codes, in blocks of `block_size` that share a scale.
+// The matmul of [1, M, K] by a weight that is held as codes, in blocks of `block_size` that share a scale.
 // quantized.h describes the parts.
 #include "graph/routines/quantized.h"
 

@@ -14,7 +14,7 @@ enum {
     FW_LONGEST_CODE_ROW = 1 << 16 // and of no more than this.
 };
 
-// The operands of a quantized product, of which it has the first three, four or seven. All but the first are
+// The operands of a quantized matmul, of which it has the first three, four or seven. All but the first are
 // flat.
 enum {
     FW_QUANTIZED_FACTOR = 0,

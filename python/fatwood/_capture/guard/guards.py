@@ -1,4 +1,9 @@
-"""Describes to the extension what a call must be like for a recording to apply to it."""
+"""Describes to the extension what a call must be like for a recording to apply to it.
+
+It turns the graph of objects that the call could reach into a tree of checks, each of which fetches an object
+from its parent's and tests it. src/python/match.c runs the tree. A match gives a list of registers: the
+values of the symbols, and the objects that the replay needs.
+"""
 
 import functools
 import marshal

@@ -1,4 +1,8 @@
-"""Sees what Python does with tensors, for the ways round the dispatcher."""
+"""Notices uses of tensors that bypass PyTorch's dispatcher, and that the recorder would therefore miss.
+
+It is a function mode, so it also sees calls such as `.numpy()` and `.data_ptr()`, which run no operator. Each
+is allowed, guarded or refused.
+"""
 
 import re
 import sys

@@ -274,5 +274,5 @@ class Arithmetic:
 
 
 def _has_a_symbol(operand: Any) -> bool:
-    """Or needs none."""
+    """Also true of an operand that is not one of this module's numbers."""
     return not is_number(operand) or operand._plain is not None

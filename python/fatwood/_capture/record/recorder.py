@@ -1,4 +1,9 @@
-"""Puts the operators of a real call on a tape."""
+"""Puts the operators of a real call on a tape.
+
+It is a dispatch mode, so it sees each ATen call, runs it, and adds a node for it, noting which results are
+views and which operands were written. Where Python reads a tensor's value, it adds a step that guards that
+value.
+"""
 
 import contextlib
 import sys

@@ -1,4 +1,8 @@
-"""How a replay makes the call's result, and its changes to the state, out of the outputs of a plan."""
+"""How a replay makes the call's result, and its changes to the state, out of the outputs of a plan.
+
+It walks the result and the changes, and describes each object in them as an expression of assembly.py: an
+output of the plan, a view of one, an object that the guards have found, or a new object made of such parts.
+"""
 
 import enum
 import functools

@@ -1,4 +1,8 @@
-"""The graph of one run, and which tensor is which of its nodes."""
+"""The graph of one run, and which tensor is which of its nodes.
+
+The graph is an FX graph of ATen calls. The tape also tracks which nodes share memory and which of that memory
+is written, so that a replay knows what it does to its inputs.
+"""
 
 import operator
 import weakref

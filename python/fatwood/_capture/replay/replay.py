@@ -1,4 +1,9 @@
-"""A recording, ready to run again."""
+"""A recording, ready to run again.
+
+Its graph is compiled at the first use. A run takes its inputs from the registers that the guards have
+gathered, runs the plan, through autograd if it trains, and makes the call's result and changes from the
+outputs.
+"""
 
 import functools
 from typing import Any
