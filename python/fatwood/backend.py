@@ -58,8 +58,14 @@ def backend(
         return fallback.always(f"has inputs that overlap, which this PyTorch cannot trace ({error})")
     if branches.forks and not (aot.has_only_own_results() and branches.can_separate(example_inputs)):
         return fallback.always("has a custom autograd.Function whose outputs go to different results")
+    if stages.has_constant_term and any(users != branches.everything for users in branches.customs):
+        return fallback.always("has a gradient with a term that only some results bring, and none affects")
     if aot.has_only_own_results():
-        compiled = branches.separated(compiled, always=stages.has_constant_gradient)
+        compiled = branches.separated(
+            compiled,
+            has_constant_gradient=stages.has_constant_gradient,
+            has_constant_term=stages.has_constant_term,
+        )
     compiled = checkpointed.watched(compiled, products)
     find_obstacle = _obstacle_finder(module, overlaps, written)
 

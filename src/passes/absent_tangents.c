@@ -4,6 +4,17 @@
 
 enum { FROM_ABSENT = 1, FROM_PRESENT = 2 };
 
+// Autograd leaves out the terms of a gradient that come from absent tangents alone. Zeros in their place
+// would cost work, and give NaN where they meet an infinity.
+static fw_value remaining_term(const fw_node *node, const uint8_t *sources) {
+    for (uint32_t i = 0; node->op == FW_OP_ADD && i < 2; i++) {
+        if (sources[node->operands[i]] == FROM_ABSENT && sources[node->operands[1 - i]] != FROM_ABSENT) {
+            return node->operands[1 - i];
+        }
+    }
+    return FW_NONE;
+}
+
 static uint8_t *trace_tangents(fw_context *context, const fw_graph *graph, const bool *is_present,
                                uint32_t count) {
     uint8_t *sources = FW_NEW(context, uint8_t, graph->nodes.count);
@@ -16,19 +27,14 @@ static uint8_t *trace_tangents(fw_context *context, const fw_graph *graph, const
         for (uint32_t i = 0; i < node->operand_count; i++) {
             sources[value] |= sources[node->operands[i]];
         }
-    }
-    return sources;
-}
-
-// Autograd leaves out the terms of a gradient that come from absent tangents alone. Zeros in their place
-// would cost work, and give NaN where they meet an infinity.
-static fw_value remaining_term(const fw_node *node, const uint8_t *sources) {
-    for (uint32_t i = 0; node->op == FW_OP_ADD && i < 2; i++) {
-        if (sources[node->operands[i]] == FROM_ABSENT && sources[node->operands[1 - i]] != FROM_ABSENT) {
-            return node->operands[1 - i];
+        // A custom backward function may give a term that no tangent affects, which must not be lost.
+        fw_value term = remaining_term(node, sources);
+        const fw_node *kept = term == FW_NONE ? NULL : fw_node_of(graph, term);
+        if (kept && (kept->op != FW_OP_CONSTANT || kept->scalar.real != 0)) {
+            sources[value] = sources[term];
         }
     }
-    return FW_NONE;
+    return sources;
 }
 
 // Whether it is linear in absent tangents, and so zero. `is_zero` has that for the earlier nodes.

@@ -24,7 +24,7 @@ from typing import Any, Protocol
 
 import torch
 
-from fatwood._autograd.histories import Group, Histories, mask_of, members
+from fatwood._autograd.histories import Group, Histories, mask_of, members, union
 from fatwood._autograd.operators import Operators
 from fatwood._autograd.rerun import CannotRerunError, Held, History, Holder, Rerun
 from fatwood._bridge.results import made_distinct
@@ -75,7 +75,8 @@ class Bridge:
         self.saved_count = compiled.saved_tensor_count
         self._holder = None if operators.obstacle else Holder(operators, activations)
         self.runs_once = set(self.tangents) <= {n for mask in histories.sharers for n in members(mask)}
-        self.forks = histories.forks
+        self._forks, self._needs = histories.forks, histories.needs
+        self.may_split = bool(self._forks or self._needs)
         self._reaches = histories.reaches
         self.is_separable = mask_of(self.differentiable) not in self._reaches and self.saved_count > 0
         self.reads = functools.cache(compiled.saved_tensors_read)
@@ -84,7 +85,7 @@ class Bridge:
         if not self.is_single:
             self.shares = self._divide(compiled, histories)
         self._shares_of = [self._nearest_shares(group) for group in self.groups]
-        self._parents = _union(group.parents for group in self.groups)
+        self._parents = union(group.parents for group in self.groups)
 
     def _divide(self, compiled: Compiled, histories: Histories) -> list[_Share]:
         shares: dict[int, _Share] = {}
@@ -117,14 +118,16 @@ class Bridge:
 
     def spent_by(self, wanted: int) -> int:
         """The inputs that can have no more gradients in eager, once a pass has freed its way to these."""
-        return wanted | _union(reach for reach in self._reaches if reach & wanted)
+        return wanted | union(reach for reach in self._reaches if reach & wanted)
 
     def flags(self, inputs: int) -> bytes:
         return bytes(inputs >> n & 1 for n in self.differentiable)
 
-    def splits_a_node(self, results: int) -> bool:
-        """Whether tangents for just these results reach some outputs of a node, and not the others."""
-        return any(len({bool(users & results) for users in fork}) > 1 for fork in self.forks)
+    def is_split_by(self, results: int) -> bool:
+        """Whether the compiled pass would be wrong for just these results. `Histories` says when it is."""
+        if any(results & first and not results & second for first, second in self._needs):
+            return True
+        return any(len({bool(users & results) for users in fork}) > 1 for fork in self._forks)
 
     def apply(self, front_end: FrontEnd, inputs: list[Any], symbols: list[Any]) -> list[Any]:
         """The outputs of the plan, and then the views. Grad mode must be on."""
@@ -315,7 +318,7 @@ class _Call:
     def run_compiled(self, state: _Pass) -> None:
         """For the tangents that have been put aside."""
         bridge, results = self.bridge, mask_of(state.tangents)
-        if bridge.splits_a_node(results):
+        if bridge.is_split_by(results):
             rerun = self._checked_rerun(state, None, results, SPLIT)
             state.add(rerun.of_inputs(bridge.differentiable, state.tangents))
             state.tangents.clear()
@@ -345,7 +348,7 @@ class _Call:
         if not state.rerun:
             return []
         groups = self.bridge.groups
-        ready = group.parents & ~_union(g.parents for g in groups if state.awaited & mask_of(g.results))
+        ready = group.parents & ~union(g.parents for g in groups if state.awaited & mask_of(g.results))
         children = {n for g in groups if g.parents & ready for n in g.results}
         tangents = {n: tangent for n, tangent in state.eager_tangents.items() if n in children}
         return [*map(state.rerun.of_results([*members(ready)], tangents).get, members(group.parents))]
@@ -355,8 +358,8 @@ class _Call:
         if state.rerun:
             groups = self.bridge.groups
             given = mask_of(state.eager_tangents)
-            ready = _union(g.inputs for g in groups if given & mask_of(g.results)) & ~state.finished
-            ready &= ~_union(g.inputs for g in groups if state.awaited & mask_of(g.results))
+            ready = union(g.inputs for g in groups if given & mask_of(g.results)) & ~state.finished
+            ready &= ~union(g.inputs for g in groups if state.awaited & mask_of(g.results))
             state.finished |= ready
             state.add(state.rerun.of_inputs([*members(ready)], state.eager_tangents))
 
@@ -409,11 +412,7 @@ class _Call:
 
 SECOND_DERIVATIVE = "is differentiated twice"
 OBSERVED = "is asked for the gradient of one result with respect to another"
-SPLIT = "gets gradients for only some outputs of an operator"
-
-
-def _union(masks: Iterable[int]) -> int:
-    return functools.reduce(int.__or__, masks, 0)
+SPLIT = "gets gradients for only some of the results that share a formula"
 
 
 def _need_for_eager(tangents: dict[int, Tensor]) -> str | None:
@@ -444,7 +443,7 @@ class _CompiledCall(torch.autograd.Function):
         bridge = call.bridge
         if not (tangents := _present(bridge.tangents, gradients)):
             return (None,) * (1 + len(bridge.differentiable))
-        is_split = bridge.forks and bridge.splits_a_node(mask_of(tangents))
+        is_split = bridge.may_split and bridge.is_split_by(mask_of(tangents))
         if need := _need_for_eager(tangents) or (SPLIT if is_split else None):
             call.input_nodes, state = [weakref.ref(ctx)], _Pass()
             call.give_to_eager(state, bridge.groups[0], tangents, need)

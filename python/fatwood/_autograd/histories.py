@@ -56,6 +56,10 @@ class Histories:
     forks: set[frozenset[int]] = field(default_factory=set)
     has_unknown_formula: bool = False  # Whether a custom backward function may be given None.
 
+    # A term of a gradient that no tangent affects is there if its node runs, which the compiled pass cannot
+    # tell. For each pair, a pass from any of the first results is right only with one of the second.
+    needs: set[tuple[int, int]] = field(default_factory=set)
+
 
 class Walk:
     """The nodes behind some results."""

@@ -37,18 +37,22 @@ class Branches:
         self._inputs: dict[int, list[int]] = {}  # For a mask of results, the inputs that just those reach.
         self._unshared: list[int] = []  # The inputs that some result does not reach.
         self.forks: list[int] = []  # For each such custom function, the results that reach it.
+        self.customs: list[int] = []  # Likewise for every custom function.
+        self.everything = 0  # The mask of the results.
 
     def find(self, inputs: Sequence[Any], results: Sequence[Any]) -> None:
         """From the tensors of tracing, which have eager's history."""
-        self._results, self._inputs, self._unshared, self.forks = {}, {}, [], []
+        self._results, self._inputs, self._unshared, self.forks, self.customs = {}, {}, [], [], []
         ends = {n: autograd.edge_of(x) for n, x in enumerate(results) if getattr(x, "grad_fn", None)}
         starts = {n: autograd.edge_of(x) for n, x in enumerate(inputs) if getattr(x, "requires_grad", False)}
         if len(ends) < 2:
             return
         walk = Walk(ends.values(), starts)
+        self.everything = mask_of(ends)
         for node, outputs in walk.output_users(ends).items():
-            if len(set(outputs.values())) > 1 and autograd.is_custom(node):
-                self.forks.append(union(outputs.values()))
+            if autograd.is_custom(node):
+                self.customs.append(union(outputs.values()))
+                self.forks += self.customs[-1:] if len(set(outputs.values())) > 1 else []
         if len(set(starts.values())) < len(starts):
             return
         nearest = walk.nearest({})
@@ -67,19 +71,28 @@ class Branches:
         differentiable = (inputs[n] for share in self._inputs.values() for n in share)
         return bool(self._inputs) and all(type(x) in (Tensor, torch.nn.Parameter) for x in differentiable)
 
-    def separated(self, graph: Callable[..., Any], *, always: bool) -> Callable[..., Any]:
-        """Unless `always`, only calls in which something lies behind an unshared input pay for it."""
+    def separated(
+        self, graph: Callable[..., Any], *, has_constant_gradient: bool, has_constant_term: bool
+    ) -> Callable[..., Any]:
+        """With neither, only calls in which something lies behind an unshared input pay for it."""
+        # The gradient of `round` is zeros. The compiled pass gives None if the other terms are absent.
+        fills_zeros = has_constant_term and not self.customs
+        always = bool(self.forks) or fills_zeros
 
         def run(*inputs: Any) -> Any:
-            is_needed = always or self.forks or any(_has_followers(inputs[n]) for n in self._unshared)
+            is_needed = (
+                always or has_constant_gradient or any(_has_followers(inputs[n]) for n in self._unshared)
+            )
             if is_needed and self.can_separate(inputs):
-                return self._run(graph, list(inputs), differentiable)
+                return self._run(graph, list(inputs), differentiable, fills_zeros)
             return graph(*inputs)
 
         differentiable = [n for share in self._inputs.values() for n in share]
-        return run if self._unshared or self.forks else graph
+        return run if self._unshared or always else graph
 
-    def _run(self, graph: Callable[..., Any], inputs: list[Any], differentiable: list[int]) -> list[Any]:
+    def _run(
+        self, graph: Callable[..., Any], inputs: list[Any], differentiable: list[int], fills_zeros: bool
+    ) -> list[Any]:
         exchange, given = _Exchange(), {n: inputs[n] for n in differentiable}
         source = torch.empty(0, device=inputs[differentiable[0]].device, requires_grad=True)
         for n, alias in zip(given, _Entry.apply((exchange, given), source), strict=True):
@@ -87,6 +100,7 @@ class Branches:
         results = list(graph(*inputs))
         inner = {n: results[n] for group in self._results.values() for n in group}
         call = _Call(exchange, source, _Exit.apply((exchange, list(inner)), *inner.values()))
+        call.zeros = {n: _zeros_maker(x) for n, x in given.items()} if fills_zeros else {}
         call.forks = [{n: _zeros_maker(inner[n]) for n in members(fork)} for fork in self.forks]
         tokens = {
             users: _Inputs.apply((call, users, share), *[given[n] for n in share])
@@ -116,6 +130,7 @@ class _Exchange:
 
     tangents: dict[int, Tensor] = field(default_factory=dict)
     gradients: dict[int, Tensor] = field(default_factory=dict)
+    results: int = 0  # Those that have had a tangent.
 
 
 class _Call:
@@ -124,6 +139,7 @@ class _Call:
         self._passes: dict[int, _Exchange] = {}
         self.awaited: dict[int, set[int]] = {}  # In each pass, the result nodes that have yet to run.
         self.result_nodes: list[Callable[[], Any]] = []
+        self.zeros: dict[int, Callable[[], Tensor]] = {}  # For the inputs that are never to get None.
         self.forks: list[dict[int, Callable[[], Tensor]]] = []
         self.lock = threading.RLock()  # The engine has a thread for each device.
 
@@ -138,6 +154,7 @@ class _Call:
         return self._passes[number], self.awaited[number]
 
     def run_inner(self, state: _Exchange, *, retains: bool) -> None:
+        state.results |= mask_of(state.tangents)
         for fork in [fork for fork in self.forks if not fork.keys().isdisjoint(state.tangents)]:
             state.tangents |= {n: zeros() for n, zeros in fork.items() if n not in state.tangents}
         self._inner.tangents, self._inner.gradients, state.tangents = state.tangents, state.gradients, {}
@@ -195,6 +212,9 @@ class _Inputs(torch.autograd.Function):
             state, awaited = call.current_pass()
             if any(n in state.tangents for n in members(ctx.users)):
                 call.run_inner(state, retains=bool(awaited) or not engine.release_saved_tensors(ctx))
+            for n in ctx.inputs if state.results & ctx.users and call.zeros else ():
+                if n not in state.gradients:
+                    state.gradients[n] = call.zeros[n]()
             return None, *[state.gradients.pop(n, None) for n in ctx.inputs]
 
 

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fatwood import _core, _pytorch
@@ -24,7 +25,8 @@ from fatwood._verify.first_run import compile_verified
 class Stages:
     def __init__(self, traced: GraphModule, options: Options, title: str) -> None:
         self._options, self._title = options, title
-        self.has_constant_gradient = False  # A custom backward function may ignore its tangents.
+        # A backward function that ignores its tangents gives a whole gradient, or a term of one.
+        self.has_constant_gradient = self.has_constant_term = False
         self._hides_writes = aot.may_hide_writes(traced)
 
     def compile_inference(self, module: GraphModule, _inputs: list[Any]) -> aot.Boxed:
@@ -36,7 +38,7 @@ class Stages:
         aot.mark_backward_calls(joint.graph, num_fwd_outputs)
         aot.mark_unversioned(joint.graph, hides_writes=self._hides_writes)
         compiled = self._compile(joint, num_fwd_outputs)
-        self.has_constant_gradient = _has_constant_gradient(joint.graph, num_fwd_outputs)
+        self.has_constant_gradient, self.has_constant_term = _find_constants(joint.graph, num_fwd_outputs)
         halves = Halves(compiled, joint.graph, num_fwd_outputs)
         placeholders = [node for node in joint.graph.nodes if node.op == "placeholder"]
         primals = [(node.name, _facts(node)) for node in placeholders if not _pytorch.is_tangent(node)]
@@ -72,13 +74,18 @@ class Stages:
         return compiled
 
 
-def _has_constant_gradient(joint: Graph, output_count: int) -> bool:
+def _find_constants(joint: Graph, output_count: int) -> tuple[bool, bool]:
     varying: set[Node] = set()
     for node in joint.nodes:
-        if _pytorch.is_tangent(node) or not varying.isdisjoint(node.all_input_nodes):
+        operands = () if _pytorch.reads_only_sizes(node.target) else node.all_input_nodes
+        if _pytorch.is_tangent(node) or not varying.isdisjoint(operands):
             varying.add(node)
     gradients = flatten(_pytorch.output_node(joint).args[0])[output_count:]
-    return any(isinstance(gradient, Node) and gradient not in varying for gradient in gradients)
+    sums = (node for node in varying if node.target is torch.ops.aten.add.Tensor)
+    return (
+        any(isinstance(gradient, Node) and gradient not in varying for gradient in gradients),
+        any(term not in varying for node in sums for term in node.args[:2]),
+    )
 
 
 def _stand_in(

@@ -6,6 +6,7 @@ SymPy take seconds to import.
 """
 
 import functools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -182,6 +183,13 @@ def is_wrapped_by_dynamo(target: object) -> bool:
 def unwrapped_module(module: Any) -> Any:
     """What either front end was given."""
     return getattr(module, "_fatwood_original", getattr(module, "_orig_mod", module))
+
+
+def reads_only_sizes(target: object) -> bool:
+    """As `zeros_like` does of its operand."""
+    return isinstance(target, OpOverload) and bool(
+        re.fullmatch(r"aten::(new_\w+|\w+_like)", target._schema.name)
+    )
 
 
 def draws_numbers(target: object) -> bool:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.fx import Node as Value
 
-from fatwood._autograd.histories import Histories, Walk, members
+from fatwood import _pytorch
+from fatwood._autograd.histories import Histories, Walk, mask_of, members, union
 from fatwood._capture.record.recorder import Recorder
 from fatwood._capture.record.results import Results
 from fatwood._capture.record.tape import Tape
@@ -47,14 +48,23 @@ def record_backward(
     if not values or len(values) < len(found):
         raise UnreplayableError("gives a result whose gradient goes to no tensor that it was given")
 
-    # A reentrant checkpoint gives gradients to weights that autograd's graph does not lead to.
     sources = _tangent_sources(tape, list(outputs))
+    reach = walk.output_users({n: autograd.edge_of(output) for n, output in outputs.items()})
+    for node, value in log.custom_gradients:
+        if node in reach and not sources[tape.root_of(value)]:
+            histories.needs.add((mask_of(outputs) & ~(users := union(reach[node].values())), users))
+    for n, value in values.items():
+        if source := sources[tape.root_of(value)]:
+            histories.needs.add((histories.users.get(n, 0) & ~source, source))
+    histories.needs = {(others, needed) for others, needed in histories.needs if others}
+    log.custom_gradients.clear()
+    # A reentrant checkpoint gives gradients to weights that autograd's graph does not lead to.
     histories.users = {n: histories.users.get(n, 0) | sources[tape.root_of(v)] for n, v in values.items()}
     if not log.operators.obstacle and any(sources[tape.root_of(value)] for value in log.hook_operands):
         log.operators.obstacle = "has a hook on the gradient of a tensor that it makes"
     if tape.has_effects:
         log.operators.obstacle = "calls a custom operator that has effects"
-    if histories.has_unknown_formula or (histories.forks and log.operators.obstacle):
+    if histories.has_unknown_formula or ((histories.forks or histories.needs) and log.operators.obstacle):
         raise UnreplayableError("has a backward formula that depends on which results get a gradient")
     if log.draws_in_backward and len(outputs) > 1:
         raise UnreplayableError("has several results, and draws random numbers in its backward pass")
@@ -97,7 +107,7 @@ def _tangent_sources(tape: Tape, outputs: list[int]) -> Mapping[Value, int]:
     sources = defaultdict(int, {tangent: 1 << n for tangent, n in zip(tape.tangents, outputs, strict=True)})
     for value in tape.graph.nodes:
         mask = 0
-        for operand in value.all_input_nodes:
+        for operand in () if _pytorch.reads_only_sizes(value.target) else value.all_input_nodes:
             mask |= sources[tape.root_of(operand)]
         for root in (tape.root_of(value), *tape.writes.get(value, ())):
             sources[root] |= mask

@@ -36,6 +36,7 @@ class OperatorLog:
         self.hook_operands: set[Value] = set()  # What Python has used in the backward pass, outside formulas.
         self.draws_in_backward = False  # A checkpoint that draws the same again does not count.
         self.read_unsaved: set[Value] = set()  # The roots that custom formulas read and have not saved.
+        self.custom_gradients: list[tuple[Any, Value]] = []  # Each with the node that gave it.
         self._saved_by_open: set[Value] | None = None  # Roots too, if they are known.
         self._tape = tape
         self._slots: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
@@ -238,6 +239,8 @@ class OperatorLog:
         custom = self._open
         assert custom
         custom.gradients = [None if x is None else self._find(x) for x in gradients]
+        values = filter(None, map(self._tape.value_of, tensors_in(gradients)))
+        self.custom_gradients += [(engine.running_node(), value) for value in values]
         custom.drop_unused_calls()
         is_known = [x is None for x in gradients] == [slot is None for slot in custom.gradients]
         is_known &= max(custom.saved, default=0) <= self._last_forward_slot
