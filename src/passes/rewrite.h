@@ -10,7 +10,7 @@ typedef struct {
     fw_graph *graph;
     const fw_graph *source;
     fw_value value, *copies;
-    const uint32_t *users;   // For each value of the source: how many live nodes and results read it.
+    const uint32_t *users;   // For each value of the source: how many live nodes and updates read it.
     const fw_order **orders; // For `fw_source_order`.
     const fw_settings *settings;
     const fw_traits *traits; // Of the node's device.

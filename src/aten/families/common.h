@@ -18,7 +18,7 @@ static inline fw_dtype dtype_of(const fw_lowering *l, fw_value x) {
     return fw_dtype_of(l->graph, x);
 }
 
-// An argument, converted to the type of the first result and held in a register.
+// An argument, converted to the type of the first result and then to its register type: f32 for a half type.
 static inline fw_value operand(fw_lowering *l, uint32_t position) {
     return fw_arg_as(l, position, l->out->dtype);
 }
