@@ -59,6 +59,19 @@ def test_each_length_gets_its_own_step(first, freeze, front_end, device):
     assert not fatwood.stats().fallbacks
 
 
+@on_each_front_end
+def test_if_a_variant_cannot_be_compiled_the_first_program_serves_with_one_warning(front_end):
+    run = symbolic(front_end, sorted_twice, lambda length: [torch.randn(3, length)], range(10, 14))
+    x, runs = torch.randn(3, 5000), fatwood.stats().runs
+    failure = fatwood.UnavailableError("NVRTC has failed")
+    with (
+        mock.patch("fatwood._core.compile_variant", side_effect=failure),
+        pytest.warns(match="NVRTC") as caught,
+    ):
+        torch.testing.assert_close([run(x), run(x)], [sorted_twice(x)] * 2)
+    assert (len(caught), fatwood.stats().runs) == (1, runs + 2)
+
+
 def test_without_fallback_no_length_calls_the_library():
     run = symbolic("backend", sorted_twice, lambda length: [torch.randn(3, length)], [10, 11], fallback=False)
     x = torch.randn(3, 5000)

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import os
 import time
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -63,23 +64,29 @@ class _Variants:
         self._first_saved = first.first_saved
         self._numbers = [first.number]
         self._runs: list[Run | None] = [None]
+        self._has_failed = False
 
     def __call__(self, inputs: list[Any]) -> Run | None:
         found = _core.find_variant(self._tracer.session, self._numbers, inputs)
         return self._runs[found] if isinstance(found, int) else self._compile(inputs)
 
     def _compile(self, inputs: list[Any]) -> Run | None:
-        if len(self._numbers) > _core.MOST_VARIANTS:
+        if len(self._numbers) > _core.MOST_VARIANTS or self._has_failed:
             return None
         session, title = self._tracer.session, f"{self._title}, for other sizes"
         with self._tracer.lock:
             found = _core.find_variant(session, self._numbers, inputs)  # Another thread may have been first.
             if isinstance(found, int):
                 return self._runs[found]
-            with _compiling(title):
-                variant = Program(
-                    self._tracer, _core.compile_variant(session, self._numbers[0], found), title, []
-                )
+            try:
+                with _compiling(title):
+                    facts = _core.compile_variant(session, self._numbers[0], found)
+            except (_core.UnavailableError, _core.UnsupportedError) as error:
+                self._has_failed = True
+                message = f"Fatwood uses slower kernels in {title}, since {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+                return None
+            variant = Program(self._tracer, facts, title, [])
             variant.first_saved = self._first_saved
             is_unprepared = variant.calls_host and not self._calls_host
             self._runs.append(
