@@ -31,7 +31,7 @@ def measure(engine: str, degree: int) -> None:
         times.append(time.perf_counter() - start)
     working = race.take_peak_mb("cpu") - before
     print(
-        f"{engine:16} {NODES * degree:8} edges {statistics.median(times[3:]) * 1e3:6.0f} ms {working:6.0f} MB"
+        f"{engine:16} {NODES * degree:8} edges {statistics.median(times[3:]) * 1e3:6.0f} ms {working:6.0f} MiB"
     )
 
 

@@ -82,7 +82,7 @@ def main():
         rows = [
             subprocess.check_output([sys.executable, __file__, "--one", shape, str(n)]).split() for n in SIZES
         ]
-        for figures, unit in zip(zip(*rows, strict=True), ("s ", "MB"), strict=True):
+        for figures, unit in zip(zip(*rows, strict=True), ("s  ", "MiB"), strict=True):
             small, large = map(float, figures)
             print(f"{shape:9} {small:7.2f} {unit} to {large:7.2f} {unit} {large / small:5.1f} times")
 

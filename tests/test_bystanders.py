@@ -11,6 +11,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fatwood
+from fatwood._capture.record.rehearsal import Rehearsal
 from support import run_python
 
 SECONDS = 60  # After this long, a thread is taken to hang.
@@ -188,6 +190,17 @@ def test_the_lock_that_pytorch_takes_to_set_a_gpus_generator_is_no_effect():
     train_with_a_lock_in_the_backward_pass(torch.cuda._initialization_lock)
     assert fatwood.stats().runs
     assert not fatwood.stats().uncompiled
+
+
+@pytest.mark.parametrize("has_company", [False, True])
+def test_a_rehearsal_pauses_the_collector_only_where_no_thread_can_tell(has_company):
+    seen, rehearse = [], Rehearsal.run
+    with (
+        mock.patch("fatwood._capture.recording.other_threads", lambda: [1] * has_company),
+        mock.patch.object(Rehearsal, "run", lambda *given: seen.append(gc.isenabled()) or rehearse(*given)),
+    ):
+        fatwood.compile(lambda x: x * WEIGHT, strict=True)(X)
+    assert (seen, gc.isenabled()) == ([has_company], True)
 
 
 def test_a_call_at_a_debuggers_prompt_is_not_recorded():

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ from fatwood._capture.watch.monitor import Monitor
 from fatwood._capture.watch.origins import user_line
 from fatwood._options import Options
 from fatwood._pytorch import cublas, eager
+from fatwood._system.threads import other_threads
 
 log = logging.getLogger("fatwood")
 
@@ -204,7 +205,9 @@ class Recording:
         self._is_rehearsing = True
         self._failure = None
         try:
-            trace = Rehearsal(self._monitor, self._inputs, self._refuse, real, self._recorder).run(symbols)
+            rehearsal = Rehearsal(self._monitor, self._inputs, self._refuse, real, self._recorder)
+            with _collector_paused():
+                trace = rehearsal.run(symbols)
         except UnreplayableError:
             raise
         except Exception as error:
@@ -237,6 +240,19 @@ class Recording:
 
 
 CPU = torch.device("cpu")
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Unless another thread could tell. The finalizers that it runs would pass for the rehearsed code."""
+    pauses = gc.isenabled() and not other_threads()
+    if pauses:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if pauses:
+            gc.enable()
 
 
 def _settings() -> list[Any]:
