@@ -40,6 +40,8 @@ demo: install-demo
 	$(BIN)/python examples/demo.py
 
 test: export FATWOOD_TEST_SKIPS = $(abspath build/skipped.txt)
+# The workers share the cores, so a thread that spins while it waits only holds up the others.
+test: export OMP_WAIT_POLICY = passive
 test: install-test
 	rm -f $(FATWOOD_TEST_SKIPS)
 	$(CTEST) build/release

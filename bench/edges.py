@@ -30,9 +30,8 @@ def measure(engine: str, degree: int) -> None:
         run(*inputs).square().mean().backward()
         times.append(time.perf_counter() - start)
     working = race.take_peak_mb("cpu") - before
-    print(
-        f"{engine:16} {NODES * degree:8} edges {statistics.median(times[3:]) * 1e3:6.0f} ms {working:6.0f} MiB"
-    )
+    milliseconds = statistics.median(times[3:]) * 1e3
+    print(f"{engine:16} {NODES * degree:8} edges {milliseconds:6.0f} ms {working:6.0f} MiB")
 
 
 if __name__ == "__main__":

@@ -111,7 +111,9 @@ def test_a_new_environment_compiles_with_no_tools_and_no_triton(source, request,
     venv.create(home, symlinks=True)
     python = home / "bin/python"
     requirement = path if source == "wheel" else f"git+{path.as_uri()}"
-    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", requirement, cwd=tmp_path)
+    install = sys.executable, "-m", "pip", "--python", python, "install", "--no-compile"
+    # The wheel has had the optimized build, which takes three times as long.
+    run(*install, requirement, cwd=tmp_path, SKBUILD_CMAKE_BUILD_TYPE="Debug")
     model = ROOT / "tests/formats/version-1.fw"
     run(python, "-c", RUN_WITHOUT_TORCH, model, model.with_suffix(".npz"), cwd=tmp_path)
     run(home / "bin/fatwood-run", model, "--info", cwd=tmp_path)
