@@ -122,6 +122,18 @@ def test_a_sample_for_a_gpu_sees_a_small_weight_whole_and_a_large_one_thinly(dev
         assert sample.has_changed()
 
 
+@on_each_device
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32, torch.complex128], ids=str)
+def test_a_sample_for_a_gpu_comes_to_every_element(device, dtype, monkeypatch):
+    monkeypatch.setattr(frozen, "GPU_PIECE_BYTES", 2**16 * dtype.itemsize)
+    weights = [torch.ones(count, dtype=dtype, device=device) for count in (3, 0, 2**17 + 5)]
+    for index in (1, 2**16 + 2, 2**17 + 4):
+        sample = frozen.DeviceSample(weights)
+        assert not any(sample.has_changed() for _ in range(7))
+        weights[2][index] = 2
+        assert any(sample.has_changed() for _ in range(5))
+
+
 @on_each_front_end
 def test_training_reads_its_weights_live(compile):
     model, x = nn.Linear(8, 8), torch.randn(7, 8)

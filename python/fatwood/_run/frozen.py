@@ -20,6 +20,8 @@ Run = Callable[[list[Any]], list[Any]]
 WHOLLY_READ_BYTES = 2**21  # The CPU reads all of the weights, if they have no more together,
 SAMPLE_BYTES = 2**14  # and otherwise at least this much of each.
 GPU_SAMPLE_BYTES = 2**12
+GPU_PIECE_BYTES = 2**24
+WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def _bytes_of(weight: torch.Tensor) -> range:
@@ -40,19 +42,35 @@ class HostSample:
         return not _core.checksums_hold(self._checksums, next(self._calls), self._least_bytes)
 
 
+def _checksum(words: torch.Tensor) -> torch.Tensor:
+    """As bytes. The sum wraps around, so it needs no wider copy, and a change to one word always shows."""
+    return words.sum(0, keepdim=True, dtype=words.dtype).view(torch.uint8)
+
+
 class DeviceSample:
-    """Evenly spaced bytes of weights on one GPU. Comparing them waits for it."""
+    """Of weights on one GPU: evenly spaced bytes of each, and the checksum of another piece at each call.
+
+    Comparing them waits for the GPU.
+    """
 
     def __init__(self, weights: list[torch.Tensor]) -> None:
         memories = [_pytorch.borrowed_bytes(_bytes_of(weight), weight.device) for weight in weights]
         # An odd step meets every byte of an element in turn.
         self._views = [memory[:: len(memory) // GPU_SAMPLE_BYTES | 1] for memory in memories]
         self._known = torch.cat(self._views)
+        pieces = [
+            piece.view(WORDS.get(weight.element_size(), torch.int64))
+            for weight, memory in zip(weights, memories, strict=True)
+            for piece in memory.split(GPU_PIECE_BYTES)
+        ]
+        self._pieces = itertools.cycle([(piece, _checksum(piece)) for piece in pieces])
 
     def has_changed(self) -> bool:
         if self._known.is_cuda and torch.cuda.is_current_stream_capturing():
             return False
-        return not torch.equal(torch.cat(self._views), self._known)
+        piece, checksum = next(self._pieces)
+        found = torch.cat([*self._views, _checksum(piece)])
+        return not torch.equal(found, torch.cat([self._known, checksum]))
 
 
 class _Folded:
