@@ -7,6 +7,7 @@ DEVICE ?= cpu
 PREFIX ?= $(abspath build/prefix)
 SECONDS ?= 3600
 WORKLOADS ?= bert gpt2_prefill resnet50 flux gpt2_generate sage_train qlora_train nf4_generate
+WHOLE_JOBS ?= chat chat_static chat_batch chat_experts prefill decode_image pretrain lora classify
 
 # Only CI sets this, so that neither a newer compiler's warnings nor a missing program stops a user's tests.
 STRICT ?= OFF
@@ -140,6 +141,7 @@ sweep-models: install-test
 sweep-verified: install-test
 	$(BIN)/python -m pytest --verify -m "sweep or not sweep" tests/test_architectures.py tests/test_manual.py
 	$(BIN)/python bench/race.py --device $(DEVICE) --engines eager,fatwood.compile-verify --seconds 0 $(WORKLOADS)
+	$(BIN)/python bench/race.py --device $(DEVICE) --engines eager,fatwood.compile-verify --seconds 0 --suite jobs $(WHOLE_JOBS)
 
 fuzz: install-test
 	$(TEST_TOOL) fuzz --device $(DEVICE) --jobs $(JOBS) --count 100000
