@@ -95,6 +95,21 @@ def test_rounding_is_no_fault(compile, device, dtype):
 
 
 @on_each_front_end
+def test_a_sum_that_rounding_tips_over_a_step_is_no_fault(compile):
+    """Two rows are at right angles to a column, so rounding decides the signs of their products."""
+    for seed in range(8):
+        torch.manual_seed(seed)
+        fatwood.reset()
+        run = compile(lambda x, weight: (x @ weight).relu(), verify=True)
+        x, weight = torch.randn(32, 300), torch.randn(300, 40)
+        column = weight[:, 0]
+        x[:2] -= (x[:2] @ column / (column @ column)).outer(column)
+        for _ in range(3):
+            run(x, weight.requires_grad_()).sum().backward()
+        assert fatwood.stats().runs
+
+
+@on_each_front_end
 def test_verifying_changes_state_and_draws_numbers_only_once(compile):
     model = torch.nn.Sequential(torch.nn.BatchNorm1d(8), torch.nn.Dropout())
     other, x = copy.deepcopy(model), torch.randn(4, 8)

@@ -7,8 +7,8 @@ that the call depends on something that no guard checks, or that the plan is wro
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,9 +22,16 @@ from fatwood._capture.watch.nodes import attributes_of, read_field
 from fatwood._core import VerificationError
 from fatwood._pytorch import autograd, eager
 from fatwood._verify.compare import difference
+from fatwood._verify.reference import JITTER_SEEDS
 from fatwood._verify.scratch import scratch_inputs
 
 Tensor = torch.Tensor
+Move = tuple[Any, Any]  # What ATen computes without jitter, and with it.
+
+
+class Moves(NamedTuple):
+    values: list[Move]  # Of each output, and then of each input.
+    gradients: dict[int, Move]  # By the input's position.
 
 
 class Oracle:
@@ -48,6 +55,7 @@ class Oracle:
             *self._changes, self._result = replay.preview(given, self._outputs, self._symbols)
         self._states_before = [generator.get_state() for generator in replay.generators]
         self._met: set[tuple[int, int]] = set()
+        self._known_moves: dict[int, Moves] = {}
 
     def check(self, recording: Recording, result: Any) -> None:
         """The Python has just given this result, under this recording."""
@@ -108,19 +116,22 @@ class Oracle:
                 yield from self._compare(path + name, part, their_parts[name])
 
     def _compare_values(self, path: str, ours: Tensor, theirs: Tensor) -> Iterator[str]:
-        ours, theirs = ours.detach(), theirs.detach()
-        if difference(ours, theirs, None):
-            memory = _pytorch.storage_identity(ours)
-            known = zip(
-                [*self._outputs[: self._replay.output_count], *self._copies], self._roundings[0], strict=True
-            )
-            runs = (
-                pair
-                for tensor, pair in known
-                if is_plain(tensor) and _pytorch.storage_identity(tensor) == memory
-            )
-            if how := difference(ours, theirs, _moved_alike(theirs, *next(runs, (theirs, theirs)))):
-                yield f"for {path}, {how}"
+        how = self._difference(ours.detach(), theirs.detach(), lambda moves: self._move_of(ours, moves))
+        if how:
+            yield f"for {path}, {how}"
+
+    def _move_of(self, tensor: Tensor, moves: Moves) -> Move:
+        """That of the output or input whose memory it has."""
+        memory = _pytorch.storage_identity(tensor)
+        known = zip([*self._outputs[: self._replay.output_count], *self._copies], moves.values, strict=True)
+        found = (move for x, move in known if is_plain(x) and _pytorch.storage_identity(x) == memory)
+        return next(found, (None, None))
+
+    def _difference(self, ours: Any, theirs: Any, choose: Callable[[Moves], Move]) -> str | None:
+        how = difference(ours, theirs, None)
+        for seed in JITTER_SEEDS:
+            how = how and difference(ours, theirs, _moved_alike(theirs, *choose(self._moves(seed))))
+        return how
 
     def _compare_gradients(self) -> Iterator[str]:
         """Only where asking for them runs no hook of the user's, and nothing outside the call."""
@@ -146,19 +157,21 @@ class Oracle:
         for n, actual, theirs in zip(wanted, gradients([ours for ours, _ in pairs]), expected, strict=True):
             if (actual is None) != (theirs is None):
                 yield "one of its inputs gets a gradient from only one of them"
-            elif difference(actual, theirs, None) and (
-                how := difference(actual, theirs, _moved_alike(theirs, *self._roundings[1][n]))
-            ):
+            elif how := self._difference(actual, theirs, functools.partial(_move_of_gradient, n)):
                 yield f"for the gradient of one of its inputs, {how}"
 
-    @functools.cached_property
-    def _roundings(self) -> tuple[list[tuple[Any, Any]], dict[int, tuple[Any, Any]]]:
-        """Each output and input, and each gradient, without jitter and with it."""
-        replay = self._replay
-        with _generators_set(replay.generators, self._states_before):
-            outputs, inputs = replay.references(self._before, self._symbols)
-        count = replay.output_count
-        return outputs[:count] + inputs, dict(zip(replay.differentiable, outputs[count:], strict=True))
+    def _moves(self, seed: int) -> Moves:
+        if seed not in self._known_moves:
+            replay, count = self._replay, self._replay.output_count
+            with _generators_set(replay.generators, self._states_before):
+                outputs, inputs = replay.references(self._before, self._symbols, seed)
+            gradients = dict(zip(replay.differentiable, outputs[count:], strict=True))
+            self._known_moves[seed] = Moves(outputs[:count] + inputs, gradients)
+        return self._known_moves[seed]
+
+
+def _move_of_gradient(position: int, moves: Moves) -> Move:
+    return moves.gradients[position]
 
 
 def _moved_alike(tensor: Tensor, plain: Any, jittered: Any) -> Any:

@@ -15,27 +15,40 @@ from fatwood._pytorch.values import flatten
 # How far each result is jittered, in units of its type's precision.
 JITTERS = {torch.float64: 64, torch.float32: 16, torch.float16: 2, torch.bfloat16: 2}
 TF32_PRECISION = 2.0**-10
-MAY_USE_TF32 = ("convolution", "mm")
+SUMS_OF_PRODUCTS = ("convolution", "mm")
+
+# Rounding may tip a single element over a step, such as that in the gradient of ReLU. A run with jitter does
+# the same only about every second time, so a difference is a fault if none of these runs explains it.
+JITTER_SEEDS = range(1, 17)
 
 
 class UnverifiableError(Exception):
     pass
 
 
-def jittered(tensor: torch.Tensor, precision: float, generator: torch.Generator) -> torch.Tensor:
+def _precision(dtype: torch.dtype) -> float:
+    return JITTERS[dtype] * torch.finfo(dtype).eps
+
+
+def jittered(tensor: torch.Tensor, generator: torch.Generator, *, is_sum: bool) -> torch.Tensor:
     """As if it had been rounded another way. Whole numbers are taken to be exact."""
     noise = torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor.device) * 2 - 1
-    moved = tensor.double() * (1 + noise.double() * precision)
-    return torch.where(tensor == tensor.round(), tensor, moved.to(tensor.dtype))
+    size, is_exact = tensor.double().abs().nan_to_num(0, 0), tensor == tensor.round()
+    reach = size * max(_precision(tensor.dtype), TF32_PRECISION if is_sum and tensor.is_cuda else 0)
+    if is_sum:  # Where its terms cancel, a sum is no more exact than its neighbours, and may change its sign.
+        accumulator = torch.promote_types(tensor.dtype, torch.float32)
+        reach = reach.maximum(size.mean(-1, keepdim=True) * _precision(accumulator))
+        is_exact = is_exact.all(-1, keepdim=True)
+    return torch.where(is_exact, tensor, (tensor + noise * reach).to(tensor.dtype))
 
 
 class Reference:
-    """With `jitters`, it shows how far results may move by rounding alone."""
+    """With a `seed` for jitter, it shows how far results may move by rounding alone."""
 
-    def __init__(self, owner: object, given: dict[Node, Any], *, jitters: bool = False) -> None:
+    def __init__(self, owner: object, given: dict[Node, Any], seed: int | None = None) -> None:
         self.values = dict(given)
         self._owner = owner
-        self._noise = torch.Generator("cpu").manual_seed(1) if jitters else None
+        self._noise = None if seed is None else torch.Generator("cpu").manual_seed(seed)
         self._symbols: dict[Any, int] = {}
         for node, value in given.items():
             self._learn_sizes(node, value)
@@ -96,12 +109,10 @@ class Reference:
         result = call_of(node)(*args, **kwargs)
         described = _pytorch.describe_operator(node.target)
         if self._noise and described.parameters and not described.is_view:
+            is_sum = any(word in described.name for word in SUMS_OF_PRODUCTS)
             for tensor in flatten(result):
                 if is_plain(tensor) and tensor.dtype in JITTERS and all(tensor.stride()):
-                    precision = JITTERS[tensor.dtype] * torch.finfo(tensor.dtype).eps
-                    if tensor.is_cuda and any(word in described.name for word in MAY_USE_TF32):
-                        precision = max(precision, TF32_PRECISION)
-                    tensor.copy_(jittered(tensor, precision, self._noise))
+                    tensor.copy_(jittered(tensor, self._noise, is_sum=is_sum))
         return result
 
 

@@ -24,7 +24,7 @@ from fatwood._run.compiler import Compiled, compile_graph
 from fatwood._run.frozen import Run
 from fatwood._verify import reproduction
 from fatwood._verify.compare import difference
-from fatwood._verify.reference import Reference, UnverifiableError
+from fatwood._verify.reference import JITTER_SEEDS, Reference, UnverifiableError
 from fatwood._verify.scratch import scratch_inputs
 
 
@@ -71,7 +71,7 @@ class Trial:
         with unchanged_totals():
             with self._fresh_inputs() as inputs:
                 results = run_forward(inputs.copy())
-            plain, jittered = self._references(self._calls, nodes)
+            plain = self._plain(self._calls, nodes)
             if forward_outputs >= 0:
                 end = forward_outputs + compiled.saved_tensor_count
                 saved = results[end:] + results[forward_outputs:end]
@@ -82,15 +82,15 @@ class Trial:
                 *zip(outputs, results, strict=True),
                 *((self._primals[n], inputs[n]) for n in self._written),
             ]
-            if not (found := _first_difference(pairs, plain, jittered)):
+            if not (found := self._first_difference(pairs, plain, self._calls, nodes)):
                 return None
-            del results, pairs, plain, jittered
+            del results, pairs, plain
             return self._locate(*found)
 
-    def roundings(self) -> tuple[list[tuple[Any, Any]], list[tuple[Any, Any]]]:
+    def roundings(self, seed: int) -> tuple[list[tuple[Any, Any]], list[tuple[Any, Any]]]:
         """The value of each output, and of each input afterwards, without jitter and with it."""
         outputs = flatten(_pytorch.output_node(self._graph).args[0])
-        plain, jittered = self._references(self._calls, outputs)
+        plain, jittered = self._plain(self._calls, outputs), self._jittered(self._calls, outputs, seed)
         pairs = [(plain.value_of(node), jittered.value_of(node)) for node in [*outputs, *self._primals]]
         return pairs[: len(outputs)], pairs[len(outputs) :]
 
@@ -100,25 +100,42 @@ class Trial:
             self._inputs, self._written, (g for g in given if isinstance(g, torch.Generator))
         )
 
-    def reference(self, calls: Sequence[Node], kept: Sequence[Node], *, jitters: bool = False) -> Reference:
+    def reference(self, calls: Sequence[Node], kept: Sequence[Node], seed: int | None = None) -> Reference:
         with self._fresh_inputs() as inputs:
-            reference = Reference(
-                self._owner, dict(zip(self._primals, inputs, strict=False)), jitters=jitters
-            )
+            reference = Reference(self._owner, dict(zip(self._primals, inputs, strict=False)), seed)
             reference.run(calls, kept)
         return reference
 
-    def _references(self, calls: Sequence[Node], kept: Sequence[Node]) -> tuple[Reference, Reference]:
+    def _plain(self, calls: Sequence[Node], kept: Sequence[Node]) -> Reference:
         try:
-            plain = self.reference(calls, kept)
+            return self.reference(calls, kept)
         except (RuntimeError, TypeError) as error:
             raise UnverifiableError(f"eager fails on its graph ({error})") from error
+
+    def _jittered(self, calls: Sequence[Node], kept: Sequence[Node], seed: int) -> Reference:
         try:
-            return plain, self.reference(calls, kept, jitters=True)
+            return self.reference(calls, kept, seed)
         except BaseException as error:  # Jitter may fail a guard, or spoil an operand.
             if isinstance(error, KeyboardInterrupt):
                 raise
-            return plain, self.reference(calls, kept)
+            return self.reference(calls, kept)
+
+    def _first_difference(
+        self, pairs: list[tuple[Any, Any]], plain: Reference, calls: Sequence[Node], kept: Sequence[Node]
+    ) -> tuple[Node, str] | None:
+        """Each pair is a node and the compiled graph's value for it."""
+        unexplained = [(node, actual, "") for node, actual in pairs if isinstance(node, Node)]
+        for seed in (None, *JITTER_SEEDS):
+            moved = plain if seed is None else self._jittered(calls, kept, seed)
+            unexplained = [
+                (node, actual, how)
+                for node, actual, _ in unexplained
+                if (how := difference(actual, plain.value_of(node), moved.value_of(node)))
+            ]
+            if not unexplained:
+                return None
+        node, _, how = unexplained[0]
+        return node, how
 
     def _difference_after(self, count: int) -> tuple[Node, str] | None:
         """Compiles the first calls alone, and compares all that they leave for the later ones."""
@@ -127,7 +144,7 @@ class Trial:
         live = [
             node for node in calls if is_plain(node.meta.get("val")) and not inside.issuperset(node.users)
         ]
-        plain, jittered = self._references(calls, live)
+        plain = self._plain(calls, live)
         tangents = [node for node in self._tangents if node in plain.values]
         graph, copies = Graph(), dict[Node, Node]()
         for node in [*self._primals, *tangents, *calls]:
@@ -142,7 +159,7 @@ class Trial:
             given = inputs[: len(self._primals)] + list(map(plain.value_of, tangents))
             results = compile_graph(module, self._options).forward(given)
         pairs = [*zip(live, results, strict=True), *((self._primals[n], inputs[n]) for n in self._written)]
-        return _first_difference(pairs, plain, jittered)
+        return self._first_difference(pairs, plain, calls, live)
 
     def _locate(self, output: Node, how: str) -> str:
         counts = range(1, len(self._calls) + 1)
@@ -162,14 +179,3 @@ class Trial:
         script = reproduction.save(self._calls[: position + 1], self.reference, self._options)
         saved = f" To reproduce it, run {script}" if script else ""
         return f"The first operator that does is {blamed.target}, at {source_of(blamed)}: {found[1]}.{saved}"
-
-
-def _first_difference(
-    pairs: list[tuple[Any, Any]], plain: Reference, jittered: Reference
-) -> tuple[Node, str] | None:
-    for node, actual in pairs:
-        if isinstance(node, Node) and (
-            how := difference(actual, plain.value_of(node), jittered.value_of(node))
-        ):
-            return node, how
-    return None
