@@ -26,12 +26,13 @@ from fatwood._verify.reference import JITTER_SEEDS
 from fatwood._verify.scratch import scratch_inputs
 
 Tensor = torch.Tensor
-Move = tuple[Any, Any]  # What ATen computes without jitter, and with it.
 
 
-class Moves(NamedTuple):
-    values: list[Move]  # Of each output, and then of each input.
-    gradients: dict[int, Move]  # By the input's position.
+class Run(NamedTuple):
+    """What ATen computes from the replay's graph."""
+
+    values: list[Any]  # Of each output, and then of each input.
+    gradients: dict[int, Any]  # By the input's position.
 
 
 class Oracle:
@@ -55,7 +56,7 @@ class Oracle:
             *self._changes, self._result = replay.preview(given, self._outputs, self._symbols)
         self._states_before = [generator.get_state() for generator in replay.generators]
         self._met: set[tuple[int, int]] = set()
-        self._known_moves: dict[int, Moves] = {}
+        self._runs: dict[int | None, Run] = {}  # By the seed of their jitter, if any.
 
     def check(self, recording: Recording, result: Any) -> None:
         """The Python has just given this result, under this recording."""
@@ -116,21 +117,24 @@ class Oracle:
                 yield from self._compare(path + name, part, their_parts[name])
 
     def _compare_values(self, path: str, ours: Tensor, theirs: Tensor) -> Iterator[str]:
-        how = self._difference(ours.detach(), theirs.detach(), lambda moves: self._move_of(ours, moves))
+        how = self._difference(ours.detach(), theirs.detach(), lambda run: self._value_of(ours, run))
         if how:
             yield f"for {path}, {how}"
 
-    def _move_of(self, tensor: Tensor, moves: Moves) -> Move:
+    def _value_of(self, tensor: Tensor, run: Run) -> Any:
         """That of the output or input whose memory it has."""
         memory = _pytorch.storage_identity(tensor)
-        known = zip([*self._outputs[: self._replay.output_count], *self._copies], moves.values, strict=True)
-        found = (move for x, move in known if is_plain(x) and _pytorch.storage_identity(x) == memory)
-        return next(found, (None, None))
+        known = zip([*self._outputs[: self._replay.output_count], *self._copies], run.values, strict=True)
+        found = (value for x, value in known if is_plain(x) and _pytorch.storage_identity(x) == memory)
+        return next(found, None)
 
-    def _difference(self, ours: Any, theirs: Any, choose: Callable[[Moves], Move]) -> str | None:
+    def _difference(self, ours: Any, theirs: Any, choose: Callable[[Run], Any]) -> str | None:
         how = difference(ours, theirs, None)
         for seed in JITTER_SEEDS:
-            how = how and difference(ours, theirs, _moved_alike(theirs, *choose(self._moves(seed))))
+            if not how:
+                break
+            plain, jittered = choose(self._run(None)), choose(self._run(seed))
+            how = difference(ours, theirs, _moved_alike(theirs, plain, jittered))
         return how
 
     def _compare_gradients(self) -> Iterator[str]:
@@ -157,21 +161,21 @@ class Oracle:
         for n, actual, theirs in zip(wanted, gradients([ours for ours, _ in pairs]), expected, strict=True):
             if (actual is None) != (theirs is None):
                 yield "one of its inputs gets a gradient from only one of them"
-            elif how := self._difference(actual, theirs, functools.partial(_move_of_gradient, n)):
+            elif how := self._difference(actual, theirs, functools.partial(_gradient_of, n)):
                 yield f"for the gradient of one of its inputs, {how}"
 
-    def _moves(self, seed: int) -> Moves:
-        if seed not in self._known_moves:
+    def _run(self, seed: int | None) -> Run:
+        if seed not in self._runs:
             replay, count = self._replay, self._replay.output_count
             with _generators_set(replay.generators, self._states_before):
-                outputs, inputs = replay.references(self._before, self._symbols, seed)
+                outputs, inputs = replay.reference(self._before, self._symbols, seed)
             gradients = dict(zip(replay.differentiable, outputs[count:], strict=True))
-            self._known_moves[seed] = Moves(outputs[:count] + inputs, gradients)
-        return self._known_moves[seed]
+            self._runs[seed] = Run(outputs[:count] + inputs, gradients)
+        return self._runs[seed]
 
 
-def _move_of_gradient(position: int, moves: Moves) -> Move:
-    return moves.gradients[position]
+def _gradient_of(position: int, run: Run) -> Any:
+    return run.gradients[position]
 
 
 def _moved_alike(tensor: Tensor, plain: Any, jittered: Any) -> Any:

@@ -87,12 +87,12 @@ class Trial:
             del results, pairs, plain
             return self._locate(*found)
 
-    def roundings(self, seed: int) -> tuple[list[tuple[Any, Any]], list[tuple[Any, Any]]]:
-        """The value of each output, and of each input afterwards, without jitter and with it."""
+    def values(self, seed: int | None) -> tuple[list[Any], list[Any]]:
+        """ATen's value of each output, and of each input afterwards. With a seed, they are jittered."""
         outputs = flatten(_pytorch.output_node(self._graph).args[0])
-        plain, jittered = self._plain(self._calls, outputs), self._jittered(self._calls, outputs, seed)
-        pairs = [(plain.value_of(node), jittered.value_of(node)) for node in [*outputs, *self._primals]]
-        return pairs[: len(outputs)], pairs[len(outputs) :]
+        calls = self._calls
+        run = self._plain(calls, outputs) if seed is None else self._jittered(calls, outputs, seed)
+        return list(map(run.value_of, outputs)), list(map(run.value_of, self._primals))
 
     def _fresh_inputs(self) -> contextlib.AbstractContextManager[list[Any]]:
         given = (node.kwargs.get("generator") for node in self._calls)

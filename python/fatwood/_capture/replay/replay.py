@@ -134,14 +134,16 @@ class Replay:
     def outputs(self, inputs: list[Any], symbols: list[Any]) -> list[Any]:
         return self._bridge.apply(self, inputs, symbols) if self._training else self.forward(inputs, symbols)
 
-    def references(self, given: list[Any], symbols: list[Any], seed: int) -> tuple[list[Any], list[Any]]:
-        """What ATen makes of the graph's outputs and of the inputs, without jitter and with it."""
+    def reference(
+        self, given: list[Any], symbols: list[Any], seed: int | None
+    ) -> tuple[list[Any], list[Any]]:
+        """What ATen makes of the graph's outputs and of the inputs. With a seed, they are jittered."""
         from fatwood._verify.search import Trial
 
         running.symbols = symbols
         with eager.below_autograd(), eager.without_autocast():
-            outputs, inputs = Trial(self.graph, self, self._inputs_of(given), self._options).roundings(seed)
-        return outputs, [(None, None)] * len(given) if self._gather else inputs[: len(given)]
+            outputs, inputs = Trial(self.graph, self, self._inputs_of(given), self._options).values(seed)
+        return outputs, [None] * len(given) if self._gather else inputs[: len(given)]
 
     def _inputs_of(self, given: list[Any]) -> list[Any]:
         return (self._gather(given) if self._gather else given) + self._constants
