@@ -7,28 +7,16 @@ import torch
 from torch import nn
 
 import fatwood
+from convolutions import LAYERS
 from support import compiled, on_each_device, relative_error
-
-LAYERS = {
-    "plain": lambda: nn.Conv2d(48, 70, 3, padding=1),
-    "Winograd's": lambda: nn.Conv2d(48, 144, 3, padding=(1, 2)),
-    "a stem": lambda: nn.Conv2d(48, 16, 7, stride=2, padding=3, bias=False),
-    "dilated": lambda: nn.Conv2d(48, 20, (3, 2), dilation=(2, 3), padding=(0, 4)),
-    "grouped": lambda: nn.Conv2d(48, 36, 3, groups=4),
-    "depthwise": lambda: nn.Conv2d(48, 48, 5, stride=2, padding=2, groups=48),
-    "a multiplier": lambda: nn.Conv2d(48, 96, 3, groups=48),
-    "padded pixels": lambda: nn.Conv2d(48, 8, 1, padding=1),
-    "a line": lambda: nn.Sequential(nn.Flatten(2), nn.Conv1d(48, 24, 4, stride=3, padding=2)),
-}
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize("freeze", [False, True])
 @pytest.mark.parametrize("name", LAYERS)
 @torch.no_grad()
-def test_a_layer_with_its_activation_at_changing_sizes(name, freeze, layout):
+def test_a_layer_with_its_activation_at_changing_sizes(name, layout):
     model = nn.Sequential(LAYERS[name](), nn.ReLU()).to(memory_format=layout)
-    exact, run = copy.deepcopy(model).double(), compiled(model, freeze=freeze)
+    exact, run = copy.deepcopy(model).double(), compiled(model)
     for shape in [(2, 48, 20, 23), (3, 48, 9, 8), (5, 48, 11, 17)]:
         x = torch.randn(shape).contiguous(memory_format=layout)
         assert relative_error(run(x), exact(x.double())) < 2e-6

@@ -12,6 +12,7 @@ from torch.export import Dim
 from torch.utils._pytree import tree_leaves
 
 import fatwood
+from convolutions import LAYERS
 from exported import MODELS
 from support import on_each_device, relative_error
 
@@ -221,6 +222,19 @@ def test_an_input_that_is_written_to_and_random_numbers(path):
     assert x.tolist() == [2] * 50
     assert ((first >= 1) & (first <= 2)).all()
     assert not numpy.allclose(first + 1, second)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("name", LAYERS)
+@torch.no_grad()
+def test_a_convolution_with_packed_weights_at_changing_sizes(name, layout, path):
+    model = nn.Sequential(LAYERS[name](), nn.ReLU()).to(memory_format=layout)
+    sizes = dict.fromkeys((0, 2, 3), Dim.AUTO)
+    loaded = round_trip(model, (torch.randn(2, 48, 20, 23),), path, dynamic_shapes=[sizes])
+    model.double()
+    for shape in [(2, 48, 20, 23), (3, 48, 9, 8), (5, 48, 11, 17)]:
+        x = torch.randn(shape)
+        assert error_of(loaded(x), model(x.double())) < 2e-6
 
 
 @on_each_device

@@ -10,7 +10,7 @@ from torch import nn
 
 import fatwood
 from fatwood._run import frozen
-from support import on_each_device, on_each_front_end
+from support import compiled, needs_gpu, on_each_device, on_each_front_end
 
 
 class Folding(nn.Module):
@@ -96,42 +96,74 @@ def test_weights_that_have_no_version_are_folded_again(compile, device):
     assert fatwood.stats().runs >= 3
 
 
-def test_a_large_weight_is_read_a_part_at_a_time():
-    weights = [torch.ones(3), torch.randn(1031, 1023)]
-    flat = weights[1].view(-1)
-
-    def answers_after(change):
-        sample = frozen.HostSample(weights)
-        change()
-        return [sample.has_changed() for _ in range(251)]
-
-    assert not any(answers_after(lambda: None))
-    assert all(answers_after(weights[0][2].neg_))
-    for start in (0, 5, 123457, len(flat) - 4096):
-        assert all(answers_after(flat[start : start + 4096].neg_))
-        assert 0 < sum(answers_after(flat[start + 4095].neg_)) < 3
+def swap(first, second):
+    kept = first.clone()
+    first.copy_(second)
+    second.copy_(kept)
 
 
-@on_each_device
-def test_a_sample_for_a_gpu_sees_a_small_weight_whole_and_a_large_one_thinly(device):
-    small, large = torch.randn(9, 100, device=device), torch.randn(512, 512, device=device)
-    for change in (small[4, 5].neg_, lambda: large[7:9].mul_(1.5)):
-        sample = frozen.DeviceSample([small, large])
-        assert not sample.has_changed()
-        change()
-        assert sample.has_changed()
+SMALL_CHANGES = [
+    lambda data: data[0, 0].add_(1),
+    lambda data: data[-1, -1].add_(1),
+    lambda data: data[517, 333].add_(1),
+    lambda data: data[7, 8:10].neg_(),
+    lambda data: swap(data[3], data[900]),
+    lambda data: swap(data[:, 1], data[:, 2]),
+]
+LAYOUTS = {"rows": lambda w: w, "columns": lambda w: w.T, "gaps": lambda w: w[:, ::2]}
 
 
 @on_each_device
-@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32, torch.complex128], ids=str)
-def test_a_sample_for_a_gpu_comes_to_every_element(device, dtype, monkeypatch):
-    monkeypatch.setattr(frozen, "GPU_PIECE_BYTES", 2**16 * dtype.itemsize)
-    weights = [torch.ones(count, dtype=dtype, device=device) for count in (3, 0, 2**17 + 5)]
-    for index in (1, 2**16 + 2, 2**17 + 4):
-        sample = frozen.DeviceSample(weights)
-        assert not any(sample.has_changed() for _ in range(7))
-        weights[2][index] = 2
-        assert any(sample.has_changed() for _ in range(5))
+@on_each_front_end
+@pytest.mark.parametrize(
+    ("dtype", "layout"),
+    [(torch.float32, layout) for layout in LAYOUTS]
+    + [(dtype, "rows") for dtype in (torch.bfloat16, torch.float16, torch.float64, torch.int8, torch.int64)],
+    ids=str,
+)
+@torch.no_grad()
+def test_any_uncounted_write_to_a_large_weight_shows_at_the_next_call(compile, device, dtype, layout, folds):
+    values = torch.randint(1, 100, (1031, 1023), device=device).to(dtype)
+    weight = nn.Parameter(LAYOUTS[layout](values), requires_grad=False)
+    x = torch.ones_like(weight)
+    run = compile(lambda x: x + weight * 2, freeze=True)
+    for _ in range(4):
+        run(x)
+    for count, change in enumerate(SMALL_CHANGES, 2):
+        change(weight.data)
+        assert torch.equal(run(x), x + weight * 2)
+        assert folds.call_count == count
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("dtype", "bits"), [(torch.float32, torch.int32), (torch.float64, torch.int64)], ids=str
+)
+@torch.no_grad()
+def test_flipping_the_same_bit_of_two_elements_shows(device, dtype, bits, folds):
+    weight = nn.Parameter(torch.zeros(64, dtype=dtype, device=device))
+    x = torch.ones_like(weight)
+    run = fatwood.compile(lambda x: x + weight.abs(), freeze=True)
+    for _ in range(4):
+        run(x)
+    for bit in range(8 * dtype.itemsize):
+        weight.data.view(bits)[:2] ^= torch.ones((), dtype=bits) << bit
+        run(x)
+        assert folds.call_count == 2 + bit
+
+
+@needs_gpu
+@torch.no_grad()
+def test_a_users_cuda_graph_follows_the_weights():
+    weight, x = nn.Parameter(torch.randn(40, 50, device="cuda")), torch.randn(7, 40, device="cuda")
+    run = compiled(lambda x: x @ weight.tanh(), freeze=True)
+    for _ in range(3):
+        run(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = run(x)
+    weight.neg_()
+    graph.replay()
+    torch.testing.assert_close(result, x @ weight.tanh(), atol=1e-4, rtol=1e-4)
 
 
 @on_each_front_end

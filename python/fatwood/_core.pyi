@@ -167,6 +167,7 @@ def backward_reads(session: Session, present_tangents: bytes, wanted: bytes, /) 
 class FrozenHalves:
     once: Facts
     rest: Facts
+    checksums: Facts  # Of the inputs that `once` reads.
     is_read_once: bytes  # For each input.
 
 def freeze(session: Session, is_weight: bytes, /) -> FrozenHalves: ...
@@ -174,10 +175,6 @@ def overlap_rules(inputs: list[Any], /) -> bytes:
     """Each has a `position`, `element_bytes` and a `sharing`."""
 
 def overlaps_hold(inputs: tuple[Any, ...], rules: bytes, /) -> bool: ...
-def checksums(address: int, length: int, /) -> bytes: ...
-def checksums_hold(joined: bytes, call: int, least_bytes: int, /) -> bool:
-    """Reads at least so much of each stretch of memory, and another part for each number of a call."""
-
 def export(
     session: Session,
     /,

@@ -90,7 +90,8 @@ static void compile(fw_model *model) {
     fw_describe_ports(model);
     model->confined = fw_confine(graph, model->device->number);
     unwind_unless(model, fw_check_sizes(model->confined, hints, model->most_elements, &error), &error);
-    fw_frozen halves = fw_program_freeze(model->confined, is_weight, (fw_settings){0}, own_target, model);
+    fw_frozen halves =
+        fw_program_freeze(model->confined, is_weight, (fw_settings){.owns_weights = true}, own_target, model);
     model->programs = FW_NEW(context, fw_programs, 1);
     model->programs->at[0] = fw_program_compile(halves.rest, (fw_settings){0}, own_target, model);
     model->programs->count = 1;

@@ -1,6 +1,9 @@
 // Splits off what depends on weights alone, so that it is computed once. One graph computes those values, and
-// packs the weights of matmuls and convolutions for the target. The other takes its results as further
-// inputs. A value that is larger than the weights that it comes from is not kept.
+// the other takes them as further inputs. A value that is larger than the weights that it comes from is not
+// kept.
+//
+// A loaded model's first graph also packs the weights of matmuls and convolutions for the target. PyTorch's
+// weights are not packed, since checking them for changes would take longer than packing saves.
 #include "graph/orders.h"
 #include "graph/routines/pack.h"
 #include "passes/rewrite.h"
@@ -45,6 +48,7 @@ typedef struct {
     fw_frozen result;
     fw_value *early, *late; // The copies in each half.
     fw_value *packs;        // In the later half.
+    bool may_pack;
 } freezer;
 
 static fw_value hand_over(freezer *f, fw_value early, fw_order order) {
@@ -89,7 +93,7 @@ static fw_value with_packed_weights(freezer *f, const fw_node *node) {
 
 static void copy_late(freezer *f, fw_value value) {
     const fw_node *node = fw_node_of(f->graph, value);
-    bool packs = fw_wants_packing(f->graph, node) && f->sources[node->operands[1]] > 0;
+    bool packs = f->may_pack && fw_wants_packing(f->graph, node) && f->sources[node->operands[1]] > 0;
     for (uint32_t i = 0; i < node->operand_count; i++) {
         if (!packs || i != 1) {
             provide(f, node->operands[i]);
@@ -116,7 +120,8 @@ fw_frozen fw_freeze_graph(const fw_graph *graph, const bool *is_weight, const fw
                  {fw_graph_like(graph), fw_graph_like(graph)},
                  fw_ids_none(context, count),
                  fw_ids_none(context, count),
-                 fw_ids_none(context, count)};
+                 fw_ids_none(context, count),
+                 settings->owns_weights};
     fw_graph *rest = f.result.rest;
     const bool *live = fw_graph_live(graph);
     FW_RESERVE(context, rest->inputs, graph->inputs.count);

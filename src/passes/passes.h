@@ -12,6 +12,7 @@ typedef struct {
     bool verify;                             // Check each IR after each stage.
     bool tunes;                              // A target may time its choices at their first run.
     bool allows_fp8;                         // For large matmuls.
+    bool owns_weights;                       // Nothing else can write to them, so freezing may pack them.
     bool is_deterministic;                   // No result may depend on the order in which threads run.
     fw_text *log;                            // If set, gets each stage's name, time and output.
 } fw_settings;
@@ -63,6 +64,10 @@ typedef struct {
 
 // There is a flag for each input.
 fw_frozen fw_freeze_graph(const fw_graph *graph, const bool *is_weight, const fw_settings *settings);
+
+// It takes the same inputs. For each device it gives a vector, with a checksum of each input that is read
+// there.
+fw_graph *fw_checksums_of_inputs(const fw_graph *reader);
 
 // A backward graph for when only some of its `count` tangents are given. It takes the same inputs, and gives
 // nothing for a gradient that only the others lead to.

@@ -208,6 +208,7 @@ void fw_serve_freeze(void *state) {
     take_gil(request);
     PyObject *once = add_program(request, halves.once);
     PyObject *rest = add_program(request, halves.rest);
-    request->result = fw_record(request->module, "{sN sN sN}", "once", once, "rest", rest, "is_read_once",
-                                read_inputs(halves.once));
+    PyObject *checksums = add_program(request, fw_checksums_of_inputs(halves.once));
+    request->result = fw_record(request->module, "{sN sN sN sN}", "once", once, "rest", rest, "checksums",
+                                checksums, "is_read_once", read_inputs(halves.once));
 }

@@ -161,10 +161,6 @@ PyObject *fw_integers(const int64_t *values, int count); // As a tuple.
 PyObject *fw_overlap_rules(PyObject *module, PyObject *inputs);
 PyObject *fw_overlaps_hold(PyObject *module, PyObject *args);
 
-// checksums.c
-PyObject *fw_checksums(PyObject *module, PyObject *args);
-PyObject *fw_checksums_hold(PyObject *module, PyObject *args);
-
 // inspect.c
 PyObject *fw_describe(PyObject *module, PyObject *args);
 PyObject *fw_instruction_set_name(PyObject *module, PyObject *unused);

@@ -170,8 +170,6 @@ static PyMethodDef methods[] = {
     WITH_KEYWORDS(freeze),
     {"overlap_rules", fw_overlap_rules, METH_O, NULL},
     {"overlaps_hold", fw_overlaps_hold, METH_VARARGS, NULL},
-    {"checksums", fw_checksums, METH_VARARGS, NULL},
-    {"checksums_hold", fw_checksums_hold, METH_VARARGS, NULL},
     WITH_KEYWORDS(export),
     {"load_model", fw_load_model, METH_VARARGS, NULL},
     {"new_instance", fw_new_instance, METH_O, NULL},

@@ -156,12 +156,6 @@ def implementation_address(tensor: torch.Tensor) -> int:
     return int(tensor._cdata)
 
 
-def borrowed_bytes(span: range, device: torch.device) -> torch.Tensor:
-    """A tensor on memory that it does not keep alive."""
-    storage = torch._C._construct_storage_from_data_pointer(span.start, device, len(span))
-    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
-
-
 def version_of(tensor: torch.Tensor) -> int:
     """It counts writes, but for those through `.data` and in inference mode."""
     return 0 if tensor.is_inference() else tensor._version

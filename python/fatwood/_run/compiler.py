@@ -23,7 +23,7 @@ from fatwood._diagnostics.stats import totals
 from fatwood._options import Options
 from fatwood._pytorch import eager
 from fatwood._run import host
-from fatwood._run.frozen import Frozen, Run
+from fatwood._run.frozen import Frozen, Programs, Run
 from fatwood._run.program import Program
 
 MAX_OPERATORS = 200_000
@@ -166,12 +166,13 @@ class Compiled:
         return inputs[len(self.saved_sizes) :][: self.saved_tensor_count]
 
 
-def _split_off_weights(tracer: Tracer, title: str, marks: bytes) -> tuple[Run, Run, list[int]]:
+def _split_off_weights(tracer: Tracer, title: str, marks: bytes) -> Programs:
     with tracer.lock, _compiling(title):
         halves = _core.freeze(tracer.session, marks)
     positions = [n for n, mark in enumerate(halves.is_read_once) if mark]
     once = Program(tracer, halves.once, f"{title}, weights", [])
-    return once.run, _program(tracer, halves.rest, title, []).run, positions
+    checksums = Program(tracer, halves.checksums, f"{title}, checksums", [])
+    return Programs(once.run, _program(tracer, halves.rest, title, []).run, checksums.run, positions)
 
 
 def compile_graph(
