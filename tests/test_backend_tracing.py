@@ -131,6 +131,37 @@ def test_an_override_that_computes_on_its_result_keeps_its_class():
     assert fatwood.stats().runs
 
 
+def assigns_double(weight, x):
+    weight.data = weight * 2
+    return weight.sin() * x
+
+
+def assigns_another_shape(weight, x):
+    weight.data = weight.data.reshape(2, 2) * 2
+    return weight.sum() * x
+
+
+def assigns_and_writes(weight, x):
+    weight.data = x
+    x.add_(1)
+    return weight * 2
+
+
+@pytest.mark.filterwarnings("ignore:Fatwood runs")
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("function", [assigns_double, assigns_another_shape, assigns_and_writes])
+def test_an_assignment_to_data_leaves_the_old_memory_alone(function, trains):
+    def outcome(run):
+        old, x = torch.arange(4.0), torch.ones(4)
+        weight = torch.nn.Parameter(old[:])
+        with torch.set_grad_enabled(trains):
+            return run(weight, x), old, weight, x, weight.data_ptr() == x.data_ptr()
+
+    run = compiled(function)
+    for _ in range(3):
+        torch.testing.assert_close(outcome(run), outcome(function))
+
+
 def test_compiling_changes_nothing_that_another_thread_sees(monkeypatch):
     seen = []
 

@@ -30,6 +30,8 @@ def backend(
     chosen = read_options(mode, options)
     fallback = Fallback(module, chosen, title)
     _require_faithful_trace(module, example_inputs, fallback)
+    if aliasing.replaces_memory(module):
+        return fallback.always("gives a tensor other memory, as an assignment to .data does")
     overlaps = aliasing.Overlaps(example_inputs)
     masks.move_row_masks_to_results(module)
     products, dependents, branches = totals.quantized_products, Dependents(), Branches()

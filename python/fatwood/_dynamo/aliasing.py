@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from fatwood import _core, _pytorch
@@ -62,6 +62,17 @@ def _inputs(graph: Graph) -> list[torch.Tensor]:
 
 def _storages(tensors: Iterable[torch.Tensor]) -> set[int]:
     return set(map(_pytorch.storage_identity, tensors))
+
+
+def replaces_memory(traced: GraphModule) -> bool:
+    """Of Dynamo's graph: whether it gives a tensor other memory, as an assignment to `.data` does.
+
+    A plan could only write the new value to the old memory, which other tensors may share.
+    """
+    graphs = [part.graph for part in traced.modules() if isinstance(part, GraphModule)]
+    targets = (node.target for graph in graphs for node in graph.nodes if node.op.startswith("call_"))
+    names = {getattr(target, "__name__", str(target)).partition(".")[0] for target in targets}
+    return not names.isdisjoint(("set_", "shallow_copy_data_", "resize_storage_bytes_"))
 
 
 def returns_a_symbolic_view_of_an_input(graph: Graph) -> bool:
