@@ -91,6 +91,29 @@ def test_weights_that_bitsandbytes_has_repacked_for_the_cpu(rows, code):
     assert fatwood.stats().quantized_products == 1
 
 
+class Repacking(torch.nn.Linear):
+    """As `Linear4bit` is on a processor with AVX512-BF16."""
+
+    def forward(self, x):
+        if self.weight.dim() == 2:
+            self.weight.data = self.weight.data.T.flatten()
+        return x @ self.weight.view(self.in_features, -1)
+
+
+@pytest.mark.filterwarnings("ignore:Fatwood runs")
+@on_each_front_end
+@pytest.mark.parametrize("kind", [Repacking, bnb.nn.Linear4bit])
+@torch.no_grad()
+def test_a_layer_that_repacks_its_weight_at_its_first_call_is_compiled_afterwards(kind, compile):
+    layer, x = kind(128, 64).to("cpu").eval(), torch.randn(2, 128)
+    run = compile(layer)
+    results = [run(x) for _ in range(4)]
+    runs = fatwood.stats().runs
+    for found in [*results, run(x)]:
+        assert relative_error(found, layer(x)) < 1e-2
+    assert fatwood.stats().runs > runs
+
+
 @on_each_device
 @pytest.mark.parametrize("rows", [1, 5, 100])
 def test_bytes_with_a_scale_for_each_row(rows, device):

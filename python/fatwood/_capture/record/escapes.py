@@ -31,14 +31,17 @@ def _members(names: str) -> list[Any]:
     return [member if callable(member) else member.__get__ for member in found]
 
 
+SET_DATA = vars(eager.C.TensorBase)["data"].__set__
 REFUSED: dict[Any, str] = {
     **dict.fromkeys(_members(eager.RAW_ACCESS), "takes the memory or the values of a tensor out of PyTorch"),
     **dict.fromkeys([Tensor.backward, torch.autograd.backward, torch.autograd.grad], "runs a backward pass"),
     **dict.fromkeys(
         [*_members("grad retain_grad"), vars(eager.C.TensorBase)["grad"].__set__], "uses `.grad`"
     ),
-    vars(eager.C.TensorBase)["data"].__set__: "assigns to `.data`",
+    SET_DATA: "assigns to `.data`",
 }
+# A layer often does these only at its first call, as bitsandbytes does to repack a weight.
+TRANSIENT = (Tensor.data_ptr, SET_DATA)
 
 # What a function may tell of a tensor without calling an operator. Anything else is refused. These follow
 # from what the guards check,
@@ -105,7 +108,7 @@ class Escapes(TorchFunctionMode):
         nodes = [self._inputs.touch(value) for value in operands if isinstance(value, Tensor)]
         name = _name_of(func)
         if func in REFUSED:
-            self._refuse(REFUSED[func], is_transient=func is Tensor.data_ptr)
+            self._refuse(REFUSED[func], is_transient=func in TRANSIENT)
         elif name in HISTORY_FACTS and nodes and nodes[0]:
             self._refuse(f"depends on the place of {nodes[0].path} in autograd's graph")
         elif name in MEMORY_FACTS and nodes and (source := self._source_of(tensors_in(operands)[0])):
