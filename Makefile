@@ -145,6 +145,7 @@ sweep-verified: install-test
 
 fuzz: install-test
 	$(TEST_TOOL) fuzz --device $(DEVICE) --jobs $(JOBS) --count 100000
+	$(TEST_TOOL) fuzz --device $(DEVICE) --jobs $(JOBS) --count 30000 --engine frozen
 
 fuzz-gradients: install-test
 	$(TEST_TOOL) gradients --count 1000

@@ -152,6 +152,52 @@ def test_flipping_the_same_bit_of_two_elements_shows(device, dtype, bits, folds)
         assert folds.call_count == 2 + bit
 
 
+@on_each_front_end
+@torch.no_grad()
+def test_a_merged_weight_is_kept_and_a_larger_value_is_not(compile, folds):
+    weight, up, down = (nn.Parameter(torch.randn(shape)) for shape in [(64, 64), (64, 2), (2, 64)])
+    x = torch.randn(7, 64)
+    for function, elements in [
+        (lambda x: x @ (weight + 2 * (up @ down)), [64 * 64]),
+        (lambda x: x @ (up.tanh() @ down), [64 * 2]),
+        (lambda x: (x @ (weight + (product := up @ down)), product[:7].double() * x), [64 * 64]),
+    ]:
+        run = compile(function, freeze=True)
+        for _ in range(4):
+            torch.testing.assert_close(run(x), function(x), atol=1e-4, rtol=1e-4)
+        assert [value.numel() for value in folds.call_args.args[0]] == elements
+
+
+@on_each_front_end
+@torch.no_grad()
+def test_a_weight_that_slides_along_a_buffer_leaves_no_values_behind(compile, folds):
+    buffer, x = torch.randn(200), torch.randn(100)
+    run, watchers = compile(lambda weight, x: weight.sin() * x, freeze=True), []
+    for start in range(20):
+        weight = nn.Parameter(buffer[start : start + 100])
+        torch.testing.assert_close(run(weight, x), weight.sin() * x)
+        watchers += [weakref.ref(call.args[0][0]) for call in folds.call_args_list]
+        folds.reset_mock()
+    gc.collect()
+    assert len(watchers) > 15
+    assert sum(watcher() is not None for watcher in watchers) == 1
+
+
+@on_each_front_end
+@torch.no_grad()
+def test_weights_are_folded_again_when_denormals_are_flushed(compile):
+    weight, x = nn.Parameter(torch.full((2,), 1e-30)), torch.ones(2)
+    run = compile(lambda x: (weight * 1e-10 > 0) * x, freeze=True)
+    for _ in range(3):
+        assert run(x).tolist() == [1, 1]
+    assert torch.set_flush_denormal(True)
+    try:
+        assert run(x).tolist() == [0, 0]
+    finally:
+        torch.set_flush_denormal(False)
+    assert fatwood.stats().runs >= 3
+
+
 @needs_gpu
 @torch.no_grad()
 def test_a_users_cuda_graph_follows_the_weights():

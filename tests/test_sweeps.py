@@ -30,7 +30,9 @@ def test_operator_samples_match_eager(kind):
 
 
 @on_each_device
-@pytest.mark.parametrize(("engine", "count"), [("direct", 1000), ("compile", 15), ("capture", 100)])
+@pytest.mark.parametrize(
+    ("engine", "count"), [("direct", 1000), ("frozen", 300), ("compile", 15), ("capture", 100)]
+)
 def test_random_programs_match_eager(engine, count, device):
     count = count if device == "cpu" else count // 10 + 1
     assert list(filter(None, (check_seed(seed, engine, device) for seed in range(count)))) == []

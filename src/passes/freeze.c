@@ -20,7 +20,6 @@ static bool has_constant_sizes(const fw_graph *graph, const fw_node *node) {
 }
 
 // For each value that is the same in every run: how many elements of weights it comes from. Otherwise -1.
-// Nothing that is larger than those is kept, but a view costs nothing.
 static int64_t *find_fixed(const fw_graph *graph, const bool *is_weight) {
     int64_t *sources = FW_NEW(graph->context, int64_t, graph->nodes.count);
     for (fw_value value = 0; value < graph->nodes.count; value++) {
@@ -29,21 +28,62 @@ static int64_t *find_fixed(const fw_graph *graph, const bool *is_weight) {
                         (node->op != FW_OP_PIN || !node->pin) &&
                         (node->op != FW_OP_INPUT || is_weight[node->input]) &&
                         has_constant_sizes(graph, node);
-        int64_t count = is_fixed ? fw_dims_hint(graph->algebra, node->shape) : 0;
-        sources[value] = node->op == FW_OP_INPUT ? count : 0;
+        sources[value] = is_fixed && node->op == FW_OP_INPUT ? fw_dims_hint(graph->algebra, node->shape) : 0;
         for (uint32_t i = 0; i < node->operand_count; i++) {
             is_fixed = is_fixed && sources[node->operands[i]] >= 0;
             sources[value] = FW_MIN(sources[value] + sources[node->operands[i]], INT64_MAX / 4);
         }
-        is_fixed = is_fixed && (count <= sources[value] || !sources[value] || fw_is_plain_view(node));
         sources[value] = is_fixed ? sources[value] : -1;
     }
     return sources;
 }
 
+// Such a node is as cheap to compute as to load, so its operand is kept in its place.
+static bool is_cheap(const fw_graph *graph, const fw_node *node) {
+    return fw_is_plain_view(node) ||
+           (node->op == FW_OP_CAST &&
+            fw_dtype_bytes(node->dtype) > fw_dtype_bytes(fw_dtype_of(graph, node->operands[0])));
+}
+
+// For each value: whether it comes from weights alone, and takes no more memory than they do.
+static bool *find_keepable(const fw_graph *graph, const int64_t *sources) {
+    bool *can_keep = FW_NEW(graph->context, bool, graph->nodes.count);
+    for (fw_value value = 0; value < graph->nodes.count; value++) {
+        const fw_node *node = fw_node_of(graph, value);
+        can_keep[value] =
+            sources[value] > 0 &&
+            (is_cheap(graph, node) ? can_keep[node->operands[0]]
+                                   : fw_dims_hint(graph->algebra, node->shape) <= sources[value]);
+    }
+    return can_keep;
+}
+
+// For each value: whether every run computes it. One that is too large to keep is spared if it only leads to
+// values that are kept, as a LoRA's product leads to the merged weight.
+static bool *find_late(const fw_graph *graph, const int64_t *sources, const bool *can_keep) {
+    bool *is_late = FW_NEW(graph->context, bool, graph->nodes.count);
+    for (uint32_t n = 0; n < graph->updates.count; n++) {
+        is_late[graph->updates.at[n].value] = !can_keep[graph->updates.at[n].value];
+    }
+    for (uint32_t n = 0; n < graph->outputs.count; n++) {
+        if (graph->outputs.at[n].value != FW_NONE) {
+            is_late[graph->outputs.at[n].value] = true; // The caller may write to it.
+        }
+    }
+    const bool *live = fw_graph_live(graph);
+    for (fw_value value = graph->nodes.count; value--;) {
+        const fw_node *node = fw_node_of(graph, value);
+        is_late[value] |= live[value] && sources[value] <= 0;
+        for (uint32_t i = 0; is_late[value] && i < node->operand_count; i++) {
+            is_late[node->operands[i]] |= !can_keep[node->operands[i]];
+        }
+    }
+    return is_late;
+}
+
 typedef struct {
     const fw_graph *graph;
-    const int64_t *sources;
+    const bool *can_keep;
     const fw_order *orders;
     fw_frozen result;
     fw_value *early, *late; // The copies in each half.
@@ -61,15 +101,13 @@ static fw_value hand_over(freezer *f, fw_value early, fw_order order) {
     return fw_input_tensor(f->result.rest, node.dtype, node.device, node.shape, strides);
 }
 
-// Gives the later half a value that it reads. What is as cheap to compute as to load stays with it.
+// Gives the later half a value that it reads.
 static void provide(freezer *f, fw_value value) {
     const fw_node *node = fw_node_of(f->graph, value);
     if (f->late[value] != FW_NONE) {
         return;
     }
-    bool widens = node->op == FW_OP_CAST &&
-                  fw_dtype_bytes(node->dtype) > fw_dtype_bytes(fw_dtype_of(f->graph, node->operands[0]));
-    if (fw_is_plain_view(node) || widens) {
+    if (is_cheap(f->graph, node)) {
         provide(f, node->operands[0]);
         f->late[value] = fw_copy_node(f->result.rest, f->graph, value, f->late);
     } else {
@@ -93,7 +131,7 @@ static fw_value with_packed_weights(freezer *f, const fw_node *node) {
 
 static void copy_late(freezer *f, fw_value value) {
     const fw_node *node = fw_node_of(f->graph, value);
-    bool packs = f->may_pack && fw_wants_packing(f->graph, node) && f->sources[node->operands[1]] > 0;
+    bool packs = f->may_pack && fw_wants_packing(f->graph, node) && f->can_keep[node->operands[1]];
     for (uint32_t i = 0; i < node->operand_count; i++) {
         if (!packs || i != 1) {
             provide(f, node->operands[i]);
@@ -114,8 +152,9 @@ fw_frozen fw_freeze_graph(const fw_graph *graph, const bool *is_weight, const fw
     for (uint32_t n = 0; n < graph->updates.count; n++) {
         stays[graph->updates.at[n].input] = false;
     }
+    const int64_t *sources = find_fixed(graph, stays);
     freezer f = {graph,
-                 find_fixed(graph, stays),
+                 find_keepable(graph, sources),
                  fw_natural_orders(graph),
                  {fw_graph_like(graph), fw_graph_like(graph)},
                  fw_ids_none(context, count),
@@ -124,20 +163,15 @@ fw_frozen fw_freeze_graph(const fw_graph *graph, const bool *is_weight, const fw
                  settings->owns_weights};
     fw_graph *rest = f.result.rest;
     const bool *live = fw_graph_live(graph);
+    const bool *is_late = find_late(graph, sources, f.can_keep);
     FW_RESERVE(context, rest->inputs, graph->inputs.count);
     rest->inputs.count = graph->inputs.count; // The new ones follow these.
     for (fw_value value = 0; value < count; value++) {
         bool is_input = fw_node_of(graph, value)->op == FW_OP_INPUT;
-        if (is_input || (live[value] && f.sources[value] >= 0)) {
+        if (is_input || (live[value] && sources[value] >= 0)) {
             f.early[value] = fw_copy_node(f.result.once, graph, value, f.early);
         }
-        if (is_input || (live[value] && f.sources[value] <= 0)) {
-            copy_late(&f, value);
-        }
-    }
-    for (uint32_t n = 0; n < graph->outputs.count; n++) {
-        fw_value value = graph->outputs.at[n].value;
-        if (value != FW_NONE && f.late[value] == FW_NONE) {
+        if (is_input || is_late[value]) {
             copy_late(&f, value);
         }
     }

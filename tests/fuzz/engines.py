@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import fatwood
+from fatwood._options import Options
+from fatwood._run.compiler import compile_graph
 from fuzz.programs import is_small, random_program
 from support import CALLS_BEFORE_A_GRAPH, compiled, graphs_for_short_plans, run_graph
 
@@ -63,14 +65,26 @@ def with_gradients(function, inputs):
     )
 
 
-def run_direct(program, device):
-    """Feeds the calls straight to the lowering."""
+def recorded(program, device):
     inputs, _ = program.arguments(device)
     with Recorder(inputs) as recorder:
         outputs = with_gradients(program.function(), inputs)
     recorder.graph.output([recorder.node_of(output) for output in outputs])
-    module = types.SimpleNamespace(graph=recorder.graph, **recorder.constants)
+    return types.SimpleNamespace(graph=recorder.graph, **recorder.constants)
+
+
+def run_direct(program, device):
+    """Feeds the calls straight to the lowering."""
+    module = recorded(program, device)
     return lambda inputs: run_graph(module, [tensor.detach() for tensor in inputs])
+
+
+def run_frozen(program, device):
+    """The same, where all inputs but the first are frozen weights."""
+    run = compile_graph(recorded(program, device), Options(freeze=True)).forward
+    return lambda inputs: run(
+        [inputs[0].detach(), *(torch.nn.Parameter(x.detach(), False) for x in inputs[1:])]
+    )
 
 
 def run_compiled(program, device):
@@ -98,8 +112,10 @@ def is_refused_by_pytorch(program, device):
 
 
 REFUSED = "refused: "
+FRONT_ENDS = ("compile", "capture")
 ENGINES = {
     "direct": (run_direct, [5]),
+    "frozen": (run_frozen, [5]),
     "compile": (run_compiled, [5, 7, 12]),
     "capture": (run_captured, [5, 7, 12]),
 }
@@ -134,7 +150,7 @@ def _sharing(tensors):
 
 def rehearsals(engine, device):
     """How many calls on other values come before the one that counts, so that it is a replay."""
-    if engine != "direct" and device != "cpu":
+    if engine in FRONT_ENDS and device != "cpu":
         return CALLS_BEFORE_A_GRAPH
     return int(engine == "capture")
 
@@ -179,7 +195,7 @@ def failure(program, engine, device):
 
 def check_seed(seed, engine="direct", device="cpu"):
     """None if the program is right, and otherwise a report on the smallest part of it that is wrong."""
-    program = random_program(seed, has_aliases=engine != "direct")
+    program = random_program(seed, has_aliases=engine in FRONT_ENDS)
     error = failure(program, engine, device)
     if error is None:
         return None

@@ -3,11 +3,15 @@
 Each call compares the checksums of all the weights that were folded, as src/passes/checksums.c describes.
 """
 
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+
+from fatwood._pytorch import cuda
+from fatwood._pytorch.values import byte_range
 
 Run = Callable[[list[Any]], list[Any]]
 
@@ -23,8 +27,18 @@ class _Folded(NamedTuple):
     """What depends on one set of weights alone. It keeps none of them alive."""
 
     values: list[Any]
-    checksums: list[list[int]]
+    state: list[object]  # The weights' checksums, and the settings that change rounding.
+    spans: list[range]  # The weights' memory.
     watchers: list[weakref.ref[torch.UntypedStorage]]
+
+
+def _flushes_denormals() -> bool:
+    """`torch.set_flush_denormal` has no getter."""
+    return sys.float_info.min / 2 == 0
+
+
+def _overlap(first: range, second: range) -> bool:
+    return first == second or (first.start < second.stop and second.start < first.stop)
 
 
 class Frozen:
@@ -46,16 +60,26 @@ class Frozen:
         gpus = {weight.device for weight in weights if weight.is_cuda}
         if gpus and torch.cuda.is_current_stream_capturing():
             return programs.once(inputs.copy())  # The user's graph cannot compare checksums.
-        checksums = [vector.tolist() for vector in programs.checksums(inputs.copy())]
+        state: list[object] = [vector.tolist() for vector in programs.checksums(inputs.copy())]
+        state += _flushes_denormals(), gpus and cuda.run_settings(with_libraries=False)
         key, known = tuple(map(torch.Tensor.data_ptr, weights)), self._folded
-        folded = known.get(key)
-        if folded is None or folded.checksums != checksums:
-            del folded  # The old values go before the new ones take memory.
-            known.pop(key, None)
-            values = programs.once(inputs.copy())
-            for gpu in gpus:
-                torch.cuda.current_stream(gpu).synchronize()  # The next call may be on another stream.
-            # A weak reference to a tensor itself would make `swap_tensors` refuse it.
-            watchers = [weakref.ref(w.untyped_storage(), lambda _: known.pop(key, None)) for w in weights]
-            folded = known[key] = _Folded(values, checksums, watchers)
-        return folded.values
+        if (folded := known.get(key)) and folded.state == state:
+            return folded.values
+        del folded  # The old values go before the new ones take memory.
+        spans = [byte_range(weight, weight.data_ptr(), weight.element_size()) for weight in weights]
+        self._forget_overlapping(spans)
+        values = programs.once(inputs.copy())
+        for gpu in gpus:
+            torch.cuda.current_stream(gpu).synchronize()  # The next call may be on another stream.
+        # A weak reference to a tensor itself would make `swap_tensors` refuse it.
+        watchers = [
+            weakref.ref(weight.untyped_storage(), lambda _: known.pop(key, None)) for weight in weights
+        ]
+        known[key] = _Folded(values, state, spans, watchers)
+        return values
+
+    def _forget_overlapping(self, spans: list[range]) -> None:
+        """Otherwise weights that slide along one buffer would leave values behind at each place."""
+        for key, folded in self._folded.copy().items():
+            if all(map(_overlap, spans, folded.spans)):
+                self._folded.pop(key, None)
