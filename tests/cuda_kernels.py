@@ -8,7 +8,6 @@ import collections
 import ctypes
 import os
 import sys
-import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -22,19 +21,12 @@ from fatwood._bridge import encoding
 from fatwood._options import Options
 from fatwood._run import host
 from fatwood._run.compiler import compile_graph
-from fuzz.engines import Recorder, run_eager, with_gradients
+from fuzz.engines import recorded, run_eager
 from fuzz.programs import random_program
 
 GPUS = (75, 80, 86, 89, 90, 100, 120)
 NVRTC = host.nvrtc_path()
 GENERAL = "typedef i64 address;"
-
-
-def recorded(function, inputs):
-    with Recorder(inputs) as recorder:
-        outputs = with_gradients(function, inputs)
-    recorder.graph.output([recorder.node_of(output) for output in outputs])
-    return types.SimpleNamespace(graph=recorder.graph, **recorder.constants)
 
 
 def of_model(name):

@@ -12,11 +12,12 @@ from support import compiled, on_each_device, relative_error
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("freeze", [False, True])
 @pytest.mark.parametrize("name", LAYERS)
 @torch.no_grad()
-def test_a_layer_with_its_activation_at_changing_sizes(name, layout):
+def test_a_layer_with_its_activation_at_changing_sizes(name, freeze, layout):
     model = nn.Sequential(LAYERS[name](), nn.ReLU()).to(memory_format=layout)
-    exact, run = copy.deepcopy(model).double(), compiled(model)
+    exact, run = copy.deepcopy(model).double(), compiled(model, freeze=freeze)
     for shape in [(2, 48, 20, 23), (3, 48, 9, 8), (5, 48, 11, 17)]:
         x = torch.randn(shape).contiguous(memory_format=layout)
         assert relative_error(run(x), exact(x.double())) < 2e-6

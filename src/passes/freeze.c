@@ -60,7 +60,8 @@ static bool *find_keepable(const fw_graph *graph, const int64_t *sources) {
 
 // For each value: whether every run computes it. One that is too large to keep is spared if it only leads to
 // values that are kept, as a LoRA's product leads to the merged weight.
-static bool *find_late(const fw_graph *graph, const int64_t *sources, const bool *can_keep) {
+static bool *find_late(const fw_graph *graph, const bool *live, const int64_t *sources,
+                       const bool *can_keep) {
     bool *is_late = FW_NEW(graph->context, bool, graph->nodes.count);
     for (uint32_t n = 0; n < graph->updates.count; n++) {
         is_late[graph->updates.at[n].value] = !can_keep[graph->updates.at[n].value];
@@ -70,7 +71,6 @@ static bool *find_late(const fw_graph *graph, const int64_t *sources, const bool
             is_late[graph->outputs.at[n].value] = true; // The caller may write to it.
         }
     }
-    const bool *live = fw_graph_live(graph);
     for (fw_value value = graph->nodes.count; value--;) {
         const fw_node *node = fw_node_of(graph, value);
         is_late[value] |= live[value] && sources[value] <= 0;
@@ -163,7 +163,7 @@ fw_frozen fw_freeze_graph(const fw_graph *graph, const bool *is_weight, const fw
                  settings->owns_weights};
     fw_graph *rest = f.result.rest;
     const bool *live = fw_graph_live(graph);
-    const bool *is_late = find_late(graph, sources, f.can_keep);
+    const bool *is_late = find_late(graph, live, sources, f.can_keep);
     FW_RESERVE(context, rest->inputs, graph->inputs.count);
     rest->inputs.count = graph->inputs.count; // The new ones follow these.
     for (fw_value value = 0; value < count; value++) {

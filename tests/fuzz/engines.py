@@ -65,23 +65,23 @@ def with_gradients(function, inputs):
     )
 
 
-def recorded(program, device):
-    inputs, _ = program.arguments(device)
+def recorded(function, inputs):
     with Recorder(inputs) as recorder:
-        outputs = with_gradients(program.function(), inputs)
+        outputs = with_gradients(function, inputs)
     recorder.graph.output([recorder.node_of(output) for output in outputs])
     return types.SimpleNamespace(graph=recorder.graph, **recorder.constants)
 
 
 def run_direct(program, device):
     """Feeds the calls straight to the lowering."""
-    module = recorded(program, device)
+    module = recorded(program.function(), program.arguments(device)[0])
     return lambda inputs: run_graph(module, [tensor.detach() for tensor in inputs])
 
 
 def run_frozen(program, device):
     """The same, where all inputs but the first are frozen weights."""
-    run = compile_graph(recorded(program, device), Options(freeze=True)).forward
+    module = recorded(program.function(), program.arguments(device)[0])
+    run = compile_graph(module, Options(freeze=True)).forward
     return lambda inputs: run(
         [inputs[0].detach(), *(torch.nn.Parameter(x.detach(), False) for x in inputs[1:])]
     )

@@ -69,8 +69,8 @@ def replaces_memory(traced: GraphModule) -> bool:
 
     A plan could only write the new value to the old memory, which other tensors may share.
     """
-    graphs = [part.graph for part in traced.modules() if isinstance(part, GraphModule)]
-    targets = (node.target for graph in graphs for node in graph.nodes if node.op.startswith("call_"))
+    parts = _pytorch.graph_modules(traced)
+    targets = (node.target for part in parts for node in part.graph.nodes if node.op.startswith("call_"))
     names = {getattr(target, "__name__", str(target)).partition(".")[0] for target in targets}
     return not names.isdisjoint(("set_", "shallow_copy_data_", "resize_storage_bytes_"))
 

@@ -57,7 +57,7 @@ def _calls_operators(node: Node) -> bool:
 @contextlib.contextmanager
 def corrected(module: GraphModule, see: Callable[[Sequence[Any], Sequence[Any]], None]) -> Iterator[None]:
     """The module's code stays as it is, and so does its graph afterwards. `see` gets inputs and results."""
-    graphs = [part for part in module.modules() if isinstance(part, GraphModule)]
+    graphs = _pytorch.graph_modules(module)
     calls = [
         (part, node, node.op, node.target)
         for part in graphs

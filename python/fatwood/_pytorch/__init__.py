@@ -118,6 +118,11 @@ def output_node(graph: torch.fx.Graph) -> Any:
     return next(iter(reversed(graph.nodes)))
 
 
+def graph_modules(traced: torch.fx.GraphModule) -> list[torch.fx.GraphModule]:
+    """The module itself, and the bodies of its checkpoints, conditions and custom functions."""
+    return [part for part in traced.modules() if isinstance(part, torch.fx.GraphModule)]
+
+
 def is_tangent(placeholder: torch.fx.Node) -> bool:
     is_backward_state = type(placeholder.meta.get("val")).__name__ == "BackwardState"
     return "tangents" in str(placeholder.target) or is_backward_state

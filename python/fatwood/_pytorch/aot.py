@@ -156,8 +156,8 @@ def may_hide_writes(traced: torch.fx.GraphModule) -> bool:
 
     AOTAutograd raises the version of every written input, and its own graph does not show how it was written.
     """
-    graphs = [part.graph for part in traced.modules() if isinstance(part, torch.fx.GraphModule)]
-    names = {str(node.target) for graph in graphs for node in graph.nodes if node.op != "placeholder"}
+    parts = _pytorch.graph_modules(traced)
+    names = {str(node.target) for part in parts for node in part.graph.nodes if node.op != "placeholder"}
     return any(cause in name for name in names for cause in ("_get_data_attr", "autograd_function_apply"))
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fatwood._bridge.overlaps import overlapping
 from fatwood._pytorch import cuda
 from fatwood._pytorch.values import byte_range
 
@@ -38,7 +39,7 @@ def _flushes_denormals() -> bool:
 
 
 def _overlap(first: range, second: range) -> bool:
-    return first == second or (first.start < second.stop and second.start < first.stop)
+    return first == second or bool(overlapping({0: first, 1: second}))
 
 
 class Frozen:
