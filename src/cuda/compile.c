@@ -214,3 +214,24 @@ uint32_t fw_cuda_compile(fw_cuda_compiler *compiler, fw_cuda_batch *batch) {
     }
     return list.cache_hits;
 }
+
+typedef struct {
+    fw_cuda_compiler *compiler;
+    fw_cuda_batch batch;
+    fw_cuda_function function;
+} lone_function;
+
+static void compile_alone(void *state) {
+    lone_function *lone = state;
+    FW_PUSH(lone->batch.context, lone->batch.functions, &lone->function);
+    fw_cuda_compile(lone->compiler, &lone->batch);
+}
+
+fw_cu_function fw_cuda_compile_one(fw_cuda_compiler *compiler, const char *source, const char *name) {
+    lone_function lone = {compiler, {.context = fw_context_new()}, {.source = source, .name = name}};
+    if (lone.batch.context) {
+        fw_guard(lone.batch.context, compile_alone, &lone);
+        fw_context_free(lone.batch.context);
+    }
+    return lone.function.handle;
+}

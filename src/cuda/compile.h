@@ -37,4 +37,7 @@ fw_cuda_function *fw_cuda_submit(fw_cuda_batch *batch, const char *source, const
 // FW_ERROR_UNAVAILABLE unless memory is out.
 uint32_t fw_cuda_compile(fw_cuda_compiler *compiler, fw_cuda_batch *batch);
 
+// Likewise for one function, without unwinding. NULL if it fails.
+fw_cu_function fw_cuda_compile_one(fw_cuda_compiler *compiler, const char *source, const char *name);
+
 #endif

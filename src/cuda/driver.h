@@ -49,6 +49,13 @@ typedef struct {
     unsigned char from_port, to_port, type, reserved[5];
 } fw_cu_edge;
 
+typedef struct {
+    fw_cu_address address;
+    size_t pitch;
+    unsigned value, element_bytes;
+    size_t width, height;
+} fw_cu_memset;
+
 #define FW_DRIVER_FUNCTIONS(X)                                                                      \
     X(fw_cu_enum, cuInit, (unsigned))                                                               \
     X(fw_cu_enum, cuDriverGetVersion, (int *))                                                      \
@@ -95,6 +102,10 @@ typedef struct {
 #define FW_EDGE_FUNCTIONS(X)                                                                            \
     X(fw_cu_enum, cuGraphAddDependencies_v2,                                                            \
       (fw_cu_graph, const fw_cu_node *, const fw_cu_node *, const fw_cu_edge *, size_t))                \
+    X(fw_cu_enum, cuGraphNodeGetDependencies_v2, (fw_cu_node, fw_cu_node *, fw_cu_edge *, size_t *))    \
+    X(fw_cu_enum, cuGraphNodeGetDependentNodes_v2, (fw_cu_node, fw_cu_node *, fw_cu_edge *, size_t *))  \
+    X(fw_cu_enum, cuGraphMemsetNodeGetParams, (fw_cu_node, fw_cu_memset *))                             \
+    X(fw_cu_enum, cuGraphDestroyNode, (fw_cu_node))                                                     \
     X(fw_cu_enum, cuStreamBeginCaptureToGraph,                                                          \
       (fw_cu_stream, fw_cu_graph, const fw_cu_node *, const fw_cu_edge *, size_t, fw_cu_enum))          \
     X(fw_cu_enum, cuStreamGetCaptureInfo_v3,                                                            \
@@ -112,6 +123,7 @@ typedef struct {
     X(CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC, 1)                 \
     X(CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, 1)                \
     X(CU_GRAPH_NODE_TYPE_KERNEL, 0)                             \
+    X(CU_GRAPH_NODE_TYPE_MEMSET, 2)                             \
     X(CU_STREAM_CAPTURE_STATUS_ACTIVE, 1)                       \
     X(CU_MEMHOSTALLOC_DEVICEMAP, 2)                             \
     X(CU_STREAM_NON_BLOCKING, 1)                                \

@@ -2,6 +2,8 @@
 // library launches can only be captured, and is captured one call at a time onto the end of the chain.
 #include "cuda/launch.h"
 
+#include "cuda/memsets.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -14,6 +16,7 @@ typedef struct {
 
 struct fw_launch_graph {
     const fw_cuda_device *device;
+    fw_cuda_compiler *compiler;
     fw_cu_graph graph;
     fw_cu_runnable runnable; // Once it is finished.
     kernel_node *kernels;
@@ -22,7 +25,8 @@ struct fw_launch_graph {
     size_t tail_count;
 };
 
-fw_launch_graph *fw_cuda_graph_new(const fw_cuda_device *device, fw_error *error) {
+fw_launch_graph *fw_cuda_graph_new(const fw_cuda_device *device, fw_cuda_compiler *compiler,
+                                   fw_error *error) {
     fw_launch_graph *graph = calloc(1, sizeof *graph);
     if (!graph ||
         !fw_cuda_succeeded(device, device->driver.cuGraphCreate(&graph->graph, 0), "make a graph", error)) {
@@ -30,6 +34,7 @@ fw_launch_graph *fw_cuda_graph_new(const fw_cuda_device *device, fw_error *error
         return NULL;
     }
     graph->device = device;
+    graph->compiler = compiler;
     return graph;
 }
 
@@ -54,18 +59,23 @@ static void append(fw_launch_graph *graph, fw_cu_node node) {
     graph->tail_count = 1;
 }
 
-// Only an edge between two kernels can let the second start early.
-static bool ends_with_kernel(const fw_launch_graph *graph) {
+fw_cu_enum fw_cuda_add_kernel(const fw_cuda_device *device, fw_cu_graph graph, const fw_cu_node *before,
+                              size_t count, const fw_cu_kernel_node *kernel, bool overlaps,
+                              fw_cu_node *node) {
+    static const fw_cu_edge early = {.from_port = FW_CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
+                                     .type = FW_CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC};
     fw_cu_enum type = 0;
-    return graph->tail_count == 1 && graph->device->driver.cuGraphNodeGetType(graph->tails[0], &type) == 0 &&
-           type == FW_CU_GRAPH_NODE_TYPE_KERNEL;
+    // Only an edge between two kernels can let the second start early.
+    bool starts_early = overlaps && count == 1 && device->driver.cuGraphNodeGetType(*before, &type) == 0 &&
+                        type == FW_CU_GRAPH_NODE_TYPE_KERNEL;
+    fw_cu_enum result =
+        device->driver.cuGraphAddKernelNode_v2(node, graph, before, starts_early ? 0 : count, kernel);
+    return result || !starts_early ? result
+                                   : device->edges.cuGraphAddDependencies_v2(graph, before, node, &early, 1);
 }
 
 static fw_cu_enum add_kernel(fw_launch_graph *graph, uint32_t number, const fw_cu_kernel_node *kernel,
                              bool overlaps) {
-    static const fw_cu_edge early = {.from_port = FW_CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
-                                     .type = FW_CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC};
-    const fw_cuda_device *device = graph->device;
     if (number == graph->capacity) {
         kernel_node *grown = realloc(graph->kernels, (2 * (size_t)number + 16) * sizeof *grown);
         if (!grown) {
@@ -74,13 +84,9 @@ static fw_cu_enum add_kernel(fw_launch_graph *graph, uint32_t number, const fw_c
         graph->kernels = grown;
         graph->capacity = 2 * number + 16;
     }
-    bool starts_early = overlaps && ends_with_kernel(graph);
     fw_cu_node node = NULL;
-    fw_cu_enum result = device->driver.cuGraphAddKernelNode_v2(&node, graph->graph, graph->tails,
-                                                               starts_early ? 0 : graph->tail_count, kernel);
-    if (!result && starts_early) {
-        result = device->edges.cuGraphAddDependencies_v2(graph->graph, graph->tails, &node, &early, 1);
-    }
+    fw_cu_enum result = fw_cuda_add_kernel(graph->device, graph->graph, graph->tails, graph->tail_count,
+                                           kernel, overlaps, &node);
     graph->kernels[number] = (kernel_node){node, overlaps};
     append(graph, node);
     return result;
@@ -175,8 +181,11 @@ bool fw_cuda_graph_end_capture(fw_queue *queue) {
 }
 
 bool fw_cuda_graph_finish(fw_launch_graph *graph, fw_error *error) {
-    fw_cu_enum result = graph->device->driver.cuGraphInstantiateWithFlags(&graph->runnable, graph->graph, 0);
-    return fw_cuda_succeeded(graph->device, result, "finish a graph", error);
+    const fw_cuda_device *device = graph->device;
+    fw_cu_enum result =
+        device->overlaps_kernels ? fw_cuda_replace_memsets(device, graph->compiler, graph->graph) : 0;
+    result = result ? result : device->driver.cuGraphInstantiateWithFlags(&graph->runnable, graph->graph, 0);
+    return fw_cuda_succeeded(device, result, "finish a graph", error);
 }
 
 bool fw_cuda_graph_launch(const fw_launch_graph *graph, fw_queue *queue) {

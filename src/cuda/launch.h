@@ -14,8 +14,12 @@ typedef struct {
 bool fw_cuda_launch(const fw_cuda_device *device, const fw_cuda_function *function, fw_cuda_grid grid,
                     void **arguments, fw_queue *queue);
 
+// Adds a node that waits for those `before` it, or if it `overlaps`, starts while the last of them runs.
+fw_cu_enum fw_cuda_add_kernel(const fw_cuda_device *device, fw_cu_graph graph, const fw_cu_node *before,
+                              size_t count, const fw_cu_kernel_node *kernel, bool overlaps, fw_cu_node *node);
+
 // As in `fw_graph_functions`.
-fw_launch_graph *fw_cuda_graph_new(const fw_cuda_device *device, fw_error *error);
+fw_launch_graph *fw_cuda_graph_new(const fw_cuda_device *device, fw_cuda_compiler *compiler, fw_error *error);
 bool fw_cuda_graph_begin_capture(fw_queue *queue);
 bool fw_cuda_graph_end_capture(fw_queue *queue);
 bool fw_cuda_graph_finish(fw_launch_graph *graph, fw_error *error);

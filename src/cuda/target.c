@@ -266,7 +266,7 @@ static bool calls_library(const void *code, uint32_t routine) {
 static fw_launch_graph *create_graph(fw_target *target, fw_queue *queue, void **capture_stream) {
     const cuda_target *cuda = (cuda_target *)target;
     *capture_stream = fw_cuda_capture_stream(cuda->streams, queue);
-    return *capture_stream ? fw_cuda_graph_new(&cuda->device, queue->error) : NULL;
+    return *capture_stream ? fw_cuda_graph_new(&cuda->device, cuda->compiler, queue->error) : NULL;
 }
 
 static const fw_graph_functions graph_functions = {

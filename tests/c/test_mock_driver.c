@@ -96,8 +96,10 @@ TEST(a_plan_becomes_one_graph_with_old_and_new_drivers) {
         mock()->library_workspace = 3 << 20;
         pair hosts = new_pair(context, WITH_CALL);
         check_runs(&hosts, 12);
+        mock()->memsets = 0;
         CHECK(direct_launches(&hosts, 8) == 0 && mock()->builds == 1);
         CHECK((mock()->early_edges > 0) == (version == 12030));
+        CHECK((mock()->memsets == 0) == (version == 12030));
     }
 }
 
@@ -189,6 +191,7 @@ TEST(any_call_on_a_graph_may_fail_and_nothing_is_wrong_or_leaks) {
         for (int call = 1; has_failed; call++) {
             reset_mock(90, version);
             mock()->failing_call = call;
+            mock()->library_workspace = 1024;
             fw_context *own = fw_context_new();
             CHECK(fw_guard(own, run_while_one_call_fails, own));
             fw_context_free(own);

@@ -21,6 +21,7 @@ struct CUstream_st {
 struct CUfunc_st {
     int device;
     const char *parameters; // And then the body.
+    bool fills;
 };
 
 struct CUmod_st {
@@ -32,11 +33,13 @@ struct CUgraphNode_st {
     work launch;
     int position;
     bool is_ordered; // After the node before it.
+    fw_cu_graph graph;
 };
 
 struct CUgraph_st {
     int count;
     fw_cu_node last;
+    fw_cu_node gap; // Where a node has been destroyed. The next new one takes its place.
     struct CUgraphNode_st nodes[MOST_NODES];
 };
 
@@ -143,8 +146,13 @@ static void perform(const work *launch) {
         (launch->failed && !owns(launch, launch->failed))) {
         return;
     }
+    state.memsets += launch->is_memset;
     if (launch->cleared && owns(launch, launch->cleared)) {
         *launch->cleared = 0;
+    }
+    expect(!launch->scratch || !*(uint32_t *)launch->scratch, "cuBLASLt's counter was not cleared");
+    if (launch->scratch) {
+        *(uint32_t *)launch->scratch = 1;
     }
     expect(!launch->heeds || launch->failed, "a kernel heeds a word that the run does not have");
     if (launch->heeds && launch->failed && *launch->failed) {
@@ -166,7 +174,7 @@ static fw_cu_node add_node(fw_cu_graph graph, work launch, bool is_ordered) {
     if (graph->count == MOST_NODES) {
         abort();
     }
-    graph->nodes[graph->count] = (struct CUgraphNode_st){launch, graph->count, is_ordered};
+    graph->nodes[graph->count] = (struct CUgraphNode_st){launch, graph->count, is_ordered, graph};
     return graph->last = &graph->nodes[graph->count++];
 }
 
@@ -279,7 +287,7 @@ fw_cu_enum cuMemcpyAsync(fw_cu_address to, fw_cu_address from, size_t bytes, fw_
 fw_cu_enum cuMemsetD8Async(fw_cu_address to, unsigned char value, size_t bytes, fw_cu_stream stream) {
     check_stream(stream);
     expect(!value && bytes >= sizeof(uint32_t), "only zeros are imitated");
-    return submit(stream, (work){stream->device, .cleared = (uint32_t *)(uintptr_t)to});
+    return submit(stream, (work){stream->device, .cleared = (uint32_t *)(uintptr_t)to, .is_memset = true});
 }
 
 // Kernels. NVRTC's stand-in gives the source as the code.
@@ -302,6 +310,7 @@ fw_cu_enum cuModuleUnload(fw_cu_module module) {
 fw_cu_enum cuModuleGetFunction(fw_cu_function *function, fw_cu_module module, const char *name) {
     const char *generated = strstr(module->source, "__launch_bounds__(TEAM * ROWS)");
     module->function.parameters = generated ? strchr(strstr(generated, name), '(') : NULL;
+    module->function.fills = strcmp(name, "fw_fill") == 0;
     *function = &module->function;
     return 0;
 }
@@ -309,6 +318,9 @@ fw_cu_enum cuModuleGetFunction(fw_cu_function *function, fw_cu_module module, co
 static work describe(fw_cu_function function, fw_cu_grid grid, void **arguments) {
     const char *text = function->parameters;
     expect(function->device == current_device(), "a function was used outside its context");
+    if (function->fills) {
+        return (work){function->device, .cleared = *(uint32_t **)*arguments};
+    }
     if (!text) { // The launch of a routine's own kernel is only counted.
         return (work){.device = function->device};
     }
@@ -465,17 +477,24 @@ fw_cu_enum cuGraphCreate(fw_cu_graph *graph, unsigned flags) {
 
 fw_cu_enum cuGraphAddKernelNode_v2(fw_cu_node *node, fw_cu_graph graph, const fw_cu_node *before,
                                    size_t count, const fw_cu_kernel_node *kernel) {
-    *node = add_node(graph, describe(kernel->function, kernel->grid, kernel->arguments),
-                     is_tail(graph, before, count));
+    work launch = describe(kernel->function, kernel->grid, kernel->arguments);
+    if (graph->gap) {
+        *node = graph->gap;
+        (*node)->launch = launch;
+        (*node)->is_ordered = count ? *before + 1 == *node : *node == graph->nodes;
+        graph->gap = NULL;
+    } else {
+        *node = add_node(graph, launch, is_tail(graph, before, count));
+    }
     return fails();
 }
 
 fw_cu_enum cuGraphAddDependencies_v2(fw_cu_graph graph, const fw_cu_node *from, const fw_cu_node *to,
                                      const fw_cu_edge *edges, size_t count) {
     LOCKED;
-    expect(state.driver_version >= 12030 && count == 1 && *to == graph->last, "this edge cannot be added");
+    expect(state.driver_version >= 12030 && count == 1 && (*to)->graph == graph, "this edge cannot be added");
     (*to)->is_ordered = *from + 1 == *to;
-    state.early_edges += edges->type == FW_CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
+    state.early_edges += edges && edges->type == FW_CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
     return fails();
 }
 
@@ -490,12 +509,40 @@ fw_cu_enum cuGraphAddChildGraphNode(fw_cu_node *node, fw_cu_graph graph, const f
 
 fw_cu_enum cuGraphGetNodes(fw_cu_graph graph, fw_cu_node *nodes, size_t *count) {
     *count = (size_t)graph->count;
-    return nodes || fails();
+    for (int n = 0; nodes && n < graph->count; n++) {
+        nodes[n] = &graph->nodes[n];
+    }
+    return fails();
+}
+
+fw_cu_enum cuGraphNodeGetDependencies_v2(fw_cu_node node, fw_cu_node *nodes, fw_cu_edge *edges,
+                                         size_t *count) {
+    *count = node->position > 0;
+    *nodes = node - *count;
+    return !edges || fails();
+}
+
+fw_cu_enum cuGraphNodeGetDependentNodes_v2(fw_cu_node node, fw_cu_node *nodes, fw_cu_edge *edges,
+                                           size_t *count) {
+    *count = node != node->graph->last;
+    *nodes = node + *count;
+    return !edges || fails();
+}
+
+fw_cu_enum cuGraphMemsetNodeGetParams(fw_cu_node node, fw_cu_memset *fill) {
+    *fill = (fw_cu_memset){(uintptr_t)node->launch.cleared, .element_bytes = 1, .width = 4, .height = 1};
+    return fails();
+}
+
+fw_cu_enum cuGraphDestroyNode(fw_cu_node node) {
+    node->graph->gap = node;
+    node->is_ordered = node[node != node->graph->last].is_ordered = false;
+    return fails();
 }
 
 fw_cu_enum cuGraphNodeGetType(fw_cu_node node, fw_cu_enum *type) {
-    *type = FW_CU_GRAPH_NODE_TYPE_KERNEL;
-    return !node || fails();
+    *type = node->launch.is_memset ? FW_CU_GRAPH_NODE_TYPE_MEMSET : FW_CU_GRAPH_NODE_TYPE_KERNEL;
+    return fails();
 }
 
 fw_cu_enum cuGraphInstantiateWithFlags(fw_cu_runnable *runnable, fw_cu_graph graph,

@@ -192,5 +192,8 @@ fw_cu_enum cublasLtMatmul(fw_lt_handle handle, fw_lt_operation operation, const 
     mock()->last_matmul.epilogue = operation->epilogue;
     mock()->last_matmul.batch = of_d->batch;
     mock()->tf32_products += operation->uses_tf32;
+    if (workspace) {
+        cuMemsetD8Async((uintptr_t)workspace, 0, sizeof(uint32_t), stream);
+    }
     return !algorithm || submit(stream, launch);
 }

@@ -22,12 +22,12 @@ typedef struct {
     bool forbids_capture;
     const char *uncompilable; // NVRTC fails on a source that has this.
     int failing_call;         // If not 0, counts down, and the call on a graph that takes it to 0 fails.
-    size_t library_workspace; // What cuBLASLt asks for.
+    size_t library_workspace; // What cuBLASLt asks for. It clears the start with a memset.
 
     // What has happened.
     char complaint[128];
     char architecture_option[32];
-    int launches, graph_launches, builds, updates, early_edges, tf32_products;
+    int launches, graph_launches, builds, updates, early_edges, memsets, tf32_products;
     struct {
         float alpha, beta;
         uint32_t epilogue;

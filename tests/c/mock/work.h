@@ -25,7 +25,7 @@ typedef struct {
     void *writes[MOST_POINTERS];
     void *scratch;
     uint32_t *cleared;
-    bool checks, heeds;
+    bool checks, heeds, is_memset;
     uint32_t *failed, *faults;
 } work;
 
