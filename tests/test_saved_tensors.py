@@ -137,7 +137,7 @@ def test_a_saved_result_is_not_allocated_as_a_saved_tensor(compile, monkeypatch)
     saved = []
 
     def allocate_saved(*layout):
-        saved.append(host.allocate(*layout))
+        saved.append(host.new_tensor(*layout))
         return saved[-1]
 
     def launch(program, inputs):

@@ -11,7 +11,7 @@ from fatwood._core import UnavailableError, UnsupportedError, VerificationError
 from fatwood._diagnostics.stats import Stats, clear_totals, stats
 from fatwood._export.load import Model, load
 from fatwood._inspect.report import Report
-from fatwood._integrations import accelerate
+from fatwood._integrations import accelerate, transformers
 from fatwood._system.supported import require_torch
 
 __all__ = [
@@ -48,6 +48,7 @@ def compile(target: Any = None, /, strict: bool = False, **options: Any) -> Any:
     require_torch()
     from fatwood._capture.wrappers import wrap
 
+    transformers.register()
     decorate = functools.partial(wrap, options=chosen, strict=strict)
     return decorate if target is None else decorate(target)
 

@@ -151,6 +151,7 @@ def compile(
     allows_fp8: bool,
     tunes: bool,
     freezes: bool,
+    repeats: bool,
 ) -> ForwardHalf:
     """With -1 forward outputs there is no backward half."""
 
@@ -210,6 +211,18 @@ def new_instance(model: object, /) -> object: ...
 def run_instance(
     instance: object, inputs: list[tuple[int, tuple[int, ...], int]], /
 ) -> list[tuple[tuple[int, ...], bytearray]]: ...
+def repeat(
+    session: Session,
+    program: int,
+    steps: list[Step],
+    inputs: list[Any],
+    settings: int,
+    replays: Replays | None,
+    repetition: object,
+    /,
+) -> bool:
+    """Like `run`, for a loop. It gives whether a CUDA graph was launched."""
+
 def run(
     session: Session,
     program: int,

@@ -15,12 +15,13 @@ class Options:
     cuda_graphs: bool = True
     precision: str | None = None
     tunes: bool = False  # The mode sets it.
+    repeats: bool = False  # Whether the function is the step of a loop.
 
 
 def read_options(mode: str | None, given: Mapping[str, Any] | None) -> Options:
     if mode not in MODES:
         raise ValueError(f"unknown mode {mode!r}; the modes are {', '.join(filter(None, MODES))}")
-    names = [option.name for option in fields(Options) if option.name != "tunes"]
+    names = [option.name for option in fields(Options) if option.name not in ("tunes", "repeats")]
     for name, value in (given or {}).items():
         if name not in names:
             raise ValueError(f"Fatwood has no option {name!r}; its options are {', '.join(names)}")

@@ -12,6 +12,7 @@ typedef struct CUctx_st *fw_cu_context;
 typedef struct CUmod_st *fw_cu_module;
 typedef struct CUfunc_st *fw_cu_function;
 typedef struct CUstream_st *fw_cu_stream;
+typedef struct CUevent_st *fw_cu_event;
 typedef struct CUgraph_st *fw_cu_graph;
 typedef struct CUgraphNode_st *fw_cu_node;
 typedef struct CUgraphExec_st *fw_cu_runnable;
@@ -77,6 +78,10 @@ typedef struct {
     X(fw_cu_enum, cuStreamDestroy_v2, (fw_cu_stream))                                               \
     X(fw_cu_enum, cuStreamBeginCapture_v2, (fw_cu_stream, fw_cu_enum))                              \
     X(fw_cu_enum, cuStreamEndCapture, (fw_cu_stream, fw_cu_graph *))                                \
+    X(fw_cu_enum, cuEventCreate, (fw_cu_event *, unsigned))                                         \
+    X(fw_cu_enum, cuEventRecord, (fw_cu_event, fw_cu_stream))                                       \
+    X(fw_cu_enum, cuEventSynchronize, (fw_cu_event))                                                \
+    X(fw_cu_enum, cuEventDestroy_v2, (fw_cu_event))                                                 \
     X(fw_cu_enum, cuGraphCreate, (fw_cu_graph *, unsigned))                                         \
     X(fw_cu_enum, cuGraphAddKernelNode_v2,                                                          \
       (fw_cu_node *, fw_cu_graph, const fw_cu_node *, size_t, const fw_cu_kernel_node *))           \
@@ -120,6 +125,7 @@ typedef struct {
     X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)         \
     X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)         \
     X(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6) \
+    X(CU_EVENT_DISABLE_TIMING, 2)                               \
     X(CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC, 1)                 \
     X(CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, 1)                \
     X(CU_GRAPH_NODE_TYPE_KERNEL, 0)                             \

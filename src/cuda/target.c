@@ -253,6 +253,25 @@ static bool copy(fw_target *target, void *to, const void *from, size_t bytes, fw
     return fw_cuda_succeeded(device, result, "copy a tensor", queue->error);
 }
 
+static bool send(fw_target *target, void *to, const void *from, size_t bytes, void **mark, fw_queue *queue) {
+    const fw_cuda_device *device = &((cuda_target *)target)->device;
+    fw_cu_event event = NULL;
+    fw_cu_enum result = device->driver.cuEventCreate(&event, FW_CU_EVENT_DISABLE_TIMING);
+    *mark = result ? NULL : event;
+    result =
+        result ? result : device->driver.cuMemcpyAsync((uintptr_t)to, (uintptr_t)from, bytes, queue->stream);
+    result = result ? result : device->driver.cuEventRecord(event, queue->stream);
+    return fw_cuda_succeeded(device, result, "copy a tensor", queue->error);
+}
+
+static bool await(fw_target *target, void *mark, fw_queue *queue) {
+    const cuda_target *cuda = (cuda_target *)target;
+    fw_cu_enum result = cuda->device.driver.cuEventSynchronize(mark);
+    cuda->device.driver.cuEventDestroy_v2(mark);
+    fw_cuda_collect_faults(cuda->streams, queue);
+    return fw_cuda_succeeded(&cuda->device, result, "wait for a copy", queue->error);
+}
+
 static bool clear(fw_target *target, void *memory, size_t bytes, fw_queue *queue) {
     const fw_cuda_device *device = &((cuda_target *)target)->device;
     fw_cu_enum result = device->driver.cuMemsetD8Async((uintptr_t)memory, 0, bytes, queue->stream);
@@ -309,6 +328,8 @@ fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) {
                                    launch_kernel,
                                    perform,
                                    copy,
+                                   send,
+                                   await,
                                    clear,
                                    &graph_functions,
                                    destroy};

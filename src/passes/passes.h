@@ -40,7 +40,7 @@ typedef struct {
     const fw_graph *guards, *rest;
 } fw_guarded;
 
-fw_guarded fw_split_guards(const fw_graph *graph);
+fw_guarded fw_split_guards(const fw_graph *graph, bool repeats);
 
 // A joint graph split for training.
 //

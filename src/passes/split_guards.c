@@ -1,6 +1,6 @@
 // A guard is a step of the host that reads a value, and so waits for the GPU. Where all of them come before
 // any real work, this moves them to a graph of their own. The rest then never waits, and can be one CUDA
-// graph.
+// graph. A loop, on any device, can likewise check them once before it starts.
 //
 // Both graphs keep all the nodes. They differ in their results and in which calls must run, and the passes
 // drop what each no longer needs.
@@ -14,7 +14,7 @@ static const fw_call *call_at(const fw_graph *graph, fw_value value) {
 }
 
 // The number of nodes up to the last guard, or 0 if the graph should stay whole.
-static uint32_t find_end_of_guards(const fw_graph *graph) {
+static uint32_t find_end_of_guards(const fw_graph *graph, bool repeats) {
     uint32_t end = 0;
     bool uses_gpu = false;
     for (fw_value value = 0; value < graph->nodes.count; value++) {
@@ -32,7 +32,7 @@ static uint32_t find_end_of_guards(const fw_graph *graph) {
             return 0;
         }
     }
-    return uses_gpu ? end : 0;
+    return uses_gpu || repeats ? end : 0;
 }
 
 // The same graph, in which no call among these nodes runs unless its results are read.
@@ -49,8 +49,8 @@ static fw_graph *without_effects(const fw_graph *graph, fw_value first, fw_value
     return changed;
 }
 
-fw_guarded fw_split_guards(const fw_graph *graph) {
-    uint32_t end = find_end_of_guards(graph);
+fw_guarded fw_split_guards(const fw_graph *graph, bool repeats) {
+    uint32_t end = find_end_of_guards(graph, repeats);
     if (!end) {
         return (fw_guarded){NULL, graph};
     }

@@ -136,6 +136,11 @@ struct fw_target {
     // Between the device and the host, either way. It has ended on return. NULL for the CPU.
     bool (*copy)(fw_target *target, void *to, const void *from, size_t bytes, fw_queue *queue);
 
+    // Starts a copy to the host, and sets a mark that must be awaited once. Awaiting it also reports the
+    // faults that have come to light. Both are NULL for the CPU.
+    bool (*send)(fw_target *target, void *to, const void *from, size_t bytes, void **mark, fw_queue *queue);
+    bool (*await)(fw_target *target, void *mark, fw_queue *queue);
+
     // Writes zeros, in the order of the queue. NULL for the CPU.
     bool (*clear)(fw_target *target, void *memory, size_t bytes, fw_queue *queue);
 

@@ -121,6 +121,7 @@ void fw_serve_compile(void *state) {
     const char *disabled = fw_text_field(given, "disabled");
     int64_t forward_outputs = fw_integer_field(given, "forward_outputs");
     bool freezes = fw_flag_field(given, "freezes");
+    bool repeats = fw_flag_field(given, "repeats");
     bool logs = fw_flag_field(given, "logs");
     fw_settings settings = {.verify = fw_flag_field(given, "verifies"),
                             .tunes = fw_flag_field(given, "tunes"),
@@ -131,7 +132,8 @@ void fw_serve_compile(void *state) {
     settings.log = logs ? fw_duplicate(context, &(fw_text){.context = context}, 1, sizeof(fw_text)) : NULL;
     session->settings = settings;
     fw_arg outputs = fw_read_arg(request, fw_field(given, "outputs"));
-    fw_guarded graphs = fw_split_guards(fw_trace_finish(session->trace, outputs.items, outputs.count));
+    fw_guarded graphs =
+        fw_split_guards(fw_trace_finish(session->trace, outputs.items, outputs.count), repeats);
     fw_partition halves = {0};
     if (forward_outputs >= 0) {
         halves = partition(request, graphs.rest, (uint32_t)forward_outputs);

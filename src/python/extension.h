@@ -6,16 +6,17 @@
 #include <Python.h>
 
 #include "aten/trace.h"
-#include "runtime/program.h"
+#include "runtime/loop.h"
 
 #include <stdatomic.h>
 
 enum { FW_SPARE_BLOCKS = 4 };
 
 // What PyTorch does for a run: the functions of python/fatwood/_run/host.py.
-#define FW_CALLBACKS(X) \
-    X(allocate)         \
-    X(window) X(adopt) X(stream) X(threads) X(reserve) X(divert) X(is_deterministic) X(cuda_options)
+#define FW_CALLBACKS(X)                                                                            \
+    X(allocate)                                                                                    \
+    X(placements) X(window) X(adopt) X(stream) X(threads) X(reserve) X(divert) X(is_deterministic) \
+        X(cuda_options)
 
 // The functions `aoti_torch_get_NAME` of libtorch, which return 0 if they succeed.
 #define FW_TENSOR_GETTERS(X)    \
@@ -154,6 +155,7 @@ PyObject *fw_set_handlers(PyObject *module, PyObject *given);
 
 // host.c
 PyObject *fw_run(PyObject *module, PyObject *args);
+PyObject *fw_repeat(PyObject *module, PyObject *args);
 PyObject *fw_find_variant(PyObject *module, PyObject *args);
 PyObject *fw_integers(const int64_t *values, int count); // As a tuple.
 
@@ -181,6 +183,16 @@ typedef struct {
 
 fw_capture_scope fw_pause_others(void *state);
 bool fw_resume_others(void *state);
+
+// loops.c
+typedef struct {
+    fw_repetition loop; // First, so that its callbacks lead back here.
+    fw_gil *gil;
+    PyObject *prepare, *tell;
+} fw_python_loop;
+
+bool fw_read_loop(const fw_module *module, PyObject *record, fw_gil *gil, fw_python_loop *made);
+void fw_write_progress(const fw_repetition *loop, PyObject *record); // An exception may be set.
 
 // generators.c
 PyObject *fw_philox_word(PyObject *module, PyObject *args);

@@ -12,6 +12,7 @@ typedef struct {
     uint32_t first_saved;
     PyObject *diversion; // Closing it takes PyTorch off the capture stream.
     fw_gil gil;
+    fw_pool pool;
 } torch_host;
 
 static torch_host *enter(fw_host *callbacks) {
@@ -52,6 +53,16 @@ static fw_object with_data(const fw_module *module, PyObject *tensor) {
                        tensor && fw_read_tensor(&module->tensors, tensor, &facts) ? facts.data : NULL};
 }
 
+// No Python runs for it, since a run may need a thousand.
+static PyObject *new_tensor(const fw_module *module, const fw_layout *layout, PyObject *sizes,
+                            PyObject *strides) {
+    PyObject *arguments = sizes && strides ? PyTuple_Pack(2, sizes, strides) : NULL;
+    PyObject *keywords = PyTuple_GetItem(PyTuple_GetItem(module->placements, layout->device), layout->dtype);
+    PyObject *made = arguments && keywords ? PyObject_Call(module->allocate, arguments, keywords) : NULL;
+    Py_XDECREF(arguments);
+    return made;
+}
+
 static bool allocate(fw_host *callbacks, const fw_layout *layout, uint32_t output, fw_object *tensor) {
     enum { LARGE_TENSOR = 1 << 18 };
     double elements = 1;
@@ -66,8 +77,9 @@ static bool allocate(fw_host *callbacks, const fw_layout *layout, uint32_t outpu
     PyObject *sizes = fw_integers(layout->sizes, layout->rank);
     PyObject *strides = fw_integers(layout->strides, layout->rank);
     bool is_saved = host->allocate_saved != Py_None && output != FW_NONE && output >= host->first_saved;
-    PyObject *made = PyObject_CallFunction(is_saved ? host->allocate_saved : host->module->allocate, "OOiI",
-                                           sizes, strides, layout->dtype, layout->device);
+    PyObject *made = is_saved ? PyObject_CallFunction(host->allocate_saved, "OOiI", sizes, strides,
+                                                      layout->dtype, layout->device)
+                              : new_tensor(host->module, layout, sizes, strides);
     Py_XDECREF(sizes);
     Py_XDECREF(strides);
     *tensor = with_data(host->module, made);
@@ -179,12 +191,16 @@ static bool stream(fw_host *callbacks, fw_device device, void **found) {
     return leave(host);
 }
 
+// They come in order, and in a loop those of one iteration after those of another.
 static bool deliver(fw_host *callbacks, uint32_t output, const fw_reference *tensor, const int64_t *integer) {
+    (void)output;
     torch_host *host = enter(callbacks);
-    if (tensor) {
-        PyList_SetItem(host->outputs, output, referenced(host, tensor, true));
-    } else {
-        PyList_SetItem(host->outputs, output, integer ? PyLong_FromLongLong(*integer) : Py_NewRef(Py_None));
+    PyObject *given = tensor    ? referenced(host, tensor, true)
+                      : integer ? PyLong_FromLongLong(*integer)
+                                : Py_NewRef(Py_None);
+    if (given) {
+        PyList_Append(host->outputs, given);
+        Py_DECREF(given);
     }
     return leave(host);
 }
@@ -254,7 +270,8 @@ static bool is_released_by_run(const fw_graph *graph, uint32_t n) {
 }
 
 // Empties the list of inputs, so that a saved tensor is freed as soon as its last user has run.
-static bool run_program(torch_host *host, const fw_program *program, PyObject *list, fw_object *inputs) {
+static bool run_program(torch_host *host, const fw_program *program, PyObject *list, fw_object *inputs,
+                        fw_repetition *loop) {
     const fw_graph *graph = fw_program_describe(program)->graph;
     fw_error error = {0};
     for (uint32_t n = 0; n < graph->inputs.count; n++) {
@@ -262,7 +279,8 @@ static bool run_program(torch_host *host, const fw_program *program, PyObject *l
     }
     PyList_SetSlice(list, 0, graph->inputs.count, NULL);
     host->gil.thread = PyEval_SaveThread();
-    bool is_done = fw_program_run(program, &host->callbacks, inputs, &error);
+    bool is_done = loop ? fw_program_repeat(program, &host->callbacks, inputs, loop, &error)
+                        : fw_program_run(program, &host->callbacks, inputs, &error);
     PyEval_RestoreThread(host->gil.thread);
     for (uint32_t n = 0; n < graph->inputs.count; n++) {
         if (!is_released_by_run(graph, n)) {
@@ -319,12 +337,36 @@ PyObject *fw_find_variant(PyObject *module, PyObject *args) {
     return found;
 }
 
+static torch_host new_host(PyObject *module) {
+    return (torch_host){.callbacks = {NULL, allocate, lease, give_back, call, adopt, measure, stream, release,
+                                      deliver, poll_signals, .pause_others = pause_others,
+                                      .resume_others = resume_others, .divert = divert},
+                        .module = PyModule_GetState(module),
+                        .allocate_saved = Py_None};
+}
+
+// Appends to the host's outputs. The program is NULL if an exception is set.
+static bool serve_run(torch_host *host, const fw_program *program, PyObject *list, PyObject *replays,
+                      fw_repetition *loop) {
+    host->callbacks.replays = program && replays != Py_None ? fw_replays_of(replays) : NULL;
+    if (!program || PyErr_Occurred()) {
+        return false;
+    }
+    const fw_graph *graph = fw_program_describe(program)->graph;
+    host->pool = host->module->pool;
+    host->pool.threads = (int)take_integer(PyObject_CallNoArgs(host->module->threads));
+    host->callbacks.pool = host->pool.fork ? &host->pool : NULL;
+    host->callbacks.observe = host->observer ? observe : NULL;
+    fw_object *inputs = PyMem_Calloc(graph->inputs.count, sizeof *inputs);
+    bool is_done = inputs ? read_inputs(host->module, graph, list, inputs) &&
+                                run_program(host, program, list, inputs, loop)
+                          : PyErr_NoMemory() != NULL;
+    PyMem_Free(inputs);
+    return is_done;
+}
+
 PyObject *fw_run(PyObject *module, PyObject *args) {
-    torch_host host = {.callbacks = {NULL, allocate, lease, give_back, call, adopt, measure, stream, release,
-                                     deliver, poll_signals, .pause_others = pause_others,
-                                     .resume_others = resume_others, .divert = divert},
-                       .module = PyModule_GetState(module),
-                       .allocate_saved = Py_None};
+    torch_host host = new_host(module);
     PyObject *replays = Py_None;
     PyObject *capsule = NULL;
     PyObject *list = NULL;
@@ -334,23 +376,29 @@ PyObject *fw_run(PyObject *module, PyObject *args) {
                           &host.observer)) {
         return NULL;
     }
-    const fw_program *program = fw_program_of(capsule, number);
-    host.callbacks.replays = program && replays != Py_None ? fw_replays_of(replays) : NULL;
-    if (PyErr_Occurred()) {
+    host.outputs = PyList_New(0);
+    if (!host.outputs || !serve_run(&host, fw_program_of(capsule, number), list, replays, NULL)) {
+        Py_XDECREF(host.outputs);
         return NULL;
     }
-    const fw_graph *graph = fw_program_describe(program)->graph;
-    fw_pool pool = host.module->pool;
-    pool.threads = (int)take_integer(PyObject_CallNoArgs(host.module->threads));
-    host.callbacks.pool = pool.fork ? &pool : NULL;
-    host.callbacks.observe = host.observer ? observe : NULL;
-    fw_object *inputs = PyMem_Calloc(graph->inputs.count, sizeof *inputs);
-    host.outputs = inputs ? PyList_New(graph->outputs.count) : PyErr_NoMemory();
-    if (!host.outputs || !read_inputs(host.module, graph, list, inputs) ||
-        !run_program(&host, program, list, inputs)) {
-        Py_CLEAR(host.outputs);
+    return Py_BuildValue("NO", host.outputs, host.callbacks.has_replayed ? Py_True : Py_False);
+}
+
+PyObject *fw_repeat(PyObject *module, PyObject *args) {
+    torch_host host = new_host(module);
+    PyObject *replays = NULL;
+    PyObject *capsule = NULL;
+    PyObject *list = NULL;
+    PyObject *record = NULL;
+    unsigned number = 0;
+    fw_python_loop loop;
+    if (!PyArg_ParseTuple(args, "OIO!O!IOO", &capsule, &number, &PyList_Type, &host.steps, &PyList_Type,
+                          &list, &host.callbacks.settings, &replays, &record) ||
+        !fw_read_loop(host.module, record, &host.gil, &loop)) {
+        return NULL;
     }
-    PyMem_Free(inputs);
-    return host.outputs ? Py_BuildValue("NO", host.outputs, host.callbacks.has_replayed ? Py_True : Py_False)
-                        : NULL;
+    host.outputs = fw_list_field(record, "outputs", &(uint32_t){0});
+    serve_run(&host, host.outputs ? fw_program_of(capsule, number) : NULL, list, replays, &loop.loop);
+    fw_write_progress(&loop.loop, record);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(host.callbacks.has_replayed);
 }

@@ -192,6 +192,7 @@ static PyMethodDef methods[] = {
     {"instruction_set", fw_instruction_set_name, METH_NOARGS, NULL},
     {"multiply_rate", fw_multiply_rate, METH_NOARGS, NULL},
     {"run", fw_run, METH_VARARGS, NULL},
+    {"repeat", fw_repeat, METH_VARARGS, NULL},
     {0},
 };
 

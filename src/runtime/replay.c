@@ -193,6 +193,16 @@ void fw_replay_end(fw_run_device *device) {
     stream->is_held = false;
 }
 
+bool fw_replay_lacks_scratch(const fw_run *run) {
+    for (uint32_t n = 0; n < run->program->plan->devices.count; n++) {
+        const fw_run_device *device = &run->devices[n];
+        if (device->replays && FW_MIN(device->scratch_bytes, MOST_SCRATCH_BYTES) > device->reserved_scratch) {
+            return true;
+        }
+    }
+    return false;
+}
+
 typedef struct {
     fw_context *context;
     const fw_plan *plan;

@@ -17,6 +17,7 @@ static size_t lay_out(fw_run *run, char *block) {
     size_t used = 0;
     run->symbols = carve(block, &used, run->program->symbol_count, sizeof *run->symbols);
     run->buffers = carve(block, &used, run->schedule->buffers.count, sizeof *run->buffers);
+    run->slot_bytes = carve(block, &used, plan->slots.count, sizeof *run->slot_bytes);
     run->slot_offsets = carve(block, &used, plan->slots.count, sizeof *run->slot_offsets);
     run->devices = carve(block, &used, plan->devices.count, sizeof *run->devices);
     run->pointers = carve(block, &used, plan->widest_step, sizeof *run->pointers);
@@ -59,7 +60,7 @@ static void *lend_scratch(fw_queue *queue, size_t bytes) {
     return device->scratch.data;
 }
 
-static bool report_faults(const fw_run *run, const fw_queue *queue, uint32_t origin) {
+bool fw_run_report_faults(const fw_run *run, const fw_queue *queue, uint32_t origin) {
     static const struct {
         fw_fault fault;
         fw_status status;
@@ -92,22 +93,28 @@ static size_t with_room_to_grow(size_t bytes) {
     return (bytes + step - 1) / step * step;
 }
 
-static void place_slots(fw_run *run) {
+void fw_run_widen_slots(fw_run *run) {
     const fw_plan *plan = run->program->plan;
     for (uint32_t n = 0; n < plan->slots.count; n++) {
         const fw_slot *slot = &plan->slots.at[n];
-        fw_run_device *device = &run->devices[slot->device];
-        size_t bytes = 1;
+        bool has_graphs = run->host->replays && run->program->devices[slot->device].target->graphs;
         for (uint32_t i = 0; i < slot->bytes.count; i++) {
             int64_t size = fw_run_size(run, slot->bytes.at[i]);
             size_t needed = (size_t)FW_MAX(size, 1);
-            if (device->replays && !fw_expr_is_int(run->schedule->algebra, slot->bytes.at[i], NULL)) {
+            if (has_graphs && !fw_expr_is_int(run->schedule->algebra, slot->bytes.at[i], NULL)) {
                 needed = with_room_to_grow(needed);
             }
-            bytes = FW_MAX(bytes, needed);
+            run->slot_bytes[n] = FW_MAX(run->slot_bytes[n], needed);
         }
+    }
+}
+
+static void place_slots(fw_run *run) {
+    const fw_plan *plan = run->program->plan;
+    for (uint32_t n = 0; n < plan->slots.count; n++) {
+        fw_run_device *device = &run->devices[plan->slots.at[n].device];
         run->slot_offsets[n] = device->workspace_bytes;
-        device->workspace_bytes += aligned(bytes);
+        device->workspace_bytes += aligned(FW_MAX(run->slot_bytes[n], 1));
     }
 }
 
@@ -123,7 +130,7 @@ static bool begin_device(fw_run *run, uint32_t number) {
         return fw_host_failed(run);
     }
     device->has_begun = !loaded->target->begin || loaded->target->begin(loaded->target, &device->queue);
-    if (!device->has_begun || !report_faults(run, &device->queue, FW_NONE)) {
+    if (!device->has_begun || !fw_run_report_faults(run, &device->queue, FW_NONE)) {
         return false;
     }
     fw_replay_begin(device);
@@ -148,7 +155,7 @@ static bool take_workspace(fw_run *run, uint32_t number) {
            loaded->target->clear(loaded->target, device->queue.failed, sizeof(uint32_t), &device->queue);
 }
 
-static bool begin(fw_run *run) {
+bool fw_run_begin(fw_run *run) {
     uint32_t count = run->program->plan->devices.count;
     bool is_sound = true;
     for (uint32_t n = 0; is_sound && n < count; n++) {
@@ -228,7 +235,7 @@ static bool run_directly(fw_run *run, uint32_t number) {
     if (!fw_run_make_buffers(run, &step->allocated) || !tell_observer(run, number) ||
         !fw_run_step(run, step) ||
         (step->kernel != FW_NONE &&
-         !report_faults(run, &run->devices[step->device].queue, step->fused.origin))) {
+         !fw_run_report_faults(run, &run->devices[step->device].queue, step->fused.origin))) {
         return false;
     }
     for (uint32_t n = 0; n < step->freed.count; n++) {
@@ -237,7 +244,7 @@ static bool run_directly(fw_run *run, uint32_t number) {
     return true;
 }
 
-static bool run_steps(fw_run *run) {
+bool fw_run_steps(fw_run *run) {
     const fw_plan *plan = run->program->plan;
     for (uint32_t n = 0, end = 0, iteration = 1; n < plan->steps.count; n = FW_MAX(end, n + 1), iteration++) {
         if (iteration % STEPS_PER_POLL == 0 && run->host->poll && !run->host->poll(run->host)) {
@@ -250,7 +257,7 @@ static bool run_steps(fw_run *run) {
     return tell_observer(run, plan->steps.count) && fw_run_make_buffers(run, &plan->unwritten);
 }
 
-static bool end(fw_run *run, bool is_sound) {
+bool fw_run_end(fw_run *run, bool is_sound) {
     for (uint32_t n = run->program->plan->devices.count; n-- > 0;) {
         fw_run_device *device = &run->devices[n];
         fw_target *target = run->program->devices[n].target;
@@ -261,14 +268,14 @@ static bool end(fw_run *run, bool is_sound) {
         if (device->replays) {
             fw_replay_end(device);
         }
-        is_sound = is_sound && report_faults(run, &device->queue, FW_NONE);
+        is_sound = is_sound && fw_run_report_faults(run, &device->queue, FW_NONE);
         fw_run_give_back(run, device->device, &device->scratch);
         fw_run_give_back(run, device->device, &device->workspace);
     }
     return is_sound;
 }
 
-static bool deliver(fw_run *run) {
+bool fw_run_deliver(fw_run *run) {
     const fw_graph *graph = run->schedule->graph;
     for (uint32_t n = 0; n < graph->outputs.count; n++) {
         const fw_output *output = &graph->outputs.at[n];
@@ -295,31 +302,48 @@ bool fw_program_check(const fw_program *program, fw_device device, void *stream,
             return false;
         }
     }
-    return report_faults(&(fw_run){.error = error}, &queue, FW_NONE);
+    return fw_run_report_faults(&(fw_run){.error = error}, &queue, FW_NONE);
 }
 
-bool fw_program_run(const fw_program *program, fw_host *host, const fw_object *inputs, fw_error *error) {
-    fw_run run = {.program = program, .schedule = program->plan->schedule, .host = host, .error = error};
-    const fw_graph *graph = run.schedule->graph;
-    char *block = calloc(lay_out(&run, NULL), 1);
-    lay_out(&run, block);
+bool fw_run_open(fw_run *run, const fw_program *program, fw_host *host, const fw_object *inputs,
+                 fw_error *error) {
+    *run = (fw_run){.program = program, .schedule = program->plan->schedule, .host = host, .error = error};
+    const fw_graph *graph = run->schedule->graph;
+    run->block = calloc(lay_out(run, NULL), 1);
+    lay_out(run, run->block);
     for (uint32_t n = 0; n < graph->inputs.count; n++) {
-        if (block && graph->inputs.at[n].value != FW_NONE) {
-            run.buffers[run.schedule->input_buffers[n]] = inputs[n];
-        } else if (!block && graph->inputs.at[n].role == FW_INPUT_SAVED &&
+        if (run->block && graph->inputs.at[n].value != FW_NONE) {
+            run->buffers[run->schedule->input_buffers[n]] = inputs[n];
+        } else if (!run->block && graph->inputs.at[n].role == FW_INPUT_SAVED &&
                    graph->inputs.at[n].value != FW_NONE) {
             host->release(host, inputs[n].handle);
         }
     }
-    if (!block) {
-        return fw_error_set(error, FW_ERROR_MEMORY, "out of memory while starting a run");
+    return run->block || fw_error_set(error, FW_ERROR_MEMORY, "out of memory while starting a run");
+}
+
+void fw_run_release_made(fw_run *run) {
+    for (uint32_t n = 0; n < run->schedule->buffers.count; n++) {
+        fw_run_release_buffer(run, n);
     }
-    bool is_sound = fw_run_bind(&run, &graph->bindings, inputs) && adopt_saved_inputs(&run) && begin(&run) &&
-                    run_steps(&run);
-    is_sound = end(&run, is_sound) && deliver(&run);
-    for (uint32_t n = 0; n < run.schedule->buffers.count; n++) {
-        fw_run_release_buffer(&run, n);
+}
+
+void fw_run_close(fw_run *run) {
+    fw_run_release_made(run);
+    free(run->block);
+}
+
+bool fw_program_run(const fw_program *program, fw_host *host, const fw_object *inputs, fw_error *error) {
+    fw_run run;
+    if (!fw_run_open(&run, program, host, inputs, error)) {
+        return false;
     }
-    free(block);
+    bool is_sound = fw_run_bind(&run, &run.schedule->graph->bindings, inputs) && adopt_saved_inputs(&run);
+    if (is_sound) {
+        fw_run_widen_slots(&run);
+    }
+    is_sound = is_sound && fw_run_begin(&run) && fw_run_steps(&run);
+    is_sound = fw_run_end(&run, is_sound) && fw_run_deliver(&run);
+    fw_run_close(&run);
     return is_sound;
 }

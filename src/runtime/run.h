@@ -25,9 +25,10 @@ struct fw_run {
     const fw_schedule *schedule;
     fw_host *host;
     fw_error *error;
+    char *block; // It holds all the arrays below.
     int64_t *symbols;
     fw_object *buffers; // A handle is set while the run must release it, and for every input.
-    size_t *slot_offsets;
+    size_t *slot_bytes, *slot_offsets;
     fw_run_device *devices;
 
     // Room for one step.
@@ -45,7 +46,20 @@ static inline bool fw_host_failed(const fw_run *run) {
     return fw_error_set(run->error, FW_ERROR_HOST, "the host ended the run");
 }
 
-// run.c
+// run.c. These are the stages of a run, in order. A loop repeats some of them.
+bool fw_run_open(fw_run *run, const fw_program *program, fw_host *host, const fw_object *inputs,
+                 fw_error *error);
+void fw_run_widen_slots(fw_run *run); // To what the symbols now need.
+bool fw_run_begin(fw_run *run);
+bool fw_run_steps(fw_run *run);
+bool fw_run_end(fw_run *run, bool is_sound); // Even after a failure.
+bool fw_run_deliver(fw_run *run);
+void fw_run_release_made(fw_run *run);
+void fw_run_close(fw_run *run); // Whenever opening has succeeded.
+
+// Sets the error if the queue has met a fault. The origin is the step's, or FW_NONE.
+bool fw_run_report_faults(const fw_run *run, const fw_queue *queue, uint32_t origin);
+
 bool fw_run_make_buffer(fw_run *run, uint32_t number);
 bool fw_run_make_buffers(fw_run *run, const fw_ids *numbers);
 void fw_run_release_buffer(fw_run *run, uint32_t number);
@@ -55,6 +69,9 @@ void fw_run_give_back(const fw_run *run, fw_device device, fw_object *memory);
 void fw_replay_begin(fw_run_device *device);
 bool fw_replay_workspace(fw_run_device *device); // In place of a lease.
 void fw_replay_end(fw_run_device *device);
+
+// Whether a step has needed more scratch memory than the workspace has, which the next run will have.
+bool fw_replay_lacks_scratch(const fw_run *run);
 
 // Runs the steps from `first` up to an `end` that it sets, which is `first` if that step is left to the
 // caller.

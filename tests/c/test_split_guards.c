@@ -25,7 +25,7 @@ static uint32_t calls_of(const fw_graph *graph) {
 
 TEST(early_guards_move_and_each_effect_still_happens_once) {
     const fw_graph *graph = fw_graph_parse(context, ON("@cuda0") ASSERTION GUARD MATMUL DRAW OUTPUT);
-    fw_guarded split = fw_split_guards(graph);
+    fw_guarded split = fw_split_guards(graph, false);
     CHECK(split.guards && calls_of(split.guards) == (1 << 0 | 1 << 2));
     CHECK(!split.guards->outputs.count && !split.guards->updates.count);
     CHECK(calls_of(split.rest) == 1 << 1 && split.rest->outputs.count == 1 && split.rest->updates.count == 1);
@@ -37,7 +37,7 @@ TEST(guards_stay_on_the_cpu_and_after_a_matmul_or_a_draw) {
                                         ON("@cuda0") DRAW GUARD OUTPUT, ON("@cuda0") ASSERTION OUTPUT};
     for (size_t n = 0; n < FW_COUNT(texts); n++) {
         const fw_graph *graph = fw_graph_parse(context, texts[n]);
-        fw_guarded split = fw_split_guards(graph);
+        fw_guarded split = fw_split_guards(graph, false);
         CHECK(!split.guards && split.rest == graph);
     }
 }

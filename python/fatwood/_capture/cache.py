@@ -4,6 +4,7 @@ A call is matched against the guards of each recording, and the first that holds
 call is recorded. If it cannot be, it runs as Python, plainly or with each of its modules compiled by itself.
 """
 
+import dataclasses
 import enum
 import inspect
 import threading
@@ -34,6 +35,7 @@ from fatwood._pytorch import distributed, eager
 
 MOST_RECORDINGS = 16
 MOST_VALUES_READ = 2  # At one line, before it is taken to read a new one at every call.
+MOST_LOOPS = 32  # Kinds of them, for one model.
 ATTEMPTS = 2
 SEARCH_DEPTH = 4
 
@@ -66,7 +68,17 @@ class CacheGroup:
     def __init__(self, options: Options, wrap_module: Callable[[Any, "Cache"], Any], *, strict: bool) -> None:
         self.options, self.strict, self._wrap_module = options, strict, wrap_module
         self.warner = uncompiled.Warner("Fatwood runs calls as Python.")
-        self._modules = WeakIdKeyDictionary()
+        self._modules, self._loops = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+
+    def loop_cache(self, model: torch.nn.Module, kind: Any) -> "Cache":
+        """For the step of one kind of loop. Frozen weights would have to be checked at each step."""
+        caches = self._loops.setdefault(model, {})
+        options = dataclasses.replace(self.options, freeze=False, repeats=True)
+        cache: Cache = caches.pop(kind, None) or Cache(CacheGroup(options, self._wrap_module, strict=False))
+        caches[kind] = cache
+        for stale in list(caches)[:-MOST_LOOPS]:
+            caches.pop(stale, None)
+        return cache
 
     def call_module(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
         cache = self._modules.get(module) or self._modules.setdefault(module, Cache(self))
@@ -112,6 +124,14 @@ class Cache:
         if choice and (registers := choice.match((args, kwargs, function))) is not None:
             return choice.run(registers)
         return self._choose(function, args, kwargs, [None], 0)
+
+    def find_replay(self, function: Function, args: tuple[Any, ...]) -> tuple[Replay | None, list[Any]]:
+        """The one that this call would use, with its registers."""
+        call: Any = args, {}, function
+        for replay in self._replays:
+            if (registers := replay.match(call)) is not None and self._is_usable(replay, call):
+                return replay, registers
+        return None, []
 
     def _call_inside_another(self, function: Function, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
         if thread.may_compile:
@@ -222,7 +242,7 @@ class Cache:
         if transform := eager.active_transform():
             self._report(function, Refusal(f"is called under {transform}", _definition(function)))
             return PythonMode.PLAIN
-        if not _holds_tensor((args, kwargs), SEARCH_DEPTH):
+        if not _holds_tensor((args, kwargs), SEARCH_DEPTH) or scope.starts_a_loop(function):
             return PythonMode.BY_MODULE
         kind = _kind_of(call)
         if kind in self._distributed or distributed.spans_collectives(getattr(function, "__self__", None)):
@@ -255,7 +275,7 @@ class Cache:
         self, mode: PythonMode, function: Function, args: tuple[Any, ...], kwargs: Kwargs
     ) -> Any:
         is_plain = mode is PythonMode.PLAIN
-        with scope.inlining(None) if is_plain else scope.compiling_modules(self._group.call_module):
+        with scope.inlining(None) if is_plain else scope.compiling_modules(self._group):
             return function(*args, **kwargs)
 
     def _record(self, call: Any) -> Any:
@@ -269,7 +289,7 @@ class Cache:
                 )
             )
         with Recording(function, args, kwargs, _name(function), _definition(function)) as recording:
-            with scope.compiling_modules(self._group.call_module), scope.inlining(recording):
+            with scope.compiling_modules(self._group), scope.inlining(recording):
                 self._is_in_a_call = True
                 try:
                     result = recording.run()

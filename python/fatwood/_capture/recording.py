@@ -86,6 +86,9 @@ class Recording:
                 self._live.close()
                 self._modes.withdraw()
 
+    def give_up(self, reason: str) -> None:
+        self._refuse(reason)
+
     def run(self) -> Any:
         function, args, kwargs = self._call
         if self.refusal:
@@ -116,7 +119,11 @@ class Recording:
         try:
             with eager.without_function_modes():
                 real = None if self.refusal else self._real_trace(result)
-            return self._replay(self._generalize(real, history), real, options) if real else None
+            return (
+                self._replay(self._generalize(real, history, repeats=options.repeats), real, options)
+                if real
+                else None
+            )
         except UnreplayableError as error:
             self.refusal = Refusal(str(error), error.line or self._line, error.is_transient)
         except RecursionError:
@@ -165,9 +172,9 @@ class Recording:
                 )
         return trace
 
-    def _generalize(self, real: Trace, history: History) -> Trace:
+    def _generalize(self, real: Trace, history: History, *, repeats: bool) -> Trace:
         """With as many symbols as it can have, and with its gradients."""
-        choices = history.choices(self._state, self._inputs)
+        choices = history.choices(self._state, self._inputs, real.changes if repeats else [])
         written = {node for node, value in real.tape.inputs.items() if value in real.tape.written}
         if overlapping_groups(self._inputs, written):
             if _trains(real):
@@ -179,7 +186,7 @@ class Recording:
             choices.append(Symbols())
         for symbols in choices:
             try:
-                return self._rehearse(real, symbols)
+                return self._rehearse(real, symbols, repeats=repeats)
             except UnreplayableError as error:
                 log.debug("A rehearsal has failed: it %s", error, exc_info=error.__cause__)
                 if is_needed and symbols is choices[-1]:
@@ -199,13 +206,15 @@ class Recording:
         isolation = Isolation(self._state)
         return any(isolation.allows(change) or change.key not in self._state.stores for change in changes)
 
-    def _rehearse(self, real: Trace, symbols: Symbols) -> Trace:
+    def _rehearse(self, real: Trace, symbols: Symbols, *, repeats: bool) -> Trace:
         from fatwood._capture.record.rehearsal import Rehearsal
 
         self._is_rehearsing = True
         self._failure = None
         try:
-            rehearsal = Rehearsal(self._monitor, self._inputs, self._refuse, real, self._recorder)
+            rehearsal = Rehearsal(
+                self._monitor, self._inputs, self._refuse, real, self._recorder, repeats=repeats
+            )
             with _collector_paused():
                 trace = rehearsal.run(symbols)
         except UnreplayableError:

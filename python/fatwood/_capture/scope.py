@@ -3,22 +3,39 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
+from fatwood._capture.watch import libraries
+from fatwood._options import Options
 from fatwood._pytorch import eager
 
 if TYPE_CHECKING:
     from fatwood._capture.recording import Recording
 
-ModuleCaller = Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
+StandIn = tuple[type, str, Any]  # A class, the name of a method, and what takes its place.
 
+
+class Group(Protocol):
+    options: Options
+
+    def call_module(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+
+class LibraryLoop(Protocol):
+    """A loop of some library, for which Fatwood has one of its own."""
+
+    def is_started_by(self, function: Any) -> bool: ...
+    def stand_ins(self) -> list[StandIn]: ...
+
+
+loops: dict[str, LibraryLoop] = {}
 plain_module_call = getattr(torch.nn.Module, eager.MODULE_CALL)
 
 
 class _Thread(threading.local):
-    call_module: ModuleCaller | None = None
+    group: Group | None = None  # It compiles the modules that are called.
     is_inlining = False  # Whether compiled functions are to run as the Python that they are.
     recording: "Recording | None" = None
     checkpoint: Any = None  # The one that was open when inlining began.
@@ -34,6 +51,7 @@ class _Thread(threading.local):
 thread = _Thread()
 _patching = threading.Lock()
 _patchers: list[None] = []
+_replaced: dict[tuple[type, str], Any] = {}
 
 
 @contextlib.contextmanager
@@ -51,26 +69,46 @@ def inlining(recording: "Recording | None") -> contextlib.AbstractContextManager
 
 
 def _call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if thread.call_module and thread.may_compile:
-        return thread.call_module(module, args, kwargs)
+    if thread.group and thread.may_compile:
+        return thread.group.call_module(module, args, kwargs)
     return plain_module_call(module, *args, **kwargs)
 
 
+def starts_a_loop(function: Any) -> bool:
+    return any(loop.is_started_by(function) for loop in loops.values())
+
+
+def is_in_a_step() -> bool:
+    return bool(thread.group and thread.group.options.repeats)
+
+
+def group_for_a_loop() -> Any:
+    """None if the library's own loop is to run. A recording would unroll the loop, and so is given up."""
+    if thread.group and thread.recording:
+        thread.recording.give_up("runs a decoding loop, which is compiled by itself")
+    return thread.group if thread.may_compile else None
+
+
 @contextlib.contextmanager
-def compiling_modules(call_module: ModuleCaller) -> Iterator[None]:
-    """PyTorch is as it was whenever no thread is in here."""
+def compiling_modules(group: Group) -> Iterator[None]:
+    """PyTorch and other libraries are as they were whenever no thread is in here."""
+    stand_ins = [stand_in for loop in loops.values() for stand_in in loop.stand_ins()]
     with _patching:
-        if not _patchers:
-            setattr(torch.nn.Module, eager.MODULE_CALL, _call_module)
+        for owner, name, stand_in in [(torch.nn.Module, eager.MODULE_CALL, _call_module), *stand_ins]:
+            if (owner, name) not in _replaced:
+                libraries.unguarded_members.add((id(owner), name))
+                _replaced[owner, name] = vars(owner)[name]
+                setattr(owner, name, stand_in)
         _patchers.append(None)
     try:
-        with changed(call_module=call_module):
+        with changed(group=group):
             yield
     finally:
         with _patching:
             _patchers.pop()
-            if not _patchers:
-                setattr(torch.nn.Module, eager.MODULE_CALL, plain_module_call)
+            while _replaced and not _patchers:
+                (owner, name), original = _replaced.popitem()
+                setattr(owner, name, original)
 
 
 class _Recomputation:
@@ -79,13 +117,13 @@ class _Recomputation:
     def __init__(self, recompute: Callable[..., Any]) -> None:
         self.choices: list[Any] = []
         self._recompute = recompute
-        self._call_module = None if thread.is_inlining else thread.call_module
+        self._group = None if thread.is_inlining else thread.group
 
     def __call__(self, *args: Any) -> Any:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(changed(choices=iter(self.choices), call_module=None))
-            if self._call_module:
-                stack.enter_context(compiling_modules(self._call_module))
+            stack.enter_context(changed(choices=iter(self.choices), group=None))
+            if self._group:
+                stack.enter_context(compiling_modules(self._group))
             return self._recompute(*args)
 
 

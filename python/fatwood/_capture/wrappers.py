@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from fatwood._capture import scope
 from fatwood._capture.cache import Cache, CacheGroup
 from fatwood._options import Options
 
@@ -68,6 +69,21 @@ class _Forward:
         proxy._fatwood_original.forward = forward
 
 
+class _Generate:
+    """A library's decoding loop is compiled as a whole. Any other method runs on the proxy, as Python."""
+
+    def __init__(self, kind: Any) -> None:
+        self._kind = kind
+
+    def __get__(self, proxy: Any, _owner: type | None = None) -> Any:
+        if proxy is None:
+            return self._kind.generate
+        method = proxy._fatwood_original.generate
+        if scope.starts_a_loop(method):
+            return CompiledFunction(method, proxy._fatwood_cache)
+        return super(type(proxy), proxy).generate
+
+
 class _Proxy(torch.nn.Module):
     """The last base of every proxy's class. All are then laid out alike, so a proxy can change its class."""
 
@@ -112,6 +128,8 @@ def _proxy_class(kind: Any) -> Any:
     members = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {"__reduce_ex__": _reduce_proxy, "__getattr__": _missing_attribute, "forward": _Forward(kind)}
     members["__class__"] = property(lambda proxy: type(proxy._fatwood_original), _set_class)
+    if hasattr(kind, "generate"):
+        members["generate"] = _Generate(kind)
     if kind.__eq__ is object.__eq__:  # Libraries keep facts about a module in tables of their own.
         members |= {"__eq__": _is_proxy_of, "__hash__": lambda proxy: hash(proxy._fatwood_original)}
     has_slots = kind.__basicsize__ > torch.nn.Module.__basicsize__  # Only one base may bring any.

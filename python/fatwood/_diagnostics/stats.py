@@ -27,6 +27,7 @@ class Stats:
     cache_hits: int = 0
     cuda_graph_runs: int = 0
     quantized_products: int = 0
+    loop_runs: int = 0
 
 
 totals = Stats()

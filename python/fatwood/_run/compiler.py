@@ -21,9 +21,8 @@ from fatwood._bridge.tracer import HasGraph, Tracer
 from fatwood._diagnostics import progress
 from fatwood._diagnostics.stats import totals
 from fatwood._options import Options
-from fatwood._pytorch import eager
 from fatwood._run import host
-from fatwood._run.frozen import Frozen, Programs, Run
+from fatwood._run.frozen import Frozen, Programs
 from fatwood._run.program import Program
 
 MAX_OPERATORS = 200_000
@@ -60,24 +59,24 @@ class _Variants:
     """
 
     def __init__(self, tracer: Tracer, first: Program) -> None:
-        self._tracer, self._title, self._calls_host = tracer, first.title, first.calls_host
+        self._tracer, self._title = tracer, first.title
         self._first_saved = first.first_saved
         self._numbers = [first.number]
-        self._runs: list[Run | None] = [None]
+        self._programs: list[Program | None] = [None]
         self._has_failed = False
 
-    def __call__(self, inputs: list[Any]) -> Run | None:
+    def __call__(self, inputs: list[Any]) -> Program | None:
         found = _core.find_variant(self._tracer.session, self._numbers, inputs)
-        return self._runs[found] if isinstance(found, int) else self._compile(inputs)
+        return self._programs[found] if isinstance(found, int) else self._compile(inputs)
 
-    def _compile(self, inputs: list[Any]) -> Run | None:
+    def _compile(self, inputs: list[Any]) -> Program | None:
         if len(self._numbers) > _core.MOST_VARIANTS or self._has_failed:
             return None
         session, title = self._tracer.session, f"{self._title}, for other sizes"
         with self._tracer.lock:
             found = _core.find_variant(session, self._numbers, inputs)  # Another thread may have been first.
             if isinstance(found, int):
-                return self._runs[found]
+                return self._programs[found]
             try:
                 with _compiling(title):
                     facts = _core.compile_variant(session, self._numbers[0], found)
@@ -88,18 +87,9 @@ class _Variants:
                 return None
             variant = Program(self._tracer, facts, title, [])
             variant.first_saved = self._first_saved
-            is_unprepared = variant.calls_host and not self._calls_host
-            self._runs.append(
-                functools.partial(_run_below_autograd, variant) if is_unprepared else variant.run
-            )
+            self._programs.append(variant)
             self._numbers.append(variant.number)
-            return self._runs[-1]
-
-
-def _run_below_autograd(program: Program, inputs: list[Any]) -> list[Any]:
-    """A caller saves itself this if the program that it knows has no step of ATen."""
-    with eager.below_autograd(), eager.without_autocast(), eager.without_subclasses():
-        return program.run(inputs)
+            return self._programs[-1]
 
 
 def _program(
@@ -133,6 +123,7 @@ class Compiled:
             allows_fp8=tracer.options.precision == "fp8",
             tunes=tracer.options.tunes,
             freezes=freezes,
+            repeats=tracer.options.repeats,
         )
         self.saved_tensor_count = len(made.saved_inputs)
         self.forward = _program(tracer, made.forward, title, tracer.constants, forward_outputs)

@@ -19,10 +19,12 @@ Dims = tuple[int, ...]
 stream = _pytorch.current_stream_address
 threads = torch.get_num_threads
 is_deterministic = torch.are_deterministic_algorithms_enabled
+allocate = torch.empty_strided
+placements = tuple(tuple({"dtype": dtype, "device": device} for dtype in DTYPES) for device in DEVICES)
 
 
-def allocate(sizes: Dims, strides: Dims, dtype: int, device: int) -> torch.Tensor:
-    return torch.empty_strided(sizes, strides, dtype=DTYPES[dtype], device=DEVICES[device])
+def new_tensor(sizes: Dims, strides: Dims, dtype: int, device: int) -> torch.Tensor:
+    return allocate(sizes, strides, dtype=DTYPES[dtype], device=DEVICES[device])
 
 
 def window(base: torch.Tensor, sizes: Dims, strides: Dims, offset: int, is_output: int) -> torch.Tensor:
@@ -34,13 +36,13 @@ def window(base: torch.Tensor, sizes: Dims, strides: Dims, offset: int, is_outpu
 def adopt(tensor: torch.Tensor | None, sizes: Dims, strides: Dims, dtype: int, device: int) -> torch.Tensor:
     """The tensor with the layout that it was traced with. A kernel may choose other strides than its meta."""
     if tensor is None:  # To autograd, that is a gradient of zeros.
-        return allocate(sizes, strides, dtype, device).zero_()
+        return new_tensor(sizes, strides, dtype, device).zero_()
     if tensor.shape != sizes:
         raise RuntimeError(f"a tensor was traced with the sizes {list(sizes)}, and has {list(tensor.shape)}")
     is_alike = tensor.dtype is DTYPES[dtype] and tensor.device == DEVICES[device]
     if is_alike and tensor.stride() == strides and tensor.data_ptr() and not tensor.is_neg():
         return tensor
-    return allocate(sizes, strides, dtype, device).copy_(tensor)
+    return new_tensor(sizes, strides, dtype, device).copy_(tensor)
 
 
 def reserve(device: int, count: int) -> list[torch.Tensor]:

@@ -9,6 +9,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -29,6 +30,20 @@ FEWEST_STEPS_IN_A_GRAPH = _core.FEWEST_STEPS_IN_A_GRAPH
 TIMED_RUNS = 4
 
 
+@dataclass
+class Repetition:
+    """The fields of `fw_repetition` in src/runtime/loop.h. The tables are int64, with a row for each iteration."""
+
+    integers: torch.Tensor
+    report: int
+    reports: torch.Tensor
+    runs_ahead: bool
+    prepare: Callable[[], object] | None
+    tell: Callable[[int], object] | None
+    outputs: list[Any] = field(default_factory=list)  # Those of one iteration after those of another.
+    progress: tuple[int, int] = (0, 0)  # How many have started, and how many have reported.
+
+
 class Program:
     """Takes a list of inputs, which it empties, and returns a list of outputs."""
 
@@ -42,10 +57,13 @@ class Program:
         number, self._uses_gpu = facts.number, facts.uses_gpu
         self.number, self.title = number, title
         self.calls_host = bool(facts.host_steps)
+        routes = [tracer.routes[step] for step in facts.host_steps if step < len(tracer.routes)]
+        self.calls_front_end = any(route is Route.HOST for route, *_ in routes)
         self._constants = constants
         self._describe = functools.partial(_core.describe, tracer.session, number)
         self._check_faults = functools.partial(_core.check_faults, tracer.session, number)
         self._run = functools.partial(_core.run, tracer.session, number, tracer.steps)
+        self._repeat = functools.partial(_core.repeat, tracer.session, number, tracer.steps)
         self._replays = None
         self.first_saved = -1  # In a forward half, the first output that is saved for the backward one.
         self._saved_bytes = 0
@@ -60,7 +78,7 @@ class Program:
             )
         self.substitute: Run | None = None  # What runs in its place.
         # Gives what runs in its place for the sizes of these inputs, or None if it suits them itself.
-        self.find_variant: Callable[[list[Any]], Run | None] | None = None
+        self.find_variant: Callable[[list[Any]], Program | None] | None = None
         # An output that is to be an alias, of which output, and how it is made.
         self.aliases: list[tuple[int, int, Callable[[torch.Tensor], torch.Tensor]]] = []
         self._waits = tracer.options.verify
@@ -73,9 +91,7 @@ class Program:
         totals.kernels += facts.kernels
         totals.cache_hits += facts.cache_hits
         totals.quantized_products += facts.quantized_products
-        for route, name, reason, source in (
-            tracer.routes[step] for step in facts.host_steps if step < len(tracer.routes)
-        ):
+        for route, name, reason, source in routes:
             if route is Route.LIBRARY:
                 totals.library_calls[name] += 1
             elif route is Route.FALLBACK:
@@ -102,7 +118,11 @@ class Program:
     def run(self, inputs: list[Any]) -> list[Any]:
         """These inputs include the constants."""
         if self.find_variant and (variant := self.find_variant(inputs)):
-            return variant(inputs)
+            if not variant.calls_host or self.calls_host:
+                return variant.run(inputs)
+            # A caller saves itself this if the program that it knows has no step of ATen.
+            with eager.below_autograd(), eager.without_autocast(), eager.without_subclasses():
+                return variant.run(inputs)
         if not (journal.kept or self._waits or _pytorch.is_profiling()):
             return self._launch(inputs)
         if self._gpu and torch.cuda.is_current_stream_capturing():
@@ -114,6 +134,21 @@ class Program:
                 stream.synchronize()
                 self._check_faults(device, stream.cuda_stream)
         return outputs
+
+    def repeat(self, inputs: list[Any], repetition: Repetition) -> None:
+        inputs += self._constants
+        program = (self.find_variant and self.find_variant(inputs)) or self
+        settings = cuda.run_settings(with_libraries=program.calls_host) if self._uses_gpu else 0
+        has_replayed = program._repeat(inputs, settings, program._replays, repetition)
+        totals.runs += repetition.progress[0]
+        totals.loop_runs += repetition.progress[0]
+        totals.cuda_graph_runs += has_replayed * repetition.progress[0]
+
+    @property
+    def is_being_timed(self) -> bool:
+        """For a report, which needs its first runs step by step."""
+        timing = journal.kept[-1].timings.get(self, journal.Timing()) if journal.kept else None
+        return bool(timing and timing.runs < TIMED_RUNS and not self.find_variant)
 
     def _launch(self, inputs: list[Any], *observe: Callable[[int, bytes], None]) -> list[Any]:
         settings = cuda.run_settings(with_libraries=self.calls_host) if self._uses_gpu else 0

@@ -9,7 +9,7 @@ import math
 import torch
 
 from fatwood._bridge.encoding import DEVICES, DTYPES
-from fatwood._run.host import Dims, allocate
+from fatwood._run.host import Dims, new_tensor
 
 SMALL_BYTES = 1 << 20
 ALIGNMENT = 512
@@ -29,10 +29,10 @@ class SavedBlock:
         length = math.prod(sizes) * itemsize
         self._device = self._device or device
         if not device or device != self._device or not 0 < length <= SMALL_BYTES:
-            return allocate(sizes, strides, dtype, device)
+            return new_tensor(sizes, strides, dtype, device)
         self.needed += -(-length // ALIGNMENT) * ALIGNMENT
         if self.needed > self._room:
-            return allocate(sizes, strides, dtype, device)
+            return new_tensor(sizes, strides, dtype, device)
         if (typed := self._typed.get(dtype)) is None:
             block = next(iter(self._typed.values()), None)
             if block is None:

@@ -380,6 +380,39 @@ fw_cu_enum cuThreadExchangeStreamCaptureMode(fw_cu_enum *mode) {
     return 0;
 }
 
+// Events.
+
+struct CUevent_st {
+    int device;
+    int launches; // Of graphs, when it was recorded.
+};
+
+fw_cu_enum cuEventCreate(fw_cu_event *event, unsigned flags) {
+    expect(current && flags == FW_CU_EVENT_DISABLE_TIMING, "an event was made with no context");
+    *event = malloc(sizeof **event);
+    (*event)->device = current_device();
+    return 0;
+}
+
+fw_cu_enum cuEventRecord(fw_cu_event event, fw_cu_stream stream) {
+    LOCKED;
+    check_stream(stream);
+    expect(event->device == stream->device, "an event was recorded on another device");
+    event->launches = state.graph_launches;
+    return 0;
+}
+
+fw_cu_enum cuEventSynchronize(fw_cu_event event) {
+    LOCKED;
+    state.idle_waits += event->launches == state.graph_launches;
+    return 0;
+}
+
+fw_cu_enum cuEventDestroy_v2(fw_cu_event event) {
+    free(event);
+    return 0;
+}
+
 // Graphs.
 
 static bool fails(void) {

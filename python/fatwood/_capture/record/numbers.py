@@ -14,7 +14,7 @@ the same.
 import math
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy
@@ -188,17 +188,41 @@ class Arithmetic:
 
     def program(self, stage: int, relations: Sequence[Any]) -> Formula:
         """Takes the symbols' values, fills in the derived ones, and says if all is as it was recorded."""
+        return self._function("s", [*self._checks(stage, relations), "return True"])
+
+    def unrolling(self, relations: Sequence[Any], successors: Mapping[int, Number]) -> Function:
+        """As recurrence.py describes it. `successors` has the next value of each symbol that changes."""
+        places = "".join(f"s[{n}], " for n in successors)
+        values = "".join(f"{number._text}, " for number in successors.values())
+        body = [*self._checks(0, relations), "table += s", f"({places}) = ({values})"]
+        fill = self._function(
+            "s, count, table", ["for _ in range(count):", *(f"    {line}" for line in body)]
+        )
+
+        def unroll(symbols: list[int], count: int) -> list[int]:
+            table: list[int] = []
+            fill(symbols, count, table)
+            return table
+
+        return unroll
+
+    @staticmethod
+    def are_alike(first: Number, second: Number) -> bool:
+        """Whether they are computed in the same way."""
+        return first._text == second._text
+
+    def _checks(self, stage: int, relations: Sequence[Any]) -> list[str]:
         lines = [line for line, needed in self._lines.items() if needed <= stage]
-        lines += [f"if not ({self._world.text_of(relation)}): return False" for relation in relations]
+        return lines + [f"if not ({self._world.text_of(relation)}): return False" for relation in relations]
+
+    def _function(self, parameters: str, lines: list[str]) -> Function:
         body = "".join(f"        {line}\n" for line in lines)
         # An error means that the user's code would raise it, or that a division came before its guard.
-        source = (
-            f"def holds(s):\n    try:\n{body}        return True\n    except Exception:\n        return False"
-        )
+        source = f"def holds({parameters}):\n    try:\n{body}    except Exception:\n        return False"
         namespace = self._world.functions() | self._names
         exec(source, namespace)
-        holds: Formula = namespace.pop("holds")
-        return holds
+        function: Function = namespace.pop("holds")
+        return function
 
     def _unwatched(self, function: Function, *args: Any) -> Any:
         self._monitor.look_away()
@@ -261,7 +285,8 @@ class Arithmetic:
 
     def _require(self, text: str, value: Any, *operands: Any) -> None:
         name = self._name(value)
-        test = f"{text} is {name}" if type(value) is bool else f"same({text}, {name})"
+        tests = {bool: f"{text} is {name}", int: f"type({text}) is int and {text} == {name}"}
+        test = tests.get(type(value), f"same({text}, {name})")
         self._line(f"if not {test}: return False", *operands)
 
     def _line(self, line: str, *operands: Any) -> int:

@@ -21,6 +21,7 @@ from fatwood._capture.record.inputs import Input, Inputs
 from fatwood._capture.record.isolation import Body, Isolation, Loan, is_only_thread
 from fatwood._capture.record.numbers import Arithmetic, is_number
 from fatwood._capture.record.recorder import Kwargs, Recorder
+from fatwood._capture.record.recurrence import find_unrolling
 from fatwood._capture.record.results import Results
 from fatwood._capture.record.substitution import Substitution
 from fatwood._capture.record.symbols import Symbols
@@ -214,8 +215,16 @@ def _holds_a_fake(value: Any) -> bool:
 
 class Rehearsal:
     def __init__(
-        self, monitor: Monitor, inputs: Inputs, refuse: Refuse, real: Trace, recorder: Recorder
+        self,
+        monitor: Monitor,
+        inputs: Inputs,
+        refuse: Refuse,
+        real: Trace,
+        recorder: Recorder,
+        *,
+        repeats: bool,
     ) -> None:
+        self._repeats = repeats
         self._monitor, self._state, self._inputs, self._refuse = monitor, monitor.state, inputs, refuse
         self._real, self._real_recorder = real, recorder
         self._pinned: set[Body] = set()
@@ -355,6 +364,11 @@ class Rehearsal:
             trace.holds = programs[0]
             if not trace.holds(list(trace.symbols.hints)):
                 raise UnreplayableError("has sizes whose relations cannot be checked")
+        if self._repeats:
+            try:
+                trace.unrolling = find_unrolling(trace, arithmetic, relations)
+            except UnreplayableError as error:
+                trace.obstacle = str(error) + (f" ({error.line})" if error.line else "")
 
 
 def _differences(changes: list[Change], expected: list[Change]) -> list[Change]:

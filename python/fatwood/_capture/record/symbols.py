@@ -9,9 +9,10 @@ from typing import Any
 from fatwood._bridge.encoding import Spec
 from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.refusal import Refusal
+from fatwood._capture.watch.changes import Change
 from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.state import State
-from fatwood._core import Extent
+from fatwood._core import Extent, Fetch
 from fatwood._pytorch.values import LARGEST_INT
 
 MOST_FAILURES = 4
@@ -91,14 +92,21 @@ class History:
         self.failures: list[Refusal] = []  # Of the attempts to use symbols.
         self._seen: dict[Any, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
 
-    def choices(self, state: State, inputs: Inputs) -> list[Symbols]:
-        """Adds a recording. Returns the sets of symbols to try, most first."""
+    def choices(self, state: State, inputs: Inputs, recurring: list[Change]) -> list[Symbols]:
+        """Adds a recording. Returns the sets of symbols to try, most first.
+
+        The next call will meet what the `recurring` changes have left, so an int that they set varies already.
+        """
         if len(self.failures) >= MOST_FAILURES:
             return []
         seen = self._seen[frozenset((node.path, len(held.spec.shape)) for node, held in inputs.items())]
         numbers = [node for node in state.nodes if type(node.value) in (int, float)]
         now: dict[str, Any] = {node.path: node.value for node in numbers}
         now |= {node.path: (*held.spec.shape, *held.spec.stride()) for node, held in inputs.items()}
+        for change in recurring:
+            node = change.node.edges.get((Fetch.KEY, change.key))
+            if node and type(change.old) is type(change.new) is int and not seen[node.path]:
+                seen[node.path].append(change.new)
         for path, value in now.items():
             seen[path].append(value)
         everything, sizes = Symbols(), Symbols()

@@ -33,5 +33,7 @@ class Trace:
     symbols: Symbols = field(default_factory=Symbols)
     symbol_count: int = 0  # With those that only a run gives a value.
     holds: Formula | None = None  # What the others must satisfy.
+    unrolling: Callable[[list[int], int], list[int]] | None = None  # See recurrence.py,
+    obstacle: str = "changes no int, or has one that is still below 2"  # or why there is none.
     gradients: Gradients | None = None
     late_reads: list[Place] = field(default_factory=list)

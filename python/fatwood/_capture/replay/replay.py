@@ -25,7 +25,7 @@ from fatwood._diagnostics import uncompiled
 from fatwood._options import Options
 from fatwood._pytorch import eager
 from fatwood._run.compiler import Compiled
-from fatwood._run.program import Program
+from fatwood._run.program import Program, Repetition
 from fatwood._verify.first_run import compile_verified
 
 CHANGED_LATE = "has a backward function that reads state which is changed after the forward pass"
@@ -48,6 +48,7 @@ class Replay:
         )
         self._options, self._title = options, title
         self._holds, self._uses_cuda = trace.holds, uses_cuda
+        self._unrolling, self._obstacle = trace.unrolling, trace.obstacle
         self._early = len(trace.symbols.hints)
         self._late = [None] * (trace.symbol_count - self._early)
         self._input_count = self._early + len(tape.inputs)
@@ -126,6 +127,39 @@ class Replay:
         if watcher:
             watcher.snapshot = Snapshot([(registers[n], key, path) for n, key, path in self._late_reads])
         return result
+
+    def obstacle_to_repeating(self) -> str | None:
+        """It follows the word "it"."""
+        if self._options.verify:
+            return "is verified"
+        if self._training or self._gather or self._warnings or self._late:
+            return "has gradients, overlapping inputs, warnings, or sizes that depend on data"
+        if not self._unrolling:
+            return self._obstacle
+        return "needs Python for a value or a size" if self.compiled.forward.calls_front_end else None
+
+    def unroll(self, registers: list[Any], count: int) -> torch.Tensor:
+        """The symbols of up to `count` calls in a row, starting with the one that has matched."""
+        assert self._unrolling
+        table = self._unrolling(registers[: self._early], count)
+        return torch.tensor(table, dtype=torch.int64, device="cpu").view(-1, self._early)
+
+    def repeat(self, registers: list[Any], repetition: Repetition) -> None:
+        """The state ends as after the last iteration that has reported."""
+        inputs = self._inputs_of(registers[: self._input_count])
+        if self.compiled.guards:
+            run_steps_as_recorded(self.compiled.guards, inputs.copy())
+        try:
+            with eager.below_autograd(), eager.without_autocast(), eager.without_subclasses():
+                self.compiled.forward.repeat(inputs, repetition)
+        finally:
+            eager.mark_written([registers[n] for n in self._versioned])
+            if reported := repetition.progress[1]:
+                outputs = repetition.outputs[(reported - 1) * self.output_count :][: self.output_count]
+                self._make(registers, outputs, repetition.integers[reported - 1].tolist())
+
+    def note_python_loop(self, obstacle: str) -> None:
+        uncompiled.count(self._title, f"is repeated from Python, since it {obstacle}", self._line)
 
     def split(self, registers: list[Any]) -> tuple[list[Any], list[Any]]:
         """The inputs of the plan, and a list for the values of all the symbols."""

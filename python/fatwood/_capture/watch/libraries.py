@@ -18,8 +18,9 @@ OF_IMPORTS = frozenset(
     "__builtins__ __compiled__ __loader__ __package__ __path__ __spec__ __warningregistry__".split()
 )
 
-# `scope.py` replaces the first for a while. The second only makes sure that no two hooks have one key.
-OF_CLASSES = ((torch.nn.Module, eager.MODULE_CALL), (RemovableHandle, "next_id"))
+# By the identity of a class. The first only makes sure that no two hooks have one key. `scope.py` replaces the
+# second for a while, and adds the other methods for which it does so.
+unguarded_members = {(id(RemovableHandle), "next_id"), (id(torch.nn.Module), eager.MODULE_CALL)}
 
 
 def is_bookkeeping(namespace: Node, name: str) -> bool:
@@ -31,7 +32,7 @@ def is_bookkeeping(namespace: Node, name: str) -> bool:
             and namespace.parent is not None
             and issubclass(namespace.parent.type, logging.Logger)
         )
-    return any(namespace.owner is kind and name == member for kind, member in OF_CLASSES)
+    return (id(namespace.owner), name) in unguarded_members
 
 
 def owns_namespace(namespace: Node) -> bool:

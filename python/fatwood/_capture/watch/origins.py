@@ -7,11 +7,18 @@ from types import FrameType
 from typing import Any
 
 PACKAGES = frozenset(["fatwood", "numpy", "sympy", "torch", "typing_extensions"])
+# These parts of Fatwood are the step of a decoding loop, and are watched like the user's code.
+RECORDED = (
+    "fatwood._generation.",
+    *(f"fatwood._integrations.transformers.{name}" for name in ("caches", "request", "steps")),
+)
 STANDARD_FOLDER = os.path.dirname(getattr(os, "__file__", ""))
 
 
 def package_of(module_name: object) -> str:
-    return module_name.partition(".")[0] if isinstance(module_name, str) else ""
+    if not isinstance(module_name, str):
+        return ""
+    return module_name if module_name.startswith(RECORDED) else module_name.partition(".")[0]
 
 
 def module_of(namespace: Mapping[str, Any]) -> str:

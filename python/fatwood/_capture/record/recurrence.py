@@ -1,0 +1,82 @@
+"""Whether a rehearsed call can be repeated with no Python in between, and how its symbols then move on.
+
+It can if it leaves the state as its own guards want it. So it may write to tensors, and it may set ints that
+are symbols, such as a position. Only the relations among the symbols then need checking for the next call.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.fx import Node as Value
+
+from fatwood import _pytorch
+from fatwood._bridge.encoding import Spec
+from fatwood._capture.record.numbers import Arithmetic, Int
+from fatwood._capture.record.tape import Tape
+from fatwood._capture.record.trace import Trace
+from fatwood._capture.refusal import UnreplayableError
+from fatwood._core import Extent, Fetch
+from fatwood._pytorch.values import flatten
+
+# Takes the symbols and a count. It gives their values in that many calls in a row, or in as many as hold.
+Unrolling = Callable[[list[int], int], list[int]]
+
+
+def find_unrolling(trace: Trace, arithmetic: Arithmetic, relations: list[Any]) -> Unrolling:
+    """Raises `UnreplayableError` if there is none."""
+    tape, symbols = trace.tape, trace.symbols
+    if tape.has_effects or tape.generators:
+        raise UnreplayableError("draws random numbers, or calls an operator with effects")
+    sizes = {n for rules in symbols.rules.values() for kind, n in rules if kind is Extent.SYMBOL}
+    if not all(type(hint) is int for hint in symbols.hints):
+        raise UnreplayableError("uses a float that changes from call to call")
+    if guard := _varying_guard(tape, sizes):
+        raise UnreplayableError(
+            "reads a value from a tensor that may change from step to step", line=guard.meta["source"]
+        )
+    changed, successors = set(), {}
+    for change in trace.changes:
+        node = change.node.edges.get((Fetch.KEY, change.key))
+        symbol = symbols.numbers.get(node) if node else None
+        if symbol is None or symbol in sizes or type(change.new) is not Int:
+            raise UnreplayableError(f"changes {change.path}")
+        if not arithmetic.are_alike(successors.setdefault(symbol, change.new), change.new):
+            raise UnreplayableError(f"changes {change.path} unlike another int that was equal to it")
+        changed.add(node)
+    for node, symbol in symbols.numbers.items():
+        if symbol in successors and node not in changed:
+            raise UnreplayableError(f"changes an int that was equal to {node.path}")
+    return arithmetic.unrolling(relations, successors)
+
+
+def _varying_guard(tape: Tape, sizes: set[int]) -> Value | None:
+    """A value that comes from what no repetition changes needs only one check."""
+    fixed = set().union(*(_symbols_in(tape.symbols[n].meta["val"]) for n in sizes))
+    for guard in (v for v in tape.graph.nodes if (imposed := v.meta.get("imposed")) and imposed.is_guard):
+        for value in _sources_of(tape, guard):
+            if (tape.is_input(value) and value in tape.written) or _symbols_in(value.meta.get("val")) - fixed:
+                return guard
+    return None
+
+
+def _sources_of(tape: Tape, guard: Value) -> Iterator[Value]:
+    pending = [guard]
+    seen = set()
+    while pending:
+        if (value := pending.pop()) not in seen:
+            seen.add(value)
+            yield value
+            pending += value.all_input_nodes
+            pending += [writer for writer, roots in tape.writes.items() if value in roots]
+
+
+def _symbols_in(example: Any) -> set[Any]:
+    numbers = [
+        number
+        for item in flatten(example)
+        for number in (
+            (*item.shape, *item.stride(), item.storage_offset()) if isinstance(item, Spec) else (item,)
+        )
+    ]
+    return set().union(*(_pytorch.expression(n).free_symbols for n in numbers if isinstance(n, torch.SymInt)))
