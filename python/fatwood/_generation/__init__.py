@@ -1,0 +1,1 @@
+"""Decoding loops, apart from any library."""
