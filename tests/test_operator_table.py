@@ -6,6 +6,7 @@ import bitsandbytes  # noqa: F401  It defines its operators.
 import torch
 
 from fatwood import _core, _pytorch
+from fatwood._generation import filters  # noqa: F401  So does this.
 from fatwood._run.compiler import decompositions
 from operators_page import page
 

@@ -25,6 +25,8 @@ static bool library_is_quicker(const fw_traits *traits, fw_algebra *algebra, con
     case FW_CHOICE_CONVOLUTION_GRADIENT:
         return multiplies_quicker || !has_routine || !suits_own_gradient(algebra, choice);
     case FW_CHOICE_SORT: return !fw_decide_le(algebra, choice->length, LONGEST_SORT);
+    case FW_CHOICE_GROUPED_MATMUL: // Fatwood reads a matrix for each row, and ATen one for each group.
+        return !fw_decide_le(algebra, fw_expr_sub(algebra, choice->grouped.rows, choice->grouped.groups), 0);
     case FW_CHOICE_SCAN:
     case FW_CHOICE_SLICE_GRADIENT: break;
     }

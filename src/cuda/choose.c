@@ -22,6 +22,8 @@ static bool library_is_quicker(fw_algebra *algebra, const fw_choice *choice) {
     case FW_CHOICE_CONVOLUTION_GRADIENT: return true;
     case FW_CHOICE_SCAN: return !fw_decide_le(algebra, choice->length, LONGEST_SCAN);
     case FW_CHOICE_SORT: return !fw_decide_le(algebra, choice->length, LONGEST_SORT);
+    case FW_CHOICE_GROUPED_MATMUL: // Fatwood reads a matrix for each row, and ATen one for each group.
+        return !fw_decide_le(algebra, fw_expr_sub(algebra, choice->grouped.rows, choice->grouped.groups), 0);
     case FW_CHOICE_MATMUL:
     case FW_CHOICE_SLICE_GRADIENT: break;
     }

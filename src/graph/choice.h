@@ -23,6 +23,7 @@ typedef enum {
     FW_CHOICE_CONVOLUTION_GRADIENT,
     FW_CHOICE_SCAN,
     FW_CHOICE_SORT,
+    FW_CHOICE_GROUPED_MATMUL,
     FW_CHOICE_SLICE_GRADIENT,
 } fw_choice_kind;
 
@@ -48,6 +49,10 @@ typedef struct {
             fw_expr taps, channels;  // Of one window, in one group.
             fw_expr window_elements; // Of all the windows together.
         } convolution_gradient;
+
+        struct {
+            fw_expr rows, groups;
+        } grouped;
     };
 } fw_choice;
 

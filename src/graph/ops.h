@@ -141,6 +141,7 @@ typedef enum {
     X(ATTENTION_GRADIENT, attention_gradient, 0, YES, NO) \
     X(SCAN, scan, FW_COMBINING, YES, YES)                 \
     X(BUCKETS, buckets, 0, YES, YES)                      \
+    X(CUTOFF, cutoff, 0, YES, YES)                        \
     X(ARGSORT, argsort, 0, YES, YES)
 
 // For expanding a target's column of that table: `FW_IF_##cpu(text)` is the text, or nothing.

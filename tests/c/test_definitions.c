@@ -32,6 +32,7 @@ static const struct {
     {"a = input 0 : i64[3, 7]\n", "scan max(v0) : i64[3, 7]"},
     {"keys = constant 2 : i64[6]\n", "buckets(v0) : i64[10]"},
     {"a = input 0 : f32[3, 7]\n", "argsort(v0) descending : i64[3, 7]"},
+    {"a = input 0 : f32[3, 70]\n", "cutoff(v0) count [2] mass 0.75 : i64[3, 1]"},
 };
 
 // Its last node is the routine.

@@ -76,10 +76,49 @@ static void offer_product(fw_lowering *l) {
     }
 }
 
+// The group of each of so many rows, as [rows, 1]. It is how many groups end at or before that row, so it is
+// at most their number, whatever `ends` holds.
+static fw_value group_of_rows(fw_lowering *l, fw_value ends, fw_expr rows) {
+    fw_value row = fw_position_along(l, FW_DIMS(rows, shape_of(l, ends).at[0]), 0);
+    fw_value has_ended = at_most(l, fw_cast(l->graph, ends, FW_I64), row);
+    return sum_over(l, fw_cast(l->graph, has_ended, FW_I64), 1U << 1);
+}
+
+// Rows [S, K] in groups, each of which has its own matrix of [G, K, N], as in a mixture of experts. Each row
+// is a sum over the matrix that it gathers, so no other is read. Rows past the last group give zeros.
+static fw_value lower_grouped_product(fw_lowering *l) {
+    fw_value rows = fw_arg_wide(l, 0);
+    fw_value matrices = fw_arg_tensor(l, 1);
+    fw_expr groups = shape_of(l, matrices).at[0];
+    fw_dims shape = FW_DIMS(l->out->sizes.at[0], l->out->sizes.at[1], shape_of(l, rows).at[1]);
+    fw_dims index = fw_dims_index(l->algebra, shape);
+    fw_value group = group_of_rows(l, fw_arg_tensor(l, 2), shape.at[0]);
+    fw_value last = fw_size(l->graph, group, fw_expr_offset(l->algebra, groups, -1));
+    fw_value chosen = fw_view(l->graph, binary(l, FW_OP_MIN, group, last), shape, FW_DIMS(index.at[0], FW_ZERO));
+    fw_value weights = fw_gather(l->graph, matrices, shape,
+                                 FW_DIMS(fw_indirect(l->graph, 0, groups), index.at[2], index.at[1]), &chosen, 1);
+    weights = fw_widen(l->graph, weights);
+    rows = fw_view(l->graph, rows, shape, FW_DIMS(index.at[0], index.at[2]));
+    fw_value sums = fw_reshape(l->graph, sum_over(l, multiply(l, weights, rows), 1U << 2), l->out->sizes);
+    return zero_unless(l, at_most(l, group, last), sums);
+}
+
+static void offer_grouped_product(fw_lowering *l) {
+    fw_dims matrices = fw_arg_meta(l, 1)->sizes;
+    if (fw_arg_meta(l, 0)->sizes.rank != 2 || matrices.rank != 3 || fw_arg_given(l, 3) ||
+        fw_is_empty(matrices)) {
+        fw_decline(l, "it does not multiply groups of rows by a matrix each, or it has a bias");
+    }
+    l->choice = (fw_choice){.kind = FW_CHOICE_GROUPED_MATMUL, .grouped = {l->out->sizes.at[0], matrices.at[0]}};
+    fw_offer(l, FW_FORM_PLAIN);
+    fw_offer(l, FW_FORM_LIBRARY);
+}
+
 const fw_rule fw_matmul_rules[] = {
     {"mm.default bmm.default mv.default", lower_product, 0, offer_product},
     {"addmm.default baddbmm.default addmv.default", lower_product_and_sum, 1, offer_product},
     {"addbmm.default", lower_sum_of_products, 1, offer_product},
+    {"_grouped_mm.default", lower_grouped_product, 0, offer_grouped_product},
     {"dot.default vdot.default", lower_dot, 0, NULL},
     {0},
 };

@@ -1,5 +1,6 @@
 // Running totals, sorting and searching.
 #include "aten/families/common.h"
+#include "graph/routines/cutoff.h"
 
 #include <string.h>
 
@@ -91,6 +92,17 @@ static void offer_median(fw_lowering *l) {
     offer_sorting(l, fw_dims_product(l->algebra, fw_arg_meta(l, 0)->sizes), false);
 }
 
+// Fatwood's own operator, which python/fatwood/_generation/filters.py defines.
+static fw_value lower_cutoff(fw_lowering *l) {
+    fw_value x = fw_arg_tensor(l, 0);
+    int64_t count = fw_arg_int(l, 1);
+    double mass = fw_arg_real(l, 2);
+    if (dtype_of(l, x) != FW_F32 || rank_of(l, x) != 2 || count < 1 || !(mass >= 0 && mass <= 1)) {
+        fw_decline(l, "it needs a float32 matrix, a positive count and a mass from 0 to 1");
+    }
+    return fw_cutoff(l->graph, x, FW_MIN(count, FW_LONGEST_CUTOFF), mass);
+}
+
 // A binary search, unrolled. The detail is the position of the sorted sequence.
 static fw_value lower_search(fw_lowering *l) {
     fw_dtype dtype = fw_common_dtype(l, 2);
@@ -124,6 +136,7 @@ const fw_rule fw_ordering_rules[] = {
     {"topk.default", lower_topk, 2, offer_sort},
     {"kthvalue.default", lower_kth, 2, offer_sort},
     {"median.default median.dim", lower_median, 0, offer_median},
+    {"fatwood.cutoff.default", lower_cutoff, 0, NULL},
     {"searchsorted.Tensor searchsorted.Scalar", lower_search, 0, NULL},
     {"bucketize.Tensor bucketize.Scalar", lower_search, 1, NULL},
     {0},

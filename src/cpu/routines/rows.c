@@ -11,6 +11,6 @@ static void run_rows(void *state, int64_t task, int worker) {
 }
 
 void fw_for_each_row(fw_row_work work, const fw_queue *queue) {
-    work.share = fw_ceil_div(TASK_ELEMENTS, work.arrays[0].sizes[1]);
+    work.share = fw_ceil_div(TASK_ELEMENTS, work.arrays[1].sizes[1]);
     fw_parallel_for(queue->pool, fw_ceil_div(work.arrays[0].sizes[0], work.share), run_rows, &work);
 }

@@ -6,7 +6,7 @@
 
 typedef struct fw_row_work {
     const fw_routine *routine;
-    const fw_array *arrays; // The first is [rows, length].
+    const fw_array *arrays; // The result has a row for each one of the operand after it.
     void (*run)(const struct fw_row_work *work, int64_t row, int worker);
     void *scratch;
     int64_t share; // Set by `fw_for_each_row`: the rows of one task.
