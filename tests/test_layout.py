@@ -47,6 +47,7 @@ ROUTINES = re.findall(r"X\((\w+), (\w+), .*, (YES|NO), (YES|NO)\)", (SOURCE / "g
 ABOUT_ROUTINES = {
     "graph/matmul_group.c": {"matmul", "quantized"},
     "passes/chunk_logits.c": {"matmul"},
+    "passes/decompose_gathered.c": {"matmul"},
     "passes/decompose_matvec.c": {"matmul"},
     "passes/find_attention.c": {"attention", "matmul"},
     "passes/freeze.c": {"pack"},

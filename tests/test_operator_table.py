@@ -4,9 +4,10 @@ from pathlib import Path
 
 import bitsandbytes  # noqa: F401  It defines its operators.
 import torch
+import transformers.integrations.moe  # noqa: F401  So does this,
 
 from fatwood import _core, _pytorch
-from fatwood._generation import filters  # noqa: F401  So does this.
+from fatwood._generation import filters  # noqa: F401  and this.
 from fatwood._run.compiler import decompositions
 from operators_page import page
 

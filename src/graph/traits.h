@@ -9,6 +9,7 @@ typedef struct fw_traits {
     // A long reduction with fewer results than this is cut in two, so that the whole device has work. It must
     // not depend on the number of threads, or results would.
     int64_t parallel_rows;
+    int64_t parallel_elements; // One with fewer elements is not worth a second kernel.
 
     int lanes;         // How many points of the vector loop run as one, with the rest of a short loop wasted.
     bool wastes_lanes; // A value that they all share costs as much as one that varies.

@@ -11,7 +11,8 @@ enum {
     MAX_MEMBERS = 48,
     SHARING_REACH = 4,
     MAX_MERGED = 16,
-    MAX_MERGED_PARTS = 160
+    MAX_MERGED_PARTS = 160,
+    MAX_MERGED_SCATTER = 1024
 };
 
 fw_expr fw_member_expr(fw_algebra *algebra, const fw_member *member, fw_expr expr) {
@@ -128,24 +129,39 @@ static bool updates_input(const fw_schedule *schedule, const fw_job *job) {
     return job->kind == FW_JOB_SCATTER && schedule->buffers.at[job->writes.at[0]].kind == FW_BUFFER_INPUT;
 }
 
+// Whether it is a scatter that may collide, and long enough for that to slow a kernel's other members.
+static bool collides_at_length(const fw_schedule *schedule, const fw_job *job) {
+    int64_t longest = FW_MIN(schedule->settings->traits[job->node->device]->small_kernel, MAX_MERGED_SCATTER);
+    return job->colliding && fw_dims_hint(schedule->algebra, job->domain) > longest;
+}
+
+static bool has_collisions(const fw_group *group) {
+    for (uint32_t n = 0; n < group->members.count; n++) {
+        if (group->members.at[n].job->colliding) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static bool join(fw_schedule *schedule, fw_group *group, const fw_job *job) {
     fw_algebra *algebra = schedule->algebra;
     if (group->routines.count) {
         return false;
     }
     const fw_job *first = group->members.at[0].job;
-    // A scatter that may collide would slow the other members, and one that writes an input waits for its
-    // checks.
-    bool runs_alone = job->colliding || (updates_input(schedule, job) && !updates_input(schedule, first));
-    if (first->colliding || runs_alone || first->node->device != job->node->device ||
+    bool has_columns = group->columns != FW_NONE;
+    // A scatter that writes an input waits for its checks.
+    bool runs_alone = collides_at_length(schedule, job) || (job->colliding && has_columns) ||
+                      (updates_input(schedule, job) && !updates_input(schedule, first));
+    if (collides_at_length(schedule, first) || runs_alone || first->node->device != job->node->device ||
         group->part_count + job->parts.count > MAX_PARTS || group->members.count == MAX_MEMBERS ||
         group->buffer_count + job->reads.count > 2 * MAX_BUFFERS) {
         return false;
     }
     if (job->kind == FW_JOB_REDUCE) {
-        return join_reduction(schedule, group, job);
+        return !has_collisions(group) && join_reduction(schedule, group, job);
     }
-    bool has_columns = group->columns != FW_NONE;
     fw_expr points = fw_dims_product(algebra, job->domain);
     if (points != group->rows && (!has_columns || fw_is_ragged(first) ||
                                   points != fw_expr_mul(algebra, group->rows, group->columns))) {
@@ -203,7 +219,7 @@ static uint32_t place_job(fw_schedule *schedule, fw_map *small_groups, const fw_
                 return n;
             }
         }
-        if (fw_is_small(schedule, job)) {
+        if (fw_is_small(schedule, job) || (job->colliding && !collides_at_length(schedule, job))) {
             fw_expr points = fw_dims_product(schedule->algebra, job->domain);
             uint32_t *last = fw_map_slot(schedule->context, small_groups, &points, sizeof points);
             if (*last != FW_NONE && *last >= earliest + depends &&

@@ -254,10 +254,11 @@ fw_nest fw_choose_loops(const fw_schedule *schedule, const fw_group *group) {
         collect(&loops, schedule->context, &nest->members[n]);
     }
     split_loops(&loops);
-    const fw_member *first = &nest->members[0];
-    for (int dim = 0; first->job->colliding && dim < first->index.rank; dim++) {
-        if (fw_expr_cost(loops.algebra, first->index.at[dim]) || first->job->colliding >> dim & 1) {
-            nest->colliding |= (uint32_t)fw_expr_variables(loops.algebra, first->index.at[dim]);
+    for (const fw_member *member = nest->members; member < nest->members + loops.member_count; member++) {
+        for (int dim = 0; member->job->colliding && dim < member->index.rank; dim++) {
+            if (fw_expr_cost(loops.algebra, member->index.at[dim]) || member->job->colliding >> dim & 1) {
+                nest->colliding |= (uint32_t)fw_expr_variables(loops.algebra, member->index.at[dim]);
+            }
         }
     }
     if (loops.is_ragged && loops.traits->widest_segment) {

@@ -22,6 +22,7 @@ static const struct {
     {"narrow_matmuls", FW_OP_MATMUL, FOR_FP8, fw_narrow_matmul, NULL},
     {"split_reductions", FW_OP_REDUCE, UNLESS_DISABLED, fw_split_reduction, NULL},
     {"widen_sums", FW_OP_REDUCE, UNLESS_DISABLED, fw_widen_sum, NULL},
+    {"decompose_gathered", FW_OP_MATMUL, UNLESS_DISABLED, fw_decompose_gathered, NULL},
     {"decompose_matvec", FW_OP_MATMUL, UNLESS_DISABLED, fw_decompose_matvec, NULL},
     {"fuse_epilogues", FW_OP_MATMUL, UNLESS_DISABLED, fw_fuse_epilogue, NULL},
     {"order_scatters", FW_OP_SCATTER, FOR_DETERMINISM, fw_order_scatter, NULL},

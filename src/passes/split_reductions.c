@@ -2,7 +2,7 @@
 // the sizes alone, and never on the number of threads.
 #include "passes/rewrite.h"
 
-enum { MIN_ELEMENTS = 1 << 17, MIN_LENGTH = 1024, MIN_RUN = 64, GOOD_RUN = 4096 };
+enum { MIN_LENGTH = 1024, MIN_RUN = 64, GOOD_RUN = 4096 };
 
 // A run length near `wanted` that divides the size, if there is one.
 static int64_t run_length(fw_algebra *algebra, fw_expr size, int64_t wanted) {
@@ -75,7 +75,8 @@ fw_value fw_split_reduction(const fw_rewriter *at, const fw_node *node) {
         return FW_NONE;
     }
     int64_t elements = fw_count_of(graph, node->operands[0]);
-    if (elements < MIN_ELEMENTS || elements / fw_dims_hint(graph->algebra, node->shape) < MIN_LENGTH) {
+    if (elements < at->traits->parallel_elements ||
+        elements / fw_dims_hint(graph->algebra, node->shape) < MIN_LENGTH) {
         return FW_NONE;
     }
     fw_order order = fw_source_order(at, fw_node_of(at->source, at->value)->operands[0]);

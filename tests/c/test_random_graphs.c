@@ -97,6 +97,7 @@ static void check_passes_of_a_gpu(const fw_graph *graph, uint64_t seed) {
     fw_context *context = graph->context;
     fw_traits traits = {.covers = fw_cuda_covers,
                         .parallel_rows = 256,
+                        .parallel_elements = 1 << 15,
                         .accepts_group = fw_cuda_accepts_group,
                         .decomposes_matvec = true,
                         .sorts_scatters = true};
@@ -121,7 +122,8 @@ static void scatters_in_one_order(fw_context *context, uint64_t seed) {
     for (fw_value value = 0; value < graph->nodes.count; value++) {
         graph->nodes.at[value].device = 1;
     }
-    fw_traits traits = {.covers = fw_cuda_covers, .parallel_rows = 256, .sorts_scatters = true};
+    fw_traits traits = {
+        .covers = fw_cuda_covers, .parallel_rows = 256, .parallel_elements = 1 << 15, .sorts_scatters = true};
     const fw_graph *changed = fw_run_passes(
         graph, &(fw_settings){.traits = {NULL, &traits}, .verify = true, .is_deterministic = true});
     for (const fw_node *node = changed->nodes.at; node < changed->nodes.at + changed->nodes.count; node++) {

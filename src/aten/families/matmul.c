@@ -60,7 +60,8 @@ static fw_value lower_dot(fw_lowering *l) {
     return sum_over(l, multiply(l, numeric(l, operand(l, 0)), numeric(l, operand(l, 1))), 1);
 }
 
-// The detail is the position of the first operand. ATen would need a quantized weight expanded.
+// The detail is the position of the first operand. ATen would need a quantized weight expanded, and a
+// gathered one copied.
 static void offer_product(fw_lowering *l) {
     uint32_t first = (uint32_t)l->detail;
     l->choice.kind = FW_CHOICE_MATMUL;
@@ -71,7 +72,7 @@ static void offer_product(fw_lowering *l) {
     // As two statements, so that the order of their nodes does not depend on the C compiler.
     fw_value a = factor(l, first, false);
     fw_value b = factor(l, first + 1, true);
-    if (fw_product_with_quantized(l, a, b) == FW_NONE) {
+    if (fw_product_with_quantized(l, a, b) == FW_NONE && !fw_is_gathered_matvec(l->graph, a, b)) {
         fw_offer(l, FW_FORM_LIBRARY);
     }
 }
@@ -85,22 +86,24 @@ static fw_value group_of_rows(fw_lowering *l, fw_value ends, fw_expr rows) {
 }
 
 // Rows [S, K] in groups, each of which has its own matrix of [G, K, N], as in a mixture of experts. Each row
-// is a sum over the matrix that it gathers, so no other is read. Rows past the last group give zeros.
+// gathers its matrix, which the pass `decompose_gathered` then reads in place. Rows past the last group,
+// which ATen leaves undefined, give zeros.
 static fw_value lower_grouped_product(fw_lowering *l) {
-    fw_value rows = fw_arg_wide(l, 0);
     fw_value matrices = fw_arg_tensor(l, 1);
     fw_expr groups = shape_of(l, matrices).at[0];
-    fw_dims shape = FW_DIMS(l->out->sizes.at[0], l->out->sizes.at[1], shape_of(l, rows).at[1]);
+    fw_dims shape = fw_dims_with(shape_of(l, matrices), 0, l->out->sizes.at[0]);
     fw_dims index = fw_dims_index(l->algebra, shape);
     fw_value group = group_of_rows(l, fw_arg_tensor(l, 2), shape.at[0]);
     fw_value last = fw_size(l->graph, group, fw_expr_offset(l->algebra, groups, -1));
-    fw_value chosen = fw_view(l->graph, binary(l, FW_OP_MIN, group, last), shape, FW_DIMS(index.at[0], FW_ZERO));
-    fw_value weights = fw_gather(l->graph, matrices, shape,
-                                 FW_DIMS(fw_indirect(l->graph, 0, groups), index.at[2], index.at[1]), &chosen, 1);
-    weights = fw_widen(l->graph, weights);
-    rows = fw_view(l->graph, rows, shape, FW_DIMS(index.at[0], index.at[2]));
-    fw_value sums = fw_reshape(l->graph, sum_over(l, multiply(l, weights, rows), 1U << 2), l->out->sizes);
-    return zero_unless(l, at_most(l, group, last), sums);
+    fw_value chosen =
+        fw_view(l->graph, binary(l, FW_OP_MIN, group, last), shape, FW_DIMS(index.at[0], FW_ZERO));
+    matrices = fw_gather(l->graph, matrices, shape, fw_dims_with(index, 0, fw_indirect(l->graph, 0, groups)),
+                         &chosen, 1);
+    fw_value rows = fw_arg_tensor(l, 0);
+    rows = fw_reshape(l->graph, rows, fw_dims_insert(l->algebra, shape_of(l, rows), 1, FW_ONE));
+    fw_value products = fw_matmul(l->graph, rows, matrices, FW_NONE, fw_product_flags(l));
+    return zero_unless(l, at_most(l, group, last),
+                       fw_widen(l->graph, fw_reshape(l->graph, products, l->out->sizes)));
 }
 
 static void offer_grouped_product(fw_lowering *l) {
@@ -109,7 +112,8 @@ static void offer_grouped_product(fw_lowering *l) {
         fw_is_empty(matrices)) {
         fw_decline(l, "it does not multiply groups of rows by a matrix each, or it has a bias");
     }
-    l->choice = (fw_choice){.kind = FW_CHOICE_GROUPED_MATMUL, .grouped = {l->out->sizes.at[0], matrices.at[0]}};
+    l->choice =
+        (fw_choice){.kind = FW_CHOICE_GROUPED_MATMUL, .grouped = {l->out->sizes.at[0], matrices.at[0]}};
     fw_offer(l, FW_FORM_PLAIN);
     fw_offer(l, FW_FORM_LIBRARY);
 }
@@ -118,7 +122,8 @@ const fw_rule fw_matmul_rules[] = {
     {"mm.default bmm.default mv.default", lower_product, 0, offer_product},
     {"addmm.default baddbmm.default addmv.default", lower_product_and_sum, 1, offer_product},
     {"addbmm.default", lower_sum_of_products, 1, offer_product},
-    {"_grouped_mm.default", lower_grouped_product, 0, offer_grouped_product},
+    {"_grouped_mm.default transformers.grouped_mm_fallback.default", lower_grouped_product, 0,
+     offer_grouped_product},
     {"dot.default vdot.default", lower_dot, 0, NULL},
     {0},
 };

@@ -121,8 +121,8 @@ static fw_value lower_histogram(fw_lowering *l) {
     bin = fw_cast(l->graph, fw_cast(l->graph, zero_unless(l, counts, bin), FW_I32), FW_I64);
     bin = clamp(l, bin, number(l, bin, 0), plus(l, fw_size(l->graph, bin, l->out->sizes.at[0]), -1));
     fw_dims map = FW_DIMS(fw_indirect(l->graph, 0, l->out->sizes.at[0]));
-    return fw_scatter(l->graph, FW_OP_ADD, fw_zeros(l, bin, l->out->sizes), fw_cast(l->graph, counts, FW_I64),
-                      map, &bin, 1);
+    counts = fw_cast(l->graph, counts, l->out->dtype == FW_I32 ? FW_I32 : FW_I64);
+    return fw_scatter(l->graph, FW_OP_ADD, fw_zeros(l, counts, l->out->sizes), counts, map, &bin, 1);
 }
 
 static fw_value lower_logsumexp(fw_lowering *l) {

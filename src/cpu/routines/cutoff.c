@@ -56,7 +56,8 @@ static uint64_t weigh(candidate *candidates, int64_t count, const float *row, fl
     float peak = row[(uint32_t)greatest];
     uint64_t total = 0;
     for (int64_t n = 0; n < count && isfinite(peak); n++) {
-        total += candidates[n].weight = (uint64_t)ceilf(expf(row[(uint32_t)candidates[n].key] - peak) * units);
+        total += candidates[n].weight =
+            (uint64_t)ceilf(expf(row[(uint32_t)candidates[n].key] - peak) * units);
     }
     return total;
 }
@@ -100,9 +101,8 @@ static void cut_row(const fw_row_work *work, int64_t number, int worker) {
     candidate *candidates = (candidate *)work->scratch + length * worker;
     double mass = work->routine->scale;
     tally wanted = {(uint64_t)FW_MIN(work->routine->window[0], length), 0};
-    int64_t count =
-        gather(candidates, row, length,
-               mass > 0 ? key_of(-INFINITY) + 1 : floor_of(row, length, (int64_t)wanted.count));
+    int64_t count = gather(candidates, row, length,
+                           mass > 0 ? key_of(-INFINITY) + 1 : floor_of(row, length, (int64_t)wanted.count));
     if (mass > 0) {
         uint64_t total = count ? weigh(candidates, count, row, fw_cutoff_units(length)) : 0;
         uint64_t spare = (uint64_t)((double)total * fw_cutoff_spare(mass));

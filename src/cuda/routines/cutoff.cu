@@ -97,8 +97,8 @@ struct alignas(16) summary {
 
     __device__ summary over_warp() const {
 #if __CUDA_ARCH__ >= 800
-        return {__reduce_max_sync(~0U, greatest), __reduce_min_sync(~0U, least), __reduce_add_sync(~0U, count),
-                __reduce_min_sync(~0U, floor)};
+        return {__reduce_max_sync(~0U, greatest), __reduce_min_sync(~0U, least),
+                __reduce_add_sync(~0U, count), __reduce_min_sync(~0U, floor)};
 #else
         return {join_along<32, u32, fw_max>(greatest), join_along<32, u32, fw_min>(least),
                 join_along<32, u32, fw_add>(count), join_along<32, u32, fw_min>(floor)};
@@ -189,7 +189,8 @@ extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS, 1024 / THREADS)
     meet(); // No block may write to another before that has started.
     await_earlier();
 
-    share own = {in + (u64)(blockIdx.x / BLOCKS) * length, block * THREADS + threadIdx.x, length, position_bits};
+    share own = {in + (u64)(blockIdx.x / BLOCKS) * length, block * THREADS + threadIdx.x, length,
+                 position_bits};
     summary whole = own.summarize(count).over_warp();
     if (lane < BLOCKS) {
         *in_block(lane, &summaries[block * WARPS + warp]) = whole;
@@ -203,7 +204,9 @@ extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS, 1024 / THREADS)
 
     const f32 peak = value_of(whole.greatest);
     const bool has_softmax = fabsf(peak) < INFINITE;
-    auto weight_of = [&](f32 x) { return WEIGHS && has_softmax ? __float2ull_ru(expf(x - peak) * units) : 0; };
+    auto weight_of = [&](f32 x) {
+        return WEIGHS && has_softmax ? __float2ull_ru(expf(x - peak) * units) : 0;
+    };
     // The first candidates have all the weight, so their sum tells how much of it is wanted.
     tally above = {}, wanted = {0, WEIGHS && !has_softmax ? length : count};
     auto want_share_of = [&](u64 total) { wanted.weight = total - min((u64)(total * spare), total); };

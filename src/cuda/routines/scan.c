@@ -16,7 +16,7 @@ static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launc
     const fw_array *arrays = launch->arrays[0];
     fw_array out = arrays[0];
     fw_array in = arrays[1];
-    fw_cuda_grid grid = {(out.sizes[0] * WARP + THREADS - 1) / THREADS, THREADS, .overlaps = false};
+    fw_cuda_grid grid = {(out.sizes[0] * WARP + THREADS - 1) / THREADS, THREADS, .overlaps = true};
     return fw_cuda_launch(kernel->device, kernel->function, grid,
                           (void *[]){&out.data, &in.data, &out.sizes[0], &out.sizes[1]}, queue);
 }

@@ -3,6 +3,7 @@ extern "C" __global__ void fw_scan(T *out, const T *in, i64 rows, i64 length) {
     i64 row = ((i64)blockIdx.x * blockDim.x + threadIdx.x) / 32;
     int lane = threadIdx.x % 32;
     T before = IDENTITY;
+    await_earlier();
     for (i64 start = 0; start < length && row < rows; start += 32) {
         bool is_inside = start + lane < length;
         T x = is_inside ? in[row * length + start + lane] : IDENTITY;

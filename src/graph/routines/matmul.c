@@ -27,6 +27,19 @@ fw_value fw_matmul(fw_graph *graph, fw_value a, fw_value b, fw_value bias, uint3
                                      .operands = operands});
 }
 
+static bool is_gathered(const fw_graph *graph, fw_value value) {
+    const fw_node *node = fw_node_of(graph, value);
+    while (fw_is_plain_view(node)) {
+        node = fw_node_of(graph, node->operands[0]);
+    }
+    return node->op == FW_OP_VIEW;
+}
+
+bool fw_is_gathered_matvec(const fw_graph *graph, fw_value a, fw_value b) {
+    return (fw_shape_of(graph, a).at[1] == FW_ONE && is_gathered(graph, b)) ||
+           (fw_shape_of(graph, b).at[2] == FW_ONE && is_gathered(graph, a));
+}
+
 static void verify(const fw_verifier *check) {
     const fw_node *node = check->node;
     fw_require_operands(check, 2, 4);

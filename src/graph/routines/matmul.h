@@ -20,4 +20,7 @@ enum {
 // `bias` may be FW_NONE.
 fw_value fw_matmul(fw_graph *graph, fw_value a, fw_value b, fw_value bias, uint32_t flags);
 
+// Whether, in each batch, one operand is a vector and the other a matrix that an index picks.
+bool fw_is_gathered_matvec(const fw_graph *graph, fw_value a, fw_value b);
+
 #endif
