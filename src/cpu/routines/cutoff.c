@@ -23,6 +23,12 @@ static uint32_t key_of(float x) {
     return isnan(x) ? UINT32_MAX : bits ^ (-(bits >> 31) | 1U << 31);
 }
 
+static float value_of(uint32_t key) {
+    float x = 0;
+    memcpy(&x, &(uint32_t){key ^ (-(~key >> 31) | 1U << 31)}, sizeof x);
+    return x;
+}
+
 // A key that `count` elements reach, and often few more: the least of the greatest keys of so many runs.
 static uint32_t floor_of(const float *row, int64_t length, int64_t count) {
     uint32_t floor = UINT32_MAX;
@@ -38,9 +44,10 @@ static uint32_t floor_of(const float *row, int64_t length, int64_t count) {
 }
 
 static int64_t gather(candidate *candidates, const float *row, int64_t length, uint32_t floor) {
+    float lowest = value_of(floor); // Most elements fail the quicker comparison.
     int64_t count = 0;
     for (int64_t n = 0; n < length; n++) {
-        if (key_of(row[n]) >= floor) {
+        if (!(row[n] < lowest) && key_of(row[n]) >= floor) {
             candidates[count++] = (candidate){(uint64_t)key_of(row[n]) << 32 | (uint64_t)n, 0};
         }
     }

@@ -114,8 +114,10 @@ struct share {
     u32 greatest;
 
     __device__ void load(f32 (&x)[BATCH], u32 start) const {
+        const f32 *from = row + start;
+        const int left = length - start;
         UNROLLED for (int n = 0; n < BATCH; n++) {
-            x[n] = start + n * TEAM < length ? row[start + n * TEAM] : -INFINITE;
+            x[n] = n * TEAM < left ? from[n * TEAM] : -INFINITE;
         }
     }
 
@@ -123,7 +125,7 @@ struct share {
     __device__ summary summarize(u32 count) {
         f32 most = -INFINITE, least = INFINITE;
         u32 present = 0;
-        for (u32 start = first; start < length; start += BATCH * TEAM) {
+        _Pragma("unroll 1") for (u32 start = first; start < length; start += BATCH * TEAM) {
             f32 x[BATCH];
             load(x, start);
             UNROLLED for (int n = 0; n < BATCH; n++) {
@@ -145,7 +147,8 @@ struct share {
     template <class Visit> __device__ void for_each_between(u64 low, u64 high, Visit visit) const {
         u32 floor = low >> position_bits;
         f32 lowest = value_of(floor), highest = value_of(high >> position_bits);
-        for (u32 start = first; start < length && greatest >= floor; start += BATCH * TEAM) {
+        _Pragma("unroll 1") for (u32 start = first; start < length && greatest >= floor;
+                                 start += BATCH * TEAM) {
             f32 x[BATCH];
             load(x, start);
             u32 near = 0;
@@ -216,12 +219,20 @@ extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS, 1024 / THREADS)
     u32 candidates = has_enough ? whole.count : length;
 
     int round = 0;
-    for (; candidates > FEW; round++) {
+    for (;; round++) {
         const int shift = max(__clzll(BINS - 1) - __clzll(high - low), 0);
         own.for_each_between(low, high, [&](u64 key, f32 x) {
-            bins[round % 2][(high - key) >> shift].add_element(weight_of(x));
+            const u64 weight = weight_of(x);
+            if (candidates > FEW) {
+                bins[round % 2][(high - key) >> shift].add_element(weight);
+            } else {
+                *in_block(0, &finalists[atomicAdd(in_block(0, &finalist_count), 1) % FEW]) = {key, weight};
+            }
         });
         meet();
+        if (candidates <= FEW) {
+            break;
+        }
         bins[1 - round % 2][threadIdx.x] = {};
         tally bin = {};
         UNROLLED for (int other = 0; other < BLOCKS; other++) {
@@ -249,10 +260,6 @@ extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS, 1024 / THREADS)
         low = high - min(high - low, (1ULL << shift) - 1);
     }
 
-    own.for_each_between(low, high, [&](u64 key, f32 x) {
-        *in_block(0, &finalists[atomicAdd(in_block(0, &finalist_count), 1) % FEW]) = {key, weight_of(x)};
-    });
-    meet();
     candidates = finalist_count;
     if (warp * 8 >= candidates) {
         return;
