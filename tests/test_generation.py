@@ -1,49 +1,337 @@
-"""transformers' `generate` inside a function that `fatwood.compile` runs by module."""
+"""transformers' `generate`, whose loop is one plan that repeats."""
 
+import copy
+import queue
+import signal
+import sys
+import threading
+
+import peft
 import pytest
 import torch
-import transformers
+import transformers as hf
 
 import fatwood
-from architectures import DECODER
-from support import on_each_device
+from fatwood._integrations.transformers import sampling
+from generators import (
+    MODELS,
+    SETTINGS,
+    assert_close,
+    assert_generates_as_eager,
+    assert_ran_in_the_loop,
+    build,
+    contents,
+    prompts,
+    seeded,
+)
+from support import needs_gpu, on_each_device
 
-MODELS = {
-    "gpt2": lambda: transformers.GPT2LMHeadModel(
-        transformers.GPT2Config(vocab_size=96, n_embd=32, n_layer=2, n_head=4)
-    ),
-    "sliding": lambda: transformers.MistralForCausalLM(
-        transformers.MistralConfig(**DECODER, sliding_window=12)
-    ),
-}
-WAYS = {
-    "greedy": {},
-    "static": {"cache_implementation": "static", "disable_compile": True},
-    "sampling": {"do_sample": True, "top_k": 20},
-    "beams": {"num_beams": 3},
-}
+EXACTLY = {"min_new_tokens": 30, "max_new_tokens": 30}
+STATIC = {"cache_implementation": "static", "disable_compile": True}
+WITH_CACHE = {"return_dict_in_generate": True}
+
+
+def check(model, device, rows, steps, **settings):
+    arguments = prompts(device, rows) | {"max_new_tokens": 30} | settings
+    model.generate(**arguments)  # transformers installs its hooks for outputs at their first use.
+    assert_generates_as_eager(fatwood.compile(model).generate, model.generate, device, **arguments)
+    assert_ran_in_the_loop(steps)
+    assert fatwood.stats().fallbacks == {}
+    assert fatwood.stats().cuda_graph_runs >= (steps if device == "cuda" else 0)
 
 
 @on_each_device
-@pytest.mark.parametrize("is_padded", [False, True], ids=["one", "padded"])
+@pytest.mark.parametrize("name", MODELS)
+def test_each_architecture_with_all_settings_and_padding(name, device):
+    check(build(name, device), device, 3, 15, **SETTINGS["all"])
+
+
+@on_each_device
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_each_setting(setting, device):
+    check(build("gpt2", device, n_layer=1), device, 1, 4, **SETTINGS[setting])
+
+
+@pytest.mark.sweep
+@on_each_device
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("name", MODELS)
+def test_each_architecture_with_each_setting(name, setting, rows, device):
+    check(build(name, device), device, rows, 1, **SETTINGS[setting])
+
+
+@on_each_device
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_a_static_cache_ends_as_in_eager(name, device):
+    settings = SETTINGS["several_ends"] | {"min_new_tokens": 14}
+    check(build(name, device), device, 3, 20, **settings, **STATIC, **WITH_CACHE)
+
+
+@on_each_device
+def test_attentions_are_returned_for_each_step(device):
+    model = build("llama", device, attn_implementation="eager")
+    check(model, device, 1, 60, **EXACTLY, **WITH_CACHE, output_attentions=True)
+
+
+def python_calls(function):
+    events = []
+    sys.setprofile(lambda _frame, event, _argument: events.append(event))
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return events.count("call")
+
+
+@on_each_device
+@pytest.mark.parametrize(("name", "extra"), [("llama", {}), ("llama", STATIC), ("bart", {}), ("mamba", {})])
+def test_the_python_calls_do_not_grow_with_the_tokens(name, extra, device):
+    generate = fatwood.compile(build(name, device).generate)
+    arguments = prompts(device, 3) | SETTINGS["all"] | extra | {"output_hidden_states": False}
+
+    def count(tokens):
+        return python_calls(
+            lambda: generate(**arguments | {"min_new_tokens": tokens, "max_new_tokens": tokens})
+        )
+
+    for tokens in (20, 200) * 4:
+        count(tokens)
+    assert count(200) <= count(20)
+
+
+@on_each_device
+@pytest.mark.parametrize("name", ["llama", "mistral", "mamba"])
+def test_a_later_turn_uses_the_cache_of_an_earlier_one(name, device):
+    model = build(name, device)
+    settings = SETTINGS["several_ends"] | WITH_CACHE | {"min_new_tokens": 8, "max_new_tokens": 30}
+
+    def converse(first, second):
+        reply = first(**prompts(device), **settings)
+        key = next(key for key in reply if key != "sequences")
+        ids = torch.cat([reply.sequences, prompts(device, length=4)["input_ids"]], 1)
+        return second(input_ids=ids, attention_mask=torch.ones_like(ids), **{key: reply[key]}, **settings)
+
+    compiled = fatwood.compile(model).generate
+    expected = seeded(lambda: converse(model.generate, model.generate), device)
+    for second in (compiled, model.generate, compiled):
+        assert_close(seeded(lambda second=second: converse(compiled, second), device), expected)
+    assert fatwood.stats().loop_runs >= 15
+
+
+@on_each_device
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_buffers_that_run_out_of_room_are_enlarged(name, device, monkeypatch):
+    monkeypatch.setattr(sampling, "LEAST_ROOM", 16)
+    check(build(name, device), device, 3, 350, min_new_tokens=150, max_new_tokens=150, **WITH_CACHE)
+
+
+@on_each_device
+def test_new_lengths_and_temperatures_need_no_new_plans(device):
+    model = build("llama", device)
+    generate = fatwood.compile(model.generate)
+    for n in range(10):
+        if n == 6:
+            graphs = fatwood.stats().graphs
+        settings = {"do_sample": True, "temperature": 0.5 + n / 10, "repetition_penalty": 1.1 + n / 10}
+        lengths = {"min_new_tokens": 5 + 20 * n, "max_new_tokens": 9 + 23 * n}
+        arguments = prompts(device, 2 + n % 3, 4 + n) | settings | lengths
+        assert_generates_as_eager(generate, model.generate, device, seeds=1, **arguments)
+    assert fatwood.stats().graphs <= graphs + (device == "cuda")  # A long prompt may get another kernel.
+    assert_ran_in_the_loop(900)
+
+
+class Recorder:
+    def __init__(self, on_token=lambda count: None):
+        self.seen, self._on_token = [], on_token
+
+    def put(self, tokens):
+        self.seen.append(tokens)
+        self._on_token(len(self.seen))
+
+    def end(self):
+        self.seen.append("end")
+
+
+@on_each_device
+def test_a_streamer_gets_each_token_and_no_more(device):
+    model, streamers = build("llama", device), [Recorder(), Recorder()]
+    arguments = prompts(device, 3) | SETTINGS["several_ends"] | {"max_new_tokens": 60}
+    for generate, streamer in zip((fatwood.compile(model).generate, model.generate), streamers, strict=True):
+        for seed in range(3):
+            seeded(generate, device, seed, streamer=streamer, **arguments)
+    assert_close(streamers[0].seen, streamers[1].seen)
+    assert_ran_in_the_loop(10)
+
+
+@on_each_device
+def test_another_thread_gets_tokens_while_the_loop_runs(device):
+    model, given, taken = build("llama", device), queue.Queue(), queue.Queue()
+    streamer = Recorder(lambda count: (given.put(count), taken.get(timeout=60)))
+    arguments = prompts(device) | EXACTLY | {"streamer": streamer}
+    thread = threading.Thread(target=fatwood.compile(model).generate, kwargs=arguments)
+    thread.start()
+    for count in range(1, 32):
+        assert given.get(timeout=60) == count
+        taken.put(None)
+    thread.join()
+    assert torch.equal(
+        torch.cat(streamer.seen[1:-1]), model.generate(**prompts(device), **EXACTLY)[0, 6:].cpu()
+    )
+    assert_ran_in_the_loop(25)
+
+
+@on_each_device
+def test_ctrl_c_ends_the_loop_and_leaves_a_cache_that_can_be_used(device):
+    model = build("llama", device, max_position_embeddings=10**6)
+    generate, cache = fatwood.compile(model).generate, hf.DynamicCache(config=model.config)
+    endless = prompts(device) | {"min_new_tokens": 10**6, "max_new_tokens": 10**6, "past_key_values": cache}
+    streamer = Recorder(lambda count: count == 10 and threading.Timer(0.05, signal.raise_signal, [2]).start())
+    with pytest.raises(KeyboardInterrupt):
+        generate(**endless, streamer=streamer)
+    lengths = {tensor.shape[2] for layer in cache.layers for tensor in (layer.keys, layer.values)}
+    assert len(lengths) == 1
+    assert abs(lengths.pop() - (len(streamer.seen) + 4)) <= 1
+    assert not any("update" in vars(layer) for layer in cache.layers)
+    assert_generates_as_eager(generate, model.generate, device, seeds=1, **prompts(device), **EXACTLY)
+
+
+@on_each_device
+def test_scores_that_are_not_numbers_raise_as_in_eager(device):
+    model = build("gpt2", device)
+    model.transformer.wpe.weight.data[20] = torch.nan
+    with pytest.raises(RuntimeError, match="probability tensor contains"):
+        fatwood.compile(model).generate(**prompts(device), **EXACTLY, do_sample=True)
+    assert fatwood.stats().loop_runs >= 10
+
+
+@on_each_device
+def test_a_position_past_the_models_last_raises(device):
+    generate = fatwood.compile(build("gpt2", device, n_positions=20)).generate
+    with pytest.raises(IndexError):
+        generate(**prompts(device), **EXACTLY)
+    assert generate(**prompts(device), min_new_tokens=15, max_new_tokens=15).shape == (1, 21)
+
+
+@on_each_device
+def test_a_model_with_adapters(device):
+    adapters = peft.LoraConfig(
+        r=4, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM"
+    )
+    model = peft.get_peft_model(build("llama", device), adapters).eval()
+    generate = fatwood.compile(model).generate
+    assert_generates_as_eager(generate, model.generate, device, **prompts(device, 3), **EXACTLY)
+    with model.disable_adapter():
+        assert_generates_as_eager(generate, model.generate, device, **prompts(device, 3), **EXACTLY)
+    assert_ran_in_the_loop(160)
+
+
+def test_a_pipeline():
+    import tokenizers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(96)}, unk_token="w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w1")
+    model = build("llama")
+    ours, theirs = (
+        hf.pipeline("text-generation", model=given, tokenizer=tokenizer, device="cpu")
+        for given in (fatwood.compile(model), model)
+    )
+    assert_generates_as_eager(ours, theirs, "cpu", text_inputs="w5 w6 w7", do_sample=True, **EXACTLY)
+    assert_ran_in_the_loop(80)
+
+
+def test_a_compiled_function_that_calls_generate_does_not_unroll_it():
+    model = build("llama")
+
+    def reply(input_ids, attention_mask):
+        return model.generate(input_ids, attention_mask=attention_mask, **EXACTLY)
+
+    assert_generates_as_eager(fatwood.compile(reply), reply, "cpu", **prompts("cpu"))
+    assert fatwood.stats().loop_runs >= 80
+
+
+class Halving(hf.TemperatureLogitsWarper):
+    def __call__(self, input_ids, scores):
+        return scores / 2
+
+
+@on_each_device
 @pytest.mark.parametrize(
-    ("kind", "way"), [*(("gpt2", way) for way in WAYS), ("sliding", "greedy"), ("sliding", "static")]
+    ("settings", "reason"),
+    [
+        ({"num_beams": 3}, "uses beam search"),
+        ({"logits_processor": [Halving(1.0)]}, "uses the processor Halving"),
+        ({"max_time": 1000.0}, "uses the stopping criterion MaxTimeCriteria"),
+    ],
 )
-def test_generation_gives_eagers_tokens_from_few_graphs(kind, way, is_padded, device):
-    model = MODELS[kind]().to(device).eval()
-    for weight in model.parameters():
-        weight.data *= 1 + 4 * (weight.dim() > 1)  # Or one token would repeat.
-    count = 200 if (kind, is_padded) == ("gpt2", False) else 40
-
-    def generate():
-        torch.manual_seed(0)
-        prompts = torch.randint(3, 90, (1 + is_padded, 6), device=device)
-        prompts[1:, :2] = 0
-        settings = {"min_new_tokens": count, "max_new_tokens": count, "pad_token_id": 0, "eos_token_id": 1}
-        return model.generate(prompts, attention_mask=prompts > 0, use_cache=True, **settings, **WAYS[way])
-
-    assert torch.equal(fatwood.compile(generate)(), generate())
+def test_anything_else_has_its_model_compiled_and_says_why(settings, reason, device):
+    model = build("gpt2", device, n_layer=1)
+    generate, arguments = fatwood.compile(model, strict=True).generate, prompts(device) | EXACTLY | settings
+    assert_generates_as_eager(generate, model.generate, device, seeds=1, **arguments)
     stats = fatwood.stats()
-    assert stats.uncompiled == {}
+    assert stats.runs >= 22
     assert stats.graphs <= 4
-    assert stats.runs >= count - 8
+    assert stats.loop_runs == 0
+    assert [reason in text for text in stats.uncompiled] == [True]
+    assert reason in str(fatwood.explain(generate, **arguments))
+
+
+def test_a_step_that_cannot_be_repeated_is_replayed_and_says_why():
+    model = build("llama")
+    model.model.norm.register_forward_hook(lambda _module, _inputs, x: x if x.isfinite().all() else None)
+    assert_generates_as_eager(
+        fatwood.compile(model).generate, model.generate, "cpu", **prompts("cpu"), **EXACTLY
+    )
+    assert fatwood.stats().runs >= 80
+    assert ["is repeated from Python" in text for text in fatwood.stats().uncompiled] == [True]
+
+
+def test_a_model_that_crops_its_cache_gets_it_back():
+    model = build("llama")
+
+    def crop(_module, _args, kwargs):
+        cache = kwargs.get("cache") or kwargs["past_key_values"]
+        if cache.get_seq_length() == 12 and kwargs["position_ids"][0, -1] == 12:
+            cache.crop(-3)
+
+    model.model.register_forward_pre_hook(crop, with_kwargs=True)
+    arguments = {"input_ids": prompts("cpu")["input_ids"]} | EXACTLY | WITH_CACHE
+    assert_generates_as_eager(fatwood.compile(model).generate, model.generate, "cpu", seeds=1, **arguments)
+
+
+def test_weights_are_read_anew_for_each_call():
+    model = build("llama")
+    generate = fatwood.compile(model, freeze=True).generate
+    for _ in range(3):
+        assert_generates_as_eager(generate, model.generate, "cpu", seeds=1, **prompts("cpu"), **EXACTLY)
+        model.lm_head.weight.data = torch.randn_like(model.lm_head.weight)
+    assert_ran_in_the_loop(80)
+
+
+def test_transformers_is_left_as_it_was():
+    before = dict(vars(hf.GenerationMixin)), dict(vars(hf.PreTrainedModel))
+    model = build("llama")
+    result = fatwood.compile(model).generate(**prompts("cpu"), **EXACTLY, **WITH_CACHE)
+    assert (dict(vars(hf.GenerationMixin)), dict(vars(hf.PreTrainedModel))) == before
+    assert_close(contents(copy.deepcopy(result)), contents(result))
+
+
+@needs_gpu
+def test_threads_generate_side_by_side():
+    model, results = build("llama", "cuda"), {}
+    generate = fatwood.compile(model).generate
+
+    def serve(n):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            results[n] = [generate(**prompts("cuda", 2, 5 + n), **EXACTLY).cpu() for _ in range(5)]
+
+    torch.cuda.synchronize()
+    threads = [threading.Thread(target=serve, args=(n,)) for n in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for n in range(4):
+        assert_close(results[n], [model.generate(**prompts("cuda", 2, 5 + n), **EXACTLY).cpu()] * 5)
+    assert fatwood.stats().loop_runs >= 200

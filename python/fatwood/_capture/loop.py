@@ -1,7 +1,7 @@
 """Calls one function over and over on the same state, from C wherever its recording allows that.
 
-The first calls are ordinary ones, and are recorded. Once a replay matches and `recurrence.py` has found that it
-can be repeated, src/runtime/loop.c does the rest. If a relation among the symbols stops holding, as when a
+The first calls are ordinary ones, and are recorded. Once a replay matches and `recurrence.py` has found that
+it can be repeated, src/runtime/loop.c does the rest. If a relation among the symbols stops holding, as when a
 window starts to slide, the loop comes back here for another recording.
 """
 
@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from fatwood._capture import scope
 from fatwood._capture.cache import Cache
 from fatwood._capture.refusal import Miss
 from fatwood._capture.replay.replay import Replay
@@ -37,7 +38,8 @@ class Loop:
     def run_once(self, cache: Cache, step: Step, state: Any) -> tuple[torch.Tensor, ...]:
         if self._prepare:
             self._prepare()
-        outputs: tuple[torch.Tensor, ...] = cache.call(step, (state,), {})
+        with scope.changed(is_in_a_step=True):
+            outputs: tuple[torch.Tensor, ...] = cache.call(step, (state,), {})
         report = self._report.to("cpu", copy=True)
         self.steps, self.status = self.steps + 1, int(report[0])
         if self._tell:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 
 from fatwood._capture.watch import libraries
-from fatwood._options import Options
 from fatwood._pytorch import eager
 
 if TYPE_CHECKING:
@@ -18,8 +17,6 @@ StandIn = tuple[type, str, Any]  # A class, the name of a method, and what takes
 
 
 class Group(Protocol):
-    options: Options
-
     def call_module(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
 
@@ -37,6 +34,7 @@ plain_module_call = getattr(torch.nn.Module, eager.MODULE_CALL)
 class _Thread(threading.local):
     group: Group | None = None  # It compiles the modules that are called.
     is_inlining = False  # Whether compiled functions are to run as the Python that they are.
+    is_in_a_step = False  # Of a loop of Fatwood's own.
     recording: "Recording | None" = None
     checkpoint: Any = None  # The one that was open when inlining began.
     choices: Iterator[Any] | None = None  # While a checkpoint recomputes, how each call ran the first time.
@@ -76,10 +74,6 @@ def _call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def starts_a_loop(function: Any) -> bool:
     return any(loop.is_started_by(function) for loop in loops.values())
-
-
-def is_in_a_step() -> bool:
-    return bool(thread.group and thread.group.options.repeats)
 
 
 def group_for_a_loop() -> Any:

@@ -81,7 +81,7 @@ class _Generate:
         method = proxy._fatwood_original.generate
         if scope.starts_a_loop(method):
             return CompiledFunction(method, proxy._fatwood_cache)
-        return super(type(proxy), proxy).generate
+        return super(type(proxy), proxy).generate  # type: ignore[misc]
 
 
 class _Proxy(torch.nn.Module):

@@ -26,7 +26,7 @@ class Noise:
         self._start = self._generator.get_offset() if self._generator else 0
 
     def take_back_last(self, draws: int) -> None:
-        """On a GPU, after this many. If anything else has drawn meanwhile, its numbers must not come again."""
+        """On a GPU, after this many. If anything else has drawn meanwhile, its numbers must not recur."""
         assert self._generator
         private = torch.Generator(self.tensor.device)
         self.tensor.exponential_(generator=private)

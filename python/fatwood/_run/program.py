@@ -32,7 +32,7 @@ TIMED_RUNS = 4
 
 @dataclass
 class Repetition:
-    """The fields of `fw_repetition` in src/runtime/loop.h. The tables are int64, with a row for each iteration."""
+    """As in src/runtime/loop.h. The tables are int64, with a row for each iteration."""
 
     integers: torch.Tensor
     report: int

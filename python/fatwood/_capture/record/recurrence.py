@@ -35,7 +35,8 @@ def find_unrolling(trace: Trace, arithmetic: Arithmetic, relations: list[Any]) -
         raise UnreplayableError(
             "reads a value from a tensor that may change from step to step", line=guard.meta["source"]
         )
-    changed, successors = set(), {}
+    changed: set[Any] = set()
+    successors: dict[int, Int] = {}
     for change in trace.changes:
         node = change.node.edges.get((Fetch.KEY, change.key))
         symbol = symbols.numbers.get(node) if node else None
@@ -53,7 +54,8 @@ def find_unrolling(trace: Trace, arithmetic: Arithmetic, relations: list[Any]) -
 def _varying_guard(tape: Tape, sizes: set[int]) -> Value | None:
     """A value that comes from what no repetition changes needs only one check."""
     fixed = set().union(*(_symbols_in(tape.symbols[n].meta["val"]) for n in sizes))
-    for guard in (v for v in tape.graph.nodes if (imposed := v.meta.get("imposed")) and imposed.is_guard):
+    guards: list[Value] = [v for v in tape.graph.nodes if "imposed" in v.meta and v.meta["imposed"].is_guard]
+    for guard in guards:
         for value in _sources_of(tape, guard):
             if (tape.is_input(value) and value in tape.written) or _symbols_in(value.meta.get("val")) - fixed:
                 return guard

@@ -95,7 +95,8 @@ class History:
     def choices(self, state: State, inputs: Inputs, recurring: list[Change]) -> list[Symbols]:
         """Adds a recording. Returns the sets of symbols to try, most first.
 
-        The next call will meet what the `recurring` changes have left, so an int that they set varies already.
+        The next call will meet what the `recurring` changes have left, so an int that they set varies
+        already.
         """
         if len(self.failures) >= MOST_FAILURES:
             return []

@@ -18,8 +18,8 @@ OF_IMPORTS = frozenset(
     "__builtins__ __compiled__ __loader__ __package__ __path__ __spec__ __warningregistry__".split()
 )
 
-# By the identity of a class. The first only makes sure that no two hooks have one key. `scope.py` replaces the
-# second for a while, and adds the other methods for which it does so.
+# By the identity of a class. The first only makes sure that no two hooks have one key. `scope.py` replaces
+# the second for a while, and adds the other methods for which it does so.
 unguarded_members = {(id(RemovableHandle), "next_id"), (id(torch.nn.Module), eager.MODULE_CALL)}
 
 

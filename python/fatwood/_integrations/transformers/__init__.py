@@ -1,7 +1,8 @@
 """Runs the decoding loop of transformers' `generate` as one plan. No other package knows transformers.
 
-`generate` prepares its inputs, cache, processors and criteria, and then calls a method for the way of decoding.
-While a compiled call is under way, those methods have stand-ins. docs/generation.md describes the result.
+`generate` prepares its inputs, cache, processors and criteria, and then calls a method for the way of
+decoding. While a compiled call is under way, those methods have stand-ins. docs/generation.md describes the
+result.
 """
 
 import sys

@@ -1,8 +1,8 @@
 """Lets the layers of a dynamic cache grow in place while a loop runs.
 
-Such a layer concatenates its keys with the new ones at each step. For the length of a loop they lie in a buffer
-with room to spare. Within a step the layer has views of that, so the model sees what it would in eager.
-Static and recurrent layers are written in place anyway.
+Such a layer concatenates its keys with the new ones at each step. For the length of a loop they lie in a
+buffer with room to spare. Within a step the layer has views of that, so the model sees what it would in
+eager. Static and recurrent layers are written in place anyway.
 """
 
 from typing import Any

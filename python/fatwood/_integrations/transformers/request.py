@@ -81,7 +81,7 @@ def _translated(processor: Any, device: torch.device) -> Processor:
 
 
 class Request:
-    """It takes the arguments of `GenerationMixin._sample`, and raises `UnsuitableError` before it does anything."""
+    """It takes the arguments of `GenerationMixin._sample`, and may raise `UnsuitableError`."""
 
     def __init__(
         self,

@@ -55,7 +55,7 @@ class _Generation:
         self._outputs: dict[str, list[Any]] = {name: [] for name in OF_THE_CHOICE if request.wants(name)}
         self._choose_first(outputs.logits[:, -1])
         for name in self._wanted_of_the_model():
-            self._outputs[name] = [outputs[name] if name in outputs else None]
+            self._outputs[name] = [outputs.get(name)]
 
     def _wanted_of_the_model(self) -> list[str]:
         names = {"attentions": ["attentions"], "hidden_states": ["hidden_states"]}
@@ -68,14 +68,16 @@ class _Generation:
 
     def _choose_first(self, logits: torch.Tensor) -> None:
         request, prompt = self._request, self._request.prompt
-        self._noise = Noise(logits.shape, prompt.device) if request.config.do_sample else None
-        totals.library_calls.update(["aten.exponential_.default"] if self._noise else [])  # type: ignore[arg-type]
+        self._noise = noise = None
+        if request.config.do_sample:
+            self._noise = Noise(logits.shape, prompt.device)
+            noise = self._noise.tensor
+            totals.library_calls["aten.exponential_.default"] = 1
         ending = None
         if request.end_tokens is not None:
             is_open = torch.ones(len(prompt), dtype=torch.bool, device=prompt.device)
             ending = Ending(request.end_tokens, request.padding.to(prompt.device, copy=True), is_open)
         report = torch.empty(1 + len(prompt), dtype=torch.int64, device=prompt.device)
-        noise = self._noise and self._noise.tensor
         self._choice = Choice(Growing(prompt.long(), 1, 1), report, request.processors, noise, ending)
         self._loop = Loop(
             report,

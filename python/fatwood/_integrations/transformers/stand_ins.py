@@ -62,7 +62,7 @@ def _only_for_prompts(method: Method) -> Method:
 
     @functools.wraps(method)
     def warn(*args: Any, **kwargs: Any) -> None:
-        if not scope.is_in_a_step():
+        if not scope.thread.is_in_a_step:
             method(*args, **kwargs)
 
     return warn

@@ -53,18 +53,17 @@ def decode(step: LaterStep) -> tuple[torch.Tensor, ...]:
 
 
 def _forward(step: LaterStep, inputs: dict[str, Any]) -> Any:
-    """With a dynamic cache, transformers would read the padding mask at each step, to see if it hides nothing.
+    """With a dynamic cache, transformers reads the padding mask at each step, to see if it hides nothing.
 
     It does not for a cache that says it can be compiled.
     """
-    flagged = [layer.layer for layer in step.layers]
-    for layer in flagged:
-        layer.is_compileable = True
+    for growing in step.layers:
+        growing.layer.is_compileable = True
     try:
         return step.model(**inputs, return_dict=True)
     finally:
-        for layer in flagged:
-            del layer.is_compileable
+        for growing in step.layers:
+            del growing.layer.is_compileable
 
 
 def gains_a_column(old: Any, new: Any) -> bool:
