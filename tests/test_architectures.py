@@ -12,6 +12,7 @@ from fatwood._bridge import tracer
 from support import compiled, on_each_device, on_each_front_end, relative_error
 
 # Dynamo never passes these on: it breaks the graph at a mask as an index, and Mixtral does without it.
+# The second falls back only for the gradient of the weights.
 LEFT_TO_ATEN = {"aten.index.Tensor", "aten._grouped_mm.default"}
 QUICK = {"llama", "t5", "resnet", "gat"}
 

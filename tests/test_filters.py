@@ -54,7 +54,7 @@ def assert_same(actual, expected):
 
 
 def assert_top_p(actual, scores, p, fewest):
-    """The processor gets float64, since in float32 the error of a long row's sums moves the cutoff by a token.
+    """The processor gets float64, since in float32 the error of a long row's sums can move the cutoff.
 
     A sum that is within one rounding of 1 - p may still go either way.
     """

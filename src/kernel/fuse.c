@@ -129,10 +129,11 @@ static bool updates_input(const fw_schedule *schedule, const fw_job *job) {
     return job->kind == FW_JOB_SCATTER && schedule->buffers.at[job->writes.at[0]].kind == FW_BUFFER_INPUT;
 }
 
-// Whether it is a scatter that may collide, and long enough for that to slow a kernel's other members.
-static bool collides_at_length(const fw_schedule *schedule, const fw_job *job) {
+// A scatter that may collide would slow a kernel's other members, unless it takes less time than a launch.
+static bool is_solitary(const fw_schedule *schedule, const fw_job *job) {
     int64_t longest = FW_MIN(schedule->settings->traits[job->node->device]->small_kernel, MAX_MERGED_SCATTER);
-    return job->colliding && fw_dims_hint(schedule->algebra, job->domain) > longest;
+    return job->colliding &&
+           (fw_dims_hint(schedule->algebra, job->domain) > longest || updates_input(schedule, job));
 }
 
 static bool has_collisions(const fw_group *group) {
@@ -152,9 +153,9 @@ static bool join(fw_schedule *schedule, fw_group *group, const fw_job *job) {
     const fw_job *first = group->members.at[0].job;
     bool has_columns = group->columns != FW_NONE;
     // A scatter that writes an input waits for its checks.
-    bool runs_alone = collides_at_length(schedule, job) || (job->colliding && has_columns) ||
+    bool runs_alone = is_solitary(schedule, job) || (job->colliding && has_columns) ||
                       (updates_input(schedule, job) && !updates_input(schedule, first));
-    if (collides_at_length(schedule, first) || runs_alone || first->node->device != job->node->device ||
+    if (is_solitary(schedule, first) || runs_alone || first->node->device != job->node->device ||
         group->part_count + job->parts.count > MAX_PARTS || group->members.count == MAX_MEMBERS ||
         group->buffer_count + job->reads.count > 2 * MAX_BUFFERS) {
         return false;
@@ -219,7 +220,7 @@ static uint32_t place_job(fw_schedule *schedule, fw_map *small_groups, const fw_
                 return n;
             }
         }
-        if (fw_is_small(schedule, job) || (job->colliding && !collides_at_length(schedule, job))) {
+        if (fw_is_small(schedule, job) || (job->colliding && !is_solitary(schedule, job))) {
             fw_expr points = fw_dims_product(schedule->algebra, job->domain);
             uint32_t *last = fw_map_slot(schedule->context, small_groups, &points, sizeof points);
             if (*last != FW_NONE && *last >= earliest + depends &&

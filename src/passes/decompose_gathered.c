@@ -6,12 +6,16 @@
 #include "graph/routines/matmul.h"
 #include "passes/rewrite.h"
 
-enum { FARTHEST = 8 }; // The most nodes between a matmul and its halves.
+enum {
+    LONGEST = 1 << 15, // One team of threads walks the whole vector.
+    FARTHEST = 8,      // The most nodes between a matmul and its halves.
+};
 
 static bool is_wanted(const fw_graph *graph, const fw_node *node) {
     return node->op == FW_OP_MATMUL && node->operand_count == 2 && !node->scale &&
            !(node->flags & (FW_MATMUL_GELU | FW_PACKED_WEIGHTS)) &&
            fw_dtype_of(graph, node->operands[0]) == node->dtype &&
+           fw_expr_hint(graph->algebra, fw_shape_of(graph, node->operands[0]).at[2]) <= LONGEST &&
            fw_is_gathered_matvec(graph, node->operands[0], node->operands[1]);
 }
 

@@ -2,8 +2,8 @@
 
 They give what transformers' processors of the same names do. Those sort each row, where these only find its
 cutoff: the last token that is kept, going from the best one down. Of two that tie, the later one comes first,
-as in the reverse of a stable sort. ATen's sort is stable on CUDA. On the CPU it is not, so there top-p keeps as
-many of the tokens that tie at the cutoff as transformers does, but perhaps other ones.
+as in the reverse of a stable sort. ATen's sort is stable on CUDA. On the CPU it is not, so there top-p keeps
+as many of the tokens that tie at the cutoff as transformers does, but perhaps other ones.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ from __future__ import annotations
 import torch
 
 
-# Compiled, it is the routine of src/graph/routines/cutoff.c, which says what it means. The schema's `int`, unlike
-# an inferred one, is never symbolic.
+# Compiled, it is the routine of src/graph/routines/cutoff.c, which says what it means. The schema's `int`,
+# unlike an inferred one, is never symbolic.
 @torch.library.custom_op(
     "fatwood::cutoff", mutates_args=(), schema="(Tensor scores, int count, float mass) -> Tensor"
 )
