@@ -73,6 +73,7 @@ def test_a_cache_is_written_in_place(compile):
 
 @on_each_front_end
 def test_a_growing_cache_leaves_the_rest_in_graphs(compile):
+    """With so many queries, the attention is a captured step of ATen."""
     model = layers().requires_grad_(False)
 
     def step(keys, x):
@@ -81,7 +82,7 @@ def test_a_growing_cache_leaves_the_rest_in_graphs(compile):
 
     run, keys = compile(step), torch.randn(2, 2, 3000, 64, device="cuda")
     for _ in range(5 * CALLS):
-        x = torch.randn(2, 2, 1, 64, device="cuda")
+        x = torch.randn(2, 2, 17, 64, device="cuda")
         assert_near(results := run(keys, x), step(keys, x))
         keys = results[0]
     assert fatwood.stats().cuda_graph_runs > 3 * CALLS

@@ -164,7 +164,7 @@ def rows(width, dtype=torch.float32):
 
 encoding.DEVICE_NUMBERS[torch.device("cpu")] = 1
 print(json.dumps([
-    list(routines(attend, rows(8), [(4, 9), (16, 128), (17, 20), (2, 1025), (2, 1024)])),
+    list(routines(attend, rows(8), [(4, 9), (16, 128), (17, 20), (2, 50_000), (40, 3)])),
     list(routines(lambda x: [x.cumsum(0)], rows(1), [(5000,), (4096,), (4097,)])),
     list(routines(multiply, rows(64, torch.bfloat16), [(4,), (65,), (64,)])),
     fatwood.stats().graphs,
@@ -173,12 +173,12 @@ print(json.dumps([
 
 
 @pytest.mark.skipif(not host.nvrtc_path(), reason="this build of PyTorch comes without CUDA's libraries")
-def test_a_gpu_chooses_by_queries_keys_lengths_and_rows():
+def test_a_gpu_chooses_by_queries_lengths_and_rows():
     done = run_python("-c", OFFLINE, FATWOOD_CUDA_OFFLINE="90", PYTHONPATH=os.pathsep.join(sys.path))
     assert done.returncode == 0, done.stderr
     attention, scans, products, programs = json.loads(done.stdout)
     own, atens = ["attention"], ["aten._scaled_dot_product_flash_attention_for_cpu.default"]
-    assert attention == [own, own, atens, atens, own]
+    assert attention == [own, own, atens, own, atens]
     assert scans == [["aten.cumsum.default"], ["scan"], ["aten.cumsum.default"]]
     assert products == [["quantized"], ["matmul"], ["quantized"]]
     assert programs == 6

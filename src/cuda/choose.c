@@ -1,21 +1,15 @@
 // Which form of an operator is the quickest on a GPU. graph/choice.h describes the question.
 #include "cuda/choose.h"
 
-enum { MOST_QUERIES = 16, MOST_SCORES = 2048, LONGEST_SCAN = 4096, LONGEST_SORT = 2048 };
+#include "cuda/routines/attention.h"
 
-// Fatwood's kernel is for inference with a few queries. A head of a query has one block, which long keys
-// would overload. The two limits make one condition, so that all the sizes past either share a program.
-static bool suits_own_attention(fw_algebra *algebra, const fw_choice *choice) {
-    fw_expr queries = choice->attention.queries;
-    fw_expr scores = fw_expr_mul(algebra, queries, choice->attention.keys);
-    fw_expr excess = fw_expr_max(algebra, fw_expr_offset(algebra, queries, -MOST_QUERIES),
-                                 fw_expr_offset(algebra, scores, -MOST_SCORES));
-    return !choice->attention.trains && fw_decide_le(algebra, excess, 0);
-}
+enum { LONGEST_SCAN = 4096, LONGEST_SORT = 2048 };
 
 static bool library_is_quicker(fw_algebra *algebra, const fw_choice *choice) {
     switch (choice->kind) {
-    case FW_CHOICE_ATTENTION: return !suits_own_attention(algebra, choice);
+    case FW_CHOICE_ATTENTION: 
+        return choice->attention.trains ||
+               !fw_cuda_attends(algebra, choice->dtype, choice->attention.queries, choice->attention.widths);
     case FW_CHOICE_CONVOLUTION: // In f32, cuDNN may use TF32 where a matmul may not.
         return !fw_offers(choice, FW_FORM_MATMUL) || !fw_is_half(choice->dtype);
     case FW_CHOICE_ATTENTION_GRADIENT:

@@ -40,7 +40,8 @@ typedef struct {
         fw_expr length; // Of a row that is scanned or sorted.
 
         struct {
-            fw_expr queries, keys;
+            fw_expr queries;
+            fw_expr widths[2]; // Of a key and of a value.
             bool trains; // A backward pass reads its log-sum-exp.
         } attention;
 

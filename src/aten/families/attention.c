@@ -1,5 +1,5 @@
-// Scaled dot product attention. PyTorch has picked one of its kernels by now, and they differ in their
-// arguments.
+// Scaled dot product attention. Except in a decoding step, PyTorch has picked one of its kernels by now, and
+// they differ in their arguments.
 #include "graph/routines/attention.h"
 #include "aten/families/common.h"
 
@@ -10,9 +10,10 @@ typedef struct {
     uint32_t query, mask, dropout, causal, scale;
 } signature;
 
-enum { CPU, FLASH, EFFICIENT, CUDNN, CPU_BACKWARD, FLASH_BACKWARD, EFFICIENT_BACKWARD, CUDNN_BACKWARD };
+enum { WHOLE, CPU, FLASH, EFFICIENT, CUDNN, CPU_BACKWARD, FLASH_BACKWARD, EFFICIENT_BACKWARD, CUDNN_BACKWARD };
 
 static const signature signatures[] = {
+    [WHOLE] = {0, 3, 4, 5, 6},
     [CPU] = {0, 5, 3, 4, 6},
     [FLASH] = {0, ABSENT, 3, 4, 6},
     [EFFICIENT] = {0, 3, 5, 6, 7},
@@ -125,7 +126,7 @@ static fw_value lower_attention_backward(fw_lowering *l) {
 static void offer_attention(fw_lowering *l) {
     l->choice = (fw_choice){
         .kind = FW_CHOICE_ATTENTION,
-        .attention = {fw_arg_meta(l, 0)->sizes.at[2], fw_arg_meta(l, 1)->sizes.at[2], fw_wants_result(l, 1)}};
+        .attention = {fw_arg_meta(l, 0)->sizes.at[2], {fw_arg_meta(l, 1)->sizes.at[3], fw_arg_meta(l, 2)->sizes.at[3]}, fw_wants_result(l, 1)}};
     fw_offer(l, FW_FORM_PLAIN);
     fw_offer(l, FW_FORM_LIBRARY);
 }
@@ -146,6 +147,7 @@ static void offer_gradient(fw_lowering *l) {
     }
 
 const fw_rule fw_attention_rules[] = {
+    {"scaled_dot_product_attention.default", lower_attention, WHOLE, offer_attention},
     KERNEL("flash_attention_for_cpu", CPU),
     KERNEL("flash_attention", FLASH),
     KERNEL("efficient_attention", EFFICIENT),

@@ -15,6 +15,7 @@ typedef struct {
     const fw_routine *routine;
     const fw_cuda_function *function; // NULL if a library does the work,
     fw_cuda_matmuls *matmuls;         // which is then this.
+    const fw_cuda_function *join;     // If the implementation has one.
 } fw_cuda_kernel;
 
 typedef struct {
@@ -23,6 +24,7 @@ typedef struct {
     // Both are NULL for a routine that calls a library. The second gives the definitions.
     const char *source;
     const char *(*define)(fw_context *context, const fw_cuda_kernel *kernel);
+    bool has_join; // The source has a second kernel, `fw_NAME_join`, for the partial results of the first.
 
     // Returns false after setting the queue's error. The launch has several sets of arrays only for siblings.
     bool (*perform)(const fw_cuda_kernel *kernel, const fw_routine_launch *launch, fw_queue *queue);

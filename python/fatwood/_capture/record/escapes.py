@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from fatwood._capture.record import attention
 from fatwood._capture.record.inputs import Inputs
-from fatwood._capture.record.recorder import Recorder
+from fatwood._capture.record.recorder import NO_SCOPE, Recorder
 from fatwood._capture.refusal import Refuse
 from fatwood._capture.watch.monitor import Monitor
 from fatwood._capture.watch.nodes import Node
@@ -142,12 +143,21 @@ class Escapes(TorchFunctionMode):
             data = list(args[1]) if isinstance(args[1], tuple) else [args[1]]
         recorder.lifts_tensors = bool(tensors_in([item for item in data if isinstance(item, list | tuple)]))
         reads = len(recorder.reads)
-        with recorder.scope_of(func):
+        stays_whole = func is attention.FUNCTION and self._attention_stays_whole(args, kwargs)
+        # Autograd would take the operator apart before the recorder saw it.
+        with recorder.scope_of(func), eager.below_autograd() if stays_whole else NO_SCOPE:
             result = func(*args, **kwargs)
         recorder.lifts_tensors = False
         if func in CONVERSIONS and recorder.is_on and len(recorder.reads) == reads:
             self._refuse("makes a tensor of a list that holds tensors")
         return result
+
+    def _attention_stays_whole(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        self._monitor.look_away()
+        try:
+            return attention.stays_whole(args, kwargs)
+        finally:
+            self._monitor.look_again()
 
     def _check_account(self, name: str, operands: list[Any], result: Any, has_operators: bool) -> None:
         """Whether the operators that a function has called explain its result."""

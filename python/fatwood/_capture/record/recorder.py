@@ -17,7 +17,7 @@ from torch.fx import Node as Value
 from fatwood import _pytorch
 from fatwood._bridge.encoding import Spec, is_plain
 from fatwood._bridge.steps import Imposed
-from fatwood._capture.record import operators
+from fatwood._capture.record import attention, operators
 from fatwood._capture.record.checks import Formula, SizeCheck, ValueCheck
 from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.record.operator_log import OperatorLog
@@ -148,6 +148,9 @@ class Recorder(eager.DispatchMode):
         if not (world := self._world):
             return target(*args, **kwargs)
         fake_args, fake_kwargs = mapped(world.fake_of, (args, kwargs))
+        if target is attention.OPERATOR:
+            with world.active():
+                return attention.fake_result(*fake_args, **fake_kwargs)
         result = world.run(target, fake_args, fake_kwargs)
         given = {id(fake): real for fake, real in zip(flatten(fake_args), flatten(args), strict=True)}
         return mapped(lambda item: given.get(id(item), item), result)
@@ -157,7 +160,8 @@ class Recorder(eager.DispatchMode):
             self._refuse(f"calls {target}", is_transient=True)
             return target(*args, **kwargs)
         tensors = tensors_in([*args, *kwargs.values()])
-        if eager.is_composite(target, tensors[0].device.type if tensors else "cpu"):
+        stays_whole = target is attention.OPERATOR and attention.stays_whole(args, kwargs)
+        if not stays_whole and eager.is_composite(target, tensors[0].device.type if tensors else "cpu"):
             with self:
                 return eager.call_parts(target, args, kwargs)
         if role is Role.READS_VALUE:

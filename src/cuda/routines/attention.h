@@ -1,0 +1,11 @@
+// Which attention Fatwood's own kernel takes.
+#ifndef FW_CUDA_ROUTINES_ATTENTION_H
+#define FW_CUDA_ROUTINES_ATTENTION_H
+
+#include "base/dtype.h"
+#include "shape/expr.h"
+
+// The widths are those of a key and of a value. Any number of keys will do.
+bool fw_cuda_attends(fw_algebra *algebra, fw_dtype dtype, fw_expr queries, const fw_expr widths[2]);
+
+#endif
