@@ -120,15 +120,16 @@ def static(query, new, keys, values, mask, n):
 
 
 @on_each_device
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("dtype", "earlier_capacity"), [(torch.float32, 6000), (torch.bfloat16, 50)])
 @pytest.mark.parametrize("step", [growing, growing_and_padded, static])
-def test_one_plan_serves_every_length_and_copies_no_cache(step, dtype, device):
+def test_one_plan_serves_every_length_and_copies_no_cache(step, earlier_capacity, dtype, device):
     query, new, keys, values = randn(device, dtype, (2, 8, 1, 64), (2, 2, 1, 64), *[(2, 2, 6000, 64)] * 2)
     mask = torch.ones(2, 1, 1, 6000, dtype=torch.bool, device=device)
     mask[1, ..., :3] = False
     run = fatwood.compile(step)
     for n in range(9, 14):
-        run(query, new, keys, values, mask, n)
+        count = min(earlier_capacity + n, 6000)
+        run(query, new, keys[:, :, :count].clone(), values[:, :, :count].clone(), mask[..., :count].clone(), n)
     before = fatwood.stats()
     lengths = [*range(14, 34), *range(760, 776), *range(2040, 2050), 5998, 20]
     for n in lengths:

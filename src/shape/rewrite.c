@@ -12,14 +12,33 @@ fw_expr fw_atom_build(fw_algebra *algebra, fw_atom_kind kind, fw_expr left, fw_e
     }
 }
 
+// `div(a, b)`, where `div(div(x, n) + y, b)` is written `div(x + n * y, n * b)`. An index into three
+// dimensions has that second form for the first of them, and the dividend of the first form for the next.
+static fw_expr flat_quotient(fw_algebra *algebra, fw_expr a, fw_expr b) {
+    for (uint32_t i = 0; i < fw_expr_term_count(algebra, a); i++) {
+        fw_expr term = fw_term_expr(algebra, fw_expr_term(algebra, a, i));
+        const fw_atom *inner = fw_expr_atom(algebra, term);
+        int64_t product = 0;
+        if (inner && inner->kind == FW_ATOM_DIV && fw_expr_proves_le(algebra, FW_ONE, inner->right) &&
+            !__builtin_mul_overflow(fw_expr_hint(algebra, inner->right), fw_expr_hint(algebra, b), &product)) {
+            fw_expr rest = fw_expr_mul(algebra, fw_expr_sub(algebra, a, term), inner->right);
+            return fw_expr_div(algebra, fw_expr_add(algebra, inner->left, rest),
+                               fw_expr_mul(algebra, inner->right, b));
+        }
+    }
+    return fw_expr_div(algebra, a, b);
+}
+
+typedef fw_expr divider(fw_algebra *algebra, fw_expr a, fw_expr b);
+
 // What changes in a term if its first remainder `mod(x, n)` is written `x - n * div(x, n)`.
-static fw_expr opened_remainder(fw_algebra *algebra, fw_term term) {
+static fw_expr opened_remainder(fw_algebra *algebra, fw_term term, divider *divide) {
     for (uint32_t k = 0; k < term.degree; k++) {
         const fw_atom *atom = fw_expr_atom(algebra, term.factors[k]);
         fw_term others;
         if (atom->kind == FW_ATOM_MOD &&
             fw_term_divide(algebra, term, fw_expr_term(algebra, term.factors[k], 0), &others)) {
-            fw_expr whole = fw_expr_mul(algebra, fw_expr_div(algebra, atom->left, atom->right), atom->right);
+            fw_expr whole = fw_expr_mul(algebra, divide(algebra, atom->left, atom->right), atom->right);
             fw_expr change = fw_expr_sub(algebra, fw_expr_sub(algebra, atom->left, whole), term.factors[k]);
             return fw_expr_mul(algebra, fw_term_expr(algebra, others), change);
         }
@@ -28,10 +47,10 @@ static fw_expr opened_remainder(fw_algebra *algebra, fw_term term) {
 }
 
 // Opens each remainder alone, and then all together, since a symbolic stride spreads one over several terms.
-static fw_expr rejoin_once(fw_algebra *algebra, fw_expr expr) {
+static fw_expr rejoin_once(fw_algebra *algebra, fw_expr expr, divider *divide) {
     fw_expr all_opened = expr;
     for (uint32_t i = 0; i < fw_expr_term_count(algebra, expr); i++) {
-        fw_expr change = opened_remainder(algebra, fw_expr_term(algebra, expr, i));
+        fw_expr change = opened_remainder(algebra, fw_expr_term(algebra, expr, i), divide);
         fw_expr opened = fw_expr_add(algebra, expr, change);
         if (fw_expr_cost(algebra, opened) < fw_expr_cost(algebra, expr)) {
             return opened;
@@ -43,7 +62,8 @@ static fw_expr rejoin_once(fw_algebra *algebra, fw_expr expr) {
 
 fw_expr fw_expr_rejoin(fw_algebra *algebra, fw_expr expr) {
     while (fw_expr_cost(algebra, expr) > 1) {
-        fw_expr simpler = rejoin_once(algebra, expr);
+        fw_expr simpler = rejoin_once(algebra, expr, flat_quotient);
+        simpler = simpler == expr ? rejoin_once(algebra, expr, fw_expr_div) : simpler;
         if (simpler == expr) {
             break;
         }
