@@ -4,6 +4,8 @@
 
 #include "cuda/compile.h"
 
+enum { CALLERS_CONTEXT, CALLERS_CAPTURE_MODE, FAULT_WORDS }; // In a queue's `target_state`.
+
 typedef struct {
     int64_t blocks; // At least 1. Past 2^30, they are rows of that many.
     int threads;

@@ -3,6 +3,8 @@
 // A thread past the last row repeats that row without storing, so that every thread meets every barrier.
 #include "cuda/source.h"
 
+#include "cuda/launch.h"
+
 #include <inttypes.h>
 
 typedef struct {
@@ -277,6 +279,17 @@ static void print_pass(printer *p, uint32_t block) {
     }
 }
 
+static void print_extents(printer *p) {
+    const fw_kernel *kernel = p->kernel;
+    for (uint32_t n = 0; n < kernel->loop_count; n++) {
+        int64_t extent = kernel->loops[n].extent;
+        fw_print(&p->text, "const count n%u = %s%s; %s *= n%u;\n", n,
+                 extent < 0 ? fw_format(p->context, "(count)e%u", n)
+                            : fw_format(p->context, "%" PRId64, extent),
+                 n == kernel->vector_loop ? " / WIDTH" : "", n < kernel->outer_count ? "rows" : "columns", n);
+    }
+}
+
 static void print_heading(printer *p) {
     const fw_kernel *kernel = p->kernel;
     const fw_mapping *m = &p->mapping;
@@ -301,13 +314,7 @@ static void print_heading(printer *p) {
         fw_print(&p->text, "__shared__ u64 partial[%d], joined[%d];\n",
                  FW_MAX((shared.partial_bytes + 7) / 8, 1), FW_MAX((shared.joined_bytes + 7) / 8, 1));
     }
-    for (uint32_t n = 0; n < kernel->loop_count; n++) {
-        int64_t extent = kernel->loops[n].extent;
-        fw_print(&p->text, "const count n%u = %s%s; %s *= n%u;\n", n,
-                 extent < 0 ? fw_format(p->context, "(count)e%u", n)
-                            : fw_format(p->context, "%" PRId64, extent),
-                 n == kernel->vector_loop ? " / WIDTH" : "", n < kernel->outer_count ? "rows" : "columns", n);
-    }
+    print_extents(p);
     bool is_across = kernel->vector_loop < kernel->outer_count;
     fw_print(&p->text, "const count member = threadIdx.x %s, team = threadIdx.x %s;\n",
              is_across ? "/ ROWS" : "% TEAM", is_across ? "% ROWS" : "/ TEAM");
@@ -376,5 +383,101 @@ const char *fw_cuda_source(fw_context *context, const fw_kernel *kernel, fw_mapp
         print_block(&p, block + 1);
     }
     fw_print(&p.text, "}\n}\n");
+    return fw_text_string(&p.text);
+}
+
+uint32_t fw_cuda_epilogue_words(const fw_routine *routine) {
+    const fw_kernel *kernel = routine->kernel;
+    return 2 + (kernel ? kernel->buffers.count + kernel->loop_count + kernel->size_count : 0);
+}
+
+void fw_cuda_epilogue_arguments(const fw_routine *routine, const fw_launch *launch, const fw_queue *queue,
+                                uint64_t *words) {
+    const fw_kernel *kernel = routine->kernel;
+    *words++ = (uintptr_t)queue->failed;
+    *words++ = queue->target_state[FAULT_WORDS];
+    for (uint32_t n = 0; kernel && n < kernel->buffers.count; n++) {
+        *words++ = (uintptr_t)launch->buffers[n];
+    }
+    for (uint32_t n = 0; kernel && n < kernel->loop_count + kernel->size_count; n++) {
+        *words++ = (uint64_t)(n < kernel->loop_count ? launch->extents[n] : launch->sizes[n - kernel->loop_count]);
+    }
+}
+
+// Gives the words the names that a kernel's own arguments have.
+static void print_epilogue_arguments(printer *p) {
+    const fw_kernel *kernel = p->kernel;
+    uint32_t word = 2;
+    fw_print(&p->text, "auto failed = (volatile u32 *)words.at[0], faults = (volatile u32 *)words.at[1];\n");
+    for (uint32_t n = 0; n < kernel->buffers.count; n++) {
+        fw_print(&p->text, "auto b%u = (%s *)words.at[%u];\n", n, fw_dtype_name(kernel->buffers.at[n].dtype), word++);
+    }
+    for (uint32_t n = 0; n < kernel->loop_count + kernel->size_count; n++) {
+        fw_print(&p->text, "i64 %c%u = words.at[%u];\n", n < kernel->loop_count ? 'e' : 's',
+                 n < kernel->loop_count ? n : n - kernel->loop_count, word++);
+    }
+}
+
+// Which sibling's result an instruction loads, or FW_NONE.
+static uint32_t loaded_result(const fw_routine *routine, const fw_inst *inst) {
+    for (uint32_t n = 0; inst->kind == FW_INST_LOAD && n < routine->siblings; n++) {
+        if (inst->number == routine->result_buffers[n]) {
+            return n;
+        }
+    }
+    return FW_NONE;
+}
+
+static void print_epilogue(printer *p, const fw_routine *routine) {
+    const fw_kernel *kernel = p->kernel;
+    print_epilogue_arguments(p);
+    fw_print(&p->text, "count rows = 1;\n");
+    print_extents(p);
+    print_positions(p, "point", 0, kernel->loop_count);
+    bool *is_late = FW_NEW(p->context, bool, kernel->insts.count);
+    for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
+        const fw_inst *inst = inst_of(p, ref);
+        // Arithmetic would wait for its operands to arrive, and hold up the matmul.
+        is_late[ref] = inst->kind == FW_INST_STORE || (inst->kind == FW_INST_APPLY && !inst->is_address) ||
+                       loaded_result(routine, inst) != FW_NONE;
+        for (uint32_t i = 0; i < inst->operand_count; i++) {
+            is_late[ref] |= is_late[inst->operands[i]];
+        }
+        if (!is_late[ref]) {
+            print_value(p, ref);
+        }
+    }
+    fw_print(&p->text, "return [=](const f32 *results) {\nconst bool is_inside = %s, member = 0;\n",
+             kernel->heeds_faults ? "!*failed" : "true");
+    for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
+        const fw_inst *inst = inst_of(p, ref);
+        if (loaded_result(routine, inst) != FW_NONE) {
+            declare(p, ref);
+            fw_print(&p->text, "EACH %s = results[%u];\n", value(p, ref), loaded_result(routine, inst));
+        } else if (inst->kind == FW_INST_STORE) {
+            print_store(p, inst, ref);
+        } else if (is_late[ref]) {
+            print_value(p, ref);
+        }
+    }
+    fw_print(&p->text, "};\n");
+}
+
+const char *fw_cuda_epilogue_source(fw_context *context, const fw_routine *routine) {
+    const fw_kernel *kernel = routine->kernel;
+    printer p = {context, {.context = context}, kernel, {.is_general = true, .width = 1}, NULL, NULL};
+    fw_print(&p.text,
+             "typedef i64 address;\ntypedef u64 count;\nenum { WIDTH = 1 };\n"
+             "struct epilogue_arguments { u64 at[%u]; };\n"
+             "INLINE auto begin_epilogue(const epilogue_arguments &words, count point) {\n",
+             fw_cuda_epilogue_words(routine));
+    if (kernel) {
+        p.is_kept = fw_kernel_kept(context, kernel);
+        p.shuffles = fw_find_shuffles(context, kernel, 1);
+        print_epilogue(&p, routine);
+    } else {
+        fw_print(&p.text, "return [](const f32 *) {};\n");
+    }
+    fw_print(&p.text, "}\n");
     return fw_text_string(&p.text);
 }

@@ -8,6 +8,20 @@
 // queue's word `failed`, and the words for the faults of its stream.
 const char *fw_cuda_source(fw_context *context, const fw_kernel *kernel, fw_mapping mapping);
 
+// For a routine that runs its epilogue's kernel itself, one point at a time, this defines
+//
+//     struct epilogue_arguments;
+//     auto finish = begin_epilogue(arguments, point); // Starts the loads that need no result.
+//     finish(results);                                // Takes an f32 for each sibling, and does the rest.
+//
+// They do nothing if the routine has no such kernel.
+const char *fw_cuda_epilogue_source(fw_context *context, const fw_routine *routine);
+
+// The size of `epilogue_arguments` in words, and their values.
+uint32_t fw_cuda_epilogue_words(const fw_routine *routine);
+void fw_cuda_epilogue_arguments(const fw_routine *routine, const fw_launch *launch, const fw_queue *queue,
+                                uint64_t *words);
+
 // An expression for a constant of a register type.
 const char *fw_cuda_literal(fw_context *context, fw_dtype dtype, fw_scalar scalar);
 

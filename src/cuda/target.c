@@ -23,8 +23,6 @@ typedef struct {
     fw_cuda_streams *streams;
 } cuda_target;
 
-enum { CALLERS_CONTEXT, CALLERS_CAPTURE_MODE, FAULT_WORDS }; // In a queue's `target_state`.
-
 typedef struct {
     const fw_kernel *kernel;
     // Of the quick variant: the heuristic's choice, and any others to time.
@@ -298,6 +296,7 @@ fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) {
                                     .gather_cache = (int64_t)cuda->device.cache_bytes * 5 / 8,
                                     .accepts_group = fw_cuda_accepts_group,
                                     .decomposes_matvec = true,
+                                    .has_skinny = cuda->device.architecture >= 80,
                                     .has_fp8 = cuda->device.architecture >= 89,
                                     .sorts_scatters = true,
                                     .covers = fw_cuda_covers},

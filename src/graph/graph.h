@@ -57,14 +57,14 @@ typedef struct {
     };
     union {
         fw_scalar scalar;  // constant
-        double scale;      // attention, matmul
+        double scale;      // attention, matmul, skinny
         double block_size; // quantized
     };
     union {
         fw_dims exprs;
         fw_dims strides; // input, pin, result
         fw_dims map;     // iota, view, scatter
-        fw_dims window;  // convolve
+        fw_dims window;  // convolve, skinny
     };
 
     uint32_t operand_count;

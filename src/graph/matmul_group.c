@@ -3,6 +3,9 @@
 #include "graph/routines/matmul.h"
 
 static fw_epilogue epilogue_of(const fw_graph *graph, const fw_node *matmul) {
+    if (matmul->op == FW_OP_SKINNY) { // Its bias and its norm are its own.
+        return (fw_epilogue){.scale = 1};
+    }
     fw_epilogue epilogue = {.scale = 1, .has_gelu = matmul->flags & FW_MATMUL_GELU};
     if (matmul->op == FW_OP_MATMUL && matmul->scale != 0) {
         epilogue.scale = matmul->scale;

@@ -1,5 +1,5 @@
 // A matmul group is what a target runs as one step: one matmul or a few siblings, and an epilogue of
-// pointwise work on the result. "Matmul" here covers `quantized` and `convolve` too.
+// pointwise work on the result. "Matmul" here covers `quantized`, `skinny` and `convolve` too.
 //
 // Every matmul starts as a group of its own. Code that knows no target then proposes it one addition at a
 // time, and the target's `accepts_group` says yes or no. Work that it declines runs in other steps.
@@ -20,6 +20,7 @@ typedef struct {
 
     // Any other pointwise work, as a generated kernel with no inner loop. Its points, in order, are the
     // elements of the dense result, and each reads only its own. It may load and store other buffers too.
+    // Siblings that have one are of one shape, and a point may read its own element of each.
     bool has_kernel;
 } fw_epilogue;
 

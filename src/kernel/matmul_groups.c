@@ -8,11 +8,16 @@ static bool is_matmul(const fw_job *job) {
     return job->kind == FW_JOB_ROUTINE && fw_is_product(job->node->op);
 }
 
-static bool accepts_sibling(const fw_schedule *schedule, const fw_group *group, const fw_job *job) {
-    fw_matmul_group proposed = fw_matmul_group_of(schedule->graph, group->routines.at[0]->node);
+static fw_matmul_group matmuls_of(const fw_schedule *schedule, const fw_group *group) {
+    fw_matmul_group matmuls = fw_matmul_group_of(schedule->graph, group->routines.at[0]->node);
     for (uint32_t n = 1; n < group->routines.count; n++) {
-        fw_add_sibling(&proposed, group->routines.at[n]->node);
+        fw_add_sibling(&matmuls, group->routines.at[n]->node);
     }
+    return matmuls;
+}
+
+static bool accepts_sibling(const fw_schedule *schedule, const fw_group *group, const fw_job *job) {
+    fw_matmul_group proposed = matmuls_of(schedule, group);
     return fw_add_sibling(&proposed, job->node) && fw_propose_group(schedule->settings, &proposed);
 }
 
@@ -96,17 +101,24 @@ static bool may_move_past(const fw_group *kernel, const fw_job *matmul) {
     return true;
 }
 
-// The first kernel that a matmul cannot move past, if that can be its epilogue.
+// The first kernel that a group's matmuls cannot all move past, if that can be their epilogue.
 static fw_group *find_epilogue(const fw_schedule *schedule, uint32_t number) {
-    const fw_job *matmul = schedule->groups.at[number].routines.at[0];
+    const fw_group *group = &schedule->groups.at[number];
     for (uint32_t n = number + 1; n < FW_MIN(number + 2 + REACH, schedule->groups.count); n++) {
         fw_group *kernel = &schedule->groups.at[n];
         if (kernel->routines.count) {
             return NULL;
         }
-        if (!may_move_past(kernel, matmul)) {
-            bool fits = reads_result_pointwise(schedule->algebra, kernel, matmul) &&
-                        has_points_of_result(schedule, kernel, matmul);
+        bool may_move = true;
+        for (uint32_t i = 0; i < group->routines.count; i++) {
+            may_move = may_move && may_move_past(kernel, group->routines.at[i]);
+        }
+        bool fits = !may_move;
+        for (uint32_t i = 0; i < group->routines.count; i++) {
+            fits = fits && reads_result_pointwise(schedule->algebra, kernel, group->routines.at[i]) &&
+                   has_points_of_result(schedule, kernel, group->routines.at[i]);
+        }
+        if (!may_move) {
             return fits ? kernel : NULL;
         }
     }
@@ -116,9 +128,12 @@ static fw_group *find_epilogue(const fw_schedule *schedule, uint32_t number) {
 void fw_attach_epilogues(fw_schedule *schedule) {
     for (uint32_t n = 0; n < schedule->groups.count; n++) {
         fw_group *group = &schedule->groups.at[n];
-        bool may_take = group->routines.count == 1 && !group->members.count &&
-                        fw_accepts_epilogue_kernel(schedule, group->routines.at[0]);
-        fw_group *epilogue = may_take ? find_epilogue(schedule, n) : NULL;
+        if (!group->routines.count || group->members.count || !is_matmul(group->routines.at[0])) {
+            continue;
+        }
+        fw_matmul_group proposed = matmuls_of(schedule, group);
+        proposed.epilogue.has_kernel = true;
+        fw_group *epilogue = fw_propose_group(schedule->settings, &proposed) ? find_epilogue(schedule, n) : NULL;
         if (epilogue) {
             epilogue->routines = group->routines;
             *group = (fw_group){0};

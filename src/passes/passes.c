@@ -20,6 +20,8 @@ static const struct {
     {"decompose_routines", FW_OP_NONE, ALWAYS, NULL, fw_decompose_routines},
     {"chunk_logits", FW_OP_MATMUL, UNLESS_DISABLED, NULL, fw_chunk_logits},
     {"narrow_matmuls", FW_OP_MATMUL, FOR_FP8, fw_narrow_matmul, NULL},
+    {"find_skinny", FW_OP_MATMUL, UNLESS_DISABLED, fw_find_skinny, NULL},
+    {"find_skinny", FW_OP_QUANTIZED, UNLESS_DISABLED, fw_find_skinny, NULL}, // If it has no plain matmul.
     {"split_reductions", FW_OP_REDUCE, UNLESS_DISABLED, fw_split_reduction, NULL},
     {"widen_sums", FW_OP_REDUCE, UNLESS_DISABLED, fw_widen_sum, NULL},
     {"decompose_matvec", FW_OP_MATMUL, UNLESS_DISABLED, fw_decompose_matvec, NULL},
@@ -43,7 +45,7 @@ bool fw_is_enabled(const fw_settings *settings, const char *optimization) {
 bool fw_propose_group(const fw_settings *settings, const fw_matmul_group *group) {
     const fw_traits *traits = settings->traits[group->matmuls[0]->device];
     return traits->accepts_group && traits->accepts_group(group) &&
-           fw_is_enabled(settings, group->count > 1 ? "siblings" : "epilogue");
+           fw_is_enabled(settings, group->count > 1 && !group->epilogue.has_kernel ? "siblings" : "epilogue");
 }
 
 bool fw_log_stage(const fw_settings *settings, const char *name, double start) {

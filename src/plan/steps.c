@@ -75,6 +75,11 @@ static void add_routine(fw_plan *plan, fw_step *step) {
         routine.epilogue = fw_matmul_group_of(schedule->graph, step->job->node).epilogue;
         routine.epilogue.has_kernel = step->group->members.count;
     }
+    routine.siblings = step->group->routines.count;
+    routine.kernel = step->fused.kernel;
+    for (uint32_t n = 0; n < routine.siblings; n++) {
+        routine.result_buffers[n] = fw_ids_find(&step->fused.buffers, step->group->routines.at[n]->writes.at[0]);
+    }
     fw_workload *workload = &plan->devices.at[step->device].workload;
     step->routine = workload->routines.count;
     FW_PUSH(schedule->context, workload->routines, routine);
@@ -92,7 +97,7 @@ static void list_uses(fw_context *context, fw_step *step) {
         include_all(context, &step->reads, &step->group->routines.at[n]->reads);
         include_all(context, &step->writes, &step->group->routines.at[n]->writes);
     }
-    uint32_t matmul_result = step->job->kind == FW_JOB_ROUTINE ? step->writes.at[0] : FW_NONE;
+    uint32_t matmul_results = step->writes.count; // They come first among the writes.
     for (uint32_t n = 0; step->kernel != FW_NONE && n < step->fused.kernel->insts.count; n++) {
         const fw_inst *inst = &step->fused.kernel->insts.at[n];
         if (inst->kind != FW_INST_LOAD && inst->kind != FW_INST_STORE) {
@@ -103,7 +108,7 @@ static void list_uses(fw_context *context, fw_step *step) {
             fw_ids_include(context, &step->writes, buffer);
         }
         bool joins = inst->kind == FW_INST_STORE && inst->op != FW_OP_NONE; // With what the element holds.
-        if ((inst->kind == FW_INST_LOAD || joins) && buffer != matmul_result) {
+        if ((inst->kind == FW_INST_LOAD || joins) && fw_ids_find(&step->writes, buffer) >= matmul_results) {
             fw_ids_include(context, &step->reads, buffer);
         }
     }
@@ -124,14 +129,14 @@ static void add_step(fw_plan *plan, uint32_t number) {
     } else {
         step.device = fw_plan_device_of(plan, job->node->device);
     }
+    if (group->members.count) {
+        add_kernel(plan, &step, number);
+        width = FW_MAX(step.fused.buffers.count, step.fused.sizes.count);
+    }
     if (job->kind == FW_JOB_TRANSFER) {
         fw_plan_device_of(plan, schedule->buffers.at[job->reads.at[0]].node->device);
     } else if (job->kind == FW_JOB_ROUTINE) {
         add_routine(plan, &step);
-    }
-    if (group->members.count) {
-        add_kernel(plan, &step, number);
-        width = FW_MAX(step.fused.buffers.count, step.fused.sizes.count);
     }
     list_uses(schedule->scratch, &step);
     FW_MOVE(schedule->context, step.reads);

@@ -7,7 +7,7 @@
 #include "graph/traits.h"
 #include "kernel/ir.h"
 
-enum { FW_ROUTINE_RANK = 4, FW_ROUTINE_ARRAYS = 8 };
+enum { FW_ROUTINE_RANK = 4, FW_ROUTINE_ARRAYS = 9 };
 
 // A strided tensor. Strides count elements, and are never negative.
 typedef struct {
@@ -30,6 +30,11 @@ typedef struct {
     fw_array arrays[FW_ROUTINE_ARRAYS];
     int64_t window[FW_MAX_RANK];
     fw_epilogue epilogue; // Of a matmul group. If that has siblings, the rest describes the first.
+    uint32_t siblings;    // How many it has, or else 1.
+
+    // If the epilogue has one, its kernel, and which buffer of that each sibling's result is, or FW_NONE.
+    const fw_kernel *kernel;
+    uint32_t result_buffers[FW_MOST_SIBLINGS];
 } fw_routine;
 
 // One run of a kernel. No outer extent is 0, but an inner one may be.

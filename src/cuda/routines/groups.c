@@ -1,6 +1,7 @@
 // Which matmul groups the CUDA target accepts: the epilogues that cuBLASLt can express, and the siblings that
-// can share a launch. No matmul here runs a generated kernel as its epilogue.
+// can share a launch. Only a skinny matmul runs a generated kernel as its epilogue.
 #include "cuda/routines/routines.h"
+#include "graph/routines/skinny.h"
 
 #include <math.h>
 
@@ -33,8 +34,28 @@ static bool accepts_epilogue(const fw_matmul_group *group) {
     return fabs(epilogue->scale) > 0x1p-20 && fabs(epilogue->scale) < 0x1p20;
 }
 
+// Siblings share their norm. With an epilogue one block takes both, and has room for one table of codes.
+static bool accepts_skinny(const fw_matmul_group *group) {
+    const fw_node *first = group->matmuls[0];
+    uint32_t last = first->operand_count - 1;
+    bool has_table = fw_skinny_product_operands(first->operand_count, first->flags) > FW_QUANTIZED_TABLE;
+    bool fits = !group->epilogue.has_kernel || group->count <= 2;
+    for (uint32_t n = 1; fits && n < group->count; n++) {
+        const fw_node *other = group->matmuls[n];
+        fits = !(first->flags & FW_SKINNY_NORMED) || other->operands[last] == first->operands[last];
+        if (fits && group->epilogue.has_kernel) {
+            fits = fw_dims_equal(other->shape, first->shape) &&
+                   (!has_table || other->operands[FW_QUANTIZED_TABLE] == first->operands[FW_QUANTIZED_TABLE]);
+        }
+    }
+    return fits;
+}
+
 // Each sibling has its epilogue already when it is proposed as one.
 bool fw_cuda_accepts_group(const fw_matmul_group *group) {
+    if (group->matmuls[0]->op == FW_OP_SKINNY) {
+        return accepts_skinny(group);
+    }
     return !group->epilogue.has_kernel &&
            (group->count > 1 ? accepts_siblings(group) : accepts_epilogue(group));
 }

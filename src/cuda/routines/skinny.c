@@ -1,0 +1,120 @@
+// Chooses the shape of skinny.cu's blocks, and launches it for a matmul group: up to three siblings, or up to
+// two with a generated kernel as their epilogue.
+#include "graph/routines/skinny.h"
+#include "cuda/routines/kernels.h"
+#include "cuda/source.h"
+
+enum { FEATURES = 16, SPANS = 4, SHORTEST_SPAN = 32 };
+enum { MOST_DENSE_ROWS = 32, MOST_QUANTIZED_ROWS = 64, MOST_COLUMNS = 1 << 24, MOST_SHARED_ROWS = 512 };
+
+// One block walks the whole depth, so a weight with few rows must not be deep.
+enum { MANY_COLUMNS = 512, DEEPEST_NARROW = 1 << 13 };
+
+static bool covers(const fw_graph *graph, const fw_node *node) {
+    bool is_quantized = node->window.rank;
+    int64_t columns = 0;
+    int64_t depth = 0;
+    return fw_is_half(node->dtype) && (node->dtype == FW_BF16 || !(node->flags & FW_SKINNY_NORMED)) &&
+           fw_expr_is_int(graph->algebra, node->shape.at[2], &columns) && columns <= MOST_COLUMNS &&
+           fw_expr_is_int(graph->algebra, fw_shape_of(graph, node->operands[0]).at[2], &depth) && depth > 0 &&
+           depth % SHORTEST_SPAN == 0 &&
+           depth <= (is_quantized || columns >= MANY_COLUMNS ? FW_LONGEST_CODE_ROW : DEEPEST_NARROW) &&
+           fw_decide_le(graph->algebra, node->shape.at[1],
+                        is_quantized ? MOST_QUANTIZED_ROWS : MOST_DENSE_ROWS);
+}
+
+// As the constants of skinny.cu.
+typedef struct {
+    int depth, block, span, warps, tiles, tokens, joined, code_bits;
+} block_shape;
+
+static uint32_t product_operands(const fw_routine *routine) {
+    return fw_skinny_product_operands(routine->array_count - 1, routine->flags);
+}
+
+static block_shape shape_of(const fw_cuda_kernel *kernel) {
+    const fw_routine *routine = kernel->routine;
+    const fw_array *arrays = routine->arrays;
+    int64_t rows = arrays[0].sizes[1];
+    block_shape s = {.depth = (int)arrays[1].sizes[2],
+                     .block = (int)FW_MAX(routine->window[0], 1),
+                     .joined = routine->epilogue.has_kernel ? (int)routine->siblings : 1,
+                     .code_bits = arrays[2].dtype == FW_U8 ? 4 : 8 * fw_dtype_bytes(arrays[2].dtype)};
+    s.span = s.code_bits < 16 && (s.depth | s.block) % (2 * SHORTEST_SPAN) == 0 ? 2 * SHORTEST_SPAN : SHORTEST_SPAN;
+    s.tokens = rows < 0 ? 16 : rows > 16 ? 32 : rows > 8 ? 16 : rows > 2 ? 8 : 2;
+    s.tiles = s.joined;
+
+    // With few blocks, each needs more warps to keep memory busy. They all take as many turns.
+    int64_t blocks = arrays[0].sizes[2] / FEATURES;
+    int most = blocks < 2 * kernel->device->multiprocessors ? 16 : s.tiles > 1 ? 4 : 8;
+    most = FW_MIN(most, MOST_SHARED_ROWS / (s.tiles * FW_MAX(s.tokens, 8)));
+    int steps = (s.depth - 1) / (SPANS * s.span) + 1;
+    int turns = (steps - 1) / most + 1;
+    s.warps = (steps - 1) / turns + 1;
+    return s;
+}
+
+static const char *define(fw_context *context, const fw_cuda_kernel *kernel) {
+    const fw_routine *routine = kernel->routine;
+    block_shape s = shape_of(kernel);
+    return fw_format(context,
+                     "typedef %s T;\nenum { DEPTH = %d, BLOCK = %d, SPAN = %d, WARPS = %d, TILES = %d, "
+                     "TOKENS = %d, JOINED = %d, CODE_BITS = %d, IS_NESTED = %d, IS_NORMED = %d };\n%s",
+                     fw_dtype_name(routine->arrays[0].dtype), s.depth, s.block, s.span, s.warps, s.tiles,
+                     s.tokens, s.joined, s.code_bits, product_operands(routine) == FW_QUANTIZED_OPERANDS,
+                     !!(routine->flags & FW_SKINNY_NORMED), fw_cuda_epilogue_source(context, routine));
+}
+
+// As in skinny.cu.
+typedef struct {
+    void *weight[FW_QUANTIZED_OPERANDS - 1], *bias, *out;
+    int64_t columns;
+} product;
+
+static product describe(const fw_routine *routine, const fw_array *arrays) {
+    uint32_t count = product_operands(routine);
+    product p = {.bias = routine->flags & FW_SKINNY_BIASED ? arrays[1 + count].data : NULL,
+                 .out = arrays[0].data,
+                 .columns = arrays[0].sizes[2]};
+    for (uint32_t n = 1; n < count; n++) {
+        p.weight[n - 1] = arrays[1 + n].data;
+    }
+    return p;
+}
+
+static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launch, fw_queue *queue) {
+    const fw_routine *routine = kernel->routine;
+    const fw_array *first = launch->arrays[0];
+    block_shape s = shape_of(kernel);
+    // The kernel reads these 16 bytes at a time. Without a norm, x stands in for the gain.
+    fw_array packed[2 + FW_MOST_SIBLINGS] = {
+        first[1], first[routine->flags & FW_SKINNY_NORMED ? routine->array_count - 1 : 1]};
+    for (uint32_t n = 0; n < launch->count; n++) {
+        packed[2 + n] = launch->arrays[n][2];
+    }
+    if (!fw_cuda_align(kernel->device, packed, 2 + launch->count, queue)) {
+        return false;
+    }
+    product products[FW_MOST_SIBLINGS] = {0};
+    int64_t column_blocks = 0;
+    for (uint32_t n = 0; n < launch->count; n++) {
+        products[n] = describe(routine, launch->arrays[n]);
+        products[n].weight[0] = packed[2 + n].data;
+        column_blocks += n % (uint32_t)s.joined ? 0 : (products[n].columns - 1) / (s.tiles / s.joined * FEATURES) + 1;
+    }
+    int32_t rows = (int32_t)first[0].sizes[1];
+    int32_t row_blocks = (rows - 1) / s.tokens + 1;
+    uint64_t epilogue[fw_cuda_epilogue_words(routine)];
+    fw_cuda_epilogue_arguments(routine, launch->epilogue, queue, epilogue);
+    void *arguments[] = {(void *)&packed[0].data, (void *)&packed[1].data, &(float){(float)routine->scale}, &rows, &row_blocks,
+                         &products[0], &products[1], &products[2], epilogue};
+    fw_cuda_grid grid = {column_blocks * row_blocks, 32 * s.warps, .overlaps = true};
+    return fw_cuda_launch(kernel->device, kernel->function, grid, arguments, queue);
+}
+
+const fw_cuda_implementation fw_skinny_on_cuda = {
+    .covers = covers,
+    .source = fw_skinny_source,
+    .define = define,
+    .perform = perform,
+};
