@@ -45,15 +45,16 @@ ROUTINES = re.findall(r"X\((\w+), (\w+), .*, (YES|NO), (YES|NO)\)", (SOURCE / "g
 
 # Outside the routines' own folders and the lowerings, only code that is about a routine may name it.
 ABOUT_ROUTINES = {
-    "graph/matmul_group.c": {"matmul", "quantized"},
+    "graph/matmul_group.c": {"matmul", "quantized", "skinny"},
     "passes/chunk_logits.c": {"matmul"},
     "passes/decompose_matvec.c": {"matmul"},
     "passes/find_attention.c": {"attention", "matmul"},
+    "passes/find_skinny.c": {"matmul", "quantized", "skinny"},
     "passes/freeze.c": {"pack"},
-    "passes/fuse_epilogues.c": {"matmul", "quantized"},
+    "passes/fuse_epilogues.c": {"matmul"},
     "passes/gelu.c": {"matmul"},
     "passes/narrow_matmuls.c": {"matmul"},
-    "passes/passes.c": {"matmul"},  # What a graph must hold for a pass to be worth running.
+    "passes/passes.c": {"matmul", "quantized"},  # What a graph must hold for a pass to be worth running.
     "passes/sort_scatters.c": {"buckets"},
     "runtime/compile.c": {"quantized"},  # It counts them for `fatwood.stats`.
 }

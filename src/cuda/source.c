@@ -121,7 +121,8 @@ static void print_store(printer *p, const fw_inst *inst, fw_ref ref) {
     bool has_lanes = inst->block & 1 || p->kernel->vector_loop < p->kernel->outer_count;
     bool is_packed = fw_is_packed(p->kernel, inst, p->mapping.width) && (!inst->op || inst->op == FW_OP_ADD);
     const char *place = place_of(p, inst, is_packed);
-    fw_print(&p->text, "if (is_inside%s) { ", inst->block & 1 ? "" : " && member == 0");
+    fw_print(&p->text, "if (is_inside%s%s) { ", inst->block & 1 ? "" : " && member == 0",
+             p->kernel->buffers.at[inst->number].heeds_faults ? " && !has_failed" : "");
     if (is_packed) {
         fw_print(&p->text, "pack<%s, WIDTH> p%u; EACH p%u.at[v] = %s; ", type, ref, ref, x);
     } else if (has_lanes) {
@@ -320,6 +321,13 @@ static void print_heading(printer *p) {
              is_across ? "/ ROWS" : "% TEAM", is_across ? "% ROWS" : "/ TEAM");
 }
 
+// Only stores wait for this load. The kernels that could set the word have ended, so it may be cached.
+static void print_failure(printer *p) {
+    if (p->kernel->heeds_faults) {
+        fw_print(&p->text, "const u32 has_failed = *(const u32 *)failed;\n");
+    }
+}
+
 static void print_row(printer *p) {
     fw_print(
         &p->text,
@@ -366,14 +374,12 @@ const char *fw_cuda_source(fw_context *context, const fw_kernel *kernel, fw_mapp
                  fw_find_shuffles(context, kernel, mapping.width)};
     print_heading(&p);
     if (mapping.overlaps) {
-        if (kernel->block_count > 1 && !kernel->is_ragged) {
+        if (!kernel->is_ragged) {
             print_prefetches(&p);
         }
         fw_print(&p.text, "await_earlier();\n");
     }
-    if (kernel->heeds_faults) {
-        fw_print(&p.text, "if (__syncthreads_or(threadIdx.x == 0 && *failed)) return;\n");
-    }
+    print_failure(&p);
     print_row(&p);
     print_block(&p, 0);
     for (uint32_t block = 1; block < kernel->block_count; block += 2) {
@@ -433,6 +439,7 @@ static void print_epilogue(printer *p, const fw_routine *routine) {
     print_epilogue_arguments(p);
     fw_print(&p->text, "count rows = 1;\n");
     print_extents(p);
+    print_failure(p);
     print_positions(p, "point", 0, kernel->loop_count);
     bool *is_late = FW_NEW(p->context, bool, kernel->insts.count);
     for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
@@ -447,8 +454,7 @@ static void print_epilogue(printer *p, const fw_routine *routine) {
             print_value(p, ref);
         }
     }
-    fw_print(&p->text, "return [=](const f32 *results) {\nconst bool is_inside = %s, member = 0;\n",
-             kernel->heeds_faults ? "!*failed" : "true");
+    fw_print(&p->text, "return [=](const f32 *results) {\nconst int is_inside = 1, member = 0;\n");
     for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
         const fw_inst *inst = inst_of(p, ref);
         if (loaded_result(routine, inst) != FW_NONE) {

@@ -295,11 +295,14 @@ static fw_ref place(emitter *emit, fw_ref value, uint32_t block) {
             inst.operands[i] = place(emit, inst.operands[i], block);
         }
         if (is_memory) {
+            bool is_input = emit->schedule->buffers.at[inst.number].kind == FW_BUFFER_INPUT;
             inst.number = fw_ids_include(emit->context, &emit->fused.buffers, inst.number);
             if (inst.number == kernel->buffers.count) {
                 FW_PUSH(emit->context, kernel->buffers, (fw_parameter){.dtype = inst.dtype});
             }
             kernel->buffers.at[inst.number].is_written |= inst.kind == FW_INST_STORE;
+            kernel->buffers.at[inst.number].heeds_faults |=
+                inst.kind == FW_INST_STORE && is_input && kernel->heeds_faults;
         }
         inst.block = block;
         placed[block] = kernel->insts.count;

@@ -11,6 +11,7 @@ enum {
     MAX_MEMBERS = 48,
     SHARING_REACH = 4,
     MAX_MERGED = 16,
+    MOST_REPEATS = 16,
     MAX_MERGED_PARTS = 160
 };
 
@@ -162,6 +163,48 @@ static bool join(fw_schedule *schedule, fw_group *group, const fw_job *job) {
     return false;
 }
 
+static bool has_check(const fw_job *job) {
+    for (uint32_t n = 0; n < job->parts.count; n++) {
+        if (job->parts.at[n].kind == FW_PART_APPLY && job->parts.at[n].op == FW_OP_CHECK) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool are_independent(const fw_job *a, const fw_job *b) {
+    return a->writes.at[0] != b->writes.at[0] && !has(&a->reads, b->writes.at[0]) &&
+           !has(&b->reads, a->writes.at[0]);
+}
+
+// A launch costs more than repeating a small scatter. So one whose points divide a small kernel's may join it
+// all the same, as the writing of a few keys to a cache joins the rotation of more queries. Several points then store one value to
+// one element. The kernel must have no check, since a write to an input waits for those.
+static bool join_repeated(fw_schedule *schedule, fw_group *group, const fw_job *job) {
+    fw_algebra *algebra = schedule->algebra;
+    const fw_traits *traits = schedule->settings->traits[job->node->device];
+    fw_expr points = fw_dims_product(algebra, job->domain);
+    int64_t repeats = 0;
+    bool fits = traits->repeats_work && !job->node->combine && !job->colliding && !is_in_place(job) &&
+                !group->routines.count && group->columns == FW_NONE && points != FW_ZERO &&
+                fw_expr_hint(algebra, group->rows) <= traits->small_kernel &&
+                group->part_count < MAX_MERGED_PARTS && group->members.count < MAX_MERGED &&
+                job->parts.count < MAX_MERGED_PARTS && !has_check(job);
+    fw_expr ratio = fits ? fw_expr_exact_div(algebra, group->rows, points) : FW_NONE;
+    fits = ratio != FW_NONE && fw_expr_is_int(algebra, ratio, &repeats) && repeats <= MOST_REPEATS;
+    for (uint32_t n = 0; fits && n < group->members.count; n++) {
+        const fw_job *other = group->members.at[n].job;
+        fits = other->node->device == job->node->device && !other->colliding && are_independent(job, other) &&
+               !has_check(other);
+    }
+    if (fits) {
+        fw_expr position = fw_expr_mod(algebra, row_of(algebra, group), points);
+        add_member(schedule->context, group,
+                   (fw_member){job, fw_unflatten(algebra, position, job->domain, job->orders[0])});
+    }
+    return fits;
+}
+
 static void start_group(fw_schedule *schedule, const fw_job *job) {
     fw_algebra *algebra = schedule->algebra;
     fw_group group = {.rows = fw_dims_product(algebra, job->domain), .columns = FW_NONE};
@@ -189,7 +232,7 @@ static bool shares_a_read(const fw_group *group, const fw_job *job) {
 }
 
 // Tries the last group that the job depends on, then recent ones that read what it reads, and for a small job
-// the last small group of its size.
+// the last small group of its size. A small scatter may also repeat itself in the very last group.
 static uint32_t place_job(fw_schedule *schedule, fw_map *small_groups, const fw_job *job, uint32_t earliest,
                           bool depends) {
     uint32_t count = schedule->groups.count;
@@ -202,6 +245,10 @@ static uint32_t place_job(fw_schedule *schedule, fw_map *small_groups, const fw_
             if (shares_a_read(&schedule->groups.at[n], job) && join(schedule, &schedule->groups.at[n], job)) {
                 return n;
             }
+        }
+        if (job->kind == FW_JOB_SCATTER && count > earliest + depends &&
+            join_repeated(schedule, &FW_LAST(schedule->groups), job)) {
+            return count - 1;
         }
         if (fw_is_small(schedule, job)) {
             fw_expr points = fw_dims_product(schedule->algebra, job->domain);

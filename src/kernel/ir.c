@@ -52,8 +52,13 @@ void fw_kernel_print(fw_text *text, const fw_kernel *kernel) {
                  kernel->loops[n].extent, kernel->loops[n].alignment, n == kernel->vector_loop ? "v" : "",
                  kernel->loops[n].collides ? "c" : "");
     }
-    fw_print(text, ", %u sizes%s%s\n", kernel->size_count, kernel->keeps_rows ? ", keeps rows" : "",
-             kernel->heeds_faults ? ", heeds faults" : "");
+    fw_print(text, ", %u sizes%s", kernel->size_count, kernel->keeps_rows ? ", keeps rows" : "");
+    for (uint32_t n = 0; n < kernel->buffers.count; n++) {
+        if (kernel->buffers.at[n].heeds_faults) {
+            fw_print(text, ", #%u heeds faults", n);
+        }
+    }
+    fw_print(text, "\n");
     for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
         print_instruction(text, &kernel->insts.at[ref], ref);
     }

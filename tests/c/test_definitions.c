@@ -19,6 +19,8 @@ static const struct {
     {LEFT "b = input 1 : f32[1, 64, 5]\n", "matmul(v0, v1) backward logits : f32[1, 3, 5]"},
     {LEFT "codes = input 1 : i8[320]\n scales = input 2 : f32[5]\n",
      "quantized(v0, v1, v2) block 64 : f32[1, 3, 5]"},
+    {LEFT "w = input 1 : f32[5, 64]\n bias = input 2 : f32[5]\n gain = input 3 : f32[64]\n",
+     "skinny(v0, v1, v2, v3) block [] biased normed epsilon 0.25 : f32[1, 3, 5]"},
     {"a = input 0 : f32[1, 5, 6, 2]\n w = input 1 : f32[3, 3, 2, 4]\n",
      "convolve(v0, v1) window [1, 2, 1, 0, 1, 1] : f32[1, 5, 2, 4]"},
     {LEFT, "pack(v0) : f32[1, 3, 64]"},

@@ -15,9 +15,9 @@ static bool covers(const fw_graph *graph, const fw_node *node) {
     int64_t columns = 0;
     int64_t depth = 0;
     return fw_is_half(node->dtype) && (node->dtype == FW_BF16 || !(node->flags & FW_SKINNY_NORMED)) &&
-           fw_expr_is_int(graph->algebra, node->shape.at[2], &columns) && columns <= MOST_COLUMNS &&
+           fw_expr_is_int(graph->algebra, node->shape.at[2], &columns) && columns > 0 && columns <= MOST_COLUMNS &&
            fw_expr_is_int(graph->algebra, fw_shape_of(graph, node->operands[0]).at[2], &depth) && depth > 0 &&
-           depth % SHORTEST_SPAN == 0 &&
+           depth % SHORTEST_SPAN == 0 && depth <= UINT32_MAX / columns &&
            depth <= (is_quantized || columns >= MANY_COLUMNS ? FW_LONGEST_CODE_ROW : DEEPEST_NARROW) &&
            fw_decide_le(graph->algebra, node->shape.at[1],
                         is_quantized ? MOST_QUANTIZED_ROWS : MOST_DENSE_ROWS);
@@ -59,23 +59,23 @@ static const char *define(fw_context *context, const fw_cuda_kernel *kernel) {
     block_shape s = shape_of(kernel);
     return fw_format(context,
                      "typedef %s T;\nenum { DEPTH = %d, BLOCK = %d, SPAN = %d, WARPS = %d, TILES = %d, "
-                     "TOKENS = %d, JOINED = %d, CODE_BITS = %d, IS_NESTED = %d, IS_NORMED = %d };\n%s",
+                     "TOKENS = %d, JOINED = %d, CODE_BITS = %d, IS_NESTED = %d, IS_NORMED = %d, IS_BIASED = %d, IS_ALONE = %d };\n%s",
                      fw_dtype_name(routine->arrays[0].dtype), s.depth, s.block, s.span, s.warps, s.tiles,
                      s.tokens, s.joined, s.code_bits, product_operands(routine) == FW_QUANTIZED_OPERANDS,
-                     !!(routine->flags & FW_SKINNY_NORMED), fw_cuda_epilogue_source(context, routine));
+                     !!(routine->flags & FW_SKINNY_NORMED), !!(routine->flags & FW_SKINNY_BIASED), routine->siblings == 1, fw_cuda_epilogue_source(context, routine));
 }
 
 // As in skinny.cu.
 typedef struct {
     void *weight[FW_QUANTIZED_OPERANDS - 1], *bias, *out;
-    int64_t columns;
+    uint32_t columns;
 } product;
 
 static product describe(const fw_routine *routine, const fw_array *arrays) {
     uint32_t count = product_operands(routine);
     product p = {.bias = routine->flags & FW_SKINNY_BIASED ? arrays[1 + count].data : NULL,
                  .out = arrays[0].data,
-                 .columns = arrays[0].sizes[2]};
+                 .columns = (uint32_t)arrays[0].sizes[2]};
     for (uint32_t n = 1; n < count; n++) {
         p.weight[n - 1] = arrays[1 + n].data;
     }
@@ -100,7 +100,7 @@ static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launc
     for (uint32_t n = 0; n < launch->count; n++) {
         products[n] = describe(routine, launch->arrays[n]);
         products[n].weight[0] = packed[2 + n].data;
-        column_blocks += n % (uint32_t)s.joined ? 0 : (products[n].columns - 1) / (s.tiles / s.joined * FEATURES) + 1;
+        column_blocks += n % (uint32_t)s.joined ? 0 : ((int64_t)products[n].columns - 1) / (s.tiles / s.joined * FEATURES) + 1;
     }
     int32_t rows = (int32_t)first[0].sizes[1];
     int32_t row_blocks = (rows - 1) / s.tokens + 1;

@@ -13,12 +13,14 @@
 //
 // `mma` wants other elements in each thread than a run's. But the order of a sum's terms is free, so it is
 // enough that x is read in the same way.
-enum { FEATURES = 16, SPANS = 4, STEP = SPANS * SPAN, RUN = SPAN / 4, THREADS = 32 * WARPS };
-enum { TURNS = (DEPTH - 1) / (STEP * WARPS) + 1, IS_QUANTIZED = CODE_BITS < 16, HAS_TABLE = CODE_BITS == 4 };
+constexpr u32 FEATURES = 16, SPANS = 4, STEP = SPANS * SPAN, RUN = SPAN / 4, THREADS = 32 * WARPS;
+constexpr u32 TURNS = (DEPTH - 1) / (STEP * WARPS) + 1, COLUMNS = TILES / JOINED * FEATURES; // Of a block.
+constexpr bool IS_QUANTIZED = CODE_BITS < 16, HAS_TABLE = CODE_BITS == 4;
 
 // Two tokens would leave six columns of `mma` idle. So each pair of columns takes another span, and one read
 // of x serves a whole step.
-enum { IS_FOLDED = TOKENS == 2, OCTETS = IS_FOLDED ? 1 : TOKENS / 8 };
+constexpr bool IS_FOLDED = TOKENS == 2;
+constexpr u32 OCTETS = IS_FOLDED ? 1 : TOKENS / 8;
 
 #ifndef K_AHEAD
 #define K_AHEAD 1
@@ -40,21 +42,25 @@ struct product {
     const f32 *table, *scale_table, *scale_factors, *scale_offset;
     const T *bias;
     T *out;
-    i64 columns;
+    u32 columns;
 };
 
 struct tile {
     product of;
-    int column;
+    u32 column;
 
-    // A row past the last repeats it, and is not stored.
-    __device__ u64 position(int feature, int k) const {
-        return (u64)min(column + feature, (int)of.columns - 1) * DEPTH + k;
+    // Of the first element of a row. A row past the last repeats it, and is not stored.
+    __device__ u32 position(u32 feature) const {
+        return min(column + feature, of.columns - 1) * DEPTH;
     }
-    __device__ const u8 *codes(int feature, int k) const {
-        return of.weight + position(feature, 0) / 2 * CODE_BITS / 4 + k * CODE_BITS / 8;
+    __device__ const u8 *codes(u32 feature, u32 k) const {
+        return of.weight + (u64)(position(feature) / 8 + k / 8) * CODE_BITS;
     }
 };
+
+INLINE bool is_inside(u32 k) {
+    return DEPTH % STEP == 0 || k < DEPTH;
+}
 
 typedef pack<u32, RUN * CODE_BITS / 32> run_of_codes;
 typedef pack<u32, RUN / 2> run_of_pairs;
@@ -67,7 +73,7 @@ union shared_memory {
         f32 scales[JOINED][IS_NESTED ? 256 : 1];
     };
     // A token's sum of squares follows its features, and the rest keeps the lanes in different banks.
-    f32 sums[WARPS][TILES][8 * OCTETS][FEATURES + 4];
+    f32 sums[WARPS][TILES][TOKENS][FEATURES + 4];
 };
 
 // A thread's share of the tables in global memory.
@@ -82,11 +88,13 @@ struct table_entries {
         }
     }
     __device__ void expand(shared_memory &shared) const {
-        _Pragma("unroll 4") for (int n = threadIdx.x; n < 256 * K_COPIES / 4; n += THREADS) {
-            int byte = n / (K_COPIES / 4);
+        _Pragma("unroll 4") for (u32 first = 0; first < 256 * K_COPIES / 4; first += THREADS) {
+            u32 n = first + threadIdx.x, byte = n / (K_COPIES / 4);
             u32 pair = pair_of<T>(__uint_as_float(__shfl_sync(~0U, bits[0], byte / 16)),
                                   __uint_as_float(__shfl_sync(~0U, bits[0], byte % 16)));
-            ((pack<u32, 4> *)shared.pairs)[n] = {pair, pair, pair, pair};
+            if (byte < 256) {
+                ((pack<u32, 4> *)shared.pairs)[n] = {pair, pair, pair, pair};
+            }
         }
         UNROLLED for (int n = 0; n < JOINED * SHARE; n++) {
             if (threadIdx.x + n / JOINED * THREADS < 256) {
@@ -101,7 +109,7 @@ struct table_entries {
         }
         return differs;
     }
-    static __device__ int place(int n) {
+    static __device__ u32 place(int n) {
         return (threadIdx.x + n / JOINED * THREADS) % 256;
     }
 };
@@ -138,34 +146,34 @@ INLINE u32 decode(const run_of_codes &codes, int n, const shared_memory &shared)
     }
 }
 
-INLINE f32 load_scale(const tile &w, int feature, int k, const f32 *scale_table) {
-    u64 block = w.position(feature, k) / BLOCK;
+INLINE f32 load_scale(const product &w, u32 position, const f32 *scale_table) {
+    u32 block = position / BLOCK;
     if constexpr (IS_NESTED) {
-        return scale_table[((const u8 *)w.of.scales)[block]] * w.of.scale_factors[block / 256] +
-               *w.of.scale_offset;
+        return scale_table[((const u8 *)w.scales)[block]] * w.scale_factors[block / 256] + *w.scale_offset;
     }
-    return IS_QUANTIZED ? ((const f32 *)w.of.scales)[block] : 1;
+    return IS_QUANTIZED ? ((const f32 *)w.scales)[block] : 1;
 }
 
 // A warp asks the L2 cache for all that it will read of the weights in one step.
-INLINE void prefetch_step(const tile (&tiles)[TILES], int start) {
-    int lane = threadIdx.x % 32;
-    UNROLLED for (int t = 0; t < TILES; t++) {
+INLINE void prefetch_step(const tile (&tiles)[TILES], u32 start) {
+    u32 feature = threadIdx.x % FEATURES, half = threadIdx.x / FEATURES % 2;
+    UNROLLED for (int t = 0; t < TILES && start < DEPTH; t++) {
+        const product &w = tiles[t].of;
 #if __CUDA_ARCH__ >= 900
         if (K_LINE == 0) {
-            if (lane < 16 && start < DEPTH)
-                asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(tiles[t].codes(lane, start)), "r"(min(STEP, DEPTH - start) * CODE_BITS / 8));
+            if (!half)
+                asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(tiles[t].codes(feature, start)), "r"(min(STEP, DEPTH - start) * CODE_BITS / 8));
         } else
 #endif
-        for (int k = lane / FEATURES * (K_LINE * 8 / CODE_BITS); k < STEP; k += 2 * (K_LINE * 8 / CODE_BITS)) {
-            if (start + k < DEPTH) {
-                prefetch(tiles[t].codes(lane % FEATURES, start + k));
+        for (u32 k = half * (K_LINE * 8 / CODE_BITS); k < STEP; k += 2 * (K_LINE * 8 / CODE_BITS)) {
+            if (is_inside(start + k)) {
+                prefetch(tiles[t].codes(feature, start + k));
             }
         }
-        if (IS_QUANTIZED && start < DEPTH) {
-            u64 block = tiles[t].position(lane % FEATURES, start) / BLOCK;
-            prefetch(IS_NESTED && lane >= FEATURES ? (const u8 *)(tiles[t].of.scale_factors + block / 256)
-                                                   : (const u8 *)tiles[t].of.scales + block * (IS_NESTED ? 1 : 4));
+        if constexpr (IS_QUANTIZED) {
+            u32 block = (tiles[t].position(feature) + start) / BLOCK;
+            prefetch(IS_NESTED && half ? (const u8 *)(w.scale_factors + block / 256)
+                                       : (const u8 *)w.scales + block * (IS_NESTED ? 1 : 4));
         }
     }
 }
@@ -184,11 +192,10 @@ INLINE void mma(f32 (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) 
 }
 
 // A run of x, times the norm's gain. The product of x with itself has the sums of squares on its diagonal.
-INLINE run_of_pairs load_factors(const T *row, const T *gain, int k, f32 (&squares)[4]) {
-    bool is_inside = DEPTH % STEP == 0 || k < DEPTH;
-    run_of_pairs pairs = is_inside ? *(const run_of_pairs *)(row + k) : run_of_pairs{};
+INLINE run_of_pairs load_factors(const T *row, const T *gain, u32 k, f32 (&squares)[4]) {
+    run_of_pairs pairs = is_inside(k) ? *(const run_of_pairs *)(row + k) : run_of_pairs{};
     if constexpr (IS_NORMED) {
-        run_of_pairs gains = is_inside ? *(const run_of_pairs *)(gain + k) : run_of_pairs{};
+        run_of_pairs gains = is_inside(k) ? *(const run_of_pairs *)(gain + k) : run_of_pairs{};
         UNROLLED for (int n = 0; n < RUN / 2; n += 2) {
             mma(squares, pairs.at[n], 0, pairs.at[n + 1], 0, pairs.at[n], pairs.at[n + 1]);
         }
@@ -203,85 +210,107 @@ struct totals {
     f32 sums[TILES][OCTETS][4], squares[OCTETS][4];
 };
 
+// The products of one span of a tile's upper and lower rows with x, before their scales.
+INLINE void multiply_span(f32 (&sums)[OCTETS][4], const run_of_codes (&codes)[2],
+                          const run_of_pairs (&factors)[OCTETS], const shared_memory &shared) {
+    UNROLLED for (int n = 0; n < RUN / 2; n += 2) {
+        u32 a[] = {decode(codes[0], n, shared), decode(codes[1], n, shared), decode(codes[0], n + 1, shared),
+                   decode(codes[1], n + 1, shared)};
+        UNROLLED for (int o = 0; o < OCTETS; o++) {
+            mma(sums[o], a[0], a[1], a[2], a[3], factors[o].at[n], factors[o].at[n + 1]);
+        }
+    }
+}
+
+// Past the end of the depth, the codes, the scales and x are all zeros.
 INLINE void add_step(totals &total, const tile (&tiles)[TILES], const T *const (&tokens)[OCTETS],
-                     const T *gain, int start, const shared_memory &shared) {
-    int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
-    auto inside = [&](int span) { // A span past the end repeats the first, and is not added.
-        return DEPTH % STEP == 0 || start + span * SPAN < DEPTH ? start + span * SPAN : start;
-    };
+                     const T *gain, u32 start, const shared_memory &shared) {
+    u32 quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
     run_of_codes codes[SPANS][TILES][2];
     f32 scales[TILES][2]; // Each member of a quad has those of one span.
     UNROLLED for (int n = 0; n < 2 * TILES; n++) {
+        const u8 *first = tiles[n / 2].codes(quad + 8 * (n % 2), start + member * RUN);
         UNROLLED for (int span = 0; span < SPANS; span++) {
             codes[span][n / 2][n % 2] =
-                load_codes(tiles[n / 2].codes(quad + 8 * (n % 2), inside(span) + member * RUN));
+                is_inside(start + span * SPAN) ? load_codes(first + span * SPAN * CODE_BITS / 8) : run_of_codes{};
         }
     }
     UNROLLED for (int n = 0; n < 2 * TILES; n++) {
-        scales[n / 2][n % 2] =
-            load_scale(tiles[n / 2], quad + 8 * (n % 2), inside(member), shared.scales[n / 2 % JOINED]);
+        u32 k = start + member * SPAN, row = tiles[n / 2].position(quad + 8 * (n % 2));
+        f32 scale = load_scale(tiles[n / 2].of, row + (is_inside(k) ? k : 0), shared.scales[n / 2 % JOINED]);
+        scales[n / 2][n % 2] = is_inside(k) || !IS_QUANTIZED ? scale : 0;
     }
     run_of_pairs factors[OCTETS];
+    f32 folded[TILES][4]; // A thread's two columns hold one span's sums, and nothing of use for the others.
     UNROLLED for (int span = 0; span < SPANS; span++) {
         UNROLLED for (int o = 0; o < OCTETS && (!IS_FOLDED || span == 0); o++) {
-            int k = start + (IS_FOLDED ? quad / 2 : span) * SPAN + member * RUN;
+            u32 k = start + (IS_FOLDED ? quad / 2 : span) * SPAN + member * RUN;
             factors[o] = load_factors(tokens[o], gain, k, total.squares[o]);
         }
-        bool counts = (!IS_FOLDED || span == member) && (DEPTH % STEP == 0 || start + span * SPAN < DEPTH);
         UNROLLED for (int t = 0; t < TILES; t++) {
-            const run_of_codes &upper = codes[span][t][0], &lower = codes[span][t][1];
-            f32 sums[OCTETS][4] = {};
-            UNROLLED for (int n = 0; n < RUN / 2; n += 2) {
-                u32 a[] = {decode(upper, n, shared), decode(lower, n, shared), decode(upper, n + 1, shared),
-                           decode(lower, n + 1, shared)};
-                UNROLLED for (int o = 0; o < OCTETS; o++) {
-                    mma(sums[o], a[0], a[1], a[2], a[3], factors[o].at[n], factors[o].at[n + 1]);
-                }
+            if constexpr (!IS_FOLDED && !IS_QUANTIZED) {
+                multiply_span(total.sums[t], codes[span][t], factors, shared);
+                continue;
             }
-            UNROLLED for (int half = 0; half < 2; half++) {
-                f32 scale = IS_FOLDED || !IS_QUANTIZED ? scales[t][half] : __shfl_sync(~0U, scales[t][half], span, 4);
-                UNROLLED for (int n = 0; n < 2 * OCTETS; n++) {
-                    f32 &sum = total.sums[t][n / 2][2 * half + n % 2];
-                    sum = counts ? fmaf(sums[n / 2][2 * half + n % 2], scale, sum) : sum;
+            f32 sums[OCTETS][4] = {};
+            multiply_span(sums, codes[span][t], factors, shared);
+            UNROLLED for (int n = 0; n < 4; n++) {
+                if constexpr (IS_FOLDED) {
+                    folded[t][n] = span == 0 || span == member ? sums[0][n] : folded[t][n];
+                } else if (n % 2 == 0) {
+                    f32 scale = __shfl_sync(~0U, scales[t][n / 2], span, 4);
+                    UNROLLED for (int o = 0; o < 2 * OCTETS; o++) {
+                        f32 &sum = total.sums[t][o / 2][n + o % 2];
+                        sum = fmaf(sums[o / 2][n + o % 2], scale, sum);
+                    }
                 }
             }
         }
+    }
+    UNROLLED for (int n = 0; n < 4 * TILES && IS_FOLDED; n++) {
+        f32 &sum = total.sums[n / 4][0][n % 4];
+        sum = fmaf(folded[n / 4][n % 4], scales[n / 4][n % 4 / 2], sum);
     }
 }
 
 INLINE void share_totals(const totals &total, shared_memory &shared) {
-    int warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+    u32 warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
     UNROLLED for (int o = 0; o < OCTETS; o++) {
+        u32 token = 8 * o + 2 * member;
         UNROLLED for (int n = 0; n < 4 * TILES; n++) {
-            shared.sums[warp][n / 4][8 * o + 2 * member + n % 2][quad + n % 4 / 2 * 8] = total.sums[n / 4][o][n % 4];
+            f32 sum = join_along<IS_FOLDED ? 4 : 1, f32, fw_add<f32>>(total.sums[n / 4][o][n % 4]);
+            if (token < TOKENS) {
+                shared.sums[warp][n / 4][token + n % 2][quad + n % 4 / 2 * 8] = sum;
+            }
         }
-        if (IS_NORMED && member == quad / 2) {
-            shared.sums[warp][0][8 * o + quad][FEATURES] = quad % 2 ? total.squares[o][1] : total.squares[o][0];
+        if constexpr (IS_NORMED) {
+            f32 squares = quad % 2 ? total.squares[o][1] : total.squares[o][0];
+            if constexpr (IS_FOLDED) { // A token's four places on the diagonal are 9 lanes apart.
+                squares += __shfl_down_sync(~0U, squares, 18);
+                squares += __shfl_down_sync(~0U, squares, 9);
+            }
+            if (member == quad / 2 && token < TOKENS) {
+                shared.sums[warp][0][8 * o + quad][FEATURES] = squares;
+            }
         }
     }
 }
 
-INLINE f32 sum_over_warps(const shared_memory &shared, int tile, int token, int feature) {
-    f32 sum = 0;
-    UNROLLED for (int column = 0; column < (IS_FOLDED ? 8 : 1); column += 2) {
-        f32 part = 0;
-        UNROLLED for (int warp = 0; warp < WARPS; warp++) {
-            part += shared.sums[warp][tile][column + token][feature];
-        }
-        sum += part;
+INLINE f32 sum_over_warps(const shared_memory &shared, u32 tile, u32 token, u32 feature) {
+    f32 sum = shared.sums[0][tile][token][feature];
+    UNROLLED for (int warp = 1; warp < WARPS; warp++) {
+        sum += shared.sums[warp][tile][token][feature];
     }
     return sum;
 }
 
 // An epilogue that reads two products needs the same columns of both, so a block then has JOINED = 2 of them.
 // Otherwise the products follow each other along the grid.
-INLINE void find_tiles(tile (&tiles)[TILES], int number, const product &p0, const product &p1,
+INLINE void find_tiles(tile (&tiles)[TILES], u32 column, const product &p0, const product &p1,
                        const product &p2) {
-    constexpr int WIDE = TILES / JOINED * FEATURES;
-    int second = (p0.columns + WIDE - 1) & -WIDE, third = second + ((p1.columns + WIDE - 1) & -WIDE);
-    int column = number * WIDE;
+    u32 second = (p0.columns + COLUMNS - 1) & -COLUMNS, third = second + ((p1.columns + COLUMNS - 1) & -COLUMNS);
     UNROLLED for (int t = 0; t < TILES; t++) {
-        if constexpr (JOINED > 1) {
+        if constexpr (JOINED > 1 || IS_ALONE) {
             tiles[t] = {t % JOINED ? p1 : p0, column};
         } else {
             tiles[t] = column < second ? tile{p0, column} : column < third ? tile{p1, column - second} : tile{p2, column - third};
@@ -290,33 +319,57 @@ INLINE void find_tiles(tile (&tiles)[TILES], int number, const product &p0, cons
     }
 }
 
+// Starts the loads that element n of a block's results needs, and returns a function that completes it.
+INLINE auto begin_element(u32 n, const tile (&tiles)[TILES], u32 first, u32 rows, f32 epsilon,
+                          const epilogue_arguments &epilogue, const shared_memory &shared) {
+    u32 token = n / COLUMNS, column = tiles[0].column + n % COLUMNS, columns = tiles[0].of.columns;
+    bool is_stored = token < TOKENS && first + token < rows && column < columns;
+    u64 point = is_stored ? (u64)(first + token) * columns + column : 0;
+    auto finish_epilogue = begin_epilogue(epilogue, point);
+    T *outs[JOINED], biases[JOINED];
+    UNROLLED for (int j = 0; j < JOINED; j++) {
+        outs[j] = tiles[j].of.out + point;
+        biases[j] = IS_BIASED && is_stored ? tiles[j].of.bias[column] : T{};
+    }
+    return [=, &shared] {
+        if (!is_stored) {
+            return;
+        }
+        f32 mean_square = IS_NORMED ? sum_over_warps(shared, 0, token, FEATURES) * (1.0f / DEPTH) : 0;
+        f32 results[JOINED];
+        UNROLLED for (int j = 0; j < JOINED; j++) {
+            f32 sum = sum_over_warps(shared, n % COLUMNS / FEATURES * JOINED + j, token, n % FEATURES);
+            sum = IS_NORMED ? sum * rsqrtf(mean_square + epsilon) : sum;
+            results[j] = *outs[j] = T(IS_BIASED ? sum + biases[j] : sum);
+        }
+        finish_epilogue(results);
+    };
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, 65536 / K_REGS / THREADS)
-    fw_skinny(const T *x, const T *gain, f32 epsilon, int rows, u32 row_blocks, product p0, product p1,
+    fw_skinny(const T *x, const T *gain, f32 epsilon, u32 rows, u32 row_blocks, product p0, product p1,
               product p2, epilogue_arguments epilogue) {
-    constexpr int WIDE = TILES / JOINED * FEATURES;
     __shared__ shared_memory shared;
     tile tiles[TILES];
-    find_tiles(tiles, blockIdx.x / row_blocks, p0, p1, p2);
-    int first = blockIdx.x % row_blocks * TOKENS, quad = threadIdx.x % 32 / 4;
-    auto start_of = [](int turn) { return (turn * WARPS + (int)threadIdx.x / 32) * STEP; };
+    row_blocks = IS_FOLDED ? 1 : row_blocks;
+    find_tiles(tiles, blockIdx.x / row_blocks * COLUMNS, p0, p1, p2);
+    u32 first = blockIdx.x % row_blocks * TOKENS, quad = threadIdx.x % 32 / 4;
+    auto start_of = [](u32 turn) { return (turn * WARPS + threadIdx.x / 32) * STEP; };
     const T *tokens[OCTETS];
     UNROLLED for (int o = 0; o < OCTETS; o++) {
-        tokens[o] = x + (i64)min(first + (IS_FOLDED ? quad % 2 : 8 * o + quad), rows - 1) * DEPTH;
+        tokens[o] = x + min(first + (IS_FOLDED ? quad % 2 : 8 * o + quad), rows - 1) * (u64)DEPTH;
     }
-    auto begin_point = [&](int n) {
-        i64 row = min(first + n / WIDE, rows - 1), columns = tiles[0].of.columns;
-        return begin_epilogue(epilogue, row * columns + min(tiles[0].column + n % WIDE, (int)columns - 1));
-    };
 
     if (K_TRIGGER == 0) let_next_start();
-    for (int turn = 0; turn < K_AHEAD && turn < TURNS; turn++) {
+    for (u32 turn = 0; turn < K_AHEAD && turn < TURNS; turn++) {
         prefetch_step(tiles, start_of(turn));
     }
-    if (IS_NORMED && threadIdx.x * 64 < DEPTH && blockIdx.x < 4) {
-        prefetch(gain + threadIdx.x * 64);
+    if (u32 k = (blockIdx.x * 32 + threadIdx.x) * 16; IS_NORMED && threadIdx.x < 32 && k < DEPTH) {
+        prefetch(gain + k);
     }
-    if (tiles[0].of.bias && threadIdx.x < JOINED) {
-        prefetch((threadIdx.x ? tiles[JOINED - 1] : tiles[0]).of.bias + tiles[0].column);
+    UNROLLED for (int j = 0; j < JOINED && threadIdx.x == 0; j++) {
+        if (IS_BIASED) prefetch(tiles[j].of.bias + tiles[j].column);
+        if (IS_NESTED) prefetch(tiles[j].of.scale_offset);
     }
     // The tables are expanded while the kernel before still runs. In the rare case that it has changed them
     // meanwhile, the work is done again.
@@ -331,13 +384,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 65536 / K_REGS / THREADS)
     if constexpr (HAS_TABLE) {
         current.read<u32>(tiles);
     }
-    auto finish_first_point = begin_point(threadIdx.x % (TOKENS * WIDE));
+    auto finish_element = begin_element(threadIdx.x, tiles, first, rows, epsilon, epilogue, shared);
     totals total;
     for (;;) {
         total = {};
 #pragma unroll UNROLLING
-        for (int turn = 0; turn < TURNS; turn++) {
-            if (K_TRIGGER >= 2 && turn == max(TURNS + 1 - K_TRIGGER, 0)) {
+        for (u32 turn = 0; turn < TURNS; turn++) {
+            if (K_TRIGGER >= 2 && turn == max((int)TURNS + 1 - K_TRIGGER, 0)) {
                 let_next_start();
             }
             if (TURNS > 1 && K_ROLL) prefetch_step(tiles, start_of(turn + K_AHEAD));
@@ -345,7 +398,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 65536 / K_REGS / THREADS)
                 add_step(total, tiles, tokens, gain, start_of(turn), shared);
             }
         }
-        if (!HAS_TABLE || !__syncthreads_or(current != expanded)) {
+        if (!HAS_TABLE || __builtin_expect(!__syncthreads_or(current != expanded), 1)) {
             break;
         }
         expanded = current;
@@ -355,19 +408,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 65536 / K_REGS / THREADS)
     if (K_TRIGGER < 0) let_next_start();
     share_totals(total, shared);
     __syncthreads();
-
-    UNROLLED for (int round = 0; round < (TOKENS * WIDE - 1) / THREADS + 1; round++) {
-        int n = round * THREADS + threadIdx.x, token = n / WIDE, column = tiles[0].column + n % WIDE;
-        if (token >= TOKENS || first + token >= rows || column >= tiles[0].of.columns) {
-            continue;
-        }
-        f32 scale = IS_NORMED ? rsqrtf(sum_over_warps(shared, 0, token, FEATURES) * (1.0f / DEPTH) + epsilon) : 1;
-        f32 results[JOINED];
-        UNROLLED for (int j = 0; j < JOINED; j++) {
-            const product &p = tiles[j].of;
-            f32 sum = sum_over_warps(shared, n % WIDE / FEATURES * JOINED + j, token, n % FEATURES) * scale;
-            results[j] = p.out[(first + token) * p.columns + column] = T(p.bias ? sum + p.bias[column] : sum);
-        }
-        round ? begin_point(n)(results) : finish_first_point(results);
+    finish_element();
+    _Pragma("unroll 1") for (u32 n = THREADS + threadIdx.x; n < TOKENS * COLUMNS; n += THREADS) {
+        begin_element(n, tiles, first, rows, epsilon, epilogue, shared)();
     }
 }
