@@ -26,7 +26,7 @@ import torch
 from torch import nn
 
 import fatwood
-from support import assert_alike, observed
+from support import assert_alike, observed, run_python
 
 X = torch.ones(2)
 
@@ -533,3 +533,21 @@ def test_whole_objects_are_read_where_a_library_holds_them(library, monkeypatch)
     for value in (1.0, 3.0):
         holder.unnamed_2 = value
         assert_alike(replays_of(run, [(X,)]), [X * value])
+
+
+def test_guards_read_the_parts_of_functions_without_raising_audit_events():
+    program = """
+import sys, torch, fatwood
+def scaled(x, by=2, *, plus=1):
+    return x * by + plus
+run, x, events = fatwood.compile(scaled), torch.ones(2), []
+run(x), run(x)
+sys.addaudithook(lambda event, _: events.append(event))
+assert run(x)[0] == 3 and "object.__getattr__" not in events
+scaled.__defaults__ = (5,)
+assert run(x)[0] == 6 and run(x)[0] == 6
+scaled.__kwdefaults__ = {"plus": 2}
+assert run(x)[0] == 7 and fatwood.stats().runs == 3
+"""
+    done = run_python("-c", program)
+    assert done.returncode == 0, done.stderr

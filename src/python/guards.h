@@ -17,6 +17,7 @@
     X(DICT)      /* The dict that holds an object's attributes. */                                           \
     X(CALL)      /* `key(parent)`. */                                                                        \
     X(MEMBER)    /* What the descriptor `key` gives for it, which spares looking that up. */                 \
+    X(WORD)      /* The pointer at `position` bytes into the object, or `key` if that is NULL. */            \
     X(RESULT)    /* `key(*arguments)`, for a pair of them. */
 
 typedef enum {

@@ -238,8 +238,15 @@ static bool read_inputs(const fw_module *module, const fw_graph *graph, PyObject
     for (uint32_t n = 0; n < graph->inputs.count && !PyErr_Occurred(); n++) {
         fw_value value = graph->inputs.at[n].value;
         PyObject *item = PyList_GetItem(list, n);
-        inputs[n] = value == FW_NONE || fw_dtype_of(graph, value) == FW_OPAQUE ? (fw_object){item, NULL}
-                                                                               : with_data(module, item);
+        inputs[n] = (fw_object){item, NULL};
+        if (value != FW_NONE && fw_dtype_of(graph, value) != FW_OPAQUE) {
+            // Guards have seen a plain input. A hook may have made a saved one anything.
+            if (graph->inputs.at[n].role == FW_INPUT_SAVED) {
+                inputs[n] = with_data(module, item);
+            } else {
+                fw_read_address(&module->tensors, item, &inputs[n].data);
+            }
+        }
         if (!inputs[n].data && graph->inputs.at[n].role != FW_INPUT_SAVED && item != Py_None &&
             value != FW_NONE && fw_dtype_of(graph, value) != FW_OPAQUE &&
             !fw_read_tensor(&module->tensors, item, &(fw_tensor_facts){0})) {

@@ -94,6 +94,9 @@ PyObject *fw_item_of(const fw_check *check, PyObject *parent, PyObject *absent) 
     case FW_FETCH_KEY:
         found = PyDict_GetItemWithError(parent, check->key);
         return found || PyErr_Occurred() ? found : absent;
+    case FW_FETCH_WORD:
+        found = *(PyObject **)((char *)parent + check->position);
+        return found ? found : check->key;
     default: return check->key;
     }
 }
@@ -215,7 +218,7 @@ static bool passes(matcher *m, const fw_check *check, PyObject *object);
 static inline bool passes_within(matcher *m, const fw_check *check, PyObject *parent) {
     bool is_item = check->fetch == FW_FETCH_CONSTANT || check->fetch == FW_FETCH_INDEX ||
                    check->fetch == FW_FETCH_ENTRY || check->fetch == FW_FETCH_ENTRY_KEY ||
-                   check->fetch == FW_FETCH_KEY;
+                   check->fetch == FW_FETCH_KEY || check->fetch == FW_FETCH_WORD;
     PyObject *found = is_item ? fw_item_of(check, parent, m->guards->absent) : result_of(m, check, parent);
     if (is_item && found && passes_at_a_glance(check, found)) {
         return true;

@@ -28,7 +28,7 @@ from fatwood._capture.refusal import Refusal, UnreplayableError
 from fatwood._capture.replay.replay import Replay
 from fatwood._capture.watch.changes import Change, find_changes
 from fatwood._capture.watch.kinds import Kind
-from fatwood._capture.watch.late_reads import Snapshot
+from fatwood._capture.watch.late_reads import Places, Snapshot
 from fatwood._capture.watch.monitor import Monitor
 from fatwood._capture.watch.origins import user_line
 from fatwood._options import Options
@@ -232,7 +232,8 @@ class Recording:
             [*trace.tape.inputs, *trace.results.kept, *(node for node, _ in trace.late_reads)],
         )
         replay = Replay(trace, layout, guards, options, self.title, uses_cuda=uses_cuda)
-        snapshot = Snapshot([(node.value, key, node.path) for node, key in trace.late_reads])
+        places = Places([(n, node, key) for n, (node, key) in enumerate(trace.late_reads)])
+        snapshot = Snapshot(places, [node.value for node, _ in trace.late_reads])
         for tensor in real.results.tensors:
             if tensor.grad_fn:
                 tensor.grad_fn.register_prehook(functools.partial(replay.note_backward, snapshot))

@@ -17,10 +17,11 @@ import torch
 
 from fatwood import _core
 from fatwood._bridge.overlaps import Sharing
+from fatwood._capture.guard.words import WORDS, Word
 from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.record.symbols import Rule
 from fatwood._capture.record.trace import Trace
-from fatwood._capture.watch.kinds import COMPARED_BY_REPR, Absent, Kind
+from fatwood._capture.watch.kinds import COMPARED_BY_REPR, Absent, Kind, is_mutable_class
 from fatwood._capture.watch.nodes import CONTAINERS, Node
 from fatwood._capture.watch.origins import is_library
 from fatwood._capture.watch.state import State, is_known_by_parts
@@ -93,6 +94,13 @@ class Guards:
         """What is not as recorded."""
         found = _core.match(self._guards, call, True)
         return str(marshal.loads(self._names)[found]) if isinstance(found, int) else None
+
+
+def _word_of(parent: Node, name: str) -> Word | None:
+    is_made_in_python = parent.kind is not Kind.CLASS or is_mutable_class(parent.value)
+    return (
+        WORDS.get((type if parent.kind is Kind.CLASS else parent.type, name)) if is_made_in_python else None
+    )
 
 
 def _is_fixed(node: Node) -> bool:
@@ -200,6 +208,8 @@ class GuardWriter:
             return self._check(fetch, Absent if is_object else parent.before[key], child, key)
         if fetch in (Fetch.INDEX, Fetch.ENTRY_KEY):
             return self._check(fetch, Absent, child, key)
+        if fetch is Fetch.ATTRIBUTE and (word := _word_of(parent, key)):
+            return self._check(Fetch.WORD, word.if_null, child, word.offset)
         is_builtin = (
             parent.kind is Kind.CLASS or parent.type is types.FunctionType or parent.type is types.CellType
         )

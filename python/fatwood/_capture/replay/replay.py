@@ -18,7 +18,7 @@ from fatwood._capture.record.trace import Trace
 from fatwood._capture.refusal import Miss
 from fatwood._capture.replay import heap
 from fatwood._capture.replay.faults import Fault
-from fatwood._capture.watch.late_reads import Snapshot
+from fatwood._capture.watch.late_reads import Places, Snapshot
 from fatwood._capture.watch.nodes import Node
 from fatwood._core import VerificationError
 from fatwood._diagnostics import uncompiled
@@ -51,7 +51,7 @@ class Replay:
         self._early = len(trace.symbols.hints)
         self._late = [None] * (trace.symbol_count - self._early)
         self._input_count = self._early + len(tape.inputs)
-        self._late_reads = [(guards.registers[node], key, node.path) for node, key in trace.late_reads]
+        self._late_reads = Places([(guards.registers[node], node, key) for node, key in trace.late_reads])
         self._gather, self._warnings = layout.gather, trace.warnings
         self._constants = list(tape.constants.values())
         self.generators = tape.generators
@@ -118,13 +118,13 @@ class Replay:
             with torch.enable_grad():
                 return self.run(registers)
         inputs, symbols = self.split(registers)
-        watcher = _Watcher(self) if self._late_reads else None
+        watcher = _Watcher(self) if self._late_reads.positions else None
         outputs = self._bridge.apply(watcher, inputs, symbols) if watcher else self.outputs(inputs, symbols)
         for warn in self._warnings:
             warn()
         result = self._make(registers, outputs, symbols)
         if watcher:
-            watcher.snapshot = Snapshot([(registers[n], key, path) for n, key, path in self._late_reads])
+            watcher.snapshot = Snapshot(self._late_reads, registers)
         return result
 
     def split(self, registers: list[Any]) -> tuple[list[Any], list[Any]]:

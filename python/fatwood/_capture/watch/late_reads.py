@@ -4,13 +4,15 @@ Eager reads it when the backward pass runs. A recording has it as it was at the 
 between.
 """
 
+import itertools
+import operator
 import types
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fatwood._capture.watch.bytecode import reads_of
 from fatwood._capture.watch.changes import is_same, present_value
-from fatwood._capture.watch.kinds import Kind
+from fatwood._capture.watch.kinds import Absent, Kind
 from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.origins import is_library
 from fatwood._capture.watch.state import State
@@ -53,14 +55,31 @@ def _child_at(node: Node, key: Any) -> Node | None:
     return node.edges.get((Fetch.KEY, key)) or node.edges.get((Fetch.ATTRIBUTE, key))
 
 
+class Places:
+    """Each is the position of its node's object in a list, the node and a key. A step may read thousands."""
+
+    def __init__(self, places: Sequence[tuple[int, Node, Any]]) -> None:
+        in_dicts = [place for place in places if place[1].type is dict and place[2] is not None]
+        ordered = in_dicts + [place for place in places if place[1].type is not dict or place[2] is None]
+        self.positions = [position for position, _, _ in ordered]
+        self.paths = [node.path for _, node, _ in ordered]
+        self._keys, self._split = [key for _, _, key in ordered], len(in_dicts)
+
+    def values_in(self, owners: list[Any]) -> list[Any]:
+        split = self._split
+        return [
+            *map(dict.get, owners[:split], self._keys, itertools.repeat(Absent)),
+            *map(present_value, owners[split:], self._keys[split:]),
+        ]
+
+
 class Snapshot:
-    def __init__(self, places: Sequence[tuple[Any, Any, str]]) -> None:
-        """Each place is an object, a key and a path."""
-        self._seen = [(owner, key, path, present_value(owner, key)) for owner, key, path in places]
+    def __init__(self, places: Places, objects: Sequence[Any]) -> None:
+        self._places, self._owners = places, [objects[position] for position in places.positions]
+        self._seen = places.values_in(self._owners)
 
     def change(self) -> str | None:
         """The path of something that is not as it was."""
-        for owner, key, path, value in self._seen:
-            if not is_same(present_value(owner, key), value):
-                return path
-        return None
+        now = self._places.values_in(self._owners)
+        suspects = itertools.compress(itertools.count(), map(operator.is_not, now, self._seen))
+        return next((self._places.paths[n] for n in suspects if not is_same(now[n], self._seen[n])), None)
