@@ -129,7 +129,9 @@ def test_one_plan_serves_every_length_and_copies_no_cache(step, earlier_capacity
     run = fatwood.compile(step)
     for n in range(9, 14):
         count = min(earlier_capacity + n, 6000)
-        run(query, new, keys[:, :, :count].clone(), values[:, :, :count].clone(), mask[..., :count].clone(), n)
+        run(
+            query, new, keys[:, :, :count].clone(), values[:, :, :count].clone(), mask[..., :count].clone(), n
+        )
     before = fatwood.stats()
     lengths = [*range(14, 34), *range(760, 776), *range(2040, 2050), 5998, 20]
     for n in lengths:

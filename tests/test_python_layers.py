@@ -97,7 +97,10 @@ def attributes_in(tree):
 
 
 def test_only_one_package_uses_what_is_private_to_pytorch():
-    """Elsewhere a private attribute must be the standard library's, or one of Fatwood's own classes'."""
+    """Elsewhere a private attribute must be the standard library's, or one of Fatwood's own classes'.
+
+    The integration with transformers may use that library's.
+    """
     trees = {module: tree for module, tree in TREES.items() if part_of(module, "fatwood") != "_pytorch"}
     uses = [(module, *use) for module, tree in trees.items() for use in set(attributes_in(tree))]
     own = {name for _, owner, name in uses if owner in ("self", "super()")} | {"_fields", "_make"}
@@ -105,7 +108,8 @@ def test_only_one_package_uses_what_is_private_to_pytorch():
         f"{module}: {owner}.{name}"
         for module, owner, name in uses
         if is_private(name) and not name.startswith("_fatwood")
-        if owner.startswith("torch") or not (name in own or re.match(r"(sys|logging)\b", owner))
+        if owner.startswith("torch")
+        or not (name in own or ".transformers." in module or re.match(r"(sys|logging)\b", owner))
     ]
     for module, tree in trees.items():
         offences += [f"{module}: {name}" for name in imported_names(tree) if re.match(r"torch.*\._", name)]

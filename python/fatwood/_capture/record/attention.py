@@ -20,7 +20,9 @@ MOST_QUERIES = 16
 
 
 def _operands(args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    return [_pytorch.argument(OPERATOR, args, kwargs, name) for name in ("query", "key", "value", "attn_mask")]
+    return [
+        _pytorch.argument(OPERATOR, args, kwargs, name) for name in ("query", "key", "value", "attn_mask")
+    ]
 
 
 def stays_whole(args: Any, kwargs: dict[str, Any]) -> bool:
