@@ -16,6 +16,9 @@ export FATWOOD_TEST_STRICT := $(STRICT)
 # The last release, whose manual must keep working.
 RELEASE ?= 30ac677
 
+# The oldest transformers whose decoding loop is tested.
+OLDER_TRANSFORMERS ?= 5.17.0
+
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
@@ -35,7 +38,7 @@ CTEST = LD_LIBRARY_PATH="$$(printf '%s:' $(abspath $(VENV))/lib/*/site-packages/
 
 .PHONY: demo test test-sanitized test-emulated test-cuda-kernels lint format docs bench bench-edges bench-standalone bench-scaling bench-overhead frozen wheel clean
 .PHONY: sweep-graphs sweep-math sweep-operators sweep-models fuzz fuzz-compiled fuzz-python fuzz-readers library example-c matrix
-.PHONY: test-released-manual sweep-verified sweep-modules sweep-cuda fuzz-gradients
+.PHONY: test-older-transformers bench-decoding test-released-manual sweep-verified sweep-modules sweep-cuda fuzz-gradients
 
 demo: install-demo
 	$(BIN)/python examples/demo.py
@@ -50,6 +53,11 @@ test: install-test
 
 test-released-manual: install-test
 	$(BIN)/python -m pytest tests/test_manual.py --manual $(RELEASE) -k test_code
+
+test-older-transformers: install-test
+	$(BIN)/pip install --quiet --no-compile --upgrade --target build/transformers transformers==$(OLDER_TRANSFORMERS)
+	PYTHONPATH=build/transformers $(BIN)/python -m pytest tests/test_generation.py \
+	    -k "(each_architecture and (llama or mamba or t5)) or static_cache or streamer or anything_else"
 
 test-sanitized: $(VENV)/build-tools
 	$(BIN)/cmake -B build/sanitized -G Ninja -DCMAKE_C_FLAGS="-O1 -g1" -DFATWOOD_SANITIZE=ON \
@@ -93,6 +101,9 @@ build/limits: bench/limits.c
 
 bench-standalone: install-onnx
 	$(BIN)/python bench/standalone.py
+
+bench-decoding: install-bench
+	$(BIN)/python bench/decoding.py
 
 bench-edges: install-bench
 	$(BIN)/python bench/edges.py

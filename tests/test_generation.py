@@ -85,15 +85,17 @@ def python_calls(function):
 
 
 @on_each_device
-@pytest.mark.parametrize(("name", "extra"), [("llama", {}), ("llama", STATIC), ("bart", {}), ("mamba", {})])
-def test_the_python_calls_do_not_grow_with_the_tokens(name, extra, device):
-    generate = fatwood.compile(build(name, device).generate)
-    arguments = prompts(device, 3) | SETTINGS["all"] | extra | {"output_hidden_states": False}
+@pytest.mark.parametrize("name", ["llama", "static", "bart", "mamba"])
+def test_the_python_calls_do_not_grow_with_the_tokens(name, device):
+    model = build(name.replace("static", "llama"), device)
+    generate = fatwood.compile(model.generate)
+    arguments = prompts(device, 3) | SETTINGS["all"] | {"output_hidden_states": False}
 
     def count(tokens):
-        return python_calls(
-            lambda: generate(**arguments | {"min_new_tokens": tokens, "max_new_tokens": tokens})
-        )
+        given = arguments | {"min_new_tokens": tokens, "max_new_tokens": tokens}
+        if name == "static":
+            given["past_key_values"] = hf.StaticCache(config=model.config, max_cache_len=256)
+        return python_calls(lambda: generate(**given))
 
     for tokens in (20, 200) * 4:
         count(tokens)
@@ -162,6 +164,22 @@ def test_a_streamer_gets_each_token_and_no_more(device):
             seeded(generate, device, seed, streamer=streamer, **arguments)
     assert_close(streamers[0].seen, streamers[1].seen)
     assert_ran_in_the_loop(10)
+
+
+def test_a_streamer_runs_with_the_callers_settings():
+    model, types = build("llama"), []
+    model.model.norm.register_forward_hook(lambda _module, _inputs, x: torch.special.i0e(x))  # It falls back.
+    streamer = Recorder(lambda _: types.append((torch.ones(2, 2) @ torch.ones(2, 2)).dtype))
+    with torch.autocast("cpu"):
+        fatwood.compile(model).generate(**prompts("cpu"), **EXACTLY, streamer=streamer)
+    assert set(types) == {torch.bfloat16}
+    assert fatwood.stats().fallbacks
+    assert_ran_in_the_loop(25)
+
+
+def test_a_report_has_the_step_of_the_loop():
+    report = fatwood.explain(fatwood.compile(build("llama")).generate, **prompts("cpu"), **EXACTLY)
+    assert "decode" in str(report)
 
 
 @on_each_device

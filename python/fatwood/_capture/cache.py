@@ -35,7 +35,7 @@ from fatwood._pytorch import distributed, eager
 
 MOST_RECORDINGS = 16
 MOST_VALUES_READ = 2  # At one line, before it is taken to read a new one at every call.
-MOST_LOOPS = 32  # Kinds of them, for one model.
+MOST_LOOPS = 32  # Kinds of step, for one model.
 ATTEMPTS = 2
 SEARCH_DEPTH = 4
 

@@ -54,12 +54,12 @@ class Loop:
         A GPU may run one step too many if all that the step writes to is `expendable`.
         """
         outputs: list[torch.Tensor] = []
-        end, spared, earlier = self.steps + count, set(map(id, expendable)), None
+        start, end, spared, earlier = self.steps, self.steps + count, set(map(id, expendable)), None
         while self.steps < end and not self.status:
             replay, registers = cache.find_replay(step, (state,))
             obstacle = replay and replay.obstacle_to_repeating()
             before = self.steps
-            if replay and not obstacle and not replay.compiled.forward.is_being_timed:
+            if replay and not obstacle and not replay.compiled.forward.is_observed(self.steps - start):
                 runs_ahead = all(id(registers[n]) in spared for n in replay.written)
                 outputs += self._repeat(replay, registers, end - self.steps, runs_ahead=runs_ahead)
             elif replay and obstacle and replay is earlier:

@@ -30,6 +30,12 @@ FEWEST_STEPS_IN_A_GRAPH = _core.FEWEST_STEPS_IN_A_GRAPH
 TIMED_RUNS = 4
 
 
+def below_autograd(run: Callable[..., list[Any]], *args: Any) -> list[Any]:
+    """Steps of ATen were recorded below autograd, autocast and the subclasses of tensors."""
+    with eager.below_autograd(), eager.without_autocast(), eager.without_subclasses():
+        return run(*args)
+
+
 @dataclass
 class Repetition:
     """As in src/runtime/loop.h. The tables are int64, with a row for each iteration."""
@@ -63,7 +69,8 @@ class Program:
         self._describe = functools.partial(_core.describe, tracer.session, number)
         self._check_faults = functools.partial(_core.check_faults, tracer.session, number)
         self._run = functools.partial(_core.run, tracer.session, number, tracer.steps)
-        self._repeat = functools.partial(_core.repeat, tracer.session, number, tracer.steps)
+        self._repeat = functools.partial(_core.repeat, tracer.session, number)
+        self._steps = tracer.steps
         self._replays = None
         self.first_saved = -1  # In a forward half, the first output that is saved for the backward one.
         self._saved_bytes = 0
@@ -118,11 +125,9 @@ class Program:
     def run(self, inputs: list[Any]) -> list[Any]:
         """These inputs include the constants."""
         if self.find_variant and (variant := self.find_variant(inputs)):
-            if not variant.calls_host or self.calls_host:
-                return variant.run(inputs)
             # A caller saves itself this if the program that it knows has no step of ATen.
-            with eager.below_autograd(), eager.without_autocast(), eager.without_subclasses():
-                return variant.run(inputs)
+            is_unprepared = variant.calls_host and not self.calls_host
+            return below_autograd(variant.run, inputs) if is_unprepared else variant.run(inputs)
         if not (journal.kept or self._waits or _pytorch.is_profiling()):
             return self._launch(inputs)
         if self._gpu and torch.cuda.is_current_stream_capturing():
@@ -139,16 +144,19 @@ class Program:
         inputs += self._constants
         program = (self.find_variant and self.find_variant(inputs)) or self
         settings = cuda.run_settings(with_libraries=program.calls_host) if self._uses_gpu else 0
-        has_replayed = program._repeat(inputs, settings, program._replays, repetition)
+        # The callbacks of a loop may run the user's code, which must have the user's settings.
+        steps: list[Any] = (
+            [functools.partial(below_autograd, step) for step in self._steps] if program.calls_host else []
+        )
+        has_replayed = program._repeat(steps, inputs, settings, program._replays, repetition)
         totals.runs += repetition.progress[0]
         totals.loop_runs += repetition.progress[0]
         totals.cuda_graph_runs += has_replayed * repetition.progress[0]
 
-    @property
-    def is_being_timed(self) -> bool:
-        """For a report, which needs its first runs step by step."""
-        timing = journal.kept[-1].timings.get(self, journal.Timing()) if journal.kept else None
-        return bool(timing and timing.runs < TIMED_RUNS and not self.find_variant)
+    def is_observed(self, earlier_runs: int) -> bool:
+        """Whether a report or the profiler wants to see the next run's steps, which a loop would hide."""
+        is_timed = bool(journal.kept) and earlier_runs < TIMED_RUNS
+        return is_timed or (not self._uses_gpu and _pytorch.is_profiling())
 
     def _launch(self, inputs: list[Any], *observe: Callable[[int, bytes], None]) -> list[Any]:
         settings = cuda.run_settings(with_libraries=self.calls_host) if self._uses_gpu else 0

@@ -25,7 +25,7 @@ from fatwood._diagnostics import uncompiled
 from fatwood._options import Options
 from fatwood._pytorch import eager
 from fatwood._run.compiler import Compiled
-from fatwood._run.program import Program, Repetition
+from fatwood._run.program import Repetition, below_autograd
 from fatwood._verify.first_run import compile_verified
 
 CHANGED_LATE = "has a backward function that reads state which is changed after the forward pass"
@@ -148,10 +148,9 @@ class Replay:
         """The state ends as after the last iteration that has reported."""
         inputs = self._inputs_of(registers[: self._input_count])
         if self.compiled.guards:
-            run_steps_as_recorded(self.compiled.guards, inputs.copy())
+            below_autograd(self.compiled.guards, inputs.copy())
         try:
-            with eager.below_autograd(), eager.without_autocast(), eager.without_subclasses():
-                self.compiled.forward.repeat(inputs, repetition)
+            self.compiled.forward.repeat(inputs, repetition)
         finally:
             eager.mark_written([registers[n] for n in self._versioned])
             if reported := repetition.progress[1]:
@@ -188,10 +187,10 @@ class Replay:
         states = [generator.get_state() for generator in self.generators] if self.generators else ()
         try:
             if self.compiled.guards:
-                run_steps_as_recorded(self.compiled.guards, inputs.copy())
+                below_autograd(self.compiled.guards, inputs.copy())
             if program.calls_host or self._options.verify:
                 running.symbols = symbols
-                outputs = run_steps_as_recorded(program, inputs)
+                outputs = below_autograd(program, inputs)
             else:
                 outputs = program(inputs)
         except BaseException as error:
@@ -211,7 +210,7 @@ class Replay:
             return None
 
     def backward(self, present: bytes, wanted: bytes, inputs: list[Any]) -> list[Any]:
-        return run_steps_as_recorded(self.compiled.backward(present, wanted), inputs)
+        return below_autograd(self.compiled.backward(present, wanted), inputs)
 
     def note_rerun(self, need: str) -> None:
         uncompiled.count(self._title, f"{need}, so its backward pass runs in eager", self._line)
@@ -261,9 +260,3 @@ def _take_apart(graph: torch.fx.Graph) -> None:
     for node in reversed(graph.nodes):
         graph.erase_node(node)
     vars(graph).clear()
-
-
-def run_steps_as_recorded(program: Program, inputs: list[Any]) -> list[Any]:
-    """They were recorded below autograd, autocast and the subclasses of tensors."""
-    with eager.below_autograd(), eager.without_autocast(), eager.without_subclasses():
-        return program(inputs)

@@ -1,16 +1,20 @@
 """What `generate` asks of its loop, put in a form that one recording can serve for many calls."""
 
 import copy
-import inspect
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers as hf
+import transformers
+from transformers.generation import utils
 
 from fatwood._generation import filters, noise
 from fatwood._generation.choice import Processor
+
+# The loop follows the private methods of `GenerationMixin` as they have been since it could defer its stop
+# check.
+IS_RECENT = hasattr(utils, "DeferredStopCheck")
 
 # These are recorded as they are. They keep no state, and read no value from a tensor.
 PLAIN_PROCESSORS = frozenset(
@@ -98,11 +102,8 @@ class Request:
         self.model, self.prompt, self.config = model, input_ids, generation_config
         self.streamer, self.model_kwargs = streamer, model_kwargs
         device = input_ids.device
-        if (
-            "next_sequence_length"
-            not in inspect.signature(hf.GenerationMixin.prepare_inputs_for_generation).parameters
-        ):
-            raise UnsuitableError(f"is that of transformers {hf.__version__}, which is too old")
+        if not IS_RECENT:
+            raise UnsuitableError(f"is that of transformers {transformers.__version__}, which is too old")
         if synced_gpus:
             raise UnsuitableError("keeps in step with other processes")
         if not model_kwargs.get("use_cache"):

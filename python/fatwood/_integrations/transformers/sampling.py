@@ -125,7 +125,7 @@ class _Generation:
     @property
     def _shows_cache(self) -> bool:
         return bool(
-            self._request.config.return_dict_in_generate or getattr(self._cache, "_is_user_defined", True)
+            self._request.config.return_dict_in_generate or getattr(self._cache, "_is_user_defined", False)
         )
 
     @contextlib.contextmanager
