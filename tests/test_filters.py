@@ -8,7 +8,7 @@ import transformers as hf
 
 import fatwood
 from fatwood._generation.filters import keep_min_p, keep_top_k, keep_top_p
-from support import on_each_device, replay
+from support import assert_matches_eager, on_each_device, replay
 
 FILL = -math.inf
 TOP_K = [1, 50, 3000, 10**10]
@@ -89,6 +89,15 @@ def test_a_sum_that_just_reaches_p_is_enough_and_later_ties_are_kept(p, kept, de
     expected = [[7.0] * (40 - kept) + [0.0] * kept]
     assert keep_top_p(scores, p, 1, 7.0).tolist() == expected
     assert replay(lambda x: keep_top_p(x, p, 1, 7.0), scores).tolist() == expected
+
+
+@on_each_device
+@pytest.mark.parametrize("length", [7, 50257, 131071])
+def test_a_greedy_choice_takes_the_first_extreme(length, device):
+    zeros = torch.zeros(2, length, device=device)
+    zeros[0, ::2] = zeros[1, 1::2] = -0.0
+    scores = torch.cat([scores_of(length, device), zeros])
+    assert_matches_eager(lambda x: [x.argmax(1), x.argmin(1), x.bfloat16().argmax(0), x[:8].argmax()], scores)
 
 
 class Sampler(torch.nn.Module):

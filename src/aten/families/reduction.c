@@ -23,10 +23,8 @@ static fw_value lower_any_or_all(fw_lowering *l) {
     return fw_reduce(l->graph, l->detail, fw_arg_as(l, 0, FW_BOOL), is_none ? 0 : reduced_dims(l, 1));
 }
 
-static fw_value lower_extreme(fw_lowering *l) {
-    fw_value x = exactly(l, 0, fw_arg_meta(l, 0)->dtype);
-    fw_dims shape = shape_of(l, x);
-    uint32_t dims = reduced_dims(l, 1);
+// Each element's position among those that it is reduced with.
+static fw_value places_over(fw_lowering *l, fw_dims shape, uint32_t dims) {
     fw_expr place = FW_ZERO;
     for (int dim = 0; dim < shape.rank; dim++) {
         if (dims >> dim & 1) {
@@ -34,14 +32,39 @@ static fw_value lower_extreme(fw_lowering *l) {
                                 fw_dims_index(l->algebra, shape).at[dim]);
         }
     }
+    return positions(l, shape, place);
+}
+
+static fw_value lower_extreme(fw_lowering *l) {
+    fw_value x = exactly(l, 0, fw_arg_meta(l, 0)->dtype);
+    uint32_t dims = reduced_dims(l, 1);
     fw_value extreme = fw_reduce(l->graph, l->detail, x, dims);
-    l->results[1] = fw_first_extreme(l, x, extreme, positions(l, shape, place), dims);
+    l->results[1] = fw_first_extreme(l, x, extreme, places_over(l, shape_of(l, x), dims), dims);
     return extreme;
 }
 
+// An i32 in the same order as an f32, in which the two zeros tie and NaN is greatest.
+static fw_value ordered_bits(fw_lowering *l, fw_value x) {
+    fw_value bits = fw_bitcast(l->graph, plus(l, x, 0), FW_I32);
+    fw_value greatest = number(l, bits, INT32_MAX);
+    fw_value flips = binary(l, FW_OP_AND, binary(l, FW_OP_SHR, bits, number(l, bits, 31)), greatest);
+    return where(l, is_nan(l, x), greatest, binary(l, FW_OP_XOR, bits, flips));
+}
+
+// If an element and its position fit in one i64, a single reduction finds the first extreme.
 static fw_value lower_place_of_extreme(fw_lowering *l) {
-    lower_extreme(l);
-    return l->results[1];
+    fw_value x = exactly(l, 0, fw_arg_meta(l, 0)->dtype);
+    uint32_t dims = reduced_dims(l, 1);
+    if (dtype_of(l, x) != FW_F32 || !fw_expr_proves_le(l->algebra, fw_count_over(l, shape_of(l, x), dims),
+                                                       fw_expr_int(l->algebra, INT32_MAX))) {
+        lower_extreme(l);
+        return l->results[1];
+    }
+    fw_value rank = fw_cast(l->graph, ordered_bits(l, l->detail == FW_OP_MAX ? x : negate(l, x)), FW_I64);
+    fw_value joined =
+        subtract(l, binary(l, FW_OP_SHL, rank, number(l, rank, 32)), places_over(l, shape_of(l, x), dims));
+    return binary(l, FW_OP_AND, negate(l, fw_reduce(l->graph, FW_OP_MAX, joined, dims)),
+                  number(l, rank, INT32_MAX));
 }
 
 static fw_value lower_variance(fw_lowering *l) {
