@@ -23,8 +23,6 @@ typedef struct {
     fw_cuda_streams *streams;
 } cuda_target;
 
-enum { CALLERS_CONTEXT, CALLERS_CAPTURE_MODE, FAULT_WORDS }; // In a queue's `target_state`.
-
 typedef struct {
     const fw_kernel *kernel;
     // Of the quick variant: the heuristic's choice, and any others to time.
@@ -253,6 +251,25 @@ static bool copy(fw_target *target, void *to, const void *from, size_t bytes, fw
     return fw_cuda_succeeded(device, result, "copy a tensor", queue->error);
 }
 
+static bool send(fw_target *target, void *to, const void *from, size_t bytes, void **mark, fw_queue *queue) {
+    const fw_cuda_device *device = &((cuda_target *)target)->device;
+    fw_cu_event event = NULL;
+    fw_cu_enum result = device->driver.cuEventCreate(&event, FW_CU_EVENT_DISABLE_TIMING);
+    *mark = result ? NULL : event;
+    result =
+        result ? result : device->driver.cuMemcpyAsync((uintptr_t)to, (uintptr_t)from, bytes, queue->stream);
+    result = result ? result : device->driver.cuEventRecord(event, queue->stream);
+    return fw_cuda_succeeded(device, result, "copy a tensor", queue->error);
+}
+
+static bool await(fw_target *target, void *mark, fw_queue *queue) {
+    const cuda_target *cuda = (cuda_target *)target;
+    fw_cu_enum result = cuda->device.driver.cuEventSynchronize(mark);
+    cuda->device.driver.cuEventDestroy_v2(mark);
+    fw_cuda_collect_faults(cuda->streams, queue);
+    return fw_cuda_succeeded(&cuda->device, result, "wait for a copy", queue->error);
+}
+
 static bool clear(fw_target *target, void *memory, size_t bytes, fw_queue *queue) {
     const fw_cuda_device *device = &((cuda_target *)target)->device;
     fw_cu_enum result = device->driver.cuMemsetD8Async((uintptr_t)memory, 0, bytes, queue->stream);
@@ -266,7 +283,7 @@ static bool calls_library(const void *code, uint32_t routine) {
 static fw_launch_graph *create_graph(fw_target *target, fw_queue *queue, void **capture_stream) {
     const cuda_target *cuda = (cuda_target *)target;
     *capture_stream = fw_cuda_capture_stream(cuda->streams, queue);
-    return *capture_stream ? fw_cuda_graph_new(&cuda->device, queue->error) : NULL;
+    return *capture_stream ? fw_cuda_graph_new(&cuda->device, cuda->compiler, queue->error) : NULL;
 }
 
 static const fw_graph_functions graph_functions = {
@@ -299,6 +316,7 @@ fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) {
                                     .gather_cache = (int64_t)cuda->device.cache_bytes * 5 / 8,
                                     .accepts_group = fw_cuda_accepts_group,
                                     .decomposes_matvec = true,
+                                    .has_skinny = cuda->device.architecture >= 80,
                                     .has_fp8 = cuda->device.architecture >= 89,
                                     .sorts_scatters = true,
                                     .covers = fw_cuda_covers},
@@ -310,6 +328,8 @@ fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) {
                                    launch_kernel,
                                    perform,
                                    copy,
+                                   send,
+                                   await,
                                    clear,
                                    &graph_functions,
                                    destroy};

@@ -7,7 +7,7 @@
 #include "graph/traits.h"
 #include "kernel/ir.h"
 
-enum { FW_ROUTINE_RANK = 4, FW_ROUTINE_ARRAYS = 8 };
+enum { FW_ROUTINE_RANK = 4, FW_ROUTINE_ARRAYS = 9 };
 
 // A strided tensor. Strides count elements, and are never negative.
 typedef struct {
@@ -30,6 +30,11 @@ typedef struct {
     fw_array arrays[FW_ROUTINE_ARRAYS];
     int64_t window[FW_MAX_RANK];
     fw_epilogue epilogue; // Of a matmul group. If that has siblings, the rest describes the first.
+    uint32_t siblings;    // How many it has, or else 1.
+
+    // If the epilogue has one, its kernel, and which buffer of that each sibling's result is, or FW_NONE.
+    const fw_kernel *kernel;
+    uint32_t result_buffers[FW_MOST_SIBLINGS];
 } fw_routine;
 
 // One run of a kernel. No outer extent is 0, but an inner one may be.
@@ -135,6 +140,11 @@ struct fw_target {
 
     // Between the device and the host, either way. It has ended on return. NULL for the CPU.
     bool (*copy)(fw_target *target, void *to, const void *from, size_t bytes, fw_queue *queue);
+
+    // Starts a copy to the host, and sets a mark that must be awaited once. Awaiting it also reports the
+    // faults that have come to light. Both are NULL for the CPU.
+    bool (*send)(fw_target *target, void *to, const void *from, size_t bytes, void **mark, fw_queue *queue);
+    bool (*await)(fw_target *target, void *mark, fw_queue *queue);
 
     // Writes zeros, in the order of the queue. NULL for the CPU.
     bool (*clear)(fw_target *target, void *memory, size_t bytes, fw_queue *queue);

@@ -1,0 +1,415 @@
+// A few rows of x times the transposes of up to three weights, on tensor cores. Each weight goes from memory
+// straight to the registers of one thread, which decodes it if it is quantized.
+//
+// Needs T, DEPTH, BLOCK, SPAN, WARPS, TILES, TOKENS, JOINED, CODE_BITS, IS_NESTED, IS_NORMED, and the
+// `begin_epilogue` that source.c prints.
+//
+// A tile is 16 rows of a weight, which are the rows of `mma`. Its 8 columns are rows of x, here called
+// tokens. A block multiplies TILES tiles by TOKENS tokens, and its warps take turns along the depth:
+//
+//     depth:  | step of warp 0 | step of warp 1 | ... | step of warp 0 | ...
+//     step:   | span | span | span | span |           A span has one scale, and is one sum of `mma`.
+//     span:   | run | run | run | run |               The four threads of a quad take one run each.
+//
+// `mma` wants other elements in each thread than a run's. But the order of a sum's terms is free, so it is
+// enough that x is read in the same way.
+constexpr u32 FEATURES = 16, SPANS = 4, STEP = SPANS * SPAN, RUN = SPAN / 4, THREADS = 32 * WARPS;
+constexpr u32 TURNS = (DEPTH - 1) / (STEP * WARPS) + 1, COLUMNS = TILES / JOINED * FEATURES; // Of a block.
+constexpr bool IS_QUANTIZED = CODE_BITS < 16, HAS_TABLE = CODE_BITS == 4;
+
+// Two tokens would leave six columns of `mma` idle. So each pair of columns takes another span, and one read
+// of x serves a whole step.
+constexpr bool IS_FOLDED = TOKENS == 2;
+constexpr u32 OCTETS = IS_FOLDED ? 1 : TOKENS / 8;
+
+#ifndef K_AHEAD
+#define K_AHEAD 1
+#define K_LINE 128
+#define K_TRIGGER 2
+#define K_ROLL 1
+#endif
+#ifndef K_UNROLL
+#define K_UNROLL 1
+#define K_REGS 128
+#define K_COPIES 32
+#define K_LD "ld.global.L1::no_allocate"
+#endif
+
+enum { UNROLLING = K_UNROLL };
+struct product {
+    const u8 *weight;
+    const void *scales;
+    const f32 *table, *scale_table, *scale_factors, *scale_offset;
+    const T *bias;
+    T *out;
+    u32 columns;
+};
+
+struct tile {
+    product of;
+    u32 column;
+
+    // Of the first element of a row. A row past the last repeats it, and is not stored.
+    __device__ u32 position(u32 feature) const {
+        return min(column + feature, of.columns - 1) * DEPTH;
+    }
+    __device__ const u8 *codes(u32 feature, u32 k) const {
+        return of.weight + (u64)(position(feature) / 8 + k / 8) * CODE_BITS;
+    }
+};
+
+INLINE bool is_inside(u32 k) {
+    return DEPTH % STEP == 0 || k < DEPTH;
+}
+
+typedef pack<u32, RUN * CODE_BITS / 32> run_of_codes;
+typedef pack<u32, RUN / 2> run_of_pairs;
+
+// The tables are done with before the sums of the warps meet.
+union shared_memory {
+    struct {
+        // Both values of each byte of codes, once for each lane, so that no two lanes meet in a bank.
+        alignas(16) u32 pairs[HAS_TABLE ? 256 : 1][K_COPIES];
+        f32 scales[JOINED][IS_NESTED ? 256 : 1];
+    };
+    // A token's sum of squares follows its features, and the rest keeps the lanes in different banks.
+    f32 sums[WARPS][TILES][TOKENS][FEATURES + 4];
+};
+
+// A thread's share of the tables in global memory.
+struct table_entries {
+    enum { SHARE = IS_NESTED ? 255 / THREADS + 1 : 0 };
+    u32 bits[1 + JOINED * SHARE] = {};
+
+    template <class Word> __device__ void read(const tile (&tiles)[TILES]) {
+        bits[0] = ((const Word *)tiles[0].of.table)[threadIdx.x % 16];
+        UNROLLED for (int n = 0; n < JOINED * SHARE; n++) {
+            bits[1 + n] = ((const Word *)tiles[n % JOINED].of.scale_table)[place(n)];
+        }
+    }
+    __device__ void expand(shared_memory &shared) const {
+        _Pragma("unroll 4") for (u32 first = 0; first < 256 * K_COPIES / 4; first += THREADS) {
+            u32 n = first + threadIdx.x, byte = n / (K_COPIES / 4);
+            u32 pair = pair_of<T>(__uint_as_float(__shfl_sync(~0U, bits[0], byte / 16)),
+                                  __uint_as_float(__shfl_sync(~0U, bits[0], byte % 16)));
+            if (byte < 256) {
+                ((pack<u32, 4> *)shared.pairs)[n] = {pair, pair, pair, pair};
+            }
+        }
+        UNROLLED for (int n = 0; n < JOINED * SHARE; n++) {
+            if (threadIdx.x + n / JOINED * THREADS < 256) {
+                shared.scales[n % JOINED][place(n)] = __uint_as_float(bits[1 + n]);
+            }
+        }
+    }
+    __device__ bool operator!=(const table_entries &other) const {
+        bool differs = false;
+        UNROLLED for (int n = 0; n <= JOINED * SHARE; n++) {
+            differs |= bits[n] != other.bits[n];
+        }
+        return differs;
+    }
+    static __device__ u32 place(int n) {
+        return (threadIdx.x + n / JOINED * THREADS) % 256;
+    }
+};
+
+// A weight is read once, so it should not push x out of the L1 cache.
+INLINE run_of_codes load_codes(const u8 *address) {
+    run_of_codes codes;
+    u32 *at = codes.at;
+    if constexpr (sizeof codes == 16) {
+        asm volatile(K_LD ".v4.u32 {%0,%1,%2,%3}, [%4];"
+                     : "=r"(at[0]), "=r"(at[1]), "=r"(at[2]), "=r"(at[3])
+                     : "l"(address));
+    } else if constexpr (sizeof codes == 8) {
+        asm volatile(K_LD ".v2.u32 {%0,%1}, [%2];" : "=r"(at[0]), "=r"(at[1]) : "l"(address));
+    } else {
+        asm volatile(K_LD ".u32 %0, [%1];" : "=r"(at[0]) : "l"(address));
+    }
+    return codes;
+}
+
+// Elements 2n and 2n + 1 of a run, before their scale.
+INLINE u32 decode(const run_of_codes &codes, int n, const shared_memory &shared) {
+    if constexpr (HAS_TABLE) { // One dot product of bytes both picks the byte and makes an address of it.
+        u32 offset;
+        asm("dp4a.u32.u32 %0, %1, %2, %3;"
+            : "=r"(offset)
+            : "r"(codes.at[n / 4]), "r"(4U * K_COPIES << 8 * (n % 4)), "r"(threadIdx.x % K_COPIES * 4));
+        return *(const u32 *)((const u8 *)shared.pairs + offset);
+    } else if constexpr (IS_QUANTIZED) {
+        u32 both = codes.at[n / 2] >> 16 * (n % 2);
+        return pair_of<T>((i8)both, (i8)(both >> 8));
+    } else {
+        return codes.at[n];
+    }
+}
+
+INLINE f32 load_scale(const product &w, u32 position, const f32 *scale_table) {
+    u32 block = position / BLOCK;
+    if constexpr (IS_NESTED) {
+        return scale_table[((const u8 *)w.scales)[block]] * w.scale_factors[block / 256] + *w.scale_offset;
+    }
+    return IS_QUANTIZED ? ((const f32 *)w.scales)[block] : 1;
+}
+
+// A warp asks the L2 cache for all that it will read of the weights in one step.
+INLINE void prefetch_step(const tile (&tiles)[TILES], u32 start) {
+    u32 feature = threadIdx.x % FEATURES, half = threadIdx.x / FEATURES % 2;
+    UNROLLED for (int t = 0; t < TILES && start < DEPTH; t++) {
+        const product &w = tiles[t].of;
+#if __CUDA_ARCH__ >= 900
+        if (K_LINE == 0) {
+            if (!half)
+                asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(tiles[t].codes(feature, start)), "r"(min(STEP, DEPTH - start) * CODE_BITS / 8));
+        } else
+#endif
+        for (u32 k = half * (K_LINE * 8 / CODE_BITS); k < STEP; k += 2 * (K_LINE * 8 / CODE_BITS)) {
+            if (is_inside(start + k)) {
+                prefetch(tiles[t].codes(feature, start + k));
+            }
+        }
+        if constexpr (IS_QUANTIZED) {
+            u32 block = (tiles[t].position(feature) + start) / BLOCK;
+            prefetch(IS_NESTED && half ? (const u8 *)(w.scale_factors + block / 256)
+                                       : (const u8 *)w.scales + block * (IS_NESTED ? 1 : 4));
+        }
+    }
+}
+
+INLINE void mma(f32 (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+#define MMA(type)                                                    \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+        ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+    if constexpr (is_bf16<T>) {
+        MMA("bf16");
+    } else {
+        MMA("f16");
+    }
+}
+
+// A run of x, times the norm's gain. The product of x with itself has the sums of squares on its diagonal.
+INLINE run_of_pairs load_factors(const T *row, const T *gain, u32 k, f32 (&squares)[4]) {
+    run_of_pairs pairs = is_inside(k) ? *(const run_of_pairs *)(row + k) : run_of_pairs{};
+    if constexpr (IS_NORMED) {
+        run_of_pairs gains = is_inside(k) ? *(const run_of_pairs *)(gain + k) : run_of_pairs{};
+        UNROLLED for (int n = 0; n < RUN / 2; n += 2) {
+            mma(squares, pairs.at[n], 0, pairs.at[n + 1], 0, pairs.at[n], pairs.at[n + 1]);
+        }
+        UNROLLED for (int n = 0; n < RUN / 2; n++) {
+            asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pairs.at[n]) : "r"(gains.at[n]), "r"(0x80008000));
+        }
+    }
+    return pairs;
+}
+
+struct totals {
+    f32 sums[TILES][OCTETS][4], squares[OCTETS][4];
+};
+
+// The products of one span of a tile's upper and lower rows with x, before their scales.
+INLINE void multiply_span(f32 (&sums)[OCTETS][4], const run_of_codes (&codes)[2],
+                          const run_of_pairs (&factors)[OCTETS], const shared_memory &shared) {
+    UNROLLED for (int n = 0; n < RUN / 2; n += 2) {
+        u32 a[] = {decode(codes[0], n, shared), decode(codes[1], n, shared), decode(codes[0], n + 1, shared),
+                   decode(codes[1], n + 1, shared)};
+        UNROLLED for (int o = 0; o < OCTETS; o++) {
+            mma(sums[o], a[0], a[1], a[2], a[3], factors[o].at[n], factors[o].at[n + 1]);
+        }
+    }
+}
+
+// Past the end of the depth, the codes, the scales and x are all zeros.
+INLINE void add_step(totals &total, const tile (&tiles)[TILES], const T *const (&tokens)[OCTETS],
+                     const T *gain, u32 start, const shared_memory &shared) {
+    u32 quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+    run_of_codes codes[SPANS][TILES][2];
+    f32 scales[TILES][2]; // Each member of a quad has those of one span.
+    UNROLLED for (int n = 0; n < 2 * TILES; n++) {
+        const u8 *first = tiles[n / 2].codes(quad + 8 * (n % 2), start + member * RUN);
+        UNROLLED for (int span = 0; span < SPANS; span++) {
+            codes[span][n / 2][n % 2] =
+                is_inside(start + span * SPAN) ? load_codes(first + span * SPAN * CODE_BITS / 8) : run_of_codes{};
+        }
+    }
+    UNROLLED for (int n = 0; n < 2 * TILES; n++) {
+        u32 k = start + member * SPAN, row = tiles[n / 2].position(quad + 8 * (n % 2));
+        f32 scale = load_scale(tiles[n / 2].of, row + (is_inside(k) ? k : 0), shared.scales[n / 2 % JOINED]);
+        scales[n / 2][n % 2] = is_inside(k) || !IS_QUANTIZED ? scale : 0;
+    }
+    run_of_pairs factors[OCTETS];
+    f32 folded[TILES][4]; // A thread's two columns hold one span's sums, and nothing of use for the others.
+    UNROLLED for (int span = 0; span < SPANS; span++) {
+        UNROLLED for (int o = 0; o < OCTETS && (!IS_FOLDED || span == 0); o++) {
+            u32 k = start + (IS_FOLDED ? quad / 2 : span) * SPAN + member * RUN;
+            factors[o] = load_factors(tokens[o], gain, k, total.squares[o]);
+        }
+        UNROLLED for (int t = 0; t < TILES; t++) {
+            if constexpr (!IS_FOLDED && !IS_QUANTIZED) {
+                multiply_span(total.sums[t], codes[span][t], factors, shared);
+                continue;
+            }
+            f32 sums[OCTETS][4] = {};
+            multiply_span(sums, codes[span][t], factors, shared);
+            UNROLLED for (int n = 0; n < 4; n++) {
+                if constexpr (IS_FOLDED) {
+                    folded[t][n] = span == 0 || span == member ? sums[0][n] : folded[t][n];
+                } else if (n % 2 == 0) {
+                    f32 scale = __shfl_sync(~0U, scales[t][n / 2], span, 4);
+                    UNROLLED for (int o = 0; o < 2 * OCTETS; o++) {
+                        f32 &sum = total.sums[t][o / 2][n + o % 2];
+                        sum = fmaf(sums[o / 2][n + o % 2], scale, sum);
+                    }
+                }
+            }
+        }
+    }
+    UNROLLED for (int n = 0; n < 4 * TILES && IS_FOLDED; n++) {
+        f32 &sum = total.sums[n / 4][0][n % 4];
+        sum = fmaf(folded[n / 4][n % 4], scales[n / 4][n % 4 / 2], sum);
+    }
+}
+
+INLINE void share_totals(const totals &total, shared_memory &shared) {
+    u32 warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+    UNROLLED for (int o = 0; o < OCTETS; o++) {
+        u32 token = 8 * o + 2 * member;
+        UNROLLED for (int n = 0; n < 4 * TILES; n++) {
+            f32 sum = join_along<IS_FOLDED ? 4 : 1, f32, fw_add<f32>>(total.sums[n / 4][o][n % 4]);
+            if (token < TOKENS) {
+                shared.sums[warp][n / 4][token + n % 2][quad + n % 4 / 2 * 8] = sum;
+            }
+        }
+        if constexpr (IS_NORMED) {
+            f32 squares = quad % 2 ? total.squares[o][1] : total.squares[o][0];
+            if constexpr (IS_FOLDED) { // A token's four places on the diagonal are 9 lanes apart.
+                squares += __shfl_down_sync(~0U, squares, 18);
+                squares += __shfl_down_sync(~0U, squares, 9);
+            }
+            if (member == quad / 2 && token < TOKENS) {
+                shared.sums[warp][0][8 * o + quad][FEATURES] = squares;
+            }
+        }
+    }
+}
+
+INLINE f32 sum_over_warps(const shared_memory &shared, u32 tile, u32 token, u32 feature) {
+    f32 sum = shared.sums[0][tile][token][feature];
+    UNROLLED for (int warp = 1; warp < WARPS; warp++) {
+        sum += shared.sums[warp][tile][token][feature];
+    }
+    return sum;
+}
+
+// An epilogue that reads two products needs the same columns of both, so a block then has JOINED = 2 of them.
+// Otherwise the products follow each other along the grid.
+INLINE void find_tiles(tile (&tiles)[TILES], u32 column, const product &p0, const product &p1,
+                       const product &p2) {
+    u32 second = (p0.columns + COLUMNS - 1) & -COLUMNS, third = second + ((p1.columns + COLUMNS - 1) & -COLUMNS);
+    UNROLLED for (int t = 0; t < TILES; t++) {
+        if constexpr (JOINED > 1 || IS_ALONE) {
+            tiles[t] = {t % JOINED ? p1 : p0, column};
+        } else {
+            tiles[t] = column < second ? tile{p0, column} : column < third ? tile{p1, column - second} : tile{p2, column - third};
+        }
+        tiles[t].column += t / JOINED * FEATURES;
+    }
+}
+
+// Starts the loads that element n of a block's results needs, and returns a function that completes it.
+INLINE auto begin_element(u32 n, const tile (&tiles)[TILES], u32 first, u32 rows, f32 epsilon,
+                          const epilogue_arguments &epilogue, const shared_memory &shared) {
+    u32 token = n / COLUMNS, column = tiles[0].column + n % COLUMNS, columns = tiles[0].of.columns;
+    bool is_stored = token < TOKENS && first + token < rows && column < columns;
+    u64 point = is_stored ? (u64)(first + token) * columns + column : 0;
+    auto finish_epilogue = begin_epilogue(epilogue, point);
+    T *outs[JOINED], biases[JOINED];
+    UNROLLED for (int j = 0; j < JOINED; j++) {
+        outs[j] = tiles[j].of.out + point;
+        biases[j] = IS_BIASED && is_stored ? tiles[j].of.bias[column] : T{};
+    }
+    return [=, &shared] {
+        if (!is_stored) {
+            return;
+        }
+        f32 mean_square = IS_NORMED ? sum_over_warps(shared, 0, token, FEATURES) * (1.0f / DEPTH) : 0;
+        f32 results[JOINED];
+        UNROLLED for (int j = 0; j < JOINED; j++) {
+            f32 sum = sum_over_warps(shared, n % COLUMNS / FEATURES * JOINED + j, token, n % FEATURES);
+            sum = IS_NORMED ? sum * rsqrtf(mean_square + epsilon) : sum;
+            results[j] = *outs[j] = T(IS_BIASED ? sum + biases[j] : sum);
+        }
+        finish_epilogue(results);
+    };
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 65536 / K_REGS / THREADS)
+    fw_skinny(const T *x, const T *gain, f32 epsilon, u32 rows, u32 row_blocks, product p0, product p1,
+              product p2, epilogue_arguments epilogue) {
+    __shared__ shared_memory shared;
+    tile tiles[TILES];
+    row_blocks = IS_FOLDED ? 1 : row_blocks;
+    find_tiles(tiles, blockIdx.x / row_blocks * COLUMNS, p0, p1, p2);
+    u32 first = blockIdx.x % row_blocks * TOKENS, quad = threadIdx.x % 32 / 4;
+    auto start_of = [](u32 turn) { return (turn * WARPS + threadIdx.x / 32) * STEP; };
+    const T *tokens[OCTETS];
+    UNROLLED for (int o = 0; o < OCTETS; o++) {
+        tokens[o] = x + min(first + (IS_FOLDED ? quad % 2 : 8 * o + quad), rows - 1) * (u64)DEPTH;
+    }
+
+    if (K_TRIGGER == 0) let_next_start();
+    for (u32 turn = 0; turn < K_AHEAD && turn < TURNS; turn++) {
+        prefetch_step(tiles, start_of(turn));
+    }
+    if (u32 k = (blockIdx.x * 32 + threadIdx.x) * 16; IS_NORMED && threadIdx.x < 32 && k < DEPTH) {
+        prefetch(gain + k);
+    }
+    UNROLLED for (int j = 0; j < JOINED && threadIdx.x == 0; j++) {
+        if (IS_BIASED) prefetch(tiles[j].of.bias + tiles[j].column);
+        if (IS_NESTED) prefetch(tiles[j].of.scale_offset);
+    }
+    // The tables are expanded while the kernel before still runs. In the rare case that it has changed them
+    // meanwhile, the work is done again.
+    table_entries expanded, current;
+    if constexpr (HAS_TABLE) {
+        expanded.read<volatile u32>(tiles); // What may yet change must stay out of the L1 cache.
+        expanded.expand(shared);
+        __syncthreads();
+    }
+    wait_for_earlier();
+    if (K_TRIGGER == 1) let_next_start();
+    if constexpr (HAS_TABLE) {
+        current.read<u32>(tiles);
+    }
+    auto finish_element = begin_element(threadIdx.x, tiles, first, rows, epsilon, epilogue, shared);
+    totals total;
+    for (;;) {
+        total = {};
+#pragma unroll UNROLLING
+        for (u32 turn = 0; turn < TURNS; turn++) {
+            if (K_TRIGGER >= 2 && turn == max((int)TURNS + 1 - K_TRIGGER, 0)) {
+                let_next_start();
+            }
+            if (TURNS > 1 && K_ROLL) prefetch_step(tiles, start_of(turn + K_AHEAD));
+            if (DEPTH % (STEP * WARPS) == 0 || start_of(turn) < DEPTH) {
+                add_step(total, tiles, tokens, gain, start_of(turn), shared);
+            }
+        }
+        if (!HAS_TABLE || __builtin_expect(!__syncthreads_or(current != expanded), 1)) {
+            break;
+        }
+        expanded = current;
+        expanded.expand(shared);
+        __syncthreads();
+    }
+    if (K_TRIGGER < 0) let_next_start();
+    share_totals(total, shared);
+    __syncthreads();
+    finish_element();
+    _Pragma("unroll 1") for (u32 n = THREADS + threadIdx.x; n < TOKENS * COLUMNS; n += THREADS) {
+        begin_element(n, tiles, first, rows, epsilon, epilogue, shared)();
+    }
+}
