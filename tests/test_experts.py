@@ -8,7 +8,16 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBl
 
 import fatwood
 from fatwood._inspect.explain import report_on
-from support import assert_matches_eager, needs_torch, on_each_device, relative_error, replay
+from generators import assert_generates_as_eager, assert_ran_in_the_loop, build, prompts
+from support import (
+    CALLS_BEFORE_A_GRAPH,
+    assert_matches_eager,
+    needs_gpu,
+    needs_torch,
+    on_each_device,
+    relative_error,
+    replay,
+)
 
 GROUPED = "aten._grouped_mm.default"
 needs_grouped = needs_torch("2.10", "has no grouped matmul for every device")
@@ -19,12 +28,14 @@ def grouped(x, weights, ends):
 
 
 def operands(ends, rows, device, dtype=torch.bfloat16):
-    x, weights = torch.randn(rows, 64), torch.randn(len(ends), 24, 64) / 8
+    x, weights = torch.randn(rows, 64), torch.randn(len(ends), 96, 64) / 8
     return x.to(device, dtype), weights.to(device, dtype).mT, torch.tensor(ends, device=device).int()
 
 
-def plans_of(run, *inputs):
-    return [graph.plan for graph in report_on("a call", lambda: run(*inputs)).graphs]
+def steps_of(run, *inputs):
+    """The names of the steps of each plan that ran."""
+    graphs = report_on("a call", lambda: run(*inputs)).graphs
+    return [{step.name for step in graph.plan.steps} for graph in graphs]
 
 
 @needs_grouped
@@ -47,7 +58,7 @@ def test_no_offsets_lead_outside_the_weights(device):
     x, weights, offsets = operands([2, 3, 6], 6, device)
     for _ in range(2):
         run(x, weights, offsets)
-    whole = torch.stack([*(x @ weights), x.new_zeros(6, 24)])
+    whole = torch.stack([*(x @ weights), x.new_zeros(6, 96)])
     for ends, groups in [
         ([1, 1, 4], [0, 2, 2, 2, 3, 3]),
         ([0, 0, 0], [3] * 6),
@@ -66,9 +77,26 @@ def test_only_many_rows_go_to_the_library(device):
         inputs = operands([1, 1, 2, rows], rows, device)
         for _ in range(3):
             torch.testing.assert_close(run(*inputs), grouped(*inputs))
-        [plan] = plans_of(run, *inputs)
-        assert (GROUPED in [step.name for step in plan.steps]) == (rows > 4)
+        [steps] = steps_of(run, *inputs)
+        assert (GROUPED in steps) == (rows > 4)
     assert not fatwood.stats().fallbacks
+
+
+@needs_grouped
+@needs_gpu
+def test_the_librarys_grouped_matmul_runs_between_graphs():
+    def surrounded(x, weights, ends):
+        for _ in range(4):
+            x = (x @ weights[0, :, :64]).tanh()
+        return grouped(x, weights, ends)
+
+    run = fatwood.compile(surrounded, strict=True)
+    x, weights, offsets = operands([0] * 4, 100, "cuda", torch.float32)
+    for n in range(3 * CALLS_BEFORE_A_GRAPH):
+        offsets.copy_(torch.tensor([n, 30, 50 + n, 100]))
+        assert relative_error(run(x, weights, offsets), surrounded(x, weights, offsets)) < 1e-5
+    assert fatwood.stats().library_calls == {GROUPED: 1}
+    assert fatwood.stats().cuda_graph_runs
 
 
 @needs_grouped
@@ -86,14 +114,15 @@ def test_the_gradients_of_a_grouped_matmul_match_eager():
 
 @on_each_device
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_gathered_weights_are_not_copied(side, device, largest_buffer):
+@pytest.mark.parametrize("rows", [3, 20])
+def test_gathered_weights_are_not_copied(rows, side, device, largest_buffer):
     def gated(x, weights, ids):
         product = weights[ids] @ x[..., None] if side == "left" else x[:, None] @ weights[ids].mT
         gate, up = (product.flatten(1) + 1).chunk(2, dim=1)
         return gate.sigmoid() * up
 
-    x, weights = torch.randn(3, 256, device=device), torch.randn(5, 64, 256, device=device) / 16
-    assert_matches_eager(gated, x, weights, torch.tensor([4, 0, -1], device=device), fallback=True)
+    x, weights = torch.randn(rows, 256, device=device), torch.randn(5, 64, 256, device=device) / 16
+    assert_matches_eager(gated, x, weights, torch.randint(-5, 5, (rows,), device=device), fallback=True)
     assert not fatwood.stats().library_calls
     assert largest_buffer() < weights[0].nbytes
 
@@ -126,6 +155,25 @@ def test_a_block_of_experts_needs_no_step_of_aten(tokens, family, implementation
         x = torch.randn(1, tokens, 64, device=device)
         assert relative_error(run(x), block(x)) < 1e-5
     assert fatwood.stats().runs == 3
+
+
+@on_each_device
+@on_each_implementation
+def test_the_decoding_loop_routes_with_no_step_of_aten(implementation, device):
+    model = build("mixtral", device, experts_implementation=implementation)
+    arguments = prompts(device) | {
+        "min_new_tokens": 12,
+        "max_new_tokens": 12,
+        "do_sample": True,
+        "top_p": 0.9,
+    }
+    generate = fatwood.compile(model).generate
+    assert_generates_as_eager(generate, model.generate, device, **arguments)
+    assert_ran_in_the_loop(8)
+    [step] = [
+        names for names in steps_of(lambda: generate(**arguments)) if {"fw_cutoff", "fw_argsort"} <= names
+    ]
+    assert not [name for name in step if name.startswith(("aten.", "transformers."))]
 
 
 @on_each_device

@@ -102,6 +102,7 @@ typedef struct {
     bool allow_fallback; // If false, a fallback is FW_ERROR_UNSUPPORTED and only draws go to the library.
     bool allow_tf32;
     fw_dtype default_float;
+    bool allow_stable_ties; // An unstable sort may leave ties in stable order, and not in ATen's.
 } fw_trace_options;
 
 fw_trace *fw_trace_new(fw_context *context, fw_algebra *algebra, fw_trace_options options);

@@ -7,7 +7,7 @@ enum { LONGEST_SCAN = 4096, LONGEST_SORT = 2048 };
 
 static bool library_is_quicker(fw_algebra *algebra, const fw_choice *choice) {
     switch (choice->kind) {
-    case FW_CHOICE_ATTENTION: 
+    case FW_CHOICE_ATTENTION:
         return choice->attention.trains ||
                !fw_cuda_attends(algebra, choice->dtype, choice->attention.queries, choice->attention.widths);
     case FW_CHOICE_CONVOLUTION: // In f32, cuDNN may use TF32 where a matmul may not.
@@ -16,8 +16,11 @@ static bool library_is_quicker(fw_algebra *algebra, const fw_choice *choice) {
     case FW_CHOICE_CONVOLUTION_GRADIENT: return true;
     case FW_CHOICE_SCAN: return !fw_decide_le(algebra, choice->length, LONGEST_SCAN);
     case FW_CHOICE_SORT: return !fw_decide_le(algebra, choice->length, LONGEST_SORT);
-    case FW_CHOICE_GROUPED_MATMUL: // Fatwood reads a matrix for each row, and ATen one for each group.
-        return !fw_decide_le(algebra, fw_expr_sub(algebra, choice->grouped.rows, choice->grouped.groups), 0);
+    case FW_CHOICE_GROUPED_MATMUL: // Fatwood reads a matrix for each row, from a cache twice as quick as
+                                   // memory.
+        return !fw_decide_le(
+            algebra,
+            fw_expr_sub(algebra, choice->grouped.rows, fw_expr_scale(algebra, choice->grouped.groups, 2)), 0);
     case FW_CHOICE_MATMUL:
     case FW_CHOICE_SLICE_GRADIENT: break;
     }

@@ -3,12 +3,17 @@
 //
 // If the result is only read as two halves, as by a gated activation, each half gets a reduction of its own.
 // The two then share a kernel with the activation.
+//
+// Many vectors often pick the same matrix. They all take one band of their matrices before the next, so that
+// a band that several need comes from memory once.
 #include "graph/routines/matmul.h"
 #include "passes/rewrite.h"
 
 enum {
     LONGEST = 1 << 15, // One team of threads walks the whole vector.
     FARTHEST = 8,      // The most nodes between a matmul and its halves.
+    FEW_VECTORS = 16,
+    BAND = 32, // Results of each vector.
 };
 
 static bool is_wanted(const fw_graph *graph, const fw_node *node) {
@@ -32,6 +37,33 @@ static fw_value sums_at(const fw_rewriter *at, const fw_node *matmul, fw_dims sh
     return fw_narrow(graph, fw_reshape(graph, sums, shape), matmul->dtype);
 }
 
+// The dimension along which a matmul has each vector's results.
+static int long_dim(const fw_node *matmul) {
+    return matmul->shape.at[1] == FW_ONE ? 2 : 1;
+}
+
+// How many bands it is computed in, or FW_NONE.
+static fw_expr bands_of(fw_algebra *algebra, const fw_node *matmul) {
+    return fw_expr_hint(algebra, matmul->shape.at[0]) > FEW_VECTORS
+               ? fw_expr_exact_div(algebra, matmul->shape.at[long_dim(matmul)], fw_expr_int(algebra, BAND))
+               : FW_NONE;
+}
+
+static fw_value all_sums(const fw_rewriter *at, const fw_node *matmul) {
+    fw_algebra *algebra = at->graph->algebra;
+    fw_expr bands = bands_of(algebra, matmul);
+    if (bands == FW_NONE) {
+        return sums_at(at, matmul, matmul->shape, fw_dims_index(algebra, matmul->shape));
+    }
+    fw_dims shape = FW_DIMS(bands, matmul->shape.at[0], fw_expr_int(algebra, BAND));
+    fw_dims index = fw_dims_index(algebra, shape);
+    fw_expr result = fw_expr_add(algebra, fw_expr_scale(algebra, index.at[0], BAND), index.at[2]);
+    fw_dims map = fw_dims_with(FW_DIMS(index.at[1], FW_ZERO, FW_ZERO), long_dim(matmul), result);
+    // As a scatter, and not a view, so that the result lies in its own order and not in bands.
+    fw_value room = fw_undefined(at->graph, matmul->dtype, matmul->device, matmul->shape);
+    return fw_scatter(at->graph, FW_OP_NONE, room, sums_at(at, matmul, shape, map), map, NULL, 0);
+}
+
 // Whether a value of the source is made element by element from such a matmul, which nothing else reads.
 static bool follows_matmul(const fw_rewriter *at, fw_value value, int reach) {
     const fw_node *node = fw_node_of(at->source, value);
@@ -43,7 +75,7 @@ static bool follows_matmul(const fw_rewriter *at, fw_value value, int reach) {
             return true;
         }
     }
-    return is_wanted(at->source, node);
+    return is_wanted(at->source, node) && bands_of(at->graph->algebra, node) == FW_NONE;
 }
 
 // A view of a value of the source, moved in front of all the work since the matmul.
@@ -71,7 +103,7 @@ static fw_value compute_view(const fw_rewriter *at, fw_value value, fw_dims shap
 fw_value fw_decompose_gathered(const fw_rewriter *at, const fw_node *node) {
     const fw_node *source = fw_node_of(at->source, at->value);
     if (is_wanted(at->source, source)) {
-        return sums_at(at, source, node->shape, fw_dims_index(at->graph->algebra, node->shape));
+        return all_sums(at, source);
     }
     bool is_half = fw_is_plain_view(source) && node->shape.rank < FW_MAX_RANK &&
                    at->users[source->operands[0]] == 2 &&

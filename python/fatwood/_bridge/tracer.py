@@ -39,6 +39,8 @@ PACKED_OPERANDS = {
     "bitsandbytes.gemv_4bit.default": 1,
     "bitsandbytes.dequantize_4bit.default": 0,
 }
+# For most types and GPUs these read their offsets on the host, which no CUDA graph can do.
+WAITING = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
 IMPOSED_FALLBACK = "it has no lowering, or its sizes depend on data"
 # Calls of these are left to the host, and are not counted as fallbacks.
 BOOKKEEPING = ("aten._assert_", "aten._local_scalar_dense.", "aten.sym_", "profiler.")
@@ -111,8 +113,10 @@ class Tracer:
     ) -> None:
         """An exported graph will run without PyTorch's settings and generators."""
         default_float = DTYPE_NUMBERS[torch.get_default_dtype()]
+        # In the step of a loop, ATen's sorts would take most of the time of routing tokens to experts.
+        stable_ties = options.repeats or not options.fallback
         self.session = _core.session(
-            options.fallback, _pytorch.allows_tf32() and not is_exported, default_float
+            options.fallback, _pytorch.allows_tf32() and not is_exported, default_float, stable_ties
         )
         self.lock = threading.Lock()  # For compiling in the session, which works without the GIL.
         self.sizes = Sizes(self.session, allows_one=is_exported)
@@ -355,7 +359,8 @@ class Tracer:
             self._add_step(
                 step,
                 Routing(Route(route), described.name, reason or IMPOSED_FALLBACK, source),
-                is_capturable=(is_library and not draws) or target is _bytes_of,
+                is_capturable=(is_library and not draws and described.name not in WAITING)
+                or target is _bytes_of,
             )
             if is_library and reason:  # The target may still want Fatwood's own form, which has declined.
                 step = HostStep(target, ordered, written, dtypes, len(results))

@@ -33,7 +33,7 @@ static fw_value lower_running_extreme(fw_lowering *l) {
 // Unless a sort is stable, ATen has its own order for ties, which programs may have come to rely on.
 static void offer_sorting(fw_lowering *l, fw_expr length, bool is_stable) {
     l->choice = (fw_choice){.kind = FW_CHOICE_SORT, .length = length};
-    if (is_stable || !fw_wants_result(l, 1) || !l->options->allow_fallback) {
+    if (is_stable || !fw_wants_result(l, 1) || l->options->allow_stable_ties) {
         fw_offer(l, FW_FORM_PLAIN);
     }
     fw_offer(l, FW_FORM_LIBRARY);

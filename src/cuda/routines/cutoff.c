@@ -2,22 +2,27 @@
 #include "graph/routines/cutoff.h"
 #include "cuda/routines/kernels.h"
 
-enum { THREADS = 512, CLUSTER = 8, LONGEST_FOR_ONE_BLOCK = 1 << 14 };
+enum { CLUSTER = 8, LONGEST_FOR_ONE_BLOCK = 1 << 14 };
 
 static int blocks_per_row(const fw_cuda_kernel *kernel) {
     int64_t length = kernel->routine->arrays[1].sizes[1];
     return kernel->device->architecture >= 90 && (length < 0 || length > LONGEST_FOR_ONE_BLOCK) ? CLUSTER : 1;
 }
 
+// Smaller blocks let the clusters of 32 rows run at once.
+static int threads_per_block(const fw_cuda_kernel *kernel) {
+    return blocks_per_row(kernel) > 1 ? 256 : 512;
+}
+
 static const char *define(fw_context *context, const fw_cuda_kernel *kernel) {
     return fw_format(context, "#define BLOCKS %d\nenum { THREADS = %d, WEIGHS = %d };\n",
-                     blocks_per_row(kernel), THREADS, kernel->routine->scale > 0);
+                     blocks_per_row(kernel), threads_per_block(kernel), kernel->routine->scale > 0);
 }
 
 static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launch, fw_queue *queue) {
     fw_array out = launch->arrays[0][0];
     fw_array in = launch->arrays[0][1];
-    fw_cuda_grid grid = {in.sizes[0] * blocks_per_row(kernel), THREADS, .overlaps = true};
+    fw_cuda_grid grid = {in.sizes[0] * blocks_per_row(kernel), threads_per_block(kernel), .overlaps = true};
     if (in.sizes[1] < 1 || FW_MAX(in.sizes[1], grid.blocks) > FW_LONGEST_CUTOFF) {
         return fw_error_set(queue->error, FW_ERROR_LIMIT,
                             "a cutoff needs at most 2^27 rows, of 1 to 2^30 elements");
