@@ -1,6 +1,8 @@
 // Which form of an operator is the quickest on the CPU. graph/choice.h describes the question.
 #include "cpu/choose.h"
 
+#include "cpu/routines/routines.h"
+
 enum {
     LONGEST_SORT = 2048,
     FEWEST_GRADIENT_CHANNELS = 16, // Fewer make thin matmuls,
@@ -13,12 +15,18 @@ static bool suits_own_gradient(fw_algebra *algebra, const fw_choice *choice) {
             fw_decide_le(algebra, choice->convolution_gradient.window_elements, MOST_WINDOW_ELEMENTS));
 }
 
+// A thin product waits for memory, so that instructions for half types gain nothing.
+static bool is_thin(fw_algebra *algebra, const fw_choice *choice, fw_expr rows) {
+    return choice->dtype != FW_F64 && fw_decide_le(algebra, rows, FW_THIN_ROWS);
+}
+
 static bool library_is_quicker(const fw_traits *traits, fw_algebra *algebra, const fw_choice *choice) {
     bool multiplies_quicker = traits->library_types >> choice->dtype & 1;
     bool has_routine = fw_offers(choice, FW_FORM_ROUTINE);
     switch (choice->kind) {
-    case FW_CHOICE_MATMUL:
+    case FW_CHOICE_MATMUL: return multiplies_quicker && !is_thin(algebra, choice, choice->rows);
     case FW_CHOICE_ATTENTION:
+        return multiplies_quicker && (choice->attention.trains || !is_thin(algebra, choice, choice->attention.queries));
     case FW_CHOICE_ATTENTION_GRADIENT: return multiplies_quicker;
     case FW_CHOICE_CONVOLUTION:
         return multiplies_quicker || (!has_routine && fw_offers(choice, FW_FORM_PLAIN));

@@ -38,6 +38,7 @@ typedef struct {
 
     union {
         fw_expr length; // Of a row that is scanned or sorted.
+        fw_expr rows;   // Of a matmul's left operand.
 
         struct {
             fw_expr queries;

@@ -71,6 +71,7 @@ static void offer_product(fw_lowering *l) {
     // As two statements, so that the order of their nodes does not depend on the C compiler.
     fw_value a = factor(l, first, false);
     fw_value b = factor(l, first + 1, true);
+    l->choice.rows = shape_of(l, a).at[1];
     if (fw_product_with_quantized(l, a, b) == FW_NONE) {
         fw_offer(l, FW_FORM_LIBRARY);
     }

@@ -1,13 +1,18 @@
 // Attention in tiles, with a running softmax, so that the scores never leave the cache.
+//
+// A block is some queries of one head. In decoding there are few, so a block takes all the heads of a group,
+// which share one read of its keys. Long keys are then split among several blocks, whose sums are joined.
 #include "cpu/routines/scores.h"
 
 #include <string.h>
 
 enum { QUERIES = 96, KEYS = 384, MAX_WIDTH = 512 };
+enum { ENOUGH_BLOCKS = 64 }; // It is not the count of threads, on which no result may depend.
 
 typedef struct {
     fw_packing packing;
-    float scores[QUERIES * KEYS], sums[QUERIES * MAX_WIDTH], peaks[QUERIES], totals[QUERIES];
+    float scores[QUERIES * KEYS], queries[QUERIES * MAX_WIDTH];
+    float sums[QUERIES * MAX_WIDTH], peaks[QUERIES], totals[QUERIES];
 } worker_memory;
 
 typedef struct {
@@ -15,8 +20,32 @@ typedef struct {
     const fw_routine *routine;
     const fw_array *out, *query, *key, *value, *mask, *fill;
     worker_memory *memories;
-    int64_t blocks, block_rows;
+    int64_t block_heads, block_queries, blocks_of_head;
+    int64_t splits, split_keys;
+    float *shares; // If the keys are split. For each task and each of its rows: the sums, the peak and the
+                   // total.
 } attention;
+
+typedef struct {
+    int64_t batch, head, first, queries,
+        rows; // Row i is query `first + i % queries` of head `head + i / queries`.
+} block;
+
+static block find_block(const attention *t, int64_t number) {
+    const int64_t *sizes = t->out->sizes;
+    int64_t first = number % t->blocks_of_head * t->block_queries;
+    int64_t head = number / t->blocks_of_head * t->block_heads;
+    int64_t queries = FW_MIN(t->block_queries, sizes[2] - first);
+    return (block){head / sizes[1], head % sizes[1], first, queries, queries * t->block_heads};
+}
+
+static void *row_of(const fw_array *array, const block *b, int64_t i) {
+    return row_at(array, b->batch, b->head + i / b->queries, b->first + i % b->queries);
+}
+
+static float *share_of(const attention *t, int64_t task, int64_t i) {
+    return t->shares + (task * t->block_heads * t->block_queries + i) * (t->out->sizes[3] + 2);
+}
 
 static bool covers(const fw_graph *graph, const fw_node *node) {
     int64_t width = 0;
@@ -50,55 +79,133 @@ static void write_row(const attention *t, void *out, float *sums, float total) {
     }
 }
 
+// The rows of several heads need not be evenly spaced, so they are copied.
+static fw_matrix queries_of(const attention *t, const block *b, worker_memory *memory) {
+    int64_t width = t->query->sizes[3];
+    if (t->block_heads == 1) {
+        return head_at(t->query, b->batch, b->head, b->first);
+    }
+    for (int64_t i = 0; i < b->rows; i++) {
+        t->simd->widen(memory->queries + i * width, row_of(t->query, b, i), t->query->dtype, width);
+    }
+    return floats(memory->queries, width);
+}
+
+// Whether a mask of bools hides these keys from every row, as it does most of a cache that is nearly empty.
+static bool hides(const attention *t, const block *b, int64_t key, int64_t keys) {
+    bool is_hidden = t->mask && t->mask->dtype == FW_BOOL && t->mask->strides[3] == 1 && !t->fill &&
+                     t->out->sizes[2] <= FW_THIN_ROWS && !(t->routine->flags & FW_ATTENTION_BARE);
+    for (int64_t i = 0; i < b->rows && is_hidden; i++) {
+        is_hidden = !memchr((const char *)row_of(t->mask, b, i) + key, 1, (size_t)keys);
+    }
+    return is_hidden;
+}
+
+static void add_keys(const attention *t, const block *b, worker_memory *memory, fw_matrix queries,
+                     int64_t key, int64_t keys) {
+    int64_t group = b->head / (t->out->sizes[1] / t->key->sizes[1]);
+    int64_t width = t->out->sizes[3];
+    fw_product scores = {.a = queries,
+                         .b = transposed(head_at(t->key, b->batch, group, key)),
+                         .rows = b->rows,
+                         .depth = t->key->sizes[3],
+                         .columns = keys,
+                         .out = memory->scores,
+                         .out_stride = KEYS};
+    fw_multiply_block(t->simd, &scores, &memory->packing);
+    for (int64_t i = 0; i < b->rows; i++) {
+        int64_t visible = t->routine->flags & FW_ATTENTION_CAUSAL
+                              ? FW_MAX(FW_MIN(keys, b->first + i % b->queries + 1 - key), 0)
+                              : keys;
+        float *row = memory->scores + i * KEYS;
+        t->simd->scale(row, row, visible, (float)t->routine->scale);
+        if (t->mask) {
+            apply_mask(t->mask, t->fill, row_of(t->mask, b, i), key, row, visible);
+        }
+        weigh(t, memory, i, visible, keys);
+    }
+    fw_product mixed = {.a = floats(memory->scores, KEYS),
+                        .b = head_at(t->value, b->batch, group, key),
+                        .rows = b->rows,
+                        .depth = keys,
+                        .columns = width,
+                        .initial = memory->sums,
+                        .out = memory->sums,
+                        .initial_stride = width,
+                        .out_stride = width};
+    fw_multiply_block(t->simd, &mixed, &memory->packing);
+}
+
 static void run_block(void *state, int64_t task, int worker) {
     const attention *t = state;
-    const int64_t *sizes = t->out->sizes;
     worker_memory *memory = &t->memories[worker];
-    int64_t first = task % t->blocks * t->block_rows;
-    int64_t head = task / t->blocks % sizes[1];
-    int64_t batch = task / t->blocks / sizes[1];
-    int64_t group = head / (sizes[1] / t->key->sizes[1]);
-    int64_t rows = FW_MIN(t->block_rows, sizes[2] - first);
-    bool is_causal = t->routine->flags & FW_ATTENTION_CAUSAL;
-    int64_t end = is_causal ? FW_MIN(t->key->sizes[2], first + rows) : t->key->sizes[2];
-    memset(memory->sums, 0, (size_t)(rows * sizes[3]) * sizeof(float));
-    for (int64_t i = 0; i < rows; i++) {
+    block b = find_block(t, task / t->splits);
+    int64_t width = t->out->sizes[3];
+    int64_t start = task % t->splits * t->split_keys;
+    int64_t end = FW_MIN(t->key->sizes[2], start + t->split_keys);
+    end = t->routine->flags & FW_ATTENTION_CAUSAL ? FW_MIN(end, b.first + b.queries) : end;
+    fw_matrix queries = queries_of(t, &b, memory);
+    memset(memory->sums, 0, (size_t)(b.rows * width) * sizeof(float));
+    for (int64_t i = 0; i < b.rows; i++) {
         memory->peaks[i] = -INFINITY;
         memory->totals[i] = 0;
     }
-    for (int64_t key = 0; key < end; key += KEYS) {
-        int64_t keys = FW_MIN(KEYS, end - key);
-        fw_product scores = {.a = head_at(t->query, batch, head, first),
-                             .b = transposed(head_at(t->key, batch, group, key)),
-                             .rows = rows,
-                             .depth = t->key->sizes[3],
-                             .columns = keys,
-                             .out = memory->scores,
-                             .out_stride = KEYS};
-        fw_multiply_block(t->simd, &scores, &memory->packing);
-        for (int64_t i = 0; i < rows; i++) {
-            int64_t visible = is_causal ? FW_MAX(FW_MIN(keys, first + i + 1 - key), 0) : keys;
-            float *row = memory->scores + i * KEYS;
-            t->simd->scale(row, row, visible, (float)t->routine->scale);
-            if (t->mask) {
-                apply_mask(t->mask, t->fill, row_at(t->mask, batch, head, first + i), key, row, visible);
-            }
-            weigh(t, memory, i, visible, keys);
+    for (int64_t key = start; key < end; key += KEYS) {
+        if (key == 0 || !hides(t, &b, key, FW_MIN(KEYS, end - key))) {
+            add_keys(t, &b, memory, queries, key, FW_MIN(KEYS, end - key));
         }
-        fw_product mixed = {.a = floats(memory->scores, KEYS),
-                            .b = head_at(t->value, batch, group, key),
-                            .rows = rows,
-                            .depth = keys,
-                            .columns = sizes[3],
-                            .initial = memory->sums,
-                            .out = memory->sums,
-                            .initial_stride = sizes[3],
-                            .out_stride = sizes[3]};
-        fw_multiply_block(t->simd, &mixed, &memory->packing);
     }
-    for (int64_t i = 0; i < rows; i++) {
-        write_row(t, row_at(t->out, batch, head, first + i), memory->sums + i * sizes[3], memory->totals[i]);
+    for (int64_t i = 0; i < b.rows; i++) {
+        if (t->splits == 1) {
+            write_row(t, row_of(t->out, &b, i), memory->sums + i * width, memory->totals[i]);
+            continue;
+        }
+        float *share = memcpy(share_of(t, task, i), memory->sums + i * width, (size_t)width * sizeof(float));
+        share[width] = memory->peaks[i];
+        share[width + 1] = memory->totals[i];
     }
+}
+
+static void join_splits(const attention *t, int64_t number) {
+    block b = find_block(t, number);
+    int64_t width = t->out->sizes[3];
+    for (int64_t i = 0; i < b.rows; i++) {
+        float sums[MAX_WIDTH] = {0};
+        float peak = -INFINITY;
+        float total = 0;
+        for (int64_t split = 0; split < t->splits; split++) {
+            peak = FW_MAX(peak, share_of(t, number * t->splits + split, i)[width]);
+        }
+        for (int64_t split = 0; split < t->splits; split++) {
+            const float *share = share_of(t, number * t->splits + split, i);
+            float weight = expf(share[width] - (peak == -INFINITY ? 0 : peak));
+            for (int64_t j = 0; j < width; j++) {
+                sums[j] += weight * share[j];
+            }
+            total += weight * share[width + 1];
+        }
+        write_row(t, row_of(t->out, &b, i), sums, total);
+    }
+}
+
+// Returns the count of blocks.
+static int64_t cut_blocks(attention *t) {
+    const int64_t *sizes = t->out->sizes;
+    const int64_t *keys = t->key->sizes;
+    bool is_thin = sizes[2] <= FW_THIN_ROWS;
+    int64_t group_heads = sizes[1] / keys[1];
+    t->block_heads = is_thin && keys[3] <= MAX_WIDTH ? FW_MIN(group_heads, QUERIES / sizes[2]) : 1;
+    while (group_heads % t->block_heads) {
+        t->block_heads--;
+    }
+    t->block_queries = fw_ceil_div(sizes[2], fw_ceil_div(sizes[2], QUERIES));
+    t->blocks_of_head = fw_ceil_div(sizes[2], t->block_queries);
+    int64_t blocks = sizes[0] * sizes[1] / t->block_heads * t->blocks_of_head;
+    int64_t tiles = FW_MAX(fw_ceil_div(keys[2], KEYS), 1);
+    int64_t split_tiles = fw_ceil_div(tiles, is_thin ? fw_ceil_div(ENOUGH_BLOCKS, blocks) : 1);
+    t->splits = fw_ceil_div(tiles, split_tiles);
+    t->split_keys = split_tiles * KEYS;
+    return blocks;
 }
 
 static bool perform(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
@@ -106,7 +213,8 @@ static bool perform(const fw_simd *simd, const fw_routine *routine, const fw_arr
     (void)hook;
     const int64_t *sizes = arrays[0].sizes;
     double flops = (double)(sizes[0] * sizes[1] * sizes[2]) * (double)(sizes[3] * arrays[2].sizes[2]);
-    int workers = fw_workers_for(queue, 2 * flops);
+    // With a few queries, each multiply-add takes about three times as long.
+    int workers = fw_workers_for(queue, (sizes[2] <= FW_THIN_ROWS ? 6 : 2) * flops);
     attention t = {.simd = simd,
                    .routine = routine,
                    .out = &arrays[0],
@@ -114,15 +222,20 @@ static bool perform(const fw_simd *simd, const fw_routine *routine, const fw_arr
                    .key = &arrays[2],
                    .value = &arrays[3],
                    .mask = routine->array_count > 4 ? &arrays[4] : NULL,
-                   .fill = routine->array_count > 5 ? &arrays[5] : NULL,
-                   .memories = queue->scratch(queue, (size_t)workers * sizeof(worker_memory)),
-                   .blocks = fw_ceil_div(sizes[2], QUERIES)};
-    t.block_rows = fw_ceil_div(sizes[2], t.blocks);
-    t.blocks = fw_ceil_div(sizes[2], t.block_rows);
-    if (t.memories) {
-        fw_parallel_for_some(queue->pool, workers, sizes[0] * sizes[1] * t.blocks, run_block, &t);
+                   .fill = routine->array_count > 5 ? &arrays[5] : NULL};
+    int64_t blocks = cut_blocks(&t);
+    int64_t shared_rows = t.splits > 1 ? blocks * t.splits * t.block_heads * t.block_queries : 0;
+    t.memories = queue->scratch(queue, (size_t)workers * sizeof(worker_memory) +
+                                           (size_t)(shared_rows * (sizes[3] + 2)) * sizeof(float));
+    if (!t.memories) {
+        return false;
     }
-    return t.memories;
+    t.shares = (float *)(t.memories + workers);
+    fw_parallel_for_some(queue->pool, workers, blocks * t.splits, run_block, &t);
+    for (int64_t number = 0; t.splits > 1 && number < blocks; number++) {
+        join_splits(&t, number);
+    }
+    return true;
 }
 
 const fw_cpu_implementation fw_attention_on_cpu = {.perform = perform, .covers = covers};

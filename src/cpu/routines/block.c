@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-enum { UNPACKED_ROWS = 2, UNEXPANDED_ROWS = 8 };
+enum { UNEXPANDED_ROWS = 8, SPARE_ROWS = 3 };
 
 static int bits_of(const fw_matrix *matrix) {
     return matrix->codes && matrix->codes->table ? 4 : 8 * fw_dtype_bytes(matrix->dtype);
@@ -84,22 +84,40 @@ static void start_with_initial(const fw_product *p) {
     }
 }
 
-// With so few rows, packing would cost more than the arithmetic.
+// With so few rows, packing would cost more than it saves. Short dot products spend much of their time on
+// adding up their lanes, and a matrix that lies by rows is cheap to pack.
+static bool is_thin(const fw_product *p) {
+    int64_t most = p->depth < 32 ? 2 : p->depth < 256 || p->b.row_stride != 1 ? FW_THIN_ROWS / 2 : FW_THIN_ROWS;
+    return FW_MAX(p->rows, p->whole_rows) <= most && p->a.column_stride == 1 && !p->b.codes && !p->b.places &&
+           (p->b.row_stride == 1 || p->b.column_stride == 1);
+}
+
+// The depth is cut to fit the worker's memory, which holds the rows as floats and then as they are arranged.
 static void multiply_unpacked(const fw_simd *simd, const fw_product *p, fw_packing *packing) {
+    int64_t room = (int64_t)FW_COUNT(packing->rows) / (2 * FW_MAX(p->rows, p->whole_rows) + SPARE_ROWS);
+    int64_t step = fw_ceil_div(fw_ceil_div(p->depth, fw_ceil_div(p->depth, room / 64 * 64)), 64) * 64;
+    bool is_by_columns = p->b.row_stride == 1;
     start_with_initial(p);
-    for (int64_t i = 0; i < p->rows; i++) {
-        const void *x = element_of(&p->a, i, 0);
+    for (int64_t k = 0; k < p->depth; k += step) {
+        fw_thin_product thin = {.x = (const void *)element_of(&p->a, 0, k),
+                                .matrix = element_of(&p->b, k, 0),
+                                .out = p->out,
+                                .spare = packing->rows + p->rows * step,
+                                .dtype = p->b.dtype,
+                                .rows = p->rows,
+                                .depth = FW_MIN(step, p->depth - k),
+                                .columns = p->columns,
+                                .x_stride = p->a.row_stride,
+                                .stride = is_by_columns ? p->b.column_stride : p->b.row_stride,
+                                .out_stride = p->out_stride};
         if (p->a.dtype != FW_F32) {
-            simd->widen(packing->rows, x, p->a.dtype, p->depth);
-            x = packing->rows;
+            for (int64_t i = 0; i < p->rows; i++) {
+                simd->widen(packing->rows + i * step, element_of(&p->a, i, k), p->a.dtype, thin.depth);
+            }
+            thin.x = packing->rows;
+            thin.x_stride = step;
         }
-        if (p->b.row_stride == 1) {
-            simd->dot_columns(p->out + i * p->out_stride, x, p->b.data, p->b.dtype, p->b.column_stride,
-                              p->depth, p->columns);
-        } else {
-            simd->add_rows(p->out + i * p->out_stride, x, p->b.data, p->b.dtype, p->b.row_stride, p->depth,
-                           p->columns);
-        }
+        (is_by_columns ? simd->dot_columns : simd->add_rows)(&thin);
     }
 }
 
@@ -209,9 +227,7 @@ void fw_multiply_block(const fw_simd *simd, const fw_product *product, fw_packin
         multiply_codes(simd, p, packing);
         return;
     }
-    if (FW_MAX(p->rows, p->whole_rows) <= UNPACKED_ROWS && p->a.column_stride == 1 && !p->b.codes &&
-        !p->b.places && (p->b.row_stride == 1 || p->b.column_stride == 1) &&
-        (reads_rows || p->depth <= (int64_t)FW_COUNT(packing->rows))) {
+    if (is_thin(p)) {
         multiply_unpacked(simd, p, packing);
         return;
     }

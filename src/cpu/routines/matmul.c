@@ -3,7 +3,8 @@
 // cache.
 #include "cpu/routines/simd.h"
 
-enum { STREAMED_COLUMNS = 4096 };
+enum { STREAMED_COLUMNS = 4096, STREAMED_UNIT = 32 };
+_Static_assert(FW_THIN_ROWS *STREAMED_COLUMNS <= FW_BLOCK_ROWS * FW_BLOCK_COLUMNS, "the sums fit");
 
 typedef struct {
     fw_packing packing;
@@ -103,12 +104,12 @@ static void run_block(void *state, int64_t task, int worker) {
 }
 
 // The widest blocks that still share out evenly among the workers.
-static int64_t choose_block_columns(int64_t columns, int64_t widest, int64_t other_blocks, int workers) {
+static int64_t choose_block_columns(int64_t columns, int64_t widest, int64_t unit, int64_t other_blocks, int workers) {
     int64_t best = 0;
     double least = 0;
     int64_t fewest = fw_ceil_div(columns, widest);
     for (int64_t count = fewest; count < fewest + 2 * workers; count++) {
-        int64_t width = fw_ceil_div(fw_ceil_div(columns, count), FW_MAX_TILE_COLUMNS) * FW_MAX_TILE_COLUMNS;
+        int64_t width = fw_ceil_div(fw_ceil_div(columns, count), unit) * unit;
         double time =
             (double)fw_ceil_div(fw_ceil_div(columns, width) * other_blocks, workers) * (double)(width + 4);
         if (!best || time < least) {
@@ -119,14 +120,14 @@ static int64_t choose_block_columns(int64_t columns, int64_t widest, int64_t oth
     return best;
 }
 
-fw_blocks fw_cut_blocks(int64_t batch, int64_t rows, int64_t columns, int64_t widest, int workers) {
+fw_blocks fw_cut_blocks(int64_t batch, int64_t rows, int64_t columns, int64_t widest, int64_t unit, int workers) {
     enum { FEWEST_ROWS = 4 * FW_TILE_ROWS };
     // Many workers, or few columns, need shorter blocks for each to have one.
     int64_t wanted = fw_ceil_div(workers, batch * fw_ceil_div(columns, FW_MAX_TILE_COLUMNS));
     int64_t count = FW_MAX(fw_ceil_div(rows, FW_BLOCK_ROWS), FW_MIN(wanted, rows / FEWEST_ROWS));
     fw_blocks blocks = {.rows = fw_ceil_div(fw_ceil_div(rows, count), FW_TILE_ROWS) * FW_TILE_ROWS};
     blocks.row_count = fw_ceil_div(rows, blocks.rows);
-    blocks.columns = choose_block_columns(columns, widest, batch * blocks.row_count, workers);
+    blocks.columns = choose_block_columns(columns, widest, unit, batch * blocks.row_count, workers);
     blocks.column_count = fw_ceil_div(columns, blocks.columns);
     blocks.is_tall = rows > columns;
     return blocks;
@@ -144,7 +145,8 @@ fw_block_start fw_find_block(const fw_blocks *blocks, int64_t task) {
 bool fw_cpu_multiply(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
                      const fw_codes *codes, const fw_tile_hook *hook, fw_queue *queue) {
     const int64_t *sizes = arrays[0].sizes;
-    double flops = (double)sizes[0] * (double)sizes[1] * (double)sizes[2] * (double)arrays[1].sizes[2];
+    int64_t rows = FW_MAX(sizes[1], 2); // One row takes as long as two, since memory sets the pace.
+    double flops = (double)sizes[0] * (double)rows * (double)sizes[2] * (double)arrays[1].sizes[2];
     int workers = fw_workers_for(queue, flops);
     matmul m = {.simd = simd,
                 .out = &arrays[0],
@@ -158,8 +160,9 @@ bool fw_cpu_multiply(const fw_simd *simd, const fw_routine *routine, const fw_ar
     if (!m.memories) {
         return false;
     }
-    m.blocks = fw_cut_blocks(sizes[0], sizes[1], sizes[2],
-                             sizes[1] == 1 ? STREAMED_COLUMNS : FW_BLOCK_COLUMNS, workers);
+    bool is_streamed = sizes[1] <= FW_THIN_ROWS && !codes && !(routine->flags & FW_PACKED_WEIGHTS);
+    m.blocks = fw_cut_blocks(sizes[0], sizes[1], sizes[2], is_streamed || sizes[1] == 1 ? STREAMED_COLUMNS : FW_BLOCK_COLUMNS,
+                             is_streamed ? STREAMED_UNIT : FW_MAX_TILE_COLUMNS, workers);
     fw_parallel_for_some(queue->pool, workers, sizes[0] * m.blocks.row_count * m.blocks.column_count,
                          run_block, &m);
     return true;

@@ -13,6 +13,9 @@ typedef struct {
     void *state;
 } fw_tile_hook;
 
+// Up to so many rows, a matmul or attention mostly waits for memory, and reads its matrix where it lies.
+enum { FW_THIN_ROWS = 16 };
+
 // The inner loops of the routines, for one instruction set.
 typedef struct fw_simd fw_simd;
 

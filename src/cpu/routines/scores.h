@@ -6,6 +6,7 @@
 #include "graph/routines/attention.h"
 
 #include <math.h>
+#include <string.h>
 
 static inline void *row_at(const fw_array *array, int64_t batch, int64_t head, int64_t row) {
     return fw_element(array, batch * array->strides[0] + head * array->strides[1] + row * array->strides[2]);
@@ -34,7 +35,15 @@ static inline fw_matrix floats(const float *data, int64_t stride) {
 static inline void apply_mask(const fw_array *mask, const fw_array *fill, const void *row, int64_t first,
                               float *scores, int64_t count) {
     int64_t step = mask->strides[3];
-    if (mask->dtype == FW_BOOL) {
+    if (mask->dtype == FW_BOOL && step == 1 && !fill) { // The compiler can vectorize this.
+        const uint8_t *restrict attends = (const uint8_t *)row + first;
+        for (int64_t n = 0; n < count; n++) {
+            uint32_t bits = attends[n] ? 0 : 0xff800000; // Minus infinity.
+            float bias = 0;
+            memcpy(&bias, &bits, sizeof bias);
+            scores[n] += bias;
+        }
+    } else if (mask->dtype == FW_BOOL) {
         const uint8_t *attends = (const uint8_t *)row + first * step;
         float filler = fill ? *(const float *)fill->data : 0;
         for (int64_t n = 0; n < count; n++) {

@@ -24,6 +24,15 @@ typedef struct {
     int64_t fetch_runs, fetch_run_lines, fetch_stride;
 } fw_tile;
 
+// A few rows of `x` times a matrix that is read where it lies. The product is added to `out`.
+typedef struct {
+    const float *x;
+    const void *matrix;
+    float *out, *spare; // The latter has room for three more rows than `x`, of its depth rounded up to 32.
+    fw_dtype dtype;     // Of the matrix.
+    int64_t rows, depth, columns, x_stride, stride, out_stride;
+} fw_thin_product;
+
 // A quantized weight in memory. The pointers that its format lacks are NULL.
 typedef struct {
     const uint8_t *codes;
@@ -71,11 +80,9 @@ struct fw_simd {
     void (*widen)(float *to, const void *from, fw_dtype dtype, int64_t length);
     void (*narrow)(void *to, fw_dtype dtype, const float *from, int64_t length);
 
-    // Adds to `out` the vector `x` times a matrix whose lines are its columns, or else its rows.
-    void (*dot_columns)(float *out, const float *x, const void *matrix, fw_dtype dtype, int64_t stride,
-                        int64_t depth, int64_t columns);
-    void (*add_rows)(float *out, const float *x, const void *matrix, fw_dtype dtype, int64_t stride,
-                     int64_t depth, int64_t columns);
+    // For a matrix whose lines are its columns, or else its rows.
+    void (*dot_columns)(const fw_thin_product *product);
+    void (*add_rows)(const fw_thin_product *product);
 
     void (*filter_channels)(const fw_pixel *pixel);
 
@@ -157,7 +164,8 @@ typedef struct {
     int64_t batch, row, column;
 } fw_block_start;
 
-fw_blocks fw_cut_blocks(int64_t batch, int64_t rows, int64_t columns, int64_t widest, int workers);
+// A block has a multiple of `unit` columns, and at most `widest`.
+fw_blocks fw_cut_blocks(int64_t batch, int64_t rows, int64_t columns, int64_t widest, int64_t unit, int workers);
 fw_block_start fw_find_block(const fw_blocks *blocks, int64_t task);
 
 // The part of a matrix from this row and column on.

@@ -6,6 +6,7 @@
 //     MULTIPLY_ADD(a, b, c)
 //     LOAD_FOURS(from, distance)           groups of four floats that lie so far apart
 //     WIDEN_F16(from), NARROW_F16(to, x)   between a vector and float16 in memory
+//     WIDEN_BF16(from)
 #include "cpu/routines/simd.h"
 
 #include <string.h>

@@ -25,6 +25,7 @@ static inline float32x4_t look_up_bytes(const void *table, uint32x4_t codes) {
 #define MULTIPLY_ADD(a, b, c) vfmaq_f32(c, a, b)
 #define LOAD_FOURS(from, distance) load(from)
 #define WIDEN_F16(from) vcvt_f32_f16((float16x4_t)vld1_u16(from))
+#define WIDEN_BF16(from) vshll_n_u16(vld1_u16(from), 16)
 #define NARROW_F16(to, x) vst1_u16(to, (uint16x4_t)vcvt_f16_f32(x))
 #define WIDEN_U8(bytes) vmovl_u16(vget_low_u16(vmovl_u8(four_bytes(bytes))))
 #define WIDEN_I8(bytes) vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)four_bytes(bytes))))

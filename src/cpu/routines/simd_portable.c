@@ -8,6 +8,7 @@
 #define WIDEN_F16(from)                                                                           \
     ((vector){fw_f16_to_float((from)[0]), fw_f16_to_float((from)[1]), fw_f16_to_float((from)[2]), \
               fw_f16_to_float((from)[3])})
+#define WIDEN_BF16(from) ((words){(from)[0], (from)[1], (from)[2], (from)[3]} << 16)
 #define NARROW_F16(to, x)                                                                                \
     memcpy(to,                                                                                           \
            (uint16_t[]){fw_f16_from_float((x)[0]), fw_f16_from_float((x)[1]), fw_f16_from_float((x)[2]), \

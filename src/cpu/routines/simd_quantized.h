@@ -15,7 +15,7 @@
 #define HIGH_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
 #endif
 
-enum { CODES = 16, TABLE_VECTORS = CODES / LANES, PAIR = 2 * LANES };
+enum { CODES = 16, TABLE_VECTORS = CODES / LANES };
 
 typedef struct {
     vector at[TABLE_VECTORS];
@@ -128,7 +128,7 @@ INLINE void dot_interleaved_of(const fw_code_product *p, const fw_codes *weight,
             vector scales[2 * HALF];
             __builtin_prefetch(halves + 2 * FW_INTERLEAVED_ROWS);
             UNROLLED for (int j = 0; j < HALF; j++) {
-                vector wide = widen_bf16(halves + 2 * j * LANES);
+                vector wide = load_as(FW_BF16, halves, 2 * j * LANES);
                 scales[2 * j] = SHUFFLE(wide, wide, LOW_HALVES);
                 scales[2 * j + 1] = SHUFFLE(wide, wide, HIGH_HALVES);
             }

@@ -1,17 +1,11 @@
-// The inner loops for half types, and for a vector times a matrix, which simd_body.h includes.
-
-INLINE vector widen_bf16(const void *from) {
-    uint16_t __attribute__((vector_size(2 * LANES))) halves;
-    memcpy(&halves, from, sizeof halves);
-    return (vector)(__builtin_convertvector(halves, words) << 16);
-}
+// The inner loops for half types, and for a few vectors times a matrix, which simd_body.h includes.
 
 INLINE vector load_as(fw_dtype dtype, const void *from, int64_t position) {
     if (dtype == FW_F32) {
         return load((const float *)from + position);
     }
     const uint16_t *halves = (const uint16_t *)from + position;
-    return dtype == FW_BF16 ? widen_bf16(halves) : (vector)WIDEN_F16(halves);
+    return dtype == FW_BF16 ? (vector)WIDEN_BF16(halves) : (vector)WIDEN_F16(halves);
 }
 
 INLINE float element_as(fw_dtype dtype, const void *from, int64_t position) {
@@ -19,8 +13,8 @@ INLINE float element_as(fw_dtype dtype, const void *from, int64_t position) {
                            : (float)fw_scalar_load(dtype, from, position).real;
 }
 
-INLINE void fetch_as(fw_dtype dtype, const void *from, int64_t position) {
-    __builtin_prefetch((const char *)from + position * (dtype == FW_F32 ? 4 : 2));
+INLINE int64_t bytes_of(fw_dtype dtype) {
+    return dtype == FW_F32 ? 4 : 2;
 }
 
 TARGET static void widen(float *to, const void *from, fw_dtype dtype, int64_t length) {
@@ -52,85 +46,254 @@ TARGET static void narrow(void *to, fw_dtype dtype, const float *from, int64_t l
     }
 }
 
-enum { STREAMS = 8 }; // Lines of a matrix that are read side by side.
+// A thin product is bound by memory, and one core keeps more loads in flight if it reads several streams side
+// by side. Each must run through memory of its own: hardware prefetchers follow one stream in a page, so that
+// neighbouring lines of the matrix, read side by side, come at half the speed.
+enum { LINE_BYTES = 64, MOST_STREAMS = 8, TOGETHER_ROWS = 4, AHEAD_BYTES = 256 };
 
+// The sum of the lanes of each of four vectors.
+INLINE quad sum_each(const vector *x) {
+    vector first = SHUFFLE(x[0], x[1], IN_FOURS(0, 4, 1, 5)) + SHUFFLE(x[0], x[1], IN_FOURS(2, 6, 3, 7));
+    vector second = SHUFFLE(x[2], x[3], IN_FOURS(0, 4, 1, 5)) + SHUFFLE(x[2], x[3], IN_FOURS(2, 6, 3, 7));
+    vector all = SHUFFLE(first, second, IN_FOURS(0, 1, 4, 5)) + SHUFFLE(first, second, IN_FOURS(2, 3, 6, 7));
+    quad parts[LANES / 4];
+    memcpy(parts, &all, sizeof all);
+    UNROLLED for (int n = 1; n < LANES / 4; n++) {
+        parts[0] += parts[n];
+    }
+    return parts[0];
+}
+
+// How far a stream fetches ahead, in bytes. More rows take longer over each line of the cache.
+INLINE int64_t distance_ahead(const fw_thin_product *p, fw_dtype dtype, int64_t length) {
+    int64_t wanted = (int64_t)AHEAD_BYTES << FW_MIN(p->rows - 1, TOGETHER_ROWS - 1);
+    int64_t line = length * bytes_of(dtype);
+    return line >= wanted ? wanted : fw_ceil_div(wanted, line) * p->stride * bytes_of(dtype);
+}
+
+// The constants for which a loop is compiled.
 typedef struct {
-    const void *data;
     fw_dtype dtype;
-    int64_t stride;
-} matrix_lines;
+    int rows, streams;
+} thin_shape;
 
-INLINE void dot_some(float *out, const float *x, matrix_lines matrix, int64_t first, int64_t depth,
-                     int count) {
-    vector sums[STREAMS] = {0};
+#if LANES == 4
+#define EVERY_OTHER(n) n, n + 2, n + 4, n + 6
+#elif LANES == 8
+#define EVERY_OTHER(n) n, n + 2, n + 4, n + 6, n + 8, n + 10, n + 12, n + 14
+#else
+#define EVERY_OTHER(n)                                                                                     \
+    n, n + 2, n + 4, n + 6, n + 8, n + 10, n + 12, n + 14, n + 16, n + 18, n + 20, n + 22, n + 24, n + 26, \
+        n + 28, n + 30
+#endif
+
+// Dot products take a pair of vectors at a time. A pair of bfloat16 is cheapest to widen as its even and its
+// odd elements.
+enum { PAIR = 2 * LANES };
+
+INLINE vector half_of_pair(fw_dtype dtype, const void *from, int64_t position, int half) {
+    if (dtype != FW_BF16) {
+        return load_as(dtype, from, position + half * LANES);
+    }
+    words pairs;
+    memcpy(&pairs, (const uint16_t *)from + position, sizeof pairs);
+    return (vector)(half ? pairs & 0xffff0000 : pairs << 16);
+}
+
+TARGET static const void *pad(float to[PAIR], const void *from, int64_t bytes) {
+    return memcpy(memset(to, 0, PAIR * sizeof *to), from, (size_t)bytes);
+}
+
+// Copies `x` to `spare` in the order in which the tiles read it. The last tile is filled with its last row,
+// and the last pair with zeros.
+INLINE void arrange(const fw_thin_product *p, thin_shape shape) {
+    float *to = p->spare;
+    for (int64_t row = 0; row < p->rows; row += shape.rows) {
+        for (int64_t k = 0; k < p->depth; k += PAIR, to += shape.rows * PAIR) {
+            NOT_UNROLLED for (int i = 0; i < shape.rows; i++) {
+                const float *from = p->x + FW_MIN(row + i, p->rows - 1) * p->x_stride + k;
+                float padded[PAIR];
+                from = k + PAIR > p->depth ? pad(padded, from, (p->depth - k) * 4) : from;
+                vector x = load(from);
+                vector y = load(from + LANES);
+                bool alternates = shape.dtype == FW_BF16;
+                store(to + i * LANES, alternates ? SHUFFLE(x, y, EVERY_OTHER(0)) : x);
+                store(to + (shape.rows + i) * LANES, alternates ? SHUFFLE(x, y, EVERY_OTHER(1)) : y);
+            }
+        }
+    }
+}
+
+INLINE void add_pair(vector *sums, thin_shape shape, const float *x, const char *const *lines, int64_t k) {
+    UNROLLED for (int half = 0; half < 2; half++) {
+        vector weights[MOST_STREAMS];
+        UNROLLED for (int j = 0; j < shape.streams; j++) {
+            weights[j] = half_of_pair(shape.dtype, lines[j], k, half);
+        }
+        UNROLLED for (int i = 0; i < shape.rows; i++) {
+            vector factor = load(x + (k + half * LANES) * shape.rows + i * LANES);
+            UNROLLED for (int j = 0; j < shape.streams; j++) {
+                sums[i * shape.streams + j] = MULTIPLY_ADD(factor, weights[j], sums[i * shape.streams + j]);
+            }
+        }
+    }
+}
+
+// Some rows times the columns `column`, `column + gap` and so on. A stream past the last column repeats that
+// one without storing.
+INLINE void dot_tile(const fw_thin_product *p, thin_shape shape, int64_t row, int64_t column, int64_t gap,
+                     int64_t ahead) {
+    int64_t bytes = bytes_of(shape.dtype);
+    int64_t depth = p->depth / PAIR * PAIR;
+    int64_t step = FW_MAX(LINE_BYTES / bytes, PAIR);
+    const float *x = p->spare + row * fw_ceil_div(p->depth, PAIR) * PAIR;
+    const char *lines[MOST_STREAMS];
+    const char *ends[MOST_STREAMS];
+    float padded[MOST_STREAMS][PAIR];
+    UNROLLED for (int j = 0; j < shape.streams; j++) {
+        lines[j] = (const char *)p->matrix + FW_MIN(column + j * gap, p->columns - 1) * p->stride * bytes;
+        ends[j] = (const char *)padded[j];
+    }
+    for (int j = 0; j < shape.streams && depth < p->depth; j++) {
+        pad(padded[j], lines[j] + depth * bytes, (p->depth - depth) * bytes);
+    }
+    vector sums[4 * TOGETHER_ROWS] = {0};
     int64_t k = 0;
-    for (; k + LANES <= depth; k += LANES) {
-        UNROLLED for (int j = 0; j < count; j++) {
-            fetch_as(matrix.dtype, matrix.data, (first + j + STREAMS) * matrix.stride + k);
-            sums[j] = MULTIPLY_ADD(
-                load(x + k), load_as(matrix.dtype, matrix.data, (first + j) * matrix.stride + k), sums[j]);
+    NOT_UNROLLED for (; k + step <= depth; k += step) {
+        UNROLLED for (int n = 0; n < shape.streams * step * bytes / LINE_BYTES; n++) {
+            __builtin_prefetch(lines[n % shape.streams] + k * bytes + n / shape.streams * LINE_BYTES + ahead);
+        }
+        UNROLLED for (int n = 0; n < step; n += PAIR) {
+            add_pair(sums, shape, x, lines, k + n);
         }
     }
-    UNROLLED for (int j = 0; j < count; j++) {
-        float sum = sum_lanes(sums[j]);
-        for (int64_t rest = k; rest < depth; rest++) {
-            sum += x[rest] * element_as(matrix.dtype, matrix.data, (first + j) * matrix.stride + rest);
+    NOT_UNROLLED for (; step > PAIR && k < depth; k += PAIR) {
+        add_pair(sums, shape, x, lines, k);
+    }
+    if (depth < p->depth) {
+        add_pair(sums, shape, x + depth * shape.rows, ends, 0);
+    }
+    UNROLLED for (int first = 0; first < shape.rows * shape.streams; first += 4) {
+        quad totals = sum_each(sums + first);
+        UNROLLED for (int n = first; n < FW_MIN(first + 4, shape.rows * shape.streams); n++) {
+            int64_t i = row + n / shape.streams;
+            int64_t j = column + n % shape.streams * gap;
+            if (i < p->rows && j < p->columns) {
+                p->out[i * p->out_stride + j] += totals[n - first];
+            }
         }
-        out[first + j] += sum;
     }
 }
 
-INLINE void dot_all(float *out, const float *x, matrix_lines matrix, int64_t depth, int64_t columns) {
+// The sums, a vector of each stream and one of `x` must fit in the registers.
+INLINE void dot_all(const fw_thin_product *p, fw_dtype dtype, int rows) {
+    thin_shape shape = {dtype, rows, rows == 1 ? MOST_STREAMS : rows > 2 && TILE_VECTORS == 2 ? 3 : 4};
+    int64_t gap = fw_ceil_div(p->columns, shape.streams);
+    int64_t ahead = distance_ahead(p, dtype, p->depth);
+    arrange(p, shape);
+    for (int64_t column = 0; column < gap; column++) {
+        for (int64_t row = 0; row < p->rows; row += rows) {
+            dot_tile(p, shape, row, column, gap, ahead);
+        }
+    }
+}
+
+// Some lines of a matrix, which lie `distance` bytes apart, and their factors for each row of a tile.
+typedef struct {
+    const char *first;
+    int64_t distance, rows;
+    float factors[MOST_STREAMS][TOGETHER_ROWS];
+} scaled_lines;
+
+INLINE void add_vectors(float *out, int64_t out_stride, thin_shape shape, const scaled_lines *lines, int64_t j,
+                        int count, int64_t ahead) {
+    vector sums[TOGETHER_ROWS][2] = {0};
+    UNROLLED for (int n = 0; n < shape.streams; n++) {
+        const char *line = lines->first + n * lines->distance;
+        __builtin_prefetch(line + j * bytes_of(shape.dtype) + ahead);
+        UNROLLED for (int v = 0; v < count; v++) {
+            vector weights = load_as(shape.dtype, line, j + v * LANES);
+            UNROLLED for (int i = 0; i < shape.rows; i++) {
+                sums[i][v] = MULTIPLY_ADD(splat(lines->factors[n][i]), weights, sums[i][v]);
+            }
+        }
+    }
+    UNROLLED for (int n = 0; n < shape.rows * count; n++) {
+        if (n / count < lines->rows) {
+            float *to = out + n / count * out_stride + j + n % count * LANES;
+            store(to, load(to) + sums[n / count][n % count]);
+        }
+    }
+}
+
+// Adds to some rows the lines `k`, `k + gap` and so on.
+INLINE void add_tile(const fw_thin_product *p, thin_shape shape, int64_t row, int64_t k, int64_t gap,
+                     int64_t ahead) {
+    int64_t line_bytes = p->stride * bytes_of(shape.dtype);
+    float *out = p->out + row * p->out_stride;
+    scaled_lines lines;
+    lines.first = (const char *)p->matrix + k * line_bytes;
+    lines.distance = gap * line_bytes;
+    lines.rows = FW_MIN(shape.rows, p->rows - row);
+    UNROLLED for (int n = 0; n < shape.streams; n++) {
+        UNROLLED for (int i = 0; i < shape.rows; i++) {
+            lines.factors[n][i] = p->x[FW_MIN(row + i, p->rows - 1) * p->x_stride + k + n * gap];
+        }
+    }
     int64_t j = 0;
-    for (; j + STREAMS <= columns; j += STREAMS) {
-        dot_some(out, x, matrix, j, depth, STREAMS);
+    for (; j + PAIR <= p->columns; j += PAIR) {
+        add_vectors(out, p->out_stride, shape, &lines, j, 2, ahead);
     }
-    for (; j < columns; j++) {
-        dot_some(out, x, matrix, j, depth, 1);
+    if (j + LANES <= p->columns) {
+        add_vectors(out, p->out_stride, shape, &lines, j, 1, ahead);
+        j += LANES;
     }
-}
-
-INLINE void add_some(float *out, const float *x, matrix_lines matrix, int64_t first, int64_t columns,
-                     int count) {
-    int64_t j = 0;
-    for (; j + LANES <= columns; j += LANES) {
-        vector sum = {0};
-        UNROLLED for (int k = 0; k < count; k++) {
-            fetch_as(matrix.dtype, matrix.data, (first + k + STREAMS) * matrix.stride + j);
-            sum = MULTIPLY_ADD(splat(x[first + k]),
-                               load_as(matrix.dtype, matrix.data, (first + k) * matrix.stride + j), sum);
+    for (; j < p->columns; j++) {
+        NOT_UNROLLED for (int n = 0; n < shape.streams; n++) {
+            float weight = element_as(shape.dtype, lines.first + n * lines.distance, j);
+            for (int64_t i = row; i < row + lines.rows; i++) {
+                p->out[i * p->out_stride + j] += p->x[i * p->x_stride + k + n * gap] * weight;
+            }
         }
-        store(out + j, load(out + j) + sum);
-    }
-    for (; j < columns; j++) {
-        float sum = 0;
-        UNROLLED for (int k = 0; k < count; k++) {
-            sum += x[first + k] * element_as(matrix.dtype, matrix.data, (first + k) * matrix.stride + j);
-        }
-        out[j] += sum;
     }
 }
 
-INLINE void add_all(float *out, const float *x, matrix_lines matrix, int64_t depth, int64_t columns) {
-    int64_t k = 0;
-    for (; k + STREAMS <= depth; k += STREAMS) {
-        add_some(out, x, matrix, k, columns, STREAMS);
-    }
-    for (; k < depth; k++) {
-        add_some(out, x, matrix, k, columns, 1);
+INLINE void add_lines(const fw_thin_product *p, thin_shape shape, int64_t k, int64_t gap, int64_t ahead) {
+    for (int64_t row = 0; row < p->rows; row += shape.rows) {
+        add_tile(p, shape, row, k, gap, ahead);
     }
 }
 
-// Each type gets loops of its own.
-#define FOR_EACH_TYPE(name, loops)                                                                          \
-    TARGET static void name(float *out, const float *x, const void *matrix, fw_dtype dtype, int64_t stride, \
-                            int64_t depth, int64_t columns) {                                               \
-        switch (dtype) {                                                                                    \
-        case FW_F16: loops(out, x, (matrix_lines){matrix, FW_F16, stride}, depth, columns); break;          \
-        case FW_BF16: loops(out, x, (matrix_lines){matrix, FW_BF16, stride}, depth, columns); break;        \
-        default: loops(out, x, (matrix_lines){matrix, FW_F32, stride}, depth, columns); break;              \
-        }                                                                                                   \
+INLINE void add_all(const fw_thin_product *p, fw_dtype dtype, int rows) {
+    int64_t gap = p->depth / MOST_STREAMS;
+    int64_t ahead =
+        p->columns == p->stride ? distance_ahead(p, dtype, p->columns) : p->stride * bytes_of(dtype);
+    for (int64_t k = 0; k < gap; k++) {
+        add_lines(p, (thin_shape){dtype, rows, MOST_STREAMS}, k, gap, ahead);
+    }
+    for (int64_t k = gap * MOST_STREAMS; k < p->depth; k++) {
+        add_lines(p, (thin_shape){dtype, rows, 1}, k, 0, 0);
+    }
+}
+
+// Each type and count of rows gets loops of its own.
+#define FOR_EACH_COUNT(loops, dtype)                                   \
+    switch (fw_ceil_div(p.rows, fw_ceil_div(p.rows, TOGETHER_ROWS))) { \
+    case 1: loops(&p, dtype, 1); break;                                \
+    case 2: loops(&p, dtype, 2); break;                                \
+    case 3: loops(&p, dtype, 3); break;                                \
+    default: loops(&p, dtype, TOGETHER_ROWS); break;                   \
     }
 
-FOR_EACH_TYPE(dot_columns, dot_all)
-FOR_EACH_TYPE(add_rows, add_all)
+#define FOR_EACH_SHAPE(name, loops)                         \
+    TARGET static void name(const fw_thin_product *given) { \
+        const fw_thin_product p = *given;                   \
+        switch (p.dtype) {                                  \
+        case FW_F16: FOR_EACH_COUNT(loops, FW_F16) break;   \
+        case FW_BF16: FOR_EACH_COUNT(loops, FW_BF16) break; \
+        default: FOR_EACH_COUNT(loops, FW_F32) break;       \
+        }                                                   \
+    }
+
+FOR_EACH_SHAPE(dot_columns, dot_all)
+FOR_EACH_SHAPE(add_rows, add_all)
