@@ -6,6 +6,7 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 DEVICE ?= cpu
 PREFIX ?= $(abspath build/prefix)
 SECONDS ?= 3600
+LLAMA_BENCH ?= build/llama.cpp/bin/llama-bench
 WORKLOADS ?= bert gpt2_prefill resnet50 flux gpt2_generate sage_train qlora_train nf4_generate
 WHOLE_JOBS ?= chat chat_static chat_batch chat_experts prefill decode_image pretrain lora classify
 
@@ -35,7 +36,7 @@ CTEST = LD_LIBRARY_PATH="$$(printf '%s:' $(abspath $(VENV))/lib/*/site-packages/
 
 .PHONY: demo test test-sanitized test-emulated test-cuda-kernels lint format docs bench bench-edges bench-standalone bench-scaling bench-overhead frozen wheel clean
 .PHONY: sweep-graphs sweep-math sweep-operators sweep-models fuzz fuzz-compiled fuzz-python fuzz-readers library example-c matrix
-.PHONY: test-released-manual sweep-verified sweep-modules sweep-cuda fuzz-gradients
+.PHONY: bench-llama-cpp test-released-manual sweep-verified sweep-modules sweep-cuda fuzz-gradients
 
 demo: install-demo
 	$(BIN)/python examples/demo.py
@@ -93,6 +94,12 @@ build/limits: bench/limits.c
 
 bench-standalone: install-onnx
 	$(BIN)/python bench/standalone.py
+
+bench-llama-cpp: install-gguf build/limits $(LLAMA_BENCH)
+	$(BIN)/python bench/llama_cpp.py --llama-bench $(LLAMA_BENCH) --limits build/limits
+
+build/llama.cpp/bin/llama-bench:
+	micromamba create --yes --prefix $(abspath build/llama.cpp) --channel conda-forge 'llama.cpp=*=cpu*'
 
 bench-edges: install-bench
 	$(BIN)/python bench/edges.py

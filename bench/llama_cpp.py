@@ -2,6 +2,8 @@
 
 llama.cpp is timed in both of its 16-bit types. Fatwood's time includes choosing each token, and llama.cpp's
 does not. The floor is the time that `limits.c` takes to read as many bytes as the weights have.
+
+The builds of llama.cpp on conda-forge use no AVX. For its real speed, give one that was built for the machine.
 """
 
 import argparse

@@ -26,6 +26,7 @@ from fuzz.programs import random_program
 
 GPUS = (75, 80, 86, 89, 90, 100, 120)
 NVRTC = host.nvrtc_path()
+DECODING = [(torch.bfloat16, 16, 64), (torch.float16, 8, 256), (torch.float32, 8, 512)]
 GENERAL = "typedef i64 address;"
 
 
@@ -52,6 +53,14 @@ def of_wide_reductions(dtype):
     return recorded(lambda x: [*x.max(0), x.amin(0), x.mean(0), (x > 0).sum(0)], [x])
 
 
+def of_decoding(case):
+    """Each of these has another shape of block."""
+    dtype, heads, width = case
+    query, key = torch.ones(1, heads, 1, width, dtype=dtype), torch.ones(1, 1, 9, width, dtype=dtype)
+    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return recorded(lambda q, k: [attend(q, k, k, attn_mask=k[..., :1].mT)[0]], [query, key])
+
+
 def compile_for(gpu, module, options):
     """Each architecture is another device."""
     with (
@@ -68,6 +77,7 @@ def sources_of(models, programs):
         NVRTC, lambda source, options: found[options].setdefault(source, subject)
     )
     subjects = [(of_wide_reductions, dtype) for dtype in (torch.bfloat16, torch.float64)]
+    subjects += [(of_decoding, case) for case in DECODING]
     subjects += [(of_model, name) for name in models] + [(of_program, n) for n in range(programs)]
     with (
         mock.patch.object(host, "nvrtc_path", lambda: recorder.path),

@@ -1,10 +1,13 @@
 // The routines that only the CPU has, at random sizes and in every layout, against the interpreter.
 #include "check.h"
+#include "cpu/choose.h"
 #include "graph/routines/attention.h"
 #include "graph/routines/convolve.h"
 #include "graph/routines/matmul.h"
 #include "host.h"
 #include "random_graph.h"
+
+#include <stdlib.h>
 
 static fw_expr between(fw_graph *graph, uint64_t *random, int64_t low, int64_t high) {
     return fw_expr_int(graph->algebra, random_between(random, low, high));
@@ -87,6 +90,45 @@ static void multiplies_by_a_pack(fw_context *context, uint64_t seed) {
 
 TEST(packed_products) {
     for_each_seed(12, multiplies_by_a_pack);
+}
+
+// Whole numbers make every order of a sum exact.
+static void multiplies_a_few_rows(fw_context *context, uint64_t seed) {
+    static const fw_dtype types[] = {FW_F32, FW_BF16, FW_F16};
+    fw_graph *graph = fw_graph_new(context, fw_algebra_new(context));
+    uint64_t random = seed;
+    bool is_deep = seed % 5 == 0; // It is then cut to fit a worker's memory.
+    fw_expr rows = between(graph, &random, 1, seed % 4 ? 8 : 17);
+    fw_expr depth = between(graph, &random, is_deep ? 4000 : 1, is_deep ? 9000 : 400);
+    fw_expr columns = between(graph, &random, 1, is_deep ? 40 : 300);
+    fw_value a = add_input(graph, types[seed % 3], FW_DIMS(FW_ONE, rows, depth), fw_row_major());
+    fw_value b = add_input(graph, types[seed % 3], FW_DIMS(FW_ONE, depth, columns),
+                           seed % 7 < 4 ? (fw_order){{0, 2, 1}} : fw_row_major());
+    fw_value bias = seed % 2 ? add_input(graph, types[seed % 3], FW_DIMS(columns), fw_row_major()) : FW_NONE;
+    add_output(graph, fw_matmul(graph, a, b, bias, 0));
+    check_graph(graph, (trial){.seed = seed, .draw = draw_whole, .threads = 3});
+}
+
+TEST(thin_products) {
+    for_each_seed(60, multiplies_a_few_rows);
+    setenv("FATWOOD_CPU_ISA", "portable", true);
+    for_each_seed(30, multiplies_a_few_rows);
+    unsetenv("FATWOOD_CPU_ISA");
+}
+
+TEST(a_few_rows_stay_with_fatwood_where_the_processor_multiplies_halves) {
+    fw_algebra *algebra = fw_algebra_new(context);
+    fw_traits traits = {.library_types = 1U << FW_BF16};
+    for (int rows = 16; rows <= 17; rows++) {
+        fw_choice choice = {FW_CHOICE_MATMUL, .dtype = FW_BF16, .form_count = 2,
+                            .forms = {FW_FORM_PLAIN, FW_FORM_LIBRARY}, .rows = fw_expr_int(algebra, rows)};
+        fw_form expected = rows == 16 ? FW_FORM_PLAIN : FW_FORM_LIBRARY;
+        CHECK(fw_cpu_choose(&traits, algebra, &choice) == expected);
+        choice.kind = FW_CHOICE_ATTENTION;
+        choice.attention.queries = fw_expr_int(algebra, rows);
+        choice.attention.trains = false;
+        CHECK(fw_cpu_choose(&traits, algebra, &choice) == expected);
+    }
 }
 
 static void attends_backward(fw_context *context, uint64_t seed) {

@@ -1,5 +1,5 @@
-// Launches attention.cu, which is for decoding. The shape of a block is fixed when the kernel is compiled.
-// How many blocks share the keys of a head is chosen at each launch, so one kernel serves every length.
+// Launches attention.cu, which is for decoding. How many warps and blocks share the keys of a head is chosen
+// at each launch, so one kernel serves every length.
 #include "cuda/routines/attention.h"
 
 #include "cuda/routines/kernels.h"
@@ -12,9 +12,11 @@ enum {
     WIDEST = 512,
     WIDEST_ON_TENSOR_CORES = 256,
     PIECE_BYTES = 16,
-    SHARED_BYTES = 46 << 10,  // For the sums of a block's warps.
-    UNSPLIT_BYTES = 192 << 10, // A block reads this much in the time that the launch of a join takes.
+    SHARED_BYTES = 46 << 10, // For the sums of a block's warps.
+    UNSPLIT_KEYS = 256,      // A block reads so many in about the time that a second launch takes.
     MOST_SPLITS = 128,
+    FEWEST_WARPS = 4,
+    USUAL_WARPS = 8,
     JOIN_WARPS = 8,
     MOST_COUNTED = 1 << 30, // The kernel counts keys and rows in 32 bits.
 };
@@ -41,7 +43,7 @@ static bool covers(const fw_graph *graph, const fw_node *node) {
 typedef struct {
     bool uses_tensor_cores;
     int piece; // The elements that a thread loads at once.
-    int rows, warps, tile, team;
+    int rows, most_warps, tile, team;
 } block_shape;
 
 static int divide_up(int64_t count, int64_t size) {
@@ -71,11 +73,11 @@ static block_shape shape_of(const fw_cuda_kernel *kernel) {
     while ((width | key_width) % shape.piece) {
         shape.piece /= 2;
     }
-    shape.uses_tensor_cores =
-        bytes == 2 && shape.piece == 8 && widest <= WIDEST_ON_TENSOR_CORES && kernel->device->architecture >= 80;
+    shape.uses_tensor_cores = bytes == 2 && shape.piece == 8 && widest <= WIDEST_ON_TENSOR_CORES &&
+                              kernel->device->architecture >= 80;
     if (shape.uses_tensor_cores) {
         shape.rows = rows_of_block(arrays, widest <= 128 ? 16 : 8);
-        shape.warps = widest <= 64 ? 16 : 8;
+        shape.most_warps = widest <= 64 ? 16 : 8;
         shape.tile = 16;
     } else {
         while (shape.team < 32 && shape.team * shape.piece < widest) {
@@ -83,11 +85,11 @@ static block_shape shape_of(const fw_cuda_kernel *kernel) {
         }
         int held = divide_up(widest / shape.piece, shape.team) * shape.piece; // Elements of one row.
         shape.rows = rows_of_block(arrays, FW_MIN(32 / held, 8));
-        shape.warps = shape.rows * held <= 16 ? 16 : 8;
+        shape.most_warps = shape.rows * held <= 16 ? 16 : 8;
         shape.tile = 32 / shape.team * (held > 8 ? 2 : shape.rows * held > 4 ? 4 : 8);
     }
-    while (shape.warps * shape.rows * (width + 7) * (int)sizeof(float) > SHARED_BYTES) {
-        shape.warps /= 2;
+    while (shape.most_warps * shape.rows * (width + 7) * (int)sizeof(float) > SHARED_BYTES) {
+        shape.most_warps /= 2;
     }
     return shape;
 }
@@ -97,14 +99,15 @@ static const char *define(fw_context *context, const fw_cuda_kernel *kernel) {
     const fw_array *arrays = routine->arrays;
     bool has_mask = routine->array_count > MASK;
     block_shape shape = shape_of(kernel);
-    return fw_format(context,
-                     "typedef %s T;\ntypedef %s MASK;\n#define USES_TENSOR_CORES %d\n"
-                     "enum { KEY_WIDTH = %d, WIDTH = %d, HAS_MASK = %d, IS_CAUSAL = %u, PIECE = %d, ROWS = %d, "
-                     "WARPS = %d, TILE = %d, TEAM = %d, JOIN_WARPS = %d, MOST_SPLITS = %d, RESIDENT = 1 };\n",
-                     fw_dtype_name(arrays[OUT].dtype), fw_dtype_name(has_mask ? arrays[MASK].dtype : FW_BOOL),
-                     shape.uses_tensor_cores, (int)arrays[KEY].sizes[3], (int)arrays[VALUE].sizes[3], has_mask,
-                     routine->flags & FW_ATTENTION_CAUSAL, shape.piece, shape.rows, shape.warps, shape.tile,
-                     shape.team, JOIN_WARPS, MOST_SPLITS);
+    return fw_format(
+        context,
+        "typedef %s T;\ntypedef %s MASK;\n#define USES_TENSOR_CORES %d\n"
+        "enum { KEY_WIDTH = %d, WIDTH = %d, HAS_MASK = %d, IS_CAUSAL = %u, PIECE = %d, ROWS = %d, "
+        "MOST_WARPS = %d, TILE = %d, TEAM = %d, JOIN_WARPS = %d, MOST_SPLITS = %d };\n",
+        fw_dtype_name(arrays[OUT].dtype), fw_dtype_name(has_mask ? arrays[MASK].dtype : FW_BOOL),
+        shape.uses_tensor_cores, (int)arrays[KEY].sizes[3], (int)arrays[VALUE].sizes[3], has_mask,
+        routine->flags & FW_ATTENTION_CAUSAL, shape.piece, shape.rows, shape.most_warps, shape.tile,
+        shape.team, JOIN_WARPS, MOST_SPLITS);
 }
 
 // As in attention.cu.
@@ -120,7 +123,7 @@ typedef struct {
 
 static bool is_regular(const fw_array *array, int piece) {
     bool fits = (uintptr_t)array->data % (uintptr_t)(piece * fw_dtype_bytes(array->dtype)) == 0 &&
- array->strides[2] * fw_dtype_bytes(array->dtype) <= UINT32_MAX;
+                array->strides[2] * fw_dtype_bytes(array->dtype) <= UINT32_MAX;
     for (int dim = 0; dim < 3; dim++) {
         fits &= array->sizes[dim] == 1 || array->strides[dim] % piece == 0;
     }
@@ -130,7 +133,8 @@ static bool is_regular(const fw_array *array, int piece) {
 static problem describe(const fw_routine *routine, const fw_array *arrays, int piece) {
     int64_t queries = arrays[OUT].sizes[2];
     int64_t keys = arrays[KEY].sizes[2];
-    problem p = {.rows = (uint32_t)(arrays[OUT].sizes[0] * arrays[OUT].sizes[1] * queries), .heads = (uint32_t)arrays[OUT].sizes[1],
+    problem p = {.rows = (uint32_t)(arrays[OUT].sizes[0] * arrays[OUT].sizes[1] * queries),
+                 .heads = (uint32_t)arrays[OUT].sizes[1],
                  .groups = (uint32_t)arrays[KEY].sizes[1],
                  .queries = (uint32_t)queries,
                  .keys = (uint32_t)(routine->flags & FW_ATTENTION_CAUSAL ? FW_MIN(keys, queries) : keys),
@@ -145,6 +149,20 @@ static problem describe(const fw_routine *routine, const fw_array *arrays, int p
     return p;
 }
 
+// A warp for each of a block's tiles is the quickest, if there is room. The largest block takes all the
+// registers of a multiprocessor, so that neither the next block nor a join can start beside it.
+static int warps_of(const block_shape *shape, int64_t blocks, int64_t splits, int64_t tiles,
+                    int multiprocessors) {
+    int warps = shape->most_warps;
+    if (splits > 1 && tiles <= 4 * USUAL_WARPS) {
+        warps = FW_MIN(warps, USUAL_WARPS);
+    }
+    while (warps > FEWEST_WARPS && blocks * (warps / 2) >= (int64_t)shape->most_warps * multiprocessors) {
+        warps /= 2;
+    }
+    return (int)FW_MIN(warps, FW_MAX(tiles, blocks > multiprocessors ? 1 : FEWEST_WARPS));
+}
+
 static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launch, fw_queue *queue) {
     const fw_array *arrays = launch->arrays[0];
     int64_t rows = arrays[OUT].sizes[0] * arrays[OUT].sizes[1] * arrays[OUT].sizes[2];
@@ -156,9 +174,9 @@ static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launc
     int64_t sequences = arrays[OUT].sizes[0] * p.groups;
     int64_t blocks = sequences * divide_up(rows / sequences, shape.rows);
     int64_t most_splits = FW_MIN(kernel->device->multiprocessors / blocks, MOST_SPLITS);
-    int64_t key_bytes = (arrays[KEY].sizes[3] + arrays[VALUE].sizes[3]) * fw_dtype_bytes(arrays[KEY].dtype);
-    if (most_splits > 1 && p.keys * key_bytes > UNSPLIT_BYTES) {
-        p.splits = (uint32_t)FW_MIN(most_splits, divide_up(p.keys, (int64_t)shape.warps * shape.tile));
+    int64_t tiles = divide_up(p.keys, shape.tile);
+    if (most_splits > 1 && p.keys > UNSPLIT_KEYS) {
+        p.splits = (uint32_t)FW_MIN(most_splits, divide_up(tiles, USUAL_WARPS));
     }
 
     // A graph can only have the scratch memory that earlier runs asked for, so keys that may grow ask for the
@@ -170,7 +188,9 @@ static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launc
             return false;
         }
     }
-    fw_cuda_grid grid = {blocks * p.splits, 32 * shape.warps, .overlaps = true};
+    int warps =
+        warps_of(&shape, blocks, p.splits, divide_up(tiles, p.splits), kernel->device->multiprocessors);
+    fw_cuda_grid grid = {blocks * p.splits, 32 * warps, .overlaps = true};
     fw_cuda_grid join = {divide_up(rows * quads, JOIN_WARPS), 32 * JOIN_WARPS, .overlaps = true};
     void *arguments[] = {&p};
     return fw_cuda_launch(kernel->device, kernel->function, grid, arguments, queue) &&

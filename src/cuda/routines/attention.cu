@@ -64,24 +64,26 @@ INLINE f32 higher(f32 x, f32 y) {
     return fmaxf(x, y);
 }
 
-// Every `STEP`th piece of a row of COUNT, from piece `first`. What does not exist is zero.
-template <bool IS_REGULAR, int COUNT, int STEP, class Piece, int PARTS>
+// Every `STEP`th piece of a row of COUNT, from piece `first`. What does not exist is zero. What is streamed
+// is the first to leave the cache.
+template <bool IS_REGULAR, bool IS_STREAMED, int COUNT, int STEP, class Piece, int PARTS>
 INLINE void load(Piece (&parts)[PARTS], const T *rows, u32 row, i64 stride, u32 first, bool exists = true) {
     const T *from = rows + first * PIECE;
     from = IS_REGULAR ? (const T *)((const u8 *)from + (u64)row * ((u32)stride * (u32)sizeof(T)))
- : from + row * stride;
+                      : from + row * stride;
     UNROLLED for (int part = 0; part < PARTS; part++, from += STEP * PIECE) {
         parts[part] = {};
         if (!exists || (COUNT % STEP && first + part * STEP >= COUNT)) {
             continue;
         }
-        if constexpr (IS_REGULAR) {
-#ifdef LOAD
-            auto &found = parts[part];
-            asm volatile(LOAD " {%0,%1,%2,%3}, [%4];" : "=r"(found.at[0]), "=r"(found.at[1]), "=r"(found.at[2]), "=r"(found.at[3]) : "l"(from));
-#else
+        if constexpr (IS_REGULAR && IS_STREAMED && sizeof(Piece) == 16) {
+            pack<u32, 4> words;
+            asm volatile("ld.global.L1::evict_first.v4.u32 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+                         : "l"(from));
+            parts[part] = fw_bitcast<Piece>(words);
+        } else if constexpr (IS_REGULAR) {
             parts[part] = *(const Piece *)from;
-#endif
         } else {
             piece elements;
             UNROLLED for (int n = 0; n < PIECE; n++) {
@@ -99,17 +101,20 @@ struct block {
     u32 row_count;
     const T *keys, *values;
 
-    template <bool IS_REGULAR, int STEP, class Parts> __device__ void query(Parts &to, int row, u32 first) const {
-        load<IS_REGULAR, KEY_PIECES, STEP>(to, p.query.data + rows[row].query, 0, 0, first);
+    template <bool IS_REGULAR, int STEP, class Parts>
+    __device__ void query(Parts &to, int row, u32 first) const {
+        load<IS_REGULAR, false, KEY_PIECES, STEP>(to, p.query.data + rows[row].query, 0, 0, first);
     }
 
     // Past the end, the last key is repeated and the values are zero.
-    template <bool IS_REGULAR, int STEP, class Parts> __device__ void key(Parts &to, u32 at, u32 first) const {
-        load<IS_REGULAR, KEY_PIECES, STEP>(to, keys, min(at, p.keys - 1), p.key.strides[2], first);
+    template <bool IS_REGULAR, int STEP, class Parts>
+    __device__ void key(Parts &to, u32 at, u32 first) const {
+        load<IS_REGULAR, true, KEY_PIECES, STEP>(to, keys, min(at, p.keys - 1), p.key.strides[2], first);
     }
 
-    template <bool IS_REGULAR, int STEP, class Parts> __device__ void value(Parts &to, u32 at, u32 first) const {
-        load<IS_REGULAR, PIECES, STEP>(to, values, at, p.value.strides[2], first, at < p.keys);
+    template <bool IS_REGULAR, int STEP, class Parts>
+    __device__ void value(Parts &to, u32 at, u32 first) const {
+        load<IS_REGULAR, true, PIECES, STEP>(to, values, at, p.value.strides[2], first, at < p.keys);
     }
 
     __device__ MASK mask(int row, u32 at) const {
@@ -260,8 +265,8 @@ struct running_softmax {
                 int row = 8 * band + 2 * member + odd, column = (8 * part + quad) * PIECE + 4 * half;
                 const f32(*sums)[4] = mixes[band][part] + 2 * half;
                 if (row < ROWS && column < WIDTH) {
-                    found[row].mix[column / 4] = {sums[0][odd], sums[0][2 + odd],
-                                                                        sums[1][odd], sums[1][2 + odd]};
+                    found[row].mix[column / 4] = {sums[0][odd], sums[0][2 + odd], sums[1][odd],
+                                                  sums[1][2 + odd]};
                 }
             }
         }
@@ -316,7 +321,8 @@ struct running_softmax {
         UNROLLED for (int row = 0; row < ROWS; row++) {
             f32 scores[TOGETHER], highest = peaks[row];
             UNROLLED for (int j = 0; j < TOGETHER; j++) {
-                scores[j] = b.score(row, start + j * TEAMS + team, multiply(queries[row], keys[j]), masks[row][j]);
+                scores[j] =
+                    b.score(row, start + j * TEAMS + team, multiply(queries[row], keys[j]), masks[row][j]);
                 highest = fmaxf(highest, scores[j]);
             }
             f32 shrink = weight_of(peaks[row], highest);
@@ -360,18 +366,11 @@ struct running_softmax {
 // 32, so that a long hidden stretch takes one trip to memory.
 template <bool IS_REGULAR> INLINE void attend(const block &b, u32 start, u32 stride, share *found) {
     running_softmax softmax;
-#ifdef PEEL
-    if (start < min(UNASKED_KEYS, b.p.keys)) { softmax.take<IS_REGULAR>(b, start); start += stride; }
-    for (bool asks = true; start < b.p.keys; start += 32 * stride) {
-#else
-    for (bool asks = start >= UNASKED_KEYS; start < b.p.keys; start += (asks ? 32 : 1) * stride, asks = true) {
-#endif
+    for (bool asks = start >= UNASKED_KEYS; start < b.p.keys;
+         start += (asks ? 32 : 1) * stride, asks = true) {
         u32 own = start + threadIdx.x % 32 * stride;
         u32 shown = asks ? __ballot_sync(~0U, own < b.p.keys && b.shows(own)) : 1;
         for (; shown; shown &= shown - 1) {
-#ifdef AHEAD
-            if (shown & shown - 1) b.prefetch_tile(start + (__ffs(shown & shown - 1) - 1) * stride);
-#endif
             softmax.take<IS_REGULAR>(b, start + (__ffs(shown) - 1) * stride);
         }
     }
@@ -394,7 +393,8 @@ struct columns {
 };
 
 // LANES neighbouring threads join up to MOST shares that lie `stride` apart, and each gets the result.
-template <int LANES, int MOST> INLINE columns join_shares(const share *first, u32 count, u32 stride, u32 quad) {
+template <int LANES, int MOST>
+INLINE columns join_shares(const share *first, u32 count, u32 stride, u32 quad) {
     columns own[MOST / LANES], all = {{}, HIDDEN, 0};
     UNROLLED for (int n = 0; n < MOST / LANES; n++) {
         u32 number = n * LANES + threadIdx.x % LANES;
@@ -419,21 +419,12 @@ template <int LANES, int MOST> INLINE columns join_shares(const share *first, u3
     return all;
 }
 
-#ifndef CLUSTER
-#define CLUSTER 1
-#define DIMS
-#else
-#define DIMS __cluster_dims__(CLUSTER,1,1)
-#endif
-#ifndef JL
-#define JL 4
-#endif
 // `shares` is where the block's rows go if the keys are split.
 INLINE void join_warps(const block &b, const share *found, share *shares) {
-    enum { LANES = WARPS < JL ? WARPS : JL };
-    for (u32 n = threadIdx.x; n - threadIdx.x % 32 < b.row_count * QUADS * LANES; n += 32 * WARPS / CLUSTER) {
+    enum { LANES = 2 };
+    for (u32 n = threadIdx.x; n - threadIdx.x % 32 < b.row_count * QUADS * LANES; n += blockDim.x) {
         u32 row = n / LANES / QUADS, quad = n / LANES % QUADS;
-        columns all = join_shares<LANES, WARPS>(found + min(row, ROWS - 1), WARPS, ROWS, quad);
+        columns all = join_shares<LANES, MOST_WARPS>(found + min(row, ROWS - 1), blockDim.x / 32, ROWS, quad);
         if (n % LANES || row >= b.row_count) {
             continue;
         }
@@ -450,15 +441,16 @@ INLINE void join_warps(const block &b, const share *found, share *shares) {
 }
 
 // Blocks that read the same keys for different rows are neighbours, so that the later ones find them cached.
-extern "C" __global__ void DIMS __launch_bounds__(32 * WARPS / CLUSTER, RESIDENT) fw_attention(const __grid_constant__ problem p) {
+extern "C" __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
+    fw_attention(const __grid_constant__ problem p) {
     __shared__ row rows[ROWS];
-    __shared__ share found[WARPS * ROWS];
-    u32 bx = blockIdx.x / CLUSTER, warp = threadIdx.x / 32 * CLUSTER + blockIdx.x % CLUSTER;
+    __shared__ share found[MOST_WARPS * ROWS];
+    u32 warp = threadIdx.x / 32, warps = blockDim.x / 32;
     u32 group_heads = p.heads / p.groups, group_rows = group_heads * p.queries;
-    u32 cuts = (group_rows - 1) / ROWS + 1, first = bx % cuts * ROWS;
-    u32 split = bx / cuts % p.splits, sequence = bx / cuts / p.splits;
+    u32 cuts = (group_rows - 1) / ROWS + 1, first = blockIdx.x % cuts * ROWS;
+    u32 split = blockIdx.x / cuts % p.splits, sequence = blockIdx.x / cuts / p.splits;
     u32 batch = sequence / p.groups, group = sequence % p.groups;
-    u32 start = (split * WARPS + warp) * TILE, stride = p.splits * WARPS * TILE;
+    u32 start = (split * warps + warp) * TILE, stride = p.splits * warps * TILE;
     const block b = {p, rows, min(group_rows - first, ROWS), p.key.data + p.key.offset(batch, group, 0),
                      p.value.data + p.value.offset(batch, group, 0)};
     if (!HAS_MASK || start < UNASKED_KEYS) {
@@ -470,30 +462,20 @@ extern "C" __global__ void DIMS __launch_bounds__(32 * WARPS / CLUSTER, RESIDENT
         rows[threadIdx.x] = {p.out.offset(batch, head, position), p.query.offset(batch, head, position),
                              p.mask.offset(batch, head, position), position};
     }
-    share *mine = found + warp * ROWS;
-#if CLUSTER > 1
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-    asm("mapa.u64 %0, %0, 0;" : "+l"(mine));
-#else
     __syncthreads();
-#endif
     await_earlier();
     if (p.is_regular) {
-        attend<true>(b, start, stride, mine);
+        attend<true>(b, start, stride, found + warp * ROWS);
     } else {
-        attend<false>(b, start, stride, mine);
+        attend<false>(b, start, stride, found + warp * ROWS);
     }
-#if CLUSTER > 1
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-    if (blockIdx.x % CLUSTER) return;
-#else
     __syncthreads();
-#endif
     join_warps(b, found, p.shares + split * p.rows + sequence * group_rows + first);
 }
 
 // A warp makes four columns of one row.
-extern "C" __global__ void __launch_bounds__(32 * JOIN_WARPS) fw_attention_join(const __grid_constant__ problem p) {
+extern "C" __global__ void __launch_bounds__(32 * JOIN_WARPS)
+    fw_attention_join(const __grid_constant__ problem p) {
     u32 warp = blockIdx.x * JOIN_WARPS + threadIdx.x / 32, row = warp / QUADS, quad = warp % QUADS;
     T *out = p.out.data + p.out.offset(row / p.queries / p.heads, row / p.queries % p.heads, row % p.queries);
     await_earlier();
