@@ -135,12 +135,14 @@ typedef enum {
 #define FW_ROUTINES(X)                                    \
     X(MATMUL, matmul, FW_PRODUCT, YES, YES)               \
     X(QUANTIZED, quantized, FW_PRODUCT, YES, YES)         \
+    X(SKINNY, skinny, FW_PRODUCT, NO, YES)                \
     X(CONVOLVE, convolve, FW_PRODUCT, YES, NO)            \
     X(PACK, pack, 0, YES, NO)                             \
     X(ATTENTION, attention, 0, YES, YES)                  \
     X(ATTENTION_GRADIENT, attention_gradient, 0, YES, NO) \
     X(SCAN, scan, FW_COMBINING, YES, YES)                 \
     X(BUCKETS, buckets, 0, YES, YES)                      \
+    X(CUTOFF, cutoff, 0, YES, YES)                        \
     X(ARGSORT, argsort, 0, YES, YES)
 
 // For expanding a target's column of that table: `FW_IF_##cpu(text)` is the text, or nothing.
