@@ -3,7 +3,7 @@
 llama.cpp is timed in both of its 16-bit types. Fatwood's time includes choosing each token, and llama.cpp's
 does not. The floor is the time that `limits.c` takes to read as many bytes as the weights have.
 
-The builds of llama.cpp on conda-forge use no AVX. For its real speed, give one that was built for the machine.
+The builds of llama.cpp on conda-forge use no AVX. For its real speed, give one built for the machine.
 """
 
 import argparse
@@ -71,7 +71,9 @@ def rate_of_fatwood(compiled: Any) -> float:
     def seconds(tokens: int) -> float:
         lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
         start = time.perf_counter()
-        compiled.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0, **lengths)
+        compiled.generate(
+            ids, attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0, **lengths
+        )
         return time.perf_counter() - start
 
     return REPLY / (seconds(1 + REPLY) - min(seconds(1), seconds(1)))

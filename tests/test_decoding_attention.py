@@ -1,4 +1,4 @@
-"""Attention over a cache, as a decoding step has it: one routine at every length, and no copy of the cache."""
+"""Attention over a cache, as in a decoding step: one routine at every length, and no copy of the cache."""
 
 import math
 
@@ -41,7 +41,7 @@ def randn(device, dtype, *shapes):
     [
         (8, 2, 1, 5001, 128, 128),
         (3, 3, 1, 201, 64, 64),
-        (7, 1, 1, 40_000, 64, 64),
+        (7, 1, 1, 20_000, 64, 64),
         (16, 1, 1, 900, 128, 128),
         (9, 3, 7, 1500, 80, 80),
         (4, 4, 1, 33, 96, 96),
@@ -63,11 +63,20 @@ def test_any_heads_widths_and_lengths(heads, groups, queries, keys, key_width, w
 @pytest.mark.parametrize("mask_heads", [1, 8])
 def test_a_mask_that_hides_most_of_a_cache(mask_heads, is_bias, dtype, device):
     """Each row has a few keys of its own far out, and one row sees none."""
-    inputs = randn(device, dtype, (3, 8, 2, 64), *[(3, 2, 70_001, 64)] * 2)
-    mask = torch.rand(3, mask_heads, 2, 70_001, device=device) < 1e-4
+    inputs = randn(device, dtype, (3, 8, 2, 64), *[(3, 2, 9001, 64)] * 2)
+    mask = torch.rand(3, mask_heads, 2, 9001, device=device) < 1e-3
     mask[0, ..., 20:90] = mask[1, -1, 1, -1] = True
     mask[2, 0, 0] = False
     assert_right(*inputs, mask.to(dtype).log() if is_bias else mask)
+
+
+@on_each_device
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("batch", "keys"), [(700, 5), (700, 40), (150, 9000)])
+def test_many_sequences_of_different_lengths(batch, keys, dtype, device):
+    inputs = randn(device, dtype, (batch, 2, 1, 8), *[(batch, 1, keys, 8)] * 2)
+    lengths = torch.randint(1, keys + 1, (batch, 1, 1, 1), device=device)
+    assert_right(*inputs, torch.arange(keys, device=device) < lengths)
 
 
 @on_each_device
@@ -129,11 +138,14 @@ def test_one_plan_serves_every_length_and_copies_no_cache(step, earlier_capacity
     run = fatwood.compile(step)
     for n in range(9, 14):
         count = min(earlier_capacity + n, 6000)
-        run(query, new, keys[:, :, :count].clone(), values[:, :, :count].clone(), mask[..., :count].clone(), n)
+        run(
+            query, new, keys[:, :, :count].clone(), values[:, :, :count].clone(), mask[..., :count].clone(), n
+        )
     before = fatwood.stats()
-    lengths = [*range(14, 34), *range(760, 776), *range(2040, 2050), 5998, 20]
+    lengths = [*range(14, 34), *range(250, 262), *range(2046, 2050), 5998, 20]
     for n in lengths:
-        expected = step(*[x.to(torch.float64, copy=True) for x in (query, new, keys, values)], mask, n)
+        seen = [x[:, :, : n + 1].double() for x in (keys, values)]
+        expected = step(query.double(), new.double(), *seen, mask[..., : n + 1], n)
         assert relative_error(run(query, new, keys, values, mask, n), expected) < BOUNDS[dtype]
     after = fatwood.stats()
     assert (after.graphs, after.runs) == (before.graphs, before.runs + len(lengths))

@@ -26,7 +26,8 @@ static bool library_is_quicker(const fw_traits *traits, fw_algebra *algebra, con
     switch (choice->kind) {
     case FW_CHOICE_MATMUL: return multiplies_quicker && !is_thin(algebra, choice, choice->rows);
     case FW_CHOICE_ATTENTION:
-        return multiplies_quicker && (choice->attention.trains || !is_thin(algebra, choice, choice->attention.queries));
+        return multiplies_quicker &&
+               (choice->attention.trains || !is_thin(algebra, choice, choice->attention.queries));
     case FW_CHOICE_ATTENTION_GRADIENT: return multiplies_quicker;
     case FW_CHOICE_CONVOLUTION:
         return multiplies_quicker || (!has_routine && fw_offers(choice, FW_FORM_PLAIN));

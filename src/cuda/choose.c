@@ -7,7 +7,7 @@ enum { LONGEST_SCAN = 4096, LONGEST_SORT = 2048 };
 
 static bool library_is_quicker(fw_algebra *algebra, const fw_choice *choice) {
     switch (choice->kind) {
-    case FW_CHOICE_ATTENTION: 
+    case FW_CHOICE_ATTENTION:
         return choice->attention.trains ||
                !fw_cuda_attends(algebra, choice->dtype, choice->attention.queries, choice->attention.widths);
     case FW_CHOICE_CONVOLUTION: // In f32, cuDNN may use TF32 where a matmul may not.

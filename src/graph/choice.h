@@ -44,7 +44,7 @@ typedef struct {
         struct {
             fw_expr queries;
             fw_expr widths[2]; // Of a key and of a value.
-            bool trains; // A backward pass reads its log-sum-exp.
+            bool trains;       // A backward pass reads its log-sum-exp.
         } attention;
 
         struct {

@@ -20,7 +20,8 @@ static fw_expr flat_quotient(fw_algebra *algebra, fw_expr a, fw_expr b) {
         const fw_atom *inner = fw_expr_atom(algebra, term);
         int64_t product = 0;
         if (inner && inner->kind == FW_ATOM_DIV && fw_expr_proves_le(algebra, FW_ONE, inner->right) &&
-            !__builtin_mul_overflow(fw_expr_hint(algebra, inner->right), fw_expr_hint(algebra, b), &product)) {
+            !__builtin_mul_overflow(fw_expr_hint(algebra, inner->right), fw_expr_hint(algebra, b),
+                                    &product)) {
             fw_expr rest = fw_expr_mul(algebra, fw_expr_sub(algebra, a, term), inner->right);
             return fw_expr_div(algebra, fw_expr_add(algebra, inner->left, rest),
                                fw_expr_mul(algebra, inner->right, b));

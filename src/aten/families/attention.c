@@ -10,7 +10,17 @@ typedef struct {
     uint32_t query, mask, dropout, causal, scale;
 } signature;
 
-enum { WHOLE, CPU, FLASH, EFFICIENT, CUDNN, CPU_BACKWARD, FLASH_BACKWARD, EFFICIENT_BACKWARD, CUDNN_BACKWARD };
+enum {
+    WHOLE,
+    CPU,
+    FLASH,
+    EFFICIENT,
+    CUDNN,
+    CPU_BACKWARD,
+    FLASH_BACKWARD,
+    EFFICIENT_BACKWARD,
+    CUDNN_BACKWARD
+};
 
 static const signature signatures[] = {
     [WHOLE] = {0, 3, 4, 5, 6},
@@ -124,9 +134,10 @@ static fw_value lower_attention_backward(fw_lowering *l) {
 }
 
 static void offer_attention(fw_lowering *l) {
-    l->choice = (fw_choice){
-        .kind = FW_CHOICE_ATTENTION,
-        .attention = {fw_arg_meta(l, 0)->sizes.at[2], {fw_arg_meta(l, 1)->sizes.at[3], fw_arg_meta(l, 2)->sizes.at[3]}, fw_wants_result(l, 1)}};
+    l->choice = (fw_choice){.kind = FW_CHOICE_ATTENTION,
+                            .attention = {fw_arg_meta(l, 0)->sizes.at[2],
+                                          {fw_arg_meta(l, 1)->sizes.at[3], fw_arg_meta(l, 2)->sizes.at[3]},
+                                          fw_wants_result(l, 1)}};
     fw_offer(l, FW_FORM_PLAIN);
     fw_offer(l, FW_FORM_LIBRARY);
 }

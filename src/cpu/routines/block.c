@@ -87,7 +87,9 @@ static void start_with_initial(const fw_product *p) {
 // With so few rows, packing would cost more than it saves. Short dot products spend much of their time on
 // adding up their lanes, and a matrix that lies by rows is cheap to pack.
 static bool is_thin(const fw_product *p) {
-    int64_t most = p->depth < 32 ? 2 : p->depth < 256 || p->b.row_stride != 1 ? FW_THIN_ROWS / 2 : FW_THIN_ROWS;
+    int64_t most = p->depth < 32                            ? 2
+                   : p->depth < 256 || p->b.row_stride != 1 ? FW_THIN_ROWS / 2
+                                                            : FW_THIN_ROWS;
     return FW_MAX(p->rows, p->whole_rows) <= most && p->a.column_stride == 1 && !p->b.codes && !p->b.places &&
            (p->b.row_stride == 1 || p->b.column_stride == 1);
 }

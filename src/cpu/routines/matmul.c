@@ -104,7 +104,8 @@ static void run_block(void *state, int64_t task, int worker) {
 }
 
 // The widest blocks that still share out evenly among the workers.
-static int64_t choose_block_columns(int64_t columns, int64_t widest, int64_t unit, int64_t other_blocks, int workers) {
+static int64_t choose_block_columns(int64_t columns, int64_t widest, int64_t unit, int64_t other_blocks,
+                                    int workers) {
     int64_t best = 0;
     double least = 0;
     int64_t fewest = fw_ceil_div(columns, widest);
@@ -120,7 +121,8 @@ static int64_t choose_block_columns(int64_t columns, int64_t widest, int64_t uni
     return best;
 }
 
-fw_blocks fw_cut_blocks(int64_t batch, int64_t rows, int64_t columns, int64_t widest, int64_t unit, int workers) {
+fw_blocks fw_cut_blocks(int64_t batch, int64_t rows, int64_t columns, int64_t widest, int64_t unit,
+                        int workers) {
     enum { FEWEST_ROWS = 4 * FW_TILE_ROWS };
     // Many workers, or few columns, need shorter blocks for each to have one.
     int64_t wanted = fw_ceil_div(workers, batch * fw_ceil_div(columns, FW_MAX_TILE_COLUMNS));
@@ -161,7 +163,8 @@ bool fw_cpu_multiply(const fw_simd *simd, const fw_routine *routine, const fw_ar
         return false;
     }
     bool is_streamed = sizes[1] <= FW_THIN_ROWS && !codes && !(routine->flags & FW_PACKED_WEIGHTS);
-    m.blocks = fw_cut_blocks(sizes[0], sizes[1], sizes[2], is_streamed || sizes[1] == 1 ? STREAMED_COLUMNS : FW_BLOCK_COLUMNS,
+    m.blocks = fw_cut_blocks(sizes[0], sizes[1], sizes[2],
+                             is_streamed || sizes[1] == 1 ? STREAMED_COLUMNS : FW_BLOCK_COLUMNS,
                              is_streamed ? STREAMED_UNIT : FW_MAX_TILE_COLUMNS, workers);
     fw_parallel_for_some(queue->pool, workers, sizes[0] * m.blocks.row_count * m.blocks.column_count,
                          run_block, &m);

@@ -165,7 +165,8 @@ typedef struct {
 } fw_block_start;
 
 // A block has a multiple of `unit` columns, and at most `widest`.
-fw_blocks fw_cut_blocks(int64_t batch, int64_t rows, int64_t columns, int64_t widest, int64_t unit, int workers);
+fw_blocks fw_cut_blocks(int64_t batch, int64_t rows, int64_t columns, int64_t widest, int64_t unit,
+                        int workers);
 fw_block_start fw_find_block(const fw_blocks *blocks, int64_t task);
 
 // The part of a matrix from this row and column on.

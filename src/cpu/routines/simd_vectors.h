@@ -205,8 +205,8 @@ typedef struct {
     float factors[MOST_STREAMS][TOGETHER_ROWS];
 } scaled_lines;
 
-INLINE void add_vectors(float *out, int64_t out_stride, thin_shape shape, const scaled_lines *lines, int64_t j,
-                        int count, int64_t ahead) {
+INLINE void add_vectors(float *out, int64_t out_stride, thin_shape shape, const scaled_lines *lines,
+                        int64_t j, int count, int64_t ahead) {
     vector sums[TOGETHER_ROWS][2] = {0};
     UNROLLED for (int n = 0; n < shape.streams; n++) {
         const char *line = lines->first + n * lines->distance;

@@ -20,7 +20,9 @@ MOST_QUERIES = 16
 
 
 def _operands(args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    return [_pytorch.argument(OPERATOR, args, kwargs, name) for name in ("query", "key", "value", "attn_mask")]
+    return [
+        _pytorch.argument(OPERATOR, args, kwargs, name) for name in ("query", "key", "value", "attn_mask")
+    ]
 
 
 def stays_whole(args: Any, kwargs: dict[str, Any]) -> bool:
@@ -43,7 +45,7 @@ def stays_whole(args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def fake_result(*args: Any, **kwargs: Any) -> Any:
-    """It has the layout that PyTorch's kernel gives for today's count of keys, and assumes nothing of that."""
+    """It has the layout that PyTorch gives for the present count of keys, and assumes nothing of that."""
     query, key, value, mask = _operands(args, kwargs)
     if type(key.shape[2]) is int:
         return eager.call_parts(OPERATOR, args, kwargs)
