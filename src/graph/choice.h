@@ -39,11 +39,12 @@ typedef struct {
 
     union {
         fw_expr length; // Of a row that is scanned or sorted.
+        fw_expr rows;   // Of a matmul's left operand.
 
         struct {
             fw_expr queries;
             fw_expr widths[2]; // Of a key and of a value.
-            bool trains; // A backward pass reads its log-sum-exp.
+            bool trains;       // A backward pass reads its log-sum-exp.
         } attention;
 
         struct {

@@ -45,7 +45,7 @@ def stays_whole(args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def fake_result(*args: Any, **kwargs: Any) -> Any:
-    """It has the layout that PyTorch's kernel gives for today's count of keys, and assumes nothing of that."""
+    """It has the layout that PyTorch gives for the present count of keys, and assumes nothing of that."""
     query, key, value, mask = _operands(args, kwargs)
     if type(key.shape[2]) is int:
         return eager.call_parts(OPERATOR, args, kwargs)
