@@ -210,6 +210,7 @@ def test_a_table_that_the_kernel_before_has_just_written_is_seen(steps):
 
     nibbles = torch.stack([codes >> 4, codes & 15], -1).view(-1, 64).long()
     run = fatwood.compile(multiply, strict=True, fallback=False)
+    run(draw(1, 256), torch.randn(16, 4096, device=DEVICE))
     for _ in range(2 * CALLS_BEFORE_A_GRAPH):
         x, seeds = draw(1, 256), torch.randn(16, 1, device=DEVICE) + torch.randn(16, 4096, device=DEVICE)
         dense = (seeds.mean(1)[nibbles] * state.absmax[:, None]).view(64, 256)
@@ -218,18 +219,19 @@ def test_a_table_that_the_kernel_before_has_just_written_is_seen(steps):
 
 
 def test_a_write_to_a_cache_joins_the_kernel_before_it(steps):
-    def attend(queries, keys, cache, place):
-        place = place + 0
-        cache[0].index_copy_(1, place, keys)
-        rotated = queries.flip(2).sin()
-        cache[1].index_copy_(1, place, keys.flip(2) * 2)
-        return rotated
+    def project(x, w, v, keys, values, place):
+        keys.index_copy_(1, place, x[:, :128].view(2, 1, 64))
+        queries, new = functional.linear(x, w).view(8, 1, 64), functional.linear(x, v).view(2, 1, 64)
+        rotated = queries.flip(2) * x[:, :64]
+        values.index_copy_(1, place, new.flip(2))
+        return [rotated, new]
 
-    inputs = draw(8, 1, 64), draw(2, 1, 64), [draw(2, 9, 64), draw(2, 9, 64)], torch.tensor([4], device=DEVICE)
-    theirs = [part.clone() for part in inputs[2]]
-    run = fatwood.compile(attend, strict=True, fallback=False)
-    for place in range(3):
-        found = run(*inputs[:3], inputs[3] + place)
-        torch.testing.assert_close(found, attend(*inputs[:2], theirs, inputs[3] + place))
-    torch.testing.assert_close(inputs[2], theirs, rtol=0, atol=0)
-    assert steps()
+    x, w, v, keys, values = draw(1, 256), weight(512, 256), weight(128, 256), draw(2, 9, 64), draw(2, 9, 64)
+    wanted = values.clone()
+    run = fatwood.compile(project, strict=True, fallback=False)
+    for place in range(4):
+        rotated, new = run(x.normal_(), w, v, keys, values, torch.tensor([place], device=DEVICE))
+        wanted[:, place] = new.flip(2)[:, 0]
+    torch.testing.assert_close(values, wanted, rtol=0, atol=0)
+    assert relative_error(rotated, (x.double() @ w.double().T).view(8, 1, 64).flip(2) * x[:, :64]) < BOUNDS[x.dtype]
+    assert steps()[-2:] == ["skinny", "kernel"]

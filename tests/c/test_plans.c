@@ -1,5 +1,6 @@
 // What fuses, what is written in place, and the routines at sizes that cross their blocks.
 #include "check.h"
+#include "cpu/cpu.h"
 #include "gpu.h"
 #include "graph/text.h"
 
@@ -214,5 +215,21 @@ TEST(a_plan_uses_no_symbol_before_it_is_bound) {
         CHECK_THAT(place ? !is_planned && strstr(error.message, place) && strstr(error.message, "s1")
                          : is_planned,
                    "graph %zu: %s", n, is_planned ? "it was planned" : error.message);
+    }
+}
+
+// The keys have a quarter of the queries' points.
+TEST(a_small_scatter_repeats_itself_to_join_the_kernel_before_it) {
+    static const char text[] =
+        "cache = input 0 : f32[2, 9, 8]\n keys = input 1 : f32[2, 1, 8]\n queries = input 2 : f32[8, 1, 8]\n"
+        "q = sin(queries)\n p = pin(q)\n k = cos(keys)\n"
+        "new = scatter(cache, k) [i0, 4, i2]\n update 0 = new\n output p\n";
+    for (int repeats = 0; repeats < 2; repeats++) {
+        fw_target *target = fw_cpu_target_new(&(fw_error){0});
+        target->traits.small_kernel = 1 << 17;
+        target->traits.repeats_work = repeats;
+        const fw_program *program = check_graph_text(context, text, (trial){.target = target});
+        CHECK(fw_program_describe(program)->steps == (repeats ? 1 : 2));
+        target->destroy(target);
     }
 }

@@ -38,6 +38,7 @@ static void runs_as_scheduled_for_a_gpu(fw_context *context, uint64_t seed) {
     if (!target) {
         target = fw_cpu_target_new(&(fw_error){0});
         target->traits.small_kernel = 1 << 17;
+        target->traits.repeats_work = true;
         target->traits.accepts_group = NULL;
     }
     check_with_two_sizes(random_graph(context, seed, true), seed, (trial){.target = target});

@@ -1,10 +1,10 @@
 // A few rows of x times the transposes of up to three quantized weights, which are decoded in registers.
-// Needs T, and DEPTH, BLOCK, WARPS, TOKENS, HAS_TABLE, IS_NESTED and USES_TENSOR_CORES.
+// This is for float32, and for GPUs whose tensor cores skinny.cu cannot use.
+// Needs T, and DEPTH, BLOCK, WARPS, TOKENS, HAS_TABLE and IS_NESTED.
 //
 // A block makes 16 columns of the result for TOKENS rows, and its warps share out the depth. A thread takes
-// 32 neighbouring codes from each of two rows of the weight. The order of a sum's terms is free, so that is a
-// valid fragment for `mma` if x is read alike.
-enum { FEATURES = 16, RUN = 32, SUMS = USES_TENSOR_CORES ? TOKENS / 8 : TOKENS };
+// 32 neighbouring codes from each of two rows of the weight.
+enum { FEATURES = 16, RUN = 32 };
 
 struct product {
     const T *x;
@@ -31,43 +31,13 @@ INLINE f32 value_at(const run_of_codes &codes, const f32 *table, int n) {
     return (f32)(i8)(codes.at[n / 4] >> 8 * (n % 4));
 }
 
-template <class Half> INLINE void multiply_fragments(f32 (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-#define MMA(type)                                                    \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
-        ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-    if constexpr (is_bf16<Half>) {
-        MMA("bf16");
-    } else {
-        MMA("f16");
-    }
-}
-
-template <class U>
-INLINE void add_run(f32 (&sums)[SUMS][4], const run_of_codes (&codes)[2], const f32 (&scales)[2],
-                    const f32 *table, const U *x, int first, int rows, bool is_inside) {
-    if constexpr (USES_TENSOR_CORES) {
-        u32 fragments[RUN / 4][4];
-        UNROLLED for (int n = 0; n < RUN; n++) {
-            int half = n % 2, at = n / 2 * 2;
-            fragments[n / 4][n % 4] = pair_of<U>(value_at(codes[half], table, at) * scales[half],
-                                                 value_at(codes[half], table, at + 1) * scales[half]);
-        }
-        UNROLLED for (int tile = 0; tile < SUMS; tile++) {
-            i64 row = min(first + 8 * tile + (int)threadIdx.x % 32 / 4, rows - 1);
-            auto pairs = is_inside ? *(const pack<u32, RUN / 2> *)(x + row * DEPTH) : pack<u32, RUN / 2>{};
-            UNROLLED for (int n = 0; n < RUN / 4; n++) {
-                multiply_fragments<U>(sums[tile], fragments[n], pairs.at[2 * n], pairs.at[2 * n + 1]);
-            }
-        }
-    } else if (is_inside) {
-        UNROLLED for (int token = 0; token < TOKENS; token++) {
-            auto factors = *(const pack<U, RUN> *)(x + (i64)min(first + token, rows - 1) * DEPTH);
-            UNROLLED for (int n = 0; n < 2 * RUN; n++) {
-                sums[token][n % 2] = fmaf(value_at(codes[n % 2], table, n / 2) * scales[n % 2],
-                                          factors.at[n / 2], sums[token][n % 2]);
-            }
+INLINE void add_run(f32 (&sums)[TOKENS][2], const run_of_codes (&codes)[2], const f32 (&scales)[2],
+                    const f32 *table, const T *x, int first, int rows) {
+    UNROLLED for (int token = 0; token < TOKENS; token++) {
+        auto factors = *(const pack<T, RUN> *)(x + (i64)min(first + token, rows - 1) * DEPTH);
+        UNROLLED for (int n = 0; n < 2 * RUN; n++) {
+            sums[token][n % 2] = fmaf(value_at(codes[n % 2], table, n / 2) * scales[n % 2],
+                                      factors.at[n / 2], sums[token][n % 2]);
         }
     }
 }
@@ -91,7 +61,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
         prefetch((const u8 *)w.scales + (u64)position / BLOCK * (IS_NESTED ? 1 : 4));
     }
     await_earlier();
-    f32 sums[SUMS][4] = {};
+    f32 sums[TOKENS][2] = {};
     f32 entry = HAS_TABLE && threadIdx.x < 16 ? w.table[threadIdx.x] : 0;
     _Pragma("unroll 3") for (int step = 0; step < (DEPTH - 1) / (4 * RUN * WARPS) + 1; step++) {
         int k = ((step * WARPS + warp) * 4 + quarter) * RUN;
@@ -109,15 +79,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
             }
             __syncthreads();
         }
-        add_run(sums, codes, scales, table, x + k, first, rows, is_inside);
+        if (is_inside) {
+            add_run(sums, codes, scales, table, x + k, first, rows);
+        }
     }
-    UNROLLED for (int n = 0; n < SUMS; n++) {
-        UNROLLED for (int part = 0; part < (USES_TENSOR_CORES ? 4 : 2); part++) {
-            if constexpr (USES_TENSOR_CORES) {
-                partial[warp][8 * n + 2 * quarter + part % 2][group + part / 2 * 8] = sums[n][part];
-            } else {
-                partial[warp][n][group + 8 * part] = join_along<4, f32, fw_add<f32>>(sums[n][part]);
-            }
+    UNROLLED for (int n = 0; n < TOKENS; n++) {
+        UNROLLED for (int half = 0; half < 2; half++) {
+            partial[warp][n][group + 8 * half] = join_along<4, f32, fw_add<f32>>(sums[n][half]);
         }
     }
     __syncthreads();

@@ -133,11 +133,12 @@ INLINE run_of_codes load_codes(const u8 *address) {
 // Elements 2n and 2n + 1 of a run, before their scale.
 INLINE u32 decode(const run_of_codes &codes, int n, const shared_memory &shared) {
     if constexpr (HAS_TABLE) { // One dot product of bytes both picks the byte and makes an address of it.
-        u32 offset;
+        u32 column = __cvta_generic_to_shared(&shared.pairs[0][threadIdx.x % K_COPIES]), address, pair;
         asm("dp4a.u32.u32 %0, %1, %2, %3;"
-            : "=r"(offset)
-            : "r"(codes.at[n / 4]), "r"(4U * K_COPIES << 8 * (n % 4)), "r"(threadIdx.x % K_COPIES * 4));
-        return *(const u32 *)((const u8 *)shared.pairs + offset);
+            : "=r"(address)
+            : "r"(codes.at[n / 4]), "r"(4U * K_COPIES << 8 * (n % 4)), "r"(column));
+        asm volatile("ld.shared.u32 %0, [%1];" : "=r"(pair) : "r"(address));
+        return pair;
     } else if constexpr (IS_QUANTIZED) {
         u32 both = codes.at[n / 2] >> 16 * (n % 2);
         return pair_of<T>((i8)both, (i8)(both >> 8));
@@ -241,11 +242,14 @@ INLINE void add_step(totals &total, const tile (&tiles)[TILES], const T *const (
         scales[n / 2][n % 2] = is_inside(k) || !IS_QUANTIZED ? scale : 0;
     }
     run_of_pairs factors[OCTETS];
+    if constexpr (IS_FOLDED) {
+        factors[0] = load_factors(tokens[0], gain, start + quad / 2 * SPAN + member * RUN, total.squares[0]);
+        __syncwarp(); // The compiler would otherwise put off some loads, and wait for memory twice.
+    }
     f32 folded[TILES][4]; // A thread's two columns hold one span's sums, and nothing of use for the others.
     UNROLLED for (int span = 0; span < SPANS; span++) {
-        UNROLLED for (int o = 0; o < OCTETS && (!IS_FOLDED || span == 0); o++) {
-            u32 k = start + (IS_FOLDED ? quad / 2 : span) * SPAN + member * RUN;
-            factors[o] = load_factors(tokens[o], gain, k, total.squares[o]);
+        UNROLLED for (int o = 0; o < OCTETS && !IS_FOLDED; o++) {
+            factors[o] = load_factors(tokens[o], gain, start + span * SPAN + member * RUN, total.squares[o]);
         }
         UNROLLED for (int t = 0; t < TILES; t++) {
             if constexpr (!IS_FOLDED && !IS_QUANTIZED) {
@@ -409,7 +413,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 65536 / K_REGS / THREADS)
     share_totals(total, shared);
     __syncthreads();
     finish_element();
-    _Pragma("unroll 1") for (u32 n = THREADS + threadIdx.x; n < TOKENS * COLUMNS; n += THREADS) {
-        begin_element(n, tiles, first, rows, epsilon, epilogue, shared)();
+    _Pragma("unroll 1") for (u32 n = THREADS; n < TOKENS * COLUMNS; n += THREADS) {
+        begin_element(n + threadIdx.x, tiles, first, rows, epsilon, epilogue, shared)();
     }
 }

@@ -313,7 +313,7 @@ static work describe(fw_cu_function function, fw_cu_grid grid, void **arguments)
         return (work){.device = function->device};
     }
     work launch = {function->device, mix(mix(0, text, strlen(text)), &grid, sizeof grid),
-                   .checks = strstr(text, "fw_check("), .heeds = strstr(text, "&& *failed")};
+                   .checks = strstr(text, "fw_check("), .heeds = strstr(text, "!has_failed")};
     for (text++; strncmp(text, "volatile", 8) != 0; text = strchr(text, ',') + 2, arguments++) {
         if (!memchr(text, '*', strcspn(text, ","))) {
             launch.identity = mix(launch.identity, *arguments, sizeof(int64_t));
