@@ -180,7 +180,7 @@ def test_a_gpu_chooses_by_queries_keys_lengths_and_rows():
     own, atens = ["attention"], ["aten._scaled_dot_product_flash_attention_for_cpu.default"]
     assert attention == [own, own, atens, atens, own]
     assert scans == [["aten.cumsum.default"], ["scan"], ["aten.cumsum.default"]]
-    assert products == [["quantized"], ["matmul"], ["quantized"]]
+    assert products == [["skinny"], ["matmul"], ["skinny"]]
     assert programs == 6
 
 

@@ -76,7 +76,8 @@ def block(x, gain, gate, up, down):
 
 
 @pytest.mark.parametrize(
-    ("rows", "depth", "hidden"), [(1, 896, 4864), (2, 160, 96), (5, 2048, 544), (16, 1056, 4352), (32, 224, 2080)]
+    ("rows", "depth", "hidden"),
+    [(1, 896, 4864), (2, 160, 96), (5, 2048, 544), (16, 1056, 4352), (32, 224, 2080)],
 )
 def test_a_gated_block_is_two_kernels(rows, depth, hidden, steps):
     x = draw(rows, 1, depth) * torch.logspace(-2, 1, rows, device=DEVICE).bfloat16().view(-1, 1, 1)
@@ -115,7 +116,9 @@ def test_a_row_that_is_not_finite_spoils_no_other(steps):
         x, w = draw(rows, 160), weight(40, 160)
         x[0, 3], w[5, 150] = torch.nan, torch.inf
         found = replay(functional.linear, x, w)
-        torch.testing.assert_close(found, functional.linear(x.double(), w.double()).bfloat16(), equal_nan=True)
+        torch.testing.assert_close(
+            found, functional.linear(x.double(), w.double()).bfloat16(), equal_nan=True
+        )
     assert set(steps()) == {"skinny"}
 
 
@@ -135,7 +138,11 @@ def test_tensors_that_are_not_aligned(shifted, steps):
 
 def test_strided_operands(steps):
     def project(x, w):
-        return [functional.linear(x[:, ::2], w[8:72]), functional.linear(x[:, :64], w[:, 64:]), x[:, :128] @ w]
+        return [
+            functional.linear(x[:, ::2], w[8:72]),
+            functional.linear(x[:, :64], w[:, 64:]),
+            x[:, :128] @ w,
+        ]
 
     inputs = draw(5, 256), weight(128, 128)
     assert_exact(replay(project, *inputs), project, *inputs)
@@ -158,7 +165,13 @@ def test_an_epilogue_may_gather_update_an_input_and_raise(steps):
     def update(state, x, w, table, places):
         state.add_(functional.linear(x, w) * table[places])
 
-    state, *inputs = draw(4, 72), draw(4, 64), weight(72, 64), draw(9, 72), torch.tensor([8, 0, 3, 3]).to(DEVICE)
+    state, *inputs = (
+        draw(4, 72),
+        draw(4, 64),
+        weight(72, 64),
+        draw(9, 72),
+        torch.tensor([8, 0, 3, 3]).to(DEVICE),
+    )
     exact = state.double()
     run = fatwood.compile(update, strict=True, fallback=False)
     for _ in range(3):
@@ -174,7 +187,9 @@ def test_an_epilogue_may_gather_update_an_input_and_raise(steps):
 
 
 @pytest.mark.parametrize("rows", [1, 2, 6, 16, 50])
-@pytest.mark.parametrize(("depth", "hidden", "size", "is_nested"), [(896, 4864, 64, True), (160, 96, 128, False)])
+@pytest.mark.parametrize(
+    ("depth", "hidden", "size", "is_nested"), [(896, 4864, 64, True), (160, 96, 128, False)]
+)
 def test_a_gated_block_in_four_bits_is_two_matmuls(rows, depth, hidden, size, is_nested, steps):
     settings = {"quant_type": "nf4", "blocksize": size, "compress_statistics": is_nested}
     shapes = [(hidden, depth), (hidden, depth), (depth, hidden)]
@@ -233,5 +248,8 @@ def test_a_write_to_a_cache_joins_the_kernel_before_it(steps):
         rotated, new = run(x.normal_(), w, v, keys, values, torch.tensor([place], device=DEVICE))
         wanted[:, place] = new.flip(2)[:, 0]
     torch.testing.assert_close(values, wanted, rtol=0, atol=0)
-    assert relative_error(rotated, (x.double() @ w.double().T).view(8, 1, 64).flip(2) * x[:, :64]) < BOUNDS[x.dtype]
+    assert (
+        relative_error(rotated, (x.double() @ w.double().T).view(8, 1, 64).flip(2) * x[:, :64])
+        < BOUNDS[x.dtype]
+    )
     assert steps()[-2:] == ["skinny", "kernel"]

@@ -406,7 +406,8 @@ void fw_cuda_epilogue_arguments(const fw_routine *routine, const fw_launch *laun
         *words++ = (uintptr_t)launch->buffers[n];
     }
     for (uint32_t n = 0; kernel && n < kernel->loop_count + kernel->size_count; n++) {
-        *words++ = (uint64_t)(n < kernel->loop_count ? launch->extents[n] : launch->sizes[n - kernel->loop_count]);
+        *words++ =
+            (uint64_t)(n < kernel->loop_count ? launch->extents[n] : launch->sizes[n - kernel->loop_count]);
     }
 }
 
@@ -416,7 +417,8 @@ static void print_epilogue_arguments(printer *p) {
     uint32_t word = 2;
     fw_print(&p->text, "auto failed = (volatile u32 *)words.at[0], faults = (volatile u32 *)words.at[1];\n");
     for (uint32_t n = 0; n < kernel->buffers.count; n++) {
-        fw_print(&p->text, "auto b%u = (%s *)words.at[%u];\n", n, fw_dtype_name(kernel->buffers.at[n].dtype), word++);
+        fw_print(&p->text, "auto b%u = (%s *)words.at[%u];\n", n, fw_dtype_name(kernel->buffers.at[n].dtype),
+                 word++);
     }
     for (uint32_t n = 0; n < kernel->loop_count + kernel->size_count; n++) {
         fw_print(&p->text, "i64 %c%u = words.at[%u];\n", n < kernel->loop_count ? 'e' : 's',

@@ -178,8 +178,9 @@ static bool are_independent(const fw_job *a, const fw_job *b) {
 }
 
 // A launch costs more than repeating a small scatter. So one whose points divide a small kernel's may join it
-// all the same, as the writing of a few keys to a cache joins the rotation of more queries. Several points then store one value to
-// one element. The kernel must have no check, since a write to an input waits for those.
+// all the same, as the writing of a few keys to a cache joins the rotation of more queries. Several points
+// then store one value to one element. The kernel must have no check, since a write to an input waits for
+// those.
 static bool join_repeated(fw_schedule *schedule, fw_group *group, const fw_job *job) {
     fw_algebra *algebra = schedule->algebra;
     const fw_traits *traits = schedule->settings->traits[job->node->device];

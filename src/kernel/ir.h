@@ -92,7 +92,7 @@ typedef struct {
     uint32_t block_count; // Odd.
     bool keeps_rows;      // If so, the vector loop is the only inner one, and its extent is constant.
     bool is_ragged;       // If so, it has one inner loop, which is not the vector loop.
-    bool heeds_faults; // It scatters into a tensor of the caller's. Each that it writes then heeds them.
+    bool heeds_faults;    // It scatters into a tensor of the caller's. Each that it writes then heeds them.
     uint32_t size_count;
     FW_VECTOR(fw_parameter) buffers;
     FW_VECTOR(fw_inst) insts; // Sorted by block, each after its operands.

@@ -133,7 +133,8 @@ void fw_attach_epilogues(fw_schedule *schedule) {
         }
         fw_matmul_group proposed = matmuls_of(schedule, group);
         proposed.epilogue.has_kernel = true;
-        fw_group *epilogue = fw_propose_group(schedule->settings, &proposed) ? find_epilogue(schedule, n) : NULL;
+        fw_group *epilogue =
+            fw_propose_group(schedule->settings, &proposed) ? find_epilogue(schedule, n) : NULL;
         if (epilogue) {
             epilogue->routines = group->routines;
             *group = (fw_group){0};

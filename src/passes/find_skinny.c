@@ -84,7 +84,8 @@ static bool find_norm(fw_graph *graph, fw_value operand, norm *found) {
     fw_dims shape = fw_shape_of(graph, operand);
     const fw_node *outer = unrounded(graph, fw_before_reshape(graph, operand), dtype);
     int64_t length = 0;
-    if (outer->op != FW_OP_MUL || !outer->shape.rank || outer->shape.at[outer->shape.rank - 1] != shape.at[2] ||
+    if (outer->op != FW_OP_MUL || !outer->shape.rank ||
+        outer->shape.at[outer->shape.rank - 1] != shape.at[2] ||
         !fw_expr_is_int(graph->algebra, shape.at[2], &length)) {
         return false;
     }

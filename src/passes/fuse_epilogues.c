@@ -111,7 +111,8 @@ static fw_value bias_of(const fw_rewriter *at, fw_value value, const fw_node *ma
 static fw_value addend_of(const fw_rewriter *at, fw_value value, const fw_node *matmul) {
     fw_value narrow = unwidened(at->source, value, matmul->dtype);
     fw_value base = narrow == FW_NONE ? FW_NONE : fw_before_reshape(at->graph, at->copies[narrow]);
-    bool is_matmul = base != FW_NONE && fw_is_product(fw_node_of(at->graph, base)->op) && fw_node_of(at->graph, base)->shape.rank == 3;
+    bool is_matmul = base != FW_NONE && fw_is_product(fw_node_of(at->graph, base)->op) &&
+                     fw_node_of(at->graph, base)->shape.rank == 3;
     return is_matmul ? fw_reshape(at->graph, base, matmul->shape) : FW_NONE;
 }
 

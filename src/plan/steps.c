@@ -78,7 +78,8 @@ static void add_routine(fw_plan *plan, fw_step *step) {
     routine.siblings = step->group->routines.count;
     routine.kernel = step->fused.kernel;
     for (uint32_t n = 0; n < routine.siblings; n++) {
-        routine.result_buffers[n] = fw_ids_find(&step->fused.buffers, step->group->routines.at[n]->writes.at[0]);
+        routine.result_buffers[n] =
+            fw_ids_find(&step->fused.buffers, step->group->routines.at[n]->writes.at[0]);
     }
     fw_workload *workload = &plan->devices.at[step->device].workload;
     step->routine = workload->routines.count;

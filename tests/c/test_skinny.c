@@ -16,7 +16,8 @@ typedef struct {
 } layer;
 
 // x + ((n @ gate.T) * (n @ up.T)) @ down.T, where n is the norm of x. In the text, T is the type, M the rows,
-// K the depth, N the columns, S the strides of two weights, D the norm's dimension and R the shape that it leaves.
+// K the depth, N the columns, S the strides of two weights, D the norm's dimension and R the shape that it
+// leaves.
 static const char BLOCK[] =
     "x = input 0 : T[1, M, K]\n gain = input 1 : T[K]\n gate = input 2 : T[N, K] S\n"
     "up = input 3 : T[N, K] S\n down = input 4 : T[K, N]\n"
@@ -122,11 +123,13 @@ TEST(the_kernel_is_right_on_the_gpu) {
 TEST(the_kernel_compiles_for_each_architecture) {
     static const int architectures[] = {75, 80, 86, 89, 90, 100, 120};
     for (size_t n = 0; n < FW_COUNT(architectures); n++) {
-        compile_offline(block_of(context, (layer){n % 2 ? "bf16" : "f16", 32, 8192, 2048, NULL, 2}), architectures[n]);
-        compile_offline(fw_graph_parse(context, "x = input 0 : bf16[1, 32, 8192]\n codes = input 1 : u8[65536]\n"
-                                                "scales = input 2 : f32[2048]\n table = input 3 : f32[16]\n"
-                                                "y = quantized(x, codes, scales, table) block 64 : bf16[1, 32, 16]\n"
-                                                "p = pin(y)\n output p\n"),
+        compile_offline(block_of(context, (layer){n % 2 ? "bf16" : "f16", 32, 8192, 2048, NULL, 2}),
+                        architectures[n]);
+        compile_offline(fw_graph_parse(context,
+                                       "x = input 0 : bf16[1, 32, 8192]\n codes = input 1 : u8[65536]\n"
+                                       "scales = input 2 : f32[2048]\n table = input 3 : f32[16]\n"
+                                       "y = quantized(x, codes, scales, table) block 64 : bf16[1, 32, 16]\n"
+                                       "p = pin(y)\n output p\n"),
                         architectures[n]);
     }
 }

@@ -33,7 +33,8 @@ bool fw_cuda_align(const fw_cuda_device *device, fw_array *arrays, uint32_t coun
     for (uint32_t n = 0; spare && !result && n < count; n++) {
         size_t bytes = misaligned_bytes(&arrays[n]);
         if (bytes) {
-            result = device->driver.cuMemcpyAsync((uintptr_t)spare, (uintptr_t)arrays[n].data, bytes, queue->stream);
+            result = device->driver.cuMemcpyAsync((uintptr_t)spare, (uintptr_t)arrays[n].data, bytes,
+                                                  queue->stream);
             arrays[n].data = spare;
             spare += padded(bytes);
         }

@@ -28,8 +28,8 @@ typedef struct {
     bool (*perform)(const fw_cuda_kernel *kernel, const fw_routine_launch *launch, fw_queue *queue);
 } fw_cuda_implementation;
 
-// For a kernel that reads 16 bytes at a time. Copies each of these dense arrays that starts elsewhere to scratch
-// memory, and points it there. Returns false after setting the queue's error.
+// For a kernel that reads 16 bytes at a time. Copies each of these dense arrays that starts elsewhere to
+// scratch memory, and points it there. Returns false after setting the queue's error.
 bool fw_cuda_align(const fw_cuda_device *device, fw_array *arrays, uint32_t count, fw_queue *queue);
 
 #define X(id, name, properties, cpu, cuda)                                \

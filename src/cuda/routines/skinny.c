@@ -15,7 +15,8 @@ static bool covers(const fw_graph *graph, const fw_node *node) {
     int64_t columns = 0;
     int64_t depth = 0;
     return fw_is_half(node->dtype) && (node->dtype == FW_BF16 || !(node->flags & FW_SKINNY_NORMED)) &&
-           fw_expr_is_int(graph->algebra, node->shape.at[2], &columns) && columns > 0 && columns <= MOST_COLUMNS &&
+           fw_expr_is_int(graph->algebra, node->shape.at[2], &columns) && columns > 0 &&
+           columns <= MOST_COLUMNS &&
            fw_expr_is_int(graph->algebra, fw_shape_of(graph, node->operands[0]).at[2], &depth) && depth > 0 &&
            depth % SHORTEST_SPAN == 0 && depth <= UINT32_MAX / columns &&
            depth <= (is_quantized || columns >= MANY_COLUMNS ? FW_LONGEST_CODE_ROW : DEEPEST_NARROW) &&
@@ -40,7 +41,8 @@ static block_shape shape_of(const fw_cuda_kernel *kernel) {
                      .block = (int)FW_MAX(routine->window[0], 1),
                      .joined = routine->epilogue.has_kernel ? (int)routine->siblings : 1,
                      .code_bits = arrays[2].dtype == FW_U8 ? 4 : 8 * fw_dtype_bytes(arrays[2].dtype)};
-    s.span = s.code_bits < 16 && (s.depth | s.block) % (2 * SHORTEST_SPAN) == 0 ? 2 * SHORTEST_SPAN : SHORTEST_SPAN;
+    s.span = s.code_bits < 16 && (s.depth | s.block) % (2 * SHORTEST_SPAN) == 0 ? 2 * SHORTEST_SPAN
+                                                                                : SHORTEST_SPAN;
     s.tokens = rows < 0 ? 16 : rows > 16 ? 32 : rows > 8 ? 16 : rows > 2 ? 8 : 2;
     s.tiles = s.joined;
 
@@ -59,10 +61,12 @@ static const char *define(fw_context *context, const fw_cuda_kernel *kernel) {
     block_shape s = shape_of(kernel);
     return fw_format(context,
                      "typedef %s T;\nenum { DEPTH = %d, BLOCK = %d, SPAN = %d, WARPS = %d, TILES = %d, "
-                     "TOKENS = %d, JOINED = %d, CODE_BITS = %d, IS_NESTED = %d, IS_NORMED = %d, IS_BIASED = %d, IS_ALONE = %d };\n%s",
+                     "TOKENS = %d, JOINED = %d, CODE_BITS = %d, IS_NESTED = %d, IS_NORMED = %d, IS_BIASED = "
+                     "%d, IS_ALONE = %d };\n%s",
                      fw_dtype_name(routine->arrays[0].dtype), s.depth, s.block, s.span, s.warps, s.tiles,
                      s.tokens, s.joined, s.code_bits, product_operands(routine) == FW_QUANTIZED_OPERANDS,
-                     !!(routine->flags & FW_SKINNY_NORMED), !!(routine->flags & FW_SKINNY_BIASED), routine->siblings == 1, fw_cuda_epilogue_source(context, routine));
+                     !!(routine->flags & FW_SKINNY_NORMED), !!(routine->flags & FW_SKINNY_BIASED),
+                     routine->siblings == 1, fw_cuda_epilogue_source(context, routine));
 }
 
 // As in skinny.cu.
@@ -100,14 +104,23 @@ static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launc
     for (uint32_t n = 0; n < launch->count; n++) {
         products[n] = describe(routine, launch->arrays[n]);
         products[n].weight[0] = packed[2 + n].data;
-        column_blocks += n % (uint32_t)s.joined ? 0 : ((int64_t)products[n].columns - 1) / (s.tiles / s.joined * FEATURES) + 1;
+        column_blocks += n % (uint32_t)s.joined
+                             ? 0
+                             : ((int64_t)products[n].columns - 1) / (s.tiles / s.joined * FEATURES) + 1;
     }
     int32_t rows = (int32_t)first[0].sizes[1];
     int32_t row_blocks = (rows - 1) / s.tokens + 1;
     uint64_t epilogue[fw_cuda_epilogue_words(routine)];
     fw_cuda_epilogue_arguments(routine, launch->epilogue, queue, epilogue);
-    void *arguments[] = {(void *)&packed[0].data, (void *)&packed[1].data, &(float){(float)routine->scale}, &rows, &row_blocks,
-                         &products[0], &products[1], &products[2], epilogue};
+    void *arguments[] = {(void *)&packed[0].data,
+                         (void *)&packed[1].data,
+                         &(float){(float)routine->scale},
+                         &rows,
+                         &row_blocks,
+                         &products[0],
+                         &products[1],
+                         &products[2],
+                         epilogue};
     fw_cuda_grid grid = {column_blocks * row_blocks, 32 * s.warps, .overlaps = true};
     return fw_cuda_launch(kernel->device, kernel->function, grid, arguments, queue);
 }

@@ -52,7 +52,8 @@ static fw_value normalize(fw_graph *graph, fw_value rows, fw_value gain, double 
     fw_value x = fw_widen(graph, rows);
     fw_value squares = fw_reduce(graph, FW_OP_ADD, fw_binary(graph, FW_OP_MUL, x, x), 1U << 2);
     fw_value mean = fw_binary(graph, FW_OP_DIV, squares, fw_size(graph, x, fw_shape_of(graph, x).at[2]));
-    fw_value root = fw_unary(graph, FW_OP_SQRT, fw_binary(graph, FW_OP_ADD, mean, fw_real(graph, x, epsilon)));
+    fw_value root =
+        fw_unary(graph, FW_OP_SQRT, fw_binary(graph, FW_OP_ADD, mean, fw_real(graph, x, epsilon)));
     x = fw_binary(graph, FW_OP_MUL, fw_binary(graph, FW_OP_DIV, x, root), fw_widen(graph, gain));
     return fw_narrow(graph, x, fw_dtype_of(graph, rows));
 }
@@ -75,7 +76,8 @@ static fw_value decompose(fw_graph *graph, const fw_node *node, const fw_traits 
     fw_value product = fw_quantized_product(graph, a, &weight, 0);
     return bias == FW_NONE
                ? product
-               : fw_narrow(graph, fw_binary(graph, FW_OP_ADD, fw_widen(graph, product), fw_widen(graph, bias)),
+               : fw_narrow(graph,
+                           fw_binary(graph, FW_OP_ADD, fw_widen(graph, product), fw_widen(graph, bias)),
                            node->dtype);
 }
 
