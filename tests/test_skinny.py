@@ -77,7 +77,7 @@ def block(x, gain, gate, up, down):
 
 @pytest.mark.parametrize(
     ("rows", "depth", "hidden"),
-    [(1, 896, 4864), (2, 160, 96), (5, 2048, 544), (16, 1056, 4352), (32, 224, 2080)],
+    [(1, 896, 4864), (2, 160, 96), (5, 2048, 544), (16, 1056, 4352), (32, 224, 2016)],
 )
 def test_a_gated_block_is_two_kernels(rows, depth, hidden, steps):
     x = draw(rows, 1, depth) * torch.logspace(-2, 1, rows, device=DEVICE).bfloat16().view(-1, 1, 1)
@@ -109,6 +109,32 @@ def test_only_an_rms_norm_goes_into_the_matmul(name, steps):
     inputs = draw(32, 32), draw(32), weight(200, 32)
     assert_exact(replay(project, *inputs), project, *inputs)
     assert (steps() == ["skinny"]) == is_fused
+
+
+EPILOGUES = {
+    "several_results": lambda y, other: [y, y.float().exp(), (y > other).int()],
+    "strided_operand": lambda y, other: [y * other.mT.contiguous().mT + other[:, :1].flip(2)],
+    "positions": lambda y, other: [y.tril() + torch.arange(40, device=y.device)],
+    "transposed_result": lambda y, other: [(y + other).permute(2, 0, 1).contiguous()],
+    "piece": lambda y, other: [torch.cat([y.relu(), other], 2)],
+    "dropout": lambda y, other: [functional.dropout(y, 0.5) + other],
+}
+
+
+@pytest.mark.parametrize("name", EPILOGUES)
+def test_whatever_follows_the_product_is_right(name, steps):
+    def layer(x, w, other):
+        return EPILOGUES[name](functional.linear(x, w), other)
+
+    # These products are whole numbers that every order of summing gets exactly.
+    inputs = draw(3, 4, 64).round(), draw(40, 64).mul(0.4).round(), draw(3, 4, 40)
+    run = fatwood.compile(layer, strict=True, fallback=False)
+    run(*inputs)
+    torch.manual_seed(1)
+    found = run(*inputs)
+    torch.manual_seed(1)
+    torch.testing.assert_close(found, layer(*inputs), rtol=1.6e-2, atol=3e-2)
+    assert "skinny" in steps()
 
 
 def test_a_row_that_is_not_finite_spoils_no_other(steps):
@@ -180,7 +206,7 @@ def test_an_epilogue_may_gather_update_an_input_and_raise(steps):
     assert relative_error(state, exact) < BOUNDS[torch.bfloat16]
     assert "skinny" in steps()
     inputs[3][1] = 9
-    with pytest.raises(IndexError):  # noqa: PT012 - either call may raise it
+    with pytest.raises(IndexError):
         run(state, *inputs)
         torch.cuda.synchronize()
         run(state, *inputs)

@@ -205,24 +205,12 @@ template <class T> INLINE T fw_check(bool ok, T x, volatile u32 *failed, volatil
     return ok ? x : (T)0;
 }
 
-// A kernel that overlaps may write no memory before this, and what it reads before may be out of date.
-INLINE void wait_for_earlier() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-// The next kernel may start once every block has called this, or ended.
-INLINE void let_next_start() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-// What a short kernel does. Any sooner, and a queue of waiting kernels would slow the one that works.
+// A kernel that overlaps may write no memory before this, and what it reads may be out of date. The next
+// one may then start. Any sooner, and a queue of waiting kernels would slow the one that works.
 INLINE void await_earlier() {
-    wait_for_earlier();
-    let_next_start();
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }
 
 INLINE void prefetch(const void *address) {

@@ -180,10 +180,47 @@ static void print_value(printer *p, fw_ref ref) {
     fw_print(&p->text, "%s%s = %s;\n", is_array(p, inst) ? "EACH " : "", value(p, ref), computed);
 }
 
+// Which sibling's result an instruction loads, or FW_NONE. The routine is NULL but for an epilogue.
+static uint32_t loaded_result(const fw_routine *routine, const fw_inst *inst) {
+    for (uint32_t n = 0; routine && inst->kind == FW_INST_LOAD && n < routine->siblings; n++) {
+        if (inst->number == routine->result_buffers[n]) {
+            return n;
+        }
+    }
+    return FW_NONE;
+}
+
+// Prints the addresses and loads of block 0 that need no data and no result of the routine, and marks them.
+static bool *print_early_loads(printer *p, const fw_routine *routine) {
+    bool *is_early = FW_NEW(p->context, bool, p->kernel->insts.count);
+    for (fw_ref ref = 0; ref < p->kernel->insts.count && inst_of(p, ref)->block == 0; ref++) {
+        const fw_inst *inst = inst_of(p, ref);
+        is_early[ref] =
+            inst->is_address || (inst->kind == FW_INST_LOAD && loaded_result(routine, inst) == FW_NONE);
+        for (uint32_t i = 0; i < inst->operand_count; i++) {
+            is_early[ref] &= is_early[inst->operands[i]] && inst_of(p, inst->operands[i])->is_address;
+        }
+        if (is_early[ref]) {
+            print_value(p, ref);
+        }
+    }
+    return is_early;
+}
+
+static uint32_t count_checks(const fw_kernel *kernel) {
+    uint32_t count = 0;
+    for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
+        count += kernel->insts.at[ref].op == FW_OP_CHECK;
+    }
+    return count;
+}
+
 static void print_block(printer *p, uint32_t block) {
+    // The compiler moves no load ahead of a check, so each of several would wait for memory in turn.
+    const bool *is_printed = block == 0 && count_checks(p->kernel) > 1 ? print_early_loads(p, NULL) : NULL;
     for (fw_ref ref = 0; ref < p->kernel->insts.count; ref++) {
         const fw_inst *inst = inst_of(p, ref);
-        if (inst->block != block) {
+        if (inst->block != block || (is_printed && is_printed[ref])) {
             continue;
         }
         if (inst->kind == FW_INST_STORE) {
@@ -426,16 +463,6 @@ static void print_epilogue_arguments(printer *p) {
     }
 }
 
-// Which sibling's result an instruction loads, or FW_NONE.
-static uint32_t loaded_result(const fw_routine *routine, const fw_inst *inst) {
-    for (uint32_t n = 0; inst->kind == FW_INST_LOAD && n < routine->siblings; n++) {
-        if (inst->number == routine->result_buffers[n]) {
-            return n;
-        }
-    }
-    return FW_NONE;
-}
-
 static void print_epilogue(printer *p, const fw_routine *routine) {
     const fw_kernel *kernel = p->kernel;
     print_epilogue_arguments(p);
@@ -443,19 +470,7 @@ static void print_epilogue(printer *p, const fw_routine *routine) {
     print_extents(p);
     print_failure(p);
     print_positions(p, "point", 0, kernel->loop_count);
-    bool *is_late = FW_NEW(p->context, bool, kernel->insts.count);
-    for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
-        const fw_inst *inst = inst_of(p, ref);
-        // Arithmetic would wait for its operands to arrive, and hold up the matmul.
-        is_late[ref] = inst->kind == FW_INST_STORE || (inst->kind == FW_INST_APPLY && !inst->is_address) ||
-                       loaded_result(routine, inst) != FW_NONE;
-        for (uint32_t i = 0; i < inst->operand_count; i++) {
-            is_late[ref] |= is_late[inst->operands[i]];
-        }
-        if (!is_late[ref]) {
-            print_value(p, ref);
-        }
-    }
+    const bool *is_early = print_early_loads(p, routine);
     fw_print(&p->text, "return [=](const f32 *results) {\nconst int is_inside = 1, member = 0;\n");
     for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
         const fw_inst *inst = inst_of(p, ref);
@@ -464,7 +479,7 @@ static void print_epilogue(printer *p, const fw_routine *routine) {
             fw_print(&p->text, "EACH %s = results[%u];\n", value(p, ref), loaded_result(routine, inst));
         } else if (inst->kind == FW_INST_STORE) {
             print_store(p, inst, ref);
-        } else if (is_late[ref]) {
+        } else if (!is_early[ref]) {
             print_value(p, ref);
         }
     }

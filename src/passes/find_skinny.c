@@ -125,6 +125,15 @@ static fw_value stored_weight(fw_graph *graph, fw_value operand) {
                : fw_reshape(graph, fw_transpose(graph, operand, 1, 2), FW_DIMS(shape.at[2], shape.at[1]));
 }
 
+// The hint of a size that depends on data says little, and no variant would make up for a wrong choice.
+static bool is_known_at_start(const fw_graph *graph, fw_expr size) {
+    bool *is_bound = FW_NEW(graph->context, bool, fw_symbol_count(graph->algebra) + 1);
+    for (uint32_t n = 0; n < graph->bindings.count; n++) {
+        is_bound[graph->bindings.at[n].symbol] = true;
+    }
+    return fw_expr_uses_only(graph->algebra, size, is_bound);
+}
+
 static bool is_plain(const fw_graph *graph, const fw_node *product) {
     if (product->op == FW_OP_QUANTIZED) {
         return !(product->flags & (FW_QUANTIZED_UNTRANSPOSED | FW_QUANTIZED_INTERLEAVED));
@@ -153,7 +162,8 @@ fw_value fw_find_skinny(const fw_rewriter *at, const fw_node *node) {
     if (is_quantized) {
         skinny.window = FW_DIMS(fw_expr_int(graph->algebra, (int64_t)node->block_size));
     } else {
-        operands[1] = stored_weight(graph, operands[1]);
+        operands[1] =
+            is_known_at_start(at->source, node->shape.at[1]) ? stored_weight(graph, operands[1]) : FW_NONE;
         skinny.flags = node->operand_count > 2 ? FW_SKINNY_BIASED : 0;
     }
     if (operands[1] == FW_NONE || !at->traits->covers(graph, &skinny)) {

@@ -68,18 +68,24 @@ static fw_routine describe_routine(const fw_schedule *schedule, const fw_job *jo
     return routine;
 }
 
+static void describe_group(const fw_schedule *schedule, const fw_step *step, fw_routine *routine) {
+    routine->epilogue = fw_matmul_group_of(schedule->graph, step->job->node).epilogue;
+    routine->epilogue.has_kernel = step->group->members.count;
+    routine->kernel = step->fused.kernel;
+    for (uint32_t n = 0; n < routine->siblings; n++) {
+        const fw_job *job = step->group->routines.at[n];
+        routine->all_columns +=
+            fw_expr_hint(schedule->algebra, job->node->shape.at[job->node->shape.rank - 1]);
+        routine->result_buffers[n] = fw_ids_find(&step->fused.buffers, job->writes.at[0]);
+    }
+}
+
 static void add_routine(fw_plan *plan, fw_step *step) {
     const fw_schedule *schedule = plan->schedule;
     fw_routine routine = describe_routine(schedule, step->job);
-    if (fw_is_product(routine.op)) {
-        routine.epilogue = fw_matmul_group_of(schedule->graph, step->job->node).epilogue;
-        routine.epilogue.has_kernel = step->group->members.count;
-    }
     routine.siblings = step->group->routines.count;
-    routine.kernel = step->fused.kernel;
-    for (uint32_t n = 0; n < routine.siblings; n++) {
-        routine.result_buffers[n] =
-            fw_ids_find(&step->fused.buffers, step->group->routines.at[n]->writes.at[0]);
+    if (fw_is_product(routine.op)) {
+        describe_group(schedule, step, &routine);
     }
     fw_workload *workload = &plan->devices.at[step->device].workload;
     step->routine = workload->routines.count;

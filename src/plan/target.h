@@ -31,6 +31,7 @@ typedef struct {
     int64_t window[FW_MAX_RANK];
     fw_epilogue epilogue; // Of a matmul group. If that has siblings, the rest describes the first.
     uint32_t siblings;    // How many it has, or else 1.
+    int64_t all_columns;  // Of a matmul group: those of all its siblings, at the hints.
 
     // If the epilogue has one, its kernel, and which buffer of that each sibling's result is, or FW_NONE.
     const fw_kernel *kernel;

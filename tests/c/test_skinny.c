@@ -5,6 +5,7 @@
 #include "gpu.h"
 #include "graph/text.h"
 #include "plan/plan.h"
+#include "random_graph.h"
 
 #include <string.h>
 
@@ -53,9 +54,29 @@ static fw_graph *block_of(fw_context *context, layer l) {
     return fw_graph_parse(context, fw_text_string(&text));
 }
 
+// A matmul by a 4-bit weight whose scales are codes themselves.
+static fw_graph *quantized_of(fw_context *context, int rows, int depth, int columns, int block) {
+    int blocks = (depth * columns - 1) / block + 1;
+    return fw_graph_parse(
+        context,
+        fw_format(
+            context,
+            "x = input 0 : bf16[1, %d, %d]\n codes = input 1 : u8[%d]\n scales = input 2 : u8[%d]\n"
+            "table = input 3 : f32[16]\n of_scales = input 4 : f32[256]\n"
+            "factors = input 5 : f32[%d]\n offset = input 6 : f32[1]\n"
+            "y = quantized(x, codes, scales, table, of_scales, factors, offset) block %d : bf16[1, %d, %d]\n"
+            "p = pin(y)\n output p\n",
+            rows, depth, depth * columns / 2, blocks, (blocks - 1) / 256 + 1, block, rows, columns));
+}
+
 // Small weights keep every value near 1, so that roundings add up to little.
 static fw_scalar draw_scaled(uint64_t *random, fw_dtype dtype, uint32_t input, int64_t position) {
-    return (fw_scalar){.real = draw_ordinary(random, dtype, input, position).real / (input < 2 ? 1 : 32)};
+    if (!fw_is_float(dtype)) {
+        return fw_scalar_cast(dtype, FW_I64, (fw_scalar){.integer = (int64_t)(random_bits(random) % 256)});
+    }
+    return (fw_scalar){.real = draw_ordinary(random, dtype, input, position).real / (input < 2         ? 1
+                                                                                     : dtype == FW_F32 ? 8
+                                                                                                       : 32)};
 }
 
 // Such as "kernel, skinny*2+kernel", for two siblings with an epilogue.
@@ -117,19 +138,18 @@ TEST(the_kernel_is_right_on_the_gpu) {
     for (size_t n = 0; n < FW_COUNT(layers); n++) {
         check_graph(block_of(context, layers[n]), how);
     }
+    check_graph(quantized_of(context, 1, 1344, 37, 64), how);
+    check_graph(quantized_of(context, 2, 96, 19, 256), how);
+    check_graph(quantized_of(context, 11, 608, 50, 32), how);
+    check_graph(quantized_of(context, 45, 320, 21, 128), how);
 }
 
 // These have the most warps and rows, and so the most shared memory.
 TEST(the_kernel_compiles_for_each_architecture) {
     static const int architectures[] = {75, 80, 86, 89, 90, 100, 120};
     for (size_t n = 0; n < FW_COUNT(architectures); n++) {
-        compile_offline(block_of(context, (layer){n % 2 ? "bf16" : "f16", 32, 8192, 2048, NULL, 2}),
+        compile_offline(block_of(context, (layer){n % 2 ? "bf16" : "f16", 32, 2048, 2048, NULL, 2}),
                         architectures[n]);
-        compile_offline(fw_graph_parse(context,
-                                       "x = input 0 : bf16[1, 32, 8192]\n codes = input 1 : u8[65536]\n"
-                                       "scales = input 2 : f32[2048]\n table = input 3 : f32[16]\n"
-                                       "y = quantized(x, codes, scales, table) block 64 : bf16[1, 32, 16]\n"
-                                       "p = pin(y)\n output p\n"),
-                        architectures[n]);
+        compile_offline(quantized_of(context, 32, 8192, 16, 64), architectures[n]);
     }
 }

@@ -4,33 +4,79 @@
 #include "cuda/routines/kernels.h"
 #include "cuda/source.h"
 
-enum { FEATURES = 16, SPANS = 4, SHORTEST_SPAN = 32 };
-enum { MOST_DENSE_ROWS = 32, MOST_QUANTIZED_ROWS = 64, MOST_COLUMNS = 1 << 24, MOST_SHARED_ROWS = 512 };
+#include <stdlib.h>
+static int knob(const char *name, int usual) {
+    const char *v = getenv(name);
+    return v ? atoi(v) : usual;
+}
+
+enum { FEATURES = 16, SPANS = 4, SHORTEST_SPAN = 32, MOST_COLUMNS = 1 << 24 };
+
+// Every block reads all of x. With many long rows that takes longer than reading a dense weight, and cuBLASLt
+// is quicker. A quantized weight would have to be expanded for that.
+enum { MOST_QUANTIZED_ROWS = 64, MOST_SHORT_ROWS = 32, MOST_LONG_ROWS = 16, LONGEST_SHORT_ROW = 2048 };
 
 // One block walks the whole depth, so a weight with few rows must not be deep.
 enum { MANY_COLUMNS = 512, DEEPEST_NARROW = 1 << 13 };
+
+// Positions in a weight have 32 bits.
+static bool suits_weight(int64_t columns, int64_t depth, bool is_quantized) {
+    return columns > 0 && columns <= MOST_COLUMNS && depth > 0 && depth % SHORTEST_SPAN == 0 &&
+           depth <= UINT32_MAX / columns &&
+           depth <= (is_quantized || columns >= MANY_COLUMNS ? FW_LONGEST_CODE_ROW : DEEPEST_NARROW);
+}
 
 static bool covers(const fw_graph *graph, const fw_node *node) {
     bool is_quantized = node->window.rank;
     int64_t columns = 0;
     int64_t depth = 0;
-    return fw_is_half(node->dtype) && (node->dtype == FW_BF16 || !(node->flags & FW_SKINNY_NORMED)) &&
-           fw_expr_is_int(graph->algebra, node->shape.at[2], &columns) && columns > 0 &&
-           columns <= MOST_COLUMNS &&
-           fw_expr_is_int(graph->algebra, fw_shape_of(graph, node->operands[0]).at[2], &depth) && depth > 0 &&
-           depth % SHORTEST_SPAN == 0 && depth <= UINT32_MAX / columns &&
-           depth <= (is_quantized || columns >= MANY_COLUMNS ? FW_LONGEST_CODE_ROW : DEEPEST_NARROW) &&
-           fw_decide_le(graph->algebra, node->shape.at[1],
-                        is_quantized ? MOST_QUANTIZED_ROWS : MOST_DENSE_ROWS);
+    if (!fw_is_half(node->dtype) || (node->flags & FW_SKINNY_NORMED && node->dtype != FW_BF16) ||
+        !fw_expr_is_int(graph->algebra, node->shape.at[2], &columns) ||
+        !fw_expr_is_int(graph->algebra, fw_shape_of(graph, node->operands[0]).at[2], &depth) ||
+        !suits_weight(columns, depth, is_quantized)) {
+        return false;
+    }
+    if (depth > knob("K_DEEPEST", 1 << 30))
+        return false;
+    int64_t most_dense_rows = depth <= knob("K_SHORT", LONGEST_SHORT_ROW) ? MOST_SHORT_ROWS : MOST_LONG_ROWS;
+    return fw_decide_le(graph->algebra, node->shape.at[1],
+                        is_quantized ? MOST_QUANTIZED_ROWS : most_dense_rows);
 }
 
-// As the constants of skinny.cu.
+// The constants of skinny.cu.
 typedef struct {
-    int depth, block, span, warps, tiles, tokens, joined, code_bits;
+    int depth, code_bits;
+    int block;  // How many codes share a scale.
+    int span;   // A length that divides both the depth and the block.
+    int tokens; // How many rows of x a block takes: 2, or a multiple of 8.
+    int tiles;  // How many siblings it takes.
+    int warps;
+    int resident_blocks; // How many must fit in a multiprocessor's registers.
+    bool prefetches;     // It fetches its first weights while the kernel before still runs.
 } block_shape;
 
 static uint32_t product_operands(const fw_routine *routine) {
     return fw_skinny_product_operands(routine->array_count - 1, routine->flags);
+}
+
+// All the blocks should run at once, and with as many warps as there is room for, since a warp has only one
+// step of loads under way.
+static void choose_warps(block_shape *s, int64_t blocks, int multiprocessors) {
+    enum { FEWEST = 4, MOST_SHARED_SUMS = 512, MANY_WAVES = 8 };
+    int sums = s->tiles * FW_MAX(s->tokens, 8);
+    int room = sums > 32 ? 8 : 16; // In warps, at the registers that a thread needs.
+    int64_t share = (blocks - 1) / multiprocessors + 1;
+    int most = share == 1 && sums == 8 && s->tokens == 2 ? 20 : (int)FW_MAX(room / share, FEWEST);
+    if (share > MANY_WAVES && s->code_bits == 16) { // A block then reads longer stretches of memory.
+        most = 2 * FEWEST;
+    }
+    most = FW_MIN(most, knob("K_MOST", 99));
+    int steps = (s->depth - 1) / (SPANS * s->span) + 1;
+    int turns = (steps - 1) / FW_MIN(most, MOST_SHARED_SUMS / sums) + 1;
+    s->warps = (steps - 1) / turns + 1;
+    s->resident_blocks = FW_MAX(room / s->warps, 1);
+    int policy = knob("K_AHEAD", 1);
+    s->prefetches = policy == 1 ? share <= 2 : policy == 2 ? share <= 4 : policy == 3 && share == 1;
 }
 
 static block_shape shape_of(const fw_cuda_kernel *kernel) {
@@ -38,35 +84,42 @@ static block_shape shape_of(const fw_cuda_kernel *kernel) {
     const fw_array *arrays = routine->arrays;
     int64_t rows = arrays[0].sizes[1];
     block_shape s = {.depth = (int)arrays[1].sizes[2],
+                     .code_bits = arrays[2].dtype == FW_U8 ? 4 : 8 * fw_dtype_bytes(arrays[2].dtype),
                      .block = (int)FW_MAX(routine->window[0], 1),
-                     .joined = routine->epilogue.has_kernel ? (int)routine->siblings : 1,
-                     .code_bits = arrays[2].dtype == FW_U8 ? 4 : 8 * fw_dtype_bytes(arrays[2].dtype)};
-    s.span = s.code_bits < 16 && (s.depth | s.block) % (2 * SHORTEST_SPAN) == 0 ? 2 * SHORTEST_SPAN
-                                                                                : SHORTEST_SPAN;
-    s.tokens = rows < 0 ? 16 : rows > 16 ? 32 : rows > 8 ? 16 : rows > 2 ? 8 : 2;
-    s.tiles = s.joined;
-
-    // With few blocks, each needs more warps to keep memory busy. They all take as many turns.
-    int64_t blocks = arrays[0].sizes[2] / FEATURES;
-    int most = blocks < 2 * kernel->device->multiprocessors ? 16 : s.tiles > 1 ? 4 : 8;
-    most = FW_MIN(most, MOST_SHARED_ROWS / (s.tiles * FW_MAX(s.tokens, 8)));
-    int steps = (s.depth - 1) / (SPANS * s.span) + 1;
-    int turns = (steps - 1) / most + 1;
-    s.warps = (steps - 1) / turns + 1;
+                     .tokens = rows < 0    ? 16
+                               : rows > 16 ? 32
+                               : rows > 8  ? 16
+                               : rows > 2  ? 8
+                                           : 2,
+                     .tiles = routine->epilogue.has_kernel ? (int)routine->siblings : 1};
+    s.span = (s.depth | s.block) % (2 * SHORTEST_SPAN) ? SHORTEST_SPAN : 2 * SHORTEST_SPAN;
+    choose_warps(&s, (routine->all_columns - 1) / (s.tiles * FEATURES) + 1, kernel->device->multiprocessors);
     return s;
 }
 
 static const char *define(fw_context *context, const fw_cuda_kernel *kernel) {
     const fw_routine *routine = kernel->routine;
     block_shape s = shape_of(kernel);
+    static const char *const lds[] = {"ld.global.L1::no_allocate",
+                                      "ld.global.cs",
+                                      "ld.global.L1::no_allocate.L2::256B",
+                                      "ld.global.cs.L2::256B",
+                                      "ld.global.L1::no_allocate.L2::cache_hint",
+                                      "ld.global.L1::no_allocate.L2::cache_hint.L2::256B"};
+    int ld = knob("K_LD", 5);
+    const char *knobs = fw_format(context,
+                                  "#define K_LD \"%s\"\n#define K_POLICY %d\n#define K_AHEAD "
+                                  "PREFETCHES\n#define K_SELF %d\nenum { K_UNROLL = 1 };\n",
+                                  lds[ld], ld > 3, knob("K_SELF", 0));
     return fw_format(context,
-                     "typedef %s T;\nenum { DEPTH = %d, BLOCK = %d, SPAN = %d, WARPS = %d, TILES = %d, "
-                     "TOKENS = %d, JOINED = %d, CODE_BITS = %d, IS_NESTED = %d, IS_NORMED = %d, IS_BIASED = "
-                     "%d, IS_ALONE = %d };\n%s",
-                     fw_dtype_name(routine->arrays[0].dtype), s.depth, s.block, s.span, s.warps, s.tiles,
-                     s.tokens, s.joined, s.code_bits, product_operands(routine) == FW_QUANTIZED_OPERANDS,
-                     !!(routine->flags & FW_SKINNY_NORMED), !!(routine->flags & FW_SKINNY_BIASED),
-                     routine->siblings == 1, fw_cuda_epilogue_source(context, routine));
+                     "typedef %s T;\nenum { DEPTH = %d, CODE_BITS = %d, BLOCK = %d, SPAN = %d, TOKENS = %d, "
+                     "TILES = %d, WARPS = %d, RESIDENT_BLOCKS = %d, PREFETCHES = %d, SIBLINGS = %u, "
+                     "IS_NESTED = %d, IS_BIASED = %d, IS_NORMED = %d };\n%s%s",
+                     fw_dtype_name(routine->arrays[0].dtype), s.depth, s.code_bits, s.block, s.span, s.tokens,
+                     s.tiles, s.warps, s.resident_blocks, s.prefetches, routine->siblings,
+                     product_operands(routine) == FW_QUANTIZED_OPERANDS,
+                     !!(routine->flags & FW_SKINNY_BIASED), !!(routine->flags & FW_SKINNY_NORMED), knobs,
+                     fw_cuda_epilogue_source(context, routine));
 }
 
 // As in skinny.cu.
@@ -104,9 +157,7 @@ static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launc
     for (uint32_t n = 0; n < launch->count; n++) {
         products[n] = describe(routine, launch->arrays[n]);
         products[n].weight[0] = packed[2 + n].data;
-        column_blocks += n % (uint32_t)s.joined
-                             ? 0
-                             : ((int64_t)products[n].columns - 1) / (s.tiles / s.joined * FEATURES) + 1;
+        column_blocks += n % (uint32_t)s.tiles ? 0 : (products[n].columns - 1) / FEATURES + 1;
     }
     int32_t rows = (int32_t)first[0].sizes[1];
     int32_t row_blocks = (rows - 1) / s.tokens + 1;

@@ -1,11 +1,10 @@
 // A few rows of x times the transposes of up to three weights, on tensor cores. Each weight goes from memory
 // straight to the registers of one thread, which decodes it if it is quantized.
 //
-// Needs T, DEPTH, BLOCK, SPAN, WARPS, TILES, TOKENS, JOINED, CODE_BITS, IS_NESTED, IS_NORMED, and the
-// `begin_epilogue` that source.c prints.
+// Needs T, the constants that skinny.c describes, and the `begin_epilogue` that source.c prints.
 //
 // A tile is 16 rows of a weight, which are the rows of `mma`. Its 8 columns are rows of x, here called
-// tokens. A block multiplies TILES tiles by TOKENS tokens, and its warps take turns along the depth:
+// tokens. A block multiplies one tile or two by TOKENS tokens, and its warps take turns along the depth:
 //
 //     depth:  | step of warp 0 | step of warp 1 | ... | step of warp 0 | ...
 //     step:   | span | span | span | span |           A span has one scale, and is one sum of `mma`.
@@ -14,7 +13,7 @@
 // `mma` wants other elements in each thread than a run's. But the order of a sum's terms is free, so it is
 // enough that x is read in the same way.
 constexpr u32 FEATURES = 16, SPANS = 4, STEP = SPANS * SPAN, RUN = SPAN / 4, THREADS = 32 * WARPS;
-constexpr u32 TURNS = (DEPTH - 1) / (STEP * WARPS) + 1, COLUMNS = TILES / JOINED * FEATURES; // Of a block.
+constexpr u32 TURNS = (DEPTH - 1) / (STEP * WARPS) + 1;
 constexpr bool IS_QUANTIZED = CODE_BITS < 16, HAS_TABLE = CODE_BITS == 4;
 
 // Two tokens would leave six columns of `mma` idle. So each pair of columns takes another span, and one read
@@ -22,20 +21,6 @@ constexpr bool IS_QUANTIZED = CODE_BITS < 16, HAS_TABLE = CODE_BITS == 4;
 constexpr bool IS_FOLDED = TOKENS == 2;
 constexpr u32 OCTETS = IS_FOLDED ? 1 : TOKENS / 8;
 
-#ifndef K_AHEAD
-#define K_AHEAD 1
-#define K_LINE 128
-#define K_TRIGGER 2
-#define K_ROLL 1
-#endif
-#ifndef K_UNROLL
-#define K_UNROLL 1
-#define K_REGS 128
-#define K_COPIES 32
-#define K_LD "ld.global.L1::no_allocate"
-#endif
-
-enum { UNROLLING = K_UNROLL };
 struct product {
     const u8 *weight;
     const void *scales;
@@ -69,8 +54,8 @@ typedef pack<u32, RUN / 2> run_of_pairs;
 union shared_memory {
     struct {
         // Both values of each byte of codes, once for each lane, so that no two lanes meet in a bank.
-        alignas(16) u32 pairs[HAS_TABLE ? 256 : 1][K_COPIES];
-        f32 scales[JOINED][IS_NESTED ? 256 : 1];
+        alignas(16) u32 pairs[HAS_TABLE ? 256 : 1][32];
+        f32 scales[TILES][IS_NESTED ? 256 : 1];
     };
     // A token's sum of squares follows its features, and the rest keeps the lanes in different banks.
     f32 sums[WARPS][TILES][TOKENS][FEATURES + 4];
@@ -79,53 +64,61 @@ union shared_memory {
 // A thread's share of the tables in global memory.
 struct table_entries {
     enum { SHARE = IS_NESTED ? 255 / THREADS + 1 : 0 };
-    u32 bits[1 + JOINED * SHARE] = {};
+    u32 bits[1 + TILES * SHARE] = {};
 
     template <class Word> __device__ void read(const tile (&tiles)[TILES]) {
         bits[0] = ((const Word *)tiles[0].of.table)[threadIdx.x % 16];
-        UNROLLED for (int n = 0; n < JOINED * SHARE; n++) {
-            bits[1 + n] = ((const Word *)tiles[n % JOINED].of.scale_table)[place(n)];
+        UNROLLED for (int n = 0; n < TILES * SHARE; n++) {
+            bits[1 + n] = ((const Word *)tiles[n % TILES].of.scale_table)[place(n)];
         }
     }
     __device__ void expand(shared_memory &shared) const {
-        _Pragma("unroll 4") for (u32 first = 0; first < 256 * K_COPIES / 4; first += THREADS) {
-            u32 n = first + threadIdx.x, byte = n / (K_COPIES / 4);
+        _Pragma("unroll 4") for (u32 first = 0; first < 256 * 8; first += THREADS) {
+            u32 n = first + threadIdx.x, byte = n / 8;
             u32 pair = pair_of<T>(__uint_as_float(__shfl_sync(~0U, bits[0], byte / 16)),
                                   __uint_as_float(__shfl_sync(~0U, bits[0], byte % 16)));
             if (byte < 256) {
                 ((pack<u32, 4> *)shared.pairs)[n] = {pair, pair, pair, pair};
             }
         }
-        UNROLLED for (int n = 0; n < JOINED * SHARE; n++) {
-            if (threadIdx.x + n / JOINED * THREADS < 256) {
-                shared.scales[n % JOINED][place(n)] = __uint_as_float(bits[1 + n]);
+        UNROLLED for (int n = 0; n < TILES * SHARE; n++) {
+            if (threadIdx.x + n / TILES * THREADS < 256) {
+                shared.scales[n % TILES][place(n)] = __uint_as_float(bits[1 + n]);
             }
         }
     }
     __device__ bool operator!=(const table_entries &other) const {
         bool differs = false;
-        UNROLLED for (int n = 0; n <= JOINED * SHARE; n++) {
+        UNROLLED for (int n = 0; n <= TILES * SHARE; n++) {
             differs |= bits[n] != other.bits[n];
         }
         return differs;
     }
     static __device__ u32 place(int n) {
-        return (threadIdx.x + n / JOINED * THREADS) % 256;
+        return (threadIdx.x + n / TILES * THREADS) % 256;
     }
 };
 
-// A weight is read once, so it should not push x out of the L1 cache.
+// A weight is read once, so it should push nothing else out of the caches.
 INLINE run_of_codes load_codes(const u8 *address) {
     run_of_codes codes;
     u32 *at = codes.at;
+#if K_POLICY
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+#define POL(n) ", %" #n ";"
+#else
+    u64 policy = 0;
+#define POL(n) ";"
+#endif
     if constexpr (sizeof codes == 16) {
-        asm volatile(K_LD ".v4.u32 {%0,%1,%2,%3}, [%4];"
+        asm volatile(K_LD ".v4.u32 {%0,%1,%2,%3}, [%4]" POL(5)
                      : "=r"(at[0]), "=r"(at[1]), "=r"(at[2]), "=r"(at[3])
-                     : "l"(address));
+                     : "l"(address), "l"(policy));
     } else if constexpr (sizeof codes == 8) {
-        asm volatile(K_LD ".v2.u32 {%0,%1}, [%2];" : "=r"(at[0]), "=r"(at[1]) : "l"(address));
+        asm volatile(K_LD ".v2.u32 {%0,%1}, [%2]" POL(3) : "=r"(at[0]), "=r"(at[1]) : "l"(address), "l"(policy));
     } else {
-        asm volatile(K_LD ".u32 %0, [%1];" : "=r"(at[0]) : "l"(address));
+        asm volatile(K_LD ".u32 %0, [%1]" POL(2) : "=r"(at[0]) : "l"(address), "l"(policy));
     }
     return codes;
 }
@@ -133,10 +126,10 @@ INLINE run_of_codes load_codes(const u8 *address) {
 // Elements 2n and 2n + 1 of a run, before their scale.
 INLINE u32 decode(const run_of_codes &codes, int n, const shared_memory &shared) {
     if constexpr (HAS_TABLE) { // One dot product of bytes both picks the byte and makes an address of it.
-        u32 column = __cvta_generic_to_shared(&shared.pairs[0][threadIdx.x % K_COPIES]), address, pair;
+        u32 column = __cvta_generic_to_shared(&shared.pairs[0][threadIdx.x % 32]), address, pair;
         asm("dp4a.u32.u32 %0, %1, %2, %3;"
             : "=r"(address)
-            : "r"(codes.at[n / 4]), "r"(4U * K_COPIES << 8 * (n % 4)), "r"(column));
+            : "r"(codes.at[n / 4]), "r"(128U << 8 * (n % 4)), "r"(column));
         asm volatile("ld.shared.u32 %0, [%1];" : "=r"(pair) : "r"(address));
         return pair;
     } else if constexpr (IS_QUANTIZED) {
@@ -157,16 +150,11 @@ INLINE f32 load_scale(const product &w, u32 position, const f32 *scale_table) {
 
 // A warp asks the L2 cache for all that it will read of the weights in one step.
 INLINE void prefetch_step(const tile (&tiles)[TILES], u32 start) {
+    constexpr u32 LINE = 128 * 8 / CODE_BITS;
     u32 feature = threadIdx.x % FEATURES, half = threadIdx.x / FEATURES % 2;
     UNROLLED for (int t = 0; t < TILES && start < DEPTH; t++) {
         const product &w = tiles[t].of;
-#if __CUDA_ARCH__ >= 900
-        if (K_LINE == 0) {
-            if (!half)
-                asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(tiles[t].codes(feature, start)), "r"(min(STEP, DEPTH - start) * CODE_BITS / 8));
-        } else
-#endif
-        for (u32 k = half * (K_LINE * 8 / CODE_BITS); k < STEP; k += 2 * (K_LINE * 8 / CODE_BITS)) {
+        for (u32 k = half * LINE; k < STEP; k += 2 * LINE) {
             if (is_inside(start + k)) {
                 prefetch(tiles[t].codes(feature, start + k));
             }
@@ -238,7 +226,7 @@ INLINE void add_step(totals &total, const tile (&tiles)[TILES], const T *const (
     }
     UNROLLED for (int n = 0; n < 2 * TILES; n++) {
         u32 k = start + member * SPAN, row = tiles[n / 2].position(quad + 8 * (n % 2));
-        f32 scale = load_scale(tiles[n / 2].of, row + (is_inside(k) ? k : 0), shared.scales[n / 2 % JOINED]);
+        f32 scale = load_scale(tiles[n / 2].of, row + (is_inside(k) ? k : 0), shared.scales[n / 2]);
         scales[n / 2][n % 2] = is_inside(k) || !IS_QUANTIZED ? scale : 0;
     }
     run_of_pairs factors[OCTETS];
@@ -308,30 +296,47 @@ INLINE f32 sum_over_warps(const shared_memory &shared, u32 tile, u32 token, u32 
     return sum;
 }
 
-// An epilogue that reads two products needs the same columns of both, so a block then has JOINED = 2 of them.
+// An epilogue that reads two products needs the same columns of both, so a block then has a tile of each.
 // Otherwise the products follow each other along the grid.
 INLINE void find_tiles(tile (&tiles)[TILES], u32 column, const product &p0, const product &p1,
                        const product &p2) {
-    u32 second = (p0.columns + COLUMNS - 1) & -COLUMNS, third = second + ((p1.columns + COLUMNS - 1) & -COLUMNS);
-    UNROLLED for (int t = 0; t < TILES; t++) {
-        if constexpr (JOINED > 1 || IS_ALONE) {
-            tiles[t] = {t % JOINED ? p1 : p0, column};
-        } else {
-            tiles[t] = column < second ? tile{p0, column} : column < third ? tile{p1, column - second} : tile{p2, column - third};
+    if constexpr (SIBLINGS == TILES) {
+        UNROLLED for (int t = 0; t < TILES; t++) {
+            tiles[t] = {t ? p1 : p0, column};
         }
-        tiles[t].column += t / JOINED * FEATURES;
+    } else {
+        u32 second = (p0.columns + FEATURES - 1) & -FEATURES;
+        u32 third = second + ((p1.columns + FEATURES - 1) & -FEATURES);
+        tiles[0] = column < second ? tile{p0, column} : column < third ? tile{p1, column - second} : tile{p2, column - third};
+    }
+}
+
+// The norm's gain, the biases and the offsets of scales would each take a trip to memory after the wait.
+INLINE void prefetch_vectors(const tile (&tiles)[TILES], const T *gain) {
+    constexpr u32 SECTOR = 32 / sizeof(T);
+    u32 k = (blockIdx.x * 32 + threadIdx.x) * SECTOR;
+    if (IS_NORMED && threadIdx.x < 32 && k < DEPTH) {
+        prefetch(gain + k);
+    }
+    UNROLLED for (int t = 0; t < TILES && threadIdx.x == 0; t++) {
+        if constexpr (IS_BIASED) {
+            prefetch(tiles[t].of.bias + tiles[t].column);
+        }
+        if constexpr (IS_NESTED) {
+            prefetch(tiles[t].of.scale_offset);
+        }
     }
 }
 
 // Starts the loads that element n of a block's results needs, and returns a function that completes it.
 INLINE auto begin_element(u32 n, const tile (&tiles)[TILES], u32 first, u32 rows, f32 epsilon,
                           const epilogue_arguments &epilogue, const shared_memory &shared) {
-    u32 token = n / COLUMNS, column = tiles[0].column + n % COLUMNS, columns = tiles[0].of.columns;
+    u32 token = n / FEATURES, column = tiles[0].column + n % FEATURES, columns = tiles[0].of.columns;
     bool is_stored = token < TOKENS && first + token < rows && column < columns;
     u64 point = is_stored ? (u64)(first + token) * columns + column : 0;
     auto finish_epilogue = begin_epilogue(epilogue, point);
-    T *outs[JOINED], biases[JOINED];
-    UNROLLED for (int j = 0; j < JOINED; j++) {
+    T *outs[TILES], biases[TILES];
+    UNROLLED for (int j = 0; j < TILES; j++) {
         outs[j] = tiles[j].of.out + point;
         biases[j] = IS_BIASED && is_stored ? tiles[j].of.bias[column] : T{};
     }
@@ -340,9 +345,9 @@ INLINE auto begin_element(u32 n, const tile (&tiles)[TILES], u32 first, u32 rows
             return;
         }
         f32 mean_square = IS_NORMED ? sum_over_warps(shared, 0, token, FEATURES) * (1.0f / DEPTH) : 0;
-        f32 results[JOINED];
-        UNROLLED for (int j = 0; j < JOINED; j++) {
-            f32 sum = sum_over_warps(shared, n % COLUMNS / FEATURES * JOINED + j, token, n % FEATURES);
+        f32 results[TILES];
+        UNROLLED for (int j = 0; j < TILES; j++) {
+            f32 sum = sum_over_warps(shared, j, token, n % FEATURES);
             sum = IS_NORMED ? sum * rsqrtf(mean_square + epsilon) : sum;
             results[j] = *outs[j] = T(IS_BIASED ? sum + biases[j] : sum);
         }
@@ -350,13 +355,13 @@ INLINE auto begin_element(u32 n, const tile (&tiles)[TILES], u32 first, u32 rows
     };
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 65536 / K_REGS / THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     fw_skinny(const T *x, const T *gain, f32 epsilon, u32 rows, u32 row_blocks, product p0, product p1,
               product p2, epilogue_arguments epilogue) {
     __shared__ shared_memory shared;
     tile tiles[TILES];
     row_blocks = IS_FOLDED ? 1 : row_blocks;
-    find_tiles(tiles, blockIdx.x / row_blocks * COLUMNS, p0, p1, p2);
+    find_tiles(tiles, blockIdx.x / row_blocks * FEATURES, p0, p1, p2);
     u32 first = blockIdx.x % row_blocks * TOKENS, quad = threadIdx.x % 32 / 4;
     auto start_of = [](u32 turn) { return (turn * WARPS + threadIdx.x / 32) * STEP; };
     const T *tokens[OCTETS];
@@ -364,17 +369,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 65536 / K_REGS / THREADS)
         tokens[o] = x + min(first + (IS_FOLDED ? quad % 2 : 8 * o + quad), rows - 1) * (u64)DEPTH;
     }
 
-    if (K_TRIGGER == 0) let_next_start();
     for (u32 turn = 0; turn < K_AHEAD && turn < TURNS; turn++) {
         prefetch_step(tiles, start_of(turn));
     }
-    if (u32 k = (blockIdx.x * 32 + threadIdx.x) * 16; IS_NORMED && threadIdx.x < 32 && k < DEPTH) {
-        prefetch(gain + k);
-    }
-    UNROLLED for (int j = 0; j < JOINED && threadIdx.x == 0; j++) {
-        if (IS_BIASED) prefetch(tiles[j].of.bias + tiles[j].column);
-        if (IS_NESTED) prefetch(tiles[j].of.scale_offset);
-    }
+    prefetch_vectors(tiles, gain);
+
     // The tables are expanded while the kernel before still runs. In the rare case that it has changed them
     // meanwhile, the work is done again.
     table_entries expanded, current;
@@ -383,8 +382,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 65536 / K_REGS / THREADS)
         expanded.expand(shared);
         __syncthreads();
     }
-    wait_for_earlier();
-    if (K_TRIGGER == 1) let_next_start();
+    await_earlier();
     if constexpr (HAS_TABLE) {
         current.read<u32>(tiles);
     }
@@ -392,12 +390,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 65536 / K_REGS / THREADS)
     totals total;
     for (;;) {
         total = {};
-#pragma unroll UNROLLING
+#pragma unroll K_UNROLL
         for (u32 turn = 0; turn < TURNS; turn++) {
-            if (K_TRIGGER >= 2 && turn == max((int)TURNS + 1 - K_TRIGGER, 0)) {
-                let_next_start();
-            }
-            if (TURNS > 1 && K_ROLL) prefetch_step(tiles, start_of(turn + K_AHEAD));
+            if (K_SELF && turn >= K_AHEAD) prefetch_step(tiles, start_of(turn));
             if (DEPTH % (STEP * WARPS) == 0 || start_of(turn) < DEPTH) {
                 add_step(total, tiles, tokens, gain, start_of(turn), shared);
             }
@@ -409,11 +404,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 65536 / K_REGS / THREADS)
         expanded.expand(shared);
         __syncthreads();
     }
-    if (K_TRIGGER < 0) let_next_start();
     share_totals(total, shared);
     __syncthreads();
     finish_element();
-    _Pragma("unroll 1") for (u32 n = THREADS; n < TOKENS * COLUMNS; n += THREADS) {
+    _Pragma("unroll 1") for (u32 n = THREADS; n < TOKENS * FEATURES; n += THREADS) {
         begin_element(n + threadIdx.x, tiles, first, rows, epsilon, epilogue, shared)();
     }
 }
