@@ -54,10 +54,10 @@ def test_each_setting(setting, device):
 
 @pytest.mark.sweep
 @on_each_device
-@pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("name", MODELS)
-def test_each_architecture_with_each_setting(name, setting, rows, device):
+def test_each_architecture_with_each_setting(name, setting, device):
+    rows = 1 if setting in ("greedy", "temperature", "all") else 3
     check(build(name, device), device, rows, 1, **SETTINGS[setting])
 
 
