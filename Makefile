@@ -174,7 +174,7 @@ library: $(VENV)/build-tools
 example-c: install-demo library
 	$(CC) -O2 -o build/generate examples/c/generate.c -I$(PREFIX)/include $(PREFIX)/lib*/libfatwood.a -lm -ldl -lpthread
 	tokens=$$($(BIN)/python examples/c/export.py build/gpt2) && \
-	    build/generate build/gpt2/gpt2.fw build/gpt2/vocabulary $(DEVICE) 72 $$tokens
+	    build/generate build/gpt2/model.fw build/gpt2/vocabulary $(DEVICE) 64 $$tokens
 
 clean:
 	rm -rf build dist

@@ -119,6 +119,24 @@ FW_PUBLIC void fw_instance_free(fw_instance *instance);
 FW_PUBLIC bool fw_instance_run(fw_instance *instance, const fw_ndarray *inputs, size_t input_count,
                                fw_ndarray *outputs, size_t output_count, fw_error *error);
 
+// What to generate. Zero is the default of every field but the prompt's.
+typedef struct {
+    const int64_t *prompt;
+    size_t prompt_length;
+    size_t max_new_tokens; // The default is as many as the model has room for.
+    uint64_t seed;         // Of a model that samples. The same seed and prompt give the same tokens again.
+
+    // It gets each new token, an end token too, and returns whether to go on. It must not use this instance.
+    bool (*on_token)(void *state, int64_t token);
+    void *state;
+    void *reserved[8];
+} fw_generation;
+
+// Continues a prompt with a model that `fatwood.export_generator` wrote. It stops at an end token, when the
+// model's `max_length` or `max_new_tokens` is reached, or when the callback says so, and none of those is a
+// failure. Each call starts a new text.
+FW_PUBLIC bool fw_instance_generate(fw_instance *instance, const fw_generation *generation, fw_error *error);
+
 // Puts the state back as it was exported.
 FW_PUBLIC bool fw_instance_reset(fw_instance *instance, fw_error *error);
 

@@ -4,7 +4,6 @@ import os
 import re
 import struct
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy
@@ -198,19 +197,17 @@ def linked_by_pkg_config(source, prefix, folder):
     "link",
     [linked_by_cmake, pytest.param(linked_by_pkg_config, marks=pytest.mark.needs_program("pkg-config"))],
 )
-def test_the_c_example_generates_eagers_tokens_however_it_is_linked(link, prefix, tmp_path, monkeypatch):
+def test_the_c_example_generates_eagers_tokens_however_it_is_linked(link, prefix, tmp_path):
     source = ROOT / "examples/c/generate.c"
     programs = link(source, prefix, tmp_path)
 
-    monkeypatch.syspath_prepend(source.parent)
-    monkeypatch.delitem(sys.modules, "export", raising=False)
     config = transformers.GPT2Config(n_embd=64, n_layer=2, n_head=2, vocab_size=500, initializer_range=0.3)
     model = transformers.GPT2LMHeadModel(config).eval()
     expected = model.generate(torch.tensor([[5, 9, 7]]), max_length=20, do_sample=False, pad_token_id=0)[
         0
     ].tolist()
-    __import__("export").export(model, tmp_path / "gpt2.fw", 24)
+    fatwood.export_generator(model, tmp_path / "gpt2.fw", max_length=24)
     assert len(set(expected)) > 6
     for program in programs:
-        text = run(tmp_path / program, "gpt2.fw", "none", "cpu", 20, 5, 9, 7, cwd=tmp_path)
+        text = run(tmp_path / program, "gpt2.fw", "none", "cpu", 17, 5, 9, 7, cwd=tmp_path)
         assert list(map(int, text.split()[:20])) == expected

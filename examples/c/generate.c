@@ -1,12 +1,18 @@
-// Generates text with the GPT-2 that export.py wrote. `make example-c` builds and runs it.
+// Generates text with the model that export.py wrote. `make example-c` builds and runs it.
 //
-//     generate MODEL VOCABULARY DEVICE LENGTH TOKEN...
+//     generate MODEL VOCABULARY DEVICE NEW_TOKENS TOKEN...
 #include <fatwood.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
 
 enum { FIRST_TOKEN = 5, LONGEST_TOKEN = 256 };
+
+typedef struct {
+    FILE *vocabulary;
+    int count;
+    double first, last; // When the tokens came.
+} printer;
 
 static double seconds(void) {
     struct timespec now;
@@ -25,43 +31,52 @@ static void print_token(FILE *vocabulary, int64_t token) {
     }
 }
 
+static bool on_token(void *state, int64_t token) {
+    printer *out = state;
+    out->last = seconds();
+    out->first = out->count++ ? out->first : out->last;
+    print_token(out->vocabulary, token);
+    return fflush(stdout) == 0;
+}
+
 int main(int count, char **words) {
-    if (count <= FIRST_TOKEN) {
-        fputs("usage: generate MODEL VOCABULARY DEVICE LENGTH TOKEN...\n", stderr);
+    size_t length = count > FIRST_TOKEN ? (size_t)(count - FIRST_TOKEN) : 0;
+    int64_t *prompt = length ? calloc(length, sizeof *prompt) : NULL;
+    if (!prompt) {
+        fputs("usage: generate MODEL VOCABULARY DEVICE NEW_TOKENS TOKEN...\n", stderr);
         return 2;
     }
-    fw_error error = {FW_OK, ""};
+    printer out = {.vocabulary = fopen(words[2], "rb")};
+    for (size_t n = 0; n < length; n++) {
+        prompt[n] = strtoll(words[FIRST_TOKEN + n], NULL, 10);
+        print_token(out.vocabulary, prompt[n]);
+    }
+
+    fw_error error;
     fw_model *model = fw_model_load(words[1], &(fw_load_options){.device = words[3]}, &error);
     fw_instance *instance = model ? fw_instance_new(model, &error) : NULL;
-    FILE *vocabulary = fopen(words[2], "rb");
-    int64_t length = strtoll(words[4], NULL, 10);
-    int64_t token = 0;
-    int64_t position = 0;
-    fw_ndarray inputs[] = {{FW_TYPE_I64, 1, {1}, &token}, {FW_TYPE_I64, 1, {1}, &position}};
-    fw_ndarray next;
+    fw_generation generation = {.prompt = prompt,
+                                .prompt_length = length,
+                                .max_new_tokens = strtoul(words[4], NULL, 10),
+                                .seed = (uint64_t)time(NULL),
+                                .on_token = on_token,
+                                .state = &out};
     double start = seconds();
-    for (; instance && position < length; position++) {
-        if (FIRST_TOKEN + position < count) {
-            token = strtoll(words[FIRST_TOKEN + position], NULL, 10);
-            start = seconds();
-        }
-        print_token(vocabulary, token);
-        if (!fw_instance_run(instance, inputs, 2, &next, 1, &error)) {
-            break;
-        }
-        token = *(const int64_t *)next.data;
-    }
-    if (error.status == FW_OK) {
-        puts("");
-        fprintf(stderr, "%.3f ms for each new token\n",
-                1e3 * (seconds() - start) / (double)(length - (count - FIRST_TOKEN - 1)));
-    } else {
+    bool is_done = instance && fw_instance_generate(instance, &generation, &error);
+
+    puts("");
+    fflush(stdout);
+    if (!is_done) {
         fprintf(stderr, "%s\n", error.message);
-    }
-    if (vocabulary) {
-        fclose(vocabulary);
+    } else if (out.count > 1) {
+        fprintf(stderr, "%.1f ms for the first token, and %.3f ms for each later one\n", 1e3 * (out.first - start),
+                1e3 * (out.last - out.first) / (out.count - 1));
     }
     fw_instance_free(instance);
     fw_model_free(model);
-    return error.status != FW_OK;
+    if (out.vocabulary) {
+        fclose(out.vocabulary);
+    }
+    free(prompt);
+    return !is_done;
 }

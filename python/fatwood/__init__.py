@@ -24,6 +24,7 @@ __all__ = [
     "compile",
     "explain",
     "export",
+    "export_generator",
     "load",
     "reset",
     "stats",
@@ -80,6 +81,18 @@ def export(
     from fatwood._export.write import write_model
 
     write_model(model_or_exported_program, args, path, kwargs, dynamic_shapes)
+
+
+def export_generator(model: Any, path: str | os.PathLike[str], *, max_length: int, **settings: Any) -> None:
+    """Write a causal language model of transformers to one file, with its cache and its choice of tokens.
+
+    `max_length` is the most tokens of a prompt and its continuation together. The settings are those of
+    `model.generate`, and override its generation config. `load(path).generate` and C run the file.
+    """
+    require_torch()
+    from fatwood._integrations.transformers.exporting import write_generator
+
+    write_generator(model, path, max_length, settings)
 
 
 def reset() -> None:

@@ -6,6 +6,7 @@
 #include "passes/rewrite.h"
 
 #include <math.h>
+#include <string.h>
 
 #define LARGEST_ADDRESS 0x1p50 // The CPU divides addresses as doubles.
 #define SMALL_TENSOR 0x1p30    // CUDA addresses one that is smaller in 32 bits.
@@ -158,9 +159,46 @@ static bool has_sound_map(const sizing *at, const fw_node *node) {
     return is_idle || is_sound;
 }
 
-bool fw_check_sizes(const fw_graph *graph, const int64_t *symbols, int64_t most_elements, fw_error *error) {
+static void push_dims(fw_context *context, fw_ids *key, fw_dims dims) {
+    FW_PUSH(context, *key, (uint32_t)dims.rank);
+    for (int dim = 0; dim < dims.rank; dim++) {
+        FW_PUSH(context, *key, dims.at[dim]);
+    }
+}
+
+fw_size_checks fw_find_size_checks(const fw_graph *graph) {
+    fw_context *context = graph->context;
+    fw_size_checks checks = {.graph = graph};
+    fw_map seen = {0};
+    fw_ids key = {0};
+    for (fw_value value = 0; value < graph->nodes.count; value++) {
+        const fw_node *node = fw_node_of(graph, value);
+        bool is_routine = fw_is_routine(node->op);
+        uint32_t scale[2];
+        memcpy(scale, &(double){is_routine ? node->scale : 0}, sizeof scale);
+        key.count = 0;
+        push_dims(context, &key, FW_DIMS(node->op, is_routine ? node->flags : 0, scale[0], scale[1]));
+        push_dims(context, &key, node->exprs);
+        for (uint32_t n = 0; n <= node->operand_count; n++) {
+            const fw_node *tensor = n ? fw_node_of(graph, node->operands[n - 1]) : node;
+            FW_PUSH(context, key, tensor->dtype);
+            push_dims(context, &key, tensor->shape);
+        }
+        uint32_t *first = fw_map_slot(context, &seen, key.at, key.count * sizeof *key.at);
+        if (*first == FW_NONE) {
+            *first = value;
+            FW_PUSH(context, checks.nodes, value);
+        }
+    }
+    return checks;
+}
+
+bool fw_check_sizes(const fw_size_checks *checks, const int64_t *symbols, int64_t most_elements,
+                    fw_error *error) {
+    const fw_graph *graph = checks->graph;
     const sizing at = {graph, symbols};
-    for (const fw_node *node = graph->nodes.at; node < graph->nodes.at + graph->nodes.count; node++) {
+    for (uint32_t n = 0; n < checks->nodes.count; n++) {
+        const fw_node *node = fw_node_of(graph, checks->nodes.at[n]);
         const char *name = node->origin < graph->origins.count ? graph->origins.at[node->origin].name
                                                                : fw_op_describe(node->op)->name;
         bool is_empty = false;

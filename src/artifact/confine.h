@@ -9,7 +9,17 @@
 // A copy of the graph for this device, with those maps clamped.
 const fw_graph *fw_confine(const fw_graph *graph, fw_device device);
 
+// One node for each set of sizes that a graph has. Equal layers add none, so checking is quick enough to do
+// for each token.
+typedef struct {
+    const fw_graph *graph;
+    fw_ids nodes;
+} fw_size_checks;
+
+fw_size_checks fw_find_size_checks(const fw_graph *graph);
+
 // That no size is negative or past the limit, no divisor is below 1, and no address overflows.
-bool fw_check_sizes(const fw_graph *graph, const int64_t *symbols, int64_t most_elements, fw_error *error);
+bool fw_check_sizes(const fw_size_checks *checks, const int64_t *symbols, int64_t most_elements,
+                    fw_error *error);
 
 #endif

@@ -113,6 +113,26 @@ void fw_device_free(const fw_own_device *device, void *memory, size_t bytes) {
     }
 }
 
+void *fw_pinned_allocate(const fw_own_device *device, size_t bytes, fw_error *error) {
+    void *memory = device->gpu ? NULL : malloc(bytes);
+    if (device->gpu) {
+        fw_cuda_succeeded(device->gpu,
+                          device->gpu->driver.cuMemHostAlloc(&memory, bytes, FW_CU_MEMHOSTALLOC_DEVICEMAP),
+                          "pin memory", error);
+    } else if (!memory) {
+        fw_error_set(error, FW_ERROR_MEMORY, "out of memory");
+    }
+    return memory;
+}
+
+void fw_pinned_free(const fw_own_device *device, void *memory) {
+    if (memory && device->gpu) {
+        device->gpu->driver.cuMemFreeHost(memory);
+    } else {
+        free(memory);
+    }
+}
+
 bool fw_device_copy(const fw_own_device *device, void *to, const void *from, size_t bytes, fw_error *error) {
     if (bytes && device->gpu) {
         const fw_driver *driver = &device->gpu->driver;

@@ -28,6 +28,10 @@ void fw_leave_device(fw_own_device *device);
 void *fw_device_allocate(const fw_own_device *device, size_t bytes, fw_error *error);
 void fw_device_free(const fw_own_device *device, void *memory, size_t bytes);
 
+// Of the host, where a GPU's copies can arrive while the host goes on. NULL after setting the error.
+void *fw_pinned_allocate(const fw_own_device *device, size_t bytes, fw_error *error);
+void fw_pinned_free(const fw_own_device *device, void *memory);
+
 // Either way, in the order of the queue. From NULL, it writes zeros.
 bool fw_device_copy(const fw_own_device *device, void *to, const void *from, size_t bytes, fw_error *error);
 bool fw_device_wait(const fw_own_device *device, fw_error *error);

@@ -1,25 +1,12 @@
 // Runs of a model, and what lasts between them. An instance has its own state, memory and CUDA graphs. A run
 // checks the sizes of its inputs, picks the program that suits them, copies the inputs to a GPU if it uses
 // one, and copies the outputs back.
-#include "artifact/model.h"
+#include "artifact/instance.h"
 
 #include "runtime/replay.h"
 
 #include <stdlib.h>
 #include <string.h>
-
-struct fw_instance {
-    const fw_model *model;
-    fw_own_host own;
-    int64_t symbols[FW_MOST_SYMBOLS];          // Of the last run, which have been checked.
-    uint64_t streak;                           // How many runs have had them.
-    uint32_t program;                          // The one that suits them.
-    fw_replays *replays[1 + FW_MOST_VARIANTS]; // For each program that has run on a GPU.
-
-    fw_object *arguments;
-    fw_own_block **blocks; // The inputs on a GPU, then the outputs, and then the outputs of the run before.
-    void **copies;         // The outputs of a GPU, in the host's memory.
-};
 
 static void let_go(fw_own_block **blocks, size_t count) {
     for (size_t n = 0; n < count; n++) {
@@ -48,14 +35,34 @@ static bool restore_state(fw_instance *instance) {
     return true;
 }
 
+bool fw_begin_call(fw_instance *instance, const fw_pauser *pauser, fw_error *error) {
+    if (instance->own.error) {
+        return fw_error_set(error, FW_ERROR_INVALID, "a callback cannot use the instance that is generating");
+    }
+    if (!fw_enter_device(instance->model->device, error)) {
+        return false;
+    }
+    instance->own.error = error;
+    instance->own.pauser = pauser;
+    return true;
+}
+
+bool fw_finish_work(const fw_model *model, fw_error *error) {
+    const fw_own_device *device = model->device;
+    bool has_ended = fw_device_wait(device, error);
+    fw_error fault = {0};
+    return (fw_program_check(model->programs->at[0], device->number, device->stream, &fault) ||
+            fw_error_set(error, fault.status, "%s", fault.message)) &&
+           has_ended;
+}
+
 bool fw_instance_reset(fw_instance *instance, fw_error *error) {
     fw_error outcome = {0};
-    instance->own.error = &outcome;
-    if (fw_enter_device(instance->model->device, &outcome)) {
+    if (fw_begin_call(instance, NULL, &outcome)) {
         restore_state(instance);
         fw_leave_device(instance->model->device);
+        instance->own.error = NULL;
     }
-    instance->own.error = NULL;
     return fw_report(&outcome, error);
 }
 
@@ -95,7 +102,9 @@ void fw_instance_free(fw_instance *instance) {
     if (fw_enter_device(instance->model->device, &(fw_error){0})) {
         for (size_t n = 0; n < FW_COUNT(instance->replays); n++) {
             fw_replays_free(instance->replays[n], &instance->own.host);
+            fw_replays_free(instance->generator.replays[n], &instance->own.host);
         }
+        fw_pinned_free(instance->model->device, instance->generator.reports);
         fw_own_free_blocks(&instance->own, true);
         fw_leave_device(instance->model->device);
     }
@@ -108,15 +117,13 @@ void fw_instance_free(fw_instance *instance) {
     free(instance);
 }
 
-static void take_program(fw_instance *instance) {
-    const fw_model *model = instance->model;
-    instance->program = fw_find_program(model, instance->symbols);
-    fw_replays **replays = &instance->replays[instance->program];
-    if (model->device->gpu && !*replays) { // Without the memory for them, it launches as usual.
-        *replays =
-            fw_replays_new(model->programs->at[instance->program], NULL, 0, FW_FEWEST_STEPS_IN_A_GRAPH);
+const fw_program *fw_take_program(fw_instance *instance, fw_programs *programs, fw_replays **replays) {
+    uint32_t n = fw_find_program(instance->model, programs, instance->symbols);
+    if (instance->model->device->gpu && !replays[n]) { // Without the memory for them, it launches as usual.
+        replays[n] = fw_replays_new(programs->at[n], NULL, 0, FW_FEWEST_STEPS_IN_A_GRAPH);
     }
-    instance->own.host.replays = *replays;
+    instance->own.host.replays = replays[n];
+    return programs->at[n];
 }
 
 static bool take_sizes(fw_instance *instance, const fw_ndarray *inputs) {
@@ -131,7 +138,7 @@ static bool take_sizes(fw_instance *instance, const fw_ndarray *inputs) {
             return false;
         }
         memcpy(instance->symbols, symbols, bytes);
-        take_program(instance);
+        instance->program = fw_take_program(instance, model->programs, instance->replays);
         instance->streak = 0;
         let_go(instance->blocks, model->inputs.count);
     }
@@ -175,7 +182,7 @@ static bool run_program(fw_instance *instance) {
     memcpy((void *)earlier, (const void *)instance->own.delivered, count * sizeof *earlier);
     memset((void *)instance->own.delivered, 0, count * sizeof *earlier);
     let_go(earlier, instance->model->device->gpu ? count : 0); // On the CPU they may be this run's inputs.
-    bool is_done = fw_program_run(instance->model->programs->at[instance->program], &instance->own.host,
+    bool is_done = fw_program_run(instance->program, &instance->own.host,
                                   instance->arguments, instance->own.error);
     let_go(earlier, count);
     return is_done;
@@ -209,8 +216,7 @@ static bool give_outputs(fw_instance *instance, const fw_ndarray *inputs, fw_nda
         }
         outputs[n] = output;
     }
-    return fw_device_wait(device, error) &&
-           fw_program_check(model->programs->at[0], device->number, device->stream, error);
+    return true;
 }
 
 bool fw_instance_run(fw_instance *instance, const fw_ndarray *inputs, size_t input_count, fw_ndarray *outputs,
@@ -222,22 +228,16 @@ bool fw_instance_run_with(fw_instance *instance, const fw_pauser *pauser, const 
                           size_t input_count, fw_ndarray *outputs, size_t output_count, fw_error *error) {
     const fw_model *model = instance->model;
     fw_error outcome = {0};
-    instance->own.error = &outcome;
-    instance->own.pauser = pauser;
     if (input_count != model->inputs.count || output_count != model->outputs.count) {
         fw_error_set(&outcome, FW_ERROR_INVALID,
                      "the model is expected to get %u inputs and give %u outputs, not %zu and %zu",
                      model->inputs.count, model->outputs.count, input_count, output_count);
-    } else if (fw_enter_device(model->device, &outcome)) {
-        bool is_done = take_sizes(instance, inputs) && take_inputs(instance, inputs) &&
-                       run_program(instance) && give_outputs(instance, inputs, outputs);
-        if (!is_done) { // No fault may be left for another run.
-            fw_device_wait(model->device, &outcome);
-            fw_program_check(model->programs->at[0], model->device->number, model->device->stream,
-                             &(fw_error){0});
-        }
+    } else if (fw_begin_call(instance, pauser, &outcome)) {
+        (void)(take_sizes(instance, inputs) && take_inputs(instance, inputs) && run_program(instance) &&
+               give_outputs(instance, inputs, outputs));
+        fw_finish_work(model, &outcome);
         fw_leave_device(model->device);
+        instance->own.error = NULL;
     }
-    instance->own.error = NULL;
     return fw_report(&outcome, error);
 }

@@ -1,7 +1,6 @@
 // Loading: from a file to a program for this machine, with its weights folded and packed.
 #include "artifact/model.h"
 
-#include "artifact/confine.h"
 #include "base/text.h"
 
 typedef struct {
@@ -71,6 +70,18 @@ static void fold_weights(fw_model *model, const fw_program *once, uint32_t count
     }
 }
 
+static fw_programs *compile_first(fw_model *model, const fw_graph *graph) {
+    fw_programs *programs = FW_NEW(model->context, fw_programs, 1);
+    programs->at[programs->count++] = fw_program_compile(graph, (fw_settings){0}, own_target, model);
+    return programs;
+}
+
+// Hints steer the compiler, and so must be sizes that the model could run with.
+static void require_sizes(const fw_model *model, const fw_size_checks *checks, const int64_t *hints) {
+    fw_error error = {0};
+    unwind_unless(model, fw_check_sizes(checks, hints, model->most_elements, &error), &error);
+}
+
 static void compile(fw_model *model) {
     fw_context *context = model->context;
     const fw_graph *graph = model->artifact.graph;
@@ -84,36 +95,40 @@ static void compile(fw_model *model) {
     for (uint32_t n = 0; n < symbol_count; n++) {
         hints[n] = fw_expr_hint(graph->algebra, fw_symbol_expr(graph->algebra, n));
     }
-    // Hints steer the compiler, and so must be sizes that the model could run with.
-    fw_error error = {0};
-    unwind_unless(model, fw_check_sizes(graph, hints, model->most_elements, &error), &error);
+    model->checks[0] = fw_find_size_checks(graph);
+    require_sizes(model, &model->checks[0], hints);
     fw_describe_ports(model);
-    model->confined = fw_confine(graph, model->device->number);
-    unwind_unless(model, fw_check_sizes(model->confined, hints, model->most_elements, &error), &error);
+    const fw_graph *confined = fw_confine(graph, model->device->number);
+    model->checks[1] = fw_find_size_checks(confined);
+    require_sizes(model, &model->checks[1], hints);
     fw_frozen halves =
-        fw_program_freeze(model->confined, is_weight, (fw_settings){.owns_weights = true}, own_target, model);
-    model->programs = FW_NEW(context, fw_programs, 1);
-    model->programs->at[0] = fw_program_compile(halves.rest, (fw_settings){0}, own_target, model);
-    model->programs->count = 1;
+        fw_program_freeze(confined, is_weight, (fw_settings){.owns_weights = true}, own_target, model);
+    model->programs = compile_first(model, halves.rest);
+    if (fw_is_generator(model)) { // Its two kinds of programs share the folded weights.
+        const int64_t step[] = {[FW_SYMBOL_POSITION] = hints[FW_SYMBOL_POSITION], [FW_SYMBOL_COUNT] = 1};
+        require_sizes(model, &model->checks[0], step);
+        require_sizes(model, &model->checks[1], step);
+        model->decoding = compile_first(model, fw_fix_symbol(halves.rest, FW_SYMBOL_COUNT, 1));
+    }
     fold_weights(model, fw_program_compile(halves.once, (fw_settings){0}, own_target, model),
                  halves.once->outputs.count);
 }
 
 typedef struct {
     const fw_model *model;
+    fw_programs *programs;
     const int64_t *symbols;
 } variant_request;
 
 static void compile_variant(void *state) {
     const variant_request *request = state;
-    fw_programs *programs = request->model->programs;
+    fw_programs *programs = request->programs;
     const fw_program *variant =
         fw_program_compile_variant(programs->at[0], request->symbols, own_target, (void *)request->model);
     programs->at[programs->count++] = variant;
 }
 
-uint32_t fw_find_program(const fw_model *model, const int64_t *symbols) {
-    const fw_programs *programs = model->programs;
+uint32_t fw_find_program(const fw_model *model, fw_programs *programs, const int64_t *symbols) {
     for (uint32_t n = 0; n < programs->count; n++) {
         if (fw_program_suits(programs->at[n], symbols)) {
             return n;
@@ -122,7 +137,7 @@ uint32_t fw_find_program(const fw_model *model, const int64_t *symbols) {
     // The first program is correct for any sizes, so it also serves if no other can be compiled.
     bool is_compiled =
         model->device->gpu && programs->count < FW_COUNT(programs->at) &&
-        fw_guard_in_c_locale(model->context, compile_variant, &(variant_request){model, symbols});
+        fw_guard_in_c_locale(model->context, compile_variant, &(variant_request){model, programs, symbols});
     return is_compiled ? programs->count - 1 : 0;
 }
 

@@ -2,6 +2,7 @@
 #ifndef FW_ARTIFACT_MODEL_H
 #define FW_ARTIFACT_MODEL_H
 
+#include "artifact/confine.h"
 #include "artifact/format.h"
 #include "artifact/host.h"
 
@@ -19,16 +20,29 @@ typedef struct {
     uint32_t count;
 } fw_programs;
 
+// The inputs and the symbols of a generator, in order.
+enum {
+    FW_GENERATOR_TOKENS,
+    FW_GENERATOR_REPORT,
+    FW_GENERATOR_SEED,
+    FW_GENERATOR_POSITION,
+    FW_GENERATOR_COUNT,
+    FW_GENERATOR_VOCABULARY,
+    FW_GENERATOR_INPUTS
+};
+enum { FW_SYMBOL_POSITION, FW_SYMBOL_COUNT, FW_GENERATOR_SYMBOLS };
+
 struct fw_model {
     fw_context *context;
     fw_artifact artifact;
-    const fw_graph *confined;
+    fw_size_checks checks[2]; // Of the file's graph, and of the confined one.
     int64_t most_elements;
     const fw_pool *pool;
     fw_own_device *device;
     fw_own_host keeper; // Of the weights that have been copied or folded.
 
     fw_programs *programs;
+    fw_programs *decoding; // Only of a generator: those for one new token.
     FW_VECTOR(fw_object) arguments; // Of a program, with the weights filled in.
 
     FW_VECTOR(fw_port) inputs;
@@ -45,8 +59,13 @@ fw_model *fw_model_from_bytes(fw_bytes file, const fw_load_options *options, fw_
 bool fw_instance_run_with(fw_instance *instance, const fw_pauser *pauser, const fw_ndarray *inputs,
                           size_t input_count, fw_ndarray *outputs, size_t output_count, fw_error *error);
 
+// generate.c
+bool fw_is_generator(const fw_model *model);
+bool fw_instance_generate_with(fw_instance *instance, const fw_pauser *pauser, const fw_generation *asked,
+                               fw_error *error);
+
 // The position of the program for a run with these symbols. The caller has entered the device.
-uint32_t fw_find_program(const fw_model *model, const int64_t *symbols);
+uint32_t fw_find_program(const fw_model *model, fw_programs *programs, const int64_t *symbols);
 
 // ports.c
 void fw_describe_ports(fw_model *model);

@@ -1,5 +1,4 @@
 // A model's inputs and outputs: what they are, and whether given ones fit.
-#include "artifact/confine.h"
 #include "artifact/model.h"
 #include "base/text.h"
 
@@ -87,6 +86,11 @@ void fw_describe_ports(fw_model *model) {
     for (uint32_t n = 0; n < artifact->conditions.count; n++) {
         fw_print(&text, "requires %s\n", artifact->conditions.at[n].text);
     }
+    if (fw_is_generator(model)) {
+        fw_print(&text, "generates up to %lld tokens with the prompt's, from a vocabulary of %lld\n",
+                 (long long)model->inputs.at[FW_GENERATOR_TOKENS].sizes[0],
+                 (long long)model->inputs.at[FW_GENERATOR_VOCABULARY].sizes[0]);
+    }
     fw_print(&text, "weights: %zu bytes\nstate: %zu bytes\n", artifact->data.count, state_bytes);
     model->description = text.at;
 }
@@ -170,8 +174,8 @@ bool fw_check_symbols(const fw_model *model, const int64_t *symbols, fw_error *e
             return false;
         }
     }
-    return fw_check_sizes(graph, symbols, model->most_elements, error) &&
-           (!model->confined || fw_check_sizes(model->confined, symbols, model->most_elements, error));
+    return fw_check_sizes(&model->checks[0], symbols, model->most_elements, error) &&
+           fw_check_sizes(&model->checks[1], symbols, model->most_elements, error);
 }
 
 size_t fw_model_input_count(const fw_model *model) {

@@ -65,6 +65,9 @@ typedef struct {
 // There is a flag for each input.
 fw_frozen fw_freeze_graph(const fw_graph *graph, const bool *is_weight, const fw_settings *settings);
 
+// The same graph for runs in which a symbol has this value. Its outputs and calls must have no windows.
+fw_graph *fw_fix_symbol(const fw_graph *graph, uint32_t symbol, int64_t value);
+
 // It takes the same inputs. For each device it gives a vector, with a checksum of each input that is read
 // there.
 fw_graph *fw_checksums_of_inputs(const fw_graph *reader);

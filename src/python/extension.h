@@ -130,6 +130,7 @@ void fw_serve_export(void *state);
 PyObject *fw_load_model(PyObject *module, PyObject *args);
 PyObject *fw_new_instance(PyObject *module, PyObject *of_model);
 PyObject *fw_run_instance(PyObject *module, PyObject *args);
+PyObject *fw_generate(PyObject *module, PyObject *args);
 
 // tensors.c. Only opening sets an exception. Reading fails for anything but a strided tensor.
 bool fw_open_tensors(fw_tensors *tensors, const char *path, PyObject *sample, void *implementation);

@@ -187,3 +187,49 @@ PyObject *fw_run_instance(PyObject *module, PyObject *args) {
     PyMem_Free(arrays);
     return results;
 }
+
+typedef struct {
+    fw_gil gil;
+    PyObject *on_token;
+} python_callback;
+
+static bool call_on_token(void *state, int64_t token) {
+    python_callback *callback = state;
+    PyEval_RestoreThread(callback->gil.thread);
+    PyObject *answer = PyObject_CallFunction(callback->on_token, "L", (long long)token);
+    bool goes_on = answer == Py_True;
+    Py_XDECREF(answer);
+    callback->gil.thread = PyEval_SaveThread();
+    return goes_on;
+}
+
+PyObject *fw_generate(PyObject *module, PyObject *args) {
+    PyObject *capsule = NULL;
+    PyObject *address = NULL;
+    Py_ssize_t length = 0;
+    Py_ssize_t most = 0;
+    unsigned long long seed = 0;
+    python_callback callback = {0};
+    if (!PyArg_ParseTuple(args, "OOnnKO", &capsule, &address, &length, &most, &seed, &callback.on_token)) {
+        return NULL;
+    }
+    fw_instance *instance = PyCapsule_GetPointer(capsule, INSTANCE);
+    fw_generation asked = {.prompt = PyLong_AsVoidPtr(address),
+                           .prompt_length = (size_t)length,
+                           .max_new_tokens = (size_t)most,
+                           .seed = seed,
+                           .on_token = call_on_token,
+                           .state = &callback};
+    if (PyErr_Occurred()) {
+        return NULL;
+    }
+    fw_error error = {0};
+    callback.gil.thread = PyEval_SaveThread();
+    fw_pauser pauser = {fw_pause_others, fw_resume_others, &callback.gil};
+    bool is_done = fw_instance_generate_with(instance, &pauser, &asked, &error);
+    PyEval_RestoreThread(callback.gil.thread);
+    if (PyErr_Occurred()) {
+        return NULL;
+    }
+    return is_done ? Py_NewRef(Py_None) : raise_error(module, &error);
+}

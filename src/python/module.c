@@ -174,6 +174,7 @@ static PyMethodDef methods[] = {
     {"load_model", fw_load_model, METH_VARARGS, NULL},
     {"new_instance", fw_new_instance, METH_O, NULL},
     {"run_instance", fw_run_instance, METH_VARARGS, NULL},
+    {"generate", fw_generate, METH_VARARGS, NULL},
     {"guards", fw_new_guards, METH_VARARGS, NULL},
     {"match", (PyCFunction)(void (*)(void))fw_match, METH_FASTCALL, NULL},
     {"pause_watching", fw_pause, METH_O, NULL},

@@ -68,6 +68,9 @@ fw_expr fw_expr_rejoin(fw_algebra *algebra, fw_expr expr);
 // Replaces variable n by `values[n]`, for n below `count` and a value other than FW_NONE.
 fw_expr fw_expr_substitute(fw_algebra *algebra, fw_expr expr, const fw_expr *values, uint32_t count);
 
+// Replaces a symbol by a number, in the extents of variables too.
+fw_expr fw_expr_fix_symbol(fw_algebra *algebra, fw_expr expr, uint32_t symbol, int64_t value);
+
 uint32_t fw_expr_term_count(const fw_algebra *algebra, fw_expr expr);
 fw_term fw_expr_term(const fw_algebra *algebra, fw_expr expr, uint32_t index);
 const fw_atom *fw_expr_atom(const fw_algebra *algebra, fw_expr expr); // NULL unless it is a lone atom.

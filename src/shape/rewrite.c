@@ -1,4 +1,4 @@
-// Makes one expression from another: substitutes for its variables, finds its slope in one of them, and
+// Makes one expression from another: substitutes for its variables or a symbol, finds its slope in one of them, and
 // rejoins a quotient and a remainder, as `n * (x / n) + x % n` into `x`. Substitution builds each atom anew,
 // so it is simplified for its new operands.
 #include "shape/algebra.h"
@@ -72,31 +72,49 @@ fw_expr fw_expr_rejoin(fw_algebra *algebra, fw_expr expr) {
     return expr;
 }
 
-static fw_expr substitute(fw_algebra *algebra, fw_expr expr, const fw_expr *values, uint32_t count) {
+typedef struct {
+    const fw_expr *variables; // As in `fw_expr_substitute`.
+    uint32_t count;
+    uint32_t symbol; // Or FW_NONE.
+    fw_expr value;
+} substitution;
+
+static fw_expr substitute(fw_algebra *algebra, fw_expr expr, const substitution *by);
+
+static fw_expr substitute_atom(fw_algebra *algebra, fw_expr expr, fw_atom atom, const substitution *by) {
+    if (atom.kind == FW_ATOM_SYMBOL) {
+        return atom.number == by->symbol ? by->value : expr;
+    }
+    if (atom.kind == FW_ATOM_VARIABLE && by->symbol == FW_NONE) {
+        return atom.number < by->count && by->variables[atom.number] != FW_NONE ? by->variables[atom.number]
+                                                                                : expr;
+    }
+    fw_expr left = substitute(algebra, atom.left, by);
+    return atom.kind == FW_ATOM_VARIABLE
+               ? fw_expr_variable(algebra, atom.number, left)
+               : fw_atom_build(algebra, atom.kind, left, substitute(algebra, atom.right, by));
+}
+
+static fw_expr substitute(fw_algebra *algebra, fw_expr expr, const substitution *by) {
     fw_polynomial facts = *fw_polynomial_of(algebra, expr);
-    if (!facts.variables) {
+    if (!facts.variables && by->symbol == FW_NONE) {
         return expr;
     }
     if (facts.substitution == algebra->substitutions) {
         return facts.substituted;
     }
-    const fw_atom *atom = facts.atom;
     fw_expr result = FW_ZERO;
-    if (!atom) {
+    if (facts.atom) {
+        result = substitute_atom(algebra, expr, *facts.atom, by);
+    } else {
         for (uint32_t i = 0; i < facts.term_count; i++) {
             fw_expr product = fw_expr_int(algebra, facts.terms[i].coefficient);
             for (uint32_t k = 0; k < facts.terms[i].degree; k++) {
-                product = fw_expr_mul(algebra, product,
-                                      substitute(algebra, facts.terms[i].factors[k], values, count));
+                product = fw_expr_mul(algebra, product, substitute(algebra, facts.terms[i].factors[k], by));
             }
             result = fw_expr_add(algebra, result, product);
         }
         result = fw_expr_rejoin(algebra, result);
-    } else if (atom->kind == FW_ATOM_VARIABLE) {
-        result = atom->number < count && values[atom->number] != FW_NONE ? values[atom->number] : expr;
-    } else {
-        fw_expr left = substitute(algebra, atom->left, values, count);
-        result = fw_atom_build(algebra, atom->kind, left, substitute(algebra, atom->right, values, count));
     }
     fw_polynomial_of(algebra, expr)->substitution = algebra->substitutions;
     return fw_polynomial_of(algebra, expr)->substituted = result;
@@ -104,7 +122,12 @@ static fw_expr substitute(fw_algebra *algebra, fw_expr expr, const fw_expr *valu
 
 fw_expr fw_expr_substitute(fw_algebra *algebra, fw_expr expr, const fw_expr *values, uint32_t count) {
     algebra->substitutions++;
-    return substitute(algebra, expr, values, count);
+    return substitute(algebra, expr, &(substitution){.variables = values, .count = count, .symbol = FW_NONE});
+}
+
+fw_expr fw_expr_fix_symbol(fw_algebra *algebra, fw_expr expr, uint32_t symbol, int64_t value) {
+    algebra->substitutions++;
+    return substitute(algebra, expr, &(substitution){.symbol = symbol, .value = fw_expr_int(algebra, value)});
 }
 
 bool fw_expr_linear(fw_algebra *algebra, fw_expr expr, uint32_t variable, fw_expr *step, fw_expr *rest) {

@@ -58,7 +58,8 @@ static void stays_inside(fw_context *context, uint64_t seed) {
     fw_graph *confined = (fw_graph *)fw_confine(graph, FW_CPU);
     int64_t size = random_between(&random, 1, 9);
     fw_error error = {0};
-    if (fw_check_sizes(graph, &size, 1000, &error) && fw_check_sizes(confined, &size, 1000, &error)) {
+    fw_size_checks checks[] = {fw_find_size_checks(graph), fw_find_size_checks(confined)};
+    if (fw_check_sizes(&checks[0], &size, 1000, &error) && fw_check_sizes(&checks[1], &size, 1000, &error)) {
         accepted++;
         check_graph(confined,
                     (trial){.symbols = &size, .seed = seed, .draw = seed % 2 ? draw_extreme : NULL});

@@ -1,9 +1,10 @@
 """An exported model, on NumPy arrays. Nothing here imports torch."""
 
+import operator
 import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,6 +91,14 @@ def _count_write(value: Any) -> None:
         sys.modules["torch"].autograd.graph.increment_version(value)
 
 
+def _as_prompt(value: Any) -> numpy.ndarray[Any, Any]:
+    """A tokenizer may give it as a batch of one."""
+    array = numpy.asarray(value.cpu() if _is_tensor(value) else value)
+    if array.shape[:-1] not in ((), (1,)) or not array.ndim or (array.size and array.dtype.kind not in "iu"):
+        raise ValueError(f"a prompt is one sequence of integers, not {array.dtype.name}{list(array.shape)}")
+    return numpy.array(array.reshape(-1), "int64")
+
+
 class Model:
     """Call it with arrays: one for each of `inputs` in order, or nested and named as they were exported.
 
@@ -100,7 +109,7 @@ class Model:
     def __init__(self, loaded: "_core.LoadedModel") -> None:
         self._loaded = loaded
         self.inputs, self.outputs = tuple(map(_port, loaded.inputs)), tuple(map(_port, loaded.outputs))
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A callback that calls the model gets an error, and does not hang.
         self.reset()
 
     def __str__(self) -> str:
@@ -131,6 +140,34 @@ class Model:
             for port, (sizes, data) in zip(self.outputs, found, strict=True)
         )
         return results[0] if len(results) == 1 else results
+
+    def generate(
+        self,
+        prompt: Any,
+        max_new_tokens: int | None = None,
+        *,
+        seed: int | None = None,
+        on_token: Callable[[int], object] | None = None,
+    ) -> list[int]:
+        """The tokens that follow `prompt`, from a model that `fatwood.export_generator` wrote.
+
+        `on_token` gets each as it comes, and stops the generation by returning False. A model that samples
+        gives the same tokens for the same `seed`, which by default is a random one.
+        """
+        tokens = _as_prompt(prompt)
+        if max_new_tokens is not None and max_new_tokens < 1:
+            raise ValueError(f"max_new_tokens must be at least 1, and is {max_new_tokens}")
+        seed = int.from_bytes(os.urandom(8), "little") if seed is None else operator.index(seed)
+        new: list[int] = []
+
+        def take(token: int) -> bool:
+            new.append(token)
+            answer = on_token(token) if on_token else None
+            return not isinstance(answer, bool | numpy.bool_) or bool(answer)
+
+        with self._lock:
+            _core.generate(self._instance, tokens.ctypes.data, len(tokens), max_new_tokens or 0, seed, take)
+        return new
 
     def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         names = [port.name for port in self.inputs]

@@ -124,8 +124,15 @@ def _condition(program: exported.FlatProgram, tracer: Tracer, relation: Any) -> 
 def write_model(
     model: Any, args: Any, path: str | os.PathLike[str], kwargs: Any, dynamic_shapes: Any
 ) -> None:
+    write_program(flat_program(model, args, kwargs, dynamic_shapes), path)
+
+
+def flat_program(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> exported.FlatProgram:
+    return exported.flatten(exported.program_of(model, args, kwargs, dynamic_shapes), decompositions())
+
+
+def write_program(program: exported.FlatProgram, path: str | os.PathLike[str]) -> None:
     encoded = os.fsencode(path)
-    program = exported.flatten(exported.program_of(model, args, kwargs, dynamic_shapes), decompositions())
     try:
         tracer = Tracer(program.module, Options(fallback=False), is_exported=True)
         conditions = list(map(functools.partial(_condition, program, tracer), program.relations))
