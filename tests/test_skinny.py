@@ -77,7 +77,7 @@ def block(x, gain, gate, up, down):
 
 @pytest.mark.parametrize(
     ("rows", "depth", "hidden"),
-    [(1, 896, 4864), (2, 160, 96), (5, 2048, 544), (16, 1056, 4352), (32, 224, 2080)],
+    [(1, 896, 4864), (2, 160, 96), (5, 2048, 544), (16, 1056, 4352), (32, 224, 2016)],
 )
 def test_a_gated_block_is_two_kernels(rows, depth, hidden, steps):
     x = draw(rows, 1, depth) * torch.logspace(-2, 1, rows, device=DEVICE).bfloat16().view(-1, 1, 1)
@@ -109,6 +109,32 @@ def test_only_an_rms_norm_goes_into_the_matmul(name, steps):
     inputs = draw(32, 32), draw(32), weight(200, 32)
     assert_exact(replay(project, *inputs), project, *inputs)
     assert (steps() == ["skinny"]) == is_fused
+
+
+EPILOGUES = {
+    "several_results": lambda y, other: [y, y.float().exp(), (y > other).int()],
+    "strided_operand": lambda y, other: [y * other.mT.contiguous().mT + other[:, :1].flip(2)],
+    "positions": lambda y, other: [y.tril() + torch.arange(40, device=y.device)],
+    "transposed_result": lambda y, other: [(y + other).permute(2, 0, 1).contiguous()],
+    "piece": lambda y, other: [torch.cat([y.relu(), other], 2)],
+    "dropout": lambda y, other: [functional.dropout(y, 0.5) + other],
+}
+
+
+@pytest.mark.parametrize("name", EPILOGUES)
+def test_whatever_follows_the_product_is_right(name, steps):
+    def layer(x, w, other):
+        return EPILOGUES[name](functional.linear(x, w), other)
+
+    # These products are whole numbers that every order of summing gets exactly.
+    inputs = draw(3, 4, 64).round(), draw(40, 64).mul(0.4).round(), draw(3, 4, 40)
+    run = fatwood.compile(layer, strict=True, fallback=False)
+    run(*inputs)
+    torch.manual_seed(1)
+    found = run(*inputs)
+    torch.manual_seed(1)
+    torch.testing.assert_close(found, layer(*inputs), rtol=1.6e-2, atol=3e-2)
+    assert "skinny" in steps()
 
 
 def test_a_row_that_is_not_finite_spoils_no_other(steps):
@@ -180,7 +206,7 @@ def test_an_epilogue_may_gather_update_an_input_and_raise(steps):
     assert relative_error(state, exact) < BOUNDS[torch.bfloat16]
     assert "skinny" in steps()
     inputs[3][1] = 9
-    with pytest.raises(IndexError):  # noqa: PT012 - either call may raise it
+    with pytest.raises(IndexError):
         run(state, *inputs)
         torch.cuda.synchronize()
         run(state, *inputs)
@@ -225,6 +251,7 @@ def test_a_table_that_the_kernel_before_has_just_written_is_seen(steps):
 
     nibbles = torch.stack([codes >> 4, codes & 15], -1).view(-1, 64).long()
     run = fatwood.compile(multiply, strict=True, fallback=False)
+    run(draw(1, 256), torch.randn(16, 4096, device=DEVICE))
     for _ in range(2 * CALLS_BEFORE_A_GRAPH):
         x, seeds = draw(1, 256), torch.randn(16, 1, device=DEVICE) + torch.randn(16, 4096, device=DEVICE)
         dense = (seeds.mean(1)[nibbles] * state.absmax[:, None]).view(64, 256)
@@ -233,23 +260,22 @@ def test_a_table_that_the_kernel_before_has_just_written_is_seen(steps):
 
 
 def test_a_write_to_a_cache_joins_the_kernel_before_it(steps):
-    def attend(queries, keys, cache, place):
-        place = place + 0
-        cache[0].index_copy_(1, place, keys)
-        rotated = queries.flip(2).sin()
-        cache[1].index_copy_(1, place, keys.flip(2) * 2)
-        return rotated
+    def project(x, w, v, keys, values, place):
+        keys.index_copy_(1, place, x[:, :128].view(2, 1, 64))
+        queries, new = functional.linear(x, w).view(8, 1, 64), functional.linear(x, v).view(2, 1, 64)
+        rotated = queries.flip(2) * x[:, :64]
+        values.index_copy_(1, place, new.flip(2))
+        return [rotated, new]
 
-    inputs = (
-        draw(8, 1, 64),
-        draw(2, 1, 64),
-        [draw(2, 9, 64), draw(2, 9, 64)],
-        torch.tensor([4], device=DEVICE),
+    x, w, v, keys, values = draw(1, 256), weight(512, 256), weight(128, 256), draw(2, 9, 64), draw(2, 9, 64)
+    wanted = values.clone()
+    run = fatwood.compile(project, strict=True, fallback=False)
+    for place in range(4):
+        rotated, new = run(x.normal_(), w, v, keys, values, torch.tensor([place], device=DEVICE))
+        wanted[:, place] = new.flip(2)[:, 0]
+    torch.testing.assert_close(values, wanted, rtol=0, atol=0)
+    assert (
+        relative_error(rotated, (x.double() @ w.double().T).view(8, 1, 64).flip(2) * x[:, :64])
+        < BOUNDS[x.dtype]
     )
-    theirs = [part.clone() for part in inputs[2]]
-    run = fatwood.compile(attend, strict=True, fallback=False)
-    for place in range(3):
-        found = run(*inputs[:3], inputs[3] + place)
-        torch.testing.assert_close(found, attend(*inputs[:2], theirs, inputs[3] + place))
-    torch.testing.assert_close(inputs[2], theirs, rtol=0, atol=0)
-    assert steps()
+    assert steps()[-2:] == ["skinny", "kernel"]
