@@ -3,6 +3,7 @@
 import concurrent.futures
 import gc
 import itertools
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ from fatwood._generation.exported import exponential_noise
 from generators import SAMPLING, SETTINGS, build, prompts
 from support import on_each_device
 
+FORMATS = Path(__file__).parent / "formats"
 LENGTH = 40
 ENDLESS = {"eos_token_id": None}
 ATTENDING = ["gpt2", "llama", "qwen3", "mistral", "gemma2", "neox", "opt", "bloom", "mixtral"]
@@ -107,6 +109,22 @@ def test_a_long_prompt_is_read_in_chunks_and_a_long_text_takes_several_loops(dev
     assert fatwood.load(path, device).generate(prompt_of(1025), seed=3) == expected
 
 
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_views_of_the_cache_are_proven_to_be_in_range(name, path):
+    """One that may not be wraps around at the cache's length, and has to be copied at each step."""
+    fatwood.export_generator(build(name), path, max_length=LENGTH + 1)
+    assert b"attention(" in path.read_bytes()
+    assert re.findall(rb"= view\(.*mod\(.*, %d\)" % (LENGTH + 1), path.read_bytes()) == []
+
+
+@on_each_device
+def test_a_generator_of_version_1_gives_what_eager_gave(device):
+    """It has a sliding window, and samples with `cutoff`. Never write it anew."""
+    sample = numpy.load(FORMATS / "version-1-generator.npz")
+    loaded = fatwood.load(FORMATS / "version-1-generator.fw", device)
+    assert loaded.generate(sample["prompt"], seed=7) == sample["tokens"].tolist()
+
+
 def test_the_noise_is_exponential_and_never_recurs():
     rows = torch.cat(
         [exponential_noise(torch.tensor([seed]), position, 50_000) for seed in (0, 1) for position in (1, 2)]
@@ -182,7 +200,7 @@ def test_a_bad_request_is_told_what_is_wrong(llama):
         with pytest.raises(ValueError, match=message):
             loaded.generate(*arguments)
     with pytest.raises(ValueError, match="no generator"):
-        fatwood.load(Path(__file__).parent / "formats/version-1.fw").generate([3])
+        fatwood.load(FORMATS / "version-1.fw").generate([3])
 
 
 @on_each_device

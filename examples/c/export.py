@@ -1,4 +1,4 @@
-"""Exports a language model as a generator, with its vocabulary for generate.c, and prints a prompt's tokens."""
+"""Exports a language model and its vocabulary for generate.c, and prints a prompt's tokens."""
 
 import argparse
 from pathlib import Path

@@ -69,8 +69,8 @@ int main(int count, char **words) {
     if (!is_done) {
         fprintf(stderr, "%s\n", error.message);
     } else if (out.count > 1) {
-        fprintf(stderr, "%.1f ms for the first token, and %.3f ms for each later one\n", 1e3 * (out.first - start),
-                1e3 * (out.last - out.first) / (out.count - 1));
+        fprintf(stderr, "%.1f ms for the first token, and %.3f ms for each later one\n",
+                1e3 * (out.first - start), 1e3 * (out.last - out.first) / (out.count - 1));
     }
     fw_instance_free(instance);
     fw_model_free(model);

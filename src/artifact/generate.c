@@ -52,8 +52,8 @@ bool fw_is_generator(const fw_model *model) {
     }
     for (uint32_t n = 0; fits && n < FW_GENERATOR_SYMBOLS; n++) {
         const fw_node *node = fw_role_node(graph, model->input_roles.at[FW_GENERATOR_POSITION + n]);
-        fits = node->shape.at[0] == fw_symbol_expr(graph->algebra, n) &&
-               fw_symbol_lower(graph->algebra, n) <= 1;
+        fits =
+            node->shape.at[0] == fw_symbol_expr(graph->algebra, n) && fw_symbol_lower(graph->algebra, n) <= 1;
     }
     return fits;
 }
@@ -70,9 +70,10 @@ static bool check_request(generation *g) {
     }
     int64_t most = model->inputs.at[FW_GENERATOR_TOKENS].sizes[0];
     if (asked->prompt_length >= (size_t)most) {
-        return fw_error_set(g->error, FW_ERROR_LIMIT,
-                            "the prompt has %zu tokens, and leaves no room within the model's max_length of %lld",
-                            asked->prompt_length, (long long)most);
+        return fw_error_set(
+            g->error, FW_ERROR_LIMIT,
+            "the prompt has %zu tokens, and leaves no room within the model's max_length of %lld",
+            asked->prompt_length, (long long)most);
     }
     g->vocabulary = model->inputs.at[FW_GENERATOR_VOCABULARY].sizes[0];
     for (size_t n = 0; n < asked->prompt_length; n++) {
@@ -83,7 +84,8 @@ static bool check_request(generation *g) {
         }
     }
     size_t room = (size_t)most - asked->prompt_length;
-    g->end = (int64_t)(asked->prompt_length + FW_MIN(asked->max_new_tokens ? asked->max_new_tokens : room, room));
+    g->end =
+        (int64_t)(asked->prompt_length + FW_MIN(asked->max_new_tokens ? asked->max_new_tokens : room, room));
     return true;
 }
 
@@ -95,10 +97,9 @@ static uint32_t argument_of(const fw_model *model, uint32_t input) {
 static bool take_memory(generation *g) {
     fw_instance *instance = g->instance;
     const fw_model *model = instance->model;
-    for (uint32_t n = 0; n < FW_GENERATOR_INPUTS; n++) {
+    for (uint32_t n = 0; n < FW_COUNT(instance->generator.inputs); n++) {
         fw_own_block **block = &instance->generator.inputs[n];
-        const fw_port *port = &model->inputs.at[n];
-        size_t bytes = port->rank == 1 ? (size_t)port->sizes[0] * sizeof(int64_t) : 0;
+        size_t bytes = (size_t)model->inputs.at[n].sizes[0] * sizeof(int64_t);
         *block = *block ? *block : fw_own_take(&instance->own, bytes);
         if (!*block) {
             return false;
@@ -106,13 +107,15 @@ static bool take_memory(generation *g) {
         instance->arguments[argument_of(model, n)].data = (*block)->data;
     }
     void **reports = &instance->generator.reports;
-    *reports = *reports ? *reports : fw_pinned_allocate(model->device, MOST_ITERATIONS * sizeof(report), g->error);
+    *reports =
+        *reports ? *reports : fw_pinned_allocate(model->device, MOST_ITERATIONS * sizeof(report), g->error);
     return *reports;
 }
 
 static bool fill_input(const generation *g, uint32_t input, int64_t start, const void *from, int64_t count) {
     int64_t *data = g->instance->generator.inputs[input]->data;
-    return fw_device_copy(g->instance->model->device, data + start, from, (size_t)count * sizeof *data, g->error);
+    return fw_device_copy(g->instance->model->device, data + start, from, (size_t)count * sizeof *data,
+                          g->error);
 }
 
 // Gives the caller a token, and returns whether to go on. Meanwhile the device is free, so that a slow
@@ -144,8 +147,8 @@ static bool read_prompt(generation *g) {
         instance->symbols[FW_SYMBOL_COUNT] = count;
         if (!fw_check_symbols(model, instance->symbols, g->error) ||
             !fill_input(g, FW_GENERATOR_TOKENS, g->length, g->asked->prompt + g->length, count) ||
-            !fw_program_run(fw_take_program(instance, model->programs, instance->replays), &instance->own.host,
-                            instance->arguments, g->error)) {
+            !fw_program_run(fw_take_program(instance, model->programs, instance->replays),
+                            &instance->own.host, instance->arguments, g->error)) {
             return false;
         }
     }
@@ -155,10 +158,12 @@ static bool read_prompt(generation *g) {
            fw_finish_work(model, g->error) && give_token(g, *first);
 }
 
-// A file is not trusted with any sizes that have not been checked. A GPU is busy with the last step meanwhile.
+// A file is not trusted with any sizes that have not been checked. A GPU is busy with the last step
+// meanwhile.
 static bool check_iteration(fw_repetition *loop) {
     const generation *g = (generation *)loop;
-    return fw_check_symbols(g->instance->model, loop->integers + (size_t)loop->started * loop->width, g->error);
+    return fw_check_symbols(g->instance->model, loop->integers + (size_t)loop->started * loop->width,
+                            g->error);
 }
 
 static bool tell_token(fw_repetition *loop, uint32_t iteration) {

@@ -182,8 +182,8 @@ static bool run_program(fw_instance *instance) {
     memcpy((void *)earlier, (const void *)instance->own.delivered, count * sizeof *earlier);
     memset((void *)instance->own.delivered, 0, count * sizeof *earlier);
     let_go(earlier, instance->model->device->gpu ? count : 0); // On the CPU they may be this run's inputs.
-    bool is_done = fw_program_run(instance->program, &instance->own.host,
-                                  instance->arguments, instance->own.error);
+    bool is_done =
+        fw_program_run(instance->program, &instance->own.host, instance->arguments, instance->own.error);
     let_go(earlier, count);
     return is_done;
 }

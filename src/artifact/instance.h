@@ -17,8 +17,8 @@ struct fw_instance {
     void **copies;         // The outputs of a GPU, in the host's memory.
 
     struct {
-        fw_own_block *inputs[FW_GENERATOR_INPUTS];
-        void *reports; // Pinned.
+        fw_own_block *inputs[FW_GENERATOR_POSITION]; // The later ones are empty.
+        void *reports;                               // Pinned.
         fw_replays *replays[1 + FW_MOST_VARIANTS];
     } generator;
 };

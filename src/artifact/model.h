@@ -42,7 +42,7 @@ struct fw_model {
     fw_own_host keeper; // Of the weights that have been copied or folded.
 
     fw_programs *programs;
-    fw_programs *decoding; // Only of a generator: those for one new token.
+    fw_programs *decoding;          // Only of a generator: those for one new token.
     FW_VECTOR(fw_object) arguments; // Of a program, with the weights filled in.
 
     FW_VECTOR(fw_port) inputs;

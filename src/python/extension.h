@@ -13,10 +13,10 @@
 enum { FW_SPARE_BLOCKS = 4 };
 
 // What PyTorch does for a run: the functions of python/fatwood/_run/host.py.
-#define FW_CALLBACKS(X)                                                                            \
-    X(allocate)                                                                                    \
-    X(placements) X(window) X(adopt) X(stream) X(threads) X(reserve) X(divert) X(is_deterministic) \
-        X(cuda_options)
+#define FW_CALLBACKS(X) \
+    X(allocate)         \
+    X(placements)       \
+    X(window) X(adopt) X(stream) X(threads) X(reserve) X(divert) X(is_deterministic) X(cuda_options)
 
 // The functions `aoti_torch_get_NAME` of libtorch, which return 0 if they succeed.
 #define FW_TENSOR_GETTERS(X)    \

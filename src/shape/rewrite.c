@@ -1,6 +1,6 @@
-// Makes one expression from another: substitutes for its variables or a symbol, finds its slope in one of them, and
-// rejoins a quotient and a remainder, as `n * (x / n) + x % n` into `x`. Substitution builds each atom anew,
-// so it is simplified for its new operands.
+// Makes one expression from another: substitutes for its variables or a symbol, finds its slope in one of
+// them, and rejoins a quotient and a remainder, as `n * (x / n) + x % n` into `x`. Substitution builds each
+// atom anew, so it is simplified for its new operands.
 #include "shape/algebra.h"
 
 fw_expr fw_atom_build(fw_algebra *algebra, fw_atom_kind kind, fw_expr left, fw_expr right) {

@@ -1,8 +1,9 @@
-// The runtime on the stand-in driver: graphs, contexts, faults, and kernels that cannot be compiled.
+// The runtime on the stand-in driver: graphs, contexts, faults, loops, and kernels that cannot be compiled.
 #include "artifact/model.h"
 #include "check.h"
 #include "cuda/routines/cublas.h"
 #include "mock/host.h"
+#include "runtime/loop.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -372,16 +373,22 @@ static const char ATTENDS[] =
     "symbol s0 >= 1 hint 4\n argument 0\n bind s0 = value(0)\n x = input 1 : f32[1, 1, s0, 8]\n"
     "a = attention(x, x, x) scale 1 : f32[1, 1, s0, 8]\n p = pin(a) number 1\n output p\n";
 
-TEST(a_loaded_model_compiles_a_variant_for_sizes_that_its_program_does_not_suit) {
-    reset_mock(90, 13000);
+static fw_model *load_on_mock(fw_context *context, const char *graph, const char *interface,
+                              const char *device) {
     char path[] = "/tmp/fatwood-XXXXXX";
     CHECK(close(mkstemp(path)) == 0);
-    fw_artifact artifact = fw_artifact_parse(context, ATTENDS, "input \"x\"\noutput \"y\"\n", 0);
+    fw_artifact artifact = fw_artifact_parse(context, graph, interface, 0);
     fw_artifact_write(&artifact, &(fw_bytes){(uint8_t[16]){0}, 16}, 1, path);
-    fw_load_options options = {.device = "cuda", .nvrtc_path = MOCK_PATH, .cublaslt_path = MOCK_PATH};
+    fw_load_options options = {.device = device, .nvrtc_path = MOCK_PATH, .cublaslt_path = MOCK_PATH};
     fw_model *model = fw_model_load(path, &options, NULL);
     unlink(path);
     CHECK(model);
+    return model;
+}
+
+TEST(a_loaded_model_compiles_a_variant_for_sizes_that_its_program_does_not_suit) {
+    reset_mock(90, 13000);
+    fw_model *model = load_on_mock(context, ATTENDS, "input \"x\"\noutput \"y\"\n", "cuda");
     fw_instance *instance = fw_instance_new(model, NULL);
     float data[40 * 8] = {0};
     static const struct {
@@ -400,4 +407,235 @@ TEST(a_loaded_model_compiles_a_variant_for_sizes_that_its_program_does_not_suit)
     fw_instance_free(instance);
     fw_model_free(model);
     CHECK(!*mock()->complaint && !mock()->allocations);
+}
+
+// A step of a loop reads a growing part of input 3, and carries input 2 on to the next. The stand-in cannot
+// compute a report, so no kernel writes input 1, and the test does.
+#define LOOP_INPUTS                                                                                 \
+    "symbol s0 >= 2 hint 8\n argument 0\n bind s0 = value(0)\n report = input 1 : i64[2]@cuda0\n"   \
+    "q = input 2" FIXED "c = input 3 : f32[1, 64, 16]@cuda0\n w = input 4 : f32[1, 16, 16]@cuda0\n" \
+    "i = input 5 : i64[1]@cuda0\n"
+#define LOOP_START                                                                      \
+    THREE("q", "a", FIXED)                                                              \
+    "v = view(c) [0, i1, i2]" ROWS "s = reduce add(v) over [1] : f32[1, 1, 16]@cuda0\n" \
+    "t = view(s) [0, 0, i2]" FIXED "u = add(t, a)\n"
+#define FAR " : f32[1, 4, 16]@cuda1\n"
+
+static const char LOOP[] = LOOP_INPUTS LOOP_START THREE("u", "b", FIXED) "update 2 = b\n";
+static const char LOOP_WITH_CHECK[] =
+    LOOP_INPUTS LOOP_START THREE("u", "b", FIXED) "eight = constant 8 : i64[1]@cuda0\n ok = lt(i, eight) : "
+                                                  "bool[1]@cuda0\n j = check(ok, i) fault 1\n"
+                                                  "f = cast(j) : f32[1]@cuda0\n g = view(f) [0]" FIXED
+                                                  "h = add(b, g)\n update 2 = h\n";
+static const char LOOP_ON_TWO_GPUS[] =
+    LOOP_INPUTS "z = input 6 : f32[1, 16, 16]@cuda1\n" LOOP_START "far = transfer(u)" FAR
+                "m = matmul(far, z)" FAR "n = cos(m)\n k = matmul(n, z)" FAR "l = cos(k)\n"
+                "back = transfer(l)" FIXED THREE("back", "b", FIXED) "update 2 = b\n";
+
+enum { ITERATIONS = 24, REPORT = 1, CARRIED = 2, INDEX = 5, NEVER = 1000 };
+
+typedef struct {
+    fw_repetition loop;
+    mock_host *host;
+    fw_object inputs[7];
+    int64_t lengths[ITERATIONS], reports[ITERATIONS][2];
+    uint32_t last, faulty, refused; // The iterations that report the end, meet a bad index, and are refused.
+    uint32_t told;
+} mock_loop;
+
+static bool prepare_iteration(fw_repetition *loop) {
+    const mock_loop *l = (mock_loop *)loop;
+    int64_t report[] = {loop->started >= l->last, loop->started};
+    memcpy(l->inputs[REPORT].data, report, sizeof report);
+    *(uint64_t *)l->inputs[INDEX].data = loop->started == l->faulty ? MOCK_BAD_INDEX : 1;
+    return true;
+}
+
+static bool tell_iteration(fw_repetition *loop, uint32_t iteration) {
+    mock_loop *l = (mock_loop *)loop;
+    CHECK(iteration == l->told++ && l->reports[iteration][1] == iteration);
+    return iteration != l->refused;
+}
+
+static mock_loop *new_loop(fw_context *context, const char *text, bool has_graphs) {
+    const fw_program *program = compile_for_mock(context, text, 0);
+    const fw_graph *graph = fw_program_describe(program)->graph;
+    mock_loop *l = FW_NEW(context, mock_loop, 1);
+    *l = (mock_loop){.loop = {ITERATIONS, l->lengths, 1, REPORT, 2, l->reports[0], true, prepare_iteration,
+                              tell_iteration},
+                     .host = new_mock_host(context, program),
+                     .last = NEVER,
+                     .faulty = NEVER,
+                     .refused = NEVER};
+    if (has_graphs) {
+        new_replays(context, l->host);
+    }
+    for (uint32_t n = 0; n < graph->inputs.count; n++) { // The host measures an integer as a tensor's size.
+        fw_device device = n ? fw_node_of(graph, graph->inputs.at[n].value)->device : 1;
+        l->host->host.lease(&l->host->host, device, n ? 4096 : 2, &l->inputs[n]);
+        *(uint64_t *)l->inputs[n].data = n;
+    }
+    for (int n = 0; n < ITERATIONS; n++) {
+        l->lengths[n] = 2 + n;
+    }
+    return l;
+}
+
+static fw_status repeat(mock_loop *l) {
+    fw_error error = {0};
+    l->told = 0;
+    bool is_done = fw_program_repeat(l->host->program, &l->host->host, l->inputs, &l->loop, &error);
+    CHECK(is_done == (error.status == FW_OK) && l->told == l->loop.reported);
+    CHECK_THAT(!*mock()->complaint, "%s", mock()->complaint);
+    CHECK(!mock_current_context() && !mock()->events);
+    return error.status;
+}
+
+static uint64_t carried(const mock_loop *l) {
+    return *(const uint64_t *)l->inputs[CARRIED].data;
+}
+
+TEST(a_loop_of_graphs_does_what_single_runs_do_on_one_gpu_or_two) {
+    const char *texts[] = {LOOP, LOOP_ON_TWO_GPUS};
+    for (size_t n = 0; n < FW_COUNT(texts); n++) {
+        reset_mock(90, 13000);
+        mock_loop *whole = new_loop(context, texts[n], true);
+        mock_loop *single = new_loop(context, texts[n], false);
+        CHECK(repeat(whole) == FW_OK && whole->told == ITERATIONS &&
+              mock()->graph_launches >= ITERATIONS - 2);
+        single->loop.count = 1;
+        for (int iteration = 0; iteration < ITERATIONS; iteration++) {
+            CHECK(carried(single) != carried(whole));
+            single->loop.integers = &single->lengths[iteration];
+            CHECK(repeat(single) == FW_OK);
+        }
+        CHECK(carried(single) == carried(whole));
+    }
+}
+
+TEST(a_loop_that_runs_ahead_leaves_the_gpu_idle_only_after_its_last_step) {
+    reset_mock(90, 13000);
+    mock_loop *l = new_loop(context, LOOP, true);
+    CHECK(repeat(l) == FW_OK);
+    for (int runs_ahead = 0; runs_ahead < 2; runs_ahead++) {
+        l->loop.runs_ahead = runs_ahead;
+        mock()->idle_waits = mock()->launches = mock()->graph_launches = 0;
+        CHECK(repeat(l) == FW_OK && mock()->graph_launches == ITERATIONS && mock()->launches == 0);
+        CHECK(mock()->idle_waits == (runs_ahead ? 1 : ITERATIONS) && mock()->builds == 1);
+    }
+}
+
+TEST(a_loop_ends_at_a_report_or_a_refusal_with_at_most_one_step_too_many) {
+    reset_mock(90, 13000);
+    mock_loop *l = new_loop(context, LOOP, true);
+    for (uint32_t runs_ahead = 0; runs_ahead < 2; runs_ahead++) {
+        for (uint32_t last = 0; last < ITERATIONS; last++) {
+            uint32_t started = FW_MIN(last + 1 + runs_ahead, ITERATIONS);
+            l->loop.runs_ahead = runs_ahead;
+            l->last = last, l->refused = NEVER;
+            CHECK(repeat(l) == FW_OK && l->told == last + 1 && l->loop.started == started);
+            l->last = NEVER, l->refused = last;
+            CHECK(repeat(l) == FW_ERROR_HOST && l->told == last + 1 && l->loop.started == started);
+        }
+    }
+}
+
+TEST(a_fault_ends_a_loop_before_its_report_is_told_and_is_not_left_for_the_next) {
+    reset_mock(90, 13000);
+    mock_loop *l = new_loop(context, LOOP_WITH_CHECK, true);
+    for (uint32_t faulty = 0; faulty < ITERATIONS; faulty++) {
+        l->faulty = faulty;
+        CHECK(repeat(l) == FW_ERROR_INDEX && l->told <= faulty && l->loop.started <= faulty + 2);
+        l->faulty = NEVER;
+        CHECK(repeat(l) == FW_OK && l->told == ITERATIONS);
+    }
+}
+
+static void repeat_while_one_call_fails(void *context) {
+    mock_loop *loops[] = {new_loop(context, LOOP, true), new_loop(context, LOOP, false)};
+    for (size_t n = 0; n < FW_COUNT(loops); n++) {
+        loops[n]->last = 6;
+        CHECK(repeat(loops[n]) == FW_OK);
+    }
+    CHECK(carried(loops[0]) == carried(loops[1]));
+}
+
+TEST(any_call_on_the_graph_of_a_loop_may_fail_and_nothing_is_wrong_or_leaks) {
+    bool has_failed = true;
+    for (int call = 1; has_failed; call++) {
+        reset_mock(90, 13000);
+        mock()->failing_call = call;
+        fw_context *own = fw_context_new();
+        CHECK(fw_guard(own, repeat_while_one_call_fails, own));
+        fw_context_free(own);
+        has_failed = !mock()->failing_call;
+        CHECK(mock()->graphs == 0 && mock()->allocations == 0 && (has_failed || call > 25));
+    }
+}
+
+// Its report stays zero, so it always chooses token 0. It sums as many rows of its state as there are tokens.
+#define SQUARE " : f32[1, 16, 16]\n"
+static const char GENERATOR[] =
+    "symbol s0 >= 1 hint 8\n symbol s1 >= 1 hint 4\n argument 0\n argument 1\n bind s0 = value(0)\n"
+    "bind s1 = value(1)\n tokens = input 2 : i64[3000]\n report = input 3 : i64[2]\n seed = input 4 : "
+    "i64[1]\n"
+    "position = input 5 : bool[s0, 0]\n count = input 6 : bool[s1, 0]\n vocabulary = input 7 : bool[9, 0]\n"
+    "w = input 8" SQUARE "c = input 9 : f32[3000, 16]\n"
+    "v = view(c) [i1, i2] : f32[1, s0 + s1 - 1, 16]\n s = reduce add(v) over [1] : f32[1, 1, 16]\n"
+    "t = view(s) [0, 0, i2]" SQUARE THREE("t", "a", SQUARE) THREE("a", "b", SQUARE) "update 8 = b\n";
+#define GENERATOR_ROLES                                                                         \
+    "input \"tokens\"\ninput \"report\"\ninput \"seed\"\ninput \"position\"\ninput \"count\"\n" \
+    "input \"vocabulary\"\nstate \"w\"\nstate \"c\"\n"
+
+typedef struct {
+    int count, most;
+    bool had_context;
+} listener;
+
+static bool count_token(void *state, int64_t token) {
+    listener *heard = state;
+    heard->had_context |= mock_current_context() != NULL;
+    return token == 0 && ++heard->count != heard->most;
+}
+
+static int generate_on_mock(fw_instance *instance, size_t prompt_length, int most, fw_status expected) {
+    static const int64_t prompt[3000] = {0};
+    listener heard = {.most = most};
+    fw_generation asked = {prompt, prompt_length, .on_token = count_token, .state = &heard};
+    fw_error error;
+    CHECK(fw_instance_generate(instance, &asked, &error) == (expected == FW_OK));
+    CHECK_THAT(error.status == expected, "%s", error.message);
+    CHECK_THAT(!*mock()->complaint, "%s", mock()->complaint);
+    CHECK(!heard.had_context && !mock_current_context() && !mock()->events);
+    return heard.count;
+}
+
+TEST(a_loaded_generator_runs_ahead_of_its_callback_on_either_gpu) {
+    const char *devices[] = {"cuda:0", "cuda:1"};
+    for (size_t n = 0; n < FW_COUNT(devices); n++) {
+        reset_mock(90, 13000);
+        fw_model *model = load_on_mock(context, GENERATOR, GENERATOR_ROLES, devices[n]);
+        fw_instance *instance = fw_instance_new(model, NULL);
+        CHECK(generate_on_mock(instance, 700, 0, FW_OK) == 2300);
+        CHECK(generate_on_mock(instance, 5, 1, FW_OK) == 1 && generate_on_mock(instance, 5, 9, FW_OK) == 9);
+        mock()->idle_waits = mock()->graph_launches = 0;
+        CHECK(generate_on_mock(instance, 2900, 0, FW_OK) == 100);
+        CHECK(mock()->idle_waits == 1 && mock()->graph_launches >= 99);
+        fw_instance_free(instance);
+        fw_model_free(model);
+        CHECK(!mock()->allocations && !mock()->graphs);
+    }
+}
+
+TEST(a_generator_is_held_to_its_conditions_at_every_step) {
+    reset_mock(90, 13000);
+    fw_model *model =
+        load_on_mock(context, GENERATOR, GENERATOR_ROLES "require mod(s0, 20) - 1 \"luck\"\n", "cuda");
+    fw_instance *instance = fw_instance_new(model, NULL);
+    int count = generate_on_mock(instance, 5, 0, FW_ERROR_INVALID);
+    CHECK(count == 14); // Position 20 is refused while the step at 19 is under way.
+    CHECK(generate_on_mock(instance, 21, 5, FW_OK) == 5);
+    fw_instance_free(instance);
+    fw_model_free(model);
+    CHECK(!mock()->allocations && !mock()->graphs);
 }

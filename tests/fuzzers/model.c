@@ -60,6 +60,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         run(model, instance, 0, 0);
         run(model, instance, 3, 0x41);
         run(model, instance, -2, 0xfe);
+        fw_instance_generate(instance, &(fw_generation){(int64_t[]){0, 1, 0}, 3, .max_new_tokens = 4}, NULL);
     }
     fw_instance_free(instance);
     fw_model_free(model);

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import fatwood
+from fatwood._generation import exported, filters
 
 HEADER_BYTES = 72
 
@@ -49,21 +50,37 @@ FUNCTIONS = [
 ]
 
 
+def write_generator(path):
+    table = nn.Embedding(8, 8)
+
+    def predict(tokens, count, cache):
+        cache[0].append(table(tokens[:, -count:])[None])
+        return cache[0].view().sum(2)[0]
+
+    top_k = [lambda _, scores: filters.keep_top_k(scores, 3, -1e9)]
+    step = exported.Step(table, predict, [torch.zeros(1, 1, 16, 8)], top_k, None, samples=False)
+    exported.write_step(step, path, 16, 8, torch.device("cpu"))
+
+
+def add_texts(path, name):
+    file, folder = path.read_bytes(), path.parents[1]
+    graph_bytes, _, interface_bytes = struct.unpack_from("<3Q", file, 16)
+    graph, rest = file[HEADER_BYTES:][:graph_bytes], file[HEADER_BYTES + graph_bytes :]
+    (folder / "graph" / name).write_bytes(graph)
+    (folder / "model" / name).write_bytes(graph + b"\f" + rest[:interface_bytes])
+
+
 def main(folder):
     for name in ("model", "graph", "npy"):
         (folder / name).mkdir(parents=True, exist_ok=True)
     path = folder / "model/whole"
+    write_generator(path)
+    add_texts(path, "generator")
     for n, function in enumerate(FUNCTIONS):
         for rows in (torch.export.Dim.STATIC, torch.export.Dim.AUTO):
             inputs = torch.randn(6, 8), torch.arange(6) % 5
             fatwood.export(Tiny(function), inputs, path, dynamic_shapes=[{0: rows}] * 2)
-            file = path.read_bytes()
-            graph_bytes, _, interface_bytes = struct.unpack_from("<3Q", file, 16)
-            graph, rest = file[HEADER_BYTES:][:graph_bytes], file[HEADER_BYTES + graph_bytes :]
-            (folder / f"graph/{n}-{rows is torch.export.Dim.AUTO}").write_bytes(graph)
-            (folder / f"model/{n}-{rows is torch.export.Dim.AUTO}").write_bytes(
-                graph + b"\f" + rest[:interface_bytes]
-            )
+            add_texts(path, f"{n}-{rows is torch.export.Dim.AUTO}")
     for version, dtype in enumerate(["<f4", ">i8", "?"], 1):
         with (folder / f"npy/{version}").open("wb") as file:
             numpy.lib.format.write_array(file, numpy.ones((2, 3), dtype, order="F"), (version, 0))

@@ -73,11 +73,14 @@ class Step(torch.nn.Module):
         seed: torch.Tensor,
         position: torch.Tensor,
         count: torch.Tensor,
-        vocabulary: torch.Tensor,  # noqa: ARG002
+        vocabulary: torch.Tensor,  # Its size is for the loader.
     ) -> tuple[()]:
-        start, new = position.shape[0] - 1, count.shape[0]
-        sequence = Resumed(tokens[None], 1, start + new)
-        cache: list[Growing] = [Resumed(getattr(self, name), 2, start) for name in self.cache_names]
+        new = count.shape[0]
+        # The bound changes no valid length. It proves to the loader that views of the cache are in range,
+        # or they would be clamped, and so copied at each step.
+        end = torch.sym_min(position.shape[0] - 1 + new, tokens.shape[0] - 1)
+        sequence = Resumed(tokens[None], 1, end)
+        cache: list[Growing] = [Resumed(getattr(self, name), 2, end - new) for name in self.cache_names]
         logits = self.predict(sequence.view(), new, cache)
         noise = exponential_noise(seed, sequence.length, logits.shape[1]) if self.samples else None
         ending = None
@@ -96,9 +99,6 @@ def _require_any_lengths(program: exported.FlatProgram, length: int) -> None:
     symbols = [_pytorch.expression(symbol) for symbol in program.symbols]
     if len(symbols) != 2:
         raise refusal("fixes the number of its tokens")
-    # PyTorch infers these from the bound on the sum, since it takes the other symbol to be at least 2.
-    inferred = [symbol <= length - 2 for symbol in symbols]
-    program.relations = [relation for relation in program.relations if relation not in inferred]
     for position, count in ((1, 1), (1, length - 1), (2, 1), (length // 2, 2), (length - 1, 1)):
         values = dict(zip(symbols, (position, count), strict=True))
         if not all(relation.subs(values) for relation in program.relations):

@@ -388,6 +388,8 @@ struct CUevent_st {
 };
 
 fw_cu_enum cuEventCreate(fw_cu_event *event, unsigned flags) {
+    LOCKED;
+    state.events++;
     expect(current && flags == FW_CU_EVENT_DISABLE_TIMING, "an event was made with no context");
     *event = malloc(sizeof **event);
     (*event)->device = current_device();
@@ -409,6 +411,8 @@ fw_cu_enum cuEventSynchronize(fw_cu_event event) {
 }
 
 fw_cu_enum cuEventDestroy_v2(fw_cu_event event) {
+    LOCKED;
+    state.events--;
     free(event);
     return 0;
 }

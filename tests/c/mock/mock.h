@@ -34,7 +34,7 @@ typedef struct {
         uint32_t epilogue;
         int32_t batch;
     } last_matmul;
-    int graphs, allocations; // That exist.
+    int graphs, allocations, events; // That exist.
 } mock_state;
 
 MOCK_API mock_state *mock(void);

@@ -29,7 +29,7 @@ KNOWN_ARGUMENTS = {"attention_mask", "position_ids", "logits_to_keep", "use_cach
 
 
 class _Layer(cache_utils.DynamicLayer):
-    """A dynamic layer whose keys and values are the file's state. It compares no lengths, which are symbols."""
+    """Its keys and values are the file's state. It compares no lengths, since they are symbols."""
 
     def __init__(self, keys: Growing, values: Growing, window: int | None) -> None:
         super().__init__()
@@ -41,12 +41,14 @@ class _Layer(cache_utils.DynamicLayer):
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         """How many keys the queries may see, and the position of the first."""
-        held = self.get_seq_length()
-        visible = held if self._window is None else torch.sym_min(held, self._window - 1)
-        return visible + query_length, held - visible
+        end = self.get_seq_length() + query_length
+        visible = end if self._window is None else torch.sym_min(end, self._window - 1 + query_length)
+        return visible, end - visible
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_args: Any, **_kwargs: Any) -> Any:
         length, first = self.get_mask_sizes(keys.shape[2])
+        if self._window is not None:  # This changes no valid position, and proves that it is in range.
+            first = torch.sym_min(torch.sym_max(first, 0), self._parts[0].buffer.shape[2] - length)
         for part, piece in zip(self._parts, (keys, values), strict=True):
             part.append(piece)
         return tuple(part.buffer.narrow(2, first, length) for part in self._parts)
@@ -126,7 +128,9 @@ def _write(path: str | os.PathLike[str], model: Any, /, *args: Any, **kwargs: An
 
 def write_generator(model: Any, path: str | os.PathLike[str], length: int, settings: dict[str, Any]) -> None:
     if not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
-        raise TypeError(f"a generator is made of a language model with `generate`, not {type(model).__name__}")
+        raise TypeError(
+            f"a generator is made of a language model with `generate`, not {type(model).__name__}"
+        )
     model = unwrapped_module(model)
     limit = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
     if length < SHORTEST or (limit and length > limit):
