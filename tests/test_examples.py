@@ -1,4 +1,4 @@
-"""Each example checks itself against eager. `make sweep-models` runs the one that downloads a model."""
+"""Each example checks itself against eager. `make sweep-models` runs those that download a model."""
 
 import re
 from pathlib import Path
@@ -27,3 +27,13 @@ def test_graphsage_compiles_nothing_after_its_third_batch():
 @pytest.mark.sweep
 def test_qlora_follows_eager():
     assert output_of("qlora/train.py").count("the saved adapter") == 3
+
+
+@pytest.mark.sweep
+def test_the_demo_streams_the_same_reply_from_the_loop():
+    output = output_of("demo.py")
+    assert re.findall(r"(\w+) +[\d.]+ tokens a second, and \d+ ms to the first", output) == [
+        "Eager",
+        "Fatwood",
+    ]
+    assert int(re.search(r"The same text. (\d+) steps", output)[1]) > 200
