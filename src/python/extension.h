@@ -13,10 +13,10 @@
 enum { FW_SPARE_BLOCKS = 4 };
 
 // What PyTorch does for a run: the functions of python/fatwood/_run/host.py.
-#define FW_CALLBACKS(X)                                                                            \
-    X(allocate)                                                                                    \
-    X(placements) X(window) X(adopt) X(stream) X(threads) X(reserve) X(divert) X(is_deterministic) \
-        X(cuda_options)
+#define FW_CALLBACKS(X) \
+    X(allocate)         \
+    X(placements)       \
+    X(window) X(adopt) X(stream) X(threads) X(reserve) X(divert) X(is_deterministic) X(cuda_options)
 
 // The functions `aoti_torch_get_NAME` of libtorch, which return 0 if they succeed.
 #define FW_TENSOR_GETTERS(X)    \
@@ -130,6 +130,7 @@ void fw_serve_export(void *state);
 PyObject *fw_load_model(PyObject *module, PyObject *args);
 PyObject *fw_new_instance(PyObject *module, PyObject *of_model);
 PyObject *fw_run_instance(PyObject *module, PyObject *args);
+PyObject *fw_generate(PyObject *module, PyObject *args);
 
 // tensors.c. Only opening sets an exception. Reading fails for anything but a strided tensor.
 bool fw_open_tensors(fw_tensors *tensors, const char *path, PyObject *sample, void *implementation);
