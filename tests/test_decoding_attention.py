@@ -104,6 +104,31 @@ def test_what_is_not_finite_reaches_only_its_own_results(dtype, device):
     torch.testing.assert_close(found.double(), expected, equal_nan=True, rtol=0, atol=BOUNDS[dtype])
 
 
+@on_each_device
+@pytest.mark.parametrize(
+    "mode",
+    [torch.inference_mode, lambda: torch.autocast("cpu"), torch.enable_grad],
+    ids=["inference", "autocast", "grad"],
+)
+@pytest.mark.parametrize("key_batch", [1, 2])
+def test_a_recording_gives_eagers_type_and_layout(key_batch, mode, device):
+    """The keys change their length, the mask has few dimensions, and the rest of the call may train."""
+
+    def step(query, key, mask, weight):
+        found = scaled_dot_product_attention(query.transpose(1, 2), key, key, attn_mask=mask, scale=0.2)
+        return found, found * weight
+
+    run = fatwood.compile(step, verify=True)
+    weight = torch.ones((), device=device, requires_grad=True)
+    for keys in range(13, 20):
+        with mode():
+            inputs = randn(device, torch.float32, (2, 3, 4, 16), (key_batch, 4, keys, 16), (3, keys))
+            found, expected = run(*inputs, weight)[0], step(*inputs, weight)[0]
+        assert (found.dtype, found.stride()) == (expected.dtype, expected.stride())
+        assert relative_error(found, expected) < BOUNDS[found.dtype]
+    assert fatwood.stats().runs >= 4
+
+
 def repeated(x):
     """As `repeat_kv` of transformers does it."""
     return x[:, :, None].expand(-1, -1, 4, -1, -1).flatten(1, 2)

@@ -155,7 +155,7 @@ class Escapes(TorchFunctionMode):
     def _attention_stays_whole(self, args: Any, kwargs: dict[str, Any]) -> bool:
         self._monitor.look_away()
         try:
-            return attention.stays_whole(args, kwargs)
+            return self._recorder.is_on and attention.stays_whole(args, kwargs)
         finally:
             self._monitor.look_again()
 
