@@ -49,7 +49,8 @@ TARGET static void narrow(void *to, fw_dtype dtype, const float *from, int64_t l
 // A thin product is bound by memory, and one core keeps more loads in flight if it reads several streams side
 // by side. Each must run through memory of its own: hardware prefetchers follow one stream in a page, so that
 // neighbouring lines of the matrix, read side by side, come at half the speed.
-enum { LINE_BYTES = 64, MOST_STREAMS = 8, TOGETHER_ROWS = 4, AHEAD_BYTES = 256 };
+enum { LINE_BYTES = 64, MOST_STREAMS = 8, AHEAD_BYTES = 256 };
+enum { TOGETHER_ROWS = LANES * TILE_VECTORS > 8 ? 4 : 1 }; // The portable loops are kept small.
 
 // The sum of the lanes of each of four vectors.
 INLINE quad sum_each(const vector *x) {
@@ -148,16 +149,14 @@ INLINE void dot_tile(const fw_thin_product *p, thin_shape shape, int64_t row, in
     int64_t step = FW_MAX(LINE_BYTES / bytes, PAIR);
     const float *x = p->spare + row * fw_ceil_div(p->depth, PAIR) * PAIR;
     const char *lines[MOST_STREAMS];
-    const char *ends[MOST_STREAMS];
     float padded[MOST_STREAMS][PAIR];
     UNROLLED for (int j = 0; j < shape.streams; j++) {
         lines[j] = (const char *)p->matrix + FW_MIN(column + j * gap, p->columns - 1) * p->stride * bytes;
-        ends[j] = (const char *)padded[j];
     }
     for (int j = 0; j < shape.streams && depth < p->depth; j++) {
         pad(padded[j], lines[j] + depth * bytes, (p->depth - depth) * bytes);
     }
-    vector sums[4 * TOGETHER_ROWS] = {0};
+    vector sums[2 * MOST_STREAMS] = {0};
     int64_t k = 0;
     NOT_UNROLLED for (; k + step <= depth; k += step) {
         UNROLLED for (int n = 0; n < shape.streams * step * bytes / LINE_BYTES; n++) {
@@ -167,11 +166,12 @@ INLINE void dot_tile(const fw_thin_product *p, thin_shape shape, int64_t row, in
             add_pair(sums, shape, x, lines, k + n);
         }
     }
-    NOT_UNROLLED for (; step > PAIR && k < depth; k += PAIR) {
-        add_pair(sums, shape, x, lines, k);
-    }
-    if (depth < p->depth) {
-        add_pair(sums, shape, x + depth * shape.rows, ends, 0);
+    NOT_UNROLLED for (; k < p->depth; k += PAIR) {
+        const char *rest[MOST_STREAMS];
+        UNROLLED for (int j = 0; j < shape.streams; j++) {
+            rest[j] = k < depth ? lines[j] + k * bytes : (const char *)padded[j];
+        }
+        add_pair(sums, shape, x + k * shape.rows, rest, 0);
     }
     UNROLLED for (int first = 0; first < shape.rows * shape.streams; first += 4) {
         quad totals = sum_each(sums + first);
@@ -198,69 +198,55 @@ INLINE void dot_all(const fw_thin_product *p, fw_dtype dtype, int rows) {
     }
 }
 
-// Some lines of a matrix, which lie `distance` bytes apart, and their factors for each row of a tile.
-typedef struct {
-    const char *first;
-    int64_t distance, rows;
-    float factors[MOST_STREAMS][TOGETHER_ROWS];
-} scaled_lines;
-
-INLINE void add_vectors(float *out, int64_t out_stride, thin_shape shape, const scaled_lines *lines,
-                        int64_t j, int count, int64_t ahead) {
-    vector sums[TOGETHER_ROWS][2] = {0};
-    UNROLLED for (int n = 0; n < shape.streams; n++) {
-        const char *line = lines->first + n * lines->distance;
-        __builtin_prefetch(line + j * bytes_of(shape.dtype) + ahead);
-        UNROLLED for (int v = 0; v < count; v++) {
-            vector weights = load_as(shape.dtype, line, j + v * LANES);
-            UNROLLED for (int i = 0; i < shape.rows; i++) {
-                sums[i][v] = MULTIPLY_ADD(splat(lines->factors[n][i]), weights, sums[i][v]);
-            }
-        }
-    }
-    UNROLLED for (int n = 0; n < shape.rows * count; n++) {
-        if (n / count < lines->rows) {
-            float *to = out + n / count * out_stride + j + n % count * LANES;
-            store(to, load(to) + sums[n / count][n % count]);
-        }
-    }
-}
-
-// Adds to some rows the lines `k`, `k + gap` and so on.
+// Adds to some rows the lines `k`, `k + gap` and so on, over the whole pairs of the columns.
 INLINE void add_tile(const fw_thin_product *p, thin_shape shape, int64_t row, int64_t k, int64_t gap,
                      int64_t ahead) {
-    int64_t line_bytes = p->stride * bytes_of(shape.dtype);
-    float *out = p->out + row * p->out_stride;
-    scaled_lines lines;
-    lines.first = (const char *)p->matrix + k * line_bytes;
-    lines.distance = gap * line_bytes;
-    lines.rows = FW_MIN(shape.rows, p->rows - row);
+    int64_t bytes = bytes_of(shape.dtype);
+    int64_t rows = FW_MIN(shape.rows, p->rows - row);
+    int64_t columns = p->columns;
+    int64_t out_stride = p->out_stride;
+    int64_t distance = gap * p->stride * bytes;
+    const char *first = (const char *)p->matrix + k * p->stride * bytes;
+    float *out = p->out + row * out_stride;
+    float factors[MOST_STREAMS][TOGETHER_ROWS];
     UNROLLED for (int n = 0; n < shape.streams; n++) {
         UNROLLED for (int i = 0; i < shape.rows; i++) {
-            lines.factors[n][i] = p->x[FW_MIN(row + i, p->rows - 1) * p->x_stride + k + n * gap];
+            factors[n][i] = p->x[FW_MIN(row + i, p->rows - 1) * p->x_stride + k + n * gap];
         }
     }
-    int64_t j = 0;
-    for (; j + PAIR <= p->columns; j += PAIR) {
-        add_vectors(out, p->out_stride, shape, &lines, j, 2, ahead);
-    }
-    if (j + LANES <= p->columns) {
-        add_vectors(out, p->out_stride, shape, &lines, j, 1, ahead);
-        j += LANES;
-    }
-    for (; j < p->columns; j++) {
-        NOT_UNROLLED for (int n = 0; n < shape.streams; n++) {
-            float weight = element_as(shape.dtype, lines.first + n * lines.distance, j);
-            for (int64_t i = row; i < row + lines.rows; i++) {
-                p->out[i * p->out_stride + j] += p->x[i * p->x_stride + k + n * gap] * weight;
+    for (int64_t j = 0; j + PAIR <= columns; j += PAIR) {
+        vector sums[TOGETHER_ROWS][2] = {0};
+        UNROLLED for (int n = 0; n < shape.streams; n++) {
+            const char *line = first + n * distance;
+            __builtin_prefetch(line + j * bytes + ahead);
+            vector weights[] = {load_as(shape.dtype, line, j), load_as(shape.dtype, line, j + LANES)};
+            UNROLLED for (int i = 0; i < 2 * shape.rows; i++) {
+                sums[i / 2][i % 2] =
+                    MULTIPLY_ADD(splat(factors[n][i / 2]), weights[i % 2], sums[i / 2][i % 2]);
+            }
+        }
+        UNROLLED for (int i = 0; i < 2 * shape.rows; i++) {
+            if (i / 2 < rows) {
+                float *to = out + i / 2 * out_stride + j + i % 2 * LANES;
+                store(to, load(to) + sums[i / 2][i % 2]);
             }
         }
     }
 }
 
-INLINE void add_lines(const fw_thin_product *p, thin_shape shape, int64_t k, int64_t gap, int64_t ahead) {
-    for (int64_t row = 0; row < p->rows; row += shape.rows) {
-        add_tile(p, shape, row, k, gap, ahead);
+// Adds one line of the matrix to every row, from some column on.
+TARGET __attribute__((noinline)) static void add_line(const fw_thin_product *p, int64_t k, int64_t first) {
+    for (int64_t i = 0; i < p->rows; i++) {
+        float *out = p->out + i * p->out_stride;
+        float factor = p->x[i * p->x_stride + k];
+        int64_t j = first;
+        for (; j + LANES <= p->columns; j += LANES) {
+            vector weights = load_as(p->dtype, p->matrix, k * p->stride + j);
+            store(out + j, MULTIPLY_ADD(splat(factor), weights, load(out + j)));
+        }
+        NOT_UNROLLED for (; j < p->columns; j++) {
+            out[j] += factor * element_as(p->dtype, p->matrix, k * p->stride + j);
+        }
     }
 }
 
@@ -269,20 +255,29 @@ INLINE void add_all(const fw_thin_product *p, fw_dtype dtype, int rows) {
     int64_t ahead =
         p->columns == p->stride ? distance_ahead(p, dtype, p->columns) : p->stride * bytes_of(dtype);
     for (int64_t k = 0; k < gap; k++) {
-        add_lines(p, (thin_shape){dtype, rows, MOST_STREAMS}, k, gap, ahead);
+        for (int64_t row = 0; row < p->rows; row += rows) {
+            add_tile(p, (thin_shape){dtype, rows, MOST_STREAMS}, row, k, gap, ahead);
+        }
     }
-    for (int64_t k = gap * MOST_STREAMS; k < p->depth; k++) {
-        add_lines(p, (thin_shape){dtype, rows, 1}, k, 0, 0);
+    // What the tiles have left: the last columns, and the last lines.
+    int64_t lines = gap * MOST_STREAMS;
+    int64_t columns = p->columns / PAIR * PAIR;
+    for (int64_t k = columns < p->columns ? 0 : lines; k < p->depth; k++) {
+        add_line(p, k, k < lines ? columns : 0);
     }
 }
 
+INLINE int64_t rows_of_tile(int64_t rows) {
+    return TOGETHER_ROWS == 1 ? 1 : fw_ceil_div(rows, fw_ceil_div(rows, TOGETHER_ROWS));
+}
+
 // Each type and count of rows gets loops of its own.
-#define FOR_EACH_COUNT(loops, dtype)                                   \
-    switch (fw_ceil_div(p.rows, fw_ceil_div(p.rows, TOGETHER_ROWS))) { \
-    case 1: loops(&p, dtype, 1); break;                                \
-    case 2: loops(&p, dtype, 2); break;                                \
-    case 3: loops(&p, dtype, 3); break;                                \
-    default: loops(&p, dtype, TOGETHER_ROWS); break;                   \
+#define FOR_EACH_COUNT(loops, dtype)                           \
+    switch (rows_of_tile(p.rows)) {                            \
+    case 1: loops(&p, dtype, 1); break;                        \
+    case 2: loops(&p, dtype, FW_MIN(2, TOGETHER_ROWS)); break; \
+    case 3: loops(&p, dtype, FW_MIN(3, TOGETHER_ROWS)); break; \
+    default: loops(&p, dtype, TOGETHER_ROWS); break;           \
     }
 
 #define FOR_EACH_SHAPE(name, loops)                         \
