@@ -166,6 +166,67 @@ def test_a_streamer_gets_each_token_and_no_more(device):
     assert_ran_in_the_loop(10)
 
 
+@on_each_device
+@pytest.mark.parametrize("name", ["llama", "mamba"])
+def test_a_streamer_may_change_the_model_and_the_processors(name, device):
+    def run(wrap):
+        torch.manual_seed(0)
+        model, warper = build(name, device), hf.TemperatureLogitsWarper(1.0)
+        weight = model.get_output_embeddings().weight
+        changes = {
+            6: lambda: setattr(warper, "temperature", 0.2),
+            10: lambda: weight.neg_(),
+            14: lambda: setattr(weight, "data", weight.roll(1, 0)),
+            18: lambda: model.get_output_embeddings().register_forward_hook(lambda _m, _x, y: y.flip(-1)),
+        }
+        streamer = Recorder(lambda count: changes.get(count, list)())
+        settings = SETTINGS["several_ends"] | {"eos_token_id": [1, 5, 6], "max_new_tokens": 30}
+        settings |= {
+            "logits_processor": [warper],
+            "streamer": streamer,
+            "return_dict_in_generate": name == "llama",
+        }
+        return seeded(wrap(model).generate, device, **prompts(device, 8), **settings), streamer.seen
+
+    assert_close(run(fatwood.compile), run(lambda model: model))
+    assert_ran_in_the_loop(20)
+
+
+def test_a_streamer_that_reads_the_cache_is_told_why_it_cannot():
+    model, cache = build("llama"), hf.DynamicCache()
+    for read in (cache.get_seq_length, lambda: copy.deepcopy(cache)):
+        cache.crop(-cache.get_seq_length())
+        streamer = Recorder(lambda count, read=read: count == 5 and read())
+        with pytest.raises(RuntimeError, match="is using this cache"):
+            fatwood.compile(model).generate(
+                **prompts("cpu"), **EXACTLY, past_key_values=cache, streamer=streamer
+            )
+
+
+@on_each_device
+def test_a_model_that_draws_does_so_before_each_token_is_sampled(device):
+    model = build("gpt2", device, n_layer=1).train()
+    arguments = prompts(device, 3) | {"max_new_tokens": 8, "do_sample": True}
+    assert_generates_as_eager(fatwood.compile(model).generate, model.generate, device, **arguments)
+    assert fatwood.stats().runs >= 15
+
+
+@pytest.mark.skipif(hf.__version__.startswith("5.17"), reason="it gives the hidden states of all layers")
+def test_the_hidden_states_of_some_layers():
+    check(build("llama"), "cpu", 1, 80, **EXACTLY, **WITH_CACHE, output_hidden_states=[1])
+
+
+@pytest.mark.parametrize("replaced", ["processor", "multinomial"])
+def test_what_has_been_replaced_is_not_taken_for_the_original(replaced, monkeypatch):
+    if replaced == "processor":
+        monkeypatch.setattr(hf.TopKLogitsWarper, "__call__", lambda self, input_ids, scores: -scores)
+    else:
+        monkeypatch.setattr(torch, "multinomial", lambda chances, num_samples: chances.argmin(1, True))
+    model, arguments = build("llama"), prompts("cpu") | {"max_new_tokens": 4, "do_sample": True, "top_k": 3}
+    assert_generates_as_eager(fatwood.compile(model).generate, model.generate, "cpu", seeds=1, **arguments)
+    assert ["has its loop in Python" in text for text in fatwood.stats().uncompiled] == [True]
+
+
 def test_a_streamer_runs_with_the_callers_settings():
     model, types = build("llama"), []
     model.model.norm.register_forward_hook(lambda _module, _inputs, x: torch.special.i0e(x))  # It falls back.

@@ -14,6 +14,7 @@ from fatwood._capture import scope
 from fatwood._capture.cache import Cache
 from fatwood._capture.refusal import Miss
 from fatwood._capture.replay.replay import Replay
+from fatwood._pytorch import version_of
 from fatwood._run.program import Repetition
 
 Step = Callable[[Any], tuple[torch.Tensor, ...]]  # It takes the state, and returns only new tensors.
@@ -22,18 +23,23 @@ Step = Callable[[Any], tuple[torch.Tensor, ...]]  # It takes the state, and retu
 class Loop:
     """`report` is a vector of int64 that each step writes. The loop is over when its first element is not 0.
 
-    `prepare` is called before each step, and `tell` is given a copy of each report on the CPU.
+    `prepare` is called before each step. `tell` is given a copy of each report on the CPU, and returns
+    whether the caller must make the state anew. If it `may_meddle`, the recording's guards are checked again
+    after it.
     """
 
     def __init__(
         self,
         report: torch.Tensor,
         prepare: Callable[[], object] | None,
-        tell: Callable[[torch.Tensor], object] | None,
+        tell: Callable[[torch.Tensor], bool] | None,
+        *,
+        may_meddle: bool,
     ) -> None:
         self.steps = self.status = 0
         self.has_overrun = False  # Whether one more step has run than has been counted.
-        self._report, self._prepare, self._tell = report, prepare, tell
+        self._report, self._prepare, self._tell, self._may_meddle = report, prepare, tell, may_meddle
+        self._is_stale = False
 
     def run_once(self, cache: Cache, step: Step, state: Any) -> tuple[torch.Tensor, ...]:
         if self._prepare:
@@ -42,8 +48,7 @@ class Loop:
             outputs: tuple[torch.Tensor, ...] = cache.call(step, (state,), {})
         report = self._report.to("cpu", copy=True)
         self.steps, self.status = self.steps + 1, int(report[0])
-        if self._tell:
-            self._tell(report)
+        self._is_stale = bool(self._tell and self._tell(report))
         return outputs
 
     def run(
@@ -54,14 +59,16 @@ class Loop:
         A GPU may run one step too many if all that the step writes to is `expendable`.
         """
         outputs: list[torch.Tensor] = []
-        start, end, spared, earlier = self.steps, self.steps + count, set(map(id, expendable)), None
-        while self.steps < end and not self.status:
+        start, spared, earlier = self.steps, set(map(id, expendable)), None
+        self._is_stale = False
+        while (left := start + count - self.steps) and not self.status and not self._is_stale:
             replay, registers = cache.find_replay(step, (state,))
             obstacle = replay and replay.obstacle_to_repeating()
             before = self.steps
             if replay and not obstacle and not replay.compiled.forward.is_observed(self.steps - start):
                 runs_ahead = all(id(registers[n]) in spared for n in replay.written)
-                outputs += self._repeat(replay, registers, end - self.steps, runs_ahead=runs_ahead)
+                call: Any = (state,), {}, step
+                outputs += self._repeat(replay, call, registers, left, runs_ahead=runs_ahead)
             elif replay and obstacle and replay is earlier:
                 replay.note_python_loop(obstacle)
             if self.steps == before:
@@ -69,26 +76,41 @@ class Loop:
             earlier = replay
         return outputs
 
-    def _repeat(self, replay: Replay, registers: list[Any], count: int, *, runs_ahead: bool) -> list[Any]:
+    def _repeat(
+        self, replay: Replay, call: Any, registers: list[Any], count: int, *, runs_ahead: bool
+    ) -> list[Any]:
         reports = torch.empty(
             count, len(self._report), dtype=torch.int64, device="cpu", pin_memory=self._report.is_cuda
         )
-        tell = self._tell
+        inputs = _inputs_in(registers) if self._may_meddle else None
+
+        def tell(iteration: int) -> None:
+            assert self._tell
+            self._is_stale = self._tell(reports[iteration].clone())
+            if self._is_stale or (inputs and inputs != _inputs_in(replay.match(call) or [])):
+                self._is_stale = True
+                raise Miss
+
         repetition = Repetition(
             integers=replay.unroll(registers, count),
             report=next(n for n in replay.written if registers[n] is self._report),
             reports=reports,
             runs_ahead=runs_ahead,
             prepare=self._prepare,
-            tell=tell and (lambda iteration: tell(reports[iteration].clone())),
+            tell=tell if self._tell else None,
         )
         try:
             replay.repeat(registers, repetition)
         except Miss:
-            pass  # No step has started.
+            pass  # A guard has failed, before the first step or after a report.
         finally:
             started, reported = repetition.progress
             self.steps += reported
             self.status = int(reports[reported - 1, 0]) if reported else 0
             self.has_overrun = started > reported
         return repetition.outputs[: reported * replay.output_count]
+
+
+def _inputs_in(registers: list[Any]) -> list[tuple[int, int]]:
+    """A step that has started already would have missed a write, which raises a tensor's version."""
+    return [(x.data_ptr(), version_of(x)) for x in registers if isinstance(x, torch.Tensor)]

@@ -26,6 +26,7 @@ class Choice:
     processors: list[Processor]
     noise: torch.Tensor | None  # Only for sampling.
     ending: Ending | None
+    draws: bool = False  # Whether it fills the noise itself, since that must follow the model's own draws.
 
     def choose(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the logits in float32, and the scores that the processors have made of them."""
@@ -37,7 +38,7 @@ class Choice:
             tokens = scores.argmax(1)
         else:
             chances = scores.softmax(1)
-            tokens = (chances / self.noise).argmax(1)
+            tokens = (chances / (self.noise.exponential_() if self.draws else self.noise)).argmax(1)
             status = (
                 status + INVALID * chances[:, 0].isnan().any()
             )  # A softmax is NaN throughout, or nowhere.

@@ -5,18 +5,29 @@ generator fill one tensor with that noise before each step, so its tokens and th
 """
 
 import functools
+import types
+from collections.abc import Callable
 
 import torch
 
 
 @functools.cache
-def follows_multinomial(device: torch.device) -> bool:
+def follows_multinomial(device: torch.device, multinomial: Callable[..., torch.Tensor]) -> bool:
     """How PyTorch samples is no promise of its own, so this checks it, with private generators."""
+    if not isinstance(multinomial, types.BuiltinFunctionType):
+        return False
     theirs, ours = torch.Generator(device), torch.Generator(device)
     chances = torch.ones(16, 1000, dtype=torch.float32, device=device)
-    expected = torch.multinomial(chances, 1, generator=theirs)
+    expected = multinomial(chances, 1, generator=theirs)
     found = (chances / torch.empty_like(chances).exponential_(generator=ours)).argmax(1, keepdim=True)
     return torch.equal(found, expected) and torch.equal(ours.get_state(), theirs.get_state())
+
+
+def position_of(device: torch.device) -> object:
+    """Where the device's generator stands. Any draw changes it."""
+    if device.type == "cuda":
+        return torch.cuda.default_generators[device.index].get_offset()
+    return torch.get_rng_state().numpy().tobytes()
 
 
 class Noise:

@@ -148,10 +148,12 @@ class Program:
         steps: list[Any] = (
             [functools.partial(below_autograd, step) for step in self._steps] if program.calls_host else []
         )
-        has_replayed = program._repeat(steps, inputs, settings, program._replays, repetition)
-        totals.runs += repetition.progress[0]
-        totals.loop_runs += repetition.progress[0]
-        totals.cuda_graph_runs += has_replayed * repetition.progress[0]
+        try:
+            has_replayed = program._repeat(steps, inputs, settings, program._replays, repetition)
+            totals.cuda_graph_runs += has_replayed * repetition.progress[0]
+        finally:
+            totals.runs += repetition.progress[0]
+            totals.loop_runs += repetition.progress[0]
 
     def is_observed(self, earlier_runs: int) -> bool:
         """Whether a report or the profiler wants to see the next run's steps, which a loop would hide."""

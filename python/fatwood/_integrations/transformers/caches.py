@@ -11,6 +11,7 @@ import torch
 from transformers import cache_utils
 
 from fatwood._generation.growing import Growing
+from fatwood._integrations.transformers.in_use import IN_USE
 
 
 def layers_of(cache: Any) -> list[Any]:
@@ -37,7 +38,7 @@ class GrowingLayer:
         self._kept = layer.sliding_window - 1 if slides else None
         self._shown: tuple[torch.Tensor, torch.Tensor] | None = None
         self._has_grown = False
-        layer.keys = layer.values = None
+        layer.keys = layer.values = IN_USE
         layer.update = self._update
 
     def begin_step(self) -> None:
@@ -74,8 +75,8 @@ class GrowingLayer:
         if self.is_attached and not self._is_untouched():
             self._detach()
         elif self.is_attached:
-            self.layer.keys = self.layer.values = self._shown = None
-            self._has_grown = False
+            self.layer.keys = self.layer.values = IN_USE
+            self._shown, self._has_grown = None, False
 
     def _detach(self) -> None:
         """A model that does anything else with the layer has it back, with the keys that it holds."""

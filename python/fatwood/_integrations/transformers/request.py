@@ -61,10 +61,11 @@ class _LeastLength:
         return scores.masked_fill(is_end & (self.length > tokens.shape[1]), -math.inf)
 
 
-def _name_in_transformers(value: object) -> str | None:
-    """A subclass may do anything."""
+def _name_in_transformers(value: object, method: str = "__call__") -> str | None:
+    """A subclass may do anything, and so may a class whose method has been replaced."""
     kind = type(value)
-    return kind.__name__ if kind.__module__.startswith("transformers.generation.") else None
+    home = getattr(getattr(kind, method, None), "__globals__", {}).get("__name__")
+    return kind.__name__ if home == kind.__module__ and home.startswith("transformers.generation.") else None
 
 
 def _translated(processor: Any, device: torch.device) -> Processor:
@@ -110,10 +111,31 @@ class Request:
             raise UnsuitableError("has no cache")
         if input_ids.dim() != 2 or device.type not in ("cpu", "cuda"):
             raise UnsuitableError(f"has tokens of {input_ids.dim()} dimensions on {device.type}")
-        if generation_config.do_sample and not noise.follows_multinomial(device):
-            raise UnsuitableError("samples, in a way of this PyTorch that Fatwood does not know")
-        self.processors = [_translated(processor, device) for processor in logits_processor]
-        self._read_criteria(stopping_criteria, device)
+        if generation_config.do_sample and not noise.follows_multinomial(device, torch.multinomial):
+            raise UnsuitableError("samples with a `torch.multinomial` that Fatwood does not know")
+        self._given = logits_processor, stopping_criteria
+        for given in self._given:
+            if not _name_in_transformers(given):
+                raise UnsuitableError(f"uses a {type(given).__name__}")
+        self.translate()
+
+    @property
+    def may_meddle(self) -> bool:
+        """Whether there is a streamer that could change the model or the processors."""
+        return self.streamer is not None and not _name_in_transformers(self.streamer, "put")
+
+    def _attributes(self) -> list[Any]:
+        return [value for given in self._given for item in given for value in vars(item).values()]
+
+    def has_changed(self) -> bool:
+        """Since it was last translated."""
+        return list(map(id, self._attributes())) != list(map(id, self._translated_from))
+
+    def translate(self) -> None:
+        processors, criteria = self._given
+        self.processors = [_translated(processor, self.prompt.device) for processor in processors]
+        self._read_criteria(criteria, self.prompt.device)
+        self._translated_from = self._attributes()
 
     def _read_criteria(self, criteria: Any, device: torch.device) -> None:
         lengths, ends = [], []

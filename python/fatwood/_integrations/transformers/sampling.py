@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,9 +15,10 @@ from fatwood._capture.loop import Loop
 from fatwood._diagnostics.stats import totals
 from fatwood._generation.choice import INVALID, Choice, Ending
 from fatwood._generation.growing import Growing
-from fatwood._generation.noise import Noise
+from fatwood._generation.noise import Noise, position_of
 from fatwood._integrations.transformers import caches, steps
 from fatwood._integrations.transformers.request import Request
+from fatwood._system.threads import other_threads
 
 # The buffers get room for this many tokens at a time, or for a quarter of those that they hold.
 LEAST_ROOM = 1024
@@ -40,8 +42,13 @@ class _Generation:
         self._group, self._request = group, request
         model, kwargs = request.model, request.model_kwargs
         self._has_encoder = bool(model.config.is_encoder_decoder)
+        position = position_of(request.prompt.device)
         outputs = model._prefill(
             request.prompt, request.config, kwargs, is_first_iteration=not request.config.is_assistant
+        )
+        # With other threads about, a generator that has moved on tells nothing by itself.
+        model_draws = position != position_of(request.prompt.device) and (
+            model.training or not other_threads()
         )
         before = dict(kwargs)
         self._kwargs = model._update_model_kwargs_for_generation(
@@ -53,7 +60,7 @@ class _Generation:
 
         # Each output's entry for each step. Those of the model are tuples, which are as long as the prompt's.
         self._outputs: dict[str, list[Any]] = {name: [] for name in OF_THE_CHOICE if request.wants(name)}
-        self._choose_first(outputs.logits[:, -1])
+        self._choose_first(outputs.logits[:, -1], model_draws=model_draws)
         for name in self._wanted_of_the_model():
             self._outputs[name] = [outputs.get(name)]
 
@@ -66,7 +73,7 @@ class _Generation:
             }
         return [name for output, fields in names.items() if self._request.wants(output) for name in fields]
 
-    def _choose_first(self, logits: torch.Tensor) -> None:
+    def _choose_first(self, logits: torch.Tensor, *, model_draws: bool) -> None:
         request, prompt = self._request, self._request.prompt
         self._noise = noise = None
         if request.config.do_sample:
@@ -78,47 +85,68 @@ class _Generation:
             is_open = torch.ones(len(prompt), dtype=torch.bool, device=prompt.device)
             ending = Ending(request.end_tokens, request.padding.to(prompt.device, copy=True), is_open)
         report = torch.empty(1 + len(prompt), dtype=torch.int64, device=prompt.device)
-        self._choice = Choice(Growing(prompt.long(), 1, 1), report, request.processors, noise, ending)
+        self._choice = Choice(
+            Growing(prompt.long(), 1, 1), report, request.processors, noise, ending, model_draws
+        )
         self._loop = Loop(
             report,
-            None if noise is None else noise.exponential_,
+            None if noise is None or model_draws else noise.exponential_,
             None if request.streamer is None else self._stream,
+            may_meddle=request.may_meddle,
         )
         first = steps.FirstStep(self._choice, logits, tuple(self._outputs))
         cache = self._group.loop_cache(request.model, ("first", request.kind))
-        self._collect(list(self._loop.run_once(cache, steps.choose_first, first)))
+        self._collect(list(self._loop.run_once(cache, steps.choose_first, first)), 1)
 
-    def _stream(self, report: torch.Tensor) -> None:
+    def _stream(self, report: torch.Tensor) -> bool:
         if not int(report[0]) & INVALID:
             self._request.streamer.put(report[1:])
+        return self._request.may_meddle and self._request.has_changed()
 
-    def _widths(self) -> dict[str, int]:
-        """How many tensors a step gives for each output."""
+    def _patterns(self) -> dict[str, list[bool]]:
+        """For each output, which parts of a step's entry are tensors. The others are None."""
         return {
-            name: 1 if name in OF_THE_CHOICE else len(entries[0] or ())
+            name: [True] if name in OF_THE_CHOICE else [part is not None for part in entries[0] or ()]
             for name, entries in self._outputs.items()
         }
 
-    def _collect(self, tensors: list[torch.Tensor]) -> None:
-        widths = self._widths()
-        stride, start = sum(widths.values()), 0
-        for name, width in widths.items():
-            columns = [tensors[start + n :: stride] for n in range(width)]
-            self._outputs[name] += columns[0] if name in OF_THE_CHOICE else zip(*columns, strict=True)
-            start += width
+    def _collect(self, tensors: list[torch.Tensor], count: int) -> None:
+        """Those of `count` steps."""
+        patterns = self._patterns()
+        stride, starts = sum(map(sum, patterns.values())), itertools.count()
+        for name, pattern in patterns.items():
+            columns = [
+                tensors[next(starts) :: stride] if is_tensor else [None] * count for is_tensor in pattern
+            ]
+            entries = self._outputs[name]
+            if name in OF_THE_CHOICE:
+                entries += columns[0]
+            else:  # An output that the model lacks is alike at each step.
+                entries += zip(*columns, strict=True) if columns else entries[:1] * count
 
     @property
     def _cache(self) -> Any:
         return next((self._kwargs[name] for name in utils.ALL_CACHE_NAMES if name in self._kwargs), None)
 
+    def _tokens_left(self) -> int:
+        request = self._request
+        if request.may_meddle and request.has_changed():
+            request.translate()
+            self._choice.processors = request.processors
+            if self._choice.ending and request.end_tokens is not None:
+                self._choice.ending.tokens = request.end_tokens
+        return request.most_length - self._choice.tokens.length
+
     def decode(self) -> None:
         loop, request = self._loop, self._request
-        while not loop.status and (left := request.most_length - self._choice.tokens.length) > 0:
+        while not loop.status and (left := self._tokens_left()) > 0:
             room = min(left, max(LEAST_ROOM, self._choice.tokens.length // 4))
             with self._growing_state(room) as step:
                 layers = frozenset(map(type, caches.layers_of(self._cache)))
                 cache = self._group.loop_cache(request.model, (request.kind, layers, *self._growing))
-                self._collect(loop.run(cache, steps.decode, step, room, self._expendable(step, room)))
+                before = loop.steps
+                outputs = loop.run(cache, steps.decode, step, room, self._expendable(step, room))
+                self._collect(outputs, loop.steps - before)
         if loop.status & INVALID:
             raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")
 
@@ -137,7 +165,7 @@ class _Generation:
             model,
             self._kwargs | {name: Growing(self._kwargs[name], -1, room) for name in self._growing},
             [],
-            tuple(name for name, width in self._widths().items() if width),
+            tuple(name for name, pattern in self._patterns().items() if any(pattern)),
             only_appends=type(model)._update_model_kwargs_for_generation
             is GenerationMixin._update_model_kwargs_for_generation,
         )
@@ -169,14 +197,18 @@ class _Generation:
             *(part for layer in step.layers for part in (layer.keys, layer.values)),
         ]
         tensors = self._choice.written() + [part.buffer for part in held if isinstance(part, Growing)]
+        is_needed_later = self._shows_cache or self._request.may_meddle
         for layer in layers:
-            tensors += caches.tensors_of(layer) if caches.is_static(layer) or not self._shows_cache else []
+            tensors += caches.tensors_of(layer) if caches.is_static(layer) or not is_needed_later else []
         return tensors
 
     def _take_back_overrun(self) -> None:
         self._loop.has_overrun = False
         for layer in filter(caches.is_static, caches.layers_of(self._cache)):
             caches.take_back_last_token(layer)
+        if (ending := self._choice.ending) and not self._loop.status:
+            reply = self._choice.tokens.view()[:, self._request.prompt.shape[1] :]
+            ending.is_open.copy_(~torch.isin(reply, ending.tokens).any(1))
         if self._noise and self._noise.tensor.is_cuda:
             self._noise.take_back_last(self._loop.steps + 1)
 
@@ -185,12 +217,10 @@ class _Generation:
         sequences = self._choice.tokens.view().clone(memory_format=torch.contiguous_format)
         if not request.config.return_dict_in_generate:
             return sequences
-        fields: dict[str, Any] = {"sequences": sequences}
-        for name, entries in self._outputs.items():  # An output that the model lacks is alike at each step.
-            fields[name] = tuple(entries) if self._widths()[name] else (entries[0],) * self._loop.steps
+        fields: dict[str, Any] = {name: tuple(entries) for name, entries in self._outputs.items()}
         kind = utils.GenerateEncoderDecoderOutput if self._has_encoder else utils.GenerateDecoderOnlyOutput
         for output in ("attentions", "hidden_states") if self._has_encoder else ():
             if request.wants(output):
                 fields[f"encoder_{output}"] = self._kwargs["encoder_outputs"].get(output)
         name = next(field.name for field in dataclasses.fields(kind) if field.name in utils.ALL_CACHE_NAMES)
-        return kind(**fields, **{name: self._cache})
+        return kind(sequences=sequences, **fields, **{name: self._cache})

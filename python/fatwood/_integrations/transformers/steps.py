@@ -89,4 +89,4 @@ def _keep(step: LaterStep, name: str, kwargs: dict[str, Any]) -> None:
 
 
 def _copies(outputs: dict[str, Any], wanted: tuple[str, ...]) -> tuple[torch.Tensor, ...]:
-    return tuple(tensor.clone() for name in wanted for tensor in outputs[name])
+    return tuple(tensor.clone() for name in wanted for tensor in outputs[name] if tensor is not None)
