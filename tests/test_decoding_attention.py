@@ -126,7 +126,8 @@ def test_a_recording_gives_eagers_type_and_layout(key_batch, mode, device):
             found, expected = run(*inputs, weight)[0], step(*inputs, weight)[0]
         assert (found.dtype, found.stride()) == (expected.dtype, expected.stride())
         assert relative_error(found, expected) < BOUNDS[found.dtype]
-    assert fatwood.stats().runs >= 4
+    if key_batch == 2:  # Keys that broadcast are left to PyTorch's parts, which may depend on their length.
+        assert fatwood.stats().runs >= 4
 
 
 def repeated(x):
