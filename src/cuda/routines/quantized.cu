@@ -36,8 +36,8 @@ INLINE void add_run(f32 (&sums)[TOKENS][2], const run_of_codes (&codes)[2], cons
     UNROLLED for (int token = 0; token < TOKENS; token++) {
         auto factors = *(const pack<T, RUN> *)(x + (i64)min(first + token, rows - 1) * DEPTH);
         UNROLLED for (int n = 0; n < 2 * RUN; n++) {
-            sums[token][n % 2] = fmaf(value_at(codes[n % 2], table, n / 2) * scales[n % 2],
-                                      factors.at[n / 2], sums[token][n % 2]);
+            sums[token][n % 2] = fmaf(value_at(codes[n % 2], table, n / 2) * scales[n % 2], factors.at[n / 2],
+                                      sums[token][n % 2]);
         }
     }
 }

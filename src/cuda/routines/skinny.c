@@ -4,12 +4,6 @@
 #include "cuda/routines/kernels.h"
 #include "cuda/source.h"
 
-#include <stdlib.h>
-static int knob(const char *name, int usual) {
-    const char *v = getenv(name);
-    return v ? atoi(v) : usual;
-}
-
 enum { FEATURES = 16, SPANS = 4, SHORTEST_SPAN = 32, MOST_COLUMNS = 1 << 24 };
 
 // Every block reads all of x. With many long rows that takes longer than reading a dense weight, and cuBLASLt
@@ -36,9 +30,7 @@ static bool covers(const fw_graph *graph, const fw_node *node) {
         !suits_weight(columns, depth, is_quantized)) {
         return false;
     }
-    if (depth > knob("K_DEEPEST", 1 << 30))
-        return false;
-    int64_t most_dense_rows = depth <= knob("K_SHORT", LONGEST_SHORT_ROW) ? MOST_SHORT_ROWS : MOST_LONG_ROWS;
+    int64_t most_dense_rows = depth <= LONGEST_SHORT_ROW ? MOST_SHORT_ROWS : MOST_LONG_ROWS;
     return fw_decide_le(graph->algebra, node->shape.at[1],
                         is_quantized ? MOST_QUANTIZED_ROWS : most_dense_rows);
 }
@@ -60,23 +52,21 @@ static uint32_t product_operands(const fw_routine *routine) {
 }
 
 // All the blocks should run at once, and with as many warps as there is room for, since a warp has only one
-// step of loads under way.
-static void choose_warps(block_shape *s, int64_t blocks, int multiprocessors) {
-    enum { FEWEST = 4, MOST_SHARED_SUMS = 512, MANY_WAVES = 8 };
+// step of loads under way. A multiprocessor has `share` of the blocks.
+static void choose_warps(block_shape *s, int64_t share) {
+    enum { FEWEST = 4, MOST_ALONE = 20, MOST_SHARED_SUMS = 512, MANY_WAVES = 8 };
     int sums = s->tiles * FW_MAX(s->tokens, 8);
     int room = sums > 32 ? 8 : 16; // In warps, at the registers that a thread needs.
-    int64_t share = (blocks - 1) / multiprocessors + 1;
-    int most = share == 1 && sums == 8 && s->tokens == 2 ? 20 : (int)FW_MAX(room / share, FEWEST);
-    if (share > MANY_WAVES && s->code_bits == 16) { // A block then reads longer stretches of memory.
+    int most = (int)FW_MAX(room / share, FEWEST);
+    if (share == 1 && s->tiles == 1 && s->tokens == 2) { // This needs the fewest registers.
+        most = MOST_ALONE;
+    } else if (share > MANY_WAVES && s->code_bits == 16) { // A block then reads longer stretches of memory.
         most = 2 * FEWEST;
     }
-    most = FW_MIN(most, knob("K_MOST", 99));
     int steps = (s->depth - 1) / (SPANS * s->span) + 1;
     int turns = (steps - 1) / FW_MIN(most, MOST_SHARED_SUMS / sums) + 1;
     s->warps = (steps - 1) / turns + 1;
     s->resident_blocks = FW_MAX(room / s->warps, 1);
-    int policy = knob("K_AHEAD", 1);
-    s->prefetches = policy == 1 ? share <= 2 : policy == 2 ? share <= 4 : policy == 3 && share == 1;
 }
 
 static block_shape shape_of(const fw_cuda_kernel *kernel) {
@@ -93,32 +83,25 @@ static block_shape shape_of(const fw_cuda_kernel *kernel) {
                                            : 2,
                      .tiles = routine->epilogue.has_kernel ? (int)routine->siblings : 1};
     s.span = (s.depth | s.block) % (2 * SHORTEST_SPAN) ? SHORTEST_SPAN : 2 * SHORTEST_SPAN;
-    choose_warps(&s, (routine->all_columns - 1) / (s.tiles * FEATURES) + 1, kernel->device->multiprocessors);
+    int64_t share =
+        (routine->all_columns - 1) / ((int64_t)s.tiles * FEATURES * kernel->device->multiprocessors) + 1;
+    choose_warps(&s, share);
+    // More blocks than this fetch so much that they slow the kernel before by more than they gain.
+    s.prefetches = share <= (routine->siblings == 1 ? 2 : 1);
     return s;
 }
 
 static const char *define(fw_context *context, const fw_cuda_kernel *kernel) {
     const fw_routine *routine = kernel->routine;
     block_shape s = shape_of(kernel);
-    static const char *const lds[] = {"ld.global.L1::no_allocate",
-                                      "ld.global.cs",
-                                      "ld.global.L1::no_allocate.L2::256B",
-                                      "ld.global.cs.L2::256B",
-                                      "ld.global.L1::no_allocate.L2::cache_hint",
-                                      "ld.global.L1::no_allocate.L2::cache_hint.L2::256B"};
-    int ld = knob("K_LD", 5);
-    const char *knobs = fw_format(context,
-                                  "#define K_LD \"%s\"\n#define K_POLICY %d\n#define K_AHEAD "
-                                  "PREFETCHES\n#define K_SELF %d\nenum { K_UNROLL = 1 };\n",
-                                  lds[ld], ld > 3, knob("K_SELF", 0));
     return fw_format(context,
                      "typedef %s T;\nenum { DEPTH = %d, CODE_BITS = %d, BLOCK = %d, SPAN = %d, TOKENS = %d, "
                      "TILES = %d, WARPS = %d, RESIDENT_BLOCKS = %d, PREFETCHES = %d, SIBLINGS = %u, "
-                     "IS_NESTED = %d, IS_BIASED = %d, IS_NORMED = %d };\n%s%s",
+                     "IS_NESTED = %d, IS_BIASED = %d, IS_NORMED = %d };\n%s",
                      fw_dtype_name(routine->arrays[0].dtype), s.depth, s.code_bits, s.block, s.span, s.tokens,
                      s.tiles, s.warps, s.resident_blocks, s.prefetches, routine->siblings,
                      product_operands(routine) == FW_QUANTIZED_OPERANDS,
-                     !!(routine->flags & FW_SKINNY_BIASED), !!(routine->flags & FW_SKINNY_NORMED), knobs,
+                     !!(routine->flags & FW_SKINNY_BIASED), !!(routine->flags & FW_SKINNY_NORMED),
                      fw_cuda_epilogue_source(context, routine));
 }
 

@@ -99,26 +99,24 @@ struct table_entries {
     }
 };
 
-// A weight is read once, so it should push nothing else out of the caches.
+// A weight is read once, so it should push nothing else out of the caches. A quad reads only part of a line
+// at a time, but memory is quicker if it is asked for the whole.
 INLINE run_of_codes load_codes(const u8 *address) {
+#define LOAD "ld.global.L1::no_allocate.L2::cache_hint.L2::128B"
     run_of_codes codes;
     u32 *at = codes.at;
-#if K_POLICY
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-#define POL(n) ", %" #n ";"
-#else
-    u64 policy = 0;
-#define POL(n) ";"
-#endif
     if constexpr (sizeof codes == 16) {
-        asm volatile(K_LD ".v4.u32 {%0,%1,%2,%3}, [%4]" POL(5)
+        asm volatile(LOAD ".v4.u32 {%0,%1,%2,%3}, [%4], %5;"
                      : "=r"(at[0]), "=r"(at[1]), "=r"(at[2]), "=r"(at[3])
                      : "l"(address), "l"(policy));
     } else if constexpr (sizeof codes == 8) {
-        asm volatile(K_LD ".v2.u32 {%0,%1}, [%2]" POL(3) : "=r"(at[0]), "=r"(at[1]) : "l"(address), "l"(policy));
+        asm volatile(LOAD ".v2.u32 {%0,%1}, [%2], %3;"
+                     : "=r"(at[0]), "=r"(at[1])
+                     : "l"(address), "l"(policy));
     } else {
-        asm volatile(K_LD ".u32 %0, [%1]" POL(2) : "=r"(at[0]) : "l"(address), "l"(policy));
+        asm volatile(LOAD ".u32 %0, [%1], %2;" : "=r"(at[0]) : "l"(address), "l"(policy));
     }
     return codes;
 }
@@ -220,8 +218,9 @@ INLINE void add_step(totals &total, const tile (&tiles)[TILES], const T *const (
     UNROLLED for (int n = 0; n < 2 * TILES; n++) {
         const u8 *first = tiles[n / 2].codes(quad + 8 * (n % 2), start + member * RUN);
         UNROLLED for (int span = 0; span < SPANS; span++) {
-            codes[span][n / 2][n % 2] =
-                is_inside(start + span * SPAN) ? load_codes(first + span * SPAN * CODE_BITS / 8) : run_of_codes{};
+            codes[span][n / 2][n % 2] = is_inside(start + span * SPAN)
+                                            ? load_codes(first + span * SPAN * CODE_BITS / 8)
+                                            : run_of_codes{};
         }
     }
     UNROLLED for (int n = 0; n < 2 * TILES; n++) {
@@ -307,7 +306,9 @@ INLINE void find_tiles(tile (&tiles)[TILES], u32 column, const product &p0, cons
     } else {
         u32 second = (p0.columns + FEATURES - 1) & -FEATURES;
         u32 third = second + ((p1.columns + FEATURES - 1) & -FEATURES);
-        tiles[0] = column < second ? tile{p0, column} : column < third ? tile{p1, column - second} : tile{p2, column - third};
+        tiles[0] = column < second  ? tile{p0, column}
+                   : column < third ? tile{p1, column - second}
+                                    : tile{p2, column - third};
     }
 }
 
@@ -369,8 +370,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
         tokens[o] = x + min(first + (IS_FOLDED ? quad % 2 : 8 * o + quad), rows - 1) * (u64)DEPTH;
     }
 
-    for (u32 turn = 0; turn < K_AHEAD && turn < TURNS; turn++) {
-        prefetch_step(tiles, start_of(turn));
+    if constexpr (PREFETCHES) {
+        prefetch_step(tiles, start_of(0));
     }
     prefetch_vectors(tiles, gain);
 
@@ -390,9 +391,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     totals total;
     for (;;) {
         total = {};
-#pragma unroll K_UNROLL
-        for (u32 turn = 0; turn < TURNS; turn++) {
-            if (K_SELF && turn >= K_AHEAD) prefetch_step(tiles, start_of(turn));
+        _Pragma("unroll 1") for (u32 turn = 0; turn < TURNS; turn++) {
             if (DEPTH % (STEP * WARPS) == 0 || start_of(turn) < DEPTH) {
                 add_step(total, tiles, tokens, gain, start_of(turn), shared);
             }
