@@ -58,7 +58,7 @@ def test_each_setting(setting, device):
 @pytest.mark.parametrize("name", MODELS)
 def test_each_architecture_with_each_setting(name, setting, device):
     rows = 1 if setting in ("greedy", "temperature", "all") else 3
-    check(build(name, device), device, rows, 1, **SETTINGS[setting])
+    check(build(name, device), device, rows, 4, **{"min_new_tokens": 4} | SETTINGS[setting])
 
 
 @on_each_device
