@@ -160,7 +160,7 @@ static int warps_of(const block_shape *shape, int64_t blocks, int64_t splits, in
     while (warps > FEWEST_WARPS && blocks * (warps / 2) >= (int64_t)shape->most_warps * multiprocessors) {
         warps /= 2;
     }
-    return (int)FW_MIN(warps, FW_MAX(tiles, blocks > multiprocessors ? 1 : USUAL_WARPS));
+    return (int)FW_MIN(warps, FW_MAX(tiles, blocks > multiprocessors ? 1 : FEWEST_WARPS));
 }
 
 static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launch, fw_queue *queue) {
