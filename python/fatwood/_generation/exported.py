@@ -99,7 +99,12 @@ def _require_any_lengths(program: exported.FlatProgram, length: int) -> None:
     symbols = [_pytorch.expression(symbol) for symbol in program.symbols]
     if len(symbols) != 2:
         raise refusal("fixes the number of its tokens")
-    for position, count in ((1, 1), (1, length - 1), (2, 1), (length // 2, 2), (length - 1, 1)):
+    # PyTorch never traces a size of 1 apart, though it may note that the strides it compared would then tie.
+    lone = dict.fromkeys(symbols, 1)
+    program.relations = [
+        relation if relation.subs(lone) else relation | (sum(symbols) <= 2) for relation in program.relations
+    ]
+    for position, count in ((1, 2), (1, length - 1), (2, 1), (length // 2, 2), (length - 1, 1)):
         values = dict(zip(symbols, (position, count), strict=True))
         if not all(relation.subs(values) for relation in program.relations):
             raise refusal(

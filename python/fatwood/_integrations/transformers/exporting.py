@@ -69,8 +69,7 @@ def _predict(request: Request, tokens: torch.Tensor, count: int, state: list[Gro
         for layer, keys, values in zip(cache.layers, state[::2], state[1::2], strict=True)
     ]
     length = tokens.shape[1]
-    if kwargs.get("attention_mask") is not None:
-        kwargs["attention_mask"] = torch.ones_like(tokens)
+    kwargs.pop("attention_mask", None)  # Nothing is padded.
     if kwargs.get("position_ids") is not None:
         kwargs["position_ids"] = torch.arange(length - count, length, device=tokens.device)[None]
     inputs = request.model.prepare_inputs_for_generation(tokens.narrow(1, length - count, count), **kwargs)
