@@ -120,14 +120,14 @@ def test_a_recording_gives_eagers_type_and_layout(key_batch, mode, device):
 
     run = fatwood.compile(step, verify=True)
     weight = torch.ones((), device=device, requires_grad=True)
-    for keys in range(13, 20):
+    for keys in (*range(13, 20), 19):
         with mode():
             inputs = randn(device, torch.float32, (2, 3, 4, 16), (key_batch, 4, keys, 16), (3, keys))
             found, expected = run(*inputs, weight)[0], step(*inputs, weight)[0]
         assert (found.dtype, found.stride()) == (expected.dtype, expected.stride())
         assert relative_error(found, expected) < BOUNDS[found.dtype]
-    if key_batch == 2:  # Keys that broadcast are left to PyTorch's parts, which may depend on their length.
-        assert fatwood.stats().runs >= 4
+    # Keys that broadcast are left to PyTorch's parts, which may need a recording for each length.
+    assert fatwood.stats().runs >= (5 if key_batch == 2 else 1)
 
 
 def repeated(x):

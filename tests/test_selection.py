@@ -143,8 +143,7 @@ def routines(function, inputs_for, sizes):
     graph = make_fx(function, tracing_mode="symbolic")(*inputs_for(*sizes[0]))
     program = compile_graph(graph, Options(cuda_graphs=False)).forward
     for size in sizes:
-        variant = program.find_variant(inputs_for(*size))
-        chosen = program if variant is None else getattr(variant, "__self__", None) or variant.args[0]
+        chosen = program.find_variant(inputs_for(*size)) or program
         yield [step.name.removeprefix("fw_") for step in chosen.describe().steps if not step.kernel]
 
 def fixed_width(x):
