@@ -293,6 +293,14 @@ def test_a_position_past_the_models_last_raises(device):
 
 
 @on_each_device
+def test_an_end_token_that_the_model_cannot_read_is_no_fault(device):
+    model = build("llama", device, num_hidden_layers=1)
+    model.model.embed_tokens.weight.data = model.model.embed_tokens.weight.data[:90]
+    settings = {"do_sample": True, "temperature": 9.0, "top_k": 0, "eos_token_id": list(range(90, 96))}
+    check(model, device, 1, 9, **settings, min_new_tokens=5, max_new_tokens=200)
+
+
+@on_each_device
 def test_a_model_with_adapters(device):
     adapters = peft.LoraConfig(
         r=4, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM"

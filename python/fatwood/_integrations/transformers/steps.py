@@ -39,7 +39,9 @@ def decode(step: LaterStep) -> tuple[torch.Tensor, ...]:
     for layer in step.layers:
         layer.begin_step()
     kwargs = {name: held.view() if isinstance(held, Growing) else held for name, held in step.kwargs.items()}
-    inputs = model.prepare_inputs_for_generation(step.choice.tokens.view(), next_sequence_length=1, **kwargs)
+    # A GPU's step after the last must meet no bad index, and a model may lack its end and padding tokens.
+    tokens = step.choice.tokens.view() * (step.choice.report[0] == 0)
+    inputs = model.prepare_inputs_for_generation(tokens, next_sequence_length=1, **kwargs)
     outputs = _forward(step, inputs)
     kwargs = model._update_model_kwargs_for_generation(
         outputs, kwargs, is_encoder_decoder=model.config.is_encoder_decoder
