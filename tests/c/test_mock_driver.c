@@ -461,8 +461,15 @@ static mock_loop *new_loop(fw_context *context, const char *text, bool has_graph
     const fw_program *program = compile_for_mock(context, text, 0);
     const fw_graph *graph = fw_program_describe(program)->graph;
     mock_loop *l = FW_NEW(context, mock_loop, 1);
-    *l = (mock_loop){.loop = {ITERATIONS, l->lengths, 1, REPORT, 2, l->reports[0], true, prepare_iteration,
-                              tell_iteration},
+    *l = (mock_loop){.loop = {.count = ITERATIONS,
+                              .integers = l->lengths,
+                              .width = 1,
+                              .report = REPORT,
+                              .report_length = 2,
+                              .reports = l->reports[0],
+                              .runs_ahead = true,
+                              .prepare = prepare_iteration,
+                              .tell = tell_iteration},
                      .host = new_mock_host(context, program),
                      .last = NEVER,
                      .faulty = NEVER,
