@@ -65,8 +65,9 @@ def loaded(make):
 
 def adapted(settings, model, likely):
     """The settings name tokens of a tiny vocabulary. These are tokens that this model would choose."""
+    ends = [token for token in likely[6:10] if token not in likely[:6]]  # A reply must reach the loop.
     tokens = {
-        "eos_token_id": [model.generation_config.eos_token_id, *likely[6:10]],
+        "eos_token_id": [model.generation_config.eos_token_id, *ends],
         "suppress_tokens": likely[1:4],
         "begin_suppress_tokens": likely[:1],
     }

@@ -6,6 +6,7 @@ token. src/artifact/generate.c runs it.
 
 import os
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -78,7 +79,7 @@ class Step(torch.nn.Module):
         new = count.shape[0]
         # The bound changes no valid length. It proves to the loader that views of the cache are in range,
         # or they would be clamped, and so copied at each step.
-        end = torch.sym_min(position.shape[0] - 1 + new, tokens.shape[0] - 1)
+        end: Any = torch.sym_min(position.shape[0] - 1 + new, tokens.shape[0] - 1)
         sequence = Resumed(tokens[None], 1, end)
         cache: list[Growing] = [Resumed(getattr(self, name), 2, end - new) for name in self.cache_names]
         logits = self.predict(sequence.view(), new, cache)

@@ -28,28 +28,28 @@ POSITIONAL_SETTINGS = (
 KNOWN_ARGUMENTS = {"attention_mask", "position_ids", "logits_to_keep", "use_cache", *utils.ALL_CACHE_NAMES}
 
 
-class _Layer(cache_utils.DynamicLayer):
+class _Layer(cache_utils.DynamicLayer):  # type: ignore[no-untyped-call]
     """Its keys and values are the file's state. It compares no lengths, since they are symbols."""
 
     def __init__(self, keys: Growing, values: Growing, window: int | None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._parts, self._window = (keys, values), window
         self.is_initialized, self.is_sliding = True, window is not None
 
     def get_seq_length(self) -> int:
         return self._parts[0].length
 
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+    def get_mask_sizes(self, query_length: int) -> tuple[Any, Any]:
         """How many keys the queries may see, and the position of the first."""
         end = self.get_seq_length() + query_length
         visible = end if self._window is None else torch.sym_min(end, self._window - 1 + query_length)
         return visible, end - visible
 
-    def update(self, keys: torch.Tensor, values: torch.Tensor, *_args: Any, **_kwargs: Any) -> Any:
-        length, first = self.get_mask_sizes(keys.shape[2])
+    def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        length, first = self.get_mask_sizes(key_states.shape[2])
         if self._window is not None:  # This changes no valid position, and proves that it is in range.
             first = torch.sym_min(torch.sym_max(first, 0), self._parts[0].buffer.shape[2] - length)
-        for part, piece in zip(self._parts, (keys, values), strict=True):
+        for part, piece in zip(self._parts, (key_states, value_states), strict=True):
             part.append(piece)
         return tuple(part.buffer.narrow(2, first, length) for part in self._parts)
 
