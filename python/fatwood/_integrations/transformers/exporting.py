@@ -28,11 +28,11 @@ POSITIONAL_SETTINGS = (
 KNOWN_ARGUMENTS = {"attention_mask", "position_ids", "logits_to_keep", "use_cache", *utils.ALL_CACHE_NAMES}
 
 
-class _Layer(cache_utils.DynamicLayer):  # type: ignore[no-untyped-call]
+class _Layer(cache_utils.DynamicLayer):  # type: ignore[misc]
     """Its keys and values are the file's state. It compares no lengths, since they are symbols."""
 
     def __init__(self, keys: Growing, values: Growing, window: int | None) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._parts, self._window = (keys, values), window
         self.is_initialized, self.is_sliding = True, window is not None
 
