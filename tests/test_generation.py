@@ -261,7 +261,9 @@ def test_another_thread_gets_tokens_while_the_loop_runs(device):
 
 
 @on_each_device
-def test_ctrl_c_ends_the_loop_and_leaves_a_cache_that_can_be_used(device):
+def test_ctrl_c_ends_the_loop_and_leaves_a_cache_that_can_be_used(device, request):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     model = build("llama", device, max_position_embeddings=10**6)
     generate, cache = fatwood.compile(model).generate, hf.DynamicCache(config=model.config)
     endless = prompts(device) | {"min_new_tokens": 10**6, "max_new_tokens": 10**6, "past_key_values": cache}

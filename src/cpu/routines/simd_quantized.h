@@ -128,7 +128,7 @@ INLINE void dot_interleaved_of(const fw_code_product *p, const fw_codes *weight,
             vector scales[2 * HALF];
             __builtin_prefetch(halves + 2 * FW_INTERLEAVED_ROWS);
             UNROLLED for (int j = 0; j < HALF; j++) {
-                vector wide = load_as(FW_BF16, halves, 2 * j * LANES);
+                vector wide = load_as(FW_BF16, halves, j * LANES);
                 scales[2 * j] = SHUFFLE(wide, wide, LOW_HALVES);
                 scales[2 * j + 1] = SHUFFLE(wide, wide, HIGH_HALVES);
             }
