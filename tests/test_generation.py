@@ -5,6 +5,7 @@ import queue
 import signal
 import sys
 import threading
+from types import MethodType
 
 import peft
 import pytest
@@ -12,6 +13,8 @@ import torch
 import transformers as hf
 
 import fatwood
+from fatwood._capture import loop
+from fatwood._generation.noise import Noise
 from fatwood._integrations.transformers import sampling
 from generators import (
     MODELS,
@@ -110,9 +113,10 @@ def test_a_later_turn_uses_the_cache_of_an_earlier_one(name, device):
 
     def converse(first, second):
         reply = first(**prompts(device), **settings)
-        key = next(key for key in reply if key != "sequences")
+        cache = next(value for key, value in reply.items() if key != "sequences")
+        key = "cache_params" if name == "mamba" else "past_key_values"
         ids = torch.cat([reply.sequences, prompts(device, length=4)["input_ids"]], 1)
-        return second(input_ids=ids, attention_mask=torch.ones_like(ids), **{key: reply[key]}, **settings)
+        return second(input_ids=ids, attention_mask=torch.ones_like(ids), **{key: cache}, **settings)
 
     compiled = fatwood.compile(model).generate
     expected = seeded(lambda: converse(model.generate, model.generate), device)
@@ -190,6 +194,35 @@ def test_a_streamer_may_change_the_model_and_the_processors(name, device):
 
     assert_close(run(fatwood.compile), run(lambda model: model))
     assert_ran_in_the_loop(20)
+
+
+@pytest.fixture
+def cpu_runs_ahead(monkeypatch):
+    """As a GPU does. Its generator cannot step back, so its state is kept before each draw."""
+    states, start = [], Noise.__init__
+
+    def draw(tensor):
+        states.append(torch.get_rng_state())
+        return torch.Tensor.exponential_(tensor)
+
+    def keep_states(noise, *arguments):
+        start(noise, *arguments)
+        noise.tensor.exponential_ = MethodType(draw, noise.tensor)
+
+    monkeypatch.setattr(loop, "ASYNCHRONOUS", ("cpu", "cuda"))
+    monkeypatch.setattr(Noise, "__init__", keep_states)
+    monkeypatch.setattr(Noise, "take_back_last", lambda _noise, _draws: torch.set_rng_state(states[-1]))
+
+
+@pytest.mark.usefixtures("cpu_runs_ahead")
+@pytest.mark.parametrize("streamer", ["listens", "writes", "draws"])
+@pytest.mark.parametrize("cache", [{}, STATIC], ids=["dynamic", "static"])
+def test_a_step_too_many_leaves_no_trace(cache, streamer):
+    model = build("llama", num_hidden_layers=1)
+    acts = {"listens": list, "writes": lambda: model.lm_head.weight.mul_(1), "draws": lambda: torch.rand(1)}
+    settings = SETTINGS["several_ends"] | SETTINGS["outputs"] | cache | {"min_new_tokens": 5}
+    check(model, "cpu", 3, 12, **settings, streamer=Recorder(lambda _: acts[streamer]()))
+    assert fatwood.stats().loop_runs < 90 or streamer == "writes"
 
 
 def test_a_streamer_that_reads_the_cache_is_told_why_it_cannot():

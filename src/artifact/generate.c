@@ -190,7 +190,7 @@ static bool decode(generation *g) {
                               .report = argument_of(model, FW_GENERATOR_REPORT),
                               .report_length = sizeof(report) / sizeof(int64_t),
                               .reports = instance->generator.reports,
-                              .runs_ahead = true,
+                              .runs_ahead = model->device->gpu,
                               .prepare = check_iteration,
                               .tell = tell_token};
     const fw_program *program = fw_take_program(instance, model->decoding, instance->generator.replays);

@@ -96,7 +96,7 @@ static bool read_report(looper *l) {
 
 static bool iterate(looper *l, uint32_t count) {
     fw_repetition *loop = l->loop;
-    uint32_t most_under_way = loop->runs_ahead && l->target->send ? FW_COUNT(l->marks) : 1;
+    uint32_t most_under_way = loop->runs_ahead ? FW_COUNT(l->marks) : 1;
     while (loop->reported < count && !(loop->reported && *report_of(l, loop->reported - 1))) {
         bool starts = loop->started < count && loop->started - loop->reported < most_under_way;
         if (!(starts ? start_iteration(l) : read_report(l))) {

@@ -18,8 +18,8 @@ struct fw_repetition {
     uint32_t report, report_length;
     int64_t *reports;
 
-    // Whether a GPU may start an iteration before the host has the report of the one before. It then never
-    // waits for the host, but it may run one iteration too many.
+    // Whether an iteration may start before the host has the report of the one before. A GPU then never waits
+    // for the host, but there may be one iteration too many.
     bool runs_ahead;
 
     // If set, these are called before an iteration starts and when its report has come. Returning false ends

@@ -17,6 +17,8 @@ from fatwood._capture.replay.replay import Replay
 from fatwood._pytorch import version_of
 from fatwood._run.program import Repetition
 
+ASYNCHRONOUS = ("cuda",)  # The devices that gain by starting a step early.
+
 Step = Callable[[Any], tuple[torch.Tensor, ...]]  # It takes the state, and returns only new tensors.
 
 
@@ -66,7 +68,9 @@ class Loop:
             obstacle = replay and replay.obstacle_to_repeating()
             before = self.steps
             if replay and not obstacle and not replay.compiled.forward.is_observed(self.steps - start):
-                runs_ahead = all(id(registers[n]) in spared for n in replay.written)
+                runs_ahead = self._report.device.type in ASYNCHRONOUS and all(
+                    id(registers[n]) in spared for n in replay.written
+                )
                 call: Any = (state,), {}, step
                 outputs += self._repeat(replay, call, registers, left, runs_ahead=runs_ahead)
             elif replay and obstacle and replay is earlier:
@@ -82,12 +86,13 @@ class Loop:
         reports = torch.empty(
             count, len(self._report), dtype=torch.int64, device="cpu", pin_memory=self._report.is_cuda
         )
-        inputs = _inputs_in(registers) if self._may_meddle else None
+        prepared = getattr(self._prepare, "__self__", None)  # It is written before every step.
+        inputs = _inputs_in(registers, prepared) if self._may_meddle else None
 
         def tell(iteration: int) -> None:
             assert self._tell
             self._is_stale = self._tell(reports[iteration].clone())
-            if self._is_stale or (inputs and inputs != _inputs_in(replay.match(call) or [])):
+            if self._is_stale or (inputs and inputs != _inputs_in(replay.match(call) or [], prepared)):
                 self._is_stale = True
                 raise Miss
 
@@ -111,6 +116,8 @@ class Loop:
         return repetition.outputs[: reported * replay.output_count]
 
 
-def _inputs_in(registers: list[Any]) -> list[tuple[int, int]]:
+def _inputs_in(registers: list[Any], ignored: object) -> list[tuple[int, int]]:
     """A step that has started already would have missed a write, which raises a tensor's version."""
-    return [(x.data_ptr(), version_of(x)) for x in registers if isinstance(x, torch.Tensor)]
+    return [
+        (x.data_ptr(), version_of(x)) for x in registers if isinstance(x, torch.Tensor) and x is not ignored
+    ]

@@ -40,6 +40,7 @@ class _Generation:
 
     def __init__(self, group: CacheGroup, request: Request) -> None:
         self._group, self._request = group, request
+        self._streamer_draws = False
         model, kwargs = request.model, request.model_kwargs
         self._has_encoder = bool(model.config.is_encoder_decoder)
         position = position_of(request.prompt.device)
@@ -99,9 +100,15 @@ class _Generation:
         self._collect(list(self._loop.run_once(cache, steps.choose_first, first)), 1)
 
     def _stream(self, report: torch.Tensor) -> bool:
+        request = self._request
+        position = request.may_meddle and position_of(request.prompt.device)
         if not int(report[0]) & INVALID:
-            self._request.streamer.put(report[1:])
-        return self._request.may_meddle and self._request.has_changed()
+            request.streamer.put(report[1:])
+        if not request.may_meddle:
+            return False
+        starts_drawing = not self._streamer_draws and position != position_of(request.prompt.device)
+        self._streamer_draws |= starts_drawing
+        return starts_drawing or request.has_changed()
 
     def _patterns(self) -> dict[str, list[bool]]:
         """For each output, which parts of a step's entry are tensors. The others are None."""
@@ -185,6 +192,8 @@ class _Generation:
 
     def _expendable(self, step: steps.LaterStep, room: int) -> list[torch.Tensor]:
         """What one step too many may write to, since that is never seen or can be taken back."""
+        if self._streamer_draws and self._noise:
+            return []  # Its numbers must come before the next step's.
         layers = caches.layers_of(self._cache)
         limits = [layer.max_cache_len for layer in layers if caches.is_static(layer)]
         limits.append(
@@ -204,12 +213,13 @@ class _Generation:
 
     def _take_back_overrun(self) -> None:
         self._loop.has_overrun = False
+        self._choice.report.zero_()  # The next step reads it.
         for layer in filter(caches.is_static, caches.layers_of(self._cache)):
             caches.take_back_last_token(layer)
         if (ending := self._choice.ending) and not self._loop.status:
             reply = self._choice.tokens.view()[:, self._request.prompt.shape[1] :]
             ending.is_open.copy_(~torch.isin(reply, ending.tokens).any(1))
-        if self._noise and self._noise.tensor.is_cuda:
+        if self._noise:
             self._noise.take_back_last(self._loop.steps + 1)
 
     def result(self) -> Any:
