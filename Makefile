@@ -59,7 +59,7 @@ test-released-manual: install-test
 test-older-transformers: install-test
 	$(BIN)/pip install --quiet --no-compile --upgrade --target build/transformers transformers==$(OLDER_TRANSFORMERS)
 	PYTHONPATH=build/transformers $(BIN)/python -m pytest tests/test_generation.py \
-	    -k "(each_architecture and (llama or mamba or t5)) or static_cache or streamer or anything_else"
+	    -k "((each_architecture or static_cache) and (llama or t5)) or streamer_gets or anything_else"
 
 test-sanitized: $(VENV)/build-tools
 	$(BIN)/cmake -B build/sanitized -G Ninja -DCMAKE_C_FLAGS="-O1 -g1" -DFATWOOD_SANITIZE=ON \

@@ -230,6 +230,7 @@ def little_memory():
 @on_each_front_end
 @pytest.mark.parametrize("earlier_calls", [2, 3, 4])
 def test_running_out_of_memory_raises_and_the_next_call_works(earlier_calls, compile):
+    torch.cuda.empty_cache()  # Or x could pin a large free block, whose rest would serve the call.
     model, x = layers(512).requires_grad_(False), torch.randn(1 << 15, 512, device="cuda")
     run = compile(lambda x: model(x).sum(0))
     for _ in range(earlier_calls):

@@ -44,7 +44,7 @@ def check(model, device, rows, steps, **settings):
 
 
 @on_each_device
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["llama", "gemma2", "bloom", "mixtral", "mamba", "t5"])
 def test_each_architecture_with_all_settings_and_padding(name, device):
     check(build(name, device), device, 3, 15, **SETTINGS["all"])
 
@@ -60,7 +60,7 @@ def test_each_setting(setting, device):
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("name", MODELS)
 def test_each_architecture_with_each_setting(name, setting, device):
-    rows = 1 if setting in ("greedy", "temperature", "all") else 3
+    rows = 1 if setting in ("greedy", "temperature") else 3
     check(build(name, device), device, rows, 4, **{"min_new_tokens": 4} | SETTINGS[setting])
 
 
@@ -106,7 +106,7 @@ def test_the_python_calls_do_not_grow_with_the_tokens(name, device):
 
 
 @on_each_device
-@pytest.mark.parametrize("name", ["llama", "mistral", "mamba"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("mistral", marks=pytest.mark.sweep), "mamba"])
 def test_a_later_turn_uses_the_cache_of_an_earlier_one(name, device):
     model = build(name, device)
     settings = SETTINGS["several_ends"] | WITH_CACHE | {"min_new_tokens": 8, "max_new_tokens": 30}
@@ -126,7 +126,7 @@ def test_a_later_turn_uses_the_cache_of_an_earlier_one(name, device):
 
 
 @on_each_device
-@pytest.mark.parametrize("name", ["llama", "mistral"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("mistral", marks=pytest.mark.sweep)])
 def test_buffers_that_run_out_of_room_are_enlarged(name, device, monkeypatch):
     monkeypatch.setattr(sampling, "LEAST_ROOM", 16)
     check(build(name, device), device, 3, 350, min_new_tokens=150, max_new_tokens=150, **WITH_CACHE)

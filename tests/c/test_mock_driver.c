@@ -582,6 +582,10 @@ TEST(any_call_on_the_graph_of_a_loop_may_fail_and_nothing_is_wrong_or_leaks) {
 
 // Its report stays zero, so it always chooses token 0. It sums as many rows of its state as there are tokens.
 #define SQUARE " : f32[1, 16, 16]\n"
+// It has only kernels of Fatwood's own, since an emulator's thread would forbid capturing a library's.
+#define MIXED(from, to, dim, index, sizes)                                                               \
+    "m" to " = mul(" from ", w)\n r" to " = reduce add(m" to ") over [" dim "] : f32[1, " sizes "]\n" to \
+    " = view(r" to ") " index SQUARE
 static const char GENERATOR[] =
     "symbol s0 >= 1 hint 8\n symbol s1 >= 1 hint 4\n argument 0\n argument 1\n bind s0 = value(0)\n"
     "bind s1 = value(1)\n tokens = input 2 : i64[3000]\n report = input 3 : i64[2]\n seed = input 4 : "
@@ -589,7 +593,9 @@ static const char GENERATOR[] =
     "position = input 5 : bool[s0, 0]\n count = input 6 : bool[s1, 0]\n vocabulary = input 7 : bool[9, 0]\n"
     "w = input 8" SQUARE "c = input 9 : f32[3000, 16]\n"
     "v = view(c) [i1, i2] : f32[1, s0 + s1 - 1, 16]\n s = reduce add(v) over [1] : f32[1, 1, 16]\n"
-    "t = view(s) [0, 0, i2]" SQUARE THREE("t", "a", SQUARE) THREE("a", "b", SQUARE) "update 8 = b\n";
+    "t = view(s) [0, 0, i2]" SQUARE MIXED("t", "a", "2", "[0, i1, 0]", "16, 1")
+        MIXED("a", "b", "1", "[0, 0, i2]", "1, 16") MIXED("b", "d", "2", "[0, i1, 0]", "16, 1")
+            MIXED("d", "e", "1", "[0, 0, i2]", "1, 16") "update 8 = e\n";
 #define GENERATOR_ROLES                                                                         \
     "input \"tokens\"\ninput \"report\"\ninput \"seed\"\ninput \"position\"\ninput \"count\"\n" \
     "input \"vocabulary\"\nstate \"w\"\nstate \"c\"\n"

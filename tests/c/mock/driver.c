@@ -384,7 +384,7 @@ fw_cu_enum cuThreadExchangeStreamCaptureMode(fw_cu_enum *mode) {
 
 struct CUevent_st {
     int device;
-    int launches; // Of graphs, when it was recorded.
+    int launches; // Of graphs and kernels, when it was recorded.
 };
 
 fw_cu_enum cuEventCreate(fw_cu_event *event, unsigned flags) {
@@ -400,13 +400,13 @@ fw_cu_enum cuEventRecord(fw_cu_event event, fw_cu_stream stream) {
     LOCKED;
     check_stream(stream);
     expect(event->device == stream->device, "an event was recorded on another device");
-    event->launches = state.graph_launches;
+    event->launches = state.graph_launches + state.launches;
     return 0;
 }
 
 fw_cu_enum cuEventSynchronize(fw_cu_event event) {
     LOCKED;
-    state.idle_waits += event->launches == state.graph_launches;
+    state.idle_waits += event->launches == state.graph_launches + state.launches;
     return 0;
 }
 

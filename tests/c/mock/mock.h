@@ -28,7 +28,7 @@ typedef struct {
     char complaint[128];
     char architecture_option[32];
     int launches, graph_launches, builds, updates, early_edges, memsets, tf32_products;
-    int idle_waits; // For an event after which no graph had been launched.
+    int idle_waits; // For an event after which nothing had been launched.
     struct {
         float alpha, beta;
         uint32_t epilogue;
