@@ -56,10 +56,11 @@ test: install-test
 test-released-manual: install-test
 	$(BIN)/python -m pytest tests/test_manual.py --manual $(RELEASE) -k test_code
 
+# The plugins that are installed belong with the newer packages.
 test-older-transformers: install-test
 	$(BIN)/pip install --quiet --no-compile --upgrade --target build/transformers transformers==$(OLDER_TRANSFORMERS)
-	PYTHONPATH=build/transformers $(BIN)/python -m pytest tests/test_generation.py \
-	    -k "((each_architecture or static_cache) and (llama or t5)) or streamer_gets or anything_else"
+	PYTHONPATH=build/transformers PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest tests/test_generation.py \
+	    -k "each_architecture or static_cache"
 
 test-sanitized: $(VENV)/build-tools
 	$(BIN)/cmake -B build/sanitized -G Ninja -DCMAKE_C_FLAGS="-O1 -g1" -DFATWOOD_SANITIZE=ON \

@@ -123,3 +123,8 @@ def assert_alike(actual, expected):
             assert_alike(*pair)
     else:
         assert actual == expected
+
+
+def mostly_swept(values, *quick):
+    """Parameters of which `make test` runs only the quick ones. `make sweep-models` runs the others."""
+    return [value if value in quick else pytest.param(value, marks=pytest.mark.sweep) for value in values]

@@ -16,7 +16,7 @@ import torch
 import fatwood
 from fatwood._generation.exported import exponential_noise
 from generators import SAMPLING, SETTINGS, build, prompts
-from support import on_each_device
+from support import mostly_swept, on_each_device
 
 FORMATS = Path(__file__).parent / "formats"
 LENGTH = 40
@@ -67,7 +67,7 @@ def llama(tmp_path_factory):
 
 
 @on_each_device
-@pytest.mark.parametrize("name", ATTENDING)
+@pytest.mark.parametrize("name", mostly_swept(ATTENDING, "mistral"))
 def test_greedy_tokens_are_eagers(name, device, path):
     model = build(name, tie_word_embeddings=False)  # With tied ones, some models repeat a token.
     fatwood.export_generator(model, path, max_length=LENGTH, **ENDLESS)
@@ -80,7 +80,10 @@ def test_greedy_tokens_are_eagers(name, device, path):
 
 
 @on_each_device
-@pytest.mark.parametrize("name", ["top_k", "top_p", "min_p", "penalty", "several_ends", "every_filter"])
+@pytest.mark.parametrize(
+    "name",
+    mostly_swept(["top_k", "top_p", "min_p", "penalty", "several_ends", "every_filter"], "every_filter"),
+)
 def test_settings_act_as_in_eager(name, device, path):
     model, settings = build("gpt2"), SETTINGS.get(name, EVERY_FILTER)
     fatwood.export_generator(model, path, max_length=LENGTH, **settings)
@@ -109,7 +112,7 @@ def test_a_long_prompt_is_read_in_chunks_and_a_long_text_takes_several_loops(dev
     assert fatwood.load(path, device).generate(prompt_of(1025), seed=3) == expected
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral"])
+@pytest.mark.parametrize("name", mostly_swept(["llama", "mistral"], "llama"))
 def test_views_of_the_cache_are_proven_to_be_in_range(name, path):
     """One that may not be wraps around at the cache's length, and has to be copied at each step."""
     fatwood.export_generator(build(name), path, max_length=LENGTH + 1)

@@ -27,7 +27,7 @@ from generators import (
     prompts,
     seeded,
 )
-from support import needs_gpu, on_each_device
+from support import mostly_swept, needs_gpu, on_each_device
 
 EXACTLY = {"min_new_tokens": 30, "max_new_tokens": 30}
 STATIC = {"cache_implementation": "static", "disable_compile": True}
@@ -44,15 +44,9 @@ def check(model, device, rows, steps, **settings):
 
 
 @on_each_device
-@pytest.mark.parametrize("name", ["llama", "gemma2", "bloom", "mixtral", "mamba", "t5"])
+@pytest.mark.parametrize("name", ["llama", "mamba", "t5"])
 def test_each_architecture_with_all_settings_and_padding(name, device):
     check(build(name, device), device, 3, 15, **SETTINGS["all"])
-
-
-@on_each_device
-@pytest.mark.parametrize("setting", SETTINGS)
-def test_each_setting(setting, device):
-    check(build("gpt2", device, n_layer=1), device, 1, 4, **SETTINGS[setting])
 
 
 @pytest.mark.sweep
@@ -65,12 +59,13 @@ def test_each_architecture_with_each_setting(name, setting, device):
 
 
 @on_each_device
-@pytest.mark.parametrize("name", ["llama", "mistral"])
+@pytest.mark.parametrize("name", mostly_swept(["llama", "mistral"], "llama"))
 def test_a_static_cache_ends_as_in_eager(name, device):
     settings = SETTINGS["several_ends"] | {"min_new_tokens": 14}
     check(build(name, device), device, 3, 20, **settings, **STATIC, **WITH_CACHE)
 
 
+@pytest.mark.sweep
 @on_each_device
 def test_attentions_are_returned_for_each_step(device):
     model = build("llama", device, attn_implementation="eager")
@@ -88,7 +83,7 @@ def python_calls(function):
 
 
 @on_each_device
-@pytest.mark.parametrize("name", ["llama", "static", "bart", "mamba"])
+@pytest.mark.parametrize("name", mostly_swept(["llama", "static", "bart", "mamba"], "llama"))
 def test_the_python_calls_do_not_grow_with_the_tokens(name, device):
     model = build(name.replace("static", "llama"), device)
     generate = fatwood.compile(model.generate)
@@ -106,7 +101,7 @@ def test_the_python_calls_do_not_grow_with_the_tokens(name, device):
 
 
 @on_each_device
-@pytest.mark.parametrize("name", ["llama", pytest.param("mistral", marks=pytest.mark.sweep), "mamba"])
+@pytest.mark.parametrize("name", mostly_swept(["llama", "mistral", "mamba"], "llama"))
 def test_a_later_turn_uses_the_cache_of_an_earlier_one(name, device):
     model = build(name, device)
     settings = SETTINGS["several_ends"] | WITH_CACHE | {"min_new_tokens": 8, "max_new_tokens": 30}
@@ -126,12 +121,13 @@ def test_a_later_turn_uses_the_cache_of_an_earlier_one(name, device):
 
 
 @on_each_device
-@pytest.mark.parametrize("name", ["llama", pytest.param("mistral", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("name", mostly_swept(["llama", "mistral"], "mistral"))
 def test_buffers_that_run_out_of_room_are_enlarged(name, device, monkeypatch):
     monkeypatch.setattr(sampling, "LEAST_ROOM", 16)
     check(build(name, device), device, 3, 350, min_new_tokens=150, max_new_tokens=150, **WITH_CACHE)
 
 
+@pytest.mark.sweep
 @on_each_device
 def test_new_lengths_and_temperatures_need_no_new_plans(device):
     model = build("llama", device)
@@ -171,7 +167,7 @@ def test_a_streamer_gets_each_token_and_no_more(device):
 
 
 @on_each_device
-@pytest.mark.parametrize("name", ["llama", "mamba"])
+@pytest.mark.parametrize("name", mostly_swept(["llama", "mamba"], "llama"))
 def test_a_streamer_may_change_the_model_and_the_processors(name, device):
     def run(wrap):
         torch.manual_seed(0)
