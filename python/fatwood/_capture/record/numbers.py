@@ -285,7 +285,7 @@ class Arithmetic:
 
     def _require(self, text: str, value: Any, *operands: Any) -> None:
         name = self._name(value)
-        tests = {bool: f"{text} is {name}", int: f"type({text}) is int and {text} == {name}"}
+        tests = {bool: f"{text} is {name}", int: f"(type({text}) is int and {text} == {name})"}
         test = tests.get(type(value), f"same({text}, {name})")
         self._line(f"if not {test}: return False", *operands)
 
