@@ -303,3 +303,18 @@ template <class T, int N> INLINE void add_pack_at(T *place, pack<T, N> x) {
         add_at(place + n, x.at[n]);
     }
 }
+
+// Adds a product of 16 by 16 and 16 by 8 halves, which a warp holds, on tensor cores. It needs sm_80.
+template <class T> INLINE void mma(f32 (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+#define MMA(type)                                                    \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+        ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+    if constexpr (is_bf16<T>) {
+        MMA("bf16");
+    } else {
+        MMA("f16");
+    }
+#undef MMA
+}

@@ -163,19 +163,6 @@ struct running_softmax {
     const u32 quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
     f32 peaks[BANDS], totals[BANDS] = {}, mixes[BANDS][PARTS][4][4] = {};
 
-    static __device__ void add_product(f32 (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-#define ADD_PRODUCT(type)                                            \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
-        ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
-        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
-        if constexpr (is_bf16<T>) {
-            ADD_PRODUCT("bf16");
-        } else {
-            ADD_PRODUCT("f16");
-        }
-    }
-
     __device__ int row_of(int band) const {
         return min(8 * band + quad, ROWS - 1);
     }
@@ -196,8 +183,8 @@ struct running_softmax {
         f32 upper[4] = {}, lower[4] = {};
         UNROLLED for (int part = 0; part < KEY_PARTS; part++) {
             const u32 *q = query[part].at, *k = key[part].at;
-            add_product(upper, q[0], q[1], q[2], q[3], k[0], k[2]);
-            add_product(lower, q[0], q[1], q[2], q[3], k[1], k[3]);
+            mma<T>(upper, q[0], q[1], q[2], q[3], k[0], k[2]);
+            mma<T>(lower, q[0], q[1], q[2], q[3], k[1], k[3]);
         }
         dots[0] = upper[0] + lower[2];
         dots[1] = upper[1] + lower[3];
@@ -213,8 +200,8 @@ struct running_softmax {
                 sums[j] *= shrinks[j % 2];
                 v[j] = values[j][n / 4].at[n % 4];
             }
-            add_product(sums, __byte_perm(v[0], v[1], 0x5410), __byte_perm(v[0], v[1], 0x7632),
-                        __byte_perm(v[2], v[3], 0x5410), __byte_perm(v[2], v[3], 0x7632), first, second);
+            mma<T>(sums, __byte_perm(v[0], v[1], 0x5410), __byte_perm(v[0], v[1], 0x7632),
+                   __byte_perm(v[2], v[3], 0x5410), __byte_perm(v[2], v[3], 0x7632), first, second);
         }
     }
 

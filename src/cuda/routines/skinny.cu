@@ -165,26 +165,13 @@ INLINE void prefetch_step(const tile (&tiles)[TILES], u32 start) {
     }
 }
 
-INLINE void mma(f32 (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-#define MMA(type)                                                    \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
-        ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
-        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
-    if constexpr (is_bf16<T>) {
-        MMA("bf16");
-    } else {
-        MMA("f16");
-    }
-}
-
 // A run of x, times the norm's gain. The product of x with itself has the sums of squares on its diagonal.
 INLINE run_of_pairs load_factors(const T *row, const T *gain, u32 k, f32 (&squares)[4]) {
     run_of_pairs pairs = is_inside(k) ? *(const run_of_pairs *)(row + k) : run_of_pairs{};
     if constexpr (IS_NORMED) {
         run_of_pairs gains = is_inside(k) ? *(const run_of_pairs *)(gain + k) : run_of_pairs{};
         UNROLLED for (int n = 0; n < RUN / 2; n += 2) {
-            mma(squares, pairs.at[n], 0, pairs.at[n + 1], 0, pairs.at[n], pairs.at[n + 1]);
+            mma<T>(squares, pairs.at[n], 0, pairs.at[n + 1], 0, pairs.at[n], pairs.at[n + 1]);
         }
         UNROLLED for (int n = 0; n < RUN / 2; n++) {
             asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pairs.at[n]) : "r"(gains.at[n]), "r"(0x80008000));
@@ -204,7 +191,7 @@ INLINE void multiply_span(f32 (&sums)[OCTETS][4], const run_of_codes (&codes)[2]
         u32 a[] = {decode(codes[0], n, shared), decode(codes[1], n, shared), decode(codes[0], n + 1, shared),
                    decode(codes[1], n + 1, shared)};
         UNROLLED for (int o = 0; o < OCTETS; o++) {
-            mma(sums[o], a[0], a[1], a[2], a[3], factors[o].at[n], factors[o].at[n + 1]);
+            mma<T>(sums[o], a[0], a[1], a[2], a[3], factors[o].at[n], factors[o].at[n + 1]);
         }
     }
 }
