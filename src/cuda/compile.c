@@ -172,6 +172,10 @@ static bool resolve(fw_cuda_compiler *compiler, fw_cuda_function *function, fw_e
     }
     fw_cu_function handle = NULL;
     fw_cu_enum result = device->driver.cuModuleGetFunction(&handle, loaded->handle, function->name);
+    if (!result && function->shared_bytes) {
+        result = device->driver.cuFuncSetAttribute(handle, FW_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                                   function->shared_bytes);
+    }
     function->handle = result ? NULL : handle;
     return fw_cuda_succeeded(device, result, "prepare a kernel", error);
 }

@@ -19,6 +19,8 @@ typedef struct {
     const char *name;      // Of an `extern "C" __global__` function in it.
     fw_cu_function handle; // Set when its batch is compiled, unless the device is offline.
     bool is_optional;      // If it cannot be compiled or loaded, it is left without a handle.
+    int shared_bytes;      // Of dynamic shared memory for each block. The same source must always ask for the
+                           // same.
 } fw_cuda_function;
 
 // Functions to compile side by side. Starts as `{.context = context}`.

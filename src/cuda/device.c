@@ -18,6 +18,12 @@ static bool ask(const fw_cuda_device *device, fw_cu_enum attribute, int *value, 
     return fw_cuda_succeeded(device, result, "describe the device", error);
 }
 
+// What a block can have on an architecture, where there is no such device to ask.
+static int shared_bytes_of(int architecture) {
+    bool is_for_servers = architecture == 80 || architecture == 90 || architecture / 10 == 10;
+    return (architecture < 80 ? 64 : !is_for_servers ? 99 : architecture == 80 ? 163 : 227) << 10;
+}
+
 static bool describe(fw_cuda_device *device, int limit, fw_error *error) {
     int major = 0;
     int minor = 0;
@@ -25,9 +31,14 @@ static bool describe(fw_cuda_device *device, int limit, fw_error *error) {
         ask(device, FW_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, &major, error) &&
         ask(device, FW_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, &minor, error) &&
         ask(device, FW_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, &device->multiprocessors, error) &&
-        ask(device, FW_CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, &device->cache_bytes, error);
+        ask(device, FW_CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, &device->cache_bytes, error) &&
+        ask(device, FW_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, &device->shared_bytes, error);
     device->is_held = limit && limit < 10 * major + minor;
     device->architecture = device->is_held ? limit : 10 * major + minor;
+    if (device->is_held) {
+        device->shared_bytes = FW_MIN(device->shared_bytes, shared_bytes_of(limit));
+    }
+    device->has_wgmma = device->architecture == 90 && !device->is_held;
     device->overlaps_kernels = device->architecture >= 90 && device->driver_version >= 12030;
     return is_known;
 }
@@ -37,6 +48,8 @@ static void imagine(fw_cuda_device *device, int architecture) {
     device->architecture = architecture;
     device->multiprocessors = 132;
     device->cache_bytes = 50 << 20;
+    device->shared_bytes = shared_bytes_of(architecture);
+    device->has_wgmma = architecture == 90;
     device->overlaps_kernels = architecture >= 90;
 }
 

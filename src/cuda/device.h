@@ -11,6 +11,8 @@ typedef struct fw_cuda_device {
     int architecture; // As in 90.
     bool is_held;     // The GPU itself is newer than that, and the driver compiles its code from PTX.
     int multiprocessors, cache_bytes;
+    int shared_bytes;      // The most shared memory that one block can have.
+    bool has_wgmma;        // It runs Hopper's own instructions, which no later architecture has.
     bool overlaps_kernels; // One may start before the one before it has ended, also in a graph.
     char *cublaslt_path;   // The option of that name.
 

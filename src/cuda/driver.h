@@ -57,6 +57,10 @@ typedef struct {
     size_t width, height;
 } fw_cu_memset;
 
+typedef struct {
+    _Alignas(64) uint64_t words[16];
+} fw_cu_tensor_map;
+
 #define FW_DRIVER_FUNCTIONS(X)                                                                      \
     X(fw_cu_enum, cuInit, (unsigned))                                                               \
     X(fw_cu_enum, cuDriverGetVersion, (int *))                                                      \
@@ -70,6 +74,10 @@ typedef struct {
     X(fw_cu_enum, cuModuleLoadData, (fw_cu_module *, const void *))                                 \
     X(fw_cu_enum, cuModuleUnload, (fw_cu_module))                                                   \
     X(fw_cu_enum, cuModuleGetFunction, (fw_cu_function *, fw_cu_module, const char *))              \
+    X(fw_cu_enum, cuFuncSetAttribute, (fw_cu_function, fw_cu_enum, int))                            \
+    X(fw_cu_enum, cuTensorMapEncodeTiled,                                                           \
+      (fw_cu_tensor_map *, fw_cu_enum, uint32_t, void *, const uint64_t *, const uint64_t *,        \
+       const uint32_t *, const uint32_t *, fw_cu_enum, fw_cu_enum, fw_cu_enum, fw_cu_enum))         \
     X(fw_cu_enum, cuLaunchKernelEx, (const fw_cu_launch *, fw_cu_function, void **, void **))       \
     X(fw_cu_enum, cuStreamSynchronize, (fw_cu_stream))                                              \
     X(fw_cu_enum, cuStreamIsCapturing, (fw_cu_stream, fw_cu_enum *))                                \
@@ -118,21 +126,30 @@ typedef struct {
        size_t *))
 
 // X(CUDA's name, its value). Ours has the prefix FW_.
-#define FW_DRIVER_CONSTANTS(X)                                  \
-    X(CUDA_ERROR_OUT_OF_MEMORY, 2)                              \
-    X(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16)             \
-    X(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, 38)                    \
-    X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)         \
-    X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)         \
-    X(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6) \
-    X(CU_EVENT_DISABLE_TIMING, 2)                               \
-    X(CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC, 1)                 \
-    X(CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, 1)                \
-    X(CU_GRAPH_NODE_TYPE_KERNEL, 0)                             \
-    X(CU_GRAPH_NODE_TYPE_MEMSET, 2)                             \
-    X(CU_STREAM_CAPTURE_STATUS_ACTIVE, 1)                       \
-    X(CU_MEMHOSTALLOC_DEVICEMAP, 2)                             \
-    X(CU_STREAM_NON_BLOCKING, 1)                                \
+#define FW_DRIVER_CONSTANTS(X)                                   \
+    X(CUDA_ERROR_OUT_OF_MEMORY, 2)                               \
+    X(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16)              \
+    X(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, 38)                     \
+    X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)          \
+    X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)          \
+    X(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, 97) \
+    X(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8)        \
+    X(CU_TENSOR_MAP_DATA_TYPE_UINT8, 0)                          \
+    X(CU_TENSOR_MAP_DATA_TYPE_UINT16, 1)                         \
+    X(CU_TENSOR_MAP_DATA_TYPE_TFLOAT32, 11)                      \
+    X(CU_TENSOR_MAP_INTERLEAVE_NONE, 0)                          \
+    X(CU_TENSOR_MAP_SWIZZLE_128B, 3)                             \
+    X(CU_TENSOR_MAP_L2_PROMOTION_L2_128B, 2)                     \
+    X(CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE, 0)                      \
+    X(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6)  \
+    X(CU_EVENT_DISABLE_TIMING, 2)                                \
+    X(CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC, 1)                  \
+    X(CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, 1)                 \
+    X(CU_GRAPH_NODE_TYPE_KERNEL, 0)                              \
+    X(CU_GRAPH_NODE_TYPE_MEMSET, 2)                              \
+    X(CU_STREAM_CAPTURE_STATUS_ACTIVE, 1)                        \
+    X(CU_MEMHOSTALLOC_DEVICEMAP, 2)                              \
+    X(CU_STREAM_NON_BLOCKING, 1)                                 \
     X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)
 
 enum {

@@ -115,7 +115,7 @@ bool fw_cuda_launch(const fw_cuda_device *device, const fw_cuda_function *functi
     fw_cu_grid shape = {
         {(unsigned)FW_MIN(grid.blocks, WIDEST_GRID), (unsigned)((grid.blocks - 1) / WIDEST_GRID + 1), 1},
         {(unsigned)grid.threads, 1, 1},
-        0};
+        (unsigned)function->shared_bytes};
     if (queue->graph) {
         fw_cu_kernel_node kernel = {.function = function->handle, .grid = shape, .arguments = arguments};
         return launch_in_graph(&kernel, overlaps, queue);

@@ -16,15 +16,19 @@ typedef struct {
     const fw_cuda_function *function; // NULL if a library does the work,
     fw_cuda_matmuls *matmuls;         // which is then this.
     const fw_cuda_function *join;     // If the implementation has one.
+    const void *state;                // The implementation's own, from `prepare`.
 } fw_cuda_kernel;
 
 typedef struct {
     bool (*covers)(const fw_graph *graph, const fw_node *node); // NULL if it takes every node.
 
-    // Both are NULL for a routine that calls a library. The second gives the definitions.
+    // For a routine with one kernel. The second gives the definitions.
     const char *source;
     const char *(*define)(fw_context *context, const fw_cuda_kernel *kernel);
     bool has_join; // The source has a second kernel, `fw_NAME_join`, for the partial results of the first.
+
+    // For any other, in their place. It submits what it needs, and sets the kernel's `function`.
+    void (*prepare)(fw_cuda_batch *batch, fw_cuda_kernel *kernel, bool tunes);
 
     // Returns false after setting the queue's error. The launch has several sets of arrays only for siblings.
     bool (*perform)(const fw_cuda_kernel *kernel, const fw_routine_launch *launch, fw_queue *queue);

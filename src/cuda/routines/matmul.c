@@ -423,4 +423,10 @@ static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launc
     return is_sound;
 }
 
-const fw_cuda_implementation fw_matmul_on_cuda = {.perform = perform};
+static void prepare(fw_cuda_batch *batch, fw_cuda_kernel *kernel, bool tunes) {
+    fw_routine *marked = fw_duplicate(batch->context, kernel->routine, 1, sizeof *marked);
+    marked->flags |= tunes ? FW_CUDA_TUNES : 0;
+    kernel->routine = marked;
+}
+
+const fw_cuda_implementation fw_matmul_on_cuda = {.prepare = prepare, .perform = perform};

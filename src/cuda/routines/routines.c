@@ -50,8 +50,10 @@ const fw_cuda_routine *fw_cuda_routine_prepare(fw_cuda_routines *routines, fw_co
                                                fw_cuda_batch *batch, const fw_routine *routine, bool tunes) {
     fw_cuda_routine *prepared = FW_NEW(context, fw_cuda_routine, 1);
     const fw_cuda_implementation *own = implementations[routine->op];
-    *prepared = (fw_cuda_routine){own, {routines->device, routine, NULL, routines->matmuls, NULL}};
-    if (own->source) {
+    *prepared = (fw_cuda_routine){own, {routines->device, routine, NULL, routines->matmuls, NULL, NULL}};
+    if (own->prepare) {
+        own->prepare(batch, &prepared->kernel, tunes);
+    } else {
         const char *source = fw_format(context, "%s%s%s", fw_prelude_source,
                                        own->define(context, &prepared->kernel), own->source);
         prepared->kernel.function =
@@ -60,10 +62,6 @@ const fw_cuda_routine *fw_cuda_routine_prepare(fw_cuda_routines *routines, fw_co
             prepared->kernel.join =
                 fw_cuda_submit(batch, source, fw_format(context, "%s_join", prepared->kernel.function->name));
         }
-    } else if (tunes) {
-        fw_routine *marked = fw_duplicate(context, routine, 1, sizeof *routine);
-        marked->flags |= FW_CUDA_TUNES;
-        prepared->kernel.routine = marked;
     }
     return prepared;
 }

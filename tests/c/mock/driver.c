@@ -223,7 +223,9 @@ fw_cu_enum cuDeviceGetAttribute(int *value, fw_cu_enum attribute, int device) {
     *value = attribute == FW_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR   ? state.architecture / 10
              : attribute == FW_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR ? state.architecture % 10
              : attribute == FW_CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE            ? 50 << 20
-                                                                            : 132;
+             : attribute == FW_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+                 ? (state.architecture == 90 ? 227 : 99) << 10
+                 : 132;
     return device >= MOCK_DEVICES;
 }
 
@@ -313,6 +315,25 @@ fw_cu_enum cuModuleGetFunction(fw_cu_function *function, fw_cu_module module, co
     module->function.fills = strcmp(name, "fw_fill") == 0;
     *function = &module->function;
     return 0;
+}
+
+fw_cu_enum cuFuncSetAttribute(fw_cu_function function, fw_cu_enum attribute, int value) {
+    expect(function->device == current_device(), "a function was prepared outside its context");
+    return attribute == FW_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value > 0 ? 0 : FAILED;
+}
+
+// It holds its arguments to the rules of the real one.
+fw_cu_enum cuTensorMapEncodeTiled(fw_cu_tensor_map *map, fw_cu_enum type, uint32_t rank, void *data,
+                                  const uint64_t *sizes, const uint64_t *strides, const uint32_t *box,
+                                  const uint32_t *steps, fw_cu_enum interleaving, fw_cu_enum swizzle,
+                                  fw_cu_enum promotion, fw_cu_enum fill) {
+    bool is_legal = (uintptr_t)map % 64 == 0 && (uintptr_t)data % 16 == 0;
+    for (uint32_t dim = 0; dim < rank; dim++) {
+        is_legal = is_legal && sizes[dim] && box[dim] && box[dim] <= 256 && steps[dim] &&
+                   (dim == 0 || strides[dim - 1] % 16 == 0);
+    }
+    *map = (fw_cu_tensor_map){{type, interleaving, swizzle, promotion, fill}};
+    return is_legal ? 0 : FAILED;
 }
 
 static work describe(fw_cu_function function, fw_cu_grid grid, void **arguments) {
