@@ -100,8 +100,9 @@ static void run_tile(void *state, int64_t row, int64_t rows, int64_t column, int
 
 // Generated code covers any pointwise work, so no named part of an epilogue is needed beyond lowering's bias.
 // Siblings would gain nothing, since a step costs no launch.
-static bool accepts_group(const fw_matmul_group *group) {
-    return group->count == 1 && group->epilogue.has_kernel;
+static bool accepts_group(const fw_traits *traits, const fw_matmul_group *group) {
+    (void)traits;
+    return group->count == 1 && group->epilogue.has_kernel && group->epilogue.span == 1;
 }
 
 static bool perform(void *code, const fw_routine_launch *launch, fw_queue *queue) {

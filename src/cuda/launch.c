@@ -23,6 +23,7 @@ struct fw_launch_graph {
     uint32_t capacity;
     fw_cu_node tails[MOST_TAILS]; // What the next node waits for. A library may end on several streams.
     size_t tail_count;
+    bool is_capturing; // Kernels then go to the stream, like those of a library.
 };
 
 fw_launch_graph *fw_cuda_graph_new(const fw_cuda_device *device, fw_cuda_compiler *compiler,
@@ -116,7 +117,7 @@ bool fw_cuda_launch(const fw_cuda_device *device, const fw_cuda_function *functi
         {(unsigned)FW_MIN(grid.blocks, WIDEST_GRID), (unsigned)((grid.blocks - 1) / WIDEST_GRID + 1), 1},
         {(unsigned)grid.threads, 1, 1},
         (unsigned)function->shared_bytes};
-    if (queue->graph) {
+    if (queue->graph && !queue->graph->is_capturing) {
         fw_cu_kernel_node kernel = {.function = function->handle, .grid = shape, .arguments = arguments};
         return launch_in_graph(&kernel, overlaps, queue);
     }
@@ -128,13 +129,14 @@ bool fw_cuda_launch(const fw_cuda_device *device, const fw_cuda_function *functi
 // A device that overlaps kernels captures straight into the graph, so that a library's kernels overlap ours.
 // Any other nests what it captures, which drivers before 12.3 can do too.
 bool fw_cuda_graph_begin_capture(fw_queue *queue) {
-    const fw_launch_graph *graph = queue->graph;
+    fw_launch_graph *graph = queue->graph;
     const fw_cuda_device *device = graph->device;
     fw_cu_enum mode = FW_CU_STREAM_CAPTURE_MODE_RELAXED; // It forbids other threads the least.
     fw_cu_enum result = device->overlaps_kernels
                             ? device->edges.cuStreamBeginCaptureToGraph(
                                   queue->stream, graph->graph, graph->tails, NULL, graph->tail_count, mode)
                             : device->driver.cuStreamBeginCapture_v2(queue->stream, mode);
+    graph->is_capturing = !result;
     return fw_cuda_succeeded(device, result, "begin a capture", queue->error);
 }
 
@@ -177,6 +179,7 @@ static bool end_nested_capture(fw_launch_graph *graph, fw_queue *queue) {
 
 bool fw_cuda_graph_end_capture(fw_queue *queue) {
     fw_launch_graph *graph = queue->graph;
+    graph->is_capturing = false;
     return (graph->device->overlaps_kernels ? end_capture_in_place : end_nested_capture)(graph, queue);
 }
 

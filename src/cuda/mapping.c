@@ -147,7 +147,7 @@ fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, const fw_cuda
     return mapping;
 }
 
-static bool may_be_repeated(const fw_kernel *kernel) {
+bool fw_may_be_repeated(const fw_kernel *kernel) {
     for (const fw_inst *inst = kernel->insts.at; inst < kernel->insts.at + kernel->insts.count; inst++) {
         if (inst->kind == FW_INST_LOAD ? kernel->buffers.at[inst->number].is_written
                                        : inst->kind == FW_INST_STORE && inst->op) {
@@ -161,7 +161,7 @@ int fw_vary_mapping(const fw_kernel *kernel, fw_mapping mappings[FW_MOST_MAPPING
     static const int powers[FW_MOST_MAPPINGS - 1] = {-2, -1, 1, 2};
     bool has_teams = kernel->loop_count > kernel->outer_count && !kernel->is_ragged;
     int count = 1;
-    for (size_t n = 0; n < FW_COUNT(powers) && may_be_repeated(kernel); n++) {
+    for (size_t n = 0; n < FW_COUNT(powers) && fw_may_be_repeated(kernel); n++) {
         fw_mapping other = mappings[0];
         if (has_teams) {
             other.team = powers[n] < 0 ? other.team >> -powers[n] : other.team << powers[n];

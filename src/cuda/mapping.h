@@ -25,6 +25,9 @@ typedef struct {
 
 fw_shared_memory fw_shared_memory_of(const fw_kernel *kernel, fw_mapping mapping);
 
+// Whether a second run changes nothing, so that it can be timed.
+bool fw_may_be_repeated(const fw_kernel *kernel);
+
 enum { FW_MOST_MAPPINGS = 5, FW_MAX_WIDTH = 8 };
 
 // Adds others after the first that are worth timing, if the kernel may be repeated. Returns how many there

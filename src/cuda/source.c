@@ -180,6 +180,19 @@ static void print_value(printer *p, fw_ref ref) {
     fw_print(&p->text, "%s%s = %s;\n", is_array(p, inst) ? "EACH " : "", value(p, ref), computed);
 }
 
+static void start_reduction(printer *p, fw_ref ref) {
+    const fw_inst *inst = inst_of(p, ref);
+    declare(p, ref);
+    fw_print(&p->text, "EACH %s = %s;\n", value(p, ref),
+             fw_cuda_literal(p->context, inst->dtype, fw_scalar_identity(inst->op, inst->dtype)));
+}
+
+static void print_accumulation(printer *p, fw_ref ref) {
+    const fw_inst *inst = inst_of(p, ref);
+    fw_print(&p->text, "EACH %s = fw_%s<%s>(%s, %s);\n", value(p, ref), fw_op_describe(inst->op)->name,
+             type_of(inst), value(p, ref), value(p, inst->operands[0]));
+}
+
 // Which sibling's result an instruction loads, or FW_NONE. The routine is NULL but for an epilogue.
 static uint32_t loaded_result(const fw_routine *routine, const fw_inst *inst) {
     for (uint32_t n = 0; routine && inst->kind == FW_INST_LOAD && n < routine->siblings; n++) {
@@ -190,10 +203,11 @@ static uint32_t loaded_result(const fw_routine *routine, const fw_inst *inst) {
     return FW_NONE;
 }
 
-// Prints the addresses and loads of block 0 that need no data and no result of the routine, and marks them.
+// Prints the addresses and loads that need no data and no result of the routine, and marks them. Without a
+// routine, only those of block 0.
 static bool *print_early_loads(printer *p, const fw_routine *routine) {
     bool *is_early = FW_NEW(p->context, bool, p->kernel->insts.count);
-    for (fw_ref ref = 0; ref < p->kernel->insts.count && inst_of(p, ref)->block == 0; ref++) {
+    for (fw_ref ref = 0; ref < p->kernel->insts.count && (routine || inst_of(p, ref)->block == 0); ref++) {
         const fw_inst *inst = inst_of(p, ref);
         is_early[ref] =
             inst->is_address || (inst->kind == FW_INST_LOAD && loaded_result(routine, inst) == FW_NONE);
@@ -226,9 +240,7 @@ static void print_block(printer *p, uint32_t block) {
         if (inst->kind == FW_INST_STORE) {
             print_store(p, inst, ref);
         } else if (inst->kind == FW_INST_REDUCE) {
-            fw_print(&p->text, "EACH %s = fw_%s<%s>(%s, %s);\n", value(p, ref),
-                     fw_op_describe(inst->op)->name, type_of(inst), value(p, ref),
-                     value(p, inst->operands[0]));
+            print_accumulation(p, ref);
         } else {
             print_value(p, ref);
         }
@@ -279,12 +291,11 @@ static void print_pass(printer *p, uint32_t block) {
     for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
         const fw_inst *inst = inst_of(p, ref);
         length += inst->block == block;
-        if (inst->block == block && (p->is_kept[ref] || inst->kind == FW_INST_REDUCE)) {
+        if (inst->block == block && p->is_kept[ref] && inst->kind != FW_INST_REDUCE) {
             declare(p, ref);
         }
         if (inst->block == block && inst->kind == FW_INST_REDUCE) {
-            fw_print(&p->text, "EACH %s = %s;\n", value(p, ref),
-                     fw_cuda_literal(p->context, inst->dtype, fw_scalar_identity(inst->op, inst->dtype)));
+            start_reduction(p, ref);
             for (uint32_t i = 1; i < inst->operand_count; i++) {
                 range[i - 1] = bound(p, inst->operands[i]);
             }
@@ -500,6 +511,82 @@ const char *fw_cuda_epilogue_source(fw_context *context, const fw_routine *routi
         print_epilogue(&p, routine);
     } else {
         fw_print(&p.text, "return [](const f32 *) {};\n");
+    }
+    fw_print(&p.text, "}\n");
+    return fw_text_string(&p.text);
+}
+
+int64_t fw_cuda_row_length(const fw_kernel *kernel) {
+    int64_t length = 1;
+    for (uint32_t n = kernel->outer_count; n < kernel->loop_count; n++) {
+        length *= kernel->loops[n].extent;
+    }
+    return length;
+}
+
+// Loads from memory should be under way for several packs, as far as registers and the size of the code
+// allow.
+static int unrolling_of(const printer *p, const fw_routine *routine, int limit) {
+    enum { WORKING_REGISTERS = 48, MOST_INSTRUCTIONS = 256, MOST_PACKS = 8 };
+    int registers = 0;
+    for (fw_ref ref = 0; ref < p->kernel->insts.count; ref++) {
+        const fw_inst *inst = inst_of(p, ref);
+        if (inst->kind == FW_INST_LOAD && loaded_result(routine, inst) == FW_NONE) {
+            registers += is_array(p, inst) ? p->mapping.width : 1;
+        }
+    }
+    int packs = registers ? FW_MIN((limit - WORKING_REGISTERS) / registers, MOST_PACKS) : 1;
+    return FW_MAX(FW_MIN(packs, MOST_INSTRUCTIONS / (int)p->kernel->insts.count), 1);
+}
+
+// A thread has one pack of a row, so a pass over the row is no loop, and the blocks simply follow each other.
+static void print_tile_epilogue(printer *p, const fw_routine *routine) {
+    const fw_kernel *kernel = p->kernel;
+    print_epilogue_arguments(p);
+    fw_print(&p->text, "count rows = 1, columns = 1;\n");
+    print_extents(p);
+    print_failure(p);
+    print_positions(p, "point / WIDTH", 0, kernel->loop_count);
+    const bool *is_early = print_early_loads(p, routine);
+    fw_print(&p->text, "return [=] {\nconst count member = point / WIDTH %% TEAM;\n");
+    for (uint32_t n = 0; n < routine->siblings; n++) { // These hide the buffers in memory.
+        if (routine->result_buffers[n] != FW_NONE) {
+            fw_print(&p->text, "const R *b%u = staged + %u * distance - (address)point;\n",
+                     routine->result_buffers[n], n);
+        }
+    }
+    for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
+        const fw_inst *inst = inst_of(p, ref);
+        if (inst->kind == FW_INST_STORE) {
+            print_store(p, inst, ref);
+        } else if (inst->kind == FW_INST_REDUCE) {
+            start_reduction(p, ref);
+            print_accumulation(p, ref);
+            fw_print(&p->text, "r%u = join_along<TEAM, %s>(r%u);\n", ref, joiner(p, inst), ref);
+        } else if (!is_early[ref]) {
+            print_value(p, ref);
+        }
+    }
+    fw_print(&p->text, "};\n");
+}
+
+const char *fw_cuda_tile_epilogue_source(fw_context *context, const fw_routine *routine, int width,
+                                         int registers) {
+    const fw_kernel *kernel = routine->kernel;
+    printer p = {context, {.context = context}, kernel, {.width = width}, NULL, NULL};
+    fw_print(&p.text,
+             "typedef i32 address;\ntypedef u32 count;\nenum { WIDTH = %d, TEAM = %d, UNROLLING = %d };\n"
+             "struct epilogue_arguments { u64 at[%u]; };\n"
+             "INLINE auto begin_epilogue(const epilogue_arguments &words, count point, bool is_inside, "
+             "const R *staged, int distance) {\n",
+             width, kernel ? (int)FW_MAX(fw_cuda_row_length(kernel) / width, 1) : 1,
+             kernel ? unrolling_of(&p, routine, registers) : 1, fw_cuda_epilogue_words(routine));
+    if (kernel) {
+        p.is_kept = FW_NEW(context, bool, kernel->insts.count);
+        p.shuffles = fw_find_shuffles(context, kernel, width);
+        print_tile_epilogue(&p, routine);
+    } else {
+        fw_print(&p.text, "return [] {};\n");
     }
     fw_print(&p.text, "}\n");
     return fw_text_string(&p.text);

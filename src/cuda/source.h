@@ -17,6 +17,23 @@ const char *fw_cuda_source(fw_context *context, const fw_kernel *kernel, fw_mapp
 // They do nothing if the routine has no such kernel.
 const char *fw_cuda_epilogue_source(fw_context *context, const fw_routine *routine);
 
+// For a routine that stages a tile of its results, of the type R, in shared memory, this defines
+//
+//     struct epilogue_arguments;
+//     auto finish = begin_epilogue(arguments, point, is_inside, staged, distance);
+//     finish();
+//     enum { WIDTH, TEAM, UNROLLING };
+//
+// A thread takes the WIDTH points from `point` on, and stores only if it `is_inside`. `staged` is where the
+// first one's result lies, among the rest of its span, and that of the next sibling is `distance` further.
+// TEAM neighbouring lanes share a reduction. A thread with so many registers can begin UNROLLING packs at
+// once.
+const char *fw_cuda_tile_epilogue_source(fw_context *context, const fw_routine *routine, int width,
+                                         int registers);
+
+// How many points a reduction of an epilogue joins, or 1.
+int64_t fw_cuda_row_length(const fw_kernel *kernel);
+
 // The size of `epilogue_arguments` in words, and their values.
 uint32_t fw_cuda_epilogue_words(const fw_routine *routine);
 void fw_cuda_epilogue_arguments(const fw_routine *routine, const fw_launch *launch, const fw_queue *queue,

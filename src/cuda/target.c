@@ -89,6 +89,8 @@ static void replace_failed(const cuda_code *code, fw_context *context, uint32_t 
     fw_cuda_compile(code->cuda->compiler, &batch);
 }
 
+static bool launch_kernel(void *loaded, const fw_launch *launch, fw_queue *queue);
+
 static void *load(fw_target *target, fw_context *context, fw_workload *workload) {
     cuda_target *cuda = (cuda_target *)target;
     fw_cuda_batch batch = {.context = context};
@@ -99,8 +101,10 @@ static void *load(fw_target *target, fw_context *context, fw_workload *workload)
         prepare_kernel(cuda, &batch, workload->kernels.at[n], workload->tunes, &code->kernels[n]);
     }
     for (uint32_t n = 0; n < workload->routines.count; n++) {
-        code->routines[n] = fw_cuda_routine_prepare(cuda->routines, context, &batch,
-                                                    &workload->routines.at[n], workload->tunes);
+        code->routines[n] = fw_cuda_routine_prepare(cuda->routines, &batch, workload,
+                                                    (fw_cuda_kernel){.launch_alone = launch_kernel,
+                                                                     .code = code,
+                                                                     .routine = &workload->routines.at[n]});
     }
     workload->cache_hits = fw_cuda_compile(cuda->compiler, &batch);
     if (batch.failure.status) {
@@ -317,6 +321,9 @@ fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) {
                                     .accepts_group = fw_cuda_accepts_group,
                                     .decomposes_matvec = true,
                                     .has_skinny = cuda->device.architecture >= 80,
+                                    .tensor_cores = cuda->device.has_wgmma            ? FW_WARPGROUP_CORES
+                                                    : cuda->device.architecture >= 80 ? FW_WARP_CORES
+                                                                                      : FW_NO_TENSOR_CORES,
                                     .has_fp8 = cuda->device.architecture >= 89,
                                     .sorts_scatters = true,
                                     .covers = fw_cuda_covers},

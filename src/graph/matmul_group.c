@@ -4,9 +4,9 @@
 
 static fw_epilogue epilogue_of(const fw_graph *graph, const fw_node *matmul) {
     if (matmul->op == FW_OP_SKINNY) { // Its bias and its norm are its own.
-        return (fw_epilogue){.scale = 1};
+        return (fw_epilogue){.scale = 1, .span = 1};
     }
-    fw_epilogue epilogue = {.scale = 1, .has_gelu = matmul->flags & FW_MATMUL_GELU};
+    fw_epilogue epilogue = {.scale = 1, .has_gelu = matmul->flags & FW_MATMUL_GELU, .span = 1};
     if (matmul->op == FW_OP_MATMUL && matmul->scale != 0) {
         epilogue.scale = matmul->scale;
     }
@@ -21,6 +21,19 @@ static fw_epilogue epilogue_of(const fw_graph *graph, const fw_node *matmul) {
 
 fw_matmul_group fw_matmul_group_of(const fw_graph *graph, const fw_node *matmul) {
     return (fw_matmul_group){graph, 1, {matmul}, epilogue_of(graph, matmul)};
+}
+
+fw_matmul_hints fw_matmul_hints_of(const fw_matmul_group *group) {
+    const fw_algebra *algebra = group->graph->algebra;
+    const fw_node *first = group->matmuls[0];
+    fw_matmul_hints hints = {fw_expr_hint(algebra, first->shape.at[0]),
+                             fw_expr_hint(algebra, first->shape.at[1]),
+                             fw_expr_hint(algebra, fw_shape_of(group->graph, first->operands[0]).at[2]),
+                             {0}};
+    for (uint32_t n = 0; n < group->count; n++) {
+        hints.columns[n] = fw_expr_hint(algebra, group->matmuls[n]->shape.at[2]);
+    }
+    return hints;
 }
 
 bool fw_add_sibling(fw_matmul_group *group, const fw_node *matmul) {

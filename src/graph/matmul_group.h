@@ -18,10 +18,14 @@ typedef struct {
     double scale; // Never 0. A constant multiple of either operand ends up here too.
     bool has_bias, has_addend, has_gelu;
 
-    // Any other pointwise work, as a generated kernel with no inner loop. Its points, in order, are the
-    // elements of the dense result, and each reads only its own. It may load and store other buffers too.
-    // Siblings that have one are of one shape, and a point may read its own element of each.
+    // Any other work, as a generated kernel. Its points, in order, are the elements of the dense result. It
+    // may load and store other buffers too. Siblings that have one are of one shape, and it reads them alike.
     bool has_kernel;
+
+    // Each row of the result is cut into spans of this length. A point of the kernel reads only elements of
+    // its own span, and reduces only over those: a head, for a rotation or a norm. It is 1 for pointwise
+    // work.
+    int64_t span;
 } fw_epilogue;
 
 // Siblings read the same left operand, and have the same operator, attributes and epilogue. They may differ
@@ -32,6 +36,14 @@ typedef struct {
     const fw_node *matmuls[FW_MOST_SIBLINGS];
     fw_epilogue epilogue;
 } fw_matmul_group;
+
+// The sizes of a group, with each symbol at its hint.
+typedef struct {
+    int64_t batches, rows, depth;
+    int64_t columns[FW_MOST_SIBLINGS]; // Of each sibling, and then 0.
+} fw_matmul_hints;
+
+fw_matmul_hints fw_matmul_hints_of(const fw_matmul_group *group);
 
 // A node that `fw_is_product` as a group of one, with the parts of an epilogue that it holds.
 fw_matmul_group fw_matmul_group_of(const fw_graph *graph, const fw_node *matmul);

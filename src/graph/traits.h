@@ -5,6 +5,9 @@
 #include "graph/choice.h"
 #include "graph/matmul_group.h"
 
+// Which of a GPU's tensor cores Fatwood's own matmul can use: those that a warp runs, or a warpgroup.
+typedef enum { FW_NO_TENSOR_CORES, FW_WARP_CORES, FW_WARPGROUP_CORES } fw_tensor_cores;
+
 typedef struct fw_traits {
     // A long reduction with fewer results than this is cut in two, so that the whole device has work. It must
     // not depend on the number of threads, or results would.
@@ -40,6 +43,8 @@ typedef struct fw_traits {
     bool overwrites_operands; // A pointwise kernel may store into memory that it loads under another name.
     bool decomposes_matvec;   // Its generated code is the quickest for a matmul with one row.
     bool has_skinny;          // It has the routine `skinny`, for the nodes that it `covers`.
+    fw_tensor_cores tensor_cores;
+    bool avoids_libraries; // Its own matmul runs wherever it can, although a library's may be quicker.
     bool has_fp8;
     bool sorts_scatters; // It has `buckets` and `segments`, which are quicker than atomics, and repeatable.
 
@@ -47,7 +52,7 @@ typedef struct fw_traits {
     int64_t widest_segment;
 
     // Whether the target runs this group as one step. NULL if it runs each matmul alone, as it was lowered.
-    bool (*accepts_group)(const fw_matmul_group *group);
+    bool (*accepts_group)(const struct fw_traits *traits, const fw_matmul_group *group);
 
     // Whether the target has a kernel for this node, which is a routine. If not, the node is decomposed.
     // It too compares sizes by `fw_decide_le`.

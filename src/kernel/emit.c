@@ -259,8 +259,7 @@ static void add_member(emitter *emit, const fw_member *member, uint32_t group) {
     uint32_t buffer = job->writes.at[0];
     FW_PUSH(emit->context, emit->written, buffer);
     FW_PUSH(emit->context, emit->held, value);
-    if (emit->schedule->buffers.at[buffer].kind == FW_BUFFER_TEMPORARY &&
-        emit->schedule->last_reads[buffer] <= group) {
+    if (!fw_outlives(emit->schedule, buffer, group)) {
         return;
     }
     fw_inst store = access(emit, FW_INST_STORE, buffer, fw_member_expr(emit->algebra, member, job->address));

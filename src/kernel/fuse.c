@@ -2,7 +2,7 @@
 //
 // A kernel runs over rows, and over columns too if it reduces. A job may join one that comes no earlier than
 // what it depends on, if it has as many points as the kernel or as its rows, and meets every buffer that the
-// kernel writes at the very same element.
+// kernel writes at the very same element. It may join the epilogue of a matmul on the same terms.
 #include "kernel/stages.h"
 
 enum {
@@ -146,11 +146,8 @@ static bool has_collisions(const fw_group *group) {
     return false;
 }
 
-static bool join(fw_schedule *schedule, fw_group *group, const fw_job *job) {
+static bool join_members(fw_schedule *schedule, fw_group *group, const fw_job *job) {
     fw_algebra *algebra = schedule->algebra;
-    if (group->routines.count) {
-        return false;
-    }
     const fw_job *first = group->members.at[0].job;
     bool has_columns = group->columns != FW_NONE;
     // A scatter that writes an input waits for its checks.
@@ -174,6 +171,43 @@ static bool join(fw_schedule *schedule, fw_group *group, const fw_job *job) {
         fw_member member = {job, fw_unflatten(algebra, position, job->domain, job->orders[n])};
         if (gets_along(algebra, group, &member, has_columns)) {
             add_member(schedule->context, group, member);
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool join(fw_schedule *schedule, fw_group *group, const fw_job *job) {
+    return !group->routines.count && join_members(schedule, group, job);
+}
+
+// Makes a job the first member of a kernel. Unless it reduces, its points go in the order with this number.
+static void start_members(fw_schedule *schedule, fw_group *group, const fw_job *job, size_t order) {
+    fw_algebra *algebra = schedule->algebra;
+    if (job->kind == FW_JOB_REDUCE) {
+        add_member(schedule->context, group, (fw_member){job, frame_reduction(algebra, job, group)});
+        return;
+    }
+    group->rows = fw_dims_product(algebra, job->domain);
+    group->position = row_of(algebra, group);
+    add_member(schedule->context, group,
+               (fw_member){job, fw_unflatten(algebra, group->position, job->domain, job->orders[order])});
+}
+
+// The job joins a copy of the matmul's group, which replaces the group if its members are still an epilogue.
+static bool join_epilogue(fw_schedule *schedule, fw_group *group, const fw_job *job) {
+    if (!fw_may_enter_epilogue(schedule, group, job)) {
+        return false;
+    }
+    for (size_t order = 0; order < (group->members.count ? 1 : FW_COUNT(job->orders)); order++) {
+        fw_group grown = *group;
+        if (!group->members.count) {
+            start_members(schedule, &grown, job, order);
+        } else if (!join_members(schedule, &grown, job)) {
+            return false;
+        }
+        if (fw_settle_epilogue(schedule, &grown)) {
+            *group = grown;
             return true;
         }
     }
@@ -224,16 +258,11 @@ static bool join_repeated(fw_schedule *schedule, fw_group *group, const fw_job *
 }
 
 static void start_group(fw_schedule *schedule, const fw_job *job) {
-    fw_algebra *algebra = schedule->algebra;
-    fw_group group = {.rows = fw_dims_product(algebra, job->domain), .columns = FW_NONE};
-    if (!fw_is_generated(job)) {
-        FW_PUSH(schedule->context, group.routines, job);
-    } else if (job->kind == FW_JOB_REDUCE) {
-        add_member(schedule->context, &group, (fw_member){job, frame_reduction(algebra, job, &group)});
+    fw_group group = {.columns = FW_NONE};
+    if (fw_is_generated(job)) {
+        start_members(schedule, &group, job, 0);
     } else {
-        group.position = row_of(algebra, &group);
-        fw_dims index = fw_unflatten(algebra, group.position, job->domain, job->orders[0]);
-        add_member(schedule->context, &group, (fw_member){job, index});
+        FW_PUSH(schedule->context, group.routines, job);
     }
     FW_PUSH(schedule->context, schedule->groups, group);
 }
@@ -255,7 +284,8 @@ static uint32_t place_job(fw_schedule *schedule, fw_map *small_groups, const fw_
                           bool depends) {
     uint32_t count = schedule->groups.count;
     if (fw_is_generated(job) && fw_is_enabled(schedule->settings, "fuse")) {
-        if (depends && join(schedule, &schedule->groups.at[earliest], job)) {
+        if (depends && (join(schedule, &schedule->groups.at[earliest], job) ||
+                        join_epilogue(schedule, &schedule->groups.at[earliest], job))) {
             return earliest;
         }
         for (uint32_t age = 1; age <= FW_MIN(count - earliest - depends, SHARING_REACH); age++) {
@@ -291,7 +321,7 @@ void fw_fuse_jobs(fw_schedule *schedule) {
     uint32_t *before_pieces = FW_NEW(schedule->context, uint32_t, schedule->buffers.count);
     uint32_t after_barrier = 0;
     fw_map small_groups = {0};
-    fw_ids *groups_by_operand = FW_NEW(schedule->context, fw_ids, schedule->graph->nodes.count);
+    fw_sibling_search siblings = fw_start_sibling_search(schedule);
     schedule->last_reads = FW_NEW(schedule->context, uint32_t, schedule->buffers.count);
     for (uint32_t n = 0; n < schedule->jobs.count; n++) {
         const fw_job *job = &schedule->jobs.at[n];
@@ -304,7 +334,7 @@ void fw_fuse_jobs(fw_schedule *schedule) {
         for (uint32_t i = 0; i < job->writes.count; i++) {
             after = FW_MAX(after, (is_piece ? before_pieces : after_use)[job->writes.at[i]]);
         }
-        uint32_t group = fw_join_siblings(schedule, groups_by_operand, job, after);
+        uint32_t group = fw_join_siblings(schedule, &siblings, job, after);
         group = group != FW_NONE ? group
                                  : place_job(schedule, &small_groups, job, after ? after - 1 : 0, after > 0);
         for (uint32_t i = 0; i < job->reads.count; i++) {

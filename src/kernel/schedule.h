@@ -93,6 +93,7 @@ typedef struct {
     fw_expr rows, columns;              // `columns` is FW_NONE unless it reduces.
     fw_expr position;                   // Of a point, among all of them in the order of memory.
     uint32_t part_count, buffer_count;
+    int64_t span; // If it has both, that of `fw_epilogue`.
 } fw_group;
 
 typedef struct {
@@ -115,6 +116,14 @@ static inline bool fw_is_barrier(const fw_schedule *schedule, const fw_job *job)
     const fw_call *call = job->kind == FW_JOB_CALL ? &schedule->graph->calls.at[job->node->call] : NULL;
     return call && (call->bindings.count || call->has_effects || call->is_guard);
 }
+
+// Whether anything reads a buffer after the group with this number.
+static inline bool fw_outlives(const fw_schedule *schedule, uint32_t buffer, uint32_t group) {
+    return schedule->buffers.at[buffer].kind != FW_BUFFER_TEMPORARY || schedule->last_reads[buffer] > group;
+}
+
+// Of a group whose routines are products.
+fw_matmul_group fw_matmuls_of(const fw_schedule *schedule, const fw_group *group);
 
 // The graph must have no dead code.
 fw_schedule *fw_schedule_graph(const fw_graph *graph, const fw_settings *settings);

@@ -34,10 +34,24 @@ void fw_order_jobs(fw_schedule *schedule);
 void fw_fuse_jobs(fw_schedule *schedule);
 void fw_attach_epilogues(fw_schedule *schedule);
 
+// What the search for siblings keeps from one job to the next.
+typedef struct {
+    fw_ids *groups_by_operand; // For each value, the groups of the matmuls that have it on their left.
+    uint32_t *first_readers;   // For each buffer, a job's number, or FW_NONE.
+} fw_sibling_search;
+
+fw_sibling_search fw_start_sibling_search(const fw_schedule *schedule);
+
 // If the job is a matmul, adds it to a group of siblings from `earliest` on, and returns that group. FW_NONE
-// means that it starts the next group. `groups_by_operand` has a list for each value, and starts empty.
-uint32_t fw_join_siblings(fw_schedule *schedule, fw_ids *groups_by_operand, const fw_job *job,
+// means that it starts the next group.
+uint32_t fw_join_siblings(fw_schedule *schedule, const fw_sibling_search *search, const fw_job *job,
                           uint32_t earliest);
+
+// Whether a job may leave the kernel that it would otherwise be in, for the epilogue of a group's matmuls.
+bool fw_may_enter_epilogue(const fw_schedule *schedule, const fw_group *group, const fw_job *job);
+
+// Whether the members of a group can be the epilogue of its matmuls, and the target accepts. Sets its span.
+bool fw_settle_epilogue(const fw_schedule *schedule, fw_group *group);
 
 // Whether the job is a matmul to which its target would attach a kernel.
 bool fw_accepts_epilogue_kernel(const fw_schedule *schedule, const fw_job *routine);

@@ -45,7 +45,7 @@ bool fw_is_enabled(const fw_settings *settings, const char *optimization) {
 
 bool fw_propose_group(const fw_settings *settings, const fw_matmul_group *group) {
     const fw_traits *traits = settings->traits[group->matmuls[0]->device];
-    return traits->accepts_group && traits->accepts_group(group) &&
+    return traits->accepts_group && traits->accepts_group(traits, group) &&
            fw_is_enabled(settings, group->count > 1 && !group->epilogue.has_kernel ? "siblings" : "epilogue");
 }
 

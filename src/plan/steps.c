@@ -69,14 +69,15 @@ static fw_routine describe_routine(const fw_schedule *schedule, const fw_job *jo
 }
 
 static void describe_group(const fw_schedule *schedule, const fw_step *step, fw_routine *routine) {
-    routine->epilogue = fw_matmul_group_of(schedule->graph, step->job->node).epilogue;
-    routine->epilogue.has_kernel = step->group->members.count;
+    fw_matmul_group matmuls = fw_matmuls_of(schedule, step->group);
+    routine->epilogue = matmuls.epilogue;
+    routine->hints = fw_matmul_hints_of(&matmuls);
     routine->kernel = step->fused.kernel;
     for (uint32_t n = 0; n < routine->siblings; n++) {
-        const fw_job *job = step->group->routines.at[n];
-        routine->all_columns +=
-            fw_expr_hint(schedule->algebra, job->node->shape.at[job->node->shape.rank - 1]);
-        routine->result_buffers[n] = fw_ids_find(&step->fused.buffers, job->writes.at[0]);
+        uint32_t result = step->group->routines.at[n]->writes.at[0];
+        routine->result_buffers[n] = fw_ids_find(&step->fused.buffers, result);
+        routine->kept_results |=
+            (uint32_t)fw_outlives(schedule, result, (uint32_t)(step->group - schedule->groups.at)) << n;
     }
 }
 

@@ -31,11 +31,12 @@ typedef struct {
     int64_t window[FW_MAX_RANK];
     fw_epilogue epilogue; // Of a matmul group. If that has siblings, the rest describes the first.
     uint32_t siblings;    // How many it has, or else 1.
-    int64_t all_columns;  // Of a matmul group: those of all its siblings, at the hints.
+    fw_matmul_hints hints;
 
     // If the epilogue has one, its kernel, and which buffer of that each sibling's result is, or FW_NONE.
     const fw_kernel *kernel;
     uint32_t result_buffers[FW_MOST_SIBLINGS];
+    uint32_t kept_results; // A bit for each sibling whose result is also read after that kernel.
 } fw_routine;
 
 // One run of a kernel. No outer extent is 0, but an inner one may be.
@@ -89,9 +90,10 @@ typedef struct fw_queue {
 typedef struct {
     FW_VECTOR(const fw_kernel *) kernels;
     FW_VECTOR(fw_routine) routines;
-    bool tunes;          // As in `fw_settings`.
-    uint32_t cache_hits; // Set by `load`: how many pieces of code came from the disk cache.
-    const char *warning; // Set by `load`, if a kernel had to be replaced by a slower one.
+    const fw_traits *traits; // Those that the plan was made for.
+    bool tunes;              // As in `fw_settings`.
+    uint32_t cache_hits;     // Set by `load`: how many pieces of code came from the disk cache.
+    const char *warning;     // Set by `load`, if a kernel had to be replaced by a slower one.
 } fw_workload;
 
 // A kernel's code, for people. Only machine code has an address.

@@ -17,7 +17,12 @@ static void find_targets(const fw_graph *graph, fw_settings *settings, fw_target
         fw_device device = fw_node_of(graph, value)->device;
         if (!targets[device]) {
             targets[device] = find_target(state, graph->context, device);
-            settings->traits[device] = &targets[device]->traits;
+            fw_traits *traits =
+                fw_duplicate(fw_algebra_context(graph->algebra), &targets[device]->traits, 1, sizeof *traits);
+            traits->tensor_cores =
+                fw_is_enabled(settings, "tiled") ? traits->tensor_cores : FW_NO_TENSOR_CORES;
+            traits->avoids_libraries = !fw_is_enabled(settings, "cublas");
+            settings->traits[device] = traits;
         }
     }
 }
@@ -86,6 +91,7 @@ fw_program *fw_program_compile(const fw_graph *graph, fw_settings settings, fw_t
     for (uint32_t n = 0; n < plan->devices.count; n++) {
         fw_target *target = targets[plan->devices.at[n].device];
         fw_workload *workload = &plan->devices.at[n].workload;
+        workload->traits = settings.traits[plan->devices.at[n].device];
         workload->tunes = settings.tunes;
         program->devices[n] = (fw_loaded){target, target->load(target, context, workload), false};
         for (uint32_t i = 0; target->clear && i < workload->kernels.count; i++) {

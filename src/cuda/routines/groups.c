@@ -1,20 +1,61 @@
-// Which matmul groups the CUDA target accepts: the epilogues that cuBLASLt can express, and the siblings that
-// can share a launch. Only a skinny matmul runs a generated kernel as its epilogue.
-#include "cuda/routines/routines.h"
+// The named parts of an epilogue are those that cuBLASLt can express. A generated kernel needs one of
+// Fatwood's own matmuls, the tiled or the skinny one.
+#include "cuda/routines/groups.h"
+
+#include "graph/routines/matmul.h"
 #include "graph/routines/skinny.h"
 
 #include <math.h>
 
 enum { LARGEST_SIBLING = 1 << 19 }; // In elements of the result. A larger matmul fills the device alone.
 
-// cuBLASLt runs siblings as a batch, so they need equal sizes. The quantized kernel takes any widths.
-static bool accepts_siblings(const fw_matmul_group *group) {
+// A smaller matmul is not worth compiling a kernel for. One tiling serves all symbolic sizes, which is only
+// good once they fill the device.
+enum { SHORTEST_SIDE = 32, MOST_VARYING_ROWS = 1024 };
+
+// `mma.sync` is a tenth slower than the library. Past this depth, that is more than an epilogue saves.
+enum { DEEPEST_FOR_WARPS = 2048 };
+
+enum { WIDEST_TILE = 256 };
+
+bool fw_cuda_tiles(const fw_traits *traits, fw_dtype dtype, uint32_t flags, const fw_epilogue *epilogue,
+                   const fw_matmul_hints *hints) {
+    bool is_able = traits->tensor_cores && hints->depth > 0 && !epilogue->has_addend &&
+                   !(epilogue->has_gelu && epilogue->has_kernel) &&
+                   (fw_is_half(dtype) || dtype == FW_U8 || (dtype == FW_F32 && flags & FW_MATMUL_TF32));
+    bool is_worthwhile = FW_MIN(FW_MIN(hints->rows, hints->columns[0]), hints->depth) >= SHORTEST_SIDE &&
+                         (traits->tensor_cores == FW_WARPGROUP_CORES || hints->depth <= DEEPEST_FOR_WARPS);
+    return is_able && (is_worthwhile || traits->avoids_libraries);
+}
+
+static bool is_tiled(const fw_traits *traits, const fw_matmul_group *group) {
+    const fw_node *first = group->matmuls[0];
+    fw_algebra *algebra = group->graph->algebra;
+    fw_matmul_hints hints = fw_matmul_hints_of(group);
+    fw_expr rows = fw_expr_mul(algebra, first->shape.at[0], first->shape.at[1]);
+    return first->op == FW_OP_MATMUL &&
+           fw_cuda_tiles(traits, fw_dtype_of(group->graph, first->operands[0]), first->flags,
+                         &group->epilogue, &hints) &&
+           (traits->avoids_libraries || fw_expr_is_int(algebra, rows, NULL) ||
+            !fw_decide_le(algebra, rows, MOST_VARYING_ROWS));
+}
+
+// Two siblings share each tile, half and half.
+static bool accepts_kernel(const fw_traits *traits, const fw_matmul_group *group) {
+    return group->count <= 2 &&
+           fw_dims_equal(group->matmuls[0]->shape, group->matmuls[group->count - 1]->shape) &&
+           group->epilogue.span * group->count <= WIDEST_TILE && is_tiled(traits, group);
+}
+
+// cuBLASLt runs siblings as a batch, so they need equal sizes. Fatwood's own kernels take any widths.
+static bool accepts_siblings(const fw_traits *traits, const fw_matmul_group *group) {
     const fw_node *first = group->matmuls[0];
     bool fits = first->shape.at[0] == FW_ONE && (first->op == FW_OP_MATMUL || first->op == FW_OP_QUANTIZED);
     for (uint32_t n = 0; fits && n < group->count; n++) {
         fw_dims shape = group->matmuls[n]->shape;
         fits = fw_dims_hint(group->graph->algebra, shape) <= LARGEST_SIBLING &&
-               (first->op == FW_OP_QUANTIZED || fw_dims_equal(shape, first->shape));
+               (first->op == FW_OP_QUANTIZED || fw_dims_equal(shape, first->shape) ||
+                (fw_expr_is_int(group->graph->algebra, shape.at[1], NULL) && is_tiled(traits, group)));
     }
     return fits;
 }
@@ -39,7 +80,7 @@ static bool accepts_skinny(const fw_matmul_group *group) {
     const fw_node *first = group->matmuls[0];
     uint32_t last = first->operand_count - 1;
     bool has_table = fw_skinny_product_operands(first->operand_count, first->flags) > FW_QUANTIZED_TABLE;
-    bool fits = !group->epilogue.has_kernel || group->count <= 2;
+    bool fits = !group->epilogue.has_kernel || (group->count <= 2 && group->epilogue.span == 1);
     for (uint32_t n = 1; fits && n < group->count; n++) {
         const fw_node *other = group->matmuls[n];
         fits = !(first->flags & FW_SKINNY_NORMED) || other->operands[last] == first->operands[last];
@@ -52,10 +93,12 @@ static bool accepts_skinny(const fw_matmul_group *group) {
 }
 
 // Each sibling has its epilogue already when it is proposed as one.
-bool fw_cuda_accepts_group(const fw_matmul_group *group) {
+bool fw_cuda_accepts_group(const fw_traits *traits, const fw_matmul_group *group) {
     if (group->matmuls[0]->op == FW_OP_SKINNY) {
         return accepts_skinny(group);
     }
-    return !group->epilogue.has_kernel &&
-           (group->count > 1 ? accepts_siblings(group) : accepts_epilogue(group));
+    if (group->epilogue.has_kernel) {
+        return accepts_kernel(traits, group);
+    }
+    return group->count > 1 ? accepts_siblings(traits, group) : accepts_epilogue(group);
 }

@@ -7,16 +7,22 @@
 #define FW_CUDA_ROUTINES_KERNELS_H
 
 #include "cuda/launch.h"
-#include "cuda/routines/matmul.h"
+#include "cuda/routines/library_matmul.h"
 
 // One routine of a plan.
 typedef struct {
     const fw_cuda_device *device;
+    const fw_cuda_compiler *compiler;
+    fw_cuda_matmuls *matmuls;
+
+    // Launches one of the plan's generated kernels, as the target does.
+    bool (*launch_alone)(void *code, const fw_launch *launch, fw_queue *queue);
+    void *code;
+
     const fw_routine *routine;
-    const fw_cuda_function *function; // NULL if a library does the work,
-    fw_cuda_matmuls *matmuls;         // which is then this.
+    const fw_cuda_function *function; // NULL if a library may do the work.
     const fw_cuda_function *join;     // If the implementation has one.
-    const void *state;                // The implementation's own, from `prepare`.
+    void *state;                      // The implementation's own, from `prepare`.
 } fw_cuda_kernel;
 
 typedef struct {
@@ -28,7 +34,7 @@ typedef struct {
     bool has_join; // The source has a second kernel, `fw_NAME_join`, for the partial results of the first.
 
     // For any other, in their place. It submits what it needs, and sets the kernel's `function`.
-    void (*prepare)(fw_cuda_batch *batch, fw_cuda_kernel *kernel, bool tunes);
+    void (*prepare)(fw_cuda_batch *batch, fw_cuda_kernel *kernel, const fw_workload *workload);
 
     // Returns false after setting the queue's error. The launch has several sets of arrays only for siblings.
     bool (*perform)(const fw_cuda_kernel *kernel, const fw_routine_launch *launch, fw_queue *queue);

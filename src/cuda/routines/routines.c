@@ -2,7 +2,6 @@
 // the rest of the plan.
 #include "cuda/routines/routines.h"
 
-#include "cuda/routines/kernels.h"
 #include "cuda/source.h"
 
 #include <stdlib.h>
@@ -20,6 +19,7 @@ bool fw_cuda_covers(const fw_graph *graph, const fw_node *node) {
 
 struct fw_cuda_routines {
     const fw_cuda_device *device;
+    const fw_cuda_compiler *compiler;
     fw_cuda_matmuls *matmuls;
 };
 
@@ -32,7 +32,7 @@ fw_cuda_routines *fw_cuda_routines_new(const fw_cuda_device *device, const fw_cu
     fw_cuda_matmuls *matmuls = fw_cuda_matmuls_new(device, compiler);
     fw_cuda_routines *routines = matmuls ? malloc(sizeof *routines) : NULL;
     if (routines) {
-        *routines = (fw_cuda_routines){device, matmuls};
+        *routines = (fw_cuda_routines){device, compiler, matmuls};
     } else {
         fw_cuda_matmuls_free(matmuls);
     }
@@ -46,13 +46,18 @@ void fw_cuda_routines_free(fw_cuda_routines *routines) {
     free(routines);
 }
 
-const fw_cuda_routine *fw_cuda_routine_prepare(fw_cuda_routines *routines, fw_context *context,
-                                               fw_cuda_batch *batch, const fw_routine *routine, bool tunes) {
+const fw_cuda_routine *fw_cuda_routine_prepare(fw_cuda_routines *routines, fw_cuda_batch *batch,
+                                               const fw_workload *workload, fw_cuda_kernel start) {
+    fw_context *context = batch->context;
+    const fw_routine *routine = start.routine;
     fw_cuda_routine *prepared = FW_NEW(context, fw_cuda_routine, 1);
     const fw_cuda_implementation *own = implementations[routine->op];
-    *prepared = (fw_cuda_routine){own, {routines->device, routine, NULL, routines->matmuls, NULL, NULL}};
+    start.device = routines->device;
+    start.compiler = routines->compiler;
+    start.matmuls = routines->matmuls;
+    *prepared = (fw_cuda_routine){own, start};
     if (own->prepare) {
-        own->prepare(batch, &prepared->kernel, tunes);
+        own->prepare(batch, &prepared->kernel, workload);
     } else {
         const char *source = fw_format(context, "%s%s%s", fw_prelude_source,
                                        own->define(context, &prepared->kernel), own->source);
@@ -67,7 +72,7 @@ const fw_cuda_routine *fw_cuda_routine_prepare(fw_cuda_routines *routines, fw_co
 }
 
 bool fw_cuda_routine_calls_library(const fw_cuda_routine *routine) {
-    return !routine->kernel.function;
+    return !routine->kernel.function || !routine->kernel.function->handle;
 }
 
 bool fw_cuda_routine_perform(const fw_cuda_routine *routine, const fw_routine_launch *launch,

@@ -2,7 +2,8 @@
 #ifndef FW_CUDA_ROUTINES_ROUTINES_H
 #define FW_CUDA_ROUTINES_ROUTINES_H
 
-#include "cuda/compile.h"
+#include "cuda/routines/groups.h"
+#include "cuda/routines/kernels.h"
 
 // What the routines of one device share. Any number of threads may use it at once.
 typedef struct fw_cuda_routines fw_cuda_routines;
@@ -14,8 +15,9 @@ void fw_cuda_routines_free(fw_cuda_routines *routines);
 // One routine of a plan, owned by the context. It can be performed once the batch has been compiled.
 typedef struct fw_cuda_routine fw_cuda_routine;
 
-const fw_cuda_routine *fw_cuda_routine_prepare(fw_cuda_routines *routines, fw_context *context,
-                                               fw_cuda_batch *batch, const fw_routine *routine, bool tunes);
+// `start` has the routine and how to launch the plan's kernels.
+const fw_cuda_routine *fw_cuda_routine_prepare(fw_cuda_routines *routines, fw_cuda_batch *batch,
+                                               const fw_workload *workload, fw_cuda_kernel start);
 
 bool fw_cuda_routine_calls_library(const fw_cuda_routine *routine);
 
@@ -24,7 +26,6 @@ bool fw_cuda_routine_perform(const fw_cuda_routine *routine, const fw_routine_la
                              fw_queue *queue);
 
 // As in `fw_traits`.
-bool fw_cuda_accepts_group(const fw_matmul_group *group);
 bool fw_cuda_covers(const fw_graph *graph, const fw_node *node);
 
 #endif

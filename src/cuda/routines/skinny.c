@@ -83,8 +83,10 @@ static block_shape shape_of(const fw_cuda_kernel *kernel) {
                                            : 2,
                      .tiles = routine->epilogue.has_kernel ? (int)routine->siblings : 1};
     s.span = (s.depth | s.block) % (2 * SHORTEST_SPAN) ? SHORTEST_SPAN : 2 * SHORTEST_SPAN;
-    int64_t share =
-        (routine->all_columns - 1) / ((int64_t)s.tiles * FEATURES * kernel->device->multiprocessors) + 1;
+    const int64_t *columns = routine->hints.columns;
+    int64_t share = (columns[0] + columns[1] + columns[2] - 1) /
+                        ((int64_t)s.tiles * FEATURES * kernel->device->multiprocessors) +
+                    1;
     choose_warps(&s, share);
     // More blocks than this fetch so much that they slow the kernel before by more than they gain.
     s.prefetches = share <= (routine->siblings == 1 ? 2 : 1);

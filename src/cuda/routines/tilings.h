@@ -1,0 +1,38 @@
+// How Fatwood's own matmul cuts a result into tiles, and which cut is the quickest.
+#ifndef FW_CUDA_ROUTINES_TILINGS_H
+#define FW_CUDA_ROUTINES_TILINGS_H
+
+#include "cuda/device.h"
+
+// A tile is staged with this many more columns than it has.
+enum { FW_STAGING_PAD = 8 };
+
+// The constants of tile.cu, and of one of the two kernels that follow it.
+typedef struct {
+    bool uses_wgmma;
+    int rows, columns;
+    int teams; // How many warpgroups, or without `wgmma` warps, share the rows.
+    int threads;
+    int resident_blocks; // How many must fit in a multiprocessor.
+    int abreast, splits; // The blocks of a cluster share their right operand, or else the depth.
+    int stages, shared_bytes;
+} fw_tiling;
+
+// What the choice depends on. A size that is symbolic is its hint.
+typedef struct {
+    fw_dtype dtype; // Of the operands.
+    int64_t batches, rows, depth;
+    int64_t columns[FW_MOST_SIBLINGS]; // Of each sibling that has tiles of its own, and then 0.
+    bool has_fixed_rows;               // Otherwise no cut is chosen for how evenly it fills the device.
+    int parts;                         // How many siblings share a tile.
+    int64_t span;                      // It divides each one's columns in a tile.
+    bool is_transposed[2];             // An operand does not run along the depth in memory.
+} fw_tiled_problem;
+
+enum { FW_MOST_TILINGS = 64 };
+
+// Lists those that can make it, from the quickest by an estimate. Returns how many there are.
+int fw_rank_tilings(const fw_cuda_device *device, const fw_tiled_problem *problem,
+                    fw_tiling tilings[FW_MOST_TILINGS]);
+
+#endif

@@ -1,0 +1,266 @@
+// Hopper's matmul. A block stays on its multiprocessor and makes one tile after another, in three roles:
+//
+//     the loader         one thread, which has TMA fill a ring of stages with the operands
+//     the multipliers    one to three warpgroups, which run `wgmma` on each stage, and then stage their sums
+//     the finishers      the other warps, which store the staged tile or run its epilogue
+//
+// So the tensor cores never wait for an epilogue, but for the last one, with which the multipliers help.
+// A cluster is either BLOCKS_ABREAST that load the right operand once for all, or SPLITS that each take a
+// part of the depth of one tile. It follows tile.cu.
+enum {
+    MULTIPLIERS = 128 * WARPGROUPS,
+    FINISHERS = THREADS - MULTIPLIERS - 32,
+    STRIPS = ROWS / 64 / WARPGROUPS,
+    SUMS = COLUMNS / 2,
+    CLUSTER = BLOCKS_ABREAST * SPLITS,
+    SPLIT_ROWS = ROWS / SPLITS,
+    PARTIAL_BYTES = (SPLITS - 1) * SPLIT_ROWS * COLUMNS * 4,
+    // A block starts with 128 registers for each thread, which is too few for so many sums.
+    MOVES_REGISTERS = THREADS == 512 && WARPGROUPS == 2 && STRIPS * SUMS > 80,
+};
+
+struct operands {
+    tensor_map left, right[3];
+};
+
+// Shared memory holds the stages, the staged tile, the other splits' sums and then the barriers.
+struct places {
+    u32 start = shared_address(shared_memory);
+    __device__ u32 stage(int n) const {
+        return start + n * STAGE_BYTES;
+    }
+    __device__ R *staged() const {
+        return (R *)(shared_memory + STAGES * STAGE_BYTES);
+    }
+    __device__ float4 *partial() const {
+        return (float4 *)(shared_memory + STAGES * STAGE_BYTES + STAGED_BYTES);
+    }
+    __device__ u32 loaded(int n) const {
+        return stage(STAGES) + STAGED_BYTES + PARTIAL_BYTES + 8 * n;
+    }
+    __device__ u32 used(int n) const {
+        return loaded(STAGES + n);
+    }
+    __device__ u32 tile_staged() const {
+        return used(STAGES);
+    }
+    __device__ u32 tile_finished() const {
+        return used(STAGES + 1);
+    }
+};
+
+// A position in the ring of stages.
+struct cursor {
+    int stage = 0;
+    u32 parity = 0;
+    __device__ void advance() {
+        parity ^= ++stage == STAGES;
+        stage = stage == STAGES ? 0 : stage;
+    }
+};
+
+// The tiles of a block, and the steps of the depth that it takes in each.
+struct work {
+    u32 first = blockIdx.x / CLUSTER, stride = gridDim.x / CLUSTER;
+    int abreast = blockIdx.x % BLOCKS_ABREAST, split = blockIdx.x % SPLITS, begin, end;
+    __device__ work(const problem &p) {
+        int steps = (p.depth + STEP - 1) / STEP;
+        begin = steps * split / SPLITS;
+        end = steps * (split + 1) / SPLITS;
+    }
+};
+
+// Calls `copy(offset, map, x, y, z)` for each box of the right operand that this block loads.
+template <class Copy>
+INLINE void for_right_boxes(const operands &o, const problem &p, tile t, int abreast, int step, Copy copy) {
+    UNROLLED for (int box = 0; box < COLUMNS / RIGHT_BOX / BLOCKS_ABREAST; box++) {
+        int first = (box * BLOCKS_ABREAST + abreast) * RIGHT_BOX;
+        int sibling = t.sibling + first / PART_COLUMNS, column = t.column + first % PART_COLUMNS;
+        copy(LEFT_BYTES + first * LINE_BYTES, o.right[sibling], IS_RIGHT_TRANSPOSED ? column : step * STEP,
+             IS_RIGHT_TRANSPOSED ? step * STEP : column, t.batch * p.has_batches[1 + sibling]);
+    }
+}
+
+INLINE void load_left(const operands &o, const problem &p, tile t, int step, u32 to, u32 barrier) {
+    UNROLLED for (int first = 0; first < ROWS; first += LEFT_BOX) {
+        copy_box(to + first * LINE_BYTES, o.left, barrier, IS_LEFT_TRANSPOSED ? t.row + first : step * STEP,
+                 IS_LEFT_TRANSPOSED ? step * STEP : t.row + first, t.batch * p.has_batches[0]);
+    }
+}
+
+// While the kernel before still runs, the weights of a small matmul can already come from memory to the
+// cache.
+INLINE void prefetch_operands(const operands &o, const problem &p, work w) {
+    tile t = locate(p, w.first, w.abreast);
+    prefetch_map(o.left);
+    prefetch_map(o.right[t.sibling]);
+    for (int step = w.begin; t.row == 0 && step < min(w.end, w.begin + PREFETCHED_STEPS); step++) {
+        for_right_boxes(o, p, t, w.abreast, step,
+                        [](u32, const tensor_map &map, int x, int y, int z) { prefetch_box(map, x, y, z); });
+    }
+}
+
+INLINE void load(const operands &o, const problem &p, work w, places at) {
+    cursor next;
+    for (u32 number = w.first; number < p.tiles; number += w.stride) {
+        tile t = locate(p, number, w.abreast);
+        for (int step = w.begin; step < w.end; step++, next.advance()) {
+            u32 to = at.stage(next.stage), barrier = at.loaded(next.stage);
+            await_phase(at.used(next.stage), next.parity ^ 1);
+            arrive_expecting(barrier, STAGE_BYTES);
+            load_left(o, p, t, step, to, barrier);
+            for_right_boxes(o, p, t, w.abreast, step,
+                            [&](u32 offset, const tensor_map &map, int x, int y, int z) {
+                                if constexpr (BLOCKS_ABREAST > 1) {
+                                    share_box<BLOCKS_ABREAST>(to + offset, map, barrier, x, y, z);
+                                } else {
+                                    copy_box(to + offset, map, barrier, x, y, z);
+                                }
+                            });
+        }
+    }
+    // The block must last for as long as others arrive at its barriers.
+    for (int n = 0; BLOCKS_ABREAST > 1 && n < STAGES; n++, next.advance()) {
+        await_phase(at.used(next.stage), next.parity ^ 1);
+    }
+}
+
+// Each warp tells every loader that writes to this stage.
+INLINE void release(u32 barrier) {
+    if (threadIdx.x % 32 < BLOCKS_ABREAST) {
+        BLOCKS_ABREAST > 1 ? arrive_in_block(barrier, threadIdx.x % 32) : arrive(barrier);
+    }
+}
+
+INLINE void multiply_tile(f32 (&sums)[STRIPS][SUMS], work w, places at, cursor &next) {
+    enum {
+        PANEL_BYTES = 64 * LINE_BYTES,
+        ALONG = LINE_BYTES / SLICES / CHUNK_BYTES, // From one slice to the next, in chunks.
+        ACROSS = STEP / SLICES * LINE_BYTES / CHUNK_BYTES,
+    };
+    int warpgroup = __shfl_sync(~0U, threadIdx.x / 128, 0); // The compiler then knows that it is uniform.
+    u64 lefts = describe_tile(at.start + warpgroup * STRIPS * PANEL_BYTES, PANEL_BYTES);
+    u64 rights = describe_tile(at.start + LEFT_BYTES, PANEL_BYTES);
+    int previous = 0;
+    _Pragma("unroll 1") for (int step = w.begin; step < w.end; step++, next.advance()) {
+        u32 offset = next.stage * (STAGE_BYTES / CHUNK_BYTES);
+        await_phase(at.loaded(next.stage), next.parity);
+        begin_products();
+        UNROLLED for (int slice = 0; slice < SLICES; slice++) {
+            UNROLLED for (int strip = 0; strip < STRIPS; strip++) {
+                u32 left = slice * (IS_LEFT_TRANSPOSED ? ACROSS : ALONG) + strip * PANEL_BYTES / CHUNK_BYTES;
+                u32 right = slice * (IS_RIGHT_TRANSPOSED ? ACROSS : ALONG);
+                wgmma(sums[strip], lefts + offset + left, rights + offset + right, slice || step > w.begin);
+            }
+        }
+        commit_products();
+        await_products<1>();
+        if (step > w.begin) {
+            release(at.used(previous));
+        }
+        previous = next.stage;
+    }
+    await_products<0>();
+    release(at.used(previous));
+    UNROLLED for (int strip = 0; strip < STRIPS; strip++) {
+        pin_sums(sums[strip]);
+    }
+}
+
+// Each split owns some of the rows. The others send it their sums for those, which it adds in a fixed order.
+// Returns whether this warp's rows are its block's own.
+INLINE bool join_splits(f32 (&sums)[SUMS], int split, places at) {
+    enum { OWNERS = SPLIT_ROWS * 2, SLOT = OWNERS * SUMS / 4 }; // In threads, and in fours of sums.
+    int owner = threadIdx.x / OWNERS;
+    float4 *own = at.partial() + threadIdx.x % OWNERS;
+    if (owner != split) {
+        u32 to = in_block(shared_address(own + (split - (split > owner)) * SLOT), owner);
+        UNROLLED for (int n = 0; n < SUMS; n += 4) {
+            asm volatile("st.shared::cluster.v4.f32 [%0], {%1,%2,%3,%4};" ::"r"(to + n * 4 * OWNERS),
+                         "f"(sums[n]), "f"(sums[n + 1]), "f"(sums[n + 2]), "f"(sums[n + 3])
+                         : "memory");
+        }
+    }
+    meet_cluster();
+    for (int slot = 0; owner == split && slot < SPLITS - 1; slot++) {
+        UNROLLED for (int n = 0; n < SUMS; n += 4) {
+            float4 other = own[slot * SLOT + n / 4 * OWNERS];
+            sums[n] += other.x, sums[n + 1] += other.y, sums[n + 2] += other.z, sums[n + 3] += other.w;
+        }
+    }
+    return owner == split;
+}
+
+INLINE void multiply(const problem &p, const epilogue_arguments &words, work w, places at) {
+    f32 sums[STRIPS][SUMS];
+    cursor next;
+    tile t;
+    u32 parity = 0;
+    R *corner = at.staged() + (threadIdx.x / 128 * STRIPS * 64 + threadIdx.x / 32 % 4 * 16) * PITCH;
+    for (u32 number = w.first; number < p.tiles; number += w.stride, parity ^= 1) {
+        t = locate(p, number, w.abreast);
+        warp_bias<COLUMNS> bias(p, t, 0);
+        multiply_tile(sums, w, at, next);
+        await_phase(at.tile_finished(), parity ^ 1);
+        if (SPLITS == 1 || join_splits(sums[0], w.split, at)) {
+            stage_sums(sums, bias, p.scale, corner, 64);
+        }
+        arrive(at.tile_staged());
+    }
+    await_phase(at.tile_staged(), parity ^ 1);
+    finish_tile(p, words, t, at.staged(), {w.split * SPLIT_ROWS, SPLIT_ROWS, (int)threadIdx.x, THREADS - 32});
+}
+
+INLINE void finish(const problem &p, const epilogue_arguments &words, work w, places at) {
+    u32 parity = 0;
+    for (u32 number = w.first; number < p.tiles; number += w.stride, parity ^= 1) {
+        tile t = locate(p, number, w.abreast);
+        int busy = number + w.stride < p.tiles ? MULTIPLIERS : 0;
+        await_phase(at.tile_staged(), parity);
+        finish_tile(p, words, t, at.staged(),
+                    {w.split * SPLIT_ROWS, SPLIT_ROWS, (int)threadIdx.x - busy, THREADS - 32 - busy});
+        arrive(at.tile_finished());
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER_ATTRIBUTE
+    fw_matmul(const __grid_constant__ operands o, const __grid_constant__ problem p,
+              const __grid_constant__ epilogue_arguments words) {
+    places at;
+    work w(p);
+    bool is_loader = threadIdx.x == THREADS - 32;
+    if (threadIdx.x == 0) {
+        for (int n = 0; n < STAGES; n++) {
+            init_barrier(at.loaded(n), 1);
+            init_barrier(at.used(n), MULTIPLIERS / 32 * BLOCKS_ABREAST);
+        }
+        init_barrier(at.tile_staged(), MULTIPLIERS);
+        init_barrier(at.tile_finished(), FINISHERS);
+        publish_barriers();
+    }
+    if (is_loader) {
+        prefetch_operands(o, p, w);
+    }
+    CLUSTER > 1 ? meet_cluster() : __syncthreads();
+    await_earlier();
+    if (threadIdx.x < MULTIPLIERS) {
+        if constexpr (MOVES_REGISTERS) {
+            take_registers<168>();
+        }
+        multiply(p, words, w, at);
+    } else {
+        if constexpr (MOVES_REGISTERS) {
+            give_registers<88>();
+        }
+        if (is_loader) {
+            load(o, p, w, at);
+        }
+        if constexpr (SPLITS > 1) {
+            __syncwarp();
+            meet_cluster();
+        }
+        if (threadIdx.x < THREADS - 32) {
+            finish(p, words, w, at);
+        }
+    }
+}
