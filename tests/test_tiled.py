@@ -32,7 +32,9 @@ def _own_kernels(monkeypatch):
     if gpu_architecture() < 80:
         pytest.skip("the kernels need sm_80")
     monkeypatch.setenv("FATWOOD_DISABLE", "cublas,find_skinny,decompose_matvec")
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    torch.backends.cuda.matmul.allow_tf32 = True
+    yield
+    torch.backends.cuda.matmul.allow_tf32 = False
 
 
 def launched(run):
