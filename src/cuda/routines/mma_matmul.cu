@@ -10,6 +10,7 @@ enum {
     LINES_AT_ONCE = THREADS / 8,
 };
 
+#ifndef HAS_OWN_LOADER
 // As in tiled.c.
 struct alignas(64) operand {
     const T *data;
@@ -19,6 +20,10 @@ struct alignas(64) operand {
 struct operands {
     operand left, right[3];
 };
+
+template <int, bool> struct copier;
+using left_copier = copier<ROWS, IS_LEFT_TRANSPOSED>;
+#endif
 
 // A thread's part in copying EXTENT rows of the left operand, or columns of the right one. A transposed
 // operand lies in square panels, each with a line for each position in the depth.
@@ -116,7 +121,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     const u32 start = shared_address(shared_memory);
     const int steps = (p.depth + STEP - 1) / STEP, warp = threadIdx.x / 32;
     const int row = warp % WARPS_DOWN * STRIPS * 16, column = warp / WARPS_DOWN * WARP_COLUMNS;
-    const copier<ROWS, IS_LEFT_TRANSPOSED> left(o.left, t.batch, t.row, p.rows);
+    const left_copier left(o.left, t.batch, t.row, p.rows);
     auto fill = [&](int stage, int step) {
         if (step < steps) {
             left.copy(start + stage * STAGE_BYTES, step, p.depth);

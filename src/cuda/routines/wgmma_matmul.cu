@@ -19,10 +19,6 @@ enum {
     MOVES_REGISTERS = THREADS == 512 && WARPGROUPS == 2 && STRIPS * SUMS > 80,
 };
 
-struct operands {
-    tensor_map left, right[3];
-};
-
 // Shared memory holds the stages, the staged tile, the other splits' sums and then the barriers.
 struct places {
     u32 start = shared_address(shared_memory);
@@ -70,6 +66,11 @@ struct work {
     }
 };
 
+#ifndef HAS_OWN_LOADER
+struct operands {
+    tensor_map left, right[3];
+};
+
 // Calls `copy(offset, map, x, y, z)` for each box of the right operand that this block loads.
 template <class Copy>
 INLINE void for_right_boxes(const operands &o, const problem &p, tile t, int abreast, int step, Copy copy) {
@@ -87,6 +88,7 @@ INLINE void load_left(const operands &o, const problem &p, tile t, int step, u32
                  IS_LEFT_TRANSPOSED ? step * STEP : t.row + first, t.batch * p.has_batches[0]);
     }
 }
+#endif
 
 // While the kernel before still runs, the weights of a small matmul can already come from memory to the
 // cache.
