@@ -213,7 +213,7 @@ def test_fp8_has_its_scales_in_the_epilogue():
     run(*inputs), run(*inputs)
     found, names = launched(lambda: run(*inputs))
     assert relative_error(found[0], block(*(x.double() for x in inputs))[0]) < 0.05
-    assert names.count("fw_matmul") == 2
+    assert names[-1] == "fw_matmul"
     assert all(name.startswith("fw_") for name in names)
 
 

@@ -23,7 +23,8 @@ struct fw_launch_graph {
     uint32_t capacity;
     fw_cu_node tails[MOST_TAILS]; // What the next node waits for. A library may end on several streams.
     size_t tail_count;
-    bool is_capturing; // Kernels then go to the stream, like those of a library.
+    int tail_shared_bytes; // Of the last node, if that is one of Fatwood's kernels.
+    bool is_capturing;     // Kernels then go to the stream, like those of a library.
 };
 
 fw_launch_graph *fw_cuda_graph_new(const fw_cuda_device *device, fw_cuda_compiler *compiler,
@@ -86,8 +87,15 @@ static fw_cu_enum add_kernel(fw_launch_graph *graph, uint32_t number, const fw_c
         graph->capacity = 2 * number + 16;
     }
     fw_cu_node node = NULL;
+    // Shared memory is taken from the L1 cache, and given back only when a multiprocessor is idle. A long
+    // kernel that needs the cache would be without it to its end, if it started behind one that has taken it
+    // all.
+    int shared_bytes = (int)kernel->grid.shared_bytes;
+    bool would_lack_cache = !shared_bytes && graph->tail_shared_bytes > graph->device->shared_bytes / 2 &&
+                            (int)kernel->grid.blocks[0] > 2 * graph->device->multiprocessors;
     fw_cu_enum result = fw_cuda_add_kernel(graph->device, graph->graph, graph->tails, graph->tail_count,
-                                           kernel, overlaps, &node);
+                                           kernel, overlaps && !would_lack_cache, &node);
+    graph->tail_shared_bytes = shared_bytes;
     graph->kernels[number] = (kernel_node){node, overlaps};
     append(graph, node);
     return result;
@@ -180,6 +188,7 @@ static bool end_nested_capture(fw_launch_graph *graph, fw_queue *queue) {
 bool fw_cuda_graph_end_capture(fw_queue *queue) {
     fw_launch_graph *graph = queue->graph;
     graph->is_capturing = false;
+    graph->tail_shared_bytes = 0;
     return (graph->device->overlaps_kernels ? end_capture_in_place : end_nested_capture)(graph, queue);
 }
 

@@ -193,6 +193,13 @@ template <class To, class From> INLINE To fw_bitcast(From x) {
     return both.to;
 }
 
+// One instruction takes either half of a word, where the conversion of an element would need two for the
+// upper.
+template <int N> INLINE f32 widened(pack<bf16, N> x, int n) {
+    u32 word = fw_bitcast<pack<u32, N / 2>>(x).at[n / 2];
+    return __uint_as_float(n % 2 ? word & 0xffff0000 : word << 16);
+}
+
 // `failed` keeps the later kernels of this run from writing to the caller's tensors, if it has any that do.
 // `fault` lies in the memory of the host, which is too far away for them to read.
 template <class T> INLINE T fw_check(bool ok, T x, volatile u32 *failed, volatile u32 *fault) {

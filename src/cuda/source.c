@@ -142,6 +142,29 @@ static void print_store(printer *p, const fw_inst *inst, fw_ref ref) {
     fw_print(&p->text, " }\n");
 }
 
+// Loads the pack `p<ref>`, if all the lanes of a load find their elements in one.
+static bool print_pack(printer *p, const fw_inst *load, fw_ref ref) {
+    if (!p->shuffles[ref] && !fw_is_packed(p->kernel, load, p->mapping.width)) {
+        return false;
+    }
+    fw_print(&p->text, "auto p%u = *(const pack<%s, WIDTH> *)%s;\n", ref, fw_dtype_name(load->dtype),
+             p->shuffles[ref]
+                 ? fw_format(p->context, "(b%u + (r%u[0] & -WIDTH))", load->number, load->operands[0])
+                 : place_of(p, load, true));
+    return true;
+}
+
+static const char *element_of_pack(printer *p, const fw_inst *load, fw_ref ref) {
+    if (!p->shuffles[ref] && load->dtype == FW_BF16 && is_array(p, load) && p->mapping.width > 1) {
+        return fw_format(p->context, "widened(p%u, v)", ref);
+    }
+    if (!p->shuffles[ref]) {
+        return fw_format(p->context, "p%u.at[%s]", ref, is_array(p, load) ? "v" : "0");
+    }
+    fw_print(&p->text, "constexpr int at%u[] = {%s};\n", ref, p->shuffles[ref]);
+    return fw_format(p->context, "p%u.at[at%u[v]]", ref, ref);
+}
+
 static const char *expression(printer *p, const fw_inst *inst, fw_ref ref) {
     switch (inst->kind) {
     case FW_INST_CONSTANT: return fw_cuda_literal(p->context, inst->dtype, inst->scalar);
@@ -150,19 +173,8 @@ static const char *expression(printer *p, const fw_inst *inst, fw_ref ref) {
     case FW_INST_APPLY: return applied(p, inst);
     default: break;
     }
-    if (p->shuffles[ref]) {
-        fw_print(
-            &p->text,
-            "auto p%u = *(const pack<%s, WIDTH> *)(b%u + (r%u[0] & -WIDTH));\nconstexpr int at%u[] = {%s};\n",
-            ref, fw_dtype_name(inst->dtype), inst->number, inst->operands[0], ref, p->shuffles[ref]);
-        return fw_format(p->context, "p%u.at[at%u[v]]", ref, ref);
-    }
-    if (!fw_is_packed(p->kernel, inst, p->mapping.width)) {
-        return fw_format(p->context, "*%s", place_of(p, inst, false));
-    }
-    fw_print(&p->text, "auto p%u = *(const pack<%s, WIDTH> *)%s;\n", ref, fw_dtype_name(inst->dtype),
-             place_of(p, inst, true));
-    return fw_format(p->context, "p%u.at[v]", ref);
+    return print_pack(p, inst, ref) ? element_of_pack(p, inst, ref)
+                                    : fw_format(p->context, "*%s", place_of(p, inst, false));
 }
 
 static void declare(printer *p, fw_ref ref) {
@@ -171,13 +183,16 @@ static void declare(printer *p, fw_ref ref) {
              is_array(p, inst) ? "[WIDTH]" : "");
 }
 
-static void print_value(printer *p, fw_ref ref) {
+static void assign(printer *p, fw_ref ref, const char *computed) {
     const fw_inst *inst = inst_of(p, ref);
-    const char *computed = expression(p, inst, ref);
     if (!p->is_kept[ref]) {
         declare(p, ref);
     }
     fw_print(&p->text, "%s%s = %s;\n", is_array(p, inst) ? "EACH " : "", value(p, ref), computed);
+}
+
+static void print_value(printer *p, fw_ref ref) {
+    assign(p, ref, expression(p, inst_of(p, ref), ref));
 }
 
 static void start_reduction(printer *p, fw_ref ref) {
@@ -203,11 +218,10 @@ static uint32_t loaded_result(const fw_routine *routine, const fw_inst *inst) {
     return FW_NONE;
 }
 
-// Prints the addresses and loads that need no data and no result of the routine, and marks them. Without a
-// routine, only those of block 0.
+// Prints the addresses and loads of block 0 that need no data and no result of the routine, and marks them.
 static bool *print_early_loads(printer *p, const fw_routine *routine) {
     bool *is_early = FW_NEW(p->context, bool, p->kernel->insts.count);
-    for (fw_ref ref = 0; ref < p->kernel->insts.count && (routine || inst_of(p, ref)->block == 0); ref++) {
+    for (fw_ref ref = 0; ref < p->kernel->insts.count && inst_of(p, ref)->block == 0; ref++) {
         const fw_inst *inst = inst_of(p, ref);
         is_early[ref] =
             inst->is_address || (inst->kind == FW_INST_LOAD && loaded_result(routine, inst) == FW_NONE);
@@ -524,38 +538,116 @@ int64_t fw_cuda_row_length(const fw_kernel *kernel) {
     return length;
 }
 
-// Loads from memory should be under way for several packs, as far as registers and the size of the code
-// allow.
-static int unrolling_of(const printer *p, const fw_routine *routine, int limit) {
-    enum { WORKING_REGISTERS = 48, MOST_INSTRUCTIONS = 256, MOST_PACKS = 8 };
-    int registers = 0;
-    for (fw_ref ref = 0; ref < p->kernel->insts.count; ref++) {
-        const fw_inst *inst = inst_of(p, ref);
-        if (inst->kind == FW_INST_LOAD && loaded_result(routine, inst) == FW_NONE) {
-            registers += is_array(p, inst) ? p->mapping.width : 1;
+// When the epilogue of a tile computes a value: once for a column, some rows ahead, or at the point itself.
+typedef enum { AT_POINT, FOR_COLUMN, AHEAD } timing;
+
+typedef struct {
+    uint32_t first_column_loop; // The loops from this one on follow from the column alone,
+    int64_t period;             // and repeat after so many columns.
+    timing *of;
+} timings;
+
+static timings time_values(fw_context *context, const fw_routine *routine) {
+    const fw_kernel *kernel = routine->kernel;
+    int64_t columns = routine->arrays[0].sizes[2];
+    timings t = {kernel->loop_count, 1, FW_NEW(context, timing, kernel->insts.count)};
+    for (; t.first_column_loop > 1 && columns > 0; t.first_column_loop--) {
+        int64_t extent = kernel->loops[t.first_column_loop - 1].extent;
+        if (extent <= 0 || columns % (t.period * extent)) {
+            break;
+        }
+        t.period *= extent;
+    }
+    for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
+        const fw_inst *inst = &kernel->insts.at[ref];
+        bool reads_memory = inst->kind == FW_INST_LOAD && loaded_result(routine, inst) == FW_NONE;
+        bool is_fixed =
+            !(inst->varies & ((1U << t.first_column_loop) - 1)) && inst->kind != FW_INST_STORE &&
+            (inst->kind != FW_INST_LOAD || (reads_memory && !kernel->buffers.at[inst->number].is_written));
+        bool needs_no_data = inst->is_address || reads_memory;
+        for (uint32_t i = 0; i < inst->operand_count; i++) {
+            fw_ref x = inst->operands[i];
+            is_fixed &= t.of[x] == FOR_COLUMN;
+            needs_no_data &= t.of[x] == FOR_COLUMN || (t.of[x] == AHEAD && kernel->insts.at[x].is_address);
+        }
+        t.of[ref] = is_fixed ? FOR_COLUMN : needs_no_data ? AHEAD : AT_POINT;
+    }
+    return t;
+}
+
+fw_epilogue_cost fw_cuda_epilogue_cost(fw_context *context, const fw_routine *routine, int width) {
+    enum { SHUFFLE_COST = 12 };
+    const fw_kernel *kernel = routine->kernel;
+    const timing *of = time_values(context, routine).of;
+    fw_epilogue_cost cost = {0};
+    for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
+        const fw_inst *inst = &kernel->insts.at[ref];
+        int lanes = inst->varies >> kernel->vector_loop & 1 && !inst->is_address ? width : 1;
+        if (inst->kind == FW_INST_LOAD && of[ref] == AHEAD) {
+            cost.fetched_registers += (lanes * fw_dtype_bytes(inst->dtype) + 3) / 4;
+        } else if (inst->kind == FW_INST_LOAD && of[ref] == FOR_COLUMN) {
+            cost.fixed_registers += lanes;
+        }
+        if (inst->kind == FW_INST_REDUCE) {
+            cost.instructions +=
+                width +
+                SHUFFLE_COST * __builtin_ctzll((uint64_t)FW_MAX(fw_cuda_row_length(kernel) / width, 1));
+        } else if (of[ref] != FOR_COLUMN) {
+            cost.instructions +=
+                lanes * FW_MAX(inst->kind == FW_INST_APPLY ? fw_op_describe(inst->op)->cost : 1, 1);
         }
     }
-    int packs = registers ? FW_MIN((limit - WORKING_REGISTERS) / registers, MOST_PACKS) : 1;
-    return FW_MAX(FW_MIN(packs, MOST_INSTRUCTIONS / (int)p->kernel->insts.count), 1);
+    return cost;
+}
+
+// Opens a function of a point, with its positions and the addresses that need no data.
+static void print_point(printer *p, timings t, const char *heading) {
+    fw_print(&p->text, "%s {\n", heading);
+    print_positions(p, fw_format(p->context, "point / %" PRId64, FW_MAX(t.period, p->mapping.width)), 0,
+                    t.first_column_loop);
+    for (fw_ref ref = 0; ref < p->kernel->insts.count; ref++) {
+        if (t.of[ref] == AHEAD && inst_of(p, ref)->is_address) {
+            print_value(p, ref);
+        }
+    }
+}
+
+static void print_fetches(printer *p, timings t) {
+    fw_text fields = {.context = p->context};
+    fw_text names = {.context = p->context};
+    fw_text prefetches = {.context = p->context};
+    print_point(p, t, "auto fetch = [&](count point)");
+    for (fw_ref ref = 0; ref < p->kernel->insts.count; ref++) {
+        const fw_inst *inst = inst_of(p, ref);
+        if (t.of[ref] == AHEAD && inst->kind == FW_INST_LOAD) {
+            if (!print_pack(p, inst, ref)) {
+                bool has_lanes = is_array(p, inst);
+                fw_print(&p->text, "pack<%s, %s> p%u; EACH p%u.at[%s] = *%s;\n", fw_dtype_name(inst->dtype),
+                         has_lanes ? "WIDTH" : "1", ref, ref, has_lanes ? "v" : "0",
+                         place_of(p, inst, false));
+            }
+            fw_print(&fields, "sealed<decltype(p%u)> q%u; ", ref, ref);
+            fw_print(&names, "p%u, ", ref);
+            fw_print(&prefetches, "{ const int v = 0; prefetch%s; }\n", place_of(p, inst, false));
+        }
+    }
+    fw_print(&p->text, "struct fetched { %s};\nreturn fetched{%s};\n};\n", fw_text_string(&fields),
+             fw_text_string(&names));
+    print_point(p, t, "auto fetch_to_cache = [&](count point)");
+    fw_print(&p->text, "%s};\n", fw_text_string(&prefetches));
 }
 
 // A thread has one pack of a row, so a pass over the row is no loop, and the blocks simply follow each other.
-static void print_tile_epilogue(printer *p, const fw_routine *routine) {
-    const fw_kernel *kernel = p->kernel;
-    print_epilogue_arguments(p);
-    fw_print(&p->text, "count rows = 1, columns = 1;\n");
-    print_extents(p);
-    print_failure(p);
-    print_positions(p, "point / WIDTH", 0, kernel->loop_count);
-    const bool *is_early = print_early_loads(p, routine);
-    fw_print(&p->text, "return [=] {\nconst count member = point / WIDTH %% TEAM;\n");
+static void print_finish(printer *p, timings t, const fw_routine *routine) {
+    print_point(p, t, "auto finish = [&](count point, bool is_inside, const R *staged, auto fetched)");
+    fw_print(&p->text, "const count member = column / WIDTH %% TEAM;\n");
     for (uint32_t n = 0; n < routine->siblings; n++) { // These hide the buffers in memory.
         if (routine->result_buffers[n] != FW_NONE) {
             fw_print(&p->text, "const R *b%u = staged + %u * distance - (address)point;\n",
                      routine->result_buffers[n], n);
         }
     }
-    for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
+    for (fw_ref ref = 0; ref < p->kernel->insts.count; ref++) {
         const fw_inst *inst = inst_of(p, ref);
         if (inst->kind == FW_INST_STORE) {
             print_store(p, inst, ref);
@@ -563,11 +655,40 @@ static void print_tile_epilogue(printer *p, const fw_routine *routine) {
             start_reduction(p, ref);
             print_accumulation(p, ref);
             fw_print(&p->text, "r%u = join_along<TEAM, %s>(r%u);\n", ref, joiner(p, inst), ref);
-        } else if (!is_early[ref]) {
+        } else if (t.of[ref] == AT_POINT) {
             print_value(p, ref);
+        } else if (t.of[ref] == AHEAD && inst->kind == FW_INST_LOAD) {
+            fw_print(&p->text, "auto p%u = fetched.q%u.open();\n", ref, ref);
+            assign(p, ref, element_of_pack(p, inst, ref));
         }
     }
     fw_print(&p->text, "};\n");
+}
+
+static void print_tile_epilogue(printer *p, const fw_routine *routine) {
+    timings t = time_values(p->context, routine);
+    print_epilogue_arguments(p);
+    fw_print(&p->text, "count rows = 1, columns = 1;\n");
+    print_extents(p);
+    print_failure(p);
+    print_positions(p, fw_format(p->context, "column %% %" PRId64 " / WIDTH", t.period), t.first_column_loop,
+                    p->kernel->loop_count);
+    for (fw_ref ref = 0; ref < p->kernel->insts.count; ref++) {
+        if (t.of[ref] == FOR_COLUMN) {
+            print_value(p, ref);
+        }
+    }
+    print_fetches(p, t);
+    print_finish(p, t, routine);
+    fw_print(&p->text, "walk(fetch, finish, fetch_to_cache);\n");
+}
+
+// Loads should be under way for several rows, as far as registers and the size of the code allow.
+static int unrolling_of(fw_epilogue_cost cost, int registers) {
+    enum { WORKING_REGISTERS = 48, MOST_INSTRUCTIONS = 600, MOST_ROWS = 4 };
+    int room = (registers - WORKING_REGISTERS - cost.fixed_registers) / FW_MAX(cost.fetched_registers, 1);
+    int rows = FW_MIN(FW_MIN(room, MOST_INSTRUCTIONS / cost.instructions), MOST_ROWS);
+    return cost.fetched_registers ? FW_MAX(rows, 1) : 1;
 }
 
 const char *fw_cuda_tile_epilogue_source(fw_context *context, const fw_routine *routine, int width,
@@ -577,16 +698,16 @@ const char *fw_cuda_tile_epilogue_source(fw_context *context, const fw_routine *
     fw_print(&p.text,
              "typedef i32 address;\ntypedef u32 count;\nenum { WIDTH = %d, TEAM = %d, UNROLLING = %d };\n"
              "struct epilogue_arguments { u64 at[%u]; };\n"
-             "INLINE auto begin_epilogue(const epilogue_arguments &words, count point, bool is_inside, "
-             "const R *staged, int distance) {\n",
+             "template <class Walk>\n"
+             "INLINE void with_epilogue(const epilogue_arguments &words, count column, int distance, Walk "
+             "walk) {\n",
              width, kernel ? (int)FW_MAX(fw_cuda_row_length(kernel) / width, 1) : 1,
-             kernel ? unrolling_of(&p, routine, registers) : 1, fw_cuda_epilogue_words(routine));
+             kernel ? unrolling_of(fw_cuda_epilogue_cost(context, routine, width), registers) : 1,
+             fw_cuda_epilogue_words(routine));
     if (kernel) {
         p.is_kept = FW_NEW(context, bool, kernel->insts.count);
         p.shuffles = fw_find_shuffles(context, kernel, width);
         print_tile_epilogue(&p, routine);
-    } else {
-        fw_print(&p.text, "return [] {};\n");
     }
     fw_print(&p.text, "}\n");
     return fw_text_string(&p.text);

@@ -20,16 +20,29 @@ const char *fw_cuda_epilogue_source(fw_context *context, const fw_routine *routi
 // For a routine that stages a tile of its results, of the type R, in shared memory, this defines
 //
 //     struct epilogue_arguments;
-//     auto finish = begin_epilogue(arguments, point, is_inside, staged, distance);
-//     finish();
 //     enum { WIDTH, TEAM, UNROLLING };
+//     with_epilogue(arguments, column, distance, [](auto fetch, auto finish, auto prefetch) { ... });
 //
-// A thread takes the WIDTH points from `point` on, and stores only if it `is_inside`. `staged` is where the
-// first one's result lies, among the rest of its span, and that of the next sibling is `distance` further.
-// TEAM neighbouring lanes share a reduction. A thread with so many registers can begin UNROLLING packs at
-// once.
+// That computes what depends on the column alone. The functions that it gives take the WIDTH points from
+// `point` on, in any row of that column:
+//
+//     prefetch(point);                           // Brings what `fetch` loads to the L2 cache.
+//     auto fetched = fetch(point);               // Starts the loads that need no result.
+//     finish(point, is_inside, staged, fetched); // Does the rest, but stores only if it is inside.
+//
+// `staged` is where the point's result lies, among the rest of its span, and that of the next sibling is
+// `distance` further. TEAM neighbouring lanes share a reduction. A thread with so many registers can hold
+// what it has fetched for UNROLLING rows.
 const char *fw_cuda_tile_epilogue_source(fw_context *context, const fw_routine *routine, int width,
                                          int registers);
+
+// What a pack of that epilogue takes, roughly.
+typedef struct {
+    int instructions;
+    int fetched_registers, fixed_registers; // For each row that is under way, and for the column.
+} fw_epilogue_cost;
+
+fw_epilogue_cost fw_cuda_epilogue_cost(fw_context *context, const fw_routine *routine, int width);
 
 // How many points a reduction of an epilogue joins, or 1.
 int64_t fw_cuda_row_length(const fw_kernel *kernel);

@@ -43,6 +43,27 @@ template <bool TRANSPOSES = false> INLINE void load_matrices(u32 (&words)[4], u3
 #undef LOAD
 }
 
+// A pack that has been loaded ahead of its use. The compiler would take a pack of halves apart as soon as it
+// is loaded, and so wait for it there. This one stays in whole words until it is opened.
+template <class Pack> struct sealed {
+    u32 words[(sizeof(Pack) + 3) / 4];
+
+    sealed() = default;
+    __device__ sealed(Pack whole) {
+        if constexpr (sizeof(Pack) < 4) {
+            words[0] = sizeof(Pack) == 1 ? fw_bitcast<u8>(whole) : fw_bitcast<unsigned short>(whole);
+        } else {
+            *this = fw_bitcast<sealed>(whole);
+        }
+    }
+    __device__ Pack open() {
+        UNROLLED for (u32 &word : words) {
+            asm volatile("" : "+r"(word));
+        }
+        return fw_bitcast<Pack>(*this);
+    }
+};
+
 // Waits until so many threads have come to this barrier. Number 0 is that of `__syncthreads`.
 INLINE void meet(int barrier, int threads) {
     asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");

@@ -16,14 +16,11 @@ static const double NOISE = 0.03;
 static double time_of(const fw_cuda_device *device, const fw_cuda_candidates *candidates, int candidate,
                       fw_queue *queue) {
     double least = INFINITY;
-    fw_error error = {0};
-    fw_queue trial = *queue;
-    trial.error = &error;
     for (int round = 0; round < ROUNDS; round++) {
         bool is_sound = device->driver.cuStreamSynchronize(queue->stream) == 0;
         double start = fw_seconds();
         for (int run = 0; run < RUNS && is_sound; run++) {
-            is_sound = candidates->run(candidates->state, candidate, &trial);
+            is_sound = candidates->run(candidates->state, candidate, queue);
         }
         if (!is_sound || device->driver.cuStreamSynchronize(queue->stream)) {
             return INFINITY;
@@ -48,12 +45,15 @@ int fw_cuda_quickest(const fw_cuda_compiler *compiler, const fw_cuda_device *dev
         (unsigned)kept.at[0] < (unsigned)candidates->count) {
         best = kept.at[0];
     } else {
+        fw_error *callers = queue->error; // A candidate that fails only loses.
+        queue->error = &(fw_error){0};
         double least = time_of(device, candidates, 0, queue) * (1 - NOISE);
         for (int candidate = 1; candidate < candidates->count; candidate++) {
             double time = time_of(device, candidates, candidate, queue);
             best = (char)(time < least ? candidate : best);
             least = fmin(time, least);
         }
+        queue->error = callers;
         if (cache->directory) {
             fw_cubin_cache_write(cache, key, (fw_cubin){&best, 1});
         }

@@ -41,7 +41,14 @@ template <int EXTENT, bool IS_TRANSPOSED> struct copier {
         int line = threadIdx.x / 8, along = threadIdx.x % 8 * COPIED, deep = depth - step * STEP;
         const T *from = corner + step * STEP * (IS_TRANSPOSED ? leading : 1) + line * leading + along;
         to += swizzled(line, threadIdx.x % 8);
-        UNROLLED for (int first = 0; first < EXTENT; first += LINES_AT_ONCE) {
+        if (inside >= EXTENT && deep >= STEP) { // Checking each chunk would take as long as the products.
+            UNROLLED for (int first = 0; first < EXTENT; first += LINES_AT_ONCE) {
+                int down = IS_TRANSPOSED ? first % STEP : first;
+                copy_chunk(to + first * LINE_BYTES, from + down * leading + (first - down));
+            }
+            return;
+        }
+        _Pragma("unroll 1") for (int first = 0; first < EXTENT; first += LINES_AT_ONCE) {
             int down = IS_TRANSPOSED ? first % STEP : first, panel = first - down;
             int length = (IS_TRANSPOSED ? inside - panel : deep) - along;
             bool has_line = line + down < (IS_TRANSPOSED ? deep : inside);
@@ -122,9 +129,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     const int steps = (p.depth + STEP - 1) / STEP, warp = threadIdx.x / 32;
     const int row = warp % WARPS_DOWN * STRIPS * 16, column = warp / WARPS_DOWN * WARP_COLUMNS;
     const left_copier left(o.left, t.batch, t.row, p.rows);
-    auto fill = [&](int stage, int step) {
+    // The copies of a stage are started in two goes, so that the tensor cores have work in between.
+    auto fill_left = [&](int stage, int step) {
         if (step < steps) {
             left.copy(start + stage * STAGE_BYTES, step, p.depth);
+        }
+    };
+    auto fill_right = [&](int stage, int step) {
+        if (step < steps) {
             UNROLLED for (int part = 0; part < PARTS; part++) {
                 copier<PART_COLUMNS, IS_RIGHT_TRANSPOSED>(o.right[t.sibling + part], t.batch, t.column,
                                                           p.products[t.sibling].columns)
@@ -135,34 +147,37 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
         commit_chunks();
     };
     await_earlier();
-    for (int stage = 0; stage < STAGES; stage++) {
-        fill(stage, stage);
+    for (int stage = 0; stage < STAGES - 1; stage++) {
+        fill_left(stage, stage);
+        fill_right(stage, stage);
     }
     const warp_bias<WARP_COLUMNS> bias(p, t, column);
     f32 sums[STRIPS][SUMS] = {};
     fragments held[2];
-    await_chunks<STAGES - 1>();
+    await_chunks<STAGES - 2>();
     __syncthreads();
     held[0].load(start, row, column, 0);
     // Each slice is loaded while the one before it is multiplied. So a stage is free once its last slice is
     // in registers, and that slice's products hide the wait for the next stage.
-    _Pragma("unroll 1") for (int step = 0, stage = 0; step < steps; step++) {
+    _Pragma("unroll 1") for (int step = 0, stage = 0, freed = STAGES - 1; step < steps; step++) {
         UNROLLED for (int slice = 0; slice < SLICES; slice++) {
-            int freed = stage;
             if (slice == SLICES - 1) {
                 await_chunks<STAGES - 2>();
                 __syncthreads();
+                freed = stage;
                 stage = stage == STAGES - 1 ? 0 : stage + 1;
             }
             held[(slice + 1) % 2].load(start + stage * STAGE_BYTES, row, column, (slice + 1) % SLICES);
             held[slice % 2].multiply(sums);
-            if (slice == SLICES - 1) {
-                fill(freed, step + STAGES);
+            if (slice == 0) {
+                fill_left(freed, step + STAGES - 1);
+            } else if (slice == 1) {
+                fill_right(freed, step + STAGES - 1);
             }
         }
     }
     __syncthreads();
     stage_sums(sums, bias, p.scale, (R *)shared_memory + row * PITCH + column, 16);
     __syncthreads();
-    finish_tile(p, words, t, (R *)shared_memory, {0, ROWS, (int)threadIdx.x, THREADS});
+    finish_tile(p, words, t, (R *)shared_memory, {0, ROWS, (int)threadIdx.x, THREADS}, [] {});
 }

@@ -11,7 +11,6 @@
 //     siblings side by side, and otherwise 1. STORED_PARTS      A bit for each part that is stored as it is.
 //     BLOCKS_ABREAST    How many blocks make tiles of the same columns together.
 //     IS_ALIGNED        Each row of a result starts at a multiple of 16 bytes.
-//     UNROLLING         How many packs of the epilogue a thread has under way.
 enum {
     STEP = LINE_BYTES / sizeof(T), // How much of the depth one stage holds.
     SLICES = 4,                    // One instruction multiplies a quarter of that.
@@ -39,6 +38,7 @@ struct problem {
     u32 tile_rows, tile_columns, tiles, band;
     int has_batches[4]; // For each operand: 0 if all batches share it.
     f32 scale;
+    int shares_epilogues; // As in `fw_tiling`.
 };
 
 struct tile {
@@ -137,70 +137,137 @@ struct share {
     int first_row, rows, thread, threads;
 };
 
-// Every store is an aligned chunk, however the rows of the result lie, apart from the ends of each row.
-INLINE void store_part(const problem &p, const product &own, tile t, const R *staged, share s) {
-    enum { CHUNKS = PART_COLUMNS / CHUNK + !IS_ALIGNED };
-    int width = min(PART_COLUMNS, own.columns - t.column);
-    R *corner = own.result + t.batch * own.batch_stride + t.row * own.leading + t.column;
-    _Pragma("unroll 2") for (u32 item = s.thread; item < s.rows * CHUNKS; item += s.threads) {
-        int row = s.first_row + item / CHUNKS, column = (item % CHUNKS - !IS_ALIGNED) * CHUNK;
-        R *to = corner + row * own.leading;
-        const R *from = staged + row * PITCH;
-        int skew = IS_ALIGNED ? 0 : -(u32)(u64)to % CHUNK_BYTES, first = column + skew / (int)sizeof(R);
-        if (first >= 0 && first + CHUNK <= width) {
-            auto pairs = fw_bitcast<pack<pack<R, 2>, CHUNK / 2>>(
-                IS_ALIGNED ? *(const pack<u32, 4> *)(from + column) : skewed_chunk(from + column, skew));
+// A thread keeps to one pack of each row and goes down the rows, so that most of its addresses are fixed.
+// Threads that do not make up a whole row are left over.
+template <int PACKS> struct lane {
+    enum { ACROSS = PACKS < 32 ? PACKS : 32 };
+    int pack, row, rows_at_once;
+    bool is_left_over;
+
+    __device__ lane(share s)
+        : pack((u32)s.thread % ACROSS), row((u32)s.thread / ACROSS), rows_at_once((u32)s.threads / ACROSS),
+          is_left_over(row >= rows_at_once) {
+    }
+};
+
+// How many bytes a row of the result has before its first aligned chunk.
+INLINE int skew_of(const R *row) {
+    return IS_ALIGNED ? 0 : -(u32)(u64)row % CHUNK_BYTES;
+}
+
+// Stores the aligned chunks that lie within each row, however the rows of the result lie.
+INLINE void store_chunks(R *corner, i64 leading, int width, const R *staged, share s) {
+    enum { CHUNKS = PART_COLUMNS / CHUNK };
+    lane<CHUNKS> own(s);
+    for (int column = own.pack * CHUNK; !own.is_left_over && column + CHUNK <= width;
+         column += own.ACROSS * CHUNK) {
+        R *to = corner + own.row * leading + column;
+        const R *from = staged + own.row * PITCH + column;
+        _Pragma("unroll 4") for (int row = own.row; row < s.rows; row += own.rows_at_once) {
+            int skew = skew_of(to), skipped = skew / (int)sizeof(R);
+            auto pairs = fw_bitcast<pack<pack<R, 2>, CHUNK / 2>>(IS_ALIGNED ? *(const pack<u32, 4> *)from
+                                                                            : skewed_chunk(from, skew));
             UNROLLED for (int n = 0; HAS_GELU && n < CHUNK / 2; n++) {
                 pairs.at[n] = narrowed<R>(activated(pairs.at[n].at[0]), activated(pairs.at[n].at[1]));
             }
-            *(uint4 *)(to + first) = fw_bitcast<uint4>(pairs);
-        } else {
-            _Pragma("unroll 1") for (int n = max(first, 0); n < min(first + CHUNK, width); n++) {
-                to[n] = R(activated(from[n]));
+            if (IS_ALIGNED || column + skipped + CHUNK <= width) {
+                *(uint4 *)(to + skipped) = fw_bitcast<uint4>(pairs);
             }
+            to += own.rows_at_once * leading;
+            from += own.rows_at_once * PITCH;
         }
     }
 }
 
-// Starts the loads of several packs before it finishes the first. A thread past the edge repeats the last
-// team's work without storing, so that every lane meets every shuffle.
-template <int COUNT, class Begin> INLINE void overlap(Begin begin, u32 item, int threads) {
-    auto finish = begin(item);
-    if constexpr (COUNT > 1) {
-        overlap<COUNT - 1>(begin, item + threads, threads);
+// Stores what each row has before and after those.
+INLINE void store_ends(R *corner, i64 leading, int width, const R *staged, share s) {
+    lane<2 * CHUNK> own(s);
+    _Pragma("unroll 2") for (int row = own.row; row < s.rows; row += own.rows_at_once) {
+        R *to = corner + row * leading;
+        int head = min(skew_of(to) / (int)sizeof(R), width), tail = width - (width - head) % CHUNK;
+        int column = own.pack < CHUNK ? own.pack : tail + own.pack - CHUNK;
+        if (column < (own.pack < CHUNK ? head : width)) {
+            to[column] = R(activated(staged[row * PITCH + column]));
+        }
     }
-    finish();
 }
 
-INLINE void run_epilogue(const problem &p, const epilogue_arguments &words, tile t, const R *staged,
-                         share s) {
+INLINE void store_part(const product &own, tile t, const R *staged, share s) {
+    int width = min(PART_COLUMNS, own.columns - t.column);
+    R *corner = own.result + t.batch * own.batch_stride + (t.row + s.first_row) * own.leading + t.column;
+    store_chunks(corner, own.leading, width, staged, s);
+    if (!IS_ALIGNED || width % CHUNK) {
+        store_ends(corner, own.leading, width, staged, s);
+    }
+}
+
+// Calls `walk(own, column, is_inside, point_of, fetch, finish, prefetch)` for each column of packs that this
+// thread has. A thread past the edge repeats the work of the first team without storing, so that every lane
+// meets every shuffle.
+template <class Walk>
+INLINE void for_columns(const problem &p, const epilogue_arguments &words, tile t, share s, Walk walk) {
     enum { PACKS = PART_COLUMNS / WIDTH };
-    int columns = p.products[0].columns, width = columns - t.column;
-    auto begin = [&](u32 item) {
-        int row = item / PACKS, column = item % PACKS * WIDTH;
-        bool is_inside = row < s.rows && column < width;
-        row = s.first_row + min(row, s.rows - 1);
-        column = column < width ? column : column % (TEAM * WIDTH);
-        return begin_epilogue(words, (t.batch * p.rows + t.row + row) * columns + t.column + column,
-                              is_inside, staged + row * PITCH + column, PART_COLUMNS);
-    };
-    _Pragma("unroll 1") for (u32 item = s.thread; item / 32 * 32 < s.rows * PACKS;
-                             item += UNROLLING * s.threads) {
-        overlap<UNROLLING>(begin, item, s.threads);
+    lane<PACKS> own(s);
+    int columns = p.products[0].columns, width = min(PART_COLUMNS, columns - t.column);
+    _Pragma("unroll 1") for (int first = 0; first < PACKS; first += own.ACROSS) {
+        int wanted = (first + own.pack) * WIDTH, column = wanted < width ? wanted : wanted % (TEAM * WIDTH);
+        count top = (t.batch * p.rows + t.row + s.first_row) * columns + t.column + column;
+        auto point_of = [=](int row) { return top + min(row, s.rows - 1) * columns; };
+        with_epilogue(words, t.column + column, PART_COLUMNS, [&](auto fetch, auto finish, auto prefetch) {
+            walk(own, column, wanted < width && !own.is_left_over, point_of, fetch, finish, prefetch);
+        });
     }
 }
 
-INLINE void finish_tile(const problem &p, const epilogue_arguments &words, tile t, const R *staged, share s) {
+// Brings what the epilogue of a tile will load into the L2 cache.
+INLINE void prefetch_epilogue(const problem &p, const epilogue_arguments &words, tile t, share s) {
     s.rows = min(s.rows, p.rows - t.row - s.first_row);
-    if (s.rows <= 0) {
-        return;
+    if (HAS_KERNEL && s.rows > 0) {
+        for_columns(p, words, t, s, [&](auto own, int, bool, auto point_of, auto, auto, auto prefetch) {
+            _Pragma("unroll 1") for (int row = own.row; row < s.rows; row += own.rows_at_once) {
+                prefetch(point_of(row));
+            }
+        });
     }
+}
+
+// Loads from memory stay UNROLLING rows ahead of the arithmetic, and the first start before the tile is
+// staged.
+template <class Wait>
+INLINE void run_epilogue(const problem &p, const epilogue_arguments &words, tile t, const R *staged, share s,
+                         Wait await_tile) {
+    for_columns(p, words, t, s,
+                [&](auto own, int column, bool is_inside, auto point_of, auto fetch, auto finish, auto) {
+                    decltype(fetch(0)) ring[UNROLLING];
+                    UNROLLED for (int n = 0; n < UNROLLING; n++) {
+                        ring[n] = fetch(point_of(own.row + n * own.rows_at_once));
+                    }
+                    await_tile();
+                    _Pragma("unroll 1") for (int first = 0; first < s.rows;) {
+                        UNROLLED for (int n = 0; n < UNROLLING && first < s.rows;
+                                      n++, first += own.rows_at_once) {
+                            int row = first + own.row;
+                            finish(point_of(row), is_inside && row < s.rows,
+                                   staged + min(row, s.rows - 1) * PITCH + column, ring[n]);
+                            ring[n] = fetch(point_of(row + UNROLLING * own.rows_at_once));
+                        }
+                    }
+                });
+}
+
+// `await_tile` returns once the tile is staged, and may be called several times.
+template <class Wait>
+INLINE void finish_tile(const problem &p, const epilogue_arguments &words, tile t, const R *staged, share s,
+                        Wait await_tile) {
+    s.rows = min(s.rows, p.rows - t.row - s.first_row);
+    staged += s.first_row * PITCH;
+    if (HAS_KERNEL && s.rows > 0) {
+        run_epilogue(p, words, t, staged, s, await_tile);
+    }
+    await_tile();
     UNROLLED for (int part = 0; part < PARTS; part++) {
         if (STORED_PARTS >> part & 1) {
-            store_part(p, p.products[t.sibling + part], t, staged + part * PART_COLUMNS, s);
+            store_part(p.products[t.sibling + part], t, staged + part * PART_COLUMNS, s);
         }
-    }
-    if constexpr (HAS_KERNEL) {
-        run_epilogue(p, words, t, staged, s);
     }
 }

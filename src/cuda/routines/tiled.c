@@ -175,6 +175,7 @@ typedef struct {
     uint32_t tile_rows, tile_columns, tiles, band;
     int32_t has_batches[1 + FW_MOST_SIBLINGS];
     float scale;
+    int32_t shares_epilogues;
 } problem_argument;
 
 // The first is what wgmma_matmul.cu takes, and the second what mma_matmul.cu does.
@@ -270,7 +271,8 @@ bool fw_tiled_launch_with(const fw_tiled *tiled, const fw_routine_launch *launch
                           .tile_columns = (uint32_t)tile_columns_of(tiled, launch, launch->count),
                           .band = (uint32_t)(BAND_ROWS / (t->rows * t->abreast)),
                           .has_batches = {left->strides[0] != 0},
-                          .scale = (float)routine->epilogue.scale};
+                          .scale = (float)routine->epilogue.scale,
+                          .shares_epilogues = t->shares_epilogues};
     p.tiles = (uint32_t)left->sizes[0] * p.tile_rows * p.tile_columns;
     for (uint32_t n = 0; n < launch->count; n++) {
         const fw_array *arrays = launch->arrays[n];

@@ -107,7 +107,8 @@ int fw_rank_tilings(const fw_cuda_device *device, const fw_tiled_problem *proble
                        SHAPES[n].abreast,
                        SHAPES[n].splits,
                        0,
-                       0};
+                       0,
+                       false};
         if (!can_make(device, problem, &t) || !fit_stages(device, problem->dtype, &t)) {
             continue;
         }

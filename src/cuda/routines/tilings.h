@@ -16,6 +16,7 @@ typedef struct {
     int resident_blocks; // How many must fit in a multiprocessor.
     int abreast, splits; // The blocks of a cluster share their right operand, or else the depth.
     int stages, shared_bytes;
+    bool shares_epilogues; // The warps that multiply help with every epilogue, and not only with the last.
 } fw_tiling;
 
 // What the choice depends on. A size that is symbolic is its hint.

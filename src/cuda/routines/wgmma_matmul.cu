@@ -4,12 +4,12 @@
 //     the multipliers    one to three warpgroups, which run `wgmma` on each stage, and then stage their sums
 //     the finishers      the other warps, which store the staged tile or run its epilogue
 //
-// So the tensor cores never wait for an epilogue, but for the last one, with which the multipliers help.
+// So the tensor cores never wait for an epilogue, but for the last one, with which the multipliers help. They
+// help with all of them where the depth is too small to hide one.
 // A cluster is either BLOCKS_ABREAST that load the right operand once for all, or SPLITS that each take a
 // part of the depth of one tile. It follows tile.cu.
 enum {
     MULTIPLIERS = 128 * WARPGROUPS,
-    FINISHERS = THREADS - MULTIPLIERS - 32,
     STRIPS = ROWS / 64 / WARPGROUPS,
     SUMS = COLUMNS / 2,
     CLUSTER = BLOCKS_ABREAST * SPLITS,
@@ -127,6 +127,16 @@ INLINE void load(const operands &o, const problem &p, work w, places at) {
     }
 }
 
+// The descriptor of what lies so many chunks further. The sum never carries into its upper word.
+INLINE u64 moved(u64 descriptor, u32 chunks) {
+    return descriptor >> 32 << 32 | (u32)descriptor + chunks;
+}
+
+// With the shuffle, the compiler knows that a warp agrees on it, and keeps descriptors in uniform registers.
+INLINE int warpgroup_number() {
+    return __shfl_sync(~0U, threadIdx.x / 128, 0);
+}
+
 // Each warp tells every loader that writes to this stage.
 INLINE void release(u32 barrier) {
     if (threadIdx.x % 32 < BLOCKS_ABREAST) {
@@ -140,10 +150,12 @@ INLINE void multiply_tile(f32 (&sums)[STRIPS][SUMS], work w, places at, cursor &
         ALONG = LINE_BYTES / SLICES / CHUNK_BYTES, // From one slice to the next, in chunks.
         ACROSS = STEP / SLICES * LINE_BYTES / CHUNK_BYTES,
     };
-    int warpgroup = __shfl_sync(~0U, threadIdx.x / 128, 0); // The compiler then knows that it is uniform.
-    u64 lefts = describe_tile(at.start + warpgroup * STRIPS * PANEL_BYTES, PANEL_BYTES);
+    u64 lefts = describe_tile(at.start + warpgroup_number() * STRIPS * PANEL_BYTES, PANEL_BYTES);
     u64 rights = describe_tile(at.start + LEFT_BYTES, PANEL_BYTES);
     int previous = 0;
+    UNROLLED for (int strip = 0; strip < STRIPS; strip++) {
+        pin_sums(sums[strip]);
+    }
     _Pragma("unroll 1") for (int step = w.begin; step < w.end; step++, next.advance()) {
         u32 offset = next.stage * (STAGE_BYTES / CHUNK_BYTES);
         await_phase(at.loaded(next.stage), next.parity);
@@ -152,7 +164,7 @@ INLINE void multiply_tile(f32 (&sums)[STRIPS][SUMS], work w, places at, cursor &
             UNROLLED for (int strip = 0; strip < STRIPS; strip++) {
                 u32 left = slice * (IS_LEFT_TRANSPOSED ? ACROSS : ALONG) + strip * PANEL_BYTES / CHUNK_BYTES;
                 u32 right = slice * (IS_RIGHT_TRANSPOSED ? ACROSS : ALONG);
-                wgmma(sums[strip], lefts + offset + left, rights + offset + right, slice || step > w.begin);
+                wgmma(sums[strip], moved(lefts, offset + left), moved(rights, offset + right), true);
             }
         }
         commit_products();
@@ -193,34 +205,48 @@ INLINE bool join_splits(f32 (&sums)[SUMS], int split, places at) {
     return owner == split;
 }
 
+// Whether the multipliers help to finish a tile.
+INLINE bool is_shared(const problem &p, work w, u32 number) {
+    return p.shares_epilogues || number + w.stride >= p.tiles;
+}
+
+// The rows that this block owns, for the threads from `first` up to the loader's warp.
+INLINE share share_from(int first, work w) {
+    return {w.split * SPLIT_ROWS, SPLIT_ROWS, (int)threadIdx.x - first, THREADS - 32 - first};
+}
+
 INLINE void multiply(const problem &p, const epilogue_arguments &words, work w, places at) {
-    f32 sums[STRIPS][SUMS];
     cursor next;
-    tile t;
     u32 parity = 0;
     R *corner = at.staged() + (threadIdx.x / 128 * STRIPS * 64 + threadIdx.x / 32 % 4 * 16) * PITCH;
     for (u32 number = w.first; number < p.tiles; number += w.stride, parity ^= 1) {
-        t = locate(p, number, w.abreast);
+        tile t = locate(p, number, w.abreast);
         warp_bias<COLUMNS> bias(p, t, 0);
+        f32 sums[STRIPS][SUMS] = {};
         multiply_tile(sums, w, at, next);
         await_phase(at.tile_finished(), parity ^ 1);
         if (SPLITS == 1 || join_splits(sums[0], w.split, at)) {
             stage_sums(sums, bias, p.scale, corner, 64);
         }
         arrive(at.tile_staged());
+        if (is_shared(p, w, number)) {
+            finish_tile(p, words, t, at.staged(), share_from(0, w),
+                        [=] { await_phase(at.tile_staged(), parity); });
+        }
+        arrive(at.tile_finished());
     }
-    await_phase(at.tile_staged(), parity ^ 1);
-    finish_tile(p, words, t, at.staged(), {w.split * SPLIT_ROWS, SPLIT_ROWS, (int)threadIdx.x, THREADS - 32});
 }
 
 INLINE void finish(const problem &p, const epilogue_arguments &words, work w, places at) {
     u32 parity = 0;
     for (u32 number = w.first; number < p.tiles; number += w.stride, parity ^= 1) {
         tile t = locate(p, number, w.abreast);
-        int busy = number + w.stride < p.tiles ? MULTIPLIERS : 0;
-        await_phase(at.tile_staged(), parity);
-        finish_tile(p, words, t, at.staged(),
-                    {w.split * SPLIT_ROWS, SPLIT_ROWS, (int)threadIdx.x - busy, THREADS - 32 - busy});
+        prefetch_epilogue(p, words, t, share_from(MULTIPLIERS, w));
+        if constexpr (SPLITS > 1) {
+            meet_cluster(); // That of `join_splits`.
+        }
+        finish_tile(p, words, t, at.staged(), share_from(is_shared(p, w, number) ? 0 : MULTIPLIERS, w),
+                    [=] { await_phase(at.tile_staged(), parity); });
         arrive(at.tile_finished());
     }
 }
@@ -237,7 +263,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER_A
             init_barrier(at.used(n), MULTIPLIERS / 32 * BLOCKS_ABREAST);
         }
         init_barrier(at.tile_staged(), MULTIPLIERS);
-        init_barrier(at.tile_finished(), FINISHERS);
+        init_barrier(at.tile_finished(), THREADS - 32);
         publish_barriers();
     }
     if (is_loader) {
@@ -245,7 +271,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER_A
     }
     CLUSTER > 1 ? meet_cluster() : __syncthreads();
     await_earlier();
-    if (threadIdx.x < MULTIPLIERS) {
+    if (warpgroup_number() < WARPGROUPS) {
         if constexpr (MOVES_REGISTERS) {
             take_registers<168>();
         }
@@ -257,12 +283,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER_A
         if (is_loader) {
             load(o, p, w, at);
         }
-        if constexpr (SPLITS > 1) {
-            __syncwarp();
-            meet_cluster();
-        }
         if (threadIdx.x < THREADS - 32) {
             finish(p, words, w, at);
+        } else if constexpr (SPLITS > 1) {
+            __syncwarp();
+            meet_cluster(); // That of `join_splits`.
         }
     }
 }
