@@ -39,7 +39,7 @@ fw_graph *fw_rewrite(const fw_graph *graph, fw_replacement *replace, const fw_se
 fw_replacement fw_find_attention, fw_split_reduction, fw_widen_sum, fw_fuse_epilogue, fw_narrow_matmul,
     fw_narrow_frozen_matmul, fw_order_scatter, fw_sort_scatter, fw_decompose_matvec, fw_find_skinny;
 
-fw_replacement fw_decompose_gathered;
+fw_replacement fw_decompose_gathered, fw_defer_norm;
 
 // What `fw_sort_scatter` makes of a scatter that joins whole rows, whether or not that is quicker.
 fw_replacement fw_sort_rows;
@@ -52,6 +52,15 @@ const fw_graph *fw_chunk_logits(const fw_graph *graph, const fw_settings *settin
 
 // The same matmul, flagged so that `fw_find_logits` finds it with no softmax after it.
 fw_value fw_mark_logits(fw_graph *graph, fw_value matmul);
+
+typedef struct {
+    fw_value rows, gain;
+    double epsilon;
+} fw_rms_norm;
+
+// Whether the left operand of a matmul is `gain * (rows * inverse_rms(rows))`, with both of those in its
+// type.
+bool fw_find_rms_norm(fw_graph *graph, fw_value operand, fw_rms_norm *found);
 
 // The x of which a value is GELU in its form with tanh, or FW_NONE. If `users` are given, nothing else reads
 // x, or what lies between.
