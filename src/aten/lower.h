@@ -66,6 +66,7 @@ void fw_offer(fw_lowering *l, fw_form form);
     X(loss)            \
     X(random)          \
     X(foreach)         \
+    X(optimizer)       \
     X(creation)        \
     X(movement)        \
     X(indexing)        \

@@ -33,6 +33,7 @@ typedef enum {
     X(EQUALITY) /* With the type of `expected`. Floats are equal if their bits are, in tuples too. */ \
     X(TYPE)     /* `expected` is its type, and `number` its length unless that is negative. */        \
     X(ALIAS)    /* It is the object in register `number`. */                                          \
+    X(ITEM)     /* A number, which equals any other that is put in register `number`. */              \
     X(SYMBOL)   /* An int, which is the value of the symbol in register `number`. */                  \
     X(TENSOR)   /* `expected` is its type. */
 

@@ -121,6 +121,11 @@ static bool bind_symbol(const matcher *m, int64_t number, int64_t value) {
     return bound && !PyList_SetItem(m->registers, number, bound);
 }
 
+static bool bind_item(const matcher *m, int64_t number, PyObject *item) {
+    PyObject *known = PyList_GetItem(m->registers, number);
+    return known ? are_equal(item, known) : !PyList_SetItem(m->registers, number, Py_NewRef(item));
+}
+
 static bool has_extent(const matcher *m, const fw_tensor_facts *facts, fw_extent extent, int64_t value) {
     switch (extent.kind) {
     case FW_EXTENT_CONSTANT: return value == extent.number;
@@ -172,6 +177,7 @@ static bool passes_test(matcher *m, const fw_check *check, PyObject *object) {
         return has_type && (check->number < 0 || length_of(check, object) == check->number) &&
                (check->keys == Py_None || has_keys(object, check->keys));
     case FW_TEST_ALIAS: return object == PyList_GetItem(m->registers, check->number);
+    case FW_TEST_ITEM: return bind_item(m, check->number, object);
     case FW_TEST_SYMBOL:
         return PyLong_CheckExact(object) &&
                bind_symbol(m, check->number, PyLong_AsLongLongAndOverflow(object, &overflow)) && !overflow;

@@ -42,6 +42,11 @@ class Imposed:
     is_guard: bool = False
 
 
+def number_at(table: torch.Tensor, position: int) -> float:
+    """The target of a node that reads a Python float from a table. A plan reads it on the table's device."""
+    return float(table[position])
+
+
 def _varies(value: Any) -> bool:
     if isinstance(value, dict):
         value = list(value.values())

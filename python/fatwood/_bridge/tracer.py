@@ -19,10 +19,10 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from fatwood import _core, _pytorch
-from fatwood._bridge.encoding import DTYPE_NUMBERS, OPAQUE, Spec, is_plain, number_meta
+from fatwood._bridge.encoding import DEVICE_NUMBERS, DTYPE_NUMBERS, OPAQUE, Meta, Spec, is_plain, number_meta
 from fatwood._bridge.saved import Alias, Kept, Saved
 from fatwood._bridge.sizes import Sizes, UnknownSizeError, in_binding_order, origin_of
-from fatwood._bridge.steps import HostStep, Imposed, Symbolic, Traced
+from fatwood._bridge.steps import HostStep, Imposed, Symbolic, Traced, number_at
 from fatwood._core import Route, Tag
 from fatwood._options import Options
 from fatwood._pytorch import generators
@@ -41,6 +41,8 @@ PACKED_OPERANDS = {
 }
 # For most types and GPUs these read their offsets on the host, which no CUDA graph can do.
 WAITING = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
+# The forms of these that work in place return nothing. Their lowerings give each tensor that they write.
+ON_LISTS = ("aten._amp_foreach_", "aten._foreach_", "aten._fused_ada", "aten._fused_sgd")
 IMPOSED_FALLBACK = "it has no lowering, or its sizes depend on data"
 # Calls of these are left to the host, and are not counted as fallbacks.
 BOOKKEEPING = ("aten._assert_", "aten._local_scalar_dense.", "aten.sym_", "profiler.")
@@ -210,6 +212,8 @@ class Tracer:
         assert callable(target)
         if target is operator.getitem and isinstance(args[0], list):
             return args[0][args[1]]
+        if target is number_at:
+            return self._number_at(args[0], node.all_input_nodes[0].meta["val"], args[1])
         described = _pytorch.describe_operator(target)
         if described.name.startswith(IGNORED):
             return None
@@ -233,6 +237,12 @@ class Tracer:
             described,
             is_bookkeeping=is_python or described.name.startswith(BOOKKEEPING),
         )
+
+    def _number_at(self, table: Traced, example: Spec, position: int) -> Traced:
+        meta = Meta(DTYPE_NUMBERS[example.dtype], DEVICE_NUMBERS[example.device], [], [], position, True)
+        number = _core.view(self.session, table.number, meta, False)
+        assert number is not None
+        return Traced(number, is_number=True)
 
     def _as_bytes(self, node: Node, codes: Any, source: Any) -> Any:
         """bitsandbytes may keep its codes in a tensor of floats, whose bits no conversion must touch."""
@@ -315,8 +325,8 @@ class Tracer:
         for n, position in enumerate(described.returned):
             if position is not None and n < len(results) and isinstance(values[position], Traced):
                 results[n] = encode(values[position]), values[position]
-        if example is None and described.name.startswith("aten._foreach_") and 0 in described.written:
-            results = [(encode(value), value) for value in values[0]]
+        if example is None and described.name.startswith(ON_LISTS):
+            results = [(encode(x), x) for n in sorted(described.written) for x in flatten(values[n])]
 
         has_effects = described.has_effects and not (is_bookkeeping and described.parameters is None)
         draws = _pytorch.call_draws(target, values, {})
@@ -334,7 +344,7 @@ class Tracer:
             args=args,
             results=[told for told, _ in results],
             has_effects=has_effects or bool(imposed),
-            is_backward=_pytorch.is_backward(node),
+            is_backward=_pytorch.is_in_a_pass(node),
             is_guard=bool(imposed and imposed.is_guard),
             is_hosts=is_bookkeeping or bool(imposed),
             generator=self._generator_facts(examples) if draws and not imposed else None,

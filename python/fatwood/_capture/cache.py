@@ -36,6 +36,7 @@ from fatwood._pytorch import distributed, eager
 MOST_RECORDINGS = 16
 MOST_VALUES_READ = 2  # At one line, before it is taken to read a new one at every call.
 MOST_LOOPS = 32  # Kinds of step, for one model.
+MOST_OPTIMIZER_STEPS = 8  # A function that takes more is a loop of training, and not a step.
 ATTEMPTS = 2
 SEARCH_DEPTH = 4
 
@@ -103,6 +104,7 @@ class Cache:
     def forget(self) -> None:
         self._replays: list[Replay] = []
         self._recordings = 0
+        self._takes_steps = False  # Whether a call has been seen to be a training step.
         self._history = History()
         self._refusals: dict[Any, Refusal] = {}
         self._distributed: set[Any] = set()  # The kinds of call that are compiled in parts.
@@ -242,7 +244,8 @@ class Cache:
         if transform := eager.active_transform():
             self._report(function, Refusal(f"is called under {transform}", _definition(function)))
             return PythonMode.PLAIN
-        if not _holds_tensor((args, kwargs), SEARCH_DEPTH) or scope.starts_a_loop(function):
+        is_a_step = self._takes_steps or _is_of_an_optimizer(function)
+        if not (is_a_step or _holds_tensor((args, kwargs), SEARCH_DEPTH)) or scope.starts_a_loop(function):
             return PythonMode.BY_MODULE
         kind = _kind_of(call)
         if kind in self._distributed or distributed.spans_collectives(getattr(function, "__self__", None)):
@@ -275,8 +278,11 @@ class Cache:
         self, mode: PythonMode, function: Function, args: tuple[Any, ...], kwargs: Kwargs
     ) -> Any:
         is_plain = mode is PythonMode.PLAIN
+        before = thread.optimizer_steps
         with scope.inlining(None) if is_plain else scope.compiling_modules(self._group):
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+        self._takes_steps |= 0 < thread.optimizer_steps - before <= MOST_OPTIMIZER_STEPS
+        return result
 
     def _record(self, call: Any) -> Any:
         args, kwargs, function = call
@@ -335,6 +341,13 @@ def _defining_function(function: Any) -> Any:
     if getattr(function, "__func__", None) is scope.plain_module_call:
         function = function.__self__.forward
     return inspect.unwrap(getattr(function, "__func__", None) or getattr(function, "func", function))
+
+
+def _is_of_an_optimizer(function: Function) -> bool:
+    """A scheduler replaces the bound `step` by a function that wraps it."""
+    is_step = getattr(function, "__name__", None) == "step"
+    is_bound = isinstance(getattr(function, "__self__", None), torch.optim.Optimizer)
+    return is_step and (is_bound or hasattr(function, eager.SCHEDULED_STEP))
 
 
 def _name(function: Function) -> str:

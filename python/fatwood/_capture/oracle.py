@@ -80,7 +80,7 @@ class Oracle:
     def _compare_changes(self, changes: list[Change]) -> Iterator[str]:
         real_of = dict(zip(map(id, self._copies), self._inputs, strict=True))
         made = {
-            (id(real_of.get(id(owner), owner)), key): (path, owner, new)
+            (id(real_of.get(id(owner), owner)), key): (path, real_of.get(id(owner), owner), new)
             for path, owner, key, new in self._changes
         }
         for change in changes:

@@ -67,6 +67,7 @@ class Recording:
 
     def __exit__(self, *_: object) -> None:
         self._monitor.calls.release()
+        self._recorder.step.release()
         self._inputs.clear()
         self._state.release()
         del self._call, self._inputs, self._monitor, self._recorder, self._escapes, self._modes
@@ -112,7 +113,7 @@ class Recording:
         return result
 
     def changes(self) -> list[Change]:
-        return find_changes(self._state)
+        return find_changes(self._state) + self._recorder.step.changes()
 
     def conclude(self, result: Any, history: History, options: Options) -> Replay | None:
         """None if there is a refusal."""
@@ -131,7 +132,7 @@ class Recording:
         return None
 
     def _real_trace(self, result: Any) -> Trace:
-        tape, changes = self._recorder.tape, self.changes()
+        tape, step, changes = self._recorder.tape, self._recorder.step, find_changes(self._state)
         for change in changes:
             node = change.node
             if node.kind is Kind.LIST and not node.is_argument and len(change.old) != len(change.new):
@@ -153,10 +154,11 @@ class Recording:
                 raise UnreplayableError("draws from a generator that it has made")
         trace = Trace(
             tape,
-            Results(self._state, tape, result, changes),
+            Results(self._state, tape, step, result, changes + step.changes()),
             changes,
             self._escapes.fingerprint,
             self._monitor.calls.warnings,
+            step=step if step.is_under_way else None,
         )
         if any(
             type(text) is str and text in self._monitor.calls.passing_addresses
@@ -176,12 +178,13 @@ class Recording:
         """With as many symbols as it can have, and with its gradients."""
         choices = history.choices(self._state, self._inputs, real.changes if repeats else [])
         written = {node for node, value in real.tape.inputs.items() if value in real.tape.written}
+        reads_early = any(read.is_early for read in self.reads)
         if overlapping_groups(self._inputs, written):
-            if _trains(real):
+            if _trains(real) or reads_early:
                 raise UnreplayableError("writes to inputs that overlap, and has gradients")
             return real
         is_in_doubt = self._may_be_anothers(real.changes)
-        is_needed = _trains(real) or is_in_doubt
+        is_needed = _trains(real) or is_in_doubt or reads_early
         if is_needed or self._recorder.has_data_sizes:
             choices.append(Symbols())
         for symbols in choices:
@@ -236,6 +239,11 @@ class Recording:
             getattr(v.meta.get("val"), "device", None) not in (None, CPU) for v in trace.tape.graph.nodes
         )
         probes = eager.ambient_probes(uses_cuda=uses_cuda, uses_attention=self._escapes.uses_attention)
+        if trace.step:
+            probes.append((torch.is_anomaly_enabled, ()))
+            probes += [(torch.cuda.is_current_stream_capturing, ())] * uses_cuda
+        if trace.step and uses_cuda and torch.cuda.is_current_stream_capturing():
+            raise UnreplayableError("is a training step inside the capture of a CUDA graph", is_transient=True)
         guards = GuardWriter(self._state, self._inputs, trace, layout.sharing).write(
             [*probes, *self._monitor.calls.probes.values()],
             [*trace.tape.inputs, *trace.results.kept, *(node for node, _ in trace.late_reads)],

@@ -35,6 +35,7 @@ class _Thread(threading.local):
     group: Group | None = None  # It compiles the modules that are called.
     is_inlining = False  # Whether compiled functions are to run as the Python that they are.
     is_in_a_step = False  # Of a loop of Fatwood's own.
+    optimizer_steps = 0  # How many it has taken while modules were being compiled.
     recording: "Recording | None" = None
     checkpoint: Any = None  # The one that was open when inlining began.
     choices: Iterator[Any] | None = None  # While a checkpoint recomputes, how each call ran the first time.
@@ -72,6 +73,10 @@ def _call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return plain_module_call(module, *args, **kwargs)
 
 
+def _after_step(_optimizer: torch.optim.Optimizer) -> None:
+    thread.optimizer_steps += 1
+
+
 def starts_a_loop(function: Any) -> bool:
     return any(loop.is_started_by(function) for loop in loops.values())
 
@@ -87,8 +92,10 @@ def group_for_a_loop() -> Any:
 def compiling_modules(group: Group) -> Iterator[None]:
     """PyTorch and other libraries are as they were whenever no thread is in here."""
     stand_ins = [stand_in for loop in loops.values() for stand_in in loop.stand_ins()]
+    stand_ins.append((torch.nn.Module, eager.MODULE_CALL, _call_module))
+    stand_ins.append((torch.optim.Optimizer, eager.AFTER_STEP, _after_step))
     with _patching:
-        for owner, name, stand_in in [(torch.nn.Module, eager.MODULE_CALL, _call_module), *stand_ins]:
+        for owner, name, stand_in in stand_ins:
             if (owner, name) not in _replaced:
                 libraries.unguarded_members.add((id(owner), name))
                 _replaced[owner, name] = vars(owner)[name]

@@ -148,6 +148,11 @@ def mark_backward(node: torch.fx.Node) -> None:
     node.meta["partitioner_tag"] = "is_backward"
 
 
+def is_in_a_pass(node: torch.fx.Node) -> bool:
+    """Whether it is part of a backward pass, be that the half of a joint graph or inside a training step."""
+    return is_backward(node) or "is_in_a_pass" in node.meta
+
+
 def allows_tf32() -> bool:
     matmul = torch.backends.cuda.matmul
     precision = getattr(matmul, "fp32_precision", None)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -36,6 +36,36 @@ def edges_from(node: Any) -> list[Edge | None]:
         after and (id(after.variable) if isinstance(after, C._functions.AccumulateGrad) else after, number)
         for after, number in node.next_functions
     ]
+
+
+def nodes_behind(first: Iterable[Any]) -> Iterator[Any]:
+    """These, and all that their gradients pass through."""
+    pending, met = list(first), {None}
+    while pending:
+        if (node := pending.pop()) not in met:
+            met.add(node)
+            yield node
+            pending += [following for following, _ in node.next_functions]
+
+
+def leaf_of(node: Any) -> torch.Tensor | None:
+    """The tensor whose gradient it accumulates, if it does that."""
+    return node.variable if isinstance(node, C._functions.AccumulateGrad) else None
+
+
+def is_plain_leaf(tensor: Any) -> bool:
+    """Whether its gradient only goes to its `.grad`, in its own type."""
+    is_hooked = tensor._backward_hooks or tensor._post_accumulate_grad_hooks
+    return tensor.is_leaf and not is_hooked and getattr(tensor, "grad_dtype", tensor.dtype) is tensor.dtype
+
+
+def has_python_hooks(node: Any) -> bool:
+    """Only a handle leads to the table of a node's hooks."""
+    counts = []
+    for register in (node.register_hook, node.register_prehook):
+        with register(print) as handle:
+            counts.append(len(handle.hooks_dict_ref()))
+    return max(counts) > 1
 
 
 def is_custom(node: Any) -> bool:

@@ -13,6 +13,8 @@ from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from fatwood._pytorch import autograd
+
 C: Any = torch._C
 Probe = tuple[Callable[..., Any], tuple[Any, ...]]
 
@@ -38,6 +40,12 @@ MODULE_CONTAINERS = frozenset(
 
 # The method that runs a module's hooks and its `forward`.
 MODULE_CALL = "_call_impl"
+
+# The method that every optimizer calls after its step. It does nothing.
+AFTER_STEP = "_optimizer_step_code"
+
+# The attribute that marks an optimizer's step which a scheduler has wrapped.
+SCHEDULED_STEP = "_wrapped_by_lr_sched"
 
 # The global of `torch` that lists the modules which it imports when they are first asked for.
 LAZY_MODULES = "_lazy_modules"
@@ -83,6 +91,19 @@ def outside_modes() -> Iterator[None]:
             C._pop_torch_function_stack()
         for mode in modes:
             C._push_on_torch_function_stack(mode)
+
+
+@contextlib.contextmanager
+def with_function_modes(modes: Sequence[TorchFunctionMode]) -> Iterator[None]:
+    """Puts back those that PyTorch has taken off, as it does while a mode's handler runs."""
+    missing = [mode for mode in modes if mode not in _function_modes()]
+    for mode in missing:
+        C._push_on_torch_function_stack(mode)
+    try:
+        yield
+    finally:
+        for _ in missing:
+            C._pop_torch_function_stack()
 
 
 def remove_modes(dispatch_mode: TorchDispatchMode, function_mode: TorchFunctionMode) -> bool:
@@ -209,14 +230,8 @@ def mark_written(tensors: list[torch.Tensor]) -> None:
 
 def leads_only_to(outputs: list[torch.Tensor], is_expected: Callable[[torch.Tensor], bool]) -> bool:
     """Whether every leaf that a backward pass would reach is one of those."""
-    pending, met = [output.grad_fn for output in outputs], set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in met:
-            if isinstance(node, C._functions.AccumulateGrad) and not is_expected(node.variable):
-                return False
-            met.add(node)
-            pending += [following for following, _ in node.next_functions]
-    return True
+    leaves = map(autograd.leaf_of, autograd.nodes_behind(output.grad_fn for output in outputs))
+    return all(leaf is None or is_expected(leaf) for leaf in leaves)
 
 
 def _watch_saved_tensor_hooks() -> Callable[[bool], Any]:

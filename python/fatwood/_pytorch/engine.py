@@ -25,6 +25,44 @@ class BackwardPass:
     wanted: list[Edge]  # Its `inputs`, if it was given any.
 
 
+@dataclass
+class Request:
+    """What the engine is asked to do."""
+
+    first_nodes: list[Any]
+    creates_graph: bool
+    accumulates: bool  # Into `.grad`.
+    frees_all: bool  # Whether every node behind the first ones will run, and drop what it has saved.
+
+
+def read_request(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
+    """From the arguments of `run_backward`."""
+    names = "tensors grad_tensors keep_graph create_graph inputs allow_unreachable accumulate_grad".split()
+    given = dict(zip(names, args, strict=False)) | kwargs
+    with C.DisableTorchFunction():
+        nodes = [_first_node(root) for root in given["tensors"]]
+    frees_all = not given["keep_graph"] and not given.get("inputs")
+    return Request(nodes, given["create_graph"], bool(given.get("accumulate_grad")), frees_all)
+
+
+def _first_node(root: Any) -> Any:
+    if isinstance(root, torch.Tensor) and root.is_leaf and root.requires_grad:
+        with torch.enable_grad():
+            return root.view_as(root).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
+    return root.grad_fn if isinstance(root, torch.Tensor) else getattr(root, "node", None)
+
+
+@contextlib.contextmanager
+def on_this_thread() -> Iterator[None]:
+    """The engine has threads of its own for a GPU's nodes, which no profile hook would see."""
+    before = C._is_multithreading_enabled()
+    C._set_multithreading_enabled(False)
+    try:
+        yield
+    finally:
+        C._set_multithreading_enabled(before)
+
+
 def backward_passes() -> list[BackwardPass]:
     """Those under way. Every thread is searched, since the engine has its own for a GPU's nodes."""
     passes = []
@@ -81,7 +119,7 @@ def outside_batching() -> Iterator[None]:
 
 def run_engine(outputs: Sequence[torch.Tensor], tangents: Sequence[torch.Tensor]) -> None:
     """Accumulates into the leaves, since a reentrant checkpoint allows nothing else, and on this thread."""
-    with torch.autograd.set_multithreading_enabled(False):
+    with on_this_thread():
         ENGINE.run_backward(
             tuple(outputs), tuple(tangents), False, False, (), allow_unreachable=True, accumulate_grad=True
         )

@@ -20,7 +20,8 @@ PURE = frozenset(
     """
     _are_functorch_transforms_active _cuda_init _current_autograd_node _current_graph_task_id
     _disabled_torch_function_impl _get_dispatch_mode _get_dispatch_stack_at _get_function_stack_at
-    _get_obj_in_tls _get_operation_overload _get_schema _has_torch_function _has_torch_function_unary
+    _get_obj_in_tls _get_operation_overload _get_schema _group_tensors_by_device_and_dtype
+    _has_torch_function _has_torch_function_unary
     _has_torch_function_variadic _infer_size _is_checkpoint_valid _is_key_in_tls _is_torch_function_enabled
     _is_torch_function_mode_enabled _is_tracing _jit_get_operation _len_torch_dispatch_stack
     _len_torch_function_stack _log_api_usage_once _parse_to _top_saved_tensors_default_hooks is_grad_enabled
@@ -61,13 +62,19 @@ GETTER = re.compile(
 # Whatever of PyTorch's these modules call only brings an operator to its kernel.
 DISPATCHERS = ("torch._library.", "torch._ops.", "torch.overrides.")
 
-# These Python functions look an operator up once, and keep it.
+# These know nothing of fakes and symbols, and so are treated as the user's code is.
+CLIENTS = ("torch.amp.grad_scaler.", "torch.nn.utils.clip_grad.", "torch.optim.", "torch.utils._foreach_utils.")
+
+# These Python functions look an operator up once, and keep it. Those of an optimizer only ask whether a CUDA
+# graph is being captured, which the guards of a training step check.
 LOOKUPS = frozenset(
     [
         ("torch._ops", "__getattr__"),
         ("torch._ops", "_get_dispatch"),
         ("torch._library.simple_registry", "find_torch_dispatch_rule"),
         ("torch._dynamo.decorators", "disable"),
+        ("torch.optim.optimizer", "_accelerator_graph_capture_health_check"),
+        ("torch.optim.optimizer", "_cuda_graph_capture_health_check"),
     ]
 )
 
@@ -97,6 +104,10 @@ def is_own_lock(lock: Any) -> bool:
 def getter_of(switch: Any) -> Callable[..., Any]:
     getter: Callable[..., Any] = getattr(C, SWITCHES[switch.__name__])
     return getter
+
+
+def runs_the_engine(native: Any, owner: Any) -> bool:
+    return isinstance(owner, C._ImperativeEngine) and native.__name__ == "run_backward"
 
 
 def applies_a_custom_function(native: Any, definer: type | None) -> bool:

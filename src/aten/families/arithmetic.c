@@ -56,6 +56,13 @@ static fw_value lower_add_product(fw_lowering *l) {
                binary(l, l->detail, scaled(l, number_operand(l, 1), 3), number_operand(l, 2)));
 }
 
+static fw_value lower_fma(fw_lowering *l) {
+    fw_value a = number_operand(l, 0);
+    fw_value b = number_operand(l, 1);
+    fw_value c = number_operand(l, 2);
+    return fw_is_float(l->out->dtype) ? fw_fma(l->graph, a, b, c) : add(l, multiply(l, a, b), c);
+}
+
 static fw_value divisor(fw_lowering *l) {
     fw_value y = number_operand(l, 1);
     return fw_is_float(dtype_of(l, y)) || !l->eager->raises_on_zero_divisor
@@ -246,6 +253,7 @@ const fw_rule fw_arithmetic_rules[] = {
     {"pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar", lower_power, 0, NULL},
     {"addcmul.default", lower_add_product, FW_OP_MUL, NULL},
     {"addcdiv.default", lower_add_product, FW_OP_DIV, NULL},
+    {"prims.fma.default", lower_fma, 0, NULL},
     {"maximum.default", lower_binary, FW_OP_MAX, NULL},
     {"minimum.default", lower_binary, FW_OP_MIN, NULL},
     {"fmax.default", lower_extreme_of_numbers, FW_OP_MAX, NULL},

@@ -26,7 +26,7 @@ from fatwood._capture.watch.nodes import CONTAINERS, Node
 from fatwood._capture.watch.origins import is_library
 from fatwood._capture.watch.state import State, is_known_by_parts
 from fatwood._core import Fetch, Test
-from fatwood._pytorch import eager
+from fatwood._pytorch import autograd, eager
 
 READ_ONLY = ("__closure__", "__func__", "fdel", "fget", "fset")
 BY_IDENTITY = (Kind.FIXED, Kind.MODULE, Kind.CLASS, Kind.FUNCTION)
@@ -120,7 +120,8 @@ class GuardWriter:
 
     def __init__(self, state: State, inputs: Inputs, trace: Trace, sharing: Mapping[Node, Sharing]) -> None:
         self._state, self._inputs, self._symbols, self._sharing = state, inputs, trace.symbols, sharing
-        self._idle = eager.HOOK_DETAILS + (() if trace.gradients else eager.BACKWARD_HOOKS)
+        self._leaves = trace.step.leaves if trace.step else set()
+        self._idle = eager.HOOK_DETAILS + (() if trace.gradients or self._leaves else eager.BACKWARD_HOOKS)
         self._changed = {change.node for change in trace.changes}
         # An alias must come after its target, and a script's globals are checked before the other roots.
         self._unchecked_roots = deque(sorted(state.constants, key=lambda node: node.path != "__main__"))
@@ -272,6 +273,12 @@ class GuardWriter:
             sharing=self._sharing[node],
             extents=self._symbols.rules_of(node, held.spec),
         )
+        if node in self._leaves:
+            name = f"the place of {node.path} in autograd's graph"
+            check.children.append(Check(Fetch.CALL, autograd.is_plain_leaf, name, Test.IDENTITY, True))
+        if (symbol := self._symbols.items.get(node)) is not None:
+            name = f"the value of {node.path}"
+            check.children.append(Check(Fetch.CALL, torch.Tensor.item, name, Test.ITEM, number=symbol))
         if held.needs_offset:
             offset = held.spec.storage_offset()
             check.children.append(

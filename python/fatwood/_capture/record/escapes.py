@@ -12,13 +12,15 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from fatwood._capture.record import attention
+from fatwood._capture.record import attention, floats
 from fatwood._capture.record.inputs import Inputs
+from fatwood._capture.record.numbers import present_value
 from fatwood._capture.record.recorder import NO_SCOPE, Recorder
 from fatwood._capture.refusal import Refuse
+from fatwood._capture.watch.interception import Call
 from fatwood._capture.watch.monitor import Monitor
 from fatwood._capture.watch.nodes import Node
-from fatwood._pytorch import eager
+from fatwood._pytorch import eager, engine
 from fatwood._pytorch.values import flatten, hinted, mapped, tensors_in
 
 MOST_LISTED = 1024
@@ -35,12 +37,11 @@ def _members(names: str) -> list[Any]:
 SET_DATA = vars(eager.C.TensorBase)["data"].__set__
 REFUSED: dict[Any, str] = {
     **dict.fromkeys(_members(eager.RAW_ACCESS), "takes the memory or the values of a tensor out of PyTorch"),
-    **dict.fromkeys([Tensor.backward, torch.autograd.backward, torch.autograd.grad], "runs a backward pass"),
-    **dict.fromkeys(
-        [*_members("grad retain_grad"), vars(eager.C.TensorBase)["grad"].__set__], "uses `.grad`"
-    ),
+    Tensor.retain_grad: "keeps the gradient of a tensor that is no leaf",
     SET_DATA: "assigns to `.data`",
 }
+PASSES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+GRADIENTS = frozenset([*_members("grad"), vars(eager.C.TensorBase)["grad"].__set__])
 # A layer often does these only at its first call, as bitsandbytes does to repack a weight.
 TRANSIENT = (Tensor.data_ptr, SET_DATA)
 
@@ -80,7 +81,7 @@ def _name_of(function: Any) -> str:
 def _fingerprint(value: Any) -> Any:
     if isinstance(value, Tensor):
         return tuple(map(hinted, value.shape)) if not value.is_nested else None
-    value = hinted(value)
+    value = hinted(present_value(value))
     return repr(value) if isinstance(value, int | float | str | tuple | None) else None
 
 
@@ -99,7 +100,9 @@ class Escapes(TorchFunctionMode):
         # Each call that gave a tensor. Two runs that agree on it went the same way.
         self.fingerprint: list[Any] = []
         self.uses_attention = False
+        self.modes: list[TorchFunctionMode] = [self]  # Those that see the Python inside a backward pass.
         self._recorder, self._inputs, self._monitor, self._refuse = recorder, inputs, monitor, refuse
+        monitor.calls.on_pass = self._on_pass
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -110,7 +113,15 @@ class Escapes(TorchFunctionMode):
         name = _name_of(func)
         if func in REFUSED:
             self._refuse(REFUSED[func], is_transient=func in TRANSIENT)
-        elif name in HISTORY_FACTS and nodes and nodes[0]:
+        elif func in PASSES:
+            return func(*args, **kwargs)  # It comes to `_on_pass`.
+        elif func in GRADIENTS:
+            self._unwatched(self._recorder.step.note_gradient, args[0])
+            return func(*args, **kwargs)
+        elif func in (Tensor.item, Tensor.__bool__) and self._unwatched(self._recorder.knows_early, args[0]):
+            item = self._unwatched(self._recorder.read_early, args[0])
+            return item if func is Tensor.item else bool(item)
+        elif name in HISTORY_FACTS and nodes and nodes[0] and not self._has_no_history(name, nodes[0]):
             self._refuse(f"depends on the place of {nodes[0].path} in autograd's graph")
         elif name in MEMORY_FACTS and nodes and (source := self._source_of(tensors_in(operands)[0])):
             self._refuse(f"depends on `{name}` of {source.path}, which no guard checks")
@@ -128,7 +139,8 @@ class Escapes(TorchFunctionMode):
             self._check_account(name, operands, result, self._recorder.operator_count > operator_count)
         if self._recorder.is_on and (results := tensors_in(result)):
             with eager.without_function_modes():
-                self.fingerprint.append((name, [_fingerprint(value) for value in (*operands, *results)]))
+                originals = map(self._recorder.floats.original, (*operands, *results))
+                self.fingerprint.append((name, list(map(_fingerprint, originals))))
             if (
                 self._expected is not None
                 and self._expected[len(self.fingerprint) - 1 : len(self.fingerprint)] != self.fingerprint[-1:]
@@ -136,8 +148,36 @@ class Escapes(TorchFunctionMode):
                 self._refuse(f"goes another way when its tensors are fake, to {name}")
         return result
 
+    def _unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
+        self._monitor.look_away()
+        try:
+            with eager.without_function_modes():
+                return function(*args)
+        finally:
+            self._monitor.look_again()
+
+    def _has_no_history(self, name: str, node: Node) -> bool:
+        """`zero_grad` asks that of each gradient, and the guard on `requires_grad` answers it."""
+        return name == "grad_fn" and node in self._inputs and not self._inputs[node].requires_grad
+
+    def _on_pass(self, run: Any, args: Any, kwargs: dict[str, Any]) -> Call:
+        self._unwatched(lambda: self._recorder.step.note_pass(engine.read_request(args, kwargs)))
+        return self._run_pass, (run, args, kwargs), {}
+
+    def _run_pass(self, run: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not self._recorder.is_on:
+            return run(*args, **kwargs)
+        self._recorder.tape.open_passes += 1
+        try:
+            with engine.on_this_thread(), eager.with_function_modes(self.modes):
+                return run(*args, **kwargs)
+        finally:
+            self._recorder.tape.open_passes -= 1
+
     def _run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         recorder = self._recorder
+        if func in floats.MAKERS and recorder.floats.marked:  # It would fill its result unseen.
+            func, args = torch.full, ((), *args)
         data = [*args, *kwargs.values()]
         if func in INDEXINGS:
             data = list(args[1]) if isinstance(args[1], tuple) else [args[1]]

@@ -13,6 +13,7 @@ import contextlib
 import functools
 import sys
 import types
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -143,6 +144,8 @@ class Isolation:
             return node.owner is None
         if node.kind is Kind.TUPLE:
             return not node.type.__dictoffset__
+        if node.type is weakref.ref:  # A scheduler reaches its optimizer through one.
+            return node.edges[Fetch.CALL, weakref.ref.__call__].value is not None and not node.value.__callback__
         is_plain = structure_of(node.type).base is not None and not hasattr(node.type, "__del__")
         return (
             node.kind is Kind.ATOM or is_plain or _builder_of(node) is not None or node.type is types.CellType
@@ -237,6 +240,8 @@ class Isolation:
             for name in (*functools.WRAPPER_ASSIGNMENTS[:3], "__defaults__", "__kwdefaults__"):
                 setattr(copy, name, getattr(function, name))
             return copy
+        if node.type is weakref.ref:
+            return weakref.ref(self._copy_of(node.edges[Fetch.CALL, weakref.ref.__call__]))
         if builder := _builder_of(node):
             return builder(*map(field, BUILDERS[builder]))
         base: Any = structure_of(node.type).base or types.CellType

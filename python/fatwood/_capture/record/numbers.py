@@ -14,7 +14,7 @@ the same.
 import math
 import operator
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy
@@ -123,6 +123,11 @@ def is_number(value: Any) -> bool:
     return type(value) in (Int, Float)
 
 
+def present_value(value: Any) -> Any:
+    """What the real call had here. Nothing guards it."""
+    return value._value if is_number(value) else value
+
+
 class Arithmetic:
     def __init__(self, world: "World", monitor: "Monitor", new_symbol: Callable[[Any, int], Any]) -> None:
         """`new_symbol` takes a value and its stage."""
@@ -144,6 +149,22 @@ class Arithmetic:
         kind = Int if isinstance(value, torch.SymInt) else Float
         text, stage = self._world.text_of(expression), self._world.stage_of(expression)
         return kind(self, hinted(value), f"({text})", stage, value)
+
+    def free_number(self, value: int | float) -> tuple[Number, int]:
+        """One that may have any value of its type, and its place among the symbols."""
+        place = self._world.place_of(self._new_symbol(1.0, 0))
+        return (Int if type(value) is int else Float)(self, value, f"s[{place}]", 0), place
+
+    def suits_a_table(self, number: Any, largest: float) -> bool:
+        """Whether it is a float of at most this size, which the guards work out."""
+        if type(number) is not Float or number._stage:
+            return False
+        return bool(self._derive(operator.le, self._derive(abs, number), largest))
+
+    def tables(self, tables: Iterable[Sequence[Number]]) -> Formula:
+        """Takes the symbols' values, and gives a list of values for each list of numbers."""
+        lists = "".join(f"[{', '.join(number._text for number in table)}], " for table in tables)
+        return self._function("s", [*self._checks(0, []), f"return [{lists}]"])
 
     def plain(self, number: Any) -> Any:
         """What PyTorch gets for it: a symbol, or a constant if code may treat the value specially."""

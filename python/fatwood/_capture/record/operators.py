@@ -51,6 +51,13 @@ def is_lowered(target: Any) -> bool:
     return f"{pure}.{overload}" in lowered_operators()
 
 
+@functools.cache
+def only_writes(target: Any) -> bool:
+    """Whether it gives nothing, as those of optimizers on lists."""
+    described = _pytorch.describe_operator(target)
+    return target.namespace == "aten" and bool(described.written) and not described.returned
+
+
 def decomposition_of(target: Any) -> Any:
     is_native = is_lowered(target) or _pytorch.describe_operator(target).is_view
     return None if is_native else decompositions().get(target)

@@ -19,9 +19,12 @@ from fatwood._bridge.encoding import Spec, is_plain
 from fatwood._bridge.steps import Imposed
 from fatwood._capture.record import attention, operators
 from fatwood._capture.record.checks import Formula, SizeCheck, ValueCheck
+from fatwood._capture.record.floats import Floats
 from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.record.operator_log import OperatorLog
 from fatwood._capture.record.operators import Role, aten
+from fatwood._capture.record.scalars import Scalars
+from fatwood._capture.record.step import Step
 from fatwood._capture.record.tape import Tape, example_of
 from fatwood._capture.record.unseen import UnseenReads, UnseenWrites
 from fatwood._capture.refusal import Refuse, UnreplayableError
@@ -46,6 +49,7 @@ class Read:
     line: str
     value: Any
     is_checked: bool
+    is_early: bool = False  # Whether scalars.py knows it before the plan runs.
 
 
 class Recorder(eager.DispatchMode):
@@ -54,7 +58,9 @@ class Recorder(eager.DispatchMode):
         self.tape = Tape()
         self.log = OperatorLog(self.tape)
         self.unseen_reads, self.unseen_writes = UnseenReads(self.tape), UnseenWrites(self.tape, refuse)
-        self.is_on = True
+        self.step = Step(monitor.state, inputs, self.tape, refuse)
+        self.scalars, self.floats = Scalars(self.tape), Floats(self.tape)
+        self.is_on, self.is_logging = True, False
         self.operator_count = 0  # Of all that it has seen, recorded or not.
         self.reads: list[Read] = []
         self.data_sizes: list[list[Any]] = []  # The results of each operator that may size them by data.
@@ -70,7 +76,7 @@ class Recorder(eager.DispatchMode):
             return func(*args, **(kwargs or {}))
         self._monitor.look_away()
         kwargs = kwargs or {}
-        is_logged = self._world and not self._depth
+        is_logged = self.is_logging and not self._depth
         self._depth += 1
         try:
             if (role := operators.role_of(func)) is Role.IGNORED:
@@ -96,7 +102,7 @@ class Recorder(eager.DispatchMode):
 
     @property
     def is_idle(self) -> bool:
-        return not self._depth
+        return not self._depth and not self.tape.open_passes  # The engine would put the modes back.
 
     def finish(self) -> None:
         """Comes after the real call."""
@@ -125,6 +131,20 @@ class Recorder(eager.DispatchMode):
         if sum(read.is_checked for read in self.reads) > MOST_READS:
             self._refuse(f"reads the values of tensors more than {MOST_READS} times")
         return result
+
+    def knows_early(self, tensor: torch.Tensor) -> bool:
+        if not self.step.is_under_way or tensor.requires_grad:
+            return False
+        return self._value_of(tensor) is not None and self.scalars.term_of(tensor) is not None
+
+    def read_early(self, tensor: torch.Tensor) -> Any:
+        """Its item. Nothing guards that, so only a rehearsal can make a replay of this call."""
+        self.reads.append(Read(user_line(), self._early_value(tensor), is_checked=False, is_early=True))
+        return self.reads[-1].value
+
+    def _early_value(self, tensor: torch.Tensor) -> Any:
+        with eager.outside_modes():
+            return tensor.item()
 
     def _answer(self, read: Callable[..., Any], args: Any, kwargs: Kwargs) -> Any:
         if self._world:
@@ -193,6 +213,8 @@ class Recorder(eager.DispatchMode):
         elif not tensor.untyped_storage().resizable():
             self._refuse("makes a tensor that shares the memory of an array")
         self.tape.add_constant(tensor)
+        if self.step.is_under_way:
+            self.scalars.note_constant(tensor)
         return tensor
 
     def _change_view(self, target: Any, args: Any, kwargs: Kwargs) -> Any:
@@ -209,6 +231,7 @@ class Recorder(eager.DispatchMode):
         self, target: Any, args: Any, kwargs: Kwargs, tensors: Sequence[Any], written: Sequence[Any]
     ) -> Any:
         tape = self.tape
+        terms = self.scalars.before(target, args, kwargs, self.floats.original) if self.step.is_under_way else []
         result = self._run(target, args, kwargs)
         is_draw = _pytorch.call_draws(target, args, kwargs)
         size_check = None
@@ -218,6 +241,8 @@ class Recorder(eager.DispatchMode):
         elif not is_draw and self._decompose(target, args, kwargs, result):
             return result
         operands, named = mapped(self._operand, (args, kwargs))
+        if self.floats.marked:
+            operands, named = self._with_floats(target, (operands, named), [*written, *tensors_in(result)])
         value = tape.add(target, operands, named, example_of(result))
         described = _pytorch.describe_operator(target)
         if is_draw:
@@ -240,7 +265,14 @@ class Recorder(eager.DispatchMode):
             )
         else:
             self._note_results(target, value, result, tensors, written)
+        if self.step.is_under_way and (written or terms):
+            self.scalars.after(written or tensors_in(result), terms)
         return result
+
+    def _with_floats(self, target: Any, arguments: Any, results: list[torch.Tensor]) -> Any:
+        if not results:
+            self._refuse(f"gives {target} a number that changes, and no tensor")
+        return mapped(lambda value: self.floats.operand(value, results[0].device), arguments)
 
     def _note_view(self, target: Any, view: Value, base: Value, result: Any, offset: Any) -> None:
         root = self.tape.root_of(base)
@@ -285,7 +317,7 @@ class Recorder(eager.DispatchMode):
 
     def _decompose(self, target: Any, args: Any, kwargs: Kwargs, result: Any) -> bool:
         """Records PyTorch's own account of a rare operator. The caller keeps the result of the whole one."""
-        if not (decomposition := operators.decomposition_of(target)):
+        if self.floats.marked or not (decomposition := operators.decomposition_of(target)):
             return False
         from fatwood._pytorch import fakes
 

@@ -5,6 +5,7 @@ real call, which has shown that there is nothing else that it would do twice.
 """
 
 import contextlib
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -14,15 +15,17 @@ from torch.fx import Node as Value
 
 from fatwood import _pytorch
 from fatwood._bridge.encoding import Spec
+from fatwood._capture.record import operators
 from fatwood._capture.record.backward import record_backward
 from fatwood._capture.record.checks import Derived, Formula, SizeCheck
 from fatwood._capture.record.escapes import Escapes
 from fatwood._capture.record.inputs import Input, Inputs
 from fatwood._capture.record.isolation import Body, Isolation, Loan, is_only_thread
-from fatwood._capture.record.numbers import Arithmetic, is_number
+from fatwood._capture.record.numbers import Arithmetic, is_number, present_value
 from fatwood._capture.record.recorder import Kwargs, Recorder
 from fatwood._capture.record.recurrence import find_unrolling
 from fatwood._capture.record.results import Results
+from fatwood._capture.record.scalars import Scalars, Term
 from fatwood._capture.record.substitution import Substitution
 from fatwood._capture.record.symbols import Symbols
 from fatwood._capture.record.tape import UNSEEN
@@ -42,6 +45,7 @@ class Rehearser(Recorder):
     """Takes whatever depends on data from the real call."""
 
     substitution: Substitution
+    arithmetic: Arithmetic
 
     def __init__(
         self, real: Recorder, symbols: Symbols, inputs: Inputs, monitor: Monitor, refuse: Refuse
@@ -49,8 +53,11 @@ class Rehearser(Recorder):
         super().__init__(inputs, monitor, refuse)
         self.size_checks: list[SizeCheck] = []  # Those that give symbols their values. Each starts a stage.
         self.symbols = symbols
+        self.is_logging = not real.step.is_under_way  # No result of a training step has a backward pass.
         self._world = self.world = fakes.World()
         self._real = real
+        self.scalars, self.step.is_fake = Scalars(self.tape, real.scalars), fakes.is_fake
+        self._items: dict[Any, tuple[Any, int]] = {}  # Of the inputs that are read early, each with its place.
         self._draws: dict[tuple[Any, ...], Value] = {}
         self._numbers: dict[Any, Value] = {}
         self._data_sizes: dict[Any, Any] = {}
@@ -81,6 +88,8 @@ class Rehearser(Recorder):
         return super()._value_of(tensor)
 
     def _run(self, target: Any, args: Any, kwargs: Kwargs) -> Any:
+        if operators.only_writes(target) and not _has_symbols(tensors_in(args)):
+            return None  # Its fake could only check the sizes, as the real call has done.
         result = super()._run(target, args, kwargs)
         for scalar in (
             _pytorch.argument(target, args, kwargs, name) for name in _pytorch.scalar_parameters(target)
@@ -104,7 +113,32 @@ class Rehearser(Recorder):
     def _answer(self, read: Callable[..., Any], args: Any, kwargs: Kwargs) -> Any:
         if len(self.reads) == len(self._real.reads) or self.tape.is_backward:
             self._refuse("reads the values of a tensor in its backward pass")
-        return self._real.reads[len(self.reads)].value
+        return self._next_read(is_early=False)
+
+    def _next_read(self, *, is_early: bool) -> Any:
+        reads = self._real.reads[len(self.reads) : len(self.reads) + 1]
+        if [read.is_early for read in reads] != [is_early]:
+            self._refuse("reads other values when its tensors are fake")
+        return reads[0].value
+
+    def _early_value(self, tensor: torch.Tensor) -> Any:
+        number = self._evaluated(self.scalars.term_of(tensor))
+        if not is_same(present_value(number), self._next_read(is_early=True)):
+            self._refuse("reads a value that does not follow from its inputs as it seems to")
+        return number
+
+    def _evaluated(self, term: Any) -> Any:
+        if type(term) is Term:
+            return self.arithmetic.apply(term.function, *map(self._evaluated, term.operands))
+        if type(term) is not Node:
+            return term
+        # Each weight has a count of its own. Those that are equal now are one symbol, and must stay equal.
+        value = self.scalars.first_value(term)
+        if (key := (re.split(r"[.\[]", term.path)[-1], repr(value))) not in self._items:
+            _, place = self._items[key] = self.arithmetic.free_number(value)
+            self.symbols.hints[place] = value
+        number, self.symbols.items[term] = self._items[key]
+        return number
 
     def _note_draw(self, draw: Value, generator: torch.Generator) -> None:
         """A real number tells where the generator stands. A checkpoint takes it back to an earlier draw."""
@@ -157,6 +191,10 @@ class Rehearser(Recorder):
         return self.world.tensor(fake, sizes, dense_strides(sizes, example.stride() if example else None))
 
 
+def _has_symbols(tensors: list[torch.Tensor]) -> bool:
+    return any(type(size) is not int for tensor in tensors for size in tensor.shape)
+
+
 def _keep_in_range(scalar: Any, dtype: torch.dtype) -> None:
     """A kernel refuses a number that its type cannot hold, and some refuse a negative one for integers.
 
@@ -205,6 +243,14 @@ def _stand_in(
     fake = world.tensor(spec, sizes, strides, spec.storage_offset() * held.needs_offset)
     vars(fake).update(vars(node.value))
     return fake.requires_grad_(held.requires_grad)
+
+
+def _table_maker(arithmetic: Arithmetic, tables: dict[torch.device, list[Any]]) -> Formula:
+    work_out, devices = arithmetic.tables(tables.values()), list(tables)
+    return lambda symbols: [
+        torch.tensor(values, dtype=torch.float64, device="cpu").to(device, non_blocking=True)
+        for values, device in zip(work_out(symbols), devices, strict=True)
+    ]
 
 
 def _holds_a_fake(value: Any) -> bool:
@@ -258,16 +304,11 @@ class Rehearsal:
         monitor = self._monitor
         hints, symbols.hints = symbols.hints, []
         recorder = Rehearser(self._real_recorder, symbols, self._inputs, monitor, self._refuse)
-        arithmetic = Arithmetic(recorder.world, monitor, recorder.new_symbol)
+        arithmetic = recorder.arithmetic = Arithmetic(recorder.world, monitor, recorder.new_symbol)
         values = [recorder.new_symbol(hint, 0) for hint in hints]
-        leaves = {}
-        for node, held in self._inputs.items():
-            is_written = self._real.tape.inputs.get(node) in self._real.tape.written
-            if held.requires_grad or is_written or node in symbols.rules:
-                leaves[node] = _stand_in(recorder.world, node, held, symbols, values)
-                recorder.tape.add_input(node, leaves[node])
+        leaves = self._fakes_of_inputs(recorder, values)
         pairs = ((node.value, fake) for node, fake in leaves.items())
-        substitution = recorder.substitution = Substitution(monitor, arithmetic, pairs)
+        substitution = recorder.substitution = Substitution(monitor, arithmetic, recorder, pairs)
         numbers = {node: arithmetic.number(values[n]) for node, n in symbols.numbers.items()}
 
         def watched(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -276,6 +317,7 @@ class Rehearsal:
 
         with contextlib.ExitStack() as stack:
             stack.callback(substitution.release)
+            stack.callback(recorder.step.release)
             stack.callback(torch.clear_autocast_cache)
             stack.enter_context(fakes.quietly())
             stack.enter_context(fakes.assuming_little())
@@ -298,6 +340,21 @@ class Rehearsal:
                     raise UnreplayableError("changes the state in its backward pass")
         self._share_assumptions(recorder, arithmetic, trace)
         return trace
+
+    def _fakes_of_inputs(self, recorder: Rehearser, values: list[Any]) -> dict[Node, torch.Tensor]:
+        """Of those that the rehearsal could otherwise change, or whose sizes are symbols."""
+        real, gradients, symbols = self._real.tape, self._state.gradients, recorder.symbols
+        of_gradients = {*gradients, *gradients.values()}
+        leaves = {}
+        for node, held in self._inputs.items():
+            is_input = held.requires_grad or real.inputs.get(node) in real.written or node in symbols.rules
+            if is_input or node in of_gradients:
+                leaves[node] = _stand_in(recorder.world, node, held, symbols, values)
+                if is_input or node in real.inputs:  # A gradient that is only dropped is no input.
+                    recorder.tape.add_input(node, leaves[node])
+        for node, gradient in gradients.items():
+            leaves[node].grad = leaves.get(gradient)
+        return leaves
 
     def _take_back_leaks(self) -> None:
         """A backward pass, or Python that has gone another way, may have changed something that is shared.
@@ -327,18 +384,20 @@ class Rehearsal:
     def _forward(self, recorder: Rehearser, symbols: Symbols, watched: Callable[..., Any]) -> Trace:
         state = self._state
         escapes = Escapes(recorder, self._inputs, self._monitor, self._refuse, self._real.fingerprint)
+        escapes.modes.append(substitution := recorder.substitution)
         with recorder, escapes:
             result = watched(state.function.value, *state.args.value, **state.kwargs.value)
         changes = find_changes(state)
-        results = Results(state, recorder.tape, result, changes, (self._real.results, recorder.formula))
-        real = self._real
+        real, step = self._real, recorder.step
+        made = changes + step.changes(lambda node: substitution.real_of(substitution.fakes[id(node.value)].grad))
+        results = Results(state, recorder.tape, step, result, made, (real.results, recorder.formula))
         if (
             symbols.hints
             and results.strides != real.results.strides
             and results.fingerprint == real.results.fingerprint
         ):
             copies = _in_real_layouts(recorder, results, real.results)
-            results = Results(state, recorder.tape, result, changes, (real.results, recorder.formula), copies)
+            results = Results(state, recorder.tape, step, result, made, (real.results, recorder.formula), copies)
         has_other_strides = bool(symbols.hints) and results.strides != real.results.strides
         if (
             escapes.fingerprint != real.fingerprint
@@ -346,7 +405,7 @@ class Rehearsal:
             or has_other_strides
         ):
             raise UnreplayableError("ends another way when its tensors are fake")
-        return Trace(recorder.tape, results, changes, escapes.fingerprint, real.warnings, symbols)
+        return Trace(recorder.tape, results, changes, escapes.fingerprint, real.warnings, symbols, step=real.step)
 
     def _share_assumptions(self, recorder: Rehearser, arithmetic: Arithmetic, trace: Trace) -> None:
         """Each is checked as soon as all its symbols have values."""
@@ -360,6 +419,8 @@ class Rehearsal:
         for check, program in zip(recorder.size_checks, programs[1:], strict=True):
             check.holds = program
         trace.symbol_count = len(world.symbols)
+        if recorder.floats.tables:
+            trace.tables = _table_maker(arithmetic, recorder.floats.tables)
         if trace.symbols.hints:
             trace.holds = programs[0]
             if not trace.holds(list(trace.symbols.hints)):

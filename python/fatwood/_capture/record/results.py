@@ -18,9 +18,11 @@ import torch
 from torch.fx import Node as Value
 
 from fatwood._autograd.histories import Geometry
+from fatwood._autograd.spent import spent
 from fatwood._bridge.encoding import Spec
 from fatwood._capture.record.assembly import Part, Source, assemble, call, constant, evaluate, tuple_of
 from fatwood._capture.record.checks import Formula
+from fatwood._capture.record.step import Step
 from fatwood._capture.record.tape import Tape
 from fatwood._capture.refusal import UnreplayableError
 from fatwood._capture.watch.changes import Change, is_same, items_in, make_tuple, set_field, set_items
@@ -64,6 +66,7 @@ class Results:
         self,
         state: State,
         tape: Tape,
+        step: Step,
         result: Any,
         changes: list[Change],
         rehearsal: "tuple[Results, Callable[[Any], Formula]] | None" = None,
@@ -82,7 +85,7 @@ class Results:
         self.kept: dict[Node, None] = {}
         self.fingerprint: list[Any] = []  # Two runs that agree on it ended alike.
         self.strides: list[Any] = []
-        self._state, self._tape, self._formula = state, tape, formula
+        self._state, self._tape, self._step, self._formula = state, tape, step, formula
         self._parts: dict[int, tuple[Any, Part | None]] = {}
         self._memories: set[Value] = set()
         self._symbols = Part(Source.SYMBOLS)
@@ -157,7 +160,7 @@ class Results:
             return call(kind, self._part(tuple(value)))
         if kind in (slice, types.MethodType):
             return call(kind, *(self._part(getattr(value, name)) for name in structure.fields))
-        if structure.base is None or structure.base is defaultdict:
+        if structure.base is None:
             raise UnreplayableError(f"makes a {kind.__name__} that outlives the call", is_transient=True)
         items = items_in(value) if structure.kind in (Kind.LIST, Kind.DICT) else ()
         attributes = tuple(object.__getattribute__(value, "__dict__").items()) if structure.has_dict else ()
@@ -176,6 +179,10 @@ class Results:
             raise UnreplayableError(
                 f"makes a {type(tensor).__name__} that outlives the call", is_transient=True
             )
+        if tensor.requires_grad and self._step.is_under_way:
+            return self._spent(tensor, value)
+        if self._step.is_under_way and tensor.grad is not None:
+            raise UnreplayableError("makes a tensor that has a `.grad` and outlives the call")
         if tensor.is_nested:
             raise UnreplayableError("gives a nested tensor")
         self.fingerprint.append((tuple(map(hinted, tensor.shape)), tensor.dtype, tensor.requires_grad))
@@ -199,6 +206,12 @@ class Results:
         is_repeated = (root := self._tape.root_of(value)) in self._memories and not tensor.requires_grad
         self._memories.add(root)
         return call(torch.Tensor.detach, part) if is_repeated else part  # Never one object for two.
+
+    def _spent(self, tensor: torch.Tensor, value: Value) -> Part:
+        if not self._step.has_spent(tensor):
+            raise UnreplayableError("uses `.grad` or runs a backward pass, and gives a result that needs one")
+        self._tape.bind(detached := tensor.detach(), value)
+        return call(spent, self._tensor(detached, value))
 
     def _with_attributes(self, part: Part, tensor: torch.Tensor) -> Part:
         if not self._formula:  # A fake tensor has more.

@@ -14,7 +14,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from fatwood._capture.record import floats
 from fatwood._capture.record.numbers import Arithmetic, is_number
+from fatwood._capture.record.recorder import Recorder
+from fatwood._capture.refusal import UnreplayableError
 from fatwood._capture.watch import natives
 from fatwood._capture.watch.changes import make_tuple
 from fatwood._capture.watch.interception import Args, Call, Handler, Kwargs, caller, giving
@@ -22,6 +25,7 @@ from fatwood._capture.watch.monitor import Monitor
 from fatwood._capture.watch.origins import module_of, package_of
 from fatwood._pytorch import eager, fakes
 from fatwood._pytorch import natives as of_torch
+from fatwood._pytorch.values import flatten
 
 # Each would otherwise ask a number for its value, and so make it a constant.
 OF_NUMBERS = (
@@ -46,10 +50,11 @@ def _converted(convert: Callable[[Any], Any], value: Any) -> Any:
 
 
 class Substitution(TorchFunctionMode):
-    def __init__(self, monitor: Monitor, arithmetic: Arithmetic, pairs: Iterable[tuple[Any, Any]]) -> None:
+    def __init__(self, monitor: Monitor, arithmetic: Arithmetic, recorder: Recorder, pairs: Iterable[tuple[Any, Any]]) -> None:
         """Each pair is a real tensor and its fake."""
         super().__init__()
         self._monitor, self._arithmetic = monitor, arithmetic
+        self._step, self._floats = recorder.step, recorder.floats
         self.fakes, self._reals = {}, {}
         for real, fake in pairs:
             self.fakes[id(real)], self._reals[id(fake)] = fake, real
@@ -64,8 +69,31 @@ class Substitution(TorchFunctionMode):
             add(function, self._on_function_of_numbers)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = self._convert(self._inward, (args, kwargs or {}))
-        return self._convert(self._outward, func(*args, **kwargs))
+        given = args, kwargs or {}
+        args, kwargs = self._convert(self._inward, self._marked(func, given) if self._step.is_under_way else given)
+        result = func(*args, **kwargs)
+        if self._floats.unseen:
+            raise UnreplayableError(f"gives {func.__name__} a number that changes, and no operator gets it")
+        self._floats.marked.clear()
+        return self._convert(self._outward, result)
+
+    def _marked(self, function: Any, given: Any) -> Any:
+        """The arguments, with markers for the floats that can be read from a table."""
+        operands = flatten([*given[0], *given[1].values()])
+        if not any(map(is_number, operands)):
+            return given
+        self._monitor.look_away()
+        try:
+            with eager.without_function_modes():
+                if (largest := floats.largest_for(function, operands)) is None:
+                    return given
+            suits = self._arithmetic.suits_a_table
+            return _converted(lambda x: self._floats.mark(x) if suits(x, largest) else x, given)
+        finally:
+            self._monitor.look_again()
+
+    def real_of(self, value: Any) -> Any:
+        return self._reals.get(id(value), value)
 
     def release(self) -> None:
         """The user's tensors must not wait for the collector."""
@@ -90,7 +118,7 @@ class Substitution(TorchFunctionMode):
         return self._arithmetic.plain(self.fakes.get(id(value), value))
 
     def _outward(self, value: Any) -> Any:
-        return self._arithmetic.number(self._reals.get(id(value), value))
+        return self._arithmetic.number(self.real_of(value))
 
     def _handler_of(self, method: Any) -> Handler | None:
         definer = natives.definer_of(method)
@@ -154,4 +182,5 @@ def _sum_of(start: Any, *terms: Any) -> Any:
 
 def _is_torchs(frame: types.FrameType) -> bool:
     """It knows about symbols and fakes, and must be told the truth."""
-    return package_of(module_of(frame.f_globals)) == "torch"
+    module = module_of(frame.f_globals)
+    return package_of(module) == "torch" and not f"{module}.".startswith(of_torch.CLIENTS)

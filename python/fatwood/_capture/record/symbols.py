@@ -26,6 +26,7 @@ class Symbols:
     hints: list[int | float] = field(default_factory=list)
     numbers: dict[Node, int] = field(default_factory=dict)
     rules: dict[Node, list[Rule]] = field(default_factory=dict)  # For each size of a tensor, and each stride.
+    items: dict[Node, int] = field(default_factory=dict)  # For the tensors whose values scalars.py reads.
     _shared: dict[Observed, int] = field(default_factory=dict)
 
     def rules_of(self, node: Node, spec: Spec) -> list[Rule]:
@@ -54,7 +55,7 @@ class Symbols:
 
     def add_number(self, node: Node, observed: Observed) -> None:
         if type(node.value) is float:
-            if len(set(observed)) > 1 and math.isfinite(node.value):
+            if (len(set(observed)) > 1 or _is_learning_rate(node)) and math.isfinite(node.value):
                 self.numbers[node] = len(self.hints)
                 self.hints.append(node.value)
         elif (rule := self._rule(observed))[0] is Extent.SYMBOL:
@@ -83,6 +84,11 @@ class Symbols:
                 if stride and size and (sizes[dim][0], strides[dim][0]) != (Extent.CONSTANT, Extent.CONSTANT):
                     ends[size * stride] = dim
         return sizes + strides
+
+
+def _is_learning_rate(node: Node) -> bool:
+    """A schedule may leave it alone for a long time, and then must cause no compilation."""
+    return node.path.endswith("]['lr']") and ".param_groups[" in node.path
 
 
 class History:
@@ -116,6 +122,6 @@ class History:
                 for symbols in (everything, sizes):
                     symbols.add_tensor(node, held.spec, list(zip(*seen[node.path], strict=True)))
         for node in numbers:
-            if len(observed := seen[node.path]) > 1 and observed[-1] is node.value:
+            if (observed := seen[node.path])[-1] is node.value:
                 everything.add_number(node, tuple(observed))
         return [everything] * bool(everything.numbers) + [sizes] * bool(sizes.hints)

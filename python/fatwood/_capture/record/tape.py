@@ -37,9 +37,11 @@ class Tape:
     def __init__(self) -> None:
         self.graph = Graph()
         self.is_backward = False
+        self.open_passes = 0  # The backward passes of a training step that are running.
         self.symbols: list[Value] = []
         self.inputs: dict[Node, Value] = {}
         self.constants: dict[Value, torch.Tensor] = {}
+        self.tables: list[Value] = []  # Of floats.py.
         self.tangents: list[Value] = []
         self.written: set[Value] = set()  # Roots.
         self.writes: dict[Value, list[Value]] = {}  # For each call that writes, the roots.
@@ -97,6 +99,11 @@ class Tape:
         self.bind(tensor, value)
         return value
 
+    def add_table(self) -> Value:
+        self.tables.append(self.placeholder("floats", None))
+        self.varying.add(self.tables[-1])
+        return self.tables[-1]
+
     def add_tangent(self, tensor: torch.Tensor) -> None:
         self.tangents.append(self.placeholder("tangents", example_of(tensor)))
         self.varying.add(self.tangents[-1])
@@ -112,6 +119,8 @@ class Tape:
         value.meta.update(val=example, source=user_line())
         if self.is_backward:
             _pytorch.mark_backward(value)
+        elif self.open_passes:
+            value.meta["is_in_a_pass"] = True
         if not self.varying.isdisjoint(map(self.root_of, value.all_input_nodes)):
             self.varying.add(value)
         return value
@@ -173,8 +182,8 @@ class Tape:
         return whole
 
     def finish(self, inputs: list[Value], outputs: list[Value | None]) -> None:
-        """The program takes the symbols, these inputs, the constants and the tangents."""
-        for value in reversed([*self.symbols, *inputs, *self.constants, *self.tangents]):
+        """The program takes the symbols, these inputs, the constants, the tables and the tangents."""
+        for value in reversed([*self.symbols, *inputs, *self.constants, *self.tables, *self.tangents]):
             if (first := next(iter(self.graph.nodes))) is not value:
                 first.prepend(value)
         self.graph.output(outputs)

@@ -10,6 +10,7 @@ from fatwood._autograd.histories import Histories
 from fatwood._autograd.operators import Operators
 from fatwood._capture.record.checks import Formula
 from fatwood._capture.record.results import Results
+from fatwood._capture.record.step import Step
 from fatwood._capture.record.symbols import Symbols
 from fatwood._capture.record.tape import Tape
 from fatwood._capture.watch.changes import Change
@@ -36,4 +37,6 @@ class Trace:
     unrolling: Callable[[list[int], int], list[int]] | None = None  # See recurrence.py,
     obstacle: str = "changes no int, or has one that is still below 2"  # or why there is none.
     gradients: Gradients | None = None
+    step: Step | None = None  # If the call is a training step.
+    tables: Callable[[list[Any]], list[Any]] | None = None  # Makes those of floats.py from the symbols.
     late_reads: list[Place] = field(default_factory=list)

@@ -55,6 +55,7 @@ class Replay:
         self._late_reads = Places([(guards.registers[node], node, key) for node, key in trace.late_reads])
         self._gather, self._warnings = layout.gather, trace.warnings
         self._constants = list(tape.constants.values())
+        self._tables = trace.tables
         self.generators = tape.generators
         written = {layout.sharing[node].group for node in tape.versioned}  # Views share a version.
         self._versioned = [
@@ -179,7 +180,8 @@ class Replay:
         return outputs, [None] * len(given) if self._gather else inputs[: len(given)]
 
     def _inputs_of(self, given: list[Any]) -> list[Any]:
-        return (self._gather(given) if self._gather else given) + self._constants
+        inputs = (self._gather(given) if self._gather else given) + self._constants
+        return inputs + self._tables(given[: self._early]) if self._tables else inputs
 
     def forward(self, given: list[Any], symbols: list[Any]) -> list[Any]:
         inputs = self._inputs_of(given)

@@ -63,6 +63,7 @@ class Calls:
 
         # A rehearsal's own handling of a method. It gives None to leave the method to the table.
         self.override: Callable[[Any], Handler | None] | None = None
+        self.on_pass: Handler | None = None  # For a call of autograd's engine.
         self._refuse = refuse
         self._switched: dict[eager.Probe, Any] = {}  # What each setting was before the call first set it.
         self._methods: list[Any] = []  # The native methods that the call can reach.
@@ -87,6 +88,7 @@ class Calls:
     def release(self) -> None:
         """The user's objects must not wait for the collector."""
         self.interception.clear()
+        self.on_pass = None
         for holder in (self.probes, self._methods, self._behaviors):
             holder.clear()
 
@@ -149,6 +151,8 @@ class Calls:
             return handler
         if owner is sys.modules:
             return self._on_import
+        if owner is not None and of_torch.runs_the_engine(native, owner):
+            return lambda *call: self.on_pass and self.on_pass(*call)
         key = (
             native if owner is None else (owner if isinstance(owner, type) else type(owner), native.__name__)
         )

@@ -136,13 +136,15 @@ def _candidates(state: State, node: Node) -> Iterator[Change]:
     elif node.kind is Kind.SET:
         yield Change(node, None, None, node.before, members_of(node.value))
     for (fetch, key), child in node.edges.items():
+        if node.kind is Kind.TENSOR:  # Its attributes have a node, and record/step.py looks at its `.grad`.
+            break
         if fetch is Fetch.KEY or (fetch is Fetch.ATTRIBUTE and key != "__globals__"):
             new = node.value.get(key, Absent) if fetch is Fetch.KEY else read_field(node.value, key)
             if new is not child.value:
                 yield Change(node, _setter_of(node, fetch), key, child.value, new)
         elif fetch is Fetch.CALL and key is not key_order and key is not members_of:
             yield Change(node, None, None, child.value, key(node.value))
-        elif fetch is Fetch.DICT and node.kind is not Kind.TENSOR:
+        elif fetch is Fetch.DICT:
             yield Change(node, None, None, child.value, attributes_of(node.value))
     if node.kind is Kind.NAMESPACE and node.value.keys() != node.before.keys():
         for name in _gained_names(state, node):

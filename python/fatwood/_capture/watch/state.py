@@ -62,6 +62,7 @@ class State:
         self.by_identity: dict[int, Node] = {}
         self.constants: dict[Node, None] = {}  # The roots that are the same objects at every call.
         self.identified: dict[Node, None] = {}  # The call has used their addresses.
+        self.gradients: dict[Node, Node] = {}  # For each tensor whose `.grad` is used, what that was.
         self.memoized: dict[int, Any] = {}  # Wrappers made by `lru_cache`, by the identity of their code.
         self.misses: dict[int, int] = {}  # How many each has had.
         self.names: set[str] = set(IMPLICIT_NAMES)
@@ -147,6 +148,13 @@ class State:
     def add_constant(self, value: Any, name: str) -> None:
         self._constant(value, name)
         self._drain()
+
+    def add_gradient(self, tensor: Node) -> Any:
+        """Returns it as it was before the call."""
+        if tensor not in self.gradients:
+            self.gradients[tensor] = self._link(tensor, Fetch.ATTRIBUTE, "grad", tensor.value.grad)
+            self._drain()
+        return self.gradients[tensor].value
 
     def expose(self, value: Any) -> None:
         """Code that cannot be seen into is about to read all the attributes of an object."""
