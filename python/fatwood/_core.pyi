@@ -156,6 +156,7 @@ def compile(
     tunes: bool,
     freezes: bool,
     repeats: bool,
+    is_training_step: bool,
 ) -> ForwardHalf:
     """With -1 forward outputs there is no backward half."""
 

@@ -16,12 +16,16 @@ class Options:
     precision: str | None = None
     tunes: bool = False  # The mode sets it.
     repeats: bool = False  # Whether the function is the step of a loop.
+    is_training_step: bool = False  # Whether it uses `.grad`, or runs a backward pass.
+
+
+INTERNAL = ("tunes", "repeats", "is_training_step")
 
 
 def read_options(mode: str | None, given: Mapping[str, Any] | None) -> Options:
     if mode not in MODES:
         raise ValueError(f"unknown mode {mode!r}; the modes are {', '.join(filter(None, MODES))}")
-    names = [option.name for option in fields(Options) if option.name not in ("tunes", "repeats")]
+    names = [option.name for option in fields(Options) if option.name not in INTERNAL]
     for name, value in (given or {}).items():
         if name not in names:
             raise ValueError(f"Fatwood has no option {name!r}; its options are {', '.join(names)}")

@@ -18,6 +18,10 @@ const fw_meta *fw_tensor_meta(const fw_trace *trace, fw_tensor tensor) {
     return &trace->tensors.at[tensor].meta;
 }
 
+fw_ids fw_trace_passes(const fw_trace *trace) {
+    return trace->passes;
+}
+
 static fw_tensor add_tensor(fw_trace *trace, const fw_meta *meta, uint32_t storage) {
     FW_PUSH(trace->context, trace->tensors, (fw_traced){*meta, storage});
     return trace->tensors.count - 1;

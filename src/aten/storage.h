@@ -39,6 +39,7 @@ struct fw_trace {
     bool is_reserving;
     fw_value reserved[2];
     bool is_backward; // Of the current call.
+    fw_ids passes;    // The first origin of each backward pass.
 };
 
 static inline fw_storage *fw_storage_of(const fw_trace *trace, fw_tensor tensor) {

@@ -130,4 +130,7 @@ fw_graph *fw_trace_finish(fw_trace *trace, const fw_arg *outputs, uint32_t count
 // The name of every overload that has a lowering, one on each line.
 const char *fw_lowered_operators(fw_context *context);
 
+// For each stretch of calls that are a backward pass, the origin of the first.
+fw_ids fw_trace_passes(const fw_trace *trace);
+
 #endif

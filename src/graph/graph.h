@@ -28,6 +28,7 @@ enum { FW_FIRST_INDIRECT = FW_MAX_RANK, FW_MAX_VARIABLES = 2 * FW_MAX_RANK };
 // segments(x, begin, end)    [N, 1, F] from x [1, E, F]: joins by `combine` rows begin[n] up to end[n].
 // pin(x)                     x in a tensor of its own that the host can see, with dense `strides`.
 //                            Nodes that differ in `pin` never share memory. Those of 0 are only read.
+//                            One of FW_INNER_PIN lies in the workspace, and only keeps x from being inlined.
 // transfer(x)                x on another device.
 // choice(forms...)           Any one of them, since each computes the same. It has no text form, and lasts
 //                            only until the target has been asked (choice.h).
@@ -106,6 +107,8 @@ typedef struct {
     bool is_guard;        // It may end the run, and no input has been written by then.
     bool is_alternative;  // It is a form of a choice, and so runs only if it is chosen.
 } fw_call;
+
+#define FW_INNER_PIN (FW_NONE - 1)
 
 // Whether it runs even if nothing reads its results.
 static inline bool fw_always_runs(const fw_call *call) {

@@ -266,7 +266,7 @@ static void add_member(emitter *emit, const fw_member *member, uint32_t group) {
     store.op = job->kind == FW_JOB_SCATTER ? job->node->combine : FW_OP_NONE;
     store.operands[store.operand_count++] = value;
     emit->kernel->heeds_faults |= ((job->kind == FW_JOB_SCATTER && job->node->operand_count > 2) ||
-                                   emit->schedule->has_sorted_scatter) &&
+                                   emit->schedule->has_sorted_scatter || emit->schedule->settings->is_training_step) &&
                                   emit->schedule->buffers.at[buffer].kind == FW_BUFFER_INPUT;
     store.varies |= (1U << emit->nest.outer_count) - 1;
     store.varies |=

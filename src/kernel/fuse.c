@@ -3,6 +3,9 @@
 // A kernel runs over rows, and over columns too if it reduces. A job may join one that comes no earlier than
 // what it depends on, if it has as many points as the kernel or as its rows, and meets every buffer that the
 // kernel writes at the very same element. It may join the epilogue of a matmul on the same terms.
+//
+// A training step ends in the same few jobs for each of hundreds of weights: a strand. None of them writes an
+// input before all that can fail has run. A GPU takes the strands of several weights of one size as a batch.
 #include "kernel/stages.h"
 
 enum {
@@ -15,6 +18,9 @@ enum {
     MAX_MERGED_PARTS = 160,
     MAX_MERGED_SCATTER = 1024
 };
+
+// A batch has room for this many times a kernel's parts, members and buffers.
+enum { MOST_STRANDS = 12, ROOM_IN_A_BATCH = 4 };
 
 fw_expr fw_member_expr(fw_algebra *algebra, const fw_member *member, fw_expr expr) {
     return fw_expr_substitute(algebra, expr, member->index.at, (uint32_t)member->index.rank);
@@ -153,9 +159,10 @@ static bool join_members(fw_schedule *schedule, fw_group *group, const fw_job *j
     // A scatter that writes an input waits for its checks.
     bool runs_alone = is_solitary(schedule, job) || (job->colliding && has_columns) ||
                       (updates_input(schedule, job) && !updates_input(schedule, first));
+    uint32_t room = group->strands > 1 ? ROOM_IN_A_BATCH : 1;
     if (is_solitary(schedule, first) || runs_alone || first->node->device != job->node->device ||
-        group->part_count + job->parts.count > MAX_PARTS || group->members.count == MAX_MEMBERS ||
-        group->buffer_count + job->reads.count > 2 * MAX_BUFFERS) {
+        group->part_count + job->parts.count > room * MAX_PARTS || group->members.count == room * MAX_MEMBERS ||
+        group->buffer_count + job->reads.count > room * 2 * MAX_BUFFERS) {
         return false;
     }
     if (job->kind == FW_JOB_REDUCE) {
@@ -214,15 +221,6 @@ static bool join_epilogue(fw_schedule *schedule, fw_group *group, const fw_job *
     return false;
 }
 
-static bool has_check(const fw_job *job) {
-    for (uint32_t n = 0; n < job->parts.count; n++) {
-        if (job->parts.at[n].kind == FW_PART_APPLY && job->parts.at[n].op == FW_OP_CHECK) {
-            return true;
-        }
-    }
-    return false;
-}
-
 static bool are_independent(const fw_job *a, const fw_job *b) {
     return a->writes.at[0] != b->writes.at[0] && !has(&a->reads, b->writes.at[0]) &&
            !has(&b->reads, a->writes.at[0]);
@@ -241,13 +239,13 @@ static bool join_repeated(fw_schedule *schedule, fw_group *group, const fw_job *
                 !group->routines.count && group->columns == FW_NONE && points != FW_ZERO &&
                 fw_expr_hint(algebra, group->rows) <= traits->small_kernel &&
                 group->part_count < MAX_MERGED_PARTS && group->members.count < MAX_MERGED &&
-                job->parts.count < MAX_MERGED_PARTS && !has_check(job);
+                job->parts.count < MAX_MERGED_PARTS && !fw_has_check(job);
     fw_expr ratio = fits ? fw_expr_exact_div(algebra, group->rows, points) : FW_NONE;
     fits = ratio != FW_NONE && fw_expr_is_int(algebra, ratio, &repeats) && repeats <= MOST_REPEATS;
     for (uint32_t n = 0; fits && n < group->members.count; n++) {
         const fw_job *other = group->members.at[n].job;
         fits = other->node->device == job->node->device && !other->colliding && are_independent(job, other) &&
-               !has_check(other);
+               !fw_has_check(other);
     }
     if (fits) {
         fw_expr position = fw_expr_mod(algebra, row_of(algebra, group), points);
@@ -314,6 +312,32 @@ static uint32_t place_job(fw_schedule *schedule, fw_map *small_groups, const fw_
     return count;
 }
 
+// Goes on with a strand, in the last kernel that has used one of the job's operands. Or else starts one.
+static uint32_t place_in_strand(fw_schedule *schedule, fw_map *batches, const fw_job *job, uint32_t earliest,
+                                const uint32_t *after_use) {
+    fw_expr points = fw_dims_product(schedule->algebra, job->domain);
+    for (const uint32_t *read = job->reads.at; read < job->reads.at + job->reads.count; read++) {
+        uint32_t after = after_use[*read];
+        if (after > earliest && schedule->buffers.at[*read].elements == points &&
+            join(schedule, &schedule->groups.at[after - 1], job)) {
+            return after - 1;
+        }
+    }
+    uint32_t key[] = {points, fw_dims_product(schedule->algebra, job->node->shape), job->kind, job->node->device};
+    uint32_t *last = fw_map_slot(schedule->context, batches, key, sizeof key);
+    fw_group *batch = *last != FW_NONE && *last >= earliest ? &schedule->groups.at[*last] : NULL;
+    bool is_worth_it = fw_expr_hint(schedule->algebra, points) == 1 ||
+                       schedule->settings->traits[job->node->device]->repeats_work;
+    if (batch && is_worth_it && batch->strands < MOST_STRANDS && join(schedule, batch, job)) {
+        batch->strands++;
+        return *last;
+    }
+    *last = schedule->groups.count;
+    start_group(schedule, job);
+    FW_LAST(schedule->groups).strands = 1;
+    return *last;
+}
+
 void fw_fuse_jobs(fw_schedule *schedule) {
     // Each holds one more than a group's number, or 0.
     uint32_t *after_write = FW_NEW(schedule->context, uint32_t, schedule->buffers.count);
@@ -321,6 +345,8 @@ void fw_fuse_jobs(fw_schedule *schedule) {
     uint32_t *before_pieces = FW_NEW(schedule->context, uint32_t, schedule->buffers.count);
     uint32_t after_barrier = 0;
     fw_map small_groups = {0};
+    fw_map batches = {0};
+    uint32_t first_of_strands = schedule->settings->is_training_step ? fw_end_of_risks(schedule) : FW_NONE;
     fw_sibling_search siblings = fw_start_sibling_search(schedule);
     schedule->last_reads = FW_NEW(schedule->context, uint32_t, schedule->buffers.count);
     for (uint32_t n = 0; n < schedule->jobs.count; n++) {
@@ -334,7 +360,14 @@ void fw_fuse_jobs(fw_schedule *schedule) {
         for (uint32_t i = 0; i < job->writes.count; i++) {
             after = FW_MAX(after, (is_piece ? before_pieces : after_use)[job->writes.at[i]]);
         }
+        schedule->commit = n == first_of_strands ? schedule->groups.count : schedule->commit;
         uint32_t group = fw_join_siblings(schedule, &siblings, job, after);
+        if (n >= first_of_strands && fw_is_enabled(schedule->settings, "fuse")) {
+            // A reduction, such as a gradient's norm, may still join the kernel that makes its operand.
+            bool is_free = job->kind == FW_JOB_REDUCE && schedule->buffers.at[job->writes.at[0]].kind != FW_BUFFER_INPUT;
+            uint32_t earliest = FW_MAX(after, is_free ? 1 : schedule->commit + 1) - 1;
+            group = place_in_strand(schedule, &batches, job, earliest, after_use);
+        }
         group = group != FW_NONE ? group
                                  : place_job(schedule, &small_groups, job, after ? after - 1 : 0, after > 0);
         for (uint32_t i = 0; i < job->reads.count; i++) {

@@ -45,11 +45,11 @@ void fw_update_in_place(fw_schedule *schedule) {
     for (uint32_t buffer = 0; buffer < count; buffer++) {
         names[buffer] = buffer;
     }
-    uint32_t after_guards = 0;
+    uint32_t first_free = schedule->settings->is_training_step ? fw_end_of_risks(schedule) : 0;
     for (uint32_t n = 0; n < schedule->jobs.count; n++) {
         const fw_job *job = &schedule->jobs.at[n];
         if (job->kind == FW_JOB_CALL && schedule->graph->calls.at[job->node->call].is_guard) {
-            after_guards = n + 1;
+            first_free = FW_MAX(first_free, n + 1);
         }
         for (uint32_t i = 0; i < job->reads.count; i++) {
             last_reads[job->reads.at[i]] = n;
@@ -66,7 +66,7 @@ void fw_update_in_place(fw_schedule *schedule) {
         bool is_free = last_reads[input] == FW_NONE || last_reads[input] < writer ||
                        (last_reads[input] == writer && reads_in_step(&schedule->jobs.at[writer], input));
         const fw_buffer *held = &schedule->buffers.at[source];
-        if (is_free && writer >= after_guards && held->kind == FW_BUFFER_TEMPORARY &&
+        if (is_free && writer >= first_free && held->kind == FW_BUFFER_TEMPORARY &&
             names[source] == source && held->elements == fw_dims_product(schedule->algebra, job->domain)) {
             names[source] = input;
         }

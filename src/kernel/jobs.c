@@ -138,6 +138,23 @@ static void store_indices_of_updates(const fw_graph *graph, bool *is_stored) {
     }
 }
 
+bool fw_has_check(const fw_job *job) {
+    for (uint32_t n = 0; n < job->parts.count; n++) {
+        if (job->parts.at[n].kind == FW_PART_APPLY && job->parts.at[n].op == FW_OP_CHECK) {
+            return true;
+        }
+    }
+    return false;
+}
+
+uint32_t fw_end_of_risks(const fw_schedule *schedule) {
+    uint32_t end = schedule->jobs.count;
+    while (end && fw_is_generated(&schedule->jobs.at[end - 1]) && !fw_has_check(&schedule->jobs.at[end - 1])) {
+        end--;
+    }
+    return end;
+}
+
 void fw_list_jobs(fw_schedule *schedule) {
     const fw_graph *graph = schedule->graph;
     bool *is_stored = fw_choose_stored(schedule);
@@ -174,6 +191,7 @@ fw_schedule *fw_schedule_graph(const fw_graph *graph, const fw_settings *setting
         .scratch = fw_scratch_new(context),
         .algebra = graph->algebra,
         .settings = settings,
+        .commit = FW_NONE,
         .places = FW_NEW(context, fw_place, graph->nodes.count),
         .input_buffers = fw_ids_none(context, graph->inputs.count),
     };

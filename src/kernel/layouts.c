@@ -182,6 +182,7 @@ static void place_host_tensors(fw_schedule *schedule) {
         if (fw_op_is(node->op, FW_STRIDED)) {
             fw_buffer_kind kind = node->op == FW_OP_RESULT ? FW_BUFFER_RESULT : FW_BUFFER_PIN;
             kind = node->op == FW_OP_INPUT ? FW_BUFFER_INPUT : kind;
+            kind = node->op == FW_OP_PIN && node->pin == FW_INNER_PIN ? FW_BUFFER_TEMPORARY : kind;
             schedule->places[value] = (fw_place){
                 fw_add_buffer(schedule, kind, node, node->shape, node->strides), node->strides, FW_ZERO};
         }

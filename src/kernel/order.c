@@ -36,7 +36,7 @@ static bool is_single_use_result(const fw_schedule *schedule, const usage *of, u
 // A small job that only turns a routine's result into an output, as for a gradient, can merge with other such
 // jobs.
 static bool goes_last(const fw_schedule *schedule, const usage *of, const fw_job *job) {
-    return fw_is_small(schedule, job) && job->reads.count == 1 &&
+    return fw_is_small(schedule, job) && !fw_has_check(job) && job->reads.count == 1 &&
            is_single_use_result(schedule, of, job->reads.at[0]) && of[job->writes.at[0]].uses == 1 &&
            schedule->buffers.at[job->writes.at[0]].kind == FW_BUFFER_PIN;
 }
@@ -54,9 +54,7 @@ static bool awaits_reader(const fw_schedule *schedule, const usage *of, uint32_t
     bool may_wait = schedule->buffers.at[job->writes.at[0]].kind == FW_BUFFER_TEMPORARY &&
                     result.writes == 1 && result.first_reader > number + 1 &&
                     fw_is_generated(&schedule->jobs.at[result.first_reader - 1]);
-    for (uint32_t n = 0; n < job->parts.count; n++) { // No write to an input may overtake a check.
-        may_wait = may_wait && job->parts.at[n].op != FW_OP_CHECK;
-    }
+    may_wait = may_wait && !fw_has_check(job); // No write to an input may overtake a check.
     uint32_t results = 0;
     for (const uint32_t *read = job->reads.at; may_wait && read < job->reads.at + job->reads.count; read++) {
         bool is_result = is_single_use_result(schedule, of, *read);

@@ -93,6 +93,7 @@ typedef struct {
     fw_expr rows, columns;              // `columns` is FW_NONE unless it reduces.
     fw_expr position;                   // Of a point, among all of them in the order of memory.
     uint32_t part_count, buffer_count;
+    uint32_t strands; // Of a batch in a training step: how many tensors it works on side by side.
     int64_t span; // If it has both, that of `fw_epilogue`.
 } fw_group;
 
@@ -108,6 +109,7 @@ typedef struct {
     FW_VECTOR(fw_job) jobs;
     FW_VECTOR(fw_group) groups;
     bool has_sorted_scatter; // Any store to an input may then stand for an indexed write.
+    uint32_t commit;         // Of a training step: the first group that may write an input. Else FW_NONE.
     uint32_t *last_reads;    // For each buffer, the last group that reads it, or 0.
 } fw_schedule;
 

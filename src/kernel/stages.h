@@ -28,6 +28,11 @@ bool *fw_choose_stored(const fw_schedule *schedule);
 // the value is computed although it has a place.
 void fw_describe_job(const fw_schedule *schedule, fw_job *job, fw_value value, bool defines);
 
+bool fw_has_check(const fw_job *job);
+
+// The number of the job after the last that can fail. Only generated kernels without checks cannot.
+uint32_t fw_end_of_risks(const fw_schedule *schedule);
+
 void fw_list_jobs(fw_schedule *schedule);
 void fw_update_in_place(fw_schedule *schedule);
 void fw_order_jobs(fw_schedule *schedule);

@@ -2,6 +2,9 @@
 // joint graph has both halves of a training step. Its values become a network whose capacities are the bytes
 // that saving them takes, and cut.c finds the minimum cut. The forward half then outputs those values, and
 // the backward half takes them as inputs and recomputes what else it needs.
+//
+// A graph that holds its own backward pass is cut in the same way, and then joined again. The saved values
+// become pins, so that what is recomputed from them is not merged with what the forward pass computes.
 #include "graph/orders.h"
 #include "passes/cut.h"
 #include "passes/rewrite.h"
@@ -345,10 +348,10 @@ static void build_backward(splitter *split) {
     copy_results(split, backward, copies, true);
 }
 
-fw_partition fw_partition_graph(const fw_graph *joint, uint32_t forward_output_count) {
+static splitter new_splitter(const fw_graph *joint, uint32_t forward_output_count) {
     fw_context *context = joint->context;
     uint32_t count = joint->nodes.count;
-    splitter split = {
+    return (splitter){
         .joint = joint,
         .context = context,
         .forward_outputs = forward_output_count,
@@ -361,9 +364,81 @@ fw_partition fw_partition_graph(const fw_graph *joint, uint32_t forward_output_c
         .pins = fw_ids_none(context, count),
         .result = {.joint = joint},
     };
+}
+
+fw_partition fw_partition_graph(const fw_graph *joint, uint32_t forward_output_count) {
+    splitter split = new_splitter(joint, forward_output_count);
     mark_roots(&split);
     choose_saved(&split);
     build_forward(&split);
     build_backward(&split);
     return split.result;
+}
+
+// Everything from the pass's first node on is late. What comes before it stays there, unless it is cheap and
+// only the pass needs it.
+static void mark_roots_of_pass(splitter *split, uint32_t first_origin) {
+    const fw_graph *graph = split->joint;
+    const bool *live = fw_graph_live(graph);
+    bool has_begun = false;
+    for (fw_value value = 0; value < graph->nodes.count; value++) {
+        const fw_node *node = fw_node_of(graph, value);
+        has_begun |= node->origin != FW_NONE && node->origin >= first_origin;
+        bool is_late = split->is_late[value] = has_begun && node->op != FW_OP_INPUT;
+        bool is_cheap = is_recomputable(split, value) && (node->op != FW_OP_PIN || !node->pin);
+        (is_late ? split->in_backward : split->in_forward)[value] = live[value] && (is_late || !is_cheap);
+    }
+    for (uint32_t n = 0; n < graph->updates.count; n++) {
+        fw_value value = graph->updates.at[n].value;
+        split->in_forward[value] |= !split->is_late[value];
+    }
+}
+
+// What the pass reads in the place of a saved value. A tensor that a call needs anyway will do.
+static void pin_saved(const splitter *split, const fw_value *early, fw_value *late) {
+    const fw_graph *graph = split->joint;
+    fw_graph *whole = split->result.backward;
+    fw_value *exposures = fw_ids_none(split->context, graph->nodes.count);
+    for (fw_value value = graph->nodes.count; value-- > 0;) {
+        const fw_node *node = fw_node_of(graph, value);
+        if (node->op == FW_OP_PIN && !node->pin && (split->in_forward[value] || split->in_backward[value])) {
+            exposures[node->operands[0]] = value;
+        }
+    }
+    for (uint32_t n = 0; n < split->result.saved.count; n++) {
+        fw_value value = split->result.saved.at[n];
+        const fw_node *node = fw_node_of(graph, value);
+        whole->origin = node->origin;
+        if (node->op == FW_OP_INPUT || node->op == FW_OP_RESULT) {
+            late[value] = early[value];
+        } else if (exposures[value] != FW_NONE) {
+            late[value] = late[exposures[value]] = fw_copy_node(whole, graph, exposures[value], early);
+        } else {
+            fw_dims strides = fw_dense_strides(whole->algebra, node->shape, split->orders[value]);
+            late[value] = fw_pin(whole, early[value], strides, FW_INNER_PIN);
+        }
+    }
+}
+
+const fw_graph *fw_recompute_in_pass(const fw_graph *graph, uint32_t first_origin) {
+    uint32_t count = graph->nodes.count;
+    splitter split = new_splitter(graph, 0);
+    mark_roots_of_pass(&split, first_origin);
+    choose_saved(&split);
+    fw_graph *whole = split.result.backward = fw_graph_like(graph);
+    fw_value *early = fw_ids_none(split.context, count);
+    fw_value *late = fw_ids_none(split.context, count);
+    for (fw_value value = 0; value < count; value++) {
+        early[value] = split.in_forward[value] ? fw_copy_node(whole, graph, value, early) : FW_NONE;
+    }
+    pin_saved(&split, early, late);
+    fw_ids stack = {0};
+    for (fw_value value = 0; value < count; value++) {
+        if (split.in_backward[value] && split.is_late[value]) {
+            copy_on_demand(&split, value, late, &stack);
+        }
+        early[value] = split.is_late[value] ? late[value] : early[value];
+    }
+    fw_copy_interface(whole, graph, early);
+    return whole;
 }

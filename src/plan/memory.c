@@ -21,6 +21,18 @@ static void note_uses(planner *memory, const fw_ids *buffers, uint32_t step) {
     }
 }
 
+static uint32_t find_commit(const fw_plan *plan) {
+    for (uint32_t n = 0; plan->schedule->settings->is_training_step && n < plan->steps.count; n++) {
+        const fw_ids *writes = &plan->steps.at[n].writes;
+        for (uint32_t i = 0; i < writes->count; i++) {
+            if (plan->schedule->buffers.at[writes->at[i]].kind == FW_BUFFER_INPUT) {
+                return n;
+            }
+        }
+    }
+    return FW_NONE;
+}
+
 static void find_lifetimes(planner *memory) {
     fw_plan *plan = memory->plan;
     const fw_schedule *schedule = plan->schedule;
@@ -41,6 +53,10 @@ static void find_lifetimes(planner *memory) {
         const fw_buffer *buffer = &schedule->buffers.at[n];
         bool is_ours = buffer->kind == FW_BUFFER_PIN || buffer->kind == FW_BUFFER_TEMPORARY;
         if (is_ours && memory->first[n] != FW_NONE) {
+            // No want of memory may stop a training step that has begun to update its weights.
+            bool has_own_memory = buffer->kind == FW_BUFFER_PIN ||
+                                  !fw_expr_uses_only(schedule->algebra, buffer->elements, memory->is_early);
+            memory->first[n] = has_own_memory ? FW_MIN(memory->first[n], plan->commit) : memory->first[n];
             FW_PUSH(schedule->context, plan->steps.at[memory->first[n]].allocated, n);
         } else if (buffer->kind == FW_BUFFER_PIN) {
             FW_PUSH(schedule->context, plan->unwritten, n);
@@ -188,6 +204,7 @@ void fw_plan_memory(fw_plan *plan) {
     plan->buffer_slots = fw_ids_none(context, count);
     plan->overwritten = fw_ids_none(context, count);
     plan->buffer_outputs = fw_ids_none(context, count);
+    plan->commit = find_commit(plan);
     find_lifetimes(&memory);
     find_addressed(plan);
     bool reuses = fw_is_enabled(schedule->settings, "reuse");

@@ -46,6 +46,7 @@ typedef struct {
     uint32_t *first_steps, *last_steps; // For each buffer, those that use it. An output has no last one.
     bool *is_addressed;   // For each buffer: whether anything relies on its layout, or only passes it on.
     fw_ids unwritten;     // Pins that no step touches, which are made at the end.
+    uint32_t commit;      // Of a training step: the first step that writes an input. Else FW_NONE.
     uint32_t widest_step; // The most buffers, sizes, operands or results that a step has.
 } fw_plan;
 

@@ -125,6 +125,7 @@ void fw_serve_compile(void *state) {
     bool logs = fw_flag_field(given, "logs");
     fw_settings settings = {.verify = fw_flag_field(given, "verifies"),
                             .tunes = fw_flag_field(given, "tunes"),
+                            .is_training_step = fw_flag_field(given, "is_training_step"),
                             .allows_fp8 = fw_flag_field(given, "allows_fp8")};
     fw_check_python(request);
     FW_ASSERT(context, session->trace && disabled);
@@ -141,6 +142,11 @@ void fw_serve_compile(void *state) {
         graphs.rest = halves.forward;
         graphs.guards =
             graphs.guards ? partition(request, graphs.guards, 0).forward : NULL; // For its inputs.
+    } else if (fw_trace_passes(session->trace).count) {
+        request->thread = PyEval_SaveThread();
+        graphs.rest =
+            fw_program_recompute(graphs.rest, fw_trace_passes(session->trace), settings, find_target, request);
+        take_gil(request);
     }
     session->unfrozen = freezes ? fw_graph_keep(context, graphs.rest) : NULL;
     PyObject *forward = add_program(request, graphs.rest);

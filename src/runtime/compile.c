@@ -39,6 +39,17 @@ fw_partition fw_program_partition(const fw_graph *joint, uint32_t forward_output
     return fw_partition_graph(fw_select_fixed_forms(joint, &settings), forward_output_count);
 }
 
+// The last pass comes first, which leaves the nodes before it in their order.
+const fw_graph *fw_program_recompute(const fw_graph *step, fw_ids passes, fw_settings settings,
+                                     fw_target_finder *find_target, void *state) {
+    find_targets(step, &settings, find_target, state, (fw_target *[FW_MAX_DEVICES]){0});
+    step = fw_select_fixed_forms(step, &settings);
+    for (uint32_t n = passes.count; n-- > 0;) {
+        step = fw_recompute_in_pass(step, passes.at[n]);
+    }
+    return step;
+}
+
 static int64_t *current_hints(fw_algebra *algebra) {
     int64_t *hints = FW_NEW(fw_algebra_context(algebra), int64_t, fw_symbol_count(algebra) + 1);
     for (uint32_t n = 0; n < fw_symbol_count(algebra); n++) {

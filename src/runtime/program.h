@@ -26,6 +26,8 @@ fw_program *fw_program_compile_variant(const fw_program *program, const int64_t 
 // `fw_partition_graph` and `fw_freeze_graph`, after the targets have made the choices that they can make yet.
 fw_partition fw_program_partition(const fw_graph *joint, uint32_t forward_output_count, fw_settings settings,
                                   fw_target_finder *find_target, void *state);
+const fw_graph *fw_program_recompute(const fw_graph *step, fw_ids passes, fw_settings settings,
+                                     fw_target_finder *find_target, void *state);
 fw_frozen fw_program_freeze(const fw_graph *graph, const bool *is_weight, fw_settings settings,
                             fw_target_finder *find_target, void *state);
 

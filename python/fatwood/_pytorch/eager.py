@@ -62,6 +62,8 @@ SYMBOLIC_MACHINERY = (
     *("torch._subclasses.", "torch.fx.experimental.", "torch.utils._sympy."),
 )
 
+SHORTAGES = (MemoryError, torch.cuda.OutOfMemoryError)
+
 below_autograd = C._AutoDispatchBelowAutograd
 without_autocast = C._DisableAutocast
 without_subclasses = C.DisableTorchFunctionSubclass

@@ -124,6 +124,7 @@ class Compiled:
             tunes=tracer.options.tunes,
             freezes=freezes,
             repeats=tracer.options.repeats,
+            is_training_step=tracer.options.is_training_step,
         )
         self.saved_tensor_count = len(made.saved_inputs)
         self.forward = _program(tracer, made.forward, title, tracer.constants, forward_outputs)

@@ -5,6 +5,7 @@ gathered, runs the plan, through autograd if it trains, and makes the call's res
 outputs.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -46,6 +47,8 @@ class Replay:
         self._line = next(
             (v.meta["source"] for v in tape.graph.nodes if "source" in v.meta), "an unknown line"
         )
+        if trace.step:
+            options = dataclasses.replace(options, is_training_step=True, freeze=False)
         self._options, self._title = options, title
         self._holds, self._uses_cuda = trace.holds, uses_cuda
         self._unrolling, self._obstacle = trace.unrolling, trace.obstacle
@@ -82,6 +85,8 @@ class Replay:
         # An index that is bad on CUDA is reported late, and would end the process if eager met it.
         faults = torch.linalg.LinAlgError if uses_cuda else Exception  # type: ignore[attr-defined]
         self._faults: Any = () if tape.has_effects or any(map(tape.is_input, tape.written)) else faults
+        if trace.step and not tape.has_effects:  # Its plan meets these before it writes anything.
+            self._faults = (*eager.SHORTAGES, faults if uses_cuda else IndexError)
         tape.finish(layout.values, [*trace.results.outputs, *(gradients.values if gradients else ())])
         guards.registers = {}
 
