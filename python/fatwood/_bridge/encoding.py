@@ -48,10 +48,11 @@ class Spec:
         self._offset: Any = tensor.storage_offset()
 
     @classmethod
-    def of(cls, dtype: torch.dtype, device: torch.device, length: Any) -> "Spec":
-        """A flat tensor."""
+    def of(cls, dtype: torch.dtype, device: torch.device, length: Any = None) -> "Spec":
+        """A flat tensor, or one with no dimensions."""
         spec = cls.__new__(cls)
-        spec.dtype, spec.device, spec.shape, spec._strides, spec._offset = dtype, device, (length,), (1,), 0
+        spec.dtype, spec.device, spec._offset = dtype, device, 0
+        spec.shape, spec._strides = ((), ()) if length is None else ((length,), (1,))
         return spec
 
     def stride(self) -> tuple[Any, ...]:

@@ -44,7 +44,7 @@ class Imposed:
 
 def number_at(table: torch.Tensor, position: int) -> float:
     """The target of a node that reads a Python float from a table. A plan reads it on the table's device."""
-    return float(table[position])
+    return float(table.view(-1)[position])
 
 
 def _varies(value: Any) -> bool:

@@ -21,6 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fatwood import _core
 from fatwood._capture import scope
 from fatwood._capture.oracle import Oracle
+from fatwood._capture.record.recorder import Read
 from fatwood._capture.record.symbols import History
 from fatwood._capture.recording import Recording
 from fatwood._capture.refusal import Miss, Refusal
@@ -302,8 +303,10 @@ class Cache:
                 finally:
                     self._is_in_a_call = False
             with scope.inlining(None):
-                self._note_reads(recording)
+                self._note_reads(recording, recording.reads)
                 replay = recording.conclude(result, self._history, self._group.options)
+                self._note_reads(recording, recording.checks, len(recording.reads))
+                replay = None if recording.refusal else replay
             if replay:
                 self._recordings += 1
                 self._replays = [replay, *self._replays]
@@ -317,8 +320,8 @@ class Cache:
             self._report(function, refusal, is_final=is_final)
         return result
 
-    def _note_reads(self, recording: Recording) -> None:
-        for position, read in enumerate(recording.reads):
+    def _note_reads(self, recording: Recording, reads: list[Read], first: int = 0) -> None:
+        for position, read in enumerate(reads, first):
             seen = self._values_read[position, read.line]
             seen.add(repr(read.value))
             if read.is_checked and len(seen) > MOST_VALUES_READ and not recording.refusal:

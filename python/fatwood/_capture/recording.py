@@ -20,7 +20,7 @@ from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.record.isolation import Isolation, is_only_thread
 from fatwood._capture.record.modes import Modes
 from fatwood._capture.record.overlaps import lay_out, overlapping_groups
-from fatwood._capture.record.recorder import Read, Recorder
+from fatwood._capture.record.recorder import Read, Recorder, Way
 from fatwood._capture.record.results import Results
 from fatwood._capture.record.symbols import History, Symbols
 from fatwood._capture.record.trace import Trace
@@ -48,6 +48,7 @@ class Recording:
         line: str,
     ) -> None:
         self.refusal: Refusal | None = None
+        self.checks: list[Read] = []  # Like `reads`, but known only after `conclude`.
         self.title, self._line = title, line
         self._call = function, args, kwargs
         self._live = contextlib.ExitStack()
@@ -178,13 +179,13 @@ class Recording:
         """With as many symbols as it can have, and with its gradients."""
         choices = history.choices(self._state, self._inputs, real.changes if repeats else [])
         written = {node for node, value in real.tape.inputs.items() if value in real.tape.written}
-        reads_early = any(read.is_early for read in self.reads)
+        has_unguarded_reads = any(read.way is not Way.FIXED for read in self.reads)
         if overlapping_groups(self._inputs, written):
-            if _trains(real) or reads_early:
+            if _trains(real) or has_unguarded_reads:
                 raise UnreplayableError("writes to inputs that overlap, and has gradients")
             return real
         is_in_doubt = self._may_be_anothers(real.changes)
-        is_needed = _trains(real) or is_in_doubt or reads_early
+        is_needed = _trains(real) or is_in_doubt or has_unguarded_reads
         if is_needed or self._recorder.has_data_sizes:
             choices.append(Symbols())
         for symbols in choices:
@@ -234,6 +235,7 @@ class Recording:
         return trace
 
     def _replay(self, trace: Trace, real: Trace, options: Options) -> Replay:
+        self.checks = trace.checks
         layout = lay_out(self._inputs, trace.tape)
         uses_cuda = any(
             getattr(v.meta.get("val"), "device", None) not in (None, CPU) for v in trace.tape.graph.nodes

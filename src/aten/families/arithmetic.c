@@ -15,6 +15,14 @@ static fw_value lower_binary(fw_lowering *l) {
                        : binary(l, l->detail, number_operand(l, 0), number_operand(l, 1));
 }
 
+// With `out=`, whose type need not be the one that eager computes in.
+static fw_value lower_binary_into(fw_lowering *l) {
+    if (fw_common_dtype(l, 2) != l->out->dtype) {
+        fw_decline(l, "its result goes to a tensor of another type");
+    }
+    return lower_binary(l);
+}
+
 static fw_value lower_rounding(fw_lowering *l) {
     return fw_is_float(l->out->dtype) ? unary(l, l->detail, exactly(l, 0, l->out->dtype)) : operand(l, 0);
 }
@@ -256,6 +264,8 @@ const fw_rule fw_arithmetic_rules[] = {
     {"prims.fma.default", lower_fma, 0, NULL},
     {"maximum.default", lower_binary, FW_OP_MAX, NULL},
     {"minimum.default", lower_binary, FW_OP_MIN, NULL},
+    {"maximum.out", lower_binary_into, FW_OP_MAX, NULL},
+    {"minimum.out", lower_binary_into, FW_OP_MIN, NULL},
     {"fmax.default", lower_extreme_of_numbers, FW_OP_MAX, NULL},
     {"fmin.default", lower_extreme_of_numbers, FW_OP_MIN, NULL},
     {"atan2.default", lower_binary, FW_OP_ATAN2, NULL},

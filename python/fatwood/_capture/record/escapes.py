@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from fatwood._capture.record import attention, floats
 from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.record.numbers import present_value
-from fatwood._capture.record.recorder import NO_SCOPE, Recorder
+from fatwood._capture.record.recorder import NO_SCOPE, Recorder, Way
 from fatwood._capture.refusal import Refuse
 from fatwood._capture.watch.interception import Call
 from fatwood._capture.watch.monitor import Monitor
@@ -118,8 +118,8 @@ class Escapes(TorchFunctionMode):
         elif func in GRADIENTS:
             self._unwatched(self._recorder.step.note_gradient, args[0])
             return func(*args, **kwargs)
-        elif func in (Tensor.item, Tensor.__bool__) and self._unwatched(self._recorder.knows_early, args[0]):
-            item = self._unwatched(self._recorder.read_early, args[0])
+        elif func in (Tensor.item, Tensor.__bool__) and (way := self._way_to_read(func, args[0])) is not Way.FIXED:
+            item = self._unwatched(self._recorder.read_item, args[0], way)
             return item if func is Tensor.item else bool(item)
         elif name in HISTORY_FACTS and nodes and nodes[0] and not self._has_no_history(name, nodes[0]):
             self._refuse(f"depends on the place of {nodes[0].path} in autograd's graph")
@@ -155,6 +155,9 @@ class Escapes(TorchFunctionMode):
                 return function(*args)
         finally:
             self._monitor.look_again()
+
+    def _way_to_read(self, func: Any, tensor: Tensor) -> Any:
+        return self._unwatched(lambda: self._recorder.way_to_read(tensor, is_truth=func is not Tensor.item))
 
     def _has_no_history(self, name: str, node: Node) -> bool:
         """`zero_grad` asks that of each gradient, and the guard on `requires_grad` answers it."""
@@ -193,11 +196,7 @@ class Escapes(TorchFunctionMode):
         return result
 
     def _attention_stays_whole(self, args: Any, kwargs: dict[str, Any]) -> bool:
-        self._monitor.look_away()
-        try:
-            return self._recorder.is_on and attention.stays_whole(args, kwargs)
-        finally:
-            self._monitor.look_again()
+        return bool(self._recorder.is_on and self._unwatched(attention.stays_whole, args, kwargs))
 
     def _check_account(self, name: str, operands: list[Any], result: Any, has_operators: bool) -> None:
         """Whether the operators that a function has called explain its result."""

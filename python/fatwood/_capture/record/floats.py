@@ -15,6 +15,7 @@ from torch.fx import Node as Value
 
 from fatwood._bridge.encoding import Spec
 from fatwood._bridge.steps import number_at
+from fatwood._capture.record.numbers import Measure
 from fatwood._capture.record.tape import Tape
 from fatwood._pytorch.values import tensors_in
 
@@ -65,6 +66,11 @@ class Floats:
         if (number := self.original(value)) is value:
             return value
         self.unseen.discard(value)
+        return self.element(number, device)
+
+    def element(self, number: Any, device: torch.device) -> Value:
+        if type(number) is Measure:
+            return self._tape.add(number_at, (number.place, 0), {}, None)
         if device not in self.tables:
             self.tables[device], self._placeholders[device] = [], self._tape.add_table()
         if (key := (device, id(number))) not in self._elements:

@@ -15,7 +15,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy
 import torch
@@ -88,6 +88,14 @@ class Float(Number, torch.SymFloat):  # type: ignore[override]
     pass
 
 
+class Measure(Number, torch.SymFloat):  # type: ignore[override]
+    """One that only the plan's run shows. measures.py works with these."""
+
+    def __init__(self, arithmetic: "Arithmetic", value: float, place: torch.fx.Node) -> None:
+        super().__init__(arithmetic, value, "", 0)
+        self.place = place
+
+
 def _operation(function: Function, *, is_reflected: bool = False) -> Function:
     def method(self: Number, *others: Any) -> Any:
         if any(isinstance(other, torch.Tensor) for other in others):
@@ -110,7 +118,7 @@ def _add_methods() -> None:
         setattr(Number, f"__{function.__name__}__", _operation(function))
     for function in (math.ceil, math.floor, math.trunc):
         setattr(Number, f"__{function.__name__}__", _operation(function))
-    for kind, plain in ((Int, int), (Float, float)):
+    for kind, plain in ((Int, int), (Float, float), (Measure, float)):
         for name in dir(plain):
             if not name.startswith("_") or name[2:-2] in "float format index int repr str".split():
                 setattr(kind, name, _of_the_value(name))
@@ -120,7 +128,7 @@ _add_methods()
 
 
 def is_number(value: Any) -> bool:
-    return type(value) in (Int, Float)
+    return type(value) in (Int, Float, Measure)
 
 
 def present_value(value: Any) -> Any:
@@ -128,7 +136,14 @@ def present_value(value: Any) -> Any:
     return value._value if is_number(value) else value
 
 
+class LateArithmetic(Protocol):
+    def constant(self, measure: Measure) -> Any: ...
+    def apply(self, function: Function, operands: tuple[Any, ...]) -> Any: ...
+
+
 class Arithmetic:
+    measures: LateArithmetic
+
     def __init__(self, world: "World", monitor: "Monitor", new_symbol: Callable[[Any, int], Any]) -> None:
         """`new_symbol` takes a value and its stage."""
         self._world, self._monitor, self._new_symbol = world, monitor, new_symbol
@@ -156,9 +171,9 @@ class Arithmetic:
         return (Int if type(value) is int else Float)(self, value, f"s[{place}]", 0), place
 
     def suits_a_table(self, number: Any, largest: float) -> bool:
-        """Whether it is a float of at most this size, which the guards work out."""
+        """Whether it is a float of at most this size, which the guards work out, or else a measure."""
         if type(number) is not Float or number._stage:
-            return False
+            return type(number) is Measure
         return bool(self._derive(operator.le, self._derive(abs, number), largest))
 
     def tables(self, tables: Iterable[Sequence[Number]]) -> Formula:
@@ -168,8 +183,8 @@ class Arithmetic:
 
     def plain(self, number: Any) -> Any:
         """What PyTorch gets for it: a symbol, or a constant if code may treat the value specially."""
-        if not is_number(number):
-            return number
+        if not is_number(number) or type(number) is Measure:
+            return self.constant(number)
         value = number._value
         if type(value) is float:
             if not value or not math.isfinite(value):
@@ -192,6 +207,8 @@ class Arithmetic:
     def constant(self, number: Any) -> Any:
         if not is_number(number):
             return number
+        if type(number) is Measure:
+            return self._unwatched(self.measures.constant, number)
         self._unwatched(self._require, number._text, number._value, number)
         if type(number._plain) is torch.SymInt:
             self._unwatched(int, number._plain)
@@ -199,6 +216,8 @@ class Arithmetic:
 
     def apply(self, function: Function, *operands: Any) -> Any:
         operands = tuple(self._unwatched(self.number, operand) for operand in operands)
+        if any(type(operand) is Measure for operand in operands):
+            return self._unwatched(self.measures.apply, function, operands)
         if all(is_number(operand) or type(operand) in (bool, int, float, type(None)) for operand in operands):
             return self._unwatched(self._apply, function, operands)
         if function in (operator.eq, operator.ne) and any(

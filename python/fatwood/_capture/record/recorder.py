@@ -6,6 +6,7 @@ value.
 """
 
 import contextlib
+import enum
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -44,12 +45,20 @@ NO_SCOPE = contextlib.nullcontext()
 Kwargs = dict[str, Any]
 
 
+class Way(enum.Enum):
+    """How a replay gets a value that Python has read."""
+
+    FIXED = enum.auto()  # It is as it was, or a guard in the plan fails.
+    EARLY = enum.auto()  # scalars.py
+    MEASURED = enum.auto()  # measures.py
+
+
 @dataclass
 class Read:
     line: str
     value: Any
     is_checked: bool
-    is_early: bool = False  # Whether scalars.py knows it before the plan runs.
+    way: Way = Way.FIXED
 
 
 class Recorder(eager.DispatchMode):
@@ -132,17 +141,21 @@ class Recorder(eager.DispatchMode):
             self._refuse(f"reads the values of tensors more than {MOST_READS} times")
         return result
 
-    def knows_early(self, tensor: torch.Tensor) -> bool:
-        if not self.step.is_under_way or tensor.requires_grad:
-            return False
-        return self._value_of(tensor) is not None and self.scalars.term_of(tensor) is not None
+    def way_to_read(self, tensor: torch.Tensor, *, is_truth: bool) -> Way:
+        """For its item, or for whether that is true."""
+        if not self.step.is_under_way or not (value := self._value_of(tensor)) or not is_plain(tensor):
+            return Way.FIXED
+        if not tensor.requires_grad and self.scalars.term_of(tensor) is not None:
+            return Way.EARLY
+        is_float = not is_truth and not tensor.dim() and tensor.is_floating_point()
+        return Way.MEASURED if is_float and self.tape.root_of(value) in self.tape.varying else Way.FIXED
 
-    def read_early(self, tensor: torch.Tensor) -> Any:
-        """Its item. Nothing guards that, so only a rehearsal can make a replay of this call."""
-        self.reads.append(Read(user_line(), self._early_value(tensor), is_checked=False, is_early=True))
+    def read_item(self, tensor: torch.Tensor, way: Way) -> Any:
+        """Nothing guards it, so only a rehearsal can make a replay of this call."""
+        self.reads.append(Read(user_line(), self._item(tensor, way), is_checked=False, way=way))
         return self.reads[-1].value
 
-    def _early_value(self, tensor: torch.Tensor) -> Any:
+    def _item(self, tensor: torch.Tensor, _way: Way) -> Any:
         with eager.outside_modes():
             return tensor.item()
 

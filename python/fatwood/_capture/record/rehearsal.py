@@ -21,8 +21,9 @@ from fatwood._capture.record.checks import Derived, Formula, SizeCheck
 from fatwood._capture.record.escapes import Escapes
 from fatwood._capture.record.inputs import Input, Inputs
 from fatwood._capture.record.isolation import Body, Isolation, Loan, is_only_thread
+from fatwood._capture.record.measures import Measures
 from fatwood._capture.record.numbers import Arithmetic, is_number, present_value
-from fatwood._capture.record.recorder import Kwargs, Recorder
+from fatwood._capture.record.recorder import MOST_READS, Kwargs, Read, Recorder, Way
 from fatwood._capture.record.recurrence import find_unrolling
 from fatwood._capture.record.results import Results
 from fatwood._capture.record.scalars import Scalars, Term
@@ -45,7 +46,6 @@ class Rehearser(Recorder):
     """Takes whatever depends on data from the real call."""
 
     substitution: Substitution
-    arithmetic: Arithmetic
 
     def __init__(
         self, real: Recorder, symbols: Symbols, inputs: Inputs, monitor: Monitor, refuse: Refuse
@@ -58,6 +58,9 @@ class Rehearser(Recorder):
         self._real = real
         self.scalars, self.step.is_fake = Scalars(self.tape, real.scalars), fakes.is_fake
         self._items: dict[Any, tuple[Any, int]] = {}  # Of the inputs that are read early, each with its place.
+        self.arithmetic = Arithmetic(self.world, monitor, self.new_symbol)
+        self._measures = self.arithmetic.measures = Measures(self.tape, self.floats, self.arithmetic, self._note_check)
+        self.checks: list[Read] = []  # The guards on measures.
         self._draws: dict[tuple[Any, ...], Value] = {}
         self._numbers: dict[Any, Value] = {}
         self._data_sizes: dict[Any, Any] = {}
@@ -113,17 +116,25 @@ class Rehearser(Recorder):
     def _answer(self, read: Callable[..., Any], args: Any, kwargs: Kwargs) -> Any:
         if len(self.reads) == len(self._real.reads) or self.tape.is_backward:
             self._refuse("reads the values of a tensor in its backward pass")
-        return self._next_read(is_early=False)
+        return self._next_read(Way.FIXED)
 
-    def _next_read(self, *, is_early: bool) -> Any:
+    def _next_read(self, way: Way) -> Any:
         reads = self._real.reads[len(self.reads) : len(self.reads) + 1]
-        if [read.is_early for read in reads] != [is_early]:
+        if [read.way for read in reads] != [way]:
             self._refuse("reads other values when its tensors are fake")
         return reads[0].value
 
-    def _early_value(self, tensor: torch.Tensor) -> Any:
+    def _note_check(self, guard: Value, expected: Any) -> None:
+        self._note_guard(guard)
+        self.checks.append(Read(guard.meta["source"], expected, is_checked=True))
+        if len(self.checks) > MOST_READS:
+            self._refuse(f"reads the values of tensors more than {MOST_READS} times")
+
+    def _item(self, tensor: torch.Tensor, way: Way) -> Any:
+        if way is Way.MEASURED:
+            return self._measures.read(self._operand(tensor), self._next_read(way))
         number = self._evaluated(self.scalars.term_of(tensor))
-        if not is_same(present_value(number), self._next_read(is_early=True)):
+        if not is_same(present_value(number), self._next_read(way)):
             self._refuse("reads a value that does not follow from its inputs as it seems to")
         return number
 
@@ -304,7 +315,7 @@ class Rehearsal:
         monitor = self._monitor
         hints, symbols.hints = symbols.hints, []
         recorder = Rehearser(self._real_recorder, symbols, self._inputs, monitor, self._refuse)
-        arithmetic = recorder.arithmetic = Arithmetic(recorder.world, monitor, recorder.new_symbol)
+        arithmetic = recorder.arithmetic
         values = [recorder.new_symbol(hint, 0) for hint in hints]
         leaves = self._fakes_of_inputs(recorder, values)
         pairs = ((node.value, fake) for node, fake in leaves.items())
@@ -405,7 +416,7 @@ class Rehearsal:
             or has_other_strides
         ):
             raise UnreplayableError("ends another way when its tensors are fake")
-        return Trace(recorder.tape, results, changes, escapes.fingerprint, real.warnings, symbols, step=real.step)
+        return Trace(recorder.tape, results, changes, escapes.fingerprint, real.warnings, symbols, step=real.step, checks=recorder.checks)
 
     def _share_assumptions(self, recorder: Rehearser, arithmetic: Arithmetic, trace: Trace) -> None:
         """Each is checked as soon as all its symbols have values."""

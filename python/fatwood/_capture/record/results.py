@@ -22,6 +22,7 @@ from fatwood._autograd.spent import spent
 from fatwood._bridge.encoding import Spec
 from fatwood._capture.record.assembly import Part, Source, assemble, call, constant, evaluate, tuple_of
 from fatwood._capture.record.checks import Formula
+from fatwood._capture.record.numbers import Measure, present_value
 from fatwood._capture.record.step import Step
 from fatwood._capture.record.tape import Tape
 from fatwood._capture.refusal import UnreplayableError
@@ -43,6 +44,11 @@ class View:
 
 def _view(base: torch.Tensor, is_detached: bool, sizes: Any, strides: Any, offset: int) -> torch.Tensor:
     return (base.detach() if is_detached else base).as_strided(sizes, strides, base.storage_offset() + offset)
+
+
+def _shown(value: Any) -> Any:
+    """As the real call has it."""
+    return present_value(value) if type(value) is Measure else hinted(value)
 
 
 def _annotated(tensor: torch.Tensor, attributes: Any) -> torch.Tensor:
@@ -80,7 +86,7 @@ class Results:
         real, formula = rehearsal or (None, None)
         self.attribute_names: set[str] = real.attribute_names if real else set()
         self.outputs: list[Value] = []
-        self.tensors: list[torch.Tensor] = []  # One for each output, until the caller takes them.
+        self.tensors: list[torch.Tensor] = []  # One for each output but the measures, until the caller takes them.
         self.views: list[View] = []
         self.kept: dict[Node, None] = {}
         self.fingerprint: list[Any] = []  # Two runs that agree on it ended alike.
@@ -88,6 +94,7 @@ class Results:
         self._state, self._tape, self._step, self._formula = state, tape, step, formula
         self._parts: dict[int, tuple[Any, Part | None]] = {}
         self._memories: set[Value] = set()
+        self._measures: list[tuple[Value, Part]] = []
         self._symbols = Part(Source.SYMBOLS)
         self._group: dict[int, list[tuple[torch.Tensor, Part]]] = defaultdict(list)
         self._paths = [change.path for change in changes]
@@ -110,7 +117,7 @@ class Results:
         except UnreplayableError as error:
             raise UnreplayableError(f"{error}, for {change.path}", is_transient=error.is_transient) from None
         part = call(change.setter, self._kept(change.node), constant(change.key), new)
-        if is_same(hinted(change.old), hinted(change.new)):
+        if is_same(_shown(change.old), _shown(change.new)):
             del self.fingerprint[length:]
         return part
 
@@ -122,7 +129,7 @@ class Results:
         value = self._copies.get(id(value), value)
         structure = structure_of(type(value))
         if isinstance(value, SYMBOLIC) or structure.kind is Kind.ATOM:
-            self.fingerprint.append(repr(hinted(value)))
+            self.fingerprint.append(repr(_shown(value)))
             return self._number(value)
         if structure.kind is Kind.TUPLE and id(value) not in self._state.by_identity:
             self.fingerprint.append((type(value), len(value)))
@@ -140,6 +147,9 @@ class Results:
         return part
 
     def _number(self, value: Any) -> Part:
+        if type(value) is Measure:
+            self._measures.append((value.place, output := Part(Source.OUTPUT)))
+            return call(torch.Tensor.item, output)
         if self._formula and isinstance(value, SYMBOLIC):
             return call(self._formula(value), self._symbols)
         return constant(value)
@@ -269,6 +279,9 @@ class Results:
             output.detail = len(self.outputs)
             self.outputs.append(value)
             self.tensors.append(tensor)
+        for value, output in self._measures:
+            output.detail = len(self.outputs)
+            self.outputs.append(value)
 
     def build(self, registers: Mapping[Node, int], register_count: int) -> Callable[..., Any]:
         """A function of the registers, the outputs of the plan, and the symbols."""

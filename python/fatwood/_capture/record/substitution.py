@@ -65,6 +65,8 @@ class Substitution(TorchFunctionMode):
         add(isinstance, self._on_isinstance)
         add(type, self._on_type)
         add(sum, lambda _, args, kwargs: (self._sum, args, kwargs))
+        for function in (max, min):
+            add(function, self._on_choice)
         for function in OF_NUMBERS:
             add(function, self._on_function_of_numbers)
 
@@ -160,6 +162,14 @@ class Substitution(TorchFunctionMode):
         if kwargs or not any(map(is_number, args)) or _is_torchs(caller()):
             return None
         return self._arithmetic.apply, (function, *args), {}
+
+    def _on_choice(self, function: Any, args: Args, kwargs: Kwargs) -> Call | None:
+        """In a training step, which float is the larger may change without a new recording."""
+        are_floats = len(args) == 2 and not kwargs and all(value.__class__ is float for value in args)
+        if self._step.is_under_way and are_floats and any(map(is_number, args)):
+            return self._arithmetic.apply, (function, *args), {}
+        self._monitor.calls.on_higher_order(function, args, kwargs)
+        return None
 
     def _sum(self, terms: Iterable[Any], /, start: Any = 0) -> Any:
         """From Python 3.12 on, a sum of floats is more exact than adding them in turn."""

@@ -9,6 +9,7 @@ from torch.fx import Node as Value
 from fatwood._autograd.histories import Histories
 from fatwood._autograd.operators import Operators
 from fatwood._capture.record.checks import Formula
+from fatwood._capture.record.recorder import Read
 from fatwood._capture.record.results import Results
 from fatwood._capture.record.step import Step
 from fatwood._capture.record.symbols import Symbols
@@ -39,4 +40,5 @@ class Trace:
     gradients: Gradients | None = None
     step: Step | None = None  # If the call is a training step.
     tables: Callable[[list[Any]], list[Any]] | None = None  # Makes those of floats.py from the symbols.
+    checks: list[Read] = field(default_factory=list)  # The guards that measures.py has needed.
     late_reads: list[Place] = field(default_factory=list)

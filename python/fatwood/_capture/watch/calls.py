@@ -75,7 +75,7 @@ class Calls:
             (self._on_getter, (operator.attrgetter, operator.methodcaller)),
             (self._on_format, (str.format, str.format_map)),
             (self._on_identity, (id, hash)),
-            (self._on_higher_order, HIGHER_ORDER),
+            (self.on_higher_order, HIGHER_ORDER),
             (self._on_abstract_test, [vars(abc)["_abc_instancecheck"], vars(abc)["_abc_subclasscheck"]]),
             (self._on_warning, [warnings.warn]),
             (self._on_import, [builtins.__import__]),
@@ -231,7 +231,7 @@ class Calls:
                     self.passing_addresses.add(repr(id(value)))
                 pending += value if isinstance(value, tuple | frozenset) else ()
 
-    def _on_higher_order(self, _native: Any, args: Args, kwargs: Kwargs) -> None:
+    def on_higher_order(self, _native: Any, args: Args, kwargs: Kwargs) -> None:
         for value in (*args[:2], *kwargs.values()):
             if isinstance(value, natives.BUILTINS) or (type(value) is type and kinds.is_native_class(value)):
                 self._meet(value)
