@@ -43,6 +43,7 @@ static void choose_options(fw_nvrtc *nvrtc, int version, int architecture) {
         {"--std=c++17", 0},
         {"--fmad=false", 0},
         {"--disable-warnings", 0},
+        {"--device-as-default-execution-space", 0}, // Before 13.2, a generic lambda is otherwise the host's.
         {"--minimal", 1204},  // Skips the declarations of textures and the device runtime.
         {"--no-cache", 1209}, // NVRTC's own cache would start the driver.
     };
