@@ -161,6 +161,7 @@ class Recording:
             self._monitor.calls.warnings,
             step=step if step.is_under_way else None,
         )
+        step.release()
         if any(
             type(text) is str and text in self._monitor.calls.passing_addresses
             for text in trace.results.fingerprint
