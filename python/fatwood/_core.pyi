@@ -114,6 +114,7 @@ def call(
     args: list[Any],
     results: list[Any],
     has_effects: bool,
+    checkpoint: int,
     is_backward: bool,
     is_guard: bool,
     is_hosts: bool,
@@ -157,6 +158,7 @@ def compile(
     freezes: bool,
     repeats: bool,
     is_training_step: bool,
+    memory_budget: float,
 ) -> ForwardHalf:
     """With -1 forward outputs there is no backward half."""
 

@@ -14,6 +14,7 @@ class Options:
     verify: bool = False
     cuda_graphs: bool = True
     precision: str | None = None
+    memory_budget: float = 1.0
     tunes: bool = False  # The mode sets it.
     repeats: bool = False  # Whether the function is the step of a loop.
     is_training_step: bool = False  # Whether it uses `.grad`, or runs a backward pass.
@@ -32,6 +33,9 @@ def read_options(mode: str | None, given: Mapping[str, Any] | None) -> Options:
         if name == "precision":
             if value not in (None, "fp8"):
                 raise ValueError(f"the option 'precision' must be None or 'fp8', not {value!r}")
+        elif name == "memory_budget":
+            if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
+                raise ValueError(f"the option 'memory_budget' must be a number from 0 to 1, not {value!r}")
         elif not isinstance(value, bool):
             raise TypeError(f"the option {name!r} must be True or False, not {value!r}")
     of_mode = {"tunes": "autotune" in (mode or ""), "cuda_graphs": mode != "max-autotune-no-cudagraphs"}

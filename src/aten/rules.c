@@ -240,7 +240,7 @@ fw_route fw_trace_call(fw_trace *trace, fw_aten_call *call) {
     graph->origin = graph->origins.count;
     fw_context *lasting = fw_algebra_context(trace->algebra);
     FW_PUSH(context, graph->origins,
-            (fw_origin){fw_format(lasting, "%s", call->name), fw_format(lasting, "%s", call->source)});
+            (fw_origin){fw_format(lasting, "%s", call->name), fw_format(lasting, "%s", call->source), call->checkpoint});
     if (call->is_backward && !trace->is_backward) {
         FW_PUSH(context, trace->passes, graph->origin);
     }

@@ -76,6 +76,7 @@ typedef struct {
 // The operator and the user's source line that a node came from. They last as long as the algebra.
 typedef struct {
     const char *name, *source;
+    uint32_t checkpoint; // The same for the calls that one `torch.utils.checkpoint` runs. Else 0.
 } fw_origin;
 
 // Where the value of a symbol is read: an input's or a result's own value, one of its sizes, or a stride.

@@ -1,6 +1,6 @@
 // Moves jobs later, to where fuse.c can put them in one kernel with others. A small job that only turns a
 // routine's result into an output goes to the end of the list. A large one that follows a routine waits until
-// just before its first reader.
+// just before its first reader. At the end of a training step, the jobs of one element go first instead.
 #include "kernel/stages.h"
 
 typedef struct {
@@ -68,6 +68,34 @@ static bool awaits_reader(const fw_schedule *schedule, const usage *of, uint32_t
     return may_wait && results == 1;
 }
 
+// Counts of steps, and what follows from them, would otherwise come between the jobs of one weight.
+static void advance_scalars(fw_schedule *schedule) {
+    bool *is_read = FW_NEW(schedule->context, bool, schedule->buffers.count); // By a job that stays.
+    bool *is_written = FW_NEW(schedule->context, bool, schedule->buffers.count);
+    FW_VECTOR(fw_job) staying = {0};
+    uint32_t placed = fw_end_of_risks(schedule);
+    for (uint32_t n = placed; n < schedule->jobs.count; n++) {
+        fw_job job = schedule->jobs.at[n];
+        bool advances = job.kind == FW_JOB_STORE && fw_dims_product(schedule->algebra, job.domain) == FW_ONE &&
+                        !is_read[job.writes.at[0]] && !is_written[job.writes.at[0]];
+        for (uint32_t i = 0; i < job.reads.count; i++) {
+            advances = advances && !is_written[job.reads.at[i]];
+        }
+        if (advances) {
+            schedule->jobs.at[placed++] = job;
+            continue;
+        }
+        FW_PUSH(schedule->context, staying, job);
+        is_written[job.writes.at[0]] = true;
+        for (uint32_t i = 0; i < job.reads.count; i++) {
+            is_read[job.reads.at[i]] = true;
+        }
+    }
+    for (uint32_t n = 0; n < staying.count; n++) {
+        schedule->jobs.at[placed++] = staying.at[n];
+    }
+}
+
 void fw_order_jobs(fw_schedule *schedule) {
     const usage *of = find_usage(schedule);
     uint32_t count = schedule->jobs.count;
@@ -100,4 +128,7 @@ void fw_order_jobs(fw_schedule *schedule) {
     }
     schedule->jobs.at = ordered;
     schedule->jobs.count = schedule->jobs.capacity = placed;
+    if (schedule->settings->is_training_step) {
+        advance_scalars(schedule);
+    }
 }

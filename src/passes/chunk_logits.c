@@ -313,15 +313,29 @@ fw_value fw_mark_logits(fw_graph *graph, fw_value matmul) {
     return fw_graph_add(graph, marked);
 }
 
-const fw_graph *fw_chunk_logits(const fw_graph *graph, const fw_settings *settings) {
-    (void)settings;
-    const bool *is_logits = fw_find_logits(graph);
-    for (fw_value value = graph->nodes.count, tried = 0; value-- > 0 && tried < MOST_LOGITS;) {
-        const fw_graph *chunked = is_logits[value] ? cut(graph, value) : NULL;
-        tried += is_logits[value];
-        if (chunked) {
-            return chunked;
+// A node of an earlier form of the graph, or FW_NONE.
+static fw_value find_again(const fw_graph *graph, const fw_node *old) {
+    for (fw_value value = graph->nodes.count; value-- > 0;) {
+        const fw_node *node = fw_node_of(graph, value);
+        if (node->op == old->op && node->origin == old->origin && node->flags == old->flags &&
+            fw_dims_equal(node->shape, old->shape)) {
+            return value;
         }
     }
-    return graph;
+    return FW_NONE;
+}
+
+// Only the last logits are cut, but in a training step, which has them once in each of its passes.
+const fw_graph *fw_chunk_logits(const fw_graph *graph, const fw_settings *settings) {
+    const bool *is_logits = fw_find_logits(graph);
+    const fw_graph *result = graph;
+    for (fw_value value = graph->nodes.count, failures = 0; value-- > 0 && failures < MOST_LOGITS;) {
+        if (is_logits[value] && (result == graph || settings->is_training_step)) {
+            fw_value logits = result == graph ? value : find_again(result, fw_node_of(graph, value));
+            const fw_graph *chunked = logits == FW_NONE ? NULL : cut(result, logits);
+            failures += !chunked;
+            result = chunked ? chunked : result;
+        }
+    }
+    return result;
 }

@@ -3,11 +3,17 @@
 // that saving them takes, and cut.c finds the minimum cut. The forward half then outputs those values, and
 // the backward half takes them as inputs and recomputes what else it needs.
 //
+// Matmuls and reductions are heavy, and are recomputed only for two reasons. Inside a checkpoint, nothing that
+// follows from one can be saved. Under a budget, each has a price in bytes, which the cut weighs against what
+// recomputing it saves; the highest price that meets the budget is found by bisection.
+//
 // A graph that holds its own backward pass is cut in the same way, and then joined again. The saved values
 // become pins, so that what is recomputed from them is not merged with what the forward pass computes.
 #include "graph/orders.h"
 #include "passes/cut.h"
 #include "passes/rewrite.h"
+
+#include <math.h>
 
 // The value that ends a longer chain is saved whatever it costs. No flow passes through it, so the cut falls
 // into small parts and takes linear time.
@@ -26,6 +32,9 @@ typedef struct {
     // An input that is overwritten, or flat, which a hook on saved tensors could make dense.
     bool *needs_copy;
     const bool *is_logits;
+    bool *is_transient; // A checkpoint forbids saving it,
+    bool *is_boundary;  // or it is a checkpoint's result, which is never recomputed.
+    double price;       // Of one heavy operation, in the cut's units, or 0 if none is for sale.
     const fw_order *orders;
     fw_value *pins; // For each value, a pin of it that the forward half makes for a call.
     fw_partition result;
@@ -84,10 +93,58 @@ static bool is_recomputable(const splitter *split, fw_value value) {
            fw_op_is(node->op, FW_RECOMPUTABLE);
 }
 
+// Integers, such as the experts that a router picks, must not follow the rounding of a second computation.
+static bool is_heavy(const splitter *split, fw_value value) {
+    const fw_node *node = fw_node_of(split->joint, value);
+    return fw_is_float(node->dtype) && !is_recomputable(split, value) &&
+           (fw_is_routine(node->op) || node->op == FW_OP_REDUCE || node->op == FW_OP_SCATTER);
+}
+
+static int64_t recomputing_cost(const splitter *split, fw_value value) {
+    const fw_graph *graph = split->joint;
+    const fw_node *node = fw_node_of(graph, value);
+    fw_dims first = fw_shape_of(graph, node->operands[0]);
+    double operations = fw_is_product(node->op) ? (double)fw_count_of(graph, value) * (double)fw_expr_hint(graph->algebra, first.at[first.rank - 1])
+                                                : (double)fw_count_of(graph, node->operands[0]);
+    return 1 + (int64_t)FW_MIN(operations * split->price, 0x1p40);
+}
+
+static uint32_t checkpoint_of(const fw_graph *graph, fw_value value) {
+    uint32_t origin = fw_node_of(graph, value)->origin;
+    return origin == FW_NONE ? 0 : graph->origins.at[origin].checkpoint;
+}
+
+static void mark_boundary(splitter *split, fw_value value) {
+    const fw_node *node = fw_node_of(split->joint, value);
+    if (split->is_transient[value] && (fw_is_plain_view(node) || node->op == FW_OP_PIN)) {
+        mark_boundary(split, node->operands[0]);
+    } else if (split->is_transient[value]) {
+        split->is_transient[value] = false;
+        split->is_boundary[value] = true;
+    }
+}
+
+static void follow_checkpoints(splitter *split) {
+    const fw_graph *joint = split->joint;
+    for (fw_value value = 0; value < joint->nodes.count; value++) {
+        const fw_node *node = fw_node_of(joint, value);
+        uint32_t checkpoint = checkpoint_of(joint, value);
+        bool follows = false;
+        for (uint32_t i = 0; split->in_forward[value] && i < node->operand_count; i++) {
+            if (checkpoint_of(joint, node->operands[i]) != checkpoint) {
+                mark_boundary(split, node->operands[i]);
+            }
+            follows |= split->is_transient[node->operands[i]];
+        }
+        split->is_transient[value] = checkpoint && split->in_forward[value] &&
+                                     (is_heavy(split, value) || (follows && is_recomputable(split, value)));
+    }
+}
+
 // The bytes that saving a value holds, and a little more if the forward half would not otherwise store it.
 static int64_t saving_cost(const splitter *split, fw_value value, bool is_stored) {
     const fw_node *node = fw_node_of(split->joint, value);
-    if (fw_is_plain_view(node) || node->op == FW_OP_PIN) {
+    if (fw_is_plain_view(node) || node->op == FW_OP_PIN || split->is_transient[value]) {
         return FW_UNCUTTABLE;
     }
     if (node->op == FW_OP_INPUT && !split->needs_copy[value]) {
@@ -152,6 +209,7 @@ static void choose_saved(splitter *split) {
             split->in_backward[node->operands[i]] |= split->in_backward[value];
         }
     }
+    follow_checkpoints(split);
     for (fw_value value = 0; value < count; value++) {
         const fw_node *node = fw_node_of(joint, value);
         bool is_early = split->in_forward[value];
@@ -164,10 +222,14 @@ static void choose_saved(splitter *split) {
         bool ends_chain = depths[value] > LONGEST_RECOMPUTATION && fw_is_pointwise(node->op);
         int64_t cost = is_early ? saving_cost(split, value, is_stored[value]) : FW_UNCUTTABLE;
         fw_network_connect(&network, 2 * value, 2 * value + 1, ends_chain ? 0 : cost);
-        if (is_early && (!is_recomputable(split, value) || ends_chain)) {
+        bool is_free = is_recomputable(split, value) || split->is_transient[value];
+        if (is_early && (!is_free || ends_chain || split->is_boundary[value])) {
             depths[value] = 0;
-            fw_network_connect(&network, 2 * value + 1, sink, FW_UNCUTTABLE);
-            continue;
+            bool has_price = split->price > 0 && is_heavy(split, value) && !split->is_boundary[value];
+            fw_network_connect(&network, 2 * value + 1, sink, has_price ? recomputing_cost(split, value) : FW_UNCUTTABLE);
+            if (!has_price) {
+                continue;
+            }
         }
         for (uint32_t i = 0; i < node->operand_count; i++) {
             fw_network_connect(&network, 2 * value + 1, 2 * node->operands[i], FW_UNCUTTABLE);
@@ -184,6 +246,43 @@ static void choose_saved(splitter *split) {
             split->in_backward[node->operands[i]] = true;
         }
     }
+}
+
+// Cuts a copy at this price, and gives the bytes that are saved, apart from the inputs.
+static double try_price(splitter trial, double price) {
+    uint32_t count = trial.joint->nodes.count;
+    trial.context = fw_scratch_new(trial.context);
+    bool **marks[] = {&trial.in_forward, &trial.in_backward, &trial.is_transient, &trial.is_boundary};
+    for (size_t n = 0; n < FW_COUNT(marks); n++) {
+        *marks[n] = fw_duplicate(trial.context, *marks[n], count, sizeof(bool));
+    }
+    trial.price = price;
+    choose_saved(&trial);
+    double bytes = 0;
+    for (uint32_t n = 0; n < trial.result.saved.count; n++) {
+        fw_value value = trial.result.saved.at[n];
+        const fw_node *node = fw_node_of(trial.joint, value);
+        if (node->op != FW_OP_INPUT && node->dtype != FW_OPAQUE) {
+            bytes += (double)fw_count_of(trial.joint, value) * fw_dtype_bytes(node->dtype);
+        }
+    }
+    fw_scratch_clear(trial.context);
+    return bytes;
+}
+
+static void choose_within_budget(splitter *split, double spared_memory) {
+    enum { BISECTIONS = 10 };
+    if (spared_memory > 0) {
+        double budget = (1 - spared_memory) * try_price(*split, 0);
+        double low = 0x1p-20;
+        double high = 0x1p6;
+        for (int n = 0; n < BISECTIONS; n++) {
+            double middle = sqrt(low * high);
+            *(try_price(*split, middle) <= budget ? &low : &high) = middle;
+        }
+        split->price = low;
+    }
+    choose_saved(split);
 }
 
 // Appends an input of the joint graph to a half, with the bindings that the half still lacks.
@@ -360,16 +459,18 @@ static splitter new_splitter(const fw_graph *joint, uint32_t forward_output_coun
         .in_backward = FW_NEW(context, bool, count),
         .needs_copy = FW_NEW(context, bool, count),
         .is_logits = fw_find_logits(joint),
+        .is_transient = FW_NEW(context, bool, count),
+        .is_boundary = FW_NEW(context, bool, count),
         .orders = fw_natural_orders(joint),
         .pins = fw_ids_none(context, count),
         .result = {.joint = joint},
     };
 }
 
-fw_partition fw_partition_graph(const fw_graph *joint, uint32_t forward_output_count) {
+fw_partition fw_partition_graph(const fw_graph *joint, uint32_t forward_output_count, double spared_memory) {
     splitter split = new_splitter(joint, forward_output_count);
     mark_roots(&split);
-    choose_saved(&split);
+    choose_within_budget(&split, spared_memory);
     build_forward(&split);
     build_backward(&split);
     return split.result;
@@ -420,11 +521,11 @@ static void pin_saved(const splitter *split, const fw_value *early, fw_value *la
     }
 }
 
-const fw_graph *fw_recompute_in_pass(const fw_graph *graph, uint32_t first_origin) {
+const fw_graph *fw_recompute_in_pass(const fw_graph *graph, uint32_t first_origin, double spared_memory) {
     uint32_t count = graph->nodes.count;
     splitter split = new_splitter(graph, 0);
     mark_roots_of_pass(&split, first_origin);
-    choose_saved(&split);
+    choose_within_budget(&split, spared_memory);
     fw_graph *whole = split.result.backward = fw_graph_like(graph);
     fw_value *early = fw_ids_none(split.context, count);
     fw_value *late = fw_ids_none(split.context, count);

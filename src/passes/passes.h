@@ -15,6 +15,7 @@ typedef struct {
     bool owns_weights;                       // Nothing else can write to them, so freezing may pack them.
     bool is_deterministic;                   // No result may depend on the order in which threads run.
     bool is_training_step;                   // It writes its inputs only once nothing more can fail.
+    double spared_memory; // Of what a backward pass would usually have saved for it, the share to do without.
     fw_text *log;                            // If set, gets each stage's name, time and output.
 } fw_settings;
 
@@ -55,10 +56,10 @@ typedef struct {
 } fw_partition;
 
 // Saves the fewest bytes from which the backward half can cheaply recompute the rest.
-fw_partition fw_partition_graph(const fw_graph *joint, uint32_t forward_output_count);
+fw_partition fw_partition_graph(const fw_graph *joint, uint32_t forward_output_count, double spared_memory);
 
 // The same for a backward pass inside a training step, which starts at this origin. The graph stays whole.
-const fw_graph *fw_recompute_in_pass(const fw_graph *graph, uint32_t first_origin);
+const fw_graph *fw_recompute_in_pass(const fw_graph *graph, uint32_t first_origin, double spared_memory);
 
 // once: the inputs -> what depends on weights alone
 // rest: the inputs, and then those values -> the outputs

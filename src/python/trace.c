@@ -182,6 +182,7 @@ void fw_serve_call(void *state) {
     fw_aten_call call = {.name = fw_text_field(given, "name"),
                          .source = fw_text_field(given, "source"),
                          .id = (uint32_t)fw_integer_field(given, "step"),
+                         .checkpoint = (uint32_t)fw_integer_field(given, "checkpoint"),
                          .args = args.items,
                          .arg_count = args.count,
                          .has_effects = fw_flag_field(given, "has_effects"),

@@ -165,7 +165,7 @@ TEST(a_split_saves_the_small_side_of_cheap_work) {
         "x = input 0 : f32[1, 64, 8]\n w = input 1 : f32[1, 8, 8]\n g = input 2 tangent : f32[1, 64, 8]\n"
         "m = matmul(x, w) : f32[1, 64, 8]\n a = sin(m)\n b = cos(a)\n p = pin(b) number 1\n"
         "c = mul(a, m)\n d = mul(g, c)\n e = mul(d, b)\n q = pin(e) number 2\n output p\n output q\n");
-    fw_partition halves = fw_partition_graph(joint, 1);
+    fw_partition halves = fw_partition_graph(joint, 1, 0);
     CHECK(halves.saved.count == 1 && fw_node_of(joint, halves.saved.at[0])->op == FW_OP_MATMUL);
 }
 

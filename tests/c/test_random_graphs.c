@@ -171,7 +171,7 @@ static void survives_a_split(fw_context *context, uint64_t seed) {
     fw_graph *joint = random_graph(context, seed, false);
     sample inputs = sample_inputs(joint, random_symbols(context, seed), seed, draw_whole);
     fw_outcome whole = fw_graph_interpret(joint, inputs.elements, inputs.symbols);
-    fw_partition halves = fw_partition_graph(joint, 1);
+    fw_partition halves = fw_partition_graph(joint, 1, seed % 3 / 2.0);
     fw_graph_verify(halves.forward);
     fw_graph_verify(halves.backward);
     fw_outcome forward = fw_graph_interpret(halves.forward, inputs.elements, inputs.symbols);
@@ -211,7 +211,7 @@ typedef struct {
 static void build_and_compile(void *state) {
     const compilation *work = state;
     fw_graph *graph = random_graph(work->context, work->seed, false);
-    compile_graph(fw_partition_graph(graph, 1).backward, (trial){0});
+    compile_graph(fw_partition_graph(graph, 1, 0).backward, (trial){0});
 }
 
 static void survives_a_lack_of_memory(fw_context *context, uint64_t seed) {

@@ -344,6 +344,7 @@ class Tracer:
             args=args,
             results=[told for told, _ in results],
             has_effects=has_effects or bool(imposed),
+            checkpoint=_pytorch.checkpoint_of(node),
             is_backward=_pytorch.is_in_a_pass(node),
             is_guard=bool(imposed and imposed.is_guard),
             is_hosts=is_bookkeeping or bool(imposed),

@@ -162,6 +162,7 @@ class Recording:
             step=step if step.is_under_way else None,
         )
         step.release()
+        step.cleared &= {change.node for change in step.changes()}  # One may have been put back.
         if any(
             type(text) is str and text in self._monitor.calls.passing_addresses
             for text in trace.results.fingerprint

@@ -153,6 +153,13 @@ def is_in_a_pass(node: torch.fx.Node) -> bool:
     return is_backward(node) or "is_in_a_pass" in node.meta
 
 
+def checkpoint_of(node: torch.fx.Node) -> int:
+    """A number for the checkpoint that is to recompute it, or 0. A policy may exempt some operators."""
+    if "RECOMPUTE" in getattr(node.meta.get("recompute"), "name", "") and not is_backward(node):
+        return 1 + int(node.meta.get("ac_graph_id", 0))
+    return int(node.meta.get("checkpoint", 0))
+
+
 def allows_tf32() -> bool:
     matmul = torch.backends.cuda.matmul
     precision = getattr(matmul, "fp32_precision", None)

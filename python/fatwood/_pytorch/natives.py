@@ -73,6 +73,7 @@ LOOKUPS = frozenset(
         ("torch._ops", "_get_dispatch"),
         ("torch._library.simple_registry", "find_torch_dispatch_rule"),
         ("torch._dynamo.decorators", "disable"),
+        ("typing_extensions", "_has_generic_or_protocol_as_origin"),  # A new annotation looks at its callers.
         ("torch.optim.optimizer", "_accelerator_graph_capture_health_check"),
         ("torch.optim.optimizer", "_cuda_graph_capture_health_check"),
     ]

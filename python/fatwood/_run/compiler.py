@@ -125,6 +125,7 @@ class Compiled:
             freezes=freezes,
             repeats=tracer.options.repeats,
             is_training_step=tracer.options.is_training_step,
+            memory_budget=tracer.options.memory_budget,
         )
         self.saved_tensor_count = len(made.saved_inputs)
         self.forward = _program(tracer, made.forward, title, tracer.constants, forward_outputs)

@@ -49,6 +49,17 @@ static fw_value cut_tensor(fw_lowering *l, const fw_arg *list, int dim) {
 }
 
 // The detail tells a stack.
+// Each element of a vector picks its own among these single ones, by halving.
+static fw_value pick_element(fw_lowering *l, fw_value place, const fw_arg *items, uint32_t first, uint32_t end) {
+    if (end - first == 1) {
+        return fw_reshape(l->graph, fw_cast(l->graph, fw_item_tensor(l, &items[first]), l->out->dtype), FW_SCALAR_SHAPE);
+    }
+    uint32_t middle = first + (end - first) / 2;
+    fw_value lower = pick_element(l, place, items, first, middle);
+    fw_value upper = pick_element(l, place, items, middle, end);
+    return where(l, less(l, place, number(l, place, middle)), lower, upper);
+}
+
 static fw_value lower_cat(fw_lowering *l) {
     const fw_arg *list = fw_arg_at(l, 0);
     fw_dims shape = l->out->sizes;
@@ -56,6 +67,11 @@ static fw_value lower_cat(fw_lowering *l) {
     fw_value whole = cut_tensor(l, list, dim);
     if (whole != FW_NONE) {
         return fw_cast(l->graph, whole, l->out->dtype);
+    }
+    // A stack of scalars, such as the norms of all gradients, would otherwise take a kernel for each.
+    enum { MOST_PICKED = 2048 };
+    if (shape.rank == 1 && l->detail && list->count > FW_MOST_SELECTED_PIECES && list->count <= MOST_PICKED) {
+        return pick_element(l, fw_position_along(l, shape, 0), list->items, 0, list->count);
     }
     bool selects = has_single_layers(l, list, dim);
     fw_value pieces[FW_MOST_SELECTED_PIECES];

@@ -117,6 +117,8 @@ class Escapes(TorchFunctionMode):
             return func(*args, **kwargs)  # It comes to `_on_pass`.
         elif func in GRADIENTS:
             self._unwatched(self._recorder.step.note_gradient, args[0])
+            if len(args) == 2 and args[1] is None:
+                self._unwatched(self._recorder.step.note_clearing, args[0])
             return func(*args, **kwargs)
         elif func in (Tensor.item, Tensor.__bool__) and (way := self._way_to_read(func, args[0])) is not Way.FIXED:
             item = self._unwatched(self._recorder.read_item, args[0], way)
@@ -185,12 +187,13 @@ class Escapes(TorchFunctionMode):
         if func in INDEXINGS:
             data = list(args[1]) if isinstance(args[1], tuple) else [args[1]]
         recorder.lifts_tensors = bool(tensors_in([item for item in data if isinstance(item, list | tuple)]))
+        recorder.only_hands_on = recorder.step.is_under_way and self._unwatched(floats.largest_for, func, flatten(data)) is not None
         reads = len(recorder.reads)
         stays_whole = func is attention.FUNCTION and self._attention_stays_whole(args, kwargs)
         # Autograd would take the operator apart before the recorder saw it.
         with recorder.scope_of(func), eager.below_autograd() if stays_whole else NO_SCOPE:
             result = func(*args, **kwargs)
-        recorder.lifts_tensors = False
+        recorder.lifts_tensors = recorder.only_hands_on = False
         if func in CONVERSIONS and recorder.is_on and len(recorder.reads) == reads:
             self._refuse("makes a tensor of a list that holds tensors")
         return result

@@ -74,6 +74,7 @@ class Recorder(eager.DispatchMode):
         self.reads: list[Read] = []
         self.data_sizes: list[list[Any]] = []  # The results of each operator that may size them by data.
         self.has_data_sizes = False
+        self.only_hands_on = False  # Whether the function now running could be given markers.
         self.lifts_tensors = False  # Whether the Python data now being made a tensor holds tensors.
         self._inputs, self._monitor, self._refuse = inputs, monitor, refuse
         self._world: World | None = None  # While it is set, operators run on fake tensors.
@@ -198,6 +199,11 @@ class Recorder(eager.DispatchMode):
             with self:
                 return eager.call_parts(target, args, kwargs)
         if role is Role.READS_VALUE:
+            if self.only_hands_on and target is aten._local_scalar_dense.default:  # As `alpha=lr` does.
+                way = self.way_to_read(args[0], is_truth=False)
+                if way is not Way.FIXED and args[0].is_floating_point():
+                    item = self.read_item(args[0], way)
+                    return self.floats.mark(item) if self._world else item
             return self.read_value(target, args, kwargs)
         if role is Role.LIFTS:
             return self._lift(args[0])

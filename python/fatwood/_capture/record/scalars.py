@@ -83,6 +83,7 @@ class Scalars:
     def before(self, target: Any, args: Any, kwargs: dict[str, Any], number: Callable[[Any], Any]) -> list[Any]:
         """A term or None for each tensor that the operator will give or write, or else an empty list."""
         name = target.overloadpacket.__name__.removeprefix("_foreach_").removesuffix("_")
+        name, args = ("mul", (*args, -1)) if name == "neg" else (name, args)
         is_simple = name in ARITHMETIC or name in COMPARISONS
         if target.namespace != "aten" or not is_simple or len(args) != 2 or kwargs not in ({}, {"alpha": 1}):
             return []

@@ -29,6 +29,7 @@ class Step:
         self.is_under_way = False
         self.passes = 0
         self.leaves: set[Node] = set()  # The inputs that a pass has reached.
+        self.cleared: set[Node] = set()  # Those whose `.grad` was set to None before any operator ran.
         # In a rehearsal, whether a tensor is a fake. No other may get a gradient.
         self.is_fake: Callable[[torch.Tensor], bool] | None = None
         self._state, self._inputs, self._tape, self._refuse = state, inputs, tape, refuse
@@ -46,6 +47,10 @@ class Step:
                     self._refuse(f"uses `.grad` of {node.path}, which is not a leaf")
                 elif (gradient := self._state.add_gradient(node)) is not None:
                     self._inputs.touch(gradient)
+
+    def note_clearing(self, tensor: torch.Tensor) -> None:
+        if not self._tape.has_calls and (node := self._inputs.touch(tensor)):
+            self.cleared.add(node)
 
     def note_pass(self, request: engine.Request) -> None:
         """The engine is about to run it."""

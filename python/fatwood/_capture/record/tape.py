@@ -19,6 +19,7 @@ from fatwood._bridge.steps import Imposed
 from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.origins import user_line
 from fatwood._core import Route
+from fatwood._pytorch import eager
 
 UNSEEN = object()  # The example of a value that only steps look into.
 
@@ -48,9 +49,10 @@ class Tape:
         self.versioned: set[Node] = set()  # The inputs whose versions the call has raised.
         self.varying: set[Value] = set()  # The roots whose elements may differ from run to run.
         self.generators: list[torch.Generator] = []
-        self.has_guards = False
+        self.has_calls = self.has_guards = False
         self.has_effects = False  # Of a custom operator.
         self._versions: dict[Node, tuple[weakref.ref[torch.Tensor], int]] = {}
+        self._checkpoints: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._roots: dict[Value, Value] = {}
         self._views: dict[Value, list[Value]] = {}
         self._sources: dict[Value, Node] = {}
@@ -116,11 +118,14 @@ class Tape:
 
     def add(self, target: Callable[..., Any], args: Any, kwargs: dict[str, Any], example: Any) -> Value:
         value = self.graph.create_node("call_function", target, tuple(args), kwargs, name="call")
+        self.has_calls = True
         value.meta.update(val=example, source=user_line())
         if self.is_backward:
             _pytorch.mark_backward(value)
         elif self.open_passes:
             value.meta["is_in_a_pass"] = True
+        elif checkpoint := eager.open_checkpoint():
+            value.meta["checkpoint"] = self._checkpoints.setdefault(checkpoint, 1 + len(self.graph.nodes))
         if not self.varying.isdisjoint(map(self.root_of, value.all_input_nodes)):
             self.varying.add(value)
         return value

@@ -58,6 +58,9 @@ class Replay:
         self._late_reads = Places([(guards.registers[node], node, key) for node, key in trace.late_reads])
         self._gather, self._warnings = layout.gather, trace.warnings
         self._constants = list(tape.constants.values())
+        # Old gradients need not wait for the plan to make the new ones, unless another may run in its place.
+        cleared = trace.step.cleared if trace.step and not tape.has_guards else ()
+        self._cleared = [guards.registers[node] for node in trace.results.kept if node in cleared]
         self._tables = trace.tables
         self.generators = tape.generators
         written = {layout.sharing[node].group for node in tape.versioned}  # Views share a version.
@@ -125,6 +128,8 @@ class Replay:
             with torch.enable_grad():
                 return self.run(registers)
         inputs, symbols = self.split(registers)
+        for n in self._cleared:
+            registers[n].grad = None
         watcher = _Watcher(self) if self._late_reads.positions else None
         outputs = self._bridge.apply(watcher, inputs, symbols) if watcher else self.outputs(inputs, symbols)
         for warn in self._warnings:
