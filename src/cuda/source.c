@@ -547,10 +547,11 @@ typedef struct {
     timing *of;
 } timings;
 
-static timings time_values(fw_context *context, const fw_routine *routine) {
+// `of` has room for each instruction.
+static timings time_values(const fw_routine *routine, timing *of) {
     const fw_kernel *kernel = routine->kernel;
     int64_t columns = routine->arrays[0].sizes[2];
-    timings t = {kernel->loop_count, 1, FW_NEW(context, timing, kernel->insts.count)};
+    timings t = {kernel->loop_count, 1, of};
     for (; t.first_column_loop > 1 && columns > 0; t.first_column_loop--) {
         int64_t extent = kernel->loops[t.first_column_loop - 1].extent;
         if (extent <= 0 || columns % (t.period * extent)) {
@@ -575,10 +576,11 @@ static timings time_values(fw_context *context, const fw_routine *routine) {
     return t;
 }
 
-fw_epilogue_cost fw_cuda_epilogue_cost(fw_context *context, const fw_routine *routine, int width) {
+fw_epilogue_cost fw_cuda_epilogue_cost(const fw_routine *routine, int width) {
     enum { SHUFFLE_COST = 12 };
     const fw_kernel *kernel = routine->kernel;
-    const timing *of = time_values(context, routine).of;
+    timing of[kernel->insts.count];
+    time_values(routine, of);
     fw_epilogue_cost cost = {0};
     for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
         const fw_inst *inst = &kernel->insts.at[ref];
@@ -655,6 +657,11 @@ static void print_finish(printer *p, timings t, const fw_routine *routine) {
             start_reduction(p, ref);
             print_accumulation(p, ref);
             fw_print(&p->text, "r%u = join_along<TEAM, %s>(r%u);\n", ref, joiner(p, inst), ref);
+        } else if (t.of[ref] == AT_POINT && inst->kind == FW_INST_APPLY && inst->op == FW_OP_DIV &&
+                   inst->dtype == FW_F32 && is_array(p, inst)) {
+            declare(p, ref);
+            fw_print(&p->text, "divide_lanes(r%u, [&](int v) { return %s; }, [&](int v) { return %s; });\n",
+                     ref, value(p, inst->operands[0]), value(p, inst->operands[1]));
         } else if (t.of[ref] == AT_POINT) {
             print_value(p, ref);
         } else if (t.of[ref] == AHEAD && inst->kind == FW_INST_LOAD) {
@@ -666,7 +673,7 @@ static void print_finish(printer *p, timings t, const fw_routine *routine) {
 }
 
 static void print_tile_epilogue(printer *p, const fw_routine *routine) {
-    timings t = time_values(p->context, routine);
+    timings t = time_values(routine, FW_NEW(p->context, timing, p->kernel->insts.count));
     print_epilogue_arguments(p);
     fw_print(&p->text, "count rows = 1, columns = 1;\n");
     print_extents(p);
@@ -702,7 +709,7 @@ const char *fw_cuda_tile_epilogue_source(fw_context *context, const fw_routine *
              "INLINE void with_epilogue(const epilogue_arguments &words, count column, int distance, Walk "
              "walk) {\n",
              width, kernel ? (int)FW_MAX(fw_cuda_row_length(kernel) / width, 1) : 1,
-             kernel ? unrolling_of(fw_cuda_epilogue_cost(context, routine, width), registers) : 1,
+             kernel ? unrolling_of(fw_cuda_epilogue_cost(routine, width), registers) : 1,
              fw_cuda_epilogue_words(routine));
     if (kernel) {
         p.is_kept = FW_NEW(context, bool, kernel->insts.count);

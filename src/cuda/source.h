@@ -42,7 +42,7 @@ typedef struct {
     int fetched_registers, fixed_registers; // For each row that is under way, and for the column.
 } fw_epilogue_cost;
 
-fw_epilogue_cost fw_cuda_epilogue_cost(fw_context *context, const fw_routine *routine, int width);
+fw_epilogue_cost fw_cuda_epilogue_cost(const fw_routine *routine, int width);
 
 // How many points a reduction of an epilogue joins, or 1.
 int64_t fw_cuda_row_length(const fw_kernel *kernel);

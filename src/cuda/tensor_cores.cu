@@ -64,6 +64,25 @@ template <class Pack> struct sealed {
     }
 };
 
+// Each `/` has a branch for extreme operands, so a warp would do its divisions one after the other, and the
+// few warps of an epilogue cannot hide that. This takes the same steps, and so rounds the same, with one
+// branch.
+template <int WIDTH, class Left, class Right>
+INLINE void divide_lanes(f32 (&quotients)[WIDTH], Left left, Right right) {
+    f32 least = 1, most = 1;
+    EACH {
+        f32 x = left(v), y = right(v), inverse;
+        asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(y));
+        inverse = fmaf(inverse, fmaf(-y, inverse, 1), inverse);
+        quotients[v] = fmaf(inverse, fmaf(-y, x * inverse, x), x * inverse);
+        least = fminf(least, fminf(fabsf(x), fabsf(y)));
+        most = fmaxf(most, fmaxf(fabsf(x), fabsf(y)));
+    }
+    if (least < 0x1p-60f || most > 0x1p60f) {
+        EACH quotients[v] = left(v) / right(v);
+    }
+}
+
 // Waits until so many threads have come to this barrier. Number 0 is that of `__syncthreads`.
 INLINE void meet(int barrier, int threads) {
     asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");

@@ -83,6 +83,12 @@ static uint32_t cost_limit(const chooser *choice, fw_value value) {
     if (fw_count_of(graph, base) * MANY_USES > fw_count_of(graph, value)) {
         return REPEATED_COST;
     }
+    // The second stage of a reduction has a small kernel to itself, which can do this once for all.
+    const fw_node *total =
+        choice->costs[base].source < MANY ? fw_node_of(graph, choice->costs[base].source) : node;
+    if (total->op == FW_OP_REDUCE && fw_node_of(graph, total->operands[0])->op == FW_OP_REDUCE) {
+        return 1;
+    }
     // No loop could share the work of this one. A reduction can do it in its own kernel.
     if (varies_along_rows(choice, value)) {
         fw_value source = choice->costs[base].source;

@@ -13,10 +13,20 @@ enum { LARGEST_SIBLING = 1 << 19 }; // In elements of the result. A larger matmu
 // good once they fill the device.
 enum { SHORTEST_SIDE = 32, MOST_VARYING_ROWS = 1024 };
 
-// `mma.sync` is a tenth slower than the library. Past this depth, that is more than an epilogue saves.
-enum { DEEPEST_FOR_WARPS = 2048 };
-
 enum { WIDEST_TILE = 256 };
+
+// Whether the library's kernel would gain more than an epilogue saves. That saving falls with the depth.
+static bool is_outrun(const fw_traits *traits, const fw_matmul_hints *hints) {
+    enum { DEEPEST_FOR_WARPS = 1024, FEWEST_FOR_WARPS = 1 << 20 };
+    enum { DEEPEST_MIDDLING = 2048, FEWEST_MIDDLING = 1 << 18, MOST_MIDDLING = 5 << 19 };
+    double results = (double)hints->batches * (double)hints->rows * (double)hints->columns[0];
+    if (traits->tensor_cores ==
+        FW_WARP_CORES) { // This kernel hides no epilogue, and does not split the depth.
+        return hints->depth > DEEPEST_FOR_WARPS || results < FEWEST_FOR_WARPS;
+    }
+    // These have too many results to split the depth, and too few for large tiles.
+    return hints->depth > DEEPEST_MIDDLING && results > FEWEST_MIDDLING && results < MOST_MIDDLING;
+}
 
 bool fw_cuda_tiles(const fw_traits *traits, fw_dtype dtype, uint32_t flags, const fw_epilogue *epilogue,
                    const fw_matmul_hints *hints) {
@@ -24,7 +34,7 @@ bool fw_cuda_tiles(const fw_traits *traits, fw_dtype dtype, uint32_t flags, cons
                    !(epilogue->has_gelu && epilogue->has_kernel) &&
                    (fw_is_half(dtype) || dtype == FW_U8 || (dtype == FW_F32 && flags & FW_MATMUL_TF32));
     bool is_worthwhile = FW_MIN(FW_MIN(hints->rows, hints->columns[0]), hints->depth) >= SHORTEST_SIDE &&
-                         (traits->tensor_cores == FW_WARPGROUP_CORES || hints->depth <= DEEPEST_FOR_WARPS);
+                         !is_outrun(traits, hints);
     return is_able && (is_worthwhile || traits->avoids_libraries);
 }
 

@@ -19,8 +19,26 @@ typedef struct {
     bool tunes;
 } matmul;
 
-static bool library_is_quicker(const fw_traits *traits, const fw_routine *routine) {
-    return !routine->kernel && !traits->avoids_libraries;
+// With no epilogue's kernel, the two are level on large matmuls, and the library needs no compiling. Hopper's
+// own kernel wins where the launch or the stores take the time, and not the products.
+static bool library_is_quicker(const fw_traits *traits, const fw_routine *routine,
+                               const fw_tiled_problem *problem) {
+    enum {
+        MOST_SMALL = 1 << 19,
+        MOST_SMALL_WEIGHTS = 1 << 22,
+        DEEPEST_SHALLOW = 256,
+        DEEPEST_WITH_WORK = 1024
+    };
+    if (routine->kernel || traits->avoids_libraries) {
+        return false;
+    }
+    double columns = (double)problem->batches * (double)problem->columns[0];
+    bool is_small = columns * (double)problem->rows <= MOST_SMALL &&
+                    columns * (double)problem->depth <= MOST_SMALL_WEIGHTS;
+    bool is_shallow =
+        problem->depth <= (problem->epilogue_instructions ? DEEPEST_WITH_WORK : DEEPEST_SHALLOW);
+    return traits->tensor_cores != FW_WARPGROUP_CORES || !problem->has_fixed_rows ||
+           !(is_small || is_shallow);
 }
 
 static const char *tuning_name(fw_context *context, const matmul *own, const fw_routine *routine) {
@@ -46,7 +64,7 @@ static void prepare(fw_cuda_batch *batch, fw_cuda_kernel *kernel, const fw_workl
                         fw_describe_tiled(kernel->device, routine, &problem)
                     ? fw_rank_tilings(kernel->device, &problem, tilings)
                     : 0;
-    bool prefers_library = !count || library_is_quicker(workload->traits, routine);
+    bool prefers_library = !count || library_is_quicker(workload->traits, routine, &problem);
     bool is_timed = workload->tunes && (!routine->kernel || fw_may_be_repeated(routine->kernel));
     own->count = prefers_library;
     for (int n = 0; n < FW_MIN(count, is_timed ? TUNED_TILINGS : !prefers_library); n++) {

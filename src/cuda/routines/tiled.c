@@ -66,6 +66,12 @@ bool fw_describe_tiled(const fw_cuda_device *device, const fw_routine *routine, 
     for (uint32_t n = 0; n < routine->siblings / (uint32_t)problem->parts; n++) {
         problem->columns[n] = routine->hints.columns[n];
     }
+    // GELU, and storing to rows that are not aligned, take about this many instructions.
+    problem->epilogue_instructions =
+        routine->kernel ? fw_cuda_epilogue_cost(routine, width_of(device, routine)).instructions
+                        : 70 * routine->epilogue.has_gelu + 20 * !has_aligned_lines(&arrays[0], 2);
+    problem->epilogue_width =
+        routine->kernel ? width_of(device, routine) : CHUNK_BYTES / fw_dtype_bytes(arrays[0].dtype);
     // The lanes that share a reduction join by shuffles.
     int64_t team = routine->kernel ? fw_cuda_row_length(routine->kernel) / width_of(device, routine) : 1;
     bool fits = team <= WIDEST_TEAM && !(team & (team - 1));

@@ -3,26 +3,25 @@
 #include <math.h>
 
 enum { LINE_BYTES = 128, MOST_STAGES = 8, BARRIER_BYTES = 8 * (2 * MOST_STAGES + 2), RESERVED_BYTES = 1024 };
+enum { FEWEST_SHARED_STEPS = 16 };
 
 static const struct {
     bool uses_wgmma;
     int rows, columns, teams, threads, resident_blocks, abreast, splits;
 } SHAPES[] = {
     {true, 128, 256, 2, 384, 1, 2, 1},  {true, 128, 256, 2, 384, 1, 1, 1},
-    {true, 256, 128, 2, 512, 1, 2, 1},  {true, 256, 128, 2, 512, 1, 1, 1},
-    {true, 192, 192, 3, 512, 1, 1, 1},  {true, 128, 192, 2, 512, 1, 2, 1},
-    {true, 128, 192, 2, 512, 1, 1, 1},  {true, 128, 160, 2, 512, 1, 1, 1},
-    {true, 128, 128, 2, 512, 1, 1, 1},  {true, 256, 64, 2, 512, 1, 1, 1},
-    {true, 128, 96, 2, 512, 1, 1, 1},   {true, 128, 64, 2, 512, 1, 1, 1},
-    {true, 128, 128, 2, 512, 1, 1, 2},  {true, 128, 64, 2, 512, 1, 1, 2},
-    {true, 64, 128, 1, 256, 2, 1, 1},   {true, 64, 128, 1, 384, 1, 1, 1},
-    {true, 64, 64, 1, 256, 2, 1, 1},    {true, 64, 64, 1, 256, 1, 1, 1},
-    {true, 64, 48, 1, 256, 2, 1, 1},    {true, 64, 32, 1, 256, 2, 1, 1},
-    {true, 64, 64, 1, 256, 2, 1, 2},    {true, 64, 64, 1, 256, 2, 1, 4},
-    {true, 64, 64, 1, 256, 1, 1, 2},    {true, 64, 64, 1, 256, 1, 1, 4},
-    {true, 64, 32, 1, 256, 2, 1, 2},    {false, 128, 256, 2, 256, 1, 1, 1},
-    {false, 128, 128, 2, 128, 2, 1, 1}, {false, 128, 128, 2, 256, 1, 1, 1},
-    {false, 128, 64, 2, 128, 2, 1, 1},  {false, 64, 64, 2, 128, 3, 1, 1},
+    {true, 128, 192, 2, 512, 1, 2, 1},  {true, 128, 192, 2, 512, 1, 1, 1},
+    {true, 192, 192, 3, 512, 1, 1, 1},  {true, 256, 128, 2, 512, 1, 1, 1},
+    {true, 128, 160, 2, 512, 1, 1, 1},  {true, 128, 128, 2, 512, 1, 1, 1},
+    {true, 256, 64, 2, 512, 1, 1, 1},   {true, 128, 96, 2, 512, 1, 1, 1},
+    {true, 128, 64, 2, 512, 1, 1, 1},   {true, 64, 128, 1, 256, 2, 1, 1},
+    {true, 64, 128, 1, 384, 1, 1, 1},   {true, 64, 64, 1, 256, 2, 1, 1},
+    {true, 64, 64, 1, 256, 1, 1, 1},    {true, 64, 48, 1, 256, 2, 1, 1},
+    {true, 64, 32, 1, 256, 2, 1, 1},    {true, 64, 64, 1, 256, 2, 1, 2},
+    {true, 64, 64, 1, 256, 1, 1, 2},    {true, 64, 64, 1, 256, 2, 1, 4},
+    {false, 128, 256, 2, 256, 1, 1, 1}, {false, 128, 128, 2, 128, 2, 1, 1},
+    {false, 128, 128, 2, 256, 1, 1, 1}, {false, 128, 64, 2, 128, 2, 1, 1},
+    {false, 64, 64, 2, 128, 3, 1, 1},
 };
 
 static int64_t ceil_div(int64_t a, int64_t b) {
@@ -70,21 +69,68 @@ static bool can_make(const fw_cuda_device *device, const fw_tiled_problem *probl
                                   : part % (t->uses_wgmma ? 8 : t->threads / 8)) {
         return false;
     }
-    // The splits of a tile meet only once, so each needs a block of its own.
+    // Blocks abreast wait for each other, which costs more than it saves unless there is much to do.
+    if (t->abreast > 1 && (steps_of(problem) < FEWEST_SHARED_STEPS ||
+                           blocks_of(problem, t) < (int64_t)2 * device->multiprocessors)) {
+        return false;
+    }
+    // The splits of a tile meet only once, so each needs a block of its own. Larger clusters cannot use every
+    // multiprocessor.
     return t->splits == 1 || (problem->has_fixed_rows && steps_of(problem) >= t->splits &&
-                              blocks_of(problem, t) <= device->multiprocessors);
+                              blocks_of(problem, t) <= device->multiprocessors * (t->splits > 2 ? 3 : 4) / 4);
 }
 
-// In cycles. A step takes as long as the slowest of the tensor cores, shared memory and the L2 cache.
-static double estimate(const fw_cuda_device *device, const fw_tiled_problem *problem, const fw_tiling *t) {
-    double rows = t->rows;
-    double columns = t->columns;
-    double step = fmax(fmax(rows * columns / 32, rows / 64 * (64 + columns) * 1.1),
-                       (rows + columns / t->abreast) * 3.2);
+// How many tiles the busiest multiprocessor makes. Where the rows vary, the mean stands in for that.
+static double waves_of(const fw_cuda_device *device, const fw_tiled_problem *problem, const fw_tiling *t) {
     double waves = (double)blocks_of(problem, t) / device->multiprocessors;
-    waves = problem->has_fixed_rows ? ceil(waves) : fmax(waves, 1);
-    double tile = (double)ceil_div(steps_of(problem), t->splits) * step + rows * columns / 64;
-    return waves * tile + rows * columns / 16 / t->splits + (t->splits > 1 ? 1000 : 0);
+    return problem->has_fixed_rows ? ceil(waves) : fmax(waves, 1);
+}
+
+// Only the ratios matter here. Smaller tiles load more for each product, and four warps alone hide little.
+static double estimate_for_mma(const fw_cuda_device *device, const fw_tiled_problem *problem,
+                               const fw_tiling *t) {
+    double waves = waves_of(device, problem, t);
+    return waves * (t->rows * t->columns + 40.0 * (t->rows + t->columns)) *
+           (waves * t->threads < 256 ? 1.3 : 1);
+}
+
+// The estimates for `wgmma` are in microseconds. Their constants are fitted to the times of every tiling, for
+// 90 matmuls of real models on an H100. The tiling that they pick there is 2% slower than the best, on
+// average.
+
+// A step takes as long as the slowest of the tensor cores, shared memory, and the L2 cache that all blocks
+// share.
+static double time_to_multiply(const fw_cuda_device *device, const fw_tiled_problem *problem,
+                               const fw_tiling *t) {
+    double area = t->rows * t->columns;
+    double busy = fmin((double)blocks_of(problem, t) / device->multiprocessors, 1);
+    double steps = (double)ceil_div(steps_of(problem), t->splits);
+    double step = fmax(fmax(1.98e-5 * area, 1.108e-5 * t->rows * (64 + t->columns)),
+                       (7.22e-4 + 7.79e-4 * busy) * (t->rows + t->columns));
+    step *= t->resident_blocks > 1 && steps > 16 ? 1.08 : 1; // Two blocks may land on one multiprocessor.
+    step *= t->abreast > 1 ? 0.99 : 1; // Sharing an operand saves power, which is what limits a large matmul.
+    return steps * step + 3.12e-5 * area + 0.159;
+}
+
+// Each warp waits mostly for its own results, so up to about seven of them hardly slow each other.
+static double time_to_finish(const fw_tiled_problem *problem, const fw_tiling *t, int warps) {
+    double turns = (double)t->rows * t->columns / (problem->parts * t->splits * 32 * problem->epilogue_width);
+    return ceil(turns / warps) * (0.0759 + 0.00175 * problem->epilogue_instructions) * fmax(warps / 6.65, 1);
+}
+
+// Also decides whether the multipliers help with every epilogue.
+static double estimate_for_wgmma(const fw_cuda_device *device, const fw_tiled_problem *problem,
+                                 fw_tiling *t) {
+    int warps = t->threads / 32 - 1;
+    double multiplying = time_to_multiply(device, problem, t);
+    double in_turn = multiplying + time_to_finish(problem, t, warps);
+    double side_by_side = fmax(multiplying, time_to_finish(problem, t, warps - 4 * t->teams)) +
+                          0.107 * time_to_finish(problem, t, 1);
+    t->shares_epilogues = in_turn < side_by_side;
+    double start =
+        (t->resident_blocks > 1 ? 1.19 : 1.56) + (t->splits > 1 ? 1.2 + 2.36e-4 * t->rows * t->columns : 0);
+    double each = fmin(in_turn, side_by_side) * (t->resident_blocks > 1 ? 0.866 : 1);
+    return start + (waves_of(device, problem, t) - 1) * each + in_turn;
 }
 
 int fw_rank_tilings(const fw_cuda_device *device, const fw_tiled_problem *problem,
@@ -106,7 +152,8 @@ int fw_rank_tilings(const fw_cuda_device *device, const fw_tiled_problem *proble
         if (!can_make(device, problem, &t) || !fit_stages(device, problem->dtype, &t)) {
             continue;
         }
-        double time = estimate(device, problem, &t);
+        double time =
+            t.uses_wgmma ? estimate_for_wgmma(device, problem, &t) : estimate_for_mma(device, problem, &t);
         int at = count++;
         for (; at > 0 && times[at - 1] > time; at--) {
             times[at] = times[at - 1];

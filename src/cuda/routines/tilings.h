@@ -28,6 +28,7 @@ typedef struct {
     int parts;                         // How many siblings share a tile.
     int64_t span;                      // It divides each one's columns in a tile.
     bool is_transposed[2];             // An operand does not run along the depth in memory.
+    int epilogue_width, epilogue_instructions; // Of one pack. A plain store counts as no instruction.
 } fw_tiled_problem;
 
 enum { FW_MOST_TILINGS = 64 };
