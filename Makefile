@@ -39,7 +39,7 @@ CTEST = LD_LIBRARY_PATH="$$(printf '%s:' $(abspath $(VENV))/lib/*/site-packages/
 
 .PHONY: demo test test-sanitized test-emulated test-cuda-kernels lint format docs bench bench-edges bench-standalone bench-scaling bench-overhead frozen wheel clean
 .PHONY: sweep-graphs sweep-math sweep-operators sweep-models fuzz fuzz-compiled fuzz-python fuzz-readers library example-c matrix
-.PHONY: test-older-transformers bench-decoding bench-matmul bench-exported
+.PHONY: test-older-transformers bench-decoding bench-matmul bench-standalone-cuda
 .PHONY: bench-llama-cpp test-released-manual sweep-verified sweep-modules sweep-cuda fuzz-gradients
 
 demo: install-demo
@@ -108,8 +108,8 @@ bench-standalone: install-onnx
 bench-matmul: install-bench
 	$(BIN)/python bench/matmul.py
 
-bench-exported: install-bench
-	$(BIN)/python bench/exported.py
+bench-standalone-cuda: install-bench
+	$(BIN)/python bench/standalone_cuda.py
 
 bench-decoding: install-bench
 	$(BIN)/python bench/decoding.py
