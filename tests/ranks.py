@@ -85,6 +85,33 @@ def train(prepare, model, batches):
     return history, fatwood.stats().runs - marks[0]
 
 
+def train_in_steps(wrap, compile, model, batches):
+    """The whole step is given to `compile`, and so is the optimizer's."""
+    run = wrap(model, lambda: None)
+    optimizer = torch.optim.SGD(run.parameters(), lr=0.05, momentum=0.9)
+    update = compile(optimizer.step)
+
+    @compile
+    def step(batch):
+        optimizer.zero_grad()
+        loss = run(batch)
+        loss.backward()
+        update()
+        return loss.detach()
+
+    losses = [step(batch) for batch in batches]
+    return losses, [getattr(p, "full_tensor", p.clone)().detach() for p in model.parameters()]
+
+
+def compare_steps(name, model, batches):
+    wrap = replicated if "ddp" in name else sharded
+    expected = train_in_steps(wrap, lambda step: step, copy.deepcopy(model), batches)
+    runs = fatwood.stats().runs
+    actual = train_in_steps(wrap, fatwood.compile, copy.deepcopy(model), batches)
+    torch.testing.assert_close(actual, expected, msg=lambda message: f"{name}, whole step: {message}")
+    assert fatwood.stats().runs > runs + DEPTH, (name, fatwood.stats())
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device")
@@ -105,6 +132,8 @@ def main():
         torch.testing.assert_close(actual, expected, msg=lambda message, name=name: f"{name}: {message}")
         stats = fatwood.stats()
         assert overlapped and not stats.fallbacks and not stats.uncompiled, (name, overlapped, stats)
+        if name.endswith("capture"):
+            compare_steps(name, model, batches)
         print(f"{name}: matches eager, with {stats.graphs} graphs", flush=True)
     dist.destroy_process_group()
 

@@ -4,10 +4,10 @@ import copy
 
 import pytest
 import torch
-from support import mostly_swept, on_each_device
-from training import assert_trains_alike, state_of, strictly
 
 import fatwood
+from support import mostly_swept, on_each_device
+from training import assert_trains_alike, state_of, strictly
 
 NAMES = "Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD Muon NAdam RAdam RMSprop Rprop SGD".split()
 FORMS = {"plain": {"foreach": False}, "foreach": {"foreach": True}, "fused": {"fused": True}}

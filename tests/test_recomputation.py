@@ -2,22 +2,22 @@
 
 import pytest
 import torch
-from support import compiled, on_each_device, on_each_front_end
 from torch.utils.checkpoint import checkpoint
-from training import assert_trains_alike
 
 import fatwood
+from support import compiled, on_each_device, on_each_front_end
+from training import assert_trains_alike
 
 ROWS, WIDTH, DEPTH = 256, 32, 4
 ACTIVATION = 4 * ROWS * WIDTH  # In bytes.
 
 
-def stack(device):
+def stack(device, depth=DEPTH):
     def block():
         layers = torch.nn.LayerNorm(WIDTH), torch.nn.Linear(WIDTH, 4 * WIDTH), torch.nn.GELU()
         return torch.nn.Sequential(*layers, torch.nn.Linear(4 * WIDTH, WIDTH))
 
-    return torch.nn.ModuleList(block() for _ in range(DEPTH)).to(device)
+    return torch.nn.ModuleList(block() for _ in range(depth)).to(device)
 
 
 def loss_of(blocks, *, checkpoints=False):
@@ -68,7 +68,7 @@ def test_a_budget_is_kept(compile, device):
 
 def test_a_budget_shrinks_the_workspace_of_a_whole_step(capfd, monkeypatch):
     def program(compile):
-        blocks, x = stack("cpu"), torch.randn(8 * ROWS, WIDTH)
+        blocks, x = stack("cpu", 12), torch.randn(8 * ROWS, WIDTH)
         step = compile(lambda x: (blocks.zero_grad(), loss_of(blocks)(x).backward()))
         for _ in range(3):
             step(x)

@@ -8,14 +8,14 @@ from unittest import mock
 
 import pytest
 import torch
-from support import mostly_swept, needs_gpu, on_each_device
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import SGD, AdamW, lr_scheduler, swa_utils
-from training import assert_trains_alike, batches, network, state_of, strictly
 
 import fatwood
 from fatwood._run import host
+from support import mostly_swept, needs_gpu, on_each_device
+from training import assert_trains_alike, batches, network, state_of, strictly
 
 
 def usual_step(model, optimizer):
@@ -140,12 +140,14 @@ def test_a_bad_label_on_a_gpu_changes_no_weight():
     for x, labels in batches(8, "cuda"):
         step(x, labels)
     before = state_of(optimizer)
-    with pytest.raises(IndexError):  # noqa: PT012
+    with pytest.raises(IndexError):
         step(x, labels.clamp(min=9))
         torch.cuda.synchronize()
         step(x, labels)
     after = state_of(optimizer)
-    torch.testing.assert_close([after["weights"], after["own"]], [before["weights"], before["own"]], rtol=0, atol=0)
+    torch.testing.assert_close(
+        [after["weights"], after["own"]], [before["weights"], before["own"]], rtol=0, atol=0
+    )
 
 
 @on_each_device
@@ -278,7 +280,12 @@ EVENTS = {
         event.__name__.replace("_", " "): event
         for event in (
             *(load_an_earlier_state, add_a_group, hook_the_accumulator, tie_two_weights),
-            *(share_memory_between_two_weights, share_a_count_of_steps, share_a_gradient, transpose_a_gradient),
+            *(
+                share_memory_between_two_weights,
+                share_a_count_of_steps,
+                share_a_gradient,
+                transpose_a_gradient,
+            ),
         )
     },
 }
@@ -286,7 +293,9 @@ EVENTS = {
 
 @pytest.mark.filterwarnings("ignore:Full backward hook", "ignore:grad and param do not obey")
 @pytest.mark.parametrize("clears", mostly_swept(["first", "in place", "never"], "first"))
-@pytest.mark.parametrize("event", mostly_swept(EVENTS, "hook on a weight", "load an earlier state", "frozen weight"))
+@pytest.mark.parametrize(
+    "event", mostly_swept(EVENTS, "hook on a weight", "load an earlier state", "frozen weight")
+)
 def test_a_change_between_steps(event, clears):
     def program(compile):
         model = network(dropout=0.1)
@@ -486,7 +495,9 @@ IN_PARTS = (
 
 @pytest.mark.parametrize(
     "make",
-    mostly_swept([*WHOLE, *IN_PARTS], with_a_gradient_penalty, with_a_running_total, with_a_print_inside_the_pass),
+    mostly_swept(
+        [*WHOLE, *IN_PARTS], with_a_gradient_penalty, with_a_running_total, with_a_print_inside_the_pass
+    ),
 )
 def test_an_unusual_step(make):
     def program(compile):

@@ -73,7 +73,7 @@ typedef struct {
     fw_aten_result *results;
     uint32_t result_count;
     bool has_effects, is_backward, is_guard; // As in `fw_call`.
-    uint32_t checkpoint; // As in `fw_origin`.
+    uint32_t checkpoint;                     // As in `fw_origin`.
     bool is_hosts; // Python arithmetic, an assertion, or whatever else the front end wants left to the host.
     const char *reason;   // Coming out: why it falls back, if it does or may.
     uint32_t dropped_arg; // Coming out, unless it is 0: the library's step must pass None in its place.

@@ -265,9 +265,10 @@ static void add_member(emitter *emit, const fw_member *member, uint32_t group) {
     fw_inst store = access(emit, FW_INST_STORE, buffer, fw_member_expr(emit->algebra, member, job->address));
     store.op = job->kind == FW_JOB_SCATTER ? job->node->combine : FW_OP_NONE;
     store.operands[store.operand_count++] = value;
-    emit->kernel->heeds_faults |= ((job->kind == FW_JOB_SCATTER && job->node->operand_count > 2) ||
-                                   emit->schedule->has_sorted_scatter || emit->schedule->settings->is_training_step) &&
-                                  emit->schedule->buffers.at[buffer].kind == FW_BUFFER_INPUT;
+    emit->kernel->heeds_faults |=
+        ((job->kind == FW_JOB_SCATTER && job->node->operand_count > 2) ||
+         emit->schedule->has_sorted_scatter || emit->schedule->settings->is_training_step) &&
+        emit->schedule->buffers.at[buffer].kind == FW_BUFFER_INPUT;
     store.varies |= (1U << emit->nest.outer_count) - 1;
     store.varies |=
         job->kind == FW_JOB_REDUCE ? 0 : (uint32_t)fw_dims_variables(emit->algebra, member->index);

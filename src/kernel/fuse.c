@@ -161,7 +161,8 @@ static bool join_members(fw_schedule *schedule, fw_group *group, const fw_job *j
                       (updates_input(schedule, job) && !updates_input(schedule, first));
     uint32_t room = group->strands > 1 ? ROOM_IN_A_BATCH : 1;
     if (is_solitary(schedule, first) || runs_alone || first->node->device != job->node->device ||
-        group->part_count + job->parts.count > room * MAX_PARTS || group->members.count == room * MAX_MEMBERS ||
+        group->part_count + job->parts.count > room * MAX_PARTS ||
+        group->members.count == room * MAX_MEMBERS ||
         group->buffer_count + job->reads.count > room * 2 * MAX_BUFFERS) {
         return false;
     }
@@ -323,7 +324,8 @@ static uint32_t place_in_strand(fw_schedule *schedule, fw_map *batches, const fw
             return after - 1;
         }
     }
-    uint32_t key[] = {points, fw_dims_product(schedule->algebra, job->node->shape), job->kind, job->node->device};
+    uint32_t key[] = {points, fw_dims_product(schedule->algebra, job->node->shape), job->kind,
+                      job->node->device};
     uint32_t *last = fw_map_slot(schedule->context, batches, key, sizeof key);
     fw_group *batch = *last != FW_NONE && *last >= earliest ? &schedule->groups.at[*last] : NULL;
     bool is_worth_it = fw_expr_hint(schedule->algebra, points) == 1 ||
@@ -344,6 +346,7 @@ void fw_fuse_jobs(fw_schedule *schedule) {
     uint32_t *after_use = FW_NEW(schedule->context, uint32_t, schedule->buffers.count);
     uint32_t *before_pieces = FW_NEW(schedule->context, uint32_t, schedule->buffers.count);
     uint32_t after_barrier = 0;
+    uint32_t passes = 0;
     fw_map small_groups = {0};
     fw_map batches = {0};
     uint32_t first_of_strands = schedule->settings->is_training_step ? fw_end_of_risks(schedule) : FW_NONE;
@@ -353,6 +356,13 @@ void fw_fuse_jobs(fw_schedule *schedule) {
         const fw_job *job = &schedule->jobs.at[n];
         // A piece of a concatenation need not wait for the other pieces.
         bool is_piece = job->kind == FW_JOB_SCATTER && job->node->is_piece;
+        // What a backward pass recomputes would otherwise go back to a kernel of the forward pass, and be
+        // kept.
+        uint32_t origin = schedule->settings->is_training_step ? job->node->origin : FW_NONE;
+        if (origin != FW_NONE && schedule->graph->origins.at[origin].passes > passes) {
+            passes = schedule->graph->origins.at[origin].passes;
+            after_barrier = schedule->groups.count;
+        }
         uint32_t after = after_barrier;
         for (uint32_t i = 0; i < job->reads.count; i++) {
             after = FW_MAX(after, after_write[job->reads.at[i]]);
@@ -364,7 +374,8 @@ void fw_fuse_jobs(fw_schedule *schedule) {
         uint32_t group = fw_join_siblings(schedule, &siblings, job, after);
         if (n >= first_of_strands && fw_is_enabled(schedule->settings, "fuse")) {
             // A reduction, such as a gradient's norm, may still join the kernel that makes its operand.
-            bool is_free = job->kind == FW_JOB_REDUCE && schedule->buffers.at[job->writes.at[0]].kind != FW_BUFFER_INPUT;
+            bool is_free =
+                job->kind == FW_JOB_REDUCE && schedule->buffers.at[job->writes.at[0]].kind != FW_BUFFER_INPUT;
             uint32_t earliest = FW_MAX(after, is_free ? 1 : schedule->commit + 1) - 1;
             group = place_in_strand(schedule, &batches, job, earliest, after_use);
         }

@@ -66,8 +66,8 @@ void fw_update_in_place(fw_schedule *schedule) {
         bool is_free = last_reads[input] == FW_NONE || last_reads[input] < writer ||
                        (last_reads[input] == writer && reads_in_step(&schedule->jobs.at[writer], input));
         const fw_buffer *held = &schedule->buffers.at[source];
-        if (is_free && writer >= first_free && held->kind == FW_BUFFER_TEMPORARY &&
-            names[source] == source && held->elements == fw_dims_product(schedule->algebra, job->domain)) {
+        if (is_free && writer >= first_free && held->kind == FW_BUFFER_TEMPORARY && names[source] == source &&
+            held->elements == fw_dims_product(schedule->algebra, job->domain)) {
             names[source] = input;
         }
     }

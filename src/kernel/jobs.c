@@ -149,7 +149,8 @@ bool fw_has_check(const fw_job *job) {
 
 uint32_t fw_end_of_risks(const fw_schedule *schedule) {
     uint32_t end = schedule->jobs.count;
-    while (end && fw_is_generated(&schedule->jobs.at[end - 1]) && !fw_has_check(&schedule->jobs.at[end - 1])) {
+    while (end && fw_is_generated(&schedule->jobs.at[end - 1]) &&
+           !fw_has_check(&schedule->jobs.at[end - 1])) {
         end--;
     }
     return end;

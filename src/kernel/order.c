@@ -76,7 +76,8 @@ static void advance_scalars(fw_schedule *schedule) {
     uint32_t placed = fw_end_of_risks(schedule);
     for (uint32_t n = placed; n < schedule->jobs.count; n++) {
         fw_job job = schedule->jobs.at[n];
-        bool advances = job.kind == FW_JOB_STORE && fw_dims_product(schedule->algebra, job.domain) == FW_ONE &&
+        bool advances = job.kind == FW_JOB_STORE &&
+                        fw_dims_product(schedule->algebra, job.domain) == FW_ONE &&
                         !is_read[job.writes.at[0]] && !is_written[job.writes.at[0]];
         for (uint32_t i = 0; i < job.reads.count; i++) {
             advances = advances && !is_written[job.reads.at[i]];

@@ -3,9 +3,9 @@
 // that saving them takes, and cut.c finds the minimum cut. The forward half then outputs those values, and
 // the backward half takes them as inputs and recomputes what else it needs.
 //
-// Matmuls and reductions are heavy, and are recomputed only for two reasons. Inside a checkpoint, nothing that
-// follows from one can be saved. Under a budget, each has a price in bytes, which the cut weighs against what
-// recomputing it saves; the highest price that meets the budget is found by bisection.
+// Matmuls and reductions are heavy, and are recomputed only for two reasons. Inside a checkpoint, nothing
+// that follows from one can be saved. Under a budget, each has a price in bytes, which the cut weighs against
+// what recomputing it saves; the highest price that meets the budget is found by bisection.
 //
 // A graph that holds its own backward pass is cut in the same way, and then joined again. The saved values
 // become pins, so that what is recomputed from them is not merged with what the forward pass computes.
@@ -104,8 +104,10 @@ static int64_t recomputing_cost(const splitter *split, fw_value value) {
     const fw_graph *graph = split->joint;
     const fw_node *node = fw_node_of(graph, value);
     fw_dims first = fw_shape_of(graph, node->operands[0]);
-    double operations = fw_is_product(node->op) ? (double)fw_count_of(graph, value) * (double)fw_expr_hint(graph->algebra, first.at[first.rank - 1])
-                                                : (double)fw_count_of(graph, node->operands[0]);
+    double operations = fw_is_product(node->op)
+                            ? (double)fw_count_of(graph, value) *
+                                  (double)fw_expr_hint(graph->algebra, first.at[first.rank - 1])
+                            : (double)fw_count_of(graph, node->operands[0]);
     return 1 + (int64_t)FW_MIN(operations * split->price, 0x1p40);
 }
 
@@ -226,7 +228,8 @@ static void choose_saved(splitter *split) {
         if (is_early && (!is_free || ends_chain || split->is_boundary[value])) {
             depths[value] = 0;
             bool has_price = split->price > 0 && is_heavy(split, value) && !split->is_boundary[value];
-            fw_network_connect(&network, 2 * value + 1, sink, has_price ? recomputing_cost(split, value) : FW_UNCUTTABLE);
+            fw_network_connect(&network, 2 * value + 1, sink,
+                               has_price ? recomputing_cost(split, value) : FW_UNCUTTABLE);
             if (!has_price) {
                 continue;
             }

@@ -16,7 +16,7 @@ typedef struct {
     bool is_deterministic;                   // No result may depend on the order in which threads run.
     bool is_training_step;                   // It writes its inputs only once nothing more can fail.
     double spared_memory; // Of what a backward pass would usually have saved for it, the share to do without.
-    fw_text *log;                            // If set, gets each stage's name, time and output.
+    fw_text *log;         // If set, gets each stage's name, time and output.
 } fw_settings;
 
 bool fw_is_enabled(const fw_settings *settings, const char *optimization);

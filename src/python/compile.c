@@ -145,8 +145,8 @@ void fw_serve_compile(void *state) {
             graphs.guards ? partition(request, graphs.guards, 0).forward : NULL; // For its inputs.
     } else if (fw_trace_passes(session->trace).count) {
         request->thread = PyEval_SaveThread();
-        graphs.rest =
-            fw_program_recompute(graphs.rest, fw_trace_passes(session->trace), settings, find_target, request);
+        graphs.rest = fw_program_recompute(graphs.rest, fw_trace_passes(session->trace), settings,
+                                           find_target, request);
         take_gil(request);
     }
     session->unfrozen = freezes ? fw_graph_keep(context, graphs.rest) : NULL;

@@ -36,7 +36,8 @@ fw_frozen fw_program_freeze(const fw_graph *graph, const bool *is_weight, fw_set
 fw_partition fw_program_partition(const fw_graph *joint, uint32_t forward_output_count, fw_settings settings,
                                   fw_target_finder *find_target, void *state) {
     find_targets(joint, &settings, find_target, state, (fw_target *[FW_MAX_DEVICES]){0});
-    return fw_partition_graph(fw_select_fixed_forms(joint, &settings), forward_output_count, settings.spared_memory);
+    return fw_partition_graph(fw_select_fixed_forms(joint, &settings), forward_output_count,
+                              settings.spared_memory);
 }
 
 // The last pass comes first, which leaves the nodes before it in their order.

@@ -247,7 +247,8 @@ static bool run_directly(fw_run *run, uint32_t number) {
 bool fw_run_steps(fw_run *run) {
     const fw_plan *plan = run->program->plan;
     for (uint32_t n = 0, end = 0, iteration = 1; n < plan->steps.count; n = FW_MAX(end, n + 1), iteration++) {
-        if (iteration % STEPS_PER_POLL == 0 && n <= plan->commit && run->host->poll && !run->host->poll(run->host)) {
+        if (iteration % STEPS_PER_POLL == 0 && n <= plan->commit && run->host->poll &&
+            !run->host->poll(run->host)) {
             return fw_host_failed(run);
         }
         if ((run->host->replays && !fw_replay_steps(run, n, &end)) || (end <= n && !run_directly(run, n))) {

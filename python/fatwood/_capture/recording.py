@@ -247,7 +247,9 @@ class Recording:
             probes.append((torch.is_anomaly_enabled, ()))
             probes += [(torch.cuda.is_current_stream_capturing, ())] * uses_cuda
         if trace.step and uses_cuda and torch.cuda.is_current_stream_capturing():
-            raise UnreplayableError("is a training step inside the capture of a CUDA graph", is_transient=True)
+            raise UnreplayableError(
+                "is a training step inside the capture of a CUDA graph", is_transient=True
+            )
         guards = GuardWriter(self._state, self._inputs, trace, layout.sharing).write(
             [*probes, *self._monitor.calls.probes.values()],
             [*trace.tape.inputs, *trace.results.kept, *(node for node, _ in trace.late_reads)],

@@ -63,7 +63,12 @@ GETTER = re.compile(
 DISPATCHERS = ("torch._library.", "torch._ops.", "torch.overrides.")
 
 # These know nothing of fakes and symbols, and so are treated as the user's code is.
-CLIENTS = ("torch.amp.grad_scaler.", "torch.nn.utils.clip_grad.", "torch.optim.", "torch.utils._foreach_utils.")
+CLIENTS = (
+    "torch.amp.grad_scaler.",
+    "torch.nn.utils.clip_grad.",
+    "torch.optim.",
+    "torch.utils._foreach_utils.",
+)
 
 # These Python functions look an operator up once, and keep it. Those of an optimizer only ask whether a CUDA
 # graph is being captured, which the guards of a training step check.

@@ -50,9 +50,11 @@ static fw_value cut_tensor(fw_lowering *l, const fw_arg *list, int dim) {
 
 // The detail tells a stack.
 // Each element of a vector picks its own among these single ones, by halving.
-static fw_value pick_element(fw_lowering *l, fw_value place, const fw_arg *items, uint32_t first, uint32_t end) {
+static fw_value pick_element(fw_lowering *l, fw_value place, const fw_arg *items, uint32_t first,
+                             uint32_t end) {
     if (end - first == 1) {
-        return fw_reshape(l->graph, fw_cast(l->graph, fw_item_tensor(l, &items[first]), l->out->dtype), FW_SCALAR_SHAPE);
+        return fw_reshape(l->graph, fw_cast(l->graph, fw_item_tensor(l, &items[first]), l->out->dtype),
+                          FW_SCALAR_SHAPE);
     }
     uint32_t middle = first + (end - first) / 2;
     fw_value lower = pick_element(l, place, items, first, middle);

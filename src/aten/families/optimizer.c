@@ -23,7 +23,8 @@ static void require_one_layout(fw_lowering *l, uint32_t lists) {
             const fw_meta *other = fw_tensor_meta(l->trace, l->args[list].items[n].tensor);
             bool is_alike = fw_dims_equal(weight->sizes, other->sizes) && other->device == l->device;
             for (int dim = 0; is_alike && dim < weight->sizes.rank; dim++) {
-                is_alike = weight->sizes.at[dim] == FW_ONE || weight->strides.at[dim] == other->strides.at[dim];
+                is_alike =
+                    weight->sizes.at[dim] == FW_ONE || weight->strides.at[dim] == other->strides.at[dim];
             }
             if (!is_alike) {
                 fw_decline(l, "a weight and its gradient or state are laid out differently");
@@ -148,7 +149,8 @@ static fw_value lower_sgd(fw_lowering *l) {
                                     : add(l, scaled(l, item(&u, VELOCITIES), momentum),
                                           scaled(l, direction, one_minus(l, setting(l, DAMPENING))));
             give(&u, VELOCITIES, velocity);
-            direction = fw_arg_bool(l, NESTEROV) ? add(l, direction, scaled(l, velocity, momentum)) : velocity;
+            direction =
+                fw_arg_bool(l, NESTEROV) ? add(l, direction, scaled(l, velocity, momentum)) : velocity;
         }
         give(&u, WEIGHTS, subtract(l, item(&u, WEIGHTS), scaled(l, direction, setting(l, RATE))));
     }
@@ -171,7 +173,8 @@ static fw_value lower_adagrad(fw_lowering *l) {
         fw_value spread = add(l, unary(l, FW_OP_SQRT, sum), like(l, sum, setting(l, EPSILON)));
         give(&u, SUMS, sum);
         give(&u, STEPS, FW_NONE); // One overload claims to write them.
-        give(&u, WEIGHTS, subtract(l, item(&u, WEIGHTS), divide(l, multiply(l, gradient, rates[u.n]), spread)));
+        give(&u, WEIGHTS,
+             subtract(l, item(&u, WEIGHTS), divide(l, multiply(l, gradient, rates[u.n]), spread)));
     }
     return l->results[0];
 }
@@ -188,7 +191,8 @@ static fw_value lower_unscale(fw_lowering *l) {
             fw_value is_finite = less(l, unary(l, FW_OP_ABS, gradient), number(l, gradient, INFINITY));
             fw_value flags = where(l, is_finite, number(l, found, 0), number(l, found, 1));
             flags = fw_reduce(l->graph, FW_OP_MAX, flags, all_dims(rank_of(l, flags)));
-            found = where(l, is_zero(l, fw_reshape(l->graph, flags, FW_SCALAR_SHAPE)), found, number(l, found, 1));
+            found = where(l, is_zero(l, fw_reshape(l->graph, flags, FW_SCALAR_SHAPE)), found,
+                          number(l, found, 1));
         }
     }
     l->results[count] = found;

@@ -120,7 +120,10 @@ class Escapes(TorchFunctionMode):
             if len(args) == 2 and args[1] is None:
                 self._unwatched(self._recorder.step.note_clearing, args[0])
             return func(*args, **kwargs)
-        elif func in (Tensor.item, Tensor.__bool__) and (way := self._way_to_read(func, args[0])) is not Way.FIXED:
+        elif (
+            func in (Tensor.item, Tensor.__bool__)
+            and (way := self._way_to_read(func, args[0])) is not Way.FIXED
+        ):
             item = self._unwatched(self._recorder.read_item, args[0], way)
             return item if func is Tensor.item else bool(item)
         elif name in HISTORY_FACTS and nodes and nodes[0] and not self._has_no_history(name, nodes[0]):
@@ -187,7 +190,10 @@ class Escapes(TorchFunctionMode):
         if func in INDEXINGS:
             data = list(args[1]) if isinstance(args[1], tuple) else [args[1]]
         recorder.lifts_tensors = bool(tensors_in([item for item in data if isinstance(item, list | tuple)]))
-        recorder.only_hands_on = recorder.step.is_under_way and self._unwatched(floats.largest_for, func, flatten(data)) is not None
+        recorder.only_hands_on = (
+            recorder.step.is_under_way
+            and self._unwatched(floats.largest_for, func, flatten(data)) is not None
+        )
         reads = len(recorder.reads)
         stays_whole = func is attention.FUNCTION and self._attention_stays_whole(args, kwargs)
         # Autograd would take the operator apart before the recorder saw it.

@@ -145,7 +145,9 @@ class Isolation:
         if node.kind is Kind.TUPLE:
             return not node.type.__dictoffset__
         if node.type is weakref.ref:  # A scheduler reaches its optimizer through one.
-            return node.edges[Fetch.CALL, weakref.ref.__call__].value is not None and not node.value.__callback__
+            return (
+                node.edges[Fetch.CALL, weakref.ref.__call__].value is not None and not node.value.__callback__
+            )
         is_plain = structure_of(node.type).base is not None and not hasattr(node.type, "__del__")
         return (
             node.kind is Kind.ATOM or is_plain or _builder_of(node) is not None or node.type is types.CellType

@@ -61,7 +61,9 @@ class Measures:
         if function is operator.truediv and not self._is_surely_nonzero(operands[1]):
             self._arithmetic.apply(operator.eq, operands[1], 0)  # Python raises if it is.
         if chooses:  # Python keeps the first, unless the second is beyond it.
-            is_second = self._add(aten.gt.Tensor if function is max else aten.lt.Tensor, places[::-1], torch.bool)
+            is_second = self._add(
+                aten.gt.Tensor if function is max else aten.lt.Tensor, places[::-1], torch.bool
+            )
             place = self._add(aten.where.self, [is_second, *places[::-1]])
             is_positive = function is max and self._is_at_least_one(operands[0])
         else:
@@ -71,7 +73,11 @@ class Measures:
         return Measure(self._arithmetic, function(*values), place)
 
     def _is_at_least_one(self, number: Any) -> bool:
-        return number.place in self._positive if type(number) is Measure else type(number) is float and number >= 1
+        return (
+            number.place in self._positive
+            if type(number) is Measure
+            else type(number) is float and number >= 1
+        )
 
     def _is_surely_nonzero(self, number: Any) -> bool:
         return self._is_at_least_one(number) or not is_number(number)  # A constant 0 raises here too.

@@ -250,7 +250,9 @@ class Recorder(eager.DispatchMode):
         self, target: Any, args: Any, kwargs: Kwargs, tensors: Sequence[Any], written: Sequence[Any]
     ) -> Any:
         tape = self.tape
-        terms = self.scalars.before(target, args, kwargs, self.floats.original) if self.step.is_under_way else []
+        terms = (
+            self.scalars.before(target, args, kwargs, self.floats.original) if self.step.is_under_way else []
+        )
         result = self._run(target, args, kwargs)
         is_draw = _pytorch.call_draws(target, args, kwargs)
         size_check = None

@@ -57,9 +57,13 @@ class Rehearser(Recorder):
         self._world = self.world = fakes.World()
         self._real = real
         self.scalars, self.step.is_fake = Scalars(self.tape, real.scalars), fakes.is_fake
-        self._items: dict[Any, tuple[Any, int]] = {}  # Of the inputs that are read early, each with its place.
+        self._items: dict[
+            Any, tuple[Any, int]
+        ] = {}  # Of the inputs that are read early, each with its place.
         self.arithmetic = Arithmetic(self.world, monitor, self.new_symbol)
-        self._measures = self.arithmetic.measures = Measures(self.tape, self.floats, self.arithmetic, self._note_check)
+        self._measures = self.arithmetic.measures = Measures(
+            self.tape, self.floats, self.arithmetic, self._note_check
+        )
         self.checks: list[Read] = []  # The guards on measures.
         self._draws: dict[tuple[Any, ...], Value] = {}
         self._numbers: dict[Any, Value] = {}
@@ -400,7 +404,9 @@ class Rehearsal:
             result = watched(state.function.value, *state.args.value, **state.kwargs.value)
         changes = find_changes(state)
         real, step = self._real, recorder.step
-        made = changes + step.changes(lambda node: substitution.real_of(substitution.fakes[id(node.value)].grad))
+        made = changes + step.changes(
+            lambda node: substitution.real_of(substitution.fakes[id(node.value)].grad)
+        )
         results = Results(state, recorder.tape, step, result, made, (real.results, recorder.formula))
         if (
             symbols.hints
@@ -408,7 +414,9 @@ class Rehearsal:
             and results.fingerprint == real.results.fingerprint
         ):
             copies = _in_real_layouts(recorder, results, real.results)
-            results = Results(state, recorder.tape, step, result, made, (real.results, recorder.formula), copies)
+            results = Results(
+                state, recorder.tape, step, result, made, (real.results, recorder.formula), copies
+            )
         has_other_strides = bool(symbols.hints) and results.strides != real.results.strides
         if (
             escapes.fingerprint != real.fingerprint
@@ -416,7 +424,16 @@ class Rehearsal:
             or has_other_strides
         ):
             raise UnreplayableError("ends another way when its tensors are fake")
-        return Trace(recorder.tape, results, changes, escapes.fingerprint, real.warnings, symbols, step=real.step, checks=recorder.checks)
+        return Trace(
+            recorder.tape,
+            results,
+            changes,
+            escapes.fingerprint,
+            real.warnings,
+            symbols,
+            step=real.step,
+            checks=recorder.checks,
+        )
 
     def _share_assumptions(self, recorder: Rehearser, arithmetic: Arithmetic, trace: Trace) -> None:
         """Each is checked as soon as all its symbols have values."""

@@ -80,7 +80,9 @@ class Scalars:
             with eager.outside_modes():
                 self.after([tensor], [tensor.item()])
 
-    def before(self, target: Any, args: Any, kwargs: dict[str, Any], number: Callable[[Any], Any]) -> list[Any]:
+    def before(
+        self, target: Any, args: Any, kwargs: dict[str, Any], number: Callable[[Any], Any]
+    ) -> list[Any]:
         """A term or None for each tensor that the operator will give or write, or else an empty list."""
         name = target.overloadpacket.__name__.removeprefix("_foreach_").removesuffix("_")
         name, args = ("mul", (*args, -1)) if name == "neg" else (name, args)

@@ -50,7 +50,9 @@ def _converted(convert: Callable[[Any], Any], value: Any) -> Any:
 
 
 class Substitution(TorchFunctionMode):
-    def __init__(self, monitor: Monitor, arithmetic: Arithmetic, recorder: Recorder, pairs: Iterable[tuple[Any, Any]]) -> None:
+    def __init__(
+        self, monitor: Monitor, arithmetic: Arithmetic, recorder: Recorder, pairs: Iterable[tuple[Any, Any]]
+    ) -> None:
         """Each pair is a real tensor and its fake."""
         super().__init__()
         self._monitor, self._arithmetic = monitor, arithmetic
@@ -72,7 +74,9 @@ class Substitution(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = args, kwargs or {}
-        args, kwargs = self._convert(self._inward, self._marked(func, given) if self._step.is_under_way else given)
+        args, kwargs = self._convert(
+            self._inward, self._marked(func, given) if self._step.is_under_way else given
+        )
         result = func(*args, **kwargs)
         if self._floats.unseen:
             raise UnreplayableError(f"gives {func.__name__} a number that changes, and no operator gets it")
