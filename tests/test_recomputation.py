@@ -1,4 +1,4 @@
-"""Checkpoints and the option `memory_budget`: how much a forward pass saves, and that gradients stay eager's."""
+"""Checkpoints and `memory_budget`: how much a forward pass saves, and that gradients stay eager's."""
 
 import pytest
 import torch

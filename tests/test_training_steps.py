@@ -3,6 +3,7 @@
 import copy
 import io
 import itertools
+import math
 import threading
 from unittest import mock
 
@@ -187,6 +188,18 @@ def test_a_loss_whose_graph_is_freed_has_no_second_backward_pass():
         assert loss.requires_grad
         with pytest.raises(RuntimeError, match="a second time"):
             loss.backward()
+    assert fatwood.stats().runs == 2
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_a_graph_from_before_a_step_knows_that_its_weights_have_changed(foreach):
+    model = network()
+    step = lazily(usual_step(model, SGD(model.parameters(), 0.1, foreach=foreach)))
+    for x, labels in batches(4):
+        earlier = model(x).sum()
+        step(x, labels)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            earlier.backward()
     assert fatwood.stats().runs == 2
 
 
@@ -401,7 +414,7 @@ def with_a_step_skipped_for_a_large_norm(model, optimizer):
     def step(x, labels):
         optimizer.zero_grad()
         cross_entropy(model(x), labels).backward()
-        if (norm := clip_grad_norm_(model.parameters(), 1.0).item()) < 1.6:
+        if math.isfinite(norm := clip_grad_norm_(model.parameters(), 1.0).item()) and norm < 1.6:
             optimizer.step()
         return norm
 

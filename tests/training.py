@@ -1,4 +1,4 @@
-"""What the tests of training steps share: a program is run in eager and compiled, and all its state compared."""
+"""What the tests of training steps share. A program runs in eager and compiled, and its state is compared."""
 
 import torch
 

@@ -23,5 +23,5 @@ class Spent(torch.autograd.Function):
 
 def spent(result: torch.Tensor) -> torch.Tensor:
     with torch.enable_grad():
-        given: torch.Tensor = Spent.apply(torch.empty(0, device="cpu", requires_grad=True), result)  # type: ignore[no-untyped-call]
+        given: torch.Tensor = Spent.apply(torch.empty(0, device="cpu", requires_grad=True), result)
     return given

@@ -162,7 +162,9 @@ class Recording:
             step=step if step.is_under_way else None,
         )
         step.release()
-        step.cleared &= {change.node for change in step.changes()}  # One may have been put back.
+        # Only a gradient that the call has no use for can go early. It may be read, kept or put back.
+        used = {*tape.inputs, *trace.results.kept}
+        step.cleared &= {c.node for c in step.changes() if self._state.gradients[c.node] not in used}
         if any(
             type(text) is str and text in self._monitor.calls.passing_addresses
             for text in trace.results.fingerprint

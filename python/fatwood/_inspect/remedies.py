@@ -21,7 +21,7 @@ REMEDIES = {
         r"takes a lock": "Take the lock around the call of the compiled function.",
         r"debugger|another thread": "Nothing: a later call is recorded.",
         r"random": "Draw the numbers with PyTorch, or pass them in as a tensor.",
-        r"backward pass$|`\.grad`|`\.data`": "Compile up to the loss, and call backward outside.",
+        r"runs a backward pass|`\.grad`|`\.data`": "Compile up to the loss, and call backward outside.",
         r"reads .*values?|out of PyTorch|makes a list": (
             "Keep the value in a tensor and choose with torch.where, or read it outside the function."
         ),

@@ -6,6 +6,7 @@ go to an operator, or leave the call, and is then read after the plan has run. A
 its outcome, and any other use a guard on the value.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +28,11 @@ ARITHMETIC: dict[Any, Any] = {
     abs: aten.abs.default,
 }
 COMPARISONS = {getattr(operator, name): getattr(aten, name).Tensor for name in "eq ne lt le gt ge".split()}
+CLASSES: dict[Any, Callable[[Any], bool]] = {
+    math.isfinite: lambda x: abs(x) < math.inf,
+    math.isinf: lambda x: abs(x) == math.inf,
+    math.isnan: lambda x: not abs(x) <= math.inf,
+}
 LARGEST_EXACT_INT = 2**53
 
 
@@ -53,6 +59,8 @@ class Measures:
         is_known = function in ARITHMETIC or function in COMPARISONS or chooses
         if function is float:
             return operands[0]
+        if function in CLASSES and len(operands) == 1:
+            return CLASSES[function](operands[0])
         if not is_known or not all(map(self._can_be_placed, operands)):
             return function(*map(self._arithmetic.constant, operands))
         places = [self._place(operand, device) for operand in operands]
@@ -85,7 +93,7 @@ class Measures:
     def _can_be_placed(self, number: Any) -> bool:
         if type(number) is int:
             return abs(number) <= LARGEST_EXACT_INT
-        return type(number) in (float, Measure) or self._arithmetic.suits_a_table(number, float("inf"))
+        return type(number) in (float, Measure) or self._arithmetic.suits_a_table(number, math.inf)
 
     def _place(self, number: Any, device: torch.device) -> Value:
         if type(number) is Measure and number.place.meta["val"].device == device:

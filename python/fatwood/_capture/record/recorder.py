@@ -322,6 +322,8 @@ class Recorder(eager.DispatchMode):
         if source and (self.tape.is_backward or not is_plain(tensor)):
             self._refuse(f"writes to {source.path} in a way that cannot be compiled")
         self.tape.note_write(value, writer)
+        if source and "_foreach_" in str(writer.target):  # These raise it below where a mode can see.
+            self.tape.versioned.add(source)
 
     def _note_draw(self, _draw: Value, generator: torch.Generator) -> None:
         if eager.identity_of(generator) not in map(eager.identity_of, self.tape.generators):

@@ -67,8 +67,8 @@ class Substitution(TorchFunctionMode):
         add(isinstance, self._on_isinstance)
         add(type, self._on_type)
         add(sum, lambda _, args, kwargs: (self._sum, args, kwargs))
-        for function in (max, min):
-            add(function, self._on_choice)
+        add(max, self._on_choice)
+        add(min, self._on_choice)
         for function in OF_NUMBERS:
             add(function, self._on_function_of_numbers)
 
