@@ -159,6 +159,8 @@ def test_a_want_of_memory_at_any_allocation_changes_no_weight(device):
     for batch in batches(3, device):
         step(*batch)
     for allowed in itertools.count():
+        for _ in range(2):  # A step that has failed leaves no gradients.
+            step(*batch)
         before, calls = state_of(optimizer), itertools.count()
 
         def allocate(*args, calls=calls, allowed=allowed, **kwargs):

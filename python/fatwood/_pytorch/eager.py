@@ -62,6 +62,8 @@ SYMBOLIC_MACHINERY = (
     *("torch._subclasses.", "torch.fx.experimental.", "torch.utils._sympy."),
 )
 
+ITEM, CONVERSION = torch.ops.aten._local_scalar_dense.default, torch.ops.aten._to_copy.default
+
 SHORTAGES = (MemoryError, torch.cuda.OutOfMemoryError)
 
 below_autograd = C._AutoDispatchBelowAutograd

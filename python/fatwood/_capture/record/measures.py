@@ -20,6 +20,7 @@ from fatwood._capture.record.floats import Floats
 from fatwood._capture.record.numbers import Arithmetic, Measure, is_number, present_value
 from fatwood._capture.record.operators import aten
 from fatwood._capture.record.tape import Tape
+from fatwood._pytorch import eager
 
 ARITHMETIC: dict[Any, Any] = {
     **{getattr(operator, name): getattr(aten, name).Tensor for name in ("add", "sub", "mul")},
@@ -45,7 +46,7 @@ class Measures:
 
     def read(self, tensor: Value, item: float) -> Measure:
         spec = Spec.of(torch.float64, tensor.meta["val"].device)
-        copy = self._tape.add(aten._to_copy.default, (tensor,), {"dtype": torch.float64}, spec)
+        copy = self._tape.add(eager.CONVERSION, (tensor,), {"dtype": torch.float64}, spec)
         return Measure(self._arithmetic, item, copy)
 
     def constant(self, measure: Measure) -> Any:

@@ -199,7 +199,7 @@ class Recorder(eager.DispatchMode):
             with self:
                 return eager.call_parts(target, args, kwargs)
         if role is Role.READS_VALUE:
-            if self.only_hands_on and target is aten._local_scalar_dense.default:  # As `alpha=lr` does.
+            if self.only_hands_on and target is eager.ITEM:  # As `alpha=lr` does.
                 way = self.way_to_read(args[0], is_truth=False)
                 if way is not Way.FIXED and args[0].is_floating_point():
                     item = self.read_item(args[0], way)
@@ -322,8 +322,8 @@ class Recorder(eager.DispatchMode):
         if source and (self.tape.is_backward or not is_plain(tensor)):
             self._refuse(f"writes to {source.path} in a way that cannot be compiled")
         self.tape.note_write(value, writer)
-        if source and "_foreach_" in str(writer.target):  # These raise it below where a mode can see.
-            self.tape.versioned.add(source)
+        if "_foreach_" in str(writer.target) and "_amp_" not in str(writer.target):
+            eager.mark_written([tensor])  # Under a dispatch mode, these fail to raise the version.
 
     def _note_draw(self, _draw: Value, generator: torch.Generator) -> None:
         if eager.identity_of(generator) not in map(eager.identity_of, self.tape.generators):
