@@ -457,6 +457,28 @@ def with_a_pass_for_some_inputs(model, optimizer):
     return step
 
 
+def with_a_look_at_the_last_gradient(model, optimizer):
+    def step(x, labels):
+        last = model[0].weight.grad
+        optimizer.zero_grad()
+        cross_entropy(model(x), labels).backward()
+        optimizer.step()
+        return None if last is None else (last * model[0].weight.grad).sum()
+
+    return step
+
+
+def with_an_error_that_it_catches(model, optimizer):
+    def step(x, labels):
+        hidden = model[0](x).exp()
+        loss = cross_entropy(model[4](hidden), labels)
+        hidden += 1
+        with pytest.raises(RuntimeError):
+            loss.backward()
+
+    return step
+
+
 def with_a_retained_graph(model, optimizer):
     def step(x, labels):
         loss = cross_entropy(model(x), labels)
@@ -500,11 +522,11 @@ def with_a_value_read_as_text(model, optimizer):
 WHOLE = (
     *(with_a_closure, with_a_gradient_penalty, with_two_passes_and_two_updates, with_a_hook_on_an_activation),
     *(with_a_custom_backward_that_reads_state, with_a_step_skipped_for_a_large_norm, with_a_running_total),
-    *(with_weights_frozen_for_a_while, with_a_pass_for_some_inputs),
+    *(with_weights_frozen_for_a_while, with_a_pass_for_some_inputs, with_a_look_at_the_last_gradient),
 )
 IN_PARTS = (
     *(with_an_update_by_hand, with_a_retained_graph, with_a_checkpoint, with_a_reentrant_checkpoint),
-    *(with_a_print_inside_the_pass, with_a_value_read_as_text),
+    *(with_a_print_inside_the_pass, with_a_value_read_as_text, with_an_error_that_it_catches),
 )
 
 

@@ -153,10 +153,10 @@ static int64_t saving_cost(const splitter *split, fw_value value, bool is_stored
         return 1;
     }
     int64_t bytes = fw_dims_hint(split->joint->algebra, node->shape) * fw_dtype_bytes(node->dtype);
-    // The copy of an input is a kernel of its own, which a bias is seldom worth.
-    int64_t launch = node->op != FW_OP_INPUT  ? 0
-                     : node->device == FW_CPU ? CPU_LAUNCH_BYTES
-                                              : GPU_LAUNCH_BYTES;
+    // The copy of an input is a kernel of its own, which a bias is seldom worth, unless memory is short.
+    int64_t launch = node->op != FW_OP_INPUT || split->price > 0 ? 0
+                     : node->device == FW_CPU                    ? CPU_LAUNCH_BYTES
+                                                                 : GPU_LAUNCH_BYTES;
     return 2 + launch +
            FW_MIN(bytes, INT64_C(1) << 38) * (is_stored || !is_recomputable(split, value) ? 4 : 5);
 }

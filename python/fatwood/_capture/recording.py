@@ -82,6 +82,8 @@ class Recording:
             self._failure = self._failure or UnreplayableError(reason, line=user_line())
             raise self._failure
         if not self.refusal:
+            # The first training step of a process sets up much of autograd and of the optimizers.
+            is_transient |= self._is_running and self._recorder.step.is_under_way
             self.refusal = Refusal(reason, user_line() if self._is_running else self._line, is_transient)
             if self._is_running:
                 self._recorder.is_on = False

@@ -179,6 +179,9 @@ class Escapes(TorchFunctionMode):
         try:
             with engine.on_this_thread(), eager.with_function_modes(self.modes):
                 return run(*args, **kwargs)
+        except Exception as error:  # The caller may catch it, and no guard knows its cause.
+            self._refuse(f"meets an error in a backward pass ({type(error).__name__})", is_transient=True)
+            raise
         finally:
             self._recorder.tape.open_passes -= 1
 
