@@ -62,7 +62,8 @@ def test_no_offsets_lead_outside_the_weights(device):
     for ends, groups in [
         ([1, 1, 4], [0, 2, 2, 2, 3, 3]),
         ([0, 0, 0], [3] * 6),
-        ([-5, 2**31 - 1, 3], [1, 1, 1, 2, 2, 2]),
+        ([-5, 2**31 - 1, 3], [1] * 6),
+        ([4, 2, 5], [0, 0, 0, 0, 2, 3]),
     ]:
         actual = run(x, weights, offsets.new_tensor(ends))
         torch.testing.assert_close(actual, whole[groups, range(6)])
@@ -74,7 +75,7 @@ def test_no_offsets_lead_outside_the_weights(device):
 def test_only_many_rows_go_to_the_library(device):
     run = fatwood.compile(grouped, strict=True)
     for rows in (100, 120, 3, 200, 4):
-        inputs = operands([1, 1, 2, rows], rows, device)
+        inputs = operands([1, 1, 2, rows], rows, device, torch.float32)
         for _ in range(3):
             torch.testing.assert_close(run(*inputs), grouped(*inputs))
         [steps] = steps_of(run, *inputs)

@@ -2,10 +2,11 @@
 #include "cuda/choose.h"
 
 #include "cuda/routines/attention.h"
+#include "cuda/routines/grouped.h"
 
 enum { LONGEST_SCAN = 4096, LONGEST_SORT = 2048 };
 
-static bool library_is_quicker(fw_algebra *algebra, const fw_choice *choice) {
+static bool library_is_quicker(const fw_traits *traits, fw_algebra *algebra, const fw_choice *choice) {
     switch (choice->kind) {
     case FW_CHOICE_ATTENTION:
         return choice->attention.trains ||
@@ -16,11 +17,11 @@ static bool library_is_quicker(fw_algebra *algebra, const fw_choice *choice) {
     case FW_CHOICE_CONVOLUTION_GRADIENT: return true;
     case FW_CHOICE_SCAN: return !fw_decide_le(algebra, choice->length, LONGEST_SCAN);
     case FW_CHOICE_SORT: return !fw_decide_le(algebra, choice->length, LONGEST_SORT);
-    case FW_CHOICE_GROUPED_MATMUL: // Fatwood reads a matrix for each row, from a cache twice as quick as
-                                   // memory.
-        return !fw_decide_le(
-            algebra,
-            fw_expr_sub(algebra, choice->grouped.rows, fw_expr_scale(algebra, choice->grouped.groups, 2)), 0);
+    case FW_CHOICE_GROUPED_MATMUL:
+        return !fw_cuda_tiles_groups(
+                   traits, algebra, choice->dtype,
+                   FW_DIMS(choice->grouped.groups, choice->grouped.depth, choice->grouped.columns)) &&
+               !fw_cuda_gathers_groups(algebra, choice->grouped.rows, choice->grouped.groups);
     case FW_CHOICE_MATMUL:
     case FW_CHOICE_SLICE_GRADIENT: break;
     }
@@ -28,8 +29,7 @@ static bool library_is_quicker(fw_algebra *algebra, const fw_choice *choice) {
 }
 
 fw_form fw_cuda_choose(const fw_traits *traits, fw_algebra *algebra, const fw_choice *choice) {
-    (void)traits;
-    if (fw_offers(choice, FW_FORM_LIBRARY) && library_is_quicker(algebra, choice)) {
+    if (fw_offers(choice, FW_FORM_LIBRARY) && library_is_quicker(traits, algebra, choice)) {
         return FW_FORM_LIBRARY;
     }
     if (fw_offers(choice, FW_FORM_SELECT)) { // A gradient is added to others next, and this fuses with that.

@@ -53,7 +53,7 @@ typedef struct {
         } convolution_gradient;
 
         struct {
-            fw_expr rows, groups;
+            fw_expr rows, groups, depth, columns;
         } grouped;
     };
 } fw_choice;

@@ -10,8 +10,9 @@ static fw_epilogue epilogue_of(const fw_graph *graph, const fw_node *matmul) {
     if (matmul->op == FW_OP_MATMUL && matmul->scale != 0) {
         epilogue.scale = matmul->scale;
     }
-    // The further operands of `quantized` are the parts of its weight.
-    for (uint32_t i = 2; matmul->op != FW_OP_QUANTIZED && i < matmul->operand_count; i++) {
+    // The further operands of these are the parts of a weight, and the ends of groups.
+    bool has_terms = matmul->op != FW_OP_QUANTIZED && matmul->op != FW_OP_GROUPED;
+    for (uint32_t i = 2; has_terms && i < matmul->operand_count; i++) {
         bool is_vector = fw_shape_of(graph, matmul->operands[i]).rank == 1;
         epilogue.has_bias |= is_vector;
         epilogue.has_addend |= !is_vector;

@@ -1,5 +1,5 @@
 // A matmul group is what a target runs as one step: one matmul or a few siblings, and an epilogue of
-// pointwise work on the result. "Matmul" here covers `quantized`, `skinny` and `convolve` too.
+// pointwise work on the result. "Matmul" here covers `quantized`, `skinny`, `grouped` and `convolve` too.
 //
 // Every matmul starts as a group of its own. Code that knows no target then proposes it one addition at a
 // time, and the target's `accepts_group` says yes or no. Work that it declines runs in other steps.

@@ -136,6 +136,7 @@ typedef enum {
     X(MATMUL, matmul, FW_PRODUCT, YES, YES)               \
     X(QUANTIZED, quantized, FW_PRODUCT, YES, YES)         \
     X(SKINNY, skinny, FW_PRODUCT, NO, YES)                \
+    X(GROUPED, grouped, FW_PRODUCT, NO, YES)              \
     X(CONVOLVE, convolve, FW_PRODUCT, YES, NO)            \
     X(PACK, pack, 0, YES, NO)                             \
     X(ATTENTION, attention, 0, YES, YES)                  \

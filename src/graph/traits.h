@@ -57,7 +57,7 @@ typedef struct fw_traits {
     // Whether the target has a kernel for this node, which is a routine. If not, the node is decomposed.
     // It too compares sizes by `fw_decide_le`.
     // Every target must set it.
-    bool (*covers)(const fw_graph *graph, const fw_node *node);
+    bool (*covers)(const struct fw_traits *traits, const fw_graph *graph, const fw_node *node);
 } fw_traits;
 
 #endif

@@ -3,7 +3,7 @@
 #include "passes/rewrite.h"
 
 static bool is_uncovered(const fw_graph *graph, const fw_node *node, const fw_traits *traits) {
-    return fw_is_routine(node->op) && traits && !traits->covers(graph, node);
+    return fw_is_routine(node->op) && traits && !traits->covers(traits, graph, node);
 }
 
 static fw_value decompose(const fw_rewriter *at, const fw_node *node) {

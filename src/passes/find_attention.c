@@ -156,6 +156,7 @@ fw_value fw_find_attention(const fw_rewriter *at, const fw_node *node) {
                      .shape = fw_dims_with(scores, 3, node->shape.at[2]),
                      .operand_count = count,
                      .operands = operands};
-    return at->traits->covers(graph, &whole) ? fw_reshape(graph, fw_build(graph, whole), node->shape)
-                                             : FW_NONE;
+    return at->traits->covers(at->traits, graph, &whole)
+               ? fw_reshape(graph, fw_build(graph, whole), node->shape)
+               : FW_NONE;
 }

@@ -166,7 +166,7 @@ fw_value fw_find_skinny(const fw_rewriter *at, const fw_node *node) {
             is_known_at_start(at->source, node->shape.at[1]) ? stored_weight(graph, operands[1]) : FW_NONE;
         skinny.flags = node->operand_count > 2 ? FW_SKINNY_BIASED : 0;
     }
-    if (operands[1] == FW_NONE || !at->traits->covers(graph, &skinny)) {
+    if (operands[1] == FW_NONE || !at->traits->covers(at->traits, graph, &skinny)) {
         return FW_NONE;
     }
     // In float16, rows that have not been normalized yet might overflow when they meet the gain.

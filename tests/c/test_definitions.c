@@ -21,6 +21,8 @@ static const struct {
      "quantized(v0, v1, v2) block 64 : f32[1, 3, 5]"},
     {LEFT "w = input 1 : f32[5, 64]\n bias = input 2 : f32[5]\n gain = input 3 : f32[64]\n",
      "skinny(v0, v1, v2, v3) block [] biased normed epsilon 0.25 : f32[1, 3, 5]"},
+    {LEFT "w = input 1 : f32[4, 64, 5]\n ends = input 2 : i32[4]\n",
+     "grouped(v0, v1, v2) backward : f32[1, 3, 5]"},
     {"a = input 0 : f32[1, 5, 6, 2]\n w = input 1 : f32[3, 3, 2, 4]\n",
      "convolve(v0, v1) window [1, 2, 1, 0, 1, 1] : f32[1, 5, 2, 4]"},
     {LEFT, "pack(v0) : f32[1, 3, 64]"},
@@ -122,7 +124,8 @@ TEST(each_compiles_for_cuda) {
     }
 }
 
-static bool covers_only_matmul(const fw_graph *graph, const fw_node *node) {
+static bool covers_only_matmul(const fw_traits *traits, const fw_graph *graph, const fw_node *node) {
+    (void)traits;
     (void)graph;
     return node->op == FW_OP_MATMUL;
 }

@@ -1,5 +1,7 @@
-// Matmuls of matrices and vectors. Each becomes the routine `matmul`, whose operands have a batch dimension.
+// Matmuls of matrices and vectors. Each becomes the routine `matmul`, whose operands have a batch dimension,
+// or `grouped`.
 #include "aten/families/common.h"
+#include "graph/routines/grouped.h"
 
 // As [batch, rows, columns]. A vector is a row on the left, and a column on the right.
 static fw_value factor(fw_lowering *l, uint32_t position, bool is_right) {
@@ -78,33 +80,12 @@ static void offer_product(fw_lowering *l) {
     }
 }
 
-// The group of each of so many rows, as [rows, 1]. It is how many groups end at or before that row, so it is
-// at most their number, whatever `ends` holds.
-static fw_value group_of_rows(fw_lowering *l, fw_value ends, fw_expr rows) {
-    fw_value row = fw_position_along(l, FW_DIMS(rows, shape_of(l, ends).at[0]), 0);
-    fw_value has_ended = at_most(l, fw_cast(l->graph, ends, FW_I64), row);
-    return sum_over(l, fw_cast(l->graph, has_ended, FW_I64), 1U << 1);
-}
-
-// Rows [S, K] in groups, each of which has its own matrix of [G, K, N], as in a mixture of experts. Each row
-// gathers its matrix, which the pass `decompose_gathered` then reads in place. Rows past the last group,
-// which ATen leaves undefined, give zeros.
+// Rows past the last group, which ATen leaves undefined, give zeros.
 static fw_value lower_grouped_product(fw_lowering *l) {
-    fw_value matrices = fw_arg_tensor(l, 1);
-    fw_expr groups = shape_of(l, matrices).at[0];
-    fw_dims shape = fw_dims_with(shape_of(l, matrices), 0, l->out->sizes.at[0]);
-    fw_dims index = fw_dims_index(l->algebra, shape);
-    fw_value group = group_of_rows(l, fw_arg_tensor(l, 2), shape.at[0]);
-    fw_value last = fw_size(l->graph, group, fw_expr_offset(l->algebra, groups, -1));
-    fw_value chosen =
-        fw_view(l->graph, binary(l, FW_OP_MIN, group, last), shape, FW_DIMS(index.at[0], FW_ZERO));
-    matrices = fw_gather(l->graph, matrices, shape, fw_dims_with(index, 0, fw_indirect(l->graph, 0, groups)),
-                         &chosen, 1);
-    fw_value rows = fw_arg_tensor(l, 0);
-    rows = fw_reshape(l->graph, rows, fw_dims_insert(l->algebra, shape_of(l, rows), 1, FW_ONE));
-    fw_value products = fw_matmul(l->graph, rows, matrices, FW_NONE, fw_product_flags(l));
-    return zero_unless(l, at_most(l, group, last),
-                       fw_widen(l->graph, fw_reshape(l->graph, products, l->out->sizes)));
+    fw_value rows = factor(l, 0, false);
+    fw_value matrices = factor(l, 1, true);
+    fw_value ends = fw_cast(l->graph, fw_arg_tensor(l, 2), FW_I32);
+    return fw_grouped_matmul(l->graph, rows, matrices, ends, fw_product_flags(l));
 }
 
 static void offer_grouped_product(fw_lowering *l) {
@@ -113,8 +94,8 @@ static void offer_grouped_product(fw_lowering *l) {
         fw_is_empty(matrices)) {
         fw_decline(l, "it does not multiply groups of rows by a matrix each, or it has a bias");
     }
-    l->choice =
-        (fw_choice){.kind = FW_CHOICE_GROUPED_MATMUL, .grouped = {l->out->sizes.at[0], matrices.at[0]}};
+    l->choice = (fw_choice){.kind = FW_CHOICE_GROUPED_MATMUL,
+                            .grouped = {l->out->sizes.at[0], matrices.at[0], matrices.at[1], matrices.at[2]}};
     fw_offer(l, FW_FORM_PLAIN);
     fw_offer(l, FW_FORM_LIBRARY);
 }

@@ -7,7 +7,8 @@ static const fw_cpu_implementation *const implementations[FW_OP_COUNT] = {
 #undef X
 };
 
-bool fw_cpu_covers(const fw_graph *graph, const fw_node *node) {
+bool fw_cpu_covers(const fw_traits *traits, const fw_graph *graph, const fw_node *node) {
+    (void)traits;
     const fw_cpu_implementation *own = implementations[node->op];
     return own && (!own->covers || own->covers(graph, node));
 }

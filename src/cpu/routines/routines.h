@@ -35,7 +35,7 @@ FW_ROUTINES(X)
 #undef X
 
 // These pass a node, or a routine, to its implementation.
-bool fw_cpu_covers(const fw_graph *graph, const fw_node *node);
+bool fw_cpu_covers(const fw_traits *traits, const fw_graph *graph, const fw_node *node);
 fw_cpu_function fw_cpu_perform;
 
 #endif

@@ -33,7 +33,8 @@ bool fw_cuda_attends(fw_algebra *algebra, fw_dtype dtype, fw_expr queries, const
     return dtype != FW_F64 && fw_decide_le(algebra, queries, MOST_QUERIES);
 }
 
-static bool covers(const fw_graph *graph, const fw_node *node) {
+static bool covers(const fw_traits *traits, const fw_graph *graph, const fw_node *node) {
+    (void)traits;
     fw_expr widths[] = {fw_shape_of(graph, node->operands[1]).at[3], node->shape.at[3]};
     return !(node->flags & FW_ATTENTION_BARE) && node->operand_count <= 4 &&
            fw_cuda_attends(graph->algebra, node->dtype, node->shape.at[2], widths);

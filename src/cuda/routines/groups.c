@@ -30,6 +30,9 @@ bool fw_cuda_tiles(const fw_traits *traits, fw_dtype dtype, uint32_t flags, cons
 
 static bool is_tiled(const fw_traits *traits, const fw_matmul_group *group) {
     const fw_node *first = group->matmuls[0];
+    if (first->op == FW_OP_QUANTIZED || first->op == FW_OP_GROUPED) { // What has not been decomposed.
+        return traits->tensor_cores && fw_is_half(first->dtype);
+    }
     fw_algebra *algebra = group->graph->algebra;
     fw_matmul_hints hints = fw_matmul_hints_of(group);
     fw_expr rows = fw_expr_mul(algebra, first->shape.at[0], first->shape.at[1]);
@@ -96,6 +99,10 @@ static bool accepts_skinny(const fw_matmul_group *group) {
 bool fw_cuda_accepts_group(const fw_traits *traits, const fw_matmul_group *group) {
     if (group->matmuls[0]->op == FW_OP_SKINNY) {
         return accepts_skinny(group);
+    }
+    const fw_node *last = group->matmuls[group->count - 1];
+    if (last->op == FW_OP_GROUPED && last->operands[2] != group->matmuls[0]->operands[2]) {
+        return false; // Siblings share their tiles' rows, and so the ends of their groups.
     }
     if (group->epilogue.has_kernel) {
         return accepts_kernel(traits, group);

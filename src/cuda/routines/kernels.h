@@ -12,7 +12,7 @@
 // One routine of a plan.
 typedef struct {
     const fw_cuda_device *device;
-    const fw_cuda_compiler *compiler;
+    fw_cuda_compiler *compiler;
     fw_cuda_matmuls *matmuls;
 
     // Launches one of the plan's generated kernels, as the target does.
@@ -26,7 +26,8 @@ typedef struct {
 } fw_cuda_kernel;
 
 typedef struct {
-    bool (*covers)(const fw_graph *graph, const fw_node *node); // NULL if it takes every node.
+    bool (*covers)(const fw_traits *traits, const fw_graph *graph,
+                   const fw_node *node); // NULL if it takes every node.
 
     // For a routine with one kernel. The second gives the definitions.
     const char *source;

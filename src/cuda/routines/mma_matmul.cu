@@ -112,16 +112,28 @@ struct fragments {
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     fw_matmul(const __grid_constant__ operands o, const __grid_constant__ problem p,
               const __grid_constant__ epilogue_arguments words) {
+    await_earlier();
+    if (!find_tiles(p, blockIdx.x)) {
+        return;
+    }
     const tile t = locate(p, blockIdx.x);
     const u32 start = shared_address(shared_memory);
-    const int steps = (p.depth + STEP - 1) / STEP, warp = threadIdx.x / 32;
+    const int steps = is_blank(t) ? 0 : (p.depth + STEP - 1) / STEP, warp = threadIdx.x / 32;
     const int row = warp % WARPS_DOWN * STRIPS * 16, column = warp / WARPS_DOWN * WARP_COLUMNS;
-    const copier<ROWS, IS_LEFT_TRANSPOSED> left(o.left, t.batch, t.row, p.rows);
+    const copier<ROWS, IS_LEFT_TRANSPOSED> left(o.left, t.batch, t.row, t.end);
+#if DECODERS
+    decoder right(o.right, p, t, threadIdx.x % DECODERS, 0);
+#endif
     auto fill = [&](int stage, int step) {
         if (step < steps) {
             left.copy(start + stage * STAGE_BYTES, step, p.depth);
-            UNROLLED for (int part = 0; part < PARTS; part++) {
-                copier<PART_COLUMNS, IS_RIGHT_TRANSPOSED>(o.right[t.sibling + part], t.batch, t.column,
+#if DECODERS
+            if (threadIdx.x < DECODERS) {
+                right.decode(right.take(step), start + stage * STAGE_BYTES + LEFT_BYTES);
+            }
+#endif
+            UNROLLED for (int part = 0; !DECODERS && part < PARTS; part++) {
+                copier<PART_COLUMNS, IS_RIGHT_TRANSPOSED>(o.right[t.sibling + part], t.matrix, t.column,
                                                           p.products[t.sibling].columns)
                     .copy(start + stage * STAGE_BYTES + LEFT_BYTES + part * PART_COLUMNS * LINE_BYTES, step,
                           p.depth);
@@ -129,8 +141,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
         }
         commit_chunks();
     };
-    await_earlier();
-    for (int stage = 0; stage < STAGES; stage++) {
+    _Pragma("unroll 1") for (int stage = 0; stage < STAGES; stage++) {
         fill(stage, stage);
     }
     const warp_bias<WARP_COLUMNS> bias(p, t, column);

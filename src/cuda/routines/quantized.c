@@ -1,10 +1,15 @@
-// Launches quantized.cu, which decodes a weight in registers as it multiplies a few rows by it.
+// Launches quantized.cu, which decodes a weight in registers as it multiplies a few rows by it. What tensor
+// cores can do is left to codes.c.
 #include "graph/routines/quantized.h"
-#include "cuda/routines/kernels.h"
+#include "cuda/routines/codes.h"
+#include "cuda/source.h"
 
 enum { FEATURES = 16, STEP = 4 * FW_CODE_RUN, MOST_ROWS = 64, MOST_WIDE_ROWS = 8 };
 
-static bool covers(const fw_graph *graph, const fw_node *node) {
+static bool covers(const fw_traits *traits, const fw_graph *graph, const fw_node *node) {
+    if (traits->tensor_cores && fw_is_half(node->dtype)) {
+        return fw_cuda_decodes(traits, graph, node);
+    }
     return node->dtype != FW_F64 && !(node->flags & (FW_QUANTIZED_UNTRANSPOSED | FW_QUANTIZED_INTERLEAVED)) &&
            fw_has_regular_weight(graph, node) &&
            fw_decide_le(graph->algebra, node->shape.at[1],
@@ -33,6 +38,16 @@ static const char *define(fw_context *context, const fw_cuda_kernel *kernel) {
                      routine->array_count > FW_QUANTIZED_OPERANDS);
 }
 
+static void prepare(fw_cuda_batch *batch, fw_cuda_kernel *kernel, const fw_workload *workload) {
+    if (workload->traits->tensor_cores && fw_is_half(kernel->routine->arrays[0].dtype)) {
+        fw_prepare_variant(batch, kernel, &fw_codes_variant);
+        return;
+    }
+    const char *source = fw_format(batch->context, "%s%s%s", fw_prelude_source,
+                                   define(batch->context, kernel), fw_quantized_source);
+    kernel->function = fw_cuda_submit(batch, source, "fw_quantized");
+}
+
 // As in quantized.cu.
 typedef struct {
     void *data[FW_QUANTIZED_OPERANDS], *out;
@@ -48,6 +63,9 @@ static product describe(const fw_cuda_kernel *kernel, const fw_array *arrays) {
 }
 
 static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launch, fw_queue *queue) {
+    if (kernel->state) {
+        return fw_perform_variant(kernel, launch, queue);
+    }
     // The kernel reads x and the codes 16 bytes at a time.
     fw_array packed[1 + FW_MOST_SIBLINGS] = {launch->arrays[0][1]};
     for (uint32_t n = 0; n < launch->count; n++) {
@@ -73,7 +91,6 @@ static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launc
 
 const fw_cuda_implementation fw_quantized_on_cuda = {
     .covers = covers,
-    .source = fw_quantized_source,
-    .define = define,
+    .prepare = prepare,
     .perform = perform,
 };

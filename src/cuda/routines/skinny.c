@@ -20,7 +20,8 @@ static bool suits_weight(int64_t columns, int64_t depth, bool is_quantized) {
            depth <= (is_quantized || columns >= MANY_COLUMNS ? FW_LONGEST_CODE_ROW : DEEPEST_NARROW);
 }
 
-static bool covers(const fw_graph *graph, const fw_node *node) {
+static bool covers(const fw_traits *traits, const fw_graph *graph, const fw_node *node) {
+    (void)traits;
     bool is_quantized = node->window.rank;
     int64_t columns = 0;
     int64_t depth = 0;

@@ -39,25 +39,51 @@ struct problem {
     u32 tile_rows, tile_columns, tiles, band;
     int has_batches[4]; // For each operand: 0 if all batches share it.
     f32 scale;
+    const int *ends; // For grouped.cu.
 };
 
 struct tile {
     int batch, row, column, sibling;
+    int end, matrix; // The first row that it must leave alone, and its batch of the right operand.
 };
 
 // Tiles go down a band of a few rows before they go across, so that those made at once read few operands.
-INLINE tile locate(const problem &p, u32 number, int rank = 0) {
-    u32 batch = number / (p.tile_rows * p.tile_columns);
-    number -= batch * p.tile_rows * p.tile_columns;
-    u32 first = number / (p.band * p.tile_columns) * p.band, height = min(p.band, p.tile_rows - first);
+INLINE tile locate_among(const problem &p, u32 tile_rows, u32 number, int rank) {
+    u32 batch = number / (tile_rows * p.tile_columns);
+    number -= batch * tile_rows * p.tile_columns;
+    u32 first = number / (p.band * p.tile_columns) * p.band, height = min(p.band, tile_rows - first);
     number -= first * p.tile_columns;
     int across = number / height, down = first + number % height, sibling = 0;
     UNROLLED for (int n = PARTS; n < SIBLINGS; n++) {
         sibling += across >= p.products[n].first_tile;
     }
-    return {(int)batch, (down * BLOCKS_ABREAST + rank) * ROWS,
-            (across - p.products[sibling].first_tile) * PART_COLUMNS, sibling};
+    return {(int)batch,
+            (down * BLOCKS_ABREAST + rank) * ROWS,
+            (across - p.products[sibling].first_tile) * PART_COLUMNS,
+            sibling,
+            p.rows,
+            (int)batch};
 }
+
+#if !GROUPS // Otherwise grouped.cu has these.
+INLINE tile locate(const problem &p, u32 number, int rank = 0) {
+    return locate_among(p, p.tile_rows, number, rank);
+}
+
+INLINE u32 count_tiles(const problem &p) {
+    return p.tiles;
+}
+
+// The whole block calls this first. Returns whether there is a tile of that number.
+INLINE bool find_tiles(const problem &, u32) {
+    return true;
+}
+
+// Whether the sums of a tile are zeros, whatever the operands hold.
+INLINE bool is_blank(tile) {
+    return false;
+}
+#endif
 
 // The bias of a warp's columns, spread over its lanes. It is loaded before the products, which hide the wait.
 template <int WIDE> struct warp_bias {
@@ -191,7 +217,7 @@ INLINE void run_epilogue(const problem &p, const epilogue_arguments &words, tile
 }
 
 INLINE void finish_tile(const problem &p, const epilogue_arguments &words, tile t, const R *staged, share s) {
-    s.rows = min(s.rows, p.rows - t.row - s.first_row);
+    s.rows = min(s.rows, t.end - t.row - s.first_row);
     if (s.rows <= 0) {
         return;
     }

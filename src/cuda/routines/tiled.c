@@ -20,6 +20,7 @@ struct fw_tiled {
     bool is_aligned;           // As in tile.cu.
     int width;                 // Of the epilogue's packs.
     const uint8_t *alignments; // What the epilogue needs of each of its buffers.
+    const char *loader;        // Empty for a matmul.
     const fw_cuda_function *function;
 };
 
@@ -88,7 +89,7 @@ static void print_family(fw_text *text, const fw_tiled *tiled) {
     const fw_tiling *t = &tiled->tiling;
     const fw_tiled_problem *problem = &tiled->problem;
     if (!t->uses_wgmma) {
-        fw_print(text, "enum { WARPS_DOWN = %d };\n%s", t->teams, fw_mma_matmul_source);
+        fw_print(text, "enum { WARPS_DOWN = %d };\n%s%s", t->teams, tiled->loader, fw_mma_matmul_source);
         return;
     }
     fw_print(text,
@@ -99,7 +100,8 @@ static void print_family(fw_text *text, const fw_tiled *tiled) {
              t->abreast * t->splits > 1 ? "__cluster_dims__(CLUSTER)" : "");
     fw_wgmma product = {
         problem->dtype, t->columns, false, {problem->is_transposed[0], problem->is_transposed[1]}};
-    fw_print(text, "%s%s", fw_cuda_wgmma_source(text->context, "wgmma", product), fw_wgmma_matmul_source);
+    fw_print(text, "%s%s%s", fw_cuda_wgmma_source(text->context, "wgmma", product), tiled->loader,
+             fw_wgmma_matmul_source);
 }
 
 static const char *source_of(fw_context *context, const fw_tiled *tiled) {
@@ -120,6 +122,7 @@ static const char *source_of(fw_context *context, const fw_tiled *tiled) {
              problem->is_transposed[1]);
     fw_print(&text, "IS_SCALED = %d, IS_BIASED = %d, HAS_GELU = %d, HAS_KERNEL = %d };\n",
              epilogue->scale != 1, epilogue->has_bias, epilogue->has_gelu, epilogue->has_kernel);
+    fw_print(&text, "#define DECODERS %d\n#define GROUPS %d\n", t->decoders, t->groups);
     fw_print(&text, "constexpr f32 GELU_SCALE = %a, GELU_CUBIC = %a;\n", FW_GELU_SCALE, FW_GELU_CUBIC);
     fw_print(&text, "%s%s",
              fw_cuda_tile_epilogue_source(context, routine, tiled->width, t->threads == 384 ? 168 : 88),
@@ -130,10 +133,16 @@ static const char *source_of(fw_context *context, const fw_tiled *tiled) {
 
 const fw_tiled *fw_tiled_prepare(fw_cuda_batch *batch, const fw_cuda_device *device,
                                  const fw_routine *routine, fw_tiling tiling) {
+    return fw_tiled_prepare_with(batch, device, routine, tiling, "");
+}
+
+const fw_tiled *fw_tiled_prepare_with(fw_cuda_batch *batch, const fw_cuda_device *device,
+                                      const fw_routine *routine, fw_tiling tiling, const char *loader) {
     fw_tiled *tiled = FW_NEW(batch->context, fw_tiled, 1);
     *tiled = (fw_tiled){.device = device,
                         .routine = routine,
                         .tiling = tiling,
+                        .loader = loader,
                         .is_aligned = has_aligned_lines(&routine->arrays[0], 2),
                         .width = width_of(device, routine)};
     fw_describe_tiled(device, routine, &tiled->problem);
@@ -144,7 +153,8 @@ const fw_tiled *fw_tiled_prepare(fw_cuda_batch *batch, const fw_cuda_device *dev
     if (routine->kernel) {
         tiled->alignments = fw_alignments(batch->context, routine->kernel, tiled->width);
     }
-    fw_cuda_function *function = fw_cuda_submit(batch, source_of(batch->context, tiled), "fw_matmul");
+    const char *name = fw_format(batch->context, "fw_%s", fw_op_describe(routine->op)->name);
+    fw_cuda_function *function = fw_cuda_submit(batch, source_of(batch->context, tiled), name);
     function->shared_bytes = tiling.shared_bytes;
     function->is_optional = !device->is_offline; // The library can still do the work.
     tiled->function = function;
@@ -166,6 +176,7 @@ typedef struct {
     uint32_t tile_rows, tile_columns, tiles, band;
     int32_t has_batches[1 + FW_MOST_SIBLINGS];
     float scale;
+    const void *ends;
 } problem_argument;
 
 // The first is what wgmma_matmul.cu takes, and the second what mma_matmul.cu does.
@@ -175,10 +186,13 @@ typedef union {
         void *data;
         int64_t leading, batch_stride;
     } plain;
+    void *coded[FW_ROUTINE_ARRAYS]; // The parts of a quantized weight, for codes.cu.
 } operand_argument;
 
+// With groups it is the most that there can be, since each may end within a tile.
 static int64_t tile_rows_of(const fw_tiled *tiled, const fw_routine_launch *launch) {
-    return (launch->arrays[0][0].sizes[1] - 1) / ((int64_t)tiled->tiling.rows * tiled->tiling.abreast) + 1;
+    return (launch->arrays[0][0].sizes[1] - 1) / ((int64_t)tiled->tiling.rows * tiled->tiling.abreast) + 1 +
+           tiled->tiling.groups;
 }
 
 // How many columns of tiles the first siblings have.
@@ -224,6 +238,12 @@ bool fw_tiled_takes(const fw_tiled *tiled, const fw_routine_launch *launch, cons
 static bool describe_operand(const fw_tiled *tiled, const fw_array *array, int side,
                              operand_argument *operand, fw_error *error) {
     int inner = inner_dim(&tiled->problem, side);
+    if (side && tiled->tiling.decoders) {
+        for (uint32_t n = 0; 2 + n < tiled->routine->array_count; n++) {
+            operand->coded[n] = array[n].data;
+        }
+        return true;
+    }
     if (!tiled->tiling.uses_wgmma) {
         operand->plain.data = array->data;
         operand->plain.leading = array->strides[3 - inner];
@@ -241,6 +261,17 @@ static bool describe_operand(const fw_tiled *tiled, const fw_array *array, int s
 }
 
 bool fw_tiled_launch(const fw_tiled *tiled, const fw_routine_launch *launch, fw_queue *queue) {
+    operand_argument operands[1 + FW_MOST_SIBLINGS];
+    memset(operands, 0, sizeof operands);
+    bool is_described = describe_operand(tiled, &launch->arrays[0][1], 0, &operands[0], queue->error);
+    for (uint32_t n = 0; is_described && n < launch->count; n++) {
+        is_described = describe_operand(tiled, &launch->arrays[n][2], 1, &operands[1 + n], queue->error);
+    }
+    return is_described && fw_tiled_launch_with(tiled, launch, operands, queue);
+}
+
+bool fw_tiled_launch_with(const fw_tiled *tiled, const fw_routine_launch *launch, void *operands,
+                          fw_queue *queue) {
     const fw_routine *routine = tiled->routine;
     const fw_tiling *t = &tiled->tiling;
     const fw_array *left = &launch->arrays[0][1];
@@ -250,12 +281,10 @@ bool fw_tiled_launch(const fw_tiled *tiled, const fw_routine_launch *launch, fw_
                           .tile_columns = (uint32_t)tile_columns_of(tiled, launch, launch->count),
                           .band = (uint32_t)(BAND_ROWS / (t->rows * t->abreast)),
                           .has_batches = {left->strides[0] != 0},
-                          .scale = (float)routine->epilogue.scale};
+                          .scale = (float)routine->epilogue.scale,
+                          .ends = t->groups ? launch->arrays[0][3].data : NULL};
     p.tiles = (uint32_t)left->sizes[0] * p.tile_rows * p.tile_columns;
-    operand_argument operands[1 + FW_MOST_SIBLINGS];
-    memset(operands, 0, sizeof operands);
-    bool is_described = describe_operand(tiled, left, 0, &operands[0], queue->error);
-    for (uint32_t n = 0; is_described && n < launch->count; n++) {
+    for (uint32_t n = 0; n < launch->count; n++) {
         const fw_array *arrays = launch->arrays[n];
         p.products[n].result = arrays[0].data;
         p.products[n].bias = routine->epilogue.has_bias ? arrays[3].data : NULL;
@@ -264,7 +293,6 @@ bool fw_tiled_launch(const fw_tiled *tiled, const fw_routine_launch *launch, fw_
         p.products[n].columns = (int32_t)arrays[0].sizes[2];
         p.products[n].first_tile = (int32_t)tile_columns_of(tiled, launch, n);
         p.has_batches[1 + n] = arrays[2].strides[0] != 0;
-        is_described = describe_operand(tiled, &arrays[2], 1, &operands[1 + n], queue->error);
     }
     uint64_t epilogue[fw_cuda_epilogue_words(routine)];
     fw_cuda_epilogue_arguments(routine, launch->epilogue, queue, epilogue);
@@ -273,7 +301,7 @@ bool fw_tiled_launch(const fw_tiled *tiled, const fw_routine_launch *launch, fw_
         clusters =
             FW_MIN(clusters, FW_MAX(tiled->device->multiprocessors * t->resident_blocks / t->abreast, 1));
     }
-    fw_cuda_grid grid = {clusters * t->abreast * t->splits, t->threads, .overlaps = true};
-    return is_described &&
-           fw_cuda_launch(tiled->device, tiled->function, grid, (void *[]){operands, &p, epilogue}, queue);
+    fw_cuda_grid grid = {clusters * t->abreast * t->splits, t->threads + t->uses_wgmma * t->decoders,
+                         .overlaps = true};
+    return fw_cuda_launch(tiled->device, tiled->function, grid, (void *[]){operands, &p, epilogue}, queue);
 }

@@ -81,6 +81,10 @@ static bool can_make(const fw_cuda_device *device, const fw_tiled_problem *probl
                               blocks_of(problem, t) <= device->multiprocessors);
 }
 
+bool fw_fit_tiling(const fw_cuda_device *device, const fw_tiled_problem *problem, fw_tiling *tiling) {
+    return can_make(device, problem, tiling) && fit_stages(device, problem->dtype, tiling);
+}
+
 // In cycles. A step takes as long as the slowest of the tensor cores, shared memory and the L2 cache.
 static double estimate(const fw_cuda_device *device, const fw_tiled_problem *problem, const fw_tiling *t) {
     double rows = t->rows;
@@ -107,8 +111,10 @@ int fw_rank_tilings(const fw_cuda_device *device, const fw_tiled_problem *proble
                        SHAPES[n].abreast,
                        SHAPES[n].splits,
                        0,
+                       0,
+                       0,
                        0};
-        if (!can_make(device, problem, &t) || !fit_stages(device, problem->dtype, &t)) {
+        if (!fw_fit_tiling(device, problem, &t)) {
             continue;
         }
         double time = estimate(device, problem, &t);

@@ -16,6 +16,8 @@ typedef struct {
     int resident_blocks; // How many must fit in a multiprocessor.
     int abreast, splits; // The blocks of a cluster share their right operand, or else the depth.
     int stages, shared_bytes;
+    int decoders; // How many threads decode a quantized right operand. With `wgmma` they are further ones.
+    int groups;   // Of a grouped matmul, or 0.
 } fw_tiling;
 
 // What the choice depends on. A size that is symbolic is its hint.
@@ -28,6 +30,9 @@ typedef struct {
     int64_t span;                      // It divides each one's columns in a tile.
     bool is_transposed[2];             // An operand does not run along the depth in memory.
 } fw_tiled_problem;
+
+// Fills in its stages and shared memory. Returns false if it cannot make the problem.
+bool fw_fit_tiling(const fw_cuda_device *device, const fw_tiled_problem *problem, fw_tiling *tiling);
 
 enum { FW_MOST_TILINGS = 64 };
 

@@ -16,7 +16,7 @@ enum {
     SPLIT_ROWS = ROWS / SPLITS,
     PARTIAL_BYTES = (SPLITS - 1) * SPLIT_ROWS * COLUMNS * 4,
     // A block starts with 128 registers for each thread, which is too few for so many sums.
-    MOVES_REGISTERS = THREADS == 512 && WARPGROUPS == 2 && STRIPS * SUMS > 80,
+    MOVES_REGISTERS = THREADS + DECODERS == 512 && WARPGROUPS == 2 && STRIPS * SUMS > 80,
 };
 
 struct operands {
@@ -73,18 +73,18 @@ struct work {
 // Calls `copy(offset, map, x, y, z)` for each box of the right operand that this block loads.
 template <class Copy>
 INLINE void for_right_boxes(const operands &o, const problem &p, tile t, int abreast, int step, Copy copy) {
-    UNROLLED for (int box = 0; box < COLUMNS / RIGHT_BOX / BLOCKS_ABREAST; box++) {
+    UNROLLED for (int box = 0; !DECODERS && box < COLUMNS / RIGHT_BOX / BLOCKS_ABREAST; box++) {
         int first = (box * BLOCKS_ABREAST + abreast) * RIGHT_BOX;
         int sibling = t.sibling + first / PART_COLUMNS, column = t.column + first % PART_COLUMNS;
         copy(LEFT_BYTES + first * LINE_BYTES, o.right[sibling], IS_RIGHT_TRANSPOSED ? column : step * STEP,
-             IS_RIGHT_TRANSPOSED ? step * STEP : column, t.batch * p.has_batches[1 + sibling]);
+             IS_RIGHT_TRANSPOSED ? step * STEP : column, t.matrix * p.has_batches[1 + sibling]);
     }
 }
 
 INLINE void load_left(const operands &o, const problem &p, tile t, int step, u32 to, u32 barrier) {
     UNROLLED for (int first = 0; first < ROWS; first += LEFT_BOX) {
         copy_box(to + first * LINE_BYTES, o.left, barrier, IS_LEFT_TRANSPOSED ? t.row + first : step * STEP,
-                 IS_LEFT_TRANSPOSED ? step * STEP : t.row + first, t.batch * p.has_batches[0]);
+                 IS_LEFT_TRANSPOSED ? step * STEP : t.row + first, t.batch * p.has_batches[0] + is_blank(t));
     }
 }
 
@@ -93,7 +93,9 @@ INLINE void load_left(const operands &o, const problem &p, tile t, int step, u32
 INLINE void prefetch_operands(const operands &o, const problem &p, work w) {
     tile t = locate(p, w.first, w.abreast);
     prefetch_map(o.left);
-    prefetch_map(o.right[t.sibling]);
+    if (!DECODERS) {
+        prefetch_map(o.right[t.sibling]);
+    }
     for (int step = w.begin; t.row == 0 && step < min(w.end, w.begin + PREFETCHED_STEPS); step++) {
         for_right_boxes(o, p, t, w.abreast, step,
                         [](u32, const tensor_map &map, int x, int y, int z) { prefetch_box(map, x, y, z); });
@@ -102,12 +104,12 @@ INLINE void prefetch_operands(const operands &o, const problem &p, work w) {
 
 INLINE void load(const operands &o, const problem &p, work w, places at) {
     cursor next;
-    for (u32 number = w.first; number < p.tiles; number += w.stride) {
+    for (u32 number = w.first; number < count_tiles(p); number += w.stride) {
         tile t = locate(p, number, w.abreast);
         for (int step = w.begin; step < w.end; step++, next.advance()) {
             u32 to = at.stage(next.stage), barrier = at.loaded(next.stage);
             await_phase(at.used(next.stage), next.parity ^ 1);
-            arrive_expecting(barrier, STAGE_BYTES);
+            arrive_expecting(barrier, DECODERS ? LEFT_BYTES : STAGE_BYTES);
             load_left(o, p, t, step, to, barrier);
             for_right_boxes(o, p, t, w.abreast, step,
                             [&](u32 offset, const tensor_map &map, int x, int y, int z) {
@@ -123,6 +125,25 @@ INLINE void load(const operands &o, const problem &p, work w, places at) {
     for (int n = 0; BLOCKS_ABREAST > 1 && n < STAGES; n++, next.advance()) {
         await_phase(at.used(next.stage), next.parity ^ 1);
     }
+}
+
+// A quantized weight has DECODERS more threads, which fill in the right operand of each stage.
+INLINE void decode(const operands &o, const problem &p, work w, places at) {
+#if DECODERS
+    cursor next;
+    for (u32 number = w.first; number < count_tiles(p); number += w.stride) {
+        decoder right(o.right, p, locate(p, number), threadIdx.x - THREADS, w.begin);
+        constexpr int U = SKIPS & 32 ? 2 : 1;
+        _Pragma("unroll U") for (int step = w.begin; step < w.end; step++, next.advance()) {
+            auto runs = right.take(step);
+            await_phase(at.used(next.stage), next.parity ^ 1);
+            right.decode(runs, at.stage(next.stage) + LEFT_BYTES);
+            if (!(SKIPS & 24))
+                publish_stores();
+            arrive(at.loaded(next.stage));
+        }
+    }
+#endif
 }
 
 // Each warp tells every loader that writes to this stage.
@@ -145,6 +166,10 @@ INLINE void multiply_tile(f32 (&sums)[STRIPS][SUMS], work w, places at, cursor &
     _Pragma("unroll 1") for (int step = w.begin; step < w.end; step++, next.advance()) {
         u32 offset = next.stage * (STAGE_BYTES / CHUNK_BYTES);
         await_phase(at.loaded(next.stage), next.parity);
+#if DECODERS
+        if (SKIPS & 8)
+            publish_stores();
+#endif
         begin_products();
         UNROLLED for (int slice = 0; slice < SLICES; slice++) {
             UNROLLED for (int strip = 0; strip < STRIPS; strip++) {
@@ -197,7 +222,7 @@ INLINE void multiply(const problem &p, const epilogue_arguments &words, work w, 
     tile t;
     u32 parity = 0;
     R *corner = at.staged() + (threadIdx.x / 128 * STRIPS * 64 + threadIdx.x / 32 % 4 * 16) * PITCH;
-    for (u32 number = w.first; number < p.tiles; number += w.stride, parity ^= 1) {
+    for (u32 number = w.first; number < count_tiles(p); number += w.stride, parity ^= 1) {
         t = locate(p, number, w.abreast);
         warp_bias<COLUMNS> bias(p, t, 0);
         multiply_tile(sums, w, at, next);
@@ -213,9 +238,9 @@ INLINE void multiply(const problem &p, const epilogue_arguments &words, work w, 
 
 INLINE void finish(const problem &p, const epilogue_arguments &words, work w, places at) {
     u32 parity = 0;
-    for (u32 number = w.first; number < p.tiles; number += w.stride, parity ^= 1) {
+    for (u32 number = w.first; number < count_tiles(p); number += w.stride, parity ^= 1) {
         tile t = locate(p, number, w.abreast);
-        int busy = number + w.stride < p.tiles ? MULTIPLIERS : 0;
+        int busy = number + w.stride < count_tiles(p) ? MULTIPLIERS : 0;
         await_phase(at.tile_staged(), parity);
         finish_tile(p, words, t, at.staged(),
                     {w.split * SPLIT_ROWS, SPLIT_ROWS, (int)threadIdx.x - busy, THREADS - 32 - busy});
@@ -223,7 +248,7 @@ INLINE void finish(const problem &p, const epilogue_arguments &words, work w, pl
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER_ATTRIBUTE
+extern "C" __global__ void __launch_bounds__(THREADS + DECODERS, RESIDENT_BLOCKS) CLUSTER_ATTRIBUTE
     fw_matmul(const __grid_constant__ operands o, const __grid_constant__ problem p,
               const __grid_constant__ epilogue_arguments words) {
     places at;
@@ -231,18 +256,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER_A
     bool is_loader = threadIdx.x == THREADS - 32;
     if (threadIdx.x == 0) {
         for (int n = 0; n < STAGES; n++) {
-            init_barrier(at.loaded(n), 1);
+            init_barrier(at.loaded(n), 1 + DECODERS);
             init_barrier(at.used(n), MULTIPLIERS / 32 * BLOCKS_ABREAST);
         }
         init_barrier(at.tile_staged(), MULTIPLIERS);
         init_barrier(at.tile_finished(), FINISHERS);
         publish_barriers();
     }
-    if (is_loader) {
+    if (is_loader && !GROUPS) {
         prefetch_operands(o, p, w);
     }
     CLUSTER > 1 ? meet_cluster() : __syncthreads();
     await_earlier();
+    if (!find_tiles(p, w.first)) {
+        return;
+    }
     if (threadIdx.x < MULTIPLIERS) {
         if constexpr (MOVES_REGISTERS) {
             take_registers<168>();
@@ -254,6 +282,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER_A
         }
         if (is_loader) {
             load(o, p, w, at);
+        } else if (DECODERS && threadIdx.x >= THREADS) {
+            decode(o, p, w, at);
         }
         if constexpr (SPLITS > 1) {
             __syncwarp();

@@ -156,7 +156,7 @@ static void verify(const fw_verifier *check) {
 static fw_value decompose(fw_graph *graph, const fw_node *node, const fw_traits *traits) {
     fw_node wide = *node;
     wide.dtype = FW_F32;
-    if (fw_is_half(node->dtype) && traits && traits->covers(graph, &wide)) {
+    if (fw_is_half(node->dtype) && traits && traits->covers(traits, graph, &wide)) {
         fw_value *operands =
             fw_duplicate(graph->context, node->operands, node->operand_count, sizeof *operands);
         operands[0] = fw_widen(graph, operands[0]);

@@ -1,0 +1,131 @@
+#include "cuda/routines/tiled_variant.h"
+
+#include <string.h>
+
+typedef struct {
+    const fw_tiled_variant *variant;
+    const fw_tiled *tiled;
+    bool runs_epilogue;
+} prepared;
+
+// NULL if no tiling suits the epilogue.
+static const fw_tiled *prepare(fw_cuda_batch *batch, const fw_cuda_device *device,
+                               const fw_tiled_variant *variant, fw_routine given) {
+    fw_routine *routine = fw_duplicate(batch->context, &given, 1, sizeof given);
+    if (variant->as_matmul) {
+        variant->as_matmul(routine, routine->arrays);
+    }
+    fw_tiled_problem problem;
+    fw_tiling tiling;
+    if (!fw_describe_tiled(device, routine, &problem) ||
+        !variant->choose_tiling(device, routine, problem, &tiling)) {
+        if (!routine->kernel) {
+            fw_fail(batch->context, FW_ERROR_UNSUPPORTED, "the device has no kernel for this %s",
+                    fw_op_describe(routine->op)->name);
+        }
+        return NULL;
+    }
+    const fw_tiled *tiled = fw_tiled_prepare_with(batch, device, routine, tiling,
+                                                  variant->loader(batch->context, routine, &tiling));
+    FW_LAST(batch->functions)->is_optional = false;
+    return tiled;
+}
+
+static fw_routine without_kernel(fw_routine routine) {
+    routine.kernel = NULL;
+    routine.epilogue.has_kernel = false;
+    return routine;
+}
+
+void fw_prepare_variant(fw_cuda_batch *batch, fw_cuda_kernel *kernel, const fw_tiled_variant *variant) {
+    prepared *own = FW_NEW(batch->context, prepared, 1);
+    *own = (prepared){variant, prepare(batch, kernel->device, variant, *kernel->routine), true};
+    if (!own->tiled) {
+        *own = (prepared){variant, prepare(batch, kernel->device, variant, without_kernel(*kernel->routine)),
+                          false};
+    }
+    kernel->state = own;
+    kernel->function = fw_tiled_function(own->tiled);
+}
+
+typedef struct {
+    const fw_cuda_kernel *kernel;
+    const fw_routine_launch *launch;
+    fw_queue *queue;
+    fw_context *context;
+    bool is_launched;
+} late_launch;
+
+static void compile_and_launch(void *state) {
+    late_launch *late = state;
+    const fw_cuda_kernel *kernel = late->kernel;
+    const prepared *own = kernel->state;
+    late->is_launched = true;
+    for (uint32_t n = 0; late->is_launched && n < late->launch->count; n++) {
+        fw_routine_launch alone = {.count = 1, .arrays = &late->launch->arrays[n]};
+        fw_routine routine = without_kernel(*kernel->routine);
+        routine.siblings = 1;
+        memcpy(routine.arrays, alone.arrays[0], routine.array_count * sizeof(fw_array));
+        fw_cuda_batch batch = {.context = late->context};
+        const fw_tiled *tiled = prepare(&batch, kernel->device, own->variant, routine);
+        fw_cuda_compile(kernel->compiler, &batch);
+        if (!fw_tiled_takes(tiled, &alone, late->queue)) {
+            fw_fail(late->context, FW_ERROR_LIMIT, "a matmul has too many rows");
+        }
+        late->is_launched = fw_tiled_launch(tiled, &alone, late->queue);
+    }
+}
+
+// Runs each sibling alone, in a kernel that is made for its very arrays and that the compiler remembers. That
+// is rare: a tensor of the epilogue must be misaligned or huge, or siblings must lie differently.
+static bool launch_singly(const fw_cuda_kernel *kernel, const fw_routine_launch *launch, fw_queue *queue) {
+    if (queue->graph) {
+        return fw_error_set(queue->error, FW_ERROR_DEVICE, "a graph has no node for this launch");
+    }
+    late_launch late = {kernel, launch, queue, fw_context_new(), false};
+    if (!late.context) {
+        return fw_error_set(queue->error, FW_ERROR_MEMORY, "out of memory while compiling a kernel");
+    }
+    if (!fw_guard(late.context, compile_and_launch, &late)) {
+        *queue->error = *fw_context_error(late.context);
+        late.is_launched = false;
+    }
+    fw_context_free(late.context);
+    return late.is_launched;
+}
+
+// All the memory from an array's first element to its last.
+static fw_array extent_of(const fw_array *array) {
+    fw_array flat = {array->data, array->dtype, 1, {1}, {1}};
+    for (int dim = 0; dim < array->rank; dim++) {
+        flat.sizes[0] += (array->sizes[dim] - 1) * array->strides[dim];
+    }
+    return flat;
+}
+
+bool fw_perform_variant(const fw_cuda_kernel *kernel, const fw_routine_launch *launch, fw_queue *queue) {
+    const prepared *own = kernel->state;
+    fw_array operands[1 + FW_MOST_SIBLINGS] = {extent_of(&launch->arrays[0][1])};
+    for (uint32_t n = 0; n < launch->count; n++) {
+        operands[1 + n] = extent_of(&launch->arrays[n][2]);
+    }
+    if (!fw_cuda_align(kernel->device, operands, 1 + launch->count, queue)) {
+        return false;
+    }
+    fw_array arrays[FW_MOST_SIBLINGS][FW_ROUTINE_ARRAYS];
+    for (uint32_t n = 0; n < launch->count; n++) {
+        memcpy(arrays[n], launch->arrays[n], kernel->routine->array_count * sizeof(fw_array));
+        arrays[n][1].data = operands[0].data;
+        arrays[n][2].data = operands[1 + n].data;
+        if (own->variant->as_matmul) {
+            own->variant->as_matmul(kernel->routine, arrays[n]);
+        }
+    }
+    fw_routine_launch aligned = *launch;
+    aligned.arrays = (const fw_array(*)[FW_ROUTINE_ARRAYS])arrays;
+    bool is_taken = fw_tiled_takes(own->tiled, &aligned, queue);
+    bool has_rest = launch->epilogue && !(is_taken && own->runs_epilogue);
+    return (is_taken ? fw_tiled_launch(own->tiled, &aligned, queue)
+                     : launch_singly(kernel, &aligned, queue)) &&
+           (!has_rest || kernel->launch_alone(kernel->code, launch->epilogue, queue));
+}
