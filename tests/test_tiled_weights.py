@@ -146,7 +146,7 @@ def random_ends(chance, groups, rows):
     if chance.random() < 0.3:
         for _ in range(groups // 4 + 1):
             ends[chance.randrange(groups)] = chance.choice([-(2**31), -1, 0, rows // 2, rows + 1, 2**31 - 1])
-    return ends
+    return ends if max(ends) > 0 else random_ends(chance, groups, rows)
 
 
 @needs_grouped
@@ -168,7 +168,7 @@ def test_random_groups_and_epilogues(seed):
     inputs = x, *stacks, draw(rows, columns), draw(columns), ends
     module = trace(function, inputs)
     ends.copy_(torch.tensor(random_ends(chance, groups, rows)))
-    x[max(int(ends.max()), 0) :] = torch.nan
+    x[int(ends.max()) :] = torch.nan
     found, names = launched(lambda: run_graph(module, inputs))
     assert_right(found, function, inputs)
     assert_only_own(names, "fw_grouped")
