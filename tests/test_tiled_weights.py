@@ -60,8 +60,7 @@ def test_each_weight_is_rounded_as_bitsandbytes_does(code, is_nested, dtype):
     codes, state = quantized(200, 224, dtype, quant_type=code, compress_statistics=is_nested)
 
     def both_ways(across, down):
-        weight = bnb.functional.dequantize_4bit(codes, state)
-        return (across @ weight.T).T, down @ weight
+        return bnb.matmul_4bit(across, codes, state).T, down @ bnb.functional.dequantize_4bit(codes, state)
 
     found, names = compiled_once(both_ways, *(torch.eye(n).to(codes.device, dtype) for n in (224, 200)))
     assert all(torch.equal(ours, dequantized(codes, state)) for ours in found)
@@ -82,9 +81,9 @@ def test_random_quantized_weights_and_epilogues(seed):
 
     def function(x, like, vector):
         def product(weight):
-            is_exact = x.dtype == torch.float64
-            matrix = dequantized(*weight).double() if is_exact else bnb.functional.dequantize_4bit(*weight)
-            return x @ (matrix if is_backward else matrix.T)
+            if x.dtype == torch.float64:
+                return x @ (dequantized(*weight) if is_backward else dequantized(*weight).T).double()
+            return x @ bnb.functional.dequantize_4bit(*weight) if is_backward else bnb.matmul_4bit(x, *weight)
 
         return epilogue(product(weights[0]), lambda: product(weights[1]), like, vector)
 

@@ -176,6 +176,7 @@ typedef struct {
     uint32_t tile_rows, tile_columns, tiles, band;
     int32_t has_batches[1 + FW_MOST_SIBLINGS];
     float scale;
+    int32_t shares_epilogues;
     const void *ends;
 } problem_argument;
 
@@ -282,6 +283,7 @@ bool fw_tiled_launch_with(const fw_tiled *tiled, const fw_routine_launch *launch
                           .band = (uint32_t)(BAND_ROWS / (t->rows * t->abreast)),
                           .has_batches = {left->strides[0] != 0},
                           .scale = (float)routine->epilogue.scale,
+                          .shares_epilogues = t->shares_epilogues,
                           .ends = t->groups ? launch->arrays[0][3].data : NULL};
     p.tiles = (uint32_t)left->sizes[0] * p.tile_rows * p.tile_columns;
     for (uint32_t n = 0; n < launch->count; n++) {
