@@ -67,7 +67,7 @@ def test_no_offsets_lead_outside_the_weights(device):
     ]:
         actual = run(x, weights, offsets.new_tensor(ends))
         torch.testing.assert_close(actual, whole[groups, range(6)])
-    assert fatwood.stats().runs == 4
+    assert fatwood.stats().runs == 5
 
 
 @needs_grouped

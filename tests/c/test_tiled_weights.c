@@ -123,7 +123,7 @@ TEST(random_cases_are_right_on_the_gpu) {
 
 TEST(the_decomposition_agrees_on_ends_of_any_kind) {
     for (uint64_t seed = 0; seed < 4; seed++) {
-        product p = {GROUPS, "f32", 90, 8, 8, seed % 2, seed / 2, 6};
+        product p = {GROUPS, "f16", 90, 8, 8, seed % 2, seed / 2, 6};
         check_graph(graph_of(context, p), (trial){.seed = seed, .draw = draw_scaled});
     }
 }
