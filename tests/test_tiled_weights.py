@@ -34,7 +34,7 @@ SEEDS = mostly_swept(range(300), *range(2 * len(EPILOGUES)))
 def _own_kernels(monkeypatch):
     if gpu_architecture() < 80:
         pytest.skip("the kernels need sm_80")
-    monkeypatch.setenv("FATWOOD_DISABLE", "find_skinny")
+    monkeypatch.setenv("FATWOOD_DISABLE", "cublas,find_skinny")
 
 
 def quantized(rows, columns, dtype=torch.bfloat16, **settings):
@@ -72,7 +72,7 @@ def test_random_quantized_weights_and_epilogues(seed):
     chance = random.Random(seed)
     multiple, epilogue = list(EPILOGUES.values())[seed % len(EPILOGUES)]
     dtype, is_backward = chance.choice(HALVES), chance.random() < 0.4
-    rows = chance.randint(2, 256)
+    rows = chance.randint(2, 512)
     depth = random_side(chance, 8 if is_backward else 32)
     columns = random_side(chance, max(multiple, 32) if is_backward else multiple)
     settings = {"blocksize": chance.choice(BLOCKS[1:]), "compress_statistics": chance.random() < 0.5}
@@ -127,7 +127,7 @@ def test_quantized_siblings_share_a_launch_at_any_number_of_rows():
         for rows in [100] * 2 + [70] * 2 + [9000] * 2 + [130] * CALLS_BEFORE_A_GRAPH + [256, 65]:
             x = draw(rows, 1024)
             assert_right(run(x), exact, [x])
-        assert launched(lambda: run(x))[1] == ["fw_quantized"]
+        assert launched(lambda: run(x))[1].count("fw_quantized") == 1
 
 
 def grouped(x, matrices, ends):

@@ -101,7 +101,7 @@ static void check_random_case(fw_context *context, uint64_t seed) {
     p.is_flipped = random_bits(&seed) % 2;
     p.is_gated = random_bits(&seed) % 2;
     p.groups = (int)random_between(&seed, 1, 40);
-    p.rows = (int)random_between(&seed, 81, p.kind == GROUPS ? 500 : 256);
+    p.rows = (int)random_between(&seed, 81, 512);
     int along = p.kind == GROUPS ? 8 : 32;
     along *= (int)random_between(&seed, 1, 400 / along);
     int across = p.kind == GROUPS || p.is_flipped ? 8 : 1;
@@ -112,6 +112,7 @@ static void check_random_case(fw_context *context, uint64_t seed) {
     fw_cuda_device *device = (fw_cuda_device *)fw_cuda_device_of(how.target);
     int own = device->multiprocessors;
     device->multiprocessors = multiprocessors[random_bits(&seed) % FW_COUNT(multiprocessors)];
+    how.disabled = "cublas";
     how.draw = p.kind == BYTES ? draw_for_bytes : draw_scaled;
     check_graph(graph_of(context, p), how);
     device->multiprocessors = own;
@@ -133,8 +134,8 @@ TEST(a_gated_pair_is_one_step_on_each_architecture_with_tensor_cores) {
         int architecture;
         product product;
     } cases[] = {
-        {80, {BYTES, "f16", 200, 512, 1024, false, true, 0}},
-        {86, {PLAIN_SCALES, "bf16", 200, 512, 1024, true, true, 0}},
+        {80, {BYTES, "f16", 200, 512, 8192, false, true, 0}},
+        {86, {PLAIN_SCALES, "bf16", 200, 512, 8192, true, true, 0}},
         {90, {NESTED_SCALES, "bf16", 200, 4096, 1024, false, true, 0}},
         {90, {GROUPS, "bf16", 4096, 512, 768, false, true, 64}},
         {120, {GROUPS, "f16", 100, 512, 768, true, true, 8}},

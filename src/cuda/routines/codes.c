@@ -9,17 +9,25 @@ extern const char fw_codes_source[];
 enum { STEP = 64, CHUNK = 8, MOST_WEIGHT_ROWS = 1 << 20 };
 
 // Every row of tiles decodes the whole weight again. With more rows than this, expanding it once is quicker.
-enum { MOST_ROWS_FOR_WARPGROUPS = 512, MOST_ROWS_FOR_WARPS = 256 };
+enum { MOST_ROWS = 512 };
 
-bool fw_cuda_decodes(const fw_traits *traits, const fw_graph *graph, const fw_node *node) {
+// The kernel for `mma.sync` does not split the depth, so a weight must also be wide enough to fill the
+// device.
+enum { MOST_ROWS_FOR_WARPS = 256, FEWEST_COLUMNS_FOR_WARPS = 8192 };
+
+bool fw_cuda_can_decode(const fw_graph *graph, const fw_node *node) {
     int64_t rows = 0;
-    return traits->tensor_cores && fw_is_half(node->dtype) && !(node->flags & FW_QUANTIZED_INTERLEAVED) &&
-           fw_has_regular_weight(graph, node) &&
+    return !(node->flags & FW_QUANTIZED_INTERLEAVED) && fw_has_regular_weight(graph, node) &&
            fw_expr_is_int(graph->algebra, fw_weight_of(graph, node).rows, &rows) && rows > 0 &&
-           rows <= MOST_WEIGHT_ROWS && (!(node->flags & FW_QUANTIZED_UNTRANSPOSED) || rows % CHUNK == 0) &&
-           fw_decide_le(graph->algebra, node->shape.at[1],
-                        traits->tensor_cores == FW_WARPGROUP_CORES ? MOST_ROWS_FOR_WARPGROUPS
-                                                                   : MOST_ROWS_FOR_WARPS);
+           rows <= MOST_WEIGHT_ROWS && (!(node->flags & FW_QUANTIZED_UNTRANSPOSED) || rows % CHUNK == 0);
+}
+
+bool fw_cuda_decoding_is_quicker(const fw_traits *traits, fw_algebra *algebra, fw_dims result) {
+    if (traits->tensor_cores == FW_WARPGROUP_CORES || traits->avoids_libraries) {
+        return fw_decide_le(algebra, result.at[1], MOST_ROWS);
+    }
+    return fw_expr_hint(algebra, result.at[2]) >= FEWEST_COLUMNS_FOR_WARPS &&
+           fw_decide_le(algebra, result.at[1], MOST_ROWS_FOR_WARPS);
 }
 
 // The codes get the sizes and strides of the expanded weight.
@@ -34,52 +42,62 @@ static void as_matmul(const fw_routine *routine, fw_array *arrays) {
                            {0, is_untransposed ? columns : 1, is_untransposed ? 1 : depth}};
 }
 
-static const struct {
+// The cycles are those of one step, as measured on an H100.
+static const struct shape {
     bool uses_wgmma;
-    int rows, columns, teams, threads, resident_blocks, splits, decoders;
+    int rows, columns, teams, threads, resident_blocks, decoders, most_splits, cycles;
 } SHAPES[] = {
-    {true, 128, 128, 2, 384, 1, 1, 256},  {true, 128, 128, 2, 384, 1, 2, 256},
-    {true, 128, 128, 2, 384, 1, 4, 256},  {true, 256, 128, 2, 384, 1, 1, 128},
-    {true, 128, 64, 2, 384, 1, 1, 128},   {true, 128, 64, 2, 384, 1, 2, 128},
-    {true, 128, 64, 2, 384, 1, 4, 128},   {true, 64, 64, 1, 256, 1, 1, 128},
-    {false, 128, 128, 2, 256, 1, 1, 256}, {false, 128, 64, 2, 128, 2, 1, 128},
-    {false, 64, 64, 2, 128, 3, 1, 128},
+    {true, 128, 64, 2, 384, 1, 128, 8, 800},    {true, 256, 64, 2, 384, 1, 128, 1, 980},
+    {true, 128, 128, 2, 384, 1, 256, 4, 1100},  {true, 256, 128, 2, 384, 1, 128, 1, 1580},
+    {false, 64, 64, 2, 128, 3, 128, 1, 1200},   {false, 128, 64, 2, 128, 2, 128, 1, 1500},
+    {false, 128, 128, 2, 256, 1, 256, 1, 2000}, {false, 256, 128, 4, 256, 1, 256, 1, 2950},
 };
 
 static int64_t ceil_div(int64_t a, int64_t b) {
     return (a + b - 1) / b;
 }
 
-// In cycles.
-static double estimate(const fw_cuda_device *device, const fw_tiled_problem *problem, const fw_tiling *t) {
+// In cycles. Clusters of more than two blocks leave some multiprocessors out.
+static double estimate(const fw_cuda_device *device, const fw_tiled_problem *problem,
+                       const struct shape *shape, int splits, int64_t rows) {
+    enum { START_AND_END = 2000, SUMS_JOINED_IN_A_CYCLE = 6 };
     int64_t across = 0;
     for (int n = 0; n < FW_MOST_SIBLINGS; n++) {
-        across += ceil_div(problem->columns[n], t->columns / problem->parts);
+        across += ceil_div(problem->columns[n], shape->columns / problem->parts);
     }
-    int64_t waves = ceil_div(across * ceil_div(problem->rows, t->rows) * t->splits, device->multiprocessors);
-    double step = 200 + t->rows * t->columns / 32.0;
-    return (double)waves * ((double)ceil_div(ceil_div(problem->depth, STEP), t->splits) * step +
-                            (t->splits > 1 ? 3000 : 2000));
+    int room = device->multiprocessors - (splits > 2 ? device->multiprocessors / 8 : 0);
+    int64_t tile = ceil_div(ceil_div(problem->depth, STEP), splits) * shape->cycles + START_AND_END +
+                   (splits > 1 ? shape->rows * shape->columns / SUMS_JOINED_IN_A_CYCLE : 0);
+    return (double)ceil_div(across * ceil_div(rows, shape->rows) * splits, room) * (double)tile;
 }
 
+// One tiling serves all symbolic numbers of rows, so it is judged by the product of its times for a few.
 static bool choose_tiling(const fw_cuda_device *device, const fw_routine *routine, fw_tiled_problem problem,
                           fw_tiling *tiling) {
     (void)routine;
-    problem.has_fixed_rows = true; // Symbolic ones cannot be many.
+    int64_t most_rows = problem.has_fixed_rows ? problem.rows : MOST_ROWS;
+    problem.rows = problem.has_fixed_rows ? FW_MAX(problem.rows, 1) : MOST_ROWS / 4;
+    problem.has_fixed_rows = true;
     double least = INFINITY;
-    for (size_t n = 0; n < FW_COUNT(SHAPES); n++) {
-        fw_tiling t = {.uses_wgmma = SHAPES[n].uses_wgmma,
-                       .rows = SHAPES[n].rows,
-                       .columns = SHAPES[n].columns,
-                       .teams = SHAPES[n].teams,
-                       .threads = SHAPES[n].threads,
-                       .resident_blocks = SHAPES[n].resident_blocks,
-                       .abreast = 1,
-                       .splits = SHAPES[n].splits,
-                       .decoders = SHAPES[n].decoders};
-        if (fw_fit_tiling(device, &problem, &t) && estimate(device, &problem, &t) < least) {
-            least = estimate(device, &problem, &t);
-            *tiling = t;
+    for (const struct shape *shape = SHAPES; shape < SHAPES + FW_COUNT(SHAPES); shape++) {
+        for (int splits = 1; splits <= shape->most_splits; splits *= 2) {
+            fw_tiling t = {.uses_wgmma = shape->uses_wgmma,
+                           .rows = shape->rows,
+                           .columns = shape->columns,
+                           .teams = shape->teams,
+                           .threads = shape->threads,
+                           .resident_blocks = shape->resident_blocks,
+                           .abreast = 1,
+                           .splits = splits,
+                           .decoders = shape->decoders};
+            double time = 1;
+            for (int64_t rows = problem.rows; rows <= most_rows; rows *= 2) {
+                time *= estimate(device, &problem, shape, splits, rows);
+            }
+            if (time < least && fw_fit_tiling(device, &problem, &t)) {
+                least = time;
+                *tiling = t;
+            }
         }
     }
     return least < INFINITY;
@@ -88,8 +106,7 @@ static bool choose_tiling(const fw_cuda_device *device, const fw_routine *routin
 static const char *loader(fw_context *context, const fw_routine *routine, const fw_tiling *tiling) {
     (void)tiling;
     uint32_t operands = routine->array_count - 1;
-    return fw_format(context,
-                     "enum { CODE_BITS = %d, BLOCK = %d, IS_NESTED = %d, SKIPS = 0, FETCHES = 1 };\n%s",
+    return fw_format(context, "enum { CODE_BITS = %d, BLOCK = %d, IS_NESTED = %d };\n%s",
                      operands > FW_QUANTIZED_TABLE ? 4 : 8, (int)routine->scale,
                      operands == FW_QUANTIZED_OPERANDS, fw_codes_source);
 }

@@ -89,7 +89,7 @@ struct decoder {
     const coded_weight &weight;
     f32 table[16], offset;
     u32 starts[RUNS], stride, last; // In runs, which are numbered through the whole weight.
-    pack<run, RUNS> next, nearer;
+    pack<run, RUNS> next;
 
     template <class Operand>
     __device__ decoder(const Operand *operands, const problem &p, tile t, int thread, int first_step)
@@ -104,10 +104,6 @@ struct decoder {
                                             : min(column, columns - 1) * (last + 1);
         }
         load(first_step);
-        if (SKIPS & 32) {
-            nearer = next;
-            load(first_step + 1);
-        }
         UNROLLED for (int n = 0; HAS_TABLE && n < 16; n++) {
             table[n] = weight.table[n];
         }
@@ -125,7 +121,7 @@ struct decoder {
     __device__ void fetch(int step) const {
         UNROLLED for (int n = 0; n < RUNS; n++) {
             u32 number = number_of(n, step);
-            if (FETCHES && (IS_RIGHT_TRANSPOSED || step % (16 / CODE_BITS) == 0)) {
+            if (IS_RIGHT_TRANSPOSED || step % (16 / CODE_BITS) == 0) {
                 asm volatile(
                     "prefetch.global.L2 [%0];" ::"l"((const pack<u32, CODE_BITS> *)weight.codes + number));
             }
@@ -136,10 +132,6 @@ struct decoder {
     __device__ void load(int step) {
         UNROLLED for (int n = 0; n < RUNS; n++) {
             u32 number = number_of(n, step), block = number / (BLOCK / RUN);
-            if (SKIPS & 1)
-                number = threadIdx.x;
-            if (SKIPS & 2)
-                block = step;
             run &own = next.at[n];
             UNROLLED for (int first = 0; first < CODE_BITS; first += 4) {
                 u32 *words = own.codes.at + first;
@@ -156,12 +148,11 @@ struct decoder {
 
     // Gives the runs of each step in turn, and starts to load those of the one after it.
     __device__ pack<run, RUNS> take(int step) {
-        pack<run, RUNS> runs = SKIPS & 32 ? nearer : next;
-        nearer = next;
+        pack<run, RUNS> runs = next;
         UNROLLED for (int n = 0; IS_NESTED && n < RUNS; n++) {
             runs.at[n].scale = weight.scale_table[runs.at[n].scale_code] * runs.at[n].scale + offset;
         }
-        load(step + (SKIPS & 32 ? 2 : 1));
+        load(step + 1);
         fetch(step + STEPS_AHEAD);
         return runs;
     }
@@ -173,8 +164,6 @@ struct decoder {
             UNROLLED for (int chunk = 0; chunk < 4; chunk++) {
                 auto pairs = HAS_TABLE ? values.look_up(own.codes.at[chunk])
                                        : scale_bytes(own.codes.at + CODE_BITS / 4 * chunk, own.scale);
-                if (SKIPS & 4)
-                    pairs = {own.codes.at[chunk], __float_as_uint(own.scale), 0, 0};
                 asm volatile("st.shared.v4.u32 [%0], {%1,%2,%3,%4};" ::"r"(
                                  to + swizzled(line, 4 * half + chunk) + 16 * n * LINE_BYTES),
                              "r"(pairs.at[0]), "r"(pairs.at[1]), "r"(pairs.at[2]), "r"(pairs.at[3])

@@ -4,8 +4,11 @@
 
 #include "cuda/routines/tiled_variant.h"
 
-// Whether it can run this node, and is quicker than expanding the weight.
-bool fw_cuda_decodes(const fw_traits *traits, const fw_graph *graph, const fw_node *node);
+// Whether it takes the weight of a node in a half type.
+bool fw_cuda_can_decode(const fw_graph *graph, const fw_node *node);
+
+// Whether that beats expanding the weight, for a result of this shape.
+bool fw_cuda_decoding_is_quicker(const fw_traits *traits, fw_algebra *algebra, fw_dims result);
 
 extern const fw_tiled_variant fw_codes_variant;
 

@@ -4,8 +4,6 @@
 #include "cuda/routines/tiled_variant.h"
 #include "graph/routines/grouped.h"
 
-#include <math.h>
-
 enum { MOST_GROUPS = 1024, LONGEST_SIDE = 1 << 20, START_BYTES = 8 };
 
 // The matrices then come from a cache, which is twice as quick as memory.
@@ -33,45 +31,46 @@ static int list_bytes(int groups) {
     return (groups + 2) * START_BYTES;
 }
 
+// The first that suits a problem is taken. The choice matters little: a tile with few rows waits for its
+// matrix, however high it is.
 static const struct {
     bool uses_wgmma;
-    int rows, columns, teams, threads, resident_blocks, abreast;
+    int rows, columns, teams, threads, resident_blocks;
 } SHAPES[] = {
-    {true, 128, 256, 2, 384, 1, 1},  {true, 128, 128, 2, 512, 1, 1}, {true, 64, 128, 1, 256, 1, 1},
-    {false, 128, 128, 2, 256, 1, 1}, {false, 64, 128, 2, 128, 2, 1}, {false, 64, 64, 2, 128, 3, 1},
+    {true, 64, 128, 1, 256, 1},  {true, 128, 256, 2, 384, 1},  {true, 128, 128, 2, 512, 1},
+    {false, 64, 128, 1, 128, 2}, {false, 128, 128, 2, 256, 1},
 };
 
-// In cycles, for groups of about equal sizes.
-static double estimate(const fw_tiled_problem *problem, const fw_tiling *t) {
-    double height = t->rows * t->abreast;
-    double down = fmax((double)problem->rows / t->groups / height + 0.5, 1) * t->abreast;
-    double across = ceil((double)problem->columns[0] * problem->parts / t->columns);
-    return down * across * fmax(t->rows * t->columns / 32.0, (t->rows + t->columns) * 3.2);
+// Low tiles leave room for more stages, but read a matrix more often. Wide ones may leave the device idle.
+static bool suits(const fw_cuda_device *device, const fw_tiled_problem *problem, const fw_tiling *t) {
+    int64_t width = problem->columns[0] * problem->parts;
+    int64_t down = FW_MAX(problem->rows / t->rows, t->groups);
+    if (t->uses_wgmma && t->rows == 64) {
+        return problem->has_fixed_rows && problem->rows <= (int64_t)t->rows * t->groups;
+    }
+    return t->columns <= 128 || (width > 128 && down * (width / 128) >= 2 * (int64_t)device->multiprocessors);
 }
 
 static bool choose_tiling(const fw_cuda_device *device, const fw_routine *routine, fw_tiled_problem problem,
                           fw_tiling *tiling) {
-    int groups = (int)routine->arrays[2].sizes[0];
-    double least = INFINITY;
     for (size_t n = 0; n < FW_COUNT(SHAPES); n++) {
-        fw_tiling t = {.uses_wgmma = SHAPES[n].uses_wgmma,
-                       .rows = SHAPES[n].rows,
-                       .columns = SHAPES[n].columns,
-                       .teams = SHAPES[n].teams,
-                       .threads = SHAPES[n].threads,
-                       .resident_blocks = SHAPES[n].resident_blocks,
-                       .abreast = SHAPES[n].abreast,
-                       .splits = 1,
-                       .groups = groups};
+        *tiling = (fw_tiling){.uses_wgmma = SHAPES[n].uses_wgmma,
+                              .rows = SHAPES[n].rows,
+                              .columns = SHAPES[n].columns,
+                              .teams = SHAPES[n].teams,
+                              .threads = SHAPES[n].threads,
+                              .resident_blocks = SHAPES[n].resident_blocks,
+                              .abreast = 1,
+                              .splits = 1,
+                              .groups = (int)routine->arrays[2].sizes[0]};
         fw_cuda_device rest = *device;
-        rest.shared_bytes -= t.resident_blocks * list_bytes(groups);
-        if (fw_fit_tiling(&rest, &problem, &t) && estimate(&problem, &t) < least) {
-            least = estimate(&problem, &t);
-            t.shared_bytes += list_bytes(groups);
-            *tiling = t;
+        rest.shared_bytes -= tiling->resident_blocks * list_bytes(tiling->groups);
+        if (suits(device, &problem, tiling) && fw_fit_tiling(&rest, &problem, tiling)) {
+            tiling->shared_bytes += list_bytes(tiling->groups);
+            return true;
         }
     }
-    return least < INFINITY;
+    return false;
 }
 
 static const char *loader(fw_context *context, const fw_routine *routine, const fw_tiling *tiling) {

@@ -6,14 +6,19 @@
 
 enum { FEATURES = 16, STEP = 4 * FW_CODE_RUN, MOST_ROWS = 64, MOST_WIDE_ROWS = 8 };
 
-static bool covers(const fw_traits *traits, const fw_graph *graph, const fw_node *node) {
-    if (traits->tensor_cores && fw_is_half(node->dtype)) {
-        return fw_cuda_decodes(traits, graph, node);
-    }
+static bool has_few_rows(const fw_graph *graph, const fw_node *node) {
     return node->dtype != FW_F64 && !(node->flags & (FW_QUANTIZED_UNTRANSPOSED | FW_QUANTIZED_INTERLEAVED)) &&
            fw_has_regular_weight(graph, node) &&
            fw_decide_le(graph->algebra, node->shape.at[1],
                         fw_is_half(node->dtype) ? MOST_ROWS : MOST_WIDE_ROWS);
+}
+
+static bool covers(const fw_traits *traits, const fw_graph *graph, const fw_node *node) {
+    if (!traits->tensor_cores || !fw_is_half(node->dtype)) {
+        return has_few_rows(graph, node);
+    }
+    return fw_cuda_can_decode(graph, node) &&
+           (has_few_rows(graph, node) || fw_cuda_decoding_is_quicker(traits, graph->algebra, node->shape));
 }
 
 static int tokens_of(const fw_cuda_kernel *kernel) {

@@ -10,6 +10,7 @@
 //     FP8. ROWS, COLUMNS     The size of a tile. PARTS             2 if a tile has the same columns of two
 //     siblings side by side, and otherwise 1. STORED_PARTS      A bit for each part that is stored as it is.
 //     BLOCKS_ABREAST    How many blocks make tiles of the same columns together.
+//     DECODERS, GROUPS  As in codes.cu and grouped.cu, or 0. They are macros.
 //     IS_ALIGNED        Each row of a result starts at a multiple of 16 bytes.
 enum {
     STEP = LINE_BYTES / sizeof(T), // How much of the depth one stage holds.

@@ -4,6 +4,8 @@
 //     the multipliers    one to three warpgroups, which run `wgmma` on each stage, and then stage their sums
 //     the finishers      the other warps, which store the staged tile or run its epilogue
 //
+// A quantized weight adds a fourth, the decoders of codes.cu.
+//
 // So the tensor cores never wait for an epilogue, but for the last one, with which the multipliers help. They
 // help with all of them where the depth is too small to hide one.
 // A cluster is either BLOCKS_ABREAST that load the right operand once for all, or SPLITS that each take a
@@ -145,13 +147,11 @@ INLINE void decode(const operands &o, const problem &p, work w, places at) {
     cursor next;
     for (u32 number = w.first; number < count_tiles(p); number += w.stride) {
         decoder right(o.right, p, locate(p, number), threadIdx.x - THREADS, w.begin);
-        constexpr int U = SKIPS & 32 ? 2 : 1;
-        _Pragma("unroll U") for (int step = w.begin; step < w.end; step++, next.advance()) {
+        _Pragma("unroll 1") for (int step = w.begin; step < w.end; step++, next.advance()) {
             auto runs = right.take(step);
             await_phase(at.used(next.stage), next.parity ^ 1);
             right.decode(runs, at.stage(next.stage) + LEFT_BYTES);
-            if (!(SKIPS & 24))
-                publish_stores();
+            publish_stores();
             arrive(at.loaded(next.stage));
         }
     }
@@ -180,10 +180,6 @@ INLINE void multiply_tile(f32 (&sums)[STRIPS][SUMS], work w, places at, cursor &
     _Pragma("unroll 1") for (int step = w.begin; step < w.end; step++, next.advance()) {
         u32 offset = next.stage * (STAGE_BYTES / CHUNK_BYTES);
         await_phase(at.loaded(next.stage), next.parity);
-#if DECODERS
-        if (SKIPS & 8)
-            publish_stores();
-#endif
         begin_products();
         UNROLLED for (int slice = 0; slice < SLICES; slice++) {
             UNROLLED for (int strip = 0; strip < STRIPS; strip++) {
