@@ -57,7 +57,7 @@ static int64_t ceil_div(int64_t a, int64_t b) {
     return (a + b - 1) / b;
 }
 
-// In cycles. Clusters of more than two blocks leave some multiprocessors out.
+// In cycles.
 static double estimate(const fw_cuda_device *device, const fw_tiled_problem *problem,
                        const struct shape *shape, int splits, int64_t rows) {
     enum { START_AND_END = 2000, SUMS_JOINED_IN_A_CYCLE = 6 };
@@ -65,10 +65,10 @@ static double estimate(const fw_cuda_device *device, const fw_tiled_problem *pro
     for (int n = 0; n < FW_MOST_SIBLINGS; n++) {
         across += ceil_div(problem->columns[n], shape->columns / problem->parts);
     }
-    int room = device->multiprocessors - (splits > 2 ? device->multiprocessors / 8 : 0);
     int64_t tile = ceil_div(ceil_div(problem->depth, STEP), splits) * shape->cycles + START_AND_END +
                    (splits > 1 ? shape->rows * shape->columns / SUMS_JOINED_IN_A_CYCLE : 0);
-    return (double)ceil_div(across * ceil_div(rows, shape->rows) * splits, room) * (double)tile;
+    return (double)ceil_div(across * ceil_div(rows, shape->rows) * splits, device->multiprocessors) *
+           (double)tile;
 }
 
 // One tiling serves all symbolic numbers of rows, so it is judged by the product of its times for a few.

@@ -30,9 +30,11 @@ typedef struct {
     int parts;                         // How many siblings share a tile.
     int64_t span;                      // It divides each one's columns in a tile.
     bool is_transposed[2];             // An operand does not run along the depth in memory.
+    int epilogue_width, epilogue_instructions; // Of one pack. A plain store counts as no instruction.
 } fw_tiled_problem;
 
-// Fills in its stages and shared memory. Returns false if it cannot make the problem.
+// Completes one of the caller's own, from `stages` to `shares_epilogues`. Returns false if it cannot make the
+// problem.
 bool fw_fit_tiling(const fw_cuda_device *device, const fw_tiled_problem *problem, fw_tiling *tiling);
 
 enum { FW_MOST_TILINGS = 64 };
