@@ -131,7 +131,8 @@ static const char *source_of(fw_context *context, const fw_tiled *tiled) {
     fw_print(&text, "#define DECODERS %d\n#define GROUPS %d\n", t->decoders, t->groups);
     fw_print(&text, "constexpr f32 GELU_SCALE = %a, GELU_CUBIC = %a;\n", FW_GELU_SCALE, FW_GELU_CUBIC);
     fw_print(&text, "%s%s",
-             fw_cuda_tile_epilogue_source(context, routine, tiled->width, t->threads == 384 ? 168 : 88),
+             fw_cuda_tile_epilogue_source(context, routine, tiled->width,
+                                          t->threads + t->decoders == 384 ? 168 : 88),
              fw_tile_source);
     print_family(&text, tiled);
     return fw_text_string(&text);
