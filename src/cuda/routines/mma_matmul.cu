@@ -124,11 +124,18 @@ struct fragments {
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     fw_matmul(const __grid_constant__ operands o, const __grid_constant__ problem p,
               const __grid_constant__ epilogue_arguments words) {
+    await_earlier();
+    if (!find_tiles(p, blockIdx.x)) {
+        return;
+    }
     const tile t = locate(p, blockIdx.x);
     const u32 start = shared_address(shared_memory);
-    const int steps = (p.depth + STEP - 1) / STEP, warp = threadIdx.x / 32;
+    const int steps = is_blank(t) ? 0 : (p.depth + STEP - 1) / STEP, warp = threadIdx.x / 32;
     const int row = warp % WARPS_DOWN * STRIPS * 16, column = warp / WARPS_DOWN * WARP_COLUMNS;
-    const left_copier left(o.left, t.batch, t.row, p.rows);
+    const left_copier left(o.left, t.batch, t.row, t.end);
+#if DECODERS
+    decoder right(o.right, p, t, threadIdx.x % DECODERS, 0);
+#endif
     // The copies of a stage are started in two goes, so that the tensor cores have work in between.
     auto fill_left = [&](int stage, int step) {
         if (step < steps) {
@@ -137,8 +144,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     };
     auto fill_right = [&](int stage, int step) {
         if (step < steps) {
-            UNROLLED for (int part = 0; part < PARTS; part++) {
-                copier<PART_COLUMNS, IS_RIGHT_TRANSPOSED>(o.right[t.sibling + part], t.batch, t.column,
+#if DECODERS
+            if (threadIdx.x < DECODERS) {
+                right.decode(right.take(step), start + stage * STAGE_BYTES + LEFT_BYTES);
+            }
+#endif
+            UNROLLED for (int part = 0; !DECODERS && part < PARTS; part++) {
+                copier<PART_COLUMNS, IS_RIGHT_TRANSPOSED>(o.right[t.sibling + part], t.matrix, t.column,
                                                           p.products[t.sibling].columns)
                     .copy(start + stage * STAGE_BYTES + LEFT_BYTES + part * PART_COLUMNS * LINE_BYTES, step,
                           p.depth);
@@ -146,8 +158,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
         }
         commit_chunks();
     };
-    await_earlier();
-    for (int stage = 0; stage < STAGES - 1; stage++) {
+    _Pragma("unroll 1") for (int stage = 0; stage < STAGES - 1; stage++) {
         fill_left(stage, stage);
         fill_right(stage, stage);
     }

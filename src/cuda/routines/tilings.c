@@ -133,6 +133,14 @@ static double estimate_for_wgmma(const fw_cuda_device *device, const fw_tiled_pr
     return start + (waves_of(device, problem, t) - 1) * each + in_turn;
 }
 
+bool fw_fit_tiling(const fw_cuda_device *device, const fw_tiled_problem *problem, fw_tiling *tiling) {
+    bool fits = can_make(device, problem, tiling) && fit_stages(device, problem->dtype, tiling);
+    if (fits && tiling->uses_wgmma) {
+        estimate_for_wgmma(device, problem, tiling);
+    }
+    return fits;
+}
+
 int fw_rank_tilings(const fw_cuda_device *device, const fw_tiled_problem *problem,
                     fw_tiling tilings[FW_MOST_TILINGS]) {
     double times[FW_MOST_TILINGS];
@@ -148,7 +156,9 @@ int fw_rank_tilings(const fw_cuda_device *device, const fw_tiled_problem *proble
                        SHAPES[n].splits,
                        0,
                        0,
-                       false};
+                       false,
+                       0,
+                       0};
         if (!can_make(device, problem, &t) || !fit_stages(device, problem->dtype, &t)) {
             continue;
         }
