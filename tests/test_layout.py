@@ -58,7 +58,7 @@ ABOUT_ROUTINES = {
     "passes/narrow_matmuls.c": {"matmul"},
     "passes/passes.c": {"grouped", "matmul", "quantized"},  # What a graph must hold for a pass to run.
     "passes/sort_scatters.c": {"buckets"},
-    "passes/split_halves.c": {"grouped"},
+    "passes/split_halves.c": {"grouped", "matmul"},
     "runtime/compile.c": {"quantized"},  # It counts them for `fatwood.stats`.
 }
 

@@ -99,6 +99,7 @@ EPILOGUES = {
     "widened": (4, lambda y, other, like, vector: [y.to(torch.promote_types(y.dtype, torch.float32)) + like]),
     "gated": (8, lambda y, other, like, vector: [functional.silu(y) * other()]),
     "gated_and_kept": (1, lambda y, other, like, vector: [z := other(), y.tanh() * z]),
+    "halves": (32, lambda y, other, like, vector: [functional.gelu(y.chunk(2, -1)[1]) * y.chunk(2, -1)[0]]),
     "rotation": (64, by_heads(lambda x, angles: rotated(x, angles), 64)),
     "norm": (128, by_heads(normed, 128)),
     "sums": (32, lambda y, other, like, vector: [z := y + like, z.unflatten(-1, (-1, 32)).square().sum(-1)]),

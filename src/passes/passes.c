@@ -22,8 +22,9 @@ static const struct {
     {"narrow_matmuls", FW_OP_MATMUL, FOR_FP8, fw_narrow_matmul, NULL},
     {"find_skinny", FW_OP_MATMUL, UNLESS_DISABLED, fw_find_skinny, NULL},
     {"find_skinny", FW_OP_QUANTIZED, UNLESS_DISABLED, fw_find_skinny, NULL}, // If it has no plain matmul.
-    {"defer_norms", FW_OP_MATMUL, UNLESS_DISABLED, fw_defer_norm, NULL},
+    {"split_halves", FW_OP_MATMUL, UNLESS_DISABLED, fw_split_halves, NULL},
     {"split_halves", FW_OP_GROUPED, UNLESS_DISABLED, fw_split_halves, NULL},
+    {"defer_norms", FW_OP_MATMUL, UNLESS_DISABLED, fw_defer_norm, NULL},
     {"split_reductions", FW_OP_REDUCE, UNLESS_DISABLED, fw_split_reduction, NULL},
     {"widen_sums", FW_OP_REDUCE, UNLESS_DISABLED, fw_widen_sum, NULL},
     {"decompose_gathered", FW_OP_MATMUL, UNLESS_DISABLED, fw_decompose_gathered, NULL},

@@ -28,6 +28,10 @@ static const char GATED[] =
 static const char ROTATED[] =
     PRODUCT "turned = view(y) [0, i1, 2*D*div(i2, 2*D) + mod(i2 + D, 2*D)] : W\n t = "
             "mul(turned, other)\n z = add(y, t)\n" RESULT("z");
+static const char HALVES[] =
+    PRODUCT "g = view(m) [0, i1, i2] : T[1, M, H*D]\n u = view(m) [0, i1, i2 + H*D] : T[1, M, H*D]\n"
+            "wg = cast(g) : f32[1, M, H*D]\n wu = cast(u) : f32[1, M, H*D]\n z = mul(wg, wu)\n"
+            "n = narrow(z) : T[1, M, H*D]\n p = pin(n) number 1\n output p\n";
 static const char MIRRORED[] =
     PRODUCT "turned = view(y) [0, i1, N - 1 - i2] : W\n z = add(y, turned)\n" RESULT("z");
 static const char OTHER_ROW[] =
@@ -95,6 +99,8 @@ TEST(an_epilogue_may_read_and_reduce_within_a_tile) {
         {RESIDUAL, {"bf16", 8, 512, 16, 32, {0}}, "matmul, kernel"},
         {RESIDUAL, {"f32", 4096, 512, 16, 32, {0}}, "matmul, kernel"},
         {GATED, {"f16", 4096, 512, 16, 32, {0}}, "matmul*2 span 1"},
+        {HALVES, {"f16", 4096, 512, 16, 32, {0}}, "matmul*2 span 1"},
+        {HALVES, {"f32", 4096, 512, 16, 32, {0}}, "matmul, kernel"},
         {ROTATED, {"bf16", 4096, 512, 16, 32, {0}}, "matmul span 64"},
         {ROTATED, {"bf16", 4096, 512, 16, 48, {0}}, "matmul span 96"},
         {ROTATED, {"bf16", 4096, 512, 2, 256, {0}}, "matmul, kernel"},
@@ -108,6 +114,7 @@ TEST(an_epilogue_may_read_and_reduce_within_a_tile) {
     fw_traits traits = cpu->traits;
     cpu->destroy(cpu);
     traits.accepts_group = fw_cuda_accepts_group;
+    traits.covers = fw_cuda_covers;
     traits.tensor_cores = FW_WARPGROUP_CORES;
     traits.repeats_work = true;
     traits.overwrites_operands = false;
