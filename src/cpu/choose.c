@@ -46,5 +46,8 @@ fw_form fw_cpu_choose(const fw_traits *traits, fw_algebra *algebra, const fw_cho
     if (fw_offers(choice, FW_FORM_LIBRARY) && library_is_quicker(traits, algebra, choice)) {
         return FW_FORM_LIBRARY;
     }
+    if (choice->forms[0] == FW_FORM_MATMUL) { // A window of one pixel.
+        return FW_FORM_MATMUL;
+    }
     return fw_offers(choice, FW_FORM_ROUTINE) ? FW_FORM_ROUTINE : FW_FORM_PLAIN;
 }

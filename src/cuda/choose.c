@@ -2,6 +2,7 @@
 #include "cuda/choose.h"
 
 #include "cuda/routines/attention.h"
+#include "cuda/routines/convolve.h"
 
 enum { LONGEST_SCAN = 4096, LONGEST_SORT = 2048 };
 
@@ -28,7 +29,9 @@ static bool library_is_quicker(fw_algebra *algebra, const fw_choice *choice) {
 }
 
 fw_form fw_cuda_choose(const fw_traits *traits, fw_algebra *algebra, const fw_choice *choice) {
-    (void)traits;
+    if (choice->kind == FW_CHOICE_CONVOLUTION && fw_cuda_convolves(traits, algebra, choice)) {
+        return FW_FORM_ROUTINE;
+    }
     if (fw_offers(choice, FW_FORM_LIBRARY) && library_is_quicker(algebra, choice)) {
         return FW_FORM_LIBRARY;
     }

@@ -61,54 +61,57 @@ typedef struct {
     _Alignas(64) uint64_t words[16];
 } fw_cu_tensor_map;
 
-#define FW_DRIVER_FUNCTIONS(X)                                                                      \
-    X(fw_cu_enum, cuInit, (unsigned))                                                               \
-    X(fw_cu_enum, cuDriverGetVersion, (int *))                                                      \
-    X(fw_cu_enum, cuGetErrorString, (fw_cu_enum, const char **))                                    \
-    X(fw_cu_enum, cuDeviceGet, (int *, int))                                                        \
-    X(fw_cu_enum, cuDeviceGetAttribute, (int *, fw_cu_enum, int))                                   \
-    X(fw_cu_enum, cuDevicePrimaryCtxRetain, (fw_cu_context *, int))                                 \
-    X(fw_cu_enum, cuDevicePrimaryCtxRelease_v2, (int))                                              \
-    X(fw_cu_enum, cuCtxGetCurrent, (fw_cu_context *))                                               \
-    X(fw_cu_enum, cuCtxSetCurrent, (fw_cu_context))                                                 \
-    X(fw_cu_enum, cuModuleLoadData, (fw_cu_module *, const void *))                                 \
-    X(fw_cu_enum, cuModuleUnload, (fw_cu_module))                                                   \
-    X(fw_cu_enum, cuModuleGetFunction, (fw_cu_function *, fw_cu_module, const char *))              \
-    X(fw_cu_enum, cuFuncSetAttribute, (fw_cu_function, fw_cu_enum, int))                            \
-    X(fw_cu_enum, cuTensorMapEncodeTiled,                                                           \
-      (fw_cu_tensor_map *, fw_cu_enum, uint32_t, void *, const uint64_t *, const uint64_t *,        \
-       const uint32_t *, const uint32_t *, fw_cu_enum, fw_cu_enum, fw_cu_enum, fw_cu_enum))         \
-    X(fw_cu_enum, cuLaunchKernelEx, (const fw_cu_launch *, fw_cu_function, void **, void **))       \
-    X(fw_cu_enum, cuStreamSynchronize, (fw_cu_stream))                                              \
-    X(fw_cu_enum, cuStreamIsCapturing, (fw_cu_stream, fw_cu_enum *))                                \
-    X(fw_cu_enum, cuThreadExchangeStreamCaptureMode, (fw_cu_enum *))                                \
-    X(fw_cu_enum, cuStreamCreate, (fw_cu_stream *, unsigned))                                       \
-    X(fw_cu_enum, cuStreamDestroy_v2, (fw_cu_stream))                                               \
-    X(fw_cu_enum, cuStreamBeginCapture_v2, (fw_cu_stream, fw_cu_enum))                              \
-    X(fw_cu_enum, cuStreamEndCapture, (fw_cu_stream, fw_cu_graph *))                                \
-    X(fw_cu_enum, cuEventCreate, (fw_cu_event *, unsigned))                                         \
-    X(fw_cu_enum, cuEventRecord, (fw_cu_event, fw_cu_stream))                                       \
-    X(fw_cu_enum, cuEventSynchronize, (fw_cu_event))                                                \
-    X(fw_cu_enum, cuEventDestroy_v2, (fw_cu_event))                                                 \
-    X(fw_cu_enum, cuGraphCreate, (fw_cu_graph *, unsigned))                                         \
-    X(fw_cu_enum, cuGraphAddKernelNode_v2,                                                          \
-      (fw_cu_node *, fw_cu_graph, const fw_cu_node *, size_t, const fw_cu_kernel_node *))           \
-    X(fw_cu_enum, cuGraphAddChildGraphNode,                                                         \
-      (fw_cu_node *, fw_cu_graph, const fw_cu_node *, size_t, fw_cu_graph))                         \
-    X(fw_cu_enum, cuGraphGetNodes, (fw_cu_graph, fw_cu_node *, size_t *))                           \
-    X(fw_cu_enum, cuGraphNodeGetType, (fw_cu_node, fw_cu_enum *))                                   \
-    X(fw_cu_enum, cuGraphExecKernelNodeSetParams_v2,                                                \
-      (fw_cu_runnable, fw_cu_node, const fw_cu_kernel_node *))                                      \
-    X(fw_cu_enum, cuGraphInstantiateWithFlags, (fw_cu_runnable *, fw_cu_graph, unsigned long long)) \
-    X(fw_cu_enum, cuGraphLaunch, (fw_cu_runnable, fw_cu_stream))                                    \
-    X(fw_cu_enum, cuGraphDestroy, (fw_cu_graph))                                                    \
-    X(fw_cu_enum, cuGraphExecDestroy, (fw_cu_runnable))                                             \
-    X(fw_cu_enum, cuMemAlloc_v2, (fw_cu_address *, size_t))                                         \
-    X(fw_cu_enum, cuMemFree_v2, (fw_cu_address))                                                    \
-    X(fw_cu_enum, cuMemHostAlloc, (void **, size_t, unsigned))                                      \
-    X(fw_cu_enum, cuMemHostGetDevicePointer_v2, (fw_cu_address *, void *, unsigned))                \
-    X(fw_cu_enum, cuMemFreeHost, (void *))                                                          \
-    X(fw_cu_enum, cuMemcpyAsync, (fw_cu_address, fw_cu_address, size_t, fw_cu_stream))              \
+#define FW_DRIVER_FUNCTIONS(X)                                                                             \
+    X(fw_cu_enum, cuInit, (unsigned))                                                                      \
+    X(fw_cu_enum, cuDriverGetVersion, (int *))                                                             \
+    X(fw_cu_enum, cuGetErrorString, (fw_cu_enum, const char **))                                           \
+    X(fw_cu_enum, cuDeviceGet, (int *, int))                                                               \
+    X(fw_cu_enum, cuDeviceGetAttribute, (int *, fw_cu_enum, int))                                          \
+    X(fw_cu_enum, cuDevicePrimaryCtxRetain, (fw_cu_context *, int))                                        \
+    X(fw_cu_enum, cuDevicePrimaryCtxRelease_v2, (int))                                                     \
+    X(fw_cu_enum, cuCtxGetCurrent, (fw_cu_context *))                                                      \
+    X(fw_cu_enum, cuCtxSetCurrent, (fw_cu_context))                                                        \
+    X(fw_cu_enum, cuModuleLoadData, (fw_cu_module *, const void *))                                        \
+    X(fw_cu_enum, cuModuleUnload, (fw_cu_module))                                                          \
+    X(fw_cu_enum, cuModuleGetFunction, (fw_cu_function *, fw_cu_module, const char *))                     \
+    X(fw_cu_enum, cuFuncSetAttribute, (fw_cu_function, fw_cu_enum, int))                                   \
+    X(fw_cu_enum, cuTensorMapEncodeTiled,                                                                  \
+      (fw_cu_tensor_map *, fw_cu_enum, uint32_t, void *, const uint64_t *, const uint64_t *,               \
+       const uint32_t *, const uint32_t *, fw_cu_enum, fw_cu_enum, fw_cu_enum, fw_cu_enum))                \
+    X(fw_cu_enum, cuTensorMapEncodeIm2col,                                                                 \
+      (fw_cu_tensor_map *, fw_cu_enum, uint32_t, void *, const uint64_t *, const uint64_t *, const int *,  \
+       const int *, uint32_t, uint32_t, const uint32_t *, fw_cu_enum, fw_cu_enum, fw_cu_enum, fw_cu_enum)) \
+    X(fw_cu_enum, cuLaunchKernelEx, (const fw_cu_launch *, fw_cu_function, void **, void **))              \
+    X(fw_cu_enum, cuStreamSynchronize, (fw_cu_stream))                                                     \
+    X(fw_cu_enum, cuStreamIsCapturing, (fw_cu_stream, fw_cu_enum *))                                       \
+    X(fw_cu_enum, cuThreadExchangeStreamCaptureMode, (fw_cu_enum *))                                       \
+    X(fw_cu_enum, cuStreamCreate, (fw_cu_stream *, unsigned))                                              \
+    X(fw_cu_enum, cuStreamDestroy_v2, (fw_cu_stream))                                                      \
+    X(fw_cu_enum, cuStreamBeginCapture_v2, (fw_cu_stream, fw_cu_enum))                                     \
+    X(fw_cu_enum, cuStreamEndCapture, (fw_cu_stream, fw_cu_graph *))                                       \
+    X(fw_cu_enum, cuEventCreate, (fw_cu_event *, unsigned))                                                \
+    X(fw_cu_enum, cuEventRecord, (fw_cu_event, fw_cu_stream))                                              \
+    X(fw_cu_enum, cuEventSynchronize, (fw_cu_event))                                                       \
+    X(fw_cu_enum, cuEventDestroy_v2, (fw_cu_event))                                                        \
+    X(fw_cu_enum, cuGraphCreate, (fw_cu_graph *, unsigned))                                                \
+    X(fw_cu_enum, cuGraphAddKernelNode_v2,                                                                 \
+      (fw_cu_node *, fw_cu_graph, const fw_cu_node *, size_t, const fw_cu_kernel_node *))                  \
+    X(fw_cu_enum, cuGraphAddChildGraphNode,                                                                \
+      (fw_cu_node *, fw_cu_graph, const fw_cu_node *, size_t, fw_cu_graph))                                \
+    X(fw_cu_enum, cuGraphGetNodes, (fw_cu_graph, fw_cu_node *, size_t *))                                  \
+    X(fw_cu_enum, cuGraphNodeGetType, (fw_cu_node, fw_cu_enum *))                                          \
+    X(fw_cu_enum, cuGraphExecKernelNodeSetParams_v2,                                                       \
+      (fw_cu_runnable, fw_cu_node, const fw_cu_kernel_node *))                                             \
+    X(fw_cu_enum, cuGraphInstantiateWithFlags, (fw_cu_runnable *, fw_cu_graph, unsigned long long))        \
+    X(fw_cu_enum, cuGraphLaunch, (fw_cu_runnable, fw_cu_stream))                                           \
+    X(fw_cu_enum, cuGraphDestroy, (fw_cu_graph))                                                           \
+    X(fw_cu_enum, cuGraphExecDestroy, (fw_cu_runnable))                                                    \
+    X(fw_cu_enum, cuMemAlloc_v2, (fw_cu_address *, size_t))                                                \
+    X(fw_cu_enum, cuMemFree_v2, (fw_cu_address))                                                           \
+    X(fw_cu_enum, cuMemHostAlloc, (void **, size_t, unsigned))                                             \
+    X(fw_cu_enum, cuMemHostGetDevicePointer_v2, (fw_cu_address *, void *, unsigned))                       \
+    X(fw_cu_enum, cuMemFreeHost, (void *))                                                                 \
+    X(fw_cu_enum, cuMemcpyAsync, (fw_cu_address, fw_cu_address, size_t, fw_cu_stream))                     \
     X(fw_cu_enum, cuMemsetD8Async, (fw_cu_address, unsigned char, size_t, fw_cu_stream))
 
 // From CUDA 12.3, in which an edge of a graph can let a kernel start early.

@@ -1,5 +1,7 @@
 #include "cuda/tensor_cores.h"
 
+#include <stdlib.h>
+
 enum { PRODUCT_BYTES = 32, LEFT_REGISTERS = 4, CHUNK_BYTES = 16 };
 
 const char *fw_cuda_wgmma_source(fw_context *context, const char *name, fw_wgmma product) {
@@ -30,6 +32,15 @@ const char *fw_cuda_wgmma_source(fw_context *context, const char *name, fw_wgmma
     return fw_text_string(&text);
 }
 
+// With strides in bytes.
+static void measure(const fw_boxed_tensor *tensor, uint64_t *sizes, uint64_t *strides) {
+    for (int dim = 0; dim < tensor->rank; dim++) {
+        sizes[dim] = (uint64_t)tensor->sizes[dim];
+        strides[dim] =
+            sizes[dim] == 1 ? CHUNK_BYTES : (uint64_t)(tensor->strides[dim] * fw_dtype_bytes(tensor->dtype));
+    }
+}
+
 bool fw_cuda_map_tensor(const fw_cuda_device *device, const fw_boxed_tensor *tensor, fw_cu_tensor_map *map,
                         fw_error *error) {
     static const fw_cu_enum types[] = {[1] = FW_CU_TENSOR_MAP_DATA_TYPE_UINT8,
@@ -40,9 +51,8 @@ bool fw_cuda_map_tensor(const fw_cuda_device *device, const fw_boxed_tensor *ten
     uint64_t sizes[FW_BOX_RANK];
     uint64_t strides[FW_BOX_RANK];
     uint32_t box[FW_BOX_RANK];
+    measure(tensor, sizes, strides);
     for (int dim = 0; dim < tensor->rank; dim++) {
-        sizes[dim] = (uint64_t)tensor->sizes[dim];
-        strides[dim] = sizes[dim] == 1 ? CHUNK_BYTES : (uint64_t)(tensor->strides[dim] * bytes);
         box[dim] = (uint32_t)tensor->box[dim];
     }
     fw_cu_enum result = device->driver.cuTensorMapEncodeTiled(
@@ -50,4 +60,36 @@ bool fw_cuda_map_tensor(const fw_cuda_device *device, const fw_boxed_tensor *ten
         FW_CU_TENSOR_MAP_INTERLEAVE_NONE, FW_CU_TENSOR_MAP_SWIZZLE_128B,
         FW_CU_TENSOR_MAP_L2_PROMOTION_L2_128B, FW_CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     return fw_cuda_succeeded(device, result, "describe a tensor", error);
+}
+
+// How far the last window starts past the last pixel.
+static int64_t overhang(const fw_windowed_tensor *windows, int dim) {
+    return windows->last[dim] - (windows->image.sizes[1 + dim] - 1);
+}
+
+bool fw_cuda_can_map_windows(const fw_windowed_tensor *windows) {
+    bool fits = true;
+    for (int dim = 0; dim < 2; dim++) {
+        fits = fits && windows->image.sizes[1 + dim] > 0 &&
+               windows->strides[dim] <= FW_LONGEST_WINDOW_STRIDE &&
+               FW_MAX(llabs(windows->first[dim]), llabs(overhang(windows, dim))) <= FW_FARTHEST_WINDOW;
+    }
+    return fits;
+}
+
+bool fw_cuda_map_windows(const fw_cuda_device *device, const fw_windowed_tensor *windows,
+                         fw_cu_tensor_map *map, fw_error *error) {
+    const fw_boxed_tensor *image = &windows->image;
+    uint64_t sizes[FW_BOX_RANK];
+    uint64_t strides[FW_BOX_RANK];
+    measure(image, sizes, strides);
+    int lower[] = {(int)windows->first[0], (int)windows->first[1]};
+    int upper[] = {(int)overhang(windows, 0), (int)overhang(windows, 1)};
+    uint32_t steps[] = {1, (uint32_t)windows->strides[0], (uint32_t)windows->strides[1], 1};
+    fw_cu_enum result = device->driver.cuTensorMapEncodeIm2col(
+        map, FW_CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, (void *)image->data, sizes, strides + 1, lower, upper,
+        (uint32_t)image->box[0], (uint32_t)image->box[1], steps, FW_CU_TENSOR_MAP_INTERLEAVE_NONE,
+        FW_CU_TENSOR_MAP_SWIZZLE_128B, FW_CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        FW_CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return fw_cuda_succeeded(device, result, "describe an image", error);
 }

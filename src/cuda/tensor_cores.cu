@@ -137,7 +137,17 @@ INLINE void copy_box(u32 to, const tensor_map &map, u32 barrier, int x, int y, i
                  : "memory");
 }
 
-// Copies it to the same place in each of the cluster's first blocks, and counts at the barrier of each.
+// TMA's im2col mode copies some channels of one tap of consecutive windows, going on from row to row and from
+// image to image. The first window starts at (x, y), and the tap lies so far within each.
+INLINE void copy_windows(u32 to, const tensor_map &map, u32 barrier, int channel, int x, int y, int image,
+                         unsigned short across, unsigned short down) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%3,%4,%5,%6}], [%2], {%7,%8};" ::"r"(to),
+                 "l"(&map), "r"(barrier), "r"(channel), "r"(x), "r"(y), "r"(image), "h"(across), "h"(down)
+                 : "memory");
+}
+
+// Copies a box to the same place in each of the cluster's first blocks, and counts at the barrier of each.
 template <int BLOCKS> INLINE void share_box(u32 to, const tensor_map &map, u32 barrier, int x, int y, int z) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  ".multicast::cluster [%0], [%1, {%3,%4,%5}], [%2], %6;" ::"r"(to),

@@ -37,4 +37,19 @@ typedef struct {
 bool fw_cuda_map_tensor(const fw_cuda_device *device, const fw_boxed_tensor *tensor, fw_cu_tensor_map *map,
                         fw_error *error);
 
+// TMA's limits for the stride of windows, and for how far the first and the last lie from an image's edges.
+enum { FW_LONGEST_WINDOW_STRIDE = 8, FW_FARTHEST_WINDOW = 127 };
+
+// Images [N, H, W, C] of a half type, and where their windows start along the width and the height. The box
+// has the channels and the windows of one copy.
+typedef struct {
+    fw_boxed_tensor image;
+    int64_t first[2], last[2], strides[2];
+} fw_windowed_tensor;
+
+// For `copy_windows`. The second is like `fw_cuda_map_tensor`.
+bool fw_cuda_can_map_windows(const fw_windowed_tensor *windows);
+bool fw_cuda_map_windows(const fw_cuda_device *device, const fw_windowed_tensor *windows,
+                         fw_cu_tensor_map *map, fw_error *error);
+
 #endif

@@ -47,6 +47,13 @@ typedef struct {
             bool trains;       // A backward pass reads its log-sum-exp.
         } attention;
 
+        // If the routine is on offer. Its sizes are in the order of graph/routines/convolve.c.
+        struct {
+            int64_t weights[4], window[6];
+            fw_expr pixels; // Of the whole result.
+            bool has_groups;
+        } convolution;
+
         struct {
             fw_expr taps, channels;  // Of one window, in one group.
             fw_expr window_elements; // Of all the windows together.

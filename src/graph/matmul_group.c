@@ -26,6 +26,13 @@ fw_matmul_group fw_matmul_group_of(const fw_graph *graph, const fw_node *matmul)
 fw_matmul_hints fw_matmul_hints_of(const fw_matmul_group *group) {
     const fw_algebra *algebra = group->graph->algebra;
     const fw_node *first = group->matmuls[0];
+    if (first->op == FW_OP_CONVOLVE) { // A row for each pixel, and a column for each filter.
+        fw_dims weights = fw_shape_of(group->graph, first->operands[1]);
+        return (fw_matmul_hints){1,
+                                 fw_dims_hint(algebra, fw_dims_range(first->shape, 0, 3)),
+                                 fw_dims_hint(algebra, fw_dims_range(weights, 0, 3)),
+                                 {fw_expr_hint(algebra, weights.at[3])}};
+    }
     fw_matmul_hints hints = {fw_expr_hint(algebra, first->shape.at[0]),
                              fw_expr_hint(algebra, first->shape.at[1]),
                              fw_expr_hint(algebra, fw_shape_of(group->graph, first->operands[0]).at[2]),

@@ -136,7 +136,7 @@ typedef enum {
     X(MATMUL, matmul, FW_PRODUCT, YES, YES)               \
     X(QUANTIZED, quantized, FW_PRODUCT, YES, YES)         \
     X(SKINNY, skinny, FW_PRODUCT, NO, YES)                \
-    X(CONVOLVE, convolve, FW_PRODUCT, YES, NO)            \
+    X(CONVOLVE, convolve, FW_PRODUCT, YES, YES)           \
     X(PACK, pack, 0, YES, NO)                             \
     X(ATTENTION, attention, 0, YES, YES)                  \
     X(ATTENTION_GRADIENT, attention_gradient, 0, YES, NO) \

@@ -30,6 +30,11 @@ bool fw_has_order(fw_algebra *algebra, fw_dims shape, fw_dims strides, fw_order 
            fw_address(algebra, index, fw_dense_strides(algebra, shape, order));
 }
 
+fw_order fw_operand_order(const fw_node *node, uint32_t position) {
+    const fw_definition *routine = fw_definition_of(node->op);
+    return routine->operand_order ? routine->operand_order(node, position) : fw_row_major();
+}
+
 bool fw_allows_strides(const fw_graph *graph, const fw_node *node, uint32_t tensor, fw_dims strides) {
     const fw_definition *routine = fw_definition_of(node->op);
     return routine->allows_strides

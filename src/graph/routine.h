@@ -53,8 +53,11 @@ typedef struct fw_definition {
     fw_value (*decompose)(fw_graph *graph, const fw_node *node, const fw_traits *traits);
 
     // Whether every kernel can use one of the node's tensors at these strides. An operand that lies otherwise
-    // is copied first. By default each must be row-major, and that must always be allowed.
+    // is copied first. By default each must be row-major.
     bool (*allows_strides)(const fw_graph *graph, const fw_node *node, uint32_t tensor, fw_dims strides);
+
+    // The order of such a copy, which must be allowed. By default it is row-major.
+    fw_order (*operand_order)(const fw_node *node, uint32_t position);
 
     // If set, the result's dimensions lie in this order, unless a routine that reads it needs another.
     const fw_order *result_order;
@@ -85,7 +88,8 @@ const fw_definition *fw_definition_of(fw_op op);
 // Whether the device's target has a kernel for any node of this routine.
 bool fw_has_kernel(fw_op op, fw_device device);
 
-// These two apply the defaults.
+// These apply the defaults.
+fw_order fw_operand_order(const fw_node *node, uint32_t position);
 bool fw_allows_strides(const fw_graph *graph, const fw_node *node, uint32_t tensor, fw_dims strides);
 double fw_operations(const fw_sized *at);
 

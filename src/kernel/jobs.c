@@ -1,6 +1,7 @@
 // Runs the stages of scheduling, and lists the work that a graph takes. A job computes one stored value, or
 // is one copy, routine or call of the host. Jobs come in the graph's order, and last those that write the new
 // values of inputs. An operand that does not lie as its routine needs gets a job that copies it.
+#include "graph/routine.h"
 #include "kernel/stages.h"
 
 static fw_expr place_address(fw_algebra *algebra, fw_dims shape, const fw_place *place) {
@@ -40,10 +41,10 @@ static void copy_to(fw_schedule *schedule, fw_value value, const fw_place *place
     }
 }
 
-static fw_place copy_to_temporary(fw_schedule *schedule, fw_value value) {
+static fw_place copy_to_temporary(fw_schedule *schedule, fw_value value, fw_order order) {
     const fw_node *node = fw_node_of(schedule->graph, value);
     fw_place place =
-        fw_add_temporary(schedule, node, fw_dense_strides(schedule->algebra, node->shape, fw_row_major()));
+        fw_add_temporary(schedule, node, fw_dense_strides(schedule->algebra, node->shape, order));
     copy_to(schedule, value, &place);
     return place;
 }
@@ -80,7 +81,7 @@ static void add_routine(fw_schedule *schedule, fw_value value) {
         fw_place *place = &job.places[1 + i];
         *place = fw_find_place(schedule, operand);
         if (!fw_suits_routine(schedule, node, 1 + i, place)) {
-            *place = copy_to_temporary(schedule, operand);
+            *place = copy_to_temporary(schedule, operand, fw_operand_order(node, i));
             if (schedule->places[operand].buffer == FW_NONE) {
                 schedule->places[operand] = *place;
             }
@@ -110,7 +111,7 @@ static void add_updates(fw_schedule *schedule) {
     for (uint32_t n = 0; n < graph->updates.count; n++) {
         sources[n] = fw_find_place(schedule, graph->updates.at[n].value);
         if (sources[n].buffer == FW_NONE || schedule->buffers.at[sources[n].buffer].kind == FW_BUFFER_INPUT) {
-            sources[n] = copy_to_temporary(schedule, graph->updates.at[n].value);
+            sources[n] = copy_to_temporary(schedule, graph->updates.at[n].value, fw_row_major());
         }
     }
     for (uint32_t n = 0; n < graph->updates.count; n++) {

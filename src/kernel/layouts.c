@@ -159,7 +159,7 @@ static void place_operand(fw_schedule *schedule, const fw_order *natural, const 
         return;
     }
     fw_dims choices[] = {fw_dense_strides(algebra, stored->shape, natural[base]),
-                         fw_dense_strides(algebra, node->shape, fw_row_major()),
+                         fw_dense_strides(algebra, node->shape, fw_operand_order(routine, position)),
                          fw_dense_strides(algebra, stored->shape, fw_row_major())};
     if (base != value && !strides_of_base(schedule, node, &choices[1])) {
         choices[1] = choices[2];

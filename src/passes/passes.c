@@ -17,6 +17,7 @@ static const struct {
 } passes[] = {
     {"select", FW_OP_NONE, ALWAYS, NULL, fw_select_forms},
     {"find_attention", FW_OP_MATMUL, UNLESS_DISABLED, fw_find_attention, NULL},
+    {"tile_convolutions", FW_OP_CONVOLVE, ALWAYS, fw_tile_convolution, NULL},
     {"decompose_routines", FW_OP_NONE, ALWAYS, NULL, fw_decompose_routines},
     {"chunk_logits", FW_OP_MATMUL, UNLESS_DISABLED, NULL, fw_chunk_logits},
     {"narrow_matmuls", FW_OP_MATMUL, FOR_FP8, fw_narrow_matmul, NULL},

@@ -191,13 +191,16 @@ static fw_value convolve(fw_lowering *l, fw_value image, fw_value weights, fw_va
                            fw_permute(l->graph, with_height(l, weights), (fw_order){{2, 3, 1, 0}}), bias};
     fw_dims shape = FW_DIMS(features.at[0], features.rank == 4 ? features.at[2] : FW_ONE,
                             features.at[features.rank - 1], features.at[1]);
-    fw_value result = fw_build(l->graph, (fw_node){.op = FW_OP_CONVOLVE,
-                                                   .dtype = FW_F32,
-                                                   .device = l->device,
-                                                   .shape = shape,
-                                                   .window = facts,
-                                                   .operand_count = 2 + (bias != FW_NONE),
-                                                   .operands = operands});
+    fw_value result =
+        fw_build(l->graph, (fw_node){.op = FW_OP_CONVOLVE,
+                                     .dtype = FW_F32,
+                                     .device = l->device,
+                                     .shape = shape,
+                                     .window = facts,
+                                     .flags = (l->out->dtype == FW_BF16 ? FW_CONVOLVE_BF16 : 0) |
+                                              (l->out->dtype == FW_F16 ? FW_CONVOLVE_F16 : 0),
+                                     .operand_count = 2 + (bias != FW_NONE),
+                                     .operands = operands});
     return fw_permute(l->graph, result, (fw_order){{0, 3, 1, 2}});
 }
 
@@ -281,14 +284,38 @@ static bool suits_channels_last(fw_lowering *l) {
            fw_is_float(l->out->dtype) && l->out->dtype != FW_F64;
 }
 
+static void describe_routine(fw_lowering *l) {
+    fw_dims weights = fw_arg_meta(l, 1)->sizes;
+    fw_dims facts = window_facts(l, 3, weights.rank - 2);
+    fw_dims sizes = FW_DIMS(weights.rank == 4 ? weights.at[2] : FW_ONE, weights.at[weights.rank - 1],
+                            weights.at[1], weights.at[0]);
+    for (int n = 0; n < sizes.rank; n++) {
+        l->choice.convolution.weights[n] = fw_expr_hint(l->algebra, sizes.at[n]);
+    }
+    for (int n = 0; n < facts.rank; n++) {
+        l->choice.convolution.window[n] = fw_expr_hint(l->algebra, facts.at[n]);
+    }
+    l->choice.convolution.pixels = fw_dims_product(l->algebra, fw_dims_remove(l->out->sizes, 1));
+    l->choice.convolution.has_groups = weights.at[1] != fw_arg_meta(l, 0)->sizes.at[1];
+}
+
 static void offer_convolution(fw_lowering *l) {
     bool has_patches = is_patchwise(l);
+    bool is_pointwise = has_patches && taps_of(l) == FW_ONE;
+    bool suits_routine = has_routine(l, 0, 3);
     l->choice.kind = FW_CHOICE_CONVOLUTION;
-    if (!has_patches || taps_of(l) != FW_ONE) {
-        offer_routine_or_windows(l, has_routine(l, 0, 3));
+    if (suits_routine) {
+        describe_routine(l);
+    }
+    if (!is_pointwise) {
+        offer_routine_or_windows(l, suits_routine);
     }
     if (has_patches) {
         fw_offer(l, FW_FORM_MATMUL);
+    }
+    // The matmul needs a copy of the pixels that a stride picks.
+    if (is_pointwise && suits_routine && !all_equal(l, 3, l->out->sizes.rank - 2, FW_ONE)) {
+        fw_offer(l, FW_FORM_ROUTINE);
     }
     fw_offer(l, FW_FORM_LIBRARY);
     if (suits_channels_last(l)) {

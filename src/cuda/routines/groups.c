@@ -97,6 +97,9 @@ bool fw_cuda_accepts_group(const fw_traits *traits, const fw_matmul_group *group
     if (group->matmuls[0]->op == FW_OP_SKINNY) {
         return accepts_skinny(group);
     }
+    if (group->matmuls[0]->op == FW_OP_CONVOLVE) {
+        return group->count == 1 && group->epilogue.span == 1;
+    }
     if (group->epilogue.has_kernel) {
         return accepts_kernel(traits, group);
     }

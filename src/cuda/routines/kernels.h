@@ -12,7 +12,7 @@
 // One routine of a plan.
 typedef struct {
     const fw_cuda_device *device;
-    const fw_cuda_compiler *compiler;
+    fw_cuda_compiler *compiler;
     fw_cuda_matmuls *matmuls;
 
     // Launches one of the plan's generated kernels, as the target does.

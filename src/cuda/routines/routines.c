@@ -19,7 +19,7 @@ bool fw_cuda_covers(const fw_graph *graph, const fw_node *node) {
 
 struct fw_cuda_routines {
     const fw_cuda_device *device;
-    const fw_cuda_compiler *compiler;
+    fw_cuda_compiler *compiler;
     fw_cuda_matmuls *matmuls;
 };
 
@@ -28,7 +28,7 @@ struct fw_cuda_routine {
     fw_cuda_kernel kernel;
 };
 
-fw_cuda_routines *fw_cuda_routines_new(const fw_cuda_device *device, const fw_cuda_compiler *compiler) {
+fw_cuda_routines *fw_cuda_routines_new(const fw_cuda_device *device, fw_cuda_compiler *compiler) {
     fw_cuda_matmuls *matmuls = fw_cuda_matmuls_new(device, compiler);
     fw_cuda_routines *routines = matmuls ? malloc(sizeof *routines) : NULL;
     if (routines) {

@@ -9,7 +9,7 @@
 typedef struct fw_cuda_routines fw_cuda_routines;
 
 // Opens no library and calls no driver. NULL when memory is out.
-fw_cuda_routines *fw_cuda_routines_new(const fw_cuda_device *device, const fw_cuda_compiler *compiler);
+fw_cuda_routines *fw_cuda_routines_new(const fw_cuda_device *device, fw_cuda_compiler *compiler);
 void fw_cuda_routines_free(fw_cuda_routines *routines);
 
 // One routine of a plan, owned by the context. It can be performed once the batch has been compiled.

@@ -1,7 +1,10 @@
-// x = convolve(image, w, bias..) window [STRIDES, PADDINGS, DILATIONS] {packed} : TYPE
+// x = convolve(image, w, bias..) window [STRIDES, PADDINGS, DILATIONS] {packed} {bf16} {f16} : TYPE
 //
 // [N, OH, OW, F] from an image [N, H, W, C] that is padded with zeros, weights [KH, KW, C / groups, F] and
 // perhaps a bias [F], all in f32. The window, the channels and the sizes of the weights are constants.
+//
+// passes/tile_convolutions.c makes it in a half type too, for tensor cores. It then has one group, and its
+// channels come in whole chunks.
 #include "graph/routines/convolve.h"
 
 #include "graph/routine.h"
@@ -12,17 +15,17 @@ enum { LARGEST_EXPORTED_FACT = 1 << 16 }; // Of a window.
 static void verify(const fw_verifier *check) {
     const fw_node *node = check->node;
     fw_require_operands(check, 2, 3);
-    fw_require_dtype(check, check->node, FW_F32);
+    fw_require(check, fw_dtype_register(node->dtype) == FW_F32, "it needs f32 or a half type");
     fw_require(check, node->shape.rank == 4 && node->window.rank == FW_WINDOW_FACTS,
                "it needs two dimensions of pixels");
     const fw_expr *image = fw_operand(check, 0)->shape.at;
     const fw_expr *weights = fw_operand(check, 1)->shape.at;
-    fw_require_tensor(check, fw_operand(check, 0), FW_F32,
+    fw_require_tensor(check, fw_operand(check, 0), node->dtype,
                       FW_DIMS(node->shape.at[0], image[1], image[2], image[3]));
-    fw_require_tensor(check, fw_operand(check, 1), FW_F32,
+    fw_require_tensor(check, fw_operand(check, 1), node->dtype,
                       FW_DIMS(weights[0], weights[1], weights[2], node->shape.at[3]));
     if (node->operand_count == 3) {
-        fw_require_tensor(check, fw_operand(check, 2), FW_F32, FW_DIMS(node->shape.at[3]));
+        fw_require_tensor(check, fw_operand(check, 2), node->dtype, FW_DIMS(node->shape.at[3]));
     }
     for (int n = 0; n < FW_WINDOW_FACTS; n++) {
         int64_t fact = 0;
@@ -41,6 +44,8 @@ static void verify(const fw_verifier *check) {
     fw_require(check, sizes[0] * sizes[1] <= FW_MOST_TAPS, "its window is too large");
     fw_require(check, sizes[4] % sizes[2] == 0 && sizes[3] % (sizes[4] / sizes[2]) == 0,
                "its groups do not divide its channels");
+    fw_require(check, node->dtype == FW_F32 || (sizes[4] == sizes[2] && sizes[4] % FW_CHANNEL_CHUNK == 0),
+               "a half type needs one group, and whole chunks of channels");
 }
 
 static fw_scalar convolved_element(const fw_evaluation *at, int64_t position) {
@@ -116,10 +121,31 @@ static fw_value decompose(fw_graph *graph, const fw_node *node, const fw_traits 
     return node->operand_count > 2 ? fw_binary(graph, FW_OP_ADD, product, node->operands[2]) : product;
 }
 
-// Weights may lie as PyTorch keeps them, [F, C, KH, KW] or [F, KH, KW, C], unless each filter has one
+// Tensor cores read the weights of each filter as one run.
+static fw_order operand_order(const fw_node *node, uint32_t position) {
+    return position == 1 && node->dtype != FW_F32 ? (fw_order){{3, 0, 1, 2}} : fw_row_major();
+}
+
+// Pixels may lie any whole number of chunks apart, and so may overlap.
+static bool steps_by_chunks(fw_algebra *algebra, fw_dims shape, fw_dims strides) {
+    bool fits = strides.at[3] == FW_ONE;
+    for (int dim = 0; fits && dim < 3; dim++) {
+        fits =
+            shape.at[dim] == FW_ONE ||
+            (strides.at[dim] != FW_ZERO &&
+             fw_expr_exact_div(algebra, strides.at[dim], fw_expr_int(algebra, FW_CHANNEL_CHUNK)) != FW_NONE);
+    }
+    return fits;
+}
+
+// In f32, weights may lie as PyTorch keeps them, [F, C, KH, KW] or [F, KH, KW, C], unless each filter has one
 // channel: those are read side by side.
 static bool allows_strides(const fw_graph *graph, const fw_node *node, uint32_t tensor, fw_dims strides) {
     fw_dims shape = fw_tensor_shape(graph, node, tensor);
+    if (node->dtype != FW_F32 && tensor) {
+        return tensor == 1 ? steps_by_chunks(graph->algebra, shape, strides)
+                           : fw_has_order(graph->algebra, shape, strides, operand_order(node, tensor - 1));
+    }
     if (tensor == 2 && shape.at[2] != FW_ONE &&
         (fw_has_order(graph->algebra, shape, strides, (fw_order){{3, 2, 0, 1}}) ||
          fw_has_order(graph->algebra, shape, strides, (fw_order){{3, 0, 1, 2}}))) {
@@ -143,15 +169,19 @@ static bool is_exportable(const fw_graph *graph, const fw_node *node) {
             return false;
         }
     }
-    return !node->flags;
+    return node->dtype == FW_F32 && !(node->flags & ~(uint32_t)(FW_CONVOLVE_BF16 | FW_CONVOLVE_F16));
 }
 
 const fw_definition fw_convolve_definition = {
-    .attributes = {{"window", FW_TEXT_DIMS, 0}, {"packed", FW_TEXT_FLAG, FW_PACKED_WEIGHTS}},
+    .attributes = {{"window", FW_TEXT_DIMS, 0},
+                   {"packed", FW_TEXT_FLAG, FW_PACKED_WEIGHTS},
+                   {"bf16", FW_TEXT_FLAG, FW_CONVOLVE_BF16},
+                   {"f16", FW_TEXT_FLAG, FW_CONVOLVE_F16}},
     .verify = verify,
     .interpret = interpret,
     .decompose = decompose,
     .allows_strides = allows_strides,
+    .operand_order = operand_order,
     .packs_weights = packs_weights,
     .operations = operations,
     .is_exportable = is_exportable,

@@ -336,6 +336,22 @@ fw_cu_enum cuTensorMapEncodeTiled(fw_cu_tensor_map *map, fw_cu_enum type, uint32
     return is_legal ? 0 : FAILED;
 }
 
+fw_cu_enum cuTensorMapEncodeIm2col(fw_cu_tensor_map *map, fw_cu_enum type, uint32_t rank, void *data,
+                                   const uint64_t *sizes, const uint64_t *strides, const int *lower,
+                                   const int *upper, uint32_t channels, uint32_t pixels,
+                                   const uint32_t *steps, fw_cu_enum interleaving, fw_cu_enum swizzle,
+                                   fw_cu_enum promotion, fw_cu_enum fill) {
+    bool is_legal = rank == 4 && pixels <= 1024;
+    for (int dim = 0; is_legal && dim < 2; dim++) {
+        is_legal = lower[dim] == (int8_t)lower[dim] && upper[dim] == (int8_t)upper[dim] &&
+                   steps[1 + dim] <= 8 && lower[dim] < (int64_t)sizes[1 + dim] + upper[dim];
+    }
+    return is_legal ? cuTensorMapEncodeTiled(map, type, rank, data, sizes, strides,
+                                             (uint32_t[]){channels, 1, 1, 1}, steps, interleaving, swizzle,
+                                             promotion, fill)
+                    : FAILED;
+}
+
 static work describe(fw_cu_function function, fw_cu_grid grid, void **arguments) {
     const char *text = function->parameters;
     expect(function->device == current_device(), "a function was used outside its context");
