@@ -109,8 +109,25 @@ fw_mapping fw_plainest_mapping(const fw_kernel *kernel) {
     return (fw_mapping){.is_general = true, .width = 1, .team = team, .rows = BLOCK / team, .iterations = 1};
 }
 
+// Whether a pointwise kernel has so few points, and so much to do for each, that it lasts as long as one
+// thread's arithmetic. That of many merged batch norms is one.
+static bool is_bound_by_one_thread(const fw_kernel *kernel) {
+    enum { FEW_POINTS = 4096, MANY_ROOTS = 4 };
+    int roots = 0;
+    for (const fw_inst *inst = kernel->insts.at; inst < kernel->insts.at + kernel->insts.count; inst++) {
+        roots += inst->kind == FW_INST_APPLY && inst->op == FW_OP_SQRT;
+    }
+    double points = 1;
+    for (uint32_t loop = 0; loop < kernel->loop_count; loop++) {
+        points *= (double)kernel->loops[loop].hint;
+    }
+    return kernel->loop_count == kernel->outer_count && points <= FEW_POINTS && roots >= MANY_ROOTS;
+}
+
 fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, const fw_cuda_device *device) {
-    fw_mapping mapping = {is_general, is_general ? 1 : choose_width(kernel), 1, BLOCK, 1, false};
+    fw_mapping mapping = {is_general, is_general || is_bound_by_one_thread(kernel) ? 1 : choose_width(kernel),
+                          1,          BLOCK,
+                          1,          false};
     double points[2] = {1, 1};
     for (uint32_t loop = 0; loop < kernel->loop_count; loop++) {
         points[loop >= kernel->outer_count] *=

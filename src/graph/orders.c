@@ -53,7 +53,9 @@ fw_order *fw_natural_orders(const fw_graph *graph) {
             is_known[value] = is_known[node->operands[node->operand_count - 1]];
             orders[value] = orders[node->operands[node->operand_count - 1]];
         } else {
-            is_known[value] = fw_is_routine(node->op);
+            // A whole that routines write piece by piece lies as they do.
+            bool is_piece = node->op == FW_OP_SCATTER && node->is_piece;
+            is_known[value] = fw_is_routine(is_piece ? fw_node_of(graph, node->operands[1])->op : node->op);
         }
     }
     return orders;

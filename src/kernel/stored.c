@@ -80,15 +80,20 @@ static uint32_t cost_limit(const chooser *choice, fw_value value) {
     const fw_graph *graph = choice->graph;
     fw_value base = fw_node_of(graph, value)->operands[0];
     const fw_node *node = fw_node_of(graph, base);
+    fw_value source = choice->costs[base].source;
+    const fw_traits *traits = choice->schedule->settings->traits[node->device];
+    // A convolution's epilogue computes it once and at no cost, where pooling would for each window.
+    if (traits->tensor_cores && source < MANY && fw_node_of(graph, source)->op == FW_OP_CONVOLVE &&
+        fw_count_of(graph, source) == fw_count_of(graph, base)) {
+        return ROW_COST;
+    }
     if (fw_count_of(graph, base) * MANY_USES > fw_count_of(graph, value)) {
         return REPEATED_COST;
     }
     // No loop could share the work of this one. A reduction can do it in its own kernel.
     if (varies_along_rows(choice, value)) {
-        fw_value source = choice->costs[base].source;
         return source < MANY && fw_node_of(graph, source)->op == FW_OP_REDUCE ? 1 : ROW_COST;
     }
-    const fw_traits *traits = choice->schedule->settings->traits[node->device];
     if (node->op == FW_OP_VIEW && node->operand_count > 1 &&
         fw_count_of(graph, base) > FW_MAX(traits->small_kernel, LONG_GATHER)) {
         return 0; // Its users then read it in sequence, and need not wait for one miss after another.

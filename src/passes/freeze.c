@@ -5,6 +5,7 @@
 // A loaded model's first graph also packs the weights of matmuls and convolutions for the target. PyTorch's
 // weights are not packed, since checking them for changes would take longer than packing saves.
 #include "graph/orders.h"
+#include "graph/routine.h"
 #include "graph/routines/pack.h"
 #include "passes/rewrite.h"
 
@@ -129,12 +130,23 @@ static fw_value with_packed_weights(freezer *f, const fw_node *node) {
     return fw_build(f->result.rest, matmul);
 }
 
+// Whether a routine would transpose this operand at each run, if it lay as it does now.
+static bool needs_copy(const freezer *f, const fw_node *node, uint32_t position) {
+    fw_value operand = node->operands[position];
+    fw_dims strides = fw_dense_strides(f->graph->algebra, fw_shape_of(f->graph, operand), f->orders[operand]);
+    return fw_operand_order(node, position).at[0] != 0 &&
+           !fw_allows_strides(f->graph, node, 1 + position, strides);
+}
+
 static void copy_late(freezer *f, fw_value value) {
     const fw_node *node = fw_node_of(f->graph, value);
     bool packs = f->may_pack && fw_wants_packing(f->graph, node) && f->can_keep[node->operands[1]];
     for (uint32_t i = 0; i < node->operand_count; i++) {
-        if (!packs || i != 1) {
-            provide(f, node->operands[i]);
+        fw_value operand = node->operands[i];
+        if (f->can_keep[operand] && f->late[operand] == FW_NONE && needs_copy(f, node, i)) {
+            f->late[operand] = hand_over(f, f->early[operand], fw_operand_order(node, i));
+        } else if (!packs || i != 1) {
+            provide(f, operand);
         }
     }
     f->late[value] =
@@ -146,6 +158,7 @@ fw_frozen fw_freeze_graph(const fw_graph *graph, const bool *is_weight, const fw
     if (settings->allows_fp8 && fw_is_enabled(settings, "narrow_matmuls")) {
         graph = fw_rewrite(graph, fw_narrow_frozen_matmul, settings);
     }
+    graph = fw_rewrite(graph, fw_tile_convolution, settings); // And are rearranged once.
     fw_context *context = graph->context;
     uint32_t count = graph->nodes.count;
     bool *stays = fw_duplicate(context, is_weight, graph->inputs.count, sizeof *stays);

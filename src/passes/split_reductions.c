@@ -14,82 +14,175 @@ static int64_t run_length(fw_algebra *algebra, fw_expr size, int64_t wanted) {
     return wanted;
 }
 
-static fw_value reduce_in_runs(fw_graph *graph, const fw_node *node, int dim, fw_expr length) {
-    fw_algebra *algebra = graph->algebra;
-    fw_value x = node->operands[0];
-    fw_dims shape = fw_shape_of(graph, x);
-    fw_expr runs = fw_expr_div(algebra, shape.at[dim], length);
-    fw_expr covered = fw_expr_mul(algebra, runs, length);
-    fw_dims cut = fw_dims_insert(algebra, fw_dims_with(shape, dim, length), dim, runs);
-    fw_value whole = fw_reshape(graph, fw_slice(graph, x, dim, FW_ZERO, covered), cut);
+static fw_dims reduced_shape(fw_dims shape, uint32_t dims) {
+    for (int dim = 0; dim < shape.rank; dim++) {
+        shape.at[dim] = dims >> dim & 1 ? FW_ONE : shape.at[dim];
+    }
+    return shape;
+}
 
-    // Reduced dimensions outside the cut one wait for the second stage, with the runs.
-    uint32_t outer = node->reduced_dims & ((2U << dim) - 1);
-    fw_value partial = fw_reduce(graph, node->combine, whole, node->reduced_dims >> dim << (dim + 1));
-    fw_value total = fw_reshape(graph, fw_reduce(graph, node->combine, partial, outer), node->shape);
+// Whether a reduction of x is long enough to cut, and has room for one more dimension.
+static bool is_long(const fw_graph *graph, fw_value x, uint32_t dims) {
+    fw_dims shape = fw_shape_of(graph, x);
+    return shape.rank < FW_MAX_RANK &&
+           fw_count_of(graph, x) / fw_dims_hint(graph->algebra, reduced_shape(shape, dims)) >= MIN_LENGTH;
+}
+
+// A reduction whose dimensions are in the order of memory.
+typedef struct {
+    fw_graph *graph;
+    const fw_traits *traits;
+    fw_op combine;
+    fw_value x;
+    uint32_t dims;
+
+    // For a variance, x is `weight * (samples - centre)^2 + spread`. Each sample is the mean of so many
+    // elements, whose squares about it are the spread. The values that it lacks are FW_NONE.
+    fw_value samples, centre, spread;
+    fw_expr weight;
+} reduction;
+
+static fw_value split(const reduction *r);
+
+static fw_value in_runs(fw_graph *graph, fw_value x, int dim, fw_expr runs, fw_expr length) {
+    fw_dims cut = fw_dims_insert(graph->algebra, fw_dims_with(fw_shape_of(graph, x), dim, length), dim, runs);
+    return fw_reshape(graph, fw_slice(graph, x, dim, FW_ZERO, fw_expr_mul(graph->algebra, runs, length)),
+                      cut);
+}
+
+static fw_value squares_about(const reduction *r, fw_value centre) {
+    fw_value difference = fw_binary(r->graph, FW_OP_SUB, r->samples, centre);
+    fw_value square = fw_binary(r->graph, FW_OP_MUL, difference, difference);
+    return r->spread == FW_NONE ? square
+                                : fw_fma(r->graph, fw_size(r->graph, square, r->weight), square, r->spread);
+}
+
+// The squares of each run are taken about its own mean, and moved to the centre in the next stage. So they
+// need not wait for the centre, and one kernel finds both them and the sums that it comes from.
+static void sum_deviations(reduction *r, uint32_t dims) {
+    fw_graph *graph = r->graph;
+    fw_dims shape = fw_shape_of(graph, r->samples);
+    fw_expr length = FW_ONE;
+    for (int dim = 0; dim < shape.rank; dim++) {
+        if (dims >> dim & 1) {
+            length = fw_expr_mul(graph->algebra, length, shape.at[dim]);
+            r->centre = fw_slice(graph, r->centre, dim, FW_ZERO, FW_ONE);
+        }
+    }
+    fw_value means = fw_binary(graph, FW_OP_DIV, fw_reduce(graph, FW_OP_ADD, r->samples, dims),
+                               fw_size(graph, r->samples, length));
+    r->spread = fw_reduce(graph, FW_OP_ADD, squares_about(r, means), dims);
+    r->samples = means;
+    r->weight = fw_expr_mul(graph->algebra, r->weight, length);
+    r->x = squares_about(r, r->centre);
+}
+
+// The first stage takes a run, and the dimensions of `inner`, which lie within the cut one.
+static fw_value reduce_in_runs(const reduction *r, int dim, fw_expr length, uint32_t inner) {
+    fw_graph *graph = r->graph;
+    fw_algebra *algebra = graph->algebra;
+    fw_dims shape = fw_shape_of(graph, r->x);
+    fw_expr runs = fw_expr_div(algebra, shape.at[dim], length);
+    uint32_t first = inner >> dim << (dim + 1);
+    reduction next = *r;
+    next.dims = ((r->dims & ((2U << dim) - 1)) | r->dims >> dim << (dim + 1)) & ~first;
+    fw_value *parts[] = {&next.x, &next.samples, &next.centre, &next.spread};
+    for (size_t n = 0; n < FW_COUNT(parts); n++) {
+        *parts[n] = *parts[n] == FW_NONE ? FW_NONE : in_runs(graph, *parts[n], dim, runs, length);
+    }
+    if (r->samples == FW_NONE) {
+        next.x = fw_reduce(graph, r->combine, next.x, first);
+    } else {
+        sum_deviations(&next, first);
+    }
+    bool has_many = r->traits->many_partials && fw_count_of(graph, next.x) >= r->traits->many_partials;
+    fw_value total = has_many && is_long(graph, next.x, next.dims) ? split(&next) : FW_NONE;
+    total = total == FW_NONE ? fw_reduce(graph, r->combine, next.x, next.dims) : total;
+    total = fw_reshape(graph, total, reduced_shape(shape, r->dims));
+    fw_expr covered = fw_expr_mul(algebra, runs, length);
     if (covered == shape.at[dim]) {
         return total;
     }
-    fw_value rest = fw_slice(graph, x, dim, covered, fw_expr_mod(algebra, shape.at[dim], length));
-    return fw_binary(graph, node->combine, total, fw_reduce(graph, node->combine, rest, node->reduced_dims));
+    fw_value rest = fw_slice(graph, r->x, dim, covered, fw_expr_mod(algebra, shape.at[dim], length));
+    return fw_binary(graph, r->combine, total, fw_reduce(graph, r->combine, rest, r->dims));
 }
 
-// For a reduction whose dimensions are in the order of memory.
-static fw_value split(fw_graph *graph, const fw_node *node, const fw_traits *traits) {
-    fw_algebra *algebra = graph->algebra;
-    fw_dims shape = fw_shape_of(graph, node->operands[0]);
-    int last = shape.rank - 1;
-    int64_t inner = 1;
-    for (; last >= 0 && (node->reduced_dims >> last & 1 || shape.at[last] == FW_ONE); last--) {
-        inner *= fw_expr_hint(algebra, shape.at[last]);
-    }
-    // Across rows that are neighbours in memory, a vector of them is one piece of work.
-    bool is_across = inner == 1;
-    uint32_t outer = node->reduced_dims & ((1U << (last + 1)) - 1);
-    if (!is_across && outer && inner < MIN_RUN) { // As for groups of channels that come last.
-        fw_value sums = fw_reduce(graph, node->combine, node->operands[0], outer);
-        fw_value in_runs = fw_node_of(graph, sums)->op == FW_OP_REDUCE
-                               ? split(graph, fw_node_of(graph, sums), traits)
-                               : FW_NONE;
-        return fw_reduce(graph, node->combine, in_runs == FW_NONE ? sums : in_runs,
-                         node->reduced_dims & ~outer);
-    }
-    if (!is_across && fw_dims_hint(algebra, node->shape) >= traits->parallel_rows) {
-        return FW_NONE;
-    }
-    int64_t wanted = is_across ? MIN_RUN : GOOD_RUN;
+// Cuts the innermost of these dimensions that makes runs of about the wanted length.
+static fw_value cut_into_runs(const reduction *r, uint32_t dims, int64_t wanted) {
+    fw_algebra *algebra = r->graph->algebra;
+    fw_dims shape = fw_shape_of(r->graph, r->x);
     for (int dim = shape.rank - 1; dim >= 0; dim--) {
-        int64_t size = node->reduced_dims >> dim & 1 ? fw_expr_hint(algebra, shape.at[dim]) : 1;
+        int64_t size = dims >> dim & 1 ? fw_expr_hint(algebra, shape.at[dim]) : 1;
         if (size >= 2 * wanted) {
-            fw_expr length = fw_expr_int(algebra, run_length(algebra, shape.at[dim], wanted));
-            return reduce_in_runs(graph, node, dim, length);
+            return reduce_in_runs(r, dim, fw_expr_int(algebra, run_length(algebra, shape.at[dim], wanted)),
+                                  dims);
         }
         wanted = FW_MAX(wanted / size, 1);
     }
     return FW_NONE;
 }
 
+static fw_value split(const reduction *r) {
+    fw_graph *graph = r->graph;
+    fw_dims shape = fw_shape_of(graph, r->x);
+    int last = shape.rank - 1;
+    int64_t inner = 1;
+    for (; last >= 0 && (r->dims >> last & 1 || shape.at[last] == FW_ONE); last--) {
+        inner *= fw_expr_hint(graph->algebra, shape.at[last]);
+    }
+    if (inner == 1) { // Across rows that are neighbours in memory, a vector of them is one piece of work.
+        return cut_into_runs(r, r->dims, MIN_RUN);
+    }
+    uint32_t outer = r->dims & ((1U << (last + 1)) - 1);
+    if (outer && inner < MIN_RUN) { // As for groups of channels that come last.
+        fw_value total = cut_into_runs(r, outer, MIN_RUN);
+        return total != FW_NONE ? total
+                                : fw_reduce(graph, r->combine, fw_reduce(graph, r->combine, r->x, outer),
+                                            r->dims & ~outer);
+    }
+    return fw_dims_hint(graph->algebra, reduced_shape(shape, r->dims)) < r->traits->parallel_rows
+               ? cut_into_runs(r, r->dims, GOOD_RUN)
+               : FW_NONE;
+}
+
+// If a node sums the squares of a difference from what is the same for all its terms, that difference.
+static const fw_node *deviation_of(const fw_graph *graph, const fw_node *node) {
+    const fw_node *square = fw_node_of(graph, node->operands[0]);
+    if (node->combine != FW_OP_ADD || !fw_is_float(node->dtype) || square->op != FW_OP_MUL ||
+        square->operands[0] != square->operands[1] ||
+        fw_node_of(graph, square->operands[0])->op != FW_OP_SUB) {
+        return NULL;
+    }
+    const fw_node *difference = fw_node_of(graph, square->operands[0]);
+    const fw_node *centre = fw_node_of(graph, difference->operands[1]);
+    return fw_is_plain_view(centre) && !(fw_dims_variables(graph->algebra, centre->map) & node->reduced_dims)
+               ? difference
+               : NULL;
+}
+
 fw_value fw_split_reduction(const fw_rewriter *at, const fw_node *node) {
     fw_graph *graph = at->graph;
-    if (node->op != FW_OP_REDUCE || node->shape.rank == FW_MAX_RANK) {
-        return FW_NONE;
-    }
-    int64_t elements = fw_count_of(graph, node->operands[0]);
-    if (elements < at->traits->parallel_elements ||
-        elements / fw_dims_hint(graph->algebra, node->shape) < MIN_LENGTH) {
+    if (node->op != FW_OP_REDUCE || fw_count_of(graph, node->operands[0]) < at->traits->parallel_elements ||
+        !is_long(graph, node->operands[0], node->reduced_dims)) {
         return FW_NONE;
     }
     fw_order order = fw_source_order(at, fw_node_of(at->source, at->value)->operands[0]);
     fw_order back = order;
-    fw_value x = fw_permute(graph, node->operands[0], order);
-    fw_node turned = *node;
-    turned.operands = &x;
-    turned.reduced_dims = 0;
+    reduction r = {graph, at->traits, node->combine, fw_permute(graph, node->operands[0], order),
+                   0,     FW_NONE,    FW_NONE,       FW_NONE,
+                   FW_ONE};
     for (int dim = 0; dim < node->shape.rank; dim++) {
-        turned.shape.at[dim] = node->shape.at[order.at[dim]];
-        turned.reduced_dims |= (node->reduced_dims >> order.at[dim] & 1) << dim;
+        r.dims |= (node->reduced_dims >> order.at[dim] & 1) << dim;
         back.at[order.at[dim]] = (uint8_t)dim;
     }
-    fw_value total = split(graph, &turned, at->traits);
+    const fw_node *deviation = at->traits->keeps_loads && fw_is_enabled(at->settings, "merge_moments")
+                                   ? deviation_of(graph, node)
+                                   : NULL;
+    if (deviation) {
+        fw_value centre = deviation->operands[1];
+        r.samples = fw_permute(graph, deviation->operands[0], order);
+        r.centre = fw_permute(graph, centre, order);
+    }
+    fw_value total = split(&r);
     return total == FW_NONE ? FW_NONE : fw_permute(graph, total, back);
 }

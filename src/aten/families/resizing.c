@@ -53,6 +53,13 @@ static fw_value cubic_weight(fw_lowering *l, fw_value distance, bool is_near) {
         -4 * a);
 }
 
+// Whether each pixel is simply repeated once. Halving a position is exact, up to 2^24.
+static bool doubles(fw_lowering *l, const axis *a) {
+    return is_nearest(l) && a->to == fw_expr_scale(l->algebra, a->from, 2) &&
+           fw_expr_hint(l->algebra, a->to) < 1 << 23 &&
+           (!fw_arg_given(l, a->scale) || fw_arg_real(l, a->scale) == 2);
+}
+
 static taps taps_of(fw_lowering *l, const axis *a) {
     fw_dtype dtype = l->out->dtype == FW_F64 && !is_nearest(l) ? FW_F64 : FW_F32;
     fw_value place = fw_cast(l->graph, fw_position_along(l, FW_DIMS(a->to), 0), dtype);
@@ -115,8 +122,14 @@ static fw_value lower_resize(fw_lowering *l) {
         if (depends_on_the_kernel(l, &a)) {
             fw_decline(l, "the pixels that it picks at this scale depend on which of ATen's kernels runs");
         }
-        taps t = taps_of(l, &a);
         fw_dims shape = fw_dims_with(shape_of(l, x), dim, l->out->sizes.at[dim]);
+        if (!is_gradient && doubles(l, &a)) { // As a plain view, a convolution can take it in.
+            fw_dims map = fw_dims_index(l->algebra, shape);
+            map.at[dim] = fw_expr_div(l->algebra, map.at[dim], fw_expr_int(l->algebra, 2));
+            x = fw_view(l->graph, x, shape, map);
+            continue;
+        }
+        taps t = taps_of(l, &a);
         fw_value sum = is_gradient ? fw_zeros(l, x, shape) : FW_NONE;
         for (int n = 0; n < t.count; n++) {
             fw_value places = fw_along(l, t.places[n], dim, rank);
