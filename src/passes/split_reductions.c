@@ -36,8 +36,8 @@ typedef struct {
     fw_value x;
     uint32_t dims;
 
-    // For a variance, x is `weight * (samples - centre)^2 + spread`. Each sample is the mean of so many
-    // elements, whose squares about it are the spread. The values that it lacks are FW_NONE.
+    // For a variance, x is `weight * (samples / weight - centre)^2 + spread`. Each sample is the sum of so
+    // many elements, whose squares about their mean are the spread. The values that it lacks are FW_NONE.
     fw_value samples, centre, spread;
     fw_expr weight;
 } reduction;
@@ -50,8 +50,12 @@ static fw_value in_runs(fw_graph *graph, fw_value x, int dim, fw_expr runs, fw_e
                       cut);
 }
 
+static fw_value means_of(const reduction *r) {
+    return fw_binary(r->graph, FW_OP_DIV, r->samples, fw_size(r->graph, r->samples, r->weight));
+}
+
 static fw_value squares_about(const reduction *r, fw_value centre) {
-    fw_value difference = fw_binary(r->graph, FW_OP_SUB, r->samples, centre);
+    fw_value difference = fw_binary(r->graph, FW_OP_SUB, means_of(r), centre);
     fw_value square = fw_binary(r->graph, FW_OP_MUL, difference, difference);
     return r->spread == FW_NONE ? square
                                 : fw_fma(r->graph, fw_size(r->graph, square, r->weight), square, r->spread);
@@ -69,12 +73,12 @@ static void sum_deviations(reduction *r, uint32_t dims) {
             r->centre = fw_slice(graph, r->centre, dim, FW_ZERO, FW_ONE);
         }
     }
-    fw_value means = fw_binary(graph, FW_OP_DIV, fw_reduce(graph, FW_OP_ADD, r->samples, dims),
-                               fw_size(graph, r->samples, length));
-    r->spread = fw_reduce(graph, FW_OP_ADD, squares_about(r, means), dims);
-    r->samples = means;
-    r->weight = fw_expr_mul(graph->algebra, r->weight, length);
-    r->x = squares_about(r, r->centre);
+    reduction runs = *r;
+    runs.samples = fw_reduce(graph, FW_OP_ADD, r->samples, dims);
+    runs.weight = fw_expr_mul(graph->algebra, r->weight, length);
+    runs.spread = fw_reduce(graph, FW_OP_ADD, squares_about(r, means_of(&runs)), dims);
+    runs.x = squares_about(&runs, r->centre);
+    *r = runs;
 }
 
 // The first stage takes a run, and the dimensions of `inner`, which lie within the cut one.

@@ -59,7 +59,7 @@ static const layer PLAIN = {"bf16", 8, 64, 128, {40, 40}, {3, 3}, {1, 1}, {1, 1}
 static const layer STEM = {"f16", 8, 3, 64, {99, 99}, {7, 7}, {2, 2}, {3, 3}, {1, 1}, true, false};
 static const layer DOUBLED = {"bf16", 8, 64, 128, {40, 40}, {3, 3}, {1, 1}, {1, 1}, {1, 1}, false, true};
 
-TEST(only_the_weights_and_a_stems_image_are_copied) {
+static fw_traits traits_of_a_gpu(void) {
     fw_target *cpu = fw_cpu_target_new(&(fw_error){0});
     fw_traits traits = cpu->traits;
     cpu->destroy(cpu);
@@ -67,6 +67,13 @@ TEST(only_the_weights_and_a_stems_image_are_copied) {
     traits.covers = fw_cuda_covers;
     traits.tensor_cores = FW_WARPGROUP_CORES;
     traits.overwrites_operands = false;
+    traits.keeps_loads = true;
+    traits.many_partials = 1 << 12;
+    return traits;
+}
+
+TEST(only_the_weights_and_a_stems_image_are_copied) {
+    fw_traits traits = traits_of_a_gpu();
     fw_settings settings = {.traits = {&traits}, .verify = true};
     const layer *layers[] = {&PLAIN, &STEM, &DOUBLED};
     const char *wanted[] = {"kernel, convolve+", "kernel, kernel, convolve+",
@@ -98,6 +105,61 @@ static layer random_layer(uint64_t *seed) {
         c.sides[dim] = (c.taps[dim] - 1) * c.dilations[dim] + (int)random_between(seed, 1, 14);
     }
     return c;
+}
+
+// The interpreter must give the same before and after a GPU's passes.
+static const fw_graph *check_passes(const fw_graph *graph, sample_draw *draw, double tolerance) {
+    fw_traits traits = traits_of_a_gpu();
+    const fw_graph *graphs[] = {graph,
+                                fw_run_passes(graph, &(fw_settings){.traits = {&traits}, .verify = true})};
+    sample inputs = sample_inputs(graph, NULL, 0, draw);
+    fw_dense results[2];
+    for (int n = 0; n < 2; n++) {
+        results[n] = fw_graph_interpret(graphs[n], inputs.elements, inputs.symbols).outputs[0];
+    }
+    const char *difference = dense_difference(graph->context, &results[1], &results[0], tolerance);
+    CHECK_THAT(!difference, "%s", difference);
+    return graphs[1];
+}
+
+static void check_rearranged_case(fw_context *context, uint64_t seed) {
+    layer c = random_layer(&seed);
+    c.channels = c.channels % 13 + 1;
+    c.filters = c.filters % 3 + 1;
+    check_passes(parse(context, c), draw_scaled, TOLERANCE_OF_TYPE);
+}
+
+TEST(joined_taps_and_padded_channels_mean_the_same) {
+    for_each_seed(12, check_rearranged_case);
+}
+
+TEST(phases_mean_the_same) {
+    layer c = {"f16", 1, 8, 1, {91, 92}, {3, 3}, {1, 1}, {1, 2}, {1, 1}, false, true};
+    const fw_graph *graph = check_passes(parse(context, c), draw_scaled, TOLERANCE_OF_TYPE);
+    int convolutions = 0;
+    for (fw_value value = 0; value < graph->nodes.count; value++) {
+        convolutions += fw_node_of(graph, value)->op == FW_OP_CONVOLVE;
+    }
+    CHECK(convolutions == 4);
+}
+
+static fw_scalar draw_drifting(uint64_t *random, fw_dtype dtype, uint32_t input, int64_t position) {
+    return (fw_scalar){.real = 300 + (double)position * 1e-5 +
+                               draw_ordinary(random, dtype, input, position).real};
+}
+
+// Its length is a prime, so the runs leave a rest.
+TEST(a_variance_of_groups_means_the_same_in_three_stages) {
+    static const char text[] =
+        "x = input 0 : f32[65537, 2, 2]\n s = reduce add(x) over [0, 2] : f32[1, 2, 1]\n"
+        "n = constant 131074 : f32[1, 2, 1]\n m = div(s, n) : f32[1, 2, 1]\n"
+        "c = view(m) [0, i1, 0] : f32[65537, 2, 2]\n d = sub(x, c) : f32[65537, 2, 2]\n"
+        "q = mul(d, d) : f32[65537, 2, 2]\n v = reduce add(q) over [0, 2] : f32[1, 2, 1]\n"
+        "p = pin(v) number 1\n output p\n";
+    fw_text printed = {.context = context};
+    fw_graph_print(&printed, check_passes(fw_graph_parse(context, text), draw_drifting, 1e-5));
+    CHECK(strstr(fw_text_string(&printed), "fma(") &&
+          strstr(fw_text_string(&printed), "f32[16, 1, 1, 2, 2]"));
 }
 
 // A device that seems to have few multiprocessors takes large tiles for a small image, and several in turn.
