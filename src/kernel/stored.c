@@ -75,16 +75,26 @@ static bool varies_along_rows(const chooser *choice, fw_value view) {
            1;
 }
 
+// Whether a matmul's epilogue could compute a value, and store it in place of its own result.
+static bool suits_epilogue(const chooser *choice, fw_value value) {
+    const fw_graph *graph = choice->graph;
+    fw_value source = choice->costs[value].source;
+    if (source >= MANY || !fw_is_product(fw_node_of(graph, source)->op) ||
+        fw_count_of(graph, source) != fw_count_of(graph, value)) {
+        return false;
+    }
+    fw_matmul_group group = fw_matmul_group_of(graph, fw_node_of(graph, source));
+    group.epilogue.has_kernel = true;
+    return fw_propose_group(choice->schedule->settings, &group);
+}
+
 // The most that an element may cost if a larger view is to compute it at each of its uses.
 static uint32_t cost_limit(const chooser *choice, fw_value value) {
     const fw_graph *graph = choice->graph;
     fw_value base = fw_node_of(graph, value)->operands[0];
     const fw_node *node = fw_node_of(graph, base);
-    fw_value source = choice->costs[base].source;
     const fw_traits *traits = choice->schedule->settings->traits[node->device];
-    // A convolution's epilogue computes it once and at no cost, where pooling would for each window.
-    if (traits->tensor_cores && source < MANY && fw_node_of(graph, source)->op == FW_OP_CONVOLVE &&
-        fw_count_of(graph, source) == fw_count_of(graph, base)) {
+    if (traits->tensor_cores && suits_epilogue(choice, base)) { // As a batch norm before pooling does.
         return ROW_COST;
     }
     if (fw_count_of(graph, base) * MANY_USES > fw_count_of(graph, value)) {
@@ -92,6 +102,7 @@ static uint32_t cost_limit(const chooser *choice, fw_value value) {
     }
     // No loop could share the work of this one. A reduction can do it in its own kernel.
     if (varies_along_rows(choice, value)) {
+        fw_value source = choice->costs[base].source;
         return source < MANY && fw_node_of(graph, source)->op == FW_OP_REDUCE ? 1 : ROW_COST;
     }
     if (node->op == FW_OP_VIEW && node->operand_count > 1 &&
