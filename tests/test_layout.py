@@ -45,7 +45,7 @@ ROUTINES = re.findall(r"X\((\w+), (\w+), .*, (YES|NO), (YES|NO)\)", (SOURCE / "g
 
 # Outside the routines' own folders and the lowerings, only code that is about a routine may name it.
 ABOUT_ROUTINES = {
-    "graph/matmul_group.c": {"matmul", "quantized", "skinny"},
+    "graph/matmul_group.c": {"convolve", "matmul", "quantized", "skinny"},
     "passes/chunk_logits.c": {"matmul"},
     "passes/decompose_gathered.c": {"matmul"},
     "passes/decompose_matvec.c": {"matmul"},
@@ -56,8 +56,9 @@ ABOUT_ROUTINES = {
     "passes/fuse_epilogues.c": {"matmul"},
     "passes/gelu.c": {"matmul"},
     "passes/narrow_matmuls.c": {"matmul"},
-    "passes/passes.c": {"matmul", "quantized"},  # What a graph must hold for a pass to be worth running.
+    "passes/passes.c": {"convolve", "matmul", "quantized"},  # What a graph must hold for a pass to run.
     "passes/sort_scatters.c": {"buckets"},
+    "passes/tile_convolutions.c": {"convolve"},
     "runtime/compile.c": {"quantized"},  # It counts them for `fatwood.stats`.
 }
 

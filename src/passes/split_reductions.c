@@ -101,7 +101,12 @@ static fw_value reduce_in_runs(const reduction *r, int dim, fw_expr length, uint
     }
     bool has_many = r->traits->many_partials && fw_count_of(graph, next.x) >= r->traits->many_partials;
     fw_value total = has_many && is_long(graph, next.x, next.dims) ? split(&next) : FW_NONE;
-    total = total == FW_NONE ? fw_reduce(graph, r->combine, next.x, next.dims) : total;
+    if (total == FW_NONE) {
+        // Where launches are cheap, a short dimension within the runs waits for a stage of its own.
+        uint32_t last = r->traits->many_partials ? 0 : (r->dims & ~inner) << 1;
+        total = fw_reduce(graph, r->combine, next.x, next.dims & ~last);
+        total = last ? fw_reduce(graph, r->combine, total, last) : total;
+    }
     total = fw_reshape(graph, total, reduced_shape(shape, r->dims));
     fw_expr covered = fw_expr_mul(algebra, runs, length);
     if (covered == shape.at[dim]) {

@@ -36,37 +36,46 @@ static fw_value unwidened(fw_graph *graph, fw_value value, fw_dtype dtype) {
                : fw_narrow(graph, value, dtype);
 }
 
+// Whether a <= b, for two expressions of an index.
+static fw_value is_ordered(const draft *d, fw_dims shape, fw_expr a, fw_expr b) {
+    return fw_binary(d->graph, FW_OP_LE, fw_iota(d->graph, d->node.device, shape, a),
+                     fw_iota(d->graph, d->node.device, shape, b));
+}
+
 // A view whose map may leave the value, which is zero there.
-static fw_value view_or_zero(fw_graph *graph, fw_value x, fw_dims shape, fw_dims map) {
-    fw_algebra *algebra = graph->algebra;
-    fw_device device = fw_node_of(graph, x)->device;
-    fw_value is_inside = fw_constant(graph, FW_BOOL, device, shape, (fw_scalar){.integer = 1});
+static fw_value view_or_zero(const draft *d, fw_value x, fw_dims shape, fw_dims map) {
+    fw_graph *graph = d->graph;
+    fw_value is_inside = fw_constant(graph, FW_BOOL, d->node.device, shape, (fw_scalar){.integer = 1});
     for (int dim = 0; dim < map.rank; dim++) {
-        fw_expr place = map.at[dim];
-        map.at[dim] = fw_expr_min(algebra, fw_expr_max(algebra, place, FW_ZERO),
-                                  fw_expr_offset(algebra, fw_shape_of(graph, x).at[dim], -1));
-        if (place != map.at[dim]) {
-            is_inside = fw_binary(graph, FW_OP_AND, is_inside,
-                                  fw_binary(graph, FW_OP_EQ, fw_iota(graph, device, shape, place),
-                                            fw_iota(graph, device, shape, map.at[dim])));
-        }
+        fw_expr last = fw_expr_offset(d->algebra, fw_shape_of(graph, x).at[dim], -1);
+        is_inside = fw_binary(graph, FW_OP_AND, is_inside, is_ordered(d, shape, FW_ZERO, map.at[dim]));
+        is_inside = fw_binary(graph, FW_OP_AND, is_inside, is_ordered(d, shape, map.at[dim], last));
+        map.at[dim] = fw_expr_min(d->algebra, fw_expr_max(d->algebra, map.at[dim], FW_ZERO), last);
     }
     fw_value wide = fw_widen(graph, fw_view(graph, x, shape, map));
-    return fw_narrow(graph, fw_select(graph, is_inside, wide, fw_real(graph, wide, 0)),
-                     fw_dtype_of(graph, x));
+    return fw_narrow(graph, fw_select(graph, is_inside, wide, fw_real(graph, wide, 0)), d->node.dtype);
 }
 
-static fw_expr whole_chunks(fw_algebra *algebra, fw_expr channels) {
-    return fw_expr_scale(algebra, fw_expr_ceil_div(algebra, channels, fw_expr_int(algebra, FW_CHANNEL_CHUNK)),
-                         FW_CHANNEL_CHUNK);
+// With zeros after it, along a dimension of constant size.
+static fw_value padded_to_multiple(const draft *d, fw_value x, int dim, int64_t multiple) {
+    fw_dims shape = fw_shape_of(d->graph, x);
+    int64_t size = fw_expr_hint(d->algebra, shape.at[dim]);
+    shape.at[dim] = fw_expr_int(d->algebra, (size + multiple - 1) / multiple * multiple);
+    return size % multiple ? view_or_zero(d, x, shape, fw_dims_index(d->algebra, shape)) : x;
 }
 
-static fw_value with_whole_chunks(fw_graph *graph, fw_value x, int dim) {
-    fw_dims shape = fw_shape_of(graph, x);
-    fw_dims padded = fw_dims_with(shape, dim, whole_chunks(graph->algebra, shape.at[dim]));
-    return fw_dims_equal(shape, padded)
-               ? x
-               : view_or_zero(graph, x, padded, fw_dims_index(graph->algebra, padded));
+// Pads the last two dimensions, channels and taps, and joins them. No chunk then starts in the middle of a
+// few taps, so each lane of the kernel that copies one knows its tap without a division.
+static fw_value as_columns(const draft *d, fw_value x) {
+    int last = fw_shape_of(d->graph, x).rank - 1;
+    int64_t taps = 1;
+    while (taps < FW_MIN(fw_expr_hint(d->algebra, fw_shape_of(d->graph, x).at[last]), FW_CHANNEL_CHUNK)) {
+        taps *= 2;
+    }
+    x = padded_to_multiple(d, padded_to_multiple(d, x, last, taps), last - 1, FW_CHANNEL_CHUNK / taps);
+    fw_dims shape = fw_shape_of(d->graph, x);
+    shape.at[last - 1] = fw_expr_mul(d->algebra, shape.at[last - 1], shape.at[last]);
+    return fw_reshape(d->graph, x, fw_dims_remove(shape, last));
 }
 
 // Makes each window one run of memory, and so a single tap with many channels. For each row of the result,
@@ -78,16 +87,13 @@ static void join_taps(draft *d) {
     const fw_expr *across = down + 1;
     const fw_expr *out = d->node.shape.at;
     fw_expr width = fw_expr_mul(algebra, fw_expr_offset(algebra, out[2], -1), across[FW_WINDOW_STRIDE]);
-    fw_dims shape = FW_DIMS(out[0], out[1], fw_expr_add(algebra, width, taps.at[1]),
-                            fw_expr_mul(algebra, taps.at[0], taps.at[2]));
+    fw_dims shape = FW_DIMS(out[0], out[1], fw_expr_add(algebra, width, taps.at[1]), taps.at[2], taps.at[0]);
     fw_dims index = fw_dims_index(algebra, shape);
-    fw_expr tap = fw_expr_div(algebra, index.at[3], taps.at[2]);
     fw_expr y = fw_expr_add(algebra, fw_expr_mul(algebra, index.at[1], down[FW_WINDOW_STRIDE]),
-                            fw_expr_mul(algebra, tap, down[FW_WINDOW_DILATION]));
+                            fw_expr_mul(algebra, index.at[4], down[FW_WINDOW_DILATION]));
     fw_dims map = FW_DIMS(index.at[0], fw_expr_sub(algebra, y, down[FW_WINDOW_PADDING]),
-                          fw_expr_sub(algebra, index.at[2], across[FW_WINDOW_PADDING]),
-                          fw_expr_mod(algebra, index.at[3], taps.at[2]));
-    fw_value columns = with_whole_chunks(d->graph, view_or_zero(d->graph, d->operands[IMAGE], shape, map), 3);
+                          fw_expr_sub(algebra, index.at[2], across[FW_WINDOW_PADDING]), index.at[3]);
+    fw_value columns = as_columns(d, view_or_zero(d, d->operands[IMAGE], shape, map));
 
     fw_expr column = fw_shape_of(d->graph, columns).at[3];
     fw_expr run = fw_expr_mul(algebra, taps.at[1], column);
@@ -99,11 +105,9 @@ static void join_taps(draft *d) {
         fw_view(d->graph, columns, shape,
                 FW_DIMS(index.at[0], index.at[1], x, fw_expr_mod(algebra, index.at[3], column)));
 
-    fw_value weights =
-        fw_reshape(d->graph, fw_transpose(d->graph, d->operands[WEIGHTS], 0, 1),
-                   FW_DIMS(taps.at[1], fw_expr_mul(algebra, taps.at[0], taps.at[2]), taps.at[3]));
-    d->operands[WEIGHTS] = fw_reshape(d->graph, with_whole_chunks(d->graph, weights, 1),
-                                      FW_DIMS(FW_ONE, FW_ONE, run, taps.at[3]));
+    fw_value weights = as_columns(d, fw_permute(d->graph, d->operands[WEIGHTS], (fw_order){{3, 1, 2, 0}}));
+    weights = fw_reshape(d->graph, weights, FW_DIMS(FW_ONE, FW_ONE, taps.at[3], run));
+    d->operands[WEIGHTS] = fw_transpose(d->graph, weights, 2, 3);
     d->node.window = FW_DIMS(FW_ONE, FW_ONE, FW_ZERO, FW_ZERO, FW_ONE, FW_ONE);
 }
 
@@ -167,7 +171,7 @@ static fw_value merged_weights(const draft *d) {
             map.at[dim] = fw_expr_sub(algebra, fw_expr_scale(algebra, index.at[3 + dim], 2), index.at[dim]);
             map.at[dim] = fw_expr_offset(algebra, map.at[dim], copy >> dim & 1);
         }
-        fw_value term = fw_widen(d->graph, view_or_zero(d->graph, d->operands[WEIGHTS], shape, map));
+        fw_value term = fw_widen(d->graph, view_or_zero(d, d->operands[WEIGHTS], shape, map));
         sum = copy ? fw_binary(d->graph, FW_OP_ADD, sum, term) : term;
     }
     return fw_narrow(d->graph, sum, d->node.dtype);
@@ -248,7 +252,7 @@ fw_value fw_tile_convolution(const fw_rewriter *at, const fw_node *node) {
         node->window.at[FW_WINDOW_DILATION + 1] == FW_ONE) {
         join_taps(&d);
     }
-    d.operands[IMAGE] = with_whole_chunks(graph, d.operands[IMAGE], 3);
-    d.operands[WEIGHTS] = with_whole_chunks(graph, d.operands[WEIGHTS], 2);
+    d.operands[IMAGE] = padded_to_multiple(&d, d.operands[IMAGE], 3, FW_CHANNEL_CHUNK);
+    d.operands[WEIGHTS] = padded_to_multiple(&d, d.operands[WEIGHTS], 2, FW_CHANNEL_CHUNK);
     return fw_widen(graph, build(&d));
 }
