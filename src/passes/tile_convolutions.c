@@ -36,24 +36,29 @@ static fw_value unwidened(fw_graph *graph, fw_value value, fw_dtype dtype) {
                : fw_narrow(graph, value, dtype);
 }
 
-// Whether a <= b, for two expressions of an index.
-static fw_value is_ordered(const draft *d, fw_dims shape, fw_expr a, fw_expr b) {
-    return fw_binary(d->graph, FW_OP_LE, fw_iota(d->graph, d->node.device, shape, a),
-                     fw_iota(d->graph, d->node.device, shape, b));
+// x where a <= b, for two expressions of its index, and otherwise zero.
+static fw_value zero_unless(const draft *d, fw_value x, fw_expr a, fw_expr b) {
+    fw_dims shape = fw_shape_of(d->graph, x);
+    fw_value holds = fw_binary(d->graph, FW_OP_LE, fw_iota(d->graph, d->node.device, shape, a),
+                               fw_iota(d->graph, d->node.device, shape, b));
+    return fw_select(d->graph, holds, x, fw_real(d->graph, x, 0));
 }
 
-// A view whose map may leave the value, which is zero there.
+// A view whose map may leave the value, which is zero there. Each bound has a `select` of its own, since
+// their conjunction would be costly enough to be stored.
 static fw_value view_or_zero(const draft *d, fw_value x, fw_dims shape, fw_dims map) {
-    fw_graph *graph = d->graph;
-    fw_value is_inside = fw_constant(graph, FW_BOOL, d->node.device, shape, (fw_scalar){.integer = 1});
+    fw_dims lasts = fw_shape_of(d->graph, x);
+    fw_dims clamped = map;
     for (int dim = 0; dim < map.rank; dim++) {
-        fw_expr last = fw_expr_offset(d->algebra, fw_shape_of(graph, x).at[dim], -1);
-        is_inside = fw_binary(graph, FW_OP_AND, is_inside, is_ordered(d, shape, FW_ZERO, map.at[dim]));
-        is_inside = fw_binary(graph, FW_OP_AND, is_inside, is_ordered(d, shape, map.at[dim], last));
-        map.at[dim] = fw_expr_min(d->algebra, fw_expr_max(d->algebra, map.at[dim], FW_ZERO), last);
+        lasts.at[dim] = fw_expr_offset(d->algebra, lasts.at[dim], -1);
+        clamped.at[dim] =
+            fw_expr_min(d->algebra, fw_expr_max(d->algebra, map.at[dim], FW_ZERO), lasts.at[dim]);
     }
-    fw_value wide = fw_widen(graph, fw_view(graph, x, shape, map));
-    return fw_narrow(graph, fw_select(graph, is_inside, wide, fw_real(graph, wide, 0)), d->node.dtype);
+    x = fw_widen(d->graph, fw_view(d->graph, x, shape, clamped));
+    for (int dim = 0; dim < map.rank; dim++) {
+        x = zero_unless(d, zero_unless(d, x, FW_ZERO, map.at[dim]), map.at[dim], lasts.at[dim]);
+    }
+    return fw_narrow(d->graph, x, d->node.dtype);
 }
 
 // With zeros after it, along a dimension of constant size.
