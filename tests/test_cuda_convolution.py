@@ -65,7 +65,10 @@ def test_random_windows_layouts_and_epilogues(seed):
     stride = [chance.choice([1, 1, 1, 2, 2, 3, 9]) for _ in taps]
     dilation = [chance.choice([1, 1, 1, 2, 5]) for _ in taps]
     padding = [chance.randint(1, 3), chance.choice([0, 1, 2, 6])]
-    sides = [n * step + chance.randint(0, chance.choice([4, 30, 90])) for n, step in zip(taps, dilation, strict=True)]
+    sides = [
+        n * step + chance.randint(0, chance.choice([4, 30, 90]))
+        for n, step in zip(taps, dilation, strict=True)
+    ]
     layout = chance.choice([torch.contiguous_format, torch.channels_last])
     image = draw(chance.choice([1, 2, 7]), channels, *sides, dtype=dtype).contiguous(memory_format=layout)
     weights = draw(filters, channels, *taps, dtype=dtype, scale=(channels * taps[0] * taps[1]) ** -0.5)
@@ -123,18 +126,24 @@ def test_a_misaligned_tensor_is_right(shifted):
         return [functional.conv2d(x, w, padding=1) + like]
 
     def last(*shape, skipped=0, scale=1.0):
-        return draw(torch.Size(shape).numel() + skipped, scale=scale)[skipped:].view(shape).permute(0, 3, 1, 2)
+        return (
+            draw(torch.Size(shape).numel() + skipped, scale=scale)[skipped:].view(shape).permute(0, 3, 1, 2)
+        )
 
     shapes = (2, 9, 11, 64), (32, 3, 3, 64), (2, 9, 11, 32)
     module = trace(function, [last(*shape) for shape in shapes])
-    inputs = [last(*shape, skipped=n == shifted, scale=0.05 if n == 1 else 1) for n, shape in enumerate(shapes)]
+    inputs = [
+        last(*shape, skipped=n == shifted, scale=0.05 if n == 1 else 1) for n, shape in enumerate(shapes)
+    ]
     assert_right(run_graph(module, inputs), function, inputs)
 
 
 class Network(nn.Module):
     def __init__(self):
         super().__init__()
-        self.stem = nn.Sequential(nn.Conv2d(3, 64, 7, 2, 3), nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
+        self.stem = nn.Sequential(
+            nn.Conv2d(3, 64, 7, 2, 3), nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+        )
         self.body = nn.Sequential(nn.GroupNorm(8, 64), nn.SiLU(), nn.Conv2d(64, 64, 3, padding=1))
         self.head = nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(64, 64, 3, padding=1))
 

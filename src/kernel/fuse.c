@@ -4,7 +4,6 @@
 // what it depends on, if it has as many points as the kernel or as its rows, and meets every buffer that the
 // kernel writes at the very same element. It may join the epilogue of a matmul on the same terms.
 #include "kernel/stages.h"
-#include <stdlib.h> // KNOB
 
 enum {
     MAX_PARTS = 1200,
@@ -279,18 +278,6 @@ static bool shares_a_read(const fw_group *group, const fw_job *job) {
     return false;
 }
 
-// Whether a job only rearranges an input for a routine, and is short enough for its launch to matter.
-static bool copies_weight(const fw_schedule *schedule, const fw_job *job) {
-    enum { SMALL_KERNELS = 32 };
-    if (!getenv("CONV_MERGE"))
-        return false; // KNOB
-    return job->kind == FW_JOB_STORE && job->parts.count == 1 && job->reads.count == 1 &&
-           schedule->buffers.at[job->reads.at[0]].kind == FW_BUFFER_INPUT &&
-           schedule->buffers.at[job->writes.at[0]].kind == FW_BUFFER_TEMPORARY &&
-           fw_dims_hint(schedule->algebra, job->domain) <=
-               SMALL_KERNELS * schedule->settings->traits[job->node->device]->small_kernel;
-}
-
 // Tries the last group that the job depends on, then recent ones that read what it reads, and for a small job
 // the last small group of its size. A small scatter may also repeat itself in the very last group.
 static uint32_t place_job(fw_schedule *schedule, fw_map *small_groups, const fw_job *job, uint32_t earliest,
@@ -311,8 +298,7 @@ static uint32_t place_job(fw_schedule *schedule, fw_map *small_groups, const fw_
             join_repeated(schedule, &FW_LAST(schedule->groups), job)) {
             return count - 1;
         }
-        if (fw_is_small(schedule, job) || copies_weight(schedule, job) ||
-            (job->colliding && !is_solitary(schedule, job))) {
+        if (fw_is_small(schedule, job) || (job->colliding && !is_solitary(schedule, job))) {
             fw_expr points = fw_dims_product(schedule->algebra, job->domain);
             uint32_t *last = fw_map_slot(schedule->context, small_groups, &points, sizeof points);
             if (*last != FW_NONE && *last >= earliest + depends &&

@@ -4,6 +4,7 @@
 
 enum { REACH = 4 }; // How many kernels a matmul may move past to meet its epilogue.
 enum { LONGEST_SPAN = 256, SPAN_STEP = 16 };
+enum { LONGEST_STEP = 16 }; // From one element that an epilogue stores to the next.
 
 static bool is_matmul(const fw_job *job) {
     return job->kind == FW_JOB_ROUTINE && fw_is_product(job->node->op);
@@ -152,6 +153,33 @@ static bool runs_in_order(const fw_schedule *schedule, const fw_group *kernel) {
     return nest.is_in_order && (int)nest.vector_loop + 1 == nest.extents.rank;
 }
 
+// Whether the first two points of a kernel meet a buffer far apart.
+static bool jumps(fw_algebra *algebra, const fw_member *member, fw_expr address) {
+    fw_expr places[2];
+    for (int point = 0; point < 2; point++) {
+        fw_expr index[] = {fw_expr_int(algebra, point)};
+        places[point] = fw_expr_substitute(algebra, fw_member_expr(algebra, member, address), index, 1);
+    }
+    fw_expr step = fw_expr_sub(algebra, places[1], places[0]);
+    return !fw_expr_variables(algebra, step) && fw_expr_hint(algebra, step) > LONGEST_STEP;
+}
+
+// A large kernel that transposes is several times quicker alone, where it moves tiles.
+static bool transposes(const fw_schedule *schedule, const fw_group *group) {
+    const fw_traits *traits = schedule->settings->traits[group->routines.at[0]->node->device];
+    if (!traits->tensor_cores || group->columns != FW_NONE ||
+        fw_expr_hint(schedule->algebra, group->rows) <= traits->small_kernel ||
+        group->routines.at[0]->node->shape.at[group->routines.at[0]->node->shape.rank - 1] == FW_ONE) {
+        return false;
+    }
+    bool does = false;
+    for (const fw_member *member = group->members.at; member < group->members.at + group->members.count;
+         member++) {
+        does = does || jumps(schedule->algebra, member, member->job->address);
+    }
+    return does;
+}
+
 static bool has_span(const fw_schedule *schedule, const fw_group *group) {
     bool stays = true;
     for (uint32_t n = 0; stays && n < group->routines.count; n++) {
@@ -173,7 +201,7 @@ bool fw_settle_epilogue(const fw_schedule *schedule, fw_group *group) {
         fw_matmul_group proposed = fw_matmuls_of(schedule, group);
         suits = fw_propose_group(schedule->settings, &proposed);
         if (suits && has_span(schedule, group)) {
-            return runs_in_order(schedule, group);
+            return !transposes(schedule, group) && runs_in_order(schedule, group);
         }
     }
     return false;

@@ -50,6 +50,13 @@ static fw_value in_runs(fw_graph *graph, fw_value x, int dim, fw_expr runs, fw_e
                       cut);
 }
 
+static fw_value firsts_along(fw_graph *graph, fw_value x, uint32_t dims) {
+    for (int dim = 0; dim < fw_shape_of(graph, x).rank; dim++) {
+        x = dims >> dim & 1 ? fw_slice(graph, x, dim, FW_ZERO, FW_ONE) : x;
+    }
+    return x;
+}
+
 static fw_value means_of(const reduction *r) {
     return fw_binary(r->graph, FW_OP_DIV, r->samples, fw_size(r->graph, r->samples, r->weight));
 }
@@ -61,23 +68,38 @@ static fw_value squares_about(const reduction *r, fw_value centre) {
                                 : fw_fma(r->graph, fw_size(r->graph, square, r->weight), square, r->spread);
 }
 
+// The squares of each run about its own mean, in one pass: those about its first sample, less what that adds.
+// The first sample may be an outlier, which multiplies the rounding error by up to the run's length.
+static fw_value spread_in_one_pass(const reduction *r, const reduction *runs, uint32_t dims) {
+    fw_graph *graph = r->graph;
+    fw_value pivot = firsts_along(graph, means_of(r), dims);
+    fw_value squares = fw_reduce(graph, FW_OP_ADD, squares_about(r, pivot), dims);
+    fw_value shift = fw_binary(graph, FW_OP_SUB, means_of(runs), pivot);
+    fw_value excess = fw_binary(graph, FW_OP_MUL, fw_binary(graph, FW_OP_MUL, shift, shift),
+                                fw_size(graph, shift, runs->weight));
+    return fw_select(graph, fw_binary(graph, FW_OP_LT, excess, squares),
+                     fw_binary(graph, FW_OP_SUB, squares, excess), fw_real(graph, squares, 0));
+}
+
 // The squares of each run are taken about its own mean, and moved to the centre in the next stage. So they
-// need not wait for the centre, and one kernel finds both them and the sums that it comes from.
+// need not wait for the centre, and one kernel finds both them and the sums that it comes from. A long run
+// lies along memory and stays in registers for a second pass, which short ones across it do not.
 static void sum_deviations(reduction *r, uint32_t dims) {
     fw_graph *graph = r->graph;
     fw_dims shape = fw_shape_of(graph, r->samples);
     fw_expr length = FW_ONE;
     for (int dim = 0; dim < shape.rank; dim++) {
-        if (dims >> dim & 1) {
-            length = fw_expr_mul(graph->algebra, length, shape.at[dim]);
-            r->centre = fw_slice(graph, r->centre, dim, FW_ZERO, FW_ONE);
-        }
+        length = fw_expr_mul(graph->algebra, length, dims >> dim & 1 ? shape.at[dim] : FW_ONE);
     }
     reduction runs = *r;
     runs.samples = fw_reduce(graph, FW_OP_ADD, r->samples, dims);
     runs.weight = fw_expr_mul(graph->algebra, r->weight, length);
-    runs.spread = fw_reduce(graph, FW_OP_ADD, squares_about(r, means_of(&runs)), dims);
-    runs.x = squares_about(&runs, r->centre);
+    runs.centre = firsts_along(graph, r->centre, dims);
+    runs.spread = r->spread == FW_NONE &&
+                          fw_expr_proves_le(graph->algebra, length, fw_expr_int(graph->algebra, MIN_RUN))
+                      ? spread_in_one_pass(r, &runs, dims)
+                      : fw_reduce(graph, FW_OP_ADD, squares_about(r, means_of(&runs)), dims);
+    runs.x = squares_about(&runs, runs.centre);
     *r = runs;
 }
 

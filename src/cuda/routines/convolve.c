@@ -12,11 +12,10 @@
 #include "cuda/tuning.h"
 
 #include <stdatomic.h>
-#include <stdio.h>
-#include <stdlib.h>
 
 enum { LINE = 64, CHUNK = 8 }; // In elements.
-enum { TUNED_TILINGS = 4, MOST_PIXELS = 1 << 29 };
+enum { TUNED_TILINGS = 4, MOST_PIXELS = 1 << 29, FEWEST_FILTERS = 32 };
+enum { MOST_VARYING_PIXELS = 1024, DEEPEST_FOR_WARPS = 2048 }; // As for a matmul, in groups.c.
 enum { RESULT, IMAGE, WEIGHTS, BIAS };
 
 typedef struct {
@@ -34,6 +33,10 @@ typedef struct {
     const char *tuning_name;
 } convolution;
 
+static int64_t whole_lines(int64_t channels) {
+    return (channels + LINE - 1) / LINE * LINE;
+}
+
 // Whether TMA can gather these windows, from any image that they fit.
 static bool is_within_reach(const int64_t *window, const int64_t *taps) {
     bool fits = true;
@@ -45,21 +48,32 @@ static bool is_within_reach(const int64_t *window, const int64_t *taps) {
     return fits;
 }
 
-bool fw_cuda_convolves(const fw_traits *traits, fw_algebra *algebra, const fw_choice *choice) {
+// Each window is read once for each column of tiles, which few filters cannot pay for. On Hopper, a tap takes
+// whole lines of channels.
+static bool beats_library(const fw_traits *traits, fw_algebra *algebra, const fw_choice *choice) {
     const int64_t *weights = choice->convolution.weights;
+    int64_t channels = weights[2];
+    fw_expr pixels = choice->convolution.pixels;
+    bool is_efficient = traits->tensor_cores == FW_WARPGROUP_CORES
+                            ? channels <= FW_CHANNEL_CHUNK || 4 * channels >= 3 * whole_lines(channels)
+                            : weights[0] * weights[1] * channels <= DEEPEST_FOR_WARPS;
+    return is_efficient && weights[3] >= FEWEST_FILTERS && !traits->trains &&
+           fw_decide_le(algebra, pixels, MOST_PIXELS) &&
+           (fw_expr_is_int(algebra, pixels, NULL) || !fw_decide_le(algebra, pixels, MOST_VARYING_PIXELS));
+}
+
+bool fw_cuda_convolves(const fw_traits *traits, fw_algebra *algebra, const fw_choice *choice) {
     if (!fw_offers(choice, FW_FORM_ROUTINE) || !fw_is_half(choice->dtype) || !traits->tensor_cores ||
         choice->convolution.has_groups) {
         return false;
     }
+    bool is_near = is_within_reach(choice->convolution.window, choice->convolution.weights);
     // Patches are quickly copied into the rows of a matmul, unless they have whole lines to read in place.
-    if (fw_offers(choice, FW_FORM_MATMUL) && weights[2] % LINE) {
+    if (fw_offers(choice, FW_FORM_MATMUL) && (!is_near || choice->convolution.weights[2] % LINE)) {
         return false;
     }
-    if (traits->avoids_libraries || !fw_offers(choice, FW_FORM_LIBRARY)) {
-        return true;
-    }
-    return !traits->trains && is_within_reach(choice->convolution.window, weights) &&
-           fw_decide_le(algebra, choice->convolution.pixels, MOST_PIXELS);
+    return traits->avoids_libraries || !fw_offers(choice, FW_FORM_LIBRARY) ||
+           (is_near && beats_library(traits, algebra, choice));
 }
 
 static bool covers(const fw_graph *graph, const fw_node *node) {
@@ -73,8 +87,7 @@ static void as_matrices(const fw_array *arrays, bool uses_wgmma, fw_array matric
     const int64_t *weights = arrays[WEIGHTS].sizes;
     int64_t rows =
         FW_MIN(result[0], FW_MIN(result[1], result[2])) < 0 ? -1 : result[0] * result[1] * result[2];
-    int64_t depth =
-        weights[0] * weights[1] * (uses_wgmma ? (weights[2] + LINE - 1) / LINE * LINE : weights[2]);
+    int64_t depth = weights[0] * weights[1] * (uses_wgmma ? whole_lines(weights[2]) : weights[2]);
     fw_dtype dtype = arrays[RESULT].dtype;
     matrices[RESULT] = (fw_array){arrays[RESULT].data, dtype, 3, {1, rows, result[3]}, {0, result[3], 1}};
     matrices[IMAGE] = (fw_array){arrays[IMAGE].data, dtype, 3, {1, rows, depth}, {0, depth, 1}};
@@ -133,14 +146,6 @@ static void prepare(fw_cuda_batch *batch, fw_cuda_kernel *kernel, const fw_workl
     fw_tiling tilings[FW_MOST_TILINGS];
     bool is_timed = workload->tunes && (!routine->kernel || fw_may_be_repeated(routine->kernel));
     int count = rank_tilings(kernel->device, routine, &first, tilings);
-    if (getenv("CONV_RANK") && count) { // KNOB
-        tilings[0] = tilings[FW_MIN(atoi(getenv("CONV_RANK")), count - 1)];
-        fw_tiling *t = tilings;
-        printf("TILING %lldx%lldx%lld %dx%d,r%d,a%d,s%d\n", (long long)routine->hints.rows,
-               (long long)routine->hints.columns[0], (long long)first.product.hints.depth, t->rows,
-               t->columns, t->resident_blocks, t->abreast, t->splits);
-        fflush(stdout);
-    }
     own->count = FW_MIN(count, is_timed ? TUNED_TILINGS : 1);
     fw_text name = {.context = batch->context};
     fw_print(&name, "%lld %lld", (long long)routine->hints.rows, (long long)routine->hints.columns[0]);
