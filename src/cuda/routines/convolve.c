@@ -205,8 +205,8 @@ static bool launch(const way *w, const call *c, fw_queue *queue) {
     int64_t taps = weights->sizes[0] * weights->sizes[1];
     int64_t channels = weights->sizes[2];
     operands_argument operands = {
-        .weights.plain = {weights->data, taps * channels},
-        .image.plain = {image->data},
+        .weights.plain = {.data = weights->data, .leading = taps * channels},
+        .image.plain = {.data = image->data},
         (uint32_t)image->sizes[1],
         (uint32_t)image->sizes[2],
         (uint32_t)c->arrays[RESULT].sizes[1],
