@@ -153,7 +153,7 @@ class Network(nn.Module):
 
 
 def assert_matches(found, model, x):
-    assert relative_error(found.cuda(), copy.deepcopy(model).double()(x.double())) < 2e-3
+    assert relative_error(torch.as_tensor(found).cuda(), copy.deepcopy(model).double()(x.double())) < 2e-3
 
 
 @pytest.mark.parametrize("options", [{}, {"freeze": True}, {"mode": "max-autotune"}], ids=str)
