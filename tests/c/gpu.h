@@ -8,6 +8,6 @@
 trial gpu_trial(void);
 
 // Compiles a graph for an architecture such as 90, with no GPU. Skips the test if there is no NVRTC.
-void compile_offline(fw_graph *graph, int architecture);
+const fw_program *compile_offline(fw_graph *graph, int architecture);
 
 #endif

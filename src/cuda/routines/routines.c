@@ -12,9 +12,9 @@ static const fw_cuda_implementation *const implementations[FW_OP_COUNT] = {
 #undef X
 };
 
-bool fw_cuda_covers(const fw_graph *graph, const fw_node *node) {
+bool fw_cuda_covers(const fw_traits *traits, const fw_graph *graph, const fw_node *node) {
     const fw_cuda_implementation *own = implementations[node->op];
-    return own && (!own->covers || own->covers(graph, node));
+    return own && (!own->covers || own->covers(traits, graph, node));
 }
 
 struct fw_cuda_routines {

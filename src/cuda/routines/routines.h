@@ -26,6 +26,6 @@ bool fw_cuda_routine_perform(const fw_cuda_routine *routine, const fw_routine_la
                              fw_queue *queue);
 
 // As in `fw_traits`.
-bool fw_cuda_covers(const fw_graph *graph, const fw_node *node);
+bool fw_cuda_covers(const fw_traits *traits, const fw_graph *graph, const fw_node *node);
 
 #endif

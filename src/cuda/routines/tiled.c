@@ -128,9 +128,11 @@ static const char *source_of(fw_context *context, const fw_tiled *tiled) {
              problem->is_transposed[1]);
     fw_print(&text, "IS_SCALED = %d, IS_BIASED = %d, HAS_GELU = %d, HAS_KERNEL = %d };\n",
              epilogue->scale != 1, epilogue->has_bias, epilogue->has_gelu, epilogue->has_kernel);
+    fw_print(&text, "#define DECODERS %d\n#define GROUPS %d\n", t->decoders, t->groups);
     fw_print(&text, "constexpr f32 GELU_SCALE = %a, GELU_CUBIC = %a;\n", FW_GELU_SCALE, FW_GELU_CUBIC);
     fw_print(&text, "%s%s",
-             fw_cuda_tile_epilogue_source(context, routine, tiled->width, t->threads == 384 ? 168 : 88),
+             fw_cuda_tile_epilogue_source(context, routine, tiled->width,
+                                          t->threads + t->decoders == 384 ? 168 : 88),
              fw_tile_source);
     print_family(&text, tiled);
     return fw_text_string(&text);
@@ -182,6 +184,7 @@ typedef struct {
     int32_t has_batches[1 + FW_MOST_SIBLINGS];
     float scale;
     int32_t shares_epilogues;
+    const void *ends;
 } problem_argument;
 
 // The first is what wgmma_matmul.cu takes, and the second what mma_matmul.cu does.
@@ -191,10 +194,13 @@ typedef union {
         void *data;
         int64_t leading, batch_stride;
     } plain;
+    void *coded[FW_ROUTINE_ARRAYS]; // The parts of a quantized weight, for codes.cu.
 } operand_argument;
 
+// With groups it is the most that there can be, since each may end within a tile.
 static int64_t tile_rows_of(const fw_tiled *tiled, const fw_routine_launch *launch) {
-    return (launch->arrays[0][0].sizes[1] - 1) / ((int64_t)tiled->tiling.rows * tiled->tiling.abreast) + 1;
+    return (launch->arrays[0][0].sizes[1] - 1) / ((int64_t)tiled->tiling.rows * tiled->tiling.abreast) + 1 +
+           tiled->tiling.groups;
 }
 
 // How many columns of tiles the first siblings have.
@@ -240,6 +246,12 @@ bool fw_tiled_takes(const fw_tiled *tiled, const fw_routine_launch *launch, cons
 static bool describe_operand(const fw_tiled *tiled, const fw_array *array, int side,
                              operand_argument *operand, fw_error *error) {
     int inner = inner_dim(&tiled->problem, side);
+    if (side && tiled->tiling.decoders) {
+        for (uint32_t n = 0; 2 + n < tiled->routine->array_count; n++) {
+            operand->coded[n] = array[n].data;
+        }
+        return true;
+    }
     if (!tiled->tiling.uses_wgmma) {
         operand->plain.data = array->data;
         operand->plain.leading = array->strides[3 - inner];
@@ -278,7 +290,8 @@ bool fw_tiled_launch_with(const fw_tiled *tiled, const fw_routine_launch *launch
                           .band = (uint32_t)(BAND_ROWS / (t->rows * t->abreast)),
                           .has_batches = {left->strides[0] != 0},
                           .scale = (float)routine->epilogue.scale,
-                          .shares_epilogues = t->shares_epilogues};
+                          .shares_epilogues = t->shares_epilogues,
+                          .ends = t->groups ? launch->arrays[0][3].data : NULL};
     p.tiles = (uint32_t)left->sizes[0] * p.tile_rows * p.tile_columns;
     for (uint32_t n = 0; n < launch->count; n++) {
         const fw_array *arrays = launch->arrays[n];
@@ -297,6 +310,7 @@ bool fw_tiled_launch_with(const fw_tiled *tiled, const fw_routine_launch *launch
         clusters =
             FW_MIN(clusters, FW_MAX(tiled->device->multiprocessors * t->resident_blocks / t->abreast, 1));
     }
-    fw_cuda_grid grid = {clusters * t->abreast * t->splits, t->threads, .overlaps = true};
+    fw_cuda_grid grid = {clusters * t->abreast * t->splits, t->threads + t->uses_wgmma * t->decoders,
+                         .overlaps = true};
     return fw_cuda_launch(tiled->device, tiled->function, grid, (void *[]){operands, &p, epilogue}, queue);
 }

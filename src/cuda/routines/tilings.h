@@ -17,6 +17,8 @@ typedef struct {
     int abreast, splits; // The blocks of a cluster share their right operand, or else the depth.
     int stages, shared_bytes;
     bool shares_epilogues; // The warps that multiply help with every epilogue, and not only with the last.
+    int decoders; // How many threads decode a quantized right operand. With `wgmma` they are further ones.
+    int groups;   // Of a grouped matmul, or 0.
 } fw_tiling;
 
 // What the choice depends on. A size that is symbolic is its hint.
@@ -30,6 +32,10 @@ typedef struct {
     bool is_transposed[2];             // An operand does not run along the depth in memory.
     int epilogue_width, epilogue_instructions; // Of one pack. A plain store counts as no instruction.
 } fw_tiled_problem;
+
+// Completes one of the caller's own, from `stages` to `shares_epilogues`. Returns false if it cannot make the
+// problem.
+bool fw_fit_tiling(const fw_cuda_device *device, const fw_tiled_problem *problem, fw_tiling *tiling);
 
 enum { FW_MOST_TILINGS = 64 };
 
