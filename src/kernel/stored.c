@@ -75,11 +75,28 @@ static bool varies_along_rows(const chooser *choice, fw_value view) {
            1;
 }
 
+// Whether a matmul's epilogue could compute a value, and store it in place of its own result.
+static bool suits_epilogue(const chooser *choice, fw_value value) {
+    const fw_graph *graph = choice->graph;
+    fw_value source = choice->costs[value].source;
+    if (source >= MANY || !fw_is_product(fw_node_of(graph, source)->op) ||
+        fw_count_of(graph, source) != fw_count_of(graph, value)) {
+        return false;
+    }
+    fw_matmul_group group = fw_matmul_group_of(graph, fw_node_of(graph, source));
+    group.epilogue.has_kernel = true;
+    return fw_propose_group(choice->schedule->settings, &group);
+}
+
 // The most that an element may cost if a larger view is to compute it at each of its uses.
 static uint32_t cost_limit(const chooser *choice, fw_value value) {
     const fw_graph *graph = choice->graph;
     fw_value base = fw_node_of(graph, value)->operands[0];
     const fw_node *node = fw_node_of(graph, base);
+    const fw_traits *traits = choice->schedule->settings->traits[node->device];
+    if (traits->tensor_cores && suits_epilogue(choice, base)) { // As a batch norm before pooling does.
+        return ROW_COST;
+    }
     if (fw_count_of(graph, base) * MANY_USES > fw_count_of(graph, value)) {
         return REPEATED_COST;
     }
@@ -94,7 +111,6 @@ static uint32_t cost_limit(const chooser *choice, fw_value value) {
         fw_value source = choice->costs[base].source;
         return source < MANY && fw_node_of(graph, source)->op == FW_OP_REDUCE ? 1 : ROW_COST;
     }
-    const fw_traits *traits = choice->schedule->settings->traits[node->device];
     if (node->op == FW_OP_VIEW && node->operand_count > 1 &&
         fw_count_of(graph, base) > FW_MAX(traits->small_kernel, LONG_GATHER)) {
         return 0; // Its users then read it in sequence, and need not wait for one miss after another.
