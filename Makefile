@@ -23,6 +23,10 @@ OLDER_TRANSFORMERS ?= 5.17.0
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
+# Packages are installed without bytecode, so that only what is imported gets compiled. If Python may not keep
+# that, as in many containers, each process that a test starts compiles PyTorch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 OTHER = $(if $(filter aarch64,$(shell uname -m)),x86_64,aarch64)
 OTHER_CPU = $(if $(filter aarch64,$(OTHER)),neoverse-n1,max)
 
