@@ -8,7 +8,7 @@ from torch import nn
 
 import fatwood
 from convolutions import LAYERS
-from support import compiled, on_each_device, relative_error
+from support import compiled, needs_gpu, on_each_device, relative_error
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -56,6 +56,27 @@ def test_patches_that_do_not_overlap(patch, channels, device):
         x = torch.randn(count, channels, *[count * side + 1 for side in patch], device=device, dtype=dtype)
         assert relative_error(run(x), exact(x.double())) < bound
     assert device == "cpu" or not fatwood.stats().library_calls
+
+
+@needs_gpu
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 2e-6), (torch.bfloat16, 4e-3)])
+@pytest.mark.parametrize(
+    ("pixels", "window"),
+    [
+        ((5,), {"kernel_size": 4}),
+        ((6,), {"kernel_size": 3, "padding": 2, "bias": False}),
+        ((4, 7), {"kernel_size": (2, 3), "padding": (0, 1), "stride": 2, "dilation": (1, 2)}),
+    ],
+)
+@torch.no_grad()
+def test_a_few_windows_of_each_channel_by_itself_need_no_library(pixels, window, dtype, bound):
+    layer = getattr(nn, f"Conv{len(pixels)}d")(70, 70, groups=70, **window, device="cuda", dtype=dtype)
+    exact, run = copy.deepcopy(layer).double(), compiled(layer)
+    for count in (1, 3, 5):
+        x = torch.randn(count, 70, *pixels, device="cuda", dtype=dtype)
+        assert relative_error(run(x), exact(x.double())) < bound
+    assert fatwood.stats().runs == 3
+    assert not fatwood.stats().library_calls | fatwood.stats().fallbacks
 
 
 @pytest.mark.parametrize(("channels", "groups"), [(3, 1), (7, 1), (6, 2)])

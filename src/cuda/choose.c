@@ -3,7 +3,7 @@
 
 #include "cuda/routines/attention.h"
 
-enum { LONGEST_SCAN = 4096, LONGEST_SORT = 2048 };
+enum { LONGEST_SCAN = 4096, LONGEST_SORT = 2048, MOST_WINDOW_ELEMENTS = 64 };
 
 static bool library_is_quicker(fw_algebra *algebra, const fw_choice *choice) {
     switch (choice->kind) {
@@ -29,6 +29,12 @@ static bool library_is_quicker(fw_algebra *algebra, const fw_choice *choice) {
 
 fw_form fw_cuda_choose(const fw_traits *traits, fw_algebra *algebra, const fw_choice *choice) {
     (void)traits;
+    // So little work for each channel, as in a step of a recurrent model, takes less time than a launch. A
+    // symbolic length, such as a prompt's, is seldom that short and is not worth a variant.
+    if (fw_offers(choice, FW_FORM_WINDOWS) &&
+        fw_expr_proves_le(algebra, choice->length, fw_expr_int(algebra, MOST_WINDOW_ELEMENTS))) {
+        return FW_FORM_WINDOWS;
+    }
     if (fw_offers(choice, FW_FORM_LIBRARY) && library_is_quicker(algebra, choice)) {
         return FW_FORM_LIBRARY;
     }

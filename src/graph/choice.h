@@ -10,6 +10,7 @@ typedef enum {
     FW_FORM_PLAIN = 0, // The usual lowering.
     FW_FORM_ROUTINE,   // With the routine `convolve` or `attention_gradient`.
     FW_FORM_MATMUL,    // A convolution whose windows do not overlap, as one matmul.
+    FW_FORM_WINDOWS,   // A convolution of each channel by itself, as a reduction over its windows.
     FW_FORM_SELECT,    // A pointwise `select` in place of a scatter.
     FW_FORM_LIBRARY,   // A step of ATen.
     FW_FORM_COUNT,
@@ -38,7 +39,7 @@ typedef struct {
     fw_form forms[FW_FORM_COUNT];
 
     union {
-        fw_expr length; // Of a row that is scanned or sorted.
+        fw_expr length; // Of a row that is scanned or sorted, or of all the windows of a convolved channel.
         fw_expr rows;   // Of a matmul's left operand.
 
         struct {

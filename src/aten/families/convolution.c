@@ -1,5 +1,6 @@
-// Convolution and its gradients, in up to four forms: the routine `convolve`, a matmul with the windows of
-// the image, a matmul with its patches where those do not overlap, and ATen's own kernel.
+// Convolution and its gradients, in up to five forms: the routine `convolve`, a matmul with the windows of
+// the image, a matmul with its patches where those do not overlap, a reduction over its windows where no
+// channels mix, and ATen's own kernel.
 #include "aten/families/windows.h"
 #include "graph/routines/convolve.h"
 
@@ -84,6 +85,17 @@ static fw_value to_features(fw_lowering *l, const convolution *c, fw_value image
     fw_value product = fw_matmul(l->graph, window_matrices(l, c, image),
                                  fw_transpose(l->graph, weight_matrices(l, c, weights), 1, 2), FW_NONE, 0);
     return from_matrices(l, c, product, c->features);
+}
+
+// For one filter on each channel. Unlike a matmul, this fuses with the work on both sides of it.
+static fw_value sum_windows(fw_lowering *l, const convolution *c, fw_value image, fw_value weights) {
+    fw_dims shape = c->windows.shape;
+    fw_dims index = fw_dims_index(l->algebra, shape);
+    fw_dims map = fw_dims_join(l->algebra, FW_DIMS(index.at[1], FW_ZERO),
+                               fw_dims_range(index, c->features.rank, shape.rank));
+    fw_value terms = multiply(l, fw_unfold(l, &c->windows, image, number(l, image, 0)),
+                              fw_view(l->graph, weights, shape, map));
+    return fw_reshape(l->graph, sum_over(l, terms, fw_window_dims(&c->sliding)), c->features);
 }
 
 static fw_value to_image(fw_lowering *l, const convolution *c, fw_value features, fw_value weights) {
@@ -214,7 +226,9 @@ static fw_value lower_convolution(fw_lowering *l) {
     bool is_transposed = fw_arg_bool(l, 6);
     fw_dims shapes[] = {shape_of(l, x), l->out->sizes};
     convolution c = describe(l, shapes[is_transposed], shapes[!is_transposed], shape_of(l, weights), 3);
-    fw_value y = (is_transposed ? to_image : to_features)(l, &c, x, weights);
+    fw_value y = l->form == FW_FORM_WINDOWS ? sum_windows(l, &c, x, weights)
+                 : is_transposed            ? to_image(l, &c, x, weights)
+                                            : to_features(l, &c, x, weights);
     return fw_arg_given(l, 2) ? add(l, y, fw_along(l, operand(l, 2), 1, rank_of(l, y))) : y;
 }
 
@@ -281,6 +295,12 @@ static bool suits_channels_last(fw_lowering *l) {
            fw_is_float(l->out->dtype) && l->out->dtype != FW_F64;
 }
 
+static bool is_depthwise(fw_lowering *l) {
+    fw_dims weights = fw_arg_meta(l, 1)->sizes;
+    return l->out->sizes.rank == weights.rank && !fw_arg_bool(l, 6) && weights.at[1] == FW_ONE &&
+           weights.at[0] == fw_arg_size(l, 8);
+}
+
 static void offer_convolution(fw_lowering *l) {
     bool has_patches = is_patchwise(l);
     l->choice.kind = FW_CHOICE_CONVOLUTION;
@@ -289,6 +309,10 @@ static void offer_convolution(fw_lowering *l) {
     }
     if (has_patches) {
         fw_offer(l, FW_FORM_MATMUL);
+    } else if (is_depthwise(l)) {
+        fw_dims pixels = fw_dims_range(l->out->sizes, 2, l->out->sizes.rank);
+        l->choice.length = fw_expr_mul(l->algebra, fw_dims_product(l->algebra, pixels), taps_of(l));
+        fw_offer(l, FW_FORM_WINDOWS);
     }
     fw_offer(l, FW_FORM_LIBRARY);
     if (suits_channels_last(l)) {
