@@ -1,6 +1,7 @@
 """transformers' `generate`, whose loop is one plan that repeats."""
 
 import copy
+import io
 import queue
 import signal
 import sys
@@ -83,7 +84,7 @@ def python_calls(function):
 
 
 @on_each_device
-@pytest.mark.parametrize("name", mostly_swept(["llama", "static", "bart", "mamba"], "llama"))
+@pytest.mark.parametrize("name", mostly_swept([*MODELS, "static"], "llama"))
 def test_the_python_calls_do_not_grow_with_the_tokens(name, device):
     model = build(name.replace("static", "llama"), device)
     generate = fatwood.compile(model.generate)
@@ -193,8 +194,10 @@ def test_a_streamer_may_change_the_model_and_the_processors(name, device):
 
 
 @pytest.fixture
-def cpu_runs_ahead(monkeypatch):
-    """As a GPU does. Its generator cannot step back, so its state is kept before each draw."""
+def runs_ahead(device, monkeypatch):
+    """A GPU does by itself. The CPU's generator cannot step back, so its state is kept before each draw."""
+    if device == "cuda":
+        return
     states, start = [], Noise.__init__
 
     def draw(tensor):
@@ -210,14 +213,49 @@ def cpu_runs_ahead(monkeypatch):
     monkeypatch.setattr(Noise, "take_back_last", lambda _noise, _draws: torch.set_rng_state(states[-1]))
 
 
-@pytest.mark.usefixtures("cpu_runs_ahead")
+@on_each_device
+@pytest.mark.usefixtures("runs_ahead")
+@pytest.mark.parametrize("act", mostly_swept(["draws", "seeds"], "draws"))
+def test_a_streamer_may_first_use_the_generator_in_mid_reply(act, device):
+    model = build("llama", device, num_hidden_layers=1)
+
+    def run(generate, when):
+        def use_generator(count):
+            if count == when:
+                drawn.append(
+                    torch.rand(1, device=device) if act == "draws" else torch.manual_seed(7).initial_seed()
+                )
+
+        drawn, settings = [], {"do_sample": True, "min_new_tokens": 9, "eos_token_id": list(range(1, 95))}
+        arguments = prompts(device) | settings | {"max_new_tokens": 30, "streamer": Recorder(use_generator)}
+        return seeded(generate, device, **arguments), drawn
+
+    generate = fatwood.compile(model).generate
+    for when in (7, 8, 11):  # The last is the end token's.
+        assert_close(run(generate, when), run(model.generate, when))
+    assert_ran_in_the_loop(20)
+
+
+@on_each_device
+@pytest.mark.usefixtures("runs_ahead")
 @pytest.mark.parametrize("streamer", ["listens", "writes", "draws"])
 @pytest.mark.parametrize("cache", [{}, STATIC], ids=["dynamic", "static"])
-def test_a_step_too_many_leaves_no_trace(cache, streamer):
-    model = build("llama", num_hidden_layers=1)
-    acts = {"listens": list, "writes": lambda: model.lm_head.weight.mul_(1), "draws": lambda: torch.rand(1)}
+def test_a_step_too_many_leaves_no_trace(cache, streamer, device):
+    model = build("llama", device, num_hidden_layers=1)
+    acts = {
+        "listens": list,
+        "writes": lambda: model.lm_head.weight.mul_(1),
+        "draws": lambda: torch.rand(1, device=device),
+    }
     settings = SETTINGS["several_ends"] | SETTINGS["outputs"] | cache | {"min_new_tokens": 5}
-    check(model, "cpu", 3, 12, **settings, streamer=Recorder(lambda _: acts[streamer]()))
+    arguments = (
+        prompts(device, 3)
+        | settings
+        | {"max_new_tokens": 30, "streamer": Recorder(lambda _: acts[streamer]())}
+    )
+    assert_generates_as_eager(fatwood.compile(model).generate, model.generate, device, **arguments)
+    assert_ran_in_the_loop(12)
+    assert fatwood.stats().fallbacks == {}
     assert fatwood.stats().loop_runs < 90 or streamer == "writes"
 
 
@@ -403,6 +441,16 @@ def test_a_step_that_cannot_be_repeated_is_replayed_and_says_why():
     )
     assert fatwood.stats().runs >= 80
     assert ["is repeated from Python" in text for text in fatwood.stats().uncompiled] == [True]
+
+
+def test_the_loop_is_back_once_a_hook_that_cannot_be_recorded_is_removed():
+    model, lines = build("llama", num_hidden_layers=1), io.StringIO()
+    generate = fatwood.compile(model).generate
+    with model.model.norm.register_forward_hook(lambda _module, _inputs, x: print(x.shape, file=lines)):
+        generate(**prompts("cpu"), max_new_tokens=5)
+    assert fatwood.stats().loop_runs == 0
+    assert_generates_as_eager(generate, model.generate, "cpu", seeds=1, **prompts("cpu"), **EXACTLY)
+    assert fatwood.stats().loop_runs >= 25
 
 
 def test_a_model_that_crops_its_cache_gets_it_back():

@@ -22,7 +22,7 @@ static bool prepare(fw_repetition *callbacks) {
 static bool tell(fw_repetition *callbacks, uint32_t iteration) {
     const fw_python_loop *loop = (fw_python_loop *)callbacks;
     enter(loop);
-    Py_XDECREF(PyObject_CallFunction(loop->tell, "I", iteration));
+    Py_XDECREF(PyObject_CallFunction(loop->tell, "II", iteration, callbacks->started));
     return leave(loop);
 }
 

@@ -25,16 +25,16 @@ Step = Callable[[Any], tuple[torch.Tensor, ...]]  # It takes the state, and retu
 class Loop:
     """`report` is a vector of int64 that each step writes. The loop is over when its first element is not 0.
 
-    `prepare` is called before each step. `tell` is given a copy of each report on the CPU, and returns
-    whether the caller must make the state anew. If it `may_meddle`, the recording's guards are checked again
-    after it.
+    `prepare` is called before each step. `tell` is given a copy of each report on the CPU, and whether the
+    next step has started. It returns whether the caller must make the state anew. If it `may_meddle`, the
+    recording's guards are checked again after it.
     """
 
     def __init__(
         self,
         report: torch.Tensor,
         prepare: Callable[[], object] | None,
-        tell: Callable[[torch.Tensor], bool] | None,
+        tell: Callable[[torch.Tensor, bool], bool] | None,
         *,
         may_meddle: bool,
     ) -> None:
@@ -50,7 +50,7 @@ class Loop:
             outputs: tuple[torch.Tensor, ...] = cache.call(step, (state,), {})
         report = self._report.to("cpu", copy=True)
         self.steps, self.status = self.steps + 1, int(report[0])
-        self._is_stale = bool(self._tell and self._tell(report))
+        self._is_stale = bool(self._tell and self._tell(report, False))
         return outputs
 
     def run(
@@ -89,9 +89,9 @@ class Loop:
         prepared = getattr(self._prepare, "__self__", None)  # It is written before every step.
         inputs = _inputs_in(registers, prepared) if self._may_meddle else None
 
-        def tell(iteration: int) -> None:
+        def tell(iteration: int, started: int) -> None:
             assert self._tell
-            self._is_stale = self._tell(reports[iteration].clone())
+            self._is_stale = self._tell(reports[iteration].clone(), started > iteration + 1)
             if self._is_stale or (inputs and inputs != _inputs_in(replay.match(call) or [], prepared)):
                 self._is_stale = True
                 raise Miss

@@ -4,11 +4,14 @@
 generator fill one tensor with that noise before each step, so its tokens and the generator end as in eager.
 """
 
+import contextlib
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
+
+from fatwood._pytorch.eager import generator_of
 
 
 @functools.cache
@@ -23,23 +26,37 @@ def follows_multinomial(device: torch.device, multinomial: Callable[..., torch.T
     return torch.equal(found, expected) and torch.equal(ours.get_state(), theirs.get_state())
 
 
-def position_of(device: torch.device) -> object:
-    """Where the device's generator stands. Any draw changes it."""
-    if device.type == "cuda":
-        return torch.cuda.default_generators[device.index].get_offset()
-    return torch.get_rng_state().numpy().tobytes()
+def position_of(device: torch.device) -> bytes:
+    """Where the device's generator stands. Any draw changes it, and so does a new seed."""
+    return generator_of(device).get_state().numpy().tobytes()
 
 
 class Noise:
     def __init__(self, shape: torch.Size, device: torch.device) -> None:
         self.tensor = torch.empty(shape, dtype=torch.float32, device=device)
-        self._generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else None
-        self._start = self._generator.get_offset() if self._generator else 0
+        self._generator = generator_of(device)
+        self._start = self._generator.get_offset() if device.type == "cuda" else 0
+
+    @functools.cached_property
+    def _stride(self) -> int:
+        """How far one draw moves a GPU's generator."""
+        private = torch.Generator(self.tensor.device)
+        torch.empty_like(self.tensor).exponential_(generator=private)
+        return private.get_offset()
 
     def take_back_last(self, draws: int) -> None:
         """On a GPU, after this many. If anything else has drawn meanwhile, its numbers must not recur."""
-        assert self._generator
-        private = torch.Generator(self.tensor.device)
-        self.tensor.exponential_(generator=private)
-        if self._generator.get_offset() == self._start + draws * private.get_offset():
-            self._generator.set_offset(self._start + (draws - 1) * private.get_offset())
+        if self._start + draws * self._stride == self._generator.get_offset():
+            self._generator.set_offset(self._start + (draws - 1) * self._stride)
+
+    @contextlib.contextmanager
+    def before_last(self, draws: int) -> Iterator[None]:
+        """Within it the last draw is taken back. It stays so only if something else takes its numbers."""
+        ahead = self._generator.get_state()
+        self.take_back_last(draws)
+        position = position_of(self.tensor.device)
+        try:
+            yield
+        finally:
+            if position == position_of(self.tensor.device):
+                self._generator.set_state(ahead)

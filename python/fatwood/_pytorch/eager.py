@@ -260,6 +260,13 @@ def generator_of(device: torch.device) -> torch.Generator:
 
 
 @functools.cache
+def count_forward_hooks(model: torch.nn.Module) -> int:
+    """Those of the model, of its parts, and of all modules."""
+    shared = torch.nn.modules.module
+    own = sum(len(part._forward_hooks) + len(part._forward_pre_hooks) for part in model.modules())
+    return own + len(shared._global_forward_hooks) + len(shared._global_forward_pre_hooks)
+
+
 def gives_no_tensor(target: OpOverload) -> bool:
     """Whether it has results, and all are Python values."""
     returns = target._schema.returns

@@ -45,7 +45,7 @@ class Repetition:
     reports: torch.Tensor
     runs_ahead: bool
     prepare: Callable[[], object] | None
-    tell: Callable[[int], object] | None
+    tell: Callable[[int, int], object] | None  # It takes an iteration, and how many have started.
     outputs: list[Any] = field(default_factory=list)  # Those of one iteration after those of another.
     progress: tuple[int, int] = (0, 0)  # How many have started, and how many have reported.
 

@@ -18,6 +18,7 @@ from fatwood._generation.growing import Growing
 from fatwood._generation.noise import Noise, position_of
 from fatwood._integrations.transformers import caches, steps
 from fatwood._integrations.transformers.request import Request
+from fatwood._pytorch import eager
 from fatwood._system.threads import other_threads
 
 # The buffers get room for this many tokens at a time, or for a quarter of those that they hold.
@@ -40,7 +41,7 @@ class _Generation:
 
     def __init__(self, group: CacheGroup, request: Request) -> None:
         self._group, self._request = group, request
-        self._streamer_draws = False
+        self._streamed, self._streamer_draws = 0, False
         model, kwargs = request.model, request.model_kwargs
         self._has_encoder = bool(model.config.is_encoder_decoder)
         position = position_of(request.prompt.device)
@@ -99,16 +100,23 @@ class _Generation:
         cache = self._group.loop_cache(request.model, ("first", request.kind))
         self._collect(list(self._loop.run_once(cache, steps.choose_first, first)), 1)
 
-    def _stream(self, report: torch.Tensor) -> bool:
-        request = self._request
-        position = request.may_meddle and position_of(request.prompt.device)
-        if not int(report[0]) & INVALID:
-            request.streamer.put(report[1:])
-        if not request.may_meddle:
+    def _stream(self, report: torch.Tensor, is_ahead: bool) -> bool:
+        request, drew = self._request, self._streamer_draws
+        if int(report[0]) & INVALID:
             return False
-        starts_drawing = not self._streamer_draws and position != position_of(request.prompt.device)
-        self._streamer_draws |= starts_drawing
-        return starts_drawing or request.has_changed()
+        if not request.may_meddle:
+            request.streamer.put(report[1:])
+            return False
+        # The next step may have drawn already, but in eager the streamer's numbers come before its noise.
+        self._streamed += 1
+        noise = self._noise if is_ahead else None
+        with noise.before_last(self._streamed + 1) if noise else contextlib.nullcontext():
+            position = position_of(request.prompt.device)
+            try:
+                request.streamer.put(report[1:])
+            finally:
+                self._streamer_draws |= position != position_of(request.prompt.device)
+        return self._streamer_draws != drew or request.has_changed()
 
     def _patterns(self) -> dict[str, list[bool]]:
         """For each output, which parts of a step's entry are tensors. The others are None."""
@@ -150,7 +158,8 @@ class _Generation:
             room = min(left, max(LEAST_ROOM, self._choice.tokens.length // 4))
             with self._growing_state(room) as step:
                 layers = frozenset(map(type, caches.layers_of(self._cache)))
-                cache = self._group.loop_cache(request.model, (request.kind, layers, *self._growing))
+                hooks = eager.count_forward_hooks(request.model)  # One may rule out a recording.
+                cache = self._group.loop_cache(request.model, (request.kind, layers, hooks, *self._growing))
                 before = loop.steps
                 outputs = loop.run(cache, steps.decode, step, room, self._expendable(step, room))
                 self._collect(outputs, loop.steps - before)
@@ -219,7 +228,7 @@ class _Generation:
         if (ending := self._choice.ending) and not self._loop.status:
             reply = self._choice.tokens.view()[:, self._request.prompt.shape[1] :]
             ending.is_open.copy_(~torch.isin(reply, ending.tokens).any(1))
-        if self._noise:
+        if self._noise and not self._streamer_draws:  # Or else that has been done for the streamer.
             self._noise.take_back_last(self._loop.steps + 1)
 
     def result(self) -> Any:
