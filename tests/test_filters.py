@@ -7,13 +7,22 @@ import torch
 import transformers as hf
 
 import fatwood
-from fatwood._generation.filters import keep_min_p, keep_top_k, keep_top_p
+from fatwood._generation import filters
 from support import assert_matches_eager, on_each_device, replay
 
 FILL = -math.inf
 TOP_K = [1, 50, 3000, 10**10]
 TOP_P = [(0.9, 1), (0.3, 1), (0.05, 7), (0.0, 1), (0.999, 200_000)]
 MIN_P = [(0.1, 1), (1.0, 1), (0.9, 20)]
+
+
+def with_a_number(keep):
+    return lambda scores, limit, *rest: keep(scores, scores.new_full((), limit, dtype=torch.float64), *rest)
+
+
+keep_top_k, keep_top_p, keep_min_p = map(
+    with_a_number, (filters.keep_top_k, filters.keep_top_p, filters.keep_min_p)
+)
 
 
 @pytest.fixture(autouse=True)
@@ -126,17 +135,18 @@ def test_the_same_tokens_are_sampled_at_any_size(device):
         assert fatwood.stats().runs == runs + 1
 
 
-def test_a_setting_may_change_between_calls():
+@on_each_device
+def test_a_setting_may_change_between_calls(device):
     run = fatwood.compile(
-        lambda x, k, p: keep_top_p(keep_top_k(x, k, FILL), p, 1, FILL), strict=True, fallback=False
+        lambda x, k, p: filters.keep_top_p(filters.keep_top_k(x, k, FILL), p, 1, FILL),
+        strict=True,
+        fallback=False,
     )
-    scores = torch.randn(2, 300)
-    for k, p in [(50, 0.9), (20, 0.9), (10, 0.5), (5, 0.7)]:
+    scores = torch.randn(2, 300, device=device)
+    for k, p in [(50, 0.9), (20, 0.9), (10, 0.5), (5, 0.7), (400, 1.0), (1, 0.0)]:
         expected = hf.TopPLogitsWarper(p)(None, hf.TopKLogitsWarper(k)(None, scores))
-        for _ in range(3):
-            runs = fatwood.stats().runs
-            assert_same(run(scores, k, p), expected)
-        assert fatwood.stats().runs == runs + 1
+        assert_same(run(scores, *(scores.new_full((), x, dtype=torch.float64) for x in (k, p))), expected)
+    assert (fatwood.stats().graphs, fatwood.stats().runs) == (1, 5)
 
 
 @on_each_device

@@ -130,13 +130,14 @@ def test_buffers_that_run_out_of_room_are_enlarged(name, device, monkeypatch):
 
 @pytest.mark.sweep
 @on_each_device
-def test_new_lengths_and_temperatures_need_no_new_plans(device):
+def test_new_lengths_and_settings_need_no_new_plans(device):
     model = build("llama", device)
     generate = fatwood.compile(model.generate)
     for n in range(10):
         if n == 6:
             graphs = fatwood.stats().graphs
         settings = {"do_sample": True, "temperature": 0.5 + n / 10, "repetition_penalty": 1.1 + n / 10}
+        settings |= {"top_k": 60 - 3 * n, "top_p": 0.95 - n / 50, "min_p": 0.01 + n / 100}
         lengths = {"min_new_tokens": 5 + 20 * n, "max_new_tokens": 9 + 23 * n}
         arguments = prompts(device, 2 + n % 3, 4 + n) | settings | lengths
         assert_generates_as_eager(generate, model.generate, device, seeds=1, **arguments)

@@ -33,7 +33,13 @@ static void check_cutoffs(fw_context *context, trial how) {
         fw_dims shape = FW_DIMS(fw_expr_int(graph->algebra, 2), fw_expr_int(graph->algebra, lengths[n]));
         fw_value x = add_input(graph, FW_F32, shape, fw_row_major());
         for (size_t i = 0; i < FW_COUNT(settings); i++) {
-            add_output(graph, fw_cutoff(graph, x, settings[i].count, settings[i].mass));
+            add_output(graph, fw_cutoff(graph, x, settings[i].count, settings[i].mass, FW_NONE));
+        }
+        static const double limits[] = {0.4, 30, 1e12, -1, NAN};
+        for (size_t i = 0; i < 2; i++) {
+            fw_scalar value = {.real = limits[(n + 2 * i) % FW_COUNT(limits)]};
+            fw_value limit = fw_constant(graph, FW_F64, FW_CPU, FW_DIMS(FW_ONE), value);
+            add_output(graph, fw_cutoff(graph, x, 2, (double)i, limit));
         }
         const fw_program *program = compile_graph(graph, how);
         for (size_t i = 0; i < FW_COUNT(draws); i++, how.seed++) {
@@ -56,7 +62,7 @@ TEST(a_long_row_compiles_with_clusters_and_without) {
     for (size_t n = 0; n < FW_COUNT(architectures); n++) {
         fw_graph *graph = fw_graph_new(context, fw_algebra_new(context));
         fw_dims shape = FW_DIMS(FW_ONE, fw_expr_int(graph->algebra, 100000));
-        add_output(graph, fw_cutoff(graph, add_input(graph, FW_F32, shape, fw_row_major()), 1, 0.5));
+        add_output(graph, fw_cutoff(graph, add_input(graph, FW_F32, shape, fw_row_major()), 1, 0.5, FW_NONE));
         compile_offline(graph, architectures[n]);
     }
 }

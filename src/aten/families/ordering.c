@@ -100,7 +100,9 @@ static fw_value lower_cutoff(fw_lowering *l) {
     if (dtype_of(l, x) != FW_F32 || rank_of(l, x) != 2 || count < 1 || !(mass >= 0 && mass <= 1)) {
         fw_decline(l, "it needs a float32 matrix, a positive count and a mass from 0 to 1");
     }
-    return fw_cutoff(l->graph, x, FW_MIN(count, FW_LONGEST_CUTOFF), mass);
+    fw_value limit =
+        fw_arg_given(l, 3) ? fw_reshape(l->graph, exactly(l, 3, FW_F64), FW_DIMS(FW_ONE)) : FW_NONE;
+    return fw_cutoff(l->graph, x, FW_MIN(count, FW_LONGEST_CUTOFF), mass, limit);
 }
 
 // A binary search, unrolled. The detail is the position of the sorted sequence.

@@ -106,8 +106,10 @@ static void cut_row(const fw_row_work *work, int64_t number, int worker) {
     int64_t length = work->arrays[1].sizes[1];
     const float *row = (const float *)work->arrays[1].data + number * length;
     candidate *candidates = (candidate *)work->scratch + length * worker;
-    double mass = work->routine->scale;
-    tally wanted = {(uint64_t)FW_MIN(work->routine->window[0], length), 0};
+    fw_cutoff_bounds bounds = {work->routine->window[0], work->routine->scale};
+    bounds = fw_bound_cutoff(bounds, work->routine->array_count > 2 ? work->arrays[2].data : NULL, length);
+    double mass = bounds.mass;
+    tally wanted = {(uint64_t)bounds.count, 0};
     int64_t count = gather(candidates, row, length,
                            mass > 0 ? key_of(-INFINITY) + 1 : floor_of(row, length, (int64_t)wanted.count));
     if (mass > 0) {

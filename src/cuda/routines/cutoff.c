@@ -32,9 +32,11 @@ static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launc
     int position_bits = fw_position_bits(length);
     float units = fw_cutoff_units(length);
     double spare = fw_cutoff_spare(kernel->routine->scale);
-    return fw_cuda_launch(kernel->device, kernel->function, grid,
-                          (void *[]){&out.data, &in.data, &length, &count, &position_bits, &units, &spare},
-                          queue);
+    const void *limit = kernel->routine->array_count > 2 ? launch->arrays[0][2].data : NULL;
+    return fw_cuda_launch(
+        kernel->device, kernel->function, grid,
+        (void *[]){&out.data, &in.data, &length, &count, &position_bits, &units, &spare, (void *)&limit},
+        queue);
 }
 
 const fw_cuda_implementation fw_cutoff_on_cuda = {

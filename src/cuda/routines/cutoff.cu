@@ -180,7 +180,8 @@ struct decision {
 };
 
 extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS, 1024 / THREADS)
-    fw_cutoff(i64 *out, const f32 *in, u32 length, u32 count, int position_bits, f32 units, f64 spare) {
+    fw_cutoff(i64 *out, const f32 *in, u32 length, u32 count, int position_bits, f32 units, f64 spare,
+              const f64 *limit) {
     __shared__ summary summaries[BLOCKS * WARPS];
     __shared__ tally bins[2][BINS], of_warp[WARPS]; // Rounds take the two sets of bins in turn.
     __shared__ decision decided;
@@ -191,6 +192,12 @@ extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS, 1024 / THREADS)
     finalist_count = 0;
     meet(); // No block may write to another before that has started.
     await_earlier();
+    if (limit && WEIGHS) { // As `fw_bound_cutoff` and `fw_cutoff_spare` do on the host.
+        f32 rest = 1 - fmin(fmax(*limit, 0.0), 1.0);
+        spare = ((f64)rest + nextafterf(rest, 2)) / 2;
+    } else if (limit) {
+        count = fmin(fmax(*limit, 1.0), (f64)length);
+    }
 
     share own = {in + (u64)(blockIdx.x / BLOCKS) * length, block * THREADS + threadIdx.x, length,
                  position_bits};

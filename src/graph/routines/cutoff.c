@@ -1,4 +1,4 @@
-// x = cutoff(a) count [COUNT] {mass MASS} : TYPE
+// x = cutoff(a, limit..) count [COUNT] {mass MASS} : TYPE
 //
 // For each row of the f32 [R, N], the i64 position of the last element that is kept, as [R, 1]. Elements are
 // taken from the greatest down, in the reverse of argsort's order: NaN comes first, and of two that tie the
@@ -6,22 +6,36 @@
 //
 // With a MASS, more are kept, as by top-p: all but the longest tail whose share of the row's softmax is at
 // most 1 - MASS, when both are rounded to f32. A row whose softmax is NaN is kept whole.
+//
+// A `limit` is an f64 [1] that takes the place of the MASS, if there is one, and otherwise of the COUNT. One
+// program then serves for any setting. A value that is out of range counts as the nearest that is not.
 #include "graph/routines/cutoff.h"
 
 #include "graph/routine.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdlib.h>
 
-fw_value fw_cutoff(fw_graph *graph, fw_value x, int64_t count, double mass) {
+fw_value fw_cutoff(fw_graph *graph, fw_value x, int64_t count, double mass, fw_value limit) {
     return fw_build(graph, (fw_node){.op = FW_OP_CUTOFF,
                                      .dtype = FW_I64,
                                      .device = fw_node_of(graph, x)->device,
                                      .shape = FW_DIMS(fw_shape_of(graph, x).at[0], FW_ONE),
                                      .scale = mass,
                                      .window = FW_DIMS(fw_expr_int(graph->algebra, count)),
-                                     .operand_count = 1,
-                                     .operands = &x});
+                                     .operand_count = 1 + (limit != FW_NONE),
+                                     .operands = (fw_value[]){x, limit}});
+}
+
+fw_cutoff_bounds fw_bound_cutoff(fw_cutoff_bounds attributes, const double *limit, int64_t length) {
+    fw_cutoff_bounds bounds = {FW_MIN(attributes.count, length), attributes.mass};
+    if (limit && bounds.mass > 0) {
+        bounds.mass = fmin(fmax(*limit, DBL_MIN), 1);
+    } else if (limit) {
+        bounds.count = (int64_t)fmin(fmax(*limit, 1), (double)length);
+    }
+    return bounds;
 }
 
 // Halfway to the next f32, since whatever is less rounds down.
@@ -32,7 +46,10 @@ double fw_cutoff_spare(double mass) {
 
 static void verify(const fw_verifier *check) {
     const fw_node *node = check->node;
-    fw_require_operands(check, 1, 1);
+    fw_require_operands(check, 1, 2);
+    if (node->operand_count == 2) {
+        fw_require_tensor(check, fw_operand(check, 1), FW_F64, FW_DIMS(FW_ONE));
+    }
     const fw_expr *sizes = fw_operand(check, 0)->shape.at;
     fw_require_tensor(check, fw_operand(check, 0), FW_F32, FW_DIMS(sizes[0], sizes[1]));
     fw_require_tensor(check, node, FW_I64, FW_DIMS(sizes[0], FW_ONE));
@@ -76,15 +93,19 @@ static int64_t tail_length(const element *row, int64_t length, double mass) {
 static void interpret(const fw_evaluation *at) {
     const fw_dense *x = fw_dense_operand(at, 0);
     int64_t length = x->sizes[1];
+    bool has_limit = at->node->operand_count == 2;
+    double limit = has_limit ? fw_dense_load(fw_dense_operand(at, 1), 0).real : 0;
+    fw_cutoff_bounds bounds = {fw_expr_hint(at->graph->algebra, at->node->window.at[0]), at->node->scale};
+    bounds = fw_bound_cutoff(bounds, has_limit ? &limit : NULL, length);
     element *row = FW_NEW(at->graph->context, element, (size_t)length);
     for (int64_t number = 0; number < x->sizes[0] && length; number++) {
         for (int64_t n = 0; n < length; n++) {
             row[n] = (element){fw_dense_load(x, number * length + n).real, n};
         }
         qsort(row, (size_t)length, sizeof *row, compare_elements);
-        int64_t dropped = FW_MAX(length - fw_expr_hint(at->graph->algebra, at->node->window.at[0]), 0);
-        if (at->node->scale > 0) {
-            int64_t tail = tail_length(row, length, at->node->scale);
+        int64_t dropped = length - bounds.count;
+        if (bounds.mass > 0) {
+            int64_t tail = tail_length(row, length, bounds.mass);
             dropped = FW_MIN(dropped, tail);
         }
         fw_dense_store(at->result, number, (fw_scalar){.integer = row[dropped].position});

@@ -6,8 +6,16 @@
 
 enum { FW_LONGEST_CUTOFF = 1 << 30 }; // Of a row, and of a count.
 
-// Of an f32 matrix. `count` is at least 1, and `mass` is from 0 to 1.
-fw_value fw_cutoff(fw_graph *graph, fw_value x, int64_t count, double mass);
+// Of an f32 matrix. `count` is at least 1, and `mass` is from 0 to 1. `limit` may be FW_NONE.
+fw_value fw_cutoff(fw_graph *graph, fw_value x, int64_t count, double mass, fw_value limit);
+
+typedef struct {
+    int64_t count; // At most the length of a row.
+    double mass;
+} fw_cutoff_bounds;
+
+// Those of one run, from the attributes and the value of the limit, which is NULL if there is none.
+fw_cutoff_bounds fw_bound_cutoff(fw_cutoff_bounds attributes, const double *limit, int64_t length);
 
 // The most of a row's weight, as a fraction, that may lie below its cutoff.
 double fw_cutoff_spare(double mass);

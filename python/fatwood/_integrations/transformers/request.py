@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ PLAIN_PROCESSORS = frozenset(
 # So are these, but with that attribute in a tensor, so that a new value needs no new plan.
 SCALING_PROCESSORS = {"TemperatureLogitsWarper": "temperature", "RepetitionPenaltyLogitsProcessor": "penalty"}
 
-# These would sort. Each has a filter, which takes those attributes.
+# These would sort. Each has a filter, which takes those attributes, the first in a tensor.
 FILTERS = {
     "TopKLogitsWarper": (filters.keep_top_k, ("top_k", "filter_value")),
     "TopPLogitsWarper": (filters.keep_top_p, ("top_p", "min_tokens_to_keep", "filter_value")),
@@ -42,10 +42,11 @@ class UnsuitableError(Exception):
 @dataclass(frozen=True)
 class _Filter:
     function: Any
+    limit: torch.Tensor = field(compare=False)
     settings: tuple[Any, ...]
 
     def __call__(self, _tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        filtered: torch.Tensor = self.function(scores, *self.settings)
+        filtered: torch.Tensor = self.function(scores, self.limit, *self.settings)
         return filtered
 
 
@@ -72,7 +73,8 @@ def _translated(processor: Any, device: torch.device) -> Processor:
     name = _name_in_transformers(processor)
     if name in FILTERS:
         function, attributes = FILTERS[name]
-        return _Filter(function, tuple(getattr(processor, attribute) for attribute in attributes))
+        limit, *settings = (getattr(processor, attribute) for attribute in attributes)
+        return _Filter(function, torch.full((), limit, dtype=torch.float64, device=device), tuple(settings))
     if name in ("MinLengthLogitsProcessor", "MinNewTokensLengthLogitsProcessor"):
         lengths = ("min_length", "prompt_length_to_skip", "min_new_tokens")
         least = sum(getattr(processor, attribute, 0) for attribute in lengths)
