@@ -203,6 +203,30 @@ def test_a_rehearsal_pauses_the_collector_only_where_no_thread_can_tell(has_comp
     assert (seen, gc.isenabled()) == ([has_company], True)
 
 
+REFUSED_BY_THE_COLLECTOR = """
+import gc, time, torch, fatwood
+
+def count(x):
+    gc.callbacks.append(lambda *_: time.process_time())
+    for _ in range(50):
+        x = x + 1
+    return x
+
+for allocations in range(1, 40):
+    gc.set_threshold(allocations)
+    assert fatwood.compile(count)(torch.zeros(1)).item() == 50
+    gc.callbacks.clear()
+    assert fatwood.stats().uncompiled
+    fatwood.reset()
+"""
+
+
+def test_a_call_may_be_refused_at_any_allocation():
+    """The debugging allocator spoils what has been freed, such as a profiler that is yet to be called."""
+    done = run_python("-c", REFUSED_BY_THE_COLLECTOR, PYTHONMALLOC="debug")
+    assert done.returncode == 0, done.stderr
+
+
 def test_a_call_at_a_debuggers_prompt_is_not_recorded():
     model = fatwood.compile(nn.LeakyReLU(0.5))
     commands, output = io.StringIO("p model(-X)\n" * 3 + "c\n"), io.StringIO()

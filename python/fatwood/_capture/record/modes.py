@@ -31,9 +31,12 @@ class Modes:
         """PyTorch takes a mode off while its handler runs, and then puts it back, so this may wait."""
         self._try_to_withdraw()
         if self._are_on:
-            self._waiting.enter_context(as_profiler(self._try_to_withdraw))
+            self._waiting.enter_context(as_profiler(self))
 
-    def _try_to_withdraw(self, *_event: object) -> None:
+    def __call__(self, *_event: object) -> None:
+        self._try_to_withdraw()
+
+    def _try_to_withdraw(self) -> None:
         if self._are_on and self._recorder.is_idle and eager.remove_modes(self._recorder, self._escapes):
             self._are_on = False
             self._waiting.close()

@@ -43,6 +43,11 @@ COMPILE_PATTERN = vars(re)["_compile"].__code__
 
 @contextlib.contextmanager
 def as_profiler(function: Callable[[Frame, str, Any], None]) -> Iterator[None]:
+    """The caller must keep `function` alive for a while afterwards.
+
+    A finalizer that runs as Python prepares to report an event may end this. Python 3.11 then still calls the
+    function, to which it holds no reference.
+    """
     outer = sys.getprofile()
     address = 0 if outer is None else _core.profiler_function(outer)
     sys.setprofile(function)
@@ -71,7 +76,7 @@ class Monitor:
         self.state = self.calls.state
         self.blind_depth = 1  # While it is positive, the code that runs is an operator's or Fatwood's.
         self.seen: dict[tuple[int, int], tuple[types.CodeType, Action | None]] = {}  # By code and globals.
-        self._refuse = refuse
+        self._refuse, self._profiler = refuse, self._on_event
         self._skipped: Frame | None = None
         self._is_filling_cache = False
         self._imports: set[Chain] = set()  # Those whose modules may yet be loaded.
@@ -79,7 +84,7 @@ class Monitor:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        generators, on_event = _generator_states(), self._on_event
+        generators, on_event = _generator_states(), self._profiler
         self.blind_depth, self._skipped = 1, None
         self.seen.clear()
         with self.calls.interception.active(), as_profiler(on_event):
