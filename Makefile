@@ -5,6 +5,7 @@ VENV ?= .venv
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 DEVICE ?= cpu
 PREFIX ?= $(abspath build/prefix)
+BUILD_TYPE ?= Release
 SECONDS ?= 3600
 LLAMA_BENCH ?= build/llama.cpp/bin/llama-bench
 WORKLOADS ?= bert gpt2_prefill resnet50 flux gpt2_generate sage_train qlora_train nf4_generate
@@ -191,7 +192,7 @@ fuzz-readers: install-test
 	    -max_len=8192 -dict=tests/fuzzers/words -timeout=20 -artifact_prefix=build/corpus/ || exit; done
 
 library: $(VENV)/build-tools
-	$(BIN)/cmake -B build/library -G Ninja -DCMAKE_BUILD_TYPE=Release -DFATWOOD_LIBRARY=ON -DFATWOOD_EXTENSION=OFF
+	$(BIN)/cmake -B build/library -G Ninja -DCMAKE_BUILD_TYPE=$(BUILD_TYPE) -DFATWOOD_LIBRARY=ON -DFATWOOD_EXTENSION=OFF
 	$(BIN)/cmake --build build/library --parallel $(JOBS)
 	$(BIN)/cmake --install build/library --prefix $(PREFIX) --strip
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import struct
 import subprocess
 from pathlib import Path
@@ -140,8 +141,9 @@ def test_the_runner_explains_itself_and_keeps_an_earlier_output(tmp_path):
 
 @pytest.fixture(scope="module")
 def prefix(tmp_path_factory):
+    """Optimizing takes three times as long, and `fatwood-run` and the extension have the same code."""
     prefix = tmp_path_factory.mktemp("prefix")
-    run("make", "library", f"PREFIX={prefix}", cwd=ROOT)
+    run("make", "library", f"PREFIX={prefix}", "BUILD_TYPE=Debug", cwd=ROOT)
     return prefix
 
 
@@ -163,8 +165,9 @@ def test_the_library_exports_its_header_and_the_runner_is_small(prefix):
         r"^\w+ [A-Z] (\S+)", run("nm", "--extern-only", "--defined-only", static), re.MULTILINE
     )
     assert {name[:3] for name in names} == {"fw_"}
-    assert (prefix / "bin/fatwood-run").stat().st_size < 3e6
-    for path in (shared, prefix / "bin/fatwood-run"):
+    runners = prefix / "bin/fatwood-run", Path(shutil.which("fatwood-run"))
+    assert all(runner.stat().st_size < 3e6 for runner in runners)
+    for path in (shared, *runners):
         assert all(re.match(r"lib(c|m|dl|pthread)\.so|ld-linux", name) for name in elf_facts(path)[0])
 
 

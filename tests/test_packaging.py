@@ -6,14 +6,18 @@ import subprocess
 import sys
 import sysconfig
 import venv
-import zipfile
 from pathlib import Path
 
 import pytest
 from elftools.elf.elffile import ELFFile
 
+from fatwood import _core
+
 ROOT = Path(__file__).parents[1]
 C_LIBRARY = ("libc.so", "libm.so", "libdl.so", "libpthread.so", "ld-linux")
+
+# The copy that is being tested has had pip's optimized build, which takes three times as long.
+UNOPTIMIZED = {"SKBUILD_CMAKE_BUILD_TYPE": "Debug"}
 
 pytestmark = pytest.mark.needs_program("git")
 
@@ -83,7 +87,7 @@ def repository(tmp_path_factory):
 def wheel(repository, tmp_path_factory):
     """Built from the source distribution, which must therefore be complete."""
     folder = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--outdir", folder, cwd=repository)
+    run(sys.executable, "-m", "build", "--outdir", folder, cwd=repository, **UNOPTIMIZED)
     (path,) = folder.glob("*.whl")
     return path
 
@@ -93,10 +97,8 @@ def test_the_wheel_serves_every_python_from_3_10(wheel, tmp_path):
     run(sys.executable, "-m", "abi3audit", "--strict", wheel, cwd=tmp_path)
 
 
-def test_the_extension_links_to_the_c_library_alone(wheel, tmp_path):
-    with zipfile.ZipFile(wheel) as archive:
-        extension = Path(archive.extract("fatwood/_core.abi3.so", tmp_path))
-    with extension.open("rb") as file:
+def test_the_extension_links_to_the_c_library_alone():
+    with open(_core.__file__, "rb") as file:
         elf = ELFFile(file)
         needed = [tag.needed for tag in elf.get_section_by_name(".dynamic").iter_tags("DT_NEEDED")]
         symbols = list(elf.get_section_by_name(".dynsym").iter_symbols())
@@ -112,8 +114,7 @@ def test_a_new_environment_compiles_with_no_tools_and_no_triton(source, request,
     python = home / "bin/python"
     requirement = path if source == "wheel" else f"git+{path.as_uri()}"
     install = sys.executable, "-m", "pip", "--python", python, "install", "--no-compile"
-    # The wheel has had the optimized build, which takes three times as long.
-    run(*install, requirement, cwd=tmp_path, SKBUILD_CMAKE_BUILD_TYPE="Debug")
+    run(*install, requirement, cwd=tmp_path, **UNOPTIMIZED)
     model = ROOT / "tests/formats/version-1.fw"
     run(python, "-c", RUN_WITHOUT_TORCH, model, model.with_suffix(".npz"), cwd=tmp_path)
     run(home / "bin/fatwood-run", model, "--info", cwd=tmp_path)

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 import fatwood
-from support import gpu_architecture, needs_gpu, on_each_device, on_each_front_end, relative_error, replay
+from support import compiled, gpu_architecture, needs_gpu, on_each_device, relative_error, replay
 
 BOUNDS = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 
@@ -116,16 +116,29 @@ def loss_and_logits(x, weight, bias, targets):
     return functional.cross_entropy(logits.flatten(0, 1), targets.flatten()) + logits.square().mean()
 
 
+def through_each_front_end(loss, *facts, quick):
+    """Each case takes many seconds, so `make test` runs it through only one."""
+    return [
+        pytest.param(
+            loss,
+            *facts,
+            compile,
+            id=f"{loss.__name__}-{facts[0]}-{name}",
+            marks=[] if name == quick else pytest.mark.sweep,
+        )
+        for name, compile in {"backend": compiled, "capture": fatwood.compile}.items()
+    ]
+
+
 @on_each_device
-@on_each_front_end
 @pytest.mark.parametrize(
-    ("loss", "trains_head", "is_chunked"),
+    ("loss", "trains_head", "is_chunked", "compile"),
     [
-        (plain_loss, False, True),
-        (plain_loss, True, True),
-        (capped_loss, False, True),
-        (shifted_loss, False, False),
-        (loss_and_logits, False, False),
+        *through_each_front_end(plain_loss, False, True, quick="backend"),
+        *through_each_front_end(plain_loss, True, True, quick="capture"),
+        *through_each_front_end(capped_loss, False, True, quick="backend"),
+        *through_each_front_end(shifted_loss, False, False, quick="capture"),
+        *through_each_front_end(loss_and_logits, False, False, quick="backend"),
     ],
 )
 def test_the_logits_of_a_loss_never_exist_whole(

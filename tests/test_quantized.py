@@ -1,5 +1,6 @@
 """Weights of 4 and 8 bits, against bitsandbytes itself."""
 
+import contextlib
 import copy
 import itertools
 
@@ -162,12 +163,16 @@ def adapter(**settings):
     return peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **settings)
 
 
-def qlora(folder, device, *, checkpoints=False, **settings):
+def qlora(folder, device, *, checkpoints=False, layers=2, **settings):
     bits = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
     )
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, quantization_config=bits, device_map=device
+        folder,
+        quantization_config=bits,
+        device_map=device,
+        num_hidden_layers=layers,
+        layer_types=["full_attention"] * layers,
     )
     if checkpoints:
         model.gradient_checkpointing_enable()
@@ -188,11 +193,12 @@ def loss_and_gradients(model, ids):
 @torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 def test_every_4_bit_layer_of_a_qlora_step_runs_fatwoods_kernel(front_end, checkpoints, device, qwen_folder):
     settings = {"checkpoints": checkpoints, "lora_dropout": 0.1 * (front_end == "capture")}
+    settings["layers"] = 1 if checkpoints and front_end == "backend" else 2  # Dynamo traces those slowly.
     model, twin = (qlora(qwen_folder, device, **settings) for _ in range(2))
     run = fatwood.compile(model, strict=True) if front_end == "capture" else compiled(model)
     for step in range(3):
         ids = torch.randint(3, 90, (2, 12), device=device)
-        with torch.profiler.profile() as profile:
+        with torch.profiler.profile() if step == 2 else contextlib.nullcontext() as profile:
             torch.manual_seed(step)
             actual = loss_and_gradients(run, ids)
         torch.manual_seed(step)
@@ -222,7 +228,7 @@ def test_no_expanded_weight_is_saved_for_backward(qwen_folder):
 
 @on_each_front_end
 def test_a_change_of_adapters_takes_effect_on_the_next_call(compile, qwen_folder):
-    model, ids = qlora(qwen_folder, "cpu"), torch.randint(3, 90, (1, 6))
+    model, ids = qlora(qwen_folder, "cpu", layers=1), torch.randint(3, 90, (1, 6))
     run, tuner, seen = compile(model), model.base_model, []
 
     def swap():
