@@ -43,8 +43,9 @@ typedef struct {
     int tokens; // How many rows of x a block takes: 2, or a multiple of 8.
     int tiles;  // How many siblings it takes.
     int warps;
-    int resident_blocks; // How many must fit in a multiprocessor's registers.
-    bool prefetches;     // It fetches its first weights while the kernel before still runs.
+    int resident_blocks;  // How many must fit in a multiprocessor's registers.
+    bool prefetches;      // It fetches its first weights while the kernel before still runs.
+    bool has_whole_tiles; // No load needs to check its row.
 } block_shape;
 
 static uint32_t product_operands(const fw_routine *routine) {
@@ -88,8 +89,10 @@ static block_shape shape_of(const fw_cuda_kernel *kernel) {
                         ((int64_t)s.tiles * FEATURES * kernel->device->multiprocessors) +
                     1;
     choose_warps(&s, share);
+    s.has_whole_tiles = (columns[0] | columns[1] | columns[2]) % FEATURES == 0;
     // More blocks than this fetch so much that they slow the kernel before by more than they gain.
-    s.prefetches = share <= (routine->siblings == 1 ? 2 : 1);
+    bool fetches_little = s.code_bits == 4 && s.tiles == 1 && s.tokens == 2;
+    s.prefetches = share <= (fetches_little ? 3 : routine->siblings == 1 ? 2 : 1);
     return s;
 }
 
@@ -99,9 +102,9 @@ static const char *define(fw_context *context, const fw_cuda_kernel *kernel) {
     return fw_format(context,
                      "typedef %s T;\nenum { DEPTH = %d, CODE_BITS = %d, BLOCK = %d, SPAN = %d, TOKENS = %d, "
                      "TILES = %d, WARPS = %d, RESIDENT_BLOCKS = %d, PREFETCHES = %d, SIBLINGS = %u, "
-                     "IS_NESTED = %d, IS_BIASED = %d, IS_NORMED = %d };\n%s",
+                     "HAS_WHOLE_TILES = %d, IS_NESTED = %d, IS_BIASED = %d, IS_NORMED = %d };\n%s",
                      fw_dtype_name(routine->arrays[0].dtype), s.depth, s.code_bits, s.block, s.span, s.tokens,
-                     s.tiles, s.warps, s.resident_blocks, s.prefetches, routine->siblings,
+                     s.tiles, s.warps, s.resident_blocks, s.prefetches, routine->siblings, s.has_whole_tiles,
                      product_operands(routine) == FW_QUANTIZED_OPERANDS,
                      !!(routine->flags & FW_SKINNY_BIASED), !!(routine->flags & FW_SKINNY_NORMED),
                      fw_cuda_epilogue_source(context, routine));

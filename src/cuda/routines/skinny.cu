@@ -18,6 +18,10 @@ constexpr bool IS_QUANTIZED = CODE_BITS < 16, HAS_TABLE = CODE_BITS == 4;
 
 // Two tokens would leave six columns of `mma` idle. So each pair of columns takes another span, and one read
 // of x serves a whole step.
+//
+// Each row of `mma` may then have any span too. So in product n of a step, a quad takes span (quad ^ n) % 4
+// of row (quad & 4) + n. A load then reads two long stretches of memory and not eight short ones, which is
+// less work for the L1 cache. A member still keeps the sums of its own span, but for row quad ^ member.
 constexpr bool IS_FOLDED = TOKENS == 2;
 constexpr u32 OCTETS = IS_FOLDED ? 1 : TOKENS / 8;
 
@@ -196,6 +200,20 @@ INLINE void multiply_span(f32 (&sums)[OCTETS][4], const run_of_codes (&codes)[2]
     }
 }
 
+// A thread's run for product n of a step, in the upper or the lower half of a tile.
+INLINE run_of_codes load_run(const tile &from, u32 half, u32 start, u32 n) {
+    u32 quad = threadIdx.x % 32 / 4, k = start + threadIdx.x % 4 * RUN;
+    if constexpr (IS_FOLDED) {
+        u32 offset = (quad % 4 ^ n) * SPAN, row = from.column + (quad & 4), below = 8 * half + n;
+        const u8 *first = from.of.weight + (u64)(row * (DEPTH / 8) + k / 8) * CODE_BITS;
+        return is_inside(start + offset) && (HAS_WHOLE_TILES || row + below < from.of.columns)
+                   ? load_codes(first + (offset + below * DEPTH) / 8 * CODE_BITS)
+                   : run_of_codes{};
+    }
+    return is_inside(start + n * SPAN) ? load_codes(from.codes(quad + 8 * half, k) + n * SPAN * CODE_BITS / 8)
+                                       : run_of_codes{};
+}
+
 // Past the end of the depth, the codes, the scales and x are all zeros.
 INLINE void add_step(totals &total, const tile (&tiles)[TILES], const T *const (&tokens)[OCTETS],
                      const T *gain, u32 start, const shared_memory &shared) {
@@ -203,15 +221,13 @@ INLINE void add_step(totals &total, const tile (&tiles)[TILES], const T *const (
     run_of_codes codes[SPANS][TILES][2];
     f32 scales[TILES][2]; // Each member of a quad has those of one span.
     UNROLLED for (int n = 0; n < 2 * TILES; n++) {
-        const u8 *first = tiles[n / 2].codes(quad + 8 * (n % 2), start + member * RUN);
         UNROLLED for (int span = 0; span < SPANS; span++) {
-            codes[span][n / 2][n % 2] = is_inside(start + span * SPAN)
-                                            ? load_codes(first + span * SPAN * CODE_BITS / 8)
-                                            : run_of_codes{};
+            codes[span][n / 2][n % 2] = load_run(tiles[n / 2], n % 2, start, span);
         }
     }
+    u32 feature = IS_FOLDED ? quad ^ member : quad;
     UNROLLED for (int n = 0; n < 2 * TILES; n++) {
-        u32 k = start + member * SPAN, row = tiles[n / 2].position(quad + 8 * (n % 2));
+        u32 k = start + member * SPAN, row = tiles[n / 2].position(feature + 8 * (n % 2));
         f32 scale = load_scale(tiles[n / 2].of, row + (is_inside(k) ? k : 0), shared.scales[n / 2]);
         scales[n / 2][n % 2] = is_inside(k) || !IS_QUANTIZED ? scale : 0;
     }
@@ -234,7 +250,7 @@ INLINE void add_step(totals &total, const tile (&tiles)[TILES], const T *const (
             multiply_span(sums, codes[span][t], factors, shared);
             UNROLLED for (int n = 0; n < 4; n++) {
                 if constexpr (IS_FOLDED) {
-                    folded[t][n] = span == 0 || span == member ? sums[0][n] : folded[t][n];
+                    folded[t][n] = span == 0 || span == feature % 4 ? sums[0][n] : folded[t][n];
                 } else if (n % 2 == 0) {
                     f32 scale = __shfl_sync(~0U, scales[t][n / 2], span, 4);
                     UNROLLED for (int o = 0; o < 2 * OCTETS; o++) {
@@ -256,7 +272,11 @@ INLINE void share_totals(const totals &total, shared_memory &shared) {
     UNROLLED for (int o = 0; o < OCTETS; o++) {
         u32 token = 8 * o + 2 * member;
         UNROLLED for (int n = 0; n < 4 * TILES; n++) {
-            f32 sum = join_along<IS_FOLDED ? 4 : 1, f32, fw_add<f32>>(total.sums[n / 4][o][n % 4]);
+            f32 sum = total.sums[n / 4][o][n % 4];
+            if constexpr (IS_FOLDED) { // These lanes have the same quad ^ member.
+                sum += __shfl_xor_sync(~0U, sum, 4 * 2 + 2);
+                sum += __shfl_xor_sync(~0U, sum, 4 * 1 + 1);
+            }
             if (token < TOKENS) {
                 shared.sums[warp][n / 4][token + n % 2][quad + n % 4 / 2 * 8] = sum;
             }
