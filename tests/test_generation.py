@@ -88,7 +88,8 @@ def python_calls(function):
 def test_the_python_calls_do_not_grow_with_the_tokens(name, device):
     model = build(name.replace("static", "llama"), device)
     generate = fatwood.compile(model.generate)
-    arguments = prompts(device, 3) | SETTINGS["all"] | {"output_hidden_states": False}
+    rows = 2 if (name, device) == ("mixtral", "cpu") else 3  # With more, ATen multiplies its experts.
+    arguments = prompts(device, rows) | SETTINGS["all"] | {"output_hidden_states": False}
 
     def count(tokens):
         given = arguments | {"min_new_tokens": tokens, "max_new_tokens": tokens}
