@@ -5,6 +5,7 @@ VENV ?= .venv
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 DEVICE ?= cpu
 PREFIX ?= $(abspath build/prefix)
+BUILD_TYPE ?= Release
 SECONDS ?= 3600
 LLAMA_BENCH ?= build/llama.cpp/bin/llama-bench
 WORKLOADS ?= bert gpt2_prefill resnet50 flux gpt2_generate sage_train qlora_train nf4_generate
@@ -22,6 +23,10 @@ OLDER_TRANSFORMERS ?= 5.17.0
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+
+# Packages are installed without bytecode, so that only what is imported gets compiled. If Python may not keep
+# that, as in many containers, each process that a test starts compiles PyTorch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 OTHER = $(if $(filter aarch64,$(shell uname -m)),x86_64,aarch64)
 OTHER_CPU = $(if $(filter aarch64,$(OTHER)),neoverse-n1,max)
@@ -193,7 +198,7 @@ fuzz-readers: install-test
 	    -max_len=8192 -dict=tests/fuzzers/words -timeout=20 -artifact_prefix=build/corpus/ || exit; done
 
 library: $(VENV)/build-tools
-	$(BIN)/cmake -B build/library -G Ninja -DCMAKE_BUILD_TYPE=Release -DFATWOOD_LIBRARY=ON -DFATWOOD_EXTENSION=OFF
+	$(BIN)/cmake -B build/library -G Ninja -DCMAKE_BUILD_TYPE=$(BUILD_TYPE) -DFATWOOD_LIBRARY=ON -DFATWOOD_EXTENSION=OFF
 	$(BIN)/cmake --build build/library --parallel $(JOBS)
 	$(BIN)/cmake --install build/library --prefix $(PREFIX) --strip
 
