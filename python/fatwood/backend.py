@@ -8,7 +8,7 @@ from torch.fx import GraphModule
 from fatwood import _core
 from fatwood._diagnostics import progress
 from fatwood._diagnostics.stats import totals
-from fatwood._dynamo import aliasing, checkpointed, masks, numbers, tracing
+from fatwood._dynamo import aliasing, checkpointed, flex, masks, numbers, tracing
 from fatwood._dynamo.branches import Branches
 from fatwood._dynamo.dependents import Dependents
 from fatwood._dynamo.fallback import Fallback
@@ -33,6 +33,7 @@ def backend(
     if aliasing.replaces_memory(module):
         return fallback.always("gives a tensor other memory, as an assignment to .data does")
     overlaps = aliasing.Overlaps(example_inputs)
+    flex.replace_flex_attention(module)
     masks.move_row_masks_to_results(module)
     products, dependents, branches = totals.quantized_products, Dependents(), Branches()
     stages = Stages(module, chosen, title)

@@ -48,6 +48,7 @@ static bool is_allowed(const fw_graph *graph, const fw_node *node) {
         return routine->is_exportable && routine->is_exportable(graph, node);
     }
     switch (node->op) {
+    case FW_OP_PARAMETER:
     case FW_OP_SEGMENTS:
     case FW_OP_TRANSFER:
     case FW_OP_ROUGH_TANH:

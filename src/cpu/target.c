@@ -91,11 +91,35 @@ static bool launch_kernel(void *code, const fw_launch *launch, fw_queue *queue) 
 typedef struct {
     fw_cpu_work work;
     int64_t width;
+    const fw_routine *routine;
 } tiled_work;
 
 static void run_tile(void *state, int64_t row, int64_t rows, int64_t column, int64_t columns) {
     tiled_work *tiles = state;
     fw_cpu_run_points(&tiles->work, row * tiles->width + column, columns, rows, tiles->width);
+}
+
+// The kernel addresses a row by its last loop, so it is told where the row would begin.
+static void run_inlined(void *state, void *const *rows, int64_t point, int64_t count) {
+    tiled_work *tiles = state;
+    const fw_kernel *kernel = tiles->work.code->kernel;
+    fw_launch launch = *tiles->work.launch;
+    void *buffers[kernel->buffers.count];
+    memcpy((void *)buffers, (const void *)launch.buffers, sizeof buffers);
+    launch.buffers = buffers;
+    int64_t column = point % launch.extents[kernel->vector_loop];
+    for (uint32_t n = 0; n < tiles->routine->array_count; n++) {
+        uint32_t buffer = tiles->routine->row_buffers[n];
+        if (buffer != FW_NONE) {
+            uintptr_t start = (uintptr_t)rows[n] - (uintptr_t)(column * fw_dtype_bytes(kernel->buffers.at[buffer].dtype));
+            memcpy((void *)&buffers[buffer], &start, sizeof start);
+        }
+    }
+    fw_cpu_work work = {tiles->work.code, &launch, 0};
+    fw_cpu_run_points(&work, point, count, 1, 0);
+    if (work.faults) {
+        atomic_fetch_or(&tiles->work.faults, work.faults);
+    }
 }
 
 // Generated code covers any pointwise work, so no named part of an epilogue is needed beyond lowering's bias.
@@ -109,9 +133,9 @@ static bool perform(void *code, const fw_routine_launch *launch, fw_queue *queue
     const fw_launch *epilogue = launch->epilogue;
     const cpu_code *loaded = code;
     tiled_work tiles = {{epilogue ? &loaded->kernels[epilogue->kernel] : NULL, epilogue, 0},
-                        arrays[0].sizes[arrays[0].rank - 1]};
-    fw_tile_hook hook = {run_tile, &tiles};
-    bool is_done = fw_cpu_perform(loaded->cpu->set->simd, &loaded->routines[launch->routine], arrays,
+                        arrays[0].sizes[arrays[0].rank - 1], &loaded->routines[launch->routine]};
+    fw_tile_hook hook = {run_tile, &tiles, run_inlined};
+    bool is_done = fw_cpu_perform(loaded->cpu->set->simd, tiles.routine, arrays,
                                   epilogue ? &hook : NULL, queue);
     queue->faults |= tiles.work.faults;
     return is_done;
@@ -145,6 +169,7 @@ fw_target *fw_cpu_target_new(fw_error *error) {
                               .tile_bytes = {64, 64},
                               .overwrites_operands = true,
                               .accepts_group = accepts_group,
+                              .has_flex_attention = true,
                               .sorts_scatters = true,
                               .widest_segment = 2048,
                               .covers = fw_cpu_covers},

@@ -3,11 +3,16 @@
 
 #include "cuda/routines/attention.h"
 
+#include <stdlib.h>
+
 enum { LONGEST_SCAN = 4096, LONGEST_SORT = 2048 };
 
-static bool library_is_quicker(fw_algebra *algebra, const fw_choice *choice) {
+static bool library_is_quicker(const fw_traits *traits, fw_algebra *algebra, const fw_choice *choice) {
     switch (choice->kind) {
     case FW_CHOICE_ATTENTION:
+        if (getenv("FW_OWN") && !choice->attention.trains && traits->has_flex_attention && fw_cuda_attends_in_tiles(algebra, choice->dtype, choice->attention.widths)) { // TRIAL
+            return false;
+        }
         return choice->attention.trains ||
                !fw_cuda_attends(algebra, choice->dtype, choice->attention.queries, choice->attention.widths);
     case FW_CHOICE_CONVOLUTION: // In f32, cuDNN may use TF32 where a matmul may not.
@@ -28,8 +33,7 @@ static bool library_is_quicker(fw_algebra *algebra, const fw_choice *choice) {
 }
 
 fw_form fw_cuda_choose(const fw_traits *traits, fw_algebra *algebra, const fw_choice *choice) {
-    (void)traits;
-    if (fw_offers(choice, FW_FORM_LIBRARY) && library_is_quicker(algebra, choice)) {
+    if (fw_offers(choice, FW_FORM_LIBRARY) && library_is_quicker(traits, algebra, choice)) {
         return FW_FORM_LIBRARY;
     }
     if (fw_offers(choice, FW_FORM_SELECT)) { // A gradient is added to others next, and this fuses with that.

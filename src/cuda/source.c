@@ -180,6 +180,23 @@ static void print_value(printer *p, fw_ref ref) {
     fw_print(&p->text, "%s%s = %s;\n", is_array(p, inst) ? "EACH " : "", value(p, ref), computed);
 }
 
+const char *fw_cuda_value_name(fw_context *context, const fw_kernel *kernel, fw_ref ref) {
+    return fw_format(context, "r%u%s", ref, kernel->insts.at[ref].varies >> kernel->vector_loop & 1 ? "[v]" : "");
+}
+
+void fw_cuda_print_value(fw_text *text, const fw_kernel *kernel, int width, fw_ref ref, const char *form,
+                         const char *type) {
+    fw_context *context = text->context;
+    printer p = {context, *text, kernel, {.width = width}, FW_NEW(context, bool, ref + 1),
+                 FW_NEW(context, const char *, ref + 1)};
+    const fw_inst *inst = inst_of(&p, ref);
+    form = form ? form : expression(&p, inst, ref);
+    declare(&p, ref);
+    fw_print(&p.text, "%s%s = (%s)(%s);\n", is_array(&p, inst) ? "EACH " : "", value(&p, ref),
+             type ? type : type_of(inst), form);
+    *text = p.text;
+}
+
 // Which sibling's result an instruction loads, or FW_NONE. The routine is NULL but for an epilogue.
 static uint32_t loaded_result(const fw_routine *routine, const fw_inst *inst) {
     for (uint32_t n = 0; routine && inst->kind == FW_INST_LOAD && n < routine->siblings; n++) {

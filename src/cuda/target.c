@@ -317,6 +317,7 @@ fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) {
                                     .accepts_group = fw_cuda_accepts_group,
                                     .decomposes_matvec = true,
                                     .has_skinny = cuda->device.architecture >= 80,
+                                    .has_flex_attention = cuda->device.architecture >= 80,
                                     .has_fp8 = cuda->device.architecture >= 89,
                                     .sorts_scatters = true,
                                     .covers = fw_cuda_covers},

@@ -20,6 +20,8 @@ enum { FW_FIRST_INDIRECT = FW_MAX_RANK, FW_MAX_VARIABLES = 2 * FW_MAX_RANK };
 // constant                   `scalar` everywhere.
 // undefined                  Any values.
 // iota                       The i64 value of `map[0]`, over the node's own index variables.
+// parameter                  Values that a routine makes itself, and that only its inlined operands may read
+//                            (routine.h), each at its own point.
 // view(x, indices...)        out[i] = x[map(i, indices[i])]. Indices are i64, in range, and of its shape.
 // scatter(x, v, indices...)  x, with out[map(i, indices[i])] set to v[i] for each index i of v, or joined
 //                            with it by `combine`. Of two plain writes to one element either may win. If it

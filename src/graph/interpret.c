@@ -185,6 +185,9 @@ static void run_node(interpreter *run, fw_value value) {
         fw_fail(run->graph->context, FW_ERROR_UNSUPPORTED, "v%u: the interpreter cannot call the host",
                 value);
     }
+    if (node->op == FW_OP_PARAMETER) {
+        fw_fail(run->graph->context, FW_ERROR_UNSUPPORTED, "v%u: only a kernel knows a parameter", value);
+    }
     const fw_evaluation at = {run->graph, node, &run->outcome.values[value], run};
     const fw_definition *routine = fw_definition_of(node->op);
     *at.result = new_tensor(run, node->dtype, node->shape);

@@ -119,6 +119,7 @@ typedef enum {
     X(CONSTANT, "constant", FW_INLINABLE | FW_GENERATED)     \
     X(UNDEFINED, "undefined", FW_INLINABLE | FW_GENERATED)   \
     X(IOTA, "iota", FW_INLINABLE | FW_GENERATED | FW_MAPPED) \
+    X(PARAMETER, "parameter", 0)                             \
     X(VIEW, "view", FW_INLINABLE | FW_MAPPED)                \
     X(SCATTER, "scatter", FW_MAPPED | FW_COMBINING)          \
     X(REDUCE, "reduce", FW_COMBINING)                        \
@@ -140,6 +141,7 @@ typedef enum {
     X(PACK, pack, 0, YES, NO)                             \
     X(ATTENTION, attention, 0, YES, YES)                  \
     X(ATTENTION_GRADIENT, attention_gradient, 0, YES, NO) \
+    X(FLEX_ATTENTION, flex_attention, 0, YES, YES)        \
     X(SCAN, scan, FW_COMBINING, YES, YES)                 \
     X(BUCKETS, buckets, 0, YES, YES)                      \
     X(CUTOFF, cutoff, 0, YES, YES)                        \

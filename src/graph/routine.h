@@ -59,6 +59,10 @@ typedef struct fw_definition {
     // If set, the result's dimensions lie in this order, unless a routine that reads it needs another.
     const fw_order *result_order;
 
+    // A bit for each operand that is never stored. They have one shape, and become one generated kernel, which
+    // the routine runs on the parts of rows that it needs. One of them is the `parameter` of the others.
+    uint32_t inlined_operands;
+
     // Whether it may write its result straight into a part of a larger tensor, as of a concatenation.
     bool (*writes_pieces)(const fw_graph *graph, const fw_node *node);
 
@@ -84,6 +88,10 @@ const fw_definition *fw_definition_of(fw_op op);
 
 // Whether the device's target has a kernel for any node of this routine.
 bool fw_has_kernel(fw_op op, fw_device device);
+
+static inline bool fw_inlines_operand(const fw_node *node, uint32_t position) {
+    return position < FW_MAX_RANK && fw_definition_of(node->op)->inlined_operands >> position & 1;
+}
 
 // These two apply the defaults.
 bool fw_allows_strides(const fw_graph *graph, const fw_node *node, uint32_t tensor, fw_dims strides);

@@ -21,6 +21,7 @@
 //     x = input N {ROLE} : TYPE {strides [..]}                Strides are row-major unless given.
 //     x = constant VALUE : TYPE
 //     x = undefined : TYPE
+//     x = parameter : TYPE
 //     x = iota [EXPR] : TYPE
 //     x = POINTWISE(a, ..) {: TYPE}
 //     x = check(ok, a) fault N {: TYPE}

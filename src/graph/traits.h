@@ -40,6 +40,7 @@ typedef struct fw_traits {
     bool overwrites_operands; // A pointwise kernel may store into memory that it loads under another name.
     bool decomposes_matvec;   // Its generated code is the quickest for a matmul with one row.
     bool has_skinny;          // It has the routine `skinny`, for the nodes that it `covers`.
+    bool has_flex_attention;  // Likewise.
     bool has_fp8;
     bool sorts_scatters; // It has `buckets` and `segments`, which are quicker than atomics, and repeatable.
 

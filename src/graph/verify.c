@@ -279,7 +279,7 @@ static void verify_node(const fw_verifier *check) {
         [FW_OP_REDUCE] = verify_reduce,  [FW_OP_SEGMENTS] = verify_segments,
         [FW_OP_PIN] = verify_pin,        [FW_OP_TRANSFER] = verify_transfer,
         [FW_OP_CALL] = verify_call,      [FW_OP_RESULT] = verify_result,
-        [FW_OP_CHOICE] = verify_choice,
+        [FW_OP_CHOICE] = verify_choice,  [FW_OP_PARAMETER] = verify_leaf,
     };
     const fw_node *node = check->node;
     bool is_hosts = fw_op_is(node->op, FW_FROM_HOST);

@@ -228,6 +228,9 @@ static void start_group(fw_schedule *schedule, const fw_job *job) {
     fw_group group = {.rows = fw_dims_product(algebra, job->domain), .columns = FW_NONE};
     if (!fw_is_generated(job)) {
         FW_PUSH(schedule->context, group.routines, job);
+        for (const fw_job *own = job->inlined.at; own < job->inlined.at + job->inlined.count; own++) {
+            add_member(schedule->context, &group, (fw_member){own, fw_dims_index(algebra, own->domain)});
+        }
     } else if (job->kind == FW_JOB_REDUCE) {
         add_member(schedule->context, &group, (fw_member){job, frame_reduction(algebra, job, &group)});
     } else {

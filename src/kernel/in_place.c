@@ -32,6 +32,9 @@ static void rename_buffers(fw_job *job, const uint32_t *names) {
     for (uint32_t n = 0; job->places && n <= job->node->operand_count; n++) {
         job->places[n].buffer = names[job->places[n].buffer];
     }
+    for (uint32_t n = 0; n < job->inlined.count; n++) {
+        rename_buffers(&job->inlined.at[n], names);
+    }
     if (is_plain_copy(job) && job->reads.at[0] == job->writes.at[0]) {
         job->kind = FW_JOB_DROPPED;
     }

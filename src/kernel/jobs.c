@@ -1,6 +1,7 @@
 // Runs the stages of scheduling, and lists the work that a graph takes. A job computes one stored value, or
 // is one copy, routine or call of the host. Jobs come in the graph's order, and last those that write the new
 // values of inputs. An operand that does not lie as its routine needs gets a job that copies it.
+#include "graph/routine.h"
 #include "kernel/stages.h"
 
 static fw_expr place_address(fw_algebra *algebra, fw_dims shape, const fw_place *place) {
@@ -71,6 +72,25 @@ static void add_scatter(fw_schedule *schedule, fw_value value) {
     FW_PUSH(schedule->context, schedule->jobs, job);
 }
 
+// Gives a routine the job that computes a row of an inlined operand, and returns the place of that row.
+static fw_place add_inlined(fw_schedule *schedule, fw_job *routine, fw_value operand) {
+    fw_job job = {.kind = FW_JOB_STORE, .node = fw_node_of(schedule->graph, operand)};
+    if (job.node->op == FW_OP_PARAMETER) {
+        return schedule->places[operand];
+    }
+    fw_place row = fw_add_row(schedule, job.node);
+    fw_describe_job(schedule, &job, operand, false);
+    job.address = place_address(schedule->algebra, job.domain, &row);
+    FW_PUSH(schedule->context, job.writes, row.buffer);
+    FW_PUSH(schedule->context, routine->inlined, job);
+    for (uint32_t n = 0; n < job.reads.count; n++) {
+        if (schedule->buffers.at[job.reads.at[n]].kind != FW_BUFFER_ROW) {
+            FW_PUSH(schedule->context, routine->reads, job.reads.at[n]);
+        }
+    }
+    return row;
+}
+
 static void add_routine(fw_schedule *schedule, fw_value value) {
     const fw_node *node = fw_node_of(schedule->graph, value);
     fw_job job = {.kind = node->op == FW_OP_TRANSFER ? FW_JOB_TRANSFER : FW_JOB_ROUTINE, .node = node};
@@ -78,6 +98,10 @@ static void add_routine(fw_schedule *schedule, fw_value value) {
     for (uint32_t i = 0; i < node->operand_count; i++) {
         fw_value operand = node->operands[i];
         fw_place *place = &job.places[1 + i];
+        if (fw_inlines_operand(node, i)) {
+            *place = add_inlined(schedule, &job, operand);
+            continue;
+        }
         *place = fw_find_place(schedule, operand);
         if (!fw_suits_routine(schedule, node, 1 + i, place)) {
             *place = copy_to_temporary(schedule, operand);
@@ -138,6 +162,16 @@ static void store_indices_of_updates(const fw_graph *graph, bool *is_stored) {
     }
 }
 
+static void require_no_rows(const fw_schedule *schedule) {
+    for (const fw_job *job = schedule->jobs.at; job < schedule->jobs.at + schedule->jobs.count; job++) {
+        for (uint32_t n = 0; n < job->reads.count; n++) {
+            if (schedule->buffers.at[job->reads.at[n]].kind == FW_BUFFER_ROW) {
+                fw_fail(schedule->context, FW_ERROR_UNSUPPORTED, "a parameter is read outside its routine");
+            }
+        }
+    }
+}
+
 void fw_list_jobs(fw_schedule *schedule) {
     const fw_graph *graph = schedule->graph;
     bool *is_stored = fw_choose_stored(schedule);
@@ -163,6 +197,7 @@ void fw_list_jobs(fw_schedule *schedule) {
         }
     }
     add_updates(schedule);
+    require_no_rows(schedule);
 }
 
 fw_schedule *fw_schedule_graph(const fw_graph *graph, const fw_settings *settings) {

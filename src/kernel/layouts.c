@@ -24,6 +24,12 @@ fw_place fw_add_temporary(fw_schedule *schedule, const fw_node *node, fw_dims st
                       FW_ZERO};
 }
 
+fw_place fw_add_row(fw_schedule *schedule, const fw_node *node) {
+    fw_dims strides = {.rank = node->shape.rank};
+    strides.at[FW_MAX(strides.rank - 1, 0)] = FW_ONE;
+    return (fw_place){fw_add_buffer(schedule, FW_BUFFER_ROW, node, node->shape, strides), strides, FW_ZERO};
+}
+
 // The place of a view whose base has these strides, if the view is strided too.
 static fw_place view_place(fw_algebra *algebra, const fw_node *view, fw_place base) {
     fw_place place = {base.buffer, view->shape, fw_address(algebra, view->map, base.strides)};
@@ -154,7 +160,7 @@ static void place_operand(fw_schedule *schedule, const fw_order *natural, const 
     fw_value base = fw_is_plain_view(node) ? node->operands[0] : value;
     const fw_node *stored = fw_node_of(schedule->graph, base);
     bool is_adaptable_routine = fw_definition_of(stored->op)->result_order;
-    if (schedule->places[base].buffer != FW_NONE ||
+    if (schedule->places[base].buffer != FW_NONE || fw_inlines_operand(routine, position) ||
         !(fw_is_inlinable(stored) || stored->op == FW_OP_REDUCE || is_adaptable_routine)) {
         return;
     }
@@ -184,6 +190,9 @@ static void place_host_tensors(fw_schedule *schedule) {
             kind = node->op == FW_OP_INPUT ? FW_BUFFER_INPUT : kind;
             schedule->places[value] = (fw_place){
                 fw_add_buffer(schedule, kind, node, node->shape, node->strides), node->strides, FW_ZERO};
+        }
+        if (node->op == FW_OP_PARAMETER) {
+            schedule->places[value] = fw_add_row(schedule, node);
         }
         if (node->op == FW_OP_INPUT) {
             schedule->input_buffers[node->input] = schedule->places[value].buffer;

@@ -241,6 +241,10 @@ static void split_into_bands(nester *loops, double bytes, int element_bytes) {
 
 fw_nest fw_choose_loops(const fw_schedule *schedule, const fw_group *group) {
     const fw_job *leader = group->members.at[0].job;
+    if (group->routines.count && group->routines.at[0]->inlined.count) { // The routine sets each position.
+        uint32_t rank = (uint32_t)leader->domain.rank;
+        return (fw_nest){leader->domain, rank, rank - 1, .members = group->members.at, .is_in_order = true};
+    }
     nester loops = {.algebra = schedule->algebra,
                     .traits = schedule->settings->traits[leader->node->device],
                     .is_ragged = fw_is_ragged(leader),

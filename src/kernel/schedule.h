@@ -10,6 +10,7 @@ typedef enum {
     FW_BUFFER_RESULT, // The host makes it, in a call.
     FW_BUFFER_PIN,    // The host makes it, when asked.
     FW_BUFFER_TEMPORARY,
+    FW_BUFFER_ROW, // Of a routine's inlined operand. The routine holds a part of one row, and the plan nothing.
 } fw_buffer_kind;
 
 typedef struct {
@@ -53,7 +54,7 @@ typedef enum {
     FW_JOB_CALL,
 } fw_job_kind;
 
-typedef struct {
+typedef struct fw_job {
     fw_job_kind kind;
     const fw_node *node;
     fw_ids reads, writes; // Buffers. A call's are in the order of its operands and results.
@@ -69,6 +70,9 @@ typedef struct {
 
     // Of a routine or a transfer: the result, and then the operands.
     fw_place *places;
+
+    // Of a routine: a job for each inlined operand but its parameter. What those read, it reads too.
+    FW_VECTOR(struct fw_job) inlined;
 } fw_job;
 
 static inline bool fw_is_generated(const fw_job *job) {
@@ -85,8 +89,8 @@ typedef struct {
     fw_dims index;
 } fw_member;
 
-// Jobs that run as one step: those of a kernel, those that no kernel does, or a matmul with a kernel as its
-// epilogue. A group has neither if its matmul has moved to its epilogue.
+// Jobs that run as one step: those of a kernel, those that no kernel does, a routine with the kernel of its
+// inlined operands, or a matmul with a kernel as its epilogue. A group has neither if its matmul has moved to its epilogue.
 typedef struct {
     FW_VECTOR(const fw_job *) routines; // A routine and its siblings, or else one transfer or call.
     FW_VECTOR(fw_member) members;       // Of the kernel, which the rest describes too.

@@ -10,6 +10,9 @@ uint32_t fw_add_buffer(fw_schedule *schedule, fw_buffer_kind kind, const fw_node
 // A new temporary buffer for a tensor like the node.
 fw_place fw_add_temporary(fw_schedule *schedule, const fw_node *node, fw_dims strides);
 
+// A new buffer of the kind FW_BUFFER_ROW.
+fw_place fw_add_row(fw_schedule *schedule, const fw_node *node);
+
 // Places the values whose layout their users dictate, where possible right in the tensor that the host sees.
 void fw_assign_layouts(fw_schedule *schedule);
 

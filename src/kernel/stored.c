@@ -4,16 +4,21 @@
 //
 // Storing too much costs little: if all its users end up in one kernel, a value never reaches memory.
 #include "graph/orders.h"
+#include "graph/routine.h"
 #include "kernel/stages.h"
 
 enum { LONG_ROW = 256, LONG_GATHER = 1 << 14 };
 enum { ROW_COST = 4, MANY_USES = 4, TINY = 16 }; // A tiny value is not worth a launch, however it is shared.
 enum { SHARED_COST = 10, REPEATED_COST = 24, MAX_COST = 600, MAX_DEPTH = 64, MANY = FW_NONE - 1 };
 
+// What lies inside a routine's inlined operands is as large as its scores, and slow to load.
+enum { INLINED_COST = 48, LARGEST_INSIDE_ROUTINE = 1 << 26 };
+
 // What computing one element of a value on the spot takes.
 typedef struct {
     uint32_t cost, depth;
     fw_value source; // The one stored value of its own size that it reads, or FW_NONE, or MANY.
+    bool reads_parameter;
 } inline_cost;
 
 typedef struct {
@@ -22,6 +27,7 @@ typedef struct {
     bool *is_stored;
     inline_cost *costs;
     const uint8_t *innermost;
+    const bool *is_inside_routine;
 } chooser;
 
 static bool is_inlined(const chooser *choice, fw_value value) {
@@ -69,6 +75,27 @@ static uint8_t *find_innermost(const fw_graph *graph) {
     return innermost;
 }
 
+// Marks what the inlined operands of routines are computed from, as far as that is as large as one of their
+// matrices.
+static bool *find_inside_routines(const fw_graph *graph) {
+    int64_t *matrices = FW_NEW(graph->context, int64_t, graph->nodes.count);
+    bool *is_inside = FW_NEW(graph->context, bool, graph->nodes.count);
+    for (fw_value value = graph->nodes.count; value-- > 0;) {
+        const fw_node *node = fw_node_of(graph, value);
+        is_inside[value] = matrices[value] && fw_is_inlinable(node) && fw_count_of(graph, value) >= matrices[value];
+        for (uint32_t i = 0; i < node->operand_count; i++) {
+            fw_value x = node->operands[i];
+            if (fw_inlines_operand(node, i)) {
+                fw_dims shape = fw_shape_of(graph, x);
+                matrices[x] = FW_MAX(fw_dims_hint(graph->algebra, fw_dims_range(shape, shape.rank - 2, shape.rank)), 1);
+            } else if (is_inside[value]) {
+                matrices[x] = matrices[value];
+            }
+        }
+    }
+    return is_inside;
+}
+
 static bool varies_along_rows(const chooser *choice, fw_value view) {
     return fw_dims_variables(choice->graph->algebra, fw_node_of(choice->graph, view)->map) >>
                choice->innermost[view] &
@@ -102,10 +129,10 @@ static inline_cost inline_cost_of(const chooser *choice, fw_value value) {
     const fw_node *node = fw_node_of(choice->graph, value);
     inline_cost total = {(uint32_t)fw_op_describe(node->op)->cost +
                              (node->operand_count > 1 && node->op == FW_OP_VIEW),
-                         0, FW_NONE};
+                         0, FW_NONE, false};
     for (uint32_t i = 0; i < node->operand_count; i++) {
         fw_value x = node->operands[i];
-        inline_cost part = is_inlined(choice, x) ? choice->costs[x] : (inline_cost){1, 0, x};
+        inline_cost part = is_inlined(choice, x) ? choice->costs[x] : (inline_cost){1, 0, x, fw_node_of(choice->graph, x)->op == FW_OP_PARAMETER};
         if (node->op == FW_OP_VIEW && fw_count_of(choice->graph, x) < fw_count_of(choice->graph, value)) {
             part.source = FW_NONE;
             part.cost = fw_is_plain_view(node) && !varies_along_rows(choice, value)
@@ -113,12 +140,21 @@ static inline_cost inline_cost_of(const chooser *choice, fw_value value) {
                             : part.cost; // Neighbours share the work.
         }
         total.cost += i && x == node->operands[i - 1] ? 0 : part.cost;
+        total.cost = FW_MIN(total.cost, UINT16_MAX);
         total.depth = FW_MAX(total.depth, part.depth + 1);
+        total.reads_parameter |= part.reads_parameter;
         if (part.source != FW_NONE) {
             total.source = total.source == FW_NONE || total.source == part.source ? part.source : MANY;
         }
     }
     return total;
+}
+
+static bool may_store(const chooser *choice, fw_value value) {
+    inline_cost own = choice->costs[value];
+    return !own.reads_parameter &&
+           (!choice->is_inside_routine[value] ||
+            (own.cost > INLINED_COST && fw_count_of(choice->graph, value) <= LARGEST_INSIDE_ROUTINE));
 }
 
 // Stores a value, or what it is a mere view or widening of, where that takes no more bytes.
@@ -133,13 +169,13 @@ static void store(chooser *choice, fw_value value) {
             return;
         }
     }
-    choice->is_stored[value] = true;
+    choice->is_stored[value] = may_store(choice, value);
 }
 
 bool *fw_choose_stored(const fw_schedule *schedule) {
     const fw_graph *graph = schedule->graph;
     chooser choice = {schedule, graph, FW_NEW(graph->context, bool, graph->nodes.count),
-                      FW_NEW(graph->context, inline_cost, graph->nodes.count), find_innermost(graph)};
+                      FW_NEW(graph->context, inline_cost, graph->nodes.count), find_innermost(graph), find_inside_routines(graph)};
     const fw_value *sole_users = find_sole_users(&choice, false);
     const fw_value *jobs = find_sole_users(&choice, true);
     bool inlines = fw_is_enabled(schedule->settings, "inline");
@@ -161,7 +197,7 @@ bool *fw_choose_stored(const fw_schedule *schedule) {
         bool is_repeated = traits->repeats_work && jobs[value] != MANY && own.source != MANY;
         bool is_costly = own.cost > (is_repeated ? REPEATED_COST : SHARED_COST);
         if (own.cost > MAX_COST || own.depth > MAX_DEPTH || (!inlines && fw_is_pointwise(node->op))) {
-            choice.is_stored[value] = true;
+            choice.is_stored[value] = may_store(&choice, value);
         } else if (sole_users[value] == MANY &&
                    (is_costly ||
                     (own.source == MANY && fw_count_of(graph, value) * TINY > traits->small_kernel))) {

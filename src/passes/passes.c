@@ -17,6 +17,8 @@ static const struct {
 } passes[] = {
     {"select", FW_OP_NONE, ALWAYS, NULL, fw_select_forms},
     {"find_attention", FW_OP_MATMUL, UNLESS_DISABLED, fw_find_attention, NULL},
+    {"inline_scores", FW_OP_FLEX_ATTENTION, UNLESS_DISABLED, fw_inline_scores, NULL},
+    {"inline_scores", FW_OP_ATTENTION, UNLESS_DISABLED, fw_inline_scores, NULL},
     {"decompose_routines", FW_OP_NONE, ALWAYS, NULL, fw_decompose_routines},
     {"chunk_logits", FW_OP_MATMUL, UNLESS_DISABLED, NULL, fw_chunk_logits},
     {"narrow_matmuls", FW_OP_MATMUL, FOR_FP8, fw_narrow_matmul, NULL},

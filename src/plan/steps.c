@@ -80,12 +80,23 @@ static void describe_group(const fw_schedule *schedule, const fw_step *step, fw_
     }
 }
 
+static void describe_rows(const fw_schedule *schedule, const fw_step *step, fw_routine *routine) {
+    routine->kernel = step->fused.kernel;
+    for (uint32_t n = 0; n < routine->array_count; n++) {
+        uint32_t buffer = step->job->places[n].buffer;
+        bool is_row = schedule->buffers.at[buffer].kind == FW_BUFFER_ROW;
+        routine->row_buffers[n] = is_row ? fw_ids_find(&step->fused.buffers, buffer) : FW_NONE;
+    }
+}
+
 static void add_routine(fw_plan *plan, fw_step *step) {
     const fw_schedule *schedule = plan->schedule;
     fw_routine routine = describe_routine(schedule, step->job);
     routine.siblings = step->group->routines.count;
     if (fw_is_product(routine.op)) {
         describe_group(schedule, step, &routine);
+    } else {
+        describe_rows(schedule, step, &routine);
     }
     fw_workload *workload = &plan->devices.at[step->device].workload;
     step->routine = workload->routines.count;
@@ -103,6 +114,9 @@ static void list_uses(fw_context *context, fw_step *step) {
     for (uint32_t n = 0; n < step->group->routines.count; n++) {
         include_all(context, &step->reads, &step->group->routines.at[n]->reads);
         include_all(context, &step->writes, &step->group->routines.at[n]->writes);
+    }
+    if (step->job->inlined.count) { // The routine reads what its kernel does, and rows are no memory.
+        return;
     }
     uint32_t matmul_results = step->writes.count; // They come first among the writes.
     for (uint32_t n = 0; step->kernel != FW_NONE && n < step->fused.kernel->insts.count; n++) {

@@ -36,6 +36,10 @@ typedef struct {
     // If the epilogue has one, its kernel, and which buffer of that each sibling's result is, or FW_NONE.
     const fw_kernel *kernel;
     uint32_t result_buffers[FW_MOST_SIBLINGS];
+
+    // That kernel may instead compute inlined operands, whose arrays have no data. This says which buffer of it
+    // each array is, or FW_NONE. Such a buffer is one row, which the routine must provide.
+    uint32_t row_buffers[FW_ROUTINE_ARRAYS];
 } fw_routine;
 
 // One run of a kernel. No outer extent is 0, but an inner one may be.
@@ -52,7 +56,7 @@ typedef struct {
     uint32_t routine;
     uint32_t count;                              // Of siblings, or else 1.
     const fw_array (*arrays)[FW_ROUTINE_ARRAYS]; // For each of them.
-    const fw_launch *epilogue;                   // The kernel of `fw_epilogue`, or NULL.
+    const fw_launch *epilogue;                   // Of the routine's `kernel`, or NULL.
 } fw_routine_launch;
 
 // The host's settings that change numerics, as they are when a run starts. From `FW_RUN_FIRST_HOST_BIT` up,

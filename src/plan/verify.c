@@ -69,6 +69,9 @@ static void verify_lists(const verifier *check, const fw_step *step) {
     }
     for (uint32_t n = 0; n < step->fused.buffers.count; n++) {
         uint32_t buffer = step->fused.buffers.at[n];
+        if (buffer_at(check, buffer)->kind == FW_BUFFER_ROW) {
+            continue;
+        }
         if (step->fused.kernel->buffers.at[n].is_written) {
             require(check, has(&step->writes, buffer), "writes b%u, but does not list it", buffer);
         } else { // An epilogue reads what its own step has written.

@@ -30,7 +30,9 @@ static const fw_node *operand(const account *a, const fw_node *node, int n) {
 static double routine_bytes(const account *a, const fw_node *node) {
     double bytes = elements(a, &node->shape) * fw_dtype_bytes(node->dtype);
     for (int n = 0; n < (int)node->operand_count; n++) {
-        bytes += elements(a, &operand(a, node, n)->shape) * fw_dtype_bytes(operand(a, node, n)->dtype);
+        if (!fw_inlines_operand(node, (uint32_t)n)) {
+            bytes += elements(a, &operand(a, node, n)->shape) * fw_dtype_bytes(operand(a, node, n)->dtype);
+        }
     }
     return bytes;
 }

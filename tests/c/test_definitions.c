@@ -10,6 +10,10 @@
 #define ATTENDED \
     "q = input 0 : f32[2, 4, 3, 8]\n k = input 1 : f32[2, 2, 5, 8]\n v = input 2 : f32[2, 2, 5, 8]\n"
 #define MASKED ATTENDED "m = input 3 : bool[2, 4, 3, 5]\n"
+#define SCORED \
+    "q = input 0 : f32[1, 1, 130, 8]\n k = input 1 : f32[1, 1, 140, 8]\n v = input 2 : f32[1, 1, 140, 8]\n" \
+    "a = view(q) [0, 0, i1, i2] : f32[1, 130, 8]\n t = view(k) [0, 0, i2, i1] : f32[1, 8, 140]\n" \
+    "c = matmul(a, t) : f32[1, 130, 140]\n p = view(c) [0, i2, i3] : f32[1, 1, 130, 140]\n s = tanh(p)\n"
 #define LEFT "a = input 0 : f32[1, 3, 64]\n"
 
 // The inputs of a graph, and then its one routine as the printer has it.
@@ -31,6 +35,10 @@ static const struct {
      "attention(v0, v1, v2, v3, v4) scale 0.25 causal bare : f32[2, 4, 3, 8]"},
     {ATTENDED "g = input 3 : f32[2, 4, 3, 8]\n",
      "attention_gradient(v0, v1, v2, v3) scale 0.25 causal : f32[832]"},
+    {SCORED, "flex_attention(v0, v1, v2, v6, v7) scale 1 causal : f32[1, 1, 130, 8]"},
+    {SCORED "m = input 3 : bool[1, 1, 130, 140]\n full = iota [mod(i2 + 2*i3, 3)] : i64[1, 1, 2, 2]\n"
+            "b = cast(full) : i32[1, 1, 2, 2]\n",
+     "flex_attention(v0, v1, v2, v6, v7, v8, v10) scale 1 sums : f32[1, 1, 130, 10]"},
     {"a = input 0 : i64[3, 7]\n", "scan max(v0) : i64[3, 7]"},
     {"keys = constant 2 : i64[6]\n", "buckets(v0) : i64[10]"},
     {"a = input 0 : f32[3, 7]\n", "argsort(v0) descending : i64[3, 7]"},

@@ -1,7 +1,7 @@
 // Scaled dot product attention. Except in a decoding step, PyTorch has picked one of its kernels by now, and
 // they differ in their arguments.
-#include "graph/routines/attention.h"
 #include "aten/families/common.h"
+#include "graph/routines/flex_attention.h"
 
 enum { ABSENT = 99 };
 
@@ -40,6 +40,14 @@ typedef struct {
     uint32_t flags;
 } attention;
 
+static void require_no_broadcast(fw_lowering *l, fw_value query, fw_value key, fw_value value) {
+    fw_dims keys = shape_of(l, key);
+    if (rank_of(l, query) != 4 || keys.at[0] != shape_of(l, query).at[0] ||
+        !fw_dims_equal(fw_dims_range(keys, 0, 3), fw_dims_range(shape_of(l, value), 0, 3))) {
+        fw_decline(l, "its operands broadcast");
+    }
+}
+
 static attention read_attention(fw_lowering *l) {
     const signature *at = &signatures[l->detail];
     attention a = {fw_arg_tensor(l, at->query),
@@ -54,10 +62,7 @@ static attention read_attention(fw_lowering *l) {
     if (fw_arg_real(l, at->dropout) != 0) {
         fw_decline(l, "it has dropout");
     }
-    if (queries.rank != 4 || keys.at[0] != queries.at[0] ||
-        !fw_dims_equal(fw_dims_range(keys, 0, 3), fw_dims_range(shape_of(l, a.value), 0, 3))) {
-        fw_decline(l, "its operands broadcast");
-    }
+    require_no_broadcast(l, a.query, a.key, a.value);
     if (a.flags && (l->detail == FLASH || l->detail == FLASH_BACKWARD) && queries.at[2] != keys.at[2]) {
         fw_decline(l, "its causal mask is aligned with the last key");
     }
@@ -151,6 +156,30 @@ static void offer_gradient(fw_lowering *l) {
     fw_offer(l, FW_FORM_LIBRARY);
 }
 
+// The front ends make these two operators of `flex_attention`, with the user's functions in between.
+// python/fatwood/_bridge/flex.py defines them.
+static fw_value lower_products(fw_lowering *l) {
+    return fw_attention_scores(l->graph, fw_arg_tensor(l, 0), fw_arg_tensor(l, 1), FW_NONE, fw_arg_real(l, 2), 0);
+}
+
+static fw_value lower_flex_attention(fw_lowering *l) {
+    fw_value operands[FW_FLEX_OPERANDS];
+    for (uint32_t n = 0; n < FW_FLEX_OPERANDS; n++) {
+        operands[n] = fw_arg_given(l, n) ? fw_arg_tensor(l, n) : FW_NONE;
+    }
+    require_no_broadcast(l, operands[FW_FLEX_QUERY], operands[FW_FLEX_KEY], operands[FW_FLEX_VALUE]);
+    if (operands[FW_FLEX_MASK] != FW_NONE && operands[FW_FLEX_BLOCKS] == FW_NONE) {
+        const fw_node *mask = fw_node_of(l->graph, operands[FW_FLEX_MASK]);
+        if (mask->op == FW_OP_CONSTANT && mask->scalar.integer) {
+            operands[FW_FLEX_MASK] = FW_NONE;
+        } else {
+            operands[FW_FLEX_BLOCKS] = fw_classify_blocks(l->graph, operands[FW_FLEX_MASK]);
+        }
+    }
+    uint32_t flags = fw_arg_bool(l, FW_FLEX_OPERANDS + 1) ? FW_FLEX_SUMS : 0;
+    return fw_build(l->graph, fw_flex_attention_node(l->graph, operands, fw_arg_real(l, FW_FLEX_OPERANDS), flags));
+}
+
 #define KERNEL(name, id)                                                                          \
     {"_scaled_dot_product_" name ".default", lower_attention, id, offer_attention}, {             \
         "_scaled_dot_product_" name "_backward.default", lower_attention_backward, id##_BACKWARD, \
@@ -163,5 +192,7 @@ const fw_rule fw_attention_rules[] = {
     KERNEL("flash_attention", FLASH),
     KERNEL("efficient_attention", EFFICIENT),
     KERNEL("cudnn_attention", CUDNN),
+    {"fatwood.attention_products.default", lower_products, 0, NULL},
+    {"fatwood.flex_attention.default", lower_flex_attention, 0, NULL},
     {0},
 };

@@ -6,7 +6,7 @@
 
 #include <string.h>
 
-enum { QUERIES = 96, KEYS = 384, MAX_WIDTH = 512 };
+enum { QUERIES = 96, KEYS = FW_TILE_KEYS, MAX_WIDTH = 512 };
 enum { ENOUGH_BLOCKS = 64 }; // It is not the count of threads, on which no result may depend.
 
 typedef struct {
@@ -19,9 +19,10 @@ typedef struct {
     const fw_simd *simd;
     const fw_routine *routine;
     const fw_array *out, *query, *key, *value, *mask, *fill;
+    const fw_scorer *scorer;
     worker_memory *memories;
     int64_t block_heads, block_queries, blocks_of_head;
-    int64_t splits, split_keys;
+    int64_t tile_keys, splits, split_keys;
     float *shares; // If the keys are split. For each task and each of its rows: the sums, the peak and the
                    // total.
 } attention;
@@ -44,19 +45,24 @@ static void *row_of(const fw_array *array, const block *b, int64_t i) {
 }
 
 static float *share_of(const attention *t, int64_t task, int64_t i) {
-    return t->shares + (task * t->block_heads * t->block_queries + i) * (t->out->sizes[3] + 2);
+    return t->shares + (task * t->block_heads * t->block_queries + i) * (t->value->sizes[3] + 2);
+}
+
+bool fw_cpu_attends(fw_algebra *algebra, fw_dtype dtype, fw_expr key_width, fw_expr width) {
+    int64_t known = 0;
+    return dtype != FW_F64 && key_width != FW_ZERO && fw_expr_is_int(algebra, width, &known) && known > 0 &&
+           known <= MAX_WIDTH;
 }
 
 static bool covers(const fw_graph *graph, const fw_node *node) {
-    int64_t width = 0;
-    return node->dtype != FW_F64 && fw_shape_of(graph, node->operands[1]).at[3] != FW_ZERO &&
-           fw_expr_is_int(graph->algebra, node->shape.at[3], &width) && width > 0 && width <= MAX_WIDTH;
+    return fw_cpu_attends(graph->algebra, node->dtype, fw_shape_of(graph, node->operands[1]).at[3],
+                          node->shape.at[3]);
 }
 
 // Turns row `i` of the scores into weights, and rescales what earlier keys gave.
 static void weigh(const attention *t, worker_memory *memory, int64_t i, int64_t visible, int64_t keys) {
     float *scores = memory->scores + i * KEYS;
-    int64_t width = t->out->sizes[3];
+    int64_t width = t->value->sizes[3];
     float peak = t->simd->peak(scores, visible, memory->peaks[i]);
     float total = t->simd->exponentiate(scores, visible, peak == -INFINITY ? 0 : peak);
     memset(scores + visible, 0, (size_t)(keys - visible) * sizeof *scores);
@@ -69,13 +75,17 @@ static void weigh(const attention *t, worker_memory *memory, int64_t i, int64_t 
     memory->totals[i] += total;
 }
 
-static void write_row(const attention *t, void *out, float *sums, float total) {
-    int64_t width = t->out->sizes[3];
+static void write_row(const attention *t, void *out, float *sums, float peak, float total) {
+    int64_t width = t->value->sizes[3];
     bool is_direct = t->out->dtype == FW_F32;
     bool is_blind = total == 0 && !(t->routine->flags & FW_ATTENTION_BARE);
     t->simd->scale(is_direct ? out : sums, sums, width, is_blind ? 0 : 1 / total);
     if (!is_direct) {
         t->simd->narrow(out, t->out->dtype, sums, width);
+    }
+    if (t->scorer && t->scorer->has_sums) {
+        ((float *)out)[width] = peak + logf(total);
+        ((float *)out)[width + 1] = peak;
     }
 }
 
@@ -91,9 +101,16 @@ static fw_matrix queries_of(const attention *t, const block *b, worker_memory *m
     return floats(memory->queries, width);
 }
 
-// Whether a mask of bools hides these keys from every row, as it does most of a cache that is nearly empty.
+// Whether these keys are hidden from every row, as a mask of bools hides most of a cache that is nearly empty.
 static bool hides(const attention *t, const block *b, int64_t key, int64_t keys) {
-    bool is_hidden = t->mask && t->mask->dtype == FW_BOOL && t->mask->strides[3] == 1 && !t->fill &&
+    if (t->scorer) {
+        bool is_hidden = true;
+        for (int64_t head = b->head; head < b->head + t->block_heads && is_hidden; head++) {
+            is_hidden = t->scorer->hides(t->scorer, b->batch, head, b->first, key);
+        }
+        return is_hidden;
+    }
+    bool is_hidden = key > 0 && t->mask && t->mask->dtype == FW_BOOL && t->mask->strides[3] == 1 && !t->fill &&
                      t->out->sizes[2] <= FW_THIN_ROWS && !(t->routine->flags & FW_ATTENTION_BARE);
     for (int64_t i = 0; i < b->rows && is_hidden; i++) {
         is_hidden = !memchr((const char *)row_of(t->mask, b, i) + key, 1, (size_t)keys);
@@ -104,7 +121,7 @@ static bool hides(const attention *t, const block *b, int64_t key, int64_t keys)
 static void add_keys(const attention *t, const block *b, worker_memory *memory, fw_matrix queries,
                      int64_t key, int64_t keys) {
     int64_t group = b->head / (t->out->sizes[1] / t->key->sizes[1]);
-    int64_t width = t->out->sizes[3];
+    int64_t width = t->value->sizes[3];
     fw_product scores = {.a = queries,
                          .b = transposed(head_at(t->key, b->batch, group, key)),
                          .rows = b->rows,
@@ -121,6 +138,8 @@ static void add_keys(const attention *t, const block *b, worker_memory *memory, 
         t->simd->scale(row, row, visible, (float)t->routine->scale);
         if (t->mask) {
             apply_mask(t->mask, t->fill, row_of(t->mask, b, i), key, row, visible);
+        } else if (t->scorer && visible) {
+            t->scorer->score(t->scorer, b->batch, b->head + i / b->queries, b->first + i % b->queries, key, row, visible);
         }
         weigh(t, memory, i, visible, keys);
     }
@@ -140,7 +159,7 @@ static void run_block(void *state, int64_t task, int worker) {
     const attention *t = state;
     worker_memory *memory = &t->memories[worker];
     block b = find_block(t, task / t->splits);
-    int64_t width = t->out->sizes[3];
+    int64_t width = t->value->sizes[3];
     int64_t start = task % t->splits * t->split_keys;
     int64_t end = FW_MIN(t->key->sizes[2], start + t->split_keys);
     end = t->routine->flags & FW_ATTENTION_CAUSAL ? FW_MIN(end, b.first + b.queries) : end;
@@ -150,14 +169,14 @@ static void run_block(void *state, int64_t task, int worker) {
         memory->peaks[i] = -INFINITY;
         memory->totals[i] = 0;
     }
-    for (int64_t key = start; key < end; key += KEYS) {
-        if (key == 0 || !hides(t, &b, key, FW_MIN(KEYS, end - key))) {
-            add_keys(t, &b, memory, queries, key, FW_MIN(KEYS, end - key));
+    for (int64_t key = start; key < end; key += t->tile_keys) {
+        if (!hides(t, &b, key, FW_MIN(t->tile_keys, end - key))) {
+            add_keys(t, &b, memory, queries, key, FW_MIN(t->tile_keys, end - key));
         }
     }
     for (int64_t i = 0; i < b.rows; i++) {
         if (t->splits == 1) {
-            write_row(t, row_of(t->out, &b, i), memory->sums + i * width, memory->totals[i]);
+            write_row(t, row_of(t->out, &b, i), memory->sums + i * width, memory->peaks[i], memory->totals[i]);
             continue;
         }
         float *share = memcpy(share_of(t, task, i), memory->sums + i * width, (size_t)width * sizeof(float));
@@ -168,7 +187,7 @@ static void run_block(void *state, int64_t task, int worker) {
 
 static void join_splits(const attention *t, int64_t number) {
     block b = find_block(t, number);
-    int64_t width = t->out->sizes[3];
+    int64_t width = t->value->sizes[3];
     for (int64_t i = 0; i < b.rows; i++) {
         float sums[MAX_WIDTH] = {0};
         float peak = -INFINITY;
@@ -184,7 +203,7 @@ static void join_splits(const attention *t, int64_t number) {
             }
             total += weight * share[width + 1];
         }
-        write_row(t, row_of(t->out, &b, i), sums, total);
+        write_row(t, row_of(t->out, &b, i), sums, peak, total);
     }
 }
 
@@ -199,6 +218,11 @@ static int64_t cut_blocks(attention *t) {
         t->block_heads--;
     }
     t->block_queries = fw_ceil_div(sizes[2], fw_ceil_div(sizes[2], QUERIES));
+    t->tile_keys = KEYS;
+    if (t->scorer && t->scorer->has_blocks) { // Each tile must lie in one block of the mask.
+        t->block_queries = FW_MIN(sizes[2], FW_FLEX_BLOCK / 2);
+        t->tile_keys = FW_FLEX_BLOCK;
+    }
     t->blocks_of_head = fw_ceil_div(sizes[2], t->block_queries);
     int64_t blocks = sizes[0] * sizes[1] / t->block_heads * t->blocks_of_head;
     int64_t tiles = FW_MAX(fw_ceil_div(keys[2], KEYS), 1);
@@ -208,9 +232,8 @@ static int64_t cut_blocks(attention *t) {
     return blocks;
 }
 
-static bool perform(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
-                    const fw_tile_hook *hook, fw_queue *queue) {
-    (void)hook;
+bool fw_cpu_attend(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
+                   const fw_scorer *scorer, fw_queue *queue) {
     const int64_t *sizes = arrays[0].sizes;
     double flops = (double)(sizes[0] * sizes[1] * sizes[2]) * (double)(sizes[3] * arrays[2].sizes[2]);
     // With a few queries, each multiply-add takes about three times as long.
@@ -221,8 +244,8 @@ static bool perform(const fw_simd *simd, const fw_routine *routine, const fw_arr
                    .query = &arrays[1],
                    .key = &arrays[2],
                    .value = &arrays[3],
-                   .mask = routine->array_count > 4 ? &arrays[4] : NULL,
-                   .fill = routine->array_count > 5 ? &arrays[5] : NULL};
+                   .mask = !scorer && routine->array_count > 4 ? &arrays[4] : NULL,
+                   .fill = !scorer && routine->array_count > 5 ? &arrays[5] : NULL, .scorer = scorer};
     int64_t blocks = cut_blocks(&t);
     int64_t shared_rows = t.splits > 1 ? blocks * t.splits * t.block_heads * t.block_queries : 0;
     t.memories = queue->scratch(queue, (size_t)workers * sizeof(worker_memory) +
@@ -236,6 +259,12 @@ static bool perform(const fw_simd *simd, const fw_routine *routine, const fw_arr
         join_splits(&t, number);
     }
     return true;
+}
+
+static bool perform(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
+                    const fw_tile_hook *hook, fw_queue *queue) {
+    (void)hook;
+    return fw_cpu_attend(simd, routine, arrays, NULL, queue);
 }
 
 const fw_cpu_implementation fw_attention_on_cpu = {.perform = perform, .covers = covers};

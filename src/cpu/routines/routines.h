@@ -11,6 +11,10 @@
 typedef struct {
     void (*run)(void *state, int64_t row, int64_t rows, int64_t column, int64_t columns);
     void *state;
+
+    // For a routine with inlined operands, this computes them at `count` points of one row. `rows` says, for
+    // each of their arrays, where the element of the first point lies.
+    void (*run_inlined)(void *state, void *const *rows, int64_t point, int64_t count);
 } fw_tile_hook;
 
 // Up to so many rows, a matmul or attention mostly waits for memory, and reads its matrix where it lies.
@@ -19,7 +23,7 @@ enum { FW_THIN_ROWS = 16 };
 // The inner loops of the routines, for one instruction set.
 typedef struct fw_simd fw_simd;
 
-// Performs a routine on these arrays. `hook` may be NULL, and only a matmul or a convolution calls it.
+// Performs a routine on these arrays. `hook` is NULL unless the routine has a generated kernel.
 // Returns false after setting the queue's error.
 typedef bool fw_cpu_function(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
                              const fw_tile_hook *hook, fw_queue *queue);

@@ -3,7 +3,7 @@
 #define FW_CPU_ROUTINES_SCORES_H
 
 #include "cpu/routines/simd.h"
-#include "graph/routines/attention.h"
+#include "graph/routines/flex_attention.h"
 
 #include <math.h>
 #include <string.h>
@@ -30,6 +30,25 @@ static inline fw_matrix transposed(fw_matrix matrix) {
 static inline fw_matrix floats(const float *data, int64_t stride) {
     return (fw_matrix){.data = data, .dtype = FW_F32, .row_stride = stride, .column_stride = 1};
 }
+
+// What flex_attention.c adds to the tiles of attention.c. Both functions take keys that lie in one block.
+typedef struct fw_scorer {
+    bool has_blocks, has_sums;
+    bool (*hides)(const struct fw_scorer *scorer, int64_t batch, int64_t head, int64_t query, int64_t key);
+
+    // Turns a part of a row of products into masked scores.
+    void (*score)(const struct fw_scorer *scorer, int64_t batch, int64_t head, int64_t query, int64_t key,
+                  float *row, int64_t count);
+} fw_scorer;
+
+enum { FW_TILE_KEYS = 384 }; // No part of a row is longer.
+
+// The widths are those of a key and of a value.
+bool fw_cpu_attends(fw_algebra *algebra, fw_dtype dtype, fw_expr key_width, fw_expr width);
+
+// With a scorer, it reads no array after the values.
+bool fw_cpu_attend(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
+                   const fw_scorer *scorer, fw_queue *queue);
 
 // `fill` may be NULL.
 static inline void apply_mask(const fw_array *mask, const fw_array *fill, const void *row, int64_t first,

@@ -69,12 +69,7 @@ fw_value fw_matmul_heads(fw_graph *graph, fw_value a, fw_value b) {
     return fw_reshape(graph, fw_matmul(graph, a, b, FW_NONE, 0), fw_dims_with(left, 3, right.at[3]));
 }
 
-// A bool mask puts `fill` in place of the scores that it hides, or -inf if that is FW_NONE.
-static fw_value masked_scores(fw_graph *graph, fw_value query, fw_value key, fw_value mask, fw_value fill,
-                              double scale, uint32_t flags) {
-    fw_value scores =
-        fw_matmul_heads(graph, fw_widen(graph, query), fw_transpose(graph, fw_widen(graph, key), 2, 3));
-    scores = fw_binary(graph, FW_OP_MUL, scores, fw_real(graph, scores, scale));
+fw_value fw_hide_scores(fw_graph *graph, fw_value scores, fw_value mask, fw_value fill, uint32_t flags) {
     fw_value hidden = fw_real(graph, scores, -INFINITY);
     if (mask != FW_NONE) {
         scores = fw_dtype_of(graph, mask) == FW_BOOL
@@ -89,6 +84,14 @@ static fw_value masked_scores(fw_graph *graph, fw_value query, fw_value key, fw_
         scores = fw_select(graph, sees, scores, hidden);
     }
     return scores;
+}
+
+static fw_value masked_scores(fw_graph *graph, fw_value query, fw_value key, fw_value mask, fw_value fill,
+                              double scale, uint32_t flags) {
+    fw_value scores =
+        fw_matmul_heads(graph, fw_widen(graph, query), fw_transpose(graph, fw_widen(graph, key), 2, 3));
+    scores = fw_binary(graph, FW_OP_MUL, scores, fw_real(graph, scores, scale));
+    return fw_hide_scores(graph, scores, mask, fill, flags);
 }
 
 fw_value fw_attention_scores(fw_graph *graph, fw_value query, fw_value key, fw_value mask, double scale,
@@ -125,21 +128,25 @@ static uint32_t mask_position(const fw_node *node) {
     return node->op == FW_OP_ATTENTION ? 3 : 4;
 }
 
-void fw_require_attended(const fw_verifier *check, fw_dims shape) {
-    const fw_node *node = check->node;
-    fw_require(check, fw_is_float(node->dtype) && shape.rank == 4, "it needs floats in four dimensions");
+void fw_require_heads(const fw_verifier *check, fw_dtype dtype, fw_dims shape) {
+    fw_require(check, fw_is_float(dtype) && shape.rank == 4, "it needs floats in four dimensions");
     const fw_expr *size = shape.at;
     const fw_expr *key = fw_operand(check, 1)->shape.at;
-    fw_require_tensor(check, fw_operand(check, 0), node->dtype, FW_DIMS(size[0], size[1], size[2], key[3]));
-    fw_require_tensor(check, fw_operand(check, 1), node->dtype, FW_DIMS(size[0], key[1], key[2], key[3]));
-    fw_require_tensor(check, fw_operand(check, 2), node->dtype, FW_DIMS(size[0], key[1], key[2], size[3]));
+    fw_require_tensor(check, fw_operand(check, 0), dtype, FW_DIMS(size[0], size[1], size[2], key[3]));
+    fw_require_tensor(check, fw_operand(check, 1), dtype, FW_DIMS(size[0], key[1], key[2], key[3]));
+    fw_require_tensor(check, fw_operand(check, 2), dtype, FW_DIMS(size[0], key[1], key[2], size[3]));
     int64_t heads = fw_expr_hint(check->algebra, size[1]);
     int64_t groups = fw_expr_hint(check->algebra, key[1]);
     fw_require(check, groups ? heads % groups == 0 : !heads, "its groups do not divide its heads");
+}
+
+void fw_require_attended(const fw_verifier *check, fw_dims shape) {
+    const fw_node *node = check->node;
+    fw_require_heads(check, node->dtype, shape);
     if (node->operand_count > mask_position(node)) {
         const fw_node *mask = fw_operand(check, mask_position(node));
         fw_require_tensor(check, mask, mask->dtype == FW_BOOL ? FW_BOOL : node->dtype,
-                          FW_DIMS(size[0], size[1], size[2], key[2]));
+                          fw_dims_with(shape, 3, fw_operand(check, 1)->shape.at[2]));
     }
 }
 
@@ -251,8 +258,7 @@ static bool allows_sizes(const fw_sized *at) {
     return groups > 0 && fw_sized_extent(at, 0, 1) % groups == 0;
 }
 
-// Heads go inside positions, since the next thing that models do is to join them.
-static const fw_order heads_inside = {{0, 2, 1, 3}};
+const fw_order fw_heads_inside = {{0, 2, 1, 3}};
 
 const fw_definition fw_attention_definition = {
     .attributes = {{"scale", FW_TEXT_REAL, 0},
@@ -262,7 +268,7 @@ const fw_definition fw_attention_definition = {
     .interpret = interpret,
     .decompose = decompose,
     .allows_strides = fw_allows_attended_strides,
-    .result_order = &heads_inside,
+    .result_order = &fw_heads_inside,
     .operations = operations,
     .is_exportable = is_exportable,
     .allows_sizes = allows_sizes,

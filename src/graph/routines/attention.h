@@ -19,15 +19,22 @@ fw_value fw_attention_scores(fw_graph *graph, fw_value query, fw_value key, fw_v
                              uint32_t flags);
 fw_value fw_attention_weights(fw_graph *graph, fw_value scores);
 
+// Applies a mask and the causal flag. A bool mask puts `fill` in place of what it hides, or else -inf.
+fw_value fw_hide_scores(fw_graph *graph, fw_value scores, fw_value mask, fw_value fill, uint32_t flags);
+
 // [B, H, M, K] by [B, G, K, N], where head h reads group h / (H / G).
 fw_value fw_matmul_heads(fw_graph *graph, fw_value a, fw_value b);
 
-// What follows is shared with attention_gradient.c, whose first three operands and mask are the same.
+// What follows is shared with attention_gradient.c and flex_attention.c, whose first three operands are the same.
 
 fw_value fw_build_attended(fw_graph *graph, fw_op op, fw_dims shape, const fw_value *operands, uint32_t count,
                            double scale, uint32_t flags);
 
-// Verifies those operands, for attention with a result of this shape.
+// Heads go inside positions in a result, since the next thing that models do is to join them.
+extern const fw_order fw_heads_inside;
+
+// These verify the query, key and value, and the second also the mask, for a result of this shape.
+void fw_require_heads(const fw_verifier *check, fw_dtype dtype, fw_dims shape);
 void fw_require_attended(const fw_verifier *check, fw_dims shape);
 
 bool fw_allows_attended_strides(const fw_graph *graph, const fw_node *node, uint32_t tensor, fw_dims strides);

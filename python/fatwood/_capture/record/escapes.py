@@ -18,7 +18,7 @@ from fatwood._capture.record.recorder import NO_SCOPE, Recorder
 from fatwood._capture.refusal import Refuse
 from fatwood._capture.watch.monitor import Monitor
 from fatwood._capture.watch.nodes import Node
-from fatwood._pytorch import eager
+from fatwood._pytorch import eager, flex
 from fatwood._pytorch.values import flatten, hinted, mapped, tensors_in
 
 MOST_LISTED = 1024
@@ -166,7 +166,7 @@ class Escapes(TorchFunctionMode):
                 self._refuse(f"depends on `{name}` of a tensor, which no guard checks")
         elif not TAKES_ONLY_A_DESCRIPTION.fullmatch(name):
             with eager.without_function_modes():
-                if self._recorder.unseen_reads.has_found_one(operands, results):
+                if self._recorder.unseen_reads.has_found_one(*mapped(flex.unbatched, (operands, results))):
                     self._refuse(f"calls {name}, which reads the values of a tensor unseen")
 
     def _source_of(self, tensor: Tensor) -> Node | None:

@@ -26,6 +26,7 @@ import torch
 from fatwood._capture.refusal import Refuse, UnreplayableError
 from fatwood._capture.watch import interception, kinds, libraries, natives
 from fatwood._capture.watch.bytecode import PARTS_OF_FUNCTIONS, reads_of
+from fatwood._capture.watch.flex import StandIns
 from fatwood._capture.watch.interception import Args, Call, Handler, Interception, Kwargs, caller, giving
 from fatwood._capture.watch.natives import Behavior
 from fatwood._capture.watch.nodes import Node
@@ -52,7 +53,8 @@ LIST_WRITERS = frozenset(["append", "clear", "extend", "insert", "pop", "remove"
 
 class Calls:
     def __init__(self, refuse: Refuse, is_watched: Callable[[types.FrameType], bool]) -> None:
-        self.state = State(refuse, self._meet, self._note_context)
+        self.stand_ins = StandIns()
+        self.state = State(refuse, self._meet, self._note_context, self.stand_ins.add)
         self.interception = Interception(is_watched)
         self.probes: dict[Any, eager.Probe] = {}  # Calls that read a setting.
         self.warnings: list[Callable[[], None]] = []  # Each gives one again.

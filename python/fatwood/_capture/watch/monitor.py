@@ -19,6 +19,7 @@ from fatwood import _core
 from fatwood._capture.refusal import Refuse
 from fatwood._capture.watch.bytecode import Chain, reads_of
 from fatwood._capture.watch.calls import Calls
+from fatwood._capture.watch.flex import is_stand_in
 from fatwood._capture.watch.kinds import Kind, structure_of
 from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.origins import is_library, module_of, package_of
@@ -82,7 +83,7 @@ class Monitor:
         generators, on_event = _generator_states(), self._on_event
         self.blind_depth, self._skipped = 1, None
         self.seen.clear()
-        with self.calls.interception.active(), as_profiler(on_event):
+        with self.calls.interception.active(), self.calls.stand_ins.active(self), as_profiler(on_event):
             yield
             is_whole = sys.getprofile() is on_event  # Python drops a profiler that meets an exception.
         if not is_whole:
@@ -105,6 +106,9 @@ class Monitor:
         nodes = self.state.by_identity
         found = {(code, nodes[namespace]) for code, namespace in self.seen if namespace in nodes}
         return found & self.state.entered.keys()
+
+    def is_looking(self) -> bool:
+        return not self.blind_depth and not self._skipped
 
     def look_away(self) -> None:
         """Until `look_again`. Even a profiler that returns at once makes Python several times slower."""
@@ -275,7 +279,7 @@ def _first_argument(frame: Frame) -> Any:
 
 
 def _is_ours(frame: Frame) -> bool:
-    return package_of(frame.f_globals.get("__name__")) == "fatwood"
+    return package_of(frame.f_globals.get("__name__")) == "fatwood" or is_stand_in(frame.f_code)
 
 
 def call_for_the_user(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -31,7 +31,7 @@ from fatwood._capture.watch.nodes import (
 )
 from fatwood._capture.watch.origins import is_library, module_of
 from fatwood._core import Fetch
-from fatwood._pytorch import eager
+from fatwood._pytorch import eager, flex
 
 MOST_NODES = 200_000
 MOST_IN_A_SHORT_TUPLE = 64  # A longer one that holds only atoms is an atom.
@@ -55,7 +55,11 @@ FUNCTION_FIELDS = ("__code__", "__defaults__", "__kwdefaults__")
 
 class State:
     def __init__(
-        self, refuse: Refuse, meet_native: Callable[[Any], None], note_context: Callable[[type], None]
+        self,
+        refuse: Refuse,
+        meet_native: Callable[[Any], None],
+        note_context: Callable[[type], None],
+        meet_flex_attention: Callable[[types.FunctionType], None],
     ) -> None:
         """`meet_native` gets each native callable in reach, since any might be called unseen."""
         self.nodes: list[Node] = []
@@ -71,6 +75,7 @@ class State:
         self.entered: dict[tuple[int, Node], types.CodeType] = {}  # By its identity and its globals.
         self.has_native_code = self._is_all_exposed = False
         self._refuse, self._meet_native, self._note_context = refuse, meet_native, note_context
+        self._meet_flex_attention = meet_flex_attention
         self._unopened: collections.deque[Node] = collections.deque()
         self._waiting: dict[Any, list[Node]] = collections.defaultdict(
             list
@@ -340,6 +345,10 @@ class State:
 
     def _open_python_function(self, node: Node) -> None:
         function, code = node.value, node.value.__code__
+        if flex.is_function(function):  # Its own code will not run.
+            self.identified[node] = None
+            self._meet_flex_attention(function)
+            return
         is_the_users = not is_library(function.__globals__)
         may_be_new = code.co_flags & inspect.CO_NESTED or code.co_name == "<lambda>"
         if may_be_new and not _is_a_definition(node):  # Then the next call's need only be like it.

@@ -1,0 +1,24 @@
+// A routine's inlined operands (graph/routine.h) as functions that its kernel calls.
+#ifndef FW_CUDA_INLINED_H
+#define FW_CUDA_INLINED_H
+
+#include "plan/target.h"
+
+enum { FW_LONGEST_INLINED_LOOP = 1 << 28 }; // The routine must refuse more.
+
+// Defines what the functions share. `fw_cuda_epilogue_arguments` gives the values of the first.
+//
+//     struct inlined_arguments;
+//     report_faults(arguments, failed); // Comes after the last call.
+void fw_cuda_print_inlined_heading(fw_text *text, const fw_routine *routine);
+
+// Defines a function for 1 and for 2 neighbouring points, of which the first is then at an even position:
+//
+//     name(arguments, const int (&at)[LOOPS], const f32 (&given)[WIDTH], TYPE (&found)[WIDTH], u32 &failed);
+//
+// It finds what the routine's kernel stores to one row buffer, and is given what that loads from another. It
+// does nothing if the first is FW_NONE.
+void fw_cuda_print_inlined(fw_text *text, const fw_routine *routine, const char *name, fw_dtype dtype,
+                           uint32_t found, uint32_t given);
+
+#endif

@@ -1,0 +1,269 @@
+// Chooses the tiles of flex_attention.cu, has its score function and mask printed, and launches it.
+#include "graph/routines/flex_attention.h"
+#include "cuda/inlined.h"
+#include "cuda/routines/attention.h"
+#include "cuda/routines/kernels.h"
+#include "cuda/source.h"
+#include "cuda/tensor_cores.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+extern const char fw_flex_attention_wgmma_source[], fw_flex_attention_mma_source[];
+
+enum { OUT, QUERY, KEY, VALUE, PRODUCTS, SCORES, MASK, BLOCKS };
+enum { WIDEST = 256, CHUNK = 8, PANEL = 64, HALF_BYTES = 2, BARRIERS_BYTES = 256, WARPGROUP = 128 };
+
+bool fw_cuda_attends_in_tiles(fw_algebra *algebra, fw_dtype dtype, const fw_expr widths[2]) {
+    for (int n = 0; n < 2; n++) {
+        int64_t width = 0;
+        if (!fw_expr_is_int(algebra, widths[n], &width) || width < 1 || width > WIDEST || width % CHUNK) {
+            return false;
+        }
+    }
+    return fw_is_half(dtype);
+}
+
+static bool covers(const fw_graph *graph, const fw_node *node) {
+    const fw_node *key = fw_node_of(graph, node->operands[FW_FLEX_KEY]);
+    fw_expr widths[] = {key->shape.at[3], fw_shape_of(graph, node->operands[FW_FLEX_VALUE]).at[3]};
+    return fw_node_of(graph, node->operands[FW_FLEX_PRODUCTS])->op == FW_OP_PARAMETER &&
+           key->shape.at[2] != FW_ZERO && fw_cuda_attends_in_tiles(graph->algebra, key->dtype, widths);
+}
+
+// The constants of the kernel, and what else a launch needs.
+typedef struct {
+    bool uses_wgmma;
+    bool is_persistent; // A block takes several tasks.
+    int queries, keys, threads;
+    int query_stages, stages;
+    int resident_blocks; // How many fit in a multiprocessor.
+    int shared_bytes;
+    const uint8_t *alignments; // What each buffer of the generated functions needs for loads of pairs.
+    int section_bytes;
+} tiling;
+
+static int knob(const char *name, int otherwise) { // TRIAL
+    const char *all = getenv("FW_T");
+    const char *at = all ? strstr(all, name) : NULL;
+    return at ? atoi(at + strlen(name)) : otherwise;
+}
+
+static int round_up(int64_t count, int multiple) {
+    return (int)((count + multiple - 1) / multiple * multiple);
+}
+
+// Whether tasks of so many queries would leave most of the device idle. A size that only a run knows is large.
+static bool is_small(const fw_cuda_kernel *kernel, int queries) {
+    const int64_t *sizes = kernel->routine->arrays[OUT].sizes;
+    if (sizes[2] > 0 && sizes[2] <= queries / 2) {
+        return true;
+    }
+    return sizes[0] > 0 && sizes[1] > 0 && sizes[2] > 0 &&
+           2 * sizes[0] * sizes[1] * ((sizes[2] - 1) / queries + 1) <= kernel->device->multiprocessors;
+}
+
+// Registers set the limits: a thread holds its part of the mix, of a tile of scores and of one of weights.
+static tiling tile_for_wgmma(const fw_cuda_kernel *kernel) {
+    const fw_array *arrays = kernel->routine->arrays;
+    int key_bytes = round_up(arrays[KEY].sizes[3], PANEL) * HALF_BYTES;
+    int value_bytes = round_up(arrays[VALUE].sizes[3], PANEL) * HALF_BYTES;
+    int warpgroups = knob("wg=", is_small(kernel, 128) ? 1 : 2);
+    tiling t = {.uses_wgmma = true,
+                .is_persistent = knob("persist=", 1),
+                .queries = 64 * warpgroups,
+                .keys = knob("keys=", value_bytes > 128 * HALF_BYTES || key_bytes > 192 * HALF_BYTES ? 64 : 128),
+                .threads = warpgroups * WARPGROUP + (warpgroups > 1 ? WARPGROUP : 32),
+                .stages = knob("stages=", 2),
+                .resident_blocks = knob("res=", 1)};
+    int rest = t.stages * t.keys * (key_bytes + value_bytes) + BARRIERS_BYTES;
+    t.query_stages = knob("qs=", rest + 2 * t.queries * key_bytes <= kernel->device->shared_bytes ? 2 : 1);
+    t.shared_bytes = rest + t.query_stages * t.queries * key_bytes;
+    return t;
+}
+
+static tiling tile_for_mma(const fw_cuda_kernel *kernel) {
+    const fw_array *arrays = kernel->routine->arrays;
+    int key_pitch = (round_up(arrays[KEY].sizes[3], 2 * CHUNK) + CHUNK) * HALF_BYTES;
+    int value_pitch = (round_up(arrays[VALUE].sizes[3], 2 * CHUNK) + CHUNK) * HALF_BYTES;
+    bool is_wide = FW_MAX(arrays[KEY].sizes[3], arrays[VALUE].sizes[3]) > 128;
+    tiling t = {.queries = knob("queries=", is_wide || is_small(kernel, 128) ? 64 : 128),
+                .keys = knob("keys=", is_wide ? 32 : 64),
+                .threads = knob("threads=", 128),
+                .resident_blocks = knob("res=", 1)};
+    t.shared_bytes = (t.queries + t.keys) * key_pitch + t.keys * value_pitch;
+    return t;
+}
+
+// Whether a generated function loads from memory, other than the row of products.
+static bool functions_load(const fw_routine *routine) {
+    for (fw_ref ref = 0; routine->kernel && ref < routine->kernel->insts.count; ref++) {
+        const fw_inst *inst = &routine->kernel->insts.at[ref];
+        if (inst->op == FW_OP_CHECK || (inst->kind == FW_INST_LOAD && inst->number != routine->row_buffers[PRODUCTS])) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void print_definitions(fw_text *text, const fw_routine *routine, const tiling *t) {
+    const fw_array *arrays = routine->arrays;
+    bool has_mask = routine->array_count > MASK;
+    bool has_score = routine->row_buffers[SCORES] != routine->row_buffers[PRODUCTS];
+    fw_dtype dtype = arrays[QUERY].dtype;
+    fw_dtype mask = has_mask ? arrays[MASK].dtype : FW_BOOL;
+    int mix_width = round_up(arrays[VALUE].sizes[3], knob("mix=", 2 * CHUNK));
+    fw_print(text, "typedef %s T;\ntypedef %s OUT;\ntypedef %s MASK;\n", fw_dtype_name(dtype),
+             fw_dtype_name(arrays[OUT].dtype), fw_dtype_name(mask));
+    fw_print(text,
+             "enum { KEY_WIDTH = %d, VALUE_WIDTH = %d, MIX_WIDTH = %d, QUERIES = %d, KEYS = %d, THREADS = %d, "
+             "RESIDENT_BLOCKS = %d };\n",
+             (int)arrays[KEY].sizes[3], (int)arrays[VALUE].sizes[3], mix_width, t->queries, t->keys, t->threads,
+             t->resident_blocks);
+    fw_print(text,
+             "enum { HAS_SCORE = %d, HAS_MASK = %d, ADDS_MASK = %d, HAS_BLOCKS = %d, FUNCTIONS_LOAD = %d, "
+             "IS_CAUSAL = %d, HAS_SUMS = %d, HAS_POSITIVE_SCALE = %d };\n",
+             has_score, has_mask, mask != FW_BOOL, routine->array_count > BLOCKS, functions_load(routine),
+             !!(routine->flags & FW_ATTENTION_CAUSAL), !!(routine->flags & FW_FLEX_SUMS),
+             (float)routine->scale > 0);
+    fw_print(text, "enum { LAZY = %d, TURNS = %d };\n", knob("lazy=", 0), knob("turns=", 1)); // TRIAL
+    if (knob("trap=", 0) && t->uses_wgmma) { // TRIAL
+        fw_print(text, "INLINE void bounded(u32 b, u32 parity) { for (int n = 0; ; n++) { u32 ok; asm volatile(\"{ .reg .pred p; "
+                       "mbarrier.try_wait.parity.shared::cta.b64 p, [%%1], %%2, 1000000; selp.u32 %%0, 1, 0, p; }\" : \"=r\"(ok) : \"r\"(b), \"r\"(parity) : \"memory\");"
+                       "if (ok) return; if (n > 20000) __trap(); } }\n#define await_phase bounded\n");
+    }
+    fw_cuda_print_inlined_heading(text, routine);
+    fw_cuda_print_inlined(text, routine, "score_at", FW_F32, has_score ? routine->row_buffers[SCORES] : FW_NONE,
+                          routine->row_buffers[PRODUCTS]);
+    fw_cuda_print_inlined(text, routine, "mask_at", mask, has_mask ? routine->row_buffers[MASK] : FW_NONE, FW_NONE);
+    if (t->uses_wgmma) {
+        fw_print(text, "enum { WARPGROUPS = %d, QUERY_STAGES = %d, STAGES = %d };\n%s%s", t->queries / 64,
+                 t->query_stages, t->stages,
+                 fw_cuda_wgmma_source(text->context, "multiply_keys", (fw_wgmma){dtype, t->keys, false, {0}}),
+                 fw_cuda_wgmma_source(text->context, "multiply_values", (fw_wgmma){dtype, mix_width, true, {false, true}}));
+    }
+}
+
+static void prepare(fw_cuda_batch *batch, fw_cuda_kernel *kernel, bool tunes) {
+    (void)tunes;
+    const fw_routine *routine = kernel->routine;
+    tiling *t = FW_NEW(batch->context, tiling, 1);
+    *t = knob("wgmma=", 1) && kernel->device->has_wgmma ? tile_for_wgmma(kernel) : tile_for_mma(kernel);
+    t->alignments = routine->kernel ? fw_alignments(batch->context, routine->kernel, 2) : NULL;
+    t->section_bytes = knob("section=", kernel->device->cache_bytes / 3 >> 20) << 20;
+    fw_text text = {.context = batch->context};
+    fw_print(&text, "%s%s", fw_prelude_source, fw_tensor_cores_source);
+    print_definitions(&text, routine, t);
+    fw_print(&text, "%s%s", fw_flex_attention_source,
+             t->uses_wgmma ? fw_flex_attention_wgmma_source : fw_flex_attention_mma_source);
+    fw_cuda_function *function = fw_cuda_submit(batch, fw_text_string(&text), "fw_flex_attention");
+    function->shared_bytes = t->shared_bytes;
+    kernel->function = function;
+    kernel->state = t;
+}
+
+// These two are as in the kernels.
+typedef struct {
+    struct {
+        void *data;
+        int64_t strides[FW_ROUTINE_RANK];
+    } tensors[5];
+    uint32_t heads, group_heads, queries, keys, sequences, cuts, section, has_pairs;
+    float scale;
+} problem;
+
+typedef struct {
+    fw_cu_tensor_map of[3];
+    int32_t lasts[3][2];
+} maps;
+
+// The scheduler has aligned the strides, but only a run knows where a tensor starts.
+static bool align_operands(const fw_cuda_device *device, fw_array *operands, fw_queue *queue) {
+    fw_array spans[3];
+    for (int n = 0; n < 3; n++) {
+        spans[n] = (fw_array){.data = operands[n].data, .dtype = operands[n].dtype, .rank = 1, .sizes = {1}};
+        for (int dim = 0; dim < 4; dim++) {
+            spans[n].sizes[0] += (operands[n].sizes[dim] - 1) * operands[n].strides[dim];
+        }
+    }
+    bool is_aligned = fw_cuda_align(device, spans, 3, queue);
+    for (int n = 0; n < 3; n++) {
+        operands[n].data = spans[n].data;
+    }
+    return is_aligned;
+}
+
+static bool map_operands(const fw_cuda_kernel *kernel, const fw_array *operands, maps *m, fw_error *error) {
+    const tiling *t = kernel->state;
+    for (int n = 0; n < 3; n++) {
+        const fw_array *array = &operands[n];
+        fw_boxed_tensor tensor = {array->data, array->dtype, 4, .box = {PANEL, n ? t->keys : t->queries, 1, 1}};
+        for (int dim = 0; dim < 4; dim++) {
+            tensor.strides[dim] = array->strides[3 - dim];
+            tensor.sizes[dim] = tensor.strides[dim] || dim < 2 ? array->sizes[3 - dim] : 1;
+        }
+        m->lasts[n][0] = (int32_t)tensor.sizes[2] - 1;
+        m->lasts[n][1] = (int32_t)tensor.sizes[3] - 1;
+        if (!fw_cuda_map_tensor(kernel->device, &tensor, &m->of[n], error)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static problem describe(const fw_cuda_kernel *kernel, const fw_array *arrays, const fw_launch *functions) {
+    const tiling *t = kernel->state;
+    const int64_t *sizes = arrays[OUT].sizes;
+    int64_t sequences = sizes[0] * sizes[1];
+    int64_t group_heads = sizes[1] / arrays[KEY].sizes[1];
+    int64_t group_bytes = arrays[KEY].sizes[2] * (arrays[KEY].sizes[3] + arrays[VALUE].sizes[3]) * HALF_BYTES;
+    int64_t cached = FW_MAX(t->section_bytes / FW_MAX(group_bytes, 1), 1) * group_heads;
+    int64_t sections = (sequences - 1) / cached + 1;
+    problem p = {.heads = (uint32_t)sizes[1],
+                 .group_heads = (uint32_t)group_heads,
+                 .queries = (uint32_t)sizes[2],
+                 .keys = (uint32_t)arrays[KEY].sizes[2],
+                 .sequences = (uint32_t)sequences,
+                 .cuts = (uint32_t)((sizes[2] - 1) / t->queries + 1),
+                 .section = (uint32_t)((sequences - 1) / sections + 1),
+                 .has_pairs = true,
+                 .scale = (float)kernel->routine->scale};
+    for (int n = 0; n < 5; n++) {
+        const fw_array *array = &arrays[n <= VALUE ? n : BLOCKS];
+        p.tensors[n].data = array->data;
+        memcpy(p.tensors[n].strides, array->strides, sizeof array->strides);
+    }
+    for (uint32_t n = 0; functions && n < kernel->routine->kernel->buffers.count; n++) {
+        p.has_pairs &= !t->alignments[n] || (uintptr_t)functions->buffers[n] % t->alignments[n] == 0;
+    }
+    return p;
+}
+
+static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launch, fw_queue *queue) {
+    const tiling *t = kernel->state;
+    fw_array arrays[FW_ROUTINE_ARRAYS];
+    memcpy(arrays, launch->arrays[0], sizeof arrays);
+    const int64_t *sizes = arrays[OUT].sizes;
+    int64_t keys = arrays[KEY].sizes[2];
+    if (FW_MAX(sizes[0] * sizes[1] * sizes[2], keys) > FW_LONGEST_INLINED_LOOP) {
+        return fw_error_set(queue->error, FW_ERROR_LIMIT, "attention has more than 2^28 queries or keys");
+    }
+    maps m = {0};
+    if (keys && !(align_operands(kernel->device, &arrays[QUERY], queue) &&
+                  (!t->uses_wgmma || map_operands(kernel, &arrays[QUERY], &m, queue->error)))) {
+        return false;
+    }
+    problem p = describe(kernel, arrays, launch->epilogue);
+    uint64_t words[fw_cuda_epilogue_words(kernel->routine)];
+    memset(words, 0, sizeof words);
+    if (launch->epilogue) {
+        fw_cuda_epilogue_arguments(kernel->routine, launch->epilogue, queue, words);
+    }
+    int64_t tasks = (int64_t)p.sequences * p.cuts;
+    int64_t room = (int64_t)kernel->device->multiprocessors * t->resident_blocks;
+    fw_cuda_grid grid = {t->is_persistent ? FW_MIN(tasks, room) : tasks, t->threads, .overlaps = true};
+    void *arguments[] = {&p, words, &m};
+    return fw_cuda_launch(kernel->device, kernel->function, grid, arguments, queue);
+}
+
+const fw_cuda_implementation fw_flex_attention_on_cuda = {.covers = covers, .prepare = prepare, .perform = perform};

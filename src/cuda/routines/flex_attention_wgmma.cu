@@ -1,0 +1,240 @@
+// The kernel of flex_attention.cu for Hopper, arranged as FlashAttention-3 describes.
+//
+// One warp only has TMA copy tiles into rings of shared memory. Each of the WARPGROUPS takes 64 queries. It
+// starts the products of one tile together with the mix of the tile before, and works out the softmax while
+// that mix is under way. The warpgroups also take turns at starting, so that one's softmax runs beside
+// another's products. A block stays for several tasks, and copies for the next while it stores the last.
+enum { PANEL = LINE_BYTES / sizeof(T) }; // The columns that one copy takes.
+enum { KEY_PANELS = (KEY_WIDTH - 1) / PANEL + 1, VALUE_PANELS = (VALUE_WIDTH - 1) / PANEL + 1 };
+enum { WORKERS = 128 * WARPGROUPS, BARRIER_BYTES = 8 };
+
+struct maps {
+    tensor_map of[3];
+    int lasts[3][2]; // Of each one's heads and batches. A broadcast dimension has just one.
+};
+
+// Tiles that go round some stages of shared memory. Each stage has a barrier that says when it is full, and
+// one that says when it is free. Every thread counts the tiles for itself.
+template <int OPERAND, int ROWS, int PANELS, int STAGES> struct ring {
+    enum { PANEL_BYTES = ROWS * LINE_BYTES, TILE_BYTES = PANELS * PANEL_BYTES, BYTES = STAGES * TILE_BYTES };
+    enum { BARRIERS_BYTES = 2 * STAGES * BARRIER_BYTES };
+    u32 tiles, barriers, count = 0;
+
+    __device__ u32 tile() const {
+        return tiles + count % STAGES * TILE_BYTES;
+    }
+
+    __device__ u32 full(u32 n) const {
+        return barriers + n % STAGES * BARRIER_BYTES;
+    }
+
+    __device__ u32 free(u32 n) const {
+        return full(n) + STAGES * BARRIER_BYTES;
+    }
+
+    __device__ void init(const maps &m) const {
+        prefetch_map(m.of[OPERAND]);
+        UNROLLED for (int n = 0; n < STAGES; n++) {
+            init_barrier(full(n), 1);
+            init_barrier(free(n), WORKERS / 32);
+        }
+    }
+
+    __device__ __forceinline__ void fill(const maps &m, int batch, int head, int first) {
+        if (threadIdx.x % 32 == 0) {
+            await_phase(free(count), ~(count / STAGES) & 1);
+            arrive_expecting(full(count), TILE_BYTES);
+            UNROLLED for (int n = 0; n < PANELS; n++) {
+                copy_box(tile() + n * PANEL_BYTES, m.of[OPERAND], full(count), n * PANEL, first,
+                         min(head, m.lasts[OPERAND][0]), min(batch, m.lasts[OPERAND][1]));
+            }
+        }
+        __syncwarp();
+        count++;
+    }
+
+    __device__ __forceinline__ void await() const {
+        await_phase(full(count), count / STAGES & 1);
+    }
+
+    __device__ __forceinline__ void release() {
+        if (threadIdx.x % 32 == 0) {
+            arrive(free(count));
+        }
+        count++;
+    }
+};
+
+struct rings {
+    ring<QUERY, QUERIES, KEY_PANELS, QUERY_STAGES> queries;
+    ring<KEY, KEYS, KEY_PANELS, STAGES> keys;
+    ring<VALUE, KEYS, VALUE_PANELS, STAGES> values;
+
+    __device__ rings(u32 memory) {
+        queries.tiles = memory;
+        keys.tiles = queries.tiles + queries.BYTES;
+        values.tiles = keys.tiles + keys.BYTES;
+        queries.barriers = values.tiles + values.BYTES;
+        keys.barriers = queries.barriers + queries.BARRIERS_BYTES;
+        values.barriers = keys.barriers + keys.BARRIERS_BYTES;
+    }
+};
+
+// Tasks get shorter as they go, so every other round deals them out backward.
+INLINE u32 task_number(u32 round) {
+    return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+}
+
+// In the order in which they are needed: the values of a tile after the keys of the next.
+INLINE void copy_tiles(const problem &p, const maps &m, rings &r) {
+    for (u32 round = 0; task_number(round) < p.sequences * p.cuts; round++) {
+        const task t(p, task_number(round));
+        tile_walk walk(p, t);
+        if (round == 0) {
+            await_earlier();
+        }
+        if (!walk.advance(p)) {
+            continue;
+        }
+        r.keys.fill(m, t.batch, t.group, walk.start);
+        r.queries.fill(m, t.batch, t.head, t.first);
+        int last = walk.start;
+        for (; walk.advance(p); last = walk.start) {
+            r.keys.fill(m, t.batch, t.group, walk.start);
+            r.values.fill(m, t.batch, t.group, last);
+        }
+        r.values.fill(m, t.batch, t.group, last);
+    }
+}
+
+INLINE void start_products(f32 (&scores)[KEYS / 2], const rings &r, int warpgroup) {
+    u64 left = describe_tile(r.queries.tile() + warpgroup * 64 * LINE_BYTES);
+    u64 right = describe_tile(r.keys.tile());
+    begin_products();
+    UNROLLED for (int step = 0; step < DEPTH_STEPS; step++) {
+        int panel = step / 4, within = step % 4 * 32;
+        multiply_keys(scores, left + (panel * r.queries.PANEL_BYTES + within) / CHUNK_BYTES,
+                      right + (panel * r.keys.PANEL_BYTES + within) / CHUNK_BYTES, step > 0);
+    }
+    commit_products();
+}
+
+INLINE void start_mix(f32 (&mix)[MIX_WIDTH / 2], const u32 (&weights)[KEY_STEPS][4], const rings &r) {
+    u64 right = describe_tile(r.values.tile(), r.values.PANEL_BYTES);
+    r.values.await();
+    begin_products();
+    UNROLLED for (int step = 0; step < KEY_STEPS; step++) {
+        multiply_values(mix, weights[step], right + step * 16 * LINE_BYTES / CHUNK_BYTES, true);
+    }
+    commit_products();
+}
+
+INLINE void pack_all(u32 (&weights)[KEY_STEPS][4], const f32 (&scores)[KEYS / 2]) {
+    UNROLLED for (int step = 0; step < KEY_STEPS; step++) {
+        pack_weights(weights[step], scores, step);
+        UNROLLED for (int n = 0; n < 4; n++) { // Or the compiler would put this off until the mix has begun.
+            asm volatile("" : "+r"(weights[step][n])::"memory");
+        }
+    }
+}
+
+INLINE void await_turn(int warpgroup) {
+    if constexpr (WARPGROUPS > 1 && TURNS) {
+        meet(1 + warpgroup, 256);
+    }
+}
+
+INLINE void end_turn(int warpgroup) {
+    if constexpr (WARPGROUPS > 1 && TURNS) {
+        pass_by(warpgroup + 1 < WARPGROUPS ? 2 + warpgroup : 1, 256);
+    }
+}
+
+// The walk stands at the first tile.
+INLINE void attend(band &b, const problem &p, const inlined_arguments &words, const task &t, tile_walk &walk,
+                   rings &r, int warpgroup) {
+    f32 scores[KEYS / 2], shrinks[2];
+    u32 weights[KEY_STEPS][4];
+    r.queries.await();
+    r.keys.await();
+    start_products(scores, r, warpgroup);
+    await_products<0>();
+    pin_sums(scores);
+    r.keys.release();
+    b.score(scores, p, words, t, walk.start, walk.is_partial);
+    b.weigh(scores, p, shrinks);
+    pack_all(weights, scores);
+    pin_sums(b.mix);
+    while (walk.advance(p)) {
+        r.keys.await();
+        await_turn(warpgroup);
+        start_products(scores, r, warpgroup);
+        start_mix(b.mix, weights, r);
+        end_turn(warpgroup);
+        await_products<1>();
+        pin_sums(scores);
+        r.keys.release();
+        b.score(scores, p, words, t, walk.start, walk.is_partial);
+        b.weigh(scores, p, shrinks);
+        pin_sums(scores);
+        await_products<0>();
+        pin_sums(b.mix);
+        r.values.release();
+        pack_all(weights, scores);
+        b.shrink(shrinks);
+        pin_sums(b.mix);
+    }
+    r.queries.release();
+    start_mix(b.mix, weights, r);
+    await_products<0>();
+    pin_sums(b.mix);
+    r.values.release();
+}
+
+INLINE void work(const problem &p, const inlined_arguments &words, rings &r, int warpgroup) {
+    if (warpgroup == WARPGROUPS - 1) {
+        end_turn(warpgroup);
+    }
+    await_earlier();
+    for (u32 round = 0; task_number(round) < p.sequences * p.cuts; round++) {
+        const task t(p, task_number(round));
+        tile_walk walk(p, t);
+        band b = {t.first + (int)(threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4)};
+        if (walk.advance(p)) {
+            attend(b, p, words, t, walk, r, warpgroup);
+        }
+        b.finish(p, words, t);
+    }
+    if (warpgroup == 0) { // No barrier is left half met.
+        await_turn(warpgroup);
+    }
+}
+
+// Registers move between whole warpgroups, so with several at work the copying warp has three idle ones.
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+    fw_flex_attention(const __grid_constant__ problem p, const __grid_constant__ inlined_arguments words,
+                      const __grid_constant__ maps m) {
+    extern __shared__ __align__(1024) u8 memory[];
+    rings r(shared_address(memory));
+    int warpgroup = __shfl_sync(~0U, threadIdx.x / 128, 0);
+    if (threadIdx.x == 0 && p.keys) {
+        r.keys.init(m);
+        r.queries.init(m);
+        r.values.init(m);
+        publish_barriers();
+    }
+    __syncthreads();
+    if (warpgroup == WARPGROUPS) {
+        if constexpr (WARPGROUPS > 1) {
+            give_registers<WARPGROUPS == 2 ? 40 : 32>();
+        }
+        if (threadIdx.x < WORKERS + 32) {
+            copy_tiles(p, m, r);
+        }
+    } else {
+        if constexpr (WARPGROUPS > 1) {
+            take_registers<WARPGROUPS == 2 ? 232 : 160>();
+        }
+        work(p, words, r, warpgroup);
+    }
+}

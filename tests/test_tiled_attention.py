@@ -1,0 +1,113 @@
+"""Attention with many queries on a GPU's tensor cores, at random shapes, against float64.
+
+`FATWOOD_CUDA_LIMIT=80` runs the kernel for older GPUs on a Hopper.
+"""
+
+import math
+import random
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import fatwood
+from fatwood._options import Options
+from fatwood._run.compiler import compile_graph
+from support import gpu_architecture, needs_gpu, needs_torch, relative_error, replay
+
+OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
+BOUNDS = {torch.bfloat16: 1e-2, torch.float16: 2e-3}
+WIDTHS = [(64, 64), (128, 128), (80, 80), (96, 96), (256, 256), (192, 128), (8, 24), (40, 72), (32, 200)]
+HIDINGS = ["nothing", "causal", "mask", "window", "padding", "bias", "lowest"]
+
+pytestmark = [needs_gpu, needs_torch("2.5", "has no enable_gqa")]
+
+
+@pytest.fixture(autouse=True)
+def _tensor_cores():
+    if gpu_architecture() < 80:
+        pytest.skip("the kernel needs sm_80")
+
+
+def scattered(draw, dtype, *shape):
+    """Rows in any order, with gaps that hold NaN, from any address."""
+    order = [*draw.sample(range(3), 3), 3]
+    gaps = [draw.choice([0, 3]) for _ in range(3)] + [draw.choice([0, 0, 8, 3])]
+    sizes = [shape[dim] + gaps[dim] for dim in order]
+    start = draw.choice([0, 0, 0, 8, 1])
+    memory = torch.full((start + math.prod(sizes),), math.nan, dtype=dtype, device="cuda")[start:]
+    whole = memory.view(sizes).permute([order.index(dim) for dim in range(4)])
+    return whole[tuple(map(slice, shape))].normal_()
+
+
+def mask_of(hiding, dtype, batch, heads, queries, keys):
+    distances = torch.arange(queries, device="cuda")[:, None] - torch.arange(keys, device="cuda")
+    window = distances.abs() < 200
+    return {
+        "mask": torch.rand(batch, heads, queries, keys, device="cuda") < 0.5,
+        "window": window,
+        "padding": distances[:1] > -torch.randint(keys + 1, (batch, 1, 1, 1), device="cuda"),
+        "bias": torch.randn(heads, queries, keys, device="cuda").masked_fill(~window, -math.inf).to(dtype),
+        "lowest": (distances < 0).to(dtype) * torch.finfo(dtype).min,
+    }.get(hiding)
+
+
+def exactly(query, key, value, mask, is_causal):
+    key, value = (x.double().repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores = query.double() @ key.mT / math.sqrt(query.shape[3])
+    mask = torch.ones_like(scores, dtype=torch.bool).tril() if is_causal else mask
+    if mask is not None:
+        scores = scores + (mask.log() if mask.dtype is torch.bool else mask)
+    return scores.softmax(-1).nan_to_num() @ value
+
+
+def own_attention(query, key, value, mask, is_causal):
+    """PyTorch's kernels refuse some layouts, so this is the operator before it has picked one."""
+    graph = torch.fx.Graph()
+    inputs = [x for x in (query, key, value, mask) if x is not None]
+    nodes = [graph.placeholder(f"x{n}") for n in range(len(inputs))]
+    call = graph.call_function(OPERATOR, tuple(nodes), {"is_causal": is_causal})
+    for node, example in zip([*nodes, call], [*inputs, query.new_empty(*query.shape[:3], value.shape[3])], strict=True):
+        node.meta["val"] = example
+    graph.output([call])
+    program = compile_graph(torch.fx.GraphModule({}, graph), Options(fallback=False))
+    return program.forward(inputs)[0]
+
+
+@pytest.mark.parametrize("seed", range(42))
+def test_random_shapes(seed, capfd, monkeypatch):
+    draw = random.Random(seed)
+    dtype, hiding = draw.choice(list(BOUNDS)), HIDINGS[seed % len(HIDINGS)]
+    key_width, width = WIDTHS[seed % len(WIDTHS)]
+    batch, groups = draw.randint(1, 3), draw.choice([1, 2, 7])
+    heads = groups * draw.choice([1, 3])
+    queries, keys = draw.choice([17, 128, 129, 700, 1111]), draw.choice([1, 77, 256, 640, 1001, 4500])
+    query = scattered(draw, dtype, batch, heads, queries, key_width).mul_(2)
+    key = scattered(draw, dtype, draw.choice([1, batch]), groups, keys, key_width).expand(batch, -1, -1, -1)
+    value = scattered(draw, dtype, batch, groups, keys, width)
+    inputs = query, key, value, mask_of(hiding, dtype, batch, heads, queries, keys), hiding == "causal"
+    monkeypatch.setenv("FATWOOD_DUMP", "1")
+    found = own_attention(*inputs)
+    assert ": flex_attention [" in capfd.readouterr().err
+    assert relative_error(found, exactly(*inputs)) < BOUNDS[dtype]
+
+
+def test_one_plan_takes_any_lengths():
+    def attend(query, key):
+        return scaled_dot_product_attention(query, key, key, is_causal=True)
+
+    run = fatwood.compile(attend, strict=True, fallback=False)
+    for length in (100, 100, 200, 200, 257, 1000, 31, 640):
+        query, key = torch.randn(2, 2, length, 6, 64, device="cuda").bfloat16().transpose(2, 3)
+        runs = fatwood.stats().runs
+        assert relative_error(run(query, key), exactly(query, key, key, None, True)) < BOUNDS[torch.bfloat16]
+    assert fatwood.stats().runs > runs
+
+
+def test_a_nan_spoils_only_the_rows_that_see_it():
+    query, key, value = torch.randn(3, 1, 2, 300, 64, device="cuda").half()
+    key[0, 0, 200, 5] = math.nan
+    found = replay(lambda *x: scaled_dot_product_attention(*x, is_causal=True), query, key, value)
+    assert found[0, 0, 200:].isnan().all()
+    assert found[0, 0, :200].isfinite().all()
+    assert found[0, 1].isfinite().all()
