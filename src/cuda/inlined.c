@@ -4,8 +4,7 @@
 #include "cuda/inlined.h"
 
 #include "cuda/source.h"
-
-#include <math.h>
+#include "kernel/ranges.h"
 
 static const char helpers[] =
     "template <class U> INLINE U fw_check(bool ok, U x, u32 &failed, int bit) {\n"
@@ -23,36 +22,6 @@ static const char helpers[] =
 void fw_cuda_print_inlined_heading(fw_text *text, const fw_routine *routine) {
     fw_print(text, "typedef i64 address;\nstruct inlined_arguments { u64 at[%u]; };\n%s",
              fw_cuda_epilogue_words(routine), helpers);
-}
-
-// A bound on the absolute value of an integer, from those of its operands.
-static double magnitude_of(const fw_inst *inst, const double *known) {
-    double x[3] = {0};
-    for (uint32_t i = 0; i < inst->operand_count; i++) {
-        x[i] = known[inst->operands[i]];
-    }
-    if (fw_is_float(inst->dtype)) {
-        return INFINITY;
-    }
-    if (inst->kind == FW_INST_CONSTANT) {
-        return fabs((double)inst->scalar.integer);
-    }
-    switch (inst->kind == FW_INST_APPLY ? inst->op : FW_OP_NONE) {
-    case FW_OP_ADD:
-    case FW_OP_SUB: return x[0] + x[1];
-    case FW_OP_MUL: return x[0] * x[1];
-    case FW_OP_NEG:
-    case FW_OP_ABS:
-    case FW_OP_DIV:
-    case FW_OP_REM: return x[0];
-    case FW_OP_SHR: return x[0] + 1;
-    case FW_OP_CAST: return inst->dtype == FW_I64 ? x[0] : INFINITY;
-    case FW_OP_MIN:
-    case FW_OP_MAX: return fmax(x[0], x[1]);
-    case FW_OP_CHECK:
-    case FW_OP_SELECT: return fmax(x[1], x[2]);
-    default: return inst->kind == FW_INST_LOOP ? FW_LONGEST_INLINED_LOOP : INFINITY;
-    }
 }
 
 // Marks what the store to a buffer needs, and returns that store.
@@ -85,38 +54,79 @@ static void print_arguments(fw_text *text, const fw_kernel *kernel) {
     }
 }
 
+typedef struct {
+    fw_context *context;
+    const fw_kernel *kernel;
+    const fw_range *ranges;
+} function;
+
+static const char *operand(const function *f, const fw_inst *inst, uint32_t position) {
+    return fw_cuda_value_name(f->context, f->kernel, inst->operands[position]);
+}
+
+// The same value without what its range makes needless, or NULL. The compiler finds few of these by itself.
+static const char *integer_form(const function *f, fw_ref ref) {
+    static const char *const forms[FW_OP_COUNT] = {
+        [FW_OP_ADD] = "+", [FW_OP_SUB] = "-", [FW_OP_MUL] = "*", [FW_OP_AND] = "&", [FW_OP_OR] = "|",
+        [FW_OP_EQ] = "==", [FW_OP_NE] = "!=", [FW_OP_LT] = "<",  [FW_OP_LE] = "<="};
+    const fw_inst *inst = &f->kernel->insts.at[ref];
+    if (inst->kind != FW_INST_APPLY || inst->op == FW_OP_CHECK) {
+        return NULL;
+    }
+    if (f->ranges[ref].low == f->ranges[ref].high) {
+        return fw_format(f->context, "%.0fLL", f->ranges[ref].low);
+    }
+    bool fits = fw_fits_32_bits(f->ranges[ref]);
+    for (uint32_t i = 0; i < inst->operand_count; i++) {
+        fits &= fw_fits_32_bits(f->ranges[inst->operands[i]]);
+    }
+    if (!fits || inst->op == FW_OP_CAST || inst->dtype == FW_I32) {
+        return NULL;
+    }
+    if (inst->op == FW_OP_SELECT) {
+        return fw_format(f->context, "%s ? (i32)%s : (i32)%s", operand(f, inst, 0), operand(f, inst, 1),
+                         operand(f, inst, 2));
+    }
+    if (forms[inst->op]) {
+        return fw_format(f->context, "(i32)%s %s (i32)%s", operand(f, inst, 0), forms[inst->op], operand(f, inst, 1));
+    }
+    if (inst->dtype == FW_BOOL) {
+        return NULL;
+    }
+    return fw_format(f->context, "fw_%s<i32>(%s%s%s)", fw_op_describe(inst->op)->name, operand(f, inst, 0),
+                     inst->operand_count > 1 ? ", " : "", inst->operand_count > 1 ? operand(f, inst, 1) : "");
+}
+
+static const char *rough_form(const function *f, const fw_inst *inst) {
+    if (inst->dtype == FW_F32 && inst->op == FW_OP_TANH) {
+        return fw_format(f->context, "quick_tanh(%s)", operand(f, inst, 0));
+    }
+    if (inst->dtype == FW_F32 && inst->op == FW_OP_DIV) {
+        return fw_format(f->context, "quick_div(%s, %s)", operand(f, inst, 0), operand(f, inst, 1));
+    }
+    return NULL;
+}
+
 static void print_body(fw_text *text, const fw_kernel *kernel, int width, uint32_t found, uint32_t given) {
-    fw_context *context = text->context;
-    bool *is_needed = FW_NEW(context, bool, kernel->insts.count);
-    bool *is_rough = FW_NEW(context, bool, kernel->insts.count);
-    double *magnitudes = FW_NEW(context, double, kernel->insts.count);
+    const function f = {text->context, kernel, fw_kernel_ranges(text->context, kernel, FW_LONGEST_INLINED_LOOP)};
+    bool *is_needed = FW_NEW(f.context, bool, kernel->insts.count);
+    bool *is_rough = FW_NEW(f.context, bool, kernel->insts.count);
     const fw_inst *store = mark_needed(kernel, found, is_needed);
     fw_print(text, "enum { WIDTH = %d, faults = 0 };\n", width);
     print_arguments(text, kernel);
     for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
         const fw_inst *inst = &kernel->insts.at[ref];
-        if (!is_needed[ref]) {
-            continue;
-        }
-        const char *x[3] = {0};
+        bool is_given = inst->kind == FW_INST_LOAD && inst->number == given;
+        is_rough[ref] = is_given;
         for (uint32_t i = 0; i < inst->operand_count; i++) {
             is_rough[ref] |= is_rough[inst->operands[i]];
-            x[i] = fw_cuda_value_name(context, kernel, inst->operands[i]);
         }
-        magnitudes[ref] = magnitude_of(inst, magnitudes);
-        const char *form = NULL;
-        if (inst->kind == FW_INST_LOAD && inst->number == given) {
-            is_rough[ref] = true;
-            form = "given[v]";
-        } else if (is_rough[ref] && inst->dtype == FW_F32 && inst->op == FW_OP_TANH) {
-            form = fw_format(context, "quick_tanh(%s)", x[0]);
-        } else if (is_rough[ref] && inst->dtype == FW_F32 && inst->op == FW_OP_DIV) {
-            form = fw_format(context, "quick_div(%s, %s)", x[0], x[1]);
+        if (is_needed[ref]) {
+            const char *form = is_given ? "given[v]" : is_rough[ref] ? rough_form(&f, inst) : integer_form(&f, ref);
+            fw_cuda_print_value(text, kernel, width, ref, form);
         }
-        bool fits = inst->dtype == FW_I64 && !inst->is_address && magnitudes[ref] < INT32_MAX;
-        fw_cuda_print_value(text, kernel, width, ref, form, fits ? "i32" : NULL);
     }
-    fw_print(text, "EACH found[v] = %s;\n", fw_cuda_value_name(context, kernel, store->operands[2]));
+    fw_print(text, "EACH found[v] = %s;\n", operand(&f, store, 2));
 }
 
 void fw_cuda_print_inlined(fw_text *text, const fw_routine *routine, const char *name, fw_dtype dtype,

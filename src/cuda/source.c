@@ -184,16 +184,14 @@ const char *fw_cuda_value_name(fw_context *context, const fw_kernel *kernel, fw_
     return fw_format(context, "r%u%s", ref, kernel->insts.at[ref].varies >> kernel->vector_loop & 1 ? "[v]" : "");
 }
 
-void fw_cuda_print_value(fw_text *text, const fw_kernel *kernel, int width, fw_ref ref, const char *form,
-                         const char *type) {
+void fw_cuda_print_value(fw_text *text, const fw_kernel *kernel, int width, fw_ref ref, const char *form) {
     fw_context *context = text->context;
     printer p = {context, *text, kernel, {.width = width}, FW_NEW(context, bool, ref + 1),
                  FW_NEW(context, const char *, ref + 1)};
     const fw_inst *inst = inst_of(&p, ref);
     form = form ? form : expression(&p, inst, ref);
     declare(&p, ref);
-    fw_print(&p.text, "%s%s = (%s)(%s);\n", is_array(&p, inst) ? "EACH " : "", value(&p, ref),
-             type ? type : type_of(inst), form);
+    fw_print(&p.text, "%s%s = %s;\n", is_array(&p, inst) ? "EACH " : "", value(&p, ref), form);
     *text = p.text;
 }
 

@@ -23,10 +23,9 @@ void fw_cuda_epilogue_arguments(const fw_routine *routine, const fw_launch *laun
                                 uint64_t *words);
 
 // For other printers. The first gives the name of a value, at lane `v` if it has lanes. The second declares and
-// computes it, by `form` if that is given, and through a cast to `type` if that is.
+// computes it, by the expression `form` unless that is NULL.
 const char *fw_cuda_value_name(fw_context *context, const fw_kernel *kernel, fw_ref ref);
-void fw_cuda_print_value(fw_text *text, const fw_kernel *kernel, int width, fw_ref ref, const char *form,
-                         const char *type);
+void fw_cuda_print_value(fw_text *text, const fw_kernel *kernel, int width, fw_ref ref, const char *form);
 
 // An expression for a constant of a register type.
 const char *fw_cuda_literal(fw_context *context, fw_dtype dtype, fw_scalar scalar);

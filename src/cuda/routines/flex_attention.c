@@ -95,11 +95,12 @@ static tiling tile_for_mma(const fw_cuda_kernel *kernel) {
     return t;
 }
 
-// Whether a generated function loads from memory, other than the row of products.
+// Whether a generated function loads or checks something for each key, other than its product.
 static bool functions_load(const fw_routine *routine) {
     for (fw_ref ref = 0; routine->kernel && ref < routine->kernel->insts.count; ref++) {
         const fw_inst *inst = &routine->kernel->insts.at[ref];
-        if (inst->op == FW_OP_CHECK || (inst->kind == FW_INST_LOAD && inst->number != routine->row_buffers[PRODUCTS])) {
+        bool loads = inst->kind == FW_INST_LOAD && inst->number != routine->row_buffers[PRODUCTS];
+        if ((loads || inst->op == FW_OP_CHECK) && inst->varies >> routine->kernel->vector_loop & 1) {
             return true;
         }
     }
@@ -126,7 +127,7 @@ static void print_definitions(fw_text *text, const fw_routine *routine, const ti
              has_score, has_mask, mask != FW_BOOL, routine->array_count > BLOCKS, functions_load(routine),
              !!(routine->flags & FW_ATTENTION_CAUSAL), !!(routine->flags & FW_FLEX_SUMS),
              (float)routine->scale > 0);
-    fw_print(text, "enum { LAZY = %d, TURNS = %d };\n", knob("lazy=", 0), knob("turns=", 1)); // TRIAL
+    fw_print(text, "enum { LAZY = %d, TURNS = %d, SPLIT = %d };\n", knob("lazy=", 0), knob("turns=", 1), knob("split=", 1)); // TRIAL
     if (knob("trap=", 0) && t->uses_wgmma) { // TRIAL
         fw_print(text, "INLINE void bounded(u32 b, u32 parity) { for (int n = 0; ; n++) { u32 ok; asm volatile(\"{ .reg .pred p; "
                        "mbarrier.try_wait.parity.shared::cta.b64 p, [%%1], %%2, 1000000; selp.u32 %%0, 1, 0, p; }\" : \"=r\"(ok) : \"r\"(b), \"r\"(parity) : \"memory\");"

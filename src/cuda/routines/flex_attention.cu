@@ -148,6 +148,10 @@ struct band {
         if (HAS_MASK && is_partial) {
             apply<WIDTH, true>(scores, p, words, t, first);
         }
+        // Or the compiler would share the loads of both widths, and keep an address for each in registers.
+        UNROLLED for (int n = 0; FUNCTIONS_LOAD && n < KEYS / 2; n++) {
+            asm volatile("" : "+f"(scores[n]) : "n"(WIDTH));
+        }
     }
 
     // From the products of a tile to its masked scores.

@@ -150,6 +150,15 @@ INLINE void end_turn(int warpgroup) {
     }
 }
 
+// Goes on to the next tile, if there is one.
+INLINE bool await_keys(tile_walk &walk, const problem &p, const rings &r) {
+    bool has_tile = walk.advance(p);
+    if (has_tile) {
+        r.keys.await();
+    }
+    return has_tile;
+}
+
 // The walk stands at the first tile.
 INLINE void attend(band &b, const problem &p, const inlined_arguments &words, const task &t, tile_walk &walk,
                    rings &r, int warpgroup) {
@@ -165,8 +174,7 @@ INLINE void attend(band &b, const problem &p, const inlined_arguments &words, co
     b.weigh(scores, p, shrinks);
     pack_all(weights, scores);
     pin_sums(b.mix);
-    while (walk.advance(p)) {
-        r.keys.await();
+    for (bool has_tile = await_keys(walk, p, r); has_tile;) {
         await_turn(warpgroup);
         start_products(scores, r, warpgroup);
         start_mix(b.mix, weights, r);
@@ -177,12 +185,14 @@ INLINE void attend(band &b, const problem &p, const inlined_arguments &words, co
         b.score(scores, p, words, t, walk.start, walk.is_partial);
         b.weigh(scores, p, shrinks);
         pin_sums(scores);
+        if (SPLIT) has_tile = await_keys(walk, p, r); // Its branch keeps the assembler from waiting before the softmax.
         await_products<0>();
         pin_sums(b.mix);
         r.values.release();
         pack_all(weights, scores);
         b.shrink(shrinks);
         pin_sums(b.mix);
+        if (!SPLIT) has_tile = await_keys(walk, p, r);
     }
     r.queries.release();
     start_mix(b.mix, weights, r);
