@@ -206,7 +206,7 @@ class Cache:
         refusal = Refusal(fault.reason, _definition(function))
         self._report(function, refusal, is_final=False)
         result, is_at_fault = faults.rerun(
-            lambda: self._run_as_python(PythonMode.PLAIN, function, args, kwargs)
+            lambda: self._run_as_python(PythonMode.PLAIN, function, args, kwargs), fault
         )
         if is_at_fault:
             self._replays = [other for other in self._replays if other is not replay]

@@ -145,8 +145,8 @@ static void print_definitions(fw_text *text, const fw_routine *routine, const ti
     }
 }
 
-static void prepare(fw_cuda_batch *batch, fw_cuda_kernel *kernel, bool tunes) {
-    (void)tunes;
+static void prepare(fw_cuda_batch *batch, fw_cuda_kernel *kernel, const fw_workload *workload) {
+    (void)workload;
     const fw_routine *routine = kernel->routine;
     tiling *t = FW_NEW(batch->context, tiling, 1);
     *t = knob("wgmma=", 1) && kernel->device->has_wgmma ? tile_for_wgmma(kernel) : tile_for_mma(kernel);
