@@ -39,7 +39,7 @@ CTEST = LD_LIBRARY_PATH="$$(printf '%s:' $(abspath $(VENV))/lib/*/site-packages/
 
 .PHONY: demo test test-sanitized test-emulated test-cuda-kernels lint format docs bench bench-edges bench-standalone bench-scaling bench-overhead frozen wheel clean
 .PHONY: sweep-graphs sweep-math sweep-operators sweep-models fuzz fuzz-compiled fuzz-python fuzz-readers library example-c matrix
-.PHONY: test-older-transformers bench-decoding
+.PHONY: test-older-transformers bench-attention bench-decoding
 .PHONY: bench-llama-cpp test-released-manual sweep-verified sweep-modules sweep-cuda fuzz-gradients
 
 demo: install-demo
@@ -104,6 +104,9 @@ build/limits: bench/limits.c
 
 bench-standalone: install-onnx
 	$(BIN)/python bench/standalone.py
+
+bench-attention: install-bench
+	$(BIN)/python bench/attention.py
 
 bench-decoding: install-bench
 	$(BIN)/python bench/decoding.py

@@ -228,8 +228,8 @@ def test_other_threads_get_pytorchs_own_function():
         other.join()
         return x.clone()
 
-    run = fatwood.compile(lambda: torch.ops.tests.let_another_thread_attend(flex_attention(*inputs, None, nothing)))
-    assert not run().any()
+    run = fatwood.compile(lambda *x: torch.ops.tests.let_another_thread_attend(flex_attention(*x, None, nothing)))
+    assert not run(*inputs).any()
     assert relative_error(seen[0], exactly(*inputs)[0]) < 1e-5
     assert flex_attention.__code__ is code
 

@@ -54,8 +54,10 @@ ABOUT_ROUTINES = {
     "passes/freeze.c": {"pack"},
     "passes/fuse_epilogues.c": {"matmul"},
     "passes/gelu.c": {"matmul"},
+    "passes/inline_scores.c": {"attention", "flex_attention"},
     "passes/narrow_matmuls.c": {"matmul"},
-    "passes/passes.c": {"matmul", "quantized"},  # What a graph must hold for a pass to be worth running.
+    # What a graph must hold for a pass to be worth running.
+    "passes/passes.c": {"attention", "flex_attention", "matmul", "quantized"},
     "passes/sort_scatters.c": {"buckets"},
     "runtime/compile.c": {"quantized"},  # It counts them for `fatwood.stats`.
 }

@@ -103,7 +103,7 @@ def test_only_one_package_uses_what_is_private_to_pytorch():
     """
     trees = {module: tree for module, tree in TREES.items() if part_of(module, "fatwood") != "_pytorch"}
     uses = [(module, *use) for module, tree in trees.items() for use in set(attributes_in(tree))]
-    own = {name for _, owner, name in uses if owner in ("self", "super()")} | {"_fields", "_make"}
+    own = {name for _, owner, name in uses if owner in ("self", "super()")} | {"_fields", "_make", "_replace"}
     offences = [
         f"{module}: {owner}.{name}"
         for module, owner, name in uses

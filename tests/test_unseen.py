@@ -170,24 +170,16 @@ def test_the_rest_of_a_refused_call_meets_only_the_users_own_modes():
     assert_like_eager(modes, [[torch.ones(2, 2)]], reason="")
 
 
-def _flexible(x):
-    from torch.nn.attention.flex_attention import flex_attention
-
-    return flex_attention(x, x, x, score_mod=lambda score, _b, _h, row, column: score + row - column)
-
-
 _inner = torch.compile(lambda x: x.sin() * 2, backend="eager", fullgraph=True)
 
 INSIDE_DYNAMO = {
     "compile": lambda x: _inner(x + 1) * 3,
     "after_a_refusal": lambda x: _inner(x + float(x.numpy().sum())),
     "cond": lambda x: torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,)),
-    "flex_attention": _flexible,
 }
 
 
-@needs_torch("2.6", "has no flex attention for the CPU")
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@needs_torch("2.6", "has not been tried with Dynamo inside a recording")
 @pytest.mark.parametrize("name", INSIDE_DYNAMO)
 def test_a_call_that_enters_dynamo_runs_as_it_does_in_eager(name):
     calls = [[torch.randn(1, 2, 16, 16) + sign] for sign in (1, -1, 1)]

@@ -66,7 +66,7 @@ static fw_value inline_plain(const fw_rewriter *at, const fw_node *node) {
     fw_expr keys = fw_shape_of(graph, in[1]).at[2];
     fw_value products = parameter_like(graph, node->device, fw_dims_with(node->shape, 3, keys));
     fw_value operands[] = {in[0], in[1], in[2], products, products, FW_NONE, FW_NONE};
-    if (node->operand_count == 4) {
+    if (node->operand_count == 4 && !fw_is_neutral_mask(graph, in[3])) {
         operands[FW_FLEX_MASK] = fw_widen(graph, in[3]);
         if (fw_expr_hint(graph->algebra, keys) >= FEWEST_SKIPPED_KEYS) {
             operands[FW_FLEX_BLOCKS] = fw_classify_blocks(graph, operands[FW_FLEX_MASK]);

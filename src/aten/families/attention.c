@@ -169,8 +169,7 @@ static fw_value lower_flex_attention(fw_lowering *l) {
     }
     require_no_broadcast(l, operands[FW_FLEX_QUERY], operands[FW_FLEX_KEY], operands[FW_FLEX_VALUE]);
     if (operands[FW_FLEX_MASK] != FW_NONE && operands[FW_FLEX_BLOCKS] == FW_NONE) {
-        const fw_node *mask = fw_node_of(l->graph, operands[FW_FLEX_MASK]);
-        if (mask->op == FW_OP_CONSTANT && mask->scalar.integer) {
+        if (fw_is_neutral_mask(l->graph, operands[FW_FLEX_MASK])) {
             operands[FW_FLEX_MASK] = FW_NONE;
         } else {
             operands[FW_FLEX_BLOCKS] = fw_classify_blocks(l->graph, operands[FW_FLEX_MASK]);

@@ -39,6 +39,11 @@ fw_node fw_flex_attention_node(fw_graph *graph, const fw_value operands[FW_FLEX_
                      .operands = operands};
 }
 
+bool fw_is_neutral_mask(const fw_graph *graph, fw_value mask) {
+    const fw_node *node = fw_node_of(graph, mask);
+    return node->op == FW_OP_CONSTANT && (node->dtype == FW_BOOL ? node->scalar.integer : node->scalar.real == 0);
+}
+
 static fw_dims shape_of_blocks(fw_algebra *algebra, fw_dims scores) {
     for (int dim = 2; dim < 4; dim++) {
         scores.at[dim] = fw_expr_ceil_div(algebra, scores.at[dim], fw_expr_int(algebra, FW_FLEX_BLOCK));

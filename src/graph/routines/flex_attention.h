@@ -15,6 +15,8 @@ enum { FW_BLOCK_HIDDEN, FW_BLOCK_PARTIAL, FW_BLOCK_FULL };
 fw_node fw_flex_attention_node(fw_graph *graph, const fw_value operands[FW_FLEX_OPERANDS], double scale,
                                uint32_t flags);
 
+bool fw_is_neutral_mask(const fw_graph *graph, fw_value mask);
+
 // The operand `blocks` that leaves the meaning of a mask as it is.
 fw_value fw_classify_blocks(fw_graph *graph, fw_value mask);
 
