@@ -1,7 +1,8 @@
 """Attention with many queries on a GPU, in bfloat16.
 
-`flex` times `flex_attention` against Inductor, `kernels` Fatwood's kernel against the one that PyTorch picks, and
-`exported` two exported models against `fatwood.compile`. Name any of them, or of their cases, to run only those.
+`flex` times `flex_attention` against Inductor, `kernels` Fatwood's kernel against the one that PyTorch picks,
+and `exported` two exported models against `fatwood.compile`. Name any of them, or of their cases, to run only
+those.
 """
 
 import functools
@@ -31,7 +32,9 @@ SHAPES = {
 
 
 def operands(batch: int, heads: int, groups: int, length: int, width: int) -> list[torch.Tensor]:
-    return [torch.randn(batch, length, count, width, **HALF).transpose(1, 2) for count in (heads, groups, groups)]
+    return [
+        torch.randn(batch, length, count, width, **HALF).transpose(1, 2) for count in (heads, groups, groups)
+    ]
 
 
 def race(steps: dict[str, Callable[[], Any]], calls: int = 10) -> dict[str, float]:
@@ -156,7 +159,11 @@ def exported(build: Callable[[], tuple[torch.nn.Module, dict[str, torch.Tensor]]
 
 FUNCTIONS = ["causal", "window", "document", "alibi", "relative", "dense_bias", "soft_cap"]
 CASES = {
-    **{f"flex {name} {width}": functools.partial(flex, name, width) for width in (128, 64) for name in FUNCTIONS},
+    **{
+        f"flex {name} {width}": functools.partial(flex, name, width)
+        for width in (128, 64)
+        for name in FUNCTIONS
+    },
     **{f"kernels {name}": functools.partial(kernels, name) for name in SHAPES},
     **{f"exported {build.__name__}": functools.partial(exported, build) for build in (bert, flux_blocks)},
 }

@@ -27,6 +27,7 @@ from fuzz.programs import random_program
 GPUS = (75, 80, 86, 89, 90, 100, 120)
 NVRTC = host.nvrtc_path()
 DECODING = [(torch.bfloat16, 16, 64), (torch.float16, 8, 256), (torch.float32, 8, 512)]
+MANY_QUERIES = [(torch.bfloat16, 40), (torch.float16, 256)]
 GENERAL = "typedef i64 address;"
 
 
@@ -61,6 +62,14 @@ def of_decoding(case):
     return recorded(lambda q, k: [attend(q, k, k, attn_mask=k[..., :1].mT)[0]], [query, key])
 
 
+def of_many_queries(case):
+    """With a mask that is loaded, and long enough to have hidden blocks."""
+    dtype, width = case
+    query = torch.ones(1, 2, 512, width, dtype=dtype)
+    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return recorded(lambda q: [attend(q, q, q, attn_mask=q[..., :1].mT)[0]], [query])
+
+
 def compile_for(gpu, module, options):
     """Each architecture is another device."""
     with (
@@ -78,6 +87,7 @@ def sources_of(models, programs):
     )
     subjects = [(of_wide_reductions, dtype) for dtype in (torch.bfloat16, torch.float64)]
     subjects += [(of_decoding, case) for case in DECODING]
+    subjects += [(of_many_queries, case) for case in MANY_QUERIES]
     subjects += [(of_model, name) for name in models] + [(of_program, n) for n in range(programs)]
     with (
         mock.patch.object(host, "nvrtc_path", lambda: recorder.path),
@@ -89,7 +99,8 @@ def sources_of(models, programs):
             torch.manual_seed(0)
             module = record(subject)
             for gpu in GPUS:
-                compile_for(gpu, module, Options(tunes=record is of_wide_reductions))
+                options = Options(tunes=record is of_wide_reductions, fallback=record is not of_many_queries)
+                compile_for(gpu, module, options)
     return found
 
 

@@ -228,7 +228,9 @@ def test_other_threads_get_pytorchs_own_function():
         other.join()
         return x.clone()
 
-    run = fatwood.compile(lambda *x: torch.ops.tests.let_another_thread_attend(flex_attention(*x, None, nothing)))
+    run = fatwood.compile(
+        lambda *x: torch.ops.tests.let_another_thread_attend(flex_attention(*x, None, nothing))
+    )
     assert not run(*inputs).any()
     assert relative_error(seen[0], exactly(*inputs)[0]) < 1e-5
     assert flex_attention.__code__ is code
@@ -243,7 +245,9 @@ def test_bad_arguments_raise_pytorchs_errors():
 def test_a_bad_index_in_a_function_raises(device):
     inputs, table = operands(device, 200, 200), torch.randn(8, device=device)
     places = torch.zeros(200, dtype=torch.long, device=device)
-    run = strictly(fatwood.compile, lambda *x: flex_attention(*x, lambda s, _b, _h, _q, k: s + table[places[k]]))
+    run = strictly(
+        fatwood.compile, lambda *x: flex_attention(*x, lambda s, _b, _h, _q, k: s + table[places[k]])
+    )
     twice(run, *inputs)
     places[170] = 8
 

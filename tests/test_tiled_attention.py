@@ -67,7 +67,9 @@ def own_attention(query, key, value, mask, is_causal):
     inputs = [x for x in (query, key, value, mask) if x is not None]
     nodes = [graph.placeholder(f"x{n}") for n in range(len(inputs))]
     call = graph.call_function(OPERATOR, tuple(nodes), {"is_causal": is_causal})
-    for node, example in zip([*nodes, call], [*inputs, query.new_empty(*query.shape[:3], value.shape[3])], strict=True):
+    for node, example in zip(
+        [*nodes, call], [*inputs, query.new_empty(*query.shape[:3], value.shape[3])], strict=True
+    ):
         node.meta["val"] = example
     graph.output([call])
     program = compile_graph(torch.fx.GraphModule({}, graph), Options(fallback=False))

@@ -1,8 +1,8 @@
 """`flex_attention` as operators that the compiler knows.
 
 The products of queries and keys are one operator, and the softmax with the mix of values is another. Between
-them the user's functions run under `vmap`, as they do in eager, and so become ordinary operators on tensors as
-large as the scores. The compiler stores none of those: src/graph/routines/flex_attention.c says how.
+them the user's functions run under `vmap`, as they do in eager, and so become ordinary operators on tensors
+as large as the scores. The compiler stores none of those: src/graph/routines/flex_attention.c says how.
 
 Where a gradient is needed, or in float64, the same steps run as ATen's own operators.
 """
@@ -58,7 +58,9 @@ def _mix(
     has_sums: bool,
 ) -> Tensor:
     if mask is not None:
-        scores = scores.where(mask if blocks is None else _whole_mask(mask, blocks, (BLOCK, BLOCK)), -math.inf)
+        scores = scores.where(
+            mask if blocks is None else _whole_mask(mask, blocks, (BLOCK, BLOCK)), -math.inf
+        )
     peak = scores.amax(-1, keepdim=True)
     is_blind = peak == -math.inf
     scores = scores.masked_fill(is_blind, 0)  # Or such a row would be NaN, and so would its gradient.
@@ -80,7 +82,7 @@ def _fake_mix(query: Tensor, _key: Tensor, value: Tensor, *rest: Any) -> Tensor:
     return query.new_empty((*query.shape[:3], value.shape[3]))
 
 
-_library: Any = torch.library.Library("fatwood", "FRAGMENT")  # type: ignore[no-untyped-call]
+_library: Any = torch.library.Library("fatwood", "FRAGMENT")
 
 
 def _define(name: str, parameters: str, real: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
@@ -101,12 +103,14 @@ MIX = _define(
 
 
 class _Lookups(TorchFunctionMode):
-    """`table[position]` would take a position with no dimensions for a Python int, which `vmap` cannot give."""
+    """`table[position]` would turn a position with no dimensions into an int, which `vmap` cannot give."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__getitem__ and isinstance(args[1], Tensor | tuple | list):
             table, indices = args[0], flatten(args[1])
-            if any(isinstance(n, Tensor) for n in indices) and all(isinstance(n, Tensor | int) for n in indices):
+            if any(isinstance(n, Tensor) for n in indices) and all(
+                isinstance(n, Tensor | int) for n in indices
+            ):
                 for dim in reversed(range(len(indices))):
                     table = table if isinstance(indices[dim], Tensor) else table.select(dim, indices[dim])
                 return torch.ops.aten.index.Tensor(table, [n for n in indices if isinstance(n, Tensor)])
@@ -121,18 +125,19 @@ def _at_each_point(function: Callable[..., Any], like: Tensor, *scores: Tensor) 
     return result
 
 
-def _listed(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
+def _listed(blocks: tuple[Tensor, Tensor], columns: int) -> Tensor:
     """Whether each block is among the first `counts` indices of its row."""
-    places, blocks = (torch.arange(size, device=indices.device) for size in (indices.shape[-1], columns))
-    return ((places < counts[..., None, None]) & (indices[..., None, :] == blocks[:, None])).any(-1)
+    counts, indices = blocks
+    places, numbers = (torch.arange(size, device=indices.device) for size in (indices.shape[-1], columns))
+    return ((places < counts[..., None, None]) & (indices[..., None, :] == numbers[:, None])).any(-1)
 
 
 def _states(block_mask: flex.BlockMask, shape: torch.Size) -> Tensor:
     """One for each block of the scores."""
     rows, columns = ((shape[2 + n] + side - 1) // side for n, side in enumerate(block_mask.sides))
-    states = _listed(*block_mask.partial, columns).to(torch.int32)
+    states = _listed(block_mask.partial, columns).to(torch.int32)
     if block_mask.full:
-        states = states.masked_fill(_listed(*block_mask.full, columns), FULL)
+        states = states.masked_fill(_listed(block_mask.full, columns), FULL)
     states = states[(None,) * (4 - states.dim())][:, :, :rows]
     if states.shape[1] not in (1, shape[1]):  # Inductor's kernels then go round its heads.
         states = states[:, torch.arange(shape[1], device=states.device) % states.shape[1]]

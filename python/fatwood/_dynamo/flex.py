@@ -40,7 +40,8 @@ def replace_flex_attention(module: GraphModule) -> None:
         calls = [node for node in part.graph.nodes if flex.is_operator(node.target)]
         for node in calls:
             has_sums = any(
-                user.target is not operator.getitem or (user.args[1] != 0 and user.users) for user in node.users
+                user.target is not operator.getitem or (user.args[1] != 0 and user.users)
+                for user in node.users
             )
             node.target, node.kwargs = _attend, {**node.kwargs, "has_sums": has_sums}
         if calls:

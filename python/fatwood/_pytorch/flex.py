@@ -35,7 +35,9 @@ class BlockMask(NamedTuple):
 
 
 def _block_mask(function: Any, sides: Any, *lists: Any) -> BlockMask:
-    return BlockMask(function, (int(sides[0]), int(sides[1])), lists[:2], None if lists[2] is None else lists[2:])
+    return BlockMask(
+        function, (int(sides[0]), int(sides[1])), lists[:2], None if lists[2] is None else lists[2:]
+    )
 
 
 def read_block_mask(given: Any, lengths: tuple[int, int]) -> BlockMask | None:

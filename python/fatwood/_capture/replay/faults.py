@@ -46,7 +46,9 @@ def rerun(python: Callable[[], Any], fault: Fault) -> tuple[Any, bool]:
         with _OperatorErrors() as errors:  # type: ignore[no-untyped-call]
             return python(), not errors.has_seen_one
     except Exception as error:
-        if eager.is_from_dynamo(error):  # PyTorch's own `flex_attention` starts it, and it fails under a mode.
+        if eager.is_from_dynamo(
+            error
+        ):  # PyTorch's own `flex_attention` starts it, and it fails under a mode.
             raise fault.error from None
         raise
 

@@ -157,7 +157,7 @@ class _Call:
         scale: Any = None,
         enable_gqa: Any = False,
         return_lse: Any = False,
-        kernel_options: Any = None,  # noqa: ARG002
+        kernel_options: Any = None,
         *,
         return_aux: Any = None,
     ) -> None:
@@ -167,7 +167,9 @@ class _Call:
 
     def has_usual_operands(self) -> bool:
         query, key, value = operands = self._operands
-        if not all(is_plain(x) and x.dim() == 4 and x.is_floating_point() and 0 not in x.shape for x in operands):
+        if not all(
+            is_plain(x) and x.dim() == 4 and x.is_floating_point() and 0 not in x.shape for x in operands
+        ):
             return False
         wants_peak = self._request and self._request.max_scores
         return (
@@ -198,4 +200,6 @@ class _Call:
         )
         if request is None:
             return (out, log_sum) if self._returns_sum else out
-        return out, flex.auxiliary_result(log_sum if request.lse else None, peak if request.max_scores else None)
+        return out, flex.auxiliary_result(
+            log_sum if request.lse else None, peak if request.max_scores else None
+        )
