@@ -40,8 +40,9 @@ static const fw_inst *mark_needed(const fw_kernel *kernel, uint32_t buffer, bool
     return store;
 }
 
-static void print_arguments(fw_text *text, const fw_kernel *kernel) {
+static void print_arguments(fw_text *text, const fw_kernel *kernel, int width) {
     uint32_t word = 2;
+    fw_print(text, "enum { WIDTH = %d, faults = 0 };\n", width);
     for (uint32_t n = 0; n < kernel->buffers.count; n++) {
         fw_print(text, "auto b%u = (const %s *)words.at[%u];\n", n, fw_dtype_name(kernel->buffers.at[n].dtype),
                  word++);
@@ -58,6 +59,7 @@ typedef struct {
     fw_context *context;
     const fw_kernel *kernel;
     const fw_range *ranges;
+    uint32_t given;
 } function;
 
 static const char *operand(const function *f, const fw_inst *inst, uint32_t position) {
@@ -97,7 +99,29 @@ static const char *integer_form(const function *f, fw_ref ref) {
                      inst->operand_count > 1 ? ", " : "", inst->operand_count > 1 ? operand(f, inst, 1) : "");
 }
 
+static bool is_given(const function *f, const fw_inst *inst) {
+    return inst->kind == FW_INST_LOAD && inst->number == f->given;
+}
+
+// The two factors of a value, or NULL.
+static const char *factors_of(const function *f, fw_ref ref) {
+    const fw_inst *inst = &f->kernel->insts.at[ref];
+    if (inst->kind == FW_INST_APPLY && inst->op == FW_OP_MUL) {
+        return fw_format(f->context, "%s, %s", operand(f, inst, 0), operand(f, inst, 1));
+    }
+    return is_given(f, inst) ? "given[v], scale" : NULL;
+}
+
 static const char *rough_form(const function *f, const fw_inst *inst) {
+    if (is_given(f, inst)) {
+        return "given[v] * scale";
+    }
+    for (uint32_t side = 0; inst->dtype == FW_F32 && inst->op == FW_OP_ADD && side < 2; side++) {
+        const char *factors = factors_of(f, inst->operands[side]);
+        if (factors) {
+            return fw_format(f->context, "fmaf(%s, %s)", factors, operand(f, inst, 1 - side));
+        }
+    }
     if (inst->dtype == FW_F32 && inst->op == FW_OP_TANH) {
         return fw_format(f->context, "quick_tanh(%s)", operand(f, inst, 0));
     }
@@ -107,38 +131,67 @@ static const char *rough_form(const function *f, const fw_inst *inst) {
     return NULL;
 }
 
-static void print_body(fw_text *text, const fw_kernel *kernel, int width, uint32_t found, uint32_t given) {
-    const function f = {text->context, kernel, fw_kernel_ranges(text->context, kernel, FW_LONGEST_INLINED_LOOP)};
-    bool *is_needed = FW_NEW(f.context, bool, kernel->insts.count);
-    bool *is_rough = FW_NEW(f.context, bool, kernel->insts.count);
+static void print_body(fw_text *text, const function *f, int width, uint32_t found) {
+    const fw_kernel *kernel = f->kernel;
+    bool *is_needed = FW_NEW(f->context, bool, kernel->insts.count);
+    bool *is_rough = FW_NEW(f->context, bool, kernel->insts.count);
     const fw_inst *store = mark_needed(kernel, found, is_needed);
-    fw_print(text, "enum { WIDTH = %d, faults = 0 };\n", width);
-    print_arguments(text, kernel);
+    print_arguments(text, kernel, width);
     for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
         const fw_inst *inst = &kernel->insts.at[ref];
-        bool is_given = inst->kind == FW_INST_LOAD && inst->number == given;
-        is_rough[ref] = is_given;
+        is_rough[ref] = is_given(f, inst);
         for (uint32_t i = 0; i < inst->operand_count; i++) {
             is_rough[ref] |= is_rough[inst->operands[i]];
         }
         if (is_needed[ref]) {
-            const char *form = is_given ? "given[v]" : is_rough[ref] ? rough_form(&f, inst) : integer_form(&f, ref);
-            fw_cuda_print_value(text, kernel, width, ref, form);
+            fw_cuda_print_value(text, kernel, width, ref, is_rough[ref] ? rough_form(f, inst) : integer_form(f, ref));
         }
     }
-    fw_print(text, "EACH found[v] = %s;\n", operand(&f, store, 2));
+    fw_print(text, "EACH found[v] = %s;\n", operand(f, store, 2));
+}
+
+// Of the loads that run along a row, differ from row to row, and need no data for their addresses.
+static void print_prefetches(fw_text *text, const function *f, uint32_t found) {
+    const fw_kernel *kernel = f->kernel;
+    bool *is_needed = FW_NEW(f->context, bool, kernel->insts.count);
+    bool *is_known = FW_NEW(f->context, bool, kernel->insts.count);
+    mark_needed(kernel, found, is_needed);
+    print_arguments(text, kernel, 1);
+    for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
+        const fw_inst *inst = &kernel->insts.at[ref];
+        bool is_ready = is_needed[ref];
+        for (uint32_t i = 0; i < inst->operand_count; i++) {
+            is_ready &= is_known[inst->operands[i]];
+        }
+        if (is_ready && inst->is_address) {
+            fw_cuda_print_value(text, kernel, 1, ref, integer_form(f, ref));
+            is_known[ref] = true;
+        } else if (is_ready && inst->kind == FW_INST_LOAD && fw_has_step(kernel, inst, 1) &&
+                   inst->varies >> (kernel->vector_loop - 1) & 1) {
+            fw_print(text, "fetch_soon(b%u + %s + l%u);\n", inst->number, operand(f, inst, 0), kernel->vector_loop);
+        }
+    }
 }
 
 void fw_cuda_print_inlined(fw_text *text, const fw_routine *routine, const char *name, fw_dtype dtype,
                            uint32_t found, uint32_t given) {
+    function f = {text->context, routine->kernel, NULL, given};
+    if (found != FW_NONE) {
+        f.ranges = fw_kernel_ranges(f.context, f.kernel, FW_LONGEST_INLINED_LOOP);
+    }
     for (int width = 1; width <= 2; width++) {
         fw_print(text,
                  "INLINE void %s(const inlined_arguments &words, const int *at, const f32 (&given)[%d], "
-                 "%s (&found)[%d], u32 &failed) {\n",
+                 "f32 scale, %s (&found)[%d], u32 &failed) {\n",
                  name, width, fw_dtype_name(dtype), width);
-        if (found != FW_NONE) {
-            print_body(text, routine->kernel, width, found, given);
+        if (f.ranges) {
+            print_body(text, &f, width, found);
         }
         fw_print(text, "}\n");
     }
+    fw_print(text, "INLINE void %s_soon(const inlined_arguments &words, const int *at) {\n", name);
+    if (f.ranges) {
+        print_prefetches(text, &f, found);
+    }
+    fw_print(text, "}\n");
 }

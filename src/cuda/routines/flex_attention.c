@@ -12,7 +12,7 @@
 extern const char fw_flex_attention_wgmma_source[], fw_flex_attention_mma_source[];
 
 enum { OUT, QUERY, KEY, VALUE, PRODUCTS, SCORES, MASK, BLOCKS };
-enum { WIDEST = 256, CHUNK = 8, PANEL = 64, HALF_BYTES = 2, BARRIERS_BYTES = 256, WARPGROUP = 128 };
+enum { WIDEST = 256, CHUNK = 8, PANEL = 64, HALF_BYTES = 2, BARRIERS_BYTES = 384, WARPGROUP = 128 };
 
 bool fw_cuda_attends_in_tiles(fw_algebra *algebra, fw_dtype dtype, const fw_expr widths[2]) {
     for (int n = 0; n < 2; n++) {
@@ -40,7 +40,8 @@ typedef struct {
     int resident_blocks; // How many fit in a multiprocessor.
     int shared_bytes;
     const uint8_t *alignments; // What each buffer of the generated functions needs for loads of pairs.
-    int section_bytes;
+    int section_bytes, dynamic;
+    const fw_cuda_function *reset;
 } tiling;
 
 static int knob(const char *name, int otherwise) { // TRIAL
@@ -127,12 +128,13 @@ static void print_definitions(fw_text *text, const fw_routine *routine, const ti
              has_score, has_mask, mask != FW_BOOL, routine->array_count > BLOCKS, functions_load(routine),
              !!(routine->flags & FW_ATTENTION_CAUSAL), !!(routine->flags & FW_FLEX_SUMS),
              (float)routine->scale > 0);
-    fw_print(text, "enum { LAZY = %d, TURNS = %d, SPLIT = %d };\n", knob("lazy=", 0), knob("turns=", 1), knob("split=", 1)); // TRIAL
+    fw_print(text, "enum { LAZY = %d, TURNS = %d, SPLIT = %d };\n", knob("lazy=", 1), knob("turns=", 0), knob("split=", 1)); // TRIAL
     if (knob("trap=", 0) && t->uses_wgmma) { // TRIAL
         fw_print(text, "INLINE void bounded(u32 b, u32 parity) { for (int n = 0; ; n++) { u32 ok; asm volatile(\"{ .reg .pred p; "
                        "mbarrier.try_wait.parity.shared::cta.b64 p, [%%1], %%2, 1000000; selp.u32 %%0, 1, 0, p; }\" : \"=r\"(ok) : \"r\"(b), \"r\"(parity) : \"memory\");"
                        "if (ok) return; if (n > 20000) __trap(); } }\n#define await_phase bounded\n");
     }
+    fw_print(text, "enum { AHEAD = %d };\nINLINE void fetch_soon(const void *x) { asm volatile(\"prefetch.global.L%d [%%0];\" :: \"l\"(x)); }\n", knob("ahead=", 2), FW_MAX(knob("ahead=", 2), 1)); // TRIAL
     fw_cuda_print_inlined_heading(text, routine);
     fw_cuda_print_inlined(text, routine, "score_at", FW_F32, has_score ? routine->row_buffers[SCORES] : FW_NONE,
                           routine->row_buffers[PRODUCTS]);
@@ -159,6 +161,8 @@ static void prepare(fw_cuda_batch *batch, fw_cuda_kernel *kernel, const fw_workl
              t->uses_wgmma ? fw_flex_attention_wgmma_source : fw_flex_attention_mma_source);
     fw_cuda_function *function = fw_cuda_submit(batch, fw_text_string(&text), "fw_flex_attention");
     function->shared_bytes = t->shared_bytes;
+    t->dynamic = knob("dyn=", 1);
+    t->reset = t->is_persistent ? fw_cuda_submit(batch, function->source, "fw_flex_attention_reset") : NULL;
     kernel->function = function;
     kernel->state = t;
 }
@@ -169,6 +173,7 @@ typedef struct {
         void *data;
         int64_t strides[FW_ROUTINE_RANK];
     } tensors[5];
+    uint32_t *counter;
     uint32_t heads, group_heads, queries, keys, sequences, cuts, section, has_pairs;
     float scale;
 } problem;
@@ -263,6 +268,19 @@ static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launc
     int64_t tasks = (int64_t)p.sequences * p.cuts;
     int64_t room = (int64_t)kernel->device->multiprocessors * t->resident_blocks;
     fw_cuda_grid grid = {t->is_persistent ? FW_MIN(tasks, room) : tasks, t->threads, .overlaps = true};
+    bool has_scratch = true; // Unless a copy of an operand has it.
+    for (int n = QUERY; n <= VALUE; n++) {
+        has_scratch &= arrays[n].data == launch->arrays[0][n].data;
+    }
+    bool is_uneven = kernel->routine->array_count > BLOCKS ||
+                     (kernel->routine->flags & FW_ATTENTION_CAUSAL && p.section < p.sequences);
+    if (tasks > grid.blocks && has_scratch && (t->dynamic == 2 || (t->dynamic && is_uneven))) {
+        p.counter = queue->scratch(queue, sizeof *p.counter);
+        void *counter[] = {(void *)&p.counter, &(uint32_t){(uint32_t)grid.blocks}};
+        if (!p.counter || !fw_cuda_launch(kernel->device, t->reset, (fw_cuda_grid){1, 1, .overlaps = true}, counter, queue)) {
+            return false;
+        }
+    }
     void *arguments[] = {&p, words, &m};
     return fw_cuda_launch(kernel->device, kernel->function, grid, arguments, queue);
 }

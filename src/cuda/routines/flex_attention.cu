@@ -13,6 +13,9 @@ enum { DEPTH_STEPS = (KEY_WIDTH + 15) / 16, KEY_STEPS = KEYS / 16 };
 // Otherwise the scale, which is then positive, costs nothing: it joins the factor of the exponential.
 enum { SCALES_FIRST = HAS_SCORE || ADDS_MASK || !HAS_POSITIVE_SCALE };
 
+// A row keeps its peak until a score passes it by this much, so that the mix seldom has to shrink.
+enum { SLACK = HAS_SUMS ? 0 : 4 };
+
 #define HIDDEN (-fw_bitcast<f32>(0x7f800000U))
 #define LOG2_E 1.44269504f
 
@@ -29,6 +32,7 @@ struct problem {
     tensor<OUT> out;
     tensor<const T> operands[3];
     tensor<const i32> blocks;
+    u32 *counter; // Of the tasks that blocks have taken, or null.
     u32 heads, group_heads, queries, keys;
     u32 sequences; // Batches times heads.
     u32 cuts;      // The tasks of a sequence.
@@ -42,6 +46,8 @@ enum { QUERY, KEY, VALUE };
 // Within a section the last queries go first, since under a causal mask they take the longest.
 struct task {
     int batch, head, group, first;
+
+    task() = default;
 
     __device__ task(const problem &p, u32 number) {
         u32 start = number / (p.section * p.cuts) * p.section, rest = number - start * p.cuts;
@@ -61,6 +67,8 @@ struct tile_walk {
     const i32 *states;
     int window = -32 * KEYS;
     u32 shown = 0, partial = 0;
+
+    tile_walk() = default;
 
     __device__ tile_walk(const problem &p, const task &t) {
         end = IS_CAUSAL ? min(p.keys, min(t.first + QUERIES, p.queries)) : p.keys;
@@ -128,11 +136,11 @@ struct band {
             EACH given[v] = scores[n + v];
             if constexpr (IS_MASK) {
                 MASK found[WIDTH];
-                mask_at(words, at, given, found, failed);
+                mask_at(words, at, given, 1, found, failed);
                 EACH scores[n + v] = masked(given[v], found[v]);
             } else {
                 f32 found[WIDTH];
-                score_at(words, at, given, found, failed);
+                score_at(words, at, given, p.scale, found, failed);
                 EACH scores[n + v] = found[v];
             }
         }
@@ -154,13 +162,26 @@ struct band {
         }
     }
 
+    // Fetches into the cache what the generated functions will load for a tile, such as a bias for each score.
+    __device__ __forceinline__ void look_ahead(const problem &p, const inlined_arguments &words, const task &t,
+                                               int start, bool is_partial) const {
+        UNROLLED for (int n = 0; AHEAD && n < KEYS; n += 64) {
+            int query = row + threadIdx.x % 2 * 8, key = start + n + threadIdx.x / 2 % 2 * 32;
+            const int at[] = {t.batch, t.head, min(query, (int)p.queries - 1), min(key, (int)p.keys - 1)};
+            score_at_soon(words, at);
+            if (is_partial) {
+                mask_at_soon(words, at);
+            }
+        }
+    }
+
     // From the products of a tile to its masked scores.
     __device__ __forceinline__ void score(f32 (&scores)[KEYS / 2], const problem &p,
                                           const inlined_arguments &words, const task &t, int start,
                                           bool is_partial) {
         int first = start + threadIdx.x % 4 * 2;
         bool is_last = start + KEYS > (int)p.keys;
-        UNROLLED for (int n = 0; SCALES_FIRST && n < KEYS / 2; n++) {
+        UNROLLED for (int n = 0; SCALES_FIRST && !HAS_SCORE && n < KEYS / 2; n++) {
             scores[n] *= p.scale;
         }
         if (FUNCTIONS_LOAD && (is_last || !p.has_pairs)) {
@@ -185,7 +206,7 @@ struct band {
         f32 factor = SCALES_FIRST ? 1 : p.scale * LOG2_E;
         UNROLLED for (int r = 0; r < 2; r++) {
             f32 peak = factor * join_along<4, f32, higher>(fmaxf(highest[2 * r], highest[2 * r + 1]));
-            peak = LAZY ? (peak > peaks[r] + 5 ? peak : peaks[r]) : fmaxf(peak, peaks[r]);
+            peak = peak > peaks[r] + (LAZY == 1 ? SLACK : 0) ? peak : peaks[r];
             bases[r] = peak == HIDDEN ? 0 : peak; // The row has seen no key, and all its weights are zero.
             shrinks[r] = power_of_two((peaks[r] - bases[r]) * (SCALES_FIRST ? LOG2_E : 1));
             peaks[r] = peak;

@@ -115,6 +115,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
         }
         UNROLLED for (int n = 0; n < BANDS; n++) {
             f32 shrinks[2];
+            bands[n].look_ahead(p, words, t, start + KEYS, is_partial);
             bands[n].score(scores[n], p, words, t, start, is_partial);
             bands[n].weigh(scores[n], p, shrinks);
             bands[n].shrink(shrinks);

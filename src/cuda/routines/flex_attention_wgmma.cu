@@ -32,22 +32,29 @@ template <int OPERAND, int ROWS, int PANELS, int STAGES> struct ring {
         return full(n) + STAGES * BARRIER_BYTES;
     }
 
-    __device__ void init(const maps &m) const {
-        prefetch_map(m.of[OPERAND]);
+    __device__ void init() const {
         UNROLLED for (int n = 0; n < STAGES; n++) {
             init_barrier(full(n), 1);
             init_barrier(free(n), WORKERS / 32);
         }
     }
 
+    __device__ __forceinline__ void await_room() const {
+        await_phase(free(count), ~(count / STAGES) & 1);
+    }
+
+    __device__ __forceinline__ void copy(const maps &m, int batch, int head, int first) const {
+        arrive_expecting(full(count), TILE_BYTES);
+        UNROLLED for (int n = 0; n < PANELS; n++) {
+            copy_box(tile() + n * PANEL_BYTES, m.of[OPERAND], full(count), n * PANEL, first,
+                     min(head, m.lasts[OPERAND][0]), min(batch, m.lasts[OPERAND][1]));
+        }
+    }
+
     __device__ __forceinline__ void fill(const maps &m, int batch, int head, int first) {
         if (threadIdx.x % 32 == 0) {
-            await_phase(free(count), ~(count / STAGES) & 1);
-            arrive_expecting(full(count), TILE_BYTES);
-            UNROLLED for (int n = 0; n < PANELS; n++) {
-                copy_box(tile() + n * PANEL_BYTES, m.of[OPERAND], full(count), n * PANEL, first,
-                         min(head, m.lasts[OPERAND][0]), min(batch, m.lasts[OPERAND][1]));
-            }
+            await_room();
+            copy(m, batch, head, first);
         }
         __syncwarp();
         count++;
@@ -65,46 +72,81 @@ template <int OPERAND, int ROWS, int PANELS, int STAGES> struct ring {
     }
 };
 
+// What the copying warp tells the others, with each stage of queries.
+struct assignment {
+    enum { NO_TASK, NO_TILE, SOME_TILES } kind;
+    task t;
+    tile_walk walk; // At the first tile.
+};
+
 struct rings {
     ring<QUERY, QUERIES, KEY_PANELS, QUERY_STAGES> queries;
     ring<KEY, KEYS, KEY_PANELS, STAGES> keys;
     ring<VALUE, KEYS, VALUE_PANELS, STAGES> values;
+    assignment *assignments;
 
-    __device__ rings(u32 memory) {
-        queries.tiles = memory;
+    __device__ rings(u8 *memory) {
+        queries.tiles = shared_address(memory);
         keys.tiles = queries.tiles + queries.BYTES;
         values.tiles = keys.tiles + keys.BYTES;
         queries.barriers = values.tiles + values.BYTES;
         keys.barriers = queries.barriers + queries.BARRIERS_BYTES;
         values.barriers = keys.barriers + keys.BARRIERS_BYTES;
+        assignments = (assignment *)(memory + (values.barriers + values.BARRIERS_BYTES - queries.tiles));
+    }
+
+    __device__ __forceinline__ void assign(const maps &m, const assignment &next) {
+        if (threadIdx.x % 32 == 0) {
+            queries.await_room();
+            assignments[queries.count % QUERY_STAGES] = next;
+            if (next.kind == next.SOME_TILES) {
+                queries.copy(m, next.t.batch, next.t.head, next.t.first);
+            } else {
+                arrive(queries.full(queries.count));
+            }
+        }
+        __syncwarp();
+        queries.count++;
+    }
+
+    __device__ __forceinline__ assignment await_assignment() const {
+        queries.await();
+        return assignments[queries.count % QUERY_STAGES];
     }
 };
 
-// Tasks get shorter as they go, so every other round deals them out backward.
-INLINE u32 task_number(u32 round) {
+// Only the first thread gets it. Without a counter, every other round deals backward, since tasks get shorter.
+INLINE u32 next_task(const problem &p, u32 round) {
+    if (p.counter) {
+        return threadIdx.x % 32 ? 0 : atomicAdd(p.counter, 1);
+    }
     return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
 }
 
 // In the order in which they are needed: the values of a tile after the keys of the next.
 INLINE void copy_tiles(const problem &p, const maps &m, rings &r) {
-    for (u32 round = 0; task_number(round) < p.sequences * p.cuts; round++) {
-        const task t(p, task_number(round));
+    for (u32 round = 1, number = blockIdx.x; number < p.sequences * p.cuts; round++) {
+        const task t(p, number);
         tile_walk walk(p, t);
-        if (round == 0) {
+        if (round == 1) {
             await_earlier();
         }
-        if (!walk.advance(p)) {
-            continue;
-        }
-        r.keys.fill(m, t.batch, t.group, walk.start);
-        r.queries.fill(m, t.batch, t.head, t.first);
-        int last = walk.start;
-        for (; walk.advance(p); last = walk.start) {
+        number = next_task(p, round);
+        if (walk.advance(p)) {
             r.keys.fill(m, t.batch, t.group, walk.start);
+            r.assign(m, {assignment::SOME_TILES, t, walk});
+            int last = walk.start;
+            for (; walk.advance(p); last = walk.start) {
+                r.keys.fill(m, t.batch, t.group, walk.start);
+                r.values.fill(m, t.batch, t.group, last);
+            }
             r.values.fill(m, t.batch, t.group, last);
+        } else {
+            r.assign(m, {assignment::NO_TILE, t, walk});
         }
-        r.values.fill(m, t.batch, t.group, last);
+        number = __shfl_sync(~0U, number, 0);
     }
+    r.assign(m, {assignment::NO_TASK});
 }
 
 INLINE void start_products(f32 (&scores)[KEYS / 2], const rings &r, int warpgroup) {
@@ -164,9 +206,9 @@ INLINE void attend(band &b, const problem &p, const inlined_arguments &words, co
                    rings &r, int warpgroup) {
     f32 scores[KEYS / 2], shrinks[2];
     u32 weights[KEY_STEPS][4];
-    r.queries.await();
     r.keys.await();
     start_products(scores, r, warpgroup);
+    b.look_ahead(p, words, t, walk.start + KEYS, walk.is_partial);
     await_products<0>();
     pin_sums(scores);
     r.keys.release();
@@ -179,6 +221,7 @@ INLINE void attend(band &b, const problem &p, const inlined_arguments &words, co
         start_products(scores, r, warpgroup);
         start_mix(b.mix, weights, r);
         end_turn(warpgroup);
+        b.look_ahead(p, words, t, walk.start + KEYS, walk.is_partial);
         await_products<1>();
         pin_sums(scores);
         r.keys.release();
@@ -206,14 +249,15 @@ INLINE void work(const problem &p, const inlined_arguments &words, rings &r, int
         end_turn(warpgroup);
     }
     await_earlier();
-    for (u32 round = 0; task_number(round) < p.sequences * p.cuts; round++) {
-        const task t(p, task_number(round));
-        tile_walk walk(p, t);
-        band b = {t.first + (int)(threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4)};
-        if (walk.advance(p)) {
-            attend(b, p, words, t, walk, r, warpgroup);
+    for (assignment own = r.await_assignment(); own.kind != own.NO_TASK; own = r.await_assignment()) {
+        band b = {own.t.first + (int)(threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4)};
+        if (own.kind == own.SOME_TILES) {
+            attend(b, p, words, own.t, own.walk, r, warpgroup);
+        } else {
+            __syncwarp();
+            r.queries.release();
         }
-        b.finish(p, words, t);
+        b.finish(p, words, own.t);
     }
     if (warpgroup == 0) { // No barrier is left half met.
         await_turn(warpgroup);
@@ -225,12 +269,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     fw_flex_attention(const __grid_constant__ problem p, const __grid_constant__ inlined_arguments words,
                       const __grid_constant__ maps m) {
     extern __shared__ __align__(1024) u8 memory[];
-    rings r(shared_address(memory));
+    rings r(memory);
     int warpgroup = __shfl_sync(~0U, threadIdx.x / 128, 0);
-    if (threadIdx.x == 0 && p.keys) {
-        r.keys.init(m);
-        r.queries.init(m);
-        r.values.init(m);
+    if (threadIdx.x == 0) {
+        UNROLLED for (int n = 0; n < 3 && p.keys; n++) {
+            prefetch_map(m.of[n]);
+        }
+        r.keys.init();
+        r.queries.init();
+        r.values.init();
         publish_barriers();
     }
     __syncthreads();
@@ -247,4 +294,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
         }
         work(p, words, r, warpgroup);
     }
+}
+
+// Runs before the kernel if that has a counter.
+extern "C" __global__ void fw_flex_attention_reset(u32 *counter, u32 blocks) {
+    await_earlier();
+    *counter = blocks;
 }
