@@ -13,7 +13,7 @@ import fatwood
 from fatwood._bridge import encoding
 from fatwood._inspect.explain import report_on
 from fatwood._run import host
-from support import compiled, needs_gpu, on_each_device, relative_error, run_python
+from support import compiled, gpu_architecture, needs_gpu, on_each_device, relative_error, run_python
 
 SORT = "aten.sort.default"
 
@@ -164,6 +164,7 @@ def rows(width, dtype=torch.float32):
 encoding.DEVICE_NUMBERS[torch.device("cpu")] = 1
 print(json.dumps([
     list(routines(attend, rows(8), [(4, 9), (16, 128), (17, 20), (2, 50_000), (40, 3)])),
+    list(routines(attend, rows(8, torch.float16), [(17, 20), (500, 385), (500, 384)])),
     list(routines(lambda x: [x.cumsum(0)], rows(1), [(5000,), (4096,), (4097,)])),
     list(routines(multiply, rows(64, torch.bfloat16), [(4,), (65,), (64,)])),
     fatwood.stats().graphs,
@@ -175,12 +176,13 @@ print(json.dumps([
 def test_a_gpu_chooses_by_queries_lengths_and_rows():
     done = run_python("-c", OFFLINE, FATWOOD_CUDA_OFFLINE="90", PYTHONPATH=os.pathsep.join(sys.path))
     assert done.returncode == 0, done.stderr
-    attention, scans, products, programs = json.loads(done.stdout)
+    attention, in_halves, scans, products, programs = json.loads(done.stdout)
     own, atens = ["attention"], ["aten._scaled_dot_product_flash_attention_for_cpu.default"]
     assert attention == [own, own, atens, own, atens]
+    assert in_halves == [["flex_attention"], atens, ["flex_attention"]]
     assert scans == [["aten.cumsum.default"], ["scan"], ["aten.cumsum.default"]]
     assert products == [["skinny"], ["matmul"], ["skinny"]]
-    assert programs == 6
+    assert programs == 8
 
 
 @needs_gpu
@@ -195,10 +197,12 @@ def test_a_short_prompt_does_not_fix_the_attention_of_a_long_one(front_end):
         return [torch.randn(2, length, 128, device="cuda", dtype=torch.bfloat16)]
 
     run = symbolic(front_end, attend, inputs_for, range(5, 9))
+    for_many = "fw_flex_attention" if gpu_architecture() == 90 else "call"
     for length in (9, 300, 12, 500):
         [x] = inputs_for(length)
         assert relative_error(run(x), attend(x.double())) < 1e-2
-        assert steps_of(run, x) & {"call", "fw_attention"} == {"call" if length > 16 else "fw_attention"}
+        steps = steps_of(run, x) & {"call", "fw_attention", "fw_flex_attention"}
+        assert steps == {for_many if length > 16 else "fw_attention"}
 
 
 class Rotation(torch.nn.Module):

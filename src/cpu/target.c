@@ -111,7 +111,8 @@ static void run_inlined(void *state, void *const *rows, int64_t point, int64_t c
     for (uint32_t n = 0; n < tiles->routine->array_count; n++) {
         uint32_t buffer = tiles->routine->row_buffers[n];
         if (buffer != FW_NONE) {
-            uintptr_t start = (uintptr_t)rows[n] - (uintptr_t)(column * fw_dtype_bytes(kernel->buffers.at[buffer].dtype));
+            uintptr_t start =
+                (uintptr_t)rows[n] - (uintptr_t)(column * fw_dtype_bytes(kernel->buffers.at[buffer].dtype));
             memcpy((void *)&buffers[buffer], &start, sizeof start);
         }
     }
@@ -134,10 +135,11 @@ static bool perform(void *code, const fw_routine_launch *launch, fw_queue *queue
     const fw_launch *epilogue = launch->epilogue;
     const cpu_code *loaded = code;
     tiled_work tiles = {{epilogue ? &loaded->kernels[epilogue->kernel] : NULL, epilogue, 0},
-                        arrays[0].sizes[arrays[0].rank - 1], &loaded->routines[launch->routine]};
+                        arrays[0].sizes[arrays[0].rank - 1],
+                        &loaded->routines[launch->routine]};
     fw_tile_hook hook = {run_tile, &tiles, run_inlined};
-    bool is_done = fw_cpu_perform(loaded->cpu->set->simd, tiles.routine, arrays,
-                                  epilogue ? &hook : NULL, queue);
+    bool is_done =
+        fw_cpu_perform(loaded->cpu->set->simd, tiles.routine, arrays, epilogue ? &hook : NULL, queue);
     queue->faults |= tiles.work.faults;
     return is_done;
 }

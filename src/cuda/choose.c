@@ -3,18 +3,30 @@
 
 #include "cuda/routines/attention.h"
 
-#include <stdlib.h>
-
 enum { LONGEST_SCAN = 4096, LONGEST_SORT = 2048 };
+
+// Measured on an H100. Where nothing is hidden, PyTorch's kernels are ahead on narrow heads, and they can
+// share the keys of a few rows among all multiprocessors. On other GPUs only the kernel for a few queries is
+// trusted to be quicker.
+static bool own_attention_is_quicker(const fw_traits *traits, fw_algebra *algebra, const fw_choice *choice) {
+    enum { FEW_KEYS = 384, NARROW = 64, FEW_ROWS = 4096 };
+    const fw_expr *widths = choice->attention.widths;
+    if (choice->attention.trains) {
+        return false;
+    }
+    if (fw_cuda_attends(algebra, choice->dtype, choice->attention.queries, widths)) {
+        return true;
+    }
+    return traits->tensor_cores == FW_WARPGROUP_CORES &&
+           fw_cuda_attends_in_tiles(algebra, choice->dtype, widths) &&
+           (choice->attention.hides || fw_decide_le(algebra, choice->attention.keys, FEW_KEYS) ||
+            (!fw_decide_le(algebra, widths[0], NARROW) &&
+             !fw_decide_le(algebra, choice->attention.rows, FEW_ROWS)));
+}
 
 static bool library_is_quicker(const fw_traits *traits, fw_algebra *algebra, const fw_choice *choice) {
     switch (choice->kind) {
-    case FW_CHOICE_ATTENTION:
-        if (getenv("FW_OWN") && !choice->attention.trains && traits->has_flex_attention && fw_cuda_attends_in_tiles(algebra, choice->dtype, choice->attention.widths)) { // TRIAL
-            return false;
-        }
-        return choice->attention.trains ||
-               !fw_cuda_attends(algebra, choice->dtype, choice->attention.queries, choice->attention.widths);
+    case FW_CHOICE_ATTENTION: return !own_attention_is_quicker(traits, algebra, choice);
     case FW_CHOICE_CONVOLUTION: // In f32, cuDNN may use TF32 where a matmul may not.
         return !fw_offers(choice, FW_FORM_MATMUL) || !fw_is_half(choice->dtype);
     case FW_CHOICE_ATTENTION_GRADIENT:

@@ -1,6 +1,7 @@
 // Prints the part of a kernel that one store needs, as a function of a position. It runs once for each score
 // of attention, so it differs from a kernel's own code in three ways. Integers that fit are computed in 32
-// bits. A failed check only sets a bit. And what follows from a product of halves may lose a few of its 24 bits.
+// bits. A failed check only sets a bit. And what follows from a product of halves may lose a few of its 24
+// bits.
 #include "cuda/inlined.h"
 
 #include "cuda/source.h"
@@ -11,7 +12,8 @@ static const char helpers[] =
     "failed |= (u32)!ok << bit;\nreturn ok ? x : (U)0;\n}\n"
     "INLINE void report_faults(const inlined_arguments &words, u32 failed) {\n"
     "for (; failed; failed &= failed - 1) {\n"
-    "fw_check(false, 0, (volatile u32 *)words.at[0], (volatile u32 *)words.at[1] + __ffs(failed) - 1);\n}\n}\n"
+    "fw_check(false, 0, (volatile u32 *)words.at[0], (volatile u32 *)words.at[1] + __ffs(failed) - "
+    "1);\n}\n}\n"
     // Its absolute error is about 2^-22.
     "INLINE f32 quick_tanh(f32 x) {\nx *= 2.88539008f;\n"
     "asm(\"ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;\" : \"+f\"(x));\n"
@@ -44,8 +46,8 @@ static void print_arguments(fw_text *text, const fw_kernel *kernel, int width) {
     uint32_t word = 2;
     fw_print(text, "enum { WIDTH = %d, faults = 0 };\n", width);
     for (uint32_t n = 0; n < kernel->buffers.count; n++) {
-        fw_print(text, "auto b%u = (const %s *)words.at[%u];\n", n, fw_dtype_name(kernel->buffers.at[n].dtype),
-                 word++);
+        fw_print(text, "auto b%u = (const %s *)words.at[%u];\n", n,
+                 fw_dtype_name(kernel->buffers.at[n].dtype), word++);
     }
     for (uint32_t n = 0; n < kernel->loop_count; n++, word++) {
         fw_print(text, "address l%u = at[%u];\n", n, n);
@@ -90,7 +92,8 @@ static const char *integer_form(const function *f, fw_ref ref) {
                          operand(f, inst, 2));
     }
     if (forms[inst->op]) {
-        return fw_format(f->context, "(i32)%s %s (i32)%s", operand(f, inst, 0), forms[inst->op], operand(f, inst, 1));
+        return fw_format(f->context, "(i32)%s %s (i32)%s", operand(f, inst, 0), forms[inst->op],
+                         operand(f, inst, 1));
     }
     if (inst->dtype == FW_BOOL) {
         return NULL;
@@ -144,7 +147,8 @@ static void print_body(fw_text *text, const function *f, int width, uint32_t fou
             is_rough[ref] |= is_rough[inst->operands[i]];
         }
         if (is_needed[ref]) {
-            fw_cuda_print_value(text, kernel, width, ref, is_rough[ref] ? rough_form(f, inst) : integer_form(f, ref));
+            fw_cuda_print_value(text, kernel, width, ref,
+                                is_rough[ref] ? rough_form(f, inst) : integer_form(f, ref));
         }
     }
     fw_print(text, "EACH found[v] = %s;\n", operand(f, store, 2));
@@ -168,7 +172,8 @@ static void print_prefetches(fw_text *text, const function *f, uint32_t found) {
             is_known[ref] = true;
         } else if (is_ready && inst->kind == FW_INST_LOAD && fw_has_step(kernel, inst, 1) &&
                    inst->varies >> (kernel->vector_loop - 1) & 1) {
-            fw_print(text, "fetch_soon(b%u + %s + l%u);\n", inst->number, operand(f, inst, 0), kernel->vector_loop);
+            fw_print(text, "prefetch(b%u + %s + l%u);\n", inst->number, operand(f, inst, 0),
+                     kernel->vector_loop);
         }
     }
 }

@@ -14,8 +14,8 @@ void fw_cuda_print_inlined_heading(fw_text *text, const fw_routine *routine);
 
 // Defines a function for 1 and for 2 neighbouring points, of which the first is then at an even position:
 //
-//     name(arguments, const int *at, const f32 (&given)[WIDTH], f32 scale, TYPE (&found)[WIDTH], u32 &failed);
-//     name_soon(arguments, const int *at);
+//     name(arguments, const int *at, const f32 (&given)[WIDTH], f32 scale, TYPE (&found)[WIDTH], u32
+//     &failed); name_soon(arguments, const int *at);
 //
 // It finds what the routine's kernel stores to one row buffer, where `scale * given` is what that loads from
 // another. The second prefetches what is loaded for that point alone. They do nothing if `found` is FW_NONE.

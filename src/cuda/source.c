@@ -192,12 +192,17 @@ static void assign(printer *p, fw_ref ref, const char *computed) {
 }
 
 const char *fw_cuda_value_name(fw_context *context, const fw_kernel *kernel, fw_ref ref) {
-    return fw_format(context, "r%u%s", ref, kernel->insts.at[ref].varies >> kernel->vector_loop & 1 ? "[v]" : "");
+    return fw_format(context, "r%u%s", ref,
+                     kernel->insts.at[ref].varies >> kernel->vector_loop & 1 ? "[v]" : "");
 }
 
 void fw_cuda_print_value(fw_text *text, const fw_kernel *kernel, int width, fw_ref ref, const char *form) {
     fw_context *context = text->context;
-    printer p = {context, *text, kernel, {.width = width}, FW_NEW(context, bool, ref + 1),
+    printer p = {context,
+                 *text,
+                 kernel,
+                 {.width = width},
+                 FW_NEW(context, bool, ref + 1),
                  FW_NEW(context, const char *, ref + 1)};
     assign(&p, ref, form ? form : expression(&p, inst_of(&p, ref), ref));
     *text = p.text;

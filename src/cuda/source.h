@@ -52,8 +52,8 @@ uint32_t fw_cuda_epilogue_words(const fw_routine *routine);
 void fw_cuda_epilogue_arguments(const fw_routine *routine, const fw_launch *launch, const fw_queue *queue,
                                 uint64_t *words);
 
-// For other printers. The first gives the name of a value, at lane `v` if it has lanes. The second declares and
-// computes it, by the expression `form` unless that is NULL.
+// For other printers. The first gives the name of a value, at lane `v` if it has lanes. The second declares
+// and computes it, by the expression `form` unless that is NULL.
 const char *fw_cuda_value_name(fw_context *context, const fw_kernel *kernel, fw_ref ref);
 void fw_cuda_print_value(fw_text *text, const fw_kernel *kernel, int width, fw_ref ref, const char *form);
 

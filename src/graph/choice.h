@@ -42,8 +42,10 @@ typedef struct {
         fw_expr rows;   // Of a matmul's left operand.
 
         struct {
-            fw_expr queries;
+            fw_expr queries, keys;
+            fw_expr rows;      // The queries of all heads together.
             fw_expr widths[2]; // Of a key and of a value.
+            bool hides;        // It has a mask, or is causal.
             bool trains;       // A backward pass reads its log-sum-exp.
         } attention;
 

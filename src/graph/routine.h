@@ -59,8 +59,9 @@ typedef struct fw_definition {
     // If set, the result's dimensions lie in this order, unless a routine that reads it needs another.
     const fw_order *result_order;
 
-    // A bit for each operand that is never stored. They have one shape, and become one generated kernel, which
-    // the routine runs on the parts of rows that it needs. One of them is the `parameter` of the others.
+    // A bit for each operand that is never stored. They have one shape, and become one generated kernel,
+    // which the routine runs on the parts of rows that it needs. One of them is the `parameter` of the
+    // others.
     uint32_t inlined_operands;
 
     // Whether it may write its result straight into a part of a larger tensor, as of a concatenation.

@@ -265,7 +265,8 @@ static void start_group(fw_schedule *schedule, const fw_job *job) {
         FW_PUSH(schedule->context, group.routines, job);
     }
     for (const fw_job *own = job->inlined.at; own < job->inlined.at + job->inlined.count; own++) {
-        add_member(schedule->context, &group, (fw_member){own, fw_dims_index(schedule->algebra, own->domain)});
+        add_member(schedule->context, &group,
+                   (fw_member){own, fw_dims_index(schedule->algebra, own->domain)});
     }
     FW_PUSH(schedule->context, schedule->groups, group);
 }

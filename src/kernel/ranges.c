@@ -30,7 +30,8 @@ static fw_range product(fw_range a, fw_range b) {
         return ANYTHING;
     }
     fw_range lower = {fmin(a.low * b.low, a.low * b.high), fmax(a.low * b.low, a.low * b.high)};
-    return joined(lower, (fw_range){fmin(a.high * b.low, a.high * b.high), fmax(a.high * b.low, a.high * b.high)});
+    return joined(lower,
+                  (fw_range){fmin(a.high * b.low, a.high * b.high), fmax(a.high * b.low, a.high * b.high)});
 }
 
 // Of a quotient, a remainder or a shift to the right, none of which is larger than what it divides.
@@ -65,7 +66,8 @@ static fw_range applied(const fw_inst *inst, const fw_range *x) {
     }
 }
 
-static fw_range range_of(const fw_kernel *kernel, const fw_inst *inst, const fw_range *known, int64_t longest_loop) {
+static fw_range range_of(const fw_kernel *kernel, const fw_inst *inst, const fw_range *known,
+                         int64_t longest_loop) {
     if (inst->kind == FW_INST_CONSTANT) {
         return (fw_range){(double)inst->scalar.integer, (double)inst->scalar.integer};
     }
@@ -80,7 +82,8 @@ static fw_range range_of(const fw_kernel *kernel, const fw_inst *inst, const fw_
     return inst->kind == FW_INST_APPLY ? applied(inst, x) : ANYTHING;
 }
 
-// An i64 that is unbounded at one end may have wrapped to the other, unless it was only chosen from its operands.
+// An i64 that is unbounded at one end may have wrapped to the other, unless it was only chosen from its
+// operands.
 const fw_range *fw_kernel_ranges(fw_context *context, const fw_kernel *kernel, int64_t longest_loop) {
     fw_range *ranges = FW_NEW(context, fw_range, kernel->insts.count);
     for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {

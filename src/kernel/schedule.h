@@ -10,7 +10,8 @@ typedef enum {
     FW_BUFFER_RESULT, // The host makes it, in a call.
     FW_BUFFER_PIN,    // The host makes it, when asked.
     FW_BUFFER_TEMPORARY,
-    FW_BUFFER_ROW, // Of a routine's inlined operand. The routine holds a part of one row, and the plan nothing.
+    FW_BUFFER_ROW, // Of a routine's inlined operand. The routine holds a part of one row, and the plan
+                   // nothing.
 } fw_buffer_kind;
 
 typedef struct {
@@ -90,7 +91,8 @@ typedef struct {
 } fw_member;
 
 // Jobs that run as one step: those of a kernel, those that no kernel does, a routine with the kernel of its
-// inlined operands, or a matmul with a kernel as its epilogue. A group has neither if its matmul has moved to its epilogue.
+// inlined operands, or a matmul with a kernel as its epilogue. A group has neither if its matmul has moved to
+// its epilogue.
 typedef struct {
     FW_VECTOR(const fw_job *) routines; // A routine and its siblings, or else one transfer or call.
     FW_VECTOR(fw_member) members;       // Of the kernel, which the rest describes too.

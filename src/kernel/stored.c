@@ -82,12 +82,14 @@ static bool *find_inside_routines(const fw_graph *graph) {
     bool *is_inside = FW_NEW(graph->context, bool, graph->nodes.count);
     for (fw_value value = graph->nodes.count; value-- > 0;) {
         const fw_node *node = fw_node_of(graph, value);
-        is_inside[value] = matrices[value] && fw_is_inlinable(node) && fw_count_of(graph, value) >= matrices[value];
+        is_inside[value] =
+            matrices[value] && fw_is_inlinable(node) && fw_count_of(graph, value) >= matrices[value];
         for (uint32_t i = 0; i < node->operand_count; i++) {
             fw_value x = node->operands[i];
             if (fw_inlines_operand(node, i)) {
                 fw_dims shape = fw_shape_of(graph, x);
-                matrices[x] = FW_MAX(fw_dims_hint(graph->algebra, fw_dims_range(shape, shape.rank - 2, shape.rank)), 1);
+                matrices[x] =
+                    FW_MAX(fw_dims_hint(graph->algebra, fw_dims_range(shape, shape.rank - 2, shape.rank)), 1);
             } else if (is_inside[value]) {
                 matrices[x] = matrices[value];
             }
@@ -132,7 +134,9 @@ static inline_cost inline_cost_of(const chooser *choice, fw_value value) {
                          0, FW_NONE, false};
     for (uint32_t i = 0; i < node->operand_count; i++) {
         fw_value x = node->operands[i];
-        inline_cost part = is_inlined(choice, x) ? choice->costs[x] : (inline_cost){1, 0, x, fw_node_of(choice->graph, x)->op == FW_OP_PARAMETER};
+        inline_cost part = is_inlined(choice, x)
+                               ? choice->costs[x]
+                               : (inline_cost){1, 0, x, fw_node_of(choice->graph, x)->op == FW_OP_PARAMETER};
         if (node->op == FW_OP_VIEW && fw_count_of(choice->graph, x) < fw_count_of(choice->graph, value)) {
             part.source = FW_NONE;
             part.cost = fw_is_plain_view(node) && !varies_along_rows(choice, value)
@@ -174,8 +178,12 @@ static void store(chooser *choice, fw_value value) {
 
 bool *fw_choose_stored(const fw_schedule *schedule) {
     const fw_graph *graph = schedule->graph;
-    chooser choice = {schedule, graph, FW_NEW(graph->context, bool, graph->nodes.count),
-                      FW_NEW(graph->context, inline_cost, graph->nodes.count), find_innermost(graph), find_inside_routines(graph)};
+    chooser choice = {schedule,
+                      graph,
+                      FW_NEW(graph->context, bool, graph->nodes.count),
+                      FW_NEW(graph->context, inline_cost, graph->nodes.count),
+                      find_innermost(graph),
+                      find_inside_routines(graph)};
     const fw_value *sole_users = find_sole_users(&choice, false);
     const fw_value *jobs = find_sole_users(&choice, true);
     bool inlines = fw_is_enabled(schedule->settings, "inline");

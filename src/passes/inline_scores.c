@@ -5,7 +5,7 @@
 #include "passes/rewrite.h"
 
 enum {
-    FEW_QUERIES = 16,        // Plain attention is made for these, and their whole mask is small.
+    FEW_QUERIES = 16,         // Plain attention is made for these, and their whole mask is small.
     FEWEST_SKIPPED_KEYS = 512 // With fewer, finding the hidden blocks takes longer than computing them.
 };
 
@@ -45,7 +45,8 @@ static fw_value inline_flex(const fw_rewriter *at, const fw_node *node) {
         return fw_attention(graph, in[0], in[1], in[2], fw_whole_mask(graph, node), node->scale, node->flags);
     }
     fw_value *operands = fw_duplicate(graph->context, in, node->operand_count, sizeof *in);
-    operands[FW_FLEX_PRODUCTS] = parameter_like(graph, node->device, fw_shape_of(graph, in[FW_FLEX_PRODUCTS]));
+    operands[FW_FLEX_PRODUCTS] =
+        parameter_like(graph, node->device, fw_shape_of(graph, in[FW_FLEX_PRODUCTS]));
     fw_node inlined = *node;
     inlined.operands = operands;
     if (!at->traits->has_flex_attention || !at->traits->covers(graph, &inlined)) {

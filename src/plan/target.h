@@ -38,8 +38,8 @@ typedef struct {
     uint32_t result_buffers[FW_MOST_SIBLINGS];
     uint32_t kept_results; // A bit for each sibling whose result is also read after that kernel.
 
-    // That kernel may instead compute inlined operands, whose arrays have no data. This says which buffer of it
-    // each array is, or FW_NONE. Such a buffer is one row, which the routine must provide.
+    // That kernel may instead compute inlined operands, whose arrays have no data. This says which buffer of
+    // it each array is, or FW_NONE. Such a buffer is one row, which the routine must provide.
     uint32_t row_buffers[FW_ROUTINE_ARRAYS];
 } fw_routine;
 

@@ -10,9 +10,9 @@
 #define ATTENDED \
     "q = input 0 : f32[2, 4, 3, 8]\n k = input 1 : f32[2, 2, 5, 8]\n v = input 2 : f32[2, 2, 5, 8]\n"
 #define MASKED ATTENDED "m = input 3 : bool[2, 4, 3, 5]\n"
-#define SCORED \
+#define SCORED                                                                                              \
     "q = input 0 : f32[1, 1, 130, 8]\n k = input 1 : f32[1, 1, 140, 8]\n v = input 2 : f32[1, 1, 140, 8]\n" \
-    "a = view(q) [0, 0, i1, i2] : f32[1, 130, 8]\n t = view(k) [0, 0, i2, i1] : f32[1, 8, 140]\n" \
+    "a = view(q) [0, 0, i1, i2] : f32[1, 130, 8]\n t = view(k) [0, 0, i2, i1] : f32[1, 8, 140]\n"           \
     "c = matmul(a, t) : f32[1, 130, 140]\n p = view(c) [0, i2, i3] : f32[1, 1, 130, 140]\n s = tanh(p)\n"
 #define LEFT "a = input 0 : f32[1, 3, 64]\n"
 

@@ -139,10 +139,16 @@ static fw_value lower_attention_backward(fw_lowering *l) {
 }
 
 static void offer_attention(fw_lowering *l) {
+    const signature *at = &signatures[l->detail];
+    fw_dims queries = fw_arg_meta(l, 0)->sizes;
+    fw_dims keys = fw_arg_meta(l, 1)->sizes;
     l->choice = (fw_choice){.kind = FW_CHOICE_ATTENTION,
-                            .attention = {fw_arg_meta(l, 0)->sizes.at[2],
-                                          {fw_arg_meta(l, 1)->sizes.at[3], fw_arg_meta(l, 2)->sizes.at[3]},
-                                          fw_wants_result(l, 1)}};
+                            .attention = {.queries = queries.at[2],
+                                          .keys = keys.at[2],
+                                          .rows = fw_dims_product(l->algebra, fw_dims_range(queries, 0, 3)),
+                                          .widths = {keys.at[3], fw_arg_meta(l, 2)->sizes.at[3]},
+                                          .hides = fw_arg_given(l, at->mask) || fw_arg_bool(l, at->causal),
+                                          .trains = fw_wants_result(l, 1)}};
     fw_offer(l, FW_FORM_PLAIN);
     fw_offer(l, FW_FORM_LIBRARY);
 }
@@ -159,7 +165,8 @@ static void offer_gradient(fw_lowering *l) {
 // The front ends make these two operators of `flex_attention`, with the user's functions in between.
 // python/fatwood/_bridge/flex.py defines them.
 static fw_value lower_products(fw_lowering *l) {
-    return fw_attention_scores(l->graph, fw_arg_tensor(l, 0), fw_arg_tensor(l, 1), FW_NONE, fw_arg_real(l, 2), 0);
+    return fw_attention_scores(l->graph, fw_arg_tensor(l, 0), fw_arg_tensor(l, 1), FW_NONE, fw_arg_real(l, 2),
+                               0);
 }
 
 static fw_value lower_flex_attention(fw_lowering *l) {
@@ -176,7 +183,8 @@ static fw_value lower_flex_attention(fw_lowering *l) {
         }
     }
     uint32_t flags = fw_arg_bool(l, FW_FLEX_OPERANDS + 1) ? FW_FLEX_SUMS : 0;
-    return fw_build(l->graph, fw_flex_attention_node(l->graph, operands, fw_arg_real(l, FW_FLEX_OPERANDS), flags));
+    return fw_build(l->graph,
+                    fw_flex_attention_node(l->graph, operands, fw_arg_real(l, FW_FLEX_OPERANDS), flags));
 }
 
 #define KERNEL(name, id)                                                                          \

@@ -101,7 +101,8 @@ static fw_matrix queries_of(const attention *t, const block *b, worker_memory *m
     return floats(memory->queries, width);
 }
 
-// Whether these keys are hidden from every row, as a mask of bools hides most of a cache that is nearly empty.
+// Whether these keys are hidden from every row, as a mask of bools hides most of a cache that is nearly
+// empty.
 static bool hides(const attention *t, const block *b, int64_t key, int64_t keys) {
     if (t->scorer) {
         bool is_hidden = true;
@@ -110,8 +111,8 @@ static bool hides(const attention *t, const block *b, int64_t key, int64_t keys)
         }
         return is_hidden;
     }
-    bool is_hidden = key > 0 && t->mask && t->mask->dtype == FW_BOOL && t->mask->strides[3] == 1 && !t->fill &&
-                     t->out->sizes[2] <= FW_THIN_ROWS && !(t->routine->flags & FW_ATTENTION_BARE);
+    bool is_hidden = key > 0 && t->mask && t->mask->dtype == FW_BOOL && t->mask->strides[3] == 1 &&
+                     !t->fill && t->out->sizes[2] <= FW_THIN_ROWS && !(t->routine->flags & FW_ATTENTION_BARE);
     for (int64_t i = 0; i < b->rows && is_hidden; i++) {
         is_hidden = !memchr((const char *)row_of(t->mask, b, i) + key, 1, (size_t)keys);
     }
@@ -139,7 +140,8 @@ static void add_keys(const attention *t, const block *b, worker_memory *memory, 
         if (t->mask) {
             apply_mask(t->mask, t->fill, row_of(t->mask, b, i), key, row, visible);
         } else if (t->scorer && visible) {
-            t->scorer->score(t->scorer, b->batch, b->head + i / b->queries, b->first + i % b->queries, key, row, visible);
+            t->scorer->score(t->scorer, b->batch, b->head + i / b->queries, b->first + i % b->queries, key,
+                             row, visible);
         }
         weigh(t, memory, i, visible, keys);
     }
@@ -176,7 +178,8 @@ static void run_block(void *state, int64_t task, int worker) {
     }
     for (int64_t i = 0; i < b.rows; i++) {
         if (t->splits == 1) {
-            write_row(t, row_of(t->out, &b, i), memory->sums + i * width, memory->peaks[i], memory->totals[i]);
+            write_row(t, row_of(t->out, &b, i), memory->sums + i * width, memory->peaks[i],
+                      memory->totals[i]);
             continue;
         }
         float *share = memcpy(share_of(t, task, i), memory->sums + i * width, (size_t)width * sizeof(float));
@@ -245,7 +248,8 @@ bool fw_cpu_attend(const fw_simd *simd, const fw_routine *routine, const fw_arra
                    .key = &arrays[2],
                    .value = &arrays[3],
                    .mask = !scorer && routine->array_count > 4 ? &arrays[4] : NULL,
-                   .fill = !scorer && routine->array_count > 5 ? &arrays[5] : NULL, .scorer = scorer};
+                   .fill = !scorer && routine->array_count > 5 ? &arrays[5] : NULL,
+                   .scorer = scorer};
     int64_t blocks = cut_blocks(&t);
     int64_t shared_rows = t.splits > 1 ? blocks * t.splits * t.block_heads * t.block_queries : 0;
     t.memories = queue->scratch(queue, (size_t)workers * sizeof(worker_memory) +

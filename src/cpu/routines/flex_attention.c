@@ -31,8 +31,8 @@ static bool hides(const fw_scorer *scorer, int64_t batch, int64_t head, int64_t 
     return state_of((const flex_scorer *)scorer, batch, head, query, key) == FW_BLOCK_HIDDEN;
 }
 
-static void score(const fw_scorer *scorer, int64_t batch, int64_t head, int64_t query, int64_t key, float *row,
-                  int64_t count) {
+static void score(const fw_scorer *scorer, int64_t batch, int64_t head, int64_t query, int64_t key,
+                  float *row, int64_t count) {
     const flex_scorer *flex = (const flex_scorer *)scorer;
     const int64_t *sizes = flex->arrays[SCORES].sizes;
     int32_t state = state_of(flex, batch, head, query, key);

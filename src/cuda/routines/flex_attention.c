@@ -6,13 +6,13 @@
 #include "cuda/source.h"
 #include "cuda/tensor_cores.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 extern const char fw_flex_attention_wgmma_source[], fw_flex_attention_mma_source[];
 
 enum { OUT, QUERY, KEY, VALUE, PRODUCTS, SCORES, MASK, BLOCKS };
-enum { WIDEST = 256, CHUNK = 8, PANEL = 64, HALF_BYTES = 2, BARRIERS_BYTES = 384, WARPGROUP = 128 };
+enum { WIDEST = 256, CHUNK = 8, PANEL = 64, HALF_BYTES = 2, WARPGROUP = 128, LONG_SEQUENCE = 2048 };
+enum { BOOKKEEPING_BYTES = 384 }; // Of shared memory, for barriers and assignments.
 
 bool fw_cuda_attends_in_tiles(fw_algebra *algebra, fw_dtype dtype, const fw_expr widths[2]) {
     for (int n = 0; n < 2; n++) {
@@ -33,65 +33,64 @@ static bool covers(const fw_graph *graph, const fw_node *node) {
 
 // The constants of the kernel, and what else a launch needs.
 typedef struct {
-    bool uses_wgmma;
-    bool is_persistent; // A block takes several tasks.
     int queries, keys, threads;
-    int query_stages, stages;
-    int resident_blocks; // How many fit in a multiprocessor.
+    int query_stages, stages; // Only with `wgmma`.
+    int resident_blocks;      // So many must fit in a multiprocessor.
     int shared_bytes;
-    const uint8_t *alignments; // What each buffer of the generated functions needs for loads of pairs.
-    int section_bytes, dynamic;
-    const fw_cuda_function *reset;
+    const uint8_t *alignments;     // What each buffer of the generated functions needs for loads of pairs.
+    const fw_cuda_function *reset; // Of the counter of tasks.
 } tiling;
 
-static int knob(const char *name, int otherwise) { // TRIAL
-    const char *all = getenv("FW_T");
-    const char *at = all ? strstr(all, name) : NULL;
-    return at ? atoi(at + strlen(name)) : otherwise;
+static int64_t round_up(int64_t count, int multiple) {
+    return (count + multiple - 1) / multiple * multiple;
 }
 
-static int round_up(int64_t count, int multiple) {
-    return (int)((count + multiple - 1) / multiple * multiple);
-}
-
-// Whether tasks of so many queries would leave most of the device idle. A size that only a run knows is large.
-static bool is_small(const fw_cuda_kernel *kernel, int queries) {
+// Whether tasks of 128 queries would leave half of the device idle. A size that only a run knows is large.
+static bool is_small(const fw_cuda_kernel *kernel) {
     const int64_t *sizes = kernel->routine->arrays[OUT].sizes;
-    if (sizes[2] > 0 && sizes[2] <= queries / 2) {
-        return true;
-    }
     return sizes[0] > 0 && sizes[1] > 0 && sizes[2] > 0 &&
-           2 * sizes[0] * sizes[1] * ((sizes[2] - 1) / queries + 1) <= kernel->device->multiprocessors;
+           (double)sizes[0] * (double)sizes[1] * (double)round_up(sizes[2], 128) <=
+               64.0 * kernel->device->multiprocessors;
 }
 
 // Registers set the limits: a thread holds its part of the mix, of a tile of scores and of one of weights.
+// With narrow heads the softmax takes longer than the products, so a third warpgroup has to be at work.
 static tiling tile_for_wgmma(const fw_cuda_kernel *kernel) {
-    const fw_array *arrays = kernel->routine->arrays;
-    int key_bytes = round_up(arrays[KEY].sizes[3], PANEL) * HALF_BYTES;
-    int value_bytes = round_up(arrays[VALUE].sizes[3], PANEL) * HALF_BYTES;
-    int warpgroups = knob("wg=", is_small(kernel, 128) ? 1 : 2);
-    tiling t = {.uses_wgmma = true,
-                .is_persistent = knob("persist=", 1),
-                .queries = 64 * warpgroups,
-                .keys = knob("keys=", value_bytes > 128 * HALF_BYTES || key_bytes > 192 * HALF_BYTES ? 64 : 128),
-                .threads = warpgroups * WARPGROUP + (warpgroups > 1 ? WARPGROUP : 32),
-                .stages = knob("stages=", 2),
-                .resident_blocks = knob("res=", 1)};
-    int rest = t.stages * t.keys * (key_bytes + value_bytes) + BARRIERS_BYTES;
-    t.query_stages = knob("qs=", rest + 2 * t.queries * key_bytes <= kernel->device->shared_bytes ? 2 : 1);
-    t.shared_bytes = rest + t.query_stages * t.queries * key_bytes;
+    const fw_routine *routine = kernel->routine;
+    int64_t queries = routine->arrays[OUT].sizes[2];
+    int key_width = (int)round_up(routine->arrays[KEY].sizes[3], PANEL);
+    int value_width = (int)round_up(routine->arrays[VALUE].sizes[3], PANEL);
+    bool is_narrow = key_width == PANEL && value_width == PANEL;
+    tiling t = {.queries = 128,
+                .keys = value_width > 128 || key_width > 192 ? 64 : 128,
+                .stages = 2,
+                .resident_blocks = 1};
+    if (is_small(kernel) || (!is_narrow && queries > 0 && queries <= 64)) {
+        t.queries = 64;
+    } else if (is_narrow && queries >= LONG_SEQUENCE && !routine->kernel &&
+               !(routine->flags & FW_ATTENTION_CAUSAL)) {
+        t.queries = 192;
+    } else if (is_narrow) {
+        t = (tiling){.queries = 64, .keys = 64, .stages = 3, .resident_blocks = 3};
+    }
+    t.threads = t.queries == 64 ? WARPGROUP + 32 : (t.queries / 64 + 1) * WARPGROUP;
+    int query_bytes = t.queries * key_width * HALF_BYTES;
+    int rest = t.stages * t.keys * (key_width + value_width) * HALF_BYTES + BOOKKEEPING_BYTES;
+    t.query_stages = rest + 2 * query_bytes <= kernel->device->shared_bytes ? 2 : 1;
+    t.shared_bytes = rest + t.query_stages * query_bytes;
     return t;
 }
 
 static tiling tile_for_mma(const fw_cuda_kernel *kernel) {
     const fw_array *arrays = kernel->routine->arrays;
-    int key_pitch = (round_up(arrays[KEY].sizes[3], 2 * CHUNK) + CHUNK) * HALF_BYTES;
-    int value_pitch = (round_up(arrays[VALUE].sizes[3], 2 * CHUNK) + CHUNK) * HALF_BYTES;
+    int key_pitch = (int)(round_up(arrays[KEY].sizes[3], 2 * CHUNK) + CHUNK) * HALF_BYTES;
+    int value_pitch = (int)(round_up(arrays[VALUE].sizes[3], 2 * CHUNK) + CHUNK) * HALF_BYTES;
     bool is_wide = FW_MAX(arrays[KEY].sizes[3], arrays[VALUE].sizes[3]) > 128;
-    tiling t = {.queries = knob("queries=", is_wide || is_small(kernel, 128) ? 64 : 128),
-                .keys = knob("keys=", is_wide ? 32 : 64),
-                .threads = knob("threads=", 128),
-                .resident_blocks = knob("res=", 1)};
+    bool is_short = arrays[OUT].sizes[2] > 0 && arrays[OUT].sizes[2] <= 64;
+    tiling t = {.queries = is_wide || is_short || is_small(kernel) ? 64 : 128,
+                .keys = is_wide ? 32 : 64,
+                .threads = WARPGROUP,
+                .resident_blocks = 1};
     t.shared_bytes = (t.queries + t.keys) * key_pitch + t.keys * value_pitch;
     return t;
 }
@@ -108,61 +107,57 @@ static bool functions_load(const fw_routine *routine) {
     return false;
 }
 
-static void print_definitions(fw_text *text, const fw_routine *routine, const tiling *t) {
+static void print_definitions(fw_text *text, const fw_cuda_kernel *kernel, const tiling *t) {
+    const fw_routine *routine = kernel->routine;
     const fw_array *arrays = routine->arrays;
     bool has_mask = routine->array_count > MASK;
     bool has_score = routine->row_buffers[SCORES] != routine->row_buffers[PRODUCTS];
     fw_dtype dtype = arrays[QUERY].dtype;
     fw_dtype mask = has_mask ? arrays[MASK].dtype : FW_BOOL;
-    int mix_width = round_up(arrays[VALUE].sizes[3], knob("mix=", 2 * CHUNK));
+    int mix_width = (int)round_up(arrays[VALUE].sizes[3], 2 * CHUNK);
     fw_print(text, "typedef %s T;\ntypedef %s OUT;\ntypedef %s MASK;\n", fw_dtype_name(dtype),
              fw_dtype_name(arrays[OUT].dtype), fw_dtype_name(mask));
-    fw_print(text,
-             "enum { KEY_WIDTH = %d, VALUE_WIDTH = %d, MIX_WIDTH = %d, QUERIES = %d, KEYS = %d, THREADS = %d, "
-             "RESIDENT_BLOCKS = %d };\n",
-             (int)arrays[KEY].sizes[3], (int)arrays[VALUE].sizes[3], mix_width, t->queries, t->keys, t->threads,
-             t->resident_blocks);
+    fw_print(
+        text,
+        "enum { KEY_WIDTH = %d, VALUE_WIDTH = %d, MIX_WIDTH = %d, QUERIES = %d, KEYS = %d, THREADS = %d, "
+        "RESIDENT_BLOCKS = %d };\n",
+        (int)arrays[KEY].sizes[3], (int)arrays[VALUE].sizes[3], mix_width, t->queries, t->keys, t->threads,
+        t->resident_blocks);
     fw_print(text,
              "enum { HAS_SCORE = %d, HAS_MASK = %d, ADDS_MASK = %d, HAS_BLOCKS = %d, FUNCTIONS_LOAD = %d, "
              "IS_CAUSAL = %d, HAS_SUMS = %d, HAS_POSITIVE_SCALE = %d };\n",
              has_score, has_mask, mask != FW_BOOL, routine->array_count > BLOCKS, functions_load(routine),
              !!(routine->flags & FW_ATTENTION_CAUSAL), !!(routine->flags & FW_FLEX_SUMS),
              (float)routine->scale > 0);
-    fw_print(text, "enum { LAZY = %d, TURNS = %d, SPLIT = %d };\n", knob("lazy=", 1), knob("turns=", 0), knob("split=", 1)); // TRIAL
-    if (knob("trap=", 0) && t->uses_wgmma) { // TRIAL
-        fw_print(text, "INLINE void bounded(u32 b, u32 parity) { for (int n = 0; ; n++) { u32 ok; asm volatile(\"{ .reg .pred p; "
-                       "mbarrier.try_wait.parity.shared::cta.b64 p, [%%1], %%2, 1000000; selp.u32 %%0, 1, 0, p; }\" : \"=r\"(ok) : \"r\"(b), \"r\"(parity) : \"memory\");"
-                       "if (ok) return; if (n > 20000) __trap(); } }\n#define await_phase bounded\n");
-    }
-    fw_print(text, "enum { AHEAD = %d };\nINLINE void fetch_soon(const void *x) { asm volatile(\"prefetch.global.L%d [%%0];\" :: \"l\"(x)); }\n", knob("ahead=", 2), FW_MAX(knob("ahead=", 2), 1)); // TRIAL
     fw_cuda_print_inlined_heading(text, routine);
-    fw_cuda_print_inlined(text, routine, "score_at", FW_F32, has_score ? routine->row_buffers[SCORES] : FW_NONE,
-                          routine->row_buffers[PRODUCTS]);
-    fw_cuda_print_inlined(text, routine, "mask_at", mask, has_mask ? routine->row_buffers[MASK] : FW_NONE, FW_NONE);
-    if (t->uses_wgmma) {
+    fw_cuda_print_inlined(text, routine, "score_at", FW_F32,
+                          has_score ? routine->row_buffers[SCORES] : FW_NONE, routine->row_buffers[PRODUCTS]);
+    fw_cuda_print_inlined(text, routine, "mask_at", mask, has_mask ? routine->row_buffers[MASK] : FW_NONE,
+                          FW_NONE);
+    if (kernel->device->has_wgmma) {
         fw_print(text, "enum { WARPGROUPS = %d, QUERY_STAGES = %d, STAGES = %d };\n%s%s", t->queries / 64,
                  t->query_stages, t->stages,
                  fw_cuda_wgmma_source(text->context, "multiply_keys", (fw_wgmma){dtype, t->keys, false, {0}}),
-                 fw_cuda_wgmma_source(text->context, "multiply_values", (fw_wgmma){dtype, mix_width, true, {false, true}}));
+                 fw_cuda_wgmma_source(text->context, "multiply_values",
+                                      (fw_wgmma){dtype, mix_width, true, {false, true}}));
     }
 }
 
 static void prepare(fw_cuda_batch *batch, fw_cuda_kernel *kernel, const fw_workload *workload) {
     (void)workload;
     const fw_routine *routine = kernel->routine;
+    bool has_wgmma = kernel->device->has_wgmma;
     tiling *t = FW_NEW(batch->context, tiling, 1);
-    *t = knob("wgmma=", 1) && kernel->device->has_wgmma ? tile_for_wgmma(kernel) : tile_for_mma(kernel);
+    *t = has_wgmma ? tile_for_wgmma(kernel) : tile_for_mma(kernel);
     t->alignments = routine->kernel ? fw_alignments(batch->context, routine->kernel, 2) : NULL;
-    t->section_bytes = knob("section=", kernel->device->cache_bytes / 3 >> 20) << 20;
     fw_text text = {.context = batch->context};
     fw_print(&text, "%s%s", fw_prelude_source, fw_tensor_cores_source);
-    print_definitions(&text, routine, t);
+    print_definitions(&text, kernel, t);
     fw_print(&text, "%s%s", fw_flex_attention_source,
-             t->uses_wgmma ? fw_flex_attention_wgmma_source : fw_flex_attention_mma_source);
+             has_wgmma ? fw_flex_attention_wgmma_source : fw_flex_attention_mma_source);
     fw_cuda_function *function = fw_cuda_submit(batch, fw_text_string(&text), "fw_flex_attention");
     function->shared_bytes = t->shared_bytes;
-    t->dynamic = knob("dyn=", 1);
-    t->reset = t->is_persistent ? fw_cuda_submit(batch, function->source, "fw_flex_attention_reset") : NULL;
+    t->reset = has_wgmma ? fw_cuda_submit(batch, function->source, "fw_flex_attention_reset") : NULL;
     kernel->function = function;
     kernel->state = t;
 }
@@ -184,7 +179,8 @@ typedef struct {
 } maps;
 
 // The scheduler has aligned the strides, but only a run knows where a tensor starts.
-static bool align_operands(const fw_cuda_device *device, fw_array *operands, fw_queue *queue) {
+static bool align_operands(const fw_cuda_device *device, fw_array *operands, bool *has_copies,
+                           fw_queue *queue) {
     fw_array spans[3];
     for (int n = 0; n < 3; n++) {
         spans[n] = (fw_array){.data = operands[n].data, .dtype = operands[n].dtype, .rank = 1, .sizes = {1}};
@@ -194,6 +190,7 @@ static bool align_operands(const fw_cuda_device *device, fw_array *operands, fw_
     }
     bool is_aligned = fw_cuda_align(device, spans, 3, queue);
     for (int n = 0; n < 3; n++) {
+        *has_copies |= operands[n].data != spans[n].data;
         operands[n].data = spans[n].data;
     }
     return is_aligned;
@@ -203,7 +200,8 @@ static bool map_operands(const fw_cuda_kernel *kernel, const fw_array *operands,
     const tiling *t = kernel->state;
     for (int n = 0; n < 3; n++) {
         const fw_array *array = &operands[n];
-        fw_boxed_tensor tensor = {array->data, array->dtype, 4, .box = {PANEL, n ? t->keys : t->queries, 1, 1}};
+        fw_boxed_tensor tensor = {array->data, array->dtype, 4,
+                                  .box = {PANEL, n ? t->keys : t->queries, 1, 1}};
         for (int dim = 0; dim < 4; dim++) {
             tensor.strides[dim] = array->strides[3 - dim];
             tensor.sizes[dim] = tensor.strides[dim] || dim < 2 ? array->sizes[3 - dim] : 1;
@@ -223,7 +221,7 @@ static problem describe(const fw_cuda_kernel *kernel, const fw_array *arrays, co
     int64_t sequences = sizes[0] * sizes[1];
     int64_t group_heads = sizes[1] / arrays[KEY].sizes[1];
     int64_t group_bytes = arrays[KEY].sizes[2] * (arrays[KEY].sizes[3] + arrays[VALUE].sizes[3]) * HALF_BYTES;
-    int64_t cached = FW_MAX(t->section_bytes / FW_MAX(group_bytes, 1), 1) * group_heads;
+    int64_t cached = FW_MAX(kernel->device->cache_bytes / 3 / FW_MAX(group_bytes, 1), 1) * group_heads;
     int64_t sections = (sequences - 1) / cached + 1;
     problem p = {.heads = (uint32_t)sizes[1],
                  .group_heads = (uint32_t)group_heads,
@@ -245,8 +243,24 @@ static problem describe(const fw_cuda_kernel *kernel, const fw_array *arrays, co
     return p;
 }
 
+// Tasks that differ in length are best taken from a counter, if they outweigh the launch that resets it.
+static bool wants_counter(const fw_routine *routine, const problem *p, int64_t tasks, int64_t blocks) {
+    enum { MANY_KEYS = 1024, MANY_ROUNDS = 8 };
+    bool is_uneven = routine->array_count > BLOCKS || routine->flags & FW_ATTENTION_CAUSAL;
+    return is_uneven && tasks > (p->keys >= MANY_KEYS ? 1 : MANY_ROUNDS) * blocks;
+}
+
+static bool start_counter(const fw_cuda_kernel *kernel, problem *p, uint32_t blocks, fw_queue *queue) {
+    const tiling *t = kernel->state;
+    p->counter = queue->scratch(queue, sizeof *p->counter);
+    void *arguments[] = {(void *)&p->counter, &blocks};
+    return p->counter &&
+           fw_cuda_launch(kernel->device, t->reset, (fw_cuda_grid){1, 1, .overlaps = true}, arguments, queue);
+}
+
 static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launch, fw_queue *queue) {
     const tiling *t = kernel->state;
+    const fw_cuda_device *device = kernel->device;
     fw_array arrays[FW_ROUTINE_ARRAYS];
     memcpy(arrays, launch->arrays[0], sizeof arrays);
     const int64_t *sizes = arrays[OUT].sizes;
@@ -255,8 +269,9 @@ static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launc
         return fw_error_set(queue->error, FW_ERROR_LIMIT, "attention has more than 2^28 queries or keys");
     }
     maps m = {0};
-    if (keys && !(align_operands(kernel->device, &arrays[QUERY], queue) &&
-                  (!t->uses_wgmma || map_operands(kernel, &arrays[QUERY], &m, queue->error)))) {
+    bool has_copies = false; // They then hold the scratch memory.
+    if (keys && !(align_operands(device, &arrays[QUERY], &has_copies, queue) &&
+                  (!device->has_wgmma || map_operands(kernel, &arrays[QUERY], &m, queue->error)))) {
         return false;
     }
     problem p = describe(kernel, arrays, launch->epilogue);
@@ -266,23 +281,15 @@ static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launc
         fw_cuda_epilogue_arguments(kernel->routine, launch->epilogue, queue, words);
     }
     int64_t tasks = (int64_t)p.sequences * p.cuts;
-    int64_t room = (int64_t)kernel->device->multiprocessors * t->resident_blocks;
-    fw_cuda_grid grid = {t->is_persistent ? FW_MIN(tasks, room) : tasks, t->threads, .overlaps = true};
-    bool has_scratch = true; // Unless a copy of an operand has it.
-    for (int n = QUERY; n <= VALUE; n++) {
-        has_scratch &= arrays[n].data == launch->arrays[0][n].data;
-    }
-    bool is_uneven = kernel->routine->array_count > BLOCKS ||
-                     (kernel->routine->flags & FW_ATTENTION_CAUSAL && p.section < p.sequences);
-    if (tasks > grid.blocks && has_scratch && (t->dynamic == 2 || (t->dynamic && is_uneven))) {
-        p.counter = queue->scratch(queue, sizeof *p.counter);
-        void *counter[] = {(void *)&p.counter, &(uint32_t){(uint32_t)grid.blocks}};
-        if (!p.counter || !fw_cuda_launch(kernel->device, t->reset, (fw_cuda_grid){1, 1, .overlaps = true}, counter, queue)) {
-            return false;
-        }
+    int64_t blocks = device->has_wgmma ? FW_MIN(tasks, device->multiprocessors * t->resident_blocks) : tasks;
+    if (!has_copies && wants_counter(kernel->routine, &p, tasks, blocks) &&
+        !start_counter(kernel, &p, (uint32_t)blocks, queue)) {
+        return false;
     }
     void *arguments[] = {&p, words, &m};
-    return fw_cuda_launch(kernel->device, kernel->function, grid, arguments, queue);
+    return fw_cuda_launch(device, kernel->function, (fw_cuda_grid){blocks, t->threads, .overlaps = true},
+                          arguments, queue);
 }
 
-const fw_cuda_implementation fw_flex_attention_on_cuda = {.covers = covers, .prepare = prepare, .perform = perform};
+const fw_cuda_implementation fw_flex_attention_on_cuda = {
+    .covers = covers, .prepare = prepare, .perform = perform};

@@ -118,9 +118,9 @@ INLINE f32 masked(f32 score, f32 bias) {
 
 // One thread's part of a band.
 struct band {
-    int row;                                    // The first of its two.
-    f32 peaks[2] = {HIDDEN, HIDDEN};            // Unless it SCALES_FIRST, as exponents of two.
-    f32 totals[2] = {};                         // Of this thread's columns.
+    int row;                         // The first of its two.
+    f32 peaks[2] = {HIDDEN, HIDDEN}; // Unless it SCALES_FIRST, as exponents of two.
+    f32 totals[2] = {};              // Of this thread's columns.
     f32 mix[MIX_WIDTH / 2] = {};
     u32 failed = 0; // The faults of the generated functions.
 
@@ -162,10 +162,11 @@ struct band {
         }
     }
 
-    // Fetches into the cache what the generated functions will load for a tile, such as a bias for each score.
-    __device__ __forceinline__ void look_ahead(const problem &p, const inlined_arguments &words, const task &t,
-                                               int start, bool is_partial) const {
-        UNROLLED for (int n = 0; AHEAD && n < KEYS; n += 64) {
+    // Fetches into the cache what the generated functions will load for a tile, such as a bias for each
+    // score.
+    __device__ __forceinline__ void look_ahead(const problem &p, const inlined_arguments &words,
+                                               const task &t, int start, bool is_partial) const {
+        UNROLLED for (int n = 0; n < KEYS; n += 64) {
             int query = row + threadIdx.x % 2 * 8, key = start + n + threadIdx.x / 2 % 2 * 32;
             const int at[] = {t.batch, t.head, min(query, (int)p.queries - 1), min(key, (int)p.keys - 1)};
             score_at_soon(words, at);
@@ -206,7 +207,7 @@ struct band {
         f32 factor = SCALES_FIRST ? 1 : p.scale * LOG2_E;
         UNROLLED for (int r = 0; r < 2; r++) {
             f32 peak = factor * join_along<4, f32, higher>(fmaxf(highest[2 * r], highest[2 * r + 1]));
-            peak = peak > peaks[r] + (LAZY == 1 ? SLACK : 0) ? peak : peaks[r];
+            peak = peak > peaks[r] + SLACK ? peak : peaks[r];
             bases[r] = peak == HIDDEN ? 0 : peak; // The row has seen no key, and all its weights are zero.
             shrinks[r] = power_of_two((peaks[r] - bases[r]) * (SCALES_FIRST ? LOG2_E : 1));
             peaks[r] = peak;
@@ -214,7 +215,8 @@ struct band {
         UNROLLED for (int n = 0; n < KEYS / 2; n++) {
             // A mask's lowest finite number would overflow if it were multiplied first.
             f32 base = bases[n / 2 % 2];
-            scores[n] = power_of_two(SCALES_FIRST ? (scores[n] - base) * LOG2_E : fmaf(scores[n], factor, -base));
+            scores[n] =
+                power_of_two(SCALES_FIRST ? (scores[n] - base) * LOG2_E : fmaf(scores[n], factor, -base));
             sums[n % 4] = n < 4 ? scores[n] : sums[n % 4] + scores[n];
         }
         UNROLLED for (int r = 0; r < 2; r++) {
@@ -223,7 +225,7 @@ struct band {
     }
 
     __device__ __forceinline__ void shrink(const f32 (&shrinks)[2]) {
-        if (LAZY && __all_sync(~0U, shrinks[0] == 1 && shrinks[1] == 1)) {
+        if (__all_sync(~0U, shrinks[0] == 1 && shrinks[1] == 1)) {
             return;
         }
         UNROLLED for (int n = 0; n < MIX_WIDTH / 2; n++) {
@@ -246,27 +248,28 @@ struct band {
         }
     }
 
-    __device__ __forceinline__ void store_with_sums(OUT *out, int r, f32 factor, f32 total) const {
+    __device__ __forceinline__ void store_singly(OUT *out, int r, f32 factor) const {
         UNROLLED for (int n = 0; n < VALUE_WIDTH / 4; n++) {
             out[n / 2 * 8 + threadIdx.x % 4 * 2 + n % 2] = OUT(mix[n / 2 * 4 + 2 * r + n % 2] * factor);
         }
-        f32 peak = SCALES_FIRST ? peaks[r] : peaks[r] / LOG2_E;
-        if (threadIdx.x % 4 == 0) {
-            out[VALUE_WIDTH] = OUT(peak + logf(total));
-            out[VALUE_WIDTH + 1] = OUT(peak);
-        }
     }
 
-    __device__ __forceinline__ void finish(const problem &p, const inlined_arguments &words, const task &t) const {
+    __device__ __forceinline__ void finish(const problem &p, const inlined_arguments &words,
+                                           const task &t) const {
         UNROLLED for (int r = 0; r < 2; r++) {
             f32 total = join_along<4, f32, fw_add<f32>>(totals[r]);
             f32 factor = total == 0 ? 0 : __fdividef(1, total);
             OUT *out = p.out.row(t.batch, t.head, row + 8 * r);
             bool exists = row + 8 * r < (int)p.queries;
-            if constexpr (!HAS_SUMS) {
+            if (!HAS_SUMS && (u64)p.out.data % 8 == 0) { // It may be an input that is written in place.
                 store_halves(out, r, factor, exists);
             } else if (exists) {
-                store_with_sums(out, r, factor, total);
+                store_singly(out, r, factor);
+            }
+            if (HAS_SUMS && exists && threadIdx.x % 4 == 0) {
+                f32 peak = SCALES_FIRST ? peaks[r] : peaks[r] / LOG2_E;
+                out[VALUE_WIDTH] = OUT(peak + logf(total));
+                out[VALUE_WIDTH + 1] = OUT(peak);
             }
         }
         report_faults(words, failed);

@@ -1,7 +1,8 @@
 // The kernel of flex_attention.cu for any GPU from sm_80, arranged as FlashAttention-2 describes.
 //
-// A block has one task, and each of its warps BANDS bands. Shared memory holds the queries, one tile of keys and
-// one of values. The values are copied while the keys are multiplied, and the next keys while the values are.
+// A block has one task, and each of its warps BANDS bands. Shared memory holds the queries, one tile of keys
+// and one of values. The values are copied while the keys are multiplied, and the next keys while the values
+// are.
 enum { WARPS = THREADS / 32, BANDS = QUERIES / WARPS / 16 };
 
 // Rows of a tensor in shared memory. Each has an odd number of chunks, so that eight of them meet every bank.

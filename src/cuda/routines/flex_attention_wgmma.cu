@@ -1,9 +1,9 @@
 // The kernel of flex_attention.cu for Hopper, arranged as FlashAttention-3 describes.
 //
-// One warp only has TMA copy tiles into rings of shared memory. Each of the WARPGROUPS takes 64 queries. It
-// starts the products of one tile together with the mix of the tile before, and works out the softmax while
-// that mix is under way. The warpgroups also take turns at starting, so that one's softmax runs beside
-// another's products. A block stays for several tasks, and copies for the next while it stores the last.
+// One warp only chooses tasks, and has TMA copy their tiles into rings of shared memory. Each of the
+// WARPGROUPS takes 64 queries. It starts the products of one tile together with the mix of the tile before,
+// and works out the softmax while that mix is under way. A block stays for several tasks, and copies for the
+// next while it stores the last.
 enum { PANEL = LINE_BYTES / sizeof(T) }; // The columns that one copy takes.
 enum { KEY_PANELS = (KEY_WIDTH - 1) / PANEL + 1, VALUE_PANELS = (VALUE_WIDTH - 1) / PANEL + 1 };
 enum { WORKERS = 128 * WARPGROUPS, BARRIER_BYTES = 8 };
@@ -115,7 +115,8 @@ struct rings {
     }
 };
 
-// Only the first thread gets it. Without a counter, every other round deals backward, since tasks get shorter.
+// Only the first thread gets it. Without a counter, every other round deals backward, since tasks get
+// shorter.
 INLINE u32 next_task(const problem &p, u32 round) {
     if (p.counter) {
         return threadIdx.x % 32 ? 0 : atomicAdd(p.counter, 1);
@@ -180,18 +181,6 @@ INLINE void pack_all(u32 (&weights)[KEY_STEPS][4], const f32 (&scores)[KEYS / 2]
     }
 }
 
-INLINE void await_turn(int warpgroup) {
-    if constexpr (WARPGROUPS > 1 && TURNS) {
-        meet(1 + warpgroup, 256);
-    }
-}
-
-INLINE void end_turn(int warpgroup) {
-    if constexpr (WARPGROUPS > 1 && TURNS) {
-        pass_by(warpgroup + 1 < WARPGROUPS ? 2 + warpgroup : 1, 256);
-    }
-}
-
 // Goes on to the next tile, if there is one.
 INLINE bool await_keys(tile_walk &walk, const problem &p, const rings &r) {
     bool has_tile = walk.advance(p);
@@ -217,10 +206,8 @@ INLINE void attend(band &b, const problem &p, const inlined_arguments &words, co
     pack_all(weights, scores);
     pin_sums(b.mix);
     for (bool has_tile = await_keys(walk, p, r); has_tile;) {
-        await_turn(warpgroup);
         start_products(scores, r, warpgroup);
         start_mix(b.mix, weights, r);
-        end_turn(warpgroup);
         b.look_ahead(p, words, t, walk.start + KEYS, walk.is_partial);
         await_products<1>();
         pin_sums(scores);
@@ -228,14 +215,14 @@ INLINE void attend(band &b, const problem &p, const inlined_arguments &words, co
         b.score(scores, p, words, t, walk.start, walk.is_partial);
         b.weigh(scores, p, shrinks);
         pin_sums(scores);
-        if (SPLIT) has_tile = await_keys(walk, p, r); // Its branch keeps the assembler from waiting before the softmax.
+        // The branch in this keeps the assembler from waiting for the mix before the softmax.
+        has_tile = await_keys(walk, p, r);
         await_products<0>();
         pin_sums(b.mix);
         r.values.release();
         pack_all(weights, scores);
         b.shrink(shrinks);
         pin_sums(b.mix);
-        if (!SPLIT) has_tile = await_keys(walk, p, r);
     }
     r.queries.release();
     start_mix(b.mix, weights, r);
@@ -245,9 +232,6 @@ INLINE void attend(band &b, const problem &p, const inlined_arguments &words, co
 }
 
 INLINE void work(const problem &p, const inlined_arguments &words, rings &r, int warpgroup) {
-    if (warpgroup == WARPGROUPS - 1) {
-        end_turn(warpgroup);
-    }
     await_earlier();
     for (assignment own = r.await_assignment(); own.kind != own.NO_TASK; own = r.await_assignment()) {
         band b = {own.t.first + (int)(threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4)};
@@ -258,9 +242,6 @@ INLINE void work(const problem &p, const inlined_arguments &words, rings &r, int
             r.queries.release();
         }
         b.finish(p, words, own.t);
-    }
-    if (warpgroup == 0) { // No barrier is left half met.
-        await_turn(warpgroup);
     }
 }
 

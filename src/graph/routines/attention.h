@@ -25,7 +25,8 @@ fw_value fw_hide_scores(fw_graph *graph, fw_value scores, fw_value mask, fw_valu
 // [B, H, M, K] by [B, G, K, N], where head h reads group h / (H / G).
 fw_value fw_matmul_heads(fw_graph *graph, fw_value a, fw_value b);
 
-// What follows is shared with attention_gradient.c and flex_attention.c, whose first three operands are the same.
+// What follows is shared with attention_gradient.c and flex_attention.c, whose first three operands are the
+// same.
 
 fw_value fw_build_attended(fw_graph *graph, fw_op op, fw_dims shape, const fw_value *operands, uint32_t count,
                            double scale, uint32_t flags);

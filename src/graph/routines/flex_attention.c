@@ -4,8 +4,8 @@
 // three operands are [B, H, L, S]. The f32 `products` must equal `scale` * q k', and the f32 `scores` are
 // usually a pointwise function of them. The mask is bool (true attends), or f32 and added to the scores.
 //
-// `blocks` is i32 [B, H, L / 128, S / 128], rounded up, with an element for each square of scores. Where it is
-// 0 they are all hidden, where it is 1 the mask applies, and where it is 2 the mask is ignored.
+// `blocks` is i32 [B, H, L / 128, S / 128], rounded up, with an element for each square of scores. Where it
+// is 0 they are all hidden, where it is 1 the mask applies, and where it is 2 the mask is ignored.
 //
 // With `sums` the result is f32, and each row has two more columns: the log-sum-exp of its scores, and the
 // highest of them. Both are -inf if it sees no key.
@@ -41,7 +41,8 @@ fw_node fw_flex_attention_node(fw_graph *graph, const fw_value operands[FW_FLEX_
 
 bool fw_is_neutral_mask(const fw_graph *graph, fw_value mask) {
     const fw_node *node = fw_node_of(graph, mask);
-    return node->op == FW_OP_CONSTANT && (node->dtype == FW_BOOL ? node->scalar.integer : node->scalar.real == 0);
+    return node->op == FW_OP_CONSTANT &&
+           (node->dtype == FW_BOOL ? node->scalar.integer : node->scalar.real == 0);
 }
 
 static fw_dims shape_of_blocks(fw_algebra *algebra, fw_dims scores) {
@@ -123,8 +124,8 @@ static fw_value with_sums(fw_graph *graph, const fw_node *node, fw_value mix, fw
 static fw_value decompose(fw_graph *graph, const fw_node *node, const fw_traits *traits) {
     (void)traits;
     fw_value value = node->operands[FW_FLEX_VALUE];
-    fw_value scores =
-        fw_hide_scores(graph, node->operands[FW_FLEX_SCORES], fw_whole_mask(graph, node), FW_NONE, node->flags);
+    fw_value scores = fw_hide_scores(graph, node->operands[FW_FLEX_SCORES], fw_whole_mask(graph, node),
+                                     FW_NONE, node->flags);
     fw_value weights = fw_narrow(graph, fw_attention_weights(graph, scores), fw_dtype_of(graph, value));
     fw_value mix = fw_matmul_heads(graph, weights, value);
     return node->flags & FW_FLEX_SUMS ? with_sums(graph, node, mix, scores) : mix;
