@@ -120,6 +120,10 @@ def enters_dynamo(frame: types.FrameType) -> bool:
     return is_wrapper and "callback" in frame.f_code.co_freevars and bool(frame.f_locals.get("callback"))
 
 
+def is_from_dynamo(error: Exception) -> bool:
+    return type(error).__module__.startswith("torch._dynamo.")
+
+
 def _sets_device(mode: TorchFunctionMode) -> bool:
     return isinstance(mode, torch.utils._device.DeviceContext)
 
