@@ -76,7 +76,8 @@ bool fw_cuda_convolves(const fw_traits *traits, fw_algebra *algebra, const fw_ch
            (is_near && beats_library(traits, algebra, choice));
 }
 
-static bool covers(const fw_graph *graph, const fw_node *node) {
+static bool covers(const fw_traits *traits, const fw_graph *graph, const fw_node *node) {
+    (void)traits;
     (void)graph;
     return fw_is_half(node->dtype);
 }
