@@ -172,7 +172,6 @@ fw_target *fw_cpu_target_new(fw_error *error) {
                               .tile_bytes = {64, 64},
                               .overwrites_operands = true,
                               .accepts_group = accepts_group,
-                              .has_flex_attention = true,
                               .sorts_scatters = true,
                               .widest_segment = 2048,
                               .covers = fw_cpu_covers},

@@ -322,7 +322,6 @@ fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) {
                                     .accepts_group = fw_cuda_accepts_group,
                                     .decomposes_matvec = true,
                                     .has_skinny = cuda->device.architecture >= 80,
-                                    .has_flex_attention = cuda->device.architecture >= 80,
                                     .tensor_cores = cuda->device.has_wgmma            ? FW_WARPGROUP_CORES
                                                     : cuda->device.architecture >= 80 ? FW_WARP_CORES
                                                                                       : FW_NO_TENSOR_CORES,

@@ -44,7 +44,6 @@ typedef struct fw_traits {
     bool overwrites_operands; // A pointwise kernel may store into memory that it loads under another name.
     bool decomposes_matvec;   // Its generated code is the quickest for a matmul with one row.
     bool has_skinny;          // It has the routine `skinny`, for the nodes that it `covers`.
-    bool has_flex_attention;  // Likewise.
     fw_tensor_cores tensor_cores;
     bool avoids_libraries; // Its own matmul runs wherever it can, although a library's may be quicker.
     bool trains;           // The graph has a backward half.

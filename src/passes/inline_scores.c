@@ -49,7 +49,7 @@ static fw_value inline_flex(const fw_rewriter *at, const fw_node *node) {
         parameter_like(graph, node->device, fw_shape_of(graph, in[FW_FLEX_PRODUCTS]));
     fw_node inlined = *node;
     inlined.operands = operands;
-    if (!at->traits->has_flex_attention || !at->traits->covers(graph, &inlined)) {
+    if (!at->traits->covers(at->traits, graph, &inlined)) {
         return FW_NONE;
     }
     operands[FW_FLEX_SCORES] =
@@ -60,8 +60,8 @@ static fw_value inline_flex(const fw_rewriter *at, const fw_node *node) {
 static fw_value inline_plain(const fw_rewriter *at, const fw_node *node) {
     fw_graph *graph = at->graph;
     const fw_value *in = node->operands;
-    if (!at->traits->has_flex_attention || node->flags & FW_ATTENTION_BARE || node->operand_count > 4 ||
-        node->dtype == FW_F64 || at->traits->covers(graph, node)) {
+    if (node->flags & FW_ATTENTION_BARE || node->operand_count > 4 || node->dtype == FW_F64 ||
+        at->traits->covers(at->traits, graph, node)) {
         return FW_NONE;
     }
     fw_expr keys = fw_shape_of(graph, in[1]).at[2];
@@ -74,7 +74,7 @@ static fw_value inline_plain(const fw_rewriter *at, const fw_node *node) {
         }
     }
     fw_node inlined = fw_flex_attention_node(graph, operands, node->scale, node->flags);
-    return at->traits->covers(graph, &inlined) ? fw_build(graph, inlined) : FW_NONE;
+    return at->traits->covers(at->traits, graph, &inlined) ? fw_build(graph, inlined) : FW_NONE;
 }
 
 fw_value fw_inline_scores(const fw_rewriter *at, const fw_node *node) {

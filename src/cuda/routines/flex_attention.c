@@ -24,10 +24,11 @@ bool fw_cuda_attends_in_tiles(fw_algebra *algebra, fw_dtype dtype, const fw_expr
     return fw_is_half(dtype);
 }
 
-static bool covers(const fw_graph *graph, const fw_node *node) {
+static bool covers(const fw_traits *traits, const fw_graph *graph, const fw_node *node) {
     const fw_node *key = fw_node_of(graph, node->operands[FW_FLEX_KEY]);
     fw_expr widths[] = {key->shape.at[3], fw_shape_of(graph, node->operands[FW_FLEX_VALUE]).at[3]};
-    return fw_node_of(graph, node->operands[FW_FLEX_PRODUCTS])->op == FW_OP_PARAMETER &&
+    return traits->tensor_cores != FW_NO_TENSOR_CORES &&
+           fw_node_of(graph, node->operands[FW_FLEX_PRODUCTS])->op == FW_OP_PARAMETER &&
            key->shape.at[2] != FW_ZERO && fw_cuda_attends_in_tiles(graph->algebra, key->dtype, widths);
 }
 
