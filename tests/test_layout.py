@@ -45,7 +45,7 @@ ROUTINES = re.findall(r"X\((\w+), (\w+), .*, (YES|NO), (YES|NO)\)", (SOURCE / "g
 
 # Outside the routines' own folders and the lowerings, only code that is about a routine may name it.
 ABOUT_ROUTINES = {
-    "graph/matmul_group.c": {"matmul", "quantized", "skinny"},
+    "graph/matmul_group.c": {"grouped", "matmul", "quantized", "skinny"},
     "passes/chunk_logits.c": {"matmul"},
     "passes/decompose_gathered.c": {"matmul"},
     "passes/decompose_matvec.c": {"matmul"},
@@ -58,8 +58,9 @@ ABOUT_ROUTINES = {
     "passes/inline_scores.c": {"attention", "flex_attention"},
     "passes/narrow_matmuls.c": {"matmul"},
     # What a graph must hold for a pass to be worth running.
-    "passes/passes.c": {"attention", "flex_attention", "matmul", "quantized"},
+    "passes/passes.c": {"attention", "flex_attention", "grouped", "matmul", "quantized"},
     "passes/sort_scatters.c": {"buckets"},
+    "passes/split_halves.c": {"grouped"},
     "runtime/compile.c": {"quantized"},  # It counts them for `fatwood.stats`.
 }
 

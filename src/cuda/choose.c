@@ -2,12 +2,13 @@
 #include "cuda/choose.h"
 
 #include "cuda/routines/attention.h"
+#include "cuda/routines/grouped.h"
 
 enum { LONGEST_SCAN = 4096, LONGEST_SORT = 2048 };
 
-// Measured on an H100. Where nothing is hidden, PyTorch's kernels are ahead on narrow heads, and they can
-// share the keys of a few rows among all multiprocessors. On other GPUs only the kernel for a few queries is
-// trusted to be quicker.
+// On an H100, PyTorch's kernels were only ahead where nothing is hidden, on narrow heads. They also keep a
+// few rows with long keys, which the kernel for many queries cannot split. On other GPUs that kernel has not
+// been timed.
 static bool own_attention_is_quicker(const fw_traits *traits, fw_algebra *algebra, const fw_choice *choice) {
     enum { FEW_KEYS = 384, NARROW = 64, FEW_ROWS = 4096 };
     const fw_expr *widths = choice->attention.widths;
@@ -33,11 +34,11 @@ static bool library_is_quicker(const fw_traits *traits, fw_algebra *algebra, con
     case FW_CHOICE_CONVOLUTION_GRADIENT: return true;
     case FW_CHOICE_SCAN: return !fw_decide_le(algebra, choice->length, LONGEST_SCAN);
     case FW_CHOICE_SORT: return !fw_decide_le(algebra, choice->length, LONGEST_SORT);
-    case FW_CHOICE_GROUPED_MATMUL: // Fatwood reads a matrix for each row, from a cache twice as quick as
-                                   // memory.
-        return !fw_decide_le(
-            algebra,
-            fw_expr_sub(algebra, choice->grouped.rows, fw_expr_scale(algebra, choice->grouped.groups, 2)), 0);
+    case FW_CHOICE_GROUPED_MATMUL:
+        return !fw_cuda_tiles_groups(
+                   traits, algebra, choice->dtype,
+                   FW_DIMS(choice->grouped.groups, choice->grouped.depth, choice->grouped.columns)) &&
+               !fw_cuda_gathers_groups(algebra, choice->grouped.rows, choice->grouped.groups);
     case FW_CHOICE_MATMUL:
     case FW_CHOICE_SLICE_GRADIENT: break;
     }

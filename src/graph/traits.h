@@ -43,7 +43,6 @@ typedef struct fw_traits {
     bool overwrites_operands; // A pointwise kernel may store into memory that it loads under another name.
     bool decomposes_matvec;   // Its generated code is the quickest for a matmul with one row.
     bool has_skinny;          // It has the routine `skinny`, for the nodes that it `covers`.
-    bool has_flex_attention;  // Likewise.
     fw_tensor_cores tensor_cores;
     bool avoids_libraries; // Its own matmul runs wherever it can, although a library's may be quicker.
     bool has_fp8;
@@ -58,7 +57,7 @@ typedef struct fw_traits {
     // Whether the target has a kernel for this node, which is a routine. If not, the node is decomposed.
     // It too compares sizes by `fw_decide_le`.
     // Every target must set it.
-    bool (*covers)(const fw_graph *graph, const fw_node *node);
+    bool (*covers)(const struct fw_traits *traits, const fw_graph *graph, const fw_node *node);
 } fw_traits;
 
 #endif

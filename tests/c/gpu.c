@@ -64,7 +64,7 @@ trial gpu_trial(void) {
     return (trial){.target = target, .gpu = &gpu_memory};
 }
 
-void compile_offline(fw_graph *graph, int architecture) {
+const fw_program *compile_offline(fw_graph *graph, int architecture) {
     static fw_target *targets[200];
 #ifdef FW_SANITIZE
     check_skip("NVRTC does not run under the sanitizers");
@@ -72,5 +72,5 @@ void compile_offline(fw_graph *graph, int architecture) {
     if (!targets[architecture]) {
         targets[architecture] = open_target(architecture);
     }
-    compile_graph(graph, (trial){.target = targets[architecture], .gpu = &gpu_memory});
+    return compile_graph(graph, (trial){.target = targets[architecture], .gpu = &gpu_memory});
 }

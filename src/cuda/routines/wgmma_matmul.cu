@@ -4,6 +4,8 @@
 //     the multipliers    one to three warpgroups, which run `wgmma` on each stage, and then stage their sums
 //     the finishers      the other warps, which store the staged tile or run its epilogue
 //
+// A quantized weight adds a fourth, the decoders of codes.cu.
+//
 // So the tensor cores never wait for an epilogue, but for the last one, with which the multipliers help. They
 // help with all of them where the depth is too small to hide one.
 // A cluster is either BLOCKS_ABREAST that load the right operand once for all, or SPLITS that each take a
@@ -16,7 +18,7 @@ enum {
     SPLIT_ROWS = ROWS / SPLITS,
     PARTIAL_BYTES = (SPLITS - 1) * SPLIT_ROWS * COLUMNS * 4,
     // A block starts with 128 registers for each thread, which is too few for so many sums.
-    MOVES_REGISTERS = THREADS == 512 && WARPGROUPS == 2 && STRIPS * SUMS > 80,
+    MOVES_REGISTERS = THREADS + DECODERS == 512 && WARPGROUPS == 2 && STRIPS * SUMS > 80,
 };
 
 // Shared memory holds the stages, the staged tile, the other splits' sums and then the barriers.
@@ -74,18 +76,18 @@ struct operands {
 // Calls `copy(offset, map, x, y, z)` for each box of the right operand that this block loads.
 template <class Copy>
 INLINE void for_right_boxes(const operands &o, const problem &p, tile t, int abreast, int step, Copy copy) {
-    UNROLLED for (int box = 0; box < COLUMNS / RIGHT_BOX / BLOCKS_ABREAST; box++) {
+    UNROLLED for (int box = 0; !DECODERS && box < COLUMNS / RIGHT_BOX / BLOCKS_ABREAST; box++) {
         int first = (box * BLOCKS_ABREAST + abreast) * RIGHT_BOX;
         int sibling = t.sibling + first / PART_COLUMNS, column = t.column + first % PART_COLUMNS;
         copy(LEFT_BYTES + first * LINE_BYTES, o.right[sibling], IS_RIGHT_TRANSPOSED ? column : step * STEP,
-             IS_RIGHT_TRANSPOSED ? step * STEP : column, t.batch * p.has_batches[1 + sibling]);
+             IS_RIGHT_TRANSPOSED ? step * STEP : column, t.matrix * p.has_batches[1 + sibling]);
     }
 }
 
 INLINE void load_left(const operands &o, const problem &p, tile t, int step, u32 to, u32 barrier) {
     UNROLLED for (int first = 0; first < ROWS; first += LEFT_BOX) {
         copy_box(to + first * LINE_BYTES, o.left, barrier, IS_LEFT_TRANSPOSED ? t.row + first : step * STEP,
-                 IS_LEFT_TRANSPOSED ? step * STEP : t.row + first, t.batch * p.has_batches[0]);
+                 IS_LEFT_TRANSPOSED ? step * STEP : t.row + first, t.batch * p.has_batches[0] + is_blank(t));
     }
 }
 #endif
@@ -95,7 +97,9 @@ INLINE void load_left(const operands &o, const problem &p, tile t, int step, u32
 INLINE void prefetch_operands(const operands &o, const problem &p, work w) {
     tile t = locate(p, w.first, w.abreast);
     prefetch_map(o.left);
-    prefetch_map(o.right[t.sibling]);
+    if (!DECODERS) {
+        prefetch_map(o.right[t.sibling]);
+    }
     for (int step = w.begin; t.row == 0 && step < min(w.end, w.begin + PREFETCHED_STEPS); step++) {
         for_right_boxes(o, p, t, w.abreast, step,
                         [](u32, const tensor_map &map, int x, int y, int z) { prefetch_box(map, x, y, z); });
@@ -104,12 +108,12 @@ INLINE void prefetch_operands(const operands &o, const problem &p, work w) {
 
 INLINE void load(const operands &o, const problem &p, work w, places at) {
     cursor next;
-    for (u32 number = w.first; number < p.tiles; number += w.stride) {
+    for (u32 number = w.first; number < count_tiles(p); number += w.stride) {
         tile t = locate(p, number, w.abreast);
         for (int step = w.begin; step < w.end; step++, next.advance()) {
             u32 to = at.stage(next.stage), barrier = at.loaded(next.stage);
             await_phase(at.used(next.stage), next.parity ^ 1);
-            arrive_expecting(barrier, STAGE_BYTES);
+            arrive_expecting(barrier, DECODERS ? LEFT_BYTES : STAGE_BYTES);
             load_left(o, p, t, step, to, barrier);
             for_right_boxes(o, p, t, w.abreast, step,
                             [&](u32 offset, const tensor_map &map, int x, int y, int z) {
@@ -135,6 +139,23 @@ INLINE u64 moved(u64 descriptor, u32 chunks) {
 // With the shuffle, the compiler knows that a warp agrees on it, and keeps descriptors in uniform registers.
 INLINE int warpgroup_number() {
     return __shfl_sync(~0U, threadIdx.x / 128, 0);
+}
+
+// A quantized weight has DECODERS more threads, which fill in the right operand of each stage.
+INLINE void decode(const operands &o, const problem &p, work w, places at) {
+#if DECODERS
+    cursor next;
+    for (u32 number = w.first; number < count_tiles(p); number += w.stride) {
+        decoder right(o.right, p, locate(p, number), threadIdx.x - THREADS, w.begin);
+        _Pragma("unroll 1") for (int step = w.begin; step < w.end; step++, next.advance()) {
+            auto runs = right.take(step);
+            await_phase(at.used(next.stage), next.parity ^ 1);
+            right.decode(runs, at.stage(next.stage) + LEFT_BYTES);
+            publish_stores();
+            arrive(at.loaded(next.stage));
+        }
+    }
+#endif
 }
 
 // Each warp tells every loader that writes to this stage.
@@ -207,7 +228,7 @@ INLINE bool join_splits(f32 (&sums)[SUMS], int split, places at) {
 
 // Whether the multipliers help to finish a tile.
 INLINE bool is_shared(const problem &p, work w, u32 number) {
-    return p.shares_epilogues || number + w.stride >= p.tiles;
+    return p.shares_epilogues || number + w.stride >= count_tiles(p);
 }
 
 // The rows that this block owns, for the threads from `first` up to the loader's warp.
@@ -219,7 +240,7 @@ INLINE void multiply(const problem &p, const epilogue_arguments &words, work w, 
     cursor next;
     u32 parity = 0;
     R *corner = at.staged() + (threadIdx.x / 128 * STRIPS * 64 + threadIdx.x / 32 % 4 * 16) * PITCH;
-    for (u32 number = w.first; number < p.tiles; number += w.stride, parity ^= 1) {
+    for (u32 number = w.first; number < count_tiles(p); number += w.stride, parity ^= 1) {
         tile t = locate(p, number, w.abreast);
         warp_bias<COLUMNS> bias(p, t, 0);
         f32 sums[STRIPS][SUMS] = {};
@@ -239,7 +260,7 @@ INLINE void multiply(const problem &p, const epilogue_arguments &words, work w, 
 
 INLINE void finish(const problem &p, const epilogue_arguments &words, work w, places at) {
     u32 parity = 0;
-    for (u32 number = w.first; number < p.tiles; number += w.stride, parity ^= 1) {
+    for (u32 number = w.first; number < count_tiles(p); number += w.stride, parity ^= 1) {
         tile t = locate(p, number, w.abreast);
         prefetch_epilogue(p, words, t, share_from(MULTIPLIERS, w));
         if constexpr (SPLITS > 1) {
@@ -251,7 +272,7 @@ INLINE void finish(const problem &p, const epilogue_arguments &words, work w, pl
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER_ATTRIBUTE
+extern "C" __global__ void __launch_bounds__(THREADS + DECODERS, RESIDENT_BLOCKS) CLUSTER_ATTRIBUTE
     fw_matmul(const __grid_constant__ operands o, const __grid_constant__ problem p,
               const __grid_constant__ epilogue_arguments words) {
     places at;
@@ -259,18 +280,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER_A
     bool is_loader = threadIdx.x == THREADS - 32;
     if (threadIdx.x == 0) {
         for (int n = 0; n < STAGES; n++) {
-            init_barrier(at.loaded(n), 1);
+            init_barrier(at.loaded(n), 1 + DECODERS);
             init_barrier(at.used(n), MULTIPLIERS / 32 * BLOCKS_ABREAST);
         }
         init_barrier(at.tile_staged(), MULTIPLIERS);
         init_barrier(at.tile_finished(), THREADS - 32);
         publish_barriers();
     }
-    if (is_loader) {
+    if (is_loader && !GROUPS) {
         prefetch_operands(o, p, w);
     }
     CLUSTER > 1 ? meet_cluster() : __syncthreads();
     await_earlier();
+    if (!find_tiles(p, w.first)) {
+        return;
+    }
     if (warpgroup_number() < WARPGROUPS) {
         if constexpr (MOVES_REGISTERS) {
             take_registers<168>();
@@ -282,6 +306,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) CLUSTER_A
         }
         if (is_loader) {
             load(o, p, w, at);
+        } else if (DECODERS && threadIdx.x >= THREADS) {
+            decode(o, p, w, at);
         }
         if (threadIdx.x < THREADS - 32) {
             finish(p, words, w, at);
