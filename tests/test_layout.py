@@ -49,7 +49,6 @@ ABOUT_ROUTINES = {
     "passes/chunk_logits.c": {"matmul"},
     "passes/decompose_gathered.c": {"matmul"},
     "passes/decompose_matvec.c": {"matmul"},
-    "passes/defer_norms.c": {"matmul"},
     "passes/find_attention.c": {"attention", "matmul"},
     "passes/find_skinny.c": {"matmul", "quantized", "skinny"},
     "passes/freeze.c": {"pack"},

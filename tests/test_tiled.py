@@ -244,20 +244,3 @@ def test_results_are_repeatable_when_the_depth_is_split():
     module = trace(lambda x, w: [x @ w], inputs)
     first, *others = (run_graph(module, inputs)[0] for _ in range(5))
     assert all(torch.equal(first, other) for other in others)
-
-
-def test_an_rms_norm_between_two_matmuls_is_left_to_their_epilogues():
-    if gpu_architecture() != 90:
-        pytest.skip("only Hopper's kernel hides that much work")
-
-    def function(x, first, gain, second, bias):
-        stream = x + functional.linear(x, first)
-        wide = stream.to(torch.promote_types(x.dtype, torch.float32))
-        normed = gain * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 0.01)).to(x.dtype)
-        return [stream, functional.linear(normed, second, bias)]
-
-    inputs = draw(3, 500, 832), draw(832, 832, scale=0.03), draw(832), draw(200, 832, scale=0.03), draw(200)
-    module = trace(function, inputs)
-    found, names = launched(lambda: run_graph(module, inputs))
-    assert_right(found, function, inputs)
-    assert [name == "fw_matmul" for name in names] == [True, False, True]
