@@ -168,7 +168,7 @@ def test_a_network_needs_no_library_at_any_size(options):
             assert_matches(run(x), model, x)
         names = launched(lambda: run(x))[1]
     assert "fw_convolve" in names
-    assert all(name.startswith("fw_") for name in names), names
+    assert all(name.startswith(("fw_", "Memcpy")) for name in names), names  # A copy brings the checksums.
 
 
 @torch.no_grad()

@@ -4,7 +4,8 @@
 // bits.
 #include "cuda/inlined.h"
 
-#include "cuda/source.h"
+#include "cuda/epilogue.h"
+#include "cuda/values.h"
 #include "kernel/ranges.h"
 
 static const char helpers[] =

@@ -8,58 +8,6 @@
 // queue's word `failed`, and the words for the faults of its stream.
 const char *fw_cuda_source(fw_context *context, const fw_kernel *kernel, fw_mapping mapping);
 
-// For a routine that runs its epilogue's kernel itself, one point at a time, this defines
-//
-//     struct epilogue_arguments;
-//     auto finish = begin_epilogue(arguments, point); // Starts the loads that need no result.
-//     finish(results);                                // Takes an f32 for each sibling, and does the rest.
-//
-// They do nothing if the routine has no such kernel.
-const char *fw_cuda_epilogue_source(fw_context *context, const fw_routine *routine);
-
-// For a routine that stages a tile of its results, of the type R, in shared memory, this defines
-//
-//     struct epilogue_arguments;
-//     enum { WIDTH, TEAM, UNROLLING };
-//     with_epilogue(arguments, column, distance, [](auto fetch, auto finish, auto prefetch) { ... });
-//
-// That computes what depends on the column alone. The functions that it gives take the WIDTH points from
-// `point` on, in any row of that column:
-//
-//     prefetch(point);                           // Brings what `fetch` loads to the L2 cache.
-//     auto fetched = fetch(point);               // Starts the loads that need no result.
-//     finish(point, is_inside, staged, fetched); // Does the rest, but stores only if it is inside.
-//
-// `staged` is where the point's result lies, among the rest of its span, and that of the next sibling is
-// `distance` further. TEAM neighbouring lanes share a reduction. A thread with so many registers can hold
-// what it has fetched for UNROLLING rows.
-const char *fw_cuda_tile_epilogue_source(fw_context *context, const fw_routine *routine, int width,
-                                         int registers);
-
-// What a pack of that epilogue takes, roughly.
-typedef struct {
-    int instructions;
-    int fetched_registers, fixed_registers; // For each row that is under way, and for the column.
-} fw_epilogue_cost;
-
-fw_epilogue_cost fw_cuda_epilogue_cost(const fw_routine *routine, int width);
-
-// How many points a reduction of an epilogue joins, or 1.
-int64_t fw_cuda_row_length(const fw_kernel *kernel);
-
-// The size of `epilogue_arguments` in words, and their values.
-uint32_t fw_cuda_epilogue_words(const fw_routine *routine);
-void fw_cuda_epilogue_arguments(const fw_routine *routine, const fw_launch *launch, const fw_queue *queue,
-                                uint64_t *words);
-
-// For other printers. The first gives the name of a value, at lane `v` if it has lanes. The second declares
-// and computes it, by the expression `form` unless that is NULL.
-const char *fw_cuda_value_name(fw_context *context, const fw_kernel *kernel, fw_ref ref);
-void fw_cuda_print_value(fw_text *text, const fw_kernel *kernel, int width, fw_ref ref, const char *form);
-
-// An expression for a constant of a register type.
-const char *fw_cuda_literal(fw_context *context, fw_dtype dtype, fw_scalar scalar);
-
 extern const char fw_prelude_source[];
 
 #endif

@@ -1,5 +1,6 @@
 // Chooses the tiles of flex_attention.cu, has its score function and mask printed, and launches it.
 #include "graph/routines/flex_attention.h"
+#include "cuda/epilogue.h"
 #include "cuda/inlined.h"
 #include "cuda/routines/attention.h"
 #include "cuda/routines/kernels.h"

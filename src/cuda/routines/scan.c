@@ -1,6 +1,6 @@
 // Launches scan.cu, with one warp for each row.
 #include "cuda/routines/kernels.h"
-#include "cuda/source.h"
+#include "cuda/values.h"
 
 enum { THREADS = 256, WARP = 32 };
 

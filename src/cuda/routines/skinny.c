@@ -1,8 +1,8 @@
 // Chooses the shape of skinny.cu's blocks, and launches it for a matmul group: up to three siblings, or up to
 // two with a generated kernel as their epilogue.
 #include "graph/routines/skinny.h"
+#include "cuda/epilogue.h"
 #include "cuda/routines/kernels.h"
-#include "cuda/source.h"
 
 enum { FEATURES = 16, SPANS = 4, SHORTEST_SPAN = 32, MOST_COLUMNS = 1 << 24 };
 

@@ -1,5 +1,6 @@
 #include "cuda/routines/tiled.h"
 
+#include "cuda/epilogue.h"
 #include "cuda/launch.h"
 #include "cuda/source.h"
 #include "cuda/tensor_cores.h"
