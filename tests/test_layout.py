@@ -45,19 +45,22 @@ ROUTINES = re.findall(r"X\((\w+), (\w+), .*, (YES|NO), (YES|NO)\)", (SOURCE / "g
 
 # Outside the routines' own folders and the lowerings, only code that is about a routine may name it.
 ABOUT_ROUTINES = {
-    "graph/matmul_group.c": {"matmul", "quantized", "skinny"},
+    "graph/matmul_group.c": {"convolve", "grouped", "matmul", "quantized", "skinny"},
     "passes/chunk_logits.c": {"matmul"},
     "passes/decompose_gathered.c": {"matmul"},
     "passes/decompose_matvec.c": {"matmul"},
-    "passes/defer_norms.c": {"matmul"},
     "passes/find_attention.c": {"attention", "matmul"},
     "passes/find_skinny.c": {"matmul", "quantized", "skinny"},
     "passes/freeze.c": {"pack"},
     "passes/fuse_epilogues.c": {"matmul"},
     "passes/gelu.c": {"matmul"},
+    "passes/inline_scores.c": {"attention", "flex_attention"},
     "passes/narrow_matmuls.c": {"matmul"},
-    "passes/passes.c": {"matmul", "quantized"},  # What a graph must hold for a pass to be worth running.
+    # What a graph must hold for a pass to be worth running.
+    "passes/passes.c": {"attention", "convolve", "flex_attention", "grouped", "matmul", "quantized"},
     "passes/sort_scatters.c": {"buckets"},
+    "passes/split_halves.c": {"grouped", "matmul"},
+    "passes/tile_convolutions.c": {"convolve"},
     "runtime/compile.c": {"quantized"},  # It counts them for `fatwood.stats`.
 }
 

@@ -10,6 +10,7 @@ typedef enum {
     FW_FORM_PLAIN = 0, // The usual lowering.
     FW_FORM_ROUTINE,   // With the routine `convolve` or `attention_gradient`.
     FW_FORM_MATMUL,    // A convolution whose windows do not overlap, as one matmul.
+    FW_FORM_WINDOWS,   // A convolution of each channel by itself, as a reduction over its windows.
     FW_FORM_SELECT,    // A pointwise `select` in place of a scatter.
     FW_FORM_LIBRARY,   // A step of ATen.
     FW_FORM_COUNT,
@@ -38,14 +39,23 @@ typedef struct {
     fw_form forms[FW_FORM_COUNT];
 
     union {
-        fw_expr length; // Of a row that is scanned or sorted.
+        fw_expr length; // Of a row that is scanned or sorted, or of all the windows of a convolved channel.
         fw_expr rows;   // Of a matmul's left operand.
 
         struct {
-            fw_expr queries;
+            fw_expr queries, keys;
+            fw_expr rows;      // The queries of all heads together.
             fw_expr widths[2]; // Of a key and of a value.
+            bool hides;        // It has a mask, or is causal.
             bool trains;       // A backward pass reads its log-sum-exp.
         } attention;
+
+        // If the routine is on offer. Its sizes are in the order of graph/routines/convolve.c.
+        struct {
+            int64_t weights[4], window[6];
+            fw_expr pixels; // Of the whole result.
+            bool has_groups;
+        } convolution;
 
         struct {
             fw_expr taps, channels;  // Of one window, in one group.
@@ -53,7 +63,7 @@ typedef struct {
         } convolution_gradient;
 
         struct {
-            fw_expr rows, groups;
+            fw_expr rows, groups, depth, columns;
         } grouped;
     };
 } fw_choice;

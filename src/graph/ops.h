@@ -119,6 +119,7 @@ typedef enum {
     X(CONSTANT, "constant", FW_INLINABLE | FW_GENERATED)     \
     X(UNDEFINED, "undefined", FW_INLINABLE | FW_GENERATED)   \
     X(IOTA, "iota", FW_INLINABLE | FW_GENERATED | FW_MAPPED) \
+    X(PARAMETER, "parameter", 0)                             \
     X(VIEW, "view", FW_INLINABLE | FW_MAPPED)                \
     X(SCATTER, "scatter", FW_MAPPED | FW_COMBINING)          \
     X(REDUCE, "reduce", FW_COMBINING)                        \
@@ -136,10 +137,12 @@ typedef enum {
     X(MATMUL, matmul, FW_PRODUCT, YES, YES)               \
     X(QUANTIZED, quantized, FW_PRODUCT, YES, YES)         \
     X(SKINNY, skinny, FW_PRODUCT, NO, YES)                \
-    X(CONVOLVE, convolve, FW_PRODUCT, YES, NO)            \
+    X(GROUPED, grouped, FW_PRODUCT, NO, YES)              \
+    X(CONVOLVE, convolve, FW_PRODUCT, YES, YES)           \
     X(PACK, pack, 0, YES, NO)                             \
     X(ATTENTION, attention, 0, YES, YES)                  \
     X(ATTENTION_GRADIENT, attention_gradient, 0, YES, NO) \
+    X(FLEX_ATTENTION, flex_attention, 0, YES, YES)        \
     X(SCAN, scan, FW_COMBINING, YES, YES)                 \
     X(BUCKETS, buckets, 0, YES, YES)                      \
     X(CUTOFF, cutoff, 0, YES, YES)                        \

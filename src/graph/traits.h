@@ -13,6 +13,7 @@ typedef struct fw_traits {
     // not depend on the number of threads, or results would.
     int64_t parallel_rows;
     int64_t parallel_elements; // One with fewer elements is not worth a second kernel.
+    int64_t many_partials;     // If set, a second stage with this many elements is cut in two again.
 
     int lanes;         // How many points of the vector loop run as one, with the rest of a short loop wasted.
     bool wastes_lanes; // A value that they all share costs as much as one that varies.
@@ -45,6 +46,7 @@ typedef struct fw_traits {
     bool has_skinny;          // It has the routine `skinny`, for the nodes that it `covers`.
     fw_tensor_cores tensor_cores;
     bool avoids_libraries; // Its own matmul runs wherever it can, although a library's may be quicker.
+    bool trains;           // The graph has a backward half.
     bool has_fp8;
     bool sorts_scatters; // It has `buckets` and `segments`, which are quicker than atomics, and repeatable.
 
@@ -57,7 +59,7 @@ typedef struct fw_traits {
     // Whether the target has a kernel for this node, which is a routine. If not, the node is decomposed.
     // It too compares sizes by `fw_decide_le`.
     // Every target must set it.
-    bool (*covers)(const fw_graph *graph, const fw_node *node);
+    bool (*covers)(const struct fw_traits *traits, const fw_graph *graph, const fw_node *node);
 } fw_traits;
 
 #endif

@@ -1,6 +1,7 @@
 // Runs the stages of scheduling, and lists the work that a graph takes. A job computes one stored value, or
 // is one copy, routine or call of the host. Jobs come in the graph's order, and last those that write the new
 // values of inputs. An operand that does not lie as its routine needs gets a job that copies it.
+#include "graph/routine.h"
 #include "kernel/stages.h"
 
 static fw_expr place_address(fw_algebra *algebra, fw_dims shape, const fw_place *place) {
@@ -40,10 +41,10 @@ static void copy_to(fw_schedule *schedule, fw_value value, const fw_place *place
     }
 }
 
-static fw_place copy_to_temporary(fw_schedule *schedule, fw_value value) {
+static fw_place copy_to_temporary(fw_schedule *schedule, fw_value value, fw_order order) {
     const fw_node *node = fw_node_of(schedule->graph, value);
     fw_place place =
-        fw_add_temporary(schedule, node, fw_dense_strides(schedule->algebra, node->shape, fw_row_major()));
+        fw_add_temporary(schedule, node, fw_dense_strides(schedule->algebra, node->shape, order));
     copy_to(schedule, value, &place);
     return place;
 }
@@ -71,6 +72,25 @@ static void add_scatter(fw_schedule *schedule, fw_value value) {
     FW_PUSH(schedule->context, schedule->jobs, job);
 }
 
+// Gives a routine the job that computes a row of an inlined operand, and returns the place of that row.
+static fw_place add_inlined(fw_schedule *schedule, fw_job *routine, fw_value operand) {
+    fw_job job = {.kind = FW_JOB_STORE, .node = fw_node_of(schedule->graph, operand)};
+    if (job.node->op == FW_OP_PARAMETER) {
+        return schedule->places[operand];
+    }
+    fw_place row = fw_add_row(schedule, job.node);
+    fw_describe_job(schedule, &job, operand, false);
+    job.address = place_address(schedule->algebra, job.domain, &row);
+    FW_PUSH(schedule->context, job.writes, row.buffer);
+    FW_PUSH(schedule->context, routine->inlined, job);
+    for (uint32_t n = 0; n < job.reads.count; n++) {
+        if (schedule->buffers.at[job.reads.at[n]].kind != FW_BUFFER_ROW) {
+            FW_PUSH(schedule->context, routine->reads, job.reads.at[n]);
+        }
+    }
+    return row;
+}
+
 static void add_routine(fw_schedule *schedule, fw_value value) {
     const fw_node *node = fw_node_of(schedule->graph, value);
     fw_job job = {.kind = node->op == FW_OP_TRANSFER ? FW_JOB_TRANSFER : FW_JOB_ROUTINE, .node = node};
@@ -78,9 +98,13 @@ static void add_routine(fw_schedule *schedule, fw_value value) {
     for (uint32_t i = 0; i < node->operand_count; i++) {
         fw_value operand = node->operands[i];
         fw_place *place = &job.places[1 + i];
+        if (fw_inlines_operand(node, i)) {
+            *place = add_inlined(schedule, &job, operand);
+            continue;
+        }
         *place = fw_find_place(schedule, operand);
         if (!fw_suits_routine(schedule, node, 1 + i, place)) {
-            *place = copy_to_temporary(schedule, operand);
+            *place = copy_to_temporary(schedule, operand, fw_operand_order(node, i));
             if (schedule->places[operand].buffer == FW_NONE) {
                 schedule->places[operand] = *place;
             }
@@ -110,7 +134,7 @@ static void add_updates(fw_schedule *schedule) {
     for (uint32_t n = 0; n < graph->updates.count; n++) {
         sources[n] = fw_find_place(schedule, graph->updates.at[n].value);
         if (sources[n].buffer == FW_NONE || schedule->buffers.at[sources[n].buffer].kind == FW_BUFFER_INPUT) {
-            sources[n] = copy_to_temporary(schedule, graph->updates.at[n].value);
+            sources[n] = copy_to_temporary(schedule, graph->updates.at[n].value, fw_row_major());
         }
     }
     for (uint32_t n = 0; n < graph->updates.count; n++) {
@@ -156,6 +180,16 @@ uint32_t fw_end_of_risks(const fw_schedule *schedule) {
     return end;
 }
 
+static void require_no_rows(const fw_schedule *schedule) {
+    for (const fw_job *job = schedule->jobs.at; job < schedule->jobs.at + schedule->jobs.count; job++) {
+        for (uint32_t n = 0; n < job->reads.count; n++) {
+            if (schedule->buffers.at[job->reads.at[n]].kind == FW_BUFFER_ROW) {
+                fw_fail(schedule->context, FW_ERROR_UNSUPPORTED, "a parameter is read outside its routine");
+            }
+        }
+    }
+}
+
 void fw_list_jobs(fw_schedule *schedule) {
     const fw_graph *graph = schedule->graph;
     bool *is_stored = fw_choose_stored(schedule);
@@ -181,6 +215,7 @@ void fw_list_jobs(fw_schedule *schedule) {
         }
     }
     add_updates(schedule);
+    require_no_rows(schedule);
 }
 
 fw_schedule *fw_schedule_graph(const fw_graph *graph, const fw_settings *settings) {

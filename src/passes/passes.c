@@ -17,12 +17,16 @@ static const struct {
 } passes[] = {
     {"select", FW_OP_NONE, ALWAYS, NULL, fw_select_forms},
     {"find_attention", FW_OP_MATMUL, UNLESS_DISABLED, fw_find_attention, NULL},
+    {"tile_convolutions", FW_OP_CONVOLVE, ALWAYS, fw_tile_convolution, NULL},
+    {"inline_scores", FW_OP_FLEX_ATTENTION, UNLESS_DISABLED, fw_inline_scores, NULL},
+    {"inline_scores", FW_OP_ATTENTION, UNLESS_DISABLED, fw_inline_scores, NULL},
     {"decompose_routines", FW_OP_NONE, ALWAYS, NULL, fw_decompose_routines},
     {"chunk_logits", FW_OP_MATMUL, UNLESS_DISABLED, NULL, fw_chunk_logits},
     {"narrow_matmuls", FW_OP_MATMUL, FOR_FP8, fw_narrow_matmul, NULL},
     {"find_skinny", FW_OP_MATMUL, UNLESS_DISABLED, fw_find_skinny, NULL},
     {"find_skinny", FW_OP_QUANTIZED, UNLESS_DISABLED, fw_find_skinny, NULL}, // If it has no plain matmul.
-    {"defer_norms", FW_OP_MATMUL, UNLESS_DISABLED, fw_defer_norm, NULL},
+    {"split_halves", FW_OP_MATMUL, UNLESS_DISABLED, fw_split_halves, NULL},
+    {"split_halves", FW_OP_GROUPED, UNLESS_DISABLED, fw_split_halves, NULL},
     {"split_reductions", FW_OP_REDUCE, UNLESS_DISABLED, fw_split_reduction, NULL},
     {"widen_sums", FW_OP_REDUCE, UNLESS_DISABLED, fw_widen_sum, NULL},
     {"decompose_gathered", FW_OP_MATMUL, UNLESS_DISABLED, fw_decompose_gathered, NULL},

@@ -10,6 +10,10 @@
 #define ATTENDED \
     "q = input 0 : f32[2, 4, 3, 8]\n k = input 1 : f32[2, 2, 5, 8]\n v = input 2 : f32[2, 2, 5, 8]\n"
 #define MASKED ATTENDED "m = input 3 : bool[2, 4, 3, 5]\n"
+#define SCORED                                                                                              \
+    "q = input 0 : f32[1, 1, 130, 8]\n k = input 1 : f32[1, 1, 140, 8]\n v = input 2 : f32[1, 1, 140, 8]\n" \
+    "a = view(q) [0, 0, i1, i2] : f32[1, 130, 8]\n t = view(k) [0, 0, i2, i1] : f32[1, 8, 140]\n"           \
+    "c = matmul(a, t) : f32[1, 130, 140]\n p = view(c) [0, i2, i3] : f32[1, 1, 130, 140]\n s = tanh(p)\n"
 #define LEFT "a = input 0 : f32[1, 3, 64]\n"
 
 // The inputs of a graph, and then its one routine as the printer has it.
@@ -21,6 +25,8 @@ static const struct {
      "quantized(v0, v1, v2) block 64 : f32[1, 3, 5]"},
     {LEFT "w = input 1 : f32[5, 64]\n bias = input 2 : f32[5]\n gain = input 3 : f32[64]\n",
      "skinny(v0, v1, v2, v3) block [] biased normed epsilon 0.25 : f32[1, 3, 5]"},
+    {LEFT "w = input 1 : f32[4, 64, 5]\n ends = input 2 : i32[4]\n",
+     "grouped(v0, v1, v2) backward : f32[1, 3, 5]"},
     {"a = input 0 : f32[1, 5, 6, 2]\n w = input 1 : f32[3, 3, 2, 4]\n",
      "convolve(v0, v1) window [1, 2, 1, 0, 1, 1] : f32[1, 5, 2, 4]"},
     {LEFT, "pack(v0) : f32[1, 3, 64]"},
@@ -31,6 +37,10 @@ static const struct {
      "attention(v0, v1, v2, v3, v4) scale 0.25 causal bare : f32[2, 4, 3, 8]"},
     {ATTENDED "g = input 3 : f32[2, 4, 3, 8]\n",
      "attention_gradient(v0, v1, v2, v3) scale 0.25 causal : f32[832]"},
+    {SCORED, "flex_attention(v0, v1, v2, v6, v7) scale 1 causal : f32[1, 1, 130, 8]"},
+    {SCORED "m = input 3 : bool[1, 1, 130, 140]\n full = iota [mod(i2 + 2*i3, 3)] : i64[1, 1, 2, 2]\n"
+            "b = cast(full) : i32[1, 1, 2, 2]\n",
+     "flex_attention(v0, v1, v2, v6, v7, v8, v10) scale 1 sums : f32[1, 1, 130, 10]"},
     {"a = input 0 : i64[3, 7]\n", "scan max(v0) : i64[3, 7]"},
     {"keys = constant 2 : i64[6]\n", "buckets(v0) : i64[10]"},
     {"a = input 0 : f32[3, 7]\n", "argsort(v0) descending : i64[3, 7]"},
@@ -122,7 +132,8 @@ TEST(each_compiles_for_cuda) {
     }
 }
 
-static bool covers_only_matmul(const fw_graph *graph, const fw_node *node) {
+static bool covers_only_matmul(const fw_traits *traits, const fw_graph *graph, const fw_node *node) {
+    (void)traits;
     (void)graph;
     return node->op == FW_OP_MATMUL;
 }

@@ -1,5 +1,6 @@
-// Convolution and its gradients, in up to four forms: the routine `convolve`, a matmul with the windows of
-// the image, a matmul with its patches where those do not overlap, and ATen's own kernel.
+// Convolution and its gradients, in up to five forms: the routine `convolve`, a matmul with the windows of
+// the image, a matmul with its patches where those do not overlap, a reduction over its windows where no
+// channels mix, and ATen's own kernel.
 #include "aten/families/windows.h"
 #include "graph/routines/convolve.h"
 
@@ -84,6 +85,17 @@ static fw_value to_features(fw_lowering *l, const convolution *c, fw_value image
     fw_value product = fw_matmul(l->graph, window_matrices(l, c, image),
                                  fw_transpose(l->graph, weight_matrices(l, c, weights), 1, 2), FW_NONE, 0);
     return from_matrices(l, c, product, c->features);
+}
+
+// For one filter on each channel. Unlike a matmul, this fuses with the work on both sides of it.
+static fw_value sum_windows(fw_lowering *l, const convolution *c, fw_value image, fw_value weights) {
+    fw_dims shape = c->windows.shape;
+    fw_dims index = fw_dims_index(l->algebra, shape);
+    fw_dims map = fw_dims_join(l->algebra, FW_DIMS(index.at[1], FW_ZERO),
+                               fw_dims_range(index, c->features.rank, shape.rank));
+    fw_value terms = multiply(l, fw_unfold(l, &c->windows, image, number(l, image, 0)),
+                              fw_view(l->graph, weights, shape, map));
+    return fw_reshape(l->graph, sum_over(l, terms, fw_window_dims(&c->sliding)), c->features);
 }
 
 static fw_value to_image(fw_lowering *l, const convolution *c, fw_value features, fw_value weights) {
@@ -191,13 +203,16 @@ static fw_value convolve(fw_lowering *l, fw_value image, fw_value weights, fw_va
                            fw_permute(l->graph, with_height(l, weights), (fw_order){{2, 3, 1, 0}}), bias};
     fw_dims shape = FW_DIMS(features.at[0], features.rank == 4 ? features.at[2] : FW_ONE,
                             features.at[features.rank - 1], features.at[1]);
-    fw_value result = fw_build(l->graph, (fw_node){.op = FW_OP_CONVOLVE,
-                                                   .dtype = FW_F32,
-                                                   .device = l->device,
-                                                   .shape = shape,
-                                                   .window = facts,
-                                                   .operand_count = 2 + (bias != FW_NONE),
-                                                   .operands = operands});
+    fw_value result =
+        fw_build(l->graph, (fw_node){.op = FW_OP_CONVOLVE,
+                                     .dtype = FW_F32,
+                                     .device = l->device,
+                                     .shape = shape,
+                                     .window = facts,
+                                     .flags = (l->out->dtype == FW_BF16 ? FW_CONVOLVE_BF16 : 0) |
+                                              (l->out->dtype == FW_F16 ? FW_CONVOLVE_F16 : 0),
+                                     .operand_count = 2 + (bias != FW_NONE),
+                                     .operands = operands});
     return fw_permute(l->graph, result, (fw_order){{0, 3, 1, 2}});
 }
 
@@ -214,7 +229,9 @@ static fw_value lower_convolution(fw_lowering *l) {
     bool is_transposed = fw_arg_bool(l, 6);
     fw_dims shapes[] = {shape_of(l, x), l->out->sizes};
     convolution c = describe(l, shapes[is_transposed], shapes[!is_transposed], shape_of(l, weights), 3);
-    fw_value y = (is_transposed ? to_image : to_features)(l, &c, x, weights);
+    fw_value y = l->form == FW_FORM_WINDOWS ? sum_windows(l, &c, x, weights)
+                 : is_transposed            ? to_image(l, &c, x, weights)
+                                            : to_features(l, &c, x, weights);
     return fw_arg_given(l, 2) ? add(l, y, fw_along(l, operand(l, 2), 1, rank_of(l, y))) : y;
 }
 
@@ -281,14 +298,48 @@ static bool suits_channels_last(fw_lowering *l) {
            fw_is_float(l->out->dtype) && l->out->dtype != FW_F64;
 }
 
+static void describe_routine(fw_lowering *l) {
+    fw_dims weights = fw_arg_meta(l, 1)->sizes;
+    fw_dims facts = window_facts(l, 3, weights.rank - 2);
+    fw_dims sizes = FW_DIMS(weights.rank == 4 ? weights.at[2] : FW_ONE, weights.at[weights.rank - 1],
+                            weights.at[1], weights.at[0]);
+    for (int n = 0; n < sizes.rank; n++) {
+        l->choice.convolution.weights[n] = fw_expr_hint(l->algebra, sizes.at[n]);
+    }
+    for (int n = 0; n < facts.rank; n++) {
+        l->choice.convolution.window[n] = fw_expr_hint(l->algebra, facts.at[n]);
+    }
+    l->choice.convolution.pixels = fw_dims_product(l->algebra, fw_dims_remove(l->out->sizes, 1));
+    l->choice.convolution.has_groups = weights.at[1] != fw_arg_meta(l, 0)->sizes.at[1];
+}
+
+static bool is_depthwise(fw_lowering *l) {
+    fw_dims weights = fw_arg_meta(l, 1)->sizes;
+    return l->out->sizes.rank == weights.rank && !fw_arg_bool(l, 6) && weights.at[1] == FW_ONE &&
+           weights.at[0] == fw_arg_size(l, 8);
+}
+
 static void offer_convolution(fw_lowering *l) {
     bool has_patches = is_patchwise(l);
+    bool is_pointwise = has_patches && taps_of(l) == FW_ONE;
+    bool suits_routine = has_routine(l, 0, 3);
     l->choice.kind = FW_CHOICE_CONVOLUTION;
-    if (!has_patches || taps_of(l) != FW_ONE) {
-        offer_routine_or_windows(l, has_routine(l, 0, 3));
+    if (suits_routine) {
+        describe_routine(l);
+    }
+    if (!is_pointwise) {
+        offer_routine_or_windows(l, suits_routine);
     }
     if (has_patches) {
         fw_offer(l, FW_FORM_MATMUL);
+    } else if (is_depthwise(l)) {
+        fw_dims pixels = fw_dims_range(l->out->sizes, 2, l->out->sizes.rank);
+        l->choice.length = fw_expr_mul(l->algebra, fw_dims_product(l->algebra, pixels), taps_of(l));
+        fw_offer(l, FW_FORM_WINDOWS);
+    }
+    // The matmul needs a copy of the pixels that a stride picks.
+    if (is_pointwise && suits_routine && !all_equal(l, 3, l->out->sizes.rank - 2, FW_ONE)) {
+        fw_offer(l, FW_FORM_ROUTINE);
     }
     fw_offer(l, FW_FORM_LIBRARY);
     if (suits_channels_last(l)) {

@@ -26,6 +26,7 @@ import torch
 from fatwood._capture.refusal import Refuse, UnreplayableError
 from fatwood._capture.watch import interception, kinds, libraries, natives
 from fatwood._capture.watch.bytecode import PARTS_OF_FUNCTIONS, reads_of
+from fatwood._capture.watch.flex import StandIns
 from fatwood._capture.watch.interception import Args, Call, Handler, Interception, Kwargs, caller, giving
 from fatwood._capture.watch.natives import Behavior
 from fatwood._capture.watch.nodes import Node
@@ -52,7 +53,8 @@ LIST_WRITERS = frozenset(["append", "clear", "extend", "insert", "pop", "remove"
 
 class Calls:
     def __init__(self, refuse: Refuse, is_watched: Callable[[types.FrameType], bool]) -> None:
-        self.state = State(refuse, self._meet, self._note_context)
+        self.stand_ins = StandIns()
+        self.state = State(refuse, self._meet, self._note_context, self.stand_ins.add)
         self.interception = Interception(is_watched)
         self.probes: dict[Any, eager.Probe] = {}  # Calls that read a setting.
         self.warnings: list[Callable[[], None]] = []  # Each gives one again.
@@ -174,8 +176,8 @@ class Calls:
         is_lock = module == "_thread" and owner is not None
         reason = "takes a lock" if is_lock else "prints" if native is print else f"calls {module}.{name}"
         try:
-            # Code that sets itself up at its first call takes locks and registers classes.
-            self._refuse(reason, is_transient=is_lock or module == "_abc")
+            # Code that sets itself up at its first call takes locks, registers classes and loads libraries.
+            self._refuse(reason, is_transient=is_lock or module in ("_abc", "_ctypes"))
         except UnreplayableError:
             if name == "__exit__":  # A rehearsal stops here, but `with` has entered the block unseen.
                 native(*args, **kwargs)
