@@ -100,7 +100,7 @@ class Escapes(TorchFunctionMode):
         # Each call that gave a tensor. Two runs that agree on it went the same way.
         self.fingerprint: list[Any] = []
         self.uses_attention = False
-        self.modes: list[TorchFunctionMode] = [self]  # Those that see the Python inside a backward pass.
+        self.modes: list[TorchFunctionMode] = []  # The others that see the Python inside a backward pass.
         self._recorder, self._inputs, self._monitor, self._refuse = recorder, inputs, monitor, refuse
         monitor.calls.on_pass = self._on_pass
 
@@ -177,7 +177,7 @@ class Escapes(TorchFunctionMode):
             return run(*args, **kwargs)
         self._recorder.tape.open_passes += 1
         try:
-            with engine.on_this_thread(), eager.with_function_modes(self.modes):
+            with engine.on_this_thread(), eager.with_function_modes([self, *self.modes]):
                 return run(*args, **kwargs)
         except Exception as error:  # The caller may catch it, and no guard knows its cause.
             self._refuse(f"meets an error in a backward pass ({type(error).__name__})", is_transient=True)
