@@ -275,7 +275,8 @@ class GuardWriter:
         )
         if node in self._leaves:
             name = f"the place of {node.path} in autograd's graph"
-            check.children.append(Check(Fetch.CALL, autograd.is_plain_leaf, name, Test.IDENTITY, True))
+            # It comes first, since any other tensor warns when it is asked for its `.grad`.
+            check.children.insert(0, Check(Fetch.CALL, autograd.is_plain_leaf, name, Test.IDENTITY, True))
         if (symbol := self._symbols.items.get(node)) is not None:
             name = f"the value of {node.path}"
             check.children.append(Check(Fetch.CALL, torch.Tensor.item, name, Test.ITEM, number=symbol))
