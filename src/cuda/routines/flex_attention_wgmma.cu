@@ -18,6 +18,9 @@ struct maps {
 template <int OPERAND, int ROWS, int PANELS, int STAGES> struct ring {
     enum { PANEL_BYTES = ROWS * LINE_BYTES, TILE_BYTES = PANELS * PANEL_BYTES, BYTES = STAGES * TILE_BYTES };
     enum { BARRIERS_BYTES = 2 * STAGES * BARRIER_BYTES };
+    // One thread can free a tile for its warp, since `wgmma` reads it for them all. But each thread reads the
+    // assignment that comes with queries by itself, and only its own arrival orders that before the next.
+    enum { THREADS_PER_ARRIVAL = OPERAND == (int)QUERY ? 1 : 32 };
     u32 tiles, barriers, count = 0;
 
     __device__ u32 tile() const {
@@ -35,7 +38,7 @@ template <int OPERAND, int ROWS, int PANELS, int STAGES> struct ring {
     __device__ void init() const {
         UNROLLED for (int n = 0; n < STAGES; n++) {
             init_barrier(full(n), 1);
-            init_barrier(free(n), WORKERS / 32);
+            init_barrier(free(n), WORKERS / THREADS_PER_ARRIVAL);
         }
     }
 
@@ -65,7 +68,7 @@ template <int OPERAND, int ROWS, int PANELS, int STAGES> struct ring {
     }
 
     __device__ __forceinline__ void release() {
-        if (threadIdx.x % 32 == 0) {
+        if (threadIdx.x % THREADS_PER_ARRIVAL == 0) {
             arrive(free(count));
         }
         count++;
@@ -238,7 +241,6 @@ INLINE void work(const problem &p, const inlined_arguments &words, rings &r, int
         if (own.kind == own.SOME_TILES) {
             attend(b, p, words, own.t, own.walk, r, warpgroup);
         } else {
-            __syncwarp();
             r.queries.release();
         }
         b.finish(p, words, own.t);
