@@ -8,7 +8,15 @@ import pytest
 import torch
 
 import fatwood
-from support import compiled, needs_gpu, needs_torch, on_each_device, on_each_front_end, relative_error
+from support import (
+    compiled,
+    gpu_architecture,
+    needs_gpu,
+    needs_torch,
+    on_each_device,
+    on_each_front_end,
+    relative_error,
+)
 
 flex = pytest.importorskip("torch.nn.attention.flex_attention")
 flex_attention = flex.flex_attention
@@ -130,6 +138,17 @@ def test_the_log_sum_exp(compile, device):
     (out, log_sum), expected = twice(run, *inputs), exactly(*inputs, score, mask)
     assert relative_error(out, expected[0]) < BOUNDS[out.dtype]
     torch.testing.assert_close(log_sum, expected[1].float())
+
+
+@needs_gpu
+def test_the_log_sum_exp_of_heads_that_take_two_launches():
+    if gpu_architecture() != 90:
+        pytest.skip("only the kernel for sm_90 takes heads wider than 256")
+    inputs = operands("cuda", 140, 200, width=328)
+    run = strictly(fatwood.compile, lambda *inputs: flex_attention(*inputs, return_lse=True))
+    (out, log_sum), expected = twice(run, *inputs), exactly(*inputs)
+    assert relative_error(out, expected[0]) < BOUNDS[out.dtype]
+    assert relative_error(log_sum, expected[1]) < BOUNDS[torch.float32]
 
 
 @on_each_device

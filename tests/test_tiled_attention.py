@@ -18,6 +18,7 @@ from support import gpu_architecture, needs_gpu, needs_torch, relative_error, re
 OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 BOUNDS = {torch.bfloat16: 1e-2, torch.float16: 2e-3}
 WIDTHS = [(64, 64), (128, 128), (80, 80), (96, 96), (256, 256), (192, 128), (8, 24), (40, 72), (32, 200)]
+WIDE = [(512, 512), (320, 320), (64, 264), (392, 40)]
 HIDINGS = ["nothing", "causal", "mask", "window", "padding", "bias", "lowest"]
 
 pytestmark = [needs_gpu, needs_torch("2.5", "has no enable_gqa")]
@@ -27,6 +28,12 @@ pytestmark = [needs_gpu, needs_torch("2.5", "has no enable_gqa")]
 def _tensor_cores():
     if gpu_architecture() < 80:
         pytest.skip("the kernel needs sm_80")
+
+
+@pytest.fixture
+def _hopper():
+    if gpu_architecture() != 90:
+        pytest.skip("only the kernel for sm_90 takes heads wider than 256")
 
 
 def scattered(draw, dtype, *shape):
@@ -76,11 +83,9 @@ def own_attention(query, key, value, mask, is_causal):
     return program.forward(inputs)[0]
 
 
-@pytest.mark.parametrize("seed", range(42))
-def test_random_shapes(seed, capfd, monkeypatch):
+def check_random_shape(seed, key_width, width, capfd, monkeypatch):
     draw = random.Random(seed)
     dtype, hiding = draw.choice(list(BOUNDS)), HIDINGS[seed % len(HIDINGS)]
-    key_width, width = WIDTHS[seed % len(WIDTHS)]
     batch, groups = draw.randint(1, 3), draw.choice([1, 2, 7])
     heads = groups * draw.choice([1, 3])
     queries, keys = draw.choice([17, 128, 129, 700, 1111]), draw.choice([1, 77, 256, 640, 1001, 4500])
@@ -92,6 +97,29 @@ def test_random_shapes(seed, capfd, monkeypatch):
     found = own_attention(*inputs)
     assert ": flex_attention [" in capfd.readouterr().err
     assert relative_error(found, exactly(*inputs)) < BOUNDS[dtype]
+
+
+@pytest.mark.parametrize("seed", range(42))
+def test_random_shapes(seed, capfd, monkeypatch):
+    check_random_shape(seed, *WIDTHS[seed % len(WIDTHS)], capfd, monkeypatch)
+
+
+@pytest.mark.usefixtures("_hopper")
+@pytest.mark.parametrize("seed", range(16))
+def test_wide_heads(seed, capfd, monkeypatch):
+    check_random_shape(seed, *WIDE[seed % len(WIDE)], capfd, monkeypatch)
+
+
+@pytest.mark.usefixtures("_hopper")
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_wide_heads_with_more_tasks_than_blocks_take_the_kernel_by_default(is_causal, capfd, monkeypatch):
+    inputs = torch.randn(3, 1, 17, 1100, 512, device="cuda").bfloat16()
+    monkeypatch.setenv("FATWOOD_DUMP", "1")
+    run = fatwood.compile(lambda *x: scaled_dot_product_attention(*x, is_causal=is_causal), strict=True)
+    run(*inputs)
+    found = run(*inputs)
+    assert ": flex_attention [" in capfd.readouterr().err
+    assert relative_error(found, exactly(*inputs, None, is_causal)) < BOUNDS[torch.bfloat16]
 
 
 def test_one_plan_takes_any_lengths():

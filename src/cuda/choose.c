@@ -20,7 +20,7 @@ static bool own_attention_is_quicker(const fw_traits *traits, fw_algebra *algebr
         return true;
     }
     return traits->tensor_cores == FW_WARPGROUP_CORES &&
-           fw_cuda_attends_in_tiles(algebra, choice->dtype, widths) &&
+           fw_cuda_attends_in_tiles(traits, algebra, choice->dtype, widths) &&
            (choice->attention.hides || fw_decide_le(algebra, choice->attention.keys, FEW_KEYS) ||
             (!fw_decide_le(algebra, widths[0], NARROW) &&
              !fw_decide_le(algebra, choice->attention.rows, FEW_ROWS)));

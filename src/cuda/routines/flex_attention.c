@@ -11,13 +11,16 @@
 extern const char fw_flex_attention_wgmma_source[], fw_flex_attention_mma_source[];
 
 enum { OUT, QUERY, KEY, VALUE, PRODUCTS, SCORES, MASK, BLOCKS };
-enum { WIDEST = 256, CHUNK = 8, PANEL = 64, HALF_BYTES = 2, WARPGROUP = 128, LONG_SEQUENCE = 2048 };
+enum { WIDEST_MIX = 256 }; // The columns of values whose sums fit in registers.
+enum { CHUNK = 8, PANEL = 64, HALF_BYTES = 2, WARPGROUP = 128, LONG_SEQUENCE = 2048 };
 enum { BOOKKEEPING_BYTES = 384 }; // Of shared memory, for barriers and assignments.
 
-bool fw_cuda_attends_in_tiles(fw_algebra *algebra, fw_dtype dtype, const fw_expr widths[2]) {
+bool fw_cuda_attends_in_tiles(const fw_traits *traits, fw_algebra *algebra, fw_dtype dtype,
+                              const fw_expr widths[2]) {
+    int widest = traits->tensor_cores == FW_WARPGROUP_CORES ? 2 * WIDEST_MIX : WIDEST_MIX;
     for (int n = 0; n < 2; n++) {
         int64_t width = 0;
-        if (!fw_expr_is_int(algebra, widths[n], &width) || width < 1 || width > WIDEST || width % CHUNK) {
+        if (!fw_expr_is_int(algebra, widths[n], &width) || width < 1 || width > widest || width % CHUNK) {
             return false;
         }
     }
@@ -29,7 +32,8 @@ static bool covers(const fw_traits *traits, const fw_graph *graph, const fw_node
     fw_expr widths[] = {key->shape.at[3], fw_shape_of(graph, node->operands[FW_FLEX_VALUE]).at[3]};
     return traits->tensor_cores != FW_NO_TENSOR_CORES &&
            fw_node_of(graph, node->operands[FW_FLEX_PRODUCTS])->op == FW_OP_PARAMETER &&
-           key->shape.at[2] != FW_ZERO && fw_cuda_attends_in_tiles(graph->algebra, key->dtype, widths);
+           key->shape.at[2] != FW_ZERO &&
+           fw_cuda_attends_in_tiles(traits, graph->algebra, key->dtype, widths);
 }
 
 // The constants of the kernel, and what else a launch needs.
@@ -46,6 +50,13 @@ static int64_t round_up(int64_t count, int multiple) {
     return (count + multiple - 1) / multiple * multiple;
 }
 
+// The columns of the values that one launch mixes. Wider values take two launches, which both work out all
+// the scores.
+static int mixed_columns(const fw_routine *routine) {
+    int64_t width = routine->arrays[VALUE].sizes[3];
+    return (int)(width > WIDEST_MIX ? round_up(width / 2, CHUNK) : width);
+}
+
 // Whether tasks of 128 queries would leave half of the device idle. A size that only a run knows is large.
 static bool is_small(const fw_cuda_kernel *kernel) {
     const int64_t *sizes = kernel->routine->arrays[OUT].sizes;
@@ -60,7 +71,7 @@ static tiling tile_for_wgmma(const fw_cuda_kernel *kernel) {
     const fw_routine *routine = kernel->routine;
     int64_t queries = routine->arrays[OUT].sizes[2];
     int key_width = (int)round_up(routine->arrays[KEY].sizes[3], PANEL);
-    int value_width = (int)round_up(routine->arrays[VALUE].sizes[3], PANEL);
+    int value_width = (int)round_up(mixed_columns(routine), PANEL);
     bool is_narrow = key_width == PANEL && value_width == PANEL;
     tiling t = {.queries = 128,
                 .keys = value_width > 128 || key_width > 192 ? 64 : 128,
@@ -76,7 +87,11 @@ static tiling tile_for_wgmma(const fw_cuda_kernel *kernel) {
     }
     t.threads = t.queries == 64 ? WARPGROUP + 32 : (t.queries / 64 + 1) * WARPGROUP;
     int query_bytes = t.queries * key_width * HALF_BYTES;
-    int rest = t.stages * t.keys * (key_width + value_width) * HALF_BYTES + BOOKKEEPING_BYTES;
+    int bytes_per_key = t.stages * (key_width + value_width) * HALF_BYTES;
+    if (query_bytes + t.keys * bytes_per_key + BOOKKEEPING_BYTES > kernel->device->shared_bytes) {
+        t.keys /= 2;
+    }
+    int rest = t.keys * bytes_per_key + BOOKKEEPING_BYTES;
     t.query_stages = rest + 2 * query_bytes <= kernel->device->shared_bytes ? 2 : 1;
     t.shared_bytes = rest + t.query_stages * query_bytes;
     return t;
@@ -115,14 +130,14 @@ static void print_definitions(fw_text *text, const fw_cuda_kernel *kernel, const
     bool has_score = routine->row_buffers[SCORES] != routine->row_buffers[PRODUCTS];
     fw_dtype dtype = arrays[QUERY].dtype;
     fw_dtype mask = has_mask ? arrays[MASK].dtype : FW_BOOL;
-    int mix_width = (int)round_up(arrays[VALUE].sizes[3], 2 * CHUNK);
+    int mix_width = (int)round_up(mixed_columns(routine), 2 * CHUNK);
     fw_print(text, "typedef %s T;\ntypedef %s OUT;\ntypedef %s MASK;\n", fw_dtype_name(dtype),
              fw_dtype_name(arrays[OUT].dtype), fw_dtype_name(mask));
     fw_print(
         text,
         "enum { KEY_WIDTH = %d, VALUE_WIDTH = %d, MIX_WIDTH = %d, QUERIES = %d, KEYS = %d, THREADS = %d, "
         "RESIDENT_BLOCKS = %d };\n",
-        (int)arrays[KEY].sizes[3], (int)arrays[VALUE].sizes[3], mix_width, t->queries, t->keys, t->threads,
+        (int)arrays[KEY].sizes[3], mixed_columns(routine), mix_width, t->queries, t->keys, t->threads,
         t->resident_blocks);
     fw_print(text,
              "enum { HAS_SCORE = %d, HAS_MASK = %d, ADDS_MASK = %d, HAS_BLOCKS = %d, FUNCTIONS_LOAD = %d, "
@@ -259,20 +274,13 @@ static bool start_counter(const fw_cuda_kernel *kernel, problem *p, uint32_t blo
            fw_cuda_launch(kernel->device, t->reset, (fw_cuda_grid){1, 1, .overlaps = true}, arguments, queue);
 }
 
-static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launch, fw_queue *queue) {
+static bool launch_tasks(const fw_cuda_kernel *kernel, const fw_routine_launch *launch,
+                         const fw_array *arrays, bool has_copies, fw_queue *queue) {
     const tiling *t = kernel->state;
     const fw_cuda_device *device = kernel->device;
-    fw_array arrays[FW_ROUTINE_ARRAYS];
-    memcpy(arrays, launch->arrays[0], sizeof arrays);
-    const int64_t *sizes = arrays[OUT].sizes;
-    int64_t keys = arrays[KEY].sizes[2];
-    if (FW_MAX(sizes[0] * sizes[1] * sizes[2], keys) > FW_LONGEST_INLINED_LOOP) {
-        return fw_error_set(queue->error, FW_ERROR_LIMIT, "attention has more than 2^28 queries or keys");
-    }
     maps m = {0};
-    bool has_copies = false; // They then hold the scratch memory.
-    if (keys && !(align_operands(device, &arrays[QUERY], &has_copies, queue) &&
-                  (!device->has_wgmma || map_operands(kernel, &arrays[QUERY], &m, queue->error)))) {
+    if (arrays[KEY].sizes[2] && device->has_wgmma &&
+        !map_operands(kernel, &arrays[QUERY], &m, queue->error)) {
         return false;
     }
     problem p = describe(kernel, arrays, launch->epilogue);
@@ -290,6 +298,32 @@ static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launc
     void *arguments[] = {&p, words, &m};
     return fw_cuda_launch(device, kernel->function, (fw_cuda_grid){blocks, t->threads, .overlaps = true},
                           arguments, queue);
+}
+
+static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launch, fw_queue *queue) {
+    fw_array arrays[FW_ROUTINE_ARRAYS];
+    memcpy(arrays, launch->arrays[0], sizeof arrays);
+    const int64_t *sizes = arrays[OUT].sizes;
+    int64_t keys = arrays[KEY].sizes[2];
+    if (FW_MAX(sizes[0] * sizes[1] * sizes[2], keys) > FW_LONGEST_INLINED_LOOP) {
+        return fw_error_set(queue->error, FW_ERROR_LIMIT, "attention has more than 2^28 queries or keys");
+    }
+    bool has_copies = false; // They then hold the scratch memory.
+    if (keys && !align_operands(kernel->device, &arrays[QUERY], &has_copies, queue)) {
+        return false;
+    }
+    int64_t rest = arrays[VALUE].sizes[3] - mixed_columns(kernel->routine);
+    arrays[VALUE].sizes[3] -= rest;
+    if (rest) {
+        // The second launch ends at the last column, and may repeat a few. A launch puts a row's sums after
+        // its own columns, so the second also overwrites those of the first.
+        if (!launch_tasks(kernel, launch, arrays, has_copies, queue)) {
+            return false;
+        }
+        arrays[OUT].data = (char *)arrays[OUT].data + rest * fw_dtype_bytes(arrays[OUT].dtype);
+        arrays[VALUE].data = keys ? (char *)arrays[VALUE].data + rest * HALF_BYTES : NULL;
+    }
+    return launch_tasks(kernel, launch, arrays, has_copies, queue);
 }
 
 const fw_cuda_implementation fw_flex_attention_on_cuda = {
