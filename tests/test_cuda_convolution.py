@@ -194,3 +194,21 @@ def test_a_variance_in_stages_bears_a_large_mean(shape, layout):
     wanted = function(x.double())
     assert relative_error(standard, wanted[0]) < 1e-3
     assert relative_error(variance, wanted[1]) < 1e-4
+
+
+def test_a_variance_in_stages_bears_a_side_that_shrinks_below_a_run():
+    run = fatwood.compile(lambda x: x.var((2, 3)), strict=True)
+    for sides in [(520, 640)] * 2 + [(600, 704)] * 2 + [(200, 48)] * 2:
+        x = draw(1, 128, *sides, dtype=torch.float32).contiguous(memory_format=torch.channels_last)
+        assert relative_error(run(x), x.double().var((2, 3))) < 1e-5
+
+
+def test_a_long_squared_distance_keeps_its_infinity():
+    def function(x, centre):
+        return [(x - centre).square().sum(-1)]
+
+    inputs = draw(4, 1 << 16, dtype=torch.float32), draw(4, 1, dtype=torch.float32)
+    inputs[0][1, 77] = torch.inf
+    torch.testing.assert_close(
+        run_graph(trace(function, inputs), inputs)[0], function(*inputs)[0], rtol=1e-5, atol=0
+    )

@@ -15,10 +15,11 @@ static const char helpers[] =
     "for (; failed; failed &= failed - 1) {\n"
     "fw_check(false, 0, (volatile u32 *)words.at[0], (volatile u32 *)words.at[1] + __ffs(failed) - "
     "1);\n}\n}\n"
-    // Its absolute error is about 2^-22.
-    "INLINE f32 quick_tanh(f32 x) {\nx *= 2.88539008f;\n"
+    // The formula's absolute error is about 2^-22, which a wide soft cap would multiply. Near 0 a series is
+    // used.
+    "INLINE f32 quick_tanh(f32 given) {\nf32 x = given * 2.88539008f;\n"
     "asm(\"ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;\" : \"+f\"(x));\n"
-    "return fmaf(x, -2, 1);\n}\n"
+    "return fabsf(given) < 0.0625f ? given * fmaf(given * given, -1.0f / 3, 1) : fmaf(x, -2, 1);\n}\n"
     "INLINE f32 quick_div(f32 x, f32 y) {\n"
     "asm(\"div.full.f32 %0, %0, %1;\" : \"+f\"(x) : \"f\"(y));\nreturn x;\n}\n";
 

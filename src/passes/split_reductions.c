@@ -57,8 +57,10 @@ static fw_value firsts_along(fw_graph *graph, fw_value x, uint32_t dims) {
     return x;
 }
 
+// A symbolic size may shrink until a sample is the sum of no elements. Its mean then has no weight.
 static fw_value means_of(const reduction *r) {
-    return fw_binary(r->graph, FW_OP_DIV, r->samples, fw_size(r->graph, r->samples, r->weight));
+    fw_expr weight = fw_expr_max(r->graph->algebra, r->weight, FW_ONE);
+    return fw_binary(r->graph, FW_OP_DIV, r->samples, fw_size(r->graph, r->samples, weight));
 }
 
 static fw_value squares_about(const reduction *r, fw_value centre) {
@@ -77,8 +79,8 @@ static fw_value spread_in_one_pass(const reduction *r, const reduction *runs, ui
     fw_value shift = fw_binary(graph, FW_OP_SUB, means_of(runs), pivot);
     fw_value excess = fw_binary(graph, FW_OP_MUL, fw_binary(graph, FW_OP_MUL, shift, shift),
                                 fw_size(graph, shift, runs->weight));
-    return fw_select(graph, fw_binary(graph, FW_OP_LT, excess, squares),
-                     fw_binary(graph, FW_OP_SUB, squares, excess), fw_real(graph, squares, 0));
+    return fw_binary(graph, FW_OP_MAX, fw_binary(graph, FW_OP_SUB, squares, excess),
+                     fw_real(graph, squares, 0));
 }
 
 // The squares of each run are taken about its own mean, and moved to the centre in the next stage. So they
@@ -191,6 +193,18 @@ static const fw_node *deviation_of(const fw_graph *graph, const fw_node *node) {
                : NULL;
 }
 
+// Whether such a difference is from the sum of its own terms, scaled. An infinity among those then gives NaN,
+// as it does in stages. About any other centre it must give infinity.
+static bool is_variance(const fw_graph *graph, const fw_node *node) {
+    const fw_node *difference = deviation_of(graph, node);
+    const fw_node *sum = difference ? fw_node_of(graph, difference->operands[1]) : node;
+    while (fw_is_plain_view(sum) || sum->op == FW_OP_MUL || sum->op == FW_OP_DIV) {
+        sum = fw_node_of(graph, sum->operands[0]);
+    }
+    return difference && sum->op == FW_OP_REDUCE && sum->combine == FW_OP_ADD &&
+           sum->operands[0] == difference->operands[0] && sum->reduced_dims == node->reduced_dims;
+}
+
 fw_value fw_split_reduction(const fw_rewriter *at, const fw_node *node) {
     fw_graph *graph = at->graph;
     if (node->op != FW_OP_REDUCE || fw_count_of(graph, node->operands[0]) < at->traits->parallel_elements ||
@@ -206,7 +220,8 @@ fw_value fw_split_reduction(const fw_rewriter *at, const fw_node *node) {
         r.dims |= (node->reduced_dims >> order.at[dim] & 1) << dim;
         back.at[order.at[dim]] = (uint8_t)dim;
     }
-    const fw_node *deviation = at->traits->keeps_loads && fw_is_enabled(at->settings, "merge_moments")
+    const fw_node *deviation = at->traits->keeps_loads && fw_is_enabled(at->settings, "merge_moments") &&
+                                       is_variance(at->source, fw_node_of(at->source, at->value))
                                    ? deviation_of(graph, node)
                                    : NULL;
     if (deviation) {
