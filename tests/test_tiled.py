@@ -73,7 +73,7 @@ def rotated(x, angles):
 
 def rotated_pairs(x, angles):
     even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
-    return x * angles + torch.stack([-odd, even], -1).flatten(-2) * (1 - angles)
+    return x * angles.cos() + torch.stack([-odd, even], -1).flatten(-2) * angles.sin()
 
 
 def by_heads(function, width):

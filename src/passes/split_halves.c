@@ -5,7 +5,7 @@
 #include "passes/rewrite.h"
 
 enum { LEFT = 1, RIGHT = 2, BOTH = LEFT | RIGHT };
-enum { ALIGNED_COLUMNS = 16 }; // The right half must start at a multiple of 16 bytes too.
+enum { ALIGNED_COLUMNS = 8 }; // The right half must start at a multiple of 16 bytes too.
 
 // Which halves a reader of a matmul's result may read.
 static unsigned halves_read_by(fw_algebra *algebra, const fw_node *reader, fw_expr half) {
