@@ -29,7 +29,7 @@ OTHER_CPU = $(if $(filter aarch64,$(OTHER)),neoverse-n1,max)
 ON_CPU = $(filter cpu,$(DEVICE))
 MEASURE_LIMITS = $(if $(ON_CPU),build/limits >> build/limits.txt,true)
 
-C_SOURCES = $(shell find src tools tests/c -name '*.c')
+C_SOURCES = $(shell find src tools tests/c -name '*.c' ! -path '*/windows/*' ! -name windows.c ! -name macos.c)
 C_FILES = $(shell find include src tools tests bench examples -name '*.[ch]' -o -name '*.cu')
 TEST_TOOL = PYTHONPATH=tests:bench $(BIN)/python -m
 

@@ -9,7 +9,7 @@
 //     }
 //
 // A function that fails returns NULL or false, and fills in `error`, which may be NULL. None prints or
-// aborts.
+// aborts. Paths and messages are UTF-8 on Windows.
 #ifndef FATWOOD_H
 #define FATWOOD_H
 
@@ -21,8 +21,10 @@
 extern "C" {
 #endif
 
-#ifndef FW_PUBLIC
+#if !defined(FW_PUBLIC) && defined(__GNUC__)
 #define FW_PUBLIC __attribute__((visibility("default")))
+#elif !defined(FW_PUBLIC)
+#define FW_PUBLIC
 #endif
 
 typedef enum {

@@ -41,6 +41,18 @@ def test_only_the_extension_knows_python():
     assert {path.parent for path in users} == {SOURCE / "python"}
 
 
+def test_only_os_knows_the_system():
+    """The rest includes only the headers of C11, of the processor, and Fatwood's and Python's."""
+    standard = (
+        "ctype errno float inttypes limits math setjmp stdalign stdarg stdatomic stdbool stddef stdint stdio "
+        "stdlib string arm_neon cpuid immintrin fatwood Python"
+    )
+    foreign = re.compile(rf"_WIN32|__APPLE__|__linux__|#include <(?!({'|'.join(standard.split())})\.h>)")
+    paths = [*SOURCE.rglob("*.[ch]"), *SOURCE.parent.glob("tools/*.[ch]")]
+    users = {path for path in paths if foreign.search(path.read_text())}
+    assert {path for path in users if path.parent != SOURCE / "base/os"} == {SOURCE / "base/os.h"}
+
+
 ROUTINES = re.findall(r"X\((\w+), (\w+), .*, (YES|NO), (YES|NO)\)", (SOURCE / "graph/ops.h").read_text())
 
 # Outside the routines' own folders and the lowerings, only code that is about a routine may name it.

@@ -1,5 +1,5 @@
 // fatwood-run: runs an exported model on .npy files.
-#include "base/clock.h"
+#include "base/os.h"
 #include "base/text.h"
 #include "npy.h"
 
@@ -183,7 +183,7 @@ static void perform(void *state) {
     }
 }
 
-int main(int count, const char **given) {
+static int run_command(int count, const char **given) {
     if (count > 1 && (strcmp(given[count - 1], "--help") == 0 || strcmp(given[count - 1], "-h") == 0)) {
         return fputs(USAGE, stdout) < 0;
     }
@@ -198,4 +198,8 @@ int main(int count, const char **given) {
     fw_model_free(c.model);
     fw_context_free(c.context);
     return c.is_understood ? status : MISUSED;
+}
+
+int main(int count, const char **given) {
+    return fw_run_main(run_command, count, given);
 }

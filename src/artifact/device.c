@@ -1,15 +1,13 @@
-// On the CPU, memory comes from `mmap`. On a GPU it comes from the driver, and all work goes on one private
-// stream. Entering a GPU takes its lock and makes its context current.
+// On the CPU, memory comes from the system's pages. On a GPU it comes from the driver, and all work goes on
+// one private stream. Entering a GPU takes its lock and makes its context current.
 #include "artifact/device.h"
 
 #include "base/text.h"
 #include "cpu/cpu.h"
 #include "cuda/cache.h"
 
-#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
 enum { HUGE_PAGE = 2 << 20 };
 
@@ -38,12 +36,11 @@ static void close_device(void *resource) {
 
 fw_own_device *fw_open_device(fw_context *context, const fw_load_options *options) {
     fw_own_device *device = FW_NEW(context, fw_own_device, 1);
-    *device =
-        (fw_own_device){.number = read_device(context, options->device), .lock = PTHREAD_MUTEX_INITIALIZER};
+    *device = (fw_own_device){.number = read_device(context, options->device), .lock = FW_MUTEX_INITIALIZER};
     const char *limit = getenv(FW_CUDA_LIMIT_VARIABLE);
-    char cache[PATH_MAX];
+    char cache[FW_PATH_BYTES];
     fw_cuda_options cuda = {.ordinal = (int)device->number - 1,
-                            .cache_directory = fw_cubin_cache_directory(getenv("HOME"), cache, sizeof cache),
+                            .cache_directory = fw_cubin_cache_directory(NULL, cache, sizeof cache),
                             .nvrtc_path = options->nvrtc_path,
                             .cublaslt_path = options->cublaslt_path,
                             .architecture_limit = limit ? (int)strtol(limit, NULL, 10) : 0};
@@ -65,9 +62,9 @@ fw_own_device *fw_open_device(fw_context *context, const fw_load_options *option
 
 bool fw_enter_device(fw_own_device *device, fw_error *error) {
     if (device->gpu) {
-        pthread_mutex_lock(&device->lock);
+        fw_mutex_lock(&device->lock);
         if (!fw_cuda_enter(device->gpu, &device->caller, error)) {
-            pthread_mutex_unlock(&device->lock);
+            fw_mutex_unlock(&device->lock);
             return false;
         }
     }
@@ -77,7 +74,7 @@ bool fw_enter_device(fw_own_device *device, fw_error *error) {
 void fw_leave_device(fw_own_device *device) {
     if (device->gpu) {
         fw_cuda_leave(device->gpu, device->caller);
-        pthread_mutex_unlock(&device->lock);
+        fw_mutex_unlock(&device->lock);
     }
 }
 
@@ -93,13 +90,13 @@ void *fw_device_allocate(const fw_own_device *device, size_t bytes, fw_error *er
         }
         return memory;
     }
-    memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED) {
+    memory = fw_allocate_pages(bytes);
+    if (!memory) {
         fw_error_set(error, FW_ERROR_MEMORY, "out of memory for %zu bytes", bytes);
         return NULL;
     }
     if (bytes >= HUGE_PAGE) {
-        madvise(memory, bytes, MADV_HUGEPAGE);
+        fw_advise_huge_pages(memory, bytes);
     }
     return memory;
 }
@@ -109,7 +106,7 @@ void fw_device_free(const fw_own_device *device, void *memory, size_t bytes) {
         device->gpu->driver.cuStreamSynchronize(device->stream);
         device->gpu->driver.cuMemFree_v2((uintptr_t)memory);
     } else if (memory) {
-        munmap(memory, FW_MAX(bytes, 1));
+        fw_free_pages(memory, FW_MAX(bytes, 1));
     }
 }
 

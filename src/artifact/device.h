@@ -2,9 +2,8 @@
 #ifndef FW_ARTIFACT_DEVICE_H
 #define FW_ARTIFACT_DEVICE_H
 
+#include "base/os.h"
 #include "cuda/device.h"
-
-#include <pthread.h>
 
 typedef struct {
     fw_device number;
@@ -13,7 +12,7 @@ typedef struct {
     fw_cu_stream stream;
 
     // A GPU takes one run at a time, since they would share its stream's faults.
-    pthread_mutex_t lock;
+    fw_mutex lock;
     fw_cuda_caller caller;
 } fw_own_device;
 

@@ -2,10 +2,9 @@
 // blocks that are counted and reused from run to run. The only call that it serves draws a random seed.
 #include "artifact/host.h"
 
-#include "base/threads.h"
+#include "base/os.h"
 
 #include <stdlib.h>
-#include <sys/random.h>
 
 enum { PAGE = 4096 };
 
@@ -81,7 +80,7 @@ static bool draw_key(fw_host *host, uint32_t id, const fw_reference *operands, u
     (void)id, (void)operands, (void)operand_count, (void)sizes, (void)size_count, (void)result_count;
     const fw_own_host *own = (fw_own_host *)host;
     int64_t key = 0;
-    if (getentropy(&key, sizeof key)) {
+    if (!fw_random_bytes(&key, sizeof key)) {
         return fw_error_set(own->error, FW_ERROR_UNAVAILABLE, "the system gives no random numbers");
     }
     return lease(host, own->device->number, sizeof key, results) &&

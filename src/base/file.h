@@ -3,11 +3,7 @@
 #define FW_BASE_FILE_H
 
 #include "base/context.h"
-
-typedef struct {
-    const uint8_t *at;
-    size_t count;
-} fw_bytes;
+#include "base/os.h"
 
 // Read-only, for as long as the context lasts. Fails with FW_ERROR_FILE.
 fw_bytes fw_map_file(fw_context *context, const char *path);

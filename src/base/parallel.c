@@ -3,8 +3,8 @@
 #include "base/parallel.h"
 
 #include "base/context.h"
+#include "base/os.h"
 
-#include <pthread.h>
 #include <stdatomic.h>
 
 enum { MOST_SHARES = 16 }; // Every worker looks at each of them before it ends.
@@ -74,11 +74,11 @@ static void *run_workers(void *argument) {
     worker_range lower = *range;
     worker_range upper = *range;
     lower.end = upper.first = (range->first + range->end) / 2;
-    pthread_t thread;
-    bool started = pthread_create(&thread, NULL, run_workers, &upper) == 0;
+    fw_thread thread;
+    bool started = fw_thread_start(&thread, run_workers, &upper, NULL);
     run_workers(&lower);
     if (started) {
-        pthread_join(thread, NULL);
+        fw_thread_join(thread);
     } else {
         run_workers(&upper);
     }

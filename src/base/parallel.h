@@ -25,8 +25,6 @@ void fw_parallel_for_some(const fw_pool *pool, int workers, int64_t count, fw_ta
 // A pool that starts plain threads at each use, for work as slow as compiling.
 fw_pool fw_spawning_pool(int threads);
 
-#define FW_THREAD_NAME "fatwood-pool"
-
 // A pool with threads of its own, for use outside PyTorch. They end with the context. While it is busy,
 // another caller does all its own work. With 0, it has a thread for each CPU that the process can keep busy.
 const fw_pool *fw_pool_new(fw_context *context, int threads);

@@ -1,13 +1,8 @@
 // Threads that spin briefly between the steps of a run, and sleep between runs.
-#include "base/clock.h"
-#include "base/cpus.h"
+#include "base/os.h"
 #include "base/parallel.h"
 
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
-#include <unistd.h>
 
 #define SPINNING_SECONDS 3e-4
 
@@ -15,11 +10,11 @@ enum { MOST_THREADS = 256, SPINS_PER_YIELD = 256 };
 
 typedef struct {
     fw_pool pool;
-    pthread_t *threads;
+    fw_thread *threads;
     int thread_count;
-    pid_t owner; // A forked child has none of the threads.
-    pthread_mutex_t lock;
-    pthread_cond_t wakeup;
+    int64_t owner; // A forked child has none of the threads.
+    fw_mutex lock;
+    fw_wakeup wakeup;
     atomic_int sleepers;
     atomic_bool is_busy, is_ending;
 
@@ -33,7 +28,7 @@ typedef struct {
 // Yielding lets the thread that is waited for run, if there are more threads than CPUs.
 static void spin(unsigned iteration) {
     if (iteration % SPINS_PER_YIELD == 0) {
-        sched_yield();
+        fw_thread_yield();
     }
 #ifdef __x86_64__
     __builtin_ia32_pause();
@@ -59,13 +54,13 @@ static void *serve(void *argument) {
         } else if (iteration % SPINS_PER_YIELD || fw_seconds() - idle_since < SPINNING_SECONDS) {
             spin(iteration);
         } else {
-            pthread_mutex_lock(&team->lock);
+            fw_mutex_lock(&team->lock);
             team->sleepers++;
             while (!team->unclaimed && !team->is_ending) {
-                pthread_cond_wait(&team->wakeup, &team->lock);
+                fw_wakeup_wait(&team->wakeup, &team->lock);
             }
             team->sleepers--;
-            pthread_mutex_unlock(&team->lock);
+            fw_mutex_unlock(&team->lock);
             idle_since = fw_seconds();
         }
     }
@@ -73,10 +68,10 @@ static void *serve(void *argument) {
 }
 
 static void wake(crew *team) {
-    if (team->sleepers && team->owner == getpid()) {
-        pthread_mutex_lock(&team->lock);
-        pthread_cond_broadcast(&team->wakeup);
-        pthread_mutex_unlock(&team->lock);
+    if (team->sleepers && team->owner == fw_process_id()) {
+        fw_mutex_lock(&team->lock);
+        fw_wakeup_broadcast(&team->wakeup);
+        fw_mutex_unlock(&team->lock);
     }
 }
 
@@ -106,32 +101,27 @@ static void end_crew(void *resource) {
     crew *team = resource;
     team->is_ending = true;
     wake(team);
-    for (int n = 0; n < team->thread_count && team->owner == getpid(); n++) {
-        pthread_join(team->threads[n], NULL);
+    for (int n = 0; n < team->thread_count && team->owner == fw_process_id(); n++) {
+        fw_thread_join(team->threads[n]);
     }
 }
 
 const fw_pool *fw_pool_new(fw_context *context, int threads) {
     if (threads <= 0) {
-        threads = fw_usable_cpus("");
+        threads = fw_usable_cpus();
     }
     threads = FW_MIN(threads, MOST_THREADS);
     char *memory = fw_allocate(context, 1, sizeof(crew) + _Alignof(crew));
     crew *team = (crew *)(memory + -(uintptr_t)memory % _Alignof(crew));
     *team = (crew){.pool = {threads, fork_crew, team},
-                   .threads = FW_NEW(context, pthread_t, threads),
-                   .owner = getpid(),
-                   .lock = PTHREAD_MUTEX_INITIALIZER,
-                   .wakeup = PTHREAD_COND_INITIALIZER};
+                   .threads = FW_NEW(context, fw_thread, threads),
+                   .owner = fw_process_id(),
+                   .lock = FW_MUTEX_INITIALIZER,
+                   .wakeup = FW_WAKEUP_INITIALIZER};
     fw_defer(context, end_crew, team);
-    sigset_t all;
-    sigset_t before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before); // The program's signals are not for these threads.
     while (team->thread_count + 1 < threads &&
-           !pthread_create(&team->threads[team->thread_count], NULL, serve, team)) {
-        pthread_setname_np(team->threads[team->thread_count++], FW_THREAD_NAME);
+           fw_thread_start(&team->threads[team->thread_count], serve, team, FW_THREAD_NAME)) {
+        team->thread_count++;
     }
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
     return &team->pool;
 }

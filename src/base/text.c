@@ -1,8 +1,8 @@
 #include "base/text.h"
 
+#include "base/os.h"
 #include "base/vector.h"
 
-#include <locale.h>
 #include <stdio.h>
 
 // Reads the arguments twice, to measure and then to write. A list is open only while nothing can unwind.
@@ -41,13 +41,20 @@ void fw_print_quoted(fw_text *text, const char *string) {
     fw_print(text, "\"");
 }
 
+typedef struct {
+    fw_context *context;
+    void (*work)(void *);
+    void *state;
+    bool is_sound;
+} guarded_work;
+
+static void run_guarded(void *state) {
+    guarded_work *guarded = state;
+    guarded->is_sound = fw_guard(guarded->context, guarded->work, guarded->state);
+}
+
 bool fw_guard_in_c_locale(fw_context *context, void (*work)(void *), void *state) {
-    locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
-    locale_t before = uselocale(plain);
-    bool is_sound = fw_guard(context, work, state);
-    uselocale(before);
-    if (plain) {
-        freelocale(plain);
-    }
-    return is_sound;
+    guarded_work guarded = {context, work, state, false};
+    fw_in_c_locale(run_guarded, &guarded);
+    return guarded.is_sound;
 }

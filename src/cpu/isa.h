@@ -131,7 +131,7 @@ enum {
     FW_FIRST_STREAM // How many those are. The streams follow.
 };
 enum { FW_STREAMS = 8, FW_GENERAL_REGISTERS = FW_FIRST_STREAM + FW_STREAMS };
-enum { FW_MOST_VECTOR_REGISTERS = 32, FW_LONGEST_ACTION = 64 };
+enum { FW_MOST_VECTOR_REGISTERS = 32, FW_LONGEST_ACTION = 160 };
 
 static inline bool fw_is_on_vectors(fw_primitive primitive) {
     switch (primitive) {
@@ -207,6 +207,10 @@ typedef struct {
 
     // Aims the jump whose code ends here, at so many bytes past that end.
     void (*aim)(uint8_t *end, int32_t distance);
+
+    // Writes the unwind data of FW_DO_ENTER, if the system reads any, and returns how many bytes. It may be
+    // NULL.
+    int (*describe_prologue)(uint8_t *out);
 } fw_isa;
 
 extern const fw_isa fw_isa_avx2, fw_isa_avx512, fw_isa_neon;

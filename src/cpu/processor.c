@@ -1,5 +1,6 @@
 #include "cpu/processor.h"
 
+#include "base/os.h"
 #include "cpu/routines/simd.h"
 
 #include <stdlib.h>
@@ -25,11 +26,8 @@ uint32_t fw_hardware_halves(void) {
     return (bits[0] & AVX512_BF16 ? 1U << FW_BF16 : 0) | (bits[0] & AMX_FP16 ? 1U << FW_F16 : 0);
 }
 #elif defined(__aarch64__)
-#include <sys/auxv.h>
-
 uint32_t fw_hardware_halves(void) {
-    enum { BF16 = 1 << 14 };
-    return getauxval(AT_HWCAP2) & BF16 ? 1U << FW_BF16 : 0;
+    return fw_arm_has_bf16() ? 1U << FW_BF16 : 0;
 }
 #else
 uint32_t fw_hardware_halves(void) {

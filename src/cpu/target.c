@@ -52,24 +52,29 @@ static void *load(fw_target *target, fw_context *context, fw_workload *workload)
     image bytes = {0};
     fw_context *scratch = fw_scratch_new(context);
     fw_context *staging = fw_scratch_new(context);
-    uint32_t (*offsets)[2] = fw_allocate(context, count, sizeof *offsets);
+    uint32_t *constants = FW_NEW(context, uint32_t, count);
+    fw_function_entry *functions = FW_NEW(context, fw_function_entry, count);
+    uint8_t prologue[FW_LONGEST_ACTION];
+    uint32_t prologue_bytes = isa->describe_prologue ? (uint32_t)isa->describe_prologue(prologue) : 0;
+    uint32_t unwind_info = append(staging, &bytes, prologue, prologue_bytes);
     for (uint32_t n = 0; n < count; n++) {
         const fw_kernel *kernel = fw_expand_math(scratch, workload->kernels.at[n]);
         fw_machine_code compiled = fw_cpu_compile(scratch, isa, kernel);
-        offsets[n][0] = append(staging, &bytes, compiled.code.at, compiled.code.count);
-        offsets[n][1] = append(staging, &bytes, compiled.constants.at, compiled.constants.count);
+        uint32_t begin = append(staging, &bytes, compiled.code.at, compiled.code.count);
+        functions[n] = (fw_function_entry){begin, bytes.count, unwind_info};
+        constants[n] = append(staging, &bytes, compiled.constants.at, compiled.constants.count);
         code->kernels[n] = (fw_cpu_kernel){.kernel = workload->kernels.at[n],
                                            .code_bytes = compiled.code.count,
                                            .frame_bytes = compiled.frame_bytes,
                                            .cost = kernel->insts.count};
         fw_scratch_clear(scratch);
     }
-    const uint8_t *start = fw_executable_copy(context, bytes.at, bytes.count);
+    const uint8_t *start = fw_executable_copy(context, (fw_bytes){bytes.at, bytes.count}, functions, count);
     fw_scratch_clear(staging);
     for (uint32_t n = 0; n < count; n++) {
-        const uint8_t *entry = start + offsets[n][0];
+        const uint8_t *entry = start + functions[n].begin;
         memcpy((void *)&code->kernels[n].function, (const void *)&entry, sizeof entry);
-        code->kernels[n].constants = start + offsets[n][1];
+        code->kernels[n].constants = start + constants[n];
     }
     return code;
 }

@@ -3,48 +3,32 @@
 #include "cuda/cache.h"
 
 #include "base/map.h"
+#include "base/os.h"
 
-#include <dirent.h>
-#include <fcntl.h>
 #include <inttypes.h>
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <sys/uio.h>
-#include <unistd.h>
 
 #define EXTENSION ".cubin"
-#define TEMPORARY_ENDING ".XXXXXX"
 
-enum { NAME_DIGITS = 16, NAME_BYTES = NAME_DIGITS + sizeof EXTENSION TEMPORARY_ENDING };
+enum { NAME_DIGITS = 16, NAME_BYTES = NAME_DIGITS + sizeof EXTENSION FW_TEMPORARY_ENDING };
 
 typedef struct {
     uint64_t identity_bytes, source_bytes, cubin_bytes, checksum;
 } header;
 
 const char *fw_cubin_cache_directory(const char *home, char *path, size_t bytes) {
-    const char *places[][2] = {
-        {getenv("FATWOOD_CACHE_DIR"), ""}, {getenv("XDG_CACHE_HOME"), "/fatwood"}, {home, "/.cache/fatwood"}};
-    for (size_t n = 0; n < FW_COUNT(places); n++) {
-        if (places[n][0] && *places[n][0]) {
-            return (size_t)snprintf(path, bytes, "%s%s", places[n][0], places[n][1]) < bytes ? path : NULL;
-        }
+    if (fw_path_variable("FATWOOD_CACHE_DIR", path, bytes)) {
+        return *path ? path : NULL;
     }
-    return NULL;
+    return fw_user_cache_directory(home, path, bytes) ? path : NULL;
 }
 
-static bool locate(const fw_cubin_cache *cache, const char *source, const char *ending, char *path) {
+static bool locate(const fw_cubin_cache *cache, const char *source, char *path) {
     uint64_t hash = fw_hash(cache->identity, strlen(cache->identity)) ^ fw_hash(source, strlen(source));
-    return snprintf(path, PATH_MAX, "%s/%0*" PRIx64 EXTENSION "%s", cache->directory, NAME_DIGITS, hash,
-                    ending) < PATH_MAX;
-}
-
-// A cubin is code, so only a file that nobody else could have written is believed.
-static bool is_private(const struct stat *status) {
-    return S_ISREG(status->st_mode) && status->st_uid == geteuid() &&
-           !(status->st_mode & (S_IWGRP | S_IWOTH));
+    return snprintf(path, FW_PATH_BYTES, "%s/%0*" PRIx64 EXTENSION, cache->directory, NAME_DIGITS, hash) <
+           FW_PATH_BYTES;
 }
 
 // Moves the cubin to the start of a file's contents, if they are whole and have this key.
@@ -67,60 +51,32 @@ static bool unpack(const fw_cubin_cache *cache, const char *source, fw_cubin *co
     return true;
 }
 
+// A cubin is code, so only a file that nobody else could have written is believed.
 bool fw_cubin_cache_read(const fw_cubin_cache *cache, const char *source, fw_cubin *cubin) {
-    char path[PATH_MAX];
-    int file =
-        locate(cache, source, "", path) ? open(path, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK) : -1;
-    if (file < 0) {
+    char path[FW_PATH_BYTES];
+    fw_cubin contents = {0};
+    contents.at =
+        locate(cache, source, path) ? fw_read_private_file(path, cache->bound, &contents.count) : NULL;
+    if (!contents.at || !unpack(cache, source, &contents)) {
+        free(contents.at);
         return false;
     }
-    struct stat status;
-    fw_cubin contents = {0};
-    if (fstat(file, &status) == 0 && is_private(&status) && (uint64_t)status.st_size <= cache->bound) {
-        contents = (fw_cubin){malloc((size_t)status.st_size), (size_t)status.st_size};
-    }
-    bool is_hit = contents.at && read(file, contents.at, contents.count) == (ssize_t)contents.count &&
-                  unpack(cache, source, &contents);
-    if (is_hit) {
-        (void)futimens(file, NULL);
-        *cubin = contents;
-    } else {
-        free(contents.at);
-    }
-    close(file);
-    return is_hit;
-}
-
-static void make_parents(char *path) {
-    for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-        *slash = 0;
-        (void)mkdir(path, S_IRWXU);
-        *slash = '/';
-    }
+    fw_touch_file(path);
+    *cubin = contents;
+    return true;
 }
 
 void fw_cubin_cache_write(const fw_cubin_cache *cache, const char *source, fw_cubin cubin) {
-    char path[PATH_MAX];
-    char temporary[PATH_MAX];
-    if (!locate(cache, source, "", path) || !locate(cache, source, TEMPORARY_ENDING, temporary)) {
-        return;
-    }
-    make_parents(path);
-    int file = mkostemp(temporary, O_CLOEXEC);
-    if (file < 0) {
-        return;
-    }
+    char path[FW_PATH_BYTES];
     header head = {strlen(cache->identity), strlen(source), cubin.count, fw_hash(cubin.at, cubin.count)};
-    const struct iovec parts[] = {
-        {&head, sizeof head},
-        {(char *)cache->identity, head.identity_bytes},
-        {(char *)source, head.source_bytes},
-        {cubin.at, cubin.count},
+    const fw_bytes pieces[] = {
+        {(const uint8_t *)&head, sizeof head},
+        {(const uint8_t *)cache->identity, head.identity_bytes},
+        {(const uint8_t *)source, head.source_bytes},
+        {(const uint8_t *)cubin.at, cubin.count},
     };
-    size_t bytes = sizeof head + head.identity_bytes + head.source_bytes + cubin.count;
-    bool is_whole = writev(file, parts, FW_COUNT(parts)) == (ssize_t)bytes;
-    if (close(file) != 0 || !is_whole || rename(temporary, path) != 0) {
-        unlink(temporary);
+    if (locate(cache, source, path)) {
+        fw_write_private_file(path, pieces, FW_COUNT(pieces));
     }
 }
 
@@ -140,29 +96,27 @@ bool fw_cubin_cache_owns(const char *name) {
            (strlen(name) == NAME_BYTES - 1 && strncmp(ending, EXTENSION ".", strlen(EXTENSION ".")) == 0);
 }
 
-static size_t list_entries(DIR *directory, entry **entries) {
-    size_t count = 0;
-    size_t capacity = 0;
-    for (struct dirent *found = readdir(directory); found; found = readdir(directory)) {
-        struct stat status;
-        if (!fw_cubin_cache_owns(found->d_name) ||
-            fstatat(dirfd(directory), found->d_name, &status, AT_SYMLINK_NOFOLLOW) != 0) {
-            continue;
-        }
-        if (count == capacity) {
-            capacity = 2 * capacity + 64;
-            entry *grown = realloc(*entries, capacity * sizeof *grown);
-            if (!grown) {
-                break;
-            }
-            *entries = grown;
-        }
-        entry *added = &(*entries)[count++];
-        memcpy(added->name, found->d_name, strlen(found->d_name) + 1);
-        added->used_at = status.st_mtim.tv_sec * 1000 + status.st_mtim.tv_nsec / 1000000;
-        added->bytes = (uint64_t)status.st_size;
+typedef struct {
+    entry *at;
+    size_t count, capacity;
+} entry_list;
+
+static void add_entry(void *state, const fw_folder_entry *found) {
+    entry_list *entries = state;
+    if (!fw_cubin_cache_owns(found->name)) {
+        return;
     }
-    return count;
+    if (entries->count == entries->capacity) {
+        size_t capacity = 2 * entries->capacity + 64;
+        entry *grown = realloc(entries->at, capacity * sizeof *grown);
+        if (!grown) {
+            return;
+        }
+        *entries = (entry_list){grown, entries->count, capacity};
+    }
+    entry *added = &entries->at[entries->count++];
+    *added = (entry){.used_at = found->touched_at, .bytes = found->bytes};
+    memcpy(added->name, found->name, strlen(found->name) + 1);
 }
 
 static int latest_first(const void *a, const void *b) {
@@ -172,22 +126,19 @@ static int latest_first(const void *a, const void *b) {
 }
 
 void fw_cubin_cache_trim(const fw_cubin_cache *cache) {
-    DIR *directory = opendir(cache->directory);
-    if (!directory) {
-        return;
-    }
-    entry *entries = NULL;
-    size_t count = list_entries(directory, &entries);
-    if (count) {
-        qsort(entries, count, sizeof *entries, latest_first);
+    entry_list entries = {0};
+    fw_list_folder(cache->directory, add_entry, &entries);
+    if (entries.count) {
+        qsort(entries.at, entries.count, sizeof *entries.at, latest_first);
     }
     uint64_t kept = 0;
-    for (size_t n = 0; n < count; n++) {
-        kept += entries[n].bytes;
-        if (kept > cache->bound) {
-            unlinkat(dirfd(directory), entries[n].name, 0);
+    for (size_t n = 0; n < entries.count; n++) {
+        char path[FW_PATH_BYTES];
+        kept += entries.at[n].bytes;
+        if (kept > cache->bound &&
+            snprintf(path, sizeof path, "%s/%s", cache->directory, entries.at[n].name) < FW_PATH_BYTES) {
+            fw_remove_file(path);
         }
     }
-    free(entries);
-    closedir(directory);
+    free(entries.at);
 }

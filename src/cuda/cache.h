@@ -11,8 +11,8 @@ typedef struct {
     const char *identity; // The compiler's. It and a source make a key.
 } fw_cubin_cache;
 
-// Writes to `path` the folder that the environment names, or else one in `home`, which may be NULL. Returns
-// the path, or NULL if there is none that fits.
+// Writes to `path` the folder that the environment names, or else the system's usual one in `home`. That may
+// be NULL, for the user's. Returns the path, or NULL if there is none that fits.
 const char *fw_cubin_cache_directory(const char *home, char *path, size_t bytes);
 
 // Whether a file of this name is the cache's. The folder may hold others, which are the user's.

@@ -3,10 +3,9 @@
 // in a hash table by their source, and looks up each function.
 #include "cuda/compile.h"
 
-#include "base/cpus.h"
 #include "base/map.h"
+#include "base/os.h"
 
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -22,7 +21,7 @@ struct fw_cuda_compiler {
     const fw_cuda_device *device;
     fw_nvrtc nvrtc;
     fw_cubin_cache cache;
-    pthread_mutex_t lock; // Held for a whole batch, which has every core anyway. Nothing unwinds under it.
+    fw_mutex lock; // Held for a whole batch, which has every core anyway. Nothing unwinds under it.
     module *buckets[BUCKETS];
     char cache_directory[];
 };
@@ -47,7 +46,7 @@ fw_cuda_compiler *fw_cuda_compiler_new(const fw_cuda_device *device, const fw_cu
         };
     }
     compiler->device = device;
-    pthread_mutex_init(&compiler->lock, NULL);
+    compiler->lock = (fw_mutex)FW_MUTEX_INITIALIZER;
     return compiler;
 }
 
@@ -70,7 +69,6 @@ void fw_cuda_compiler_free(fw_cuda_compiler *compiler) {
     if (has_entered) {
         fw_cuda_leave(compiler->device, caller);
     }
-    pthread_mutex_destroy(&compiler->lock);
     free(compiler);
 }
 
@@ -135,7 +133,7 @@ static void run_job(void *state, int64_t task, int worker) {
 }
 
 static void run_jobs(job_list *list) {
-    int threads = list->count > 1 ? fw_usable_cpus("") : 1;
+    int threads = list->count > 1 ? fw_usable_cpus() : 1;
     fw_pool pool = fw_spawning_pool(FW_MIN(threads, MAX_THREADS));
     fw_parallel_for(&pool, list->count, run_job, list);
     for (uint32_t n = 0; n < list->count; n++) {
@@ -203,11 +201,11 @@ static bool load(const job_list *list, fw_cuda_batch *batch) {
 
 uint32_t fw_cuda_compile(fw_cuda_compiler *compiler, fw_cuda_batch *batch) {
     job_list list = {.compiler = compiler, .jobs = FW_NEW(batch->context, job, batch->functions.count)};
-    pthread_mutex_lock(&compiler->lock);
+    fw_mutex_lock(&compiler->lock);
     list_jobs(&list, batch);
     run_jobs(&list);
     bool is_whole = load(&list, batch);
-    pthread_mutex_unlock(&compiler->lock);
+    fw_mutex_unlock(&compiler->lock);
     for (uint32_t n = 0; n < list.count; n++) {
         free(list.jobs[n].cubin.at);
     }

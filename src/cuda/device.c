@@ -54,7 +54,7 @@ static void imagine(fw_cuda_device *device, int architecture) {
 }
 
 static bool attach(fw_cuda_device *device, const fw_cuda_options *options, fw_error *error) {
-    static const char *const sonames[] = {"libcuda.so.1", NULL};
+    static const char *const sonames[] = {FW_CUDA_DRIVER_FILE, NULL};
     static const char *const names[] = {FW_DRIVER_FUNCTIONS(FW_LIBRARY_NAME) NULL};
     static const char *const edge_names[] = {FW_EDGE_FUNCTIONS(FW_LIBRARY_NAME) NULL};
     const fw_driver *driver = &device->driver;

@@ -7,6 +7,7 @@
 #define FW_CUDA_LIBRARY_H
 
 #include "base/error.h"
+#include "base/os.h"
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses): these are parts of a declarator.
 #define FW_LIBRARY_FIELD(result, name, parameters) result(*name) parameters;

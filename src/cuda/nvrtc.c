@@ -56,7 +56,7 @@ static void choose_options(fw_nvrtc *nvrtc, int version, int architecture) {
 }
 
 bool fw_nvrtc_open(fw_nvrtc *nvrtc, const fw_cuda_device *device, const char *path, fw_error *error) {
-    static const char *const sonames[] = {"libnvrtc.so.13", "libnvrtc.so.12", NULL};
+    static const char *const sonames[] = {FW_NVRTC_FILE(13), FW_NVRTC_FILE(12), NULL};
     static const char *const names[] = {FW_NVRTC_FUNCTIONS(FW_LIBRARY_NAME) NULL};
     *nvrtc = (fw_nvrtc){.gives_ptx = device->is_held};
     bool driver_is_12 = !device->is_offline && device->driver_version < 13000; // It cannot load code of 13.

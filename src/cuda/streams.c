@@ -4,7 +4,6 @@
 
 #include "base/map.h"
 
-#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -72,7 +71,7 @@ static size_t row_of(fw_cuda_streams *streams, uintptr_t name) {
 }
 
 static size_t row_of_thread(fw_cuda_streams *streams) {
-    return row_of(streams, (uintptr_t)pthread_self());
+    return row_of(streams, fw_thread_identity());
 }
 
 static size_t row_of_stream(fw_cuda_streams *streams, const fw_queue *queue) {

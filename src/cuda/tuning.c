@@ -2,11 +2,12 @@
 // winner's number is stored in the cubin cache as an entry of one byte.
 #include "cuda/tuning.h"
 
-#include "base/clock.h"
+#include "base/os.h"
 
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { ROUNDS = 3, RUNS = 10 };
 
@@ -33,12 +34,13 @@ static double time_of(const fw_cuda_device *device, const fw_cuda_candidates *ca
 int fw_cuda_quickest(const fw_cuda_compiler *compiler, const fw_cuda_device *device,
                      const fw_cuda_candidates *candidates, fw_queue *queue) {
     const fw_cubin_cache *cache = fw_cuda_cache_of(compiler);
-    char *key = NULL;
-    if (queue->is_captured || queue->graph ||
-        asprintf(&key, "the quickest of %d with %d multiprocessors\n%s", candidates->count,
-                 device->multiprocessors, candidates->name) < 0) {
+    size_t key_bytes = strlen(candidates->name) + 64;
+    char *key = queue->is_captured || queue->graph ? NULL : malloc(key_bytes);
+    if (!key) {
         return -1;
     }
+    (void)snprintf(key, key_bytes, "the quickest of %d with %d multiprocessors\n%s", candidates->count,
+                   device->multiprocessors, candidates->name);
     fw_cubin kept = {0};
     char best = 0;
     if (cache->directory && fw_cubin_cache_read(cache, key, &kept) && kept.count == 1 &&

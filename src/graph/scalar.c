@@ -1,6 +1,8 @@
 // What each pointwise operator means, on one element.
 #include "graph/ops.h"
 
+#include "base/os.h"
+
 #include <math.h>
 #include <string.h>
 
@@ -70,11 +72,6 @@ static uint64_t apply_integer(fw_op op, fw_dtype dtype, int64_t x, int64_t y) {
     }
 }
 
-static double log_gamma(double x) {
-    int sign = 0; // `lgamma` itself writes a global.
-    return lgamma_r(x, &sign);
-}
-
 // In double, which rounds once more to the right f32 for all but `fma` and `nextafter`.
 static double apply_real(fw_op op, fw_dtype dtype, const fw_scalar *operands) {
     static double (*const unary[FW_OP_COUNT])(double) = {
@@ -84,7 +81,7 @@ static double apply_real(fw_op op, fw_dtype dtype, const fw_scalar *operands) {
         [FW_OP_LOG1P] = log1p,    [FW_OP_SIN] = sin,     [FW_OP_COS] = cos,     [FW_OP_TAN] = tan,
         [FW_OP_ASIN] = asin,      [FW_OP_ACOS] = acos,   [FW_OP_ATAN] = atan,   [FW_OP_SINH] = sinh,
         [FW_OP_COSH] = cosh,      [FW_OP_TANH] = tanh,   [FW_OP_ASINH] = asinh, [FW_OP_ACOSH] = acosh,
-        [FW_OP_ATANH] = atanh,    [FW_OP_ERF] = erf,     [FW_OP_ERFC] = erfc,   [FW_OP_LGAMMA] = log_gamma,
+        [FW_OP_ATANH] = atanh,    [FW_OP_ERF] = erf,     [FW_OP_ERFC] = erfc,   [FW_OP_LGAMMA] = fw_log_gamma,
         [FW_OP_ROUGH_TANH] = tanh};
     double x = operands[0].real;
     if (fw_op_describe(op)->arity == 1) {

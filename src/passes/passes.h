@@ -2,7 +2,7 @@
 #ifndef FW_PASSES_PASSES_H
 #define FW_PASSES_PASSES_H
 
-#include "base/clock.h"
+#include "base/os.h"
 #include "graph/graph.h"
 #include "graph/traits.h"
 

@@ -3,7 +3,6 @@
 #include "python/extension.h"
 
 #include <stdlib.h>
-#include <sys/mman.h>
 
 enum { HEADER_BYTES = 256, HUGE_PAGE = 2 << 20 };
 
@@ -15,7 +14,7 @@ struct fw_block {
 void fw_ask_for_huge_pages(void *start, size_t bytes) {
     size_t lead = -(uintptr_t)start % HUGE_PAGE;
     if (bytes >= lead + HUGE_PAGE) {
-        madvise((char *)start + lead, (bytes - lead) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+        fw_advise_huge_pages((char *)start + lead, (bytes - lead) / HUGE_PAGE * HUGE_PAGE);
     }
 }
 
@@ -26,7 +25,7 @@ static struct fw_block *new_block(size_t bytes) {
     }
     // With room to spare, sizes that creep upward do not take a new block each time.
     size_t total = (HEADER_BYTES + bytes + bytes / 8 + alignment - 1) / alignment * alignment;
-    struct fw_block *block = aligned_alloc(alignment, total);
+    struct fw_block *block = fw_allocate_aligned(alignment, total);
     if (block) {
         fw_ask_for_huge_pages(block, bytes); // The rest may never be touched.
         block->bytes = total - HEADER_BYTES;
@@ -42,7 +41,7 @@ bool fw_take_block(fw_module *module, size_t bytes, fw_object *memory) {
         block = atomic_exchange(&module->spare_blocks[n], NULL);
     }
     if (!block || block->bytes < bytes) {
-        free(block);
+        fw_free_aligned(block);
         block = new_block(bytes);
     }
     *memory = (fw_object){block, block ? (char *)block + HEADER_BYTES : NULL};
@@ -56,12 +55,12 @@ void fw_return_block(fw_module *module, fw_object memory) {
             return;
         }
     }
-    free(memory.handle);
+    fw_free_aligned(memory.handle);
 }
 
 void fw_free_blocks(fw_module *module) {
     for (int n = 0; n < FW_SPARE_BLOCKS; n++) {
-        free(atomic_exchange(&module->spare_blocks[n], NULL));
+        fw_free_aligned(atomic_exchange(&module->spare_blocks[n], NULL));
     }
 }
 

@@ -1,7 +1,7 @@
 // What reports ask about a program, the processor and the cache of CUDA kernels.
 #include "python/extension.h"
 
-#include "base/clock.h"
+#include "base/os.h"
 #include "cpu/processor.h"
 #include "cpu/routines/simd.h"
 #include "cuda/cache.h"
@@ -60,7 +60,7 @@ PyObject *fw_multiply_rate(PyObject *module, PyObject *unused) {
 
 PyObject *fw_cache_directory(PyObject *module, PyObject *home) {
     (void)module;
-    char path[PATH_MAX];
+    char path[FW_PATH_BYTES];
     const char *text = PyBytes_AsString(home);
     return text ? Py_BuildValue("y", fw_cubin_cache_directory(text, path, sizeof path)) : NULL;
 }

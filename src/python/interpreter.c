@@ -1,9 +1,10 @@
-// Finds CPython's optional functions with `dlsym`, so that one build serves every version. To tell whether a
+// Finds CPython's optional functions by name, so that one build serves every version. To tell whether a
 // dict has changed, it compares the dict's version up to Python 3.11. From 3.12 on, a dict watcher writes
 // each changed dict to a ring buffer, which is searched instead.
 #include "python/interpreter.h"
 
-#include <dlfcn.h>
+#include "base/os.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -25,7 +26,7 @@ static struct {
 static _Thread_local int pause_depth; // NOLINT(cppcoreguidelines-avoid-non-const-global-variables)
 
 static void find(const char *name, void *function) {
-    void *found = dlsym(RTLD_DEFAULT, name);
+    void *found = fw_find_function_beside(Py_None, name);
     memcpy(function, (const void *)&found, sizeof found);
 }
 

@@ -5,7 +5,7 @@
 // captured only if there is no other thread.
 #include "python/extension.h"
 
-#include "base/threads.h"
+#include "base/os.h"
 
 #define PATIENCE_SECONDS 2e-3
 
@@ -14,7 +14,7 @@ static bool fall_asleep(PyObject *ids) {
     Py_ssize_t count = PyList_Size(ids);
     // One that ends its work may wake another, so they must all be seen asleep in a row.
     for (Py_ssize_t n = 0, asleep = 0; asleep < count; n = (n + 1) % count) {
-        asleep = fw_thread_is_asleep(PyLong_AsLong(PyList_GetItem(ids, n))) ? asleep + 1 : 0;
+        asleep = fw_thread_is_asleep(PyLong_AsLongLong(PyList_GetItem(ids, n))) ? asleep + 1 : 0;
         if (!asleep && fw_seconds() - start > PATIENCE_SECONDS) {
             return false;
         }

@@ -2,7 +2,6 @@
 // to it. Asking Python for the same facts takes twenty times as long.
 #include "python/extension.h"
 
-#include <dlfcn.h>
 #include <string.h>
 
 enum { MOST_WORDS_BEFORE_HANDLE = 6 };
@@ -10,7 +9,7 @@ enum { MOST_WORDS_BEFORE_HANDLE = 6 };
 static bool find(void *library, const char *family, const char *name, void *function) {
     char symbol[64];
     snprintf(symbol, sizeof symbol, "aoti_torch_%s_%s", family, name);
-    void *found = dlsym(library, symbol);
+    void *found = fw_find_function(library, symbol);
     memcpy(function, (const void *)&found, sizeof found);
     return found;
 }
@@ -34,7 +33,7 @@ static bool find_handle(fw_tensors *tensors, PyObject *sample, void *implementat
 }
 
 bool fw_open_tensors(fw_tensors *tensors, const char *path, PyObject *sample, void *implementation) {
-    void *library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
+    void *library = fw_loaded_library(path);
     bool is_open = library && find_handle(tensors, sample, implementation) &&
                    find_code(library, "device_type", "cpu", &tensors->cpu) &&
                    find_code(library, "device_type", "cuda", &tensors->cuda);

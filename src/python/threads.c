@@ -1,7 +1,6 @@
 // PyTorch's own threads as a pool, found at run time so that nothing links to it.
 #include "python/extension.h"
 
-#include <dlfcn.h>
 #include <string.h>
 
 typedef struct {
@@ -41,9 +40,9 @@ static void fork_by_openmp(const fw_pool *pool, int workers, void (*work)(void *
 }
 
 void fw_borrow_threads(fw_pool *pool, const char *library) {
-    void *loaded = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
-    void *by_torch = loaded ? dlsym(loaded, "torch_parallel_for") : NULL;
-    void *by_openmp = loaded ? dlsym(loaded, "GOMP_parallel") : NULL;
+    void *loaded = fw_loaded_library(library);
+    void *by_torch = loaded ? fw_find_function(loaded, "torch_parallel_for") : NULL;
+    void *by_openmp = loaded ? fw_find_function(loaded, "GOMP_parallel") : NULL;
     if (by_torch || by_openmp) {
         *pool = (fw_pool){.fork = by_torch ? fork_by_torch : fork_by_openmp,
                           .handle = by_torch ? by_torch : by_openmp};

@@ -106,7 +106,7 @@ static void run_test(void *test) {
 }
 
 int main(int argc, char **argv) {
-    (void)setvbuf(stdout, NULL, _IOLBF, 0);
+    (void)setvbuf(stdout, NULL, _IONBF, 0);
     int passed = 0;
     int failed = 0;
     for (check_test *test = first_test; test; test = test->next) {

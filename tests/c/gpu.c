@@ -57,7 +57,7 @@ trial gpu_trial(void) {
         fw_error error = {0};
         fw_cuda_caller caller;
         target = open_target(0);
-        CHECK(fw_library_bind("libcuda.so.1", NULL, names, &driver, &error));
+        CHECK(fw_library_bind(FW_CUDA_DRIVER_FILE, NULL, names, &driver, &error));
         CHECK(fw_cuda_device_open(&device, &(fw_cuda_options){0}, &error) &&
               fw_cuda_enter(&device, &caller, &error));
     }

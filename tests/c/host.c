@@ -1,15 +1,15 @@
 #include "host.h"
 
+#include "base/os.h"
 #include "check.h"
 #include "cpu/cpu.h"
 #include "graph/build.h"
 #include "graph/text.h"
+#include "system.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 // Poison is NaN in every float type, and no valid bool.
 enum { GUARD_BYTES = 256, LEASE_ALIGNMENT = 256, GUARD = 0xa5, POISON = 0xff };
@@ -23,17 +23,17 @@ static size_t round_up(size_t bytes, size_t multiple) {
 // The CPU's memory ends at a page that traps, which sanitizers cannot arrange for generated code.
 static void *allocate_before_trap(const test_memory *memory, size_t bytes) {
     (void)memory;
-    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    size_t page = page_bytes();
     size_t usable = round_up(bytes, page);
-    char *start = mmap(NULL, usable + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    return start == MAP_FAILED || mprotect(start + usable, page, PROT_NONE) ? NULL : start + usable - bytes;
+    char *start = fw_allocate_pages(usable + page);
+    return start && forbid_pages(start + usable, page) ? start + usable - bytes : NULL;
 }
 
 static void free_before_trap(const test_memory *memory, void *data, size_t bytes) {
     (void)memory;
-    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    size_t page = page_bytes();
     size_t usable = round_up(bytes, page);
-    munmap((char *)data + bytes - usable, usable + page);
+    fw_free_pages((char *)data + bytes - usable, usable + page);
 }
 
 static void copy_bytes(const test_memory *memory, void *to, const void *from, size_t bytes) {

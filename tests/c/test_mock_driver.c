@@ -4,11 +4,10 @@
 #include "cuda/routines/cublas.h"
 #include "mock/host.h"
 #include "runtime/loop.h"
+#include "system.h"
 
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #define ROWS " : f32[1, s0, 16]@cuda0\n"
 #define FIXED " : f32[1, 4, 16]@cuda0\n"
@@ -274,7 +273,7 @@ TEST(threads_share_a_program_and_its_graphs) {
     reset_mock(90, 13000);
     const fw_program *program = compile_for_mock(context, LAYERS, 0);
     worker workers[THREADS];
-    pthread_t threads[THREADS];
+    fw_thread threads[THREADS];
     for (int n = 0; n < THREADS; n++) {
         workers[n] =
             (worker){.replayed = new_mock_host(context, program), .plain = new_mock_host(context, program)};
@@ -283,10 +282,10 @@ TEST(threads_share_a_program_and_its_graphs) {
     fw_replays *replays = new_replays(context, workers[0].replayed);
     for (int n = 0; n < THREADS; n++) {
         workers[n].replayed->host.replays = replays;
-        CHECK(pthread_create(&threads[n], NULL, serve, &workers[n]) == 0);
+        CHECK(fw_thread_start(&threads[n], serve, &workers[n], NULL));
     }
     for (int n = 0; n < THREADS; n++) {
-        pthread_join(threads[n], NULL);
+        fw_thread_join(threads[n]);
     }
     for (int n = 0; n < THREADS; n++) {
         CHECK(workers[n].wrong == 0 && workers[n].replays > 150);
@@ -299,8 +298,15 @@ static bool writes(mock_host *host, uint64_t index, fw_status expected) {
     return *mock_input(host, 1) != index + 1;
 }
 
-static void *run_elsewhere(void *host) {
-    return run_on_mock(host, 0, 1) == FW_OK ? host : NULL;
+typedef struct {
+    mock_host *host;
+    fw_status status;
+} other_run;
+
+static void *run_elsewhere(void *state) {
+    other_run *run = state;
+    run->status = run_on_mock(run->host, 0, 1);
+    return NULL;
 }
 
 TEST(a_fault_in_the_callers_graph_stops_only_its_own_write_and_goes_to_the_thread_that_captured) {
@@ -318,9 +324,11 @@ TEST(a_fault_in_the_callers_graph_stops_only_its_own_write_and_goes_to_the_threa
         CHECK((*mock_input(host, 1) == 0) == (n == 1));
     }
     mock_free_graph(graph);
-    pthread_t other;
-    void *outcome = NULL;
-    CHECK(!pthread_create(&other, NULL, run_elsewhere, host) && !pthread_join(other, &outcome) && outcome);
+    fw_thread other;
+    other_run run = {host, FW_ERROR_INTERNAL};
+    CHECK(fw_thread_start(&other, run_elsewhere, &run, NULL));
+    fw_thread_join(other);
+    CHECK(run.status == FW_OK);
     CHECK(!writes(host, 1, FW_ERROR_INDEX) && writes(host, 1, FW_OK));
     CHECK_THAT(!*mock()->complaint, "%s", mock()->complaint);
 }
@@ -375,13 +383,11 @@ static const char ATTENDS[] =
 
 static fw_model *load_on_mock(fw_context *context, const char *graph, const char *interface,
                               const char *device) {
-    char path[] = "/tmp/fatwood-XXXXXX";
-    CHECK(close(mkstemp(path)) == 0);
+    const char *path = fw_format(context, "%s/model.fw", temporary_folder(context));
     fw_artifact artifact = fw_artifact_parse(context, graph, interface, 0);
     fw_artifact_write(&artifact, &(fw_bytes){(uint8_t[16]){0}, 16}, 1, path);
     fw_load_options options = {.device = device, .nvrtc_path = MOCK_PATH, .cublaslt_path = MOCK_PATH};
     fw_model *model = fw_model_load(path, &options, NULL);
-    unlink(path);
     CHECK(model);
     return model;
 }

@@ -1,16 +1,8 @@
 #include "check.h"
 
-#include "base/cpus.h"
-#include "base/file.h"
 #include "base/parallel.h"
-#include "base/text.h"
 
-#include <ftw.h>
 #include <stdatomic.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/stat.h>
 
 typedef struct {
     atomic_int runs;
@@ -56,36 +48,9 @@ TEST(a_worker_does_the_tasks_of_those_that_are_late) {
     }
 }
 
-static void write_file(fw_context *context, const char *root, const char *name, const char *text) {
-    char *path = (char *)fw_format(context, "%s/%s", root, name);
-    for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-        mkdir(fw_format(context, "%.*s", (int)(slash - path), path), 0700);
+TEST(a_pool_with_threads_of_its_own_runs_each_task_once) {
+    const fw_pool *pool = fw_pool_new(context, 4);
+    for (int count = 0; count < 200; count++) {
+        check_each_task_runs_once(context, pool, count);
     }
-    fw_replace_file(context, path, &(fw_bytes){(const uint8_t *)text, strlen(text)}, 1);
-}
-
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place) {
-    (void)status, (void)kind, (void)place;
-    return remove(path);
-}
-
-TEST(a_quota_of_time_limits_the_usable_cpus) {
-    char root[] = "/tmp/fatwood-groups-XXXXXX";
-    CHECK(mkdtemp(root));
-    int all = fw_usable_cpus(root);
-    write_file(context, root, "proc/self/cgroup", "0::/pod/job\n");
-    write_file(context, root, "sys/fs/cgroup/pod/job/cpu.max", "max 100000\n");
-    CHECK(fw_usable_cpus(root) == all);
-    write_file(context, root, "sys/fs/cgroup/pod/job/cpu.max", "150000 100000\n");
-    CHECK(fw_usable_cpus(root) == FW_MIN(all, 2));
-    write_file(context, root, "sys/fs/cgroup/pod/cpu.max", "50000 100000\n");
-    CHECK(fw_usable_cpus(root) == 1);
-
-    write_file(context, root, "proc/self/cgroup", "5:cpuset:/x\n4:cpu,cpuacct:/docker/absent\n");
-    write_file(context, root, "sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
-    write_file(context, root, "sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n");
-    CHECK(fw_usable_cpus(root) == all);
-    write_file(context, root, "sys/fs/cgroup/cpu/cpu.cfs_quota_us", "100000\n");
-    CHECK(fw_usable_cpus(root) == 1);
-    nftw(root, remove_entry, 8, FTW_DEPTH);
 }

@@ -3,6 +3,7 @@
 #include "cpu/cpu.h"
 #include "gpu.h"
 #include "graph/text.h"
+#include "system.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -104,7 +105,7 @@ static const char *const sets[] = {"portable", "avx2", "avx512"};
 TEST(each_takes_its_steps_and_is_right_with_every_instruction_set) {
     for (size_t n = 0; n < FW_COUNT(plans); n++) {
         for (size_t set = 0; set < FW_COUNT(sets); set++) {
-            setenv("FATWOOD_CPU_ISA", sets[set], true);
+            set_variable("FATWOOD_CPU_ISA", sets[set]);
             uint32_t steps =
                 fw_program_describe(check_plan(context, n, (trial){.threads = (int)set + 1}))->steps;
             CHECK_THAT(steps == plans[n].steps, "%s takes %u steps", plans[n].name, steps);
@@ -141,7 +142,7 @@ TEST(near_elements_are_picked_without_reading_past_them) {
                        "p = pin(y) number 1\n output p\n",
                        views[n].length, views[n].index);
         for (size_t set = 0; set < FW_COUNT(sets); set++) {
-            setenv("FATWOOD_CPU_ISA", sets[set], true);
+            set_variable("FATWOOD_CPU_ISA", sets[set]);
             check_graph_text(context, text, (trial){.tolerance = TOLERANCE_NONE});
         }
     }

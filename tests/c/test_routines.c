@@ -6,6 +6,7 @@
 #include "graph/routines/matmul.h"
 #include "host.h"
 #include "random_graph.h"
+#include "system.h"
 
 #include <stdlib.h>
 
@@ -111,9 +112,9 @@ static void multiplies_a_few_rows(fw_context *context, uint64_t seed) {
 
 TEST(thin_products) {
     for_each_seed(60, multiplies_a_few_rows);
-    setenv("FATWOOD_CPU_ISA", "portable", true);
+    set_variable("FATWOOD_CPU_ISA", "portable");
     for_each_seed(30, multiplies_a_few_rows);
-    unsetenv("FATWOOD_CPU_ISA");
+    set_variable("FATWOOD_CPU_ISA", NULL);
 }
 
 TEST(a_few_rows_stay_with_fatwood_where_the_processor_multiplies_halves) {

@@ -33,7 +33,7 @@ def _port(facts: "_core.PortFacts") -> Port:
 def _cuda_libraries() -> tuple[str | None, str | None]:
     """NVRTC and cuBLASLt, if NVIDIA's wheels are installed. The oldest suit the most drivers."""
     for version in (12, 13):
-        found = [nvidia.library(stem, version, sys.path) for stem in ("libnvrtc", "libcublasLt")]
+        found = [nvidia.library(stem, version, sys.path) for stem in ("nvrtc", "cublasLt")]
         if any(found):
             return found[0], found[1]
     return None, None

@@ -10,7 +10,7 @@ from typing import Literal
 
 from fatwood import _core
 from fatwood._options import Options
-from fatwood._system import cache
+from fatwood._system import cache, nvidia, platforms
 from fatwood._system.supported import require_torch
 
 LIBRARIES = ("numpy", "transformers", "diffusers", "peft", "bitsandbytes", "torch-geometric", "accelerate")
@@ -19,7 +19,10 @@ NO_NVRTC = (
     "Reinstall a CUDA build of PyTorch, which brings NVRTC, or set FATWOOD_NVRTC to the library's path."
 )
 REMEDIES = {
-    "executable memory": "Allow it: see systemd's MemoryDenyWriteExecute, SELinux's execmem, or seccomp.",
+    "executable memory": (
+        "Allow it: see systemd's MemoryDenyWriteExecute, SELinux's execmem, or seccomp on Linux, "
+        "Arbitrary Code Guard on Windows, and the entitlement allow-jit on macOS."
+    ),
     "FATWOOD_CPU_ISA": "Unset FATWOOD_CPU_ISA.",
     "no encoder": "Unset FATWOOD_CPU_ISA, or use a processor with AVX2 or NEON.",
     "NVRTC": NO_NVRTC,
@@ -74,7 +77,7 @@ def _trial(device: str) -> Finding:
 def _driver() -> Finding:
     version = ctypes.c_int()
     try:
-        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+        ctypes.CDLL(platforms.CUDA_DRIVER).cuDriverGetVersion(ctypes.byref(version))
     except OSError as error:
         return Finding("driver", str(error), "warning", NO_DRIVER)
     return Finding("driver", f"for CUDA {version.value // 1000}.{version.value % 1000 // 10}")
@@ -101,7 +104,7 @@ def _cuda() -> Iterator[Finding]:
         yield Finding("gpu", "this build of PyTorch has no CUDA")
         return
     yield (driver := _driver())
-    yield _nvrtc(host.nvrtc_path() or f"libnvrtc.so.{torch.version.cuda.partition('.')[0]}")
+    yield _nvrtc(host.nvrtc_path() or nvidia.file_name("nvrtc", torch.version.cuda.partition(".")[0]))
     if driver.status == "ok" and not torch.cuda.is_available():
         remedy = (
             f"Check CUDA_VISIBLE_DEVICES, and that the driver is new enough for CUDA {torch.version.cuda}."
@@ -130,7 +133,7 @@ def examine() -> Iterator[Finding]:
     import torch
 
     yield Finding("torch", torch.__version__)
-    threads, cores = torch.get_num_threads(), len(os.sched_getaffinity(0))
+    threads, cores = torch.get_num_threads(), platforms.usable_cores()
     if threads > cores:
         yield Finding(
             "threads", f"{threads} on only {cores} cores", "warning", f"Set OMP_NUM_THREADS={cores}."

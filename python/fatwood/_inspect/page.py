@@ -141,7 +141,7 @@ def page_of(title: str, headline: str, machine: str, events: dict[Event, int], g
     _add(head, "meta", content=POLICY).set("http-equiv", "Content-Security-Policy")
     _add(head, "meta", name="viewport", content="width=device-width")
     _add(head, "title", f"Fatwood: {title}")
-    _add(head, "style", resources.files(__package__).joinpath("page.css").read_text())
+    _add(head, "style", resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8"))
     _add(body, "h1", title)
     _add(body, "p", headline, "headline")
     _add(body, "p", f"{machine} {LIMITS}", "faint")

@@ -12,7 +12,7 @@ import torch
 from fatwood import _core, _pytorch
 from fatwood._bridge.encoding import DEVICES, DTYPES
 from fatwood._pytorch import cuda, eager, generators
-from fatwood._system import cache, nvidia
+from fatwood._system import cache, nvidia, platforms
 
 Dims = tuple[int, ...]
 
@@ -66,7 +66,7 @@ def _shipped_library(stem: str) -> str | None:
 
 
 def nvrtc_path() -> str | None:
-    return os.environ.get("FATWOOD_NVRTC") or _shipped_library("libnvrtc")
+    return os.environ.get("FATWOOD_NVRTC") or _shipped_library("nvrtc")
 
 
 def _architecture(variable: str) -> int:
@@ -94,10 +94,14 @@ def cuda_options() -> CudaOptions:
     offline, limit = _architecture("FATWOOD_CUDA_OFFLINE"), _architecture(_core.CUDA_LIMIT_VARIABLE)
     if problem := cache.problem():
         warnings.warn(f"Fatwood: {problem}. {cache.REMEDY}", RuntimeWarning, stacklevel=1)
-    return CudaOptions(str(cache.directory()), nvrtc_path(), _shipped_library("libcublasLt"), offline, limit)
+    return CudaOptions(str(cache.directory()), nvrtc_path(), _shipped_library("cublasLt"), offline, limit)
+
+
+def torch_library() -> str:
+    return platforms.torch_library_path(os.path.dirname(torch.__file__))
 
 
 def connect() -> None:
     with eager.outside_modes():
         sample = torch.empty(0, device="cpu")
-    _core.connect(sys.modules[__name__], "libtorch_cpu.so", sample, _pytorch.implementation_address(sample))
+    _core.connect(sys.modules[__name__], torch_library(), sample, _pytorch.implementation_address(sample))

@@ -25,6 +25,7 @@ from fatwood._run import observers
 from fatwood._run.frozen import Run
 from fatwood._run.plans import Plan, read_plan
 from fatwood._run.saved_block import SavedBlock
+from fatwood._system import platforms
 
 FEWEST_STEPS_IN_A_GRAPH = _core.FEWEST_STEPS_IN_A_GRAPH
 TIMED_RUNS = 4
@@ -91,7 +92,7 @@ class Program:
         self._waits = tracer.options.verify
         if facts.log:
             print(facts.log, file=sys.stderr)
-        if os.environ.get("FATWOOD_PERF_MAP"):
+        if os.environ.get("FATWOOD_PERF_MAP") and platforms.HAS_PERF:
             observers.name_code_for_perf(self._plan)
         journal.log.info("compiled %s: %d steps, %d generated kernels", title, facts.steps, facts.kernels)
         totals.graphs += 1

@@ -92,7 +92,8 @@ def _write(folder: Path, chosen: list[Node], known: dict[Node, Any], options: Op
     script.write_text(
         SCRIPT.format(
             parameters=", ".join(map(names.__getitem__, tensors)), body=body, fallback=options.fallback
-        )
+        ),
+        encoding="utf-8",
     )
     return script
 

@@ -47,7 +47,7 @@ class NuitkaPluginFatwood(NuitkaPluginBase):  # type: ignore[misc]
             file.parts[0].partition(".")[0]: distribution.name
             for distribution in libraries.with_requirements(libraries.SOURCE_READERS)
             for file in libraries.files_of(distribution)
-            if file.suffix in (".py", ".so")
+            if file.suffix in (".py", ".so", ".pyd")
         }
         self._used: set[str] = set()
 

@@ -271,4 +271,4 @@ static void aim(uint8_t *end, int32_t distance) {
     put(end - 4, (arm64_instruction){.form = ARM64_B, .immediate = distance + 4});
 }
 
-const fw_isa fw_isa_neon = {16, 22, false, emit, aim};
+const fw_isa fw_isa_neon = {16, 22, false, emit, aim, NULL};

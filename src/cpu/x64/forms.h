@@ -41,6 +41,7 @@
     X(JLE, "jle", "id", LEGACY, 0, 1, 0, 0x8e, 0)                       \
     X(VZEROUPPER, "vzeroupper", "", VEX, 0, 1, 0, 0x77, 0)              \
     X(VLOAD, "vmovups", "rymy", EITHER, 0, 1, 0, 0x10, 0)               \
+    X(VLOAD_HALF, "vmovups", "rhmh", EITHER, 0, 1, 0, 0x10, 0)          \
     X(VSTORE, "vmovups", "myry", EITHER, 0, 1, 0, 0x11, 0)              \
     X(VSTORE_HALF, "vmovups", "mhrh", EITHER, 0, 1, 0, 0x11, 0)         \
     X(VSTORE_QUARTER, "vmovups", "muru", EVEX, 0, 1, 0, 0x11, 0)        \

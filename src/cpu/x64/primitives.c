@@ -1,5 +1,6 @@
 // The primitives as x86-64 instructions, for AVX2 and for AVX-512.
 #include "cpu/x64/encode.h"
+#include "cpu/x64/linkage.h"
 
 #include <string.h>
 
@@ -170,7 +171,6 @@ static const uint8_t generals[FW_GENERAL_REGISTERS] = {[FW_FRAME] = RBX,
                                                        R11,
                                                        R12,
                                                        R13};
-static const uint8_t preserved[] = {RBX, RBP, R12, R13, R14, R15, RAX}; // The last one aligns the stack.
 
 static const instruction *expansion_of(const fw_action *action, bool is_512) {
     if (action->primitive != FW_DO_FMA) {
@@ -199,24 +199,13 @@ static fw_operand operand_of(const fw_action *action, char letter, bool is_512) 
     return operand;
 }
 
-static uint8_t *put(uint8_t *at, x64_form form, int reg, int rm) {
-    return at + fw_x64_encode(&(x64_instruction){.form = form, .reg = reg, .rm = fw_register(rm)}, at);
-}
-
-// The System V calling convention.
 static uint8_t *put_linkage(uint8_t *at, fw_primitive primitive) {
     switch (primitive) {
     case FW_DO_ENTER:
-        for (size_t n = 0; n < sizeof preserved; n++) {
-            at = put(at, X64_PUSH, 0, preserved[n]);
-        }
-        return put(put(at, X64_LOAD64, generals[FW_FRAME], RDI), X64_LOAD64, generals[FW_CONSTANTS], RSI);
-    case FW_DO_LEAVE:
-        for (size_t n = sizeof preserved; n-- > 0;) {
-            at = put(at, X64_POP, 0, preserved[n]);
-        }
-        return put(put(at, X64_VZEROUPPER, 0, 0), X64_RET, 0, 0);
-    case FW_DO_CALL: return put(at, X64_LOAD64, RDI, generals[FW_FRAME]);
+        at = fw_x64_take_argument(fw_x64_put_prologue(at), generals[FW_FRAME], 0);
+        return fw_x64_take_argument(at, generals[FW_CONSTANTS], 1);
+    case FW_DO_LEAVE: return fw_x64_put_epilogue(at);
+    case FW_DO_CALL: return fw_x64_pass_argument(at, generals[FW_FRAME]);
     default: return at;
     }
 }
@@ -254,5 +243,5 @@ static void aim(uint8_t *end, int32_t distance) {
     memcpy(end - sizeof distance, &distance, sizeof distance);
 }
 
-const fw_isa fw_isa_avx2 = {32, 15, true, emit_avx2, aim};
-const fw_isa fw_isa_avx512 = {64, 31, true, emit_avx512, aim};
+const fw_isa fw_isa_avx2 = {32, 15, true, emit_avx2, aim, fw_x64_describe_prologue};
+const fw_isa fw_isa_avx512 = {64, 31, true, emit_avx512, aim, fw_x64_describe_prologue};

@@ -10,7 +10,6 @@
 #include "cuda/tuning.h"
 #include "graph/routines/matmul.h"
 
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -50,7 +49,7 @@ typedef struct {
 struct fw_cuda_matmuls {
     const fw_cuda_device *device;
     const fw_cuda_compiler *compiler;
-    pthread_mutex_t lock; // An entry holds the address of its bias while it is in use.
+    fw_mutex lock; // An entry holds the address of its bias while it is in use.
     fw_cublas lt;
     fw_lt_handle handle;
     uint32_t evictions;
@@ -62,7 +61,7 @@ fw_cuda_matmuls *fw_cuda_matmuls_new(const fw_cuda_device *device, const fw_cuda
     if (matmuls) {
         matmuls->device = device;
         matmuls->compiler = compiler;
-        pthread_mutex_init(&matmuls->lock, NULL);
+        matmuls->lock = (fw_mutex)FW_MUTEX_INITIALIZER;
     }
     return matmuls;
 }
@@ -95,7 +94,7 @@ static bool succeeded(const fw_cuda_matmuls *matmuls, fw_cu_enum status, fw_erro
 }
 
 static bool open_library(fw_cuda_matmuls *matmuls, fw_error *error) {
-    static const char *const sonames[] = {"libcublasLt.so.13", "libcublasLt.so.12", NULL};
+    static const char *const sonames[] = {FW_CUBLASLT_FILE(13), FW_CUBLASLT_FILE(12), NULL};
     static const char *const names[] = {FW_CUBLAS_FUNCTIONS(FW_LIBRARY_NAME) NULL};
     bool driver_is_12 = matmuls->device->driver_version < 13000;
     fw_cuda_caller caller;
@@ -282,7 +281,7 @@ static bool multiply(fw_cuda_matmuls *matmuls, const fw_routine *routine, const 
     void *workspace = NULL;
     size_t bytes = 0;
     for (;;) {
-        pthread_mutex_lock(&matmuls->lock);
+        fw_mutex_lock(&matmuls->lock);
         known =
             open_library(matmuls, queue->error) ? find_algorithm(matmuls, &key, bias, queue->error) : NULL;
         if (!known || workspace_of(known) <= bytes) {
@@ -290,7 +289,7 @@ static bool multiply(fw_cuda_matmuls *matmuls, const fw_routine *routine, const 
         }
         // The host may run Python to lend memory, so that happens outside the lock.
         bytes = workspace_of(known);
-        pthread_mutex_unlock(&matmuls->lock);
+        fw_mutex_unlock(&matmuls->lock);
         workspace = queue->scratch(queue, bytes);
         if (!workspace) {
             return false;
@@ -306,7 +305,7 @@ static bool multiply(fw_cuda_matmuls *matmuls, const fw_routine *routine, const 
         known->chosen = quickest_choice(&c, queue);
     }
     is_sound = is_sound && call_with(&c, FW_MAX(known->chosen, 0), queue);
-    pthread_mutex_unlock(&matmuls->lock);
+    fw_mutex_unlock(&matmuls->lock);
     return is_sound;
 }
 

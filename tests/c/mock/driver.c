@@ -1,6 +1,5 @@
 #include "work.h"
 
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -58,17 +57,25 @@ static mock_state state;
 static struct CUctx_st contexts[MOCK_DEVICES] = {{0}, {1}};
 static struct CUstream_st streams[MOCK_DEVICES][STREAMS];
 static block *blocks;
-static pthread_mutex_t lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+static fw_mutex lock = FW_MUTEX_INITIALIZER;
+static _Thread_local int lock_depth;
 static _Thread_local fw_cu_context current;
 static _Thread_local fw_cu_enum capture_mode;
 
-static void unlock(pthread_mutex_t **held) {
-    pthread_mutex_unlock(*held);
+static fw_mutex *take_lock(void) {
+    if (lock_depth++ == 0) {
+        fw_mutex_lock(&lock);
+    }
+    return &lock;
 }
 
-#define LOCKED                                                      \
-    __attribute__((cleanup(unlock))) pthread_mutex_t *held = &lock; \
-    pthread_mutex_lock(held)
+static void unlock(fw_mutex **held) {
+    if (--lock_depth == 0) {
+        fw_mutex_unlock(*held);
+    }
+}
+
+#define LOCKED __attribute__((cleanup(unlock), unused)) fw_mutex *held = take_lock()
 
 mock_state *mock(void) {
     return &state;
@@ -106,7 +113,7 @@ void *mock_allocate(int device, size_t bytes) {
     LOCKED;
     block *made = malloc(sizeof *made);
     bytes = (bytes + 255) / 256 * 256;
-    *made = (block){blocks, device, bytes, memset(aligned_alloc(256, bytes), 0xff, bytes)};
+    *made = (block){blocks, device, bytes, memset(fw_allocate_aligned(256, bytes), 0xff, bytes)};
     blocks = made;
     state.allocations++;
     return made->data;
@@ -120,7 +127,7 @@ void mock_free(void *memory) {
     }
     block *freed = *link;
     *link = freed->next;
-    free(freed->data);
+    fw_free_aligned(freed->data);
     free(freed);
     state.allocations--;
 }

@@ -1,5 +1,5 @@
 // A stand-in for CUDA's driver, NVRTC and cuBLASLt, with two devices. A test that links to it gets it from
-// every `dlopen` of libcuda.so.1.
+// every request for the driver's file.
 //
 // It checks each call: the current context must own the stream, function and memory that are named, and
 // memory must not have been freed. Work runs at once, and stands for its result by a hash: a launch writes,
@@ -8,12 +8,10 @@
 #ifndef FW_TESTS_MOCK_H
 #define FW_TESTS_MOCK_H
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "base/os.h"
 
 #define MOCK_API __attribute__((visibility("default")))
-#define MOCK_PATH "libcuda.so.1"
+#define MOCK_PATH FW_CUDA_DRIVER_FILE
 
 enum { MOCK_DEVICES = 2, MOCK_BAD_INDEX = 666 }; // A check fails on an operand that starts with that.
 

@@ -1,15 +1,16 @@
 """Gives the system back the memory that a recorded call has used, since its replays need none of it."""
 
-import ctypes
 import functools
-import os
 from collections.abc import Callable
+
+from fatwood._run import host
+from fatwood._system import platforms
 
 
 @functools.cache
 def _releases() -> list[Callable[[int], object]]:
     """Not every PyTorch has MKL, and not every C library can trim."""
-    library = ctypes.CDLL("libtorch_cpu.so", os.RTLD_NOLOAD)
+    library = platforms.loaded_library(host.torch_library())
     return [
         getattr(library, name) for name in ("mkl_serv_free_buffers", "malloc_trim") if hasattr(library, name)
     ]

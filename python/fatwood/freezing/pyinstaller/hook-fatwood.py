@@ -17,4 +17,4 @@ for distribution in libraries.with_requirements(libraries.SOURCE_READERS):
     datas += [(str(file.locate()), str(file.parent)) for file in tables]
 
 # It loads its operators by path, which no import shows.
-binaries = collect_dynamic_libs("torchvision", search_patterns=["*.so"])
+binaries = collect_dynamic_libs("torchvision", search_patterns=["*.so", "*.pyd"])
