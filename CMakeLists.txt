@@ -1,6 +1,10 @@
 cmake_minimum_required(VERSION 3.22)
 project(fatwood VERSION 0.1.0 LANGUAGES C)
 
+if(MSVC)
+  message(FATAL_ERROR "Microsoft's compiler cannot build Fatwood: install its wheel, or see docs/platforms.md.")
+endif()
+
 option(FATWOOD_EXTENSION "Build the Python extension" ON)
 option(FATWOOD_LIBRARY "Build and install libfatwood" OFF)
 option(FATWOOD_FUZZ "Build the fuzzers, with Clang" OFF)
@@ -33,12 +37,18 @@ if(FATWOOD_FUZZ)
 endif()
 
 # The files of src/base/os, and the folders of tests/c, that are for this system.
-if(MSVC OR (WIN32 AND NOT CMAKE_C_COMPILER_ID STREQUAL Clang))
-  message(FATAL_ERROR "On Windows, Fatwood is built by Clang for MinGW: see docs/platforms.md.")
-elseif(WIN32)
+if(WIN32)
   set(systems windows)
   set(system_libraries advapi32 bcrypt)
   add_link_options(LINKER:--stack,8388608)
+  if(CMAKE_C_COMPILER_ID STREQUAL GNU)
+    # GCC spills AVX vectors to a stack that it has not aligned, and links to an older C runtime than Python's.
+    add_compile_options(-Wa,-muse-unaligned-vector-move)
+    add_compile_definitions(_UCRT __MSVCRT_VERSION__=0xE00)
+    add_link_options(-nodefaultlibs)
+    set(CMAKE_C_STANDARD_LIBRARIES
+        "-Wl,--start-group -lmingw32 -lgcc -lgcc_eh -lucrt -lmingwex -lkernel32 -Wl,--end-group")
+  endif()
 elseif(APPLE)
   set(systems posix macos)
   add_compile_definitions(_REENTRANT _DARWIN_C_SOURCE)

@@ -199,6 +199,8 @@ example-c: install-demo library
 	tokens=$$($(BIN)/python examples/c/export.py build/gpt2) && \
 	    build/generate build/gpt2/model.fw build/gpt2/vocabulary $(DEVICE) 64 $$tokens
 
+include platforms.mk
+
 clean:
 	rm -rf build dist
 

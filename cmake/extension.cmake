@@ -3,7 +3,8 @@ set(FATWOOD_TARGET_PYTHON "" CACHE PATH "Where the other system's Python is inst
 
 add_library(_core MODULE ${extension_sources})
 if(FATWOOD_TARGET_PYTHON)
-  file(GLOB_RECURSE header ${FATWOOD_TARGET_PYTHON}/include/Python.h)
+  file(GLOB_RECURSE headers ${FATWOOD_TARGET_PYTHON}/include/Python.h)
+  list(GET headers 0 header)
   cmake_path(GET header PARENT_PATH Python_INCLUDE_DIRS)
 else()
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)

@@ -1,7 +1,6 @@
 # A toolchain for FATWOOD_TARGET, such as x86_64-windows-gnu or aarch64-macos.11.0, from any system.
 #
-# `pip install ziglang` brings Clang, its linker, and each system's headers and import libraries. GCC will not
-# do for Windows, where it spills AVX vectors to a stack that it has not aligned.
+# `pip install ziglang` brings Clang, its linker, and each system's headers and import libraries.
 list(APPEND CMAKE_TRY_COMPILE_PLATFORM_VARIABLES FATWOOD_TARGET FATWOOD_ZIG)
 if(NOT FATWOOD_ZIG)
   find_program(python NAMES python python3 REQUIRED)

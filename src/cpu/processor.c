@@ -9,14 +9,25 @@
 #ifdef __x86_64__
 #include <cpuid.h>
 
-// Every processor that has AVX2 and FMA also has F16C.
+// An extension also needs the system to save its registers, which are these bits of XCR0.
+static bool has_extension(unsigned features, unsigned saved_registers) {
+    enum { BASICS = bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C };
+    unsigned bits[4] = {0};
+    if (!__get_cpuid(1, &bits[0], &bits[1], &bits[2], &bits[3]) || (bits[2] & BASICS) != BASICS) {
+        return false;
+    }
+    unsigned saved = 0;
+    __asm__ volatile("xgetbv" : "=a"(saved) : "c"(0) : "edx");
+    return (saved & saved_registers) == saved_registers &&
+           __get_cpuid_count(7, 0, &bits[0], &bits[1], &bits[2], &bits[3]) && (bits[1] & features) == features;
+}
+
 static bool has_avx2(void) {
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    return has_extension(bit_AVX2, 0x06);
 }
 
 static bool has_avx512(void) {
-    return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+    return has_extension(bit_AVX2 | bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL, 0xe6);
 }
 
 uint32_t fw_hardware_halves(void) {

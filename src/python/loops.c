@@ -19,7 +19,7 @@ static bool prepare(fw_repetition *callbacks) {
     return leave(loop);
 }
 
-static bool tell(fw_repetition *callbacks, uint32_t iteration) {
+static bool tell_python(fw_repetition *callbacks, uint32_t iteration) {
     const fw_python_loop *loop = (fw_python_loop *)callbacks;
     enter(loop);
     Py_XDECREF(PyObject_CallFunction(loop->tell, "I", iteration));
@@ -50,7 +50,7 @@ bool fw_read_loop(const fw_module *module, PyObject *record, fw_gil *gil, fw_pyt
     loop->reports = read_table(module, fw_field(record, "reports"), &count, &loop->report_length);
     loop->count = (uint32_t)count;
     loop->prepare = made->prepare == Py_None ? NULL : prepare;
-    loop->tell = made->tell == Py_None ? NULL : tell;
+    loop->tell = made->tell == Py_None ? NULL : tell_python;
     return !PyErr_Occurred();
 }
 
