@@ -10,6 +10,7 @@
 //     FP8. ROWS, COLUMNS     The size of a tile. PARTS             2 if a tile has the same columns of two
 //     siblings side by side, and otherwise 1. STORED_PARTS      A bit for each part that is stored as it is.
 //     BLOCKS_ABREAST    How many blocks make tiles of the same columns together.
+//     DECODERS, GROUPS  As in codes.cu and grouped.cu, or 0. They are macros.
 //     IS_ALIGNED        Each row of a result starts at a multiple of 16 bytes.
 enum {
     STEP = LINE_BYTES / sizeof(T), // How much of the depth one stage holds.
@@ -39,25 +40,51 @@ struct problem {
     int has_batches[4]; // For each operand: 0 if all batches share it.
     f32 scale;
     int shares_epilogues; // As in `fw_tiling`.
+    const int *ends;      // For grouped.cu.
 };
 
 struct tile {
     int batch, row, column, sibling;
+    int end, matrix; // The first row that it must leave alone, and its batch of the right operand.
 };
 
 // Tiles go down a band of a few rows before they go across, so that those made at once read few operands.
-INLINE tile locate(const problem &p, u32 number, int rank = 0) {
-    u32 batch = number / (p.tile_rows * p.tile_columns);
-    number -= batch * p.tile_rows * p.tile_columns;
-    u32 first = number / (p.band * p.tile_columns) * p.band, height = min(p.band, p.tile_rows - first);
+INLINE tile locate_among(const problem &p, u32 tile_rows, u32 number, int rank) {
+    u32 batch = number / (tile_rows * p.tile_columns);
+    number -= batch * tile_rows * p.tile_columns;
+    u32 first = number / (p.band * p.tile_columns) * p.band, height = min(p.band, tile_rows - first);
     number -= first * p.tile_columns;
     int across = number / height, down = first + number % height, sibling = 0;
     UNROLLED for (int n = PARTS; n < SIBLINGS; n++) {
         sibling += across >= p.products[n].first_tile;
     }
-    return {(int)batch, (down * BLOCKS_ABREAST + rank) * ROWS,
-            (across - p.products[sibling].first_tile) * PART_COLUMNS, sibling};
+    return {(int)batch,
+            (down * BLOCKS_ABREAST + rank) * ROWS,
+            (across - p.products[sibling].first_tile) * PART_COLUMNS,
+            sibling,
+            p.rows,
+            (int)batch};
 }
+
+#if !GROUPS // Otherwise grouped.cu has these.
+INLINE tile locate(const problem &p, u32 number, int rank = 0) {
+    return locate_among(p, p.tile_rows, number, rank);
+}
+
+INLINE u32 count_tiles(const problem &p) {
+    return p.tiles;
+}
+
+// The whole block calls this first. Returns whether there is a tile of that number.
+INLINE bool find_tiles(const problem &, u32) {
+    return true;
+}
+
+// Whether the sums of a tile are zeros, whatever the operands hold.
+INLINE bool is_blank(tile) {
+    return false;
+}
+#endif
 
 // The bias of a warp's columns, spread over its lanes. It is loaded before the products, which hide the wait.
 template <int WIDE> struct warp_bias {
@@ -221,7 +248,7 @@ INLINE void for_columns(const problem &p, const epilogue_arguments &words, tile 
 
 // Brings what the epilogue of a tile will load into the L2 cache.
 INLINE void prefetch_epilogue(const problem &p, const epilogue_arguments &words, tile t, share s) {
-    s.rows = min(s.rows, p.rows - t.row - s.first_row);
+    s.rows = min(s.rows, t.end - t.row - s.first_row);
     if (HAS_KERNEL && s.rows > 0) {
         for_columns(p, words, t, s, [&](auto own, int, bool, auto point_of, auto, auto, auto prefetch) {
             _Pragma("unroll 1") for (int row = own.row; row < s.rows; row += own.rows_at_once) {
@@ -259,7 +286,7 @@ INLINE void run_epilogue(const problem &p, const epilogue_arguments &words, tile
 template <class Wait>
 INLINE void finish_tile(const problem &p, const epilogue_arguments &words, tile t, const R *staged, share s,
                         Wait await_tile) {
-    s.rows = min(s.rows, p.rows - t.row - s.first_row);
+    s.rows = min(s.rows, t.end - t.row - s.first_row);
     staged += s.first_row * PITCH;
     if (HAS_KERNEL && s.rows > 0) {
         run_epilogue(p, words, t, staged, s, await_tile);
