@@ -8,6 +8,11 @@ if(FATWOOD_TARGET_PYTHON)
   cmake_path(GET header PARENT_PATH Python_INCLUDE_DIRS)
 else()
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  execute_process(COMMAND ${Python_EXECUTABLE} -c "import sysconfig; print(sysconfig.get_config_var('Py_GIL_DISABLED'))"
+                  OUTPUT_VARIABLE lacks_gil OUTPUT_STRIP_TRAILING_WHITESPACE)
+  if(lacks_gil STREQUAL 1) # It has no stable ABI, and the GIL guards Fatwood's watch on dicts.
+    message(FATAL_ERROR "Fatwood needs a Python with the GIL, and this one is free-threaded.")
+  endif()
 endif()
 target_include_directories(_core SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
 target_compile_definitions(_core PRIVATE Py_LIMITED_API=0x030A0000)

@@ -3,21 +3,19 @@
 # `pip install ziglang` brings Clang, its linker, and each system's headers and import libraries.
 list(APPEND CMAKE_TRY_COMPILE_PLATFORM_VARIABLES FATWOOD_TARGET FATWOOD_ZIG)
 if(NOT FATWOOD_ZIG)
-  find_program(python NAMES python python3 REQUIRED)
-  execute_process(COMMAND ${python} -c "import ziglang; print(ziglang.__path__[0], end='')"
+  find_program(Python_EXECUTABLE NAMES python python3 REQUIRED)
+  execute_process(COMMAND ${Python_EXECUTABLE} -c "import ziglang; print(ziglang.__path__[0], end='')"
                   OUTPUT_VARIABLE folder COMMAND_ERROR_IS_FATAL ANY)
   find_program(FATWOOD_ZIG zig PATHS ${folder} NO_DEFAULT_PATH REQUIRED)
 endif()
 
-if(FATWOOD_TARGET MATCHES windows)
+if(FATWOOD_TARGET MATCHES windows AND NOT CMAKE_HOST_WIN32)
   set(CMAKE_SYSTEM_NAME Windows)
 elseif(FATWOOD_TARGET MATCHES macos)
   set(CMAKE_SYSTEM_NAME Darwin)
   set(CMAKE_INSTALL_NAME_TOOL "" CACHE FILEPATH "")
   set(CMAKE_BUILD_WITH_INSTALL_NAME_DIR ON)
   set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
-else()
-  set(CMAKE_SYSTEM_NAME Linux)
 endif()
 
 set(CMAKE_C_COMPILER ${FATWOOD_ZIG} cc -target ${FATWOOD_TARGET})
