@@ -117,6 +117,9 @@ void *fw_loaded_library(const char *name);
 void *fw_find_function(void *library, const char *name);
 void *fw_find_function_beside(const void *known, const char *name); // Another that its library exports.
 
+// NVRTC asks for its second library by name alone, which on Windows finds it only if it is loaded already.
+void fw_open_nvrtc_builtins(const void *function_of_nvrtc, int major, int minor);
+
 // Files. A problem is a phrase for people, which lasts until the thread's next one, or NULL for success.
 
 const char *fw_map_whole_file(const char *path, fw_bytes *mapped); // An empty file needs no unmapping.

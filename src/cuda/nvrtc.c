@@ -67,6 +67,7 @@ bool fw_nvrtc_open(fw_nvrtc *nvrtc, const fw_cuda_device *device, const char *pa
     int major = 0;
     int minor = 0;
     nvrtc->library.nvrtcVersion(&major, &minor);
+    fw_open_nvrtc_builtins((const void *)nvrtc->library.nvrtcVersion, major, minor);
     int architecture = nearest_architecture(&nvrtc->library, device->architecture);
     if (!architecture) {
         return fw_error_set(error, FW_ERROR_UNAVAILABLE, "NVRTC %d.%d cannot compile for sm_%d", major, minor,

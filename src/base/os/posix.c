@@ -142,6 +142,10 @@ void *fw_find_function_beside(const void *known, const char *name) {
     return dlsym(RTLD_DEFAULT, name);
 }
 
+void fw_open_nvrtc_builtins(const void *function_of_nvrtc, int major, int minor) {
+    (void)function_of_nvrtc, (void)major, (void)minor; // NVRTC finds them itself.
+}
+
 const char *fw_map_whole_file(const char *path, fw_bytes *mapped) {
     struct stat facts = {0};
     int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);

@@ -319,11 +319,25 @@ void *fw_find_function(void *library, const char *name) {
     return (void *)GetProcAddress(library, name);
 }
 
-void *fw_find_function_beside(const void *known, const char *name) {
+static HMODULE library_with(const void *known) {
     HMODULE library = NULL;
     GetModuleHandleExW(GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_UNCHANGED_REFCOUNT,
                        known, &library);
+    return library;
+}
+
+void *fw_find_function_beside(const void *known, const char *name) {
+    HMODULE library = library_with(known);
     return library ? fw_find_function(library, name) : NULL;
+}
+
+void fw_open_nvrtc_builtins(const void *function_of_nvrtc, int major, int minor) {
+    wide_path path = {0};
+    GetModuleFileNameW(library_with(function_of_nvrtc), path.at, FW_PATH_BYTES);
+    wchar_t *slash = wcsrchr(path.at, L'\\');
+    if (slash && swprintf(slash, ROOM_FOR_ENDING, L"\\nvrtc-builtins64_%d%d.dll", major, minor) > 0) {
+        load_from(path.at);
+    }
 }
 
 // NULL, rather than INVALID_HANDLE_VALUE, if it fails.
