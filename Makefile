@@ -5,6 +5,7 @@ VENV ?= .venv
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 DEVICE ?= cpu
 PREFIX ?= $(abspath build/prefix)
+BUILD_TYPE ?= Release
 SECONDS ?= 3600
 LLAMA_BENCH ?= build/llama.cpp/bin/llama-bench
 WORKLOADS ?= bert gpt2_prefill resnet50 flux gpt2_generate sage_train qlora_train nf4_generate
@@ -23,6 +24,10 @@ OLDER_TRANSFORMERS ?= 5.17.0
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
+# Packages are installed without bytecode, so that only what is imported gets compiled. If Python may not keep
+# that, as in many containers, each process that a test starts compiles PyTorch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 OTHER = $(if $(filter aarch64,$(shell uname -m)),x86_64,aarch64)
 OTHER_CPU = $(if $(filter aarch64,$(OTHER)),neoverse-n1,max)
 
@@ -39,7 +44,7 @@ CTEST = LD_LIBRARY_PATH="$$(printf '%s:' $(abspath $(VENV))/lib/*/site-packages/
 
 .PHONY: demo test test-sanitized test-emulated test-cuda-kernels lint format docs bench bench-edges bench-standalone bench-scaling bench-overhead frozen wheel clean
 .PHONY: sweep-graphs sweep-math sweep-operators sweep-models fuzz fuzz-compiled fuzz-python fuzz-readers library example-c matrix
-.PHONY: test-older-transformers bench-decoding bench-matmul bench-standalone-cuda
+.PHONY: test-older-transformers bench-attention bench-decoding bench-matmul bench-standalone-cuda
 .PHONY: bench-llama-cpp test-released-manual sweep-verified sweep-modules sweep-cuda fuzz-gradients
 
 demo: install-demo
@@ -104,6 +109,9 @@ build/limits: bench/limits.c
 
 bench-standalone: install-onnx
 	$(BIN)/python bench/standalone.py
+
+bench-attention: install-bench
+	$(BIN)/python bench/attention.py
 
 bench-matmul: install-bench
 	$(BIN)/python bench/matmul.py
@@ -193,7 +201,7 @@ fuzz-readers: install-test
 	    -max_len=8192 -dict=tests/fuzzers/words -timeout=20 -artifact_prefix=build/corpus/ || exit; done
 
 library: $(VENV)/build-tools
-	$(BIN)/cmake -B build/library -G Ninja -DCMAKE_BUILD_TYPE=Release -DFATWOOD_LIBRARY=ON -DFATWOOD_EXTENSION=OFF
+	$(BIN)/cmake -B build/library -G Ninja -DCMAKE_BUILD_TYPE=$(BUILD_TYPE) -DFATWOOD_LIBRARY=ON -DFATWOOD_EXTENSION=OFF
 	$(BIN)/cmake --build build/library --parallel $(JOBS)
 	$(BIN)/cmake --install build/library --prefix $(PREFIX) --strip
 

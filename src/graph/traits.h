@@ -13,6 +13,7 @@ typedef struct fw_traits {
     // not depend on the number of threads, or results would.
     int64_t parallel_rows;
     int64_t parallel_elements; // One with fewer elements is not worth a second kernel.
+    int64_t many_partials;     // If set, a second stage with this many elements is cut in two again.
 
     int lanes;         // How many points of the vector loop run as one, with the rest of a short loop wasted.
     bool wastes_lanes; // A value that they all share costs as much as one that varies.
@@ -43,8 +44,10 @@ typedef struct fw_traits {
     bool overwrites_operands; // A pointwise kernel may store into memory that it loads under another name.
     bool decomposes_matvec;   // Its generated code is the quickest for a matmul with one row.
     bool has_skinny;          // It has the routine `skinny`, for the nodes that it `covers`.
+    bool has_flex_attention;  // Likewise.
     fw_tensor_cores tensor_cores;
     bool avoids_libraries; // Its own matmul runs wherever it can, although a library's may be quicker.
+    bool trains;           // The graph has a backward half.
     bool has_fp8;
     bool sorts_scatters; // It has `buckets` and `segments`, which are quicker than atomics, and repeatable.
 

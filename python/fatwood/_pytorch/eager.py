@@ -120,6 +120,10 @@ def enters_dynamo(frame: types.FrameType) -> bool:
     return is_wrapper and "callback" in frame.f_code.co_freevars and bool(frame.f_locals.get("callback"))
 
 
+def is_from_dynamo(error: Exception) -> bool:
+    return type(error).__module__.startswith("torch._dynamo.")
+
+
 def _sets_device(mode: TorchFunctionMode) -> bool:
     return isinstance(mode, torch.utils._device.DeviceContext)
 
@@ -260,6 +264,13 @@ def generator_of(device: torch.device) -> torch.Generator:
 
 
 @functools.cache
+def count_forward_hooks(model: torch.nn.Module) -> int:
+    """Those of the model, of its parts, and of all modules."""
+    shared = torch.nn.modules.module
+    own = sum(len(part._forward_hooks) + len(part._forward_pre_hooks) for part in model.modules())
+    return own + len(shared._global_forward_hooks) + len(shared._global_forward_pre_hooks)
+
+
 def gives_no_tensor(target: OpOverload) -> bool:
     """Whether it has results, and all are Python values."""
     returns = target._schema.returns

@@ -110,6 +110,9 @@ bool fw_cuda_accepts_group(const fw_traits *traits, const fw_matmul_group *group
     if (group->matmuls[0]->op == FW_OP_SKINNY) {
         return accepts_skinny(group);
     }
+    if (group->matmuls[0]->op == FW_OP_CONVOLVE) {
+        return group->count == 1 && group->epilogue.span == 1;
+    }
     const fw_node *last = group->matmuls[group->count - 1];
     if (last->op == FW_OP_GROUPED && last->operands[2] != group->matmuls[0]->operands[2]) {
         return false; // Siblings share their tiles' rows, and so the ends of their groups.

@@ -40,10 +40,17 @@ class _OperatorErrors(eager.DispatchMode):
             raise
 
 
-def rerun(python: Callable[[], Any]) -> tuple[Any, bool]:
+def rerun(python: Callable[[], Any], fault: Fault) -> tuple[Any, bool]:
     """The result of the call, and whether the plan was at fault."""
-    with _OperatorErrors() as errors:  # type: ignore[no-untyped-call]
-        return python(), not errors.has_seen_one
+    try:
+        with _OperatorErrors() as errors:  # type: ignore[no-untyped-call]
+            return python(), not errors.has_seen_one
+    except Exception as error:
+        if eager.is_from_dynamo(
+            error
+        ):  # PyTorch's own `flex_attention` starts it, and it fails under a mode.
+            raise fault.error from None
+        raise
 
 
 def report(fault: Fault, title: str, *, strict: bool) -> None:
