@@ -43,7 +43,8 @@ if(WIN32)
   add_link_options(LINKER:--stack,8388608)
   if(CMAKE_C_COMPILER_ID STREQUAL GNU)
     # GCC spills AVX vectors to a stack that it has not aligned, and links to an older C runtime than Python's.
-    add_compile_options(-Wa,-muse-unaligned-vector-move)
+    # It also checks formats against that older one.
+    add_compile_options(-Wa,-muse-unaligned-vector-move -Wno-format)
     add_compile_definitions(_UCRT __MSVCRT_VERSION__=0xE00)
     add_link_options(-nodefaultlibs)
     set(CMAKE_C_STANDARD_LIBRARIES
@@ -138,6 +139,7 @@ if(FATWOOD_TESTS)
   target_link_libraries(test_mock_driver PRIVATE mock_driver)
   if(WIN32)
     set_target_properties(mock_driver PROPERTIES OUTPUT_NAME nvcuda PREFIX "")
+    target_link_options(mock_driver PRIVATE $<$<C_COMPILER_ID:GNU>:LINKER:--exclude-libs,ALL>)
     set_target_properties(mock_driver test_mock_driver PROPERTIES RUNTIME_OUTPUT_DIRECTORY mock)
   elseif(APPLE)
     set_target_properties(mock_driver test_mock_driver PROPERTIES EXCLUDE_FROM_ALL ON)

@@ -55,12 +55,18 @@ windows-packages: $(VENV)/cross-tools build/win-64/python/conda-meta
 	$(BIN)/python -m ziglang cc -target x86_64-windows-gnu -O2 -g0 -shared -o build/win-64/python/bcryptprimitives.dll \
 	    tests/wine/bcryptprimitives.c -lbcrypt
 
+# It is downloaded outside Wine.
+build/gpt2-weights/model.safetensors: $(VENV)/cross-tools
+	$(BIN)/uv tool run --system-certs --cache-dir build/uv --from huggingface_hub hf download openai-community/gpt2 \
+	    --local-dir $(@D) config.json generation_config.json tokenizer.json tokenizer_config.json model.safetensors
+
 # Each of these is a file of tests, or a part of one.
 WINDOWS_TESTS ?= tests/test_cases.py tests/test_sweeps.py::test_random_programs_match_eager tests/test_architectures.py \
     tests/test_export.py tests/test_windows.py
 
 test-windows: export WINEPATH = $(abspath build/win-64/python/Scripts);$(abspath build/win-64/python/Library/bin)
-test-windows: wheel-windows windows-packages
+test-windows: export FATWOOD_TEST_GPT2 = build/gpt2-weights
+test-windows: wheel-windows windows-packages build/gpt2-weights/model.safetensors
 	$(UNDER_WINE) env $(CTEST) build/win-64/wheel
 	$(WINDOWS_PYTHON) -m pip install --quiet --no-index --no-deps --force-reinstall --find-links dist fatwood
 	$(WINDOWS_PYTHON) -m pytest $(WINDOWS_TESTS)

@@ -26,6 +26,7 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = Path(fatwood.__file__).parent
 PACKAGES = Path(sysconfig.get_path("purelib"))
 EXPORTED_ON_LINUX = ROOT / "tests/formats/version-1.fw"
+GPT2 = os.environ.get("FATWOOD_TEST_GPT2", "openai-community/gpt2")  # Or a folder that holds it.
 
 COMPILE_FOR_CUDA = """
 import torch, fatwood
@@ -162,8 +163,8 @@ def test_nvrtc_compiles_kernels_and_the_cache_keeps_them(version, folder):
 def test_pretrained_gpt2_generates_eagers_text():
     import transformers
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
-    model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(GPT2)
+    model = transformers.AutoModelForCausalLM.from_pretrained(GPT2)
     inputs = {**tokenizer("The quickest way to light a fire is", return_tensors="pt"), "max_new_tokens": 24}
     found = fatwood.compile(model).generate(**inputs)
     assert tokenizer.decode(found[0]) == tokenizer.decode(model.generate(**inputs)[0])

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import io
 import json
 import runpy
 import sys
@@ -98,6 +99,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
+    # On Windows a pipe has the system's code page, which may lack the letters of a path.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")
     given = _parser().parse_args()
     try:
         sys.exit(given.run(given))

@@ -135,10 +135,14 @@ double fw_log_gamma(double x) {
     return lgamma(x);
 }
 
+// The C runtime's, which older headers of MinGW do not declare.
+enum { WITHOUT_WILDCARDS = 1 };
+int split_wide_arguments(int mode) __asm__("_configure_wide_argv");
+
 // `main` gets its arguments in the system's code page, which has lost the letters of other scripts.
 int fw_run_main(int (*run)(int count, const char **words), int count, const char **words) {
     char *texts = calloc((size_t)count, FW_PATH_BYTES);
-    bool has_wide = texts && _configure_wide_argv(_crt_argv_unexpanded_arguments) == 0 && __argc == count;
+    bool has_wide = texts && split_wide_arguments(WITHOUT_WILDCARDS) == 0 && __argc == count;
     for (int n = 0; has_wide && n < count; n++) {
         char *text = texts + (size_t)n * FW_PATH_BYTES;
         words[n] = narrow(__wargv[n], text, FW_PATH_BYTES) ? text : words[n];
@@ -224,10 +228,12 @@ bool fw_thread_start(fw_thread *thread, void *(*run)(void *argument), void *argu
     *thread =
         (HANDLE)_beginthreadex(NULL, STACK_BYTES, run_thread, work, STACK_SIZE_PARAM_IS_A_RESERVATION, NULL);
     wide_path wide;
+    HRESULT (*describe)(HANDLE, const wchar_t *) = // Early releases of Windows 10 lack it.
+        fw_find_function(GetModuleHandleW(L"kernel32.dll"), "SetThreadDescription");
     if (!*thread) {
         free(work);
-    } else if (name && widen(name, &wide)) {
-        SetThreadDescription(*thread, wide.at);
+    } else if (name && describe && widen(name, &wide)) {
+        describe(*thread, wide.at);
     }
     return *thread;
 }
@@ -400,7 +406,7 @@ static bool write_pieces(HANDLE file, const fw_bytes *pieces, size_t count) {
 
 // With POSIX's semantics, NTFS replaces a file that others have open. Other file systems refuse that.
 static bool rename_open_file(HANDLE file, const wide_path *target) {
-    enum { REPLACES = 1, AS_POSIX_DOES = 2 };
+    enum { REPLACES = 1, AS_POSIX_DOES = 2, FILE_RENAME_INFO_EX = 22 };
     union {
         FILE_RENAME_INFO head;
         char room[sizeof(FILE_RENAME_INFO) + sizeof(wide_path)];
@@ -408,7 +414,7 @@ static bool rename_open_file(HANDLE file, const wide_path *target) {
     request.head.FileNameLength = (DWORD)(wcslen(target->at) * sizeof(wchar_t));
     memcpy(request.room + offsetof(FILE_RENAME_INFO, FileName), target->at, request.head.FileNameLength);
     request.head.Flags = REPLACES | AS_POSIX_DOES;
-    if (SetFileInformationByHandle(file, FileRenameInfoEx, &request, sizeof request)) {
+    if (SetFileInformationByHandle(file, (FILE_INFO_BY_HANDLE_CLASS)FILE_RENAME_INFO_EX, &request, sizeof request)) {
         return true;
     }
     request.head.Flags = REPLACES;
