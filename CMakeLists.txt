@@ -42,13 +42,7 @@ if(WIN32)
   set(system_libraries advapi32 bcrypt)
   add_link_options(LINKER:--stack,8388608)
   if(CMAKE_C_COMPILER_ID STREQUAL GNU)
-    # GCC spills AVX vectors to a stack that it has not aligned, and links to an older C runtime than Python's.
-    # It also checks formats against that older one.
-    add_compile_options(-Wa,-muse-unaligned-vector-move -Wno-format)
-    add_compile_definitions(_UCRT __MSVCRT_VERSION__=0xE00)
-    add_link_options(-nodefaultlibs)
-    set(CMAKE_C_STANDARD_LIBRARIES
-        "-Wl,--start-group -lmingw32 -lgcc -lgcc_eh -lucrt -lmingwex -lkernel32 -Wl,--end-group")
+    include(cmake/mingw_gcc.cmake)
   endif()
 elseif(APPLE)
   set(systems posix macos)

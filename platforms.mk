@@ -40,12 +40,13 @@ WINDOWS_PYTHON = $(UNDER_WINE) wine build/win-64/python/python.exe
 WINDOWS_SITE = build/win-64/python/Lib/site-packages
 
 # The C tests alone, as CI runs them. MinGW's GCC comes with a C runtime, which Zig takes minutes to build.
+# As under qemu, the size algebra is left out, since no system bears on it.
 test-windows-c: $(VENV)/build-tools
 	$(BIN)/cmake -B build/win-64/mingw -G Ninja -DCMAKE_SYSTEM_NAME=Windows -DCMAKE_C_COMPILER=x86_64-w64-mingw32-gcc \
 	    -DCMAKE_CROSSCOMPILING_EMULATOR=wine -DCMAKE_C_FLAGS=-O1 -DFATWOOD_TESTS=ON -DFATWOOD_EXTENSION=OFF \
 	    -DFATWOOD_STRICT=$(STRICT)
 	$(BIN)/cmake --build build/win-64/mingw --parallel $(JOBS)
-	$(UNDER_WINE) env $(CTEST) build/win-64/mingw
+	$(UNDER_WINE) env $(CTEST) build/win-64/mingw --exclude-regex sizes
 
 # micromamba puts pip in `lib`, which Windows would take for `Lib`.
 windows-packages: $(VENV)/cross-tools build/win-64/python/conda-meta

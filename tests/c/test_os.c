@@ -39,14 +39,15 @@ TEST(a_file_is_replaced_whole_under_a_name_in_any_script) {
     CHECK(strcmp(names_in(context, folder), FOREIGN_NAME ";") == 0);
 }
 
-// Windows may refuse, and POSIX never does.
 TEST(a_mapped_file_keeps_its_contents_when_it_is_replaced) {
     const char *folder = temporary_folder(context);
     const char *path = fw_format(context, "%s/model", folder);
     fw_replace_file(context, path, (fw_bytes[]){bytes_of("old")}, 1);
-    fw_bytes mapped = fw_map_file(context, path);
-    const char *problem = fw_write_whole_file(path, (fw_bytes[]){bytes_of("new")}, 1);
-    CHECK(holds(mapped, "old", 3) && holds(fw_map_file(context, path), problem ? "old" : "new", 3));
+    fw_bytes mapped;
+    CHECK(!fw_map_whole_file(path, &mapped));
+    fw_replace_file(context, path, (fw_bytes[]){bytes_of("new")}, 1);
+    CHECK(holds(mapped, "old", 3) && holds(fw_map_file(context, path), "new", 3));
+    fw_unmap_whole_file(mapped);
     CHECK(strcmp(names_in(context, folder), "model;") == 0);
 }
 

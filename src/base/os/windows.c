@@ -421,6 +421,34 @@ static bool rename_open_file(HANDLE file, const wide_path *target) {
     return SetFileInformationByHandle(file, FileRenameInfo, &request, sizeof request);
 }
 
+// Elsewhere a file that is mapped cannot be replaced, but it can be moved aside, to end with its last view.
+static bool take_place_of_mapped(HANDLE file, const wide_path *draft, const wide_path *target) {
+    wide_path aside = *draft;
+    wcscat(aside.at, L".old");
+    HANDLE earlier = open_file(target, DELETE, OPEN_EXISTING, 0, NULL);
+    if (!earlier) {
+        return false;
+    }
+    bool is_aside = rename_open_file(earlier, &aside);
+    bool is_done = is_aside && rename_open_file(file, target);
+    DWORD problem = GetLastError();
+    if (is_aside && !is_done) {
+        rename_open_file(earlier, target);
+    }
+    CloseHandle(earlier);
+    earlier = is_done ? open_file(&aside, DELETE, OPEN_EXISTING, FILE_FLAG_DELETE_ON_CLOSE, NULL) : NULL;
+    if (earlier) {
+        CloseHandle(earlier);
+    }
+    SetLastError(problem);
+    return is_done;
+}
+
+static bool take_place(HANDLE file, const wide_path *draft, const wide_path *target) {
+    return rename_open_file(file, target) ||
+           (!(GetFileAttributesW(target->at) & FILE_ATTRIBUTE_READONLY) && take_place_of_mapped(file, draft, target));
+}
+
 static const char *replace(const wide_path *target, void *descriptor, bool waits, const fw_bytes *pieces,
                            size_t count) {
     uint32_t number = GetCurrentThreadId();
@@ -432,7 +460,7 @@ static const char *replace(const wide_path *target, void *descriptor, bool waits
         return last_problem();
     }
     bool is_done = write_pieces(file, pieces, count) && (!waits || FlushFileBuffers(file)) &&
-                   rename_open_file(file, target);
+                   take_place(file, &draft, target);
     const char *problem = is_done ? NULL : last_problem();
     CloseHandle(file);
     if (problem) {

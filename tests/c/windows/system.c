@@ -68,3 +68,12 @@ const char *temporary_folder(fw_context *context) {
     fw_defer(context, remove_tree, (char *)path);
     return path;
 }
+
+// Wine 8's gives +inf for -0, which would mislead the interpreter. Zig links one of its own.
+#ifndef __clang__
+double log2(double x) {
+    static double (*systems)(double);
+    systems = systems ? systems : fw_find_function(fw_loaded_library("ucrtbase.dll"), "log2");
+    return systems(x == 0 ? 0 : x);
+}
+#endif
