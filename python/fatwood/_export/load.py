@@ -74,11 +74,12 @@ def _require_writable(port: Port, value: Any, array: numpy.ndarray[Any, Any]) ->
     if _is_tensor(value):
         if value.requires_grad and sys.modules["torch"].is_grad_enabled():
             raise ValueError(f"the model writes to its input {port.name}, which must not require gradients")
-        is_shared = value.is_cpu and value.data_ptr() == array.ctypes.data
+        # Some versions of NumPy call every array from DLPack read-only, so that flag is not asked.
+        is_writable = value.is_cpu and value.data_ptr() == array.ctypes.data
     else:
         # Whatever NumPy has to copy, such as a number, gets other memory each time.
-        is_shared = numpy.may_share_memory(array, _as_array(port, value))
-    if array.size and not (is_shared and array.flags.writeable):
+        is_writable = numpy.may_share_memory(array, _as_array(port, value)) and array.flags.writeable
+    if array.size and not is_writable:
         raise ValueError(
             f"the model writes to its input {port.name}, which must be contiguous and writable, "
             "and in the host's memory"
