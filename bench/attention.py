@@ -1,14 +1,12 @@
 """Attention with many queries on a GPU, in bfloat16.
 
-`flex` times `flex_attention` against Inductor, `kernels` Fatwood's kernel against the one that PyTorch picks,
-and `exported` two exported models against `fatwood.compile`. Name any of them, or of their cases, to run only
-those.
+`flex` times `flex_attention` against Inductor, and `kernels` Fatwood's kernel against the one that PyTorch
+picks. Name either, or some of their cases, to run only those.
 """
 
 import functools
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
@@ -39,7 +37,7 @@ def operands(batch: int, heads: int, groups: int, length: int, width: int) -> li
 
 def race(steps: dict[str, Callable[[], Any]], calls: int = 10) -> dict[str, float]:
     """The median seconds of each, in turns. They must agree."""
-    results = [torch.as_tensor([step() for _ in range(8)][-1]).float() for step in steps.values()]
+    results = [[step() for _ in range(8)][-1].float() for step in steps.values()]
     assert (results[0] - results[1]).norm() < 0.03 * results[0].norm()
     times: dict[str, list[float]] = {engine: [] for engine in steps}
     for _ in range(5):
@@ -106,57 +104,6 @@ def kernels(name: str) -> dict[str, float]:
     return {engine: seconds / links for engine, seconds in times.items()}
 
 
-def bert() -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
-    from transformers import BertConfig, BertModel
-
-    return BertModel(BertConfig(use_cache=False)), {"input_ids": torch.randint(30000, (1, 128))}
-
-
-def flux_blocks() -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
-    """One of each kind, at 1024x1024."""
-    from diffusers import FluxTransformer2DModel
-
-    side = torch.arange(64.0)
-    return FluxTransformer2DModel(num_layers=1, num_single_layers=1), {
-        "hidden_states": torch.randn(1, 4096, 64),
-        "encoder_hidden_states": torch.randn(1, 512, 4096),
-        "pooled_projections": torch.randn(1, 768),
-        "timestep": torch.tensor([0.5]),
-        "img_ids": torch.nn.functional.pad(torch.cartesian_prod(side, side), (1, 0)),
-        "txt_ids": torch.zeros(512, 3),
-    }
-
-
-class InFloat32(torch.nn.Module):
-    """A model in bfloat16, with the interface that an exported one has."""
-
-    def __init__(self, model: torch.nn.Module, names: list[str]) -> None:
-        super().__init__()
-        self.model, self.names = model.to(torch.bfloat16).eval(), names
-
-    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
-        halves = (x.bfloat16() if x.is_floating_point() else x for x in inputs)
-        result: torch.Tensor = self.model(**dict(zip(self.names, halves, strict=True)), return_dict=False)[0]
-        return result.float()
-
-
-def exported(build: Callable[[], tuple[torch.nn.Module, dict[str, torch.Tensor]]]) -> dict[str, float]:
-    """Both engines take their inputs from the host's memory, and give their result there."""
-    with torch.device("cuda"):
-        inner, named = build()
-    model, inputs = InFloat32(inner, list(named)), [x.cpu() for x in named.values()]
-    arrays, compiled = [x.numpy() for x in inputs], fatwood.compile(model)
-    with tempfile.TemporaryDirectory() as folder:
-        fatwood.export(model, tuple(named.values()), f"{folder}/model.fw")
-        loaded = fatwood.load(f"{folder}/model.fw", device="cuda")
-        return race(
-            {
-                "fatwood.compile": lambda: compiled(*(x.cuda() for x in inputs)).cpu(),
-                "fatwood.load": lambda: loaded(*arrays),
-            }
-        )
-
-
 FUNCTIONS = ["causal", "window", "document", "alibi", "relative", "dense_bias", "soft_cap"]
 CASES = {
     **{
@@ -165,7 +112,6 @@ CASES = {
         for name in FUNCTIONS
     },
     **{f"kernels {name}": functools.partial(kernels, name) for name in SHAPES},
-    **{f"exported {build.__name__}": functools.partial(exported, build) for build in (bert, flux_blocks)},
 }
 
 

@@ -7,9 +7,9 @@
 
 enum { LONGEST_SCAN = 4096, LONGEST_SORT = 2048, MOST_WINDOW_ELEMENTS = 64 };
 
-// Measured on an H100. Where nothing is hidden, PyTorch's kernels are ahead on narrow heads, and they can
-// share the keys of a few rows among all multiprocessors. On other GPUs only the kernel for a few queries is
-// trusted to be quicker.
+// On an H100, PyTorch's kernels were only ahead where nothing is hidden, on narrow heads. They also keep a
+// few rows with long keys, which the kernel for many queries cannot split. On other GPUs that kernel has not
+// been timed.
 static bool own_attention_is_quicker(const fw_traits *traits, fw_algebra *algebra, const fw_choice *choice) {
     enum { FEW_KEYS = 384, NARROW = 64, FEW_ROWS = 4096 };
     const fw_expr *widths = choice->attention.widths;
@@ -20,7 +20,7 @@ static bool own_attention_is_quicker(const fw_traits *traits, fw_algebra *algebr
         return true;
     }
     return traits->tensor_cores == FW_WARPGROUP_CORES &&
-           fw_cuda_attends_in_tiles(algebra, choice->dtype, widths) &&
+           fw_cuda_attends_in_tiles(traits, algebra, choice->dtype, widths) &&
            (choice->attention.hides || fw_decide_le(algebra, choice->attention.keys, FEW_KEYS) ||
             (!fw_decide_le(algebra, widths[0], NARROW) &&
              !fw_decide_le(algebra, choice->attention.rows, FEW_ROWS)));
