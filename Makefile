@@ -34,7 +34,7 @@ OTHER_CPU = $(if $(filter aarch64,$(OTHER)),neoverse-n1,max)
 ON_CPU = $(filter cpu,$(DEVICE))
 MEASURE_LIMITS = $(if $(ON_CPU),build/limits >> build/limits.txt,true)
 
-C_SOURCES = $(shell find src tools tests/c -name '*.c')
+C_SOURCES = $(shell find src tools tests/c -name '*.c' ! -path '*/windows/*' ! -name windows.c ! -name macos.c)
 C_FILES = $(shell find include src tools tests bench examples -name '*.[ch]' -o -name '*.cu')
 TEST_TOOL = PYTHONPATH=tests:bench $(BIN)/python -m
 
@@ -209,6 +209,8 @@ example-c: install-demo library
 	$(CC) -O2 -o build/generate examples/c/generate.c -I$(PREFIX)/include $(PREFIX)/lib*/libfatwood.a -lm -ldl -lpthread
 	tokens=$$($(BIN)/python examples/c/export.py build/gpt2) && \
 	    build/generate build/gpt2/model.fw build/gpt2/vocabulary $(DEVICE) 64 $$tokens
+
+include platforms.mk
 
 clean:
 	rm -rf build dist

@@ -57,7 +57,7 @@ static void choose_options(fw_nvrtc *nvrtc, int version, int architecture) {
 }
 
 bool fw_nvrtc_open(fw_nvrtc *nvrtc, const fw_cuda_device *device, const char *path, fw_error *error) {
-    static const char *const sonames[] = {"libnvrtc.so.13", "libnvrtc.so.12", NULL};
+    static const char *const sonames[] = {FW_NVRTC_FILE(13), FW_NVRTC_FILE(12), NULL};
     static const char *const names[] = {FW_NVRTC_FUNCTIONS(FW_LIBRARY_NAME) NULL};
     *nvrtc = (fw_nvrtc){.gives_ptx = device->is_held};
     bool driver_is_12 = !device->is_offline && device->driver_version < 13000; // It cannot load code of 13.
@@ -67,6 +67,7 @@ bool fw_nvrtc_open(fw_nvrtc *nvrtc, const fw_cuda_device *device, const char *pa
     int major = 0;
     int minor = 0;
     nvrtc->library.nvrtcVersion(&major, &minor);
+    fw_open_nvrtc_builtins((const void *)nvrtc->library.nvrtcVersion, major, minor);
     int architecture = nearest_architecture(&nvrtc->library, device->architecture);
     if (!architecture) {
         return fw_error_set(error, FW_ERROR_UNAVAILABLE, "NVRTC %d.%d cannot compile for sm_%d", major, minor,
