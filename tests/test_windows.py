@@ -90,12 +90,16 @@ def functions_in(header):
 @pytest.mark.parametrize("path", ["_core.pyd", "c/bin/fatwood.dll"])
 def test_a_library_needs_only_the_system_and_python(path):
     needed = {entry.dll.decode().lower() for entry in read_image(PACKAGE / path).DIRECTORY_ENTRY_IMPORT}
-    assert all(re.match(r"(api-ms-win-crt-.*|kernel32|advapi32|bcrypt|python3)\.dll", n) for n in needed), needed
+    assert all(re.match(r"(api-ms-win-crt-.*|kernel32|advapi32|bcrypt|python3)\.dll", n) for n in needed), (
+        needed
+    )
 
 
 def test_the_c_library_exports_its_header_and_takes_utf8(folder):
     public = re.findall(r"^FW_PUBLIC .*?(fw_\w+)\(", (PACKAGE / "c/include/fatwood.h").read_text(), re.M)
-    assert {name for name in exports_of(PACKAGE / "c/bin/fatwood.dll") if name.startswith("fw_")} == set(public)
+    assert {name for name in exports_of(PACKAGE / "c/bin/fatwood.dll") if name.startswith("fw_")} == set(
+        public
+    )
     library = ctypes.CDLL(str(PACKAGE / "c/bin/fatwood.dll"))
     library.fw_model_load.restype = ctypes.c_void_p
     path = shutil.copy(EXPORTED_ON_LINUX, folder)
