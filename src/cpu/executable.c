@@ -11,7 +11,8 @@ const uint8_t *fw_executable_copy(fw_context *context, fw_bytes code, fw_functio
     fw_status status = fw_map_code(pages, code.at);
     if (status == FW_ERROR_MEMORY) {
         fw_fail(context, status, "out of memory for machine code");
-    } else if (status) {
+    }
+    if (status) {
         fw_fail(context, status, "this system denies executable memory");
     }
     fw_defer(context, unmap, pages);
