@@ -24,7 +24,8 @@ from fatwood._run.compiler import compile_graph
 from fuzz.engines import recorded, run_eager
 from fuzz.programs import random_program
 
-GPUS = (75, 80, 86, 89, 90, 100, 120)
+FAMILIES = [(75,), (80, 86, 89), (90,), (100, 120)]
+GPUS = tuple(gpu for family in FAMILIES for gpu in family)
 NVRTC = host.nvrtc_path()
 DECODING = [(torch.bfloat16, 16, 64), (torch.float16, 8, 256), (torch.float32, 8, 512)]
 MANY_QUERIES = [(torch.bfloat16, 40), (torch.float16, 256)]
@@ -104,18 +105,35 @@ def sources_of(models, programs):
     return found
 
 
+def quick_share(found):
+    """Leaves out the general variants, and deals out the generated kernels that a whole family has in common.
+
+    A source with macros is written by hand and uses special instructions, so every architecture keeps it.
+    """
+    options_of = dict(zip(GPUS, found, strict=True))
+    share = {options: [s for s in sources if GENERAL not in s] for options, sources in found.items()}
+    for family in FAMILIES:
+        members = [options_of[gpu] for gpu in family]
+        common = [s for s in share[members[0]] if all(s in found[options] for options in members)]
+        dealt = [source for source in common if not nvrtc_batches.has_macros(source)]
+        owners = {source: members[n % len(members)] for n, source in enumerate(dealt)}
+        for options in members:
+            share[options] = [source for source in share[options] if owners.get(source, options) == options]
+    return share
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="*", default=list(ARCHITECTURES))
     parser.add_argument("--programs", type=int, default=500)
-    parser.add_argument("--quick", action="store_true", help="optimize less, and skip the general variants")
+    parser.add_argument("--quick", action="store_true", help="optimize less, and compile fewer repeats")
     args = parser.parse_args()
     found, nvrtc = sources_of(args.models, args.programs), ctypes.CDLL(NVRTC)
     assert len(found) == len(GPUS)
     work = [
         (batch, options)
-        for options, sources in found.items()
-        for batch in nvrtc_batches.batches_of([s for s in sources if not (args.quick and GENERAL in s)])
+        for options, sources in (quick_share(found) if args.quick else found).items()
+        for batch in nvrtc_batches.batches_of(sources)
     ]
     hurry = (b"--Ofast-compile=max",) if args.quick else ()
     with ThreadPoolExecutor(os.cpu_count()) as pool:

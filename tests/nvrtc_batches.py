@@ -54,10 +54,14 @@ def errors_of(nvrtc, source, options):
     return text.value.decode() or "no log" if failed else None
 
 
+def has_macros(source):
+    return "#" in source.removeprefix(PRELUDE)
+
+
 def batches_of(sources):
     """A source that defines macros stays alone, since no namespace holds them."""
-    plain = [source for source in sources if "#" not in source.removeprefix(PRELUDE)]
-    alone = [[source] for source in sources if "#" in source.removeprefix(PRELUDE)]
+    plain = [source for source in sources if not has_macros(source)]
+    alone = [[source] for source in sources if has_macros(source)]
     return [plain[n : n + KERNELS_IN_A_BATCH] for n in range(0, len(plain), KERNELS_IN_A_BATCH)] + alone
 
 
