@@ -19,7 +19,8 @@ static bool has_extension(unsigned features, unsigned saved_registers) {
     unsigned saved = 0;
     __asm__ volatile("xgetbv" : "=a"(saved) : "c"(0) : "edx");
     return (saved & saved_registers) == saved_registers &&
-           __get_cpuid_count(7, 0, &bits[0], &bits[1], &bits[2], &bits[3]) && (bits[1] & features) == features;
+           __get_cpuid_count(7, 0, &bits[0], &bits[1], &bits[2], &bits[3]) &&
+           (bits[1] & features) == features;
 }
 
 static bool has_avx2(void) {

@@ -1,4 +1,5 @@
-// Wine 8 lacks this DLL of Windows 10. Packages in Rust, such as safetensors, take their random bytes from it.
+// Wine 8 lacks this DLL of Windows 10.
+// Packages in Rust, such as safetensors, take their random bytes from it.
 #include <windows.h>
 
 #include <bcrypt.h>

@@ -414,7 +414,8 @@ static bool rename_open_file(HANDLE file, const wide_path *target) {
     request.head.FileNameLength = (DWORD)(wcslen(target->at) * sizeof(wchar_t));
     memcpy(request.room + offsetof(FILE_RENAME_INFO, FileName), target->at, request.head.FileNameLength);
     request.head.Flags = REPLACES | AS_POSIX_DOES;
-    if (SetFileInformationByHandle(file, (FILE_INFO_BY_HANDLE_CLASS)FILE_RENAME_INFO_EX, &request, sizeof request)) {
+    if (SetFileInformationByHandle(file, (FILE_INFO_BY_HANDLE_CLASS)FILE_RENAME_INFO_EX, &request,
+                                   sizeof request)) {
         return true;
     }
     request.head.Flags = REPLACES;
@@ -445,8 +446,8 @@ static bool take_place_of_mapped(HANDLE file, const wide_path *draft, const wide
 }
 
 static bool take_place(HANDLE file, const wide_path *draft, const wide_path *target) {
-    return rename_open_file(file, target) ||
-           (!(GetFileAttributesW(target->at) & FILE_ATTRIBUTE_READONLY) && take_place_of_mapped(file, draft, target));
+    return rename_open_file(file, target) || (!(GetFileAttributesW(target->at) & FILE_ATTRIBUTE_READONLY) &&
+                                              take_place_of_mapped(file, draft, target));
 }
 
 static const char *replace(const wide_path *target, void *descriptor, bool waits, const fw_bytes *pieces,
