@@ -74,7 +74,7 @@ test-sanitized: $(VENV)/build-tools
 	$(CTEST) build/sanitized
 
 test-cuda-kernels: install-test
-	$(TEST_TOOL) cuda_kernels --quick
+	$(TEST_TOOL) cuda_kernels --quick --programs 200
 
 # The C tests for the other architecture. They need its GCC, and qemu-user.
 test-emulated: $(VENV)/build-tools

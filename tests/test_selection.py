@@ -181,7 +181,7 @@ def test_a_gpu_chooses_by_queries_lengths_and_rows():
     assert attention == [own, own, atens, own, atens]
     assert in_halves == [["flex_attention"], atens, ["flex_attention"]]
     assert scans == [["aten.cumsum.default"], ["scan"], ["aten.cumsum.default"]]
-    assert products == [["skinny"], ["matmul"], ["skinny"]]
+    assert products == [["skinny"], ["quantized"], ["skinny"]]
     assert programs == 8
 
 

@@ -93,6 +93,7 @@ bool fw_add_constants(PyObject *module);
 // is borrowed. Once an exception is set, these give None, 0 or NULL, so one check after the last is enough.
 PyObject *fw_field(PyObject *record, const char *name);
 int64_t fw_integer_field(PyObject *record, const char *name);
+double fw_real_field(PyObject *record, const char *name);
 bool fw_flag_field(PyObject *record, const char *name);
 const char *fw_text_field(PyObject *record, const char *name); // NULL for None.
 PyObject *fw_list_field(PyObject *record, const char *name, uint32_t *count);

@@ -17,6 +17,11 @@ PyObject *fw_field(PyObject *record, const char *name) {
     return value ? value : Py_None;
 }
 
+double fw_real_field(PyObject *record, const char *name) {
+    PyObject *value = fw_field(record, name);
+    return PyErr_Occurred() ? 0 : PyFloat_AsDouble(value);
+}
+
 int64_t fw_integer_field(PyObject *record, const char *name) {
     PyObject *value = fw_field(record, name);
     return PyErr_Occurred() ? 0 : PyLong_AsLongLong(value);
