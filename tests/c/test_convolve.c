@@ -1,6 +1,5 @@
 // The steps that a convolution in a half type takes on tensor cores, and that it is right in any tiling.
 #include "check.h"
-#include "cpu/cpu.h"
 #include "cuda/routines/routines.h"
 #include "gpu.h"
 #include "graph/text.h"
@@ -60,13 +59,7 @@ static const layer STEM = {"f16", 8, 3, 64, {99, 99}, {7, 7}, {2, 2}, {3, 3}, {1
 static const layer DOUBLED = {"bf16", 8, 64, 128, {40, 40}, {3, 3}, {1, 1}, {1, 1}, {1, 1}, false, true};
 
 static fw_traits traits_of_a_gpu(void) {
-    fw_target *cpu = fw_cpu_target_new(&(fw_error){0});
-    fw_traits traits = cpu->traits;
-    cpu->destroy(cpu);
-    traits.accepts_group = fw_cuda_accepts_group;
-    traits.covers = fw_cuda_covers;
-    traits.tensor_cores = FW_WARPGROUP_CORES;
-    traits.overwrites_operands = false;
+    fw_traits traits = hopper_traits();
     traits.keeps_loads = true;
     traits.many_partials = 1 << 12;
     return traits;

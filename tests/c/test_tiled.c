@@ -1,7 +1,6 @@
 // Which kernels become the epilogue of Fatwood's own matmul on tensor cores, and that it is right in any
 // tiling.
 #include "check.h"
-#include "cpu/cpu.h"
 #include "cuda/routines/routines.h"
 #include "gpu.h"
 #include "graph/text.h"
@@ -110,14 +109,8 @@ TEST(an_epilogue_may_read_and_reduce_within_a_tile) {
         {ROW_NORM, {"bf16", 4096, 512, 16, 32, {0}}, "matmul span 1, kernel"},
         {ROW_NORM, {"bf16", 4096, 512, 2, 64, {0}}, "matmul span 256"},
     };
-    fw_target *cpu = fw_cpu_target_new(&(fw_error){0});
-    fw_traits traits = cpu->traits;
-    cpu->destroy(cpu);
-    traits.accepts_group = fw_cuda_accepts_group;
-    traits.covers = fw_cuda_covers;
-    traits.tensor_cores = FW_WARPGROUP_CORES;
+    fw_traits traits = hopper_traits();
     traits.repeats_work = true;
-    traits.overwrites_operands = false;
     fw_settings settings = {.traits = {&traits}, .verify = true};
     for (size_t n = 0; n < FW_COUNT(cases); n++) {
         const fw_graph *graph = fw_run_passes(parse(context, cases[n].text, cases[n].sizes), &settings);

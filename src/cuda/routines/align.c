@@ -17,6 +17,14 @@ static size_t padded(size_t bytes) {
     return (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
 }
 
+fw_array fw_cuda_extent_of(const fw_array *array) {
+    int64_t span = 1;
+    for (int dim = 0; dim < array->rank; dim++) {
+        span += (array->sizes[dim] - 1) * array->strides[dim];
+    }
+    return (fw_array){array->data, array->dtype, 1, {FW_MAX(span, 0)}, {1}};
+}
+
 bool fw_cuda_align(const fw_cuda_device *device, fw_array *arrays, uint32_t count, fw_queue *queue) {
     size_t total = 0;
     for (uint32_t n = 0; n < count; n++) {

@@ -183,21 +183,14 @@ typedef struct {
     fw_array arrays[FW_ROUTINE_ARRAYS];
 } call;
 
-static int64_t span_of(const fw_array *array) {
-    int64_t span = 1;
-    for (int dim = 0; dim < array->rank; dim++) {
-        span += (array->sizes[dim] - 1) * array->strides[dim];
-    }
-    return span;
-}
-
 static bool takes(const way *w, const call *c, const fw_queue *queue) {
     fw_array matrices[1][FW_ROUTINE_ARRAYS];
     as_matrices(c->arrays, w->uses_wgmma, matrices[0]);
     fw_windowed_tensor windows = windows_of(c->kernel->routine, c->arrays, w->tiling.rows);
     return w->tiled && fw_tiled_takes(w->tiled, &(fw_routine_launch){0, 1, matrices, c->epilogue}, queue) &&
-           (w->uses_wgmma ? fw_cuda_can_map_windows(&windows)
-                          : w->is_general || span_of(&c->arrays[IMAGE]) / CHUNK <= UINT32_MAX);
+           (w->uses_wgmma
+                ? fw_cuda_can_map_windows(&windows)
+                : w->is_general || fw_cuda_extent_of(&c->arrays[IMAGE]).sizes[0] / CHUNK <= UINT32_MAX);
 }
 
 static bool launch(const way *w, const call *c, fw_queue *queue) {
@@ -287,11 +280,7 @@ static bool run_way(void *state, int number, fw_queue *queue) {
 
 // The image may have gaps, which are copied with it.
 static bool align_operands(call *c, fw_queue *queue) {
-    fw_array spans[2];
-    for (int n = 0; n < 2; n++) {
-        const fw_array *operand = &c->arrays[IMAGE + n];
-        spans[n] = (fw_array){operand->data, operand->dtype, 1, {FW_MAX(span_of(operand), 0)}, {1}};
-    }
+    fw_array spans[2] = {fw_cuda_extent_of(&c->arrays[IMAGE]), fw_cuda_extent_of(&c->arrays[WEIGHTS])};
     bool is_aligned = fw_cuda_align(c->kernel->device, spans, 2, queue);
     c->arrays[IMAGE].data = spans[0].data;
     c->arrays[WEIGHTS].data = spans[1].data;

@@ -200,10 +200,7 @@ static bool align_operands(const fw_cuda_device *device, fw_array *operands, boo
                            fw_queue *queue) {
     fw_array spans[3];
     for (int n = 0; n < 3; n++) {
-        spans[n] = (fw_array){.data = operands[n].data, .dtype = operands[n].dtype, .rank = 1, .sizes = {1}};
-        for (int dim = 0; dim < 4; dim++) {
-            spans[n].sizes[0] += (operands[n].sizes[dim] - 1) * operands[n].strides[dim];
-        }
+        spans[n] = fw_cuda_extent_of(&operands[n]);
     }
     bool is_aligned = fw_cuda_align(device, spans, 3, queue);
     for (int n = 0; n < 3; n++) {

@@ -41,6 +41,9 @@ typedef struct {
     bool (*perform)(const fw_cuda_kernel *kernel, const fw_routine_launch *launch, fw_queue *queue);
 } fw_cuda_implementation;
 
+// All the memory from an array's first element to its last, as a dense array.
+fw_array fw_cuda_extent_of(const fw_array *array);
+
 // For a kernel that reads 16 bytes at a time. Copies each of these dense arrays that starts elsewhere to
 // scratch memory, and points it there. Returns false after setting the queue's error.
 bool fw_cuda_align(const fw_cuda_device *device, fw_array *arrays, uint32_t count, fw_queue *queue);

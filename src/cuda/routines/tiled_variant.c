@@ -94,20 +94,11 @@ static bool launch_singly(const fw_cuda_kernel *kernel, const fw_routine_launch 
     return late.is_launched;
 }
 
-// All the memory from an array's first element to its last.
-static fw_array extent_of(const fw_array *array) {
-    fw_array flat = {array->data, array->dtype, 1, {1}, {1}};
-    for (int dim = 0; dim < array->rank; dim++) {
-        flat.sizes[0] += (array->sizes[dim] - 1) * array->strides[dim];
-    }
-    return flat;
-}
-
 bool fw_perform_variant(const fw_cuda_kernel *kernel, const fw_routine_launch *launch, fw_queue *queue) {
     const prepared *own = kernel->state;
-    fw_array operands[1 + FW_MOST_SIBLINGS] = {extent_of(&launch->arrays[0][1])};
+    fw_array operands[1 + FW_MOST_SIBLINGS] = {fw_cuda_extent_of(&launch->arrays[0][1])};
     for (uint32_t n = 0; n < launch->count; n++) {
-        operands[1 + n] = extent_of(&launch->arrays[n][2]);
+        operands[1 + n] = fw_cuda_extent_of(&launch->arrays[n][2]);
     }
     if (!fw_cuda_align(kernel->device, operands, 1 + launch->count, queue)) {
         return false;
