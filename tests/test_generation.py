@@ -99,7 +99,8 @@ def test_the_python_calls_do_not_grow_with_the_tokens(name, device):
 
     for tokens in (20, 200) * 4:
         count(tokens)
-    assert count(200) <= count(20)
+    # A single call may meet new addresses, and then makes one more CUDA graph.
+    assert min(count(200) for _ in range(2)) <= min(count(20) for _ in range(2))
 
 
 @on_each_device

@@ -67,6 +67,7 @@ ABOUT_ROUTINES = {
     "passes/fuse_epilogues.c": {"matmul"},
     "passes/gelu.c": {"matmul"},
     "passes/inline_scores.c": {"attention", "flex_attention"},
+    "passes/merge_low_rank.c": {"matmul"},
     "passes/narrow_matmuls.c": {"matmul"},
     # What a graph must hold for a pass to be worth running.
     "passes/passes.c": {"attention", "convolve", "flex_attention", "grouped", "matmul", "quantized"},

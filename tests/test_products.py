@@ -162,6 +162,52 @@ def test_the_logits_of_a_loss_never_exist_whole(
     assert fatwood.stats().runs >= 4
 
 
+def squared_loss(x, weight, bias, targets):
+    """The gradient of each row depends on the loss of all, so no chunk can go all the way."""
+    return plain_loss(x, weight, bias, targets).square()
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    [
+        ("cpu", torch.float32),
+        pytest.param("cuda", torch.float32, marks=needs_gpu),
+        pytest.param("cuda", torch.bfloat16, marks=needs_gpu),
+    ],
+)
+@pytest.mark.parametrize(
+    ("loss", "trains_head", "is_computed_once"),
+    [
+        (plain_loss, True, True),
+        *(
+            pytest.param(*case, marks=pytest.mark.sweep)
+            for case in [(plain_loss, False, True), (capped_loss, True, True), (squared_loss, True, False)]
+        ),
+    ],
+)
+def test_a_whole_step_takes_each_chunk_of_logits_to_its_gradients(
+    loss, trains_head, is_computed_once, device, dtype, capfd, monkeypatch
+):
+    monkeypatch.setenv("FATWOOD_DUMP", "1")
+    head = torch.nn.Linear(16, CLASSES, device=device, dtype=dtype).requires_grad_(trains_head)
+
+    def step(x, weight, bias, targets):
+        y = loss(x, weight, bias, targets)
+        return y.detach(), *torch.autograd.grad(y, [x, weight, bias] if trains_head else [x], materialize_grads=True)
+
+    run = fatwood.compile(step, strict=True)
+    for length in [600, 600] if device == "cpu" else [1100, 1100, 1030, 1030]:
+        x = torch.randn(2, length, 16, device=device, dtype=dtype, requires_grad=True)
+        targets = torch.randint(0, CLASSES, (2, length), device=device)
+        targets[0, :9], targets[1, -1] = -100, CLASSES - 1
+        wide = [each.detach().float().requires_grad_() for each in (x, head.weight, head.bias)]
+        for ours, theirs in zip(run(x, head.weight, head.bias, targets), step(*wide, targets), strict=True):
+            assert relative_error(ours, theirs) < BOUNDS[dtype]
+    first_graph = capfd.readouterr().err.split("\n# ")[0]
+    assert ("chunk :" in first_graph) == is_computed_once
+    assert fatwood.stats().runs
+
+
 @needs_gpu
 def test_tuning_gives_right_results_and_keeps_its_choices():
     model = torch.nn.Sequential(

@@ -1,5 +1,6 @@
-// A graph is a chain. Fatwood's kernels are added to it as nodes, whose handles are kept for updates. What a
-// library launches can only be captured, and is captured one call at a time onto the end of the chain.
+// Each step of a graph is a chain, which starts at the ends of the steps that it waits for. Fatwood's kernels
+// are added to it as nodes, whose handles are kept for updates. What a library launches can only be captured,
+// and is captured one call at a time onto the end of the chain.
 #include "cuda/launch.h"
 
 #include "cuda/memsets.h"
@@ -14,6 +15,13 @@ typedef struct {
     bool overlaps;
 } kernel_node;
 
+// What a next node would wait for. A library may end on several streams.
+typedef struct {
+    fw_cu_node nodes[MOST_TAILS];
+    size_t count;
+    int shared_bytes; // Of the last node, if that is one of Fatwood's kernels.
+} tails;
+
 struct fw_launch_graph {
     const fw_cuda_device *device;
     fw_cuda_compiler *compiler;
@@ -21,9 +29,8 @@ struct fw_launch_graph {
     fw_cu_runnable runnable; // Once it is finished.
     kernel_node *kernels;
     uint32_t capacity;
-    fw_cu_node tails[MOST_TAILS]; // What the next node waits for. A library may end on several streams.
-    size_t tail_count;
-    int tail_shared_bytes; // Of the last node, if that is one of Fatwood's kernels.
+    tails *ends; // Of each step, until the graph is finished.
+    uint32_t steps, step_capacity;
     bool is_capturing;     // Kernels then go to the stream, like those of a library.
 };
 
@@ -53,12 +60,46 @@ void fw_cuda_graph_free(fw_launch_graph *graph) {
         fw_cuda_leave(graph->device, caller);
     }
     free(graph->kernels);
+    free(graph->ends);
     free(graph);
 }
 
-static void append(fw_launch_graph *graph, fw_cu_node node) {
-    graph->tails[0] = node;
-    graph->tail_count = 1;
+static tails *tails_of(const fw_launch_graph *graph) {
+    return &graph->ends[graph->steps - 1];
+}
+
+// False if there are too many. A step that launches nothing ends where it starts, so nodes may recur.
+static bool include_tail(tails *all, fw_cu_node node) {
+    size_t at = 0;
+    while (at < all->count && all->nodes[at] != node) {
+        at++;
+    }
+    if (at == all->count && at < MOST_TAILS) {
+        all->nodes[all->count++] = node;
+    }
+    return at < MOST_TAILS;
+}
+
+bool fw_cuda_graph_begin_step(fw_queue *queue, const uint32_t *awaited, uint32_t count) {
+    fw_launch_graph *graph = queue->graph;
+    if (graph->steps == graph->step_capacity) {
+        tails *grown = realloc(graph->ends, (2 * (size_t)graph->steps + 16) * sizeof *grown);
+        if (!grown) {
+            return fw_error_set(queue->error, FW_ERROR_MEMORY, "out of memory while making a graph");
+        }
+        graph->ends = grown;
+        graph->step_capacity = 2 * graph->steps + 16;
+    }
+    tails *start = &graph->ends[graph->steps++];
+    *start = (tails){.shared_bytes = count ? graph->ends[awaited[0]].shared_bytes : 0};
+    bool fits = true;
+    for (uint32_t n = 0; n < count; n++) {
+        const tails *end = &graph->ends[awaited[n]];
+        for (size_t i = 0; i < end->count; i++) {
+            fits = fits && include_tail(start, end->nodes[i]);
+        }
+    }
+    return fits || fw_error_set(queue->error, FW_ERROR_LIMIT, "a step of a graph waits for too many nodes");
 }
 
 fw_cu_enum fw_cuda_add_kernel(const fw_cuda_device *device, fw_cu_graph graph, const fw_cu_node *before,
@@ -91,13 +132,12 @@ static fw_cu_enum add_kernel(fw_launch_graph *graph, uint32_t number, const fw_c
     // kernel that needs the cache would be without it to its end, if it started behind one that has taken it
     // all.
     int shared_bytes = (int)kernel->grid.shared_bytes;
-    bool would_lack_cache = !shared_bytes && graph->tail_shared_bytes > graph->device->shared_bytes / 2 &&
+    tails *last = tails_of(graph);
+    bool would_lack_cache = !shared_bytes && last->shared_bytes > graph->device->shared_bytes / 2 &&
                             (int)kernel->grid.blocks[0] > 2 * graph->device->multiprocessors;
-    fw_cu_enum result = fw_cuda_add_kernel(graph->device, graph->graph, graph->tails, graph->tail_count,
-                                           kernel, overlaps && !would_lack_cache, &node);
-    graph->tail_shared_bytes = shared_bytes;
+    fw_cu_enum result = fw_cuda_add_kernel(graph->device, graph->graph, last->nodes, last->count, kernel, overlaps && !would_lack_cache, &node);
     graph->kernels[number] = (kernel_node){node, overlaps};
-    append(graph, node);
+    *last = (tails){{node}, 1, shared_bytes};
     return result;
 }
 
@@ -139,10 +179,11 @@ bool fw_cuda_launch(const fw_cuda_device *device, const fw_cuda_function *functi
 bool fw_cuda_graph_begin_capture(fw_queue *queue) {
     fw_launch_graph *graph = queue->graph;
     const fw_cuda_device *device = graph->device;
+    const tails *last = tails_of(graph);
     fw_cu_enum mode = FW_CU_STREAM_CAPTURE_MODE_RELAXED; // It forbids other threads the least.
     fw_cu_enum result = device->overlaps_kernels
                             ? device->edges.cuStreamBeginCaptureToGraph(
-                                  queue->stream, graph->graph, graph->tails, NULL, graph->tail_count, mode)
+                                  queue->stream, graph->graph, last->nodes, NULL, last->count, mode)
                             : device->driver.cuStreamBeginCapture_v2(queue->stream, mode);
     graph->is_capturing = !result;
     return fw_cuda_succeeded(device, result, "begin a capture", queue->error);
@@ -151,15 +192,15 @@ bool fw_cuda_graph_begin_capture(fw_queue *queue) {
 static bool end_capture_in_place(fw_launch_graph *graph, fw_queue *queue) {
     const fw_cuda_device *device = graph->device;
     fw_cu_enum status = 0;
-    const fw_cu_node *tails = NULL;
+    const fw_cu_node *nodes = NULL;
     const fw_cu_edge *edges = NULL;
     size_t count = 0;
-    bool has_tails = !device->edges.cuStreamGetCaptureInfo_v3(queue->stream, &status, NULL, NULL, &tails,
+    bool has_tails = !device->edges.cuStreamGetCaptureInfo_v3(queue->stream, &status, NULL, NULL, &nodes,
                                                               &edges, &count) &&
                      status == FW_CU_STREAM_CAPTURE_STATUS_ACTIVE && count <= MOST_TAILS;
     if (has_tails && count) {
-        memcpy((void *)graph->tails, (const void *)tails, count * sizeof(fw_cu_node));
-        graph->tail_count = count;
+        memcpy((void *)tails_of(graph)->nodes, (const void *)nodes, count * sizeof(fw_cu_node));
+        tails_of(graph)->count = count;
     }
     fw_cu_graph whole = NULL;
     fw_cu_enum result = device->driver.cuStreamEndCapture(queue->stream, &whole);
@@ -176,8 +217,9 @@ static bool end_nested_capture(fw_launch_graph *graph, fw_queue *queue) {
     result = result ? result : driver->cuGraphGetNodes(part, NULL, &count);
     if (!result && count) {
         fw_cu_node node = NULL;
-        result = driver->cuGraphAddChildGraphNode(&node, graph->graph, graph->tails, graph->tail_count, part);
-        append(graph, node);
+        tails *last = tails_of(graph);
+        result = driver->cuGraphAddChildGraphNode(&node, graph->graph, last->nodes, last->count, part);
+        *last = (tails){{node}, 1, 0};
     }
     if (part) {
         driver->cuGraphDestroy(part);
@@ -188,12 +230,14 @@ static bool end_nested_capture(fw_launch_graph *graph, fw_queue *queue) {
 bool fw_cuda_graph_end_capture(fw_queue *queue) {
     fw_launch_graph *graph = queue->graph;
     graph->is_capturing = false;
-    graph->tail_shared_bytes = 0;
+    tails_of(graph)->shared_bytes = 0;
     return (graph->device->overlaps_kernels ? end_capture_in_place : end_nested_capture)(graph, queue);
 }
 
 bool fw_cuda_graph_finish(fw_launch_graph *graph, fw_error *error) {
     const fw_cuda_device *device = graph->device;
+    free(graph->ends);
+    graph->ends = NULL;
     fw_cu_enum result =
         device->overlaps_kernels ? fw_cuda_replace_memsets(device, graph->compiler, graph->graph) : 0;
     result = result ? result : device->driver.cuGraphInstantiateWithFlags(&graph->runnable, graph->graph, 0);

@@ -22,6 +22,7 @@ fw_cu_enum fw_cuda_add_kernel(const fw_cuda_device *device, fw_cu_graph graph, c
 
 // As in `fw_graph_functions`.
 fw_launch_graph *fw_cuda_graph_new(const fw_cuda_device *device, fw_cuda_compiler *compiler, fw_error *error);
+bool fw_cuda_graph_begin_step(fw_queue *queue, const uint32_t *awaited, uint32_t count);
 bool fw_cuda_graph_begin_capture(fw_queue *queue);
 bool fw_cuda_graph_end_capture(fw_queue *queue);
 bool fw_cuda_graph_finish(fw_launch_graph *graph, fw_error *error);

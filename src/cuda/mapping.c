@@ -2,6 +2,7 @@
 // vector accesses that alignment allows. In a kernel that reduces, it then doubles the threads that share a
 // row until the device has enough work, or each thread has few enough columns.
 #include "cuda/mapping.h"
+#include <stdlib.h>
 
 enum {
     ACCESS_BYTES = 16,
@@ -154,7 +155,7 @@ fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, const fw_cuda
         }
     } else {
         int per_thread = kernel->keeps_rows ? 24 / mapping.width : 32 / FW_MAX(mapping.width / 2, 1);
-        while (mapping.team < MAX_TEAM && mapping.team < columns &&
+        while (mapping.team < (getenv("TEAM") && columns > 4096 ? atoi(getenv("TEAM")) : MAX_TEAM) && mapping.team < columns &&
                (mapping.team < WARP / 4 || mapping.team * per_thread < columns ||
                 rows * mapping.team < wanted)) {
             mapping.team *= 2;

@@ -291,7 +291,7 @@ static fw_launch_graph *create_graph(fw_target *target, fw_queue *queue, void **
 }
 
 static const fw_graph_functions graph_functions = {
-    calls_library,        create_graph,         fw_cuda_graph_begin_capture, fw_cuda_graph_end_capture,
+    calls_library,        create_graph, fw_cuda_graph_begin_step,        fw_cuda_graph_begin_capture, fw_cuda_graph_end_capture,
     fw_cuda_graph_finish, fw_cuda_graph_launch, fw_cuda_graph_free};
 
 static void destroy(fw_target *target) {

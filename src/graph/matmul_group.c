@@ -10,9 +10,17 @@ static fw_epilogue epilogue_of(const fw_graph *graph, const fw_node *matmul) {
     if (matmul->op == FW_OP_MATMUL && matmul->scale != 0) {
         epilogue.scale = matmul->scale;
     }
+    uint32_t end = matmul->operand_count;
+    if (matmul->op == FW_OP_MATMUL && matmul->flags & FW_MATMUL_LOW_RANK) {
+        end -= 2;
+        epilogue.low_rank = -1;
+        fw_expr_is_int(graph->algebra, fw_shape_of(graph, matmul->operands[end]).at[2], &epilogue.low_rank);
+        epilogue.low_rank_scale = epilogue.scale;
+        epilogue.scale = 1;
+    }
     // The further operands of these are the parts of a weight, and the ends of groups.
     bool has_terms = matmul->op != FW_OP_QUANTIZED && matmul->op != FW_OP_GROUPED;
-    for (uint32_t i = 2; has_terms && i < matmul->operand_count; i++) {
+    for (uint32_t i = 2; has_terms && i < end; i++) {
         bool is_vector = fw_shape_of(graph, matmul->operands[i]).rank == 1;
         epilogue.has_bias |= is_vector;
         epilogue.has_addend |= !is_vector;
@@ -50,7 +58,7 @@ bool fw_add_sibling(fw_matmul_group *group, const fw_node *matmul) {
                     matmul->operand_count == first->operand_count && matmul->flags == first->flags &&
                     matmul->scalar.real == first->scalar.real && fw_dims_equal(matmul->exprs, first->exprs) &&
                     epilogue_of(group->graph, matmul).has_bias == group->epilogue.has_bias;
-    if (!is_alike || group->count == FW_MOST_SIBLINGS) {
+    if (!is_alike || group->epilogue.low_rank || group->count == FW_MOST_SIBLINGS) {
         return false;
     }
     group->matmuls[group->count++] = matmul;

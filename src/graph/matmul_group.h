@@ -3,8 +3,8 @@
 //
 // Every matmul starts as a group of its own. Code that knows no target then proposes it one addition at a
 // time, and the target's `accepts_group` says yes or no. Work that it declines runs in other steps.
-// passes/fuse_epilogues.c proposes the named parts of an epilogue, and kernel/matmul_groups.c proposes
-// siblings and the epilogue's kernel.
+// passes/merge_low_rank.c and passes/fuse_epilogues.c propose the named parts of an epilogue, and
+// kernel/matmul_groups.c proposes siblings and the epilogue's kernel.
 #ifndef FW_GRAPH_MATMUL_GROUP_H
 #define FW_GRAPH_MATMUL_GROUP_H
 
@@ -17,6 +17,11 @@ enum { FW_MOST_SIBLINGS = 3 };
 typedef struct {
     double scale; // Never 0. A constant multiple of either operand ends up here too.
     bool has_bias, has_addend, has_gelu;
+
+    // In place of an addend, the node may have two more operands, as for LoRA. Their product has this depth,
+    // or -1 if that varies, and is added times its own scale. The depth is 0 if there are none.
+    int64_t low_rank;
+    double low_rank_scale;
 
     // Any other work, as a generated kernel. Its points, in order, are the elements of the dense result. It
     // may load and store other buffers too. Siblings that have one are of one shape, and it reads them alike.

@@ -249,13 +249,46 @@ static fw_value simplify_scatter(fw_graph *graph, const fw_node *node) {
     return absorb_indices(graph, node, 2);
 }
 
+// A view as it is along all but one dimension, or FW_NONE if it is no view or varies along that.
+static fw_value shared_along(fw_graph *graph, fw_value value, const fw_node *reduce) {
+    fw_node view = *fw_node_of(graph, value);
+    view.shape = reduce->shape;
+    bool is_shared = (fw_is_plain_view(&view) || view.op == FW_OP_CONSTANT) &&
+                     !(fw_dims_variables(graph->algebra, view.map) & reduce->reduced_dims);
+    return is_shared ? fw_build(graph, view) : FW_NONE;
+}
+
+// The gradient of a likelihood is zero in all classes but one, so its sum takes no pass over them.
+static fw_value sum_of_one_hot(fw_graph *graph, const fw_node *node) {
+    fw_node x = *operand(graph, node, 0);
+    uint32_t dims = node->reduced_dims;
+    if (node->combine != FW_OP_ADD || !fw_is_float(node->dtype) || x.op != FW_OP_SELECT || dims & (dims - 1) ||
+        operand(graph, &x, 0)->op != FW_OP_EQ || !is_number(operand(graph, &x, 2), 0)) {
+        return FW_NONE;
+    }
+    int dim = __builtin_ctz(dims);
+    fw_node test = *operand(graph, &x, 0);
+    if (as_expr(graph, operand(graph, &test, 0)) != fw_dims_index(graph->algebra, x.shape).at[dim]) {
+        return FW_NONE;
+    }
+    fw_value chosen = shared_along(graph, test.operands[1], node);
+    fw_value hot = chosen == FW_NONE ? FW_NONE : shared_along(graph, x.operands[1], node);
+    if (hot == FW_NONE) {
+        return FW_NONE;
+    }
+    fw_value is_inside = fw_binary(graph, FW_OP_AND, fw_binary(graph, FW_OP_LE, fw_integer(graph, chosen, 0), chosen),
+                                   fw_binary(graph, FW_OP_LT, chosen, fw_size(graph, chosen, x.shape.at[dim])));
+    fw_value zero = fw_real(graph, hot, 0); // As in any sum, adding it makes a negative zero positive.
+    return fw_select(graph, is_inside, fw_binary(graph, FW_OP_ADD, hot, zero), zero);
+}
+
 static fw_value simplify_reduce(fw_graph *graph, const fw_node *node) {
     const fw_node *x = operand(graph, node, 0);
     if (fw_is_empty(x->shape)) {
         return filled(graph, node, fw_scalar_identity(node->combine, node->dtype));
     }
     if (!fw_dims_equal(x->shape, node->shape)) {
-        return FW_NONE;
+        return sum_of_one_hot(graph, node);
     }
     // A sum starts at zero, so that of one negative zero is positive.
     bool is_float_sum = node->combine == FW_OP_ADD && fw_is_float(node->dtype);

@@ -11,6 +11,9 @@ enum { LONG_ROW = 256, LONG_GATHER = 1 << 14 };
 enum { ROW_COST = 4, MANY_USES = 4, TINY = 16 }; // A tiny value is not worth a launch, however it is shared.
 enum { SHARED_COST = 10, REPEATED_COST = 24, MAX_COST = 600, MAX_DEPTH = 64, MANY = FW_NONE - 1 };
 
+// On a GPU, this much arithmetic takes less time than storing an element of a large tensor and loading it again.
+enum { RECOMPUTED_COST = 48, LARGE_IN_SMALL_KERNELS = 8 };
+
 // What lies inside a routine's inlined operands is as large as its scores, and slow to load.
 enum { INLINED_COST = 48, LARGEST_INSIDE_ROUTINE = 1 << 26 };
 
@@ -176,6 +179,15 @@ static inline_cost inline_cost_of(const chooser *choice, fw_value value) {
     return total;
 }
 
+// Whether it follows from one large tensor that is in memory anyway, as what a backward pass recomputes does.
+static bool is_quicker_to_recompute(const chooser *choice, const fw_traits *traits, fw_value value) {
+    inline_cost own = choice->costs[value];
+    const fw_node *source = own.source < MANY ? fw_node_of(choice->graph, own.source) : NULL;
+    return traits->repeats_work && source && fw_op_is(source->op, FW_STRIDED) && own.cost <= RECOMPUTED_COST &&
+           fw_dtype_bytes(source->dtype) <= fw_dtype_bytes(fw_dtype_of(choice->graph, value)) &&
+           fw_count_of(choice->graph, value) > LARGE_IN_SMALL_KERNELS * traits->small_kernel;
+}
+
 static bool may_store(const chooser *choice, fw_value value) {
     inline_cost own = choice->costs[value];
     return !own.reads_parameter &&
@@ -225,7 +237,7 @@ bool *fw_choose_stored(const fw_schedule *schedule) {
         inline_cost own = choice.costs[value] = inline_cost_of(&choice, value);
         // One job may read it at several places, as a rotation does. Storing it would split the kernel.
         bool is_repeated = traits->repeats_work && jobs[value] != MANY && own.source != MANY;
-        bool is_costly = own.cost > (is_repeated ? REPEATED_COST : SHARED_COST);
+        bool is_costly = own.cost > (is_repeated ? REPEATED_COST : SHARED_COST) && !is_quicker_to_recompute(&choice, traits, value);
         if (own.cost > MAX_COST || own.depth > MAX_DEPTH || (!inlines && fw_is_pointwise(node->op))) {
             choice.is_stored[value] = may_store(&choice, value);
         } else if (sole_users[value] == MANY &&

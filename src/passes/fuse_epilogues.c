@@ -3,7 +3,7 @@
 // chosen, since the matmul then writes the epilogue's result and its own is never stored.
 //
 // The pass visits each pointwise node after its operands, so an epilogue grows by one part at a time. A LoRA
-// layer, for one, becomes a small matmul that is scaled, and a large one that has it as its addend.
+// layer that merge_low_rank.c has left becomes a small matmul that is scaled, and a large one that has it as its addend.
 #include "graph/routines/matmul.h"
 #include "passes/rewrite.h"
 
@@ -14,6 +14,10 @@ typedef struct {
     fw_node node;
     fw_value operands[4];
 } proposal;
+
+static bool may_grow(const fw_node *node) {
+    return node->op == FW_OP_MATMUL && !(node->flags & FW_MATMUL_LOW_RANK);
+}
 
 static void start_proposal(proposal *p, const fw_node *matmul) {
     p->node = *matmul;
@@ -56,7 +60,7 @@ static bool find_matmul(const fw_rewriter *at, fw_value value, fw_dtype dtype, p
     }
     fw_value base = fw_before_reshape(at->source, narrow);
     const fw_node *matmul = fw_node_of(at->graph, fw_before_reshape(at->graph, at->copies[base]));
-    if ((base != narrow && at->users[base] != 1) || matmul->op != FW_OP_MATMUL) {
+    if ((base != narrow && at->users[base] != 1) || !may_grow(matmul)) {
         return false;
     }
     start_proposal(p, matmul);
@@ -171,7 +175,7 @@ static fw_value fuse_pointwise(const fw_rewriter *at, const fw_node *node) {
 }
 
 fw_value fw_fuse_epilogue(const fw_rewriter *at, const fw_node *node) {
-    if (node->op == FW_OP_MATMUL) {
+    if (may_grow(node)) {
         proposal p;
         start_proposal(&p, node);
         take_scale_of_operand(at, &p, 0);

@@ -10,6 +10,7 @@
 // A graph that holds its own backward pass is cut in the same way, and then joined again. The saved values
 // become pins, so that what is recomputed from them is not merged with what the forward pass computes.
 #include "graph/orders.h"
+#include "graph/routine.h"
 #include "passes/cut.h"
 #include "passes/rewrite.h"
 
@@ -42,6 +43,12 @@ typedef struct {
 
 static const fw_call *call_of(const fw_graph *graph, const fw_node *node) {
     return node->op == FW_OP_CALL ? &graph->calls.at[node->call] : NULL;
+}
+
+// The value whose elements a pin holds, in its own shape or in order in another.
+static fw_value exposed_by(const fw_graph *graph, const fw_node *pin) {
+    bool is_in_order = fw_has_order(graph->algebra, pin->shape, pin->strides, fw_row_major());
+    return is_in_order ? fw_before_reshape(graph, pin->operands[0]) : pin->operands[0];
 }
 
 // The forward half saves the very memory for it, and so the backward half sees any write in between.
@@ -177,6 +184,28 @@ static bool is_chosen_in_forward(const splitter *split, fw_value value) {
     return is_so;
 }
 
+// Marks the sums of a residual stream, each of which takes the one before it past a matmul. To recompute the
+// last, the backward half would make all of them at its start and keep them, which saves nothing.
+static bool *find_residuals(const splitter *split) {
+    const fw_graph *joint = split->joint;
+    bool *is_residual = FW_NEW(split->context, bool, joint->nodes.count);
+    bool *has_passed = FW_NEW(split->context, bool, joint->nodes.count); // A part of it has, on its way here.
+    fw_value last_product = 0;
+    for (fw_value value = 0; value < joint->nodes.count; value++) {
+        const fw_node *node = fw_node_of(joint, value);
+        bool is_early = split->in_forward[value];
+        last_product = is_early && fw_is_product(node->op) ? value : last_product;
+        for (uint32_t i = 0; is_early && fw_is_inlinable(node) && i < node->operand_count; i++) {
+            fw_value x = node->operands[i];
+            bool is_carried = fw_is_inlinable(fw_node_of(joint, x)) && fw_count_of(joint, x) == fw_count_of(joint, value);
+            bool passes = is_carried && node->op == FW_OP_ADD && x < last_product;
+            is_residual[value] |= passes && has_passed[x];
+            has_passed[value] |= passes || (is_carried && has_passed[x]);
+        }
+    }
+    return is_residual;
+}
+
 // Needs flow from the backward half toward what cannot be recomputed, so that of equal cuts the one with the
 // least recomputation is found. Vertex 2n asks for value n, and vertex 2n + 1 computes it.
 static void choose_saved(splitter *split) {
@@ -212,11 +241,12 @@ static void choose_saved(splitter *split) {
         }
     }
     follow_checkpoints(split);
+    const bool *is_residual = find_residuals(split);
     for (fw_value value = 0; value < count; value++) {
         const fw_node *node = fw_node_of(joint, value);
         bool is_early = split->in_forward[value];
         if (is_early && node->op == FW_OP_PIN && node->pin == 0) {
-            split->pins[node->operands[0]] = value;
+            split->pins[exposed_by(joint, node)] = value;
         }
         for (uint32_t i = 0; is_early && is_recomputable(split, value) && i < node->operand_count; i++) {
             depths[value] = FW_MAX(depths[value], depths[node->operands[i]] + 1);
@@ -224,7 +254,8 @@ static void choose_saved(splitter *split) {
         bool ends_chain = depths[value] > LONGEST_RECOMPUTATION && fw_is_pointwise(node->op);
         int64_t cost = is_early ? saving_cost(split, value, is_stored[value]) : FW_UNCUTTABLE;
         fw_network_connect(&network, 2 * value, 2 * value + 1, ends_chain ? 0 : cost);
-        bool is_free = is_recomputable(split, value) || split->is_transient[value];
+        bool is_free = (is_recomputable(split, value) && (split->price > 0 || !is_residual[value])) ||
+                       split->is_transient[value];
         if (is_early && (!is_free || ends_chain || split->is_boundary[value])) {
             depths[value] = 0;
             bool has_price = split->price > 0 && is_heavy(split, value) && !split->is_boundary[value];
@@ -432,6 +463,10 @@ static void build_backward(splitter *split) {
         copies[value] =
             fw_input_tensor(backward, tensor->dtype, tensor->device, tensor->shape, tensor->strides);
         FW_LAST(backward->inputs).role = FW_INPUT_SAVED;
+        if (split->pins[value] != FW_NONE && tensor->op == FW_OP_PIN && !tensor->pin) {
+            copies[split->pins[value]] = copies[value];
+            copies[value] = fw_reshape(backward, copies[value], fw_shape_of(joint, value));
+        }
     }
     for (uint32_t n = 0; n < joint->inputs.count; n++) {
         if (joint->inputs.at[n].role == FW_INPUT_TANGENT) {
@@ -499,14 +534,14 @@ static void mark_roots_of_pass(splitter *split, uint32_t first_origin) {
 }
 
 // What the pass reads in the place of a saved value. A tensor that a call needs anyway will do.
-static void pin_saved(const splitter *split, const fw_value *early, fw_value *late) {
+static void pin_saved(const splitter *split, fw_value *early, fw_value *late) {
     const fw_graph *graph = split->joint;
     fw_graph *whole = split->result.backward;
     fw_value *exposures = fw_ids_none(split->context, graph->nodes.count);
     for (fw_value value = graph->nodes.count; value-- > 0;) {
         const fw_node *node = fw_node_of(graph, value);
         if (node->op == FW_OP_PIN && !node->pin && (split->in_forward[value] || split->in_backward[value])) {
-            exposures[node->operands[0]] = value;
+            exposures[exposed_by(graph, node)] = value;
         }
     }
     for (uint32_t n = 0; n < split->result.saved.count; n++) {
@@ -516,7 +551,10 @@ static void pin_saved(const splitter *split, const fw_value *early, fw_value *la
         if (node->op == FW_OP_INPUT || node->op == FW_OP_RESULT) {
             late[value] = early[value];
         } else if (exposures[value] != FW_NONE) {
-            late[value] = late[exposures[value]] = fw_copy_node(whole, graph, exposures[value], early);
+            fw_value exposed = fw_node_of(graph, exposures[value])->operands[0];
+            early[exposed] = fw_reshape(whole, early[value], fw_shape_of(graph, exposed));
+            late[exposures[value]] = fw_copy_node(whole, graph, exposures[value], early);
+            late[value] = fw_reshape(whole, late[exposures[value]], node->shape);
         } else {
             fw_dims strides = fw_dense_strides(whole->algebra, node->shape, split->orders[value]);
             late[value] = fw_pin(whole, early[value], strides, FW_INNER_PIN);

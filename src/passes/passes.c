@@ -31,6 +31,7 @@ static const struct {
     {"widen_sums", FW_OP_REDUCE, UNLESS_DISABLED, fw_widen_sum, NULL},
     {"decompose_gathered", FW_OP_MATMUL, UNLESS_DISABLED, fw_decompose_gathered, NULL},
     {"decompose_matvec", FW_OP_MATMUL, UNLESS_DISABLED, fw_decompose_matvec, NULL},
+    {"merge_low_rank", FW_OP_MATMUL, UNLESS_DISABLED, NULL, fw_merge_low_rank},
     {"fuse_epilogues", FW_OP_MATMUL, UNLESS_DISABLED, fw_fuse_epilogue, NULL},
     {"order_scatters", FW_OP_SCATTER, FOR_DETERMINISM, fw_order_scatter, NULL},
     {"sort_scatters", FW_OP_SCATTER, UNLESS_DISABLED, fw_sort_scatter, NULL},

@@ -11,7 +11,8 @@ typedef struct {
     const char *disabled;                    // Names of optimizations to leave out, separated by commas.
     bool verify;                             // Check each IR after each stage.
     bool tunes;                              // A target may time its choices at their first run.
-    bool trains;                             // The graph has a backward half.
+    bool trains;                             // The graph has a backward half,
+    bool is_split; // or it is one of the two halves.
     bool allows_fp8;                         // For large matmuls.
     bool owns_weights;                       // Nothing else can write to them, so freezing may pack them.
     bool is_deterministic;                   // No result may depend on the order in which threads run.
@@ -21,6 +22,11 @@ typedef struct {
 } fw_settings;
 
 bool fw_is_enabled(const fw_settings *settings, const char *optimization);
+
+// Whether independent steps may run side by side on a GPU. In inference few are, and a chain starts sooner.
+static inline bool fw_has_branches(const fw_settings *settings) {
+    return (settings->is_training_step || settings->is_split) && fw_is_enabled(settings, "branches");
+}
 
 // Whether the group's target accepts it, and the settings leave that kind of fusion on.
 bool fw_propose_group(const fw_settings *settings, const fw_matmul_group *group);
@@ -61,6 +67,9 @@ fw_partition fw_partition_graph(const fw_graph *joint, uint32_t forward_output_c
 
 // The same for a backward pass inside a training step, which starts at this origin. The graph stays whole.
 const fw_graph *fw_recompute_in_pass(const fw_graph *graph, uint32_t first_origin, double spared_memory);
+
+// Before that, a whole step computes each loss over a vocabulary together with its gradients, where it can.
+const fw_graph *fw_chunk_logits_with_gradients(const fw_graph *step, const fw_settings *settings);
 
 // once: the inputs -> what depends on weights alone
 // rest: the inputs, and then those values -> the outputs

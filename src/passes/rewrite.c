@@ -25,7 +25,7 @@ fw_value fw_copy_node(fw_graph *to, const fw_graph *from, fw_value value, const 
     return build(to, &node);
 }
 
-static uint32_t *count_users(const fw_graph *graph, const bool *live) {
+uint32_t *fw_count_users(const fw_graph *graph, const bool *live) {
     uint32_t *users = FW_NEW(graph->context, uint32_t, graph->nodes.count);
     for (fw_value value = 0; value < graph->nodes.count; value++) {
         const fw_node *node = fw_node_of(graph, value);
@@ -59,7 +59,7 @@ fw_graph *fw_rewrite(const fw_graph *graph, fw_replacement *replace, const fw_se
     fw_rewriter at = {.graph = fw_graph_like(graph),
                       .source = graph,
                       .copies = fw_ids_none(graph->context, graph->nodes.count),
-                      .users = replace ? count_users(graph, live) : NULL,
+                      .users = replace ? fw_count_users(graph, live) : NULL,
                       .orders = &orders,
                       .settings = settings};
     for (; at.value < graph->nodes.count; at.value++) {

@@ -33,6 +33,9 @@ fw_graph *fw_graph_like(const fw_graph *graph);
 void fw_copy_inputs(fw_graph *out, const fw_graph *graph, const fw_value *copies);
 void fw_copy_interface(fw_graph *out, const fw_graph *graph, const fw_value *copies);
 
+// As in `fw_rewriter`.
+uint32_t *fw_count_users(const fw_graph *graph, const bool *live);
+
 // The live part of a graph, built and so simplified anew.
 fw_graph *fw_rewrite(const fw_graph *graph, fw_replacement *replace, const fw_settings *settings);
 
@@ -45,6 +48,7 @@ fw_replacement fw_decompose_gathered, fw_split_halves, fw_tile_convolution, fw_i
 fw_replacement fw_sort_rows;
 
 const fw_graph *fw_decompose_routines(const fw_graph *graph, const fw_settings *settings);
+const fw_graph *fw_merge_low_rank(const fw_graph *source, const fw_settings *settings);
 
 // Marks each matmul that is too large to keep whole, and goes into a softmax: the logits of a vocabulary.
 bool *fw_find_logits(const fw_graph *graph);

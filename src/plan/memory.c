@@ -6,12 +6,18 @@
 
 enum { RECENT_SLOTS = 64 };
 
+// A step that takes over a slot waits for those that have used it. So where steps run side by side, a small
+// slot rests for a while.
+enum { LARGEST_RESTING = 4 << 20, RESTING_STEPS = 24 };
+
 typedef struct {
     fw_plan *plan;
     uint32_t *first, *last; // The steps that use each buffer.
     fw_ids free_slots;
     bool *is_overwritten; // For each buffer: whether a step stores another over it, which then has its slot.
     bool *is_early; // For each symbol: whether the inputs give it, so that it is known before the first step.
+    bool *is_freed; // For each buffer: whether its slot has been.
+    bool has_branches;
 } planner;
 
 static void note_uses(planner *memory, const fw_ids *buffers, uint32_t step) {
@@ -189,13 +195,30 @@ static void assign_slot(planner *memory, const fw_step *step, uint32_t number) {
     fw_ids_include(schedule->context, &slot->bytes, bytes);
 }
 
+// Frees the slots whose buffers end at a step, as far as they are not free yet and need not rest.
+static void free_slots_of(planner *memory, const fw_step *step, bool have_rested) {
+    const fw_plan *plan = memory->plan;
+    for (const uint32_t *buffer = step->freed.at; buffer < step->freed.at + step->freed.count; buffer++) {
+        uint32_t slot = plan->buffer_slots[*buffer];
+        if (slot == FW_NONE || memory->is_overwritten[*buffer] || memory->is_freed[*buffer]) {
+            continue;
+        }
+        bool rests = memory->has_branches && plan->slots.at[slot].hint <= LARGEST_RESTING &&
+                     plan->schedule->buffers.at[*buffer].node->device != FW_CPU;
+        if (have_rested || !rests) {
+            memory->is_freed[*buffer] = true;
+            FW_PUSH(plan->schedule->context, memory->free_slots, slot);
+        }
+    }
+}
+
 void fw_plan_memory(fw_plan *plan) {
     const fw_schedule *schedule = plan->schedule;
     fw_context *context = schedule->context;
     uint32_t count = schedule->buffers.count;
     planner memory = {
         plan, fw_ids_none(context, count),  fw_ids_none(context, count),
-        {0},  FW_NEW(context, bool, count), FW_NEW(context, bool, fw_symbol_count(schedule->algebra))};
+        {0},  FW_NEW(context, bool, count), FW_NEW(context, bool, fw_symbol_count(schedule->algebra)), FW_NEW(context, bool, count), fw_has_branches(schedule->settings)};
     for (uint32_t n = 0; n < schedule->graph->bindings.count; n++) {
         memory.is_early[schedule->graph->bindings.at[n].symbol] = true;
     }
@@ -218,11 +241,11 @@ void fw_plan_memory(fw_plan *plan) {
                 }
             }
         }
-        for (uint32_t i = 0; i < step->freed.count && reuses; i++) {
-            if (plan->buffer_slots[step->freed.at[i]] != FW_NONE &&
-                !memory.is_overwritten[step->freed.at[i]]) {
-                FW_PUSH(context, memory.free_slots, plan->buffer_slots[step->freed.at[i]]);
-            }
+        if (reuses) {
+            free_slots_of(&memory, step, false);
+        }
+        if (reuses && n >= RESTING_STEPS) {
+            free_slots_of(&memory, step - RESTING_STEPS, true);
         }
     }
 }

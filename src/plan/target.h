@@ -64,8 +64,9 @@ typedef struct {
 // the bits are the host's own, for the settings that its operators read.
 enum { FW_RUN_WITHOUT_TF32 = 1, FW_RUN_DETERMINISTIC = 2, FW_RUN_FIRST_HOST_BIT = 2 };
 
-// Launches that a device starts as one: a CUDA graph.
+// Launches that a device starts as one: a CUDA graph. So many of its steps may run at once.
 typedef struct fw_launch_graph fw_launch_graph;
+enum { FW_MOST_BRANCHES = 8 };
 
 // One run's use of one device.
 typedef struct fw_queue {
@@ -117,7 +118,10 @@ typedef struct {
     // Also gives the private stream that the queue must have while the graph is built.
     fw_launch_graph *(*create)(fw_target *target, fw_queue *queue, void **capture_stream);
 
-    // What is launched on the queue's stream between these two is appended to its graph.
+    // What is added to the queue's graph from now on is its next step, which starts after these earlier ones.
+    bool (*begin_step)(fw_queue *queue, const uint32_t *awaited, uint32_t count);
+
+    // What is launched on the queue's stream between these two is appended to that step.
     bool (*begin_capture)(fw_queue *queue);
     bool (*end_capture)(fw_queue *queue);
 

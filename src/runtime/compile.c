@@ -46,7 +46,7 @@ fw_partition fw_program_partition(const fw_graph *joint, uint32_t forward_output
 const fw_graph *fw_program_recompute(const fw_graph *step, fw_ids passes, fw_settings settings,
                                      fw_target_finder *find_target, void *state) {
     find_targets(step, &settings, find_target, state, (fw_target *[FW_MAX_DEVICES]){0});
-    step = fw_select_fixed_forms(step, &settings);
+    step = fw_chunk_logits_with_gradients(fw_select_fixed_forms(step, &settings), &settings);
     for (uint32_t n = passes.count; n-- > 0;) {
         step = fw_recompute_in_pass(step, passes.at[n], settings.spared_memory);
     }

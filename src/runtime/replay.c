@@ -387,7 +387,10 @@ static bool add_steps(const replay *r, version *known) {
     const fw_segment *steps = &r->segment->steps;
     uint8_t *entries = r->device->replays->entries;
     for (uint32_t n = steps->first; n < steps->end; n++) {
-        if (!add_step(r, &r->run->program->plan->steps.at[n], entries[n])) {
+        const fw_branching *place = &steps->branching[n - steps->first];
+        r->device->branch = place->branch;
+        if (!r->graphs->begin_step(&r->device->queue, place->awaited, place->count) ||
+            !add_step(r, &r->run->program->plan->steps.at[n], entries[n])) {
             entries[n] = FW_STEP_DIRECT;
             return false;
         }
@@ -465,6 +468,7 @@ static bool update(const replay *r, version *known) {
     bool is_updated = true;
     for (uint32_t n = s->steps.first; is_updated && n < s->steps.end; n++) {
         queue->next_node = known->first_nodes[n - s->steps.first];
+        r->device->branch = s->steps.branching[n - s->steps.first].branch;
         queue->end_node = known->first_nodes[n - s->steps.first + 1];
         is_updated = !has_changed(s, known, n) || (fw_run_step(r->run, &r->run->program->plan->steps.at[n]) &&
                                                    queue->next_node == queue->end_node);

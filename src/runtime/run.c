@@ -1,6 +1,8 @@
 // One run of a program: it binds sizes, takes memory, runs the steps, and gives everything back.
 #include "runtime/run.h"
 
+#include "runtime/branches.h"
+
 #include <stdlib.h>
 
 enum { STEPS_PER_POLL = 32 };
@@ -38,11 +40,15 @@ static size_t aligned(size_t bytes) {
     return (bytes + FW_WORKSPACE_ALIGNMENT - 1) / FW_WORKSPACE_ALIGNMENT * FW_WORKSPACE_ALIGNMENT;
 }
 
+static size_t scratch_of_branches(const fw_run_device *device) {
+    return device->reserved_scratch * fw_branch_count(device->run->program->plan);
+}
+
 static void *lend_scratch(fw_queue *queue, size_t bytes) {
     fw_run_device *device = (fw_run_device *)queue;
     fw_host *host = device->run->host;
     if (device->reserved_scratch && bytes <= device->reserved_scratch) {
-        return device->workspace.data;
+        return (char *)device->workspace.data + device->branch * device->reserved_scratch;
     }
     if (queue->graph) {
         fw_error_set(queue->error, FW_ERROR_LIMIT,
@@ -134,7 +140,7 @@ static bool begin_device(fw_run *run, uint32_t number) {
         return false;
     }
     fw_replay_begin(device);
-    device->workspace_bytes = device->reserved_scratch + (loaded->heeds_faults ? FW_WORKSPACE_ALIGNMENT : 0);
+    device->workspace_bytes = scratch_of_branches(device) + (loaded->heeds_faults ? FW_WORKSPACE_ALIGNMENT : 0);
     return true;
 }
 
@@ -150,7 +156,7 @@ static bool take_workspace(fw_run *run, uint32_t number) {
     if (!loaded->heeds_faults) {
         return true;
     }
-    device->queue.failed = (void *)((char *)device->workspace.data + device->reserved_scratch);
+    device->queue.failed = (void *)((char *)device->workspace.data + scratch_of_branches(device));
     return fw_run_select(run, number) &&
            loaded->target->clear(loaded->target, device->queue.failed, sizeof(uint32_t), &device->queue);
 }

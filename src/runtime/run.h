@@ -14,8 +14,9 @@ typedef struct {
     bool has_begun;
     fw_stream_replays *replays; // If the run may use graphs on this device.
 
-    // A workspace holds scratch memory for graphs, the queue's word `failed`, and then the slots. Scratch
-    // memory beyond that is leased when a step asks.
+    // A workspace holds scratch memory for each branch of a graph, the queue's word `failed`, and then the
+    // slots. Scratch memory beyond that is leased when a step asks.
+    uint32_t branch; // Of the step in hand.
     fw_object workspace, scratch;
     size_t workspace_bytes, reserved_scratch, scratch_bytes;
 } fw_run_device;

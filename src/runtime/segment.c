@@ -193,8 +193,10 @@ static void note_step(finder *f, const fw_step *step) {
     }
 }
 
-static void sort_buffers(finder *f, const fw_step *step) {
+// Returns whether the step takes any of them from the pool.
+static bool sort_buffers(finder *f, const fw_step *step) {
     fw_segment *segment = f->segment;
+    uint32_t earlier = segment->allocated.count;
     for (uint32_t n = 0; n < step->allocated.count; n++) {
         if (!is_pooled(f->plan, step->allocated.at[n], segment->first, segment->end)) {
             FW_PUSH(f->context, segment->allocated, step->allocated.at[n]);
@@ -206,6 +208,7 @@ static void sort_buffers(finder *f, const fw_step *step) {
             is_pooled(f->plan, buffer, segment->first, segment->end) ? &segment->pooled : &segment->freed;
         FW_PUSH(f->context, *list, buffer);
     }
+    return segment->allocated.count - earlier < step->allocated.count;
 }
 
 void fw_describe_segment(fw_context *context, const fw_plan *plan, const uint8_t *entries,
@@ -217,10 +220,12 @@ void fw_describe_segment(fw_context *context, const fw_plan *plan, const uint8_t
         FW_PUSH(context, segment->built_in, n);
     }
     segment->strictest = FW_STEP_NODE;
+    // The host's pool hands out memory again as soon as the steps that use it have been added to the graph.
+    bool *uses_pool = FW_NEW(context, bool, segment->end - segment->first);
     for (uint32_t n = segment->first; n < segment->end; n++) {
         f.found = &segment->values_of[n - segment->first];
         note_step(&f, &plan->steps.at[n]);
-        sort_buffers(&f, &plan->steps.at[n]);
+        uses_pool[n - segment->first] = sort_buffers(&f, &plan->steps.at[n]) || entries[n] == FW_STEP_CALL;
         if (fw_is_captured(entries[n]) && segment->strictest != FW_STEP_CALL) {
             segment->strictest = entries[n];
         }
@@ -229,6 +234,7 @@ void fw_describe_segment(fw_context *context, const fw_plan *plan, const uint8_t
         }
     }
     segment->strictest = segment->pooled.count ? FW_STEP_CALL : segment->strictest;
+    segment->branching = fw_assign_branches(context, plan, segment->first, segment->end, uses_pool);
 }
 
 void fw_read_values(const fw_run_device *device, const fw_segment *segment, int64_t *values) {

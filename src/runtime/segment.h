@@ -2,6 +2,7 @@
 #ifndef FW_RUNTIME_SEGMENT_H
 #define FW_RUNTIME_SEGMENT_H
 
+#include "runtime/branches.h"
 #include "runtime/run.h"
 
 // How a step gets into a graph.
@@ -34,6 +35,8 @@ typedef struct {
     // The operands and results of calls that live only inside it. A graph has them in the host's pool, so no
     // replay makes them. The other buffers are all made before a launch, and released after it.
     fw_ids pooled, allocated, freed;
+
+    const fw_branching *branching; // For each step from `first`.
 } fw_segment;
 
 // For each step of a device, how it can enter a graph at best. `calls` has a flag for each id of a call.

@@ -73,7 +73,23 @@ static bool accepts_siblings(const fw_traits *traits, const fw_matmul_group *gro
     return fits;
 }
 
-static bool accepts_epilogue(const fw_matmul_group *group) {
+// Only Hopper's kernel takes a second product, as one step along the depth, whose lines must be aligned.
+static bool accepts_low_rank(const fw_traits *traits, const fw_matmul_group *group) {
+    enum { STEP = 64, ALIGNED_HALVES = 8 };
+    const fw_node *matmul = group->matmuls[0];
+    int64_t rank = group->epilogue.low_rank;
+    fw_matmul_hints hints = fw_matmul_hints_of(group);
+    return traits->tensor_cores == FW_WARPGROUP_CORES && fw_is_half(matmul->dtype) &&
+           matmul->shape.at[0] == FW_ONE && rank > 0 && rank <= STEP &&
+           (rank | hints.depth | hints.columns[0]) % ALIGNED_HALVES == 0 && is_tiled(traits, group);
+}
+
+// An extreme scale may be what keeps the sums in range, so it must stay where the program has it.
+static bool is_moderate(double scale) {
+    return fabs(scale) > 0x1p-20 && fabs(scale) < 0x1p20;
+}
+
+static bool accepts_epilogue(const fw_traits *traits, const fw_matmul_group *group) {
     const fw_node *matmul = group->matmuls[0];
     const fw_epilogue *epilogue = &group->epilogue;
     bool is_fp8 = fw_dtype_of(group->graph, matmul->operands[0]) != matmul->dtype;
@@ -84,8 +100,8 @@ static bool accepts_epilogue(const fw_matmul_group *group) {
     if (epilogue->has_gelu && (!fw_is_half(matmul->dtype) || epilogue->has_addend)) {
         return false;
     }
-    // An extreme scale may be what keeps the sums in range, so it must stay where the program has it.
-    return fabs(epilogue->scale) > 0x1p-20 && fabs(epilogue->scale) < 0x1p20;
+    return epilogue->low_rank ? is_moderate(epilogue->low_rank_scale) && accepts_low_rank(traits, group)
+                              : is_moderate(epilogue->scale);
 }
 
 // Siblings share their norm. With an epilogue one block takes both, and has room for one table of codes.
@@ -120,5 +136,5 @@ bool fw_cuda_accepts_group(const fw_traits *traits, const fw_matmul_group *group
     if (group->epilogue.has_kernel) {
         return accepts_kernel(traits, group);
     }
-    return group->count > 1 ? accepts_siblings(traits, group) : accepts_epilogue(group);
+    return group->count > 1 ? accepts_siblings(traits, group) : accepts_epilogue(traits, group);
 }

@@ -383,6 +383,26 @@ static bool multiply_alone(fw_cuda_matmuls *matmuls, const fw_routine *routine, 
     return is_sound;
 }
 
+// The second product is stored first, and is then the addend of the other, in place.
+static bool multiply_with_low_rank(fw_cuda_matmuls *matmuls, const fw_routine *routine, const fw_array *arrays,
+                                   fw_queue *queue) {
+    uint32_t first = routine->array_count - 2;
+    fw_routine part = *routine;
+    part.array_count = 3;
+    part.epilogue = (fw_epilogue){.scale = routine->epilogue.low_rank_scale};
+    fw_array own[FW_ROUTINE_ARRAYS] = {arrays[0], arrays[first], arrays[first + 1]};
+    if (!multiply_alone(matmuls, &part, own, queue)) {
+        return false;
+    }
+    part.array_count = first + 1;
+    part.epilogue = routine->epilogue;
+    part.epilogue.has_addend = true;
+    for (uint32_t n = 0; n <= first; n++) {
+        own[n] = arrays[n < first ? n : 0];
+    }
+    return arrays[1].sizes[2] == 0 || multiply_alone(matmuls, &part, own, queue);
+}
+
 // Two siblings are a batch, if each array of the second lies a legal stride after the same one of the first.
 static bool pair_up(const fw_routine *routine, const fw_array *first, const fw_array *second,
                     fw_array *pair) {
@@ -410,6 +430,9 @@ bool fw_cuda_library_matmul(fw_cuda_matmuls *matmuls, const fw_routine *routine,
         routine = &marked;
     }
     const fw_array(*arrays)[FW_ROUTINE_ARRAYS] = launch->arrays;
+    if (routine->epilogue.low_rank) {
+        return multiply_with_low_rank(matmuls, routine, arrays[0], queue);
+    }
     uint32_t count = launch->count;
     fw_array pair[FW_ROUTINE_ARRAYS] = {0};
     // A batch rounds differently, and whether there is one depends on where the weights lie.

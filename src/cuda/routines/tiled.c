@@ -25,9 +25,18 @@ struct fw_tiled {
     const fw_cuda_function *function;
 };
 
-// The dimension of an operand that runs along the depth. Side 0 is the left one.
+// The dimension of an operand that runs along the depth. Side 0 is the left one, and sides 2 and 3 are those
+// of a low-rank product.
 static int depth_dim(int side) {
-    return side ? 1 : 2;
+    return side % 2 ? 1 : 2;
+}
+
+static int sides_of(const fw_routine *routine) {
+    return routine->epilogue.low_rank ? 4 : 2;
+}
+
+static const fw_array *array_of(const fw_routine *routine, const fw_array *arrays, int side) {
+    return &arrays[side < 2 ? 1 + side : (int)routine->array_count - 4 + side];
 }
 
 // The dimension of an operand that runs along memory.
@@ -76,9 +85,9 @@ bool fw_describe_tiled(const fw_cuda_device *device, const fw_routine *routine, 
     // The lanes that share a reduction join by shuffles.
     int64_t team = routine->kernel ? fw_cuda_row_length(routine->kernel) / width_of(device, routine) : 1;
     bool fits = team <= WIDEST_TEAM && !(team & (team - 1));
-    for (int side = 0; side < 2; side++) {
-        problem->is_transposed[side] = !has_aligned_lines(&arrays[1 + side], depth_dim(side));
-        fits = fits && has_aligned_lines(&arrays[1 + side], inner_dim(problem, side));
+    for (int side = 0; side < sides_of(routine); side++) {
+        problem->is_transposed[side] = !has_aligned_lines(array_of(routine, arrays, side), depth_dim(side));
+        fits = fits && has_aligned_lines(array_of(routine, arrays, side), inner_dim(problem, side));
     }
     return fits && (problem->dtype != FW_U8 || !(problem->is_transposed[0] || problem->is_transposed[1]));
 }
@@ -89,7 +98,20 @@ static int box_of(const fw_tiled *tiled, int side) {
     if (tiled->problem.is_transposed[side]) {
         return LINE_BYTES / fw_dtype_bytes(tiled->problem.dtype);
     }
-    return side ? t->columns / FW_MAX(tiled->problem.parts, t->abreast) : t->rows;
+    return side % 2 ? t->columns / FW_MAX(tiled->problem.parts, t->abreast) : t->rows;
+}
+
+static void print_low_rank(fw_text *text, const fw_tiled *tiled) {
+    const fw_epilogue *epilogue = &tiled->routine->epilogue;
+    const bool *is_transposed = tiled->problem.is_transposed;
+    fw_print(text, "#define LOW_RANK %d\n", (int)epilogue->low_rank);
+    if (epilogue->low_rank) {
+        fw_wgmma product = {tiled->problem.dtype, tiled->tiling.columns, false, {is_transposed[2], is_transposed[3]}};
+        fw_print(text, "constexpr f32 LOW_RANK_SCALE = %a;\n", (double)(float)epilogue->low_rank_scale);
+        fw_print(text, "enum { IS_LOW_LEFT_TRANSPOSED = %d, IS_LOW_RIGHT_TRANSPOSED = %d, ", is_transposed[2], is_transposed[3]);
+        fw_print(text, "LOW_LEFT_BOX = %d, LOW_RIGHT_BOX = %d };\n%s", box_of(tiled, 2), box_of(tiled, 3),
+                 fw_cuda_wgmma_source(text->context, "low_rank_wgmma", product));
+    }
 }
 
 static void print_family(fw_text *text, const fw_tiled *tiled) {
@@ -105,6 +127,7 @@ static void print_family(fw_text *text, const fw_tiled *tiled) {
              t->resident_blocks > 1 ? PREFETCHED_STEPS : 0);
     fw_print(text, "#define CLUSTER_ATTRIBUTE %s\n",
              t->abreast * t->splits > 1 ? "__cluster_dims__(CLUSTER)" : "");
+    print_low_rank(text, tiled);
     fw_wgmma product = {
         problem->dtype, t->columns, false, {problem->is_transposed[0], problem->is_transposed[1]}};
     fw_print(text, "%s%s%s", fw_cuda_wgmma_source(text->context, "wgmma", product), tiled->loader,
@@ -241,6 +264,9 @@ bool fw_tiled_takes(const fw_tiled *tiled, const fw_routine_launch *launch, cons
                has_aligned_lines(&arrays[2], inner_dim(&tiled->problem, 1)) &&
                (!tiled->is_aligned || has_aligned_lines(&arrays[0], 2));
     }
+    for (int side = 2; fits && side < sides_of(tiled->routine); side++) {
+        fits = has_aligned_lines(array_of(tiled->routine, launch->arrays[0], side), inner_dim(&tiled->problem, side));
+    }
     return fits && (!tiled->routine->kernel || takes_epilogue(tiled, launch));
 }
 
@@ -275,6 +301,11 @@ bool fw_tiled_launch(const fw_tiled *tiled, const fw_routine_launch *launch, fw_
     bool is_described = describe_operand(tiled, &launch->arrays[0][1], 0, &operands[0], queue->error);
     for (uint32_t n = 0; is_described && n < launch->count; n++) {
         is_described = describe_operand(tiled, &launch->arrays[n][2], 1, &operands[1 + n], queue->error);
+    }
+    // A matmul with a low-rank product has no siblings, whose places its operands take.
+    for (int side = 2; is_described && side < sides_of(tiled->routine); side++) {
+        is_described = describe_operand(tiled, array_of(tiled->routine, launch->arrays[0], side), side,
+                                        &operands[side], queue->error);
     }
     return is_described && fw_tiled_launch_with(tiled, launch, operands, queue);
 }

@@ -65,7 +65,7 @@ static bool can_make(const fw_cuda_device *device, const fw_tiled_problem *probl
         return false;
     }
     int panel = LINE_BYTES / fw_dtype_bytes(problem->dtype);
-    if (problem->is_transposed[1] ? part % panel || t->columns / panel % t->abreast
+    if (problem->is_transposed[1] || problem->is_transposed[3] ? part % panel || t->columns / panel % t->abreast
                                   : part % (t->uses_wgmma ? 8 : t->threads / 8)) {
         return false;
     }

@@ -29,7 +29,8 @@ typedef struct {
     bool has_fixed_rows;               // Otherwise no cut is chosen for how evenly it fills the device.
     int parts;                         // How many siblings share a tile.
     int64_t span;                      // It divides each one's columns in a tile.
-    bool is_transposed[2];             // An operand does not run along the depth in memory.
+    // An operand does not run along the depth in memory. The last two are those of a low-rank product.
+    bool is_transposed[4];
     int epilogue_width, epilogue_instructions; // Of one pack. A plain store counts as no instruction.
 } fw_tiled_problem;
 

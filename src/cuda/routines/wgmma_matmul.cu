@@ -106,10 +106,42 @@ INLINE void prefetch_operands(const operands &o, const problem &p, work w) {
     }
 }
 
+INLINE void copy_right(u32 to, const tensor_map &map, u32 barrier, int x, int y, int z) {
+    if constexpr (BLOCKS_ABREAST > 1) {
+        share_box<BLOCKS_ABREAST>(to, map, barrier, x, y, z);
+    } else {
+        copy_box(to, map, barrier, x, y, z);
+    }
+}
+
+// A low-rank product, as of LoRA, takes one stage before the others. TMA fills what lies past its depth with
+// zeros. Its operands are in the places of the second and third sibling's.
+INLINE void load_low_rank(const operands &o, tile t, work w, places at, cursor &next) {
+#if LOW_RANK
+    if (w.split) {
+        return;
+    }
+    u32 to = at.stage(next.stage), barrier = at.loaded(next.stage);
+    await_phase(at.used(next.stage), next.parity ^ 1);
+    arrive_expecting(barrier, STAGE_BYTES);
+    UNROLLED for (int first = 0; first < ROWS; first += LOW_LEFT_BOX) {
+        copy_box(to + first * LINE_BYTES, o.right[1], barrier, IS_LOW_LEFT_TRANSPOSED ? t.row + first : 0,
+                 IS_LOW_LEFT_TRANSPOSED ? 0 : t.row + first, 0);
+    }
+    UNROLLED for (int box = 0; box < COLUMNS / LOW_RIGHT_BOX / BLOCKS_ABREAST; box++) {
+        int first = (box * BLOCKS_ABREAST + w.abreast) * LOW_RIGHT_BOX, column = t.column + first;
+        copy_right(to + LEFT_BYTES + first * LINE_BYTES, o.right[2], barrier, IS_LOW_RIGHT_TRANSPOSED ? column : 0,
+                   IS_LOW_RIGHT_TRANSPOSED ? 0 : column, 0);
+    }
+    next.advance();
+#endif
+}
+
 INLINE void load(const operands &o, const problem &p, work w, places at) {
     cursor next;
     for (u32 number = w.first; number < count_tiles(p); number += w.stride) {
         tile t = locate(p, number, w.abreast);
+        load_low_rank(o, t, w, at, next);
         for (int step = w.begin; step < w.end; step++, next.advance()) {
             u32 to = at.stage(next.stage), barrier = at.loaded(next.stage);
             await_phase(at.used(next.stage), next.parity ^ 1);
@@ -117,11 +149,7 @@ INLINE void load(const operands &o, const problem &p, work w, places at) {
             load_left(o, p, t, step, to, barrier);
             for_right_boxes(o, p, t, w.abreast, step,
                             [&](u32 offset, const tensor_map &map, int x, int y, int z) {
-                                if constexpr (BLOCKS_ABREAST > 1) {
-                                    share_box<BLOCKS_ABREAST>(to + offset, map, barrier, x, y, z);
-                                } else {
-                                    copy_box(to + offset, map, barrier, x, y, z);
-                                }
+                                copy_right(to + offset, map, barrier, x, y, z);
                             });
         }
     }
@@ -165,18 +193,50 @@ INLINE void release(u32 barrier) {
     }
 }
 
+enum {
+    PANEL_BYTES = 64 * LINE_BYTES,
+    ALONG = LINE_BYTES / SLICES / CHUNK_BYTES, // From one slice to the next, in chunks.
+    ACROSS = STEP / SLICES * LINE_BYTES / CHUNK_BYTES,
+};
+
+// It comes first, so that its scale can be applied to the sums before they hold anything else.
+INLINE void multiply_low_rank(f32 (&sums)[STRIPS][SUMS], u64 lefts, u64 rights, work w, places at, cursor &next) {
+#if LOW_RANK
+    if (w.split) {
+        return;
+    }
+    u32 offset = next.stage * (STAGE_BYTES / CHUNK_BYTES);
+    await_phase(at.loaded(next.stage), next.parity);
+    begin_products();
+    UNROLLED for (int slice = 0; slice * (STEP / SLICES) < LOW_RANK; slice++) {
+        UNROLLED for (int strip = 0; strip < STRIPS; strip++) {
+            u32 left = slice * (IS_LOW_LEFT_TRANSPOSED ? ACROSS : ALONG) + strip * PANEL_BYTES / CHUNK_BYTES;
+            u32 right = slice * (IS_LOW_RIGHT_TRANSPOSED ? ACROSS : ALONG);
+            low_rank_wgmma(sums[strip], moved(lefts, offset + left), moved(rights, offset + right), true);
+        }
+    }
+    commit_products();
+    await_products<0>();
+    release(at.used(next.stage));
+    next.advance();
+    UNROLLED for (int strip = 0; strip < STRIPS; strip++) {
+        pin_sums(sums[strip]);
+        UNROLLED for (int n = 0; LOW_RANK_SCALE != 1 && n < SUMS; n++) {
+            sums[strip][n] *= LOW_RANK_SCALE;
+        }
+        pin_sums(sums[strip]);
+    }
+#endif
+}
+
 INLINE void multiply_tile(f32 (&sums)[STRIPS][SUMS], work w, places at, cursor &next) {
-    enum {
-        PANEL_BYTES = 64 * LINE_BYTES,
-        ALONG = LINE_BYTES / SLICES / CHUNK_BYTES, // From one slice to the next, in chunks.
-        ACROSS = STEP / SLICES * LINE_BYTES / CHUNK_BYTES,
-    };
     u64 lefts = describe_tile(at.start + warpgroup_number() * STRIPS * PANEL_BYTES, PANEL_BYTES);
     u64 rights = describe_tile(at.start + LEFT_BYTES, PANEL_BYTES);
     int previous = 0;
     UNROLLED for (int strip = 0; strip < STRIPS; strip++) {
         pin_sums(sums[strip]);
     }
+    multiply_low_rank(sums, lefts, rights, w, at, next);
     _Pragma("unroll 1") for (int step = w.begin; step < w.end; step++, next.advance()) {
         u32 offset = next.stage * (STAGE_BYTES / CHUNK_BYTES);
         await_phase(at.loaded(next.stage), next.parity);

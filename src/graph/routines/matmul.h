@@ -11,7 +11,9 @@ enum {
     // that repeats one means that it should not be saved.
     FW_MATMUL_BACKWARD = 2,
     FW_MATMUL_GELU = 16,
-    FW_MATMUL_LOGITS = 32, // It may be computed in chunks.
+    FW_MATMUL_LOGITS = 32, // It may be computed in chunks,
+    FW_MATMUL_CHUNK = 128, // or it is one of those.
+    FW_MATMUL_LOW_RANK = 256, // Its last two operands are a second product.
 };
 
 #define FW_GELU_SCALE 0.7978845608028654
