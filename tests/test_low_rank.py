@@ -7,7 +7,15 @@ import torch
 from torch.nn import functional
 
 import fatwood
-from support import CALLS_BEFORE_A_GRAPH, gpu_architecture, mostly_swept, needs_gpu, relative_error, run_graph, trace
+from support import (
+    CALLS_BEFORE_A_GRAPH,
+    gpu_architecture,
+    mostly_swept,
+    needs_gpu,
+    relative_error,
+    run_graph,
+    trace,
+)
 from test_tiled import assert_right, draw, laid_out, launched, random_side
 
 pytestmark = needs_gpu
@@ -79,7 +87,10 @@ def test_a_model_with_adapters_gets_eagers_gradients_from_graphs(is_whole):
     def gradients():
         return torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.requires_grad])
 
-    run, ids = fatwood.compile(step, strict=True) if is_whole else step, torch.randint(30001, (4, 512), device="cuda")
+    run, ids = (
+        fatwood.compile(step, strict=True) if is_whole else step,
+        torch.randint(30001, (4, 512), device="cuda"),
+    )
     seen = [(run(ids), gradients()) for _ in range(3 * CALLS_BEFORE_A_GRAPH)]
     loss = step(ids, model)
     for ours, our_gradients in seen:

@@ -193,7 +193,9 @@ def test_a_whole_step_takes_each_chunk_of_logits_to_its_gradients(
 
     def step(x, weight, bias, targets):
         y = loss(x, weight, bias, targets)
-        return y.detach(), *torch.autograd.grad(y, [x, weight, bias] if trains_head else [x], materialize_grads=True)
+        return y.detach(), *torch.autograd.grad(
+            y, [x, weight, bias] if trains_head else [x], materialize_grads=True
+        )
 
     run = fatwood.compile(step, strict=True)
     for length in [600, 600] if device == "cpu" else [1100, 1100, 1030, 1030]:

@@ -34,10 +34,10 @@ static bool is_single_use_result(const fw_schedule *schedule, const usage *of, u
 }
 
 // A small job that only turns a routine's result into an output, as for a gradient, can merge with other such
-// jobs.
-static bool goes_last(const fw_schedule *schedule, const usage *of, const fw_job *job) {
+// jobs, or with the optimizer's that reads it.
+static bool only_delivers(const fw_schedule *schedule, const usage *of, const fw_job *job) {
     return fw_is_small(schedule, job) && !fw_has_check(job) && job->reads.count == 1 &&
-           is_single_use_result(schedule, of, job->reads.at[0]) && of[job->writes.at[0]].uses == 1 &&
+           is_single_use_result(schedule, of, job->reads.at[0]) && of[job->writes.at[0]].writes == 1 &&
            schedule->buffers.at[job->writes.at[0]].kind == FW_BUFFER_PIN;
 }
 
@@ -116,9 +116,12 @@ void fw_order_jobs(fw_schedule *schedule) {
                 waiting[*read] = FW_NONE;
             }
         }
-        if (goes_last(schedule, of, job)) {
+        bool delivers = only_delivers(schedule, of, job);
+        uint32_t reader = delivers ? of[job->writes.at[0]].first_reader : 0;
+        if (delivers && !reader) {
             FW_PUSH(schedule->context, last, n);
-        } else if (awaits_reader(schedule, of, n)) {
+        } else if ((reader > n + 1 && schedule->settings->is_training_step) ||
+                   awaits_reader(schedule, of, n)) {
             waiting[job->writes.at[0]] = n;
         } else {
             ordered[placed++] = *job;

@@ -97,6 +97,11 @@ static fw_value moving_average(fw_lowering *l, fw_value old, fw_value news, fw_v
     return add(l, scaled(l, old, beta), scaled(l, news, one_minus(l, beta)));
 }
 
+// 1 - beta^steps. All weights share the logarithm, and what is left takes a fraction of the time of `pow`.
+static fw_value bias_correction(fw_lowering *l, fw_value beta, fw_value steps) {
+    return one_minus(l, unary(l, FW_OP_EXP, multiply(l, steps, unary(l, FW_OP_LOG, beta))));
+}
+
 // The detail says whether the weights decay by themselves, as in AdamW.
 static fw_value lower_adam(fw_lowering *l) {
     enum { MEANS = 2, SQUARES, LARGEST, STEPS, RATE, BETA1, BETA2, DECAY, EPSILON, AMSGRAD, MAXIMIZE };
@@ -112,8 +117,8 @@ static fw_value lower_adam(fw_lowering *l) {
     for (u.n = 0; u.n < count; u.n++) {
         fw_value steps = count_of_steps(&u, STEPS);
         fw_value weight = item(&u, WEIGHTS);
-        strides[u.n] = like(l, weight, divide(l, rate, one_minus(l, binary(l, FW_OP_POW, beta1, steps))));
-        corrections[u.n] = like(l, weight, inverse_root(l, one_minus(l, binary(l, FW_OP_POW, beta2, steps))));
+        strides[u.n] = like(l, weight, divide(l, rate, bias_correction(l, beta1, steps)));
+        corrections[u.n] = like(l, weight, inverse_root(l, bias_correction(l, beta2, steps)));
     }
     for (u.n = 0; u.n < count; u.n++) {
         fw_value weight = item(&u, WEIGHTS);

@@ -152,6 +152,28 @@ static void verify(const fw_verifier *check) {
     }
 }
 
+// Two matmuls of one weight, as in the two passes of a step, must not share its expansion, or every weight of
+// the model would stay expanded in between. The builder merges equal nodes, so a later one first ORs the
+// bytes with zero, which the builder keeps and which costs a kernel nothing.
+static fw_value expand_anew(fw_graph *graph, fw_quantized weight) {
+    enum { MOST_EXPANSIONS = 16 };
+    for (int earlier = 0;; earlier++) {
+        fw_value first_new = graph->nodes.count;
+        fw_value matrix = fw_dequantize(graph, &weight);
+        if (matrix >= first_new || earlier == MOST_EXPANSIONS) {
+            return matrix;
+        }
+        for (fw_value *part = &weight.parts[FW_QUANTIZED_CODES]; part <= &weight.parts[FW_QUANTIZED_SCALES];
+             part++) {
+            fw_dtype dtype = fw_dtype_of(graph, *part);
+            if (fw_dtype_bytes(dtype) == 1) {
+                fw_value wide = fw_widen(graph, *part);
+                *part = fw_cast(graph, fw_binary(graph, FW_OP_OR, wide, fw_integer(graph, wide, 0)), dtype);
+            }
+        }
+    }
+}
+
 // A half type runs as f32 if the target covers that. Otherwise the weight is expanded, into the workspace.
 static fw_value decompose(fw_graph *graph, const fw_node *node, const fw_traits *traits) {
     fw_node wide = *node;
@@ -164,7 +186,7 @@ static fw_value decompose(fw_graph *graph, const fw_node *node, const fw_traits 
         return fw_narrow(graph, fw_build(graph, wide), node->dtype);
     }
     fw_quantized weight = fw_weight_of(graph, node);
-    fw_value matrix = fw_narrow(graph, fw_dequantize(graph, &weight), node->dtype);
+    fw_value matrix = fw_narrow(graph, expand_anew(graph, weight), node->dtype);
     matrix = fw_reshape(graph, matrix, FW_DIMS(FW_ONE, weight.rows, weight.columns));
     matrix = node->flags & FW_QUANTIZED_UNTRANSPOSED ? matrix : fw_transpose(graph, matrix, 1, 2);
     return fw_matmul(graph, node->operands[0], matrix, FW_NONE,
