@@ -1,6 +1,7 @@
 #include "cuda/epilogue.h"
 
 #include "cuda/launch.h"
+#include "cuda/logistic.h"
 #include "cuda/values.h"
 
 #include <inttypes.h>
@@ -128,6 +129,10 @@ static timings time_values(const fw_routine *routine, timing *of) {
     return t;
 }
 
+static int cheap_cost(const fw_routine *routine, fw_ref ref) {
+    return fw_is_half(routine->arrays[0].dtype) ? fw_logistic_cost(routine->kernel, ref) : 0;
+}
+
 fw_epilogue_cost fw_cuda_epilogue_cost(const fw_routine *routine, int width) {
     enum { SHUFFLE_COST = 12 };
     const fw_kernel *kernel = routine->kernel;
@@ -146,6 +151,8 @@ fw_epilogue_cost fw_cuda_epilogue_cost(const fw_routine *routine, int width) {
             cost.instructions +=
                 width +
                 SHUFFLE_COST * __builtin_ctzll((uint64_t)FW_MAX(fw_cuda_row_length(kernel) / width, 1));
+        } else if (of[ref] == AT_POINT && cheap_cost(routine, ref)) {
+            cost.instructions += lanes * cheap_cost(routine, ref);
         } else if (of[ref] != FOR_COLUMN) {
             cost.instructions +=
                 lanes * FW_MAX(inst->kind == FW_INST_APPLY ? fw_op_describe(inst->op)->cost : 1, 1);
@@ -209,6 +216,8 @@ static void print_finish(fw_printer *p, timings t, const fw_routine *routine) {
             fw_print_reduction_start(p, ref);
             fw_print_accumulation(p, ref);
             fw_print(&p->text, "r%u = join_along<TEAM, %s>(r%u);\n", ref, fw_joiner_of(p, inst), ref);
+        } else if (t.of[ref] == AT_POINT && cheap_cost(routine, ref)) {
+            fw_print_assignment(p, ref, fw_logistic_form(p, ref));
         } else if (t.of[ref] == AT_POINT && inst->kind == FW_INST_APPLY && inst->op == FW_OP_DIV &&
                    inst->dtype == FW_F32 && fw_has_lanes(p, inst)) {
             fw_print_declaration(p, ref);

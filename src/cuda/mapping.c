@@ -2,13 +2,13 @@
 // vector accesses that alignment allows. In a kernel that reduces, it then doubles the threads that share a
 // row until the device has enough work, or each thread has few enough columns.
 #include "cuda/mapping.h"
-#include <stdlib.h>
 
 enum {
     ACCESS_BYTES = 16,
     SECTOR_ELEMENTS = 16, // Of the half types.
     BLOCK = 256,
     WARP = 32,
+    LONG_ROW = 1 << 15,
     MAX_TEAM = 1024,
     THREADS_PER_MULTIPROCESSOR = 512,
     SHARED_BYTES = 48 << 10 // What a block may declare, on every architecture.
@@ -111,9 +111,9 @@ fw_mapping fw_plainest_mapping(const fw_kernel *kernel) {
 }
 
 // Whether a pointwise kernel has so few points, and so much to do for each, that it lasts as long as one
-// thread's arithmetic. That of many merged batch norms is one.
+// thread's arithmetic. That of many merged batch norms is one, and so is the update of many small weights.
 static bool is_bound_by_one_thread(const fw_kernel *kernel) {
-    enum { FEW_POINTS = 4096, MANY_ROOTS = 4 };
+    enum { FEW_POINTS = 1 << 18, MANY_ROOTS = 4 };
     int roots = 0;
     for (const fw_inst *inst = kernel->insts.at; inst < kernel->insts.at + kernel->insts.count; inst++) {
         roots += inst->kind == FW_INST_APPLY && inst->op == FW_OP_SQRT;
@@ -155,7 +155,9 @@ fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, const fw_cuda
         }
     } else {
         int per_thread = kernel->keeps_rows ? 24 / mapping.width : 32 / FW_MAX(mapping.width / 2, 1);
-        while (mapping.team < (getenv("TEAM") && columns > 4096 ? atoi(getenv("TEAM")) : MAX_TEAM) && mapping.team < columns &&
+        // With several blocks on a multiprocessor, one's pass over memory overlaps another's arithmetic.
+        per_thread *= columns * mapping.width > LONG_ROW && FW_LAST(kernel->insts).block > 2 ? 5 : 1;
+        while (mapping.team < MAX_TEAM && mapping.team < columns &&
                (mapping.team < WARP / 4 || mapping.team * per_thread < columns ||
                 rows * mapping.team < wanted)) {
             mapping.team *= 2;

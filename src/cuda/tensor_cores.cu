@@ -64,6 +64,17 @@ template <class Pack> struct sealed {
     }
 };
 
+// Each is one instruction, which is off by up to two units in the last place and flushes subnormal numbers.
+INLINE f32 hardware_exp2(f32 x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+INLINE f32 hardware_inverse(f32 x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 // Each `/` has a branch for extreme operands, so a warp would do its divisions one after the other, and the
 // few warps of an epilogue cannot hide that. This takes the same steps, and so rounds the same, with one
 // branch.
@@ -71,8 +82,7 @@ template <int WIDTH, class Left, class Right>
 INLINE void divide_lanes(f32 (&quotients)[WIDTH], Left left, Right right) {
     f32 least = 1, most = 1;
     EACH {
-        f32 x = left(v), y = right(v), inverse;
-        asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(y));
+        f32 x = left(v), y = right(v), inverse = hardware_inverse(y);
         inverse = fmaf(inverse, fmaf(-y, inverse, 1), inverse);
         quotients[v] = fmaf(inverse, fmaf(-y, x * inverse, x), x * inverse);
         least = fminf(least, fminf(fabsf(x), fabsf(y)));

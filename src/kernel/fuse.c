@@ -293,7 +293,10 @@ static uint32_t place_job(fw_schedule *schedule, fw_map *small_groups, const fw_
         }
         for (uint32_t age = 1; age <= FW_MIN(count - earliest - depends, SHARING_REACH); age++) {
             uint32_t n = count - age;
-            if (shares_a_read(&schedule->groups.at[n], job) && join(schedule, &schedule->groups.at[n], job)) {
+            fw_group *group = &schedule->groups.at[n];
+            if (shares_a_read(group, job) &&
+                (join(schedule, group, job) ||
+                 (fw_is_training(schedule->settings) && join_epilogue(schedule, group, job)))) {
                 return n;
             }
         }

@@ -1,7 +1,10 @@
 // Moves jobs later, to where fuse.c can put them in one kernel with others. A small job that only turns a
 // routine's result into an output goes to the end of the list. A large one that follows a routine waits until
-// just before its first reader. At the end of a training step, the jobs of one element go first instead.
+// just before its first reader. So does a recomputed one, until it can join a matmul's epilogue. At the end
+// of a training step, the jobs of one element go first instead.
 #include "kernel/stages.h"
+
+enum { REACH = 8 }; // How far, in jobs, one that is recomputed looks for an epilogue.
 
 typedef struct {
     uint32_t uses, writes;
@@ -68,6 +71,71 @@ static bool awaits_reader(const fw_schedule *schedule, const usage *of, uint32_t
     return may_wait && results == 1;
 }
 
+static bool meets(const fw_ids *some, const fw_ids *others) {
+    for (uint32_t n = 0; n < some->count; n++) {
+        if (fw_ids_find(others, some->at[n]) != FW_NONE) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool must_follow(const fw_job *later, const fw_job *earlier) {
+    return meets(&later->reads, &earlier->writes) || meets(&later->writes, &earlier->reads) ||
+           meets(&later->writes, &earlier->writes);
+}
+
+// What may raise, and what writes an input, must keep their order.
+static bool may_move(const fw_schedule *schedule, const fw_job *job) {
+    return job->kind != FW_JOB_CALL && !fw_has_check(job) &&
+           schedule->buffers.at[job->writes.at[0]].kind != FW_BUFFER_INPUT;
+}
+
+static bool is_large_store(const fw_schedule *schedule, const fw_job *job) {
+    return job->kind == FW_JOB_STORE && !fw_is_small(schedule, job) && may_move(schedule, job) &&
+           schedule->settings->traits[job->node->device]->tensor_cores;
+}
+
+// Whether a job can be the epilogue of a matmul shortly before it, and reads a large operand of the waiting
+// one.
+static bool would_share(const fw_schedule *schedule, const fw_job *job, const fw_job *waiting) {
+    fw_expr points = fw_dims_product(schedule->algebra, waiting->domain);
+    bool shares = false;
+    for (const uint32_t *read = waiting->reads.at; read < waiting->reads.at + waiting->reads.count; read++) {
+        shares |=
+            schedule->buffers.at[*read].elements == points && fw_ids_find(&job->reads, *read) != FW_NONE;
+    }
+    bool is_epilogue = false;
+    for (ptrdiff_t age = 1; shares && age <= FW_MIN(job - schedule->jobs.at, REACH); age++) {
+        is_epilogue |=
+            meets(&job->reads, &job[-age].writes) && fw_accepts_epilogue_kernel(schedule, &job[-age]);
+    }
+    return is_epilogue && is_large_store(schedule, job) &&
+           fw_dims_product(schedule->algebra, job->domain) == points;
+}
+
+// An activation that is recomputed for the gradient of a weight reads the same saved tensors as its own
+// gradient, a few jobs later. So it moves behind that, with whatever needs it, to join the same epilogue.
+static void delay_recomputation(fw_schedule *schedule, uint32_t first) {
+    fw_job *jobs = schedule->jobs.at + first;
+    fw_job delayed[REACH] = {jobs[0]};
+    fw_job passed[REACH];
+    uint32_t counts[2] = {1, 0};
+    for (uint32_t n = 1; n < REACH && first + n < schedule->jobs.count && may_move(schedule, &jobs[n]); n++) {
+        bool follows = false;
+        for (uint32_t i = 0; i < counts[0]; i++) {
+            follows |= must_follow(&jobs[n], &delayed[i]);
+        }
+        *(follows ? &delayed[counts[0]++] : &passed[counts[1]++]) = jobs[n];
+        if (!follows && would_share(schedule, &jobs[n], jobs)) {
+            for (uint32_t i = 0; i <= n; i++) {
+                jobs[i] = i < counts[1] ? passed[i] : delayed[i - counts[1]];
+            }
+            return;
+        }
+    }
+}
+
 // Counts of steps, and what follows from them, would otherwise come between the jobs of one weight.
 static void advance_scalars(fw_schedule *schedule) {
     bool *is_read = FW_NEW(schedule->context, bool, schedule->buffers.count); // By a job that stays.
@@ -132,6 +200,11 @@ void fw_order_jobs(fw_schedule *schedule) {
     }
     schedule->jobs.at = ordered;
     schedule->jobs.count = schedule->jobs.capacity = placed;
+    for (uint32_t n = placed; n-- > 0 && fw_is_training(schedule->settings);) {
+        if (is_large_store(schedule, &ordered[n])) {
+            delay_recomputation(schedule, n);
+        }
+    }
     if (schedule->settings->is_training_step) {
         advance_scalars(schedule);
     }

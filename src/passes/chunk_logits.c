@@ -7,11 +7,10 @@
 // A forward or a backward half is cut by itself, and each computes the logits. In a whole training step, a
 // chunk of rows goes all the way from its logits to its gradients, so they are computed once.
 //
-// Tensor cores need aligned rows, which a vocabulary such as 50,257 does not give. Chunks then have a few more
-// classes, whose weights repeat the last one's, and which no sink counts.
+// Tensor cores need aligned rows, which a vocabulary such as 50,257 does not give. Chunks then have a few
+// more classes, whose weights repeat the last one's, and which no sink counts.
 #include "graph/routines/matmul.h"
 #include "passes/rewrite.h"
-#include <stdlib.h>
 
 enum { CHUNK_BYTES = 48 << 20, MOST_CHUNKS = 16, MULTIPLE = 64, MOST_LOGITS = 8, DEEPEST_SEARCH = 24 };
 
@@ -37,8 +36,9 @@ bool *fw_find_logits(const fw_graph *graph) {
         for (uint32_t i = 0; nearness[value] && fw_is_inlinable(node) && i < node->operand_count; i++) {
             nearness[node->operands[i]] = FW_MAX(nearness[node->operands[i]], nearness[value] - 1);
         }
-        is_logits[value] = node->op == FW_OP_MATMUL && (nearness[value] || node->flags & FW_MATMUL_LOGITS) && !(node->flags & FW_MATMUL_CHUNK) &&
-                           node->shape.at[0] == FW_ONE && chunks_in(graph, value) > 1 &&
+        is_logits[value] = node->op == FW_OP_MATMUL && (nearness[value] || node->flags & FW_MATMUL_LOGITS) &&
+                           !(node->flags & FW_MATMUL_CHUNK) && node->shape.at[0] == FW_ONE &&
+                           chunks_in(graph, value) > 1 &&
                            fw_expr_hint(graph->algebra, node->shape.at[2]) >
                                2 * fw_expr_hint(graph->algebra, fw_shape_of(graph, node->operands[0]).at[2]);
     }
@@ -57,7 +57,7 @@ typedef struct {
     bool *depends, *is_wide;
     fw_ids sinks;
     bool sums_rows; // A sink does, for the gradient of the weights.
-    int cut; // 0 if a chunk has some of the rows, and 1 if it has some of the classes.
+    int cut;        // 0 if a chunk has some of the rows, and 1 if it has some of the classes.
     fw_map known;
     bool has_failed;
 } cutter;
@@ -87,7 +87,8 @@ static fw_value padded_operand(const cutter *c, fw_value value, int dim) {
     int outer = FW_MIN(dim, 1);
     fw_value turned = fw_transpose(graph, value, outer, dim);
     fw_dims shape = fw_dims_with(fw_shape_of(graph, turned), outer, c->padded);
-    fw_value longer = fw_view(graph, turned, shape, clamped(c, fw_dims_index(c->algebra, shape), fw_shape_of(graph, turned)));
+    fw_value longer = fw_view(graph, turned, shape,
+                              clamped(c, fw_dims_index(c->algebra, shape), fw_shape_of(graph, turned)));
     fw_value copy = fw_pin(graph, longer, fw_dense_strides(c->algebra, shape, fw_row_major()), FW_INNER_PIN);
     return fw_transpose(graph, copy, outer, dim);
 }
@@ -305,7 +306,8 @@ static bool find_sinks(cutter *c, const bool *live) {
             c->depends[value] |= c->depends[node->operands[i]];
             reads_wide |= live[value] && c->is_wide[node->operands[i]];
         }
-        first_call = node->op == FW_OP_CALL && live[value] && c->depends[value] ? FW_MIN(first_call, value) : first_call;
+        first_call = node->op == FW_OP_CALL && live[value] && c->depends[value] ? FW_MIN(first_call, value)
+                                                                                : first_call;
         c->is_wide[value] = reads_wide && fw_is_inlinable(node) &&
                             fw_count_of(source, value) > fw_count_of(source, c->logits) / 4;
         if (!reads_wide || c->is_wide[value]) {
@@ -328,7 +330,8 @@ static bool find_sinks(cutter *c, const bool *live) {
 static int64_t count_chunks(const cutter *c) {
     const fw_node *logits = fw_node_of(c->source, c->logits);
     int64_t depth = fw_expr_hint(c->algebra, fw_shape_of(c->source, logits->operands[0]).at[2]);
-    int64_t fewest_rows = FW_MAX(c->has_tensor_cores ? (getenv("ROWS") ? atoi(getenv("ROWS")) : FEWEST_ROWS) : 1, c->sums_rows * ROWS_PER_DEPTH * depth);
+    int64_t fewest_rows =
+        FW_MAX(c->has_tensor_cores ? FEWEST_ROWS : 1, c->sums_rows * ROWS_PER_DEPTH * depth);
     int64_t most = c->cut ? MOST_CHUNKS : fw_expr_hint(c->algebra, logits->shape.at[1]) / fewest_rows;
     return FW_MAX(FW_MIN(chunks_in(c->source, c->logits), FW_MIN(most, MOST_CHUNKS)), 1);
 }
@@ -336,8 +339,9 @@ static int64_t count_chunks(const cutter *c) {
 // A sink from its parts, without their padding.
 static fw_value finish_sink(const cutter *c, const fw_node *sink, fw_value whole) {
     for (int dim = 0; c->padded != c->classes && dim < fw_shape_of(c->graph, whole).rank; dim++) {
-        bool is_padded = sink->op == FW_OP_MATMUL ? sink->shape.at[dim] == c->classes
-                                                  : dim == 1 && fw_shape_of(c->graph, whole).at[1] == c->padded;
+        bool is_padded = sink->op == FW_OP_MATMUL
+                             ? sink->shape.at[dim] == c->classes
+                             : dim == 1 && fw_shape_of(c->graph, whole).at[1] == c->padded;
         whole = is_padded ? fw_slice(c->graph, whole, dim, FW_ZERO, c->classes) : whole;
     }
     return fw_reshape(c->graph, fw_narrow(c->graph, whole, sink->dtype), sink->shape);
@@ -361,7 +365,8 @@ static const fw_graph *cut(cutter c) {
         return NULL;
     }
     const fw_node *last = fw_node_of(source, FW_LAST(c.sinks));
-    if (c.has_gradients && passes_before(source, last) == passes_before(source, fw_node_of(source, c.logits))) {
+    if (c.has_gradients &&
+        passes_before(source, last) == passes_before(source, fw_node_of(source, c.logits))) {
         return NULL;
     }
     c.cut = c.sums_rows && !c.has_gradients;
@@ -391,7 +396,8 @@ static const fw_graph *cut(cutter c) {
     return fw_rewrite(c.graph, NULL, NULL);
 }
 
-static const fw_graph *cut_logits(const fw_graph *source, fw_value logits, const fw_settings *settings, bool has_gradients) {
+static const fw_graph *cut_logits(const fw_graph *source, fw_value logits, const fw_settings *settings,
+                                  bool has_gradients) {
     const fw_node *node = fw_node_of(source, logits);
     cutter c = {.source = source,
                 .algebra = source->algebra,
@@ -402,7 +408,7 @@ static const fw_graph *cut_logits(const fw_graph *source, fw_value logits, const
                 .has_tensor_cores = settings->traits[node->device]->tensor_cores && fw_is_half(node->dtype)};
     int64_t classes = 0;
     const fw_graph *result = NULL;
-    if ((getenv("PAD") || c.has_tensor_cores) && fw_expr_is_int(c.algebra, c.classes, &classes) && classes % ALIGNED_HALVES) {
+    if (c.has_tensor_cores && fw_expr_is_int(c.algebra, c.classes, &classes) && classes % ALIGNED_HALVES) {
         cutter wider = c;
         wider.padded = fw_expr_int(c.algebra, (classes / MULTIPLE + 1) * MULTIPLE);
         result = cut(wider);
@@ -435,7 +441,8 @@ static const fw_graph *cut_all(const fw_graph *graph, const fw_settings *setting
     for (fw_value value = graph->nodes.count, failures = 0; value-- > 0 && failures < MOST_LOGITS;) {
         if (is_logits[value] && (result == graph || settings->is_training_step)) {
             fw_value logits = result == graph ? value : find_again(result, fw_node_of(graph, value));
-            const fw_graph *chunked = logits == FW_NONE ? NULL : cut_logits(result, logits, settings, has_gradients);
+            const fw_graph *chunked =
+                logits == FW_NONE ? NULL : cut_logits(result, logits, settings, has_gradients);
             failures += !chunked;
             result = chunked ? chunked : result;
         }

@@ -12,7 +12,7 @@ typedef struct {
     bool verify;                             // Check each IR after each stage.
     bool tunes;                              // A target may time its choices at their first run.
     bool trains;                             // The graph has a backward half,
-    bool is_split; // or it is one of the two halves.
+    bool is_split;                           // or it is one of the two halves.
     bool allows_fp8;                         // For large matmuls.
     bool owns_weights;                       // Nothing else can write to them, so freezing may pack them.
     bool is_deterministic;                   // No result may depend on the order in which threads run.
@@ -23,9 +23,13 @@ typedef struct {
 
 bool fw_is_enabled(const fw_settings *settings, const char *optimization);
 
+static inline bool fw_is_training(const fw_settings *settings) {
+    return settings->is_training_step || settings->is_split;
+}
+
 // Whether independent steps may run side by side on a GPU. In inference few are, and a chain starts sooner.
 static inline bool fw_has_branches(const fw_settings *settings) {
-    return (settings->is_training_step || settings->is_split) && fw_is_enabled(settings, "branches");
+    return fw_is_training(settings) && fw_is_enabled(settings, "branches");
 }
 
 // Whether the group's target accepts it, and the settings leave that kind of fusion on.

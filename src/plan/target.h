@@ -66,7 +66,7 @@ enum { FW_RUN_WITHOUT_TF32 = 1, FW_RUN_DETERMINISTIC = 2, FW_RUN_FIRST_HOST_BIT 
 
 // Launches that a device starts as one: a CUDA graph. So many of its steps may run at once.
 typedef struct fw_launch_graph fw_launch_graph;
-enum { FW_MOST_BRANCHES = 8 };
+enum { FW_MOST_BRANCHES = 4 };
 
 // One run's use of one device.
 typedef struct fw_queue {

@@ -7,8 +7,6 @@
 // chain, whose kernels can start early.
 #include "runtime/branches.h"
 
-#include <stdlib.h>
-
 // For each branch, one more than the number of a step in it, or 0.
 typedef struct {
     uint32_t at[FW_MOST_BRANCHES];
@@ -22,10 +20,7 @@ typedef struct {
 } dealer;
 
 uint32_t fw_branch_count(const fw_plan *plan) {
-    if (getenv("BRANCHES")) {
-        return (uint32_t)atoi(getenv("BRANCHES"));
-    }
-    return fw_has_branches(plan->schedule->settings) ? 4 : 1;
+    return fw_has_branches(plan->schedule->settings) ? FW_MOST_BRANCHES : 1;
 }
 
 static void need_step(const dealer *d, progress *needed, uint32_t step) {

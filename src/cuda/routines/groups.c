@@ -6,7 +6,6 @@
 #include "graph/routines/skinny.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 enum { LARGEST_SIBLING = 1 << 19 }; // In elements of the result. A larger matmul fills the device alone.
 
@@ -35,7 +34,7 @@ bool fw_cuda_tiles(const fw_traits *traits, fw_dtype dtype, uint32_t flags, cons
                    !(epilogue->has_gelu && epilogue->has_kernel) &&
                    (fw_is_half(dtype) || dtype == FW_U8 || (dtype == FW_F32 && flags & FW_MATMUL_TF32));
     bool is_worthwhile = FW_MIN(FW_MIN(hints->rows, hints->columns[0]), hints->depth) >= SHORTEST_SIDE &&
-                         (!is_outrun(traits, hints) || (getenv("OUTRUN") && epilogue->low_rank));
+                         (epilogue->low_rank || !is_outrun(traits, hints));
     return is_able && (is_worthwhile || traits->avoids_libraries);
 }
 
