@@ -30,9 +30,9 @@ static bool library_is_quicker(const fw_traits *traits, fw_algebra *algebra, con
     switch (choice->kind) {
     case FW_CHOICE_ATTENTION: return !own_attention_is_quicker(traits, algebra, choice);
     case FW_CHOICE_CONVOLUTION: // In f32, cuDNN may use TF32 where a matmul may not.
+    case FW_CHOICE_CONVOLUTION_GRADIENT:
         return !fw_offers(choice, FW_FORM_MATMUL) || !fw_is_half(choice->dtype);
-    case FW_CHOICE_ATTENTION_GRADIENT:
-    case FW_CHOICE_CONVOLUTION_GRADIENT: return true;
+    case FW_CHOICE_ATTENTION_GRADIENT: return true;
     case FW_CHOICE_SCAN: return !fw_decide_le(algebra, choice->length, LONGEST_SCAN);
     case FW_CHOICE_SORT: return !fw_decide_le(algebra, choice->length, LONGEST_SORT);
     case FW_CHOICE_GROUPED_MATMUL:
@@ -53,7 +53,9 @@ fw_form fw_cuda_choose(const fw_traits *traits, fw_algebra *algebra, const fw_ch
         fw_expr_proves_le(algebra, choice->length, fw_expr_int(algebra, MOST_WINDOW_ELEMENTS))) {
         return FW_FORM_WINDOWS;
     }
-    if (choice->kind == FW_CHOICE_CONVOLUTION && fw_cuda_convolves(traits, algebra, choice)) {
+    bool is_convolution = choice->kind == FW_CHOICE_CONVOLUTION ||
+                          (choice->convolution_gradient.is_convolution && !fw_offers(choice, FW_FORM_MATMUL));
+    if (is_convolution && fw_cuda_convolves(traits, algebra, choice)) {
         return FW_FORM_ROUTINE;
     }
     if (fw_offers(choice, FW_FORM_LIBRARY) && library_is_quicker(traits, algebra, choice)) {

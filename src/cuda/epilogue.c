@@ -84,7 +84,7 @@ const char *fw_cuda_epilogue_source(fw_context *context, const fw_routine *routi
 
 int64_t fw_cuda_row_length(const fw_kernel *kernel) {
     int64_t length = 1;
-    for (uint32_t n = kernel->outer_count; n < kernel->loop_count; n++) {
+    for (uint32_t n = kernel->outer_count; n < kernel->loop_count && kernel->vector_loop >= kernel->outer_count; n++) {
         length *= kernel->loops[n].extent;
     }
     return length;
@@ -97,25 +97,27 @@ typedef struct {
     uint32_t first_column_loop; // The loops from this one on follow from the column alone,
     int64_t period;             // and repeat after so many columns.
     timing *of;
+    bool has_runs; // Then the outer loops stay fixed instead, while a thread goes down a run.
 } timings;
 
 // `of` has room for each instruction.
 static timings time_values(const fw_routine *routine, timing *of) {
     const fw_kernel *kernel = routine->kernel;
     int64_t columns = routine->arrays[0].sizes[2];
-    timings t = {kernel->loop_count, 1, of};
-    for (; t.first_column_loop > 1 && columns > 0; t.first_column_loop--) {
+    timings t = {kernel->loop_count, 1, of, routine->epilogue.has_runs};
+    for (; !t.has_runs && t.first_column_loop > 1 && columns > 0; t.first_column_loop--) {
         int64_t extent = kernel->loops[t.first_column_loop - 1].extent;
         if (extent <= 0 || columns % (t.period * extent)) {
             break;
         }
         t.period *= extent;
     }
+    uint32_t moving = t.has_runs ? fw_inner_loops(kernel) : (1U << t.first_column_loop) - 1;
     for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
         const fw_inst *inst = &kernel->insts.at[ref];
         bool reads_memory = inst->kind == FW_INST_LOAD && fw_loaded_result(routine, inst) == FW_NONE;
         bool is_fixed =
-            !(inst->varies & ((1U << t.first_column_loop) - 1)) && inst->kind != FW_INST_STORE &&
+            !(inst->varies & moving) && inst->kind != FW_INST_STORE && inst->kind != FW_INST_REDUCE &&
             (inst->kind != FW_INST_LOAD || (reads_memory && !kernel->buffers.at[inst->number].is_written));
         bool needs_no_data = inst->is_address || reads_memory;
         for (uint32_t i = 0; i < inst->operand_count; i++) {
@@ -146,7 +148,8 @@ fw_epilogue_cost fw_cuda_epilogue_cost(const fw_routine *routine, int width) {
             cost.instructions +=
                 width +
                 SHUFFLE_COST * __builtin_ctzll((uint64_t)FW_MAX(fw_cuda_row_length(kernel) / width, 1));
-        } else if (of[ref] != FOR_COLUMN) {
+            cost.fixed_registers += routine->epilogue.has_runs ? width : 0;
+        } else if (of[ref] != FOR_COLUMN && (inst->block & 1 || !routine->epilogue.has_runs)) {
             cost.instructions +=
                 lanes * FW_MAX(inst->kind == FW_INST_APPLY ? fw_op_describe(inst->op)->cost : 1, 1);
         }
@@ -157,8 +160,12 @@ fw_epilogue_cost fw_cuda_epilogue_cost(const fw_routine *routine, int width) {
 // Opens a function of a point, with its positions and the addresses that need no data.
 static void print_point(fw_printer *p, timings t, const char *heading) {
     fw_print(&p->text, "%s {\n", heading);
-    fw_print_positions(p, fw_format(p->context, "point / %" PRId64, FW_MAX(t.period, p->mapping.width)), 0,
-                       t.first_column_loop);
+    if (t.has_runs) {
+        fw_print_positions(p, "point", p->kernel->outer_count, p->kernel->loop_count);
+    } else {
+        fw_print_positions(p, fw_format(p->context, "point / %" PRId64, FW_MAX(t.period, p->mapping.width)), 0,
+                           t.first_column_loop);
+    }
     for (fw_ref ref = 0; ref < p->kernel->insts.count; ref++) {
         if (t.of[ref] == AHEAD && fw_inst_of(p, ref)->is_address) {
             fw_print_value(p, ref);
@@ -191,6 +198,24 @@ static void print_fetches(fw_printer *p, timings t) {
     fw_print(&p->text, "%s};\n", fw_text_string(&prefetches));
 }
 
+// Anything but a reduction.
+static void print_at_point(fw_printer *p, timings t, fw_ref ref) {
+    const fw_inst *inst = fw_inst_of(p, ref);
+    if (inst->kind == FW_INST_STORE) {
+        fw_print_store(p, inst, ref);
+    } else if (t.of[ref] == AT_POINT && inst->kind == FW_INST_APPLY && inst->op == FW_OP_DIV &&
+               inst->dtype == FW_F32 && fw_has_lanes(p, inst)) {
+        fw_print_declaration(p, ref);
+        fw_print(&p->text, "divide_lanes(r%u, [&](int v) { return %s; }, [&](int v) { return %s; });\n",
+                 ref, fw_name_of(p, inst->operands[0]), fw_name_of(p, inst->operands[1]));
+    } else if (t.of[ref] == AT_POINT) {
+        fw_print_value(p, ref);
+    } else if (t.of[ref] == AHEAD && inst->kind == FW_INST_LOAD) {
+        fw_print(&p->text, "auto p%u = fetched.q%u.open();\n", ref, ref);
+        fw_print_assignment(p, ref, fw_element_of_pack(p, inst, ref));
+    }
+}
+
 // A thread has one pack of a row, so a pass over the row is no loop, and the blocks simply follow each other.
 static void print_finish(fw_printer *p, timings t, const fw_routine *routine) {
     print_point(p, t, "auto finish = [&](count point, bool is_inside, const R *staged, auto fetched)");
@@ -203,24 +228,52 @@ static void print_finish(fw_printer *p, timings t, const fw_routine *routine) {
     }
     for (fw_ref ref = 0; ref < p->kernel->insts.count; ref++) {
         const fw_inst *inst = fw_inst_of(p, ref);
-        if (inst->kind == FW_INST_STORE) {
-            fw_print_store(p, inst, ref);
-        } else if (inst->kind == FW_INST_REDUCE) {
+        if (inst->kind == FW_INST_REDUCE) {
             fw_print_reduction_start(p, ref);
             fw_print_accumulation(p, ref);
             fw_print(&p->text, "r%u = join_along<TEAM, %s>(r%u);\n", ref, fw_joiner_of(p, inst), ref);
-        } else if (t.of[ref] == AT_POINT && inst->kind == FW_INST_APPLY && inst->op == FW_OP_DIV &&
-                   inst->dtype == FW_F32 && fw_has_lanes(p, inst)) {
-            fw_print_declaration(p, ref);
-            fw_print(&p->text, "divide_lanes(r%u, [&](int v) { return %s; }, [&](int v) { return %s; });\n",
-                     ref, fw_name_of(p, inst->operands[0]), fw_name_of(p, inst->operands[1]));
-        } else if (t.of[ref] == AT_POINT) {
-            fw_print_value(p, ref);
-        } else if (t.of[ref] == AHEAD && inst->kind == FW_INST_LOAD) {
-            fw_print(&p->text, "auto p%u = fetched.q%u.open();\n", ref, ref);
-            fw_print_assignment(p, ref, fw_element_of_pack(p, inst, ref));
+        } else {
+            print_at_point(p, t, ref);
         }
     }
+    fw_print(&p->text, "};\n");
+}
+
+// `staged` is the first row of the run outside the pass, and the point's own row inside it.
+static void print_block_of_run(fw_printer *p, timings t, const fw_routine *routine, uint32_t block) {
+    for (fw_ref ref = 0; ref < p->kernel->insts.count; ref++) {
+        const fw_inst *inst = fw_inst_of(p, ref);
+        uint32_t sibling = fw_loaded_result(routine, inst);
+        if (inst->block != block) {
+            continue;
+        }
+        if (sibling != FW_NONE) {
+            fw_print(&p->text, "auto p%u = *(const pack<R, WIDTH> *)(staged + %u * distance);\n", ref, sibling);
+            fw_print_assignment(p, ref, fw_element_of_pack(p, inst, ref));
+        } else if (inst->kind == FW_INST_REDUCE) {
+            fw_print_accumulation(p, ref);
+        } else {
+            print_at_point(p, t, ref);
+        }
+    }
+}
+
+static void print_finish_of_run(fw_printer *p, timings t, const fw_routine *routine) {
+    fw_text joins = {.context = p->context};
+    fw_print(&p->text, "auto finish = [&](bool is_inside, count member, const R *staged, auto for_rows, auto lanes) {\n"
+                       "enum { ACROSS = decltype(lanes)::ACROSS };\n");
+    print_block_of_run(p, t, routine, 0);
+    for (fw_ref ref = 0; ref < p->kernel->insts.count; ref++) {
+        if (fw_inst_of(p, ref)->kind == FW_INST_REDUCE) {
+            fw_print_reduction_start(p, ref);
+            fw_print(&joins, "join_across<32 / ACROSS, ACROSS, %s>(r%u, nullptr, nullptr);\n",
+                     fw_joiner_of(p, fw_inst_of(p, ref)), ref);
+        }
+    }
+    print_point(p, t, "for_rows([&](count point, const R *staged, auto fetched)");
+    print_block_of_run(p, t, routine, 1);
+    fw_print(&p->text, "});\n%s", fw_text_string(&joins));
+    print_block_of_run(p, t, routine, 2);
     fw_print(&p->text, "};\n");
 }
 
@@ -230,15 +283,19 @@ static void print_tile_epilogue(fw_printer *p, const fw_routine *routine) {
     fw_print(&p->text, "count rows = 1, columns = 1;\n");
     fw_print_extents(p);
     fw_print_failure(p);
-    fw_print_positions(p, fw_format(p->context, "column %% %" PRId64 " / WIDTH", t.period),
-                       t.first_column_loop, p->kernel->loop_count);
+    if (t.has_runs) {
+        fw_print_positions(p, "column / WIDTH", 0, p->kernel->outer_count);
+    } else {
+        fw_print_positions(p, fw_format(p->context, "column %% %" PRId64 " / WIDTH", t.period),
+                           t.first_column_loop, p->kernel->loop_count);
+    }
     for (fw_ref ref = 0; ref < p->kernel->insts.count; ref++) {
         if (t.of[ref] == FOR_COLUMN) {
             fw_print_value(p, ref);
         }
     }
     print_fetches(p, t);
-    print_finish(p, t, routine);
+    (t.has_runs ? print_finish_of_run : print_finish)(p, t, routine);
     fw_print(&p->text, "walk(fetch, finish, fetch_to_cache);\n");
 }
 

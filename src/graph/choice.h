@@ -58,14 +58,15 @@ typedef struct {
         } convolution;
 
         struct {
-            fw_expr taps, channels;  // Of one window, in one group.
-            fw_expr window_elements; // Of all the windows together.
-        } convolution_gradient;
-
-        struct {
             fw_expr rows, groups, depth, columns;
         } grouped;
     };
+
+    struct {
+        fw_expr taps, channels;  // Of one window, in one group.
+        fw_expr window_elements; // Of all the windows together.
+        bool is_convolution;     // The routine computes it alone, and `convolution` describes that.
+    } convolution_gradient;
 } fw_choice;
 
 // The operand that has a form, or FW_NONE.

@@ -12,6 +12,9 @@
 
 enum { FW_MOST_SIBLINGS = 3 };
 
+// How many rows an epilogue joins when it reduces down the columns. Every tile holds whole runs of them.
+enum { FW_RUN_ROWS = 64 };
+
 // In full, an epilogue computes kernel(gelu(scale * (a @ b) + bias + addend)). The named parts are those that
 // libraries offer. They belong to the matmul's node, which has the bias and then the addend as operands.
 typedef struct {
@@ -26,6 +29,11 @@ typedef struct {
     // its own span, and reduces only over those: a head, for a rotation or a norm. It is 1 for pointwise
     // work.
     int64_t span;
+
+    // The kernel reduces down each column instead, over runs of FW_RUN_ROWS rows, in one pass. That is the
+    // first stage of a bias's gradient or of a batch norm. Its outer loops go through the runs and the
+    // columns, and it reads only its own point of the result and the first one of its run. The span is 1.
+    bool has_runs;
 } fw_epilogue;
 
 // Siblings read the same left operand, and have the same operator, attributes and epilogue. They may differ

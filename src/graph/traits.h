@@ -46,7 +46,6 @@ typedef struct fw_traits {
     bool has_skinny;          // It has the routine `skinny`, for the nodes that it `covers`.
     fw_tensor_cores tensor_cores;
     bool avoids_libraries; // Its own matmul runs wherever it can, although a library's may be quicker.
-    bool trains;           // The graph has a backward half.
     bool has_fp8;
     bool sorts_scatters; // It has `buckets` and `segments`, which are quicker than atomics, and repeatable.
 

@@ -6,6 +6,7 @@
 //
 // A training step ends in the same few jobs for each of hundreds of weights: a strand. None of them writes an
 // input before all that can fail has run. A GPU takes the strands of several weights of one size as a batch.
+#include "graph/build.h"
 #include "kernel/stages.h"
 
 enum {
@@ -26,6 +27,19 @@ fw_expr fw_member_expr(fw_algebra *algebra, const fw_member *member, fw_expr exp
     return fw_expr_substitute(algebra, expr, member->index.at, (uint32_t)member->index.rank);
 }
 
+fw_expr fw_split_row(fw_algebra *algebra, const fw_group *group, fw_expr expr) {
+    fw_expr width = FW_ONE;
+    fw_expr rest = FW_NONE;
+    bool is_linear = group->columns != FW_NONE && fw_expr_linear(algebra, group->position, 1, &width, &rest);
+    fw_expr runs = is_linear && width != FW_ONE ? fw_expr_exact_div(algebra, group->rows, width) : FW_NONE;
+    if (runs == FW_NONE) {
+        return expr;
+    }
+    fw_expr row = fw_expr_add(algebra, fw_expr_mul(algebra, fw_expr_variable(algebra, 0, runs), width),
+                              fw_expr_variable(algebra, 2, width));
+    return fw_expr_substitute(algebra, expr, &row, 1);
+}
+
 static bool has(const fw_ids *ids, uint32_t id) {
     return fw_ids_find(ids, id) != FW_NONE;
 }
@@ -35,7 +49,7 @@ static bool is_in_place(const fw_job *job) {
 }
 
 // Whether `reader` takes from `writer`'s buffer only the element that is written at the same point.
-static bool reads_in_step(fw_algebra *algebra, const fw_member *reader, const fw_member *writer) {
+static bool reads_in_step(fw_algebra *algebra, const fw_group *group, const fw_member *reader, const fw_member *writer) {
     const fw_job *job = reader->job;
     uint32_t buffer = writer->job->writes.at[0];
     if (!has(&job->reads, buffer)) {
@@ -44,8 +58,9 @@ static bool reads_in_step(fw_algebra *algebra, const fw_member *reader, const fw
     fw_expr written = fw_member_expr(algebra, writer, writer->job->address);
     for (uint32_t n = 0; n < job->parts.count; n++) {
         const fw_part *part = &job->parts.at[n];
-        if (part->kind == FW_PART_LOAD && part->number == buffer &&
-            fw_member_expr(algebra, reader, part->expr) != written) {
+        bool is_read = part->kind == FW_PART_LOAD && part->number == buffer;
+        fw_expr read = is_read ? fw_member_expr(algebra, reader, part->expr) : written;
+        if (read != written && fw_split_row(algebra, group, read) != fw_split_row(algebra, group, written)) {
             return false;
         }
     }
@@ -65,7 +80,7 @@ static bool gets_along(fw_algebra *algebra, const fw_group *group, const fw_memb
             is_overwritten |= has(&other->job->reads, group->members.at[later].job->writes.at[0]);
         }
         if (other->job->writes.at[0] == written || (has_columns && is_overwritten) ||
-            !reads_in_step(algebra, member, other) || !reads_in_step(algebra, other, member)) {
+            !reads_in_step(algebra, group, member, other) || !reads_in_step(algebra, group, other, member)) {
             return false;
         }
     }
@@ -281,6 +296,13 @@ static bool shares_a_read(const fw_group *group, const fw_job *job) {
     return false;
 }
 
+// A later stage of a long reduction has little to read, so those of several sums share their launch.
+static bool joins_partials(const fw_schedule *schedule, const fw_job *job) {
+    return job->node->op == FW_OP_REDUCE && job->kind == FW_JOB_REDUCE &&
+           schedule->settings->traits[job->node->device]->many_partials &&
+           fw_node_of(schedule->graph, fw_before_reshape(schedule->graph, job->node->operands[0]))->op == FW_OP_REDUCE;
+}
+
 // Tries the last group that the job depends on, then recent ones that read what it reads, and for a small job
 // the last small group of its size. A small scatter may also repeat itself in the very last group.
 static uint32_t place_job(fw_schedule *schedule, fw_map *small_groups, const fw_job *job, uint32_t earliest,
@@ -301,9 +323,11 @@ static uint32_t place_job(fw_schedule *schedule, fw_map *small_groups, const fw_
             join_repeated(schedule, &FW_LAST(schedule->groups), job)) {
             return count - 1;
         }
-        if (fw_is_small(schedule, job) || (job->colliding && !is_solitary(schedule, job))) {
-            fw_expr points = fw_dims_product(schedule->algebra, job->domain);
-            uint32_t *last = fw_map_slot(schedule->context, small_groups, &points, sizeof points);
+        bool is_late_stage = joins_partials(schedule, job);
+        if (fw_is_small(schedule, job) || (job->colliding && !is_solitary(schedule, job)) || is_late_stage) {
+            fw_expr key[] = {fw_dims_product(schedule->algebra, job->domain),
+                             is_late_stage ? fw_dims_product(schedule->algebra, job->node->shape) : FW_NONE};
+            uint32_t *last = fw_map_slot(schedule->context, small_groups, key, sizeof key);
             if (*last != FW_NONE && *last >= earliest + depends &&
                 schedule->groups.at[*last].part_count < MAX_MERGED_PARTS &&
                 schedule->groups.at[*last].members.count < MAX_MERGED &&

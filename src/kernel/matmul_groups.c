@@ -18,6 +18,7 @@ fw_matmul_group fw_matmuls_of(const fw_schedule *schedule, const fw_group *group
     if (group->members.count) {
         matmuls.epilogue.has_kernel = true;
         matmuls.epilogue.span = group->span;
+        matmuls.epilogue.has_runs = group->has_runs;
     }
     return matmuls;
 }
@@ -150,7 +151,7 @@ static bool runs_in_order(const fw_schedule *schedule, const fw_group *kernel) {
     briefly.context = schedule->scratch;
     fw_nest nest = fw_choose_loops(&briefly, kernel);
     fw_scratch_clear(schedule->scratch);
-    return nest.is_in_order && (int)nest.vector_loop + 1 == nest.extents.rank;
+    return nest.is_in_order && nest.vector_loop + 1 == (kernel->has_runs ? nest.outer_count : (uint32_t)nest.extents.rank);
 }
 
 // Whether the first two points of a kernel meet a buffer far apart.
@@ -188,12 +189,75 @@ static bool has_span(const fw_schedule *schedule, const fw_group *group) {
     return stays;
 }
 
+// Whether a member with a point for each element waits for a value of its whole run.
+static bool takes_two_passes(fw_algebra *algebra, const fw_group *kernel) {
+    const fw_member *end = kernel->members.at + kernel->members.count;
+    for (const fw_member *writer = kernel->members.at; writer < end; writer++) {
+        bool is_of_run = writer->job->kind == FW_JOB_REDUCE ||
+                         fw_dims_product(algebra, writer->job->domain) == kernel->rows;
+        for (const fw_member *reader = writer + 1; is_of_run && reader < end; reader++) {
+            if (fw_dims_product(algebra, reader->job->domain) != kernel->rows &&
+                fw_ids_find(&reader->job->reads, writer->job->writes.at[0]) != FW_NONE) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+// Whether each row of a kernel is a run of one column of the result, as `fw_epilogue` describes it.
+static bool reads_runs(fw_algebra *algebra, const fw_group *kernel, const fw_job *matmul) {
+    fw_dims shape = matmul->node->shape;
+    fw_expr width = shape.at[shape.rank - 1];
+    fw_expr length = fw_expr_int(algebra, FW_RUN_ROWS);
+    // A convolution's tiles go on from one image into the next, but a matmul's end with its batch.
+    bool crosses_batches = matmul->node->op != FW_OP_CONVOLVE && shape.at[0] != FW_ONE &&
+                           fw_expr_exact_div(algebra, shape.at[1], length) == FW_NONE;
+    if (kernel->columns != length || !fw_expr_is_int(algebra, width, NULL) || width == FW_ONE || crosses_batches) {
+        return false;
+    }
+    fw_expr run = fw_expr_variable(algebra, 0, fw_expr_div(algebra, kernel->rows, width));
+    fw_expr first = fw_expr_add(algebra, fw_expr_mul(algebra, run, fw_expr_mul(algebra, length, width)),
+                                fw_expr_variable(algebra, 2, width));
+    fw_expr own = fw_expr_add(algebra, first, fw_expr_mul(algebra, fw_expr_variable(algebra, 1, length), width));
+    for (const fw_member *member = kernel->members.at; member < kernel->members.at + kernel->members.count;
+         member++) {
+        const fw_job *job = member->job;
+        for (const fw_part *part = job->parts.at; part < job->parts.at + job->parts.count; part++) {
+            bool is_result = part->kind == FW_PART_LOAD && part->number == matmul->writes.at[0];
+            fw_expr address = is_result ? fw_split_row(algebra, kernel, fw_member_expr(algebra, member, part->expr)) : own;
+            if (address != own && address != first) {
+                return false;
+            }
+        }
+    }
+    return fw_split_row(algebra, kernel, kernel->position) == own;
+}
+
+static bool settle_runs(const fw_schedule *schedule, fw_group *group) {
+    for (uint32_t n = 0; n < group->routines.count; n++) {
+        if (!reads_runs(schedule->algebra, group, group->routines.at[n])) {
+            return false;
+        }
+    }
+    group->span = 1;
+    group->has_runs = true;
+    fw_matmul_group proposed = fw_matmuls_of(schedule, group);
+    group->has_runs = !takes_two_passes(schedule->algebra, group) && fw_is_enabled(schedule->settings, "runs") &&
+                      fw_propose_group(schedule->settings, &proposed) && runs_in_order(schedule, group);
+    return group->has_runs;
+}
+
 bool fw_settle_epilogue(const fw_schedule *schedule, fw_group *group) {
     int64_t reduced = 1;
     bool suits = group->columns == FW_NONE ||
                  (fw_expr_is_int(schedule->algebra, group->columns, &reduced) && reduced > 1);
     for (uint32_t n = 0; suits && n < group->routines.count; n++) {
         suits = suits_result(schedule->algebra, group, group->routines.at[n]);
+    }
+    group->has_runs = false;
+    if (suits && settle_runs(schedule, group)) {
+        return true;
     }
     // A target that declines one span declines the longer ones.
     for (group->span = reduced; suits && group->span <= LONGEST_SPAN;

@@ -100,7 +100,8 @@ typedef struct {
     fw_expr position;                   // Of a point, among all of them in the order of memory.
     uint32_t part_count, buffer_count;
     uint32_t strands; // Of a batch in a training step: how many tensors it works on side by side.
-    int64_t span;     // If it has both, that of `fw_epilogue`.
+    int64_t span;     // If it has both, that of `fw_epilogue`,
+    bool has_runs;    // and this too.
 } fw_group;
 
 typedef struct {

@@ -14,6 +14,7 @@
 #include "passes/rewrite.h"
 
 #include <math.h>
+#include <stdlib.h> // KNOB
 
 // The value that ends a longer chain is saved whatever it costs. No flow passes through it, so the cut falls
 // into small parts and takes linear time.
@@ -21,6 +22,9 @@ enum { LONGEST_RECOMPUTATION = 96 };
 
 // Roughly the traffic to memory that takes as long as starting a kernel.
 enum { CPU_LAUNCH_BYTES = 1 << 13, GPU_LAUNCH_BYTES = 1 << 21 };
+
+// A GPU stores so many for nothing, as a batch norm's statistics, where recomputing them takes a launch.
+enum { FEW_BYTES = 1 << 14 };
 
 typedef struct {
     const fw_graph *joint;
@@ -157,6 +161,7 @@ static int64_t saving_cost(const splitter *split, fw_value value, bool is_stored
     int64_t launch = node->op != FW_OP_INPUT || split->price > 0 ? 0
                      : node->device == FW_CPU                    ? CPU_LAUNCH_BYTES
                                                                  : GPU_LAUNCH_BYTES;
+    is_stored |= node->device != FW_CPU && bytes <= FEW_BYTES;
     return 2 + launch +
            FW_MIN(bytes, INT64_C(1) << 38) * (is_stored || !is_recomputable(split, value) ? 4 : 5);
 }
@@ -175,6 +180,25 @@ static bool is_chosen_in_forward(const splitter *split, fw_value value) {
         }
     }
     return is_so;
+}
+
+// Marks what the backward half reads both in a routine and in generated code, as it does the result of a ReLU.
+// Recomputing that fuses with neither, so it takes a kernel that reads and writes it all.
+static bool *find_read_both_ways(const splitter *split) {
+    const fw_graph *joint = split->joint;
+    bool *by_routine = FW_NEW(split->context, bool, joint->nodes.count);
+    bool *by_code = FW_NEW(split->context, bool, joint->nodes.count);
+    for (fw_value value = joint->nodes.count; value-- > 0;) {
+        const fw_node *node = fw_node_of(joint, value);
+        bool passes_on = fw_is_plain_view(node) || node->op == FW_OP_PIN;
+        bool reads = split->in_backward[value] && !split->in_forward[value] && !passes_on && node->op != FW_OP_CAST;
+        for (uint32_t i = 0; i < node->operand_count; i++) {
+            by_routine[node->operands[i]] |= passes_on ? by_routine[value] : reads && (fw_is_routine(node->op) || node->op == FW_OP_CALL);
+            by_code[node->operands[i]] |= passes_on || node->op == FW_OP_CAST ? by_code[value] : reads && fw_is_pointwise(node->op);
+        }
+        by_code[value] &= by_routine[value] && !passes_on && node->device != FW_CPU;
+    }
+    return by_code;
 }
 
 // Needs flow from the backward half toward what cannot be recomputed, so that of equal cuts the one with the
@@ -212,6 +236,7 @@ static void choose_saved(splitter *split) {
         }
     }
     follow_checkpoints(split);
+    const bool *is_read_both_ways = find_read_both_ways(split);
     for (fw_value value = 0; value < count; value++) {
         const fw_node *node = fw_node_of(joint, value);
         bool is_early = split->in_forward[value];
@@ -224,7 +249,8 @@ static void choose_saved(splitter *split) {
         bool ends_chain = depths[value] > LONGEST_RECOMPUTATION && fw_is_pointwise(node->op);
         int64_t cost = is_early ? saving_cost(split, value, is_stored[value]) : FW_UNCUTTABLE;
         fw_network_connect(&network, 2 * value, 2 * value + 1, ends_chain ? 0 : cost);
-        bool is_free = is_recomputable(split, value) || split->is_transient[value];
+        bool stays = is_read_both_ways[value] && split->price == 0 && !checkpoint_of(joint, value) && !getenv("KNOB_RECOMPUTE");
+        bool is_free = (is_recomputable(split, value) && !stays) || split->is_transient[value];
         if (is_early && (!is_free || ends_chain || split->is_boundary[value])) {
             depths[value] = 0;
             bool has_price = split->price > 0 && is_heavy(split, value) && !split->is_boundary[value];

@@ -11,7 +11,6 @@ typedef struct {
     const char *disabled;                    // Names of optimizations to leave out, separated by commas.
     bool verify;                             // Check each IR after each stage.
     bool tunes;                              // A target may time its choices at their first run.
-    bool trains;                             // The graph has a backward half.
     bool allows_fp8;                         // For large matmuls.
     bool owns_weights;                       // Nothing else can write to them, so freezing may pack them.
     bool is_deterministic;                   // No result may depend on the order in which threads run.

@@ -2,7 +2,7 @@
 // the sizes alone, and never on the number of threads.
 #include "passes/rewrite.h"
 
-enum { MIN_LENGTH = 1024, MIN_RUN = 64, GOOD_RUN = 4096 };
+enum { MIN_LENGTH = 1024, MIN_RUN = FW_RUN_ROWS, GOOD_RUN = 4096 };
 
 // A run length near `wanted` that divides the size, if there is one.
 static int64_t run_length(fw_algebra *algebra, fw_expr size, int64_t wanted) {
@@ -79,8 +79,10 @@ static fw_value spread_in_one_pass(const reduction *r, const reduction *runs, ui
     fw_value shift = fw_binary(graph, FW_OP_SUB, means_of(runs), pivot);
     fw_value excess = fw_binary(graph, FW_OP_MUL, fw_binary(graph, FW_OP_MUL, shift, shift),
                                 fw_size(graph, shift, runs->weight));
-    return fw_binary(graph, FW_OP_MAX, fw_binary(graph, FW_OP_SUB, squares, excess),
+    fw_value spread = fw_binary(graph, FW_OP_MAX, fw_binary(graph, FW_OP_SUB, squares, excess),
                      fw_real(graph, squares, 0));
+    // Left to the next stage, this would load the first samples again, from all over memory.
+    return fw_pin(graph, spread, fw_dense_strides(graph->algebra, fw_shape_of(graph, spread), fw_row_major()), FW_INNER_PIN);
 }
 
 // The squares of each run are taken about its own mean, and moved to the centre in the next stage. So they
@@ -205,6 +207,28 @@ static bool is_variance(const fw_graph *graph, const fw_node *node) {
            sum->operands[0] == difference->operands[0] && sum->reduced_dims == node->reduced_dims;
 }
 
+// Takes the pixels of all the images as one dimension, if only channels come after them, and they make whole
+// runs. The runs are then rows of the matmul or convolution before, whose epilogue can be the first stage.
+static void join_rows(reduction *r) {
+    fw_algebra *algebra = r->graph->algebra;
+    fw_dims shape = fw_shape_of(r->graph, r->x);
+    int kept = 0;
+    while (kept < shape.rank && (r->dims >> kept & 1 || shape.at[kept] == FW_ONE)) {
+        kept++;
+    }
+    fw_expr rows = fw_dims_product(algebra, fw_dims_range(shape, 0, kept));
+    if (kept == shape.rank || r->dims >> kept ||
+        fw_expr_exact_div(algebra, rows, fw_expr_int(algebra, MIN_RUN)) == FW_NONE) {
+        return;
+    }
+    shape = fw_dims_insert(algebra, fw_dims_range(shape, kept, shape.rank), 0, rows);
+    fw_value *parts[] = {&r->x, &r->samples, &r->centre};
+    for (size_t n = 0; n < FW_COUNT(parts); n++) {
+        *parts[n] = *parts[n] == FW_NONE ? FW_NONE : fw_reshape(r->graph, *parts[n], shape);
+    }
+    r->dims = 1;
+}
+
 fw_value fw_split_reduction(const fw_rewriter *at, const fw_node *node) {
     fw_graph *graph = at->graph;
     if (node->op != FW_OP_REDUCE || fw_count_of(graph, node->operands[0]) < at->traits->parallel_elements ||
@@ -229,6 +253,10 @@ fw_value fw_split_reduction(const fw_rewriter *at, const fw_node *node) {
         r.samples = fw_permute(graph, deviation->operands[0], order);
         r.centre = fw_permute(graph, centre, order);
     }
+    fw_dims shape = reduced_shape(fw_shape_of(graph, r.x), r.dims);
+    if (at->traits->tensor_cores) {
+        join_rows(&r);
+    }
     fw_value total = split(&r);
-    return total == FW_NONE ? FW_NONE : fw_permute(graph, total, back);
+    return total == FW_NONE ? FW_NONE : fw_permute(graph, fw_reshape(graph, total, shape), back);
 }

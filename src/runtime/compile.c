@@ -22,7 +22,6 @@ static void find_targets(const fw_graph *graph, fw_settings *settings, fw_target
             traits->tensor_cores =
                 fw_is_enabled(settings, "tiled") ? traits->tensor_cores : FW_NO_TENSOR_CORES;
             traits->avoids_libraries = !fw_is_enabled(settings, "cublas");
-            traits->trains = settings->trains;
             settings->traits[device] = traits;
         }
     }
@@ -36,7 +35,6 @@ fw_frozen fw_program_freeze(const fw_graph *graph, const bool *is_weight, fw_set
 
 fw_partition fw_program_partition(const fw_graph *joint, uint32_t forward_output_count, fw_settings settings,
                                   fw_target_finder *find_target, void *state) {
-    settings.trains = true;
     find_targets(joint, &settings, find_target, state, (fw_target *[FW_MAX_DEVICES]){0});
     return fw_partition_graph(fw_select_fixed_forms(joint, &settings), forward_output_count,
                               settings.spared_memory);

@@ -72,12 +72,17 @@ static bool holds_call(const fw_plan *plan, const fw_step *step, uint32_t first,
     return is_held;
 }
 
-static uint32_t count_host_tensors(const fw_plan *plan, const fw_step *step) {
-    const fw_schedule *schedule = plan->schedule;
+static uint32_t count_outputs(const fw_plan *plan, const fw_step *step) {
     uint32_t count = 0;
     for (uint32_t n = 0; n < step->allocated.count; n++) {
         count += plan->buffer_outputs[step->allocated.at[n]] != FW_NONE;
     }
+    return count;
+}
+
+static uint32_t count_freed_inputs(const fw_plan *plan, const fw_step *step) {
+    const fw_schedule *schedule = plan->schedule;
+    uint32_t count = 0;
     for (uint32_t n = 0; n < step->freed.count; n++) {
         const fw_buffer *buffer = &schedule->buffers.at[step->freed.at[n]];
         count += buffer->kind == FW_BUFFER_INPUT &&
@@ -86,11 +91,20 @@ static uint32_t count_host_tensors(const fw_plan *plan, const fw_step *step) {
     return count;
 }
 
+// A call that runs directly costs more than many outputs. So a segment goes on past their limit for as long as
+// the results of its calls are read, as an optimizer reads the gradients of convolutions.
 uint32_t fw_segment_end(const fw_plan *plan, uint8_t *entries, uint32_t first, uint32_t limit) {
     uint32_t end = first;
-    for (uint32_t tensors = 0; end < limit && entries[end] != FW_STEP_DIRECT && tensors <= MOST_HOST_TENSORS;
+    uint32_t wanted = first;
+    for (uint32_t inputs = 0, outputs = 0; end < limit && entries[end] != FW_STEP_DIRECT && inputs + (end < wanted ? 0 : outputs) <= MOST_HOST_TENSORS;
          end++) {
-        tensors += count_host_tensors(plan, &plan->steps.at[end]);
+        const fw_step *step = &plan->steps.at[end];
+        inputs += count_freed_inputs(plan, step);
+        outputs += count_outputs(plan, step);
+        for (uint32_t n = 0; entries[end] == FW_STEP_CALL && n < step->writes.count; n++) {
+            uint32_t last = plan->last_steps[step->writes.at[n]];
+            wanted = last < limit ? FW_MAX(wanted, last + 1) : wanted;
+        }
     }
     // Backwards, since an earlier end can leave the results of earlier calls outside.
     for (uint32_t n = end; n-- > first;) {

@@ -39,6 +39,9 @@ PACKED_OPERANDS = {
     "bitsandbytes.gemv_4bit.default": 1,
     "bitsandbytes.dequantize_4bit.default": 0,
 }
+# These share no work between their results, so each is a call of its own, and may have another form. The
+# number is that of the argument which says what results are wanted.
+MASKED_RESULTS = {"aten.convolution_backward.default": 10}
 # For most types and GPUs these read their offsets on the host, which no CUDA graph can do.
 WAITING = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
 # The forms of these that work in place return nothing. Their lowerings give each tensor that they write.
@@ -229,6 +232,8 @@ class Tracer:
         slots: dict[int | str, Any] = dict(enumerate(args)) | kwargs
         if (position := PACKED_OPERANDS.get(described.name)) is not None:
             slots[position] = self._as_bytes(node, slots[position], node.args[position])
+        if MASKED_RESULTS.get(described.name) in slots and "imposed" not in node.meta:
+            return self._call_for_each_result(node, target, slots, example, described)
         return self._call(
             node,
             target,
@@ -237,6 +242,24 @@ class Tracer:
             described,
             is_bookkeeping=is_python or described.name.startswith(BOOKKEEPING),
         )
+
+    def _call_for_each_result(
+        self,
+        node: Node,
+        target: Callable[..., Any],
+        slots: dict[int | str, Any],
+        examples: Any,
+        described: _pytorch.Operator,
+    ) -> list[Any]:
+        """The last comes first. A bias's gradient then sums what has just been made, and an image's is next to its readers."""
+        position, unused = MASKED_RESULTS[described.name], _unused_results(node, examples)
+        results: list[Any] = [None] * len(examples)
+        for n in reversed(range(len(examples))):
+            if slots[position][n] and examples[n] is not None and n not in unused:
+                mask = [other == n for other in range(len(examples))]
+                alone = [example if wanted else None for example, wanted in zip(examples, mask, strict=True)]
+                results[n] = self._call(node, target, slots | {position: mask}, alone, described, is_bookkeeping=False)[n]
+        return results
 
     def _number_at(self, table: Traced, example: Spec, position: int) -> Traced:
         meta = Meta(DTYPE_NUMBERS[example.dtype], DEVICE_NUMBERS[example.device], [], [], position, True)

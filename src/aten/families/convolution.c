@@ -260,20 +260,74 @@ static fw_value turned(fw_lowering *l, fw_value weights) {
     return fw_transpose(l->graph, fw_view(l->graph, weights, shape, map), 0, 1);
 }
 
+enum { OF_IMAGE, OF_WEIGHTS, OF_BIAS };
+
+static bool wants(const fw_lowering *l, uint32_t gradient) {
+    return gradient < l->result_count && l->expected[gradient].kind == FW_ARG_TENSOR;
+}
+
+// Whether no two windows share a pixel, and each starts inside the image.
+static bool has_separate_windows(fw_lowering *l) {
+    fw_dims weights = fw_arg_meta(l, 2)->sizes;
+    int rank = weights.rank - 2;
+    bool has = rank > 0 && !fw_arg_bool(l, 7) && fw_arg_size(l, 9) == FW_ONE && all_equal(l, 5, rank, FW_ZERO) &&
+               all_equal(l, 6, rank, FW_ONE);
+    for (int dim = 0; has && dim < rank; dim++) {
+        has = fw_expr_proves_le(l->algebra, weights.at[2 + dim], fw_arg_per_dim(l, 4, rank, fw_same_dims(rank, FW_ONE)).at[dim]);
+    }
+    return has;
+}
+
+// Each pixel of the image is in one window at most, so it reads its gradient from that one's row of a matmul.
+static fw_value to_separate_windows(fw_lowering *l, const convolution *c) {
+    fw_algebra *algebra = l->algebra;
+    fw_value product = fw_matmul(l->graph, to_matrices(l, c, fw_arg_tensor(l, 0)),
+                                 weight_matrices(l, c, fw_arg_tensor(l, 2)), FW_NONE, FW_MATMUL_BACKWARD);
+    fw_dims image = c->sliding.image;
+    fw_dims index = fw_dims_index(algebra, image);
+    fw_dims map = fw_dims_join(algebra, index, fw_dims_range(index, 2, image.rank));
+    fw_expr places[FW_MAX_RANK];
+    for (int n = 0; n < c->sliding.kernel.rank; n++) {
+        places[2 + n] = fw_expr_div(algebra, index.at[2 + n], c->sliding.stride.at[n]);
+        places[image.rank + n] = fw_expr_mod(algebra, index.at[2 + n], c->sliding.stride.at[n]);
+    }
+    for (int dim = 2; dim < map.rank; dim++) {
+        map.at[dim] = fw_clamp_index(l, places[dim], c->windows.shape.at[dim]);
+    }
+    fw_value values = fw_widen(l->graph, fw_view(l->graph, from_matrices(l, c, product, c->windows.shape), image, map));
+    for (int dim = 2; dim < map.rank; dim++) {
+        values = zero_unless(l, fw_is_within(l, image, places[dim], c->windows.shape.at[dim]), values);
+    }
+    return values;
+}
+
 static fw_value lower_convolution_backward(fw_lowering *l) {
     fw_value sides[] = {operand(l, 1), operand(l, 0)};
     fw_value weights = operand(l, 2);
     bool is_transposed = fw_arg_bool(l, 7);
     fw_value image = sides[is_transposed];
     fw_value features = sides[!is_transposed];
+    l->results[OF_BIAS] = sum_over(l, sides[1], all_dims(rank_of(l, sides[1])) & ~2U);
+    if (!wants(l, OF_IMAGE) && !wants(l, OF_WEIGHTS)) {
+        return FW_NONE;
+    }
     convolution c = describe(l, shape_of(l, image), shape_of(l, features), shape_of(l, weights), 4);
-    l->results[1] = to_weights(l, &c, image, features);
-    l->results[2] = sum_over(l, sides[1], all_dims(c.weights.rank) & ~2U);
+    if (l->form == FW_FORM_MATMUL && wants(l, OF_WEIGHTS)) { // The windows are the pixels, as they lie.
+        fw_value product = fw_matmul(l->graph, fw_transpose(l->graph, to_matrices(l, &c, fw_arg_tensor(l, 0)), 1, 2),
+                                     to_matrices(l, &c, fw_arg_tensor(l, 1)), FW_NONE, FW_MATMUL_BACKWARD);
+        l->results[OF_WEIGHTS] = product;
+    } else if (wants(l, OF_WEIGHTS)) {
+        l->results[OF_WEIGHTS] = to_weights(l, &c, image, features);
+    }
+    if (!wants(l, OF_IMAGE)) {
+        return FW_NONE;
+    }
     fw_dims facts;
     if (l->form == FW_FORM_ROUTINE && find_transposed_window(l, &facts)) {
         return convolve(l, features, turned(l, weights), FW_NONE, facts, c.sliding.image);
     }
-    return (is_transposed ? to_features : to_image)(l, &c, sides[1], weights);
+    return l->form == FW_FORM_MATMUL ? to_separate_windows(l, &c)
+                                     : (is_transposed ? to_features : to_image)(l, &c, sides[1], weights);
 }
 
 // The detail is the position of the weights.
@@ -298,9 +352,8 @@ static bool suits_channels_last(fw_lowering *l) {
            fw_is_float(l->out->dtype) && l->out->dtype != FW_F64;
 }
 
-static void describe_routine(fw_lowering *l) {
-    fw_dims weights = fw_arg_meta(l, 1)->sizes;
-    fw_dims facts = window_facts(l, 3, weights.rank - 2);
+// For the convolution of argument 0 that gives the first result.
+static void describe_routine(fw_lowering *l, fw_dims weights, fw_dims facts) {
     fw_dims sizes = FW_DIMS(weights.rank == 4 ? weights.at[2] : FW_ONE, weights.at[weights.rank - 1],
                             weights.at[1], weights.at[0]);
     for (int n = 0; n < sizes.rank; n++) {
@@ -325,7 +378,8 @@ static void offer_convolution(fw_lowering *l) {
     bool suits_routine = has_routine(l, 0, 3);
     l->choice.kind = FW_CHOICE_CONVOLUTION;
     if (suits_routine) {
-        describe_routine(l);
+        fw_dims weights = fw_arg_meta(l, 1)->sizes;
+        describe_routine(l, weights, window_facts(l, 3, weights.rank - 2));
     }
     if (!is_pointwise) {
         offer_routine_or_windows(l, suits_routine);
@@ -348,6 +402,7 @@ static void offer_convolution(fw_lowering *l) {
     }
 }
 
+// The tracer asks for each gradient in a call of its own, so that each has its own form.
 static void offer_gradient(fw_lowering *l) {
     fw_dims weights = fw_arg_meta(l, 2)->sizes;
     fw_expr pixels = fw_dims_product(l->algebra, fw_dims_remove(fw_arg_meta(l, 0)->sizes, 1));
@@ -355,7 +410,20 @@ static void offer_gradient(fw_lowering *l) {
     l->choice = (fw_choice){
         .kind = FW_CHOICE_CONVOLUTION_GRADIENT,
         .convolution_gradient = {taps_of(l), weights.at[1], fw_expr_mul(l->algebra, pixels, window)}};
-    offer_routine_or_windows(l, has_routine(l, 1, 4) && fw_arg_size(l, 9) == FW_ONE);
+    if (!wants(l, OF_IMAGE) && !wants(l, OF_WEIGHTS)) {
+        fw_offer(l, FW_FORM_PLAIN);
+        return;
+    }
+    bool suits_routine = has_routine(l, 1, 4) && fw_arg_size(l, 9) == FW_ONE;
+    fw_dims facts;
+    if (suits_routine && !wants(l, OF_WEIGHTS) && find_transposed_window(l, &facts)) {
+        l->choice.convolution_gradient.is_convolution = true;
+        describe_routine(l, fw_dims_with(fw_dims_with(weights, 0, weights.at[1]), 1, weights.at[0]), facts);
+    }
+    offer_routine_or_windows(l, suits_routine);
+    if (has_separate_windows(l) && (!wants(l, OF_WEIGHTS) || all_equal(l, 4, weights.rank - 2, FW_ONE))) {
+        fw_offer(l, FW_FORM_MATMUL);
+    }
     fw_offer(l, FW_FORM_LIBRARY);
     if (suits_channels_last(l) && !(l->eager->overruns_channels_last && taps_of(l) == FW_ONE)) {
         l->image_args = all_dims(3);

@@ -111,17 +111,15 @@ static fw_value lower_group_norm(fw_lowering *l) {
     return normalize(l, group_layout(l, 3), 1, 7);
 }
 
-// The gradient is argument 0, and the input argument 1. Without `pools`, the statistics are constants.
-static fw_value gradients(fw_lowering *l, layout lay, moments m, uint32_t weight, bool pools) {
+// The gradient is argument 0, and the input argument 1.
+static fw_value gradients(fw_lowering *l, layout lay, moments m, uint32_t weight) {
     fw_value standard = standardize(l, input_of(l, 1, lay), m);
     fw_value gradient = shaped(l, 0, standard, lay.shape);
     l->results[1] = sum_over(l, multiply(l, gradient, standard), lay.repeated);
     l->results[2] = sum_over(l, gradient, lay.repeated);
     gradient = weighted(l, gradient, weight, without_dims(lay.shape, lay.repeated));
-    if (pools) {
-        fw_value along = multiply(l, standard, fw_mean_over(l, multiply(l, gradient, standard), lay.pooled));
-        gradient = subtract(l, subtract(l, gradient, fw_mean_over(l, gradient, lay.pooled)), along);
-    }
+    fw_value along = multiply(l, standard, fw_mean_over(l, multiply(l, gradient, standard), lay.pooled));
+    gradient = subtract(l, subtract(l, gradient, fw_mean_over(l, gradient, lay.pooled)), along);
     return multiply(l, gradient, m.inverse_spread);
 }
 
@@ -139,20 +137,32 @@ static moments running_moments(fw_lowering *l, fw_value x, layout lay, uint32_t 
 
 static fw_value lower_layer_norm_backward(fw_lowering *l) {
     layout lay = layer_layout(l, 1);
-    return gradients(l, lay, given_moments(l, fw_arg_wide(l, 1), lay, 3), 5, true);
+    return gradients(l, lay, given_moments(l, fw_arg_wide(l, 1), lay, 3), 5);
 }
 
 static fw_value lower_group_norm_backward(fw_lowering *l) {
     layout lay = group_layout(l, 5);
-    return gradients(l, lay, given_moments(l, fw_arg_wide(l, 1), lay, 2), 4, true);
+    return gradients(l, lay, given_moments(l, fw_arg_wide(l, 1), lay, 2), 4);
 }
 
+// The weight is the same wherever a statistic is, so the image's gradient needs only the sums that the weight's
+// and the bias's do.
 static fw_value lower_batch_norm_backward(fw_lowering *l) {
     layout lay = batch_layout(l, 1);
     fw_value x = fw_arg_wide(l, 1);
     bool is_training = fw_arg_bool(l, 7);
-    return gradients(l, lay, is_training ? given_moments(l, x, lay, 5) : running_moments(l, x, lay, 8), 2,
-                     is_training);
+    moments m = is_training ? given_moments(l, x, lay, 5) : running_moments(l, x, lay, 8);
+    fw_value centred = subtract(l, x, m.mean);
+    fw_value gradient = shaped(l, 0, x, lay.shape);
+    fw_value along = sum_over(l, multiply(l, gradient, centred), lay.pooled);
+    l->results[2] = sum_over(l, gradient, lay.pooled);
+    l->results[1] = multiply(l, along, m.inverse_spread);
+    if (is_training) {
+        fw_value count = fw_size(l->graph, x, fw_count_over(l, lay.shape, lay.pooled));
+        fw_value slope = multiply(l, divide(l, l->results[1], count), m.inverse_spread);
+        gradient = subtract(l, subtract(l, gradient, divide(l, l->results[2], count)), multiply(l, centred, slope));
+    }
+    return multiply(l, gradient, weighted(l, m.inverse_spread, 2, shape_of(l, m.inverse_spread)));
 }
 
 static fw_value evaluate_batch_norm(fw_lowering *l, uint32_t epsilon) {

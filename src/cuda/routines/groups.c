@@ -18,11 +18,14 @@ enum { WIDEST_TILE = 256 };
 // Whether the library's kernel would gain more than an epilogue saves. That saving falls with the depth.
 static bool is_outrun(const fw_traits *traits, const fw_matmul_hints *hints) {
     enum { DEEPEST_FOR_WARPS = 1024, FEWEST_FOR_WARPS = 1 << 20 };
-    enum { DEEPEST_MIDDLING = 2048, FEWEST_MIDDLING = 1 << 18, MOST_MIDDLING = 5 << 19 };
+    enum { DEEPEST_SMALL = 8192, DEEPEST_MIDDLING = 2048, FEWEST_MIDDLING = 1 << 18, MOST_MIDDLING = 5 << 19 };
     double results = (double)hints->batches * (double)hints->rows * (double)hints->columns[0];
     if (traits->tensor_cores ==
         FW_WARP_CORES) { // This kernel hides no epilogue, and does not split the depth.
         return hints->depth > DEEPEST_FOR_WARPS || results < FEWEST_FOR_WARPS;
+    }
+    if (hints->depth > DEEPEST_SMALL && results <= FEWEST_MIDDLING) { // A cluster splits the depth too little.
+        return true;
     }
     // These have too many results to split the depth, and too few for large tiles.
     return hints->depth > DEEPEST_MIDDLING && results > FEWEST_MIDDLING && results < MOST_MIDDLING;
@@ -107,6 +110,9 @@ static bool accepts_skinny(const fw_matmul_group *group) {
 
 // Each sibling has its epilogue already when it is proposed as one.
 bool fw_cuda_accepts_group(const fw_traits *traits, const fw_matmul_group *group) {
+    if (group->epilogue.has_runs && group->matmuls[0]->op != FW_OP_MATMUL && group->matmuls[0]->op != FW_OP_CONVOLVE) {
+        return false;
+    }
     if (group->matmuls[0]->op == FW_OP_SKINNY) {
         return accepts_skinny(group);
     }

@@ -11,6 +11,8 @@
 //     siblings side by side, and otherwise 1. STORED_PARTS      A bit for each part that is stored as it is.
 //     BLOCKS_ABREAST    How many blocks make tiles of the same columns together.
 //     DECODERS, GROUPS  As in codes.cu and grouped.cu, or 0. They are macros.
+//     RUN_ROWS          If the epilogue reduces down the columns, the rows that it joins, and otherwise 0.
+//     RUN_PACKS         How many packs of such a run a warp takes side by side.
 //     IS_ALIGNED        Each row of a result starts at a multiple of 16 bytes.
 enum {
     STEP = LINE_BYTES / sizeof(T), // How much of the depth one stage holds.
@@ -228,6 +230,64 @@ INLINE void store_part(const product &own, tile t, const R *staged, share s) {
     }
 }
 
+#if RUN_ROWS
+// A warp takes a few neighbouring packs through a whole run, so that it needs no other warp to join them.
+struct run_lanes {
+    enum { ACROSS = RUN_PACKS, DOWN = 32 / ACROSS, TURNS = RUN_ROWS / DOWN };
+    int pack = threadIdx.x % ACROSS, row = threadIdx.x % 32 / ACROSS;
+};
+
+// Calls `walk(own, offset, is_inside, fetch, finish, prefetch)` for each run that this warp has, which starts
+// so far into the staged tile. A lane past the edge repeats the first column without storing.
+template <class Walk>
+INLINE void for_runs(const problem &p, const epilogue_arguments &words, tile t, share s, Walk walk) {
+    enum { BAND = run_lanes::ACROSS * WIDTH, BANDS = (PART_COLUMNS + BAND - 1) / BAND };
+    run_lanes own;
+    int columns = p.products[0].columns, width = min(PART_COLUMNS, columns - t.column);
+    _Pragma("unroll 1") for (int n = s.thread / 32; n < s.rows / RUN_ROWS * BANDS; n += s.threads / 32) {
+        int row = n / BANDS * RUN_ROWS, wanted = n % BANDS * BAND + own.pack * WIDTH;
+        int column = wanted < width ? wanted : 0;
+        count run = (count)(t.batch * p.rows + t.row + row) / RUN_ROWS;
+        with_epilogue(words, run * columns + t.column + column, PART_COLUMNS, [&](auto fetch, auto finish, auto prefetch) {
+            walk(own, row * PITCH + column, wanted < width, fetch, finish, prefetch);
+        });
+    }
+}
+
+INLINE void prefetch_rows(const problem &p, const epilogue_arguments &words, tile t, share s) {
+    for_runs(p, words, t, s, [](run_lanes own, int, bool, auto, auto, auto prefetch) {
+        _Pragma("unroll 1") for (int turn = 0; turn < own.TURNS; turn++) {
+            prefetch(own.row + turn * own.DOWN);
+        }
+    });
+}
+
+// As for whole rows below.
+template <class Wait>
+INLINE void run_epilogue(const problem &p, const epilogue_arguments &words, tile t, const R *staged, share s,
+                         Wait await_tile) {
+    enum { AHEAD = UNROLLING == 3 ? 2 : UNROLLING }; // It must divide the turns.
+    for_runs(p, words, t, s, [&](run_lanes own, int offset, bool is_inside, auto fetch, auto finish, auto) {
+        decltype(fetch(0)) ring[AHEAD];
+        UNROLLED for (int n = 0; n < AHEAD; n++) {
+            ring[n] = fetch(own.row + n * own.DOWN);
+        }
+        await_tile();
+        auto for_rows = [&](auto work) {
+            _Pragma("unroll 1") for (int turn = 0; turn < own.TURNS; turn += AHEAD) {
+                UNROLLED for (int n = 0; n < AHEAD; n++) {
+                    int row = own.row + (turn + n) * own.DOWN;
+                    work(row, staged + offset + row * PITCH, ring[n]);
+                    if (turn + AHEAD < own.TURNS) {
+                        ring[n] = fetch(row + AHEAD * own.DOWN);
+                    }
+                }
+            }
+        };
+        finish(is_inside, own.row, staged + offset, for_rows, own);
+    });
+}
+#else
 // Calls `walk(own, column, is_inside, point_of, fetch, finish, prefetch)` for each column of packs that this
 // thread has. A thread past the edge repeats the work of the first team without storing, so that every lane
 // meets every shuffle.
@@ -246,16 +306,12 @@ INLINE void for_columns(const problem &p, const epilogue_arguments &words, tile 
     }
 }
 
-// Brings what the epilogue of a tile will load into the L2 cache.
-INLINE void prefetch_epilogue(const problem &p, const epilogue_arguments &words, tile t, share s) {
-    s.rows = min(s.rows, t.end - t.row - s.first_row);
-    if (HAS_KERNEL && s.rows > 0) {
-        for_columns(p, words, t, s, [&](auto own, int, bool, auto point_of, auto, auto, auto prefetch) {
-            _Pragma("unroll 1") for (int row = own.row; row < s.rows; row += own.rows_at_once) {
-                prefetch(point_of(row));
-            }
-        });
-    }
+INLINE void prefetch_rows(const problem &p, const epilogue_arguments &words, tile t, share s) {
+    for_columns(p, words, t, s, [&](auto own, int, bool, auto point_of, auto, auto, auto prefetch) {
+        _Pragma("unroll 1") for (int row = own.row; row < s.rows; row += own.rows_at_once) {
+            prefetch(point_of(row));
+        }
+    });
 }
 
 // Loads from memory stay UNROLLING rows ahead of the arithmetic, and the first start before the tile is
@@ -280,6 +336,15 @@ INLINE void run_epilogue(const problem &p, const epilogue_arguments &words, tile
                         }
                     }
                 });
+}
+#endif
+
+// Brings what the epilogue of a tile will load into the L2 cache.
+INLINE void prefetch_epilogue(const problem &p, const epilogue_arguments &words, tile t, share s) {
+    s.rows = min(s.rows, t.end - t.row - s.first_row);
+    if (HAS_KERNEL && s.rows > 0) {
+        prefetch_rows(p, words, t, s);
+    }
 }
 
 // `await_tile` returns once the tile is staged, and may be called several times.

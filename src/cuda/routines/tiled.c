@@ -64,6 +64,7 @@ bool fw_describe_tiled(const fw_cuda_device *device, const fw_routine *routine, 
                                   .has_fixed_rows = arrays[0].sizes[0] >= 0 && arrays[0].sizes[1] >= 0,
                                   .parts = routine->kernel ? (int)routine->siblings : 1,
                                   .span = routine->kernel ? routine->epilogue.span : 1};
+    problem->has_runs = routine->kernel && routine->epilogue.has_runs;
     for (uint32_t n = 0; n < routine->siblings / (uint32_t)problem->parts; n++) {
         problem->columns[n] = routine->hints.columns[n];
     }
@@ -130,6 +131,7 @@ static const char *source_of(fw_context *context, const fw_tiled *tiled) {
     fw_print(&text, "IS_SCALED = %d, IS_BIASED = %d, HAS_GELU = %d, HAS_KERNEL = %d };\n",
              epilogue->scale != 1, epilogue->has_bias, epilogue->has_gelu, epilogue->has_kernel);
     fw_print(&text, "#define DECODERS %d\n#define GROUPS %d\n", t->decoders, t->groups);
+    fw_print(&text, "#define RUN_ROWS %d\n#define RUN_PACKS %d\n", problem->has_runs ? FW_RUN_ROWS : 0, fw_run_packs(problem, t));
     fw_print(&text, "constexpr f32 GELU_SCALE = %a, GELU_CUBIC = %a;\n", FW_GELU_SCALE, FW_GELU_CUBIC);
     fw_print(&text, "%s%s",
              fw_cuda_tile_epilogue_source(context, routine, tiled->width,

@@ -29,6 +29,7 @@ typedef struct {
     bool has_fixed_rows;               // Otherwise no cut is chosen for how evenly it fills the device.
     int parts;                         // How many siblings share a tile.
     int64_t span;                      // It divides each one's columns in a tile.
+    bool has_runs;                     // As in `fw_epilogue`.
     bool is_transposed[2];             // An operand does not run along the depth in memory.
     int epilogue_width, epilogue_instructions; // Of one pack. A plain store counts as no instruction.
 } fw_tiled_problem;
@@ -36,6 +37,9 @@ typedef struct {
 // Completes one of the caller's own, from `stages` to `shares_epilogues`. Returns false if it cannot make the
 // problem.
 bool fw_fit_tiling(const fw_cuda_device *device, const fw_tiled_problem *problem, fw_tiling *tiling);
+
+// RUN_PACKS of tile.cu.
+int fw_run_packs(const fw_tiled_problem *problem, const fw_tiling *tiling);
 
 enum { FW_MOST_TILINGS = 64 };
 
