@@ -63,6 +63,12 @@ static bool can_make(const fw_cuda_device *device, const fw_tiled_problem *probl
     int part = t->columns / problem->parts;
     // `wgmma` transposes only the half types.
     bool needs_mma = !fw_is_half(problem->dtype) && (problem->is_transposed[0] || problem->is_transposed[1]);
+    if (problem->is_in_thirds) { // The thirds leave registers for 64 sums in each thread.
+        needs_mma = true;
+        if (t->rows * t->columns / t->threads > 64) {
+            return false;
+        }
+    }
     if (t->uses_wgmma != (device->has_wgmma && !needs_mma) || part % problem->span ||
  (problem->has_runs && t->rows / t->splits % FW_RUN_ROWS)) {
         return false;
@@ -93,6 +99,9 @@ static double waves_of(const fw_cuda_device *device, const fw_tiled_problem *pro
 static double estimate_for_mma(const fw_cuda_device *device, const fw_tiled_problem *problem,
                                const fw_tiling *t) {
     double waves = waves_of(device, problem, t);
+    if (problem->is_in_thirds) { // A second block hides the ends of the first, and the loads take little time.
+        return (double)blocks_of(problem, t) * t->rows * t->columns * (t->resident_blocks == 2 ? 1 : 1.3);
+    }
     return waves * (t->rows * t->columns + 40.0 * (t->rows + t->columns)) *
            (waves * t->threads < 256 ? 1.3 : 1);
 }
