@@ -43,6 +43,15 @@ static const char ROW_NORM[] =
                                               "peak = reduce max(s) over [2] : f32[1, M, 1]\n peaks = "
                                               "view(peak) [0, i1, 0] : W\n q = sub(s, peaks)\n" RESULT("q");
 
+// These reduce down the columns.
+#define COLUMNS(op, of) op "s = reduce " op "(" of ") over [1] : f32[1, 1, N]\n p" op " = pin(" op "s) number 1\n output p" op "\n"
+static const char COLUMN_SUMS[] =
+    PRODUCT "z = mul(y, other)\n" RESULT("z") "s = cast(nz) : W\n" COLUMNS("add", "s") COLUMNS("max", "y");
+static const char COLUMN_VARIANCE[] =
+    PRODUCT "sum = reduce add(y) over [1] : f32[1, 1, N]\n count = constant M : f32[1, 1, N]\n mean = div(sum, count)\n"
+            "means = view(mean) [0, 0, i2] : W\n d = sub(y, means)\n s = mul(d, d)\n" COLUMNS("add", "s");
+static const char OTHER_ROWS_SUM[] = PRODUCT "turned = view(y) [0, M - 1 - i1, i2] : W\n z = mul(y, turned)\n" COLUMNS("add", "z");
+
 typedef struct {
     const char *dtype;
     int rows, depth, heads, half_head;
@@ -82,7 +91,7 @@ static const char *steps_of(const fw_plan *plan) {
         fw_print(&text, "%s%s%s", text.count ? ", " : "", group->routines.count ? "matmul" : "kernel",
                  group->routines.count > 1 ? "*2" : "");
         if (group->routines.count && group->members.count) {
-            fw_print(&text, " span %d", (int)group->span);
+            fw_print(&text, group->has_runs ? " runs" : " span %d", (int)group->span);
         }
     }
     return fw_text_string(&text);
@@ -96,10 +105,11 @@ TEST(an_epilogue_may_read_and_reduce_within_a_tile) {
     } cases[] = {
         {RESIDUAL, {"bf16", 4096, 512, 16, 32, {0}}, "matmul span 1"},
         {RESIDUAL, {"bf16", 8, 512, 16, 32, {0}}, "matmul, kernel"},
-        {RESIDUAL, {"f32", 4096, 512, 16, 32, {0}}, "matmul, kernel"},
+        {RESIDUAL, {"f32", 4096, 512, 16, 32, {0}}, "matmul span 1"},
+        {RESIDUAL, {"f32", 512, 512, 16, 32, {0}}, "matmul, kernel"},
         {GATED, {"f16", 4096, 512, 16, 32, {0}}, "matmul*2 span 1"},
         {HALVES, {"f16", 4096, 512, 16, 32, {0}}, "matmul*2 span 1"},
-        {HALVES, {"f32", 4096, 512, 16, 32, {0}}, "matmul, kernel"},
+        {HALVES, {"f32", 512, 512, 16, 32, {0}}, "matmul, kernel"},
         {ROTATED, {"bf16", 4096, 512, 16, 32, {0}}, "matmul span 64"},
         {ROTATED, {"bf16", 4096, 512, 16, 48, {0}}, "matmul span 96"},
         {ROTATED, {"bf16", 4096, 512, 2, 256, {0}}, "matmul, kernel"},
@@ -108,9 +118,14 @@ TEST(an_epilogue_may_read_and_reduce_within_a_tile) {
         {HEAD_NORM, {"bf16", 4096, 512, 16, 64, {0}}, "matmul span 128"},
         {ROW_NORM, {"bf16", 4096, 512, 16, 32, {0}}, "matmul span 1, kernel"},
         {ROW_NORM, {"bf16", 4096, 512, 2, 64, {0}}, "matmul span 256"},
+        {COLUMN_SUMS, {"bf16", 4096, 512, 16, 32, {0}}, "matmul runs, kernel"},
+        {COLUMN_VARIANCE, {"bf16", 4096, 512, 16, 32, {0}}, "matmul runs, kernel"},
+        {COLUMN_VARIANCE, {"bf16", 4000, 512, 16, 32, {0}}, "matmul, kernel, kernel"},
+        {OTHER_ROWS_SUM, {"bf16", 4096, 512, 16, 32, {0}}, "matmul, kernel, kernel"},
     };
     fw_traits traits = hopper_traits();
-    traits.repeats_work = true;
+    traits.repeats_work = traits.keeps_loads = true;
+    traits.many_partials = 1 << 17;
     fw_settings settings = {.traits = {&traits}, .verify = true};
     for (size_t n = 0; n < FW_COUNT(cases); n++) {
         const fw_graph *graph = fw_run_passes(parse(context, cases[n].text, cases[n].sizes), &settings);
@@ -149,6 +164,12 @@ static void check_random_case(fw_context *context, uint64_t seed) {
 
 TEST(random_cases_are_right_on_the_gpu) {
     for_each_seed(10, check_random_case);
+}
+
+TEST(runs_and_thirds_compile) {
+    compile_offline(parse(context, COLUMN_VARIANCE, (sizes){"bf16", 4096, 512, 16, 64, {0}}), 86);
+    compile_offline(parse(context, COLUMN_SUMS, (sizes){"f16", 4096, 512, 16, 64, {0}}), 90);
+    compile_offline(parse(context, COLUMN_VARIANCE, (sizes){"f32", 4096, 512, 16, 64, {0}}), 90);
 }
 
 TEST(the_kernels_compile_for_each_architecture) {
