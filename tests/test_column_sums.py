@@ -94,7 +94,9 @@ def test_each_gradient_of_a_convolution(seed):
     channels, filters = 16 * chance.randint(1, 8), 16 * chance.randint(1, 8)
     layout = chance.choice([torch.channels_last, torch.contiguous_format])
     image = draw(5, channels, chance.randint(5, 30), chance.randint(5, 30)).to(memory_format=layout)
-    inputs = [x.requires_grad_() for x in (image, draw(filters, channels, taps, taps, scale=0.1), draw(filters))]
+    inputs = [
+        x.requires_grad_() for x in (image, draw(filters, channels, taps, taps, scale=0.1), draw(filters))
+    ]
     tangent = torch.randn_like(functional.conv2d(*inputs, stride, padding))
 
     def gradients(*tensors):
@@ -107,7 +109,9 @@ def test_each_gradient_of_a_convolution(seed):
 
 
 def normed(channels, filters, taps, stride=1):
-    return nn.Sequential(nn.Conv2d(channels, filters, taps, stride, taps // 2, bias=False), nn.BatchNorm2d(filters))
+    return nn.Sequential(
+        nn.Conv2d(channels, filters, taps, stride, taps // 2, bias=False), nn.BatchNorm2d(filters)
+    )
 
 
 class Bottleneck(nn.Module):

@@ -51,14 +51,26 @@ def test_errors_are_no_larger_than_the_librarys(sizes, layouts):
         exact, sizes = a.double() @ b.double(), a.double().abs() @ b.double().abs()
         ours, theirs = run(a, b), a @ b
         worst = [float(((x - exact).abs() / sizes.clamp(min=1e-300)).max()) for x in (ours, theirs)]
-        print(rows, depth, columns, layouts, name, "%.2e %.2e" % (relative_error(ours * 1., exact), relative_error(theirs, exact)), "%.2e %.2e" % tuple(worst), "%.2f" % ((ours - exact).norm() / (theirs - exact).norm()))  # KNOB
+        print(
+            rows,
+            depth,
+            columns,
+            layouts,
+            name,
+            "%.2e %.2e" % (relative_error(ours * 1.0, exact), relative_error(theirs, exact)),
+            "%.2e %.2e" % tuple(worst),
+            "%.2f" % ((ours - exact).norm() / (theirs - exact).norm()),
+        )  # KNOB
         continue  # KNOB
         assert (ours - exact).norm() <= (theirs - exact).norm(), name
         assert worst[0] <= worst[1], name
 
 
 def test_what_is_exact_in_the_library_stays_so():
-    a, picks = normal(20_000, 256) * (20 * normal(20_000, 256)).clamp(-60, 60).exp(), torch.eye(256, device="cuda").flip(0)
+    a, picks = (
+        normal(20_000, 256) * (20 * normal(20_000, 256)).clamp(-60, 60).exp(),
+        torch.eye(256, device="cuda").flip(0),
+    )
     run = own_matmul(a, picks)
     assert torch.equal(run(a, picks), a.flip(1))
     a, b = (torch.randint(-255, 256, x.shape, device="cuda").float() for x in (a, picks))

@@ -132,7 +132,8 @@ static void run_inlined(void *state, void *const *rows, int64_t point, int64_t c
 // Siblings would gain nothing, since a step costs no launch.
 static bool accepts_group(const fw_traits *traits, const fw_matmul_group *group) {
     (void)traits;
-    return group->count == 1 && group->epilogue.has_kernel && group->epilogue.span == 1 && !group->epilogue.has_runs;
+    return group->count == 1 && group->epilogue.has_kernel && group->epilogue.span == 1 &&
+           !group->epilogue.has_runs;
 }
 
 static bool perform(void *code, const fw_routine_launch *launch, fw_queue *queue) {

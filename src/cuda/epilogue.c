@@ -84,7 +84,8 @@ const char *fw_cuda_epilogue_source(fw_context *context, const fw_routine *routi
 
 int64_t fw_cuda_row_length(const fw_kernel *kernel) {
     int64_t length = 1;
-    for (uint32_t n = kernel->outer_count; n < kernel->loop_count && kernel->vector_loop >= kernel->outer_count; n++) {
+    for (uint32_t n = kernel->outer_count;
+         n < kernel->loop_count && kernel->vector_loop >= kernel->outer_count; n++) {
         length *= kernel->loops[n].extent;
     }
     return length;
@@ -163,8 +164,8 @@ static void print_point(fw_printer *p, timings t, const char *heading) {
     if (t.has_runs) {
         fw_print_positions(p, "point", p->kernel->outer_count, p->kernel->loop_count);
     } else {
-        fw_print_positions(p, fw_format(p->context, "point / %" PRId64, FW_MAX(t.period, p->mapping.width)), 0,
-                           t.first_column_loop);
+        fw_print_positions(p, fw_format(p->context, "point / %" PRId64, FW_MAX(t.period, p->mapping.width)),
+                           0, t.first_column_loop);
     }
     for (fw_ref ref = 0; ref < p->kernel->insts.count; ref++) {
         if (t.of[ref] == AHEAD && fw_inst_of(p, ref)->is_address) {
@@ -206,8 +207,8 @@ static void print_at_point(fw_printer *p, timings t, fw_ref ref) {
     } else if (t.of[ref] == AT_POINT && inst->kind == FW_INST_APPLY && inst->op == FW_OP_DIV &&
                inst->dtype == FW_F32 && fw_has_lanes(p, inst)) {
         fw_print_declaration(p, ref);
-        fw_print(&p->text, "divide_lanes(r%u, [&](int v) { return %s; }, [&](int v) { return %s; });\n",
-                 ref, fw_name_of(p, inst->operands[0]), fw_name_of(p, inst->operands[1]));
+        fw_print(&p->text, "divide_lanes(r%u, [&](int v) { return %s; }, [&](int v) { return %s; });\n", ref,
+                 fw_name_of(p, inst->operands[0]), fw_name_of(p, inst->operands[1]));
     } else if (t.of[ref] == AT_POINT) {
         fw_print_value(p, ref);
     } else if (t.of[ref] == AHEAD && inst->kind == FW_INST_LOAD) {
@@ -248,7 +249,8 @@ static void print_block_of_run(fw_printer *p, timings t, const fw_routine *routi
             continue;
         }
         if (sibling != FW_NONE) {
-            fw_print(&p->text, "auto p%u = *(const pack<R, WIDTH> *)(staged + %u * distance);\n", ref, sibling);
+            fw_print(&p->text, "auto p%u = *(const pack<R, WIDTH> *)(staged + %u * distance);\n", ref,
+                     sibling);
             fw_print_assignment(p, ref, fw_element_of_pack(p, inst, ref));
         } else if (inst->kind == FW_INST_REDUCE) {
             fw_print_accumulation(p, ref);
@@ -260,8 +262,9 @@ static void print_block_of_run(fw_printer *p, timings t, const fw_routine *routi
 
 static void print_finish_of_run(fw_printer *p, timings t, const fw_routine *routine) {
     fw_text joins = {.context = p->context};
-    fw_print(&p->text, "auto finish = [&](bool is_inside, count member, const R *staged, auto for_rows, auto lanes) {\n"
-                       "enum { ACROSS = decltype(lanes)::ACROSS };\n");
+    fw_print(&p->text,
+             "auto finish = [&](bool is_inside, count member, const R *staged, auto for_rows, auto lanes) {\n"
+             "enum { ACROSS = decltype(lanes)::ACROSS };\n");
     print_block_of_run(p, t, routine, 0);
     for (fw_ref ref = 0; ref < p->kernel->insts.count; ref++) {
         if (fw_inst_of(p, ref)->kind == FW_INST_REDUCE) {

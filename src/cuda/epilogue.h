@@ -30,13 +30,14 @@ const char *fw_cuda_epilogue_source(fw_context *context, const fw_routine *routi
 // `distance` further. TEAM neighbouring lanes share a reduction. A thread with so many registers can hold
 // what it has fetched for UNROLLING rows.
 //
-// If the epilogue has runs, `column` counts on through the columns of all the earlier runs, and a point is the
-// number of a row within its run. A warp then takes a whole run at once, with `lanes.ACROSS` lanes in each row:
+// If the epilogue has runs, `column` counts on through the columns of all the earlier runs, and a point is
+// the number of a row within its run. A warp then takes a whole run at once, with `lanes.ACROSS` lanes in
+// each row:
 //
 //     finish(is_inside, member, staged, for_rows, lanes);
 //
-// `member` tells apart the lanes that share a column, and `staged` is in the run's first row. `for_rows(work)`
-// must call `work(point, staged, fetched)` for each row of this lane.
+// `member` tells apart the lanes that share a column, and `staged` is in the run's first row.
+// `for_rows(work)` must call `work(point, staged, fetched)` for each row of this lane.
 const char *fw_cuda_tile_epilogue_source(fw_context *context, const fw_routine *routine, int width,
                                          int registers);
 

@@ -308,7 +308,7 @@ fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) {
     if (cuda && fw_cuda_device_open(&cuda->device, options, error)) {
         cuda->target = (fw_target){{.parallel_rows = 256,
                                     .parallel_elements = 1 << 15,
-                                    .many_partials = getenv("KNOB_PARTIALS") ? 1 << atoi(getenv("KNOB_PARTIALS")) : 1 << 17, // KNOB
+                                    .many_partials = 1 << 17,
                                     .lanes = 1,
                                     .kept_row_limit = 16384,
                                     .keeps_loads = true,

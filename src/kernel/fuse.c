@@ -49,7 +49,8 @@ static bool is_in_place(const fw_job *job) {
 }
 
 // Whether `reader` takes from `writer`'s buffer only the element that is written at the same point.
-static bool reads_in_step(fw_algebra *algebra, const fw_group *group, const fw_member *reader, const fw_member *writer) {
+static bool reads_in_step(fw_algebra *algebra, const fw_group *group, const fw_member *reader,
+                          const fw_member *writer) {
     const fw_job *job = reader->job;
     uint32_t buffer = writer->job->writes.at[0];
     if (!has(&job->reads, buffer)) {
@@ -300,7 +301,8 @@ static bool shares_a_read(const fw_group *group, const fw_job *job) {
 static bool joins_partials(const fw_schedule *schedule, const fw_job *job) {
     return job->node->op == FW_OP_REDUCE && job->kind == FW_JOB_REDUCE &&
            schedule->settings->traits[job->node->device]->many_partials &&
-           fw_node_of(schedule->graph, fw_before_reshape(schedule->graph, job->node->operands[0]))->op == FW_OP_REDUCE;
+           fw_node_of(schedule->graph, fw_before_reshape(schedule->graph, job->node->operands[0]))->op ==
+               FW_OP_REDUCE;
 }
 
 // Tries the last group that the job depends on, then recent ones that read what it reads, and for a small job

@@ -151,7 +151,8 @@ static bool runs_in_order(const fw_schedule *schedule, const fw_group *kernel) {
     briefly.context = schedule->scratch;
     fw_nest nest = fw_choose_loops(&briefly, kernel);
     fw_scratch_clear(schedule->scratch);
-    return nest.is_in_order && nest.vector_loop + 1 == (kernel->has_runs ? nest.outer_count : (uint32_t)nest.extents.rank);
+    return nest.is_in_order &&
+           nest.vector_loop + 1 == (kernel->has_runs ? nest.outer_count : (uint32_t)nest.extents.rank);
 }
 
 // Whether the first two points of a kernel meet a buffer far apart.
@@ -211,21 +212,24 @@ static bool reads_runs(fw_algebra *algebra, const fw_group *kernel, const fw_job
     fw_expr width = shape.at[shape.rank - 1];
     fw_expr length = fw_expr_int(algebra, FW_RUN_ROWS);
     // A convolution's tiles go on from one image into the next, but a matmul's end with its batch.
-    bool crosses_batches = matmul->node->op != FW_OP_CONVOLVE && shape.at[0] != FW_ONE &&
+    bool crosses_batches = shape.rank == 3 && shape.at[0] != FW_ONE &&
                            fw_expr_exact_div(algebra, shape.at[1], length) == FW_NONE;
-    if (kernel->columns != length || !fw_expr_is_int(algebra, width, NULL) || width == FW_ONE || crosses_batches) {
+    if (kernel->columns != length || !fw_expr_is_int(algebra, width, NULL) || width == FW_ONE ||
+        crosses_batches) {
         return false;
     }
     fw_expr run = fw_expr_variable(algebra, 0, fw_expr_div(algebra, kernel->rows, width));
     fw_expr first = fw_expr_add(algebra, fw_expr_mul(algebra, run, fw_expr_mul(algebra, length, width)),
                                 fw_expr_variable(algebra, 2, width));
-    fw_expr own = fw_expr_add(algebra, first, fw_expr_mul(algebra, fw_expr_variable(algebra, 1, length), width));
+    fw_expr own =
+        fw_expr_add(algebra, first, fw_expr_mul(algebra, fw_expr_variable(algebra, 1, length), width));
     for (const fw_member *member = kernel->members.at; member < kernel->members.at + kernel->members.count;
          member++) {
         const fw_job *job = member->job;
         for (const fw_part *part = job->parts.at; part < job->parts.at + job->parts.count; part++) {
             bool is_result = part->kind == FW_PART_LOAD && part->number == matmul->writes.at[0];
-            fw_expr address = is_result ? fw_split_row(algebra, kernel, fw_member_expr(algebra, member, part->expr)) : own;
+            fw_expr address =
+                is_result ? fw_split_row(algebra, kernel, fw_member_expr(algebra, member, part->expr)) : own;
             if (address != own && address != first) {
                 return false;
             }
@@ -243,7 +247,7 @@ static bool settle_runs(const fw_schedule *schedule, fw_group *group) {
     group->span = 1;
     group->has_runs = true;
     fw_matmul_group proposed = fw_matmuls_of(schedule, group);
-    group->has_runs = !takes_two_passes(schedule->algebra, group) && fw_is_enabled(schedule->settings, "runs") &&
+    group->has_runs = !takes_two_passes(schedule->algebra, group) &&
                       fw_propose_group(schedule->settings, &proposed) && runs_in_order(schedule, group);
     return group->has_runs;
 }

@@ -74,7 +74,8 @@ static inline bool fw_is_small(const fw_schedule *schedule, const fw_job *job) {
 fw_expr fw_member_expr(fw_algebra *algebra, const fw_member *member, fw_expr expr);
 
 // Where a kernel reduces across memory, its row `i0` is a run and a place across it. This gives an expression
-// with `i0` for the run and `i2` for the place. Equal addresses then look alike, as they need not with divisions.
+// with `i0` for the run and `i2` for the place. Equal addresses then look alike, as they need not with
+// divisions.
 fw_expr fw_split_row(fw_algebra *algebra, const fw_group *group, fw_expr expr);
 
 // The loops of a kernel. Variable n of the members' indices is the position in loop n.

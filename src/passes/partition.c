@@ -14,7 +14,6 @@
 #include "passes/rewrite.h"
 
 #include <math.h>
-#include <stdlib.h> // KNOB
 
 // The value that ends a longer chain is saved whatever it costs. No flow passes through it, so the cut falls
 // into small parts and takes linear time.
@@ -182,8 +181,8 @@ static bool is_chosen_in_forward(const splitter *split, fw_value value) {
     return is_so;
 }
 
-// Marks what the backward half reads both in a routine and in generated code, as it does the result of a ReLU.
-// Recomputing that fuses with neither, so it takes a kernel that reads and writes it all.
+// Marks what the backward half reads both in a routine and in generated code, as it does the result of a
+// ReLU. Recomputing that fuses with neither, so it takes a kernel that reads and writes it all.
 static bool *find_read_both_ways(const splitter *split) {
     const fw_graph *joint = split->joint;
     bool *by_routine = FW_NEW(split->context, bool, joint->nodes.count);
@@ -191,10 +190,13 @@ static bool *find_read_both_ways(const splitter *split) {
     for (fw_value value = joint->nodes.count; value-- > 0;) {
         const fw_node *node = fw_node_of(joint, value);
         bool passes_on = fw_is_plain_view(node) || node->op == FW_OP_PIN;
-        bool reads = split->in_backward[value] && !split->in_forward[value] && !passes_on && node->op != FW_OP_CAST;
+        bool reads =
+            split->in_backward[value] && !split->in_forward[value] && !passes_on && node->op != FW_OP_CAST;
         for (uint32_t i = 0; i < node->operand_count; i++) {
-            by_routine[node->operands[i]] |= passes_on ? by_routine[value] : reads && (fw_is_routine(node->op) || node->op == FW_OP_CALL);
-            by_code[node->operands[i]] |= passes_on || node->op == FW_OP_CAST ? by_code[value] : reads && fw_is_pointwise(node->op);
+            by_routine[node->operands[i]] |=
+                passes_on ? by_routine[value] : reads && (fw_is_routine(node->op) || node->op == FW_OP_CALL);
+            by_code[node->operands[i]] |=
+                passes_on || node->op == FW_OP_CAST ? by_code[value] : reads && fw_is_pointwise(node->op);
         }
         by_code[value] &= by_routine[value] && !passes_on && node->device != FW_CPU;
     }
@@ -249,7 +251,7 @@ static void choose_saved(splitter *split) {
         bool ends_chain = depths[value] > LONGEST_RECOMPUTATION && fw_is_pointwise(node->op);
         int64_t cost = is_early ? saving_cost(split, value, is_stored[value]) : FW_UNCUTTABLE;
         fw_network_connect(&network, 2 * value, 2 * value + 1, ends_chain ? 0 : cost);
-        bool stays = is_read_both_ways[value] && split->price == 0 && !checkpoint_of(joint, value) && !getenv("KNOB_RECOMPUTE");
+        bool stays = is_read_both_ways[value] && split->price == 0 && !checkpoint_of(joint, value);
         bool is_free = (is_recomputable(split, value) && !stays) || split->is_transient[value];
         if (is_early && (!is_free || ends_chain || split->is_boundary[value])) {
             depths[value] = 0;

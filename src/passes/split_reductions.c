@@ -79,10 +79,11 @@ static fw_value spread_in_one_pass(const reduction *r, const reduction *runs, ui
     fw_value shift = fw_binary(graph, FW_OP_SUB, means_of(runs), pivot);
     fw_value excess = fw_binary(graph, FW_OP_MUL, fw_binary(graph, FW_OP_MUL, shift, shift),
                                 fw_size(graph, shift, runs->weight));
-    fw_value spread = fw_binary(graph, FW_OP_MAX, fw_binary(graph, FW_OP_SUB, squares, excess),
-                     fw_real(graph, squares, 0));
+    fw_value spread =
+        fw_binary(graph, FW_OP_MAX, fw_binary(graph, FW_OP_SUB, squares, excess), fw_real(graph, squares, 0));
     // Left to the next stage, this would load the first samples again, from all over memory.
-    return fw_pin(graph, spread, fw_dense_strides(graph->algebra, fw_shape_of(graph, spread), fw_row_major()), FW_INNER_PIN);
+    return fw_pin(graph, spread, fw_dense_strides(graph->algebra, fw_shape_of(graph, spread), fw_row_major()),
+                  FW_INNER_PIN);
 }
 
 // The squares of each run are taken about its own mean, and moved to the centre in the next stage. So they

@@ -91,12 +91,13 @@ static uint32_t count_freed_inputs(const fw_plan *plan, const fw_step *step) {
     return count;
 }
 
-// A call that runs directly costs more than many outputs. So a segment goes on past their limit for as long as
-// the results of its calls are read, as an optimizer reads the gradients of convolutions.
+// A call that runs directly costs more than many outputs. So a segment goes on past their limit for as long
+// as the results of its calls are read, as an optimizer reads the gradients of convolutions.
 uint32_t fw_segment_end(const fw_plan *plan, uint8_t *entries, uint32_t first, uint32_t limit) {
     uint32_t end = first;
     uint32_t wanted = first;
-    for (uint32_t inputs = 0, outputs = 0; end < limit && entries[end] != FW_STEP_DIRECT && inputs + (end < wanted ? 0 : outputs) <= MOST_HOST_TENSORS;
+    for (uint32_t inputs = 0, outputs = 0; end < limit && entries[end] != FW_STEP_DIRECT &&
+                                           inputs + (end < wanted ? 0 : outputs) <= MOST_HOST_TENSORS;
          end++) {
         const fw_step *step = &plan->steps.at[end];
         inputs += count_freed_inputs(plan, step);

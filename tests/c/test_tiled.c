@@ -44,13 +44,17 @@ static const char ROW_NORM[] =
                                               "view(peak) [0, i1, 0] : W\n q = sub(s, peaks)\n" RESULT("q");
 
 // These reduce down the columns.
-#define COLUMNS(op, of) op "s = reduce " op "(" of ") over [1] : f32[1, 1, N]\n p" op " = pin(" op "s) number 1\n output p" op "\n"
+#define COLUMNS(op, of)                                                                                    \
+    op "s = reduce " op "(" of ") over [1] : f32[1, 1, N]\n p" op " = pin(" op "s) number 1\n output p" op \
+       "\n"
 static const char COLUMN_SUMS[] =
     PRODUCT "z = mul(y, other)\n" RESULT("z") "s = cast(nz) : W\n" COLUMNS("add", "s") COLUMNS("max", "y");
 static const char COLUMN_VARIANCE[] =
-    PRODUCT "sum = reduce add(y) over [1] : f32[1, 1, N]\n count = constant M : f32[1, 1, N]\n mean = div(sum, count)\n"
+    PRODUCT "sum = reduce add(y) over [1] : f32[1, 1, N]\n count = constant M : f32[1, 1, N]\n mean = "
+            "div(sum, count)\n"
             "means = view(mean) [0, 0, i2] : W\n d = sub(y, means)\n s = mul(d, d)\n" COLUMNS("add", "s");
-static const char OTHER_ROWS_SUM[] = PRODUCT "turned = view(y) [0, M - 1 - i1, i2] : W\n z = mul(y, turned)\n" COLUMNS("add", "z");
+static const char OTHER_ROWS_SUM[] =
+    PRODUCT "turned = view(y) [0, M - 1 - i1, i2] : W\n z = mul(y, turned)\n" COLUMNS("add", "z");
 
 typedef struct {
     const char *dtype;

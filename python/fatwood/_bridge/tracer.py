@@ -258,7 +258,9 @@ class Tracer:
             if slots[position][n] and examples[n] is not None and n not in unused:
                 mask = [other == n for other in range(len(examples))]
                 alone = [example if wanted else None for example, wanted in zip(examples, mask, strict=True)]
-                results[n] = self._call(node, target, slots | {position: mask}, alone, described, is_bookkeeping=False)[n]
+                results[n] = self._call(
+                    node, target, slots | {position: mask}, alone, described, is_bookkeeping=False
+                )[n]
         return results
 
     def _number_at(self, table: Traced, example: Spec, position: int) -> Traced:

@@ -270,10 +270,11 @@ static bool wants(const fw_lowering *l, uint32_t gradient) {
 static bool has_separate_windows(fw_lowering *l) {
     fw_dims weights = fw_arg_meta(l, 2)->sizes;
     int rank = weights.rank - 2;
-    bool has = rank > 0 && !fw_arg_bool(l, 7) && fw_arg_size(l, 9) == FW_ONE && all_equal(l, 5, rank, FW_ZERO) &&
-               all_equal(l, 6, rank, FW_ONE);
+    bool has = rank > 0 && !fw_arg_bool(l, 7) && fw_arg_size(l, 9) == FW_ONE &&
+               all_equal(l, 5, rank, FW_ZERO) && all_equal(l, 6, rank, FW_ONE);
     for (int dim = 0; has && dim < rank; dim++) {
-        has = fw_expr_proves_le(l->algebra, weights.at[2 + dim], fw_arg_per_dim(l, 4, rank, fw_same_dims(rank, FW_ONE)).at[dim]);
+        has = fw_expr_proves_le(l->algebra, weights.at[2 + dim],
+                                fw_arg_per_dim(l, 4, rank, fw_same_dims(rank, FW_ONE)).at[dim]);
     }
     return has;
 }
@@ -294,7 +295,8 @@ static fw_value to_separate_windows(fw_lowering *l, const convolution *c) {
     for (int dim = 2; dim < map.rank; dim++) {
         map.at[dim] = fw_clamp_index(l, places[dim], c->windows.shape.at[dim]);
     }
-    fw_value values = fw_widen(l->graph, fw_view(l->graph, from_matrices(l, c, product, c->windows.shape), image, map));
+    fw_value values =
+        fw_widen(l->graph, fw_view(l->graph, from_matrices(l, c, product, c->windows.shape), image, map));
     for (int dim = 2; dim < map.rank; dim++) {
         values = zero_unless(l, fw_is_within(l, image, places[dim], c->windows.shape.at[dim]), values);
     }
@@ -313,8 +315,9 @@ static fw_value lower_convolution_backward(fw_lowering *l) {
     }
     convolution c = describe(l, shape_of(l, image), shape_of(l, features), shape_of(l, weights), 4);
     if (l->form == FW_FORM_MATMUL && wants(l, OF_WEIGHTS)) { // The windows are the pixels, as they lie.
-        fw_value product = fw_matmul(l->graph, fw_transpose(l->graph, to_matrices(l, &c, fw_arg_tensor(l, 0)), 1, 2),
-                                     to_matrices(l, &c, fw_arg_tensor(l, 1)), FW_NONE, FW_MATMUL_BACKWARD);
+        fw_value product =
+            fw_matmul(l->graph, fw_transpose(l->graph, to_matrices(l, &c, fw_arg_tensor(l, 0)), 1, 2),
+                      to_matrices(l, &c, fw_arg_tensor(l, 1)), FW_NONE, FW_MATMUL_BACKWARD);
         l->results[OF_WEIGHTS] = product;
     } else if (wants(l, OF_WEIGHTS)) {
         l->results[OF_WEIGHTS] = to_weights(l, &c, image, features);

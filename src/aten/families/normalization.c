@@ -145,8 +145,8 @@ static fw_value lower_group_norm_backward(fw_lowering *l) {
     return gradients(l, lay, given_moments(l, fw_arg_wide(l, 1), lay, 2), 4);
 }
 
-// The weight is the same wherever a statistic is, so the image's gradient needs only the sums that the weight's
-// and the bias's do.
+// The weight is the same wherever a statistic is, so the image's gradient needs only the sums that the
+// weight's and the bias's do.
 static fw_value lower_batch_norm_backward(fw_lowering *l) {
     layout lay = batch_layout(l, 1);
     fw_value x = fw_arg_wide(l, 1);
@@ -160,7 +160,8 @@ static fw_value lower_batch_norm_backward(fw_lowering *l) {
     if (is_training) {
         fw_value count = fw_size(l->graph, x, fw_count_over(l, lay.shape, lay.pooled));
         fw_value slope = multiply(l, divide(l, l->results[1], count), m.inverse_spread);
-        gradient = subtract(l, subtract(l, gradient, divide(l, l->results[2], count)), multiply(l, centred, slope));
+        gradient =
+            subtract(l, subtract(l, gradient, divide(l, l->results[2], count)), multiply(l, centred, slope));
     }
     return multiply(l, gradient, weighted(l, m.inverse_spread, 2, shape_of(l, m.inverse_spread)));
 }

@@ -44,7 +44,8 @@ static fw_sliding describe_dilated(fw_lowering *l, fw_dims image, fw_dims pooled
 // Whether a byte can number the elements of a window. It is all that the gradient needs of the forward pass.
 static bool has_small_windows(fw_lowering *l, const fw_sliding *sliding) {
     int64_t count = 0;
-    return !sliding->is_adaptive && fw_expr_is_int(l->algebra, fw_dims_product(l->algebra, sliding->kernel), &count) &&
+    return !sliding->is_adaptive &&
+           fw_expr_is_int(l->algebra, fw_dims_product(l->algebra, sliding->kernel), &count) &&
            count <= INT8_MAX;
 }
 
@@ -59,9 +60,11 @@ static fw_value places_of(fw_lowering *l, const fw_sliding *sliding, fw_value ch
     for (int n = sliding->kernel.rank, dim = sliding->image.rank - 1; n-- > 0; dim--) {
         fw_value side = fw_size(l->graph, rest, sliding->kernel.at[n]);
         fw_value tap = fw_cast(l->graph, n ? fw_binary(l->graph, FW_OP_REM, rest, side) : rest, FW_I64);
-        fw_expr start = fw_expr_sub(algebra, fw_expr_mul(algebra, index.at[dim], sliding->stride.at[n]), sliding->padding.at[n]);
-        places = add(l, add(l, places, positions(l, shape, fw_expr_mul(algebra, start, stride))),
-                     multiply(l, tap, fw_size(l->graph, tap, fw_expr_mul(algebra, sliding->dilation.at[n], stride))));
+        fw_expr start = fw_expr_sub(algebra, fw_expr_mul(algebra, index.at[dim], sliding->stride.at[n]),
+                                    sliding->padding.at[n]);
+        places = add(
+            l, add(l, places, positions(l, shape, fw_expr_mul(algebra, start, stride))),
+            multiply(l, tap, fw_size(l->graph, tap, fw_expr_mul(algebra, sliding->dilation.at[n], stride))));
         rest = fw_binary(l->graph, FW_OP_DIV, rest, side);
         stride = fw_expr_mul(algebra, stride, sliding->image.at[dim]);
     }
@@ -78,11 +81,20 @@ static fw_value lower_max_pool(fw_lowering *l) {
     fw_value values = fw_unfold(l, &windows, x, lowest);
     fw_value peaks = fw_reduce(l->graph, FW_OP_MAX, values, fw_window_dims(&sliding));
     if (has_small_windows(l, &sliding)) {
-        fw_dims taps = fw_dims_range(fw_dims_index(l->algebra, windows.shape), image.rank, windows.shape.rank);
-        fw_value numbers = fw_cast(l->graph, positions(l, windows.shape, fw_address(l->algebra, taps, fw_dense_strides(l->algebra, sliding.kernel, fw_row_major()))), FW_I32);
+        fw_dims taps =
+            fw_dims_range(fw_dims_index(l->algebra, windows.shape), image.rank, windows.shape.rank);
+        fw_value numbers =
+            fw_cast(l->graph,
+                    positions(l, windows.shape,
+                              fw_address(l->algebra, taps,
+                                         fw_dense_strides(l->algebra, sliding.kernel, fw_row_major()))),
+                    FW_I32);
         fw_value is_peak = both(l, windows.is_inside, either(l, equal(l, values, peaks), is_nan(l, values)));
-        fw_value first = fw_reduce(l->graph, FW_OP_MIN, where(l, is_peak, numbers, fw_integer(l->graph, numbers, INT8_MAX)), fw_window_dims(&sliding));
-        l->results[1] = places_of(l, &sliding, fw_cast(l->graph, fw_reshape(l->graph, first, l->out->sizes), FW_I8));
+        fw_value first = fw_reduce(l->graph, FW_OP_MIN,
+                                   where(l, is_peak, numbers, fw_integer(l->graph, numbers, INT8_MAX)),
+                                   fw_window_dims(&sliding));
+        l->results[1] =
+            places_of(l, &sliding, fw_cast(l->graph, fw_reshape(l->graph, first, l->out->sizes), FW_I8));
         return peaks;
     }
     int lead = image.rank - pooled_rank(l);
@@ -146,19 +158,25 @@ static fw_value gather_gradient(fw_lowering *l) {
     for (int64_t window = fw_dims_hint(algebra, overlaps); window-- > 0;) {
         fw_dims back = fw_unflatten(algebra, fw_expr_int(algebra, window), overlaps, fw_row_major());
         fw_dims map = fw_dims_index(algebra, image);
-        fw_value is_inside = fw_constant(l->graph, FW_BOOL, l->device, FW_SCALAR_SHAPE, (fw_scalar){.integer = 1});
+        fw_value is_inside =
+            fw_constant(l->graph, FW_BOOL, l->device, FW_SCALAR_SHAPE, (fw_scalar){.integer = 1});
         fw_expr own = FW_ZERO;
         for (int n = 0, dim = image.rank - overlaps.rank; n < overlaps.rank; n++, dim++) {
             fw_expr place = fw_expr_add(algebra, map.at[dim], sliding.padding.at[n]);
-            fw_expr step = fw_expr_sub(algebra, fw_expr_div(algebra, place, sliding.stride.at[n]), back.at[n]);
-            fw_expr tap = fw_expr_add(algebra, fw_expr_mod(algebra, place, sliding.stride.at[n]), fw_expr_mul(algebra, back.at[n], sliding.stride.at[n]));
-            is_inside = both(l, is_inside, both(l, fw_is_within(l, image, step, sliding.steps.at[n]), fw_is_within(l, image, tap, sliding.kernel.at[n])));
+            fw_expr step =
+                fw_expr_sub(algebra, fw_expr_div(algebra, place, sliding.stride.at[n]), back.at[n]);
+            fw_expr tap = fw_expr_add(algebra, fw_expr_mod(algebra, place, sliding.stride.at[n]),
+                                      fw_expr_mul(algebra, back.at[n], sliding.stride.at[n]));
+            is_inside = both(l, is_inside,
+                             both(l, fw_is_within(l, image, step, sliding.steps.at[n]),
+                                  fw_is_within(l, image, tap, sliding.kernel.at[n])));
             own = fw_expr_add(algebra, fw_expr_mul(algebra, own, sliding.kernel.at[n]), tap);
             map.at[dim] = fw_clamp_index(l, step, sliding.steps.at[n]);
         }
         fw_value wanted = fw_cast(l->graph, positions(l, image, own), FW_I32);
         wanted = where(l, is_inside, wanted, fw_integer(l->graph, wanted, -1));
-        fw_value is_chosen = equal(l, fw_cast(l->graph, fw_view(l->graph, chosen, image, map), FW_I32), wanted);
+        fw_value is_chosen =
+            equal(l, fw_cast(l->graph, fw_view(l->graph, chosen, image, map), FW_I32), wanted);
         fw_value gradient = fw_widen(l->graph, fw_view(l->graph, fw_arg_tensor(l, 0), image, map));
         total = add(l, total, zero_unless(l, is_chosen, gradient));
     }
@@ -223,17 +241,18 @@ static fw_value lower_average_pool_backward(fw_lowering *l) {
     return fw_fold(l, &windows, divide(l, gradient, window_sizes(l, sliding, gradient, 2)), l->out->sizes);
 }
 
-#define POOLS(rank)                                                                                       \
-    {"max_pool" #rank "d_with_indices.default", lower_max_pool, rank, NULL},                              \
-        {"adaptive_max_pool" #rank "d.default", lower_max_pool, ADAPTIVE + (rank), NULL},                 \
-        {"max_pool" #rank "d_with_indices_backward.default", lower_max_pool_backward, rank, offer_max_pool_backward}, \
-        {"adaptive_max_pool" #rank "d_backward.default", lower_max_pool_backward, rank, NULL}, \
-        {"max_unpool" #rank "d.default", lower_max_unpool, rank, NULL},                                   \
-        {"avg_pool" #rank "d.default", lower_average_pool, rank, NULL},                                   \
-        {"avg_pool" #rank "d_backward.default", lower_average_pool_backward, rank, NULL},                 \
-        {"_adaptive_avg_pool" #rank "d.default", lower_average_pool, ADAPTIVE + (rank), NULL}, {          \
-        "_adaptive_avg_pool" #rank "d_backward.default", lower_average_pool_backward, ADAPTIVE + (rank),  \
-            NULL                                                                                          \
+#define POOLS(rank)                                                                                      \
+    {"max_pool" #rank "d_with_indices.default", lower_max_pool, rank, NULL},                             \
+        {"adaptive_max_pool" #rank "d.default", lower_max_pool, ADAPTIVE + (rank), NULL},                \
+        {"max_pool" #rank "d_with_indices_backward.default", lower_max_pool_backward, rank,              \
+         offer_max_pool_backward},                                                                       \
+        {"adaptive_max_pool" #rank "d_backward.default", lower_max_pool_backward, rank, NULL},           \
+        {"max_unpool" #rank "d.default", lower_max_unpool, rank, NULL},                                  \
+        {"avg_pool" #rank "d.default", lower_average_pool, rank, NULL},                                  \
+        {"avg_pool" #rank "d_backward.default", lower_average_pool_backward, rank, NULL},                \
+        {"_adaptive_avg_pool" #rank "d.default", lower_average_pool, ADAPTIVE + (rank), NULL}, {         \
+        "_adaptive_avg_pool" #rank "d_backward.default", lower_average_pool_backward, ADAPTIVE + (rank), \
+            NULL                                                                                         \
     }
 
 const fw_rule fw_pooling_rules[] = {POOLS(2), POOLS(3), {0}};

@@ -57,8 +57,7 @@ static bool beats_library(const fw_traits *traits, fw_algebra *algebra, const fw
     bool is_efficient = traits->tensor_cores == FW_WARPGROUP_CORES
                             ? channels <= FW_CHANNEL_CHUNK || 4 * channels >= 3 * whole_lines(channels)
                             : weights[0] * weights[1] * channels <= DEEPEST_FOR_WARPS;
-    return is_efficient && weights[3] >= FEWEST_FILTERS &&
-           fw_decide_le(algebra, pixels, MOST_PIXELS) &&
+    return is_efficient && weights[3] >= FEWEST_FILTERS && fw_decide_le(algebra, pixels, MOST_PIXELS) &&
            (fw_expr_is_int(algebra, pixels, NULL) || !fw_decide_le(algebra, pixels, MOST_VARYING_PIXELS));
 }
 

@@ -6,7 +6,6 @@
 #include "graph/routines/skinny.h"
 
 #include <math.h>
-#include <stdlib.h> // KNOB
 
 enum { LARGEST_SIBLING = 1 << 19 }; // In elements of the result. A larger matmul fills the device alone.
 
@@ -19,41 +18,31 @@ enum { WIDEST_TILE = 256 };
 // Whether the library's kernel would gain more than an epilogue saves. That saving falls with the depth.
 static bool is_outrun(const fw_traits *traits, const fw_matmul_hints *hints) {
     enum { DEEPEST_FOR_WARPS = 1024, FEWEST_FOR_WARPS = 1 << 20 };
-    enum { DEEPEST_SMALL = 8192, DEEPEST_MIDDLING = 2048, FEWEST_MIDDLING = 1 << 18, MOST_MIDDLING = 5 << 19 };
+    enum {
+        DEEPEST_SMALL = 8192,
+        DEEPEST_MIDDLING = 2048,
+        FEWEST_MIDDLING = 1 << 18,
+        MOST_MIDDLING = 5 << 19
+    };
     double results = (double)hints->batches * (double)hints->rows * (double)hints->columns[0];
     if (traits->tensor_cores ==
         FW_WARP_CORES) { // This kernel hides no epilogue, and does not split the depth.
         return hints->depth > DEEPEST_FOR_WARPS || results < FEWEST_FOR_WARPS;
     }
-    if (hints->depth > DEEPEST_SMALL && results <= FEWEST_MIDDLING) { // A cluster splits the depth too little.
+    if (hints->depth > DEEPEST_SMALL &&
+        results <= FEWEST_MIDDLING) { // A cluster splits the depth too little.
         return true;
     }
     // These have too many results to split the depth, and too few for large tiles.
     return hints->depth > DEEPEST_MIDDLING && results > FEWEST_MIDDLING && results < MOST_MIDDLING;
 }
 
-bool fw_cuda_cuts_depth(const fw_epilogue *epilogue, const fw_matmul_hints *hints) {
-    enum { MOST_RESULTS = 1 << 19, LEAST_DEPTH = 4096 };
-    return hints->batches == 1 && !hints->columns[1] && hints->rows * hints->columns[0] <= MOST_RESULTS &&
-           hints->depth >= LEAST_DEPTH && !epilogue->has_bias && !epilogue->has_kernel;
-}
-
-// Whether float32 is quicker in thirds, on tensor cores, than in the library. That has only been timed on
-// Hopper. Batches are mostly attention, whose tiny probabilities would take the kernel's slow way.
-static bool gains_by_thirds(const fw_traits *traits, const fw_epilogue *epilogue, const fw_matmul_hints *hints) {
-    enum { FEWEST_RESULTS = 1 << 21, FEWEST_PRODUCTS = 1 << 28, LEAST_DEPTH = 64 };
-    double results = (double)hints->rows * (double)hints->columns[0];
-    return traits->tensor_cores == FW_WARPGROUP_CORES && hints->batches == 1 && hints->depth >= LEAST_DEPTH &&
-           FW_MIN(hints->rows, hints->columns[0]) >= SHORTEST_SIDE && results * (double)hints->depth >= FEWEST_PRODUCTS &&
-           (results >= FEWEST_RESULTS || fw_cuda_cuts_depth(epilogue, hints)) && !getenv("KNOB_NOTHIRDS");
-}
-
 bool fw_cuda_tiles(const fw_traits *traits, fw_dtype dtype, uint32_t flags, const fw_epilogue *epilogue,
                    const fw_matmul_hints *hints) {
     bool is_able = traits->tensor_cores && hints->depth > 0 && !epilogue->has_addend &&
                    !(epilogue->has_gelu && epilogue->has_kernel) &&
-                   (fw_is_half(dtype) || dtype == FW_U8 || dtype == FW_F32);
-    bool is_worthwhile = dtype == FW_F32 && !(flags & FW_MATMUL_TF32) ? gains_by_thirds(traits, epilogue, hints) : FW_MIN(FW_MIN(hints->rows, hints->columns[0]), hints->depth) >= SHORTEST_SIDE &&
+                   (fw_is_half(dtype) || dtype == FW_U8 || (dtype == FW_F32 && flags & FW_MATMUL_TF32));
+    bool is_worthwhile = FW_MIN(FW_MIN(hints->rows, hints->columns[0]), hints->depth) >= SHORTEST_SIDE &&
                          !is_outrun(traits, hints);
     return is_able && (is_worthwhile || traits->avoids_libraries);
 }
@@ -71,15 +60,6 @@ static bool is_tiled(const fw_traits *traits, const fw_matmul_group *group) {
                          &group->epilogue, &hints) &&
            (traits->avoids_libraries || fw_expr_is_int(algebra, rows, NULL) ||
             !fw_decide_le(algebra, rows, MOST_VARYING_ROWS));
-}
-
-// Whether the first matmul would be tiled in thirds, if it had neither siblings nor an addend. It gains more by that.
-static bool prefers_thirds(const fw_traits *traits, const fw_matmul_group *group) {
-    const fw_node *first = group->matmuls[0];
-    fw_matmul_group alone = {group->graph, 1, {first}, group->epilogue};
-    alone.epilogue.has_addend = false;
-    return first->op == FW_OP_MATMUL && fw_dtype_of(group->graph, first->operands[0]) == FW_F32 &&
-           !(first->flags & FW_MATMUL_TF32) && is_tiled(traits, &alone);
 }
 
 // Two siblings share each tile, half and half.
@@ -136,7 +116,8 @@ static bool accepts_skinny(const fw_matmul_group *group) {
 
 // Each sibling has its epilogue already when it is proposed as one.
 bool fw_cuda_accepts_group(const fw_traits *traits, const fw_matmul_group *group) {
-    if (group->epilogue.has_runs && group->matmuls[0]->op != FW_OP_MATMUL && group->matmuls[0]->op != FW_OP_CONVOLVE) {
+    if (group->epilogue.has_runs && group->matmuls[0]->op != FW_OP_MATMUL &&
+        group->matmuls[0]->op != FW_OP_CONVOLVE) {
         return false;
     }
     if (group->matmuls[0]->op == FW_OP_SKINNY) {
@@ -151,9 +132,6 @@ bool fw_cuda_accepts_group(const fw_traits *traits, const fw_matmul_group *group
     }
     if (group->epilogue.has_kernel) {
         return accepts_kernel(traits, group);
-    }
-    if ((group->count > 1 || group->epilogue.has_addend) && prefers_thirds(traits, group)) {
-        return false;
     }
     return group->count > 1 ? accepts_siblings(traits, group) : accepts_epilogue(group);
 }

@@ -77,7 +77,7 @@ template <bool IS_TRANSPOSED> INLINE void load_fragment(u32 (&words)[4], u32 ope
                          : "memory");
         }
     }
-    UNROLLED for (int n = 0; sizeof(T) == 4 && !IS_IN_THIRDS && n < 4; n++) {
+    UNROLLED for (int n = 0; sizeof(T) == 4 && n < 4; n++) {
         asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(words[n]) : "f"(__uint_as_float(words[n])));
     }
 }
@@ -100,7 +100,6 @@ template <class Operand> INLINE void multiply_fragments(f32 *first, const u32 (&
 }
 
 struct fragments {
-    enum { COUNT = SLICES }; // In a stage.
     u32 left[STRIPS][4], right[WARP_COLUMNS / 16][4];
 
     __device__ void load(u32 stage, int row, int column, int slice) {
@@ -122,103 +121,17 @@ struct fragments {
     }
 };
 
-#if IS_IN_THIRDS
-// Float32 with all its precision. Three bfloat16 numbers add up to any ordinary float32 exactly, and each is
-// under 2^-8 of the one before. So of the nine products of such thirds, six reach the precision of float32.
-struct thirds {
-    u32 at[3][4];
-
-    // Each word gets an element of both slices. What the last third cannot hold is left in the low half of
-    // `lost`: the end of a number under 2^-110, or the NaN that comes of an infinity.
-    __device__ void split(const u32 (&near)[4], const u32 (&far)[4], u32 &lost) {
-        UNROLLED for (int n = 0; n < 4; n++) {
-            f32 x = __uint_as_float(near[n]), y = __uint_as_float(far[n]);
-            UNROLLED for (int third = 0; third < 2; third++) {
-                at[third][n] = pair_of<bf16>(x, y);
-                x -= __uint_as_float(at[third][n] << 16);
-                y -= __uint_as_float(at[third][n] & 0xffff0000);
-            }
-            at[2][n] = __byte_perm(__float_as_uint(x), __float_as_uint(y), 0x7632);
-            lost |= __float_as_uint(x) | __float_as_uint(y);
-        }
-    }
-};
-
-struct double_fragments {
-    enum { COUNT = SLICES / 2 };
-    fragments halves[2];
-
-    __device__ void load(u32 stage, int row, int column, int number) {
-        halves[0].load(stage, row, column, 2 * number);
-        halves[1].load(stage, row, column, 2 * number + 1);
-    }
-
-    // Tensor cores round their sums toward zero. So they add only these few products, from the smallest up,
-    // and the long sum is left to ordinary additions.
-    __device__ void multiply_thirds(f32 (&sums)[STRIPS][SUMS], u32 &lost) const {
-        constexpr int LEFT[] = {2, 0, 1, 1, 0, 0}, RIGHT[] = {0, 2, 1, 0, 1, 0};
-        thirds right[WARP_COLUMNS / 16];
-        UNROLLED for (int n = 0; n < WARP_COLUMNS / 16; n++) {
-            right[n].split(halves[0].right[n], halves[1].right[n], lost);
-        }
-        UNROLLED for (int strip = 0; strip < STRIPS; strip++) {
-            thirds left;
-            left.split(halves[0].left[strip], halves[1].left[strip], lost);
-            f32 few[SUMS / 4][4] = {};
-            UNROLLED for (int term = 0; term < 6; term++) {
-                UNROLLED for (int n = 0; n < SUMS / 4; n++) {
-                    const u32 *a = left.at[LEFT[term]], *b = right[n / 2].at[RIGHT[term]];
-                    mma<bf16>(few[n], a[0], a[1], a[2], a[3], b[n % 2], b[2 + n % 2]);
-                }
-            }
-            UNROLLED for (int n = 0; n < SUMS; n++) {
-                sums[strip][n] += few[n / 4][n % 4];
-            }
-        }
-    }
-
-    // With no tensor cores. Each lane takes the elements that it needs from those that hold them.
-    __device__ void multiply_plainly(f32 (&sums)[STRIPS][SUMS]) const {
-        int lane = threadIdx.x % 32;
-        _Pragma("unroll 1") for (int holder = 0; holder < 4; holder++) {
-            UNROLLED for (int k = 0; k < 4; k++) {
-                const fragments &half = halves[k / 2];
-                f32 a[2 * STRIPS], b[SUMS / 2];
-                UNROLLED for (int n = 0; n < 2 * STRIPS; n++) {
-                    a[n] = __shfl_sync(~0U, __uint_as_float(half.left[n / 2][k % 2 * 2 + n % 2]), lane / 4 * 4 + holder);
-                }
-                UNROLLED for (int n = 0; n < SUMS / 2; n++) {
-                    b[n] = __shfl_sync(~0U, __uint_as_float(half.right[n / 4][k % 2 * 2 + n / 2 % 2]), (lane % 4 * 2 + n % 2) * 4 + holder);
-                }
-                UNROLLED for (int n = 0; n < STRIPS * SUMS; n++) {
-                    f32 &sum = sums[n / SUMS][n % SUMS];
-                    sum = fmaf(a[n / SUMS * 2 + n / 2 % 2], b[n % SUMS / 4 * 2 + n % 2], sum);
-                }
-            }
-        }
-    }
-};
-
-// Adds the results of the batches into which tiled.c has cut a great depth.
-extern "C" __global__ void fw_add_batches(f32 *result, const f32 *batches, u32 elements, int count) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+    fw_matmul(const __grid_constant__ operands o, const __grid_constant__ problem p,
+              const __grid_constant__ epilogue_arguments words) {
     await_earlier();
-    u32 n = blockIdx.x * blockDim.x + threadIdx.x;
-    if (n < elements) {
-        f64 sum = 0;
-        _Pragma("unroll 8") for (int batch = 0; batch < count; batch++) {
-            sum += batches[batch * elements + n];
-        }
-        result[n] = sum;
+    if (!find_tiles(p, blockIdx.x)) {
+        return;
     }
-}
-#endif
-
-// Goes through the depth of a tile, and calls `multiply` with each of this warp's fragments.
-template <class Fragments, class Multiply>
-INLINE void for_fragments(const operands &o, const problem &p, tile t, int row, int column, Multiply multiply) {
+    const tile t = locate(p, blockIdx.x);
     const u32 start = shared_address(shared_memory);
-    const int depth = p.whole_depth ? min(p.depth, p.whole_depth - t.batch * p.depth) : p.depth;
-    const int steps = is_blank(t) ? 0 : (depth + STEP - 1) / STEP;
+    const int steps = is_blank(t) ? 0 : (p.depth + STEP - 1) / STEP, warp = threadIdx.x / 32;
+    const int row = warp % WARPS_DOWN * STRIPS * 16, column = warp / WARPS_DOWN * WARP_COLUMNS;
     const left_copier left(o.left, t.batch, t.row, t.end);
 #if DECODERS
     decoder right(o.right, p, t, threadIdx.x % DECODERS, 0);
@@ -226,7 +139,7 @@ INLINE void for_fragments(const operands &o, const problem &p, tile t, int row, 
     // The copies of a stage are started in two goes, so that the tensor cores have work in between.
     auto fill_left = [&](int stage, int step) {
         if (step < steps) {
-            left.copy(start + stage * STAGE_BYTES, step, depth);
+            left.copy(start + stage * STAGE_BYTES, step, p.depth);
         }
     };
     auto fill_right = [&](int stage, int step) {
@@ -240,7 +153,7 @@ INLINE void for_fragments(const operands &o, const problem &p, tile t, int row, 
                 copier<PART_COLUMNS, IS_RIGHT_TRANSPOSED>(o.right[t.sibling + part], t.matrix, t.column,
                                                           p.products[t.sibling].columns)
                     .copy(start + stage * STAGE_BYTES + LEFT_BYTES + part * PART_COLUMNS * LINE_BYTES, step,
-                          depth);
+                          p.depth);
             }
         }
         commit_chunks();
@@ -249,60 +162,31 @@ INLINE void for_fragments(const operands &o, const problem &p, tile t, int row, 
         fill_left(stage, stage);
         fill_right(stage, stage);
     }
-    Fragments held[2];
+    const warp_bias<WARP_COLUMNS> bias(p, t, column);
+    f32 sums[STRIPS][SUMS] = {};
+    fragments held[2];
     await_chunks<STAGES - 2>();
     __syncthreads();
     held[0].load(start, row, column, 0);
     // Each slice is loaded while the one before it is multiplied. So a stage is free once its last slice is
     // in registers, and that slice's products hide the wait for the next stage.
     _Pragma("unroll 1") for (int step = 0, stage = 0, freed = STAGES - 1; step < steps; step++) {
-        UNROLLED for (int slice = 0; slice < Fragments::COUNT; slice++) {
-            if (slice == Fragments::COUNT - 1) {
+        UNROLLED for (int slice = 0; slice < SLICES; slice++) {
+            if (slice == SLICES - 1) {
                 await_chunks<STAGES - 2>();
                 __syncthreads();
                 freed = stage;
                 stage = stage == STAGES - 1 ? 0 : stage + 1;
             }
-            held[(slice + 1) % 2].load(start + stage * STAGE_BYTES, row, column, (slice + 1) % Fragments::COUNT);
-            multiply(held[slice % 2]);
+            held[(slice + 1) % 2].load(start + stage * STAGE_BYTES, row, column, (slice + 1) % SLICES);
+            held[slice % 2].multiply(sums);
             if (slice == 0) {
                 fill_left(freed, step + STAGES - 1);
-            }
-            if (slice == Fragments::COUNT / 2 - 1) {
+            } else if (slice == 1) {
                 fill_right(freed, step + STAGES - 1);
             }
         }
     }
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    fw_matmul(const __grid_constant__ operands o, const __grid_constant__ problem p,
-              const __grid_constant__ epilogue_arguments words) {
-    await_earlier();
-    if (!find_tiles(p, blockIdx.x)) {
-        return;
-    }
-    const tile t = locate(p, blockIdx.x);
-    const int warp = threadIdx.x / 32;
-    const int row = warp % WARPS_DOWN * STRIPS * 16, column = warp / WARPS_DOWN * WARP_COLUMNS;
-    const warp_bias<WARP_COLUMNS> bias(p, t, column);
-    f32 sums[STRIPS][SUMS] = {};
-#if IS_IN_THIRDS
-    u32 lost = 0;
-    for_fragments<double_fragments>(o, p, t, row, column, [&](const auto &held) { held.multiply_thirds(sums, lost); });
-    bool is_amiss = lost & 0xffff;
-    UNROLLED for (int n = 0; n < STRIPS * SUMS; n++) {
-        is_amiss |= !isfinite(sums[n / SUMS][n % SUMS]);
-    }
-    if (__syncthreads_or(is_amiss)) { // So infinities, NaN and tiny numbers give what they always do.
-        UNROLLED for (int n = 0; n < STRIPS * SUMS; n++) {
-            sums[n / SUMS][n % SUMS] = 0;
-        }
-        for_fragments<double_fragments>(o, p, t, row, column, [&](const auto &held) { held.multiply_plainly(sums); });
-    }
-#else
-    for_fragments<fragments>(o, p, t, row, column, [&](const auto &held) { held.multiply(sums); });
-#endif
     __syncthreads();
     stage_sums(sums, bias, p.scale, (R *)shared_memory + row * PITCH + column, 16);
     __syncthreads();

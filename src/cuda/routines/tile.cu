@@ -13,7 +13,6 @@
 //     DECODERS, GROUPS  As in codes.cu and grouped.cu, or 0. They are macros.
 //     RUN_ROWS          If the epilogue reduces down the columns, the rows that it joins, and otherwise 0.
 //     RUN_PACKS         How many packs of such a run a warp takes side by side.
-//     IS_IN_THIRDS      A T of f32 keeps its precision, as mma_matmul.cu describes. It is a macro.
 //     IS_ALIGNED        Each row of a result starts at a multiple of 16 bytes.
 enum {
     STEP = LINE_BYTES / sizeof(T), // How much of the depth one stage holds.
@@ -43,7 +42,6 @@ struct problem {
     int has_batches[4]; // For each operand: 0 if all batches share it.
     f32 scale;
     int shares_epilogues; // As in `fw_tiling`.
-    int whole_depth; // If the batches are stretches of one depth, which the last one ends.
     const int *ends;      // For grouped.cu.
 };
 
@@ -250,9 +248,10 @@ INLINE void for_runs(const problem &p, const epilogue_arguments &words, tile t, 
         int row = n / BANDS * RUN_ROWS, wanted = n % BANDS * BAND + own.pack * WIDTH;
         int column = wanted < width ? wanted : 0;
         count run = (count)(t.batch * p.rows + t.row + row) / RUN_ROWS;
-        with_epilogue(words, run * columns + t.column + column, PART_COLUMNS, [&](auto fetch, auto finish, auto prefetch) {
-            walk(own, row * PITCH + column, wanted < width, fetch, finish, prefetch);
-        });
+        with_epilogue(words, run * columns + t.column + column, PART_COLUMNS,
+                      [&](auto fetch, auto finish, auto prefetch) {
+                          walk(own, row * PITCH + column, wanted < width, fetch, finish, prefetch);
+                      });
     }
 }
 

@@ -2,13 +2,11 @@
 
 #include "cuda/epilogue.h"
 #include "cuda/launch.h"
-#include "cuda/routines/groups.h"
 #include "cuda/source.h"
 #include "cuda/tensor_cores.h"
 #include "graph/routines/matmul.h"
 
 #include <string.h>
-#include <stdlib.h> // KNOB
 
 extern const char fw_tile_source[], fw_wgmma_matmul_source[], fw_mma_matmul_source[];
 
@@ -25,7 +23,6 @@ struct fw_tiled {
     const uint8_t *alignments; // What the epilogue needs of each of its buffers.
     const char *loader;        // Empty for a matmul.
     const fw_cuda_function *function;
-    const fw_cuda_function *add_batches; // If it cuts the depth into batches.
 };
 
 // The dimension of an operand that runs along the depth. Side 0 is the left one.
@@ -67,7 +64,6 @@ bool fw_describe_tiled(const fw_cuda_device *device, const fw_routine *routine, 
                                   .has_fixed_rows = arrays[0].sizes[0] >= 0 && arrays[0].sizes[1] >= 0,
                                   .parts = routine->kernel ? (int)routine->siblings : 1,
                                   .span = routine->kernel ? routine->epilogue.span : 1};
-    problem->is_in_thirds = problem->dtype == FW_F32 && !(routine->flags & FW_MATMUL_TF32);
     problem->has_runs = routine->kernel && routine->epilogue.has_runs;
     for (uint32_t n = 0; n < routine->siblings / (uint32_t)problem->parts; n++) {
         problem->columns[n] = routine->hints.columns[n];
@@ -135,12 +131,12 @@ static const char *source_of(fw_context *context, const fw_tiled *tiled) {
     fw_print(&text, "IS_SCALED = %d, IS_BIASED = %d, HAS_GELU = %d, HAS_KERNEL = %d };\n",
              epilogue->scale != 1, epilogue->has_bias, epilogue->has_gelu, epilogue->has_kernel);
     fw_print(&text, "#define DECODERS %d\n#define GROUPS %d\n", t->decoders, t->groups);
-    fw_print(&text, "#define IS_IN_THIRDS %d\n", problem->is_in_thirds);
-    fw_print(&text, "#define RUN_ROWS %d\n#define RUN_PACKS %d\n", problem->has_runs ? FW_RUN_ROWS : 0, fw_run_packs(problem, t));
+    fw_print(&text, "#define RUN_ROWS %d\n#define RUN_PACKS %d\n", problem->has_runs ? FW_RUN_ROWS : 0,
+             fw_run_packs(problem, t));
     fw_print(&text, "constexpr f32 GELU_SCALE = %a, GELU_CUBIC = %a;\n", FW_GELU_SCALE, FW_GELU_CUBIC);
     fw_print(&text, "%s%s",
              fw_cuda_tile_epilogue_source(context, routine, tiled->width,
-                                          getenv("KNOB_REGS") ? atoi(getenv("KNOB_REGS")) : t->threads + t->decoders == 384 ? 168 : 88),
+                                          t->threads + t->decoders == 384 ? 168 : 88),
              fw_tile_source);
     print_family(&text, tiled);
     return fw_text_string(&text);
@@ -173,11 +169,6 @@ const fw_tiled *fw_tiled_prepare_with(fw_cuda_batch *batch, const fw_cuda_device
     function->shared_bytes = tiling.shared_bytes;
     function->is_optional = !device->is_offline; // The library can still do the work.
     tiled->function = function;
-    if (tiled->problem.is_in_thirds && fw_cuda_cuts_depth(&routine->epilogue, &routine->hints)) {
-        fw_cuda_function *add = fw_cuda_submit(batch, function->source, "fw_add_batches");
-        add->is_optional = function->is_optional;
-        tiled->add_batches = add;
-    }
     return tiled;
 }
 
@@ -197,7 +188,6 @@ typedef struct {
     int32_t has_batches[1 + FW_MOST_SIBLINGS];
     float scale;
     int32_t shares_epilogues;
-    int32_t whole_depth;
     const void *ends;
 } problem_argument;
 
@@ -243,7 +233,7 @@ bool fw_tiled_takes(const fw_tiled *tiled, const fw_routine_launch *launch, cons
     const fw_array *left = &launch->arrays[0][1];
     int64_t steps = (left->sizes[2] * fw_dtype_bytes(left->dtype) + LINE_BYTES - 1) / LINE_BYTES;
     bool fits = tiled->function->handle &&
-                !(left->dtype == FW_F32 && !tiled->problem.is_in_thirds && queue->settings & FW_RUN_WITHOUT_TF32) &&
+                !(left->dtype == FW_F32 && queue->settings & FW_RUN_WITHOUT_TF32) &&
                 steps >= tiled->tiling.splits && FW_MAX(left->sizes[1], left->sizes[2]) < LONGEST_SIDE &&
                 left->sizes[0] * tile_rows_of(tiled, launch) * tile_columns_of(tiled, launch, launch->count) <
                     LONGEST_SIDE / (tiled->tiling.abreast * tiled->tiling.splits) &&
@@ -282,57 +272,18 @@ static bool describe_operand(const fw_tiled *tiled, const fw_array *array, int s
     return fw_cuda_map_tensor(tiled->device, &tensor, &operand->map, error);
 }
 
-static bool launch_tiles(const fw_tiled *tiled, const fw_routine_launch *launch, void *operands, int64_t whole_depth, fw_queue *queue);
-
-static bool launch_matrices(const fw_tiled *tiled, const fw_routine_launch *launch, int64_t whole_depth, fw_queue *queue) {
+bool fw_tiled_launch(const fw_tiled *tiled, const fw_routine_launch *launch, fw_queue *queue) {
     operand_argument operands[1 + FW_MOST_SIBLINGS];
     memset(operands, 0, sizeof operands);
     bool is_described = describe_operand(tiled, &launch->arrays[0][1], 0, &operands[0], queue->error);
     for (uint32_t n = 0; is_described && n < launch->count; n++) {
         is_described = describe_operand(tiled, &launch->arrays[n][2], 1, &operands[1 + n], queue->error);
     }
-    return is_described && launch_tiles(tiled, launch, operands, whole_depth, queue);
-}
-
-// Gives each stretch of the depth a batch of its own, so that a few tiles fill the device, and adds those up.
-static bool launch_in_batches(const fw_tiled *tiled, const fw_routine_launch *launch, fw_queue *queue) {
-    enum { THREADS = 256, STEP = LINE_BYTES / sizeof(float) };
-    const fw_array *given = launch->arrays[0];
-    int64_t depth = given[1].sizes[2];
-    int64_t wanted = (int64_t)tiled->device->multiprocessors * tiled->tiling.resident_blocks /
-                     (tile_rows_of(tiled, launch) * tile_columns_of(tiled, launch, 1));
-    int64_t stretch = ((depth - 1) / (FW_MAX(wanted, 1) * STEP) + 1) * STEP;
-    int32_t count = (int32_t)((depth - 1) / stretch + 1);
-    uint32_t elements = (uint32_t)(given[0].sizes[1] * given[0].sizes[2]);
-    fw_array arrays[1][FW_ROUTINE_ARRAYS] = {{given[0], given[1], given[2]}};
-    // The size that is asked for does not depend on the depth, so that a graph has enough for any.
-    arrays[0][0].data = queue->scratch(queue, (size_t)wanted * elements * sizeof(float));
-    arrays[0][0].strides[0] = elements;
-    for (int side = 0; side < 2; side++) {
-        fw_array *operand = &arrays[0][1 + side];
-        operand->sizes[0] = count;
-        operand->sizes[depth_dim(side)] = stretch;
-        operand->strides[0] = stretch * operand->strides[depth_dim(side)];
-    }
-    void *result = given[0].data;
-    fw_cuda_grid grid = {(elements - 1) / THREADS + 1, THREADS, .overlaps = true};
-    return arrays[0][0].data && launch_matrices(tiled, &(fw_routine_launch){0, 1, arrays, NULL}, depth, queue) &&
-           fw_cuda_launch(tiled->device, tiled->add_batches, grid, (void *[]){&result, &arrays[0][0].data, &elements, &count}, queue);
-}
-
-bool fw_tiled_launch(const fw_tiled *tiled, const fw_routine_launch *launch, fw_queue *queue) {
-    const fw_array *result = &launch->arrays[0][0];
-    bool has_few_tiles = tiled->add_batches && tiled->add_batches->handle && result->sizes[0] == 1 && result->strides[1] == result->sizes[2] &&
-                         2 * tile_rows_of(tiled, launch) * tile_columns_of(tiled, launch, 1) <= (int64_t)tiled->device->multiprocessors * tiled->tiling.resident_blocks;
-    return has_few_tiles ? launch_in_batches(tiled, launch, queue) : launch_matrices(tiled, launch, 0, queue);
+    return is_described && fw_tiled_launch_with(tiled, launch, operands, queue);
 }
 
 bool fw_tiled_launch_with(const fw_tiled *tiled, const fw_routine_launch *launch, void *operands,
                           fw_queue *queue) {
-    return launch_tiles(tiled, launch, operands, 0, queue);
-}
-
-static bool launch_tiles(const fw_tiled *tiled, const fw_routine_launch *launch, void *operands, int64_t whole_depth, fw_queue *queue) {
     const fw_routine *routine = tiled->routine;
     const fw_tiling *t = &tiled->tiling;
     const fw_array *left = &launch->arrays[0][1];
@@ -344,7 +295,6 @@ static bool launch_tiles(const fw_tiled *tiled, const fw_routine_launch *launch,
                           .has_batches = {left->strides[0] != 0},
                           .scale = (float)routine->epilogue.scale,
                           .shares_epilogues = t->shares_epilogues,
-                          .whole_depth = (int32_t)whole_depth,
                           .ends = t->groups ? launch->arrays[0][3].data : NULL};
     p.tiles = (uint32_t)left->sizes[0] * p.tile_rows * p.tile_columns;
     for (uint32_t n = 0; n < launch->count; n++) {

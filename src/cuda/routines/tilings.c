@@ -1,8 +1,6 @@
 #include "cuda/routines/tilings.h"
 
 #include <math.h>
-#include <stdlib.h> // KNOB
-#include <stdio.h> // KNOB
 
 enum { LINE_BYTES = 128, MOST_STAGES = 8, BARRIER_BYTES = 8 * (2 * MOST_STAGES + 2), RESERVED_BYTES = 1024 };
 enum { FEWEST_SHARED_STEPS = 16 };
@@ -63,14 +61,8 @@ static bool can_make(const fw_cuda_device *device, const fw_tiled_problem *probl
     int part = t->columns / problem->parts;
     // `wgmma` transposes only the half types.
     bool needs_mma = !fw_is_half(problem->dtype) && (problem->is_transposed[0] || problem->is_transposed[1]);
-    if (problem->is_in_thirds) { // The thirds leave registers for 64 sums in each thread.
-        needs_mma = true;
-        if (t->rows * t->columns / t->threads > 64) {
-            return false;
-        }
-    }
     if (t->uses_wgmma != (device->has_wgmma && !needs_mma) || part % problem->span ||
- (problem->has_runs && t->rows / t->splits % FW_RUN_ROWS)) {
+        (problem->has_runs && t->rows / t->splits % FW_RUN_ROWS)) {
         return false;
     }
     int panel = LINE_BYTES / fw_dtype_bytes(problem->dtype);
@@ -99,9 +91,6 @@ static double waves_of(const fw_cuda_device *device, const fw_tiled_problem *pro
 static double estimate_for_mma(const fw_cuda_device *device, const fw_tiled_problem *problem,
                                const fw_tiling *t) {
     double waves = waves_of(device, problem, t);
-    if (problem->is_in_thirds) { // A second block hides the ends of the first, and the loads take little time.
-        return (double)blocks_of(problem, t) * t->rows * t->columns * (t->resident_blocks == 2 ? 1 : 1.3);
-    }
     return waves * (t->rows * t->columns + 40.0 * (t->rows + t->columns)) *
            (waves * t->threads < 256 ? 1.3 : 1);
 }
@@ -127,7 +116,6 @@ static double time_to_multiply(const fw_cuda_device *device, const fw_tiled_prob
 // Eight packs are a whole line of memory. Four give more warps something to do.
 int fw_run_packs(const fw_tiled_problem *problem, const fw_tiling *tiling) {
     enum { MANY = 8, FEW = 4, ENOUGH_WARPS = 6 };
-    if (getenv("KNOB_PACKS")) return atoi(getenv("KNOB_PACKS")); // KNOB
     int packs = tiling->columns / problem->parts / problem->epilogue_width;
     return packs % MANY == 0 && tiling->rows / FW_RUN_ROWS * packs / MANY >= ENOUGH_WARPS ? MANY : FEW;
 }
@@ -137,7 +125,8 @@ static double time_to_finish(const fw_tiled_problem *problem, const fw_tiling *t
     double turns = (double)t->rows * t->columns / (problem->parts * t->splits * 32 * problem->epilogue_width);
     double together = problem->has_runs ? FW_RUN_ROWS * fw_run_packs(problem, t) / 32.0 : 1; // Of one warp.
     double busy = problem->has_runs ? fmin(warps, turns / together) : warps;
-    return ceil(turns / together / warps) * together * (0.0759 + 0.00175 * problem->epilogue_instructions) * fmax(busy / 6.65, 1);
+    return ceil(turns / together / warps) * together * (0.0759 + 0.00175 * problem->epilogue_instructions) *
+           fmax(busy / 6.65, 1);
 }
 
 // Also decides whether the multipliers help with every epilogue.
@@ -186,7 +175,6 @@ int fw_rank_tilings(const fw_cuda_device *device, const fw_tiled_problem *proble
         }
         double time =
             t.uses_wgmma ? estimate_for_wgmma(device, problem, &t) : estimate_for_mma(device, problem, &t);
-        if (getenv("KNOB_TILE")) { int r, c, th, ab, sh; sscanf(getenv("KNOB_TILE"), "%d,%d,%d,%d,%d", &r, &c, &th, &ab, &sh); if (t.rows == r && t.columns == c && t.threads == th && t.abreast == ab && t.splits == 1) { time = 0; t.shares_epilogues = sh; } } // KNOB
         int at = count++;
         for (; at > 0 && times[at - 1] > time; at--) {
             times[at] = times[at - 1];
@@ -195,6 +183,5 @@ int fw_rank_tilings(const fw_cuda_device *device, const fw_tiled_problem *proble
         times[at] = time;
         tilings[at] = t;
     }
-    if (getenv("KNOB_SAY") && count) fprintf(stderr, "tiling %dx%dx%d instr %d: %d,%d,%d,%d,%d\n", (int)problem->rows, (int)problem->columns[0], (int)problem->depth, problem->epilogue_instructions, tilings[0].rows, tilings[0].columns, tilings[0].threads, tilings[0].abreast, tilings[0].shares_epilogues); // KNOB
     return count;
 }

@@ -29,7 +29,6 @@ typedef struct {
     bool has_fixed_rows;               // Otherwise no cut is chosen for how evenly it fills the device.
     int parts;                         // How many siblings share a tile.
     int64_t span;                      // It divides each one's columns in a tile.
-    bool is_in_thirds;                 // As in tile.cu.
     bool has_runs;                     // As in `fw_epilogue`.
     bool is_transposed[2];             // An operand does not run along the depth in memory.
     int epilogue_width, epilogue_instructions; // Of one pack. A plain store counts as no instruction.
