@@ -251,7 +251,7 @@ class Tracer:
         examples: Any,
         described: _pytorch.Operator,
     ) -> list[Any]:
-        """The last comes first. A bias's gradient then sums what has just been made, and an image's is next to its readers."""
+        """The last comes first, so that a bias's gradient and an image's are next to what they fuse with."""
         position, unused = MASKED_RESULTS[described.name], _unused_results(node, examples)
         results: list[Any] = [None] * len(examples)
         for n in reversed(range(len(examples))):
