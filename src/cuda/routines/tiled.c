@@ -73,6 +73,7 @@ bool fw_describe_tiled(const fw_cuda_device *device, const fw_routine *routine, 
                                   .has_fixed_rows = arrays[0].sizes[0] >= 0 && arrays[0].sizes[1] >= 0,
                                   .parts = routine->kernel ? (int)routine->siblings : 1,
                                   .span = routine->kernel ? routine->epilogue.span : 1};
+    problem->has_runs = routine->kernel && routine->epilogue.has_runs;
     for (uint32_t n = 0; n < routine->siblings / (uint32_t)problem->parts; n++) {
         problem->columns[n] = routine->hints.columns[n];
     }
@@ -106,9 +107,11 @@ static void print_low_rank(fw_text *text, const fw_tiled *tiled) {
     const bool *is_transposed = tiled->problem.is_transposed;
     fw_print(text, "#define LOW_RANK %d\n", (int)epilogue->low_rank);
     if (epilogue->low_rank) {
-        fw_wgmma product = {tiled->problem.dtype, tiled->tiling.columns, false, {is_transposed[2], is_transposed[3]}};
+        fw_wgmma product = {
+            tiled->problem.dtype, tiled->tiling.columns, false, {is_transposed[2], is_transposed[3]}};
         fw_print(text, "constexpr f32 LOW_RANK_SCALE = %a;\n", (double)(float)epilogue->low_rank_scale);
-        fw_print(text, "enum { IS_LOW_LEFT_TRANSPOSED = %d, IS_LOW_RIGHT_TRANSPOSED = %d, ", is_transposed[2], is_transposed[3]);
+        fw_print(text, "enum { IS_LOW_LEFT_TRANSPOSED = %d, IS_LOW_RIGHT_TRANSPOSED = %d, ", is_transposed[2],
+                 is_transposed[3]);
         fw_print(text, "LOW_LEFT_BOX = %d, LOW_RIGHT_BOX = %d };\n%s", box_of(tiled, 2), box_of(tiled, 3),
                  fw_cuda_wgmma_source(text->context, "low_rank_wgmma", product));
     }
@@ -153,6 +156,8 @@ static const char *source_of(fw_context *context, const fw_tiled *tiled) {
     fw_print(&text, "IS_SCALED = %d, IS_BIASED = %d, HAS_GELU = %d, HAS_KERNEL = %d };\n",
              epilogue->scale != 1, epilogue->has_bias, epilogue->has_gelu, epilogue->has_kernel);
     fw_print(&text, "#define DECODERS %d\n#define GROUPS %d\n", t->decoders, t->groups);
+    fw_print(&text, "#define RUN_ROWS %d\n#define RUN_PACKS %d\n", problem->has_runs ? FW_RUN_ROWS : 0,
+             fw_run_packs(problem, t));
     fw_print(&text, "constexpr f32 GELU_SCALE = %a, GELU_CUBIC = %a;\n", FW_GELU_SCALE, FW_GELU_CUBIC);
     fw_print(&text, "%s%s",
              fw_cuda_tile_epilogue_source(context, routine, tiled->width,
@@ -265,7 +270,8 @@ bool fw_tiled_takes(const fw_tiled *tiled, const fw_routine_launch *launch, cons
                (!tiled->is_aligned || has_aligned_lines(&arrays[0], 2));
     }
     for (int side = 2; fits && side < sides_of(tiled->routine); side++) {
-        fits = has_aligned_lines(array_of(tiled->routine, launch->arrays[0], side), inner_dim(&tiled->problem, side));
+        fits = has_aligned_lines(array_of(tiled->routine, launch->arrays[0], side),
+                                 inner_dim(&tiled->problem, side));
     }
     return fits && (!tiled->routine->kernel || takes_epilogue(tiled, launch));
 }

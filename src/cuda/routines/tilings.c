@@ -61,12 +61,14 @@ static bool can_make(const fw_cuda_device *device, const fw_tiled_problem *probl
     int part = t->columns / problem->parts;
     // `wgmma` transposes only the half types.
     bool needs_mma = !fw_is_half(problem->dtype) && (problem->is_transposed[0] || problem->is_transposed[1]);
-    if (t->uses_wgmma != (device->has_wgmma && !needs_mma) || part % problem->span) {
+    if (t->uses_wgmma != (device->has_wgmma && !needs_mma) || part % problem->span ||
+        (problem->has_runs && t->rows / t->splits % FW_RUN_ROWS)) {
         return false;
     }
     int panel = LINE_BYTES / fw_dtype_bytes(problem->dtype);
-    if (problem->is_transposed[1] || problem->is_transposed[3] ? part % panel || t->columns / panel % t->abreast
-                                  : part % (t->uses_wgmma ? 8 : t->threads / 8)) {
+    if (problem->is_transposed[1] || problem->is_transposed[3]
+            ? part % panel || t->columns / panel % t->abreast
+            : part % (t->uses_wgmma ? 8 : t->threads / 8)) {
         return false;
     }
     // Blocks abreast wait for each other, which costs more than it saves unless there is much to do.
@@ -112,10 +114,20 @@ static double time_to_multiply(const fw_cuda_device *device, const fw_tiled_prob
     return steps * step + 3.12e-5 * area + 0.159;
 }
 
+// Eight packs are a whole line of memory. Four give more warps something to do.
+int fw_run_packs(const fw_tiled_problem *problem, const fw_tiling *tiling) {
+    enum { MANY = 8, FEW = 4, ENOUGH_WARPS = 6 };
+    int packs = tiling->columns / problem->parts / problem->epilogue_width;
+    return packs % MANY == 0 && tiling->rows / FW_RUN_ROWS * packs / MANY >= ENOUGH_WARPS ? MANY : FEW;
+}
+
 // Each warp waits mostly for its own results, so up to about seven of them hardly slow each other.
 static double time_to_finish(const fw_tiled_problem *problem, const fw_tiling *t, int warps) {
     double turns = (double)t->rows * t->columns / (problem->parts * t->splits * 32 * problem->epilogue_width);
-    return ceil(turns / warps) * (0.0759 + 0.00175 * problem->epilogue_instructions) * fmax(warps / 6.65, 1);
+    double together = problem->has_runs ? FW_RUN_ROWS * fw_run_packs(problem, t) / 32.0 : 1; // Of one warp.
+    double busy = problem->has_runs ? fmin(warps, turns / together) : warps;
+    return ceil(turns / together / warps) * together * (0.0759 + 0.00175 * problem->epilogue_instructions) *
+           fmax(busy / 6.65, 1);
 }
 
 // Also decides whether the multipliers help with every epilogue.
