@@ -280,7 +280,8 @@ static void choose_saved(splitter *split) {
             depths[value] = FW_MAX(depths[value], depths[node->operands[i]] + 1);
         }
         bool ends_chain = depths[value] > LONGEST_RECOMPUTATION && fw_is_pointwise(node->op);
-        int64_t cost = is_early ? saving_cost(split, value, is_stored[value]) : FW_UNCUTTABLE;
+        int64_t cost =
+            is_early ? saving_cost(split, value, is_stored[value] || is_residual[value]) : FW_UNCUTTABLE;
         fw_network_connect(&network, 2 * value, 2 * value + 1, ends_chain ? 0 : cost);
         bool stays = (is_residual[value] || is_read_both_ways[value]) && split->price == 0 &&
                      !checkpoint_of(joint, value);

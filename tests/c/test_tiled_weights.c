@@ -150,19 +150,18 @@ TEST(a_gated_pair_is_one_step_on_each_architecture_with_tensor_cores) {
     }
 }
 
+#define TALL " : bf16[1, 4096, 512]\n"
+
 TEST(two_matmuls_of_one_weight_do_not_keep_it_expanded_between_them) {
-    const fw_graph *graph = fw_graph_parse(
+    fw_graph *graph = fw_graph_parse(
         context,
-        "x = input 0 : bf16[1, 4096, 512]\n codes = input 1 : u8[131072]\n scales = input 2 : f32[4096]\n"
-        "table = input 3 : f32[16]\n y = quantized(x, codes, scales, table) block 64 : bf16[1, 4096, 512]\n"
-        "z = quantized(y, codes, scales, table) block 64 untransposed backward : bf16[1, 4096, 512]\n"
+        "x = input 0" TALL "codes = input 1 : u8[131072]\n scales = input 2 : f32[4096]\n"
+        "table = input 3 : f32[16]\n w = input 4 : bf16[1, 512, 512]\n"
+        "a = quantized(x, codes, scales, table) block 64" TALL "b = matmul(a, w)" TALL "c = matmul(b, w)" TALL
+        "d = matmul(c, w)" TALL "z = quantized(d, codes, scales, table) block 64 untransposed backward" TALL
         "p = pin(z) number 1\n output p\n");
-    fw_traits traits = hopper_traits();
-    fw_settings settings = {.traits = {&traits}, .verify = true};
-    const fw_plan *plan = fw_plan_graph(fw_run_passes(graph, &settings), &settings);
-    CHECK(plan->steps.count == 4);
-    for (uint32_t n = 0; n < 4; n += 2) {
-        CHECK(plan->steps.at[n].writes.count == 1 &&
-              plan->last_steps[plan->steps.at[n].writes.at[0]] == n + 1);
-    }
+    const fw_plan *plan = compile_offline(graph, 90)->plan;
+    const fw_step *expansion = &plan->steps.at[0];
+    CHECK(!expansion->group->routines.count && expansion->writes.count == 1);
+    CHECK(plan->last_steps[expansion->writes.at[0]] == 1);
 }
