@@ -247,22 +247,19 @@ def test_results_are_repeatable_when_the_depth_is_split():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_the_cheap_activations_of_an_epilogue_are_right_to_their_last_bit_over_the_whole_range(dtype):
-    def activations(x):
-        x = x.to(torch.promote_types(x.dtype, torch.float32))
-        return [functional.silu(x), x.sigmoid(), 1 + x.tanh(), x.tanh() * x]
-
+@pytest.mark.parametrize(
+    "activation",
+    [functional.silu, torch.sigmoid, lambda x: 1 + x.tanh(), lambda x: x.tanh() * x],
+    ids=["silu", "sigmoid", "tanh_beside_one", "tanh_in_full"],
+)
+def test_the_cheap_activations_of_an_epilogue_are_right_to_their_last_bit(activation, dtype):
     def function(x, identity):
-        y = x @ identity
-        return [each.to(x.dtype) for each in activations(y)]
+        return [activation((x @ identity).float()).to(dtype)]
 
-    x = (draw(512, 64, dtype=torch.float32).sign() * torch.logspace(-4, 4, 512, device="cuda")[:, None]).to(
-        dtype
-    )
-    inputs = x, torch.eye(64, device="cuda", dtype=dtype)
-    for wanted in (slice(0, 3), slice(3, 4)):  # The last needs all of tanh's accuracy.
-        module = trace(lambda *inputs, wanted=wanted: function(*inputs)[wanted], inputs)
-        found, names = launched(lambda module=module: run_graph(module, inputs))
-        assert names == ["fw_matmul"]
-        for ours, exact in zip(found, activations(x.double())[wanted], strict=True):
-            torch.testing.assert_close(ours.double(), exact, rtol=torch.finfo(dtype).eps, atol=3e-7)
+    sizes = torch.logspace(-4, 4, 512, device="cuda")[:, None]
+    inputs = draw(512, 64, dtype=dtype).sign() * sizes.to(dtype), torch.eye(64, device="cuda", dtype=dtype)
+    module = trace(function, inputs)
+    (found,), names = launched(lambda: run_graph(module, inputs))
+    assert names == ["fw_matmul"]
+    exact = activation(inputs[0].double())
+    torch.testing.assert_close(found.double(), exact, rtol=torch.finfo(dtype).eps, atol=3e-7)
