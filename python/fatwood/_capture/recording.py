@@ -88,7 +88,12 @@ class Recording:
             if self._is_running:
                 self._recorder.is_on = False
                 self._live.close()
+                self._finish_spilling()
                 self._modes.withdraw()
+
+    def _finish_spilling(self) -> None:
+        with eager.without_function_modes():
+            self._recorder.spilling.finish(node.value for node in self._inputs)
 
     def give_up(self, reason: str) -> None:
         self._refuse(reason)
@@ -107,8 +112,10 @@ class Recording:
             with self._modes:
                 result = self._monitor.call(function, *args, **kwargs)
             self._is_running = False
-        self._recorder.finish()
         torch.clear_autocast_cache()
+        if self._recorder.is_on:
+            self._finish_spilling()
+        self._recorder.finish()
         if not self.refusal:
             self._monitor.finish()
         if settings != _settings() or self._monitor.calls.switched_settings():

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.utils._device
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -210,6 +210,12 @@ def call_parts(target: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) 
 
 def is_operator(target: object) -> bool:
     return isinstance(target, OpOverload)
+
+
+def is_of_an_extension(function: object) -> bool:
+    """Whether it is an operator that is not ATen's, with or without its overload."""
+    is_operator = type(function) is OpOverload or type(function) is OpOverloadPacket
+    return is_operator and not function.__module__.endswith(".aten")
 
 
 def is_traceable_class(kind: type) -> bool:

@@ -30,3 +30,10 @@ def loaded_library(path: str) -> ctypes.CDLL:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def most_pinned_bytes() -> int:
+    """Half of the machine's memory, since the system cannot page that out. Windows sets this limit itself."""
+    if sys.platform == "win32":
+        return sys.maxsize
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2

@@ -199,9 +199,13 @@ class Escapes(TorchFunctionMode):
         )
         reads = len(recorder.reads)
         stays_whole = func is attention.FUNCTION and self._attention_stays_whole(args, kwargs)
+        lent = recorder.spilling.lent
+        if eager.is_of_an_extension(func):
+            recorder.spilling.lent = lent + tensors_in(data)
         # Autograd would take the operator apart before the recorder saw it.
         with recorder.scope_of(func), eager.below_autograd() if stays_whole else NO_SCOPE:
             result = func(*args, **kwargs)
+        recorder.spilling.lent = lent
         recorder.lifts_tensors = recorder.only_hands_on = False
         if func in CONVERSIONS and recorder.is_on and len(recorder.reads) == reads:
             self._refuse("makes a tensor of a list that holds tensors")

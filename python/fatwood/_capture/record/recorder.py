@@ -25,6 +25,7 @@ from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.record.operator_log import OperatorLog
 from fatwood._capture.record.operators import Role, aten
 from fatwood._capture.record.scalars import Scalars
+from fatwood._capture.record.spilling import Spilling
 from fatwood._capture.record.step import Step
 from fatwood._capture.record.tape import Tape, example_of
 from fatwood._capture.record.unseen import UnseenReads, UnseenWrites
@@ -67,6 +68,7 @@ class Recorder(eager.DispatchMode):
         self.tape = Tape()
         self.log = OperatorLog(self.tape)
         self.unseen_reads, self.unseen_writes = UnseenReads(self.tape), UnseenWrites(self.tape, refuse)
+        self.spilling = Spilling(self.tape, self.unseen_writes.is_watching)
         self.step = Step(monitor.state, inputs, self.tape, refuse)
         self.scalars, self.floats = Scalars(self.tape), Floats(self.tape)
         self.is_on, self.is_logging = True, False
@@ -180,7 +182,7 @@ class Recorder(eager.DispatchMode):
 
     def _run(self, target: Any, args: Any, kwargs: Kwargs) -> Any:
         if not (world := self._world):
-            return target(*args, **kwargs)
+            return self.spilling.run(target, args, kwargs)
         fake_args, fake_kwargs = mapped(world.fake_of, (args, kwargs))
         if target is attention.OPERATOR:
             with world.active():

@@ -166,6 +166,11 @@ class Tape:
             if value.op != "placeholder":
                 self.graph.erase_node(value)
 
+    def made_tensors(self) -> list[torch.Tensor]:
+        """Those that are still alive, and have memory that is no input's."""
+        made = (held() for held, value in self._values.values() if self.root_of(value) not in self._sources)
+        return [tensor for tensor in made if tensor is not None]
+
     def leaked_tensors(self, shown: list[Value]) -> list[Value]:
         """The tensors that are still alive, although their memory is neither an input's nor a result's."""
         allowed = {*map(self.root_of, shown), *self._sources}

@@ -15,6 +15,7 @@ from fatwood import _pytorch
 from fatwood._bridge.encoding import is_plain
 from fatwood._capture.record.tape import Tape
 from fatwood._capture.refusal import Refuse
+from fatwood._pytorch.storages import bytes_of
 from fatwood._pytorch.values import tensors_in
 
 ALLOCATORS = frozenset("empty empty_like empty_permuted empty_strided new_empty new_empty_strided".split())
@@ -45,8 +46,12 @@ class UnseenWrites:
     def after(self, target: Any, result: Any) -> None:
         is_new = target.namespace == "aten" and target.overloadpacket.__name__ in ALLOCATORS
         if is_new and is_plain(result) and result.numel() and (value := self._tape.value_of(result)):
-            _bytes_of(result.untyped_storage()).fill_(PATTERN)
+            bytes_of(result.untyped_storage()).fill_(PATTERN)
             self._unwritten[value] = weakref.ref(result.untyped_storage())
+
+    def is_watching(self, tensor: torch.Tensor) -> bool:
+        value = self._tape.value_of(tensor)
+        return value is not None and self._tape.root_of(value) in self._unwritten
 
     def finish(self) -> None:
         """What is still alive may be a result."""
@@ -54,12 +59,8 @@ class UnseenWrites:
             self._check(root)
 
     def _check(self, root: Value) -> None:
-        if (memory := self._unwritten[root]()) is not None and bool(_bytes_of(memory).ne(PATTERN).any()):
+        if (memory := self._unwritten[root]()) is not None and bool(bytes_of(memory).ne(PATTERN).any()):
             self._refuse("uses a tensor that native code has filled unseen")
-
-
-def _bytes_of(memory: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)
 
 
 class UnseenReads:
