@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import itertools
 import os
 
 import torch
@@ -30,11 +31,12 @@ class Network(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.blocks = torch.nn.ModuleList(Block() for _ in range(DEPTH))
+        self.head = torch.nn.Linear(WIDTH, 1)  # The second rank's shard of it is empty.
 
     def forward(self, x):
         for block in self.blocks:
             x = block(x)
-        return x.square().mean()
+        return x.square().mean() + self.head(x).square().mean()
 
 
 def replicated(model, note_collective):
@@ -69,6 +71,10 @@ WAYS = {
 }
 
 
+def whole(tensor):
+    return getattr(tensor, "full_tensor", tensor.clone)().detach()
+
+
 def train(prepare, model, batches):
     """Each step's loss and gradients, and how many plans the last step ran after its first collective."""
     marks, history = [], []
@@ -79,37 +85,58 @@ def train(prepare, model, batches):
         optimizer.zero_grad()
         loss = run(batch)
         loss.backward()
-        gradients = [getattr(p.grad, "full_tensor", p.grad.clone)() for p in model.parameters()]
+        gradients = [whole(p.grad) for p in model.parameters()]
         history.append((loss.detach(), gradients))
         optimizer.step()
     return history, fatwood.stats().runs - marks[0]
 
 
 def train_in_steps(wrap, compile, model, batches):
-    """The whole step is given to `compile`, and so is the optimizer's."""
-    run = wrap(model, lambda: None)
-    optimizer = torch.optim.SGD(run.parameters(), lr=0.05, momentum=0.9)
-    update = compile(optimizer.step)
+    """Only the whole step is compiled. It also gives the count of plans at the marks of its last call."""
+    marks, collectives = [], []
+    run = wrap(model, lambda: collectives.append(fatwood.stats().runs))
+    optimizer = torch.optim.AdamW(run.parameters(), lr=1e-3, eps=1e-3)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 
     @compile
     def step(batch):
         optimizer.zero_grad()
+        marks.append(fatwood.stats().runs)
         loss = run(batch)
+        marks.append(fatwood.stats().runs)
         loss.backward()
-        update()
-        return loss.detach()
+        marks.append(fatwood.stats().runs)
+        norm = torch.nn.utils.clip_grad_norm_(run.parameters(), 0.5)
+        marks.append(fatwood.stats().runs)
+        optimizer.step()
+        marks.append(fatwood.stats().runs)
+        return loss.detach(), norm
 
-    losses = [step(batch) for batch in batches]
-    return losses, [getattr(p, "full_tensor", p.clone)().detach() for p in model.parameters()]
+    history = []
+    for batch in batches:
+        collectives.clear()
+        history.append([whole(result) for result in step(batch)])
+        schedule.step()
+    for weight in model.parameters():
+        state = optimizer.state[weight]
+        assert type(state["exp_avg"]) is type(weight.grad)
+        history.append([whole(tensor) for tensor in (weight, weight.grad, *state.values())])
+    return history, marks[-5:], collectives[0]
 
 
 def compare_steps(name, model, batches):
+    fatwood.reset()
     wrap = replicated if "ddp" in name else sharded
-    expected = train_in_steps(wrap, lambda step: step, copy.deepcopy(model), batches)
-    runs = fatwood.stats().runs
-    actual = train_in_steps(wrap, fatwood.compile, copy.deepcopy(model), batches)
+    expected, *_ = train_in_steps(wrap, lambda step: step, copy.deepcopy(model), batches)
+    actual, marks, first_collective = train_in_steps(wrap, fatwood.compile, copy.deepcopy(model), batches)
     torch.testing.assert_close(actual, expected, msg=lambda message: f"{name}, whole step: {message}")
-    assert fatwood.stats().runs > runs + DEPTH, (name, fatwood.stats())
+    assert all(norm > 0.5 for _, norm in actual[: len(batches)]), "nothing was clipped"
+    forward, backward, clipping, update = (end - start for start, end in itertools.pairwise(marks))
+    stats = fatwood.stats()
+    assert forward == backward >= DEPTH, (name, marks, stats)
+    assert (clipping, update) == (1 if "ddp" in name else 2, 1), (name, marks, stats)
+    assert marks[1] < first_collective < marks[2], (name, marks, first_collective)
+    assert not stats.fallbacks and all("<locals>.step" in reason for reason in stats.uncompiled), stats
 
 
 def main():

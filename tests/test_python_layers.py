@@ -15,7 +15,14 @@ ROOT = Path(__file__).parents[1] / "python"
 PACKAGE_LAYERS = [["_core", "_options"], ["_system", "_diagnostics"], ["_pytorch"], ["_bridge"], ["_run"]]
 PACKAGE_LAYERS += [["_autograd", "_verify", "_export"], ["_capture", "_dynamo", "_generation"]]
 PACKAGE_LAYERS += [["_inspect", "_integrations", "backend", "freezing"], ["__init__"], ["__main__"]]
-CAPTURE_LAYERS = [["__init__", "refusal"], ["watch"], ["record"], ["guard"], ["replay"], ["recording"]]
+CAPTURE_LAYERS = [
+    ["__init__", "refusal", "updates"],
+    ["watch"],
+    ["record"],
+    ["guard"],
+    ["replay"],
+    ["recording"],
+]
 CAPTURE_LAYERS += [["oracle", "scope"], ["cache"], ["loop", "wrappers"]]
 LAYERS = {"fatwood": PACKAGE_LAYERS, "fatwood._capture": CAPTURE_LAYERS}
 

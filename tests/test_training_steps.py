@@ -550,6 +550,32 @@ def test_an_unusual_step(make):
     assert_trains_alike(program, strictly if make in WHOLE else fatwood.compile, runs=4)
 
 
+def test_a_step_in_parts_has_plans_for_clipping_and_for_the_update():
+    def program(compile):
+        model, seen = network(), []
+        optimizer = AdamW(model.parameters(), 0.01)
+        optimizer.register_step_post_hook(lambda *_: seen.append(fatwood.stats().runs))
+        schedule = lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+        @compile
+        def step(x, labels):
+            print(end="")
+            optimizer.zero_grad()
+            cross_entropy(model(x), labels).backward()
+            seen.append(fatwood.stats().runs)
+            norm = clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+            return norm
+
+        for batch in batches(6):
+            yield step(*batch), state_of(optimizer)
+            schedule.step()
+        assert len(seen) == 12 and seen[-1] - seen[-2] == 2 * (compile is fatwood.compile)
+
+    assert_trains_alike(program, fatwood.compile, graphs=4)
+    assert clip_grad_norm_.__closure__[0].cell_contents is clip_grad_norm_.__wrapped__
+
+
 def test_a_pass_that_leaves_the_call_reaches_what_came_before():
     def program(compile):
         model = network()

@@ -28,6 +28,7 @@ from fatwood._capture.refusal import Miss, Refusal
 from fatwood._capture.replay import faults
 from fatwood._capture.replay.replay import Replay
 from fatwood._capture.scope import thread
+from fatwood._capture.updates import Updates
 from fatwood._capture.watch.kinds import Kind, structure_of
 from fatwood._capture.watch.monitor import call_for_the_user, can_watch
 from fatwood._diagnostics import journal, uncompiled
@@ -71,6 +72,7 @@ class CacheGroup:
         self.options, self.strict, self._wrap_module = options, strict, wrap_module
         self.warner = uncompiled.Warner("Fatwood runs calls as Python.")
         self._modules, self._loops = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self.updates = Updates(lambda: Cache(CacheGroup(options, wrap_module, strict=False)).call)
 
     def loop_cache(self, model: torch.nn.Module, kind: Any) -> "Cache":
         """For the step of one kind of loop. Frozen weights would have to be checked at each step."""

@@ -2,12 +2,15 @@
 
 import contextlib
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
+from fatwood._capture.updates import Updates
 from fatwood._capture.watch import libraries
+from fatwood._capture.watch.monitor import call_for_the_user
 from fatwood._pytorch import eager
 
 if TYPE_CHECKING:
@@ -17,6 +20,8 @@ StandIn = tuple[type, str, Any]  # A class, the name of a method, and what takes
 
 
 class Group(Protocol):
+    updates: Updates
+
     def call_module(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
 
@@ -51,6 +56,7 @@ thread = _Thread()
 _patching = threading.Lock()
 _patchers: list[None] = []
 _replaced: dict[tuple[type, str], Any] = {}
+_filled: dict[int, tuple[types.CellType, Any]] = {}  # The cells that hold stand-ins, and what they held.
 
 
 @contextlib.contextmanager
@@ -71,6 +77,24 @@ def _call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if thread.group and thread.may_compile:
         return thread.group.call_module(module, args, kwargs)
     return plain_module_call(module, *args, **kwargs)
+
+
+def _stand_in_for_update(way: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    def update(*args: Any, **kwargs: Any) -> Any:
+        if thread.group and thread.may_compile:
+            return way(thread.group.updates, original, *args, **kwargs)
+        return call_for_the_user(original, args, kwargs)
+
+    return update
+
+
+def _stand_in_for_updates() -> None:
+    """Programs and schedulers hold on to these functions themselves, so what is inside them is replaced."""
+    for way, cells in ((Updates.step, eager.step_cells()), (Updates.clip, eager.clipping_cells())):
+        for cell in cells:
+            if id(cell) not in _filled:
+                libraries.unguarded_cells[id(cell)] = _filled[id(cell)] = cell, cell.cell_contents
+                cell.cell_contents = _stand_in_for_update(way, cell.cell_contents)
 
 
 def _after_step(_optimizer: torch.optim.Optimizer) -> None:
@@ -100,6 +124,7 @@ def compiling_modules(group: Group) -> Iterator[None]:
                 libraries.unguarded_members.add((id(owner), name))
                 _replaced[owner, name] = vars(owner)[name]
                 setattr(owner, name, stand_in)
+        _stand_in_for_updates()
         _patchers.append(None)
     try:
         with changed(group=group):
@@ -110,6 +135,9 @@ def compiling_modules(group: Group) -> Iterator[None]:
             while _replaced and not _patchers:
                 (owner, name), original = _replaced.popitem()
                 setattr(owner, name, original)
+            while _filled and not _patchers:
+                _, (cell, original) = _filled.popitem()
+                cell.cell_contents = original
 
 
 class _Recomputation:

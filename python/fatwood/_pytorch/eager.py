@@ -44,6 +44,9 @@ MODULE_CALL = "_call_impl"
 # The method that every optimizer calls after its step. It does nothing.
 AFTER_STEP = "_optimizer_step_code"
 
+# The modules of the decorators around an optimizer's step and around `clip_grad_norm_`.
+DECORATORS = ("torch.optim.optimizer", "torch.nn.utils.clip_grad")
+
 # The attribute that marks an optimizer's step which a scheduler has wrapped.
 SCHEDULED_STEP = "_wrapped_by_lr_sched"
 
@@ -277,6 +280,24 @@ def open_checkpoint() -> Any:
     if not getattr(pack, "__qualname__", "").startswith("_checkpoint_hook."):
         return None
     return pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents
+
+
+def _cell_inside(wrapper: Any) -> list[types.CellType]:
+    """That in which one of PyTorch's decorators keeps the function that it wraps, if this is such."""
+    names = getattr(getattr(wrapper, "__code__", None), "co_freevars", ())
+    is_known = "func" in names and wrapper.__globals__.get("__name__") in DECORATORS
+    return [wrapper.__closure__[names.index("func")]] if is_known else []
+
+
+def clipping_cells() -> list[types.CellType]:
+    return _cell_inside(torch.nn.utils.clip_grad_norm_)
+
+
+def step_cells(kind: type = torch.optim.Optimizer) -> list[types.CellType]:
+    """For each class of optimizer that has had an instance. Its hooks run around what the cell holds."""
+    step = vars(kind).get("step")
+    own = _cell_inside(step) if hasattr(step, "hooked") else []
+    return own + [cell for subclass in type.__subclasses__(kind) for cell in step_cells(subclass)]
 
 
 def identity_of(generator: torch.Generator) -> int:

@@ -22,6 +22,9 @@ OF_IMPORTS = frozenset(
 # the second for a while, and adds the other methods for which it does so.
 unguarded_members = {(id(RemovableHandle), "next_id"), (id(torch.nn.Module), eager.MODULE_CALL)}
 
+# By its identity, each cell of PyTorch's whose function `scope.py` replaces for a while, with that function.
+unguarded_cells: dict[int, tuple[types.CellType, Any]] = {}
+
 
 def is_bookkeeping(namespace: Node, name: str) -> bool:
     if namespace.owner is types.ModuleType:

@@ -288,6 +288,9 @@ class State:
             self._add_class(value)
         elif type(value) is types.MethodType and libraries.is_global_generator(value.__self__):
             self._link_fields(node, ["__func__"])  # The monitor looks at that generator itself.
+        elif id(value) in libraries.unguarded_cells:
+            self.constants[node] = None
+            self._constant(libraries.unguarded_cells[id(value)][1], node.path)
         elif isinstance(value, kinds.MEMOIZED):
             self._open_memoized(value)
             self._open_attributes(node)
