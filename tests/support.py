@@ -1,6 +1,8 @@
 """What the tests share."""
 
+import contextlib
 import copy
+import gc
 import os
 import random
 import subprocess
@@ -41,6 +43,18 @@ def gpu_architecture():
     """As in 86: what Fatwood compiles for."""
     major, minor = torch.cuda.get_device_capability()
     return min(10 * major + minor, int(os.environ.get("FATWOOD_CUDA_LIMIT") or 1000))
+
+
+@contextlib.contextmanager
+def gpu_limited_to(length):
+    """The process may reserve only that many bytes."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(length / torch.cuda.mem_get_info()[1])
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def layers(width=64):

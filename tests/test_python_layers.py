@@ -16,7 +16,7 @@ PACKAGE_LAYERS = [["_core", "_options"], ["_system", "_diagnostics"], ["_pytorch
 PACKAGE_LAYERS += [["_autograd", "_verify", "_export"], ["_capture", "_dynamo", "_generation"]]
 PACKAGE_LAYERS += [["_inspect", "_integrations", "backend", "freezing"], ["__init__"], ["__main__"]]
 CAPTURE_LAYERS = [
-    ["__init__", "refusal", "updates"],
+    ["__init__", "prologue", "refusal", "updates"],
     ["watch"],
     ["record"],
     ["guard"],

@@ -1,7 +1,5 @@
 """A recording that runs out of a GPU's memory moves its tensors to the host, and goes on."""
 
-import contextlib
-import gc
 import weakref
 from unittest import mock
 
@@ -12,7 +10,7 @@ from torch.nn.functional import cross_entropy
 import fatwood
 from fatwood._capture.record import spilling
 from fatwood._pytorch import storages
-from support import needs_gpu
+from support import gpu_limited_to, needs_gpu
 from training import assert_trains_alike, batches, network, state_of
 
 shortages = []
@@ -139,17 +137,6 @@ def test_a_shortage_that_stays_is_raised(host):
     assert host.ever
 
 
-@contextlib.contextmanager
-def limited_to(length):
-    gc.collect()
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(length / torch.cuda.mem_get_info()[1])
-    try:
-        yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-
-
 @needs_gpu
 @pytest.mark.parametrize("is_whole", [False, True])
 def test_training_starts_in_memory_that_is_too_little_for_eager(is_whole):
@@ -174,7 +161,7 @@ def test_training_starts_in_memory_that_is_too_little_for_eager(is_whole):
         return [step(x) for _ in range(5)], state_of(optimizer)
 
     expected = program(lambda function: function)
-    with limited_to(torch.cuda.memory_allocated() + (1100 << 20)):
+    with gpu_limited_to(torch.cuda.memory_allocated() + (1100 << 20)):
         with pytest.raises(torch.cuda.OutOfMemoryError):
             program(lambda function: function)
         actual = program(fatwood.compile)

@@ -15,7 +15,7 @@ from torch.optim import SGD, AdamW, lr_scheduler, swa_utils
 
 import fatwood
 from fatwood._run import host
-from support import mostly_swept, needs_gpu, on_each_device
+from support import gpu_limited_to, mostly_swept, needs_gpu, on_each_device
 from training import assert_trains_alike, batches, network, state_of, strictly
 
 
@@ -134,13 +134,16 @@ def test_a_bad_label_leaves_everything_as_eager_does():
 
 
 @needs_gpu
-def test_a_bad_label_on_a_gpu_changes_no_weight():
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_bad_label_on_a_gpu_changes_nothing_there(fused):
     model = network("cuda")
-    optimizer = AdamW(model.parameters(), fused=True)
+    optimizer = AdamW(model.parameters(), fused=fused)
     step = lazily(usual_step(model, optimizer))
     for x, labels in batches(8, "cuda"):
         step(x, labels)
     before = state_of(optimizer)
+    for own in before["own"]:
+        own["step"] += own["step"].is_cpu  # As in eager, where the host goes on before the GPU fails.
     with pytest.raises(IndexError):
         step(x, labels.clamp(min=9))
         torch.cuda.synchronize()
@@ -149,6 +152,26 @@ def test_a_bad_label_on_a_gpu_changes_no_weight():
     torch.testing.assert_close(
         [after["weights"], after["own"]], [before["weights"], before["own"]], rtol=0, atol=0
     )
+
+
+@needs_gpu
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_gpu_that_runs_out_of_memory_leaves_everything_as_eager_does(fused):
+    def program(compile):
+        model = network("cuda", dropout=0.1)
+        optimizer = AdamW(model.parameters(), fused=fused)
+        step = compile(usual_step(model, optimizer))
+        ((x, labels),) = batches(1, "cuda")
+        x, labels = x.repeat(1 << 16, 1), labels.repeat(1 << 16)
+        for n in range(7):
+            if n == 4:
+                with gpu_limited_to(1 << 20), pytest.raises(torch.cuda.OutOfMemoryError):
+                    step(x, labels)
+                yield state_of(optimizer)
+            step(x, labels)
+        yield state_of(optimizer)
+
+    assert_trains_alike(program, fatwood.compile, runs=4, rtol=1e-3, atol=1e-4)
 
 
 @on_each_device

@@ -19,7 +19,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fatwood import _core
-from fatwood._capture import scope
+from fatwood._capture import prologue, scope
 from fatwood._capture.oracle import Oracle
 from fatwood._capture.record.recorder import Read
 from fatwood._capture.record.symbols import History
@@ -171,8 +171,11 @@ class Cache:
         if fault:
             choices[position] = PythonMode.PLAIN
             return self._rerun(replay, fault, call)
-        choice = choices[position] = self._mode_without_recording(call)
-        if choice:
+        choice = self._mode_of_kind(call)
+        if not choice and (rest := prologue.run(function, args, kwargs)):
+            return self._choose(*rest, choices, position)
+        if choice := choice or self._mode_after_refusal(call):
+            choices[position] = choice
             return self._run_as_python(choice, function, args, kwargs)
         choices[position] = PythonMode.PLAIN
         if not self._become_the_recorder():
@@ -242,7 +245,8 @@ class Cache:
             return f"cannot be compiled ({error})"
         return None
 
-    def _mode_without_recording(self, call: Any) -> PythonMode | None:
+    def _mode_of_kind(self, call: Any) -> PythonMode | None:
+        """For the calls that are never recorded."""
         args, kwargs, function = call
         if transform := eager.active_transform():
             self._report(function, Refusal(f"is called under {transform}", _definition(function)))
@@ -254,7 +258,11 @@ class Cache:
         if kind in self._distributed or distributed.spans_collectives(getattr(function, "__self__", None)):
             self._distributed.add(kind)
             return PythonMode.BY_MODULE
-        refusal = self._refusals.get(kind)
+        return None
+
+    def _mode_after_refusal(self, call: Any) -> PythonMode | None:
+        function = call[2]
+        refusal = self._refusals.get(_kind_of(call))
         if not refusal and self._recordings >= MOST_RECORDINGS:
             refusal = self._refusal_at_limit(call)
             self._warn(f"{_name(function)}: {refusal}")
@@ -345,6 +353,8 @@ class Cache:
 def _defining_function(function: Any) -> Any:
     if getattr(function, "__func__", None) is scope.plain_module_call:
         function = function.__self__.forward
+    elif getattr(function, "func", None) is prologue.resume:
+        function = function.args[0]
     return inspect.unwrap(getattr(function, "__func__", None) or getattr(function, "func", function))
 
 
