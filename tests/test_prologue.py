@@ -88,8 +88,7 @@ def twice(items):
 
 def through_another_function(items):
     def skip():
-        for _ in items:
-            return 0
+        return 0 * len([*itertools.islice(items, 1)])
 
     return lambda x: next(items) + skip() + x
 

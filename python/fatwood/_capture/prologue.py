@@ -5,7 +5,7 @@ to take an item does just what its caller would do by taking that item and passi
 as Python at every call, and the item is an argument like any other.
 
 The rest is the same code, in which the instructions that load the iterator load a stand-in. It has the same
-length, so jumps and line numbers hold. If anything else reaches the iterator, a recording is refused as usual.
+length, so jumps and line numbers hold. If anything else reaches the iterator, a recording is refused.
 """
 
 import dis

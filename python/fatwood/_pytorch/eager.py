@@ -297,7 +297,8 @@ def step_cells(kind: type = torch.optim.Optimizer) -> list[types.CellType]:
     """For each class of optimizer that has had an instance. Its hooks run around what the cell holds."""
     step = vars(kind).get("step")
     own = _cell_inside(step) if hasattr(step, "hooked") else []
-    return own + [cell for subclass in type.__subclasses__(kind) for cell in step_cells(subclass)]
+    subclasses: list[type] = type.__subclasses__(kind)
+    return own + [cell for subclass in subclasses for cell in step_cells(subclass)]
 
 
 def identity_of(generator: torch.Generator) -> int:

@@ -50,7 +50,7 @@ def _may_run_again(target: Any) -> bool:
 
 
 def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _generator_of(target: Any, args: Any, kwargs: dict[str, Any]) -> torch.Generator | None:
@@ -90,7 +90,8 @@ class Spilling:
                 return
             leaves = [tensor for tensor in inputs if tensor.requires_grad and tensor.is_leaf]
             gradients = {id(leaf.grad) for leaf in leaves}
-            saved, others = [], []
+            saved: list[Aliases] = []
+            others: list[Aliases] = []
             for aliases in movable:
                 is_saved = gradients.isdisjoint(map(id, aliases)) and storages.are_held_natively(aliases)
                 (saved if is_saved else others).append(aliases)
