@@ -1,5 +1,7 @@
 """The backward pass reads the caller's tensors as eager's does, whatever has happened to them meanwhile."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,9 +10,11 @@ from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
 
 import fatwood
-from fatwood._run import host
+from fatwood import _pytorch
+from fatwood._bridge.encoding import DTYPE_NUMBERS
+from fatwood._run import host, saved_block
 from fatwood._run.program import Program
-from support import needs_torch, on_each_front_end
+from support import needs_gpu, needs_torch, on_each_front_end
 
 pytestmark = needs_torch("2.5", "does not show what eager saves")
 
@@ -149,3 +153,41 @@ def test_a_saved_result_is_not_allocated_as_a_saved_tensor(compile, monkeypatch)
     results = [run(sample(4, 8)) for _ in range(3)]
     assert saved
     assert {x.data_ptr() for x in results}.isdisjoint(x.data_ptr() for x in saved)
+
+
+@pytest.mark.parametrize("holder", ["none", "reference", "alias", "autograd", "hooks", "stream", "sizes"])
+def test_a_block_of_saved_tensors_is_used_again_only_if_nothing_holds_it(holder, monkeypatch):
+    monkeypatch.setattr(saved_block, "DEVICES", [torch.device("cpu")] * 2)  # It plays a GPU.
+    monkeypatch.setattr(saved_block, "new_tensor", lambda sizes, *_: torch.empty(sizes))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", bool)
+    monkeypatch.setattr(_pytorch, "current_stream_address", lambda _: 0)
+    blocks, dtype = saved_block.SavedBlocks(), DTYPE_NUMBERS[torch.float32]
+
+    def run(length=4):
+        count = saved_block.FEWEST_KEPT
+        return blocks.serve(lambda allocate: [allocate((length,), (1,), dtype, 1) for _ in range(count)])
+
+    run()
+    last = run()[-1]
+    last.is_marked = True
+    holds = {"reference": lambda x: x, "alias": torch.detach, "autograd": lambda x: x * sample(4)}
+    _held = holds.get(holder, id)(last)
+    del last
+    monkeypatch.setattr(_pytorch, "current_stream_address", lambda _: int(holder == "stream"))
+    with torch.autograd.graph.save_on_cpu() if holder == "hooks" else contextlib.nullcontext():
+        again = run(5 if holder == "sizes" else 4)[-1]
+    assert hasattr(again, "is_marked") == (holder == "none") and len(again) == 4 + (holder == "sizes")
+
+
+@needs_gpu
+@on_each_front_end
+def test_calls_whose_backward_passes_wait_keep_their_saved_tensors(compile):
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(70))).cuda()
+    for layer in model:
+        nn.init.orthogonal_(layer[0].weight, 1.2)
+    run, weights = compile(model), list(model.parameters())
+    for count in (1, 1, 1, 1, 1, 2, 1, 3, 1):
+        inputs = torch.randn(count, 4, 8, device="cuda").unbind()
+        actual, expected = (grad(sum(f(x.clone()).sum() for x in inputs), weights) for f in (run, model))
+        torch.testing.assert_close(actual, expected, rtol=1e-2, atol=1e-3)
+    assert fatwood.stats().runs >= 22

@@ -1,5 +1,6 @@
 """Who holds a tensor and its memory, and how that memory is exchanged for other memory."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,10 +13,17 @@ def bytes_of(memory: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)
 
 
-def are_all_aliases(tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether nothing shares the memory of these, which are distinct and all have the same."""
-    memory = tensors[0].untyped_storage()
-    return bool(C._storage_Use_Count(memory._cdata) == len(tensors) + 1)
+def alias_count(tensor: torch.Tensor) -> int:
+    """How many tensors have its memory. The object that stands for the memory counts as a user too."""
+    memory = tensor.untyped_storage()
+    return int(C._storage_Use_Count(memory._cdata)) - 1
+
+
+def are_held_once(tensors: list[torch.Tensor]) -> bool:
+    """Whether neither Python nor C++ refers to any of them, but for this list."""
+    once = sum(map(sys.getrefcount, [object()]))
+    counts = sum(map(sys.getrefcount, tensors)), sum(map(C.TensorBase._use_count, tensors))
+    return counts == (once * len(tensors), len(tensors))
 
 
 def are_held_natively(aliases: Sequence[torch.Tensor]) -> bool:

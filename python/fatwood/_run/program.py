@@ -24,7 +24,7 @@ from fatwood._pytorch import cuda, eager
 from fatwood._run import observers
 from fatwood._run.frozen import Run
 from fatwood._run.plans import Plan, read_plan
-from fatwood._run.saved_block import SavedBlock
+from fatwood._run.saved_block import SavedBlocks
 from fatwood._system import platforms
 
 FEWEST_STEPS_IN_A_GRAPH = _core.FEWEST_STEPS_IN_A_GRAPH
@@ -74,7 +74,7 @@ class Program:
         self._steps = tracer.steps
         self._replays = None
         self.first_saved = -1  # In a forward half, the first output that is saved for the backward one.
-        self._saved_bytes = 0
+        self._saved_blocks = SavedBlocks()
         if self._uses_gpu and tracer.options.cuda_graphs:
             capturable = bytes(step not in tracer.uncapturable for step in range(len(tracer.steps)))
             self._replays = _core.replays(tracer.session, number, capturable, FEWEST_STEPS_IN_A_GRAPH)
@@ -166,11 +166,11 @@ class Program:
         if self._replays is None or self.first_saved < 0:
             outputs, has_replayed = self._run(inputs, settings, self._replays, None, 0, *observe)
         else:
-            block = SavedBlock(self._saved_bytes)
-            outputs, has_replayed = self._run(
-                inputs, settings, self._replays, block.allocate, self.first_saved, *observe
+            outputs, has_replayed = self._saved_blocks.serve(
+                lambda allocate: self._run(
+                    inputs, settings, self._replays, allocate, self.first_saved, *observe
+                )
             )
-            self._saved_bytes = block.needed
         totals.cuda_graph_runs += has_replayed
         return outputs
 

@@ -122,7 +122,7 @@ class Spilling:
         if not found or _is_capturing():
             return []
         large = (aliases for aliases in found.values() if _length_of(aliases) >= FEWEST_BYTES)
-        return list(filter(storages.are_all_aliases, large))
+        return [aliases for aliases in large if storages.alias_count(aliases[0]) == len(aliases)]
 
     def _is_spilled(self, aliases: Aliases) -> bool:
         return aliases[0].untyped_storage() in self._spilled
