@@ -66,8 +66,9 @@ static bool can_make(const fw_cuda_device *device, const fw_tiled_problem *probl
         return false;
     }
     int panel = LINE_BYTES / fw_dtype_bytes(problem->dtype);
-    if (problem->is_transposed[1] ? part % panel || t->columns / panel % t->abreast
-                                  : part % (t->uses_wgmma ? 8 : t->threads / 8)) {
+    if (problem->is_transposed[1] || problem->is_transposed[3]
+            ? part % panel || t->columns / panel % t->abreast
+            : part % (t->uses_wgmma ? 8 : t->threads / 8)) {
         return false;
     }
     // Blocks abreast wait for each other, which costs more than it saves unless there is much to do.
