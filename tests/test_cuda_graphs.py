@@ -241,3 +241,30 @@ def test_running_out_of_memory_raises_and_the_next_call_works(earlier_calls, com
     for _ in range(CALLS):
         assert_close(run(x), model(x).sum(0), rtol=1e-3, atol=0.1)
     assert fatwood.stats().cuda_graph_runs
+
+
+@on_each_front_end
+def test_a_backward_half_holds_attention_whatever_layout_hooks_give_its_saved_tensors(compile):
+    model = layers().bfloat16()
+
+    def function(x):
+        heads = model(x).unflatten(-1, (1, 64)).transpose(1, 2)
+        mixed = torch.nn.functional.scaled_dot_product_attention(
+            heads, heads.sin(), heads.cos(), is_causal=True
+        )
+        return model(mixed.transpose(1, 2).flatten(2)).float().square().sum()
+
+    def with_gaps(saved):
+        return torch.stack([saved, -saved], 1)[:, 0] if saved.dim() == 4 and saved.size(-1) == 64 else saved
+
+    run, weights = compile(function), list(model.parameters())
+    for n in range(3 * CALLS_BEFORE_A_GRAPH):
+        x = torch.randn(2, 32, 64, device="cuda", dtype=torch.bfloat16)
+        unpack = with_gaps if n >= 2 * CALLS_BEFORE_A_GRAPH else lambda saved: saved
+        with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, unpack):
+            loss = run(x)
+        for actual, expected in zip(
+            *(torch.autograd.grad(y, weights) for y in (loss, function(x))), strict=True
+        ):
+            assert (actual - expected).float().norm() <= 0.1 * expected.float().norm()
+    assert fatwood.stats().cuda_graph_runs

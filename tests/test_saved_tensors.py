@@ -140,7 +140,7 @@ def test_a_saved_result_is_not_allocated_as_a_saved_tensor(compile, monkeypatch)
     """On a GPU it would be a view of their block, which it would keep alive, and could not be written to."""
     saved = []
 
-    def allocate_saved(*layout):
+    def allocate_saved(_position, *layout):
         saved.append(host.new_tensor(*layout))
         return saved[-1]
 
@@ -155,6 +155,33 @@ def test_a_saved_result_is_not_allocated_as_a_saved_tensor(compile, monkeypatch)
     assert {x.data_ptr() for x in results}.isdisjoint(x.data_ptr() for x in saved)
 
 
+def test_a_run_writes_to_the_saved_tensors_that_are_ready_if_they_fit(monkeypatch):
+    ready, asked = [], []
+
+    def allocate_saved(position, *layout):
+        asked.append(position)
+        ready.extend([None] * (position + 1 - len(ready)))
+        ready[position] = host.new_tensor(*layout)
+        return ready[position]
+
+    def launch(program, inputs):
+        allocate = allocate_saved if program.first_saved >= 0 else None
+        return program._run(inputs, 0, None, allocate, max(program.first_saved, 0), ready.copy())[0]
+
+    monkeypatch.setattr(Program, "_launch", launch)
+    weight, counts = sample(8, 8), []
+
+    def function(x):
+        return ((x @ weight).sin() @ weight).sin()
+
+    run = fatwood.compile(function)
+    for rows in (3, 4, 4, 4, 5):
+        x = sample(rows, 8)
+        torch.testing.assert_close(*(grad(f(x).sum(), (x, weight)) for f in (run, function)))
+        counts.append(len(asked))
+    assert 0 < counts[2] == counts[3] < counts[4]
+
+
 @pytest.mark.parametrize("holder", ["none", "reference", "alias", "autograd", "hooks", "stream", "sizes"])
 def test_a_block_of_saved_tensors_is_used_again_only_if_nothing_holds_it(holder, monkeypatch):
     monkeypatch.setattr(saved_block, "DEVICES", [torch.device("cpu")] * 2)  # It plays a GPU.
@@ -164,8 +191,11 @@ def test_a_block_of_saved_tensors_is_used_again_only_if_nothing_holds_it(holder,
     blocks, dtype = saved_block.SavedBlocks(), DTYPE_NUMBERS[torch.float32]
 
     def run(length=4):
-        count = saved_block.FEWEST_KEPT
-        return blocks.serve(lambda allocate: [allocate((length,), (1,), dtype, 1) for _ in range(count)])
+        def as_the_extension_does(allocate, ready):
+            fitting = [x for x in ready if len(x) == length]
+            return fitting or [allocate(n, (length,), (1,), dtype, 1) for n in range(saved_block.FEWEST_KEPT)]
+
+        return blocks.serve(as_the_extension_does)
 
     run()
     last = run()[-1]

@@ -120,6 +120,16 @@ def test_room_is_made_for_a_backward_pass_that_comes_later(host, monkeypatch):
         torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], x.exp().cos() * x.exp())
 
 
+def test_a_later_backward_pass_with_no_room_reads_its_gradients_from_the_host(host, monkeypatch):
+    monkeypatch.setattr(storages, "room_on", lambda _: 0)
+    x, seen = torch.randn(64, requires_grad=True), []
+    result = fatwood.compile(lambda x: x.exp().sin())(x)
+    result.grad_fn.register_hook(lambda _, given: seen.append(given[0].data_ptr() in host()))
+    result.backward(torch.ones(64))
+    assert seen == [True] and not host()
+    torch.testing.assert_close(x.grad, x.exp().cos() * x.exp())
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_without_gradients_everything_comes_back(host, mode):
     x = torch.randn(64)

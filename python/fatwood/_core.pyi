@@ -242,12 +242,14 @@ def run(
     replays: Replays | None = None,
     allocate_saved: Callable[..., Any] | None = None,
     first_saved: int = 0,
+    ready: list[Any] = ...,
     observe: Callable[[int, bytes], None] = ...,
     /,
 ) -> tuple[list[Any], bool]:
     """The outputs, and whether a CUDA graph was launched. Empties the list of inputs.
 
-    `allocate_saved` makes the outputs from `first_saved` on, in place of the host's `allocate`.
+    `allocate_saved` makes the outputs from `first_saved` on, in place of the host's `allocate`. It is told each
+    one's position among those, and is not asked where `ready` has None there, or a tensor of the right layout.
     `observe` gets each step's number and the symbols before it runs, and then the number past the last.
     """
 

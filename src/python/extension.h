@@ -16,6 +16,7 @@ enum { FW_SPARE_BLOCKS = 4 };
 #define FW_CALLBACKS(X) \
     X(allocate)         \
     X(placements)       \
+    X(garbage)          \
     X(window) X(adopt) X(stream) X(threads) X(reserve) X(divert) X(is_deterministic) X(cuda_options)
 
 // The functions `aoti_torch_get_NAME` of libtorch, which return 0 if they succeed.
@@ -51,6 +52,7 @@ typedef struct {
     fw_tensors tensors;
     PyObject *requires_grad_name, *record_type;
     PyObject *unsupported_error, *unavailable_error;
+    uint64_t odd_layouts; // It changes whenever a number that never recurs is needed.
     fw_pool pool;
     fw_target *targets[FW_MAX_DEVICES];
     _Atomic(struct fw_block *) spare_blocks[FW_SPARE_BLOCKS];

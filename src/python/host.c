@@ -3,6 +3,8 @@
 // python/fatwood/_run/host.py.
 #include "python/extension.h"
 
+#include "base/map.h"
+
 typedef struct {
     fw_host callbacks;
     fw_module *module;
@@ -10,6 +12,7 @@ typedef struct {
     PyObject *observer;
     PyObject *allocate_saved; // Unless None, it makes the outputs from `first_saved` on.
     uint32_t first_saved;
+    PyObject *ready; // If not NULL, for each of those a tensor to use again, or None for an ordinary new one.
     PyObject *diversion; // Closing it takes PyTorch off the capture stream.
     fw_gil gil;
     fw_pool pool;
@@ -63,6 +66,27 @@ static PyObject *new_tensor(const fw_module *module, const fw_layout *layout, Py
     return made;
 }
 
+static PyObject *new_output(const torch_host *host, const fw_layout *layout, uint32_t output) {
+    const fw_tensors *tensors = &host->module->tensors;
+    bool is_saved = host->allocate_saved != Py_None && output != FW_NONE && output >= host->first_saved;
+    Py_ssize_t position = (Py_ssize_t)output - host->first_saved;
+    bool is_listed = is_saved && host->ready && position < PyList_Size(host->ready);
+    PyObject *ready = is_listed ? PyList_GetItem(host->ready, position) : NULL;
+    fw_tensor_facts facts;
+    if (ready && fw_read_tensor(tensors, ready, &facts) && fw_has_layout(tensors, &facts, layout)) {
+        return Py_NewRef(ready);
+    }
+    PyObject *sizes = fw_integers(layout->sizes, layout->rank);
+    PyObject *strides = fw_integers(layout->strides, layout->rank);
+    PyObject *made = is_saved && ready != Py_None
+                         ? PyObject_CallFunction(host->allocate_saved, "nOOiI", position, sizes, strides,
+                                                 layout->dtype, layout->device)
+                         : new_tensor(host->module, layout, sizes, strides);
+    Py_XDECREF(sizes);
+    Py_XDECREF(strides);
+    return made;
+}
+
 static bool allocate(fw_host *callbacks, const fw_layout *layout, uint32_t output, fw_object *tensor) {
     enum { LARGE_TENSOR = 1 << 18 };
     double elements = 1;
@@ -74,15 +98,10 @@ static bool allocate(fw_host *callbacks, const fw_layout *layout, uint32_t outpu
         fw_rejoin_slivers();
     }
     torch_host *host = enter(callbacks);
-    PyObject *sizes = fw_integers(layout->sizes, layout->rank);
-    PyObject *strides = fw_integers(layout->strides, layout->rank);
-    bool is_saved = host->allocate_saved != Py_None && output != FW_NONE && output >= host->first_saved;
-    PyObject *made = is_saved ? PyObject_CallFunction(host->allocate_saved, "OOiI", sizes, strides,
-                                                      layout->dtype, layout->device)
-                              : new_tensor(host->module, layout, sizes, strides);
-    Py_XDECREF(sizes);
-    Py_XDECREF(strides);
-    *tensor = with_data(host->module, made);
+    if (callbacks->has_replayed && PyList_Size(host->module->garbage)) { // The device has work by now.
+        PyList_SetSlice(host->module->garbage, 0, PY_SSIZE_T_MAX, NULL);
+    }
+    *tensor = with_data(host->module, new_output(host, layout, output));
     if (is_large && tensor->data) {
         fw_ask_for_huge_pages(tensor->data, (size_t)elements * fw_dtype_bytes(layout->dtype));
     }
@@ -232,6 +251,21 @@ static void *divert(fw_host *callbacks, fw_device device, void *capture_stream) 
     return pool;
 }
 
+static int64_t hash_layout(fw_host *callbacks, void *handle, fw_device device) {
+    torch_host *host = enter(callbacks);
+    const fw_tensors *tensors = &host->module->tensors;
+    fw_tensor_facts facts;
+    bool is_plain = fw_read_tensor(tensors, handle, &facts) && facts.data && facts.device == device &&
+                    fw_is_unnegated(tensors, handle);
+    uint64_t parts[3] = {is_plain ? (uint64_t)facts.dtype : --host->module->odd_layouts};
+    if (is_plain) {
+        parts[1] = fw_hash(facts.sizes, (size_t)facts.rank * sizeof *facts.sizes);
+        parts[2] = fw_hash(facts.strides, (size_t)facts.rank * sizeof *facts.strides);
+    }
+    leave(host);
+    return (int64_t)fw_hash(parts, sizeof parts);
+}
+
 static bool resume_others(fw_host *callbacks) {
     torch_host *host = (torch_host *)callbacks;
     if (host->diversion) {
@@ -347,7 +381,8 @@ PyObject *fw_find_variant(PyObject *module, PyObject *args) {
 static torch_host new_host(PyObject *module) {
     return (torch_host){.callbacks = {NULL, allocate, lease, give_back, call, adopt, measure, stream, release,
                                       deliver, poll_signals, .pause_others = pause_others,
-                                      .resume_others = resume_others, .divert = divert},
+                                      .resume_others = resume_others, .divert = divert,
+                                      .hash_layout = hash_layout},
                         .module = PyModule_GetState(module),
                         .allocate_saved = Py_None};
 }
@@ -378,9 +413,9 @@ PyObject *fw_run(PyObject *module, PyObject *args) {
     PyObject *capsule = NULL;
     PyObject *list = NULL;
     unsigned number = 0;
-    if (!PyArg_ParseTuple(args, "OIO!O!|IOOIO", &capsule, &number, &PyList_Type, &host.steps, &PyList_Type,
+    if (!PyArg_ParseTuple(args, "OIO!O!|IOOIO!O", &capsule, &number, &PyList_Type, &host.steps, &PyList_Type,
                           &list, &host.callbacks.settings, &replays, &host.allocate_saved, &host.first_saved,
-                          &host.observer)) {
+                          &PyList_Type, &host.ready, &host.observer)) {
         return NULL;
     }
     host.outputs = PyList_New(0);

@@ -145,7 +145,7 @@ class Bridge:
             saved = [tensor.data if tensor is inputs[n] else tensor for tensor in saved]
         call = _Call(self, front_end, symbols, outputs[end:], held)
         if self.is_single:
-            made = _CompiledCall.apply((call, results, saved), *[inputs[n] for n in self.differentiable])
+            made = _apply_call((call, results, saved), *[inputs[n] for n in self.differentiable])
             for n, result in zip(self.tangents, made, strict=True):
                 results[n] = result
         else:
@@ -158,7 +158,7 @@ class Bridge:
         tokens: list[Tensor] = []
         for k, share in enumerate(self.shares):
             edges = [inputs[n] for n in share.inputs] if share.leads_to is None else [tokens[share.leads_to]]
-            tokens.append(_CompiledInputs.apply((call, k, saved), *edges))
+            tokens.append(_apply_inputs((call, k, saved), *edges))
         results = dict(enumerate(outputs))
         watches: dict[int, _Watch] = {}
         for group, shares in zip(self.groups, self._shares_of, strict=True):
@@ -516,6 +516,9 @@ class _CompiledResults(torch.autograd.Function):
                 state.tangents |= tangents
             parents = call.eager_parents(state, group)
         return None, *parents, *[None] * (len(ctx.needs_input_grad) - 1 - len(parents))
+
+
+_apply_call, _apply_inputs = map(autograd.direct_apply, (_CompiledCall, _CompiledInputs))
 
 
 def _noting_hooks(register: Callable[..., Any]) -> Callable[..., Any]:

@@ -134,6 +134,11 @@ def node_class(function: type[torch.autograd.Function]) -> Any:
     return function._backward_cls
 
 
+def direct_apply(function: Any) -> Any:
+    """Its `apply`, without the Python that looks at each argument for the sake of `torch.func`."""
+    return vars(C._FunctionBase)["apply"].__get__(None, function)
+
+
 def has_hooks(tensor: torch.Tensor) -> bool:
     return tensor.retains_grad or bool(tensor._backward_hooks)
 

@@ -1,7 +1,7 @@
 """Who holds a tensor and its memory, and how that memory is exchanged for other memory."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -19,8 +19,8 @@ def alias_count(tensor: torch.Tensor) -> int:
     return int(C._storage_Use_Count(memory._cdata)) - 1
 
 
-def are_held_once(tensors: list[torch.Tensor]) -> bool:
-    """Whether neither Python nor C++ refers to any of them, but for this list."""
+def are_held_once(tensors: Collection[torch.Tensor]) -> bool:
+    """Whether neither Python nor C++ refers to any of them, but for the one container that has them."""
     once = sum(map(sys.getrefcount, [object()]))
     counts = sum(map(sys.getrefcount, tensors)), sum(map(C.TensorBase._use_count, tensors))
     return counts == (once * len(tensors), len(tensors))

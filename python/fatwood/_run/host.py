@@ -22,6 +22,9 @@ is_deterministic = torch.are_deterministic_algorithms_enabled
 allocate = torch.empty_strided
 placements = tuple(tuple({"dtype": dtype, "device": device} for dtype in DTYPES) for device in DEVICES)
 
+# Tensors that a run frees once it has launched a graph, so that the device need not wait for that.
+garbage: list[torch.Tensor] = []
+
 
 def new_tensor(sizes: Dims, strides: Dims, dtype: int, device: int) -> torch.Tensor:
     return allocate(sizes, strides, dtype=DTYPES[dtype], device=DEVICES[device])

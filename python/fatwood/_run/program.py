@@ -164,11 +164,11 @@ class Program:
     def _launch(self, inputs: list[Any], *observe: Callable[[int, bytes], None]) -> list[Any]:
         settings = cuda.run_settings(with_libraries=self.calls_host) if self._uses_gpu else 0
         if self._replays is None or self.first_saved < 0:
-            outputs, has_replayed = self._run(inputs, settings, self._replays, None, 0, *observe)
+            outputs, has_replayed = self._run(inputs, settings, self._replays, None, 0, [], *observe)
         else:
             outputs, has_replayed = self._saved_blocks.serve(
-                lambda allocate: self._run(
-                    inputs, settings, self._replays, allocate, self.first_saved, *observe
+                lambda allocate, ready: self._run(
+                    inputs, settings, self._replays, allocate, self.first_saved, ready, *observe
                 )
             )
         totals.cuda_graph_runs += has_replayed

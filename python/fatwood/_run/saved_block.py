@@ -9,7 +9,7 @@ and its next run writes to the very same ones, if nothing else holds any of them
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -23,7 +23,6 @@ ALIGNMENT = 512
 FEWEST_KEPT = 64
 
 Result = TypeVar("Result")
-Request = tuple[Any, ...]  # The sizes, strides, type and device of a tensor.
 
 
 class _Block:
@@ -31,33 +30,33 @@ class _Block:
 
     def __init__(self, room: int) -> None:
         self.needed, self.device = 0, 0
-        self.tensors: list[torch.Tensor] = []
-        self.requests: list[tuple[Request, int | None]] = []  # Each with its place in `tensors`, if any.
+        self.tensors: dict[int, torch.Tensor] = {}  # By their positions among the saved ones.
         self._room = room
         self._whole: dict[int | None, torch.Tensor] = {}  # The memory, and a view of it in each type.
 
-    def allocate(self, sizes: Dims, strides: Dims, dtype: int, device: int) -> torch.Tensor:
+    def allocate(self, position: int, sizes: Dims, strides: Dims, dtype: int, device: int) -> torch.Tensor:
         """Every tensor that a run makes is dense."""
         itemsize, start = DTYPES[dtype].itemsize, self.needed
         length = math.prod(sizes) * itemsize
         self.device = self.device or device
         is_small = device != 0 and device == self.device and 0 < length <= SMALL_BYTES
         self.needed += -(-length // ALIGNMENT) * ALIGNMENT if is_small else 0
-        fits = is_small and self.needed <= self._room
-        self.requests.append(((sizes, strides, dtype, device), len(self.tensors) if fits else None))
-        if not fits:
+        if not is_small or self.needed > self._room:
             return new_tensor(sizes, strides, dtype, device)
         if not self._whole:
             self._whole[None] = torch.empty(self._room, dtype=torch.uint8, device=DEVICES[device])
         if (typed := self._whole.get(dtype)) is None:
             typed = self._whole[dtype] = self._whole[None].view(DTYPES[dtype])
-        self.tensors.append(typed.as_strided(sizes, strides, start // itemsize))
-        return self.tensors[-1]
+        self.tensors[position] = typed.as_strided(sizes, strides, start // itemsize)
+        return self.tensors[position]
+
+    def by_position(self) -> list[torch.Tensor | None]:
+        return list(map(self.tensors.get, range(max(self.tensors) + 1)))
 
     def is_idle(self) -> bool:
         """Whether nothing else holds any of its tensors, or has made an alias of one."""
-        is_unshared = storages.alias_count(self.tensors[0]) == len(self._whole) + len(self.tensors)
-        return is_unshared and storages.are_held_once(self.tensors)
+        is_unshared = storages.alias_count(self._whole[None]) == len(self._whole) + len(self.tensors)
+        return is_unshared and storages.are_held_once(self.tensors.values())
 
 
 def _setting_of(block: _Block) -> object:
@@ -77,13 +76,18 @@ class SavedBlocks:
         self._room = 0
         self._kept: list[tuple[_Block, object]] = []  # At most one, which a thread takes out to use it.
 
-    def serve(self, run: Callable[[Callable[..., torch.Tensor]], Result]) -> Result:
-        """The run is given what allocates its saved tensors."""
-        for block, setting in self._take():
-            if setting == _setting_of(block) and block.is_idle():
-                return self._serve_again(run, block, setting)
+    def serve(
+        self, run: Callable[[Callable[..., torch.Tensor], list[torch.Tensor | None]], Result]
+    ) -> Result:
+        """The run is given `allocate_saved` and `ready`, as the extension takes them."""
         block = _Block(self._room)
-        result = run(block.allocate)
+        for kept, setting in self._take():
+            if setting == _setting_of(kept) and kept.is_idle():
+                result = run(block.allocate, kept.by_position())
+                if not block.needed:  # Otherwise the sizes have changed.
+                    self._kept[:] = [(kept, setting)]
+                return result
+        result = run(block.allocate, [])
         is_steady, self._room = block.needed == self._room, block.needed
         if is_steady and len(block.tensors) >= FEWEST_KEPT and (setting := _setting_of(block)):
             self._kept[:] = [(block, setting)]
@@ -94,17 +98,3 @@ class SavedBlocks:
             return [self._kept.pop()]
         except IndexError:
             return []
-
-    def _serve_again(self, run: Callable[..., Result], block: _Block, setting: object) -> Result:
-        requests, tensors, other = iter(block.requests), block.tensors, _Block(self._room)
-
-        def allocate(*request: Any) -> torch.Tensor:
-            expected, place = next(requests, (None, None))
-            if request != expected:
-                return other.allocate(*request)
-            return new_tensor(*request) if place is None else tensors[place]
-
-        result = run(allocate)
-        if not other.requests:
-            self._kept[:] = [(block, setting)]
-        return result

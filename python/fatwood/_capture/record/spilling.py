@@ -3,13 +3,14 @@
 The large tensors that the call has made then move to memory of the host that kernels can address. They stay
 the same CUDA tensors, with the same values, so nothing else needs to know: not the rest of the call, if it is
 refused, nor a backward pass that comes after it. When the recording ends, all come back but those that
-autograd has saved.
+autograd has saved. A later backward pass also puts a gradient there if it has no room for the next one.
 
 Memory can only move together with every tensor that shares it. The tape has them all, since even autograd's
 own aliases are made through the recorder, and PyTorch's count of the memory's users confirms it.
 """
 
 import contextlib
+import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -22,20 +23,75 @@ from fatwood._bridge.encoding import is_plain
 from fatwood._capture.record import operators
 from fatwood._capture.record.tape import Tape
 from fatwood._diagnostics import journal
-from fatwood._pytorch import eager, storages
+from fatwood._pytorch import autograd, eager, storages
 from fatwood._pytorch.values import tensors_in
 from fatwood._system import platforms
 from fatwood._system.mapped import MappedBlock
 
 FEWEST_BYTES = 1 << 20  # PyTorch keeps anything smaller in a pool of its own.
+ROOM_FOR_A_RESULT = 1.25  # Times its size, since the allocator cannot use all that is free.
 GPU = "cuda"
 
 Aliases = list[torch.Tensor]
+
+_on_the_host: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
 
 
 def on_the_host(length: int, gpu: torch.device) -> torch.Tensor:
     with torch.cuda.device(gpu):
         return torch.as_tensor(MappedBlock(length), device=gpu)
+
+
+def _pinned(length: int, gpu: torch.device) -> torch.Tensor | None:
+    """That many bytes of the host's, if it can spare them."""
+    if sum(memory.nbytes() for memory in _on_the_host) + length > platforms.most_pinned_bytes():
+        return None
+    try:
+        block = on_the_host(length, gpu)
+    except MemoryError:
+        return None
+    _on_the_host.add(block.untyped_storage())
+    return block
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    is_plain_here = type(tensor) is torch.Tensor and tensor.device.type == GPU and is_plain(tensor)
+    return is_plain_here and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _is_spilled(aliases: Aliases) -> bool:
+    return aliases[0].untyped_storage() in _on_the_host
+
+
+def _spill(movable: list[Aliases]) -> bool:
+    """Returns whether that has freed anything."""
+    moved = 0
+    for aliases in itertools.filterfalse(_is_spilled, movable):
+        if (block := _pinned(_length_of(aliases), aliases[0].device)) is not None:
+            storages.move(aliases, block)
+            moved += len(block)
+    if moved:
+        journal.log.info("moved %d MiB of a recording to the host", moved >> 20)
+    return moved > 0
+
+
+def _make_room_for_formula(gradients: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """A hook for a backward pass that no recorder sees. A formula gives about as much as it is given."""
+    if len(gradients) != 1 or type(gradient := gradients[0]) is not torch.Tensor or torch.is_grad_enabled():
+        return None
+    if not _is_ordinary(gradient) or not gradient.is_contiguous() or eager.active_transform():
+        return None
+    if (
+        gradient.nbytes < FEWEST_BYTES
+        or storages.room_on(gradient.device) > ROOM_FOR_A_RESULT * gradient.nbytes
+    ):
+        return None
+    if (
+        gradient.untyped_storage() in _on_the_host
+        or (block := _pinned(gradient.nbytes, gradient.device)) is None
+    ):
+        return None
+    return (block.view(gradient.dtype).view(gradient.shape).copy_(gradient),)
 
 
 def _length_of(aliases: Aliases) -> int:
@@ -64,7 +120,6 @@ def _generator_of(target: Any, args: Any, kwargs: dict[str, Any]) -> torch.Gener
 class Spilling:
     def __init__(self, tape: Tape, must_stay: Callable[[torch.Tensor], bool]) -> None:
         self._tape, self._must_stay = tape, must_stay
-        self._spilled: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._has_run_out = False
         self.lent: list[torch.Tensor] = []  # To an extension, which may have taken their addresses by now.
 
@@ -76,7 +131,7 @@ class Spilling:
             return target(*args, **kwargs)
         except torch.cuda.OutOfMemoryError:
             with eager.outside_modes():
-                if not _may_run_again(target) or not self._spill(self._movable()):
+                if not _may_run_again(target) or not _spill(self._movable()):
                     raise
         self._has_run_out = True
         for generator, position in positions:
@@ -96,11 +151,18 @@ class Spilling:
                 is_saved = gradients.isdisjoint(map(id, aliases)) and storages.are_held_natively(aliases)
                 (saved if is_saved else others).append(aliases)
             if saved and (self._has_run_out or self._lacks_room_for_backward(saved, leaves)):
-                self._spill(saved)
-            for aliases in filter(self._is_spilled, others):
+                _spill(saved)
+                self._watch_backward()
+            for aliases in filter(_is_spilled, others):
                 with contextlib.suppress(torch.cuda.OutOfMemoryError):
                     back = torch.empty(_length_of(aliases), dtype=torch.uint8, device=aliases[0].device)
                     storages.move(aliases, back)
+
+    def _watch_backward(self) -> None:
+        """A hook on a leaf's node or on a compiled call's would be taken for the user's."""
+        for node in autograd.nodes_behind(tensor.grad_fn for tensor in self._tape.made_tensors()):
+            if autograd.leaf_of(node) is None and not autograd.is_custom(node):
+                node.register_prehook(_make_room_for_formula)
 
     @staticmethod
     def _lacks_room_for_backward(saved: list[Aliases], leaves: list[torch.Tensor]) -> bool:
@@ -114,8 +176,7 @@ class Spilling:
         """The large stretches of a GPU's memory that the call has made, each with its tensors."""
         found: dict[Any, Aliases] = defaultdict(list)
         for tensor in self._tape.made_tensors():
-            is_ordinary = type(tensor) is torch.Tensor and tensor.device.type == GPU and is_plain(tensor)
-            if is_ordinary and not (tensor.is_conj() or tensor.is_neg() or self._must_stay(tensor)):
+            if _is_ordinary(tensor) and not self._must_stay(tensor):
                 found[_pytorch.storage_identity(tensor)].append(tensor)
         for tensor in filter(is_plain, self.lent):
             found.pop(_pytorch.storage_identity(tensor), None)
@@ -123,20 +184,3 @@ class Spilling:
             return []
         large = (aliases for aliases in found.values() if _length_of(aliases) >= FEWEST_BYTES)
         return [aliases for aliases in large if storages.alias_count(aliases[0]) == len(aliases)]
-
-    def _is_spilled(self, aliases: Aliases) -> bool:
-        return aliases[0].untyped_storage() in self._spilled
-
-    def _spill(self, movable: list[Aliases]) -> bool:
-        """Returns whether that has freed anything."""
-        before = pinned = sum(memory.nbytes() for memory in self._spilled)
-        for aliases in movable:
-            length = _length_of(aliases)
-            if not self._is_spilled(aliases) and pinned + length <= platforms.most_pinned_bytes():
-                with contextlib.suppress(MemoryError):
-                    storages.move(aliases, on_the_host(length, aliases[0].device))
-                    self._spilled.add(aliases[0].untyped_storage())
-                    pinned += length
-        if pinned > before:
-            journal.log.info("moved %d MiB of a recording to the host", (pinned - before) >> 20)
-        return pinned > before

@@ -25,8 +25,10 @@ from fatwood._core import VerificationError
 from fatwood._diagnostics import uncompiled
 from fatwood._options import Options
 from fatwood._pytorch import eager
+from fatwood._run import host
 from fatwood._run.compiler import Compiled
 from fatwood._run.program import Repetition, below_autograd
+from fatwood._run.saved_block import SMALL_BYTES
 from fatwood._verify.first_run import compile_verified
 
 CHANGED_LATE = "has a backward function that reads state which is changed after the forward pass"
@@ -60,7 +62,10 @@ class Replay:
         self._constants = list(tape.constants.values())
         # Old gradients need not wait for the plan to make the new ones, unless another may run in its place.
         cleared = trace.step.cleared if trace.step and not tape.has_guards else ()
-        self._cleared = [guards.registers[node] for node in trace.results.kept if node in cleared]
+        weights = [node for node in trace.results.kept if node in cleared]
+        self._cleared = [guards.registers[node] for node in weights]
+        # The memory of small ones is of no use to a workspace, so they are freed while the device is busy.
+        self._freed_late = [guards.registers[node] for node in weights if _is_small_on_a_gpu(node.value)]
         self._tables = trace.tables
         self.generators = tape.generators
         written = {layout.sharing[node].group for node in tape.versioned}  # Views share a version.
@@ -128,16 +133,30 @@ class Replay:
             with torch.enable_grad():
                 return self.run(registers)
         inputs, symbols = self.split(registers)
-        for n in self._cleared:
-            registers[n].grad = None
         watcher = _Watcher(self) if self._late_reads.positions else None
-        outputs = self._bridge.apply(watcher, inputs, symbols) if watcher else self.outputs(inputs, symbols)
+        if self._cleared:
+            outputs = self._outputs_after_clearing(registers, inputs, symbols)
+        else:
+            outputs = (
+                self._bridge.apply(watcher, inputs, symbols) if watcher else self.outputs(inputs, symbols)
+            )
         for warn in self._warnings:
             warn()
         result = self._make(registers, outputs, symbols)
         if watcher:
             watcher.snapshot = Snapshot(self._late_reads, registers)
         return result
+
+    def _outputs_after_clearing(
+        self, registers: list[Any], inputs: list[Any], symbols: list[Any]
+    ) -> list[Any]:
+        try:
+            host.garbage += [registers[n].grad for n in self._freed_late]
+            for n in self._cleared:
+                registers[n].grad = None
+            return self.forward(inputs, symbols)
+        finally:
+            host.garbage.clear()
 
     def obstacle_to_repeating(self) -> str | None:
         """It follows the word "it"."""
@@ -260,6 +279,10 @@ class _Watcher:
                 f"fatwood.compile has replayed a call that {CHANGED_LATE}, in {path}."
                 " Later calls like this one run as Python."
             )
+
+
+def _is_small_on_a_gpu(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and tensor.nbytes <= SMALL_BYTES
 
 
 def _is_activation(node: Node) -> bool:
