@@ -11,7 +11,7 @@ from fatwood._core import UnavailableError, UnsupportedError, VerificationError
 from fatwood._diagnostics.stats import Stats, clear_totals, stats
 from fatwood._export.load import Model, load
 from fatwood._inspect.report import Report
-from fatwood._integrations import accelerate, transformers
+from fatwood._integrations import accelerate, diffusers, transformers
 from fatwood._system.supported import require_torch
 
 __all__ = [
@@ -40,7 +40,7 @@ def compile(target: _Target, /, strict: bool = False, **options: Any) -> _Target
 @overload
 def compile(*, strict: bool = False, **options: Any) -> Callable[[_Target], _Target]: ...
 def compile(target: Any = None, /, strict: bool = False, **options: Any) -> Any:
-    """Compile a function, a module or a bound method. This also works as a decorator.
+    """Compile a function, a module, a bound method or a pipeline. This also works as a decorator.
 
     A call runs as Python while its tensor operations are recorded, and later calls like it replay them,
     compiled. What cannot be replayed runs as Python with its modules compiled, or raises if `strict`.
@@ -50,6 +50,7 @@ def compile(target: Any = None, /, strict: bool = False, **options: Any) -> Any:
     from fatwood._capture.wrappers import wrap
 
     transformers.register()
+    diffusers.register()
     decorate = functools.partial(wrap, options=chosen, strict=strict)
     return decorate if target is None else decorate(target)
 

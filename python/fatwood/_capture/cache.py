@@ -4,6 +4,7 @@ A call is matched against the guards of each recording, and the first that holds
 call is recorded. If it cannot be, it runs as Python, plainly or with each of its modules compiled by itself.
 """
 
+import contextlib
 import dataclasses
 import enum
 import inspect
@@ -31,6 +32,7 @@ from fatwood._capture.scope import thread
 from fatwood._capture.watch.kinds import Kind, structure_of
 from fatwood._capture.watch.monitor import call_for_the_user, can_watch
 from fatwood._diagnostics import journal, uncompiled
+from fatwood._diagnostics.stats import counted_recording
 from fatwood._options import Options
 from fatwood._pytorch import distributed, eager
 
@@ -82,9 +84,12 @@ class CacheGroup:
             caches.pop(stale, None)
         return cache
 
-    def call_module(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    def call_module(self, module: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+        if hasattr(type(module), "_fatwood_cache") and module._fatwood_cache._group is self:
+            return scope.plain_module_call(module, *args, **kwargs)  # A method of a proxy calls the proxy.
         cache = self._modules.get(module) or self._modules.setdefault(module, Cache(self))
-        if distributed.is_sharded(module):  # Its hooks must run as Python, around a compiled `forward`.
+        # The hooks of these must run as Python, around a compiled `forward`.
+        if distributed.is_sharded(module) or scope.has_moving_hook(module):
             return scope.plain_module_call(self._wrap_module(module, cache), *args, **kwargs)
         return cache.call(types.MethodType(scope.plain_module_call, module), args, kwargs)
 
@@ -127,6 +132,11 @@ class Cache:
         if choice and (registers := choice.match((args, kwargs, function))) is not None:
             return choice.run(registers)
         return self._choose(function, args, kwargs, [None], 0)
+
+    def call_by_module(self, function: Function, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+        """Runs it as Python, and compiles the modules that it calls."""
+        with scope.compiling_modules(self._group) if thread.may_compile else contextlib.nullcontext():
+            return call_for_the_user(function, args, kwargs)
 
     def find_replay(self, function: Function, args: tuple[Any, ...]) -> tuple[Replay | None, list[Any]]:
         """The one that this call would use, with its registers."""
@@ -182,7 +192,8 @@ class Cache:
             return self._run_as_python(PythonMode.PLAIN, function, args, kwargs)
         try:
             if self._replays is replays:
-                return self._record(call)
+                with counted_recording():
+                    return self._record(call)
         finally:
             self._recorder.release()
         # The new recording may be the one needed.
@@ -191,7 +202,7 @@ class Cache:
     def _run_for_oracle(self, oracle: Oracle, call: Any) -> Any:
         args, kwargs, function = call
         with Recording(function, args, kwargs, _name(function), _definition(function)) as recording:
-            with scope.inlining(recording):
+            with scope.compiling_modules(self._group), scope.inlining(recording):
                 result = recording.run()
             with scope.inlining(None):
                 oracle.check(recording, result)
@@ -302,7 +313,7 @@ class Cache:
                     result = recording.run()
                 finally:
                     self._is_in_a_call = False
-            with scope.inlining(None):
+            with scope.compiling_modules(self._group), scope.inlining(None):
                 self._note_reads(recording, recording.reads)
                 replay = recording.conclude(result, self._history, self._group.options)
                 self._note_reads(recording, recording.checks, len(recording.reads))

@@ -1,6 +1,8 @@
 """What this thread is inside: a recording, a function whose modules are compiled, or a checkpoint."""
 
 import contextlib
+import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol
@@ -13,7 +15,11 @@ from fatwood._pytorch import eager
 if TYPE_CHECKING:
     from fatwood._capture.recording import Recording
 
-StandIn = tuple[type, str, Any]  # A class, the name of a method, and what takes its place.
+StandIn = tuple[
+    Any, str, Any
+]  # A class or a Python module, the name of a function, and what takes its place.
+
+HOOKED_FORWARD = "_old_forward"  # Where a module keeps its own while it has a hook of Accelerate's.
 
 
 class Group(Protocol):
@@ -28,6 +34,7 @@ class LibraryLoop(Protocol):
 
 
 loops: dict[str, LibraryLoop] = {}
+pipelines: dict[str, str] = {}  # For a Python module, the name of the base class of a library's pipelines.
 plain_module_call = getattr(torch.nn.Module, eager.MODULE_CALL)
 
 
@@ -50,7 +57,7 @@ class _Thread(threading.local):
 thread = _Thread()
 _patching = threading.Lock()
 _patchers: list[None] = []
-_replaced: dict[tuple[type, str], Any] = {}
+_replaced: dict[tuple[Any, str], Any] = {}
 
 
 @contextlib.contextmanager
@@ -79,6 +86,22 @@ def _after_step(_optimizer: torch.optim.Optimizer) -> None:
 
 def starts_a_loop(function: Any) -> bool:
     return any(loop.is_started_by(function) for loop in loops.values())
+
+
+def is_a_pipeline(target: Any) -> bool:
+    return any(
+        isinstance(target, getattr(sys.modules.get(home), name, ())) for home, name in pipelines.items()
+    )
+
+
+def has_moving_hook(module: torch.nn.Module) -> bool:
+    """Whether its `forward` is Accelerate's, which brings the weights to a device and calls the module's."""
+    forward = vars(module).get("forward")
+    return (
+        type(forward) is functools.partial
+        and getattr(forward.func, "__module__", None) == "accelerate.hooks"
+        and [vars(given) is vars(module) for given in forward.args] == [True]
+    )
 
 
 def group_for_a_loop() -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -28,6 +29,8 @@ class Stats:
     cuda_graph_runs: int = 0
     quantized_products: int = 0
     loop_runs: int = 0
+    recordings: int = 0
+    recording_seconds: float = 0.0
 
 
 totals = Stats()
@@ -41,6 +44,18 @@ def stats() -> Stats:
 
 def clear_totals() -> None:
     vars(totals).update(vars(Stats()))
+
+
+@contextlib.contextmanager
+def counted_recording() -> Iterator[None]:
+    """The seconds of compiling, and those of any recording inside this one, are counted only once."""
+    start, counted = time.perf_counter(), totals.compile_seconds + totals.recording_seconds
+    try:
+        yield
+    finally:
+        meanwhile = totals.compile_seconds + totals.recording_seconds - counted
+        totals.recordings += 1
+        totals.recording_seconds += max(time.perf_counter() - start - meanwhile, 0)
 
 
 @contextlib.contextmanager

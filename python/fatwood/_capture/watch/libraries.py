@@ -4,6 +4,7 @@ import io
 import logging
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,14 +19,19 @@ OF_IMPORTS = frozenset(
     "__builtins__ __compiled__ __loader__ __package__ __path__ __spec__ __warningregistry__".split()
 )
 
-# By the identity of a class. The first only makes sure that no two hooks have one key. `scope.py` replaces
-# the second for a while, and adds the other methods for which it does so.
+# By the identity of a class or a module. The first only makes sure that no two hooks have one key. `scope.py`
+# replaces the second for a while, and adds the other functions for which it does so.
 unguarded_members = {(id(RemovableHandle), "next_id"), (id(torch.nn.Module), eager.MODULE_CALL)}
+
+# For a function whose code names something that no guard can check, by its module and its name. Given the
+# frame of a call, each gives the only attributes that this call reads, or None if it may read any.
+known_branches: dict[tuple[str, str], Callable[[types.FrameType], list[str] | None]] = {}
 
 
 def is_bookkeeping(namespace: Node, name: str) -> bool:
     if namespace.owner is types.ModuleType:
-        return name in OF_IMPORTS
+        module = sys.modules.get(module_of(namespace.before))
+        return name in OF_IMPORTS or (id(module), name) in unguarded_members
     if namespace.owner is None:  # A logger notes which levels are on, and those have guards of their own.
         return (
             name == "_cache"

@@ -17,6 +17,7 @@ import torch
 
 from fatwood import _core
 from fatwood._capture.refusal import Refuse
+from fatwood._capture.watch import libraries
 from fatwood._capture.watch.bytecode import Chain, reads_of
 from fatwood._capture.watch.calls import Calls
 from fatwood._capture.watch.flex import is_stand_in
@@ -177,6 +178,8 @@ class Monitor:
         code, module = frame.f_code, module_of(frame.f_globals)
         if id(code) in self.state.memoized:
             return self._on_memoized
+        if (module, code.co_name) in libraries.known_branches:
+            return self._follow_branch
         if not is_library(frame.f_globals):
             return None
         if (
@@ -194,6 +197,12 @@ class Monitor:
         if code is type(os.environ).__getitem__.__code__:
             return functools.partial(self._probe, "get", "key")
         return self._on_log if code is logging.Logger._log.__code__ else None
+
+    def _follow_branch(self, frame: Frame) -> None:
+        if names := libraries.known_branches[module_of(frame.f_globals), frame.f_code.co_name](frame):
+            self.state.learn(names)
+        elif action := self._enter(frame):
+            action(frame)
 
     def _skip(self, frame: Frame) -> None:
         self._skipped, self._is_filling_cache = frame, False

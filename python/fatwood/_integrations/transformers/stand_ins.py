@@ -7,6 +7,7 @@ from typing import Any
 
 from fatwood._capture import scope
 from fatwood._diagnostics import uncompiled
+from fatwood._integrations.transformers import helpers
 
 OTHER_WAYS = {"_beam_search": "uses beam search", "_assisted_decoding": "uses assisted decoding"}
 
@@ -15,6 +16,8 @@ Method = Callable[..., Any]
 
 def install() -> None:
     scope.loops["transformers"] = _Generate()
+    scope.pipelines["transformers.pipelines.base"] = "Pipeline"
+    helpers.install()
 
 
 class _Generate:
@@ -24,7 +27,7 @@ class _Generate:
         return getattr(function, "__name__", "") == "generate" and hasattr(owner, "generation_config")
 
     def stand_ins(self) -> list[scope.StandIn]:
-        found = []
+        found = helpers.stand_ins()
         for module, owner, name, make in STAND_INS:
             kind: Any = getattr(sys.modules.get(module), owner, None)
             method = vars(kind).get(name) if kind else None

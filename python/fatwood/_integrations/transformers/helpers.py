@@ -1,0 +1,38 @@
+"""Two helpers of transformers that would keep a model from being replayed, though it has no use for them.
+
+A tokenizer's `BatchEncoding` also holds the tokenizer's native objects. A memoized method keeps its tensor
+arguments in a cache, unless it is told that it is being compiled.
+"""
+
+import sys
+import types
+
+from fatwood._capture import scope
+from fatwood._capture.watch import libraries
+
+MEMOIZER, QUESTION = "transformers.pytorch_utils", "is_torchdynamo_compiling"
+
+
+def install() -> None:
+    libraries.known_branches["transformers.tokenization_utils_base", "__getitem__"] = _reads_of_lookup
+    libraries.known_branches[MEMOIZER, "wrapper"] = _reads_of_memoized
+
+
+def stand_ins() -> list[scope.StandIn]:
+    module = sys.modules.get(MEMOIZER)
+    return [(module, QUESTION, _is_compiling)] if hasattr(module, QUESTION) else []
+
+
+def _is_compiling() -> bool:
+    return scope.thread.is_inlining or bool(getattr(sys.modules["transformers.utils"], QUESTION)())
+
+
+def _reads_of_lookup(frame: types.FrameType) -> list[str] | None:
+    """Only an index that is no string leads to the native objects."""
+    return ["data"] if type(frame.f_locals.get("item")) is str else None
+
+
+def _reads_of_memoized(frame: types.FrameType) -> list[str] | None:
+    """It calls what it wraps, and leaves its cache alone."""
+    is_told = frame.f_globals.get(QUESTION) is _is_compiling and QUESTION in frame.f_code.co_names
+    return ["__wrapped__"] if is_told else None
