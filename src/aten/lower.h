@@ -74,6 +74,7 @@ void fw_offer(fw_lowering *l, fw_form form);
     X(matmul)          \
     X(quantized)       \
     X(attention)       \
+    X(recurrent)       \
     X(convolution)     \
     X(pooling)         \
     X(resizing)

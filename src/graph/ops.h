@@ -143,6 +143,8 @@ typedef enum {
     X(ATTENTION, attention, 0, YES, YES)                  \
     X(ATTENTION_GRADIENT, attention_gradient, 0, YES, NO) \
     X(FLEX_ATTENTION, flex_attention, 0, YES, YES)        \
+    X(RECUR, recur, 0, YES, YES)                          \
+    X(RECUR_GRADIENT, recur_gradient, 0, YES, YES)        \
     X(SCAN, scan, FW_COMBINING, YES, YES)                 \
     X(BUCKETS, buckets, 0, YES, YES)                      \
     X(CUTOFF, cutoff, 0, YES, YES)                        \

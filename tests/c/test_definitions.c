@@ -14,6 +14,10 @@
     "q = input 0 : f32[1, 1, 130, 8]\n k = input 1 : f32[1, 1, 140, 8]\n v = input 2 : f32[1, 1, 140, 8]\n" \
     "a = view(q) [0, 0, i1, i2] : f32[1, 130, 8]\n t = view(k) [0, 0, i2, i1] : f32[1, 8, 140]\n"           \
     "c = matmul(a, t) : f32[1, 130, 140]\n p = view(c) [0, i2, i3] : f32[1, 1, 130, 140]\n s = tanh(p)\n"
+#define RECURRENT(gates, width, parts)                                                                      \
+    "a = input 0 : f32[3, 9, " #gates ", 5]\n w = input 1 : f32[" #width ", 5]\n b = input 2 : f32[" #width \
+    "]\n"                                                                                                   \
+    "first = input 3 : f32[9, " #parts ", 5]\n"
 #define LEFT "a = input 0 : f32[1, 3, 64]\n"
 
 // The inputs of a graph, and then its one routine as the printer has it.
@@ -41,6 +45,14 @@ static const struct {
     {SCORED "m = input 3 : bool[1, 1, 130, 140]\n full = iota [mod(i2 + 2*i3, 3)] : i64[1, 1, 2, 2]\n"
             "b = cast(full) : i32[1, 1, 2, 2]\n",
      "flex_attention(v0, v1, v2, v6, v7, v8, v10) scale 1 sums : f32[1, 1, 130, 10]"},
+    {RECURRENT(1, 5, 1), "recur(v0, v1, v2, v3) tanh : f32[4, 9, 1, 5]"},
+    {RECURRENT(1, 5, 1), "recur(v0, v1, v2, v3) relu : f32[4, 9, 1, 5]"},
+    {RECURRENT(3, 15, 1), "recur(v0, v1, v2, v3) gru : f32[4, 9, 1, 5]"},
+    {RECURRENT(4, 20, 2), "recur(v0, v1, v2, v3) lstm : f32[4, 9, 2, 5]"},
+    {"g = input 0 : f32[3, 2, 1, 5]\n f = input 1 : f32[2, 2, 4, 5]\n w = input 2 : f32[15, 5]\n",
+     "recur_gradient(v0, v1, v2) : f32[3, 2, 1, 5]"},
+    {"g = input 0 : f32[3, 9, 2, 5]\n f = input 1 : f32[2, 9, 6, 5]\n w = input 2 : f32[20, 5]\n",
+     "recur_gradient(v0, v1, v2) : f32[3, 9, 2, 5]"},
     {"a = input 0 : i64[3, 7]\n", "scan max(v0) : i64[3, 7]"},
     {"keys = constant 2 : i64[6]\n", "buckets(v0) : i64[10]"},
     {"a = input 0 : f32[3, 7]\n", "argsort(v0) descending : i64[3, 7]"},

@@ -15,7 +15,7 @@ from fatwood._pytorch.values import flatten
 IN_FIRST = frozenset(
     """_to_copy _unsafe_view clone convolution_backward cumsum div flip gather index index_select mean neg
     repeat roll sum tril triu _softmax_backward_data _log_softmax_backward_data gelu_backward sigmoid_backward
-    silu_backward tanh_backward threshold_backward""".split()
+    silu_backward tanh_backward threshold_backward recur_gradient""".split()
 )
 IN_ANY_ONE = frozenset("bmm dot mm mul mv".split())
 

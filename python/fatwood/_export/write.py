@@ -9,6 +9,7 @@ import sympy
 import torch
 
 from fatwood import _core, _pytorch
+from fatwood._bridge import recurrent
 from fatwood._bridge.encoding import Size
 from fatwood._bridge.sizes import UnknownSizeError
 from fatwood._bridge.tracer import Tracer
@@ -128,7 +129,8 @@ def write_model(
 
 
 def flat_program(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> exported.FlatProgram:
-    return exported.flatten(exported.program_of(model, args, kwargs, dynamic_shapes), decompositions())
+    with recurrent.Whole():
+        return exported.flatten(exported.program_of(model, args, kwargs, dynamic_shapes), decompositions())
 
 
 def write_program(program: exported.FlatProgram, path: str | os.PathLike[str]) -> None:

@@ -105,6 +105,10 @@ struct fw_simd {
     // Turns the gradients of a softmax's results, `weights`, into those of its operands, times a factor.
     void (*through_softmax)(float *gradients, const float *weights, int64_t count, float factor);
 
+    // Each replaces the values by that function of them.
+    void (*sigmoid)(float *values, int64_t count);
+    void (*tanh)(float *values, int64_t count);
+
     // Decodes `length` elements from each of some rows of a weight, starting at element `first` of them all.
     void (*expand)(float *to, int64_t to_stride, const fw_codes *weight, int64_t first, int64_t lines,
                    int64_t length);

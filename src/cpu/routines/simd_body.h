@@ -214,6 +214,7 @@ TARGET static double multiply_idly(void) {
 #include "cpu/routines/simd_softmax.h"
 #include "cpu/routines/simd_vectors.h"
 
+#include "cpu/routines/simd_gates.h"
 #include "cpu/routines/simd_quantized.h"
 
 const fw_simd SIMD_NAME = {LANES * TILE_VECTORS,
@@ -233,6 +234,8 @@ const fw_simd SIMD_NAME = {LANES * TILE_VECTORS,
                            exponentiate,
                            scale,
                            through_softmax,
+                           apply_sigmoid,
+                           apply_tanh,
                            expand,
                            dot_codes,
                            multiply_idly};

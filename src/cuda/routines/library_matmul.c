@@ -26,7 +26,7 @@ enum {
     LARGE_SIDE = 256
 };
 
-enum { TUNES = 1 << 30 }; // Among the flags of a routine.
+enum { TUNES = 1 << 30, WITHOUT_WORKSPACE = 1 << 29 }; // Among the flags of a routine.
 
 typedef struct {
     int64_t rows, columns, leading, batch_stride, is_transposed, alignment;
@@ -178,7 +178,8 @@ static fw_cu_enum choose_algorithm(const fw_cuda_matmuls *matmuls, cached_algori
         SET(MatmulPreference, preference, FW_CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES + n, uint32_t,
             (uint32_t)m->alignment);
     }
-    SET(MatmulPreference, preference, FW_CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t, WORKSPACE_BYTES);
+    SET(MatmulPreference, preference, FW_CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t,
+        key->flags &WITHOUT_WORKSPACE ? 0 : WORKSPACE_BYTES);
     SET(MatmulPreference, preference, FW_CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t,
         FW_CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
     status = status ? status
@@ -256,7 +257,7 @@ static size_t workspace_of(const cached_algorithm *known) {
 // Which kernel is the quickest may differ from one process to the next, and so would its rounding.
 static uint32_t flags_of(const fw_routine *routine, const fw_queue *queue) {
     return routine->flags & ((queue->settings & FW_RUN_WITHOUT_TF32 ? 0 : FW_MATMUL_TF32) |
-                             (queue->settings & FW_RUN_DETERMINISTIC ? 0 : TUNES));
+                             (queue->settings & FW_RUN_DETERMINISTIC ? 0 : TUNES) | WITHOUT_WORKSPACE);
 }
 
 static bool multiply(fw_cuda_matmuls *matmuls, const fw_routine *routine, const fw_array *arrays,
@@ -307,6 +308,13 @@ static bool multiply(fw_cuda_matmuls *matmuls, const fw_routine *routine, const 
     is_sound = is_sound && call_with(&c, FW_MAX(known->chosen, 0), queue);
     fw_mutex_unlock(&matmuls->lock);
     return is_sound;
+}
+
+bool fw_cuda_inner_matmul(fw_cuda_matmuls *matmuls, const fw_array arrays[3], uint32_t flags,
+                          fw_queue *queue) {
+    fw_routine plain = {
+        .flags = (flags & FW_MATMUL_TF32) | WITHOUT_WORKSPACE, .array_count = 3, .epilogue = {.scale = 1}};
+    return multiply(matmuls, &plain, arrays, queue);
 }
 
 static fw_array part_of(fw_array array, int dim, int64_t first, int64_t count) {

@@ -15,4 +15,9 @@ void fw_cuda_matmuls_free(fw_cuda_matmuls *matmuls);
 bool fw_cuda_library_matmul(fw_cuda_matmuls *matmuls, const fw_routine *routine,
                             const fw_routine_launch *launch, bool tunes, fw_queue *queue);
 
+// One plain matmul inside another routine, with that one's FW_MATMUL_TF32. The arrays are the result and the
+// operands. It leaves the queue's scratch memory to the caller.
+bool fw_cuda_inner_matmul(fw_cuda_matmuls *matmuls, const fw_array arrays[3], uint32_t flags,
+                          fw_queue *queue);
+
 #endif

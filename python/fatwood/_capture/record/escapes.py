@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from fatwood._bridge import recurrent
 from fatwood._capture.record import attention, floats
 from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.record.numbers import present_value
@@ -187,6 +188,8 @@ class Escapes(TorchFunctionMode):
 
     def _run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         recorder = self._recorder
+        if func in recurrent.CELLS and self._unwatched(recurrent.stays_whole, func, args, kwargs):
+            return self._unwatched(recurrent.run, func, args)
         if func in floats.MAKERS and recorder.floats.marked:  # It would fill its result unseen.
             func, args = torch.full, ((), *args)
         data = [*args, *kwargs.values()]
