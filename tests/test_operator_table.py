@@ -38,7 +38,7 @@ def test_core_aten_is_covered_but_for_what_the_page_names():
 def test_every_lowering_is_of_a_real_overload_and_is_listed_once():
     names = _core.operators().split()
     assert len(names) == len(set(names))
-    for *library, name, overload in (each.split(".") for each in names):
+    for *library, name, overload in (each.removeprefix("complex:").split(".") for each in names):
         namespace = getattr(torch.ops, library[0] if library else "aten")
         packets = [getattr(namespace, form, None) for form in (name, f"{name}_")]
         assert any(packet and overload in packet.overloads() for packet in packets), (name, overload)

@@ -45,8 +45,10 @@ typedef struct {
 typedef fw_value fw_lower(fw_lowering *l);
 
 struct fw_rule {
-    const char *names; // Overloads, separated by spaces, as in "add.Tensor add.Scalar relu.default".
-    fw_lower *lower;
+    // Overloads, separated by spaces, as in "add.Tensor add.Scalar relu.default". A call with a complex
+    // operand or result has rules of its own, as in "complex:add.Tensor".
+    const char *names;
+    fw_lower *lower; // NULL if it is meant to be a step of the library.
     int detail;
 
     // If set, fills in the kind and the sizes of `choice`, and calls `fw_offer`. Then `lower` runs for each
@@ -75,6 +77,7 @@ void fw_offer(fw_lowering *l, fw_form form);
     X(quantized)       \
     X(attention)       \
     X(recurrent)       \
+    X(complex)         \
     X(convolution)     \
     X(pooling)         \
     X(resizing)
@@ -93,6 +96,9 @@ fw_value fw_lower_as(fw_lowering *l, const char *name, const fw_arg *args, uint3
 // The value that a tensor holds now, on its own device; and a write to it.
 fw_value fw_tensor_read(fw_trace *trace, fw_tensor tensor);
 void fw_tensor_write(fw_trace *trace, fw_tensor tensor, fw_value value);
+
+// A tensor with memory of its own, which holds `value`.
+fw_tensor fw_new_tensor(fw_trace *trace, const fw_meta *meta, fw_value value);
 
 // The flags that a matmul gets from the options, and from the half of the graph that it is in.
 uint32_t fw_product_flags(const fw_lowering *l);

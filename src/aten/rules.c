@@ -189,13 +189,41 @@ void fw_store_results(fw_lowering *l, fw_aten_result *results, bool may_be_hosts
     }
 }
 
+static bool has_complex_tensor(const fw_trace *trace, const fw_arg *args, uint32_t count) {
+    bool is_found = false;
+    for (const fw_arg *arg = args; arg < args + count; arg++) {
+        is_found |= arg->kind == FW_ARG_LIST
+                        ? has_complex_tensor(trace, arg->items, arg->count)
+                        : arg->kind == FW_ARG_TENSOR && fw_tensor_meta(trace, arg->tensor)->is_complex;
+    }
+    return is_found;
+}
+
+static const fw_rule *rule_of(fw_lowering *l) {
+    bool is_complex = has_complex_tensor(l->trace, l->args, l->arg_count);
+    for (uint32_t n = 0; n < l->result_count; n++) {
+        is_complex |= l->expected[n].kind == FW_ARG_TENSOR && l->expected[n].meta.is_complex;
+    }
+    const fw_rule *rule =
+        fw_find_rule(l->trace, is_complex ? fw_format(l->trace->context, "complex:%s", l->name) : l->name);
+    if (!rule) {
+        fw_decline(l, is_complex ? "it has no lowering for complex numbers" : "it has no lowering");
+    }
+    if (!rule->lower && !l->options->allow_fallback) {
+        fw_decline(l, "only ATen has a kernel for it");
+    }
+    return rule;
+}
+
 static void lower(void *state) {
     attempt *trial = state;
     fw_lowering *l = &trial->lowering;
     fw_aten_call *call = trial->call;
-    l->rule = fw_find_rule(l->trace, l->name);
-    if (!l->rule) {
-        fw_decline(l, "it has no lowering");
+    l->rule = rule_of(l);
+    if (!l->rule->lower) {
+        fw_call_host(l->trace, call);
+        trial->route = FW_ROUTE_LIBRARY;
+        return;
     }
     l->detail = l->rule->detail;
     require_plain_tensors(l, l->args, l->arg_count);

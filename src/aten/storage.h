@@ -46,9 +46,6 @@ static inline fw_storage *fw_storage_of(const fw_trace *trace, fw_tensor tensor)
     return &trace->storages.at[trace->tensors.at[tensor].storage];
 }
 
-// A tensor with memory of its own, which holds `value`.
-fw_tensor fw_new_tensor(fw_trace *trace, const fw_meta *meta, fw_value value);
-
 // Where a tensor lies in its storage's value.
 fw_window fw_window_of(const fw_trace *trace, fw_tensor tensor);
 

@@ -18,6 +18,10 @@ typedef struct {
     fw_dims sizes, strides;
     fw_expr offset;
     bool is_number; // A Python number known only at run time, held as a CPU tensor with no dimensions.
+
+    // A complex tensor is described as a real one, whose last dimension has its two parts. The memory of a
+    // conjugate holds the negated imaginary parts.
+    bool is_complex, is_conjugate;
 } fw_meta;
 
 typedef enum {
@@ -29,8 +33,8 @@ typedef enum {
     FW_ARG_TEXT,   // `text`
     FW_ARG_DTYPE,  // `dtype`
     FW_ARG_TENSOR, // `tensor`
-    FW_ARG_LIST,   // `items` and `count`
-    FW_ARG_OTHER,  // A device, layout, memory format, generator or complex number.
+    FW_ARG_LIST,   // `items` and `count`. A complex number is a list of two floats.
+    FW_ARG_OTHER,  // A device, layout, memory format or generator.
 } fw_arg_kind;
 
 typedef struct fw_arg {

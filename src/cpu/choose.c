@@ -5,6 +5,7 @@
 
 enum {
     LONGEST_SORT = 2048,
+    LONGEST_COMPLEX = 2048, // Generated code gathers the parts of pairs, where ATen shuffles whole vectors.
     FEWEST_GRADIENT_CHANNELS = 16, // Fewer make thin matmuls,
     MOST_WINDOW_ELEMENTS = 1 << 23 // and the windows of a large image would take much memory.
 };
@@ -36,6 +37,7 @@ static bool library_is_quicker(const fw_traits *traits, fw_algebra *algebra, con
     case FW_CHOICE_SORT: return !fw_decide_le(algebra, choice->length, LONGEST_SORT);
     case FW_CHOICE_GROUPED_MATMUL: // Fatwood reads a matrix for each row, and ATen one for each group.
         return !fw_decide_le(algebra, fw_expr_sub(algebra, choice->grouped.rows, choice->grouped.groups), 0);
+    case FW_CHOICE_COMPLEX: return !fw_decide_le(algebra, choice->length, LONGEST_COMPLEX);
     case FW_CHOICE_SCAN:
     case FW_CHOICE_SLICE_GRADIENT: break;
     }

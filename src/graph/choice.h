@@ -26,6 +26,7 @@ typedef enum {
     FW_CHOICE_SORT,
     FW_CHOICE_GROUPED_MATMUL,
     FW_CHOICE_SLICE_GRADIENT,
+    FW_CHOICE_COMPLEX,
 } fw_choice_kind;
 
 // What a target is told. All the results of one operator share it.
@@ -39,8 +40,10 @@ typedef struct {
     fw_form forms[FW_FORM_COUNT];
 
     union {
-        fw_expr length; // Of a row that is scanned or sorted, or of all the windows of a convolved channel.
-        fw_expr rows;   // Of a matmul's left operand.
+        // Of a row that is scanned or sorted, of all the windows of a convolved channel, or of the whole
+        // result of complex arithmetic.
+        fw_expr length;
+        fw_expr rows; // Of a matmul's left operand.
 
         struct {
             fw_expr queries, keys;

@@ -31,7 +31,9 @@ static fw_dims read_dims(const fw_request *request, PyObject *meta, const char *
 static fw_meta read_meta(const fw_request *request, PyObject *given) {
     fw_meta meta = {.dtype = (fw_dtype)fw_integer_field(given, "dtype"),
                     .device = (fw_device)fw_integer_field(given, "device"),
-                    .is_number = fw_flag_field(given, "is_number")};
+                    .is_number = fw_flag_field(given, "is_number"),
+                    .is_complex = fw_flag_field(given, "is_complex"),
+                    .is_conjugate = fw_flag_field(given, "is_conjugate")};
     require(request, meta.dtype < FW_DTYPE_COUNT && meta.device < FW_MAX_DEVICES);
     meta.sizes = read_dims(request, given, "sizes");
     meta.strides = read_dims(request, given, "strides");

@@ -27,6 +27,8 @@ class Meta:
     strides: list[Size]
     offset: Size = 0
     is_number: bool = False  # It stands for a Python number.
+    is_complex: bool = False  # These two are as in pairs.py.
+    is_conjugate: bool = False
 
 
 OPAQUE: Final = Meta(_core.OPAQUE_DTYPE, _core.CPU_DEVICE, [], [])
@@ -53,6 +55,13 @@ class Spec:
         spec = cls.__new__(cls)
         spec.dtype, spec.device, spec._offset = dtype, device, 0
         spec.shape, spec._strides = ((), ()) if length is None else ((length,), (1,))
+        return spec
+
+    def split(self, dtype: torch.dtype, count: int) -> "Spec":
+        """The same memory, with a last dimension for the `count` parts of each element."""
+        spec = Spec.of(dtype, self.device)
+        spec.shape, spec._offset = (*self.shape, count), self._offset * count
+        spec._strides = (*(stride * count for stride in self._strides), 1)
         return spec
 
     def stride(self) -> tuple[Any, ...]:

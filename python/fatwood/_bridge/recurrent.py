@@ -4,8 +4,8 @@ PyTorch either unrolls that loop, which fixes the length, or hands the whole sta
 Here only the product with the previous state is in the loop. The product with the inputs, the gradients of
 the weights and the derivatives of the gates are ordinary operators over all steps at once.
 
-Compiled, the two operators are the routines of src/graph/routines/recur.c and recur_gradient.c, which say what
-they mean.
+Compiled, the two operators are the routines of src/graph/routines/recur.c and recur_gradient.c, which say
+what they mean.
 """
 
 from typing import Any
@@ -153,7 +153,15 @@ class _Recur(torch.autograd.Function):
             if slope is not None:
                 of_inputs = torch.cat([of_products[:, :, :-1], gradients[1:] * slope[:, :, None]], 2)
             flat = of_products.view(rows.shape[0], weights.shape[0])
-            return of_inputs, flat.t().mm(rows), flat.sum(0), gradients[0], None
+            wanted = ctx.needs_input_grad
+            of_weights, of_bias = flat.t().mm(rows) if wanted[1] else None, flat.sum(0) if wanted[2] else None
+        return (
+            of_inputs if wanted[0] else None,
+            of_weights,
+            of_bias,
+            gradients[0] if wanted[3] else None,
+            None,
+        )
 
 
 def stays_whole(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:

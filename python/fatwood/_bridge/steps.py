@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from fatwood._bridge.encoding import Size
+from fatwood._bridge.pairs import as_complex, as_reals
 from fatwood._core import Route
 from fatwood._pytorch.values import flatten
 
@@ -23,6 +24,8 @@ class Traced:
     is_opaque: bool = False
     is_number: bool = False
     origin: Any = None
+    is_complex: bool = False  # These two are as in pairs.py.
+    is_conjugate: bool = False
 
 
 @dataclass(slots=True)
@@ -56,6 +59,8 @@ def _varies(value: Any) -> bool:
 
 
 def _fill(value: Any, tensors: Iterator[Any], sizes: Iterator[int]) -> Any:
+    if isinstance(value, Traced) and value.is_complex:
+        return as_complex(next(tensors), is_conjugate=value.is_conjugate)
     if isinstance(value, Traced):
         return next(tensors).item() if value.is_number else next(tensors)
     if isinstance(value, Symbolic):
@@ -69,7 +74,10 @@ def _fill(value: Any, tensors: Iterator[Any], sizes: Iterator[int]) -> Any:
 
 
 class HostStep:
-    """One call. `slots` are its arguments, by position or by name, in the order of its schema."""
+    """One call. `slots` are its arguments, by position or by name, in the order of its schema.
+
+    `traced` has what stands for each of its results.
+    """
 
     def __init__(
         self,
@@ -77,7 +85,7 @@ class HostStep:
         slots: dict[int | str, Any],
         written: list[int | str],
         numbers: dict[int, torch.dtype],
-        result_count: int,
+        traced: list[Any],
     ) -> None:
         self._target = target
         self._args = [value for key, value in slots.items() if isinstance(key, int)]
@@ -85,7 +93,10 @@ class HostStep:
         self._varying = [(key, value) for key, value in slots.items() if _varies(value)]
         self._written = written
         self._numbers = numbers
-        self._result_count = result_count
+        self._result_count = len(traced)
+        self._pairs = {
+            n: x.is_conjugate for n, x in enumerate(traced) if isinstance(x, Traced) and x.is_complex
+        }
 
     def __call__(self, tensors: list[Any], sizes: tuple[int, ...]) -> list[Any]:
         args, kwargs = self._args.copy(), self._kwargs.copy()
@@ -103,6 +114,9 @@ class HostStep:
         results = [result] * self._result_count if result is None else flatten(result)
         for position, dtype in self._numbers.items():
             results[position] = torch.tensor(results[position], dtype=dtype, device="cpu")
+        for position, is_conjugate in self._pairs.items():
+            if results[position] is not None:
+                results[position] = as_reals(results[position], is_conjugate=is_conjugate)
         return results + copies
 
 
@@ -111,5 +125,6 @@ def _private_copy(template: Any, value: Any, copies: list[torch.Tensor]) -> Any:
         return [_private_copy(*pair, copies) for pair in zip(template, value, strict=True)]
     if not isinstance(template, Traced) or template.is_opaque:
         return value
-    copies.append(value.clone())
-    return copies[-1]
+    copy = value.clone()
+    copies.append(torch.view_as_real(copy) if template.is_complex else copy)
+    return copy

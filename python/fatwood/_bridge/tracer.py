@@ -20,6 +20,7 @@ from torch.fx.node import map_arg
 
 from fatwood import _core, _pytorch
 from fatwood._bridge.encoding import DEVICE_NUMBERS, DTYPE_NUMBERS, OPAQUE, Meta, Spec, is_plain, number_meta
+from fatwood._bridge.pairs import Pairs, may_be_pairs, pairs_of
 from fatwood._bridge.saved import Alias, Kept, Saved
 from fatwood._bridge.sizes import Sizes, UnknownSizeError, in_binding_order, origin_of
 from fatwood._bridge.steps import HostStep, Imposed, Symbolic, Traced, number_at
@@ -41,6 +42,8 @@ PACKED_OPERANDS = {
 }
 # For most types and GPUs these read their offsets on the host, which no CUDA graph can do.
 WAITING = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
+# PyTorch may free a plan of cuFFT while a CUDA graph still uses its tables.
+PLANNED = "aten._fft_"
 # The forms of these that work in place return nothing. Their lowerings give each tensor that they write.
 ON_LISTS = ("aten._amp_foreach_", "aten._foreach_", "aten._fused_ada", "aten._fused_sgd")
 IMPOSED_FALLBACK = "it has no lowering, or its sizes depend on data"
@@ -65,6 +68,8 @@ def encode(value: Any, *, is_written: bool = False) -> Any:
         return (Tag.WRITTEN_TENSOR if is_written else Tag.TENSOR, value.number)
     if value is None or isinstance(value, int | float | str):
         return value
+    if isinstance(value, complex):
+        return [value.real, value.imag]
     if isinstance(value, Symbolic):
         return value.size
     if isinstance(value, list | tuple | dict):
@@ -135,6 +140,7 @@ class Tracer:
         self._input_numbers: dict[Node, int] = {}
         self._kept: dict[Node, Traced] = {}
         self._values: dict[Node, Any] = {}
+        self._has_pairs = may_be_pairs(module.graph, forward_outputs)
         for node in module.graph.nodes:
             if node.op == "placeholder" and not _pytorch.is_tangent(node):
                 self.sizes.bind_lone_symbols(node.meta.get("val"))
@@ -197,6 +203,8 @@ class Tracer:
 
     def _as_output(self, node: Node, value: Any) -> Any:
         """The compiler gives back tensors, ints and None. Any other value is made by a step."""
+        if isinstance(value, Traced) and value.is_complex:
+            return self._copy_complex(node, value, object())
         is_direct = not value.is_number if isinstance(value, Traced) else isinstance(value, Symbolic | None)
         if is_direct or type(value) is int:
             return value
@@ -204,7 +212,21 @@ class Tracer:
             node, lambda x: x, {0: value}, object(), _pytorch.Operator("output"), is_bookkeeping=True
         )
 
+    def _pairs_of(self, example: Any) -> Pairs | None:
+        return pairs_of(example) if self._has_pairs else None
+
+    def _copy_complex(self, node: Node, value: Traced, example: Any) -> Any:
+        """From an opaque tensor to pairs, or back."""
+        if self._is_exported:
+            raise _core.UnsupportedError("a complex input or output must be given as pairs of real numbers")
+        described = _pytorch.Operator("aten.clone.default")
+        return self._call(node, _complex_copy, {0: value}, example, described, is_bookkeeping=True)
+
     def _trace_call_function(self, node: Node) -> Any:
+        for operand in node.all_input_nodes:
+            value = self._values[operand]
+            if isinstance(value, Traced) and value.is_opaque and self._pairs_of(operand.meta.get("val")):
+                self._values[operand] = self._copy_complex(node, value, operand.meta["val"])
         value_of = self._backward_operand if node in self._saved.readers else self._values.__getitem__
         given: Any = map_arg((node.args, node.kwargs), value_of)
         args, kwargs = given
@@ -225,7 +247,7 @@ class Tracer:
         if described.is_view and node.meta.get("must_share_memory"):
             raise _core.UnsupportedError(f"it relies on the memory that {described.name} shares")
         if described.is_view:
-            target = _unshared(target)
+            target = _unshared(target, has_pairs=self._has_pairs)
         slots: dict[int | str, Any] = dict(enumerate(args)) | kwargs
         if (position := PACKED_OPERANDS.get(described.name)) is not None:
             slots[position] = self._as_bytes(node, slots[position], node.args[position])
@@ -265,15 +287,24 @@ class Tracer:
     def _views(self, name: str, base: Traced, example: Any) -> Any:
         """None unless every result is just a window on the memory of the base."""
         tensors = flatten(example)
-        if base.is_opaque or name == "aten.view.dtype" or not all(map(is_plain, tensors)):
+        are_known = all(is_plain(tensor) or self._pairs_of(tensor) for tensor in tensors)
+        if base.is_opaque or name == "aten.view.dtype" or not are_known:
             return None
         try:
-            metas = [self.sizes.meta(tensor, base.origin, binds=False) for tensor in tensors]
+            metas = [self._meta(tensor, base.origin, binds=False) for tensor in tensors]
         except UnknownSizeError:
             return None
         numbers = [_core.view(self.session, base.number, meta, "as_strided" in name) for meta in metas]
-        views = [Traced(number, origin=base.origin) for number in numbers if number is not None]
+        pairs = zip(numbers, metas, strict=True)
+        views = [_traced(number, meta, base.origin) for number, meta in pairs if number is not None]
         return _nest_like(example, iter(views)) if len(views) == len(metas) else None
+
+    def _meta(self, example: Any, origin: Any, *, binds: bool) -> Meta:
+        pairs = self._pairs_of(example)
+        meta = self.sizes.meta(pairs.reals if pairs else example, origin, binds=binds)
+        if pairs:
+            meta.is_complex, meta.is_conjugate = True, pairs.is_conjugate
+        return meta
 
     def _describe_result(self, example: Any) -> tuple[Any, Any]:
         """What the compiler is told of a result, and its value, which may still lack its tensor's number."""
@@ -284,10 +315,11 @@ class Tracer:
             return None, example
         if type(example) in NUMBER_DTYPES:
             return number_meta(NUMBER_DTYPES[type(example)]), Traced(-1, is_number=True)
-        if not is_plain(example):
+        pairs: Any = self._pairs_of(example)
+        if not is_plain(example) and not pairs:
             return OPAQUE, Traced(-1, is_opaque=True)
-        origin = origin_of(example)
-        return self.sizes.meta(example, origin, binds=True), Traced(-1, origin=origin)
+        origin = origin_of(pairs.reals if pairs else example)
+        return (meta := self._meta(example, origin, binds=True)), _traced(-1, meta, origin)
 
     def _generator_facts(self, examples: list[Any]) -> generators.Facts | None:
         if self._is_exported:
@@ -331,7 +363,7 @@ class Tracer:
         has_effects = described.has_effects and not (is_bookkeeping and described.parameters is None)
         draws = _pytorch.call_draws(target, values, {})
         source = source_of(node)
-        imposed: Imposed | None = node.meta.get("imposed")
+        imposed: Imposed | None = node.meta.get("imposed") if target is node.target else None
         if imposed and imposed.route is Route.FALLBACK and not self.options.fallback:
             raise _core.UnsupportedError(
                 f"{described.name} would fall back to ATen. It is called at {source}"
@@ -350,7 +382,7 @@ class Tracer:
             is_hosts=is_bookkeeping or bool(imposed),
             generator=self._generator_facts(examples) if draws and not imposed else None,
         )
-        route = lowered.route
+        route = Route.LIBRARY if target is _complex_copy else lowered.route
         if imposed:
             route, target = imposed.route, imposed.call
         for (_, value), number in zip(results, lowered.tensors, strict=True):
@@ -364,17 +396,20 @@ class Tracer:
             written = [keys[n] for n in described.written]
             dropped, reason = lowered.dropped_arg, lowered.reason
             is_library = route == Route.LIBRARY
+            traced = [value for _, value in results]
             step = HostStep(
-                target, ordered | ({keys[dropped]: None} if dropped else {}), written, dtypes, len(results)
+                target, ordered | ({keys[dropped]: None} if dropped else {}), written, dtypes, traced
             )
             self._add_step(
                 step,
                 Routing(Route(route), described.name, reason or IMPOSED_FALLBACK, source),
-                is_capturable=(is_library and not draws and described.name not in WAITING)
+                is_capturable=(
+                    is_library and not draws and not described.name.startswith((*WAITING, PLANNED))
+                )
                 or target is _bytes_of,
             )
             if is_library and reason:  # The target may still want Fatwood's own form, which has declined.
-                step = HostStep(target, ordered, written, dtypes, len(results))
+                step = HostStep(target, ordered, written, dtypes, traced)
                 self._add_step(
                     step, Routing(Route.FALLBACK, described.name, reason, source), is_capturable=False
                 )
@@ -387,11 +422,16 @@ class Tracer:
         self.routes.append(route)
 
 
-def _unshared(view: Callable[..., Any]) -> Callable[..., Any]:
+def _traced(number: int, meta: Meta, origin: Any) -> Traced:
+    return Traced(number, origin=origin, is_complex=meta.is_complex, is_conjugate=meta.is_conjugate)
+
+
+def _unshared(view: Callable[..., Any], *, has_pairs: bool) -> Callable[..., Any]:
     """The compiler takes the results of a step to have memory of their own."""
 
     def copy(*args: Any, **kwargs: Any) -> Any:
-        return [_copy_of(tensor) for tensor in flatten(view(*args, **kwargs))]
+        views = flatten(view(*args, **kwargs))
+        return [x.clone() if is_plain(x) or (has_pairs and pairs_of(x)) else x for x in views]
 
     return copy
 
@@ -400,5 +440,6 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.data.reshape(-1).view(torch.uint8)
 
 
-def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone() if is_plain(tensor) else tensor
+def _complex_copy(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """A tangent may be absent."""
+    return None if tensor is None else tensor.clone()

@@ -167,6 +167,7 @@ class _Flattener:
         weight = self._program.state_dict.get(spec.target, self._program.constants.get(spec.target))
         if not isinstance(weight, torch.Tensor) or weight.is_meta or weight.layout is not torch.strided:
             raise _core.UnsupportedError(f"{spec.target or spec.arg.name} is not a plain tensor with values")
+        weight = torch.view_as_real(weight.resolve_conj()) if weight.is_complex() else weight
         key = weight.device, weight.data_ptr(), weight.dtype, weight.shape, weight.stride()
         if key not in self._shared:
             with self._mode:
@@ -187,6 +188,8 @@ class _Flattener:
                 value = copies[source] = torch.empty_permuted(
                     value.shape, order, dtype=original.dtype, device=value.device
                 ).copy_(value)
+            elif source is not None and self.flat.weights[source] is not None and original.is_complex():
+                value = torch.view_as_complex(value)
             inputs.append(value)
         versions = [tensor._version for tensor in tensors]
         with preserve_node_meta():

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map, tree_map_only
 
 from fatwood._pytorch.resizing import whole_resizing
@@ -42,6 +44,7 @@ PRODUCTS = frozenset(
         torch.Tensor.__rmatmul__,
     ]
 )
+STFTS = (torch.stft, torch.Tensor.stft)
 
 
 class World:
@@ -221,13 +224,26 @@ def _prepare_pytorch() -> None:
 _prepare_pytorch()
 
 
+class _SymbolicStft(TorchFunctionMode):
+    """Only the overload that also pads has an account in Python."""
+
+    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in STFTS:
+            return func(*args, **(kwargs or {}))
+        given = inspect.signature(func).bind(*args, **(kwargs or {}))
+        given.apply_defaults()
+        return torch.ops.aten.stft.center(*given.args)
+
+
 @contextlib.contextmanager
 def keeping_symbols(function: Callable[..., Any]) -> Iterator[None]:
     """Runs PyTorch's Python account of a function whose C++ would turn symbols into constants."""
     with contextlib.ExitStack() as stack:
         if function is functional.interpolate:
             stack.enter_context(whole_resizing())
-        if function is functional.interpolate or function in PRODUCTS:
+        if function in STFTS:
+            stack.enter_context(_SymbolicStft())
+        if function is functional.interpolate or function in PRODUCTS or function in STFTS:
             stack.enter_context(enable_python_dispatcher())
         yield
 

@@ -10,6 +10,7 @@ from torch.fx.node import map_arg
 
 from fatwood import _pytorch
 from fatwood._bridge.encoding import Spec, is_plain
+from fatwood._bridge.pairs import Pairs, as_complex, as_reals
 from fatwood._pytorch.values import flatten
 
 # How far each result is jittered, in units of its type's precision.
@@ -92,20 +93,21 @@ class Reference:
         values = torch.randn(sizes, generator=torch.Generator("cpu").manual_seed(0), device="cpu")
         return torch.empty_strided(sizes, strides, dtype=example.dtype, device=example.device).copy_(values)
 
+    def _window(self, base: torch.Tensor, whole: Any, example: Any) -> torch.Tensor:
+        if isinstance(example, Pairs):
+            reals = self._window(as_reals(base, is_conjugate=whole.is_conjugate), whole.reals, example.reals)
+            return as_complex(reals, is_conjugate=example.is_conjugate)
+        (offset,) = self._numbers([example.storage_offset() - whole.storage_offset()])
+        sizes, strides = self._numbers(example.shape), self._numbers(example.stride())
+        return base.as_strided(sizes, strides, base.storage_offset() + offset)
+
     def _evaluate(self, node: Node) -> Any:
         if node.op == "get_attr":
             return operator.attrgetter(str(node.target))(self._owner)
         given: Any = map_arg((node.args, node.kwargs), self.value_of)
         args, kwargs = given
         if node.meta.get("is_window"):
-            example = node.meta["val"]
-            offset = (
-                args[0].storage_offset()
-                + self._numbers(
-                    [example.storage_offset() - node.all_input_nodes[0].meta["val"].storage_offset()]
-                )[0]
-            )
-            return args[0].as_strided(self._numbers(example.shape), self._numbers(example.stride()), offset)
+            return self._window(args[0], node.all_input_nodes[0].meta["val"], node.meta["val"])
         result = call_of(node)(*args, **kwargs)
         described = _pytorch.describe_operator(node.target)
         if self._noise and described.parameters and not described.is_view:

@@ -15,6 +15,7 @@ from torch.fx import Node as Value
 
 from fatwood import _pytorch
 from fatwood._bridge.encoding import Spec, is_plain
+from fatwood._bridge.pairs import pairs_of
 from fatwood._bridge.steps import Imposed
 from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.origins import user_line
@@ -28,7 +29,7 @@ def example_of(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [example_of(item) for item in value]
     if isinstance(value, torch.Tensor):
-        return Spec(value) if is_plain(value) else UNSEEN
+        return Spec(value) if is_plain(value) else pairs_of(value) or UNSEEN
     return value
 
 
