@@ -221,6 +221,22 @@ def has_function_override(kind: type) -> bool:
     return kind is not torch.Tensor and kind.__torch_function__ is not C._disabled_torch_function_impl  # type: ignore[attr-defined]
 
 
+def is_wrapper_class(kind: type) -> bool:
+    """Whether such a tensor has no memory of its own, and keeps its data in others, as torchao's do."""
+    return not is_traceable_class(kind) and hasattr(kind, "__tensor_flatten__")
+
+
+def awaits_a_subclass(types: Sequence[type]) -> bool:
+    """For a function mode: whether one of these classes has yet to be given the call."""
+    return any(map(has_function_override, types)) and C._is_torch_function_enabled()
+
+
+def recast(tensor: torch.Tensor, kind: type) -> torch.Tensor:
+    """An object of that class, with the same memory and no history."""
+    made: torch.Tensor = C.TensorBase._make_subclass(kind, tensor)
+    return made
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """What autograd takes it to be a view of."""
     return tensor._base

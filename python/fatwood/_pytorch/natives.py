@@ -116,6 +116,11 @@ def runs_the_engine(native: Any, owner: Any) -> bool:
     return isinstance(owner, C._ImperativeEngine) and native.__name__ == "run_backward"
 
 
+def changes_the_class(native: Any) -> bool:
+    """These two give a tensor's memory a new object, and hide that from every mode."""
+    return native.__name__ in ("_make_subclass", "as_subclass")
+
+
 def applies_a_custom_function(native: Any, definer: type | None) -> bool:
     """This is the one way into autograd's graph that no function mode sees."""
     return definer is C._FunctionBase and native.__name__ == "apply"

@@ -20,10 +20,51 @@ static fw_value lower_copy(fw_lowering *l) {
     return fw_cast(l->graph, x, l->out->dtype);
 }
 
+static fw_value with_bits(fw_lowering *l, fw_op op, fw_value x, int64_t bits) {
+    return binary(l, op, x, fw_integer(l->graph, x, bits));
+}
+
+// The f32 with the value of the f16 in the low bits of an i32. No step meets a subnormal number.
+static fw_value from_f16_bits(fw_lowering *l, fw_value bits) {
+    enum { LEAST_NORMAL = 0x400, INFINITE = 0x7c00, SHIFT = 13, EXPONENT_BIAS = (127 - 15) << 23 };
+    fw_value magnitude = with_bits(l, FW_OP_AND, bits, 0x7fff);
+    fw_value moved = with_bits(l, FW_OP_ADD, with_bits(l, FW_OP_SHL, magnitude, SHIFT), EXPONENT_BIAS);
+    fw_value is_finite = with_bits(l, FW_OP_LT, magnitude, INFINITE);
+    moved = where(l, is_finite, moved, with_bits(l, FW_OP_ADD, moved, EXPONENT_BIAS));
+    fw_value is_small = with_bits(l, FW_OP_LT, magnitude, LEAST_NORMAL);
+    fw_value small = fw_bitcast(l->graph, times(l, fw_cast(l->graph, magnitude, FW_F32), 0x1p-24), FW_I32);
+    fw_value sign = with_bits(l, FW_OP_SHL, with_bits(l, FW_OP_AND, bits, 0x8000), 16);
+    return fw_bitcast(l->graph, binary(l, FW_OP_OR, sign, where(l, is_small, small, moved)), FW_F32);
+}
+
+// Neighbouring bytes as one element of two or four, as the scales lie in the blocks of a GGUF weight.
+static fw_value join_bytes(fw_lowering *l, fw_value bytes) {
+    fw_dims shape = l->out->sizes;
+    fw_dims index = fw_dims_index(l->algebra, shape);
+    int count = fw_dtype_bytes(l->out->dtype);
+    fw_expr first = fw_expr_mul(l->algebra, index.at[shape.rank - 1], fw_expr_int(l->algebra, count));
+    fw_value bits = FW_NONE;
+    for (int n = 0; n < count; n++) {
+        fw_dims map = fw_dims_with(index, shape.rank - 1, fw_expr_offset(l->algebra, first, n));
+        fw_value byte =
+            with_bits(l, FW_OP_SHL, fw_widen(l->graph, fw_view(l->graph, bytes, shape, map)), 8 * n);
+        bits = n ? binary(l, FW_OP_OR, bits, byte) : byte;
+    }
+    switch (l->out->dtype) {
+    case FW_F16: return from_f16_bits(l, bits);
+    case FW_BF16: return fw_bitcast(l->graph, with_bits(l, FW_OP_SHL, bits, 16), FW_F32);
+    case FW_F32: return fw_bitcast(l->graph, bits, FW_F32);
+    default: return fw_cast(l->graph, bits, l->out->dtype);
+    }
+}
+
 static fw_value lower_bitcast(fw_lowering *l) {
     fw_value x = fw_arg_tensor(l, 0);
     fw_dtype from = dtype_of(l, x);
     fw_dtype to = l->out->dtype;
+    if (from == FW_U8 && (fw_dtype_bytes(to) == 2 || fw_dtype_bytes(to) == 4)) {
+        return join_bytes(l, x);
+    }
     bool keeps_bits = from == to || (fw_is_integer(from) && fw_is_integer(to));
     if (fw_dtype_bytes(from) != fw_dtype_bytes(to) || (!keeps_bits && fw_dtype_bytes(to) < 4)) {
         fw_decline(l, "it reinterprets bytes as a type that has other registers");

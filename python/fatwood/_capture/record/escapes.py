@@ -17,6 +17,7 @@ from fatwood._capture.record import attention, floats
 from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.record.numbers import present_value
 from fatwood._capture.record.recorder import NO_SCOPE, Recorder, Way
+from fatwood._capture.record.subclasses import NewClasses
 from fatwood._capture.refusal import Refuse
 from fatwood._capture.watch.interception import Call
 from fatwood._capture.watch.monitor import Monitor
@@ -103,14 +104,17 @@ class Escapes(TorchFunctionMode):
         self.uses_attention = False
         self.modes: list[TorchFunctionMode] = []  # The others that see the Python inside a backward pass.
         self._recorder, self._inputs, self._monitor, self._refuse = recorder, inputs, monitor, refuse
+        self.new_classes = NewClasses(recorder, monitor)
         monitor.calls.on_pass = self._on_pass
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not self._recorder.is_on:
             return func(*args, **kwargs)
+        if eager.awaits_a_subclass(types):
+            return NotImplemented  # The class gets the call, and each call that it makes comes here.
         operands = flatten([*args, *kwargs.values()])
-        nodes = [self._inputs.touch(value) for value in operands if isinstance(value, Tensor)]
+        nodes = [self._inputs.look_at(value) for value in operands if isinstance(value, Tensor)]
         name = _name_of(func)
         if func in REFUSED:
             self._refuse(REFUSED[func], is_transient=func in TRANSIENT)

@@ -1,6 +1,7 @@
 """The tensors of the state that a call has looked at."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -32,6 +33,19 @@ class Inputs(dict[Node, Input]):
     def __init__(self, state: State, refuse: Refuse) -> None:
         super().__init__()
         self._state, self._refuse = state, refuse
+        self._wrappers: dict[Node, Any] = {}  # With what each looked like.
+
+    def look_at(self, tensor: torch.Tensor) -> Node | None:
+        """As `touch`, but it may be a wrapper of other tensors. Only those can be inputs."""
+        node = self._state.by_identity.get(id(tensor))
+        if node is None or not eager.is_wrapper_class(type(tensor)):
+            return self.touch(tensor)
+        with eager.without_function_modes():
+            if tensor.requires_grad or not _is_ordinary(tensor):
+                return self.touch(tensor)
+            self._wrappers.setdefault(node, looks_of(tensor))
+            self._state.add_reading(node, looks_of)
+        return node
 
     def touch(self, tensor: torch.Tensor) -> Node | None:
         """Its node, if it has one."""
@@ -61,7 +75,14 @@ class Inputs(dict[Node, Input]):
                 now = (node.value.shape, node.value.stride(), node.value.requires_grad, node.value.data_ptr())
                 if now != (before.spec.shape, before.spec.stride(), before.requires_grad, before.address):
                     return node
-        return None
+        return next((node for node, before in self._wrappers.items() if looks_of(node.value) != before), None)
+
+
+def looks_of(wrapper: torch.Tensor) -> str:
+    """All that Python may learn of it without an operator."""
+    with eager.without_function_modes():
+        layout = (wrapper.shape, wrapper.stride()) if _is_ordinary(wrapper) else None
+        return repr((layout, wrapper.dtype, wrapper.device, wrapper.requires_grad))
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:

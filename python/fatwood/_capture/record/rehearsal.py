@@ -400,6 +400,7 @@ class Rehearsal:
         state = self._state
         escapes = Escapes(recorder, self._inputs, self._monitor, self._refuse, self._real.fingerprint)
         escapes.modes.append(substitution := recorder.substitution)
+        escapes.new_classes.fake_of, escapes.new_classes.pair = substitution.fake_of, substitution.pair
         with recorder, escapes:
             result = watched(state.function.value, *state.args.value, **state.kwargs.value)
         changes = find_changes(state)

@@ -57,9 +57,10 @@ class Substitution(TorchFunctionMode):
         super().__init__()
         self._monitor, self._arithmetic = monitor, arithmetic
         self._step, self._floats = recorder.step, recorder.floats
-        self.fakes, self._reals = {}, {}
+        self.fakes: dict[int, torch.Tensor] = {}
+        self._reals: dict[int, torch.Tensor] = {}
         for real, fake in pairs:
-            self.fakes[id(real)], self._reals[id(fake)] = fake, real
+            self.pair(real, fake)
         self._sample = torch.empty(0, device="cpu")
         self._generators: dict[int, torch.Generator] = {}
         monitor.calls.start_rehearsal(self._handler_of)
@@ -73,6 +74,8 @@ class Substitution(TorchFunctionMode):
             add(function, self._on_function_of_numbers)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if eager.awaits_a_subclass(types):
+            return NotImplemented  # A fake in its place would have none of its class's ways.
         given = args, kwargs or {}
         args, kwargs = self._convert(
             self._inward, self._marked(func, given) if self._step.is_under_way else given
@@ -98,6 +101,12 @@ class Substitution(TorchFunctionMode):
         finally:
             self._monitor.look_again()
 
+    def pair(self, real: torch.Tensor, fake: torch.Tensor) -> None:
+        self.fakes[id(real)], self._reals[id(fake)] = fake, real
+
+    def fake_of(self, value: Any) -> Any:
+        return self.fakes.get(id(value), value)
+
     def real_of(self, value: Any) -> Any:
         return self._reals.get(id(value), value)
 
@@ -121,7 +130,7 @@ class Substitution(TorchFunctionMode):
             self._monitor.look_again()
 
     def _inward(self, value: Any) -> Any:
-        return self._arithmetic.plain(self.fakes.get(id(value), value))
+        return self._arithmetic.plain(self.fake_of(value))
 
     def _outward(self, value: Any) -> Any:
         return self._arithmetic.number(self.real_of(value))
@@ -137,8 +146,7 @@ class Substitution(TorchFunctionMode):
         """Autograd follows only the tensors that are arguments themselves."""
         if self.fakes.keys().isdisjoint(map(id, (*args, *kwargs.values()))):
             return None
-        given = tuple(self.fakes.get(id(value), value) for value in args)
-        return apply, given, {name: self.fakes.get(id(value), value) for name, value in kwargs.items()}
+        return apply, tuple(map(self.fake_of, args)), {name: self.fake_of(x) for name, x in kwargs.items()}
 
     def _on_generator(self, method: Any, args: Args, kwargs: Kwargs) -> Call | None:
         if any(method.__self__ is private for private in self._generators.values()):

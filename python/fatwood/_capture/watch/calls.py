@@ -66,6 +66,7 @@ class Calls:
         # A rehearsal's own handling of a method. It gives None to leave the method to the table.
         self.override: Callable[[Any], Handler | None] | None = None
         self.on_pass: Handler | None = None  # For a call of autograd's engine.
+        self.on_new_class: Handler | None = None  # For one that gives a tensor another class.
         self._refuse = refuse
         self._switched: dict[eager.Probe, Any] = {}  # What each setting was before the call first set it.
         self._methods: list[Any] = []  # The native methods that the call can reach.
@@ -90,7 +91,7 @@ class Calls:
     def release(self) -> None:
         """The user's objects must not wait for the collector."""
         self.interception.clear()
-        self.on_pass = None
+        self.on_pass = self.on_new_class = None
         for holder in (self.probes, self._methods, self._behaviors):
             holder.clear()
 
@@ -155,6 +156,8 @@ class Calls:
             return self._on_import
         if owner is not None and of_torch.runs_the_engine(native, owner):
             return lambda *call: self.on_pass and self.on_pass(*call)
+        if of_torch.changes_the_class(native) and package_of(natives.name_of(native)[0]) == "torch":
+            return lambda *call: self.on_new_class and self.on_new_class(*call)
         key = (
             native if owner is None else (owner if isinstance(owner, type) else type(owner), native.__name__)
         )

@@ -161,6 +161,12 @@ class State:
             self._drain()
         return self.gradients[tensor].value
 
+    def add_reading(self, node: Node, reader: Callable[[Any], Any]) -> None:
+        """What this gives for the object must stay the same."""
+        if (Fetch.CALL, reader) not in node.edges:
+            self._link(node, Fetch.CALL, reader, reader(node.value))
+            self._drain()
+
     def expose(self, value: Any) -> None:
         """Code that cannot be seen into is about to read all the attributes of an object."""
         if isinstance(value, type):
