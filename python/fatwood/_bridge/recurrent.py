@@ -28,7 +28,7 @@ CELLS = {
 }
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
-_library = torch.library.Library("fatwood", "FRAGMENT")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("fatwood", "FRAGMENT")
 
 
 def _gates(cell: str, inputs: Tensor, products: Tensor) -> list[Tensor]:
@@ -77,7 +77,7 @@ def _recur_gradient(gradients: Tensor, factors: Tensor, weights: Tensor) -> Tens
 
 def _define(schema: str, function: Any, shape_of: Any) -> Any:
     """Where autograd follows the operator itself, as for a second derivative, it follows the Python."""
-    name = _library.define(schema)  # type: ignore[no-untyped-call]
+    name = _library.define(schema)
     operator = getattr(torch.ops.fatwood, name).default
 
     def under_autograd(*args: Any) -> Any:
@@ -86,8 +86,8 @@ def _define(schema: str, function: Any, shape_of: Any) -> Any:
         with eager.below_autograd():
             return operator(*args)
 
-    _library.impl(name, function, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-    _library.impl(name, under_autograd, "Autograd")  # type: ignore[no-untyped-call]
+    _library.impl(name, function, "CompositeExplicitAutograd")
+    _library.impl(name, under_autograd, "Autograd")
     torch.library.register_fake(operator, lambda *args: args[0].new_empty(shape_of(*args)), lib=_library)
     return operator
 

@@ -111,7 +111,7 @@ class HostStep:
             else:
                 kwargs[key] = value
         result = self._target(*args, **kwargs)
-        results = [result] * self._result_count if result is None else flatten(result)
+        results: list[Any] = [result] * self._result_count if result is None else flatten(result)
         for position, dtype in self._numbers.items():
             results[position] = torch.tensor(results[position], dtype=dtype, device="cpu")
         for position, is_conjugate in self._pairs.items():

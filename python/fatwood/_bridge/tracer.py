@@ -300,7 +300,7 @@ class Tracer:
         return _nest_like(example, iter(views)) if len(views) == len(metas) else None
 
     def _meta(self, example: Any, origin: Any, *, binds: bool) -> Meta:
-        pairs = self._pairs_of(example)
+        pairs: Any = self._pairs_of(example)
         meta = self.sizes.meta(pairs.reals if pairs else example, origin, binds=binds)
         if pairs:
             meta.is_complex, meta.is_conjugate = True, pairs.is_conjugate

@@ -196,7 +196,9 @@ def _proxy_class(kind: Any) -> Any:
     if known := _proxy_classes.get(id(kind)):
         return known
     is_module = issubclass(kind, torch.nn.Module)
-    members = _members_for_module(kind) if is_module else {"__call__": _entry("__call__", kind.__call__)}
+    members: dict[str, Any] = (
+        _members_for_module(kind) if is_module else {"__call__": _entry("__call__", kind.__call__)}
+    )
     members |= {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
     members["__reduce_ex__"] = _reduce_proxy
     members["__class__"] = property(lambda proxy: type(proxy._fatwood_original), _set_class)

@@ -29,7 +29,7 @@ class NewClasses:
         """What it leaves alone gives a tensor that the tape does not know, and any use of that is refused."""
         keeps_history = native.__name__ == "as_subclass"
         owner = natives.owner_of(native)
-        given = (*([] if owner is None else [owner]), *args, None, None)
+        given: Args = (*([] if owner is None else [owner]), *args, None, None)
         kind, tensor, *flags = (given[1], given[0], *given[2:]) if keeps_history else given
         if not self._recorder.is_on or kwargs or any(flags) or not isinstance(tensor, torch.Tensor):
             return None
