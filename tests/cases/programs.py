@@ -233,7 +233,7 @@ def case_each_request_brings_its_own_generator(compile):
     compiled = compile(denoise)
     for seed in range(18):
         assert_close(request(compiled, seed), request(denoise, seed), **CLOSE)
-    with settled(runs=3, is_expected=compile is not fatwood.compile):
+    with settled(runs=3):
         assert_close(request(compiled, 99), request(denoise, 99), **CLOSE)
 
 
@@ -491,10 +491,15 @@ def case_batch_norm_with_a_cumulative_average(compile):
     )
     compiled = compile(actual)
 
-    for n in range(9):
-        x = torch.randn(8, 6) + n
-        assert_close(compiled(x), expected(x), **CLOSE)
-        assert_close(list(actual.buffers()), list(expected.buffers()), **CLOSE)
+    def calibrate(count):
+        for n in range(count):
+            x = torch.randn(8, 6) + n
+            assert_close(compiled(x), expected(x), **CLOSE)
+            assert_close(list(actual.buffers()), list(expected.buffers()), **CLOSE)
+
+    calibrate(6)
+    with settled(runs=3, is_expected=compile is fatwood.compile):
+        calibrate(3)
 
 
 def case_scheduled_float_reaches_operator_parameters(compile):

@@ -4,7 +4,8 @@ A step keeps a call's arguments as a template, in which `Traced` stands for a te
 size. At each run the plan passes those in order, and the step fills them in and calls the operator.
 """
 
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,20 @@ class Symbolic:
 
 
 @dataclass(frozen=True)
+class Given:
+    """An argument that is an object, such as a generator, and may be another at each run."""
+
+    position: int  # In `given.objects`.
+
+
+class _Given(threading.local):
+    objects: Sequence[Any] = ()  # For the plan that this thread runs.
+
+
+given = _Given()
+
+
+@dataclass(frozen=True)
 class Imposed:
     """Says that a node must be a step, which runs `call` in the place of the node's target, in program order.
 
@@ -54,7 +69,9 @@ def _varies(value: Any) -> bool:
     if isinstance(value, dict):
         value = list(value.values())
     return (
-        any(map(_varies, value)) if isinstance(value, list | tuple) else isinstance(value, Traced | Symbolic)
+        any(map(_varies, value))
+        if isinstance(value, list | tuple)
+        else isinstance(value, Traced | Symbolic | Given)
     )
 
 
@@ -65,6 +82,8 @@ def _fill(value: Any, tensors: Iterator[Any], sizes: Iterator[int]) -> Any:
         return next(tensors).item() if value.is_number else next(tensors)
     if isinstance(value, Symbolic):
         return next(sizes)
+    if isinstance(value, Given):
+        return given.objects[value.position]
     if isinstance(value, dict):
         return {key: _fill(item, tensors, sizes) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -16,6 +16,7 @@ import torch
 
 from fatwood._capture.guard.guards import GuardWriter
 from fatwood._capture.record.escapes import Escapes
+from fatwood._capture.record.generators import free_generators
 from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.record.isolation import Isolation, is_only_thread
 from fatwood._capture.record.modes import Modes
@@ -254,9 +255,16 @@ class Recording:
             raise UnreplayableError(
                 "is a training step inside the capture of a CUDA graph", is_transient=True
             )
+        if not options.verify:
+            trace.generators = free_generators(self._state, trace, self._monitor.calls.probes.values())
         guards = GuardWriter(self._state, self._inputs, trace, layout.sharing).write(
             [*probes, *self._monitor.calls.probes.values()],
-            [*trace.tape.inputs, *trace.results.kept, *(node for node, _ in trace.late_reads)],
+            [
+                *trace.tape.inputs,
+                *trace.results.kept,
+                *trace.generators,
+                *(node for node, _ in trace.late_reads),
+            ],
         )
         replay = Replay(trace, layout, guards, options, self.title, uses_cuda=uses_cuda)
         places = Places([(n, node, key) for n, (node, key) in enumerate(trace.late_reads)])

@@ -131,6 +131,8 @@ class Escapes(TorchFunctionMode):
         ):
             item = self._unwatched(self._recorder.read_item, args[0], way)
             return item if func is Tensor.item else bool(item)
+        elif func is Tensor.__float__ and self._unwatched(self._recorder.scalars.has_counted, args[0]):
+            return float(self._unwatched(self._recorder.read_item, args[0], Way.EARLY))
         elif name in HISTORY_FACTS and nodes and nodes[0] and not self._has_no_history(name, nodes[0]):
             self._refuse(f"depends on the place of {nodes[0].path} in autograd's graph")
         elif name in MEMORY_FACTS and nodes and (source := self._source_of(tensors_in(operands)[0])):
@@ -196,6 +198,8 @@ class Escapes(TorchFunctionMode):
             return self._unwatched(recurrent.run, func, args)
         if func in floats.MAKERS and recorder.floats.marked:  # It would fill its result unseen.
             func, args = torch.full, ((), *args)
+        if func is floats.BATCH_NORM and recorder.floats.marked:
+            func = floats.native_batch_norm
         data = [*args, *kwargs.values()]
         if func in INDEXINGS:
             data = list(args[1]) if isinstance(args[1], tuple) else [args[1]]

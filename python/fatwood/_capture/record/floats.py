@@ -26,6 +26,13 @@ ONLY_HANDS_ON = re.compile(
     r"|(_foreach_)?(add|sub|mul|div|addcmul|addcdiv|lerp|clamp|clamp_min|clamp_max|fill)_?"
 )
 MAKERS = (torch.tensor, torch.as_tensor)
+BATCH_NORM = torch.nn.functional.batch_norm  # It only hands on its momentum, which no gradient depends on.
+
+
+def native_batch_norm(x: torch.Tensor, mean: Any, variance: Any, **named: Any) -> torch.Tensor:
+    """cuDNN's operator would be decomposed, and that does arithmetic on the marker."""
+    settings = (named[name] for name in ("training", "momentum", "eps"))
+    return torch.native_batch_norm(x, named["weight"], named["bias"], mean, variance, *settings)[0]
 
 
 def largest_for(function: Callable[..., Any], operands: list[Any]) -> float | None:

@@ -24,7 +24,7 @@ from fatwood._capture.record.floats import Floats
 from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.record.operator_log import OperatorLog
 from fatwood._capture.record.operators import Role, aten
-from fatwood._capture.record.scalars import Scalars
+from fatwood._capture.record.scalars import Scalars, may_count
 from fatwood._capture.record.step import Step
 from fatwood._capture.record.tape import Tape, example_of
 from fatwood._capture.record.unseen import UnseenReads, UnseenWrites
@@ -144,7 +144,9 @@ class Recorder(eager.DispatchMode):
 
     def way_to_read(self, tensor: torch.Tensor, *, is_truth: bool) -> Way:
         """For its item, or for whether that is true."""
-        if not self.step.is_under_way or not (value := self._value_of(tensor)) or not is_plain(tensor):
+        if not self.step.is_under_way:
+            return Way.EARLY if self.scalars.has_counted(tensor) else Way.FIXED
+        if not (value := self._value_of(tensor)) or not is_plain(tensor):
             return Way.FIXED
         if not tensor.requires_grad and self.scalars.term_of(tensor) is not None:
             return Way.EARLY
@@ -250,9 +252,8 @@ class Recorder(eager.DispatchMode):
         self, target: Any, args: Any, kwargs: Kwargs, tensors: Sequence[Any], written: Sequence[Any]
     ) -> Any:
         tape = self.tape
-        terms = (
-            self.scalars.before(target, args, kwargs, self.floats.original) if self.step.is_under_way else []
-        )
+        counts = self.step.is_under_way or may_count(written)
+        terms = self.scalars.before(target, args, kwargs, self.floats.original) if counts else []
         result = self._run(target, args, kwargs)
         is_draw = _pytorch.call_draws(target, args, kwargs)
         size_check = None
@@ -286,11 +287,12 @@ class Recorder(eager.DispatchMode):
             )
         else:
             self._note_results(target, value, result, tensors, written)
-        if self.step.is_under_way and (written or terms):
+        if written or terms:
             self.scalars.after(written or tensors_in(result), terms)
         return result
 
     def _with_floats(self, target: Any, arguments: Any, results: list[torch.Tensor]) -> Any:
+        self.log.operators.obstacle = "gives an operator a number that changes"
         if not results:
             self._refuse(f"gives {target} a number that changes, and no tensor")
         return mapped(lambda value: self.floats.operand(value, results[0].device), arguments)

@@ -137,6 +137,7 @@ class Rehearser(Recorder):
     def _item(self, tensor: torch.Tensor, way: Way) -> Any:
         if way is Way.MEASURED:
             return self._measures.read(self._operand(tensor), self._next_read(way))
+        self.log.operators.obstacle = "reads a counter"
         number = self._evaluated(self.scalars.term_of(tensor))
         if not is_same(present_value(number), self._next_read(way)):
             self._refuse("reads a value that does not follow from its inputs as it seems to")

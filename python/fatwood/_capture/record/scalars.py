@@ -1,9 +1,11 @@
-"""Works out, before a plan runs, the values that a training step reads from its counters.
+"""Works out, before a plan runs, the values that a call reads from its counters.
 
 An optimizer keeps its count of steps in a tensor, adds 1 to that, and reads it with `.item()`. A guard on the
 result would fail at every step. So for a tensor with one element this keeps a formula of the inputs, as long
 as only simple arithmetic has touched it. The guards then read those inputs, and the result is a number of
 numbers.py. The plan still does the arithmetic on the tensor itself.
+
+Outside a training step it follows only an integer input that the call counts on in place, as batch norm does.
 """
 
 import operator
@@ -75,6 +77,11 @@ class Scalars:
                 self._copies[node] = tensor.detach().clone()
         return node if node in self._copies else None
 
+    def has_counted(self, tensor: torch.Tensor) -> bool:
+        """Whether it is an input that the call has changed, and has a formula all the same."""
+        value = self._tape.value_of(tensor)
+        return bool(value and self._tape.is_input(value) and type(self.term_of(tensor)) is Term)
+
     def note_constant(self, tensor: torch.Tensor) -> None:
         if tensor.is_cpu and not tensor.dim() and tensor.dtype in ROUNDINGS:
             with eager.outside_modes():
@@ -113,6 +120,10 @@ class Scalars:
         are_apart = len(terms) == len(tensors) == len(set(roots))  # One that is listed twice changes twice.
         for n, root in enumerate(roots):
             self._terms[root] = terms[n] if are_apart else None
+
+
+def may_count(written: Sequence[torch.Tensor]) -> bool:
+    return len(written) == 1 and written[0].dtype is torch.int64 and not written[0].dim()
 
 
 def _is_single(*tensors: Any) -> bool:

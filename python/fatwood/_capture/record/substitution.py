@@ -56,7 +56,7 @@ class Substitution(TorchFunctionMode):
         """Each pair is a real tensor and its fake."""
         super().__init__()
         self._monitor, self._arithmetic = monitor, arithmetic
-        self._step, self._floats = recorder.step, recorder.floats
+        self._step, self._floats, self._scalars = recorder.step, recorder.floats, recorder.scalars
         self.fakes: dict[int, torch.Tensor] = {}
         self._reals: dict[int, torch.Tensor] = {}
         for real, fake in pairs:
@@ -76,7 +76,7 @@ class Substitution(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if eager.awaits_a_subclass(types):
             return NotImplemented  # A fake in its place would have none of its class's ways.
-        given = args, kwargs or {}
+        given = args, self._with_marked_momentum(kwargs) if func is floats.BATCH_NORM else kwargs or {}
         args, kwargs = self._convert(
             self._inward, self._marked(func, given) if self._step.is_under_way else given
         )
@@ -85,6 +85,12 @@ class Substitution(TorchFunctionMode):
             raise UnreplayableError(f"gives {func.__name__} a number that changes, and no operator gets it")
         self._floats.marked.clear()
         return self._convert(self._outward, result)
+
+    def _with_marked_momentum(self, kwargs: Kwargs) -> Kwargs:
+        def marked(number: Any) -> Any:
+            return self._floats.mark(number) if self._arithmetic.suits_a_table(number, math.inf) else number
+
+        return kwargs | {"momentum": self._convert(marked, kwargs["momentum"])}
 
     def _marked(self, function: Any, given: Any) -> Any:
         """The arguments, with markers for the floats that can be read from a table."""
@@ -171,9 +177,15 @@ class Substitution(TorchFunctionMode):
         return giving(type(real))
 
     def _on_function_of_numbers(self, function: Any, args: Args, kwargs: Kwargs) -> Call | None:
+        if function is float and len(args) == 1 and self._is_a_counter(args[0]):
+            return lambda tensor: self._arithmetic.apply(float, tensor.item()), args, kwargs
         if kwargs or not any(map(is_number, args)) or _is_torchs(caller()):
             return None
         return self._arithmetic.apply, (function, *args), {}
+
+    def _is_a_counter(self, value: Any) -> bool:
+        with eager.without_function_modes():
+            return isinstance(value, torch.Tensor) and self._scalars.has_counted(self.fake_of(value))
 
     def _on_choice(self, function: Any, args: Args, kwargs: Kwargs) -> Call | None:
         """In a training step, which float is the larger may change without a new recording."""

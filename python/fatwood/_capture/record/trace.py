@@ -16,6 +16,7 @@ from fatwood._capture.record.symbols import Symbols
 from fatwood._capture.record.tape import Tape
 from fatwood._capture.watch.changes import Change
 from fatwood._capture.watch.late_reads import Place
+from fatwood._capture.watch.nodes import Node
 
 
 @dataclass
@@ -41,4 +42,5 @@ class Trace:
     step: Step | None = None  # If the call is a training step.
     tables: Callable[[list[Any]], list[Any]] | None = None  # Makes those of floats.py from the symbols.
     checks: list[Read] = field(default_factory=list)  # The guards that measures.py has needed.
+    generators: list[Node] = field(default_factory=list)  # Those of generators.py.
     late_reads: list[Place] = field(default_factory=list)

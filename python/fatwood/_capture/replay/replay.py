@@ -7,11 +7,13 @@ outputs.
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from fatwood._autograd.bridge import SECOND_DERIVATIVE, Bridge
+from fatwood._bridge import steps
 from fatwood._capture.guard.guards import Guards
 from fatwood._capture.record.checks import running
 from fatwood._capture.record.overlaps import Layout
@@ -63,6 +65,7 @@ class Replay:
         self._cleared = [guards.registers[node] for node in trace.results.kept if node in cleared]
         self._tables = trace.tables
         self.generators = tape.generators
+        self._given = [guards.registers[node] for node in trace.generators]
         written = {layout.sharing[node].group for node in tape.versioned}  # Views share a version.
         self._versioned = [
             guards.registers[node] for node in tape.inputs if layout.sharing[node].group in written
@@ -131,13 +134,27 @@ class Replay:
         for n in self._cleared:
             registers[n].grad = None
         watcher = _Watcher(self) if self._late_reads.positions else None
-        outputs = self._bridge.apply(watcher, inputs, symbols) if watcher else self.outputs(inputs, symbols)
+        if self._given:
+            outputs = self._draw_from([registers[n] for n in self._given], inputs, symbols)
+        else:
+            outputs = (
+                self._bridge.apply(watcher, inputs, symbols) if watcher else self.outputs(inputs, symbols)
+            )
         for warn in self._warnings:
             warn()
         result = self._make(registers, outputs, symbols)
         if watcher:
             watcher.snapshot = Snapshot(self._late_reads, registers)
         return result
+
+    def _draw_from(
+        self, generators: list[torch.Generator], inputs: list[Any], symbols: list[Any]
+    ) -> list[Any]:
+        outer, steps.given.objects = steps.given.objects, generators
+        try:
+            return self.forward(inputs, symbols, generators)
+        finally:
+            steps.given.objects = outer
 
     def obstacle_to_repeating(self) -> str | None:
         """It follows the word "it"."""
@@ -193,10 +210,14 @@ class Replay:
         inputs = (self._gather(given) if self._gather else given) + self._constants
         return inputs + self._tables(given[: self._early]) if self._tables else inputs
 
-    def forward(self, given: list[Any], symbols: list[Any]) -> list[Any]:
+    def forward(
+        self, given: list[Any], symbols: list[Any], others: Sequence[torch.Generator] = ()
+    ) -> list[Any]:
+        """`others` are the generators that the call has brought."""
         inputs = self._inputs_of(given)
         program = self.compiled.forward
-        states = [generator.get_state() for generator in self.generators] if self.generators else ()
+        generators = [*self.generators, *others] if others else self.generators
+        states = [generator.get_state() for generator in generators] if generators else ()
         try:
             if self.compiled.guards:
                 below_autograd(self.compiled.guards, inputs.copy())
@@ -208,7 +229,7 @@ class Replay:
         except BaseException as error:
             if isinstance(error, VerificationError) or not isinstance(error, (Miss, self._faults)):
                 raise
-            for generator, state in zip(self.generators, states, strict=True):
+            for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
             raise (Miss() if isinstance(error, Miss) else Fault(error)) from None
         if self._versioned:
