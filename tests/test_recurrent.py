@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._pytree import tree_map
 
 import fatwood
 from support import CALLS_BEFORE_A_GRAPH, mostly_swept, needs_gpu, on_each_device, relative_error
@@ -48,9 +49,11 @@ def with_gradients(layer, x, state):
 def compare(layer, twin, *sizes):
     x = torch.randn(*sizes, layer.input_size, device=layer.weight_hh_l0.device, requires_grad=True)
     state = state_for(layer, x)
-    actual, expected = with_gradients(twin, x, state), with_gradients(layer, x, state)
-    assert_close(actual, expected, rtol=1e-4, atol=1e-4)
-    assert_close(actual[0], expected[0], rtol=1e-4, atol=1e-5, check_stride=min(sizes) > 1)
+    actual = with_gradients(twin, x, state)
+    wide = tree_map(lambda t: t.detach().cpu().double().requires_grad_(), (x, state))
+    exact = with_gradients(copy.deepcopy(layer).cpu().double(), *wide)
+    assert_close([t.cpu().double() for t in actual], exact, rtol=1e-4, atol=1e-4)
+    assert_close(actual[0], layer(x, state)[0], rtol=1e-4, atol=1e-5, check_stride=min(sizes) > 1)
 
 
 @on_each_device
