@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fatwood
-from support import assert_matches_eager, mostly_swept, on_each_device, on_each_front_end, replay
+from support import assert_matches_eager, compiled, mostly_swept, on_each_device, on_each_front_end, replay
 
 real, complex_of = torch.view_as_real, torch.view_as_complex
 
@@ -61,7 +61,7 @@ FORMULAS = {
 
 
 @on_each_device
-@pytest.mark.parametrize("name", FORMULAS)
+@pytest.mark.parametrize("name", mostly_swept(FORMULAS, "arithmetic", "polar", "joining"))
 def test_results_and_gradients_are_eagers(device, name):
     run = fatwood.compile(FORMULAS[name], strict=True, fallback=False)
     for _ in range(2):
@@ -73,15 +73,14 @@ def test_results_and_gradients_are_eagers(device, name):
     assert fatwood.stats().runs == 2
 
 
-@pytest.mark.parametrize("name", mostly_swept(FORMULAS, "arithmetic"))
+@pytest.mark.parametrize("name", mostly_swept(FORMULAS))
 def test_the_backend_has_them_too(name):
     inputs = torch.randn(3, 4, dtype=torch.complex128), torch.randn(4, dtype=torch.complex128)
     assert_matches_eager(FORMULAS[name], *inputs)
 
 
-@on_each_front_end
-def test_the_cpu_leaves_much_complex_work_to_atens_quicker_kernels(compile):
-    run, table = compile(rotate), table_on("cpu")
+def test_the_cpu_leaves_much_complex_work_to_atens_quicker_kernels():
+    run, table = fatwood.compile(rotate), table_on("cpu")
     for _ in range(2):
         x = torch.randn(32, 16, 8, requires_grad=True)
         assert_close(with_gradients(run, x, table), with_gradients(rotate, x, table))
@@ -128,7 +127,7 @@ def fall_back(x):
     return real(z.conj().sqrt() + z.conj() @ z)
 
 
-@on_each_front_end
+@pytest.mark.parametrize("compile", mostly_swept([compiled, fatwood.compile], fatwood.compile))
 @pytest.mark.parametrize("function", [turn_in_place, write_to_conjugate, fall_back])
 def test_writes_and_steps_of_aten_see_the_same_memory(compile, function):
     run = compile(function)
@@ -158,8 +157,8 @@ def filtered(x, window):
 
 
 @on_each_device
-@pytest.mark.parametrize("trains", [False, True])
-@pytest.mark.parametrize("function", [spectrogram, filtered])
+@pytest.mark.parametrize("trains", mostly_swept([False, True], False))
+@pytest.mark.parametrize("function", mostly_swept([spectrogram, filtered], spectrogram))
 def test_a_fourier_transform_is_one_step_among_compiled_ones(device, function, trains):
     run, window = fatwood.compile(function, strict=True), torch.hann_window(16, device=device)
     for length in (40, 40, 52, 64, 80):

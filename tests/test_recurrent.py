@@ -58,7 +58,7 @@ def compare(layer, twin, *sizes):
 
 @on_each_device
 @pytest.mark.parametrize("trains", [False, True])
-@pytest.mark.parametrize("name", mostly_swept(LAYERS, "lstm", "gru"))
+@pytest.mark.parametrize("name", mostly_swept(LAYERS, "lstm"))
 def test_any_length_and_batch_has_one_plan(device, name, trains):
     layer = LAYERS[name]().to(device)
     twin = fatwood.compile(layer, strict=True, fallback=False)
@@ -71,7 +71,13 @@ def test_any_length_and_batch_has_one_plan(device, name, trains):
 @on_each_device
 @pytest.mark.parametrize(
     ("name", "length", "batch", "units"),
-    [("LSTM", 3, 1, 200), ("GRU", 1, 20, 70), ("RNN", 3, 200, 130), ("LSTM", 4, 3, 1), ("GRU", 2, 50, 400)],
+    [
+        ("GRU", 2, 20, 70),
+        *(
+            pytest.param(*case, marks=pytest.mark.sweep)
+            for case in (("LSTM", 3, 1, 200), ("RNN", 3, 200, 130), ("LSTM", 1, 3, 1), ("GRU", 2, 50, 400))
+        ),
+    ],
 )
 def test_the_work_is_shared_out_at_any_size(device, name, length, batch, units):
     layer = getattr(nn, name)(3, units).to(device)
@@ -129,6 +135,7 @@ def test_a_second_derivative_is_eagers():
         assert_close(penalty(twin), penalty(layer))
 
 
+@pytest.mark.sweep
 def test_the_layers_that_are_left_to_pytorch_are_right():
     x = torch.randn(4, 3, 5)
     packed = nn.utils.rnn.pack_padded_sequence(x, [4, 2, 1])
@@ -137,6 +144,7 @@ def test_the_layers_that_are_left_to_pytorch_are_right():
         assert_close([twin(given)[1], twin(given)[1]], [layer(given)[1]] * 2)
 
 
+@pytest.mark.sweep
 @on_each_device
 def test_a_whole_training_step_has_one_plan(device):
     layers = [LAYERS["lstm"]().to(device)]
@@ -177,6 +185,7 @@ def test_an_exported_layer_takes_any_length(device, name, tmp_path):
         assert_close([torch.from_numpy(result) for result in run(x.numpy())], flat(layer(x)))
 
 
+@pytest.mark.sweep
 def test_a_program_that_pytorch_has_exported_has_the_loop_too(tmp_path):
     layer, x = LAYERS["lstm"]().requires_grad_(False), torch.randn(4, 3, 5)
     fatwood.export(torch.export.export(layer, (x,)), None, tmp_path / "layer.fw")

@@ -88,7 +88,7 @@ def _define(schema: str, function: Any, shape_of: Any) -> Any:
 
     _library.impl(name, function, "CompositeExplicitAutograd")
     _library.impl(name, under_autograd, "Autograd")
-    torch.library.register_fake(operator, lambda *args: args[0].new_empty(shape_of(*args)), lib=_library)
+    _library.impl(name, lambda *args: args[0].new_empty(shape_of(*args)), "Meta")
     return operator
 
 
