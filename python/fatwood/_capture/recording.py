@@ -153,7 +153,7 @@ class Recording:
                 raise UnreplayableError(f"writes to {node.path}, which autograd is following")
         for generator in tape.generators:
             known = [node.value for node in self._state.nodes if issubclass(node.type, torch.Generator)]
-            known.append(eager.generator_of(generator.device))
+            known += eager.default_generators()
             if eager.identity_of(generator) not in map(eager.identity_of, known):
                 raise UnreplayableError("draws from a generator that it has made")
         trace = Trace(

@@ -294,6 +294,10 @@ def identity_of(generator: torch.Generator) -> int:
     return int(getattr(generator, "_cdata"))  # noqa: B009
 
 
+def default_generators() -> list[torch.Generator]:
+    return [torch.default_generator, *torch.cuda.default_generators]
+
+
 def generator_of(device: torch.device) -> torch.Generator:
     return torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
 

@@ -26,7 +26,7 @@ def free_generators(state: State, trace: Trace, probes: Iterable[eager.Probe]) -
     if trace.gradients or trace.step:
         return []
     asked = {id(owner_of(getattr(call, "func", call))) for call, _ in probes}  # Such as for its seed.
-    defaults = set(map(eager.identity_of, (torch.default_generator, *torch.cuda.default_generators)))
+    defaults = set(map(eager.identity_of, eager.default_generators()))
     nodes = [
         node
         for node in state.nodes
