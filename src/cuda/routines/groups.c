@@ -43,7 +43,7 @@ bool fw_cuda_tiles(const fw_traits *traits, fw_dtype dtype, uint32_t flags, cons
                    !(epilogue->has_gelu && epilogue->has_kernel) &&
                    (fw_is_half(dtype) || dtype == FW_U8 || (dtype == FW_F32 && flags & FW_MATMUL_TF32));
     bool is_worthwhile = FW_MIN(FW_MIN(hints->rows, hints->columns[0]), hints->depth) >= SHORTEST_SIDE &&
-                         !is_outrun(traits, hints);
+                         (epilogue->low_rank || !is_outrun(traits, hints));
     return is_able && (is_worthwhile || traits->avoids_libraries);
 }
 
@@ -82,7 +82,23 @@ static bool accepts_siblings(const fw_traits *traits, const fw_matmul_group *gro
     return fits;
 }
 
-static bool accepts_epilogue(const fw_matmul_group *group) {
+// Only Hopper's kernel takes a second product, as one step along the depth, whose lines must be aligned.
+static bool accepts_low_rank(const fw_traits *traits, const fw_matmul_group *group) {
+    enum { STEP = 64, ALIGNED_HALVES = 8 };
+    const fw_node *matmul = group->matmuls[0];
+    int64_t rank = group->epilogue.low_rank;
+    fw_matmul_hints hints = fw_matmul_hints_of(group);
+    return traits->tensor_cores == FW_WARPGROUP_CORES && fw_is_half(matmul->dtype) &&
+           matmul->shape.at[0] == FW_ONE && rank > 0 && rank <= STEP &&
+           (rank | hints.depth | hints.columns[0]) % ALIGNED_HALVES == 0 && is_tiled(traits, group);
+}
+
+// An extreme scale may be what keeps the sums in range, so it must stay where the program has it.
+static bool is_moderate(double scale) {
+    return fabs(scale) > 0x1p-20 && fabs(scale) < 0x1p20;
+}
+
+static bool accepts_epilogue(const fw_traits *traits, const fw_matmul_group *group) {
     const fw_node *matmul = group->matmuls[0];
     const fw_epilogue *epilogue = &group->epilogue;
     bool is_fp8 = fw_dtype_of(group->graph, matmul->operands[0]) != matmul->dtype;
@@ -93,8 +109,8 @@ static bool accepts_epilogue(const fw_matmul_group *group) {
     if (epilogue->has_gelu && (!fw_is_half(matmul->dtype) || epilogue->has_addend)) {
         return false;
     }
-    // An extreme scale may be what keeps the sums in range, so it must stay where the program has it.
-    return fabs(epilogue->scale) > 0x1p-20 && fabs(epilogue->scale) < 0x1p20;
+    return epilogue->low_rank ? is_moderate(epilogue->low_rank_scale) && accepts_low_rank(traits, group)
+                              : is_moderate(epilogue->scale);
 }
 
 // Siblings share their norm. With an epilogue one block takes both, and has room for one table of codes.
@@ -133,5 +149,5 @@ bool fw_cuda_accepts_group(const fw_traits *traits, const fw_matmul_group *group
     if (group->epilogue.has_kernel) {
         return accepts_kernel(traits, group);
     }
-    return group->count > 1 ? accepts_siblings(traits, group) : accepts_epilogue(group);
+    return group->count > 1 ? accepts_siblings(traits, group) : accepts_epilogue(traits, group);
 }
