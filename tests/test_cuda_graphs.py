@@ -258,9 +258,9 @@ def test_a_backward_half_holds_attention_whatever_layout_hooks_give_its_saved_te
         return torch.stack([saved, -saved], 1)[:, 0] if saved.dim() == 4 and saved.size(-1) == 64 else saved
 
     run, weights = compile(function), list(model.parameters())
-    for n in range(3 * CALLS_BEFORE_A_GRAPH):
+    for n in range(CALLS + 4):
         x = torch.randn(2, 32, 64, device="cuda", dtype=torch.bfloat16)
-        unpack = with_gaps if n >= 2 * CALLS_BEFORE_A_GRAPH else lambda saved: saved
+        unpack = with_gaps if n >= CALLS else lambda saved: saved
         with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, unpack):
             loss = run(x)
         for actual, expected in zip(

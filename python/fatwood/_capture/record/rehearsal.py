@@ -137,6 +137,7 @@ class Rehearser(Recorder):
     def _item(self, tensor: torch.Tensor, way: Way) -> Any:
         if way is Way.MEASURED:
             return self._measures.read(self._operand(tensor), self._next_read(way))
+        self.log.operators.obstacle = "reads a counter"
         number = self._evaluated(self.scalars.term_of(tensor))
         if not is_same(present_value(number), self._next_read(way)):
             self._refuse("reads a value that does not follow from its inputs as it seems to")
@@ -400,6 +401,7 @@ class Rehearsal:
         state = self._state
         escapes = Escapes(recorder, self._inputs, self._monitor, self._refuse, self._real.fingerprint)
         escapes.modes.append(substitution := recorder.substitution)
+        escapes.new_classes.fake_of, escapes.new_classes.pair = substitution.fake_of, substitution.pair
         with recorder, escapes:
             result = watched(state.function.value, *state.args.value, **state.kwargs.value)
         changes = find_changes(state)

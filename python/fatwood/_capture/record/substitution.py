@@ -56,10 +56,11 @@ class Substitution(TorchFunctionMode):
         """Each pair is a real tensor and its fake."""
         super().__init__()
         self._monitor, self._arithmetic = monitor, arithmetic
-        self._step, self._floats = recorder.step, recorder.floats
-        self.fakes, self._reals = {}, {}
+        self._step, self._floats, self._scalars = recorder.step, recorder.floats, recorder.scalars
+        self.fakes: dict[int, torch.Tensor] = {}
+        self._reals: dict[int, torch.Tensor] = {}
         for real, fake in pairs:
-            self.fakes[id(real)], self._reals[id(fake)] = fake, real
+            self.pair(real, fake)
         self._sample = torch.empty(0, device="cpu")
         self._generators: dict[int, torch.Generator] = {}
         monitor.calls.start_rehearsal(self._handler_of)
@@ -73,7 +74,9 @@ class Substitution(TorchFunctionMode):
             add(function, self._on_function_of_numbers)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = args, kwargs or {}
+        if eager.awaits_a_subclass(types):
+            return NotImplemented  # A fake in its place would have none of its class's ways.
+        given = args, self._with_marked_momentum(kwargs) if func is floats.BATCH_NORM else kwargs or {}
         args, kwargs = self._convert(
             self._inward, self._marked(func, given) if self._step.is_under_way else given
         )
@@ -82,6 +85,12 @@ class Substitution(TorchFunctionMode):
             raise UnreplayableError(f"gives {func.__name__} a number that changes, and no operator gets it")
         self._floats.marked.clear()
         return self._convert(self._outward, result)
+
+    def _with_marked_momentum(self, kwargs: Kwargs) -> Kwargs:
+        def marked(number: Any) -> Any:
+            return self._floats.mark(number) if self._arithmetic.suits_a_table(number, math.inf) else number
+
+        return kwargs | {"momentum": self._convert(marked, kwargs["momentum"])}
 
     def _marked(self, function: Any, given: Any) -> Any:
         """The arguments, with markers for the floats that can be read from a table."""
@@ -97,6 +106,12 @@ class Substitution(TorchFunctionMode):
             return _converted(lambda x: self._floats.mark(x) if suits(x, largest) else x, given)
         finally:
             self._monitor.look_again()
+
+    def pair(self, real: torch.Tensor, fake: torch.Tensor) -> None:
+        self.fakes[id(real)], self._reals[id(fake)] = fake, real
+
+    def fake_of(self, value: Any) -> Any:
+        return self.fakes.get(id(value), value)
 
     def real_of(self, value: Any) -> Any:
         return self._reals.get(id(value), value)
@@ -121,7 +136,7 @@ class Substitution(TorchFunctionMode):
             self._monitor.look_again()
 
     def _inward(self, value: Any) -> Any:
-        return self._arithmetic.plain(self.fakes.get(id(value), value))
+        return self._arithmetic.plain(self.fake_of(value))
 
     def _outward(self, value: Any) -> Any:
         return self._arithmetic.number(self.real_of(value))
@@ -137,8 +152,7 @@ class Substitution(TorchFunctionMode):
         """Autograd follows only the tensors that are arguments themselves."""
         if self.fakes.keys().isdisjoint(map(id, (*args, *kwargs.values()))):
             return None
-        given = tuple(self.fakes.get(id(value), value) for value in args)
-        return apply, given, {name: self.fakes.get(id(value), value) for name, value in kwargs.items()}
+        return apply, tuple(map(self.fake_of, args)), {name: self.fake_of(x) for name, x in kwargs.items()}
 
     def _on_generator(self, method: Any, args: Args, kwargs: Kwargs) -> Call | None:
         if any(method.__self__ is private for private in self._generators.values()):
@@ -163,9 +177,15 @@ class Substitution(TorchFunctionMode):
         return giving(type(real))
 
     def _on_function_of_numbers(self, function: Any, args: Args, kwargs: Kwargs) -> Call | None:
+        if function is float and len(args) == 1 and self._is_a_counter(args[0]):
+            return lambda tensor: self._arithmetic.apply(float, tensor.item()), args, kwargs
         if kwargs or not any(map(is_number, args)) or _is_torchs(caller()):
             return None
         return self._arithmetic.apply, (function, *args), {}
+
+    def _is_a_counter(self, value: Any) -> bool:
+        with eager.without_function_modes():
+            return isinstance(value, torch.Tensor) and self._scalars.has_counted(self.fake_of(value))
 
     def _on_choice(self, function: Any, args: Args, kwargs: Kwargs) -> Call | None:
         """In a training step, which float is the larger may change without a new recording."""

@@ -7,11 +7,13 @@ outputs.
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from fatwood._autograd.bridge import SECOND_DERIVATIVE, Bridge
+from fatwood._bridge import steps
 from fatwood._capture.guard.guards import Guards
 from fatwood._capture.record.checks import running
 from fatwood._capture.record.overlaps import Layout
@@ -68,6 +70,7 @@ class Replay:
         self._freed_late = [guards.registers[node] for node in weights if _is_small_on_a_gpu(node.value)]
         self._tables = trace.tables
         self.generators = tape.generators
+        self._given = [guards.registers[node] for node in trace.generators]
         written = {layout.sharing[node].group for node in tape.versioned}  # Views share a version.
         self._versioned = [
             guards.registers[node] for node in tape.inputs if layout.sharing[node].group in written
@@ -134,12 +137,18 @@ class Replay:
                 return self.run(registers)
         inputs, symbols = self.split(registers)
         watcher = _Watcher(self) if self._late_reads.positions else None
-        if self._cleared:
-            outputs = self._outputs_after_clearing(registers, inputs, symbols)
-        else:
-            outputs = (
-                self._bridge.apply(watcher, inputs, symbols) if watcher else self.outputs(inputs, symbols)
-            )
+        try:
+            if self._cleared:
+                self._clear_gradients(registers)
+            if self._given:
+                outputs = self._draw_from([registers[n] for n in self._given], inputs, symbols)
+            elif watcher:
+                outputs = self._bridge.apply(watcher, inputs, symbols)
+            else:
+                outputs = self.outputs(inputs, symbols)
+        finally:
+            if self._freed_late:
+                host.garbage.clear()
         for warn in self._warnings:
             warn()
         result = self._make(registers, outputs, symbols)
@@ -147,16 +156,19 @@ class Replay:
             watcher.snapshot = Snapshot(self._late_reads, registers)
         return result
 
-    def _outputs_after_clearing(
-        self, registers: list[Any], inputs: list[Any], symbols: list[Any]
+    def _clear_gradients(self, registers: list[Any]) -> None:
+        host.garbage.extend([registers[n].grad for n in self._freed_late])
+        for n in self._cleared:
+            registers[n].grad = None
+
+    def _draw_from(
+        self, generators: list[torch.Generator], inputs: list[Any], symbols: list[Any]
     ) -> list[Any]:
+        outer, steps.given.objects = steps.given.objects, generators
         try:
-            host.garbage += [registers[n].grad for n in self._freed_late]
-            for n in self._cleared:
-                registers[n].grad = None
-            return self.forward(inputs, symbols)
+            return self.forward(inputs, symbols, generators)
         finally:
-            host.garbage.clear()
+            steps.given.objects = outer
 
     def obstacle_to_repeating(self) -> str | None:
         """It follows the word "it"."""
@@ -212,10 +224,14 @@ class Replay:
         inputs = (self._gather(given) if self._gather else given) + self._constants
         return inputs + self._tables(given[: self._early]) if self._tables else inputs
 
-    def forward(self, given: list[Any], symbols: list[Any]) -> list[Any]:
+    def forward(
+        self, given: list[Any], symbols: list[Any], others: Sequence[torch.Generator] = ()
+    ) -> list[Any]:
+        """`others` are the generators that the call has brought."""
         inputs = self._inputs_of(given)
         program = self.compiled.forward
-        states = [generator.get_state() for generator in self.generators] if self.generators else ()
+        generators = [*self.generators, *others] if others else self.generators
+        states = [generator.get_state() for generator in generators] if generators else ()
         try:
             if self.compiled.guards:
                 below_autograd(self.compiled.guards, inputs.copy())
@@ -227,7 +243,7 @@ class Replay:
         except BaseException as error:
             if isinstance(error, VerificationError) or not isinstance(error, (Miss, self._faults)):
                 raise
-            for generator, state in zip(self.generators, states, strict=True):
+            for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
             raise (Miss() if isinstance(error, Miss) else Fault(error)) from None
         if self._versioned:
