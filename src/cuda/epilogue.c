@@ -303,11 +303,11 @@ static void print_tile_epilogue(fw_printer *p, const fw_routine *routine) {
 }
 
 // Loads should be under way for several rows, as far as registers and the size of the code allow.
-static int unrolling_of(fw_epilogue_cost cost, int registers) {
+static int unrolling_of(fw_epilogue_cost cost, int registers, bool has_runs) {
     enum { WORKING_REGISTERS = 48, MOST_INSTRUCTIONS = 600, MOST_ROWS = 4 };
     int room = (registers - WORKING_REGISTERS - cost.fixed_registers) / FW_MAX(cost.fetched_registers, 1);
     int rows = FW_MIN(FW_MIN(room, MOST_INSTRUCTIONS / cost.instructions), MOST_ROWS);
-    return cost.fetched_registers ? FW_MAX(rows, 1) : 1;
+    return cost.fetched_registers || has_runs ? FW_MAX(rows, 1) : 1;
 }
 
 const char *fw_cuda_tile_epilogue_source(fw_context *context, const fw_routine *routine, int width,
@@ -321,7 +321,7 @@ const char *fw_cuda_tile_epilogue_source(fw_context *context, const fw_routine *
              "INLINE void with_epilogue(const epilogue_arguments &words, count column, int distance, Walk "
              "walk) {\n",
              width, kernel ? (int)FW_MAX(fw_cuda_row_length(kernel) / width, 1) : 1,
-             kernel ? unrolling_of(fw_cuda_epilogue_cost(routine, width), registers) : 1,
+             kernel ? unrolling_of(fw_cuda_epilogue_cost(routine, width), registers, routine->epilogue.has_runs) : 1,
              fw_cuda_epilogue_words(routine));
     if (kernel) {
         p.is_kept = FW_NEW(context, bool, kernel->insts.count);

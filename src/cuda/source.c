@@ -6,6 +6,9 @@
 #include "cuda/values.h"
 
 #include <inttypes.h>
+#include <stdlib.h> // KNOB
+
+enum { LARGEST_WINDOW = 9, LONGEST_WINDOW_PASS = 96 }; // In points, and in instructions.
 
 static uint32_t count_checks(const fw_kernel *kernel) {
     uint32_t count = 0;
@@ -75,6 +78,10 @@ static void print_pass(fw_printer *p, uint32_t block) {
         }
     }
     int unrolling = length < 24 && !kernel->is_ragged ? 8 : length < 48 ? 4 : 1;
+    // The compiler then sees that a second pass over a window loads the same elements, as max pooling's does.
+    bool is_window = p->mapping.team == 1 && known_columns(p) > 0 && known_columns(p) <= LARGEST_WINDOW && length < LONGEST_WINDOW_PASS;
+    unrolling = is_window ? (int)passes(p) : unrolling;
+    if (unrolling == 1 && getenv("KNOB_UNROLL") && kernel->vector_loop < kernel->outer_count && !kernel->is_ragged) unrolling = 2; // KNOB
     if (kernel->keeps_rows || has_whole_passes(p)) {
         fw_print(
             &p->text,

@@ -79,7 +79,10 @@ INLINE void divide_lanes(f32 (&quotients)[WIDTH], Left left, Right right) {
         most = fmaxf(most, fmaxf(fabsf(x), fabsf(y)));
     }
     if (least < 0x1p-60f || most > 0x1p60f) {
-        EACH quotients[v] = left(v) / right(v);
+        EACH { // Gradients have many zeros, which are the slowest of all to divide.
+            bool has_zero = left(v) == 0 && right(v) != 0 && isfinite(right(v));
+            quotients[v] = has_zero ? left(v) * right(v) : left(v) / right(v);
+        }
     }
 }
 

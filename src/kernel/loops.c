@@ -129,7 +129,10 @@ static void choose_vector_loop(nester *loops) {
     double least = vector_cost(loops, best, lanes);
     for (uint32_t loop = best; loop-- > 0 && !nest->colliding;) {
         double cost = vector_cost(loops, loop, lanes);
-        if (cost < 0.7 * least && nest->extents.at[loop] != FW_ONE) {
+        // The three colours of a pixel lie side by side, but are too few for a GPU's thread to move as one.
+        int64_t extent = 0;
+        bool is_scrap = lanes == 1 && fw_expr_is_int(loops->algebra, nest->extents.at[loop], &extent) && extent % 2 && extent < loops->traits->narrowest_loop;
+        if (cost < 0.7 * least && nest->extents.at[loop] != FW_ONE && !is_scrap) {
             best = loop;
             least = cost;
         }

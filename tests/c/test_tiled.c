@@ -109,6 +109,7 @@ TEST(an_epilogue_may_read_and_reduce_within_a_tile) {
     } cases[] = {
         {RESIDUAL, {"bf16", 4096, 512, 16, 32, {0}}, "matmul span 1"},
         {RESIDUAL, {"bf16", 8, 512, 16, 32, {0}}, "matmul, kernel"},
+        {RESIDUAL, {"f32", 4096, 512, 16, 32, {0}}, "matmul span 1"},
         {RESIDUAL, {"f32", 512, 512, 16, 32, {0}}, "matmul, kernel"},
         {GATED, {"f16", 4096, 512, 16, 32, {0}}, "matmul*2 span 1"},
         {HALVES, {"f16", 4096, 512, 16, 32, {0}}, "matmul*2 span 1"},
@@ -172,6 +173,7 @@ TEST(random_cases_are_right_on_the_gpu) {
 TEST(runs_and_thirds_compile) {
     compile_offline(parse(context, COLUMN_VARIANCE, (sizes){"bf16", 4096, 512, 16, 64, {0}}), 86);
     compile_offline(parse(context, COLUMN_SUMS, (sizes){"f16", 4096, 512, 16, 64, {0}}), 90);
+    compile_offline(parse(context, COLUMN_VARIANCE, (sizes){"f32", 4096, 512, 16, 64, {0}}), 90);
 }
 
 TEST(the_kernels_compile_for_each_architecture) {

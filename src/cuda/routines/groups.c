@@ -6,6 +6,7 @@
 #include "graph/routines/skinny.h"
 
 #include <math.h>
+#include <stdlib.h> // KNOB
 
 enum { LARGEST_SIBLING = 1 << 19 }; // In elements of the result. A larger matmul fills the device alone.
 
@@ -37,13 +38,30 @@ static bool is_outrun(const fw_traits *traits, const fw_matmul_hints *hints) {
     return hints->depth > DEEPEST_MIDDLING && results > FEWEST_MIDDLING && results < MOST_MIDDLING;
 }
 
+bool fw_cuda_cuts_depth(const fw_epilogue *epilogue, const fw_matmul_hints *hints) {
+    enum { MOST_RESULTS = 1 << 20, LEAST_DEPTH = 4096 };
+    return hints->batches == 1 && !hints->columns[1] && hints->rows * hints->columns[0] <= MOST_RESULTS &&
+           hints->depth >= LEAST_DEPTH && !epilogue->has_bias && !epilogue->has_kernel;
+}
+
+// Whether float32 is quicker in thirds, on tensor cores, than in the library. Batches are mostly attention,
+// whose tiny probabilities would take the kernel's slow way.
+static bool gains_by_thirds(const fw_epilogue *epilogue, const fw_matmul_hints *hints) {
+    enum { FEWEST_RESULTS = 1 << 21, FEWEST_PRODUCTS = 1 << 28 };
+    double results = (double)hints->rows * (double)hints->columns[0];
+    return hints->batches == 1 && results * (double)hints->depth >= FEWEST_PRODUCTS &&
+           (results >= FEWEST_RESULTS || fw_cuda_cuts_depth(epilogue, hints)) && !getenv("KNOB_NOTHIRDS");
+}
+
 bool fw_cuda_tiles(const fw_traits *traits, fw_dtype dtype, uint32_t flags, const fw_epilogue *epilogue,
                    const fw_matmul_hints *hints) {
+    bool is_in_thirds = dtype == FW_F32 && !(flags & FW_MATMUL_TF32);
+    bool has_type = is_in_thirds ? traits->tensor_cores == FW_WARPGROUP_CORES && !hints->columns[1]
+                                 : fw_is_half(dtype) || dtype == FW_U8 || dtype == FW_F32;
     bool is_able = traits->tensor_cores && hints->depth > 0 && !epilogue->has_addend &&
-                   !(epilogue->has_gelu && epilogue->has_kernel) &&
-                   (fw_is_half(dtype) || dtype == FW_U8 || (dtype == FW_F32 && flags & FW_MATMUL_TF32));
+                   !(epilogue->has_gelu && epilogue->has_kernel) && has_type;
     bool is_worthwhile = FW_MIN(FW_MIN(hints->rows, hints->columns[0]), hints->depth) >= SHORTEST_SIDE &&
-                         !is_outrun(traits, hints);
+                         (is_in_thirds ? gains_by_thirds(epilogue, hints) : !is_outrun(traits, hints));
     return is_able && (is_worthwhile || traits->avoids_libraries);
 }
 
@@ -60,6 +78,15 @@ static bool is_tiled(const fw_traits *traits, const fw_matmul_group *group) {
                          &group->epilogue, &hints) &&
            (traits->avoids_libraries || fw_expr_is_int(algebra, rows, NULL) ||
             !fw_decide_le(algebra, rows, MOST_VARYING_ROWS));
+}
+
+// Whether the first matmul would be tiled in thirds, if it had neither siblings nor an addend. It gains more by that.
+static bool prefers_thirds(const fw_traits *traits, const fw_matmul_group *group) {
+    const fw_node *first = group->matmuls[0];
+    fw_matmul_group alone = {group->graph, 1, {first}, group->epilogue};
+    alone.epilogue.has_addend = false;
+    return first->op == FW_OP_MATMUL && fw_dtype_of(group->graph, first->operands[0]) == FW_F32 &&
+           !(first->flags & FW_MATMUL_TF32) && is_tiled(traits, &alone);
 }
 
 // Two siblings share each tile, half and half.
@@ -132,6 +159,9 @@ bool fw_cuda_accepts_group(const fw_traits *traits, const fw_matmul_group *group
     }
     if (group->epilogue.has_kernel) {
         return accepts_kernel(traits, group);
+    }
+    if ((group->count > 1 || group->epilogue.has_addend) && prefers_thirds(traits, group)) {
+        return false;
     }
     return group->count > 1 ? accepts_siblings(traits, group) : accepts_epilogue(group);
 }

@@ -11,4 +11,7 @@ bool fw_cuda_accepts_group(const fw_traits *traits, const fw_matmul_group *group
 bool fw_cuda_tiles(const fw_traits *traits, fw_dtype dtype, uint32_t flags, const fw_epilogue *epilogue,
                    const fw_matmul_hints *hints);
 
+// Whether a matmul in thirds has so few results for its depth that it runs as a batch of shallower ones.
+bool fw_cuda_cuts_depth(const fw_epilogue *epilogue, const fw_matmul_hints *hints);
+
 #endif

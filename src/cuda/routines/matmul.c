@@ -32,6 +32,9 @@ static bool library_is_quicker(const fw_traits *traits, const fw_routine *routin
     if (routine->kernel || traits->avoids_libraries) {
         return false;
     }
+    if (problem->is_in_thirds) {
+        return false;
+    }
     double columns = (double)problem->batches * (double)problem->columns[0];
     bool is_small = columns * (double)problem->rows <= MOST_SMALL &&
                     columns * (double)problem->depth <= MOST_SMALL_WEIGHTS;

@@ -23,6 +23,7 @@ enum {
     PITCH = COLUMNS + 8, // With this padding, the rows that a warp stages at once lie in different banks.
     STAGED_BYTES = ROWS * PITCH * sizeof(R),
     CHUNK = CHUNK_BYTES / sizeof(R),
+    STORES_IN_RUNS = RUN_ROWS && IS_ALIGNED && WIDTH == CHUNK, // The result, as the epilogue reads it.
 };
 
 extern __shared__ __align__(1024) u8 shared_memory[];
@@ -42,6 +43,7 @@ struct problem {
     int has_batches[4]; // For each operand: 0 if all batches share it.
     f32 scale;
     int shares_epilogues; // As in `fw_tiling`.
+    int whole_depth; // If the batches are stretches of one depth, which the last one ends.
     const int *ends;      // For grouped.cu.
 };
 
@@ -268,6 +270,7 @@ template <class Wait>
 INLINE void run_epilogue(const problem &p, const epilogue_arguments &words, tile t, const R *staged, share s,
                          Wait await_tile) {
     enum { AHEAD = UNROLLING == 3 ? 2 : UNROLLING }; // It must divide the turns.
+    using packed = pack<R, WIDTH>;
     for_runs(p, words, t, s, [&](run_lanes own, int offset, bool is_inside, auto fetch, auto finish, auto) {
         decltype(fetch(0)) ring[AHEAD];
         UNROLLED for (int n = 0; n < AHEAD; n++) {
@@ -278,7 +281,15 @@ INLINE void run_epilogue(const problem &p, const epilogue_arguments &words, tile
             _Pragma("unroll 1") for (int turn = 0; turn < own.TURNS; turn += AHEAD) {
                 UNROLLED for (int n = 0; n < AHEAD; n++) {
                     int row = own.row + (turn + n) * own.DOWN;
-                    work(row, staged + offset + row * PITCH, ring[n]);
+                    const R *from = staged + offset + row * PITCH;
+                    UNROLLED for (int part = 0; STORES_IN_RUNS && part < PARTS; part++) {
+                        const product &whole = p.products[part];
+                        if (STORED_PARTS >> part & 1 && is_inside) {
+                            *(packed *)(whole.result + t.batch * whole.batch_stride + (t.row + offset / PITCH + row) * whole.leading + t.column + offset % PITCH) =
+                                *(const packed *)(from + part * PART_COLUMNS);
+                        }
+                    }
+                    work(row, from, ring[n]);
                     if (turn + AHEAD < own.TURNS) {
                         ring[n] = fetch(row + AHEAD * own.DOWN);
                     }
@@ -359,7 +370,7 @@ INLINE void finish_tile(const problem &p, const epilogue_arguments &words, tile 
     }
     await_tile();
     UNROLLED for (int part = 0; part < PARTS; part++) {
-        if (STORED_PARTS >> part & 1) {
+        if (STORED_PARTS >> part & 1 && !STORES_IN_RUNS) {
             store_part(p.products[t.sibling + part], t, staged + part * PART_COLUMNS, s);
         }
     }

@@ -2,13 +2,14 @@
 
 #include "cuda/epilogue.h"
 #include "cuda/launch.h"
+#include "cuda/routines/groups.h"
 #include "cuda/source.h"
 #include "cuda/tensor_cores.h"
 #include "graph/routines/matmul.h"
 
 #include <string.h>
 
-extern const char fw_tile_source[], fw_wgmma_matmul_source[], fw_mma_matmul_source[];
+extern const char fw_tile_source[], fw_wgmma_matmul_source[], fw_mma_matmul_source[], fw_thirds_matmul_source[];
 
 enum { LINE_BYTES = 128, CHUNK_BYTES = 16, LONGEST_SIDE = 1 << 30, WIDEST_TEAM = 32 };
 enum { BAND_ROWS = 2048, PREFETCHED_STEPS = 64 };
@@ -23,6 +24,7 @@ struct fw_tiled {
     const uint8_t *alignments; // What the epilogue needs of each of its buffers.
     const char *loader;        // Empty for a matmul.
     const fw_cuda_function *function;
+    const fw_cuda_function *add_batches; // If it cuts the depth into batches.
 };
 
 // The dimension of an operand that runs along the depth. Side 0 is the left one.
@@ -46,6 +48,11 @@ static bool has_aligned_lines(const fw_array *array, int inner) {
            (array->strides[0] < 0 || steps_by_chunks(array, 0)) && (uintptr_t)array->data % CHUNK_BYTES == 0;
 }
 
+// Whether a kernel can read an operand along this dimension. The one for thirds needs no alignment.
+static bool has_lines(const fw_tiled_problem *problem, const fw_array *array, int inner) {
+    return problem->is_in_thirds ? array->sizes[inner] == 1 || array->strides[inner] == 1 : has_aligned_lines(array, inner);
+}
+
 // A pack must not reach from one row of the result into the next.
 static int width_of(const fw_cuda_device *device, const fw_routine *routine) {
     int width = routine->kernel ? fw_map_kernel(routine->kernel, false, device).width : 1;
@@ -64,6 +71,7 @@ bool fw_describe_tiled(const fw_cuda_device *device, const fw_routine *routine, 
                                   .has_fixed_rows = arrays[0].sizes[0] >= 0 && arrays[0].sizes[1] >= 0,
                                   .parts = routine->kernel ? (int)routine->siblings : 1,
                                   .span = routine->kernel ? routine->epilogue.span : 1};
+    problem->is_in_thirds = problem->dtype == FW_F32 && !(routine->flags & FW_MATMUL_TF32);
     problem->has_runs = routine->kernel && routine->epilogue.has_runs;
     for (uint32_t n = 0; n < routine->siblings / (uint32_t)problem->parts; n++) {
         problem->columns[n] = routine->hints.columns[n];
@@ -78,8 +86,8 @@ bool fw_describe_tiled(const fw_cuda_device *device, const fw_routine *routine, 
     int64_t team = routine->kernel ? fw_cuda_row_length(routine->kernel) / width_of(device, routine) : 1;
     bool fits = team <= WIDEST_TEAM && !(team & (team - 1));
     for (int side = 0; side < 2; side++) {
-        problem->is_transposed[side] = !has_aligned_lines(&arrays[1 + side], depth_dim(side));
-        fits = fits && has_aligned_lines(&arrays[1 + side], inner_dim(problem, side));
+        problem->is_transposed[side] = !has_lines(problem, &arrays[1 + side], depth_dim(side));
+        fits = fits && has_lines(problem, &arrays[1 + side], inner_dim(problem, side));
     }
     return fits && (problem->dtype != FW_U8 || !(problem->is_transposed[0] || problem->is_transposed[1]));
 }
@@ -96,6 +104,11 @@ static int box_of(const fw_tiled *tiled, int side) {
 static void print_family(fw_text *text, const fw_tiled *tiled) {
     const fw_tiling *t = &tiled->tiling;
     const fw_tiled_problem *problem = &tiled->problem;
+    if (problem->is_in_thirds) {
+        fw_wgmma product = {FW_BF16, t->columns, false, {problem->is_transposed[0], problem->is_transposed[1]}};
+        fw_print(text, "%s%s", fw_cuda_wgmma_source(text->context, "wgmma", product), fw_thirds_matmul_source);
+        return;
+    }
     if (!t->uses_wgmma) {
         fw_print(text, "enum { WARPS_DOWN = %d };\n%s%s", t->teams, tiled->loader, fw_mma_matmul_source);
         return;
@@ -110,6 +123,16 @@ static void print_family(fw_text *text, const fw_tiled *tiled) {
         problem->dtype, t->columns, false, {problem->is_transposed[0], problem->is_transposed[1]}};
     fw_print(text, "%s%s%s", fw_cuda_wgmma_source(text->context, "wgmma", product), tiled->loader,
              fw_wgmma_matmul_source);
+}
+
+// How many registers a thread has for the epilogue. Only one with runs has been timed with more than the least.
+static int epilogue_registers(const fw_tiled *tiled) {
+    enum { MOST_SUMS_WITH_ALL_REGISTERS = 80 }; // See MOVES_REGISTERS in wgmma_matmul.cu.
+    const fw_tiling *t = &tiled->tiling;
+    if (t->threads + t->decoders == 384 || tiled->problem.is_in_thirds) {
+        return 168;
+    }
+    return tiled->problem.has_runs && t->rows * t->columns / (128 * t->teams) <= MOST_SUMS_WITH_ALL_REGISTERS ? 128 : 88;
 }
 
 static const char *source_of(fw_context *context, const fw_tiled *tiled) {
@@ -136,7 +159,7 @@ static const char *source_of(fw_context *context, const fw_tiled *tiled) {
     fw_print(&text, "constexpr f32 GELU_SCALE = %a, GELU_CUBIC = %a;\n", FW_GELU_SCALE, FW_GELU_CUBIC);
     fw_print(&text, "%s%s",
              fw_cuda_tile_epilogue_source(context, routine, tiled->width,
-                                          t->threads + t->decoders == 384 ? 168 : 88),
+                                          epilogue_registers(tiled)),
              fw_tile_source);
     print_family(&text, tiled);
     return fw_text_string(&text);
@@ -169,6 +192,11 @@ const fw_tiled *fw_tiled_prepare_with(fw_cuda_batch *batch, const fw_cuda_device
     function->shared_bytes = tiling.shared_bytes;
     function->is_optional = !device->is_offline; // The library can still do the work.
     tiled->function = function;
+    if (tiled->problem.is_in_thirds && fw_cuda_cuts_depth(&routine->epilogue, &routine->hints)) {
+        fw_cuda_function *add = fw_cuda_submit(batch, function->source, "fw_add_batches");
+        add->is_optional = function->is_optional;
+        tiled->add_batches = add;
+    }
     return tiled;
 }
 
@@ -188,10 +216,11 @@ typedef struct {
     int32_t has_batches[1 + FW_MOST_SIBLINGS];
     float scale;
     int32_t shares_epilogues;
+    int32_t whole_depth;
     const void *ends;
 } problem_argument;
 
-// The first is what wgmma_matmul.cu takes, and the second what mma_matmul.cu does.
+// The first is what wgmma_matmul.cu takes, and the second what the other kernels do.
 typedef union {
     fw_cu_tensor_map map;
     struct {
@@ -233,15 +262,15 @@ bool fw_tiled_takes(const fw_tiled *tiled, const fw_routine_launch *launch, cons
     const fw_array *left = &launch->arrays[0][1];
     int64_t steps = (left->sizes[2] * fw_dtype_bytes(left->dtype) + LINE_BYTES - 1) / LINE_BYTES;
     bool fits = tiled->function->handle &&
-                !(left->dtype == FW_F32 && queue->settings & FW_RUN_WITHOUT_TF32) &&
+                !(left->dtype == FW_F32 && !tiled->problem.is_in_thirds && queue->settings & FW_RUN_WITHOUT_TF32) &&
                 steps >= tiled->tiling.splits && FW_MAX(left->sizes[1], left->sizes[2]) < LONGEST_SIDE &&
                 left->sizes[0] * tile_rows_of(tiled, launch) * tile_columns_of(tiled, launch, launch->count) <
                     LONGEST_SIDE / (tiled->tiling.abreast * tiled->tiling.splits) &&
-                has_aligned_lines(left, inner_dim(&tiled->problem, 0));
+                has_lines(&tiled->problem, left, inner_dim(&tiled->problem, 0));
     for (uint32_t n = 0; fits && n < launch->count; n++) {
         const fw_array *arrays = launch->arrays[n];
         fits = arrays[0].sizes[2] < LONGEST_SIDE &&
-               has_aligned_lines(&arrays[2], inner_dim(&tiled->problem, 1)) &&
+               has_lines(&tiled->problem, &arrays[2], inner_dim(&tiled->problem, 1)) &&
                (!tiled->is_aligned || has_aligned_lines(&arrays[0], 2));
     }
     return fits && (!tiled->routine->kernel || takes_epilogue(tiled, launch));
@@ -256,7 +285,7 @@ static bool describe_operand(const fw_tiled *tiled, const fw_array *array, int s
         }
         return true;
     }
-    if (!tiled->tiling.uses_wgmma) {
+    if (!tiled->tiling.uses_wgmma || tiled->problem.is_in_thirds) {
         operand->plain.data = array->data;
         operand->plain.leading = array->strides[3 - inner];
         operand->plain.batch_stride = array->strides[0];
@@ -272,18 +301,57 @@ static bool describe_operand(const fw_tiled *tiled, const fw_array *array, int s
     return fw_cuda_map_tensor(tiled->device, &tensor, &operand->map, error);
 }
 
-bool fw_tiled_launch(const fw_tiled *tiled, const fw_routine_launch *launch, fw_queue *queue) {
+static bool launch_tiles(const fw_tiled *tiled, const fw_routine_launch *launch, void *operands, int64_t whole_depth, fw_queue *queue);
+
+static bool launch_matrices(const fw_tiled *tiled, const fw_routine_launch *launch, int64_t whole_depth, fw_queue *queue) {
     operand_argument operands[1 + FW_MOST_SIBLINGS];
     memset(operands, 0, sizeof operands);
     bool is_described = describe_operand(tiled, &launch->arrays[0][1], 0, &operands[0], queue->error);
     for (uint32_t n = 0; is_described && n < launch->count; n++) {
         is_described = describe_operand(tiled, &launch->arrays[n][2], 1, &operands[1 + n], queue->error);
     }
-    return is_described && fw_tiled_launch_with(tiled, launch, operands, queue);
+    return is_described && launch_tiles(tiled, launch, operands, whole_depth, queue);
+}
+
+// Gives each stretch of the depth a batch of its own, so that a few tiles fill the device, and adds those up.
+static bool launch_in_batches(const fw_tiled *tiled, const fw_routine_launch *launch, fw_queue *queue) {
+    enum { THREADS = 256, STEP = 64 };
+    const fw_array *given = launch->arrays[0];
+    int64_t depth = given[1].sizes[2];
+    int64_t wanted = (int64_t)tiled->device->multiprocessors * tiled->tiling.resident_blocks /
+                     (tile_rows_of(tiled, launch) * tile_columns_of(tiled, launch, 1));
+    int64_t stretch = ((depth - 1) / (FW_MAX(wanted, 1) * STEP) + 1) * STEP;
+    int32_t count = (int32_t)((depth - 1) / stretch + 1);
+    uint32_t elements = (uint32_t)(given[0].sizes[1] * given[0].sizes[2]);
+    fw_array arrays[1][FW_ROUTINE_ARRAYS] = {{given[0], given[1], given[2]}};
+    // The size that is asked for does not depend on the depth, so that a graph has enough for any.
+    arrays[0][0].data = queue->scratch(queue, (size_t)wanted * elements * sizeof(float));
+    arrays[0][0].strides[0] = elements;
+    for (int side = 0; side < 2; side++) {
+        fw_array *operand = &arrays[0][1 + side];
+        operand->sizes[0] = count;
+        operand->sizes[depth_dim(side)] = stretch;
+        operand->strides[0] = stretch * operand->strides[depth_dim(side)];
+    }
+    void *result = given[0].data;
+    fw_cuda_grid grid = {(elements - 1) / THREADS + 1, THREADS, .overlaps = true};
+    return arrays[0][0].data && launch_matrices(tiled, &(fw_routine_launch){0, 1, arrays, NULL}, depth, queue) &&
+           fw_cuda_launch(tiled->device, tiled->add_batches, grid, (void *[]){&result, &arrays[0][0].data, &elements, &count}, queue);
+}
+
+bool fw_tiled_launch(const fw_tiled *tiled, const fw_routine_launch *launch, fw_queue *queue) {
+    const fw_array *result = &launch->arrays[0][0];
+    bool has_few_tiles = tiled->add_batches && tiled->add_batches->handle && result->sizes[0] == 1 && result->strides[1] == result->sizes[2] &&
+                         2 * tile_rows_of(tiled, launch) * tile_columns_of(tiled, launch, 1) <= (int64_t)tiled->device->multiprocessors * tiled->tiling.resident_blocks;
+    return has_few_tiles ? launch_in_batches(tiled, launch, queue) : launch_matrices(tiled, launch, 0, queue);
 }
 
 bool fw_tiled_launch_with(const fw_tiled *tiled, const fw_routine_launch *launch, void *operands,
                           fw_queue *queue) {
+    return launch_tiles(tiled, launch, operands, 0, queue);
+}
+
+static bool launch_tiles(const fw_tiled *tiled, const fw_routine_launch *launch, void *operands, int64_t whole_depth, fw_queue *queue) {
     const fw_routine *routine = tiled->routine;
     const fw_tiling *t = &tiled->tiling;
     const fw_array *left = &launch->arrays[0][1];
@@ -295,6 +363,7 @@ bool fw_tiled_launch_with(const fw_tiled *tiled, const fw_routine_launch *launch
                           .has_batches = {left->strides[0] != 0},
                           .scale = (float)routine->epilogue.scale,
                           .shares_epilogues = t->shares_epilogues,
+                          .whole_depth = (int32_t)whole_depth,
                           .ends = t->groups ? launch->arrays[0][3].data : NULL};
     p.tiles = (uint32_t)left->sizes[0] * p.tile_rows * p.tile_columns;
     for (uint32_t n = 0; n < launch->count; n++) {

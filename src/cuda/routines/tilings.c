@@ -152,8 +152,19 @@ bool fw_fit_tiling(const fw_cuda_device *device, const fw_tiled_problem *problem
     return fits;
 }
 
+// thirds_matmul.cu has two stages of three thirds each, and registers for two sets of 64 sums.
+static bool tile_thirds(const fw_tiled_problem *problem, fw_tiling *t) {
+    enum { SIDE = 128 };
+    int columns = problem->columns[0] <= SIDE / 2 ? SIDE / 2 : SIDE;
+    *t = (fw_tiling){true, SIDE, columns, 2, 256, 1, 1, 1, 2, .shared_bytes = 2 * 3 * (SIDE + columns) * LINE_BYTES};
+    return columns % problem->span == 0;
+}
+
 int fw_rank_tilings(const fw_cuda_device *device, const fw_tiled_problem *problem,
                     fw_tiling tilings[FW_MOST_TILINGS]) {
+    if (problem->is_in_thirds) {
+        return tile_thirds(problem, tilings);
+    }
     double times[FW_MOST_TILINGS];
     int count = 0;
     for (size_t n = 0; n < FW_COUNT(SHAPES); n++) {

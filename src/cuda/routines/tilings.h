@@ -29,6 +29,7 @@ typedef struct {
     bool has_fixed_rows;               // Otherwise no cut is chosen for how evenly it fills the device.
     int parts;                         // How many siblings share a tile.
     int64_t span;                      // It divides each one's columns in a tile.
+    bool is_in_thirds;                 // It is float32, and may not be rounded to TF32.
     bool has_runs;                     // As in `fw_epilogue`.
     bool is_transposed[2];             // An operand does not run along the depth in memory.
     int epilogue_width, epilogue_instructions; // Of one pack. A plain store counts as no instruction.
