@@ -6,7 +6,6 @@
 #include "graph/routines/skinny.h"
 
 #include <math.h>
-#include <stdlib.h> // KNOB
 
 enum { LARGEST_SIBLING = 1 << 19 }; // In elements of the result. A larger matmul fills the device alone.
 
@@ -47,10 +46,11 @@ bool fw_cuda_cuts_depth(const fw_epilogue *epilogue, const fw_matmul_hints *hint
 // Whether float32 is quicker in thirds, on tensor cores, than in the library. Batches are mostly attention,
 // whose tiny probabilities would take the kernel's slow way.
 static bool gains_by_thirds(const fw_epilogue *epilogue, const fw_matmul_hints *hints) {
-    enum { FEWEST_RESULTS = 1 << 21, FEWEST_PRODUCTS = 1 << 28 };
+    enum { FEWEST_RESULTS = 1 << 21, FEWEST_PRODUCTS = 1 << 28, HALF_A_TILE = 64 };
     double results = (double)hints->rows * (double)hints->columns[0];
-    return hints->batches == 1 && results * (double)hints->depth >= FEWEST_PRODUCTS &&
-           (results >= FEWEST_RESULTS || fw_cuda_cuts_depth(epilogue, hints)) && !getenv("KNOB_NOTHIRDS");
+    return hints->batches == 1 && hints->rows > HALF_A_TILE &&
+           results * (double)hints->depth >= FEWEST_PRODUCTS &&
+           (results >= FEWEST_RESULTS || fw_cuda_cuts_depth(epilogue, hints));
 }
 
 bool fw_cuda_tiles(const fw_traits *traits, fw_dtype dtype, uint32_t flags, const fw_epilogue *epilogue,
@@ -60,8 +60,9 @@ bool fw_cuda_tiles(const fw_traits *traits, fw_dtype dtype, uint32_t flags, cons
                                  : fw_is_half(dtype) || dtype == FW_U8 || dtype == FW_F32;
     bool is_able = traits->tensor_cores && hints->depth > 0 && !epilogue->has_addend &&
                    !(epilogue->has_gelu && epilogue->has_kernel) && has_type;
-    bool is_worthwhile = FW_MIN(FW_MIN(hints->rows, hints->columns[0]), hints->depth) >= SHORTEST_SIDE &&
-                         (is_in_thirds ? gains_by_thirds(epilogue, hints) : !is_outrun(traits, hints));
+    bool is_worthwhile =
+        FW_MIN(FW_MIN(hints->rows, hints->columns[0]), hints->depth) >= SHORTEST_SIDE &&
+        (is_in_thirds ? gains_by_thirds(epilogue, hints) : epilogue->low_rank || !is_outrun(traits, hints));
     return is_able && (is_worthwhile || traits->avoids_libraries);
 }
 
@@ -80,7 +81,8 @@ static bool is_tiled(const fw_traits *traits, const fw_matmul_group *group) {
             !fw_decide_le(algebra, rows, MOST_VARYING_ROWS));
 }
 
-// Whether the first matmul would be tiled in thirds, if it had neither siblings nor an addend. It gains more by that.
+// Whether the first matmul would be tiled in thirds, if it had neither siblings nor an addend. It gains more
+// by that.
 static bool prefers_thirds(const fw_traits *traits, const fw_matmul_group *group) {
     const fw_node *first = group->matmuls[0];
     fw_matmul_group alone = {group->graph, 1, {first}, group->epilogue};
@@ -109,7 +111,23 @@ static bool accepts_siblings(const fw_traits *traits, const fw_matmul_group *gro
     return fits;
 }
 
-static bool accepts_epilogue(const fw_matmul_group *group) {
+// Only Hopper's kernel takes a second product, as one step along the depth, whose lines must be aligned.
+static bool accepts_low_rank(const fw_traits *traits, const fw_matmul_group *group) {
+    enum { STEP = 64, ALIGNED_HALVES = 8 };
+    const fw_node *matmul = group->matmuls[0];
+    int64_t rank = group->epilogue.low_rank;
+    fw_matmul_hints hints = fw_matmul_hints_of(group);
+    return traits->tensor_cores == FW_WARPGROUP_CORES && fw_is_half(matmul->dtype) &&
+           matmul->shape.at[0] == FW_ONE && rank > 0 && rank <= STEP &&
+           (rank | hints.depth | hints.columns[0]) % ALIGNED_HALVES == 0 && is_tiled(traits, group);
+}
+
+// An extreme scale may be what keeps the sums in range, so it must stay where the program has it.
+static bool is_moderate(double scale) {
+    return fabs(scale) > 0x1p-20 && fabs(scale) < 0x1p20;
+}
+
+static bool accepts_epilogue(const fw_traits *traits, const fw_matmul_group *group) {
     const fw_node *matmul = group->matmuls[0];
     const fw_epilogue *epilogue = &group->epilogue;
     bool is_fp8 = fw_dtype_of(group->graph, matmul->operands[0]) != matmul->dtype;
@@ -120,8 +138,8 @@ static bool accepts_epilogue(const fw_matmul_group *group) {
     if (epilogue->has_gelu && (!fw_is_half(matmul->dtype) || epilogue->has_addend)) {
         return false;
     }
-    // An extreme scale may be what keeps the sums in range, so it must stay where the program has it.
-    return fabs(epilogue->scale) > 0x1p-20 && fabs(epilogue->scale) < 0x1p20;
+    return epilogue->low_rank ? is_moderate(epilogue->low_rank_scale) && accepts_low_rank(traits, group)
+                              : is_moderate(epilogue->scale);
 }
 
 // Siblings share their norm. With an epilogue one block takes both, and has room for one table of codes.
@@ -163,5 +181,5 @@ bool fw_cuda_accepts_group(const fw_traits *traits, const fw_matmul_group *group
     if ((group->count > 1 || group->epilogue.has_addend) && prefers_thirds(traits, group)) {
         return false;
     }
-    return group->count > 1 ? accepts_siblings(traits, group) : accepts_epilogue(group);
+    return group->count > 1 ? accepts_siblings(traits, group) : accepts_epilogue(traits, group);
 }

@@ -1,8 +1,8 @@
 // Float32 with all its precision, on Hopper's tensor cores. It follows tile.cu.
 //
 // Three bfloat16 numbers add up to any ordinary float32 exactly, and each is under 2^-8 of the one before. So
-// of the nine products of such thirds, six reach the precision of float32. Tensor cores round their sums toward
-// zero, so they only add a few products at a time, and the long sum is left to ordinary additions.
+// of the nine products of such thirds, six reach the precision of float32. Tensor cores round their sums
+// toward zero, so they only add a few products at a time, and the long sum is left to ordinary additions.
 //
 // A block makes one tile after another. While a step of the depth is multiplied from one stage, its threads
 // split the next step into the other stage, and load the one after that into registers.
@@ -23,6 +23,14 @@ struct alignas(64) operand {
 struct operands {
     operand left, right[3];
 };
+
+INLINE f32 first_of(u32 pair) {
+    return __uint_as_float(pair << 16);
+}
+
+INLINE f32 second_of(u32 pair) {
+    return __uint_as_float(pair & 0xffff0000);
+}
 
 INLINE int depth_of(const problem &p, tile t) {
     return p.whole_depth ? min(p.depth, p.whole_depth - t.batch * p.depth) : p.depth;
@@ -46,23 +54,27 @@ template <int EXTENT, bool IS_TRANSPOSED> struct part_of_step {
             UNROLLED for (int n = 0; n < LINES; n++) {
                 int down = IS_TRANSPOSED ? n * LINES_AT_ONCE % DEPTH : n * LINES_AT_ONCE;
                 int panel = n * LINES_AT_ONCE - down;
-                at[n] = load_line(own + down * o.leading + panel, line + down < lines ? length - panel - along : 0);
+                at[n] = load_line(own + down * o.leading + panel,
+                                  line + down < lines ? length - panel - along : 0);
             }
         };
         if (has_chunks) {
-            for_lines([](const f32 *from, int count) { return count > 0 ? __ldcg((const float4 *)from) : float4{}; });
+            for_lines([](const f32 *from, int count) {
+                return count > 0 ? __ldcg((const float4 *)from) : float4{};
+            });
         } else {
             for_lines([](const f32 *from, int count) {
-                return float4{count > 0 ? from[0] : 0, count > 1 ? from[1] : 0, count > 2 ? from[2] : 0, count > 3 ? from[3] : 0};
+                return float4{count > 0 ? from[0] : 0, count > 1 ? from[1] : 0, count > 2 ? from[2] : 0,
+                              count > 3 ? from[3] : 0};
             });
         }
     }
 
     // What the last third cannot hold is left in the low half of `lost`: the end of a number under 2^-110, or
     // the NaN that comes of an infinity.
-    __device__ void split(u32 to, u32 &lost) const {
+    __device__ void split(u32 to, int quarter, u32 &lost) const {
         to += swizzled(threadIdx.x / 16, threadIdx.x % 16 / 2) + threadIdx.x % 2 * CHUNK_BYTES / 2;
-        UNROLLED for (int n = 0; n < LINES; n++) {
+        UNROLLED for (int n = quarter * LINES / SLICES; n < (quarter + 1) * LINES / SLICES; n++) {
             f32 rest[] = {at[n].x, at[n].y, at[n].z, at[n].w};
             UNROLLED for (int third = 0; third < 3; third++) {
                 u32 pairs[2];
@@ -70,15 +82,17 @@ template <int EXTENT, bool IS_TRANSPOSED> struct part_of_step {
                     f32 &x = rest[2 * pair], &y = rest[2 * pair + 1];
                     if (third < 2) {
                         pairs[pair] = pair_of<bf16>(x, y);
-                        x -= __uint_as_float(pairs[pair] << 16);
-                        y -= __uint_as_float(pairs[pair] & 0xffff0000);
+                        x -= first_of(pairs[pair]);
+                        y -= second_of(pairs[pair]);
                     } else {
                         pairs[pair] = __byte_perm(__float_as_uint(x), __float_as_uint(y), 0x7632);
                         lost |= __float_as_uint(x) | __float_as_uint(y);
                     }
                 }
-                asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(to + third * STAGE_BYTES + n * LINES_AT_ONCE * LINE_BYTES),
-                             "r"(pairs[0]), "r"(pairs[1]) : "memory");
+                asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(to + third * STAGE_BYTES +
+                                                                      n * LINES_AT_ONCE * LINE_BYTES),
+                             "r"(pairs[0]), "r"(pairs[1])
+                             : "memory");
             }
         }
     }
@@ -106,19 +120,19 @@ struct supplier {
         number += start ? 0 : gridDim.x;
     }
 
-    // Fills a stage with what has been loaded, and loads the next step. Returns whether anything was lost.
-    __device__ bool supply(const operands &o, const problem &p, u32 stage) {
-        u32 lost = 0;
-        left.split(stage, lost);
-        right.split(stage + LEFT_BYTES, lost);
-        publish_stores();
-        load(o, p);
-        return lost & 0xffff;
+    // Fills a quarter of a stage with what has been loaded. After the last, it loads the next step.
+    __device__ void supply(const operands &o, const problem &p, u32 stage, int quarter, u32 &lost) {
+        left.split(stage, quarter, lost);
+        right.split(stage + LEFT_BYTES, quarter, lost);
+        if (quarter == SLICES - 1) {
+            publish_stores();
+            load(o, p);
+        }
     }
 };
 
 // One warpgroup begins with the five lesser products, and the other with the greatest, which it must wait for
-// slice by slice. So one of them always has work for the tensor cores. `meanwhile` runs beside the lesser ones.
+// slice by slice. So one of them always has work for the tensor cores. `meanwhile` runs beside each slice of the lesser ones. Past the depth's end, a stage holds zeros.
 template <class Work>
 INLINE void multiply_step(f32 (&sums)[SUMS], f32 (&few)[SUMS], u32 stage, int slices, Work meanwhile) {
     enum { ALONG = LINE_BYTES / SLICES / CHUNK_BYTES, ACROSS = SLICE_DEPTH * LINE_BYTES / CHUNK_BYTES };
@@ -127,7 +141,8 @@ INLINE void multiply_step(f32 (&sums)[SUMS], f32 (&few)[SUMS], u32 stage, int sl
     u64 rights = describe_tile(stage + LEFT_BYTES, PANEL_BYTES);
     auto multiply = [&](int slice, int left, int right, bool adds) {
         wgmma(few, lefts + (left * STAGE_BYTES / CHUNK_BYTES + slice * (IS_LEFT_TRANSPOSED ? ACROSS : ALONG)),
-              rights + (right * STAGE_BYTES / CHUNK_BYTES + slice * (IS_RIGHT_TRANSPOSED ? ACROSS : ALONG)), adds);
+              rights + (right * STAGE_BYTES / CHUNK_BYTES + slice * (IS_RIGHT_TRANSPOSED ? ACROSS : ALONG)),
+              adds);
     };
     auto add_few = [&] {
         await_products<0>();
@@ -139,7 +154,7 @@ INLINE void multiply_step(f32 (&sums)[SUMS], f32 (&few)[SUMS], u32 stage, int sl
     };
     _Pragma("unroll 1") for (int turn = 0; turn < 2; turn++) {
         if (turn == warpgroup) {
-            _Pragma("unroll 1") for (int slice = 0; slice < slices; slice++) {
+            UNROLLED for (int slice = 0; slice < SLICES; slice++) {
                 begin_products();
                 multiply(slice, 2, 0, slice > 0);
                 multiply(slice, 0, 2, true);
@@ -147,8 +162,8 @@ INLINE void multiply_step(f32 (&sums)[SUMS], f32 (&few)[SUMS], u32 stage, int sl
                 multiply(slice, 1, 0, true);
                 multiply(slice, 0, 1, true);
                 commit_products();
+                meanwhile(slice);
             }
-            meanwhile();
             add_few();
         } else {
             _Pragma("unroll 1") for (int slice = 0; slice < slices; slice++) {
@@ -172,10 +187,13 @@ INLINE void multiply_plainly(f32 (&sums)[SUMS], const operands &o, const problem
     _Pragma("unroll 1") for (int start = 0; start < depth; start += DEPTH) {
         int count = min(depth - start, DEPTH);
         if (threadIdx.x < SIDES) {
-            bool is_left = threadIdx.x < ROWS, is_transposed = is_left ? IS_LEFT_TRANSPOSED : IS_RIGHT_TRANSPOSED;
+            bool is_left = threadIdx.x < ROWS,
+                 is_transposed = is_left ? IS_LEFT_TRANSPOSED : IS_RIGHT_TRANSPOSED;
             const operand &own = is_left ? o.left : o.right[0];
-            int place = is_left ? min(t.row + (int)threadIdx.x, p.rows - 1) : min(t.column + (int)threadIdx.x - ROWS, p.products[0].columns - 1);
-            const f32 *from = own.data + t.batch * own.batch_stride + place * (is_transposed ? 1 : own.leading);
+            int place = is_left ? min(t.row + (int)threadIdx.x, p.rows - 1)
+                                : min(t.column + (int)threadIdx.x - ROWS, p.products[0].columns - 1);
+            const f32 *from =
+                own.data + t.batch * own.batch_stride + place * (is_transposed ? 1 : own.leading);
             _Pragma("unroll 8") for (int k = 0; k < count; k++) {
                 room[k * SIDES + threadIdx.x] = from[(start + k) * (is_transposed ? own.leading : 1)];
             }
@@ -189,6 +207,31 @@ INLINE void multiply_plainly(f32 (&sums)[SUMS], const operands &o, const problem
         __syncthreads();
     }
 }
+
+// A long sum moves its leading bits to shared memory now and then. That is exact, and leaves it small, so that its
+// rounding errors do not grow with the depth.
+struct leading_bits {
+    enum { STEPS = 8 }; // Between two moves.
+    u32 *own = (u32 *)(shared_memory + 2 * THIRDS_BYTES) + threadIdx.x;
+    bool has_any = false;
+
+    __device__ void take_from(f32 (&sums)[SUMS]) {
+        UNROLLED for (int n = 0; n < SUMS; n += 2) {
+            u32 old = has_any ? own[n / 2 * THREADS] : 0;
+            u32 pair = own[n / 2 * THREADS] = pair_of<bf16>(first_of(old) + sums[n], second_of(old) + sums[n + 1]);
+            sums[n] += first_of(old) - first_of(pair);
+            sums[n + 1] += second_of(old) - second_of(pair);
+        }
+        has_any = true;
+    }
+
+    __device__ void return_to(f32 (&sums)[SUMS]) const {
+        UNROLLED for (int n = 0; has_any && n < SUMS; n += 2) {
+            sums[n] += first_of(own[n / 2 * THREADS]);
+            sums[n + 1] += second_of(own[n / 2 * THREADS]);
+        }
+    }
+};
 
 // Whether a sum has overflowed, or is so small that its lesser products may have underflowed.
 INLINE bool has_extremes(const f32 (&sums)[SUMS]) {
@@ -208,21 +251,30 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     supplier next;
     await_earlier();
     next.load(o, p);
-    bool stage_has_lost = __syncthreads_or(next.supply(o, p, start));
+    u32 lost = 0;
+    UNROLLED for (int quarter = 0; quarter < SLICES; quarter++) {
+        next.supply(o, p, start, quarter, lost);
+    }
+    bool stage_has_lost = __syncthreads_or(lost & 0xffff);
     _Pragma("unroll 1") for (u32 number = blockIdx.x; number < p.tiles; number += gridDim.x) {
         tile t = locate(p, number);
         prefetch_epilogue(p, words, t, all);
         warp_bias<COLUMNS> bias(p, t, 0);
         f32 sums[1][SUMS] = {}, few[SUMS] = {};
         bool has_lost = false;
-        _Pragma("unroll 1") for (int rest = depth_of(p, t); rest > 0; rest -= DEPTH) {
-            bool loses;
+        leading_bits leading;
+        _Pragma("unroll 1") for (int step = 0, rest = depth_of(p, t); rest > 0; step++, rest -= DEPTH) {
+            if (step && step % leading.STEPS == 0) {
+                leading.take_from(sums[0]);
+            }
             has_lost |= stage_has_lost;
+            lost = 0;
             multiply_step(sums[0], few, start + stage, (min(rest, DEPTH) - 1) / SLICE_DEPTH + 1,
-                          [&] { loses = next.supply(o, p, start + THIRDS_BYTES - stage); });
-            stage_has_lost = __syncthreads_or(loses);
+                          [&](int quarter) { next.supply(o, p, start + THIRDS_BYTES - stage, quarter, lost); });
+            stage_has_lost = __syncthreads_or(lost & 0xffff);
             stage = THIRDS_BYTES - stage;
         }
+        leading.return_to(sums[0]);
         f32 *room = (f32 *)(shared_memory + THIRDS_BYTES - stage);
         if (__syncthreads_or(has_lost || has_extremes(sums[0]))) {
             multiply_plainly(sums[0], o, p, t, room);

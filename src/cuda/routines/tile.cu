@@ -43,7 +43,7 @@ struct problem {
     int has_batches[4]; // For each operand: 0 if all batches share it.
     f32 scale;
     int shares_epilogues; // As in `fw_tiling`.
-    int whole_depth; // If the batches are stretches of one depth, which the last one ends.
+    int whole_depth;      // If the batches are stretches of one depth, which the last one ends.
     const int *ends;      // For grouped.cu.
 };
 
@@ -285,8 +285,9 @@ INLINE void run_epilogue(const problem &p, const epilogue_arguments &words, tile
                     UNROLLED for (int part = 0; STORES_IN_RUNS && part < PARTS; part++) {
                         const product &whole = p.products[part];
                         if (STORED_PARTS >> part & 1 && is_inside) {
-                            *(packed *)(whole.result + t.batch * whole.batch_stride + (t.row + offset / PITCH + row) * whole.leading + t.column + offset % PITCH) =
-                                *(const packed *)(from + part * PART_COLUMNS);
+                            *(packed *)(whole.result + t.batch * whole.batch_stride +
+                                        (t.row + offset / PITCH + row) * whole.leading + t.column +
+                                        offset % PITCH) = *(const packed *)(from + part * PART_COLUMNS);
                         }
                     }
                     work(row, from, ring[n]);

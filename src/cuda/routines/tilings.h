@@ -31,7 +31,8 @@ typedef struct {
     int64_t span;                      // It divides each one's columns in a tile.
     bool is_in_thirds;                 // It is float32, and may not be rounded to TF32.
     bool has_runs;                     // As in `fw_epilogue`.
-    bool is_transposed[2];             // An operand does not run along the depth in memory.
+    // An operand does not run along the depth in memory. The last two are those of a low-rank product.
+    bool is_transposed[4];
     int epilogue_width, epilogue_instructions; // Of one pack. A plain store counts as no instruction.
 } fw_tiled_problem;
 
