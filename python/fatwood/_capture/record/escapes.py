@@ -12,10 +12,12 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from fatwood._bridge import recurrent
 from fatwood._capture.record import attention, floats
 from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.record.numbers import present_value
 from fatwood._capture.record.recorder import NO_SCOPE, Recorder, Way
+from fatwood._capture.record.subclasses import NewClasses
 from fatwood._capture.refusal import Refuse
 from fatwood._capture.watch.interception import Call
 from fatwood._capture.watch.monitor import Monitor
@@ -102,14 +104,17 @@ class Escapes(TorchFunctionMode):
         self.uses_attention = False
         self.modes: list[TorchFunctionMode] = []  # The others that see the Python inside a backward pass.
         self._recorder, self._inputs, self._monitor, self._refuse = recorder, inputs, monitor, refuse
+        self.new_classes = NewClasses(recorder, monitor)
         monitor.calls.on_pass = self._on_pass
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not self._recorder.is_on:
             return func(*args, **kwargs)
+        if eager.awaits_a_subclass(types):
+            return NotImplemented  # The class gets the call, and each call that it makes comes here.
         operands = flatten([*args, *kwargs.values()])
-        nodes = [self._inputs.touch(value) for value in operands if isinstance(value, Tensor)]
+        nodes = [self._inputs.look_at(value) for value in operands if isinstance(value, Tensor)]
         name = _name_of(func)
         if func in REFUSED:
             self._refuse(REFUSED[func], is_transient=func in TRANSIENT)
@@ -126,6 +131,8 @@ class Escapes(TorchFunctionMode):
         ):
             item = self._unwatched(self._recorder.read_item, args[0], way)
             return item if func is Tensor.item else bool(item)
+        elif func is Tensor.__float__ and self._unwatched(self._recorder.scalars.has_counted, args[0]):
+            return float(self._unwatched(self._recorder.read_item, args[0], Way.EARLY))
         elif name in HISTORY_FACTS and nodes and nodes[0] and not self._has_no_history(name, nodes[0]):
             self._refuse(f"depends on the place of {nodes[0].path} in autograd's graph")
         elif name in MEMORY_FACTS and nodes and (source := self._source_of(tensors_in(operands)[0])):
@@ -187,8 +194,12 @@ class Escapes(TorchFunctionMode):
 
     def _run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         recorder = self._recorder
+        if func in recurrent.CELLS and self._unwatched(recurrent.stays_whole, func, args, kwargs):
+            return self._unwatched(recurrent.run, func, args)
         if func in floats.MAKERS and recorder.floats.marked:  # It would fill its result unseen.
             func, args = torch.full, ((), *args)
+        if func is floats.BATCH_NORM and recorder.floats.marked:
+            func = floats.native_batch_norm
         data = [*args, *kwargs.values()]
         if func in INDEXINGS:
             data = list(args[1]) if isinstance(args[1], tuple) else [args[1]]
