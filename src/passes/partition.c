@@ -233,8 +233,8 @@ static bool *find_read_both_ways(const splitter *split) {
     return by_code;
 }
 
-// Whether it is a reduction in one byte, as max pooling's choice is. The forward half should make it, although
-// only the backward half reads it.
+// Whether it is a reduction in one byte, as max pooling's choice is. The forward half should make it,
+// although only the backward half reads it.
 static bool is_digest(const fw_graph *graph, fw_value value) {
     const fw_node *node = fw_node_of(graph, value);
     return node->op == FW_OP_CAST && node->dtype == FW_I8 &&
@@ -252,7 +252,9 @@ static void choose_saved(splitter *split) {
     uint32_t *depths = FW_NEW(split->context, uint32_t, count);
     bool *is_stored = FW_NEW(split->context, bool, count);
     for (fw_value value = 0; value < count; value++) {
-        split->in_forward[value] |= (fw_node_of(joint, value)->op == FW_OP_INPUT || is_digest(joint, value)) && !split->is_late[value];
+        split->in_forward[value] |=
+            (fw_node_of(joint, value)->op == FW_OP_INPUT || is_digest(joint, value)) &&
+            !split->is_late[value];
     }
     for (fw_value value = count; value-- > 0;) {
         const fw_node *node = fw_node_of(joint, value);

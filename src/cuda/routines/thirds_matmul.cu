@@ -76,6 +76,7 @@ template <int EXTENT, bool IS_TRANSPOSED> struct part_of_step {
         to += swizzled(threadIdx.x / 16, threadIdx.x % 16 / 2) + threadIdx.x % 2 * CHUNK_BYTES / 2;
         UNROLLED for (int n = quarter * LINES / SLICES; n < (quarter + 1) * LINES / SLICES; n++) {
             f32 rest[] = {at[n].x, at[n].y, at[n].z, at[n].w};
+            pin_sums(rest); // So that no quarter is split before its turn.
             UNROLLED for (int third = 0; third < 3; third++) {
                 u32 pairs[2];
                 UNROLLED for (int pair = 0; pair < 2; pair++) {
@@ -132,10 +133,12 @@ struct supplier {
 };
 
 // One warpgroup begins with the five lesser products, and the other with the greatest, which it must wait for
-// slice by slice. So one of them always has work for the tensor cores. `meanwhile` runs beside each slice of the lesser ones. Past the depth's end, a stage holds zeros.
+// slice by slice. So one of them always has work for the tensor cores. `meanwhile` runs beside each slice of
+// the lesser ones.
 template <class Work>
-INLINE void multiply_step(f32 (&sums)[SUMS], f32 (&few)[SUMS], u32 stage, int slices, Work meanwhile) {
+INLINE void multiply_step(f32 (&sums)[SUMS], u32 stage, int slices, Work meanwhile) {
     enum { ALONG = LINE_BYTES / SLICES / CHUNK_BYTES, ACROSS = SLICE_DEPTH * LINE_BYTES / CHUNK_BYTES };
+    f32 few[SUMS]; // The first product of each group ignores what it holds.
     int warpgroup = __shfl_sync(~0U, threadIdx.x / 128, 0);
     u64 lefts = describe_tile(stage + warpgroup * PANEL_BYTES, PANEL_BYTES);
     u64 rights = describe_tile(stage + LEFT_BYTES, PANEL_BYTES);
@@ -152,27 +155,30 @@ INLINE void multiply_step(f32 (&sums)[SUMS], f32 (&few)[SUMS], u32 stage, int sl
         }
         pin_sums(sums);
     };
-    _Pragma("unroll 1") for (int turn = 0; turn < 2; turn++) {
-        if (turn == warpgroup) {
-            UNROLLED for (int slice = 0; slice < SLICES; slice++) {
-                begin_products();
-                multiply(slice, 2, 0, slice > 0);
-                multiply(slice, 0, 2, true);
-                multiply(slice, 1, 1, true);
-                multiply(slice, 1, 0, true);
-                multiply(slice, 0, 1, true);
-                commit_products();
-                meanwhile(slice);
-            }
+    auto add_greatest = [&] {
+        _Pragma("unroll 1") for (int slice = 0; slice < slices; slice++) {
+            begin_products();
+            multiply(slice, 0, 0, false);
+            commit_products();
             add_few();
-        } else {
-            _Pragma("unroll 1") for (int slice = 0; slice < slices; slice++) {
-                begin_products();
-                multiply(slice, 0, 0, false);
-                commit_products();
-                add_few();
-            }
         }
+    };
+    if (warpgroup == 1) {
+        add_greatest();
+    }
+    UNROLLED for (int slice = 0; slice < SLICES; slice++) {
+        if (slice < slices) { begin_products();
+        multiply(slice, 2, 0, slice > 0);
+        multiply(slice, 0, 2, true);
+        multiply(slice, 1, 1, true);
+        multiply(slice, 1, 0, true);
+        multiply(slice, 0, 1, true);
+        commit_products(); }
+        meanwhile(slice);
+    }
+    add_few();
+    if (warpgroup == 0) {
+        add_greatest();
     }
 }
 
@@ -208,8 +214,8 @@ INLINE void multiply_plainly(f32 (&sums)[SUMS], const operands &o, const problem
     }
 }
 
-// A long sum moves its leading bits to shared memory now and then. That is exact, and leaves it small, so that its
-// rounding errors do not grow with the depth.
+// A long sum moves its leading bits to shared memory now and then. That is exact, and leaves it small, so
+// that its rounding errors do not grow with the depth.
 struct leading_bits {
     enum { STEPS = 8 }; // Between two moves.
     u32 *own = (u32 *)(shared_memory + 2 * THIRDS_BYTES) + threadIdx.x;
@@ -218,7 +224,8 @@ struct leading_bits {
     __device__ void take_from(f32 (&sums)[SUMS]) {
         UNROLLED for (int n = 0; n < SUMS; n += 2) {
             u32 old = has_any ? own[n / 2 * THREADS] : 0;
-            u32 pair = own[n / 2 * THREADS] = pair_of<bf16>(first_of(old) + sums[n], second_of(old) + sums[n + 1]);
+            u32 pair = own[n / 2 * THREADS] =
+                pair_of<bf16>(first_of(old) + sums[n], second_of(old) + sums[n + 1]);
             sums[n] += first_of(old) - first_of(pair);
             sums[n + 1] += second_of(old) - second_of(pair);
         }
@@ -235,11 +242,13 @@ struct leading_bits {
 
 // Whether a sum has overflowed, or is so small that its lesser products may have underflowed.
 INLINE bool has_extremes(const f32 (&sums)[SUMS]) {
-    bool has = false;
+    u32 least = ~0U, most = 0;
     UNROLLED for (f32 sum : sums) {
-        has |= !isfinite(sum) || (sum != 0 && fabsf(sum) < 0x1p-110f);
+        u32 size = __float_as_uint(fabsf(sum));
+        least = min(least, size - 1); // Zero wraps around.
+        most = max(most, size);
     }
-    return has;
+    return least < __float_as_uint(0x1p-110f) || !isfinite(__uint_as_float(most));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
@@ -260,7 +269,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
         tile t = locate(p, number);
         prefetch_epilogue(p, words, t, all);
         warp_bias<COLUMNS> bias(p, t, 0);
-        f32 sums[1][SUMS] = {}, few[SUMS] = {};
+        f32 sums[1][SUMS] = {};
         bool has_lost = false;
         leading_bits leading;
         _Pragma("unroll 1") for (int step = 0, rest = depth_of(p, t); rest > 0; step++, rest -= DEPTH) {
@@ -269,8 +278,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
             }
             has_lost |= stage_has_lost;
             lost = 0;
-            multiply_step(sums[0], few, start + stage, (min(rest, DEPTH) - 1) / SLICE_DEPTH + 1,
-                          [&](int quarter) { next.supply(o, p, start + THIRDS_BYTES - stage, quarter, lost); });
+            multiply_step(
+                sums[0], start + stage, (min(rest, DEPTH) - 1) / SLICE_DEPTH + 1,
+                [&](int quarter) { next.supply(o, p, start + THIRDS_BYTES - stage, quarter, lost); });
             stage_has_lost = __syncthreads_or(lost & 0xffff);
             stage = THIRDS_BYTES - stage;
         }

@@ -153,12 +153,14 @@ bool fw_fit_tiling(const fw_cuda_device *device, const fw_tiled_problem *problem
     return fits;
 }
 
-// thirds_matmul.cu has two stages of three thirds each, a bfloat16 for each sum, and registers for two sets of 64 sums.
+// thirds_matmul.cu has two stages of three thirds each, a bfloat16 for each sum, and registers for two sets
+// of 64 sums.
 static bool tile_thirds(const fw_tiled_problem *problem, fw_tiling *t) {
     enum { SIDE = 128 };
     int columns = problem->columns[0] <= SIDE / 2 ? SIDE / 2 : SIDE;
-    *t = (fw_tiling){true, SIDE, columns, 2, 256,
-                     1,    1,    1,       2, .shared_bytes = 2 * 3 * (SIDE + columns) * LINE_BYTES + SIDE * columns * 2};
+    *t = (fw_tiling){
+        true, SIDE, columns, 2, 256,
+        1,    1,    1,       2, .shared_bytes = 2 * 3 * (SIDE + columns) * LINE_BYTES + SIDE * columns * 2};
     return columns % problem->span == 0;
 }
 
