@@ -67,12 +67,14 @@ ABOUT_ROUTINES = {
     "passes/fuse_epilogues.c": {"matmul"},
     "passes/gelu.c": {"matmul"},
     "passes/inline_scores.c": {"attention", "flex_attention"},
+    "passes/narrow_attention.c": {"flex_attention"},
     "passes/narrow_matmuls.c": {"matmul"},
     # What a graph must hold for a pass to be worth running.
     "passes/passes.c": {"attention", "convolve", "flex_attention", "grouped", "matmul", "quantized"},
     "passes/sort_scatters.c": {"buckets"},
     "passes/split_halves.c": {"grouped", "matmul"},
     "passes/tile_convolutions.c": {"convolve"},
+    "plan/overlaps.c": {"matmul"},
     "runtime/compile.c": {"quantized"},  # It counts them for `fatwood.stats`.
 }
 

@@ -10,6 +10,8 @@ import torch
 from torch.nn import functional
 
 import fatwood
+from fatwood._options import Options
+from fatwood._run.compiler import compile_graph
 from support import (
     CALLS_BEFORE_A_GRAPH,
     gpu_architecture,
@@ -161,6 +163,34 @@ def test_a_gated_block_is_two_kernels_at_any_number_of_rows():
             inputs = draw(rows, 512), *weights
             assert_right(run(*inputs), block, inputs)
         assert launched(lambda: run(*inputs))[1] == ["fw_matmul"] * 2
+
+
+@pytest.mark.parametrize("shifted", [None, 2, 3])
+def test_independent_matmuls_run_side_by_side(shifted, capfd, monkeypatch):
+    """Those that join the deep one end before it. A misaligned weight hands one to the library."""
+    if gpu_architecture() != 90:
+        pytest.skip("only the kernel for sm_90 joins another")
+
+    def function(x, deep, *weights):
+        for _ in range(3):
+            slow = functional.linear(deep, deep[:512] / 128).relu()
+            first, second = (functional.linear(x, weight).relu() for weight in weights)
+            x = functional.linear(first - second, weights[0])
+            deep = deep + slow.mean(1, keepdim=True) / 8
+        return [x, deep]
+
+    inputs = [draw(3000, 1024), draw(1100, 16384), *draw(2, 1024, 1024, scale=1 / 32)]
+    module = trace(function, inputs)
+    if shifted:
+        x = inputs[shifted]
+        inputs[shifted] = x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x)
+    monkeypatch.setenv("FATWOOD_DUMP", "1")
+    run = compile_graph(module, Options()).forward
+    assert "joins the step before" in capfd.readouterr().err
+    results = [run(list(inputs)) for _ in range(4 * CALLS_BEFORE_A_GRAPH)]
+    for pair in zip(results[0], function(*(x.double() for x in inputs)), strict=True):
+        assert relative_error(*pair) < 2e-2
+    assert all(all(map(torch.equal, found, results[0])) for found in results)
 
 
 def test_siblings_of_any_widths_share_a_launch():

@@ -33,7 +33,7 @@ def _tensor_cores():
 @pytest.fixture
 def _hopper():
     if gpu_architecture() != 90:
-        pytest.skip("only the kernel for sm_90 takes heads wider than 256")
+        pytest.skip("only the kernel for sm_90 takes FP8, and heads wider than 256")
 
 
 def scattered(draw, dtype, *shape):
@@ -68,7 +68,7 @@ def exactly(query, key, value, mask, is_causal):
     return scores.softmax(-1).nan_to_num() @ value
 
 
-def own_attention(query, key, value, mask, is_causal):
+def own_attention(query, key, value, mask, is_causal, **options):
     """PyTorch's kernels refuse some layouts, so this is the operator before it has picked one."""
     graph = torch.fx.Graph()
     inputs = [x for x in (query, key, value, mask) if x is not None]
@@ -79,7 +79,7 @@ def own_attention(query, key, value, mask, is_causal):
     ):
         node.meta["val"] = example
     graph.output([call])
-    program = compile_graph(torch.fx.GraphModule({}, graph), Options(fallback=False))
+    program = compile_graph(torch.fx.GraphModule({}, graph), Options(fallback=False, **options))
     return program.forward(inputs)[0]
 
 
@@ -141,3 +141,68 @@ def test_a_nan_spoils_only_the_rows_that_see_it():
     assert found[0, 0, 200:].isnan().all()
     assert found[0, 0, :200].isfinite().all()
     assert found[0, 1].isfinite().all()
+
+
+def test_the_result_is_written_straight_into_a_concatenation(capfd, monkeypatch):
+    def function(query, other):
+        mixed = scaled_dot_product_attention(query, query, query, is_causal=True)
+        return torch.cat([other.tanh(), mixed.transpose(1, 2).flatten(2)], 2)
+
+    query = torch.randn(2, 6, 700, 64, device="cuda").bfloat16()
+    other = torch.randn(2, 700, 4096, device="cuda").bfloat16()
+    monkeypatch.setenv("FATWOOD_DUMP", "1")
+    found = replay(function, query, other)
+    assert capfd.readouterr().err.count("\nstep ") == 2
+    assert relative_error(found, function(query.double(), other.double())) < BOUNDS[torch.bfloat16]
+
+
+# Each of the queries, keys, values and weights is rounded by about 3%.
+FP8_ERRORS = 0.02, 0.07
+
+
+@pytest.mark.usefixtures("_hopper")
+@pytest.mark.parametrize("seed", range(20))
+def test_fp8_at_random_shapes(seed):
+    draw = random.Random(seed)
+    dtype, hiding = draw.choice(list(BOUNDS)), HIDINGS[seed % 5]
+    key_width, width = [(128, 128), (64, 64), (80, 80), (8, 24), (40, 120), (96, 64)][seed % 6]
+    batch, groups = draw.randint(1, 3), draw.choice([1, 2, 7])
+    heads = groups * draw.choice([1, 3])
+    queries, keys = draw.choice([1024, 1111, 2049]), draw.choice([1024, 1153, 4500])
+    query = scattered(draw, dtype, batch, heads, queries, key_width)
+    key = scattered(draw, dtype, draw.choice([1, batch]), groups, keys, key_width).expand(batch, -1, -1, -1)
+    value = scattered(draw, dtype, batch, groups, keys, width)
+    inputs = query, key, value, mask_of(hiding, dtype, batch, heads, queries, keys), hiding == "causal"
+    error = relative_error(own_attention(*inputs, precision="fp8"), exactly(*inputs))
+    assert FP8_ERRORS[0] < error < FP8_ERRORS[1]
+
+
+@pytest.mark.usefixtures("_hopper")
+def test_fp8_takes_tiles_of_any_magnitudes():
+    query, key, value = torch.randn(3, 1, 4, 2048, 128, device="cuda").bfloat16()
+    query[:, 0] *= 2**20
+    key[:, 0] *= 2**-20
+    key[:, 1, 256:512] = 0
+    value[:, 2, 128:1500] = 0  # Their keys still count in the totals.
+    value[:, 3, 640:] *= 2**30
+    inputs = query, key, value, None, True
+    found, exact = own_attention(*inputs, precision="fp8"), exactly(*inputs)
+    for parts in zip(found.reshape(-1, 128, 128), exact.reshape(-1, 128, 128), strict=True):
+        assert relative_error(*parts) < FP8_ERRORS[1]
+
+
+@pytest.mark.usefixtures("_hopper")
+def test_fp8_loses_nothing_of_a_long_mix():
+    query, key, value = (torch.randn(1, 1, n, 128, device="cuda").half() for n in (1024, 50000, 50000))
+    inputs = query, key, value + 3, None, False
+    assert relative_error(own_attention(*inputs, precision="fp8"), exactly(*inputs)) < 5e-3
+
+
+@pytest.mark.usefixtures("_hopper")
+def test_fp8_keeps_a_nan_to_the_rows_that_see_it():
+    query, key, value = torch.randn(3, 1, 2, 1100, 64, device="cuda").half()
+    key[0, 0, 200, 5] = query[0, 1, 7, 0] = math.nan
+    found = own_attention(query, key, value, None, True, precision="fp8")
+    expected = torch.zeros_like(found, dtype=torch.bool)
+    expected[0, 0, 200:] = expected[0, 1, 7] = True
+    assert torch.equal(found.isnan(), expected)

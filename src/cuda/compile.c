@@ -218,22 +218,43 @@ uint32_t fw_cuda_compile(fw_cuda_compiler *compiler, fw_cuda_batch *batch) {
 }
 
 typedef struct {
-    fw_cuda_compiler *compiler;
+    fw_cuda_late_work *work;
+    void *state;
     fw_cuda_batch batch;
+    bool is_done;
+} late_compilation;
+
+static void work_late(void *state) {
+    late_compilation *late = state;
+    late->is_done = late->work(&late->batch, late->state);
+}
+
+bool fw_cuda_compile_late(fw_cuda_late_work *work, void *state, fw_error *error) {
+    late_compilation late = {work, state, {.context = fw_context_new()}, false};
+    if (!late.batch.context) {
+        return fw_error_set(error, FW_ERROR_MEMORY, "out of memory while compiling a kernel");
+    }
+    if (!fw_guard(late.batch.context, work_late, &late)) {
+        *error = *fw_context_error(late.batch.context);
+    }
+    fw_context_free(late.batch.context);
+    return late.is_done;
+}
+
+typedef struct {
+    fw_cuda_compiler *compiler;
     fw_cuda_function function;
 } lone_function;
 
-static void compile_alone(void *state) {
+static bool compile_alone(fw_cuda_batch *batch, void *state) {
     lone_function *lone = state;
-    FW_PUSH(lone->batch.context, lone->batch.functions, &lone->function);
-    fw_cuda_compile(lone->compiler, &lone->batch);
+    FW_PUSH(batch->context, batch->functions, &lone->function);
+    fw_cuda_compile(lone->compiler, batch);
+    return true;
 }
 
 fw_cu_function fw_cuda_compile_one(fw_cuda_compiler *compiler, const char *source, const char *name) {
-    lone_function lone = {compiler, {.context = fw_context_new()}, {.source = source, .name = name}};
-    if (lone.batch.context) {
-        fw_guard(lone.batch.context, compile_alone, &lone);
-        fw_context_free(lone.batch.context);
-    }
+    lone_function lone = {compiler, {.source = source, .name = name}};
+    fw_cuda_compile_late(compile_alone, &lone, &(fw_error){0});
     return lone.function.handle;
 }

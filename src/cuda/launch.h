@@ -4,7 +4,8 @@
 
 #include "cuda/compile.h"
 
-enum { CALLERS_CONTEXT, CALLERS_CAPTURE_MODE, FAULT_WORDS }; // In a queue's `target_state`.
+// In a queue's `target_state`. The last points to the routine that may join the last launch, or is 0.
+enum { CALLERS_CONTEXT, CALLERS_CAPTURE_MODE, FAULT_WORDS, JOINING_ROUTINE };
 
 typedef struct {
     int64_t blocks; // At least 1. Past 2^30, they are rows of that many.

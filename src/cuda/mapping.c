@@ -127,7 +127,7 @@ static bool is_bound_by_one_thread(const fw_kernel *kernel) {
 fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, const fw_cuda_device *device) {
     fw_mapping mapping = {is_general, is_general || is_bound_by_one_thread(kernel) ? 1 : choose_width(kernel),
                           1,          BLOCK,
-                          1,          false};
+                          1,          false, false};
     double points[2] = {1, 1};
     for (uint32_t loop = 0; loop < kernel->loop_count; loop++) {
         points[loop >= kernel->outer_count] *=
@@ -136,7 +136,8 @@ fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, const fw_cuda
     double rows = points[0];
     double columns = points[1];
     double wanted = (double)device->multiprocessors * THREADS_PER_MULTIPROCESSOR;
-    mapping.overlaps = device->overlaps_kernels && gains_by_overlap(kernel);
+    mapping.is_large = !gains_by_overlap(kernel);
+    mapping.overlaps = device->overlaps_kernels && (!mapping.is_large || KNOB("K_PDL", 0) >= 2);
     if (kernel->is_ragged) {
         mapping.rows = BLOCK / 2;
     } else if (kernel->loop_count == kernel->outer_count) {

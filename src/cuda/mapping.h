@@ -10,6 +10,7 @@ typedef struct {
     int team;        // How many threads share the inner loops of a row.
     int rows;        // How many teams a block has.
     int iterations;  // How many rows a team takes, one after another.
+    bool is_large;
     bool overlaps;   // It starts while earlier kernels run, and fetches what it will read meanwhile.
 } fw_mapping;
 

@@ -220,6 +220,13 @@ INLINE void await_earlier() {
 #endif
 }
 
+// Lets the next kernel start, without a wait.
+INLINE void admit_next() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 INLINE void prefetch(const void *address) {
 #if __CUDA_ARCH__ >= 900
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

@@ -179,10 +179,12 @@ const char *fw_cuda_source(fw_context *context, const fw_kernel *kernel, fw_mapp
                     fw_find_shuffles(context, kernel, mapping.width)};
     print_heading(&p);
     if (mapping.overlaps) {
-        if (!kernel->is_ragged) {
+        if (!kernel->is_ragged && !mapping.is_large) {
             print_prefetches(&p);
         }
         fw_print(&p.text, "await_earlier();\n");
+    } else if (KNOB("K_PDL", 0)) {
+        fw_print(&p.text, "admit_next();\n");
     }
     fw_print_failure(&p);
     print_row(&p);

@@ -124,29 +124,18 @@ static fw_listing list(const void *code, uint32_t number, fw_context *context) {
 typedef struct {
     const cuda_target *cuda;
     cuda_kernel *kernel;
-    fw_cuda_batch batch;
 } late_compilation;
 
-static void compile_general(void *state) {
-    late_compilation *late = state;
-    const fw_cuda_function *function = submit(&late->batch, late->kernel, late->kernel->general_mapping);
-    fw_cuda_compile(late->cuda->compiler, &late->batch);
+static bool compile_general(fw_cuda_batch *batch, void *state) {
+    const late_compilation *late = state;
+    const fw_cuda_function *function = submit(batch, late->kernel, late->kernel->general_mapping);
+    fw_cuda_compile(late->cuda->compiler, batch);
     late->kernel->general = function->handle;
+    return function->handle;
 }
 
 static bool ensure_general(const cuda_target *cuda, cuda_kernel *kernel, fw_error *error) {
-    if (kernel->general) {
-        return true;
-    }
-    late_compilation late = {cuda, kernel, {.context = fw_context_new()}};
-    if (!late.batch.context) {
-        return fw_error_set(error, FW_ERROR_MEMORY, "out of memory while compiling a kernel");
-    }
-    if (!fw_guard(late.batch.context, compile_general, &late)) {
-        *error = *fw_context_error(late.batch.context);
-    }
-    fw_context_free(late.batch.context);
-    return kernel->general;
+    return kernel->general || fw_cuda_compile_late(compile_general, &(late_compilation){cuda, kernel}, error);
 }
 
 typedef struct {

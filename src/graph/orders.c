@@ -3,6 +3,8 @@
 // input stay channels-last.
 #include "graph/orders.h"
 
+#include "graph/routine.h"
+
 bool fw_order_of_address(fw_algebra *algebra, fw_expr address, fw_dims shape, fw_order *order) {
     fw_dims index = fw_dims_index(algebra, shape);
     if (fw_expr_variables(algebra, address) != fw_dims_variables(algebra, index)) {
@@ -52,6 +54,9 @@ fw_order *fw_natural_orders(const fw_graph *graph) {
                    FW_OP_CHOICE) { // The last form is the library's, which has a layout of its own.
             is_known[value] = is_known[node->operands[node->operand_count - 1]];
             orders[value] = orders[node->operands[node->operand_count - 1]];
+        } else if (fw_definition_of(node->op)->result_order) {
+            is_known[value] = true;
+            orders[value] = *fw_definition_of(node->op)->result_order;
         } else {
             // A whole that routines write piece by piece lies as they do.
             bool is_piece = node->op == FW_OP_SCATTER && node->is_piece;

@@ -104,7 +104,8 @@ static void place_piece(fw_schedule *schedule, fw_value value, const uint32_t *u
     const fw_graph *graph = schedule->graph;
     fw_algebra *algebra = schedule->algebra;
     const fw_node *node = fw_node_of(graph, value);
-    fw_value base = fw_before_reshape(graph, node->operands[1]);
+    const fw_node *piece = fw_node_of(graph, node->operands[1]);
+    fw_value base = fw_is_plain_view(piece) ? piece->operands[0] : node->operands[1];
     const fw_node *writer = fw_node_of(graph, base);
     fw_value below = node->operands[0];
     for (int n = 0; n < MOST_PIECES && fw_node_of(graph, below)->op == FW_OP_SCATTER && users[below] == 1 &&
@@ -113,14 +114,14 @@ static void place_piece(fw_schedule *schedule, fw_value value, const uint32_t *u
         below = fw_node_of(graph, below)->operands[0];
     }
     const fw_definition *routine = fw_definition_of(writer->op);
+    fw_dims strides = fw_dense_strides(algebra, piece->shape, fw_row_major());
     if (!routine->writes_pieces || !routine->writes_pieces(graph, writer) ||
         fw_node_of(graph, below)->op != FW_OP_UNDEFINED || users[base] != 1 ||
-        users[node->operands[1]] != 1) {
+        users[node->operands[1]] != 1 || (piece != writer && !strides_of_base(schedule, piece, &strides))) {
         return;
     }
-    fw_expr position = fw_address(algebra, fw_dims_index(algebra, writer->shape),
-                                  fw_dense_strides(algebra, writer->shape, fw_row_major()));
-    fw_dims index = fw_unflatten(algebra, position, fw_shape_of(graph, node->operands[1]), fw_row_major());
+    fw_expr position = fw_address(algebra, fw_dims_index(algebra, writer->shape), strides);
+    fw_dims index = fw_unflatten(algebra, position, piece->shape, fw_row_major());
     fw_node window = {.shape = writer->shape,
                       .map = fw_dims_substitute(algebra, node->map, index.at, (uint32_t)index.rank)};
     compute_into(schedule, base, view_place(algebra, &window, schedule->places[value]));

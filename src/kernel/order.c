@@ -3,6 +3,8 @@
 // just before its first reader. At the end of a training step, the jobs of one element go first instead.
 #include "kernel/stages.h"
 
+#include <string.h>
+
 typedef struct {
     uint32_t uses, writes;
     uint32_t last_writer, first_reader; // One more than a job's number, or 0.
@@ -97,6 +99,42 @@ static void advance_scalars(fw_schedule *schedule) {
     }
 }
 
+// Whether a job only prepares a weight, as by rounding it to FP8. `is_prepared` marks what such jobs write.
+static bool prepares_weight(const fw_schedule *schedule, const usage *of, const bool *is_prepared,
+                            const fw_job *job) {
+    bool does = fw_is_generated(job) && !fw_has_check(job) && job->reads.count && of[job->writes.at[0]].writes == 1 &&
+                schedule->buffers.at[job->writes.at[0]].kind == FW_BUFFER_TEMPORARY;
+    for (const uint32_t *read = job->reads.at; does && read < job->reads.at + job->reads.count; read++) {
+        does = is_prepared[*read] || (schedule->buffers.at[*read].kind == FW_BUFFER_INPUT && !of[*read].writes);
+    }
+    return does;
+}
+
+// Matmuls of one left operand can run side by side, unless the jobs that prepare their weights come between.
+static void advance_weights(fw_schedule *schedule, const usage *of) {
+    bool *is_prepared = FW_NEW(schedule->context, bool, schedule->buffers.count);
+    fw_job *jobs = schedule->jobs.at;
+    fw_job *first = NULL; // Of such matmuls.
+    for (fw_job *job = jobs; job < jobs + schedule->jobs.count; job++) {
+        if (prepares_weight(schedule, of, is_prepared, job)) {
+            is_prepared[job->writes.at[0]] = true;
+        } else if (first && job->kind == FW_JOB_ROUTINE && job->node->op == first->node->op &&
+                   job->node->operands[0] == first->node->operands[0]) {
+            for (fw_job *between = first; between < job; between++) {
+                fw_job moved = *between;
+                if (fw_is_generated(&moved) && is_prepared[moved.writes.at[0]]) {
+                    memmove(first + 1, first, (size_t)(between - first) * sizeof moved);
+                    *first++ = moved;
+                }
+            }
+        } else if (!fw_is_generated(job)) {
+            bool may_be_joined = job->kind == FW_JOB_ROUTINE && fw_is_product(job->node->op) &&
+                                 schedule->settings->traits[job->node->device]->tensor_cores == FW_WARPGROUP_CORES;
+            first = may_be_joined ? job : NULL;
+        }
+    }
+}
+
 void fw_order_jobs(fw_schedule *schedule) {
     const usage *of = find_usage(schedule);
     uint32_t count = schedule->jobs.count;
@@ -129,6 +167,9 @@ void fw_order_jobs(fw_schedule *schedule) {
     }
     schedule->jobs.at = ordered;
     schedule->jobs.count = schedule->jobs.capacity = placed;
+    if (!schedule->settings->trains && fw_is_enabled(schedule->settings, "overlaps") && fw_is_enabled(schedule->settings, "advance")) {
+        advance_weights(schedule, of);
+    }
     if (schedule->settings->is_training_step) {
         advance_scalars(schedule);
     }

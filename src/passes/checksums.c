@@ -50,32 +50,33 @@ static fw_value checksum(fw_graph *graph, fw_value weight) {
     return fw_reshape(graph, sum, FW_DIMS(FW_ONE));
 }
 
+// Each link of this chain is stored, so that the weights of one shape share their kernels. In a vector of
+// checksums, each place would need a kernel of its own, and a large model hundreds.
+static fw_value extend(fw_graph *graph, fw_value total, fw_value sum) {
+    total = total == FW_NONE ? sum : fw_binary(graph, FW_OP_ADD, hash(graph, total), sum);
+    return fw_pin(graph, total, FW_DIMS(FW_ONE), FW_INNER_PIN);
+}
+
 fw_graph *fw_checksums_of_inputs(const fw_graph *reader) {
     fw_context *context = reader->context;
-    fw_algebra *algebra = reader->algebra;
     fw_graph *graph = fw_graph_like(reader);
     fw_value *copies = fw_ids_none(context, reader->nodes.count);
     const bool *live = fw_graph_live(reader);
-    fw_ids sums[FW_MAX_DEVICES] = {0};
+    fw_value *totals = fw_ids_none(context, FW_MAX_DEVICES);
     for (fw_value value = 0; value < reader->nodes.count; value++) {
         const fw_node *node = fw_node_of(reader, value);
         if (node->op == FW_OP_INPUT) {
             copies[value] = fw_copy_node(graph, reader, value, copies);
             if (live[value]) {
-                FW_PUSH(context, sums[node->device], checksum(graph, copies[value]));
+                totals[node->device] = extend(graph, totals[node->device], checksum(graph, copies[value]));
             }
         }
     }
     fw_copy_inputs(graph, reader, copies);
     for (fw_device device = 0; device < FW_MAX_DEVICES; device++) {
-        if (sums[device].count) {
-            fw_dims shape = FW_DIMS(fw_expr_int(algebra, sums[device].count));
-            fw_value all = fw_undefined(graph, FW_I32, device, shape);
-            for (uint32_t n = 0; n < sums[device].count; n++) {
-                all = fw_put_piece(graph, all, sums[device].at[n], 0, fw_expr_int(algebra, n));
-            }
-            FW_PUSH(context, graph->outputs,
-                    (fw_output){.value = fw_pin(graph, all, FW_DIMS(FW_ONE), 0), .size = FW_NONE});
+        if (totals[device] != FW_NONE) {
+            fw_value pin = fw_pin(graph, totals[device], FW_DIMS(FW_ONE), 0);
+            FW_PUSH(context, graph->outputs, (fw_output){.value = pin, .size = FW_NONE});
         }
     }
     return graph;

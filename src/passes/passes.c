@@ -23,6 +23,7 @@ static const struct {
     {"decompose_routines", FW_OP_NONE, ALWAYS, NULL, fw_decompose_routines},
     {"chunk_logits", FW_OP_MATMUL, UNLESS_DISABLED, NULL, fw_chunk_logits},
     {"narrow_matmuls", FW_OP_MATMUL, FOR_FP8, fw_narrow_matmul, NULL},
+    {"narrow_attention", FW_OP_FLEX_ATTENTION, FOR_FP8, fw_narrow_attention, NULL},
     {"find_skinny", FW_OP_MATMUL, UNLESS_DISABLED, fw_find_skinny, NULL},
     {"find_skinny", FW_OP_QUANTIZED, UNLESS_DISABLED, fw_find_skinny, NULL}, // If it has no plain matmul.
     {"split_halves", FW_OP_MATMUL, UNLESS_DISABLED, fw_split_halves, NULL},

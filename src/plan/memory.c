@@ -9,7 +9,7 @@ enum { RECENT_SLOTS = 64 };
 typedef struct {
     fw_plan *plan;
     uint32_t *first, *last; // The steps that use each buffer.
-    fw_ids free_slots;
+    fw_ids free_slots, held_slots;
     bool *is_overwritten; // For each buffer: whether a step stores another over it, which then has its slot.
     bool *is_early; // For each symbol: whether the inputs give it, so that it is known before the first step.
 } planner;
@@ -189,13 +189,31 @@ static void assign_slot(planner *memory, const fw_step *step, uint32_t number) {
     fw_ids_include(schedule->context, &slot->bytes, bytes);
 }
 
+// A matmul's operands keep their slots until the last of its siblings, which could not join it otherwise.
+static void free_slots_after(planner *memory, const fw_step *step) {
+    const fw_plan *plan = memory->plan;
+    fw_context *context = plan->schedule->context;
+    bool holds = fw_precedes_sibling(plan, step);
+    for (uint32_t n = 0; !holds && n < memory->held_slots.count; n++) {
+        FW_PUSH(context, memory->free_slots, memory->held_slots.at[n]);
+    }
+    memory->held_slots.count *= holds;
+    for (const uint32_t *buffer = step->freed.at; buffer < step->freed.at + step->freed.count; buffer++) {
+        if (plan->buffer_slots[*buffer] != FW_NONE && !memory->is_overwritten[*buffer]) {
+            bool is_held = holds && fw_ids_find(&step->reads, *buffer) != FW_NONE;
+            fw_ids *slots = is_held ? &memory->held_slots : &memory->free_slots;
+            FW_PUSH(context, *slots, plan->buffer_slots[*buffer]);
+        }
+    }
+}
+
 void fw_plan_memory(fw_plan *plan) {
     const fw_schedule *schedule = plan->schedule;
     fw_context *context = schedule->context;
     uint32_t count = schedule->buffers.count;
     planner memory = {
         plan, fw_ids_none(context, count),  fw_ids_none(context, count),
-        {0},  FW_NEW(context, bool, count), FW_NEW(context, bool, fw_symbol_count(schedule->algebra))};
+        {0}, {0}, FW_NEW(context, bool, count), FW_NEW(context, bool, fw_symbol_count(schedule->algebra))};
     for (uint32_t n = 0; n < schedule->graph->bindings.count; n++) {
         memory.is_early[schedule->graph->bindings.at[n].symbol] = true;
     }
@@ -218,11 +236,8 @@ void fw_plan_memory(fw_plan *plan) {
                 }
             }
         }
-        for (uint32_t i = 0; i < step->freed.count && reuses; i++) {
-            if (plan->buffer_slots[step->freed.at[i]] != FW_NONE &&
-                !memory.is_overwritten[step->freed.at[i]]) {
-                FW_PUSH(context, memory.free_slots, plan->buffer_slots[step->freed.at[i]]);
-            }
+        if (reuses) {
+            free_slots_after(&memory, step);
         }
     }
 }

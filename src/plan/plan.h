@@ -67,6 +67,10 @@ static inline uint32_t fw_memory_count(const fw_plan *plan) {
 // The stages of `fw_plan_graph` that follow the making of the steps, in order.
 void fw_plan_memory(fw_plan *plan);
 void fw_plan_dependencies(fw_plan *plan);
+void fw_plan_overlaps(fw_plan *plan);
+
+// Whether a step and the next are matmuls of one left operand, on a device where they could run side by side.
+bool fw_precedes_sibling(const fw_plan *plan, const fw_step *step);
 
 // Fails with FW_ERROR_UNSUPPORTED if anything uses a symbol that no input and no earlier step has bound.
 void fw_plan_verify_symbols(const fw_plan *plan);

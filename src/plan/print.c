@@ -34,6 +34,10 @@ static void print_step(fw_text *text, const fw_plan *plan, const fw_step *step) 
         }
     }
     print_list(text, ", after", "", &step->after);
+    if (step->job->kind == FW_JOB_ROUTINE &&
+        plan->devices.at[step->device].workload.routines.at[step->routine].joins_previous) {
+        fw_print(text, ", joins the step before");
+    }
 }
 
 // In bytes, of those that the plan makes.

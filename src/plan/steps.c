@@ -177,6 +177,7 @@ fw_plan *fw_plan_graph(const fw_graph *graph, const fw_settings *settings) {
     }
     fw_plan_memory(plan);
     fw_plan_dependencies(plan);
+    fw_plan_overlaps(plan);
     if (fw_log_stage(settings, "plan", start)) {
         fw_plan_print(settings->log, plan);
     }

@@ -38,6 +38,10 @@ typedef struct {
     uint32_t result_buffers[FW_MOST_SIBLINGS];
     uint32_t kept_results; // A bit for each sibling whose result is also read after that kernel.
 
+    // A matmul that joins the routine before it may start as soon as that one may. Neither touches what the
+    // other stores, so long as each runs its own epilogue and stores only its kept results.
+    bool joins_previous, is_joined;
+
     // That kernel may instead compute inlined operands, whose arrays have no data. This says which buffer of
     // it each array is, or FW_NONE. Such a buffer is one row, which the routine must provide.
     uint32_t row_buffers[FW_ROUTINE_ARRAYS];
@@ -87,7 +91,7 @@ typedef struct fw_queue {
     fw_launch_graph *graph;
     uint32_t next_node, end_node;
 
-    uintptr_t target_state[3]; // The target's own, from `begin` to `end`.
+    uintptr_t target_state[4]; // The target's own, from `begin` to `end`.
 } fw_queue;
 
 // What a plan needs compiled for one device.

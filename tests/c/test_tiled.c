@@ -119,6 +119,43 @@ TEST(an_epilogue_may_read_and_reduce_within_a_tile) {
     }
 }
 
+// An M for each matmul, or a J if it joins the step before.
+static const char *joins_of(const fw_plan *plan) {
+    fw_text text = {.context = plan->schedule->context};
+    for (const fw_step *step = plan->steps.at; step < plan->steps.at + plan->steps.count; step++) {
+        if (step->group->routines.count) {
+            const fw_workload *workload = &plan->devices.at[step->device].workload;
+            fw_print(&text, "%c", workload->routines.at[step->routine].joins_previous ? 'J' : 'M');
+        }
+    }
+    return fw_text_string(&text);
+}
+
+TEST(a_matmul_joins_only_those_that_it_leaves_alone) {
+#define SECOND(left) "u = matmul(" left ", v) : T[1, M, N]\n"
+#define ROWS_OF(value) "e" value " = cast(" value ") : W\n s" value " = reduce max(e" value ") over [2] : f32[1, M, 1]\n"
+#define SUM(first, second) ROWS_OF(first) ROWS_OF(second) "z = add(s" first ", s" second ") : f32[1, M, 1]\n p = pin(z) number 1\n output p\n"
+#define NEGATED(weight) "c" weight " = cast(" weight ") : f32[1, K, N]\n g" weight " = neg(c" weight ")\n n" weight " = narrow(g" weight ") : T[1, K, N]\n"
+    static const struct {
+        const char *text, *joins;
+    } cases[] = {
+        {PRODUCT SECOND("x") SUM("m", "u"), "MJ"},
+        // The third reads the first, which may outlast the second.
+        {PRODUCT SECOND("x") "t = matmul(m, w) : T[1, M, N]\n" SUM("t", "u"), "MJM"},
+        // The host may give an output the memory that the first has just released.
+        {PRODUCT SECOND("x") ROWS_OF("m") "p = pin(u) number 1\n q = pin(sm) number 2\n output p\n output q\n", "MM"},
+        // Both weights are prepared first, and the second result does not take the place of the first weight.
+        {PRODUCT NEGATED("w") "t = matmul(x, nw) : T[1, M, N]\n" NEGATED("v") "u = matmul(x, nv) : T[1, M, N]\n" SUM("t", "u"), "MJ"},
+    };
+    fw_traits traits = hopper_traits();
+    fw_settings settings = {.traits = {&traits}, .verify = true, .disabled = "epilogue"};
+    for (size_t n = 0; n < FW_COUNT(cases); n++) {
+        fw_graph *graph = parse(context, cases[n].text, (sizes){"bf16", 1024, 1024, 16, 32, {0}});
+        const char *joins = joins_of(fw_plan_graph(fw_run_passes(graph, &settings), &settings));
+        CHECK_THAT(strcmp(joins, cases[n].joins) == 0, "case %zu has the joins \"%s\"", n, joins);
+    }
+}
+
 // These keep each product near 1 in size.
 static fw_scalar draw_scaled(uint64_t *random, fw_dtype dtype, uint32_t input, int64_t position) {
     return (fw_scalar){.real = draw_ordinary(random, dtype, input, position).real /

@@ -20,7 +20,7 @@ Run = Callable[[list[Any]], list[Any]]
 class Programs(NamedTuple):
     once: Run  # Computes what depends on weights alone.
     rest: Run  # Takes those values after the inputs.
-    checksums: Run  # Of the weights that `once` reads: a vector for each device.
+    checksums: Run  # Of the weights that `once` reads: one element for each device.
     positions: list[int]  # Of those weights among the inputs.
 
 

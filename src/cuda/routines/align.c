@@ -4,39 +4,45 @@
 
 enum { ALIGNMENT = 16 };
 
+int64_t fw_cuda_extent_of(const fw_array *array) {
+    int64_t extent = 1;
+    for (int dim = 0; dim < array->rank; dim++) {
+        if (!array->sizes[dim]) {
+            return 0;
+        }
+        extent += (array->sizes[dim] - 1) * array->strides[dim];
+    }
+    return extent;
+}
+
 // How many of an array's bytes must be copied.
 static size_t misaligned_bytes(const fw_array *array) {
-    size_t bytes = (uintptr_t)array->data % ALIGNMENT ? (size_t)fw_dtype_bytes(array->dtype) : 0;
-    for (int dim = 0; dim < array->rank; dim++) {
-        bytes *= (size_t)array->sizes[dim];
-    }
-    return bytes;
+    bool is_aligned = (uintptr_t)array->data % ALIGNMENT == 0;
+    return is_aligned ? 0 : (size_t)(fw_cuda_extent_of(array) * fw_dtype_bytes(array->dtype));
 }
 
 static size_t padded(size_t bytes) {
     return (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
 }
 
-fw_array fw_cuda_extent_of(const fw_array *array) {
-    int64_t span = 1;
-    for (int dim = 0; dim < array->rank; dim++) {
-        span += (array->sizes[dim] - 1) * array->strides[dim];
-    }
-    return (fw_array){array->data, array->dtype, 1, {FW_MAX(span, 0)}, {1}};
+bool fw_cuda_align(const fw_cuda_device *device, fw_array *arrays, uint32_t count, fw_queue *queue) {
+    return fw_cuda_align_with_scratch(device, arrays, count, 0, &(char *){NULL}, queue);
 }
 
-bool fw_cuda_align(const fw_cuda_device *device, fw_array *arrays, uint32_t count, fw_queue *queue) {
-    size_t total = 0;
+bool fw_cuda_align_with_scratch(const fw_cuda_device *device, fw_array *arrays, uint32_t count,
+                                size_t scratch_bytes, char **scratch, fw_queue *queue) {
+    size_t copied = 0;
     for (uint32_t n = 0; n < count; n++) {
-        total += padded(misaligned_bytes(&arrays[n]));
+        copied += padded(misaligned_bytes(&arrays[n]));
     }
-    if (!total) {
+    if (!copied && !scratch_bytes) {
         return true;
     }
-    if (queue->graph) {
+    if (copied && queue->graph) {
         return fw_error_set(queue->error, FW_ERROR_DEVICE, "a graph has no node for a copy");
     }
-    char *spare = queue->scratch(queue, total);
+    *scratch = queue->scratch(queue, padded(scratch_bytes) + copied);
+    char *spare = *scratch ? *scratch + padded(scratch_bytes) : NULL;
     fw_cu_enum result = 0;
     for (uint32_t n = 0; spare && !result && n < count; n++) {
         size_t bytes = misaligned_bytes(&arrays[n]);

@@ -190,7 +190,7 @@ static bool takes(const way *w, const call *c, const fw_queue *queue) {
     return w->tiled && fw_tiled_takes(w->tiled, &(fw_routine_launch){0, 1, matrices, c->epilogue}, queue) &&
            (w->uses_wgmma
                 ? fw_cuda_can_map_windows(&windows)
-                : w->is_general || fw_cuda_extent_of(&c->arrays[IMAGE]).sizes[0] / CHUNK <= UINT32_MAX);
+                : w->is_general || fw_cuda_extent_of(&c->arrays[IMAGE]) / CHUNK <= UINT32_MAX);
 }
 
 static bool launch(const way *w, const call *c, fw_queue *queue) {
@@ -226,65 +226,38 @@ static bool launch(const way *w, const call *c, fw_queue *queue) {
 }
 
 typedef struct {
-    const fw_cuda_kernel *kernel;
-    fw_cuda_batch batch;
-    way general;
-} late_compilation;
+    const call *call;
+    fw_queue *queue;
+} late_launch;
 
 // It asks the least: `mma.sync`, 64-bit addresses, no alignment of the result and no epilogue.
-static void compile_general(void *state) {
-    late_compilation *late = state;
-    way *w = &late->general;
-    fw_routine bare = *late->kernel->routine;
+static bool launch_general(fw_cuda_batch *batch, void *state) {
+    const late_launch *late = state;
+    const fw_cuda_kernel *kernel = late->call->kernel;
+    way w = {.is_general = true};
+    fw_routine bare = *kernel->routine;
     bare.kernel = NULL;
     bare.epilogue.has_kernel = false;
     fw_tiling tilings[FW_MOST_TILINGS];
-    if (rank_tilings(late->kernel->device, &bare, w, tilings)) {
-        w->product.arrays[RESULT].strides[1] = -1;
-        w->tiling = tilings[0];
-        w->tiled = fw_tiled_prepare_with(&late->batch, late->kernel->device, &w->product, w->tiling,
-                                         loader_of(late->batch.context, &bare, w));
-        fw_cuda_compile(late->kernel->compiler, &late->batch);
+    if (rank_tilings(kernel->device, &bare, &w, tilings)) {
+        w.product.arrays[RESULT].strides[1] = -1;
+        w.tiling = tilings[0];
+        w.tiled = fw_tiled_prepare_with(batch, kernel->device, &w.product, w.tiling,
+                                        loader_of(batch->context, &bare, &w));
+        FW_LAST(batch->functions)->is_optional = false;
+        fw_cuda_compile(kernel->compiler, batch);
     }
-}
-
-// The compiler keeps the kernel, so only the first such launch waits for it.
-static bool run_general(const call *c, fw_queue *queue) {
-    const fw_cuda_kernel *kernel = c->kernel;
-    if (queue->graph && kernel->function && kernel->function->handle) {
-        return fw_error_set(queue->error, FW_ERROR_DEVICE, "a graph has no node for a general convolution");
+    if (!takes(&w, late->call, late->queue)) {
+        fw_fail(batch->context, FW_ERROR_DEVICE, "a convolution has too many pixels for its kernel");
     }
-    late_compilation late = {kernel, {.context = fw_context_new()}, {.is_general = true}};
-    if (!late.batch.context) {
-        return fw_error_set(queue->error, FW_ERROR_MEMORY, "out of memory while compiling a kernel");
-    }
-    bool is_done = false;
-    if (!fw_guard(late.batch.context, compile_general, &late)) {
-        *queue->error = *fw_context_error(late.batch.context);
-    } else if (late.batch.failure.status) {
-        *queue->error = late.batch.failure;
-    } else if (!takes(&late.general, c, queue)) {
-        fw_error_set(queue->error, FW_ERROR_DEVICE, "a convolution has too many pixels for its kernel");
-    } else {
-        is_done = launch(&late.general, c, queue);
-    }
-    fw_context_free(late.batch.context);
-    return is_done && (!c->epilogue || kernel->launch_alone(kernel->code, c->epilogue, queue));
+    return launch(&w, late->call, late->queue);
 }
 
 static bool run_way(void *state, int number, fw_queue *queue) {
     const call *c = state;
     const way *w = &((const convolution *)c->kernel->state)->ways[number];
-    return takes(w, c, queue) ? launch(w, c, queue) : run_general(c, queue);
-}
-
-// The image may have gaps, which are copied with it.
-static bool align_operands(call *c, fw_queue *queue) {
-    fw_array spans[2] = {fw_cuda_extent_of(&c->arrays[IMAGE]), fw_cuda_extent_of(&c->arrays[WEIGHTS])};
-    bool is_aligned = fw_cuda_align(c->kernel->device, spans, 2, queue);
-    c->arrays[IMAGE].data = spans[0].data;
-    c->arrays[WEIGHTS].data = spans[1].data;
-    return is_aligned;
+    return takes(w, c, queue) ? launch(w, c, queue)
+                              : fw_cuda_launch_late(c->kernel, launch_general, &(late_launch){c, queue}, c->epilogue, queue);
 }
 
 static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *given, fw_queue *queue) {
@@ -293,7 +266,7 @@ static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *given
     for (uint32_t n = 0; n < kernel->routine->array_count; n++) {
         c.arrays[n] = given->arrays[0][n];
     }
-    if (!align_operands(&c, queue)) {
+    if (!fw_cuda_align(kernel->device, &c.arrays[IMAGE], 2, queue)) {
         return false;
     }
     int number = queue->settings & FW_RUN_DETERMINISTIC ? 0 : own->chosen; // Timings differ between runs.

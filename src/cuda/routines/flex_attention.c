@@ -9,11 +9,12 @@
 
 #include <string.h>
 
-extern const char fw_flex_attention_wgmma_source[], fw_flex_attention_mma_source[];
+extern const char fw_flex_attention_wgmma_source[], fw_flex_attention_mma_source[], fw_flex_attention_fp8_source[];
 
 enum { OUT, QUERY, KEY, VALUE, PRODUCTS, SCORES, MASK, BLOCKS };
 enum { WIDEST_MIX = 256 }; // The columns of values whose sums fit in registers.
 enum { CHUNK = 8, PANEL = 64, HALF_BYTES = 2, WARPGROUP = 128, LONG_SEQUENCE = 2048 };
+enum { LINE_BYTES = 128, FP8_KEYS = 128, LINES_OF_TOTALS = 8 };
 enum { BOOKKEEPING_BYTES = 384 }; // Of shared memory, for barriers and assignments.
 
 bool fw_cuda_attends_in_tiles(const fw_traits *traits, fw_algebra *algebra, fw_dtype dtype,
@@ -43,6 +44,9 @@ typedef struct {
     int query_stages, stages; // Only with `wgmma`.
     int resident_blocks;      // So many must fit in a multiprocessor.
     int shared_bytes;
+    int value_lines; // Of a tile in shared memory.
+    bool shares_loads_across_batches;
+    const fw_cuda_function *round; // Of the keys and values, if it works in FP8.
     const uint8_t *alignments;     // What each buffer of the generated functions needs for loads of pairs.
     const fw_cuda_function *reset; // Of the counter of tasks.
 } tiling;
@@ -64,6 +68,33 @@ static bool is_small(const fw_cuda_kernel *kernel) {
     return sizes[0] > 0 && sizes[1] > 0 && sizes[2] > 0 &&
            (double)sizes[0] * (double)sizes[1] * (double)round_up(sizes[2], 128) <=
                64.0 * kernel->device->multiprocessors;
+}
+
+static bool has_score(const fw_routine *routine) {
+    return routine->row_buffers[SCORES] != routine->row_buffers[PRODUCTS];
+}
+
+// In 8 bits, a head must fit in one line, and a product must need nothing but a scale to become an exponent.
+static bool uses_fp8(const fw_cuda_kernel *kernel) {
+    const fw_routine *routine = kernel->routine;
+    const fw_array *arrays = routine->arrays;
+    return (routine->flags & (FW_FLEX_FP8 | FW_FLEX_SUMS)) == FW_FLEX_FP8 && kernel->device->has_wgmma &&
+           FW_MAX(arrays[KEY].sizes[3], arrays[VALUE].sizes[3]) <= LINE_BYTES && !has_score(routine) &&
+           (routine->array_count <= MASK || arrays[MASK].dtype == FW_BOOL) && (float)routine->scale > 0;
+}
+
+static tiling tile_for_fp8(const fw_routine *routine) {
+    tiling t = {.queries = 128,
+                .keys = FP8_KEYS,
+                .threads = 3 * WARPGROUP,
+                .query_stages = 2,
+                .stages = 4,
+                .resident_blocks = 1,
+                .value_lines = (int)round_up(routine->arrays[VALUE].sizes[3], 2 * CHUNK) + LINES_OF_TOTALS};
+    int query_bytes = t.queries * (int)round_up(routine->arrays[KEY].sizes[3], PANEL) * HALF_BYTES;
+    t.shared_bytes =
+        t.query_stages * query_bytes + t.stages * (t.keys + t.value_lines) * LINE_BYTES + BOOKKEEPING_BYTES;
+    return t;
 }
 
 // Registers set the limits: a thread holds its part of the mix, of a tile of scores and of one of weights.
@@ -95,6 +126,7 @@ static tiling tile_for_wgmma(const fw_cuda_kernel *kernel) {
     int rest = t.keys * bytes_per_key + BOOKKEEPING_BYTES;
     t.query_stages = rest + 2 * query_bytes <= kernel->device->shared_bytes ? 2 : 1;
     t.shared_bytes = rest + t.query_stages * query_bytes;
+    t.value_lines = t.keys;
     return t;
 }
 
@@ -124,11 +156,24 @@ static bool functions_load(const fw_routine *routine) {
     return false;
 }
 
+// Whether they load something for each score that is the same in all batches, but not in all heads.
+static bool shares_loads_across_batches(const fw_routine *routine) {
+    enum { BATCH = 1, HEAD = 2, QUERY_AND_KEY = 12 }; // As bits of loops.
+    for (fw_ref ref = 0; routine->kernel && ref < routine->kernel->insts.count; ref++) {
+        const fw_inst *inst = &routine->kernel->insts.at[ref];
+        if (inst->kind == FW_INST_LOAD && inst->number != routine->row_buffers[PRODUCTS] &&
+            (inst->varies & (BATCH | HEAD | QUERY_AND_KEY)) == (HEAD | QUERY_AND_KEY)) {
+            return KNOB("K_BATCHES", 1);
+        }
+    }
+    return false;
+}
+
 static void print_definitions(fw_text *text, const fw_cuda_kernel *kernel, const tiling *t) {
     const fw_routine *routine = kernel->routine;
     const fw_array *arrays = routine->arrays;
     bool has_mask = routine->array_count > MASK;
-    bool has_score = routine->row_buffers[SCORES] != routine->row_buffers[PRODUCTS];
+    bool is_fp8 = uses_fp8(kernel);
     fw_dtype dtype = arrays[QUERY].dtype;
     fw_dtype mask = has_mask ? arrays[MASK].dtype : FW_BOOL;
     int mix_width = (int)round_up(mixed_columns(routine), 2 * CHUNK);
@@ -143,20 +188,23 @@ static void print_definitions(fw_text *text, const fw_cuda_kernel *kernel, const
     fw_print(text,
              "enum { HAS_SCORE = %d, HAS_MASK = %d, ADDS_MASK = %d, HAS_BLOCKS = %d, FUNCTIONS_LOAD = %d, "
              "IS_CAUSAL = %d, HAS_SUMS = %d, HAS_POSITIVE_SCALE = %d };\n",
-             has_score, has_mask, mask != FW_BOOL, routine->array_count > BLOCKS, functions_load(routine),
+             has_score(routine), has_mask, mask != FW_BOOL, routine->array_count > BLOCKS, functions_load(routine),
              !!(routine->flags & FW_ATTENTION_CAUSAL), !!(routine->flags & FW_FLEX_SUMS),
              (float)routine->scale > 0);
+    fw_print(text, "#define USES_FP8 %d\n", is_fp8);
+    fw_print(text, "enum { K_ORDER = %d, K_TURNS = %d, K_REGS = %d };\n", KNOB("K_ORDER", 0), KNOB("K_TURNS", 0), KNOB("K_REGS", is_fp8 ? 240 : 232));
     fw_cuda_print_inlined_heading(text, routine);
     fw_cuda_print_inlined(text, routine, "score_at", FW_F32,
-                          has_score ? routine->row_buffers[SCORES] : FW_NONE, routine->row_buffers[PRODUCTS]);
+                          has_score(routine) ? routine->row_buffers[SCORES] : FW_NONE, routine->row_buffers[PRODUCTS]);
     fw_cuda_print_inlined(text, routine, "mask_at", mask, has_mask ? routine->row_buffers[MASK] : FW_NONE,
                           FW_NONE);
     if (kernel->device->has_wgmma) {
-        fw_print(text, "enum { WARPGROUPS = %d, QUERY_STAGES = %d, STAGES = %d };\n%s%s", t->queries / 64,
-                 t->query_stages, t->stages,
-                 fw_cuda_wgmma_source(text->context, "multiply_keys", (fw_wgmma){dtype, t->keys, false, {0}}),
-                 fw_cuda_wgmma_source(text->context, "multiply_values",
-                                      (fw_wgmma){dtype, mix_width, true, {false, true}}));
+        fw_wgmma products = {is_fp8 ? FW_U8 : dtype, t->keys, false, {0}};
+        fw_wgmma mix = {products.dtype, is_fp8 ? t->value_lines : mix_width, true, {false, !is_fp8}};
+        fw_print(text, "enum { WARPGROUPS = %d, QUERY_STAGES = %d, STAGES = %d, VALUE_LINES = %d };\n%s%s", t->queries / 64,
+                 t->query_stages, t->stages, t->value_lines,
+                 fw_cuda_wgmma_source(text->context, "multiply_keys", products),
+                 fw_cuda_wgmma_source(text->context, "multiply_values", mix));
     }
 }
 
@@ -165,16 +213,19 @@ static void prepare(fw_cuda_batch *batch, fw_cuda_kernel *kernel, const fw_workl
     const fw_routine *routine = kernel->routine;
     bool has_wgmma = kernel->device->has_wgmma;
     tiling *t = FW_NEW(batch->context, tiling, 1);
-    *t = has_wgmma ? tile_for_wgmma(kernel) : tile_for_mma(kernel);
+    bool is_fp8 = uses_fp8(kernel);
+    *t = is_fp8 ? tile_for_fp8(routine) : has_wgmma ? tile_for_wgmma(kernel) : tile_for_mma(kernel);
+    t->shares_loads_across_batches = shares_loads_across_batches(routine);
     t->alignments = routine->kernel ? fw_alignments(batch->context, routine->kernel, 2) : NULL;
     fw_text text = {.context = batch->context};
     fw_print(&text, "%s%s", fw_prelude_source, fw_tensor_cores_source);
     print_definitions(&text, kernel, t);
-    fw_print(&text, "%s%s", fw_flex_attention_source,
-             has_wgmma ? fw_flex_attention_wgmma_source : fw_flex_attention_mma_source);
+    fw_print(&text, "%s%s%s", fw_flex_attention_source,
+             has_wgmma ? fw_flex_attention_wgmma_source : fw_flex_attention_mma_source, is_fp8 ? fw_flex_attention_fp8_source : "");
     fw_cuda_function *function = fw_cuda_submit(batch, fw_text_string(&text), "fw_flex_attention");
     function->shared_bytes = t->shared_bytes;
     t->reset = has_wgmma ? fw_cuda_submit(batch, function->source, "fw_flex_attention_reset") : NULL;
+    t->round = is_fp8 ? fw_cuda_submit(batch, function->source, "fw_flex_attention_round") : NULL;
     kernel->function = function;
     kernel->state = t;
 }
@@ -186,7 +237,8 @@ typedef struct {
         int64_t strides[FW_ROUTINE_RANK];
     } tensors[5];
     uint32_t *counter;
-    uint32_t heads, group_heads, queries, keys, sequences, cuts, section, has_pairs;
+    void *tile_scales;
+    uint32_t heads, group_heads, queries, keys, sequences, run, cuts, section, has_pairs;
     float scale;
 } problem;
 
@@ -195,27 +247,12 @@ typedef struct {
     int32_t lasts[3][2];
 } maps;
 
-// The scheduler has aligned the strides, but only a run knows where a tensor starts.
-static bool align_operands(const fw_cuda_device *device, fw_array *operands, bool *has_copies,
-                           fw_queue *queue) {
-    fw_array spans[3];
-    for (int n = 0; n < 3; n++) {
-        spans[n] = fw_cuda_extent_of(&operands[n]);
-    }
-    bool is_aligned = fw_cuda_align(device, spans, 3, queue);
-    for (int n = 0; n < 3; n++) {
-        *has_copies |= operands[n].data != spans[n].data;
-        operands[n].data = spans[n].data;
-    }
-    return is_aligned;
-}
-
 static bool map_operands(const fw_cuda_kernel *kernel, const fw_array *operands, maps *m, fw_error *error) {
     const tiling *t = kernel->state;
     for (int n = 0; n < 3; n++) {
         const fw_array *array = &operands[n];
         fw_boxed_tensor tensor = {array->data, array->dtype, 4,
-                                  .box = {PANEL, n ? t->keys : t->queries, 1, 1}};
+                                  .box = {LINE_BYTES / fw_dtype_bytes(array->dtype), (int[]){t->queries, t->keys, t->value_lines}[n], 1, 1}};
         for (int dim = 0; dim < 4; dim++) {
             tensor.strides[dim] = array->strides[3 - dim];
             tensor.sizes[dim] = tensor.strides[dim] || dim < 2 ? array->sizes[3 - dim] : 1;
@@ -242,6 +279,7 @@ static problem describe(const fw_cuda_kernel *kernel, const fw_array *arrays, co
                  .queries = (uint32_t)sizes[2],
                  .keys = (uint32_t)arrays[KEY].sizes[2],
                  .sequences = (uint32_t)sequences,
+                 .run = (uint32_t)(t->shares_loads_across_batches ? group_heads : sizes[1]),
                  .cuts = (uint32_t)((sizes[2] - 1) / t->queries + 1),
                  .section = (uint32_t)((sequences - 1) / sections + 1),
                  .has_pairs = true,
@@ -257,45 +295,77 @@ static problem describe(const fw_cuda_kernel *kernel, const fw_array *arrays, co
     return p;
 }
 
-// Tasks that differ in length are best taken from a counter, if they outweigh the launch that resets it.
-static bool wants_counter(const fw_routine *routine, const problem *p, int64_t tasks, int64_t blocks) {
-    enum { MANY_KEYS = 1024, MANY_ROUNDS = 8 };
-    bool is_uneven = routine->array_count > BLOCKS || routine->flags & FW_ATTENTION_CAUSAL;
-    return is_uneven && tasks > (p->keys >= MANY_KEYS ? 1 : MANY_ROUNDS) * blocks;
+static int64_t count_tasks(const tiling *t, const fw_array *arrays) {
+    const int64_t *sizes = arrays[OUT].sizes;
+    return sizes[0] * sizes[1] * ((sizes[2] - 1) / t->queries + 1);
 }
 
-static bool start_counter(const fw_cuda_kernel *kernel, problem *p, uint32_t blocks, fw_queue *queue) {
+static int64_t count_blocks(const fw_cuda_kernel *kernel, const fw_array *arrays) {
     const tiling *t = kernel->state;
-    p->counter = queue->scratch(queue, sizeof *p->counter);
-    void *arguments[] = {(void *)&p->counter, &blocks};
-    return p->counter &&
-           fw_cuda_launch(kernel->device, t->reset, (fw_cuda_grid){1, 1, .overlaps = true}, arguments, queue);
+    int64_t resident = (int64_t)kernel->device->multiprocessors * t->resident_blocks;
+    return FW_MIN(count_tasks(t, arrays), kernel->device->has_wgmma ? resident : INT64_MAX);
+}
+
+// Tasks that differ in length are best taken from a counter, if they outweigh the launch that resets it.
+static bool wants_counter(const fw_cuda_kernel *kernel, const fw_array *arrays) {
+    enum { MANY_KEYS = 1024, MANY_ROUNDS = 8 };
+    bool is_uneven = kernel->routine->array_count > BLOCKS || kernel->routine->flags & FW_ATTENTION_CAUSAL;
+    int rounds = arrays[KEY].sizes[2] >= MANY_KEYS ? 1 : MANY_ROUNDS;
+    return is_uneven && count_tasks(kernel->state, arrays) > rounds * count_blocks(kernel, arrays);
+}
+
+// How many tiles of keys are rounded to FP8.
+static int64_t count_rounded(const tiling *t, const fw_array *arrays) {
+    const int64_t *sizes = arrays[KEY].sizes;
+    return t->round ? sizes[0] * sizes[1] * (round_up(sizes[2], t->keys) / t->keys) : 0;
+}
+
+// Scratch memory holds the codes of the keys, those of the values, their scales, and then the counter.
+static int64_t rounded_bytes(const tiling *t, const fw_array *arrays) {
+    return count_rounded(t, arrays) * ((t->keys + t->value_lines) * LINE_BYTES + 2 * (int)sizeof(float));
+}
+
+// Puts the codes in the place of the keys and the values, among the three operands.
+static bool round_operands(const fw_cuda_kernel *kernel, problem *p, fw_array *operands, int64_t tiles,
+                           char *scratch, fw_queue *queue) {
+    const tiling *t = kernel->state;
+    for (int n = 1; n < 3; n++) {
+        int lines = n == 1 ? t->keys : t->value_lines;
+        const int64_t *sizes = operands[n].sizes;
+        int64_t rows = tiles / (sizes[0] * sizes[1]) * lines;
+        operands[n] = (fw_array){scratch, FW_U8, 4, {sizes[0], sizes[1], rows, LINE_BYTES},
+                                 {sizes[1] * rows * LINE_BYTES, rows * LINE_BYTES, LINE_BYTES, 1}};
+        scratch += tiles * lines * LINE_BYTES;
+    }
+    p->tile_scales = scratch;
+    void *arguments[] = {p, (void *)&operands[1].data, (void *)&operands[2].data};
+    return fw_cuda_launch(kernel->device, t->round, (fw_cuda_grid){2 * tiles, WARPGROUP, .overlaps = true},
+                          arguments, queue);
 }
 
 static bool launch_tasks(const fw_cuda_kernel *kernel, const fw_routine_launch *launch,
-                         const fw_array *arrays, bool has_copies, fw_queue *queue) {
+                         const fw_array *arrays, char *scratch, fw_queue *queue) {
     const tiling *t = kernel->state;
     const fw_cuda_device *device = kernel->device;
+    problem p = describe(kernel, arrays, launch->epilogue);
+    fw_array operands[] = {arrays[QUERY], arrays[KEY], arrays[VALUE]};
+    int64_t tiles = count_rounded(t, arrays);
     maps m = {0};
-    if (arrays[KEY].sizes[2] && device->has_wgmma &&
-        !map_operands(kernel, &arrays[QUERY], &m, queue->error)) {
+    if ((tiles && !round_operands(kernel, &p, operands, tiles, scratch, queue)) ||
+        (p.keys && device->has_wgmma && !map_operands(kernel, operands, &m, queue->error))) {
         return false;
     }
-    problem p = describe(kernel, arrays, launch->epilogue);
     uint64_t words[fw_cuda_epilogue_words(kernel->routine)];
     memset(words, 0, sizeof words);
     if (launch->epilogue) {
         fw_cuda_epilogue_arguments(kernel->routine, launch->epilogue, queue, words);
     }
-    int64_t tasks = (int64_t)p.sequences * p.cuts;
-    int64_t blocks = device->has_wgmma ? FW_MIN(tasks, device->multiprocessors * t->resident_blocks) : tasks;
-    if (!has_copies && wants_counter(kernel->routine, &p, tasks, blocks) &&
-        !start_counter(kernel, &p, (uint32_t)blocks, queue)) {
-        return false;
-    }
-    void *arguments[] = {&p, words, &m};
-    return fw_cuda_launch(device, kernel->function, (fw_cuda_grid){blocks, t->threads, .overlaps = true},
-                          arguments, queue);
+    uint32_t blocks = (uint32_t)count_blocks(kernel, arrays);
+    p.counter = wants_counter(kernel, arrays) ? (void *)(scratch + rounded_bytes(t, arrays)) : NULL;
+    return (!p.counter || fw_cuda_launch(device, t->reset, (fw_cuda_grid){1, 1, .overlaps = true},
+                                         (void *[]){(void *)&p.counter, &blocks}, queue)) &&
+           fw_cuda_launch(device, kernel->function, (fw_cuda_grid){blocks, t->threads, .overlaps = true},
+                          (void *[]){&p, words, &m}, queue);
 }
 
 static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launch, fw_queue *queue) {
@@ -306,8 +376,11 @@ static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launc
     if (FW_MAX(sizes[0] * sizes[1] * sizes[2], keys) > FW_LONGEST_INLINED_LOOP) {
         return fw_error_set(queue->error, FW_ERROR_LIMIT, "attention has more than 2^28 queries or keys");
     }
-    bool has_copies = false; // They then hold the scratch memory.
-    if (keys && !align_operands(kernel->device, &arrays[QUERY], &has_copies, queue)) {
+    // The scheduler has aligned the strides, but only a run knows where a tensor starts.
+    size_t bytes =
+        (size_t)rounded_bytes(kernel->state, arrays) + wants_counter(kernel, arrays) * sizeof(uint32_t);
+    char *scratch = NULL;
+    if (!fw_cuda_align_with_scratch(kernel->device, &arrays[QUERY], keys ? 3 : 0, bytes, &scratch, queue)) {
         return false;
     }
     int64_t rest = arrays[VALUE].sizes[3] - mixed_columns(kernel->routine);
@@ -315,13 +388,13 @@ static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launc
     if (rest) {
         // The second launch ends at the last column, and may repeat a few. A launch puts a row's sums after
         // its own columns, so the second also overwrites those of the first.
-        if (!launch_tasks(kernel, launch, arrays, has_copies, queue)) {
+        if (!launch_tasks(kernel, launch, arrays, scratch, queue)) {
             return false;
         }
         arrays[OUT].data = (char *)arrays[OUT].data + rest * fw_dtype_bytes(arrays[OUT].dtype);
         arrays[VALUE].data = keys ? (char *)arrays[VALUE].data + rest * HALF_BYTES : NULL;
     }
-    return launch_tasks(kernel, launch, arrays, has_copies, queue);
+    return launch_tasks(kernel, launch, arrays, scratch, queue);
 }
 
 const fw_cuda_implementation fw_flex_attention_on_cuda = {

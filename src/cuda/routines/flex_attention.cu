@@ -8,7 +8,7 @@
 // A warp holds bands of 16 rows, in the layout of `mma`'s sums. So element n of a thread lies in its row
 // `n / 2 % 2`, which are 8 apart, and in column `8 * (n / 4) + n % 2` from the thread's first.
 enum { BLOCK = 128, HIDDEN_BLOCK = 0, PARTIAL_BLOCK = 1 };
-enum { DEPTH_STEPS = (KEY_WIDTH + 15) / 16, KEY_STEPS = KEYS / 16 };
+enum { DEPTH_STEPS = (KEY_WIDTH - 1) / (USES_FP8 ? 32 : 16) + 1, KEY_STEPS = KEYS / 16 };
 
 // Otherwise the scale, which is then positive, costs nothing: it joins the factor of the exponential.
 enum { SCALES_FIRST = HAS_SCORE || ADDS_MASK || !HAS_POSITIVE_SCALE };
@@ -33,8 +33,10 @@ struct problem {
     tensor<const T> operands[3];
     tensor<const i32> blocks;
     u32 *counter; // Of the tasks that blocks have taken, or null.
+    pack<f32, 2> *tile_scales; // In FP8: of the keys and the values of each tile.
     u32 heads, group_heads, queries, keys;
     u32 sequences; // Batches times heads.
+    u32 run;       // So many heads of a batch follow each other, before the same ones of the next batch.
     u32 cuts;      // The tasks of a sequence.
     u32 section;   // So many sequences are worked on together, since their keys fit in the L2 cache.
     u32 has_pairs; // The generated functions may load two elements at once.
@@ -52,8 +54,9 @@ struct task {
     __device__ task(const problem &p, u32 number) {
         u32 start = number / (p.section * p.cuts) * p.section, rest = number - start * p.cuts;
         u32 size = min(p.section, p.sequences - start), sequence = start + rest % size;
-        batch = sequence / p.heads;
-        head = sequence % p.heads;
+        u32 batches = p.sequences / p.heads;
+        batch = sequence / p.run % batches;
+        head = sequence / p.run / batches * p.run + sequence % p.run;
         group = head / p.group_heads;
         first = (p.cuts - 1 - rest / size) * QUERIES;
     }
@@ -114,6 +117,17 @@ INLINE f32 masked(f32 score, bool attends) {
 
 INLINE f32 masked(f32 score, f32 bias) {
     return score + bias;
+}
+
+// The highest score of a tile in each of a thread's rows.
+INLINE void find_tops(f32 (&tops)[2], const f32 (&scores)[KEYS / 2]) {
+    f32 highest[4] = {scores[0], scores[1], scores[2], scores[3]};
+    UNROLLED for (int n = 4; n < KEYS / 2; n++) {
+        highest[n % 4] = fmaxf(highest[n % 4], scores[n]);
+    }
+    UNROLLED for (int r = 0; r < 2; r++) {
+        tops[r] = join_along<4, f32, higher>(fmaxf(highest[2 * r], highest[2 * r + 1]));
+    }
 }
 
 // One thread's part of a band.
@@ -198,19 +212,23 @@ struct band {
         }
     }
 
+    // Lets a row's peak follow that of a tile. Returns what its weights are then relative to, and gives the
+    // factor by which its sums must shrink.
+    __device__ __forceinline__ f32 rise(int r, f32 peak, f32 &shrink) {
+        peak = peak > peaks[r] + SLACK ? peak : peaks[r];
+        f32 base = peak == HIDDEN ? 0 : peak; // The row has seen no key, and all its weights are zero.
+        shrink = power_of_two((peaks[r] - base) * (SCALES_FIRST ? LOG2_E : 1));
+        peaks[r] = peak;
+        return base;
+    }
+
     // Turns scores into weights. The mix must then shrink by the factors, since the peaks have risen.
     __device__ __forceinline__ void weigh(f32 (&scores)[KEYS / 2], const problem &p, f32 (&shrinks)[2]) {
-        f32 highest[4] = {scores[0], scores[1], scores[2], scores[3]}, sums[4] = {}, bases[2];
-        UNROLLED for (int n = 4; n < KEYS / 2; n++) {
-            highest[n % 4] = fmaxf(highest[n % 4], scores[n]);
-        }
+        f32 tops[2], sums[4] = {}, bases[2];
+        find_tops(tops, scores);
         f32 factor = SCALES_FIRST ? 1 : p.scale * LOG2_E;
         UNROLLED for (int r = 0; r < 2; r++) {
-            f32 peak = factor * join_along<4, f32, higher>(fmaxf(highest[2 * r], highest[2 * r + 1]));
-            peak = peak > peaks[r] + SLACK ? peak : peaks[r];
-            bases[r] = peak == HIDDEN ? 0 : peak; // The row has seen no key, and all its weights are zero.
-            shrinks[r] = power_of_two((peaks[r] - bases[r]) * (SCALES_FIRST ? LOG2_E : 1));
-            peaks[r] = peak;
+            bases[r] = rise(r, factor * tops[r], shrinks[r]);
         }
         UNROLLED for (int n = 0; n < KEYS / 2; n++) {
             // A mask's lowest finite number would overflow if it were multiplied first.

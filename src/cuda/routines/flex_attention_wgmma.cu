@@ -49,7 +49,8 @@ template <int OPERAND, int ROWS, int PANELS, int STAGES> struct ring {
     __device__ __forceinline__ void copy(const maps &m, int batch, int head, int first) const {
         arrive_expecting(full(count), TILE_BYTES);
         UNROLLED for (int n = 0; n < PANELS; n++) {
-            copy_box(tile() + n * PANEL_BYTES, m.of[OPERAND], full(count), n * PANEL, first,
+            copy_box(tile() + n * PANEL_BYTES, m.of[OPERAND], full(count), n * PANEL,
+ OPERAND == (int)VALUE && USES_FP8 ? first / KEYS * ROWS : first,
                      min(head, m.lasts[OPERAND][0]), min(batch, m.lasts[OPERAND][1]));
         }
     }
@@ -84,8 +85,8 @@ struct assignment {
 
 struct rings {
     ring<QUERY, QUERIES, KEY_PANELS, QUERY_STAGES> queries;
-    ring<KEY, KEYS, KEY_PANELS, STAGES> keys;
-    ring<VALUE, KEYS, VALUE_PANELS, STAGES> values;
+    ring<KEY, KEYS, USES_FP8 ? 1 : KEY_PANELS, STAGES> keys;
+    ring<VALUE, VALUE_LINES, USES_FP8 ? 1 : VALUE_PANELS, STAGES> values;
     assignment *assignments;
 
     __device__ rings(u8 *memory) {
@@ -165,6 +166,22 @@ INLINE void start_products(f32 (&scores)[KEYS / 2], const rings &r, int warpgrou
     commit_products();
 }
 
+// Goes on to the next tile, if there is one.
+INLINE bool await_keys(tile_walk &walk, const problem &p, const rings &r) {
+    bool has_tile = walk.advance(p);
+    if (has_tile) {
+        r.keys.await();
+    }
+    return has_tile;
+}
+
+#define TAKE_TURN if (K_TURNS && WARPGROUPS == 2) meet(4 + warpgroup, 256)
+#define GIVE_TURN if (K_TURNS && WARPGROUPS == 2) pass_by(5 - warpgroup, 256)
+// The walk stands at the first tile.
+INLINE void attend(band &b, const problem &p, const inlined_arguments &words, const task &t, tile_walk &walk,
+                   rings &r, int warpgroup);
+
+#if !USES_FP8 // Otherwise flex_attention_fp8.cu has it.
 INLINE void start_mix(f32 (&mix)[MIX_WIDTH / 2], const u32 (&weights)[KEY_STEPS][4], const rings &r) {
     u64 right = describe_tile(r.values.tile(), r.values.PANEL_BYTES);
     r.values.await();
@@ -184,16 +201,6 @@ INLINE void pack_all(u32 (&weights)[KEY_STEPS][4], const f32 (&scores)[KEYS / 2]
     }
 }
 
-// Goes on to the next tile, if there is one.
-INLINE bool await_keys(tile_walk &walk, const problem &p, const rings &r) {
-    bool has_tile = walk.advance(p);
-    if (has_tile) {
-        r.keys.await();
-    }
-    return has_tile;
-}
-
-// The walk stands at the first tile.
 INLINE void attend(band &b, const problem &p, const inlined_arguments &words, const task &t, tile_walk &walk,
                    rings &r, int warpgroup) {
     f32 scores[KEYS / 2], shrinks[2];
@@ -209,8 +216,10 @@ INLINE void attend(band &b, const problem &p, const inlined_arguments &words, co
     pack_all(weights, scores);
     pin_sums(b.mix);
     for (bool has_tile = await_keys(walk, p, r); has_tile;) {
+        TAKE_TURN;
         start_products(scores, r, warpgroup);
         start_mix(b.mix, weights, r);
+        GIVE_TURN;
         b.look_ahead(p, words, t, walk.start + KEYS, walk.is_partial);
         await_products<1>();
         pin_sums(scores);
@@ -233,8 +242,10 @@ INLINE void attend(band &b, const problem &p, const inlined_arguments &words, co
     pin_sums(b.mix);
     r.values.release();
 }
+#endif
 
 INLINE void work(const problem &p, const inlined_arguments &words, rings &r, int warpgroup) {
+    if (warpgroup) GIVE_TURN;
     await_earlier();
     for (assignment own = r.await_assignment(); own.kind != own.NO_TASK; own = r.await_assignment()) {
         band b = {own.t.first + (int)(threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4)};
@@ -266,14 +277,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     __syncthreads();
     if (warpgroup == WARPGROUPS) {
         if constexpr (WARPGROUPS > 1) {
-            give_registers<WARPGROUPS == 2 ? 40 : 32>();
+            give_registers<WARPGROUPS == 2 ? 504 - 2 * K_REGS : 32>();
         }
         if (threadIdx.x < WORKERS + 32) {
             copy_tiles(p, m, r);
         }
     } else {
         if constexpr (WARPGROUPS > 1) {
-            take_registers<WARPGROUPS == 2 ? 232 : 160>();
+            take_registers<WARPGROUPS == 2 ? K_REGS : 160>();
         }
         work(p, words, r, warpgroup);
     }

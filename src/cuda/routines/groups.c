@@ -6,6 +6,7 @@
 #include "graph/routines/skinny.h"
 
 #include <math.h>
+#include "cuda/device.h"
 
 enum { LARGEST_SIBLING = 1 << 19 }; // In elements of the result. A larger matmul fills the device alone.
 
@@ -25,7 +26,7 @@ static bool is_outrun(const fw_traits *traits, const fw_matmul_hints *hints) {
         return hints->depth > DEEPEST_FOR_WARPS || results < FEWEST_FOR_WARPS;
     }
     // These have too many results to split the depth, and too few for large tiles.
-    return hints->depth > DEEPEST_MIDDLING && results > FEWEST_MIDDLING && results < MOST_MIDDLING;
+    return KNOB("K_OUTRUN", 1) && hints->depth > DEEPEST_MIDDLING && results > FEWEST_MIDDLING && results < MOST_MIDDLING;
 }
 
 bool fw_cuda_tiles(const fw_traits *traits, fw_dtype dtype, uint32_t flags, const fw_epilogue *epilogue,

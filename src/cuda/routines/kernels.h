@@ -41,12 +41,22 @@ typedef struct {
     bool (*perform)(const fw_cuda_kernel *kernel, const fw_routine_launch *launch, fw_queue *queue);
 } fw_cuda_implementation;
 
-// All the memory from an array's first element to its last, as a dense array.
-fw_array fw_cuda_extent_of(const fw_array *array);
+// For a launch that a routine's prepared kernel refuses, and that no library can take. `launch_bare` compiles
+// and launches a more general kernel without the epilogue, which then runs by itself. The compiler keeps that
+// kernel, so only the first such launch waits for it. Returns false after setting the queue's error.
+bool fw_cuda_launch_late(const fw_cuda_kernel *kernel, fw_cuda_late_work *launch_bare, void *state,
+                         const fw_launch *epilogue, fw_queue *queue);
 
-// For a kernel that reads 16 bytes at a time. Copies each of these dense arrays that starts elsewhere to
-// scratch memory, and points it there. Returns false after setting the queue's error.
+// How many elements lie from an array's first to its last.
+int64_t fw_cuda_extent_of(const fw_array *array);
+
+// For a kernel that reads 16 bytes at a time. Copies each array that starts elsewhere to scratch memory, gaps
+// included, and points it there. Returns false after setting the queue's error.
 bool fw_cuda_align(const fw_cuda_device *device, fw_array *arrays, uint32_t count, fw_queue *queue);
+
+// The same for a caller that needs scratch memory of its own, of which a queue lends one piece at a time.
+bool fw_cuda_align_with_scratch(const fw_cuda_device *device, fw_array *arrays, uint32_t count,
+                                size_t scratch_bytes, char **scratch, fw_queue *queue);
 
 #define X(id, name, properties, cpu, cuda)                                \
     FW_IF_##cuda(extern const fw_cuda_implementation fw_##name##_on_cuda; \

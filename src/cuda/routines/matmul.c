@@ -29,7 +29,7 @@ static bool library_is_quicker(const fw_traits *traits, const fw_routine *routin
         DEEPEST_SHALLOW = 256,
         DEEPEST_WITH_WORK = 1024
     };
-    if (routine->kernel || traits->avoids_libraries) {
+    if (routine->kernel || traits->avoids_libraries || (KNOB("K_OWN", 1) && (routine->joins_previous || routine->is_joined) && traits->tensor_cores == FW_WARPGROUP_CORES)) {
         return false;
     }
     double columns = (double)problem->batches * (double)problem->columns[0];
@@ -94,6 +94,7 @@ static bool run_way(void *state, int way, fw_queue *queue) {
     if (queue->graph && kernel->function && kernel->function->handle) {
         return fw_error_set(queue->error, FW_ERROR_DEVICE, "a graph has no node for a library's matmul");
     }
+    queue->target_state[JOINING_ROUTINE] = 0;
     return fw_cuda_library_matmul(kernel->matmuls, kernel->routine, launch, own->tunes, queue) &&
            (!launch->epilogue || kernel->launch_alone(kernel->code, launch->epilogue, queue));
 }

@@ -79,3 +79,12 @@ bool fw_cuda_routine_perform(const fw_cuda_routine *routine, const fw_routine_la
                              fw_queue *queue) {
     return routine->implementation->perform(&routine->kernel, launch, queue);
 }
+
+bool fw_cuda_launch_late(const fw_cuda_kernel *kernel, fw_cuda_late_work *launch_bare, void *state,
+                         const fw_launch *epilogue, fw_queue *queue) {
+    if (queue->graph && kernel->function && kernel->function->handle) { // Otherwise the step is captured.
+        return fw_error_set(queue->error, FW_ERROR_DEVICE, "a graph has no node for this launch");
+    }
+    return fw_cuda_compile_late(launch_bare, state, queue->error) &&
+           (!epilogue || kernel->launch_alone(kernel->code, epilogue, queue));
+}

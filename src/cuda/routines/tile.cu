@@ -40,6 +40,7 @@ struct problem {
     int has_batches[4]; // For each operand: 0 if all batches share it.
     f32 scale;
     int shares_epilogues; // As in `fw_tiling`.
+    int joins;            // It needs nothing from the kernels that may still be running.
     const int *ends;      // For grouped.cu.
 };
 

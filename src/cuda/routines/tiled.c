@@ -62,6 +62,7 @@ bool fw_describe_tiled(const fw_cuda_device *device, const fw_routine *routine, 
                                   .rows = routine->hints.rows,
                                   .depth = routine->hints.depth,
                                   .has_fixed_rows = arrays[0].sizes[0] >= 0 && arrays[0].sizes[1] >= 0,
+                                  .has_company = KNOB("K_MEAN", 1) * (routine->joins_previous || routine->is_joined),
                                   .parts = routine->kernel ? (int)routine->siblings : 1,
                                   .span = routine->kernel ? routine->epilogue.span : 1};
     for (uint32_t n = 0; n < routine->siblings / (uint32_t)problem->parts; n++) {
@@ -117,6 +118,7 @@ static const char *source_of(fw_context *context, const fw_tiled *tiled) {
     const fw_tiled_problem *problem = &tiled->problem;
     const fw_tiling *t = &tiled->tiling;
     fw_text text = {.context = context};
+    fw_print(&text, "#define K_NAP %d\n", KNOB("K_NAP", 0));
     fw_print(&text, "%s%stypedef %s T;\ntypedef %s R;\n", fw_prelude_source, fw_tensor_cores_source,
              fw_dtype_name(problem->dtype), fw_dtype_name(routine->arrays[0].dtype));
     fw_print(&text,
@@ -184,7 +186,7 @@ typedef struct {
     uint32_t tile_rows, tile_columns, tiles, band;
     int32_t has_batches[1 + FW_MOST_SIBLINGS];
     float scale;
-    int32_t shares_epilogues;
+    int32_t shares_epilogues, joins;
     const void *ends;
 } problem_argument;
 
@@ -288,10 +290,11 @@ bool fw_tiled_launch_with(const fw_tiled *tiled, const fw_routine_launch *launch
                           .depth = (int32_t)left->sizes[2],
                           .tile_rows = (uint32_t)tile_rows_of(tiled, launch),
                           .tile_columns = (uint32_t)tile_columns_of(tiled, launch, launch->count),
-                          .band = (uint32_t)(BAND_ROWS / (t->rows * t->abreast)),
+                          .band = (uint32_t)(KNOB("K_BAND", BAND_ROWS) / (t->rows * t->abreast)),
                           .has_batches = {left->strides[0] != 0},
                           .scale = (float)routine->epilogue.scale,
                           .shares_epilogues = t->shares_epilogues,
+                          .joins = routine->joins_previous && queue->target_state[JOINING_ROUTINE] == (uintptr_t)routine,
                           .ends = t->groups ? launch->arrays[0][3].data : NULL};
     p.tiles = (uint32_t)left->sizes[0] * p.tile_rows * p.tile_columns;
     for (uint32_t n = 0; n < launch->count; n++) {
@@ -313,5 +316,7 @@ bool fw_tiled_launch_with(const fw_tiled *tiled, const fw_routine_launch *launch
     }
     fw_cuda_grid grid = {clusters * t->abreast * t->splits, t->threads + t->uses_wgmma * t->decoders,
                          .overlaps = true};
-    return fw_cuda_launch(tiled->device, tiled->function, grid, (void *[]){operands, &p, epilogue}, queue);
+    bool is_launched = fw_cuda_launch(tiled->device, tiled->function, grid, (void *[]){operands, &p, epilogue}, queue);
+    queue->target_state[JOINING_ROUTINE] = is_launched && routine->is_joined ? (uintptr_t)(routine + 1) : 0;
+    return is_launched;
 }

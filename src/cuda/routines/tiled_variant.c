@@ -52,53 +52,35 @@ typedef struct {
     const fw_cuda_kernel *kernel;
     const fw_routine_launch *launch;
     fw_queue *queue;
-    fw_context *context;
-    bool is_launched;
 } late_launch;
 
-static void compile_and_launch(void *state) {
-    late_launch *late = state;
+// Runs each sibling alone, in a kernel that is made for its very arrays. That is rare: a tensor of the
+// epilogue must be misaligned or huge, or siblings must lie differently.
+static bool launch_singly(fw_cuda_batch *batch, void *state) {
+    const late_launch *late = state;
     const fw_cuda_kernel *kernel = late->kernel;
     const prepared *own = kernel->state;
-    late->is_launched = true;
-    for (uint32_t n = 0; late->is_launched && n < late->launch->count; n++) {
+    bool is_launched = true;
+    for (uint32_t n = 0; is_launched && n < late->launch->count; n++) {
         fw_routine_launch alone = {.count = 1, .arrays = &late->launch->arrays[n]};
         fw_routine routine = without_kernel(*kernel->routine);
         routine.siblings = 1;
         memcpy(routine.arrays, alone.arrays[0], routine.array_count * sizeof(fw_array));
-        fw_cuda_batch batch = {.context = late->context};
-        const fw_tiled *tiled = prepare(&batch, kernel->device, own->variant, routine);
-        fw_cuda_compile(kernel->compiler, &batch);
+        const fw_tiled *tiled = prepare(batch, kernel->device, own->variant, routine);
+        fw_cuda_compile(kernel->compiler, batch);
         if (!fw_tiled_takes(tiled, &alone, late->queue)) {
-            fw_fail(late->context, FW_ERROR_LIMIT, "a matmul has too many rows");
+            fw_fail(batch->context, FW_ERROR_LIMIT, "a matmul has too many rows");
         }
-        late->is_launched = fw_tiled_launch(tiled, &alone, late->queue);
+        is_launched = fw_tiled_launch(tiled, &alone, late->queue);
     }
-}
-
-// Runs each sibling alone, in a kernel that is made for its very arrays and that the compiler remembers. That
-// is rare: a tensor of the epilogue must be misaligned or huge, or siblings must lie differently.
-static bool launch_singly(const fw_cuda_kernel *kernel, const fw_routine_launch *launch, fw_queue *queue) {
-    if (queue->graph) {
-        return fw_error_set(queue->error, FW_ERROR_DEVICE, "a graph has no node for this launch");
-    }
-    late_launch late = {kernel, launch, queue, fw_context_new(), false};
-    if (!late.context) {
-        return fw_error_set(queue->error, FW_ERROR_MEMORY, "out of memory while compiling a kernel");
-    }
-    if (!fw_guard(late.context, compile_and_launch, &late)) {
-        *queue->error = *fw_context_error(late.context);
-        late.is_launched = false;
-    }
-    fw_context_free(late.context);
-    return late.is_launched;
+    return is_launched;
 }
 
 bool fw_perform_variant(const fw_cuda_kernel *kernel, const fw_routine_launch *launch, fw_queue *queue) {
     const prepared *own = kernel->state;
-    fw_array operands[1 + FW_MOST_SIBLINGS] = {fw_cuda_extent_of(&launch->arrays[0][1])};
+    fw_array operands[1 + FW_MOST_SIBLINGS] = {launch->arrays[0][1]};
     for (uint32_t n = 0; n < launch->count; n++) {
-        operands[1 + n] = fw_cuda_extent_of(&launch->arrays[n][2]);
+        operands[1 + n] = launch->arrays[n][2];
     }
     if (!fw_cuda_align(kernel->device, operands, 1 + launch->count, queue)) {
         return false;
@@ -114,9 +96,10 @@ bool fw_perform_variant(const fw_cuda_kernel *kernel, const fw_routine_launch *l
     }
     fw_routine_launch aligned = *launch;
     aligned.arrays = (const fw_array(*)[FW_ROUTINE_ARRAYS])arrays;
-    bool is_taken = fw_tiled_takes(own->tiled, &aligned, queue);
-    bool has_rest = launch->epilogue && !(is_taken && own->runs_epilogue);
-    return (is_taken ? fw_tiled_launch(own->tiled, &aligned, queue)
-                     : launch_singly(kernel, &aligned, queue)) &&
-           (!has_rest || kernel->launch_alone(kernel->code, launch->epilogue, queue));
+    if (!fw_tiled_takes(own->tiled, &aligned, queue)) {
+        return fw_cuda_launch_late(kernel, launch_singly, &(late_launch){kernel, &aligned, queue},
+                                   launch->epilogue, queue);
+    }
+    return fw_tiled_launch(own->tiled, &aligned, queue) &&
+           (!launch->epilogue || own->runs_epilogue || kernel->launch_alone(kernel->code, launch->epilogue, queue));
 }

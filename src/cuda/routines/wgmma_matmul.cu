@@ -258,6 +258,11 @@ INLINE void multiply(const problem &p, const epilogue_arguments &words, work w, 
     }
 }
 
+INLINE void doze(u32 barrier, u32 parity) {
+    asm volatile("{\n.reg .pred has_ended;\nagain:\n"
+                 "mbarrier.try_wait.parity.shared::cta.b64 has_ended, [%0], %1, 1000000;\n"
+                 "@!has_ended bra again;\n}" ::"r"(barrier), "r"(parity) : "memory");
+}
 INLINE void finish(const problem &p, const epilogue_arguments &words, work w, places at) {
     u32 parity = 0;
     for (u32 number = w.first; number < count_tiles(p); number += w.stride, parity ^= 1) {
@@ -267,7 +272,7 @@ INLINE void finish(const problem &p, const epilogue_arguments &words, work w, pl
             meet_cluster(); // That of `join_splits`.
         }
         finish_tile(p, words, t, at.staged(), share_from(is_shared(p, w, number) ? 0 : MULTIPLIERS, w),
-                    [=] { await_phase(at.tile_staged(), parity); });
+                    [=] { K_NAP ? doze(at.tile_staged(), parity) : await_phase(at.tile_staged(), parity); });
         arrive(at.tile_finished());
     }
 }
@@ -291,7 +296,10 @@ extern "C" __global__ void __launch_bounds__(THREADS + DECODERS, RESIDENT_BLOCKS
         prefetch_operands(o, p, w);
     }
     CLUSTER > 1 ? meet_cluster() : __syncthreads();
-    await_earlier();
+    p.joins ? admit_next() : await_earlier();
+    if (p.joins && !is_loader) {
+        __threadfence(); // As the wait would, this drops what the L1 cache holds from earlier kernels.
+    }
     if (!find_tiles(p, w.first)) {
         return;
     }
@@ -306,6 +314,9 @@ extern "C" __global__ void __launch_bounds__(THREADS + DECODERS, RESIDENT_BLOCKS
         }
         if (is_loader) {
             load(o, p, w, at);
+            if (p.joins) {
+                await_earlier(); // Whatever waits for this kernel counts on those before it too.
+            }
         } else if (DECODERS && threadIdx.x >= THREADS) {
             decode(o, p, w, at);
         }

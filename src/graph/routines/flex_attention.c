@@ -1,4 +1,4 @@
-// x = flex_attention(q, k, v, products, scores, mask.., blocks..) scale SCALE {causal} {sums} : TYPE
+// x = flex_attention(q, k, v, products, scores, mask.., blocks..) scale SCALE {causal} {sums} {fp8} : TYPE
 //
 // softmax(scores) v over the keys that are not hidden, with q, k, v and `causal` as in attention.c. The next
 // three operands are [B, H, L, S]. The f32 `products` must equal `scale` * q k', and the f32 `scores` are
@@ -9,6 +9,8 @@
 //
 // With `sums` the result is f32, and each row has two more columns: the log-sum-exp of its scores, and the
 // highest of them. Both are -inf if it sees no key.
+//
+// With `fp8`, a kernel may round q, k, v and the weights to 8 bits.
 //
 // A kernel stores none of the three large operands. It makes a tile of products, and runs generated code on
 // that for the scores and the mask. So it only covers a node whose products are a `parameter`, as
@@ -170,6 +172,13 @@ static bool allows_strides(const fw_graph *graph, const fw_node *node, uint32_t 
     return fits;
 }
 
+// Its kernels store each row by itself.
+static bool writes_pieces(const fw_graph *graph, const fw_node *node) {
+    (void)graph;
+    (void)node;
+    return true;
+}
+
 // Blocks that only the run finds hidden are counted.
 static double operations(const fw_sized *at) {
     return 4 * fw_attended_work(at);
@@ -178,10 +187,12 @@ static double operations(const fw_sized *at) {
 const fw_definition fw_flex_attention_definition = {
     .attributes = {{"scale", FW_TEXT_REAL, 0},
                    {"causal", FW_TEXT_FLAG, FW_ATTENTION_CAUSAL},
-                   {"sums", FW_TEXT_FLAG, FW_FLEX_SUMS}},
+                   {"sums", FW_TEXT_FLAG, FW_FLEX_SUMS},
+                   {"fp8", FW_TEXT_FLAG, FW_FLEX_FP8}},
     .verify = verify,
     .decompose = decompose,
     .allows_strides = allows_strides,
+    .writes_pieces = writes_pieces,
     .result_order = &fw_heads_inside,
     .inlined_operands = 1U << FW_FLEX_PRODUCTS | 1U << FW_FLEX_SCORES | 1U << FW_FLEX_MASK,
     .operations = operations,

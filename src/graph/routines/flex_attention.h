@@ -5,7 +5,7 @@
 #include "graph/routines/attention.h"
 
 // flex_attention.c says what all these mean. Its other flag is FW_ATTENTION_CAUSAL.
-enum { FW_FLEX_SUMS = 4, FW_FLEX_SUM_COLUMNS = 2 };
+enum { FW_FLEX_SUMS = 4, FW_FLEX_FP8 = 8, FW_FLEX_SUM_COLUMNS = 2 };
 enum {
     FW_FLEX_QUERY,
     FW_FLEX_KEY,
