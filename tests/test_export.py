@@ -248,3 +248,19 @@ def test_threads_share_a_model(device, path):
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert max(pool.map(check, range(1, 150))) < 1e-5
+
+
+@on_each_device
+@torch.no_grad()
+def test_attention_that_suits_no_kernel_of_pytorch_stays_whole(device, path):
+    """The CPU's needs equal widths, and a GPU's a mask that is dense along the keys."""
+
+    def attend(_, x, y):
+        mask = (torch.arange(x.shape[2], device=device) >= 0)[:, None].expand(2, 1, -1, x.shape[2])
+        query, value = x.bfloat16(), y.bfloat16()
+        return nn.functional.scaled_dot_product_attention(query, query, value, mask).transpose(1, 2).flatten(2)
+
+    model, inputs = Function(attend), [torch.randn(2, 3, 40, width, device=device) for width in (64, 32)]
+    loaded = round_trip(model, tuple(inputs), path, device)
+    assert b"attention(" in path.read_bytes()
+    assert error_of(loaded(*(x.cpu() for x in inputs)), model(*inputs).cpu()) < 1e-2

@@ -152,6 +152,26 @@ def test_flipping_the_same_bit_of_two_elements_shows(device, dtype, bits, folds)
         assert folds.call_count == 2 + bit
 
 
+@on_each_device
+@torch.no_grad()
+def test_the_checksums_of_many_weights_share_their_kernels(device, folds):
+    weights = [nn.Parameter(torch.randn(400, 400, device=device) / 20) for _ in range(40)]
+
+    def function(x):
+        for weight in weights:
+            x = x @ weight.sin()
+        return x
+
+    run, x, kernels = fatwood.compile(function, freeze=True), weights[0].detach().clone(), fatwood.stats().kernels
+    for _ in range(4):
+        run(x)
+    assert fatwood.stats().kernels - kernels < 15
+    for count, position in enumerate([0, 17, 39], 2):
+        weights[position].data[5, 5] += 1
+        run(x)
+        assert folds.call_count == count
+
+
 @on_each_front_end
 @torch.no_grad()
 def test_a_merged_weight_is_kept_and_a_larger_value_is_not(compile, folds):

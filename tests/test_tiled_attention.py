@@ -143,6 +143,19 @@ def test_a_nan_spoils_only_the_rows_that_see_it():
     assert found[0, 1].isfinite().all()
 
 
+@pytest.mark.parametrize("shift", [0, 1])
+@pytest.mark.parametrize("hiding", ["bias", "mask"])
+@pytest.mark.parametrize(("keys", "width"), [(8, 64), (200, 128), (1096, 64), (1096, 128), (712, 256)])
+def test_a_mask_of_whole_runs_of_keys(keys, width, hiding, shift):
+    """Hopper then deals the keys out in another order. A shifted mask is still loaded one by one."""
+    draw = random.Random(keys + width)
+    query, key, value = (scattered(draw, torch.float16, 2, 3, n, width) for n in (300, keys, keys))
+    mask = mask_of(hiding, torch.float16, 2, 3, 300, keys)
+    mask = mask.new_empty(mask.numel() + shift)[shift:].view_as(mask).copy_(mask)
+    inputs = query, key, value, mask, False
+    assert relative_error(own_attention(*inputs), exactly(*inputs)) < BOUNDS[torch.float16]
+
+
 def test_the_result_is_written_straight_into_a_concatenation(capfd, monkeypatch):
     def function(query, other):
         mixed = scaled_dot_product_attention(query, query, query, is_causal=True)

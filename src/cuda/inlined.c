@@ -180,13 +180,13 @@ static void print_prefetches(fw_text *text, const function *f, uint32_t found) {
     }
 }
 
-void fw_cuda_print_inlined(fw_text *text, const fw_routine *routine, const char *name, fw_dtype dtype,
+void fw_cuda_print_inlined(fw_text *text, const fw_routine *routine, const char *name, int run, fw_dtype dtype,
                            uint32_t found, uint32_t given) {
     function f = {text->context, routine->kernel, NULL, given};
     if (found != FW_NONE) {
         f.ranges = fw_kernel_ranges(f.context, f.kernel, FW_LONGEST_INLINED_LOOP);
     }
-    for (int width = 1; width <= 2; width++) {
+    for (int width = 1; width <= run; width += run - 1) {
         fw_print(text,
                  "INLINE void %s(const inlined_arguments &words, const int *at, const f32 (&given)[%d], "
                  "f32 scale, %s (&found)[%d], u32 &failed) {\n",

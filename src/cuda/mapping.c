@@ -137,7 +137,7 @@ fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, const fw_cuda
     double columns = points[1];
     double wanted = (double)device->multiprocessors * THREADS_PER_MULTIPROCESSOR;
     mapping.is_large = !gains_by_overlap(kernel);
-    mapping.overlaps = device->overlaps_kernels && (!mapping.is_large || KNOB("K_PDL", 0) >= 2);
+    mapping.overlaps = device->overlaps_kernels && (!mapping.is_large || (KNOB("K_PDL", 0) && rows * columns * mapping.width <= 1 << 23));
     if (kernel->is_ragged) {
         mapping.rows = BLOCK / 2;
     } else if (kernel->loop_count == kernel->outer_count) {

@@ -183,8 +183,6 @@ const char *fw_cuda_source(fw_context *context, const fw_kernel *kernel, fw_mapp
             print_prefetches(&p);
         }
         fw_print(&p.text, "await_earlier();\n");
-    } else if (KNOB("K_PDL", 0)) {
-        fw_print(&p.text, "admit_next();\n");
     }
     fw_print_failure(&p);
     print_row(&p);

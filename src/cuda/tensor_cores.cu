@@ -177,6 +177,13 @@ INLINE void copy_box(u32 to, const tensor_map &map, u32 barrier, int x, int y, i
                  : "memory");
 }
 
+INLINE void copy_box(u32 to, const tensor_map &map, u32 barrier, int x, int y, int z, int w, int v) {
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%3,%4,%5,%6,%7}], [%2];" ::"r"(to),
+                 "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w), "r"(v)
+                 : "memory");
+}
+
 // TMA's im2col mode copies some channels of one tap of consecutive windows, going on from row to row and from
 // image to image. The first window starts at (x, y), and the tap lies so far within each.
 INLINE void copy_windows(u32 to, const tensor_map &map, u32 barrier, int channel, int x, int y, int image,

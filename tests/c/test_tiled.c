@@ -196,3 +196,10 @@ TEST(the_kernels_compile_for_each_architecture) {
         compile_offline(parse(context, texts[n % FW_COUNT(texts)], s), architectures[n]);
     }
 }
+
+TEST(attention_in_fp8_compiles) {
+    static const char text[] = "q = input 0 : bf16[1, 2, 1024, 72]\n s = parameter : f32[1, 2, 1024, 1024]\n"
+                               "a = flex_attention(q, q, q, s, s) scale 0.125 causal fp8 : bf16[1, 2, 1024, 72]\n"
+                               "p = pin(a) number 1\n output p\n";
+    CHECK(fw_program_describe(compile_offline(fw_graph_parse(context, text), 90))->steps == 1);
+}

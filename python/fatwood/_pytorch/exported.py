@@ -16,14 +16,16 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Interpreter
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.traceback import preserve_node_meta
 
 from fatwood import _core
-from fatwood._pytorch import expression, unwrapped_module
+from fatwood._pytorch import argument, expression, unwrapped_module
 from fatwood._pytorch.fakes import assuming_little
 from fatwood._pytorch.resizing import whole_resizing
 from fatwood._pytorch.values import LARGEST_INT
 
+ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 SIZE_ASSERTIONS = (torch.ops.aten._assert_scalar.default,)
 
 
@@ -114,6 +116,49 @@ def _public_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype is torch.bfloat16 else dtype  # NumPy has no bfloat16.
 
 
+def _attend(query: Any, key: Any, value: Any, mask: Any, *settings: Any) -> torch.Tensor:
+    dropout, is_causal, scale = settings
+    grouping = {} if statically_known_true(query.shape[1] == key.shape[1]) else {"enable_gqa": True}
+    result: torch.Tensor = ATTENTION(query, key, value, mask, dropout, is_causal, scale=scale, **grouping)
+    return result
+
+
+_library: Any = torch.library.Library("fatwood", "FRAGMENT")
+_library.define(
+    "attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float dropout_p, bool is_causal, "
+    "float? scale) -> Tensor"
+)
+_library.impl("attention", _attend, "CompositeExplicitAutograd")
+
+
+class _KeepingAttention(Interpreter):
+    """PyTorch would take attention apart for the kernel that it picks.
+
+    Where none suits the example, as with a mask that is broadcast along the keys, that is matmuls in float32.
+    """
+
+    def call_function(self, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if target is ATTENTION:
+            names = "query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale"
+            operands = [argument(target, args, kwargs, name) for name in names]
+            if _is_plain_attention(*operands):
+                return torch.ops.fatwood.attention.default(*operands)
+        return super().call_function(target, args, kwargs)
+
+
+def _is_plain_attention(query: Any, key: Any, value: Any, mask: Any, dropout: float, *_: Any) -> bool:
+    """Whether it has four dimensions, a constant width and no dropout, and only its mask broadcasts."""
+    if dropout or any(x.dim() != 4 for x in (query, key, value)) or type(query.shape[3]) is not int:
+        return False
+    pairs = [(query.shape[0], key.shape[0]), *zip(key.shape[:3], value.shape[:3], strict=True)]
+    return (
+        all(statically_known_true(first == second) for first, second in pairs)
+        and all(statically_known_true(size > 0) for x in (query, key, value) for size in x.shape)
+        and statically_known_true(query.shape[1] % key.shape[1] == 0)
+        and (mask is None or mask.dtype in (torch.bool, query.dtype))
+    )
+
+
 class _Flattener:
     def __init__(self, program: ExportedProgram) -> None:
         self.flat = FlatProgram()
@@ -190,7 +235,7 @@ class _Flattener:
             inputs.append(value)
         versions = [tensor._version for tensor in tensors]
         with preserve_node_meta():
-            results = Interpreter(program.graph_module).run(*inputs)
+            results = _KeepingAttention(program.graph_module).run(*inputs)
         signature, outputs = program.graph_signature, []
         targets = {
             spec.target or spec.arg.name: value

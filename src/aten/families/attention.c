@@ -199,6 +199,7 @@ const fw_rule fw_attention_rules[] = {
     KERNEL("flash_attention", FLASH),
     KERNEL("efficient_attention", EFFICIENT),
     KERNEL("cudnn_attention", CUDNN),
+    {"fatwood.attention.default", lower_attention, WHOLE, offer_attention},
     {"fatwood.attention_products.default", lower_products, 0, NULL},
     {"fatwood.flex_attention.default", lower_flex_attention, 0, NULL},
     {0},

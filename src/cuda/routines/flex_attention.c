@@ -13,7 +13,7 @@ extern const char fw_flex_attention_wgmma_source[], fw_flex_attention_mma_source
 
 enum { OUT, QUERY, KEY, VALUE, PRODUCTS, SCORES, MASK, BLOCKS };
 enum { WIDEST_MIX = 256 }; // The columns of values whose sums fit in registers.
-enum { CHUNK = 8, PANEL = 64, HALF_BYTES = 2, WARPGROUP = 128, LONG_SEQUENCE = 2048 };
+enum { CHUNK = 8, PANEL = 64, HALF_BYTES = 2, WARPGROUP = 128, LONG_SEQUENCE = 2048, LONG_RUN = 8 };
 enum { LINE_BYTES = 128, FP8_KEYS = 128, LINES_OF_TOTALS = 8 };
 enum { BOOKKEEPING_BYTES = 384 }; // Of shared memory, for barriers and assignments.
 
@@ -45,9 +45,9 @@ typedef struct {
     int resident_blocks;      // So many must fit in a multiprocessor.
     int shared_bytes;
     int value_lines; // Of a tile in shared memory.
-    bool shares_loads_across_batches;
+    int run; // Of neighbouring keys in a thread.
     const fw_cuda_function *round; // Of the keys and values, if it works in FP8.
-    const uint8_t *alignments;     // What each buffer of the generated functions needs for loads of pairs.
+    const uint8_t *alignments;     // What each buffer of the generated functions needs for loads of runs.
     const fw_cuda_function *reset; // Of the counter of tasks.
 } tiling;
 
@@ -156,14 +156,16 @@ static bool functions_load(const fw_routine *routine) {
     return false;
 }
 
-// Whether they load something for each score that is the same in all batches, but not in all heads.
-static bool shares_loads_across_batches(const fw_routine *routine) {
-    enum { BATCH = 1, HEAD = 2, QUERY_AND_KEY = 12 }; // As bits of loops.
-    for (fw_ref ref = 0; routine->kernel && ref < routine->kernel->insts.count; ref++) {
-        const fw_inst *inst = &routine->kernel->insts.at[ref];
+// Whether they load something for each score that long runs of keys would let them load in packs.
+static bool loads_long_runs(const fw_routine *routine) {
+    const fw_kernel *kernel = routine->kernel;
+    if (!kernel || kernel->loops[kernel->vector_loop].alignment < LONG_RUN) {
+        return false;
+    }
+    for (const fw_inst *inst = kernel->insts.at; inst < kernel->insts.at + kernel->insts.count; inst++) {
         if (inst->kind == FW_INST_LOAD && inst->number != routine->row_buffers[PRODUCTS] &&
-            (inst->varies & (BATCH | HEAD | QUERY_AND_KEY)) == (HEAD | QUERY_AND_KEY)) {
-            return KNOB("K_BATCHES", 1);
+            inst->varies >> (kernel->vector_loop - 1) & 1 && fw_is_packed(kernel, inst, LONG_RUN)) {
+            return KNOB("K_RUNS", 1);
         }
     }
     return false;
@@ -182,9 +184,9 @@ static void print_definitions(fw_text *text, const fw_cuda_kernel *kernel, const
     fw_print(
         text,
         "enum { KEY_WIDTH = %d, VALUE_WIDTH = %d, MIX_WIDTH = %d, QUERIES = %d, KEYS = %d, THREADS = %d, "
-        "RESIDENT_BLOCKS = %d };\n",
+        "RESIDENT_BLOCKS = %d, RUN = %d };\n",
         (int)arrays[KEY].sizes[3], mixed_columns(routine), mix_width, t->queries, t->keys, t->threads,
-        t->resident_blocks);
+        t->resident_blocks, t->run);
     fw_print(text,
              "enum { HAS_SCORE = %d, HAS_MASK = %d, ADDS_MASK = %d, HAS_BLOCKS = %d, FUNCTIONS_LOAD = %d, "
              "IS_CAUSAL = %d, HAS_SUMS = %d, HAS_POSITIVE_SCALE = %d };\n",
@@ -192,11 +194,11 @@ static void print_definitions(fw_text *text, const fw_cuda_kernel *kernel, const
              !!(routine->flags & FW_ATTENTION_CAUSAL), !!(routine->flags & FW_FLEX_SUMS),
              (float)routine->scale > 0);
     fw_print(text, "#define USES_FP8 %d\n", is_fp8);
-    fw_print(text, "enum { K_ORDER = %d, K_TURNS = %d, K_REGS = %d };\n", KNOB("K_ORDER", 0), KNOB("K_TURNS", 0), KNOB("K_REGS", is_fp8 ? 240 : 232));
+    fw_print(text, "enum { K_ORDER = %d, K_TURNS = %d, K_REGS = %d };\n", KNOB("K_ORDER", 1), KNOB("K_TURNS", 1), KNOB("K_REGS", is_fp8 ? 240 : 232));
     fw_cuda_print_inlined_heading(text, routine);
-    fw_cuda_print_inlined(text, routine, "score_at", FW_F32,
+    fw_cuda_print_inlined(text, routine, "score_at", t->run, FW_F32,
                           has_score(routine) ? routine->row_buffers[SCORES] : FW_NONE, routine->row_buffers[PRODUCTS]);
-    fw_cuda_print_inlined(text, routine, "mask_at", mask, has_mask ? routine->row_buffers[MASK] : FW_NONE,
+    fw_cuda_print_inlined(text, routine, "mask_at", t->run, mask, has_mask ? routine->row_buffers[MASK] : FW_NONE,
                           FW_NONE);
     if (kernel->device->has_wgmma) {
         fw_wgmma products = {is_fp8 ? FW_U8 : dtype, t->keys, false, {0}};
@@ -215,8 +217,8 @@ static void prepare(fw_cuda_batch *batch, fw_cuda_kernel *kernel, const fw_workl
     tiling *t = FW_NEW(batch->context, tiling, 1);
     bool is_fp8 = uses_fp8(kernel);
     *t = is_fp8 ? tile_for_fp8(routine) : has_wgmma ? tile_for_wgmma(kernel) : tile_for_mma(kernel);
-    t->shares_loads_across_batches = shares_loads_across_batches(routine);
-    t->alignments = routine->kernel ? fw_alignments(batch->context, routine->kernel, 2) : NULL;
+    t->run = has_wgmma && !is_fp8 && t->keys % (LONG_RUN * LONG_RUN) == 0 && loads_long_runs(routine) ? LONG_RUN : 2;
+    t->alignments = routine->kernel ? fw_alignments(batch->context, routine->kernel, t->run) : NULL;
     fw_text text = {.context = batch->context};
     fw_print(&text, "%s%s", fw_prelude_source, fw_tensor_cores_source);
     print_definitions(&text, kernel, t);
@@ -238,7 +240,7 @@ typedef struct {
     } tensors[5];
     uint32_t *counter;
     void *tile_scales;
-    uint32_t heads, group_heads, queries, keys, sequences, run, cuts, section, has_pairs;
+    uint32_t heads, group_heads, queries, keys, sequences, cuts, section, has_packs;
     float scale;
 } problem;
 
@@ -246,6 +248,18 @@ typedef struct {
     fw_cu_tensor_map of[3];
     int32_t lasts[3][2];
 } maps;
+
+// A box then takes the first key of each of eight runs, then the second, and so on.
+static void deal_out_keys(fw_boxed_tensor *tensor) {
+    for (int dim = tensor->rank++; dim > 1; dim--) {
+        tensor->sizes[dim] = tensor->sizes[dim - 1];
+        tensor->strides[dim] = tensor->strides[dim - 1];
+        tensor->box[dim] = 1;
+    }
+    tensor->sizes[1] /= LONG_RUN;
+    tensor->strides[1] *= LONG_RUN;
+    tensor->sizes[2] = tensor->box[1] = tensor->box[2] = LONG_RUN;
+}
 
 static bool map_operands(const fw_cuda_kernel *kernel, const fw_array *operands, maps *m, fw_error *error) {
     const tiling *t = kernel->state;
@@ -259,6 +273,9 @@ static bool map_operands(const fw_cuda_kernel *kernel, const fw_array *operands,
         }
         m->lasts[n][0] = (int32_t)tensor.sizes[2] - 1;
         m->lasts[n][1] = (int32_t)tensor.sizes[3] - 1;
+        if (n && t->run == LONG_RUN) {
+            deal_out_keys(&tensor);
+        }
         if (!fw_cuda_map_tensor(kernel->device, &tensor, &m->of[n], error)) {
             return false;
         }
@@ -279,10 +296,9 @@ static problem describe(const fw_cuda_kernel *kernel, const fw_array *arrays, co
                  .queries = (uint32_t)sizes[2],
                  .keys = (uint32_t)arrays[KEY].sizes[2],
                  .sequences = (uint32_t)sequences,
-                 .run = (uint32_t)(t->shares_loads_across_batches ? group_heads : sizes[1]),
                  .cuts = (uint32_t)((sizes[2] - 1) / t->queries + 1),
                  .section = (uint32_t)((sequences - 1) / sections + 1),
-                 .has_pairs = true,
+                 .has_packs = true,
                  .scale = (float)kernel->routine->scale};
     for (int n = 0; n < 5; n++) {
         const fw_array *array = &arrays[n <= VALUE ? n : BLOCKS];
@@ -290,7 +306,7 @@ static problem describe(const fw_cuda_kernel *kernel, const fw_array *arrays, co
         memcpy(p.tensors[n].strides, array->strides, sizeof array->strides);
     }
     for (uint32_t n = 0; functions && n < kernel->routine->kernel->buffers.count; n++) {
-        p.has_pairs &= !t->alignments[n] || (uintptr_t)functions->buffers[n] % t->alignments[n] == 0;
+        p.has_packs &= !t->alignments[n] || (uintptr_t)functions->buffers[n] % t->alignments[n] == 0;
     }
     return p;
 }

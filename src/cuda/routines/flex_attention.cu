@@ -36,10 +36,9 @@ struct problem {
     pack<f32, 2> *tile_scales; // In FP8: of the keys and the values of each tile.
     u32 heads, group_heads, queries, keys;
     u32 sequences; // Batches times heads.
-    u32 run;       // So many heads of a batch follow each other, before the same ones of the next batch.
     u32 cuts;      // The tasks of a sequence.
     u32 section;   // So many sequences are worked on together, since their keys fit in the L2 cache.
-    u32 has_pairs; // The generated functions may load two elements at once.
+    u32 has_packs; // The generated functions may load a whole RUN at once.
     f32 scale;
 };
 
@@ -54,9 +53,8 @@ struct task {
     __device__ task(const problem &p, u32 number) {
         u32 start = number / (p.section * p.cuts) * p.section, rest = number - start * p.cuts;
         u32 size = min(p.section, p.sequences - start), sequence = start + rest % size;
-        u32 batches = p.sequences / p.heads;
-        batch = sequence / p.run % batches;
-        head = sequence / p.run / batches * p.run + sequence % p.run;
+        batch = sequence / p.heads;
+        head = sequence % p.heads;
         group = head / p.group_heads;
         first = (p.cuts - 1 - rest / size) * QUERIES;
     }
@@ -119,6 +117,16 @@ INLINE f32 masked(f32 score, f32 bias) {
     return score + bias;
 }
 
+// A thread has runs of RUN neighbouring keys, in which its elements lie RUN_STEP apart. A RUN of 2 is how the
+// columns lie anyway. For one of 8, TMA puts key `8 * i + j` of each 64 in column `8 * j + i`, so that what
+// the generated functions load for each score, such as a bias, takes a quarter of the requests.
+enum { RUN_STEP = RUN == 8 ? 4 : 1, THREAD_KEYS = RUN == 8 ? 16 : 2 };
+
+// How far the key of an element lies from the thread's first.
+INLINE constexpr int key_of(int n) {
+    return RUN == 8 ? n / 32 * 64 + n % 2 * 8 + n / 4 % 8 : n / 4 * 8 + n % 2;
+}
+
 // The highest score of a tile in each of a thread's rows.
 INLINE void find_tops(f32 (&tops)[2], const f32 (&scores)[KEYS / 2]) {
     f32 highest[4] = {scores[0], scores[1], scores[2], scores[3]};
@@ -143,19 +151,22 @@ struct band {
     template <int WIDTH, bool IS_MASK>
     __device__ __forceinline__ void apply(f32 (&scores)[KEYS / 2], const problem &p,
                                           const inlined_arguments &words, const task &t, int first) {
-        UNROLLED for (int n = 0; n < KEYS / 2; n += WIDTH) {
-            int query = min(row + n / 2 % 2 * 8, (int)p.queries - 1), key = first + n / 4 * 8 + n % 2;
-            const int at[] = {t.batch, t.head, query, WIDTH == 1 ? min(key, (int)p.keys - 1) : key};
+        UNROLLED for (int n = 0; n < KEYS / 2; n++) {
+            if (key_of(n) % WIDTH) {
+                continue;
+            }
+            int query = min(row + n / 2 % 2 * 8, (int)p.queries - 1), key = first + key_of(n);
+            const int at[] = {t.batch, t.head, query, WIDTH == 2 ? key : min(key, (int)p.keys - WIDTH)};
             f32 given[WIDTH];
-            EACH given[v] = scores[n + v];
+            EACH given[v] = scores[n + v * RUN_STEP];
             if constexpr (IS_MASK) {
                 MASK found[WIDTH];
                 mask_at(words, at, given, 1, found, failed);
-                EACH scores[n + v] = masked(given[v], found[v]);
+                EACH scores[n + v * RUN_STEP] = masked(given[v], found[v]);
             } else {
                 f32 found[WIDTH];
                 score_at(words, at, given, p.scale, found, failed);
-                EACH scores[n + v] = found[v];
+                EACH scores[n + v * RUN_STEP] = found[v];
             }
         }
     }
@@ -194,20 +205,21 @@ struct band {
     __device__ __forceinline__ void score(f32 (&scores)[KEYS / 2], const problem &p,
                                           const inlined_arguments &words, const task &t, int start,
                                           bool is_partial) {
-        int first = start + threadIdx.x % 4 * 2;
+        int first = start + threadIdx.x % 4 * THREAD_KEYS;
         bool is_last = start + KEYS > (int)p.keys;
         UNROLLED for (int n = 0; SCALES_FIRST && !HAS_SCORE && n < KEYS / 2; n++) {
             scores[n] *= p.scale;
         }
-        if (FUNCTIONS_LOAD && (is_last || !p.has_pairs)) {
+        // Only runs of 8 are known to divide the keys.
+        if (FUNCTIONS_LOAD && ((is_last && RUN == 2) || !p.has_packs)) {
             generate<1>(scores, p, words, t, first, is_partial);
         } else {
-            generate<2>(scores, p, words, t, first, is_partial);
+            generate<RUN>(scores, p, words, t, first, is_partial);
         }
         if (is_last || (IS_CAUSAL && start + KEYS - 1 > t.first)) {
             UNROLLED for (int n = 0; n < KEYS / 2; n++) {
                 int end = IS_CAUSAL ? min((int)p.keys, row + n / 2 % 2 * 8 + 1) : p.keys;
-                scores[n] = masked(scores[n], n / 4 * 8 + n % 2 < end - first);
+                scores[n] = masked(scores[n], key_of(n) < end - first);
             }
         }
     }

@@ -112,105 +112,116 @@ INLINE void round_queries(f32 (&scales)[2], const rings &r, int warpgroup) {
     meet(1 + warpgroup, 128);
 }
 
-// The weights of a tile. They are relative to the highest of their row in this tile, so they use E4M3's whole
-// range.
-struct tile_weights {
-    u32 codes[KEYS / FP8_STEP][4];
-    f32 shares[2]; // What they are worth, relative to each row's running peak.
-    f32 value_scale;
-
-    // The conversion clamps and rounds two codes at once, as the bits of subnormal halves. A NaN stays one.
-    static __device__ __forceinline__ u32 pair(const f32 *products, f32 slope, f32 offset) {
-        u32 halves;
-        asm("cvt.rn.relu.f16x2.f32 %0, %2, %1;"
-            : "=r"(halves)
-            : "f"(fmaf(products[0], slope, offset)), "f"(fmaf(products[1], slope, offset)));
-        return halves;
-    }
-
-    // `factors` turn each row's products into exponents of two.
-    __device__ __forceinline__ void weigh(band &b, const f32 (&products)[KEYS / 2], const f32 (&factors)[2]) {
-        const f32 least_half = 0x1p-24f;
-        f32 tops[2], shrinks[2];
-        find_tops(tops, products);
-        UNROLLED for (int r = 0; r < 2; r++) {
-            f32 slope = factors[r] * (CODES_PER_DOUBLING * least_half);
-            // Rounded down, since the code after the highest is NaN.
-            f32 offset = __fmaf_rd(tops[r] == HIDDEN ? 0 : -tops[r], slope, HIGHEST_CODE * least_half);
-            UNROLLED for (int n = 0; n < KEYS / 16; n++) {
-                const f32 *own = products + 8 * n + 2 * r;
-                codes[n / 2][n % 2 * 2 + r] =
-                    __byte_perm(pair(own, slope, offset), pair(own + 4, slope, offset), 0x6420);
-            }
-            f32 peak = tops[r] * factors[r];
-            shares[r] = power_of_two(peak - b.rise(r, peak, shrinks[r]));
-            b.totals[r] *= shrinks[r];
-        }
-        b.shrink(shrinks);
-        UNROLLED for (int n = 0; n < KEYS / 8; n++) { // Or the compiler would put some off until the mix.
-            asm volatile("" : "+r"(codes[n / 4][n % 4])::"memory");
-        }
-    }
-
-    __device__ __forceinline__ void start_mix(f32 (&sums)[TILE_SUMS], const rings &r) const {
-        u64 right = describe_tile(r.values.tile());
-        begin_products();
-        UNROLLED for (int step = 0; step < KEYS / FP8_STEP; step++) {
-            multiply_values(sums, codes[step], right + step * FP8_STEP / CHUNK_BYTES, step > 0);
-        }
-        commit_products();
-    }
-
-    __device__ __forceinline__ void add_mix(band &b, f32 (&sums)[TILE_SUMS], rings &r) const {
-        pin_sums(sums);
-        r.values.release();
-        UNROLLED for (int n = 0; n < MIX_WIDTH / 2; n++) {
-            b.mix[n] = fmaf(sums[n], shares[n / 2 % 2] * value_scale, b.mix[n]);
-        }
-        UNROLLED for (int row = 0; row < 2; row++) {
-            b.totals[row] = fmaf(sums[MIX_WIDTH / 2 + 2 * row], shares[row], b.totals[row]);
-        }
-        pin_sums(b.mix);
-    }
+// What the mix of a tile is worth.
+struct worth {
+    f32 peaks[2] = {HIDDEN, HIDDEN}; // The weights of each row are relative to these exponents of two.
+    f32 value_scale = 0;
 };
 
-// A warpgroup starts the mix of one tile together with the products of the next. The other warpgroup has the
-// tensor cores while it weighs those.
+// Turns products into the codes of their weights, two in a word. They are relative to the highest of their
+// row in this tile, and so use E4M3's whole range. `factors` turn each row's products into exponents of two.
+INLINE void weigh(u32 (&pairs)[KEYS / 4], worth &own, const f32 (&products)[KEYS / 2], const f32 (&factors)[2]) {
+    const f32 least_half = 0x1p-24f;
+    f32 tops[2], slopes[2], offsets[2];
+    find_tops(tops, products);
+    UNROLLED for (int r = 0; r < 2; r++) {
+        own.peaks[r] = tops[r] * factors[r];
+        slopes[r] = factors[r] * (CODES_PER_DOUBLING * least_half);
+        // Rounded down, since the code after the highest is NaN.
+        offsets[r] = __fmaf_rd(tops[r] == HIDDEN ? 0 : -tops[r], slopes[r], HIGHEST_CODE * least_half);
+    }
+    // The conversion clamps and rounds two codes at once, as the bits of subnormal halves. A NaN stays one.
+    UNROLLED for (int n = 0; n < KEYS / 4; n++) {
+        asm volatile("cvt.rn.relu.f16x2.f32 %0, %2, %1;"
+                     : "=r"(pairs[n])
+                     : "f"(fmaf(products[2 * n], slopes[n % 2], offsets[n % 2])),
+                       "f"(fmaf(products[2 * n + 1], slopes[n % 2], offsets[n % 2])));
+    }
+}
+
+// As the left operands of products.
+INLINE void pack_codes(u32 (&codes)[KEYS / FP8_STEP][4], const u32 (&pairs)[KEYS / 4]) {
+    UNROLLED for (int n = 0; n < KEYS / 8; n++) {
+        const u32 *own = pairs + n / 2 * 4 + n % 2;
+        codes[n / 4][n % 4] = __byte_perm(own[0], own[2], 0x6420);
+        asm volatile("" : "+r"(codes[n / 4][n % 4])::"memory"); // Or this would wait until the mix has begun.
+    }
+}
+
+INLINE void start_mix(f32 (&sums)[TILE_SUMS], const u32 (&codes)[KEYS / FP8_STEP][4], const rings &r) {
+    u64 right = describe_tile(r.values.tile());
+    r.values.await();
+    begin_products();
+    UNROLLED for (int step = 0; step < KEYS / FP8_STEP; step++) {
+        multiply_values(sums, codes[step], right + step * FP8_STEP / CHUNK_BYTES, step > 0);
+    }
+    commit_products();
+}
+
+INLINE void await_mix(f32 (&sums)[TILE_SUMS], rings &r) {
+    await_products<0>();
+    pin_sums(sums);
+    r.values.release();
+}
+
+INLINE void add_mix(band &b, const f32 (&sums)[TILE_SUMS], const worth &own) {
+    f32 shares[2], shrinks[2];
+    UNROLLED for (int r = 0; r < 2; r++) {
+        shares[r] = power_of_two(own.peaks[r] - b.rise(r, own.peaks[r], shrinks[r]));
+        b.totals[r] = fmaf(sums[MIX_WIDTH / 2 + 2 * r], shares[r], b.totals[r] * shrinks[r]);
+    }
+    b.shrink(shrinks);
+    UNROLLED for (int n = 0; n < MIX_WIDTH / 2; n++) {
+        b.mix[n] = fmaf(sums[n], shares[n / 2 % 2] * own.value_scale, b.mix[n]);
+    }
+    pin_sums(b.mix);
+}
+
+// Three tiles are under way. A warpgroup adds the mix of the first while the products of the third are made,
+// and weighs those while the second is mixed.
 INLINE void attend(band &b, const problem &p, const inlined_arguments &words, const task &t, tile_walk &walk,
                    rings &r, int warpgroup) {
-    f32 products[KEYS / 2], sums[TILE_SUMS], query_scales[2];
+    f32 products[KEYS / 2], query_scales[2];
     round_queries(query_scales, r, warpgroup);
-    tile_weights weights;
+    f32 sums[TILE_SUMS]; bool has_sums = false;
+    u32 pairs[KEYS / 4], codes[KEYS / FP8_STEP][4];
+    worth of_sums, of_codes;
     u32 first_tile = (t.batch * (p.heads / p.group_heads) + t.group) * ((p.keys + KEYS - 1) / KEYS);
     auto load_scales = [&] { return p.tile_scales[first_tile + (u32)walk.start / KEYS]; };
-    auto weigh = [&](pack<f32, 2> scales) {
-        await_products<0>();
+    auto weigh_tile = [&](pack<f32, 2> scales) {
         pin_sums(products);
         r.keys.release();
         b.score(products, p, words, t, walk.start, walk.is_partial);
         f32 factor = scales.at[0] * (p.scale * LOG2_E);
-        weights.weigh(b, products, {query_scales[0] * factor, query_scales[1] * factor});
-        weights.value_scale = scales.at[1];
+        weigh(pairs, of_codes, products, {query_scales[0] * factor, query_scales[1] * factor});
+        of_codes.value_scale = scales.at[1];
     };
+    pack<f32, 2> scales = load_scales();
     r.keys.await();
     start_products(products, r, warpgroup);
-    weigh(load_scales());
-    while (await_keys(walk, p, r)) {
-        pack<f32, 2> scales = load_scales();
-        r.values.await();
+    await_products<0>();
+    weigh_tile(scales);
+    pack_codes(codes, pairs);
+    for (bool has_tile = await_keys(walk, p, r); has_tile;) {
+        scales = load_scales();
         TAKE_TURN;
-        weights.start_mix(sums, r);
-        if (K_ORDER == 1) await_products<0>();
-        if (K_ORDER == 2) { await_products<0>(); weights.add_mix(b, sums, r); }
         start_products(products, r, warpgroup);
-        GIVE_TURN;
-        if (K_ORDER == 0) await_products<1>();
-        if (K_ORDER != 2) weights.add_mix(b, sums, r);
-        weigh(scales);
+        if (K_ORDER == 2) GIVE_TURN;
+        if (K_ORDER && has_sums) add_mix(b, sums, of_sums);
+        start_mix(sums, codes, r);
+        if (K_ORDER != 2) GIVE_TURN;
+        of_sums = of_codes; has_sums = true;
+        await_products<1>();
+        weigh_tile(scales);
+        // The branch in this keeps the assembler from waiting for the mix any sooner.
+        has_tile = await_keys(walk, p, r);
+        await_mix(sums, r);
+        pack_codes(codes, pairs);
+        if (!K_ORDER) add_mix(b, sums, of_sums);
     }
     r.queries.release();
-    r.values.await();
-    weights.start_mix(sums, r);
-    await_products<0>();
-    weights.add_mix(b, sums, r);
+    if (K_ORDER && has_sums) add_mix(b, sums, of_sums);
+    start_mix(sums, codes, r);
+    await_mix(sums, r);
+    add_mix(b, sums, of_codes);
 }

@@ -48,10 +48,18 @@ template <int OPERAND, int ROWS, int PANELS, int STAGES> struct ring {
 
     __device__ __forceinline__ void copy(const maps &m, int batch, int head, int first) const {
         arrive_expecting(full(count), TILE_BYTES);
+        head = min(head, m.lasts[OPERAND][0]);
+        batch = min(batch, m.lasts[OPERAND][1]);
         UNROLLED for (int n = 0; n < PANELS; n++) {
-            copy_box(tile() + n * PANEL_BYTES, m.of[OPERAND], full(count), n * PANEL,
- OPERAND == (int)VALUE && USES_FP8 ? first / KEYS * ROWS : first,
-                     min(head, m.lasts[OPERAND][0]), min(batch, m.lasts[OPERAND][1]));
+            u32 to = tile() + n * PANEL_BYTES;
+            if constexpr (OPERAND != (int)QUERY && RUN == 8) {
+                UNROLLED for (int line = 0; line < ROWS; line += 64) {
+                    copy_box(to + line * LINE_BYTES, m.of[OPERAND], full(count), n * PANEL, (first + line) / RUN, 0, head, batch);
+                }
+            } else {
+                int line = OPERAND == (int)VALUE && USES_FP8 ? first / KEYS * ROWS : first;
+                copy_box(to, m.of[OPERAND], full(count), n * PANEL, line, head, batch);
+            }
         }
     }
 

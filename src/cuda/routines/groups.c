@@ -56,6 +56,7 @@ static bool is_tiled(const fw_traits *traits, const fw_matmul_group *group) {
 
 // Two siblings share each tile, half and half.
 static bool accepts_kernel(const fw_traits *traits, const fw_matmul_group *group) {
+    if (KNOB("K_LIGHT", 0) && group->epilogue.span > 1 && fw_dtype_of(group->graph, group->matmuls[0]->operands[0]) == FW_U8) return false;
     return group->count <= 2 &&
            fw_dims_equal(group->matmuls[0]->shape, group->matmuls[group->count - 1]->shape) &&
            group->epilogue.span * group->count <= WIDEST_TILE && is_tiled(traits, group);

@@ -118,7 +118,6 @@ static const char *source_of(fw_context *context, const fw_tiled *tiled) {
     const fw_tiled_problem *problem = &tiled->problem;
     const fw_tiling *t = &tiled->tiling;
     fw_text text = {.context = context};
-    fw_print(&text, "#define K_NAP %d\n", KNOB("K_NAP", 0));
     fw_print(&text, "%s%stypedef %s T;\ntypedef %s R;\n", fw_prelude_source, fw_tensor_cores_source,
              fw_dtype_name(problem->dtype), fw_dtype_name(routine->arrays[0].dtype));
     fw_print(&text,

@@ -258,11 +258,6 @@ INLINE void multiply(const problem &p, const epilogue_arguments &words, work w, 
     }
 }
 
-INLINE void doze(u32 barrier, u32 parity) {
-    asm volatile("{\n.reg .pred has_ended;\nagain:\n"
-                 "mbarrier.try_wait.parity.shared::cta.b64 has_ended, [%0], %1, 1000000;\n"
-                 "@!has_ended bra again;\n}" ::"r"(barrier), "r"(parity) : "memory");
-}
 INLINE void finish(const problem &p, const epilogue_arguments &words, work w, places at) {
     u32 parity = 0;
     for (u32 number = w.first; number < count_tiles(p); number += w.stride, parity ^= 1) {
@@ -272,7 +267,7 @@ INLINE void finish(const problem &p, const epilogue_arguments &words, work w, pl
             meet_cluster(); // That of `join_splits`.
         }
         finish_tile(p, words, t, at.staged(), share_from(is_shared(p, w, number) ? 0 : MULTIPLIERS, w),
-                    [=] { K_NAP ? doze(at.tile_staged(), parity) : await_phase(at.tile_staged(), parity); });
+                    [=] { await_phase(at.tile_staged(), parity); });
         arrive(at.tile_finished());
     }
 }
