@@ -140,18 +140,22 @@ class Escapes(TorchFunctionMode):
         operator_count = self._recorder.operator_count
         self._recorder.unseen_reads.begin()
         result = self._run(func, args, kwargs)
-        if nodes and self._recorder.is_on and self._expected is None:
-            self._check_account(name, operands, result, self._recorder.operator_count > operator_count)
+        # Watching this would take more than half of the time of a recording.
+        self._unwatched(self._note_call, name, operands, result, self._recorder.operator_count > operator_count)
+        return result
+
+    def _note_call(self, name: str, operands: list[Any], result: Any, has_operators: bool) -> None:
+        has_tensors = any(isinstance(value, Tensor) for value in operands)
+        if has_tensors and self._recorder.is_on and self._expected is None:
+            self._check_account(name, operands, result, has_operators)
         if self._recorder.is_on and (results := tensors_in(result)):
-            with eager.without_function_modes():
-                originals = map(self._recorder.floats.original, (*operands, *results))
-                self.fingerprint.append((name, list(map(_fingerprint, originals))))
+            originals = map(self._recorder.floats.original, (*operands, *results))
+            self.fingerprint.append((name, list(map(_fingerprint, originals))))
             if (
                 self._expected is not None
                 and self._expected[len(self.fingerprint) - 1 : len(self.fingerprint)] != self.fingerprint[-1:]
             ):
                 self._refuse(f"goes another way when its tensors are fake, to {name}")
-        return result
 
     def _unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
         self._monitor.look_away()
@@ -215,10 +219,8 @@ class Escapes(TorchFunctionMode):
         if not (results := tensors_in(result)):
             if not has_operators and name not in KNOWN_FACTS and result is not NotImplemented:
                 self._refuse(f"depends on `{name}` of a tensor, which no guard checks")
-        elif not TAKES_ONLY_A_DESCRIPTION.fullmatch(name):
-            with eager.without_function_modes():
-                if self._recorder.unseen_reads.has_found_one(*mapped(flex.unbatched, (operands, results))):
-                    self._refuse(f"calls {name}, which reads the values of a tensor unseen")
+        elif not TAKES_ONLY_A_DESCRIPTION.fullmatch(name) and self._recorder.unseen_reads.has_found_one(*mapped(flex.unbatched, (operands, results))):
+            self._refuse(f"calls {name}, which reads the values of a tensor unseen")
 
     def _source_of(self, tensor: Tensor) -> Node | None:
         """The input whose memory it is."""
