@@ -40,6 +40,4 @@ typedef struct {
 bool fw_cuda_enter(const fw_cuda_device *device, fw_cuda_caller *caller, fw_error *error);
 void fw_cuda_leave(const fw_cuda_device *device, fw_cuda_caller caller);
 
-#include <stdlib.h>
-#define KNOB(name, usual) (getenv(name) ? atoi(getenv(name)) : (usual))
 #endif

@@ -91,7 +91,7 @@ static fw_cu_enum add_kernel(fw_launch_graph *graph, uint32_t number, const fw_c
     // kernel that needs the cache would be without it to its end, if it started behind one that has taken it
     // all.
     int shared_bytes = (int)kernel->grid.shared_bytes;
-    bool would_lack_cache = KNOB("K_PDL", 0) < 3 && !shared_bytes && graph->tail_shared_bytes > graph->device->shared_bytes / 2 &&
+    bool would_lack_cache = !shared_bytes && graph->tail_shared_bytes > graph->device->shared_bytes / 2 &&
                             (int)kernel->grid.blocks[0] > 2 * graph->device->multiprocessors;
     fw_cu_enum result = fw_cuda_add_kernel(graph->device, graph->graph, graph->tails, graph->tail_count,
                                            kernel, overlaps && !would_lack_cache, &node);

@@ -65,9 +65,9 @@ static int choose_width(const fw_kernel *kernel) {
     return 1;
 }
 
-// Latency bounds a kernel that reads little and writes less, as a matmul with one row does. Any other would
-// only pay for fetching twice.
-static bool gains_by_overlap(const fw_kernel *kernel) {
+// The launch of a kernel that reads little is a good part of its time. If it writes still less, as a matmul
+// with one row does, latency bounds it. Any other would only pay for fetching twice.
+static void choose_overlap(const fw_kernel *kernel, fw_mapping *mapping) {
     enum { MOST_READ = 1 << 23, MOST_WRITTEN = 1 << 17 };
     double rows = 1;
     double points = 1;
@@ -79,7 +79,8 @@ static bool gains_by_overlap(const fw_kernel *kernel) {
     for (const fw_inst *inst = kernel->insts.at; inst < kernel->insts.at + kernel->insts.count; inst++) {
         stores_in_pass |= inst->kind == FW_INST_STORE && inst->block & 1;
     }
-    return points <= MOST_READ && (stores_in_pass ? points : rows) <= MOST_WRITTEN;
+    mapping->overlaps = points <= MOST_READ;
+    mapping->prefetches = mapping->overlaps && !kernel->is_ragged && (stores_in_pass ? points : rows) <= MOST_WRITTEN;
 }
 
 // As `join_along` and `join_across` of the prelude use it.
@@ -125,9 +126,7 @@ static bool is_bound_by_one_thread(const fw_kernel *kernel) {
 }
 
 fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, const fw_cuda_device *device) {
-    fw_mapping mapping = {is_general, is_general || is_bound_by_one_thread(kernel) ? 1 : choose_width(kernel),
-                          1,          BLOCK,
-                          1,          false, false};
+    fw_mapping mapping = {.is_general = is_general, .width = is_general || is_bound_by_one_thread(kernel) ? 1 : choose_width(kernel), .team = 1, .rows = BLOCK, .iterations = 1};
     double points[2] = {1, 1};
     for (uint32_t loop = 0; loop < kernel->loop_count; loop++) {
         points[loop >= kernel->outer_count] *=
@@ -136,8 +135,9 @@ fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, const fw_cuda
     double rows = points[0];
     double columns = points[1];
     double wanted = (double)device->multiprocessors * THREADS_PER_MULTIPROCESSOR;
-    mapping.is_large = !gains_by_overlap(kernel);
-    mapping.overlaps = device->overlaps_kernels && (!mapping.is_large || (KNOB("K_PDL", 0) && rows * columns * mapping.width <= 1 << 23));
+    if (device->overlaps_kernels) {
+        choose_overlap(kernel, &mapping);
+    }
     if (kernel->is_ragged) {
         mapping.rows = BLOCK / 2;
     } else if (kernel->loop_count == kernel->outer_count) {

@@ -10,8 +10,8 @@ typedef struct {
     int team;        // How many threads share the inner loops of a row.
     int rows;        // How many teams a block has.
     int iterations;  // How many rows a team takes, one after another.
-    bool is_large;
-    bool overlaps;   // It starts while earlier kernels run, and fetches what it will read meanwhile.
+    bool overlaps;   // It starts while earlier kernels run,
+    bool prefetches; // and fetches what it will read meanwhile.
 } fw_mapping;
 
 fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, const fw_cuda_device *device);

@@ -178,10 +178,10 @@ const char *fw_cuda_source(fw_context *context, const fw_kernel *kernel, fw_mapp
                     fw_kernel_kept(context, kernel),
                     fw_find_shuffles(context, kernel, mapping.width)};
     print_heading(&p);
+    if (mapping.prefetches) {
+        print_prefetches(&p);
+    }
     if (mapping.overlaps) {
-        if (!kernel->is_ragged && !mapping.is_large) {
-            print_prefetches(&p);
-        }
         fw_print(&p.text, "await_earlier();\n");
     }
     fw_print_failure(&p);

@@ -167,7 +167,7 @@ void fw_order_jobs(fw_schedule *schedule) {
     }
     schedule->jobs.at = ordered;
     schedule->jobs.count = schedule->jobs.capacity = placed;
-    if (!schedule->settings->trains && fw_is_enabled(schedule->settings, "overlaps") && fw_is_enabled(schedule->settings, "advance")) {
+    if (!schedule->settings->trains && fw_is_enabled(schedule->settings, "overlaps")) {
         advance_weights(schedule, of);
     }
     if (schedule->settings->is_training_step) {

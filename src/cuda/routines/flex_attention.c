@@ -165,7 +165,7 @@ static bool loads_long_runs(const fw_routine *routine) {
     for (const fw_inst *inst = kernel->insts.at; inst < kernel->insts.at + kernel->insts.count; inst++) {
         if (inst->kind == FW_INST_LOAD && inst->number != routine->row_buffers[PRODUCTS] &&
             inst->varies >> (kernel->vector_loop - 1) & 1 && fw_is_packed(kernel, inst, LONG_RUN)) {
-            return KNOB("K_RUNS", 1);
+            return true;
         }
     }
     return false;
@@ -194,7 +194,6 @@ static void print_definitions(fw_text *text, const fw_cuda_kernel *kernel, const
              !!(routine->flags & FW_ATTENTION_CAUSAL), !!(routine->flags & FW_FLEX_SUMS),
              (float)routine->scale > 0);
     fw_print(text, "#define USES_FP8 %d\n", is_fp8);
-    fw_print(text, "enum { K_ORDER = %d, K_TURNS = %d, K_REGS = %d };\n", KNOB("K_ORDER", 1), KNOB("K_TURNS", 1), KNOB("K_REGS", is_fp8 ? 240 : 232));
     fw_cuda_print_inlined_heading(text, routine);
     fw_cuda_print_inlined(text, routine, "score_at", t->run, FW_F32,
                           has_score(routine) ? routine->row_buffers[SCORES] : FW_NONE, routine->row_buffers[PRODUCTS]);

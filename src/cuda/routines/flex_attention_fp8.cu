@@ -109,7 +109,7 @@ INLINE void round_queries(f32 (&scales)[2], const rings &r, int warpgroup) {
         }
     }
     publish_stores();
-    meet(1 + warpgroup, 128);
+    meet(FIRST_OWN_BARRIER + warpgroup, 128);
 }
 
 // What the mix of a tile is worth.
@@ -177,15 +177,14 @@ INLINE void add_mix(band &b, const f32 (&sums)[TILE_SUMS], const worth &own) {
     pin_sums(b.mix);
 }
 
-// Three tiles are under way. A warpgroup adds the mix of the first while the products of the third are made,
-// and weighs those while the second is mixed.
+// A warpgroup starts the products of one tile together with the mix of the tile before, and weighs them while
+// that mix is under way.
 INLINE void attend(band &b, const problem &p, const inlined_arguments &words, const task &t, tile_walk &walk,
                    rings &r, int warpgroup) {
-    f32 products[KEYS / 2], query_scales[2];
-    round_queries(query_scales, r, warpgroup);
-    f32 sums[TILE_SUMS]; bool has_sums = false;
+    f32 products[KEYS / 2], sums[TILE_SUMS], query_scales[2];
     u32 pairs[KEYS / 4], codes[KEYS / FP8_STEP][4];
-    worth of_sums, of_codes;
+    worth of_codes;
+    round_queries(query_scales, r, warpgroup);
     u32 first_tile = (t.batch * (p.heads / p.group_heads) + t.group) * ((p.keys + KEYS - 1) / KEYS);
     auto load_scales = [&] { return p.tile_scales[first_tile + (u32)walk.start / KEYS]; };
     auto weigh_tile = [&](pack<f32, 2> scales) {
@@ -204,23 +203,18 @@ INLINE void attend(band &b, const problem &p, const inlined_arguments &words, co
     pack_codes(codes, pairs);
     for (bool has_tile = await_keys(walk, p, r); has_tile;) {
         scales = load_scales();
-        TAKE_TURN;
         start_products(products, r, warpgroup);
-        if (K_ORDER == 2) GIVE_TURN;
-        if (K_ORDER && has_sums) add_mix(b, sums, of_sums);
         start_mix(sums, codes, r);
-        if (K_ORDER != 2) GIVE_TURN;
-        of_sums = of_codes; has_sums = true;
+        worth of_sums = of_codes;
         await_products<1>();
         weigh_tile(scales);
         // The branch in this keeps the assembler from waiting for the mix any sooner.
         has_tile = await_keys(walk, p, r);
         await_mix(sums, r);
         pack_codes(codes, pairs);
-        if (!K_ORDER) add_mix(b, sums, of_sums);
+        add_mix(b, sums, of_sums);
     }
     r.queries.release();
-    if (K_ORDER && has_sums) add_mix(b, sums, of_sums);
     start_mix(sums, codes, r);
     await_mix(sums, r);
     add_mix(b, sums, of_codes);

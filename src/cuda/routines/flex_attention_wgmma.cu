@@ -183,8 +183,22 @@ INLINE bool await_keys(tile_walk &walk, const problem &p, const rings &r) {
     return has_tile;
 }
 
-#define TAKE_TURN if (K_TURNS && WARPGROUPS == 2) meet(4 + warpgroup, 256)
-#define GIVE_TURN if (K_TURNS && WARPGROUPS == 2) pass_by(5 - warpgroup, 256)
+// Two warpgroups take turns to start their products, so that one works out its softmax while the other has
+// the tensor cores. In FP8 that only delays them.
+enum { TAKES_TURNS = WARPGROUPS == 2 && !USES_FP8, FIRST_OWN_BARRIER = 1 };
+
+INLINE void await_turn(int warpgroup) {
+    if constexpr (TAKES_TURNS) {
+        meet(FIRST_OWN_BARRIER + warpgroup, WORKERS);
+    }
+}
+
+INLINE void pass_turn(int warpgroup) {
+    if constexpr (TAKES_TURNS) {
+        pass_by(FIRST_OWN_BARRIER + 1 - warpgroup, WORKERS);
+    }
+}
+
 // The walk stands at the first tile.
 INLINE void attend(band &b, const problem &p, const inlined_arguments &words, const task &t, tile_walk &walk,
                    rings &r, int warpgroup);
@@ -224,10 +238,10 @@ INLINE void attend(band &b, const problem &p, const inlined_arguments &words, co
     pack_all(weights, scores);
     pin_sums(b.mix);
     for (bool has_tile = await_keys(walk, p, r); has_tile;) {
-        TAKE_TURN;
+        await_turn(warpgroup);
         start_products(scores, r, warpgroup);
         start_mix(b.mix, weights, r);
-        GIVE_TURN;
+        pass_turn(warpgroup);
         b.look_ahead(p, words, t, walk.start + KEYS, walk.is_partial);
         await_products<1>();
         pin_sums(scores);
@@ -253,7 +267,9 @@ INLINE void attend(band &b, const problem &p, const inlined_arguments &words, co
 #endif
 
 INLINE void work(const problem &p, const inlined_arguments &words, rings &r, int warpgroup) {
-    if (warpgroup) GIVE_TURN;
+    if (warpgroup) {
+        pass_turn(warpgroup);
+    }
     await_earlier();
     for (assignment own = r.await_assignment(); own.kind != own.NO_TASK; own = r.await_assignment()) {
         band b = {own.t.first + (int)(threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4)};
@@ -285,14 +301,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     __syncthreads();
     if (warpgroup == WARPGROUPS) {
         if constexpr (WARPGROUPS > 1) {
-            give_registers<WARPGROUPS == 2 ? 504 - 2 * K_REGS : 32>();
+            give_registers<WARPGROUPS == 2 ? (USES_FP8 ? 24 : 40) : 32>();
         }
         if (threadIdx.x < WORKERS + 32) {
             copy_tiles(p, m, r);
         }
     } else {
         if constexpr (WARPGROUPS > 1) {
-            take_registers<WARPGROUPS == 2 ? K_REGS : 160>();
+            take_registers<WARPGROUPS == 2 ? (USES_FP8 ? 240 : 232) : 160>();
         }
         work(p, words, r, warpgroup);
     }

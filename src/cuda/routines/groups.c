@@ -6,7 +6,6 @@
 #include "graph/routines/skinny.h"
 
 #include <math.h>
-#include "cuda/device.h"
 
 enum { LARGEST_SIBLING = 1 << 19 }; // In elements of the result. A larger matmul fills the device alone.
 
@@ -26,7 +25,7 @@ static bool is_outrun(const fw_traits *traits, const fw_matmul_hints *hints) {
         return hints->depth > DEEPEST_FOR_WARPS || results < FEWEST_FOR_WARPS;
     }
     // These have too many results to split the depth, and too few for large tiles.
-    return KNOB("K_OUTRUN", 1) && hints->depth > DEEPEST_MIDDLING && results > FEWEST_MIDDLING && results < MOST_MIDDLING;
+    return hints->depth > DEEPEST_MIDDLING && results > FEWEST_MIDDLING && results < MOST_MIDDLING;
 }
 
 bool fw_cuda_tiles(const fw_traits *traits, fw_dtype dtype, uint32_t flags, const fw_epilogue *epilogue,
@@ -56,7 +55,6 @@ static bool is_tiled(const fw_traits *traits, const fw_matmul_group *group) {
 
 // Two siblings share each tile, half and half.
 static bool accepts_kernel(const fw_traits *traits, const fw_matmul_group *group) {
-    if (KNOB("K_LIGHT", 0) && group->epilogue.span > 1 && fw_dtype_of(group->graph, group->matmuls[0]->operands[0]) == FW_U8) return false;
     return group->count <= 2 &&
            fw_dims_equal(group->matmuls[0]->shape, group->matmuls[group->count - 1]->shape) &&
            group->epilogue.span * group->count <= WIDEST_TILE && is_tiled(traits, group);

@@ -20,7 +20,7 @@ typedef struct {
 } matmul;
 
 // With no epilogue's kernel, the two are level on large matmuls, and the library needs no compiling. Hopper's
-// own kernel wins where the launch or the stores take the time, and not the products.
+// own kernel wins where the launch or the stores take the time, and where it can run beside another.
 static bool library_is_quicker(const fw_traits *traits, const fw_routine *routine,
                                const fw_tiled_problem *problem) {
     enum {
@@ -29,7 +29,7 @@ static bool library_is_quicker(const fw_traits *traits, const fw_routine *routin
         DEEPEST_SHALLOW = 256,
         DEEPEST_WITH_WORK = 1024
     };
-    if (routine->kernel || traits->avoids_libraries || (KNOB("K_OWN", 1) && (routine->joins_previous || routine->is_joined) && traits->tensor_cores == FW_WARPGROUP_CORES)) {
+    if (routine->kernel || traits->avoids_libraries || routine->joins_previous || routine->is_joined) {
         return false;
     }
     double columns = (double)problem->batches * (double)problem->columns[0];

@@ -62,7 +62,6 @@ bool fw_describe_tiled(const fw_cuda_device *device, const fw_routine *routine, 
                                   .rows = routine->hints.rows,
                                   .depth = routine->hints.depth,
                                   .has_fixed_rows = arrays[0].sizes[0] >= 0 && arrays[0].sizes[1] >= 0,
-                                  .has_company = KNOB("K_MEAN", 1) * (routine->joins_previous || routine->is_joined),
                                   .parts = routine->kernel ? (int)routine->siblings : 1,
                                   .span = routine->kernel ? routine->epilogue.span : 1};
     for (uint32_t n = 0; n < routine->siblings / (uint32_t)problem->parts; n++) {
@@ -289,7 +288,7 @@ bool fw_tiled_launch_with(const fw_tiled *tiled, const fw_routine_launch *launch
                           .depth = (int32_t)left->sizes[2],
                           .tile_rows = (uint32_t)tile_rows_of(tiled, launch),
                           .tile_columns = (uint32_t)tile_columns_of(tiled, launch, launch->count),
-                          .band = (uint32_t)(KNOB("K_BAND", BAND_ROWS) / (t->rows * t->abreast)),
+                          .band = (uint32_t)(BAND_ROWS / (t->rows * t->abreast)),
                           .has_batches = {left->strides[0] != 0},
                           .scale = (float)routine->epilogue.scale,
                           .shares_epilogues = t->shares_epilogues,

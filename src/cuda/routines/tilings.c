@@ -83,8 +83,7 @@ static bool can_make(const fw_cuda_device *device, const fw_tiled_problem *probl
 // How many tiles the busiest multiprocessor makes. Where the rows vary, the mean stands in for that.
 static double waves_of(const fw_cuda_device *device, const fw_tiled_problem *problem, const fw_tiling *t) {
     double waves = (double)blocks_of(problem, t) / device->multiprocessors;
-    if (t->uses_wgmma && problem->has_company > 1) return fmax(waves, 0.3);
-    return problem->has_fixed_rows && !(t->uses_wgmma && problem->has_company) ? ceil(waves) : fmax(waves, 1);
+    return problem->has_fixed_rows ? ceil(waves) : fmax(waves, 1);
 }
 
 // Only the ratios matter here. Smaller tiles load more for each product, and four warps alone hide little.

@@ -27,7 +27,6 @@ typedef struct {
     int64_t batches, rows, depth;
     int64_t columns[FW_MOST_SIBLINGS]; // Of each sibling that has tiles of its own, and then 0.
     bool has_fixed_rows;               // Otherwise no cut is chosen for how evenly it fills the device.
-    int has_company; // It runs beside other matmuls, which fill the device with it.
     int parts;                         // How many siblings share a tile.
     int64_t span;                      // It divides each one's columns in a tile.
     bool is_transposed[2];             // An operand does not run along the depth in memory.
