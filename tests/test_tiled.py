@@ -274,3 +274,25 @@ def test_results_are_repeatable_when_the_depth_is_split():
     module = trace(lambda x, w: [x @ w], inputs)
     first, *others = (run_graph(module, inputs)[0] for _ in range(5))
     assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_cheap_activations_of_an_epilogue_are_right_to_their_last_bit_over_the_whole_range(dtype):
+    def activations(x):
+        x = x.to(torch.promote_types(x.dtype, torch.float32))
+        return [functional.silu(x), x.sigmoid(), 1 + x.tanh(), x.tanh() * x]
+
+    def function(x, identity):
+        y = x @ identity
+        return [each.to(x.dtype) for each in activations(y)]
+
+    x = (draw(512, 64, dtype=torch.float32).sign() * torch.logspace(-4, 4, 512, device="cuda")[:, None]).to(
+        dtype
+    )
+    inputs = x, torch.eye(64, device="cuda", dtype=dtype)
+    for wanted in (slice(0, 3), slice(3, 4)):  # The last needs all of tanh's accuracy.
+        module = trace(lambda *inputs, wanted=wanted: function(*inputs)[wanted], inputs)
+        found, names = launched(lambda module=module: run_graph(module, inputs))
+        assert names == ["fw_matmul"]
+        for ours, exact in zip(found, activations(x.double())[wanted], strict=True):
+            torch.testing.assert_close(ours.double(), exact, rtol=torch.finfo(dtype).eps, atol=3e-7)

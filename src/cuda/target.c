@@ -279,9 +279,14 @@ static fw_launch_graph *create_graph(fw_target *target, fw_queue *queue, void **
     return *capture_stream ? fw_cuda_graph_new(&cuda->device, cuda->compiler, queue->error) : NULL;
 }
 
-static const fw_graph_functions graph_functions = {
-    calls_library,        create_graph,         fw_cuda_graph_begin_capture, fw_cuda_graph_end_capture,
-    fw_cuda_graph_finish, fw_cuda_graph_launch, fw_cuda_graph_free};
+static const fw_graph_functions graph_functions = {calls_library,
+                                                   create_graph,
+                                                   fw_cuda_graph_begin_step,
+                                                   fw_cuda_graph_begin_capture,
+                                                   fw_cuda_graph_end_capture,
+                                                   fw_cuda_graph_finish,
+                                                   fw_cuda_graph_launch,
+                                                   fw_cuda_graph_free};
 
 static void destroy(fw_target *target) {
     cuda_target *cuda = (cuda_target *)target;
@@ -297,7 +302,7 @@ fw_target *fw_cuda_target_new(const fw_cuda_options *options, fw_error *error) {
     if (cuda && fw_cuda_device_open(&cuda->device, options, error)) {
         cuda->target = (fw_target){{.parallel_rows = 256,
                                     .parallel_elements = 1 << 15,
-                                    .many_partials = 1 << 19,
+                                    .many_partials = 1 << 17,
                                     .lanes = 1,
                                     .kept_row_limit = 16384,
                                     .keeps_loads = true,

@@ -4,13 +4,14 @@
 
 enum { MOST_AT_ONCE = 8 };
 
-// NULL for any other step, and for a matmul that can join none.
+// NULL for any other step, and for a matmul that can join none. In a graph with branches, the kernel before
+// it need not be that of the step before.
 static fw_routine *matmul_of(const fw_plan *plan, const fw_step *step) {
     const fw_settings *settings = plan->schedule->settings;
     const fw_job *job = step->job;
     bool may_overlap = job->kind == FW_JOB_ROUTINE && job->node->op == FW_OP_MATMUL &&
                        settings->traits[job->node->device]->tensor_cores == FW_WARPGROUP_CORES &&
-                       fw_is_enabled(settings, "overlaps");
+                       !fw_has_branches(settings) && fw_is_enabled(settings, "overlaps");
     return may_overlap ? &plan->devices.at[step->device].workload.routines.at[step->routine] : NULL;
 }
 

@@ -22,7 +22,6 @@ static void find_targets(const fw_graph *graph, fw_settings *settings, fw_target
             traits->tensor_cores =
                 fw_is_enabled(settings, "tiled") ? traits->tensor_cores : FW_NO_TENSOR_CORES;
             traits->avoids_libraries = !fw_is_enabled(settings, "cublas");
-            traits->trains = settings->trains;
             settings->traits[device] = traits;
         }
     }
@@ -36,7 +35,6 @@ fw_frozen fw_program_freeze(const fw_graph *graph, const bool *is_weight, fw_set
 
 fw_partition fw_program_partition(const fw_graph *joint, uint32_t forward_output_count, fw_settings settings,
                                   fw_target_finder *find_target, void *state) {
-    settings.trains = true;
     find_targets(joint, &settings, find_target, state, (fw_target *[FW_MAX_DEVICES]){0});
     return fw_partition_graph(fw_select_fixed_forms(joint, &settings), forward_output_count,
                               settings.spared_memory);
@@ -46,7 +44,7 @@ fw_partition fw_program_partition(const fw_graph *joint, uint32_t forward_output
 const fw_graph *fw_program_recompute(const fw_graph *step, fw_ids passes, fw_settings settings,
                                      fw_target_finder *find_target, void *state) {
     find_targets(step, &settings, find_target, state, (fw_target *[FW_MAX_DEVICES]){0});
-    step = fw_select_fixed_forms(step, &settings);
+    step = fw_chunk_logits_with_gradients(fw_select_fixed_forms(step, &settings), &settings);
     for (uint32_t n = passes.count; n-- > 0;) {
         step = fw_recompute_in_pass(step, passes.at[n], settings.spared_memory);
     }

@@ -18,11 +18,20 @@ enum { WIDEST_TILE = 256 };
 // Whether the library's kernel would gain more than an epilogue saves. That saving falls with the depth.
 static bool is_outrun(const fw_traits *traits, const fw_matmul_hints *hints) {
     enum { DEEPEST_FOR_WARPS = 1024, FEWEST_FOR_WARPS = 1 << 20 };
-    enum { DEEPEST_MIDDLING = 2048, FEWEST_MIDDLING = 1 << 18, MOST_MIDDLING = 5 << 19 };
+    enum {
+        DEEPEST_SMALL = 8192,
+        DEEPEST_MIDDLING = 2048,
+        FEWEST_MIDDLING = 1 << 18,
+        MOST_MIDDLING = 5 << 19
+    };
     double results = (double)hints->batches * (double)hints->rows * (double)hints->columns[0];
     if (traits->tensor_cores ==
         FW_WARP_CORES) { // This kernel hides no epilogue, and does not split the depth.
         return hints->depth > DEEPEST_FOR_WARPS || results < FEWEST_FOR_WARPS;
+    }
+    if (hints->depth > DEEPEST_SMALL &&
+        results <= FEWEST_MIDDLING) { // A cluster splits the depth too little.
+        return true;
     }
     // These have too many results to split the depth, and too few for large tiles.
     return hints->depth > DEEPEST_MIDDLING && results > FEWEST_MIDDLING && results < MOST_MIDDLING;
@@ -34,7 +43,7 @@ bool fw_cuda_tiles(const fw_traits *traits, fw_dtype dtype, uint32_t flags, cons
                    !(epilogue->has_gelu && epilogue->has_kernel) &&
                    (fw_is_half(dtype) || dtype == FW_U8 || (dtype == FW_F32 && flags & FW_MATMUL_TF32));
     bool is_worthwhile = FW_MIN(FW_MIN(hints->rows, hints->columns[0]), hints->depth) >= SHORTEST_SIDE &&
-                         !is_outrun(traits, hints);
+                         (epilogue->low_rank || !is_outrun(traits, hints));
     return is_able && (is_worthwhile || traits->avoids_libraries);
 }
 
@@ -73,7 +82,23 @@ static bool accepts_siblings(const fw_traits *traits, const fw_matmul_group *gro
     return fits;
 }
 
-static bool accepts_epilogue(const fw_matmul_group *group) {
+// Only Hopper's kernel takes a second product, as one step along the depth, whose lines must be aligned.
+static bool accepts_low_rank(const fw_traits *traits, const fw_matmul_group *group) {
+    enum { STEP = 64, ALIGNED_HALVES = 8 };
+    const fw_node *matmul = group->matmuls[0];
+    int64_t rank = group->epilogue.low_rank;
+    fw_matmul_hints hints = fw_matmul_hints_of(group);
+    return traits->tensor_cores == FW_WARPGROUP_CORES && fw_is_half(matmul->dtype) &&
+           matmul->shape.at[0] == FW_ONE && rank > 0 && rank <= STEP &&
+           (rank | hints.depth | hints.columns[0]) % ALIGNED_HALVES == 0 && is_tiled(traits, group);
+}
+
+// An extreme scale may be what keeps the sums in range, so it must stay where the program has it.
+static bool is_moderate(double scale) {
+    return fabs(scale) > 0x1p-20 && fabs(scale) < 0x1p20;
+}
+
+static bool accepts_epilogue(const fw_traits *traits, const fw_matmul_group *group) {
     const fw_node *matmul = group->matmuls[0];
     const fw_epilogue *epilogue = &group->epilogue;
     bool is_fp8 = fw_dtype_of(group->graph, matmul->operands[0]) != matmul->dtype;
@@ -84,8 +109,8 @@ static bool accepts_epilogue(const fw_matmul_group *group) {
     if (epilogue->has_gelu && (!fw_is_half(matmul->dtype) || epilogue->has_addend)) {
         return false;
     }
-    // An extreme scale may be what keeps the sums in range, so it must stay where the program has it.
-    return fabs(epilogue->scale) > 0x1p-20 && fabs(epilogue->scale) < 0x1p20;
+    return epilogue->low_rank ? is_moderate(epilogue->low_rank_scale) && accepts_low_rank(traits, group)
+                              : is_moderate(epilogue->scale);
 }
 
 // Siblings share their norm. With an epilogue one block takes both, and has room for one table of codes.
@@ -107,6 +132,10 @@ static bool accepts_skinny(const fw_matmul_group *group) {
 
 // Each sibling has its epilogue already when it is proposed as one.
 bool fw_cuda_accepts_group(const fw_traits *traits, const fw_matmul_group *group) {
+    if (group->epilogue.has_runs && group->matmuls[0]->op != FW_OP_MATMUL &&
+        group->matmuls[0]->op != FW_OP_CONVOLVE) {
+        return false;
+    }
     if (group->matmuls[0]->op == FW_OP_SKINNY) {
         return accepts_skinny(group);
     }
@@ -120,5 +149,5 @@ bool fw_cuda_accepts_group(const fw_traits *traits, const fw_matmul_group *group
     if (group->epilogue.has_kernel) {
         return accepts_kernel(traits, group);
     }
-    return group->count > 1 ? accepts_siblings(traits, group) : accepts_epilogue(group);
+    return group->count > 1 ? accepts_siblings(traits, group) : accepts_epilogue(traits, group);
 }
