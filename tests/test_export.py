@@ -258,7 +258,9 @@ def test_attention_that_suits_no_kernel_of_pytorch_stays_whole(device, path):
     def attend(_, x, y):
         mask = (torch.arange(x.shape[2], device=device) >= 0)[:, None].expand(2, 1, -1, x.shape[2])
         query, value = x.bfloat16(), y.bfloat16()
-        return nn.functional.scaled_dot_product_attention(query, query, value, mask).transpose(1, 2).flatten(2)
+        return (
+            nn.functional.scaled_dot_product_attention(query, query, value, mask).transpose(1, 2).flatten(2)
+        )
 
     model, inputs = Function(attend), [torch.randn(2, 3, 40, width, device=device) for width in (64, 32)]
     loaded = round_trip(model, tuple(inputs), path, device)

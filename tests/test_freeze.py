@@ -162,7 +162,11 @@ def test_the_checksums_of_many_weights_share_their_kernels(device, folds):
             x = x @ weight.sin()
         return x
 
-    run, x, kernels = fatwood.compile(function, freeze=True), weights[0].detach().clone(), fatwood.stats().kernels
+    run, x, kernels = (
+        fatwood.compile(function, freeze=True),
+        weights[0].detach().clone(),
+        fatwood.stats().kernels,
+    )
     for _ in range(4):
         run(x)
     assert fatwood.stats().kernels - kernels < 15

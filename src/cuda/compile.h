@@ -39,8 +39,8 @@ fw_cuda_function *fw_cuda_submit(fw_cuda_batch *batch, const char *source, const
 // FW_ERROR_UNAVAILABLE unless memory is out.
 uint32_t fw_cuda_compile(fw_cuda_compiler *compiler, fw_cuda_batch *batch);
 
-// For code that only a launch shows to be needed, where nothing may unwind. The work gets an empty batch, which
-// lasts until it returns. Returns what the work does, or false after setting the error if that unwinds.
+// For code that only a launch shows to be needed, where nothing may unwind. The work gets an empty batch,
+// which lasts until it returns. Returns what the work does, or false after setting the error if that unwinds.
 typedef bool fw_cuda_late_work(fw_cuda_batch *batch, void *state);
 bool fw_cuda_compile_late(fw_cuda_late_work *work, void *state, fw_error *error);
 

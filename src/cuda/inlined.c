@@ -180,8 +180,8 @@ static void print_prefetches(fw_text *text, const function *f, uint32_t found) {
     }
 }
 
-void fw_cuda_print_inlined(fw_text *text, const fw_routine *routine, const char *name, int run, fw_dtype dtype,
-                           uint32_t found, uint32_t given) {
+void fw_cuda_print_inlined(fw_text *text, const fw_routine *routine, const char *name, int run,
+                           fw_dtype dtype, uint32_t found, uint32_t given) {
     function f = {text->context, routine->kernel, NULL, given};
     if (found != FW_NONE) {
         f.ranges = fw_kernel_ranges(f.context, f.kernel, FW_LONGEST_INLINED_LOOP);

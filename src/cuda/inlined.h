@@ -19,7 +19,7 @@ void fw_cuda_print_inlined_heading(fw_text *text, const fw_routine *routine);
 //
 // It finds what the routine's kernel stores to one row buffer, where `scale * given` is what that loads from
 // another. The second prefetches what is loaded for that point alone. They do nothing if `found` is FW_NONE.
-void fw_cuda_print_inlined(fw_text *text, const fw_routine *routine, const char *name, int run, fw_dtype dtype,
-                           uint32_t found, uint32_t given);
+void fw_cuda_print_inlined(fw_text *text, const fw_routine *routine, const char *name, int run,
+                           fw_dtype dtype, uint32_t found, uint32_t given);
 
 #endif

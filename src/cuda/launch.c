@@ -31,7 +31,7 @@ struct fw_launch_graph {
     uint32_t capacity;
     tails *ends; // Of each step, until the graph is finished.
     uint32_t steps, step_capacity;
-    bool is_capturing;     // Kernels then go to the stream, like those of a library.
+    bool is_capturing; // Kernels then go to the stream, like those of a library.
 };
 
 fw_launch_graph *fw_cuda_graph_new(const fw_cuda_device *device, fw_cuda_compiler *compiler,
@@ -135,7 +135,8 @@ static fw_cu_enum add_kernel(fw_launch_graph *graph, uint32_t number, const fw_c
     tails *last = tails_of(graph);
     bool would_lack_cache = !shared_bytes && last->shared_bytes > graph->device->shared_bytes / 2 &&
                             (int)kernel->grid.blocks[0] > 2 * graph->device->multiprocessors;
-    fw_cu_enum result = fw_cuda_add_kernel(graph->device, graph->graph, last->nodes, last->count, kernel, overlaps && !would_lack_cache, &node);
+    fw_cu_enum result = fw_cuda_add_kernel(graph->device, graph->graph, last->nodes, last->count, kernel,
+                                           overlaps && !would_lack_cache, &node);
     graph->kernels[number] = (kernel_node){node, overlaps};
     *last = (tails){{node}, 1, shared_bytes};
     return result;
@@ -183,8 +184,8 @@ bool fw_cuda_graph_begin_capture(fw_queue *queue) {
     const tails *last = tails_of(graph);
     fw_cu_enum mode = FW_CU_STREAM_CAPTURE_MODE_RELAXED; // It forbids other threads the least.
     fw_cu_enum result = device->overlaps_kernels
-                            ? device->edges.cuStreamBeginCaptureToGraph(
-                                  queue->stream, graph->graph, last->nodes, NULL, last->count, mode)
+                            ? device->edges.cuStreamBeginCaptureToGraph(queue->stream, graph->graph,
+                                                                        last->nodes, NULL, last->count, mode)
                             : device->driver.cuStreamBeginCapture_v2(queue->stream, mode);
     graph->is_capturing = !result;
     return fw_cuda_succeeded(device, result, "begin a capture", queue->error);

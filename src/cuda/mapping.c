@@ -81,7 +81,8 @@ static void choose_overlap(const fw_kernel *kernel, fw_mapping *mapping) {
         stores_in_pass |= inst->kind == FW_INST_STORE && inst->block & 1;
     }
     mapping->overlaps = points <= MOST_READ;
-    mapping->prefetches = mapping->overlaps && !kernel->is_ragged && (stores_in_pass ? points : rows) <= MOST_WRITTEN;
+    mapping->prefetches =
+        mapping->overlaps && !kernel->is_ragged && (stores_in_pass ? points : rows) <= MOST_WRITTEN;
 }
 
 // As `join_along` and `join_across` of the prelude use it.
@@ -127,7 +128,11 @@ static bool is_bound_by_one_thread(const fw_kernel *kernel) {
 }
 
 fw_mapping fw_map_kernel(const fw_kernel *kernel, bool is_general, const fw_cuda_device *device) {
-    fw_mapping mapping = {.is_general = is_general, .width = is_general || is_bound_by_one_thread(kernel) ? 1 : choose_width(kernel), .team = 1, .rows = BLOCK, .iterations = 1};
+    fw_mapping mapping = {.is_general = is_general,
+                          .width = is_general || is_bound_by_one_thread(kernel) ? 1 : choose_width(kernel),
+                          .team = 1,
+                          .rows = BLOCK,
+                          .iterations = 1};
     double points[2] = {1, 1};
     for (uint32_t loop = 0; loop < kernel->loop_count; loop++) {
         points[loop >= kernel->outer_count] *=

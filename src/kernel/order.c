@@ -170,10 +170,12 @@ static void advance_scalars(fw_schedule *schedule) {
 // Whether a job only prepares a weight, as by rounding it to FP8. `is_prepared` marks what such jobs write.
 static bool prepares_weight(const fw_schedule *schedule, const usage *of, const bool *is_prepared,
                             const fw_job *job) {
-    bool does = fw_is_generated(job) && !fw_has_check(job) && job->reads.count && of[job->writes.at[0]].writes == 1 &&
+    bool does = fw_is_generated(job) && !fw_has_check(job) && job->reads.count &&
+                of[job->writes.at[0]].writes == 1 &&
                 schedule->buffers.at[job->writes.at[0]].kind == FW_BUFFER_TEMPORARY;
     for (const uint32_t *read = job->reads.at; does && read < job->reads.at + job->reads.count; read++) {
-        does = is_prepared[*read] || (schedule->buffers.at[*read].kind == FW_BUFFER_INPUT && !of[*read].writes);
+        does =
+            is_prepared[*read] || (schedule->buffers.at[*read].kind == FW_BUFFER_INPUT && !of[*read].writes);
     }
     return does;
 }
@@ -196,8 +198,9 @@ static void advance_weights(fw_schedule *schedule, const usage *of) {
                 }
             }
         } else if (!fw_is_generated(job)) {
-            bool may_be_joined = job->kind == FW_JOB_ROUTINE && fw_is_product(job->node->op) &&
-                                 schedule->settings->traits[job->node->device]->tensor_cores == FW_WARPGROUP_CORES;
+            bool may_be_joined =
+                job->kind == FW_JOB_ROUTINE && fw_is_product(job->node->op) &&
+                schedule->settings->traits[job->node->device]->tensor_cores == FW_WARPGROUP_CORES;
             first = may_be_joined ? job : NULL;
         }
     }

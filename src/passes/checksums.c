@@ -2,7 +2,8 @@
 //
 // A weight's version cannot tell: it misses fused optimizers, `.data`, inference mode and NumPy's views. So
 // every element is read. Its bits are hashed with its position, and the hashes are added, in any order. The
-// hash is one to one, so a change to one word always shows. Any other is missed with a chance of 2^-32.
+// weights' sums are hashed in a chain. The hash is one to one, so a change to one word always shows. Any
+// other is missed with a chance of 2^-32.
 #include "graph/build.h"
 #include "passes/rewrite.h"
 

@@ -31,7 +31,8 @@ bool *fw_find_logits(const fw_graph *graph) {
         const fw_node *node = fw_node_of(graph, value);
         // The largest magnitude of a row is no part of a softmax. It gives the row's scale in FP8.
         if (node->op == FW_OP_REDUCE && node->combine == FW_OP_MAX &&
-            node->reduced_dims << 1 == 1U << node->shape.rank && fw_node_of(graph, node->operands[0])->op != FW_OP_ABS) {
+            node->reduced_dims << 1 == 1U << node->shape.rank &&
+            fw_node_of(graph, node->operands[0])->op != FW_OP_ABS) {
             nearness[node->operands[0]] = DEEPEST_SEARCH;
         }
         for (uint32_t i = 0; nearness[value] && fw_is_inlinable(node) && i < node->operand_count; i++) {

@@ -39,8 +39,9 @@ uint32_t *fw_count_users(const fw_graph *graph, const bool *live);
 // The live part of a graph, built and so simplified anew.
 fw_graph *fw_rewrite(const fw_graph *graph, fw_replacement *replace, const fw_settings *settings);
 
-fw_replacement fw_find_attention, fw_split_reduction, fw_widen_sum, fw_fuse_epilogue, fw_narrow_matmul, fw_narrow_attention,
-    fw_narrow_frozen_matmul, fw_order_scatter, fw_sort_scatter, fw_decompose_matvec, fw_find_skinny;
+fw_replacement fw_find_attention, fw_split_reduction, fw_widen_sum, fw_fuse_epilogue, fw_narrow_matmul,
+    fw_narrow_attention, fw_narrow_frozen_matmul, fw_order_scatter, fw_sort_scatter, fw_decompose_matvec,
+    fw_find_skinny;
 
 fw_replacement fw_decompose_gathered, fw_split_halves, fw_tile_convolution, fw_inline_scores;
 

@@ -218,9 +218,14 @@ void fw_plan_memory(fw_plan *plan) {
     const fw_schedule *schedule = plan->schedule;
     fw_context *context = schedule->context;
     uint32_t count = schedule->buffers.count;
-    planner memory = {
-        plan, fw_ids_none(context, count),  fw_ids_none(context, count),
-        {0},  FW_NEW(context, bool, count), FW_NEW(context, bool, fw_symbol_count(schedule->algebra)), FW_NEW(context, bool, count), fw_has_branches(schedule->settings)};
+    planner memory = {plan,
+                      fw_ids_none(context, count),
+                      fw_ids_none(context, count),
+                      {0},
+                      FW_NEW(context, bool, count),
+                      FW_NEW(context, bool, fw_symbol_count(schedule->algebra)),
+                      FW_NEW(context, bool, count),
+                      fw_has_branches(schedule->settings)};
     for (uint32_t n = 0; n < schedule->graph->bindings.count; n++) {
         memory.is_early[schedule->graph->bindings.at[n].symbol] = true;
     }

@@ -29,7 +29,8 @@ static bool is_stored(const fw_plan *plan, const fw_step *step, uint32_t positio
 static bool stores_to(const fw_plan *plan, const fw_step *step, uint32_t buffer) {
     bool does = false;
     for (uint32_t n = 0; n < step->writes.count; n++) {
-        does |= is_stored(plan, step, n) && fw_memory_of(plan, step->writes.at[n]) == fw_memory_of(plan, buffer);
+        does |=
+            is_stored(plan, step, n) && fw_memory_of(plan, step->writes.at[n]) == fw_memory_of(plan, buffer);
     }
     return does;
 }

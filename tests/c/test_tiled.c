@@ -151,9 +151,14 @@ static const char *joins_of(const fw_plan *plan) {
 
 TEST(a_matmul_joins_only_those_that_it_leaves_alone) {
 #define SECOND(left) "u = matmul(" left ", v) : T[1, M, N]\n"
-#define ROWS_OF(value) "e" value " = cast(" value ") : W\n s" value " = reduce max(e" value ") over [2] : f32[1, M, 1]\n"
-#define SUM(first, second) ROWS_OF(first) ROWS_OF(second) "z = add(s" first ", s" second ") : f32[1, M, 1]\n p = pin(z) number 1\n output p\n"
-#define NEGATED(weight) "c" weight " = cast(" weight ") : f32[1, K, N]\n g" weight " = neg(c" weight ")\n n" weight " = narrow(g" weight ") : T[1, K, N]\n"
+#define ROWS_OF(value) \
+    "e" value " = cast(" value ") : W\n s" value " = reduce max(e" value ") over [2] : f32[1, M, 1]\n"
+#define SUM(first, second) \
+    ROWS_OF(first)         \
+    ROWS_OF(second) "z = add(s" first ", s" second ") : f32[1, M, 1]\n p = pin(z) number 1\n output p\n"
+#define NEGATED(weight)                                                                         \
+    "c" weight " = cast(" weight ") : f32[1, K, N]\n g" weight " = neg(c" weight ")\n n" weight \
+    " = narrow(g" weight ") : T[1, K, N]\n"
     static const struct {
         const char *text, *joins;
     } cases[] = {
@@ -161,9 +166,13 @@ TEST(a_matmul_joins_only_those_that_it_leaves_alone) {
         // The third reads the first, which may outlast the second.
         {PRODUCT SECOND("x") "t = matmul(m, w) : T[1, M, N]\n" SUM("t", "u"), "MJM"},
         // The host may give an output the memory that the first has just released.
-        {PRODUCT SECOND("x") ROWS_OF("m") "p = pin(u) number 1\n q = pin(sm) number 2\n output p\n output q\n", "MM"},
+        {PRODUCT SECOND("x")
+             ROWS_OF("m") "p = pin(u) number 1\n q = pin(sm) number 2\n output p\n output q\n",
+         "MM"},
         // Both weights are prepared first, and the second result does not take the place of the first weight.
-        {PRODUCT NEGATED("w") "t = matmul(x, nw) : T[1, M, N]\n" NEGATED("v") "u = matmul(x, nv) : T[1, M, N]\n" SUM("t", "u"), "MJ"},
+        {PRODUCT NEGATED("w") "t = matmul(x, nw) : T[1, M, N]\n" NEGATED(
+             "v") "u = matmul(x, nv) : T[1, M, N]\n" SUM("t", "u"),
+         "MJ"},
     };
     fw_traits traits = hopper_traits();
     fw_settings settings = {.traits = {&traits}, .verify = true, .disabled = "epilogue"};
@@ -221,8 +230,9 @@ TEST(the_kernels_compile_for_each_architecture) {
 }
 
 TEST(attention_in_fp8_compiles) {
-    static const char text[] = "q = input 0 : bf16[1, 2, 1024, 72]\n s = parameter : f32[1, 2, 1024, 1024]\n"
-                               "a = flex_attention(q, q, q, s, s) scale 0.125 causal fp8 : bf16[1, 2, 1024, 72]\n"
-                               "p = pin(a) number 1\n output p\n";
+    static const char text[] =
+        "q = input 0 : bf16[1, 2, 1024, 72]\n s = parameter : f32[1, 2, 1024, 1024]\n"
+        "a = flex_attention(q, q, q, s, s) scale 0.125 causal fp8 : bf16[1, 2, 1024, 72]\n"
+        "p = pin(a) number 1\n output p\n";
     CHECK(fw_program_describe(compile_offline(fw_graph_parse(context, text), 90))->steps == 1);
 }

@@ -187,9 +187,8 @@ static bool takes(const way *w, const call *c, const fw_queue *queue) {
     as_matrices(c->arrays, w->uses_wgmma, matrices[0]);
     fw_windowed_tensor windows = windows_of(c->kernel->routine, c->arrays, w->tiling.rows);
     return w->tiled && fw_tiled_takes(w->tiled, &(fw_routine_launch){0, 1, matrices, c->epilogue}, queue) &&
-           (w->uses_wgmma
-                ? fw_cuda_can_map_windows(&windows)
-                : w->is_general || fw_cuda_extent_of(&c->arrays[IMAGE]) / CHUNK <= UINT32_MAX);
+           (w->uses_wgmma ? fw_cuda_can_map_windows(&windows)
+                          : w->is_general || fw_cuda_extent_of(&c->arrays[IMAGE]) / CHUNK <= UINT32_MAX);
 }
 
 static bool launch(const way *w, const call *c, fw_queue *queue) {
@@ -255,8 +254,9 @@ static bool launch_general(fw_cuda_batch *batch, void *state) {
 static bool run_way(void *state, int number, fw_queue *queue) {
     const call *c = state;
     const way *w = &((const convolution *)c->kernel->state)->ways[number];
-    return takes(w, c, queue) ? launch(w, c, queue)
-                              : fw_cuda_launch_late(c->kernel, launch_general, &(late_launch){c, queue}, c->epilogue, queue);
+    return takes(w, c, queue)
+               ? launch(w, c, queue)
+               : fw_cuda_launch_late(c->kernel, launch_general, &(late_launch){c, queue}, c->epilogue, queue);
 }
 
 static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *given, fw_queue *queue) {

@@ -9,7 +9,8 @@
 
 #include <string.h>
 
-extern const char fw_flex_attention_wgmma_source[], fw_flex_attention_mma_source[], fw_flex_attention_fp8_source[];
+extern const char fw_flex_attention_wgmma_source[], fw_flex_attention_mma_source[],
+    fw_flex_attention_fp8_source[];
 
 enum { OUT, QUERY, KEY, VALUE, PRODUCTS, SCORES, MASK, BLOCKS };
 enum { WIDEST_MIX = 256 }; // The columns of values whose sums fit in registers.
@@ -44,8 +45,8 @@ typedef struct {
     int query_stages, stages; // Only with `wgmma`.
     int resident_blocks;      // So many must fit in a multiprocessor.
     int shared_bytes;
-    int value_lines; // Of a tile in shared memory.
-    int run; // Of neighbouring keys in a thread.
+    int value_lines;               // Of a tile in shared memory.
+    int run;                       // Of neighbouring keys in a thread.
     const fw_cuda_function *round; // Of the keys and values, if it works in FP8.
     const uint8_t *alignments;     // What each buffer of the generated functions needs for loads of runs.
     const fw_cuda_function *reset; // Of the counter of tasks.
@@ -190,20 +191,21 @@ static void print_definitions(fw_text *text, const fw_cuda_kernel *kernel, const
     fw_print(text,
              "enum { HAS_SCORE = %d, HAS_MASK = %d, ADDS_MASK = %d, HAS_BLOCKS = %d, FUNCTIONS_LOAD = %d, "
              "IS_CAUSAL = %d, HAS_SUMS = %d, HAS_POSITIVE_SCALE = %d };\n",
-             has_score(routine), has_mask, mask != FW_BOOL, routine->array_count > BLOCKS, functions_load(routine),
-             !!(routine->flags & FW_ATTENTION_CAUSAL), !!(routine->flags & FW_FLEX_SUMS),
-             (float)routine->scale > 0);
+             has_score(routine), has_mask, mask != FW_BOOL, routine->array_count > BLOCKS,
+             functions_load(routine), !!(routine->flags & FW_ATTENTION_CAUSAL),
+             !!(routine->flags & FW_FLEX_SUMS), (float)routine->scale > 0);
     fw_print(text, "#define USES_FP8 %d\n", is_fp8);
     fw_cuda_print_inlined_heading(text, routine);
     fw_cuda_print_inlined(text, routine, "score_at", t->run, FW_F32,
-                          has_score(routine) ? routine->row_buffers[SCORES] : FW_NONE, routine->row_buffers[PRODUCTS]);
-    fw_cuda_print_inlined(text, routine, "mask_at", t->run, mask, has_mask ? routine->row_buffers[MASK] : FW_NONE,
-                          FW_NONE);
+                          has_score(routine) ? routine->row_buffers[SCORES] : FW_NONE,
+                          routine->row_buffers[PRODUCTS]);
+    fw_cuda_print_inlined(text, routine, "mask_at", t->run, mask,
+                          has_mask ? routine->row_buffers[MASK] : FW_NONE, FW_NONE);
     if (kernel->device->has_wgmma) {
         fw_wgmma products = {is_fp8 ? FW_U8 : dtype, t->keys, false, {0}};
         fw_wgmma mix = {products.dtype, is_fp8 ? t->value_lines : mix_width, true, {false, !is_fp8}};
-        fw_print(text, "enum { WARPGROUPS = %d, QUERY_STAGES = %d, STAGES = %d, VALUE_LINES = %d };\n%s%s", t->queries / 64,
-                 t->query_stages, t->stages, t->value_lines,
+        fw_print(text, "enum { WARPGROUPS = %d, QUERY_STAGES = %d, STAGES = %d, VALUE_LINES = %d };\n%s%s",
+                 t->queries / 64, t->query_stages, t->stages, t->value_lines,
                  fw_cuda_wgmma_source(text->context, "multiply_keys", products),
                  fw_cuda_wgmma_source(text->context, "multiply_values", mix));
     }
@@ -216,13 +218,16 @@ static void prepare(fw_cuda_batch *batch, fw_cuda_kernel *kernel, const fw_workl
     tiling *t = FW_NEW(batch->context, tiling, 1);
     bool is_fp8 = uses_fp8(kernel);
     *t = is_fp8 ? tile_for_fp8(routine) : has_wgmma ? tile_for_wgmma(kernel) : tile_for_mma(kernel);
-    t->run = has_wgmma && !is_fp8 && t->keys % (LONG_RUN * LONG_RUN) == 0 && loads_long_runs(routine) ? LONG_RUN : 2;
+    t->run = has_wgmma && !is_fp8 && t->keys % (LONG_RUN * LONG_RUN) == 0 && loads_long_runs(routine)
+                 ? LONG_RUN
+                 : 2;
     t->alignments = routine->kernel ? fw_alignments(batch->context, routine->kernel, t->run) : NULL;
     fw_text text = {.context = batch->context};
     fw_print(&text, "%s%s", fw_prelude_source, fw_tensor_cores_source);
     print_definitions(&text, kernel, t);
     fw_print(&text, "%s%s%s", fw_flex_attention_source,
-             has_wgmma ? fw_flex_attention_wgmma_source : fw_flex_attention_mma_source, is_fp8 ? fw_flex_attention_fp8_source : "");
+             has_wgmma ? fw_flex_attention_wgmma_source : fw_flex_attention_mma_source,
+             is_fp8 ? fw_flex_attention_fp8_source : "");
     fw_cuda_function *function = fw_cuda_submit(batch, fw_text_string(&text), "fw_flex_attention");
     function->shared_bytes = t->shared_bytes;
     t->reset = has_wgmma ? fw_cuda_submit(batch, function->source, "fw_flex_attention_reset") : NULL;
@@ -265,7 +270,8 @@ static bool map_operands(const fw_cuda_kernel *kernel, const fw_array *operands,
     for (int n = 0; n < 3; n++) {
         const fw_array *array = &operands[n];
         fw_boxed_tensor tensor = {array->data, array->dtype, 4,
-                                  .box = {LINE_BYTES / fw_dtype_bytes(array->dtype), (int[]){t->queries, t->keys, t->value_lines}[n], 1, 1}};
+                                  .box = {LINE_BYTES / fw_dtype_bytes(array->dtype),
+                                          (int[]){t->queries, t->keys, t->value_lines}[n], 1, 1}};
         for (int dim = 0; dim < 4; dim++) {
             tensor.strides[dim] = array->strides[3 - dim];
             tensor.sizes[dim] = tensor.strides[dim] || dim < 2 ? array->sizes[3 - dim] : 1;
@@ -348,7 +354,10 @@ static bool round_operands(const fw_cuda_kernel *kernel, problem *p, fw_array *o
         int lines = n == 1 ? t->keys : t->value_lines;
         const int64_t *sizes = operands[n].sizes;
         int64_t rows = tiles / (sizes[0] * sizes[1]) * lines;
-        operands[n] = (fw_array){scratch, FW_U8, 4, {sizes[0], sizes[1], rows, LINE_BYTES},
+        operands[n] = (fw_array){scratch,
+                                 FW_U8,
+                                 4,
+                                 {sizes[0], sizes[1], rows, LINE_BYTES},
                                  {sizes[1] * rows * LINE_BYTES, rows * LINE_BYTES, LINE_BYTES, 1}};
         scratch += tiles * lines * LINE_BYTES;
     }

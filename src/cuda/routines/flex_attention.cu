@@ -1,6 +1,6 @@
 // Attention for many queries, on tensor cores. This file has what its two kernels share, and is followed by
-// flex_attention_wgmma.cu or flex_attention_mma.cu. flex_attention.c defines the types and constants, and has
-// the generated functions `score_at` and `mask_at` printed.
+// flex_attention_wgmma.cu, perhaps with flex_attention_fp8.cu, or by flex_attention_mma.cu. flex_attention.c
+// defines the types and constants, and has the generated functions `score_at` and `mask_at` printed.
 //
 // A task is QUERIES queries of one head. It walks over their keys in tiles of KEYS, with a running softmax:
 // the highest score so far, and the sums of the weights and of the weighted values relative to that peak.
@@ -32,7 +32,7 @@ struct problem {
     tensor<OUT> out;
     tensor<const T> operands[3];
     tensor<const i32> blocks;
-    u32 *counter; // Of the tasks that blocks have taken, or null.
+    u32 *counter;              // Of the tasks that blocks have taken, or null.
     pack<f32, 2> *tile_scales; // In FP8: of the keys and the values of each tile.
     u32 heads, group_heads, queries, keys;
     u32 sequences; // Batches times heads.

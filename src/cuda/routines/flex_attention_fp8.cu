@@ -5,8 +5,9 @@
 // values, which `wgmma` cannot do in 8 bits. Each warp rounds its own queries, with a scale for each.
 //
 // At this rate the exponentials would take as long as the products, so there are none. The bits of a float
-// grow almost as its logarithm does, and E4M3 has eight codes from one power of two to the next. So a weight's
-// code is eight times its exponent of two, rounded. Its error is then 3.1%, where exact rounding leaves 2.7%.
+// grow almost as its logarithm does, and E4M3 has eight codes from one power of two to the next. So a
+// weight's code is eight times its exponent of two, rounded. Its error is then 3.1%, where exact rounding
+// leaves 2.7%.
 //
 // Tensor cores keep only about 14 bits of a sum of FP8 products, and drop the rest. A mix of thousands of
 // keys would lose a tenth of its size. So each tile has a mix of its own, which is then added in float32.
@@ -58,7 +59,8 @@ extern "C" __global__ void __launch_bounds__(128, 4)
     await_earlier();
     UNROLLED for (int n = 0; n < 16; n++) {
         bool exists = first + n < (int)p.keys && column < (is_value ? VALUE_WIDTH : KEY_WIDTH);
-        loaded[n] = x[n] = fw_bitcast<pack<T, 8>>(exists ? *(const uint4 *)(from + n * source.strides[2]) : uint4{});
+        loaded[n] = x[n] =
+            fw_bitcast<pack<T, 8>>(exists ? *(const uint4 *)(from + n * source.strides[2]) : uint4{});
     }
     f32 scale = scale_for(join_along<128, f32, higher>(largest_of(x), partial)), inverse = 1 / scale;
     if (threadIdx.x == 0) {
@@ -105,7 +107,8 @@ INLINE void round_queries(f32 (&scales)[2], const rings &r, int warpgroup) {
         __syncwarp();
         UNROLLED for (int n = 0; n < KEY_PANELS; n++) {
             pack<u32, 2> low = encoded(inverse, x[2 * n]), high = encoded(inverse, x[2 * n + 1]);
-            *(uint4 *)(tile + swizzled(line, 4 * n + member)) = {low.at[0], low.at[1], high.at[0], high.at[1]};
+            *(uint4 *)(tile + swizzled(line, 4 * n + member)) = {low.at[0], low.at[1], high.at[0],
+                                                                 high.at[1]};
         }
     }
     publish_stores();
@@ -120,7 +123,8 @@ struct worth {
 
 // Turns products into the codes of their weights, two in a word. They are relative to the highest of their
 // row in this tile, and so use E4M3's whole range. `factors` turn each row's products into exponents of two.
-INLINE void weigh(u32 (&pairs)[KEYS / 4], worth &own, const f32 (&products)[KEYS / 2], const f32 (&factors)[2]) {
+INLINE void weigh(u32 (&pairs)[KEYS / 4], worth &own, const f32 (&products)[KEYS / 2],
+                  const f32 (&factors)[2]) {
     const f32 least_half = 0x1p-24f;
     f32 tops[2], slopes[2], offsets[2];
     find_tops(tops, products);

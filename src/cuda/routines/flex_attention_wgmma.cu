@@ -54,7 +54,8 @@ template <int OPERAND, int ROWS, int PANELS, int STAGES> struct ring {
             u32 to = tile() + n * PANEL_BYTES;
             if constexpr (OPERAND != (int)QUERY && RUN == 8) {
                 UNROLLED for (int line = 0; line < ROWS; line += 64) {
-                    copy_box(to + line * LINE_BYTES, m.of[OPERAND], full(count), n * PANEL, (first + line) / RUN, 0, head, batch);
+                    copy_box(to + line * LINE_BYTES, m.of[OPERAND], full(count), n * PANEL,
+                             (first + line) / RUN, 0, head, batch);
                 }
             } else {
                 int line = OPERAND == (int)VALUE && USES_FP8 ? first / KEYS * ROWS : first;

@@ -29,7 +29,8 @@ static bool library_is_quicker(const fw_traits *traits, const fw_routine *routin
         DEEPEST_SHALLOW = 256,
         DEEPEST_WITH_WORK = 1024
     };
-    if (routine->kernel || routine->epilogue.low_rank || traits->avoids_libraries || routine->joins_previous || routine->is_joined) {
+    if (routine->kernel || routine->epilogue.low_rank || traits->avoids_libraries ||
+        routine->joins_previous || routine->is_joined) {
         return false;
     }
     double columns = (double)problem->batches * (double)problem->columns[0];

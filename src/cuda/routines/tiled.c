@@ -329,7 +329,8 @@ bool fw_tiled_launch_with(const fw_tiled *tiled, const fw_routine_launch *launch
                           .has_batches = {left->strides[0] != 0},
                           .scale = (float)routine->epilogue.scale,
                           .shares_epilogues = t->shares_epilogues,
-                          .joins = routine->joins_previous && queue->target_state[JOINING_ROUTINE] == (uintptr_t)routine,
+                          .joins = routine->joins_previous &&
+                                   queue->target_state[JOINING_ROUTINE] == (uintptr_t)routine,
                           .ends = t->groups ? launch->arrays[0][3].data : NULL};
     p.tiles = (uint32_t)left->sizes[0] * p.tile_rows * p.tile_columns;
     for (uint32_t n = 0; n < launch->count; n++) {
@@ -351,7 +352,8 @@ bool fw_tiled_launch_with(const fw_tiled *tiled, const fw_routine_launch *launch
     }
     fw_cuda_grid grid = {clusters * t->abreast * t->splits, t->threads + t->uses_wgmma * t->decoders,
                          .overlaps = true};
-    bool is_launched = fw_cuda_launch(tiled->device, tiled->function, grid, (void *[]){operands, &p, epilogue}, queue);
+    bool is_launched =
+        fw_cuda_launch(tiled->device, tiled->function, grid, (void *[]){operands, &p, epilogue}, queue);
     queue->target_state[JOINING_ROUTINE] = is_launched && routine->is_joined ? (uintptr_t)(routine + 1) : 0;
     return is_launched;
 }

@@ -101,5 +101,6 @@ bool fw_perform_variant(const fw_cuda_kernel *kernel, const fw_routine_launch *l
                                    launch->epilogue, queue);
     }
     return fw_tiled_launch(own->tiled, &aligned, queue) &&
-           (!launch->epilogue || own->runs_epilogue || kernel->launch_alone(kernel->code, launch->epilogue, queue));
+           (!launch->epilogue || own->runs_epilogue ||
+            kernel->launch_alone(kernel->code, launch->epilogue, queue));
 }

@@ -130,8 +130,8 @@ INLINE void load_low_rank(const operands &o, tile t, work w, places at, cursor &
     }
     UNROLLED for (int box = 0; box < COLUMNS / LOW_RIGHT_BOX / BLOCKS_ABREAST; box++) {
         int first = (box * BLOCKS_ABREAST + w.abreast) * LOW_RIGHT_BOX, column = t.column + first;
-        copy_right(to + LEFT_BYTES + first * LINE_BYTES, o.right[2], barrier, IS_LOW_RIGHT_TRANSPOSED ? column : 0,
-                   IS_LOW_RIGHT_TRANSPOSED ? 0 : column, 0);
+        copy_right(to + LEFT_BYTES + first * LINE_BYTES, o.right[2], barrier,
+                   IS_LOW_RIGHT_TRANSPOSED ? column : 0, IS_LOW_RIGHT_TRANSPOSED ? 0 : column, 0);
     }
     next.advance();
 #endif
@@ -200,7 +200,8 @@ enum {
 };
 
 // It comes first, so that its scale can be applied to the sums before they hold anything else.
-INLINE void multiply_low_rank(f32 (&sums)[STRIPS][SUMS], u64 lefts, u64 rights, work w, places at, cursor &next) {
+INLINE void multiply_low_rank(f32 (&sums)[STRIPS][SUMS], u64 lefts, u64 rights, work w, places at,
+                              cursor &next) {
 #if LOW_RANK
     if (w.split) {
         return;

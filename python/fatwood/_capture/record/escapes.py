@@ -141,7 +141,9 @@ class Escapes(TorchFunctionMode):
         self._recorder.unseen_reads.begin()
         result = self._run(func, args, kwargs)
         # Watching this would take more than half of the time of a recording.
-        self._unwatched(self._note_call, name, operands, result, self._recorder.operator_count > operator_count)
+        self._unwatched(
+            self._note_call, name, operands, result, self._recorder.operator_count > operator_count
+        )
         return result
 
     def _note_call(self, name: str, operands: list[Any], result: Any, has_operators: bool) -> None:
@@ -219,7 +221,9 @@ class Escapes(TorchFunctionMode):
         if not (results := tensors_in(result)):
             if not has_operators and name not in KNOWN_FACTS and result is not NotImplemented:
                 self._refuse(f"depends on `{name}` of a tensor, which no guard checks")
-        elif not TAKES_ONLY_A_DESCRIPTION.fullmatch(name) and self._recorder.unseen_reads.has_found_one(*mapped(flex.unbatched, (operands, results))):
+        elif not TAKES_ONLY_A_DESCRIPTION.fullmatch(name) and self._recorder.unseen_reads.has_found_one(
+            *mapped(flex.unbatched, (operands, results))
+        ):
             self._refuse(f"calls {name}, which reads the values of a tensor unseen")
 
     def _source_of(self, tensor: Tensor) -> Node | None:
