@@ -54,21 +54,15 @@ def test_errors_are_no_larger_than_the_librarys(sizes, layouts):
         exact, magnitudes = a.double() @ b.double(), a.double().abs() @ b.double().abs()
         ours, theirs = ((x - exact).abs() for x in (run(a, b), a @ b))
         worst = [(x / magnitudes.clamp(min=1e-300)).max() for x in (ours, theirs)]
-        print(
-            *sizes,
-            layouts,
-            name,
-            "%.2e %.2e" % (ours.norm() / exact.norm(), theirs.norm() / exact.norm()),
-            "%.2e %.2e" % tuple(worst),
-            "%.2f" % (ours.norm() / theirs.norm()),
         assert ours.norm() <= max(theirs.norm(), 2**-24 * exact.norm()), name
         assert worst[0] <= worst[1], name
 
 
 def test_subnormal_results_are_those_of_ordinary_multiplications():
+    """The library may add them in another order."""
     a, b = normal(20_000, 256) * 2.0**-68, normal(256, 256) * 2.0**-68
     exact = a.double() @ b.double()
-    assert (own_matmul(a, b)(a, b) - exact).norm() <= 1.01 * (a @ b - exact).norm()  # They differ in their order.
+    assert (own_matmul(a, b)(a, b) - exact).norm() <= 1.01 * (a @ b - exact).norm()
 
 
 def test_what_is_exact_in_the_library_stays_so():

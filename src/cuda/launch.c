@@ -162,6 +162,7 @@ bool fw_cuda_launch(const fw_cuda_device *device, const fw_cuda_function *functi
                     void **arguments, fw_queue *queue) {
     static const fw_cu_attribute overlap = {FW_CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
     bool overlaps = grid.overlaps && device->overlaps_kernels;
+    queue->target_state[JOINING_ROUTINE] = 0;
     fw_cu_grid shape = {
         {(unsigned)FW_MIN(grid.blocks, WIDEST_GRID), (unsigned)((grid.blocks - 1) / WIDEST_GRID + 1), 1},
         {(unsigned)grid.threads, 1, 1},

@@ -20,7 +20,7 @@ typedef struct {
 } matmul;
 
 // With no epilogue's kernel, the two are level on large matmuls, and the library needs no compiling. Hopper's
-// own kernel wins where the launch or the stores take the time, and not the products.
+// own kernel wins where the launch or the stores take the time, and where it can run beside another.
 static bool library_is_quicker(const fw_traits *traits, const fw_routine *routine,
                                const fw_tiled_problem *problem) {
     enum {
@@ -29,7 +29,8 @@ static bool library_is_quicker(const fw_traits *traits, const fw_routine *routin
         DEEPEST_SHALLOW = 256,
         DEEPEST_WITH_WORK = 1024
     };
-    if (routine->kernel || routine->epilogue.low_rank || traits->avoids_libraries) {
+    if (routine->kernel || routine->epilogue.low_rank || traits->avoids_libraries ||
+        routine->joins_previous || routine->is_joined) {
         return false;
     }
     if (problem->is_in_thirds) {
@@ -97,6 +98,7 @@ static bool run_way(void *state, int way, fw_queue *queue) {
     if (queue->graph && kernel->function && kernel->function->handle) {
         return fw_error_set(queue->error, FW_ERROR_DEVICE, "a graph has no node for a library's matmul");
     }
+    queue->target_state[JOINING_ROUTINE] = 0;
     return fw_cuda_library_matmul(kernel->matmuls, kernel->routine, launch, own->tunes, queue) &&
            (!launch->epilogue || kernel->launch_alone(kernel->code, launch->epilogue, queue));
 }

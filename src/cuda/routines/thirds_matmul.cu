@@ -135,8 +135,7 @@ struct supplier {
 // One warpgroup begins with the five lesser products, and the other with the greatest, which it must wait for
 // slice by slice. So one of them always has work for the tensor cores. `meanwhile` runs beside each slice of
 // the lesser ones.
-template <class Work>
-INLINE void multiply_step(f32 (&sums)[SUMS], u32 stage, int slices, Work meanwhile) {
+template <class Work> INLINE void multiply_step(f32 (&sums)[SUMS], u32 stage, int slices, Work meanwhile) {
     enum { ALONG = LINE_BYTES / SLICES / CHUNK_BYTES, ACROSS = SLICE_DEPTH * LINE_BYTES / CHUNK_BYTES };
     f32 few[SUMS]; // The first product of each group ignores what it holds.
     int warpgroup = __shfl_sync(~0U, threadIdx.x / 128, 0);
@@ -167,13 +166,15 @@ INLINE void multiply_step(f32 (&sums)[SUMS], u32 stage, int slices, Work meanwhi
         add_greatest();
     }
     UNROLLED for (int slice = 0; slice < SLICES; slice++) {
-        if (slice < slices) { begin_products();
-        multiply(slice, 2, 0, slice > 0);
-        multiply(slice, 0, 2, true);
-        multiply(slice, 1, 1, true);
-        multiply(slice, 1, 0, true);
-        multiply(slice, 0, 1, true);
-        commit_products(); }
+        if (slice < slices) {
+            begin_products();
+            multiply(slice, 2, 0, slice > 0);
+            multiply(slice, 0, 2, true);
+            multiply(slice, 1, 1, true);
+            multiply(slice, 1, 0, true);
+            multiply(slice, 0, 1, true);
+            commit_products();
+        }
         meanwhile(slice);
     }
     add_few();
@@ -278,9 +279,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
             }
             has_lost |= stage_has_lost;
             lost = 0;
-            multiply_step(
-                sums[0], start + stage, (min(rest, DEPTH) - 1) / SLICE_DEPTH + 1,
-                [&](int quarter) { next.supply(o, p, start + THIRDS_BYTES - stage, quarter, lost); });
+            multiply_step(sums[0], start + stage, (min(rest, DEPTH) - 1) / SLICE_DEPTH + 1, [&](int quarter) {
+                next.supply(o, p, start + THIRDS_BYTES - stage, quarter, lost);
+            });
             stage_has_lost = __syncthreads_or(lost & 0xffff);
             stage = THIRDS_BYTES - stage;
         }

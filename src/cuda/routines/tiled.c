@@ -246,8 +246,7 @@ typedef struct {
     uint32_t tile_rows, tile_columns, tiles, band;
     int32_t has_batches[1 + FW_MOST_SIBLINGS];
     float scale;
-    int32_t shares_epilogues;
-    int32_t whole_depth;
+    int32_t shares_epilogues, joins, whole_depth;
     const void *ends;
 } problem_argument;
 
@@ -350,6 +349,8 @@ static bool launch_tiles(const fw_tiled *tiled, const fw_routine_launch *launch,
                           .has_batches = {left->strides[0] != 0},
                           .scale = (float)routine->epilogue.scale,
                           .shares_epilogues = t->shares_epilogues,
+                          .joins = routine->joins_previous &&
+                                   queue->target_state[JOINING_ROUTINE] == (uintptr_t)routine,
                           .whole_depth = (int32_t)whole_depth,
                           .ends = t->groups ? launch->arrays[0][3].data : NULL};
     p.tiles = (uint32_t)left->sizes[0] * p.tile_rows * p.tile_columns;
@@ -372,7 +373,10 @@ static bool launch_tiles(const fw_tiled *tiled, const fw_routine_launch *launch,
     }
     fw_cuda_grid grid = {clusters * t->abreast * t->splits, t->threads + t->uses_wgmma * t->decoders,
                          .overlaps = true};
-    return fw_cuda_launch(tiled->device, tiled->function, grid, (void *[]){operands, &p, epilogue}, queue);
+    bool is_launched =
+        fw_cuda_launch(tiled->device, tiled->function, grid, (void *[]){operands, &p, epilogue}, queue);
+    queue->target_state[JOINING_ROUTINE] = is_launched && routine->is_joined ? (uintptr_t)(routine + 1) : 0;
+    return is_launched;
 }
 
 static bool launch_matrices(const fw_tiled *tiled, const fw_routine_launch *launch, int64_t whole_depth,

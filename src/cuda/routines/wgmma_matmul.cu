@@ -352,7 +352,10 @@ extern "C" __global__ void __launch_bounds__(THREADS + DECODERS, RESIDENT_BLOCKS
         prefetch_operands(o, p, w);
     }
     CLUSTER > 1 ? meet_cluster() : __syncthreads();
-    await_earlier();
+    p.joins ? admit_next() : await_earlier();
+    if (p.joins && !is_loader) {
+        __threadfence(); // As the wait would, this drops what the L1 cache holds from earlier kernels.
+    }
     if (!find_tiles(p, w.first)) {
         return;
     }
@@ -367,6 +370,9 @@ extern "C" __global__ void __launch_bounds__(THREADS + DECODERS, RESIDENT_BLOCKS
         }
         if (is_loader) {
             load(o, p, w, at);
+            if (p.joins) {
+                await_earlier(); // Whatever waits for this kernel counts on those before it too.
+            }
         } else if (DECODERS && threadIdx.x >= THREADS) {
             decode(o, p, w, at);
         }
