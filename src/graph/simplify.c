@@ -262,8 +262,8 @@ static fw_value shared_along(fw_graph *graph, fw_value value, const fw_node *red
 static fw_value sum_of_one_hot(fw_graph *graph, const fw_node *node) {
     fw_node x = *operand(graph, node, 0);
     uint32_t dims = node->reduced_dims;
-    if (node->combine != FW_OP_ADD || !fw_is_float(node->dtype) || x.op != FW_OP_SELECT || dims & (dims - 1) ||
-        operand(graph, &x, 0)->op != FW_OP_EQ || !is_number(operand(graph, &x, 2), 0)) {
+    if (node->combine != FW_OP_ADD || !fw_is_float(node->dtype) || x.op != FW_OP_SELECT ||
+        dims & (dims - 1) || operand(graph, &x, 0)->op != FW_OP_EQ || !is_number(operand(graph, &x, 2), 0)) {
         return FW_NONE;
     }
     int dim = __builtin_ctz(dims);
@@ -276,8 +276,9 @@ static fw_value sum_of_one_hot(fw_graph *graph, const fw_node *node) {
     if (hot == FW_NONE) {
         return FW_NONE;
     }
-    fw_value is_inside = fw_binary(graph, FW_OP_AND, fw_binary(graph, FW_OP_LE, fw_integer(graph, chosen, 0), chosen),
-                                   fw_binary(graph, FW_OP_LT, chosen, fw_size(graph, chosen, x.shape.at[dim])));
+    fw_value is_inside =
+        fw_binary(graph, FW_OP_AND, fw_binary(graph, FW_OP_LE, fw_integer(graph, chosen, 0), chosen),
+                  fw_binary(graph, FW_OP_LT, chosen, fw_size(graph, chosen, x.shape.at[dim])));
     fw_value zero = fw_real(graph, hot, 0); // As in any sum, adding it makes a negative zero positive.
     return fw_select(graph, is_inside, fw_binary(graph, FW_OP_ADD, hot, zero), zero);
 }

@@ -205,6 +205,8 @@ static void free_slots_of(planner *memory, const fw_step *step, bool have_rested
         }
         bool rests = memory->has_branches && plan->slots.at[slot].hint <= LARGEST_RESTING &&
                      plan->schedule->buffers.at[*buffer].node->device != FW_CPU;
+        // A matmul's operands rest until its last sibling, which could not join it if it stored over them.
+        rests |= fw_precedes_sibling(plan, step) && fw_ids_find(&step->reads, *buffer) != FW_NONE;
         if (have_rested || !rests) {
             memory->is_freed[*buffer] = true;
             FW_PUSH(plan->schedule->context, memory->free_slots, slot);
@@ -216,9 +218,14 @@ void fw_plan_memory(fw_plan *plan) {
     const fw_schedule *schedule = plan->schedule;
     fw_context *context = schedule->context;
     uint32_t count = schedule->buffers.count;
-    planner memory = {
-        plan, fw_ids_none(context, count),  fw_ids_none(context, count),
-        {0},  FW_NEW(context, bool, count), FW_NEW(context, bool, fw_symbol_count(schedule->algebra)), FW_NEW(context, bool, count), fw_has_branches(schedule->settings)};
+    planner memory = {plan,
+                      fw_ids_none(context, count),
+                      fw_ids_none(context, count),
+                      {0},
+                      FW_NEW(context, bool, count),
+                      FW_NEW(context, bool, fw_symbol_count(schedule->algebra)),
+                      FW_NEW(context, bool, count),
+                      fw_has_branches(schedule->settings)};
     for (uint32_t n = 0; n < schedule->graph->bindings.count; n++) {
         memory.is_early[schedule->graph->bindings.at[n].symbol] = true;
     }
@@ -231,6 +238,7 @@ void fw_plan_memory(fw_plan *plan) {
     find_lifetimes(&memory);
     find_addressed(plan);
     bool reuses = fw_is_enabled(schedule->settings, "reuse");
+    const fw_step *first_sibling = plan->steps.at;
     for (uint32_t n = 0; n < plan->steps.count; n++) {
         const fw_step *step = &plan->steps.at[n];
         // A matmul's result comes first if it ends in this step, so that the epilogue can store over it.
@@ -243,6 +251,9 @@ void fw_plan_memory(fw_plan *plan) {
         }
         if (reuses) {
             free_slots_of(&memory, step, false);
+        }
+        for (; reuses && !fw_precedes_sibling(plan, step) && first_sibling <= step; first_sibling++) {
+            free_slots_of(&memory, first_sibling, first_sibling < step);
         }
         if (reuses && n >= RESTING_STEPS) {
             free_slots_of(&memory, step - RESTING_STEPS, true);

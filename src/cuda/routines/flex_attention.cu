@@ -1,6 +1,6 @@
 // Attention for many queries, on tensor cores. This file has what its two kernels share, and is followed by
-// flex_attention_wgmma.cu or flex_attention_mma.cu. flex_attention.c defines the types and constants, and has
-// the generated functions `score_at` and `mask_at` printed.
+// flex_attention_wgmma.cu, perhaps with flex_attention_fp8.cu, or by flex_attention_mma.cu. flex_attention.c
+// defines the types and constants, and has the generated functions `score_at` and `mask_at` printed.
 //
 // A task is QUERIES queries of one head. It walks over their keys in tiles of KEYS, with a running softmax:
 // the highest score so far, and the sums of the weights and of the weighted values relative to that peak.
@@ -8,7 +8,7 @@
 // A warp holds bands of 16 rows, in the layout of `mma`'s sums. So element n of a thread lies in its row
 // `n / 2 % 2`, which are 8 apart, and in column `8 * (n / 4) + n % 2` from the thread's first.
 enum { BLOCK = 128, HIDDEN_BLOCK = 0, PARTIAL_BLOCK = 1 };
-enum { DEPTH_STEPS = (KEY_WIDTH + 15) / 16, KEY_STEPS = KEYS / 16 };
+enum { DEPTH_STEPS = (KEY_WIDTH - 1) / (USES_FP8 ? 32 : 16) + 1, KEY_STEPS = KEYS / 16 };
 
 // Otherwise the scale, which is then positive, costs nothing: it joins the factor of the exponential.
 enum { SCALES_FIRST = HAS_SCORE || ADDS_MASK || !HAS_POSITIVE_SCALE };
@@ -32,12 +32,13 @@ struct problem {
     tensor<OUT> out;
     tensor<const T> operands[3];
     tensor<const i32> blocks;
-    u32 *counter; // Of the tasks that blocks have taken, or null.
+    u32 *counter;              // Of the tasks that blocks have taken, or null.
+    pack<f32, 2> *tile_scales; // In FP8: of the keys and the values of each tile.
     u32 heads, group_heads, queries, keys;
     u32 sequences; // Batches times heads.
     u32 cuts;      // The tasks of a sequence.
     u32 section;   // So many sequences are worked on together, since their keys fit in the L2 cache.
-    u32 has_pairs; // The generated functions may load two elements at once.
+    u32 has_packs; // The generated functions may load a whole RUN at once.
     f32 scale;
 };
 
@@ -116,6 +117,27 @@ INLINE f32 masked(f32 score, f32 bias) {
     return score + bias;
 }
 
+// A thread has runs of RUN neighbouring keys, in which its elements lie RUN_STEP apart. A RUN of 2 is how the
+// columns lie anyway. For one of 8, TMA puts key `8 * i + j` of each 64 in column `8 * j + i`, so that what
+// the generated functions load for each score, such as a bias, takes a quarter of the requests.
+enum { RUN_STEP = RUN == 8 ? 4 : 1, THREAD_KEYS = RUN == 8 ? 16 : 2 };
+
+// How far the key of an element lies from the thread's first.
+INLINE constexpr int key_of(int n) {
+    return RUN == 8 ? n / 32 * 64 + n % 2 * 8 + n / 4 % 8 : n / 4 * 8 + n % 2;
+}
+
+// The highest score of a tile in each of a thread's rows.
+INLINE void find_tops(f32 (&tops)[2], const f32 (&scores)[KEYS / 2]) {
+    f32 highest[4] = {scores[0], scores[1], scores[2], scores[3]};
+    UNROLLED for (int n = 4; n < KEYS / 2; n++) {
+        highest[n % 4] = fmaxf(highest[n % 4], scores[n]);
+    }
+    UNROLLED for (int r = 0; r < 2; r++) {
+        tops[r] = join_along<4, f32, higher>(fmaxf(highest[2 * r], highest[2 * r + 1]));
+    }
+}
+
 // One thread's part of a band.
 struct band {
     int row;                         // The first of its two.
@@ -129,19 +151,22 @@ struct band {
     template <int WIDTH, bool IS_MASK>
     __device__ __forceinline__ void apply(f32 (&scores)[KEYS / 2], const problem &p,
                                           const inlined_arguments &words, const task &t, int first) {
-        UNROLLED for (int n = 0; n < KEYS / 2; n += WIDTH) {
-            int query = min(row + n / 2 % 2 * 8, (int)p.queries - 1), key = first + n / 4 * 8 + n % 2;
-            const int at[] = {t.batch, t.head, query, WIDTH == 1 ? min(key, (int)p.keys - 1) : key};
+        UNROLLED for (int n = 0; n < KEYS / 2; n++) {
+            if (key_of(n) % WIDTH) {
+                continue;
+            }
+            int query = min(row + n / 2 % 2 * 8, (int)p.queries - 1), key = first + key_of(n);
+            const int at[] = {t.batch, t.head, query, WIDTH == 2 ? key : min(key, (int)p.keys - WIDTH)};
             f32 given[WIDTH];
-            EACH given[v] = scores[n + v];
+            EACH given[v] = scores[n + v * RUN_STEP];
             if constexpr (IS_MASK) {
                 MASK found[WIDTH];
                 mask_at(words, at, given, 1, found, failed);
-                EACH scores[n + v] = masked(given[v], found[v]);
+                EACH scores[n + v * RUN_STEP] = masked(given[v], found[v]);
             } else {
                 f32 found[WIDTH];
                 score_at(words, at, given, p.scale, found, failed);
-                EACH scores[n + v] = found[v];
+                EACH scores[n + v * RUN_STEP] = found[v];
             }
         }
     }
@@ -180,37 +205,42 @@ struct band {
     __device__ __forceinline__ void score(f32 (&scores)[KEYS / 2], const problem &p,
                                           const inlined_arguments &words, const task &t, int start,
                                           bool is_partial) {
-        int first = start + threadIdx.x % 4 * 2;
+        int first = start + threadIdx.x % 4 * THREAD_KEYS;
         bool is_last = start + KEYS > (int)p.keys;
         UNROLLED for (int n = 0; SCALES_FIRST && !HAS_SCORE && n < KEYS / 2; n++) {
             scores[n] *= p.scale;
         }
-        if (FUNCTIONS_LOAD && (is_last || !p.has_pairs)) {
+        // Only runs of 8 are known to divide the keys.
+        if (FUNCTIONS_LOAD && ((is_last && RUN == 2) || !p.has_packs)) {
             generate<1>(scores, p, words, t, first, is_partial);
         } else {
-            generate<2>(scores, p, words, t, first, is_partial);
+            generate<RUN>(scores, p, words, t, first, is_partial);
         }
         if (is_last || (IS_CAUSAL && start + KEYS - 1 > t.first)) {
             UNROLLED for (int n = 0; n < KEYS / 2; n++) {
                 int end = IS_CAUSAL ? min((int)p.keys, row + n / 2 % 2 * 8 + 1) : p.keys;
-                scores[n] = masked(scores[n], n / 4 * 8 + n % 2 < end - first);
+                scores[n] = masked(scores[n], key_of(n) < end - first);
             }
         }
     }
 
+    // Lets a row's peak follow that of a tile. Returns what its weights are then relative to, and gives the
+    // factor by which its sums must shrink.
+    __device__ __forceinline__ f32 rise(int r, f32 peak, f32 &shrink) {
+        peak = peak > peaks[r] + SLACK ? peak : peaks[r];
+        f32 base = peak == HIDDEN ? 0 : peak; // The row has seen no key, and all its weights are zero.
+        shrink = power_of_two((peaks[r] - base) * (SCALES_FIRST ? LOG2_E : 1));
+        peaks[r] = peak;
+        return base;
+    }
+
     // Turns scores into weights. The mix must then shrink by the factors, since the peaks have risen.
     __device__ __forceinline__ void weigh(f32 (&scores)[KEYS / 2], const problem &p, f32 (&shrinks)[2]) {
-        f32 highest[4] = {scores[0], scores[1], scores[2], scores[3]}, sums[4] = {}, bases[2];
-        UNROLLED for (int n = 4; n < KEYS / 2; n++) {
-            highest[n % 4] = fmaxf(highest[n % 4], scores[n]);
-        }
+        f32 tops[2], sums[4] = {}, bases[2];
+        find_tops(tops, scores);
         f32 factor = SCALES_FIRST ? 1 : p.scale * LOG2_E;
         UNROLLED for (int r = 0; r < 2; r++) {
-            f32 peak = factor * join_along<4, f32, higher>(fmaxf(highest[2 * r], highest[2 * r + 1]));
-            peak = peak > peaks[r] + SLACK ? peak : peaks[r];
-            bases[r] = peak == HIDDEN ? 0 : peak; // The row has seen no key, and all its weights are zero.
-            shrinks[r] = power_of_two((peaks[r] - bases[r]) * (SCALES_FIRST ? LOG2_E : 1));
-            peaks[r] = peak;
+            bases[r] = rise(r, factor * tops[r], shrinks[r]);
         }
         UNROLLED for (int n = 0; n < KEYS / 2; n++) {
             // A mask's lowest finite number would overflow if it were multiplied first.

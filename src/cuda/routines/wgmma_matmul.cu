@@ -130,8 +130,8 @@ INLINE void load_low_rank(const operands &o, tile t, work w, places at, cursor &
     }
     UNROLLED for (int box = 0; box < COLUMNS / LOW_RIGHT_BOX / BLOCKS_ABREAST; box++) {
         int first = (box * BLOCKS_ABREAST + w.abreast) * LOW_RIGHT_BOX, column = t.column + first;
-        copy_right(to + LEFT_BYTES + first * LINE_BYTES, o.right[2], barrier, IS_LOW_RIGHT_TRANSPOSED ? column : 0,
-                   IS_LOW_RIGHT_TRANSPOSED ? 0 : column, 0);
+        copy_right(to + LEFT_BYTES + first * LINE_BYTES, o.right[2], barrier,
+                   IS_LOW_RIGHT_TRANSPOSED ? column : 0, IS_LOW_RIGHT_TRANSPOSED ? 0 : column, 0);
     }
     next.advance();
 #endif
@@ -200,7 +200,8 @@ enum {
 };
 
 // It comes first, so that its scale can be applied to the sums before they hold anything else.
-INLINE void multiply_low_rank(f32 (&sums)[STRIPS][SUMS], u64 lefts, u64 rights, work w, places at, cursor &next) {
+INLINE void multiply_low_rank(f32 (&sums)[STRIPS][SUMS], u64 lefts, u64 rights, work w, places at,
+                              cursor &next) {
 #if LOW_RANK
     if (w.split) {
         return;
@@ -351,7 +352,10 @@ extern "C" __global__ void __launch_bounds__(THREADS + DECODERS, RESIDENT_BLOCKS
         prefetch_operands(o, p, w);
     }
     CLUSTER > 1 ? meet_cluster() : __syncthreads();
-    await_earlier();
+    p.joins ? admit_next() : await_earlier();
+    if (p.joins && !is_loader) {
+        __threadfence(); // As the wait would, this drops what the L1 cache holds from earlier kernels.
+    }
     if (!find_tiles(p, w.first)) {
         return;
     }
@@ -366,6 +370,9 @@ extern "C" __global__ void __launch_bounds__(THREADS + DECODERS, RESIDENT_BLOCKS
         }
         if (is_loader) {
             load(o, p, w, at);
+            if (p.joins) {
+                await_earlier(); // Whatever waits for this kernel counts on those before it too.
+            }
         } else if (DECODERS && threadIdx.x >= THREADS) {
             decode(o, p, w, at);
         }
