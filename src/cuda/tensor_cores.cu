@@ -89,7 +89,10 @@ INLINE void divide_lanes(f32 (&quotients)[WIDTH], Left left, Right right) {
         most = fmaxf(most, fmaxf(fabsf(x), fabsf(y)));
     }
     if (least < 0x1p-60f || most > 0x1p60f) {
-        EACH quotients[v] = left(v) / right(v);
+        EACH { // Gradients have many zeros, which are the slowest of all to divide.
+            bool has_zero = left(v) == 0 && right(v) != 0 && isfinite(right(v));
+            quotients[v] = has_zero ? left(v) * right(v) : left(v) / right(v);
+        }
     }
 }
 
@@ -184,6 +187,13 @@ INLINE void copy_box(u32 to, const tensor_map &map, u32 barrier, int x, int y, i
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  " [%0], [%1, {%3,%4,%5,%6}], [%2];" ::"r"(to),
                  "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w)
+                 : "memory");
+}
+
+INLINE void copy_box(u32 to, const tensor_map &map, u32 barrier, int x, int y, int z, int w, int v) {
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%3,%4,%5,%6,%7}], [%2];" ::"r"(to),
+                 "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w), "r"(v)
                  : "memory");
 }
 

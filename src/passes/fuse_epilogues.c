@@ -3,7 +3,8 @@
 // chosen, since the matmul then writes the epilogue's result and its own is never stored.
 //
 // The pass visits each pointwise node after its operands, so an epilogue grows by one part at a time. A LoRA
-// layer that merge_low_rank.c has left becomes a small matmul that is scaled, and a large one that has it as its addend.
+// layer that merge_low_rank.c has left becomes a small matmul that is scaled, and a large one that has it as
+// its addend.
 #include "graph/routines/matmul.h"
 #include "passes/rewrite.h"
 

@@ -1,6 +1,6 @@
 // Finds sums that have both a matmul and one of a small depth among their terms, as LoRA makes them in either
-// pass: x @ W + (x @ A) @ B * s. By itself the shallow one would write a whole result only for the sum to read
-// it. Merged into the other, it is one more step along the depth.
+// pass: x @ W + (x @ A) @ B * s. By itself the shallow one would write a whole result only for the sum to
+// read it. Merged into the other, it is one more step along the depth.
 //
 // The two may lie anywhere in a tree of additions. The later one becomes the merged matmul, and the earlier
 // one a negative zero, which the builder drops from its sum.
@@ -107,7 +107,8 @@ static term find_term(finder *f, fw_value value) {
     }
     bool is_whole = inner.value == node->operands[0];
     if (node->op == FW_OP_MUL && is_whole && fw_node_of(f->source, node->operands[1])->op == FW_OP_CONSTANT) {
-        return (term){inner.matmul, value, inner.scale * fw_node_of(f->source, node->operands[1])->scalar.real};
+        return (term){inner.matmul, value,
+                      inner.scale * fw_node_of(f->source, node->operands[1])->scalar.real};
     }
     if (!passes_on(f->source, value, inner)) {
         return NO_TERM;
@@ -153,7 +154,8 @@ const fw_graph *fw_merge_low_rank(const fw_graph *source, const fw_settings *set
     for (fw_value value = 0; value < count; value++) {
         const fw_node *node = fw_node_of(source, value);
         if (f.is_dropped[value]) {
-            copies[value] = fw_constant(graph, node->dtype, node->device, node->shape, (fw_scalar){.real = -0.0});
+            copies[value] =
+                fw_constant(graph, node->dtype, node->device, node->shape, (fw_scalar){.real = -0.0});
         } else if (f.merged[value][0].matmul != FW_NONE) {
             copies[value] = build_merged(graph, &f, value, copies);
         } else if (live[value] || node->op == FW_OP_INPUT) {

@@ -140,7 +140,8 @@ static bool begin_device(fw_run *run, uint32_t number) {
         return false;
     }
     fw_replay_begin(device);
-    device->workspace_bytes = scratch_of_branches(device) + (loaded->heeds_faults ? FW_WORKSPACE_ALIGNMENT : 0);
+    device->workspace_bytes =
+        scratch_of_branches(device) + (loaded->heeds_faults ? FW_WORKSPACE_ALIGNMENT : 0);
     return true;
 }
 

@@ -1,22 +1,33 @@
 """What this thread is inside: a recording, a function whose modules are compiled, or a checkpoint."""
 
 import contextlib
+import functools
+import sys
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
+from fatwood._capture.updates import Updates
 from fatwood._capture.watch import libraries
+from fatwood._capture.watch.monitor import call_for_the_user
 from fatwood._pytorch import eager
 
 if TYPE_CHECKING:
     from fatwood._capture.recording import Recording
 
-StandIn = tuple[type, str, Any]  # A class, the name of a method, and what takes its place.
+StandIn = tuple[
+    Any, str, Any
+]  # A class or a Python module, the name of a function, and what takes its place.
+
+HOOKED_FORWARD = "_old_forward"  # Where a module keeps its own while it has a hook of Accelerate's.
 
 
 class Group(Protocol):
+    updates: Updates
+
     def call_module(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
 
@@ -28,6 +39,7 @@ class LibraryLoop(Protocol):
 
 
 loops: dict[str, LibraryLoop] = {}
+pipelines: dict[str, str] = {}  # For a Python module, the name of the base class of a library's pipelines.
 plain_module_call = getattr(torch.nn.Module, eager.MODULE_CALL)
 
 
@@ -50,7 +62,8 @@ class _Thread(threading.local):
 thread = _Thread()
 _patching = threading.Lock()
 _patchers: list[None] = []
-_replaced: dict[tuple[type, str], Any] = {}
+_replaced: dict[tuple[Any, str], Any] = {}
+_filled: dict[int, tuple[types.CellType, Any]] = {}  # The cells that hold stand-ins, and what they held.
 
 
 @contextlib.contextmanager
@@ -73,12 +86,46 @@ def _call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return plain_module_call(module, *args, **kwargs)
 
 
+def _stand_in_for_update(way: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    def update(*args: Any, **kwargs: Any) -> Any:
+        if thread.group and thread.may_compile:
+            return way(thread.group.updates, original, *args, **kwargs)
+        return call_for_the_user(original, args, kwargs)
+
+    return update
+
+
+def _stand_in_for_updates() -> None:
+    """Programs and schedulers hold on to these functions themselves, so what is inside them is replaced."""
+    for way, cells in ((Updates.step, eager.step_cells()), (Updates.clip, eager.clipping_cells())):
+        for cell in cells:
+            if id(cell) not in _filled:
+                libraries.unguarded_cells[id(cell)] = _filled[id(cell)] = cell, cell.cell_contents
+                cell.cell_contents = _stand_in_for_update(way, cell.cell_contents)
+
+
 def _after_step(_optimizer: torch.optim.Optimizer) -> None:
     thread.optimizer_steps += 1
 
 
 def starts_a_loop(function: Any) -> bool:
     return any(loop.is_started_by(function) for loop in loops.values())
+
+
+def is_a_pipeline(target: Any) -> bool:
+    return any(
+        isinstance(target, getattr(sys.modules.get(home), name, ())) for home, name in pipelines.items()
+    )
+
+
+def has_moving_hook(module: torch.nn.Module) -> bool:
+    """Whether its `forward` is Accelerate's, which brings the weights to a device and calls the module's."""
+    forward = vars(module).get("forward")
+    return (
+        type(forward) is functools.partial
+        and getattr(forward.func, "__module__", None) == "accelerate.hooks"
+        and [vars(given) is vars(module) for given in forward.args] == [True]
+    )
 
 
 def group_for_a_loop() -> Any:
@@ -100,6 +147,7 @@ def compiling_modules(group: Group) -> Iterator[None]:
                 libraries.unguarded_members.add((id(owner), name))
                 _replaced[owner, name] = vars(owner)[name]
                 setattr(owner, name, stand_in)
+        _stand_in_for_updates()
         _patchers.append(None)
     try:
         with changed(group=group):
@@ -110,6 +158,9 @@ def compiling_modules(group: Group) -> Iterator[None]:
             while _replaced and not _patchers:
                 (owner, name), original = _replaced.popitem()
                 setattr(owner, name, original)
+            while _filled and not _patchers:
+                _, (cell, original) = _filled.popitem()
+                cell.cell_contents = original
 
 
 class _Recomputation:

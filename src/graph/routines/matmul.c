@@ -1,4 +1,5 @@
-// x = matmul(a, b, terms..) {tf32} {backward} {logits} {chunk} {gelu} {low_rank} {packed} {times SCALE} : TYPE
+// x = matmul(a, b, terms..) {tf32} {backward} {logits} {chunk} {gelu} {low_rank} {packed} {times SCALE} :
+// TYPE
 //
 // [B, M, K] by [B, K, N], times `scale` unless that is 0, plus a bias [N], plus an addend [B, M, N], in one
 // float type, and then GELU if it has that flag. A bias or an addend needs K > 0. Operands of u8 hold FP8.
@@ -21,7 +22,8 @@ static fw_value without_round_trip(fw_graph *graph, fw_value value) {
         fw_dtype_of(graph, wide->operands[0]) != view.dtype) {
         return value;
     }
-    return fw_is_plain_view(&view) ? fw_view(graph, wide->operands[0], view.shape, view.map) : wide->operands[0];
+    return fw_is_plain_view(&view) ? fw_view(graph, wide->operands[0], view.shape, view.map)
+                                   : wide->operands[0];
 }
 
 fw_value fw_matmul(fw_graph *graph, fw_value a, fw_value b, fw_value bias, uint32_t flags) {
@@ -137,7 +139,8 @@ static bool allows_strides(const fw_graph *graph, const fw_node *node, uint32_t 
     if (fw_dtype_of(graph, node->operands[0]) == FW_U8) {
         return tensor == 2 ? is_by_columns : is_by_rows;
     }
-    return is_by_rows || (is_by_columns && (tensor == 1 || tensor == 2 || (tensor && node->flags & FW_MATMUL_LOW_RANK)));
+    return is_by_rows ||
+           (is_by_columns && (tensor == 1 || tensor == 2 || (tensor && node->flags & FW_MATMUL_LOW_RANK)));
 }
 
 // With a depth of 0, a kernel may clear all the memory that the result spans, and so the other pieces.

@@ -15,6 +15,7 @@ from torch.fx import Node as Value
 
 from fatwood import _pytorch
 from fatwood._bridge.encoding import Spec, is_plain
+from fatwood._bridge.pairs import pairs_of
 from fatwood._bridge.steps import Imposed
 from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.origins import user_line
@@ -28,7 +29,7 @@ def example_of(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [example_of(item) for item in value]
     if isinstance(value, torch.Tensor):
-        return Spec(value) if is_plain(value) else UNSEEN
+        return Spec(value) if is_plain(value) else pairs_of(value) or UNSEEN
     return value
 
 
@@ -165,6 +166,11 @@ class Tape:
         for value in reversed(list(self.graph.nodes)[length:]):
             if value.op != "placeholder":
                 self.graph.erase_node(value)
+
+    def made_tensors(self) -> list[torch.Tensor]:
+        """Those that are still alive, and have memory that is no input's."""
+        made = (held() for held, value in self._values.values() if self.root_of(value) not in self._sources)
+        return [tensor for tensor in made if tensor is not None]
 
     def leaked_tensors(self, shown: list[Value]) -> list[Value]:
         """The tensors that are still alive, although their memory is neither an input's nor a result's."""
