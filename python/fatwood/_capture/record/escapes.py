@@ -113,9 +113,7 @@ class Escapes(TorchFunctionMode):
             return func(*args, **kwargs)
         if eager.awaits_a_subclass(types):
             return NotImplemented  # The class gets the call, and each call that it makes comes here.
-        operands = flatten([*args, *kwargs.values()])
-        nodes = [self._inputs.look_at(value) for value in operands if isinstance(value, Tensor)]
-        name = _name_of(func)
+        name, operands, nodes = self._unwatched(self._take_in, func, args, kwargs)
         if func in REFUSED:
             self._refuse(REFUSED[func], is_transient=func in TRANSIENT)
         elif func in PASSES:
@@ -147,11 +145,17 @@ class Escapes(TorchFunctionMode):
         operator_count = self._recorder.operator_count
         self._recorder.unseen_reads.begin()
         result = self._run(func, args, kwargs)
-        # Watching this would take more than half of the time of a recording.
+        # Watching this would take a fifth of the time of a recording.
         self._unwatched(
             self._note_call, name, operands, result, self._recorder.operator_count > operator_count
         )
         return result
+
+    def _take_in(self, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[str, list[Any], list[Any]]:
+        """The name of a call, its operands, and the nodes of the tensors among them."""
+        operands = flatten([*args, *kwargs.values()])
+        nodes = [self._inputs.look_at(value) for value in operands if isinstance(value, Tensor)]
+        return _name_of(func), operands, nodes
 
     def _note_call(self, name: str, operands: list[Any], result: Any, has_operators: bool) -> None:
         has_tensors = any(isinstance(value, Tensor) for value in operands)
