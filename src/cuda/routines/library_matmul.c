@@ -392,8 +392,8 @@ static bool multiply_alone(fw_cuda_matmuls *matmuls, const fw_routine *routine, 
 }
 
 // The second product is stored first, and is then the addend of the other, in place.
-static bool multiply_with_low_rank(fw_cuda_matmuls *matmuls, const fw_routine *routine, const fw_array *arrays,
-                                   fw_queue *queue) {
+static bool multiply_with_low_rank(fw_cuda_matmuls *matmuls, const fw_routine *routine,
+                                   const fw_array *arrays, fw_queue *queue) {
     uint32_t first = routine->array_count - 2;
     fw_routine part = *routine;
     part.array_count = 3;

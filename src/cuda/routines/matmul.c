@@ -33,6 +33,9 @@ static bool library_is_quicker(const fw_traits *traits, const fw_routine *routin
         routine->joins_previous || routine->is_joined) {
         return false;
     }
+    if (problem->is_in_thirds) {
+        return false;
+    }
     double columns = (double)problem->batches * (double)problem->columns[0];
     bool is_small = columns * (double)problem->rows <= MOST_SMALL &&
                     columns * (double)problem->depth <= MOST_SMALL_WEIGHTS;
