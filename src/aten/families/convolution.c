@@ -410,9 +410,11 @@ static void offer_gradient(fw_lowering *l) {
     fw_dims weights = fw_arg_meta(l, 2)->sizes;
     fw_expr pixels = fw_dims_product(l->algebra, fw_dims_remove(fw_arg_meta(l, 0)->sizes, 1));
     fw_expr window = fw_dims_product(l->algebra, fw_dims_remove(weights, 0));
-    l->choice = (fw_choice){
-        .kind = FW_CHOICE_CONVOLUTION_GRADIENT,
-        .convolution_gradient = {taps_of(l), weights.at[1], fw_expr_mul(l->algebra, pixels, window)}};
+    l->choice =
+        (fw_choice){.kind = FW_CHOICE_CONVOLUTION_GRADIENT,
+                    .convolution_gradient = {.taps = taps_of(l),
+                                             .channels = weights.at[1],
+                                             .window_elements = fw_expr_mul(l->algebra, pixels, window)}};
     if (!wants(l, OF_IMAGE) && !wants(l, OF_WEIGHTS)) {
         fw_offer(l, FW_FORM_PLAIN);
         return;
