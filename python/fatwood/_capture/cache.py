@@ -20,7 +20,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fatwood import _core
-from fatwood._capture import scope
+from fatwood._capture import prologue, scope
 from fatwood._capture.oracle import Oracle
 from fatwood._capture.record.recorder import Read
 from fatwood._capture.record.symbols import History
@@ -29,6 +29,7 @@ from fatwood._capture.refusal import Miss, Refusal
 from fatwood._capture.replay import faults
 from fatwood._capture.replay.replay import Replay
 from fatwood._capture.scope import thread
+from fatwood._capture.updates import Updates
 from fatwood._capture.watch.kinds import Kind, structure_of
 from fatwood._capture.watch.monitor import call_for_the_user, can_watch
 from fatwood._diagnostics import journal, uncompiled
@@ -73,6 +74,7 @@ class CacheGroup:
         self.options, self.strict, self._wrap_module = options, strict, wrap_module
         self.warner = uncompiled.Warner("Fatwood runs calls as Python.")
         self._modules, self._loops = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self.updates = Updates(lambda: Cache(CacheGroup(options, wrap_module, strict=False)).call)
 
     def loop_cache(self, model: torch.nn.Module, kind: Any) -> "Cache":
         """For the step of one kind of loop. Frozen weights would have to be checked at each step."""
@@ -179,8 +181,11 @@ class Cache:
         if fault:
             choices[position] = PythonMode.PLAIN
             return self._rerun(replay, fault, call)
-        choice = choices[position] = self._mode_without_recording(call)
-        if choice:
+        choice = self._mode_of_kind(call)
+        if not choice and (rest := prologue.run(function, args, kwargs)):
+            return self._choose(*rest, choices, position)
+        if choice := choice or self._mode_after_refusal(call):
+            choices[position] = choice
             return self._run_as_python(choice, function, args, kwargs)
         choices[position] = PythonMode.PLAIN
         if not self._become_the_recorder():
@@ -251,7 +256,8 @@ class Cache:
             return f"cannot be compiled ({error})"
         return None
 
-    def _mode_without_recording(self, call: Any) -> PythonMode | None:
+    def _mode_of_kind(self, call: Any) -> PythonMode | None:
+        """For the calls that are never recorded."""
         args, kwargs, function = call
         if transform := eager.active_transform():
             self._report(function, Refusal(f"is called under {transform}", _definition(function)))
@@ -263,7 +269,11 @@ class Cache:
         if kind in self._distributed or distributed.spans_collectives(getattr(function, "__self__", None)):
             self._distributed.add(kind)
             return PythonMode.BY_MODULE
-        refusal = self._refusals.get(kind)
+        return None
+
+    def _mode_after_refusal(self, call: Any) -> PythonMode | None:
+        function = call[2]
+        refusal = self._refusals.get(_kind_of(call))
         if not refusal and self._recordings >= MOST_RECORDINGS:
             refusal = self._refusal_at_limit(call)
             self._warn(f"{_name(function)}: {refusal}")
@@ -354,6 +364,8 @@ class Cache:
 def _defining_function(function: Any) -> Any:
     if getattr(function, "__func__", None) is scope.plain_module_call:
         function = function.__self__.forward
+    elif getattr(function, "func", None) is prologue.resume:
+        function = function.args[0]
     return inspect.unwrap(getattr(function, "__func__", None) or getattr(function, "func", function))
 
 

@@ -23,6 +23,9 @@ OF_IMPORTS = frozenset(
 # replaces the second for a while, and adds the other functions for which it does so.
 unguarded_members = {(id(RemovableHandle), "next_id"), (id(torch.nn.Module), eager.MODULE_CALL)}
 
+# By its identity, each cell of PyTorch's whose function `scope.py` replaces for a while, with that function.
+unguarded_cells: dict[int, tuple[types.CellType, Any]] = {}
+
 # For a function whose code names something that no guard can check, by its module and its name. Given the
 # frame of a call, each gives the only attributes that this call reads, or None if it may read any.
 known_branches: dict[tuple[str, str], Callable[[types.FrameType], list[str] | None]] = {}
