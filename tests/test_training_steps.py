@@ -15,7 +15,7 @@ from torch.optim import SGD, AdamW, lr_scheduler, swa_utils
 
 import fatwood
 from fatwood._run import host
-from support import mostly_swept, needs_gpu, on_each_device
+from support import gpu_limited_to, mostly_swept, needs_gpu, on_each_device
 from training import assert_trains_alike, batches, network, state_of, strictly
 
 
@@ -134,13 +134,16 @@ def test_a_bad_label_leaves_everything_as_eager_does():
 
 
 @needs_gpu
-def test_a_bad_label_on_a_gpu_changes_no_weight():
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_bad_label_on_a_gpu_changes_nothing_there(fused):
     model = network("cuda")
-    optimizer = AdamW(model.parameters(), fused=True)
+    optimizer = AdamW(model.parameters(), fused=fused)
     step = lazily(usual_step(model, optimizer))
     for x, labels in batches(8, "cuda"):
         step(x, labels)
     before = state_of(optimizer)
+    for own in before["own"]:
+        own["step"] += own["step"].is_cpu  # As in eager, where the host goes on before the GPU fails.
     with pytest.raises(IndexError):
         step(x, labels.clamp(min=9))
         torch.cuda.synchronize()
@@ -149,6 +152,26 @@ def test_a_bad_label_on_a_gpu_changes_no_weight():
     torch.testing.assert_close(
         [after["weights"], after["own"]], [before["weights"], before["own"]], rtol=0, atol=0
     )
+
+
+@needs_gpu
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_gpu_that_runs_out_of_memory_leaves_everything_as_eager_does(fused):
+    def program(compile):
+        model = network("cuda", dropout=0.1)
+        optimizer = AdamW(model.parameters(), fused=fused)
+        step = compile(usual_step(model, optimizer))
+        ((x, labels),) = batches(1, "cuda")
+        x, labels = x.repeat(1 << 16, 1), labels.repeat(1 << 16)
+        for n in range(7):
+            if n == 4:
+                with gpu_limited_to(1 << 20), pytest.raises(torch.cuda.OutOfMemoryError):
+                    step(x, labels)
+                yield state_of(optimizer)
+            step(x, labels)
+        yield state_of(optimizer)
+
+    assert_trains_alike(program, fatwood.compile, runs=4, rtol=1e-3, atol=1e-4)
 
 
 @on_each_device
@@ -548,6 +571,32 @@ def test_an_unusual_step(make):
             yield result, state_of(optimizer)
 
     assert_trains_alike(program, strictly if make in WHOLE else fatwood.compile, runs=4)
+
+
+def test_a_step_in_parts_has_plans_for_clipping_and_for_the_update():
+    def program(compile):
+        model, seen = network(), []
+        optimizer = AdamW(model.parameters(), 0.01)
+        optimizer.register_step_post_hook(lambda *_: seen.append(fatwood.stats().runs))
+        schedule = lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+        @compile
+        def step(x, labels):
+            print(end="")
+            optimizer.zero_grad()
+            cross_entropy(model(x), labels).backward()
+            seen.append(fatwood.stats().runs)
+            norm = clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+            return norm
+
+        for batch in batches(6):
+            yield step(*batch), state_of(optimizer)
+            schedule.step()
+        assert len(seen) == 12 and seen[-1] - seen[-2] == 2 * (compile is fatwood.compile)
+
+    assert_trains_alike(program, fatwood.compile, graphs=4)
+    assert clip_grad_norm_.__closure__[0].cell_contents is clip_grad_norm_.__wrapped__
 
 
 def test_a_pass_that_leaves_the_call_reaches_what_came_before():

@@ -27,8 +27,10 @@ from fatwood._core import VerificationError
 from fatwood._diagnostics import uncompiled
 from fatwood._options import Options
 from fatwood._pytorch import eager
+from fatwood._run import host
 from fatwood._run.compiler import Compiled
 from fatwood._run.program import Repetition, below_autograd
+from fatwood._run.saved_block import SMALL_BYTES
 from fatwood._verify.first_run import compile_verified
 
 CHANGED_LATE = "has a backward function that reads state which is changed after the forward pass"
@@ -62,7 +64,10 @@ class Replay:
         self._constants = list(tape.constants.values())
         # Old gradients need not wait for the plan to make the new ones, unless another may run in its place.
         cleared = trace.step.cleared if trace.step and not tape.has_guards else ()
-        self._cleared = [guards.registers[node] for node in trace.results.kept if node in cleared]
+        weights = [node for node in trace.results.kept if node in cleared]
+        self._cleared = [guards.registers[node] for node in weights]
+        # The memory of small ones is of no use to a workspace, so they are freed while the device is busy.
+        self._freed_late = [guards.registers[node] for node in weights if _is_small_on_a_gpu(node.value)]
         self._tables = trace.tables
         self.generators = tape.generators
         self._given = [guards.registers[node] for node in trace.generators]
@@ -131,21 +136,30 @@ class Replay:
             with torch.enable_grad():
                 return self.run(registers)
         inputs, symbols = self.split(registers)
-        for n in self._cleared:
-            registers[n].grad = None
         watcher = _Watcher(self) if self._late_reads.positions else None
-        if self._given:
-            outputs = self._draw_from([registers[n] for n in self._given], inputs, symbols)
-        else:
-            outputs = (
-                self._bridge.apply(watcher, inputs, symbols) if watcher else self.outputs(inputs, symbols)
-            )
+        try:
+            if self._cleared:
+                self._clear_gradients(registers)
+            if self._given:
+                outputs = self._draw_from([registers[n] for n in self._given], inputs, symbols)
+            elif watcher:
+                outputs = self._bridge.apply(watcher, inputs, symbols)
+            else:
+                outputs = self.outputs(inputs, symbols)
+        finally:
+            if self._freed_late:
+                host.garbage.clear()
         for warn in self._warnings:
             warn()
         result = self._make(registers, outputs, symbols)
         if watcher:
             watcher.snapshot = Snapshot(self._late_reads, registers)
         return result
+
+    def _clear_gradients(self, registers: list[Any]) -> None:
+        host.garbage.extend([registers[n].grad for n in self._freed_late])
+        for n in self._cleared:
+            registers[n].grad = None
 
     def _draw_from(
         self, generators: list[torch.Generator], inputs: list[Any], symbols: list[Any]
@@ -281,6 +295,10 @@ class _Watcher:
                 f"fatwood.compile has replayed a call that {CHANGED_LATE}, in {path}."
                 " Later calls like this one run as Python."
             )
+
+
+def _is_small_on_a_gpu(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and tensor.nbytes <= SMALL_BYTES
 
 
 def _is_activation(node: Node) -> bool:
