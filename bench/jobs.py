@@ -114,6 +114,15 @@ def pretrain(device: str) -> Workload:
     return _training(model, device, lambda: model(ids, labels=ids).loss)
 
 
+def small_train(device: str) -> Workload:
+    """A transformer of four narrow layers, whose step in eager waits for the host and not for the GPU."""
+    sizes = {"vocab_size": 512, "n_positions": 128, "n_embd": 128, "n_layer": 4, "n_head": 4}
+    config = hf.GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False, **sizes)
+    model = _built(device, torch.float32, lambda: hf.GPT2LMHeadModel(config))
+    ids = _tokens(device, 8, 128) % config.vocab_size
+    return _training(model, device, lambda: model(ids, labels=ids).loss)
+
+
 def lora(device: str) -> Workload:
     from peft import LoraConfig, get_peft_model
 
@@ -170,6 +179,7 @@ WORKLOADS: dict[str, Callable[[str], Workload]] = {
         chat_batch,
         chat_experts,
         pretrain,
+        small_train,
         lora,
         classify,
         prefill,
