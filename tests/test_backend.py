@@ -34,21 +34,21 @@ def test_a_layer_norm_with_its_neighbours_is_one_kernel():
     assert fatwood.stats().kernels == 1
 
 
-def spectrum(x):
-    return torch.fft.rfft(x * 2).abs() + 1
+def bessel(x):
+    return torch.i0(x * 2).abs() + 1
 
 
 @on_each_device
 def test_an_operator_without_a_lowering_is_a_counted_step_of_one_plan(device):
-    assert_matches_eager(spectrum, torch.randn(3, 16, device=device), fallback=True)
+    assert_matches_eager(bessel, torch.randn(3, 16, device=device), fallback=True)
     stats = fatwood.stats()
-    assert (stats.graphs, stats.runs, stats.fallbacks["aten._fft_r2c.default"]) == (1, 1, 1)
+    assert (stats.graphs, stats.runs, stats.fallbacks["aten.i0.default"]) == (1, 1, 1)
 
 
 def test_without_fallback_the_error_names_the_operator_and_the_line():
-    line = spectrum.__code__.co_firstlineno + 1
-    with pytest.raises(RuntimeError, match=rf"aten._fft_r2c.*test_backend.py:{line}: return torch.fft.rfft"):
-        compiled(spectrum, fallback=False)(torch.randn(8))
+    line = bessel.__code__.co_firstlineno + 1
+    with pytest.raises(RuntimeError, match=rf"aten.i0.*test_backend.py:{line}: return torch.i0"):
+        compiled(bessel, fallback=False)(torch.randn(8))
 
 
 @pytest.mark.parametrize("fallback", [True, False])
