@@ -244,7 +244,7 @@ def test_running_out_of_memory_raises_and_the_next_call_works(earlier_calls, com
 
 
 @on_each_front_end
-def test_a_backward_half_holds_attention_whatever_layout_hooks_give_its_saved_tensors(compile):
+def test_a_replayed_backward_half_follows_the_layouts_that_hooks_give_saved_tensors(compile):
     model = layers().bfloat16()
 
     def function(x):

@@ -52,7 +52,6 @@ typedef struct {
     fw_tensors tensors;
     PyObject *requires_grad_name, *record_type;
     PyObject *unsupported_error, *unavailable_error;
-    uint64_t odd_layouts; // It changes whenever a number that never recurs is needed.
     fw_pool pool;
     fw_target *targets[FW_MAX_DEVICES];
     _Atomic(struct fw_block *) spare_blocks[FW_SPARE_BLOCKS];

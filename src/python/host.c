@@ -3,8 +3,6 @@
 // python/fatwood/_run/host.py.
 #include "python/extension.h"
 
-#include "base/map.h"
-
 typedef struct {
     fw_host callbacks;
     fw_module *module;
@@ -251,21 +249,6 @@ static void *divert(fw_host *callbacks, fw_device device, void *capture_stream) 
     return pool;
 }
 
-static int64_t hash_layout(fw_host *callbacks, void *handle, fw_device device) {
-    torch_host *host = enter(callbacks);
-    const fw_tensors *tensors = &host->module->tensors;
-    fw_tensor_facts facts;
-    bool is_plain = fw_read_tensor(tensors, handle, &facts) && facts.data && facts.device == device &&
-                    fw_is_unnegated(tensors, handle);
-    uint64_t parts[3] = {is_plain ? (uint64_t)facts.dtype : --host->module->odd_layouts};
-    if (is_plain) {
-        parts[1] = fw_hash(facts.sizes, (size_t)facts.rank * sizeof *facts.sizes);
-        parts[2] = fw_hash(facts.strides, (size_t)facts.rank * sizeof *facts.strides);
-    }
-    leave(host);
-    return (int64_t)fw_hash(parts, sizeof parts);
-}
-
 static bool resume_others(fw_host *callbacks) {
     torch_host *host = (torch_host *)callbacks;
     if (host->diversion) {
@@ -381,8 +364,7 @@ PyObject *fw_find_variant(PyObject *module, PyObject *args) {
 static torch_host new_host(PyObject *module) {
     return (torch_host){.callbacks = {NULL, allocate, lease, give_back, call, adopt, measure, stream, release,
                                       deliver, poll_signals, .pause_others = pause_others,
-                                      .resume_others = resume_others, .divert = divert,
-                                      .hash_layout = hash_layout},
+                                      .resume_others = resume_others, .divert = divert},
                         .module = PyModule_GetState(module),
                         .allocate_saved = Py_None};
 }

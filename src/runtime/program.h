@@ -129,10 +129,6 @@ struct fw_host {
     // Until `resume_others`, the host works on this stream, and the memory that it takes stays reserved for
     // the graphs of the run's own stream, as long as the handle that it returns is held. NULL if it cannot.
     void *(*divert)(fw_host *host, fw_device device, void *stream);
-
-    // A hash of the type, sizes and strides of a saved input that goes to a call. For anything but a plain
-    // tensor on that device, it is a number that never recurs. Only a host whose calls are captured needs it.
-    int64_t (*hash_layout)(fw_host *host, void *handle, fw_device device);
 };
 
 // Takes one object for each of the graph's inputs. They are borrowed, but for those with the role

@@ -5,21 +5,15 @@
 // The device waits while the host makes a segment's outputs, and its saved inputs are all freed late.
 enum { MOST_HOST_TENSORS = 48 };
 
-// Whether a segment's values tell all about an operand of a call. Nothing looks at a result that is only
-// passed on.
+// Whether an address tells all about an operand of a call. Nothing looks at the strides of a saved input or
+// of a result that is only passed on.
 static bool has_known_layout(const fw_plan *plan, uint32_t number) {
     const fw_buffer *buffer = &plan->schedule->buffers.at[number];
     if (buffer->kind != FW_BUFFER_INPUT) {
         return buffer->kind != FW_BUFFER_RESULT || plan->is_addressed[number];
     }
-    return !plan->schedule->graph->inputs.at[buffer->node->input].is_flat;
-}
-
-// A saved input that is only passed on is taken as it comes, so its layout may differ from run to run.
-static bool may_change_layout(const fw_plan *plan, uint32_t number) {
-    const fw_buffer *buffer = &plan->schedule->buffers.at[number];
-    return buffer->kind == FW_BUFFER_INPUT && !plan->is_addressed[number] &&
-           plan->schedule->graph->inputs.at[buffer->node->input].role != FW_INPUT_PLAIN;
+    const fw_input *input = &plan->schedule->graph->inputs.at[buffer->node->input];
+    return !input->is_flat && (input->role == FW_INPUT_PLAIN || plan->is_addressed[number]);
 }
 
 static bool are_on(const fw_plan *plan, const fw_ids *buffers, fw_device device) {
@@ -106,9 +100,8 @@ uint32_t fw_segment_end(const fw_plan *plan, uint8_t *entries, uint32_t first, u
     for (uint32_t inputs = 0, outputs = 0; end < limit && entries[end] != FW_STEP_DIRECT; end++) {
         const fw_step *step = &plan->steps.at[end];
         uint32_t made = count_outputs(plan, step);
-        if (end < wanted
-                ? inputs > 2 * MOST_HOST_TENSORS
-                : inputs + outputs > MOST_HOST_TENSORS || (end > first && made > MOST_HOST_TENSORS)) {
+        bool is_full = inputs + outputs > MOST_HOST_TENSORS || (end > first && made > MOST_HOST_TENSORS);
+        if (end < wanted ? inputs > MOST_HOST_TENSORS : is_full) {
             break;
         }
         inputs += count_freed_inputs(plan, step);
@@ -148,7 +141,7 @@ static void note(finder *f, fw_segment_value value) {
 static void note_sizes(finder *f, const fw_expr *sizes, size_t count) {
     for (size_t n = 0; n < count; n++) {
         if (!fw_expr_is_int(f->plan->schedule->algebra, sizes[n], NULL)) {
-            note(f, (fw_segment_value){FW_VALUE_OF_SIZE, sizes[n]});
+            note(f, (fw_segment_value){false, sizes[n]});
         }
     }
 }
@@ -160,7 +153,7 @@ static void note_dims(finder *f, const fw_dims *dims) {
 static void note_addresses(finder *f, const fw_ids *buffers) {
     for (uint32_t n = 0; n < buffers->count; n++) {
         if (!is_pooled(f->plan, buffers->at[n], f->segment->first, f->segment->end)) {
-            note(f, (fw_segment_value){FW_VALUE_OF_ADDRESS, buffers->at[n]});
+            note(f, (fw_segment_value){true, buffers->at[n]});
         }
     }
 }
@@ -170,9 +163,6 @@ static void note_layouts(finder *f, const fw_ids *buffers) {
         const fw_node *node = f->plan->schedule->buffers.at[buffers->at[n]].node;
         note_dims(f, &node->shape);
         note_dims(f, &node->strides);
-        if (may_change_layout(f->plan, buffers->at[n])) {
-            note(f, (fw_segment_value){FW_VALUE_OF_LAYOUT, buffers->at[n]});
-        }
     }
 }
 
@@ -266,22 +256,13 @@ void fw_describe_segment(fw_context *context, const fw_plan *plan, const uint8_t
     segment->branching = fw_assign_branches(context, plan, segment->first, segment->end, uses_pool);
 }
 
-static int64_t value_of(const fw_run *run, fw_segment_value value) {
-    switch (value.kind) {
-    case FW_VALUE_OF_SIZE: return fw_run_size(run, value.id);
-    case FW_VALUE_OF_ADDRESS: return (intptr_t)run->buffers[value.id].data;
-    default:
-        return run->host->hash_layout(run->host, run->buffers[value.id].handle,
-                                      run->schedule->buffers.at[value.id].node->device);
-    }
-}
-
 void fw_read_values(const fw_run_device *device, const fw_segment *segment, int64_t *values) {
     const fw_run *run = device->run;
     values[FW_VALUE_WORKSPACE] = (intptr_t)device->workspace.data;
     values[FW_VALUE_SCRATCH] = (int64_t)device->reserved_scratch;
     values[FW_VALUE_SETTINGS] = device->queue.settings;
     for (uint32_t n = FW_COMMON_VALUES; n < segment->values.count; n++) {
-        values[n] = value_of(run, segment->values.at[n]);
+        fw_segment_value value = segment->values.at[n];
+        values[n] = value.is_address ? (intptr_t)run->buffers[value.id].data : fw_run_size(run, value.id);
     }
 }

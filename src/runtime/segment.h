@@ -20,11 +20,9 @@ static inline bool fw_is_captured(fw_step_entry entry) {
 // The first values of every segment, on which all of its steps may depend.
 enum { FW_VALUE_WORKSPACE, FW_VALUE_SCRATCH, FW_VALUE_SETTINGS, FW_COMMON_VALUES };
 
-enum { FW_VALUE_OF_SIZE, FW_VALUE_OF_ADDRESS, FW_VALUE_OF_LAYOUT };
-
 typedef struct {
-    uint32_t kind;
-    uint32_t id; // An expression for a size, and otherwise a buffer.
+    uint32_t is_address; // Of buffer `id`. Otherwise it is the value of that expression.
+    uint32_t id;
 } fw_segment_value;
 
 typedef struct {

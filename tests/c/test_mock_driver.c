@@ -171,18 +171,6 @@ TEST(nothing_is_captured_that_the_host_forbids) {
     }
 }
 
-TEST(a_call_on_a_saved_input_is_captured_for_each_layout_that_it_has) {
-    reset_mock(90, 13000);
-    pair hosts =
-        new_pair(context, INPUTS "k = input 2 saved" ROWS "c = call(k) id 0 results 1\n r = result(c)" ROWS
-                                 "u = add(r, x)\n" THREE("u", "a", ROWS) THREE("a", "b", ROWS) OUTPUT("b"));
-    for (int stride = 1; stride <= 2; stride++) {
-        hosts.replayed->saved_stride = hosts.plain->saved_stride = stride;
-        check_runs(&hosts, 8);
-        CHECK(direct_launches(&hosts, 8) == 0 && mock()->builds == stride);
-    }
-}
-
 TEST(a_call_that_fails_in_a_capture_is_run_directly) {
     reset_mock(90, 13000);
     pair hosts = new_pair(context, WITH_CALL);

@@ -126,8 +126,7 @@ static bool call(fw_host *callbacks, uint32_t id, const fw_reference *operands, 
     }
     mock_tensor *result = results->handle = take(host, &operand->layout, false);
     mock_operator(stream,
-                  id + (uint64_t)(operand->layout.sizes[1] << 8) +
-                      (uint64_t)(operand->layout.strides[0] << 20) + ((uint64_t)callbacks->settings << 32),
+                  id + (uint64_t)(operand->layout.sizes[1] << 8) + ((uint64_t)callbacks->settings << 32),
                   operand->data, result->data);
     return true;
 }
@@ -182,22 +181,17 @@ static void *divert(fw_host *callbacks, fw_device device, void *stream) {
     return &host->pool_users;
 }
 
-static int64_t hash_layout(fw_host *host, void *handle, fw_device device) {
-    (void)host, (void)device;
-    return ((mock_tensor *)handle)->layout.strides[0];
-}
-
 static void free_host(void *host) {
     free_tensors(host, false);
 }
 
 mock_host *new_mock_host(fw_context *context, const fw_program *program) {
     mock_host *host = FW_NEW(context, mock_host, 1);
-    *host = (mock_host){{NULL, allocate, lease, give_back, call, adopt, measure, find_stream, release,
-                         deliver, .pause_others = pause_others, .resume_others = resume_others,
-                         .divert = divert, .hash_layout = hash_layout},
-                        program,
-                        .scope = FW_CAPTURE_CALLS};
+    *host =
+        (mock_host){{NULL, allocate, lease, give_back, call, adopt, measure, find_stream, release, deliver,
+                     .pause_others = pause_others, .resume_others = resume_others, .divert = divert},
+                    program,
+                    .scope = FW_CAPTURE_CALLS};
     fw_defer(context, free_host, host);
     return host;
 }
@@ -227,10 +221,6 @@ fw_status run_on_mock(mock_host *host, int64_t symbol, uint64_t first) {
             layout.sizes[dim] = fw_expr_evaluate(graph->algebra, node->shape.at[dim], &symbol, NULL);
         }
         mock_tensor **input = &host->inputs[n];
-        if (graph->inputs.at[n].role == FW_INPUT_SAVED) { // The last run has released it.
-            layout.strides[0] = host->saved_stride;
-            *input = NULL;
-        }
         if (*input && (memcmp((*input)->layout.sizes, layout.sizes, sizeof layout.sizes) != 0 ||
                        (*input)->is_retired)) {
             release(&host->host, *input);

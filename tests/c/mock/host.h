@@ -16,7 +16,6 @@ typedef struct {
     bool moves_inputs;      // Input 0 and the outputs then never have the same address twice.
     bool is_alone;          // Whether it may tell the driver that captures are forbidden outside pauses.
     bool fails_captured_calls;
-    int64_t saved_stride; // The first of each saved input, which an operator's result depends on.
 
     mock_tensor *tensors, *inputs[8];
     uint64_t result; // A hash of the outputs.
