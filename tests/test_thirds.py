@@ -10,7 +10,7 @@ from test_tiled import laid_out, launched
 pytestmark = needs_gpu
 
 # Rows, depth and columns. The last two are cut along the depth.
-SIZES = [(70_000, 33, 120), (20_001, 257, 131), (2048, 4096, 1024), (256, 50_001, 100), (72, 200_000, 40)]
+SIZES = [(70_000, 100, 120), (20_001, 257, 131), (2048, 4096, 1024), (256, 50_001, 100), (72, 200_000, 40)]
 
 
 @pytest.fixture(autouse=True)

@@ -47,8 +47,9 @@ bool fw_cuda_cuts_depth(const fw_epilogue *epilogue, const fw_matmul_hints *hint
 // whose tiny probabilities would take the kernel's slow way.
 static bool gains_by_thirds(const fw_epilogue *epilogue, const fw_matmul_hints *hints) {
     enum { FEWEST_RESULTS = 1 << 21, FEWEST_PRODUCTS = 1 << 28, HALF_A_TILE = 64 };
+    enum { LEAST_DEPTH = 96 }; // With fewer terms, the library's error can be the smaller one.
     double results = (double)hints->rows * (double)hints->columns[0];
-    return hints->batches == 1 && hints->rows > HALF_A_TILE &&
+    return hints->batches == 1 && hints->rows > HALF_A_TILE && hints->depth >= LEAST_DEPTH &&
            results * (double)hints->depth >= FEWEST_PRODUCTS &&
            (results >= FEWEST_RESULTS || fw_cuda_cuts_depth(epilogue, hints));
 }
