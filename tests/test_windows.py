@@ -10,14 +10,16 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
+from unittest import mock
 
 import numpy
 import pytest
 import torch
 
 import fatwood
-from fatwood._system import nvidia, platforms
+from fatwood._system import cache, nvidia, platforms
 from support import run_command, run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "win32", reason="this is not Windows")
@@ -51,6 +53,18 @@ for compiled in (fatwood.compile(model, strict=True), torch.compile(model, backe
         torch.testing.assert_close(compiled(x), model(x))
     assert fatwood.stats().runs > runs and not fatwood.stats().fallbacks
 print("Both ran as compiled plans.")
+"""
+
+PRINTS_IN_A_CONTEXT = """
+import contextlib, torch, fatwood
+
+def function(x):
+    with contextlib.ExitStack() as stack:
+        stack.callback(print, "This cannot be replayed.")
+    return x + 1
+
+assert ".zip" in contextlib.__file__
+fatwood.compile(function, strict=True)(torch.ones(3))
 """
 
 
@@ -130,6 +144,38 @@ def test_doctor_and_explain_work_there(folder):
     (folder / "台本.py").write_text(APP + "# 松明\n", encoding="utf-8")
     output_of(run_command("explain", "台本.py", cwd=folder))
     assert "台本.py" in (folder / "fatwood-report.html").read_text(encoding="utf-8")
+
+
+def test_a_folder_that_may_not_be_written_is_tried_only_once(folder):
+    """Wine grants its superuser everything, so the refusals are mocked. A second try finds none left."""
+    report = fatwood.explain(torch.sin, torch.ones(3))
+
+    def denied(function):
+        return mock.patch(function, side_effect=[PermissionError(13, "Access is denied")])
+
+    with denied("os.open"), denied("os.mkdir"), pytest.raises(PermissionError):
+        report.save(folder / "page.html")
+    with denied("os.open"):
+        assert "Access is denied" in cache.problem()
+
+
+def test_the_functions_of_the_system_that_are_harmless_elsewhere_are_replayed():
+    def function(x):
+        return x * len(os.fspath(ROOT.anchor)) + os.getpid()
+
+    compiled, x = fatwood.compile(function, strict=True), torch.ones(3)
+    for _ in range(3):
+        torch.testing.assert_close(compiled(x), function(x))
+    assert fatwood.stats().runs == 2
+
+
+def test_a_standard_library_in_an_archive_is_not_taken_for_the_users_code(folder):
+    """That is how python.org's embeddable package has it, which portable apps ship."""
+    with zipfile.PyZipFile(folder / "python.zip", "w") as archive:
+        for name in ("contextlib.py", "functools.py"):
+            archive.writepy(Path(sysconfig.get_path("stdlib"), name))
+    done = run_python("-c", PRINTS_IN_A_CONTEXT, PYTHONPATH=str(folder / "python.zip"))
+    assert re.search(r"^\S*Error: .*<string>:5", done.stderr, re.M), done.stderr
 
 
 @pytest.mark.parametrize("version", [12, 13])

@@ -1,13 +1,13 @@
 """The result of `fatwood.explain`."""
 
 import os
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from fatwood._diagnostics.journal import Event
 from fatwood._inspect.figures import Graph, counted, in_seconds, split_line
 from fatwood._inspect.remedies import remedy_for
+from fatwood._system.drafts import draft_in
 
 MOST_GRAPHS_IN_SUMMARY = 8
 MOST_ROWS_IN_SUMMARY = 5
@@ -52,8 +52,7 @@ class Report:
         """Writes one HTML page that needs no other file."""
         from fatwood._inspect.page import page_of
 
-        with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
-            draft = Path(folder, "page")
+        with draft_in(Path(path).parent) as draft:
             page = page_of(self.title, self.headline, self.machine, self.events, self.graphs)
             draft.write_text(page, encoding="utf-8", errors="replace")
             draft.replace(path)

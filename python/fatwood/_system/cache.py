@@ -1,10 +1,10 @@
 """The folder of compiled CUDA kernels. src/cuda/cache.c chooses it, and reads and writes its files."""
 
 import os
-import tempfile
 from pathlib import Path
 
 from fatwood import _core
+from fatwood._system.drafts import draft_in
 
 REMEDY = "Set FATWOOD_CACHE_DIR to a folder that you can write to."
 
@@ -23,7 +23,7 @@ def entries() -> list[Path]:
 def problem() -> str | None:
     try:
         directory().mkdir(mode=0o700, parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=directory()).close()
+        with draft_in(directory()):
+            return None
     except OSError as error:
         return f"the cache {directory()} cannot be written ({error.strerror}), so no CUDA kernel is kept"
-    return None

@@ -412,7 +412,8 @@ static bool rename_open_file(HANDLE file, const wide_path *target) {
         char room[sizeof(FILE_RENAME_INFO) + sizeof(wide_path)];
     } request = {0};
     request.head.FileNameLength = (DWORD)(wcslen(target->at) * sizeof(wchar_t));
-    memcpy(request.room + offsetof(FILE_RENAME_INFO, FileName), target->at, request.head.FileNameLength);
+    memcpy(request.room + offsetof(FILE_RENAME_INFO, FileName), target->at,
+           request.head.FileNameLength + sizeof(wchar_t)); // The system also looks for the final zero.
     request.head.Flags = REPLACES | AS_POSIX_DOES;
     if (SetFileInformationByHandle(file, (FILE_INFO_BY_HANDLE_CLASS)FILE_RENAME_INFO_EX, &request,
                                    sizeof request)) {

@@ -2,6 +2,7 @@
 
 import decimal
 import enum
+import os
 import types
 from collections.abc import Callable
 from typing import Any
@@ -38,9 +39,9 @@ IMPURE = frozenset(
     """.split()
 )
 PURE = frozenset(
-    """
+    f"""
     _thread.RLock _thread._local _thread.allocate_lock _thread.lock _warnings._acquire_lock
-    _warnings._filters_mutated _warnings._release_lock _warnings.warn posix.fspath sys.audit
+    _warnings._filters_mutated _warnings._release_lock _warnings.warn {os.name}.fspath sys.audit
     sys.getsizeof sys.intern sys.is_finalizing
     """.split()
 )
@@ -48,7 +49,7 @@ SETTINGS = frozenset(
     [
         "_thread.get_ident",
         "_thread.get_native_id",
-        "posix.getpid",
+        f"{os.name}.getpid",
         "sys.exc_info",
         "sys.exception",
         "sys.getrecursionlimit",

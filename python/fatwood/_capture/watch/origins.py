@@ -1,5 +1,6 @@
 """Tells the user's code from that of PyTorch, of what PyTorch needs, and of the standard library."""
 
+import functools
 import os
 import sys
 from collections.abc import Mapping
@@ -12,7 +13,10 @@ RECORDED = (
     "fatwood._generation.",
     *(f"fatwood._integrations.transformers.{name}" for name in ("caches", "request", "steps")),
 )
-STANDARD_FOLDER = os.path.dirname(getattr(os, "__file__", ""))
+# A portable Python for Windows keeps its library in an archive, but for `os` and a few others.
+STANDARD_FOLDERS = tuple(
+    os.path.dirname(path) + os.sep for module in (os, functools) if (path := vars(module).get("__file__"))
+)
 
 
 def package_of(module_name: object) -> str:
@@ -34,7 +38,7 @@ def is_library(namespace: Mapping[str, Any]) -> bool:
     if package not in sys.stdlib_module_names:
         return package in PACKAGES
     origin = getattr(namespace.get("__spec__"), "origin", None)
-    return origin in ("built-in", "frozen") or str(origin).startswith(STANDARD_FOLDER)
+    return origin in ("built-in", "frozen") or str(origin).startswith(STANDARD_FOLDERS)
 
 
 def is_private_to_torch(module_name: object) -> bool:
