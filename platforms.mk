@@ -53,7 +53,7 @@ windows-packages: $(VENV)/cross-tools build/win-64/python/conda-meta
 	rm -rf build/win-64/python/lib
 	$(call install_for,windows,$(WINDOWS_SITE)) $(WINDOWS_PACKAGES)
 	cp tests/wine/sitecustomize.py $(WINDOWS_SITE)
-	$(BIN)/python -m ziglang cc -target x86_64-windows-gnu -O2 -g0 -shared -o build/win-64/python/bcryptprimitives.dll \
+	$(BIN)/python -m ziglang cc -target x86_64-windows-gnu -O2 -g0 -shared -nostdlib -o build/win-64/python/bcryptprimitives.dll \
 	    tests/wine/bcryptprimitives.c -lbcrypt
 
 # It is downloaded outside Wine.
