@@ -20,6 +20,7 @@ import torch
 
 import fatwood
 from fatwood._system import cache, nvidia, platforms
+from fatwood.freezing.libraries import SOURCE_READERS
 from support import run_command, run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "win32", reason="this is not Windows")
@@ -224,6 +225,8 @@ def test_pretrained_gpt2_generates_eagers_text():
 def test_an_app_that_pyinstaller_froze_runs_compiled_plans(folder):
     wine_needs = Path(__file__).with_name("wine") / "sitecustomize.py"
     (folder / "app.py").write_text(APP)
-    output_of(run_python("-m", "PyInstaller", "--runtime-hook", wine_needs, "app.py", cwd=folder))
+    # PyInstaller would read all that the other tests need, since PyTorch and Fatwood can import it.
+    unused = [f"--exclude-module={name}" for name in SOURCE_READERS.keys() - {"fatwood", "torch"}]
+    output_of(run_python("-m", "PyInstaller", "--runtime-hook", wine_needs, *unused, "app.py", cwd=folder))
     (folder / "app.py").unlink()
     assert "Both ran" in output_of(run(folder / "dist/app/app.exe", env=os.environ | {"PATH": ""}))
