@@ -65,7 +65,8 @@ build/gpt2-weights/model.safetensors: $(VENV)/cross-tools
 WINDOWS_TESTS ?= tests/test_cases.py tests/test_sweeps.py::test_random_programs_match_eager tests/test_architectures.py \
     tests/test_export.py tests/test_windows.py
 
-test-windows: export WINEPATH = $(abspath build/win-64/python/Scripts);$(abspath build/win-64/python/Library/bin)
+# Without their drive, these folders would be lost to a program that works on C:.
+test-windows: export WINEPATH = Z:$(abspath build/win-64/python/Scripts);Z:$(abspath build/win-64/python/Library/bin)
 test-windows: export FATWOOD_TEST_GPT2 = build/gpt2-weights
 test-windows: wheel-windows windows-packages build/gpt2-weights/model.safetensors
 	$(UNDER_WINE) env $(CTEST) build/win-64/wheel
