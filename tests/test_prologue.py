@@ -68,6 +68,23 @@ def test_the_iterator_runs_once_at_each_call_and_its_end_is_raised(where, monkey
     assert fatwood.stats().runs == 3
 
 
+def test_a_method_may_use_its_object_only_through_super():
+    class Base:
+        def step(self, x):
+            return x * self.sign
+
+    class Derived(Base):
+        def step(self, x):
+            item = next(self.items)
+            return super().step(item + x)
+
+    trainer = Derived()
+    trainer.sign, trainer.items = -1, iter([torch.full((2,), float(n)) for n in range(3)])
+    run = strictly(trainer.step)
+    assert [run(torch.ones(2))[0].item() for _ in range(3)] == [-1, -2, -3]
+    assert fatwood.stats().runs == 2
+
+
 def test_guards_see_what_the_iterator_has_changed():
     settings = {"scale": 1}
 

@@ -23,7 +23,7 @@ Call = tuple["functools.partial[Any]", tuple[Any, ...], Kwargs]
 
 PADDING = frozenset(["COPY_FREE_VARS", "MAKE_CELL", "NOP", "PRECALL", "PUSH_NULL", "RESUME"])
 LOADS = frozenset(["LOAD_DEREF", "LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_GLOBAL"])
-READERS_OF_LOCALS = frozenset(["eval", "exec", "locals", "vars"])
+READERS_OF_LOCALS = frozenset(["eval", "exec", "locals", "super", "vars"])
 MOST_CONSTANTS = 256  # That one instruction can name.
 
 
