@@ -21,7 +21,8 @@ def test_indices_and_gradients_with_ties(seed, device):
     pool = functional.max_pool2d if rank == 2 else functional.max_pool3d
     x = torch.randint(4, (2, 8, *(chance.randint(8, 13) for _ in kernel)), device=device).float()
     x = x.movedim(1, -1).contiguous().movedim(-1, 1) if seed % 2 else x
-    x = x.masked_fill(x == 0, -torch.inf).requires_grad_()
+    x = x.masked_fill(x == 0, -torch.inf)
+    x = (x if seed % 3 else x.masked_fill(x == 3, torch.nan)).requires_grad_()
 
     def function(x):
         y, indices = pool(x, kernel, stride, padding, dilation, ceil_mode, return_indices=True)
@@ -29,4 +30,4 @@ def test_indices_and_gradients_with_ties(seed, device):
         return [y, indices, *torch.autograd.grad(y, x, tangent)]
 
     expected = function(x.contiguous())
-    torch.testing.assert_close(run_graph(trace(function, [x]), [x]), expected, rtol=0, atol=0)
+    torch.testing.assert_close(run_graph(trace(function, [x]), [x]), expected, rtol=0, atol=0, equal_nan=True)

@@ -71,6 +71,15 @@ static fw_value places_of(fw_lowering *l, const fw_sliding *sliding, fw_value ch
     return places;
 }
 
+// The number of each window's first peak, or of its last NaN, as in ATen.
+static fw_value choose(fw_lowering *l, fw_value is_inside, fw_value values, fw_value peaks, fw_value numbers,
+                       uint32_t dims) {
+    fw_value none = fw_integer(l->graph, numbers, dtype_of(l, numbers) == FW_I32 ? INT8_MAX : INT64_MAX);
+    fw_value keys = where(l, both(l, is_inside, equal(l, values, peaks)), numbers, none);
+    keys = where(l, is_nan(l, values), negate(l, numbers), keys);
+    return unary(l, FW_OP_ABS, fw_reduce(l->graph, FW_OP_MIN, keys, dims));
+}
+
 static fw_value lower_max_pool(fw_lowering *l) {
     fw_value x = numeric(l, exactly(l, 0, l->out->dtype));
     fw_dims image = shape_of(l, x);
@@ -89,20 +98,16 @@ static fw_value lower_max_pool(fw_lowering *l) {
                               fw_address(l->algebra, taps,
                                          fw_dense_strides(l->algebra, sliding.kernel, fw_row_major()))),
                     FW_I32);
-        fw_value is_peak = both(l, windows.is_inside, either(l, equal(l, values, peaks), is_nan(l, values)));
-        fw_value first = fw_reduce(l->graph, FW_OP_MIN,
-                                   where(l, is_peak, numbers, fw_integer(l->graph, numbers, INT8_MAX)),
-                                   fw_window_dims(&sliding));
+        fw_value chosen = choose(l, windows.is_inside, values, peaks, numbers, fw_window_dims(&sliding));
         l->results[1] =
-            places_of(l, &sliding, fw_cast(l->graph, fw_reshape(l->graph, first, l->out->sizes), FW_I8));
+            places_of(l, &sliding, fw_cast(l->graph, fw_reshape(l->graph, chosen, l->out->sizes), FW_I8));
         return peaks;
     }
     int lead = image.rank - pooled_rank(l);
     fw_dims strides = fw_dense_strides(l->algebra, fw_dims_range(image, lead, image.rank), fw_row_major());
     fw_value places = positions(
         l, windows.shape, fw_address(l->algebra, fw_dims_range(windows.map, lead, image.rank), strides));
-    places = where(l, windows.is_inside, places, fw_integer(l->graph, places, INT64_MAX));
-    l->results[1] = fw_first_extreme(l, values, peaks, places, fw_window_dims(&sliding));
+    l->results[1] = choose(l, windows.is_inside, values, peaks, places, fw_window_dims(&sliding));
     return peaks;
 }
 
