@@ -45,6 +45,7 @@ def test_a_rotary_embedding_is_compiled_whole_at_any_length(device, compile):
 
 FORMULAS = {
     "arithmetic": lambda z, w: (z * w - 2j) / (w.conj() + 3) + torch.add(1 - z, w, alpha=0.5j),
+    "numbers": lambda z, w: torch.exp(1j * z.real) * (1 + 2j) + w / (2 - 1j) + w.sum() * 2j,
     "polar": lambda z, w: torch.polar(z.abs(), w.angle()) + torch.complex(w.imag, z.real),
     "functions": lambda z, w: z.exp() * w.reciprocal() - z.square() + torch.conj_physical(-w),
     "with reals": lambda z, w: z.real * w + z.imag.double() - (w / 2).to(torch.complex128),
@@ -61,7 +62,7 @@ FORMULAS = {
 
 
 @on_each_device
-@pytest.mark.parametrize("name", mostly_swept(FORMULAS, "arithmetic", "polar", "joining"))
+@pytest.mark.parametrize("name", mostly_swept(FORMULAS, "arithmetic", "numbers", "polar", "joining"))
 def test_results_and_gradients_are_eagers(device, name):
     run = fatwood.compile(FORMULAS[name], strict=True, fallback=False)
     for _ in range(2):

@@ -17,7 +17,8 @@ from fatwood._pytorch.values import flatten
 def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.all_input_nodes[0])
-    return callable(node.target) and _pytorch.describe_operator(node.target).is_view
+    is_of_a_tensor = bool(node.all_input_nodes)  # The conjugate of a number is no view.
+    return is_of_a_tensor and callable(node.target) and _pytorch.describe_operator(node.target).is_view
 
 
 def require_shared_memory(graph: Graph, output_count: int) -> None:

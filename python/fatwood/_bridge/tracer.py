@@ -244,6 +244,8 @@ class Tracer:
             return None
         if isinstance(example, SYMBOLIC) and (known := self._known_number(example)) is not None:
             return known
+        if described.name == "aten._conj.default" and isinstance(args[0], complex):
+            return args[0].conjugate()  # As in the gradient of `z * 1j`.
         if described.is_view and (views := self._views(described.name, args[0], example)) is not None:
             return views
         is_python = described.parameters is None and isinstance(example, (*SYMBOLIC, int, float))
