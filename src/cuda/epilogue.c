@@ -1,6 +1,7 @@
 #include "cuda/epilogue.h"
 
 #include "cuda/launch.h"
+#include "cuda/logistic.h"
 #include "cuda/values.h"
 
 #include <inttypes.h>
@@ -131,6 +132,10 @@ static timings time_values(const fw_routine *routine, timing *of) {
     return t;
 }
 
+static int cheap_cost(const fw_routine *routine, fw_ref ref) {
+    return fw_is_half(routine->arrays[0].dtype) ? fw_logistic_cost(routine->kernel, ref) : 0;
+}
+
 fw_epilogue_cost fw_cuda_epilogue_cost(const fw_routine *routine, int width) {
     enum { SHUFFLE_COST = 12 };
     const fw_kernel *kernel = routine->kernel;
@@ -150,6 +155,8 @@ fw_epilogue_cost fw_cuda_epilogue_cost(const fw_routine *routine, int width) {
                 width +
                 SHUFFLE_COST * __builtin_ctzll((uint64_t)FW_MAX(fw_cuda_row_length(kernel) / width, 1));
             cost.fixed_registers += routine->epilogue.has_runs ? width : 0;
+        } else if (of[ref] == AT_POINT && cheap_cost(routine, ref)) {
+            cost.instructions += lanes * cheap_cost(routine, ref);
         } else if (of[ref] != FOR_COLUMN && (inst->block & 1 || !routine->epilogue.has_runs)) {
             cost.instructions +=
                 lanes * FW_MAX(inst->kind == FW_INST_APPLY ? fw_op_describe(inst->op)->cost : 1, 1);
@@ -200,10 +207,12 @@ static void print_fetches(fw_printer *p, timings t) {
 }
 
 // Anything but a reduction.
-static void print_at_point(fw_printer *p, timings t, fw_ref ref) {
+static void print_at_point(fw_printer *p, timings t, const fw_routine *routine, fw_ref ref) {
     const fw_inst *inst = fw_inst_of(p, ref);
     if (inst->kind == FW_INST_STORE) {
         fw_print_store(p, inst, ref);
+    } else if (t.of[ref] == AT_POINT && cheap_cost(routine, ref)) {
+        fw_print_assignment(p, ref, fw_logistic_form(p, ref));
     } else if (t.of[ref] == AT_POINT && inst->kind == FW_INST_APPLY && inst->op == FW_OP_DIV &&
                inst->dtype == FW_F32 && fw_has_lanes(p, inst)) {
         fw_print_declaration(p, ref);
@@ -234,7 +243,7 @@ static void print_finish(fw_printer *p, timings t, const fw_routine *routine) {
             fw_print_accumulation(p, ref);
             fw_print(&p->text, "r%u = join_along<TEAM, %s>(r%u);\n", ref, fw_joiner_of(p, inst), ref);
         } else {
-            print_at_point(p, t, ref);
+            print_at_point(p, t, routine, ref);
         }
     }
     fw_print(&p->text, "};\n");
@@ -255,7 +264,7 @@ static void print_block_of_run(fw_printer *p, timings t, const fw_routine *routi
         } else if (inst->kind == FW_INST_REDUCE) {
             fw_print_accumulation(p, ref);
         } else {
-            print_at_point(p, t, ref);
+            print_at_point(p, t, routine, ref);
         }
     }
 }
@@ -303,11 +312,11 @@ static void print_tile_epilogue(fw_printer *p, const fw_routine *routine) {
 }
 
 // Loads should be under way for several rows, as far as registers and the size of the code allow.
-static int unrolling_of(fw_epilogue_cost cost, int registers) {
+static int unrolling_of(fw_epilogue_cost cost, int registers, bool has_runs) {
     enum { WORKING_REGISTERS = 48, MOST_INSTRUCTIONS = 600, MOST_ROWS = 4 };
     int room = (registers - WORKING_REGISTERS - cost.fixed_registers) / FW_MAX(cost.fetched_registers, 1);
     int rows = FW_MIN(FW_MIN(room, MOST_INSTRUCTIONS / cost.instructions), MOST_ROWS);
-    return cost.fetched_registers ? FW_MAX(rows, 1) : 1;
+    return cost.fetched_registers || has_runs ? FW_MAX(rows, 1) : 1;
 }
 
 const char *fw_cuda_tile_epilogue_source(fw_context *context, const fw_routine *routine, int width,
@@ -321,7 +330,9 @@ const char *fw_cuda_tile_epilogue_source(fw_context *context, const fw_routine *
              "INLINE void with_epilogue(const epilogue_arguments &words, count column, int distance, Walk "
              "walk) {\n",
              width, kernel ? (int)FW_MAX(fw_cuda_row_length(kernel) / width, 1) : 1,
-             kernel ? unrolling_of(fw_cuda_epilogue_cost(routine, width), registers) : 1,
+             kernel
+                 ? unrolling_of(fw_cuda_epilogue_cost(routine, width), registers, routine->epilogue.has_runs)
+                 : 1,
              fw_cuda_epilogue_words(routine));
     if (kernel) {
         p.is_kept = FW_NEW(context, bool, kernel->insts.count);

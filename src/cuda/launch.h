@@ -4,7 +4,8 @@
 
 #include "cuda/compile.h"
 
-enum { CALLERS_CONTEXT, CALLERS_CAPTURE_MODE, FAULT_WORDS }; // In a queue's `target_state`.
+// In a queue's `target_state`. The last points to the routine that may join the last launch, or is 0.
+enum { CALLERS_CONTEXT, CALLERS_CAPTURE_MODE, FAULT_WORDS, JOINING_ROUTINE };
 
 typedef struct {
     int64_t blocks; // At least 1. Past 2^30, they are rows of that many.
@@ -22,6 +23,7 @@ fw_cu_enum fw_cuda_add_kernel(const fw_cuda_device *device, fw_cu_graph graph, c
 
 // As in `fw_graph_functions`.
 fw_launch_graph *fw_cuda_graph_new(const fw_cuda_device *device, fw_cuda_compiler *compiler, fw_error *error);
+bool fw_cuda_graph_begin_step(fw_queue *queue, const uint32_t *awaited, uint32_t count);
 bool fw_cuda_graph_begin_capture(fw_queue *queue);
 bool fw_cuda_graph_end_capture(fw_queue *queue);
 bool fw_cuda_graph_finish(fw_launch_graph *graph, fw_error *error);

@@ -124,29 +124,18 @@ static fw_listing list(const void *code, uint32_t number, fw_context *context) {
 typedef struct {
     const cuda_target *cuda;
     cuda_kernel *kernel;
-    fw_cuda_batch batch;
 } late_compilation;
 
-static void compile_general(void *state) {
-    late_compilation *late = state;
-    const fw_cuda_function *function = submit(&late->batch, late->kernel, late->kernel->general_mapping);
-    fw_cuda_compile(late->cuda->compiler, &late->batch);
+static bool compile_general(fw_cuda_batch *batch, void *state) {
+    const late_compilation *late = state;
+    const fw_cuda_function *function = submit(batch, late->kernel, late->kernel->general_mapping);
+    fw_cuda_compile(late->cuda->compiler, batch);
     late->kernel->general = function->handle;
+    return function->handle;
 }
 
 static bool ensure_general(const cuda_target *cuda, cuda_kernel *kernel, fw_error *error) {
-    if (kernel->general) {
-        return true;
-    }
-    late_compilation late = {cuda, kernel, {.context = fw_context_new()}};
-    if (!late.batch.context) {
-        return fw_error_set(error, FW_ERROR_MEMORY, "out of memory while compiling a kernel");
-    }
-    if (!fw_guard(late.batch.context, compile_general, &late)) {
-        *error = *fw_context_error(late.batch.context);
-    }
-    fw_context_free(late.batch.context);
-    return kernel->general;
+    return kernel->general || fw_cuda_compile_late(compile_general, &(late_compilation){cuda, kernel}, error);
 }
 
 typedef struct {
@@ -290,9 +279,14 @@ static fw_launch_graph *create_graph(fw_target *target, fw_queue *queue, void **
     return *capture_stream ? fw_cuda_graph_new(&cuda->device, cuda->compiler, queue->error) : NULL;
 }
 
-static const fw_graph_functions graph_functions = {
-    calls_library,        create_graph,         fw_cuda_graph_begin_capture, fw_cuda_graph_end_capture,
-    fw_cuda_graph_finish, fw_cuda_graph_launch, fw_cuda_graph_free};
+static const fw_graph_functions graph_functions = {calls_library,
+                                                   create_graph,
+                                                   fw_cuda_graph_begin_step,
+                                                   fw_cuda_graph_begin_capture,
+                                                   fw_cuda_graph_end_capture,
+                                                   fw_cuda_graph_finish,
+                                                   fw_cuda_graph_launch,
+                                                   fw_cuda_graph_free};
 
 static void destroy(fw_target *target) {
     cuda_target *cuda = (cuda_target *)target;

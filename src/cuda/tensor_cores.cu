@@ -64,6 +64,17 @@ template <class Pack> struct sealed {
     }
 };
 
+// Each is one instruction, which is off by up to two units in the last place and flushes subnormal numbers.
+INLINE f32 hardware_exp2(f32 x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+INLINE f32 hardware_inverse(f32 x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 // Each `/` has a branch for extreme operands, so a warp would do its divisions one after the other, and the
 // few warps of an epilogue cannot hide that. This takes the same steps, and so rounds the same, with one
 // branch.
@@ -71,15 +82,17 @@ template <int WIDTH, class Left, class Right>
 INLINE void divide_lanes(f32 (&quotients)[WIDTH], Left left, Right right) {
     f32 least = 1, most = 1;
     EACH {
-        f32 x = left(v), y = right(v), inverse;
-        asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(y));
+        f32 x = left(v), y = right(v), inverse = hardware_inverse(y);
         inverse = fmaf(inverse, fmaf(-y, inverse, 1), inverse);
         quotients[v] = fmaf(inverse, fmaf(-y, x * inverse, x), x * inverse);
         least = fminf(least, fminf(fabsf(x), fabsf(y)));
         most = fmaxf(most, fmaxf(fabsf(x), fabsf(y)));
     }
     if (least < 0x1p-60f || most > 0x1p60f) {
-        EACH quotients[v] = left(v) / right(v);
+        EACH { // Gradients have many zeros, which are the slowest of all to divide.
+            bool has_zero = left(v) == 0 && right(v) != 0 && isfinite(right(v));
+            quotients[v] = has_zero ? left(v) * right(v) : left(v) / right(v);
+        }
     }
 }
 
@@ -174,6 +187,13 @@ INLINE void copy_box(u32 to, const tensor_map &map, u32 barrier, int x, int y, i
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  " [%0], [%1, {%3,%4,%5,%6}], [%2];" ::"r"(to),
                  "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w)
+                 : "memory");
+}
+
+INLINE void copy_box(u32 to, const tensor_map &map, u32 barrier, int x, int y, int z, int w, int v) {
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%3,%4,%5,%6,%7}], [%2];" ::"r"(to),
+                 "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w), "r"(v)
                  : "memory");
 }
 

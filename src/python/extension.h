@@ -16,6 +16,7 @@ enum { FW_SPARE_BLOCKS = 4 };
 #define FW_CALLBACKS(X) \
     X(allocate)         \
     X(placements)       \
+    X(garbage)          \
     X(window) X(adopt) X(stream) X(threads) X(reserve) X(divert) X(is_deterministic) X(cuda_options)
 
 // The functions `aoti_torch_get_NAME` of libtorch, which return 0 if they succeed.

@@ -10,6 +10,7 @@ typedef struct {
     PyObject *observer;
     PyObject *allocate_saved; // Unless None, it makes the outputs from `first_saved` on.
     uint32_t first_saved;
+    PyObject *ready; // If not NULL, for each of those a tensor to use again, or None for an ordinary new one.
     PyObject *diversion; // Closing it takes PyTorch off the capture stream.
     fw_gil gil;
     fw_pool pool;
@@ -63,6 +64,27 @@ static PyObject *new_tensor(const fw_module *module, const fw_layout *layout, Py
     return made;
 }
 
+static PyObject *new_output(const torch_host *host, const fw_layout *layout, uint32_t output) {
+    const fw_tensors *tensors = &host->module->tensors;
+    bool is_saved = host->allocate_saved != Py_None && output != FW_NONE && output >= host->first_saved;
+    Py_ssize_t position = (Py_ssize_t)output - host->first_saved;
+    bool is_listed = is_saved && host->ready && position < PyList_Size(host->ready);
+    PyObject *ready = is_listed ? PyList_GetItem(host->ready, position) : NULL;
+    fw_tensor_facts facts;
+    if (ready && fw_read_tensor(tensors, ready, &facts) && fw_has_layout(tensors, &facts, layout)) {
+        return Py_NewRef(ready);
+    }
+    PyObject *sizes = fw_integers(layout->sizes, layout->rank);
+    PyObject *strides = fw_integers(layout->strides, layout->rank);
+    PyObject *made = is_saved && ready != Py_None
+                         ? PyObject_CallFunction(host->allocate_saved, "nOOiI", position, sizes, strides,
+                                                 layout->dtype, layout->device)
+                         : new_tensor(host->module, layout, sizes, strides);
+    Py_XDECREF(sizes);
+    Py_XDECREF(strides);
+    return made;
+}
+
 static bool allocate(fw_host *callbacks, const fw_layout *layout, uint32_t output, fw_object *tensor) {
     enum { LARGE_TENSOR = 1 << 18 };
     double elements = 1;
@@ -74,15 +96,10 @@ static bool allocate(fw_host *callbacks, const fw_layout *layout, uint32_t outpu
         fw_rejoin_slivers();
     }
     torch_host *host = enter(callbacks);
-    PyObject *sizes = fw_integers(layout->sizes, layout->rank);
-    PyObject *strides = fw_integers(layout->strides, layout->rank);
-    bool is_saved = host->allocate_saved != Py_None && output != FW_NONE && output >= host->first_saved;
-    PyObject *made = is_saved ? PyObject_CallFunction(host->allocate_saved, "OOiI", sizes, strides,
-                                                      layout->dtype, layout->device)
-                              : new_tensor(host->module, layout, sizes, strides);
-    Py_XDECREF(sizes);
-    Py_XDECREF(strides);
-    *tensor = with_data(host->module, made);
+    if (callbacks->has_replayed && PyList_Size(host->module->garbage)) { // The device has work by now.
+        PyList_SetSlice(host->module->garbage, 0, PY_SSIZE_T_MAX, NULL);
+    }
+    *tensor = with_data(host->module, new_output(host, layout, output));
     if (is_large && tensor->data) {
         fw_ask_for_huge_pages(tensor->data, (size_t)elements * fw_dtype_bytes(layout->dtype));
     }
@@ -378,9 +395,9 @@ PyObject *fw_run(PyObject *module, PyObject *args) {
     PyObject *capsule = NULL;
     PyObject *list = NULL;
     unsigned number = 0;
-    if (!PyArg_ParseTuple(args, "OIO!O!|IOOIO", &capsule, &number, &PyList_Type, &host.steps, &PyList_Type,
+    if (!PyArg_ParseTuple(args, "OIO!O!|IOOIO!O", &capsule, &number, &PyList_Type, &host.steps, &PyList_Type,
                           &list, &host.callbacks.settings, &replays, &host.allocate_saved, &host.first_saved,
-                          &host.observer)) {
+                          &PyList_Type, &host.ready, &host.observer)) {
         return NULL;
     }
     host.outputs = PyList_New(0);

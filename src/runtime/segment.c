@@ -92,16 +92,20 @@ static uint32_t count_freed_inputs(const fw_plan *plan, const fw_step *step) {
 }
 
 // A call that runs directly costs more than many outputs. So a segment goes on past their limit for as long
-// as the results of its calls are read, as an optimizer reads the gradients of convolutions.
+// as the results of its calls are read, as an optimizer reads the gradients of convolutions. Otherwise a step
+// with many outputs starts a segment, so that the device has the earlier steps to do meanwhile.
 uint32_t fw_segment_end(const fw_plan *plan, uint8_t *entries, uint32_t first, uint32_t limit) {
     uint32_t end = first;
     uint32_t wanted = first;
-    for (uint32_t inputs = 0, outputs = 0; end < limit && entries[end] != FW_STEP_DIRECT &&
-                                           inputs + (end < wanted ? 0 : outputs) <= MOST_HOST_TENSORS;
-         end++) {
+    for (uint32_t inputs = 0, outputs = 0; end < limit && entries[end] != FW_STEP_DIRECT; end++) {
         const fw_step *step = &plan->steps.at[end];
+        uint32_t made = count_outputs(plan, step);
+        bool is_full = inputs + outputs > MOST_HOST_TENSORS || (end > first && made > MOST_HOST_TENSORS);
+        if (end < wanted ? inputs > MOST_HOST_TENSORS : is_full) {
+            break;
+        }
         inputs += count_freed_inputs(plan, step);
-        outputs += count_outputs(plan, step);
+        outputs += end > first || made <= MOST_HOST_TENSORS ? made : 0;
         for (uint32_t n = 0; entries[end] == FW_STEP_CALL && n < step->writes.count; n++) {
             uint32_t last = plan->last_steps[step->writes.at[n]];
             wanted = last < limit ? FW_MAX(wanted, last + 1) : wanted;
@@ -208,8 +212,10 @@ static void note_step(finder *f, const fw_step *step) {
     }
 }
 
-static void sort_buffers(finder *f, const fw_step *step) {
+// Returns whether the step takes any of them from the pool.
+static bool sort_buffers(finder *f, const fw_step *step) {
     fw_segment *segment = f->segment;
+    uint32_t earlier = segment->allocated.count;
     for (uint32_t n = 0; n < step->allocated.count; n++) {
         if (!is_pooled(f->plan, step->allocated.at[n], segment->first, segment->end)) {
             FW_PUSH(f->context, segment->allocated, step->allocated.at[n]);
@@ -221,6 +227,7 @@ static void sort_buffers(finder *f, const fw_step *step) {
             is_pooled(f->plan, buffer, segment->first, segment->end) ? &segment->pooled : &segment->freed;
         FW_PUSH(f->context, *list, buffer);
     }
+    return segment->allocated.count - earlier < step->allocated.count;
 }
 
 void fw_describe_segment(fw_context *context, const fw_plan *plan, const uint8_t *entries,
@@ -232,10 +239,12 @@ void fw_describe_segment(fw_context *context, const fw_plan *plan, const uint8_t
         FW_PUSH(context, segment->built_in, n);
     }
     segment->strictest = FW_STEP_NODE;
+    // The host's pool hands out memory again as soon as the steps that use it have been added to the graph.
+    bool *uses_pool = FW_NEW(context, bool, segment->end - segment->first);
     for (uint32_t n = segment->first; n < segment->end; n++) {
         f.found = &segment->values_of[n - segment->first];
         note_step(&f, &plan->steps.at[n]);
-        sort_buffers(&f, &plan->steps.at[n]);
+        uses_pool[n - segment->first] = sort_buffers(&f, &plan->steps.at[n]) || entries[n] == FW_STEP_CALL;
         if (fw_is_captured(entries[n]) && segment->strictest != FW_STEP_CALL) {
             segment->strictest = entries[n];
         }
@@ -244,6 +253,7 @@ void fw_describe_segment(fw_context *context, const fw_plan *plan, const uint8_t
         }
     }
     segment->strictest = segment->pooled.count ? FW_STEP_CALL : segment->strictest;
+    segment->branching = fw_assign_branches(context, plan, segment->first, segment->end, uses_pool);
 }
 
 void fw_read_values(const fw_run_device *device, const fw_segment *segment, int64_t *values) {

@@ -109,6 +109,7 @@ TEST(an_epilogue_may_read_and_reduce_within_a_tile) {
     } cases[] = {
         {RESIDUAL, {"bf16", 4096, 512, 16, 32, {0}}, "matmul span 1"},
         {RESIDUAL, {"bf16", 8, 512, 16, 32, {0}}, "matmul, kernel"},
+        {RESIDUAL, {"f32", 4096, 512, 16, 32, {0}}, "matmul span 1"},
         {RESIDUAL, {"f32", 512, 512, 16, 32, {0}}, "matmul, kernel"},
         {GATED, {"f16", 4096, 512, 16, 32, {0}}, "matmul*2 span 1"},
         {HALVES, {"f16", 4096, 512, 16, 32, {0}}, "matmul*2 span 1"},
@@ -134,6 +135,52 @@ TEST(an_epilogue_may_read_and_reduce_within_a_tile) {
         const fw_graph *graph = fw_run_passes(parse(context, cases[n].text, cases[n].sizes), &settings);
         const char *steps = steps_of(fw_plan_graph(graph, &settings));
         CHECK_THAT(strcmp(steps, cases[n].steps) == 0, "case %zu has the steps \"%s\"", n, steps);
+    }
+}
+
+// An M for each matmul, or a J if it joins the step before.
+static const char *joins_of(const fw_plan *plan) {
+    fw_text text = {.context = plan->schedule->context};
+    for (const fw_step *step = plan->steps.at; step < plan->steps.at + plan->steps.count; step++) {
+        if (step->group->routines.count) {
+            const fw_workload *workload = &plan->devices.at[step->device].workload;
+            fw_print(&text, "%c", workload->routines.at[step->routine].joins_previous ? 'J' : 'M');
+        }
+    }
+    return fw_text_string(&text);
+}
+
+TEST(a_matmul_joins_only_those_that_it_leaves_alone) {
+#define SECOND(left) "u = matmul(" left ", v) : T[1, M, N]\n"
+#define ROWS_OF(value) \
+    "e" value " = cast(" value ") : W\n s" value " = reduce max(e" value ") over [2] : f32[1, M, 1]\n"
+#define SUM(first, second) \
+    ROWS_OF(first)         \
+    ROWS_OF(second) "z = add(s" first ", s" second ") : f32[1, M, 1]\n p = pin(z) number 1\n output p\n"
+#define NEGATED(weight)                                                                         \
+    "c" weight " = cast(" weight ") : f32[1, K, N]\n g" weight " = neg(c" weight ")\n n" weight \
+    " = narrow(g" weight ") : T[1, K, N]\n"
+    static const struct {
+        const char *text, *joins;
+    } cases[] = {
+        {PRODUCT SECOND("x") SUM("m", "u"), "MJ"},
+        // The third reads the first, which may outlast the second.
+        {PRODUCT SECOND("x") "t = matmul(m, w) : T[1, M, N]\n" SUM("t", "u"), "MJM"},
+        // The host may give an output the memory that the first has just released.
+        {PRODUCT SECOND("x")
+             ROWS_OF("m") "p = pin(u) number 1\n q = pin(sm) number 2\n output p\n output q\n",
+         "MM"},
+        // Both weights are prepared first, and the second result does not take the place of the first weight.
+        {PRODUCT NEGATED("w") "t = matmul(x, nw) : T[1, M, N]\n" NEGATED(
+             "v") "u = matmul(x, nv) : T[1, M, N]\n" SUM("t", "u"),
+         "MJ"},
+    };
+    fw_traits traits = hopper_traits();
+    fw_settings settings = {.traits = {&traits}, .verify = true, .disabled = "epilogue"};
+    for (size_t n = 0; n < FW_COUNT(cases); n++) {
+        fw_graph *graph = parse(context, cases[n].text, (sizes){"bf16", 1024, 1024, 16, 32, {0}});
+        const char *joins = joins_of(fw_plan_graph(fw_run_passes(graph, &settings), &settings));
+        CHECK_THAT(strcmp(joins, cases[n].joins) == 0, "case %zu has the joins \"%s\"", n, joins);
     }
 }
 
@@ -172,6 +219,7 @@ TEST(random_cases_are_right_on_the_gpu) {
 TEST(runs_and_thirds_compile) {
     compile_offline(parse(context, COLUMN_VARIANCE, (sizes){"bf16", 4096, 512, 16, 64, {0}}), 86);
     compile_offline(parse(context, COLUMN_SUMS, (sizes){"f16", 4096, 512, 16, 64, {0}}), 90);
+    compile_offline(parse(context, COLUMN_VARIANCE, (sizes){"f32", 4096, 512, 16, 64, {0}}), 90);
 }
 
 TEST(the_kernels_compile_for_each_architecture) {
@@ -181,4 +229,12 @@ TEST(the_kernels_compile_for_each_architecture) {
         sizes s = {n % 2 ? "bf16" : "f16", 4096, 512, 16, 64, {n % 3 == 1, n % 3 == 2}};
         compile_offline(parse(context, texts[n % FW_COUNT(texts)], s), architectures[n]);
     }
+}
+
+TEST(attention_in_fp8_compiles) {
+    static const char text[] =
+        "q = input 0 : bf16[1, 2, 1024, 72]\n s = parameter : f32[1, 2, 1024, 1024]\n"
+        "a = flex_attention(q, q, q, s, s) scale 0.125 causal fp8 : bf16[1, 2, 1024, 72]\n"
+        "p = pin(a) number 1\n output p\n";
+    CHECK(fw_program_describe(compile_offline(fw_graph_parse(context, text), 90))->steps == 1);
 }

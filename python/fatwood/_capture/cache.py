@@ -4,6 +4,7 @@ A call is matched against the guards of each recording, and the first that holds
 call is recorded. If it cannot be, it runs as Python, plainly or with each of its modules compiled by itself.
 """
 
+import contextlib
 import dataclasses
 import enum
 import inspect
@@ -19,7 +20,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fatwood import _core
-from fatwood._capture import scope
+from fatwood._capture import prologue, scope
 from fatwood._capture.oracle import Oracle
 from fatwood._capture.record.recorder import Read
 from fatwood._capture.record.symbols import History
@@ -28,9 +29,11 @@ from fatwood._capture.refusal import Miss, Refusal
 from fatwood._capture.replay import faults
 from fatwood._capture.replay.replay import Replay
 from fatwood._capture.scope import thread
+from fatwood._capture.updates import Updates
 from fatwood._capture.watch.kinds import Kind, structure_of
 from fatwood._capture.watch.monitor import call_for_the_user, can_watch
 from fatwood._diagnostics import journal, uncompiled
+from fatwood._diagnostics.stats import counted_recording
 from fatwood._options import Options
 from fatwood._pytorch import distributed, eager
 
@@ -71,6 +74,7 @@ class CacheGroup:
         self.options, self.strict, self._wrap_module = options, strict, wrap_module
         self.warner = uncompiled.Warner("Fatwood runs calls as Python.")
         self._modules, self._loops = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self.updates = Updates(lambda: Cache(CacheGroup(options, wrap_module, strict=False)).call)
 
     def loop_cache(self, model: torch.nn.Module, kind: Any) -> "Cache":
         """For the step of one kind of loop. Frozen weights would have to be checked at each step."""
@@ -82,9 +86,12 @@ class CacheGroup:
             caches.pop(stale, None)
         return cache
 
-    def call_module(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    def call_module(self, module: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+        if hasattr(type(module), "_fatwood_cache") and module._fatwood_cache._group is self:
+            return scope.plain_module_call(module, *args, **kwargs)  # A method of a proxy calls the proxy.
         cache = self._modules.get(module) or self._modules.setdefault(module, Cache(self))
-        if distributed.is_sharded(module):  # Its hooks must run as Python, around a compiled `forward`.
+        # The hooks of these must run as Python, around a compiled `forward`.
+        if distributed.is_sharded(module) or scope.has_moving_hook(module):
             return scope.plain_module_call(self._wrap_module(module, cache), *args, **kwargs)
         return cache.call(types.MethodType(scope.plain_module_call, module), args, kwargs)
 
@@ -128,6 +135,11 @@ class Cache:
             return choice.run(registers)
         return self._choose(function, args, kwargs, [None], 0)
 
+    def call_by_module(self, function: Function, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+        """Runs it as Python, and compiles the modules that it calls."""
+        with scope.compiling_modules(self._group) if thread.may_compile else contextlib.nullcontext():
+            return call_for_the_user(function, args, kwargs)
+
     def find_replay(self, function: Function, args: tuple[Any, ...]) -> tuple[Replay | None, list[Any]]:
         """The one that this call would use, with its registers."""
         call: Any = args, {}, function
@@ -169,8 +181,11 @@ class Cache:
         if fault:
             choices[position] = PythonMode.PLAIN
             return self._rerun(replay, fault, call)
-        choice = choices[position] = self._mode_without_recording(call)
-        if choice:
+        choice = self._mode_of_kind(call)
+        if not choice and (rest := prologue.run(function, args, kwargs)):
+            return self._choose(*rest, choices, position)
+        if choice := choice or self._mode_after_refusal(call):
+            choices[position] = choice
             return self._run_as_python(choice, function, args, kwargs)
         choices[position] = PythonMode.PLAIN
         if not self._become_the_recorder():
@@ -182,7 +197,8 @@ class Cache:
             return self._run_as_python(PythonMode.PLAIN, function, args, kwargs)
         try:
             if self._replays is replays:
-                return self._record(call)
+                with counted_recording():
+                    return self._record(call)
         finally:
             self._recorder.release()
         # The new recording may be the one needed.
@@ -191,7 +207,7 @@ class Cache:
     def _run_for_oracle(self, oracle: Oracle, call: Any) -> Any:
         args, kwargs, function = call
         with Recording(function, args, kwargs, _name(function), _definition(function)) as recording:
-            with scope.inlining(recording):
+            with scope.compiling_modules(self._group), scope.inlining(recording):
                 result = recording.run()
             with scope.inlining(None):
                 oracle.check(recording, result)
@@ -240,7 +256,8 @@ class Cache:
             return f"cannot be compiled ({error})"
         return None
 
-    def _mode_without_recording(self, call: Any) -> PythonMode | None:
+    def _mode_of_kind(self, call: Any) -> PythonMode | None:
+        """For the calls that are never recorded."""
         args, kwargs, function = call
         if transform := eager.active_transform():
             self._report(function, Refusal(f"is called under {transform}", _definition(function)))
@@ -252,7 +269,11 @@ class Cache:
         if kind in self._distributed or distributed.spans_collectives(getattr(function, "__self__", None)):
             self._distributed.add(kind)
             return PythonMode.BY_MODULE
-        refusal = self._refusals.get(kind)
+        return None
+
+    def _mode_after_refusal(self, call: Any) -> PythonMode | None:
+        function = call[2]
+        refusal = self._refusals.get(_kind_of(call))
         if not refusal and self._recordings >= MOST_RECORDINGS:
             refusal = self._refusal_at_limit(call)
             self._warn(f"{_name(function)}: {refusal}")
@@ -302,7 +323,7 @@ class Cache:
                     result = recording.run()
                 finally:
                     self._is_in_a_call = False
-            with scope.inlining(None):
+            with scope.compiling_modules(self._group), scope.inlining(None):
                 self._note_reads(recording, recording.reads)
                 replay = recording.conclude(result, self._history, self._group.options)
                 self._note_reads(recording, recording.checks, len(recording.reads))
@@ -343,6 +364,8 @@ class Cache:
 def _defining_function(function: Any) -> Any:
     if getattr(function, "__func__", None) is scope.plain_module_call:
         function = function.__self__.forward
+    elif getattr(function, "func", None) is prologue.resume:
+        function = function.args[0]
     return inspect.unwrap(getattr(function, "__func__", None) or getattr(function, "func", function))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.utils._device
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -43,6 +43,9 @@ MODULE_CALL = "_call_impl"
 
 # The method that every optimizer calls after its step. It does nothing.
 AFTER_STEP = "_optimizer_step_code"
+
+# The modules of the decorators around an optimizer's step and around `clip_grad_norm_`.
+DECORATORS = ("torch.optim.optimizer", "torch.nn.utils.clip_grad")
 
 # The attribute that marks an optimizer's step which a scheduler has wrapped.
 SCHEDULED_STEP = "_wrapped_by_lr_sched"
@@ -212,6 +215,12 @@ def is_operator(target: object) -> bool:
     return isinstance(target, OpOverload)
 
 
+def is_of_an_extension(function: object) -> bool:
+    """Whether it is an operator that is not ATen's, with or without its overload."""
+    is_operator = type(function) is OpOverload or type(function) is OpOverloadPacket
+    return is_operator and not function.__module__.endswith(".aten")
+
+
 def is_traceable_class(kind: type) -> bool:
     """Whether the operators on such a tensor are ATen's own."""
     return bool(kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__)  # type: ignore[attr-defined]
@@ -219,6 +228,22 @@ def is_traceable_class(kind: type) -> bool:
 
 def has_function_override(kind: type) -> bool:
     return kind is not torch.Tensor and kind.__torch_function__ is not C._disabled_torch_function_impl  # type: ignore[attr-defined]
+
+
+def is_wrapper_class(kind: type) -> bool:
+    """Whether such a tensor has no memory of its own, and keeps its data in others, as torchao's do."""
+    return not is_traceable_class(kind) and hasattr(kind, "__tensor_flatten__")
+
+
+def awaits_a_subclass(types: Sequence[type]) -> bool:
+    """For a function mode: whether one of these classes has yet to be given the call."""
+    return any(map(has_function_override, types)) and C._is_torch_function_enabled()
+
+
+def recast(tensor: torch.Tensor, kind: type) -> torch.Tensor:
+    """An object of that class, with the same memory and no history."""
+    made: torch.Tensor = C.TensorBase._make_subclass(kind, tensor)
+    return made
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -273,9 +298,32 @@ def open_checkpoint() -> Any:
     return pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents
 
 
+def _cell_inside(wrapper: Any) -> list[types.CellType]:
+    """That in which one of PyTorch's decorators keeps the function that it wraps, if this is such."""
+    names = getattr(getattr(wrapper, "__code__", None), "co_freevars", ())
+    is_known = "func" in names and wrapper.__globals__.get("__name__") in DECORATORS
+    return [wrapper.__closure__[names.index("func")]] if is_known else []
+
+
+def clipping_cells() -> list[types.CellType]:
+    return _cell_inside(torch.nn.utils.clip_grad_norm_)
+
+
+def step_cells(kind: type = torch.optim.Optimizer) -> list[types.CellType]:
+    """For each class of optimizer that has had an instance. Its hooks run around what the cell holds."""
+    step = vars(kind).get("step")
+    own = _cell_inside(step) if hasattr(step, "hooked") else []
+    subclasses: list[type] = type.__subclasses__(kind)
+    return own + [cell for subclass in subclasses for cell in step_cells(subclass)]
+
+
 def identity_of(generator: torch.Generator) -> int:
     """Up to torch 2.4 at least, an operator's argument is a new Python object for the same generator."""
     return int(getattr(generator, "_cdata"))  # noqa: B009
+
+
+def default_generators() -> list[torch.Generator]:
+    return [torch.default_generator, *torch.cuda.default_generators]
 
 
 def generator_of(device: torch.device) -> torch.Generator:

@@ -37,13 +37,33 @@ static bool is_outrun(const fw_traits *traits, const fw_matmul_hints *hints) {
     return hints->depth > DEEPEST_MIDDLING && results > FEWEST_MIDDLING && results < MOST_MIDDLING;
 }
 
+bool fw_cuda_cuts_depth(const fw_epilogue *epilogue, const fw_matmul_hints *hints) {
+    enum { MOST_RESULTS = 1 << 20, LEAST_DEPTH = 4096 };
+    return hints->batches == 1 && !hints->columns[1] && hints->rows * hints->columns[0] <= MOST_RESULTS &&
+           hints->depth >= LEAST_DEPTH && !epilogue->has_bias && !epilogue->has_kernel;
+}
+
+// Whether float32 is quicker in thirds, on tensor cores, than in the library. Batches are mostly attention,
+// whose tiny probabilities would take the kernel's slow way.
+static bool gains_by_thirds(const fw_epilogue *epilogue, const fw_matmul_hints *hints) {
+    enum { FEWEST_RESULTS = 1 << 21, FEWEST_PRODUCTS = 1 << 28, HALF_A_TILE = 64 };
+    enum { LEAST_DEPTH = 96 }; // With fewer terms, the library's error can be the smaller one.
+    double results = (double)hints->rows * (double)hints->columns[0];
+    return hints->batches == 1 && hints->rows > HALF_A_TILE && hints->depth >= LEAST_DEPTH &&
+           results * (double)hints->depth >= FEWEST_PRODUCTS &&
+           (results >= FEWEST_RESULTS || fw_cuda_cuts_depth(epilogue, hints));
+}
+
 bool fw_cuda_tiles(const fw_traits *traits, fw_dtype dtype, uint32_t flags, const fw_epilogue *epilogue,
                    const fw_matmul_hints *hints) {
+    bool is_in_thirds = dtype == FW_F32 && !(flags & FW_MATMUL_TF32);
+    bool has_type = is_in_thirds ? traits->tensor_cores == FW_WARPGROUP_CORES && !hints->columns[1]
+                                 : fw_is_half(dtype) || dtype == FW_U8 || dtype == FW_F32;
     bool is_able = traits->tensor_cores && hints->depth > 0 && !epilogue->has_addend &&
-                   !(epilogue->has_gelu && epilogue->has_kernel) &&
-                   (fw_is_half(dtype) || dtype == FW_U8 || (dtype == FW_F32 && flags & FW_MATMUL_TF32));
-    bool is_worthwhile = FW_MIN(FW_MIN(hints->rows, hints->columns[0]), hints->depth) >= SHORTEST_SIDE &&
-                         !is_outrun(traits, hints);
+                   !(epilogue->has_gelu && epilogue->has_kernel) && has_type;
+    bool is_worthwhile =
+        FW_MIN(FW_MIN(hints->rows, hints->columns[0]), hints->depth) >= SHORTEST_SIDE &&
+        (is_in_thirds ? gains_by_thirds(epilogue, hints) : epilogue->low_rank || !is_outrun(traits, hints));
     return is_able && (is_worthwhile || traits->avoids_libraries);
 }
 
@@ -60,6 +80,16 @@ static bool is_tiled(const fw_traits *traits, const fw_matmul_group *group) {
                          &group->epilogue, &hints) &&
            (traits->avoids_libraries || fw_expr_is_int(algebra, rows, NULL) ||
             !fw_decide_le(algebra, rows, MOST_VARYING_ROWS));
+}
+
+// Whether the first matmul would be tiled in thirds, if it had neither siblings nor an addend. It gains more
+// by that.
+static bool prefers_thirds(const fw_traits *traits, const fw_matmul_group *group) {
+    const fw_node *first = group->matmuls[0];
+    fw_matmul_group alone = {group->graph, 1, {first}, group->epilogue};
+    alone.epilogue.has_addend = false;
+    return first->op == FW_OP_MATMUL && fw_dtype_of(group->graph, first->operands[0]) == FW_F32 &&
+           !(first->flags & FW_MATMUL_TF32) && is_tiled(traits, &alone);
 }
 
 // Two siblings share each tile, half and half.
@@ -82,7 +112,23 @@ static bool accepts_siblings(const fw_traits *traits, const fw_matmul_group *gro
     return fits;
 }
 
-static bool accepts_epilogue(const fw_matmul_group *group) {
+// Only Hopper's kernel takes a second product, as one step along the depth, whose lines must be aligned.
+static bool accepts_low_rank(const fw_traits *traits, const fw_matmul_group *group) {
+    enum { STEP = 64, ALIGNED_HALVES = 8 };
+    const fw_node *matmul = group->matmuls[0];
+    int64_t rank = group->epilogue.low_rank;
+    fw_matmul_hints hints = fw_matmul_hints_of(group);
+    return traits->tensor_cores == FW_WARPGROUP_CORES && fw_is_half(matmul->dtype) &&
+           matmul->shape.at[0] == FW_ONE && rank > 0 && rank <= STEP &&
+           (rank | hints.depth | hints.columns[0]) % ALIGNED_HALVES == 0 && is_tiled(traits, group);
+}
+
+// An extreme scale may be what keeps the sums in range, so it must stay where the program has it.
+static bool is_moderate(double scale) {
+    return fabs(scale) > 0x1p-20 && fabs(scale) < 0x1p20;
+}
+
+static bool accepts_epilogue(const fw_traits *traits, const fw_matmul_group *group) {
     const fw_node *matmul = group->matmuls[0];
     const fw_epilogue *epilogue = &group->epilogue;
     bool is_fp8 = fw_dtype_of(group->graph, matmul->operands[0]) != matmul->dtype;
@@ -93,8 +139,8 @@ static bool accepts_epilogue(const fw_matmul_group *group) {
     if (epilogue->has_gelu && (!fw_is_half(matmul->dtype) || epilogue->has_addend)) {
         return false;
     }
-    // An extreme scale may be what keeps the sums in range, so it must stay where the program has it.
-    return fabs(epilogue->scale) > 0x1p-20 && fabs(epilogue->scale) < 0x1p20;
+    return epilogue->low_rank ? is_moderate(epilogue->low_rank_scale) && accepts_low_rank(traits, group)
+                              : is_moderate(epilogue->scale);
 }
 
 // Siblings share their norm. With an epilogue one block takes both, and has room for one table of codes.
@@ -133,5 +179,8 @@ bool fw_cuda_accepts_group(const fw_traits *traits, const fw_matmul_group *group
     if (group->epilogue.has_kernel) {
         return accepts_kernel(traits, group);
     }
-    return group->count > 1 ? accepts_siblings(traits, group) : accepts_epilogue(group);
+    if ((group->count > 1 || group->epilogue.has_addend) && prefers_thirds(traits, group)) {
+        return false;
+    }
+    return group->count > 1 ? accepts_siblings(traits, group) : accepts_epilogue(traits, group);
 }

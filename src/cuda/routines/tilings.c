@@ -66,8 +66,9 @@ static bool can_make(const fw_cuda_device *device, const fw_tiled_problem *probl
         return false;
     }
     int panel = LINE_BYTES / fw_dtype_bytes(problem->dtype);
-    if (problem->is_transposed[1] ? part % panel || t->columns / panel % t->abreast
-                                  : part % (t->uses_wgmma ? 8 : t->threads / 8)) {
+    if (problem->is_transposed[1] || problem->is_transposed[3]
+            ? part % panel || t->columns / panel % t->abreast
+            : part % (t->uses_wgmma ? 8 : t->threads / 8)) {
         return false;
     }
     // Blocks abreast wait for each other, which costs more than it saves unless there is much to do.
@@ -152,8 +153,22 @@ bool fw_fit_tiling(const fw_cuda_device *device, const fw_tiled_problem *problem
     return fits;
 }
 
+// thirds_matmul.cu has two stages of three thirds each, a bfloat16 for each sum, and registers for two sets
+// of 64 sums.
+static bool tile_thirds(const fw_tiled_problem *problem, fw_tiling *t) {
+    enum { SIDE = 128 };
+    int columns = problem->columns[0] <= SIDE / 2 ? SIDE / 2 : SIDE;
+    *t = (fw_tiling){
+        true, SIDE, columns, 2, 256,
+        1,    1,    1,       2, .shared_bytes = 2 * 3 * (SIDE + columns) * LINE_BYTES + SIDE * columns * 2};
+    return columns % problem->span == 0;
+}
+
 int fw_rank_tilings(const fw_cuda_device *device, const fw_tiled_problem *problem,
                     fw_tiling tilings[FW_MOST_TILINGS]) {
+    if (problem->is_in_thirds) {
+        return tile_thirds(problem, tilings);
+    }
     double times[FW_MOST_TILINGS];
     int count = 0;
     for (size_t n = 0; n < FW_COUNT(SHAPES); n++) {

@@ -12,10 +12,12 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from fatwood._bridge import recurrent
 from fatwood._capture.record import attention, floats
 from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.record.numbers import present_value
 from fatwood._capture.record.recorder import NO_SCOPE, Recorder, Way
+from fatwood._capture.record.subclasses import NewClasses
 from fatwood._capture.refusal import Refuse
 from fatwood._capture.watch.interception import Call
 from fatwood._capture.watch.monitor import Monitor
@@ -102,15 +104,16 @@ class Escapes(TorchFunctionMode):
         self.uses_attention = False
         self.modes: list[TorchFunctionMode] = []  # The others that see the Python inside a backward pass.
         self._recorder, self._inputs, self._monitor, self._refuse = recorder, inputs, monitor, refuse
+        self.new_classes = NewClasses(recorder, monitor)
         monitor.calls.on_pass = self._on_pass
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not self._recorder.is_on:
             return func(*args, **kwargs)
-        operands = flatten([*args, *kwargs.values()])
-        nodes = [self._inputs.touch(value) for value in operands if isinstance(value, Tensor)]
-        name = _name_of(func)
+        if eager.awaits_a_subclass(types):
+            return NotImplemented  # The class gets the call, and each call that it makes comes here.
+        name, operands, nodes = self._unwatched(self._take_in, func, args, kwargs)
         if func in REFUSED:
             self._refuse(REFUSED[func], is_transient=func in TRANSIENT)
         elif func in PASSES:
@@ -126,6 +129,8 @@ class Escapes(TorchFunctionMode):
         ):
             item = self._unwatched(self._recorder.read_item, args[0], way)
             return item if func is Tensor.item else bool(item)
+        elif func is Tensor.__float__ and self._unwatched(self._recorder.scalars.has_counted, args[0]):
+            return float(self._unwatched(self._recorder.read_item, args[0], Way.EARLY))
         elif name in HISTORY_FACTS and nodes and nodes[0] and not self._has_no_history(name, nodes[0]):
             self._refuse(f"depends on the place of {nodes[0].path} in autograd's graph")
         elif name in MEMORY_FACTS and nodes and (source := self._source_of(tensors_in(operands)[0])):
@@ -140,18 +145,30 @@ class Escapes(TorchFunctionMode):
         operator_count = self._recorder.operator_count
         self._recorder.unseen_reads.begin()
         result = self._run(func, args, kwargs)
-        if nodes and self._recorder.is_on and self._expected is None:
-            self._check_account(name, operands, result, self._recorder.operator_count > operator_count)
+        # Watching this would take a fifth of the time of a recording.
+        self._unwatched(
+            self._note_call, name, operands, result, self._recorder.operator_count > operator_count
+        )
+        return result
+
+    def _take_in(self, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[str, list[Any], list[Any]]:
+        """The name of a call, its operands, and the nodes of the tensors among them."""
+        operands = flatten([*args, *kwargs.values()])
+        nodes = [self._inputs.look_at(value) for value in operands if isinstance(value, Tensor)]
+        return _name_of(func), operands, nodes
+
+    def _note_call(self, name: str, operands: list[Any], result: Any, has_operators: bool) -> None:
+        has_tensors = any(isinstance(value, Tensor) for value in operands)
+        if has_tensors and self._recorder.is_on and self._expected is None:
+            self._check_account(name, operands, result, has_operators)
         if self._recorder.is_on and (results := tensors_in(result)):
-            with eager.without_function_modes():
-                originals = map(self._recorder.floats.original, (*operands, *results))
-                self.fingerprint.append((name, list(map(_fingerprint, originals))))
+            originals = map(self._recorder.floats.original, (*operands, *results))
+            self.fingerprint.append((name, list(map(_fingerprint, originals))))
             if (
                 self._expected is not None
                 and self._expected[len(self.fingerprint) - 1 : len(self.fingerprint)] != self.fingerprint[-1:]
             ):
                 self._refuse(f"goes another way when its tensors are fake, to {name}")
-        return result
 
     def _unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
         self._monitor.look_away()
@@ -187,8 +204,12 @@ class Escapes(TorchFunctionMode):
 
     def _run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         recorder = self._recorder
+        if func in recurrent.CELLS and self._unwatched(recurrent.stays_whole, func, args, kwargs):
+            return self._unwatched(recurrent.run, func, args)
         if func in floats.MAKERS and recorder.floats.marked:  # It would fill its result unseen.
             func, args = torch.full, ((), *args)
+        if func is floats.BATCH_NORM and recorder.floats.marked:
+            func = floats.native_batch_norm
         data = [*args, *kwargs.values()]
         if func in INDEXINGS:
             data = list(args[1]) if isinstance(args[1], tuple) else [args[1]]
@@ -199,9 +220,13 @@ class Escapes(TorchFunctionMode):
         )
         reads = len(recorder.reads)
         stays_whole = func is attention.FUNCTION and self._attention_stays_whole(args, kwargs)
+        lent = recorder.spilling.lent
+        if eager.is_of_an_extension(func):
+            recorder.spilling.lent = lent + tensors_in(data)
         # Autograd would take the operator apart before the recorder saw it.
         with recorder.scope_of(func), eager.below_autograd() if stays_whole else NO_SCOPE:
             result = func(*args, **kwargs)
+        recorder.spilling.lent = lent
         recorder.lifts_tensors = recorder.only_hands_on = False
         if func in CONVERSIONS and recorder.is_on and len(recorder.reads) == reads:
             self._refuse("makes a tensor of a list that holds tensors")
@@ -215,10 +240,10 @@ class Escapes(TorchFunctionMode):
         if not (results := tensors_in(result)):
             if not has_operators and name not in KNOWN_FACTS and result is not NotImplemented:
                 self._refuse(f"depends on `{name}` of a tensor, which no guard checks")
-        elif not TAKES_ONLY_A_DESCRIPTION.fullmatch(name):
-            with eager.without_function_modes():
-                if self._recorder.unseen_reads.has_found_one(*mapped(flex.unbatched, (operands, results))):
-                    self._refuse(f"calls {name}, which reads the values of a tensor unseen")
+        elif not TAKES_ONLY_A_DESCRIPTION.fullmatch(name) and self._recorder.unseen_reads.has_found_one(
+            *mapped(flex.unbatched, (operands, results))
+        ):
+            self._refuse(f"calls {name}, which reads the values of a tensor unseen")
 
     def _source_of(self, tensor: Tensor) -> Node | None:
         """The input whose memory it is."""

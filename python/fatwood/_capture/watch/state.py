@@ -161,6 +161,12 @@ class State:
             self._drain()
         return self.gradients[tensor].value
 
+    def add_reading(self, node: Node, reader: Callable[[Any], Any]) -> None:
+        """What this gives for the object must stay the same."""
+        if (Fetch.CALL, reader) not in node.edges:
+            self._link(node, Fetch.CALL, reader, reader(node.value))
+            self._drain()
+
     def expose(self, value: Any) -> None:
         """Code that cannot be seen into is about to read all the attributes of an object."""
         if isinstance(value, type):
@@ -288,6 +294,9 @@ class State:
             self._add_class(value)
         elif type(value) is types.MethodType and libraries.is_global_generator(value.__self__):
             self._link_fields(node, ["__func__"])  # The monitor looks at that generator itself.
+        elif id(value) in libraries.unguarded_cells:
+            self.constants[node] = None
+            self._constant(libraries.unguarded_cells[id(value)][1], node.path)
         elif isinstance(value, kinds.MEMOIZED):
             self._open_memoized(value)
             self._open_attributes(node)
