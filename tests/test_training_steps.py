@@ -625,3 +625,24 @@ def test_batches_of_changing_sizes_share_a_plan():
         yield state_of(optimizer)
 
     assert_trains_alike(program, lazily, runs=6, graphs=1)
+
+
+SHARING_LISTS = {
+    "twice": lambda x, y: torch._foreach_mul_([x, y, x], [2.0, 3.0, 4.0]),
+    "crossed": lambda x, y: torch._foreach_add_([x, y], [y, x]),
+    "overlapping": lambda x, y: torch._foreach_lerp_([x[:3], x[1:]], [y[1:], y[:3]], 0.25),
+    "factor": lambda x, y: torch._foreach_mul_([x[0], y], x[0]),
+}
+
+
+@pytest.mark.parametrize("name", SHARING_LISTS)
+def test_the_items_of_a_list_are_written_in_turn(name):
+    """So they are if a tied weight is given twice to an optimizer, or to clipping."""
+    run = fatwood.compile(SHARING_LISTS[name], strict=True, fallback=False)
+    for _ in range(2):
+        actual = [torch.randn(4), torch.randn(4)]
+        expected = [x.clone() for x in actual]
+        run(*actual)
+        SHARING_LISTS[name](*expected)
+        torch.testing.assert_close(actual, expected)
+    assert fatwood.stats().runs == 1

@@ -102,6 +102,13 @@ def _base_of(node: Node) -> Node | None:
     return written[0] if len(written := _written(node)) == 1 and is_plain(node.meta.get("val")) else None
 
 
+def root_of(node: Node) -> Node:
+    """The first tensor that has its memory."""
+    while base := _base_of(node):
+        node = base
+    return node
+
+
 def _length(result: tuple[int, Node]) -> int:
     return math.prod(map(hinted, result[1].meta["val"].shape))
 

@@ -21,7 +21,7 @@ from torch.fx.node import map_arg
 from fatwood import _core, _pytorch
 from fatwood._bridge.encoding import DEVICE_NUMBERS, DTYPE_NUMBERS, OPAQUE, Meta, Spec, is_plain, number_meta
 from fatwood._bridge.pairs import Pairs, may_be_pairs, pairs_of
-from fatwood._bridge.saved import Alias, Kept, Saved
+from fatwood._bridge.saved import Alias, Kept, Saved, root_of
 from fatwood._bridge.sizes import Sizes, UnknownSizeError, in_binding_order, origin_of
 from fatwood._bridge.steps import HostStep, Imposed, Symbolic, Traced, number_at
 from fatwood._core import Route, Tag
@@ -49,6 +49,7 @@ WAITING = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default
 PLANNED = "aten._fft_"
 # The forms of these that work in place return nothing. Their lowerings give each tensor that they write.
 ON_LISTS = ("aten._amp_foreach_", "aten._foreach_", "aten._fused_ada", "aten._fused_sgd")
+WITH_A_TENSOR_OF_FACTORS = ("_foreach_addcdiv_.Tensor", "_foreach_addcmul_.Tensor")
 IMPOSED_FALLBACK = "it has no lowering, or its sizes depend on data"
 # Calls of these are left to the host, and are not counted as fallbacks.
 BOOKKEEPING = ("aten._assert_", "aten._local_scalar_dense.", "aten.sym_", "profiler.")
@@ -89,6 +90,20 @@ def _nest_like(example: Any, leaves: Iterator[Any]) -> Any:
     return (
         [_nest_like(item, leaves) for item in example] if isinstance(example, list | tuple) else next(leaves)
     )
+
+
+def _has_ordered_items(node: Node, described: _pytorch.Operator) -> bool:
+    """Whether an operator on lists writes, at one position, memory that it also uses at another."""
+    written: dict[Node, int] = {}
+    used: list[tuple[Node, int]] = []
+    for place, arg in enumerate((*node.args, *node.kwargs.values())):
+        is_list = isinstance(arg, list | tuple)
+        items = [
+            (root_of(x), n) for n, x in (enumerate(arg) if is_list else [(-1, arg)]) if isinstance(x, Node)
+        ]
+        used += items
+        written.update(items if is_list and place in described.written else ())
+    return any(written.get(root, n) != n for root, n in used)
 
 
 def _unused_results(node: Node, example: Any) -> set[int]:
@@ -258,6 +273,8 @@ class Tracer:
             slots[position] = self._as_bytes(node, slots[position], node.args[position])
         if MASKED_RESULTS.get(described.name) in slots and "imposed" not in node.meta:
             return self._call_for_each_result(node, target, slots, example, described)
+        if example is None and described.name.startswith(ON_LISTS) and _has_ordered_items(node, described):
+            return self._call_for_each_item(node, target, slots, described)
         return self._call(
             node,
             target,
@@ -286,6 +303,20 @@ class Tracer:
                     node, target, slots | {position: mask}, alone, described, is_bookkeeping=False
                 )[n]
         return results
+
+    def _call_for_each_item(
+        self,
+        node: Node,
+        target: Callable[..., Any],
+        slots: dict[int | str, Any],
+        described: _pytorch.Operator,
+    ) -> None:
+        if described.name.endswith(WITH_A_TENSOR_OF_FACTORS):
+            raise _core.UnsupportedError(f"it gives {described.name} tensors that share memory")
+        lists = {key: value for key, value in slots.items() if isinstance(value, list | tuple) and value}
+        for n in range(len(slots[0])):
+            items = {key: [value[n]] for key, value in lists.items()}
+            self._call(node, target, slots | items, None, described, is_bookkeeping=False)
 
     def _number_at(self, table: Traced, example: Spec, position: int) -> Traced:
         meta = Meta(DTYPE_NUMBERS[example.dtype], DEVICE_NUMBERS[example.device], [], [], position, True)
