@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map
@@ -190,3 +191,15 @@ def test_a_program_that_pytorch_has_exported_has_the_loop_too(tmp_path):
     layer, x = LAYERS["lstm"]().requires_grad_(False), torch.randn(4, 3, 5)
     fatwood.export(torch.export.export(layer, (x,)), None, tmp_path / "layer.fw")
     assert_close(torch.from_numpy(fatwood.load(tmp_path / "layer.fw")(x.numpy())[0]), layer(x)[0])
+
+
+@pytest.mark.parametrize("name", mostly_swept(LAYERS, "gru", "lstm"))
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_layer_in_a_checkpoint(name, is_inside):
+    layer, x = LAYERS[name](), torch.randn(3, 2, 5, requires_grad=True)
+    checkpoint = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
+    inside, compiled = fatwood.compile(lambda x: checkpoint(layer, x)), fatwood.compile(layer)
+    for _ in range(2):
+        result = inside(x) if is_inside else checkpoint(compiled, x)
+        assert_close(torch.autograd.grad(result[0].sum(), x), torch.autograd.grad(layer(x)[0].sum(), x))
+    assert fatwood.stats().runs or isinstance(layer, nn.LSTM)

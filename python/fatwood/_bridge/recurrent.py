@@ -168,6 +168,8 @@ def stays_whole(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether it is a valid call of a recurrent layer with no packed sequence, projection or autocast."""
     if kwargs or len(args) != 9 or not isinstance(args[2], list | tuple):
         return False
+    if eager.is_in_a_checkpoint():  # It may recompute PyTorch's own form, which saves other tensors.
+        return False
     x, hidden, weights, has_biases, layer_count, _, _, is_bidirectional, is_batch_first = args
     states, count = flatten(hidden), layer_count * (1 + is_bidirectional)
     if not all(is_plain(t) and (t.dtype, t.device) == (x.dtype, x.device) for t in (x, *states, *weights)):

@@ -298,6 +298,12 @@ def open_checkpoint() -> Any:
     return pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents
 
 
+def is_in_a_checkpoint() -> bool:
+    """In its forward pass, or while it recomputes that."""
+    pack = (saved_tensor_hooks(True) or [None])[0]
+    return getattr(pack, "__module__", None) == "torch.utils.checkpoint"
+
+
 def _cell_inside(wrapper: Any) -> list[types.CellType]:
     """That in which one of PyTorch's decorators keeps the function that it wraps, if this is such."""
     names = getattr(getattr(wrapper, "__code__", None), "co_freevars", ())

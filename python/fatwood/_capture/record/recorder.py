@@ -309,7 +309,9 @@ class Recorder(eager.DispatchMode):
     def _note_results(self, target: Any, value: Value, result: Any, tensors: Any, written: Any) -> None:
         fresh = mapped(lambda item: None if any(item is tensor for tensor in written) else item, result)
         self.tape.bind(fresh, value)
-        if not operators.is_lowered(target):
+        if target is aten.mkldnn_rnn_layer_backward.default:  # Its workspace is only made in grad mode.
+            self._refuse("takes the gradient of oneDNN's LSTM")
+        elif not operators.is_lowered(target):
             memories = [
                 _pytorch.storage_identity(t)
                 for t in [*tensors_in(fresh), *tensors]
