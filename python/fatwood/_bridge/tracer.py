@@ -96,7 +96,8 @@ def _has_ordered_items(node: Node, described: _pytorch.Operator) -> bool:
     """Whether an operator on lists writes, at one position, memory that it also uses at another."""
     written: dict[Node, int] = {}
     used: list[tuple[Node, int]] = []
-    for place, arg in enumerate((*node.args, *node.kwargs.values())):
+    args: list[Any] = [*node.args, *node.kwargs.values()]
+    for place, arg in enumerate(args):
         is_list = isinstance(arg, list | tuple)
         items = [
             (root_of(x), n) for n, x in (enumerate(arg) if is_list else [(-1, arg)]) if isinstance(x, Node)
