@@ -504,3 +504,18 @@ def test_threads_generate_side_by_side():
     for n in range(4):
         assert_close(results[n], [model.generate(**prompts("cuda", 2, 5 + n), **EXACTLY).cpu()] * 5)
     assert fatwood.stats().loop_runs >= 200
+
+
+@pytest.mark.parametrize("fault", ["position", "nan"])
+def test_an_error_in_mid_reply_leaves_the_generator_where_eager_does(fault):
+    config = hf.GPT2Config(vocab_size=50, n_positions=16, n_embd=8, n_layer=1, n_head=1, eos_token_id=None)
+    model, states = hf.GPT2LMHeadModel(config).eval(), []
+    if fault == "nan":
+        model.transformer.wpe.weight.data[12] = torch.nan
+    for generate in (model.generate, fatwood.compile(model.generate)):
+        torch.manual_seed(1)
+        with pytest.raises((IndexError, RuntimeError)):
+            generate(torch.ones(1, 3, dtype=torch.int64), max_new_tokens=20, do_sample=True)
+        states.append(torch.get_rng_state())
+    assert torch.equal(*states)
+    assert fatwood.stats().loop_runs

@@ -35,6 +35,7 @@ class Noise:
     def __init__(self, shape: torch.Size, device: torch.device) -> None:
         self.tensor = torch.empty(shape, dtype=torch.float32, device=device)
         self._generator = generator_of(device)
+        self._first_state = self._generator.get_state()
         self._start = self._generator.get_offset() if device.type == "cuda" else 0
 
     @functools.cached_property
@@ -48,6 +49,17 @@ class Noise:
         """On a GPU, after this many. If anything else has drawn meanwhile, its numbers must not recur."""
         if self._start + draws * self._stride == self._generator.get_offset():
             self._generator.set_offset(self._start + (draws - 1) * self._stride)
+
+    def take_back_unused(self, used: int) -> None:
+        """After an error, whose step had its noise drawn beforehand. Again, unless anything else has drawn."""
+        private, scratch = torch.Generator(self.tensor.device), torch.empty_like(self.tensor)
+        private.set_state(self._first_state)
+        for _ in range(used):
+            scratch.exponential_(generator=private)
+        wanted = private.get_state()
+        scratch.exponential_(generator=private)
+        if torch.equal(private.get_state(), self._generator.get_state()):
+            self._generator.set_state(wanted)
 
     @contextlib.contextmanager
     def before_last(self, draws: int) -> Iterator[None]:

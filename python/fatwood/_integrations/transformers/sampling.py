@@ -153,6 +153,15 @@ class _Generation:
         return request.most_length - self._choice.tokens.length
 
     def decode(self) -> None:
+        try:
+            self._decode()
+        except Exception:
+            if self._noise:
+                with contextlib.suppress(RuntimeError):  # The device may be out of memory, or unusable.
+                    self._noise.take_back_unused(self._loop.steps - bool(self._loop.status & INVALID))
+            raise
+
+    def _decode(self) -> None:
         loop, request = self._loop, self._request
         while not loop.status and (left := self._tokens_left()) > 0:
             room = min(left, max(LEAST_ROOM, self._choice.tokens.length // 4))
