@@ -51,7 +51,7 @@ class Noise:
             self._generator.set_offset(self._start + (draws - 1) * self._stride)
 
     def take_back_unused(self, used: int) -> None:
-        """After an error, whose step had its noise drawn beforehand. Again, unless anything else has drawn."""
+        """A step that has raised had its noise drawn beforehand. That stays if anything else has drawn."""
         private, scratch = torch.Generator(self.tensor.device), torch.empty_like(self.tensor)
         private.set_state(self._first_state)
         for _ in range(used):
