@@ -24,9 +24,9 @@ pytestmark = needs_gpu
 
 
 @pytest.fixture(autouse=True)
-def _needs_tensor_cores():
-    if gpu_architecture() < 80:
-        pytest.skip("the kernels need sm_80")
+def _on_hopper():
+    if gpu_architecture() != 90:
+        pytest.skip("only Hopper's kernel sums down the columns")
 
 
 def masked_sums(y, like):

@@ -162,8 +162,10 @@ static bool accepts_skinny(const fw_matmul_group *group) {
 
 // Each sibling has its epilogue already when it is proposed as one.
 bool fw_cuda_accepts_group(const fw_traits *traits, const fw_matmul_group *group) {
-    if (group->epilogue.has_runs && group->matmuls[0]->op != FW_OP_MATMUL &&
-        group->matmuls[0]->op != FW_OP_CONVOLVE) {
+    // Only Hopper's kernel has other warps to hide the sums down the columns.
+    bool takes_runs = traits->tensor_cores == FW_WARPGROUP_CORES &&
+                      (group->matmuls[0]->op == FW_OP_MATMUL || group->matmuls[0]->op == FW_OP_CONVOLVE);
+    if (group->epilogue.has_runs && !takes_runs) {
         return false;
     }
     if (group->matmuls[0]->op == FW_OP_SKINNY) {
