@@ -53,8 +53,8 @@ batch size, forward and backward. The routine `recur` loops over time with one m
 
 - The loop is in float32, also for the half types, and uses TF32 only where matmuls may.
 - On a GPU, dropout between layers draws as `torch.dropout` does, and not as cuDNN does.
-- With float64, `proj_size` or autocast, a layer is PyTorch's own operators, and has a recording for each
-  length or runs as Python. So does a `PackedSequence`.
+- With float64, `proj_size` or autocast, or in a checkpoint, a layer is PyTorch's own operators, and has a
+  recording for each length or runs as Python. So does a `PackedSequence`.
 
 ## Decomposed
 
