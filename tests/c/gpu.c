@@ -77,13 +77,18 @@ const fw_program *compile_offline(fw_graph *graph, int architecture) {
     return compile_graph(graph, (trial){.target = targets[architecture], .gpu = &gpu_memory});
 }
 
-fw_traits hopper_traits(void) {
+fw_traits cuda_traits(void) {
     fw_target *cpu = fw_cpu_target_new(&(fw_error){0});
     fw_traits traits = cpu->traits;
     cpu->destroy(cpu);
     traits.accepts_group = fw_cuda_accepts_group;
     traits.covers = fw_cuda_covers;
-    traits.tensor_cores = FW_WARPGROUP_CORES;
     traits.overwrites_operands = false;
+    return traits;
+}
+
+fw_traits hopper_traits(void) {
+    fw_traits traits = cuda_traits();
+    traits.tensor_cores = FW_WARPGROUP_CORES;
     return traits;
 }

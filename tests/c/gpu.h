@@ -10,7 +10,8 @@ trial gpu_trial(void);
 // Compiles a graph for an architecture such as 90, with no GPU. Skips the test if there is no NVRTC.
 const fw_program *compile_offline(fw_graph *graph, int architecture);
 
-// What the passes and the planner know of a GPU with `wgmma`. It needs no GPU.
+// What the passes and the planner know of any GPU, and of one with `wgmma`. These need no GPU.
+fw_traits cuda_traits(void);
 fw_traits hopper_traits(void);
 
 #endif

@@ -1,7 +1,5 @@
 // Which matmuls become the routine `skinny`, which steps they end up in, and that its kernel is right.
 #include "check.h"
-#include "cpu/cpu.h"
-#include "cuda/routines/routines.h"
 #include "gpu.h"
 #include "graph/text.h"
 #include "plan/plan.h"
@@ -107,13 +105,8 @@ TEST(a_few_rows_in_a_half_type_take_in_their_norm_and_their_epilogues) {
         {{"bf16", 3, 96, 64, "strides [1, 64]", 2}, NULL, "kernel, matmul*2, kernel, skinny+kernel"},
         {{"bf16", 3, 96, 64, "strides [128, 1]", 2}, NULL, "kernel, matmul*2, kernel, skinny+kernel"},
     };
-    fw_target *cpu = fw_cpu_target_new(&(fw_error){0});
-    fw_traits traits = cpu->traits;
-    cpu->destroy(cpu);
-    traits.accepts_group = fw_cuda_accepts_group;
-    traits.covers = fw_cuda_covers;
+    fw_traits traits = cuda_traits();
     traits.has_skinny = true;
-    traits.overwrites_operands = false;
     for (size_t n = 0; n < FW_COUNT(cases); n++) {
         fw_settings settings = {.traits = {&traits}, .disabled = cases[n].disabled, .verify = true};
         const fw_graph *graph = block_of(context, cases[n].layer);

@@ -18,9 +18,8 @@ from fatwood._pytorch import eager
 if TYPE_CHECKING:
     from fatwood._capture.recording import Recording
 
-StandIn = tuple[
-    Any, str, Any
-]  # A class or a Python module, the name of a function, and what takes its place.
+# A class or a Python module, the name of a function, and what takes its place.
+StandIn = tuple[Any, str, Any]
 
 HOOKED_FORWARD = "_old_forward"  # Where a module keeps its own while it has a hook of Accelerate's.
 

@@ -48,7 +48,6 @@ static fw_value cut_tensor(fw_lowering *l, const fw_arg *list, int dim) {
     return whole;
 }
 
-// The detail tells a stack.
 // Each element of a vector picks its own among these single ones, by halving.
 static fw_value pick_element(fw_lowering *l, fw_value place, const fw_arg *items, uint32_t first,
                              uint32_t end) {
@@ -62,6 +61,7 @@ static fw_value pick_element(fw_lowering *l, fw_value place, const fw_arg *items
     return where(l, less(l, place, number(l, place, middle)), lower, upper);
 }
 
+// The detail tells a stack.
 static fw_value lower_cat(fw_lowering *l) {
     const fw_arg *list = fw_arg_at(l, 0);
     fw_dims shape = l->out->sizes;

@@ -29,8 +29,8 @@ static bool is_outrun(const fw_traits *traits, const fw_matmul_hints *hints) {
         FW_WARP_CORES) { // This kernel hides no epilogue, and does not split the depth.
         return hints->depth > DEEPEST_FOR_WARPS || results < FEWEST_FOR_WARPS;
     }
-    if (hints->depth > DEEPEST_SMALL &&
-        results <= FEWEST_MIDDLING) { // A cluster splits the depth too little.
+    // A cluster splits the depth too little.
+    if (hints->depth > DEEPEST_SMALL && results <= FEWEST_MIDDLING) {
         return true;
     }
     // These have too many results to split the depth, and too few for large tiles.

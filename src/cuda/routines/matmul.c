@@ -30,10 +30,7 @@ static bool library_is_quicker(const fw_traits *traits, const fw_routine *routin
         DEEPEST_WITH_WORK = 1024
     };
     if (routine->kernel || routine->epilogue.low_rank || traits->avoids_libraries ||
-        routine->joins_previous || routine->is_joined) {
-        return false;
-    }
-    if (problem->is_in_thirds) {
+        routine->joins_previous || routine->is_joined || problem->is_in_thirds) {
         return false;
     }
     double columns = (double)problem->batches * (double)problem->columns[0];

@@ -57,9 +57,8 @@ class Rehearser(Recorder):
         self._world = self.world = fakes.World()
         self._real = real
         self.scalars, self.step.is_fake = Scalars(self.tape, real.scalars), fakes.is_fake
-        self._items: dict[
-            Any, tuple[Any, int]
-        ] = {}  # Of the inputs that are read early, each with its place.
+        # Of the inputs that are read early, each with its place.
+        self._items: dict[Any, tuple[Any, int]] = {}
         self.arithmetic = Arithmetic(self.world, monitor, self.new_symbol)
         self._measures = self.arithmetic.measures = Measures(
             self.tape, self.floats, self.arithmetic, self._note_check

@@ -86,9 +86,8 @@ class Results:
         real, formula = rehearsal or (None, None)
         self.attribute_names: set[str] = real.attribute_names if real else set()
         self.outputs: list[Value] = []
-        self.tensors: list[
-            torch.Tensor
-        ] = []  # One for each output but the measures, until the caller takes them.
+        # One for each output but the measures, until the caller takes them.
+        self.tensors: list[torch.Tensor] = []
         self.views: list[View] = []
         self.kept: dict[Node, None] = {}
         self.fingerprint: list[Any] = []  # Two runs that agree on it ended alike.
