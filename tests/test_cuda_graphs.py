@@ -218,6 +218,24 @@ def test_no_large_block_of_the_recorded_step_stays_reserved():
         assert reserved() <= before + (128 << 20)
 
 
+def test_captured_operators_take_no_second_memory_when_the_workspace_moves():
+    def twice(x):
+        for _ in range(2):
+            x = (x * 2).softmax(1).cumsum(1).sin()
+            x = torch.nn.functional.conv1d(x.double().view(256, 64, -1), weight).view_as(x).float()
+        return x.sum()
+
+    x, weight = torch.rand(1 << 16, 256, device="cuda"), torch.rand(64, 64, 1, device="cuda").double()
+    run = fatwood.compile(twice, strict=True)
+    for _ in range(CALLS):
+        expected = run(x)
+    reserved()
+    _obstacle = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+    before = fatwood.stats().cuda_graph_runs
+    assert_near(run(x), expected)
+    assert fatwood.stats().cuda_graph_runs == before + 1
+
+
 @contextlib.contextmanager
 def little_memory():
     torch.cuda.set_per_process_memory_fraction((reserved() + (48 << 20)) / torch.cuda.mem_get_info()[1])

@@ -114,3 +114,27 @@ def test_a_layer_and_its_gradients_at_changing_sizes():
         names = launched(lambda: run(x).backward())[1]
     assert "fw_add_batches" in names
     assert not any("gemm" in name for name in names)
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_a_relu_in_training_takes_eagers_side(is_whole):
+    """Each sum cancels but for its rounding, so the side shows in which order it was added."""
+    half = normal(256, 64)
+    weight = torch.cat([half, -half], 1).requires_grad_()
+    x = normal(40_000, 64).repeat(1, 2)
+
+    def loss(x):
+        return (x @ weight.mT).relu().sum()
+
+    def step(x, loss=loss):
+        weight.grad = None
+        loss(x).backward()
+
+    step(x)
+    expected = weight.grad
+    compiled = fatwood.compile(step if is_whole else loss, strict=True)
+    run = (lambda: compiled(x)) if is_whole else (lambda: step(x, compiled))
+    run(), run()
+    names = launched(run)[1]
+    assert names.count("fw_matmul") == 1  # The weight's gradient.
+    assert relative_error(weight.grad, expected) < 1e-5

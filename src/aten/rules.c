@@ -272,7 +272,7 @@ fw_route fw_trace_call(fw_trace *trace, fw_aten_call *call) {
     fw_context *lasting = fw_algebra_context(trace->algebra);
     FW_PUSH(context, graph->origins,
             (fw_origin){fw_format(lasting, "%s", call->name), fw_format(lasting, "%s", call->source),
-                        call->checkpoint, trace->passes.count});
+                        call->checkpoint, trace->passes.count, call->is_backward});
     trace->is_backward = call->is_backward;
     attempt trial = {{.trace = trace,
                       .graph = graph,

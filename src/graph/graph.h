@@ -79,7 +79,8 @@ typedef struct {
 typedef struct {
     const char *name, *source;
     uint32_t checkpoint; // The same for the calls that one `torch.utils.checkpoint` runs. Else 0.
-    uint32_t passes;     // How many backward passes have begun by then.
+    uint32_t passes;     // How many backward passes have begun by then,
+    bool is_backward;    // and whether it is a part of the last of them.
 } fw_origin;
 
 // Where the value of a symbol is read: an input's or a result's own value, one of its sizes, or a stride.

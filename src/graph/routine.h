@@ -26,7 +26,7 @@ typedef struct {
     uint32_t flag;
 } fw_attribute;
 
-enum { FW_MOST_ATTRIBUTES = 8 };
+enum { FW_MOST_ATTRIBUTES = 10 };
 
 // A node at particular sizes: the values of the symbols, or their hints if `symbols` is NULL.
 typedef struct {

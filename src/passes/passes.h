@@ -54,6 +54,9 @@ typedef struct {
 
 fw_guarded fw_split_guards(const fw_graph *graph, bool repeats);
 
+// Flags the matmuls from which a backward pass in the graph decides something. It comes before the split.
+const fw_graph *fw_mark_compared(const fw_graph *graph, const fw_settings *settings);
+
 // A joint graph split for training.
 //
 // forward:  the inputs that are not tangents -> the forward outputs, the saved tensors, the saved sizes

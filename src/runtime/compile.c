@@ -36,15 +36,16 @@ fw_frozen fw_program_freeze(const fw_graph *graph, const bool *is_weight, fw_set
 fw_partition fw_program_partition(const fw_graph *joint, uint32_t forward_output_count, fw_settings settings,
                                   fw_target_finder *find_target, void *state) {
     find_targets(joint, &settings, find_target, state, (fw_target *[FW_MAX_DEVICES]){0});
-    return fw_partition_graph(fw_select_fixed_forms(joint, &settings), forward_output_count,
-                              settings.spared_memory);
+    joint = fw_mark_compared(fw_select_fixed_forms(joint, &settings), &settings);
+    return fw_partition_graph(joint, forward_output_count, settings.spared_memory);
 }
 
 // The last pass comes first, which leaves the nodes before it in their order.
 const fw_graph *fw_program_recompute(const fw_graph *step, fw_ids passes, fw_settings settings,
                                      fw_target_finder *find_target, void *state) {
     find_targets(step, &settings, find_target, state, (fw_target *[FW_MAX_DEVICES]){0});
-    step = fw_chunk_logits_with_gradients(fw_select_fixed_forms(step, &settings), &settings);
+    step = fw_mark_compared(fw_select_fixed_forms(step, &settings), &settings);
+    step = fw_chunk_logits_with_gradients(step, &settings);
     for (uint32_t n = passes.count; n-- > 0;) {
         step = fw_recompute_in_pass(step, passes.at[n], settings.spared_memory);
     }

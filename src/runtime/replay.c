@@ -282,6 +282,15 @@ static void count_misses(const replay *r) {
     }
 }
 
+static bool has_same_sizes(const segment *s, const version *known) {
+    for (uint32_t n = FW_VALUE_WORKSPACE + 1; n < s->steps.values.count; n++) {
+        if (!s->steps.values.at[n].is_address && known->values[n] != s->values[n]) {
+            return false;
+        }
+    }
+    return true;
+}
+
 static version *new_version(const segment *s) {
     size_t values = s->steps.values.count;
     size_t pooled = s->steps.pooled.count;
@@ -294,6 +303,19 @@ static version *new_version(const segment *s) {
         memcpy(made->values, s->values, values * sizeof(int64_t));
     }
     return made;
+}
+
+// Whether the segment has pooled memory, and only for workspaces that lay elsewhere, as it does once the host
+// has emptied its cache. Running step by step would then take that memory a second time, outside the pool.
+static bool has_moved(const segment *s) {
+    bool has_pool = false;
+    for (const version *known = s->versions; known; known = known->next) {
+        if (known->values[FW_VALUE_WORKSPACE] == s->values[FW_VALUE_WORKSPACE]) {
+            return false;
+        }
+        has_pool |= known->pool && has_same_sizes(s, known);
+    }
+    return has_pool;
 }
 
 // The version with the run's built-in values, which is added if need be. NULL when memory is out.
@@ -314,6 +336,9 @@ static version *find_version(const replay *r) {
             free_versions(r->graphs, r->run->host, last);
         }
         found = new_version(s);
+        if (found && has_moved(s)) {
+            found->runs = RUNS_BEFORE_A_GRAPH;
+        }
     }
     if (found) {
         found->next = s->versions;

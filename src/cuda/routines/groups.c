@@ -57,7 +57,8 @@ static bool gains_by_thirds(const fw_epilogue *epilogue, const fw_matmul_hints *
 bool fw_cuda_tiles(const fw_traits *traits, fw_dtype dtype, uint32_t flags, const fw_epilogue *epilogue,
                    const fw_matmul_hints *hints) {
     bool is_in_thirds = dtype == FW_F32 && !(flags & FW_MATMUL_TF32);
-    bool has_type = is_in_thirds ? traits->tensor_cores == FW_WARPGROUP_CORES && !hints->columns[1]
+    bool has_type = is_in_thirds ? traits->tensor_cores == FW_WARPGROUP_CORES && !hints->columns[1] &&
+                                       !(flags & FW_MATMUL_COMPARED)
                                  : fw_is_half(dtype) || dtype == FW_U8 || dtype == FW_F32;
     bool is_able = traits->tensor_cores && hints->depth > 0 && !epilogue->has_addend &&
                    !(epilogue->has_gelu && epilogue->has_kernel) && has_type;

@@ -1,5 +1,5 @@
-// x = matmul(a, b, terms..) {tf32} {backward} {logits} {chunk} {gelu} {low_rank} {packed} {times SCALE} :
-// TYPE
+// x = matmul(a, b, terms..) {tf32} {backward} {logits} {chunk} {gelu} {low_rank} {compared} {packed}
+// {times SCALE} : TYPE
 //
 // [B, M, K] by [B, K, N], times `scale` unless that is 0, plus a bias [N], plus an addend [B, M, N], in one
 // float type, and then GELU if it has that flag. A bias or an addend needs K > 0. Operands of u8 hold FP8.
@@ -168,6 +168,7 @@ const fw_definition fw_matmul_definition = {
                    {"logits", FW_TEXT_FLAG, FW_MATMUL_LOGITS},
                    {"chunk", FW_TEXT_FLAG, FW_MATMUL_CHUNK},
                    {"low_rank", FW_TEXT_FLAG, FW_MATMUL_LOW_RANK},
+                   {"compared", FW_TEXT_FLAG, FW_MATMUL_COMPARED},
                    {"gelu", FW_TEXT_FLAG, FW_MATMUL_GELU},
                    {"packed", FW_TEXT_FLAG, FW_PACKED_WEIGHTS},
                    {"times", FW_TEXT_OPTIONAL_REAL, 0}},

@@ -14,6 +14,7 @@ enum {
     FW_MATMUL_LOGITS = 32,    // It may be computed in chunks,
     FW_MATMUL_CHUNK = 128,    // or it is one of those.
     FW_MATMUL_LOW_RANK = 256, // Its last two operands are a second product.
+    FW_MATMUL_COMPARED = 512, // A backward pass decides by its result, so it should round as eager's does.
 };
 
 #define FW_GELU_SCALE 0.7978845608028654
