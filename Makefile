@@ -44,7 +44,7 @@ CTEST = LD_LIBRARY_PATH="$$(printf '%s:' $(abspath $(VENV))/lib/*/site-packages/
 
 .PHONY: demo test test-sanitized test-emulated test-cuda-kernels lint format docs bench bench-edges bench-standalone bench-scaling bench-overhead frozen wheel clean
 .PHONY: sweep-graphs sweep-math sweep-operators sweep-models fuzz fuzz-compiled fuzz-python fuzz-readers library example-c matrix
-.PHONY: test-older-transformers bench-attention bench-decoding bench-matmul bench-standalone-cuda
+.PHONY: test-older-transformers bench-attention bench-decoding bench-pipelines bench-matmul bench-standalone-cuda
 .PHONY: bench-llama-cpp test-released-manual sweep-verified sweep-modules sweep-cuda fuzz-gradients
 
 demo: install-demo
@@ -118,6 +118,9 @@ bench-matmul: install-bench
 
 bench-standalone-cuda: install-bench
 	$(BIN)/python bench/standalone_cuda.py
+
+bench-pipelines: install-bench
+	$(BIN)/python bench/pipelines.py
 
 bench-decoding: install-bench
 	$(BIN)/python bench/decoding.py

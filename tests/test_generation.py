@@ -436,6 +436,34 @@ def test_anything_else_has_its_model_compiled_and_says_why(settings, reason, dev
     assert reason in str(fatwood.explain(generate, **arguments))
 
 
+@on_each_device
+@pytest.mark.parametrize("rows", mostly_swept([1, 2], 1))
+def test_beams_share_the_encoders_keys(rows, device, monkeypatch):
+    model = build("t5", device)
+    arguments = (
+        prompts(device, rows) | WITH_CACHE | {"num_beams": 3, "min_new_tokens": 8, "max_new_tokens": 8}
+    )
+    generate = fatwood.compile(model, strict=True).generate
+    assert_generates_as_eager(generate, model.generate, device, seeds=1, **arguments)
+    assert fatwood.stats().runs >= 3
+    reordered, reorder = set(), hf.DynamicLayer.reorder_cache
+    monkeypatch.setattr(
+        hf.DynamicLayer, "reorder_cache", lambda *args: reordered.add(args[0]) or reorder(*args)
+    )
+    *_, cache = generate(**arguments).values()
+    assert reordered == set(cache.self_attention_cache.layers)
+    assert all(layer.keys.is_contiguous() for layer in cache.cross_attention_cache.layers)
+
+
+def test_beams_whose_keys_differ_are_reordered():
+    model = build("t5")
+    model.decoder.block[0].layer[1].EncDecAttention.v.register_forward_hook(
+        lambda _module, _inputs, x: x + torch.arange(len(x))[:, None, None]
+    )
+    arguments = prompts("cpu") | WITH_CACHE | {"num_beams": 3, "max_new_tokens": 5}
+    assert_generates_as_eager(fatwood.compile(model).generate, model.generate, "cpu", seeds=1, **arguments)
+
+
 def test_a_step_that_cannot_be_repeated_is_replayed_and_says_why():
     model = build("llama")
     model.model.norm.register_forward_hook(lambda _module, _inputs, x: x if x.isfinite().all() else None)

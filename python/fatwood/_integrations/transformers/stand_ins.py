@@ -42,6 +42,7 @@ def _decoding(method: Method) -> Method:
     def decode(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not (group := scope.group_for_a_loop()):
             return method(model, *args, **kwargs)
+        from fatwood._integrations.transformers.beams import sharing_the_encoder
         from fatwood._integrations.transformers.request import Request, UnsuitableError
         from fatwood._integrations.transformers.sampling import sample
 
@@ -54,7 +55,8 @@ def _decoding(method: Method) -> Method:
             reason = f"has its loop in Python, since it {error}"
             uncompiled.count("generate", reason, f"{code.co_filename}:{code.co_firstlineno}")
             run = functools.partial(method, model, *args, **kwargs)
-        return run()
+        with sharing_the_encoder(kwargs):
+            return run()
 
     return decode
 
