@@ -100,8 +100,8 @@ def test_the_encoder_and_the_loop_of_a_peft_model_are_compiled():
     request = {"input_ids": torch.randint(3, 99, (1, 5)), "max_new_tokens": 5, "min_new_tokens": 5}
     for _ in range(2):
         twin.generate(**request)
-    # The encoder, the decoder's prompt, and the five tokens.
-    assert_close(runs_of(twin.generate, **request), (model.generate(**request), 7))
+    # The encoder, and one for each token.
+    assert_close(runs_of(twin.generate, **request), (model.generate(**request), 6))
 
 
 @pytest.mark.sweep
@@ -112,7 +112,7 @@ def test_a_static_cache_needs_no_recording_for_a_new_length():
     *earlier, prompt = (torch.randint(3, 99, (1, length)) for length in (5, 9, 13, 17))
     for tokens in earlier:
         twin.generate(tokens, **request)
-    assert_close(runs_of(twin.generate, prompt, **request), (model.generate(prompt, **request), 4))
+    assert_close(runs_of(twin.generate, prompt, **request), (model.generate(prompt, **request), 3))
 
 
 @on_each_device

@@ -67,9 +67,13 @@ class Bridge:
         operators: Operators,
         output_count: int,
         activations: Sequence[int],
+        leaves: Sequence[int],
     ) -> None:
-        """The backward program gives the gradients of `histories.users`, in that order."""
-        self.operators, self.output_count = operators, output_count
+        """The backward program gives the gradients of `histories.users`, in that order.
+
+        `leaves` are the outputs that collect gradients. To autograd they are further inputs.
+        """
+        self.operators, self.output_count, self._leaves = operators, output_count, leaves
         self.groups, self.differentiable = histories.groups, list(histories.users)
         self.tangents = sorted(n for group in self.groups if not group.geometry for n in group.results)
         self.saved_count = compiled.saved_tensor_count
@@ -139,6 +143,8 @@ class Bridge:
             autograd.set_grad_enabled(True)
         end = self.output_count + self.saved_count
         results, saved = outputs[: self.output_count], outputs[self.output_count : end]
+        if self._leaves:
+            inputs = inputs + [results[n].requires_grad_() for n in self._leaves]
         if self._holder and held:
             self._holder.after(held, saved)
         for n in self.operators.unchecked:  # With a version of its own, it may be written to meanwhile.

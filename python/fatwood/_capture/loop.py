@@ -43,11 +43,12 @@ class Loop:
         self._report, self._prepare, self._tell, self._may_meddle = report, prepare, tell, may_meddle
         self._is_stale = False
 
-    def run_once(self, cache: Cache, step: Step, state: Any) -> tuple[torch.Tensor, ...]:
+    def run_once(self, cache: Cache | None, step: Step, state: Any) -> tuple[torch.Tensor, ...]:
+        """With no cache, the step is not worth a plan."""
         if self._prepare:
             self._prepare()
         with scope.changed(is_in_a_step=True):
-            outputs: tuple[torch.Tensor, ...] = cache.call(step, (state,), {})
+            outputs: tuple[torch.Tensor, ...] = cache.call(step, (state,), {}) if cache else step(state)
         report = self._report.to("cpu", copy=True)
         self.steps, self.status = self.steps + 1, int(report[0])
         self._is_stale = bool(self._tell and self._tell(report, False))

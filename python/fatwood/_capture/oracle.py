@@ -143,7 +143,9 @@ class Oracle:
             (ours, theirs) for ours, theirs in self._pairs if theirs.grad_fn and theirs.is_floating_point()
         ]
         wanted = {
-            n: self._inputs[n] for n in self._replay.differentiable if self._copies[n] is self._inputs[n]
+            n: given
+            for n, given in enumerate(self._inputs)
+            if n in self._replay.differentiable and self._copies[n] is given
         }
         if inner := {n: x for n, x in wanted.items() if not x.is_leaf}:
             wanted = inner if len(inner) == 1 else {}

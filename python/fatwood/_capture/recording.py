@@ -26,7 +26,9 @@ from fatwood._capture.record.results import Results
 from fatwood._capture.record.symbols import History, Symbols
 from fatwood._capture.record.trace import Trace
 from fatwood._capture.refusal import Refusal, UnreplayableError
+from fatwood._capture.replay.edits import Edits, edited
 from fatwood._capture.replay.replay import Replay
+from fatwood._capture.watch import logs
 from fatwood._capture.watch.changes import Change, find_changes
 from fatwood._capture.watch.kinds import Kind
 from fatwood._capture.watch.late_reads import Places, Snapshot
@@ -143,10 +145,12 @@ class Recording:
         return None
 
     def _real_trace(self, result: Any) -> Trace:
+        self._state.forget_items(logs.find(self._state))
         tape, step, changes = self._recorder.tape, self._recorder.step, find_changes(self._state)
         for change in changes:
             node = change.node
-            if node.kind is Kind.LIST and not node.is_argument and len(change.old) != len(change.new):
+            is_guarded_whole = node.kind is Kind.LIST and node not in self._state.logs
+            if is_guarded_whole and not node.is_argument and len(change.old) != len(change.new):
                 line = self._monitor.calls.writing_lines.get(node)
                 raise UnreplayableError(
                     f"changes the length of the list {node.path}", is_transient=True, line=line
@@ -250,6 +254,8 @@ class Recording:
 
     def _replay(self, trace: Trace, real: Trace, options: Options) -> Replay:
         self.checks = trace.checks
+        for node in self._state.logs.difference(logs.find(self._state)):
+            raise UnreplayableError(f"appends to the list {node.path}, and reads it in its backward pass")
         layout = lay_out(self._inputs, trace.tape)
         uses_cuda = any(
             getattr(v.meta.get("val"), "device", None) not in (None, CPU) for v in trace.tape.graph.nodes
@@ -270,10 +276,12 @@ class Recording:
                 *trace.tape.inputs,
                 *trace.results.kept,
                 *trace.generators,
+                *edited(self._inputs),
                 *(node for node, _ in trace.late_reads),
             ],
         )
-        replay = Replay(trace, layout, guards, options, self.title, uses_cuda=uses_cuda)
+        edits = Edits(self._inputs, guards.registers) if edited(self._inputs) else None
+        replay = Replay(trace, layout, guards, edits, options, self.title, uses_cuda=uses_cuda)
         places = Places([(n, node, key) for n, (node, key) in enumerate(trace.late_reads)])
         snapshot = Snapshot(places, [node.value for node, _ in trace.late_reads])
         for tensor in real.results.tensors:

@@ -54,6 +54,22 @@ class CompiledFunction:
         return _rewrap, (self.__wrapped__, *self._fatwood_cache.settings)
 
 
+class CompiledMethod(CompiledFunction):
+    """A scheduler takes the `__func__` of an optimizer's step and binds it again. That must stay compiled."""
+
+    __slots__ = ()
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        function, cache = self.__wrapped__.__func__, self._fatwood_cache  # type: ignore[attr-defined]
+
+        @functools.wraps(function)
+        def unbound(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return CompiledFunction(types.MethodType(function, owner), cache)(*args, **kwargs)
+
+        return unbound
+
+
 class _Forward:
     """Takes precedence over a `forward` among the attributes, which a proxy shares with its original."""
 
@@ -233,7 +249,8 @@ def wrap(target: Any, *, options: Options, strict: bool) -> Any:
     cache = Cache(CacheGroup(options, proxy_of, strict=strict))
     if isinstance(target, torch.nn.Module) or scope.is_a_pipeline(target):
         return proxy_of(target, cache)
-    return functools.update_wrapper(CompiledFunction(target, cache), target, updated=())
+    kind = CompiledMethod if type(target) is types.MethodType else CompiledFunction
+    return functools.update_wrapper(kind(target, cache), target, updated=())
 
 
 def is_compiled(target: Any) -> bool:

@@ -1,9 +1,10 @@
 """What the bridge to autograd asks of PyTorch: the nodes of its graph, and the histories of tensors."""
 
+import collections
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -38,14 +39,27 @@ def edges_from(node: Any) -> list[Edge | None]:
     ]
 
 
-def nodes_behind(first: Iterable[Any]) -> Iterator[Any]:
-    """These, and all that their gradients pass through."""
+def nodes_behind(first: Iterable[Any], last: Container[Any] = ()) -> Iterator[Any]:
+    """These, and all that their gradients pass through, up to the `last` ones."""
     pending, met = list(first), {None}
     while pending:
         if (node := pending.pop()) not in met:
             met.add(node)
             yield node
-            pending += [following for following, _ in node.next_functions]
+            pending += [following for following, _ in node.next_functions if node not in last]
+
+
+def nodes_before(nodes: Iterable[Any], tensors: Iterable[torch.Tensor]) -> set[Any]:
+    """Those of the nodes through which a gradient passes on its way to these tensors."""
+    users: dict[Any, list[Any]] = collections.defaultdict(list)
+    for node in nodes:
+        for edge in filter(None, edges_from(node)):
+            users[edge[0]].append(node)
+    found, pending = set(), [edge_of(tensor)[0] for tensor in tensors]
+    while pending:
+        found.update(new := users.pop(pending.pop(), ()))
+        pending += new
+    return found
 
 
 def leaf_of(node: Any) -> torch.Tensor | None:

@@ -32,7 +32,8 @@ class Request:
     first_nodes: list[Any]
     creates_graph: bool
     accumulates: bool  # Into `.grad`.
-    frees_all: bool  # Whether every node behind the first ones will run, and drop what it has saved.
+    keeps_graph: bool  # Or else each node that runs drops what it has saved.
+    wanted: Sequence[Any]  # Tensors or `GradientEdge`s. If there are any, only the nodes on the way to them run.
 
 
 def read_request(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
@@ -41,8 +42,8 @@ def read_request(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
     given = dict(zip(names, args, strict=False)) | kwargs
     with C.DisableTorchFunction():
         nodes = [_first_node(root) for root in given["tensors"]]
-    frees_all = not given["keep_graph"] and not given.get("inputs")
-    return Request(nodes, given["create_graph"], bool(given.get("accumulate_grad")), frees_all)
+    accumulates = bool(given.get("accumulate_grad"))
+    return Request(nodes, given["create_graph"], accumulates, given["keep_graph"], given.get("inputs") or ())
 
 
 def _first_node(root: Any) -> Any:

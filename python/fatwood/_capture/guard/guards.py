@@ -184,7 +184,7 @@ class GuardWriter:
         self._first[node] = check
         if node.kind is Kind.NAMESPACE:
             return self._check_namespace(check, node)
-        if node.kind in CONTAINERS:
+        if node.kind in CONTAINERS and node not in self._state.logs:
             check.number = len(node.children(Fetch.INDEX) or node.before)
         for (fetch_of_child, name), child in node.edges.items():
             if is_fixed and name in READ_ONLY and child not in self._first:

@@ -31,6 +31,14 @@ def record_backward(
     numbers = {node: n for n, node in enumerate(tape.inputs, len(tape.symbols))}
     inputs = {numbers[node]: fake for node, fake in leaves.items() if fake.requires_grad and node in numbers}
     outputs = {n: tensor for n, tensor in enumerate(trace.results.tensors) if tensor.requires_grad}
+    made_leaves = [n for n, tensor in outputs.items() if tensor.is_leaf]
+    inputs |= dict(enumerate(map(outputs.pop, made_leaves), len(tape.symbols) + len(tape.inputs)))
+    if not outputs:
+        raise UnreplayableError("makes a tensor that collects gradients", is_transient=True)
+    if made_leaves:
+        log.operators.obstacle = "makes a tensor that collects gradients"
+    for value in tape.graph.nodes:  # A derivative that the call takes itself is part of its forward half.
+        value.meta.pop("is_in_a_pass", None)
     walk, results, histories = _survey(trace.results, outputs, inputs)
     log.end_forward(results, walk.edges)
 
@@ -76,7 +84,7 @@ def record_backward(
             # Weights, such as the codes and scales of a quantized one, seldom do, and their versions are
             # checked.
             raise UnreplayableError("has a custom backward that reads an input without save_for_backward")
-    trace.gradients = Gradients(list(values.values()), histories, log.operators)
+    trace.gradients = Gradients(list(values.values()), histories, log.operators, made_leaves)
 
 
 def _survey(

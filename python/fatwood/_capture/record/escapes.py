@@ -39,9 +39,9 @@ def _members(names: str) -> list[Any]:
 SET_DATA = vars(eager.C.TensorBase)["data"].__set__
 REFUSED: dict[Any, str] = {
     **dict.fromkeys(_members(eager.RAW_ACCESS), "takes the memory or the values of a tensor out of PyTorch"),
-    Tensor.retain_grad: "keeps the gradient of a tensor that is no leaf",
     SET_DATA: "assigns to `.data`",
 }
+SET_REQUIRES_GRAD = (Tensor.requires_grad_, vars(eager.C.TensorBase)["requires_grad"].__set__)
 PASSES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 GRADIENTS = frozenset([*_members("grad"), vars(eager.C.TensorBase)["grad"].__set__])
 # A layer often does these only at its first call, as bitsandbytes does to repack a weight.
@@ -116,6 +116,13 @@ class Escapes(TorchFunctionMode):
         name, operands, nodes = self._unwatched(self._take_in, func, args, kwargs)
         if func in REFUSED:
             self._refuse(REFUSED[func], is_transient=func in TRANSIENT)
+        elif func is Tensor.retain_grad:
+            self._note_retaining(nodes[0])
+            return func(*args, **kwargs)
+        elif func in SET_REQUIRES_GRAD and nodes[0] in self._inputs:
+            result = func(*args, **kwargs)
+            self._unwatched(self._note_requires_grad, nodes[0])
+            return result
         elif func in PASSES:
             return func(*args, **kwargs)  # It comes to `_on_pass`.
         elif func in GRADIENTS:
@@ -180,6 +187,20 @@ class Escapes(TorchFunctionMode):
 
     def _way_to_read(self, func: Any, tensor: Tensor) -> Any:
         return self._unwatched(lambda: self._recorder.way_to_read(tensor, is_truth=func is not Tensor.item))
+
+    def _note_retaining(self, node: Node | None) -> None:
+        if self._expected is not None:  # The real call has answered for it.
+            return
+        if node in self._inputs and not self._recorder.step.passes:
+            self._inputs[node].retains_grad = True
+        else:
+            self._refuse("keeps the gradient of a tensor that it has made")
+
+    def _note_requires_grad(self, node: Node) -> None:
+        """A weight that is thawed stays so, and only the next call's recording would be of use."""
+        held = self._inputs[node]
+        is_first = node.is_argument and not held.requires_grad and node not in self._recorder.tape.inputs
+        held.is_thawed = node.value.requires_grad and (held.is_thawed or is_first)
 
     def _has_no_history(self, name: str, node: Node) -> bool:
         """`zero_grad` asks that of each gradient, and the guard on `requires_grad` answers it."""

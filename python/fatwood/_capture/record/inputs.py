@@ -1,6 +1,7 @@
 """The tensors of the state that a call has looked at."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -22,6 +23,12 @@ class Input:
     element_bytes: int
     address: int
     needs_offset: bool = False  # Whether the call depends on where in its storage it starts.
+
+    # What the call does to the object, and not to its values. replay/edits.py does it again.
+    is_thawed: bool = False  # It is made to require a gradient before any operator uses it.
+    retains_grad: bool = False
+    view_changes: list[Callable[[torch.Tensor], object]] = field(default_factory=list)
+    last_view: Spec | None = None  # What those have left.
 
     @property
     def span(self) -> range:
@@ -69,11 +76,12 @@ class Inputs(dict[Node, Input]):
         return node
 
     def altered(self) -> Node | None:
-        """One whose view or whose part in autograd has changed."""
+        """One whose view or whose part in autograd has changed, in a way that no replay repeats."""
         with eager.without_function_modes():
             for node, before in self.items():
                 now = (node.value.shape, node.value.stride(), node.value.requires_grad, node.value.data_ptr())
-                if now != (before.spec.shape, before.spec.stride(), before.requires_grad, before.address):
+                view, requires_grad = before.last_view or before.spec, before.requires_grad or before.is_thawed
+                if now != (view.shape, view.stride(), requires_grad, before.address):
                     return node
         return next((node for node, before in self._wrappers.items() if looks_of(node.value) != before), None)
 

@@ -169,7 +169,7 @@ class OperatorLog:
 
     def _find(self, tensor: torch.Tensor) -> int | None:
         """Autograd unpacks a saved tensor as a new object, which only its history identifies."""
-        if self._open and tensor.requires_grad and eager.base_of(tensor) is None:
+        if (self._open or self._tape.open_passes) and tensor.requires_grad and eager.base_of(tensor) is None:
             slot, _ = self._edges.get(autograd.edge_of(tensor), (self._slot_of(tensor), 0))
             return slot
         return self._slot_of(tensor)

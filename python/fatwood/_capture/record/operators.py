@@ -19,6 +19,10 @@ DESCRIBING = """
     stride sym_is_contiguous sym_numel sym_size sym_storage_offset sym_stride
 """.split()
 ALIASING_IN_PLACE = frozenset(["as_strided_", "detach_", "squeeze_", "t_", "transpose_", "unsqueeze_"])
+# These need no sizes, so a replay can do them to an input of any size.
+REARRANGING_IN_PLACE = frozenset(
+    [aten.squeeze_.default, aten.squeeze_.dim, aten.t_.default, aten.transpose_.default, aten.unsqueeze_.default]
+)
 
 
 class Role(enum.Enum):

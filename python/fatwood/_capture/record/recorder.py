@@ -242,11 +242,16 @@ class Recorder(eager.DispatchMode):
 
     def _change_view(self, target: Any, args: Any, kwargs: Kwargs) -> Any:
         before = self._operand(args[0])
-        if before.op == "placeholder":
+        source = self.tape.input_that_is(before)
+        if source and (args[0].requires_grad or target not in operators.REARRANGING_IN_PLACE):
             self._refuse(f"changes the view of a tensor that it was given, with {target}")
         target(*args, **kwargs)
+        if source and not self._world:
+            dims = args[1:]
+            self._inputs[source].view_changes.append(lambda tensor: target(tensor, *dims, **kwargs))
+            self._inputs[source].last_view = Spec(args[0])
         view = self.tape.add(aten.as_strided.default, (before, [], []), {}, example_of(args[0]))
-        view.meta.update(must_share_memory=True, is_window=True)
+        view.meta.update(must_share_memory=True, is_window=True, is_an_input=bool(source))
         self.tape.bind(args[0], view, self.tape.root_of(before))
         return args[0]
 

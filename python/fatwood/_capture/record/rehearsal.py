@@ -53,7 +53,7 @@ class Rehearser(Recorder):
         super().__init__(inputs, monitor, refuse)
         self.size_checks: list[SizeCheck] = []  # Those that give symbols their values. Each starts a stage.
         self.symbols = symbols
-        self.is_logging = not real.step.is_under_way  # No result of a training step has a backward pass.
+        self.is_logging = not real.step.uses_grad  # No result of a training step has a backward pass.
         self._world = self.world = fakes.World()
         self._real = real
         self.scalars, self.step.is_fake = Scalars(self.tape, real.scalars), fakes.is_fake
@@ -363,6 +363,7 @@ class Rehearsal:
         leaves = {}
         for node, held in self._inputs.items():
             is_input = held.requires_grad or real.inputs.get(node) in real.written or node in symbols.rules
+            is_input |= held.is_thawed or bool(held.view_changes)
             if is_input or node in of_gradients:
                 leaves[node] = _stand_in(recorder.world, node, held, symbols, values)
                 if is_input or node in real.inputs:  # A gradient that is only dropped is no input.

@@ -56,6 +56,14 @@ def _annotated(tensor: torch.Tensor, attributes: Any) -> torch.Tensor:
     return tensor
 
 
+def _extend(log: list[Any], _key: None, items: tuple[Any, ...]) -> None:
+    log.extend(items)
+
+
+def _told(path: str, setter: Any, owner: Any, key: Any, value: Any) -> tuple[Any, ...]:
+    return path, owner, key, (*owner, *value) if setter is _extend else value
+
+
 def _make_object(kind: type, base: Any, items: Any, attributes: Any, fields: Any) -> Any:
     made = base.__new__(kind)
     if items:
@@ -113,11 +121,14 @@ class Results:
             raise UnreplayableError(f"changes {change.path}", is_transient=True)
         length = len(self.fingerprint)
         self.fingerprint.append(change.path)
+        is_a_log = change.node in self._state.logs
+        if is_a_log and not is_same(change.old, change.new[: len(change.old)]):
+            raise UnreplayableError(f"meets another thread that changes {change.path}", is_transient=True)
         try:
-            new = self._part(change.new)
+            new = self._part(change.new[len(change.old) :] if is_a_log else change.new)
         except UnreplayableError as error:
             raise UnreplayableError(f"{error}, for {change.path}", is_transient=error.is_transient) from None
-        part = call(change.setter, self._kept(change.node), constant(change.key), new)
+        part = call(_extend if is_a_log else change.setter, self._kept(change.node), constant(change.key), new)
         if is_same(_shown(change.old), _shown(change.new)):
             del self.fingerprint[length:]
         return part
@@ -158,7 +169,7 @@ class Results:
     def _object(self, value: Any) -> Part:
         kind, structure = type(value), structure_of(type(value))
         made = self._tape.value_of(value) if structure.kind is Kind.TENSOR else None
-        node = self._tape.source_of(made) if made and made.op == "placeholder" else None
+        node = self._tape.input_that_is(made) if made else None
         if node := node or (None if made else self._state.by_identity.get(id(value))):
             self.fingerprint.append(node.path)
             return self._kept(node)
@@ -190,9 +201,9 @@ class Results:
             raise UnreplayableError(
                 f"makes a {type(tensor).__name__} that outlives the call", is_transient=True
             )
-        if tensor.requires_grad and self._step.is_under_way:
+        if tensor.requires_grad and (self._step.uses_grad or self._step.has_spent(tensor)):
             return self._spent(tensor, value)
-        if self._step.is_under_way and tensor.grad is not None:
+        if self._step.uses_grad and tensor.grad is not None:
             raise UnreplayableError("makes a tensor that has a `.grad` and outlives the call")
         if tensor.is_nested:
             raise UnreplayableError("gives a nested tensor")
@@ -209,8 +220,8 @@ class Results:
             part = self._view_of(self._kept(source), whole, tensor)
             self.views += [View(tensor, part)] * tensor.requires_grad
             return part
-        if tensor.requires_grad and tensor.is_leaf:
-            raise UnreplayableError("makes a tensor that collects gradients", is_transient=True)
+        if tensor.requires_grad and tensor.is_leaf and autograd.has_hooks_of_a_leaf(tensor):
+            raise UnreplayableError("makes a tensor that collects gradients, and has a hook", is_transient=True)
         part = Part(Source.OUTPUT)
         base = eager.base_of(tensor) if tensor.requires_grad else None
         self._group[id(tensor if base is None else base)].append((tensor, part))
@@ -266,6 +277,8 @@ class Results:
             if len(members) > 1:
                 base = eager.base_of(tensor)
                 tensor, output = tensor if base is None else base, Part(Source.OUTPUT)
+                if tensor.requires_grad and tensor.is_leaf:
+                    raise UnreplayableError("gives a view of a tensor that it has made to collect gradients")
                 for member, part in members:
                     same = call(lambda whole: whole, output)
                     vars(part).update(
@@ -292,7 +305,7 @@ class Results:
         """Likewise, but it only gives the path, owner, key and value of each change, and then the result."""
         *changes, result = self._roots
         told = [
-            call(tuple_of, constant(path), *change.operands)
+            call(_told, constant(path), constant(change.detail), *change.operands)
             for path, change in zip(self._paths, changes, strict=True)
         ]
         return self._assemble([call(tuple_of, *told, result)], registers, register_count)

@@ -20,6 +20,7 @@ from fatwood._capture.watch.kinds import Kind
 from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.state import State
 from fatwood._pytorch import autograd, eager, engine
+from fatwood._pytorch.values import tensors_in
 
 MOST_PASSES = 64  # A call with more is a whole loop of training, which a recording would unroll.
 
@@ -27,6 +28,7 @@ MOST_PASSES = 64  # A call with more is a whole loop of training, which a record
 class Step:
     def __init__(self, state: State, inputs: Inputs, tape: Tape, refuse: Refuse) -> None:
         self.is_under_way = False
+        self.uses_grad = False  # Or else its passes only give derivatives to the call, as in a force field.
         self.passes = 0
         self.leaves: set[Node] = set()  # The inputs that a pass has reached.
         self.cleared: set[Node] = set()  # Those whose `.grad` was set to None before any operator ran.
@@ -37,7 +39,7 @@ class Step:
 
     def note_gradient(self, tensor: torch.Tensor) -> None:
         """Its `.grad` is about to be read or set."""
-        self.is_under_way = True
+        self.is_under_way = self.uses_grad = True
         if self.is_fake:
             if not self.is_fake(tensor):
                 self._refuse("uses `.grad` in a way that a rehearsal cannot follow")
@@ -61,16 +63,39 @@ class Step:
         if torch.is_anomaly_enabled() or (request.creates_graph and request.accumulates):
             self._refuse("runs a backward pass that detects anomalies, or gives `.grad` a history")
         with eager.without_function_modes():
-            tensors = (node for node in self._state.nodes if node.kind is Kind.TENSOR)
-            earlier = {node.value.grad_fn: node for node in tensors}
-            for node in autograd.nodes_behind(request.first_nodes):
-                if node in earlier:
-                    self._refuse(f"runs a backward pass through {earlier[node].path}, which it has not made")
-                    return
+            tensors = [node for node in self._state.nodes if node.kind is Kind.TENSOR]
+            earlier = {node.value.grad_fn for node in tensors} - {None}
+            nodes = list(autograd.nodes_behind(request.first_nodes, earlier))
+            ends = earlier.intersection(nodes)
+            reached = [node for node in tensors if node.value.grad_fn in ends]
+            if reached and not self._stops_at(reached, request):
+                self._refuse(f"runs a backward pass through {reached[0].path}, which it has not made")
+                return
+            nodes = [node for node in nodes if node not in ends]
+            for node in nodes:
                 if (leaf := autograd.leaf_of(node)) is not None:
                     self._note_leaf(leaf, node, accumulates=request.accumulates)
-                elif request.frees_all and autograd.saves_tensors(node):
-                    self._freed.add(node)
+            if not request.keeps_graph:
+                wanted = tensors_in(request.wanted)
+                running = autograd.nodes_before(nodes, wanted) if request.wanted else nodes
+                self._freed.update(filter(autograd.saves_tensors, running))
+
+    def _stops_at(self, reached: list[Node], request: engine.Request) -> bool:
+        """Whether the pass has no need to go behind these inputs, whatever histories they may have later.
+
+        Nothing that the call has made lies there, and no tensor lies behind itself.
+        """
+        wanted = tensors_in(request.wanted)
+        if request.accumulates or not wanted or len(wanted) < len(request.wanted):
+            return False
+        given = {self._state.by_identity.get(id(tensor)) for tensor in wanted} - {None}
+        if not given:
+            return True
+        node, *others = reached
+        if others or given != {node} or autograd.has_hooks(node.value):
+            return False
+        self._state.add_reading(node, autograd.has_hooks)
+        return True
 
     def _note_leaf(self, leaf: torch.Tensor, accumulator: Any, *, accumulates: bool) -> None:
         if accumulates:

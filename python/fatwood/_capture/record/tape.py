@@ -69,6 +69,10 @@ class Tape:
     def is_input(self, value: Value) -> bool:
         return value in self._sources
 
+    def input_that_is(self, value: Value) -> Node | None:
+        """The input whose very object it is, although an operator may have changed its view in place."""
+        return self.source_of(value) if self.is_input(value) or value.meta.get("is_an_input") else None
+
     def source_of(self, value: Value) -> Node | None:
         """The input whose memory it is."""
         return self._sources.get(self.root_of(value))

@@ -24,6 +24,7 @@ class Gradients:
     values: list[Value]  # One for each of `histories.users`.
     histories: Histories
     operators: Operators
+    leaves: list[int]  # The outputs that collect gradients. `histories` numbers them after the inputs.
 
 
 @dataclass

@@ -20,6 +20,7 @@ from fatwood._capture.record.overlaps import Layout
 from fatwood._capture.record.trace import Trace
 from fatwood._capture.refusal import Miss
 from fatwood._capture.replay import heap
+from fatwood._capture.replay.edits import Edits
 from fatwood._capture.replay.faults import Fault
 from fatwood._capture.watch.late_reads import Places, Snapshot
 from fatwood._capture.watch.nodes import Node
@@ -40,7 +41,15 @@ class Replay:
     """It holds none of the user's tensors and modules, so that it keeps none alive."""
 
     def __init__(
-        self, trace: Trace, layout: Layout, guards: Guards, options: Options, title: str, *, uses_cuda: bool
+        self,
+        trace: Trace,
+        layout: Layout,
+        guards: Guards,
+        edits: Edits | None,
+        options: Options,
+        title: str,
+        *,
+        uses_cuda: bool,
     ) -> None:
         tape = trace.tape
         self.graph = tape.graph
@@ -51,9 +60,10 @@ class Replay:
         self._line = next(
             (v.meta["source"] for v in tape.graph.nodes if "source" in v.meta), "an unknown line"
         )
-        if trace.step:
+        step = None if trace.gradients else trace.step  # A derivative on the way to a result makes no step.
+        if step:
             options = dataclasses.replace(options, is_training_step=True, freeze=False)
-        self._options, self._title = options, title
+        self._options, self._title, self._edits = options, title, edits
         self._holds, self._uses_cuda = trace.holds, uses_cuda
         self._unrolling, self._obstacle = trace.unrolling, trace.obstacle
         self._early = len(trace.symbols.hints)
@@ -63,7 +73,7 @@ class Replay:
         self._gather, self._warnings = layout.gather, trace.warnings
         self._constants = list(tape.constants.values())
         # Old gradients need not wait for the plan to make the new ones, unless another may run in its place.
-        cleared = trace.step.cleared if trace.step and not tape.has_guards else ()
+        cleared = step.cleared if step and not tape.has_guards else ()
         weights = [node for node in trace.results.kept if node in cleared]
         self._cleared = [guards.registers[node] for node in weights]
         # The memory of small ones is of no use to a workspace, so they are freed while the device is busy.
@@ -82,11 +92,12 @@ class Replay:
             gradients.operators,
             self.output_count,
             [n for n, node in enumerate(tape.inputs, self._early) if _is_activation(node)],
+            gradients.leaves,
         )
         self._make = trace.results.build(guards.registers, guards.register_count)
 
         # For the oracle, which cannot run a plan with outside effects beside its Python.
-        is_verified = options.verify and not tape.has_effects
+        is_verified = options.verify and not tape.has_effects and not edits
         self.preview = (
             trace.results.build_preview(guards.registers, guards.register_count) if is_verified else None
         )
@@ -96,7 +107,7 @@ class Replay:
         # An index that is bad on CUDA is reported late, and would end the process if eager met it.
         faults = torch.linalg.LinAlgError if uses_cuda else Exception  # type: ignore[attr-defined]
         self._faults: Any = () if tape.has_effects or any(map(tape.is_input, tape.written)) else faults
-        if trace.step and not tape.has_effects:  # Its plan meets these before it writes anything.
+        if step and not tape.has_effects:  # Its plan meets these before it writes anything.
             self._faults = (*eager.SHORTAGES, faults if uses_cuda else IndexError)
         tape.finish(layout.values, [*trace.results.outputs, *(gradients.values if gradients else ())])
         guards.registers = {}
@@ -135,7 +146,10 @@ class Replay:
         if self._training and not torch.is_grad_enabled():  # The function turns it on for itself.
             with torch.enable_grad():
                 return self.run(registers)
-        inputs, symbols = self.split(registers)
+        return self._edits.around(self._run, registers) if self._edits else self._run(registers, registers)
+
+    def _run(self, registers: list[Any], given: list[Any]) -> Any:
+        inputs, symbols = self.split(given)
         watcher = _Watcher(self) if self._late_reads.positions else None
         try:
             if self._cleared:

@@ -20,6 +20,8 @@ Instructions = Sequence[dis.Instruction]
 PADDING = frozenset(["EXTENDED_ARG", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL"])
 ATTRIBUTE_LOADS = frozenset(["LOAD_ATTR", "LOAD_METHOD"])
 ATTRIBUTE_STORES = frozenset(["STORE_ATTR", "DELETE_ATTR"])
+WHOLE_LOADS = frozenset(["LOAD_ATTR", "LOAD_DEREF", "LOAD_GLOBAL"])
+READERS_OF_VARIABLES = frozenset(["_getframe", "currentframe", "eval", "locals", "vars"])
 NAMED = frozenset(dis.hasname)
 LOCAL = frozenset([*dis.haslocal, *dis.hasfree])
 
@@ -47,6 +49,11 @@ class Reads:
     stores: set[str] = field(default_factory=set)  # The attributes and globals that it sets or deletes.
     opens_dicts: bool = False  # Whether it gets hold of the whole dict of an object's attributes.
 
+    # For logs.py: the names on whose values it calls `append`, and those with which it does anything else.
+    appends_to: set[str] = field(default_factory=set)
+    uses: set[str] = field(default_factory=set)
+    uses_of_variables: set[str] = field(default_factory=set)
+
     @property
     def reflects(self) -> bool:
         """Whether it may touch attributes that it does not name."""
@@ -68,6 +75,8 @@ def _scan(code: types.CodeType) -> Reads:
     steps = [step for step in dis.get_instructions(code) if step.opname not in PADDING]
     reads = Reads()
     for n, step in enumerate(steps):
+        if step.opcode in NAMED or step.opcode in LOCAL:
+            _note_use(reads, steps, n)
         if step.opname == "IMPORT_NAME":
             reads.imports |= {(steps[n - 2].argval, chain) for chain in _imported_chains(steps, n)}
         elif step.opcode in NAMED:
@@ -82,8 +91,24 @@ def _scan(code: types.CodeType) -> Reads:
             )
         elif step.opname == "LOAD_CONST":
             constants = step.argval if type(step.argval) is tuple else [step.argval]
-            reads.names.update(text for text in constants if type(text) is str)
+            reads.names.update(texts := [text for text in constants if type(text) is str])
+            reads.uses.update(texts)
+    if not READERS_OF_VARIABLES.isdisjoint(code.co_names):
+        reads.uses_of_variables.update(code.co_freevars)
     return reads
+
+
+def _note_use(reads: Reads, steps: Instructions, n: int) -> None:
+    step, following = steps[n], steps[n + 1]
+    is_a_call = following.opname == "LOAD_METHOD" or (
+        following.opname == "LOAD_ATTR" and "|self" in following.argrepr
+    )
+    if step.opname in WHOLE_LOADS and is_a_call and following.argval in ("append", "extend"):
+        reads.appends_to.add(step.argval)
+    elif step.opcode in NAMED:
+        reads.uses.add(step.argval)
+    else:
+        reads.uses_of_variables.update(step.argval if type(step.argval) is tuple else [step.argval])
 
 
 def _tail(steps: Instructions, start: int) -> Chain:

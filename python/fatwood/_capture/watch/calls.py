@@ -209,7 +209,7 @@ class Calls:
                 self.state.expose_function(args[0], [name])
             if name == "__dict__":
                 self.state.expose(args[0])
-            elif name not in self.state.names:
+            elif name not in self.state.computed_names:
                 self.state.learn([str.__str__(name)])
             if native is getattr and reads_of(code := caller().f_code).reflects:
                 expose_within_reach(self.state, code, [inspect.getattr_static(args[0], name, None)])

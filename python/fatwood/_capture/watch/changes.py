@@ -104,7 +104,7 @@ def present_value(owner: Any, key: Any) -> Any:
 
 def recorded_items(node: Node) -> tuple[Any, ...]:
     if node.kind is not Kind.DICT:
-        return tuple(child.value for child in node.children(Fetch.INDEX))
+        return tuple(child.value for child in node.children(Fetch.INDEX)) or tuple(node.before)
     entries = [(key, child.value) for key, child in zip(node.before, node.children(Fetch.ENTRY), strict=True)]
     if order := node.edges.get((Fetch.CALL, key_order)):  # It may differ from the order in the dict itself.
         places = {id(key): n for n, key in enumerate(order.value)}

@@ -23,7 +23,7 @@ class Node:
         self.type: Any = type(value)
         self.edges: dict[tuple[Fetch, Any], Node] = {}
         self.is_argument: bool = bool(parent and parent.is_argument)
-        self.before: Any = {}  # All that a namespace held, or the keys of a dict.
+        self.before: Any = {}  # All that a namespace or a log held, or the keys of a dict.
         self.owner: Any = None  # If a namespace is not an instance's: its class, or the type of modules.
         self._path: str | None = None if parent else key
 

@@ -70,6 +70,9 @@ class State:
         self.memoized: dict[int, Any] = {}  # Wrappers made by `lru_cache`, by the identity of their code.
         self.misses: dict[int, int] = {}  # How many each has had.
         self.names: set[str] = set(IMPLICIT_NAMES)
+        self.computed_names: set[str] = set(IMPLICIT_NAMES)  # Those that have come from no bytecode.
+        self.exposed: set[Node] = set()  # The namespaces of which every attribute is taken.
+        self.logs: set[Node] = set()  # The lists whose items have no guards, as logs.py explains.
         self.special_methods: set[int] = set()  # The identities of their code.
         self.stores: set[str] = set()  # The names that the user's code may have set.
         self.followed: set[Node] = set()  # The namespaces of which any attribute with such a name is taken.
@@ -84,6 +87,7 @@ class State:
         self._methods_met: dict[tuple[int, int], type] = {}
         self._entered_codes: set[int] = set()
         self._classes: set[int] = set()
+        self._forgotten: list[Node] = []
 
     def start(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = (
@@ -97,7 +101,7 @@ class State:
 
     def release(self) -> None:
         """Nodes refer to each other. Neither they nor the user's tensors may wait for the collector."""
-        for node in self.nodes:
+        for node in (*self.nodes, *self._forgotten):
             node.value = node.type = node.before = node.owner = None
             node.edges.clear()
         vars(self).clear()
@@ -127,7 +131,8 @@ class State:
             if not is_own and (is_the_users or chain[0] in vars(builtins)):
                 self._take_chain(self._module_namespace(vars(builtins)), chain)
         self.stores.update(reads.stores if is_the_users else ())
-        self.learn(reads.names)
+        self._follow(reads.names)
+        self._drain()
 
     def add_special_methods(self, code: types.CodeType, first_argument: Any) -> None:
         """Python calls these without any code naming them. They are taken before this code runs as one."""
@@ -227,6 +232,23 @@ class State:
                     ):
                         self._take(node, name)
         self._drain()
+
+    def forget_items(self, logs: set[Node]) -> None:
+        """Comes after the call. It drops whatever can be reached only through these lists."""
+        self.logs = logs
+        if not logs:
+            return
+        for log in logs:
+            log.before = tuple(item.value for item in log.edges.values())
+            log.edges.clear()
+        reached, pending = set(), [self.args, self.kwargs, self.function, *self.constants]
+        while pending:
+            if (node := pending.pop()) not in reached:
+                reached.add(node)
+                pending += node.edges.values()
+        self._forgotten = [node for node in self.nodes if node not in reached]
+        self.nodes = [node for node in self.nodes if node in reached]
+        self.by_identity = {key: node for key, node in self.by_identity.items() if node in reached}
 
     # The graph.
 
@@ -462,6 +484,10 @@ class State:
         return node
 
     def _learn(self, names: Iterable[str]) -> None:
+        self.computed_names.update(names := set(names))
+        self._follow(names)
+
+    def _follow(self, names: Iterable[str]) -> None:
         for name in set(names) - self.names:
             self.names.add(name)
             for node in self._waiting.pop(name, ()):
@@ -477,6 +503,7 @@ class State:
     def _take_all(self, namespace: Node) -> bool:
         """Returns whether that was anything new."""
         count = len(namespace.edges)
+        self.exposed.add(namespace)
         for name in namespace.before if namespace.kind is Kind.NAMESPACE else ():
             self._take(namespace, name)
         return len(namespace.edges) > count

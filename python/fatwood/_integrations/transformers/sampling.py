@@ -97,7 +97,9 @@ class _Generation:
             may_meddle=request.may_meddle,
         )
         first = steps.FirstStep(self._choice, logits, tuple(self._outputs))
-        cache = self._group.loop_cache(request.model, ("first", request.kind))
+        # A greedy choice is a few small operators, once for a prompt, and would never repay its recordings.
+        # Sampling needs its plan, since without one each filter sorts the vocabulary.
+        cache = self._group.loop_cache(request.model, ("first", request.kind)) if self._noise else None
         self._collect(list(self._loop.run_once(cache, steps.choose_first, first)), 1)
 
     def _stream(self, report: torch.Tensor, is_ahead: bool) -> bool:
