@@ -457,7 +457,7 @@ def offset_in_storage(compile):
 # Effects.
 
 
-@program
+@replayed
 def pythons_random(compile):
     yield over_batches(compile(lambda x: x * random.random()))
     generator = random.Random(1)
@@ -477,7 +477,7 @@ def generator_of_its_own(compile):
     yield over_batches(compile(lambda x: x + torch.randn(4, generator=generator) * torch.rand(4)))
 
 
-@program
+@replayed
 def seeding_inside(compile):
     yield over_batches(compile(lambda x: x + torch.rand(4, generator=torch.manual_seed(5))))
 
@@ -499,7 +499,7 @@ def counting_in_a_global(compile):
         yield over_batches(compile(count), 30), CALLS
 
 
-@program
+@replayed
 def counting_with_an_iterator(compile):
     counter = itertools.count()
     yield over_batches(compile(lambda x: x + next(counter))), next(counter)

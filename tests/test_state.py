@@ -363,7 +363,7 @@ def _with_the_environment_set(compile):
 
 
 EFFECTS = {
-    "a method under partial": _drawn(lambda generator: functools.partial(generator.random)()),
+    "a method under partial": _drawn(lambda generator: functools.partial(generator.getrandbits, 8)()),
     "a method under map": _drawn(lambda generator: next(map(generator.getrandbits, [8]))),
     "a method under iter": _drawn(lambda generator: next(iter(generator.random, None))),
     "a new generator": _with_a_new_generator,

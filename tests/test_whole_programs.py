@@ -20,6 +20,15 @@ DIFFERENTIATED_TWICE = {
 }
 REFUSAL = re.compile("second derivative|double backward|create_graph|a second time")
 
+# Under `fatwood.compile` some calls of these are left to eager, as the manual says, and no call of any other.
+PARTLY_IN_EAGER = {
+    "forces_are_trained_after_energies": "is differentiated twice",
+    "dual_input_keeps_its_tangent": "forward-mode differentiation",
+    "error_from_the_data_is_caught_inside": "ZeroDivisionError",
+    "subclass_override_applies_once": "makes a Saturating",
+    "threads_share_a_cold_model": "another thread",
+}
+
 # These go wrong in `torch.compile` itself, where no backend can help. The test checks that they do.
 FAULTS_OF_DYNAMO = {
     "scheduler_built_after_the_step_is_compiled",
@@ -33,6 +42,12 @@ FAULTS_OF_DYNAMO = {
 @pytest.mark.parametrize("name", CASES)
 def test_captured_program_behaves_like_eager(name):
     CASES[name](fatwood.compile)
+    stats = fatwood.stats()
+    assert stats.runs
+    if reason := PARTLY_IN_EAGER.get(name):
+        assert all(reason in each for each in stats.uncompiled)
+    else:
+        assert not stats.uncompiled
 
 
 @pytest.mark.parametrize("name", CASES)

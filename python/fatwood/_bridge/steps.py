@@ -41,6 +41,13 @@ class Given:
     position: int  # In `given.objects`.
 
 
+class Private(threading.local):
+    """An argument that is a generator, of which each thread has its own."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.generator = torch.Generator(device)
+
+
 class _Given(threading.local):
     objects: Sequence[Any] = ()  # For the plan that this thread runs.
 
@@ -71,7 +78,7 @@ def _varies(value: Any) -> bool:
     return (
         any(map(_varies, value))
         if isinstance(value, list | tuple)
-        else isinstance(value, Traced | Symbolic | Given)
+        else isinstance(value, Traced | Symbolic | Given | Private)
     )
 
 
@@ -84,6 +91,8 @@ def _fill(value: Any, tensors: Iterator[Any], sizes: Iterator[int]) -> Any:
         return next(sizes)
     if isinstance(value, Given):
         return given.objects[value.position]
+    if isinstance(value, Private):
+        return value.generator
     if isinstance(value, dict):
         return {key: _fill(item, tensors, sizes) for key, item in value.items()}
     if isinstance(value, list | tuple):

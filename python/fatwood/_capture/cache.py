@@ -22,7 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fatwood import _core
 from fatwood._capture import prologue, scope
 from fatwood._capture.oracle import Oracle
-from fatwood._capture.record.recorder import Read
+from fatwood._capture.record.recorder import Read, Way
 from fatwood._capture.record.symbols import History
 from fatwood._capture.recording import Recording
 from fatwood._capture.refusal import Miss, Refusal
@@ -346,9 +346,10 @@ class Cache:
             seen = self._values_read[position, read.line]
             seen.add(repr(read.value))
             if read.is_checked and len(seen) > MOST_VALUES_READ and not recording.refusal:
-                recording.refusal = Refusal(
-                    "reads a value from a tensor that changes from call to call", read.line
-                )
+                is_drawn = any(other.way is Way.DRAWN for other in recording.reads)
+                source = "a tensor or a random draw" if is_drawn else "a tensor"
+                reason = f"reads a value from {source} that changes from call to call"
+                recording.refusal = Refusal(reason, read.line)
                 self._replays = [replay for replay in self._replays if not replay.has_guards]
 
     def _report(self, function: Function, refusal: Refusal, *, is_final: bool = True) -> None:

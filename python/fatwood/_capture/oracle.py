@@ -73,7 +73,8 @@ class Oracle:
             if copied is not real:
                 yield from self._compare_values("a tensor that it writes to", copied, real)
         for generator, state in zip(self._replay.generators, self._states, strict=True):
-            if not torch.equal(generator.get_state(), state):
+            now = generator.get_state()
+            if not (torch.equal(now, state) if isinstance(state, Tensor) else now == state):
                 yield "it draws other random numbers"
         yield from self._compare_gradients()
 

@@ -15,8 +15,9 @@ from typing import Any
 import torch
 
 from fatwood._capture.guard.guards import GuardWriter
+from fatwood._capture.record.effects import Effects
 from fatwood._capture.record.escapes import Escapes
-from fatwood._capture.record.generators import free_generators
+from fatwood._capture.record.generators import free_generators, make_private
 from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.record.isolation import Isolation, is_only_thread
 from fatwood._capture.record.modes import Modes
@@ -64,6 +65,7 @@ class Recording:
         self._inputs = Inputs(self._state, self._refuse)
         self._recorder = Recorder(self._inputs, self._monitor, self._refuse)
         self._escapes = Escapes(self._recorder, self._inputs, self._monitor, self._refuse)
+        Effects(self._recorder, self._monitor)
         self._modes = Modes(self._recorder, self._escapes)
 
     def __enter__(self) -> "Recording":
@@ -162,11 +164,14 @@ class Recording:
         for node, value in tape.inputs.items():
             if value in tape.written and self._inputs[node].requires_grad and not node.value.is_leaf:
                 raise UnreplayableError(f"writes to {node.path}, which autograd is following")
-        for generator in tape.generators:
+        probes = (getattr(call, "__name__", "") for call, _ in self._monitor.calls.probes.values())
+        if tape.has_seeds and "initial_seed" in probes:
+            raise UnreplayableError("seeds a generator, and asks for a seed")
+        for generator in (x for x in tape.generators if isinstance(x, torch.Generator)):
             known = [node.value for node in self._state.nodes if issubclass(node.type, torch.Generator)]
             known += eager.default_generators()
             if eager.identity_of(generator) not in map(eager.identity_of, known):
-                raise UnreplayableError("draws from a generator that it has made")
+                raise UnreplayableError("draws from a generator that it has made and not seeded")
         trace = Trace(
             tape,
             Results(self._state, tape, step, result, changes + step.changes()),
@@ -220,9 +225,17 @@ class Recording:
     def _may_be_anothers(self, changes: list[Change]) -> bool:
         """Whether a rehearsal must show that the call has made these changes, and no other thread meanwhile.
 
-        Where it could have no copy, it is enough that the call's own code sets that name.
+        Where it could have no copy, it is enough that the call's own code sets that name. A log needs none
+        if it has grown by just as many items as the call has appended.
         """
-        changes = [change for change in changes if not change.node.is_argument]
+        appends = self._monitor.calls.appends
+        changes = [
+            change
+            for change in changes
+            if not change.node.is_argument
+            if change.node not in self._state.logs
+            or len(change.new) - len(change.old) != appends[change.node]
+        ]
         if not changes or (is_only_thread() and not self._had_other_threads):
             return False
         isolation = Isolation(self._state)
@@ -269,6 +282,7 @@ class Recording:
                 "is a training step inside the capture of a CUDA graph", is_transient=True
             )
         if not options.verify:
+            make_private(trace.tape)
             trace.generators = free_generators(self._state, trace, self._monitor.calls.probes.values())
         guards = GuardWriter(self._state, self._inputs, trace, layout.sharing).write(
             [*probes, *self._monitor.calls.probes.values()],

@@ -55,7 +55,7 @@ def nodes_before(nodes: Iterable[Any], tensors: Iterable[torch.Tensor]) -> set[A
     for node in nodes:
         for edge in filter(None, edges_from(node)):
             users[edge[0]].append(node)
-    found, pending = set(), [edge_of(tensor)[0] for tensor in tensors]
+    found, pending = set[Any](), [edge_of(tensor)[0] for tensor in tensors]
     while pending:
         found.update(new := users.pop(pending.pop(), ()))
         pending += new

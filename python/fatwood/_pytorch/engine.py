@@ -33,7 +33,9 @@ class Request:
     creates_graph: bool
     accumulates: bool  # Into `.grad`.
     keeps_graph: bool  # Or else each node that runs drops what it has saved.
-    wanted: Sequence[Any]  # Tensors or `GradientEdge`s. If there are any, only the nodes on the way to them run.
+    wanted: Sequence[
+        Any
+    ]  # Tensors or `GradientEdge`s. If there are any, only the nodes on the way to them run.
 
 
 def read_request(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:

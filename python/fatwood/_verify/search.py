@@ -96,9 +96,9 @@ class Trial:
 
     def _fresh_inputs(self) -> contextlib.AbstractContextManager[list[Any]]:
         given = (node.kwargs.get("generator") for node in self._calls)
-        return scratch_inputs(
-            self._inputs, self._written, (g for g in given if isinstance(g, torch.Generator))
-        )
+        generators = [generator for generator in given if isinstance(generator, torch.Generator)]
+        generators += getattr(self._owner, "generators", ())  # A replay's steps may draw from others.
+        return scratch_inputs(self._inputs, self._written, generators)
 
     def reference(self, calls: Sequence[Node], kept: Sequence[Node], seed: int | None = None) -> Reference:
         with self._fresh_inputs() as inputs:

@@ -119,10 +119,6 @@ class Escapes(TorchFunctionMode):
         elif func is Tensor.retain_grad:
             self._note_retaining(nodes[0])
             return func(*args, **kwargs)
-        elif func in SET_REQUIRES_GRAD and nodes[0] in self._inputs:
-            result = func(*args, **kwargs)
-            self._unwatched(self._note_requires_grad, nodes[0])
-            return result
         elif func in PASSES:
             return func(*args, **kwargs)  # It comes to `_on_pass`.
         elif func in GRADIENTS:
@@ -152,6 +148,8 @@ class Escapes(TorchFunctionMode):
         operator_count = self._recorder.operator_count
         self._recorder.unseen_reads.begin()
         result = self._run(func, args, kwargs)
+        if func in SET_REQUIRES_GRAD and nodes[0] in self._inputs:
+            self._unwatched(self._note_requires_grad, nodes[0])
         # Watching this would take a fifth of the time of a recording.
         self._unwatched(
             self._note_call, name, operands, result, self._recorder.operator_count > operator_count
@@ -191,7 +189,7 @@ class Escapes(TorchFunctionMode):
     def _note_retaining(self, node: Node | None) -> None:
         if self._expected is not None:  # The real call has answered for it.
             return
-        if node in self._inputs and not self._recorder.step.passes:
+        if node and node in self._inputs and not self._recorder.step.passes:
             self._inputs[node].retains_grad = True
         else:
             self._refuse("keeps the gradient of a tensor that it has made")
@@ -225,6 +223,7 @@ class Escapes(TorchFunctionMode):
 
     def _run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         recorder = self._recorder
+        args, recorder.next_args = recorder.next_args or args, None
         if func in recurrent.CELLS and self._unwatched(recurrent.stays_whole, func, args, kwargs):
             return self._unwatched(recurrent.run, func, args)
         if func in floats.MAKERS and recorder.floats.marked:  # It would fill its result unseen.

@@ -80,7 +80,10 @@ class Inputs(dict[Node, Input]):
         with eager.without_function_modes():
             for node, before in self.items():
                 now = (node.value.shape, node.value.stride(), node.value.requires_grad, node.value.data_ptr())
-                view, requires_grad = before.last_view or before.spec, before.requires_grad or before.is_thawed
+                view, requires_grad = (
+                    before.last_view or before.spec,
+                    before.requires_grad or before.is_thawed,
+                )
                 if now != (view.shape, view.stride(), requires_grad, before.address):
                     return node
         return next((node for node, before in self._wrappers.items() if looks_of(node.value) != before), None)

@@ -3,7 +3,8 @@
 Such a float is new at every step, and to wait for it would cut the plan in two. So in a rehearsal it stays on
 the tape, as a tensor of float64, and so does the arithmetic on it, which is exact there as in Python. It may
 go to an operator, or leave the call, and is then read after the plan has run. A comparison becomes a guard on
-its outcome, and any other use a guard on the value.
+its outcome, and any other use a guard on the value. The numbers that effects.py draws are measures too, and
+some of those are ints.
 """
 
 import math
@@ -59,7 +60,12 @@ class Measures:
         chooses = function in (max, min) and all(type(value) is float for value in values)
         is_known = function in ARITHMETIC or function in COMPARISONS or chooses
         if function is float:
-            return operands[0]
+            return Measure(self._arithmetic, float(values[0]), operands[0].place)
+        if all(type(value) is int for value in values):  # Only these stay exact, and give no negative zero.
+            is_small = all(type(x) is Measure or (type(x) is int and abs(x) < 1 << 32) for x in operands)
+            is_known &= function not in (operator.mul, operator.neg) and is_small
+            if function in (int, operator.index):
+                return operands[0]
         if function in CLASSES and len(operands) == 1:
             return CLASSES[function](operands[0])
         if not is_known or not all(map(self._can_be_placed, operands)):

@@ -91,7 +91,7 @@ class Float(Number, torch.SymFloat):  # type: ignore[override]
 class Measure(Number, torch.SymFloat):  # type: ignore[override]
     """One that only the plan's run shows. measures.py works with these."""
 
-    def __init__(self, arithmetic: "Arithmetic", value: float, place: torch.fx.Node) -> None:
+    def __init__(self, arithmetic: "Arithmetic", value: int | float, place: torch.fx.Node) -> None:
         super().__init__(arithmetic, value, "", 0)
         self.place = place
 
@@ -118,7 +118,7 @@ def _add_methods() -> None:
         setattr(Number, f"__{function.__name__}__", _operation(function))
     for function in (math.ceil, math.floor, math.trunc):
         setattr(Number, f"__{function.__name__}__", _operation(function))
-    for kind, plain in ((Int, int), (Float, float), (Measure, float)):
+    for kind, plain in ((Int, int), (Float, float), (Measure, int), (Measure, float)):
         for name in dir(plain):
             if not name.startswith("_") or name[2:-2] in "float format index int repr str".split():
                 setattr(kind, name, _of_the_value(name))

@@ -21,7 +21,13 @@ DESCRIBING = """
 ALIASING_IN_PLACE = frozenset(["as_strided_", "detach_", "squeeze_", "t_", "transpose_", "unsqueeze_"])
 # These need no sizes, so a replay can do them to an input of any size.
 REARRANGING_IN_PLACE = frozenset(
-    [aten.squeeze_.default, aten.squeeze_.dim, aten.t_.default, aten.transpose_.default, aten.unsqueeze_.default]
+    [
+        aten.squeeze_.default,
+        aten.squeeze_.dim,
+        aten.t_.default,
+        aten.transpose_.default,
+        aten.unsqueeze_.default,
+    ]
 )
 
 

@@ -52,6 +52,7 @@ class Way(enum.Enum):
     FIXED = enum.auto()  # It is as it was, or a guard in the plan fails.
     EARLY = enum.auto()  # scalars.py
     MEASURED = enum.auto()  # measures.py
+    DRAWN = enum.auto()  # effects.py
 
 
 @dataclass
@@ -76,6 +77,9 @@ class Recorder(eager.DispatchMode):
         self.reads: list[Read] = []
         self.data_sizes: list[list[Any]] = []  # The results of each operator that may size them by data.
         self.has_data_sizes = False
+        self.next_args: Any = (
+            None  # Those that the next function gets in the place of its own. See effects.py.
+        )
         self.only_hands_on = False  # Whether the function now running could be given markers.
         self.lifts_tensors = False  # Whether the Python data now being made a tensor holds tensors.
         self._inputs, self._monitor, self._refuse = inputs, monitor, refuse
@@ -171,7 +175,9 @@ class Recorder(eager.DispatchMode):
 
     def _note_guard(self, _guard: Value) -> None:
         if self.tape.has_effects:
-            self._refuse("depends on a tensor's values after a custom operator that has effects")
+            self._refuse(
+                "depends on a value that may change, after a count or a custom operator has had an effect"
+            )
 
     def _value_of(self, tensor: torch.Tensor) -> Value | None:
         value = self.tape.value_of(tensor)
@@ -337,8 +343,7 @@ class Recorder(eager.DispatchMode):
             eager.mark_written([tensor])  # Under a dispatch mode, these fail to raise the version.
 
     def _note_draw(self, _draw: Value, generator: torch.Generator) -> None:
-        if eager.identity_of(generator) not in map(eager.identity_of, self.tape.generators):
-            self.tape.generators.append(generator)
+        self.tape.add_generator(generator)
 
     def _size_by_data(self, check: SizeCheck, result: Any) -> Any:
         results = flatten(example_of(result))

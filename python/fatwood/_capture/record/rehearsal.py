@@ -18,6 +18,7 @@ from fatwood._bridge.encoding import Spec
 from fatwood._capture.record import operators
 from fatwood._capture.record.backward import record_backward
 from fatwood._capture.record.checks import Derived, Formula, SizeCheck
+from fatwood._capture.record.effects import Effects
 from fatwood._capture.record.escapes import Escapes
 from fatwood._capture.record.inputs import Input, Inputs
 from fatwood._capture.record.isolation import Body, Isolation, Loan, is_only_thread
@@ -126,6 +127,21 @@ class Rehearser(Recorder):
         if [read.way for read in reads] != [way]:
             self._refuse("reads other values when its tensors are fake")
         return reads[0].value
+
+    def next_drawn(self) -> Any:
+        return self._next_read(Way.DRAWN)
+
+    def operand_of(self, number: Any) -> Any:
+        return self._operand(self.arithmetic.plain(number))
+
+    def fake_for(self, value: Value) -> torch.Tensor:
+        spec = value.meta["val"]
+        self.tape.bind(fake := self.world.tensor(spec, spec.shape, spec.stride()), value)
+        return fake
+
+    def restart(self, generator: torch.Generator) -> None:
+        """It has been seeded, so `_note_draw` must take no later draw for an earlier one."""
+        self.substitution.private_generator(generator).manual_seed(len(self.tape.graph.nodes))
 
     def _note_check(self, guard: Value, expected: Any) -> None:
         self._note_guard(guard)
@@ -401,6 +417,7 @@ class Rehearsal:
         state = self._state
         escapes = Escapes(recorder, self._inputs, self._monitor, self._refuse, self._real.fingerprint)
         escapes.modes.append(substitution := recorder.substitution)
+        substitution.effects = Effects(recorder, self._monitor, recorder)
         escapes.new_classes.fake_of, escapes.new_classes.pair = substitution.fake_of, substitution.pair
         with recorder, escapes:
             result = watched(state.function.value, *state.args.value, **state.kwargs.value)

@@ -128,7 +128,9 @@ class Results:
             new = self._part(change.new[len(change.old) :] if is_a_log else change.new)
         except UnreplayableError as error:
             raise UnreplayableError(f"{error}, for {change.path}", is_transient=error.is_transient) from None
-        part = call(_extend if is_a_log else change.setter, self._kept(change.node), constant(change.key), new)
+        part = call(
+            _extend if is_a_log else change.setter, self._kept(change.node), constant(change.key), new
+        )
         if is_same(_shown(change.old), _shown(change.new)):
             del self.fingerprint[length:]
         return part
@@ -161,7 +163,7 @@ class Results:
     def _number(self, value: Any) -> Part:
         if type(value) is Measure:
             self._measures.append((value.place, output := Part(Source.OUTPUT)))
-            return call(torch.Tensor.item, output)
+            return call(value.__class__, call(torch.Tensor.item, output))
         if self._formula and isinstance(value, SYMBOLIC):
             return call(self._formula(value), self._symbols)
         return constant(value)
@@ -221,7 +223,9 @@ class Results:
             self.views += [View(tensor, part)] * tensor.requires_grad
             return part
         if tensor.requires_grad and tensor.is_leaf and autograd.has_hooks_of_a_leaf(tensor):
-            raise UnreplayableError("makes a tensor that collects gradients, and has a hook", is_transient=True)
+            raise UnreplayableError(
+                "makes a tensor that collects gradients, and has a hook", is_transient=True
+            )
         part = Part(Source.OUTPUT)
         base = eager.base_of(tensor) if tensor.requires_grad else None
         self._group[id(tensor if base is None else base)].append((tensor, part))

@@ -15,7 +15,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fatwood._capture.record import floats
-from fatwood._capture.record.numbers import Arithmetic, is_number
+from fatwood._capture.record.effects import Effects
+from fatwood._capture.record.numbers import Arithmetic, Measure, is_number, present_value
 from fatwood._capture.record.recorder import Recorder
 from fatwood._capture.refusal import UnreplayableError
 from fatwood._capture.watch import natives
@@ -55,7 +56,8 @@ class Substitution(TorchFunctionMode):
     ) -> None:
         """Each pair is a real tensor and its fake."""
         super().__init__()
-        self._monitor, self._arithmetic = monitor, arithmetic
+        self._monitor, self._arithmetic, self._recorder = monitor, arithmetic, recorder
+        self.effects: Effects | None = None
         self._step, self._floats, self._scalars = recorder.step, recorder.floats, recorder.scalars
         self.fakes: dict[int, torch.Tensor] = {}
         self._reals: dict[int, torch.Tensor] = {}
@@ -76,6 +78,9 @@ class Substitution(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if eager.awaits_a_subclass(types):
             return NotImplemented  # A fake in its place would have none of its class's ways.
+        if tensors := self._with_tensors(func, args, kwargs or {}):
+            self._recorder.next_args = self._convert(self._inward, tensors)
+            args = self._convert(lambda x: present_value(x) if type(x) is Measure else x, args)
         given = args, self._with_marked_momentum(kwargs) if func is floats.BATCH_NORM else kwargs or {}
         args, kwargs = self._convert(
             self._inward, self._marked(func, given) if self._step.is_under_way else given
@@ -85,6 +90,16 @@ class Substitution(TorchFunctionMode):
             raise UnreplayableError(f"gives {func.__name__} a number that changes, and no operator gets it")
         self._floats.marked.clear()
         return self._convert(self._outward, result)
+
+    def _with_tensors(self, function: Any, args: Args, kwargs: Kwargs) -> Args | None:
+        if not self.effects or not self.effects.has_drawn:
+            return None
+        self._monitor.look_away()
+        try:
+            with eager.outside_modes():
+                return self.effects.with_tensors(function, args, kwargs)
+        finally:
+            self._monitor.look_again()
 
     def _with_marked_momentum(self, kwargs: Kwargs) -> Kwargs:
         def marked(number: Any) -> Any:

@@ -49,9 +49,11 @@ class Tape:
         self.writes: dict[Value, list[Value]] = {}  # For each call that writes, the roots.
         self.versioned: set[Node] = set()  # The inputs whose versions the call has raised.
         self.varying: set[Value] = set()  # The roots whose elements may differ from run to run.
-        self.generators: list[torch.Generator] = []
+        self.generators: list[Any] = []  # A run that fails puts their states back. Some are Python's.
+        self.own_generators: list[torch.Generator] = []  # Those that the call has made, and then seeded.
+        self.has_seeds = False
         self.has_calls = self.has_guards = False
-        self.has_effects = False  # Of a custom operator.
+        self.has_effects = False  # Of a custom operator, or on a count.
         self._versions: dict[Node, tuple[weakref.ref[torch.Tensor], int]] = {}
         self._checkpoints: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._roots: dict[Value, Value] = {}
@@ -105,6 +107,11 @@ class Tape:
         self.varying.add(value)
         self.bind(tensor, value)
         return value
+
+    def add_generator(self, generator: torch.Generator) -> None:
+        known = [x for x in (*self.generators, *self.own_generators) if isinstance(x, torch.Generator)]
+        if eager.identity_of(generator) not in map(eager.identity_of, known):
+            self.generators.append(generator)
 
     def add_table(self) -> Value:
         self.tables.append(self.placeholder("floats", None))

@@ -1,7 +1,7 @@
-"""What a call does to the tensors that it is given, beyond their values: `requires_grad_`, `retain_grad`, and
-changes of view such as `unsqueeze_`.
+"""What a call does to the tensors that it is given, beyond their values.
 
-The first and the last come before the plan, so that autograd saves each tensor at the version that it keeps.
+That is `requires_grad_`, `retain_grad`, and changes of view such as `unsqueeze_`. The first and the last come
+before the plan, so that autograd saves each tensor at the version that it keeps.
 """
 
 from collections.abc import Callable, Mapping

@@ -24,17 +24,18 @@ from typing import Any
 import torch
 
 from fatwood._capture.refusal import Refuse, UnreplayableError
-from fatwood._capture.watch import interception, kinds, libraries, natives
+from fatwood._capture.watch import flex, interception, kinds, libraries, natives, repeatable
 from fatwood._capture.watch.bytecode import PARTS_OF_FUNCTIONS, reads_of
-from fatwood._capture.watch.flex import StandIns
 from fatwood._capture.watch.interception import Args, Call, Handler, Interception, Kwargs, caller, giving
 from fatwood._capture.watch.natives import Behavior
 from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.origins import is_library, module_of, package_of, user_line
 from fatwood._capture.watch.reach import expose_within_reach
+from fatwood._capture.watch.stand_ins import StandIns, Watcher
 from fatwood._capture.watch.state import State, is_atomic, names_in_getter
 from fatwood._pytorch import eager, torchscript
 from fatwood._pytorch import natives as of_torch
+from fatwood._pytorch.flex import is_function as is_flex_attention
 
 # These call what they are given.
 HIGHER_ORDER = (
@@ -54,11 +55,13 @@ LIST_WRITERS = frozenset(["append", "clear", "extend", "insert", "pop", "remove"
 class Calls:
     def __init__(self, refuse: Refuse, is_watched: Callable[[types.FrameType], bool]) -> None:
         self.stand_ins = StandIns()
-        self.state = State(refuse, self._meet, self._note_context, self.stand_ins.add)
+        self.counters = repeatable.Counters(refuse)
+        self.state = State(refuse, self._meet, self._note_context, self._stand_in_for, self._meet_counter)
         self.interception = Interception(is_watched)
         self.probes: dict[Any, eager.Probe] = {}  # Calls that read a setting.
         self.warnings: list[Callable[[], None]] = []  # Each gives one again.
         self.writing_lines: dict[Node, str] = {}  # For each list that was written to.
+        self.appends: collections.Counter[Node] = collections.Counter()  # How often to each, in this thread.
         self.imports: set[str] = set()
         self.passing_addresses: set[str] = set()  # What `id` has given for objects that the call made.
         self.may_draw_unseen = False
@@ -67,6 +70,7 @@ class Calls:
         self.override: Callable[[Any], Handler | None] | None = None
         self.on_pass: Handler | None = None  # For a call of autograd's engine.
         self.on_new_class: Handler | None = None  # For one that gives a tensor another class.
+        self.on_repeatable: Handler | None = None  # For those of repeatable.py. It gives None to decline.
         self._refuse = refuse
         self._switched: dict[eager.Probe, Any] = {}  # What each setting was before the call first set it.
         self._methods: list[Any] = []  # The native methods that the call can reach.
@@ -91,7 +95,7 @@ class Calls:
     def release(self) -> None:
         """The user's objects must not wait for the collector."""
         self.interception.clear()
-        self.on_pass = self.on_new_class = None
+        self.on_pass = self.on_new_class = self.on_repeatable = None
         for holder in (self.probes, self._methods, self._behaviors):
             holder.clear()
 
@@ -127,6 +131,39 @@ class Calls:
             if not isinstance(native, type) and not interception.is_possible(native):
                 self._on_hidden(native)
 
+    def _stand_in_for(self, function: types.FunctionType) -> bool:
+        if is_flex_attention(function):
+            self.stand_ins.add(function, flex.usual_call)
+        elif repeatable.is_function(function):
+            self.stand_ins.add(function, functools.partial(self._on_repeatable_function, function))
+        else:
+            return False
+        return True
+
+    def _on_repeatable_function(
+        self, function: types.FunctionType, _watcher: Watcher, args: Args, kwargs: Kwargs
+    ) -> Callable[[], Any] | None:
+        call = self.on_repeatable and self.on_repeatable(function, args, kwargs)
+        return functools.partial(call[0], *call[1], **call[2]) if call else None
+
+    def _on_repeatable_method(self, method: Any, args: Args, kwargs: Kwargs) -> Call | None:
+        owner = method.__self__
+        function = getattr(type(owner), method.__name__)
+        if not (call := self.on_repeatable and self.on_repeatable(function, (owner, *args), kwargs)):
+            self._on_effect(method, args, kwargs)
+        return call or None
+
+    def _meet_counter(self, node: Node) -> None:
+        self.counters.add(node)
+        self.interception.add(next, self._on_next)
+
+    def _on_next(self, native: Any, args: Args, _kwargs: Kwargs) -> Call | None:
+        if not args or not self.counters.take(args[0]):
+            return None
+        if not (call := self.on_repeatable and self.on_repeatable(native, args[:1], {})):
+            self._refuse("advances a count in a checkpoint or a backward pass")
+        return call or None
+
     def _note_context(self, kind: type) -> None:
         for base, context in natives.CONTEXTS.items():
             if issubclass(kind, base):
@@ -148,6 +185,7 @@ class Calls:
             self.state.expose(owner)
         elif name in LIST_WRITERS and (node := self.state.by_identity.get(id(owner))):
             self.writing_lines[node] = user_line()
+            self.appends[node] += name == "append"
 
     def _handler_of(self, native: Any, owner: Any) -> Handler | None:
         if self.override and owner is not None and (handler := self.override(native)):
@@ -156,6 +194,8 @@ class Calls:
             return self._on_import
         if owner is not None and of_torch.runs_the_engine(native, owner):
             return lambda *call: self.on_pass and self.on_pass(*call)
+        if repeatable.is_method(native, owner):
+            return self._on_repeatable_method
         if of_torch.changes_the_class(native) and package_of(natives.name_of(native)[0]) == "torch":
             return lambda *call: self.on_new_class and self.on_new_class(*call)
         key = (

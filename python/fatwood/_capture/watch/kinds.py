@@ -8,6 +8,7 @@ import datetime
 import decimal
 import enum
 import functools
+import itertools
 import logging
 import operator
 import pathlib
@@ -193,6 +194,8 @@ def _find_structure(kind: type) -> Structure:
         return Structure(Kind.FIXED, has_dict=True)
     if issubclass(kind, logging.Logger):
         return Structure(Kind.FIXED, has_dict=True)
+    if kind is itertools.count:  # repeatable.py accounts for its state.
+        return Structure(Kind.FIXED)
     if issubclass(kind, (*FIXED, MEMOIZED)) or kind is object or package in ("typing", "typing_extensions"):
         return Structure(Kind.FIXED)
     if issubclass(kind, numpy.void):  # It is a view of an array.

@@ -1,8 +1,8 @@
 """Finds the lists that a call can only append to, such as that in which a hook collects activations.
 
-Such a log is longer at every call, so no guard on its items would hold twice. It needs none if nothing can have
-read them. The evidence is in the bytecode: the list is reached only by names, and wherever the code that has run
-loads one of those names, it goes straight on to `.append(` or `.extend(`.
+Such a log is longer at every call, so no guard on its items would hold twice. It needs none if nothing can
+have read them. The evidence is in the bytecode: the list is reached only by names, and wherever the code that
+has run loads one of those names, it goes straight on to `.append(` or `.extend(`.
 """
 
 import types

@@ -20,11 +20,11 @@ from fatwood._capture.refusal import Refuse
 from fatwood._capture.watch import libraries
 from fatwood._capture.watch.bytecode import Chain, reads_of
 from fatwood._capture.watch.calls import Calls
-from fatwood._capture.watch.flex import is_stand_in
 from fatwood._capture.watch.kinds import Kind, structure_of
 from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.origins import is_library, module_of, package_of
 from fatwood._capture.watch.reach import expose_within_reach
+from fatwood._capture.watch.stand_ins import is_stand_in
 from fatwood._pytorch import distributed, eager
 from fatwood._pytorch import natives as of_torch
 
@@ -231,6 +231,7 @@ class Monitor:
         self._add_imports()
         for chain in self._imports:
             self.state.add_import(chain[:1])
+        self.calls.counters.check()
         self.state.settle_libraries()
         self.state.guard_caches()
 

@@ -10,6 +10,7 @@ import builtins
 import collections
 import gc
 import inspect
+import itertools
 import operator
 import sys
 import types
@@ -17,7 +18,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from fatwood._capture.refusal import Refuse
-from fatwood._capture.watch import kinds, libraries, memoized, natives
+from fatwood._capture.watch import kinds, libraries, memoized, natives, repeatable
 from fatwood._capture.watch.bytecode import RAW_ACCESSORS, Chain, Key, reads_of
 from fatwood._capture.watch.kinds import Absent, Kind, structure_of
 from fatwood._capture.watch.nodes import (
@@ -31,7 +32,7 @@ from fatwood._capture.watch.nodes import (
 )
 from fatwood._capture.watch.origins import is_library, module_of
 from fatwood._core import Fetch
-from fatwood._pytorch import eager, flex
+from fatwood._pytorch import eager
 
 MOST_NODES = 200_000
 MOST_IN_A_SHORT_TUPLE = 64  # A longer one that holds only atoms is an atom.
@@ -59,9 +60,13 @@ class State:
         refuse: Refuse,
         meet_native: Callable[[Any], None],
         note_context: Callable[[type], None],
-        meet_flex_attention: Callable[[types.FunctionType], None],
+        stand_in_for: Callable[[types.FunctionType], bool],
+        meet_counter: Callable[[Node], None],
     ) -> None:
-        """`meet_native` gets each native callable in reach, since any might be called unseen."""
+        """`meet_native` gets each native callable in reach, since any might be called unseen.
+
+        `stand_in_for` gets each Python function, and says whether something else will run in its place.
+        """
         self.nodes: list[Node] = []
         self.by_identity: dict[int, Node] = {}
         self.constants: dict[Node, None] = {}  # The roots that are the same objects at every call.
@@ -79,7 +84,7 @@ class State:
         self.entered: dict[tuple[int, Node], types.CodeType] = {}  # By its identity and its globals.
         self.has_native_code = self._is_all_exposed = False
         self._refuse, self._meet_native, self._note_context = refuse, meet_native, note_context
-        self._meet_flex_attention = meet_flex_attention
+        self._stand_in_for, self._meet_counter = stand_in_for, meet_counter
         self._unopened: collections.deque[Node] = collections.deque()
         self._waiting: dict[Any, list[Node]] = collections.defaultdict(
             list
@@ -310,6 +315,8 @@ class State:
         value, structure = node.value, structure_of(type(node.value))
         if node.kind is Kind.OPAQUE and not libraries.is_output_stream(value):
             self._refuse(f"uses {node.path}, whose state cannot be seen (a {type(value).__name__})")
+        elif type(value) is itertools.count:
+            self._meet_counter(node)
         elif node.kind is Kind.FUNCTION:
             self._open_function(node)
         elif node.kind is Kind.CLASS:
@@ -378,15 +385,15 @@ class State:
             if natives.owner_of(function) is not None:  # Each lookup of a method makes a new object.
                 # The object of a refused method is idle.
                 is_refused = natives.behavior_of(function) is natives.Behavior.EFFECT
+                is_refused &= not repeatable.is_method(function, natives.owner_of(function))
                 self._link_fields(node, ["__qualname__"] + ["__self__"] * (not is_refused))
         else:
             self._open_native_function(node)
 
     def _open_python_function(self, node: Node) -> None:
         function, code = node.value, node.value.__code__
-        if flex.is_function(function):  # Its own code will not run.
+        if self._stand_in_for(function):
             self.identified[node] = None
-            self._meet_flex_attention(function)
             return
         is_the_users = not is_library(function.__globals__)
         may_be_new = code.co_flags & inspect.CO_NESTED or code.co_name == "<lambda>"
