@@ -16,7 +16,7 @@ PACKAGE_LAYERS = [["_core", "_options"], ["_system", "_diagnostics"], ["_pytorch
 PACKAGE_LAYERS += [["_autograd", "_verify", "_export"], ["_capture", "_dynamo", "_generation"]]
 PACKAGE_LAYERS += [["_inspect", "_integrations", "backend", "freezing"], ["__init__"], ["__main__"]]
 CAPTURE_LAYERS = [
-    ["__init__", "prologue", "refusal", "updates"],
+    ["__init__", "offloading", "prologue", "refusal", "updates"],
     ["watch"],
     ["record"],
     ["guard"],
@@ -106,7 +106,7 @@ def attributes_in(tree):
 def test_only_one_package_uses_what_is_private_to_pytorch():
     """Elsewhere a private attribute must be the standard library's, or one of Fatwood's own classes'.
 
-    The integration with transformers may use that library's.
+    An integration may use its library's.
     """
     trees = {module: tree for module, tree in TREES.items() if part_of(module, "fatwood") != "_pytorch"}
     uses = [(module, *use) for module, tree in trees.items() for use in set(attributes_in(tree))]
@@ -116,7 +116,7 @@ def test_only_one_package_uses_what_is_private_to_pytorch():
         for module, owner, name in uses
         if is_private(name) and not name.startswith("_fatwood")
         if owner.startswith("torch")
-        or not (name in own or ".transformers." in module or re.match(r"(sys|logging)\b", owner))
+        or not (name in own or "._integrations." in module or re.match(r"(sys|logging)\b", owner))
     ]
     for module, tree in trees.items():
         offences += [f"{module}: {name}" for name in imported_names(tree) if re.match(r"torch.*\._", name)]

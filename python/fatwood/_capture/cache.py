@@ -7,6 +7,7 @@ call is recorded. If it cannot be, it runs as Python, plainly or with each of it
 import contextlib
 import dataclasses
 import enum
+import functools
 import inspect
 import threading
 import time
@@ -20,7 +21,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fatwood import _core
-from fatwood._capture import prologue, scope
+from fatwood._capture import offloading, prologue, scope
 from fatwood._capture.oracle import Oracle
 from fatwood._capture.record.recorder import Read, Way
 from fatwood._capture.record.symbols import History
@@ -74,6 +75,8 @@ class CacheGroup:
         self.options, self.strict, self._wrap_module = options, strict, wrap_module
         self.warner = uncompiled.Warner("Fatwood runs calls as Python.")
         self._modules, self._loops = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self.is_offloading = False  # Once it is, modules that are alike share a cache.
+        self._alike: weakref.WeakValueDictionary[Any, Cache] = weakref.WeakValueDictionary()
         self.updates = Updates(lambda: Cache(CacheGroup(options, wrap_module, strict=False)).call)
 
     def loop_cache(self, model: torch.nn.Module, kind: Any) -> "Cache":
@@ -89,11 +92,16 @@ class CacheGroup:
     def call_module(self, module: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
         if hasattr(type(module), "_fatwood_cache") and module._fatwood_cache._group is self:
             return scope.plain_module_call(module, *args, **kwargs)  # A method of a proxy calls the proxy.
-        cache = self._modules.get(module) or self._modules.setdefault(module, Cache(self))
+        cache = self._modules.get(module) or self._modules.setdefault(module, self._new_cache(module))
         # The hooks of these must run as Python, around a compiled `forward`.
-        if distributed.is_sharded(module) or scope.has_moving_hook(module):
+        if distributed.is_sharded(module) or scope.has_moving_hook(module) or offloading.is_hooked(module):
             return scope.plain_module_call(self._wrap_module(module, cache), *args, **kwargs)
         return cache.call(types.MethodType(scope.plain_module_call, module), args, kwargs)
+
+    def _new_cache(self, module: torch.nn.Module) -> "Cache":
+        self.is_offloading |= offloading.moves_weights(module)
+        cache = Cache(self)
+        return self._alike.setdefault(offloading.likeness(module), cache) if self.is_offloading else cache
 
 
 class Cache:
@@ -116,12 +124,16 @@ class Cache:
         self._history = History()
         self._refusals: dict[Any, Refusal] = {}
         self._distributed: set[Any] = set()  # The kinds of call that are compiled in parts.
+        # For a kind of call, a module in it whose weights are moved. It holds while they are.
+        self._offloaded: dict[Any, weakref.ref[torch.nn.Module]] = {}
         self._attempts: Counter[Any] = Counter()
         self._values_read: dict[Any, set[str]] = defaultdict(set)
 
     def call(self, function: Function, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
         if thread.is_inlining:
             return self._call_inside_another(function, args, kwargs)
+        if type(function) is functools.partial and (hooked := offloading.around(function, self.call)):
+            return hooked(*args, **kwargs)
         if eager.saved_tensor_hooks(True) is None:
             return self._choose(function, args, kwargs, [None], 0)
         if checkpoint := eager.open_checkpoint():
@@ -269,7 +281,17 @@ class Cache:
         if kind in self._distributed or distributed.spans_collectives(getattr(function, "__self__", None)):
             self._distributed.add(kind)
             return PythonMode.BY_MODULE
-        return None
+        return PythonMode.BY_MODULE if self._is_offloaded(kind, function) else None
+
+    def _is_offloaded(self, kind: Any, function: Function) -> bool:
+        """A search of the model is only made in the place of a recording."""
+        if kind in self._offloaded and offloading.moves_weights(self._offloaded[kind]()):
+            return True
+        is_refused = kind in self._refusals or self._recordings >= MOST_RECORDINGS
+        found = None if is_refused else offloading.first_inside(getattr(function, "__self__", None))
+        if found is not None:
+            self._offloaded[kind], self._group.is_offloading = weakref.ref(found), True
+        return found is not None
 
     def _mode_after_refusal(self, call: Any) -> PythonMode | None:
         function = call[2]
@@ -333,7 +355,9 @@ class Cache:
                 self._replays = [replay, *self._replays]
         if replay and not self._group.options.fallback:
             self._compile(replay)
-        if refusal := recording.refusal:
+        if recording.offloaded is not None:
+            self._offloaded[kind] = weakref.ref(recording.offloaded)
+        elif refusal := recording.refusal:
             self._attempts[kind] += 1
             is_final = not refusal.is_transient or self._attempts[kind] >= ATTEMPTS
             if is_final:

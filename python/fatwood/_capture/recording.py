@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from fatwood._capture import offloading
 from fatwood._capture.guard.guards import GuardWriter
 from fatwood._capture.record.effects import Effects
 from fatwood._capture.record.escapes import Escapes
@@ -53,6 +54,7 @@ class Recording:
     ) -> None:
         self.refusal: Refusal | None = None
         self.checks: list[Read] = []  # Like `reads`, but known only after `conclude`.
+        self.offloaded: torch.nn.Module | None = None  # The module that it was given up for, if any.
         self.title, self._line = title, line
         self._call = function, args, kwargs
         self._live = contextlib.ExitStack()
@@ -102,6 +104,11 @@ class Recording:
 
     def give_up(self, reason: str) -> None:
         self._refuse(reason)
+
+    def meet_offloaded(self, module: torch.nn.Module) -> None:
+        if not self.refusal:
+            self.offloaded = module
+            self._refuse(offloading.REASON)
 
     def run(self) -> Any:
         function, args, kwargs = self._call

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
+from fatwood._capture import offloading
 from fatwood._capture.updates import Updates
 from fatwood._capture.watch import libraries
 from fatwood._capture.watch.monitor import call_for_the_user
@@ -80,8 +81,13 @@ def inlining(recording: "Recording | None") -> contextlib.AbstractContextManager
 
 
 def _call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    is_hooked = "forward" in vars(module)
+    if is_hooked and thread.recording and offloading.moves_weights(module):
+        thread.recording.meet_offloaded(module)
     if thread.group and thread.may_compile:
         return thread.group.call_module(module, args, kwargs)
+    if is_hooked and thread.is_inlining and (stand_in := offloading.stand_in_for(module)):
+        return stand_in(module, *args, **kwargs)
     return plain_module_call(module, *args, **kwargs)
 
 

@@ -344,6 +344,12 @@ def count_forward_hooks(model: torch.nn.Module) -> int:
     return own + len(shared._global_forward_hooks) + len(shared._global_forward_pre_hooks)
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether a call of it does more than its `forward`."""
+    names = ("_forward_hooks", "_forward_pre_hooks", *BACKWARD_HOOKS)
+    return any(vars(module)[name] or vars(torch.nn.modules.module)[f"_global{name}"] for name in names)
+
+
 def gives_no_tensor(target: OpOverload) -> bool:
     """Whether it has results, and all are Python values."""
     returns = target._schema.returns
