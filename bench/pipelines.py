@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Time whole jobs of pretrained models on the CPU, with their libraries' default settings, against eager.
 
-A job is a list of requests of different lengths. Once Fatwood has settled, the two engines take each request in
-turn, so that a busy machine slows both alike.
+A job is a list of requests of different lengths. Once Fatwood has settled, the two engines take each
+request in turn, so that a busy machine slows both alike.
 """
 
 import argparse
@@ -10,7 +10,6 @@ import statistics
 import time
 
 import numpy as np
-import torch
 import transformers
 
 import fatwood
