@@ -45,6 +45,10 @@ def gpu_architecture():
     return min(10 * major + minor, int(os.environ.get("FATWOOD_CUDA_LIMIT") or 1000))
 
 
+def needs_hopper(reason):
+    return pytest.mark.skipif(torch.cuda.is_available() and gpu_architecture() != 90, reason=reason)
+
+
 @contextlib.contextmanager
 def gpu_limited_to(length):
     """The process may reserve only that many bytes."""

@@ -11,22 +11,16 @@ from torch.nn import functional
 import fatwood
 from support import (
     CALLS_BEFORE_A_GRAPH,
-    gpu_architecture,
     mostly_swept,
     needs_gpu,
+    needs_hopper,
     relative_error,
     run_graph,
     trace,
 )
 from test_tiled import draw, launched
 
-pytestmark = needs_gpu
-
-
-@pytest.fixture(autouse=True)
-def _on_hopper():
-    if gpu_architecture() != 90:
-        pytest.skip("only Hopper's kernel sums down the columns")
+pytestmark = [needs_gpu, needs_hopper("only Hopper's kernel sums down the columns")]
 
 
 def masked_sums(y, like):

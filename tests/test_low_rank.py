@@ -9,24 +9,18 @@ from torch.nn import functional
 import fatwood
 from support import (
     CALLS_BEFORE_A_GRAPH,
-    gpu_architecture,
     mostly_swept,
     needs_gpu,
+    needs_hopper,
     relative_error,
     run_graph,
     trace,
 )
 from test_tiled import assert_right, draw, laid_out, launched, random_side
 
-pytestmark = needs_gpu
+pytestmark = [needs_gpu, needs_hopper("only Hopper's kernel takes a second product")]
 
 EPILOGUES = [lambda y, like: [y], lambda y, like: [y + like], lambda y, like: [y, functional.silu(like) * y]]
-
-
-@pytest.fixture(autouse=True)
-def _on_hopper():
-    if gpu_architecture() != 90:
-        pytest.skip("only Hopper's kernel takes a second product")
 
 
 @pytest.mark.parametrize("seed", mostly_swept(range(200), *range(24)))

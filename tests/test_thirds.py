@@ -4,19 +4,13 @@ import pytest
 import torch
 
 import fatwood
-from support import CALLS_BEFORE_A_GRAPH, gpu_architecture, graphs_for_short_plans, needs_gpu, relative_error
+from support import CALLS_BEFORE_A_GRAPH, graphs_for_short_plans, needs_gpu, needs_hopper, relative_error
 from test_tiled import laid_out, launched
 
-pytestmark = needs_gpu
+pytestmark = [needs_gpu, needs_hopper("only sm_90 takes this way by default")]
 
 # Rows, depth and columns. The last two are cut along the depth.
 SIZES = [(70_000, 100, 120), (20_001, 257, 131), (2048, 4096, 1024), (256, 50_001, 100), (72, 200_000, 40)]
-
-
-@pytest.fixture(autouse=True)
-def _needs_hopper():
-    if gpu_architecture() != 90:
-        pytest.skip("only sm_90 takes this way by default")
 
 
 def own_matmul(a, b):

@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import fatwood
 from fatwood._options import Options
 from fatwood._run.compiler import compile_graph
-from support import gpu_architecture, needs_gpu, needs_torch, relative_error, replay
+from support import gpu_architecture, needs_gpu, needs_hopper, needs_torch, relative_error, replay
 
 OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 BOUNDS = {torch.bfloat16: 1e-2, torch.float16: 2e-3}
@@ -30,10 +30,7 @@ def _tensor_cores():
         pytest.skip("the kernel needs sm_80")
 
 
-@pytest.fixture
-def _hopper():
-    if gpu_architecture() != 90:
-        pytest.skip("only the kernel for sm_90 takes FP8, and heads wider than 256")
+on_hopper = needs_hopper("only the kernel for sm_90 takes FP8, and heads wider than 256")
 
 
 def scattered(draw, dtype, *shape):
@@ -104,13 +101,13 @@ def test_random_shapes(seed, capfd, monkeypatch):
     check_random_shape(seed, *WIDTHS[seed % len(WIDTHS)], capfd, monkeypatch)
 
 
-@pytest.mark.usefixtures("_hopper")
+@on_hopper
 @pytest.mark.parametrize("seed", range(16))
 def test_wide_heads(seed, capfd, monkeypatch):
     check_random_shape(seed, *WIDE[seed % len(WIDE)], capfd, monkeypatch)
 
 
-@pytest.mark.usefixtures("_hopper")
+@on_hopper
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_wide_heads_with_more_tasks_than_blocks_take_the_kernel_by_default(is_causal, capfd, monkeypatch):
     inputs = torch.randn(3, 1, 17, 1100, 512, device="cuda").bfloat16()
@@ -173,7 +170,7 @@ def test_the_result_is_written_straight_into_a_concatenation(capfd, monkeypatch)
 FP8_ERRORS = 0.02, 0.07
 
 
-@pytest.mark.usefixtures("_hopper")
+@on_hopper
 @pytest.mark.parametrize("seed", range(20))
 def test_fp8_at_random_shapes(seed):
     draw = random.Random(seed)
@@ -190,7 +187,7 @@ def test_fp8_at_random_shapes(seed):
     assert FP8_ERRORS[0] < error < FP8_ERRORS[1]
 
 
-@pytest.mark.usefixtures("_hopper")
+@on_hopper
 def test_fp8_takes_tiles_of_any_magnitudes():
     query, key, value = torch.randn(3, 1, 4, 2048, 128, device="cuda").bfloat16()
     query[:, 0] *= 2**20
@@ -204,14 +201,14 @@ def test_fp8_takes_tiles_of_any_magnitudes():
         assert relative_error(*parts) < FP8_ERRORS[1]
 
 
-@pytest.mark.usefixtures("_hopper")
+@on_hopper
 def test_fp8_loses_nothing_of_a_long_mix():
     query, key, value = (torch.randn(1, 1, n, 128, device="cuda").half() for n in (1024, 50000, 50000))
     inputs = query, key, value + 3, None, False
     assert relative_error(own_attention(*inputs, precision="fp8"), exactly(*inputs)) < 5e-3
 
 
-@pytest.mark.usefixtures("_hopper")
+@on_hopper
 def test_fp8_keeps_a_nan_to_the_rows_that_see_it():
     query, key, value = torch.randn(3, 1, 2, 1100, 64, device="cuda").half()
     key[0, 0, 200, 5] = query[0, 1, 7, 0] = math.nan

@@ -205,7 +205,8 @@ class Recording:
         has_unguarded_reads = any(read.way is not Way.FIXED for read in self.reads)
         if overlapping_groups(self._inputs, written):
             if _trains(real) or has_unguarded_reads:
-                raise UnreplayableError("writes to inputs that overlap, and has gradients")
+                also = "has gradients" if _trains(real) else "reads a tensor's changing value"
+                raise UnreplayableError(f"writes to inputs that overlap, and {also}")
             return real
         is_in_doubt = self._may_be_anothers(real.changes)
         is_needed = _trains(real) or is_in_doubt or has_unguarded_reads
