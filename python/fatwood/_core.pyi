@@ -118,6 +118,7 @@ def call(
     is_backward: bool,
     is_guard: bool,
     is_hosts: bool,
+    writes_in_place: bool,
     generator: object | None,
 ) -> Lowered:
     """The arguments are the fields of `fw_aten_call`."""

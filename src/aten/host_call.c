@@ -2,7 +2,7 @@
 #include "aten/storage.h"
 
 typedef struct {
-    fw_ids operands, sizes, written;
+    fw_ids operands, tensors, sizes, written;
     FW_VECTOR(fw_window) windows;
 } host_arguments;
 
@@ -16,6 +16,7 @@ static void gather(fw_trace *trace, const fw_arg *args, uint32_t count, host_arg
             const fw_storage *storage = fw_storage_of(trace, arg->tensor);
             FW_PUSH(trace->context, found->operands,
                     fw_expose(trace->graph, storage->value, storage->strides));
+            FW_PUSH(trace->context, found->tensors, arg->tensor);
             FW_PUSH(trace->context, found->windows, fw_window_of(trace, arg->tensor));
             // An opaque tensor has no value here, so the host writes to it directly.
             if (arg->is_written && fw_tensor_meta(trace, arg->tensor)->dtype != FW_OPAQUE) {
@@ -60,9 +61,33 @@ static fw_value add_written(fw_trace *trace, fw_value call, uint32_t number, fw_
                       fw_dense_strides(trace->algebra, meta->sizes, fw_row_major()));
 }
 
+// Of the written tensors, the first that shares its storage, or FW_NONE.
+static uint32_t first_written(const fw_trace *trace, const host_arguments *found, fw_tensor tensor) {
+    for (uint32_t n = 0; n < found->written.count; n++) {
+        if (fw_storage_of(trace, found->written.at[n]) == fw_storage_of(trace, tensor)) {
+            return n;
+        }
+    }
+    return FW_NONE;
+}
+
+// The whole storage, as the step that writes it in place leaves it.
+static void take_written(fw_trace *trace, fw_value call, uint32_t number, fw_tensor written) {
+    fw_storage *storage = fw_storage_of(trace, written);
+    bool is_input = storage->hosts != FW_NONE && fw_node_of(trace->graph, storage->hosts)->op == FW_OP_INPUT;
+    storage->value = add_result(trace->graph, call, number, fw_tensor_meta(trace, written),
+                                fw_shape_of(trace->graph, storage->value), storage->strides);
+    storage->hosts = is_input ? storage->hosts : storage->value;
+    storage->is_written_late |= trace->is_backward;
+}
+
 static fw_value add_step(fw_trace *trace, const fw_aten_call *call, host_arguments *found,
                          bool is_alternative) {
     gather(trace, call->args, call->arg_count, found);
+    for (uint32_t n = 0; call->writes_in_place && !is_alternative && n < found->tensors.count; n++) {
+        uint32_t written = first_written(trace, found, found->tensors.at[n]);
+        found->windows.at[n].target = written == FW_NONE ? 0 : 1 + call->result_count + written;
+    }
     fw_call step = {.id = call->id,
                     .windows = found->windows.at,
                     .sizes = found->sizes,
@@ -97,7 +122,11 @@ void fw_call_host(fw_trace *trace, const fw_aten_call *call) {
     }
     for (uint32_t n = 0; n < found.written.count; n++) {
         fw_tensor written = found.written.at[n];
-        fw_tensor_write(trace, written, add_written(trace, node, call->result_count + n, written));
+        if (!call->writes_in_place) {
+            fw_tensor_write(trace, written, add_written(trace, node, call->result_count + n, written));
+        } else if (first_written(trace, &found, written) == n) {
+            take_written(trace, node, call->result_count + n, written);
+        }
     }
 }
 

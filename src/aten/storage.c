@@ -125,7 +125,7 @@ fw_window fw_window_of(const fw_trace *trace, fw_tensor tensor) {
     const fw_storage *storage = fw_storage_of(trace, tensor);
     const fw_meta *first = fw_tensor_meta(trace, storage->first);
     fw_window window = {false, meta->sizes, meta->strides,
-                        fw_expr_sub(trace->algebra, meta->offset, storage->offset)};
+                        fw_expr_sub(trace->algebra, meta->offset, storage->offset), 0};
     window.is_view = window.offset != FW_ZERO || !fw_dims_equal(meta->sizes, first->sizes) ||
                      !fw_dims_equal(meta->strides, first->strides) ||
                      !fw_dims_equal(first->strides, storage->strides);

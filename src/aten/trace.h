@@ -79,6 +79,7 @@ typedef struct {
     bool has_effects, is_backward, is_guard; // As in `fw_call`.
     uint32_t checkpoint;                     // As in `fw_origin`.
     bool is_hosts; // Python arithmetic, an assertion, or whatever else the front end wants left to the host.
+    bool writes_in_place; // If it falls back, its step writes to the very tensors that it is given.
     const char *reason;   // Coming out: why it falls back, if it does or may.
     uint32_t dropped_arg; // Coming out, unless it is 0: the library's step must pass None in its place.
 
@@ -88,6 +89,7 @@ typedef struct {
 
 // A step of the host takes the call's tensors, and its FW_ARG_SIZE values, in the order in which they appear.
 // It must not write to them, unless they are opaque: it works on copies, and returns those after the results.
+// With `writes_in_place` it must write to them, and return nothing in the place of each copy.
 //
 // A call with the route LIBRARY and a `reason` has arguments that its lowering declines. A target that does
 // not want the library then gets a fallback, which has the next id.

@@ -99,6 +99,10 @@ typedef struct {
     bool is_view;
     fw_dims sizes, strides;
     fw_expr offset;
+
+    // Of a call's operand: 0, or else the call writes to that tensor, which is then its result `target - 1`.
+    // The host gives nothing for that result. The operand's value is the same afterwards, as any value is.
+    uint32_t target;
 } fw_window;
 
 typedef struct {

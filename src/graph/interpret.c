@@ -244,7 +244,7 @@ static fw_dense read_tensor(const interpreter *run, const fw_output *output) {
         }
     }
     fw_window window =
-        output->window.is_view ? output->window : (fw_window){true, node->shape, node->strides, FW_ZERO};
+        output->window.is_view ? output->window : (fw_window){true, node->shape, node->strides, FW_ZERO, 0};
     fw_dense seen = new_tensor(run, node->dtype, window.sizes);
     for (int64_t i = 0; i < seen.count; i++) {
         int64_t address = evaluate(run, window.offset, NULL) + address_of(run, &seen, window.strides, i);

@@ -52,6 +52,7 @@ static fw_window read_window(fw_reader *in) {
         window.strides = fw_read_dims(in);
         window.offset = fw_read_expr(in);
     }
+    window.target = fw_read_accept(in, "becomes") ? 1 + fw_read_below(in, FW_NONE - 1) : 0;
     return window;
 }
 

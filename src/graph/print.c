@@ -57,6 +57,9 @@ static void print_window(const printer *out, const fw_window *window) {
         print_dims(out, " ", window->strides);
         print_expr(out, " ", window->offset);
     }
+    if (window->target) {
+        fw_print(out->text, " becomes %u", window->target - 1);
+    }
 }
 
 static void print_strides(const printer *out, fw_dims shape, fw_dims strides) {

@@ -32,7 +32,7 @@
 //     x = pin(a) {number N} {: TYPE} {strides [..]}
 //     x = transfer(a) : TYPE
 //     x = ROUTINE {COMBINE}(a, ..) ATTRIBUTES {: TYPE}        As the top of routines/ROUTINE.c shows.
-//     x = call(a {window ..}, ..) id N {results N} {sizes [..]} {effects} {backward} {guard}
+//     x = call(a {window ..} {becomes RESULT}, ..) id N {results N} {sizes [..]} {effects} {backward} {guard}
 //     x = result(call) {number N} : TYPE {strides [..]}
 //
 // In a map, `i0` is the index and `j0` an index operand, which is below the first of the EXTENTS. A `bind`

@@ -253,6 +253,7 @@ static void verify_call(const fw_verifier *check) {
     const fw_call *call = &check->graph->calls.at[node->call];
     for (uint32_t i = 0; i < node->operand_count; i++) {
         verify_host_tensor(check, node->operands[i], &call->windows[i]);
+        fw_require(check, call->windows[i].target <= call->result_count, "an operand becomes no result");
     }
     for (uint32_t i = 0; i < call->sizes.count; i++) {
         require_size(check, call->sizes.at[i]);

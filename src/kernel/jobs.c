@@ -119,10 +119,40 @@ static void add_routine(fw_schedule *schedule, fw_value value) {
     FW_PUSH(schedule->context, schedule->jobs, job);
 }
 
-static void add_call(fw_schedule *schedule, const fw_node *node) {
+// Makes the copy of an operand to which a call will write, in the buffer of the result that it becomes.
+// in_place.c drops that copy wherever nothing needs the old value.
+static uint32_t add_target(fw_schedule *schedule, fw_value call, fw_value operand, uint32_t result) {
+    const fw_node *old = fw_node_of(schedule->graph, operand);
+    fw_place place = {FW_NONE, old->strides, FW_ZERO};
+    for (fw_value value = call + 1; value < schedule->graph->nodes.count && place.buffer == FW_NONE;
+         value++) {
+        const fw_node *node = fw_node_of(schedule->graph, value);
+        if (node->op == FW_OP_RESULT && node->operands[0] == call && node->result == result) {
+            place = schedule->places[value];
+        }
+    }
+    if (place.buffer == FW_NONE) { // Nothing reads that result.
+        place.buffer = fw_add_buffer(schedule, FW_BUFFER_PIN, old, old->shape, old->strides);
+    }
+    schedule->buffers.at[place.buffer].kind = FW_BUFFER_PIN;
+    schedule->buffers.at[place.buffer].is_target = true;
+    copy_to(schedule, operand, &place);
+    return place.buffer;
+}
+
+static void add_call(fw_schedule *schedule, fw_value value) {
+    const fw_node *node = fw_node_of(schedule->graph, value);
+    const fw_call *call = &schedule->graph->calls.at[node->call];
     fw_job job = {.kind = FW_JOB_CALL, .node = node};
+    uint32_t *targets = fw_ids_none(schedule->context, call->result_count);
     for (uint32_t i = 0; i < node->operand_count; i++) {
-        FW_PUSH(schedule->context, job.reads, schedule->places[node->operands[i]].buffer);
+        uint32_t target = call->windows[i].target;
+        if (target && targets[target - 1] == FW_NONE) {
+            targets[target - 1] = add_target(schedule, value, node->operands[i], target - 1);
+            FW_PUSH(schedule->context, job.writes, targets[target - 1]);
+        }
+        FW_PUSH(schedule->context, job.reads,
+                target ? targets[target - 1] : schedule->places[node->operands[i]].buffer);
     }
     FW_PUSH(schedule->context, schedule->jobs, job);
 }
@@ -208,9 +238,9 @@ void fw_list_jobs(fw_schedule *schedule) {
         } else if (fw_is_routine(node->op) || node->op == FW_OP_TRANSFER) {
             add_routine(schedule, value);
         } else if (node->op == FW_OP_CALL) {
-            call_jobs[value] = schedule->jobs.count;
-            add_call(schedule, node);
-        } else if (node->op == FW_OP_RESULT) {
+            add_call(schedule, value);
+            call_jobs[value] = schedule->jobs.count - 1;
+        } else if (node->op == FW_OP_RESULT && !schedule->buffers.at[place->buffer].is_target) {
             FW_PUSH(schedule->context, schedule->jobs.at[call_jobs[node->operands[0]]].writes, place->buffer);
         }
     }

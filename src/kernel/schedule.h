@@ -18,6 +18,7 @@ typedef struct {
     fw_buffer_kind kind;
     const fw_node *node; // Has its type and device, and unless it is temporary its shape and strides.
     fw_expr elements;    // From the first to the last.
+    bool is_target;      // A pin that starts as a copy of a call's operand, and to which that call writes.
 } fw_buffer;
 
 // Where the elements of a tensor are.

@@ -37,7 +37,7 @@ static void return_library_result(const fw_graph *graph, fw_output *output) {
     if (!output->window.is_view) {
         bool is_whole =
             fw_dims_equal(pin->shape, result->shape) && fw_dims_equal(pin->strides, result->strides);
-        output->window = (fw_window){!is_whole, pin->shape, pin->strides, FW_ZERO};
+        output->window = (fw_window){!is_whole, pin->shape, pin->strides, FW_ZERO, 0};
     }
     output->value = source->operands[0];
 }

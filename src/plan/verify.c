@@ -46,10 +46,10 @@ static fw_expr bytes_of(const verifier *check, uint32_t number) {
     return fw_expr_scale(check->schedule->algebra, buffer->elements, fw_dtype_bytes(buffer->node->dtype));
 }
 
-// No step initializes a buffer that is empty, or whose value starts as `undefined`.
+// No step initializes a buffer that is empty, or whose value starts as `undefined`, as a target's may.
 static bool has_contents(const verifier *check, uint32_t number) {
     const fw_node *node = buffer_at(check, number)->node;
-    bool is_empty = fw_is_empty(node->shape);
+    bool is_empty = fw_is_empty(node->shape) || buffer_at(check, number)->is_target;
     while (node->op == FW_OP_PIN || node->op == FW_OP_SCATTER || fw_is_plain_view(node)) {
         node = fw_node_of(check->schedule->graph, node->operands[0]);
     }
@@ -139,7 +139,9 @@ static void make_buffers(const verifier *check, const fw_step *step) {
         }
     }
     for (uint32_t n = 0; step->job->kind == FW_JOB_CALL && n < step->writes.count; n++) {
-        make_buffer(check, step, step->writes.at[n]);
+        if (buffer_at(check, step->writes.at[n])->kind == FW_BUFFER_RESULT) {
+            make_buffer(check, step, step->writes.at[n]);
+        }
     }
 }
 

@@ -190,7 +190,8 @@ void fw_serve_call(void *state) {
                          .has_effects = fw_flag_field(given, "has_effects"),
                          .is_backward = fw_flag_field(given, "is_backward"),
                          .is_guard = fw_flag_field(given, "is_guard"),
-                         .is_hosts = fw_flag_field(given, "is_hosts")};
+                         .is_hosts = fw_flag_field(given, "is_hosts"),
+                         .writes_in_place = fw_flag_field(given, "writes_in_place")};
     PyObject *generator = fw_field(given, "generator");
     fw_generator_facts facts = {0};
     if (generator != Py_None) {

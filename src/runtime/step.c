@@ -141,6 +141,9 @@ static bool run_transfer(fw_run *run, const fw_job *job) {
 
 static bool adopt_results(fw_run *run, const fw_job *job) {
     for (uint32_t n = 0; n < job->writes.count; n++) {
+        if (run->schedule->buffers.at[job->writes.at[n]].kind != FW_BUFFER_RESULT) {
+            continue; // The call has written to an operand.
+        }
         const fw_node *node = run->schedule->buffers.at[job->writes.at[n]].node;
         fw_object *tensor = &run->buffers[job->writes.at[n]];
         *tensor = run->results[node->result];

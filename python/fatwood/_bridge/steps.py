@@ -107,6 +107,8 @@ class HostStep:
     `traced` has what stands for each of its results.
     """
 
+    writes_in_place = False  # Or else it writes to copies, which it gives after its results.
+
     def __init__(
         self,
         target: Callable[..., Any],
@@ -129,10 +131,12 @@ class HostStep:
     def __call__(self, tensors: list[Any], sizes: tuple[int, ...]) -> list[Any]:
         args, kwargs = self._args.copy(), self._kwargs.copy()
         given_tensors, given_sizes = iter(tensors), iter(sizes)
-        copies: list[torch.Tensor] = []
+        copies: list[torch.Tensor | None] = []
         for key, template in self._varying:
             value = _fill(template, given_tensors, given_sizes)
-            if key in self._written:
+            if key in self._written and self.writes_in_place:
+                copies += [None] * len(flatten(value))
+            elif key in self._written:
                 value = _private_copy(template, value, copies)
             if isinstance(key, int):
                 args[key] = value
@@ -148,7 +152,7 @@ class HostStep:
         return results + copies
 
 
-def _private_copy(template: Any, value: Any, copies: list[torch.Tensor]) -> Any:
+def _private_copy(template: Any, value: Any, copies: list[torch.Tensor | None]) -> Any:
     if isinstance(template, list | tuple):
         return [_private_copy(*pair, copies) for pair in zip(template, value, strict=True)]
     if not isinstance(template, Traced) or template.is_opaque:

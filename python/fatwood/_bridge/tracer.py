@@ -421,6 +421,9 @@ class Tracer:
 
         has_effects = described.has_effects and not (is_bookkeeping and described.parameters is None)
         draws = _pytorch.call_draws(target, values, {})
+        # ATen's own may be one form among others, and a custom operator often writes a little of a large
+        # cache.
+        in_place = bool(described.written) and not draws and not described.name.startswith("aten.")
         source = source_of(node)
         imposed: Imposed | None = node.meta.get("imposed") if target is node.target else None
         if imposed and imposed.route is Route.FALLBACK and not self.options.fallback:
@@ -439,6 +442,7 @@ class Tracer:
             is_backward=_pytorch.is_in_a_pass(node),
             is_guard=bool(imposed and imposed.is_guard),
             is_hosts=is_bookkeeping or bool(imposed),
+            writes_in_place=in_place,
             generator=self._generator_facts(examples) if draws and not imposed else None,
         )
         route = Route.LIBRARY if target is _complex_copy else lowered.route
@@ -459,6 +463,7 @@ class Tracer:
             step = HostStep(
                 target, ordered | ({keys[dropped]: None} if dropped else {}), written, dtypes, traced
             )
+            step.writes_in_place = in_place and lowered.route != Route.LIBRARY
             self._add_step(
                 step,
                 Routing(Route(route), described.name, reason or IMPOSED_FALLBACK, source),

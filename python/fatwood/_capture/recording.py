@@ -217,7 +217,10 @@ class Recording:
             return real
         is_in_doubt = self._may_be_anothers(real.changes)
         is_needed = _trains(real) or is_in_doubt or has_unguarded_reads
-        if is_needed or self._recorder.has_data_sizes:
+        # Without a rehearsal, a custom operator's results are guarded, and no input is written in place
+        # before.
+        has_guards_to_shed = bool(written) and bool(self._recorder.data_sizes)
+        if is_needed or self._recorder.has_data_sizes or has_guards_to_shed:
             choices.append(Symbols())
         for symbols in choices:
             try:

@@ -1,6 +1,7 @@
 """PyTorch's part of the table of native functions. Any that it does not cover is an effect."""
 
 import re
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -100,6 +101,13 @@ def is_pure(native: Any, module: str, definer: type | None) -> bool:
     return (
         is_operator or steers_dynamo or reads_a_state or native.__name__ in PURE or native.__name__ in PAIRED
     )
+
+
+def is_dispatching(frame: types.FrameType) -> bool:
+    """Whether it only brings an operator to its kernel. That may raise the version of an operand."""
+    if frame.f_back and frame.f_code is torch.autograd.graph.increment_version.__code__:
+        frame = frame.f_back
+    return f"{frame.f_globals.get('__name__')}.".startswith(DISPATCHERS)
 
 
 def is_own_lock(lock: Any) -> bool:

@@ -210,9 +210,7 @@ class Calls:
 
     def _on_effect(self, native: Any, args: Args, kwargs: Kwargs) -> None:
         module, name = natives.name_of(native)
-        if package_of(module) == "torch" and f"{module_of(caller().f_globals)}.".startswith(
-            of_torch.DISPATCHERS
-        ):
+        if package_of(module) == "torch" and of_torch.is_dispatching(caller()):
             return
         if of_torch.is_own_lock(owner := natives.owner_of(native)):
             return
