@@ -44,7 +44,7 @@ CTEST = LD_LIBRARY_PATH="$$(printf '%s:' $(abspath $(VENV))/lib/*/site-packages/
 
 .PHONY: demo test test-sanitized test-emulated test-cuda-kernels lint format docs bench bench-edges bench-standalone bench-scaling bench-overhead frozen wheel clean
 .PHONY: sweep-graphs sweep-math sweep-operators sweep-models fuzz fuzz-compiled fuzz-python fuzz-readers library example-c matrix
-.PHONY: test-older-transformers bench-attention bench-decoding bench-matmul bench-standalone-cuda
+.PHONY: test-older-transformers bench-attention bench-decoding bench-warmup bench-matmul bench-standalone-cuda
 .PHONY: bench-llama-cpp test-released-manual sweep-verified sweep-modules sweep-cuda fuzz-gradients
 
 demo: install-demo
@@ -127,6 +127,9 @@ bench-llama-cpp: install-gguf build/limits $(LLAMA_BENCH)
 
 build/llama.cpp/bin/llama-bench:
 	micromamba create --yes --prefix $(abspath build/llama.cpp) --channel conda-forge 'llama.cpp=*=cpu*'
+
+bench-warmup: install-bench
+	$(BIN)/python bench/warmup.py
 
 bench-edges: install-bench
 	$(BIN)/python bench/edges.py
