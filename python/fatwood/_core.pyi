@@ -272,6 +272,9 @@ def cache_directory(home: bytes, /) -> bytes | None:
     """That of CUDA kernels, unless its path is too long."""
 
 def is_cache_entry(name: bytes, /) -> bool: ...
+def filter_event(monitor: object, frame: object, event: str, argument: object, /) -> None:
+    """Calls the monitor's `on_event` with the other three, unless its tables say that there is no need."""
+
 def pause_watching(pauses: bool, /) -> None:
     """Stops this thread's handlers of native calls, and from Python 3.11 on its profiler. Pauses nest."""
 
@@ -287,7 +290,7 @@ def set_handlers(handlers: dict[int, Any] | None, /) -> dict[int, Any] | None:
     """This thread's, by the identity of what they handle. Returns the earlier ones.
 
     A handler takes the callable, a tuple and a dict. It returns None, or those three for another call to
-    make.
+    make. In a tuple, it is followed by the only classes of a first argument that it is for.
     """
 
 def guards(root: object, register_count: int, absent: object, /) -> Guards:

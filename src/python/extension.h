@@ -45,11 +45,23 @@ typedef struct {
     void *data;
 } fw_tensor_facts;
 
+// The attributes that events.c reads.
+#define FW_EVENT_NAMES(X) \
+    X(blind_depth) X(skipped) X(idle) X(own) X(reflective) X(on_event) X(state) X(special_methods) X(calls) X(harmless) X(f_back) X(f_code) X(f_globals)
+
+typedef struct {
+#define X(name) PyObject *name;
+    FW_EVENT_NAMES(X)
+#undef X
+    PyObject *name;
+} fw_event_names;
+
 typedef struct {
 #define X(name) PyObject *name;
     FW_CALLBACKS(X)
 #undef X
     fw_tensors tensors;
+    fw_event_names event_names;
     PyObject *requires_grad_name, *record_type;
     PyObject *unsupported_error, *unavailable_error;
     fw_pool pool;
@@ -196,6 +208,10 @@ typedef struct {
 
 bool fw_read_loop(const fw_module *module, PyObject *record, fw_gil *gil, fw_python_loop *made);
 void fw_write_progress(const fw_repetition *loop, PyObject *record); // An exception may be set.
+
+// events.c
+void fw_intern_event_names(fw_event_names *names); // An exception may be set.
+PyObject *fw_filter_event(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 // generators.c
 PyObject *fw_philox_word(PyObject *module, PyObject *args);

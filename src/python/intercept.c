@@ -38,7 +38,10 @@ static _Thread_local PyObject *handlers; // A dict, by the identity of the calla
 static redirection *redirection_of(const PyObject *callable) {
     for (size_t n = 0; n < redirections.count; n++) {
         if (redirections.at[n].callable == callable) {
-            return &redirections.at[n];
+            redirection found = redirections.at[n]; // Those that are called most move to the front.
+            redirections.at[n] = redirections.at[n / 2];
+            redirections.at[n / 2] = found;
+            return &redirections.at[n / 2];
         }
     }
     return NULL;
@@ -84,10 +87,24 @@ static PyObject *make_call(PyObject *call, const redirection *intercepted) {
     return result;
 }
 
+// A handler may come with the only classes of a first argument that it wants to hear of.
+static PyObject *handler_for(PyObject *entry, PyObject *const *args, size_t flagged) {
+    if (!entry || !PyTuple_Check(entry)) {
+        return entry;
+    }
+    for (Py_ssize_t n = 1; flagged & (SIZE_MAX >> 1) && n < PyTuple_Size(entry); n++) {
+        if (PyTuple_GetItem(entry, n) == (PyObject *)Py_TYPE(args[0])) {
+            return PyTuple_GetItem(entry, 0);
+        }
+    }
+    return NULL;
+}
+
 // A new reference to None, or to the call that the thread's handler wants in place of this one.
 static PyObject *ask_handler(PyObject *callable, PyObject *const *args, size_t count, PyObject *names) {
     PyObject *identity = PyLong_FromVoidPtr(callable);
-    PyObject *handler = identity ? Py_XNewRef(PyDict_GetItemWithError(handlers, identity)) : NULL;
+    PyObject *entry = identity ? PyDict_GetItemWithError(handlers, identity) : NULL;
+    PyObject *handler = Py_XNewRef(handler_for(entry, args, count));
     Py_XDECREF(identity);
     if (!handler) {
         return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);

@@ -177,6 +177,7 @@ static PyMethodDef methods[] = {
     {"generate", fw_generate, METH_VARARGS, NULL},
     {"guards", fw_new_guards, METH_VARARGS, NULL},
     {"match", (PyCFunction)(void (*)(void))fw_match, METH_FASTCALL, NULL},
+    {"filter_event", (PyCFunction)(void (*)(void))fw_filter_event, METH_FASTCALL, NULL},
     {"pause_watching", fw_pause, METH_O, NULL},
     {"profiler_function", fw_profiler_function, METH_O, NULL},
     {"restore_profiler", fw_restore_profiler, METH_VARARGS, NULL},
@@ -208,6 +209,7 @@ PyMODINIT_FUNC PyInit__core(void) {
     }
     fw_module *module = PyModule_GetState(object);
     fw_meet_interpreter();
+    fw_intern_event_names(&module->event_names);
     module->requires_grad_name = PyUnicode_InternFromString("requires_grad");
     module->unsupported_error = PyErr_NewException("fatwood.UnsupportedError", PyExc_RuntimeError, NULL);
     module->unavailable_error = PyErr_NewException("fatwood.UnavailableError", PyExc_RuntimeError, NULL);

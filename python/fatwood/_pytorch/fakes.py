@@ -5,31 +5,40 @@ import functools
 import inspect
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import sympy
 import torch
 import torch.backends.opt_einsum
 from torch._decomp import meta_table
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
 from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental import symbolic_shapes
-from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_map_only
 
+from fatwood._pytorch import version_of
 from fatwood._pytorch.resizing import whole_resizing
-from fatwood._pytorch.values import LARGEST_INT, hinted, span
+from fatwood._pytorch.symbols import SymbolTable
+from fatwood._pytorch.values import SYMBOLIC, flatten, hinted, mapped, span, tensors_in
 
-try:
-    from torch.utils._sympy.printers import PythonPrinter
-except ImportError:  # Before 2.6, the plain text of an expression is Python.
-    from sympy.printing.str import StrPrinter as PythonPrinter  # type: ignore[no-redef]
+C: Any = torch._C
+aten = torch.ops.aten
+_make_wrapper: Any = torch.Tensor._make_wrapper_subclass
+
+# These are told apart by their values. A call with any other kind of argument is never taken for another.
+PLAIN_ARGUMENTS = (bool, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+# The layouts of the results of these follow the kernel that PyTorch picks, which goes by those settings.
+STEERED = frozenset(
+    [aten.convolution.default, aten.convolution_backward.default, aten.scaled_dot_product_attention.default]
+)
+STEERING = [
+    getattr(C, f"_get_{name}_enabled")
+    for name in ("cudnn", "mkldnn", "cudnn_sdp", "flash_sdp", "math_sdp", "mem_efficient_sdp")
+]
 
 # These reach matmul, which in 2.11 and before takes no symbols.
 PRODUCTS = frozenset(
@@ -45,105 +54,223 @@ PRODUCTS = frozenset(
     ]
 )
 STFTS = (torch.stft, torch.Tensor.stft)
+LOSING_SYMBOLS = PRODUCTS | {functional.interpolate, *STFTS}
 
 
-class World:
-    """Fake tensors, their symbols, and what the code that ran has assumed of those."""
+class Layout:
+    """All that decides what an operator gives for a tensor. A world has one object for each."""
+
+    __slots__ = ("bits", "device", "dtype", "example", "offset", "sizes", "strides", "world")
+
+    def __init__(self, world: "World", like: Any, sizes: Any, strides: Any, offset: Any) -> None:
+        self.world, self.dtype, self.device = world, like.dtype, like.device
+        self.sizes, self.strides, self.offset = sizes, strides, offset
+        self.example: Any = None  # A `FakeTensor` that has it.
+        self.bits: list[Callable[[torch.Tensor, bool], None]] = []  # They mark it as conjugated or negated.
+
+    def new_tensor(self, *, is_inference: bool) -> "Fake":
+        if is_inference != torch.is_inference_mode_enabled():
+            with torch.inference_mode(is_inference):
+                return self.new_tensor(is_inference=is_inference)
+        tensor: Fake = _make_wrapper(
+            Fake, self.sizes, self.strides, self.offset, dtype=self.dtype, device=self.device
+        )
+        tensor.fake_layout, tensor.fake_twin, tensor.fake_memory = self, None, object()
+        for set_bit in self.bits:
+            set_bit(tensor, True)
+        return tensor
+
+
+class Fake(torch.Tensor):
+    """It has its real device, so unlike PyTorch's `FakeTensor` it runs no Python to tell that."""
+
+    __slots__ = ("fake_layout", "fake_memory", "fake_twin")
+    fake_layout: Layout
+    fake_memory: object  # Tensors that would share memory have the same object.
+    fake_twin: tuple[FakeTensor, int] | None  # It stands for this version of it before a meta function.
+
+    __torch_function__ = C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        fake = next(x for x in tensors_in([*args, *(kwargs or {}).values()]) if type(x) is Fake)
+        return fake.fake_layout.world.run(func, args, kwargs or {})
+
+
+@dataclass(slots=True)
+class _Described:
+    """A tensor that an operator has given."""
+
+    layout: Any  # None if it is an operand itself.
+    operand: int | None  # The one whose memory it has.
+
+
+class World(SymbolTable):
+    """Fake tensors and their symbols.
+
+    PyTorch's meta functions are slow, so each is called once for operands of one layout. The later blocks
+    of a model then find all their results here. Whatever that call has assumed of the symbols still holds.
+    """
 
     def __init__(self) -> None:
-        self._shapes = ShapeEnv(duck_shape=False)
-        self._mode = FakeTensorMode(shape_env=self._shapes)
-        self.symbols: dict[
-            Any, tuple[int, int]
-        ] = {}  # Each one's place in a list of their values, and its stage.
+        super().__init__()
+        self._mode = FakeTensorMode(shape_env=self.shapes)
+        self._layouts: dict[Any, Layout] = {}
+        self._results: dict[Any, Any] = {}
 
-    def new_symbol(self, hint: int | float, stage: int) -> Any:
-        """An int is taken to be at least 2. Those of stages after 0 are counted from the end of the list."""
-        source = ConstantSource(f"symbol{len(self.symbols)}")
-        value: Any
-        if isinstance(hint, float):
-            symbol = self._shapes.create_unspecified_symbol(hint, source, DimDynamic.DYNAMIC)
-            value = self._shapes.create_symfloatnode(symbol, hint=hint)
-        else:
-            symbol = self._shapes.create_symbol(hint, source, DimDynamic.DYNAMIC)
-            value = self._shapes.create_symintnode(symbol, hint=hint)
-        alike = sum(bool(other) == bool(stage) for _, other in self.symbols.values())
-        self.symbols[symbol] = (-1 - alike if stage else alike), stage
-        return value
+    def tensor(self, like: Any, sizes: Sequence[Any], strides: Sequence[Any], offset: int = 0) -> Fake:
+        layout = self._layout(like, sizes, strides, offset)
+        return layout.new_tensor(is_inference=torch.is_inference_mode_enabled())
 
-    def place_of(self, symbol: Any) -> int:
-        return self.symbols[symbol.node.expr][0]
+    def run(self, target: Any, args: Any, kwargs: dict[str, Any], meta: Any = None) -> Any:
+        """The operands may be real. `meta` takes the place of the operator's own meta function."""
+        tensors: list[Any] = []
+        key = [target, torch.get_default_dtype(), *kwargs]
+        self._add_to_key(key, (*args, *kwargs.values()), tensors)
+        if target in STEERED:
+            key += [getter() for getter in STEERING]
+        if (known := self._results.get(tuple(key), key)) is not key:
+            return _made(known, tensors)
+        return self._run_meta(target, args, kwargs, meta, tuple(key), tensors)
 
-    def stage_of(self, expression: Any) -> int:
-        return max((self.symbols[symbol][1] for symbol in expression.free_symbols), default=0)
+    @staticmethod
+    def memory_of(tensor: torch.Tensor) -> object:
+        return tensor.fake_memory if type(tensor) is Fake else C._storage_address(tensor)
 
-    def node_of(self, number: Any) -> Any:
-        """What a SymInt or a SymFloat holds, for a constant too."""
-        if type(number) in (int, float):
-            return SymNode(sympy.sympify(number), self._shapes, type(number), number, constant=number)
-        return number.node
+    def _add_to_key(self, key: list[Any], values: Sequence[Any], tensors: list[Any]) -> None:
+        for value in values:
+            kind = type(value)
+            if kind is Fake:
+                key.append(value.fake_layout)
+                tensors.append(value)
+            elif kind is int or value is None:
+                key.append(value)
+            elif isinstance(value, (list, tuple)):
+                key += list, len(value)
+                self._add_to_key(key, value, tensors)
+            elif isinstance(value, torch.Tensor):
+                key.append(object() if kind is FakeTensor else self._layout_of_real(value))
+                tensors.append(value)
+            elif isinstance(value, SYMBOLIC):
+                key.append(self.shared(value.node))
+            else:
+                key += kind, (value if isinstance(value, PLAIN_ARGUMENTS) else object())
+
+    def _layout_of_real(self, tensor: torch.Tensor) -> Layout:
+        key = tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.storage_offset()
+        return self._layouts.get(key) or self._layouts.setdefault(key, Layout(self, tensor, *key[2:]))
+
+    def _layout(self, like: Any, sizes: Any, strides: Any, offset: Any, *more: Any) -> Layout:
+        numbers = [n if type(n) is int else self.shared(n.node) for n in (offset, *sizes, *strides, *more)]
+        if (key := (like.dtype, like.device, len(sizes), *numbers)) not in self._layouts:
+            offset, *rest = (n if type(n) is int else torch.SymInt(n) for n in numbers)
+            rank = len(sizes)
+            self._layouts[key] = Layout(self, like, rest[:rank], rest[rank : 2 * rank], offset)
+        return self._layouts[key]
+
+    def _layout_of_result(self, fake: FakeTensor) -> Layout | None:
+        """None for what only a `FakeTensor` can be, such as a tensor whose sizes depend on data."""
+        if fake.layout != torch.strided or fake.is_nested or fake.is_quantized or fake._is_zerotensor():
+            return None
+        sizes, strides, offset = fake.shape, fake.stride(), fake.storage_offset()
+        if None in map(hinted, (*sizes, *strides, offset)):
+            return None
+        bits = {C._set_conj: fake.is_conj(), C._set_neg: fake.is_neg()}
+        # `as_strided` may reach all of the memory.
+        layout = self._layout(fake, sizes, strides, offset, fake.untyped_storage().nbytes(), *map(int, bits.values()))
+        if layout.example is None:
+            layout.example, layout.bits = fake, [set_bit for set_bit, is_set in bits.items() if is_set]
+        return layout
 
     @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
+    def _active(self) -> Iterator[None]:
         with self._mode, enable_python_dispatcher():
             yield
 
-    def tensor(
-        self, like: Any, sizes: Sequence[Any], strides: Sequence[Any], offset: int = 0
-    ) -> torch.Tensor:
-        with self.active():
-            tensor = torch.empty_strided(sizes, strides, dtype=like.dtype, device=like.device)
+    def _new_twin(self, layout: Layout) -> Any:
+        sizes, strides, offset = layout.sizes, layout.strides, layout.offset
+        with self._active():
+            if layout.example is not None:
+                return layout.example.detach()
+            tensor = torch.empty_strided(sizes, strides, dtype=layout.dtype, device=layout.device)
             if offset:
                 memory = tensor.new_empty(torch.sym_max(span(sizes, strides), 0) + offset)
                 tensor = memory.as_strided(sizes, strides, offset).detach()
         return tensor
 
-    def fake_of(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor) or is_fake(value):
-            return value
-        return self.tensor(value, value.shape, value.stride(), int(value.storage_offset()))
+    def _twin_of(self, tensor: Any) -> Any:
+        """It lasts, since PyTorch notes on a mask how many elements are true."""
+        if type(tensor) is not Fake:
+            return tensor if type(tensor) is FakeTensor else self._new_twin(self._layout_of_real(tensor))
+        if not tensor.fake_twin or tensor.fake_twin[1] != version_of(tensor):
+            tensor.fake_twin = self._new_twin(tensor.fake_layout), version_of(tensor)
+        return tensor.fake_twin[0]
 
-    def run(self, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run_meta(
+        self, target: Any, args: Any, kwargs: dict[str, Any], meta: Any, key: Any, tensors: list[Any]
+    ) -> Any:
+        changes_view = torch.Tag.inplace_view in target.tags and type(args[0]) is Fake
+        twins = list(map(self._twin_of, tensors))
+        if changes_view:  # The twin that it had may be a layout's example.
+            twins[0] = self._new_twin(args[0].fake_layout)
+        pending = iter(twins)
+        args, kwargs = mapped(lambda x: next(pending) if isinstance(x, torch.Tensor) else x, (args, kwargs))
+        result = self._call_meta(target, args, kwargs, meta)
+        if changes_view:
+            self._change_view(tensors[0], twins[0])
+            return tensors[0]
+        known = mapped(lambda item: self._described(item, twins), result)
+        if all(item is None or type(item) is _Described for item in flatten(known)):
+            self._results[key] = known
+        made = _made(known, tensors)
+        for tensor, twin in zip(flatten(made), flatten(result), strict=True):
+            if type(tensor) is Fake and not tensor.fake_twin:
+                tensor.fake_twin = twin, version_of(tensor)
+        return made
+
+    def _described(self, item: Any, operands: list[Any]) -> Any:
+        if type(item) is not FakeTensor:
+            return item
+        if (same := next((n for n, x in enumerate(operands) if x is item), None)) is not None:
+            return _Described(None, same)
+        if not (layout := self._layout_of_result(item)):
+            return item
+        memories = [x.layout == torch.strided and C._storage_address(x) for x in operands]
+        memory = C._storage_address(item)
+        return _Described(layout, memories.index(memory) if memory in memories else None)
+
+    def _change_view(self, tensor: Fake, twin: FakeTensor) -> None:
+        layout = self._layout_of_result(twin)
+        assert layout
+        with C._DisableTorchDispatch():
+            tensor.data = layout.new_tensor(is_inference=tensor.is_inference())
+        tensor.fake_layout, tensor.fake_twin = layout, None
+
+    def _call_meta(self, target: Any, args: Any, kwargs: dict[str, Any], meta: Any) -> Any:
         """Some meta functions refuse what their kernels take. Real zeros then show what the kernel gives."""
         try:
-            with self.active():
-                is_symbolic_convolution = self.symbols and target is torch.ops.aten.convolution.default
-                return (_convolution if is_symbolic_convolution else target)(*args, **kwargs)
+            with self._active():
+                is_symbolic_convolution = self.symbols and target is aten.convolution.default
+                return (_convolution if is_symbolic_convolution else meta or target)(*args, **kwargs)
         except RuntimeError:
             is_pure = not target._schema.is_mutable and torch.Tag.nondeterministic_seeded not in target.tags
             if self.symbols or target.namespace != "aten" or target.is_view or not is_pure:
                 raise
         args, kwargs = tree_map_only(torch.Tensor, _zeros_like, (args, kwargs))
-        return tree_map(self.fake_of, target(*args, **kwargs))
+        return tree_map_only(torch.Tensor, self._twin_of, target(*args, **kwargs))
 
-    def assumptions(self) -> list[Any]:
-        """SymPy relations over the symbols."""
-        shapes = self._shapes
-        found = [guard.expr for guard in shapes.guards]
-        found += [check.expr for checks in shapes.deferred_runtime_asserts.values() for check in checks]
-        found += [sympy.Eq(old, new, evaluate=False) for old, new in shapes.replacements.items()]
-        for symbol in self.symbols:
-            bounds = shapes.var_to_range[symbol]
-            for relation, bound in ((sympy.Ge, bounds.lower), (sympy.Le, bounds.upper)):
-                if (bound.is_Integer or bound.is_Float) and abs(bound) < LARGEST_INT:
-                    found.append(relation(symbol, bound, evaluate=False))
-            if symbol.is_integer:  # A plan has 64 bits for it, and for sums of it.
-                found.append(sympy.Lt(symbol, LARGEST_INT, evaluate=False))
-        return [relation for relation in dict.fromkeys(found) if relation.free_symbols <= set(self.symbols)]
 
-    def text_of(self, expression: Any) -> str:
-        """As Python, in which `s` is the list of the symbols' values and `functions` are the globals."""
-        return str(_Printer(self.symbols).doprint(expression))
-
-    @staticmethod
-    def functions() -> dict[str, Any]:
-        return {"ToFloat": float, **symbolic_shapes.SYMPY_INTERP}  # Torch 2.4 leaves it out.
-
-    def formula(self, expression: Any) -> Callable[[Sequence[Any]], Any]:
-        function: Callable[[Sequence[Any]], Any] = eval(
-            f"lambda s: {self.text_of(expression)}", self.functions()
-        )
-        return function
+def _made(known: Any, operands: list[Any]) -> Any:
+    if type(known) is not _Described:
+        return type(known)(_made(item, operands) for item in known) if type(known) in (list, tuple) else known
+    if known.operand is None:
+        return known.layout.new_tensor(is_inference=torch.is_inference_mode_enabled())
+    base = operands[known.operand]
+    if known.layout is None:
+        return base
+    view = known.layout.new_tensor(is_inference=base.is_inference())
+    view.fake_memory = World.memory_of(base)
+    return view
 
 
 class _Thread(threading.local):
@@ -151,17 +278,8 @@ class _Thread(threading.local):
 
     is_quiet = assumes_little = False
 
-    @functools.cached_property
-    def world(self) -> World:
-        return World()
-
 
 _thread = _Thread()
-
-
-def shared_world() -> World:
-    """For tensors with no symbols."""
-    return _thread.world
 
 
 def _convolution(image: torch.Tensor, weight: torch.Tensor, *rest: Any) -> Any:
@@ -235,17 +353,19 @@ class _SymbolicStft(TorchFunctionMode):
         return torch.ops.aten.stft.center(*given.args)
 
 
-@contextlib.contextmanager
-def keeping_symbols(function: Callable[..., Any]) -> Iterator[None]:
-    """Runs PyTorch's Python account of a function whose C++ would turn symbols into constants."""
-    with contextlib.ExitStack() as stack:
+class _KeepingSymbols(contextlib.ExitStack):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
         if function is functional.interpolate:
-            stack.enter_context(whole_resizing())
+            self.enter_context(whole_resizing())
         if function in STFTS:
-            stack.enter_context(_SymbolicStft())
-        if function is functional.interpolate or function in PRODUCTS or function in STFTS:
-            stack.enter_context(enable_python_dispatcher())
-        yield
+            self.enter_context(_SymbolicStft())
+        self.enter_context(C._EnablePythonDispatcher())
+
+
+def keeping_symbols(function: Callable[..., Any]) -> contextlib.ExitStack | None:
+    """From now on, PyTorch's Python account runs in place of any C++ that would make symbols constants."""
+    return _KeepingSymbols(function) if function in LOSING_SYMBOLS else None
 
 
 def _zeros_like(fake: torch.Tensor) -> torch.Tensor:
@@ -254,14 +374,8 @@ def _zeros_like(fake: torch.Tensor) -> torch.Tensor:
     return zeros
 
 
+KINDS = (Fake, FakeTensor)
+
+
 def is_fake(value: object) -> bool:
-    return isinstance(value, FakeTensor)
-
-
-class _Printer(PythonPrinter):
-    def __init__(self, symbols: Mapping[Any, tuple[int, int]]) -> None:
-        super().__init__()
-        self._symbols = symbols
-
-    def _print_Symbol(self, expr: Any) -> str:
-        return f"s[{self._symbols[expr][0]}]"
+    return type(value) in KINDS

@@ -10,10 +10,21 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 LARGEST_INT = 2**62  # A plan's ints have 64 bits, and this leaves room for a sum.
 
 
+SEQUENCES = (list, tuple)
+CONTAINERS = (list, tuple, dict)
+
+
+# Each call of an operator passes through these several times, so they make no call for an item that is a leaf.
 def flatten(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple):
-        return [leaf for item in value for leaf in flatten(item)]
-    return [value]
+    if not isinstance(value, SEQUENCES):
+        return [value]
+    leaves = []
+    for item in value:
+        if isinstance(item, SEQUENCES):
+            leaves += flatten(item)
+        else:
+            leaves.append(item)
+    return leaves
 
 
 def tensors_in(values: Any) -> list[torch.Tensor]:
@@ -21,11 +32,11 @@ def tensors_in(values: Any) -> list[torch.Tensor]:
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, SEQUENCES):
+        items = [mapped(function, item) if isinstance(item, CONTAINERS) else function(item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
     if isinstance(value, dict):
         return {key: mapped(function, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [mapped(function, item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
     return function(value)
 
 

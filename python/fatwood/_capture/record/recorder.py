@@ -80,6 +80,7 @@ class Recorder(eager.DispatchMode):
         self.lifts_tensors = False  # Whether the Python data now being made a tensor holds tensors.
         self._inputs, self._monitor, self._refuse = inputs, monitor, refuse
         self._world: World | None = None  # While it is set, operators run on fake tensors.
+        self._spare_world: World | None = None  # For the decompositions of a real call.
         self._depth = 0  # It is positive while the parts of an operator run.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Kwargs | None = None) -> Any:
@@ -185,13 +186,7 @@ class Recorder(eager.DispatchMode):
     def _run(self, target: Any, args: Any, kwargs: Kwargs) -> Any:
         if not (world := self._world):
             return self.spilling.run(target, args, kwargs)
-        fake_args, fake_kwargs = mapped(world.fake_of, (args, kwargs))
-        if target is attention.OPERATOR:
-            with world.active():
-                return attention.fake_result(*fake_args, **fake_kwargs)
-        result = world.run(target, fake_args, fake_kwargs)
-        given = {id(fake): real for fake, real in zip(flatten(fake_args), flatten(args), strict=True)}
-        return mapped(lambda item: given.get(id(item), item), result)
+        return world.run(target, args, kwargs, attention.fake_result if target is attention.OPERATOR else None)
 
     def _record(self, role: Role, target: Any, args: Any, kwargs: Kwargs) -> Any:
         if role is Role.REFUSED:
@@ -312,11 +307,8 @@ class Recorder(eager.DispatchMode):
         if target is aten.mkldnn_rnn_layer_backward.default:  # Its workspace is only made in grad mode.
             self._refuse("takes the gradient of oneDNN's LSTM")
         elif not operators.is_lowered(target):
-            memories = [
-                _pytorch.storage_identity(t)
-                for t in [*tensors_in(fresh), *tensors]
-                if t.layout == torch.strided
-            ]
+            memory_of = self._world.memory_of if self._world else _pytorch.storage_identity
+            memories = [memory_of(t) for t in [*tensors_in(fresh), *tensors] if t.layout == torch.strided]
             if any(memories.count(memory) > 1 for memory in memories[: len(tensors_in(fresh))]):
                 self._refuse(f"calls {target}, whose result shares memory with another tensor")
 
@@ -351,7 +343,7 @@ class Recorder(eager.DispatchMode):
         from fatwood._pytorch import fakes
 
         world, length = self._world, len(self.tape.graph.nodes)
-        self._world = world or fakes.shared_world()
+        self._world = self._spare_world = world or self._spare_world or fakes.World()
         try:
             with self, fakes.quietly():
                 parts = decomposition(*args, **kwargs)

@@ -10,6 +10,7 @@ A chain proves that the modules along it are used for nothing else, so the rest 
 """
 
 import dis
+import functools
 import types
 import weakref
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ LOCAL = frozenset([*dis.haslocal, *dis.hasfree])
 
 # `object`'s own forms of these take any name, and no profiler is told of their calls.
 RAW_ACCESSORS = frozenset(["__getattribute__", "__setattr__", "__delattr__"])
+GETTERS = frozenset(["attrgetter", "methodcaller"])
 PARTS_OF_FUNCTIONS = frozenset(
     ["__closure__", "__code__", "__defaults__", "__doc__", "__kwdefaults__", "__name__"]
 )
@@ -47,21 +49,28 @@ class Reads:
     stores: set[str] = field(default_factory=set)  # The attributes and globals that it sets or deletes.
     opens_dicts: bool = False  # Whether it gets hold of the whole dict of an object's attributes.
 
-    @property
+    @functools.cached_property
     def reflects(self) -> bool:
         """Whether it may touch attributes that it does not name."""
         return self.opens_dicts or not RAW_ACCESSORS.isdisjoint(self.names)
 
-    @property
-    def opens_functions(self) -> bool:
-        return not PARTS_OF_FUNCTIONS.isdisjoint(self.names)
+    @functools.cached_property
+    def parts_of_functions(self) -> frozenset[str]:
+        return PARTS_OF_FUNCTIONS & self.names
+
+    @functools.cached_property
+    def takes_any_name(self) -> bool:
+        return any(chain[-1] in GETTERS for chain in self.globals)
 
 
-_known: "weakref.WeakKeyDictionary[types.CodeType, Reads]" = weakref.WeakKeyDictionary()
+# By identity, since the hash of code is worked out anew each time.
+_known: dict[int, tuple[Reads, object]] = {}
 
 
 def reads_of(code: types.CodeType) -> Reads:
-    return _known.get(code) or _known.setdefault(code, _scan(code))
+    if not (known := _known.get(key := id(code))):
+        known = _known[key] = _scan(code), weakref.ref(code, lambda _: _known.pop(key, None))
+    return known[0]
 
 
 def _scan(code: types.CodeType) -> Reads:

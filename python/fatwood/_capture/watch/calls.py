@@ -49,6 +49,7 @@ COMMON_EFFECTS = (print, input, open, time.monotonic, time.perf_counter, time.sl
 READERS_OF_ALL = frozenset(["__getstate__", "__reduce__", "__reduce_ex__"])
 FORMATTERS = frozenset(["format", "format_map"])
 LIST_WRITERS = frozenset(["append", "clear", "extend", "insert", "pop", "remove"])
+NOTED_METHODS = READERS_OF_ALL | FORMATTERS | LIST_WRITERS
 
 
 class Calls:
@@ -62,6 +63,8 @@ class Calls:
         self.imports: set[str] = set()
         self.passing_addresses: set[str] = set()  # What `id` has given for objects that the call made.
         self.may_draw_unseen = False
+        # No more need be heard of these: functions by their identity, and methods by their class's and name.
+        self.harmless: dict[Any, Any] = {}
 
         # A rehearsal's own handling of a method. It gives None to leave the method to the table.
         self.override: Callable[[Any], Handler | None] | None = None
@@ -92,11 +95,12 @@ class Calls:
         """The user's objects must not wait for the collector."""
         self.interception.clear()
         self.on_pass = self.on_new_class = None
-        for holder in (self.probes, self._methods, self._behaviors):
+        for holder in (self.probes, self.harmless, self._methods, self._behaviors):
             holder.clear()
 
     def start_rehearsal(self, override: Callable[[Any], Handler | None]) -> None:
         self.override = override
+        self.harmless.clear()
         for method in self._methods:
             self._meet(method)
 
@@ -109,10 +113,14 @@ class Calls:
         owner = natives.owner_of(native)
         if owner is None:
             self._meet(native)
+            if not self._handler_of(native, None):
+                self.harmless[id(native)] = native
             return
         self._note_method(native, owner)
         if handler := self._handler_of(native, owner):
             self.interception.add_for_one_call(native, handler)
+        elif not isinstance(owner, type) and native.__name__ not in NOTED_METHODS:
+            self.harmless[id(type(owner)), native.__name__] = type(owner)
 
     def _meet(self, native: Any) -> None:
         if isinstance(native, type) and issubclass(native, natives.WITH_CONTEXT):

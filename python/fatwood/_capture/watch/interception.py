@@ -44,15 +44,18 @@ class Interception:
         """That function says whether the calls that a frame makes are of interest just now."""
         self._is_watched = is_watched
         self._natives: dict[int, Any] = {}
-        self._handlers: dict[int, Handler] = {}
+        self._handlers: dict[int, Any] = {}
         self._redirected: dict[int, Any] | None = None
 
-    def add(self, native: Any, handler: Handler) -> None:
+    def add(self, native: Any, handler: Handler, kinds: tuple[type, ...] = ()) -> None:
+        """With `kinds`, it is only for the calls whose first argument is of exactly one of those classes."""
+
+        def if_watched(*call: Any) -> Call | None:
+            return handler(*call) if self._is_watched(sys._getframe(1)) else None
+
         is_new = id(native) not in self._natives
         self._natives[id(native)] = native
-        self._handlers[id(native)] = lambda *call: (
-            handler(*call) if self._is_watched(sys._getframe(1)) else None
-        )
+        self._handlers[id(native)] = (if_watched, *kinds) if kinds else if_watched
         if is_new:
             self._redirect(native)
 

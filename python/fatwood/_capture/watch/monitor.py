@@ -78,19 +78,25 @@ class Monitor:
         self.state = self.calls.state
         self.blind_depth = 1  # While it is positive, the code that runs is an operator's or Fatwood's.
         self.seen: dict[tuple[int, int], tuple[types.CodeType, Action | None]] = {}  # By code and globals.
-        self._refuse, self._profiler = refuse, self._on_event
-        self._skipped: Frame | None = None
+        self.skipped: Frame | None = None  # Nothing is watched until it returns.
+        # src/python/events.c drops an event that these rule out. Each is by the identity of some code.
+        self.idle: dict[int, dict[str, Any]] = {}  # With these globals, nothing happens when it starts,
+        self.own: dict[int, dict[str, Any]] = {}  # and with these, its native calls are Fatwood's.
+        self.reflective: dict[int, types.CodeType] = {}  # It may read anything of what a call gives it.
+        self._refuse, self._profiler = refuse, types.MethodType(_core.filter_event, self)
         self._is_filling_cache = False
         self._imports: set[Chain] = set()  # Those whose modules may yet be loaded.
-        self._reflective: set[int] = set()  # Of the code.
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         generators, on_event = _generator_states(), self._profiler
-        self.blind_depth, self._skipped = 1, None
-        self.seen.clear()
+        self.blind_depth, self.skipped = 1, None
+        self._forget_codes()
         with self.calls.interception.active(), self.calls.stand_ins.active(self), as_profiler(on_event):
-            yield
+            try:
+                yield
+            finally:
+                self.idle.clear()  # The globals hold the user's objects.
             is_whole = sys.getprofile() is on_event  # Python drops a profiler that meets an exception.
         if not is_whole:
             self._refuse("could not be watched to its end", is_transient=True)
@@ -98,6 +104,10 @@ class Monitor:
         is_hidden = self.state.has_native_code or self.calls.may_draw_unseen
         if is_hidden and any(before != after for before, after in pairs):
             self._refuse("draws random numbers outside PyTorch", is_transient=None in generators)
+
+    def _forget_codes(self) -> None:
+        for table in (self.seen, self.idle, self.own):
+            table.clear()
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Runs the user's code, inside `watching`."""
@@ -114,7 +124,7 @@ class Monitor:
         return found & self.state.entered.keys()
 
     def is_looking(self) -> bool:
-        return not self.blind_depth and not self._skipped
+        return not self.blind_depth and not self.skipped
 
     def look_away(self) -> None:
         """Until `look_again`. Even a profiler that returns at once makes Python several times slower."""
@@ -126,27 +136,23 @@ class Monitor:
         self.blind_depth -= 1
 
     def _is_watched(self, frame: Frame) -> bool:
-        return not self.blind_depth and not self._skipped and _calls_for_the_user(frame)
+        return not self.blind_depth and not self.skipped and _calls_for_the_user(frame)
 
-    def _on_event(self, frame: Frame, event: str, argument: Any) -> None:
-        if self.blind_depth:
-            return
+    def on_event(self, frame: Frame, event: str, argument: Any) -> None:
         self.blind_depth += 1
         try:
-            if self._skipped:
-                if event == "return" and frame is self._skipped:
-                    self._resume(frame, argument)
+            if self.skipped:
+                self._resume(frame, argument)
             elif event == "call":
-                known = self.seen.get((id(frame.f_code), id(frame.f_globals)))
-                if id(code := frame.f_code) in self.state.special_methods:
+                known = self.seen.get((id(code := frame.f_code), id(frame.f_globals)))
+                if id(code) in self.state.special_methods:
                     self.state.add_special_methods(code, _first_argument(frame))
                 if action := known[1] if known else self._meet(frame):
                     action(frame)
-            elif event == "c_call":
-                if _calls_for_the_user(frame):
-                    self.calls.on_call(argument)
-            elif event == "return" and self._reflective:
+            elif event == "return":
                 self._hand_back(frame, argument)
+            elif _calls_for_the_user(frame):
+                self.calls.on_call(argument)
         finally:
             self.blind_depth -= 1
 
@@ -154,6 +160,10 @@ class Monitor:
         """Returns what to do whenever this code starts."""
         action = None if _is_ours(frame) else self._special_action(frame) or self._enter(frame)
         self.seen[id(frame.f_code), id(frame.f_globals)] = frame.f_code, action
+        if not action:
+            self.idle[id(frame.f_code)] = frame.f_globals
+        if not _calls_for_the_user(frame):
+            self.own[id(frame.f_code)] = frame.f_globals
         return action
 
     def _enter(self, frame: Frame) -> Action | None:
@@ -169,9 +179,9 @@ class Monitor:
         ):  # A search from each module would visit all below it.
             return self._expose_class_name
         is_named_by_caller = code is torch.nn.Module.__setattr__.__code__
-        if not (reads.reflects or reads.opens_functions) or is_named_by_caller:
+        if not (reads.reflects or reads.parts_of_functions) or is_named_by_caller:
             return None
-        self._reflective.add(id(code))
+        self.reflective[id(code)] = code
         return self._reflect
 
     def _special_action(self, frame: Frame) -> Action | None:
@@ -205,10 +215,10 @@ class Monitor:
             action(frame)
 
     def _skip(self, frame: Frame) -> None:
-        self._skipped, self._is_filling_cache = frame, False
+        self.skipped, self._is_filling_cache = frame, False
 
     def _resume(self, frame: Frame, result: Any) -> None:
-        self._skipped = None
+        self.skipped = None
         is_imported = frame.f_code is importlib.import_module.__code__
         if is_imported or (self._is_filling_cache and not is_library(frame.f_globals)):
             self.state.add_constant(result, f"{frame.f_code.co_name}()")
@@ -216,10 +226,12 @@ class Monitor:
         self._add_imports()
 
     def _hand_back(self, frame: Frame, result: Any) -> None:
-        if frame.f_back and id(frame.f_back.f_code) in self._reflective:
+        if frame.f_back and id(frame.f_back.f_code) in self.reflective:
             expose_within_reach(self.state, frame.f_back.f_code, [result])
 
     def _add_imports(self) -> None:
+        if not self._imports and not self.calls.imports:
+            return
         self._imports.update((name,) for name in self.calls.imports)
         self.calls.imports.clear()
         for chain in [chain for chain in self._imports if chain[0] in sys.modules]:
@@ -248,7 +260,7 @@ class Monitor:
                 self._refuse(f"would put a fake value in the cache of {frame.f_code.co_name}")
             if any(self._is_a_new_key(value) for value in frame.f_locals.values()):
                 self._refuse(f"adds to the cache of {frame.f_code.co_name} at every call", is_transient=True)
-        self._skipped, self._is_filling_cache = frame, True
+        self.skipped, self._is_filling_cache = frame, True
 
     def _is_a_new_key(self, value: Any) -> bool:
         if isinstance(value, tuple):

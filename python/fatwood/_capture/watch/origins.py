@@ -20,8 +20,11 @@ STANDARD_FOLDERS = tuple(
 
 
 def package_of(module_name: object) -> str:
-    if not isinstance(module_name, str):
-        return ""
+    return _package_of(module_name) if isinstance(module_name, str) else ""
+
+
+@functools.cache
+def _package_of(module_name: str) -> str:
     return module_name if module_name.startswith(RECORDED) else module_name.partition(".")[0]
 
 
@@ -49,6 +52,15 @@ def is_private_to_torch(module_name: object) -> bool:
 def user_line() -> str:
     """The innermost running line that is not a library's."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and is_library(frame.f_globals):
+    while frame and (id(namespace := frame.f_globals) in _libraries or _is_a_new_library(namespace)):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
+
+
+_libraries: dict[int, Mapping[str, Any]] = {}  # The globals of those that `user_line` has passed.
+
+
+def _is_a_new_library(namespace: Mapping[str, Any]) -> bool:
+    if (is_one := is_library(namespace)) and "__spec__" in namespace:
+        _libraries[id(namespace)] = namespace
+    return is_one

@@ -70,7 +70,7 @@ class State:
         self.memoized: dict[int, Any] = {}  # Wrappers made by `lru_cache`, by the identity of their code.
         self.misses: dict[int, int] = {}  # How many each has had.
         self.names: set[str] = set(IMPLICIT_NAMES)
-        self.special_methods: set[int] = set()  # The identities of their code.
+        self.special_methods: dict[int, types.CodeType] = {}  # Their code, by its identity.
         self.stores: set[str] = set()  # The names that the user's code may have set.
         self.followed: set[Node] = set()  # The namespaces of which any attribute with such a name is taken.
         self.entered: dict[tuple[int, Node], types.CodeType] = {}  # By its identity and its globals.
@@ -439,7 +439,7 @@ class State:
             if name.startswith("__") and callable(value) and not _code_of_method(value):
                 self._take(namespace, name)
             elif name.startswith("__") and (code := _code_of_method(value)):
-                self.special_methods.add(id(code))
+                self.special_methods[id(code)] = code
         self._follow_names(namespace)
 
     # Namespaces.
