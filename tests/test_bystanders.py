@@ -196,7 +196,7 @@ def test_the_lock_that_pytorch_takes_to_set_a_gpus_generator_is_no_effect():
 def test_a_rehearsal_pauses_the_collector_only_where_no_thread_can_tell(has_company):
     seen, rehearse = [], Rehearsal.run
     with (
-        mock.patch("fatwood._capture.recording.other_threads", lambda: [1] * has_company),
+        mock.patch("fatwood._system.collector.other_threads", lambda: [1] * has_company),
         mock.patch.object(Rehearsal, "run", lambda *given: seen.append(gc.isenabled()) or rehearse(*given)),
     ):
         fatwood.compile(lambda x: x * WEIGHT, strict=True)(X)

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import gc
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ from fatwood._capture.watch.monitor import Monitor
 from fatwood._capture.watch.origins import user_line
 from fatwood._options import Options
 from fatwood._pytorch import cublas, eager
-from fatwood._system.threads import other_threads
+from fatwood._system import collector
 
 log = logging.getLogger("fatwood")
 
@@ -52,13 +52,15 @@ class Recording:
         self.checks: list[Read] = []  # Like `reads`, but known only after `conclude`.
         self.title, self._line = title, line
         self._call = function, args, kwargs
-        self._live = contextlib.ExitStack()
+        self._live = contextlib.ExitStack()  # It is closed when the call is no longer watched,
+        self._ending = contextlib.ExitStack()  # and this when the state has been released.
         self._is_running = self._is_rehearsing = False
         self._failure: UnreplayableError | None = None
         self._had_other_threads = not is_only_thread()
         self._monitor = Monitor(self._refuse)
         self._state = self._monitor.state
-        self._state.start(function, args, kwargs)
+        with collector.paused():
+            self._state.start(function, args, kwargs)
         self._inputs = Inputs(self._state, self._refuse)
         self._recorder = Recorder(self._inputs, self._monitor, self._refuse)
         self._escapes = Escapes(self._recorder, self._inputs, self._monitor, self._refuse)
@@ -73,6 +75,7 @@ class Recording:
         self._inputs.clear()
         self._state.release()
         del self._call, self._inputs, self._monitor, self._recorder, self._escapes, self._modes
+        self._ending.close()
 
     @property
     def reads(self) -> list[Read]:
@@ -108,6 +111,7 @@ class Recording:
         settings = _settings()
         torch.clear_autocast_cache()  # Or the casts of weights would come from nowhere.
         with self._live:
+            self._live.enter_context(collector.only_young())
             self._live.enter_context(self._monitor.watching())
             self._is_running = True
             with self._modes:
@@ -128,6 +132,7 @@ class Recording:
 
     def conclude(self, result: Any, history: History, options: Options) -> Replay | None:
         """None if there is a refusal."""
+        self._ending.enter_context(collector.paused())
         try:
             with eager.without_function_modes():
                 real = None if self.refusal else self._real_trace(result)
@@ -233,8 +238,7 @@ class Recording:
             rehearsal = Rehearsal(
                 self._monitor, self._inputs, self._refuse, real, self._recorder, repeats=repeats
             )
-            with _collector_paused():
-                trace = rehearsal.run(symbols)
+            trace = rehearsal.run(symbols)
         except UnreplayableError:
             raise
         except Exception as error:
@@ -283,19 +287,6 @@ class Recording:
 
 
 CPU = torch.device("cpu")
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Unless another thread could tell. The finalizers that it runs would pass for the rehearsed code."""
-    pauses = gc.isenabled() and not other_threads()
-    if pauses:
-        gc.disable()
-    try:
-        yield
-    finally:
-        if pauses:
-            gc.enable()
 
 
 def _settings() -> list[Any]:

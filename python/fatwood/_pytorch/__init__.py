@@ -32,6 +32,8 @@ RARE_OPERATORS = """
     narrow_copy norm permute_copy renorm tril_indices triu_indices unbind_copy view_copy xlogy
 """
 
+VARYING = ("_dynamo_weak_dynamic_indices", "_dynamo_dynamic_indices")  # Attributes of a tensor.
+
 
 def current_stream_address(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
@@ -112,6 +114,25 @@ def example_and_bound(value: Any) -> tuple[int | None, int | None]:
         return None, None
     lower = value.node.shape_env.bound_sympy(value.node.expr).lower
     return int(value.node.hint), int(lower) if lower.is_Integer and abs(lower) < LARGEST_INT else None
+
+
+def append_call(graph: Any, name: str, target: Any, args: Any, kwargs: dict[str, Any]) -> torch.fx.Node:
+    """As `create_node`, but for its search of the arguments and for a free name, which take most of its time."""
+    node = torch.fx.Node(graph, name, "call_function", target, args, kwargs)
+    graph._insert(node)
+    graph._find_nodes_lookup_table.insert(node)
+    graph._len += 1
+    return node
+
+
+def mark_varying(tensor: torch.Tensor, dim: int) -> None:
+    """As `torch._dynamo.maybe_mark_dynamic` does."""
+    vars(tensor)[VARYING[0]] = {dim % tensor.dim()}
+
+
+def varying_dims(tensor: torch.Tensor) -> set[int]:
+    """Those that have been marked as dynamic."""
+    return {dim for name in VARYING for dim in vars(tensor).get(name, ())}
 
 
 def output_node(graph: torch.fx.Graph) -> Any:

@@ -40,7 +40,7 @@ STEERING = [
     for name in ("cudnn", "mkldnn", "cudnn_sdp", "flash_sdp", "math_sdp", "mem_efficient_sdp")
 ]
 
-# These reach matmul, which in 2.11 and before takes no symbols.
+# These reach matmul, which takes symbols in 2.16, but not in 2.11 and before.
 PRODUCTS = frozenset(
     [
         functional.linear,
@@ -52,9 +52,9 @@ PRODUCTS = frozenset(
         torch.Tensor.__matmul__,
         torch.Tensor.__rmatmul__,
     ]
+    * (torch.__version__ < "2.16")
 )
 STFTS = (torch.stft, torch.Tensor.stft)
-LOSING_SYMBOLS = PRODUCTS | {functional.interpolate, *STFTS}
 
 
 class Layout:
@@ -177,7 +177,9 @@ class World(SymbolTable):
             return None
         bits = {C._set_conj: fake.is_conj(), C._set_neg: fake.is_neg()}
         # `as_strided` may reach all of the memory.
-        layout = self._layout(fake, sizes, strides, offset, fake.untyped_storage().nbytes(), *map(int, bits.values()))
+        layout = self._layout(
+            fake, sizes, strides, offset, fake.untyped_storage().nbytes(), *map(int, bits.values())
+        )
         if layout.example is None:
             layout.example, layout.bits = fake, [set_bit for set_bit, is_set in bits.items() if is_set]
         return layout
@@ -353,19 +355,17 @@ class _SymbolicStft(TorchFunctionMode):
         return torch.ops.aten.stft.center(*given.args)
 
 
-class _KeepingSymbols(contextlib.ExitStack):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        if function is functional.interpolate:
-            self.enter_context(whole_resizing())
-        if function in STFTS:
-            self.enter_context(_SymbolicStft())
-        self.enter_context(C._EnablePythonDispatcher())
+def keeping_symbols(function: Callable[..., Any]) -> contextlib.AbstractContextManager[Any] | None:
+    """Runs PyTorch's Python account of a function whose C++ would turn symbols into constants."""
+    if function is functional.interpolate or function in STFTS:
+        return _accounting_in_python(whole_resizing() if function not in STFTS else _SymbolicStft())
+    return enable_python_dispatcher() if function in PRODUCTS else None
 
 
-def keeping_symbols(function: Callable[..., Any]) -> contextlib.ExitStack | None:
-    """From now on, PyTorch's Python account runs in place of any C++ that would make symbols constants."""
-    return _KeepingSymbols(function) if function in LOSING_SYMBOLS else None
+@contextlib.contextmanager
+def _accounting_in_python(scope: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
+    with scope, enable_python_dispatcher():
+        yield
 
 
 def _zeros_like(fake: torch.Tensor) -> torch.Tensor:

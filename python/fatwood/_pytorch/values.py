@@ -47,6 +47,10 @@ def hinted(value: Any) -> Any:
     return value.node.hint if isinstance(value, SYMBOLIC) else value
 
 
+def hinted_sizes(sizes: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple([size if type(size) is int else size.node.hint for size in sizes])
+
+
 def span(sizes: Sequence[Any], strides: Sequence[Any]) -> Any:
     """How many elements of memory lie from a tensor's first to its last, if it has any."""
     return 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))

@@ -24,6 +24,7 @@ from fatwood._options import Options
 from fatwood._run import host
 from fatwood._run.frozen import Frozen, Programs
 from fatwood._run.program import Program
+from fatwood._system import collector
 
 MAX_OPERATORS = 200_000
 
@@ -44,7 +45,7 @@ def decompositions() -> dict[Any, Any]:
 def _compiling(title: str) -> Iterator[None]:
     start = time.perf_counter()
     try:
-        with progress.shown(title):
+        with progress.shown(title), collector.paused():
             yield
     except UnknownSizeError as error:
         raise _core.UnsupportedError(f"the size {error} is given by no input and no operator") from error

@@ -23,7 +23,7 @@ from fatwood._capture.watch.interception import Call
 from fatwood._capture.watch.monitor import Monitor
 from fatwood._capture.watch.nodes import Node
 from fatwood._pytorch import eager, engine, flex
-from fatwood._pytorch.values import flatten, hinted, mapped, tensors_in
+from fatwood._pytorch.values import SEQUENCES, flatten, hinted, hinted_sizes, mapped, tensors_in
 
 MOST_LISTED = 1024
 
@@ -68,6 +68,10 @@ HISTORY_FACTS = frozenset(
 # and these if it has made its memory too.
 MEMORY_FACTS = frozenset("_base is_inference is_pinned is_shared".split())
 KNOWN_FACTS = GUARDED_FACTS | HISTORY_FACTS | MEMORY_FACTS
+# Half of a model's calls ask for these, which need nothing but a look at the tensor.
+COMMON_FACTS = frozenset(
+    _members("device dim dtype is_contiguous is_cuda ndim numel requires_grad shape size")
+)
 
 TAKES_ONLY_A_DESCRIPTION = re.compile(r"to|new|new_\w+|\w+_as_?|\w+_like")  # Of one of its tensors.
 CONVERSIONS = frozenset(_members("__bool__ __complex__ __float__ __index__ __int__ item"))
@@ -82,9 +86,13 @@ def _name_of(function: Any) -> str:
 
 def _fingerprint(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return tuple(map(hinted, value.shape)) if not value.is_nested else None
+        return hinted_sizes(value.shape) if not value.is_nested else None
     value = hinted(present_value(value))
-    return repr(value) if isinstance(value, int | float | str | tuple | None) else None
+    return repr(value) if value is None or isinstance(value, (int, float, str, tuple)) else None
+
+
+def _has_listed_tensors(data: list[Any]) -> bool:
+    return any(tensors_in(item) for item in data if isinstance(item, SEQUENCES))
 
 
 class Escapes(TorchFunctionMode):
@@ -113,6 +121,10 @@ class Escapes(TorchFunctionMode):
             return func(*args, **kwargs)
         if eager.awaits_a_subclass(types):
             return NotImplemented  # The class gets the call, and each call that it makes comes here.
+        if func in COMMON_FACTS and not kwargs and (len(args) == 1 or type(args[1]) is int):
+            if self._inputs.is_new(args[0]):
+                self._unwatched(self._inputs.look_at, args[0])
+            return func(*args)
         name, operands, nodes = self._unwatched(self._take_in, func, args, kwargs)
         if func in REFUSED:
             self._refuse(REFUSED[func], is_transient=func in TRANSIENT)
@@ -171,12 +183,8 @@ class Escapes(TorchFunctionMode):
                 self._refuse(f"goes another way when its tensors are fake, to {name}")
 
     def _unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
-        self._monitor.look_away()
-        try:
-            with eager.without_function_modes():
-                return function(*args)
-        finally:
-            self._monitor.look_again()
+        with eager.without_function_modes():
+            return self._monitor.unwatched(function, *args)
 
     def _way_to_read(self, func: Any, tensor: Tensor) -> Any:
         return self._unwatched(lambda: self._recorder.way_to_read(tensor, is_truth=func is not Tensor.item))
@@ -213,7 +221,7 @@ class Escapes(TorchFunctionMode):
         data = [*args, *kwargs.values()]
         if func in INDEXINGS:
             data = list(args[1]) if isinstance(args[1], tuple) else [args[1]]
-        recorder.lifts_tensors = bool(tensors_in([item for item in data if isinstance(item, list | tuple)]))
+        recorder.lifts_tensors = self._monitor.unwatched(_has_listed_tensors, data)
         recorder.only_hands_on = (
             recorder.step.is_under_way
             and self._unwatched(floats.largest_for, func, flatten(data)) is not None

@@ -35,6 +35,11 @@ class Inputs(dict[Node, Input]):
         self._state, self._refuse = state, refuse
         self._wrappers: dict[Node, Any] = {}  # With what each looked like.
 
+    def is_new(self, tensor: torch.Tensor) -> bool:
+        """Whether it is part of the state, and no input so far."""
+        node = self._state.by_identity.get(id(tensor))
+        return node is not None and node not in self
+
     def look_at(self, tensor: torch.Tensor) -> Node | None:
         """As `touch`, but it may be a wrapper of other tensors. Only those can be inputs."""
         node = self._state.by_identity.get(id(tensor))

@@ -125,10 +125,11 @@ def _add_methods() -> None:
 
 
 _add_methods()
+NUMBERS = (Int, Float, Measure)
 
 
 def is_number(value: Any) -> bool:
-    return type(value) in (Int, Float, Measure)
+    return type(value) in NUMBERS
 
 
 def present_value(value: Any) -> Any:
@@ -146,7 +147,9 @@ class Arithmetic:
 
     def __init__(self, world: "World", monitor: "Monitor", new_symbol: Callable[[Any, int], Any]) -> None:
         """`new_symbol` takes a value and its stage."""
-        self._world, self._monitor, self._new_symbol = world, monitor, new_symbol
+        self._world, self._unwatched, self._new_symbol = world, monitor.unwatched, new_symbol
+        self._places: dict[Any, tuple[str, int] | None] = {}  # The text and the stage of each expression.
+        self._applied: dict[Any, Any] = {}  # The results of operations on ints.
         self._lines: dict[str, int] = {}  # With the stage of each.
         self._results: dict[str, Any] = {}  # By the text of the call.
         self._names: dict[str, Any] = {"same": is_same}  # No value of the user's is ever made into text.
@@ -159,11 +162,14 @@ class Arithmetic:
         expression = _pytorch.expression(value)
         if isinstance(value, torch.SymBool):
             return bool(value)
-        if not expression.free_symbols:
+        if expression not in self._places and expression.free_symbols:
+            self._places[expression] = (
+                f"({self._world.text_of(expression)})",
+                self._world.stage_of(expression),
+            )
+        if not (place := self._places.setdefault(expression, None)):
             return hinted(value)
-        kind = Int if isinstance(value, torch.SymInt) else Float
-        text, stage = self._world.text_of(expression), self._world.stage_of(expression)
-        return kind(self, hinted(value), f"({text})", stage, value)
+        return (Int if isinstance(value, torch.SymInt) else Float)(self, hinted(value), *place, value)
 
     def free_number(self, value: int | float) -> tuple[Number, int]:
         """One that may have any value of its type, and its place among the symbols."""
@@ -215,6 +221,8 @@ class Arithmetic:
         return number._value
 
     def apply(self, function: Function, *operands: Any) -> Any:
+        if all(type(operand) is Int or type(operand) is int for operand in operands):
+            return self._unwatched(self._apply_to_ints, function, operands)
         operands = tuple(self._unwatched(self.number, operand) for operand in operands)
         if any(type(operand) is Measure for operand in operands):
             return self._unwatched(self.measures.apply, function, operands)
@@ -264,12 +272,12 @@ class Arithmetic:
         function: Function = namespace.pop("holds")
         return function
 
-    def _unwatched(self, function: Function, *args: Any) -> Any:
-        self._monitor.look_away()
-        try:
-            return function(*args)
-        finally:
-            self._monitor.look_again()
+    def _apply_to_ints(self, function: Function, operands: tuple[Any, ...]) -> Any:
+        """Each block of a model does the same arithmetic, and the lines that it needs are there by now."""
+        key = function, *[x if type(x) is int else (x._text, x._plain is None) for x in operands]
+        if key not in self._applied:
+            self._applied[key] = self._apply(function, operands)
+        return self._applied[key]
 
     def _apply(self, function: Function, operands: tuple[Any, ...]) -> Any:
         values = [operand._value if is_number(operand) else operand for operand in operands]

@@ -143,7 +143,9 @@ class OperatorLog:
         self.operators.steps.append(call)
         self._waiting += tensors_in(results)
         only_written = set(map(self._slot_of, written))
-        if any(call.results) and "batch_norm" not in str(target):  # Its results ignore its statistics.
+        if (
+            any(call.results) and "batch_norm" not in _pytorch.describe_operator(target).name
+        ):  # Its results ignore its statistics.
             only_written = set()
         self._inputs_read.update(set(call.reads) - only_written)
 
@@ -153,9 +155,9 @@ class OperatorLog:
 
         def operand(value: Any) -> Any:
             if isinstance(value, SYMBOLIC):
-                if not (expression := _pytorch.expression(value)).free_symbols:
-                    return hinted(value)
-                if expression not in self._numbers:
+                if (expression := _pytorch.expression(value)) not in self._numbers:
+                    if not expression.free_symbols:
+                        return hinted(value)
                     self._numbers[expression] = Number(formula(value))
                 return self._numbers[expression]
             if not isinstance(value, torch.Tensor):

@@ -186,7 +186,9 @@ class Recorder(eager.DispatchMode):
     def _run(self, target: Any, args: Any, kwargs: Kwargs) -> Any:
         if not (world := self._world):
             return self.spilling.run(target, args, kwargs)
-        return world.run(target, args, kwargs, attention.fake_result if target is attention.OPERATOR else None)
+        return world.run(
+            target, args, kwargs, attention.fake_result if target is attention.OPERATOR else None
+        )
 
     def _record(self, role: Role, target: Any, args: Any, kwargs: Kwargs) -> Any:
         if role is Role.REFUSED:
@@ -320,7 +322,7 @@ class Recorder(eager.DispatchMode):
         if source and (self.tape.is_backward or not is_plain(tensor)):
             self._refuse(f"writes to {source.path} in a way that cannot be compiled")
         self.tape.note_write(value, writer)
-        if "_foreach_" in str(writer.target) and "_amp_" not in str(writer.target):
+        if "_foreach_" in (name := _pytorch.describe_operator(writer.target).name) and "_amp_" not in name:
             eager.mark_written([tensor])  # Under a dispatch mode, these fail to raise the version.
 
     def _note_draw(self, _draw: Value, generator: torch.Generator) -> None:

@@ -23,7 +23,7 @@ from fatwood._capture.record.inputs import Input, Inputs
 from fatwood._capture.record.isolation import Body, Isolation, Loan, is_only_thread
 from fatwood._capture.record.measures import Measures
 from fatwood._capture.record.numbers import Arithmetic, is_number, present_value
-from fatwood._capture.record.recorder import MOST_READS, Kwargs, Read, Recorder, Way
+from fatwood._capture.record.recorder import MOST_READS, NO_SCOPE, Kwargs, Read, Recorder, Way
 from fatwood._capture.record.recurrence import find_unrolling
 from fatwood._capture.record.results import Results
 from fatwood._capture.record.scalars import Scalars, Term
@@ -86,7 +86,7 @@ class Rehearser(Recorder):
         return self.world.formula(expression)
 
     def scope_of(self, function: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
-        return fakes.keeping_symbols(function) if self.world.symbols else super().scope_of(function)
+        return (fakes.keeping_symbols(function) if self.world.symbols else None) or NO_SCOPE
 
     def _value_of(self, tensor: torch.Tensor) -> Value | None:
         if id(tensor) in self.substitution.fakes:
@@ -108,9 +108,9 @@ class Rehearser(Recorder):
     def _operand(self, value: Any) -> Any:
         if not isinstance(value, SYMBOLIC):
             return super()._operand(value)
-        if not (expression := _pytorch.expression(value)).free_symbols:
-            return hinted(value)
-        if expression not in self._numbers:
+        if (expression := _pytorch.expression(value)) not in self._numbers:
+            if not expression.free_symbols:
+                return hinted(value)
             is_backward, self.tape.is_backward = self.tape.is_backward, False
             self._numbers[expression] = self.tape.add_step(Derived(self.formula(value)), (), value)
             self.tape.is_backward = is_backward

@@ -7,6 +7,7 @@ tell a fake or a symbol from the real thing are answered for.
 
 import itertools
 import math
+import operator
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,7 +16,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fatwood._capture.record import floats
-from fatwood._capture.record.numbers import Arithmetic, is_number
+from fatwood._capture.record.numbers import NUMBERS, Arithmetic, is_number
 from fatwood._capture.record.recorder import Recorder
 from fatwood._capture.refusal import UnreplayableError
 from fatwood._capture.watch import natives
@@ -25,7 +26,7 @@ from fatwood._capture.watch.monitor import Monitor
 from fatwood._capture.watch.origins import module_of, package_of
 from fatwood._pytorch import eager, fakes
 from fatwood._pytorch import natives as of_torch
-from fatwood._pytorch.values import flatten
+from fatwood._pytorch.values import SEQUENCES, SYMBOLIC, flatten
 
 # Each would otherwise ask a number for its value, and so make it a constant.
 OF_NUMBERS = (
@@ -33,20 +34,22 @@ OF_NUMBERS = (
     float,
     *(item for item in vars(math).values() if isinstance(item, types.BuiltinFunctionType)),
 )
+HOLDERS = (*SEQUENCES, dict, slice)
+STAND_INS = (*fakes.KINDS, *NUMBERS)
 
 
 def _converted(convert: Callable[[Any], Any], value: Any) -> Any:
     """A container in which nothing changes stays the object that it is."""
+    if isinstance(value, SEQUENCES):
+        items = [_converted(convert, item) if isinstance(item, HOLDERS) else convert(item) for item in value]
+        if all(map(operator.is_, items, value)):
+            return value
+        return items if isinstance(value, list) else make_tuple(type(value), *items)
     if type(value) is dict:
         return {key: _converted(convert, item) for key, item in value.items()}
     if type(value) is slice:
-        return slice(*(convert(part) for part in (value.start, value.stop, value.step)))
-    if not isinstance(value, list | tuple):
-        return convert(value)
-    items = [_converted(convert, item) for item in value]
-    if all(new is old for new, old in zip(items, value, strict=True)):
-        return value
-    return items if isinstance(value, list) else make_tuple(type(value), *items)
+        return slice(convert(value.start), convert(value.stop), convert(value.step))
+    return convert(value)
 
 
 class Substitution(TorchFunctionMode):
@@ -65,8 +68,8 @@ class Substitution(TorchFunctionMode):
         self._generators: dict[int, torch.Generator] = {}
         monitor.calls.start_rehearsal(self._handler_of)
         add = monitor.calls.interception.add
-        add(isinstance, self._on_isinstance)
-        add(type, self._on_type)
+        add(isinstance, self._on_isinstance, STAND_INS)
+        add(type, self._on_type, STAND_INS)
         add(sum, lambda _, args, kwargs: (self._sum, args, kwargs))
         add(max, self._on_choice)
         add(min, self._on_choice)
@@ -129,17 +132,14 @@ class Substitution(TorchFunctionMode):
         return self._generators[key]
 
     def _convert(self, convert: Callable[[Any], Any], value: Any) -> Any:
-        self._monitor.look_away()
-        try:
-            return _converted(convert, value)
-        finally:
-            self._monitor.look_again()
+        return self._monitor.unwatched(_converted, convert, value)
 
     def _inward(self, value: Any) -> Any:
-        return self._arithmetic.plain(self.fake_of(value))
+        return self._arithmetic.plain(value) if type(value) in NUMBERS else self.fakes.get(id(value), value)
 
     def _outward(self, value: Any) -> Any:
-        return self._arithmetic.number(self.real_of(value))
+        is_symbolic = isinstance(value, SYMBOLIC)
+        return self._arithmetic.number(value) if is_symbolic else self._reals.get(id(value), value)
 
     def _handler_of(self, method: Any) -> Handler | None:
         definer = natives.definer_of(method)

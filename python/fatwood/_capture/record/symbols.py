@@ -13,6 +13,7 @@ from fatwood._capture.watch.changes import Change
 from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.state import State
 from fatwood._core import Extent, Fetch
+from fatwood._pytorch import varying_dims
 from fatwood._pytorch.values import LARGEST_INT
 
 MOST_FAILURES = 4
@@ -102,7 +103,7 @@ class History:
         """Adds a recording. Returns the sets of symbols to try, most first.
 
         The next call will meet what the `recurring` changes have left, so an int that they set varies
-        already.
+        already. So does a size that has been marked as dynamic.
         """
         if len(self.failures) >= MOST_FAILURES:
             return []
@@ -114,6 +115,12 @@ class History:
             node = change.node.edges.get((Fetch.KEY, change.key))
             if node and type(change.old) is type(change.new) is int and not seen[node.path]:
                 seen[node.path].append(change.new)
+        for node in inputs:
+            if not seen[node.path] and (dims := varying_dims(node.value)):
+                rank = len(inputs[node].spec.shape)
+                seen[node.path].append(
+                    tuple(~n if dim in dims and dim < rank else n for dim, n in enumerate(now[node.path]))
+                )
         for path, value in now.items():
             seen[path].append(value)
         everything, sizes = Symbols(), Symbols()

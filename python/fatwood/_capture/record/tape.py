@@ -54,6 +54,7 @@ class Tape:
         self.has_effects = False  # Of a custom operator.
         self._versions: dict[Node, tuple[weakref.ref[torch.Tensor], int]] = {}
         self._checkpoints: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._counts = {"call": 0, "part": 0}  # Of the nodes with each name.
         self._roots: dict[Value, Value] = {}
         self._views: dict[Value, list[Value]] = {}
         self._sources: dict[Value, Node] = {}
@@ -77,9 +78,7 @@ class Tape:
         if isinstance(result, list | tuple):
             for position, item in enumerate(result):
                 if isinstance(item, torch.Tensor | list | tuple):
-                    part = self.graph.create_node(
-                        "call_function", operator.getitem, (value, position), name="part"
-                    )
+                    part = self._append("part", operator.getitem, (value, position), {})
                     part.meta["val"] = value.meta["val"][position]
                     self.bind(item, part, root)
                     if value in self.varying:
@@ -118,7 +117,7 @@ class Tape:
         self.bind(tensor, self.add(torch.ops.aten.clone.default, (constant,), {}, example_of(tensor)))
 
     def add(self, target: Callable[..., Any], args: Any, kwargs: dict[str, Any], example: Any) -> Value:
-        value = self.graph.create_node("call_function", target, tuple(args), kwargs, name="call")
+        value = self._append("call", target, tuple(args), kwargs)
         self.has_calls = True
         value.meta.update(val=example, source=user_line())
         if self.is_backward:
@@ -130,6 +129,11 @@ class Tape:
         if not self.varying.isdisjoint(map(self.root_of, value.all_input_nodes)):
             self.varying.add(value)
         return value
+
+    def _append(self, name: str, target: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Value:
+        count = self._counts[name]
+        self._counts[name] += 1
+        return _pytorch.append_call(self.graph, f"{name}_{count}" if count else name, target, args, kwargs)
 
     def add_step(self, call: Callable[..., Any], args: Any, example: Any, *, is_guard: bool = False) -> Value:
         value = self.add(_step, args, {}, example)

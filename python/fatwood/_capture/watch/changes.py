@@ -2,8 +2,9 @@
 
 import collections
 import functools
+import operator
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,11 @@ from fatwood._capture.watch.state import State
 from fatwood._core import Fetch
 
 Setter = Callable[[Any, Any, Any], None]
+
+# Before Python 3.12 it is slow to look up a member of an enum, and `find_changes` visits every node and edge.
+LIST, DICT, SET, TENSOR, NAMESPACE = Kind.LIST, Kind.DICT, Kind.SET, Kind.TENSOR, Kind.NAMESPACE
+KEY, ATTRIBUTE, CALL, ATTRIBUTES = Fetch.KEY, Fetch.ATTRIBUTE, Fetch.CALL, Fetch.DICT
+UNCHANGING = (Kind.ATOM, Kind.TABLE, Kind.MODULE)
 
 
 def set_key(namespace: dict[str, Any], name: str, value: Any) -> None:
@@ -128,34 +134,54 @@ def _gained_names(state: State, namespace: Node) -> list[str]:
     ]
 
 
-def _candidates(state: State, node: Node) -> Iterator[Change]:
-    if type(node.value) is not node.type and is_mutable_class(node.type):
-        yield Change(node, None, "__class__", node.type, type(node.value))
-    if node.kind in (Kind.LIST, Kind.DICT):
-        yield Change(node, set_items, None, recorded_items(node), items_in(node.value))
-    elif node.kind is Kind.SET:
-        yield Change(node, None, None, node.before, members_of(node.value))
+def _has_kept_its_items(node: Node) -> bool:
+    """Whether a list or a dict is sure to hold the very objects that it held. It is quick to tell."""
+    value = node.value
+    if node.kind is Kind.LIST:
+        return _are_identical(items_of(value), [child.value for child in node.children(Fetch.INDEX)])
+    if not node.before:
+        return not dict.__len__(value)
+    keys = key_order(value) if isinstance(value, collections.OrderedDict) else node.before
+    order = node.edges.get((Fetch.CALL, key_order))
+    return (
+        _are_identical(keys, order.value if order else node.before)
+        and _are_identical(list(dict.keys(value)), node.before)
+        and _are_identical(list(dict.values(value)), [child.value for child in node.children(Fetch.ENTRY)])
+    )
+
+
+def _are_identical(these: Sequence[Any], those: Sequence[Any]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
+
+
+def _add_candidates(state: State, node: Node, found: list[Change]) -> None:
+    value, kind = node.value, node.kind
+    if type(value) is not node.type and is_mutable_class(node.type):
+        found.append(Change(node, None, "__class__", node.type, type(value)))
+    if kind is LIST or kind is DICT:
+        if not _has_kept_its_items(node):
+            found.append(Change(node, set_items, None, recorded_items(node), items_in(value)))
+    elif kind is SET:
+        found.append(Change(node, None, None, node.before, members_of(value)))
+    elif kind is TENSOR:  # Its attributes have a node, and record/step.py looks at its `.grad`.
+        return
     for (fetch, key), child in node.edges.items():
-        if node.kind is Kind.TENSOR:  # Its attributes have a node, and record/step.py looks at its `.grad`.
-            break
-        if fetch is Fetch.KEY or (fetch is Fetch.ATTRIBUTE and key != "__globals__"):
-            new = node.value.get(key, Absent) if fetch is Fetch.KEY else read_field(node.value, key)
+        if fetch is KEY or (fetch is ATTRIBUTE and key != "__globals__"):
+            new = value.get(key, Absent) if fetch is KEY else read_field(value, key)
             if new is not child.value:
-                yield Change(node, _setter_of(node, fetch), key, child.value, new)
-        elif fetch is Fetch.CALL and key is not key_order and key is not members_of:
-            yield Change(node, None, None, child.value, key(node.value))
-        elif fetch is Fetch.DICT:
-            yield Change(node, None, None, child.value, attributes_of(node.value))
-    if node.kind is Kind.NAMESPACE and node.value.keys() != node.before.keys():
-        for name in _gained_names(state, node):
-            yield Change(node, _setter_of(node, Fetch.KEY), name, Absent, node.value[name])
+                found.append(Change(node, _setter_of(node, fetch), key, child.value, new))
+        elif fetch is CALL and key is not key_order and key is not members_of:
+            found.append(Change(node, None, None, child.value, key(value)))
+        elif fetch is ATTRIBUTES and attributes_of(value) is not child.value:
+            found.append(Change(node, None, None, child.value, attributes_of(value)))
+    if kind is NAMESPACE and value.keys() != node.before.keys():
+        setter = _setter_of(node, KEY)
+        found += (Change(node, setter, name, Absent, value[name]) for name in _gained_names(state, node))
 
 
 def find_changes(state: State) -> list[Change]:
-    return [
-        change
-        for node in state.nodes
-        if node.kind not in (Kind.ATOM, Kind.TABLE, Kind.MODULE)
-        for change in _candidates(state, node)
-        if not is_same(change.old, change.new)
-    ]
+    found: list[Change] = []
+    for node in state.nodes:
+        if node.kind not in UNCHANGING:
+            _add_candidates(state, node, found)
+    return [change for change in found if not is_same(change.old, change.new)]

@@ -135,6 +135,15 @@ class Monitor:
         _core.pause_watching(False)
         self.blind_depth -= 1
 
+    def unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
+        self.blind_depth += 1
+        _core.pause_watching(True)
+        try:
+            return function(*args)
+        finally:
+            _core.pause_watching(False)
+            self.blind_depth -= 1
+
     def _is_watched(self, frame: Frame) -> bool:
         return not self.blind_depth and not self.skipped and _calls_for_the_user(frame)
 

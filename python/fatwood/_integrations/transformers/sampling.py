@@ -197,7 +197,10 @@ class _Generation:
         try:
             if not getattr(cache, "offloading", False):
                 step.layers += (
-                    caches.GrowingLayer(x, room) for x in caches.layers_of(cache) if caches.may_grow(x)
+                    # The last token has no keys yet, and the buffers should all have one length.
+                    caches.GrowingLayer(x, room + 1)
+                    for x in caches.layers_of(cache)
+                    if caches.may_grow(x)
                 )
             yield step
         finally:
