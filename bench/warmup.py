@@ -27,7 +27,7 @@ PROMPTS = [
     "open on three sides. Will it be dry enough this winter, and how can I tell without a meter?",
     "Is ash good for a garden?  Answer in one short sentence, please.",
     "Name three safety rules.",
-    "Write a short poem about a cabin in the snow, with a fire in the hearth and a dog asleep in front of it, "
+    "Write a short poem about a cabin in the snow, with a fire in the hearth and a dog asleep beside it, "
     "and make every second line rhyme.",
     "How often should a chimney be swept if I burn wood on most evenings?",
 ]

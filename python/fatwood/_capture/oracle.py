@@ -73,7 +73,8 @@ class Oracle:
             if copied is not real:
                 yield from self._compare_values("a tensor that it writes to", copied, real)
         for generator, state in zip(self._replay.generators, self._states, strict=True):
-            if not torch.equal(generator.get_state(), state):
+            now = generator.get_state()
+            if not (torch.equal(now, state) if isinstance(state, Tensor) else now == state):
                 yield "it draws other random numbers"
         yield from self._compare_gradients()
 
@@ -143,7 +144,9 @@ class Oracle:
             (ours, theirs) for ours, theirs in self._pairs if theirs.grad_fn and theirs.is_floating_point()
         ]
         wanted = {
-            n: self._inputs[n] for n in self._replay.differentiable if self._copies[n] is self._inputs[n]
+            n: given
+            for n, given in enumerate(self._inputs)
+            if n in self._replay.differentiable and self._copies[n] is given
         }
         if inner := {n: x for n, x in wanted.items() if not x.is_leaf}:
             wanted = inner if len(inner) == 1 else {}

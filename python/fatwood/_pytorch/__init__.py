@@ -117,7 +117,7 @@ def example_and_bound(value: Any) -> tuple[int | None, int | None]:
 
 
 def append_call(graph: Any, name: str, target: Any, args: Any, kwargs: dict[str, Any]) -> torch.fx.Node:
-    """As `create_node`, but for its search of the arguments and for a free name, which take most of its time."""
+    """As `create_node`, without its slow searches through the arguments and for a free name."""
     node = torch.fx.Node(graph, name, "call_function", target, args, kwargs)
     graph._insert(node)
     graph._find_nodes_lookup_table.insert(node)

@@ -14,7 +14,7 @@ SEQUENCES = (list, tuple)
 CONTAINERS = (list, tuple, dict)
 
 
-# Each call of an operator passes through these several times, so they make no call for an item that is a leaf.
+# Each call of an operator passes through these several times, so they do not recurse into leaves.
 def flatten(value: Any) -> list[Any]:
     if not isinstance(value, SEQUENCES):
         return [value]

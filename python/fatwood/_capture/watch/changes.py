@@ -110,7 +110,7 @@ def present_value(owner: Any, key: Any) -> Any:
 
 def recorded_items(node: Node) -> tuple[Any, ...]:
     if node.kind is not Kind.DICT:
-        return tuple(child.value for child in node.children(Fetch.INDEX))
+        return tuple(child.value for child in node.children(Fetch.INDEX)) or tuple(node.before)
     entries = [(key, child.value) for key, child in zip(node.before, node.children(Fetch.ENTRY), strict=True)]
     if order := node.edges.get((Fetch.CALL, key_order)):  # It may differ from the order in the dict itself.
         places = {id(key): n for n, key in enumerate(order.value)}
@@ -138,7 +138,7 @@ def _has_kept_its_items(node: Node) -> bool:
     """Whether a list or a dict is sure to hold the very objects that it held. It is quick to tell."""
     value = node.value
     if node.kind is Kind.LIST:
-        return _are_identical(items_of(value), [child.value for child in node.children(Fetch.INDEX)])
+        return _are_identical(items_of(value), recorded_items(node))
     if not node.before:
         return not dict.__len__(value)
     keys = key_order(value) if isinstance(value, collections.OrderedDict) else node.before
