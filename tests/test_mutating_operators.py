@@ -44,7 +44,7 @@ def twice(cache, x):
 def between_writes(cache, x):
     cache[1, 0] = x
     store(cache[0], x, 1)
-    cache[1, 1] = cache[0, 1] * 2
+    cache[1, 1] = x * 2
     store(cache[0], x, 2)
     cache[0, 0] = x
 

@@ -468,7 +468,10 @@ class Tracer:
                 step,
                 Routing(Route(route), described.name, reason or IMPOSED_FALLBACK, source),
                 is_capturable=(
-                    is_library and not draws and not described.name.startswith((*WAITING, PLANNED))
+                    is_library
+                    and not draws
+                    and not (imposed and imposed.is_guard)
+                    and not described.name.startswith((*WAITING, PLANNED))
                 )
                 or target is _bytes_of,
             )

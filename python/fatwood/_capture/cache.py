@@ -37,6 +37,7 @@ from fatwood._diagnostics import journal, uncompiled
 from fatwood._diagnostics.stats import counted_recording
 from fatwood._options import Options
 from fatwood._pytorch import distributed, eager
+from fatwood._pytorch.values import flatten
 
 MOST_RECORDINGS = 16
 MOST_VALUES_READ = 2  # At one line, before it is taken to read a new one at every call.
@@ -346,8 +347,9 @@ class Cache:
                 finally:
                     self._is_in_a_call = False
             with scope.compiling_modules(self._group), scope.inlining(None):
+                varying = self._varying_ints(recording.reads)
+                replay = recording.conclude(result, self._history, self._group.options, varying)
                 self._note_reads(recording, recording.reads)
-                replay = recording.conclude(result, self._history, self._group.options)
                 self._note_reads(recording, recording.checks, len(recording.reads))
                 replay = None if recording.refusal else replay
             if replay:
@@ -364,6 +366,15 @@ class Cache:
                 self._refusals[kind] = refusal
             self._report(function, refusal, is_final=is_final)
         return result
+
+    def _varying_ints(self, reads: list[Read]) -> set[int]:
+        """The positions of those that have given other ints in an earlier recording."""
+        return {
+            position
+            for position, read in enumerate(reads)
+            if read.is_checked and {type(value) for value in flatten(read.value)} == {int}
+            if self._values_read[position, read.line] - {repr(read.value)}
+        }
 
     def _note_reads(self, recording: Recording, reads: list[Read], first: int = 0) -> None:
         for position, read in enumerate(reads, first):

@@ -16,6 +16,7 @@ import torch
 
 from fatwood._capture import offloading
 from fatwood._capture.guard.guards import GuardWriter
+from fatwood._capture.record.counts import Wishes
 from fatwood._capture.record.effects import Effects
 from fatwood._capture.record.escapes import Escapes
 from fatwood._capture.record.generators import free_generators, make_private
@@ -141,14 +142,16 @@ class Recording:
     def changes(self) -> list[Change]:
         return find_changes(self._state) + self._recorder.step.changes()
 
-    def conclude(self, result: Any, history: History, options: Options) -> Replay | None:
-        """None if there is a refusal."""
+    def conclude(
+        self, result: Any, history: History, options: Options, varying_reads: set[int]
+    ) -> Replay | None:
+        """None if there is a refusal. The `varying_reads` are to be symbols, if they can."""
         self._ending.enter_context(collector.paused())
         try:
             with eager.without_function_modes():
                 real = None if self.refusal else self._real_trace(result)
             return (
-                self._replay(self._generalize(real, history, repeats=options.repeats), real, options)
+                self._replay(self._generalize(real, history, options, varying_reads), real, options)
                 if real
                 else None
             )
@@ -163,12 +166,12 @@ class Recording:
         tape, step, changes = self._recorder.tape, self._recorder.step, find_changes(self._state)
         for change in changes:
             node = change.node
-            is_guarded_whole = node.kind is Kind.LIST and node not in self._state.logs
-            if is_guarded_whole and not node.is_argument and len(change.old) != len(change.new):
+            if node.kind is Kind.LIST and not node.is_argument and len(change.old) != len(change.new):
                 line = self._monitor.calls.writing_lines.get(node)
                 raise UnreplayableError(
                     f"changes the length of the list {node.path}", is_transient=True, line=line
                 )
+        appends = logs.changes(logs.appended_to(self._state))
         if altered := self._inputs.altered():
             raise UnreplayableError(
                 f"changes what {altered.path} is, and not only its values", is_transient=True
@@ -186,11 +189,12 @@ class Recording:
                 raise UnreplayableError("draws from a generator that it has made and not seeded")
         trace = Trace(
             tape,
-            Results(self._state, tape, step, result, changes + step.changes()),
+            Results(self._state, tape, step, result, changes + appends + step.changes()),
             changes,
             self._escapes.fingerprint,
             self._monitor.calls.warnings,
             step=step if step.is_under_way else None,
+            appends=appends,
         )
         step.release()
         # Only a gradient that the call has no use for can go early. It may be read, kept or put back.
@@ -210,8 +214,9 @@ class Recording:
                 )
         return trace
 
-    def _generalize(self, real: Trace, history: History, *, repeats: bool) -> Trace:
+    def _generalize(self, real: Trace, history: History, options: Options, varying_reads: set[int]) -> Trace:
         """With as many symbols as it can have, and with its gradients."""
+        repeats = options.repeats
         choices = history.choices(self._state, self._inputs, real.changes if repeats else [])
         written = {node for node, value in real.tape.inputs.items() if value in real.tape.written}
         has_unguarded_reads = any(read.way is not Way.FIXED for read in self.reads)
@@ -220,16 +225,20 @@ class Recording:
                 also = "has gradients" if _trains(real) else "reads a tensor's changing value"
                 raise UnreplayableError(f"writes to inputs that overlap, and {also}")
             return real
-        is_in_doubt = self._may_be_anothers(real.changes)
+        own_appends = self._monitor.calls.appends
+        is_in_doubt = self._may_be_anothers(real.changes) or (
+            self._has_company() and any(len(log.new) != own_appends[log.node] for log in real.appends)
+        )
         is_needed = _trains(real) or is_in_doubt or has_unguarded_reads
         # Without a rehearsal, a custom operator's results are guarded, and no input is written in place
         # before.
         has_guards_to_shed = bool(written) and bool(self._recorder.data_sizes)
-        if is_needed or self._recorder.has_data_sizes or has_guards_to_shed:
+        if is_needed or self._recorder.has_data_sizes or has_guards_to_shed or varying_reads:
             choices.append(Symbols())
         for symbols in choices:
+            symbols.counts = Wishes(varying_reads, options.fallback)
             try:
-                return self._rehearse(real, symbols, repeats=repeats)
+                return self._rehearse_until_it_holds(real, symbols, repeats=repeats)
             except UnreplayableError as error:
                 log.debug("A rehearsal has failed: it %s", error, exc_info=error.__cause__)
                 if is_needed and symbols is choices[-1]:
@@ -238,24 +247,28 @@ class Recording:
                 history.failures.append(Refusal(str(error), error.line or self._line))
         return real
 
+    def _has_company(self) -> bool:
+        return self._had_other_threads or not is_only_thread()
+
     def _may_be_anothers(self, changes: list[Change]) -> bool:
         """Whether a rehearsal must show that the call has made these changes, and no other thread meanwhile.
 
-        Where it could have no copy, it is enough that the call's own code sets that name. A log needs none
-        if it has grown by just as many items as the call has appended.
+        Where it could have no copy, it is enough that the call's own code sets that name.
         """
-        appends = self._monitor.calls.appends
-        changes = [
-            change
-            for change in changes
-            if not change.node.is_argument
-            if change.node not in self._state.logs
-            or len(change.new) - len(change.old) != appends[change.node]
-        ]
-        if not changes or (is_only_thread() and not self._had_other_threads):
+        changes = [change for change in changes if not change.node.is_argument]
+        if not changes or not self._has_company():
             return False
         isolation = Isolation(self._state)
         return any(isolation.allows(change) or change.key not in self._state.stores for change in changes)
+
+    def _rehearse_until_it_holds(self, real: Trace, symbols: Symbols, *, repeats: bool) -> Trace:
+        while True:
+            try:
+                return self._rehearse(real, symbols, repeats=repeats)
+            except UnreplayableError as error:
+                if not symbols.counts.retreat():
+                    raise
+                log.debug("A rehearsal with symbols for counts has failed: it %s", error)
 
     def _rehearse(self, real: Trace, symbols: Symbols, *, repeats: bool) -> Trace:
         from fatwood._capture.record.rehearsal import Rehearsal
@@ -282,6 +295,8 @@ class Recording:
 
     def _replay(self, trace: Trace, real: Trace, options: Options) -> Replay:
         self.checks = trace.checks
+        for position in trace.free_reads:
+            self.reads[position].is_checked = False
         for node in self._state.logs.difference(logs.find(self._state)):
             raise UnreplayableError(f"appends to the list {node.path}, and reads it in its backward pass")
         layout = lay_out(self._inputs, trace.tape)

@@ -67,6 +67,8 @@ SYMBOLIC_MACHINERY = (
 
 ITEM, CONVERSION = torch.ops.aten._local_scalar_dense.default, torch.ops.aten._to_copy.default
 
+PUT_IN_PLACE = torch.ops.aten._index_put_impl_.default  # The gradient of indexing calls it.
+
 SHORTAGES = (MemoryError, torch.cuda.OutOfMemoryError)
 
 below_autograd = C._AutoDispatchBelowAutograd

@@ -16,7 +16,7 @@ from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from fatwood._pytorch.values import LARGEST_INT
+from fatwood._pytorch.values import LARGEST_INT, shown_values
 
 try:
     from torch.utils._sympy.printers import PythonPrinter
@@ -76,6 +76,7 @@ class SymbolTable:
         # Each one's place in a list of their values, and its stage.
         self.symbols: dict[Any, tuple[int, int]] = {}
         self._nodes: dict[Any, _Node] = {}
+        self._further: list[Any] = []  # The assumptions that PyTorch knows nothing of.
         self._texts: dict[Any, str] = {}
 
     def shared(self, node: Any) -> Any:
@@ -103,6 +104,21 @@ class SymbolTable:
         self.symbols[symbol] = (-1 - alike if stage else alike), stage
         return value
 
+    def show_as(self, symbol: Any, value: int) -> None:
+        """Until `show_hints`, `hinted` gives this for the symbol. PyTorch goes on by the symbol's hint."""
+        shown_values.setdefault(id(self.shapes), {})[symbol.node.expr] = sympy.Integer(value)
+
+    def show_hints(self) -> None:
+        shown_values.pop(id(self.shapes), None)
+
+    def allow_zero(self, symbol: Any) -> None:
+        """Drops the bound that every symbol starts with, unless a greater one has been assumed since."""
+        if (bounds := self.shapes.var_to_range[symbol]).lower == 2:
+            self.shapes.var_to_range[symbol] = type(bounds)(0, bounds.upper)
+
+    def assume_at_most(self, small: Any, large: Any) -> None:
+        self._further.append(sympy.Le(small, large, evaluate=False))
+
     def place_of(self, symbol: Any) -> int:
         return self.symbols[symbol.node.expr][0]
 
@@ -119,7 +135,7 @@ class SymbolTable:
     def assumptions(self) -> list[Any]:
         """SymPy relations over the symbols."""
         shapes = self.shapes
-        found = [guard.expr for guard in shapes.guards]
+        found = [*self._further, *(guard.expr for guard in shapes.guards)]
         found += [check.expr for checks in shapes.deferred_runtime_asserts.values() for check in checks]
         found += [sympy.Eq(old, new, evaluate=False) for old, new in shapes.replacements.items()]
         for symbol in self.symbols:
@@ -146,6 +162,13 @@ class SymbolTable:
             f"lambda s: {self.text_of(expression)}", self.functions()
         )
         return function
+
+
+def is_sum_of_products(size: Any) -> bool:
+    """With no negative factor. It is then not negative, and no bound has helped to simplify it."""
+    size = sympy.expand(size)
+    terms = sympy.Add.make_args(size)
+    return bool(size.is_polynomial()) and all(term.as_coeff_Mul()[0] >= 0 for term in terms)
 
 
 class _Printer(PythonPrinter):

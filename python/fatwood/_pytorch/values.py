@@ -10,6 +10,9 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 LARGEST_INT = 2**62  # A plan's ints have 64 bits, and this leaves room for a sum.
 
 
+# By the identity of a `ShapeEnv`: the symbols whose hints are not their values in the traced call.
+shown_values: dict[int, dict[Any, Any]] = {}
+
 SEQUENCES = (list, tuple)
 CONTAINERS = (list, tuple, dict)
 
@@ -42,13 +45,17 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
 
 def hinted(value: Any) -> Any:
     """A number as it is in the traced call."""
-    if isinstance(value, slice):
-        return tuple(map(hinted, (value.start, value.stop, value.step)))
-    return value.node.hint if isinstance(value, SYMBOLIC) else value
+    if not isinstance(value, SYMBOLIC):
+        return value
+    hint = value.node.hint
+    if shown_values and hint is not None and (shown := shown_values.get(id(value.node.shape_env))):
+        hints = getattr(value.node.shape_env, "backed_var_to_val", None) or value.node.shape_env.var_to_val
+        return type(hint)(value.node.expr.xreplace(shown).xreplace(hints))
+    return hint
 
 
 def hinted_sizes(sizes: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple([size if type(size) is int else size.node.hint for size in sizes])
+    return tuple([size if type(size) is int else hinted(size) for size in sizes])
 
 
 def span(sizes: Sequence[Any], strides: Sequence[Any]) -> Any:

@@ -298,6 +298,15 @@ static fw_value lower_masked_scatter(fw_lowering *l) {
     fw_value source = flattened(l, fw_arg_tensor(l, 2));
     fw_value place =
         zero_unless(l, mask, plus(l, fw_scan(l->graph, FW_OP_ADD, fw_cast(l->graph, mask, FW_I64), 0), -1));
+    fw_dims shape = shape_of(l, source);
+    if (!fw_expr_proves_le(l->algebra, FW_ONE, shape.at[0])) {
+        // The elements outside the mask read the source's first, so it gets a spare one after its last.
+        fw_value is_spare = both(l, mask, equal(l, place, fw_size(l->graph, place, shape.at[0])));
+        place = where(l, is_spare, number(l, place, -1), place);
+        source = fw_scatter(l->graph, FW_OP_NONE,
+                            fw_zeros(l, source, FW_DIMS(fw_expr_offset(l->algebra, shape.at[0], 1))), source,
+                            fw_dims_index(l->algebra, shape), NULL, 0);
+    }
     fw_value taken =
         fw_take_along(l, source, 0, fw_checked_index(l, place, shape_of(l, source).at[0], FW_FAULT_POSITION));
     return where(l, mask, taken, flattened(l, fw_broadcast(l->graph, fw_arg_tensor(l, 0), l->out->sizes)));

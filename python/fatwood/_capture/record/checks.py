@@ -41,14 +41,26 @@ class SizeCheck:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = self.target(*args, **kwargs)
-        results = flatten(result)
-        if any(results[n].shape[dim] != size for (n, dim), size in self.constants.items()):
+        self._check([getattr(item, "shape", ()) for item in flatten(result)])
+        return result
+
+    def _check(self, sizes: Sequence[Sequence[int]]) -> None:
+        if any(sizes[n][dim] != size for (n, dim), size in self.constants.items()):
             raise Miss
         for (n, dim), symbol in self.symbols.items():
-            running.symbols[symbol] = results[n].shape[dim]
+            running.symbols[symbol] = sizes[n][dim]
         if self.holds and not self.holds(running.symbols):
             raise Miss
-        return result
+
+
+class ValueRead(SizeCheck):
+    """Its target reads an int or a list of them, which count as the sizes of one result."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        values = flatten(self.target(*args, **kwargs))
+        if len(values) != len(self.constants) + len(self.symbols):
+            raise Miss
+        self._check([values])
 
 
 @dataclass

@@ -87,6 +87,8 @@ def _name_of(function: Any) -> str:
 def _fingerprint(value: Any) -> Any:
     if isinstance(value, Tensor):
         return hinted_sizes(value.shape) if not value.is_nested else None
+    if type(value) is slice:  # A bound may be a tensor.
+        return tuple(map(_fingerprint, (value.start, value.stop, value.step)))
     value = hinted(present_value(value))
     return repr(value) if value is None or isinstance(value, (int, float, str, tuple)) else None
 

@@ -143,11 +143,20 @@ class Recorder(eager.DispatchMode):
         is_checked = any(value and self.tape.root_of(value) in self.tape.varying for value in operands)
         self.reads.append(Read(user_line(), result, is_checked))
         if is_checked:
-            check = ValueCheck(lambda *given: read(*given, **kwargs), result)
-            self._note_guard(self.tape.add_step(check, mapped(self._operand, args), None, is_guard=True))
+            result = self._guard_read(
+                lambda *given: read(*given, **kwargs), mapped(self._operand, args), result
+            )
         if sum(read.is_checked for read in self.reads) > MOST_READS:
             self._refuse(f"reads the values of tensors more than {MOST_READS} times")
         return result
+
+    def _guard_read(self, read: Callable[..., Any], operands: Any, result: Any) -> Any:
+        """Returns what Python gets."""
+        self.note_guard(self.tape.add_step(ValueCheck(read, result), operands, None, is_guard=True))
+        return result
+
+    def wants_symbol_for_next_read(self) -> bool:
+        return False
 
     def way_to_read(self, tensor: torch.Tensor, *, is_truth: bool) -> Way:
         """For its item, or for whether that is true."""
@@ -174,7 +183,7 @@ class Recorder(eager.DispatchMode):
             raise NotImplementedError("a decomposition reads a value")
         return read(*args, **kwargs)
 
-    def _note_guard(self, _guard: Value) -> None:
+    def note_guard(self, _guard: Value) -> None:
         if self.tape.has_effects:
             self._refuse(
                 "depends on a value that may change, after a count or a custom operator has had an effect"
@@ -287,7 +296,7 @@ class Recorder(eager.DispatchMode):
             if not described.has_effects:  # The compiler would drop it, or merge it with its like.
                 tape.impose(value, Imposed(Route.FALLBACK, target))
         if size_check and (size_check.constants or size_check.symbols):
-            self._note_guard(value)
+            self.note_guard(value)
             tape.impose(value, Imposed(Route.FALLBACK, size_check, is_guard=True))
         for tensor in written:
             self._note_write(tensor, value)

@@ -31,6 +31,8 @@ def find_unrolling(trace: Trace, arithmetic: Arithmetic, relations: list[Any]) -
     sizes = {n for rules in symbols.rules.values() for kind, n in rules if kind is Extent.SYMBOL}
     if not all(type(hint) is int for hint in symbols.hints):
         raise UnreplayableError("uses a float that changes from call to call")
+    for change in trace.appends:
+        raise UnreplayableError(f"appends to {change.path}")
     if symbols.items:
         raise UnreplayableError("reads a counter from a tensor")
     if guard := _varying_guard(tape, sizes):

@@ -7,7 +7,7 @@ real call, which has shown that there is nothing else that it would do twice.
 import contextlib
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,13 +15,15 @@ from torch.fx import Node as Value
 
 from fatwood import _pytorch
 from fatwood._bridge.encoding import Spec
-from fatwood._capture.record import operators
+from fatwood._capture.record import masks, operators
 from fatwood._capture.record.backward import record_backward
-from fatwood._capture.record.checks import Derived, Formula, SizeCheck
+from fatwood._capture.record.checks import Derived, Formula, SizeCheck, ValueRead
+from fatwood._capture.record.counts import Counts
 from fatwood._capture.record.effects import Effects
 from fatwood._capture.record.escapes import Escapes
 from fatwood._capture.record.inputs import Input, Inputs
 from fatwood._capture.record.isolation import Body, Isolation, Loan, is_only_thread
+from fatwood._capture.record.masks import Masks
 from fatwood._capture.record.measures import Measures
 from fatwood._capture.record.numbers import Arithmetic, is_number, present_value
 from fatwood._capture.record.recorder import MOST_READS, NO_SCOPE, Kwargs, Read, Recorder, Way
@@ -33,6 +35,7 @@ from fatwood._capture.record.symbols import Symbols
 from fatwood._capture.record.tape import UNSEEN
 from fatwood._capture.record.trace import Trace
 from fatwood._capture.refusal import Refuse, UnreplayableError
+from fatwood._capture.watch import logs
 from fatwood._capture.watch.bytecode import reads_of
 from fatwood._capture.watch.changes import Change, find_changes, is_same
 from fatwood._capture.watch.late_reads import places_read
@@ -52,7 +55,6 @@ class Rehearser(Recorder):
         self, real: Recorder, symbols: Symbols, inputs: Inputs, monitor: Monitor, refuse: Refuse
     ) -> None:
         super().__init__(inputs, monitor, refuse)
-        self.size_checks: list[SizeCheck] = []  # Those that give symbols their values. Each starts a stage.
         self.symbols = symbols
         self.is_logging = not real.step.uses_grad  # No result of a training step has a backward pass.
         self._world = self.world = fakes.World()
@@ -68,6 +70,8 @@ class Rehearser(Recorder):
         self._draws: dict[tuple[Any, ...], Value] = {}
         self._numbers: dict[Any, Value] = {}
         self._data_sizes: dict[Any, Any] = {}
+        self.counts = Counts(self.world, self.tape, symbols.counts)
+        self._masks = Masks(self)
 
     def new_symbol(self, hint: int | float, stage: int) -> Any:
         """One of the first stage is an input of the plan. A step of the plan reads any other."""
@@ -128,6 +132,36 @@ class Rehearser(Recorder):
             self._refuse("reads other values when its tensors are fake")
         return reads[0].value
 
+    def wants_symbol_for_next_read(self) -> bool:
+        return len(self.reads) in self.counts.wishes.reads
+
+    def _guard_read(self, read: Callable[..., Any], operands: Any, result: Any) -> Any:
+        if (position := len(self.reads) - 1) not in self.counts.wishes.reads:
+            return super()._guard_read(read, operands, result)
+        check = ValueRead(read)
+        self.note_guard(self.tape.add_step(check, operands, None, is_guard=True))
+        counts = iter(self.counts.read(position, check, flatten(result)))
+        return mapped(lambda _: next(counts), result)
+
+    def new_fake(self, like: Any, sizes: Any, strides: Any) -> torch.Tensor:
+        return self.world.tensor(like, sizes, strides)
+
+    def value_for(self, tensor: torch.Tensor) -> Value:
+        value: Value = self._operand(tensor)
+        return value
+
+    def _call(
+        self, target: Any, args: Any, kwargs: Kwargs, tensors: Sequence[Any], written: Sequence[Any]
+    ) -> Any:
+        is_selecting = target in masks.SELECTING and operators.may_size_by_data(target, args, kwargs)
+        if is_selecting or target in masks.PUTS:
+            is_real = is_selecting and not self.tape.is_backward
+            examples = self._real.data_sizes[len(self.data_sizes)] if is_real else [None]
+            if (result := self._masks.take_apart(target, args, kwargs, examples[0])) is not None:
+                self.data_sizes += [examples] * is_selecting
+                return result
+        return super()._call(target, args, kwargs, tensors, written)
+
     def next_drawn(self) -> Any:
         return self._next_read(Way.DRAWN)
 
@@ -144,7 +178,7 @@ class Rehearser(Recorder):
         self.substitution.private_generator(generator).manual_seed(len(self.tape.graph.nodes))
 
     def _note_check(self, guard: Value, expected: Any) -> None:
-        self._note_guard(guard)
+        self.note_guard(guard)
         self.checks.append(Read(guard.meta["source"], expected, is_checked=True))
         if len(self.checks) > MOST_READS:
             self._refuse(f"reads the values of tensors more than {MOST_READS} times")
@@ -210,14 +244,8 @@ class Rehearser(Recorder):
             if not isinstance(example, Spec):
                 if name not in self._data_sizes:
                     self._refuse("has sizes in its backward pass that depend on data")
-            elif example.shape[dim] < 2:
-                self._data_sizes[name] = check.constants[position, dim] = example.shape[dim]
             elif not isinstance(self._data_sizes.get(name), torch.SymInt):
-                self.size_checks += [check] * (not check.symbols)
-                symbol = self._data_sizes[name] = self.world.new_symbol(
-                    example.shape[dim], len(self.size_checks)
-                )
-                check.symbols[position, dim] = self.world.place_of(symbol)
+                self._data_sizes[name] = self.counts.add(check, (position, dim), example.shape[dim])
             sizes[dim] = self._data_sizes[name]
         return self.world.tensor(fake, sizes, dense_strides(sizes, example.stride() if example else None))
 
@@ -348,6 +376,7 @@ class Rehearsal:
 
         with contextlib.ExitStack() as stack:
             stack.callback(substitution.release)
+            stack.callback(recorder.world.show_hints)
             stack.callback(recorder.step.release)
             stack.callback(torch.clear_autocast_cache)
             stack.enter_context(fakes.quietly())
@@ -423,8 +452,11 @@ class Rehearsal:
             result = watched(state.function.value, *state.args.value, **state.kwargs.value)
         changes = find_changes(state)
         real, step = self._real, recorder.step
-        made = changes + step.changes(
-            lambda node: substitution.real_of(substitution.fakes[id(node.value)].grad)
+        appends = logs.changes(substitution.appended)
+        made = (
+            changes
+            + appends
+            + step.changes(lambda node: substitution.real_of(substitution.fakes[id(node.value)].grad))
         )
         results = Results(state, recorder.tape, step, result, made, (real.results, recorder.formula))
         if (
@@ -452,20 +484,21 @@ class Rehearsal:
             symbols,
             step=real.step,
             checks=recorder.checks,
+            appends=appends,
         )
 
     def _share_assumptions(self, recorder: Rehearser, arithmetic: Arithmetic, trace: Trace) -> None:
         """Each is checked as soon as all its symbols have values."""
+        recorder.counts.widen()
         world, relations = recorder.world, recorder.world.assumptions()
         programs = [
             arithmetic.program(
                 stage, [relation for relation in relations if world.stage_of(relation) == stage]
             )
-            for stage in range(1 + len(recorder.size_checks))
+            for stage in range(1 + len(recorder.counts.checks))
         ]
-        for check, program in zip(recorder.size_checks, programs[1:], strict=True):
-            check.holds = program
-        trace.symbol_count = len(world.symbols)
+        recorder.counts.confirm(programs[1:], list(trace.symbols.hints))
+        trace.symbol_count, trace.free_reads = len(world.symbols), recorder.counts.free_reads()
         if recorder.floats.tables:
             trace.tables = _table_maker(arithmetic, recorder.floats.tables)
         if trace.symbols.hints:

@@ -26,6 +26,7 @@ from fatwood._capture.record.numbers import Measure, present_value
 from fatwood._capture.record.step import Step
 from fatwood._capture.record.tape import Tape
 from fatwood._capture.refusal import UnreplayableError
+from fatwood._capture.watch import logs
 from fatwood._capture.watch.changes import Change, is_same, items_in, make_tuple, set_field, set_items
 from fatwood._capture.watch.kinds import Absent, Kind, structure_of
 from fatwood._capture.watch.nodes import Node, read_field
@@ -56,12 +57,8 @@ def _annotated(tensor: torch.Tensor, attributes: Any) -> torch.Tensor:
     return tensor
 
 
-def _extend(log: list[Any], _key: None, items: tuple[Any, ...]) -> None:
-    log.extend(items)
-
-
 def _told(path: str, setter: Any, owner: Any, key: Any, value: Any) -> tuple[Any, ...]:
-    return path, owner, key, (*owner, *value) if setter is _extend else value
+    return path, owner, key, (*owner, *value) if setter is logs.extend else value
 
 
 def _make_object(kind: type, base: Any, items: Any, attributes: Any, fields: Any) -> Any:
@@ -121,16 +118,11 @@ class Results:
             raise UnreplayableError(f"changes {change.path}", is_transient=True)
         length = len(self.fingerprint)
         self.fingerprint.append(change.path)
-        is_a_log = change.node in self._state.logs
-        if is_a_log and not is_same(change.old, change.new[: len(change.old)]):
-            raise UnreplayableError(f"meets another thread that changes {change.path}", is_transient=True)
         try:
-            new = self._part(change.new[len(change.old) :] if is_a_log else change.new)
+            new = self._part(change.new)
         except UnreplayableError as error:
             raise UnreplayableError(f"{error}, for {change.path}", is_transient=error.is_transient) from None
-        part = call(
-            _extend if is_a_log else change.setter, self._kept(change.node), constant(change.key), new
-        )
+        part = call(change.setter, self._kept(change.node), constant(change.key), new)
         if is_same(_shown(change.old), _shown(change.new)):
             del self.fingerprint[length:]
         return part

@@ -24,6 +24,7 @@ from fatwood._capture.watch import natives
 from fatwood._capture.watch.changes import make_tuple
 from fatwood._capture.watch.interception import Args, Call, Handler, Kwargs, caller, giving
 from fatwood._capture.watch.monitor import Monitor
+from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.origins import module_of, package_of
 from fatwood._pytorch import eager, fakes
 from fatwood._pytorch import natives as of_torch
@@ -53,6 +54,12 @@ def _converted(convert: Callable[[Any], Any], value: Any) -> Any:
     return convert(value)
 
 
+def _with_items_for_bounds(index: Any, item_of: Callable[[Any], Any]) -> Any:
+    if type(index) is slice:
+        return slice(item_of(index.start), item_of(index.stop), index.step)
+    return tuple(_with_items_for_bounds(part, item_of) for part in index) if type(index) is tuple else index
+
+
 class Substitution(TorchFunctionMode):
     def __init__(
         self, monitor: Monitor, arithmetic: Arithmetic, recorder: Recorder, pairs: Iterable[tuple[Any, Any]]
@@ -62,6 +69,7 @@ class Substitution(TorchFunctionMode):
         self._monitor, self._arithmetic, self._recorder = monitor, arithmetic, recorder
         self.effects: Effects | None = None
         self._step, self._floats, self._scalars = recorder.step, recorder.floats, recorder.scalars
+        self.appended: dict[Node, list[Any]] = {log: [] for log in monitor.state.logs}
         self.fakes: dict[int, torch.Tensor] = {}
         self._reals: dict[int, torch.Tensor] = {}
         for real, fake in pairs:
@@ -72,6 +80,7 @@ class Substitution(TorchFunctionMode):
         add = monitor.calls.interception.add
         add(isinstance, self._on_isinstance, STAND_INS)
         add(type, self._on_type, STAND_INS)
+        add(len, _on_length, (*fakes.KINDS, torch.Tensor))
         add(sum, lambda _, args, kwargs: (self._sum, args, kwargs))
         add(max, self._on_choice)
         add(min, self._on_choice)
@@ -81,6 +90,9 @@ class Substitution(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if eager.awaits_a_subclass(types):
             return NotImplemented  # A fake in its place would have none of its class's ways.
+        if func is torch.Tensor.__getitem__ and self._recorder.wants_symbol_for_next_read():
+            indexing = args[0], _with_items_for_bounds(args[1], self._item_of)
+            self._recorder.next_args = self._convert(self._inward, indexing)
         if tensors := self._with_tensors(func, args, kwargs or {}):
             self._recorder.next_args = self._convert(self._inward, tensors)
             args = self._convert(lambda x: present_value(x) if type(x) is Measure else x, args)
@@ -93,6 +105,12 @@ class Substitution(TorchFunctionMode):
             raise UnreplayableError(f"gives {func.__name__} a number that changes, and no operator gets it")
         self._floats.marked.clear()
         return self._convert(self._outward, result)
+
+    def _item_of(self, value: Any) -> Any:
+        """PyTorch would make a constant of the int that it reads from a tensor."""
+        if not isinstance(value, torch.Tensor) or value.dtype not in (torch.int32, torch.int64):
+            return value
+        return self._arithmetic.number(self.fake_of(value).item())
 
     def _with_tensors(self, function: Any, args: Args, kwargs: Kwargs) -> Args | None:
         if not self.effects or not self.effects.has_drawn:
@@ -138,6 +156,7 @@ class Substitution(TorchFunctionMode):
         """The user's tensors must not wait for the collector."""
         self.fakes.clear()
         self._reals.clear()
+        self.appended.clear()
 
     def private_generator(self, generator: torch.Generator) -> torch.Generator:
         """Other threads may be drawing from the real one."""
@@ -160,8 +179,22 @@ class Substitution(TorchFunctionMode):
         definer = natives.definer_of(method)
         if of_torch.applies_a_custom_function(method, definer):
             return self._on_apply
+        if definer is list and self._log_of(method):
+            return self._on_append
         is_of_a_state = definer is torch.Generator and method.__name__ in ("get_state", "set_state")
         return self._on_generator if is_of_a_state else None
+
+    def _log_of(self, method: Any) -> Node | None:
+        node = self._monitor.state.by_identity.get(id(method.__self__))
+        return node if node in self.appended else None
+
+    def _on_append(self, method: Any, args: Args, kwargs: Kwargs) -> Call | None:
+        """Nothing reads a log, so it needs no copy, even where other threads can see it."""
+        if not (log := self._log_of(method)):
+            return None
+        if self._recorder.tape.is_backward:
+            raise UnreplayableError("changes the state in its backward pass")
+        return getattr(self.appended[log], method.__name__), args, kwargs
 
     def _on_apply(self, apply: Any, args: Args, kwargs: Kwargs) -> Call | None:
         """Autograd follows only the tensors that are arguments themselves."""
@@ -192,6 +225,9 @@ class Substitution(TorchFunctionMode):
         return giving(type(real))
 
     def _on_function_of_numbers(self, function: Any, args: Args, kwargs: Kwargs) -> Call | None:
+        is_of_a_tensor = len(args) == 1 and isinstance(args[0], torch.Tensor)
+        if function is int and is_of_a_tensor and self._recorder.wants_symbol_for_next_read():
+            return lambda tensor: self._arithmetic.apply(int, tensor.item()), args, kwargs
         if function is float and len(args) == 1 and self._is_a_counter(args[0]):
             return lambda tensor: self._arithmetic.apply(float, tensor.item()), args, kwargs
         if kwargs or not any(map(is_number, args)) or _is_torchs(caller()):
@@ -223,6 +259,11 @@ class Substitution(TorchFunctionMode):
     def _sum_of_numbers(self, terms: list[Any]) -> Any:
         is_inexact = any(isinstance(term, float) for term in terms) and any(map(is_number, terms))
         return self._arithmetic.apply(_sum_of, *terms) if is_inexact else _sum_of(*terms)
+
+
+def _on_length(_native: Any, args: Args, kwargs: Kwargs) -> Call:
+    """Python would make a constant of the size."""
+    return torch.Tensor.__len__, args, kwargs
 
 
 def _sum_of(start: Any, *terms: Any) -> Any:

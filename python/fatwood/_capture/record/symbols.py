@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fatwood._bridge.encoding import Spec
+from fatwood._capture.record.counts import Wishes
 from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.refusal import Refusal
 from fatwood._capture.watch.changes import Change
@@ -28,6 +29,7 @@ class Symbols:
     numbers: dict[Node, int] = field(default_factory=dict)
     rules: dict[Node, list[Rule]] = field(default_factory=dict)  # For each size of a tensor, and each stride.
     items: dict[Node, int] = field(default_factory=dict)  # For the tensors whose values scalars.py reads.
+    counts: Wishes = field(default_factory=Wishes)
     _shared: dict[Observed, int] = field(default_factory=dict)
 
     def rules_of(self, node: Node, spec: Spec) -> list[Rule]:
@@ -47,6 +49,7 @@ class Symbols:
                 node: [(kind, places[n] if kind is Extent.SYMBOL else n) for kind, n in rules]
                 for node, rules in self.rules.items()
             },
+            counts=self.counts,
         )
 
     def add_tensor(self, node: Node, spec: Spec, observations: list[Observed]) -> None:

@@ -44,4 +44,8 @@ class Trace:
     tables: Callable[[list[Any]], list[Any]] | None = None  # Makes those of floats.py from the symbols.
     checks: list[Read] = field(default_factory=list)  # The guards that measures.py has needed.
     generators: list[Node] = field(default_factory=list)  # Those of generators.py.
+    appends: list[Change] = field(default_factory=list)  # To the lists of logs.py.
+    free_reads: set[int] = field(
+        default_factory=set
+    )  # The positions of the reads that counts.py leaves open.
     late_reads: list[Place] = field(default_factory=list)

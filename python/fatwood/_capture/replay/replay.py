@@ -248,6 +248,7 @@ class Replay:
         states = [generator.get_state() for generator in generators] if generators else ()
         try:
             if self.compiled.guards:
+                running.symbols = symbols
                 below_autograd(self.compiled.guards, inputs.copy())
             if program.calls_host or self._options.verify:
                 running.symbols = symbols

@@ -110,7 +110,7 @@ def present_value(owner: Any, key: Any) -> Any:
 
 def recorded_items(node: Node) -> tuple[Any, ...]:
     if node.kind is not Kind.DICT:
-        return tuple(child.value for child in node.children(Fetch.INDEX)) or tuple(node.before)
+        return tuple(child.value for child in node.children(Fetch.INDEX))
     entries = [(key, child.value) for key, child in zip(node.before, node.children(Fetch.ENTRY), strict=True)]
     if order := node.edges.get((Fetch.CALL, key_order)):  # It may differ from the order in the dict itself.
         places = {id(key): n for n, key in enumerate(order.value)}
@@ -182,6 +182,6 @@ def _add_candidates(state: State, node: Node, found: list[Change]) -> None:
 def find_changes(state: State) -> list[Change]:
     found: list[Change] = []
     for node in state.nodes:
-        if node.kind not in UNCHANGING:
+        if node.kind not in UNCHANGING and node not in state.logs:
             _add_candidates(state, node, found)
     return [change for change in found if not is_same(change.old, change.new)]

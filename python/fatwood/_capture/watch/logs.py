@@ -6,9 +6,12 @@ has run loads one of those names, it goes straight on to `.append(` or `.extend(
 """
 
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
+from fatwood._capture.refusal import UnreplayableError
 from fatwood._capture.watch.bytecode import reads_of
+from fatwood._capture.watch.changes import Change, is_same
 from fatwood._capture.watch.kinds import Kind
 from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.state import State
@@ -33,6 +36,23 @@ def find(state: State) -> set[Node]:
             if child in found and holder not in cells and not (is_by_name and key in names):
                 found.remove(child)
     return found.difference(state.constants)
+
+
+def extend(log: list[Any], _key: None, items: tuple[Any, ...]) -> None:
+    log.extend(items)
+
+
+def changes(appended: Mapping[Node, Sequence[Any]]) -> list[Change]:
+    """Each has only the new items."""
+    return [Change(node, extend, None, (), tuple(items)) for node, items in appended.items() if items]
+
+
+def appended_to(state: State) -> dict[Node, list[Any]]:
+    """By the real call."""
+    for log in state.logs:
+        if not is_same(log.before, tuple(log.value[: len(log.before)])):
+            raise UnreplayableError(f"meets another thread that changes {log.path}", is_transient=True)
+    return {log: log.value[len(log.before) :] for log in state.logs}
 
 
 def _cells_only_appended_to(state: State) -> set[Node]:
