@@ -31,6 +31,7 @@ from fatwood._capture.replay import faults
 from fatwood._capture.replay.replay import Replay
 from fatwood._capture.scope import thread
 from fatwood._capture.updates import Updates
+from fatwood._capture.watch.bytecode import reads_of
 from fatwood._capture.watch.kinds import Kind, structure_of
 from fatwood._capture.watch.monitor import call_for_the_user, can_watch
 from fatwood._diagnostics import journal, uncompiled
@@ -121,6 +122,7 @@ class Cache:
         self._replays: list[Replay] = []
         self._recordings = 0
         self._takes_steps = False  # Whether a call has been seen to be a training step.
+        self._is_new = True  # Until a call that takes no tensors has had the chance to show that.
         self._history = History()
         self._refusals: dict[Any, Refusal] = {}
         self._distributed: set[Any] = set()  # The kinds of call that are compiled in parts.
@@ -275,8 +277,12 @@ class Cache:
             self._report(function, Refusal(f"is called under {transform}", _definition(function)))
             return PythonMode.PLAIN
         is_a_step = self._takes_steps or _is_of_an_optimizer(function)
-        if not (is_a_step or _holds_tensor((args, kwargs), SEARCH_DEPTH)) or scope.starts_a_loop(function):
+        if scope.starts_a_loop(function):
             return PythonMode.BY_MODULE
+        if not (is_a_step or _holds_tensor((args, kwargs), SEARCH_DEPTH)):
+            is_first, self._is_new = self._is_new, False
+            # The next call of a step will be recorded whole, so recordings of its modules would be in vain.
+            return PythonMode.PLAIN if is_first and _seems_a_step(function) else PythonMode.BY_MODULE
         kind = _kind_of(call)
         if kind in self._distributed or distributed.spans_collectives(getattr(function, "__self__", None)):
             self._distributed.add(kind)
@@ -321,9 +327,12 @@ class Cache:
     def _run_as_python(
         self, mode: PythonMode, function: Function, args: tuple[Any, ...], kwargs: Kwargs
     ) -> Any:
-        is_plain = mode is PythonMode.PLAIN
-        before = thread.optimizer_steps
-        with scope.inlining(None) if is_plain else scope.compiling_modules(self._group):
+        is_plain, before = mode is PythonMode.PLAIN, thread.optimizer_steps
+        with contextlib.ExitStack() as stack:
+            if not is_plain or _seems_a_step(function):  # This also counts the steps of optimizers.
+                stack.enter_context(scope.compiling_modules(self._group))
+            if is_plain:
+                stack.enter_context(scope.inlining(None))
             result = function(*args, **kwargs)
         self._takes_steps |= 0 < thread.optimizer_steps - before <= MOST_OPTIMIZER_STEPS
         return result
@@ -399,6 +408,14 @@ def _is_of_an_optimizer(function: Function) -> bool:
     is_step = getattr(function, "__name__", None) == "step"
     is_bound = isinstance(getattr(function, "__self__", None), torch.optim.Optimizer)
     return is_step and (is_bound or hasattr(function, eager.SCHEDULED_STEP))
+
+
+def _seems_a_step(function: Function) -> bool:
+    """Whether its own code has a backward pass and a step, and no loop."""
+    code = getattr(_defining_function(function), "__code__", None)
+    if type(code) is not types.CodeType or not {"backward", "step"}.issubset(code.co_names):
+        return False
+    return not reads_of(code).has_loop
 
 
 def _name(function: Function) -> str:

@@ -29,6 +29,7 @@ from fatwood._core import Fetch, Test
 from fatwood._pytorch import autograd, eager
 
 READ_ONLY = ("__closure__", "__func__", "fdel", "fget", "fset")
+MEMBERS = (property, classmethod, staticmethod)
 BY_IDENTITY = (Kind.FIXED, Kind.MODULE, Kind.CLASS, Kind.FUNCTION)
 
 
@@ -60,9 +61,10 @@ class Check:
     children: list["Check"] = field(default_factory=list)
 
     def all(self) -> Iterator["Check"]:
-        yield self
-        for child in self.children:
-            yield from child.all()
+        pending = [self]
+        while pending:
+            yield (check := pending.pop())
+            pending += reversed(check.children)
 
 
 @functools.cache
@@ -104,9 +106,7 @@ def _word_of(parent: Node, name: str) -> Word | None:
 
 
 def _is_fixed(node: Node) -> bool:
-    is_a_member = node.type in (property, classmethod, staticmethod) and bool(
-        node.parent and node.parent.owner
-    )
+    is_a_member = node.type in MEMBERS and bool(node.parent and node.parent.owner)
     return is_a_member or (node.kind in BY_IDENTITY and not is_known_by_parts(node))
 
 

@@ -9,6 +9,7 @@ lead to. Classes are among them, and so are the globals that their methods read.
 there, the rehearsal can only borrow the user's own objects, which it may if the process has no other thread.
 """
 
+import collections
 import contextlib
 import functools
 import sys
@@ -32,6 +33,8 @@ from fatwood._capture.watch.origins import is_library
 from fatwood._capture.watch.state import State, is_known_by_parts
 from fatwood._core import Fetch
 
+PLAINEST = (dict, collections.OrderedDict, list, str, int, bool)  # Most of a model's objects.
+
 Body = tuple[int, Node]  # The identity of some code, and the globals that it runs with.
 
 
@@ -53,7 +56,7 @@ class Loan:
         while node.parent and node.parent.kind is Kind.TUPLE:
             node = node.parent
         holder = node.parent
-        is_named = isinstance(node.key, str) and holder is not None and _builder_of(holder) is None
+        is_named = isinstance(node.key, str) and holder is not None and _builder_of(holder.type) is None
         return holder is None or is_named or (holder.kind in (Kind.LIST, Kind.DICT) and type(node.key) is int)
 
     @staticmethod
@@ -94,12 +97,16 @@ class Isolation:
     def __init__(self, state: State, pinned: Iterable[Body] = ()) -> None:
         """The `pinned` code has been seen to run with the real globals."""
         self._state = state
-        self._bodies = {node: bodies for node in state.nodes if (bodies := self._bodies_of(node))}
+        functions = (node for node in state.nodes if node.type is types.FunctionType)
+        self._bodies = {node: bodies for node in functions if (bodies := self._bodies_of(node))}
         self._shared: set[Node] = set()
         self._copies: dict[Node, Any] = {}
-        self._share(node for node in state.nodes if not self._is_copyable(node) and not _is_globals(node))
-        self._share(node for node in (*state.constants, *state.identified) if not _is_globals(node))
-        self._share(key for node in state.nodes for key in node.children(Fetch.ENTRY_KEY))
+        self._globals = {node: None for node in state.nodes if node.owner is types.ModuleType}
+        self._builders = {kind: _builder_of(kind) for kind in {node.type for node in state.nodes}}
+        self._modules = {id(vars(node.value)) for node in state.nodes if node.kind is Kind.MODULE}
+        self._share(node for node in state.nodes if not self._is_copyable(node))
+        self._share([*state.constants, *state.identified])
+        self._share(key for node in state.nodes if node.before for key in node.children(Fetch.ENTRY_KEY))
         count = -1
         while count < len(
             self._shared
@@ -109,7 +116,7 @@ class Isolation:
             self._private_globals = self._find_private_globals()
             self._share(
                 child
-                for node in filter(_is_globals, state.nodes)
+                for node in self._globals
                 for (_, name), child in node.edges.items()
                 if (node, name) not in self._private_globals
             )
@@ -128,14 +135,14 @@ class Isolation:
 
     def _bodies_of(self, node: Node) -> list[Body]:
         """The code in a function that has run, with that of the functions that it defines."""
-        if node.type is not types.FunctionType:
-            return []
         namespace = self._state.by_identity.get(id(node.value.__globals__))
         if not namespace or (id(node.value.__code__), namespace) not in self._state.entered:
             return []
         return [(id(code), namespace) for code in _codes_in(node.value.__code__)]
 
     def _is_copyable(self, node: Node) -> bool:
+        if node.type in PLAINEST:
+            return node.owner is None
         if node.kind is Kind.FUNCTION:  # PyTorch knows its own functions by their identity.
             return node in self._bodies and (
                 is_known_by_parts(node) or not is_library(node.value.__globals__)
@@ -150,7 +157,10 @@ class Isolation:
             )
         is_plain = structure_of(node.type).base is not None and not hasattr(node.type, "__del__")
         return (
-            node.kind is Kind.ATOM or is_plain or _builder_of(node) is not None or node.type is types.CellType
+            node.kind is Kind.ATOM
+            or is_plain
+            or self._builders[node.type] is not None
+            or node.type is types.CellType
         )
 
     def _share(self, nodes: Iterable[Node]) -> None:
@@ -164,12 +174,11 @@ class Isolation:
         bodies: dict[bool, set[Body]] = {True: set(), False: set(pinned)}
         for function, own in self._bodies.items():
             bodies[self.is_private(function)].update(own)
-        modules = {id(vars(node.value)) for node in self._state.nodes if node.kind is Kind.MODULE}
         return {
             (code, namespace)
             for code, namespace in bodies[True] - bodies[False]
             if _is_globals(namespace) and not is_library(namespace.before)
-            if id(namespace.value) not in modules and not self._state.has_native_code
+            if id(namespace.value) not in self._modules and not self._state.has_native_code
         }
 
     def _find_private_globals(self) -> set[tuple[Node, str]]:
@@ -184,7 +193,8 @@ class Isolation:
         """For a while the state's nodes stand for the copies, in which some numbers have been replaced."""
         state = self._state
         self._copies.update(numbers)
-        private = [node for node in state.nodes if self.is_private(node) and not _is_globals(node)]
+        left = self._shared | self._globals.keys()
+        private = [node for node in state.nodes if node not in left and node.kind is not Kind.ATOM]
         namespaces = {namespace for _, namespace in self.private_bodies}
         self._copies |= {namespace: dict(namespace.value) for namespace in namespaces}
         for node in sorted(
@@ -244,7 +254,7 @@ class Isolation:
             return copy
         if node.type is weakref.ref:
             return weakref.ref(self._copy_of(node.edges[Fetch.CALL, weakref.ref.__call__]))
-        if builder := _builder_of(node):
+        if builder := self._builders[node.type]:
             return builder(*map(field, BUILDERS[builder]))
         base: Any = structure_of(node.type).base or types.CellType
         return base.__new__(node.type)
@@ -253,13 +263,15 @@ class Isolation:
         """Each node's value is its copy by now."""
         if node.kind is Kind.NAMESPACE:
             node.value.update(node.before if node.owner is None else ())
+        elif not node.edges and not node.before:
+            return
         elif node.kind in (Kind.LIST, Kind.DICT):
             set_items(node.value, None, recorded_items(node))
         elif node.type is functools.partial:
             node.value.__setstate__(
                 (*(child.value for child in node.children(Fetch.ATTRIBUTE)), vars(node.value))
             )
-        if _builder_of(node):
+        if self._builders[node.type]:
             return
         for (fetch, key), child in node.edges.items():
             if fetch is Fetch.KEY and child.value is Absent:
@@ -281,10 +293,10 @@ BUILDERS: dict[type, tuple[str, ...]] = {
 READ_ONLY = ("__closure__", "__globals__")
 
 
-def _builder_of(node: Node) -> type | None:
+def _builder_of(kind: type) -> type | None:
     """Nuitka has a class of its own for methods."""
-    is_method = structure_of(node.type).fields == BUILDERS[types.MethodType]
-    return types.MethodType if is_method else next((kind for kind in BUILDERS if kind is node.type), None)
+    is_method = structure_of(kind).fields == BUILDERS[types.MethodType]
+    return types.MethodType if is_method else next((known for known in BUILDERS if known is kind), None)
 
 
 def _is_globals(node: Node) -> bool:

@@ -52,7 +52,7 @@ class Node:
         return self.key in eager.MODULE_CONTAINERS and self.kind in (Kind.DICT, Kind.SET)
 
     def children(self, fetch: Fetch) -> list["Node"]:
-        return [child for (kind, _), child in self.edges.items() if kind is fetch]
+        return [child for (kind, _), child in self.edges.items() if kind is fetch] if self.edges else []
 
 
 def key_order(mapping: Any) -> tuple[Any, ...]:

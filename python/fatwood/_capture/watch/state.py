@@ -50,6 +50,7 @@ IMPLICIT_NAMES = (
     ),
     *eager.MODULE_TABLES,
 )
+TABLE_TYPES = (dict, collections.OrderedDict, set)
 EMPTY = ()  # There is only one, so its identity says nothing.
 FUNCTION_FIELDS = ("__code__", "__defaults__", "__kwdefaults__")
 
@@ -302,6 +303,10 @@ class State:
     def _drain(self) -> None:
         while self._unopened:
             node = self._unopened.popleft()
+            if node.type in TABLE_TYPES and not node.value and node.is_module_table:
+                node.before = ()  # More than half of a model's objects are such.
+                self._add_class(node.type)
+                continue
             size = _length_of(node.value) if node.kind in CONTAINERS else 0
             if len(self.nodes) + size > MOST_NODES:
                 self._refuse(f"can reach more than {MOST_NODES} objects, through {node.path}")
