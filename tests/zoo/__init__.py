@@ -1,5 +1,10 @@
-"""The sweep of whole models: every causal language model of transformers, pipelines of diffusers, and more."""
+"""The sweep of whole models: each causal language model of transformers, diffusers' pipelines, and more."""
 
-from zoo import language
+from zoo import language, perception, pipelines
 
-CASES = language.CASES
+FAMILIES = {
+    "Causal language models": language.CASES,
+    "Pipelines of diffusers": pipelines.CASES,
+    "Detection, speech and embedding": perception.CASES,
+}
+CASES = {name: case for family in FAMILIES.values() for name, case in family.items()}
