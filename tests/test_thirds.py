@@ -4,19 +4,13 @@ import pytest
 import torch
 
 import fatwood
-from support import CALLS_BEFORE_A_GRAPH, gpu_architecture, graphs_for_short_plans, needs_gpu, relative_error
+from support import CALLS_BEFORE_A_GRAPH, graphs_for_short_plans, needs_gpu, needs_hopper, relative_error
 from test_tiled import laid_out, launched
 
-pytestmark = needs_gpu
+pytestmark = [needs_gpu, needs_hopper("only sm_90 takes this way by default")]
 
 # Rows, depth and columns. The last two are cut along the depth.
 SIZES = [(70_000, 100, 120), (20_001, 257, 131), (2048, 4096, 1024), (256, 50_001, 100), (72, 200_000, 40)]
-
-
-@pytest.fixture(autouse=True)
-def _needs_hopper():
-    if gpu_architecture() != 90:
-        pytest.skip("only sm_90 takes this way by default")
 
 
 def own_matmul(a, b):
@@ -114,3 +108,27 @@ def test_a_layer_and_its_gradients_at_changing_sizes():
         names = launched(lambda: run(x).backward())[1]
     assert "fw_add_batches" in names
     assert not any("gemm" in name for name in names)
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_a_relu_in_training_takes_eagers_side(is_whole):
+    """Each sum cancels but for its rounding, so the side shows in which order it was added."""
+    half = normal(256, 64)
+    weight = torch.cat([half, -half], 1).requires_grad_()
+    x = normal(40_000, 64).repeat(1, 2)
+
+    def loss(x):
+        return (x @ weight.mT).relu().sum()
+
+    def step(x, loss=loss):
+        weight.grad = None
+        loss(x).backward()
+
+    step(x)
+    expected = weight.grad
+    compiled = fatwood.compile(step if is_whole else loss, strict=True)
+    run = (lambda: compiled(x)) if is_whole else (lambda: step(x, compiled))
+    run(), run()
+    names = launched(run)[1]
+    assert names.count("fw_matmul") == 1  # The weight's gradient.
+    assert relative_error(weight.grad, expected) < 1e-5

@@ -15,8 +15,9 @@ from typing import Any
 import torch
 
 from fatwood._capture.guard.guards import GuardWriter
+from fatwood._capture.record.effects import Effects
 from fatwood._capture.record.escapes import Escapes
-from fatwood._capture.record.generators import free_generators
+from fatwood._capture.record.generators import free_generators, make_private
 from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.record.isolation import Isolation, is_only_thread
 from fatwood._capture.record.modes import Modes
@@ -26,7 +27,9 @@ from fatwood._capture.record.results import Results
 from fatwood._capture.record.symbols import History, Symbols
 from fatwood._capture.record.trace import Trace
 from fatwood._capture.refusal import Refusal, UnreplayableError
+from fatwood._capture.replay.edits import Edits, edited
 from fatwood._capture.replay.replay import Replay
+from fatwood._capture.watch import logs
 from fatwood._capture.watch.changes import Change, find_changes
 from fatwood._capture.watch.kinds import Kind
 from fatwood._capture.watch.late_reads import Places, Snapshot
@@ -62,6 +65,7 @@ class Recording:
         self._inputs = Inputs(self._state, self._refuse)
         self._recorder = Recorder(self._inputs, self._monitor, self._refuse)
         self._escapes = Escapes(self._recorder, self._inputs, self._monitor, self._refuse)
+        Effects(self._recorder, self._monitor)
         self._modes = Modes(self._recorder, self._escapes)
 
     def __enter__(self) -> "Recording":
@@ -143,10 +147,12 @@ class Recording:
         return None
 
     def _real_trace(self, result: Any) -> Trace:
+        self._state.forget_items(logs.find(self._state))
         tape, step, changes = self._recorder.tape, self._recorder.step, find_changes(self._state)
         for change in changes:
             node = change.node
-            if node.kind is Kind.LIST and not node.is_argument and len(change.old) != len(change.new):
+            is_guarded_whole = node.kind is Kind.LIST and node not in self._state.logs
+            if is_guarded_whole and not node.is_argument and len(change.old) != len(change.new):
                 line = self._monitor.calls.writing_lines.get(node)
                 raise UnreplayableError(
                     f"changes the length of the list {node.path}", is_transient=True, line=line
@@ -158,11 +164,14 @@ class Recording:
         for node, value in tape.inputs.items():
             if value in tape.written and self._inputs[node].requires_grad and not node.value.is_leaf:
                 raise UnreplayableError(f"writes to {node.path}, which autograd is following")
-        for generator in tape.generators:
+        probes = (getattr(call, "__name__", "") for call, _ in self._monitor.calls.probes.values())
+        if tape.has_seeds and "initial_seed" in probes:
+            raise UnreplayableError("seeds a generator, and asks for a seed")
+        for generator in (x for x in tape.generators if isinstance(x, torch.Generator)):
             known = [node.value for node in self._state.nodes if issubclass(node.type, torch.Generator)]
             known += eager.default_generators()
             if eager.identity_of(generator) not in map(eager.identity_of, known):
-                raise UnreplayableError("draws from a generator that it has made")
+                raise UnreplayableError("draws from a generator that it has made and not seeded")
         trace = Trace(
             tape,
             Results(self._state, tape, step, result, changes + step.changes()),
@@ -196,7 +205,8 @@ class Recording:
         has_unguarded_reads = any(read.way is not Way.FIXED for read in self.reads)
         if overlapping_groups(self._inputs, written):
             if _trains(real) or has_unguarded_reads:
-                raise UnreplayableError("writes to inputs that overlap, and has gradients")
+                also = "has gradients" if _trains(real) else "reads a tensor's changing value"
+                raise UnreplayableError(f"writes to inputs that overlap, and {also}")
             return real
         is_in_doubt = self._may_be_anothers(real.changes)
         is_needed = _trains(real) or is_in_doubt or has_unguarded_reads
@@ -216,9 +226,17 @@ class Recording:
     def _may_be_anothers(self, changes: list[Change]) -> bool:
         """Whether a rehearsal must show that the call has made these changes, and no other thread meanwhile.
 
-        Where it could have no copy, it is enough that the call's own code sets that name.
+        Where it could have no copy, it is enough that the call's own code sets that name. A log needs none
+        if it has grown by just as many items as the call has appended.
         """
-        changes = [change for change in changes if not change.node.is_argument]
+        appends = self._monitor.calls.appends
+        changes = [
+            change
+            for change in changes
+            if not change.node.is_argument
+            if change.node not in self._state.logs
+            or len(change.new) - len(change.old) != appends[change.node]
+        ]
         if not changes or (is_only_thread() and not self._had_other_threads):
             return False
         isolation = Isolation(self._state)
@@ -250,6 +268,8 @@ class Recording:
 
     def _replay(self, trace: Trace, real: Trace, options: Options) -> Replay:
         self.checks = trace.checks
+        for node in self._state.logs.difference(logs.find(self._state)):
+            raise UnreplayableError(f"appends to the list {node.path}, and reads it in its backward pass")
         layout = lay_out(self._inputs, trace.tape)
         uses_cuda = any(
             getattr(v.meta.get("val"), "device", None) not in (None, CPU) for v in trace.tape.graph.nodes
@@ -263,6 +283,7 @@ class Recording:
                 "is a training step inside the capture of a CUDA graph", is_transient=True
             )
         if not options.verify:
+            make_private(trace.tape)
             trace.generators = free_generators(self._state, trace, self._monitor.calls.probes.values())
         guards = GuardWriter(self._state, self._inputs, trace, layout.sharing).write(
             [*probes, *self._monitor.calls.probes.values()],
@@ -270,10 +291,12 @@ class Recording:
                 *trace.tape.inputs,
                 *trace.results.kept,
                 *trace.generators,
+                *edited(self._inputs),
                 *(node for node, _ in trace.late_reads),
             ],
         )
-        replay = Replay(trace, layout, guards, options, self.title, uses_cuda=uses_cuda)
+        edits = Edits(self._inputs, guards.registers) if edited(self._inputs) else None
+        replay = Replay(trace, layout, guards, edits, options, self.title, uses_cuda=uses_cuda)
         places = Places([(n, node, key) for n, (node, key) in enumerate(trace.late_reads)])
         snapshot = Snapshot(places, [node.value for node, _ in trace.late_reads])
         for tensor in real.results.tensors:
