@@ -100,5 +100,5 @@ def assert_generates_as_eager(compiled, plain, device, seeds=3, **arguments):
 
 def assert_ran_in_the_loop(steps):
     stats = fatwood.stats()
-    assert stats.uncompiled == {}
+    assert stats.uncompiled == {}, stats.uncompiled
     assert stats.loop_runs >= steps

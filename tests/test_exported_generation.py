@@ -225,7 +225,7 @@ def test_probabilities_of_nan_are_an_error(device, path):
         ("lfm2", {}, {}, "not full or sliding attention|cache of its own"),
         ("llama", {}, {"num_beams": 2}, "uses beam search"),
         ("llama", {}, {"num_return_sequences": 2, "do_sample": True}, "returns several sequences"),
-        ("llama", {}, {"no_repeat_ngram_size": 2}, "uses the processor NoRepeatNGram"),
+        ("llama", {}, {"no_repeat_ngram_size": 2}, "bans repeated n-grams"),
         ("llama", {}, {"min_new_tokens": 2}, "sets min_new_tokens"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, {}, "branches on the value"),
     ],

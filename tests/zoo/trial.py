@@ -2,6 +2,8 @@
 
 import collections
 import copy
+import contextlib
+import itertools
 import re
 import time
 import traceback
@@ -14,8 +16,8 @@ import torch
 import fatwood
 from fatwood._diagnostics import journal
 
-REQUESTS, CHECKED = 6, 2  # The last `CHECKED` must find the model settled.
-MOST_RECORDINGS = 4
+REQUESTS = 6
+MOST_RECORDINGS = 4  # For a model, and so for each that a pipeline holds.
 TOLERANCE = 2e-4  # Of a result's greatest magnitude.
 
 SETTLED, SLOW, RECORDING, PYTHON, NOT_RUN, WRONG = (
@@ -62,7 +64,7 @@ def assert_alike(actual, expected):
 def _answers(case, model, device):
     for turn in range(REQUESTS):
         torch.manual_seed(turn)
-        with torch.no_grad():
+        with torch.no_grad(), contextlib.redirect_stdout(None):
             answer = case.request(model, turn, device)
         yield answer
 
@@ -100,21 +102,21 @@ def _outcome(case, device):
         return _failure(WRONG, error)
     finally:
         journal.kept.remove(events)
-    outcome = _judged(totals)
+    parts = getattr(model, "components", {"whole": model}).values()
+    outcome = _judged(totals, MOST_RECORDINGS * sum(isinstance(part, torch.nn.Module) for part in parts))
     outcome.details = [f"{n} x {kind.value} {' | '.join(rest)}" for (kind, *rest), n in events.events.items()]
     return outcome
 
 
-def _judged(totals):
+def _judged(totals, most_recordings):
     """From the statistics after each request."""
-    before, last = totals[-1 - CHECKED], totals[-1]
-    counts = [now.recordings for now in totals]
-    recordings = [now - earlier for earlier, now in zip([0, *counts], counts, strict=False)]
-    verdict, cause = SETTLED if last.recordings <= MOST_RECORDINGS else SLOW, ""
-    if in_python := collections.Counter(last.uncompiled) - collections.Counter(before.uncompiled):
-        verdict, cause = PYTHON, re.sub(r", at \S+$", "", next(iter(in_python)))
-    elif last.recordings > before.recordings:
+    first, last = totals[0], totals[-1]
+    recordings = [now - earlier for earlier, now in itertools.pairwise([0, *(t.recordings for t in totals)])]
+    verdict, cause = SETTLED if last.recordings <= most_recordings else SLOW, ""
+    if in_python := collections.Counter(last.uncompiled) - collections.Counter(first.uncompiled):
+        verdict, cause = PYTHON, re.sub(r", at \S+$| \(\S+:\d+\)", "", in_python.most_common(1)[0][0])
+    elif recordings[-1]:
         verdict = RECORDING
-    elif last.runs == before.runs:
+    elif last.runs == totals[-2].runs:
         verdict, cause = PYTHON, "no plan runs"
     return Outcome(verdict, cause, recordings, sorted(last.fallbacks))

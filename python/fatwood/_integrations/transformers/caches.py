@@ -97,7 +97,7 @@ def is_static(layer: Any) -> bool:
 
 
 def tensors_of(layer: Any) -> list[torch.Tensor]:
-    held = [part for value in vars(layer).values() for part in _parts_of(value)]
+    held = [part for value in getattr(layer, "__dict__", {}).values() for part in _parts_of(value)]
     return [part for part in held if isinstance(part, torch.Tensor)]
 
 

@@ -15,7 +15,8 @@ from transformers.generation import utils
 from fatwood._generation.exported import SHORTEST, Step, refusal, write_step
 from fatwood._generation.growing import Growing
 from fatwood._integrations.transformers import caches
-from fatwood._integrations.transformers.request import Request, UnsuitableError
+from fatwood._integrations.transformers.processors import NoRepeats, UnsuitableError
+from fatwood._integrations.transformers.request import Request
 from fatwood._pytorch import unwrapped_module
 
 # These act at a position that they learn when `generate` is called, which for a file is too early.
@@ -102,6 +103,10 @@ def _require_plain(request: Request) -> None:
         raise UnsuitableError(f"uses {mode.replace('_', ' ')}")
     if len(request.prompt) > 1:
         raise UnsuitableError("returns several sequences")
+    if not kwargs.get("use_cache"):
+        raise UnsuitableError("has no cache")
+    if any(isinstance(processor, NoRepeats) for processor in request.processors):
+        raise UnsuitableError("bans repeated n-grams")
     for name in POSITIONAL_SETTINGS:
         if getattr(config, name, None) is not None:
             raise UnsuitableError(f"sets {name}")

@@ -16,7 +16,7 @@ from fatwood._diagnostics.stats import totals
 from fatwood._generation.choice import INVALID, Choice, Ending
 from fatwood._generation.growing import Growing
 from fatwood._generation.noise import Noise, position_of
-from fatwood._integrations.transformers import caches, steps
+from fatwood._integrations.transformers import caches, states, steps
 from fatwood._integrations.transformers.request import Request
 from fatwood._pytorch import eager
 from fatwood._system.threads import other_threads
@@ -192,6 +192,7 @@ class _Generation:
             model,
             self._kwargs | {name: Growing(self._kwargs[name], -1, room) for name in self._growing},
             [],
+            [],
             tuple(name for name, pattern in self._patterns().items() if any(pattern)),
             only_appends=type(model)._update_model_kwargs_for_generation
             is GenerationMixin._update_model_kwargs_for_generation,
@@ -201,12 +202,13 @@ class _Generation:
                 step.layers += (
                     caches.GrowingLayer(x, room) for x in caches.layers_of(cache) if caches.may_grow(x)
                 )
+                step.states += states.of_cache(cache, room, is_watched=self._request.may_meddle)
             yield step
         finally:
             self._growing = [name for name, held in step.kwargs.items() if isinstance(held, Growing)]
             self._kwargs = step.kwargs | {name: step.kwargs[name].view() for name in self._growing}
-            for layer in step.layers:
-                layer.release(copies=self._shows_cache)
+            for part in (*step.layers, *step.states):
+                part.release(copies=self._shows_cache)
             if self._loop.has_overrun:
                 self._take_back_overrun()
 
@@ -229,7 +231,7 @@ class _Generation:
         is_needed_later = self._shows_cache or self._request.may_meddle
         for layer in layers:
             tensors += caches.tensors_of(layer) if caches.is_static(layer) or not is_needed_later else []
-        return tensors
+        return tensors + [x for state in step.states for x in state.written() if not is_needed_later]
 
     def _take_back_overrun(self) -> None:
         self._loop.has_overrun = False

@@ -43,7 +43,8 @@ def _decoding(method: Method) -> Method:
         if not (group := scope.group_for_a_loop()):
             return method(model, *args, **kwargs)
         from fatwood._integrations.transformers.beams import sharing_the_encoder
-        from fatwood._integrations.transformers.request import Request, UnsuitableError
+        from fatwood._integrations.transformers.processors import UnsuitableError
+        from fatwood._integrations.transformers.request import Request
         from fatwood._integrations.transformers.sampling import sample
 
         try:

@@ -8,6 +8,7 @@ import torch
 from fatwood._generation.choice import Choice
 from fatwood._generation.growing import Growing
 from fatwood._integrations.transformers.caches import GrowingLayer
+from fatwood._integrations.transformers.states import State
 
 
 @dataclass
@@ -25,6 +26,7 @@ class LaterStep:
     model: Any
     kwargs: dict[str, Any]  # The model's. Those that gain a column at each step are `Growing`.
     layers: list[GrowingLayer]
+    states: list[State]
     wanted: tuple[str, ...]  # The outputs: "logits", "scores", or the model's tuples of tensors.
     only_appends: bool  # Whether the model is known to leave the earlier columns of `kwargs` alone.
 
@@ -36,18 +38,19 @@ def choose_first(step: FirstStep) -> tuple[torch.Tensor, ...]:
 
 def decode(step: LaterStep) -> tuple[torch.Tensor, ...]:
     model = step.model
-    for layer in step.layers:
-        layer.begin_step()
+    for part in (*step.layers, *step.states):
+        part.begin_step()
     kwargs = {name: held.view() if isinstance(held, Growing) else held for name, held in step.kwargs.items()}
     # A GPU's step after the last must meet no bad index, and a model may lack its end and padding tokens.
     tokens = step.choice.tokens.view() * (step.choice.report[0] == 0)
-    inputs = model.prepare_inputs_for_generation(tokens, next_sequence_length=1, **kwargs)
+    count = 1 if kwargs["use_cache"] else None
+    inputs = model.prepare_inputs_for_generation(tokens, next_sequence_length=count, **kwargs)
     outputs = _forward(step, inputs)
     kwargs = model._update_model_kwargs_for_generation(
         outputs, kwargs, is_encoder_decoder=model.config.is_encoder_decoder
     )
-    for layer in step.layers:
-        layer.end_step()
+    for part in (*step.layers, *step.states):
+        part.end_step()
     for name in [*step.kwargs, *(name for name in kwargs if name not in step.kwargs)]:
         _keep(step, name, kwargs)
     logits, scores = step.choice.choose(outputs.logits[:, -1])

@@ -1,0 +1,67 @@
+"""What the sweep of models has found in `generate`: processors that count, no cache, and caches with more."""
+
+import pytest
+import torch
+import transformers as hf
+
+import fatwood
+from generators import assert_generates_as_eager, assert_ran_in_the_loop, build, prompts
+from support import on_each_device
+from zoo import language
+
+OUTPUTS = {"return_dict_in_generate": True, "output_scores": True}
+
+
+def settle(model, device, lengths=(6, 9), rows=2, **settings):
+    """Returns the count of recordings."""
+    compiled = fatwood.compile(model)
+    for length in lengths:
+        arguments = prompts(device, rows, length) | OUTPUTS | {"max_new_tokens": 8} | settings
+        assert_generates_as_eager(compiled.generate, model.generate, device, seeds=1, **arguments)
+    assert_ran_in_the_loop(len(lengths) * 5)
+    return fatwood.stats().recordings
+
+
+@on_each_device
+def test_a_processor_that_acts_at_one_length_needs_no_recording_for_it(device):
+    model = build("llama", device, num_hidden_layers=1)
+    settings = {"forced_eos_token_id": [5, 7], "begin_suppress_tokens": list(range(3, 80))}
+    assert settle(model, device, eos_token_id=None, **settings) == 3
+
+
+def test_a_forced_token_that_the_vocabulary_lacks_is_an_error_when_it_is_due():
+    compiled = fatwood.compile(build("llama", num_hidden_layers=1))
+    with pytest.raises(IndexError):
+        compiled.generate(**prompts("cpu"), max_new_tokens=6, eos_token_id=None, forced_eos_token_id=96)
+
+
+@on_each_device
+@pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.sweep), 3])
+def test_repeated_ngrams_are_banned_in_the_loop(size, device):
+    model = build("bart", device)
+    allowed = {"suppress_tokens": list(range(6 if size > 1 else 30, 96)), "eos_token_id": None}
+    source = torch.randint(3, 6, (2, 9), device=device)
+    bans = {"no_repeat_ngram_size": size, "encoder_no_repeat_ngram_size": size + (size > 1)}
+    settle(model, device, lengths=(9,), input_ids=source, forced_bos_token_id=4, **allowed, **bans)
+    assert fatwood.stats().fallbacks == {}
+
+
+@on_each_device
+def test_a_model_with_no_cache_reads_all_its_tokens_in_the_loop(device):
+    model = build("llama", device, num_hidden_layers=1)
+    assert settle(model, device, use_cache=False, eos_token_id=None) == 3
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    "name",
+    [
+        "MiniMaxForCausalLM",
+        "DeepseekV32ForCausalLM",
+        pytest.param("DeepseekV4ForCausalLM", marks=pytest.mark.sweep),
+    ],
+)
+def test_states_that_a_step_replaces_stay_in_the_loop_and_end_as_in_eager(name, device):
+    if not hasattr(hf.cache_utils, "DynamicCompressedLayer"):
+        pytest.skip("this transformers keeps them in another way")
+    settle(language.build(name).to(device), device, lengths=(9,), eos_token_id=None)
