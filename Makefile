@@ -45,7 +45,7 @@ CTEST = LD_LIBRARY_PATH="$$(printf '%s:' $(abspath $(VENV))/lib/*/site-packages/
 .PHONY: demo test test-sanitized test-emulated test-cuda-kernels lint format docs bench bench-edges bench-standalone bench-scaling bench-overhead frozen wheel clean
 .PHONY: sweep-graphs sweep-math sweep-operators sweep-models fuzz fuzz-compiled fuzz-python fuzz-readers library example-c matrix
 .PHONY: test-older-transformers bench-attention bench-decoding bench-pipelines bench-warmup bench-matmul bench-standalone-cuda
-.PHONY: bench-llama-cpp test-released-manual sweep-verified sweep-modules sweep-cuda fuzz-gradients
+.PHONY: bench-llama-cpp test-released-manual sweep-verified sweep-modules sweep-zoo sweep-cuda fuzz-gradients
 
 demo: install-demo
 	$(BIN)/python examples/demo.py
@@ -177,6 +177,11 @@ sweep-cuda: install-test
 
 sweep-models: install-test
 	$(BIN)/python -m pytest -m sweep
+
+# It keeps its results, and so goes on where it has stopped. Delete the file to start again.
+sweep-zoo: install-test
+	$(TEST_TOOL) zoo --device $(DEVICE) --jobs $(JOBS) --results build/zoo-$(DEVICE).jsonl \
+	    $(if $(ON_CPU),--page docs/models.md)
 
 sweep-verified: install-test
 	$(BIN)/python -m pytest --verify -m "sweep or not sweep" tests/test_architectures.py tests/test_manual.py

@@ -1,5 +1,6 @@
 """A slice of each long sweep. The Makefile runs them whole."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import modules
 from fuzz.engines import check_seed
 from operators import ENTRIES, check_entry
 from support import on_each_device, run_python
+from zoo import CASES, trial
 
 SLICES = {
     "float32": (torch.float32, False, 3),
@@ -49,3 +51,15 @@ def test_python_programs_match_eager():
     assert sweep.returncode == 0, sweep.stdout + sweep.stderr
     replayed = dict(re.findall(r"^In (\w+), (\d+)% of", sweep.stdout, re.MULTILINE))
     assert min(int(replayed["inference"]), int(replayed["training"])) >= 30, "too much ran as Python"
+
+
+@pytest.mark.parametrize("name", ["GPT2LMHeadModel", "DDPMPipeline", "MPNetModel"])
+def test_whole_models_match_eager_and_settle(name):
+    outcome = trial.try_case(CASES[name], "cpu")
+    assert (outcome.verdict, outcome.fallbacks) == (trial.SETTLED, []), outcome
+
+
+def test_the_sweep_of_models_notices_a_wrong_result():
+    calls = itertools.count()
+    case = trial.Case(torch.nn.Tanh, lambda model, *_: model(torch.ones(3)) + 1e-3 * (next(calls) == 11))
+    assert trial.try_case(case, "cpu").verdict == trial.WRONG

@@ -48,7 +48,7 @@ def test_repeated_ngrams_are_banned_in_the_loop(size, device):
 
 @on_each_device
 def test_a_model_with_no_cache_reads_all_its_tokens_in_the_loop(device):
-    model = build("llama", device, num_hidden_layers=1)
+    model = build("bloom", device, n_layer=1)
     assert settle(model, device, use_cache=False, eos_token_id=None) == 3
 
 
@@ -65,3 +65,4 @@ def test_states_that_a_step_replaces_stay_in_the_loop_and_end_as_in_eager(name, 
     if not hasattr(hf.cache_utils, "DynamicCompressedLayer"):
         pytest.skip("this transformers keeps them in another way")
     settle(language.build(name).to(device), device, lengths=(9,), eos_token_id=None)
+    assert fatwood.stats().fallbacks == {}

@@ -78,10 +78,10 @@ def arguments():
     parser.add_argument("names", nargs="*", help="by default, all that the file of results lacks")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--jobs", type=int, default=1, help="on the CPU")
-    parser.add_argument("--results", type=Path, default=Path("build/models.jsonl"))
+    parser.add_argument("--results", type=Path, default=Path("build/zoo-cpu.jsonl"))
     parser.add_argument("--failing", action="store_true", help="also those that have not settled before")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no model after this long")
-    parser.add_argument("--page", type=Path, help="write the page of the manual there")
+    parser.add_argument("--page", type=Path, help="where the manual's page goes, once all have results")
     parser.add_argument("--verbose", action="store_true", help="say why each recording was made")
     args = parser.parse_args()
     if unknown := [name for name in args.names if name not in CASES]:
@@ -96,7 +96,9 @@ def main():
     for library in (transformers, diffusers):
         library.logging.set_verbosity(logging.CRITICAL)
     torch.set_num_threads(1)
-    done = {n for n, known in read(args.results).items() if known.verdict == trial.SETTLED or not args.failing}
+    done = {
+        n for n, known in read(args.results).items() if known.verdict == trial.SETTLED or not args.failing
+    }
     if names := args.names or [name for name in CASES if name not in done]:
         deadline = time.monotonic() + args.seconds
         due = (name for name in names if time.monotonic() < deadline)
@@ -109,7 +111,7 @@ def main():
     results = read(args.results)
     verdicts = collections.Counter(outcome.verdict for outcome in results.values())
     print(f"{len(results)} of {len(CASES)} models:", ", ".join(f"{n} {v}" for v, n in verdicts.most_common()))
-    if args.page:
+    if args.page and len(results) == len(CASES):
         args.page.write_text(page.page(results))
     return trial.WRONG in verdicts
 

@@ -19,21 +19,41 @@ ZAMBA = {"attention_hidden_size": ..., "attention_head_dim": ..., "kv_channels":
 ZAMBA |= {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]}
 EXCEPTIONS = {
     "BambaForCausalLM": {"attn_layer_indices": [1]},
+    "BigBirdForCausalLM": {"attention_type": "original_full"},  # Its other kind is not causal.
     "BltForCausalLM": {"num_hidden_layers": 2},
     "CohereCompassForCausalLM": {
-        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+        "rope_parameters": {
+            "full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+        }
     },
     "DbrxForCausalLM": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "DeepseekV4ForCausalLM": {
+        "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 3}
+    },
     "DoryForCausalLM": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1}
     | {"num_hidden_layers": 3, "layer_types": ...},
     "Gemma3nForCausalLM": GEMMA_3N,
-    "Gemma3nForConditionalGeneration": {"text_config": GEMMA_3N, "vision_config": {"architecture": "test_convnext"}},
+    "Gemma3nForConditionalGeneration": {
+        "text_config": GEMMA_3N,
+        "vision_config": {"architecture": "test_convnext"},
+    },
     "GraniteMoeHybridForCausalLM": {"layer_types": ["linear_attention", "full_attention"]},
     "GPTNeoForCausalLM": {"attention_types": [[["global", "local"], 1]]},
     "HrmTextForCausalLM": {"num_hidden_layers": 1, "num_layers_per_stack": ..., "H_cycles": 1, "L_cycles": 2},
-    "Kolibri1_1ForCausalLM": {"kv_source_layers": ..., "index_layers": ..., "mlp_only_layers": [0], "head_dim": 16, "index_num_heads": 2},
+    "Kolibri1_1ForCausalLM": {
+        "kv_source_layers": ...,
+        "index_layers": ...,
+        "mlp_only_layers": [0],
+        "head_dim": 16,
+        "index_num_heads": 2,
+    },
     "Lfm2MoeForCausalLM": {"layer_types": ["conv", "full_attention"]},
-    "Llama4ForCausalLM": {"moe_layers": [1], "no_rope_layers": [1, 0], "layer_types": ..., "num_hidden_layers": 2},
+    "Llama4ForCausalLM": {
+        "moe_layers": [1],
+        "no_rope_layers": [1, 0],
+        "layer_types": ...,
+        "num_hidden_layers": 2,
+    },
     "Mamba2ForCausalLM": {"head_dim": 16},
     "MusicgenForCausalLM": {"decoder_start_token_id": 2},
     "MusicgenMelodyForCausalLM": {"decoder_start_token_id": 2},

@@ -31,7 +31,8 @@ def backbone(kind, *stages):
 
 def of_torchvision(kind, **settings):
     features = torch.nn.Sequential(
-        torchvision.ops.Conv2dNormActivation(3, 8, stride=4), torchvision.ops.Conv2dNormActivation(8, 32, stride=4)
+        torchvision.ops.Conv2dNormActivation(3, 8, stride=4),
+        torchvision.ops.Conv2dNormActivation(8, 32, stride=4),
     )
     features.out_channels = 32
     anchors = detection.anchor_utils.AnchorGenerator(((16, 32),), ((0.5, 1.0),))
@@ -53,7 +54,12 @@ def hear(model, turn, device):
 
 
 def transcribe(model, inputs):
-    settings = {"max_new_tokens": 5, "min_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
+    settings = {
+        "max_new_tokens": 5,
+        "min_new_tokens": 5,
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
     result = model.generate(inputs, **settings)
     return result.sequences, result.logits
 
@@ -99,7 +105,10 @@ TRANSFORMERS = {
     ),
     "YolosForObjectDetection": (detect, {"image_size": [64, 64], "num_detection_tokens": 6}),
     "HubertModel": (hear, WAVES),
-    "MoonshineForConditionalGeneration": (transcribe_wave, {"partial_rotary_factor": 0.5, "encoder_num_key_value_heads": 4, "decoder_num_key_value_heads": 4}),
+    "MoonshineForConditionalGeneration": (
+        transcribe_wave,
+        {"partial_rotary_factor": 0.5, "encoder_num_key_value_heads": 4, "decoder_num_key_value_heads": 4},
+    ),
     "Wav2Vec2ForCTC": (hear, WAVES),
     "WavLMModel": (hear, WAVES),
     "WhisperForConditionalGeneration": (
@@ -117,7 +126,9 @@ TRANSFORMERS = {
 }
 CASES = {
     "FasterRCNN": Case(functools.partial(of_torchvision, detection.FasterRCNN), detect_in_list),
-    "RetinaNet": Case(functools.partial(of_torchvision, detection.RetinaNet, score_thresh=0.01), detect_in_list),
+    "RetinaNet": Case(
+        functools.partial(of_torchvision, detection.RetinaNet, score_thresh=0.01), detect_in_list
+    ),
 } | {
     name: Case(functools.partial(of_transformers, name, changes), request)
     for name, (request, changes) in TRANSFORMERS.items()

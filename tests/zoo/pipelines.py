@@ -71,7 +71,9 @@ def stable_diffusion_3():
 
 
 def flux():
-    return transformer(df.FluxTransformer2DModel(**FLUX, pooled_projection_dim=WIDTH, axes_dims_rope=(4, 4, 8)))
+    return transformer(
+        df.FluxTransformer2DModel(**FLUX, pooled_projection_dim=WIDTH, axes_dims_rope=(4, 4, 8))
+    )
 
 
 def flux_2():
@@ -86,7 +88,11 @@ def chroma():
 
 def pixart():
     model = df.PixArtTransformer2DModel(
-        **HEADS, cross_attention_dim=32, caption_channels=WIDTH, sample_size=8, use_additional_conditions=False
+        **HEADS,
+        cross_attention_dim=32,
+        caption_channels=WIDTH,
+        sample_size=8,
+        use_additional_conditions=False,
     )
     return transformer(model, autoencoder, df.DPMSolverMultistepScheduler)
 
@@ -104,7 +110,9 @@ def sana():
 def aura_flow():
     sizes = {"num_mmdit_layers": 1, "num_single_dit_layers": 1, "caption_projection_dim": 32}
     heads = {"num_attention_heads": 2, "attention_head_dim": 16}
-    return transformer(df.AuraFlowTransformer2DModel(**sizes, **heads, joint_attention_dim=WIDTH), autoencoder)
+    return transformer(
+        df.AuraFlowTransformer2DModel(**sizes, **heads, joint_attention_dim=WIDTH), autoencoder
+    )
 
 
 def cogview_4():
@@ -132,13 +140,20 @@ def wan():
 
 def ltx():
     model = df.LTXVideoTransformer3DModel(**HEADS, **LATENTS, cross_attention_dim=32, caption_channels=WIDTH)
-    half = {"block_out_channels": (8, 8), "layers_per_block": (1, 1, 1), "spatio_temporal_scaling": (True, False)}
+    half = {
+        "block_out_channels": (8, 8),
+        "layers_per_block": (1, 1, 1),
+        "spatio_temporal_scaling": (True, False),
+    }
     halves = half | {f"decoder_{name}": value for name, value in half.items()}
     return transformer(model, functools.partial(df.AutoencoderKLLTXVideo, **halves, latent_channels=4))
 
 
 def ddpm():
-    blocks = {"down_block_types": ("DownBlock2D", "AttnDownBlock2D"), "up_block_types": ("AttnUpBlock2D", "UpBlock2D")}
+    blocks = {
+        "down_block_types": ("DownBlock2D", "AttnDownBlock2D"),
+        "up_block_types": ("AttnUpBlock2D", "UpBlock2D"),
+    }
     return {"unet": df.UNet2DModel(**BLOCKS, **blocks, sample_size=8), "scheduler": df.DDPMScheduler()}
 
 
@@ -149,7 +164,9 @@ PARTS = {
     "DDPMPipeline": ddpm,
     "Flux2KleinPipeline": flux_2,
     "FluxPipeline": flux,
-    "LatentConsistencyModelPipeline": functools.partial(stable_diffusion, df.LCMScheduler, time_cond_proj_dim=16),
+    "LatentConsistencyModelPipeline": functools.partial(
+        stable_diffusion, df.LCMScheduler, time_cond_proj_dim=16
+    ),
     "LTXPipeline": ltx,
     "Lumina2Pipeline": lumina_2,
     "PixArtSigmaPipeline": pixart,

@@ -64,7 +64,9 @@ def _one_layer_of_each_kind(default):
         others = [n for n in kept if n != layer]
         if len(others) >= LAYERS and all(any(v[n] == v[layer] for n in others) for v in lists.values()):
             kept = others
-    return {name: [value[n] for n in kept] for name, value in lists.items()} | {"num_hidden_layers": len(kept)}
+    return {name: [value[n] for n in kept] for name, value in lists.items()} | {
+        "num_hidden_layers": len(kept)
+    }
 
 
 def merged(settings, changes):

@@ -29,10 +29,15 @@ class Sizes:
         self._allows_one = allows_one
         self._session = session
         self._known: dict[Any, Size] = {}
+        self._simpler: dict[Any, Any] | None = None  # What the guards say of divisions and the like.
         self.examples: list[torch.SymInt] = []  # One for each symbol.
 
     def convert(self, value: int | torch.SymInt) -> Size:
-        return value if isinstance(value, int) else self.of_expression(_pytorch.expression(value))
+        if isinstance(value, int):
+            return value
+        if self._simpler is None:
+            self._simpler = _pytorch.simpler_sizes(value)
+        return self.of_expression(_pytorch.expression(value))
 
     def bind(self, value: int | torch.SymInt, *, is_extent: bool) -> Size:
         """As `convert`, but what cannot be expressed becomes a symbol, read where it next appears."""
@@ -76,6 +81,8 @@ class Sizes:
         return self._known[expression]
 
     def _build(self, expression: Any) -> Size:
+        if self._simpler and expression in self._simpler:
+            return self.of_expression(self._simpler[expression])
         kind, operands = type(expression).__name__, expression.args
         if kind in ("Pow", "PowByNatural") and operands[1].is_Integer and operands[1] > 0:
             operator, operands = "mul", [operands[0]] * int(operands[1])

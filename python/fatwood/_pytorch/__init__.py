@@ -116,6 +116,21 @@ def example_and_bound(value: Any) -> tuple[int | None, int | None]:
     return int(value.node.hint), int(lower) if lower.is_Integer and abs(lower) < LARGEST_INT else None
 
 
+def simpler_sizes(value: Any) -> dict[Any, Any] | None:
+    """For a size of a rehearsal, the expressions that its guards equate with a constant or a part of them.
+
+    PyTorch replaces only symbols. So after it has assumed that `(s + 7) // 8` is 1, that and 1 are one size
+    to it, and two to any other algebra. Dynamo may yet add guards that do not hold, so its sizes have None.
+    """
+    if not (table := getattr(value.node, "table", None)):
+        return None
+    sides = [relation.args for relation in table.assumptions() if type(relation).__name__ == "Equality"]
+    pairs = [
+        (a, b) for pair in sides for a, b in (pair, pair[::-1]) if not (a.is_Atom or a.is_Add or a.is_Mul)
+    ]
+    return {a: b for a, b in pairs if b in a.args} | {a: b for a, b in pairs if b.is_Integer}
+
+
 def append_call(graph: Any, name: str, target: Any, args: Any, kwargs: dict[str, Any]) -> torch.fx.Node:
     """As `create_node`, without its slow searches through the arguments and for a free name."""
     node = torch.fx.Node(graph, name, "call_function", target, args, kwargs)

@@ -105,23 +105,29 @@ static fw_value lower_cutoff(fw_lowering *l) {
     return fw_cutoff(l->graph, x, FW_MIN(count, FW_LONGEST_CUTOFF), mass, limit);
 }
 
+// No memory holds a longer sequence.
+static const int64_t LONGEST_SEARCH = (INT64_C(1) << 40) - 1;
+
 // A binary search, unrolled. The detail is the position of the sorted sequence.
 static fw_value lower_search(fw_lowering *l) {
     fw_dtype dtype = fw_common_dtype(l, 2);
     fw_value sorted = numeric(l, exactly(l, (uint32_t)l->detail, dtype));
     fw_value values = fw_at_least_1d(l, numeric(l, exactly(l, !l->detail, dtype)));
     int last = rank_of(l, sorted) - 1;
-    int64_t length = 0;
-    if (fw_arg_given(l, 5) || !fw_expr_is_int(l->algebra, shape_of(l, sorted).at[last], &length)) {
-        fw_decline(l, "its sequence has a sorter, or a symbolic length");
+    fw_expr length = shape_of(l, sorted).at[last];
+    int64_t most = 0;
+    if (!fw_expr_is_int(l->algebra, length, &most)) {
+        most = fw_expr_proves_le(l->algebra, FW_ONE, length) ? LONGEST_SEARCH : -1;
+    }
+    if (fw_arg_given(l, 5) || most < 0) {
+        fw_decline(l, "its sequence has a sorter, or may be empty");
     }
     values = last ? values
                   : fw_reshape(l->graph, values, FW_DIMS(fw_dims_product(l->algebra, shape_of(l, values))));
     bool is_right = fw_arg_bool(l, 3) || fw_arg_is_text(l, 4, "right");
     fw_value place = positions(l, shape_of(l, values), FW_ZERO);
-    for (int64_t step = length ? INT64_C(1) << (63 - __builtin_clzll((uint64_t)length)) : 0; step;
-         step /= 2) {
-        fw_value next = binary(l, FW_OP_MIN, plus(l, place, (double)step), number(l, place, (double)length));
+    for (int64_t step = most ? INT64_C(1) << (63 - __builtin_clzll((uint64_t)most)) : 0; step; step /= 2) {
+        fw_value next = binary(l, FW_OP_MIN, plus(l, place, (double)step), fw_size(l->graph, place, length));
         fw_value bound = fw_take_along(l, sorted, last, plus(l, next, -1));
         place = where(l, is_right ? less(l, values, bound) : at_most(l, values, bound), place, next);
     }

@@ -13,7 +13,7 @@ PACKAGES = frozenset(["fatwood", "numpy", "sympy", "torch", "typing_extensions"]
 RECORDED = (
     "fatwood._generation.",
     "fatwood._integrations.casting",
-    *(f"fatwood._integrations.transformers.{name}" for name in ("caches", "request", "steps")),
+    *(f"fatwood._integrations.transformers.{name}" for name in ("caches", "processors", "states", "steps")),
 )
 # A portable Python for Windows keeps its library in an archive, but for `os` and a few others.
 STANDARD_FOLDERS = tuple(

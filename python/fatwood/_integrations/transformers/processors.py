@@ -9,6 +9,7 @@ import torch
 
 from fatwood._generation import filters
 from fatwood._generation.choice import Processor
+from fatwood._pytorch import mark_varying
 
 # These are recorded as they are. They keep no state, and read no value from a tensor.
 PLAIN_PROCESSORS = ("InfNanRemoveLogitsProcessor", "LogitNormalization", "SuppressTokensLogitsProcessor")
@@ -27,11 +28,14 @@ FILTERS = {
 AT_ONE_LENGTH = {
     "ForcedBOSTokenLogitsProcessor": lambda given: (given.bos_token_id, 1, True),
     "ForcedEOSTokenLogitsProcessor": lambda given: (given.eos_token_id, given.max_length - 1, True),
-    "SuppressTokensAtBeginLogitsProcessor": lambda given: (given.begin_suppress_tokens, given.begin_index, False),
+    "SuppressTokensAtBeginLogitsProcessor": lambda given: (
+        given.begin_suppress_tokens,
+        given.begin_index,
+        False,
+    ),
 }
 
 NO_TOKEN, NO_NGRAM = -(2**40), -(2**41)  # What pads a text at its start, and a table of n-grams at its end.
-LEAST_NGRAMS = 64
 
 
 class UnsuitableError(Exception):
@@ -103,11 +107,15 @@ def _is_among(listed: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
     return (torch.arange(scores.shape[1], device=scores.device)[:, None] == listed).any(1)
 
 
-def _table_of(ngrams: list[dict[tuple[int, ...], list[int]]], size: int) -> torch.Tensor:
-    """Its length is a power of two, so that most prompts share one."""
+def _table_of(
+    ngrams: list[dict[tuple[int, ...], list[int]]], size: int, device: torch.device
+) -> torch.Tensor:
+    """To a recording its length is a symbol, which must be at least 2."""
     rows = [[(*start, last) for start, lasts in row.items() for last in lasts] for row in ngrams]
-    count = max(LEAST_NGRAMS, 1 << max(map(len, rows)).bit_length())
-    return torch.tensor([row + [(NO_NGRAM,) * size] * (count - len(row)) for row in rows])
+    count = max(2, *map(len, rows))
+    table = torch.tensor([row + [(NO_NGRAM,) * size] * (count - len(row)) for row in rows], device=device)
+    mark_varying(table, 1)
+    return table
 
 
 def name_in_transformers(value: object, method: str = "__call__") -> str | None:
@@ -134,7 +142,9 @@ def translated(processor: Any, device: torch.device) -> Processor:
     if name == "NoRepeatNGramLogitsProcessor":
         return NoRepeats(processor.ngram_size)
     if name == "EncoderNoRepeatNGramLogitsProcessor":
-        return NoRepeats(processor.ngram_size, _table_of(processor.generated_ngrams, processor.ngram_size).to(device))
+        return NoRepeats(
+            processor.ngram_size, _table_of(processor.generated_ngrams, processor.ngram_size, device)
+        )
     if name not in PLAIN_PROCESSORS and name not in SCALING_PROCESSORS:
         raise UnsuitableError(f"uses the processor {type(processor).__name__}")
     own = copy.copy(processor)

@@ -7,7 +7,12 @@ import transformers
 from transformers.generation import utils
 
 from fatwood._generation import noise
-from fatwood._integrations.transformers.processors import Filter, UnsuitableError, name_in_transformers, translated
+from fatwood._integrations.transformers.processors import (
+    Filter,
+    UnsuitableError,
+    name_in_transformers,
+    translated,
+)
 
 # The loop follows the private methods of `GenerationMixin` as they have been since it could defer its stop
 # check.
