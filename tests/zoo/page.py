@@ -2,6 +2,7 @@
 
 import collections
 import textwrap
+from pathlib import Path
 
 import diffusers
 import torch
@@ -9,36 +10,7 @@ import transformers
 
 from zoo import FAMILIES, trial
 
-METHOD = """\
-## What is counted
-
-Each model has a small configuration, with about two layers and random weights. `fatwood.compile` is given the
-whole of it, and it answers six requests, on the CPU in float32.
-
-| Family | A request | Compared with eager's |
-|---|---|---|
-| language | greedy `generate` of five tokens, from a prompt of a new length | the tokens, and each step's logits |
-| pipelines | three steps, from an embedded prompt of a new length, at a new size | the picture or video |
-| others | an input of a new size, or a padded batch of a new shape | the outputs |
-
-| Result | Meaning |
-|---|---|
-| settles | `stats().recordings` ends at four or less. The last request records nothing and runs a plan. After the first request, `stats().uncompiled` counts no call. |
-| settles late | The same, but with more recordings. |
-| keeps recording | The last request is recorded too. After 16 recordings the call [runs as Python](capture.md#what-runs-as-python). |
-| leaves calls to Python | `stats().uncompiled` counts a call after the first request. The table has its reason. |
-| does not run in eager | The sweep cannot build it, or cannot run it without Fatwood. It counts as not settled. |
-| wrong | It raises, or a result differs by more than 2e-4 of its own size plus 2e-4 of the greatest in its tensor. |
-
-The recordings are those of all of a model's functions together, such as the prompt and the decoding step. A
-pipeline may have four for each model that it holds, such as a denoiser and a VAE. An operator in the last
-column is a step of a plan that [calls ATen](operators.md#atens), through Python, and is not counted as a call
-left to Python.
-
-The texts have at most 17 tokens. A longer one may cost [further recordings](generation.md#when-it-records-again),
-as when a window starts to slide. A chunked recurrence that loops over its chunks in Python, as Qwen3-Next's
-does, has one for each count of chunks.
-"""
+METHOD = Path(__file__).with_name("method.md").read_text()
 
 
 def _share(count, total):

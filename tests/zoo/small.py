@@ -7,11 +7,12 @@ import transformers
 
 LAYERS, WINDOW = 2, 24
 
-# The first pattern that matches the whole name of a setting gives its value, if that is less than the default.
+# The first pattern that matches the whole name of a setting gives the greatest value that it may have.
 SIZES = {
     r".*vocab.*(size|input|base)|.*_group_vocab": 128,
     r"(hidden|embedding|.*_embedding)_size|d_model|n_embd|(emb|embedding|word_embed_proj)_dim": 32,
-    r"(out|attention|cross_attention|downsample)_hidden_size|adapter_(in|out)_dim|hidden_size_global|lru_width": 32,
+    r"(out|attention|cross_attention|downsample)_hidden_size": 32,
+    r"adapter_(in|out)_dim|hidden_size_global|lru_width": 32,
     r".*intermediate_size.*|.*ffn_(dim|hidden_size)|d_ff|dff|dim_ff|d_inner|feed_forward_size|mlp_dim": 48,
     r"qk_head_dim|mamba_(d_head|headdim)": 16,
     r".*head_?dim|.*head_size|d_head|dim_head|d_kv|kv_channels|rotary_dim": 8,
@@ -28,6 +29,7 @@ SIZES = {
     r"(mamba_)?chunk_size": 16,
     r"max_position_embeddings|n_positions|n_ctx|max_seq_len|max_target_positions": 512,
 }
+# Some models have no default for these, and cannot do without.
 REQUIRED = "head_dim num_key_value_heads n_routed_experts n_shared_experts num_experts_per_tok".split()
 TOKENS = {"pad": 0, "eos": 1, "bos": 2, "decoder_start": 2}
 PER_LAYER = r".*layer.*|.*_types|.*_pattern|.*_list"  # Lists that may have an entry for each layer.
@@ -41,8 +43,9 @@ def settings_for(default):
             settings[name] = settings_for(value) | {"model_type": value.model_type}
         elif name.endswith(("_token_id", "_token_index")) and value is not None:
             settings[name] = TOKENS.get(name.partition("_token_")[0], 127)
-        elif most := next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, name)), None):
-            if (type(value) is int and most < value) or (value is None and name in REQUIRED):
+        elif type(value) is int or (value is None and name in REQUIRED):
+            most = next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, name)), None)
+            if most and (value is None or most < value):
                 settings[name] = most
     if "kv_lora_rank" in settings:  # Latent attention has keys for each head.
         settings |= {name: 4 for name in settings if name.endswith("key_value_heads")}

@@ -1,8 +1,8 @@
 """Gives one model a series of requests, in eager and compiled, and says how that went."""
 
 import collections
-import copy
 import contextlib
+import copy
 import itertools
 import re
 import time

@@ -1,4 +1,4 @@
-"""transformers' processors of scores, in forms that one recording can serve at every step and for any value."""
+"""transformers' processors of scores, in forms for which one recording serves every step and value."""
 
 import copy
 import math
@@ -24,7 +24,7 @@ FILTERS = {
     "MinPLogitsWarper": (filters.keep_min_p, ("min_p", "min_tokens_to_keep", "filter_value")),
 }
 
-# These act at one length of the tokens. For each: its tokens, that length, and whether it forces or bans them.
+# These act at one length of the text. Each has its tokens, that length, and whether it forces or bans them.
 AT_ONE_LENGTH = {
     "ForcedBOSTokenLogitsProcessor": lambda given: (given.bos_token_id, 1, True),
     "ForcedEOSTokenLogitsProcessor": lambda given: (given.eos_token_id, given.max_length - 1, True),
