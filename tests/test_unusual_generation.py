@@ -1,10 +1,13 @@
 """What the sweep of models has found in `generate`: processors that count, no cache, and caches with more."""
 
+import concurrent.futures
+
 import pytest
 import torch
 import transformers as hf
 
 import fatwood
+from fatwood._bridge import linear_scan
 from generators import assert_generates_as_eager, assert_ran_in_the_loop, build, prompts
 from support import on_each_device
 from zoo import language
@@ -66,3 +69,21 @@ def test_states_that_a_step_replaces_stay_in_the_loop_and_end_as_in_eager(name, 
         pytest.skip("this transformers keeps them in another way")
     settle(language.build(name).to(device), device, lengths=(9,), eos_token_id=None)
     assert fatwood.stats().fallbacks == {}
+
+
+@on_each_device
+@pytest.mark.parametrize("name", ["mamba", "lfm2"])
+def test_a_recurrent_model_reads_any_prompt_with_one_plan_while_another_thread_lives(name, device):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(int)
+        assert settle(build(name, device), device, lengths=(6, 9, 37, 8), eos_token_id=None) == 3
+    assert fatwood.stats().fallbacks == {}
+
+
+def test_only_a_scan_of_linear_maps_is_taken_for_one():
+    pair = torch.rand(2, 5, 3), torch.randn(2, 5, 3)
+    with torch.no_grad():
+        products, states = linear_scan.scan(lambda x, y: (y[0] * x[0], y[1] + x[1] * y[0]), pair, -2)
+        assert linear_scan.scan(lambda x, y: (x[0] * y[0], x[0] * y[1] + x[1]), pair, 1) is None
+        assert linear_scan.scan(lambda x, y: (x[0] * y[0], x[1].maximum(y[1])), pair, 1) is None
+    torch.testing.assert_close(states, products * (pair[1] / products).cumsum(1))

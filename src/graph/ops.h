@@ -146,6 +146,7 @@ typedef enum {
     X(RECUR, recur, 0, YES, YES)                          \
     X(RECUR_GRADIENT, recur_gradient, 0, YES, YES)        \
     X(SCAN, scan, FW_COMBINING, YES, YES)                 \
+    X(LINEAR_SCAN, linear_scan, 0, YES, YES)              \
     X(BUCKETS, buckets, 0, YES, YES)                      \
     X(CUTOFF, cutoff, 0, YES, YES)                        \
     X(ARGSORT, argsort, 0, YES, YES)

@@ -53,6 +53,7 @@ static const struct {
      "recur_gradient(v0, v1, v2) : f32[3, 2, 1, 5]"},
     {"g = input 0 : f32[3, 9, 2, 5]\n f = input 1 : f32[2, 9, 6, 5]\n w = input 2 : f32[20, 5]\n",
      "recur_gradient(v0, v1, v2) : f32[3, 9, 2, 5]"},
+    {"a = input 0 : f32[3, 11, 5]\nb = input 1 : f32[3, 11, 5]\n", "linear_scan(v0, v1) : f32[3, 11, 5]"},
     {"a = input 0 : i64[3, 7]\n", "scan max(v0) : i64[3, 7]"},
     {"keys = constant 2 : i64[6]\n", "buckets(v0) : i64[10]"},
     {"a = input 0 : f32[3, 7]\n", "argsort(v0) descending : i64[3, 7]"},

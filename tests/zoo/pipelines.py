@@ -91,7 +91,7 @@ def pixart():
         **HEADS,
         cross_attention_dim=32,
         caption_channels=WIDTH,
-        sample_size=8,
+        sample_size=64,
         use_additional_conditions=False,
     )
     return transformer(model, autoencoder, df.DPMSolverMultistepScheduler)

@@ -1,6 +1,7 @@
 """Gives one model a series of requests, in eager and compiled, and says how that went."""
 
 import collections
+import concurrent.futures
 import contextlib
 import copy
 import itertools
@@ -76,7 +77,9 @@ def _failure(verdict, error):
 
 def try_case(case, device):
     start = time.process_time()
-    outcome = _outcome(case, device)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(int)  # Most programs have an idle thread, such as tqdm's, and that limits a rehearsal.
+        outcome = _outcome(case, device)
     outcome.seconds = round(time.process_time() - start, 1)
     return outcome
 

@@ -6,6 +6,7 @@ SymPy take seconds to import.
 """
 
 import functools
+import importlib.util
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -117,18 +118,30 @@ def example_and_bound(value: Any) -> tuple[int | None, int | None]:
 
 
 def simpler_sizes(value: Any) -> dict[Any, Any] | None:
-    """For a size of a rehearsal, the expressions that its guards equate with a constant or a part of them.
+    """For a size of a rehearsal, the divisions and the like that its guards equate with something simpler.
 
     PyTorch replaces only symbols. So after it has assumed that `(s + 7) // 8` is 1, that and 1 are one size
     to it, and two to any other algebra. Dynamo may yet add guards that do not hold, so its sizes have None.
     """
     if not (table := getattr(value.node, "table", None)):
         return None
-    sides = [relation.args for relation in table.assumptions() if type(relation).__name__ == "Equality"]
-    pairs = [
-        (a, b) for pair in sides for a, b in (pair, pair[::-1]) if not (a.is_Atom or a.is_Add or a.is_Mul)
-    ]
-    return {a: b for a, b in pairs if b in a.args} | {a: b for a, b in pairs if b.is_Integer}
+    found: dict[Any, Any] = {}
+    for relation in table.assumptions():
+        if type(relation).__name__ == "Equality" and not table.stage_of(relation):
+            difference = relation.lhs - relation.rhs
+            # Only the longest term is replaced, so that replacing comes to an end.
+            terms = difference.as_coefficients_dict()
+            term = max(terms, key=lambda term: (not term.is_Atom, len(str(term)), str(term)))
+            if abs(terms[term]) == 1 and not (term.is_Atom or term.is_Mul):
+                rest = term - terms[term] * difference
+                found[term] = rest if rest.is_Integer else found.get(term, rest)
+    return found
+
+
+def home_of_scans() -> Any:
+    """The Python module that defines `associative_scan`, if this PyTorch has one."""
+    name = "torch._higher_order_ops.associative_scan"
+    return importlib.import_module(name) if importlib.util.find_spec(name) else None
 
 
 def append_call(graph: Any, name: str, target: Any, args: Any, kwargs: dict[str, Any]) -> torch.fx.Node:

@@ -1,7 +1,8 @@
-"""Two helpers of transformers that would keep a model from being replayed, though it has no use for them.
+"""Helpers of transformers that would keep a model from being replayed, though it has no use for them.
 
 A tokenizer's `BatchEncoding` also holds the tokenizer's native objects. A memoized method keeps its tensor
-arguments in a cache, unless it is told that it is being compiled.
+arguments in a cache, unless it is told that it is being compiled. Unless a cache is told that too, it marks
+its tensors for Dynamo, which is a change that no rehearsal can hide from other threads.
 """
 
 import sys
@@ -19,11 +20,11 @@ def install() -> None:
 
 
 def stand_ins() -> list[scope.StandIn]:
-    module = sys.modules.get(MEMOIZER)
-    return [(module, QUESTION, _is_compiling)] if hasattr(module, QUESTION) else []
+    modules = map(sys.modules.get, (MEMOIZER, "transformers.cache_utils"))
+    return [(module, QUESTION, is_compiling) for module in modules if hasattr(module, QUESTION)]
 
 
-def _is_compiling() -> bool:
+def is_compiling() -> bool:
     return scope.thread.is_inlining or bool(getattr(sys.modules["transformers.utils"], QUESTION)())
 
 
@@ -34,5 +35,5 @@ def _reads_of_lookup(frame: types.FrameType) -> list[str] | None:
 
 def _reads_of_memoized(frame: types.FrameType) -> list[str] | None:
     """It calls what it wraps, and leaves its cache alone."""
-    is_told = frame.f_globals.get(QUESTION) is _is_compiling and QUESTION in frame.f_code.co_names
+    is_told = frame.f_globals.get(QUESTION) is is_compiling and QUESTION in frame.f_code.co_names
     return ["__wrapped__"] if is_told else None

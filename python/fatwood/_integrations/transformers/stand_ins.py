@@ -7,7 +7,7 @@ from typing import Any
 
 from fatwood._capture import scope
 from fatwood._diagnostics import uncompiled
-from fatwood._integrations.transformers import helpers
+from fatwood._integrations.transformers import helpers, scans
 
 OTHER_WAYS = {"_beam_search": "uses beam search", "_assisted_decoding": "uses assisted decoding"}
 
@@ -27,7 +27,7 @@ class _Generate:
         return getattr(function, "__name__", "") == "generate" and hasattr(owner, "generation_config")
 
     def stand_ins(self) -> list[scope.StandIn]:
-        found = helpers.stand_ins()
+        found = helpers.stand_ins() + scans.stand_ins()
         for module, owner, name, make in STAND_INS:
             kind: Any = getattr(sys.modules.get(module), owner, None)
             method = vars(kind).get(name) if kind else None
