@@ -41,6 +41,9 @@ typedef void fw_lane_function(fw_frame *frame);
 // Sets the result to a pointwise operator of the operands.
 fw_lane_function fw_apply_lanes;
 
+// The same, only in the lanes that the last of the frame's operands marks.
+fw_lane_function fw_apply_rare_lanes;
+
 // Joins operand 1 into the elements of type `to` whose addresses are operand 0, one after another.
 fw_lane_function fw_join_lanes;
 

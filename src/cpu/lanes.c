@@ -26,22 +26,40 @@ static void draw_lanes(fw_frame *frame, int64_t count) {
     }
 }
 
-void fw_apply_lanes(fw_frame *frame) {
+static void apply_lane(fw_frame *frame, int64_t lane) {
     fw_op op = frame->task.op;
     fw_dtype to = frame->task.to;
     fw_dtype from = frame->task.from;
+    fw_scalar operands[3];
+    for (int i = fw_op_describe(op)->arity; i-- > 0;) {
+        operands[i] = read_lane(&frame->operands[i], from, lane);
+    }
+    fw_scalar_store(fw_dtype_register(to), &frame->result, lane, fw_scalar_apply(op, to, from, operands));
+}
+
+void fw_apply_lanes(fw_frame *frame) {
     int64_t count = lane_count(frame);
-    if (op == FW_OP_PHILOX) {
+    if (frame->task.op == FW_OP_PHILOX) {
         draw_lanes(frame, count);
         return;
     }
-    int arity = fw_op_describe(op)->arity;
     for (int64_t lane = 0; lane < count; lane++) {
-        fw_scalar operands[3];
-        for (int i = 0; i < arity; i++) {
-            operands[i] = read_lane(&frame->operands[i], from, lane);
+        apply_lane(frame, lane);
+    }
+}
+
+// In a hash every dividend is large, so those are not rare enough to take the general way.
+void fw_apply_rare_lanes(fw_frame *frame) {
+    fw_op op = frame->task.op;
+    bool divides_longs = frame->task.from == FW_I64 && (op == FW_OP_DIV || op == FW_OP_REM);
+    const int64_t *x = frame->operands[0].i64;
+    const int64_t *y = frame->operands[1].i64;
+    for (int64_t lane = lane_count(frame); lane-- > 0;) {
+        if (divides_longs && y[lane] > 0) {
+            frame->result.i64[lane] = op == FW_OP_DIV ? x[lane] / y[lane] : x[lane] % y[lane];
+        } else if (frame->operands[2].i32[lane]) {
+            apply_lane(frame, lane);
         }
-        fw_scalar_store(fw_dtype_register(to), &frame->result, lane, fw_scalar_apply(op, to, from, operands));
     }
 }
 

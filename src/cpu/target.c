@@ -1,4 +1,4 @@
-// The CPU as a target. Loading a plan expands the math functions of each kernel (math.c), compiles it to
+// The CPU as a target. Loading a plan expands the math functions of each kernel (math/), compiles it to
 // machine code (lower/), and copies all the code into one piece of executable memory. Routines need no
 // compiling, since they are C.
 #include "cpu/choose.h"
@@ -6,7 +6,7 @@
 #include "cpu/executable.h"
 #include "cpu/launch.h"
 #include "cpu/lower/lower.h"
-#include "cpu/math.h"
+#include "cpu/math/math.h"
 #include "cpu/processor.h"
 
 #include <stdlib.h>

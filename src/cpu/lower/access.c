@@ -15,7 +15,7 @@ static const struct {
 };
 
 lane_values fw_lanes_read(compiler *c, fw_dtype dtype, fw_operand memory) {
-    lane_values x = {{0}};
+    lane_values x = {0};
     for (int h = 0; h <= is_wide(dtype); h++) {
         x.half[h] = fw_asm_read(&c->a, FW_DO_MOVE, 0, further(memory, h * c->a.isa->vector_bytes), 0);
     }
@@ -30,7 +30,7 @@ void fw_lanes_write(compiler *c, fw_dtype dtype, fw_operand memory, lane_values 
 
 static lane_values broadcast(compiler *c, fw_operand memory) {
     asm_value value = fw_asm_read(&c->a, FW_DO_BROADCAST_8, 0, memory, 0);
-    return (lane_values){{value, value}};
+    return two_vectors(value, value);
 }
 
 lane_values fw_lanes_positions(compiler *c) {
@@ -156,7 +156,7 @@ static asm_value pick_lanes(compiler *c, const fw_inst *access, int vectors) {
             perform(c, FW_DO_PERMUTE, offsets, fw_asm_read(&c->a, FW_DO_LOAD_MASKED, mask, memory, 0));
         if (first) {
             asm_value is_here = perform(c, FW_DO_ABOVE, offsets, words(c, first - 1));
-            picked = fw_lanes_select(c, FW_I32, is_here, (lane_values){{picked}}, (lane_values){{x}}).half[0];
+            picked = fw_lanes_select(c, FW_I32, one_vector(is_here), one_vector(picked), one_vector(x)).half[0];
         }
         x = picked;
     }
@@ -164,7 +164,7 @@ static asm_value pick_lanes(compiler *c, const fw_inst *access, int vectors) {
 }
 
 static lane_values load_elements(compiler *c, fw_dtype dtype, fw_operand memory) {
-    return fw_dtype_bytes(dtype) < 4 ? (lane_values){{fw_lanes_unpack(c, dtype, 0, memory)}}
+    return fw_dtype_bytes(dtype) < 4 ? one_vector(fw_lanes_unpack(c, dtype, 0, memory))
                                      : fw_lanes_read(c, dtype, memory);
 }
 
@@ -178,7 +178,7 @@ static void store_elements(compiler *c, fw_dtype dtype, fw_operand memory, lane_
 }
 
 static lane_values active_masks(compiler *c, fw_dtype dtype) {
-    return is_wide(dtype) ? fw_lanes_widen(c, FW_DO_I32_TO_I64, c->active) : (lane_values){{c->active}};
+    return is_wide(dtype) ? fw_lanes_widen(c, FW_DO_I32_TO_I64, c->active) : one_vector(c->active);
 }
 
 static bool moves_whole(const compiler *c, const fw_inst *access) {
@@ -193,13 +193,13 @@ lane_values fw_lanes_load(compiler *c, fw_ref ref) {
         fw_point_to_row(c, access, FW_SCRATCH_C);
         asm_value x = fw_asm_read(&c->a, of_bytes[bytes].broadcast, 0, fw_memory(FW_SCRATCH_C, 0), 0);
         x = bytes < 4 ? fw_lanes_unpack(c, access->dtype, x, (fw_operand){0}) : x;
-        return (lane_values){{x, x}};
+        return two_vectors(x, x);
     }
     if (!moves_whole(c, access)) {
         if (bytes == 4 && !c->in_tail) {
             int vectors = fw_vectors_spanned(c, access);
             bool picks = c->a.isa->has_masks && vectors * INSERTS_PER_PICK <= c->lanes;
-            return (lane_values){{picks ? pick_lanes(c, access, vectors) : insert_lanes(c, access)}};
+            return one_vector(picks ? pick_lanes(c, access, vectors) : insert_lanes(c, access));
         }
         move_lanes(c, access, false);
         return load_elements(c, access->dtype, IN_FRAME(result));

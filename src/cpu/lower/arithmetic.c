@@ -37,7 +37,7 @@ lane_values fw_lanes_constant(compiler *c, fw_dtype dtype, fw_scalar scalar) {
     fw_scalar_store(dtype, &bits, 0, scalar);
     asm_value value = dtype == FW_BOOL ? words(c, bits ? UINT32_MAX : 0)
                                        : fw_asm_repeat(&c->a, bits, fw_dtype_bytes(dtype));
-    return (lane_values){{value, value}};
+    return two_vectors(value, value);
 }
 
 static asm_value invert(compiler *c, asm_value x) {
@@ -119,7 +119,7 @@ lane_values fw_lanes_arithmetic(compiler *c, fw_op op, fw_dtype from, const lane
     if (from == FW_BOOL && (op == FW_OP_MIN || op == FW_OP_MAX)) {
         op = op == FW_OP_MIN ? FW_OP_AND : FW_OP_OR;
     }
-    lane_values result = {{0}};
+    lane_values result = {0};
     for (int h = 0; h <= is_wide(from); h++) {
         asm_value halves[3] = {0};
         for (int i = 0; i < fw_op_describe(op)->arity; i++) {
@@ -131,13 +131,25 @@ lane_values fw_lanes_arithmetic(compiler *c, fw_op op, fw_dtype from, const lane
         return fw_lanes_call(c, fw_apply_lanes, op, op == FW_OP_PHILOX || op == FW_OP_E4M3 ? FW_I32 : from,
                              from, operands);
     }
-    return fw_is_comparison(op) && is_wide(from)
-               ? (lane_values){{perform(c, FW_DO_LOW_WORDS, result.half[0], result.half[1])}}
-               : result;
+    if (fw_is_comparison(op) && is_wide(from)) {
+        return (lane_values){{perform(c, FW_DO_LOW_WORDS, result.half[0], result.half[1])},
+                             {result.half[0], result.half[1]}};
+    }
+    int last = fw_op_describe(op)->arity - 1;
+    for (int h = 0; from == FW_BOOL && h < 2 && operands[0].wide_mask[0] && operands[last].wide_mask[0]; h++) {
+        asm_value halves[3] = {operands[0].wide_mask[h], last ? operands[1].wide_mask[h] : 0};
+        result.wide_mask[h] = one_half(c, op, from, halves);
+    }
+    return result;
 }
 
-lane_values fw_lanes_select(compiler *c, fw_dtype dtype, asm_value mask, lane_values x, lane_values y) {
-    lane_values masks = is_wide(dtype) ? fw_lanes_widen(c, FW_DO_I32_TO_I64, mask) : (lane_values){{mask}};
+lane_values fw_lanes_select(compiler *c, fw_dtype dtype, lane_values mask, lane_values x, lane_values y) {
+    lane_values masks = mask;
+    if (is_wide(dtype)) {
+        masks = mask.wide_mask[0] ? two_vectors(mask.wide_mask[0], mask.wide_mask[1])
+                                  : fw_lanes_widen(c, FW_DO_I32_TO_I64, mask.half[0]);
+    }
+    x.wide_mask[0] = 0;
     for (int h = 0; h <= is_wide(dtype); h++) {
         x.half[h] = blend(c, masks.half[h], x.half[h], y.half[h]);
     }
@@ -147,7 +159,7 @@ lane_values fw_lanes_select(compiler *c, fw_dtype dtype, asm_value mask, lane_va
 // Addresses are far below 2^51, so a double holds them exactly. Adding 1.5 * 2^52 converts either way.
 lane_values fw_lanes_divide_addresses(compiler *c, fw_op op, const lane_values *operands) {
     asm_value magic = fw_lanes_constant(c, FW_F64, (fw_scalar){.real = 0x1.8p52}).half[0];
-    lane_values result;
+    lane_values result = {0};
     for (int h = 0; h < 2; h++) {
         asm_value x =
             sized(c, FW_DO_FSUB, true, sized(c, FW_DO_ADD, true, operands[0].half[h], magic), magic);
@@ -167,47 +179,11 @@ lane_values fw_lanes_join(compiler *c, fw_op combine, fw_dtype dtype, lane_value
         [4] = FW_DO_SWAP_4, [8] = FW_DO_SWAP_8, [16] = FW_DO_SWAP_16, [32] = FW_DO_SWAP_32};
     for (int distance = c->lanes / 2; distance; distance /= 2) {
         int bytes = distance * (is_wide(dtype) ? 8 : 4);
-        lane_values other = {{x.half[1], x.half[0]}};
+        lane_values other = two_vectors(x.half[1], x.half[0]);
         for (int h = 0; h <= is_wide(dtype) && bytes < c->a.isa->vector_bytes; h++) {
             other.half[h] = perform(c, swaps[bytes], x.half[h], 0);
         }
         x = fw_lanes_arithmetic(c, combine, dtype, (lane_values[]){x, other});
     }
     return x;
-}
-
-// Moves what a call would change, of the accumulators and the streams, to the frame or back.
-static void keep_registers(compiler *c, fw_operand saved, bool restores) {
-    const fw_isa *isa = c->a.isa;
-    for (int reg = c->a.free_registers; reg < isa->vector_registers; reg++) {
-        fw_operand places[] = {saved, fw_register(reg)};
-        fw_asm_plain(&c->a, restores ? FW_DO_MOVE : FW_DO_STORE, places[restores], places[!restores], 0);
-        saved = further(saved, isa->vector_bytes);
-    }
-    for (int n = 0; n < c->stream_count; n++) {
-        fw_operand places[] = {further(saved, 8 * n), fw_register(FW_FIRST_STREAM + n)};
-        fw_asm_plain(&c->a, restores ? FW_DO_LOAD_8 : FW_DO_STORE_8, places[restores], places[!restores], 0);
-    }
-}
-
-lane_values fw_lanes_call(compiler *c, fw_lane_function *function, fw_op op, fw_dtype to, fw_dtype from,
-                          const lane_values *operands) {
-    assembler *a = &c->a;
-    for (int i = 0; i < fw_op_describe(op)->arity; i++) {
-        fw_dtype dtype = function == fw_join_lanes && i == 0 ? FW_I64 : from;
-        fw_lanes_write(c, dtype, further(IN_FRAME(operands), i * (int64_t)sizeof(fw_lanes)), operands[i]);
-    }
-    union {
-        fw_lane_task task;
-        uint64_t bits;
-    } packed = {.task = {(uint16_t)op, (uint16_t)to, (uint16_t)from, c->in_tail ? 0 : (uint16_t)c->lanes}};
-    fw_asm_write(a, FW_DO_STORE_FIRST, IN_FRAME(task), fw_asm_repeat(a, packed.bits, 8), 0);
-    fw_operand saved =
-        fw_asm_slot(a, (size_t)(a->isa->vector_registers - a->free_registers) * a->isa->vector_bytes +
-                           8 * (size_t)c->stream_count);
-    asm_value address = fw_asm_repeat(a, (uint64_t)(uintptr_t)function, 8);
-    keep_registers(c, saved, false);
-    general(c, FW_DO_CALL, 0, a->values.at[address].memory);
-    keep_registers(c, saved, true);
-    return fw_lanes_read(c, to, IN_FRAME(result));
 }

@@ -54,7 +54,10 @@ static asm_value add_step(assembler *a, asm_step step, bool has_result) {
 
 void fw_asm_plain(assembler *a, fw_primitive primitive, fw_operand d, fw_operand x, int32_t immediate) {
     add_step(a, (asm_step){.action = {primitive, false, immediate, d, {x}}, .has_address = true}, false);
-    a->region += primitive == FW_DO_CALL;
+}
+
+void fw_asm_end_region(assembler *a) {
+    a->region++;
 }
 
 asm_value fw_asm_apply(assembler *a, fw_action action, asm_value x, asm_value y, asm_value z) {

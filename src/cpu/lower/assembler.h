@@ -1,7 +1,7 @@
 // Primitives over any number of vector values, which get registers at the end.
 //
 // General registers are named outright. A value stays in a register only within a region of straight-line
-// code, which ends at each label and call. One that outlives its region is also stored in the frame, which
+// code, which ends at most labels and calls. One that outlives its region is also stored in the frame, which
 // stays in the nearest cache.
 #ifndef FW_CPU_LOWER_ASSEMBLER_H
 #define FW_CPU_LOWER_ASSEMBLER_H
@@ -55,7 +55,9 @@ void fw_asm_write(assembler *a, fw_primitive primitive, fw_operand to, asm_value
 uint32_t fw_asm_new_label(assembler *a);
 void fw_asm_jump(assembler *a, fw_primitive jump, uint32_t label);
 
-// Within a region, a label may only skip work on general registers.
+void fw_asm_end_region(assembler *a);
+
+// Within a region, a label may only skip plain steps.
 void fw_asm_label(assembler *a, uint32_t label, bool ends_region);
 
 // Gives the values registers, and encodes the steps.

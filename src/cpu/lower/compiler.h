@@ -10,6 +10,7 @@
 // Lanes of 64 bits take both halves, and others only the first.
 typedef struct {
     asm_value half[2];
+    asm_value wide_mask[2]; // A bool as lanes of 64 bits too, if it came from such. What nothing uses is dropped.
 } lane_values;
 
 typedef struct {
@@ -30,6 +31,7 @@ typedef struct {
     fw_operand positions[FW_MAX_LOOPS];
     bool in_vector_loop, in_tail;
     int stream_count; // Of the vector loop.
+    fw_operand saved; // Room for the registers during a call, once there is one.
     asm_value active; // In the tail: the mask of the lanes that count.
 } compiler;
 
@@ -42,6 +44,14 @@ static inline fw_operand further(fw_operand memory, int64_t bytes) {
 
 static inline bool is_wide(fw_dtype dtype) {
     return fw_dtype_bytes(dtype) == 8;
+}
+
+static inline lane_values one_vector(asm_value x) {
+    return (lane_values){.half = {x}};
+}
+
+static inline lane_values two_vectors(asm_value low, asm_value high) {
+    return (lane_values){.half = {low, high}};
 }
 
 static inline asm_value sized(compiler *c, fw_primitive primitive, bool wide, asm_value x, asm_value y) {
@@ -85,12 +95,16 @@ static inline void store_general(compiler *c, fw_operand to, int reg) {
 
 // arithmetic.c
 lane_values fw_lanes_constant(compiler *c, fw_dtype dtype, fw_scalar scalar);
-lane_values fw_lanes_select(compiler *c, fw_dtype dtype, asm_value mask, lane_values x, lane_values y);
+lane_values fw_lanes_select(compiler *c, fw_dtype dtype, lane_values mask, lane_values x, lane_values y);
 lane_values fw_lanes_arithmetic(compiler *c, fw_op op, fw_dtype from, const lane_values *operands);
 lane_values fw_lanes_divide_addresses(compiler *c, fw_op op, const lane_values *operands);
 lane_values fw_lanes_join(compiler *c, fw_op combine, fw_dtype dtype, lane_values x);
+
+// calls.c
 lane_values fw_lanes_call(compiler *c, fw_lane_function *function, fw_op op, fw_dtype to, fw_dtype from,
                           const lane_values *operands);
+lane_values fw_lanes_call_if(compiler *c, asm_value mask, fw_op op, fw_dtype to, fw_dtype from,
+                             const lane_values *operands); // Only the lanes of the mask are right.
 
 // convert.c
 lane_values fw_lanes_widen(compiler *c, fw_primitive conversion, asm_value x);

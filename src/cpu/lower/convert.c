@@ -2,8 +2,7 @@
 #include "cpu/lower/compiler.h"
 
 lane_values fw_lanes_widen(compiler *c, fw_primitive conversion, asm_value x) {
-    return (lane_values){
-        {perform(c, conversion, x, 0), perform(c, conversion, perform(c, FW_DO_HIGH_HALF, x, 0), 0)}};
+    return two_vectors(perform(c, conversion, x, 0), perform(c, conversion, perform(c, FW_DO_HIGH_HALF, x, 0), 0));
 }
 
 static asm_value shrink(compiler *c, fw_primitive conversion, lane_values x) {
@@ -71,23 +70,23 @@ static asm_value round_to_narrow(compiler *c, fw_dtype dtype, asm_value x) {
     }
 }
 
-// Between two register types other than bool, but not from a float to i64.
+// Between two register types other than bool, but not from a float to i64, which math/exact.c has expanded.
 static lane_values convert(compiler *c, fw_dtype to, fw_dtype from, lane_values x) {
     if (from == to) {
         return x;
     }
     if (from == FW_I64) {
-        return to == FW_I32 ? (lane_values){{perform(c, FW_DO_LOW_WORDS, x.half[0], x.half[1])}}
+        return to == FW_I32 ? one_vector(perform(c, FW_DO_LOW_WORDS, x.half[0], x.half[1]))
                             : convert(c, to, FW_F64, long_to_double(c, x));
     }
     if (from == FW_F64) {
-        return (lane_values){{shrink(c, to == FW_F32 ? FW_DO_F64_TO_F32 : FW_DO_F64_TO_I32, x)}};
+        return one_vector(shrink(c, to == FW_F32 ? FW_DO_F64_TO_F32 : FW_DO_F64_TO_I32, x));
     }
     if (is_wide(to)) {
         fw_primitive to_double = from == FW_F32 ? FW_DO_F32_TO_F64 : FW_DO_I32_TO_F64;
         return fw_lanes_widen(c, to == FW_I64 ? FW_DO_I32_TO_I64 : to_double, x.half[0]);
     }
-    return (lane_values){{perform(c, to == FW_F32 ? FW_DO_I32_TO_F32 : FW_DO_F32_TO_I32, x.half[0], 0)}};
+    return one_vector(perform(c, to == FW_F32 ? FW_DO_I32_TO_F32 : FW_DO_F32_TO_I32, x.half[0], 0));
 }
 
 lane_values fw_lanes_cast(compiler *c, fw_dtype to, fw_dtype from, lane_values x) {
@@ -97,11 +96,8 @@ lane_values fw_lanes_cast(compiler *c, fw_dtype to, fw_dtype from, lane_values x
                                    (lane_values[]){x, fw_lanes_constant(c, from, (fw_scalar){0})});
     }
     if (from == FW_BOOL) {
-        return convert(c, held, FW_I32, (lane_values){{perform(c, FW_DO_AND, x.half[0], words(c, 1))}});
-    }
-    if (fw_is_float(from) && (to == FW_I64 || to == FW_U8)) {
-        return fw_lanes_call(c, fw_apply_lanes, FW_OP_CAST, to, from, &x);
+        return convert(c, held, FW_I32, one_vector(perform(c, FW_DO_AND, x.half[0], words(c, 1))));
     }
     x = convert(c, held, from, x);
-    return held == to ? x : (lane_values){{round_to_narrow(c, to, x.half[0])}};
+    return held == to ? x : one_vector(round_to_narrow(c, to, x.half[0]));
 }

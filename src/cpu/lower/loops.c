@@ -5,6 +5,7 @@
 // end to end. What varies with it, sums included, waits for later blocks in rows of the frame.
 #include "cpu/lower/compiler.h"
 #include "cpu/lower/lower.h"
+#include "cpu/math/math.h"
 
 enum { MOST_RESERVED = 6 }; // Registers for accumulators.
 
@@ -40,7 +41,7 @@ static lane_values check(compiler *c, const fw_inst *inst, const lane_values *x)
     bits = c->in_tail ? perform(c, FW_DO_AND, bits, c->active) : bits;
     fw_asm_write(&c->a, FW_DO_STORE, IN_FRAME(faults),
                  fw_asm_read(&c->a, FW_DO_OR, bits, IN_FRAME(faults), 0), 0);
-    return fw_lanes_select(c, inst->dtype, x[0].half[0], x[1],
+    return fw_lanes_select(c, inst->dtype, x[0], x[1],
                            fw_lanes_constant(c, inst->dtype, (fw_scalar){0}));
 }
 
@@ -49,21 +50,25 @@ static lane_values apply(compiler *c, const fw_inst *inst) {
     for (uint32_t i = 0; i < inst->operand_count; i++) {
         x[i] = fw_lanes_of(c, inst->operands[i], inst);
     }
-    fw_dtype from = fw_dtype_register(c->kernel->insts.at[inst->operands[inst->operand_count - 1]].dtype);
+    int arity = fw_op_describe(inst->op)->arity;
+    fw_dtype from = fw_dtype_register(c->kernel->insts.at[inst->operands[arity - 1]].dtype);
+    if (fw_is_for_rare_lanes(inst)) {
+        return fw_lanes_call_if(c, x[arity].half[0], inst->op, inst->dtype, from, x);
+    }
     if (inst->is_address && (inst->op == FW_OP_DIV || inst->op == FW_OP_REM)) {
         return fw_lanes_divide_addresses(c, inst->op, x);
     }
     switch (inst->op) {
     case FW_OP_CAST: return fw_lanes_cast(c, inst->dtype, from, x[0]);
     case FW_OP_BITCAST: return x[0];
-    case FW_OP_SELECT: return fw_lanes_select(c, from, x[0].half[0], x[1], x[2]);
+    case FW_OP_SELECT: return fw_lanes_select(c, from, x[0], x[1], x[2]);
     case FW_OP_CHECK: return check(c, inst, x);
     default: return fw_lanes_arithmetic(c, inst->op, from, x);
     }
 }
 
 static lane_values read_accumulator(compiler *c, fw_ref ref) {
-    lane_values x = {{0}};
+    lane_values x = {0};
     for (int h = 0; h <= is_wide(c->kernel->insts.at[ref].dtype); h++) {
         x.half[h] = fw_asm_read(&c->a, FW_DO_MOVE, 0, c->bindings[ref].accumulator[h], 0);
     }
@@ -83,7 +88,7 @@ static lane_values identity_of(compiler *c, const fw_inst *reduce) {
 static void accumulate(compiler *c, fw_ref ref) {
     const fw_inst *inst = &c->kernel->insts.at[ref];
     lane_values x = fw_lanes_of(c, inst->operands[0], inst);
-    x = c->in_tail ? fw_lanes_select(c, inst->dtype, c->active, x, identity_of(c, inst)) : x;
+    x = c->in_tail ? fw_lanes_select(c, inst->dtype, one_vector(c->active), x, identity_of(c, inst)) : x;
     write_accumulator(
         c, ref, fw_lanes_arithmetic(c, inst->op, inst->dtype, (lane_values[]){read_accumulator(c, ref), x}));
 }
