@@ -86,7 +86,9 @@ PROGRAMS: dict[str, Callable[[], Call]] = {
     "2048x2048 @ vector": lambda: given(torch.matmul, r(2048, 2048), r(2048)),
     "embedding_bag": lambda: given(functional.embedding_bag, indices()[:100000].view(1000, 100), r(1000, 64)),
     "11x11 blur": lambda: convolution(functional.conv2d, [1, 1, 256, 256], [1, 1, 11, 11], padding=5),
-    "ResNeXt conv": lambda: convolution(functional.conv2d, [2, 128, 28, 28], [128, 4, 3, 3], padding=1, groups=32),
+    "ResNeXt conv": lambda: convolution(
+        functional.conv2d, [2, 128, 28, 28], [128, 4, 3, 3], padding=1, groups=32
+    ),
     "transposed conv": lambda: convolution(
         functional.conv_transpose2d, [2, 64, 28, 28], [64, 32, 4, 4], stride=2, padding=1
     ),
@@ -129,6 +131,13 @@ def largest_error(ours: Any, theirs: Any) -> float:
     return max(errors)
 
 
+def are_views(results: Any, operands: list[torch.Tensor]) -> bool:
+    storages = {x.untyped_storage().data_ptr() for x in operands}
+    return all(
+        x._base is not None and x.untyped_storage().data_ptr() in storages for x in tensors_in(results)
+    )
+
+
 def race(call: Call | None, *, fallback: bool) -> dict[str, Any]:
     if call is None:
         return {"outcome": "has no sample that can grow"}
@@ -148,8 +157,9 @@ def race(call: Call | None, *, fallback: bool) -> dict[str, Any]:
     error = largest_error(ours, on_copies(call))
     del ours
     eager, own = least_times([call, compiled])
+    has_work = max(eager, own) >= SHORTEST and not are_views(call(), call.tensors)
     return {
-        "outcome": "timed" if max(eager, own) >= SHORTEST else "takes only the time of a call",
+        "outcome": "timed" if has_work else "takes only the time of a call",
         "eager": eager,
         "fatwood": own,
         "error": error,
@@ -186,9 +196,13 @@ def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="of entries or programs, or `programs`; by default all")
     parser.add_argument("--dtypes", default=",".join(DTYPES))
-    parser.add_argument("--slow", action="store_true", help="only the rows of the file that are past the limit")
+    parser.add_argument(
+        "--slow", action="store_true", help="only the rows that are past the limit, or missing"
+    )
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--no-fallback", action="store_true", help="with Fatwood's kernels alone, as in an export")
+    parser.add_argument(
+        "--no-fallback", action="store_true", help="with Fatwood's kernels alone, as in an export"
+    )
     parser.add_argument("--json", type=Path, default=Path("build/cliffs.json"))
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
@@ -202,7 +216,7 @@ def main() -> bool:
             key, dtype = f"{name}:{kind}", getattr(torch, kind, None)
             if dtype and dtype not in ENTRIES[name].supported_dtypes("cpu"):
                 continue
-            if args.slow and (key not in rows or ratio_of(rows[key]) <= LIMIT):
+            if args.slow and key in rows and ratio_of(rows[key]) <= LIMIT:
                 continue
             call = large_call(name, dtype) if dtype else PROGRAMS[name]()
             rows[key] = race(call, fallback=not args.no_fallback)

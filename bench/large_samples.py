@@ -24,8 +24,11 @@ ENTRIES = {".".join(filter(None, (entry.name, entry.variant_test_name))): entry 
 database.wrapper_set_seed = lambda operator, *args, **kwargs: operator(*args, **kwargs)
 
 # A call is large once a tensor has about this many elements, or eager takes this long.
-ELEMENTS = 1 << 20
-SECONDS = 4e-3
+ELEMENTS, SECONDS = 1 << 20, 3e-3
+
+# One that is still this brief grows on, so that the fixed cost of a compiled call does not decide its ratio.
+BRIEF, MOST_ELEMENTS = 250e-6, 1 << 22
+VIEW = 20e-6  # One that is briefer yet does nothing with its elements.
 SAMPLES_SEEN, SAMPLES_TRIED = 40, 3
 
 
@@ -101,12 +104,17 @@ def grown_call(entry: Any, sample: Any, rule: Rule, factor: int, *, spreads: boo
 
 def measure(call: Call) -> tuple[int, float]:
     """The elements of its largest operand or result, and eager's time."""
-    for _ in range(2):  # A library may prepare its kernel at the first call.
+    results: list[torch.Tensor] = []
+    for _ in range(2):  # The first call may prepare a kernel, or touch new memory.
+        results.clear()
         start = time.process_time()
         results = tensors_in(call())
-        if (seconds := time.process_time() - start) < SECONDS:
-            break
+        seconds = time.process_time() - start
     return max(tensor.numel() for tensor in results + call.tensors), seconds
+
+
+def goal_of(size: int, seconds: float) -> int:
+    return MOST_ELEMENTS if size >= 0.8 * ELEMENTS and VIEW < seconds < BRIEF else ELEMENTS
 
 
 def enlarge(grow: Callable[[int], Call]) -> Call | None:
@@ -115,8 +123,8 @@ def enlarge(grow: Callable[[int], Call]) -> Call | None:
     if size < 1.5 * before:
         return None
     degree, factor = math.log2(size / before), 2
-    while size < 0.8 * ELEMENTS and seconds < SECONDS:
-        step = min(ELEMENTS / size, max(math.sqrt(SECONDS / max(seconds, 1e-6)), 2))
+    while size < 0.8 * (goal := goal_of(size, seconds)) and seconds < SECONDS:
+        step = min(goal / size, max(math.sqrt(SECONDS / max(seconds, 1e-6)), 2))
         factor = max(round(factor * step ** (1 / degree)), factor + 1)
         size, seconds = measure(call := grow(factor))
     return call

@@ -8,6 +8,16 @@ void fw_offer(fw_lowering *l, fw_form form) {
     }
 }
 
+// Elsewhere a choice would only hide the result from the simplifier.
+void fw_offer_guarded(fw_lowering *l) {
+    l->choice.kind = FW_CHOICE_GUARD;
+    l->choice.is_guarded = true;
+    fw_offer(l, FW_FORM_PLAIN);
+    if (l->options->is_guarded[l->device]) {
+        fw_offer(l, FW_FORM_LIBRARY);
+    }
+}
+
 // Only a step of the host can bind a stride that nothing else gives.
 static bool has_unbound_strides(const fw_lowering *l) {
     for (uint32_t n = 0; n < l->result_count; n++) {
@@ -86,7 +96,7 @@ fw_route fw_lower_forms(fw_lowering *l, fw_aten_call *call) {
         choice.forms[choice.form_count++] = FW_FORM_LIBRARY;
         call->dropped_arg = l->bias_arg;
         // After a call, draws count their offsets from a new reservation. Equal layers then share kernels.
-        trace->is_reserving &= choice.kind == FW_CHOICE_MATMUL;
+        trace->is_reserving &= choice.kind == FW_CHOICE_MATMUL || choice.is_guarded;
     }
     FW_PUSH(trace->context, l->graph->choices, choice);
     l->results = fw_ids_none(trace->context, l->result_count);

@@ -59,6 +59,9 @@ struct fw_rule {
 // Adds a form to the choice. The library's comes last, and is left out if no fallback is allowed.
 void fw_offer(fw_lowering *l, fw_form form);
 
+// The `offer` of a rule with one form, some of whose work a target may have only a slow path for.
+void fw_offer_guarded(fw_lowering *l);
+
 // Each family defines `const fw_rule fw_<family>_rules[]`, ended by a row of zeros.
 #define FW_FAMILIES(X) \
     X(arithmetic)      \

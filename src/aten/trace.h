@@ -107,7 +107,8 @@ typedef struct {
     bool allow_fallback; // If false, a fallback is FW_ERROR_UNSUPPORTED and only draws go to the library.
     bool allow_tf32;
     fw_dtype default_float;
-    bool allow_stable_ties; // An unstable sort may leave ties in stable order, and not in ATen's.
+    bool allow_stable_ties;          // An unstable sort may leave ties in stable order, and not in ATen's.
+    bool is_guarded[FW_MAX_DEVICES]; // Whether its target may prefer ATen to a slow path of its own.
 } fw_trace_options;
 
 fw_trace *fw_trace_new(fw_context *context, fw_algebra *algebra, fw_trace_options options);

@@ -5,6 +5,7 @@
 
 enum {
     LONGEST_SORT = 2048,
+    MOST_SLOW_ELEMENTS = 1 << 15, // Fewer take no longer than a step of ATen, which nothing fuses with.
     LONGEST_COMPLEX = 2048, // Generated code gathers the parts of pairs, where ATen shuffles whole vectors.
     FEWEST_GRADIENT_CHANNELS = 16, // Fewer make thin matmuls,
     MOST_WINDOW_ELEMENTS = 1 << 23 // and the windows of a large image would take much memory.
@@ -39,9 +40,10 @@ static bool library_is_quicker(const fw_traits *traits, fw_algebra *algebra, con
         return !fw_decide_le(algebra, fw_expr_sub(algebra, choice->grouped.rows, choice->grouped.groups), 0);
     case FW_CHOICE_COMPLEX: return !fw_decide_le(algebra, choice->length, LONGEST_COMPLEX);
     case FW_CHOICE_SCAN:
+    case FW_CHOICE_GUARD:
     case FW_CHOICE_SLICE_GRADIENT: break;
     }
-    return false;
+    return !fw_decide_le(algebra, choice->slow_elements, MOST_SLOW_ELEMENTS);
 }
 
 fw_form fw_cpu_choose(const fw_traits *traits, fw_algebra *algebra, const fw_choice *choice) {

@@ -3,7 +3,10 @@
 
 #include "graph/traits.h"
 
-// The `choose` of this target's traits.
+// The `choose` and `is_slow` of this target's traits.
 fw_form fw_cpu_choose(const fw_traits *traits, fw_algebra *algebra, const fw_choice *choice);
+
+bool fw_cpu_is_slow(const fw_traits *traits, const fw_graph *graph, const fw_node *node,
+                    const fw_order *orders);
 
 #endif

@@ -44,10 +44,12 @@ typedef enum {
     // The rest are on vectors, with lanes of 32 bits unless the action is wide. A mask has lanes whose bits
     // are all alike. What is less than a whole vector lies in its low part.
     FW_DO_MOVE,
+    FW_DO_LOAD_HALF,
     FW_DO_STORE,
     FW_DO_STORE_HALF,
     FW_DO_STORE_QUARTER,
     FW_DO_STORE_FIRST, // Eight bytes.
+    FW_DO_STORE_WORD,  // Four.
     FW_DO_LOAD_MASKED, // x is the mask.
     FW_DO_STORE_MASKED,
     FW_DO_BROADCAST_1,

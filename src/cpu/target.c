@@ -101,7 +101,9 @@ typedef struct {
 
 static void run_tile(void *state, int64_t row, int64_t rows, int64_t column, int64_t columns) {
     tiled_work *tiles = state;
-    fw_cpu_run_points(&tiles->work, row * tiles->width + column, columns, rows, tiles->width);
+    bool is_whole = columns == tiles->width;
+    fw_cpu_run_points(&tiles->work, row * tiles->width + column, is_whole ? rows * columns : columns,
+                      is_whole ? 1 : rows, tiles->width);
 }
 
 // The kernel addresses a row by its last loop, so it is told where the row would begin.
@@ -173,13 +175,16 @@ fw_target *fw_cpu_target_new(fw_error *error) {
                               .wastes_lanes = true,
                               .kept_row_limit = 4096,
                               .choose = fw_cpu_choose,
+                              .is_slow = fw_cpu_is_slow,
                               .library_types = 1U << FW_F64 | fw_hardware_halves(),
                               .narrowest_loop = 8,
                               .tile_bytes = {64, 64},
                               .overwrites_operands = true,
+                              .stores_small_views = true,
                               .accepts_group = accepts_group,
                               .sorts_scatters = true,
                               .widest_segment = 2048,
+                              .joins_scalars = true,
                               .covers = fw_cpu_covers},
                    .load = load,
                    .list = list,

@@ -42,6 +42,7 @@ static bool library_is_quicker(const fw_traits *traits, fw_algebra *algebra, con
                !fw_cuda_gathers_groups(algebra, choice->grouped.rows, choice->grouped.groups);
     case FW_CHOICE_MATMUL:
     case FW_CHOICE_COMPLEX:
+    case FW_CHOICE_GUARD:
     case FW_CHOICE_SLICE_GRADIENT: break;
     }
     return false;

@@ -27,6 +27,7 @@ typedef enum {
     FW_CHOICE_GROUPED_MATMUL,
     FW_CHOICE_SLICE_GRADIENT,
     FW_CHOICE_COMPLEX,
+    FW_CHOICE_GUARD, // Of any operator: only `slow_elements` speaks for ATen.
 } fw_choice_kind;
 
 // What a target is told. All the results of one operator share it.
@@ -38,6 +39,11 @@ typedef struct {
     // The form of each operand. The first needs no PyTorch, and is the one that an exported file holds.
     uint32_t form_count;
     fw_form forms[FW_FORM_COUNT];
+
+    // Of the largest piece of work in the first form that the target has only a slow path for, if the choice
+    // `is_guarded`. passes/select.c finds it, since it depends on layouts. A lowering may set it itself.
+    bool is_guarded;
+    fw_expr slow_elements;
 
     union {
         // Of a row that is scanned or sorted, of all the windows of a convolved channel, or of the whole

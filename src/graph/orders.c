@@ -50,10 +50,12 @@ fw_order *fw_natural_orders(const fw_graph *graph) {
                 is_known[value] = is_known[node->operands[i]];
                 orders[value] = orders[node->operands[i]];
             }
-        } else if (node->op ==
-                   FW_OP_CHOICE) { // The last form is the library's, which has a layout of its own.
-            is_known[value] = is_known[node->operands[node->operand_count - 1]];
-            orders[value] = orders[node->operands[node->operand_count - 1]];
+        } else if (node->op == FW_OP_CHOICE) {
+            // The last form is the library's, which has a layout of its own. A guard seldom picks that one.
+            fw_value form =
+                node->operands[graph->choices.at[node->choice].is_guarded ? 0 : node->operand_count - 1];
+            is_known[value] = is_known[form];
+            orders[value] = orders[form];
         } else if (fw_definition_of(node->op)->result_order) {
             is_known[value] = true;
             orders[value] = *fw_definition_of(node->op)->result_order;

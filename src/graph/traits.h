@@ -32,6 +32,10 @@ typedef struct fw_traits {
     // The form in which an operator is quickest. One that is not on offer stands for the first. A size that
     // may be symbolic is only compared by `fw_decide_le`.
     fw_form (*choose)(const struct fw_traits *traits, fw_algebra *algebra, const fw_choice *choice);
+    // Whether it has only a slow path for a node. `orders` are the graph's natural ones. NULL if it never
+    // has.
+    bool (*is_slow)(const struct fw_traits *traits, const fw_graph *graph, const fw_node *node,
+                    const fw_order *orders);
     uint32_t library_types; // For `choose`: a bit for each type that ATen multiplies quicker.
 
     int narrowest_loop; // A loop is not split into shorter runs, although its addresses then need a division.
@@ -42,12 +46,15 @@ typedef struct fw_traits {
     int64_t gather_cache;
 
     bool overwrites_operands; // A pointwise kernel may store into memory that it loads under another name.
-    bool decomposes_matvec;   // Its generated code is the quickest for a matmul with one row.
-    bool has_skinny;          // It has the routine `skinny`, for the nodes that it `covers`.
+    bool stores_small_views; // Another kernel is quicker than copying a tensor so that a part can be written.
+    bool decomposes_matvec;  // Its generated code is the quickest for a matmul with one row.
+    bool has_skinny;         // It has the routine `skinny`, for the nodes that it `covers`.
     fw_tensor_cores tensor_cores;
     bool avoids_libraries; // Its own matmul runs wherever it can, although a library's may be quicker.
     bool has_fp8;
     bool sorts_scatters; // It has `buckets` and `segments`, which are quicker than atomics, and repeatable.
+
+    bool joins_scalars; // It joins single elements where they lie sooner than it sorts them, and repeatably.
 
     // If set, segments are joined a whole row at a time, so their width must be a constant up to this.
     int64_t widest_segment;

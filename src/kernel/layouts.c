@@ -127,6 +127,38 @@ static void place_piece(fw_schedule *schedule, fw_value value, const uint32_t *u
     compute_into(schedule, base, view_place(algebra, &window, schedule->places[value]));
 }
 
+// A scatter writes over its base unless something else reads that too. If those are only earlier views of a
+// small part, they are stored, so that a write costs what it writes and not a copy of the whole.
+static void store_views_before_writes(fw_schedule *schedule, uint32_t *users) {
+    enum { SMALL_PART = 4 };
+    const fw_graph *graph = schedule->graph;
+    uint32_t *views = FW_NEW(schedule->context, uint32_t, graph->nodes.count);
+    double *viewed = FW_NEW(schedule->context, double, graph->nodes.count);
+    bool *is_overwritten = FW_NEW(schedule->context, bool, graph->nodes.count);
+    for (fw_value value = 0; value < graph->nodes.count; value++) {
+        const fw_node *node = fw_node_of(graph, value);
+        fw_value base = node->operand_count ? node->operands[0] : FW_NONE;
+        if (node->op == FW_OP_VIEW) {
+            views[base]++;
+            viewed[base] += (double)fw_count_of(graph, value);
+        } else if (node->op == FW_OP_SCATTER &&
+                   schedule->settings->traits[node->device]->stores_small_views && views[base] &&
+                   views[base] + 1 == users[base] &&
+                   viewed[base] * SMALL_PART <= (double)fw_count_of(graph, base)) {
+            is_overwritten[base] = true;
+            users[base] = 1;
+        }
+    }
+    for (fw_value value = 0; value < graph->nodes.count; value++) {
+        const fw_node *node = fw_node_of(graph, value);
+        if (node->op == FW_OP_VIEW && is_overwritten[node->operands[0]] &&
+            schedule->places[value].buffer == FW_NONE) {
+            schedule->places[value] = fw_add_temporary(
+                schedule, node, fw_dense_strides(schedule->algebra, node->shape, fw_row_major()));
+        }
+    }
+}
+
 static void place_scatter(fw_schedule *schedule, fw_value value, const uint32_t *users) {
     const fw_graph *graph = schedule->graph;
     const fw_node *node = fw_node_of(graph, value);
@@ -225,6 +257,7 @@ void fw_assign_layouts(fw_schedule *schedule) {
             compute_into(schedule, node->operands[0], schedule->places[value]);
         }
     }
+    store_views_before_writes(schedule, users);
     for (fw_value value = graph->nodes.count; value-- > 0;) {
         const fw_node *node = fw_node_of(graph, value);
         if (node->op == FW_OP_SCATTER) {

@@ -3,7 +3,35 @@
 //
 // An answer may rest on the hint of a symbolic size. The target then notes a condition on the sizes
 // (`fw_decide_le`), and a run that breaks it gets another program (runtime/program.h).
+#include "graph/orders.h"
 #include "passes/rewrite.h"
+
+// Gives each guarded choice its `slow_elements`, from the nodes that come from the same call as it does.
+static const fw_choice *with_slow_paths(const fw_graph *graph, const bool *live,
+                                        const fw_settings *settings) {
+    fw_choice *choices =
+        fw_duplicate(graph->context, graph->choices.at, graph->choices.count, sizeof *choices);
+    uint32_t *of_origins = fw_ids_none(graph->context, graph->origins.count);
+    const fw_order *orders = NULL;
+    for (fw_value value = graph->nodes.count; value-- > 0;) {
+        const fw_node *node = fw_node_of(graph, value);
+        if (!live[value] || node->origin == FW_NONE || fw_op_is(node->op, FW_FROM_HOST)) {
+            continue;
+        }
+        uint32_t *number = &of_origins[node->origin];
+        const fw_traits *traits = settings->traits[node->device];
+        if (node->op == FW_OP_CHOICE && choices[node->choice].is_guarded) {
+            *number = node->choice;
+            orders = orders ? orders : fw_natural_orders(graph);
+        } else if (*number != FW_NONE && traits->is_slow && traits->is_slow(traits, graph, node, orders)) {
+            fw_value work = node->op == FW_OP_SCATTER ? node->operands[1] : value;
+            if (fw_count_of(graph, work) > fw_expr_hint(graph->algebra, choices[*number].slow_elements)) {
+                choices[*number].slow_elements = fw_dims_product(graph->algebra, fw_shape_of(graph, work));
+            }
+        }
+    }
+    return choices;
+}
 
 // The operand that the target wants, or FW_NONE if that depends on a symbol and must stay open.
 static uint32_t ask(const fw_graph *graph, const fw_choice *choice, const fw_settings *settings,
@@ -45,13 +73,14 @@ static void return_library_result(const fw_graph *graph, fw_output *output) {
 // The same nodes, but each choice that has been made has only the operand that was chosen.
 static fw_graph *with_answers(const fw_graph *graph, const fw_settings *settings, bool leaves_open) {
     const bool *live = fw_graph_live(graph);
+    const fw_choice *choices = with_slow_paths(graph, live, settings);
     fw_graph *answered = fw_duplicate(graph->context, graph, 1, sizeof *graph);
     FW_MOVE(graph->context, answered->nodes);
     FW_MOVE(graph->context, answered->outputs);
     for (fw_value value = 0; value < graph->nodes.count; value++) {
         fw_node *node = &answered->nodes.at[value];
         uint32_t position = node->op == FW_OP_CHOICE && live[value]
-                                ? ask(graph, &graph->choices.at[node->choice], settings, leaves_open)
+                                ? ask(graph, &choices[node->choice], settings, leaves_open)
                                 : FW_NONE;
         if (position != FW_NONE) {
             node->operands += position;

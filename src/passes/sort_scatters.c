@@ -204,6 +204,7 @@ static fw_value sort(const fw_rewriter *at, const fw_node *node, bool only_if_qu
     int64_t known = INT64_MAX;
     fw_expr_is_int(algebra, width, &known);
     if (!fw_expr_proves_le(algebra, FW_ONE, width) ||
+        (only_if_quicker && at->traits->joins_scalars && known == 1) ||
         (at->traits->widest_segment && known > at->traits->widest_segment)) {
         return FW_NONE;
     }

@@ -101,7 +101,8 @@ static PyObject *session(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "ppIp", &flags[0], &flags[1], &default_float, &flags[2])) {
         return NULL;
     }
-    opening start = {fw_context_new(), {flags[0], flags[1], default_float, flags[2]}, NULL, NULL};
+    opening start = {
+        fw_context_new(), {flags[0], flags[1], default_float, flags[2], {[FW_CPU] = true}}, NULL, NULL};
     bool is_open = start.context && fw_guard(start.context, open_session, &start);
     PyObject *capsule = is_open ? PyCapsule_New(start.session, SESSION, end_session) : PyErr_NoMemory();
     if (!capsule) {

@@ -239,7 +239,7 @@ const fw_rule fw_arithmetic_rules[] = {
     UNARY("atanh", ATANH),
     UNARY("erf", ERF),
     UNARY("erfc", ERFC),
-    UNARY("lgamma", LGAMMA),
+    {"lgamma.default", lower_unary, FW_OP_LGAMMA, fw_offer_guarded},
     {"floor.default", lower_rounding, FW_OP_FLOOR, NULL},
     {"ceil.default", lower_rounding, FW_OP_CEIL, NULL},
     {"trunc.default", lower_rounding, FW_OP_TRUNC, NULL},

@@ -277,6 +277,13 @@ static fw_value lower_embedding_bag(fw_lowering *l) {
                        : zero_where(l, is_zero(l, sizes), mode == MEAN ? divide(l, totals, sizes) : totals);
 }
 
+// Fatwood sorts the rows into bags that they are in already.
+static void offer_embedding_bag(fw_lowering *l) {
+    fw_offer_guarded(l);
+    l->choice.slow_elements =
+        fw_expr_mul(l->algebra, fw_dims_product(l->algebra, fw_arg_meta(l, 1)->sizes), l->out->sizes.at[1]);
+}
+
 static fw_value flattened(fw_lowering *l, fw_value x) {
     return fw_reshape(l->graph, x, FW_DIMS(fw_dims_product(l->algebra, shape_of(l, x))));
 }
@@ -317,7 +324,8 @@ const fw_rule fw_indexing_rules[] = {
     {"index_fill.int_Scalar index_fill.int_Tensor", lower_index_copy, 0, NULL},
     {"embedding.default", lower_embedding, 0, NULL},
     {"embedding_dense_backward.default", lower_embedding_backward, 0, NULL},
-    {"_embedding_bag.default _embedding_bag_forward_only.default", lower_embedding_bag, 0, NULL},
+    {"_embedding_bag.default _embedding_bag_forward_only.default", lower_embedding_bag, 0,
+     offer_embedding_bag},
     {"take.default", lower_take, 0, NULL},
     {"put.default", lower_put, 0, NULL},
     {"masked_scatter.default", lower_masked_scatter, 0, NULL},

@@ -181,6 +181,11 @@ static fw_value lower_put_diagonal(fw_lowering *l) {
     return fw_scatter(l->graph, FW_OP_NONE, destination(l), values, map, NULL, 0);
 }
 
+static fw_value lower_diag_embed(fw_lowering *l) {
+    fw_arg args[] = {l->args[0], {.kind = FW_ARG_NONE}, l->args[1], l->args[2], l->args[3]};
+    return fw_lower_as(l, "diagonal_backward", args, FW_COUNT(args), l->out);
+}
+
 // The result keeps the storage of the first argument, which must be all of its own.
 static fw_value lower_put_strided(fw_lowering *l) {
     fw_algebra *algebra = l->algebra;
@@ -320,15 +325,16 @@ const fw_rule fw_movement_rules[] = {
     {"select_backward.default", lower_put_layer, true, NULL},
     {"diagonal_scatter.default", lower_put_diagonal, false, NULL},
     {"diagonal_backward.default", lower_put_diagonal, true, NULL},
+    {"diag_embed.default", lower_diag_embed, 0, NULL},
     {"as_strided_scatter.default", lower_put_strided, 0, NULL},
     {"unfold_backward.default", lower_unfold_backward, 0, NULL},
-    {"constant_pad_nd.default", lower_pad, CONSTANT, NULL},
-    {IN_EACH_RANK("replication_pad", ""), lower_pad, REPLICATE, NULL},
-    {IN_EACH_RANK("reflection_pad", ""), lower_pad, REFLECT, NULL},
-    {IN_EACH_RANK("replication_pad", "_backward"), lower_pad_backward, REPLICATE, NULL},
-    {IN_EACH_RANK("reflection_pad", "_backward"), lower_pad_backward, REFLECT, NULL},
+    {"constant_pad_nd.default", lower_pad, CONSTANT, fw_offer_guarded},
+    {IN_EACH_RANK("replication_pad", ""), lower_pad, REPLICATE, fw_offer_guarded},
+    {IN_EACH_RANK("reflection_pad", ""), lower_pad, REFLECT, fw_offer_guarded},
+    {IN_EACH_RANK("replication_pad", "_backward"), lower_pad_backward, REPLICATE, fw_offer_guarded},
+    {IN_EACH_RANK("reflection_pad", "_backward"), lower_pad_backward, REFLECT, fw_offer_guarded},
     {"flip.default", lower_flip, 0, NULL},
-    {"roll.default", lower_roll, 0, NULL},
+    {"roll.default", lower_roll, 0, fw_offer_guarded},
     {"repeat.default", lower_repeat, 0, NULL},
     {"tril.default", lower_triangle, false, NULL},
     {"triu.default", lower_triangle, true, NULL},

@@ -9,8 +9,13 @@ static fw_expr length_along(fw_lowering *l, uint32_t position) {
     return shape.rank ? shape.at[fw_arg_dim(l, position, shape.rank)] : FW_ONE;
 }
 
+// The routine runs along memory and gives no places. Anything else takes several more passes.
 static void offer_scan(fw_lowering *l) {
+    const fw_meta *out = l->out;
+    bool is_across = out->sizes.rank && out->strides.at[fw_arg_dim(l, 1, out->sizes.rank)] != FW_ONE;
     l->choice = (fw_choice){.kind = FW_CHOICE_SCAN, .length = length_along(l, 1)};
+    l->choice.slow_elements =
+        is_across || fw_wants_result(l, 1) ? fw_dims_product(l->algebra, out->sizes) : FW_ZERO;
     fw_offer(l, FW_FORM_PLAIN);
     fw_offer(l, FW_FORM_LIBRARY);
 }

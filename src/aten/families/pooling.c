@@ -246,18 +246,18 @@ static fw_value lower_average_pool_backward(fw_lowering *l) {
     return fw_fold(l, &windows, divide(l, gradient, window_sizes(l, sliding, gradient, 2)), l->out->sizes);
 }
 
-#define POOLS(rank)                                                                                      \
-    {"max_pool" #rank "d_with_indices.default", lower_max_pool, rank, NULL},                             \
-        {"adaptive_max_pool" #rank "d.default", lower_max_pool, ADAPTIVE + (rank), NULL},                \
-        {"max_pool" #rank "d_with_indices_backward.default", lower_max_pool_backward, rank,              \
-         offer_max_pool_backward},                                                                       \
-        {"adaptive_max_pool" #rank "d_backward.default", lower_max_pool_backward, rank, NULL},           \
-        {"max_unpool" #rank "d.default", lower_max_unpool, rank, NULL},                                  \
-        {"avg_pool" #rank "d.default", lower_average_pool, rank, NULL},                                  \
-        {"avg_pool" #rank "d_backward.default", lower_average_pool_backward, rank, NULL},                \
-        {"_adaptive_avg_pool" #rank "d.default", lower_average_pool, ADAPTIVE + (rank), NULL}, {         \
-        "_adaptive_avg_pool" #rank "d_backward.default", lower_average_pool_backward, ADAPTIVE + (rank), \
-            NULL                                                                                         \
+#define POOLS(rank)                                                                                          \
+    {"max_pool" #rank "d_with_indices.default", lower_max_pool, rank, fw_offer_guarded},                     \
+        {"adaptive_max_pool" #rank "d.default", lower_max_pool, ADAPTIVE + (rank), fw_offer_guarded},        \
+        {"max_pool" #rank "d_with_indices_backward.default", lower_max_pool_backward, rank,                  \
+         offer_max_pool_backward},                                                                           \
+        {"adaptive_max_pool" #rank "d_backward.default", lower_max_pool_backward, rank, NULL},               \
+        {"max_unpool" #rank "d.default", lower_max_unpool, rank, fw_offer_guarded},                          \
+        {"avg_pool" #rank "d.default", lower_average_pool, rank, fw_offer_guarded},                          \
+        {"avg_pool" #rank "d_backward.default", lower_average_pool_backward, rank, fw_offer_guarded},        \
+        {"_adaptive_avg_pool" #rank "d.default", lower_average_pool, ADAPTIVE + (rank), fw_offer_guarded}, { \
+        "_adaptive_avg_pool" #rank "d_backward.default", lower_average_pool_backward, ADAPTIVE + (rank),     \
+            fw_offer_guarded                                                                                 \
     }
 
 const fw_rule fw_pooling_rules[] = {POOLS(2), POOLS(3), {0}};

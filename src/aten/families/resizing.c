@@ -151,13 +151,13 @@ static fw_value lower_resize(fw_lowering *l) {
 const fw_rule fw_resizing_rules[] = {
     {WITH_GRADIENT("upsample_nearest1d") WITH_GRADIENT("upsample_nearest2d")
          WITH_GRADIENT("upsample_nearest3d"),
-     lower_resize, NEAREST, NULL},
+     lower_resize, NEAREST, fw_offer_guarded},
     {WITH_GRADIENT("_upsample_nearest_exact1d") WITH_GRADIENT("_upsample_nearest_exact2d")
          WITH_GRADIENT("_upsample_nearest_exact3d"),
-     lower_resize, NEAREST_EXACT, NULL},
+     lower_resize, NEAREST_EXACT, fw_offer_guarded},
     {WITH_GRADIENT("upsample_linear1d") WITH_GRADIENT("upsample_bilinear2d")
          WITH_GRADIENT("upsample_trilinear3d"),
-     lower_resize, LINEAR, NULL},
-    {WITH_GRADIENT("upsample_bicubic2d"), lower_resize, CUBIC, NULL},
+     lower_resize, LINEAR, fw_offer_guarded},
+    {WITH_GRADIENT("upsample_bicubic2d"), lower_resize, CUBIC, fw_offer_guarded},
     {0},
 };

@@ -68,10 +68,12 @@ static const expansion expansions[FW_PRIMITIVE_COUNT] = {
     [FW_DO_REMAINDER] = WHOLE(ONE(SDIV, "tdx", 0), ONE(MUL, "ttx", 0), ONE(SUB, "ddt", 0)),
 
     [FW_DO_MOVE] = ONLY(LDR_Q),
+    [FW_DO_LOAD_HALF] = ONLY(LDR_D),
     [FW_DO_STORE] = ONLY(STR_Q),
     [FW_DO_STORE_HALF] = ONLY(STR_D),
     [FW_DO_STORE_QUARTER] = ONLY(STR_S),
     [FW_DO_STORE_FIRST] = ONLY(STR_D),
+    [FW_DO_STORE_WORD] = ONLY(STR_S),
     [FW_DO_BROADCAST_1] = PART(LDR_B, ONE(DUP_16B, "dx", 0)),
     [FW_DO_BROADCAST_2] = PART(LDR_H, ONE(DUP_8H, "dx", 0)),
     [FW_DO_BROADCAST_4] = PART(LDR_S, ONE(DUP_4S, "dx", 0)),

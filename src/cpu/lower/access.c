@@ -33,7 +33,7 @@ static lane_values broadcast(compiler *c, fw_operand memory) {
     return two_vectors(value, value);
 }
 
-lane_values fw_lanes_positions(compiler *c) {
+void fw_bind_positions(compiler *c, binding *bound) {
     static const int64_t lanes[FW_MOST_LANES] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     fw_operand slot = c->positions[c->kernel->vector_loop];
     store_general(c, slot, FW_POSITION);
@@ -41,7 +41,9 @@ lane_values fw_lanes_positions(compiler *c) {
     for (int h = 0; h < 2; h++) {
         x.half[h] = sized(c, FW_DO_ADD, true, x.half[h], fw_asm_constant(&c->a, lanes + c->lanes / 2 * h));
     }
-    return x;
+    bound->vector = x;
+    bound->low_words =
+        perform(c, FW_DO_ADD, fw_asm_read(&c->a, FW_DO_BROADCAST_4, 0, slot, 0), ramp(c, 0, 1));
 }
 
 lane_values fw_lanes_of(compiler *c, fw_ref ref, const fw_inst *user) {
@@ -80,10 +82,17 @@ static fw_operand contiguous_address(compiler *c, fw_ref ref) {
     return fw_indexed(stream, FW_POSITION, fw_dtype_bytes(access->dtype), 0);
 }
 
+static fw_dtype index_type(const compiler *c, const fw_inst *access) {
+    return c->bindings[access->operands[0]].low_words ? FW_I32 : FW_I64;
+}
+
 // Sets scratch register C for `lane_address`. The indices of a gather go to the frame.
 static void start_lanes(compiler *c, const fw_inst *access) {
     if (!has_one_base(c, access)) {
-        fw_lanes_write(c, FW_I64, IN_FRAME(operands), fw_lanes_of(c, access->operands[0], access));
+        fw_dtype dtype = index_type(c, access);
+        fw_lanes_write(c, dtype, IN_FRAME(operands),
+                       is_wide(dtype) ? fw_lanes_of(c, access->operands[0], access)
+                                      : one_vector(fw_lanes_low_words(c, access->operands[0], access)));
         general(c, FW_DO_LOAD_8, FW_SCRATCH_C, buffer_of(access));
         return;
     }
@@ -95,7 +104,8 @@ static void start_lanes(compiler *c, const fw_inst *access) {
 // For each lane in turn.
 static fw_operand lane_address(compiler *c, const fw_inst *access, int lane) {
     if (!has_one_base(c, access)) {
-        general(c, FW_DO_LOAD_8, FW_SCRATCH_A, further(IN_FRAME(operands), 8 * lane));
+        int bytes = fw_dtype_bytes(index_type(c, access));
+        general(c, of_bytes[bytes].load, FW_SCRATCH_A, further(IN_FRAME(operands), bytes * lane));
     } else if (lane) {
         general(c, FW_DO_SUM, FW_SCRATCH_A, c->bindings[access->operands[1]].scalar);
     }
@@ -119,15 +129,26 @@ static void move_lanes(compiler *c, const fw_inst *access, bool is_store) {
     fw_asm_label(&c->a, done, false);
 }
 
-// Builds a full vector of 32-bit elements in registers, which a load after small stores would stall on.
-static asm_value insert_lanes(compiler *c, const fw_inst *access) {
-    asm_value x = 0;
+// Builds a full vector in registers, which a load after small stores would stall on. It grows by a word at a
+// time, and an element that is narrower fills its word with copies.
+static lane_values insert_lanes(compiler *c, const fw_inst *access) {
+    int bytes = fw_dtype_bytes(access->dtype);
+    lane_values x = {0};
     start_lanes(c, access);
-    for (int lane = 0; lane < c->lanes; lane++) {
-        x = fw_asm_read(&c->a, lane ? FW_DO_APPEND : FW_DO_BROADCAST_4, x, lane_address(c, access, lane),
-                        1 << lane);
+    for (int lane = 0, word = 0; lane < c->lanes; lane++) {
+        fw_operand memory = lane_address(c, access, lane);
+        for (int offset = 0; offset < bytes; offset += 4, word++) {
+            asm_value *half = &x.half[word / c->lanes];
+            fw_action append = {.primitive = FW_DO_APPEND, .immediate = 1 << word % c->lanes};
+            if (*half && bytes >= 4) {
+                *half = fw_asm_read(&c->a, FW_DO_APPEND, *half, further(memory, offset), append.immediate);
+            } else {
+                asm_value next = fw_asm_read(&c->a, of_bytes[FW_MIN(bytes, 4)].broadcast, 0, memory, 0);
+                *half = *half ? fw_asm_apply(&c->a, append, *half, next, 0) : next;
+            }
+        }
     }
-    return x;
+    return bytes < 4 ? one_vector(fw_lanes_from_copies(c, access->dtype, x.half[0])) : x;
 }
 
 // Points scratch registers C and A to the first lane's element, and returns how far past it each lane's is.
@@ -136,11 +157,12 @@ static asm_value start_picking(compiler *c, const fw_inst *access) {
         start_lanes(c, access);
         return ramp(c, 0, (int)c->kernel->insts.at[access->operands[1]].scalar.integer);
     }
-    lane_values elements = fw_lanes_of(c, access->operands[0], access);
-    fw_asm_write(&c->a, FW_DO_STORE_FIRST, IN_FRAME(operands), elements.half[0], 0);
-    general(c, FW_DO_LOAD_8, FW_SCRATCH_A, IN_FRAME(operands));
+    asm_value low = fw_lanes_low_words(c, access->operands[0], access);
+    fw_dtype dtype = index_type(c, access);
+    fw_asm_write(&c->a, FW_DO_STORE_FIRST, IN_FRAME(operands),
+                 is_wide(dtype) ? fw_lanes_of(c, access->operands[0], access).half[0] : low, 0);
+    general(c, of_bytes[fw_dtype_bytes(dtype)].load, FW_SCRATCH_A, IN_FRAME(operands));
     general(c, FW_DO_LOAD_8, FW_SCRATCH_C, buffer_of(access));
-    asm_value low = perform(c, FW_DO_LOW_WORDS, elements.half[0], elements.half[1]);
     return perform(c, FW_DO_SUB, low, perform(c, FW_DO_PERMUTE, words(c, 0), low));
 }
 
@@ -156,7 +178,8 @@ static asm_value pick_lanes(compiler *c, const fw_inst *access, int vectors) {
             perform(c, FW_DO_PERMUTE, offsets, fw_asm_read(&c->a, FW_DO_LOAD_MASKED, mask, memory, 0));
         if (first) {
             asm_value is_here = perform(c, FW_DO_ABOVE, offsets, words(c, first - 1));
-            picked = fw_lanes_select(c, FW_I32, one_vector(is_here), one_vector(picked), one_vector(x)).half[0];
+            picked =
+                fw_lanes_select(c, FW_I32, one_vector(is_here), one_vector(picked), one_vector(x)).half[0];
         }
         x = picked;
     }
@@ -168,12 +191,33 @@ static lane_values load_elements(compiler *c, fw_dtype dtype, fw_operand memory)
                                      : fw_lanes_read(c, dtype, memory);
 }
 
-static void store_elements(compiler *c, fw_dtype dtype, fw_operand memory, lane_values x) {
-    if (fw_dtype_bytes(dtype) < 4) {
-        fw_asm_write(&c->a, fw_dtype_bytes(dtype) == 1 ? FW_DO_STORE_QUARTER : FW_DO_STORE_HALF, memory,
-                     fw_lanes_pack(c, dtype, x.half[0]), 0);
+// The value of a store whose type is narrower than 32 bits, as memory is to hold it.
+static asm_value packed_value(compiler *c, const fw_inst *access, asm_value x) {
+    fw_ref ref = access->operands[2];
+    const fw_inst *value = &c->kernel->insts.at[ref];
+    if (access->op) {
+        return fw_lanes_pack(c, access->dtype, x);
+    }
+    if (value->kind == FW_INST_CONSTANT) {
+        uint64_t bits = 0;
+        fw_scalar_store(access->dtype, &bits, 0, value->scalar);
+        return fw_asm_repeat(&c->a, bits, fw_dtype_bytes(access->dtype));
+    }
+    if (c->bindings[ref].packed && value->dtype == access->dtype && !c->is_kept[ref]) {
+        return c->bindings[ref].packed;
+    }
+    return access->dtype == FW_BF16 && c->is_bf16[ref]
+               ? perform(c, FW_DO_TO_U16, shifted(c, FW_DO_SHIFT_RIGHT_BY, false, x, 16), 0)
+               : fw_lanes_pack(c, access->dtype, x);
+}
+
+static void store_elements(compiler *c, const fw_inst *access, fw_operand memory, lane_values x) {
+    int bytes = fw_dtype_bytes(access->dtype);
+    if (bytes < 4) {
+        fw_asm_write(&c->a, bytes == 1 ? FW_DO_STORE_QUARTER : FW_DO_STORE_HALF, memory,
+                     packed_value(c, access, x.half[0]), 0);
     } else {
-        fw_lanes_write(c, dtype, memory, x);
+        fw_lanes_write(c, access->dtype, memory, x);
     }
 }
 
@@ -186,26 +230,40 @@ static bool moves_whole(const compiler *c, const fw_inst *access) {
            (!c->in_tail || (c->a.isa->has_masks && fw_dtype_bytes(access->dtype) >= 4));
 }
 
+static lane_values load_scattered(compiler *c, const fw_inst *access) {
+    int bytes = fw_dtype_bytes(access->dtype);
+    if (c->in_tail) {
+        move_lanes(c, access, false);
+        return load_elements(c, access->dtype, IN_FRAME(result));
+    }
+    if (fw_has_step(c->kernel, access, -1)) {
+        start_lanes(c, access);
+        fw_operand last = further(lane_address(c, access, 0), (1 - c->lanes) * bytes);
+        return fw_lanes_reverse(c, access->dtype, load_elements(c, access->dtype, last));
+    }
+    int vectors = fw_vectors_spanned(c, access);
+    bool picks = bytes == 4 && c->a.isa->has_masks && vectors * INSERTS_PER_PICK <= c->lanes;
+    return picks ? one_vector(pick_lanes(c, access, vectors)) : insert_lanes(c, access);
+}
+
 lane_values fw_lanes_load(compiler *c, fw_ref ref) {
     const fw_inst *access = &c->kernel->insts.at[ref];
     int bytes = fw_dtype_bytes(access->dtype);
+    asm_value *packed = &c->bindings[ref].packed;
+    *packed = 0;
     if (has_one_base(c, access) && fw_has_step(c->kernel, access, 0)) {
         fw_point_to_row(c, access, FW_SCRATCH_C);
         asm_value x = fw_asm_read(&c->a, of_bytes[bytes].broadcast, 0, fw_memory(FW_SCRATCH_C, 0), 0);
+        *packed = bytes == 2 ? x : 0;
         x = bytes < 4 ? fw_lanes_unpack(c, access->dtype, x, (fw_operand){0}) : x;
         return two_vectors(x, x);
     }
     if (!moves_whole(c, access)) {
-        if (bytes == 4 && !c->in_tail) {
-            int vectors = fw_vectors_spanned(c, access);
-            bool picks = c->a.isa->has_masks && vectors * INSERTS_PER_PICK <= c->lanes;
-            return one_vector(picks ? pick_lanes(c, access, vectors) : insert_lanes(c, access));
-        }
-        move_lanes(c, access, false);
-        return load_elements(c, access->dtype, IN_FRAME(result));
+        return load_scattered(c, access);
     }
     fw_operand memory = contiguous_address(c, ref);
     if (!c->in_tail) {
+        *packed = bytes == 2 ? fw_asm_read(&c->a, FW_DO_LOAD_HALF, 0, memory, 0) : 0;
         return load_elements(c, access->dtype, memory);
     }
     lane_values x = active_masks(c, access->dtype);
@@ -216,12 +274,35 @@ lane_values fw_lanes_load(compiler *c, fw_ref ref) {
     return x;
 }
 
+// One lane after another, since two may meet the same element.
+static void join_full_vector(compiler *c, const fw_inst *access, lane_values x) {
+    int bytes = fw_dtype_bytes(access->dtype);
+    fw_lanes_write(c, access->dtype, IN_FRAME(result), x);
+    start_lanes(c, access);
+    for (int lane = 0; lane < c->lanes; lane++) {
+        fw_operand places[] = {lane_address(c, access, lane), further(IN_FRAME(result), lane * bytes)};
+        lane_values pair[2];
+        for (int n = 0; n < 2; n++) {
+            asm_value element = fw_asm_read(&c->a, of_bytes[bytes].broadcast, 0, places[n], 0);
+            pair[n] = two_vectors(element, element);
+        }
+        fw_asm_write(&c->a, bytes == 8 ? FW_DO_STORE_FIRST : FW_DO_STORE_WORD, places[0],
+                     fw_lanes_arithmetic(c, access->op, access->dtype, pair).half[0], 0);
+    }
+}
+
 static void join_lanes(compiler *c, const fw_inst *access, lane_values x) {
+    if (c->in_vector_loop && !c->in_tail && fw_dtype_bytes(access->dtype) >= 4) {
+        join_full_vector(c, access, x);
+        return;
+    }
     lane_values step = fw_lanes_of(c, access->operands[1], access);
     lane_values address = fw_lanes_of(c, access->operands[0], access);
     lane_values buffer = broadcast(c, buffer_of(access));
     if (!fw_has_step(c->kernel, access, 0)) {
-        step = fw_lanes_arithmetic(c, FW_OP_MUL, FW_I64, (lane_values[]){step, fw_lanes_positions(c)});
+        binding positions;
+        fw_bind_positions(c, &positions);
+        step = fw_lanes_arithmetic(c, FW_OP_MUL, FW_I64, (lane_values[]){step, positions.vector});
         address = fw_lanes_arithmetic(c, FW_OP_ADD, FW_I64, (lane_values[]){address, step});
     }
     for (int h = 0; h < 2; h++) {
@@ -250,13 +331,13 @@ void fw_lanes_store(compiler *c, fw_ref ref) {
         x = fw_lanes_arithmetic(c, access->op, access->dtype, (lane_values[]){fw_lanes_load(c, ref), x});
     }
     if (!moves_whole(c, access)) {
-        store_elements(c, access->dtype, IN_FRAME(result), x);
+        store_elements(c, access, IN_FRAME(result), x);
         move_lanes(c, access, true);
         return;
     }
     fw_operand memory = contiguous_address(c, ref);
     if (!c->in_tail) {
-        store_elements(c, access->dtype, memory, x);
+        store_elements(c, access, memory, x);
         return;
     }
     lane_values masks = active_masks(c, access->dtype);

@@ -136,7 +136,8 @@ lane_values fw_lanes_arithmetic(compiler *c, fw_op op, fw_dtype from, const lane
                              {result.half[0], result.half[1]}};
     }
     int last = fw_op_describe(op)->arity - 1;
-    for (int h = 0; from == FW_BOOL && h < 2 && operands[0].wide_mask[0] && operands[last].wide_mask[0]; h++) {
+    for (int h = 0; from == FW_BOOL && h < 2 && operands[0].wide_mask[0] && operands[last].wide_mask[0];
+         h++) {
         asm_value halves[3] = {operands[0].wide_mask[h], last ? operands[1].wide_mask[h] : 0};
         result.wide_mask[h] = one_half(c, op, from, halves);
     }
@@ -173,17 +174,29 @@ lane_values fw_lanes_divide_addresses(compiler *c, fw_op op, const lane_values *
     return result;
 }
 
-// Leaves the joined value in every lane.
-lane_values fw_lanes_join(compiler *c, fw_op combine, fw_dtype dtype, lane_values x) {
+// Exchanges neighbouring groups of so many lanes.
+static lane_values swap(compiler *c, fw_dtype dtype, lane_values x, int distance) {
     static const fw_primitive swaps[] = {
         [4] = FW_DO_SWAP_4, [8] = FW_DO_SWAP_8, [16] = FW_DO_SWAP_16, [32] = FW_DO_SWAP_32};
+    int bytes = distance * (is_wide(dtype) ? 8 : 4);
+    lane_values other = two_vectors(x.half[1], x.half[0]);
+    for (int h = 0; h <= is_wide(dtype) && bytes < c->a.isa->vector_bytes; h++) {
+        other.half[h] = perform(c, swaps[bytes], x.half[h], 0);
+    }
+    return other;
+}
+
+lane_values fw_lanes_reverse(compiler *c, fw_dtype dtype, lane_values x) {
     for (int distance = c->lanes / 2; distance; distance /= 2) {
-        int bytes = distance * (is_wide(dtype) ? 8 : 4);
-        lane_values other = two_vectors(x.half[1], x.half[0]);
-        for (int h = 0; h <= is_wide(dtype) && bytes < c->a.isa->vector_bytes; h++) {
-            other.half[h] = perform(c, swaps[bytes], x.half[h], 0);
-        }
-        x = fw_lanes_arithmetic(c, combine, dtype, (lane_values[]){x, other});
+        x = swap(c, dtype, x, distance);
+    }
+    return x;
+}
+
+// Leaves the joined value in every lane.
+lane_values fw_lanes_join(compiler *c, fw_op combine, fw_dtype dtype, lane_values x) {
+    for (int distance = c->lanes / 2; distance; distance /= 2) {
+        x = fw_lanes_arithmetic(c, combine, dtype, (lane_values[]){x, swap(c, dtype, x, distance)});
     }
     return x;
 }

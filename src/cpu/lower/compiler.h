@@ -6,15 +6,19 @@
 #define FW_CPU_LOWER_COMPILER_H
 
 #include "cpu/lower/assembler.h"
+#include "kernel/ranges.h"
 
 // Lanes of 64 bits take both halves, and others only the first.
 typedef struct {
     asm_value half[2];
-    asm_value wide_mask[2]; // A bool as lanes of 64 bits too, if it came from such. What nothing uses is dropped.
+    asm_value
+        wide_mask[2]; // A bool as lanes of 64 bits too, if it came from such. What nothing uses is dropped.
 } lane_values;
 
 typedef struct {
     lane_values vector;
+    asm_value low_words;       // Of an i64, if they were computed first.
+    asm_value packed;          // Of a load of 16 bits, if it has them as they lie in memory.
     fw_operand scalar;         // Of an address.
     fw_operand kept;           // The row of a value that later passes read.
     fw_operand accumulator[2]; // Of a reduction: a reserved register, or memory.
@@ -28,6 +32,8 @@ typedef struct {
     binding *bindings; // For each instruction.
     const bool *is_kept;
     const int64_t *spreads;
+    const fw_range *ranges;
+    const bool *is_bf16;
     fw_operand positions[FW_MAX_LOOPS];
     bool in_vector_loop, in_tail;
     int stream_count; // Of the vector loop.
@@ -98,6 +104,7 @@ lane_values fw_lanes_constant(compiler *c, fw_dtype dtype, fw_scalar scalar);
 lane_values fw_lanes_select(compiler *c, fw_dtype dtype, lane_values mask, lane_values x, lane_values y);
 lane_values fw_lanes_arithmetic(compiler *c, fw_op op, fw_dtype from, const lane_values *operands);
 lane_values fw_lanes_divide_addresses(compiler *c, fw_op op, const lane_values *operands);
+lane_values fw_lanes_reverse(compiler *c, fw_dtype dtype, lane_values x);
 lane_values fw_lanes_join(compiler *c, fw_op combine, fw_dtype dtype, lane_values x);
 
 // calls.c
@@ -113,6 +120,13 @@ lane_values fw_lanes_cast(compiler *c, fw_dtype to, fw_dtype from, lane_values x
 // Between a register type and elements as memory holds them, for types narrower than 32 bits.
 asm_value fw_lanes_pack(compiler *c, fw_dtype dtype, asm_value x);
 asm_value fw_lanes_unpack(compiler *c, fw_dtype dtype, asm_value packed, fw_operand memory);
+asm_value fw_lanes_from_copies(compiler *c, fw_dtype dtype,
+                               asm_value x); // Each word is filled with its element.
+
+// narrow.c
+asm_value fw_lanes_low_words(compiler *c, fw_ref ref, const fw_inst *user);
+bool fw_lanes_apply_short(compiler *c, fw_ref ref); // False if the instruction needs all 64 bits.
+const bool *fw_find_bf16(fw_context *context, const fw_kernel *kernel);
 
 // spread.c
 const int64_t *fw_lanes_spreads(fw_context *context, const fw_kernel *kernel, int lanes);
@@ -121,7 +135,7 @@ int fw_vectors_spanned(const compiler *c, const fw_inst *access); // At most, fr
 // access.c
 lane_values fw_lanes_read(compiler *c, fw_dtype dtype, fw_operand memory);
 void fw_lanes_write(compiler *c, fw_dtype dtype, fw_operand memory, lane_values x);
-lane_values fw_lanes_positions(compiler *c);
+void fw_bind_positions(compiler *c, binding *bound);
 lane_values fw_lanes_of(compiler *c, fw_ref ref, const fw_inst *user);
 bool fw_is_contiguous(const compiler *c, const fw_inst *access);
 void fw_point_to_row(compiler *c, const fw_inst *access, int reg);

@@ -2,7 +2,8 @@
 #include "cpu/lower/compiler.h"
 
 lane_values fw_lanes_widen(compiler *c, fw_primitive conversion, asm_value x) {
-    return two_vectors(perform(c, conversion, x, 0), perform(c, conversion, perform(c, FW_DO_HIGH_HALF, x, 0), 0));
+    return two_vectors(perform(c, conversion, x, 0),
+                       perform(c, conversion, perform(c, FW_DO_HIGH_HALF, x, 0), 0));
 }
 
 static asm_value shrink(compiler *c, fw_primitive conversion, lane_values x) {
@@ -56,6 +57,19 @@ asm_value fw_lanes_unpack(compiler *c, fw_dtype dtype, asm_value packed, fw_oper
         return perform(c, FW_DO_ABOVE, x, words(c, 0));
     }
     return dtype == FW_BF16 ? shifted(c, FW_DO_SHIFT_LEFT_BY, false, x, 16) : x;
+}
+
+asm_value fw_lanes_from_copies(compiler *c, fw_dtype dtype, asm_value x) {
+    int spare = 32 - 8 * fw_dtype_bytes(dtype);
+    if (dtype == FW_BF16) {
+        return shifted(c, FW_DO_SHIFT_LEFT_BY, false, x, spare);
+    }
+    x = shifted(c, dtype == FW_I8 || dtype == FW_I16 ? FW_DO_SHIFT_SIGNED_BY : FW_DO_SHIFT_RIGHT_BY, false, x,
+                spare);
+    if (dtype == FW_F16) {
+        return perform(c, FW_DO_FROM_F16, perform(c, FW_DO_TO_U16, x, 0), 0);
+    }
+    return dtype == FW_BOOL ? perform(c, FW_DO_ABOVE, x, words(c, 0)) : x;
 }
 
 static asm_value round_to_narrow(compiler *c, fw_dtype dtype, asm_value x) {

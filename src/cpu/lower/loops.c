@@ -41,8 +41,7 @@ static lane_values check(compiler *c, const fw_inst *inst, const lane_values *x)
     bits = c->in_tail ? perform(c, FW_DO_AND, bits, c->active) : bits;
     fw_asm_write(&c->a, FW_DO_STORE, IN_FRAME(faults),
                  fw_asm_read(&c->a, FW_DO_OR, bits, IN_FRAME(faults), 0), 0);
-    return fw_lanes_select(c, inst->dtype, x[0], x[1],
-                           fw_lanes_constant(c, inst->dtype, (fw_scalar){0}));
+    return fw_lanes_select(c, inst->dtype, x[0], x[1], fw_lanes_constant(c, inst->dtype, (fw_scalar){0}));
 }
 
 static lane_values apply(compiler *c, const fw_inst *inst) {
@@ -59,7 +58,10 @@ static lane_values apply(compiler *c, const fw_inst *inst) {
         return fw_lanes_divide_addresses(c, inst->op, x);
     }
     switch (inst->op) {
-    case FW_OP_CAST: return fw_lanes_cast(c, inst->dtype, from, x[0]);
+    case FW_OP_CAST:
+        return inst->dtype == FW_BF16 && c->is_bf16[inst->operands[0]]
+                   ? x[0]
+                   : fw_lanes_cast(c, inst->dtype, from, x[0]);
     case FW_OP_BITCAST: return x[0];
     case FW_OP_SELECT: return fw_lanes_select(c, from, x[0], x[1], x[2]);
     case FW_OP_CHECK: return check(c, inst, x);
@@ -110,13 +112,13 @@ static void emit_instruction(compiler *c, fw_ref ref) {
         if (is_uniform) {
             bound->scalar = c->positions[inst->number];
         } else {
-            bound->vector = fw_lanes_positions(c);
+            fw_bind_positions(c, bound);
         }
         break;
     case FW_INST_APPLY:
         if (inst->is_address && is_uniform) {
             bound->scalar = scalar_address(c, inst);
-        } else {
+        } else if (!fw_lanes_apply_short(c, ref)) {
             bound->vector = apply(c, inst);
         }
         break;
@@ -345,7 +347,9 @@ fw_machine_code fw_cpu_compile(fw_context *context, const fw_isa *isa, const fw_
     compiler c = {.kernel = kernel,
                   .lanes = isa->vector_bytes / 4,
                   .bindings = FW_NEW(context, binding, kernel->insts.count),
-                  .is_kept = find_kept(context, kernel)};
+                  .is_kept = find_kept(context, kernel),
+                  .ranges = fw_kernel_ranges(context, kernel, INT64_MAX),
+                  .is_bf16 = fw_find_bf16(context, kernel)};
     c.spreads = fw_lanes_spreads(context, kernel, c.lanes);
     fw_asm_start(&c.a, context, isa,
                  sizeof(fw_frame) + 8 * (size_t)(kernel->buffers.count + kernel->size_count));

@@ -15,6 +15,7 @@ typedef struct {
     const fw_routine *routine;
     const fw_array *out, *image, *weights;
     const float *bias;
+    const float *filter_weights; // For small groups: the weights in row-major order.
     const fw_tile_hook *hook;
     int64_t pixels, taps, channels, filters; // The last two are a group's.
     fw_blocks blocks;

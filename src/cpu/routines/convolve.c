@@ -124,7 +124,7 @@ static void multiply_block(void *state, int64_t task, int worker) {
     }
 }
 
-// One row of a convolution that filters each channel alone.
+// One row of a convolution that filters each channel alone, or each small group of them.
 static void filter_row(void *state, int64_t row, int worker) {
     (void)worker;
     const convolution *c = state;
@@ -137,9 +137,10 @@ static void filter_row(void *state, int64_t row, int worker) {
     int64_t line = row / c->out->sizes[1] * sizes[1] + top + down.begin * dilation[0];
     fw_pixel pixel = {.bias = c->bias,
                       .channels = sizes[3],
+                      .group = c->channels,
                       .image_row_step = dilation[0] * sizes[2] * sizes[3],
                       .image_column_step = dilation[1] * sizes[3],
-                      .weight_row_step = kernel[1] * sizes[3]};
+                      .weight_row_step = kernel[1] * c->channels * sizes[3]};
     for (int64_t x = 0; x < width; x++) {
         int64_t left = origin(c, 1, x);
         span across = inside(left, dilation[1], kernel[1], sizes[2]);
@@ -149,7 +150,7 @@ static void filter_row(void *state, int64_t row, int worker) {
             pixel.image = (const float *)c->image->data +
                           (line * sizes[2] + left + across.begin * dilation[1]) * sizes[3];
             pixel.weights =
-                (const float *)c->weights->data + (down.begin * kernel[1] + across.begin) * sizes[3];
+                c->filter_weights + (down.begin * kernel[1] + across.begin) * c->channels * sizes[3];
         }
         pixel.out = (float *)c->out->data + (row * width + x) * sizes[3];
         c->simd->filter_channels(&pixel);
@@ -157,6 +158,34 @@ static void filter_row(void *state, int64_t row, int worker) {
     if (c->hook) {
         c->hook->run(c->hook->state, row * width, 1, 0, width * sizes[3]);
     }
+}
+
+// A group with fewer filters than a tile has columns would waste most of a matmul.
+static bool has_small_groups(const convolution *c) {
+    int64_t group = c->channels;
+    return c->filters == group && !(c->routine->flags & FW_PACKED_WEIGHTS) &&
+           (group == 1 ||
+            (!(group & (group - 1)) && group <= FW_LARGEST_SMALL_GROUP && group < c->simd->tile_columns &&
+             c->out->sizes[3] % FW_LARGEST_SMALL_GROUP == 0 && c->out->sizes[3] > group));
+}
+
+// With the filters side by side. NULL if there is no memory for a copy.
+static const float *weights_by_rows(const fw_array *weights, fw_queue *queue) {
+    const int64_t *sizes = weights->sizes;
+    const int64_t *strides = weights->strides;
+    if (sizes[2] == 1 || strides[3] == 1) {
+        return weights->data;
+    }
+    int64_t rows = sizes[0] * sizes[1] * sizes[2];
+    float *copy = queue->scratch(queue, (size_t)(rows * sizes[3]) * sizeof *copy);
+    for (int64_t row = 0; copy && row < rows; row++) {
+        const float *from = (const float *)weights->data + row / sizes[2] / sizes[1] * strides[0] +
+                            row / sizes[2] % sizes[1] * strides[1] + row % sizes[2] * strides[2];
+        for (int64_t filter = 0; filter < sizes[3]; filter++) {
+            copy[row * sizes[3] + filter] = from[filter * strides[3]];
+        }
+    }
+    return copy;
 }
 
 // The largest even share of a count that is at most `most`, and a multiple of 8 if it can be.
@@ -182,9 +211,12 @@ static bool perform(const fw_simd *simd, const fw_routine *routine, const fw_arr
                      .channels = weights->sizes[2],
                      .filters = sizes[3] / groups};
     int workers = fw_workers_for(queue, (double)c.pixels * (double)(c.taps * c.channels * sizes[3]));
-    if (c.channels == 1 && c.filters == 1) {
-        fw_parallel_for_some(queue->pool, workers, sizes[0] * sizes[1], filter_row, &c);
-        return true;
+    if (has_small_groups(&c)) {
+        c.filter_weights = weights_by_rows(weights, queue);
+        if (c.filter_weights) {
+            fw_parallel_for_some(queue->pool, workers, sizes[0] * sizes[1], filter_row, &c);
+        }
+        return c.filter_weights;
     }
     c.are_taps_innermost = c.channels > 1 && c.taps > 1 && weights->strides[2] == c.taps &&
                            weights->strides[weights->sizes[1] > 1] == 1;

@@ -171,9 +171,55 @@ bool fw_cpu_multiply(const fw_simd *simd, const fw_routine *routine, const fw_ar
     return true;
 }
 
+static fw_array transposed(fw_array x) {
+    fw_array swapped = x;
+    for (int dim = 1; dim < 3; dim++) {
+        swapped.sizes[dim] = x.sizes[3 - dim];
+        swapped.strides[dim] = x.strides[3 - dim];
+    }
+    return swapped;
+}
+
+// What remains to do for a block of a column that was computed as a row.
+typedef struct {
+    const fw_array *out;
+    const float *bias;
+    const fw_tile_hook *hook;
+} column_work;
+
+static void finish_column(void *state, int64_t batch, int64_t one, int64_t row, int64_t rows) {
+    (void)one;
+    const column_work *c = state;
+    for (int64_t i = row; c->bias && i < row + rows; i++) {
+        ((float *)c->out->data)[batch * c->out->strides[0] + i] += *c->bias;
+    }
+    if (c->hook) {
+        c->hook->run(c->hook->state, batch * c->out->sizes[1] + row, rows, 0, 1);
+    }
+}
+
+// A matrix times a vector is the transpose of a matmul with one row, which reads the matrix where it lies.
+static bool multiply_by_vector(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
+                               const fw_tile_hook *hook, fw_queue *queue) {
+    fw_array swapped[] = {transposed(arrays[0]), transposed(arrays[2]), transposed(arrays[1])};
+    column_work c = {arrays, routine->array_count > 3 ? arrays[3].data : NULL, hook};
+    fw_routine plain = *routine;
+    plain.array_count = FW_COUNT(swapped);
+    return fw_cpu_multiply(simd, &plain, swapped, NULL, &(fw_tile_hook){.run = finish_column, .state = &c},
+                           queue);
+}
+
 static bool perform(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
                     const fw_tile_hook *hook, fw_queue *queue) {
-    return fw_cpu_multiply(simd, routine, arrays, NULL, hook, queue);
+    if (fw_is_small_matmul(routine, arrays)) {
+        fw_multiply_small(routine, arrays, hook, queue);
+        return true;
+    }
+    bool has_vector = arrays[0].sizes[2] == 1 && arrays[0].sizes[1] > 1 && arrays[0].strides[1] == 1 &&
+                      arrays[2].strides[1] == 1 && !(routine->flags & FW_PACKED_WEIGHTS) &&
+                      (routine->array_count == 3 || arrays[0].dtype == FW_F32);
+    return has_vector ? multiply_by_vector(simd, routine, arrays, hook, queue)
+                      : fw_cpu_multiply(simd, routine, arrays, NULL, hook, queue);
 }
 
 const fw_cpu_implementation fw_matmul_on_cpu = {.perform = perform};

@@ -44,6 +44,7 @@ typedef struct {
 } fw_codes;
 
 enum { FW_CODE_ROWS = 4 };
+enum { FW_LARGEST_SMALL_GROUP = 16 };
 
 // Up to FW_CODE_ROWS dense rows of `x`, times the transpose of `columns` rows of a weight from its row
 // `first`.
@@ -53,12 +54,14 @@ typedef struct {
     int64_t rows, first, columns, out_stride;
 } fw_code_product;
 
-// One pixel of a convolution that filters each channel alone: the taps of its window that are inside the
-// image.
+// One pixel of a convolution that filters each channel alone, or each small group of them: the taps of its
+// window that are inside the image.
 typedef struct {
     const float *image, *weights, *bias; // The last may be NULL.
     float *out;
     int64_t rows, columns, channels;
+    int64_t
+        group; // 1, or a power of two up to FW_LARGEST_SMALL_GROUP if the channels are a multiple of that.
     int64_t image_row_step, image_column_step, weight_row_step;
 } fw_pixel;
 
@@ -196,6 +199,11 @@ static inline int fw_workers_for(const fw_queue *queue, double work) {
     enum { WORTH_A_THREAD = 1 << 16 };
     return (int)FW_MAX(1, FW_MIN(work / WORTH_A_THREAD, fw_workers(queue)));
 }
+
+// small_matmul.c
+bool fw_is_small_matmul(const fw_routine *routine, const fw_array *arrays);
+void fw_multiply_small(const fw_routine *routine, const fw_array *arrays, const fw_tile_hook *hook,
+                       const fw_queue *queue);
 
 // A whole matmul, on the queue's workers. If `codes` are given, they stand for the right operand.
 bool fw_cpu_multiply(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,

@@ -1,17 +1,34 @@
 // The inner loops of convolution that are no matmul, which simd_body.h includes.
 
-INLINE void filter_vectors(const fw_pixel *p, int64_t first, int count) {
+// For each lane of the filters from `first`, channel `member` of its group.
+INLINE vector members_of_groups(const float *image, int64_t first, int group, int member) {
+    if (group >= LANES) {
+        return splat(image[first / group * group + member]);
+    }
+    vector channels = load(image + first);
+    vector members;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) {
+        members[lane] = channels[lane / group * group + member];
+    }
+    return members;
+}
+
+INLINE void filter_vectors(const fw_pixel *p, int64_t first, int count, int group) {
     vector sums[8];
     UNROLLED for (int j = 0; j < count; j++) {
         sums[j] = p->bias ? load(p->bias + first + j * LANES) : (vector){0};
     }
     for (int64_t row = 0; row < p->rows; row++) {
-        const float *image = p->image + row * p->image_row_step + first;
-        const float *weights = p->weights + row * p->weight_row_step + first;
         for (int64_t column = 0; column < p->columns; column++) {
-            UNROLLED for (int j = 0; j < count; j++) {
-                sums[j] = MULTIPLY_ADD(load(image + column * p->image_column_step + j * LANES),
-                                       load(weights + column * p->channels + j * LANES), sums[j]);
+            const float *image =
+                p->image + row * p->image_row_step + column * p->image_column_step + first / group * group;
+            const float *weights =
+                p->weights + row * p->weight_row_step + column * group * p->channels + first;
+            UNROLLED for (int member = 0; member < group; member++, weights += p->channels) {
+                UNROLLED for (int j = 0; j < count; j++) {
+                    sums[j] = MULTIPLY_ADD(members_of_groups(image, j * LANES, group, member),
+                                           load(weights + j * LANES), sums[j]);
+                }
             }
         }
     }
@@ -20,13 +37,26 @@ INLINE void filter_vectors(const fw_pixel *p, int64_t first, int count) {
     }
 }
 
+// Returns how many channels it has done.
+INLINE int64_t filter_groups(const fw_pixel *p, int group) {
+    int64_t n = 0;
+    UNROLLED for (int shift = 3; shift >= 0; shift -= group > 1 ? 3 : 1) {
+        for (; n + (LANES << shift) <= p->channels; n += LANES << shift) {
+            filter_vectors(p, n, 1 << shift, group);
+        }
+    }
+    return n;
+}
+
 TARGET static void filter_channels(const fw_pixel *given) {
     const fw_pixel p = *given;
     int64_t n = 0;
-    UNROLLED for (int shift = 3; shift >= 0; shift--) {
-        for (; n + (LANES << shift) <= p.channels; n += LANES << shift) {
-            filter_vectors(&p, n, 1 << shift);
-        }
+    switch (p.group) {
+    case 1: n = filter_groups(&p, 1); break;
+    case 2: n = filter_groups(&p, 2); break;
+    case 4: n = filter_groups(&p, 4); break;
+    case 8: n = filter_groups(&p, 8); break;
+    default: n = filter_groups(&p, FW_LARGEST_SMALL_GROUP); break;
     }
     for (; n < p.channels; n++) {
         float sum = p.bias ? p.bias[n] : 0;

@@ -46,6 +46,7 @@
     X(VSTORE_HALF, "vmovups", "mhrh", EITHER, 0, 1, 0, 0x11, 0)         \
     X(VSTORE_QUARTER, "vmovups", "muru", EVEX, 0, 1, 0, 0x11, 0)        \
     X(VMOVQ, "vmovq", "m8r8", EITHER, 1, 1, 2, 0xd6, 0)                 \
+    X(VMOVD, "vmovd", "Mdr8", EITHER, 1, 1, 0, 0x7e, 0)                 \
     X(VMASKMOV_LOAD, "vmaskmovps", "ryvyMy", VEX, 1, 2, 0, 0x2c, 0)     \
     X(VMASKMOV_STORE, "vmaskmovps", "Myvyry", VEX, 1, 2, 0, 0x2e, 0)    \
     X(VLOAD_MASKED, "vmovups", "rymy", ZEROING, 0, 1, 0, 0x10, 0)       \

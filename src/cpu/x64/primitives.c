@@ -51,10 +51,12 @@ static const expansion avx2[FW_PRIMITIVE_COUNT] = {
     [FW_DO_REMAINDER] = {ONE(CQO, "", 0), ONE(IDIV, "x", 0), ONE(LOAD64, "dc", 0)},
 
     [FW_DO_MOVE] = {ONE(VLOAD, "dx", 0)},
+    [FW_DO_LOAD_HALF] = {ONE(VLOAD_HALF, "dx", 0)},
     [FW_DO_STORE] = {ONE(VSTORE, "dx", 0)},
     [FW_DO_STORE_HALF] = {ONE(VSTORE_HALF, "dx", 0)},
     [FW_DO_STORE_QUARTER] = {ONE(VMOVQ, "dx", 0)},
     [FW_DO_STORE_FIRST] = {ONE(VMOVQ, "dx", 0)},
+    [FW_DO_STORE_WORD] = {ONE(VMOVD, "dx", 0)},
     [FW_DO_LOAD_MASKED] = {ONE(VMASKMOV_LOAD, "dxy", 0)},
     [FW_DO_STORE_MASKED] = {ONE(VMASKMOV_STORE, "dxy", 0)},
     [FW_DO_BROADCAST_1] = {ONE(VPBROADCASTB, "dx", 0)},
