@@ -104,13 +104,13 @@ def grown_call(entry: Any, sample: Any, rule: Rule, factor: int, *, spreads: boo
 
 def measure(call: Call) -> tuple[int, float]:
     """The elements of its largest operand or result, and eager's time."""
-    results: list[torch.Tensor] = []
-    for _ in range(2):  # The first call may prepare a kernel, or touch new memory.
-        results.clear()
+    sizes, times = [tensor.numel() for tensor in call.tensors], [SECONDS]
+    # The first calls may prepare a kernel, or touch new memory.
+    while len(times) < (3 if times[-1] >= SECONDS else 5):
         start = time.process_time()
-        results = tensors_in(call())
-        seconds = time.process_time() - start
-    return max(tensor.numel() for tensor in results + call.tensors), seconds
+        sizes += [tensor.numel() for tensor in tensors_in(call())]
+        times.append(time.process_time() - start)
+    return max(sizes), min(times[1:])
 
 
 def goal_of(size: int, seconds: float) -> int:

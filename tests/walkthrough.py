@@ -84,11 +84,11 @@ def disassembled(kernel):
 
 
 def inner_loop(instructions):
-    """From the target of the first backward jump to that jump."""
+    """The loop that takes one vector at a turn: from the target of the second backward jump to that jump."""
     jumps = (
         (int(found[1], 16), at) for at, text in instructions if (found := re.fullmatch(r"j\w+ 0x(\w+)", text))
     )
-    first, last = next((target, at) for target, at in jumps if target < at)
+    first, last = [(target, at) for target, at in jumps if target < at][1]
     return "\n".join(f"{at:x}: {text}" for at, text in instructions if first <= at <= last)
 
 

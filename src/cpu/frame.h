@@ -25,7 +25,8 @@ typedef struct {
     fw_lanes operands[3], result; // Of a call back.
     uint32_t faults[FW_MOST_LANES];
     fw_lane_task task;
-    int64_t active; // How many lanes of the last, partial vector count.
+    int64_t active;      // How many lanes of the last, partial vector count.
+    int64_t is_in_place; // Whether a buffer that the kernel writes is the memory of another.
     int64_t begin[FW_MAX_LOOPS], end[FW_MAX_LOOPS];
     int64_t arguments[]; // The buffers, and then the sizes.
 } fw_frame;

@@ -10,10 +10,22 @@ enum { TASK_WORK = 1 << 17, TASKS_PER_THREAD = 8, POINTS_PER_LINE = 16 };
 
 #define FRAME_LENGTH(work) (((work)->code->frame_bytes + sizeof(int64_t) - 1) / sizeof(int64_t))
 
+static bool is_in_place(const fw_kernel *kernel, void *const *buffers) {
+    for (uint32_t written = 0; written < kernel->buffers.count; written++) {
+        for (uint32_t n = 0; kernel->buffers.at[written].is_written && n < kernel->buffers.count; n++) {
+            if (n != written && buffers[n] == buffers[written]) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
 static fw_frame *start_frame(const fw_cpu_work *work, void *memory) {
     const fw_kernel *kernel = work->code->kernel;
     fw_frame *frame = memory;
     memset(frame->faults, 0, offsetof(fw_frame, end) - offsetof(fw_frame, faults));
+    frame->is_in_place = is_in_place(kernel, work->launch->buffers);
     memcpy(frame->end, work->launch->extents, kernel->loop_count * sizeof(int64_t));
     memcpy(frame->arguments, (const void *)work->launch->buffers, kernel->buffers.count * sizeof(int64_t));
     memcpy(frame->arguments + kernel->buffers.count, work->launch->sizes,

@@ -105,7 +105,9 @@ static double vector_cost(const nester *loops, uint32_t loop, int lanes) {
     }
     int64_t extent = FW_MAX(fw_expr_hint(loops->algebra, loops->nest.extents.at[loop]), 1);
     int64_t padded = (extent + lanes - 1) / lanes * lanes;
-    return cost * (double)(padded + lanes - 1) / (double)extent;
+    // With lanes, starting a loop takes as long as a few vectors do, and so does joining them at its end.
+    int overhead = (lanes - 1) * (loop < loops->nest.outer_count ? 4 : 12);
+    return (cost * (double)(padded + lanes - 1) + overhead) / (double)extent;
 }
 
 // Only inward.

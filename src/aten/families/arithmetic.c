@@ -157,7 +157,10 @@ static fw_value lower_logic(fw_lowering *l) {
 
 static fw_value lower_classify(fw_lowering *l) {
     fw_value x = exactly(l, 0, fw_arg_meta(l, 0)->dtype);
-    return l->detail && fw_is_float(dtype_of(l, x)) ? is_infinite(l, x) : is_nan(l, x);
+    if (!fw_is_float(dtype_of(l, x))) {
+        return fw_zero_result(l, 0);
+    }
+    return l->detail ? is_infinite(l, x) : is_nan(l, x);
 }
 
 static fw_value lower_signbit(fw_lowering *l) {

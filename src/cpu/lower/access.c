@@ -36,7 +36,8 @@ static lane_values broadcast(compiler *c, fw_operand memory) {
 void fw_bind_positions(compiler *c, binding *bound) {
     static const int64_t lanes[FW_MOST_LANES] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     fw_operand slot = c->positions[c->kernel->vector_loop];
-    store_general(c, slot, FW_POSITION);
+    general(c, FW_DO_ADDRESS, FW_SCRATCH_A, fw_memory(FW_POSITION, lane_offset(c)));
+    store_general(c, slot, FW_SCRATCH_A);
     lane_values x = broadcast(c, slot);
     for (int h = 0; h < 2; h++) {
         x.half[h] = sized(c, FW_DO_ADD, true, x.half[h], fw_asm_constant(&c->a, lanes + c->lanes / 2 * h));
@@ -79,7 +80,8 @@ static fw_operand contiguous_address(compiler *c, fw_ref ref) {
     if (!stream) {
         fw_point_to_row(c, access, stream = FW_SCRATCH_C);
     }
-    return fw_indexed(stream, FW_POSITION, fw_dtype_bytes(access->dtype), 0);
+    int bytes = fw_dtype_bytes(access->dtype);
+    return fw_indexed(stream, FW_POSITION, bytes, (int64_t)lane_offset(c) * bytes);
 }
 
 static fw_dtype index_type(const compiler *c, const fw_inst *access) {
@@ -97,8 +99,15 @@ static void start_lanes(compiler *c, const fw_inst *access) {
         return;
     }
     fw_point_to_row(c, access, FW_SCRATCH_C);
-    general(c, FW_DO_LOAD_8, FW_SCRATCH_A, c->bindings[access->operands[1]].scalar);
-    general(c, FW_DO_PRODUCT, FW_SCRATCH_A, fw_register(FW_POSITION));
+    general(c, FW_DO_ADDRESS, FW_SCRATCH_A, fw_memory(FW_POSITION, lane_offset(c)));
+    general(c, FW_DO_PRODUCT, FW_SCRATCH_A, c->bindings[access->operands[1]].scalar);
+}
+
+static void jump_unless_active(compiler *c, int lane, uint32_t label) {
+    if (c->in_tail && lane) {
+        fw_asm_plain(&c->a, FW_DO_COMPARE_NUMBER, (fw_operand){0}, IN_FRAME(active), lane);
+        fw_asm_jump(&c->a, FW_DO_JUMP_UNLESS_GREATER, label);
+    }
 }
 
 // For each lane in turn.
@@ -112,31 +121,32 @@ static fw_operand lane_address(compiler *c, const fw_inst *access, int lane) {
     return fw_indexed(FW_SCRATCH_C, FW_SCRATCH_A, fw_dtype_bytes(access->dtype), 0);
 }
 
-// Moves the elements of the lanes that count, between the buffer and the frame's result.
-static void move_lanes(compiler *c, const fw_inst *access, bool is_store) {
+// Stores the elements of the lanes that count, from the frame's result.
+static void store_lanes(compiler *c, const fw_inst *access) {
     int bytes = fw_dtype_bytes(access->dtype);
     uint32_t done = fw_asm_new_label(&c->a);
     start_lanes(c, access);
     for (int lane = 0; lane < (c->in_vector_loop ? c->lanes : 1); lane++) {
-        if (c->in_tail && lane) {
-            fw_asm_plain(&c->a, FW_DO_COMPARE_NUMBER, (fw_operand){0}, IN_FRAME(active), lane);
-            fw_asm_jump(&c->a, FW_DO_JUMP_UNLESS_GREATER, done);
-        }
-        fw_operand places[] = {lane_address(c, access, lane), further(IN_FRAME(result), lane * bytes)};
-        general(c, of_bytes[bytes].load, FW_SCRATCH_B, places[is_store]);
-        fw_asm_plain(&c->a, of_bytes[bytes].store, places[!is_store], fw_register(FW_SCRATCH_B), 0);
+        jump_unless_active(c, lane, done);
+        fw_operand place = lane_address(c, access, lane);
+        general(c, of_bytes[bytes].load, FW_SCRATCH_B, further(IN_FRAME(result), lane * bytes));
+        fw_asm_plain(&c->a, of_bytes[bytes].store, place, fw_register(FW_SCRATCH_B), 0);
     }
     fw_asm_label(&c->a, done, false);
 }
 
-// Builds a full vector in registers, which a load after small stores would stall on. It grows by a word at a
-// time, and an element that is narrower fills its word with copies.
+// Builds a vector in registers, which a load after small stores would stall on. It grows by a word at a
+// time, and an element that is narrower fills its word with copies. Lanes that do not count repeat the last
+// one that does.
 static lane_values insert_lanes(compiler *c, const fw_inst *access) {
     int bytes = fw_dtype_bytes(access->dtype);
     lane_values x = {0};
     start_lanes(c, access);
     for (int lane = 0, word = 0; lane < c->lanes; lane++) {
+        uint32_t stay = fw_asm_new_label(&c->a);
+        jump_unless_active(c, lane, stay);
         fw_operand memory = lane_address(c, access, lane);
+        fw_asm_label(&c->a, stay, false);
         for (int offset = 0; offset < bytes; offset += 4, word++) {
             asm_value *half = &x.half[word / c->lanes];
             fw_action append = {.primitive = FW_DO_APPEND, .immediate = 1 << word % c->lanes};
@@ -233,8 +243,7 @@ static bool moves_whole(const compiler *c, const fw_inst *access) {
 static lane_values load_scattered(compiler *c, const fw_inst *access) {
     int bytes = fw_dtype_bytes(access->dtype);
     if (c->in_tail) {
-        move_lanes(c, access, false);
-        return load_elements(c, access->dtype, IN_FRAME(result));
+        return insert_lanes(c, access);
     }
     if (fw_has_step(c->kernel, access, -1)) {
         start_lanes(c, access);
@@ -332,7 +341,7 @@ void fw_lanes_store(compiler *c, fw_ref ref) {
     }
     if (!moves_whole(c, access)) {
         store_elements(c, access, IN_FRAME(result), x);
-        move_lanes(c, access, true);
+        store_lanes(c, access);
         return;
     }
     fw_operand memory = contiguous_address(c, ref);

@@ -8,6 +8,9 @@
 #include "cpu/lower/assembler.h"
 #include "kernel/ranges.h"
 
+enum { FW_MOST_COPIES = 4 };
+enum { FW_MOST_RESERVED = 6 }; // Registers for accumulators.
+
 // Lanes of 64 bits take both halves, and others only the first.
 typedef struct {
     asm_value half[2];
@@ -29,7 +32,14 @@ typedef struct {
     assembler a;
     const fw_kernel *kernel;
     int lanes;
-    binding *bindings; // For each instruction.
+    binding *bindings; // For each instruction, in the copy that is being emitted.
+
+    // A turn of the vector loop may take several vectors, each with a copy of the body and of the
+    // accumulators.
+    int copy_count, copy;
+    binding *copies[FW_MOST_COPIES];
+    int copies_in_turn;
+    bool is_by_rows; // The vector loop is an outer one, but runs innermost.
     const bool *is_kept;
     const int64_t *spreads;
     const fw_range *ranges;
@@ -98,6 +108,15 @@ static inline void with_number(compiler *c, fw_primitive primitive, int reg, int
 static inline void store_general(compiler *c, fw_operand to, int reg) {
     fw_asm_plain(&c->a, FW_DO_STORE_8, to, fw_register(reg), 0);
 }
+
+// From the position of the vector loop to the first lane of the current copy.
+static inline int lane_offset(const compiler *c) {
+    return c->copy * c->lanes;
+}
+
+// shape.c
+void fw_choose_loop_shape(compiler *c); // Sets `is_by_rows`, `is_kept` and `copy_count`.
+bool fw_may_repeat_points(const compiler *c, uint32_t block); // Of its vector loop, unless it runs in place.
 
 // arithmetic.c
 lane_values fw_lanes_constant(compiler *c, fw_dtype dtype, fw_scalar scalar);

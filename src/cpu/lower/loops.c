@@ -1,13 +1,12 @@
 // Lays out a kernel's loops, with each instruction in the outermost one that it varies with. The body of the
-// vector loop is emitted twice: for full vectors, and under a mask for the last few points.
+// vector loop is emitted up to three times: for several vectors at once, for one, and under a mask for the
+// last few points.
 //
-// In a ragged kernel the vector loop goes innermost, once in each block, so that a gathered row is read from
-// end to end. What varies with it, sums included, waits for later blocks in rows of the frame.
+// In a kernel that goes by rows (shape.c) the vector loop runs innermost, once in each block. What varies
+// with it, sums included, waits for later blocks in rows of the frame.
 #include "cpu/lower/compiler.h"
 #include "cpu/lower/lower.h"
 #include "cpu/math/math.h"
-
-enum { MOST_RESERVED = 6 }; // Registers for accumulators.
 
 static fw_operand scalar_operand(const compiler *c, const fw_inst *inst, int position) {
     return c->bindings[inst->operands[position]].scalar;
@@ -132,9 +131,10 @@ static void emit_instruction(compiler *c, fw_ref ref) {
 }
 
 // How many loops an instruction is inside.
-static uint32_t depth_of(const fw_kernel *kernel, const fw_inst *inst) {
+static uint32_t depth_of(const compiler *c, const fw_inst *inst) {
+    const fw_kernel *kernel = c->kernel;
     uint32_t least = inst->block ? kernel->outer_count : 0;
-    if (kernel->is_ragged && (inst->block || inst->kind == FW_INST_STORE)) {
+    if (c->is_by_rows && (inst->block || inst->kind == FW_INST_STORE)) {
         return kernel->vector_loop + (inst->kind == FW_INST_STORE || inst->varies >> kernel->vector_loop & 1);
     }
     if (inst->kind == FW_INST_STORE || inst->kind == FW_INST_REDUCE) {
@@ -144,13 +144,22 @@ static uint32_t depth_of(const fw_kernel *kernel, const fw_inst *inst) {
     return FW_MAX(depth, least);
 }
 
+static void enter_copy(compiler *c, int copy) {
+    c->copy = copy;
+    c->bindings = c->copies[copy];
+}
+
+// The copies of an instruction are neighbours, so that the processor has independent work at hand.
 static void emit_instructions(compiler *c, uint32_t block, uint32_t depth) {
     for (fw_ref ref = 0; ref < c->kernel->insts.count; ref++) {
         const fw_inst *inst = &c->kernel->insts.at[ref];
-        if (inst->block == block && depth_of(c->kernel, inst) == depth) {
+        for (int copy = 0; inst->block == block && depth_of(c, inst) == depth && copy < c->copies_in_turn;
+             copy++) {
+            enter_copy(c, copy);
             emit_instruction(c, ref);
         }
     }
+    enter_copy(c, 0);
 }
 
 static void emit_loop(compiler *c, uint32_t block, uint32_t loop);
@@ -159,6 +168,17 @@ static void emit_vector_loop(compiler *c, uint32_t block, uint32_t loop);
 
 static bool is_reduction_of(const compiler *c, fw_ref ref, uint32_t block) {
     return c->kernel->insts.at[ref].kind == FW_INST_REDUCE && c->kernel->insts.at[ref].block == block;
+}
+
+static lane_values total_of(compiler *c, fw_ref ref) {
+    const fw_inst *inst = &c->kernel->insts.at[ref];
+    lane_values x = read_accumulator(c, ref);
+    for (int copy = 1; copy < c->copy_count; copy++) {
+        enter_copy(c, copy);
+        x = fw_lanes_arithmetic(c, inst->op, inst->dtype, (lane_values[]){x, read_accumulator(c, ref)});
+    }
+    enter_copy(c, 0);
+    return c->kernel->vector_loop < c->kernel->outer_count ? x : fw_lanes_join(c, inst->op, inst->dtype, x);
 }
 
 static void emit_pass(compiler *c, uint32_t block) {
@@ -170,7 +190,9 @@ static void emit_pass(compiler *c, uint32_t block) {
             fw_operand bound = further(i == 1 ? IN_FRAME(begin) : IN_FRAME(end), 8 * kernel->outer_count);
             fw_asm_write(&c->a, FW_DO_STORE_FIRST, bound, fw_lanes_of(c, inst->operands[i], inst).half[0], 0);
         }
-        if (is_reduction_of(c, ref, block) && !c->is_kept[ref]) {
+        for (int copy = 0; is_reduction_of(c, ref, block) && !c->is_kept[ref] && copy < c->copy_count;
+             copy++) {
+            enter_copy(c, copy);
             for (int h = 0; h <= is_wide(inst->dtype); h++) {
                 c->bindings[ref].accumulator[h] = reg < c->a.isa->vector_registers
                                                       ? fw_register(reg++)
@@ -178,24 +200,22 @@ static void emit_pass(compiler *c, uint32_t block) {
             }
             write_accumulator(c, ref, identity_of(c, inst));
         }
+        enter_copy(c, 0);
     }
     emit_loop(c, block, kernel->outer_count);
     for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
-        const fw_inst *inst = &kernel->insts.at[ref];
         if (is_reduction_of(c, ref, block) && !c->is_kept[ref]) {
-            lane_values x = read_accumulator(c, ref);
-            bool is_across = kernel->vector_loop < kernel->outer_count;
-            c->bindings[ref].vector = is_across ? x : fw_lanes_join(c, inst->op, inst->dtype, x);
+            c->bindings[ref].vector = total_of(c, ref);
         }
     }
 }
 
-static void emit_ragged_block(compiler *c, uint32_t block) {
+static void emit_row_block(compiler *c, uint32_t block) {
     const fw_kernel *kernel = c->kernel;
     bool has_lanes = false;
     for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
         const fw_inst *inst = &kernel->insts.at[ref];
-        has_lanes |= inst->block == block ? depth_of(kernel, inst) > kernel->vector_loop
+        has_lanes |= inst->block == block ? depth_of(c, inst) > kernel->vector_loop
                                           : is_reduction_of(c, ref, block + 1) && c->is_kept[ref];
     }
     if (block) {
@@ -206,27 +226,30 @@ static void emit_ragged_block(compiler *c, uint32_t block) {
     }
 }
 
-static void emit_segments(compiler *c) {
-    emit_ragged_block(c, 0);
+static void emit_rows(compiler *c) {
+    emit_row_block(c, 0);
     for (uint32_t pass = 1; pass < c->kernel->block_count; pass += 2) {
         emit_pass(c, pass);
-        emit_ragged_block(c, pass + 1);
+        emit_row_block(c, pass + 1);
     }
 }
 
 static void emit_body(compiler *c, uint32_t block, uint32_t loop) {
     const fw_kernel *kernel = c->kernel;
-    if (kernel->is_ragged && loop == kernel->outer_count) {
-        emit_ragged_block(c, block);
+    if (c->is_by_rows && loop == kernel->outer_count) {
+        emit_row_block(c, block);
         return;
     }
     emit_instructions(c, block, loop + 1);
-    if (kernel->is_ragged && loop == kernel->vector_loop) {
+    if (c->is_by_rows && loop == kernel->vector_loop) {
         for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
-            if (is_reduction_of(c, ref, block + 1) && c->is_kept[ref]) {
+            for (int copy = 0;
+                 is_reduction_of(c, ref, block + 1) && c->is_kept[ref] && copy < c->copies_in_turn; copy++) {
+                enter_copy(c, copy);
                 write_accumulator(c, ref, identity_of(c, &kernel->insts.at[ref]));
             }
         }
+        enter_copy(c, 0);
         return;
     }
     if (loop + 1 != kernel->outer_count && loop + 1 != kernel->loop_count) {
@@ -244,35 +267,83 @@ static void start_streams(compiler *c, uint32_t block) {
         const fw_inst *inst = &kernel->insts.at[ref];
         if ((inst->kind == FW_INST_LOAD || inst->kind == FW_INST_STORE) && inst->block == block &&
             fw_is_contiguous(c, inst) &&
-            depth_of(kernel, &kernel->insts.at[inst->operands[0]]) <= kernel->vector_loop) {
+            depth_of(c, &kernel->insts.at[inst->operands[0]]) <= kernel->vector_loop) {
             fw_point_to_row(c, inst, c->bindings[ref].stream = FW_FIRST_STREAM + c->stream_count++);
         }
     }
 }
 
+// A copy shares all that was computed outside the loop. It has its own accumulators, and its own part of a
+// row.
+static void start_copy(compiler *c, int copy) {
+    for (fw_ref ref = 0; ref < c->kernel->insts.count; ref++) {
+        binding own = c->bindings[ref];
+        int64_t distance = (int64_t)copy * c->lanes * own.kept.scale;
+        own.kept = further(own.kept, distance);
+        for (int h = 0; h < 2; h++) {
+            own.accumulator[h] =
+                c->is_kept[ref] ? further(own.accumulator[h], distance) : c->copies[copy][ref].accumulator[h];
+        }
+        c->copies[copy][ref] = own;
+    }
+}
+
+// Takes so many vectors at a turn, for as long as they are full. Returns the label of a turn.
+static uint32_t emit_turns(compiler *c, uint32_t block, uint32_t loop, int vectors) {
+    assembler *a = &c->a;
+    uint32_t again = fw_asm_new_label(a);
+    uint32_t done = fw_asm_new_label(a);
+    for (int copy = 1; copy < vectors; copy++) {
+        start_copy(c, copy);
+    }
+    general(c, FW_DO_LOAD_8, FW_LIMIT, further(IN_FRAME(end), 8 * loop));
+    with_number(c, FW_DO_ADD_NUMBER, FW_LIMIT, 1 - vectors * c->lanes);
+    general(c, FW_DO_COMPARE, FW_POSITION, fw_register(FW_LIMIT));
+    fw_asm_jump(a, FW_DO_JUMP_UNLESS_LESS, done);
+    fw_asm_label(a, again, true);
+    c->copies_in_turn = vectors;
+    emit_body(c, block, loop);
+    c->copies_in_turn = 1;
+    with_number(c, FW_DO_ADD_NUMBER, FW_POSITION, vectors * c->lanes);
+    general(c, FW_DO_COMPARE, FW_POSITION, fw_register(FW_LIMIT));
+    fw_asm_jump(a, FW_DO_JUMP_IF_LESS, again);
+    fw_asm_label(a, done, true);
+    return again;
+}
+
+// A last full vector that overlaps the one before is quicker than a partial one. The limit of the loop for
+// single vectors is just past where that starts, so it takes one more turn.
+static void step_back(compiler *c, uint32_t loop, uint32_t turn) {
+    assembler *a = &c->a;
+    uint32_t refused = fw_asm_new_label(a);
+    fw_asm_plain(a, FW_DO_COMPARE_NUMBER, (fw_operand){0}, IN_FRAME(is_in_place), 1);
+    fw_asm_jump(a, FW_DO_JUMP_UNLESS_LESS, refused);
+    general(c, FW_DO_COMPARE, FW_LIMIT, further(IN_FRAME(begin), 8 * loop));
+    fw_asm_jump(a, FW_DO_JUMP_UNLESS_GREATER, refused);
+    general(c, FW_DO_LOAD_8, FW_POSITION, fw_register(FW_LIMIT));
+    with_number(c, FW_DO_ADD_NUMBER, FW_POSITION, -1);
+    general(c, FW_DO_COMPARE, FW_POSITION, fw_register(FW_LIMIT));
+    fw_asm_jump(a, FW_DO_JUMP_IF_LESS, turn);
+    fw_asm_label(a, refused, false);
+}
+
 static void emit_vector_loop(compiler *c, uint32_t block, uint32_t loop) {
     assembler *a = &c->a;
     fw_operand end = further(IN_FRAME(end), 8 * loop);
-    uint32_t again = fw_asm_new_label(a);
-    uint32_t tail = fw_asm_new_label(a);
     uint32_t done = fw_asm_new_label(a);
     start_streams(c, block);
     general(c, FW_DO_LOAD_8, FW_POSITION, further(IN_FRAME(begin), 8 * loop));
-    general(c, FW_DO_LOAD_8, FW_LIMIT, end);
-    with_number(c, FW_DO_ADD_NUMBER, FW_LIMIT, 1 - c->lanes);
-    general(c, FW_DO_COMPARE, FW_POSITION, fw_register(FW_LIMIT));
-    fw_asm_jump(a, FW_DO_JUMP_UNLESS_LESS, tail);
-    fw_asm_label(a, again, true);
     c->in_vector_loop = true;
-    emit_body(c, block, loop);
-    with_number(c, FW_DO_ADD_NUMBER, FW_POSITION, c->lanes);
-    general(c, FW_DO_COMPARE, FW_POSITION, fw_register(FW_LIMIT));
-    fw_asm_jump(a, FW_DO_JUMP_IF_LESS, again);
-
-    fw_asm_label(a, tail, true);
+    if (c->copy_count > 1) {
+        emit_turns(c, block, loop, c->copy_count);
+    }
+    uint32_t turn = emit_turns(c, block, loop, 1);
     general(c, FW_DO_LOAD_8, FW_SCRATCH_A, end);
     general(c, FW_DO_COMPARE, FW_SCRATCH_A, fw_register(FW_POSITION));
     fw_asm_jump(a, FW_DO_JUMP_UNLESS_GREATER, done);
+    if (fw_may_repeat_points(c, block)) {
+        step_back(c, loop, turn);
+    }
     general(c, FW_DO_DIFFERENCE, FW_SCRATCH_A, fw_register(FW_POSITION));
     store_general(c, IN_FRAME(active), FW_SCRATCH_A);
     c->active =
@@ -286,7 +357,7 @@ static void emit_vector_loop(compiler *c, uint32_t block, uint32_t loop) {
 
 static void emit_loop(compiler *c, uint32_t block, uint32_t loop) {
     if (loop == c->kernel->vector_loop) {
-        c->kernel->is_ragged ? emit_segments(c) : emit_vector_loop(c, block, loop);
+        c->is_by_rows ? emit_rows(c) : emit_vector_loop(c, block, loop);
         return;
     }
     fw_operand end = further(IN_FRAME(end), 8 * loop);
@@ -315,8 +386,8 @@ static void reserve_memory(compiler *c) {
         const fw_inst *inst = &kernel->insts.at[ref];
         int bytes = is_wide(inst->dtype) ? 8 : 4;
         if (inst->kind == FW_INST_REDUCE) {
-            accumulators[inst->block] += bytes / 4;
-            int reserved = FW_MIN(accumulators[inst->block], MOST_RESERVED);
+            accumulators[inst->block] += c->is_kept[ref] ? 0 : bytes / 4 * c->copy_count;
+            int reserved = FW_MIN(accumulators[inst->block], FW_MOST_RESERVED);
             c->a.free_registers = FW_MIN(c->a.free_registers, c->a.isa->vector_registers - reserved);
         }
         if (c->is_kept[ref]) {
@@ -330,29 +401,20 @@ static void reserve_memory(compiler *c) {
     }
 }
 
-static const bool *find_kept(fw_context *context, const fw_kernel *kernel) {
-    bool *is_kept = fw_kernel_kept(context, kernel);
-    for (const fw_inst *user = kernel->insts.at;
-         kernel->is_ragged && user < kernel->insts.at + kernel->insts.count; user++) {
-        for (uint32_t i = 0; i < user->operand_count; i++) {
-            const fw_inst *inst = &kernel->insts.at[user->operands[i]];
-            is_kept[user->operands[i]] |=
-                inst->block != user->block && inst->varies >> kernel->vector_loop & 1;
-        }
-    }
-    return is_kept;
-}
-
 fw_machine_code fw_cpu_compile(fw_context *context, const fw_isa *isa, const fw_kernel *kernel) {
     compiler c = {.kernel = kernel,
                   .lanes = isa->vector_bytes / 4,
                   .bindings = FW_NEW(context, binding, kernel->insts.count),
-                  .is_kept = find_kept(context, kernel),
+                  .copies_in_turn = 1,
                   .ranges = fw_kernel_ranges(context, kernel, INT64_MAX),
                   .is_bf16 = fw_find_bf16(context, kernel)};
     c.spreads = fw_lanes_spreads(context, kernel, c.lanes);
     fw_asm_start(&c.a, context, isa,
                  sizeof(fw_frame) + 8 * (size_t)(kernel->buffers.count + kernel->size_count));
+    fw_choose_loop_shape(&c);
+    for (int copy = 0; copy < c.copy_count; copy++) {
+        c.copies[copy] = copy ? FW_NEW(context, binding, kernel->insts.count) : c.bindings;
+    }
     reserve_memory(&c);
     general(&c, FW_DO_ENTER, 0, (fw_operand){0});
     emit_instructions(&c, 0, 0);
