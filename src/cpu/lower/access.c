@@ -247,8 +247,9 @@ static lane_values load_scattered(compiler *c, const fw_inst *access) {
     }
     if (fw_has_step(c->kernel, access, -1)) {
         start_lanes(c, access);
-        fw_operand last = further(lane_address(c, access, 0), (1 - c->lanes) * bytes);
-        return fw_lanes_reverse(c, access->dtype, load_elements(c, access->dtype, last));
+        with_number(c, FW_DO_ADD_NUMBER, FW_SCRATCH_A, 1 - c->lanes);
+        lane_values x = load_elements(c, access->dtype, lane_address(c, access, 0));
+        return fw_lanes_reverse(c, access->dtype, x);
     }
     int vectors = fw_vectors_spanned(c, access);
     bool picks = bytes == 4 && c->a.isa->has_masks && vectors * INSERTS_PER_PICK <= c->lanes;

@@ -6,7 +6,7 @@ INLINE vector members_of_groups(const float *image, int64_t first, int group, in
         return splat(image[first / group * group + member]);
     }
     vector channels = load(image + first);
-    vector members;
+    vector members = channels;
     UNROLLED for (int lane = 0; lane < LANES; lane++) {
         members[lane] = channels[lane / group * group + member];
     }
