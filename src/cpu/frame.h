@@ -25,7 +25,8 @@ typedef struct {
     fw_lanes operands[3], result; // Of a call back.
     uint32_t faults[FW_MOST_LANES];
     fw_lane_task task;
-    int64_t active; // How many lanes of the last, partial vector count.
+    int64_t active;      // How many lanes of the last, partial vector count.
+    int64_t is_in_place; // Whether a buffer that the kernel writes is the memory of another.
     int64_t begin[FW_MAX_LOOPS], end[FW_MAX_LOOPS];
     int64_t arguments[]; // The buffers, and then the sizes.
 } fw_frame;
@@ -40,6 +41,9 @@ typedef void fw_lane_function(fw_frame *frame);
 
 // Sets the result to a pointwise operator of the operands.
 fw_lane_function fw_apply_lanes;
+
+// The same, only in the lanes that the last of the frame's operands marks.
+fw_lane_function fw_apply_rare_lanes;
 
 // Joins operand 1 into the elements of type `to` whose addresses are operand 0, one after another.
 fw_lane_function fw_join_lanes;
