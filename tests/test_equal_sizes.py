@@ -51,3 +51,21 @@ def test_a_search_in_a_sequence_of_any_length(right, device):
     rows = [torch.randint(10, (2, n), device=device).sort().values for n in (3, 5, 2, 16, 17, 1000)]
     stats = check(lambda row: torch.searchsorted(row, values, right=right), [(row,) for row in rows])
     assert (stats.recordings, stats.runs) == (2, 4)
+
+
+@on_each_device
+def test_tensors_that_are_made_of_sizes(device):
+    def describe(x):
+        height, width = x.shape
+        sizes = torch.as_tensor([(height, width), (height // 2, 3)], device=device)
+        centres = torch.linspace(0.5, width - 0.5, width, device=device)
+        return sizes, torch.tensor([width], dtype=torch.float32), x + centres, torch.linspace(-1, 2, height)
+
+    sizes = (4, 6), (8, 11), (7, 4), (12, 90)
+    stats = check(describe, [(torch.randn(size, device=device),) for size in sizes])
+    assert (stats.recordings, stats.runs) == (2, 2)
+
+
+def test_a_branch_on_a_tensor_of_sizes_is_checked():
+    compiled = fatwood.compile(lambda x: x + 1 if torch.tensor([x.shape[0], 2]).sum() > 8 else x - 1)
+    assert [int(compiled(torch.zeros(n))[0]) for n in (3, 4, 5, 9, 10, 6)] == [-1, -1, -1, 1, 1, -1]

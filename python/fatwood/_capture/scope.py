@@ -39,6 +39,7 @@ class LibraryLoop(Protocol):
 
 
 loops: dict[str, LibraryLoop] = {}
+helpers: dict[str, Callable[[], list[StandIn]]] = {}  # For a library with no such loop.
 pipelines: dict[str, str] = {}  # For a Python module, the name of the base class of a library's pipelines.
 plain_module_call = getattr(torch.nn.Module, eager.MODULE_CALL)
 
@@ -144,6 +145,7 @@ def group_for_a_loop() -> Any:
 def compiling_modules(group: Group) -> Iterator[None]:
     """PyTorch and other libraries are as they were whenever no thread is in here."""
     stand_ins = [stand_in for loop in loops.values() for stand_in in loop.stand_ins()]
+    stand_ins += [stand_in for find in helpers.values() for stand_in in find()]
     stand_ins.append((torch.nn.Module, eager.MODULE_CALL, _call_module))
     stand_ins.append((torch.optim.Optimizer, eager.AFTER_STEP, _after_step))
     with _patching:

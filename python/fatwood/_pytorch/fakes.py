@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from fatwood._pytorch import version_of
+from fatwood._pytorch.makers import MAKERS, SymbolicMakers
 from fatwood._pytorch.resizing import whole_resizing
 from fatwood._pytorch.symbols import SymbolTable
 from fatwood._pytorch.values import SYMBOLIC, flatten, hinted, mapped, span, tensors_in
@@ -357,6 +358,8 @@ class _SymbolicStft(TorchFunctionMode):
 
 def keeping_symbols(function: Callable[..., Any]) -> contextlib.AbstractContextManager[Any] | None:
     """Runs PyTorch's Python account of a function whose C++ would turn symbols into constants."""
+    if function in MAKERS:
+        return SymbolicMakers()
     if function is functional.interpolate or function in STFTS:
         return _accounting_in_python(whole_resizing() if function not in STFTS else _SymbolicStft())
     return enable_python_dispatcher() if function in PRODUCTS else None

@@ -5,7 +5,6 @@ In eager such a model loops over the positions in Python. Told that it is being 
 """
 
 import functools
-import inspect
 import sys
 import types
 from collections.abc import Callable
@@ -35,13 +34,13 @@ def _modules_that_scan(_count_of_modules: int) -> list[types.ModuleType]:
         module
         for name, module in list(sys.modules.items())
         if name.startswith("transformers.models.") and QUESTION in getattr(module, "__dict__", ())
-        if any(map(_scans, list(vars(module).values())))
+        if any(map(_offers_a_scan, list(vars(module).values())))
     ]
 
 
-def _scans(value: Any) -> bool:
-    code = getattr(inspect.unwrap(value), "__code__", None) if type(value) is types.FunctionType else None
-    return code is not None and SCAN in code.co_names
+def _offers_a_scan(value: Any) -> bool:
+    """Such a model's configuration has a switch for it."""
+    return isinstance(value, type) and f"use_{SCAN}" in vars(value)
 
 
 def _may_scan() -> bool:
