@@ -1,10 +1,12 @@
 """Reports, and the names that profilers see."""
 
+import json
 import os
 import re
 import shutil
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,9 @@ import transformers
 
 import fatwood
 from fatwood._diagnostics import progress
+from fatwood._diagnostics.journal import Event, Kind
+from fatwood._inspect.explain import report_on
+from fatwood._inspect.remedies import remedy_for
 from support import compiled, on_each_device, on_each_front_end, run_command
 
 MARKUP = "</title><img src=x onerror=alert(1)>&amp;"
@@ -175,3 +180,76 @@ def test_messages_go_through_logging(caplog):
     with caplog.at_level("INFO", "fatwood"):
         compiled(layer)(*torch.randn(2, 8, 8))
     assert "compiled layer" in caplog.text and "fallback in explained.double" in caplog.text
+
+
+def advice_for(function, *calls):
+    """For each event, by its cause."""
+    run = fatwood.compile(function)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        report = report_on("calls", lambda: [run(*call) for call in calls])
+    return {event.cause: remedy_for(event) for event in report.events}
+
+
+X, TYPES = torch.ones(4), (torch.int8, torch.int16, torch.int32)
+
+ADVICE = {
+    "a size": (lambda x: x + 1, [(X,), (X[:3],)], "the layout of the tensor args[0]", "each type, rank"),
+    "a type": (lambda x: x + 1, [(X,), (X.long(),)], "the layout of the tensor args[0]", "each type, rank"),
+    "a number": (torch.mul, [(X, 2.0), (X, 3.0)], "the number args[1]", "is a symbol from then on"),
+    "a text": (lambda x, size: x * len(size), [(X, "a"), (X, "bc")], "args[1] has changed", "a few values"),
+    "many ranks": (
+        torch.neg,
+        [(X.new_ones([1] * rank, dtype=t),) for rank in range(6) for t in TYPES],
+        "16 times",
+        "Pad the tensor",
+    ),
+    "many numbers": (
+        lambda x, n: x * len(str(n)),
+        [(X, n) for n in range(18)],
+        "16 times",
+        "that number in a",
+    ),
+    "no tensors": (lambda: X + 1, [()], "takes no tensors", "pass its tensors"),
+    "own line": (lambda x: x.numpy(), [(X,)], "out of PyTorch", "Compute with the tensor"),
+}
+
+
+@pytest.mark.parametrize("name", ADVICE)
+def test_the_advice_fits_what_has_happened(name):
+    function, calls, cause, words = ADVICE[name]
+    (advice,) = (advice for found, advice in advice_for(function, *calls).items() if cause in found)
+    assert words in advice
+
+
+@pytest.mark.parametrize("kind", [Kind.BREAK, Kind.FALLBACK])
+@pytest.mark.parametrize("home", [torch.nn.modules.rnn, pytest, json])
+def test_nobody_is_told_to_change_a_library(home, kind):
+    advice = remedy_for(Event(kind, "forward", "it prints", f"{home.__file__}:1"))
+    owner = "Python" if home is json else home.__name__.partition(".")[0]
+    assert advice.startswith("Nothing") and f"{owner}'s own" in advice
+
+
+class Decoder(torch.nn.Linear):
+    def decode(self, x):
+        return self(x).tanh()
+
+
+def test_each_call_that_is_meant_to_run_as_python_is_counted_apart():
+    model = fatwood.compile(Decoder(4, 4), strict=True)
+    functions = [fatwood.compile(f, strict=True) for f in (lambda: model(X), lambda: X.numpy())]
+    for _ in range(3):
+        model.decode(X), *(function() for function in functions)
+    counts = [
+        [(re.search("it (.*), at", reason)[1][:20], n) for reason, n in found.items()]
+        for found in (fatwood.stats().in_parts, fatwood.stats().uncompiled)
+    ]
+    assert counts[0] == [("is a method other th", 3), ("takes no tensors", 4)]
+    assert counts[1] == [("takes the memory or ", 2)]
+
+
+def test_a_function_with_neither_tensors_nor_modules_is_compiled_from_its_second_call():
+    run = fatwood.compile(lambda rows: X.expand(rows, 4).cumsum(0), strict=True)
+    for rows in (2, 2, 2, 3, 4):
+        torch.testing.assert_close(run(rows), X.expand(rows, 4).cumsum(0))
+    assert (fatwood.stats().runs, fatwood.stats().uncompiled) == (2, {})

@@ -6,7 +6,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fatwood import _core
-from fatwood._diagnostics import progress
+from fatwood._diagnostics import progress, uncompiled
 from fatwood._diagnostics.stats import totals
 from fatwood._dynamo import aliasing, checkpointed, flex, masks, numbers, tracing
 from fatwood._dynamo.branches import Branches
@@ -54,7 +54,7 @@ def backend(
     except (_core.UnavailableError, _core.UnsupportedError) as error:
         if not chosen.fallback:
             raise
-        return fallback.always(f"cannot be compiled ({error})")
+        return fallback.always(uncompiled.failure_of(error))
     except (TypeError, AssertionError) as error:
         if not (overlaps and chosen.fallback):
             raise

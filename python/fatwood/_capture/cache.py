@@ -60,6 +60,7 @@ class PythonMode(enum.Enum):
 
     PLAIN = enum.auto()
     BY_MODULE = enum.auto()
+    WITHOUT_TENSORS = enum.auto()  # By module too, but only its run shows whether it calls any.
 
 
 _caches: "weakref.WeakSet[Cache]" = weakref.WeakSet()
@@ -79,13 +80,15 @@ class CacheGroup:
         self._modules, self._loops = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self.is_offloading = False  # Once it is, modules that are alike share a cache.
         self._alike: weakref.WeakValueDictionary[Any, Cache] = weakref.WeakValueDictionary()
-        self.updates = Updates(lambda: Cache(CacheGroup(options, wrap_module, strict=False)).call)
+        self.updates = Updates(lambda: Cache(CacheGroup(options, wrap_module, strict=strict)).call)
 
     def loop_cache(self, model: torch.nn.Module, kind: Any) -> "Cache":
         """For the step of one kind of loop. Frozen weights would have to be checked at each step."""
         caches = self._loops.setdefault(model, {})
         options = dataclasses.replace(self.options, freeze=False, repeats=True)
-        cache: Cache = caches.pop(kind, None) or Cache(CacheGroup(options, self._wrap_module, strict=False))
+        cache: Cache = caches.pop(kind, None) or Cache(
+            CacheGroup(options, self._wrap_module, strict=self.strict)
+        )
         caches[kind] = cache
         for stale in list(caches)[:-MOST_LOOPS]:
             caches.pop(stale, None)
@@ -124,6 +127,9 @@ class Cache:
         self._recordings = 0
         self._takes_steps = False  # Whether a call has been seen to be a training step.
         self._is_new = True  # Until a call that takes no tensors has had the chance to show that.
+        self._calls_no_module = (
+            False  # Whether such a call has shown that, so that only a recording can help.
+        )
         self._history = History()
         self._refusals: dict[Any, Refusal] = {}
         self._distributed: set[Any] = set()  # The kinds of call that are compiled in parts.
@@ -133,6 +139,8 @@ class Cache:
         self._values_read: dict[Any, set[str]] = defaultdict(set)
 
     def call(self, function: Function, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+        if thread.group:
+            thread.compiled_calls += 1
         if thread.is_inlining:
             return self._call_inside_another(function, args, kwargs)
         if type(function) is functools.partial and (hooked := offloading.around(function, self.call)):
@@ -152,8 +160,17 @@ class Cache:
 
     def call_by_module(self, function: Function, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
         """Runs it as Python, and compiles the modules that it calls."""
-        with scope.compiling_modules(self._group) if thread.may_compile else contextlib.nullcontext():
+        if not thread.may_compile:
             return call_for_the_user(function, args, kwargs)
+        is_outermost, before = thread.group is None, thread.compiled_calls
+        with scope.compiling_modules(self._group):
+            result = call_for_the_user(function, args, kwargs)
+        if is_outermost and (thread.compiled_calls > before or _holds_tensor((args, kwargs), SEARCH_DEPTH)):
+            is_of_a_module = isinstance(getattr(function, "__self__", None), torch.nn.Module)
+            _count_in_parts(
+                function, "is a method other than `forward`" if is_of_a_module else "is a pipeline's"
+            )
+        return result
 
     def find_replay(self, function: Function, args: tuple[Any, ...]) -> tuple[Replay | None, list[Any]]:
         """The one that this call would use, with its registers."""
@@ -199,6 +216,9 @@ class Cache:
         choice = self._mode_of_kind(call)
         if not choice and (rest := prologue.run(function, args, kwargs)):
             return self._choose(*rest, choices, position)
+        if choice is PythonMode.WITHOUT_TENSORS:
+            choices[position] = PythonMode.BY_MODULE
+            return self._run_without_tensors(function, args, kwargs)
         if choice := choice or self._mode_after_refusal(call):
             choices[position] = choice
             return self._run_as_python(choice, function, args, kwargs)
@@ -268,7 +288,7 @@ class Cache:
                 raise
             if isinstance(error, _core.UnavailableError):
                 self._warn(str(error))
-            return f"cannot be compiled ({error})"
+            return uncompiled.failure_of(error)
         return None
 
     def _mode_of_kind(self, call: Any) -> PythonMode | None:
@@ -281,14 +301,36 @@ class Cache:
         if scope.starts_a_loop(function):
             return PythonMode.BY_MODULE
         if not (is_a_step or _holds_tensor((args, kwargs), SEARCH_DEPTH)):
+            if self._calls_no_module and not self._refusals and self._recordings < MOST_RECORDINGS:
+                return None
             is_first, self._is_new = self._is_new, False
             # The next call of a step will be recorded whole, so recordings of its modules would be in vain.
-            return PythonMode.PLAIN if is_first and _seems_a_step(function) else PythonMode.BY_MODULE
+            if is_first and _seems_a_step(function):
+                _count_in_parts(function, "is the first call of a training step")
+                return PythonMode.PLAIN
+            return PythonMode.WITHOUT_TENSORS
         kind = _kind_of(call)
         if kind in self._distributed or distributed.spans_collectives(getattr(function, "__self__", None)):
             self._distributed.add(kind)
+            _count_in_parts(function, "has modules that are distributed")
             return PythonMode.BY_MODULE
-        return PythonMode.BY_MODULE if self._is_offloaded(kind, function) else None
+        if self._is_offloaded(kind, function):
+            _count_in_parts(function, offloading.REASON)
+            return PythonMode.BY_MODULE
+        return None
+
+    def _run_without_tensors(self, function: Function, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+        before = thread.compiled_calls, thread.optimizer_steps
+        result = self._run_as_python(PythonMode.BY_MODULE, function, args, kwargs)
+        self._calls_no_module = before == (thread.compiled_calls, thread.optimizer_steps)
+        if not self._calls_no_module or not (self._refusals or self._recordings >= MOST_RECORDINGS):
+            _count_in_parts(function, "takes no tensors")
+        else:
+            refusal = next(iter(self._refusals.values()), None) or self._refusal_at_limit(
+                (args, kwargs, function)
+            )
+            self._report(function, refusal, is_final=False)
+        return result
 
     def _is_offloaded(self, kind: Any, function: Function) -> bool:
         """A search of the model is only made in the place of a recording."""
@@ -368,12 +410,13 @@ class Cache:
             self._compile(replay)
         if recording.offloaded is not None:
             self._offloaded[kind] = weakref.ref(recording.offloaded)
+            _count_in_parts(function, offloading.REASON)
         elif refusal := recording.refusal:
             self._attempts[kind] += 1
             is_final = not refusal.is_transient or self._attempts[kind] >= ATTEMPTS
             if is_final:
                 self._refusals[kind] = refusal
-            self._report(function, refusal, is_final=is_final)
+            self._report(function, refusal, is_final=is_final and not self._calls_no_module)
         return result
 
     def _varying_ints(self, reads: list[Read]) -> set[int]:
@@ -404,6 +447,10 @@ class Cache:
     def _warn(self, message: str) -> None:
         if not self._group.strict:
             self._group.warner.warn(None, message)  # Once for a model, whichever of its modules it is about.
+
+
+def _count_in_parts(function: Function, reason: str) -> None:
+    uncompiled.count_in_parts(_name(function), reason, _definition(function))
 
 
 def _defining_function(function: Any) -> Any:

@@ -47,7 +47,8 @@ class _Thread(threading.local):
     group: Group | None = None  # It compiles the modules that are called.
     is_inlining = False  # Whether compiled functions are to run as the Python that they are.
     is_in_a_step = False  # Of a loop of Fatwood's own.
-    optimizer_steps = 0  # How many it has taken while modules were being compiled.
+    optimizer_steps = 0  # How many it has taken while modules were being compiled,
+    compiled_calls = 0  # and how many calls have then gone to a cache.
     recording: "Recording | None" = None
     checkpoint: Any = None  # The one that was open when inlining began.
     choices: Iterator[Any] | None = None  # While a checkpoint recomputes, how each call ran the first time.

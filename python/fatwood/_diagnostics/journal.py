@@ -13,6 +13,7 @@ class Kind(enum.Enum):
     FALLBACK = "fallback"
     BREAK = "break"
     RECOMPILE = "recompile"
+    PARTS = "split"  # A call that is meant to run as Python, around compiled modules.
 
 
 class Event(NamedTuple):

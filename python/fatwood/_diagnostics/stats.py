@@ -15,6 +15,7 @@ class Stats:
 
     `library_calls` counts those that have a lowering, and call ATen because its kernel is quicker.
     `uncompiled` counts the calls that ran as Python or through ATen, with no plan, by their reason.
+    `in_parts` counts those that are meant to run as Python, around modules that are compiled.
     """
 
     graphs: int = 0
@@ -31,6 +32,7 @@ class Stats:
     loop_runs: int = 0
     recordings: int = 0
     recording_seconds: float = 0.0
+    in_parts: dict[str, int] = field(default_factory=Counter)
 
 
 totals = Stats()

@@ -2,6 +2,7 @@
 
 import warnings
 
+from fatwood import _core
 from fatwood._diagnostics import journal
 from fatwood._diagnostics.stats import totals
 
@@ -12,10 +13,23 @@ def describe(title: str, reason: str, line: str) -> str:
 
 
 def count(title: str, reason: str, line: str) -> None:
+    _count(totals.uncompiled, journal.Kind.BREAK, title, reason, line)
+
+
+def count_in_parts(title: str, reason: str, line: str) -> None:
+    _count(totals.in_parts, journal.Kind.PARTS, title, reason, line)
+
+
+def _count(counts: dict[str, int], kind: journal.Kind, title: str, reason: str, line: str) -> None:
     message = describe(title, reason, line)
-    event = journal.Event(journal.Kind.BREAK, title, f"it {reason}", line)
-    journal.note(event, is_new=message not in totals.uncompiled)
-    totals.uncompiled[message] += 1
+    journal.note(journal.Event(kind, title, f"it {reason}", line), is_new=message not in counts)
+    counts[message] += 1
+
+
+def failure_of(error: Exception) -> str:
+    """The reason for an error of the compiler's."""
+    where = " on this machine" * isinstance(error, _core.UnavailableError)
+    return f"cannot be compiled{where} ({error})"
 
 
 class Warner:

@@ -72,6 +72,16 @@ def _sample(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     return torch.empty(0, dtype=dtype, device=device)
 
 
+def _subject_of(check: Check) -> str:
+    """What differs if it fails. A report's advice goes by the first words."""
+    if check.test is Test.TENSOR:
+        return f"the layout of the tensor {check.name}"
+    if check.fetch is Fetch.RESULT:
+        return f"the setting {check.name}"
+    is_number = check.test is Test.SYMBOL or type(check.expected) in (int, float) or check.key is repr
+    return f"the number {check.name}" if is_number and check.key is not id else check.name
+
+
 class Guards:
     """Their registers are the symbols, then the nodes that are asked for, and then others."""
 
@@ -80,7 +90,7 @@ class Guards:
         checks = list(root.all())
         self.count = len(checks)
         # As thousands of strings they would pin the heap.
-        self._names = marshal.dumps([check.name for check in checks])
+        self._names = marshal.dumps(list(map(_subject_of, checks)))
         self._borrowed = list(
             {id(x): x for check in checks for x in (check.key, check.expected, check.keys)}.values()
         )
