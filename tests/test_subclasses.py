@@ -168,3 +168,22 @@ def test_the_layers_of_torchao_are_compiled(name):
     for rows in (2, 3, 5, 7):
         assert_close(twin(x := torch.randn(rows, 64)), model(x))
     assert (fatwood.stats().recordings, fatwood.stats().runs) == (2, 2)
+
+
+def test_a_result_keeps_its_class_and_its_attributes():
+    class Tagged(torch.Tensor):
+        pass
+
+    def function(x):
+        y = (x * 2).as_subclass(Tagged)
+        y.unit = "metres"
+        return y, y[1:] + 1, y[0]
+
+    run = fatwood.compile(function, strict=True)
+    for rows in (2, 2, 3, 4):
+        found, expected = run(x := torch.randn(rows, 3)), function(x)
+        assert [(type(y), vars(y), y.tolist()) for y in found] == [
+            (Tagged, vars(y), y.tolist()) for y in expected
+        ]
+        assert found[0].data_ptr() == found[2].data_ptr()
+    assert (fatwood.stats().recordings, fatwood.stats().runs) == (2, 2)

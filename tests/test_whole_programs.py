@@ -25,7 +25,6 @@ PARTLY_IN_EAGER = {
     "forces_are_trained_after_energies": "is differentiated twice",
     "dual_input_keeps_its_tangent": "forward-mode differentiation",
     "error_from_the_data_is_caught_inside": "ZeroDivisionError",
-    "subclass_override_applies_once": "makes a Saturating",
     "threads_share_a_cold_model": "another thread",
 }
 

@@ -17,8 +17,8 @@ nn = torch.nn
 GROUPS, CASTS = "diffusers.hooks.group_offloading", "diffusers.hooks.layerwise_casting"
 
 # These read their weights once, by name, and change nothing.
-PLAIN_LAYERS = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-PLAIN_LAYERS += (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+PLAIN_LAYERS = {nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d}
+PLAIN_LAYERS |= {nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d}
 
 
 class Accelerate:
@@ -73,7 +73,8 @@ def _only_casts(layer: nn.Module) -> bool:
     link = _link_of(vars(layer).get("forward"))
     if not link or type(layer) not in PLAIN_LAYERS or getattr(layer, "max_norm", None) is not None:
         return False
-    hook, inner = getattr(link.pre_forward, "__self__", None), getattr(link.forward, "__func__", None)
+    hook: Any = getattr(link.pre_forward, "__self__", None)
+    inner = getattr(link.forward, "__func__", None)
     if type(hook).__module__ != CASTS or inner is not type(layer).forward or eager.has_hooks(layer):
         return False
     with eager.without_function_modes():

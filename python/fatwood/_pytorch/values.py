@@ -49,7 +49,8 @@ def hinted(value: Any) -> Any:
         return value
     hint = value.node.hint
     if shown_values and hint is not None and (shown := shown_values.get(id(value.node.shape_env))):
-        hints = getattr(value.node.shape_env, "backed_var_to_val", None) or value.node.shape_env.var_to_val
+        shapes: Any = value.node.shape_env
+        hints = getattr(shapes, "backed_var_to_val", None) or shapes.var_to_val
         return type(hint)(value.node.expr.xreplace(shown).xreplace(hints))
     return hint
 

@@ -7,14 +7,14 @@ A count that is 0 or 1 in the real call is traced as 2, while Python sees its re
 emptiness.py and all the assumptions agree. Otherwise there is another rehearsal, in which it is a constant.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fatwood import _pytorch
-from fatwood._capture.record.checks import SizeCheck
+from fatwood._capture.record.checks import Formula, SizeCheck
 from fatwood._capture.record.tape import Tape
 from fatwood._capture.refusal import UnreplayableError
 from fatwood._pytorch.values import LARGEST_INT
@@ -93,7 +93,7 @@ class Counts:
             self.wishes.suspects = wrong
             raise UnreplayableError("has a size of 0 or 1 that an operator treats specially")
 
-    def confirm(self, programs: Sequence[Callable[[list[Any]], bool]], early: list[Any]) -> None:
+    def confirm(self, programs: Sequence[Formula], early: list[Any]) -> None:
         """Gives each check the program of its stage. The real call's counts must pass them all."""
         symbols = early + [None] * (len(self._world.symbols) - len(early))
         for number, symbol in self._symbols.items():

@@ -5,6 +5,7 @@ real call, which has shown that there is nothing else that it would do twice.
 """
 
 import contextlib
+import functools
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -458,16 +459,23 @@ class Rehearsal:
             + appends
             + step.changes(lambda node: substitution.real_of(substitution.fakes[id(node.value)].grad))
         )
-        results = Results(state, recorder.tape, step, result, made, (real.results, recorder.formula))
+        describe = functools.partial(
+            Results,
+            state,
+            recorder.tape,
+            step,
+            result,
+            made,
+            (real.results, recorder.formula),
+            fake_of=substitution.fake_of,
+        )
+        results = describe()
         if (
             symbols.hints
             and results.strides != real.results.strides
             and results.fingerprint == real.results.fingerprint
         ):
-            copies = _in_real_layouts(recorder, results, real.results)
-            results = Results(
-                state, recorder.tape, step, result, made, (real.results, recorder.formula), copies
-            )
+            results = describe(_in_real_layouts(recorder, results, real.results))
         has_other_strides = bool(symbols.hints) and results.strides != real.results.strides
         if (
             escapes.fingerprint != real.fingerprint

@@ -82,12 +82,14 @@ class Results:
         changes: list[Change],
         rehearsal: "tuple[Results, Callable[[Any], Formula]] | None" = None,
         copies: Mapping[int, torch.Tensor] | None = None,
+        fake_of: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor,
     ) -> None:
         """A rehearsal gives the results of the real call, and a way to work out symbolic numbers.
 
-        `copies` has, by their identity, tensors to give in the place of others.
+        `copies` has, by their identity, tensors to give in the place of others. `fake_of` is as in
+        subclasses.py.
         """
-        self._copies = copies or {}
+        self._copies, self._fake_of = copies or {}, fake_of
         real, formula = rehearsal or (None, None)
         self.attribute_names: set[str] = real.attribute_names if real else set()
         self.outputs: list[Value] = []
@@ -167,6 +169,10 @@ class Results:
         if node := node or (None if made else self._state.by_identity.get(id(value))):
             self.fingerprint.append(node.path)
             return self._kept(node)
+        if structure.kind is Kind.TENSOR and (plain := self._without_class(value)) is not None:
+            self.fingerprint.append(kind)
+            part = self._tensor(plain, self._tape.value_of(plain))
+            return self._with_attributes(call(eager.recast, part, constant(kind)), value)
         if structure.kind is Kind.TENSOR:
             return self._with_attributes(self._tensor(value, made), value)
         self.fingerprint.append(kind)
@@ -185,6 +191,22 @@ class Results:
         )
         contents = map(self._part, (items, attributes, fields))
         return call(_make_object, constant(kind), constant(structure.base), *contents)
+
+    def _without_class(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """If its class only names plain memory. With a history, that name would be a node too."""
+        kind = type(tensor)
+        if (
+            kind is torch.Tensor
+            or not eager.has_function_override(kind)
+            or not eager.is_traceable_class(kind)
+        ):
+            return None
+        inner = self._fake_of(tensor)
+        if inner.requires_grad or hasattr(kind, "__slots__") or not (value := self._tape.value_of(inner)):
+            return None
+        if inner is tensor:
+            self._tape.bind(inner := eager.recast(tensor, torch.Tensor), value)
+        return inner
 
     def _tensor(self, tensor: torch.Tensor, value: Value | None) -> Part:
         if value is None:
