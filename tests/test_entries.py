@@ -12,6 +12,7 @@ import tokenizers
 import torch
 import transformers
 from accelerate.hooks import remove_hook_from_module
+from diffusers.models.transformers.transformer_qwenimage import QwenEmbedRope
 from torch import nn
 from torch.testing import assert_close
 from transformers.pytorch_utils import compile_compatible_method_lru_cache
@@ -194,3 +195,11 @@ def test_recordings_are_counted_and_timed():
         run(torch.ones(length))
     assert (fatwood.stats().recordings, fatwood.stats().runs) == (2, 3)
     assert fatwood.stats().recording_seconds > 0
+
+
+def test_a_memoized_method_of_diffusers_is_recorded_without_its_cache():
+    rope = QwenEmbedRope(theta=100, axes_dim=[4, 4, 4]).requires_grad_(False)
+    embed = fatwood.compile(lambda x: rope((1, *x.shape), x.device, 3)[0].real + 1, strict=True)
+    for size in (3, 4), (5, 7):
+        embed(torch.ones(size))
+    assert_close(runs_of(embed, torch.ones(4, 9)), (embed.__wrapped__(torch.ones(4, 9)), 1))

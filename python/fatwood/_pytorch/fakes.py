@@ -253,8 +253,8 @@ class World(SymbolTable):
         """Some meta functions refuse what their kernels take. Real zeros then show what the kernel gives."""
         try:
             with self._active():
-                is_symbolic_convolution = self.symbols and target is aten.convolution.default
-                return (_convolution if is_symbolic_convolution else meta or target)(*args, **kwargs)
+                own = OWN_METAS.get(str(target)) if self.symbols else None
+                return (own or meta or target)(*args, **kwargs)
         except RuntimeError:
             is_pure = not target._schema.is_mutable and torch.Tag.nondeterministic_seeded not in target.tags
             if self.symbols or target.namespace != "aten" or target.is_view or not is_pure:
@@ -290,6 +290,21 @@ def _convolution(image: torch.Tensor, weight: torch.Tensor, *rest: Any) -> Any:
     result = meta_table[torch.ops.aten.convolution.default](image, weight, *rest)
     is_last = torch.channels_last in (suggest_memory_format(image), suggest_memory_format(weight))
     return torch.empty_like(result, memory_format=torch.channels_last if is_last else torch.contiguous_format)
+
+
+def _grouped_mm(rows: torch.Tensor, weights: torch.Tensor, *rest: Any, **named: Any) -> Any:
+    """In 2.11, PyTorch's own takes only bfloat16, though its kernel takes more. It pads a row to 16 bytes."""
+    is_of_experts = (rows.dim(), weights.dim()) == (2, 3) and not named and all(x is None for x in rest[1:])
+    if is_of_experts and weights.shape[2] * rows.element_size() % 16 == 0:
+        return rows.new_empty(rows.shape[0], weights.shape[2])
+    return aten._grouped_mm.default(rows, weights, *rest, **named)
+
+
+# For tensors with symbols.
+OWN_METAS: dict[str, Callable[..., Any]] = {
+    "aten.convolution.default": _convolution,
+    "aten._grouped_mm.default": _grouped_mm,
+}
 
 
 @contextlib.contextmanager
