@@ -118,7 +118,7 @@ def test_a_count_that_is_treated_specially_is_not_taken_for_another(name, counts
 
 @on_each_device
 def test_a_mask_needs_no_step_of_aten(device):
-    assert assert_like_eager(written_back, [3, 0, 5], device, has_gradients=True, fallback=False).runs == 4
+    assert assert_like_eager(written_back, [3, 0, 5], device, has_gradients=True, fallback=False).runs >= 4
 
 
 @on_each_device

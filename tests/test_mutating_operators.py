@@ -7,7 +7,9 @@ import torch
 from torch.testing import assert_close
 
 import fatwood
-from support import on_each_device
+from support import compiled, needs_torch, on_each_device
+
+WITH_VIEWS = [needs_torch("2.6", "hides such an operator without its views"), pytest.mark.sweep]
 
 addresses = []
 
@@ -82,16 +84,17 @@ ON_COPIES = {f.__name__: f for f in (old_value_is_needed, a_copy_is_written, bef
 
 
 @on_each_device
+@pytest.mark.parametrize("compile", [fatwood.compile, pytest.param(compiled, marks=WITH_VIEWS)])
 @pytest.mark.parametrize("name", [*IN_PLACE, *ON_COPIES])
-def test_it_writes_as_in_eager(name, device):
+def test_it_writes_as_in_eager(name, compile, device):
     function = (IN_PLACE | ON_COPIES)[name]
-    run = fatwood.compile(function, strict=True)
+    run = compile(function)
     for n, rows in enumerate((3, 3, 5, 6, 6, 6, 6, 6, 6, 6, 6)):
         given = torch.randn(2, rows, 4, device=device), torch.rand(4, device=device) * (-1) ** (n // 3)
         expected, runs = function(*(theirs := copy.deepcopy(given))), fatwood.stats().runs
         addresses.clear()
         assert_close((run(*given), given), (expected, theirs))
-    assert fatwood.stats().runs > runs
+    assert fatwood.stats().runs > runs and not fatwood.stats().uncompiled
     assert name not in IN_PLACE or set(addresses) == {given[0].data_ptr()}
 
 

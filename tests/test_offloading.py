@@ -136,7 +136,9 @@ def test_blocks_that_are_alike_share_one_plan(tmp_path, device, is_hooked_first)
     """On disk, a weight holds garbage whenever its hook has not brought it."""
     model, x = Stack(), torch.randn(2, 8, device=device)
     expected, twin = copy.deepcopy(model).to(device)(x), fatwood.compile(model, strict=True)
-    by_group("block_level", offload_to_disk_path=str(tmp_path))(model if is_hooked_first else twin, device)
+    offload = by_group("block_level", offload_to_disk_path=str(tmp_path), use_stream=device == "cuda")
+    offload(hooked := model if is_hooked_first else twin, device)
+    hooked._diffusers_hook.register_hook(diffusers.hooks.ModelHook(), "another")
     assert last_runs(twin, x, expected) == len(model.blocks)
     assert fatwood.stats().graphs == 1
 

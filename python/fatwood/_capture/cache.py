@@ -38,7 +38,6 @@ from fatwood._diagnostics import journal, uncompiled
 from fatwood._diagnostics.stats import counted_recording
 from fatwood._options import Options
 from fatwood._pytorch import distributed, eager
-from fatwood._pytorch.values import flatten
 
 MOST_RECORDINGS = 16
 MOST_VALUES_READ = 2  # At one line, before it is taken to read a new one at every call.
@@ -424,7 +423,8 @@ class Cache:
         return {
             position
             for position, read in enumerate(reads)
-            if read.is_checked and {type(value) for value in flatten(read.value)} == {int}
+            if read.is_checked
+            and set(map(type, read.value if type(read.value) is list else [read.value])) == {int}
             if self._values_read[position, read.line] - {repr(read.value)}
         }
 

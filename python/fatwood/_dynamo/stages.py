@@ -16,7 +16,7 @@ from fatwood._diagnostics.stats import totals
 from fatwood._dynamo import aliasing, masks
 from fatwood._dynamo.halves import Halves
 from fatwood._options import Options
-from fatwood._pytorch import aot
+from fatwood._pytorch import aot, mutations
 from fatwood._pytorch.values import flatten
 from fatwood._run.compiler import Compiled
 from fatwood._verify.first_run import compile_verified
@@ -30,6 +30,7 @@ class Stages:
         self._hides_writes = aot.may_hide_writes(traced)
 
     def compile_inference(self, module: GraphModule, _inputs: list[Any]) -> aot.Boxed:
+        mutations.bring_back(module.graph)
         return aot.boxed(self._compile(module, -1).forward)
 
     def partition(

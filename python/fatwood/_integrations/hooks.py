@@ -47,9 +47,14 @@ def _link_of(forward: Any) -> Any:
     return cells["function_reference"].cell_contents if "function_reference" in cells else None
 
 
+def _plain(forward: Any) -> Any:
+    """A hook that was put on a compiled model holds a compiled `forward`."""
+    return forward.__wrapped__ if hasattr(forward, "_fatwood_cache") else forward
+
+
 def _links_of(forward: Any) -> Iterator[Any]:
-    """From the outermost hook inwards. A hook that was put on a compiled model holds a compiled `forward`."""
-    while link := _link_of(forward.__wrapped__ if hasattr(forward, "_fatwood_cache") else forward):
+    """From the outermost hook inwards."""
+    while link := _link_of(_plain(forward)):
         yield link
         forward = link.original_forward or link.forward
 
@@ -99,7 +104,7 @@ class Diffusers:
 
         def hooked(*args: Any, **kwargs: Any) -> Any:
             args, kwargs = link.pre_forward(*forward.args, *args, **kwargs)
-            return link.post_forward(*forward.args, call(link.forward, tuple(args), kwargs))
+            return link.post_forward(*forward.args, call(_plain(link.forward), tuple(args), kwargs))
 
         return hooked
 

@@ -10,6 +10,7 @@ from typing import Any
 from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.refusal import Miss
 from fatwood._capture.watch.nodes import Node
+from fatwood._pytorch import eager
 
 
 def edited(inputs: Inputs) -> list[Node]:
@@ -26,20 +27,26 @@ class Edits:
     def around(self, run: Callable[[list[Any], list[Any]], Any], registers: list[Any]) -> Any:
         """`run` takes the registers, and the same with an alias for each tensor that has had another view."""
         given = registers.copy()
-        for n, changes in self._views.items():
-            given[n] = registers[n].detach()
-            for change in changes:
-                change(registers[n])
-        for n in self._thawed:
-            registers[n].requires_grad_()
+        with eager.without_subclasses():
+            for n, changes in self._views.items():
+                given[n] = registers[n].detach()
+                for change in changes:
+                    change(registers[n])
+            for n in self._thawed:
+                registers[n].requires_grad_()
         try:
             result = run(registers, given)
         except Miss:
+            self._undo(registers, given)
+            raise
+        with eager.without_subclasses():
+            for n in self._retaining:
+                registers[n].retain_grad()
+        return result
+
+    def _undo(self, registers: list[Any], given: list[Any]) -> None:
+        with eager.without_subclasses():
             for n in self._thawed:
                 registers[n].requires_grad_(False)
             for n in self._views:
                 registers[n].as_strided_(given[n].shape, given[n].stride())
-            raise
-        for n in self._retaining:
-            registers[n].retain_grad()
-        return result

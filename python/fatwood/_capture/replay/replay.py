@@ -190,6 +190,8 @@ class Replay:
             return "is verified"
         if self._training or self._gather or self._warnings or self._late:
             return "has gradients, overlapping inputs, warnings, or sizes that depend on data"
+        if self._edits:
+            return "changes what an input is"
         if not self._unrolling:
             return self._obstacle
         return "needs Python for a value or a size" if self.compiled.forward.calls_front_end else None
