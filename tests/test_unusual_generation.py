@@ -89,3 +89,10 @@ def test_only_a_scan_of_linear_maps_is_taken_for_one():
         assert linear_scan.scan(lambda x, y: (x[0] * y[0], x[0] * y[1] + x[1]), pair, 1) is None
         assert linear_scan.scan(lambda x, y: (x[0] * y[0], x[1].maximum(y[1])), pair, 1) is None
     torch.testing.assert_close(states, products * (pair[1] / products).cumsum(1))
+
+
+def test_keys_that_tie_in_sparse_attention_are_chosen_as_in_eager():
+    """The keys of a repeated token have the same score, and only the best 24 are kept."""
+    tokens = torch.tensor([[5, 6, 7] * 10])
+    arguments = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "eos_token_id": None}
+    settle(language.build("DogeForCausalLM"), "cpu", lengths=(30,), **arguments)

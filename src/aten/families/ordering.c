@@ -38,7 +38,11 @@ static fw_value lower_running_extreme(fw_lowering *l) {
 // Unless a sort is stable, ATen has its own order for ties, which programs may have come to rely on.
 static void offer_sorting(fw_lowering *l, fw_expr length, bool is_stable) {
     l->choice = (fw_choice){.kind = FW_CHOICE_SORT, .length = length};
-    if (is_stable || !fw_wants_result(l, 1) || l->options->allow_stable_ties) {
+    // Among a varying count, such as the keys of sparse attention, ties are common: a repeated token makes
+    // one.
+    bool may_be_stable = l->options->allow_stable_ties &&
+                         (!l->options->allow_fallback || fw_expr_is_int(l->algebra, length, NULL));
+    if (is_stable || !fw_wants_result(l, 1) || may_be_stable) {
         fw_offer(l, FW_FORM_PLAIN);
     }
     fw_offer(l, FW_FORM_LIBRARY);
