@@ -21,6 +21,7 @@ CAPTURE_LAYERS = [
     ["record"],
     ["guard"],
     ["replay"],
+    ["kept"],
     ["recording"],
 ]
 CAPTURE_LAYERS += [["oracle", "scope"], ["cache"], ["loop", "wrappers"]]

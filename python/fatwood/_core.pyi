@@ -272,6 +272,8 @@ def cache_directory(home: bytes, /) -> bytes | None:
     """That of CUDA kernels, unless its path is too long."""
 
 def is_cache_entry(name: bytes, /) -> bool: ...
+def read_cached(directory: bytes, key: str, /) -> bytes | None: ...
+def write_cached(directory: bytes, key: str, contents: bytes, /) -> None: ...
 def filter_event(monitor: object, frame: object, event: str, argument: object, /) -> None:
     """Calls the monitor's `on_event` with the other three, unless its tables say that there is no need."""
 
@@ -283,7 +285,10 @@ def profiler_function(profiler: object, /) -> int:
 
 def restore_profiler(function: int, profiler: object, /) -> None: ...
 def intercept(native: object, /) -> bool:
-    """Has its calls go to each thread's handlers first, if it is of a kind that allows that. These nest."""
+    """Has its calls go to each thread's handlers first, if it is of a kind that allows that. These nest.
+
+    `set.__iter__` stands for every iteration over a set or a frozenset, which a handler cannot replace.
+    """
 
 def stop_intercepting(native: object, /) -> None: ...
 def set_handlers(handlers: dict[int, Any] | None, /) -> dict[int, Any] | None:

@@ -2,9 +2,9 @@
 // one private stream. Entering a GPU takes its lock and makes its context current.
 #include "artifact/device.h"
 
+#include "base/cache.h"
 #include "base/text.h"
 #include "cpu/cpu.h"
-#include "cuda/cache.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -40,7 +40,7 @@ fw_own_device *fw_open_device(fw_context *context, const fw_load_options *option
     const char *limit = getenv(FW_CUDA_LIMIT_VARIABLE);
     char cache[FW_PATH_BYTES];
     fw_cuda_options cuda = {.ordinal = (int)device->number - 1,
-                            .cache_directory = fw_cubin_cache_directory(NULL, cache, sizeof cache),
+                            .cache_directory = fw_disk_cache_directory(NULL, cache, sizeof cache),
                             .nvrtc_path = options->nvrtc_path,
                             .cublaslt_path = options->cublaslt_path,
                             .architecture_limit = limit ? (int)strtol(limit, NULL, 10) : 0};

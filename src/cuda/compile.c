@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { BUCKETS = 1024, MAX_THREADS = 16, DEFAULT_CACHE_BYTES = 256 << 20 };
+enum { BUCKETS = 1024, MAX_THREADS = 16 };
 
 typedef struct module {
     struct module *next;
@@ -20,7 +20,7 @@ typedef struct module {
 struct fw_cuda_compiler {
     const fw_cuda_device *device;
     fw_nvrtc nvrtc;
-    fw_cubin_cache cache;
+    fw_disk_cache cache;
     fw_mutex lock; // Held for a whole batch, which has every core anyway. Nothing unwinds under it.
     module *buckets[BUCKETS];
     char cache_directory[];
@@ -39,9 +39,9 @@ fw_cuda_compiler *fw_cuda_compiler_new(const fw_cuda_device *device, const fw_cu
         return NULL;
     }
     if (length) {
-        compiler->cache = (fw_cubin_cache){
+        compiler->cache = (fw_disk_cache){
             .directory = memcpy(compiler->cache_directory, options->cache_directory, length),
-            .bound = options->cache_bytes ? options->cache_bytes : DEFAULT_CACHE_BYTES,
+            .bound = options->cache_bytes ? options->cache_bytes : FW_DISK_CACHE_BYTES,
             .identity = compiler->nvrtc.identity,
         };
     }
@@ -72,7 +72,7 @@ void fw_cuda_compiler_free(fw_cuda_compiler *compiler) {
     free(compiler);
 }
 
-const fw_cubin_cache *fw_cuda_cache_of(const fw_cuda_compiler *compiler) {
+const fw_disk_cache *fw_cuda_cache_of(const fw_cuda_compiler *compiler) {
     return &compiler->cache;
 }
 
@@ -122,13 +122,13 @@ static void list_jobs(job_list *list, const fw_cuda_batch *batch) {
 static void run_job(void *state, int64_t task, int worker) {
     (void)worker;
     const job_list *list = state;
-    const fw_cubin_cache *cache = &list->compiler->cache;
+    const fw_disk_cache *cache = &list->compiler->cache;
     job *work = &list->jobs[task];
-    work->was_cached = cache->directory && fw_cubin_cache_read(cache, work->source, &work->cubin);
+    work->was_cached = cache->directory && fw_disk_cache_read(cache, work->source, &work->cubin);
     if (!work->was_cached &&
         fw_nvrtc_compile(&list->compiler->nvrtc, work->source, &work->cubin, &work->error) &&
         cache->directory) {
-        fw_cubin_cache_write(cache, work->source, work->cubin);
+        fw_disk_cache_write(cache, work->source, work->cubin);
     }
 }
 
@@ -140,7 +140,7 @@ static void run_jobs(job_list *list) {
         list->cache_hits += list->jobs[n].was_cached;
     }
     if (list->compiler->cache.directory && list->cache_hits < list->count) {
-        fw_cubin_cache_trim(&list->compiler->cache);
+        fw_disk_cache_trim(&list->compiler->cache);
     }
 }
 

@@ -3,8 +3,9 @@
 #ifndef FW_CUDA_COMPILE_H
 #define FW_CUDA_COMPILE_H
 
-#include "cuda/cache.h"
+#include "base/cache.h"
 #include "cuda/device.h"
+#include "cuda/nvrtc.h"
 
 typedef struct fw_cuda_compiler fw_cuda_compiler;
 
@@ -12,7 +13,7 @@ typedef struct fw_cuda_compiler fw_cuda_compiler;
 fw_cuda_compiler *fw_cuda_compiler_new(const fw_cuda_device *device, const fw_cuda_options *options,
                                        fw_error *error);
 void fw_cuda_compiler_free(fw_cuda_compiler *compiler);
-const fw_cubin_cache *fw_cuda_cache_of(const fw_cuda_compiler *compiler);
+const fw_disk_cache *fw_cuda_cache_of(const fw_cuda_compiler *compiler);
 
 typedef struct {
     const char *source;    // Includes no header.

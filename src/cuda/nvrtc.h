@@ -2,6 +2,7 @@
 #ifndef FW_CUDA_NVRTC_H
 #define FW_CUDA_NVRTC_H
 
+#include "base/cache.h"
 #include "cuda/device.h"
 
 // NOLINTNEXTLINE(bugprone-reserved-identifier): the tag is NVRTC's own, as in driver.h.
@@ -38,10 +39,7 @@ typedef struct {
 } fw_nvrtc;
 
 // Memory from `malloc`.
-typedef struct {
-    char *at;
-    size_t count;
-} fw_cubin;
+typedef fw_blob fw_cubin;
 
 // `path` is NULL for the usual sonames.
 bool fw_nvrtc_open(fw_nvrtc *nvrtc, const fw_cuda_device *device, const char *path, fw_error *error);

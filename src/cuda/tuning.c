@@ -33,7 +33,7 @@ static double time_of(const fw_cuda_device *device, const fw_cuda_candidates *ca
 
 int fw_cuda_quickest(const fw_cuda_compiler *compiler, const fw_cuda_device *device,
                      const fw_cuda_candidates *candidates, fw_queue *queue) {
-    const fw_cubin_cache *cache = fw_cuda_cache_of(compiler);
+    const fw_disk_cache *cache = fw_cuda_cache_of(compiler);
     size_t key_bytes = strlen(candidates->name) + 64;
     char *key = queue->is_captured || queue->graph ? NULL : malloc(key_bytes);
     if (!key) {
@@ -43,7 +43,7 @@ int fw_cuda_quickest(const fw_cuda_compiler *compiler, const fw_cuda_device *dev
                    device->multiprocessors, candidates->name);
     fw_cubin kept = {0};
     char best = 0;
-    if (cache->directory && fw_cubin_cache_read(cache, key, &kept) && kept.count == 1 &&
+    if (cache->directory && fw_disk_cache_read(cache, key, &kept) && kept.count == 1 &&
         (unsigned)kept.at[0] < (unsigned)candidates->count) {
         best = kept.at[0];
     } else {
@@ -57,7 +57,7 @@ int fw_cuda_quickest(const fw_cuda_compiler *compiler, const fw_cuda_device *dev
         }
         queue->error = callers;
         if (cache->directory) {
-            fw_cubin_cache_write(cache, key, (fw_cubin){&best, 1});
+            fw_disk_cache_write(cache, key, (fw_cubin){&best, 1});
         }
     }
     free(kept.at);

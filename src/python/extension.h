@@ -46,8 +46,10 @@ typedef struct {
 } fw_tensor_facts;
 
 // The attributes that events.c reads.
-#define FW_EVENT_NAMES(X) \
-    X(blind_depth) X(skipped) X(idle) X(own) X(reflective) X(on_event) X(state) X(special_methods) X(calls) X(harmless) X(f_back) X(f_code) X(f_globals)
+#define FW_EVENT_NAMES(X)                                                                                \
+    X(blind_depth)                                                                                       \
+    X(skipped) X(idle) X(own) X(reflective) X(on_event) X(state) X(special_methods) X(calls) X(harmless) \
+        X(f_back) X(f_code) X(f_globals)
 
 typedef struct {
 #define X(name) PyObject *name;
@@ -182,6 +184,10 @@ PyObject *fw_overlaps_hold(PyObject *module, PyObject *args);
 PyObject *fw_describe(PyObject *module, PyObject *args);
 PyObject *fw_instruction_set_name(PyObject *module, PyObject *unused);
 PyObject *fw_multiply_rate(PyObject *module, PyObject *unused);
+
+// cache.c
+PyObject *fw_read_cached(PyObject *module, PyObject *args);
+PyObject *fw_write_cached(PyObject *module, PyObject *args);
 PyObject *fw_cache_directory(PyObject *module, PyObject *home);
 PyObject *fw_is_cache_entry(PyObject *module, PyObject *name);
 

@@ -1,10 +1,9 @@
-// What reports ask about a program, the processor and the cache of CUDA kernels.
+// What reports ask about a program and the processor.
 #include "python/extension.h"
 
 #include "base/os.h"
 #include "cpu/processor.h"
 #include "cpu/routines/simd.h"
-#include "cuda/cache.h"
 
 #include <limits.h>
 
@@ -56,17 +55,4 @@ PyObject *fw_multiply_rate(PyObject *module, PyObject *unused) {
     rate /= fw_seconds() - start;
     PyEval_RestoreThread(thread);
     return PyFloat_FromDouble(rate);
-}
-
-PyObject *fw_cache_directory(PyObject *module, PyObject *home) {
-    (void)module;
-    char path[FW_PATH_BYTES];
-    const char *text = PyBytes_AsString(home);
-    return text ? Py_BuildValue("y", fw_cubin_cache_directory(text, path, sizeof path)) : NULL;
-}
-
-PyObject *fw_is_cache_entry(PyObject *module, PyObject *name) {
-    (void)module;
-    const char *text = PyBytes_AsString(name);
-    return text ? PyBool_FromLong(fw_cubin_cache_owns(text)) : NULL;
 }

@@ -32,6 +32,12 @@ static struct {
     size_t count, capacity;
 } redirections;
 
+static struct {
+    PyObject *method; // `set.__iter__`
+    getiterfunc iterate;
+    size_t users;
+} sets;
+
 static _Thread_local PyObject *handlers; // A dict, by the identity of the callable. NULL for most threads.
 // NOLINTEND(cppcoreguidelines-avoid-non-const-global-variables)
 
@@ -131,8 +137,48 @@ static PyObject *trampoline(PyObject *callable, PyObject *const *args, size_t co
                                 : make_call(describe_call(callable, args, count, names), &intercepted);
 }
 
+// No call shows that a set is iterated over, so its class's slot for that is redirected.
+static PyObject *iterate_over_set(PyObject *set) {
+    if (handlers && !fw_is_watching_paused()) {
+        PyObject *answer = ask_handler(sets.method, &set, 1, NULL);
+        if (!answer) {
+            return NULL;
+        }
+        Py_DECREF(answer);
+    }
+    return sets.iterate(set);
+}
+
+static void replace_iteration(getiterfunc before, getiterfunc after) {
+    enum { MOST_WORDS = 40 };
+    PyTypeObject *types[] = {&PySet_Type, &PyFrozenSet_Type};
+    for (size_t n = 0; n < FW_COUNT(types) * MOST_WORDS; n++) {
+        getiterfunc *slot = (getiterfunc *)types[n / MOST_WORDS] + n % MOST_WORDS;
+        if (*slot == before) {
+            *slot = after;
+        }
+    }
+}
+
+static bool is_iteration_of_sets(PyObject *callable) {
+    if (!sets.method) {
+        union {
+            void *slot;
+            getiterfunc function;
+        } of_type = {PyType_GetSlot(&PySet_Type, Py_tp_iter)};
+        sets.iterate = of_type.function;
+        sets.method = PyObject_GetAttrString((PyObject *)&PySet_Type, "__iter__");
+    }
+    return callable == sets.method;
+}
+
 PyObject *fw_intercept(PyObject *module, PyObject *callable) {
     (void)module;
+    if (is_iteration_of_sets(callable)) {
+        sets.users++;
+        replace_iteration(sets.iterate, iterate_over_set);
+        return Py_NewRef(Py_True);
+    }
     redirection *known = redirection_of(callable);
     vectorcall **pointer = pointer_of(callable);
     // Only these two kinds are known to have a way in that does not look at the pointer again.
@@ -159,6 +205,9 @@ PyObject *fw_intercept(PyObject *module, PyObject *callable) {
 
 PyObject *fw_stop_intercepting(PyObject *module, PyObject *callable) {
     (void)module;
+    if (is_iteration_of_sets(callable) && sets.users && !--sets.users) {
+        replace_iteration(iterate_over_set, sets.iterate);
+    }
     redirection *known = redirection_of(callable);
     if (known && !--known->users) {
         *pointer_of(callable) = known->original;

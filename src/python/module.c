@@ -189,6 +189,8 @@ static PyMethodDef methods[] = {
     {"twist", fw_twist, METH_VARARGS, NULL},
     {"philox_word", fw_philox_word, METH_VARARGS, NULL},
     {"cache_directory", fw_cache_directory, METH_O, NULL},
+    {"read_cached", fw_read_cached, METH_VARARGS, NULL},
+    {"write_cached", fw_write_cached, METH_VARARGS, NULL},
     {"is_cache_entry", fw_is_cache_entry, METH_O, NULL},
     {"describe", fw_describe, METH_VARARGS, NULL},
     {"instruction_set", fw_instruction_set_name, METH_NOARGS, NULL},

@@ -1,8 +1,8 @@
 // What base/os.h promises on every system.
+#include "base/cache.h"
 #include "base/file.h"
 #include "base/text.h"
 #include "check.h"
-#include "cuda/cache.h"
 #include "system.h"
 
 #include <stdlib.h>
@@ -62,10 +62,10 @@ TEST(only_a_regular_file_is_mapped) {
     CHECK(fw_map_file(context, path).count == 0);
 }
 
-static bool is_cached(const fw_cubin_cache *cache, const char *source) {
-    fw_cubin found = {0};
+static bool is_cached(const fw_disk_cache *cache, const char *source) {
+    fw_blob found = {0};
     bool is_hit =
-        fw_cubin_cache_read(cache, source, &found) && found.count == 4 && !memcmp(found.at, "code", 4);
+        fw_disk_cache_read(cache, source, &found) && found.count == 4 && !memcmp(found.at, "code", 4);
     free(found.at);
     return is_hit;
 }
@@ -75,15 +75,16 @@ TEST(the_cache_works_in_a_long_path_of_any_script) {
         fw_format(context, "%s/" FOREIGN_NAME "/%0200d/%0200d", temporary_folder(context), 1, 2);
     char path[FW_PATH_BYTES];
     set_variable("FATWOOD_CACHE_DIR", folder);
-    fw_cubin_cache cache = {fw_cubin_cache_directory(NULL, path, sizeof path), 1000, "compiler"};
+    fw_disk_cache cache = {fw_disk_cache_directory(NULL, path, sizeof path), 1000, "compiler",
+                           FW_CACHED_KERNEL};
     CHECK(cache.directory && strcmp(cache.directory, folder) == 0 && !is_cached(&cache, "source"));
-    fw_cubin_cache_write(&cache, "source", (fw_cubin){"code", 4});
-    fw_cubin_cache_trim(&cache);
+    fw_disk_cache_write(&cache, "source", (fw_blob){"code", 4});
+    fw_disk_cache_trim(&cache);
     CHECK(is_cached(&cache, "source") && !is_cached(&cache, "other"));
     cache.bound = 1;
-    fw_cubin_cache_trim(&cache);
+    fw_disk_cache_trim(&cache);
     CHECK(*names_in(context, folder) == '\0');
-    CHECK(!fw_cubin_cache_directory(NULL, path, 100));
+    CHECK(!fw_disk_cache_directory(NULL, path, 100));
 }
 
 TEST(a_file_that_others_can_write_is_not_private) {

@@ -57,6 +57,14 @@ class Spec:
         spec.shape, spec._strides = ((), ()) if length is None else ((length,), (1,))
         return spec
 
+    @classmethod
+    def with_layout(
+        cls, dtype: torch.dtype, device: torch.device, shape: Any, strides: Any, offset: Any
+    ) -> "Spec":
+        spec = cls.of(dtype, device)
+        spec.shape, spec._strides, spec._offset = shape, strides, offset
+        return spec
+
     def split(self, dtype: torch.dtype, count: int) -> "Spec":
         """The same memory, with a last dimension for the `count` parts of each element."""
         spec = Spec.of(dtype, self.device)

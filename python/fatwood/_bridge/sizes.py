@@ -65,8 +65,11 @@ class Sizes:
             DEVICE_NUMBERS[tensor.device],
             [n if type(n) is int else size(n) for n in tensor.shape],
             [n if type(n) is int else size(n) for n in tensor.stride()],
-            self.convert(offset) if origin is None else self.of_expression(_expression(offset) - origin),
+            self.convert(offset) if origin is None else self._distance(origin, _expression(offset)),
         )
+
+    def _distance(self, start: Any, end: Any) -> Size:
+        return 0 if start == end else self.of_expression(end - start)  # SymPy's first sum imports much.
 
     def of_expression(self, expression: Any) -> Size:
         if expression.is_Integer:

@@ -22,6 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fatwood import _core
 from fatwood._capture import offloading, prologue, scope
+from fatwood._capture.kept import store
 from fatwood._capture.oracle import Oracle
 from fatwood._capture.record.recorder import Read, Way
 from fatwood._capture.record.symbols import History
@@ -210,13 +211,19 @@ class Cache:
             )
             return self._run_as_python(PythonMode.PLAIN, function, args, kwargs)
         try:
-            if self._replays is replays:
+            if self._replays is replays and not self._restore(call):
                 with counted_recording():
                     return self._record(call)
         finally:
             self._recorder.release()
         # The new recording may be the one needed.
         return self._choose(function, args, kwargs, choices, position)
+
+    def _restore(self, call: Any) -> bool:
+        """Whether an earlier process has kept a recording for this call."""
+        if replay := store.restore(call, self._group.options):
+            self._replays = [replay, *self._replays]
+        return replay is not None
 
     def _run_for_oracle(self, oracle: Oracle, call: Any) -> Any:
         args, kwargs, function = call
@@ -249,6 +256,11 @@ class Cache:
 
     def _is_usable(self, replay: Replay, call: Any) -> bool:
         reason: str | None
+        if replay.keep:
+            with self._compiler:
+                keep, replay.keep = replay.keep, None
+                if keep and "compiled" not in vars(replay):
+                    keep(replay, call)
         if replay.unfit:
             reason = replay.unfit
         elif "compiled" in vars(replay) or not (reason := self._compile(replay)):

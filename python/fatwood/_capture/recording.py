@@ -16,6 +16,7 @@ import torch
 
 from fatwood._capture import offloading
 from fatwood._capture.guard.guards import GuardWriter
+from fatwood._capture.kept import store
 from fatwood._capture.record.effects import Effects
 from fatwood._capture.record.escapes import Escapes
 from fatwood._capture.record.generators import free_generators, make_private
@@ -308,6 +309,7 @@ class Recording:
         )
         edits = Edits(self._inputs, guards.registers) if edited(self._inputs) else None
         replay = Replay(trace, layout, guards, edits, options, self.title, uses_cuda=uses_cuda)
+        replay.keep = store.keeper(trace, guards, self._monitor, options)
         places = Places([(n, node, key) for n, (node, key) in enumerate(trace.late_reads)])
         snapshot = Snapshot(places, [node.value for node, _ in trace.late_reads])
         for tensor in real.results.tensors:

@@ -31,6 +31,7 @@ class Stats:
     loop_runs: int = 0
     recordings: int = 0
     recording_seconds: float = 0.0
+    restored_recordings: int = 0
 
 
 totals = Stats()

@@ -112,13 +112,17 @@ def example_and_bound(value: Any) -> tuple[int | None, int | None]:
     """Its value when traced, and the least that guards allow. A data-dependent size has neither."""
     if value.node.hint is None:
         return None, None
+    if not hasattr(value.node, "shape_env"):  # It is one of `kept_sizes`.
+        return value.node.hint, value.node.lower
     lower = value.node.shape_env.bound_sympy(value.node.expr).lower
     return int(value.node.hint), int(lower) if lower.is_Integer and abs(lower) < LARGEST_INT else None
 
 
-def append_call(graph: Any, name: str, target: Any, args: Any, kwargs: dict[str, Any]) -> torch.fx.Node:
+def append_node(
+    graph: Any, op: str, name: str, target: Any, args: Any, kwargs: dict[str, Any]
+) -> torch.fx.Node:
     """As `create_node`, without its slow searches through the arguments and for a free name."""
-    node = torch.fx.Node(graph, name, "call_function", target, args, kwargs)
+    node = torch.fx.Node(graph, name, op, target, args, kwargs)
     graph._insert(node)
     graph._find_nodes_lookup_table.insert(node)
     graph._len += 1

@@ -6,7 +6,7 @@ each expression, and it remembers its answers. What has been assumed once stays 
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import sympy
@@ -140,12 +140,6 @@ class SymbolTable:
     @staticmethod
     def functions() -> dict[str, Any]:
         return {"ToFloat": float, **symbolic_shapes.SYMPY_INTERP}  # Torch 2.4 leaves it out.
-
-    def formula(self, expression: Any) -> Callable[[Sequence[Any]], Any]:
-        function: Callable[[Sequence[Any]], Any] = eval(
-            f"lambda s: {self.text_of(expression)}", self.functions()
-        )
-        return function
 
 
 class _Printer(PythonPrinter):

@@ -1,4 +1,4 @@
-"""The folder of compiled CUDA kernels. src/cuda/cache.c chooses it, and reads and writes its files."""
+"""The folder of compiled CUDA kernels and kept recordings. src/base/cache.c chooses it, and reads and writes its files."""
 
 import os
 from pathlib import Path
@@ -20,10 +20,20 @@ def entries() -> list[Path]:
     return [path for path in directory().glob("*") if _core.is_cache_entry(os.fsencode(path.name))]
 
 
+def read(key: str) -> bytes | None:
+    """What was written under this key, if it is still there, whole, and nobody else could have written it."""
+    return _core.read_cached(os.fsencode(directory()), key)
+
+
+def write(key: str, contents: bytes) -> None:
+    """Whatever goes wrong with the disk only makes a later miss."""
+    _core.write_cached(os.fsencode(directory()), key, contents)
+
+
 def problem() -> str | None:
     try:
         directory().mkdir(mode=0o700, parents=True, exist_ok=True)
         with draft_in(directory()):
             return None
     except OSError as error:
-        return f"the cache {directory()} cannot be written ({error.strerror}), so no CUDA kernel is kept"
+        return f"the cache {directory()} cannot be written ({error.strerror}), so no CUDA kernel or recording is kept"

@@ -77,6 +77,8 @@ class Guards:
 
     def __init__(self, root: Check, registers: dict[Node, int], count: int, *, has_overrides: bool) -> None:
         self.registers, self.register_count = registers, count
+        self.root: Check | None = root  # It is dropped as soon as nobody may want to keep it.
+        self.has_overrides = has_overrides
         checks = list(root.all())
         self.count = len(checks)
         # As thousands of strings they would pin the heap.

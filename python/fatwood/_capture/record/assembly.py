@@ -1,6 +1,7 @@
 """Expressions that make Python values out of a replay's inputs, outputs and symbols, and how they are run."""
 
 import enum
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -48,19 +49,23 @@ def assemble(
 ) -> Callable[..., Any]:
     """A function of the registers, the outputs and the symbols. It makes every root, and gives the last."""
     if len(roots) == 1 and roots[0].source is Source.OUTPUT:
-        position = roots[0].detail
-        return lambda _registers, outputs, _symbols: outputs[position]
+        return functools.partial(output_at, roots[0].detail)
     assembly = _Assembly(registers, register_count, register_count + output_count)
     result = [assembly.place(root) for root in roots][-1]
-    table, steps = assembly.table, assembly.steps
+    return functools.partial(make, assembly.table, assembly.steps, result)
 
-    def make(registers: list[Any], outputs: list[Any], symbols: list[Any]) -> Any:
-        values = [*registers, *outputs, symbols, *table]
-        for target, function, operands in steps:
-            values[target] = function(*operands(values))
-        return values[result]
 
-    return make
+def output_at(position: int, _registers: list[Any], outputs: list[Any], _symbols: list[Any]) -> Any:
+    return outputs[position]
+
+
+def make(
+    table: list[Any], steps: Any, result: int, registers: list[Any], outputs: list[Any], symbols: list[Any]
+) -> Any:
+    values = [*registers, *outputs, symbols, *table]
+    for target, function, operands in steps:
+        values[target] = function(*operands(values))
+    return values[result]
 
 
 class _Assembly:

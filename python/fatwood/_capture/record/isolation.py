@@ -138,7 +138,7 @@ class Isolation:
         namespace = self._state.by_identity.get(id(node.value.__globals__))
         if not namespace or (id(node.value.__code__), namespace) not in self._state.entered:
             return []
-        return [(id(code), namespace) for code in _codes_in(node.value.__code__)]
+        return [(id(code), namespace) for code in codes_in(node.value.__code__)]
 
     def _is_copyable(self, node: Node) -> bool:
         if node.type in PLAINEST:
@@ -303,6 +303,6 @@ def _is_globals(node: Node) -> bool:
     return node.owner is types.ModuleType
 
 
-def _codes_in(code: types.CodeType) -> list[types.CodeType]:
+def codes_in(code: types.CodeType) -> list[types.CodeType]:
     inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return [code, *(nested for constant in inner for nested in _codes_in(constant))]
+    return [code, *(nested for constant in inner for nested in codes_in(constant))]

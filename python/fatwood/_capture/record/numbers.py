@@ -11,11 +11,12 @@ needs the value itself, such as text, a hash or an index, makes the number a con
 the same.
 """
 
+import functools
 import math
 import operator
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy
 import torch
@@ -34,6 +35,12 @@ Function = Callable[..., Any]
 EXACT_IN_SYMPY = (operator.add, operator.sub, operator.mul, operator.neg, operator.floordiv, operator.mod)
 COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 IDENTITIES_OF_INTS = (int, math.ceil, math.floor, math.trunc, operator.pos, round)
+SOURCE = "source"  # The attribute in which each program has its own.
+
+
+class Source(NamedTuple):
+    text: str
+    names: dict[str, Any]
 
 
 class Number:
@@ -149,6 +156,7 @@ class Arithmetic:
         """`new_symbol` takes a value and its stage."""
         self._world, self._unwatched, self._new_symbol = world, monitor.unwatched, new_symbol
         self._places: dict[Any, tuple[str, int] | None] = {}  # The text and the stage of each expression.
+        self._formulas: dict[Any, Formula] = {}
         self._applied: dict[Any, Any] = {}  # The results of operations on ints.
         self._lines: dict[str, int] = {}  # With the stage of each.
         self._results: dict[str, Any] = {}  # By the text of the call.
@@ -246,13 +254,18 @@ class Arithmetic:
         fill = self._function(
             "s, count, table", ["for _ in range(count):", *(f"    {line}" for line in body)]
         )
+        return functools.partial(unroll, fill)
 
-        def unroll(symbols: list[int], count: int) -> list[int]:
-            table: list[int] = []
-            fill(symbols, count, table)
-            return table
-
-        return unroll
+    def formula(self, number: Any) -> Formula:
+        """How a symbolic number follows from the symbols."""
+        expression = _pytorch.expression(number)
+        if is_number(number) and not expression.free_symbols:  # SymPy has no negative zero.
+            return self._defined("def formula(s): return c0", {"c0": number.real})
+        if expression not in self._formulas:
+            self._formulas[expression] = self._defined(
+                f"def formula(s): return {self._world.text_of(expression)}", {}
+            )
+        return self._formulas[expression]
 
     @staticmethod
     def are_alike(first: Number, second: Number) -> bool:
@@ -266,10 +279,14 @@ class Arithmetic:
     def _function(self, parameters: str, lines: list[str]) -> Function:
         body = "".join(f"        {line}\n" for line in lines)
         # An error means that the user's code would raise it, or that a division came before its guard.
-        source = f"def holds({parameters}):\n    try:\n{body}    except Exception:\n        return False"
-        namespace = self._world.functions() | self._names
-        exec(source, namespace)
-        function: Function = namespace.pop("holds")
+        text = f"def formula({parameters}):\n    try:\n{body}    except Exception:\n        return False"
+        return self._defined(text, dict(self._names))
+
+    def _defined(self, text: str, names: dict[str, Any]) -> Function:
+        namespace = self._world.functions() | names
+        exec(text, namespace)
+        function: Function = namespace.pop("formula")
+        setattr(function, SOURCE, Source(text, names))
         return function
 
     def _apply_to_ints(self, function: Function, operands: tuple[Any, ...]) -> Any:
@@ -344,6 +361,12 @@ class Arithmetic:
         name = self._name_of.setdefault(value if callable(value) else repr(value), f"c{len(self._name_of)}")
         self._names[name] = value
         return name
+
+
+def unroll(fill: Function, symbols: list[int], count: int) -> list[int]:
+    table: list[int] = []
+    fill(symbols, count, table)
+    return table
 
 
 def _has_a_symbol(operand: Any) -> bool:

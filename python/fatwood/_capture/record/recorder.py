@@ -7,6 +7,7 @@ value.
 
 import contextlib
 import enum
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -143,7 +144,7 @@ class Recorder(eager.DispatchMode):
         is_checked = any(value and self.tape.root_of(value) in self.tape.varying for value in operands)
         self.reads.append(Read(user_line(), result, is_checked))
         if is_checked:
-            check = ValueCheck(lambda *given: read(*given, **kwargs), result)
+            check = ValueCheck(functools.partial(read, **kwargs), result)
             self._note_guard(self.tape.add_step(check, mapped(self._operand, args), None, is_guard=True))
         if sum(read.is_checked for read in self.reads) > MOST_READS:
             self._refuse(f"reads the values of tensors more than {MOST_READS} times")

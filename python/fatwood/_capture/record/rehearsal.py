@@ -80,11 +80,7 @@ class Rehearser(Recorder):
         return symbol
 
     def formula(self, number: Any) -> Formula:
-        expression = _pytorch.expression(number)
-        if is_number(number) and not expression.free_symbols:  # SymPy has no negative zero.
-            value = number.real
-            return lambda _: value
-        return self.world.formula(expression)
+        return self.arithmetic.formula(number)
 
     def scope_of(self, function: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
         return (fakes.keeping_symbols(function) if self.world.symbols else None) or NO_SCOPE

@@ -144,7 +144,9 @@ class Tape:
     def _append(self, name: str, target: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Value:
         count = self._counts[name]
         self._counts[name] += 1
-        return _pytorch.append_call(self.graph, f"{name}_{count}" if count else name, target, args, kwargs)
+        return _pytorch.append_node(
+            self.graph, "call_function", f"{name}_{count}" if count else name, target, args, kwargs
+        )
 
     def add_step(self, call: Callable[..., Any], args: Any, example: Any, *, is_guard: bool = False) -> Value:
         value = self.add(_step, args, {}, example)

@@ -7,7 +7,7 @@ outputs.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -56,6 +56,7 @@ class Replay:
         self.guards = guards
         self.match = guards.match if trace.holds is None else self._match_sizes
         self.has_guards = tape.has_guards
+        self.keep: Callable[[Replay, Any], None] | None = None  # It takes the first call that this matches.
         self.unfit: str | None = None  # Why a backward pass has shown that it must not be used again.
         self._line = next(
             (v.meta["source"] for v in tape.graph.nodes if "source" in v.meta), "an unknown line"
@@ -111,6 +112,24 @@ class Replay:
             self._faults = (*eager.SHORTAGES, faults if uses_cuda else IndexError)
         tape.finish(layout.values, [*trace.results.outputs, *(gradients.values if gradients else ())])
         guards.registers = {}
+
+    def parts(self) -> dict[str, Any]:
+        """Before it is compiled: all that `from_parts` needs beside the guards."""
+        assert not self._late_reads.positions
+        return {
+            name: x
+            for name, x in vars(self).items()
+            if name not in ("guards", "keep", "match", "_late_reads")
+        }
+
+    @classmethod
+    def from_parts(cls, parts: dict[str, Any], guards: Guards) -> "Replay":
+        """For one with symbols."""
+        replay = cls.__new__(cls)
+        vars(replay).update(
+            parts, guards=guards, keep=None, match=replay._match_sizes, _late_reads=Places([])
+        )
+        return replay
 
     @functools.cached_property
     def compiled(self) -> Compiled:

@@ -25,6 +25,7 @@ import torch
 
 from fatwood._capture.refusal import Refuse, UnreplayableError
 from fatwood._capture.watch import flex, interception, kinds, libraries, natives, repeatable
+from fatwood._capture.watch.accidents import Accidents
 from fatwood._capture.watch.bytecode import PARTS_OF_FUNCTIONS, reads_of
 from fatwood._capture.watch.interception import Args, Call, Handler, Interception, Kwargs, caller, giving
 from fatwood._capture.watch.natives import Behavior
@@ -59,6 +60,7 @@ class Calls:
         self.counters = repeatable.Counters(refuse)
         self.state = State(refuse, self._meet, self._note_context, self._stand_in_for, self._meet_counter)
         self.interception = Interception(is_watched)
+        self.accidents = Accidents(self.interception)
         self.probes: dict[Any, eager.Probe] = {}  # Calls that read a setting.
         self.warnings: list[Callable[[], None]] = []  # Each gives one again.
         self.writing_lines: dict[Node, str] = {}  # For each list that was written to.
@@ -115,6 +117,7 @@ class Calls:
     def on_call(self, native: Any) -> None:
         """Bytecode is about to call it."""
         owner = natives.owner_of(native)
+        self.accidents.note_native(native)
         if owner is None:
             self._meet(native)
             if not self._handler_of(native, None):
@@ -278,6 +281,7 @@ class Calls:
         """A hash only finds a key, and a copy's memo is gone with it. Guards on aliasing cover both."""
         frame = caller()
         if frame.f_code is not torch.Tensor.__hash__.__code__ and module_of(frame.f_globals) != "copy":
+            self.accidents.note_identity(native, args, frame)
             pending = list(args)
             while pending:
                 if not self.state.identify(value := pending.pop()) and native is id:
@@ -287,6 +291,7 @@ class Calls:
     def on_higher_order(self, _native: Any, args: Args, kwargs: Kwargs) -> None:
         for value in (*args[:2], *kwargs.values()):
             if isinstance(value, natives.BUILTINS) or (type(value) is type and kinds.is_native_class(value)):
+                self.accidents.note_native(value)
                 self._meet(value)
             elif isinstance(value, types.MethodWrapperType):
                 self.state.expose(value.__self__)

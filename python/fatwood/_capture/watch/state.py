@@ -146,7 +146,7 @@ class State:
             if (key := (id(code), id(kind))) not in self._methods_met:
                 self._methods_met[key] = kind
                 for owner in filter(kinds.is_mutable_class, kind.__mro__):
-                    namespace = self.by_identity.get(id(_members_of(owner)))
+                    namespace = self.by_identity.get(id(members_of_class(owner)))
                     for name, value in namespace.before.items() if namespace else ():
                         if namespace and name.startswith("__") and _code_of_method(value) is code:
                             self._take(namespace, name)
@@ -479,7 +479,7 @@ class State:
     # Namespaces.
 
     def _class_namespace(self, owner: type) -> Node:
-        return self._constant_namespace(_members_of(owner), owner.__qualname__, owner)
+        return self._constant_namespace(members_of_class(owner), owner.__qualname__, owner)
 
     def _module_namespace(self, namespace: dict[str, Any]) -> Node:
         return self._constant_namespace(namespace, module_of(namespace), types.ModuleType)
@@ -586,7 +586,7 @@ def _is_a_definition(function: Node) -> bool:
     return is_decorated if root.owner is types.ModuleType else root.owner is not None
 
 
-def _members_of(kind: type) -> dict[str, Any]:
+def members_of_class(kind: type) -> dict[str, Any]:
     """The dict itself, of which `vars` gives only a view."""
     members: dict[str, Any] = gc.get_referents(vars(kind))[0]
     return members
