@@ -70,9 +70,14 @@ for _names, _remembered in ((ARITHMETIC, _remembered_arithmetic), (QUESTIONS, _r
         setattr(_Node, _name, _remembered(_name))
 
 
+class _Shapes(ShapeEnv):
+    def _get_user_frame(self) -> None:
+        """It is only for messages, and the search for it imports all of AOTAutograd."""
+
+
 class SymbolTable:
     def __init__(self) -> None:
-        self.shapes = ShapeEnv(duck_shape=False)
+        self.shapes = _Shapes(duck_shape=False)
         # Each one's place in a list of their values, and its stage.
         self.symbols: dict[Any, tuple[int, int]] = {}
         self._nodes: dict[Any, _Node] = {}

@@ -131,6 +131,7 @@ class _Writer:
         self._routes = routes
         self._by_value: dict[Any, int] = {}
         self._by_identity: dict[int, tuple[int, Any]] = {}
+        self._numbers: dict[Any, int] = {}  # Thousands of checks have the same.
         self._places = {id(objects.CALL): 0}  # Of what routes lead to.
 
     def add(self, *entry: Any) -> int:
@@ -143,8 +144,9 @@ class _Writer:
                 position = self._by_value[key] = len(self.entries)
                 self.entries.append(value)
             return position
-        if not (known := self._by_identity.get(id(value))):
-            known = self._by_identity[id(value)] = self._write_new(value), value
+        identity = id(value.node if kind is torch.SymInt else value)
+        if not (known := self._by_identity.get(identity)):
+            known = self._by_identity[identity] = self._write_new(value), value
         return known[0]
 
     def find(self, value: Any) -> int:
@@ -166,6 +168,8 @@ class _Writer:
         if type(value) in METHODS and value.__name__ in PROBING_METHODS:
             return self.add("method", self.find(value.__self__), self.write(value.__name__))
         if not (parts := _parts_of(value)):
+            if is_atomic(value):
+                raise NotKeptError(f"relies on a {type(value).__name__}")
             return self.find(value)
         entry = parts[0], *map(self.write, parts[1:])
         if parts[0] in MUTABLE:
@@ -174,13 +178,14 @@ class _Writer:
 
     def _write_check(self, check: Check) -> int:
         write = self.write
+        numbers = check.fetch, check.test, check.position, check.number, check.kept, check.is_unique
         return self.add(
             "check",
-            write((check.fetch, check.test, check.position, check.number, check.kept, check.is_unique)),
+            self._numbers.get(numbers) or self._numbers.setdefault(numbers, write(numbers)),
             (self.find if check.fetch is Fetch.CONSTANT else write)(check.key),
             (self.find if check.test is Test.IDENTITY else write)(check.expected),
             *map(write, (check.name, check.keys, check.tensor)),
-            *map(self._write_check, objects.without_accidents(check)),
+            *map(self._write_check, check.children and objects.without_accidents(check)),
         )
 
 

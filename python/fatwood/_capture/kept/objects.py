@@ -25,7 +25,7 @@ from fatwood._capture.kept import NotKeptError
 from fatwood._capture.watch import memoized
 from fatwood._capture.watch.kinds import FIXED, INSTANCE_METHOD, MEMOIZED, Absent, Kind, structure_of
 from fatwood._capture.watch.nodes import attributes_of, items_of, members_of
-from fatwood._capture.watch.origins import package_of
+from fatwood._capture.watch.origins import is_library, package_of
 from fatwood._capture.watch.state import is_atomic, members_of_class
 from fatwood._core import Fetch, Test
 
@@ -63,7 +63,8 @@ def description_of(value: Any) -> str:
     kind = type(value)
     if kind is types.FunctionType:
         defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
-        return f"{value.__module__}.{value.__qualname__}{[x if is_atomic(x) else ... for x in defaults]}"
+        annotations = None if is_library(value.__globals__) else value.__annotations__
+        return f"{value.__module__}.{value.__qualname__}{[x if is_atomic(x) else ... for x in defaults]}{annotations}"
     if kind is types.CodeType:
         return hashlib.blake2b(marshal.dumps(value, 2), digest_size=16).hexdigest()  # Later forms vary.
     if isinstance(value, type) or kind is types.BuiltinFunctionType:
@@ -78,6 +79,8 @@ def description_of(value: Any) -> str:
         return value.name
     if kind is MEMOIZED:
         return repr(value.cache_parameters())
+    if structure_of(kind).kind is Kind.OPAQUE:  # As an entry of an `lru_cache` with a limit.
+        raise NotKeptError(f"relies on a {kind.__name__}, whose state cannot be seen")
     is_guarded = structure_of(kind).kind is not Kind.FIXED
     is_ours = package_of(kind.__module__) == "fatwood"
     return "" if is_guarded or is_ours or kind in STATELESS else repr(value)

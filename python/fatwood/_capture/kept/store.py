@@ -9,7 +9,6 @@ import hashlib
 import json
 import logging
 import os
-import re
 import sys
 import types
 import zlib
@@ -75,8 +74,8 @@ def _keep(root: Check, addresses: set[int], options: Options, replay: Replay, ca
         with collector.paused(), eager.without_function_modes():
             guards = replay.guards
             entries = codec.encode((root, guards.register_count, guards.has_overrides, replay.parts()), root)
-            text = json.dumps(entries, separators=(",", ":"))
-            if addresses and re.search("|".join(f"{address}|{address:x}" for address in addresses), text):
+            text = json.dumps(entries, separators=(",", ":"), check_circular=False)
+            if any(str(address) in text or f"{address:x}" in text for address in addresses):
                 raise NotKeptError("keeps the address of an object")
             _attempts[key := _key_of(call, options)] = ATTEMPTS
             cache.write(key, zlib.compress(text.encode(), 1))

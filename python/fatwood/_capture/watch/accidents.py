@@ -30,8 +30,9 @@ class Accidents:
 
     def note_native(self, native: Any) -> None:
         """The call may use it."""
-        name = getattr(native, "__name__", None)
-        self._has_one |= name in ("pop", "fromkeys") and (natives.definer_of(native), name) in READERS
+        if (name := getattr(native, "__name__", None)) not in ("fromkeys", "pop", "sort", "sorted"):
+            return
+        self._has_one |= (natives.definer_of(native), name) in READERS
         self._sorts |= name in ("sort", "sorted") and natives.name_of(native)[0] == "builtins"
 
     def note_identity(self, native: Any, args: Args, frame: types.FrameType) -> None:
