@@ -70,3 +70,14 @@ def test_a_size_from_the_data_in_training(compile):
             torch.testing.assert_close(found, expected)
             torch.testing.assert_close(*[torch.autograd.grad(y.sum(), x) for y in (found, expected)])
     assert fatwood.stats().runs == runs + 2
+
+
+def test_a_size_that_is_marked_as_dynamic_is_a_symbol_at_once():
+    def halves(x):
+        return x[: x.shape[0] // 2] * 2
+
+    compiled, first = fatwood.compile(halves), torch.randn(6, 3)
+    torch._dynamo.mark_dynamic(first, 0)
+    for x in (first, torch.randn(9, 3), torch.randn(14, 3)):
+        torch.testing.assert_close(compiled(x), halves(x))
+    assert (fatwood.stats().recordings, fatwood.stats().runs) == (1, 2)

@@ -278,6 +278,9 @@ def write_cached(directory: bytes, key: str, contents: bytes, /) -> None: ...
 def filter_event(monitor: object, frame: object, event: str, argument: object, /) -> None:
     """Calls the monitor's `on_event` with the other three, unless its tables say that there is no need."""
 
+def id(value: object, /) -> int:
+    """Quicker than the builtin, which a recording intercepts, and which calls every audit hook."""
+
 def pause_watching(pauses: bool, /) -> None:
     """Stops this thread's handlers of native calls, and from Python 3.11 on its profiler. Pauses nest."""
 

@@ -1,7 +1,7 @@
 // The profile hook of a recording. Nearly every event means nothing, and to tell that in Python would take
 // longer than the watched code does. So this hands on only those that the monitor has not ruled out, going by
 // its attributes. python/fatwood/_capture/watch/monitor.py says what they hold.
-#include "python/extension.h"
+#include "python/interpreter.h"
 
 static bool is_event(PyObject *event, const char *name) {
     return PyUnicode_CompareWithASCIIString(event, name) == 0;
@@ -21,18 +21,20 @@ static PyObject *look_up(PyObject *table, PyObject *key) {
     return found;
 }
 
-static PyObject *entry_of_code(const fw_event_names *names, PyObject *table, PyObject *frame) {
-    return look_up(table, PyLong_FromVoidPtr(held_by(frame, names->f_code)));
+static PyObject *entry_of_code(PyObject *table, PyObject *frame) {
+    PyObject *code = (PyObject *)PyFrame_GetCode((PyFrameObject *)frame); // The attribute would be audited.
+    Py_DECREF(code);
+    return look_up(table, PyLong_FromVoidPtr(code));
 }
 
 // The table has the globals with which each code is meant, by the identity of the code.
 static bool has_frame(const fw_event_names *names, PyObject *table, PyObject *frame) {
-    PyObject *globals = entry_of_code(names, table, frame);
+    PyObject *globals = entry_of_code(table, frame);
     return globals && globals == held_by(frame, names->f_globals);
 }
 
 static bool is_special_method(const fw_event_names *names, PyObject *monitor, PyObject *frame) {
-    return entry_of_code(names, held_by(held_by(monitor, names->state), names->special_methods), frame);
+    return entry_of_code(held_by(held_by(monitor, names->state), names->special_methods), frame);
 }
 
 static bool is_harmless(const fw_event_names *names, PyObject *monitor, PyObject *native) {
@@ -48,7 +50,7 @@ static bool is_harmless(const fw_event_names *names, PyObject *monitor, PyObject
 
 static bool returns_to_reflection(const fw_event_names *names, PyObject *monitor, PyObject *frame) {
     PyObject *caller = PyObject_GetAttr(frame, names->f_back);
-    bool does = caller && caller != Py_None && entry_of_code(names, held_by(monitor, names->reflective), caller);
+    bool does = caller && caller != Py_None && entry_of_code(held_by(monitor, names->reflective), caller);
     Py_XDECREF(caller);
     return does;
 }
@@ -64,10 +66,12 @@ static bool matters(const fw_event_names *names, PyObject *monitor, PyObject *fr
         return skipped == frame && is_event(event, "return");
     }
     if (is_event(event, "call")) {
-        return !has_frame(names, held_by(monitor, names->idle), frame) || is_special_method(names, monitor, frame);
+        return !has_frame(names, held_by(monitor, names->idle), frame) ||
+               is_special_method(names, monitor, frame);
     }
     if (is_event(event, "c_call")) {
-        return !has_frame(names, held_by(monitor, names->own), frame) && !is_harmless(names, monitor, argument);
+        return !has_frame(names, held_by(monitor, names->own), frame) &&
+               !is_harmless(names, monitor, argument);
     }
     return is_event(event, "return") && returns_to_reflection(names, monitor, frame);
 }
@@ -81,8 +85,18 @@ PyObject *fw_filter_event(PyObject *module, PyObject *const *args, Py_ssize_t co
     if (PyErr_Occurred()) {
         return NULL;
     }
-    return is_wanted ? PyObject_CallMethodObjArgs(args[0], names->on_event, args[1], args[2], args[3], NULL)
-                     : Py_NewRef(Py_None);
+    if (!is_wanted) {
+        return Py_NewRef(Py_None);
+    }
+    fw_pause_watching(true);
+    PyObject *result = PyObject_CallMethodObjArgs(args[0], names->on_event, args[1], args[2], args[3], NULL);
+    fw_pause_watching(false);
+    return result;
+}
+
+PyObject *fw_identity(PyObject *module, PyObject *object) {
+    (void)module;
+    return PyLong_FromVoidPtr(object);
 }
 
 void fw_intern_event_names(fw_event_names *names) {

@@ -46,10 +46,11 @@ typedef struct {
 } fw_tensor_facts;
 
 // The attributes that events.c reads.
-#define FW_EVENT_NAMES(X)                                                                                \
-    X(blind_depth)                                                                                       \
-    X(skipped) X(idle) X(own) X(reflective) X(on_event) X(state) X(special_methods) X(calls) X(harmless) \
-        X(f_back) X(f_code) X(f_globals)
+#define FW_EVENT_NAMES(X) \
+    X(blind_depth)        \
+    X(skipped)            \
+    X(idle)               \
+    X(own) X(reflective) X(on_event) X(state) X(special_methods) X(calls) X(harmless) X(f_back) X(f_globals)
 
 typedef struct {
 #define X(name) PyObject *name;
@@ -217,6 +218,7 @@ void fw_write_progress(const fw_repetition *loop, PyObject *record); // An excep
 
 // events.c
 void fw_intern_event_names(fw_event_names *names); // An exception may be set.
+PyObject *fw_identity(PyObject *module, PyObject *object);
 PyObject *fw_filter_event(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 // generators.c

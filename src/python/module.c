@@ -179,6 +179,7 @@ static PyMethodDef methods[] = {
     {"guards", fw_new_guards, METH_VARARGS, NULL},
     {"match", (PyCFunction)(void (*)(void))fw_match, METH_FASTCALL, NULL},
     {"filter_event", (PyCFunction)(void (*)(void))fw_filter_event, METH_FASTCALL, NULL},
+    {"id", fw_identity, METH_O, NULL},
     {"pause_watching", fw_pause, METH_O, NULL},
     {"profiler_function", fw_profiler_function, METH_O, NULL},
     {"restore_profiler", fw_restore_profiler, METH_VARARGS, NULL},

@@ -92,8 +92,7 @@ def scalar_parameters(target: Any) -> list[str]:
 
 def decompositions(lowered: frozenset[str]) -> dict[Any, Any]:
     """PyTorch's decompositions, for the operators that Fatwood does not lower itself."""
-    rare = [getattr(torch.ops.aten, name) for name in RARE_OPERATORS.split() if hasattr(torch.ops.aten, name)]
-    table = {**get_decompositions(rare), **dict(core_aten_decompositions().items())}
+    table = {**_rare_decompositions(), **dict(core_aten_decompositions().items())}
     return {
         target: function
         for target, function in table.items()
@@ -101,6 +100,28 @@ def decompositions(lowered: frozenset[str]) -> dict[Any, Any]:
         and str(target).removeprefix("aten.") not in lowered
         and not describe_operator(target).is_view
     }
+
+
+@functools.cache
+def _own_decompositions() -> dict[Any, Any]:
+    """Without those of composite operators, for which PyTorch would look at all its operators."""
+    core = getattr(torch._decomp, "_core_aten_decompositions_post_autograd", core_aten_decompositions)
+    return {**_rare_decompositions(), **core()}
+
+
+def _rare_decompositions() -> dict[Any, Any]:
+    return get_decompositions(
+        [getattr(torch.ops.aten, name) for name in RARE_OPERATORS.split() if hasattr(torch.ops.aten, name)]
+    )
+
+
+@functools.cache
+def may_decompose(target: OpOverload) -> bool:
+    """Unless it is true, `decompositions` does not have the operator. It is much quicker to tell."""
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    return target in _own_decompositions() or (
+        target.namespace == "aten" and target.has_kernel_for_dispatch_key(composite)
+    )
 
 
 def expression(value: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
@@ -133,7 +154,9 @@ def simpler_sizes(value: Any) -> dict[Any, Any] | None:
     return {a: b for a, b in pairs if b in a.args} | {a: b for a, b in pairs if b.is_Integer}
 
 
-def append_node(graph: Any, op: str, name: str, target: Any, args: Any, kwargs: dict[str, Any]) -> torch.fx.Node:
+def append_node(
+    graph: Any, op: str, name: str, target: Any, args: Any, kwargs: dict[str, Any]
+) -> torch.fx.Node:
     """As `create_node`, without its slow searches through the arguments and for a free name."""
     node = torch.fx.Node(graph, name, op, target, args, kwargs)
     graph._insert(node)

@@ -28,15 +28,21 @@ class _Node:
 
 def to_tree(size: torch.SymInt) -> Any:
     """Raises `KeyError` for a function that has no such form."""
-    return _tree_of(_pytorch.expression(size)), *_pytorch.example_and_bound(size)
+    return _tree_of(
+        _pytorch.expression(size), _pytorch.simpler_sizes(size) or {}
+    ), *_pytorch.example_and_bound(size)
 
 
-def _tree_of(expression: Any) -> Any:
+def _tree_of(expression: Any, simpler: dict[Any, Any]) -> Any:
+    if expression in simpler:
+        return _tree_of(simpler[expression], simpler)
     if expression.is_Integer:
         return int(expression)
     if expression.is_Symbol:
         return "Symbol", expression.name, expression.is_positive, expression.is_nonnegative
-    return FUNCTIONS[type(expression).__name__].__name__, *map(_tree_of, expression.args)
+    return FUNCTIONS[type(expression).__name__].__name__, *(
+        _tree_of(part, simpler) for part in expression.args
+    )
 
 
 def to_size(tree: Any, hint: int, lower: int | None) -> torch.SymInt:

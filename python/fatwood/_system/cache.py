@@ -1,4 +1,4 @@
-"""The folder of compiled CUDA kernels and kept recordings. src/base/cache.c chooses it, and reads and writes its files."""
+"""The folder of CUDA kernels and kept recordings. src/base/cache.c chooses it, and looks after its files."""
 
 import os
 from pathlib import Path
@@ -36,4 +36,4 @@ def problem() -> str | None:
         with draft_in(directory()):
             return None
     except OSError as error:
-        return f"the cache {directory()} cannot be written ({error.strerror}), so no CUDA kernel or recording is kept"
+        return f"the cache {directory()} cannot be written ({error.strerror}), so no CUDA kernel is kept"

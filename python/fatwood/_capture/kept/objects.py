@@ -64,7 +64,8 @@ def description_of(value: Any) -> str:
     if kind is types.FunctionType:
         defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
         annotations = None if is_library(value.__globals__) else value.__annotations__
-        return f"{value.__module__}.{value.__qualname__}{[x if is_atomic(x) else ... for x in defaults]}{annotations}"
+        atoms = [x if is_atomic(x) else ... for x in defaults]
+        return f"{value.__module__}.{value.__qualname__}{atoms}{annotations}"
     if kind is types.CodeType:
         return hashlib.blake2b(marshal.dumps(value, 2), digest_size=16).hexdigest()  # Later forms vary.
     if isinstance(value, type) or kind is types.BuiltinFunctionType:
@@ -95,7 +96,7 @@ STEPS: dict[str, Callable[[Any, Any], Any]] = {
     "INDEX": lambda sequence, position: items_of(sequence)[position],
     "ENTRY": lambda table, position: _nth(dict.values(table), position),
     "ENTRY_KEY": lambda table, position: _nth(dict.keys(table), position),
-    "KEY": lambda table, key: dict.__getitem__(table, key),
+    "KEY": dict.__getitem__,
     "ATTRIBUTE": getattr,
     "DICT": lambda value, _: attributes_of(value),
     "CALL": lambda value, _: structure_of(type(value)).reader(value),  # type: ignore[misc]

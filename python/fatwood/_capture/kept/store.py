@@ -49,7 +49,7 @@ def _is_on(options: Options) -> bool:
 def keeper(
     trace: Trace, guards: Guards, monitor: Monitor, options: Options
 ) -> Callable[[Replay, Any], None] | None:
-    """A function that keeps the replay of this trace, given a call that it matches, if it is worth keeping."""
+    """If the trace's replay is worth keeping, a function that does so, given a call that it matches."""
     root, guards.root = guards.root, None
     is_large = options.repeats or len(trace.tape.graph.nodes) >= FEWEST_NODES
     if not (root and _is_on(options) and trace.holds and is_large) or trace.gradients or trace.step:
@@ -141,7 +141,7 @@ def _outline(value: Any, depth: int) -> Iterator[Any]:
 
 @functools.cache
 def _installation() -> str:
-    """Guards take the libraries that `origins.py` names for granted. A frozen app has them in its own file."""
+    """The libraries that guards take for granted. A frozen app has them in its own file."""
     folder = os.path.dirname(_core.__file__)
     paths = [
         os.path.join(inner, name)

@@ -10,6 +10,7 @@ from fatwood._bridge.encoding import DEVICE_NUMBERS, Spec
 from fatwood._capture.refusal import Refuse
 from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.state import State
+from fatwood._core import id
 from fatwood._pytorch import eager
 from fatwood._pytorch.values import byte_range
 

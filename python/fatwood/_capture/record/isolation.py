@@ -31,7 +31,7 @@ from fatwood._capture.watch.kinds import Absent, Kind, structure_of
 from fatwood._capture.watch.nodes import Node, attributes_of
 from fatwood._capture.watch.origins import is_library
 from fatwood._capture.watch.state import State, is_known_by_parts
-from fatwood._core import Fetch
+from fatwood._core import Fetch, id
 
 PLAINEST = (dict, collections.OrderedDict, list, str, int, bool)  # Most of a model's objects.
 

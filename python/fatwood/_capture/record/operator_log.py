@@ -22,6 +22,7 @@ from fatwood._autograd.operators import Call, Custom, Number, Operators, Slot
 from fatwood._capture.record import operators
 from fatwood._capture.record.checks import Formula
 from fatwood._capture.record.tape import Tape
+from fatwood._core import id
 from fatwood._pytorch import autograd, eager, engine
 from fatwood._pytorch.autograd import Edge
 from fatwood._pytorch.values import SYMBOLIC, flatten, hinted, mapped, tensors_in

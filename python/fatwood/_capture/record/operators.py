@@ -68,9 +68,10 @@ def only_writes(target: Any) -> bool:
     return target.namespace == "aten" and bool(described.written) and not described.returned
 
 
+@functools.cache
 def decomposition_of(target: Any) -> Any:
     is_native = is_lowered(target) or _pytorch.describe_operator(target).is_view
-    return None if is_native else decompositions().get(target)
+    return None if is_native or not _pytorch.may_decompose(target) else decompositions().get(target)
 
 
 def written_arguments(target: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:

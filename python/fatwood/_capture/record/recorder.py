@@ -144,9 +144,7 @@ class Recorder(eager.DispatchMode):
         is_checked = any(value and self.tape.root_of(value) in self.tape.varying for value in operands)
         self.reads.append(Read(user_line(), result, is_checked))
         if is_checked:
-            result = self._guard_read(
-                functools.partial(read, **kwargs), mapped(self._operand, args), result
-            )
+            result = self._guard_read(functools.partial(read, **kwargs), mapped(self._operand, args), result)
         if sum(read.is_checked for read in self.reads) > MOST_READS:
             self._refuse(f"reads the values of tensors more than {MOST_READS} times")
         return result

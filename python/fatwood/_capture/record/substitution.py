@@ -26,6 +26,7 @@ from fatwood._capture.watch.interception import Args, Call, Handler, Kwargs, cal
 from fatwood._capture.watch.monitor import Monitor
 from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.origins import module_of, package_of
+from fatwood._core import id
 from fatwood._pytorch import eager, fakes
 from fatwood._pytorch import natives as of_torch
 from fatwood._pytorch.values import SEQUENCES, SYMBOLIC, flatten

@@ -19,7 +19,7 @@ from fatwood._bridge.pairs import pairs_of
 from fatwood._bridge.steps import Imposed
 from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.origins import user_line
-from fatwood._core import Route
+from fatwood._core import Route, id
 from fatwood._pytorch import eager
 
 UNSEEN = object()  # The example of a value that only steps look into.

@@ -18,6 +18,8 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from fatwood._core import id
+
 Instructions = Sequence[dis.Instruction]
 
 PADDING = frozenset(["EXTENDED_ARG", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL"])

@@ -8,6 +8,7 @@ from typing import Any
 
 from fatwood import _core
 from fatwood._capture.watch import natives
+from fatwood._core import id
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]

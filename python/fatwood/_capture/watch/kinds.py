@@ -24,6 +24,7 @@ import numpy
 import torch
 
 from fatwood._capture.watch.origins import is_private_to_torch, package_of
+from fatwood._core import id
 
 MOST_ARRAY_BYTES = 1 << 16
 WORD = struct.calcsize("P")

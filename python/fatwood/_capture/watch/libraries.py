@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from fatwood._capture.watch.kinds import Absent, Kind, structure_of
 from fatwood._capture.watch.nodes import CONTAINERS, Node
 from fatwood._capture.watch.origins import is_library, is_private_to_torch, module_of
+from fatwood._core import id
 from fatwood._pytorch import eager
 
 OF_IMPORTS = frozenset(

@@ -25,6 +25,7 @@ from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.origins import is_library, module_of, package_of
 from fatwood._capture.watch.reach import expose_within_reach
 from fatwood._capture.watch.stand_ins import is_stand_in
+from fatwood._core import id
 from fatwood._pytorch import distributed, eager
 from fatwood._pytorch import natives as of_torch
 

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
+from fatwood._core import id
+
 PACKAGES = frozenset(["fatwood", "numpy", "sympy", "torch", "typing_extensions"])
 # These parts of Fatwood are the step of a decoding loop or stand in for a hook, and are watched like the
 # user's code.

@@ -11,6 +11,7 @@ from fatwood._capture.watch.kinds import MEMOIZED, Kind, Structure, structure_of
 from fatwood._capture.watch.nodes import attributes_of, read_field
 from fatwood._capture.watch.origins import is_library
 from fatwood._capture.watch.state import State
+from fatwood._core import id
 
 
 def expose_within_reach(state: State, code: types.CodeType, values: Iterable[Any]) -> None:

@@ -31,7 +31,7 @@ from fatwood._capture.watch.nodes import (
     read_field,
 )
 from fatwood._capture.watch.origins import is_library, module_of
-from fatwood._core import Fetch
+from fatwood._core import Fetch, id
 from fatwood._pytorch import eager
 
 MOST_NODES = 200_000

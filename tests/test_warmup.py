@@ -1,0 +1,54 @@
+"""A recording does once what it need do only once."""
+
+from unittest import mock
+
+import torch
+from torch.testing import assert_close
+
+import fatwood
+from fatwood._pytorch import fakes
+
+
+def meta_calls(depth):
+    blocks = (torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU()) for _ in range(depth))
+    model = torch.nn.Sequential(*blocks)
+    compiled = fatwood.compile(model)
+    with mock.patch.object(
+        fakes.World, "_call_meta", autospec=True, side_effect=fakes.World._call_meta
+    ) as meta:
+        for rows in (3, 5, 7):
+            x = torch.randn(rows, 8)
+            assert_close(
+                *(torch.autograd.grad(run(x).sum(), model[0][0].weight) for run in (compiled, model))
+            )
+    return meta.call_count
+
+
+def test_a_repeated_block_reaches_no_meta_function():
+    assert meta_calls(3) == meta_calls(9) > 0
+    assert fatwood.stats().runs == 4
+
+
+def test_masks_of_one_layout_have_counts_of_their_own():
+    def select(x):
+        return x[x > 0] * 2, x[x > 1] * 3
+
+    compiled = fatwood.compile(select)
+    for x in torch.randn(5, 200):
+        assert_close(compiled(x), select(x))
+    assert fatwood.stats().runs and not fatwood.stats().uncompiled
+
+
+def test_the_first_call_of_a_step_records_none_of_its_modules():
+    model = torch.nn.Linear(4, 4)
+    optimizer, x = torch.optim.AdamW(model.parameters()), torch.ones(2, 4)
+
+    @fatwood.compile
+    def step():
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        optimizer.step()
+
+    for _ in range(3):
+        step()
+    assert (fatwood.stats().recordings, fatwood.stats().runs) == (1, 1)
