@@ -17,8 +17,8 @@ nn = torch.nn
 GROUPS, CASTS = "diffusers.hooks.group_offloading", "diffusers.hooks.layerwise_casting"
 
 # These read their weights once, by name, and change nothing.
-PLAIN_LAYERS = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-PLAIN_LAYERS += (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+PLAIN_LAYERS = {nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d}
+PLAIN_LAYERS |= {nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d}
 
 
 class Accelerate:
@@ -47,9 +47,14 @@ def _link_of(forward: Any) -> Any:
     return cells["function_reference"].cell_contents if "function_reference" in cells else None
 
 
+def _plain(forward: Any) -> Any:
+    """A hook that was put on a compiled model holds a compiled `forward`."""
+    return forward.__wrapped__ if hasattr(forward, "_fatwood_cache") else forward
+
+
 def _links_of(forward: Any) -> Iterator[Any]:
-    """From the outermost hook inwards. A hook that was put on a compiled model holds a compiled `forward`."""
-    while link := _link_of(forward.__wrapped__ if hasattr(forward, "_fatwood_cache") else forward):
+    """From the outermost hook inwards."""
+    while link := _link_of(_plain(forward)):
         yield link
         forward = link.original_forward or link.forward
 
@@ -73,7 +78,8 @@ def _only_casts(layer: nn.Module) -> bool:
     link = _link_of(vars(layer).get("forward"))
     if not link or type(layer) not in PLAIN_LAYERS or getattr(layer, "max_norm", None) is not None:
         return False
-    hook, inner = getattr(link.pre_forward, "__self__", None), getattr(link.forward, "__func__", None)
+    hook: Any = getattr(link.pre_forward, "__self__", None)
+    inner = getattr(link.forward, "__func__", None)
     if type(hook).__module__ != CASTS or inner is not type(layer).forward or eager.has_hooks(layer):
         return False
     with eager.without_function_modes():
@@ -98,7 +104,7 @@ class Diffusers:
 
         def hooked(*args: Any, **kwargs: Any) -> Any:
             args, kwargs = link.pre_forward(*forward.args, *args, **kwargs)
-            return link.post_forward(*forward.args, call(link.forward, tuple(args), kwargs))
+            return link.post_forward(*forward.args, call(_plain(link.forward), tuple(args), kwargs))
 
         return hooked
 
