@@ -76,8 +76,8 @@ def test_a_size_that_is_marked_as_dynamic_is_a_symbol_at_once():
     def halves(x):
         return x[: x.shape[0] // 2] * 2
 
-    compiled, first = fatwood.compile(halves), torch.randn(6, 3)
-    torch._dynamo.mark_dynamic(first, 0)
-    for x in (first, torch.randn(9, 3), torch.randn(14, 3)):
+    compiled = fatwood.compile(halves)
+    for x in (torch.randn(rows, 3) for rows in (6, 9, 14)):
+        torch._dynamo.mark_dynamic(x, 0)
         torch.testing.assert_close(compiled(x), halves(x))
     assert (fatwood.stats().recordings, fatwood.stats().runs) == (1, 2)

@@ -12,6 +12,7 @@ from typing import Any
 from fatwood._capture.watch import natives
 from fatwood._capture.watch.bytecode import PADDING
 from fatwood._capture.watch.interception import Args, Interception, Kwargs
+from fatwood._capture.watch.origins import is_private_to_torch, module_of
 from fatwood._capture.watch.state import State
 
 LOOKUPS = frozenset(["BINARY_SUBSCR", "DELETE_SUBSCR", "STORE_SUBSCR"])
@@ -36,8 +37,8 @@ class Accidents:
         self._sorts |= name in ("sort", "sorted") and natives.name_of(native)[0] == "builtins"
 
     def note_identity(self, native: Any, args: Args, frame: types.FrameType) -> None:
-        """The frame calls `id` or `hash`."""
-        if frame.f_code.co_name != "__hash__":
+        """The frame calls `id` or `hash`. PyTorch's private modules only do so for their own tables."""
+        if frame.f_code.co_name != "__hash__" and not is_private_to_torch(module_of(frame.f_globals)):
             self._has_one |= native is not id or not _makes_a_key(frame.f_code, frame.f_lasti)
             self.addresses.update(map(id, args))
 
