@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import sys
 
 import numpy as np
 import pytest
@@ -134,3 +135,28 @@ def test_a_derived_zero_keeps_its_sign():
     run = fatwood.compile(lambda x: (x * 2, x.shape[0] % -0.5), strict=True)
     assert [repr(run(torch.ones(rows))[1]) for rows in (12, 4, 5)] == ["-0.0"] * 3
     assert fatwood.stats().runs == 1
+
+
+def asserting(x):
+    torch._assert(x.dim() == 1 or x.dim() == 2, f"got {x.shape[-1:]} and {len(x):>{3}}")
+    return x * 2
+
+
+def asserting_with_a_use(x):
+    torch._assert(True, f"got {(text := f'{len(x)}')}")
+    return x * len(text)
+
+
+def catching(x):
+    try:
+        torch._assert(x.dim() == 2, f"got {len(x)}")
+    except AssertionError as error:
+        return x * len(str(error))
+
+
+@pytest.mark.parametrize("function", [asserting, asserting_with_a_use, catching])
+def test_only_the_message_of_an_assertion_that_holds_leaves_a_size_free(function):
+    run = fatwood.compile(function, strict=True)
+    for length in (2, 3, 10, 100):
+        torch.testing.assert_close(run(x := torch.randn(length)), function(x))
+    assert fatwood.stats().runs == (2 if function is asserting and sys.version_info >= (3, 11) else 0)

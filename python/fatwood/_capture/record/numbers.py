@@ -14,6 +14,7 @@ the same.
 import math
 import operator
 import sys
+import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -21,6 +22,7 @@ import numpy
 import torch
 
 from fatwood import _pytorch
+from fatwood._capture.record import messages
 from fatwood._capture.record.checks import Formula
 from fatwood._capture.watch.changes import is_same
 from fatwood._capture.watch.origins import module_of, package_of
@@ -109,6 +111,10 @@ def _of_the_value(name: str) -> property:
     return property(lambda self: getattr(self._arithmetic.constant(self), name))
 
 
+def _text_of_the_value(name: str) -> property:
+    return property(lambda self: getattr(self._arithmetic.as_text(self, sys._getframe(1)), name))
+
+
 def _add_methods() -> None:
     for name in "add sub mul truediv floordiv mod pow lshift rshift and or xor divmod".split():
         function: Any = {"pow": pow, "divmod": divmod}.get(name) or getattr(operator, f"__{name}__")
@@ -120,8 +126,10 @@ def _add_methods() -> None:
         setattr(Number, f"__{function.__name__}__", _operation(function))
     for kind, plain in ((Int, int), (Float, float), (Measure, int), (Measure, float)):
         for name in dir(plain):
-            if not name.startswith("_") or name[2:-2] in "float format index int repr str".split():
+            if not name.startswith("_") or name[2:-2] in "float index int".split():
                 setattr(kind, name, _of_the_value(name))
+        for name in ("__format__", "__repr__", "__str__"):
+            setattr(kind, name, _text_of_the_value(name))
 
 
 _add_methods()
@@ -144,6 +152,7 @@ class LateArithmetic(Protocol):
 
 class Arithmetic:
     measures: LateArithmetic
+    has_stale_messages = False
 
     def __init__(self, world: "World", monitor: "Monitor", new_symbol: Callable[[Any, int], Any]) -> None:
         """`new_symbol` takes a value and its stage."""
@@ -218,6 +227,13 @@ class Arithmetic:
         self._unwatched(self._require, number._text, number._value, number)
         if type(number._plain) is torch.SymInt:
             self._unwatched(int, number._plain)
+        return number._value
+
+    def as_text(self, number: Number, frame: types.FrameType) -> Any:
+        """The value for that frame to format. A message that is never raised need not be right."""
+        if not self._unwatched(messages.is_making_one, frame):
+            return self.constant(number)
+        self.has_stale_messages = True
         return number._value
 
     def apply(self, function: Function, *operands: Any) -> Any:

@@ -81,6 +81,7 @@ class Substitution(TorchFunctionMode):
         add(isinstance, self._on_isinstance, STAND_INS)
         add(type, self._on_type, STAND_INS)
         add(len, _on_length, (*fakes.KINDS, torch.Tensor))
+        add(AssertionError, self._on_failed_assertion)
         add(sum, lambda _, args, kwargs: (self._sum, args, kwargs))
         add(max, self._on_choice)
         add(min, self._on_choice)
@@ -195,6 +196,10 @@ class Substitution(TorchFunctionMode):
         if self._recorder.tape.is_backward:
             raise UnreplayableError("changes the state in its backward pass")
         return getattr(self.appended[log], method.__name__), args, kwargs
+
+    def _on_failed_assertion(self, *_call: Any) -> None:
+        if self._arithmetic.has_stale_messages:
+            raise UnreplayableError("catches an assertion whose message has a size in it")
 
     def _on_apply(self, apply: Any, args: Args, kwargs: Kwargs) -> Call | None:
         """Autograd follows only the tensors that are arguments themselves."""
