@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import fatwood
 from support import needs_gpu, on_each_device
+from zoo import pipelines
 
 BLOCKS, CLOSE = 3, {"rtol": 1e-4, "atol": 1e-4}
 
@@ -137,10 +138,20 @@ def test_blocks_that_are_alike_share_one_plan(tmp_path, device, is_hooked_first)
     model, x = Stack(), torch.randn(2, 8, device=device)
     expected, twin = copy.deepcopy(model).to(device)(x), fatwood.compile(model, strict=True)
     offload = by_group("block_level", offload_to_disk_path=str(tmp_path), use_stream=device == "cuda")
-    offload(hooked := model if is_hooked_first else twin, device)
-    hooked._diffusers_hook.register_hook(diffusers.hooks.ModelHook(), "another")
+    offload(model if is_hooked_first else twin, device)
     assert last_runs(twin, x, expected) == len(model.blocks)
     assert fatwood.stats().graphs == 1
+
+
+@torch.no_grad()
+def test_hooks_may_be_stacked_on_a_compiled_model():
+    model, x = diffusers.ModelMixin(), torch.randn(2, 8)
+    model.layer = torch.nn.Linear(8, 8)
+    model.forward = model.layer.forward
+    twin = fatwood.compile(model, strict=True)
+    by_group("block_level")(twin, "cpu")
+    twin._diffusers_hook.register_hook(diffusers.hooks.ModelHook(), "another")
+    assert last_runs(twin, x, model.layer(x)) == 1
 
 
 @torch.no_grad()
@@ -186,4 +197,33 @@ def test_a_gradient_passes_through_weights_that_have_gone(tmp_path, device, name
     for _ in range(3):
         x = torch.randn(2, 8, device=device, requires_grad=True)
         assert_close(*(torch.autograd.grad(run(x).square().sum(), x) for run in (twin, models[1])), **CLOSE)
+    assert fatwood.stats().runs
+
+
+OF_PIPELINES = {
+    "groups": lambda pipeline, device: pipeline.enable_group_offload(
+        torch.device(device), num_blocks_per_group=1, use_stream=device == "cuda"
+    ),
+    "sequential": lambda pipeline, device: [
+        accelerate.cpu_offload(part, device) for part in (pipeline.transformer, pipeline.vae)
+    ],
+}
+
+
+@pytest.mark.sweep
+@on_each_device
+@pytest.mark.parametrize("name", OF_PIPELINES)
+def test_an_offloaded_pipeline_records_nothing_after_its_third_size(name, device):
+    plain = pipelines.build("FluxPipeline")
+    twin = fatwood.compile(copy.deepcopy(plain), strict=True)
+    for pipeline in (plain, twin):
+        OF_PIPELINES[name](pipeline, device)
+    recordings = []
+    for turn in (0, 1, 2, 4, 5, 0):
+        pictures = [
+            (torch.manual_seed(turn), pipelines.draw(each, turn, device))[1] for each in (twin, plain)
+        ]
+        assert_close(*pictures, rtol=5e-3, atol=5e-3)
+        recordings.append(fatwood.stats().recordings)
+    assert (recordings[-1], fatwood.stats().uncompiled) == (recordings[2], {})
     assert fatwood.stats().runs
