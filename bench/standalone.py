@@ -1,4 +1,4 @@
-"""Exported models on the CPU, against `fatwood.compile` and ONNX Runtime, in turns within one process."""
+"""Exported models on the CPU, against `fatwood.compile`, ONNX Runtime and OpenVINO, in turns in one process."""
 
 import statistics
 import subprocess
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy
 import onnxruntime
+import openvino
 import torch
 
 import fatwood
@@ -41,9 +42,13 @@ def race(name: str, folder: Path) -> None:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(folder / "model.onnx", options)
+    # Where the processor has bfloat16, OpenVINO would round to it unasked.
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    network = openvino.Core().compile_model(folder / "model.onnx", "CPU", settings)
     loaded, compiled = fatwood.load(folder / "model.fw"), fatwood.compile(model)
     steps: dict[str, Callable[[], Any]] = {
         "onnxruntime": lambda: session.run(None, {"x": x.numpy()}),
+        "openvino": lambda: network(x.numpy()),
         "fatwood.compile": lambda: compiled(x),
         "fatwood.load": lambda: loaded(x),
     }
