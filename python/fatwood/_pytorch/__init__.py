@@ -32,6 +32,8 @@ RARE_OPERATORS = """
     narrow_copy norm permute_copy renorm tril_indices triu_indices unbind_copy view_copy xlogy
 """
 
+VARYING = ("_dynamo_weak_dynamic_indices", "_dynamo_dynamic_indices")  # Attributes of a tensor.
+
 
 def current_stream_address(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
@@ -112,6 +114,40 @@ def example_and_bound(value: Any) -> tuple[int | None, int | None]:
         return None, None
     lower = value.node.shape_env.bound_sympy(value.node.expr).lower
     return int(value.node.hint), int(lower) if lower.is_Integer and abs(lower) < LARGEST_INT else None
+
+
+def simpler_sizes(value: Any) -> dict[Any, Any] | None:
+    """For a size of a rehearsal, the expressions that its guards equate with a constant or a part of them.
+
+    PyTorch replaces only symbols. So after it has assumed that `(s + 7) // 8` is 1, that and 1 are one size
+    to it, and two to any other algebra. Dynamo may yet add guards that do not hold, so its sizes have None.
+    """
+    if not (table := getattr(value.node, "table", None)):
+        return None
+    sides = [relation.args for relation in table.assumptions() if type(relation).__name__ == "Equality"]
+    pairs = [
+        (a, b) for pair in sides for a, b in (pair, pair[::-1]) if not (a.is_Atom or a.is_Add or a.is_Mul)
+    ]
+    return {a: b for a, b in pairs if b in a.args} | {a: b for a, b in pairs if b.is_Integer}
+
+
+def append_call(graph: Any, name: str, target: Any, args: Any, kwargs: dict[str, Any]) -> torch.fx.Node:
+    """As `create_node`, without its slow searches through the arguments and for a free name."""
+    node = torch.fx.Node(graph, name, "call_function", target, args, kwargs)
+    graph._insert(node)
+    graph._find_nodes_lookup_table.insert(node)
+    graph._len += 1
+    return node
+
+
+def mark_varying(tensor: torch.Tensor, dim: int) -> None:
+    """As `torch._dynamo.maybe_mark_dynamic` does."""
+    vars(tensor)[VARYING[0]] = {dim % tensor.dim()}
+
+
+def varying_dims(tensor: torch.Tensor) -> set[int]:
+    """Those that have been marked as dynamic."""
+    return {dim for name in VARYING for dim in vars(tensor).get(name, ())}
 
 
 def output_node(graph: torch.fx.Graph) -> Any:

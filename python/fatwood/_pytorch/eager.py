@@ -67,6 +67,8 @@ SYMBOLIC_MACHINERY = (
 
 ITEM, CONVERSION = torch.ops.aten._local_scalar_dense.default, torch.ops.aten._to_copy.default
 
+PUT_IN_PLACE = torch.ops.aten._index_put_impl_.default  # The gradient of indexing calls it.
+
 SHORTAGES = (MemoryError, torch.cuda.OutOfMemoryError)
 
 below_autograd = C._AutoDispatchBelowAutograd
@@ -342,6 +344,12 @@ def count_forward_hooks(model: torch.nn.Module) -> int:
     shared = torch.nn.modules.module
     own = sum(len(part._forward_hooks) + len(part._forward_pre_hooks) for part in model.modules())
     return own + len(shared._global_forward_hooks) + len(shared._global_forward_pre_hooks)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether a call of it does more than its `forward`."""
+    names = ("_forward_hooks", "_forward_pre_hooks", *BACKWARD_HOOKS)
+    return any(vars(module)[name] or vars(torch.nn.modules.module)[f"_global{name}"] for name in names)
 
 
 def gives_no_tensor(target: OpOverload) -> bool:

@@ -277,6 +277,13 @@ static fw_value lower_embedding_bag(fw_lowering *l) {
                        : zero_where(l, is_zero(l, sizes), mode == MEAN ? divide(l, totals, sizes) : totals);
 }
 
+// Fatwood sorts the rows into bags that they are in already.
+static void offer_embedding_bag(fw_lowering *l) {
+    fw_offer_guarded(l);
+    l->choice.slow_elements =
+        fw_expr_mul(l->algebra, fw_dims_product(l->algebra, fw_arg_meta(l, 1)->sizes), l->out->sizes.at[1]);
+}
+
 static fw_value flattened(fw_lowering *l, fw_value x) {
     return fw_reshape(l->graph, x, FW_DIMS(fw_dims_product(l->algebra, shape_of(l, x))));
 }
@@ -298,6 +305,15 @@ static fw_value lower_masked_scatter(fw_lowering *l) {
     fw_value source = flattened(l, fw_arg_tensor(l, 2));
     fw_value place =
         zero_unless(l, mask, plus(l, fw_scan(l->graph, FW_OP_ADD, fw_cast(l->graph, mask, FW_I64), 0), -1));
+    fw_dims shape = shape_of(l, source);
+    if (!fw_expr_proves_le(l->algebra, FW_ONE, shape.at[0])) {
+        // The elements outside the mask read the source's first, so it gets a spare one after its last.
+        fw_value is_spare = both(l, mask, equal(l, place, fw_size(l->graph, place, shape.at[0])));
+        place = where(l, is_spare, number(l, place, -1), place);
+        source = fw_scatter(l->graph, FW_OP_NONE,
+                            fw_zeros(l, source, FW_DIMS(fw_expr_offset(l->algebra, shape.at[0], 1))), source,
+                            fw_dims_index(l->algebra, shape), NULL, 0);
+    }
     fw_value taken =
         fw_take_along(l, source, 0, fw_checked_index(l, place, shape_of(l, source).at[0], FW_FAULT_POSITION));
     return where(l, mask, taken, flattened(l, fw_broadcast(l->graph, fw_arg_tensor(l, 0), l->out->sizes)));
@@ -317,7 +333,8 @@ const fw_rule fw_indexing_rules[] = {
     {"index_fill.int_Scalar index_fill.int_Tensor", lower_index_copy, 0, NULL},
     {"embedding.default", lower_embedding, 0, NULL},
     {"embedding_dense_backward.default", lower_embedding_backward, 0, NULL},
-    {"_embedding_bag.default _embedding_bag_forward_only.default", lower_embedding_bag, 0, NULL},
+    {"_embedding_bag.default _embedding_bag_forward_only.default", lower_embedding_bag, 0,
+     offer_embedding_bag},
     {"take.default", lower_take, 0, NULL},
     {"put.default", lower_put, 0, NULL},
     {"masked_scatter.default", lower_masked_scatter, 0, NULL},

@@ -29,6 +29,7 @@ from fatwood._core import Fetch, Test
 from fatwood._pytorch import autograd, eager
 
 READ_ONLY = ("__closure__", "__func__", "fdel", "fget", "fset")
+MEMBERS = (property, classmethod, staticmethod)
 BY_IDENTITY = (Kind.FIXED, Kind.MODULE, Kind.CLASS, Kind.FUNCTION)
 
 
@@ -60,14 +61,25 @@ class Check:
     children: list["Check"] = field(default_factory=list)
 
     def all(self) -> Iterator["Check"]:
-        yield self
-        for child in self.children:
-            yield from child.all()
+        pending = [self]
+        while pending:
+            yield (check := pending.pop())
+            pending += reversed(check.children)
 
 
 @functools.cache
 def _sample(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     return torch.empty(0, dtype=dtype, device=device)
+
+
+def _subject_of(check: Check) -> str:
+    """What differs if it fails. A report's advice goes by the first words."""
+    if check.test is Test.TENSOR:
+        return f"the layout of the tensor {check.name}"
+    if check.fetch is Fetch.RESULT:
+        return f"the setting {check.name}"
+    is_number = check.test is Test.SYMBOL or type(check.expected) in (int, float) or check.key is repr
+    return f"the number {check.name}" if is_number and check.key is not id else check.name
 
 
 class Guards:
@@ -78,7 +90,7 @@ class Guards:
         checks = list(root.all())
         self.count = len(checks)
         # As thousands of strings they would pin the heap.
-        self._names = marshal.dumps([check.name for check in checks])
+        self._names = marshal.dumps(list(map(_subject_of, checks)))
         self._borrowed = list(
             {id(x): x for check in checks for x in (check.key, check.expected, check.keys)}.values()
         )
@@ -104,9 +116,7 @@ def _word_of(parent: Node, name: str) -> Word | None:
 
 
 def _is_fixed(node: Node) -> bool:
-    is_a_member = node.type in (property, classmethod, staticmethod) and bool(
-        node.parent and node.parent.owner
-    )
+    is_a_member = node.type in MEMBERS and bool(node.parent and node.parent.owner)
     return is_a_member or (node.kind in BY_IDENTITY and not is_known_by_parts(node))
 
 

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fatwood._bridge.encoding import Spec
+from fatwood._capture.record.counts import Wishes
 from fatwood._capture.record.inputs import Inputs
 from fatwood._capture.refusal import Refusal
 from fatwood._capture.watch.changes import Change
 from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.state import State
 from fatwood._core import Extent, Fetch
+from fatwood._pytorch import varying_dims
 from fatwood._pytorch.values import LARGEST_INT
 
 MOST_FAILURES = 4
@@ -27,6 +29,7 @@ class Symbols:
     numbers: dict[Node, int] = field(default_factory=dict)
     rules: dict[Node, list[Rule]] = field(default_factory=dict)  # For each size of a tensor, and each stride.
     items: dict[Node, int] = field(default_factory=dict)  # For the tensors whose values scalars.py reads.
+    counts: Wishes = field(default_factory=Wishes)
     _shared: dict[Observed, int] = field(default_factory=dict)
 
     def rules_of(self, node: Node, spec: Spec) -> list[Rule]:
@@ -46,6 +49,7 @@ class Symbols:
                 node: [(kind, places[n] if kind is Extent.SYMBOL else n) for kind, n in rules]
                 for node, rules in self.rules.items()
             },
+            counts=self.counts,
         )
 
     def add_tensor(self, node: Node, spec: Spec, observations: list[Observed]) -> None:
@@ -102,7 +106,7 @@ class History:
         """Adds a recording. Returns the sets of symbols to try, most first.
 
         The next call will meet what the `recurring` changes have left, so an int that they set varies
-        already.
+        already. So does a size that has been marked as dynamic.
         """
         if len(self.failures) >= MOST_FAILURES:
             return []
@@ -114,6 +118,12 @@ class History:
             node = change.node.edges.get((Fetch.KEY, change.key))
             if node and type(change.old) is type(change.new) is int and not seen[node.path]:
                 seen[node.path].append(change.new)
+        for node in inputs:
+            if not seen[node.path] and (dims := varying_dims(node.value)):
+                rank = len(inputs[node].spec.shape)
+                seen[node.path].append(
+                    tuple(~n if dim in dims and dim < rank else n for dim, n in enumerate(now[node.path]))
+                )
         for path, value in now.items():
             seen[path].append(value)
         everything, sizes = Symbols(), Symbols()

@@ -50,6 +50,7 @@ IMPLICIT_NAMES = (
     ),
     *eager.MODULE_TABLES,
 )
+TABLE_TYPES = (dict, collections.OrderedDict, set)
 EMPTY = ()  # There is only one, so its identity says nothing.
 FUNCTION_FIELDS = ("__code__", "__defaults__", "__kwdefaults__")
 
@@ -78,7 +79,7 @@ class State:
         self.computed_names: set[str] = set(IMPLICIT_NAMES)  # Those that have come from no bytecode.
         self.exposed: set[Node] = set()  # The namespaces of which every attribute is taken.
         self.logs: set[Node] = set()  # The lists whose items have no guards, as logs.py explains.
-        self.special_methods: set[int] = set()  # The identities of their code.
+        self.special_methods: dict[int, types.CodeType] = {}  # Their code, by its identity.
         self.stores: set[str] = set()  # The names that the user's code may have set.
         self.followed: set[Node] = set()  # The namespaces of which any attribute with such a name is taken.
         self.entered: dict[tuple[int, Node], types.CodeType] = {}  # By its identity and its globals.
@@ -302,6 +303,10 @@ class State:
     def _drain(self) -> None:
         while self._unopened:
             node = self._unopened.popleft()
+            if node.type in TABLE_TYPES and not node.value and node.is_module_table:
+                node.before = ()  # More than half of a model's objects are such.
+                self._add_class(node.type)
+                continue
             size = _length_of(node.value) if node.kind in CONTAINERS else 0
             if len(self.nodes) + size > MOST_NODES:
                 self._refuse(f"can reach more than {MOST_NODES} objects, through {node.path}")
@@ -468,7 +473,7 @@ class State:
             if name.startswith("__") and callable(value) and not _code_of_method(value):
                 self._take(namespace, name)
             elif name.startswith("__") and (code := _code_of_method(value)):
-                self.special_methods.add(id(code))
+                self.special_methods[id(code)] = code
         self._follow_names(namespace)
 
     # Namespaces.
