@@ -3,13 +3,14 @@
 import contextlib
 import gc
 import threading
+from pathlib import Path
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import fatwood
-from support import compiled, layers, needs_gpu, on_each_front_end
+from support import compiled, layers, needs_gpu, on_each_front_end, run_python
 
 pytestmark = [needs_gpu]
 
@@ -218,22 +219,28 @@ def test_no_large_block_of_the_recorded_step_stays_reserved():
         assert reserved() <= before + (128 << 20)
 
 
-def test_captured_operators_take_no_second_memory_when_the_workspace_moves():
+def convolve_after_a_move():
     def twice(x):
         for _ in range(2):
-            x = (x * 2).softmax(1).cumsum(1).sin()
-            x = torch.nn.functional.conv1d(x.double().view(256, 64, -1), weight).view_as(x).float()
+            x = torch.nn.functional.conv1d(x.sin(), weight)
         return x.sum()
 
-    x, weight = torch.rand(1 << 16, 256, device="cuda"), torch.rand(64, 64, 1, device="cuda").double()
+    x, weight = (torch.rand(size, device="cuda").double() for size in ((256, 64, 1024), (64, 64, 3)))
     run = fatwood.compile(twice, strict=True)
     for _ in range(CALLS):
         expected = run(x)
-    reserved()
-    _obstacle = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
-    before = fatwood.stats().cuda_graph_runs
-    assert_near(run(x), expected)
-    assert fatwood.stats().cuda_graph_runs == before + 1
+    moved, before, graph_runs = x.clone(), reserved(), fatwood.stats().cuda_graph_runs
+    assert_near(run(moved), expected)
+    assert fatwood.stats().cuda_graph_runs == graph_runs + 1
+    assert torch.cuda.memory_reserved() < before + x.nbytes
+
+
+def test_captured_operators_take_no_second_memory_when_addresses_change():
+    """ATen's operators are captured only in a process with no other thread."""
+    done = run_python(
+        "-c", "import test_cuda_graphs as t; t.convolve_after_a_move()", cwd=Path(__file__).parent
+    )
+    assert done.returncode == 0, done.stderr
 
 
 @contextlib.contextmanager

@@ -21,8 +21,9 @@ enum {
     RUNS_BEFORE_A_GRAPH = 2, // With the same built-in values.
     RUNS_PER_BUILD = 16,     // On average, once a segment has had its first MOST_VERSIONS builds.
     MOST_MISSES = 3,
-    RUNS_PER_RESET = 256, // Of the counts of misses.
-    STEPS_PER_MISS = 6,   // Any more that change at once are a new version, as for another batch size.
+    MOST_EARLY_BUILDS = 4, // Of graphs for addresses that may never recur.
+    RUNS_PER_RESET = 256,  // Of the counts of those two.
+    STEPS_PER_MISS = 6,    // Any more that change at once are a new version, as for another batch size.
     MOST_KEPT_BYTES = 1
         << 20, // A larger workspace is leased for each run, so that the host can use it between.
     MOST_SCRATCH_BYTES = 32 << 20, // A step that needs more is direct.
@@ -42,7 +43,7 @@ typedef struct {
     fw_context *context; // Owns all but the versions.
     fw_segment steps;
     version *versions;
-    uint32_t runs, credit;
+    uint32_t runs, credit, early_builds;
     uint8_t *misses; // For each step: how often it has been one of a few that met new values.
     int64_t *values; // Of the run in hand.
 } segment;
@@ -305,17 +306,15 @@ static version *new_version(const segment *s) {
     return made;
 }
 
-// Whether the segment has pooled memory, and only for workspaces that lay elsewhere, as it does once the host
-// has emptied its cache. Running step by step would then take that memory a second time, outside the pool.
-static bool has_moved(const segment *s) {
-    bool has_pool = false;
+// Whether a version with pooled memory differs from this run only in addresses, as after the host has emptied
+// its cache. A run with no graph would then take that memory a second time, outside the pool.
+static bool has_only_moved(const segment *s) {
     for (const version *known = s->versions; known; known = known->next) {
-        if (known->values[FW_VALUE_WORKSPACE] == s->values[FW_VALUE_WORKSPACE]) {
-            return false;
+        if (known->pool && has_same_sizes(s, known)) {
+            return true;
         }
-        has_pool |= known->pool && has_same_sizes(s, known);
     }
-    return has_pool;
+    return false;
 }
 
 // The version with the run's built-in values, which is added if need be. NULL when memory is out.
@@ -336,7 +335,8 @@ static version *find_version(const replay *r) {
             free_versions(r->graphs, r->run->host, last);
         }
         found = new_version(s);
-        if (found && has_moved(s)) {
+        if (found && s->early_builds < MOST_EARLY_BUILDS && has_only_moved(s)) {
+            s->early_builds++;
             found->runs = RUNS_BEFORE_A_GRAPH;
         }
     }
@@ -509,6 +509,7 @@ static bool try_graph(const replay *r, bool *is_launched) {
     s->credit = FW_MIN(s->credit + 1, MOST_VERSIONS * RUNS_PER_BUILD);
     if (++s->runs % RUNS_PER_RESET == 0) {
         memset(s->misses, 0, s->steps.end - s->steps.first);
+        s->early_builds = 0;
     }
     fw_read_values(r->device, &s->steps, s->values);
     version *known = find_version(r);
