@@ -67,6 +67,7 @@ ABOUT_ROUTINES = {
     "passes/fuse_epilogues.c": {"matmul"},
     "passes/gelu.c": {"matmul"},
     "passes/inline_scores.c": {"attention", "flex_attention"},
+    "passes/mark_compared.c": {"matmul"},
     "passes/merge_low_rank.c": {"matmul"},
     "passes/narrow_attention.c": {"flex_attention"},
     "passes/narrow_matmuls.c": {"matmul"},
