@@ -47,7 +47,10 @@ typedef struct {
 
 // The attributes that events.c reads.
 #define FW_EVENT_NAMES(X) \
-    X(blind_depth) X(skipped) X(idle) X(own) X(reflective) X(on_event) X(state) X(special_methods) X(calls) X(harmless) X(f_back) X(f_code) X(f_globals)
+    X(blind_depth)        \
+    X(skipped)            \
+    X(idle)               \
+    X(own) X(reflective) X(on_event) X(state) X(special_methods) X(calls) X(harmless) X(f_back) X(f_globals)
 
 typedef struct {
 #define X(name) PyObject *name;
@@ -182,6 +185,10 @@ PyObject *fw_overlaps_hold(PyObject *module, PyObject *args);
 PyObject *fw_describe(PyObject *module, PyObject *args);
 PyObject *fw_instruction_set_name(PyObject *module, PyObject *unused);
 PyObject *fw_multiply_rate(PyObject *module, PyObject *unused);
+
+// cache.c
+PyObject *fw_read_cached(PyObject *module, PyObject *args);
+PyObject *fw_write_cached(PyObject *module, PyObject *args);
 PyObject *fw_cache_directory(PyObject *module, PyObject *home);
 PyObject *fw_is_cache_entry(PyObject *module, PyObject *name);
 
@@ -211,6 +218,7 @@ void fw_write_progress(const fw_repetition *loop, PyObject *record); // An excep
 
 // events.c
 void fw_intern_event_names(fw_event_names *names); // An exception may be set.
+PyObject *fw_identity(PyObject *module, PyObject *object);
 PyObject *fw_filter_event(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 // generators.c

@@ -6,7 +6,7 @@ each expression, and it remembers its answers. What has been assumed once stays 
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import sympy
@@ -70,9 +70,14 @@ for _names, _remembered in ((ARITHMETIC, _remembered_arithmetic), (QUESTIONS, _r
         setattr(_Node, _name, _remembered(_name))
 
 
+class _Shapes(ShapeEnv):
+    def _get_user_frame(self) -> None:
+        """It is only for messages, and the search for it imports all of AOTAutograd."""
+
+
 class SymbolTable:
     def __init__(self) -> None:
-        self.shapes = ShapeEnv(duck_shape=False)
+        self.shapes = _Shapes(duck_shape=False)
         # Each one's place in a list of their values, and its stage.
         self.symbols: dict[Any, tuple[int, int]] = {}
         self._nodes: dict[Any, _Node] = {}
@@ -156,12 +161,6 @@ class SymbolTable:
     @staticmethod
     def functions() -> dict[str, Any]:
         return {"ToFloat": float, **symbolic_shapes.SYMPY_INTERP}  # Torch 2.4 leaves it out.
-
-    def formula(self, expression: Any) -> Callable[[Sequence[Any]], Any]:
-        function: Callable[[Sequence[Any]], Any] = eval(
-            f"lambda s: {self.text_of(expression)}", self.functions()
-        )
-        return function
 
 
 def is_sum_of_products(size: Any) -> bool:

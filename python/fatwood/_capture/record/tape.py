@@ -19,7 +19,7 @@ from fatwood._bridge.pairs import pairs_of
 from fatwood._bridge.steps import Imposed
 from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.origins import user_line
-from fatwood._core import Route
+from fatwood._core import Route, id
 from fatwood._pytorch import eager
 
 UNSEEN = object()  # The example of a value that only steps look into.
@@ -144,7 +144,9 @@ class Tape:
     def _append(self, name: str, target: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Value:
         count = self._counts[name]
         self._counts[name] += 1
-        return _pytorch.append_call(self.graph, f"{name}_{count}" if count else name, target, args, kwargs)
+        return _pytorch.append_node(
+            self.graph, "call_function", f"{name}_{count}" if count else name, target, args, kwargs
+        )
 
     def add_step(self, call: Callable[..., Any], args: Any, example: Any, *, is_guard: bool = False) -> Value:
         value = self.add(_step, args, {}, example)
