@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import resource
 import sys
+import tempfile
 import time
 import warnings
 from multiprocessing.connection import wait
@@ -117,4 +118,6 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["FATWOOD_CACHE_DIR"] = folder  # So that no earlier run has a bearing.
+        sys.exit(main())
