@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,7 +26,7 @@ FILTERS = {
 }
 
 # These act at one length of the text. Each has its tokens, that length, and whether it forces or bans them.
-AT_ONE_LENGTH = {
+AT_ONE_LENGTH: dict[str, Callable[[Any], tuple[Any, int, bool]]] = {
     "ForcedBOSTokenLogitsProcessor": lambda given: (given.bos_token_id, 1, True),
     "ForcedEOSTokenLogitsProcessor": lambda given: (given.eos_token_id, given.max_length - 1, True),
     "SuppressTokensAtBeginLogitsProcessor": lambda given: (
