@@ -107,6 +107,10 @@ uint32_t fw_product_flags(const fw_lowering *l);
 void fw_note_quantized(fw_lowering *l, fw_value matrix, const fw_quantized *weight);
 const fw_quantized *fw_find_quantized(const fw_lowering *l, fw_value matrix); // NULL if it is none.
 
+// Whether the right operand of a matmul, [1, K, N], is provably a weight in a format of graph/formats.h. If so,
+// it gives the weight, and FW_QUANTIZED_UNTRANSPOSED or 0.
+bool fw_recognize_weight(fw_lowering *l, fw_value operand, fw_quantized *weight, uint32_t *flags);
+
 // A Philox key for this call alone: i64 with no dimensions, drawn anew at each run.
 fw_value fw_random_key(fw_lowering *l);
 

@@ -34,6 +34,8 @@ struct fw_trace {
     fw_value seeds[FW_MAX_DEVICES];
     FW_VECTOR(fw_quantized) weights;
     fw_map weight_numbers; // By the value that each one is when decomposed.
+    fw_graph *patterns;    // Of recognize.c, or NULL,
+    fw_map formats;        // and what it has found for each.
     uint32_t key_count;
     // The key and the offset of a reservation that later draws may extend, as long as no other call can draw.
     bool is_reserving;

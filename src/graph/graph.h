@@ -61,7 +61,7 @@ typedef struct {
     union {
         fw_scalar scalar;  // constant
         double scale;      // attention, cutoff, matmul, skinny
-        double block_size; // quantized
+        double block_size; // dequantize, quantized
     };
     union {
         fw_dims exprs;

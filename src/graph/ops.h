@@ -136,6 +136,7 @@ typedef enum {
 #define FW_ROUTINES(X)                                    \
     X(MATMUL, matmul, FW_PRODUCT, YES, YES)               \
     X(QUANTIZED, quantized, FW_PRODUCT, YES, YES)         \
+    X(DEQUANTIZE, dequantize, 0, NO, YES)                 \
     X(SKINNY, skinny, FW_PRODUCT, NO, YES)                \
     X(GROUPED, grouped, FW_PRODUCT, NO, YES)              \
     X(CONVOLVE, convolve, FW_PRODUCT, YES, YES)           \

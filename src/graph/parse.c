@@ -1,4 +1,5 @@
 // Reads the text form that text.h specifies, a statement at a time, on top of the tokens of reader.h.
+#include "graph/formats.h"
 #include "graph/reader.h"
 #include "graph/routine.h"
 #include "graph/text.h"
@@ -175,6 +176,15 @@ static uint32_t read_call(parser *parse, const fw_window *windows) {
     return parse->graph->calls.count - 1;
 }
 
+static uint32_t read_format(fw_reader *in) {
+    for (fw_format_number format = 1; format < FW_FORMAT_COUNT; format++) {
+        if (fw_read_accept(in, fw_format_names[format])) {
+            return fw_format_flags(format, FW_F32);
+        }
+    }
+    fw_read_fail(in, "expected the format of a weight");
+}
+
 static void read_routine_attributes(fw_reader *in, fw_node *node) {
     const fw_attribute *list = fw_definition_of(node->op)->attributes;
     for (const fw_attribute *at = list; at < list + FW_MOST_ATTRIBUTES && at->word; at++) {
@@ -182,6 +192,10 @@ static void read_routine_attributes(fw_reader *in, fw_node *node) {
             node->flags |= fw_read_accept(in, at->word) ? at->flag : 0;
         } else if (at->kind == FW_TEXT_OPTIONAL_REAL) {
             node->scale = fw_read_accept(in, at->word) ? fw_read_real(in) : 0;
+        } else if (at->kind == FW_TEXT_COUNT) {
+            node->flags |= fw_read_accept(in, at->word) ? fw_read_below(in, at->flag + 1) : 0;
+        } else if (at->kind == FW_TEXT_FORMAT) {
+            node->flags |= fw_read_accept(in, at->word) ? read_format(in) : 0;
         } else if (at->kind == FW_TEXT_DIMS) {
             fw_read_expect(in, at->word);
             node->window = fw_read_dims(in);

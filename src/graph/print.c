@@ -1,4 +1,5 @@
 // Writes a graph in the text form that text.h specifies.
+#include "graph/formats.h"
 #include "graph/routine.h"
 #include "graph/text.h"
 
@@ -115,6 +116,14 @@ static void print_call(const printer *out, const fw_call *call) {
     print_flag(out, "guard", call->is_guard);
 }
 
+static void print_field(const printer *out, const fw_attribute *attribute, uint32_t field) {
+    if (field && attribute->kind == FW_TEXT_COUNT) {
+        fw_print(out->text, " %s %u", attribute->word, field);
+    } else if (field) {
+        fw_print(out->text, " %s %s", attribute->word, fw_format_names[fw_format_in(field)]);
+    }
+}
+
 static void print_routine_attributes(const printer *out, const fw_node *node) {
     const fw_attribute *list = fw_definition_of(node->op)->attributes;
     for (const fw_attribute *at = list; at < list + FW_MOST_ATTRIBUTES && at->word; at++) {
@@ -122,6 +131,8 @@ static void print_routine_attributes(const printer *out, const fw_node *node) {
             print_flag(out, at->word, node->flags & at->flag);
         } else if (at->kind == FW_TEXT_WHOLE) {
             fw_print(out->text, " %s %.0f", at->word, node->block_size);
+        } else if (at->kind == FW_TEXT_COUNT || at->kind == FW_TEXT_FORMAT) {
+            print_field(out, at, node->flags & at->flag);
         } else if (at->kind == FW_TEXT_DIMS) {
             fw_print(out->text, " %s", at->word);
             print_dims(out, " ", node->window);

@@ -21,6 +21,8 @@ typedef struct {
         FW_TEXT_REAL,          // The word and `scale`.
         FW_TEXT_OPTIONAL_REAL, // The same, left out if that is 0.
         FW_TEXT_WHOLE,         // The word and `block_size`.
+        FW_TEXT_COUNT,         // The word and the lowest bits of `flags`, which `flag` masks, unless they are 0.
+        FW_TEXT_FORMAT,        // The word and the name of the format in `flags`, if there is one (formats.h).
         FW_TEXT_DIMS,          // The word and `window`.
     } kind;
     uint32_t flag;

@@ -57,6 +57,7 @@ fw_value fw_find_skinny(const fw_rewriter *at, const fw_node *node) {
                       .operands = operands};
     if (is_quantized) {
         skinny.window = FW_DIMS(fw_expr_int(graph->algebra, (int64_t)node->block_size));
+        skinny.flags = node->flags & FW_FORMAT_FLAGS;
     } else {
         operands[1] =
             is_known_at_start(at->source, node->shape.at[1]) ? stored_weight(graph, operands[1]) : FW_NONE;

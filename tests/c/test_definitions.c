@@ -27,6 +27,8 @@ static const struct {
     {LEFT "b = input 1 : f32[1, 64, 5]\n", "matmul(v0, v1) backward logits : f32[1, 3, 5]"},
     {LEFT "codes = input 1 : i8[320]\n scales = input 2 : f32[5]\n",
      "quantized(v0, v1, v2) block 64 : f32[1, 3, 5]"},
+    {"codes = input 0 : i32[64]\n scales = input 1 : f16[16]\n zeros = input 2 : i32[2]\n",
+     "dequantize(v0, v1, v2) block 32 format uint4 in_f16 copy 3 : bf16[8, 64]"},
     {LEFT "w = input 1 : f32[5, 64]\n bias = input 2 : f32[5]\n gain = input 3 : f32[64]\n",
      "skinny(v0, v1, v2, v3) block [] biased normed epsilon 0.25 : f32[1, 3, 5]"},
     {LEFT "w = input 1 : f32[4, 64, 5]\n ends = input 2 : i32[4]\n",

@@ -24,6 +24,7 @@ from fatwood._bridge.pairs import Pairs, may_be_pairs, pairs_of
 from fatwood._bridge.saved import Alias, Kept, Saved, root_of
 from fatwood._bridge.sizes import Sizes, UnknownSizeError, in_binding_order, origin_of
 from fatwood._bridge.steps import HostStep, Imposed, Symbolic, Traced, number_at
+from fatwood._bridge.unpacking import FROM_E4M3, LITERAL, literal_of, read_as_bytes
 from fatwood._core import Route, Tag
 from fatwood._options import Options
 from fatwood._pytorch import generators
@@ -160,12 +161,14 @@ class Tracer:
         self._kept: dict[Node, Traced] = {}
         self._values: dict[Node, Any] = {}
         self._has_pairs = may_be_pairs(module.graph, forward_outputs)
+        self._bytes = read_as_bytes(module.graph)
         for node in module.graph.nodes:
             if node.op == "placeholder" and not _pytorch.is_tangent(node):
                 self.sizes.bind_lone_symbols(node.meta.get("val"))
         for node in in_binding_order(module.graph):
             self._values[node] = getattr(self, f"_trace_{node.op}")(node)
-        del self._values, self._kept, self._input_numbers, self._saved  # They would keep the nodes alive.
+        # They would keep the nodes alive.
+        del self._values, self._kept, self._input_numbers, self._saved, self._bytes
 
     def _input(self, example: Any, *roles: bool) -> Any:
         """The roles are whether it is a tangent, and whether the caller may overwrite it after the run."""
@@ -185,7 +188,15 @@ class Tracer:
         self._input_numbers[node] = self._input_count
         if alias := self._saved.alias_of(node):
             self.aliases[self._input_count] = alias
-        return self._input(node.meta.get("val"), _pytorch.is_tangent(node), node in self._saved.volatile)
+        example = self._bytes.get(node, node.meta.get("val"))
+        value = self._input(example, _pytorch.is_tangent(node), node in self._saved.volatile)
+        return self._spelled_out(node, node.meta.get("constant")) or value
+
+    def _spelled_out(self, node: Node, constant: torch.Tensor | None) -> Any:
+        if constant is None or not (values := literal_of(constant)):
+            return None
+        described = _pytorch.describe_operator(LITERAL)
+        return self._call(node, LITERAL, {0: values}, constant, described, is_bookkeeping=False)
 
     def _backward_operand(self, node: Node) -> Any:
         """One that lies in memory which the caller can reach is read from there."""
@@ -213,6 +224,10 @@ class Tracer:
         value = operator.attrgetter(str(node.target))(self._module)
         if not isinstance(value, torch.Tensor):
             return value
+        if all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users) and (
+            literal := self._spelled_out(node, value)
+        ):
+            return literal
         self.constants.append(value)
         return self._input(value, False, False)
 
@@ -249,7 +264,9 @@ class Tracer:
         value_of = self._backward_operand if node in self._saved.readers else self._values.__getitem__
         given: Any = map_arg((node.args, node.kwargs), value_of)
         args, kwargs = given
-        target, example = node.target, node.meta.get("val")
+        target, example = node.target, self._bytes.get(node, node.meta.get("val"))
+        if node not in self._bytes and node.args and isinstance(node.args[0], Node) and node.args[0] in self._bytes:
+            target, kwargs = FROM_E4M3, {}
         assert callable(target)
         if target is operator.getitem and isinstance(args[0], list):
             return args[0][args[1]]

@@ -1,5 +1,6 @@
 // New tensors, and copies. Eager's account of the result already has the type, device and strides.
 #include "aten/families/common.h"
+#include "graph/bits.h"
 
 static fw_value lower_empty(fw_lowering *l) {
     return fw_undefined(l->graph, l->out->dtype, l->device, l->out->sizes);
@@ -20,23 +21,6 @@ static fw_value lower_copy(fw_lowering *l) {
     return fw_cast(l->graph, x, l->out->dtype);
 }
 
-static fw_value with_bits(fw_lowering *l, fw_op op, fw_value x, int64_t bits) {
-    return binary(l, op, x, fw_integer(l->graph, x, bits));
-}
-
-// The f32 with the value of the f16 in the low bits of an i32. No step meets a subnormal number.
-static fw_value from_f16_bits(fw_lowering *l, fw_value bits) {
-    enum { LEAST_NORMAL = 0x400, INFINITE = 0x7c00, SHIFT = 13, EXPONENT_BIAS = (127 - 15) << 23 };
-    fw_value magnitude = with_bits(l, FW_OP_AND, bits, 0x7fff);
-    fw_value moved = with_bits(l, FW_OP_ADD, with_bits(l, FW_OP_SHL, magnitude, SHIFT), EXPONENT_BIAS);
-    fw_value is_finite = with_bits(l, FW_OP_LT, magnitude, INFINITE);
-    moved = where(l, is_finite, moved, with_bits(l, FW_OP_ADD, moved, EXPONENT_BIAS));
-    fw_value is_small = with_bits(l, FW_OP_LT, magnitude, LEAST_NORMAL);
-    fw_value small = fw_bitcast(l->graph, times(l, fw_cast(l->graph, magnitude, FW_F32), 0x1p-24), FW_I32);
-    fw_value sign = with_bits(l, FW_OP_SHL, with_bits(l, FW_OP_AND, bits, 0x8000), 16);
-    return fw_bitcast(l->graph, binary(l, FW_OP_OR, sign, where(l, is_small, small, moved)), FW_F32);
-}
-
 // Neighbouring bytes as one element of two or four, as the scales lie in the blocks of a GGUF weight.
 static fw_value join_bytes(fw_lowering *l, fw_value bytes) {
     fw_dims shape = l->out->sizes;
@@ -47,15 +31,27 @@ static fw_value join_bytes(fw_lowering *l, fw_value bytes) {
     for (int n = 0; n < count; n++) {
         fw_dims map = fw_dims_with(index, shape.rank - 1, fw_expr_offset(l->algebra, first, n));
         fw_value byte =
-            with_bits(l, FW_OP_SHL, fw_widen(l->graph, fw_view(l->graph, bytes, shape, map)), 8 * n);
+            fw_with_integer(l->graph, FW_OP_SHL, fw_widen(l->graph, fw_view(l->graph, bytes, shape, map)), 8 * n);
         bits = n ? binary(l, FW_OP_OR, bits, byte) : byte;
     }
     switch (l->out->dtype) {
-    case FW_F16: return from_f16_bits(l, bits);
-    case FW_BF16: return fw_bitcast(l->graph, with_bits(l, FW_OP_SHL, bits, 16), FW_F32);
+    case FW_F16: return fw_from_f16_bits(l->graph, bits);
+    case FW_BF16: return fw_bitcast(l->graph, fw_with_integer(l->graph, FW_OP_SHL, bits, 16), FW_F32);
     case FW_F32: return fw_bitcast(l->graph, bits, FW_F32);
     default: return fw_cast(l->graph, bits, l->out->dtype);
     }
+}
+
+// The other way round, as compressed-tensors takes its words apart.
+static fw_value split_word(fw_lowering *l, fw_value words) {
+    fw_dims shape = l->out->sizes;
+    fw_dims index = fw_dims_index(l->algebra, shape);
+    fw_expr count = fw_expr_int(l->algebra, fw_dtype_bytes(dtype_of(l, words)));
+    fw_expr byte = index.at[shape.rank - 1];
+    fw_dims map = fw_dims_with(index, shape.rank - 1, fw_expr_div(l->algebra, byte, count));
+    fw_value word = fw_widen(l->graph, fw_view(l->graph, words, shape, map));
+    fw_value shift = positions(l, shape, fw_expr_scale(l->algebra, fw_expr_mod(l->algebra, byte, count), 8));
+    return fw_cast(l->graph, binary(l, FW_OP_SHR, word, fw_cast(l->graph, shift, dtype_of(l, word))), l->out->dtype);
 }
 
 static fw_value lower_bitcast(fw_lowering *l) {
@@ -65,11 +61,31 @@ static fw_value lower_bitcast(fw_lowering *l) {
     if (from == FW_U8 && (fw_dtype_bytes(to) == 2 || fw_dtype_bytes(to) == 4)) {
         return join_bytes(l, x);
     }
+    if (fw_is_integer(from) && fw_dtype_bytes(from) > 1 && (to == FW_U8 || to == FW_I8)) {
+        return split_word(l, x);
+    }
     bool keeps_bits = from == to || (fw_is_integer(from) && fw_is_integer(to));
     if (fw_dtype_bytes(from) != fw_dtype_bytes(to) || (!keeps_bits && fw_dtype_bytes(to) < 4)) {
         fw_decline(l, "it reinterprets bytes as a type that has other registers");
     }
     return keeps_bits ? x : fw_bitcast(l->graph, x, to);
+}
+
+// A short vector of integers that the program has spelled out, such as the shifts that unpack a weight.
+static fw_value lower_literal(fw_lowering *l) {
+    const fw_arg *list = fw_arg_at(l, 0);
+    fw_value places = fw_position_along(l, l->out->sizes, 0);
+    fw_value vector = FW_NONE;
+    for (uint32_t n = 0; n < list->count; n++) {
+        fw_value item = fw_item_as(l, &list->items[n], l->out->dtype);
+        vector = n ? where(l, equal(l, places, number(l, places, n)), item, vector) : item;
+    }
+    return vector;
+}
+
+// The operand has the bytes of a tensor of float8_e4m3fn.
+static fw_value lower_from_e4m3(fw_lowering *l) {
+    return fw_from_e4m3_bits(l->graph, fw_arg_wide(l, 0));
 }
 
 // The detail counts the arguments among the start, the end and the step.
@@ -128,6 +144,8 @@ const fw_rule fw_creation_rules[] = {
     {"copy.default full.default full_like.default fill.Scalar fill.Tensor", lower_copy, 1, NULL},
     {"new_full.default", lower_copy, 2, NULL},
     {"view.dtype", lower_bitcast, 0, NULL},
+    {"fatwood.literal.default", lower_literal, 0, NULL},
+    {"fatwood.from_e4m3.default", lower_from_e4m3, 0, NULL},
     {"arange.default", lower_arange, 1, NULL},
     {"arange.start", lower_arange, 2, NULL},
     {"arange.start_step", lower_arange, 3, NULL},

@@ -1,5 +1,6 @@
 // The operators of bitsandbytes, and matmuls with weights of 4 or 8 bits.
 #include "aten/families/common.h"
+#include "graph/routines/dequantize.h"
 
 enum { CODES = 16, FEWEST_IN_BLOCK = 32, MOST_IN_BLOCK = 4096 };
 
@@ -186,6 +187,24 @@ static fw_value lower_product_with_bytes(fw_lowering *l) {
     return product(l, fw_arg_tensor(l, 0), &weight, 0);
 }
 
+// Only a GPU has this operator. torchao gives it eight inner tiles, and any other number fails to suit the format.
+static fw_value lower_product_with_tiles(fw_lowering *l) {
+    enum { CODES_AT = 1, GROUP_AT = 2, SCALES_AT = 3, TILE_ROWS = 8, TILE_COLUMNS = 128 };
+    fw_dims tiles = fw_arg_meta(l, CODES_AT)->sizes;
+    fw_quantized weight = {.count = FW_QUANTIZED_SCALES + 1,
+                           .rows = fw_expr_scale(l->algebra, tiles.at[0], TILE_ROWS),
+                           .columns = fw_expr_scale(l->algebra, tiles.at[1], TILE_COLUMNS),
+                           .block = fw_arg_int(l, GROUP_AT),
+                           .format = fw_format_flags(FW_FORMAT_tiles, FW_BF16)};
+    weight.parts[FW_QUANTIZED_CODES] = flat_operand(l, CODES_AT, FW_I32, fw_dims_product(l->algebra, tiles));
+    weight.parts[FW_QUANTIZED_SCALES] =
+        flat_operand(l, SCALES_AT, FW_BF16, fw_dims_product(l->algebra, fw_arg_meta(l, SCALES_AT)->sizes));
+    if (tiles.rank != 4 || !fw_suits_format(l->graph, &weight)) {
+        fw_decline(l, "its weight is in a layout that Fatwood does not know");
+    }
+    return product(l, fw_arg_tensor(l, 0), &weight, 0);
+}
+
 // Through casts to floats, which round no more than the matmul's own type would.
 static fw_value before_casts(const fw_lowering *l, fw_value x) {
     const fw_node *node = fw_node_of(l->graph, x);
@@ -210,25 +229,36 @@ static bool is_scaled_bytes(fw_lowering *l, fw_value matrix, fw_quantized *weigh
     return false;
 }
 
-fw_value fw_product_with_quantized(fw_lowering *l, fw_value a, fw_value b) {
-    fw_graph *graph = l->graph;
-    const fw_node *view = fw_node_of(graph, b);
-    fw_value matrix = fw_is_plain_view(view) ? before_casts(l, view->operands[0]) : b;
-    const fw_quantized *known = fw_find_quantized(l, matrix);
-    fw_quantized weight = known ? *known : (fw_quantized){0};
-    if (l->out->dtype == FW_F64 || view->shape.at[0] != FW_ONE || matrix == b ||
-        (!known && !is_scaled_bytes(l, matrix, &weight))) {
-        return FW_NONE;
+// Whether the right operand of a matmul is one of bitsandbytes' weights, or bytes with a scale for each row.
+static bool is_known_weight(fw_lowering *l, fw_value operand, fw_quantized *weight, uint32_t *flags) {
+    fw_node view = *fw_node_of(l->graph, operand);
+    if (!fw_is_plain_view(&view)) {
+        return false;
     }
-    fw_dims index = fw_dims_index(l->algebra, view->shape);
-    for (int is_untransposed = 0; is_untransposed < 2; is_untransposed++) {
-        int row = is_untransposed ? 1 : 2;
-        if (fw_dims_equal(view->map, FW_DIMS(index.at[row], index.at[3 - row])) &&
-            view->shape.at[row] == weight.rows && view->shape.at[3 - row] == weight.columns) {
-            return product(l, a, &weight, is_untransposed ? FW_QUANTIZED_UNTRANSPOSED : 0);
+    fw_value matrix = before_casts(l, view.operands[0]);
+    const fw_quantized *known = fw_find_quantized(l, matrix);
+    if (known) {
+        *weight = *known;
+    } else if (!is_scaled_bytes(l, matrix, weight)) {
+        return false;
+    }
+    fw_dims index = fw_dims_index(l->algebra, view.shape);
+    for (int row = 2; row > 0; row--) {
+        if (fw_dims_equal(view.map, FW_DIMS(index.at[row], index.at[3 - row])) &&
+            view.shape.at[row] == weight->rows && view.shape.at[3 - row] == weight->columns) {
+            *flags = row == 1 ? FW_QUANTIZED_UNTRANSPOSED : 0;
+            return true;
         }
     }
-    return FW_NONE;
+    return false;
+}
+
+fw_value fw_product_with_quantized(fw_lowering *l, fw_value a, fw_value b) {
+    fw_quantized weight = {0};
+    uint32_t flags = 0;
+    bool is_quantized = l->out->dtype != FW_F64 && shape_of(l, b).at[0] == FW_ONE &&
+                        (is_known_weight(l, b, &weight, &flags) || fw_recognize_weight(l, b, &weight, &flags));
+    return is_quantized ? product(l, a, &weight, flags) : FW_NONE;
 }
 
 const fw_rule fw_quantized_rules[] = {
@@ -237,5 +267,6 @@ const fw_rule fw_quantized_rules[] = {
     {"bitsandbytes.dequantize_4bit.default", lower_dequantize, 0, NULL},
     {"bitsandbytes.dequantize_blockwise.default", lower_decode_blocks, 0, NULL},
     {"_weight_int8pack_mm.default", lower_product_with_bytes, 0, NULL},
+    {"_weight_int4pack_mm.default", lower_product_with_tiles, 0, NULL},
     {0},
 };

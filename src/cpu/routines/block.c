@@ -6,22 +6,27 @@
 
 enum { UNEXPANDED_ROWS = 8, SPARE_ROWS = 3 };
 
-static int bits_of(const fw_matrix *matrix) {
-    return matrix->codes && matrix->codes->table ? 4 : 8 * fw_dtype_bytes(matrix->dtype);
+// How many bytes so many of its elements take.
+static int64_t bytes_in(const fw_matrix *matrix, int64_t elements) {
+    if (matrix->codes && matrix->codes->format) {
+        const fw_block_format *format = &fw_block_formats[fw_format_in(matrix->codes->format)];
+        return elements * format->bytes / format->elements;
+    }
+    return matrix->codes && matrix->codes->table ? elements / 2 : elements * fw_dtype_bytes(matrix->dtype);
 }
 
 static const char *element_of(const fw_matrix *matrix, int64_t row, int64_t column) {
     const char *start = matrix->codes ? (const void *)matrix->codes->codes : matrix->data;
-    return start +
-           (matrix->first + row * matrix->row_stride + column * matrix->column_stride) * bits_of(matrix) / 8;
+    return start + bytes_in(matrix, matrix->first + row * matrix->row_stride + column * matrix->column_stride);
 }
 
 static void pack_codes(const fw_simd *simd, fw_packing *packing, fw_matrix from, int64_t rows,
                        int64_t columns) {
+    fw_expansion *expand = from.codes->format ? simd->expand_format : simd->expand;
     if (from.column_stride == 1) {
-        simd->expand(packing->panel, simd->tile_columns, from.codes, from.first, rows, columns);
+        expand(packing->panel, simd->tile_columns, from.codes, from.first, rows, columns);
     } else {
-        simd->expand(packing->decoded, rows, from.codes, from.first, columns, rows);
+        expand(packing->decoded, rows, from.codes, from.first, columns, rows);
         simd->transpose(packing->panel, simd->tile_columns, packing->decoded, rows, columns, rows);
     }
 }
@@ -128,14 +133,18 @@ static void multiply_codes(const fw_simd *simd, const fw_product *p, fw_packing 
     _Static_assert(FW_COUNT(packing->rows) >= FW_LONGEST_CODE_ROW, "one row fits");
     int64_t most = FW_MIN(FW_CODE_ROWS, (int64_t)FW_COUNT(packing->rows) / p->depth);
     for (int64_t row = 0; row < p->rows; row += most) {
-        fw_code_product part = {.x = (const float *)p->a.data + row * p->depth,
+        fw_code_product part = {.x = (const void *)element_of(&p->a, row, 0),
                                 .out = p->out + row * p->out_stride,
                                 .spare = packing->rows,
                                 .rows = FW_MIN(most, p->rows - row),
                                 .first = p->b.first / p->depth,
                                 .columns = p->columns,
                                 .out_stride = p->out_stride};
-        simd->dot_codes(&part, p->b.codes);
+        if (p->a.dtype != FW_F32) { // Only with a format, which needs no spare memory.
+            simd->widen(packing->rows, part.x, p->a.dtype, part.rows * p->depth);
+            part.x = packing->rows;
+        }
+        (p->b.codes->format ? simd->dot_format : simd->dot_codes)(&part, p->b.codes);
     }
 }
 
@@ -164,11 +173,10 @@ static int64_t aim_fetch(const fw_simd *simd, fw_tile *tile, const fw_product *p
     int64_t depth = FW_MIN(tile->depth, p->depth + p->further - k);
     int64_t columns = FW_MIN(width, p->columns - column);
     fw_matrix next = fw_matrix_corner(simd, p->b, k, column);
-    int bits = bits_of(&next);
     bool is_by_rows = next.column_stride == 1;
     tile->fetch = element_of(&next, 0, 0);
-    tile->fetch_run_lines = fw_ceil_div((is_by_rows ? columns : depth) * bits, 8 * 64);
-    tile->fetch_stride = (is_by_rows ? next.row_stride : next.column_stride) * bits / 8;
+    tile->fetch_run_lines = fw_ceil_div(bytes_in(&next, is_by_rows ? columns : depth), 64);
+    tile->fetch_stride = bytes_in(&next, is_by_rows ? next.row_stride : next.column_stride);
     return is_by_rows ? depth : columns;
 }
 

@@ -2,6 +2,9 @@
 #include "cpu/routines/simd.h"
 
 static bool covers(const fw_graph *graph, const fw_node *node) {
+    if (fw_format_in(node->flags)) {
+        return node->dtype != FW_F64 && fw_block_formats[fw_format_in(node->flags)].kind != FW_TILED_INTEGERS;
+    }
     return node->dtype == FW_F32 && fw_has_regular_weight(graph, node) &&
            !(node->flags & FW_QUANTIZED_INTERLEAVED && node->flags & FW_QUANTIZED_UNTRANSPOSED);
 }
@@ -9,17 +12,25 @@ static bool covers(const fw_graph *graph, const fw_node *node) {
 static fw_codes codes_of(const fw_routine *routine, const fw_array *arrays) {
     const fw_array *parts = arrays + 1;
     bool is_untransposed = routine->flags & FW_QUANTIZED_UNTRANSPOSED;
+    fw_codes codes = {.codes = parts[FW_QUANTIZED_CODES].data,
+                      .scales = parts[FW_QUANTIZED_SCALES].data,
+                      .rows = arrays[is_untransposed].sizes[2],
+                      .columns = arrays[!is_untransposed].sizes[2],
+                      .block = (int64_t)routine->scale,
+                      .is_interleaved = routine->flags & FW_QUANTIZED_INTERLEAVED,
+                      .format = routine->flags & FW_FORMAT_FLAGS,
+                      .scale_dtype = parts[FW_QUANTIZED_SCALES].dtype,
+                      .dtype = arrays[0].dtype};
+    if (codes.format) {
+        codes.zeros = parts[FW_QUANTIZED_ZEROS].data;
+        return codes;
+    }
     const float *offset = parts[FW_QUANTIZED_SCALE_OFFSET].data;
-    return (fw_codes){parts[FW_QUANTIZED_CODES].data,
-                      parts[FW_QUANTIZED_SCALES].data,
-                      parts[FW_QUANTIZED_TABLE].data,
-                      parts[FW_QUANTIZED_SCALE_TABLE].data,
-                      parts[FW_QUANTIZED_SCALE_FACTORS].data,
-                      offset ? *offset : 0,
-                      arrays[is_untransposed].sizes[2],
-                      arrays[!is_untransposed].sizes[2],
-                      (int64_t)routine->scale,
-                      routine->flags & FW_QUANTIZED_INTERLEAVED};
+    codes.table = parts[FW_QUANTIZED_TABLE].data;
+    codes.scale_table = parts[FW_QUANTIZED_SCALE_TABLE].data;
+    codes.scale_factors = parts[FW_QUANTIZED_SCALE_FACTORS].data;
+    codes.scale_offset = offset ? *offset : 0;
+    return codes;
 }
 
 static bool perform(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,

@@ -41,7 +41,16 @@ typedef struct {
     float scale_offset;
     int64_t rows, columns, block;
     bool is_interleaved;
+
+    // If it has a format: the flags of that, and the types of its scales and of the matrix that it stands for.
+    uint32_t format;
+    fw_dtype scale_dtype, dtype;
+    const void *zeros;
 } fw_codes;
+
+// Decodes `length` elements from each of some rows of a weight, starting at element `first` of them all.
+typedef void fw_expansion(float *to, int64_t to_stride, const fw_codes *weight, int64_t first, int64_t lines,
+                          int64_t length);
 
 enum { FW_CODE_ROWS = 4 };
 
@@ -109,10 +118,11 @@ struct fw_simd {
     void (*sigmoid)(float *values, int64_t count);
     void (*tanh)(float *values, int64_t count);
 
-    // Decodes `length` elements from each of some rows of a weight, starting at element `first` of them all.
-    void (*expand)(float *to, int64_t to_stride, const fw_codes *weight, int64_t first, int64_t lines,
-                   int64_t length);
+    // For one of bitsandbytes' weights, and for one with a format.
+    fw_expansion *expand;
     void (*dot_codes)(const fw_code_product *product, const fw_codes *weight);
+    fw_expansion *expand_format;
+    void (*dot_format)(const fw_code_product *product, const fw_codes *weight);
 
     // Does nothing but multiply and add for some milliseconds, and tells how many operations that was.
     double (*multiply_idly)(void);

@@ -214,6 +214,7 @@ TARGET static double multiply_idly(void) {
 #include "cpu/routines/simd_softmax.h"
 #include "cpu/routines/simd_vectors.h"
 
+#include "cpu/routines/simd_formats.h"
 #include "cpu/routines/simd_gates.h"
 #include "cpu/routines/simd_quantized.h"
 
@@ -238,4 +239,6 @@ const fw_simd SIMD_NAME = {LANES * TILE_VECTORS,
                            apply_tanh,
                            expand,
                            dot_codes,
+expand_format,
+dot_format,
                            multiply_idly};

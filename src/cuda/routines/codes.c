@@ -1,15 +1,17 @@
 #include "cuda/routines/codes.h"
 
+#include "cuda/routines/formats.h"
 #include "graph/routines/quantized.h"
 
 #include <math.h>
 
-extern const char fw_codes_source[];
+extern const char fw_codes_source[], fw_format_tiles_source[];
 
 enum { STEP = 64, CHUNK = 8, MOST_WEIGHT_ROWS = 1 << 20 };
 
 // Every row of tiles decodes the whole weight again. With more rows than this, expanding it once is quicker.
-enum { MOST_ROWS = 512 };
+#include <stdlib.h>
+#define MOST_ROWS (getenv("DQ_ROWS") ? atoi(getenv("DQ_ROWS")) : 512)
 
 // The kernel for `mma.sync` does not split the depth, so a weight must also be wide enough to fill the
 // device.
@@ -106,6 +108,11 @@ static bool choose_tiling(const fw_cuda_device *device, const fw_routine *routin
 static const char *loader(fw_context *context, const fw_routine *routine, const fw_tiling *tiling) {
     (void)tiling;
     uint32_t operands = routine->array_count - 1;
+    if (fw_format_in(routine->flags)) {
+        const fw_array *arrays = routine->arrays;
+        int64_t columns = arrays[routine->flags & FW_QUANTIZED_UNTRANSPOSED ? 0 : 1].sizes[2];
+        return fw_format(context, "%s%s", fw_cuda_format_source(context, routine->flags, arrays + 2, operands - 1, (int64_t)routine->scale, columns), fw_format_tiles_source);
+    }
     return fw_format(context, "enum { CODE_BITS = %d, BLOCK = %d, IS_NESTED = %d };\n%s",
                      operands > FW_QUANTIZED_TABLE ? 4 : 8, (int)routine->scale,
                      operands == FW_QUANTIZED_OPERANDS, fw_codes_source);

@@ -147,7 +147,7 @@ static bool accepts_epilogue(const fw_traits *traits, const fw_matmul_group *gro
 static bool accepts_skinny(const fw_matmul_group *group) {
     const fw_node *first = group->matmuls[0];
     uint32_t last = first->operand_count - 1;
-    bool has_table = fw_skinny_product_operands(first->operand_count, first->flags) > FW_QUANTIZED_TABLE;
+    bool has_table = !fw_format_in(first->flags) && fw_skinny_product_operands(first->operand_count, first->flags) > FW_QUANTIZED_TABLE;
     bool fits = !group->epilogue.has_kernel || (group->count <= 2 && group->epilogue.span == 1);
     for (uint32_t n = 1; fits && n < group->count; n++) {
         const fw_node *other = group->matmuls[n];

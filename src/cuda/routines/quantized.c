@@ -2,6 +2,7 @@
 // cores can do is left to codes.c.
 #include "graph/routines/quantized.h"
 #include "cuda/routines/codes.h"
+#include "cuda/routines/formats.h"
 #include "cuda/source.h"
 
 enum { FEATURES = 16, STEP = 4 * FW_CODE_RUN, MOST_ROWS = 64, MOST_WIDE_ROWS = 8 };
@@ -36,11 +37,12 @@ static const char *define(fw_context *context, const fw_cuda_kernel *kernel) {
     const fw_routine *routine = kernel->routine;
     return fw_format(context,
                      "typedef %s T;\nenum { DEPTH = %d, BLOCK = %d, WARPS = %d, TOKENS = %d, HAS_TABLE = %d, "
-                     "IS_NESTED = %d };\n",
+                     "IS_NESTED = %d };\n%s",
                      fw_dtype_name(routine->arrays[0].dtype), (int)routine->arrays[1].sizes[2],
                      (int)routine->scale, warps_of(kernel), tokens_of(kernel),
-                     routine->array_count > 1 + FW_QUANTIZED_TABLE,
-                     routine->array_count > FW_QUANTIZED_OPERANDS);
+                     !fw_format_in(routine->flags) && routine->array_count > 1 + FW_QUANTIZED_TABLE,
+                     routine->array_count > FW_QUANTIZED_OPERANDS,
+fw_cuda_format_source(context, routine->flags, routine->arrays + 2, routine->array_count - 2, (int64_t)routine->scale, routine->arrays[1].sizes[2]));
 }
 
 static void prepare(fw_cuda_batch *batch, fw_cuda_kernel *kernel, const fw_workload *workload) {

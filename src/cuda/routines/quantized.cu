@@ -1,6 +1,6 @@
 // A few rows of x times the transposes of up to three quantized weights, which are decoded in registers.
 // This is for float32, and for GPUs whose tensor cores skinny.cu cannot use.
-// Needs T, and DEPTH, BLOCK, WARPS, TOKENS, HAS_TABLE and IS_NESTED.
+// Needs T, and DEPTH, BLOCK, WARPS, TOKENS, HAS_TABLE and IS_NESTED, and formats.cu for a weight with a format.
 //
 // A block makes 16 columns of the result for TOKENS rows, and its warps share out the depth. A thread takes
 // 32 neighbouring codes from each of two rows of the weight.
@@ -15,7 +15,40 @@ struct product {
     i64 columns;
 };
 
+#ifdef HAS_FORMAT
+typedef loaded_run<RUN / 2> half_of_run;
+
+struct run_of_codes {
+    half_of_run at[2];
+};
+
+// A format's zeros lie where a table would.
+INLINE run_of_codes load_run(const product &w, i64 position) {
+    run_of_codes codes;
+    UNROLLED for (int n = 0; n < 2; n++) {
+        codes.at[n].load({w.codes, w.scales, w.table}, position / (RUN / 2) + n, w.columns);
+    }
+    return codes;
+}
+
+// Its values have their scales already.
+INLINE f32 scale_at(const product &, i64) {
+    return 1;
+}
+
+INLINE f32 value_at(const run_of_codes &codes, const f32 *, int n) {
+    const half_of_run &own = codes.at[n / (RUN / 2)];
+    return as_type<T>(own.value(own.factors.open(), n % (RUN / 2)));
+}
+
+INLINE void prefetch_rows(const product &, i64, i64) {
+}
+#else
 typedef pack<u32, HAS_TABLE ? RUN / 8 : RUN / 4> run_of_codes;
+
+INLINE run_of_codes load_run(const product &w, i64 position) {
+    return *(const run_of_codes *)(w.codes + (HAS_TABLE ? position / 2 : position));
+}
 
 INLINE f32 scale_at(const product &w, i64 block) {
     if constexpr (IS_NESTED) {
@@ -30,6 +63,15 @@ INLINE f32 value_at(const run_of_codes &codes, const f32 *table, int n) {
     }
     return (f32)(i8)(codes.at[n / 4] >> 8 * (n % 4));
 }
+
+INLINE void prefetch_rows(const product &w, i64 first, i64 end) {
+    constexpr int LINE = HAS_TABLE ? 256 : 128; // In codes.
+    for (i64 position = first * DEPTH + threadIdx.x * LINE; position < end * DEPTH; position += 32 * WARPS * LINE) {
+        prefetch(w.codes + (HAS_TABLE ? position / 2 : position));
+        prefetch((const u8 *)w.scales + (u64)position / BLOCK * (IS_NESTED ? 1 : 4));
+    }
+}
+#endif
 
 INLINE void add_run(f32 (&sums)[TOKENS][2], const run_of_codes (&codes)[2], const f32 (&scales)[2],
                     const f32 *table, const T *x, int first, int rows) {
@@ -53,13 +95,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
     column -= column < second ? 0 : column < third ? second : third;
     const T *x = w.x;
     i64 columns = w.columns;
-    constexpr int LINE = HAS_TABLE ? 256 : 128; // In codes.
-    i64 end = min((i64)column + FEATURES, columns) * DEPTH;
-    for (i64 position = (i64)column * DEPTH + threadIdx.x * LINE; position < end;
-         position += 32 * WARPS * LINE) {
-        prefetch(w.codes + (HAS_TABLE ? position / 2 : position));
-        prefetch((const u8 *)w.scales + (u64)position / BLOCK * (IS_NESTED ? 1 : 4));
-    }
+    prefetch_rows(w, column, min((i64)column + FEATURES, columns));
     await_earlier();
     f32 sums[TOKENS][2] = {};
     f32 entry = HAS_TABLE && threadIdx.x < 16 ? w.table[threadIdx.x] : 0;
@@ -70,7 +106,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
         f32 scales[2];
         UNROLLED for (int half = 0; half < 2; half++) {
             i64 position = min((i64)column + group + 8 * half, columns - 1) * DEPTH + (is_inside ? k : 0);
-            codes[half] = *(const run_of_codes *)(w.codes + (HAS_TABLE ? position / 2 : position));
+            codes[half] = load_run(w, position);
             scales[half] = is_inside ? scale_at(w, (u64)position / BLOCK) : 0;
         }
         if (step == 0) { // Not sooner, so that the table and the first codes are fetched together.

@@ -2,7 +2,7 @@
 // two with a generated kernel as their epilogue.
 #include "graph/routines/skinny.h"
 #include "cuda/epilogue.h"
-#include "cuda/routines/kernels.h"
+#include "cuda/routines/formats.h"
 
 enum { FEATURES = 16, SPANS = 4, SHORTEST_SPAN = 32, MOST_COLUMNS = 1 << 24 };
 
@@ -38,7 +38,8 @@ static bool covers(const fw_traits *traits, const fw_graph *graph, const fw_node
 
 // The constants of skinny.cu.
 typedef struct {
-    int depth, code_bits;
+    int depth;
+    int code_bits; // 16 too for a weight with a format, whose decoder gives whole elements.
     int block;  // How many codes share a scale.
     int span;   // A length that divides both the depth and the block.
     int tokens; // How many rows of x a block takes: 2, or a multiple of 8.
@@ -75,8 +76,9 @@ static block_shape shape_of(const fw_cuda_kernel *kernel) {
     const fw_routine *routine = kernel->routine;
     const fw_array *arrays = routine->arrays;
     int64_t rows = arrays[0].sizes[1];
+    bool has_format = fw_format_in(routine->flags);
     block_shape s = {.depth = (int)arrays[1].sizes[2],
-                     .code_bits = arrays[2].dtype == FW_U8 ? 4 : 8 * fw_dtype_bytes(arrays[2].dtype),
+                     .code_bits = has_format ? 16 : arrays[2].dtype == FW_U8 ? 4 : 8 * fw_dtype_bytes(arrays[2].dtype),
                      .block = (int)FW_MAX(routine->window[0], 1),
                      .tokens = rows < 0    ? 16
                                : rows > 16 ? 32
@@ -84,7 +86,7 @@ static block_shape shape_of(const fw_cuda_kernel *kernel) {
                                : rows > 2  ? 8
                                            : 2,
                      .tiles = routine->epilogue.has_kernel ? (int)routine->siblings : 1};
-    s.span = (s.depth | s.block) % (2 * SHORTEST_SPAN) ? SHORTEST_SPAN : 2 * SHORTEST_SPAN;
+    s.span = (s.depth | (has_format ? 0 : s.block)) % (2 * SHORTEST_SPAN) ? SHORTEST_SPAN : 2 * SHORTEST_SPAN;
     const int64_t *columns = routine->hints.columns;
     int64_t share = (columns[0] + columns[1] + columns[2] - 1) /
                         ((int64_t)s.tiles * FEATURES * kernel->device->multiprocessors) +
@@ -103,12 +105,13 @@ static const char *define(fw_context *context, const fw_cuda_kernel *kernel) {
     return fw_format(context,
                      "typedef %s T;\nenum { DEPTH = %d, CODE_BITS = %d, BLOCK = %d, SPAN = %d, TOKENS = %d, "
                      "TILES = %d, WARPS = %d, RESIDENT_BLOCKS = %d, PREFETCHES = %d, SIBLINGS = %u, "
-                     "HAS_WHOLE_TILES = %d, IS_NESTED = %d, IS_BIASED = %d, IS_NORMED = %d };\n%s",
+                     "HAS_WHOLE_TILES = %d, IS_NESTED = %d, IS_BIASED = %d, IS_NORMED = %d };\n%s%s",
                      fw_dtype_name(routine->arrays[0].dtype), s.depth, s.code_bits, s.block, s.span, s.tokens,
                      s.tiles, s.warps, s.resident_blocks, s.prefetches, routine->siblings, s.has_whole_tiles,
                      product_operands(routine) == FW_QUANTIZED_OPERANDS,
                      !!(routine->flags & FW_SKINNY_BIASED), !!(routine->flags & FW_SKINNY_NORMED),
-                     fw_cuda_epilogue_source(context, routine));
+fw_cuda_format_source(context, routine->flags, routine->arrays + 2, product_operands(routine) - 1, s.block, s.depth),
+ fw_cuda_epilogue_source(context, routine));
 }
 
 // As in skinny.cu.

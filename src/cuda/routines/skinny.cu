@@ -1,7 +1,8 @@
 // A few rows of x times the transposes of up to three weights, on tensor cores. Each weight goes from memory
 // straight to the registers of one thread, which decodes it if it is quantized.
 //
-// Needs T, the constants that skinny.c describes, and the `begin_epilogue` that source.c prints.
+// Needs T, the constants that skinny.c describes, and the `begin_epilogue` that source.c prints. A weight with a
+// format follows formats.cu, which decodes whole elements, so the rest takes it for a dense one.
 //
 // A tile is 16 rows of a weight, which are the rows of `mma`. Its 8 columns are rows of x, here called
 // tokens. A block multiplies one tile or two by TOKENS tokens, and its warps take turns along the depth:
@@ -51,7 +52,14 @@ INLINE bool is_inside(u32 k) {
     return DEPTH % STEP == 0 || k < DEPTH;
 }
 
+#ifdef HAS_FORMAT
+struct run_of_codes {
+    loaded_run<RUN> run;
+    bool is_inside;
+};
+#else
 typedef pack<u32, RUN * CODE_BITS / 32> run_of_codes;
+#endif
 typedef pack<u32, RUN / 2> run_of_pairs;
 
 // The tables are done with before the sums of the warps meet.
@@ -103,6 +111,37 @@ struct table_entries {
     }
 };
 
+INLINE f32 load_scale(const product &w, u32 position, const f32 *scale_table) {
+    u32 block = position / BLOCK;
+    if constexpr (IS_NESTED) {
+        return scale_table[((const u8 *)w.scales)[block]] * w.scale_factors[block / 256] + *w.scale_offset;
+    }
+    return IS_QUANTIZED ? ((const f32 *)w.scales)[block] : 1;
+}
+
+#ifdef HAS_FORMAT
+// The last run of the row stands in for one past the depth. A format's zeros lie where a table would.
+INLINE run_of_codes load_format(const tile &from, u32 feature, u32 k) {
+    run_of_codes codes;
+    codes.is_inside = is_inside(k);
+    codes.run.load({from.of.weight, from.of.scales, from.of.table},
+                   from.position(feature) / RUN + (is_inside(k) ? k / RUN : DEPTH / RUN - 1), from.of.columns);
+    return codes;
+}
+
+INLINE u32 decode(const run_of_codes &codes, int n, const shared_memory &) {
+    return codes.is_inside ? codes.run.pair(codes.run.factors.open(), n) : 0;
+}
+
+INLINE void prefetch_step(const tile (&tiles)[TILES], u32 start) {
+    constexpr u32 BYTES = STEP * BLOCK_BYTES / BLOCK_ELEMENTS;
+    u32 feature = threadIdx.x % FEATURES, half = threadIdx.x / FEATURES % 2;
+    UNROLLED for (int t = 0; t < TILES && start + STEP <= DEPTH; t++) {
+        u32 block = (tiles[t].position(feature) + start) / BLOCK_ELEMENTS;
+        prefetch(tiles[t].of.weight + (u64)block * BLOCK_BYTES + half * (BYTES - 1));
+    }
+}
+#else
 // A weight is read once, so it should push nothing else out of the caches. A quad reads only part of a line
 // at a time, but memory is quicker if it is asked for the whole.
 INLINE run_of_codes load_codes(const u8 *address) {
@@ -142,14 +181,6 @@ INLINE u32 decode(const run_of_codes &codes, int n, const shared_memory &shared)
     }
 }
 
-INLINE f32 load_scale(const product &w, u32 position, const f32 *scale_table) {
-    u32 block = position / BLOCK;
-    if constexpr (IS_NESTED) {
-        return scale_table[((const u8 *)w.scales)[block]] * w.scale_factors[block / 256] + *w.scale_offset;
-    }
-    return IS_QUANTIZED ? ((const f32 *)w.scales)[block] : 1;
-}
-
 // A warp asks the L2 cache for all that it will read of the weights in one step.
 INLINE void prefetch_step(const tile (&tiles)[TILES], u32 start) {
     constexpr u32 LINE = 128 * 8 / CODE_BITS;
@@ -168,6 +199,8 @@ INLINE void prefetch_step(const tile (&tiles)[TILES], u32 start) {
         }
     }
 }
+
+#endif
 
 // A run of x, times the norm's gain. The product of x with itself has the sums of squares on its diagonal.
 INLINE run_of_pairs load_factors(const T *row, const T *gain, u32 k, f32 (&squares)[4]) {
@@ -203,6 +236,10 @@ INLINE void multiply_span(f32 (&sums)[OCTETS][4], const run_of_codes (&codes)[2]
 // A thread's run for product n of a step, in the upper or the lower half of a tile.
 INLINE run_of_codes load_run(const tile &from, u32 half, u32 start, u32 n) {
     u32 quad = threadIdx.x % 32 / 4, k = start + threadIdx.x % 4 * RUN;
+#ifdef HAS_FORMAT
+    return IS_FOLDED ? load_format(from, (quad & 4) + 8 * half + n, k + (quad % 4 ^ n) * SPAN)
+                     : load_format(from, quad + 8 * half, k + n * SPAN);
+#else
     if constexpr (IS_FOLDED) {
         u32 offset = (quad % 4 ^ n) * SPAN, row = from.column + (quad & 4), below = 8 * half + n;
         const u8 *first = from.of.weight + (u64)(row * (DEPTH / 8) + k / 8) * CODE_BITS;
@@ -212,6 +249,7 @@ INLINE run_of_codes load_run(const tile &from, u32 half, u32 start, u32 n) {
     }
     return is_inside(start + n * SPAN) ? load_codes(from.codes(quad + 8 * half, k) + n * SPAN * CODE_BITS / 8)
                                        : run_of_codes{};
+#endif
 }
 
 // Past the end of the depth, the codes, the scales and x are all zeros.

@@ -1,10 +1,11 @@
-// x = quantized(a, parts..) block SIZE {untransposed} {interleaved} {tf32} {backward} : TYPE
+// x = quantized(a, parts..) block SIZE {untransposed} {interleaved} {tf32} {backward} {format..} : TYPE
 //
 // The matmul of [1, M, K] by a weight that is held as codes, in blocks of `block_size` that share a scale.
 // quantized.h describes the parts.
 #include "graph/routines/quantized.h"
 
 #include "graph/routine.h"
+#include "graph/routines/dequantize.h"
 
 static fw_expr over(fw_algebra *algebra, fw_expr expr, int64_t divisor) {
     return fw_expr_div(algebra, expr, fw_expr_int(algebra, divisor));
@@ -79,7 +80,7 @@ fw_value fw_quantized_product(fw_graph *graph, fw_value factor, const fw_quantiz
     return fw_build(graph, (fw_node){.op = FW_OP_QUANTIZED,
                                      .dtype = given->dtype,
                                      .device = given->device,
-                                     .flags = flags | (weight->is_interleaved ? FW_QUANTIZED_INTERLEAVED : 0),
+                                     .flags = flags | weight->format | (weight->is_interleaved ? FW_QUANTIZED_INTERLEAVED : 0),
                                      .block_size = (double)weight->block,
                                      .shape = fw_dims_with(given->shape, 2,
                                                            flags & FW_QUANTIZED_UNTRANSPOSED ? weight->columns
@@ -95,7 +96,8 @@ fw_quantized fw_weight_of(const fw_graph *graph, const fw_node *product) {
                            .rows = sides[is_untransposed],
                            .columns = sides[!is_untransposed],
                            .block = (int64_t)product->block_size,
-                           .is_interleaved = product->flags & FW_QUANTIZED_INTERLEAVED};
+                           .is_interleaved = product->flags & FW_QUANTIZED_INTERLEAVED,
+.format = product->flags & FW_FORMAT_FLAGS};
     for (uint32_t n = 0; n < weight.count; n++) {
         weight.parts[n] = product->operands[n];
     }
@@ -113,7 +115,7 @@ bool fw_has_regular_weight(const fw_graph *graph, const fw_node *product) {
 static void verify(const fw_verifier *check) {
     const fw_node *node = check->node;
     fw_algebra *algebra = check->algebra;
-    fw_require_operands(check, FW_QUANTIZED_TABLE, FW_QUANTIZED_OPERANDS);
+    fw_require_operands(check, node->flags & FW_FORMAT_FLAGS ? FW_QUANTIZED_SCALES : FW_QUANTIZED_TABLE, FW_QUANTIZED_OPERANDS);
     fw_require(check, fw_is_float(node->dtype) && node->shape.rank == 3 && node->shape.at[0] == FW_ONE,
                "it needs one matrix of floats");
     fw_require_tensor(check, fw_operand(check, 0), node->dtype,
@@ -121,6 +123,10 @@ static void verify(const fw_verifier *check) {
     fw_require(check, node->block_size >= 1 && node->block_size <= INT32_MAX,
                "its size of block is out of range");
     fw_quantized weight = fw_weight_of(check->graph, node);
+    if (weight.format) {
+        fw_require(check, fw_suits_format(check->graph, &weight), "its parts do not suit its format");
+        return;
+    }
     bool has_table = weight.count > FW_QUANTIZED_TABLE;
     bool is_nested = weight.count > FW_QUANTIZED_TABLE + 1;
     fw_expr block = fw_expr_int(algebra, weight.block);
@@ -186,7 +192,7 @@ static fw_value decompose(fw_graph *graph, const fw_node *node, const fw_traits 
         return fw_narrow(graph, fw_build(graph, wide), node->dtype);
     }
     fw_quantized weight = fw_weight_of(graph, node);
-    fw_value matrix = fw_narrow(graph, expand_anew(graph, weight), node->dtype);
+    fw_value matrix = weight.format ? fw_expand_format(graph, &weight, node->dtype) : fw_narrow(graph, expand_anew(graph, weight), node->dtype);
     matrix = fw_reshape(graph, matrix, FW_DIMS(FW_ONE, weight.rows, weight.columns));
     matrix = node->flags & FW_QUANTIZED_UNTRANSPOSED ? matrix : fw_transpose(graph, matrix, 1, 2);
     return fw_matmul(graph, node->operands[0], matrix, FW_NONE,
@@ -199,7 +205,7 @@ static double operations(const fw_sized *at) {
 
 static bool is_exportable(const fw_graph *graph, const fw_node *node) {
     (void)graph;
-    return !(node->flags & ~(FW_QUANTIZED_UNTRANSPOSED | FW_QUANTIZED_INTERLEAVED)) &&
+    return !(node->flags & ~(FW_QUANTIZED_UNTRANSPOSED | FW_QUANTIZED_INTERLEAVED | FW_FORMAT_FLAGS)) &&
            node->block_size == (double)(int64_t)node->block_size;
 }
 
@@ -208,7 +214,8 @@ const fw_definition fw_quantized_definition = {
                    {"untransposed", FW_TEXT_FLAG, FW_QUANTIZED_UNTRANSPOSED},
                    {"interleaved", FW_TEXT_FLAG, FW_QUANTIZED_INTERLEAVED},
                    {"tf32", FW_TEXT_FLAG, FW_MATMUL_TF32},
-                   {"backward", FW_TEXT_FLAG, FW_MATMUL_BACKWARD}},
+                   {"backward", FW_TEXT_FLAG, FW_MATMUL_BACKWARD},
+FW_FORMAT_ATTRIBUTES},
     .verify = verify,
     .decompose = decompose,
     .operations = operations,

@@ -2,9 +2,10 @@
 #ifndef FW_GRAPH_ROUTINES_QUANTIZED_H
 #define FW_GRAPH_ROUTINES_QUANTIZED_H
 
+#include "graph/formats.h"
 #include "graph/routines/matmul.h"
 
-// Its flags, beside FW_MATMUL_TF32 and FW_MATMUL_BACKWARD.
+// Its flags, beside FW_MATMUL_TF32, FW_MATMUL_BACKWARD and FW_FORMAT_FLAGS.
 enum { FW_QUANTIZED_UNTRANSPOSED = 4, FW_QUANTIZED_INTERLEAVED = 8 };
 
 enum {
@@ -15,13 +16,14 @@ enum {
 };
 
 // The operands of a quantized matmul, of which it has the first three, four or seven. All but the first are
-// flat.
+// flat. These are bitsandbytes' weights. One with a format has the parts that dequantize.c describes.
 enum {
     FW_QUANTIZED_FACTOR = 0,
     FW_QUANTIZED_CODES =
         1, // i8, which are their own values; or u8, of which the high half is the earlier code.
     FW_QUANTIZED_SCALES = 2, // f32, u8, or bf16 if interleaved.
     FW_QUANTIZED_TABLE = 3,  // The f32 value of each of the 16 codes.
+    FW_QUANTIZED_ZEROS = 3, // In its place, with a format.
     FW_QUANTIZED_SCALE_TABLE =
         4, // Scale n is then `scale_table[scales[n]] * scale_factors[n / FW_SCALE_BLOCK]`,
     FW_QUANTIZED_SCALE_FACTORS = 5, // rounded, plus
@@ -40,9 +42,10 @@ typedef struct {
     fw_expr rows, columns;
     int64_t block;
     bool is_interleaved;
+    uint32_t format; // Its FW_FORMAT_FLAGS, or 0.
 } fw_quantized;
 
-// The matrix itself, in f32.
+// The matrix itself, in f32, if it has no format.
 fw_value fw_dequantize(fw_graph *graph, const fw_quantized *weight);
 
 // `factor` is [1, M, columns], and the result [1, M, rows]. With FW_QUANTIZED_UNTRANSPOSED it is the other

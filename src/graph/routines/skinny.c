@@ -1,4 +1,4 @@
-// x = skinny(a, weight.., bias, gain) block [SIZE] {biased} {normed} {epsilon EPSILON} : TYPE
+// x = skinny(a, weight.., bias, gain) block [SIZE] {biased} {normed} {epsilon EPSILON} {format..} : TYPE
 //
 // The matmul of a few rows [1, M, K] by the transpose of a weight, which takes as long as reading the weight.
 // That is a matrix [N, K] with no block size, or else the parts of a quantized one (see quantized.h). It has
@@ -9,6 +9,7 @@
 #include "graph/routines/skinny.h"
 
 #include "graph/routine.h"
+#include "graph/routines/dequantize.h"
 
 // The node without its bias and its norm, if its weight is quantized.
 static fw_node as_quantized(const fw_graph *graph, const fw_node *node) {
@@ -18,7 +19,8 @@ static fw_node as_quantized(const fw_graph *graph, const fw_node *node) {
                      .dtype = node->dtype,
                      .device = node->device,
                      .shape = node->shape,
-                     .block_size = (double)block,
+                     .flags = node->flags & FW_FORMAT_FLAGS,
+.block_size = (double)block,
                      .operand_count = fw_skinny_product_operands(node->operand_count, node->flags),
                      .operands = node->operands};
 }
@@ -89,7 +91,8 @@ const fw_definition fw_skinny_definition = {
     .attributes = {{"block", FW_TEXT_DIMS, 0},
                    {"biased", FW_TEXT_FLAG, FW_SKINNY_BIASED},
                    {"normed", FW_TEXT_FLAG, FW_SKINNY_NORMED},
-                   {"epsilon", FW_TEXT_OPTIONAL_REAL, 0}},
+                   {"epsilon", FW_TEXT_OPTIONAL_REAL, 0},
+FW_FORMAT_ATTRIBUTES},
     .verify = verify,
     .decompose = decompose,
     .operations = operations,

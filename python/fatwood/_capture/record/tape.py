@@ -17,6 +17,7 @@ from fatwood import _pytorch
 from fatwood._bridge.encoding import Spec, is_plain
 from fatwood._bridge.pairs import pairs_of
 from fatwood._bridge.steps import Imposed
+from fatwood._bridge.unpacking import float8_of
 from fatwood._capture.watch.nodes import Node
 from fatwood._capture.watch.origins import user_line
 from fatwood._core import Route
@@ -29,7 +30,7 @@ def example_of(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [example_of(item) for item in value]
     if isinstance(value, torch.Tensor):
-        return Spec(value) if is_plain(value) else pairs_of(value) or UNSEEN
+        return Spec(value) if is_plain(value) else pairs_of(value) or float8_of(value) or UNSEEN
     return value
 
 
@@ -114,7 +115,7 @@ class Tape:
 
     def add_constant(self, tensor: torch.Tensor) -> None:
         constant = self.placeholder("constant", example_of(copy := tensor.clone()))
-        self.constants[constant] = copy
+        self.constants[constant] = constant.meta["constant"] = copy
         self.bind(tensor, self.add(torch.ops.aten.clone.default, (constant,), {}, example_of(tensor)))
 
     def add(self, target: Callable[..., Any], args: Any, kwargs: dict[str, Any], example: Any) -> Value:
