@@ -10,6 +10,7 @@ import builtins
 import collections
 import gc
 import inspect
+import itertools
 import operator
 import sys
 import types
@@ -17,7 +18,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from fatwood._capture.refusal import Refuse
-from fatwood._capture.watch import kinds, libraries, memoized, natives
+from fatwood._capture.watch import kinds, libraries, memoized, natives, repeatable
 from fatwood._capture.watch.bytecode import RAW_ACCESSORS, Chain, Key, reads_of
 from fatwood._capture.watch.kinds import Absent, Kind, structure_of
 from fatwood._capture.watch.nodes import (
@@ -31,7 +32,7 @@ from fatwood._capture.watch.nodes import (
 )
 from fatwood._capture.watch.origins import is_library, module_of
 from fatwood._core import Fetch
-from fatwood._pytorch import eager, flex
+from fatwood._pytorch import eager
 
 MOST_NODES = 200_000
 MOST_IN_A_SHORT_TUPLE = 64  # A longer one that holds only atoms is an atom.
@@ -59,9 +60,13 @@ class State:
         refuse: Refuse,
         meet_native: Callable[[Any], None],
         note_context: Callable[[type], None],
-        meet_flex_attention: Callable[[types.FunctionType], None],
+        stand_in_for: Callable[[types.FunctionType], bool],
+        meet_counter: Callable[[Node], None],
     ) -> None:
-        """`meet_native` gets each native callable in reach, since any might be called unseen."""
+        """`meet_native` gets each native callable in reach, since any might be called unseen.
+
+        `stand_in_for` gets each Python function, and says whether something else will run in its place.
+        """
         self.nodes: list[Node] = []
         self.by_identity: dict[int, Node] = {}
         self.constants: dict[Node, None] = {}  # The roots that are the same objects at every call.
@@ -70,13 +75,16 @@ class State:
         self.memoized: dict[int, Any] = {}  # Wrappers made by `lru_cache`, by the identity of their code.
         self.misses: dict[int, int] = {}  # How many each has had.
         self.names: set[str] = set(IMPLICIT_NAMES)
+        self.computed_names: set[str] = set(IMPLICIT_NAMES)  # Those that have come from no bytecode.
+        self.exposed: set[Node] = set()  # The namespaces of which every attribute is taken.
+        self.logs: set[Node] = set()  # The lists whose items have no guards, as logs.py explains.
         self.special_methods: set[int] = set()  # The identities of their code.
         self.stores: set[str] = set()  # The names that the user's code may have set.
         self.followed: set[Node] = set()  # The namespaces of which any attribute with such a name is taken.
         self.entered: dict[tuple[int, Node], types.CodeType] = {}  # By its identity and its globals.
         self.has_native_code = self._is_all_exposed = False
         self._refuse, self._meet_native, self._note_context = refuse, meet_native, note_context
-        self._meet_flex_attention = meet_flex_attention
+        self._stand_in_for, self._meet_counter = stand_in_for, meet_counter
         self._unopened: collections.deque[Node] = collections.deque()
         self._waiting: dict[Any, list[Node]] = collections.defaultdict(
             list
@@ -84,6 +92,7 @@ class State:
         self._methods_met: dict[tuple[int, int], type] = {}
         self._entered_codes: set[int] = set()
         self._classes: set[int] = set()
+        self._forgotten: list[Node] = []
 
     def start(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = (
@@ -97,7 +106,7 @@ class State:
 
     def release(self) -> None:
         """Nodes refer to each other. Neither they nor the user's tensors may wait for the collector."""
-        for node in self.nodes:
+        for node in (*self.nodes, *self._forgotten):
             node.value = node.type = node.before = node.owner = None
             node.edges.clear()
         vars(self).clear()
@@ -127,7 +136,8 @@ class State:
             if not is_own and (is_the_users or chain[0] in vars(builtins)):
                 self._take_chain(self._module_namespace(vars(builtins)), chain)
         self.stores.update(reads.stores if is_the_users else ())
-        self.learn(reads.names)
+        self._follow(reads.names)
+        self._drain()
 
     def add_special_methods(self, code: types.CodeType, first_argument: Any) -> None:
         """Python calls these without any code naming them. They are taken before this code runs as one."""
@@ -228,6 +238,23 @@ class State:
                         self._take(node, name)
         self._drain()
 
+    def forget_items(self, logs: set[Node]) -> None:
+        """Comes after the call. It drops whatever can be reached only through these lists."""
+        self.logs = logs
+        if not logs:
+            return
+        for log in logs:
+            log.before = tuple(item.value for item in log.edges.values())
+            log.edges.clear()
+        reached, pending = set(), [self.args, self.kwargs, self.function, *self.constants]
+        while pending:
+            if (node := pending.pop()) not in reached:
+                reached.add(node)
+                pending += node.edges.values()
+        self._forgotten = [node for node in self.nodes if node not in reached]
+        self.nodes = [node for node in self.nodes if node in reached]
+        self.by_identity = {key: node for key, node in self.by_identity.items() if node in reached}
+
     # The graph.
 
     def _node(self, value: Any, parent: Node | None, key: Any, kind: Kind | None = None) -> Node:
@@ -288,6 +315,8 @@ class State:
         value, structure = node.value, structure_of(type(node.value))
         if node.kind is Kind.OPAQUE and not libraries.is_output_stream(value):
             self._refuse(f"uses {node.path}, whose state cannot be seen (a {type(value).__name__})")
+        elif type(value) is itertools.count:
+            self._meet_counter(node)
         elif node.kind is Kind.FUNCTION:
             self._open_function(node)
         elif node.kind is Kind.CLASS:
@@ -356,15 +385,15 @@ class State:
             if natives.owner_of(function) is not None:  # Each lookup of a method makes a new object.
                 # The object of a refused method is idle.
                 is_refused = natives.behavior_of(function) is natives.Behavior.EFFECT
+                is_refused &= not repeatable.is_method(function, natives.owner_of(function))
                 self._link_fields(node, ["__qualname__"] + ["__self__"] * (not is_refused))
         else:
             self._open_native_function(node)
 
     def _open_python_function(self, node: Node) -> None:
         function, code = node.value, node.value.__code__
-        if flex.is_function(function):  # Its own code will not run.
+        if self._stand_in_for(function):
             self.identified[node] = None
-            self._meet_flex_attention(function)
             return
         is_the_users = not is_library(function.__globals__)
         may_be_new = code.co_flags & inspect.CO_NESTED or code.co_name == "<lambda>"
@@ -462,6 +491,10 @@ class State:
         return node
 
     def _learn(self, names: Iterable[str]) -> None:
+        self.computed_names.update(names := set(names))
+        self._follow(names)
+
+    def _follow(self, names: Iterable[str]) -> None:
         for name in set(names) - self.names:
             self.names.add(name)
             for node in self._waiting.pop(name, ()):
@@ -477,6 +510,7 @@ class State:
     def _take_all(self, namespace: Node) -> bool:
         """Returns whether that was anything new."""
         count = len(namespace.edges)
+        self.exposed.add(namespace)
         for name in namespace.before if namespace.kind is Kind.NAMESPACE else ():
             self._take(namespace, name)
         return len(namespace.edges) > count
