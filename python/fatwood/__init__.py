@@ -1,6 +1,5 @@
 """A compiler for PyTorch models: `fatwood.compile(model)`, or `torch.compile(model, backend="fatwood")`."""
 
-import functools
 import os
 import sys
 from collections.abc import Callable
@@ -48,10 +47,15 @@ def compile(target: Any = None, /, strict: bool = False, **options: Any) -> Any:
     chosen = _options.read_options(options.pop("mode", None), options)
     require_torch()
     from fatwood._capture.wrappers import wrap
+    from fatwood._integrations import compressed_tensors
 
     transformers.register()
     diffusers.register()
-    decorate = functools.partial(wrap, options=chosen, strict=strict)
+
+    def decorate(target: Any) -> Any:
+        compressed_tensors.prepare(target)
+        return wrap(target, options=chosen, strict=strict)
+
     return decorate if target is None else decorate(target)
 
 
