@@ -41,9 +41,13 @@ def with_torchao(name, **settings):
     return quantize
 
 
+def compressor_of(model):
+    return pytest.importorskip("compressed_tensors").ModelCompressor.from_pretrained_model(model, "pack-quantized")
+
+
 def with_compressed_tensors(**weights):
     def quantize(model, _device):
-        library = pytest.importorskip("compressed_tensors")
+        library = pytest.importorskip("compressed_tensors.quantization")
         scheme = library.QuantizationScheme(targets=["Linear"], weights=library.QuantizationArgs(**weights))
         config = library.QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"])
         library.apply_quantization_config(model, config)
@@ -52,7 +56,7 @@ def with_compressed_tensors(**weights):
                 weight.data.uniform_(0.08, 0.16).div_(1 << weights["num_bits"])
             elif name.endswith("weight_zero_point"):
                 weight.data.random_(-3, 3)
-        library.ModelCompressor.from_pretrained_model(model, "pack-quantized").compress_model(model)
+        compressor_of(model).compress_model(model)
         return model
 
     return quantize
@@ -78,15 +82,19 @@ def with_lora(model):
 @on_each_device
 @pytest.mark.parametrize("name", mostly_swept(QUANTIZERS, "Q4_K", "int8", "float8", "awq"))
 def test_a_lora_trains_on_top_and_no_weight_is_saved(device, name):
-    def make():
+    def make(prepare):
         torch.manual_seed(0)
-        return with_lora(QUANTIZERS[name](perceptron(device), device))
+        model = QUANTIZERS[name](perceptron(device), device)
+        prepare(model)  # PEFT cannot wrap a layer of compressed-tensors as it is loaded.
+        torch.manual_seed(0)
+        return with_lora(model)
 
     def step(model, x):
         y = model(x)
         return y, *torch.autograd.grad(y.sin().sum(), [x, *(w for w in model.parameters() if w.requires_grad)])
 
-    plain, run = make(), fatwood.compile(make(), strict=True, fallback=False)
+    plain = make(lambda model: model(torch.ones(1, 256, device=device, dtype=dtype_on(device))))
+    run = fatwood.compile(make(fatwood.compile), strict=True, fallback=False)
     for rows in (5, 9, 3, 20):
         x = torch.randn(rows, 256, device=device, dtype=dtype_on(device), requires_grad=True)
         for actual, expected in zip(step(run, x), step(plain, x), strict=True):
@@ -109,7 +117,22 @@ def test_a_model_is_exported_with_its_weights_packed(device, name, tmp_path):
     fatwood.export(model, (x,), tmp_path / "model.fw")
     assert (tmp_path / "model.fw").stat().st_size < 1.2 * (256 + 64) * 512
     assert b"quantized(" in (tmp_path / "model.fw").read_bytes()
-    assert relative_error(fatwood.load(tmp_path / "model.fw")(x), model(x)) < TOLERANCES[x.dtype]
+    actual = fatwood.load(tmp_path / "model.fw")(x.float().cpu().numpy())
+    assert relative_error(torch.from_numpy(actual), model(x).cpu()) < TOLERANCES[x.dtype]
+
+
+def test_a_packed_weight_cannot_be_written_to_unnoticed():
+    model = QUANTIZERS["awq"](perceptron("cpu"), "cpu")
+    run, x = fatwood.compile(model), torch.randn(2, 256)
+    expected = run(x)
+    with pytest.raises(RuntimeError, match="dequantize=True"):
+        with_lora(copy.deepcopy(model)).merge_and_unload()
+    with pytest.raises(RuntimeError, match="dequantize=True"):
+        model[0].weight.data[0].zero_()
+    compressor_of(model).decompress_model(model)
+    assert_close(run(x), expected)
+    model[2].weight.data.zero_()
+    assert not run(x).any()
 
 
 @needs_gpu
@@ -131,7 +154,7 @@ def test_an_awq_checkpoint_generates_and_stays_packed(device, tmp_path):
     )
     source = QUANTIZERS["awq"](transformers.LlamaForCausalLM(config), "cpu")
     source.save_pretrained(tmp_path)
-    pytest.importorskip("compressed_tensors").ModelCompressor.from_pretrained_model(source, "pack-quantized").update_config(tmp_path)
+    compressor_of(source).update_config(tmp_path)
     plain, model = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(device) for _ in range(2))
     run, prompt = fatwood.compile(model), torch.arange(3, 9, device=device)[None]
     settings = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False}
@@ -143,18 +166,20 @@ def test_an_awq_checkpoint_generates_and_stays_packed(device, tmp_path):
     assert not hasattr(plain.model.layers[0].mlp.up_proj, "weight_packed")
 
 
-def flux_pipeline(device):
+def flux_pipeline(device, name):
     torch.manual_seed(0)
+    width = 256 if name.endswith("K") else 32
     transformer = diffusers.FluxTransformer2DModel(
         in_channels=16,
         num_layers=1,
         num_single_layers=1,
-        attention_head_dim=128,
+        attention_head_dim=width // 2,
+        axes_dims_rope=(width // 8, width // 8, width // 4),
         num_attention_heads=2,
         joint_attention_dim=48,
         pooled_projection_dim=24,
     )
-    with_gguf_weights(transformer, "Q4_K", torch.float32, "cpu")
+    with_gguf_weights(transformer, name, torch.float32, "cpu")
     transformer.add_adapter(peft.LoraConfig(r=4, target_modules=["to_q", "to_v"], init_lora_weights=False))
     vae = diffusers.AutoencoderKL(block_out_channels=(32,), shift_factor=0.1)
     pipeline = diffusers.FluxPipeline(
@@ -166,7 +191,8 @@ def flux_pipeline(device):
 
 
 @on_each_device
-def test_flux_with_gguf_a_lora_and_offloading_settles(device):
+@pytest.mark.parametrize("name", mostly_swept(["Q8_0", "Q4_K"], "Q8_0"))
+def test_flux_with_gguf_a_lora_and_offloading_settles(device, name):
     def draw(pipeline, number):
         generator = torch.Generator().manual_seed(number)
         height, width = [(8, 8), (12, 10), (16, 6)][number % 3]
@@ -180,13 +206,13 @@ def test_flux_with_gguf_a_lora_and_offloading_settles(device):
             output_type="pt",
         ).images
 
-    plain, pipeline = flux_pipeline(device), fatwood.compile(flux_pipeline(device), strict=True)
+    plain, pipeline = flux_pipeline(device, name), fatwood.compile(flux_pipeline(device, name), strict=True)
     counts = []
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         for number in range(20):
             assert_close(draw(pipeline, number), draw(plain, number), rtol=0, atol=1e-4)
             counts.append((fatwood.stats().recordings, fatwood.stats().runs))
-    assert counts[19] == (counts[3][0], counts[3][1] + 16 * 3)  # Two steps and the VAE for each image.
+    assert counts[19] == (counts[3][0], counts[3][1] + 16 * 4)  # Two steps, and two parts of the VAE.
     assert fatwood.stats().quantized_products
     assert not fatwood.stats().fallbacks
     assert pipeline.transformer.proj_out.weight.is_cpu

@@ -84,7 +84,9 @@ def export(
     """
     require_torch()
     from fatwood._export.write import write_model
+    from fatwood._integrations import compressed_tensors
 
+    compressed_tensors.prepare(model_or_exported_program)
     write_model(model_or_exported_program, args, path, kwargs, dynamic_shapes)
 
 
@@ -95,8 +97,10 @@ def export_generator(model: Any, path: str | os.PathLike[str], *, max_length: in
     `model.generate`, and override its generation config. `load(path).generate` and C run the file.
     """
     require_torch()
+    from fatwood._integrations import compressed_tensors
     from fatwood._integrations.transformers.exporting import write_generator
 
+    compressed_tensors.prepare(model)
     write_generator(model, path, max_length, settings)
 
 

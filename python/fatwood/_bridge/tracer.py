@@ -265,7 +265,7 @@ class Tracer:
         given: Any = map_arg((node.args, node.kwargs), value_of)
         args, kwargs = given
         target, example = node.target, self._bytes.get(node, node.meta.get("val"))
-        if node not in self._bytes and node.args and isinstance(node.args[0], Node) and node.args[0] in self._bytes:
+        if target is torch.ops.aten._to_copy.default and node.args[0] in self._bytes:
             target, kwargs = FROM_E4M3, {}
         assert callable(target)
         if target is operator.getitem and isinstance(args[0], list):

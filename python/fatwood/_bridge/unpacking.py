@@ -59,7 +59,7 @@ def _with_views(node: Node) -> dict[Node, Spec] | None:
                 return None
         elif user.op == "call_function" and is_view(user) and (views := _with_views(user)):
             found |= views
-        else:
+        elif not str(user.target).startswith("aten._assert_tensor_metadata"):
             return None
     return found
 

@@ -135,6 +135,9 @@ def flat_program(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> exp
 
 def write_program(program: exported.FlatProgram, path: str | os.PathLike[str]) -> None:
     encoded = os.fsencode(path)
+    placeholders = [node for node in program.module.graph.nodes if node.op == "placeholder"]
+    for n, node in enumerate(placeholders[len(program.symbols) :]):
+        node.meta["constant"] = None if n in program.written else program.weights[n]
     try:
         tracer = Tracer(program.module, Options(fallback=False), is_exported=True)
         conditions = list(map(functools.partial(_condition, program, tracer), program.relations))

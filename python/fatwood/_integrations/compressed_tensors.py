@@ -1,13 +1,14 @@
 """Keeps the weights of a GPTQ or AWQ checkpoint packed.
 
 compressed-tensors has no kernels. A hook of its own expands every weight of a model at the first call. Here
-each packed layer gets a `forward` that unpacks its weight on the way, which the compiler recognizes, and the
+each packed layer gets a class that unpacks its weight on the way, which the compiler recognizes, and the
 hook goes. A layer only gets that if it gives the very matrix that the library does.
 """
 
-import functools
+import re
 import sys
 from collections.abc import Iterator
+from types import MethodType
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 from fatwood._capture import scope
 
 HOOK = "ct_decompress_hook"
+WRITING = re.compile(r"[a-z]\w*_|__set(item)?__|__i(add|sub|mul|truediv)__")  # The methods that work in place.
 
 
 def _fields(words: Tensor, bits: int) -> Tensor:
@@ -33,14 +35,44 @@ def unpacked(codes: Tensor, scales: Tensor, zeros: Tensor | None, bits: int) -> 
     return (values * scales.unsqueeze(-1)).view(rows, -1)
 
 
-def _weight_of(layer: Any, bits: int) -> Any:
-    if not hasattr(layer, "weight_packed"):  # It has been expanded since.
-        return layer.weight
+def _weight_of(layer: Any, bits: int) -> Tensor:
     return unpacked(layer.weight_packed, layer.weight_scale, getattr(layer, "weight_zero_point", None), bits)
 
 
-def _forward(layer: Any, bits: int, input: Tensor) -> Tensor:
-    return torch.nn.functional.linear(input, _weight_of(layer, bits), layer.bias)
+class _ReadOnly(Tensor):
+    """A copy of a packed weight. A write to it, as in merging an adapter, would be lost."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if WRITING.fullmatch(func.__name__) and isinstance(args[0], cls):
+            raise RuntimeError("a packed weight cannot be written to: load the model with dequantize=True")
+        result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+        keeps_class = func.__name__ in ("__get__", "__getitem__", "detach") or not isinstance(result, cls)
+        return result if keeps_class else result.as_subclass(Tensor)
+
+
+class PackedLinear(torch.nn.Linear):
+    """Its `weight` is unpacked for whoever asks, as PEFT does for the type and the device."""
+
+    bits: int
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight" and hasattr(self, "weight_packed"):
+            return _weight_of(self, self.bits).as_subclass(_ReadOnly)
+        return super().__getattr__(name)
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = _weight_of(self, self.bits) if hasattr(self, "weight_packed") else self.weight
+        return torch.nn.functional.linear(input, weight, self.bias)
+
+
+def _take_over(layer: Any) -> None:
+    """The library's `forward` is an attribute, and may lie inside a hook of Accelerate."""
+    layer.__class__, layer.bits = PackedLinear, layer.quantization_scheme.weights.num_bits
+    if hasattr(layer, scope.HOOKED_FORWARD):
+        setattr(layer, scope.HOOKED_FORWARD, MethodType(PackedLinear.forward, layer))
+    else:
+        vars(layer).pop("forward", None)
 
 
 def _can_stay_packed(layer: Any) -> bool:
@@ -70,8 +102,7 @@ def _keep_packed(model: torch.nn.Module) -> None:
         return
     for layer, is_kept in zip(layers, stays, strict=True):
         if is_kept:
-            forward = functools.partial(_forward, layer, layer.quantization_scheme.weights.num_bits)
-            setattr(layer, scope.HOOKED_FORWARD if hasattr(layer, scope.HOOKED_FORWARD) else "forward", forward)
+            _take_over(layer)
         else:
             decompress_module(layer)
     vars(model).pop(HOOK).remove()

@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import inspect
+import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
@@ -21,12 +22,16 @@ from torch.fx.traceback import preserve_node_meta
 
 from fatwood import _core
 from fatwood._pytorch import argument, expression, unwrapped_module
+from fatwood._pytorch.eager import is_wrapper_class
 from fatwood._pytorch.fakes import assuming_little
 from fatwood._pytorch.resizing import whole_resizing
 from fatwood._pytorch.values import LARGEST_INT
 
 ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 SIZE_ASSERTIONS = (torch.ops.aten._assert_scalar.default,)
+
+# Gives one of a program's inputs from the flat ones.
+Rebuild = Callable[[Sequence[torch.Tensor]], torch.Tensor]
 
 
 @dataclass
@@ -62,6 +67,25 @@ def _plain_parameters(module: torch.nn.Module) -> Iterator[None]:
         yield
 
 
+def _mark_as_gguf(kind: Any, layer: Any, _args: Any) -> None:
+    weight = layer.weight
+    weight.quant_type, weight.as_tensor = kind, lambda: weight
+
+
+@contextlib.contextmanager
+def _marked_gguf_weights(module: torch.nn.Module) -> Iterator[None]:
+    """A fake tensor lacks what diffusers' subclass of Parameter has, by which its layer decodes it."""
+    kind: Any = getattr(sys.modules.get("diffusers.quantizers.gguf.utils"), "GGUFLinear", ())
+    with contextlib.ExitStack() as undo:
+        for layer in (part for part in module.modules() if isinstance(part, kind)):
+            if hasattr(layer.weight, "quant_type"):
+                mark = functools.partial(_mark_as_gguf, layer.weight.quant_type)
+                undo.enter_context(layer.register_forward_pre_hook(mark))
+                undo.callback(setattr, layer, "weight", layer.weight)
+                layer.weight = torch.nn.Parameter(layer.weight.as_tensor(), requires_grad=False)
+        yield
+
+
 @contextlib.contextmanager
 def _assuming_little() -> Iterator[None]:
     """A fake convolution asks which of ATen's kernels would run, and so assumes bounds on the sizes."""
@@ -83,7 +107,7 @@ def program_of(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Expor
         raise TypeError(f"fatwood.export takes a module or an ExportedProgram, not {type(model).__name__}")
     model = unwrapped_module(model)
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
-    with torch.no_grad(), _plain_parameters(model), _assuming_little():
+    with torch.no_grad(), _plain_parameters(model), _marked_gguf_weights(model), _assuming_little():
         program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     vars(program)["_fatwood_parameters"] = list(inspect.signature(model.forward).parameters.values())
     return program
@@ -168,12 +192,18 @@ class _Flattener:
         self._examples: list[torch.Tensor] = []
         self._sources: list[int | None] = []  # For each of the program's inputs, unless it is a constant.
         self._shared: dict[Any, int] = {}
+        self._wrappers: dict[int, Rebuild] = {}  # By their places among the program's inputs.
         names = iter(_input_names(program))
         for spec, original in zip(program.graph_signature.input_specs, self._originals, strict=True):
             if spec.kind is InputKind.USER_INPUT:
                 self._sources.append(self._add_input(next(names), original))
+                continue
+            weight = program.state_dict.get(spec.target or "", program.constants.get(spec.target or ""))
+            if is_wrapper_class(type(weight)):
+                self._wrappers[len(self._sources)] = self._add_parts(spec.target or "", weight)
+                self._sources.append(None)
             else:
-                self._sources.append(self._add_weight(spec))
+                self._sources.append(self._add_weight(spec.target or spec.arg.name, weight))
         self._orders = list(map(self._order_of_copy, self._sources, self._originals))
         self._add_symbols()
 
@@ -208,10 +238,19 @@ class _Flattener:
             return None
         return self._add(name, None, original.new_empty(original.shape, dtype=_public_dtype(original.dtype)))
 
-    def _add_weight(self, spec: Any) -> int:
-        weight = self._program.state_dict.get(spec.target, self._program.constants.get(spec.target))
+    def _add_parts(self, name: str, weight: Any) -> Rebuild:
+        """A weight that wraps other tensors, as torchao's do, is made anew from those at each call."""
+        if not is_wrapper_class(type(weight)):
+            return operator.itemgetter(self._add_weight(name, weight))
+        keys, context = weight.__tensor_flatten__()
+        parts = {key: self._add_parts(f"{name}.{key}", getattr(weight, key)) for key in keys}
+        return lambda tensors: type(weight).__tensor_unflatten__(
+            {key: part(tensors) for key, part in parts.items()}, context, weight.shape, weight.stride()
+        )
+
+    def _add_weight(self, name: str, weight: Any) -> int:
         if not isinstance(weight, torch.Tensor) or weight.is_meta or weight.layout is not torch.strided:
-            raise _core.UnsupportedError(f"{spec.target or spec.arg.name} is not a plain tensor with values")
+            raise _core.UnsupportedError(f"{name} is not a plain tensor with values")
         weight = torch.view_as_real(weight.resolve_conj()) if weight.is_complex() else weight
         key = weight.device, weight.data_ptr(), weight.dtype, weight.shape, weight.stride()
         if key not in self._shared:
@@ -221,7 +260,7 @@ class _Flattener:
                         weight.shape, weight.stride(), dtype=weight.dtype, device=weight.device
                     )
                 )
-            self._shared[key] = self._add(spec.target, weight.data, example)
+            self._shared[key] = self._add(name, weight.data, example)
         return self._shared[key]
 
     def _run(self, *given: Any) -> list[torch.Tensor]:
@@ -236,6 +275,8 @@ class _Flattener:
             elif source is not None and self.flat.weights[source] is not None and original.is_complex():
                 value = torch.view_as_complex(value)
             inputs.append(value)
+        for place, rebuild in self._wrappers.items():
+            inputs[place] = rebuild(tensors)
         versions = [tensor._version for tensor in tensors]
         with preserve_node_meta():
             results = _KeepingAttention(program.graph_module).run(*inputs)

@@ -8,9 +8,10 @@ from types import FrameType
 from typing import Any
 
 PACKAGES = frozenset(["fatwood", "numpy", "sympy", "torch", "typing_extensions"])
-# These parts of Fatwood are the step of a decoding loop, and are watched like the user's code.
+# These parts of Fatwood are the step of a decoding loop or a layer of a model, and are watched like the user's code.
 RECORDED = (
     "fatwood._generation.",
+    "fatwood._integrations.compressed_tensors",
     *(f"fatwood._integrations.transformers.{name}" for name in ("caches", "request", "steps")),
 )
 # A portable Python for Windows keeps its library in an archive, but for `os` and a few others.
