@@ -32,6 +32,18 @@ def of_gguf(name):
     return make
 
 
+def of_transformers(name):
+    """It rounds nothing on the way, as llama.cpp does not."""
+
+    def make(columns, dtype, device):
+        library = pytest.importorskip("transformers.integrations.gguf.dequant")
+        weight = gguf_weight(name, ROWS, columns, device)
+        blocks, kind = weight.as_tensor(), int(weight.quant_type)
+        return lambda: library.dequantize(blocks, kind).view(ROWS, columns).to(dtype)
+
+    return make
+
+
 def of_torchao_groups(columns, dtype, device):
     from torchao.quantization import dequantize_affine
 
@@ -45,13 +57,13 @@ def of_bytes(columns, dtype, device):
     return lambda: codes.to(dtype)
 
 
-def of_float8(*blocks):
+def of_float8(down, across):
     def make(columns, dtype, device):
         from torchao.quantization.quant_primitives import _dequantize_affine_float8
 
         codes = integers(ROWS, columns, dtype=torch.uint8, device=device)
         codes = torch.where(codes & 127 == 127, 0, codes).view(torch.float8_e4m3fn)
-        scale = scales(*blocks, dtype=torch.float32, device=device)
+        scale = scales(down or ROWS, across, dtype=torch.float32, device=device)
         return lambda: _dequantize_affine_float8(codes, scale, dtype)
 
     return make
@@ -71,9 +83,10 @@ def of_packed(bits, group, is_symmetric):
 
 
 FORMATS = {name: of_gguf(name) for name in GGUF} | {
+    **{f"unrounded_{name}": of_transformers(name) for name in ("Q4_0", "Q8_0", "Q4_K", "Q6_K")},
     "groups": of_torchao_groups,
     "bytes": of_bytes,
-    "float8_rows": of_float8(ROWS, 1),
+    "float8_rows": of_float8(None, 1),
     "float8_whole": of_float8(1, 1),
     "float8_blocks": of_float8(3, 2),
     "gptq4": of_packed(4, 32, True),

@@ -59,6 +59,7 @@ enum { FW_CODE_ROWS = 4 };
 typedef struct {
     const float *x;
     float *out, *spare; // The latter has room for those rows of `x`.
+    float *spare_sums;  // And this for a quarter of them.
     int64_t rows, first, columns, out_stride;
 } fw_code_product;
 

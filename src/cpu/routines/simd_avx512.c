@@ -19,5 +19,7 @@
 #define WIDEN_U8(bytes) _mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)(bytes)))
 #define WIDEN_I8(bytes) _mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)(bytes)))
 #define LOOK_UP(table, codes) _mm512_permutexvar_ps((__m512i)(codes), (table)[0])
+#define JOIN_TWO(runs) _mm256_set_m128i((__m128i)(runs)[1], (__m128i)(runs)[0])
+#define JOIN_RUNS(runs) _mm512_inserti64x4(_mm512_castsi256_si512(JOIN_TWO(runs)), JOIN_TWO((runs) + 2), 1)
 #include "cpu/routines/simd_body.h"
 #endif

@@ -215,6 +215,8 @@ TARGET static double multiply_idly(void) {
 #include "cpu/routines/simd_vectors.h"
 
 #include "cpu/routines/simd_formats.h"
+
+#include "cpu/routines/simd_format_sums.h"
 #include "cpu/routines/simd_gates.h"
 #include "cpu/routines/simd_quantized.h"
 

@@ -5,6 +5,8 @@
 
 enum { RUN = FW_SMALLEST_GROUP, CHUNK = FW_LARGEST_BLOCK, RUNS = CHUNK / RUN };
 
+enum { IS_SPECIALIZED = LANES * TILE_VECTORS > 8 }; // The portable loops are compiled only once, to be small.
+
 typedef uint8_t byte_run __attribute__((vector_size(RUN)));
 typedef uint16_t short_run __attribute__((vector_size(RUN)));
 typedef uint64_t long_run __attribute__((vector_size(RUN)));
@@ -25,26 +27,23 @@ typedef struct {
     int shift;
 } chunk;
 
-// Which steps the second stage takes.
+// Which steps the second stage takes. It is compiled for each of these.
+typedef enum { ONLY_SCALES, WITH_OFFSETS, WITH_ZEROS, FROM_HALVES } decoding_kind;
+
 typedef struct {
-    bool has_halves, has_zeros, has_offsets;
+    decoding_kind kind;
     fw_dtype arithmetic, result; // The latter is f32 if no further rounding is needed.
 } decoding;
 
-INLINE void round_vectors(vector *values, int count, fw_dtype dtype) {
+INLINE vector rounded(vector x, fw_dtype dtype) {
     if (dtype == FW_F16) {
-        UNROLLED for (int n = 0; n < count; n++) {
-            uint16_t halves[LANES];
-            NARROW_F16(halves, values[n]);
-            values[n] = (vector)WIDEN_F16(halves);
-        }
-    } else if (dtype == FW_BF16) {
-        UNROLLED for (int n = 0; n < count; n++) {
-            words bits = (words)values[n];
-            words is_number = (words)(values[n] == values[n]); // NOLINT(misc-redundant-expression)
-            values[n] = (vector)((bits + ((0x7fff + (bits >> 16 & 1)) & is_number)) & 0xffff0000);
-        }
+        uint16_t halves[LANES];
+        NARROW_F16(halves, x);
+        return (vector)WIDEN_F16(halves);
     }
+    words bits = (words)x;
+    words is_number = (words)(x == x); // NOLINT(misc-redundant-expression)
+    return dtype == FW_BF16 ? (vector)((bits + ((0x7fff + (bits >> 16 & 1)) & is_number)) & 0xffff0000) : x;
 }
 
 // The numbers of a field from `first` on, which is a multiple of RUN.
@@ -58,7 +57,9 @@ INLINE byte_run unpack_field(fw_bit_field field, const uint8_t *block, unsigned 
         return (byte_run)((short_run)run >> (first / field.width % layers * field.bits)) & mask;
     }
     if (field.width == 1 && field.bits == 4) {
-        memcpy(&run, from, RUN / 2);
+        uint64_t pairs = 0;
+        memcpy(&pairs, from, sizeof pairs);
+        run = (byte_run)(long_run){pairs};
         byte_run high = (byte_run)((short_run)run >> 4);
         return SHUFFLE_BYTES(run, high, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23) & mask;
     }
@@ -116,51 +117,63 @@ INLINE void unpack_groups(float *to, const fw_block_format *format, const uint8_
     int count = format->elements / format->group;
     UNROLLED for (int n = 0; n < count; n += LANES) {
         vector product = factor * __builtin_convertvector((integers)WIDEN_I8(multipliers + n), vector);
-        round_vectors(&product, 1, arithmetic);
+        product = rounded(product, arithmetic);
         store(to + n, is_minimum ? -product : product);
     }
 }
 
-// The factors of a format whose blocks hold none, for the runs from a position on.
+// For a format whose blocks hold no scales. Groups are numbered through the weight.
+INLINE vector plain_scale(const fw_codes *weight, int64_t group) {
+    if (!weight->scales || weight->scale_dtype == FW_F32) {
+        return splat(weight->scales ? ((const float *)weight->scales)[group] : 1);
+    }
+    const uint16_t *half = (const uint16_t *)weight->scales + group;
+    return weight->scale_dtype == FW_F16 ? splat_half((const uint8_t *)half) : (vector)((words){0} + ((uint32_t)*half << 16));
+}
+
+// Here they are numbered within a row, which has so many.
+INLINE int plain_zero(const fw_block_format *format, const fw_codes *weight, int64_t row, int64_t groups, int64_t group) {
+    if (!weight->zeros || format->codes.flip) {
+        return weight->zeros ? (int)((const int8_t *)weight->zeros)[row * groups + group] : 0;
+    }
+    uint32_t bits = format->codes.low.bits;
+    uint32_t word = ((const uint32_t *)weight->zeros)[(uint32_t)row / (32 / bits) * groups + group];
+    return (int)(word >> (uint32_t)row % (32 / bits) * bits & ((1U << bits) - 1)) - format->codes.bias;
+}
+
+// Those of the runs from a position on.
 INLINE void unpack_plain(chunk *to, const fw_block_format *format, const fw_codes *weight, int64_t position, int count) {
     uint32_t size = (uint32_t)weight->block;
     uint32_t groups = (uint32_t)weight->columns / size;
     uint32_t group = (uint32_t)position / size;
-    uint32_t row = weight->zeros && !format->codes.flip ? group / groups : 0;
-    uint32_t bits = format->codes.low.bits;
+    uint32_t row = group / groups;
     to->shift = size % (2 * RUN) ? 4 : 5;
     for (int n = 0, end = -(int)((uint32_t)position % size); n < count; group++) {
-        float scale = 1;
-        int zero = 0;
-        if (weight->scales && weight->scale_dtype == FW_F32) {
-            scale = ((const float *)weight->scales)[group];
-        } else if (weight->scales) {
-            const uint16_t *half = (const uint16_t *)weight->scales + group;
-            scale = (weight->scale_dtype == FW_F16 ? splat_half((const uint8_t *)half) : (vector)((words){0} + ((uint32_t)*half << 16)))[0];
-        }
-        if (weight->zeros && format->codes.flip) {
-            zero = (int)((const int8_t *)weight->zeros)[group];
-        } else if (weight->zeros) {
-            uint32_t word = ((const uint32_t *)weight->zeros)[group - (row - row / (32 / bits)) * groups];
-            zero = (int)(word >> row % (32 / bits) * bits & ((1U << bits) - 1)) - format->codes.bias;
-        }
+        float scale = plain_scale(weight, group)[0];
+        float zero = (float)plain_zero(format, weight, row, groups, group - row * groups);
         for (end += (int)size; n < FW_MIN(end, count); n += 1 << to->shift) {
             to->scales[n >> to->shift] = scale;
-            to->zeros[n >> to->shift] = (float)zero;
+            to->zeros[n >> to->shift] = zero;
         }
+    }
+}
+
+INLINE void fetch_ahead(const uint8_t *start, int bytes) {
+    enum { DISTANCE = 1024 };
+    UNROLLED for (int line = 0; line < bytes; line += LINE_BYTES) {
+        __builtin_prefetch(start + DISTANCE + line);
     }
 }
 
 // The chunk starts at the block that has this position. Only its elements from `first` up to `end` are needed.
 INLINE void unpack_as(chunk *to, const fw_block_format *format, const fw_codes *weight, int64_t position, unsigned first, unsigned end) {
-    enum { FETCH_AHEAD = 1024, LINE = 64 };
     unsigned elements = (unsigned)format->elements;
     const uint8_t *start = weight->codes + (uint64_t)position / elements * (uint64_t)format->bytes;
-    int bytes = CHUNK / format->elements * format->bytes;
-    UNROLLED for (int line = 0; line < bytes; line += LINE) {
-        __builtin_prefetch(start + FETCH_AHEAD + line);
-    }
-    for (unsigned n = first / (2 * RUN) * (2 * RUN); n < end; n += 2 * RUN) {
+    fetch_ahead(start, CHUNK / format->elements * format->bytes);
+    UNROLLED for (unsigned n = 0; n < CHUNK; n += 2 * RUN) {
+        if (n >= end || n + 2 * RUN <= first) {
+            continue;
+        }
         const uint8_t *block = start + (size_t)(n / elements) * (size_t)format->bytes;
         UNROLLED for (unsigned half = 0; half <= RUN; half += RUN) {
             if (format->kind == FW_PLAIN_E4M3) {
@@ -188,6 +201,10 @@ INLINE void unpack_as(chunk *to, const fw_block_format *format, const fw_codes *
 }
 
 TARGET static void unpack(chunk *to, const fw_codes *weight, int64_t position, unsigned first, unsigned end) {
+    if (!IS_SPECIALIZED) {
+ unpack_as(to, &fw_block_formats[fw_format_in(weight->format)], weight, position, first, end);
+ return;
+}
     switch (fw_format_in(weight->format)) {
 #define X(name, ...)                                                 \
     case FW_FORMAT_##name: {                                         \
@@ -207,87 +224,151 @@ INLINE decoding decoding_of(const fw_codes *weight) {
     const fw_block_format *format = &fw_block_formats[fw_format_in(weight->format)];
     fw_dtype arithmetic = fw_arithmetic_in(weight->format);
     bool is_exact = weight->dtype == arithmetic || (format->scale_at == FW_NOWHERE && !weight->scales);
-    return (decoding){format->kind == FW_PLAIN_E4M3, weight->zeros, format->minimum_at != FW_NOWHERE, arithmetic, is_exact ? FW_F32 : weight->dtype};
+    return (decoding){format->kind == FW_PLAIN_E4M3      ? FROM_HALVES
+                      : format->minimum_at != FW_NOWHERE ? WITH_OFFSETS
+                      : weight->zeros                    ? WITH_ZEROS
+                                                         : ONLY_SCALES,
+                      arithmetic, is_exact ? FW_F32 : weight->dtype};
 }
 
-// `count` vectors of a chunk's elements, from `first` on, which is a multiple of their number.
-INLINE void decode_vectors(vector *values, int count, const chunk *from, decoding steps, int first) {
-    int groups[2] = {first >> from->shift, (first + RUN) >> from->shift};
-    if (steps.has_halves) {
-        UNROLLED for (int n = 0; n < count; n++) {
-            values[n] = (vector)WIDEN_F16(from->halves + first + n * LANES) * 256;
+// The vector of a chunk's elements from `first` on, which lies in this group.
+INLINE vector decode_vector(const chunk *from, decoding steps, int64_t first, int64_t group) {
+    vector x = steps.kind == FROM_HALVES ? (vector)WIDEN_F16(from->halves + first) * 256
+                                         : __builtin_convertvector((integers)WIDEN_I8(from->codes + first), vector);
+    x = steps.kind == WITH_ZEROS ? x - from->zeros[group] : x;
+    if (steps.kind == WITH_OFFSETS && steps.arithmetic == FW_F32) { // The product is exact, so it may be fused.
+        return rounded(MULTIPLY_ADD(x, splat(from->scales[group]), splat(from->offsets[group])), steps.result);
+    }
+    x = rounded(x * from->scales[group], steps.arithmetic);
+    x = steps.kind == WITH_OFFSETS ? rounded(x + from->offsets[group], steps.arithmetic) : x;
+    return rounded(x, steps.result);
+}
+
+enum { STRETCH = 2 * RUN, STRETCH_VECTORS = STRETCH / LANES };
+
+// What becomes of a chunk's elements from `begin` up to `end`, which are multiples of STRETCH. They are stored at
+// `to`, or else their products with `x` are added to STRETCH_VECTORS `sums`.
+typedef struct {
+    int64_t begin, end;
+    float *to;
+    const float *x;
+    vector *sums;
+} use;
+
+INLINE void decode_as(const chunk *from, decoding steps, use how) {
+    int64_t shift = from->shift;
+    if (how.to) {
+        for (int64_t n = how.begin; n < how.end; n += STRETCH) {
+            UNROLLED for (int j = 0; j < STRETCH; j += LANES) {
+                store(how.to + n - how.begin + j, decode_vector(from, steps, n + j, (n + j / RUN * RUN) >> shift));
+            }
         }
+        return;
+    }
+    vector sums[STRETCH_VECTORS];
+    UNROLLED for (int j = 0; j < STRETCH_VECTORS; j++) {
+        sums[j] = how.sums[j];
+    }
+    for (int64_t n = 0; n < how.end; n += STRETCH) {
+        UNROLLED for (int j = 0; j < STRETCH; j += LANES) {
+            vector values = decode_vector(from, steps, n + j, (n + j / RUN * RUN) >> shift);
+            sums[j / LANES] = MULTIPLY_ADD(values, load(how.x + n + j), sums[j / LANES]);
+        }
+    }
+    UNROLLED for (int j = 0; j < STRETCH_VECTORS; j++) {
+        how.sums[j] = sums[j];
+    }
+}
+
+INLINE void decode_with_result(const chunk *from, decoding_kind kind, fw_dtype arithmetic, fw_dtype result, use how) {
+    if (result == FW_BF16 && arithmetic != FW_BF16) {
+        decode_as(from, (decoding){kind, arithmetic, FW_BF16}, how);
+    } else if (result == FW_F16 && arithmetic != FW_F16) {
+        decode_as(from, (decoding){kind, arithmetic, FW_F16}, how);
     } else {
-        UNROLLED for (int n = 0; n < count; n++) {
-            values[n] = __builtin_convertvector((integers)WIDEN_I8(from->codes + first + n * LANES), vector);
-        }
+        decode_as(from, (decoding){kind, arithmetic, FW_F32}, how);
     }
-    if (steps.has_zeros) { UNROLLED for (int n = 0; n < count; n++) {
-        values[n] -= from->zeros[groups[n * LANES / RUN]];
-    }}
-    UNROLLED for (int n = 0; n < count; n++) {
-        values[n] *= from->scales[groups[n * LANES / RUN]];
-    }
-    round_vectors(values, count, steps.arithmetic);
-    if (steps.has_offsets) {
-        UNROLLED for (int n = 0; n < count; n++) {
-            values[n] += from->offsets[groups[n * LANES / RUN]];
-        }
-        round_vectors(values, count, steps.arithmetic);
-    }
-    round_vectors(values, count, steps.result);
 }
 
+INLINE void decode_with_kind(const chunk *from, decoding_kind kind, decoding steps, use how) {
+    if (steps.arithmetic == FW_F16) {
+        decode_with_result(from, kind, FW_F16, steps.result, how);
+    } else if (steps.arithmetic == FW_BF16 && kind != WITH_OFFSETS) {
+        decode_with_result(from, kind, FW_BF16, steps.result, how);
+    } else {
+        decode_with_result(from, kind, FW_F32, steps.result, how);
+    }
+}
+
+TARGET static void decode_chunk(const chunk *from, const decoding *steps, const use *how) {
+    if (!IS_SPECIALIZED) {
+ decode_as(from, *steps, *how);
+ return;
+}
+    switch (steps->kind) {
+    case ONLY_SCALES: decode_with_kind(from, ONLY_SCALES, *steps, *how); break;
+    case WITH_OFFSETS: decode_with_kind(from, WITH_OFFSETS, *steps, *how); break;
+    case WITH_ZEROS: decode_with_kind(from, WITH_ZEROS, *steps, *how); break;
+    case FROM_HALVES: decode_with_kind(from, FROM_HALVES, *steps, *how); break;
+    }
+}
+
+// A narrow panel of an untransposed weight may be less than a stretch, and then goes through memory of its own.
 TARGET static void expand_format(float *to, int64_t to_stride, const fw_codes *weight, int64_t first, int64_t lines, int64_t length) {
     decoding steps = decoding_of(weight);
     int64_t mask = fw_block_formats[fw_format_in(weight->format)].elements - 1;
     chunk unpacked;
+    float whole[STRETCH];
     for (int64_t line = 0; line < lines; line++, to += to_stride, first += weight->columns) {
         for (int64_t start = -(first & mask); start < length; start += CHUNK) {
-            int begin = (int)FW_MAX(-start, 0);
-            int end = (int)FW_MIN(length - start, CHUNK);
-            unpack(&unpacked, weight, first + start, (unsigned)begin, (unsigned)end);
-            for (int n = begin; n < end; n += PAIR) {
-                vector values[2];
-                decode_vectors(values, 2, &unpacked, steps, n);
-                store(to + start + n, values[0]);
-                store(to + start + n + LANES, values[1]);
+            int64_t begin = FW_MAX(-start, 0);
+            use how = {.begin = begin & -STRETCH, .end = (FW_MIN(length - start, CHUNK) + STRETCH - 1) & -STRETCH};
+            how.to = length < STRETCH ? whole : to + start + begin;
+            unpack(&unpacked, weight, first + start, (unsigned)how.begin, (unsigned)how.end);
+            decode_chunk(&unpacked, &steps, &how);
+            for (int64_t n = 0; length < STRETCH && n < length; n += LANES) {
+                store(to + n, load(whole + begin % STRETCH + n));
             }
         }
     }
 }
 
-INLINE void dot_format_of(const fw_code_product *p, const fw_codes *weight, int rows) {
-    enum { VECTORS = 2 * RUN / LANES };
+INLINE void add_products(vector *totals, const float *values, const float *x, int64_t count) {
+    vector sums[STRETCH_VECTORS];
+    UNROLLED for (int j = 0; j < STRETCH_VECTORS; j++) {
+        sums[j] = totals[j];
+    }
+    for (int64_t n = 0; n < count; n += STRETCH) {
+        UNROLLED for (int j = 0; j < STRETCH_VECTORS; j++) {
+            sums[j] = MULTIPLY_ADD(load(values + n + j * LANES), load(x + n + j * LANES), sums[j]);
+        }
+    }
+    UNROLLED for (int j = 0; j < STRETCH_VECTORS; j++) {
+        totals[j] = sums[j];
+    }
+}
+
+// One row meets the elements in registers, and more rows in memory.
+TARGET static void dot_elements(const fw_code_product *p, const fw_codes *weight) {
     decoding steps = decoding_of(weight);
     int64_t depth = weight->columns;
     chunk unpacked;
+    _Alignas(64) float values[CHUNK];
     for (int64_t column = 0; column < p->columns; column++) {
-        vector sums[FW_CODE_ROWS][2] = {0};
+        vector sums[FW_CODE_ROWS][STRETCH_VECTORS] = {0};
         for (int64_t k = 0; k < depth; k += CHUNK) {
-            int end = (int)FW_MIN(depth - k, CHUNK);
-            unpack(&unpacked, weight, (p->first + column) * depth + k, 0, (unsigned)end);
-            for (int n = 0; n < end; n += 2 * RUN) {
-                vector values[VECTORS];
-                decode_vectors(values, VECTORS, &unpacked, steps, n);
-                UNROLLED for (int j = 0; j < VECTORS; j++) {
-                    UNROLLED for (int i = 0; i < rows; i++) {
-                        sums[i][j % 2] = MULTIPLY_ADD(values[j], load(p->x + i * depth + k + n + j * LANES), sums[i][j % 2]);
-                    }
-                }
+            use how = {.end = FW_MIN(depth - k, CHUNK), .to = p->rows > 1 ? values : NULL, .x = p->x + k, .sums = sums[0]};
+            unpack(&unpacked, weight, (p->first + column) * depth + k, 0, (unsigned)how.end);
+            decode_chunk(&unpacked, &steps, &how);
+            for (int64_t i = 0; how.to && i < p->rows; i++) {
+                add_products(sums[i], values, how.x + i * depth, how.end);
             }
         }
-        UNROLLED for (int i = 0; i < rows; i++) {
-            p->out[i * p->out_stride + column] = sum_lanes(sums[i][0] + sums[i][1]);
+        for (int64_t i = 0; i < p->rows; i++) {
+            UNROLLED for (int j = 1; j < STRETCH_VECTORS; j++) {
+                sums[i][0] += sums[i][j];
+            }
+            p->out[i * p->out_stride + column] = sum_lanes(sums[i][0]);
         }
-    }
-}
-
-TARGET static void dot_format(const fw_code_product *product, const fw_codes *weight) {
-    switch (product->rows) {
-    case 1: dot_format_of(product, weight, 1); break;
-    case 2: dot_format_of(product, weight, 2); break;
-    case 3: dot_format_of(product, weight, 3); break;
-    default: dot_format_of(product, weight, FW_CODE_ROWS); break;
     }
 }
