@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import fatwood
-from support import mostly_swept, needs_gpu, on_each_device, relative_error, replay
+from support import mostly_swept, on_each_device, on_each_front_end, relative_error, replay
 from weights import FACTORS, gguf_weight
 
 GGUF = [name for name in FACTORS if name != "IQ4_NL"]
@@ -124,3 +124,73 @@ def test_each_element_is_the_librarys(device, case):
     counts = (7, 200) if device == "cpu" else (2, 7, 200, 800)
     assert_exact(lambda x: functional.linear(x, decode()), decode().T, counts)
     assert_exact(lambda x: x @ decode(), decode(), counts[1:] if device == "cpu" else counts[2:])
+
+
+@on_each_device
+@pytest.mark.parametrize("case", mostly_swept(CASES, "Q5_K-f32", "unrounded_Q4_K-f32", "awq4-bf16"))
+def test_products_and_gradients_are_close_to_float64(device, case):
+    decode = decoder(case, device)
+    weight = decode()
+    bias = torch.randn(ROWS, dtype=weight.dtype, device=device) * weight.std()
+    run = fatwood.compile(lambda x: functional.linear(x, decode(), bias), strict=True, fallback=False)
+    counts = (1, 1, 3, 2, 5, 40, 100, 600)
+    for rows in counts:
+        x = torch.randn(rows, weight.shape[1], dtype=weight.dtype, device=device, requires_grad=True)
+        tangent = torch.randn(rows, ROWS, dtype=weight.dtype, device=device)
+        y = run(x)
+        limit = max(torch.finfo(weight.dtype).eps, 1e-6)
+        assert relative_error(y, x.double() @ weight.double().T + bias) < limit
+        assert relative_error(torch.autograd.grad(y, x, tangent)[0], tangent.double() @ weight.double()) < limit
+    assert fatwood.stats().runs == 2 * (len(counts) - 2)
+
+
+def test_an_infinite_input_gives_infinities():
+    decode = decoder("unrounded_Q4_0-f32", "cpu")
+    x = torch.randn(2, 320)
+    x[0, 5] = torch.inf
+    assert_close(replay(lambda x: x @ decode().T, x), x @ decode().T, equal_nan=True)
+
+
+def with_one_row_doubled(weight):
+    weight[ROWS - 2] *= 2
+    return weight
+
+
+LOOKALIKES = {
+    "clamped": lambda weight: weight.clamp(max=1e4),
+    "one row": with_one_row_doubled,
+    "one element": lambda weight: weight.flatten().index_fill(0, torch.tensor(12345), 0).view_as(weight),
+    "rolled": lambda weight: weight.roll(1, 0),
+    "rounded": lambda weight: weight.bfloat16().float(),
+}
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_what_only_resembles_a_format_is_computed_as_written(name):
+    decode, x = decoder("unrounded_Q4_0-f32", "cpu"), torch.randn(3, 320)
+    assert_close(replay(lambda x: x @ LOOKALIKES[name](decode()).T, x), x @ LOOKALIKES[name](decode()).T)
+    assert not fatwood.stats().quantized_products
+
+
+@on_each_device
+def test_a_format_that_is_not_in_the_table_is_generated_code(device):
+    decode, x = of_gguf("IQ4_NL")(320, torch.float32, device), torch.randn(3, 320, device=device)
+    assert_close(replay(lambda x: x @ decode().T, x), x @ decode().T)
+
+
+@on_each_device
+@on_each_front_end
+def test_codes_are_read_live_and_at_any_address(device, compile):
+    def multiply(x, blocks):
+        nibbles = blocks[:, None, 2:] >> torch.tensor([0, 4], dtype=torch.uint8, device=device)[:, None]
+        scale = blocks[:, :2].clone().view(torch.float16)
+        return x @ (scale * ((nibbles & 15).flatten(1).to(torch.int8) - 8)).view(ROWS, 64).float().T
+
+    run, x = compile(multiply), torch.randn(3, 64, device=device)
+    memory = torch.empty(ROWS * 36 + 8, dtype=torch.uint8, device=device)
+    for start in (0, 0, 0, 2, 5):
+        blocks = memory[start : start + ROWS * 36].view(-1, 18)
+        blocks.copy_(gguf_weight("Q4_0", ROWS, 64, device).as_tensor().view(-1, 18))
+        assert_close(run(x, blocks), multiply(x, blocks))
+    assert fatwood.stats().quantized_products
+    assert fatwood.stats().runs >= 4

@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fatwood
-from support import mostly_swept, needs_gpu, on_each_device, on_each_front_end, relative_error
+from support import mostly_swept, needs_gpu, on_each_device, relative_error
 from weights import with_gguf_weights
 
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
