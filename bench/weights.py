@@ -51,7 +51,9 @@ def with_gguf_weights(model: Any, name: str, dtype: torch.dtype, device: Any) ->
                 layer = GGUFLinear(columns, rows, dense.bias is not None, dtype, device="meta")
                 layer.weight = gguf_weight(name, rows, columns, device)
                 if dense.bias is not None:
-                    layer.bias = torch.nn.Parameter(torch.randn(rows, dtype=dtype, device=device) / columns**0.5)
+                    layer.bias = torch.nn.Parameter(
+                        torch.randn(rows, dtype=dtype, device=device) / columns**0.5
+                    )
                 setattr(parent, key, layer.requires_grad_(False))
             elif any(weight.is_meta for weight in dense.parameters(recurse=False)):
                 dense.to_empty(device=device, recurse=False).reset_parameters()

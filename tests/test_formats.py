@@ -75,7 +75,9 @@ def of_packed(bits, group, is_symmetric):
 
         groups = columns // (group or columns)
         codes = integers(ROWS, columns * bits // 32, dtype=torch.int32, device=device)
-        zeros = None if is_symmetric else integers(ROWS * bits // 32, groups, dtype=torch.int32, device=device)
+        zeros = (
+            None if is_symmetric else integers(ROWS * bits // 32, groups, dtype=torch.int32, device=device)
+        )
         scale = scales(ROWS, groups, dtype=dtype, device=device)
         return lambda: unpacked(codes, scale, zeros, bits)
 
@@ -140,7 +142,9 @@ def test_products_and_gradients_are_close_to_float64(device, case):
         y = run(x)
         limit = max(torch.finfo(weight.dtype).eps, 1e-6)
         assert relative_error(y, x.double() @ weight.double().T + bias) < limit
-        assert relative_error(torch.autograd.grad(y, x, tangent)[0], tangent.double() @ weight.double()) < limit
+        assert (
+            relative_error(torch.autograd.grad(y, x, tangent)[0], tangent.double() @ weight.double()) < limit
+        )
     assert fatwood.stats().runs == 2 * (len(counts) - 2)
 
 

@@ -42,7 +42,9 @@ def with_torchao(name, **settings):
 
 
 def compressor_of(model):
-    return pytest.importorskip("compressed_tensors").ModelCompressor.from_pretrained_model(model, "pack-quantized")
+    return pytest.importorskip("compressed_tensors").ModelCompressor.from_pretrained_model(
+        model, "pack-quantized"
+    )
 
 
 def with_compressed_tensors(**weights):
@@ -91,7 +93,9 @@ def test_a_lora_trains_on_top_and_no_weight_is_saved(device, name):
 
     def step(model, x):
         y = model(x)
-        return y, *torch.autograd.grad(y.sin().sum(), [x, *(w for w in model.parameters() if w.requires_grad)])
+        return y, *torch.autograd.grad(
+            y.sin().sum(), [x, *(w for w in model.parameters() if w.requires_grad)]
+        )
 
     plain = make(lambda model: model(torch.ones(1, 256, device=device, dtype=dtype_on(device))))
     run = fatwood.compile(make(fatwood.compile), strict=True, fallback=False)

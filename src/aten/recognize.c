@@ -42,7 +42,11 @@ static fw_value copy(copier *c, fw_value value) {
     }
     node.operands = operands;
     if (is_source) {
-        node = (fw_node){.op = FW_OP_INPUT, .dtype = node.dtype, .device = node.device, .shape = node.shape, .input = c->source_count};
+        node = (fw_node){.op = FW_OP_INPUT,
+                         .dtype = node.dtype,
+                         .device = node.device,
+                         .shape = node.shape,
+                         .input = c->source_count};
     }
     fw_value made = fw_graph_add(c->patterns, node);
     if (is_source) {
@@ -72,7 +76,8 @@ static fw_value for_each_row(fw_graph *graph, fw_value x, fw_expr rows) {
 }
 
 // The largest tensor of integers is the codes, one of floats the scales, and another the zeros.
-static bool arrange(fw_graph *graph, const fw_value *sources, uint32_t count, fw_dims operand, uint32_t flags, fw_quantized *weight) {
+static bool arrange(fw_graph *graph, const fw_value *sources, uint32_t count, fw_dims operand, uint32_t flags,
+                    fw_quantized *weight) {
     bool is_untransposed = flags & FW_QUANTIZED_UNTRANSPOSED;
     *weight = (fw_quantized){.parts = {FW_NONE, FW_NONE, FW_NONE, FW_NONE},
                              .count = 1 + count,
@@ -83,7 +88,8 @@ static bool arrange(fw_graph *graph, const fw_value *sources, uint32_t count, fw
     for (const fw_value *x = sources; x < sources + count; x++) {
         if (fw_is_float(fw_dtype_of(graph, *x))) {
             parts[FW_QUANTIZED_SCALES] = *x;
-        } else if (parts[FW_QUANTIZED_CODES] != FW_NONE && fw_count_of(graph, parts[FW_QUANTIZED_CODES]) > fw_count_of(graph, *x)) {
+        } else if (parts[FW_QUANTIZED_CODES] != FW_NONE &&
+                   fw_count_of(graph, parts[FW_QUANTIZED_CODES]) > fw_count_of(graph, *x)) {
             parts[FW_QUANTIZED_ZEROS] = *x;
         } else {
             parts[FW_QUANTIZED_ZEROS] = parts[FW_QUANTIZED_CODES];
@@ -116,7 +122,8 @@ static bool is_format(const copier *c, fw_value pattern, uint32_t flags) {
     matrix = fw_reshape(patterns, matrix, FW_DIMS(weight.rows, weight.columns));
     fw_value decoded = fw_cast(patterns, fw_decode_format(patterns, &weight), operand.dtype);
     const fw_block_format *format = &fw_block_formats[fw_format_in(flags)];
-    bool has_packed_zeros = weight.count > FW_QUANTIZED_ZEROS && fw_dtype_of(patterns, weight.parts[FW_QUANTIZED_ZEROS]) == FW_I32;
+    bool has_packed_zeros = weight.count > FW_QUANTIZED_ZEROS &&
+                            fw_dtype_of(patterns, weight.parts[FW_QUANTIZED_ZEROS]) == FW_I32;
     return fw_proves_equal(patterns, matrix, decoded, has_packed_zeros ? 32 / format->codes.low.bits : 1,
                            format->group ? format->elements : FW_SMALLEST_GROUP);
 }
@@ -126,7 +133,8 @@ static uint32_t find_format(const copier *c, fw_value pattern) {
     static const fw_dtype arithmetic[] = {FW_F32, FW_F16, FW_BF16};
     for (fw_format_number format = 1; format < FW_FORMAT_COUNT; format++) {
         for (uint32_t n = 0; n < 2 * FW_COUNT(arithmetic); n++) {
-            uint32_t flags = fw_format_flags(format, arithmetic[n / 2]) | (n % 2 ? FW_QUANTIZED_UNTRANSPOSED : 0);
+            uint32_t flags =
+                fw_format_flags(format, arithmetic[n / 2]) | (n % 2 ? FW_QUANTIZED_UNTRANSPOSED : 0);
             if (is_format(c, pattern, flags)) {
                 return flags;
             }

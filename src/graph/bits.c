@@ -15,11 +15,14 @@ static fw_value from_bits(fw_graph *graph, fw_value bits, int exponent_bits, int
     fw_value moved = fw_with_integer(graph, FW_OP_SHL, magnitude, F32_FRACTION_BITS - fraction_bits);
     fw_value normal = fw_with_integer(graph, FW_OP_ADD, moved, (F32_BIAS - bias) << F32_FRACTION_BITS);
     fw_value is_finite = fw_with_integer(graph, FW_OP_LT, magnitude, special);
-    fw_value large = fw_select(graph, is_finite, normal, fw_with_integer(graph, FW_OP_OR, moved, F32_INFINITY));
+    fw_value large =
+        fw_select(graph, is_finite, normal, fw_with_integer(graph, FW_OP_OR, moved, F32_INFINITY));
     fw_value steps = fw_cast(graph, magnitude, FW_F32);
-    fw_value small = fw_binary(graph, FW_OP_MUL, steps, fw_real(graph, steps, ldexp(1, 1 - bias - fraction_bits)));
+    fw_value small =
+        fw_binary(graph, FW_OP_MUL, steps, fw_real(graph, steps, ldexp(1, 1 - bias - fraction_bits)));
     small = fw_bitcast(graph, small, FW_I32);
-    fw_value size = fw_select(graph, fw_with_integer(graph, FW_OP_LT, magnitude, 1 << fraction_bits), small, large);
+    fw_value size =
+        fw_select(graph, fw_with_integer(graph, FW_OP_LT, magnitude, 1 << fraction_bits), small, large);
     fw_value sign = fw_with_integer(graph, FW_OP_AND, bits, 1 << size_bits);
     sign = fw_with_integer(graph, FW_OP_SHL, sign, 31 - size_bits);
     return fw_bitcast(graph, fw_binary(graph, FW_OP_OR, sign, size), FW_F32);

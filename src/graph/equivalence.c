@@ -1,6 +1,6 @@
 // A symbolic evaluation of single elements. Each becomes a term over the elements of the inputs, at positions
-// that are expressions in the row and the column of the tile. Terms are interned, and kept in a normal form, so
-// two elements are equal if they have the same term.
+// that are expressions in the row and the column of the tile. Terms are interned, and kept in a normal form,
+// so two elements are equal if they have the same term.
 //
 // An integer is a constant plus a weighted sum of bits of the inputs. Shifts, masks, sums and conversions all
 // keep that form, so it does not matter in which order code takes its bits apart. Any other operator is an
@@ -155,10 +155,10 @@ static bool to_bits(const term *t, bit bits[WORD]) {
 static bit combine_bits(fw_op op, bit x, bit y) {
     bit fixed = FW_MIN(x, y);
     bit other = FW_MAX(x, y);
-    return fixed > 1          ? FW_NONE
-           : op == FW_OP_XOR  ? other ^ fixed
+    return fixed > 1         ? FW_NONE
+           : op == FW_OP_XOR ? other ^ fixed
            : op == FW_OP_AND ? (fixed ? other : 0)
-                              : (fixed ? 1 : other);
+                             : (fixed ? 1 : other);
 }
 
 static term_id apply_to_bits(prover *p, fw_op op, const term *a, const term *b) {
@@ -200,12 +200,14 @@ static term_id add_sums(prover *p, const fw_node *node, const term *a, const ter
 static term_id convert(prover *p, term_id id, fw_dtype from, fw_dtype to) {
     const term *t = p->terms.at[id];
     bit bits[WORD];
-    bool is_exact = fw_is_float(from) && fw_is_float(to) &&
-                    (t->dtype == to || fw_dtype_bytes(to) > fw_dtype_bytes(from));
+    bool is_exact =
+        fw_is_float(from) && fw_is_float(to) && (t->dtype == to || fw_dtype_bytes(to) > fw_dtype_bytes(from));
     if (fits(t, to) || is_exact) {
         return id;
     }
-    return fw_is_integer(from) && fw_is_integer(to) && to != FW_I64 && to_bits(t, bits) ? from_bits(p, bits, to) : FW_NONE;
+    return fw_is_integer(from) && fw_is_integer(to) && to != FW_I64 && to_bits(t, bits)
+               ? from_bits(p, bits, to)
+               : FW_NONE;
 }
 
 // FW_NONE if the operator can only be an unknown function.
@@ -217,7 +219,8 @@ static term_id simplify(prover *p, const fw_node *node, const term_id *ids) {
     bool are_constants = node->op != FW_OP_CHECK;
     for (uint32_t n = 0; n < node->operand_count; n++) {
         const term *t = p->terms.at[ids[n]];
-        are_constants &= is_constant(t) && (t->kind == REAL) == fw_is_float(fw_dtype_of(p->graph, node->operands[n]));
+        are_constants &=
+            is_constant(t) && (t->kind == REAL) == fw_is_float(fw_dtype_of(p->graph, node->operands[n]));
         scalars[n] = t->constant;
     }
     if (are_constants) {
@@ -240,7 +243,8 @@ static term_id simplify(prover *p, const fw_node *node, const term_id *ids) {
 static term_id element_of(prover *p, fw_value value, fw_dims index);
 
 static term_id pointwise_element(prover *p, const fw_node *node, fw_dims index) {
-    term unknown = {.kind = APPLY, .op = node->op == FW_OP_NARROW ? FW_OP_CAST : node->op, .dtype = node->dtype};
+    term unknown = {
+        .kind = APPLY, .op = node->op == FW_OP_NARROW ? FW_OP_CAST : node->op, .dtype = node->dtype};
     term_id *ids = unknown.operands;
     for (uint32_t n = 0; n < node->operand_count; n++) {
         ids[n] = element_of(p, node->operands[n], index);
@@ -268,7 +272,8 @@ static void solve(prover *p, fw_expr map, fw_expr target, fw_dims *index) {
     for (int dim = 0; dim < index->rank; dim++) {
         fw_expr step = FW_ZERO;
         fw_expr rest = FW_ZERO;
-        if (fw_expr_linear(algebra, map, (uint32_t)dim, &step, &rest) && fw_expr_is_int(algebra, step, &steps[dim])) {
+        if (fw_expr_linear(algebra, map, (uint32_t)dim, &step, &rest) &&
+            fw_expr_is_int(algebra, step, &steps[dim])) {
             map = rest;
         }
     }
@@ -292,24 +297,29 @@ static term_id scattered_element(prover *p, const fw_node *node, fw_dims index) 
     fw_dims source = {.rank = shape.rank};
     for (int dim = 0; dim < index.rank; dim++) {
         // Variables that both share would be taken for the same, so only constants are compared.
-        if (fw_expr_is_int(algebra, index.at[dim], NULL) &&
-            (is_below(p, index.at[dim], node->map.at[dim]) || is_below(p, node->map.at[dim], index.at[dim]))) {
+        if (fw_expr_is_int(algebra, index.at[dim], NULL) && (is_below(p, index.at[dim], node->map.at[dim]) ||
+                                                             is_below(p, node->map.at[dim], index.at[dim]))) {
             return element_of(p, node->operands[0], index);
         }
         solve(p, node->map.at[dim], index.at[dim], &source);
     }
-    bool is_written = !fw_colliding_dims(algebra, node, fw_dims_index(algebra, shape)) &&
-                      fw_dims_equal(fw_dims_substitute(algebra, node->map, source.at, (uint32_t)source.rank), index);
+    bool is_written =
+        !fw_colliding_dims(algebra, node, fw_dims_index(algebra, shape)) &&
+        fw_dims_equal(fw_dims_substitute(algebra, node->map, source.at, (uint32_t)source.rank), index);
     for (int dim = 0; is_written && dim < shape.rank; dim++) {
-        is_written = fw_expr_proves_le(algebra, FW_ZERO, source.at[dim]) && is_below(p, source.at[dim], shape.at[dim]);
+        is_written =
+            fw_expr_proves_le(algebra, FW_ZERO, source.at[dim]) && is_below(p, source.at[dim], shape.at[dim]);
     }
     return is_written ? element_of(p, node->operands[1], source) : FW_NONE;
 }
 
 static term_id unknown_element(prover *p, fw_value value, fw_dims index) {
     const fw_node *node = fw_node_of(p->graph, value);
-    fw_expr position = fw_address(p->algebra, index, fw_dense_strides(p->algebra, node->shape, fw_row_major()));
-    term_id id = intern(p, &(term){.kind = ELEMENT, .dtype = node->dtype, .operands = {value, fw_expr_rejoin(p->algebra, position)}});
+    fw_expr position =
+        fw_address(p->algebra, index, fw_dense_strides(p->algebra, node->shape, fw_row_major()));
+    term_id id = intern(p, &(term){.kind = ELEMENT,
+                                   .dtype = node->dtype,
+                                   .operands = {value, fw_expr_rejoin(p->algebra, position)}});
     if (!fw_is_integer(node->dtype) || node->dtype == FW_I64) {
         return id;
     }
@@ -362,17 +372,20 @@ bool fw_is_transparent(const fw_graph *graph, const fw_node *node) {
     }
 }
 
-bool fw_proves_equal(const fw_graph *graph, fw_value a, fw_value b, int64_t row_period, int64_t column_period) {
+bool fw_proves_equal(const fw_graph *graph, fw_value a, fw_value b, int64_t row_period,
+                     int64_t column_period) {
     fw_algebra *algebra = graph->algebra;
     prover p = {.graph = graph, .algebra = algebra, .context = fw_scratch_new(graph->context)};
     fw_dims shape = fw_shape_of(graph, a);
-    fw_dims tile = fw_dims_index(algebra, FW_DIMS(fw_expr_div(algebra, shape.at[0], fw_expr_int(algebra, row_period)),
-                                                  fw_expr_div(algebra, shape.at[1], fw_expr_int(algebra, column_period))));
+    fw_dims tile = fw_dims_index(
+        algebra, FW_DIMS(fw_expr_div(algebra, shape.at[0], fw_expr_int(algebra, row_period)),
+                         fw_expr_div(algebra, shape.at[1], fw_expr_int(algebra, column_period))));
     fw_expr row = fw_expr_scale(algebra, tile.at[0], row_period);
     fw_expr column = fw_expr_scale(algebra, tile.at[1], column_period);
     bool is_equal = true;
     for (int64_t n = 0; is_equal && n < row_period * column_period; n++) {
-        fw_dims index = FW_DIMS(fw_expr_offset(algebra, row, n / column_period), fw_expr_offset(algebra, column, n % column_period));
+        fw_dims index = FW_DIMS(fw_expr_offset(algebra, row, n / column_period),
+                                fw_expr_offset(algebra, column, n % column_period));
         term_id first = element_of(&p, a, index);
         is_equal = first != FW_NONE && first == element_of(&p, b, index);
     }

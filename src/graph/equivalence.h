@@ -12,6 +12,7 @@ bool fw_is_transparent(const fw_graph *graph, const fw_node *node);
 // that size in turn, in all the tiles at once. False only means that it found no proof.
 //
 // It takes every `narrow` to round, and does not tell one NaN from another.
-bool fw_proves_equal(const fw_graph *graph, fw_value a, fw_value b, int64_t row_period, int64_t column_period);
+bool fw_proves_equal(const fw_graph *graph, fw_value a, fw_value b, int64_t row_period,
+                     int64_t column_period);
 
 #endif

@@ -1,6 +1,6 @@
 // The formats of quantized weights that are described by a table, and not by code: GGUF's, and those of
-// torchao and compressed-tensors. graph/routines/dequantize.c gives the table its meaning. Each target has one
-// decoder, which is compiled with a row of it as constants.
+// torchao and compressed-tensors. graph/routines/dequantize.c gives the table its meaning. Each target has
+// one decoder, which is compiled with a row of it as constants.
 #ifndef FW_GRAPH_FORMATS_H
 #define FW_GRAPH_FORMATS_H
 

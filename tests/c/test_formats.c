@@ -27,26 +27,31 @@ static int print_product(fw_text *text, product p, char name, int input) {
         int length;
     } parts[] = {{is_tiled ? "i32" : "u8", elements / format->elements * format->bytes / (is_tiled ? 4 : 1)},
                  {p.scale_dtype, (1 + is_tiled) * elements / group},
-                 {format->codes.flip ? "i8" : "i32", elements / group / (format->codes.flip ? 1 : 32 / format->codes.low.bits)}};
+                 {format->codes.flip ? "i8" : "i32",
+                  elements / group / (format->codes.flip ? 1 : 32 / format->codes.low.bits)}};
     fw_text operands = {.context = text->context};
     for (int n = 0; n < count; n++) {
         fw_print(text, "%c%d = input %d : %s[%d]\n", name, n, input + n, parts[n].dtype, parts[n].length);
         fw_print(&operands, ", %c%d", name, n);
     }
-    fw_print(text, "%c = quantized(x%s) block %d %s format %s %s : %s[1, %d, %d]\n", name, fw_text_string(&operands), group,
-             p.is_untransposed ? "untransposed" : "", fw_format_names[p.format], p.arithmetic, p.dtype, p.rows,
+    fw_print(text, "%c = quantized(x%s) block %d %s format %s %s : %s[1, %d, %d]\n", name,
+             fw_text_string(&operands), group, p.is_untransposed ? "untransposed" : "",
+             fw_format_names[p.format], p.arithmetic, p.dtype, p.rows,
              p.is_untransposed ? p.weight_columns : p.weight_rows);
     return input + count;
 }
 
 static fw_graph *graph_of(fw_context *context, product p) {
     fw_text text = {.context = context};
-    fw_print(&text, "x = input 0 : %s[1, %d, %d]\n", p.dtype, p.rows, p.is_untransposed ? p.weight_rows : p.weight_columns);
+    fw_print(&text, "x = input 0 : %s[1, %d, %d]\n", p.dtype, p.rows,
+             p.is_untransposed ? p.weight_rows : p.weight_columns);
     int input = print_product(&text, p, 'a', 1);
     if (p.is_gated) {
         print_product(&text, p, 'b', input);
-        const char *shape = fw_format(context, "[1, %d, %d]", p.rows, p.is_untransposed ? p.weight_columns : p.weight_rows);
-        fw_print(&text, "u = cast(a) : f32%s\n v = cast(b) : f32%s\n uv = max(u, v)\n y = cast(uv) : %s%s\n", shape, shape, p.dtype, shape);
+        const char *shape =
+            fw_format(context, "[1, %d, %d]", p.rows, p.is_untransposed ? p.weight_columns : p.weight_rows);
+        fw_print(&text, "u = cast(a) : f32%s\n v = cast(b) : f32%s\n uv = max(u, v)\n y = cast(uv) : %s%s\n",
+                 shape, shape, p.dtype, shape);
     }
     fw_print(&text, "p = pin(%s) number 1\n output p\n", p.is_gated ? "y" : "a");
     return fw_graph_parse(context, fw_text_string(&text));
@@ -73,7 +78,10 @@ static product random_product(uint64_t seed, int most_rows) {
     p.is_untransposed = random_bits(&seed) % 3 == 0;
     p.is_gated = random_bits(&seed) % 2;
     p.parts = (int)random_between(&seed, 1, 4);
-    p.rows = (int)random_between(&seed, 1, random_bits(&seed) % 2 ? 4 : random_bits(&seed) % 2 ? 20 : most_rows);
+    p.rows = (int)random_between(&seed, 1,
+                                 random_bits(&seed) % 2   ? 4
+                                 : random_bits(&seed) % 2 ? 20
+                                                          : most_rows);
     p.weight_rows = format->group ? (int)random_between(&seed, 1, 50) : 8 * (int)random_between(&seed, 1, 6);
     p.group = 16 << random_between(&seed, 0, 3);
     int unit = FW_MAX(format->elements, p.group);
@@ -141,9 +149,13 @@ TEST(only_what_is_equal_is_proven_to_be) {
         {false, "r = constant 7 : i32[1, 32]\n a = scatter(w, r) [3, i1]" WORDS, "b = or(w, n0)\n"},
     };
     for (size_t n = 0; n < FW_COUNT(cases); n++) {
-        const char *first = fw_format(context, "x = input 0" BYTES "w = cast(x)" WORDS NUMBER(0) NUMBER(1) NUMBER(4) NUMBER(15) NUMBER(128) NUMBER(240) "%s", cases[n].a);
+        const char *first = fw_format(context,
+                                      "x = input 0" BYTES "w = cast(x)" WORDS NUMBER(0) NUMBER(1) NUMBER(4)
+                                          NUMBER(15) NUMBER(128) NUMBER(240) "%s",
+                                      cases[n].a);
         fw_value a = fw_graph_parse(context, first)->nodes.count - 1;
         const fw_graph *graph = fw_graph_parse(context, fw_format(context, "%s%s", first, cases[n].b));
-        CHECK_THAT(fw_proves_equal(graph, a, graph->nodes.count - 1, 1, 16) == cases[n].is_equal, "case %zu", n);
+        CHECK_THAT(fw_proves_equal(graph, a, graph->nodes.count - 1, 1, 16) == cases[n].is_equal, "case %zu",
+                   n);
     }
 }

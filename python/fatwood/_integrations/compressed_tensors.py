@@ -17,7 +17,9 @@ from torch import Tensor
 from fatwood._capture import scope
 
 HOOK = "ct_decompress_hook"
-WRITING = re.compile(r"[a-z]\w*_|__set(item)?__|__i(add|sub|mul|truediv)__")  # The methods that work in place.
+WRITING = re.compile(
+    r"[a-z]\w*_|__set(item)?__|__i(add|sub|mul|truediv)__"
+)  # The methods that work in place.
 
 
 def _fields(words: Tensor, bits: int) -> Tensor:
@@ -93,7 +95,9 @@ def _can_stay_packed(layer: Any) -> bool:
 def _keep_packed(model: torch.nn.Module) -> None:
     from compressed_tensors.compressors import decompress_module
 
-    layers: list[Any] = [x for x in model.modules() if getattr(x, "quantization_status", None) == "compressed"]
+    layers: list[Any] = [
+        x for x in model.modules() if getattr(x, "quantization_status", None) == "compressed"
+    ]
     if any(weight.is_meta for layer in layers for weight in layer.parameters()):
         return
     with torch.no_grad():

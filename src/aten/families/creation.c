@@ -30,8 +30,8 @@ static fw_value join_bytes(fw_lowering *l, fw_value bytes) {
     fw_value bits = FW_NONE;
     for (int n = 0; n < count; n++) {
         fw_dims map = fw_dims_with(index, shape.rank - 1, fw_expr_offset(l->algebra, first, n));
-        fw_value byte =
-            fw_with_integer(l->graph, FW_OP_SHL, fw_widen(l->graph, fw_view(l->graph, bytes, shape, map)), 8 * n);
+        fw_value byte = fw_with_integer(l->graph, FW_OP_SHL,
+                                        fw_widen(l->graph, fw_view(l->graph, bytes, shape, map)), 8 * n);
         bits = n ? binary(l, FW_OP_OR, bits, byte) : byte;
     }
     switch (l->out->dtype) {
@@ -51,7 +51,8 @@ static fw_value split_word(fw_lowering *l, fw_value words) {
     fw_dims map = fw_dims_with(index, shape.rank - 1, fw_expr_div(l->algebra, byte, count));
     fw_value word = fw_widen(l->graph, fw_view(l->graph, words, shape, map));
     fw_value shift = positions(l, shape, fw_expr_scale(l->algebra, fw_expr_mod(l->algebra, byte, count), 8));
-    return fw_cast(l->graph, binary(l, FW_OP_SHR, word, fw_cast(l->graph, shift, dtype_of(l, word))), l->out->dtype);
+    return fw_cast(l->graph, binary(l, FW_OP_SHR, word, fw_cast(l->graph, shift, dtype_of(l, word))),
+                   l->out->dtype);
 }
 
 static fw_value lower_bitcast(fw_lowering *l) {

@@ -187,7 +187,8 @@ static fw_value lower_product_with_bytes(fw_lowering *l) {
     return product(l, fw_arg_tensor(l, 0), &weight, 0);
 }
 
-// Only a GPU has this operator. torchao gives it eight inner tiles, and any other number fails to suit the format.
+// Only a GPU has this operator. torchao gives it eight inner tiles, and any other number fails to suit the
+// format.
 static fw_value lower_product_with_tiles(fw_lowering *l) {
     enum { CODES_AT = 1, GROUP_AT = 2, SCALES_AT = 3, TILE_ROWS = 8, TILE_COLUMNS = 128 };
     fw_dims tiles = fw_arg_meta(l, CODES_AT)->sizes;
@@ -256,8 +257,9 @@ static bool is_known_weight(fw_lowering *l, fw_value operand, fw_quantized *weig
 fw_value fw_product_with_quantized(fw_lowering *l, fw_value a, fw_value b) {
     fw_quantized weight = {0};
     uint32_t flags = 0;
-    bool is_quantized = l->out->dtype != FW_F64 && shape_of(l, b).at[0] == FW_ONE &&
-                        (is_known_weight(l, b, &weight, &flags) || fw_recognize_weight(l, b, &weight, &flags));
+    bool is_quantized =
+        l->out->dtype != FW_F64 && shape_of(l, b).at[0] == FW_ONE &&
+        (is_known_weight(l, b, &weight, &flags) || fw_recognize_weight(l, b, &weight, &flags));
     return is_quantized ? product(l, a, &weight, flags) : FW_NONE;
 }
 

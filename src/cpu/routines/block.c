@@ -17,7 +17,8 @@ static int64_t bytes_in(const fw_matrix *matrix, int64_t elements) {
 
 static const char *element_of(const fw_matrix *matrix, int64_t row, int64_t column) {
     const char *start = matrix->codes ? (const void *)matrix->codes->codes : matrix->data;
-    return start + bytes_in(matrix, matrix->first + row * matrix->row_stride + column * matrix->column_stride);
+    return start +
+           bytes_in(matrix, matrix->first + row * matrix->row_stride + column * matrix->column_stride);
 }
 
 static void pack_codes(const fw_simd *simd, fw_packing *packing, fw_matrix from, int64_t rows,
@@ -137,7 +138,7 @@ static void multiply_codes(const fw_simd *simd, const fw_product *p, fw_packing 
         fw_code_product part = {.x = (const void *)element_of(&p->a, row, 0),
                                 .out = p->out + row * p->out_stride,
                                 .spare = packing->rows,
-.spare_sums = packing->decoded,
+                                .spare_sums = packing->decoded,
                                 .rows = FW_MIN(most, p->rows - row),
                                 .first = p->b.first / p->depth,
                                 .columns = p->columns,

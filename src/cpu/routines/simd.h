@@ -42,7 +42,8 @@ typedef struct {
     int64_t rows, columns, block;
     bool is_interleaved;
 
-    // If it has a format: the flags of that, and the types of its scales and of the matrix that it stands for.
+    // If it has a format: the flags of that, and the types of its scales and of the matrix that it stands
+    // for.
     uint32_t format;
     fw_dtype scale_dtype, dtype;
     const void *zeros;

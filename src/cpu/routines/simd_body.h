@@ -241,6 +241,6 @@ const fw_simd SIMD_NAME = {LANES * TILE_VECTORS,
                            apply_tanh,
                            expand,
                            dot_codes,
-expand_format,
-dot_format,
+                           expand_format,
+                           dot_format,
                            multiply_idly};

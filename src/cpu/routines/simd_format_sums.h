@@ -47,19 +47,23 @@ TARGET static void arrange_spans(float *to, float *sums, const float *x, int64_t
 }
 
 // The numbers of a field for a span, from element `first` of the blocks that start at `start`.
-INLINE words field_of_span(fw_bit_field field, const fw_block_format *format, const uint8_t *start, unsigned first) {
+INLINE words field_of_span(fw_bit_field field, const fw_block_format *format, const uint8_t *start,
+                           unsigned first) {
     unsigned elements = (unsigned)format->elements;
     unsigned layers = 8U / field.bits;
     bool lie_in_line = format->bytes == format->elements && field.bits == 8;
     if (field.width >= SPAN || (field.bits == 8 && elements >= SPAN) || lie_in_line) {
         words all;
-        memcpy(&all, start + field.offset + first / (field.width * layers) * field.width + first % field.width, sizeof all);
+        memcpy(&all,
+               start + field.offset + first / (field.width * layers) * field.width + first % field.width,
+               sizeof all);
         return all >> (first / field.width % layers * field.bits) & ((1U << field.bits) - 1) * 0x01010101;
     }
     byte_run runs[SPAN_RUNS];
     UNROLLED for (unsigned n = 0; n < SPAN_RUNS; n++) {
         unsigned place = first + n * RUN;
-        runs[n] = unpack_field(field, start + (size_t)(place / elements) * (size_t)format->bytes, place % elements);
+        runs[n] =
+            unpack_field(field, start + (size_t)(place / elements) * (size_t)format->bytes, place % elements);
     }
     return (words)JOIN_RUNS(runs);
 }
@@ -75,7 +79,8 @@ INLINE vector factors_of_span(const float *factors, int group, int first) {
 }
 
 // Adds a span's products to the `sums` of each row. `offset` is NULL if the format has none.
-INLINE void add_span(vector *sums, int rows, arranged from, int64_t k, words codes, float bias, vector scale, const vector *offset) {
+INLINE void add_span(vector *sums, int rows, arranged from, int64_t k, words codes, float bias, vector scale,
+                     const vector *offset) {
     vector values[] = {__builtin_convertvector((integers)(codes & 0xff), vector),
                        __builtin_convertvector((integers)(codes & 0xff00), vector),
                        __builtin_convertvector((integers)(codes & 0xff0000), vector),
@@ -89,7 +94,8 @@ INLINE void add_span(vector *sums, int rows, arranged from, int64_t k, words cod
             sum = MULTIPLY_ADD(values[j], load(x + j * LANES), sum);
         }
         sums[i] = MULTIPLY_ADD(sum, scale, sums[i]);
-        sums[FW_CODE_ROWS + i] = offset ? (vector)MULTIPLY_ADD(whole, *offset, sums[FW_CODE_ROWS + i]) : sums[FW_CODE_ROWS + i];
+        sums[FW_CODE_ROWS + i] =
+            offset ? (vector)MULTIPLY_ADD(whole, *offset, sums[FW_CODE_ROWS + i]) : sums[FW_CODE_ROWS + i];
     }
 }
 
@@ -102,7 +108,8 @@ INLINE words codes_of_span(const fw_block_format *format, const uint8_t *start, 
     return bits ^ codes->flip * 0x01010101U;
 }
 
-INLINE void sum_blocks(vector *sums, int rows, arranged from, const fw_block_format *format, const uint8_t *start) {
+INLINE void sum_blocks(vector *sums, int rows, arranged from, const fw_block_format *format,
+                       const uint8_t *start) {
     int elements = FW_MAX(format->elements, SPAN);
     int blocks = elements / format->elements;
     bool has_offsets = format->minimum_at != FW_NOWHERE;
@@ -121,25 +128,30 @@ INLINE void sum_blocks(vector *sums, int rows, arranged from, const fw_block_for
         }
         UNROLLED for (int first = 0; first < elements; first += SPAN) {
             bool is_one = format->kind == FW_SCALED_BLOCKS && blocks == 1;
-            vector scale = is_one ? splat_half(start + format->scale_at) : factors_of_span(factors[0], format->group, first);
+            vector scale = is_one ? splat_half(start + format->scale_at)
+                                  : factors_of_span(factors[0], format->group, first);
             vector offset = has_offsets ? factors_of_span(factors[1], format->group, first) : scale;
-            add_span(sums, rows, from, k + first, codes_of_span(format, start, (unsigned)first), format->codes.bias, scale, has_offsets ? &offset : NULL);
+            add_span(sums, rows, from, k + first, codes_of_span(format, start, (unsigned)first),
+                     format->codes.bias, scale, has_offsets ? &offset : NULL);
         }
     }
 }
 
-INLINE void sum_plain(vector *sums, int rows, arranged from, const fw_block_format *format, const uint8_t *start, const fw_codes *weight, int64_t row, int64_t groups) {
+INLINE void sum_plain(vector *sums, int rows, arranged from, const fw_block_format *format,
+                      const uint8_t *start, const fw_codes *weight, int64_t row, int64_t groups) {
     for (int64_t group = 0, k = 0; group < groups; group++) {
         vector scale = plain_scale(weight, row * groups + group);
         float bias = (float)(plain_zero(format, weight, row, groups, group) + format->codes.bias);
-        for (int64_t end = k + weight->block; k < end; k += SPAN, start += SPAN * format->codes.low.bits / 8) {
+        for (int64_t end = k + weight->block; k < end;
+             k += SPAN, start += SPAN * format->codes.low.bits / 8) {
             fetch_ahead(start, 1);
             add_span(sums, rows, from, k, codes_of_span(format, start, 0), bias, scale, NULL);
         }
     }
 }
 
-INLINE void sum_rows(const fw_code_product *p, int64_t first, int rows, const fw_block_format *format, const fw_codes *weight) {
+INLINE void sum_rows(const fw_code_product *p, int64_t first, int rows, const fw_block_format *format,
+                     const fw_codes *weight) {
     int64_t depth = weight->columns;
     int64_t groups = depth / weight->block;
     int64_t bytes = depth / format->elements * format->bytes;
@@ -177,13 +189,15 @@ INLINE void sum_as(const fw_code_product *p, const fw_block_format *format, cons
 INLINE bool can_scale_sums(const fw_codes *weight) {
     const fw_block_format *format = &fw_block_formats[fw_format_in(weight->format)];
     fw_dtype arithmetic = fw_arithmetic_in(weight->format);
-    bool has_one_step = format->kind == FW_PLAIN_INTEGERS || (format->kind == FW_SCALED_BLOCKS && format->minimum_at == FW_NOWHERE);
+    bool has_one_step = format->kind == FW_PLAIN_INTEGERS ||
+                        (format->kind == FW_SCALED_BLOCKS && format->minimum_at == FW_NOWHERE);
     return format->kind != FW_PLAIN_E4M3 && (format->group ? weight->columns : weight->block) % SPAN == 0 &&
            (arithmetic == FW_F32 || (arithmetic == weight->dtype && has_one_step));
 }
 
 TARGET static void dot_format(const fw_code_product *product, const fw_codes *weight) {
-    if (!IS_SPECIALIZED || !can_scale_sums(weight) || !is_moderate(product->x, product->rows * weight->columns)) {
+    if (!IS_SPECIALIZED || !can_scale_sums(weight) ||
+        !is_moderate(product->x, product->rows * weight->columns)) {
         dot_elements(product, weight);
         return;
     }

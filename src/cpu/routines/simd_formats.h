@@ -49,7 +49,8 @@ INLINE vector rounded(vector x, fw_dtype dtype) {
 // The numbers of a field from `first` on, which is a multiple of RUN.
 INLINE byte_run unpack_field(fw_bit_field field, const uint8_t *block, unsigned first) {
     unsigned layers = 8U / field.bits;
-    const uint8_t *from = block + field.offset + first / (field.width * layers) * field.width + first % field.width;
+    const uint8_t *from =
+        block + field.offset + first / (field.width * layers) * field.width + first % field.width;
     uint8_t mask = (uint8_t)((1U << field.bits) - 1);
     byte_run run = {0};
     if (field.width >= RUN || field.bits == 8) {
@@ -68,12 +69,14 @@ INLINE byte_run unpack_field(fw_bit_field field, const uint8_t *block, unsigned 
         return (byte_run)((byte_run)(copies & UINT64_C(0x8040201008040201)) != 0) & mask;
     }
     UNROLLED for (unsigned n = 0; n < RUN; n++) {
-        run[n] = from[n / (field.width * layers) * field.width + n % field.width] >> (n / field.width % layers * field.bits);
+        run[n] = from[n / (field.width * layers) * field.width + n % field.width] >>
+                 (n / field.width % layers * field.bits);
     }
     return run & mask;
 }
 
-INLINE void unpack_integers(uint8_t *to, const fw_packed_integers *format, const uint8_t *block, unsigned first) {
+INLINE void unpack_integers(uint8_t *to, const fw_packed_integers *format, const uint8_t *block,
+                            unsigned first) {
     byte_run run = unpack_field(format->low, block, first);
     if (format->high.bits) {
         run |= (byte_run)((short_run)unpack_field(format->high, block, first) << format->low.bits);
@@ -103,7 +106,8 @@ INLINE vector splat_half(const uint8_t *from) {
 }
 
 // The scales of a block's groups, or their offsets.
-INLINE void unpack_groups(float *to, const fw_block_format *format, const uint8_t *block, fw_dtype arithmetic, int is_minimum) {
+INLINE void unpack_groups(float *to, const fw_block_format *format, const uint8_t *block, fw_dtype arithmetic,
+                          int is_minimum) {
     uint8_t multipliers[RUNS];
     if (format->kind == FW_SIX_BIT_GROUPS) {
         uint32_t packed[3];
@@ -128,11 +132,13 @@ INLINE vector plain_scale(const fw_codes *weight, int64_t group) {
         return splat(weight->scales ? ((const float *)weight->scales)[group] : 1);
     }
     const uint16_t *half = (const uint16_t *)weight->scales + group;
-    return weight->scale_dtype == FW_F16 ? splat_half((const uint8_t *)half) : (vector)((words){0} + ((uint32_t)*half << 16));
+    return weight->scale_dtype == FW_F16 ? splat_half((const uint8_t *)half)
+                                         : (vector)((words){0} + ((uint32_t)*half << 16));
 }
 
 // Here they are numbered within a row, which has so many.
-INLINE int plain_zero(const fw_block_format *format, const fw_codes *weight, int64_t row, int64_t groups, int64_t group) {
+INLINE int plain_zero(const fw_block_format *format, const fw_codes *weight, int64_t row, int64_t groups,
+                      int64_t group) {
     if (!weight->zeros || format->codes.flip) {
         return weight->zeros ? (int)((const int8_t *)weight->zeros)[row * groups + group] : 0;
     }
@@ -142,7 +148,8 @@ INLINE int plain_zero(const fw_block_format *format, const fw_codes *weight, int
 }
 
 // Those of the runs from a position on.
-INLINE void unpack_plain(chunk *to, const fw_block_format *format, const fw_codes *weight, int64_t position, int count) {
+INLINE void unpack_plain(chunk *to, const fw_block_format *format, const fw_codes *weight, int64_t position,
+                         int count) {
     uint32_t size = (uint32_t)weight->block;
     uint32_t groups = (uint32_t)weight->columns / size;
     uint32_t group = (uint32_t)position / size;
@@ -165,8 +172,10 @@ INLINE void fetch_ahead(const uint8_t *start, int bytes) {
     }
 }
 
-// The chunk starts at the block that has this position. Only its elements from `first` up to `end` are needed.
-INLINE void unpack_as(chunk *to, const fw_block_format *format, const fw_codes *weight, int64_t position, unsigned first, unsigned end) {
+// The chunk starts at the block that has this position. Only its elements from `first` up to `end` are
+// needed.
+INLINE void unpack_as(chunk *to, const fw_block_format *format, const fw_codes *weight, int64_t position,
+                      unsigned first, unsigned end) {
     unsigned elements = (unsigned)format->elements;
     const uint8_t *start = weight->codes + (uint64_t)position / elements * (uint64_t)format->bytes;
     fetch_ahead(start, CHUNK / format->elements * format->bytes);
@@ -202,17 +211,17 @@ INLINE void unpack_as(chunk *to, const fw_block_format *format, const fw_codes *
 
 TARGET static void unpack(chunk *to, const fw_codes *weight, int64_t position, unsigned first, unsigned end) {
     if (!IS_SPECIALIZED) {
- unpack_as(to, &fw_block_formats[fw_format_in(weight->format)], weight, position, first, end);
- return;
-}
+        unpack_as(to, &fw_block_formats[fw_format_in(weight->format)], weight, position, first, end);
+        return;
+    }
     switch (fw_format_in(weight->format)) {
-#define X(name, ...)                                                 \
-    case FW_FORMAT_##name: {                                         \
-        static const fw_block_format format = {__VA_ARGS__};         \
-        if (format.kind != FW_TILED_INTEGERS) {                      \
-            unpack_as(to, &format, weight, position, first, end);    \
-        }                                                            \
-        break;                                                       \
+#define X(name, ...)                                              \
+    case FW_FORMAT_##name: {                                      \
+        static const fw_block_format format = {__VA_ARGS__};      \
+        if (format.kind != FW_TILED_INTEGERS) {                   \
+            unpack_as(to, &format, weight, position, first, end); \
+        }                                                         \
+        break;                                                    \
     }
         FW_BLOCK_FORMATS(X)
 #undef X
@@ -233,11 +242,14 @@ INLINE decoding decoding_of(const fw_codes *weight) {
 
 // The vector of a chunk's elements from `first` on, which lies in this group.
 INLINE vector decode_vector(const chunk *from, decoding steps, int64_t first, int64_t group) {
-    vector x = steps.kind == FROM_HALVES ? (vector)WIDEN_F16(from->halves + first) * 256
-                                         : __builtin_convertvector((integers)WIDEN_I8(from->codes + first), vector);
+    vector x = steps.kind == FROM_HALVES
+                   ? (vector)WIDEN_F16(from->halves + first) * 256
+                   : __builtin_convertvector((integers)WIDEN_I8(from->codes + first), vector);
     x = steps.kind == WITH_ZEROS ? x - from->zeros[group] : x;
-    if (steps.kind == WITH_OFFSETS && steps.arithmetic == FW_F32) { // The product is exact, so it may be fused.
-        return rounded(MULTIPLY_ADD(x, splat(from->scales[group]), splat(from->offsets[group])), steps.result);
+    if (steps.kind == WITH_OFFSETS &&
+        steps.arithmetic == FW_F32) { // The product is exact, so it may be fused.
+        return rounded(MULTIPLY_ADD(x, splat(from->scales[group]), splat(from->offsets[group])),
+                       steps.result);
     }
     x = rounded(x * from->scales[group], steps.arithmetic);
     x = steps.kind == WITH_OFFSETS ? rounded(x + from->offsets[group], steps.arithmetic) : x;
@@ -246,8 +258,8 @@ INLINE vector decode_vector(const chunk *from, decoding steps, int64_t first, in
 
 enum { STRETCH = 2 * RUN, STRETCH_VECTORS = STRETCH / LANES };
 
-// What becomes of a chunk's elements from `begin` up to `end`, which are multiples of STRETCH. They are stored at
-// `to`, or else their products with `x` are added to STRETCH_VECTORS `sums`.
+// What becomes of a chunk's elements from `begin` up to `end`, which are multiples of STRETCH. They are
+// stored at `to`, or else their products with `x` are added to STRETCH_VECTORS `sums`.
 typedef struct {
     int64_t begin, end;
     float *to;
@@ -260,7 +272,8 @@ INLINE void decode_as(const chunk *from, decoding steps, use how) {
     if (how.to) {
         for (int64_t n = how.begin; n < how.end; n += STRETCH) {
             UNROLLED for (int j = 0; j < STRETCH; j += LANES) {
-                store(how.to + n - how.begin + j, decode_vector(from, steps, n + j, (n + j / RUN * RUN) >> shift));
+                store(how.to + n - how.begin + j,
+                      decode_vector(from, steps, n + j, (n + j / RUN * RUN) >> shift));
             }
         }
         return;
@@ -280,7 +293,8 @@ INLINE void decode_as(const chunk *from, decoding steps, use how) {
     }
 }
 
-INLINE void decode_with_result(const chunk *from, decoding_kind kind, fw_dtype arithmetic, fw_dtype result, use how) {
+INLINE void decode_with_result(const chunk *from, decoding_kind kind, fw_dtype arithmetic, fw_dtype result,
+                               use how) {
     if (result == FW_BF16 && arithmetic != FW_BF16) {
         decode_as(from, (decoding){kind, arithmetic, FW_BF16}, how);
     } else if (result == FW_F16 && arithmetic != FW_F16) {
@@ -302,9 +316,9 @@ INLINE void decode_with_kind(const chunk *from, decoding_kind kind, decoding ste
 
 TARGET static void decode_chunk(const chunk *from, const decoding *steps, const use *how) {
     if (!IS_SPECIALIZED) {
- decode_as(from, *steps, *how);
- return;
-}
+        decode_as(from, *steps, *how);
+        return;
+    }
     switch (steps->kind) {
     case ONLY_SCALES: decode_with_kind(from, ONLY_SCALES, *steps, *how); break;
     case WITH_OFFSETS: decode_with_kind(from, WITH_OFFSETS, *steps, *how); break;
@@ -313,8 +327,10 @@ TARGET static void decode_chunk(const chunk *from, const decoding *steps, const 
     }
 }
 
-// A narrow panel of an untransposed weight may be less than a stretch, and then goes through memory of its own.
-TARGET static void expand_format(float *to, int64_t to_stride, const fw_codes *weight, int64_t first, int64_t lines, int64_t length) {
+// A narrow panel of an untransposed weight may be less than a stretch, and then goes through memory of its
+// own.
+TARGET static void expand_format(float *to, int64_t to_stride, const fw_codes *weight, int64_t first,
+                                 int64_t lines, int64_t length) {
     decoding steps = decoding_of(weight);
     int64_t mask = fw_block_formats[fw_format_in(weight->format)].elements - 1;
     chunk unpacked;
@@ -322,7 +338,8 @@ TARGET static void expand_format(float *to, int64_t to_stride, const fw_codes *w
     for (int64_t line = 0; line < lines; line++, to += to_stride, first += weight->columns) {
         for (int64_t start = -(first & mask); start < length; start += CHUNK) {
             int64_t begin = FW_MAX(-start, 0);
-            use how = {.begin = begin & -STRETCH, .end = (FW_MIN(length - start, CHUNK) + STRETCH - 1) & -STRETCH};
+            use how = {.begin = begin & -STRETCH,
+                       .end = (FW_MIN(length - start, CHUNK) + STRETCH - 1) & -STRETCH};
             how.to = length < STRETCH ? whole : to + start + begin;
             unpack(&unpacked, weight, first + start, (unsigned)how.begin, (unsigned)how.end);
             decode_chunk(&unpacked, &steps, &how);
@@ -357,7 +374,10 @@ TARGET static void dot_elements(const fw_code_product *p, const fw_codes *weight
     for (int64_t column = 0; column < p->columns; column++) {
         vector sums[FW_CODE_ROWS][STRETCH_VECTORS] = {0};
         for (int64_t k = 0; k < depth; k += CHUNK) {
-            use how = {.end = FW_MIN(depth - k, CHUNK), .to = p->rows > 1 ? values : NULL, .x = p->x + k, .sums = sums[0]};
+            use how = {.end = FW_MIN(depth - k, CHUNK),
+                       .to = p->rows > 1 ? values : NULL,
+                       .x = p->x + k,
+                       .sums = sums[0]};
             unpack(&unpacked, weight, (p->first + column) * depth + k, 0, (unsigned)how.end);
             decode_chunk(&unpacked, &steps, &how);
             for (int64_t i = 0; how.to && i < p->rows; i++) {

@@ -111,7 +111,10 @@ static const char *loader(fw_context *context, const fw_routine *routine, const 
     if (fw_format_in(routine->flags)) {
         const fw_array *arrays = routine->arrays;
         int64_t columns = arrays[routine->flags & FW_QUANTIZED_UNTRANSPOSED ? 0 : 1].sizes[2];
-        return fw_format(context, "%s%s", fw_cuda_format_source(context, routine->flags, arrays + 2, operands - 1, (int64_t)routine->scale, columns), fw_format_tiles_source);
+        return fw_format(context, "%s%s",
+                         fw_cuda_format_source(context, routine->flags, arrays + 2, operands - 1,
+                                               (int64_t)routine->scale, columns),
+                         fw_format_tiles_source);
     }
     return fw_format(context, "enum { CODE_BITS = %d, BLOCK = %d, IS_NESTED = %d };\n%s",
                      operands > FW_QUANTIZED_TABLE ? 4 : 8, (int)routine->scale,

@@ -36,7 +36,8 @@ static bool perform(const fw_cuda_kernel *kernel, const fw_routine_launch *launc
     fw_cuda_grid grid = {(out.sizes[0] * out.sizes[1] - 1) / ((int64_t)RUN * TURNS * THREADS) + 1, THREADS,
                          .overlaps = true};
     return fw_cuda_launch(kernel->device, kernel->function, grid,
-                          (void *[]){(void *)&out.data, (void *)parts, &(uint32_t){(uint32_t)out.sizes[0]}}, queue);
+                          (void *[]){(void *)&out.data, (void *)parts, &(uint32_t){(uint32_t)out.sizes[0]}},
+                          queue);
 }
 
 const fw_cuda_implementation fw_dequantize_on_cuda = {

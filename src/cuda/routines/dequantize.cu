@@ -12,7 +12,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) fw_dequantize(T *out, weig
         run_factors factors = runs[turn].factors.open();
         pack<u32, RUN * sizeof(T) / 4> words;
         UNROLLED for (int n = 0; n < sizeof words / 4; n++) {
-            words.at[n] = sizeof(T) == 2 ? runs[turn].pair(factors, n) : __float_as_uint(runs[turn].value(factors, n));
+            words.at[n] =
+                sizeof(T) == 2 ? runs[turn].pair(factors, n) : __float_as_uint(runs[turn].value(factors, n));
         }
         if (first + turn * THREADS < count) {
             ((decltype(words) *)out)[first + turn * THREADS] = words;

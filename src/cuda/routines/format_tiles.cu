@@ -68,8 +68,8 @@ struct decoder {
     __device__ void decode(const pack<u32, RUNS * RUN / 2> &pairs, u32 to) const {
         UNROLLED for (int n = 0; n < 2 * RUNS; n++) {
             const u32 *chunk = pairs.at + 4 * n;
-            asm volatile("st.shared.v4.u32 [%0], {%1,%2,%3,%4};" ::"r"(to + swizzled(line, 2 * quarter + n % 2) +
-                                                                       n / 2 * 8 * LINE_BYTES),
+            asm volatile("st.shared.v4.u32 [%0], {%1,%2,%3,%4};" ::"r"(
+                             to + swizzled(line, 2 * quarter + n % 2) + n / 2 * 8 * LINE_BYTES),
                          "r"(chunk[0]), "r"(chunk[1]), "r"(chunk[2]), "r"(chunk[3])
                          : "memory");
         }

@@ -110,15 +110,20 @@ template <int COUNT> struct loaded_factors {
         u32 row = number / (WEIGHT_COLUMNS / COUNT), group = number / (GROUP / COUNT);
         constexpr u32 GROUPS_IN_ROW = WEIGHT_COLUMNS / GROUP;
         if constexpr (IS_TILED) {
-            const unsigned short *pair = (const unsigned short *)weight.scales + 2 * (u64)(group % GROUPS_IN_ROW * rows + row);
+            const unsigned short *pair =
+                (const unsigned short *)weight.scales + 2 * (u64)(group % GROUPS_IN_ROW * rows + row);
             scale = pair[0];
             second = pair[1];
         } else if constexpr (SCALE_AT < 0) {
-            scale = !HAS_SCALES ? 0 : sizeof(S) == 4 ? ((const u32 *)weight.scales)[group] : ((const unsigned short *)weight.scales)[group];
+            scale = !HAS_SCALES      ? 0
+                    : sizeof(S) == 4 ? ((const u32 *)weight.scales)[group]
+                                     : ((const unsigned short *)weight.scales)[group];
             constexpr u32 STACKED = 32 / code_format::low::BITS;
             place = row % STACKED * code_format::low::BITS;
-            second = ZERO_BYTES == 4 ? ((const u32 *)weight.zeros)[row / STACKED * GROUPS_IN_ROW + group % GROUPS_IN_ROW]
-                     : ZERO_BYTES ? ((const u8 *)weight.zeros)[group] : 0;
+            second = ZERO_BYTES == 4
+                         ? ((const u32 *)weight.zeros)[row / STACKED * GROUPS_IN_ROW + group % GROUPS_IN_ROW]
+                     : ZERO_BYTES ? ((const u8 *)weight.zeros)[group]
+                                  : 0;
         } else if constexpr (HAS_SIX_BITS) {
             header.load(block);
             place = group % 8;
@@ -140,24 +145,34 @@ template <int COUNT> struct loaded_factors {
             return as_type<A>(half_at(header.word(0) >> 16 * n) * multiplier);
         }
         f32 multiplier = (i32)(multipliers[n].four(0) & 255) - multiplier_format::BIAS;
-        return GROUP < BLOCK_ELEMENTS ? as_type<A>(half_at(n ? second : scale) * multiplier) : half_at(n ? second : scale);
+        return GROUP < BLOCK_ELEMENTS ? as_type<A>(half_at(n ? second : scale) * multiplier)
+                                      : half_at(n ? second : scale);
     }
 
     __device__ run_factors open() const {
         auto widen = [](u32 bits) -> f32 {
-            return sizeof(S) == 4 ? __uint_as_float(bits) : is_bf16<S> ? __uint_as_float(bits << 16) : half_at(bits);
+            return sizeof(S) == 4 ? __uint_as_float(bits)
+                   : is_bf16<S>   ? __uint_as_float(bits << 16)
+                                  : half_at(bits);
         };
         if constexpr (SCALE_AT >= 0) {
-            return {factor(0), MINIMUM_AT < 0 ? 0 : GROUP < BLOCK_ELEMENTS ? -factor(1) : factor(1), code_format::BIAS};
+            return {factor(0),
+                    MINIMUM_AT < 0           ? 0
+                    : GROUP < BLOCK_ELEMENTS ? -factor(1)
+                                             : factor(1),
+                    code_format::BIAS};
         }
         // A zero that is packed has the codes' bias already. A signed byte gets it here.
-        u32 zero = ZERO_BYTES == 4 ? second >> place & (1 << code_format::low::BITS) - 1 : ZERO_BYTES ? second ^ 128 : code_format::BIAS;
+        u32 zero = ZERO_BYTES == 4 ? second >> place & (1 << code_format::low::BITS) - 1
+                   : ZERO_BYTES    ? second ^ 128
+                                   : code_format::BIAS;
         return {HAS_SCALES ? widen(scale) : 1, IS_TILED ? widen(second) : 0, zero};
     }
 };
 
 constexpr bool HAS_OFFSET = IS_TILED || MINIMUM_AT >= 0;
-constexpr bool IS_IN_F16 = sizeof(A) == 2 && !is_bf16<A> && sizeof(S) == 2 && !is_bf16<S> && !IS_TILED && !IS_E4M3;
+constexpr bool IS_IN_F16 =
+    sizeof(A) == 2 && !is_bf16<A> && sizeof(S) == 2 && !is_bf16<S> && !IS_TILED && !IS_E4M3;
 
 // COUNT elements, 8 or 16, whose loads have started.
 template <int COUNT> struct loaded_run {
@@ -171,7 +186,8 @@ template <int COUNT> struct loaded_run {
         const u8 *block = (const u8 *)weight.codes + (u64)(number / RUNS) * BLOCK_BYTES;
         u32 place = number % RUNS * COUNT;
         if constexpr (IS_TILED) {
-            u32 row = number / RUNS / BLOCKS_IN_ROW, tile = row / 8 * BLOCKS_IN_ROW + number / RUNS % BLOCKS_IN_ROW;
+            u32 row = number / RUNS / BLOCKS_IN_ROW,
+                tile = row / 8 * BLOCKS_IN_ROW + number / RUNS % BLOCKS_IN_ROW;
             UNROLLED for (int n = 0; n < 4; n++) {
                 tiled[n] = ((const u32 *)weight.codes)[(tile * 8 + row % 8) * 16 + 4 * n + place / 32];
             }
@@ -207,7 +223,8 @@ template <int COUNT> struct loaded_run {
         if constexpr (IS_IN_F16) {
             return half_at(pair_in_f16(f, n / 2) >> 16 * (n % 2));
         }
-        f32 code = __uint_as_float(__byte_perm(four(n / 4), 0x4b000000, 0x7440 + n % 4)) - __uint_as_float(0x4b000000 + f.zero);
+        f32 code = __uint_as_float(__byte_perm(four(n / 4), 0x4b000000, 0x7440 + n % 4)) -
+                   __uint_as_float(0x4b000000 + f.zero);
         if constexpr (IS_E4M3) {
             code = from_e4m3(four(n / 4), n % 4);
         }

@@ -42,7 +42,9 @@ static const char *define(fw_context *context, const fw_cuda_kernel *kernel) {
                      (int)routine->scale, warps_of(kernel), tokens_of(kernel),
                      !fw_format_in(routine->flags) && routine->array_count > 1 + FW_QUANTIZED_TABLE,
                      routine->array_count > FW_QUANTIZED_OPERANDS,
-fw_cuda_format_source(context, routine->flags, routine->arrays + 2, routine->array_count - 2, (int64_t)routine->scale, routine->arrays[1].sizes[2]));
+                     fw_cuda_format_source(context, routine->flags, routine->arrays + 2,
+                                           routine->array_count - 2, (int64_t)routine->scale,
+                                           routine->arrays[1].sizes[2]));
 }
 
 static void prepare(fw_cuda_batch *batch, fw_cuda_kernel *kernel, const fw_workload *workload) {

@@ -1,6 +1,7 @@
 // A few rows of x times the transposes of up to three quantized weights, which are decoded in registers.
 // This is for float32, and for GPUs whose tensor cores skinny.cu cannot use.
-// Needs T, and DEPTH, BLOCK, WARPS, TOKENS, HAS_TABLE and IS_NESTED, and formats.cu for a weight with a format.
+// Needs T, and DEPTH, BLOCK, WARPS, TOKENS, HAS_TABLE and IS_NESTED, and formats.cu for a weight with a
+// format.
 //
 // A block makes 16 columns of the result for TOKENS rows, and its warps share out the depth. A thread takes
 // 32 neighbouring codes from each of two rows of the weight.
@@ -66,7 +67,8 @@ INLINE f32 value_at(const run_of_codes &codes, const f32 *table, int n) {
 
 INLINE void prefetch_rows(const product &w, i64 first, i64 end) {
     constexpr int LINE = HAS_TABLE ? 256 : 128; // In codes.
-    for (i64 position = first * DEPTH + threadIdx.x * LINE; position < end * DEPTH; position += 32 * WARPS * LINE) {
+    for (i64 position = first * DEPTH + threadIdx.x * LINE; position < end * DEPTH;
+         position += 32 * WARPS * LINE) {
         prefetch(w.codes + (HAS_TABLE ? position / 2 : position));
         prefetch((const u8 *)w.scales + (u64)position / BLOCK * (IS_NESTED ? 1 : 4));
     }

@@ -40,10 +40,10 @@ static bool covers(const fw_traits *traits, const fw_graph *graph, const fw_node
 typedef struct {
     int depth;
     int code_bits; // 16 too for a weight with a format, whose decoder gives whole elements.
-    int block;  // How many codes share a scale.
-    int span;   // A length that divides both the depth and the block.
-    int tokens; // How many rows of x a block takes: 2, or a multiple of 8.
-    int tiles;  // How many siblings it takes.
+    int block;     // How many codes share a scale.
+    int span;      // A length that divides both the depth and the block.
+    int tokens;    // How many rows of x a block takes: 2, or a multiple of 8.
+    int tiles;     // How many siblings it takes.
     int warps;
     int resident_blocks;  // How many must fit in a multiprocessor's registers.
     bool prefetches;      // It fetches its first weights while the kernel before still runs.
@@ -78,7 +78,9 @@ static block_shape shape_of(const fw_cuda_kernel *kernel) {
     int64_t rows = arrays[0].sizes[1];
     bool has_format = fw_format_in(routine->flags);
     block_shape s = {.depth = (int)arrays[1].sizes[2],
-                     .code_bits = has_format ? 16 : arrays[2].dtype == FW_U8 ? 4 : 8 * fw_dtype_bytes(arrays[2].dtype),
+                     .code_bits = has_format                 ? 16
+                                  : arrays[2].dtype == FW_U8 ? 4
+                                                             : 8 * fw_dtype_bytes(arrays[2].dtype),
                      .block = (int)FW_MAX(routine->window[0], 1),
                      .tokens = rows < 0    ? 16
                                : rows > 16 ? 32
@@ -110,8 +112,9 @@ static const char *define(fw_context *context, const fw_cuda_kernel *kernel) {
                      s.tiles, s.warps, s.resident_blocks, s.prefetches, routine->siblings, s.has_whole_tiles,
                      product_operands(routine) == FW_QUANTIZED_OPERANDS,
                      !!(routine->flags & FW_SKINNY_BIASED), !!(routine->flags & FW_SKINNY_NORMED),
-fw_cuda_format_source(context, routine->flags, routine->arrays + 2, product_operands(routine) - 1, s.block, s.depth),
- fw_cuda_epilogue_source(context, routine));
+                     fw_cuda_format_source(context, routine->flags, routine->arrays + 2,
+                                           product_operands(routine) - 1, s.block, s.depth),
+                     fw_cuda_epilogue_source(context, routine));
 }
 
 // As in skinny.cu.

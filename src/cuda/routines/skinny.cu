@@ -1,8 +1,8 @@
 // A few rows of x times the transposes of up to three weights, on tensor cores. Each weight goes from memory
 // straight to the registers of one thread, which decodes it if it is quantized.
 //
-// Needs T, the constants that skinny.c describes, and the `begin_epilogue` that source.c prints. A weight with a
-// format follows formats.cu, which decodes whole elements, so the rest takes it for a dense one.
+// Needs T, the constants that skinny.c describes, and the `begin_epilogue` that source.c prints. A weight
+// with a format follows formats.cu, which decodes whole elements, so the rest takes it for a dense one.
 //
 // A tile is 16 rows of a weight, which are the rows of `mma`. Its 8 columns are rows of x, here called
 // tokens. A block multiplies one tile or two by TOKENS tokens, and its warps take turns along the depth:
@@ -125,7 +125,8 @@ INLINE run_of_codes load_format(const tile &from, u32 feature, u32 k) {
     run_of_codes codes;
     codes.is_inside = is_inside(k);
     codes.run.load({from.of.weight, from.of.scales, from.of.table},
-                   from.position(feature) / RUN + (is_inside(k) ? k / RUN : DEPTH / RUN - 1), from.of.columns);
+                   from.position(feature) / RUN + (is_inside(k) ? k / RUN : DEPTH / RUN - 1),
+                   from.of.columns);
     return codes;
 }
 

@@ -3,9 +3,10 @@
 // The matrix [rows, columns] that a weight in a format of graph/formats.h stands for. Each product and each
 // sum on the way is rounded to the half type that the flags name, as in the library that made the weight.
 //
-// The operands are flat, and the codes may be of any type of integer, whose bytes count. A format whose blocks
-// hold no scales may have `scales`, one for each SIZE elements of a row, and then `zeros` too. Those are i8
-// for signed codes, and else i32 [rows * bits / 32, columns / SIZE] that pack codes of the format down the rows.
+// The operands are flat, and the codes may be of any type of integer, whose bytes count. A format whose
+// blocks hold no scales may have `scales`, one for each SIZE elements of a row, and then `zeros` too. Those
+// are i8 for signed codes, and else i32 [rows * bits / 32, columns / SIZE] that pack codes of the format down
+// the rows.
 #include "graph/routines/dequantize.h"
 
 #include "graph/bits.h"
@@ -42,7 +43,8 @@ static fw_value element(const decoder *d, uint32_t part, fw_expr position) {
 
 static fw_value bits_of(const decoder *d, fw_value word, fw_expr shift, int count) {
     fw_graph *graph = d->graph;
-    fw_value amount = fw_cast(graph, fw_iota(graph, fw_node_of(graph, word)->device, d->shape, shift), FW_I32);
+    fw_value amount =
+        fw_cast(graph, fw_iota(graph, fw_node_of(graph, word)->device, d->shape, shift), FW_I32);
     return fw_with_integer(graph, FW_OP_AND, fw_binary(graph, FW_OP_SHR, word, amount), (1 << count) - 1);
 }
 
@@ -56,8 +58,8 @@ static fw_value field_at(const decoder *d, fw_bit_field field, fw_expr n) {
     int layers = 8 / field.bits;
     fw_expr byte = joined(d, over(d, n, field.width * layers), field.width, within(d, n, field.width));
     fw_expr shift = fw_expr_scale(d->algebra, within(d, over(d, n, field.width), layers), field.bits);
-    return bits_at(d, fw_expr_add(d->algebra, d->start, fw_expr_offset(d->algebra, byte, field.offset)), shift,
-                   field.bits);
+    return bits_at(d, fw_expr_add(d->algebra, d->start, fw_expr_offset(d->algebra, byte, field.offset)),
+                   shift, field.bits);
 }
 
 static fw_value stacked(const decoder *d, fw_value low, int bits, fw_value high) {
@@ -121,7 +123,8 @@ static fw_value decode_block(const decoder *d) {
     fw_value product = apply(d, FW_OP_MUL, factor_of(d, false), code);
     return d->format->minimum_at == FW_NOWHERE
                ? product
-               : apply(d, d->format->kind == FW_SCALED_BLOCKS ? FW_OP_ADD : FW_OP_SUB, product, factor_of(d, true));
+               : apply(d, d->format->kind == FW_SCALED_BLOCKS ? FW_OP_ADD : FW_OP_SUB, product,
+                       factor_of(d, true));
 }
 
 static fw_expr group_in_row(const decoder *d, fw_expr row) {
@@ -151,8 +154,8 @@ static fw_value decode_plain(const decoder *d) {
                : fw_cast(d->graph, code, FW_F32);
 }
 
-// The words lie as [rows / 8, columns / 128, 8 rows, 4 pairs of columns, 4 runs of 32 columns]. A word has that
-// pair from each 8 columns of its run, with the even columns in its low half.
+// The words lie as [rows / 8, columns / 128, 8 rows, 4 pairs of columns, 4 runs of 32 columns]. A word has
+// that pair from each 8 columns of its run, with the even columns in its low half.
 static fw_value decode_tile(const decoder *d) {
     fw_algebra *algebra = d->algebra;
     fw_expr tile = fw_expr_mul(algebra, over(d, d->row, 8), over(d, d->weight->columns, 128));
@@ -161,7 +164,8 @@ static fw_value decode_tile(const decoder *d) {
     fw_expr digit = joined(d, within(d, d->place, 2), 4, within(d, over(d, d->place, 8), 4));
     fw_value bits = bits_of(d, element(d, FW_QUANTIZED_CODES, word), fw_expr_scale(algebra, digit, 4), 4);
     fw_value code = fw_cast(d->graph, unbiased(d, &d->format->codes, bits), FW_F32);
-    fw_expr pair = fw_expr_add(algebra, fw_expr_mul(algebra, over(d, d->column, d->weight->block), d->weight->rows), d->row);
+    fw_expr pair = fw_expr_add(
+        algebra, fw_expr_mul(algebra, over(d, d->column, d->weight->block), d->weight->rows), d->row);
     fw_value scale = element(d, FW_QUANTIZED_SCALES, joined(d, pair, 2, FW_ZERO));
     fw_value offset = element(d, FW_QUANTIZED_SCALES, joined(d, pair, 2, FW_ONE));
     return apply(d, FW_OP_ADD, fw_binary(d->graph, FW_OP_MUL, code, scale), offset);
@@ -177,20 +181,24 @@ fw_value fw_decode_format(fw_graph *graph, const fw_quantized *weight) {
     d.column = index.at[1];
     d.place = within(&d, d.column, format->elements);
     fw_expr first = fw_expr_mul(algebra, d.row, over(&d, weight->columns, format->elements));
-    d.start = fw_expr_scale(algebra, fw_expr_add(algebra, first, over(&d, d.column, format->elements)), format->bytes);
+    d.start = fw_expr_scale(algebra, fw_expr_add(algebra, first, over(&d, d.column, format->elements)),
+                            format->bytes);
     return format->kind == FW_TILED_INTEGERS ? decode_tile(&d)
            : format->scale_at == FW_NOWHERE  ? decode_plain(&d)
                                              : decode_block(&d);
 }
 
 static bool has_part(const fw_graph *graph, const fw_quantized *weight, uint32_t part, int64_t length) {
-    return fw_dims_equal(fw_shape_of(graph, weight->parts[part]), FW_DIMS(fw_expr_int(graph->algebra, length)));
+    return fw_dims_equal(fw_shape_of(graph, weight->parts[part]),
+                         FW_DIMS(fw_expr_int(graph->algebra, length)));
 }
 
-static bool has_scales(const fw_graph *graph, const fw_quantized *weight, const fw_block_format *format, int64_t rows, int64_t groups) {
+static bool has_scales(const fw_graph *graph, const fw_quantized *weight, const fw_block_format *format,
+                       int64_t rows, int64_t groups) {
     fw_dtype dtype = fw_dtype_of(graph, weight->parts[FW_QUANTIZED_SCALES]);
     bool is_tiled = format->kind == FW_TILED_INTEGERS;
-    if (!fw_is_float(dtype) || dtype == FW_F64 || !has_part(graph, weight, FW_QUANTIZED_SCALES, (1 + is_tiled) * rows * groups)) {
+    if (!fw_is_float(dtype) || dtype == FW_F64 ||
+        !has_part(graph, weight, FW_QUANTIZED_SCALES, (1 + is_tiled) * rows * groups)) {
         return false;
     }
     if (weight->count <= FW_QUANTIZED_ZEROS) {
@@ -198,7 +206,8 @@ static bool has_scales(const fw_graph *graph, const fw_quantized *weight, const 
     }
     dtype = fw_dtype_of(graph, weight->parts[FW_QUANTIZED_ZEROS]);
     int64_t stacked_rows = dtype == FW_I32 ? 32 / format->codes.low.bits : 1;
-    return format->kind == FW_PLAIN_INTEGERS && dtype == (format->codes.flip ? FW_I8 : FW_I32) && rows % stacked_rows == 0 &&
+    return format->kind == FW_PLAIN_INTEGERS && dtype == (format->codes.flip ? FW_I8 : FW_I32) &&
+           rows % stacked_rows == 0 &&
            has_part(graph, weight, FW_QUANTIZED_ZEROS, rows / stacked_rows * groups);
 }
 
@@ -206,8 +215,8 @@ bool fw_suits_format(const fw_graph *graph, const fw_quantized *weight) {
     int64_t rows = 0;
     int64_t columns = 0;
     fw_format_number number = fw_format_in(weight->format);
-    if (!number || number >= FW_FORMAT_COUNT || weight->count > FW_QUANTIZED_ZEROS + 1 || weight->is_interleaved ||
-        !fw_expr_is_int(graph->algebra, weight->rows, &rows) || rows <= 0 ||
+    if (!number || number >= FW_FORMAT_COUNT || weight->count > FW_QUANTIZED_ZEROS + 1 ||
+        weight->is_interleaved || !fw_expr_is_int(graph->algebra, weight->rows, &rows) || rows <= 0 ||
         !fw_expr_is_int(graph->algebra, weight->columns, &columns) || columns <= 0 ||
         columns > FW_LONGEST_CODE_ROW || rows > UINT32_MAX / columns) {
         return false;
@@ -216,8 +225,9 @@ bool fw_suits_format(const fw_graph *graph, const fw_quantized *weight) {
     fw_dtype codes = fw_dtype_of(graph, weight->parts[FW_QUANTIZED_CODES]);
     int64_t bytes = rows * (columns / format->elements) * format->bytes;
     if ((codes != FW_U8 && codes != FW_I8 && codes != FW_I32) || columns % format->elements ||
-        bytes % fw_dtype_bytes(codes) || !has_part(graph, weight, FW_QUANTIZED_CODES, bytes / fw_dtype_bytes(codes)) ||
-        weight->block <= 0 || weight->block % FW_SMALLEST_GROUP || columns % weight->block) {
+        bytes % fw_dtype_bytes(codes) ||
+        !has_part(graph, weight, FW_QUANTIZED_CODES, bytes / fw_dtype_bytes(codes)) || weight->block <= 0 ||
+        weight->block % FW_SMALLEST_GROUP || columns % weight->block) {
         return false;
     }
     bool is_alone = weight->count <= FW_QUANTIZED_SCALES;
@@ -245,7 +255,8 @@ static void verify(const fw_verifier *check) {
     const fw_node *node = check->node;
     fw_require_operands(check, 1, FW_QUANTIZED_ZEROS);
     fw_require(check, fw_is_float(node->dtype) && node->shape.rank == 2, "it must be a matrix of floats");
-    fw_require(check, node->block_size >= 1 && node->block_size <= INT32_MAX, "its size of block is out of range");
+    fw_require(check, node->block_size >= 1 && node->block_size <= INT32_MAX,
+               "its size of block is out of range");
     fw_quantized weight = weight_of(node);
     fw_require(check, fw_suits_format(check->graph, &weight), "its parts do not suit its format");
 }

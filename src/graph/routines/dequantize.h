@@ -5,9 +5,9 @@
 #include "graph/routines/quantized.h"
 
 // For the definition of a routine whose flags hold a format.
-#define FW_FORMAT_ATTRIBUTES                                                                     \
+#define FW_FORMAT_ATTRIBUTES                                                                   \
     {"format", FW_TEXT_FORMAT, FW_FORMAT_MASK}, {"in_f16", FW_TEXT_FLAG, FW_DECODES_IN_F16}, { \
-        "in_bf16", FW_TEXT_FLAG, FW_DECODES_IN_BF16                                              \
+        "in_bf16", FW_TEXT_FLAG, FW_DECODES_IN_BF16                                            \
     }
 
 // Whether the sizes and the parts of a weight are as its format needs them.

@@ -77,16 +77,17 @@ fw_value fw_quantized_product(fw_graph *graph, fw_value factor, const fw_quantiz
     const fw_node *given = fw_node_of(graph, factor);
     fw_quantized operands = *weight;
     operands.parts[FW_QUANTIZED_FACTOR] = factor;
-    return fw_build(graph, (fw_node){.op = FW_OP_QUANTIZED,
-                                     .dtype = given->dtype,
-                                     .device = given->device,
-                                     .flags = flags | weight->format | (weight->is_interleaved ? FW_QUANTIZED_INTERLEAVED : 0),
-                                     .block_size = (double)weight->block,
-                                     .shape = fw_dims_with(given->shape, 2,
-                                                           flags & FW_QUANTIZED_UNTRANSPOSED ? weight->columns
-                                                                                             : weight->rows),
-                                     .operand_count = weight->count,
-                                     .operands = operands.parts});
+    return fw_build(
+        graph,
+        (fw_node){.op = FW_OP_QUANTIZED,
+                  .dtype = given->dtype,
+                  .device = given->device,
+                  .flags = flags | weight->format | (weight->is_interleaved ? FW_QUANTIZED_INTERLEAVED : 0),
+                  .block_size = (double)weight->block,
+                  .shape = fw_dims_with(given->shape, 2,
+                                        flags & FW_QUANTIZED_UNTRANSPOSED ? weight->columns : weight->rows),
+                  .operand_count = weight->count,
+                  .operands = operands.parts});
 }
 
 fw_quantized fw_weight_of(const fw_graph *graph, const fw_node *product) {
@@ -97,7 +98,7 @@ fw_quantized fw_weight_of(const fw_graph *graph, const fw_node *product) {
                            .columns = sides[!is_untransposed],
                            .block = (int64_t)product->block_size,
                            .is_interleaved = product->flags & FW_QUANTIZED_INTERLEAVED,
-.format = product->flags & FW_FORMAT_FLAGS};
+                           .format = product->flags & FW_FORMAT_FLAGS};
     for (uint32_t n = 0; n < weight.count; n++) {
         weight.parts[n] = product->operands[n];
     }
@@ -115,7 +116,8 @@ bool fw_has_regular_weight(const fw_graph *graph, const fw_node *product) {
 static void verify(const fw_verifier *check) {
     const fw_node *node = check->node;
     fw_algebra *algebra = check->algebra;
-    fw_require_operands(check, node->flags & FW_FORMAT_FLAGS ? FW_QUANTIZED_SCALES : FW_QUANTIZED_TABLE, FW_QUANTIZED_OPERANDS);
+    fw_require_operands(check, node->flags & FW_FORMAT_FLAGS ? FW_QUANTIZED_SCALES : FW_QUANTIZED_TABLE,
+                        FW_QUANTIZED_OPERANDS);
     fw_require(check, fw_is_float(node->dtype) && node->shape.rank == 3 && node->shape.at[0] == FW_ONE,
                "it needs one matrix of floats");
     fw_require_tensor(check, fw_operand(check, 0), node->dtype,
@@ -192,7 +194,8 @@ static fw_value decompose(fw_graph *graph, const fw_node *node, const fw_traits 
         return fw_narrow(graph, fw_build(graph, wide), node->dtype);
     }
     fw_quantized weight = fw_weight_of(graph, node);
-    fw_value matrix = weight.format ? fw_expand_format(graph, &weight, node->dtype) : fw_narrow(graph, expand_anew(graph, weight), node->dtype);
+    fw_value matrix = weight.format ? fw_expand_format(graph, &weight, node->dtype)
+                                    : fw_narrow(graph, expand_anew(graph, weight), node->dtype);
     matrix = fw_reshape(graph, matrix, FW_DIMS(FW_ONE, weight.rows, weight.columns));
     matrix = node->flags & FW_QUANTIZED_UNTRANSPOSED ? matrix : fw_transpose(graph, matrix, 1, 2);
     return fw_matmul(graph, node->operands[0], matrix, FW_NONE,
@@ -215,7 +218,7 @@ const fw_definition fw_quantized_definition = {
                    {"interleaved", FW_TEXT_FLAG, FW_QUANTIZED_INTERLEAVED},
                    {"tf32", FW_TEXT_FLAG, FW_MATMUL_TF32},
                    {"backward", FW_TEXT_FLAG, FW_MATMUL_BACKWARD},
-FW_FORMAT_ATTRIBUTES},
+                   FW_FORMAT_ATTRIBUTES},
     .verify = verify,
     .decompose = decompose,
     .operations = operations,

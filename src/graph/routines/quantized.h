@@ -23,7 +23,7 @@ enum {
         1, // i8, which are their own values; or u8, of which the high half is the earlier code.
     FW_QUANTIZED_SCALES = 2, // f32, u8, or bf16 if interleaved.
     FW_QUANTIZED_TABLE = 3,  // The f32 value of each of the 16 codes.
-    FW_QUANTIZED_ZEROS = 3, // In its place, with a format.
+    FW_QUANTIZED_ZEROS = 3,  // In its place, with a format.
     FW_QUANTIZED_SCALE_TABLE =
         4, // Scale n is then `scale_table[scales[n]] * scale_factors[n / FW_SCALE_BLOCK]`,
     FW_QUANTIZED_SCALE_FACTORS = 5, // rounded, plus

@@ -20,7 +20,7 @@ static fw_node as_quantized(const fw_graph *graph, const fw_node *node) {
                      .device = node->device,
                      .shape = node->shape,
                      .flags = node->flags & FW_FORMAT_FLAGS,
-.block_size = (double)block,
+                     .block_size = (double)block,
                      .operand_count = fw_skinny_product_operands(node->operand_count, node->flags),
                      .operands = node->operands};
 }
@@ -92,7 +92,7 @@ const fw_definition fw_skinny_definition = {
                    {"biased", FW_TEXT_FLAG, FW_SKINNY_BIASED},
                    {"normed", FW_TEXT_FLAG, FW_SKINNY_NORMED},
                    {"epsilon", FW_TEXT_OPTIONAL_REAL, 0},
-FW_FORMAT_ATTRIBUTES},
+                   FW_FORMAT_ATTRIBUTES},
     .verify = verify,
     .decompose = decompose,
     .operations = operations,
