@@ -2,7 +2,7 @@
 
     formats.py --device cuda --rows 1,16,128,512 Q4_K Q8_0
 
-Several weights take turns, so that none stays in a cache. On a GPU they are a chain of launches in a CUDA graph.
+Several weights take turns, so that none stays in a cache. On a GPU their launches are one CUDA graph.
 """
 
 import argparse

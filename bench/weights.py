@@ -39,7 +39,7 @@ def gguf_weight(name: str, rows: int, columns: int, device: Any) -> Any:
 
 
 def with_gguf_weights(model: Any, name: str, dtype: torch.dtype, device: Any) -> Any:
-    """Replaces each `Linear` whose rows are whole blocks, as loading a GGUF file does. It may be on "meta"."""
+    """Replaces each `Linear` whose rows are whole blocks, as loading a file does. It may be on "meta"."""
     import gguf
     from diffusers.quantizers.gguf.utils import GGUFLinear
 

@@ -101,17 +101,17 @@ QUICK = [f"{name}-{list(DTYPES)[n % 3]}" for n, name in enumerate(FORMATS)]
 
 
 def decoder(case, device):
-    """The library's own code for a random weight. No row is a whole number of any kernel's steps, if it can be."""
+    """The library's own code for a random weight. Its rows end inside a step of most kernels."""
     name, dtype = case.split("-")
     return FORMATS[name](768 if name.endswith("K") else 320, DTYPES[dtype], device)
 
 
 def assert_exact(multiply, weight, counts):
-    """Each row of an input picks one line of the weight, so a result has its elements as they were decoded."""
+    """Each row of an input picks one line of the weight, so a result is that line as it was decoded."""
     picks = torch.eye(len(weight), dtype=weight.dtype, device=weight.device)
     products = fatwood.stats().quantized_products
     for count in counts:
-        run = fatwood.compile(lambda x: multiply(x), strict=True, fallback=False)  # noqa: PLW0108
+        run = fatwood.compile(lambda x: multiply(x), strict=True, fallback=False)
         parts = [torch.arange(start, start + count) % len(weight) for start in range(0, len(weight), count)]
         run(picks[parts[0]])
         actual = torch.cat([run(picks[part]) for part in parts])

@@ -28,6 +28,7 @@ from fatwood._bridge.unpacking import FROM_E4M3, LITERAL, literal_of, read_as_by
 from fatwood._core import Route, Tag
 from fatwood._options import Options
 from fatwood._pytorch import generators
+from fatwood._pytorch.eager import CONVERSION
 from fatwood._pytorch.values import SYMBOLIC, flatten
 
 NUMBER_DTYPES = {torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
@@ -265,7 +266,7 @@ class Tracer:
         given: Any = map_arg((node.args, node.kwargs), value_of)
         args, kwargs = given
         target, example = node.target, self._bytes.get(node, node.meta.get("val"))
-        if target is torch.ops.aten._to_copy.default and node.args[0] in self._bytes:
+        if target is CONVERSION and node.args[0] in self._bytes:
             target, kwargs = FROM_E4M3, {}
         assert callable(target)
         if target is operator.getitem and isinstance(args[0], list):

@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 
 from fatwood._bridge.encoding import DEVICE_NUMBERS, Spec, is_plain
 from fatwood._bridge.results import is_view
+from fatwood._pytorch.eager import CONVERSION
 
 LONGEST_LITERAL = 16
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32)
@@ -53,8 +54,8 @@ def _with_views(node: Node) -> dict[Node, Spec] | None:
         return None
     found = {node: own.bytes}
     for user in node.users:
-        result = user.meta.get("val")
-        if user.target is torch.ops.aten._to_copy.default and is_plain(result):
+        result: Any = user.meta.get("val")
+        if user.target is CONVERSION and is_plain(result):
             if not result.dtype.is_floating_point or result.device != own.bytes.device:
                 return None
         elif user.op == "call_function" and is_view(user) and (views := _with_views(user)):

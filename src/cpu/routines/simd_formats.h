@@ -5,7 +5,13 @@
 
 enum { RUN = FW_SMALLEST_GROUP, CHUNK = FW_LARGEST_BLOCK, RUNS = CHUNK / RUN };
 
-enum { IS_SPECIALIZED = LANES * TILE_VECTORS > 8 }; // The portable loops are compiled only once, to be small.
+// The portable loops, and those of a build that would not fold constants, are compiled only once, to be
+// small.
+#if defined(__OPTIMIZE__) && LANES * TILE_VECTORS > 8
+enum { IS_SPECIALIZED = true };
+#else
+enum { IS_SPECIALIZED = false };
+#endif
 
 typedef uint8_t byte_run __attribute__((vector_size(RUN)));
 typedef uint16_t short_run __attribute__((vector_size(RUN)));
