@@ -36,10 +36,12 @@ def of_transformers(name):
     """It rounds nothing on the way, as llama.cpp does not."""
 
     def make(columns, dtype, device):
-        library = pytest.importorskip("transformers.integrations.gguf.dequant")
+        pytest.importorskip("transformers", minversion="5.27")
+        from transformers.integrations.gguf import dequant
+
         weight = gguf_weight(name, ROWS, columns, device)
         blocks, kind = weight.as_tensor(), int(weight.quant_type)
-        return lambda: library.dequantize(blocks, kind).view(ROWS, columns).to(dtype)
+        return lambda: dequant.dequantize(blocks, kind).view(ROWS, columns).to(dtype)
 
     return make
 
@@ -123,7 +125,7 @@ def assert_exact(multiply, weight, counts):
 @pytest.mark.parametrize("case", mostly_swept(CASES, *QUICK))
 def test_each_element_is_the_librarys(device, case):
     decode = decoder(case, device)
-    counts = (7, 200) if device == "cpu" else (2, 7, 200, 800)
+    counts = (7, 200) if device == "cpu" else (2, 7, 100, 800)
     assert_exact(lambda x: functional.linear(x, decode()), decode().T, counts)
     assert_exact(lambda x: x @ decode(), decode(), counts[1:] if device == "cpu" else counts[2:])
 

@@ -98,7 +98,7 @@ static void check_on_the_gpu(fw_context *context, uint64_t seed) {
     trial how = gpu_trial();
     how.disabled = disabled[seed % FW_COUNT(disabled)];
     how.draw = draw_moderate;
-    check_graph(graph_of(context, random_product(seed, 600)), how);
+    check_graph(graph_of(context, random_product(seed, 200)), how);
 }
 
 TEST(random_cases_are_right_on_the_cpu) {
@@ -117,8 +117,8 @@ TEST(each_kernel_compiles_for_old_and_new_architectures) {
         {75, {FW_FORMAT_q4_k, "bf16", "in_f16", "", 600, 64, 512, 32, 1, false, false}},
         {75, {FW_FORMAT_e4m3, "f16", "", "f32", 1, 64, 512, 512, 2, false, false}},
         {80, {FW_FORMAT_q6_k, "f16", "in_f16", "", 1, 64, 512, 32, 1, false, true}},
-        {86, {FW_FORMAT_uint4, "bf16", "in_bf16", "bf16", 200, 8192, 512, 128, 3, false, true}},
-        {90, {FW_FORMAT_q5_1, "bf16", "in_f16", "", 200, 64, 512, 32, 1, true, false}},
+        {86, {FW_FORMAT_uint4, "bf16", "in_bf16", "bf16", 100, 8192, 512, 128, 3, false, true}},
+        {90, {FW_FORMAT_q5_1, "bf16", "in_f16", "", 100, 64, 512, 32, 1, true, false}},
         {120, {FW_FORMAT_tiles, "bf16", "in_bf16", "bf16", 8, 64, 512, 32, 2, false, false}},
     };
     for (size_t n = 0; n < FW_COUNT(cases); n++) {

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from fatwood._bridge.encoding import DEVICE_NUMBERS, Spec, is_plain
 from fatwood._bridge.results import is_view
-from fatwood._pytorch.eager import CONVERSION
+from fatwood._pytorch.eager import CONVERSION, outside_modes
 
 LONGEST_LITERAL = 16
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32)
@@ -28,7 +28,10 @@ def literal_of(constant: torch.Tensor | None) -> list[int] | None:
     if constant is None or type(constant) is not torch.Tensor or not is_plain(constant):
         return None
     is_short = constant.dim() == 1 and 0 < len(constant) <= LONGEST_LITERAL and constant.is_contiguous()
-    return constant.tolist() if is_short and constant.dtype in INTEGERS else None
+    if not is_short or constant.dtype not in INTEGERS:
+        return None
+    with outside_modes():  # A mode of fake tensors would take the copy from a GPU.
+        return constant.tolist()
 
 
 class Float8:

@@ -214,11 +214,24 @@ TARGET static double multiply_idly(void) {
 #include "cpu/routines/simd_softmax.h"
 #include "cpu/routines/simd_vectors.h"
 
+#include "cpu/routines/simd_gates.h"
+#include "cpu/routines/simd_quantized.h"
+
+#if LANES == 16
+// A block of 32 codes is half a vector of bytes here, so weights with a format take AVX2's loops.
+static void expand_format(float *to, int64_t to_stride, const fw_codes *weight, int64_t first, int64_t lines,
+                          int64_t length) {
+    fw_simd_avx2.expand_format(to, to_stride, weight, first, lines, length);
+}
+
+static void dot_format(const fw_code_product *product, const fw_codes *weight) {
+    fw_simd_avx2.dot_format(product, weight);
+}
+#else
 #include "cpu/routines/simd_formats.h"
 
 #include "cpu/routines/simd_format_sums.h"
-#include "cpu/routines/simd_gates.h"
-#include "cpu/routines/simd_quantized.h"
+#endif
 
 const fw_simd SIMD_NAME = {LANES * TILE_VECTORS,
                            multiply_tile,

@@ -8,6 +8,7 @@
 // the codes are applied once to the lane's sum.
 
 enum { SPAN = 4 * LANES, SPAN_RUNS = SPAN / RUN };
+_Static_assert(SPAN <= 2 * RUN, "a span lies within one block");
 
 // Rows of x as `arrange_spans` leaves them, and for each lane the sum of its four elements.
 typedef struct {
@@ -46,24 +47,16 @@ TARGET static void arrange_spans(float *to, float *sums, const float *x, int64_t
     }
 }
 
-// The numbers of a field for a span, from element `first` of the blocks that start at `start`.
-INLINE words field_of_span(fw_bit_field field, const fw_block_format *format, const uint8_t *start,
-                           unsigned first) {
-    unsigned elements = (unsigned)format->elements;
-    unsigned layers = 8U / field.bits;
-    bool lie_in_line = format->bytes == format->elements && field.bits == 8;
-    if (field.width >= SPAN || (field.bits == 8 && elements >= SPAN) || lie_in_line) {
+// The numbers of a field for a span, from element `first` of a block.
+INLINE words field_of_span(fw_bit_field field, const uint8_t *block, unsigned first) {
+    if (field.width >= SPAN || field.bits == 8) {
         words all;
-        memcpy(&all,
-               start + field.offset + first / (field.width * layers) * field.width + first % field.width,
-               sizeof all);
-        return all >> (first / field.width % layers * field.bits) & ((1U << field.bits) - 1) * 0x01010101;
+        memcpy(&all, start_of(field, block, first), sizeof all);
+        return all >> shift_of(field, first) & ((1U << field.bits) - 1) * 0x01010101;
     }
     byte_run runs[SPAN_RUNS];
     UNROLLED for (unsigned n = 0; n < SPAN_RUNS; n++) {
-        unsigned place = first + n * RUN;
-        runs[n] =
-            unpack_field(field, start + (size_t)(place / elements) * (size_t)format->bytes, place % elements);
+        runs[n] = unpack_field(field, block, first + n * RUN);
     }
     return (words)JOIN_RUNS(runs);
 }
@@ -101,37 +94,33 @@ INLINE void add_span(vector *sums, int rows, arranged from, int64_t k, words cod
 
 INLINE words codes_of_span(const fw_block_format *format, const uint8_t *start, unsigned first) {
     const fw_packed_integers *codes = &format->codes;
-    words bits = field_of_span(codes->low, format, start, first);
+    words bits = field_of_span(codes->low, start, first);
     if (codes->high.bits) {
-        bits |= field_of_span(codes->high, format, start, first) << codes->low.bits;
+        bits |= field_of_span(codes->high, start, first) << codes->low.bits;
     }
     return bits ^ codes->flip * 0x01010101U;
 }
 
 INLINE void sum_blocks(vector *sums, int rows, arranged from, const fw_block_format *format,
-                       const uint8_t *start) {
-    int elements = FW_MAX(format->elements, SPAN);
-    int blocks = elements / format->elements;
+                       const uint8_t *block) {
     bool has_offsets = format->minimum_at != FW_NOWHERE;
-    for (int64_t k = 0; k < from.depth; k += elements, start += blocks * format->bytes) {
-        float factors[2][RUNS];
-        fetch_ahead(start, blocks * format->bytes);
-        UNROLLED for (int side = 0; side < 2; side++) {
-            int place = side ? format->minimum_at : format->scale_at;
-            if (place != FW_NOWHERE && format->kind != FW_SCALED_BLOCKS) {
-                unpack_groups(factors[side], format, start, FW_F32, side);
-                __asm__("" : "+m"(factors[side])); // A load that broadcasts is cheaper than a shuffle.
-            } else if (place != FW_NOWHERE) {
-                factors[side][0] = splat_half(start + place)[0];
-                factors[side][1] = splat_half(start + (blocks - 1) * format->bytes + place)[0];
+    bool has_groups = format->kind != FW_SCALED_BLOCKS;
+    for (int64_t k = 0; k < from.depth; k += format->elements, block += format->bytes) {
+        float factors[2][RUNS] = {0};
+        fetch_ahead(block, format->bytes);
+        if (has_groups) {
+            unpack_groups(factors[0], format, block, FW_F32, false);
+            if (has_offsets) {
+                unpack_groups(factors[1], format, block, FW_F32, true);
             }
+            __asm__("" : "+m"(factors)); // A load that broadcasts is cheaper than a shuffle.
         }
-        UNROLLED for (int first = 0; first < elements; first += SPAN) {
-            bool is_one = format->kind == FW_SCALED_BLOCKS && blocks == 1;
-            vector scale = is_one ? splat_half(start + format->scale_at)
-                                  : factors_of_span(factors[0], format->group, first);
-            vector offset = has_offsets ? factors_of_span(factors[1], format->group, first) : scale;
-            add_span(sums, rows, from, k + first, codes_of_span(format, start, (unsigned)first),
+        UNROLLED for (int first = 0; first < format->elements; first += SPAN) {
+            vector scale = has_groups ? factors_of_span(factors[0], format->group, first)
+                                      : splat_half(block + format->scale_at);
+            vector offset = has_groups ? factors_of_span(factors[1], format->group, first)
+                                       : splat_half(block + FW_MAX(format->minimum_at, 0));
+            add_span(sums, rows, from, k + first, codes_of_span(format, block, (unsigned)first),
                      format->codes.bias, scale, has_offsets ? &offset : NULL);
         }
     }

@@ -52,16 +52,23 @@ INLINE vector rounded(vector x, fw_dtype dtype) {
     return dtype == FW_BF16 ? (vector)((bits + ((0x7fff + (bits >> 16 & 1)) & is_number)) & 0xffff0000) : x;
 }
 
+// The byte that has a field's number n, and where in the byte that starts.
+INLINE const uint8_t *start_of(fw_bit_field field, const uint8_t *block, unsigned n) {
+    return block + field.offset + n / (field.width * 8U / field.bits) * field.width + n % field.width;
+}
+
+INLINE unsigned shift_of(fw_bit_field field, unsigned n) {
+    return n / field.width % (8U / field.bits) * field.bits;
+}
+
 // The numbers of a field from `first` on, which is a multiple of RUN.
 INLINE byte_run unpack_field(fw_bit_field field, const uint8_t *block, unsigned first) {
-    unsigned layers = 8U / field.bits;
-    const uint8_t *from =
-        block + field.offset + first / (field.width * layers) * field.width + first % field.width;
+    const uint8_t *from = start_of(field, block, first);
     uint8_t mask = (uint8_t)((1U << field.bits) - 1);
     byte_run run = {0};
     if (field.width >= RUN || field.bits == 8) {
         memcpy(&run, from, RUN);
-        return (byte_run)((short_run)run >> (first / field.width % layers * field.bits)) & mask;
+        return (byte_run)((short_run)run >> shift_of(field, first)) & mask;
     }
     if (field.width == 1 && field.bits == 4) {
         uint64_t pairs = 0;
@@ -75,8 +82,7 @@ INLINE byte_run unpack_field(fw_bit_field field, const uint8_t *block, unsigned 
         return (byte_run)((byte_run)(copies & UINT64_C(0x8040201008040201)) != 0) & mask;
     }
     UNROLLED for (unsigned n = 0; n < RUN; n++) {
-        run[n] = from[n / (field.width * layers) * field.width + n % field.width] >>
-                 (n / field.width % layers * field.bits);
+        run[n] = *start_of(field, block, first + n) >> shift_of(field, first + n);
     }
     return run & mask;
 }

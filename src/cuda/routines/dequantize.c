@@ -1,11 +1,7 @@
 // Launches dequantize.cu.
 #include "cuda/routines/formats.h"
 
-#include <stdlib.h>
-#define KNOB(name, value) (getenv(name) ? atoi(getenv(name)) : (value))
-#define RUN KNOB("DQ_RUN", 8)
-#define TURNS KNOB("DQ_TURNS", 4)
-enum { THREADS = 256 };
+enum { RUN = 8, TURNS = 4, THREADS = 256 };
 
 static bool covers(const fw_traits *traits, const fw_graph *graph, const fw_node *node) {
     (void)traits;

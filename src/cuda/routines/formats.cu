@@ -2,7 +2,7 @@
 // graph/routines/dequantize.c says. It follows the prelude, and needs T and what formats.c prints.
 //
 // A run is loaded first and opened later, so that a kernel can keep loads under way. Bytes are unpacked four
-// at a time, and float16 is computed in pairs.
+// at a time, and half types are computed in pairs.
 #define HAS_FORMAT
 
 // BYTES bytes at a multiple of ALIGNMENT. The blocks of some formats only start at even bytes, so theirs come
@@ -82,8 +82,16 @@ struct weight_parts {
     const void *codes, *scales, *zeros;
 };
 
-INLINE f32 half_at(u32 bits) {
-    return fw_bitcast<f16>((unsigned short)bits);
+template <class First, class Second> constexpr bool is_same = false;
+template <class Type> constexpr bool is_same<Type, Type> = true;
+
+// The float of this type in the low bits of a word.
+template <class Type> INLINE f32 float_in(u32 bits) {
+    if constexpr (sizeof(Type) == 4) {
+        return __uint_as_float(bits);
+    } else {
+        return fw_bitcast<Type>((unsigned short)bits);
+    }
 }
 
 template <class Type> INLINE f32 as_type(f32 x) {
@@ -94,10 +102,36 @@ template <class Type> INLINE f32 as_type(f32 x) {
     }
 }
 
-// An element is `(code - zero) * scale + offset`, where the code is a byte.
+constexpr bool HAS_GROUPS = SCALE_AT >= 0 && GROUP < BLOCK_ELEMENTS, HAS_OFFSET = IS_TILED || MINIMUM_AT >= 0;
+
+// Two elements are then computed at once, in A. A small integer becomes the last digits of the float MAGIC,
+// which is quicker than a conversion. In bfloat16 that has room for only seven bits.
+constexpr bool IS_PAIRED =
+    is_same<A, S> && !IS_E4M3 && !IS_TILED && (HAS_SCALES || SCALE_AT >= 0) &&
+    (is_same<A, f16> || (is_bf16<A> && code_format::low::BITS < 8 && __CUDA_ARCH__ >= 800));
+constexpr u32 MAGIC = is_bf16<A> ? 0x4300 : 0x6400, ONE = is_bf16<A> ? 0x3f80 : 0x3c00, SIGN = 0x8000,
+              TWICE = 0x10001;
+
+// With a factor of one, or a negative zero to add, it is a plain sum or product.
+INLINE u32 fma_pairs(u32 x, u32 y, u32 addend) {
+    if constexpr (is_bf16<A>) {
+        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(addend));
+    } else {
+        asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(addend));
+    }
+    return x;
+}
+
+// Two bytes of a word, which the selector's digits 0 and 2 pick, less a bias.
+INLINE u32 pair_of_bytes(u32 word, u32 selector, u32 bias) {
+    return fma_pairs(__byte_perm(word, MAGIC, selector | 0x5050), ONE * TWICE, (SIGN + MAGIC + bias) * TWICE);
+}
+
+// An element is `(code - zero) * scale + offset`, where the code is a byte. If they are paired, `both` has
+// the scale in its low half and the offset in its high one.
 struct run_factors {
     f32 scale, offset;
-    u32 zero;
+    u32 zero, both;
 };
 
 // What a run's factors are made from. `number` counts runs of COUNT through the whole weight.
@@ -106,19 +140,19 @@ template <int COUNT> struct loaded_factors {
     loaded_bytes<16, 16> header;
     u32 scale, second, place;
 
+    static __device__ u32 scale_at(const weight_parts &weight, u32 n) {
+        return sizeof(S) == 4 ? ((const u32 *)weight.scales)[n] : ((const unsigned short *)weight.scales)[n];
+    }
+
     __device__ void load(const weight_parts &weight, const u8 *block, u32 number, u32 rows) {
         u32 row = number / (WEIGHT_COLUMNS / COUNT), group = number / (GROUP / COUNT);
         constexpr u32 GROUPS_IN_ROW = WEIGHT_COLUMNS / GROUP;
         if constexpr (IS_TILED) {
-            const unsigned short *pair =
-                (const unsigned short *)weight.scales + 2 * (u64)(group % GROUPS_IN_ROW * rows + row);
-            scale = pair[0];
-            second = pair[1];
+            scale = scale_at(weight, 2 * (group % GROUPS_IN_ROW * rows + row));
+            second = scale_at(weight, 2 * (group % GROUPS_IN_ROW * rows + row) + 1);
         } else if constexpr (SCALE_AT < 0) {
-            scale = !HAS_SCALES      ? 0
-                    : sizeof(S) == 4 ? ((const u32 *)weight.scales)[group]
-                                     : ((const unsigned short *)weight.scales)[group];
             constexpr u32 STACKED = 32 / code_format::low::BITS;
+            scale = HAS_SCALES ? scale_at(weight, group) : 0;
             place = row % STACKED * code_format::low::BITS;
             second = ZERO_BYTES == 4
                          ? ((const u32 *)weight.zeros)[row / STACKED * GROUPS_IN_ROW + group % GROUPS_IN_ROW]
@@ -131,48 +165,59 @@ template <int COUNT> struct loaded_factors {
             scale = *(const unsigned short *)(block + SCALE_AT);
             second = MINIMUM_AT < 0 ? 0 : *(const unsigned short *)(block + MINIMUM_AT);
             constexpr u32 GROUPS_IN_BLOCK = BLOCK_ELEMENTS / GROUP;
-            UNROLLED for (int n = 0; n <= (MINIMUM_AT >= 0); n++) {
+            UNROLLED for (int n = 0; n <= HAS_OFFSET; n++) {
                 multipliers[n].load(block, group % GROUPS_IN_BLOCK + n * GROUPS_IN_BLOCK);
             }
         }
     }
 
-    // In a format whose blocks hold them: the scale, or else the minimum.
-    __device__ f32 factor(int n) const {
+    // In its lowest byte: the integer of the scale, or else of the minimum.
+    __device__ u32 multiplier(int n) const {
         if constexpr (HAS_SIX_BITS) {
             u32 own = header.word(1 + n), late = header.word(3) >> 4 * n & 0x0f0f0f0f | own >> 2 & 0x30303030;
-            u32 multiplier = __byte_perm(own & 0x3f3f3f3f, late, place) & 255;
-            return as_type<A>(half_at(header.word(0) >> 16 * n) * multiplier);
+            return __byte_perm(own & 0x3f3f3f3f, late, place);
         }
-        f32 multiplier = (i32)(multipliers[n].four(0) & 255) - multiplier_format::BIAS;
-        return GROUP < BLOCK_ELEMENTS ? as_type<A>(half_at(n ? second : scale) * multiplier)
-                                      : half_at(n ? second : scale);
+        return n <= HAS_OFFSET ? multipliers[n].four(0) : 0;
+    }
+
+    // In a format whose blocks hold the scales.
+    __device__ run_factors open_block() const {
+        u32 both = HAS_SIX_BITS ? header.word(0) : scale | second << 16;
+        f32 wide[] = {float_in<f16>(both), float_in<f16>(both >> 16)};
+        if constexpr (HAS_GROUPS) {
+            u32 bytes = __byte_perm(multiplier(0), multiplier(1), 0x40);
+            both = fma_pairs(both, pair_of_bytes(bytes, 0x100, multiplier_format::BIAS), SIGN * TWICE) ^
+                   SIGN << 16;
+            UNROLLED for (int n = 0; n < 2; n++) {
+                wide[n] *= (i32)(bytes >> 8 * n & 255) - multiplier_format::BIAS;
+            }
+            wide[1] = -wide[1];
+        }
+        return {wide[0], wide[1], code_format::BIAS, both};
     }
 
     __device__ run_factors open() const {
-        auto widen = [](u32 bits) -> f32 {
-            return sizeof(S) == 4 ? __uint_as_float(bits)
-                   : is_bf16<S>   ? __uint_as_float(bits << 16)
-                                  : half_at(bits);
-        };
         if constexpr (SCALE_AT >= 0) {
-            return {factor(0),
-                    MINIMUM_AT < 0           ? 0
-                    : GROUP < BLOCK_ELEMENTS ? -factor(1)
-                                             : factor(1),
-                    code_format::BIAS};
+            return open_block();
         }
         // A zero that is packed has the codes' bias already. A signed byte gets it here.
         u32 zero = ZERO_BYTES == 4 ? second >> place & (1 << code_format::low::BITS) - 1
                    : ZERO_BYTES    ? second ^ 128
                                    : code_format::BIAS;
-        return {HAS_SCALES ? widen(scale) : 1, IS_TILED ? widen(second) : 0, zero};
+        return {HAS_SCALES ? float_in<S>(scale) : 1, IS_TILED ? float_in<S>(second) : 0, zero, scale};
     }
 };
 
-constexpr bool HAS_OFFSET = IS_TILED || MINIMUM_AT >= 0;
-constexpr bool IS_IN_F16 =
-    sizeof(A) == 2 && !is_bf16<A> && sizeof(S) == 2 && !is_bf16<S> && !IS_TILED && !IS_E4M3;
+INLINE f32 from_e4m3(u32 four, int n) {
+#if __CUDA_ARCH__ >= 890
+    u32 pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)(four >> n / 2 * 16)));
+    return float_in<f16>(pair >> n % 2 * 16);
+#else
+    u32 byte = four >> 8 * n, size = byte & 127;
+    return float_in<f16>((byte & 128) << 8 | (size == 127 ? 255 : size) << 7) * 256;
+#endif
+}
 
 // COUNT elements, 8 or 16, whose loads have started.
 template <int COUNT> struct loaded_run {
@@ -206,54 +251,37 @@ template <int COUNT> struct loaded_run {
         return codes.four(n);
     }
 
-    // A byte becomes the last digits of the float16 1024, which is quicker than a conversion.
-    __device__ u32 pair_in_f16(const run_factors &f, int n) const {
-        auto twice = [](f32 x) -> u32 { return f16(x).bits * 0x10001U; };
-        u32 pair = __byte_perm(four(n / 2), 0x64646464, n % 2 ? 0x4342 : 0x4140);
-        asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"((0x6400 + f.zero) * 0x10001U));
-        asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(twice(f.scale)));
-        if constexpr (HAS_OFFSET) {
-            asm("add.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(twice(f.offset)));
-        }
-        return pair;
+    __device__ u32 paired(const run_factors &f, int n) const {
+        u32 pair = pair_of_bytes(four(n / 2), n % 2 ? 0x302 : 0x100, f.zero);
+        pair = fma_pairs(pair, __byte_perm(f.both, 0, 0x1010), SIGN * TWICE);
+        return HAS_OFFSET ? fma_pairs(pair, ONE * TWICE, __byte_perm(f.both, 0, 0x3232)) : pair;
     }
 
     // Element n. It is still to be rounded to A, if T has that type too.
     __device__ f32 value(const run_factors &f, int n) const {
-        if constexpr (IS_IN_F16) {
-            return half_at(pair_in_f16(f, n / 2) >> 16 * (n % 2));
+        if constexpr (IS_PAIRED) {
+            return float_in<A>(paired(f, n / 2) >> 16 * (n % 2));
         }
-        f32 code = __uint_as_float(__byte_perm(four(n / 4), 0x4b000000, 0x7440 + n % 4)) -
-                   __uint_as_float(0x4b000000 + f.zero);
-        if constexpr (IS_E4M3) {
-            code = from_e4m3(four(n / 4), n % 4);
-        }
-        f32 x = code * f.scale;
-        x = IS_TILED ? x + f.offset : HAS_OFFSET ? as_type<A>(x) + f.offset : x;
-        return sizeof(A) == sizeof(T) && is_bf16<A> == is_bf16<T> ? x : as_type<A>(x);
-    }
-
-    static __device__ f32 from_e4m3(u32 four, int n) {
-#if __CUDA_ARCH__ >= 890
-        u32 pair;
-        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)(four >> n / 2 * 16)));
-        return half_at(pair >> n % 2 * 16);
-#else
-        u32 byte = four >> 8 * n, size = byte & 127;
-        return half_at((byte & 128) << 8 | (size == 127 ? 255 : size) << 7) * 256;
-#endif
+        constexpr u32 WIDE_MAGIC = 0x4b000000;
+        f32 code = __uint_as_float(__byte_perm(four(n / 4), WIDE_MAGIC, 0x7440 + n % 4)) -
+                   __uint_as_float(WIDE_MAGIC + f.zero);
+        code = IS_E4M3 ? from_e4m3(four(n / 4), n % 4) : code;
+        // With an offset, the product is exact unless the scale is an f32.
+        f32 x = !HAS_OFFSET      ? code * f.scale
+                : sizeof(S) == 2 ? fmaf(code, f.scale, f.offset)
+                                 : code * f.scale + f.offset;
+        return is_same<A, T> ? x : as_type<A>(x);
     }
 
     // Elements 2n and 2n + 1, if T is a half type.
     __device__ u32 pair(const run_factors &f, int n) const {
-        if constexpr (IS_IN_F16 && !is_bf16<T>) {
-            return pair_in_f16(f, n);
+        if constexpr (IS_PAIRED && is_same<A, T>) {
+            return paired(f, n);
         }
 #if __CUDA_ARCH__ >= 800
         return pair_of<T>(value(f, 2 * n), value(f, 2 * n + 1));
 #else
-        typedef pack<T, 4 / sizeof(T)> word;
-        word both;
+        pack<T, 4 / sizeof(T)> both;
         UNROLLED for (int i = 0; i < 4 / sizeof(T); i++) {
             both.at[i] = T(value(f, 2 * n + i));
         }

@@ -19,7 +19,7 @@ static bool covers(const fw_traits *traits, const fw_graph *graph, const fw_node
         return has_few_rows(graph, node);
     }
     return fw_cuda_can_decode(graph, node) &&
-           (has_few_rows(graph, node) || fw_cuda_decoding_is_quicker(traits, graph->algebra, node->shape));
+           (has_few_rows(graph, node) || fw_cuda_decoding_is_quicker(traits, graph->algebra, node));
 }
 
 static int tokens_of(const fw_cuda_kernel *kernel) {

@@ -134,12 +134,19 @@ INLINE u32 decode(const run_of_codes &codes, int n, const shared_memory &) {
     return codes.is_inside ? codes.run.pair(codes.run.factors.open(), n) : 0;
 }
 
+// A warp asks the L2 cache for the blocks that it will read in one step.
 INLINE void prefetch_step(const tile (&tiles)[TILES], u32 start) {
-    constexpr u32 BYTES = STEP * BLOCK_BYTES / BLOCK_ELEMENTS;
+    constexpr u32 BYTES = STEP * BLOCK_BYTES / BLOCK_ELEMENTS, LINE = 128;
     u32 feature = threadIdx.x % FEATURES, half = threadIdx.x / FEATURES % 2;
     UNROLLED for (int t = 0; t < TILES && start + STEP <= DEPTH; t++) {
-        u32 block = (tiles[t].position(feature) + start) / BLOCK_ELEMENTS;
-        prefetch(tiles[t].of.weight + (u64)block * BLOCK_BYTES + half * (BYTES - 1));
+        u32 position = tiles[t].position(feature) + start;
+        const u8 *first = tiles[t].of.weight + (u64)(position / BLOCK_ELEMENTS) * BLOCK_BYTES;
+        UNROLLED for (u32 byte = 0; byte < BYTES + LINE - 1; byte += 2 * LINE) {
+            prefetch(first + min(byte + half * LINE, BYTES - 1));
+        }
+        if constexpr (HAS_SCALES && !IS_TILED) {
+            prefetch((const S *)tiles[t].of.scales + position / GROUP);
+        }
     }
 }
 #else
@@ -420,6 +427,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
         prefetch_step(tiles, start_of(0));
     }
     prefetch_vectors(tiles, gain);
+    for (u32 turn = 0; AHEAD == 2 && turn < TURNS; turn++) {
+        prefetch_step(tiles, start_of(turn));
+    }
 
     // The tables are expanded while the kernel before still runs. In the rare case that it has changed them
     // meanwhile, the work is done again.
@@ -438,6 +448,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     for (;;) {
         total = {};
         _Pragma("unroll 1") for (u32 turn = 0; turn < TURNS; turn++) {
+            if constexpr (AHEAD == 1) {
+                prefetch_step(tiles, start_of(turn + 1));
+            }
             if (DEPTH % (STEP * WARPS) == 0 || start_of(turn) < DEPTH) {
                 add_step(total, tiles, tokens, gain, start_of(turn), shared);
             }
