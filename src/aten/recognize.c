@@ -128,9 +128,10 @@ static bool is_format(const copier *c, fw_value pattern, uint32_t flags) {
                            format->group ? format->elements : FW_SMALLEST_GROUP);
 }
 
-// Where several types of arithmetic give the same values, kernels are quickest with the first.
+// Where several types of arithmetic give the same values, kernels are quickest with the operand's own.
 static uint32_t find_format(const copier *c, fw_value pattern) {
-    static const fw_dtype arithmetic[] = {FW_F32, FW_F16, FW_BF16};
+    fw_dtype own = fw_dtype_of(c->patterns, pattern);
+    const fw_dtype arithmetic[] = {own, own == FW_F32 ? FW_F16 : FW_F32, own == FW_BF16 ? FW_F16 : FW_BF16};
     for (fw_format_number format = 1; format < FW_FORMAT_COUNT; format++) {
         for (uint32_t n = 0; n < 2 * FW_COUNT(arithmetic); n++) {
             uint32_t flags =
