@@ -9,6 +9,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -18,7 +19,17 @@ from weights import FACTORS, with_gguf_weights
 ROUNDS = 9
 
 
-def prepared(name: str, rows: int, device: str) -> tuple[Callable[[], object], int]:
+def unrounded(layer: Any, x: torch.Tensor) -> torch.Tensor:
+    """With llama.cpp's values, which are not rounded to float16 on the way."""
+    from transformers.integrations.gguf.dequant import dequantize
+
+    weight = dequantize(layer.weight.as_tensor(), int(layer.weight.quant_type))
+    return x @ weight.view(layer.out_features, -1).to(x.dtype).T
+
+
+def prepared(
+    name: str, rows: int, device: str, apply: Callable[..., Any]
+) -> tuple[Callable[[], object], int]:
     """A call, and how many matmuls it has."""
     columns, depth, count = (14336, 4096, 5) if device == "cuda" else (4096, 2048, 8)
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
@@ -27,7 +38,9 @@ def prepared(name: str, rows: int, device: str) -> tuple[Callable[[], object], i
     if name != "dense":
         with_gguf_weights(layers, name, dtype, device)
     inputs = [torch.randn(rows, depth, device=device, dtype=dtype) for _ in layers]
-    run = fatwood.compile(lambda xs: [layer(x) for layer, x in zip(layers, xs, strict=True)], strict=True)
+    run = fatwood.compile(
+        lambda xs: [apply(layer, x) for layer, x in zip(layers, xs, strict=True)], strict=True
+    )
     for _ in range(3):
         run(inputs)
     return lambda: run(inputs), count
@@ -51,10 +64,12 @@ def main() -> None:
     parser.add_argument("formats", nargs="*", default=["dense", *FACTORS])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rows", default="1,16,128")
+    parser.add_argument("--unrounded", action="store_true", help=unrounded.__doc__)
     args = parser.parse_args()
+    apply = unrounded if args.unrounded else lambda layer, x: layer(x)
     torch.set_grad_enabled(False)
     for name in args.formats:
-        calls = (prepared(name, int(rows), args.device) for rows in args.rows.split(","))
+        calls = (prepared(name, int(rows), args.device, apply) for rows in args.rows.split(","))
         print(f"{name:7}", *(f"{microseconds(run, args.device) / count:9.1f}" for run, count in calls), "µs")
 
 

@@ -1,6 +1,7 @@
 """Whole models with the weights that people download: GGUF's, torchao's and compressed-tensors'."""
 
 import copy
+import functools
 
 import diffusers
 import peft
@@ -9,6 +10,7 @@ import torch
 import transformers
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import fatwood
 from support import mostly_swept, needs_gpu, on_each_device, relative_error
@@ -114,6 +116,37 @@ def test_a_lora_trains_on_top_and_no_weight_is_saved(device, name):
 
 
 @on_each_device
+@pytest.mark.parametrize("name", mostly_swept(QUANTIZERS, "float8"))
+def test_a_checkpoint_saves_the_very_codes(device, name):
+    model = QUANTIZERS[name](perceptron(device), device)
+    fatwood.compile(model)
+    plain = functools.partial(checkpoint, model, use_reentrant=False)
+    run, saved = fatwood.compile(lambda x: plain(x), strict=True), []
+    x = torch.randn(3, 256, device=device, dtype=dtype_on(device), requires_grad=True)
+    run(x)
+    with torch.autograd.graph.saved_tensors_hooks(lambda kept: saved.append(kept) or kept, lambda kept: kept):
+        results = run(x), run(x)
+    gradients = [torch.autograd.grad(y.sum(), x)[0] for y in (results[0], plain(x))]
+    assert relative_error(*gradients) < TOLERANCES[x.dtype]
+    large = [kept.data_ptr() for kept in saved if kept.numel() > 3 * 512]
+    assert 0 < len(large) == 2 * len(set(large))  # Both calls have saved the same memory.
+
+
+@pytest.mark.parametrize("option", ["freeze", "verify"])
+def test_float8_weights_are_followed_as_they_change(option):
+    codes, x = torch.randn(8, 64).to(torch.float8_e4m3fn), torch.randn(3, 64)
+    layer = nn.Module()
+    layer.codes, layer.forward = nn.Parameter(codes, requires_grad=False), lambda x: x @ layer.codes.float().T
+    run = fatwood.compile(layer, strict=True, **{option: True})
+    with torch.no_grad():
+        for _ in range(4):
+            assert_close(run(x), layer(x))
+            layer.codes.copy_(torch.randn(8, 64))
+    assert fatwood.stats().quantized_products
+    assert not fatwood.stats().fallbacks
+
+
+@on_each_device
 @pytest.mark.parametrize("name", mostly_swept(QUANTIZERS, "Q4_K", "float8", "gptq"))
 def test_a_model_is_exported_with_its_weights_packed(device, name, tmp_path):
     model = QUANTIZERS[name](perceptron(device), device)
@@ -170,10 +203,44 @@ def test_an_awq_checkpoint_generates_and_stays_packed(device, tmp_path):
     assert not hasattr(plain.model.layers[0].mlp.up_proj, "weight_packed")
 
 
-def flux_pipeline(device, name):
-    torch.manual_seed(0)
-    width = 256 if name.endswith("K") else 32
-    transformer = diffusers.FluxTransformer2DModel(
+@pytest.mark.sweep
+@on_each_device
+@pytest.mark.parametrize("options", [{}, {"freeze": True}, {"verify": True}], ids=str)
+def test_a_gguf_file_is_read_in_place(device, options, tmp_path):
+    import gguf
+
+    source = flux_transformer(32)
+    source.save_config(tmp_path)
+    writer, count = gguf.GGUFWriter(tmp_path / "flux.gguf", "flux"), 0
+    for name, weight in source.state_dict().items():
+        is_packed = weight.dim() == 2 and weight.shape[1] % 32 == 0
+        kind = gguf.GGMLQuantizationType[("Q5_1", "Q4_0")[count % 2] if is_packed else "F32"]
+        writer.add_tensor(name, gguf.quantize(weight.numpy(), kind), raw_dtype=kind)
+        count += is_packed
+    (
+        writer.write_header_to_file(),
+        writer.write_kv_data_to_file(),
+        writer.write_tensors_to_file(),
+        writer.close(),
+    )
+    model = diffusers.FluxTransformer2DModel.from_single_file(
+        str(tmp_path / "flux.gguf"),
+        config=str(tmp_path),
+        quantization_config=diffusers.GGUFQuantizationConfig(),
+    ).to(device)
+    sizes = (1, 20, 16), (1, 12, 48), (1, 24), (1,), (20, 3), (12, 3)
+    run, inputs = (
+        fatwood.compile(model, strict=True, **options),
+        [torch.rand(size, device=device) for size in sizes],
+    )
+    with torch.no_grad():
+        for _ in range(3):
+            assert relative_error(run(*inputs).sample, model(*inputs).sample) < 1e-5
+    assert fatwood.stats().quantized_products >= count
+
+
+def flux_transformer(width):
+    return diffusers.FluxTransformer2DModel(
         in_channels=16,
         num_layers=1,
         num_single_layers=1,
@@ -183,6 +250,11 @@ def flux_pipeline(device, name):
         joint_attention_dim=48,
         pooled_projection_dim=24,
     )
+
+
+def flux_pipeline(device, name):
+    torch.manual_seed(0)
+    transformer = flux_transformer(256 if name.endswith("K") else 32)
     with_gguf_weights(transformer, name, torch.float32, "cpu")
     transformer.add_adapter(peft.LoraConfig(r=4, target_modules=["to_q", "to_v"], init_lora_weights=False))
     vae = diffusers.AutoencoderKL(block_out_channels=(32,), shift_factor=0.1)

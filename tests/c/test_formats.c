@@ -6,7 +6,9 @@
 #include "graph/equivalence.h"
 #include "graph/formats.h"
 #include "graph/text.h"
+
 #include "random_graph.h"
+#include "runtime/compiled.h"
 
 typedef struct {
     fw_format_number format;
@@ -124,6 +126,16 @@ TEST(each_kernel_compiles_for_old_and_new_architectures) {
     for (size_t n = 0; n < FW_COUNT(cases); n++) {
         compile_offline(graph_of(context, cases[n].product), cases[n].architecture);
     }
+}
+
+TEST(a_weight_is_expanded_anew_for_each_matmul_of_many_rows) {
+    fw_graph *graph =
+        fw_graph_parse(context, "x = input 0 : bf16[1, 4096, 512]\n codes = input 1 : u8[147456]\n"
+                                "a = quantized(x, codes) block 32 format q4_0 : bf16[1, 4096, 512]\n"
+                                "b = quantized(a, codes) block 32 format q4_0 : bf16[1, 4096, 512]\n"
+                                "p = pin(b) number 1\n output p\n");
+    const fw_plan *plan = compile_offline(graph, 90)->plan;
+    CHECK(plan->steps.count == 4 && plan->last_steps[plan->steps.at[0].writes.at[0]] == 1);
 }
 
 #define BYTES " : u8[4, 32]\n"

@@ -42,6 +42,8 @@ def adopt(tensor: torch.Tensor | None, sizes: Dims, strides: Dims, dtype: int, d
         return new_tensor(sizes, strides, dtype, device).zero_()
     if tensor.shape != sizes:
         raise RuntimeError(f"a tensor was traced with the sizes {list(sizes)}, and has {list(tensor.shape)}")
+    if tensor.dtype is torch.float8_e4m3fn and DTYPES[dtype] is torch.uint8:  # As in _bridge/unpacking.py.
+        tensor = tensor.view(torch.uint8)
     is_alike = tensor.dtype is DTYPES[dtype] and tensor.device == DEVICES[device]
     if is_alike and tensor.stride() == strides and tensor.data_ptr() and not tensor.is_neg():
         return tensor
