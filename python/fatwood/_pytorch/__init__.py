@@ -6,6 +6,7 @@ SymPy take seconds to import.
 """
 
 import functools
+import importlib.util
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -92,8 +93,7 @@ def scalar_parameters(target: Any) -> list[str]:
 
 def decompositions(lowered: frozenset[str]) -> dict[Any, Any]:
     """PyTorch's decompositions, for the operators that Fatwood does not lower itself."""
-    rare = [getattr(torch.ops.aten, name) for name in RARE_OPERATORS.split() if hasattr(torch.ops.aten, name)]
-    table = {**get_decompositions(rare), **dict(core_aten_decompositions().items())}
+    table = {**_rare_decompositions(), **dict(core_aten_decompositions().items())}
     return {
         target: function
         for target, function in table.items()
@@ -101,6 +101,28 @@ def decompositions(lowered: frozenset[str]) -> dict[Any, Any]:
         and str(target).removeprefix("aten.") not in lowered
         and not describe_operator(target).is_view
     }
+
+
+@functools.cache
+def _own_decompositions() -> dict[Any, Any]:
+    """Without those of composite operators, for which PyTorch would look at all its operators."""
+    core = getattr(torch._decomp, "_core_aten_decompositions_post_autograd", core_aten_decompositions)
+    return {**_rare_decompositions(), **core()}
+
+
+def _rare_decompositions() -> dict[Any, Any]:
+    return get_decompositions(
+        [getattr(torch.ops.aten, name) for name in RARE_OPERATORS.split() if hasattr(torch.ops.aten, name)]
+    )
+
+
+@functools.cache
+def may_decompose(target: OpOverload) -> bool:
+    """Unless it is true, `decompositions` does not have the operator. It is much quicker to tell."""
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    return target in _own_decompositions() or (
+        target.namespace == "aten" and target.has_kernel_for_dispatch_key(composite)
+    )
 
 
 def expression(value: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
@@ -112,28 +134,44 @@ def example_and_bound(value: Any) -> tuple[int | None, int | None]:
     """Its value when traced, and the least that guards allow. A data-dependent size has neither."""
     if value.node.hint is None:
         return None, None
+    if not hasattr(value.node, "shape_env"):  # It is one of `kept_sizes`.
+        return value.node.hint, value.node.lower
     lower = value.node.shape_env.bound_sympy(value.node.expr).lower
     return int(value.node.hint), int(lower) if lower.is_Integer and abs(lower) < LARGEST_INT else None
 
 
 def simpler_sizes(value: Any) -> dict[Any, Any] | None:
-    """For a size of a rehearsal, the expressions that its guards equate with a constant or a part of them.
+    """For a size of a rehearsal, the divisions and the like that its guards equate with something simpler.
 
     PyTorch replaces only symbols. So after it has assumed that `(s + 7) // 8` is 1, that and 1 are one size
     to it, and two to any other algebra. Dynamo may yet add guards that do not hold, so its sizes have None.
     """
     if not (table := getattr(value.node, "table", None)):
         return None
-    sides = [relation.args for relation in table.assumptions() if type(relation).__name__ == "Equality"]
-    pairs = [
-        (a, b) for pair in sides for a, b in (pair, pair[::-1]) if not (a.is_Atom or a.is_Add or a.is_Mul)
-    ]
-    return {a: b for a, b in pairs if b in a.args} | {a: b for a, b in pairs if b.is_Integer}
+    found: dict[Any, Any] = {}
+    for relation in table.assumptions():
+        if type(relation).__name__ == "Equality" and not table.stage_of(relation):
+            difference = relation.lhs - relation.rhs
+            # Only the longest term is replaced, so that replacing comes to an end.
+            terms = difference.as_coefficients_dict()
+            term = max(terms, key=lambda term: (not term.is_Atom, len(str(term)), str(term)))
+            if abs(terms[term]) == 1 and not (term.is_Atom or term.is_Mul):
+                rest = term - terms[term] * difference
+                found[term] = rest if rest.is_Integer else found.get(term, rest)
+    return found
 
 
-def append_call(graph: Any, name: str, target: Any, args: Any, kwargs: dict[str, Any]) -> torch.fx.Node:
+def home_of_scans() -> Any:
+    """The Python module that defines `associative_scan`, if this PyTorch has one."""
+    name = "torch._higher_order_ops.associative_scan"
+    return importlib.import_module(name) if importlib.util.find_spec(name) else None
+
+
+def append_node(
+    graph: Any, op: str, name: str, target: Any, args: Any, kwargs: dict[str, Any]
+) -> torch.fx.Node:
     """As `create_node`, without its slow searches through the arguments and for a free name."""
-    node = torch.fx.Node(graph, name, "call_function", target, args, kwargs)
+    node = torch.fx.Node(graph, name, op, target, args, kwargs)
     graph._insert(node)
     graph._find_nodes_lookup_table.insert(node)
     graph._len += 1
