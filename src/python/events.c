@@ -50,12 +50,7 @@ static bool is_harmless(const fw_event_names *names, PyObject *monitor, PyObject
 
 static bool returns_to_reflection(const fw_event_names *names, PyObject *monitor, PyObject *frame) {
     PyObject *caller = PyObject_GetAttr(frame, names->f_back);
-<<<<<<< HEAD
-    bool does =
-        caller && caller != Py_None && entry_of_code(names, held_by(monitor, names->reflective), caller);
-=======
     bool does = caller && caller != Py_None && entry_of_code(held_by(monitor, names->reflective), caller);
->>>>>>> main
     Py_XDECREF(caller);
     return does;
 }

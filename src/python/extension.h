@@ -46,18 +46,11 @@ typedef struct {
 } fw_tensor_facts;
 
 // The attributes that events.c reads.
-<<<<<<< HEAD
-#define FW_EVENT_NAMES(X)                                                                                \
-    X(blind_depth)                                                                                       \
-    X(skipped) X(idle) X(own) X(reflective) X(on_event) X(state) X(special_methods) X(calls) X(harmless) \
-        X(f_back) X(f_code) X(f_globals)
-=======
 #define FW_EVENT_NAMES(X) \
     X(blind_depth)        \
     X(skipped)            \
     X(idle)               \
     X(own) X(reflective) X(on_event) X(state) X(special_methods) X(calls) X(harmless) X(f_back) X(f_globals)
->>>>>>> main
 
 typedef struct {
 #define X(name) PyObject *name;
