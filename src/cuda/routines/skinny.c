@@ -4,8 +4,6 @@
 #include "cuda/epilogue.h"
 #include "cuda/routines/formats.h"
 
-#include <stdlib.h>
-#define KNOB(name, value) (getenv(name) ? atoi(getenv(name)) : (value))
 enum { FEATURES = 16, SPANS = 4, SHORTEST_SPAN = 32, MOST_COLUMNS = 1 << 24 };
 
 // Every block reads all of x. With many long rows that takes longer than reading a dense weight, and cuBLASLt
@@ -36,7 +34,7 @@ static bool covers(const fw_traits *traits, const fw_graph *graph, const fw_node
         return false;
     }
     if (fw_format_in(node->flags) && traits->tensor_cores == FW_WARPGROUP_CORES) {
-        return fw_decide_le(graph->algebra, node->shape.at[1], KNOB("SK_ROWS", MOST_ROWS_WITH_FORMAT));
+        return fw_decide_le(graph->algebra, node->shape.at[1], MOST_ROWS_WITH_FORMAT);
     }
     int64_t most_dense_rows = depth <= LONGEST_SHORT_ROW ? MOST_SHORT_ROWS : MOST_LONG_ROWS;
     return fw_decide_le(graph->algebra, node->shape.at[1],
@@ -66,8 +64,8 @@ static uint32_t product_operands(const fw_routine *routine) {
 static void choose_warps(block_shape *s, int64_t share) {
     enum { FEWEST = 4, MOST_ALONE = 20, MOST_SHARED_SUMS = 512, MANY_WAVES = 8 };
     int sums = s->tiles * FW_MAX(s->tokens, 8);
-    int room = sums > 32 ? 8 : KNOB("SK_ROOM", 16); // In warps, at the registers that a thread needs.
-    int most = (int)FW_MAX(room / share, KNOB("SK_FEWEST", FEWEST));
+    int room = sums > 32 ? 8 : 16; // In warps, at the registers that a thread needs.
+    int most = (int)FW_MAX(room / share, FEWEST);
     if (share == 1 && s->tiles == 1 && s->tokens == 2) { // This needs the fewest registers.
         most = MOST_ALONE;
     } else if (share > MANY_WAVES && s->code_bits == 16) { // A block then reads longer stretches of memory.
@@ -112,11 +110,10 @@ static const char *define(fw_context *context, const fw_cuda_kernel *kernel) {
     const fw_routine *routine = kernel->routine;
     block_shape s = shape_of(kernel);
     return fw_format(context,
-                     "#define AHEAD %d\ntypedef %s T;\nenum { DEPTH = %d, CODE_BITS = %d, BLOCK = %d, SPAN = "
+                     "typedef %s T;\nenum { DEPTH = %d, CODE_BITS = %d, BLOCK = %d, SPAN = "
                      "%d, TOKENS = %d, "
                      "TILES = %d, WARPS = %d, RESIDENT_BLOCKS = %d, PREFETCHES = %d, SIBLINGS = %u, "
                      "HAS_WHOLE_TILES = %d, IS_NESTED = %d, IS_BIASED = %d, IS_NORMED = %d };\n%s%s",
-                     fw_format_in(routine->flags) ? KNOB("SK_AHEAD", 1) : 0,
                      fw_dtype_name(routine->arrays[0].dtype), s.depth, s.code_bits, s.block, s.span, s.tokens,
                      s.tiles, s.warps, s.resident_blocks, s.prefetches, routine->siblings, s.has_whole_tiles,
                      product_operands(routine) == FW_QUANTIZED_OPERANDS,

@@ -427,9 +427,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
         prefetch_step(tiles, start_of(0));
     }
     prefetch_vectors(tiles, gain);
-    for (u32 turn = 0; AHEAD == 2 && turn < TURNS; turn++) {
-        prefetch_step(tiles, start_of(turn));
-    }
 
     // The tables are expanded while the kernel before still runs. In the rare case that it has changed them
     // meanwhile, the work is done again.
@@ -448,9 +445,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     for (;;) {
         total = {};
         _Pragma("unroll 1") for (u32 turn = 0; turn < TURNS; turn++) {
-            if constexpr (AHEAD == 1) {
-                prefetch_step(tiles, start_of(turn + 1));
-            }
             if (DEPTH % (STEP * WARPS) == 0 || start_of(turn) < DEPTH) {
                 add_step(total, tiles, tokens, gain, start_of(turn), shared);
             }
