@@ -102,6 +102,9 @@ SPECIAL = {
     "from_the_end": lambda x, mask: x[-len(x[mask]) :] * 1,
     "second": lambda x, mask: x[mask][1] * 1,
     "gathered": lambda x, mask: x[mask][mask.new_zeros(2).long()],
+    "gathered_from_rows": lambda x, mask: x[mask].gather(1, mask.new_zeros(2, 1).long()),
+    "scattered_rows": lambda x, mask: x.scatter(0, mask.new_zeros(1, 4).long(), x[mask]),
+    "contiguity": lambda x, mask: x[mask] * x[mask].T.is_contiguous(),
     "largest": lambda x, mask: x[mask].amax(0),
     "ambiguous": lambda x, mask: (rows := x[mask]).view(rows.shape[0], -1),
     "broadcast": lambda x, mask: x[mask] + x[:3],
@@ -114,6 +117,10 @@ SPECIAL = {
 @pytest.mark.parametrize("name", SPECIAL)
 def test_a_count_that_is_treated_specially_is_not_taken_for_another(name, counts):
     assert assert_like_eager(SPECIAL[name], counts * 2, "cpu").runs
+
+
+def test_a_write_to_rows_that_only_overlap_later_raises_then():
+    assert_like_eager(lambda x, mask: x[:1].clone().expand(len(x[mask]), 4).add_(1), [1, 0, 4], "cpu")
 
 
 @on_each_device

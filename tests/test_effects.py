@@ -70,6 +70,7 @@ DRAWS = {
         x.bfloat16() * random.random(),
         x.double() / random.random(),
     ),
+    "beyond_half": lambda x: (x / 8).half() * random.choices([7e4, 8e4, 9e4], k=2)[1],
     "indices": shuffled,
     "branch": lambda x: x.sin() if random.random() < 0.5 else x * torch.rand_like(x),
     "seeds": reseeded,
@@ -129,19 +130,35 @@ def test_each_thread_seeds_a_generator_of_its_own():
 
 
 COUNTS = {
-    None: lambda x, ticks: (x + next(ticks), next(ticks) + 1),
-    "without `next`": lambda x, ticks: [x + tick for _, tick in zip(range(2), ticks, strict=False)],
-    "has had an effect": lambda x, ticks: x if x.dim() and next(ticks) % 2 else -x,
+    "taken": (lambda x, holder: (x + next(holder.ticks), next(holder.ticks) + 1), None),
+    "looped_over": (
+        lambda x, holder: [x + n for _, n in zip("ab", holder.ticks, strict=False)],
+        "another way",
+    ),
+    "formatted": (lambda x, holder: (x + next(holder.ticks), f"{holder.ticks}"), "another way"),
+    "compared": (lambda x, holder: x if x.dim() and next(holder.ticks) % 2 else -x, "has had an effect"),
 }
 
 
-@pytest.mark.parametrize("reason", COUNTS)
-def test_a_count_moves_on_as_in_eager(reason):
+@pytest.mark.parametrize("name", COUNTS)
+def test_a_count_moves_on_as_in_eager(name):
+    function, reason = COUNTS[name]
+
     def program(compile):
-        ticks = itertools.count(0, 3)
-        return over_batches(lambda x: COUNTS[reason](x, ticks))(compile), next(ticks)
+        holder = nn.Module()
+        holder.ticks = itertools.count(0, 3)
+        return over_batches(lambda x: function(x, holder))(compile), next(holder.ticks)
 
     assert_like_eager(program, reason=reason)
+
+
+def test_a_count_is_not_taken_after_an_error():
+    ticks = itertools.count()
+    run, x = fatwood.compile(lambda x, divisor: x // divisor + next(ticks)), torch.arange(3)
+    assert_close([run(x, torch.tensor(1)) for _ in range(2)], [x, x + 1])
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        run(x, torch.tensor(0))
+    assert (fatwood.stats().runs, next(ticks)) == (1, 2)
 
 
 LOG = []

@@ -8,6 +8,7 @@ guards. A refusal ends the recording, and the user's call goes on.
 import contextlib
 import functools
 import gc
+import itertools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -172,6 +173,9 @@ class Recording:
                 raise UnreplayableError(
                     f"changes the length of the list {node.path}", is_transient=True, line=line
                 )
+        counts = {node for node in self._state.nodes if node.type is itertools.count}
+        for node in counts and counts - logs.find(self._state, itertools.count):
+            raise UnreplayableError(f"uses {node.path} in another way than `next(name)`")
         appends = logs.changes(logs.appended_to(self._state))
         if altered := self._inputs.altered():
             raise UnreplayableError(

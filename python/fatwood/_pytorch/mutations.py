@@ -29,7 +29,7 @@ def bring_back(graph: Graph) -> None:
 
 def _is_like_its_clone(base: Node | None) -> bool:
     """The operands are described as views of their bases, by strides and offsets."""
-    example = base and base.meta["val"]
+    example: Any = base and base.meta["val"]
     if example is None or type(offset := example.storage_offset()) is not int:
         return False
     return not offset and example.is_contiguous()
@@ -38,14 +38,14 @@ def _is_like_its_clone(base: Node | None) -> bool:
 def _replace(graph: Graph, node: Node) -> None:
     target: Any = node.args[0]
     operands = node.all_input_nodes
-    examples = [operand.meta["val"] for operand in operands]
+    examples: list[Any] = [operand.meta["val"] for operand in operands]
 
     def call(*values: Any) -> Any:
         kwargs: Any = dict(map_arg(node.kwargs, dict(zip(operands, values, strict=True)).__getitem__))
         kwargs["_all_bases"] = [base.clone() for base in kwargs["_all_bases"]]
         return auto_functionalize.auto_functionalized_v2_dense(target, (), **kwargs)
 
-    mode = next(example.fake_mode for example in examples if isinstance(example, torch.Tensor))
+    mode = next(example.fake_mode for example in examples if hasattr(example, "fake_mode"))
     with mode, enable_python_dispatcher():
         parts = make_fx(call)(*examples).graph
     copies = dict(zip((part for part in parts.nodes if part.op == "placeholder"), operands, strict=True))

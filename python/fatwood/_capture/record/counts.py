@@ -49,6 +49,7 @@ class Counts:
         self._world, self._tape = world, tape
         self._values: list[int] = []  # As in the real call.
         self._symbols: dict[int, Any] = {}  # By number.
+        self._sizes_of_layouts: list[Any] = []
         self._reads: dict[int, list[Any]] = {}  # By position.
 
     def add(self, check: SizeCheck, place: tuple[int, int], value: int) -> Any:
@@ -72,6 +73,10 @@ class Counts:
         self._reads[position] = [self.add(check, (0, n), value) for n, value in enumerate(values)]
         return self._reads[position]
 
+    def note_layout(self, tensor: torch.Tensor) -> None:
+        """Python has asked about its strides, which follow other rules where a size is 0 or 1."""
+        self._sizes_of_layouts += [size for size in tensor.shape if self._symbols and type(size) is not int]
+
     def free_reads(self) -> set[int]:
         """Those that Python has not turned into constants, as `range` would."""
         return {
@@ -85,10 +90,11 @@ class Counts:
         from fatwood._capture.record.emptiness import indexings, needing_two
 
         narrow = needing_two(self._tape, set(self._symbols.values()))
+        narrow.update(*(_pytorch.expression(size).free_symbols for size in self._sizes_of_layouts))
         for symbol in (wide := set(self._symbols.values()) - narrow):
             self._world.allow_zero(symbol)
-        for indices, size in indexings(self._tape, wide):
-            self._world.assume_at_most(indices, size * LARGEST_INT)
+        for small, large in indexings(self._tape, wide):
+            self._world.assume_at_most(small, large)
         if wrong := {n for n in self.wishes.suspects if self._symbols[n] in narrow}:
             self.wishes.suspects = wrong
             raise UnreplayableError("has a size of 0 or 1 that an operator treats specially")

@@ -18,6 +18,7 @@ import torch
 from torch.fx import Node as Value
 
 from fatwood._bridge.encoding import Spec
+from fatwood._bridge.steps import number_at
 from fatwood._capture.record.measures import LARGEST_EXACT_INT
 from fatwood._capture.record.numbers import Arithmetic, Measure, present_value
 from fatwood._capture.record.operators import aten
@@ -61,6 +62,8 @@ class Draw:
     is_in_place: bool = False
 
     def run(self, *operands: Any) -> Any:
+        if self.function is next:  # Its operands are only what must have been computed by then.
+            return next(*self.first)
         if not self.is_in_place:
             return self.function(*self.first, *operands, **self.kwargs)
         self.function(self.first[0], shuffled := list(self.first[1]))
@@ -181,12 +184,20 @@ class Effects:
         if not rehearsing:
             return giving(drawn)
         example = None if drawn is None else Spec.of(torch.float64, CPU, len(values))
-        step, measures = self._tape.add_step(draw, self._operands(numbers), example), []
+        operands = self._computed_so_far() if draw.function is next else self._operands(numbers)
+        step, measures = self._tape.add_step(draw, operands, example), []
         for n, value in enumerate(values):
             (element := Spec.of(torch.float64, CPU)).move(n)
-            place = self._tape.add(aten.select.int, (step, 0, n), {}, element)
+            view = self._tape.add(aten.select.int, (step, 0, n), {}, element)
+            place = self._tape.add(aten.clone.default, (view,), {}, Spec.of(torch.float64, CPU))
             measures.append(Measure(rehearsing.arithmetic, value, place))
         return giving(measures if type(drawn) is list else measures[0] if measures else None)
+
+    def _computed_so_far(self) -> list[Value]:
+        """Fusion would put off their work, and so an error that eager raises before it takes the count."""
+        tape = self._tape
+        made = dict.fromkeys(filter(None, map(tape.value_of, tape.made_tensors())))
+        return [*made, *(value for value in tape.inputs.values() if value in tape.written)]
 
     def with_tensors(self, function: Any, args: Args, kwargs: Kwargs) -> Args | None:
         """In a rehearsal, the arguments with tensors for their measures, if that changes no result."""
@@ -208,8 +219,12 @@ class Effects:
             return None
         if not tensor.dim() and tensor.dtype.itemsize < 4:  # Eager gives the number more precision than that.
             return None
-        keeps_precision = tensor.is_floating_point() and tensor.dim()
-        return tensor, self._tensor(operand.place, torch.float64 if keeps_precision else tensor.dtype)
+        if not tensor.is_floating_point() or not tensor.dim():
+            return tensor, self._tensor(operand.place, tensor.dtype)
+        fake = self._tensor(operand.place, torch.float64)
+        # On the tape it is a number, which unlike a tensor is not rounded to a half type first.
+        self._tape.bind(fake, self._tape.add(number_at, (operand.place, 0), {}, None))
+        return tensor, fake
 
     def _vector(self, numbers: list[Any], device: torch.device) -> torch.Tensor:
         options: Kwargs = {"dtype": torch.float64, "device": CPU}

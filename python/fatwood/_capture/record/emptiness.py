@@ -60,9 +60,10 @@ def needing_two(tape: Tape, counts: set[Any]) -> set[Any]:
 
 
 def indexings(tape: Tape, counts: set[Any]) -> Iterator[tuple[Any, Any]]:
-    """How many indices an operator takes, and the size that they index, wherever that has one of these.
+    """Pairs of sizes, of which the first must not exceed the second for an index to stay within its tensor.
 
-    Generated code reads the first element in the place of a bad one, so there must be one.
+    Generated code reads the first element in the place of a bad index, so there must be one. And PyTorch has
+    taken it for granted that a count is no less than the other sizes of a gather's index, if they are small.
     """
     for value in tape.graph.nodes if counts else ():
         if not (name := _name_of(value)).startswith(("index", "_index", "gather", "scatter", "embedding")):
@@ -77,7 +78,18 @@ def indexings(tape: Tape, counts: set[Any]) -> Iterator[tuple[Any, Any]]:
         for dim, index in pairs if isinstance(indexed, Spec) and indexed.shape else ():
             size, example = _expression(indexed.shape[dim]), index.meta["val"]
             if _has_any(size, counts) and isinstance(example, Spec) and example.dtype is not torch.bool:
-                yield math.prod(map(_expression, example.shape)), size
+                yield math.prod(map(_expression, example.shape)), size * LARGEST_INT
+        if name.startswith(("gather", "scatter")):
+            yield from (pair for pair in _other_sizes(value) if _has_any(pair[1], counts))
+
+
+def _other_sizes(value: Value) -> Iterator[tuple[Any, Any]]:
+    index = _argument(value, "index").meta["val"].shape
+    for name in ("self", "src"):
+        shape = tensor.meta["val"].shape if isinstance(tensor := _argument(value, name), Value) else ()
+        for dim, sizes in enumerate(zip(index, shape, strict=False)):
+            if name == "src" or dim != _argument(value, "dim") % len(shape):
+                yield _expression(sizes[0]), _expression(sizes[1])
 
 
 def _name_of(value: Value) -> str:
@@ -125,6 +137,8 @@ def _allows_any(tape: Tape, value: Value, counts: set[Any]) -> bool:
         return not any(counted(size.meta["val"]) for size in flatten(given[1:]) if isinstance(size, Value))
     if name == "clone" and value.kwargs.get("memory_format") is torch.contiguous_format:
         return tape.written.isdisjoint([value, tape.root_of(given[0])])  # One row would not have been copied.
+    if name == "expand" and tape.root_of(value) in tape.written:  # Eager raises if the rows overlap.
+        return False
     if name == "squeeze":
         shape = given[0].meta["val"].shape
         return len(given) > 1 and not counted([shape[dim] for dim in flatten(given[1])])

@@ -154,6 +154,9 @@ class Recorder(eager.DispatchMode):
         self.note_guard(self.tape.add_step(ValueCheck(read, result), operands, None, is_guard=True))
         return result
 
+    def note_layout(self, _tensor: torch.Tensor) -> None:
+        """Python has asked about its strides."""
+
     def wants_symbol_for_next_read(self) -> bool:
         return False
 

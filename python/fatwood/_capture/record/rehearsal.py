@@ -129,6 +129,9 @@ class Rehearser(Recorder):
             self._refuse("reads other values when its tensors are fake")
         return reads[0].value
 
+    def note_layout(self, tensor: torch.Tensor) -> None:
+        self.counts.note_layout(tensor)
+
     def wants_symbol_for_next_read(self) -> bool:
         return len(self.reads) in self.counts.wishes.reads
 

@@ -37,6 +37,7 @@ OF_NUMBERS = (
     float,
     *(item for item in vars(math).values() if isinstance(item, types.BuiltinFunctionType)),
 )
+OF_LAYOUTS = (torch.Tensor.is_contiguous, torch.Tensor.stride, torch.Tensor.dim_order)
 HOLDERS = (*SEQUENCES, dict, slice)
 STAND_INS = (*fakes.KINDS, *NUMBERS)
 
@@ -103,6 +104,9 @@ class Substitution(TorchFunctionMode):
             self._inward, self._marked(func, given) if self._step.is_under_way else given
         )
         result = func(*args, **kwargs)
+        if func in OF_LAYOUTS and result is not True:  # What is contiguous stays so with fewer rows.
+            with eager.without_function_modes():
+                self._monitor.unwatched(self._recorder.note_layout, args[0])
         if self._floats.unseen:
             raise UnreplayableError(f"gives {func.__name__} a number that changes, and no operator gets it")
         self._floats.marked.clear()

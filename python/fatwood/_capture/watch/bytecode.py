@@ -57,7 +57,8 @@ class Reads:
     has_loop: bool = False
     opens_dicts: bool = False  # Whether it gets hold of the whole dict of an object's attributes.
 
-    # For logs.py: the names on whose values it calls `append`, and those with which it does anything else.
+    # For logs.py: the names on whose values it calls `append` or `next`, and those with which it does
+    # anything else.
     appends_to: set[str] = field(default_factory=set)
     uses: set[str] = field(default_factory=set)
     uses_of_variables: set[str] = field(default_factory=set)
@@ -125,12 +126,23 @@ def _note_use(reads: Reads, steps: Instructions, n: int) -> None:
     is_a_call = following.opname == "LOAD_METHOD" or (
         following.opname == "LOAD_ATTR" and "|self" in following.argrepr
     )
-    if step.opname in WHOLE_LOADS and is_a_call and following.argval in ("append", "extend"):
+    is_an_append = is_a_call and following.argval in ("append", "extend")
+    if step.opname in WHOLE_LOADS and (is_an_append or _is_given_to_next(steps, n)):
         reads.appends_to.add(step.argval)
     elif step.opcode in NAMED:
         reads.uses.add(step.argval)
     else:
         reads.uses_of_variables.update(step.argval if type(step.argval) is tuple else [step.argval])
+
+
+def _is_given_to_next(steps: Instructions, n: int) -> bool:
+    """As in `next(self.name)`."""
+    if steps[n + 1].opname not in ("CALL", "CALL_FUNCTION") or steps[n + 1].arg != 1:
+        return False
+    while steps[n].opname == "LOAD_ATTR" and not steps[n].is_jump_target:
+        n -= 1
+    is_simple = steps[n].opname.startswith(("LOAD_DEREF", "LOAD_FAST", "LOAD_GLOBAL"))
+    return is_simple and (steps[n - 1].opname, steps[n - 1].argval) == ("LOAD_GLOBAL", "next")
 
 
 def _tail(steps: Instructions, start: int) -> Chain:

@@ -57,7 +57,6 @@ NOTED_METHODS = READERS_OF_ALL | FORMATTERS | LIST_WRITERS
 class Calls:
     def __init__(self, refuse: Refuse, is_watched: Callable[[types.FrameType], bool]) -> None:
         self.stand_ins = StandIns()
-        self.counters = repeatable.Counters(refuse)
         self.state = State(refuse, self._meet, self._note_context, self._stand_in_for, self._meet_counter)
         self.interception = Interception(is_watched)
         self.accidents = Accidents(self.interception)
@@ -165,11 +164,12 @@ class Calls:
         return call or None
 
     def _meet_counter(self, node: Node) -> None:
-        self.counters.add(node)
+        if not repeatable.is_small(node.value):
+            self._refuse(f"uses {node.path}, whose state cannot be seen (a count)")
         self.interception.add(next, self._on_next)
 
     def _on_next(self, native: Any, args: Args, _kwargs: Kwargs) -> Call | None:
-        if not args or not self.counters.take(args[0]):
+        if not args or type(args[0]) is not itertools.count or id(args[0]) not in self.state.by_identity:
             return None
         if not (call := self.on_repeatable and self.on_repeatable(native, args[:1], {})):
             self._refuse("advances a count in a checkpoint or a backward pass")

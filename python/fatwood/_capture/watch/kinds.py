@@ -195,7 +195,7 @@ def _find_structure(kind: type) -> Structure:
         return Structure(Kind.FIXED, has_dict=True)
     if issubclass(kind, logging.Logger):
         return Structure(Kind.FIXED, has_dict=True)
-    if kind is itertools.count:  # repeatable.py accounts for its state.
+    if kind is itertools.count:  # A plan can repeat `next` of one, and any other use is refused.
         return Structure(Kind.FIXED)
     if issubclass(kind, (*FIXED, MEMOIZED)) or kind is object or package in ("typing", "typing_extensions"):
         return Structure(Kind.FIXED)

@@ -2,7 +2,8 @@
 
 Such a log is longer at every call, so no guard on its items would hold twice. It needs none if nothing can
 have read them. The evidence is in the bytecode: the list is reached only by names, and wherever the code that
-has run loads one of those names, it goes straight on to `.append(` or `.extend(`.
+has run loads one of those names, it goes straight on to `.append(` or `.extend(`. The same evidence shows
+that nothing has read an `itertools.count`, which only goes to `next(`.
 """
 
 import types
@@ -20,12 +21,12 @@ from fatwood._core import Fetch
 CONTENTS = "cell_contents"
 
 
-def find(state: State) -> set[Node]:
-    if state.has_native_code:
+def find(state: State, kind: type = list) -> set[Node]:
+    if state.has_native_code or any("next" in namespace.before for _, namespace in state.entered):
         return set()
     reads = [reads_of(code) for code in state.entered.values()]
     names = set().union(*(each.appends_to for each in reads))
-    found = {node for node in state.nodes if node.type is list and node.key in (*names, CONTENTS)}
+    found = {node for node in state.nodes if node.type is kind and node.key in (*names, CONTENTS)}
     if not found:
         return found
     names.difference_update(state.computed_names, *(each.uses for each in reads))

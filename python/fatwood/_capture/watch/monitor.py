@@ -253,7 +253,6 @@ class Monitor:
         self._add_imports()
         for chain in self._imports:
             self.state.add_import(chain[:1])
-        self.calls.counters.check()
         self.state.settle_libraries()
         self.state.guard_caches()
 
