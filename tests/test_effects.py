@@ -1,5 +1,6 @@
 """Effects that a replay repeats: seeds, Python's random numbers, counts, logs, and edits of the inputs."""
 
+import functools
 import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -281,5 +282,24 @@ def test_a_leaf_that_is_made_inside_collects_from_every_use():
             (loss + y.sum() + delta.sin().sum()).backward()
             seen += [delta, delta.is_leaf, delta.grad, unused, unused.grad, layer.weight.grad.clone()]
         return seen
+
+    assert_like_eager(program)
+
+
+def test_draws_from_a_given_generator_need_no_recording_for_a_new_size():
+    def draws(x, generator):
+        makers = (
+            torch.rand,
+            torch.randn,
+            functools.partial(torch.randint, 5),
+            functools.partial(torch.randint, 1, 5),
+        )
+        return [make(x.shape, generator=generator) for make in makers], torch.randperm(
+            len(x), generator=generator
+        )
+
+    def program(compile):
+        run, generator = compile(draws), torch.Generator()
+        return [run(torch.ones(rows), generator) for rows in range(2, 2 + CALLS)]
 
     assert_like_eager(program)

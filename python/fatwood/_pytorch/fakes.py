@@ -300,10 +300,22 @@ def _grouped_mm(rows: torch.Tensor, weights: torch.Tensor, *rest: Any, **named: 
     return aten._grouped_mm.default(rows, weights, *rest, **named)
 
 
+def _drawn(
+    usual_dtype: torch.dtype | None, *args: Any, dtype: Any = None, device: Any = None, **_: Any
+) -> Any:
+    """PyTorch's own take no symbols together with a generator. The sizes are the last argument."""
+    return torch.empty(args[-1], dtype=dtype or usual_dtype, device=device or "cpu")
+
+
 # For tensors with symbols.
 OWN_METAS: dict[str, Callable[..., Any]] = {
     "aten.convolution.default": _convolution,
     "aten._grouped_mm.default": _grouped_mm,
+    **dict.fromkeys(["aten.rand.generator", "aten.randn.generator"], functools.partial(_drawn, None)),
+    **dict.fromkeys(
+        ["aten.randint.generator", "aten.randint.low_generator", "aten.randperm.generator"],
+        functools.partial(_drawn, torch.int64),
+    ),
 }
 
 
