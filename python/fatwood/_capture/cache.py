@@ -277,10 +277,7 @@ class Cache:
     def _is_usable(self, replay: Replay, call: Any) -> bool:
         reason: str | None
         if replay.keep:
-            with self._compiler:
-                keep, replay.keep = replay.keep, None
-                if keep and "compiled" not in vars(replay):
-                    keep(replay, call)
+            self._keep(replay, call)
         if replay.unfit:
             reason = replay.unfit
         elif "compiled" in vars(replay) or not (reason := self._compile(replay)):
@@ -288,6 +285,12 @@ class Cache:
         self._replays = [other for other in self._replays if other is not replay]
         self._refusals[_kind_of(call)] = Refusal(reason, _definition(call[2]))
         return False
+
+    def _keep(self, replay: Replay, call: Any) -> None:
+        with self._compiler:  # Compiling takes the graph apart.
+            keep, replay.keep = replay.keep, None
+            if keep and "compiled" not in vars(replay):
+                keep(replay, call)
 
     def _compile(self, replay: Replay) -> str | None:
         """Returns why it cannot."""

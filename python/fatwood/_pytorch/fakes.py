@@ -93,7 +93,7 @@ class Fake(torch.Tensor):
     __torch_function__ = C._disabled_torch_function_impl
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         fake = next(x for x in tensors_in([*args, *(kwargs or {}).values()]) if type(x) is Fake)
         return fake.fake_layout.world.run(func, args, kwargs or {})
 
@@ -162,7 +162,9 @@ class World(SymbolTable):
         return self._layouts.get(key) or self._layouts.setdefault(key, Layout(self, tensor, *key[2:]))
 
     def _layout(self, like: Any, sizes: Any, strides: Any, offset: Any, *more: Any) -> Layout:
-        numbers = [n if type(n) is int else self.shared(n.node) for n in (offset, *sizes, *strides, *more)]
+        numbers: list[Any] = [
+            n if type(n) is int else self.shared(n.node) for n in (offset, *sizes, *strides, *more)
+        ]
         if (key := (like.dtype, like.device, len(sizes), *numbers)) not in self._layouts:
             offset, *rest = (n if type(n) is int else torch.SymInt(n) for n in numbers)
             rank = len(sizes)

@@ -46,7 +46,7 @@ def _tree_of(expression: Any, simpler: dict[Any, Any]) -> Any:
 
 
 def to_size(tree: Any, hint: int, lower: int | None) -> torch.SymInt:
-    return torch.SymInt(_Node(_expression_of(tree), hint, lower))
+    return torch.SymInt(_Node(_expression_of(tree), hint, lower))  # type: ignore[arg-type]
 
 
 def _expression_of(tree: Any) -> Any:

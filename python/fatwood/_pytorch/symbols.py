@@ -86,7 +86,7 @@ class SymbolTable:
 
     def shared(self, node: Any) -> Any:
         """The one node for its expression. Floats, and sizes that depend on data, are left as they are."""
-        if type(node) is not SymNode or node.pytype is float or node.hint is None:
+        if node.__class__ is not SymNode or node.pytype is float or node.hint is None:
             return node
         if (key := (node._expr, node.pytype, node.constant)) not in self._nodes:
             node.__class__ = _Node

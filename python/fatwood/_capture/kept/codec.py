@@ -36,7 +36,7 @@ from fatwood._pytorch import eager
 MOST_CONSTANT_BYTES = 1 << 16
 
 SCALARS = frozenset([bool, float, int, str, type(None)])
-SEQUENCES = {
+SEQUENCES: dict[type, str] = {
     tuple: "tuple",
     list: "list",
     immutable_list: "list",

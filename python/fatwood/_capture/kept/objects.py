@@ -134,8 +134,9 @@ def _route_by_name(value: Any) -> Route | None:
     if isinstance(value, types.ModuleType):
         return Route("MODULE", None, value.__name__) if sys.modules.get(value.__name__) is value else None
     if type(value) is dict:
-        is_named = type(name := value.get("__name__")) is str and name in sys.modules
-        return Route("GLOBALS", None, name) if is_named and vars(sys.modules[name]) is value else None
+        name = value.get("__name__")
+        is_named = type(name) is str and name in sys.modules and vars(sys.modules[name]) is value
+        return Route("GLOBALS", None, name) if is_named else None
     if isinstance(value, (type, types.BuiltinFunctionType)):
         module, name = value.__module__, value.__qualname__ if isinstance(value, type) else value.__name__
         return Route("NAME", None, f"{module}:{name}") if _named(module, name) is value else None
@@ -231,5 +232,5 @@ def _is_only_equal_to_itself(member: Check) -> bool:
     if member.children or member.kept >= 0:
         return False
     if member.test is Test.IDENTITY:
-        return isinstance(member.expected, enum.Enum) or type(member.expected).__eq__ is object.__eq__
+        return isinstance(member.expected, enum.Enum) or type(member.expected).__eq__ is object.__eq__  # type: ignore[comparison-overlap]
     return member.test is Test.EQUALITY and type(member.expected) is str

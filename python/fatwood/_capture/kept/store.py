@@ -26,7 +26,7 @@ from fatwood._capture.record.trace import Trace
 from fatwood._capture.replay.replay import Replay
 from fatwood._capture.watch.kinds import Kind, structure_of
 from fatwood._capture.watch.monitor import Monitor
-from fatwood._capture.watch.nodes import attributes_of
+from fatwood._capture.watch.nodes import attributes_of, items_of
 from fatwood._capture.watch.origins import is_library
 from fatwood._diagnostics.stats import totals
 from fatwood._options import Options
@@ -132,7 +132,7 @@ def _outline(value: Any, depth: int) -> Iterator[Any]:
     elif depth:
         parts = [getattr(value, name) for name in structure.fields] if type(value) is types.MethodType else []
         if structure.base and structure.kind in (Kind.TUPLE, Kind.LIST, Kind.DICT):
-            parts += dict.values(value) if isinstance(value, dict) else structure.base.__iter__(value)
+            parts += dict.values(value) if isinstance(value, dict) else items_of(value)
         if structure.base and structure.has_dict:
             parts += attributes_of(value).values()
         for part in parts[:MOST_IN_A_KEY]:
