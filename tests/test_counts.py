@@ -103,7 +103,9 @@ SPECIAL = {
     "second": lambda x, mask: x[mask][1] * 1,
     "gathered": lambda x, mask: x[mask][mask.new_zeros(2).long()],
     "gathered_from_rows": lambda x, mask: x[mask].gather(1, mask.new_zeros(2, 1).long()),
-    "scattered_rows": lambda x, mask: x.scatter(0, mask.new_zeros(1, 4).long(), x[mask]),
+    "scattered_rows": lambda x, mask: x.scatter(0, mask.new_zeros(1, 4).long(), x[mask].detach()),
+    "classes": lambda x, mask: F.cross_entropy(x[mask].T, mask.new_zeros(4).long()),
+    "added_rows": lambda x, mask: x.index_add(0, mask.new_zeros(3).long(), x[mask]),
     "contiguity": lambda x, mask: x[mask] * x[mask].T.is_contiguous(),
     "largest": lambda x, mask: x[mask].amax(0),
     "ambiguous": lambda x, mask: (rows := x[mask]).view(rows.shape[0], -1),
@@ -116,7 +118,7 @@ SPECIAL = {
 @pytest.mark.parametrize("counts", mostly_swept([(3, 0, 1), (0, 1, 3)], (3, 0, 1)))
 @pytest.mark.parametrize("name", SPECIAL)
 def test_a_count_that_is_treated_specially_is_not_taken_for_another(name, counts):
-    assert assert_like_eager(SPECIAL[name], counts * 2, "cpu").runs
+    assert assert_like_eager(SPECIAL[name], counts * 2, "cpu", has_gradients=not counts[0]).runs
 
 
 def test_a_write_to_rows_that_only_overlap_later_raises_then():

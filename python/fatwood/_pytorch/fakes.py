@@ -309,10 +309,25 @@ def _drawn(
     return torch.empty(args[-1], dtype=dtype or usual_dtype, device=device or "cpu")
 
 
+def _by_layers(target: Any, *args: Any, **named: Any) -> Any:
+    """PyTorch's own fakes compare no sizes, so nothing would keep a plan within the source."""
+    tensor, dim, index, source = args[:4]
+    if tensor.dim() and source.dim():
+        wanted = list(tensor.shape)
+        wanted[dim] = index.numel()
+        if not all(bool(a == b) for a, b in zip(source.shape, wanted, strict=True)):
+            raise RuntimeError(f"the source of {target} has other sizes than its tensor and its index")
+    return target(*args, **named)
+
+
 # For tensors with symbols.
 OWN_METAS: dict[str, Callable[..., Any]] = {
     "aten.convolution.default": _convolution,
     "aten._grouped_mm.default": _grouped_mm,
+    **{
+        f"aten.{name}.default": functools.partial(_by_layers, getattr(aten, name).default)
+        for name in ("index_add", "index_add_", "index_reduce", "index_reduce_")
+    },
     **dict.fromkeys(["aten.rand.generator", "aten.randn.generator"], functools.partial(_drawn, None)),
     **dict.fromkeys(
         ["aten.randint.generator", "aten.randint.low_generator", "aten.randperm.generator"],

@@ -38,6 +38,7 @@ ALONG_OTHER_DIMS = frozenset(
     slice slice_backward split split_with_sizes topk unbind var var_mean
     """.split()
 )
+INDEXING = ("_index", "embedding", "gather", "index", "nll_loss", "scatter")  # How their names start.
 
 
 def _sizes_in(example: Any) -> Iterator[Any]:
@@ -66,11 +67,13 @@ def indexings(tape: Tape, counts: set[Any]) -> Iterator[tuple[Any, Any]]:
     taken it for granted that a count is no less than the other sizes of a gather's index, if they are small.
     """
     for value in tape.graph.nodes if counts else ():
-        if not (name := _name_of(value)).startswith(("index", "_index", "gather", "scatter", "embedding")):
+        if not (name := _name_of(value)).startswith(INDEXING):
             continue
         given: Any = value.args
         indices = _argument(value, "indices")
-        if isinstance(indices, list | tuple):
+        if name.startswith("nll_loss"):
+            pairs = [(-1, _argument(value, "target"))]
+        elif isinstance(indices, list | tuple):
             pairs = [(dim, index) for dim, index in enumerate(indices) if index]
         else:
             pairs = [(_argument(value, "dim") or 0, indices or _argument(value, "index"))]
