@@ -244,7 +244,7 @@ def run(
     allocate_saved: Callable[..., Any] | None = None,
     first_saved: int = 0,
     ready: list[Any] = ...,
-    observe: Callable[[int, bytes], None] = ...,
+    observe: Callable[[int, bytes, tuple[int, int, int]], None] = ...,
     /,
 ) -> tuple[list[Any], bool]:
     """The outputs, and whether a CUDA graph was launched. Empties the list of inputs.
@@ -252,6 +252,7 @@ def run(
     `allocate_saved` makes the outputs from `first_saved` on, in place of the host's `allocate`. It is told
     each one's position among those. It is not asked where `ready` has None, or a tensor of the right layout.
     `observe` gets each step's number and the symbols before it runs, and then the number past the last.
+    With those come the `fw_task_counts` of the step before.
     """
 
 def describe(session: Session, program: int, symbols: bytes, /) -> str: ...

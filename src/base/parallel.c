@@ -42,8 +42,13 @@ void fw_parallel_for(const fw_pool *pool, int64_t count, fw_task *task, void *st
 }
 
 void fw_parallel_for_some(const fw_pool *pool, int workers, int64_t count, fw_task *task, void *state) {
-    if (workers > 1 && count > 1) {
-        workers = (int)FW_MIN(count, workers);
+    workers = (int)FW_MAX(1, FW_MIN(count, workers));
+    if (pool && pool->counts) {
+        pool->counts->tasks += count;
+        pool->counts->rounds += (count + workers - 1) / workers;
+        pool->counts->workers = FW_MAX(pool->counts->workers, workers);
+    }
+    if (workers > 1) {
         share shares[MOST_SHARES];
         task_list list = {task, state, workers, FW_MIN(workers, MOST_SHARES), shares};
         for (int n = 0; n < list.share_count; n++) {

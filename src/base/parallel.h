@@ -8,12 +8,19 @@
 // `worker` is below the pool's `threads`, and no two calls with the same one overlap.
 typedef void fw_task(void *state, int64_t task, int worker);
 
+// How some parallel loops were shared out. In a round, each worker does one task.
+typedef struct {
+    int64_t tasks, rounds;
+    int workers; // The most that any of them had.
+} fw_task_counts;
+
 typedef struct fw_pool {
     int threads;
     // Calls `work(state, worker)` once for each of `workers` workers, and returns when all have ended.
     // The calls may run one after another, so they must not wait for each other.
     void (*fork)(const struct fw_pool *pool, int workers, void (*work)(void *state, int worker), void *state);
     void *handle;
+    fw_task_counts *counts; // If set, each loop adds its own. Only one thread may then use the pool.
 } fw_pool;
 
 // Runs tasks 0 to `count` - 1. A null pool, or a single task, stays on the calling thread.

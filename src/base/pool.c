@@ -113,7 +113,7 @@ const fw_pool *fw_pool_new(fw_context *context, int threads) {
     threads = FW_MIN(threads, MOST_THREADS);
     char *memory = fw_allocate(context, 1, sizeof(crew) + _Alignof(crew));
     crew *team = (crew *)(memory + -(uintptr_t)memory % _Alignof(crew));
-    *team = (crew){.pool = {threads, fork_crew, team},
+    *team = (crew){.pool = {threads, fork_crew, team, NULL},
                    .threads = FW_NEW(context, fw_thread, threads),
                    .owner = fw_process_id(),
                    .lock = FW_MUTEX_INITIALIZER,

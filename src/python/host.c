@@ -14,6 +14,7 @@ typedef struct {
     PyObject *diversion; // Closing it takes PyTorch off the capture stream.
     fw_gil gil;
     fw_pool pool;
+    fw_task_counts counts; // Since the observer was last told.
 } torch_host;
 
 static torch_host *enter(fw_host *callbacks) {
@@ -230,8 +231,10 @@ static bool poll_signals(fw_host *callbacks) {
 
 static bool observe(fw_host *callbacks, uint32_t step, const int64_t *symbols, uint32_t symbol_count) {
     torch_host *host = enter(callbacks);
-    Py_XDECREF(PyObject_CallFunction(host->observer, "Iy#", step, (const char *)symbols,
-                                     (Py_ssize_t)(symbol_count * sizeof *symbols)));
+    Py_XDECREF(PyObject_CallFunction(host->observer, "Iy#(LLi)", step, (const char *)symbols,
+                                     (Py_ssize_t)(symbol_count * sizeof *symbols), (long long)host->counts.tasks,
+                                     (long long)host->counts.rounds, host->counts.workers));
+    host->counts = (fw_task_counts){0};
     return leave(host);
 }
 
@@ -379,6 +382,7 @@ static bool serve_run(torch_host *host, const fw_program *program, PyObject *lis
     const fw_graph *graph = fw_program_describe(program)->graph;
     host->pool = host->module->pool;
     host->pool.threads = (int)take_integer(PyObject_CallNoArgs(host->module->threads));
+    host->pool.counts = host->observer ? &host->counts : NULL;
     host->callbacks.pool = host->pool.fork ? &host->pool : NULL;
     host->callbacks.observe = host->observer ? observe : NULL;
     fw_object *inputs = PyMem_Calloc(graph->inputs.count, sizeof *inputs);

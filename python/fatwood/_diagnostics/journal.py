@@ -29,6 +29,7 @@ class Timing:
     runs: int = 0
     symbols: bytes = b""
     seconds: list[float] = field(default_factory=list)
+    splits: list[tuple[int, int, int]] = field(default_factory=list)  # For each step, as in `plans.Split`.
 
 
 @dataclass(eq=False)

@@ -15,7 +15,7 @@ from fatwood._inspect import limits
 from fatwood._inspect.figures import Graph, Row
 from fatwood._inspect.report import Report
 from fatwood._options import read_options
-from fatwood._run.plans import Plan
+from fatwood._run.plans import Plan, Split
 
 CALLS = 4  # A first call may do what no later one does, the next is recorded, and the third warms up.
 
@@ -34,8 +34,8 @@ def _rows(plan: Plan) -> list[Row]:
 def _graph(program: Any, timing: journal.Timing) -> Graph:
     plan: Plan = program.describe(timing.symbols)
     plan.runs = timing.runs
-    for step, seconds in zip(plan.steps, timing.seconds, strict=False):
-        step.seconds = seconds
+    for step, seconds, split in zip(plan.steps, timing.seconds, timing.splits, strict=False):
+        step.seconds, step.split = seconds, Split(*split)
     return Graph(plan, _rows(plan))
 
 

@@ -17,11 +17,13 @@ from fatwood._run.plans import Plan
 STEPS_PER_STALL = 128
 STALL_CYCLES = 20_000_000
 
+Observer = Callable[[int, bytes, tuple[int, int, int]], None]
 Launch = Callable[..., list[Any]]
 
 
 def run_timed(launch: Launch, inputs: list[Any], timing: Timing, gpu: torch.device | None) -> list[Any]:
     marks: list[Any] = []
+    splits: list[tuple[int, int, int]] = []
     stalls: dict[int, Any] = {}
 
     def mark_gpu() -> Any:
@@ -29,8 +31,9 @@ def run_timed(launch: Launch, inputs: list[Any], timing: Timing, gpu: torch.devi
         event.record(torch.cuda.current_stream(gpu))
         return event
 
-    def observe(step: int, symbols: bytes) -> None:
+    def observe(step: int, symbols: bytes, counts: tuple[int, int, int]) -> None:
         timing.symbols = symbols
+        splits.append(counts)
         if gpu and step % STEPS_PER_STALL == 0:
             stalls[step] = mark_gpu()
             _pytorch.stall(gpu, STALL_CYCLES)
@@ -44,7 +47,7 @@ def run_timed(launch: Launch, inputs: list[Any], timing: Timing, gpu: torch.devi
         ]
     else:
         seconds = [end - start for start, end in itertools.pairwise(marks)]
-    timing.seconds = seconds
+    timing.seconds, timing.splits = seconds, splits[1:]
     return outputs
 
 
@@ -52,7 +55,7 @@ def run_profiled(launch: Launch, inputs: list[Any], plan: Plan) -> list[Any]:
     """Each step is a range of `torch.profiler`."""
     with contextlib.ExitStack() as current:
 
-        def observe(step: int, _symbols: bytes) -> None:
+        def observe(step: int, _symbols: bytes, _counts: object) -> None:
             current.close()
             if step < len(plan.steps):
                 current.enter_context(torch.profiler.record_function(plan.steps[step].name))

@@ -13,6 +13,14 @@ class Kernel:
     bytes: int
 
 
+class Split(NamedTuple):
+    """How a step on the CPU was shared among the threads. In a round, each worker does one task."""
+
+    tasks: int = 0
+    rounds: int = 0
+    workers: int = 0
+
+
 @dataclass
 class Step:
     name: str
@@ -24,6 +32,7 @@ class Step:
     bytes: int
     origins: tuple[tuple[str, str], ...]  # Each operator, and its source line.
     seconds: float = 0.0
+    split: Split = field(default_factory=Split)
 
 
 class Buffer(NamedTuple):

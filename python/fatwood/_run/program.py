@@ -161,7 +161,7 @@ class Program:
         is_timed = bool(journal.kept) and earlier_runs < TIMED_RUNS
         return is_timed or (not self._uses_gpu and _pytorch.is_profiling())
 
-    def _launch(self, inputs: list[Any], *observe: Callable[[int, bytes], None]) -> list[Any]:
+    def _launch(self, inputs: list[Any], *observe: observers.Observer) -> list[Any]:
         settings = cuda.run_settings(with_libraries=self.calls_host) if self._uses_gpu else 0
         if self._replays is None or self.first_saved < 0:
             outputs, has_replayed = self._run(inputs, settings, self._replays, None, 0, [], *observe)

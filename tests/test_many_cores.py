@@ -1,0 +1,130 @@
+"""How the steps of real models split for 64 cores. Tasks are counted, so this needs no such machine."""
+
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+
+import fatwood
+from fatwood._diagnostics import journal
+from fatwood._inspect.explain import _graph
+from workloads import import_geometric
+
+CORES = 64
+
+# What one core gets through in some 20 microseconds. Less than a tenth of that is not worth waking it for.
+OPERATIONS, BYTES = 1 << 21, 1 << 18
+LEAST_BALANCE = 0.5
+
+
+def language_model(kind, **settings):
+    import transformers
+
+    model = getattr(transformers, kind)
+    return model(model.config_class(vocab_size=4096, num_hidden_layers=1, **settings))
+
+
+def llama():
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
+    return language_model("LlamaForCausalLM", hidden_size=576, intermediate_size=1536, **heads)
+
+
+def tokens(*shape):
+    return torch.randint(0, 4096, shape)
+
+
+def bert():
+    model, ids = language_model("BertModel").eval(), tokens(1, 128)
+    return lambda run: run(model)(ids)
+
+
+def llama_prefill():
+    model, ids = llama().eval(), tokens(1, 512)
+    return lambda run: run(model)(ids, use_cache=False)
+
+
+def llama_decoding():
+    from transformers import StaticCache
+
+    model, ids = llama().eval(), tokens(1, 1)
+    cache = StaticCache(config=model.config, max_cache_len=4096)
+    model(tokens(1, 4), past_key_values=cache)
+    return lambda run: run(model)(ids, past_key_values=cache)
+
+
+def llama_training():
+    model, ids = llama().train(), tokens(1, 256)
+    return torch.enable_grad()(lambda run: run(model)(ids, labels=ids, use_cache=False).loss.backward())
+
+
+def image_model(name, **settings):
+    import timm
+
+    model, image = timm.create_model(name, **settings).eval(), torch.randn(1, 3, 224, 224)
+    return lambda run: run(model)(image)
+
+
+def resnet():
+    return image_model("resnet14t")
+
+
+def convnext():
+    return image_model("convnext_tiny", depths=(1, 1, 1, 1))
+
+
+def conformer_convolution():
+    model = nn.Sequential(nn.Conv1d(256, 256, 31, padding=15, groups=256), nn.GroupNorm(1, 256), nn.SiLU())
+    sound = torch.randn(1, 256, 2000)
+    return lambda run: run(model)(sound)
+
+
+def graphsage_training():
+    model = import_geometric().nn.GraphSAGE(100, 128, num_layers=2, out_channels=47)
+    graph = torch.randn(8000, 100), torch.randint(0, 8000, (2, 80000))
+    return torch.enable_grad()(lambda run: run(model)(*graph).square().mean().backward())
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def steps_with_many_cores(call):
+    compiled = {}
+
+    def run(model):
+        return compiled.get(model) or compiled.setdefault(model, fatwood.compile(model, strict=True))
+
+    call(run)
+    journal.kept.append(kept := journal.Journal())
+    try:
+        with threads(CORES):
+            call(run)
+    finally:
+        journal.kept.remove(kept)
+    return [step for entry in kept.timings.items() for step in _graph(*entry).plan.steps]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [bert, llama_prefill, llama_decoding, llama_training, resnet, convnext, conformer_convolution, graphsage_training],
+)
+@torch.no_grad()
+def test_each_step_keeps_as_many_cores_busy_as_it_has_work_for(build):
+    faults, shared = [], 0
+    for step in steps_with_many_cores(build()):
+        if not step.split.tasks:  # It is ATen's.
+            continue
+        work = step.operations / OPERATIONS + step.bytes / BYTES
+        busy = step.split.tasks / step.split.rounds
+        shared += busy >= LEAST_BALANCE * CORES
+        if busy < LEAST_BALANCE * min(work, CORES) or step.split.workers > max(1, 32 * work):
+            faults.append(f"{step.name} {step.sizes} has work for {work:.1f} cores, and {step.split}")
+    assert not faults, "\n".join(faults)
+    assert shared
