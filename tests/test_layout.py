@@ -73,6 +73,7 @@ ABOUT_ROUTINES = {
     # What a graph must hold for a pass to be worth running.
     "passes/passes.c": {"attention", "convolve", "flex_attention", "grouped", "matmul", "quantized"},
     "passes/sort_scatters.c": {"buckets"},
+    "passes/split_depth.c": {"matmul"},
     "passes/split_halves.c": {"grouped", "matmul"},
     "passes/tile_convolutions.c": {"convolve"},
     "plan/overlaps.c": {"matmul"},

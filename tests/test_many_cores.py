@@ -1,10 +1,12 @@
 """How the steps of real models split for 64 cores. Tasks are counted, so this needs no such machine."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 
 import fatwood
 from fatwood._diagnostics import journal
@@ -13,9 +15,10 @@ from workloads import import_geometric
 
 CORES = 64
 
-# What one core gets through in some 20 microseconds. Less than a tenth of that is not worth waking it for.
+# Enough work for a core: what it gets through in some 20 microseconds. A step must keep this share of the cores
+# busy that it has work for, and must wake none for less than the second share of such work.
 OPERATIONS, BYTES = 1 << 21, 1 << 18
-LEAST_BALANCE = 0.5
+LEAST_BALANCE, LEAST_WORK = 1 / 2, 1 / 32
 
 
 def language_model(kind, **settings):
@@ -96,11 +99,7 @@ def threads(count):
 
 
 def steps_with_many_cores(call):
-    compiled = {}
-
-    def run(model):
-        return compiled.get(model) or compiled.setdefault(model, fatwood.compile(model, strict=True))
-
+    run = functools.cache(functools.partial(fatwood.compile, strict=True))
     call(run)
     journal.kept.append(kept := journal.Journal())
     try:
@@ -124,7 +123,52 @@ def test_each_step_keeps_as_many_cores_busy_as_it_has_work_for(build):
         work = step.operations / OPERATIONS + step.bytes / BYTES
         busy = step.split.tasks / step.split.rounds
         shared += busy >= LEAST_BALANCE * CORES
-        if busy < LEAST_BALANCE * min(work, CORES) or step.split.workers > max(1, 32 * work):
+        if busy < LEAST_BALANCE * min(work, CORES) or step.split.workers > max(1, work / LEAST_WORK):
             faults.append(f"{step.name} {step.sizes} has work for {work:.1f} cores, and {step.split}")
     assert not faults, "\n".join(faults)
     assert shared
+
+
+def with_an_infinity(*shape):
+    x = torch.randn(shape)
+    x.view(-1)[x.numel() // 3] = torch.inf
+    return x
+
+
+def attention_gradients(query, key, value):
+    operands = [x.detach().requires_grad_() for x in (query, key, value)]
+    attend = functools.partial(functional.scaled_dot_product_attention, is_causal=True)
+    return lambda run: torch.autograd.grad(run(attend)(*operands).sin().sum(), operands)
+
+
+def applied(function, *operands, **options):
+    bound = functools.partial(function, **options)
+    return lambda run: run(bound)(*operands)
+
+
+r = torch.randn
+SPLIT_BY_THREADS = {
+    "Winograd": lambda: applied(functional.conv2d, r(1, 32, 15, 14), r(272, 32, 3, 3), r(272), padding=1),
+    "Winograd with an infinity": lambda: applied(functional.conv2d, with_an_infinity(1, 32, 30, 30), r(144, 32, 3, 3)),
+    "a long line of pixels": lambda: applied(functional.conv1d, r(1, 64, 999), r(64, 1, 31), padding=15, groups=64),
+    "a few rows": lambda: applied(torch.mm, r(49, 900), r(900, 200)),
+    "a deep matmul": lambda: applied(torch.mm, r(5003, 47).t(), r(5003, 20)),
+    "a scatter of scalars": lambda: applied(torch.index_add, r(100), 0, torch.randint(100, (70001,)), r(70001)),
+    "attention's gradient": lambda: attention_gradients(r(1, 3, 200, 64), r(1, 3, 200, 64), r(1, 3, 200, 64)),
+}
+
+
+@pytest.mark.parametrize("name", SPLIT_BY_THREADS)
+def test_the_results_are_eagers_and_the_same_as_on_one_core(name):
+    call = SPLIT_BY_THREADS[name]()
+    run = functools.cache(functools.partial(fatwood.compile, strict=True, fallback=False))
+    results = []
+    for count in (1, 1, 5, CORES):
+        runs = fatwood.stats().runs
+        with threads(count):
+            results.append(call(run))
+    assert fatwood.stats().runs > runs
+    eager, *compiled = results
+    torch.testing.assert_close(compiled[0], eager, equal_nan=True, atol=1e-3, rtol=1e-4)
+    for other in compiled[1:]:
+        torch.testing.assert_close(other, compiled[0], equal_nan=True, atol=0, rtol=0)

@@ -171,6 +171,7 @@ fw_target *fw_cpu_target_new(fw_error *error) {
     *cpu = (cpu_target){
         .target = {.traits = {.parallel_rows = 16,
                               .parallel_elements = 1 << 17,
+.parallel_products = 1 << 16,
                               .lanes = set->isa ? set->isa->vector_bytes / 4 : 1,
                               .wastes_lanes = true,
                               .kept_row_limit = 4096,

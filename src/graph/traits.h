@@ -13,6 +13,7 @@ typedef struct fw_traits {
     // not depend on the number of threads, or results would.
     int64_t parallel_rows;
     int64_t parallel_elements; // One with fewer elements is not worth a second kernel.
+    int64_t parallel_products; // If set, a deep matmul with fewer results than this is cut along its depth.
     int64_t many_partials;     // If set, a second stage with this many elements is cut in two again.
 
     int lanes;         // How many points of the vector loop run as one, with the rest of a short loop wasted.

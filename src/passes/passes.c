@@ -28,6 +28,7 @@ static const struct {
     {"find_skinny", FW_OP_QUANTIZED, UNLESS_DISABLED, fw_find_skinny, NULL}, // If it has no plain matmul.
     {"split_halves", FW_OP_MATMUL, UNLESS_DISABLED, fw_split_halves, NULL},
     {"split_halves", FW_OP_GROUPED, UNLESS_DISABLED, fw_split_halves, NULL},
+    {"split_depth", FW_OP_MATMUL, UNLESS_DISABLED, fw_split_depth, NULL},
     {"split_reductions", FW_OP_REDUCE, UNLESS_DISABLED, fw_split_reduction, NULL},
     {"widen_sums", FW_OP_REDUCE, UNLESS_DISABLED, fw_widen_sum, NULL},
     {"decompose_gathered", FW_OP_MATMUL, UNLESS_DISABLED, fw_decompose_gathered, NULL},

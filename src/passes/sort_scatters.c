@@ -175,6 +175,33 @@ static fw_value join_by_keys(fw_graph *graph, const fw_node *scatter, fw_value r
                      join(graph, scatter, leading, first_run, runs_before(graph, end)));
 }
 
+// Single elements are joined where they lie sooner than they are sorted. So that threads can share them, each run
+// of them has its own copy of the result. FW_NONE if there are too few for that.
+static fw_value join_in_copies(fw_graph *graph, const fw_node *scatter, fw_value elements, fw_value keys, fw_expr count) {
+    enum { SHORTEST_RUN = 1 << 14, MOST_COPIES = 64, ELEMENTS_PER_DESTINATION = 2 };
+    fw_algebra *algebra = graph->algebra;
+    fw_expr length = fw_shape_of(graph, keys).at[0];
+    int64_t shortest = FW_MAX(SHORTEST_RUN, ELEMENTS_PER_DESTINATION * fw_expr_hint(algebra, count));
+    int64_t copies = FW_MIN(MOST_COPIES, fw_expr_hint(algebra, length) / shortest);
+    if (copies < 2) {
+        return FW_NONE;
+    }
+    fw_dims shape = FW_DIMS(fw_expr_int(algebra, copies), count);
+    fw_value all = fw_constant(graph, scatter->dtype, scatter->device, shape,
+                               fw_scalar_identity(scatter->combine, scatter->dtype));
+    fw_expr run = fw_expr_div(algebra, length, shape.at[0]);
+    fw_expr covered = fw_expr_mul(algebra, run, shape.at[0]);
+    const fw_dims parts[] = {FW_DIMS(shape.at[0], run), FW_DIMS(FW_ONE, fw_expr_mod(algebra, length, shape.at[0]))};
+    for (size_t n = 0; n < FW_COUNT(parts); n++) {
+        fw_dims index = fw_dims_index(algebra, parts[n]);
+        fw_expr place = fw_expr_add(algebra, n ? covered : fw_expr_mul(algebra, index.at[0], run), index.at[1]);
+        fw_value places = fw_view(graph, keys, parts[n], FW_DIMS(place));
+        all = fw_scatter(graph, scatter->combine, all, fw_view(graph, elements, parts[n], FW_DIMS(FW_ZERO, place, FW_ZERO)),
+                         FW_DIMS(index.at[0], fw_indirect(graph, 0, count)), &places, 1);
+    }
+    return fw_reduce(graph, scatter->combine, all, 1);
+}
+
 static fw_value sort(const fw_rewriter *at, const fw_node *node, bool only_if_quicker) {
     fw_graph *graph = at->graph;
     fw_algebra *algebra = graph->algebra;
@@ -204,13 +231,16 @@ static fw_value sort(const fw_rewriter *at, const fw_node *node, bool only_if_qu
     int64_t known = INT64_MAX;
     fw_expr_is_int(algebra, width, &known);
     if (!fw_expr_proves_le(algebra, FW_ONE, width) ||
-        (only_if_quicker && at->traits->joins_scalars && known == 1) ||
         (at->traits->widest_segment && known > at->traits->widest_segment)) {
         return FW_NONE;
     }
-    fw_value joined =
-        join_by_keys(graph, node, fw_reshape(graph, values, FW_DIMS(FW_ONE, length, width)),
-                     with_views_first(graph, fw_reshape(graph, keys, FW_DIMS(length)), DEEPEST_KEY), count);
+    values = fw_reshape(graph, values, FW_DIMS(FW_ONE, length, width));
+    keys = with_views_first(graph, fw_reshape(graph, keys, FW_DIMS(length)), DEEPEST_KEY);
+    bool is_unsorted = only_if_quicker && at->traits->joins_scalars && known == 1;
+    fw_value joined = (is_unsorted ? join_in_copies : join_by_keys)(graph, node, values, keys, count);
+    if (joined == FW_NONE) {
+        return FW_NONE;
+    }
     fw_dims turned = node->shape;
     fw_order back = {0};
     for (int dim = 0; dim < turned.rank; dim++) {

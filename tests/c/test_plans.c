@@ -38,7 +38,7 @@ static const struct {
      "x = input 0 : f32[100003, 2]\n e = input 1 : i64[100003]\n a = abs(e)\n z = input 2 : f32[10, 2]\n"
      "i = view(a) [i0] : i64[100003, 2]\n"
      "s = scatter max(z, x, i) [j0, i1] within [10] : f32[10, 2]\n p = pin(s) number 1\n output p\n"},
-    {"a scatter of single elements, which are not sorted", 2, 0,
+    {"a scatter of single elements, which are not sorted", 4, 0,
      "x = input 0 : f32[100003]\n e = input 1 : i64[100003]\n a = abs(e)\n z = input 2 : f32[10]\n"
      "s = scatter max(z, x, a) [j0] within [10] : f32[10]\n p = pin(s) number 1\n output p\n"},
     {"a result that takes its operand's memory, and one that must not", 5, 1e-4,

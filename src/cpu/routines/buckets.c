@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-enum { FEWEST_KEYS = 1 << 15 }; // For one worker.
+enum { FEWEST_KEYS = 1 << 13 }; // For one worker.
 
 typedef struct {
     const int64_t *keys;

@@ -5,6 +5,8 @@
 
 _Static_assert((int)FW_MOST_TAPS <= (int)FW_PANEL_DEPTH, "one channel's taps fit a panel");
 
+enum { TASKS_PER_WORKER = 4 };
+
 // The positions n below a count, for which `start + n * step` is inside the image.
 typedef struct {
     int64_t begin, end;
@@ -124,14 +126,17 @@ static void multiply_block(void *state, int64_t task, int worker) {
     }
 }
 
-// One row of a convolution that filters each channel alone, or each small group of them.
-static void filter_row(void *state, int64_t row, int worker) {
+// A part of one row of a convolution that filters each channel alone, or each small group of them.
+static void filter_row(void *state, int64_t task, int worker) {
     (void)worker;
     const convolution *c = state;
     const int64_t *sizes = c->image->sizes;
     const int64_t *kernel = c->weights->sizes;
     const int64_t *dilation = c->routine->window + FW_WINDOW_DILATION;
     int64_t width = c->out->sizes[2];
+    int64_t row = task / c->row_parts;
+    int64_t begin = width * (task % c->row_parts) / c->row_parts;
+    int64_t end = width * (task % c->row_parts + 1) / c->row_parts;
     int64_t top = origin(c, 0, row % c->out->sizes[1]);
     span down = inside(top, dilation[0], kernel[0], sizes[1]);
     int64_t line = row / c->out->sizes[1] * sizes[1] + top + down.begin * dilation[0];
@@ -141,7 +146,7 @@ static void filter_row(void *state, int64_t row, int worker) {
                       .image_row_step = dilation[0] * sizes[2] * sizes[3],
                       .image_column_step = dilation[1] * sizes[3],
                       .weight_row_step = kernel[1] * c->channels * sizes[3]};
-    for (int64_t x = 0; x < width; x++) {
+    for (int64_t x = begin; x < end; x++) {
         int64_t left = origin(c, 1, x);
         span across = inside(left, dilation[1], kernel[1], sizes[2]);
         pixel.columns = across.end - across.begin;
@@ -156,7 +161,7 @@ static void filter_row(void *state, int64_t row, int worker) {
         c->simd->filter_channels(&pixel);
     }
     if (c->hook) {
-        c->hook->run(c->hook->state, row * width, 1, 0, width * sizes[3]);
+        c->hook->run(c->hook->state, row * width + begin, end - begin, 0, sizes[3]);
     }
 }
 
@@ -213,8 +218,9 @@ static bool perform(const fw_simd *simd, const fw_routine *routine, const fw_arr
     int workers = fw_workers_for(queue, (double)c.pixels * (double)(c.taps * c.channels * sizes[3]));
     if (has_small_groups(&c)) {
         c.filter_weights = weights_by_rows(weights, queue);
+        c.row_parts = FW_MIN(sizes[2], fw_ceil_div(TASKS_PER_WORKER * workers, sizes[0] * sizes[1]));
         if (c.filter_weights) {
-            fw_parallel_for_some(queue->pool, workers, sizes[0] * sizes[1], filter_row, &c);
+            fw_parallel_for_some(queue->pool, workers, sizes[0] * sizes[1] * c.row_parts, filter_row, &c);
         }
         return c.filter_weights;
     }

@@ -123,10 +123,11 @@ static int64_t choose_block_columns(int64_t columns, int64_t widest, int64_t uni
 
 fw_blocks fw_cut_blocks(int64_t batch, int64_t rows, int64_t columns, int64_t widest, int64_t unit,
                         int workers) {
-    enum { FEWEST_ROWS = 4 * FW_TILE_ROWS };
+    enum { FEWEST_ROWS = 2 * FW_TILE_ROWS };
     // Many workers, or few columns, need shorter blocks for each to have one.
     int64_t wanted = fw_ceil_div(workers, batch * fw_ceil_div(columns, FW_MAX_TILE_COLUMNS));
-    int64_t count = FW_MAX(fw_ceil_div(rows, FW_BLOCK_ROWS), FW_MIN(wanted, rows / FEWEST_ROWS));
+    int64_t most = rows < 2 * FEWEST_ROWS ? 1 : fw_ceil_div(rows, FEWEST_ROWS);
+    int64_t count = FW_MAX(fw_ceil_div(rows, FW_BLOCK_ROWS), FW_MIN(wanted, most));
     fw_blocks blocks = {.rows = fw_ceil_div(fw_ceil_div(rows, count), FW_TILE_ROWS) * FW_TILE_ROWS};
     blocks.row_count = fw_ceil_div(rows, blocks.rows);
     blocks.columns = choose_block_columns(columns, widest, unit, batch * blocks.row_count, workers);

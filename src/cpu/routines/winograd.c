@@ -1,8 +1,8 @@
 // Winograd's F(2x2, 3x3): a tile of four pixels takes 16 multiplications for each channel and filter, instead
 // of 36.
 //
-// Its sums and differences would turn an infinity into NaN, so a block whose result is not finite is done
-// again directly.
+// Its sums and differences would turn an infinity into NaN, so results that are not finite are done again
+// directly.
 #include "cpu/routines/convolution.h"
 
 #include <string.h>
@@ -10,7 +10,9 @@
 enum {
     POINTS = 16,
     BLOCK_TILES = 60,
+    FEWEST_BLOCK_TILES = 12,
     FEWEST_TILES = 40,
+    TRANSFORMED_CHANNELS = 16,
     CHUNK_FILTERS = 128,
     MOST_CHANNELS = 1024,
     LINE = 16
@@ -19,7 +21,7 @@ enum {
 typedef struct {
     const convolution *c;
     int64_t across, down, tiles, block_tiles;
-    int64_t padded_filters;
+    int64_t padded_filters, block_filters;
     float *weights; // A pack for each point.
     char *memories; // Each is a worker_memory, the transformed tiles, their products, zeros, and room to
                     // discard.
@@ -47,10 +49,13 @@ static int64_t point_distance(int64_t floats) {
     return floats | LINE;
 }
 
-static void transform_panel(void *state, int64_t panel, int worker) {
+// Some channels of one panel.
+static void transform_weights(void *state, int64_t task, int worker) {
     (void)worker;
     const winograd *w = state;
     const convolution *c = w->c;
+    int64_t panel = task / (c->channels / TRANSFORMED_CHANNELS);
+    int64_t first = task % (c->channels / TRANSFORMED_CHANNELS) * TRANSFORMED_CHANNELS;
     int64_t width = c->simd->tile_columns;
     int64_t columns = FW_MIN(width, c->filters - panel * width);
     const int64_t *strides = c->weights->strides;
@@ -60,7 +65,8 @@ static void transform_panel(void *state, int64_t panel, int worker) {
     int64_t channel_step = is_packed ? columns : strides[2];
     int64_t tap_step = is_packed ? columns * c->channels : strides[1];
     float taps[9 * FW_MAX_TILE_COLUMNS] = {0};
-    for (int64_t channel = 0; channel < c->channels; channel++, from += channel_step) {
+    from += first * channel_step;
+    for (int64_t channel = first; channel < first + TRANSFORMED_CHANNELS; channel++, from += channel_step) {
         if (strides[3] == 1) {
             c->simd->copy(taps, width, from, tap_step, 9, columns);
         } else if (tap_step == 1) {
@@ -91,32 +97,67 @@ static void find_pixels(const winograd *w, const fw_array *array, int64_t tile, 
     }
 }
 
-static void finish_block(const winograd *w, worker_memory *memory, int64_t first, int64_t end,
-                         bool is_finite) {
-    const convolution *c = w->c;
-    const int64_t *sizes = c->out->sizes;
-    for (int64_t tile = first, count = 0; tile < end; tile += count) {
-        count = FW_MIN(end - tile, w->across - tile % w->across);
+// Some tiles, and some filters of each.
+typedef struct {
+    int64_t first, end, filter, filters;
+} block;
+
+// Calls `run` with each run of neighbouring pixels in a block.
+static void each_run(const winograd *w, block b, worker_memory *memory,
+                     void (*run)(const convolution *, worker_memory *, int64_t, int64_t, int64_t, int64_t)) {
+    const int64_t *sizes = w->c->out->sizes;
+    for (int64_t tile = b.first, count = 0; tile < b.end; tile += count) {
+        count = FW_MIN(b.end - tile, w->across - tile % w->across);
         int64_t top = tile / w->across % w->down * 2;
         int64_t left = tile % w->across * 2;
-        int64_t pixels = FW_MIN(2 * count, sizes[2] - left);
         for (int64_t y = top; y < FW_MIN(top + 2, sizes[1]); y++) {
-            int64_t pixel = (tile / w->across / w->down * sizes[1] + y) * sizes[2] + left;
-            if (!is_finite) {
-                fw_convolve_directly(c, memory, pixel, pixels, 0, c->filters);
-            }
-            if (c->hook) {
-                c->hook->run(c->hook->state, pixel, 1, 0, pixels * c->filters);
+            run(w->c, memory, (tile / w->across / w->down * sizes[1] + y) * sizes[2] + left,
+                FW_MIN(2 * count, sizes[2] - left), b.filter, b.filters);
+        }
+    }
+}
+
+static void run_epilogue(const convolution *c, worker_memory *memory, int64_t pixel, int64_t pixels, int64_t filter,
+                         int64_t filters) {
+    (void)memory;
+    c->hook->run(c->hook->state, pixel, pixels, filter, filters);
+}
+
+// Writes the pixels of a block from their sums. Which of them are done directly instead must not depend on how
+// the blocks are cut, so each line of a tile that is finite is written again afterwards.
+static void write_pixels(const winograd *w, block b, worker_memory *memory, const float *sums, float *spare) {
+    const convolution *c = w->c;
+    int64_t distance = point_distance(BLOCK_TILES * CHUNK_FILTERS);
+    float *pixels[4];
+    bool is_finite = true;
+    for (int64_t tile = b.first; tile < b.end; tile++) {
+        find_pixels(w, c->out, tile, (const int64_t[]){0, 0}, 2, spare, pixels);
+        is_finite &= c->simd->gather_sums(pixels, b.filter, b.filters, sums + (tile - b.first) * CHUNK_FILTERS, distance, c->bias);
+    }
+    if (is_finite) {
+        return;
+    }
+    each_run(w, b, memory, fw_convolve_directly);
+    float *const nowhere[] = {spare, spare, spare, spare};
+    for (int64_t tile = b.first; tile < b.end; tile++) {
+        find_pixels(w, c->out, tile, (const int64_t[]){0, 0}, 2, spare, pixels);
+        for (int64_t n = 0; n < b.filters; n += LINE) {
+            const float *line = sums + (tile - b.first) * CHUNK_FILTERS + n;
+            if (c->simd->gather_sums(nowhere, b.filter + n, LINE, line, distance, c->bias)) {
+                c->simd->gather_sums(pixels, b.filter + n, LINE, line, distance, c->bias);
             }
         }
     }
 }
 
-static void run_block(void *state, int64_t block, int worker) {
+static void run_block(void *state, int64_t task, int worker) {
     const winograd *w = state;
     const convolution *c = w->c;
-    int64_t first = block * w->block_tiles;
+    int64_t parts = fw_ceil_div(c->filters, w->block_filters);
+    int64_t first = task / parts * w->block_tiles;
     int64_t count = FW_MIN(w->block_tiles, w->tiles - first);
+    int64_t start = task % parts * w->block_filters;
+    int64_t end = FW_MIN(start + w->block_filters, c->filters);
     int64_t tile_distance = point_distance(BLOCK_TILES * c->channels);
     int64_t sum_distance = point_distance(BLOCK_TILES * CHUNK_FILTERS);
     worker_memory *memory = (void *)(w->memories + (size_t)worker * w->bench_bytes);
@@ -128,8 +169,8 @@ static void run_block(void *state, int64_t block, int worker) {
         find_pixels(w, c->image, first + n, c->routine->window + FW_WINDOW_PADDING, 4, spare, pixels);
         c->simd->spread_pixels(tiles + n * c->channels, tile_distance, pixels, c->channels);
     }
-    bool is_finite = true;
-    for (int64_t filter = 0; filter < c->filters; filter += CHUNK_FILTERS) {
+    for (int64_t filter = start; filter < end; filter += CHUNK_FILTERS) {
+        block chunk = {first, first + count, filter, FW_MIN(CHUNK_FILTERS, end - filter)};
         for (int64_t point = 0; point < POINTS; point++) {
             fw_product product = {
                 .a = {.data = tiles + point * tile_distance,
@@ -141,18 +182,28 @@ static void run_block(void *state, int64_t block, int worker) {
                       .pack = {c->channels, w->padded_filters, 0, filter}},
                 .rows = count,
                 .depth = c->channels,
-                .columns = FW_MIN(CHUNK_FILTERS, w->padded_filters - filter),
+                .columns = fw_ceil_div(chunk.filters, c->simd->tile_columns) * c->simd->tile_columns,
                 .out = sums + point * sum_distance,
                 .out_stride = CHUNK_FILTERS};
             fw_multiply_block(c->simd, &product, &memory->packing);
         }
-        for (int64_t n = 0; n < count; n++) {
-            find_pixels(w, c->out, first + n, (const int64_t[]){0, 0}, 2, spare, pixels);
-            is_finite &= c->simd->gather_sums(pixels, filter, FW_MIN(CHUNK_FILTERS, c->filters - filter),
-                                              sums + n * CHUNK_FILTERS, sum_distance, c->bias);
-        }
+        write_pixels(w, chunk, memory, sums, spare);
     }
-    finish_block(w, memory, first, first + count, is_finite);
+    if (c->hook) {
+        each_run(w, (block){first, first + count, start, end - start}, memory, run_epilogue);
+    }
+}
+
+// With many workers, blocks get fewer tiles. Only then do they get fewer filters, since each transforms its tiles
+// for itself. Returns the count of blocks.
+static int64_t cut_blocks(winograd *w, int workers) {
+    int64_t count = 2 * fw_ceil_div(w->tiles, 2 * BLOCK_TILES);
+    count = FW_MAX(count, FW_MIN(workers, fw_ceil_div(w->tiles, FEWEST_BLOCK_TILES)));
+    w->block_tiles = fw_ceil_div(w->tiles, count);
+    count = fw_ceil_div(w->tiles, w->block_tiles);
+    int64_t width = w->c->simd->tile_columns;
+    w->block_filters = fw_ceil_div(w->padded_filters / width, FW_MAX(workers / count, 1)) * width;
+    return count * fw_ceil_div(w->c->filters, w->block_filters);
 }
 
 bool fw_convolve_by_winograd(const convolution *c, int workers, fw_queue *queue) {
@@ -162,8 +213,7 @@ bool fw_convolve_by_winograd(const convolution *c, int workers, fw_queue *queue)
                   .down = fw_ceil_div(c->out->sizes[1], 2),
                   .tiles = count_tiles(c),
                   .padded_filters = panels * c->simd->tile_columns};
-    w.block_tiles = fw_ceil_div(w.tiles, 2 * fw_ceil_div(w.tiles, 2 * BLOCK_TILES));
-    int64_t blocks = fw_ceil_div(w.tiles, w.block_tiles);
+    int64_t blocks = cut_blocks(&w, workers);
     size_t weight_bytes = POINTS * sizeof(float) * (size_t)point_distance(c->channels * w.padded_filters);
     w.bench_bytes = sizeof(worker_memory) +
                     sizeof(float) * (size_t)(POINTS * (point_distance(BLOCK_TILES * c->channels) +
@@ -172,7 +222,7 @@ bool fw_convolve_by_winograd(const convolution *c, int workers, fw_queue *queue)
     w.weights = queue->scratch(queue, weight_bytes + (size_t)FW_MIN(workers, blocks) * w.bench_bytes);
     if (w.weights) {
         w.memories = (char *)w.weights + weight_bytes;
-        fw_parallel_for_some(queue->pool, workers, panels, transform_panel, &w);
+        fw_parallel_for_some(queue->pool, workers, panels * (c->channels / TRANSFORMED_CHANNELS), transform_weights, &w);
         fw_parallel_for_some(queue->pool, workers, blocks, run_block, &w);
     }
     return w.weights;
