@@ -134,6 +134,9 @@ build/llama.cpp/bin/llama-bench:
 bench-warmup: install-bench
 	$(BIN)/python bench/warmup.py
 
+bench-cliffs: install-test
+	$(BIN)/python bench/cliffs.py
+
 bench-edges: install-bench
 	$(BIN)/python bench/edges.py
 

@@ -15,6 +15,8 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fatwood
+from fatwood._diagnostics import journal
+from fatwood._inspect.explain import observed_plan
 from fatwood._options import Options
 from fatwood._run.compiler import compile_graph, decompositions
 
@@ -77,6 +79,22 @@ def replay(function, *inputs):
     run = fatwood.compile(function, strict=True, fallback=False)
     run(*inputs)
     return run(*inputs)
+
+
+def observed_steps(call):
+    """The steps of the plans that a call runs."""
+    journal.kept.append(kept := journal.Journal())
+    try:
+        call()
+    finally:
+        journal.kept.remove(kept)
+    return [step for entry in kept.timings.items() for step in observed_plan(*entry).steps]
+
+
+def steps_of(function, *inputs, **options):
+    run = fatwood.compile(function, strict=True, **options)
+    run(*inputs)
+    return observed_steps(lambda: run(*inputs))
 
 
 def trace(function, inputs):

@@ -8,7 +8,7 @@ from torch import nn
 
 import fatwood
 from convolutions import LAYERS
-from support import compiled, needs_gpu, on_each_device, relative_error
+from support import compiled, needs_gpu, on_each_device, relative_error, steps_of
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -88,3 +88,30 @@ def test_the_gradients_of_single_pixels_with_a_stride(channels, groups):
     for _ in range(30):
         found = torch.autograd.grad(run(x).square().sum(), layer.parameters())
         assert max(map(relative_error, found, expected)) < 1e-5
+
+
+REARRANGED = {
+    "transposed": lambda: nn.ConvTranspose2d(8, 6, 4, stride=2, padding=1),
+    "transposed, cut unevenly": lambda: nn.ConvTranspose2d(8, 6, (6, 2), (3, 2), (4, 0), (2, 1), groups=2),
+    "transposed and dilated": lambda: nn.ConvTranspose2d(8, 5, 3, padding=1, dilation=2),
+    "a transposed line": lambda: nn.ConvTranspose1d(8, 3, 16, stride=8, padding=4),
+    "a volume": lambda: nn.Conv3d(8, 6, (3, 2, 3), stride=(2, 1, 2), padding=(2, 0, 1), dilation=(2, 1, 1)),
+    "a volume in groups": lambda: nn.Conv3d(8, 16, 3, padding=1, groups=4),
+    "a transposed volume": lambda: nn.ConvTranspose3d(8, 4, (4, 2, 3), (2, 2, 1), (1, 0, 1)),
+}
+
+
+@on_each_device
+@pytest.mark.parametrize("name", REARRANGED)
+def test_any_convolution_goes_through_the_routine_for_planes(name, device):
+    layer = REARRANGED[name]().to(device)
+    exact, run = copy.deepcopy(layer).double(), compiled(layer, fallback=False, dynamic=True)
+    for count in (2, 3):
+        x = torch.randn(count, 8, *[count + 3 + n for n in range(layer.weight.dim() - 2)], device=device)
+        results = [model(x.requires_grad_().to(next(model.parameters()).dtype)) for model in (run, exact)]
+        found = torch.autograd.grad(results[0].square().sum(), [x, *layer.parameters()])
+        expected = torch.autograd.grad(results[1].square().sum(), [x, *exact.parameters()])
+        assert max(map(relative_error, [results[0], *found], [results[1], *expected])) < 1e-5
+    with torch.no_grad():
+        steps = [step.name for step in steps_of(layer, x.detach(), fallback=False)]
+    assert any(step.startswith("fw_convolve") for step in steps) == (device == "cpu")

@@ -9,8 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import fatwood
-from fatwood._diagnostics import journal
-from fatwood._inspect.explain import _graph
+from support import observed_steps
 from workloads import import_geometric
 
 CORES = 64
@@ -101,18 +100,22 @@ def threads(count):
 def steps_with_many_cores(call):
     run = functools.cache(functools.partial(fatwood.compile, strict=True))
     call(run)
-    journal.kept.append(kept := journal.Journal())
-    try:
-        with threads(CORES):
-            call(run)
-    finally:
-        journal.kept.remove(kept)
-    return [step for entry in kept.timings.items() for step in _graph(*entry).plan.steps]
+    with threads(CORES):
+        return observed_steps(lambda: call(run))
 
 
 @pytest.mark.parametrize(
     "build",
-    [bert, llama_prefill, llama_decoding, llama_training, resnet, convnext, conformer_convolution, graphsage_training],
+    [
+        bert,
+        llama_prefill,
+        llama_decoding,
+        llama_training,
+        resnet,
+        convnext,
+        conformer_convolution,
+        graphsage_training,
+    ],
 )
 @torch.no_grad()
 def test_each_step_keeps_as_many_cores_busy_as_it_has_work_for(build):
@@ -149,11 +152,17 @@ def applied(function, *operands, **options):
 r = torch.randn
 SPLIT_BY_THREADS = {
     "Winograd": lambda: applied(functional.conv2d, r(1, 32, 15, 14), r(272, 32, 3, 3), r(272), padding=1),
-    "Winograd with an infinity": lambda: applied(functional.conv2d, with_an_infinity(1, 32, 30, 30), r(144, 32, 3, 3)),
-    "a long line of pixels": lambda: applied(functional.conv1d, r(1, 64, 999), r(64, 1, 31), padding=15, groups=64),
+    "Winograd with an infinity": lambda: applied(
+        functional.conv2d, with_an_infinity(1, 32, 30, 30), r(144, 32, 3, 3)
+    ),
+    "a long line of pixels": lambda: applied(
+        functional.conv1d, r(1, 64, 999), r(64, 1, 31), padding=15, groups=64
+    ),
     "a few rows": lambda: applied(torch.mm, r(49, 900), r(900, 200)),
     "a deep matmul": lambda: applied(torch.mm, r(5003, 47).t(), r(5003, 20)),
-    "a scatter of scalars": lambda: applied(torch.index_add, r(100), 0, torch.randint(100, (70001,)), r(70001)),
+    "a scatter of scalars": lambda: applied(
+        torch.index_add, r(100), 0, torch.randint(100, (70001,)), r(70001)
+    ),
     "attention's gradient": lambda: attention_gradients(r(1, 3, 200, 64), r(1, 3, 200, 64), r(1, 3, 200, 64)),
 }
 

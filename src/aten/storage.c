@@ -47,7 +47,9 @@ fw_tensor fw_new_tensor(fw_trace *trace, const fw_meta *meta, fw_value value) {
     storage->value = value;
     if (!fw_dims_equal(storage->strides, meta->strides)) {
         storage->value = fw_undefined(trace->graph, meta->dtype, meta->device, shape);
-        fw_tensor_write(trace, tensor, value);
+        if (fw_node_of(trace->graph, value)->op != FW_OP_UNDEFINED) {
+            fw_tensor_write(trace, tensor, value);
+        }
     }
     return tensor;
 }

@@ -1,12 +1,12 @@
 // Which form of an operator is the quickest on the CPU. graph/choice.h describes the question.
 #include "cpu/choose.h"
 
-#include "cpu/routines/routines.h"
+#include "cpu/routines/simd.h"
 
 enum {
     LONGEST_SORT = 2048,
     MOST_SLOW_ELEMENTS = 1 << 15, // Fewer take no longer than a step of ATen, which nothing fuses with.
-    LONGEST_COMPLEX = 2048, // Generated code gathers the parts of pairs, where ATen shuffles whole vectors.
+    LONGEST_COMPLEX = 2048, // Generated code computes both parts in every lane, where ATen shuffles them.
     FEWEST_GRADIENT_CHANNELS = 16, // Fewer make thin matmuls,
     MOST_WINDOW_ELEMENTS = 1 << 23 // and the windows of a large image would take much memory.
 };
@@ -17,6 +17,23 @@ static bool suits_own_gradient(fw_algebra *algebra, const fw_choice *choice) {
             fw_decide_le(algebra, choice->convolution_gradient.window_elements, MOST_WINDOW_ELEMENTS));
 }
 
+// The rearranging is only paid for by Winograd's method, or by the loop for small groups.
+static bool suits_planes(fw_algebra *algebra, const fw_choice *choice) {
+    enum { FEWEST_CHANNELS = 32 };
+    int64_t channels = choice->planes.channels;
+    int64_t filters = choice->planes.filters;
+    if (!fw_offers(choice, FW_FORM_PLANES) || choice->planes.has_strides) {
+        return false;
+    }
+    if (choice->planes.has_groups) {
+        return channels == filters && channels > 1 && channels <= FW_LARGEST_SMALL_GROUP &&
+               !(channels & (channels - 1)) && choice->planes.stacked == FW_ZERO;
+    }
+    return choice->planes.is_three_by_three && channels % FEWEST_CHANNELS == 0 &&
+           filters % FEWEST_CHANNELS == 0 &&
+           fw_decide_le(algebra, choice->planes.stacked, MOST_WINDOW_ELEMENTS);
+}
+
 // A thin product waits for memory, so that instructions for half types gain nothing.
 static bool is_thin(fw_algebra *algebra, const fw_choice *choice, fw_expr rows) {
     return choice->dtype != FW_F64 && fw_decide_le(algebra, rows, FW_THIN_ROWS);
@@ -25,6 +42,9 @@ static bool is_thin(fw_algebra *algebra, const fw_choice *choice, fw_expr rows) 
 static bool library_is_quicker(const fw_traits *traits, fw_algebra *algebra, const fw_choice *choice) {
     bool multiplies_quicker = traits->library_types >> choice->dtype & 1;
     bool has_routine = fw_offers(choice, FW_FORM_ROUTINE);
+    if (!multiplies_quicker && suits_planes(algebra, choice)) {
+        return false;
+    }
     switch (choice->kind) {
     case FW_CHOICE_MATMUL: return multiplies_quicker && !is_thin(algebra, choice, choice->rows);
     case FW_CHOICE_ATTENTION:
@@ -52,6 +72,9 @@ fw_form fw_cpu_choose(const fw_traits *traits, fw_algebra *algebra, const fw_cho
     }
     if (choice->forms[0] == FW_FORM_MATMUL) { // A window of one pixel.
         return FW_FORM_MATMUL;
+    }
+    if (fw_offers(choice, FW_FORM_PLANES)) {
+        return FW_FORM_PLANES;
     }
     return fw_offers(choice, FW_FORM_ROUTINE) ? FW_FORM_ROUTINE : FW_FORM_PLAIN;
 }

@@ -35,6 +35,7 @@ typedef struct {
     FW_VECTOR(uint8_t) code;      // A function of a frame and the constants.
     FW_VECTOR(uint8_t) constants; // To be aligned like a frame.
     size_t frame_bytes;
+    bool takes_pairs; // A range of the vector loop that starts at an odd position must have only one point.
 } fw_machine_code;
 
 typedef void fw_lane_function(fw_frame *frame);

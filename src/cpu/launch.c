@@ -51,6 +51,8 @@ static void run_range(const fw_cpu_work *work, fw_frame *frame, int64_t point, i
         for (uint32_t loop = work->code->kernel->outer_count; loop-- > 0;) {
             int64_t begin = loop ? rest % extents[loop] : rest;
             int64_t count = is_whole ? FW_MIN(extents[loop] - begin, (end - point) / covered) : 1;
+            count =
+                work->code->takes_pairs && loop == work->code->kernel->vector_loop && begin % 2 ? 1 : count;
             frame->begin[loop] = begin;
             frame->end[loop] = begin + count;
             is_whole = is_whole && count == extents[loop];

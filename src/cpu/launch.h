@@ -12,7 +12,8 @@ typedef struct {
     void (*function)(fw_frame *frame, const void *constants);
     const void *constants;
     size_t code_bytes, frame_bytes;
-    uint32_t cost; // Of one point, in instructions.
+    uint32_t cost;    // Of one point, in instructions.
+    bool takes_pairs; // As in `fw_machine_code`.
 } fw_cpu_kernel;
 
 typedef struct {

@@ -66,7 +66,8 @@ static void *load(fw_target *target, fw_context *context, fw_workload *workload)
         code->kernels[n] = (fw_cpu_kernel){.kernel = workload->kernels.at[n],
                                            .code_bytes = compiled.code.count,
                                            .frame_bytes = compiled.frame_bytes,
-                                           .cost = kernel->insts.count};
+                                           .cost = kernel->insts.count,
+                                           .takes_pairs = compiled.takes_pairs};
         fw_scratch_clear(scratch);
     }
     const uint8_t *start = fw_executable_copy(context, (fw_bytes){bytes.at, bytes.count}, functions, count);
@@ -171,7 +172,7 @@ fw_target *fw_cpu_target_new(fw_error *error) {
     *cpu = (cpu_target){
         .target = {.traits = {.parallel_rows = 16,
                               .parallel_elements = 1 << 17,
-.parallel_products = 1 << 16,
+                              .parallel_products = 1 << 16,
                               .lanes = set->isa ? set->isa->vector_bytes / 4 : 1,
                               .wastes_lanes = true,
                               .kept_row_limit = 4096,

@@ -9,6 +9,7 @@
 typedef enum {
     FW_FORM_PLAIN = 0, // The usual lowering.
     FW_FORM_ROUTINE,   // With the routine `convolve` or `attention_gradient`.
+    FW_FORM_PLANES,    // A convolution that is transposed or has three dimensions, rearranged for `convolve`.
     FW_FORM_MATMUL,    // A convolution whose windows do not overlap, as one matmul.
     FW_FORM_WINDOWS,   // A convolution of each channel by itself, as a reduction over its windows.
     FW_FORM_SELECT,    // A pointwise `select` in place of a scatter.
@@ -76,6 +77,13 @@ typedef struct {
         fw_expr window_elements; // Of all the windows together.
         bool is_convolution;     // The routine computes it alone, and `convolution` describes that.
     } convolution_gradient;
+
+    // If FW_FORM_PLANES is on offer.
+    struct {
+        int64_t channels, filters; // Of one group.
+        bool has_groups, has_strides, is_three_by_three;
+        fw_expr stacked; // The elements that a third dimension makes it copy.
+    } planes;
 } fw_choice;
 
 // The operand that has a form, or FW_NONE.

@@ -138,6 +138,10 @@ TEST(near_elements_are_picked_without_reading_past_them) {
                  {"min(3*i1, i1 + 20)", 68},
                  {"i1 - div(i1, 2)", 25},
                  {"47 - i1", 48},
+                 {"2*div(i1, 2)", 47},
+                 {"2*div(i1, 2) + 1", 48},
+                 {"i1 + 1 - 2*mod(i1, 2)", 48},
+                 {"2*div(i1, 2) + i0", 49},
                  {"mod(i1, 5)", 5}};
     for (size_t n = 0; n < FW_COUNT(views); n++) {
         char text[200];

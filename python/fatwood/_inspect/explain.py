@@ -31,11 +31,16 @@ def _rows(plan: Plan) -> list[Row]:
     return sorted(rows.values(), key=lambda row: -row.seconds)
 
 
-def _graph(program: Any, timing: journal.Timing) -> Graph:
+def observed_plan(program: Any, timing: journal.Timing) -> Plan:
     plan: Plan = program.describe(timing.symbols)
     plan.runs = timing.runs
     for step, seconds, split in zip(plan.steps, timing.seconds, timing.splits, strict=False):
         step.seconds, step.split = seconds, Split(*split)
+    return plan
+
+
+def _graph(program: Any, timing: journal.Timing) -> Graph:
+    plan = observed_plan(program, timing)
     return Graph(plan, _rows(plan))
 
 

@@ -225,6 +225,7 @@ static fw_value lower_each_part(fw_lowering *l) {
     return joined(l, (pair){results[0], results[1]});
 }
 
+// For work so cheap that taking the pairs apart is most of it.
 static void offer(fw_lowering *l) {
     l->choice.kind = FW_CHOICE_COMPLEX;
     l->choice.length = fw_dims_product(l->algebra, l->out->sizes);
@@ -245,7 +246,7 @@ const fw_rule fw_complex_rules[] = {
      lower_constant, 0, NULL},
     {OF("ones.default") OF("ones_like.default") OF("new_ones.default"), lower_constant, 1, NULL},
     {OF("complex.default"), lower_complex, 0, offer},
-    {OF("polar.default"), lower_polar, 0, offer},
+    {OF("polar.default"), lower_polar, 0, NULL},
     {WITH_ANY("add"), lower_sum_of_two, ADD, offer},
     {WITH_ANY("sub"), lower_sum_of_two, SUBTRACT, offer},
     {WITH_ANY("rsub"), lower_sum_of_two, SUBTRACT_FROM, offer},
@@ -254,10 +255,10 @@ const fw_rule fw_complex_rules[] = {
     {OF("reciprocal.default"), lower_reciprocal, 0, offer},
     {OF("pow.Tensor_Scalar"), lower_square, 0, offer},
     {OF("_conj_physical.default"), lower_conjugate, 0, offer},
-    {OF("exp.default"), lower_exp, 0, offer},
-    {OF("abs.default"), lower_measure, FW_OP_HYPOT, offer},
-    {OF("angle.default"), lower_measure, FW_OP_ATAN2, offer},
-    {OF("sgn.default"), lower_direction, 0, offer},
+    {OF("exp.default"), lower_exp, 0, NULL},
+    {OF("abs.default"), lower_measure, FW_OP_HYPOT, NULL},
+    {OF("angle.default"), lower_measure, FW_OP_ATAN2, NULL},
+    {OF("sgn.default"), lower_direction, 0, NULL},
     {OF("eq.Scalar"), lower_equality, false, offer},
     {OF("ne.Scalar"), lower_equality, true, offer},
     {OF("neg.default") OF("cat.default") OF("stack.default") OF("repeat.default") OF("flip.default")

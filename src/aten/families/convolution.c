@@ -1,7 +1,7 @@
-// Convolution and its gradients, in up to five forms: the routine `convolve`, a matmul with the windows of
-// the image, a matmul with its patches where those do not overlap, a reduction over its windows where no
-// channels mix, and ATen's own kernel.
-#include "aten/families/windows.h"
+// Convolution and its gradients, in several forms: the routine `convolve`, as it is or through planes.h, a
+// matmul with the windows of the image, a matmul with its patches where those do not overlap, a reduction
+// over its windows where no channels mix, and ATen's own kernel.
+#include "aten/families/planes.h"
 #include "graph/routines/convolve.h"
 
 // An image [N, C, I...] and its features [N, F, O...], with weights [F, C / groups, K...]. A transposed
@@ -14,22 +14,27 @@ typedef struct {
 } convolution;
 
 // The stride is argument `first`, and the padding, the dilation and the groups follow as in `convolution`.
+static fw_sliding sliding_of(fw_lowering *l, fw_dims image, fw_dims features, fw_dims weights,
+                             uint32_t first) {
+    int rank = weights.rank - 2;
+    fw_dims ones = fw_same_dims(rank, FW_ONE);
+    return (fw_sliding){image,
+                        fw_dims_range(features, 2, features.rank),
+                        fw_dims_range(weights, 2, weights.rank),
+                        fw_arg_per_dim(l, first, rank, ones),
+                        fw_arg_per_dim(l, first + 1, rank, ones),
+                        fw_arg_per_dim(l, first + 2, rank, ones),
+                        false};
+}
+
 static convolution describe(fw_lowering *l, fw_dims image, fw_dims features, fw_dims weights,
                             uint32_t first) {
-    int rank = weights.rank - 2;
     if (image.rank != weights.rank || !fw_is_float(l->out->dtype) || fw_is_empty(image) ||
         fw_is_empty(features)) {
         fw_decline(l, "it has no batch dimension, no floats or no elements");
     }
     convolution c = {.features = features, .weights = weights, .groups = fw_arg_size(l, first + 5)};
-    fw_dims ones = fw_same_dims(rank, FW_ONE);
-    c.sliding = (fw_sliding){image,
-                             fw_dims_range(features, 2, features.rank),
-                             fw_dims_range(weights, 2, weights.rank),
-                             fw_arg_per_dim(l, first, rank, ones),
-                             fw_arg_per_dim(l, first + 1, rank, ones),
-                             fw_arg_per_dim(l, first + 2, rank, ones),
-                             false};
+    c.sliding = sliding_of(l, image, features, weights, first);
     c.windows = fw_slide(l, &c.sliding);
     return c;
 }
@@ -190,30 +195,9 @@ static bool has_routine(fw_lowering *l, uint32_t image, uint32_t first) {
     return is_constant && fw_dims_hint(l->algebra, fw_dims_range(weights, 2, weights.rank)) <= FW_MOST_TAPS;
 }
 
-static fw_value with_height(fw_lowering *l, fw_value x) {
-    return rank_of(l, x) == 4
-               ? x
-               : fw_reshape(l->graph, x, fw_dims_insert(l->algebra, shape_of(l, x), 2, FW_ONE));
-}
-
-// The operands and the result have their dimensions in ATen's order.
-static fw_value convolve(fw_lowering *l, fw_value image, fw_value weights, fw_value bias, fw_dims facts,
-                         fw_dims features) {
-    fw_value operands[] = {fw_permute(l->graph, with_height(l, image), (fw_order){{0, 2, 3, 1}}),
-                           fw_permute(l->graph, with_height(l, weights), (fw_order){{2, 3, 1, 0}}), bias};
-    fw_dims shape = FW_DIMS(features.at[0], features.rank == 4 ? features.at[2] : FW_ONE,
-                            features.at[features.rank - 1], features.at[1]);
-    fw_value result =
-        fw_build(l->graph, (fw_node){.op = FW_OP_CONVOLVE,
-                                     .dtype = FW_F32,
-                                     .device = l->device,
-                                     .shape = shape,
-                                     .window = facts,
-                                     .flags = (l->out->dtype == FW_BF16 ? FW_CONVOLVE_BF16 : 0) |
-                                              (l->out->dtype == FW_F16 ? FW_CONVOLVE_F16 : 0),
-                                     .operand_count = 2 + (bias != FW_NONE),
-                                     .operands = operands});
-    return fw_permute(l->graph, result, (fw_order){{0, 3, 1, 2}});
+static fw_value by_planes(fw_lowering *l, const convolution *c, fw_value x, fw_value weights,
+                          bool makes_image) {
+    return (makes_image ? fw_image_by_planes : fw_features_by_planes)(l, &c->sliding, x, weights);
 }
 
 static fw_value lower_convolution(fw_lowering *l) {
@@ -221,17 +205,19 @@ static fw_value lower_convolution(fw_lowering *l) {
         return lower_patchwise(l);
     }
     if (l->form == FW_FORM_ROUTINE) {
-        return convolve(l, operand(l, 0), operand(l, 1), fw_arg_given(l, 2) ? operand(l, 2) : FW_NONE,
-                        window_facts(l, 3, l->out->sizes.rank - 2), l->out->sizes);
+        return fw_convolve_plane(l, operand(l, 0), operand(l, 1),
+                                 fw_arg_given(l, 2) ? operand(l, 2) : FW_NONE,
+                                 window_facts(l, 3, l->out->sizes.rank - 2), l->out->sizes);
     }
     fw_value x = operand(l, 0);
     fw_value weights = operand(l, 1);
     bool is_transposed = fw_arg_bool(l, 6);
     fw_dims shapes[] = {shape_of(l, x), l->out->sizes};
     convolution c = describe(l, shapes[is_transposed], shapes[!is_transposed], shape_of(l, weights), 3);
-    fw_value y = l->form == FW_FORM_WINDOWS ? sum_windows(l, &c, x, weights)
-                 : is_transposed            ? to_image(l, &c, x, weights)
-                                            : to_features(l, &c, x, weights);
+    fw_value y = l->form == FW_FORM_WINDOWS  ? sum_windows(l, &c, x, weights)
+                 : l->form == FW_FORM_PLANES ? by_planes(l, &c, x, weights, is_transposed)
+                 : is_transposed             ? to_image(l, &c, x, weights)
+                                             : to_features(l, &c, x, weights);
     return fw_arg_given(l, 2) ? add(l, y, fw_along(l, operand(l, 2), 1, rank_of(l, y))) : y;
 }
 
@@ -325,9 +311,12 @@ static fw_value lower_convolution_backward(fw_lowering *l) {
     if (!wants(l, OF_IMAGE)) {
         return FW_NONE;
     }
+    if (l->form == FW_FORM_PLANES) {
+        return by_planes(l, &c, sides[1], weights, !is_transposed);
+    }
     fw_dims facts;
     if (l->form == FW_FORM_ROUTINE && find_transposed_window(l, &facts)) {
-        return convolve(l, features, turned(l, weights), FW_NONE, facts, c.sliding.image);
+        return fw_convolve_plane(l, features, turned(l, weights), FW_NONE, facts, c.sliding.image);
     }
     return l->form == FW_FORM_MATMUL ? to_separate_windows(l, &c)
                                      : (is_transposed ? to_features : to_image)(l, &c, sides[1], weights);
@@ -346,6 +335,31 @@ static void offer_routine_or_windows(fw_lowering *l, bool has_routine) {
     }
     if (!has_routine || !l->options->allow_fallback) {
         fw_offer(l, FW_FORM_PLAIN);
+    }
+}
+
+// For a first result that is made from argument 0, where the routine cannot do that as it is.
+static void offer_planes(fw_lowering *l, uint32_t first, bool makes_image) {
+    fw_dims weights = fw_arg_meta(l, (uint32_t)l->detail)->sizes;
+    fw_dims sides[] = {fw_arg_meta(l, 0)->sizes, l->out->sizes};
+    if (sides[0].rank != weights.rank || fw_is_empty(sides[0]) || fw_is_empty(weights)) {
+        return;
+    }
+    fw_sliding sliding = sliding_of(l, sides[makes_image], sides[!makes_image], weights, first);
+    if (fw_suits_planes(l, &sliding, weights, makes_image)) {
+        fw_offer(l, FW_FORM_PLANES);
+        l->choice.planes.channels = fw_expr_hint(l->algebra, weights.at[1]);
+        l->choice.planes.filters =
+            fw_expr_hint(l->algebra, weights.at[0]) / fw_expr_hint(l->algebra, fw_arg_size(l, first + 5));
+        l->choice.planes.has_groups = fw_arg_size(l, first + 5) != FW_ONE;
+        l->choice.planes.has_strides = fw_dims_product(l->algebra, sliding.stride) != FW_ONE;
+        l->choice.planes.is_three_by_three =
+            weights.rank > 3 && fw_dims_product(l->algebra, sliding.dilation) == FW_ONE &&
+            fw_dims_equal(fw_dims_range(weights, weights.rank - 2, weights.rank),
+                          fw_same_dims(2, fw_expr_int(l->algebra, 3)));
+        l->choice.planes.stacked =
+            weights.rank == 5 ? fw_expr_mul(l->algebra, fw_dims_product(l->algebra, sides[0]), weights.at[2])
+                              : FW_ZERO;
     }
 }
 
@@ -383,6 +397,9 @@ static void offer_convolution(fw_lowering *l) {
     if (suits_routine) {
         fw_dims weights = fw_arg_meta(l, 1)->sizes;
         describe_routine(l, weights, window_facts(l, 3, weights.rank - 2));
+    }
+    if (!suits_routine && !has_patches) {
+        offer_planes(l, 3, fw_arg_bool(l, 6));
     }
     if (!is_pointwise) {
         offer_routine_or_windows(l, suits_routine);
@@ -424,6 +441,9 @@ static void offer_gradient(fw_lowering *l) {
     if (suits_routine && !wants(l, OF_WEIGHTS) && find_transposed_window(l, &facts)) {
         l->choice.convolution_gradient.is_convolution = true;
         describe_routine(l, fw_dims_with(fw_dims_with(weights, 0, weights.at[1]), 1, weights.at[0]), facts);
+    }
+    if (!suits_routine && !wants(l, OF_WEIGHTS) && !has_separate_windows(l)) {
+        offer_planes(l, 4, !fw_arg_bool(l, 7));
     }
     offer_routine_or_windows(l, suits_routine);
     if (has_separate_windows(l) && (!wants(l, OF_WEIGHTS) || all_equal(l, 4, weights.rank - 2, FW_ONE))) {

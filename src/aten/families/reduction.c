@@ -172,7 +172,7 @@ const fw_rule fw_reduction_rules[] = {
     {"std.correction std_mean.correction", lower_variance, true, NULL},
     {"linalg_vector_norm.default", lower_norm, 0, NULL},
     {"_cdist_forward.default", lower_distances, 0, NULL},
-    {"_pdist_forward.default", lower_pair_distances, 0, NULL},
+    {"_pdist_forward.default", lower_pair_distances, 0, fw_offer_guarded},
     {"histc.default", lower_histogram, 0, NULL},
     {"logsumexp.default", lower_logsumexp, 0, NULL},
     {0},

@@ -64,10 +64,6 @@ bool fw_is_contiguous(const compiler *c, const fw_inst *access) {
     return fw_has_step(c->kernel, access, 1);
 }
 
-static fw_operand buffer_of(const fw_inst *access) {
-    return further(IN_FRAME(arguments), 8 * (int64_t)access->number);
-}
-
 void fw_point_to_row(compiler *c, const fw_inst *access, int reg) {
     general(c, FW_DO_LOAD_8, reg, buffer_of(access));
     general(c, FW_DO_LOAD_8, FW_SCRATCH_A, c->bindings[access->operands[0]].scalar);
@@ -244,6 +240,9 @@ static lane_values load_scattered(compiler *c, const fw_inst *access) {
     int bytes = fw_dtype_bytes(access->dtype);
     if (c->in_tail) {
         return insert_lanes(c, access);
+    }
+    if (fw_loads_pairs(c, access)) {
+        return one_vector(fw_lanes_load_pairs(c, access));
     }
     if (fw_has_step(c->kernel, access, -1)) {
         start_lanes(c, access);

@@ -58,6 +58,10 @@ static inline fw_operand further(fw_operand memory, int64_t bytes) {
     return memory;
 }
 
+static inline fw_operand buffer_of(const fw_inst *access) {
+    return further(IN_FRAME(arguments), 8 * (int64_t)access->number);
+}
+
 static inline bool is_wide(fw_dtype dtype) {
     return fw_dtype_bytes(dtype) == 8;
 }
@@ -146,6 +150,10 @@ asm_value fw_lanes_from_copies(compiler *c, fw_dtype dtype,
 asm_value fw_lanes_low_words(compiler *c, fw_ref ref, const fw_inst *user);
 bool fw_lanes_apply_short(compiler *c, fw_ref ref); // False if the instruction needs all 64 bits.
 const bool *fw_find_bf16(fw_context *context, const fw_kernel *kernel);
+
+// pairs.c
+bool fw_loads_pairs(const compiler *c, const fw_inst *access);
+asm_value fw_lanes_load_pairs(compiler *c, const fw_inst *access); // For a full vector.
 
 // spread.c
 const int64_t *fw_lanes_spreads(fw_context *context, const fw_kernel *kernel, int lanes);

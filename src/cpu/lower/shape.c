@@ -48,7 +48,7 @@ static int count_copies(const compiler *c) {
         const fw_inst *inst = &kernel->insts.at[ref];
         int halves = 1 + is_wide(inst->dtype);
         bool is_access = inst->kind == FW_INST_LOAD || inst->kind == FW_INST_STORE;
-        bool is_scattered = is_access && !fw_is_contiguous(c, inst);
+        bool is_scattered = is_access && !fw_is_contiguous(c, inst) && !fw_loads_pairs(c, inst);
         if ((varies_by_lane(kernel, inst) || inst->kind == FW_INST_REDUCE) &&
             inst->kind != FW_INST_CONSTANT) {
             sizes[inst->block] += is_scattered ? LONGEST_COPIED_BODY : halves;
@@ -74,6 +74,9 @@ void fw_choose_loop_shape(compiler *c) {
     c->is_by_rows = suits_rows(c->kernel, mark_rows(c->kernel, in_rows)) || c->kernel->is_ragged;
     c->is_kept = c->is_by_rows ? in_rows : fw_kernel_kept(c->a.context, c->kernel);
     c->copy_count = count_copies(c);
+    for (fw_ref ref = 0; ref < c->kernel->insts.count; ref++) {
+        c->a.out.takes_pairs |= fw_loads_pairs(c, &c->kernel->insts.at[ref]);
+    }
 }
 
 static bool is_loaded(const fw_kernel *kernel, uint32_t buffer) {
@@ -93,5 +96,5 @@ bool fw_may_repeat_points(const compiler *c, uint32_t block) {
             return false;
         }
     }
-    return true;
+    return !c->a.out.takes_pairs;
 }

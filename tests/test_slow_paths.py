@@ -1,0 +1,106 @@
+"""The CPU's guard against slow paths, and the cliffs that have been removed instead."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+import fatwood
+from support import steps_of
+
+# Each takes images, and has a slow path if their rows lie along memory.
+GUARDED = {
+    "constant_pad_nd": lambda x: functional.pad(x, (1, 2), value=3),
+    "reflection_pad2d": lambda x: functional.pad(x, (1, 2, 3, 0), "reflect"),
+    "roll": lambda x: x.roll(5, 3),
+    "avg_pool2d": lambda x: functional.avg_pool2d(x, 3, 2, 1),
+    "max_pool2d_with_indices": lambda x: functional.max_pool2d(x, 3, 2, 1),
+    "upsample_bilinear2d": lambda x: functional.interpolate(x, (50, 70), mode="bilinear"),
+}
+ALWAYS_SLOW = {
+    "lgamma": torch.lgamma,
+    "cummax": lambda x: x.cummax(-1),
+    "cumsum": lambda x: x.cumsum(0),
+    "_embedding_bag_forward_only": lambda x: functional.embedding_bag(
+        torch.arange(len(x) * 1000).view(-1, 10) % 64, x.reshape(64, -1)[:, :32].contiguous()
+    ),
+}
+
+
+def library_calls_of(function, x, **options):
+    fatwood.reset()
+    run = fatwood.compile(lambda x: function(x + 1), strict=True, **options)
+    run(x)
+    torch.testing.assert_close(run(x), function(x + 1), atol=1e-4, rtol=1e-4)
+    stats = fatwood.stats()
+    assert stats.runs == 1
+    assert not stats.fallbacks
+    return [name.split(".")[1] for name in stats.library_calls]
+
+
+@pytest.mark.parametrize("name", GUARDED | ALWAYS_SLOW)
+@torch.no_grad()
+def test_aten_gets_only_a_large_operator_that_would_be_slow(name):
+    function, large = (GUARDED | ALWAYS_SLOW)[name], torch.rand(2, 32, 40, 40)
+    assert library_calls_of(function, large) == [name]
+    assert library_calls_of(function, large, fallback=False) == []
+    assert library_calls_of(function, torch.rand(1, 2, 32, 32)) == []
+    if name in GUARDED:
+        assert library_calls_of(function, large.contiguous(memory_format=torch.channels_last)) == []
+
+
+@torch.no_grad()
+def test_an_exported_model_keeps_the_slow_path(tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return GUARDED["avg_pool2d"](x).lgamma()
+
+    x = torch.rand(2, 32, 80, 80)
+    fatwood.export(Model(), (x,), tmp_path / "model.fw")
+    torch.testing.assert_close(fatwood.load(tmp_path / "model.fw")(x), Model()(x).numpy())
+    assert not fatwood.stats().library_calls
+
+
+def add_to_the_diagonal(x):
+    return x.diagonal().add_(1).sum()
+
+
+def shift_some_rows(x):
+    for row in range(3):
+        x[row + 1] += x[row] * 2
+    x[5, 1:] = x[5, :-1].clone()
+
+
+def swap_two_columns(x):
+    old = x[:, 0].clone()
+    x[:, 0] = x[:, 7]
+    x[:, 7] = old
+    return old.sin()
+
+
+@pytest.mark.parametrize("write", [add_to_the_diagonal, shift_some_rows, swap_two_columns])
+def test_a_write_costs_what_it_writes(write):
+    ours = torch.randn(300, 300)
+    theirs = ours.clone()
+    steps = steps_of(write, ours, fallback=False)
+    write(theirs), write(theirs)
+    torch.testing.assert_close(ours, theirs)
+    assert 0 < sum(step.bytes for step in steps) < ours.nbytes / 8
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "sizes", [(900, 4, 4, 1), (1, 5000, 3, 3), (7, 9, 16, 7), (1, 700, 300, 1), (3, 90, 40, 1)]
+)
+@torch.no_grad()
+def test_tiny_and_thin_matmuls(sizes, dtype, has_bias):
+    def program(a, turned, b, bias):
+        return [(torch.baddbmm(bias, x, b) if has_bias else x @ b).relu() for x in (a, turned.mT)]
+
+    batch, rows, depth, columns = sizes
+    shapes = (batch, rows, depth), (batch, depth, rows), (batch, depth, columns), (columns,)
+    operands = [torch.randint(-1, 2, shape).to(dtype) for shape in shapes]
+    run = fatwood.compile(program, strict=True, fallback=False)
+    run(*operands)
+    torch.testing.assert_close(run(*operands), program(*operands), atol=0, rtol=0)
+    assert fatwood.stats().runs == 1
