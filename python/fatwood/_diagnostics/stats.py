@@ -32,6 +32,7 @@ class Stats:
     loop_runs: int = 0
     recordings: int = 0
     recording_seconds: float = 0.0
+    restored_recordings: int = 0
     in_parts: dict[str, int] = field(default_factory=Counter)
 
 
