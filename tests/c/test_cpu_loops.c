@@ -1,0 +1,97 @@
+// Each shape that the CPU's loops can take, with every instruction set. They are small enough for an
+// emulator.
+#include "check.h"
+#include "host.h"
+#include "random_graph.h"
+#include "system.h"
+
+#ifdef __aarch64__
+static const char *const sets[] = {"portable", "neon"};
+#else
+static const char *const sets[] = {"portable", "avx2", "avx512"};
+#endif
+
+static void check_with_each_set(fw_context *context, const char *text, trial how) {
+    for (size_t set = 0; set < FW_COUNT(sets); set++) {
+        set_variable("FATWOOD_CPU_ISA", sets[set]);
+        check_graph_text(context, fw_format(context, "%s\n p = pin(y) number 1\n output p\n", text), how);
+    }
+}
+
+// A row of 141 has turns of several vectors, turns of one, and a last partial vector.
+TEST(elements_of_every_type_are_loaded_from_anywhere) {
+    static const char *const places[] = {"i1", "140 - i1", "2*i1", "min(max(3*i1 - 9, 0), 281)",
+                                         "mod(i1 + 7, 141)"};
+    for (fw_dtype dtype = 0; dtype < FW_ELEMENT_TYPES; dtype++) {
+        const char *type = fw_dtype_name(dtype);
+        for (size_t n = 0; n < FW_COUNT(places); n++) {
+            check_with_each_set(context,
+                                fw_format(context,
+                                          "x = input 0 : %s[2, 282]\n y = view(x) [i0, %s] : %s[2, 141]",
+                                          type, places[n], type),
+                                (trial){.tolerance = TOLERANCE_NONE});
+        }
+    }
+}
+
+TEST(reductions_go_along_rows_and_down_columns) {
+    static const char *const types[] = {"f32", "f64", "i64"};
+    for (size_t n = 0; n < 2 * FW_COUNT(types); n++) {
+        const char *type = types[n / 2];
+        bool is_down = n % 2;
+        check_with_each_set(
+            context,
+            fw_format(context,
+                      "x = input 0 : %s[2, 9, 141]\n a = abs(x)\n s = reduce add(a) over [%d] : %s[2, %s]\n"
+                      "v = view(s) [i0, %s] : %s[2, 9, 141]\n y = add(v, x)",
+                      type, is_down ? 1 : 2, type, is_down ? "1, 141" : "9, 1", is_down ? "0, i2" : "i1, 0",
+                      type),
+            (trial){0});
+    }
+}
+
+TEST(lanes_that_meet_the_same_element_are_joined_in_turn) {
+    static const char *const types[] = {"f32", "f64", "i32", "i64"};
+    for (size_t n = 0; n < FW_COUNT(types); n++) {
+        check_with_each_set(
+            context,
+            fw_format(context,
+                      "x = input 0 : %s[141]\n e = input 1 : i64[141]\n a = abs(e)\n z = input 2 : %s[10]\n"
+                      "y = scatter add(z, x, a) [j0] within [10] : %s[10]",
+                      types[n], types[n], types[n]),
+            (trial){.tolerance = 1e-4});
+    }
+}
+
+// The epilogue stores over the matmul's result, so no point may run twice. Blocks of odd width start in the
+// middle of a pair.
+TEST(an_epilogue_reads_pairs_from_any_position) {
+    check_with_each_set(
+        context,
+        "a = input 0 : f32[1, 6, 17]\n b = input 1 : f32[1, 17, 401]\n t = input 2 : f32[2406]\n"
+        "m = matmul(a, b) : f32[1, 6, 401]\n f = view(m) [0, div(i0, 401), mod(i0, 401)] : f32[2406]\n"
+        "u = view(t) [2*div(i0, 2) + 1] : f32[2406]\n s = add(f, u)\n"
+        "r = view(s) [401*i1 + i2] : f32[1, 6, 401]\n w = view(b) [0, i2, i1] : f32[1, 401, 17]\n"
+        "y = matmul(r, w) : f32[1, 6, 17]",
+        (trial){.draw = draw_whole, .tolerance = 1e-6});
+}
+
+TEST(small_groups_of_channels_are_filtered_together) {
+    for (int group = 2; group <= 16; group *= 2) {
+        check_with_each_set(context,
+                            fw_format(context,
+                                      "x = input 0 : f32[1, 2, 3, 144]\n w = input 1 : f32[2, 3, %d, 144]\n "
+                                      "b = input 2 : f32[144]\n"
+                                      "y = convolve(x, w, b) window [1, 1, 1, 1, 1, 1] : f32[1, 3, 3, 144]",
+                                      group),
+                            (trial){.draw = draw_whole});
+    }
+}
+
+// With so many threads, a block has only some of the filters.
+TEST(winograds_blocks_are_cut_both_ways) {
+    check_with_each_set(context,
+                        "x = input 0 : f32[1, 10, 16, 32]\n w = input 1 : f32[3, 3, 32, 80]\n"
+                        "y = convolve(x, w) window [1, 1, 1, 1, 1, 1] : f32[1, 10, 16, 80]",
+                        (trial){.draw = draw_whole, .threads = 8});
+}
