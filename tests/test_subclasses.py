@@ -153,9 +153,8 @@ def test_the_gguf_layers_of_diffusers_are_compiled(device, name):
     layer = GGUFLinear(256, 6, compute_dtype=torch.float32)
     codes = torch.randint(40, (6, 256 // block * size), dtype=torch.uint8, device=device)
     layer.weight = GGUFParameter(codes, quant_type=kind)
-    # Eager rounds each product to float16 on the way.
     scale = float(layer(torch.randn(9, 256, device=device)).std())
-    assert_settles(lambda x: layer(x) / scale, 256, trains=True, device=device, rtol=0, atol=5e-3)
+    assert_settles(lambda x: layer(x) / scale, 256, trains=True, device=device, rtol=0, atol=2e-5)
 
 
 @pytest.mark.sweep

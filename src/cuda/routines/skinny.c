@@ -110,8 +110,7 @@ static const char *define(fw_context *context, const fw_cuda_kernel *kernel) {
     const fw_routine *routine = kernel->routine;
     block_shape s = shape_of(kernel);
     return fw_format(context,
-                     "typedef %s T;\nenum { DEPTH = %d, CODE_BITS = %d, BLOCK = %d, SPAN = "
-                     "%d, TOKENS = %d, "
+                     "typedef %s T;\nenum { DEPTH = %d, CODE_BITS = %d, BLOCK = %d, SPAN = %d, TOKENS = %d, "
                      "TILES = %d, WARPS = %d, RESIDENT_BLOCKS = %d, PREFETCHES = %d, SIBLINGS = %u, "
                      "HAS_WHOLE_TILES = %d, IS_NESTED = %d, IS_BIASED = %d, IS_NORMED = %d };\n%s%s",
                      fw_dtype_name(routine->arrays[0].dtype), s.depth, s.code_bits, s.block, s.span, s.tokens,
