@@ -59,6 +59,15 @@ def test_nan_infinities_and_signed_zeros_are_eagers(device):
     assert_matches_eager(program, x[:, None], x.clone(), check_stride=False)
 
 
+@on_each_device
+def test_a_scale_without_dimensions_does_not_overflow_a_half_type(device):
+    def program(x, scale):
+        return x * scale, scale * x, x * scale.long(), (x * 1e4) / scale, (x * 1e4) // scale
+
+    x = torch.tensor([0.125, -0.5], dtype=torch.float16, device=device)
+    assert_matches_eager(program, x, torch.tensor(65536.0))
+
+
 def test_dtypes_are_eagers():
     dtypes = [torch.bool, torch.uint8, torch.int8, torch.int64, torch.float16, torch.bfloat16, torch.float64]
     tensors = [torch.ones(shape, dtype=dtype) for dtype in dtypes for shape in ((), (2,))]
@@ -223,3 +232,9 @@ def test_a_write_with_a_bad_index_changes_nothing(device):
 def test_dividing_integers_by_zero_raises_on_the_cpu():
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         compiled(lambda x, y: x // y)(torch.tensor([1, 2]), torch.tensor([1, 0]))
+
+
+@pytest.mark.parametrize("extreme", [torch.max, torch.min, lambda x: x.max(0), lambda x: x.min(0)])
+def test_an_extreme_of_no_elements_raises(extreme):
+    with pytest.raises((IndexError, RuntimeError), match="Expected reduction dim"):
+        compiled(lambda x: extreme(x + 1))(torch.ones(0, 3))

@@ -15,6 +15,23 @@ static fw_value lower_binary(fw_lowering *l) {
                        : binary(l, l->detail, number_operand(l, 0), number_operand(l, 1));
 }
 
+// Eager takes a scale with no dimensions from the CPU as it takes a number: not rounded to a half type.
+static fw_value scale_operand(fw_lowering *l, uint32_t position) {
+    const fw_meta *meta = fw_arg_at(l, position)->kind == FW_ARG_TENSOR ? fw_arg_meta(l, position) : NULL;
+    bool is_like_a_number =
+        meta && !meta->sizes.rank && meta->device == FW_CPU && meta->dtype != l->out->dtype;
+    return is_like_a_number && fw_is_half(l->out->dtype) ? fw_arg_as(l, position, FW_F32)
+                                                         : number_operand(l, position);
+}
+
+// The CPU's kernel does that only for the second factor.
+static fw_value lower_product(fw_lowering *l) {
+    if (!fw_is_half(l->out->dtype)) {
+        return lower_binary(l);
+    }
+    return multiply(l, l->device == FW_CPU ? operand(l, 0) : scale_operand(l, 0), scale_operand(l, 1));
+}
+
 // With `out=`, whose type need not be the one that eager computes in.
 static fw_value lower_binary_into(fw_lowering *l) {
     if (fw_common_dtype(l, 2) != l->out->dtype) {
@@ -71,8 +88,7 @@ static fw_value lower_fma(fw_lowering *l) {
     return fw_is_float(l->out->dtype) ? fw_fma(l->graph, a, b, c) : add(l, multiply(l, a, b), c);
 }
 
-static fw_value divisor(fw_lowering *l) {
-    fw_value y = number_operand(l, 1);
+static fw_value divisor(fw_lowering *l, fw_value y) {
     return fw_is_float(dtype_of(l, y)) || !l->eager->raises_on_zero_divisor
                ? y
                : fw_check(l->graph, FW_FAULT_ZERO_DIVISION, unequal(l, y, number(l, y, 0)), y);
@@ -85,7 +101,7 @@ static fw_value overshoots(fw_lowering *l, fw_value rest, fw_value y) {
 
 static fw_value lower_floor_divide(fw_lowering *l) {
     fw_value x = numeric(l, exactly(l, 0, l->out->dtype));
-    fw_value y = divisor(l);
+    fw_value y = divisor(l, scale_operand(l, 1));
     fw_value rest = binary(l, FW_OP_REM, x, y);
     fw_value quotient = divide(l, subtract(l, x, rest), y);
     quotient = where(l, overshoots(l, rest, y), plus(l, quotient, -1), quotient);
@@ -104,13 +120,14 @@ static fw_value lower_divide(fw_lowering *l) {
     if (fw_arg_is_text(l, 2, "floor")) {
         return lower_floor_divide(l);
     }
-    fw_value quotient = divide(l, number_operand(l, 0), divisor(l));
+    fw_value y = divisor(l, scale_operand(l, 1));
+    fw_value quotient = divide(l, number_operand(l, 0), y);
     bool truncates = fw_arg_given(l, 2) && fw_is_float(l->out->dtype);
     return truncates ? unary(l, FW_OP_TRUNC, fw_rounded_to(l, quotient, l->out->dtype)) : quotient;
 }
 
 static fw_value lower_remainder(fw_lowering *l) {
-    fw_value y = fw_rounded_to(l, divisor(l), l->out->dtype);
+    fw_value y = fw_rounded_to(l, divisor(l, number_operand(l, 1)), l->out->dtype);
     fw_value rest = binary(l, FW_OP_REM, exactly(l, 0, l->out->dtype), y);
     return l->detail ? where(l, overshoots(l, rest, y), add(l, rest, y), rest) : rest;
 }
@@ -256,7 +273,7 @@ const fw_rule fw_arithmetic_rules[] = {
     {BOTH("add"), lower_sum, FW_OP_ADD, NULL},
     {BOTH("sub"), lower_sum, FW_OP_SUB, NULL},
     {BOTH("rsub"), lower_reversed_difference, 0, NULL},
-    {BOTH("mul"), lower_binary, FW_OP_MUL, NULL},
+    {BOTH("mul"), lower_product, FW_OP_MUL, NULL},
     {BOTH("div") " div.Tensor_mode div.Scalar_mode", lower_divide, 0, NULL},
     {"floor_divide.default floor_divide.Scalar", lower_floor_divide, 0, NULL},
     {THREE("remainder"), lower_remainder, true, NULL},

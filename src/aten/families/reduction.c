@@ -7,10 +7,19 @@ static uint32_t reduced_dims(fw_lowering *l, uint32_t position) {
     return fw_arg_at(l, position)->kind == FW_ARG_DTYPE ? all_dims(rank) : fw_arg_dim_bits(l, position, rank);
 }
 
+// Eager raises for an extreme of no elements, but not all of its meta functions do.
+static uint32_t compared_dims(fw_lowering *l) {
+    uint32_t dims = reduced_dims(l, 1);
+    if (fw_count_over(l, fw_arg_meta(l, 0)->sizes, dims) == FW_ZERO) {
+        fw_decline(l, "there is no extreme of no elements");
+    }
+    return dims;
+}
+
 static fw_value lower_reduce(fw_lowering *l) {
     bool is_arithmetic = l->detail == FW_OP_ADD || l->detail == FW_OP_MUL;
     fw_value x = is_arithmetic ? numeric(l, operand(l, 0)) : operand(l, 0);
-    return fw_reduce(l->graph, l->detail, x, reduced_dims(l, 1));
+    return fw_reduce(l->graph, l->detail, x, is_arithmetic ? reduced_dims(l, 1) : compared_dims(l));
 }
 
 static fw_value lower_mean(fw_lowering *l) {
@@ -37,7 +46,7 @@ static fw_value places_over(fw_lowering *l, fw_dims shape, uint32_t dims) {
 
 static fw_value lower_extreme(fw_lowering *l) {
     fw_value x = exactly(l, 0, fw_arg_meta(l, 0)->dtype);
-    uint32_t dims = reduced_dims(l, 1);
+    uint32_t dims = compared_dims(l);
     fw_value extreme = fw_reduce(l->graph, l->detail, x, dims);
     l->results[1] = fw_first_extreme(l, x, extreme, places_over(l, shape_of(l, x), dims), dims);
     return extreme;
@@ -54,7 +63,7 @@ static fw_value ordered_bits(fw_lowering *l, fw_value x) {
 // If an element and its position fit in one i64, a single reduction finds the first extreme.
 static fw_value lower_place_of_extreme(fw_lowering *l) {
     fw_value x = exactly(l, 0, fw_arg_meta(l, 0)->dtype);
-    uint32_t dims = reduced_dims(l, 1);
+    uint32_t dims = compared_dims(l);
     if (dtype_of(l, x) != FW_F32 || !fw_expr_proves_le(l->algebra, fw_count_over(l, shape_of(l, x), dims),
                                                        fw_expr_int(l->algebra, INT32_MAX))) {
         lower_extreme(l);
