@@ -227,15 +227,18 @@ def convolve_after_a_move():
 
     x, weight = (torch.rand(size, device="cuda").double() for size in ((256, 64, 1024), (64, 64, 3)))
     run = fatwood.compile(twice, strict=True)
+    run(x), run(x), reserved(), run(x)
+    without_a_graph = torch.cuda.memory_reserved()
     for _ in range(CALLS):
         expected = run(x)
+    assert torch.cuda.memory_reserved() < without_a_graph + x.nbytes
     moved, before, graph_runs = x.clone(), reserved(), fatwood.stats().cuda_graph_runs
     assert_near(run(moved), expected)
     assert fatwood.stats().cuda_graph_runs == graph_runs + 1
     assert torch.cuda.memory_reserved() < before + x.nbytes
 
 
-def test_captured_operators_take_no_second_memory_when_addresses_change():
+def test_captured_operators_take_no_second_memory():
     """ATen's operators are captured only in a process with no other thread."""
     done = run_python(
         "-c", "import test_cuda_graphs as t; t.convolve_after_a_move()", cwd=Path(__file__).parent

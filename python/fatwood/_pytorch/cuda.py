@@ -57,6 +57,8 @@ class GraphPool:
     def serving(self, stream: int) -> Iterator[None]:
         """Operators run on that stream, and allocate here."""
         end = getattr(_C, "_cuda_endAllocateToPool", None) or vars(_C)["_cuda_endAllocateCurrentStreamToPool"]
+        if not self._exists:  # The runs before the first graph have left as much in the ordinary cache.
+            torch.cuda.empty_cache()
         with torch.cuda.stream(torch.cuda.ExternalStream(stream, self._where[0])):
             _C._cuda_beginAllocateCurrentStreamToPool(*self._where)  # Each adds a reference to the pool.
             if self._exists:
