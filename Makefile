@@ -116,6 +116,9 @@ bench-attention: install-bench
 bench-matmul: install-bench
 	$(BIN)/python bench/matmul.py
 
+bench-formats: install-bench
+	$(BIN)/python bench/formats.py --device $(DEVICE)
+
 bench-standalone-cuda: install-bench
 	$(BIN)/python bench/standalone_cuda.py
 
@@ -133,6 +136,9 @@ build/llama.cpp/bin/llama-bench:
 
 bench-warmup: install-bench
 	$(BIN)/python bench/warmup.py
+
+bench-cliffs: install-test
+	$(BIN)/python bench/cliffs.py
 
 bench-edges: install-bench
 	$(BIN)/python bench/edges.py

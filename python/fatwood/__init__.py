@@ -1,6 +1,5 @@
 """A compiler for PyTorch models: `fatwood.compile(model)`, or `torch.compile(model, backend="fatwood")`."""
 
-import functools
 import os
 import sys
 from collections.abc import Callable
@@ -48,10 +47,15 @@ def compile(target: Any = None, /, strict: bool = False, **options: Any) -> Any:
     chosen = _options.read_options(options.pop("mode", None), options)
     require_torch()
     from fatwood._capture.wrappers import wrap
+    from fatwood._integrations import compressed_tensors
 
     transformers.register()
     diffusers.register()
-    decorate = functools.partial(wrap, options=chosen, strict=strict)
+
+    def decorate(target: Any) -> Any:
+        compressed_tensors.prepare(target)
+        return wrap(target, options=chosen, strict=strict)
+
     return decorate if target is None else decorate(target)
 
 
@@ -80,7 +84,9 @@ def export(
     """
     require_torch()
     from fatwood._export.write import write_model
+    from fatwood._integrations import compressed_tensors
 
+    compressed_tensors.prepare(model_or_exported_program)
     write_model(model_or_exported_program, args, path, kwargs, dynamic_shapes)
 
 
@@ -91,8 +97,10 @@ def export_generator(model: Any, path: str | os.PathLike[str], *, max_length: in
     `model.generate`, and override its generation config. `load(path).generate` and C run the file.
     """
     require_torch()
+    from fatwood._integrations import compressed_tensors
     from fatwood._integrations.transformers.exporting import write_generator
 
+    compressed_tensors.prepare(model)
     write_generator(model, path, max_length, settings)
 
 

@@ -93,7 +93,7 @@ class Fake(torch.Tensor):
     __torch_function__ = C._disabled_torch_function_impl
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         fake = next(x for x in tensors_in([*args, *(kwargs or {}).values()]) if type(x) is Fake)
         return fake.fake_layout.world.run(func, args, kwargs or {})
 
@@ -162,7 +162,9 @@ class World(SymbolTable):
         return self._layouts.get(key) or self._layouts.setdefault(key, Layout(self, tensor, *key[2:]))
 
     def _layout(self, like: Any, sizes: Any, strides: Any, offset: Any, *more: Any) -> Layout:
-        numbers = [n if type(n) is int else self.shared(n.node) for n in (offset, *sizes, *strides, *more)]
+        numbers: list[Any] = [
+            n if type(n) is int else self.shared(n.node) for n in (offset, *sizes, *strides, *more)
+        ]
         if (key := (like.dtype, like.device, len(sizes), *numbers)) not in self._layouts:
             offset, *rest = (n if type(n) is int else torch.SymInt(n) for n in numbers)
             rank = len(sizes)
@@ -300,10 +302,37 @@ def _grouped_mm(rows: torch.Tensor, weights: torch.Tensor, *rest: Any, **named: 
     return aten._grouped_mm.default(rows, weights, *rest, **named)
 
 
+def _drawn(
+    usual_dtype: torch.dtype | None, *args: Any, dtype: Any = None, device: Any = None, **_: Any
+) -> Any:
+    """PyTorch's own take no symbols together with a generator. The sizes are the last argument."""
+    return torch.empty(args[-1], dtype=dtype or usual_dtype, device=device or "cpu")
+
+
+def _by_layers(target: Any, *args: Any, **named: Any) -> Any:
+    """PyTorch's own fakes compare no sizes, so nothing would keep a plan within the source."""
+    tensor, dim, index, source = args[:4]
+    if tensor.dim() and source.dim():
+        wanted = list(tensor.shape)
+        wanted[dim] = index.numel()
+        if not all(bool(a == b) for a, b in zip(source.shape, wanted, strict=True)):
+            raise RuntimeError(f"the source of {target} has other sizes than its tensor and its index")
+    return target(*args, **named)
+
+
 # For tensors with symbols.
 OWN_METAS: dict[str, Callable[..., Any]] = {
     "aten.convolution.default": _convolution,
     "aten._grouped_mm.default": _grouped_mm,
+    **{
+        f"aten.{name}.default": functools.partial(_by_layers, getattr(aten, name).default)
+        for name in ("index_add", "index_add_", "index_reduce", "index_reduce_")
+    },
+    **dict.fromkeys(["aten.rand.generator", "aten.randn.generator"], functools.partial(_drawn, None)),
+    **dict.fromkeys(
+        ["aten.randint.generator", "aten.randint.low_generator", "aten.randperm.generator"],
+        functools.partial(_drawn, torch.int64),
+    ),
 }
 
 

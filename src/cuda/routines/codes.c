@@ -1,15 +1,17 @@
 #include "cuda/routines/codes.h"
 
+#include "cuda/routines/formats.h"
 #include "graph/routines/quantized.h"
 
 #include <math.h>
 
-extern const char fw_codes_source[];
+extern const char fw_codes_source[], fw_format_tiles_source[];
 
 enum { STEP = 64, CHUNK = 8, MOST_WEIGHT_ROWS = 1 << 20 };
 
 // Every row of tiles decodes the whole weight again. With more rows than this, expanding it once is quicker.
-enum { MOST_ROWS = 512 };
+// A format takes longer to decode, and has a quicker kernel to expand it.
+enum { MOST_ROWS = 512, MOST_ROWS_WITH_FORMAT = 128 };
 
 // The kernel for `mma.sync` does not split the depth, so a weight must also be wide enough to fill the
 // device.
@@ -22,12 +24,13 @@ bool fw_cuda_can_decode(const fw_graph *graph, const fw_node *node) {
            rows <= MOST_WEIGHT_ROWS && (!(node->flags & FW_QUANTIZED_UNTRANSPOSED) || rows % CHUNK == 0);
 }
 
-bool fw_cuda_decoding_is_quicker(const fw_traits *traits, fw_algebra *algebra, fw_dims result) {
-    if (traits->tensor_cores == FW_WARPGROUP_CORES || traits->avoids_libraries) {
-        return fw_decide_le(algebra, result.at[1], MOST_ROWS);
-    }
-    return fw_expr_hint(algebra, result.at[2]) >= FEWEST_COLUMNS_FOR_WARPS &&
-           fw_decide_le(algebra, result.at[1], MOST_ROWS_FOR_WARPS);
+bool fw_cuda_decoding_is_quicker(const fw_traits *traits, fw_algebra *algebra, const fw_node *node) {
+    bool takes_any_width = traits->tensor_cores == FW_WARPGROUP_CORES || traits->avoids_libraries;
+    int most = fw_format_in(node->flags) ? MOST_ROWS_WITH_FORMAT
+               : takes_any_width         ? MOST_ROWS
+                                         : MOST_ROWS_FOR_WARPS;
+    return (takes_any_width || fw_expr_hint(algebra, node->shape.at[2]) >= FEWEST_COLUMNS_FOR_WARPS) &&
+           fw_decide_le(algebra, node->shape.at[1], most);
 }
 
 // The codes get the sizes and strides of the expanded weight.
@@ -74,8 +77,8 @@ static double estimate(const fw_cuda_device *device, const fw_tiled_problem *pro
 // One tiling serves all symbolic numbers of rows, so it is judged by the product of its times for a few.
 static bool choose_tiling(const fw_cuda_device *device, const fw_routine *routine, fw_tiled_problem problem,
                           fw_tiling *tiling) {
-    (void)routine;
-    int64_t most_rows = problem.has_fixed_rows ? problem.rows : MOST_ROWS;
+    int64_t limit = fw_format_in(routine->flags) ? MOST_ROWS_WITH_FORMAT : MOST_ROWS;
+    int64_t most_rows = problem.has_fixed_rows ? problem.rows : limit;
     problem.rows = problem.has_fixed_rows ? FW_MAX(problem.rows, 1) : MOST_ROWS / 4;
     problem.has_fixed_rows = true;
     double least = INFINITY;
@@ -106,6 +109,14 @@ static bool choose_tiling(const fw_cuda_device *device, const fw_routine *routin
 static const char *loader(fw_context *context, const fw_routine *routine, const fw_tiling *tiling) {
     (void)tiling;
     uint32_t operands = routine->array_count - 1;
+    if (fw_format_in(routine->flags)) {
+        const fw_array *arrays = routine->arrays;
+        int64_t columns = arrays[routine->flags & FW_QUANTIZED_UNTRANSPOSED ? 0 : 1].sizes[2];
+        return fw_format(context, "%s%s",
+                         fw_cuda_format_source(context, routine->flags, arrays + 2, operands - 1,
+                                               (int64_t)routine->scale, columns),
+                         fw_format_tiles_source);
+    }
     return fw_format(context, "enum { CODE_BITS = %d, BLOCK = %d, IS_NESTED = %d };\n%s",
                      operands > FW_QUANTIZED_TABLE ? 4 : 8, (int)routine->scale,
                      operands == FW_QUANTIZED_OPERANDS, fw_codes_source);

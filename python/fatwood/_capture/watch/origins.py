@@ -15,6 +15,7 @@ PACKAGES = frozenset(["fatwood", "numpy", "sympy", "torch", "typing_extensions"]
 RECORDED = (
     "fatwood._generation.",
     "fatwood._integrations.casting",
+    "fatwood._integrations.compressed_tensors",
     *(f"fatwood._integrations.transformers.{name}" for name in ("caches", "processors", "states", "steps")),
 )
 # A portable Python for Windows keeps its library in an archive, but for `os` and a few others.
