@@ -122,3 +122,15 @@ def test_the_backward_pass_gets_the_value_from_before_the_write():
         ]
         assert_close((found[0], caches[0]), (found[1], caches[1]))
     assert fatwood.stats().runs == 4
+
+
+@torch.library.custom_op("mutating::triple", mutates_args=["x"])
+def triple(x: torch.Tensor, same: torch.Tensor) -> None:
+    x.mul_(2).add_(same / 2)
+
+
+@pytest.mark.parametrize("compile", [fatwood.compile, pytest.param(compiled, marks=WITH_VIEWS)])
+def test_it_reads_what_it_has_written_through_another_operand(compile):
+    run = compile(lambda x: triple(y := x + 1, y) or y)
+    assert [run(torch.ones(1)).item() for _ in range(2)] == [6, 6]
+    assert fatwood.stats().runs

@@ -41,8 +41,10 @@ def _replace(graph: Graph, node: Node) -> None:
     examples: list[Any] = [operand.meta["val"] for operand in operands]
 
     def call(*values: Any) -> Any:
-        kwargs: Any = dict(map_arg(node.kwargs, dict(zip(operands, values, strict=True)).__getitem__))
-        kwargs["_all_bases"] = [base.clone() for base in kwargs["_all_bases"]]
+        given = dict(zip(operands, values, strict=True))
+        # Where the operator also reads such a tensor, it must see its own writes, as in eager.
+        given |= {base: given[base].clone() for base in flatten(node.kwargs["_all_bases"])}
+        kwargs: Any = dict(map_arg(node.kwargs, given.__getitem__))
         return auto_functionalize.auto_functionalized_v2_dense(target, (), **kwargs)
 
     mode = next(example.fake_mode for example in examples if hasattr(example, "fake_mode"))
