@@ -385,8 +385,9 @@ class Cache:
         self, mode: PythonMode, function: Function, args: tuple[Any, ...], kwargs: Kwargs
     ) -> Any:
         is_plain, before = mode is PythonMode.PLAIN, thread.optimizer_steps
+        is_inside = thread.group is self._group and self._group.is_offloading  # Entering costs a small layer.
         with contextlib.ExitStack() as stack:
-            if not is_plain or _seems_a_step(function):  # This also counts the steps of optimizers.
+            if not is_inside and (not is_plain or _seems_a_step(function)):  # It also counts optimizer steps.
                 stack.enter_context(scope.compiling_modules(self._group))
             if is_plain:
                 stack.enter_context(scope.inlining(None))
