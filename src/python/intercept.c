@@ -205,7 +205,10 @@ PyObject *fw_intercept(PyObject *module, PyObject *callable) {
 
 PyObject *fw_stop_intercepting(PyObject *module, PyObject *callable) {
     (void)module;
-    if (is_iteration_of_sets(callable) && sets.users && !--sets.users) {
+    if (is_iteration_of_sets(callable) && sets.users) {
+        sets.users--;
+    }
+    if (callable == sets.method && !sets.users) {
         replace_iteration(iterate_over_set, sets.iterate);
     }
     redirection *known = redirection_of(callable);
