@@ -38,7 +38,7 @@ static const struct {
      "x = input 0 : f32[100003, 2]\n e = input 1 : i64[100003]\n a = abs(e)\n z = input 2 : f32[10, 2]\n"
      "i = view(a) [i0] : i64[100003, 2]\n"
      "s = scatter max(z, x, i) [j0, i1] within [10] : f32[10, 2]\n p = pin(s) number 1\n output p\n"},
-    {"a scatter of single elements, which are not sorted", 2, 0,
+    {"a scatter of single elements, which are not sorted", 4, 0,
      "x = input 0 : f32[100003]\n e = input 1 : i64[100003]\n a = abs(e)\n z = input 2 : f32[10]\n"
      "s = scatter max(z, x, a) [j0] within [10] : f32[10]\n p = pin(s) number 1\n output p\n"},
     {"a result that takes its operand's memory, and one that must not", 5, 1e-4,
@@ -138,6 +138,10 @@ TEST(near_elements_are_picked_without_reading_past_them) {
                  {"min(3*i1, i1 + 20)", 68},
                  {"i1 - div(i1, 2)", 25},
                  {"47 - i1", 48},
+                 {"2*div(i1, 2)", 47},
+                 {"2*div(i1, 2) + 1", 48},
+                 {"i1 + 1 - 2*mod(i1, 2)", 48},
+                 {"2*div(i1, 2) + i0", 49},
                  {"mod(i1, 5)", 5}};
     for (size_t n = 0; n < FW_COUNT(views); n++) {
         char text[200];
