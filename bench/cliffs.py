@@ -133,9 +133,7 @@ def largest_error(ours: Any, theirs: Any) -> float:
 
 def are_views(results: Any, operands: list[torch.Tensor]) -> bool:
     storages = {x.untyped_storage().data_ptr() for x in operands}
-    return all(
-        x._base is not None and x.untyped_storage().data_ptr() in storages for x in tensors_in(results)
-    )
+    return all(x.untyped_storage().data_ptr() in storages for x in tensors_in(results))
 
 
 def race(call: Call | None, *, fallback: bool) -> dict[str, Any]:
@@ -157,7 +155,8 @@ def race(call: Call | None, *, fallback: bool) -> dict[str, Any]:
     error = largest_error(ours, on_copies(call))
     del ours
     eager, own = least_times([call, compiled])
-    has_work = max(eager, own) >= SHORTEST and not are_views(call(), call.tensors)
+    has_steps = stats.kernels or stats.library_calls or not are_views(call(), call.tensors)
+    has_work = has_steps and max(eager, own) >= SHORTEST
     return {
         "outcome": "timed" if has_work else "takes only the time of a call",
         "eager": eager,

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import fatwood
-from support import observed_steps
+from support import compiled, observed_steps
 from workloads import import_geometric
 
 CORES = 64
@@ -177,7 +177,19 @@ def test_the_results_are_eagers_and_the_same_as_on_one_core(name):
         with threads(count):
             results.append(call(run))
     assert fatwood.stats().runs > runs
-    eager, *compiled = results
-    torch.testing.assert_close(compiled[0], eager, equal_nan=True, atol=1e-3, rtol=1e-4)
-    for other in compiled[1:]:
-        torch.testing.assert_close(other, compiled[0], equal_nan=True, atol=0, rtol=0)
+    eager, alone, *shared = results
+    torch.testing.assert_close(alone, eager, equal_nan=True, atol=1e-3, rtol=1e-4)
+    for other in shared:
+        torch.testing.assert_close(other, alone, equal_nan=True, atol=0, rtol=0)
+
+
+@torch.no_grad()
+def test_a_sum_that_was_cut_for_a_long_depth_is_right_for_a_short_one():
+    def program(a, b, index):
+        return a.t() @ b, a.new_zeros(10).index_add(0, index, a[:, 0])
+
+    run = compiled(program, dynamic=True, fallback=False)
+    for depth in (40001, 5000, 300, 2):
+        operands = r(depth, 5).round(), r(depth, 7).round(), torch.randint(10, (depth,))
+        torch.testing.assert_close(run(*operands), program(*operands), atol=0, rtol=0)
+    assert (fatwood.stats().graphs, fatwood.stats().runs) == (1, 4)
