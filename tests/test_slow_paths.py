@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 import fatwood
-from support import steps_of
+from support import replay, steps_of
 
 # Each takes images, and has a slow path if their rows lie along memory.
 GUARDED = {
@@ -104,3 +104,9 @@ def test_tiny_and_thin_matmuls(sizes, dtype, has_bias):
     run(*operands)
     torch.testing.assert_close(run(*operands), program(*operands), atol=0, rtol=0)
     assert fatwood.stats().runs == 1
+
+
+def test_a_sum_of_any_length_stores_none_of_its_terms():
+    a, b = torch.randn(2, 200003).round()
+    assert sum(step.bytes for step in steps_of(lambda a, b: (a * b).sum(), a, b)) < 2.1 * a.nbytes
+    assert replay(torch.dot, a, b) == a @ b

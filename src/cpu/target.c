@@ -176,6 +176,7 @@ fw_target *fw_cpu_target_new(fw_error *error) {
                               .lanes = set->isa ? set->isa->vector_bytes / 4 : 1,
                               .wastes_lanes = true,
                               .kept_row_limit = 4096,
+                              .inlines_parts = true,
                               .choose = fw_cpu_choose,
                               .is_slow = fw_cpu_is_slow,
                               .library_types = 1U << FW_F64 | fw_hardware_halves(),

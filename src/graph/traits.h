@@ -21,6 +21,7 @@ typedef struct fw_traits {
 
     int64_t kept_row_limit; // The longest row whose values a kernel may keep between passes.
     bool keeps_loads;       // Whether keeping a value beats loading it again.
+    bool inlines_parts;     // Whether reductions of separate parts of a value each compute their own.
     bool repeats_work; // Whether computing a value twice in one kernel beats storing it for a second one.
 
     // A kernel with no more points than this takes less time than its launch, and is merged with other small

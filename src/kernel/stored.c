@@ -7,6 +7,8 @@
 #include "graph/routine.h"
 #include "kernel/stages.h"
 
+#include <math.h>
+
 enum { LONG_ROW = 256, LONG_GATHER = 1 << 14 };
 enum { ROW_COST = 4, MANY_USES = 4, TINY = 16 }; // A tiny value is not worth a launch, however it is shared.
 enum { SHARED_COST = 10, REPEATED_COST = 24, MAX_COST = 600, MAX_DEPTH = 64, MANY = FW_NONE - 1 };
@@ -212,6 +214,24 @@ static void store(chooser *choice, fw_value value) {
     choice->is_stored[value] = may_store(choice, value);
 }
 
+// Marks each value that is only read by reductions, each through a view of a part of its own. A long sum
+// leaves such parts when it is cut into runs and a remainder. Nothing is computed twice if each of them
+// computes its part.
+static bool *find_reduced_in_parts(const fw_graph *graph, const fw_value *sole_users) {
+    double *reads = FW_NEW(graph->context, double, graph->nodes.count);
+    bool *is_in_parts = FW_NEW(graph->context, bool, graph->nodes.count);
+    for (fw_value value = graph->nodes.count; value-- > 0;) {
+        const fw_node *node = fw_node_of(graph, value);
+        is_in_parts[value] = reads[value] > 0 && reads[value] <= (double)fw_count_of(graph, value);
+        bool is_part = fw_is_plain_view(node) && sole_users[value] < MANY &&
+                       fw_node_of(graph, sole_users[value])->op == FW_OP_REDUCE;
+        for (uint32_t i = 0; i < node->operand_count; i++) {
+            reads[node->operands[i]] += is_part ? (double)fw_count_of(graph, value) : INFINITY;
+        }
+    }
+    return is_in_parts;
+}
+
 bool *fw_choose_stored(const fw_schedule *schedule) {
     const fw_graph *graph = schedule->graph;
     chooser choice = {schedule,
@@ -222,6 +242,7 @@ bool *fw_choose_stored(const fw_schedule *schedule) {
                       find_inside_routines(graph)};
     const fw_value *sole_users = find_sole_users(&choice, false);
     const fw_value *jobs = find_sole_users(&choice, true);
+    const bool *is_in_parts = find_reduced_in_parts(graph, sole_users);
     bool inlines = fw_is_enabled(schedule->settings, "inline");
     for (fw_value value = 0; value < graph->nodes.count; value++) {
         const fw_node *node = fw_node_of(graph, value);
@@ -243,7 +264,7 @@ bool *fw_choose_stored(const fw_schedule *schedule) {
                          !is_quicker_to_recompute(&choice, traits, value);
         if (own.cost > MAX_COST || own.depth > MAX_DEPTH || (!inlines && fw_is_pointwise(node->op))) {
             choice.is_stored[value] = may_store(&choice, value);
-        } else if (sole_users[value] == MANY &&
+        } else if (sole_users[value] == MANY && !(traits->inlines_parts && is_in_parts[value]) &&
                    (is_costly ||
                     (own.source == MANY && fw_count_of(graph, value) * TINY > traits->small_kernel))) {
             store(&choice, value);

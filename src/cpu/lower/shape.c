@@ -4,7 +4,7 @@
 
 enum {
     SHORTEST_ROW = 64,
-    MOST_ROW_BYTES = 1 << 14, // Of all the kept rows, which should stay in the nearest cache.
+    MOST_ROW_BYTES = 1 << 15, // Of all the kept rows, which should stay in the nearest cache.
     FEWEST_ROWS = 8,
     TINY_BODY = 8,
     LONGEST_COPIED_BODY = 128
