@@ -183,8 +183,9 @@ def summarize(rows: dict[str, dict[str, Any]]) -> None:
     for kind in (*DTYPES, "program"):
         some = [row for key, row in rows.items() if key.endswith(f":{kind}")]
         if ratios := [ratio_of(row) for row in some if ratio_of(row)]:
+            with_aten = sum(bool(row["library"]) for row in some if ratio_of(row))
             print(
-                f"{kind}: {len(ratios)} timed, {sum(bool(row.get('library')) for row in some)} with ATen's kernels,",
+                f"{kind}: {len(ratios)} timed, {with_aten} with ATen's kernels,",
                 f"geometric mean {statistics.geometric_mean(ratios):.2f}, worst {max(ratios):.2f},",
                 f"{sum(ratio > LIMIT for ratio in ratios)} over {LIMIT}. Others:",
                 dict(collections.Counter(row["outcome"] for row in some if not ratio_of(row))),

@@ -14,8 +14,8 @@ from workloads import import_geometric
 
 CORES = 64
 
-# Enough work for a core: what it gets through in some 20 microseconds. A step must keep this share of the cores
-# busy that it has work for, and must wake none for less than the second share of such work.
+# Enough work for a core: what it gets through in some 20 microseconds. A step must keep this share of the
+# cores busy that it has work for, and must wake none for less than the second share of such work.
 OPERATIONS, BYTES = 1 << 21, 1 << 18
 LEAST_BALANCE, LEAST_WORK = 1 / 2, 1 / 32
 

@@ -175,9 +175,10 @@ static fw_value join_by_keys(fw_graph *graph, const fw_node *scatter, fw_value r
                      join(graph, scatter, leading, first_run, runs_before(graph, end)));
 }
 
-// Single elements are joined where they lie sooner than they are sorted. So that threads can share them, each run
-// of them has its own copy of the result. FW_NONE if there are too few for that.
-static fw_value join_in_copies(fw_graph *graph, const fw_node *scatter, fw_value elements, fw_value keys, fw_expr count) {
+// Single elements are joined where they lie sooner than they are sorted. So that threads can share them, each
+// run of them has its own copy of the result. FW_NONE if there are too few for that.
+static fw_value join_in_copies(fw_graph *graph, const fw_node *scatter, fw_value elements, fw_value keys,
+                               fw_expr count) {
     enum { SHORTEST_RUN = 1 << 14, MOST_COPIES = 64, ELEMENTS_PER_DESTINATION = 2 };
     fw_algebra *algebra = graph->algebra;
     fw_expr length = fw_shape_of(graph, keys).at[0];
@@ -191,12 +192,15 @@ static fw_value join_in_copies(fw_graph *graph, const fw_node *scatter, fw_value
                                fw_scalar_identity(scatter->combine, scatter->dtype));
     fw_expr run = fw_expr_div(algebra, length, shape.at[0]);
     fw_expr covered = fw_expr_mul(algebra, run, shape.at[0]);
-    const fw_dims parts[] = {FW_DIMS(shape.at[0], run), FW_DIMS(FW_ONE, fw_expr_mod(algebra, length, shape.at[0]))};
+    const fw_dims parts[] = {FW_DIMS(shape.at[0], run),
+                             FW_DIMS(FW_ONE, fw_expr_mod(algebra, length, shape.at[0]))};
     for (size_t n = 0; n < FW_COUNT(parts); n++) {
         fw_dims index = fw_dims_index(algebra, parts[n]);
-        fw_expr place = fw_expr_add(algebra, n ? covered : fw_expr_mul(algebra, index.at[0], run), index.at[1]);
+        fw_expr place =
+            fw_expr_add(algebra, n ? covered : fw_expr_mul(algebra, index.at[0], run), index.at[1]);
         fw_value places = fw_view(graph, keys, parts[n], FW_DIMS(place));
-        all = fw_scatter(graph, scatter->combine, all, fw_view(graph, elements, parts[n], FW_DIMS(FW_ZERO, place, FW_ZERO)),
+        all = fw_scatter(graph, scatter->combine, all,
+                         fw_view(graph, elements, parts[n], FW_DIMS(FW_ZERO, place, FW_ZERO)),
                          FW_DIMS(index.at[0], fw_indirect(graph, 0, count)), &places, 1);
     }
     return fw_reduce(graph, scatter->combine, all, 1);

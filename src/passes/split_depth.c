@@ -1,6 +1,6 @@
-// A matmul with a small result and a long depth, as a weight's gradient over many rows, has too few blocks for a
-// device with many cores. It is cut along its depth into a batch, whose products are then added. The cut depends on
-// the sizes alone, and never on the number of threads.
+// A matmul with a small result and a long depth, as a weight's gradient over many rows, has too few blocks
+// for a device with many cores. It is cut along its depth into a batch, whose products are then added. The
+// cut depends on the sizes alone, and never on the number of threads.
 #include "graph/routines/matmul.h"
 #include "passes/rewrite.h"
 

@@ -231,9 +231,9 @@ static bool poll_signals(fw_host *callbacks) {
 
 static bool observe(fw_host *callbacks, uint32_t step, const int64_t *symbols, uint32_t symbol_count) {
     torch_host *host = enter(callbacks);
-    Py_XDECREF(PyObject_CallFunction(host->observer, "Iy#(LLi)", step, (const char *)symbols,
-                                     (Py_ssize_t)(symbol_count * sizeof *symbols), (long long)host->counts.tasks,
-                                     (long long)host->counts.rounds, host->counts.workers));
+    Py_XDECREF(PyObject_CallFunction(
+        host->observer, "Iy#(LLi)", step, (const char *)symbols, (Py_ssize_t)(symbol_count * sizeof *symbols),
+        (long long)host->counts.tasks, (long long)host->counts.rounds, host->counts.workers));
     host->counts = (fw_task_counts){0};
     return leave(host);
 }

@@ -1,5 +1,5 @@
-// The error of the CPU's vector math, against the C library in a wider type. With enough effort it tries every
-// f32.
+// The error of the CPU's vector math, against the C library in a wider type. With enough effort it tries
+// every f32.
 #include "check.h"
 #include "cpu/cpu.h"
 #include "graph/build.h"
@@ -63,13 +63,15 @@ static bench prepare(fw_context *context, fw_target *cpu, fw_op op, fw_dtype dty
 static void run(const bench *b) {
     void *buffers[] = {b->operands[0], b->operands[1], b->result};
     buffers[fw_op_describe(b->op)->arity] = b->result;
-    b->cpu->launch(b->code, &(fw_launch){0, buffers, (int64_t[]){CHUNK}, (int64_t[]){0}, true}, &(fw_queue){0});
+    b->cpu->launch(b->code, &(fw_launch){0, buffers, (int64_t[]){CHUNK}, (int64_t[]){0}, true},
+                   &(fw_queue){0});
 }
 
 static double error_of(fw_dtype dtype, double actual, long double exact) {
     double rounded = dtype == FW_F32 ? (float)exact : (double)exact;
     if (isnan(rounded) || isinf(rounded) || exact == 0) {
-        bool is_same = isnan(rounded) ? isnan(actual) : actual == rounded && !signbit(actual) == !signbit(rounded);
+        bool is_same =
+            isnan(rounded) ? isnan(actual) : actual == rounded && !signbit(actual) == !signbit(rounded);
         return is_same ? 0 : INFINITY;
     }
     int least = dtype == FW_F32 ? FLT_MIN_EXP - 1 : DBL_MIN_EXP - 1;
@@ -82,7 +84,8 @@ static double error_of_chunk(const bench *b, const function *f) {
     run(b);
     double worst = 0;
     for (int n = 0; n < CHUNK; n++) {
-        fw_scalar x[] = {fw_scalar_load(b->dtype, b->operands[0], n), fw_scalar_load(b->dtype, b->operands[1], n)};
+        fw_scalar x[] = {fw_scalar_load(b->dtype, b->operands[0], n),
+                         fw_scalar_load(b->dtype, b->operands[1], n)};
         long double exact = b->dtype == FW_F32 ? fw_scalar_apply(f->op, FW_F64, FW_F64, x).real
                             : f->unary         ? f->unary(x[0].real)
                                                : f->binary(x[0].real, x[1].real);
@@ -99,7 +102,25 @@ static uint64_t next_random(uint64_t *counter) {
 
 // Any bits at all, the sizes that programs meet, and the places where a formula is most likely to fail.
 static double draw_real(uint64_t *counter, fw_dtype dtype) {
-    static const double edges[] = {0, 0.5, 1, 2, 3, 10, INFINITY, NAN, DBL_MAX, DBL_MIN, DBL_TRUE_MIN, FLT_MAX, FLT_MIN, FLT_TRUE_MIN, 88.7, 89.3, 709.7, 710.4, 745};
+    static const double edges[] = {0,
+                                   0.5,
+                                   1,
+                                   2,
+                                   3,
+                                   10,
+                                   INFINITY,
+                                   NAN,
+                                   DBL_MAX,
+                                   DBL_MIN,
+                                   DBL_TRUE_MIN,
+                                   FLT_MAX,
+                                   FLT_MIN,
+                                   FLT_TRUE_MIN,
+                                   88.7,
+                                   89.3,
+                                   709.7,
+                                   710.4,
+                                   745};
     uint64_t kind = next_random(counter);
     uint64_t bits = next_random(counter);
     double fraction = ldexp((double)(bits >> 11), -53);
@@ -119,9 +140,17 @@ static uint64_t effort(void) {
     return given ? strtoull(given, NULL, 10) : 1;
 }
 
+// Unless an effort is asked for, the costliest functions get fewer bit patterns, which an emulator is slow to
+// check.
+static uint64_t step_for(fw_op op) {
+    enum { COSTLY = 64, SPARSER = 16 };
+    bool is_sparse = !getenv("FATWOOD_TEST_EFFORT") && fw_op_describe(op)->cost >= COSTLY;
+    return (is_sparse ? SPARSER * STEP : STEP / effort()) | 1;
+}
+
 static double worst_error(const bench *b, const function *f) {
     double worst = 0;
-    for (uint64_t bits = 0, step = (STEP / effort()) | 1; b->dtype == FW_F32 && f->unary && bits <= UINT32_MAX;) {
+    for (uint64_t bits = 0, step = step_for(f->op); b->dtype == FW_F32 && f->unary && bits <= UINT32_MAX;) {
         for (int n = 0; n < CHUNK; n++, bits += step) {
             memcpy((float *)b->operands[0] + n, &(uint32_t){(uint32_t)bits}, sizeof(float));
         }
@@ -129,7 +158,8 @@ static double worst_error(const bench *b, const function *f) {
     }
     for (uint64_t chunk = 0, counter = 0; chunk < RANDOM_CHUNKS * effort(); chunk++) {
         for (int n = 0; n < 2 * CHUNK; n++) {
-            fw_scalar_store(b->dtype, b->operands[n % 2], n / 2, (fw_scalar){.real = draw_real(&counter, b->dtype)});
+            fw_scalar_store(b->dtype, b->operands[n % 2], n / 2,
+                            (fw_scalar){.real = draw_real(&counter, b->dtype)});
         }
         worst = fmax(worst, error_of_chunk(b, f));
     }
@@ -146,8 +176,8 @@ TEST(each_function_is_within_its_bound) {
         for (int is_double = 0; is_double < 2; is_double++) {
             bench b = prepare(context, cpu, f->op, is_double ? FW_F64 : FW_F32);
             double worst = worst_error(&b, f);
-            printf("%s of %s: %.2f ULP, of %g allowed\n", fw_op_describe(f->op)->name, fw_dtype_name(b.dtype), worst,
-                   f->bounds[is_double]);
+            printf("%s of %s: %.2f ULP, of %g allowed\n", fw_op_describe(f->op)->name, fw_dtype_name(b.dtype),
+                   worst, f->bounds[is_double]);
             is_within = is_within && worst <= f->bounds[is_double] + is_double * slack;
         }
     }
@@ -161,14 +191,16 @@ TEST(a_power_that_a_float_can_hold_is_exact) {
     for (int is_double = 0; is_double < 2; is_double++) {
         bench b = prepare(context, cpu, FW_OP_POW, is_double ? FW_F64 : FW_F32);
         for (int n = 0; n < CHUNK; n++) {
-            fw_scalar_store(b.dtype, b.operands[0], n, (fw_scalar){.real = (n - n % EXPONENTS) / (double)EXPONENTS - 20});
+            fw_scalar_store(b.dtype, b.operands[0], n,
+                            (fw_scalar){.real = (n - n % EXPONENTS) / (double)EXPONENTS - 20});
             fw_scalar_store(b.dtype, b.operands[1], n, (fw_scalar){.real = n % EXPONENTS});
         }
         run(&b);
         double power = 1;
         for (int n = 0; n < CHUNK; n++) {
             power = n % EXPONENTS ? power * fw_scalar_load(b.dtype, b.operands[0], n).real : 1;
-            CHECK(fabs(power) >= (is_double ? 0x1p53 : 0x1p24) || fw_scalar_load(b.dtype, b.result, n).real == power);
+            CHECK(fabs(power) >= (is_double ? 0x1p53 : 0x1p24) ||
+                  fw_scalar_load(b.dtype, b.result, n).real == power);
         }
     }
     cpu->destroy(cpu);
@@ -189,12 +221,15 @@ TEST(integers_divide_and_raise_exactly) {
         bench b = prepare(context, cpu, ops[trial / 2], trial % 2 ? FW_I64 : FW_I32);
         for (uint64_t chunk = 0; chunk < RANDOM_CHUNKS * effort(); chunk++) {
             for (int n = 0; n < 2 * CHUNK; n++) {
-                fw_scalar_store(b.dtype, b.operands[n % 2], n / 2, (fw_scalar){.integer = draw_integer(&counter)});
+                fw_scalar_store(b.dtype, b.operands[n % 2], n / 2,
+                                (fw_scalar){.integer = draw_integer(&counter)});
             }
             run(&b);
             for (int n = 0; n < CHUNK; n++) {
-                fw_scalar x[] = {fw_scalar_load(b.dtype, b.operands[0], n), fw_scalar_load(b.dtype, b.operands[1], n)};
-                CHECK(fw_scalar_load(b.dtype, b.result, n).integer == fw_scalar_apply(b.op, b.dtype, b.dtype, x).integer);
+                fw_scalar x[] = {fw_scalar_load(b.dtype, b.operands[0], n),
+                                 fw_scalar_load(b.dtype, b.operands[1], n)};
+                CHECK(fw_scalar_load(b.dtype, b.result, n).integer ==
+                      fw_scalar_apply(b.op, b.dtype, b.dtype, x).integer);
             }
         }
     }

@@ -5,7 +5,8 @@
 static void keep_registers(compiler *c, int first, bool restores) {
     const fw_isa *isa = c->a.isa;
     if (!c->saved.is_memory) {
-        c->saved = fw_asm_slot(&c->a, (size_t)isa->vector_registers * isa->vector_bytes + 8 * (size_t)FW_STREAMS);
+        c->saved =
+            fw_asm_slot(&c->a, (size_t)isa->vector_registers * isa->vector_bytes + 8 * (size_t)FW_STREAMS);
     }
     fw_operand saved = c->saved;
     for (int reg = first; reg < isa->vector_registers; reg++) {
@@ -29,7 +30,8 @@ static fw_operand in_constants(compiler *c, uint64_t bits) {
 }
 
 // This involves no vector value, so a jump may skip it.
-static void call(compiler *c, fw_lane_function *function, fw_op op, fw_dtype to, fw_dtype from, int first_kept) {
+static void call(compiler *c, fw_lane_function *function, fw_op op, fw_dtype to, fw_dtype from,
+                 int first_kept) {
     union {
         fw_lane_task task;
         uint64_t bits;
@@ -60,7 +62,8 @@ lane_values fw_lanes_call_if(compiler *c, asm_value mask, fw_op op, fw_dtype to,
     }
     fw_lanes_write(c, FW_BOOL, operand_slot(2), one_vector(mask));
     fw_operand any = fw_asm_slot(&c->a, 8);
-    fw_asm_write(&c->a, FW_DO_STORE_FIRST, any, fw_lanes_join(c, FW_OP_OR, FW_I32, one_vector(mask)).half[0], 0);
+    fw_asm_write(&c->a, FW_DO_STORE_FIRST, any, fw_lanes_join(c, FW_OP_OR, FW_I32, one_vector(mask)).half[0],
+                 0);
     uint32_t done = fw_asm_new_label(&c->a);
     fw_asm_plain(&c->a, FW_DO_COMPARE_NUMBER, (fw_operand){0}, any, 0);
     fw_asm_jump(&c->a, FW_DO_JUMP_UNLESS_LESS, done);

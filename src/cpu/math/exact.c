@@ -78,7 +78,8 @@ fw_ref fw_expand_cast(expander *e, fw_ref x, fw_ref y) {
     if (to != FW_I64 && to != FW_U8) {
         return add_inst(e, e->model);
     }
-    fw_ref whole = to == FW_U8 ? cast(e, x, FW_I32) : small_to_long(e, cast(e, unary(e, FW_OP_TRUNC, x), FW_F64));
+    fw_ref whole =
+        to == FW_U8 ? cast(e, x, FW_I32) : small_to_long(e, cast(e, unary(e, FW_OP_TRUNC, x), FW_F64));
     fw_ref is_small = is_below(e, magnitude(e, x), to == FW_U8 ? 0x1p31 : 0x1p51);
     return fw_unless_rare(e, unary(e, FW_OP_NOT, is_small), cast(e, whole, to));
 }

@@ -31,8 +31,8 @@ static fw_ref horner(expander *e, fw_ref x, const double *coefficients, size_t c
     return sum;
 }
 
-// A long chain of multiply-adds would leave the processor waiting, so its odd and even powers go side by side.
-// The lowest two are added last, which rounds as well as one chain does.
+// A long chain of multiply-adds would leave the processor waiting, so its odd and even powers go side by
+// side. The lowest two are added last, which rounds as well as one chain does.
 fw_ref fw_polynomial(expander *e, fw_ref x, const double *coefficients, size_t count) {
     enum { LONGEST_CHAIN = 9, LAST = 2 };
     if (count <= LONGEST_CHAIN) {

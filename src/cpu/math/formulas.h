@@ -10,7 +10,8 @@
 typedef struct {
     fw_context *context;
     fw_kernel *kernel;
-    fw_inst model; // What is being expanded, with its new operands. New instructions take its block and loops.
+    fw_inst
+        model; // What is being expanded, with its new operands. New instructions take its block and loops.
 } expander;
 
 // Gives the value of the model, whose operands these are. `y` is 0 if it has only one.

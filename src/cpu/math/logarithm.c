@@ -12,7 +12,8 @@ static double least_normal(const expander *e, fw_ref like) {
 
 static factors factor_normal(expander *e, fw_ref x) {
     fw_ref bits = bitcast(e, x);
-    fw_ref exponent = with(e, FW_OP_SHR, subtract(e, bits, bitcast(e, number(e, x, M_SQRT1_2))), fraction_bits(e, x));
+    fw_ref exponent =
+        with(e, FW_OP_SHR, subtract(e, bits, bitcast(e, number(e, x, M_SQRT1_2))), fraction_bits(e, x));
     fw_ref mantissa = bitcast(e, subtract(e, bits, with(e, FW_OP_SHL, exponent, fraction_bits(e, x))));
     fw_ref twos = is_double(e, x) ? small_to_double(e, exponent) : cast(e, exponent, FW_F32);
     return (factors){twos, with(e, FW_OP_SUB, mantissa, 1)};
@@ -30,12 +31,14 @@ static factors factor(expander *e, fw_ref x) {
 // much shorter. The rounding of s only meets a small term, since 2s = f - s f.
 static fw_ref small_log1p(expander *e, fw_ref f) {
     if (!is_double(e, f)) {
-        fw_ref tail = POLYNOMIAL(e, f, -0.5, 0.333333164, -0.250008106, 0.200022966, -0.166245028, 0.141809076, -0.131290108, 0.128838211, -0.0786162317);
+        fw_ref tail = POLYNOMIAL(e, f, -0.5, 0.333333164, -0.250008106, 0.200022966, -0.166245028,
+                                 0.141809076, -0.131290108, 0.128838211, -0.0786162317);
         return multiply_add(e, multiply(e, f, f), tail, f);
     }
     fw_ref s = divide(e, f, with(e, FW_OP_ADD, f, 2));
     fw_ref square = multiply(e, s, s);
-    fw_ref tail = POLYNOMIAL(e, square, 0.6666666666666735, 0.39999999999410774, 0.285714287431702, 0.2222219849715035, 0.181835681742458, 0.153139530440562, 0.1479692617418574);
+    fw_ref tail = POLYNOMIAL(e, square, 0.6666666666666735, 0.39999999999410774, 0.285714287431702,
+                             0.2222219849715035, 0.181835681742458, 0.153139530440562, 0.1479692617418574);
     return multiply_add(e, s, multiply_add(e, square, tail, negate(e, f)), f);
 }
 
@@ -122,7 +125,9 @@ static fw_ref precise_log(expander *e, fw_ref x, fw_ref *low) {
     cube_low = multiply_add(e, product_error(e, s, s, square), s, cube_low);
     fw_ref two_thirds = number(e, x, 2.0 / 3);
     fw_ref second = multiply(e, cube, two_thirds);
-    fw_ref tail = POLYNOMIAL(e, square, 0.3999999999999998, 0.28571428571443847, 0.22222222217787274, 0.18181818844415334, 0.15384558392583914, 0.13336266119592266, 0.11675743661687522, 0.11982091874984405);
+    fw_ref tail = POLYNOMIAL(e, square, 0.3999999999999998, 0.28571428571443847, 0.22222222217787274,
+                             0.18181818844415334, 0.15384558392583914, 0.13336266119592266,
+                             0.11675743661687522, 0.11982091874984405);
     fw_ref rest = multiply_add(e, cube_low, two_thirds, product_error(e, cube, two_thirds, second));
     rest = multiply_add(e, add(e, s_low, s_low), POLYNOMIAL(e, square, 1, 1, 1), rest);
     rest = multiply_add(e, cube, multiply_add(e, square, tail, number(e, x, 0x1.5555555555555p-55)), rest);

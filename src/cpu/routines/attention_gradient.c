@@ -1,8 +1,8 @@
-// The gradients of attention. The weights of a few queries at a time are computed anew, which gives the gradients
-// of those queries, and then a term for each key and value.
+// The gradients of attention. The weights of a few queries at a time are computed anew, which gives the
+// gradients of those queries, and then a term for each key and value.
 //
-// A task is a whole head, if there are enough of those. Otherwise all heads take each of the two stages together,
-// in parts. The sums are the same either way.
+// A task is a whole head, if there are enough of those. Otherwise all heads take each of the two stages
+// together, in parts. The sums are the same either way.
 #include "cpu/routines/scores.h"
 
 #include <string.h>
@@ -93,7 +93,8 @@ static void serve_queries(const attention *t, const block *b, range part) {
     multiply_by_keys(t, b, part, t->query, t->key, b->weights);
     multiply_by_keys(t, b, part, t->given, t->value, b->of_scores);
     for (int64_t i = part.begin; i < part.begin + part.count; i++) {
-        int64_t visible = t->routine->flags & FW_ATTENTION_CAUSAL ? FW_MIN(b->keys, b->first + i + 1) : b->keys;
+        int64_t visible =
+            t->routine->flags & FW_ATTENTION_CAUSAL ? FW_MIN(b->keys, b->first + i + 1) : b->keys;
         float *row = b->weights + i * b->keys;
         t->simd->scale(row, row, visible, scale);
         if (t->mask) {
@@ -108,18 +109,20 @@ static void serve_queries(const attention *t, const block *b, range part) {
                              .rows = part.count,
                              .depth = b->keys,
                              .whole_rows = b->rows},
-                &t->gradients[0], row_at(&t->gradients[0], b->batch, b->head, b->first + part.begin), b->packing);
+                &t->gradients[0], row_at(&t->gradients[0], b->batch, b->head, b->first + part.begin),
+                b->packing);
 }
 
 static void serve_keys(const attention *t, const block *b, range part) {
     for (int n = 1; n < 3; n++) {
-        add_product(t,
-                    (fw_product){.a = transposed(floats((n == 1 ? b->of_scores : b->weights) + part.begin, b->keys)),
-                                 .b = head_at(n == 1 ? t->query : t->given, b->batch, b->head, b->first),
-                                 .rows = part.count,
-                                 .depth = b->rows,
-                                 .whole_rows = b->keys},
-                    &t->gradients[n], row_at(&t->gradients[n], b->batch, b->head, part.begin), b->packing);
+        add_product(
+            t,
+            (fw_product){.a = transposed(floats((n == 1 ? b->of_scores : b->weights) + part.begin, b->keys)),
+                         .b = head_at(n == 1 ? t->query : t->given, b->batch, b->head, b->first),
+                         .rows = part.count,
+                         .depth = b->rows,
+                         .whole_rows = b->keys},
+            &t->gradients[n], row_at(&t->gradients[n], b->batch, b->head, part.begin), b->packing);
     }
 }
 

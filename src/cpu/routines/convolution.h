@@ -16,7 +16,7 @@ typedef struct {
     const fw_array *out, *image, *weights;
     const float *bias;
     const float *filter_weights; // For small groups: the weights in row-major order,
-    int64_t row_parts; // and the tasks of each row of pixels.
+    int64_t row_parts;           // and the tasks of each row of pixels.
     const fw_tile_hook *hook;
     int64_t pixels, taps, channels, filters; // The last two are a group's.
     fw_blocks blocks;

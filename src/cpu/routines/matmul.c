@@ -216,8 +216,9 @@ static bool perform(const fw_simd *simd, const fw_routine *routine, const fw_arr
         fw_multiply_small(routine, arrays, hook, queue);
         return true;
     }
-    bool has_vector = arrays[0].dtype != FW_F64 && arrays[0].sizes[2] == 1 && arrays[0].sizes[1] > 1 && arrays[0].strides[1] == 1 &&
-                      arrays[2].strides[1] == 1 && !(routine->flags & FW_PACKED_WEIGHTS) &&
+    bool has_vector = arrays[0].dtype != FW_F64 && arrays[0].sizes[2] == 1 && arrays[0].sizes[1] > 1 &&
+                      arrays[0].strides[1] == 1 && arrays[2].strides[1] == 1 &&
+                      !(routine->flags & FW_PACKED_WEIGHTS) &&
                       (routine->array_count == 3 || arrays[0].dtype == FW_F32);
     return has_vector ? multiply_by_vector(simd, routine, arrays, hook, queue)
                       : fw_cpu_multiply(simd, routine, arrays, NULL, hook, queue);

@@ -117,14 +117,14 @@ static void each_run(const winograd *w, block b, worker_memory *memory,
     }
 }
 
-static void run_epilogue(const convolution *c, worker_memory *memory, int64_t pixel, int64_t pixels, int64_t filter,
-                         int64_t filters) {
+static void run_epilogue(const convolution *c, worker_memory *memory, int64_t pixel, int64_t pixels,
+                         int64_t filter, int64_t filters) {
     (void)memory;
     c->hook->run(c->hook->state, pixel, pixels, filter, filters);
 }
 
-// Writes the pixels of a block from their sums. Which of them are done directly instead must not depend on how
-// the blocks are cut, so each line of a tile that is finite is written again afterwards.
+// Writes the pixels of a block from their sums. Which of them are done directly instead must not depend on
+// how the blocks are cut, so each line of a tile that is finite is written again afterwards.
 static void write_pixels(const winograd *w, block b, worker_memory *memory, const float *sums, float *spare) {
     const convolution *c = w->c;
     int64_t distance = point_distance(BLOCK_TILES * CHUNK_FILTERS);
@@ -132,7 +132,8 @@ static void write_pixels(const winograd *w, block b, worker_memory *memory, cons
     bool is_finite = true;
     for (int64_t tile = b.first; tile < b.end; tile++) {
         find_pixels(w, c->out, tile, (const int64_t[]){0, 0}, 2, spare, pixels);
-        is_finite &= c->simd->gather_sums(pixels, b.filter, b.filters, sums + (tile - b.first) * CHUNK_FILTERS, distance, c->bias);
+        is_finite &= c->simd->gather_sums(pixels, b.filter, b.filters,
+                                          sums + (tile - b.first) * CHUNK_FILTERS, distance, c->bias);
     }
     if (is_finite) {
         return;
@@ -194,8 +195,8 @@ static void run_block(void *state, int64_t task, int worker) {
     }
 }
 
-// With many workers, blocks get fewer tiles. Only then do they get fewer filters, since each transforms its tiles
-// for itself. Returns the count of blocks.
+// With many workers, blocks get fewer tiles. Only then do they get fewer filters, since each transforms its
+// tiles for itself. Returns the count of blocks.
 static int64_t cut_blocks(winograd *w, int workers) {
     int64_t count = 2 * fw_ceil_div(w->tiles, 2 * BLOCK_TILES);
     count = FW_MAX(count, FW_MIN(workers, fw_ceil_div(w->tiles, FEWEST_BLOCK_TILES)));
@@ -222,7 +223,8 @@ bool fw_convolve_by_winograd(const convolution *c, int workers, fw_queue *queue)
     w.weights = queue->scratch(queue, weight_bytes + (size_t)FW_MIN(workers, blocks) * w.bench_bytes);
     if (w.weights) {
         w.memories = (char *)w.weights + weight_bytes;
-        fw_parallel_for_some(queue->pool, workers, panels * (c->channels / TRANSFORMED_CHANNELS), transform_weights, &w);
+        fw_parallel_for_some(queue->pool, workers, panels * (c->channels / TRANSFORMED_CHANNELS),
+                             transform_weights, &w);
         fw_parallel_for_some(queue->pool, workers, blocks, run_block, &w);
     }
     return w.weights;
