@@ -116,6 +116,9 @@ bench-attention: install-bench
 bench-matmul: install-bench
 	$(BIN)/python bench/matmul.py
 
+bench-formats: install-bench
+	$(BIN)/python bench/formats.py --device $(DEVICE)
+
 bench-standalone-cuda: install-bench
 	$(BIN)/python bench/standalone_cuda.py
 

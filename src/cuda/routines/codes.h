@@ -7,8 +7,8 @@
 // Whether it takes the weight of a node in a half type.
 bool fw_cuda_can_decode(const fw_graph *graph, const fw_node *node);
 
-// Whether that beats expanding the weight, for a result of this shape.
-bool fw_cuda_decoding_is_quicker(const fw_traits *traits, fw_algebra *algebra, fw_dims result);
+// Whether that beats expanding the weight.
+bool fw_cuda_decoding_is_quicker(const fw_traits *traits, fw_algebra *algebra, const fw_node *node);
 
 extern const fw_tiled_variant fw_codes_variant;
 
