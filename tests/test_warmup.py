@@ -29,6 +29,16 @@ def test_a_repeated_block_reaches_no_meta_function():
     assert fatwood.stats().runs == 4
 
 
+def test_an_answer_that_no_guard_has_noted_is_not_remembered():
+    world = fakes.World()
+    size = world.new_symbol(9, 0)
+    with world.shapes.suppress_guards():
+        assert size % 4 == 1
+    with mock.patch.object(world.shapes, "evaluate_expr", wraps=world.shapes.evaluate_expr) as ask:
+        assert all(size % 4 == 1 for _ in range(3))
+    assert ask.call_count == 1
+
+
 def test_masks_of_one_layout_have_counts_of_their_own():
     def select(x):
         return x[x > 0] * 2, x[x > 1] * 3

@@ -33,6 +33,7 @@ QUESTIONS = """
     bool_ expect_true guard_bool guard_int guard_or_false guard_or_true guard_size_oblivious is_bool
     is_constant is_float is_int is_nested_int is_symbolic
 """.split()
+PLAIN_NODES: set[type] = {SymNode}  # Not those of nested tensors, nor this file's.
 
 
 class _Node(SymNode):
@@ -59,7 +60,9 @@ def _remembered_arithmetic(name: str) -> Callable[..., Any]:
 def _remembered_question(name: str) -> Callable[..., Any]:
     def method(self: _Node, *place: Any) -> Any:
         if (answer := self.answers.get(name)) is None:
-            answer = self.answers[name] = getattr(SymNode, name)(self, *place)
+            answer = getattr(SymNode, name)(self, *place)
+            if not self.table.shapes._suppress_guards_tls():  # Or else nothing has been assumed.
+                self.answers[name] = answer
         return answer
 
     return method
@@ -86,7 +89,7 @@ class SymbolTable:
 
     def shared(self, node: Any) -> Any:
         """The one node for its expression. Floats, and sizes that depend on data, are left as they are."""
-        if node.__class__ is not SymNode or node.pytype is float or node.hint is None:
+        if type(node) not in PLAIN_NODES or node.pytype is float or node.hint is None:
             return node
         if (key := (node._expr, node.pytype, node.constant)) not in self._nodes:
             node.__class__ = _Node
