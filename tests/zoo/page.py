@@ -19,7 +19,7 @@ def _share(count, total):
 
 def _summary(results):
     verdicts = [trial.SETTLED, trial.SLOW, trial.RECORDING, trial.PYTHON, trial.NOT_RUN, trial.WRONG]
-    lines = [f"| Family | Models | {' | '.join(map(str.capitalize, verdicts))} |", "|---" * 8 + "|"]
+    lines = [f"| Family | Models | {' | '.join(verdicts)} |", "|---" * 8 + "|"]
     for title, names in (FAMILIES | {"All": results}).items():
         counts = collections.Counter(results[name].verdict for name in names)
         cells = [_share(counts[trial.SETTLED], len(names)), *(counts[verdict] for verdict in verdicts[1:])]
