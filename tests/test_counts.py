@@ -18,7 +18,7 @@ def outcome(function, x, mask):
     """The results and the gradient, or else the class of the error."""
     try:
         results = function(x, mask)
-    except (IndexError, RuntimeError, ValueError) as error:
+    except (IndexError, RuntimeError, ValueError, ZeroDivisionError) as error:
         assert not isinstance(error, fatwood.UnsupportedError)
         return torch.tensor(len(type(error).__name__))
     results = list(results) if isinstance(results, tuple) else [results]
@@ -202,3 +202,16 @@ def test_a_detector_keeps_one_plan_for_any_number_of_boxes(device):
         return boxes[kept].clamp(min=0), scores[kept]
 
     assert assert_like_eager(detect, [4, 0, 7, 1, 2, 6], device).recordings == 1
+
+
+OF_A_COUNT = {
+    "cancelled": lambda n: 4 * n // n + n % n,
+    "least": lambda n: torch.sym_min(n, 1) + torch.sym_min(1.5, n),
+    "greatest": lambda n: torch.sym_max(n, 2) + torch.sym_max(n, 1.5),
+}
+
+
+@pytest.mark.parametrize("name", OF_A_COUNT)
+def test_arithmetic_does_not_take_a_count_to_be_at_least_two(name):
+    stats = assert_like_eager(lambda x, mask: x * OF_A_COUNT[name](x[mask].shape[0]), (4, 3, 1, 0, 5), "cpu")
+    assert stats.runs >= 2

@@ -104,6 +104,20 @@ def test_a_second_start_records_nothing():
     assert (stats.recordings, stats.restored_recordings, stats.runs) == (0, 1, 3)
 
 
+def test_a_builtin_that_was_replaced_before_the_import_is_noticed(monkeypatch):
+    def shifted(number, *digits, original=round):
+        return original(number, *digits) + (number == 2.25)
+
+    source = with_forward("return x * round(2.25)")
+    start(source)
+    assert start(source).restored_recordings == 1
+    known = [shifted if value is round else value for value in codec.KNOWN]
+    monkeypatch.setattr(codec, "KNOWN", known)
+    monkeypatch.setattr(codec, "KNOWN_PLACES", {id(value): n for n, value in enumerate(known)})
+    monkeypatch.setattr("builtins.round", shifted)
+    assert not start(source).restored_recordings
+
+
 def test_a_size_that_breaks_what_was_assumed_is_recorded():
     start(PROGRAM)
     stats = start(PROGRAM, (12, 120, 1))

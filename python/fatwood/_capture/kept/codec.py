@@ -193,7 +193,7 @@ def _parts_of(value: Any) -> tuple[Any, ...] | None:
     """A word and its operands. None for an object that must be found."""
     kind = type(value)
     if id(value) in KNOWN_PLACES:
-        return "known", KNOWN_PLACES[id(value)]
+        return "known", KNOWN_PLACES[id(value)], kind.__name__
     if kind in SEQUENCES:
         return SEQUENCES[kind], *value
     if kind is dict or kind is immutable_dict:
@@ -286,7 +286,12 @@ class _Reader:
         _require(name in PROBING_METHODS)
         return getattr(owner, name)
 
-    make_known = staticmethod(KNOWN.__getitem__)
+    @staticmethod
+    def make_known(place: int, kind: str) -> Any:
+        """The program may have replaced a builtin before this module was imported."""
+        _require(type(KNOWN[place]).__name__ == kind)
+        return KNOWN[place]
+
     make_device = staticmethod(torch.device)
     make_bytes = staticmethod(bytes.fromhex)
     make_tuple = staticmethod(assembly.tuple_of)

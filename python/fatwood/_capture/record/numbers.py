@@ -147,6 +147,10 @@ def is_number(value: Any) -> bool:
     return type(value) in NUMBERS
 
 
+def depends_on_data(value: Any) -> bool:
+    return is_number(value) and value._stage > 0
+
+
 def present_value(value: Any) -> Any:
     """What the real call had here. Nothing guards it."""
     return value._value if is_number(value) else value
@@ -338,6 +342,8 @@ class Arithmetic:
             return False
         if function not in (operator.floordiv, operator.mod):
             return bool(abs(function(*values)) < LARGEST_INT)
+        if depends_on_data(operands[1]):  # It may be 0, and SymPy may cancel it.
+            self._derive(operator.ne, operands[1], 0)
         plains = [self.plain(operand) for operand in operands]
         return bool(plains[0] >= 0) and bool(plains[1] > 0)
 

@@ -17,7 +17,14 @@ from torch.overrides import TorchFunctionMode
 
 from fatwood._capture.record import floats
 from fatwood._capture.record.effects import Effects
-from fatwood._capture.record.numbers import NUMBERS, Arithmetic, Measure, is_number, present_value
+from fatwood._capture.record.numbers import (
+    NUMBERS,
+    Arithmetic,
+    Measure,
+    depends_on_data,
+    is_number,
+    present_value,
+)
 from fatwood._capture.record.recorder import Recorder
 from fatwood._capture.refusal import UnreplayableError
 from fatwood._capture.watch import natives
@@ -93,6 +100,8 @@ class Substitution(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if eager.awaits_a_subclass(types):
             return NotImplemented  # A fake in its place would have none of its class's ways.
+        if (func is torch.sym_min or func is torch.sym_max) and any(map(depends_on_data, args)):
+            return self._arithmetic.apply(func, *args)  # SymPy would take a count to be positive.
         if func is torch.Tensor.__getitem__ and self._recorder.wants_symbol_for_next_read():
             indexing = args[0], _with_items_for_bounds(args[1], self._item_of)
             self._recorder.next_args = self._convert(self._inward, indexing)
