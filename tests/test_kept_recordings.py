@@ -15,7 +15,7 @@ import torch
 from torch.testing import assert_close
 
 import fatwood
-from fatwood._capture.kept import NotKeptError, codec, formulas, store
+from fatwood._capture.kept import NotKeptError, codec, formulas, store, texts
 from fatwood._system import cache
 from support import on_each_device, run_python
 
@@ -195,6 +195,24 @@ def test_a_custom_operator_is_not_kept():
     assert cache.entries() == []
 
 
+def test_no_string_of_the_programs_is_written(monkeypatch):
+    secret = "hf_" + "Xy7" * 12
+    monkeypatch.setenv("SECRET_TOKEN", secret)
+    before = f"import os\nTABLE, BOTH = {{{secret!r}: 1, 'a b': {secret.encode()!r}}}, {{{secret!r}, 'b'}}\n"
+    before += f"def size(text={secret!r}): return len(text)"
+    source = with_forward(
+        "return x * size() * len(TABLE) * len(BOTH) * size(os.environ['SECRET_TOKEN'])", before=before
+    )
+    with mock.patch.object(cache, "write", wraps=cache.write) as write:
+        start(source)
+    text = zlib.decompress(write.call_args.args[1]).decode()
+    assert ("Xy7" in text, b"Xy7".hex() in text, start(source).restored_recordings) == (False, False, 1)
+    assert start(source.replace("'a b'", "'a c'")).restored_recordings == 0
+    with mock.patch.object(cache, "write") as write:
+        start(with_forward(f"return x * 2, {{{secret!r}: 1}}"))
+    assert not write.called
+
+
 def test_it_can_be_turned_off(monkeypatch):
     start(PROGRAM)
     assert start(PROGRAM, verify=True).restored_recordings == 0
@@ -239,7 +257,14 @@ def test_entries_that_make_no_sense_are_a_miss(caplog):
 
 
 def test_a_file_can_name_no_function_to_call():
-    found = [None, "NAME", "os:getcwd", ["step", 1, 0, 2], f"{os.name}.getcwd", ["object", 3, 4]]
+    found = [
+        None,
+        "NAME",
+        "os:getcwd",
+        ["step", 1, 0, 2],
+        texts.digest(f"{os.name}.getcwd"),
+        ["object", 3, 4],
+    ]
     assert codec.decode([*found, ["tuple", 5]], None) is os.getcwd
     with pytest.raises(NotKeptError):
         codec.decode([*found, ["tuple"], ["dict"], ["partial", 5, 6, 7]], None)

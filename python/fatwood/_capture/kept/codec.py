@@ -24,7 +24,8 @@ from fatwood._bridge.encoding import Spec, is_plain
 from fatwood._bridge.overlaps import Sharing
 from fatwood._bridge.steps import Imposed
 from fatwood._capture.guard.guards import Check, TensorCheck
-from fatwood._capture.kept import NotKeptError, formulas, objects
+from fatwood._capture.kept import NotKeptError, formulas, objects, texts
+from fatwood._capture.kept.texts import Public
 from fatwood._capture.record import assembly, checks, numbers, results, tape
 from fatwood._capture.watch import changes, kinds, nodes
 from fatwood._capture.watch.origins import package_of
@@ -35,7 +36,7 @@ from fatwood._pytorch import eager
 
 MOST_CONSTANT_BYTES = 1 << 16
 
-SCALARS = frozenset([bool, float, int, str, type(None)])
+SCALARS = frozenset([bool, float, int, str, Public, type(None)])
 SEQUENCES: dict[type, str] = {
     tuple: "tuple",
     list: "list",
@@ -82,7 +83,7 @@ FUNCTIONS = [
     *_functions_of(changes, "_set_in_class is_same make_tuple set_field set_items set_key"),
     *_functions_of(numbers, "unroll"),
     *_functions_of(tape, "_step"),
-    *(nodes.key_order, nodes.members_of, *kinds.READERS.values()),
+    *(texts.digest, nodes.key_order, nodes.members_of, *kinds.READERS.values()),
 ]
 # and other objects that every process has.
 KNOWN = [
@@ -141,6 +142,8 @@ class _Writer:
     def write(self, value: Any) -> int:
         if (kind := type(value)) in SCALARS:
             if not (position := self._by_value.get(key := (kind, repr(value) if kind is float else value))):
+                if kind is str and not texts.SHORT_NAME.fullmatch(value):
+                    raise NotKeptError("needs a string of the program's")
                 position = self._by_value[key] = len(self.entries)
                 self.entries.append(value)
             return position
@@ -155,9 +158,11 @@ class _Writer:
             return self.write(value)
         if id(value) not in self._places:
             step, start, key = self._routes.of(value)
-            position = self.add("step", self.write(step), self.find(start), self.write(key))
+            position = self.add("step", self.write(step), self.find(start), self.write(_as_name(key)))
             if type(value) is not Check:
-                position = self.add("object", position, self.write(objects.description_of(value)))
+                position = self.add(
+                    "object", position, self.write(texts.digest(objects.description_of(value)))
+                )
                 self.found.append(value)
             self._places[id(value)] = position
         return self._places[id(value)]
@@ -176,17 +181,54 @@ class _Writer:
             return self.add(*entry)
         return self._by_value.get(entry) or self._by_value.setdefault(entry, self.add(*entry))
 
-    def _write_check(self, check: Check) -> int:
-        write = self.write
+    def _write_check(self, check: Check, parent: Check | None = None) -> int:
+        write, is_text = self.write, check.test is Test.EQUALITY and texts.holds_text(check.expected)
+        if is_text and not self._routes.has(check):  # Then each call is held to the digest.
+            inner = Check(Fetch.CALL, texts.digest, check.name, Test.EQUALITY, None)
+            children = [self._check_entry(inner, write(inner.key), self._digest(check.expected), [])]
+            return self._check_entry(
+                dataclasses.replace(check, test=Test.NOTHING), self._key(check, parent), write(None), children
+            )
+        if is_text:
+            expected = self.add("text", self.find(check), self._digest(check.expected))
+        else:
+            expected = (self.find if check.test is Test.IDENTITY else write)(check.expected)
+        children = [
+            self._write_check(child, check) for child in check.children and objects.without_accidents(check)
+        ]
+        return self._check_entry(check, self._key(check, parent), expected, children)
+
+    def _check_entry(self, check: Check, key: int, expected: int, children: list[int]) -> int:
         numbers = check.fetch, check.test, check.position, check.number, check.kept, check.is_unique
-        return self.add(
-            "check",
-            self._numbers.get(numbers) or self._numbers.setdefault(numbers, write(numbers)),
-            (self.find if check.fetch is Fetch.CONSTANT else write)(check.key),
-            (self.find if check.test is Test.IDENTITY else write)(check.expected),
-            *map(write, (check.name, check.keys, check.tensor)),
-            *map(self._write_check, check.children and objects.without_accidents(check)),
-        )
+        shared = self._numbers.get(numbers) or self._numbers.setdefault(numbers, self.write(numbers))
+        keys = check.keys and tuple(map(_as_name, check.keys))
+        rest = map(self.write, (texts.label(check.name), keys, check.tensor))
+        return self.add("check", shared, key, expected, *rest, *children)
+
+    def _key(self, check: Check, parent: Check | None) -> int:
+        if check.fetch is Fetch.CONSTANT or not parent:
+            return self.find(check.key)
+        if check.fetch is Fetch.RESULT:  # The name of a variable of the environment is no secret.
+            return self.write((check.key[0], tuple(map(_as_name, check.key[1]))))
+        if check.fetch is Fetch.ENTRY and parent.fetch is not Fetch.DICT and not _is_a_short_name(check.key):
+            owner = self.find(parent.key if parent.fetch is Fetch.CONSTANT else parent)
+            found = self.add("step", self.write("ENTRY_KEY"), owner, self.write(check.position))
+            return self.add("text", found, self._digest(check.key))
+        return self.write(check.key if parent.name.startswith("the cache of") else _as_name(check.key))
+
+    def _digest(self, value: Any) -> int:
+        if not (digest := texts.digest(value)):
+            raise NotKeptError("compares strings together with objects")
+        return self.write(digest)
+
+
+def _as_name(key: Any) -> Any:
+    return Public(key) if type(key) is str else key
+
+
+def _is_a_short_name(key: Any) -> bool:
+    """Also true of a key with no string in it."""
+    return bool(texts.SHORT_NAME.fullmatch(key)) if type(key) is str else not texts.holds_text(key)
 
 
 def _parts_of(value: Any) -> tuple[Any, ...] | None:
@@ -199,7 +241,8 @@ def _parts_of(value: Any) -> tuple[Any, ...] | None:
     if kind is dict or kind is immutable_dict:
         return "dict", *itertools.chain.from_iterable(value.items())
     if kind is torch.fx.Node:
-        return "node", value.op, value.name, value.target, value.args, value.kwargs, value.meta
+        meta = {name: _as_name(part) for name, part in value.meta.items()}
+        return "node", value.op, value.name, value.target, value.args, value.kwargs, meta
     if kind is torch.fx.Graph:
         return "graph", *value.nodes
     if kind is Spec:
@@ -213,9 +256,7 @@ def _parts_of(value: Any) -> tuple[Any, ...] | None:
     if kind in TORCH_CONSTANTS:
         return "constant", str(value).removeprefix("torch.")
     if kind is torch.device:
-        return "device", str(value)
-    if kind is bytes:
-        return "bytes", value.hex()
+        return "device", Public(value)
     if (
         kind is torch.Tensor
         and is_plain(value)
@@ -223,11 +264,11 @@ def _parts_of(value: Any) -> tuple[Any, ...] | None:
         and value.nbytes <= MOST_CONSTANT_BYTES
     ):
         contents = bytes(value.cpu().view(-1).view(torch.uint8).tolist()) if value.numel() else b""
-        return "tensor", value.dtype, value.device, value.shape, value.stride(), contents
+        return "tensor", value.dtype, value.device, value.shape, value.stride(), Public(contents.hex())
     if eager.is_operator(value):
         if value.namespace not in ("aten", "prims"):  # Another process may give its name another meaning.
             raise NotKeptError(f"calls {value}")
-        return "operator", *str(value).split(".")
+        return "operator", *map(Public, str(value).split("."))
     if kind is functools.partial:
         return "partial", value.func, value.args, value.keywords
     if kind is operator.itemgetter:
@@ -254,12 +295,18 @@ class _Reader:
 
     def make_object(self, value: Any, description: str) -> Any:
         if (
-            objects.description_of(value) != description
+            texts.digest(objects.description_of(value)) != description
             or id(value) in self._found
             or id(value) in KNOWN_PLACES
         ):
-            raise NotKeptError(f"has used another {description or type(value).__name__}")
+            raise NotKeptError(f"has used another {type(value).__name__}")
         self._found.add(id(value))
+        return value
+
+    @staticmethod
+    def make_text(value: Any, digest: str) -> Any:
+        if texts.digest(value) != digest:
+            raise NotKeptError("has met another string")
         return value
 
     @staticmethod
@@ -293,7 +340,6 @@ class _Reader:
         return KNOWN[place]
 
     make_device = staticmethod(torch.device)
-    make_bytes = staticmethod(bytes.fromhex)
     make_tuple = staticmethod(assembly.tuple_of)
     make_spec = staticmethod(Spec.with_layout)
 
@@ -340,11 +386,11 @@ class _Reader:
 
     @staticmethod
     def make_tensor(
-        dtype: torch.dtype, device: torch.device, shape: Any, strides: Any, contents: bytes
+        dtype: torch.dtype, device: torch.device, shape: Any, strides: Any, contents: str
     ) -> torch.Tensor:
         tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
         if contents:
-            tensor.copy_(torch.frombuffer(bytearray(contents), dtype=dtype).view(shape))
+            tensor.copy_(torch.frombuffer(bytearray.fromhex(contents), dtype=dtype).view(shape))
         return tensor
 
     @staticmethod

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 from fatwood._capture.guard.guards import Check
 from fatwood._capture.guard.words import WORDS
 from fatwood._capture.kept import NotKeptError
+from fatwood._capture.kept.texts import holds_text
 from fatwood._capture.watch import memoized
 from fatwood._capture.watch.kinds import FIXED, INSTANCE_METHOD, MEMOIZED, Absent, Kind, structure_of
 from fatwood._capture.watch.nodes import attributes_of, items_of, members_of
@@ -161,6 +162,9 @@ class Routes:
                     self._add(value, route)
         self._follow()
 
+    def has(self, check: Check) -> bool:
+        return id(check) in self._routes
+
     def of(self, value: Any) -> Route:
         if id(value) not in self._routes and (route := _route_by_name(value)):
             self._add(value, route)
@@ -178,7 +182,11 @@ class Routes:
     def _add_checks(self, start: Any, checks: list[Check]) -> None:
         for check in checks:
             is_read = check.fetch is not Fetch.CALL or check.key is _reader_of(start)
-            if check.fetch.name in STEPS and is_read and (check.children or check.test in NAMING):
+            if (
+                check.fetch.name in STEPS
+                and is_read
+                and (check.children or check.test in NAMING or holds_text(check.expected))
+            ):
                 self._routes[id(check)] = Route(check.fetch.name, start, _key_of(check))
                 self._pending.append(check)
 

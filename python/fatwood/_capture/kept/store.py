@@ -20,7 +20,7 @@ import torch
 
 from fatwood import _core
 from fatwood._capture.guard.guards import Check, Guards
-from fatwood._capture.kept import NotKeptError
+from fatwood._capture.kept import NotKeptError, texts
 from fatwood._capture.record.isolation import codes_in
 from fatwood._capture.record.trace import Trace
 from fatwood._capture.replay.replay import Replay
@@ -73,7 +73,8 @@ def _keep(root: Check, addresses: set[int], options: Options, replay: Replay, ca
     try:
         with collector.paused(), eager.without_function_modes():
             guards = replay.guards
-            entries = codec.encode((root, guards.register_count, guards.has_overrides, replay.parts()), root)
+            parts = {name: _as_message(name, part) for name, part in replay.parts().items()}
+            entries = codec.encode((root, guards.register_count, guards.has_overrides, parts), root)
             text = json.dumps(entries, separators=(",", ":"), check_circular=False)
             if any(str(address) in text or f"{address:x}" in text for address in addresses):
                 raise NotKeptError("keeps the address of an object")
@@ -81,6 +82,13 @@ def _keep(root: Check, addresses: set[int], options: Options, replay: Replay, ca
             cache.write(key, zlib.compress(text.encode(), 1))
     except Exception as error:  # It is only a cache.
         log.debug("A recording is not kept: it %s", error, exc_info=not isinstance(error, NotKeptError))
+
+
+def _as_message(name: str, part: Any) -> Any:
+    if type(part) is not str:
+        return part
+    may_quote_a_key = name == "_obstacle" and "[" in part
+    return texts.Public("changes its state" if may_quote_a_key else part)
 
 
 def restore(call: Any, options: Options) -> Replay | None:
