@@ -1,4 +1,4 @@
-"""Exported models on the CPU, against `fatwood.compile`, ONNX Runtime and OpenVINO, in turns in one process."""
+"""Exported models on the CPU, against `fatwood.compile`, ONNX Runtime and OpenVINO, in turns."""
 
 import statistics
 import subprocess

@@ -106,6 +106,7 @@ SPECIAL = {
     "scattered_rows": lambda x, mask: x.scatter(0, mask.new_zeros(1, 4).long(), x[mask].detach()),
     "classes": lambda x, mask: F.cross_entropy(x[mask].T, mask.new_zeros(4).long()),
     "added_rows": lambda x, mask: x.index_add(0, mask.new_zeros(3).long(), x[mask]),
+    "identity": lambda x, mask: (rows := x[mask].T) * (rows.contiguous() is rows),
     "contiguity": lambda x, mask: x[mask] * x[mask].T.is_contiguous(),
     "largest": lambda x, mask: x[mask].amax(0),
     "ambiguous": lambda x, mask: (rows := x[mask]).view(rows.shape[0], -1),

@@ -1,5 +1,7 @@
 """What `fatwood.compile` does when a plan raises."""
 
+import itertools
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -106,3 +108,37 @@ def test_an_operator_that_declares_its_effects_runs_once_a_call():
     for _ in range(3):
         run(torch.ones(2))
     assert calls.count("receive") == 9
+
+
+@torch.library.custom_op("failing_plans::raise_or_add", mutates_args=["x"])
+def raise_or_add(x: torch.Tensor) -> None:
+    if x.max() > 1:
+        raise ValueError("too large")
+    x.add_(1)
+
+
+@pytest.mark.parametrize("kind", ["label", "operator", "count", "large"])
+def test_an_error_after_a_write_leaves_what_eager_does(kind):
+    def history(compile):
+        norms, log, count = [torch.nn.BatchNorm1d(3) for _ in range(2)], [], itertools.count()
+        seen = torch.zeros(1 << 19 if kind == "large" else 1)
+
+        def function(x, labels):
+            seen.add_(next(count) if kind == "count" else 1)
+            log.append(x.sum())
+            try:
+                if kind == "operator":
+                    raise_or_add(labels)
+                loss = torch.nn.functional.cross_entropy(norms[0](x), labels)
+            except (IndexError, ValueError):
+                return -x.sum()
+            return loss + norms[1](x).mean()
+
+        run, x = compile(function), torch.arange(12.0).view(4, 3)
+        results = [run(x, torch.full((4,), label)).detach() for label in (0, 0, 0, 7, 0)]
+        return results, log, seen, [norm.state_dict() for norm in norms]
+
+    assert_close(history(fatwood.compile), history(lambda function: function))
+    is_refused = any("could not be undone" in reason for reason in fatwood.stats().uncompiled)
+    assert is_refused == (kind in ("count", "large"))
+    assert fatwood.stats().runs >= 3

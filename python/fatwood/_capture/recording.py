@@ -32,6 +32,7 @@ from fatwood._capture.record.symbols import History, Symbols
 from fatwood._capture.record.trace import Trace
 from fatwood._capture.refusal import Refusal, UnreplayableError
 from fatwood._capture.replay.edits import Edits, edited
+from fatwood._capture.replay import undo
 from fatwood._capture.replay.replay import Replay
 from fatwood._capture.watch import logs
 from fatwood._capture.watch.changes import Change, find_changes
@@ -177,6 +178,14 @@ class Recording:
         for node in counts and counts - logs.find(self._state, itertools.count):
             raise UnreplayableError(f"uses {node.path} in another way than `next(name)`")
         appends = logs.changes(logs.appended_to(self._state))
+        written = [node.value for node, value in tape.inputs.items() if value in tape.written]
+        takes_count = bool(counts) and tape.has_effects
+        is_final = takes_count or not (step.is_under_way or undo.can_copy(written))
+        is_lost = bool(appends or (takes_count and (written or changes)))
+        if is_final and is_lost and not any(x.is_cuda for x in written) and undo.may_raise(tape):
+            raise UnreplayableError(
+                "takes a count or appends to a list, and could not be undone after a bad index"
+            )
         if altered := self._inputs.altered():
             raise UnreplayableError(
                 f"changes what {altered.path} is, and not only its values", is_transient=True

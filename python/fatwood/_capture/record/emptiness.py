@@ -60,6 +60,10 @@ def needing_two(tape: Tape, counts: set[Any]) -> set[Any]:
     return found & counts
 
 
+def is_indexing(value: Value) -> bool:
+    return _name_of(value).startswith(INDEXING)
+
+
 def indexings(tape: Tape, counts: set[Any]) -> Iterator[tuple[Any, Any]]:
     """Pairs of sizes, of which the first must not exceed the second for an index to stay within its tensor.
 
@@ -67,8 +71,9 @@ def indexings(tape: Tape, counts: set[Any]) -> Iterator[tuple[Any, Any]]:
     taken it for granted that a count is no less than the other sizes of a gather's index, if they are small.
     """
     for value in tape.graph.nodes if counts else ():
-        if not (name := _name_of(value)).startswith(INDEXING):
+        if not is_indexing(value):
             continue
+        name = _name_of(value)
         given: Any = value.args
         indices = _argument(value, "indices")
         if name.startswith("nll_loss"):
@@ -139,7 +144,8 @@ def _allows_any(tape: Tape, value: Value, counts: set[Any]) -> bool:
     ):  # Of nothing, that may be ambiguous.
         return not any(counted(size.meta["val"]) for size in flatten(given[1:]) if isinstance(size, Value))
     if name == "clone" and value.kwargs.get("memory_format") is torch.contiguous_format:
-        return tape.written.isdisjoint([value, tape.root_of(given[0])])  # One row would not have been copied.
+        # One row would not have been copied, which only a backward pass cannot tell.
+        return _pytorch.is_backward(value) and tape.written.isdisjoint([value, tape.root_of(given[0])])
     if name == "expand" and tape.root_of(value) in tape.written:  # Eager raises if the rows overlap.
         return False
     if name == "squeeze":

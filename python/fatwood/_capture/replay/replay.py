@@ -19,7 +19,7 @@ from fatwood._capture.record.checks import running
 from fatwood._capture.record.overlaps import Layout
 from fatwood._capture.record.trace import Trace
 from fatwood._capture.refusal import Miss
-from fatwood._capture.replay import heap
+from fatwood._capture.replay import heap, undo
 from fatwood._capture.replay.edits import Edits
 from fatwood._capture.replay.faults import Fault
 from fatwood._capture.watch.late_reads import Places, Snapshot
@@ -110,6 +110,8 @@ class Replay:
         self._faults: Any = () if tape.has_effects or any(map(tape.is_input, tape.written)) else faults
         if step and not tape.has_effects:  # Its plan meets these before it writes anything.
             self._faults = (*eager.SHORTAGES, faults if uses_cuda else IndexError)
+        is_undone = not (self._faults or uses_cuda or tape.has_effects) and undo.may_raise(tape)
+        self._undone = self.written if is_undone else []
         tape.finish(layout.values, [*trace.results.outputs, *(gradients.values if gradients else ())])
         guards.registers = {}
 
@@ -267,6 +269,7 @@ class Replay:
         program = self.compiled.forward
         generators = [*self.generators, *others] if others else self.generators
         states = [generator.get_state() for generator in generators] if generators else ()
+        copies = undo.copies_of([given[n] for n in self._undone]) if self._undone else []
         try:
             if self.compiled.guards:
                 running.symbols = symbols
@@ -277,8 +280,10 @@ class Replay:
             else:
                 outputs = program(inputs)
         except BaseException as error:
-            if isinstance(error, VerificationError) or not isinstance(error, (Miss, self._faults)):
+            faults = Exception if copies else self._faults
+            if isinstance(error, VerificationError) or not isinstance(error, (Miss, faults)):
                 raise
+            undo.put_back(copies)
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
             raise (Miss() if isinstance(error, Miss) else Fault(error)) from None
