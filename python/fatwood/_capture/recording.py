@@ -31,8 +31,8 @@ from fatwood._capture.record.results import Results
 from fatwood._capture.record.symbols import History, Symbols
 from fatwood._capture.record.trace import Trace
 from fatwood._capture.refusal import Refusal, UnreplayableError
-from fatwood._capture.replay.edits import Edits, edited
 from fatwood._capture.replay import undo
+from fatwood._capture.replay.edits import Edits, edited
 from fatwood._capture.replay.replay import Replay
 from fatwood._capture.watch import logs
 from fatwood._capture.watch.changes import Change, find_changes
