@@ -13,6 +13,11 @@ typedef struct {
     fw_dtype whole_linspace_type; // In which `linspace` works out a result of integers.
     bool repacks_4_bit_weights;   // bitsandbytes may have interleaved them.
 
+    bool passes_scalars; // A tensor with no dimensions that lies here is a number to any device's kernels.
+
+    // Beside a half type, such a scale keeps its precision as the first factor too.
+    bool widens_either_factor;
+
     // The gradient of nearest resizing picks its pixels by a formula of its own, and not as the transpose.
     bool has_own_nearest_gradient;
 

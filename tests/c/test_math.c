@@ -14,6 +14,13 @@
 
 enum { CHUNK = 1 << 12, STEP = 1009, RANDOM_CHUNKS = 8 };
 
+// MinGW's functions of long doubles reduce an angle with the x87's short pi, and cancel digits near 1.
+#ifdef __MINGW32__
+#define HAS_WIDER_REFERENCE false
+#else
+#define HAS_WIDER_REFERENCE (LDBL_MANT_DIG > DBL_MANT_DIG)
+#endif
+
 // The bounds are in units of the last place, for f32 and for f64. docs/cpu.md lists them.
 typedef struct {
     fw_op op;
@@ -86,9 +93,10 @@ static double error_of_chunk(const bench *b, const function *f) {
     for (int n = 0; n < CHUNK; n++) {
         fw_scalar x[] = {fw_scalar_load(b->dtype, b->operands[0], n),
                          fw_scalar_load(b->dtype, b->operands[1], n)};
-        long double exact = b->dtype == FW_F32 ? fw_scalar_apply(f->op, FW_F64, FW_F64, x).real
-                            : f->unary         ? f->unary(x[0].real)
-                                               : f->binary(x[0].real, x[1].real);
+        long double exact = b->dtype == FW_F32 || !HAS_WIDER_REFERENCE
+                                ? fw_scalar_apply(f->op, FW_F64, FW_F64, x).real
+                            : f->unary ? f->unary(x[0].real)
+                                       : f->binary(x[0].real, x[1].real);
         worst = fmax(worst, error_of(b->dtype, fw_scalar_load(b->dtype, b->result, n).real, exact));
     }
     return worst;
@@ -167,8 +175,8 @@ static double worst_error(const bench *b, const function *f) {
 }
 
 TEST(each_function_is_within_its_bound) {
-    // Where a long double is no wider than a double, the reference may be as wrong as the C library is.
-    const double slack = LDBL_MANT_DIG > DBL_MANT_DIG ? 0 : 4;
+    // With no wider type, the reference may be as wrong as the C library is.
+    const double slack = HAS_WIDER_REFERENCE ? 0 : 4;
     fw_target *cpu = fw_cpu_target_new(&(fw_error){0});
     CHECK(cpu);
     bool is_within = true;

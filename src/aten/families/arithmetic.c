@@ -18,18 +18,18 @@ static fw_value lower_binary(fw_lowering *l) {
 // Eager takes a scale with no dimensions from the CPU as it takes a number: not rounded to a half type.
 static fw_value scale_operand(fw_lowering *l, uint32_t position) {
     const fw_meta *meta = fw_arg_at(l, position)->kind == FW_ARG_TENSOR ? fw_arg_meta(l, position) : NULL;
-    bool is_like_a_number =
-        meta && !meta->sizes.rank && meta->device == FW_CPU && meta->dtype != l->out->dtype;
+    bool is_like_a_number = meta && !meta->sizes.rank && fw_eager_on(meta->device)->passes_scalars &&
+                            meta->dtype != l->out->dtype;
     return is_like_a_number && fw_is_half(l->out->dtype) ? fw_arg_as(l, position, FW_F32)
                                                          : number_operand(l, position);
 }
 
-// The CPU's kernel does that only for the second factor.
 static fw_value lower_product(fw_lowering *l) {
     if (!fw_is_half(l->out->dtype)) {
         return lower_binary(l);
     }
-    return multiply(l, l->device == FW_CPU ? operand(l, 0) : scale_operand(l, 0), scale_operand(l, 1));
+    return multiply(l, l->eager->widens_either_factor ? scale_operand(l, 0) : operand(l, 0),
+                    scale_operand(l, 1));
 }
 
 // With `out=`, whose type need not be the one that eager computes in.

@@ -32,7 +32,7 @@ def can_copy(tensors: list[torch.Tensor]) -> bool:
 def copies_of(tensors: list[torch.Tensor]) -> Copies:
     """Empty if they cannot be made."""
     storages = [x.untyped_storage() for x in tensors] if can_copy(tensors) else []
-    return [(storage, storage.clone()) for storage in storages]  # type: ignore[no-untyped-call]
+    return [(storage, storage.clone()) for storage in storages]
 
 
 def put_back(copies: Copies) -> None:
