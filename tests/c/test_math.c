@@ -14,12 +14,14 @@
 
 enum { CHUNK = 1 << 12, STEP = 1009, RANDOM_CHUNKS = 8 };
 
-// MinGW's functions of long doubles reduce an angle with the x87's short pi, and cancel digits near 1.
-#ifdef __MINGW32__
-#define HAS_WIDER_REFERENCE false
+static bool has_wider_reference(fw_op op) {
+#ifdef __MINGW32__ // Its long doubles reduce an angle with the x87's short pi, and cancel digits near 1.
+    return op != FW_OP_SIN && op != FW_OP_COS && op != FW_OP_TAN && op != FW_OP_ACOS && op != FW_OP_ACOSH;
 #else
-#define HAS_WIDER_REFERENCE (LDBL_MANT_DIG > DBL_MANT_DIG)
+    (void)op;
+    return LDBL_MANT_DIG > DBL_MANT_DIG;
 #endif
+}
 
 // The bounds are in units of the last place, for f32 and for f64. docs/cpu.md lists them.
 typedef struct {
@@ -93,7 +95,7 @@ static double error_of_chunk(const bench *b, const function *f) {
     for (int n = 0; n < CHUNK; n++) {
         fw_scalar x[] = {fw_scalar_load(b->dtype, b->operands[0], n),
                          fw_scalar_load(b->dtype, b->operands[1], n)};
-        long double exact = b->dtype == FW_F32 || !HAS_WIDER_REFERENCE
+        long double exact = b->dtype == FW_F32 || !has_wider_reference(f->op)
                                 ? fw_scalar_apply(f->op, FW_F64, FW_F64, x).real
                             : f->unary ? f->unary(x[0].real)
                                        : f->binary(x[0].real, x[1].real);
@@ -175,12 +177,11 @@ static double worst_error(const bench *b, const function *f) {
 }
 
 TEST(each_function_is_within_its_bound) {
-    // With no wider type, the reference may be as wrong as the C library is.
-    const double slack = HAS_WIDER_REFERENCE ? 0 : 4;
     fw_target *cpu = fw_cpu_target_new(&(fw_error){0});
     CHECK(cpu);
     bool is_within = true;
     for (const function *f = functions; f < functions + FW_COUNT(functions); f++) {
+        double slack = has_wider_reference(f->op) ? 0 : 4; // Or it may be as wrong as the C library is.
         for (int is_double = 0; is_double < 2; is_double++) {
             bench b = prepare(context, cpu, f->op, is_double ? FW_F64 : FW_F32);
             double worst = worst_error(&b, f);
