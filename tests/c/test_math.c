@@ -16,7 +16,8 @@ enum { CHUNK = 1 << 12, STEP = 1009, RANDOM_CHUNKS = 8 };
 
 static bool has_wider_reference(fw_op op) {
 #ifdef __MINGW32__ // Its long doubles reduce an angle with the x87's short pi, and cancel digits near 1.
-    return op != FW_OP_SIN && op != FW_OP_COS && op != FW_OP_TAN && op != FW_OP_ACOS && op != FW_OP_ACOSH;
+    return op != FW_OP_SIN && op != FW_OP_COS && op != FW_OP_TAN && op != FW_OP_ASIN && op != FW_OP_ACOS &&
+           op != FW_OP_ACOSH;
 #else
     (void)op;
     return LDBL_MANT_DIG > DBL_MANT_DIG;
