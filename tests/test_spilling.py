@@ -177,3 +177,17 @@ def test_training_starts_in_memory_that_is_too_little_for_eager(is_whole):
         actual = program(fatwood.compile)
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-5)
     assert fatwood.stats().runs >= 3 and not fatwood.stats().uncompiled
+
+
+def test_the_first_call_of_a_step_that_takes_no_tensors_has_its_model_recorded():
+    """Only a recording can move tensors to the host."""
+    model, x = torch.nn.Linear(4, 4), torch.ones(2, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    @fatwood.compile
+    def step():
+        model(x).sum().backward()
+        optimizer.step()
+
+    step()
+    assert fatwood.stats().recordings >= 1

@@ -32,7 +32,6 @@ from fatwood._capture.replay import faults
 from fatwood._capture.replay.replay import Replay
 from fatwood._capture.scope import thread
 from fatwood._capture.updates import Updates
-from fatwood._capture.watch.bytecode import reads_of
 from fatwood._capture.watch.kinds import Kind, structure_of
 from fatwood._capture.watch.monitor import call_for_the_user, can_watch
 from fatwood._diagnostics import journal, uncompiled
@@ -126,7 +125,6 @@ class Cache:
         self._replays: list[Replay] = []
         self._recordings = 0
         self._takes_steps = False  # Whether a call has been seen to be a training step.
-        self._is_new = True  # Until a call that takes no tensors has had the chance to show that.
         self._calls_no_module = (
             False  # Whether such a call has shown that, so that only a recording can help.
         )
@@ -317,11 +315,6 @@ class Cache:
         if not (is_a_step or _holds_tensor((args, kwargs), SEARCH_DEPTH)):
             if self._calls_no_module and not self._refusals and self._recordings < MOST_RECORDINGS:
                 return None
-            is_first, self._is_new = self._is_new, False
-            # The next call of a step will be recorded whole, so recordings of its modules would be in vain.
-            if is_first and _seems_a_step(function):
-                _count_in_parts(function, "is the first call of a training step")
-                return PythonMode.PLAIN
             return PythonMode.WITHOUT_TENSORS
         kind = _kind_of(call)
         if kind in self._distributed or distributed.spans_collectives(getattr(function, "__self__", None)):
@@ -387,10 +380,10 @@ class Cache:
         is_plain, before = mode is PythonMode.PLAIN, thread.optimizer_steps
         is_inside = thread.group is self._group and self._group.is_offloading  # Entering costs a small layer.
         with contextlib.ExitStack() as stack:
-            if not is_inside and (not is_plain or _seems_a_step(function)):  # It also counts optimizer steps.
-                stack.enter_context(scope.compiling_modules(self._group))
             if is_plain:
                 stack.enter_context(scope.inlining(None))
+            elif not is_inside:
+                stack.enter_context(scope.compiling_modules(self._group))
             result = function(*args, **kwargs)
         self._takes_steps |= 0 < thread.optimizer_steps - before <= MOST_OPTIMIZER_STEPS
         return result
@@ -482,14 +475,6 @@ def _is_of_an_optimizer(function: Function) -> bool:
     is_step = getattr(function, "__name__", None) == "step"
     is_bound = isinstance(getattr(function, "__self__", None), torch.optim.Optimizer)
     return is_step and (is_bound or hasattr(function, eager.SCHEDULED_STEP))
-
-
-def _seems_a_step(function: Function) -> bool:
-    """Whether its own code has a backward pass and a step, and no loop."""
-    code = getattr(_defining_function(function), "__code__", None)
-    if type(code) is not types.CodeType or not {"backward", "step"}.issubset(code.co_names):
-        return False
-    return not reads_of(code).has_loop
 
 
 def _name(function: Function) -> str:

@@ -11,8 +11,6 @@ A chain proves that the modules along it are used for nothing else, so the rest 
 
 import dis
 import functools
-import itertools
-import sys
 import types
 import weakref
 from collections.abc import Sequence
@@ -27,7 +25,6 @@ ATTRIBUTE_LOADS = frozenset(["LOAD_ATTR", "LOAD_METHOD"])
 ATTRIBUTE_STORES = frozenset(["STORE_ATTR", "DELETE_ATTR"])
 WHOLE_LOADS = frozenset(["LOAD_ATTR", "LOAD_DEREF", "LOAD_GLOBAL"])
 READERS_OF_VARIABLES = frozenset(["_getframe", "currentframe", "eval", "locals", "vars"])
-JUMPS = frozenset([*dis.hasjrel, *dis.hasjabs])
 NAMED = frozenset(dis.hasname)
 LOCAL = frozenset([*dis.haslocal, *dis.hasfree])
 
@@ -54,7 +51,6 @@ class Reads:
     globals: set[Chain] = field(default_factory=set)
     imports: set[tuple[int, Chain]] = field(default_factory=set)  # A level, and a chain from a module's name.
     stores: set[str] = field(default_factory=set)  # The attributes and globals that it sets or deletes.
-    has_loop: bool = False
     opens_dicts: bool = False  # Whether it gets hold of the whole dict of an object's attributes.
 
     # For logs.py: the names on whose values it calls `append` or `next`, and those with which it does
@@ -89,7 +85,7 @@ def reads_of(code: types.CodeType) -> Reads:
 
 def _scan(code: types.CodeType) -> Reads:
     steps = [step for step in dis.get_instructions(code) if step.opname not in PADDING]
-    reads = Reads(has_loop=_has_loop(steps))
+    reads = Reads()
     for n, step in enumerate(steps):
         if step.opcode in NAMED or step.opcode in LOCAL:
             _note_use(reads, steps, n)
@@ -112,13 +108,6 @@ def _scan(code: types.CodeType) -> Reads:
     if not READERS_OF_VARIABLES.isdisjoint(code.co_names):
         reads.uses_of_variables.update(code.co_freevars)
     return reads
-
-
-def _has_loop(steps: Instructions) -> bool:
-    """From Python 3.12 on, the handlers of exceptions come last, and jump back."""
-    are_last = sys.version_info >= (3, 12)
-    usual = itertools.takewhile(lambda step: not are_last or step.opname != "PUSH_EXC_INFO", steps)
-    return any(step.opcode in JUMPS and step.argval <= step.offset for step in usual)
 
 
 def _note_use(reads: Reads, steps: Instructions, n: int) -> None:
