@@ -93,7 +93,6 @@ REMEDIES: dict[Kind, dict[str, str | Edit]] = {
     Kind.PARTS: {
         r"^it takes no tensors": f"{MODULES_DO_IT} pass its tensors as arguments.",
         r"^it is a method": f"{MODULES_DO_IT} compile the bound method.",
-        r"^it is the first call": "Nothing: the next call is recorded.",
         r"^it calls modules whose hooks": "Nothing. More fuses if blocks are offloaded, and not layers.",
         r"": "Nothing: each module that it calls is compiled.",
     },
