@@ -8,6 +8,7 @@ import os
 import sys
 import types
 import zlib
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -272,8 +273,7 @@ def test_a_file_can_name_no_function_to_call():
         formulas.to_function(("Name", ("id", "__import__"), ("ctx", ("Load",))), {})
 
 
-@on_each_device
-def test_a_chat_starts_again_with_no_recording(device):
+def chat_twice(device):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 64}
     counts = []
@@ -288,6 +288,14 @@ def test_a_chat_starts_again_with_no_recording(device):
                 assert_close(generate(prompt), model.generate(prompt, **generate.keywords))
         counts.append(fatwood.stats().restored_recordings)
     assert (counts[0], fatwood.stats().recordings, fatwood.stats().loop_runs > 0) == (0, 0, True)
+
+
+@on_each_device
+def test_a_chat_starts_again_with_no_recording(device, tmp_path):
+    """In a process of its own, since what other tests leave in transformers decides what can be kept."""
+    program = f"import test_kept_recordings as t; t.chat_twice({device!r})"
+    done = run_python("-c", program, cwd=Path(__file__).parent, FATWOOD_CACHE_DIR=str(tmp_path))
+    assert done.returncode == 0, done.stderr
 
 
 def test_another_process_with_other_hashes_uses_it(tmp_path):

@@ -169,7 +169,7 @@ def test_a_run_writes_to_the_saved_tensors_that_are_ready_if_they_fit(monkeypatc
         return program._run(inputs, 0, None, allocate, max(program.first_saved, 0), ready.copy())[0]
 
     monkeypatch.setattr(Program, "_launch", launch)
-    weight, counts = sample(8, 8), []
+    weight, counts = (sample(8, 8) / 3).detach().requires_grad_(), []  # Sums then stay near 1.
 
     def function(x):
         return ((x @ weight).sin() @ weight).sin()

@@ -236,15 +236,15 @@ static void offer(fw_lowering *l) {
 // Spreading real numbers out into pairs takes a gather.
 static void offer_conversion(fw_lowering *l) {
     fw_offer_guarded(l);
-    l->choice.slow_elements = fw_arg_meta(l, 0)->is_complex ? FW_ZERO : fw_dims_product(l->algebra, l->out->sizes);
+    l->choice.slow_elements =
+        fw_arg_meta(l, 0)->is_complex ? FW_ZERO : fw_dims_product(l->algebra, l->out->sizes);
 }
 
 #define OF(name) "complex:" name " "
 #define WITH_ANY(name) OF(name ".Tensor") OF(name ".Scalar")
 
 const fw_rule fw_complex_rules[] = {
-    {OF("clone.default") OF("lift_fresh_copy.default") OF("scalar_tensor.default"),
-     lower_copy, 0, NULL},
+    {OF("clone.default") OF("lift_fresh_copy.default") OF("scalar_tensor.default"), lower_copy, 0, NULL},
     {OF("_to_copy.default"), lower_copy, 0, offer_conversion},
     {OF("copy.default") OF("full.default") WITH_ANY("fill"), lower_copy, 1, NULL},
     {OF("zeros.default") OF("zeros_like.default") OF("new_zeros.default") OF("zero.default")
