@@ -293,7 +293,7 @@ def chat_twice(device):
 @on_each_device
 def test_a_chat_starts_again_with_no_recording(device, tmp_path):
     """In a process of its own, since what other tests leave in transformers decides what can be kept."""
-    program = f"import test_kept_recordings as t; t.chat_twice({device!r})"
+    program = f"import test_kept_recordings as t; t.store.FEWEST_NODES = 0; t.chat_twice({device!r})"
     done = run_python("-c", program, cwd=Path(__file__).parent, FATWOOD_CACHE_DIR=str(tmp_path))
     assert done.returncode == 0, done.stderr
 
