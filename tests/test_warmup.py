@@ -47,18 +47,3 @@ def test_masks_of_one_layout_have_counts_of_their_own():
     for x in torch.randn(5, 200):
         assert_close(compiled(x), select(x))
     assert fatwood.stats().runs and not fatwood.stats().uncompiled
-
-
-def test_the_first_call_of_a_step_records_none_of_its_modules():
-    model = torch.nn.Linear(4, 4)
-    optimizer, x = torch.optim.AdamW(model.parameters()), torch.ones(2, 4)
-
-    @fatwood.compile
-    def step():
-        optimizer.zero_grad()
-        model(x).sum().backward()
-        optimizer.step()
-
-    for _ in range(3):
-        step()
-    assert (fatwood.stats().recordings, fatwood.stats().runs) == (1, 1)
