@@ -126,6 +126,9 @@ if(FATWOOD_TESTS)
     set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
   endforeach()
 
+  add_executable(bench_microkernels EXCLUDE_FROM_ALL bench/microkernels.c)
+  target_link_libraries(bench_microkernels PRIVATE fatwood_core)
+
   # Once a program has loaded it, it answers to the name of CUDA's driver.
   add_library(mock_driver SHARED tests/c/mock/driver.c tests/c/mock/libraries.c)
   target_link_libraries(mock_driver PRIVATE fatwood_core)

@@ -116,6 +116,10 @@ bench-attention: install-bench
 bench-matmul: install-bench
 	$(BIN)/python bench/matmul.py
 
+bench-microkernels: install-test
+	$(BIN)/cmake --build build/release --target bench_microkernels
+	build/release/bench_microkernels
+
 bench-formats: install-bench
 	$(BIN)/python bench/formats.py --device $(DEVICE)
 

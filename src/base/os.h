@@ -47,8 +47,18 @@ bool fw_random_bytes(void *bytes, size_t count);
 // The CPUs that the process may run on, or fewer if it has a quota of time, as in a container.
 int fw_usable_cpus(void);
 
-// Whether an Arm processor multiplies bfloat16. Unlike on x86-64, only the system may ask it.
-bool fw_arm_has_bf16(void);
+// The bytes of the first two levels of data cache that one core has to itself, or 0 where that is unknown.
+typedef struct {
+    int64_t first, second;
+} fw_caches;
+
+typedef struct {
+    bool dot, bf16;
+} fw_arm_extensions;
+
+// Unlike on x86-64, only the system may ask an Arm processor about itself.
+fw_arm_extensions fw_find_arm_extensions(void);
+fw_caches fw_find_arm_caches(void);
 
 // Copies a variable of the environment that holds a path. False if it is unset or empty. It leaves `path`
 // empty if it does not fit.

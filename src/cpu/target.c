@@ -16,7 +16,7 @@ enum { CODE_ALIGNMENT = 64 };
 
 typedef struct {
     fw_target target;
-    const fw_instruction_set *set;
+    fw_instruction_set set;
 } cpu_target;
 
 typedef struct {
@@ -41,7 +41,7 @@ static void *load(fw_target *target, fw_context *context, fw_workload *workload)
     uint32_t count = workload->kernels.count;
     cpu_code *code = FW_NEW(context, cpu_code, 1);
     *code = (cpu_code){(cpu_target *)target, FW_NEW(context, fw_cpu_kernel, count), workload->routines.at};
-    const fw_isa *isa = code->cpu->set->isa;
+    const fw_isa *isa = code->cpu->set.isa;
     if (count == 0) {
         return code;
     }
@@ -148,7 +148,7 @@ static bool perform(void *code, const fw_routine_launch *launch, fw_queue *queue
                         &loaded->routines[launch->routine]};
     fw_tile_hook hook = {run_tile, &tiles, run_inlined};
     bool is_done =
-        fw_cpu_perform(loaded->cpu->set->simd, tiles.routine, arrays, epilogue ? &hook : NULL, queue);
+        fw_cpu_perform(&loaded->cpu->set.simd, tiles.routine, arrays, epilogue ? &hook : NULL, queue);
     queue->faults |= tiles.work.faults;
     return is_done;
 }
@@ -158,8 +158,8 @@ static void destroy(fw_target *target) {
 }
 
 fw_target *fw_cpu_target_new(fw_error *error) {
-    const fw_instruction_set *set = fw_choose_instruction_set();
-    if (!set) {
+    fw_instruction_set set;
+    if (!fw_choose_instruction_set(&set)) {
         fw_error_set(error, FW_ERROR_UNAVAILABLE,
                      "FATWOOD_CPU_ISA names no instruction set of this architecture");
         return NULL;
@@ -173,7 +173,7 @@ fw_target *fw_cpu_target_new(fw_error *error) {
         .target = {.traits = {.parallel_rows = 16,
                               .parallel_elements = 1 << 17,
                               .parallel_products = 1 << 16,
-                              .lanes = set->isa ? set->isa->vector_bytes / 4 : 1,
+                              .lanes = set.isa ? set.isa->vector_bytes / 4 : 1,
                               .wastes_lanes = true,
                               .kept_row_limit = 4096,
                               .inlines_parts = true,

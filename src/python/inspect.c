@@ -41,17 +41,18 @@ PyObject *fw_describe(PyObject *module, PyObject *args) {
 PyObject *fw_instruction_set_name(PyObject *module, PyObject *unused) {
     (void)module;
     (void)unused;
-    const fw_instruction_set *set = fw_choose_instruction_set();
-    return Py_BuildValue("z", set ? set->name : NULL);
+    fw_instruction_set set;
+    return Py_BuildValue("z", fw_choose_instruction_set(&set) ? set.name : NULL);
 }
 
 PyObject *fw_multiply_rate(PyObject *module, PyObject *unused) {
     (void)module;
     (void)unused;
-    const fw_instruction_set *set = fw_choose_instruction_set();
+    fw_instruction_set set;
+    bool has_set = fw_choose_instruction_set(&set);
     PyThreadState *thread = PyEval_SaveThread();
     double start = fw_seconds();
-    double rate = set ? set->simd->multiply_idly() : 0;
+    double rate = has_set ? set.simd.multiply_idly() : 0;
     rate /= fw_seconds() - start;
     PyEval_RestoreThread(thread);
     return PyFloat_FromDouble(rate);

@@ -91,9 +91,18 @@ int fw_usable_cpus(void) {
     return fw_usable_cpus_under("");
 }
 
-bool fw_arm_has_bf16(void) {
-    enum { BF16 = 1 << 14 };
-    return getauxval(AT_HWCAP2) & BF16;
+fw_arm_extensions fw_find_arm_extensions(void) {
+    enum { DOT = 1 << 20, BF16 = 1 << 14 };
+    return (fw_arm_extensions){getauxval(AT_HWCAP) & DOT, getauxval(AT_HWCAP2) & BF16};
+}
+
+// The first core's, which Linux lists in KiB as data, instructions and the second level.
+fw_caches fw_find_arm_caches(void) {
+    long long first[2];
+    long long second[2];
+    read_numbers("/sys/devices/system/cpu/cpu0/cache", "index0/size", first);
+    read_numbers("/sys/devices/system/cpu/cpu0/cache", "index2/size", second);
+    return (fw_caches){first[0] * 1024, second[0] * 1024};
 }
 
 void fw_advise_huge_pages(void *start, size_t bytes) {

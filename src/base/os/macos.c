@@ -22,8 +22,16 @@ int fw_usable_cpus(void) {
     return count ? count : 1;
 }
 
-bool fw_arm_has_bf16(void) {
-    return system_number("hw.optional.arm.FEAT_BF16");
+fw_arm_extensions fw_find_arm_extensions(void) {
+    return (fw_arm_extensions){system_number("hw.optional.arm.FEAT_DotProd"),
+                               system_number("hw.optional.arm.FEAT_BF16")};
+}
+
+// Of the fast cores, a few of which share each second level.
+fw_caches fw_find_arm_caches(void) {
+    int sharing = system_number("hw.perflevel0.cpusperl2");
+    return (fw_caches){system_number("hw.perflevel0.l1dcachesize"),
+                       sharing ? system_number("hw.perflevel0.l2cachesize") / sharing : 0};
 }
 
 void fw_advise_huge_pages(void *start, size_t bytes) {

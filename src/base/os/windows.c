@@ -99,8 +99,13 @@ int fw_usable_cpus(void) {
     return max(count, 1);
 }
 
-bool fw_arm_has_bf16(void) {
-    return false;
+// Fatwood is built only for x86-64 here.
+fw_arm_extensions fw_find_arm_extensions(void) {
+    return (fw_arm_extensions){0};
+}
+
+fw_caches fw_find_arm_caches(void) {
+    return (fw_caches){0};
 }
 
 bool fw_path_variable(const char *name, char *path, size_t bytes) {

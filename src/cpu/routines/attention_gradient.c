@@ -37,7 +37,7 @@ static void multiply(const attention *t, fw_product whole, fw_packing *packing) 
         fw_product part = whole;
         part.rows = FW_MIN(FW_BLOCK_ROWS, whole.rows - row);
         part.a.data = (const float *)whole.a.data + row * whole.a.row_stride;
-        part.out += row * whole.out_stride;
+        part.out = (float *)whole.out + row * whole.out_stride;
         part.initial = whole.initial ? part.out : NULL;
         fw_multiply_block(t->simd, &part, packing);
     }

@@ -233,7 +233,8 @@ static bool perform(const fw_simd *simd, const fw_routine *routine, const fw_arr
     if (fw_suits_winograd(&c)) {
         return fw_convolve_by_winograd(&c, workers, queue);
     }
-    c.blocks = fw_cut_blocks(groups, c.pixels, c.filters, FW_BLOCK_COLUMNS, FW_MAX_TILE_COLUMNS, workers);
+    c.blocks =
+        fw_cut_blocks(&simd->tilings[FW_F32], groups, c.pixels, c.filters, FW_MAX_TILE_COLUMNS, workers);
     c.memories = queue->scratch(queue, (size_t)workers * sizeof(worker_memory));
     if (c.memories) {
         fw_parallel_for_some(queue->pool, workers, groups * c.blocks.row_count * c.blocks.column_count,

@@ -18,6 +18,7 @@ typedef struct {
     const fw_codes *codes; // If set, it stands for `b`.
     uint32_t flags;
     worker_memory *memories;
+    fw_tiling tiling;
     fw_blocks blocks;
 } matmul;
 
@@ -83,6 +84,7 @@ static void run_block(void *state, int64_t task, int worker) {
     fw_product product = {
         .a = matrix_at(m->a, at.batch, at.row, 0),
         .b = right_operand(m, at.batch, at.column),
+        .tiling = &m->tiling,
         .rows = FW_MIN(m->blocks.rows, sizes[1] - at.row),
         .depth = m->a->sizes[2],
         .columns = FW_MIN(m->blocks.columns, sizes[2] - at.column),
@@ -121,16 +123,16 @@ static int64_t choose_block_columns(int64_t columns, int64_t widest, int64_t uni
     return best;
 }
 
-fw_blocks fw_cut_blocks(int64_t batch, int64_t rows, int64_t columns, int64_t widest, int64_t unit,
+fw_blocks fw_cut_blocks(const fw_tiling *tiling, int64_t batch, int64_t rows, int64_t columns, int64_t unit,
                         int workers) {
-    enum { FEWEST_ROWS = 2 * FW_TILE_ROWS };
+    int64_t tile = tiling->kernel->rows;
     // Many workers, or few columns, need shorter blocks for each to have one.
     int64_t wanted = fw_ceil_div(workers, batch * fw_ceil_div(columns, FW_MAX_TILE_COLUMNS));
-    int64_t most = rows < 2 * FEWEST_ROWS ? 1 : fw_ceil_div(rows, FEWEST_ROWS);
-    int64_t count = FW_MAX(fw_ceil_div(rows, FW_BLOCK_ROWS), FW_MIN(wanted, most));
-    fw_blocks blocks = {.rows = fw_ceil_div(fw_ceil_div(rows, count), FW_TILE_ROWS) * FW_TILE_ROWS};
+    int64_t most = rows < 4 * tile ? 1 : fw_ceil_div(rows, 2 * tile);
+    int64_t count = FW_MAX(fw_ceil_div(rows, tiling->rows), FW_MIN(wanted, most));
+    fw_blocks blocks = {.rows = fw_ceil_div(fw_ceil_div(rows, count), tile) * tile};
     blocks.row_count = fw_ceil_div(rows, blocks.rows);
-    blocks.columns = choose_block_columns(columns, widest, unit, batch * blocks.row_count, workers);
+    blocks.columns = choose_block_columns(columns, tiling->columns, unit, batch * blocks.row_count, workers);
     blocks.column_count = fw_ceil_div(columns, blocks.columns);
     blocks.is_tall = rows > columns;
     return blocks;
@@ -164,8 +166,11 @@ bool fw_cpu_multiply(const fw_simd *simd, const fw_routine *routine, const fw_ar
         return false;
     }
     bool is_streamed = sizes[1] <= FW_THIN_ROWS && !codes && !(routine->flags & FW_PACKED_WEIGHTS);
-    m.blocks = fw_cut_blocks(sizes[0], sizes[1], sizes[2],
-                             is_streamed || sizes[1] == 1 ? STREAMED_COLUMNS : FW_BLOCK_COLUMNS,
+    m.tiling = simd->tilings[FW_F32];
+    if (is_streamed || sizes[1] == 1) {
+        m.tiling.columns = STREAMED_COLUMNS;
+    }
+    m.blocks = fw_cut_blocks(&m.tiling, sizes[0], sizes[1], sizes[2],
                              is_streamed ? STREAMED_UNIT : FW_MAX_TILE_COLUMNS, workers);
     fw_parallel_for_some(queue->pool, workers, sizes[0] * m.blocks.row_count * m.blocks.column_count,
                          run_block, &m);

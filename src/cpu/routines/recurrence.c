@@ -23,8 +23,8 @@ bool fw_begin_recurrence(fw_recurrence *loop, int64_t steps, int64_t spare, fw_q
     int64_t packed_floats = packs ? loop->matrix_count * size : 0;
     loop->workers =
         fw_workers_for(queue, (double)FW_MAX(loop->batch, 2) * (double)(loop->matrix_count * size));
-    loop->blocks =
-        fw_cut_blocks(1, loop->batch, loop->units, FW_BLOCK_COLUMNS, FW_MAX_TILE_COLUMNS, loop->workers);
+    loop->blocks = fw_cut_blocks(&loop->simd->tilings[FW_F32], 1, loop->batch, loop->units,
+                                 FW_MAX_TILE_COLUMNS, loop->workers);
     loop->packings = queue->scratch(queue, (size_t)loop->workers * sizeof(fw_packing) +
                                                (size_t)(packed_floats + spare) * sizeof(float));
     if (!loop->packings) {

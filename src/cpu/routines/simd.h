@@ -2,27 +2,8 @@
 #ifndef FW_CPU_ROUTINES_SIMD_H
 #define FW_CPU_ROUTINES_SIMD_H
 
-#include "cpu/routines/routines.h"
+#include "cpu/routines/microkernels.h"
 #include "graph/routines/quantized.h"
-
-enum {
-    FW_TILE_ROWS = 6,
-    FW_MAX_TILE_COLUMNS = 64,
-    FW_PANEL_DEPTH = 384,
-    FW_BLOCK_ROWS = 192,
-    FW_BLOCK_COLUMNS = 384
-};
-
-// Up to FW_TILE_ROWS rows of `a` times a packed panel. The product is added to `initial`, which may be NULL.
-typedef struct {
-    const float *a, *panel, *initial;
-    float *out;
-    int64_t rows, depth, a_stride, initial_stride, out_stride;
-
-    // Memory to fetch meanwhile, a line at a time: the next panel's, in `fetch_runs` runs.
-    const char *fetch;
-    int64_t fetch_runs, fetch_run_lines, fetch_stride;
-} fw_tile;
 
 // A few rows of `x` times a matrix that is read where it lies. The product is added to `out`.
 typedef struct {
@@ -77,8 +58,7 @@ typedef struct {
 } fw_pixel;
 
 struct fw_simd {
-    int tile_columns;
-    void (*multiply_tile)(const fw_tile *tile);
+    int tile_columns; // In float32.
 
     // Copies `lines` lines of `length` floats, as they are or transposed.
     void (*copy)(float *to, int64_t to_stride, const float *from, int64_t stride, int64_t lines,
@@ -131,12 +111,16 @@ struct fw_simd {
 
     // Does nothing but multiply and add for some milliseconds, and tells how many operations that was.
     double (*multiply_idly)(void);
+
+    // These are set only in a target's copy: the features that it may use, and for each type of operands the
+    // best micro-kernel, if there is any.
+    uint32_t features;
+    fw_tiling tilings[FW_DTYPE_COUNT];
 };
 
 extern const fw_simd fw_simd_portable, fw_simd_avx2, fw_simd_avx512, fw_simd_neon;
 
-// Any but f64.
-typedef struct {
+struct fw_matrix {
     const void *data;
     fw_dtype dtype;
     int64_t row_stride, column_stride;
@@ -151,13 +135,14 @@ typedef struct {
     } pack;
 
     const int32_t *places; // If set, row k stands for row `places[k]`. It is no deeper than a panel.
-} fw_matrix;
+};
 
 typedef struct {
     fw_matrix a, b;
+    const fw_tiling *tiling;      // NULL for float32's.
     int64_t rows, depth, columns; // At most FW_BLOCK_ROWS rows.
-    const float *initial;         // May be `out`, a bias with stride 0, or NULL.
-    float *out;
+    const void *initial;          // May be `out`, a bias with stride 0, or NULL.
+    void *out;                    // Both have the type of the micro-kernel's sums.
     int64_t initial_stride, out_stride;
     int64_t whole_rows; // If this is a block of more. How those are cut must not change their sums.
     int64_t further;    // Rows of `b` past the depth that will be needed next.
@@ -183,10 +168,14 @@ typedef struct {
     int64_t batch, row, column;
 } fw_block_start;
 
-// A block has a multiple of `unit` columns, and at most `widest`.
-fw_blocks fw_cut_blocks(int64_t batch, int64_t rows, int64_t columns, int64_t widest, int64_t unit,
+// A block is no larger than the tiling allows, and has a multiple of `unit` columns.
+fw_blocks fw_cut_blocks(const fw_tiling *tiling, int64_t batch, int64_t rows, int64_t columns, int64_t unit,
                         int workers);
 fw_block_start fw_find_block(const fw_blocks *blocks, int64_t task);
+
+// Where an element lies, or its code, and how many bytes so many elements take.
+const char *fw_matrix_element(const fw_matrix *matrix, int64_t row, int64_t column);
+int64_t fw_matrix_bytes(const fw_matrix *matrix, int64_t elements);
 
 // The part of a matrix from this row and column on.
 fw_matrix fw_matrix_corner(const fw_simd *simd, fw_matrix matrix, int64_t row, int64_t column);

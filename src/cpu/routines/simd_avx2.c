@@ -4,7 +4,7 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 
-#define SIMD_NAME fw_simd_avx2
+#define NAMED(name) name##_avx2
 #define TARGET __attribute__((target("avx2,fma,f16c")))
 #define LANES 8
 #define TILE_VECTORS 2

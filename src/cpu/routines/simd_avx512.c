@@ -4,7 +4,7 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 
-#define SIMD_NAME fw_simd_avx512
+#define NAMED(name) name##_avx512
 #define TARGET __attribute__((target("avx512f,avx512dq,fma")))
 #define LANES 16
 #define TILE_VECTORS 4

@@ -1,6 +1,6 @@
 // The inner loops, written once for every instruction set. The including file defines:
 //
-//     SIMD_NAME            the table to define
+//     NAMED(name)          the name with that of the set
 //     TARGET               the attribute that allows its instructions
 //     LANES, TILE_VECTORS  the floats in a vector, and the vectors across a tile
 //     MULTIPLY_ADD(a, b, c)
@@ -49,7 +49,7 @@ INLINE float sum_lanes(vector x) {
 
 INLINE void multiply_steps(vector (*sums)[TILE_VECTORS], const fw_tile *tile, int rows, int64_t begin,
                            int64_t end) {
-    const float *a = tile->a;
+    const char *a = tile->a;
     const float *panel = tile->panel;
     int64_t stride = tile->a_stride;
     // Unrolled, it runs out of registers and keeps a sum in memory.
@@ -59,7 +59,7 @@ INLINE void multiply_steps(vector (*sums)[TILE_VECTORS], const fw_tile *tile, in
             b[j] = load(panel + (k * TILE_VECTORS + j) * LANES);
         }
         UNROLLED for (int i = 0; i < rows; i++) {
-            vector factor = splat(a[i * stride + k]);
+            vector factor = splat(((const float *)(a + i * stride))[k]);
             UNROLLED for (int j = 0; j < TILE_VECTORS; j++) {
                 sums[i][j] = MULTIPLY_ADD(factor, b[j], sums[i][j]);
             }
@@ -84,17 +84,17 @@ INLINE void multiply_rows(const fw_tile *tile, int rows) {
         }
     }
     multiply_steps(sums, tile, rows, k, tile->depth);
+    const float *initial = tile->initial;
     UNROLLED for (int i = 0; i < rows; i++) {
         UNROLLED for (int j = 0; j < TILE_VECTORS; j++) {
-            vector sum = tile->initial
-                             ? sums[i][j] + load(tile->initial + i * tile->initial_stride + j * LANES)
-                             : sums[i][j];
-            store(tile->out + i * tile->out_stride + j * LANES, sum);
+            vector sum =
+                initial ? sums[i][j] + load(initial + i * tile->initial_stride + j * LANES) : sums[i][j];
+            store((float *)tile->out + i * tile->out_stride + j * LANES, sum);
         }
     }
 }
 
-TARGET static void multiply_tile(const fw_tile *given) {
+TARGET void NAMED(fw_multiply_f32)(const fw_tile *given) {
     const fw_tile tile = *given;
     switch (tile.rows) {
     case 1: multiply_rows(&tile, 1); break;
@@ -233,27 +233,28 @@ static void dot_format(const fw_code_product *product, const fw_codes *weight) {
 #include "cpu/routines/simd_format_sums.h"
 #endif
 
-const fw_simd SIMD_NAME = {LANES * TILE_VECTORS,
-                           multiply_tile,
-                           copy,
-                           transpose,
-                           transpose_to,
-                           widen,
-                           narrow,
-                           dot_columns,
-                           add_rows,
-                           filter_channels,
-                           spread_taps,
-                           spread_pixels,
-                           gather_sums,
-                           peak_of,
-                           exponentiate,
-                           scale,
-                           through_softmax,
-                           apply_sigmoid,
-                           apply_tanh,
-                           expand,
-                           dot_codes,
-                           expand_format,
-                           dot_format,
-                           multiply_idly};
+const fw_simd NAMED(fw_simd) = {
+    .tile_columns = LANES * TILE_VECTORS,
+    .copy = copy,
+    .transpose = transpose,
+    .transpose_to = transpose_to,
+    .widen = widen,
+    .narrow = narrow,
+    .dot_columns = dot_columns,
+    .add_rows = add_rows,
+    .filter_channels = filter_channels,
+    .spread_taps = spread_taps,
+    .spread_pixels = spread_pixels,
+    .gather_sums = gather_sums,
+    .peak = peak_of,
+    .exponentiate = exponentiate,
+    .scale = scale,
+    .through_softmax = through_softmax,
+    .sigmoid = apply_sigmoid,
+    .tanh = apply_tanh,
+    .expand = expand,
+    .dot_codes = dot_codes,
+    .expand_format = expand_format,
+    .dot_format = dot_format,
+    .multiply_idly = multiply_idly,
+};

@@ -18,7 +18,7 @@ static inline float32x4_t look_up_bytes(const void *table, uint32x4_t codes) {
     return (float32x4_t)vqtbl4q_u8(bytes, (uint8x16_t)((codes & 15) * 0x04040404 + 0x03020100));
 }
 
-#define SIMD_NAME fw_simd_neon
+#define NAMED(name) name##_neon
 #define TARGET
 #define LANES 4
 #define TILE_VECTORS 4

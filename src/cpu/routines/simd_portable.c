@@ -1,5 +1,5 @@
 // The inner loops of simd_body.h, with no intrinsics, for any processor.
-#define SIMD_NAME fw_simd_portable
+#define NAMED(name) name##_portable
 #define TARGET
 #define LANES 4
 #define TILE_VECTORS 2
