@@ -1,12 +1,14 @@
-"""Decoding on the CPU, against llama.cpp's `llama-bench`, in turns and on the same weights and threads.
+"""Prefill and decoding of SmolLM2 on the CPU against llama.cpp, in turns, with the same GGUF files and threads.
 
-llama.cpp is timed in both of its 16-bit types. Fatwood's time includes choosing each token, and llama.cpp's
-does not. The floor is the time that `limits.c` takes to read as many bytes as the weights have.
+Fatwood's times are those of `generate`, so they include choosing each token, and llama.cpp's do not. The floor
+is the time that `limits.c` takes to read as many bytes as the file's weights have. An error is the norm of the
+difference of a text's logits from those of eager, which expands the same weights to float32, over their norm.
 
-The builds of llama.cpp on conda-forge use no AVX. For its real speed, give one built for the machine.
+The builds of llama.cpp on conda-forge use no AVX. Debian's, or one built for the machine, has its real speed.
 """
 
 import argparse
+import copy
 import json
 import statistics
 import subprocess
@@ -15,60 +17,52 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import torch
 import transformers as hf
 
 import fatwood
-import jobs
+import gguf_llama
 
-PROMPT, REPLY = 32, 128
-FORMATS = {"bfloat16": gguf.GGMLQuantizationType.BF16, "float16": gguf.GGMLQuantizationType.F16}
-
-
-def write_gguf(model: Any, dtype: str, path: Path) -> None:
-    """A Llama with no tokenizer, which `llama-bench` does not need."""
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, parameter in model.named_parameters():
-        weight = parameter
-        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, and transformers halves.
-            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        place = names.get_name(name, try_suffixes=[".weight"])
-        if weight.dim() == 1:
-            writer.add_tensor(place, weight.float().numpy())
-        else:
-            bits = weight.to(getattr(torch, dtype)).view(torch.uint8).numpy()
-            writer.add_tensor(place, bits, raw_dtype=FORMATS[dtype])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+PREFILL, PROMPT, REPLY = 256, 32, 128
+TEXT = (Path(__file__).parents[1] / "LICENSE").read_text()[:1024]
 
 
-def rate_of_llama_cpp(program: str, path: Path) -> float:
-    options = f"-p 0 -d {PROMPT} -n {REPLY} -t {torch.get_num_threads()} -r 1 -ngl 0 -o json".split()
-    done = subprocess.run([program, "-m", path, *options], check=True, capture_output=True)
-    return json.loads(done.stdout)[0]["avg_ts"]
+class Rates(NamedTuple):
+    """In tokens a second: of a prompt of PREFILL tokens, and of REPLY tokens after PROMPT."""
+
+    prefill: float
+    decoding: float
 
 
-def rate_of_fatwood(compiled: Any) -> float:
-    """The prompt and the first token are timed alone, and taken off."""
-    ids = torch.arange(1, PROMPT + 1)[None]
+def run_tool(folder: Path | None, name: str, *arguments: object) -> bytes:
+    program = folder / name if folder else name
+    return subprocess.run([program, *map(str, arguments)], check=True, capture_output=True).stdout
 
-    def seconds(tokens: int) -> float:
+
+def rates_of_llama_cpp(folder: Path | None, path: Path) -> Rates:
+    def rate(lengths: str) -> float:
+        options = f"{lengths} -t {torch.get_num_threads()} -r 1 -ngl 0 -o json".split()
+        return json.loads(run_tool(folder, "llama-bench", "-m", path, *options))[0]["avg_ts"]
+
+    return Rates(rate(f"-p {PREFILL} -n 0"), rate(f"-p 0 -d {PROMPT} -n {REPLY}"))
+
+
+def logits_of_llama_cpp(folder: Path | None, path: Path) -> tuple[torch.Tensor, torch.Tensor]:
+    """With the tokens of TEXT before them."""
+    results = path.with_suffix(".results")
+    run_tool(folder, "llama-results", "-m", path, "-p", TEXT, "-o", results, "-ngl", 0)
+    found = {tensor.name: torch.tensor(tensor.data) for tensor in gguf.GGUFReader(results).tensors}
+    return found["tokens"].long()[None], found["logits"].view(1, len(found["tokens"]), -1)
+
+
+def rates_of_fatwood(compiled: Any) -> Rates:
+    """For decoding, the prompt and the first token are timed alone, and taken off."""
+
+    def seconds(prompt: int, tokens: int) -> float:
+        ids = torch.arange(1, prompt + 1)[None]
         lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
         start = time.perf_counter()
         compiled.generate(
@@ -76,47 +70,78 @@ def rate_of_fatwood(compiled: Any) -> float:
         )
         return time.perf_counter() - start
 
-    return REPLY / (seconds(1 + REPLY) - min(seconds(1), seconds(1)))
+    first = min(seconds(PROMPT, 1), seconds(PROMPT, 1))
+    return Rates(PREFILL / seconds(PREFILL, 1), REPLY / (seconds(PROMPT, 1 + REPLY) - first))
 
 
-def rate_of_memory(program: str, model: Any) -> float:
+def rates_of_memory(program: str, path: Path) -> Rates:
     bandwidth = float(subprocess.run([program], check=True, capture_output=True).stdout.split()[1])
-    return bandwidth * 1e9 / sum(weight.nbytes for weight in model.parameters())
+    return Rates(torch.nan, bandwidth * 1e9 / sum(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors))
 
 
-def race(engines: dict[str, Callable[[], float]], rounds: int) -> None:
-    rates: dict[str, list[float]] = {name: [] for name in engines}
+def race(engines: dict[str, Callable[[], Rates]], rounds: int) -> None:
+    rates: dict[str, list[Rates]] = {name: [] for name in engines}
     for _ in range(rounds):
         for name, engine in engines.items():
             time.sleep(0.3)  # Until the last engine's threads have stopped spinning.
             rates[name].append(engine())
-    print(f"Tokens a second on {torch.get_num_threads()} threads, over {rounds} rounds")
+    print(f"  Tokens a second on {torch.get_num_threads()} threads, over {rounds} rounds: prefill, decoding")
     for name, found in rates.items():
-        print(f"{name:20} median {statistics.median(found):6.1f}, from {min(found):.1f} to {max(found):.1f}")
+        figures = (
+            f"{statistics.median(x):7.1f} ({min(x):.1f} to {max(x):.1f})" for x in zip(*found, strict=True)
+        )
+        print(f"  {name:16}", *figures, flush=True)
+
+
+def print_error(name: str, logits: torch.Tensor, exact: torch.Tensor) -> None:
+    error = (logits.double() - exact).norm() / exact.double().norm()
+    agreed = (logits.argmax(-1) == exact.argmax(-1)).sum()
+    print(
+        f"  {name:16} error {error:.2e}, and the same likeliest token in {agreed} of {exact.shape[1]} places"
+    )
+
+
+def compare(model: Any, path: Path, args: argparse.Namespace) -> None:
+    is_packed = path.stem not in gguf_llama.HALVES
+    model = gguf_llama.read(model, path) if is_packed else model.to(gguf_llama.HALVES[path.stem])
+    engines: dict[str, Callable[[], Rates]] = {"llama.cpp": partial(rates_of_llama_cpp, args.tools, path)}
+    ids, logits = logits_of_llama_cpp(args.tools, path)
+    exact = (model if is_packed else copy.deepcopy(model).float())(ids, use_cache=False).logits
+    print_error("llama.cpp", logits, exact)
+    for precision in (None, "int8")[: 1 + is_packed]:
+        name, compiled = f"fatwood {precision or 'default'}", fatwood.compile(model, precision=precision)
+        compiled(ids, use_cache=False)
+        runs = fatwood.stats().runs
+        print_error(name, compiled(ids, use_cache=False).logits, exact)
+        assert fatwood.stats().runs > runs
+        engines[name] = partial(rates_of_fatwood, compiled)
+        for _ in range(2):
+            engines[name]()
+    if args.limits:
+        engines["floor"] = partial(rates_of_memory, args.limits, path)
+    race(engines, args.rounds)
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--llama-bench", default="llama-bench", help="the path of that program")
+    parser.add_argument("types", nargs="*", default=["Q8_0", "Q4_0", "Q4_K_M", "BF16"])
+    parser.add_argument("--tools", type=Path, help="the folder of llama.cpp's programs, if not on the PATH")
     parser.add_argument("--limits", help="the path of limits.c, compiled")
-    parser.add_argument("--model", help="a pretrained Llama, in place of the model of the workload `chat`")
-    parser.add_argument("--dtype", default="bfloat16", choices=FORMATS, help="Fatwood's type")
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="one of SmolLM2's sizes"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    load = partial(hf.LlamaForCausalLM.from_pretrained, dtype=getattr(torch, args.dtype))
-    model = load(args.model) if args.model else jobs._llama("cpu", getattr(torch, args.dtype)).eval()
-    engines: dict[str, Callable[[], float]] = {}
-    engines[f"fatwood {args.dtype}"] = partial(rate_of_fatwood, compiled := fatwood.compile(model))
-    for _ in range(2):
-        rate_of_fatwood(compiled)
+    load = partial(hf.LlamaForCausalLM.from_pretrained, args.model, dtype=torch.bfloat16)
+    tokenizer = hf.AutoTokenizer.from_pretrained(args.model)
     with tempfile.TemporaryDirectory() as folder:
-        for dtype in FORMATS:
-            write_gguf(model, dtype, path := Path(folder, f"{dtype}.gguf"))
-            engines[f"llama.cpp {dtype}"] = partial(rate_of_llama_cpp, args.llama_bench, path)
-        if args.limits:
-            engines["floor"] = partial(rate_of_memory, args.limits, model)
-        race(engines, args.rounds)
+        gguf_llama.write(load(), tokenizer, "BF16", source := Path(folder, "BF16.gguf"))
+        for kind in args.types:
+            print(kind)
+            if (path := source.with_stem(kind)) != source:
+                run_tool(args.tools, "llama-quantize", source, path, kind)
+            compare(load(), path, args)
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ def test_philox_gives_the_published_words():
 
 @pytest.mark.parametrize("fields", [{}, {"outputs": []}])
 def test_a_missing_field_raises(fields):
-    session = _core.session(True, False, encoding.DTYPE_NUMBERS[torch.float32], False)
+    session = _core.session(True, False, encoding.DTYPE_NUMBERS[torch.float32], False, False)
     with pytest.raises((TypeError, KeyError), match="disabled"):
         _core.compile(session, **fields)
 

@@ -77,31 +77,45 @@ def export(
     path: str | os.PathLike[str],
     kwargs: dict[str, Any] | None = None,
     dynamic_shapes: Any = None,
+    *,
+    precision: str | None = None,
 ) -> None:
     """Write a module or an `ExportedProgram` to one file, for `load`, `fatwood-run` and the C library.
 
-    The other arguments are those of `torch.export.export`. If it fails, an earlier file is left as it was.
+    `precision` may be "int8", as for `compile`. The other arguments are those of `torch.export.export`.
+    If it fails, an earlier file is left as it was.
     """
     require_torch()
-    from fatwood._export.write import write_model
+    from fatwood._export.write import options_for, write_model
     from fatwood._integrations import compressed_tensors
 
+    options = options_for(precision)
     compressed_tensors.prepare(model_or_exported_program)
-    write_model(model_or_exported_program, args, path, kwargs, dynamic_shapes)
+    write_model(model_or_exported_program, args, path, kwargs, dynamic_shapes, options)
 
 
-def export_generator(model: Any, path: str | os.PathLike[str], *, max_length: int, **settings: Any) -> None:
+def export_generator(
+    model: Any,
+    path: str | os.PathLike[str],
+    *,
+    max_length: int,
+    precision: str | None = None,
+    **settings: Any,
+) -> None:
     """Write a causal language model of transformers to one file, with its cache and its choice of tokens.
 
     `max_length` is the most tokens of a prompt and its continuation together. The settings are those of
     `model.generate`, and override its generation config. `load(path).generate` and C run the file.
+    `precision` is as for `export`.
     """
     require_torch()
+    from fatwood._export.write import options_for
     from fatwood._integrations import compressed_tensors
     from fatwood._integrations.transformers.exporting import write_generator
 
+    options = options_for(precision)
     compressed_tensors.prepare(model)
-    write_generator(model, path, max_length, settings)
+    write_generator(model, path, max_length, settings, options)
 
 
 def reset() -> None:

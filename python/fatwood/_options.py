@@ -31,8 +31,8 @@ def read_options(mode: str | None, given: Mapping[str, Any] | None) -> Options:
         if name not in names:
             raise ValueError(f"Fatwood has no option {name!r}; its options are {', '.join(names)}")
         if name == "precision":
-            if value not in (None, "fp8"):
-                raise ValueError(f"the option 'precision' must be None or 'fp8', not {value!r}")
+            if value not in (None, "fp8", "int8"):
+                raise ValueError(f"the option 'precision' must be None, 'fp8' or 'int8', not {value!r}")
         elif name == "memory_budget":
             if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
                 raise ValueError(f"the option 'memory_budget' must be a number from 0 to 1, not {value!r}")

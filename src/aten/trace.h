@@ -110,6 +110,7 @@ typedef struct {
     bool allow_tf32;
     fw_dtype default_float;
     bool allow_stable_ties;          // An unstable sort may leave ties in stable order, and not in ATen's.
+    bool allow_int8;                 // A forward pass may round the rows that meet a quantized weight.
     bool is_guarded[FW_MAX_DEVICES]; // Whether its target may prefer ATen to a slow path of its own.
 } fw_trace_options;
 

@@ -12,6 +12,15 @@ typedef struct {
     uint8_t offset, bits, width;
 } fw_bit_field;
 
+// Which of a field's bytes has its number n, and where in the byte that starts.
+static inline unsigned fw_field_byte(fw_bit_field field, unsigned n) {
+    return n / (field.width * 8U / field.bits) * field.width + n % field.width;
+}
+
+static inline unsigned fw_field_shift(fw_bit_field field, unsigned n) {
+    return n / field.width % (8U / field.bits) * field.bits;
+}
+
 // Each is `((low | high << low.bits) ^ flip) - bias`. So signed bytes have 128 for both of those.
 typedef struct {
     fw_bit_field low, high;

@@ -96,13 +96,15 @@ static void open_session(void *state) {
 
 static PyObject *session(PyObject *module, PyObject *args) {
     (void)module;
-    int flags[3];
+    int flags[4];
     unsigned default_float = 0;
-    if (!PyArg_ParseTuple(args, "ppIp", &flags[0], &flags[1], &default_float, &flags[2])) {
+    if (!PyArg_ParseTuple(args, "ppIpp", &flags[0], &flags[1], &default_float, &flags[2], &flags[3])) {
         return NULL;
     }
-    opening start = {
-        fw_context_new(), {flags[0], flags[1], default_float, flags[2], {[FW_CPU] = true}}, NULL, NULL};
+    opening start = {fw_context_new(),
+                     {flags[0], flags[1], default_float, flags[2], flags[3], {[FW_CPU] = true}},
+                     NULL,
+                     NULL};
     bool is_open = start.context && fw_guard(start.context, open_session, &start);
     PyObject *capsule = is_open ? PyCapsule_New(start.session, SESSION, end_session) : PyErr_NoMemory();
     if (!capsule) {

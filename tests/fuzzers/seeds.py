@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import fatwood
+from fatwood._export.write import options_for
 from fatwood._generation import exported, filters
 
 HEADER_BYTES = 72
@@ -59,7 +60,7 @@ def write_generator(path):
 
     top_k = [lambda _, scores: filters.keep_top_k(scores, 3, -1e9)]
     step = exported.Step(table, predict, [torch.zeros(1, 1, 16, 8)], top_k, None, samples=False)
-    exported.write_step(step, path, 16, 8, torch.device("cpu"))
+    exported.write_step(step, path, 16, 8, torch.device("cpu"), options_for(None))
 
 
 def add_texts(path, name):

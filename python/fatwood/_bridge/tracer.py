@@ -144,7 +144,11 @@ class Tracer:
         # In the step of a loop, ATen's sorts would take most of the time of routing tokens to experts.
         stable_ties = options.repeats or not options.fallback
         self.session = _core.session(
-            options.fallback, _pytorch.allows_tf32() and not is_exported, default_float, stable_ties
+            options.fallback,
+            _pytorch.allows_tf32() and not is_exported,
+            default_float,
+            stable_ties,
+            options.precision == "int8",
         )
         self.lock = threading.Lock()  # For compiling in the session, which works without the GIL.
         self.sizes = Sizes(self.session, allows_one=is_exported)

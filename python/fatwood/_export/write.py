@@ -122,10 +122,16 @@ def _condition(program: exported.FlatProgram, tracer: Tracer, relation: Any) -> 
     return Condition(tracer.sizes.of_expression(_margin(relation)), text)
 
 
+def options_for(precision: str | None) -> Options:
+    if precision not in (None, "int8"):
+        raise ValueError(f"the precision of an exported model must be None or 'int8', not {precision!r}")
+    return Options(fallback=False, precision=precision)
+
+
 def write_model(
-    model: Any, args: Any, path: str | os.PathLike[str], kwargs: Any, dynamic_shapes: Any
+    model: Any, args: Any, path: str | os.PathLike[str], kwargs: Any, dynamic_shapes: Any, options: Options
 ) -> None:
-    write_program(flat_program(model, args, kwargs, dynamic_shapes), path)
+    write_program(flat_program(model, args, kwargs, dynamic_shapes), path, options)
 
 
 def flat_program(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> exported.FlatProgram:
@@ -133,13 +139,13 @@ def flat_program(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> exp
         return exported.flatten(exported.program_of(model, args, kwargs, dynamic_shapes), decompositions())
 
 
-def write_program(program: exported.FlatProgram, path: str | os.PathLike[str]) -> None:
+def write_program(program: exported.FlatProgram, path: str | os.PathLike[str], options: Options) -> None:
     encoded = os.fsencode(path)
     placeholders = [node for node in program.module.graph.nodes if node.op == "placeholder"]
     for n, node in enumerate(placeholders[len(program.symbols) :]):
         node.meta["constant"] = None if n in program.written else program.weights[n]
     try:
-        tracer = Tracer(program.module, Options(fallback=False), is_exported=True)
+        tracer = Tracer(program.module, options, is_exported=True)
         conditions = list(map(functools.partial(_condition, program, tracer), program.relations))
     except UnknownSizeError as error:
         raise _core.UnsupportedError(f"the model cannot be exported, since {error} needs PyTorch") from error

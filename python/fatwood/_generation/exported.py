@@ -15,6 +15,7 @@ from fatwood import _core, _pytorch
 from fatwood._export.write import flat_program, write_program
 from fatwood._generation.choice import Choice, Ending, Processor
 from fatwood._generation.growing import Growing
+from fatwood._options import Options
 from fatwood._pytorch import exported
 
 EXAMPLE_COUNT = 5
@@ -115,7 +116,12 @@ def _require_any_lengths(program: exported.FlatProgram, length: int) -> None:
 
 
 def write_step(
-    step: Step, path: str | os.PathLike[str], length: int, vocabulary: int, device: torch.device
+    step: Step,
+    path: str | os.PathLike[str],
+    length: int,
+    vocabulary: int,
+    device: torch.device,
+    options: Options,
 ) -> None:
     """`length` is the most tokens in a sequence, and the cache has room for as many."""
     numbers = [torch.zeros(size, dtype=torch.int64, device=device) for size in (length, 2, 1)]
@@ -130,4 +136,4 @@ def write_step(
     except GuardOnDataDependentSymNode as error:
         raise refusal("branches on the value of a tensor") from error
     _require_any_lengths(program, length)
-    write_program(program, path)
+    write_program(program, path, options)

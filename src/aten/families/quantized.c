@@ -99,8 +99,11 @@ static fw_value product(fw_lowering *l, fw_value factor, const fw_quantized *wei
     factor = fw_reshape(graph, factor,
                         FW_DIMS(FW_ONE, fw_dims_product(l->algebra, fw_dims_range(shape, 0, shape.rank - 1)),
                                 shape.at[shape.rank - 1]));
-    fw_value result = fw_quantized_product(graph, factor, weight, flags | fw_product_flags(l));
-    return fw_widen(graph, result);
+    flags |= fw_product_flags(l);
+    if (l->options->allow_int8 && weight->format && !is_untransposed && !(flags & FW_MATMUL_BACKWARD)) {
+        flags |= FW_QUANTIZED_INT8;
+    }
+    return fw_widen(graph, fw_quantized_product(graph, factor, weight, flags));
 }
 
 static fw_value lower_gemm(fw_lowering *l) {

@@ -67,13 +67,11 @@ static void multiply_unpacked(const fw_simd *simd, const fw_product *p, fw_packi
 // The same for a quantized weight, which is decoded in registers. Such a matmul has no initial values.
 static void multiply_codes(const fw_simd *simd, const fw_product *p, fw_packing *packing) {
     _Static_assert(FW_COUNT(packing->rows) >= FW_LONGEST_CODE_ROW, "one row fits");
-    _Static_assert(4 * FW_COUNT(packing->decoded) >= FW_COUNT(packing->rows), "and so do its sums");
     int64_t most = FW_MIN(FW_CODE_ROWS, (int64_t)FW_COUNT(packing->rows) / p->depth);
     for (int64_t row = 0; row < p->rows; row += most) {
         fw_code_product part = {.x = (const void *)fw_matrix_element(&p->a, row, 0),
                                 .out = (float *)p->out + row * p->out_stride,
                                 .spare = packing->rows,
-                                .spare_sums = packing->decoded,
                                 .rows = FW_MIN(most, p->rows - row),
                                 .first = p->b.first / p->depth,
                                 .columns = p->columns,

@@ -1,18 +1,29 @@
 // The table of micro-kernels, and the sizes of the blocks that each takes in a processor's caches.
-#include "cpu/routines/simd.h"
+#include "cpu/formats/product.h"
 
 #define FLOATS 4, 4, fw_pack_float_rows, fw_pack_float_panel
+#define INTEGERS(columns, loops) \
+    FW_I8, FW_F32, 4, columns, FW_STRETCH, sizeof(fw_rounded_stretch), FW_UNPACKED_BYTES, .formats = &(loops)
 
 // clang-format off
 const fw_microkernel fw_microkernels[] = {
     // Name          Features       Operands, sums  Tile       Packing Loop                      In place
 #ifdef __x86_64__
-    {"f32_avx512",   FW_HAS_AVX512, FW_F32, FW_F32, 6, 64, 1,  FLOATS, fw_multiply_f32_avx512,   true},
-    {"f32_avx2",     FW_HAS_AVX2,   FW_F32, FW_F32, 6, 16, 1,  FLOATS, fw_multiply_f32_avx2,     true},
+    {"f32_avx512",   FW_HAS_AVX512, FW_F32, FW_F32, 6, 64, 1,  FLOATS, fw_multiply_f32_avx512,   true, NULL},
+    {"f32_avx2",     FW_HAS_AVX2,   FW_F32, FW_F32, 6, 16, 1,  FLOATS, fw_multiply_f32_avx2,     true, NULL},
 #elif defined(__aarch64__)
-    {"f32_neon",     FW_HAS_NEON,   FW_F32, FW_F32, 6, 16, 1,  FLOATS, fw_multiply_f32_neon,     true},
+    {"f32_neon",     FW_HAS_NEON,   FW_F32, FW_F32, 6, 16, 1,  FLOATS, fw_multiply_f32_neon,     true, NULL},
 #endif
-    {"f32_portable", 0,             FW_F32, FW_F32, 6, 8, 1,   FLOATS, fw_multiply_f32_portable, true},
+    {"f32_portable", 0,             FW_F32, FW_F32, 6, 8, 1,   FLOATS, fw_multiply_f32_portable, true, NULL},
+#ifdef __x86_64__
+    {"i8_avx512_vnni", FW_HAS_AVX512_VNNI, INTEGERS(32, fw_formats_avx512_vnni)},
+    {"i8_avx_vnni",    FW_HAS_AVX_VNNI,    INTEGERS(16, fw_formats_avx_vnni)},
+    {"i8_avx2",        FW_HAS_AVX2,        INTEGERS(16, fw_formats_avx2)},
+#elif defined(__aarch64__)
+    {"i8_neon_dot",    FW_HAS_NEON_DOT,    INTEGERS(8, fw_formats_neon_dot)},
+    {"i8_neon",        FW_HAS_NEON,        INTEGERS(8, fw_formats_neon)},
+#endif
+    {"i8_portable",    0,                  INTEGERS(8, fw_formats_portable)},
     {0},
 };
 // clang-format on

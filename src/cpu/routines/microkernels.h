@@ -45,6 +45,7 @@ typedef struct {
     float *spare; // Room for a panel of floats, FW_PANEL_DEPTH * FW_MAX_TILE_COLUMNS.
 } fw_packing_job;
 
+typedef struct fw_format_loops fw_format_loops;
 typedef void fw_packer(const fw_simd *simd, const fw_packing_job *job);
 typedef void fw_tile_loop(const fw_tile *tile);
 
@@ -57,6 +58,9 @@ typedef struct {
     fw_packer *pack_rows, *pack_panel;
     fw_tile_loop *multiply;
     bool reads_in_place; // Whether dense rows of its type need no packing, unless they need padding.
+
+    // A row for i8 multiplies quantized weights, and has these in place of the packers and the loop.
+    const fw_format_loops *formats;
 } fw_microkernel;
 
 // For each type, from the best down. A row with no name ends it.

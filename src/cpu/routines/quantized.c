@@ -1,5 +1,6 @@
 // A quantized matmul is an ordinary one whose right operand is decoded as its panels are packed, in block.c.
-#include "cpu/routines/simd.h"
+// Where it may instead multiply by the codes and scale the sums, cpu/formats does that.
+#include "cpu/formats/product.h"
 
 static bool covers(const fw_graph *graph, const fw_node *node) {
     if (fw_format_in(node->flags)) {
@@ -36,6 +37,9 @@ static fw_codes codes_of(const fw_routine *routine, const fw_array *arrays) {
 static bool perform(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,
                     const fw_tile_hook *hook, fw_queue *queue) {
     fw_codes codes = codes_of(routine, arrays);
+    if (fw_scales_sums(routine->flags, &arrays[1], &codes)) {
+        return fw_multiply_format(simd, routine->flags, arrays, &codes, hook, queue);
+    }
     return fw_cpu_multiply(simd, routine, arrays, &codes, hook, queue);
 }
 

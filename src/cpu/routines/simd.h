@@ -30,6 +30,17 @@ typedef struct {
     const void *zeros;
 } fw_codes;
 
+// The zero of a group, in a format whose blocks hold no scales. Each row has so many groups.
+static inline int fw_plain_zero(const fw_block_format *format, const fw_codes *weight, int64_t row,
+                                int64_t groups, int64_t group) {
+    if (!weight->zeros || format->codes.flip) {
+        return weight->zeros ? (int)((const int8_t *)weight->zeros)[row * groups + group] : 0;
+    }
+    uint32_t bits = format->codes.low.bits;
+    uint32_t word = ((const uint32_t *)weight->zeros)[(uint32_t)row / (32 / bits) * groups + group];
+    return (int)(word >> (uint32_t)row % (32 / bits) * bits & ((1U << bits) - 1)) - format->codes.bias;
+}
+
 // Decodes `length` elements from each of some rows of a weight, starting at element `first` of them all.
 typedef void fw_expansion(float *to, int64_t to_stride, const fw_codes *weight, int64_t first, int64_t lines,
                           int64_t length);
@@ -42,7 +53,6 @@ enum { FW_LARGEST_SMALL_GROUP = 16 };
 typedef struct {
     const float *x;
     float *out, *spare; // The latter has room for those rows of `x`.
-    float *spare_sums;  // And this for a quarter of them.
     int64_t rows, first, columns, out_stride;
 } fw_code_product;
 

@@ -20,6 +20,5 @@
 #define LOOK_UP(table, codes)                                                \
     _mm256_blendv_ps(_mm256_permutevar8x32_ps((table)[0], (__m256i)(codes)), \
                      _mm256_permutevar8x32_ps((table)[1], (__m256i)(codes)), (__m256)((words)(codes) << 28))
-#define JOIN_RUNS(runs) _mm256_set_m128i((__m128i)(runs)[1], (__m128i)(runs)[0])
 #include "cpu/routines/simd_body.h"
 #endif

@@ -9,34 +9,7 @@
 //     WIDEN_BF16(from)
 #include "cpu/routines/simd.h"
 
-#include <string.h>
-
-#define INLINE TARGET __attribute__((always_inline)) static inline
-#define UNROLLED _Pragma("GCC unroll 16")
-#define NOT_UNROLLED _Pragma("GCC unroll 1")
-
-typedef float vector __attribute__((vector_size(4 * LANES)));
-typedef int32_t integers __attribute__((vector_size(4 * LANES)));
-typedef uint32_t words __attribute__((vector_size(4 * LANES)));
-typedef float quad __attribute__((vector_size(16)));
-
-INLINE vector load(const float *from) {
-    vector x;
-    memcpy(&x, from, sizeof x);
-    return x;
-}
-
-INLINE void store(float *to, vector x) {
-    memcpy(to, &x, sizeof x);
-}
-
-INLINE vector splat(float x) {
-    return x - (vector){0};
-}
-
-INLINE vector choose(integers mask, vector x, vector y) {
-    return (vector)((mask & (integers)x) | (~mask & (integers)y));
-}
+#include "cpu/routines/vectors.h"
 
 INLINE float sum_lanes(vector x) {
     quad parts[LANES / 4];
@@ -118,24 +91,6 @@ TARGET static void copy(float *to, int64_t to_stride, const float *from, int64_t
         }
     }
 }
-
-// The same picks in each group of four lanes. From 4 up they are the second vector's.
-#define PICK(n, group) ((n) % 4 + 4 * (group) + (n) / 4 * LANES)
-#define PICKS(a, b, c, d, group) PICK(a, group), PICK(b, group), PICK(c, group), PICK(d, group)
-#if LANES == 4
-#define IN_FOURS(...) PICKS(__VA_ARGS__, 0)
-#elif LANES == 8
-#define IN_FOURS(...) PICKS(__VA_ARGS__, 0), PICKS(__VA_ARGS__, 1)
-#else
-#define IN_FOURS(...) \
-    PICKS(__VA_ARGS__, 0), PICKS(__VA_ARGS__, 1), PICKS(__VA_ARGS__, 2), PICKS(__VA_ARGS__, 3)
-#endif
-
-#ifdef __clang__
-#define SHUFFLE(x, y, ...) __builtin_shufflevector(x, y, __VA_ARGS__)
-#else
-#define SHUFFLE(x, y, ...) __builtin_shuffle(x, y, (integers){__VA_ARGS__})
-#endif
 
 // Four floats from each of LANES lines. The loads sort the lines into groups, so no shuffle has to leave its
 // own.
@@ -229,8 +184,6 @@ static void dot_format(const fw_code_product *product, const fw_codes *weight) {
 }
 #else
 #include "cpu/routines/simd_formats.h"
-
-#include "cpu/routines/simd_format_sums.h"
 #endif
 
 const fw_simd NAMED(fw_simd) = {

@@ -52,13 +52,8 @@ INLINE vector rounded(vector x, fw_dtype dtype) {
     return dtype == FW_BF16 ? (vector)((bits + ((0x7fff + (bits >> 16 & 1)) & is_number)) & 0xffff0000) : x;
 }
 
-// The byte that has a field's number n, and where in the byte that starts.
 INLINE const uint8_t *start_of(fw_bit_field field, const uint8_t *block, unsigned n) {
-    return block + field.offset + n / (field.width * 8U / field.bits) * field.width + n % field.width;
-}
-
-INLINE unsigned shift_of(fw_bit_field field, unsigned n) {
-    return n / field.width % (8U / field.bits) * field.bits;
+    return block + field.offset + fw_field_byte(field, n);
 }
 
 // The numbers of a field from `first` on, which is a multiple of RUN.
@@ -68,7 +63,7 @@ INLINE byte_run unpack_field(fw_bit_field field, const uint8_t *block, unsigned 
     byte_run run = {0};
     if (field.width >= RUN || field.bits == 8) {
         memcpy(&run, from, RUN);
-        return (byte_run)((short_run)run >> shift_of(field, first)) & mask;
+        return (byte_run)((short_run)run >> fw_field_shift(field, first)) & mask;
     }
     if (field.width == 1 && field.bits == 4) {
         uint64_t pairs = 0;
@@ -82,7 +77,7 @@ INLINE byte_run unpack_field(fw_bit_field field, const uint8_t *block, unsigned 
         return (byte_run)((byte_run)(copies & UINT64_C(0x8040201008040201)) != 0) & mask;
     }
     UNROLLED for (unsigned n = 0; n < RUN; n++) {
-        run[n] = *start_of(field, block, first + n) >> shift_of(field, first + n);
+        run[n] = *start_of(field, block, first + n) >> fw_field_shift(field, first + n);
     }
     return run & mask;
 }
@@ -148,17 +143,6 @@ INLINE vector plain_scale(const fw_codes *weight, int64_t group) {
                                          : (vector)((words){0} + ((uint32_t)*half << 16));
 }
 
-// Here they are numbered within a row, which has so many.
-INLINE int plain_zero(const fw_block_format *format, const fw_codes *weight, int64_t row, int64_t groups,
-                      int64_t group) {
-    if (!weight->zeros || format->codes.flip) {
-        return weight->zeros ? (int)((const int8_t *)weight->zeros)[row * groups + group] : 0;
-    }
-    uint32_t bits = format->codes.low.bits;
-    uint32_t word = ((const uint32_t *)weight->zeros)[(uint32_t)row / (32 / bits) * groups + group];
-    return (int)(word >> (uint32_t)row % (32 / bits) * bits & ((1U << bits) - 1)) - format->codes.bias;
-}
-
 // Those of the runs from a position on.
 INLINE void unpack_plain(chunk *to, const fw_block_format *format, const fw_codes *weight, int64_t position,
                          int count) {
@@ -169,7 +153,7 @@ INLINE void unpack_plain(chunk *to, const fw_block_format *format, const fw_code
     to->shift = size % (2 * RUN) ? 4 : 5;
     for (int n = 0, end = -(int)((uint32_t)position % size); n < count; group++) {
         float scale = plain_scale(weight, group)[0];
-        float zero = (float)plain_zero(format, weight, row, groups, group - row * groups);
+        float zero = (float)fw_plain_zero(format, weight, row, groups, group - row * groups);
         for (end += (int)size; n < FW_MIN(end, count); n += 1 << to->shift) {
             to->scales[n >> to->shift] = scale;
             to->zeros[n >> to->shift] = zero;
@@ -378,7 +362,7 @@ INLINE void add_products(vector *totals, const float *values, const float *x, in
 }
 
 // One row meets the elements in registers, and more rows in memory.
-TARGET static void dot_elements(const fw_code_product *p, const fw_codes *weight) {
+TARGET static void dot_format(const fw_code_product *p, const fw_codes *weight) {
     decoding steps = decoding_of(weight);
     int64_t depth = weight->columns;
     chunk unpacked;

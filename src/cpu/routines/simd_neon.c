@@ -30,6 +30,5 @@ static inline float32x4_t look_up_bytes(const void *table, uint32x4_t codes) {
 #define WIDEN_U8(bytes) vmovl_u16(vget_low_u16(vmovl_u8(four_bytes(bytes))))
 #define WIDEN_I8(bytes) vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)four_bytes(bytes))))
 #define LOOK_UP(table, codes) look_up_bytes(table, (uint32x4_t)(codes))
-#define JOIN_RUNS(runs) (runs)[0]
 #include "cpu/routines/simd_body.h"
 #endif

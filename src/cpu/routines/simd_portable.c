@@ -20,5 +20,4 @@
 #define LOOK_UP(table, codes)                                                               \
     ((vector){ENTRY(table, (codes)[0]), ENTRY(table, (codes)[1]), ENTRY(table, (codes)[2]), \
               ENTRY(table, (codes)[3])})
-#define JOIN_RUNS(runs) (runs)[0]
 #include "cpu/routines/simd_body.h"

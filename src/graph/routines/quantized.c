@@ -1,7 +1,11 @@
-// x = quantized(a, parts..) block SIZE {untransposed} {interleaved} {tf32} {backward} {format..} : TYPE
+// x = quantized(a, parts..) block SIZE {untransposed} {interleaved} {tf32} {backward} {int8} {format..} :
+// TYPE
 //
 // The matmul of [1, M, K] by a weight that is held as codes, in blocks of `block_size` that share a scale.
 // quantized.h describes the parts.
+//
+// With `int8`, a kernel may round `a` to eight bits, with a scale for each FW_CODE_RUN elements of a row, and
+// need not round the weight's elements. Only a weight with a format has it, and not if it is untransposed.
 #include "graph/routines/quantized.h"
 
 #include "graph/routine.h"
@@ -125,6 +129,10 @@ static void verify(const fw_verifier *check) {
     fw_require(check, node->block_size >= 1 && node->block_size <= INT32_MAX,
                "its size of block is out of range");
     fw_quantized weight = fw_weight_of(check->graph, node);
+    fw_require(check,
+               !(node->flags & FW_QUANTIZED_INT8) ||
+                   (weight.format && !(node->flags & FW_QUANTIZED_UNTRANSPOSED)),
+               "its rows cannot be rounded to eight bits");
     if (weight.format) {
         fw_require(check, fw_suits_format(check->graph, &weight), "its parts do not suit its format");
         return;
@@ -208,7 +216,8 @@ static double operations(const fw_sized *at) {
 
 static bool is_exportable(const fw_graph *graph, const fw_node *node) {
     (void)graph;
-    return !(node->flags & ~(FW_QUANTIZED_UNTRANSPOSED | FW_QUANTIZED_INTERLEAVED | FW_FORMAT_FLAGS)) &&
+    return !(node->flags &
+             ~(FW_QUANTIZED_UNTRANSPOSED | FW_QUANTIZED_INTERLEAVED | FW_QUANTIZED_INT8 | FW_FORMAT_FLAGS)) &&
            node->block_size == (double)(int64_t)node->block_size;
 }
 
@@ -218,6 +227,7 @@ const fw_definition fw_quantized_definition = {
                    {"interleaved", FW_TEXT_FLAG, FW_QUANTIZED_INTERLEAVED},
                    {"tf32", FW_TEXT_FLAG, FW_MATMUL_TF32},
                    {"backward", FW_TEXT_FLAG, FW_MATMUL_BACKWARD},
+                   {"int8", FW_TEXT_FLAG, FW_QUANTIZED_INT8},
                    FW_FORMAT_ATTRIBUTES},
     .verify = verify,
     .decompose = decompose,

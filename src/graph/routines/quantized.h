@@ -6,7 +6,7 @@
 #include "graph/routines/matmul.h"
 
 // Its flags, beside FW_MATMUL_TF32, FW_MATMUL_BACKWARD and FW_FORMAT_FLAGS.
-enum { FW_QUANTIZED_UNTRANSPOSED = 4, FW_QUANTIZED_INTERLEAVED = 8 };
+enum { FW_QUANTIZED_UNTRANSPOSED = 4, FW_QUANTIZED_INTERLEAVED = 8, FW_QUANTIZED_INT8 = 1024 };
 
 enum {
     FW_SCALE_BLOCK = 256,         // How many scales share a factor, if they are codes themselves.

@@ -17,6 +17,7 @@ from fatwood._generation.growing import Growing
 from fatwood._integrations.transformers import caches
 from fatwood._integrations.transformers.processors import NoRepeats, UnsuitableError
 from fatwood._integrations.transformers.request import Request
+from fatwood._options import Options
 from fatwood._pytorch import unwrapped_module
 
 # These act at a position that they learn when `generate` is called, which for a file is too early.
@@ -115,7 +116,7 @@ def _require_plain(request: Request) -> None:
             raise UnsuitableError(f"takes {name} of shape {list(value.shape)} beside its tokens")
 
 
-def _write(path: str | os.PathLike[str], model: Any, /, *args: Any, **kwargs: Any) -> None:
+def _write(path: str | os.PathLike[str], options: Options, model: Any, /, *args: Any, **kwargs: Any) -> None:
     request = Request(model, *args, **kwargs)
     _require_plain(request)
     step = Step(
@@ -127,10 +128,12 @@ def _write(path: str | os.PathLike[str], model: Any, /, *args: Any, **kwargs: An
         samples=bool(request.config.do_sample),
     )
     vocabulary = model.get_input_embeddings().weight.shape[0]
-    write_step(step, path, request.most_length, vocabulary, request.prompt.device)
+    write_step(step, path, request.most_length, vocabulary, request.prompt.device, options)
 
 
-def write_generator(model: Any, path: str | os.PathLike[str], length: int, settings: dict[str, Any]) -> None:
+def write_generator(
+    model: Any, path: str | os.PathLike[str], length: int, settings: dict[str, Any], options: Options
+) -> None:
     if not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
         raise TypeError(
             f"a generator is made of a language model with `generate`, not {type(model).__name__}"
@@ -152,7 +155,7 @@ def write_generator(model: Any, path: str | os.PathLike[str], length: int, setti
         model.generate(
             input_ids=prompt,
             attention_mask=torch.ones_like(prompt),
-            custom_generate=functools.partial(_write, path),
+            custom_generate=functools.partial(_write, path, options),
             **settings | fixed,
         )
     except UnsuitableError as error:
