@@ -140,5 +140,72 @@ def test_an_error_after_a_write_leaves_what_eager_does(kind):
 
     assert_close(history(fatwood.compile), history(lambda function: function))
     is_refused = any("could not be undone" in reason for reason in fatwood.stats().uncompiled)
-    assert is_refused == (kind in ("count", "large"))
+    assert is_refused == (kind == "count")
     assert fatwood.stats().runs >= 3
+
+
+def write_all(state, rows, x):
+    state.mul_(0.5).add_(x[0])
+
+
+def write_slice(state, rows, x):
+    state[3:7] = x
+
+
+def write_rows_twice(state, rows, x):
+    state.index_copy_(0, rows[1:], x[1:] + state[rows[:3]])
+    state[rows // 2, 1] = 1
+
+
+def add_to_repeated_rows(state, rows, x):
+    state.index_add_(0, rows % 2, x)
+
+
+def write_rows_and_then_all(state, rows, x):
+    state[rows] = x
+    state.mul_(state[:2].sum().cos())
+
+
+def write_a_product(state, rows, x):
+    torch.mm(x.new_ones(len(state), 4), x, out=state)
+
+
+def write_what_is_looked_up(state, rows, x):
+    state.add_(x[rows % 4].sum(0) + x[:, 0][rows[:1]])
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        write_all,
+        write_slice,
+        write_rows_twice,
+        add_to_repeated_rows,
+        write_rows_and_then_all,
+        write_a_product,
+        write_what_is_looked_up,
+    ],
+)
+def test_a_large_input_is_put_back_before_the_python_runs(write):
+    """The error comes before the write, or between it and a later one."""
+
+    def history(compile):
+        state, calls = torch.ones(40_000, 8), torch.zeros(2)
+
+        def function(x, rows, picks):
+            try:
+                write(state, rows, x)
+                picked = (state @ x.T)[picks]
+                calls.add_(1)
+                state[-1] += 1
+            except (IndexError, RuntimeError):
+                return -x
+            return picked
+
+        run, x = compile(function), torch.arange(32.0).view(4, 8) / 32
+        good, bad = torch.tensor([1, 5, 2, 3]), torch.tensor([1 << 20, 5, 1 << 20, 3])
+        given = [(good, good), (good, good), (good, bad), (bad, good), (good, good)]
+        return [(run(x, *indices), state.clone(), calls.clone()) for indices in given]
+
+    assert_close(history(fatwood.compile), history(lambda function: function))
+    assert fatwood.stats().runs >= 2

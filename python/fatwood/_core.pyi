@@ -159,6 +159,7 @@ def compile(
     freezes: bool,
     repeats: bool,
     is_training_step: bool,
+    keeps_journal: bool,
     memory_budget: float,
 ) -> ForwardHalf:
     """With -1 forward outputs there is no backward half."""

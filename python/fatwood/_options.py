@@ -18,9 +18,10 @@ class Options:
     tunes: bool = False  # The mode sets it.
     repeats: bool = False  # Whether the function is the step of a loop.
     is_training_step: bool = False  # Whether it uses `.grad`, or runs a backward pass.
+    keeps_journal: bool = False  # Whether a run that fails is to undo its writes to inputs.
 
 
-INTERNAL = ("tunes", "repeats", "is_training_step")
+INTERNAL = ("tunes", "repeats", "is_training_step", "keeps_journal")
 
 
 def read_options(mode: str | None, given: Mapping[str, Any] | None) -> Options:

@@ -379,6 +379,7 @@ void fw_fuse_jobs(fw_schedule *schedule) {
     uint32_t *after_use = FW_NEW(schedule->context, uint32_t, schedule->buffers.count);
     uint32_t *before_pieces = FW_NEW(schedule->context, uint32_t, schedule->buffers.count);
     uint32_t after_barrier = 0;
+    uint32_t after_errors = 0;
     uint32_t passes = 0;
     fw_map small_groups = {0};
     fw_map batches = {0};
@@ -403,6 +404,10 @@ void fw_fuse_jobs(fw_schedule *schedule) {
         for (uint32_t i = 0; i < job->writes.count; i++) {
             after = FW_MAX(after, (is_piece ? before_pieces : after_use)[job->writes.at[i]]);
         }
+        // A write that cannot be undone shares no kernel with a check, since that runs to its end.
+        bool awaits_errors = job->is_final && job->node->device == FW_CPU && after_errors >= after;
+        after = awaits_errors ? after_errors : after;
+        bool depends = after && !awaits_errors;
         schedule->commit = n == first_of_strands ? schedule->groups.count : schedule->commit;
         uint32_t group = fw_join_siblings(schedule, &siblings, job, after);
         if (n >= first_of_strands && fw_is_enabled(schedule->settings, "fuse")) {
@@ -412,8 +417,7 @@ void fw_fuse_jobs(fw_schedule *schedule) {
             uint32_t earliest = FW_MAX(after, is_free ? 1 : schedule->commit + 1) - 1;
             group = place_in_strand(schedule, &batches, job, earliest, after_use);
         }
-        group = group != FW_NONE ? group
-                                 : place_job(schedule, &small_groups, job, after ? after - 1 : 0, after > 0);
+        group = group != FW_NONE ? group : place_job(schedule, &small_groups, job, after - depends, depends);
         for (uint32_t i = 0; i < job->reads.count; i++) {
             uint32_t buffer = job->reads.at[i];
             before_pieces[buffer] = after_use[buffer] = FW_MAX(after_use[buffer], group + 1);
@@ -428,5 +432,6 @@ void fw_fuse_jobs(fw_schedule *schedule) {
             }
         }
         after_barrier = fw_is_barrier(schedule, job) ? group + 1 : after_barrier;
+        after_errors = fw_may_raise(job) ? FW_MAX(after_errors, group + 1) : after_errors;
     }
 }

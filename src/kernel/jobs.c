@@ -271,6 +271,9 @@ fw_schedule *fw_schedule_graph(const fw_graph *graph, const fw_settings *setting
         fw_update_in_place(schedule);
     }
     fw_order_jobs(schedule);
+    if (settings->keeps_journal) {
+        fw_keep_journal(schedule);
+    }
     fw_fuse_jobs(schedule);
     fw_attach_epilogues(schedule);
     return schedule;

@@ -15,7 +15,8 @@ uint32_t fw_add_buffer(fw_schedule *schedule, fw_buffer_kind kind, const fw_node
     fw_expr elements = fw_is_dense(schedule->algebra, shape, strides, &order)
                            ? fw_dims_product(schedule->algebra, shape)
                            : fw_span(schedule->algebra, shape, strides);
-    FW_PUSH(schedule->context, schedule->buffers, (fw_buffer){kind, node, elements, false});
+    FW_PUSH(schedule->context, schedule->buffers,
+            (fw_buffer){.kind = kind, .node = node, .elements = elements});
     return schedule->buffers.count - 1;
 }
 

@@ -19,6 +19,7 @@ typedef struct {
     const fw_node *node; // Has its type and device, and unless it is temporary its shape and strides.
     fw_expr elements;    // From the first to the last.
     bool is_target;      // A pin that starts as a copy of a call's operand, and to which that call writes.
+    bool is_journal;     // A temporary that lives until the run ends.
 } fw_buffer;
 
 // Where the elements of a tensor are.
@@ -60,6 +61,7 @@ typedef struct fw_job {
     fw_job_kind kind;
     const fw_node *node;
     fw_ids reads, writes; // Buffers. A call's are in the order of its operands and results.
+    bool is_final;        // It writes to an input, and the journal cannot undo that.
 
     // Of the kinds that become kernels:
     fw_dims domain;
@@ -105,6 +107,12 @@ typedef struct {
     bool has_runs;    // and this too.
 } fw_group;
 
+// The buffers that hold what a job has overwritten in an input.
+typedef struct {
+    uint32_t input, values;
+    uint32_t addresses; // Of each value in the input. FW_NONE if the values are all of it.
+} fw_journal_entry;
+
 typedef struct {
     const fw_graph *graph;
     fw_context *context;
@@ -116,9 +124,10 @@ typedef struct {
     uint32_t *input_buffers; // For each input, or FW_NONE.
     FW_VECTOR(fw_job) jobs;
     FW_VECTOR(fw_group) groups;
-    bool has_sorted_scatter; // Any store to an input may then stand for an indexed write.
-    uint32_t commit;         // Of a training step: the first group that may write an input. Else FW_NONE.
-    uint32_t *last_reads;    // For each buffer, the last group that reads it, or 0.
+    FW_VECTOR(fw_journal_entry) journal; // In the order of the writes.
+    bool has_sorted_scatter;             // Any store to an input may then stand for an indexed write.
+    uint32_t commit;      // Of a training step: the first group that may write an input. Else FW_NONE.
+    uint32_t *last_reads; // For each buffer, the last group that reads it, or 0.
 } fw_schedule;
 
 // Whether a job is a call that may raise or reveal a size, so that no later job may run before it.
@@ -129,7 +138,8 @@ static inline bool fw_is_barrier(const fw_schedule *schedule, const fw_job *job)
 
 // Whether anything reads a buffer after the group with this number.
 static inline bool fw_outlives(const fw_schedule *schedule, uint32_t buffer, uint32_t group) {
-    return schedule->buffers.at[buffer].kind != FW_BUFFER_TEMPORARY || schedule->last_reads[buffer] > group;
+    return schedule->buffers.at[buffer].kind != FW_BUFFER_TEMPORARY ||
+           schedule->buffers.at[buffer].is_journal || schedule->last_reads[buffer] > group;
 }
 
 // Of a group whose routines are products.

@@ -33,12 +33,16 @@ void fw_describe_job(const fw_schedule *schedule, fw_job *job, fw_value value, b
 
 bool fw_has_check(const fw_job *job);
 
+// Whether it may raise for some values of its operands.
+bool fw_may_raise(const fw_job *job);
+
 // The number of the job after the last that can fail. Only generated kernels without checks cannot.
 uint32_t fw_end_of_risks(const fw_schedule *schedule);
 
 void fw_list_jobs(fw_schedule *schedule);
 void fw_update_in_place(fw_schedule *schedule);
 void fw_order_jobs(fw_schedule *schedule);
+void fw_keep_journal(fw_schedule *schedule);
 void fw_fuse_jobs(fw_schedule *schedule);
 void fw_attach_epilogues(fw_schedule *schedule);
 

@@ -16,6 +16,7 @@ typedef struct {
     bool owns_weights;                       // Nothing else can write to them, so freezing may pack them.
     bool is_deterministic;                   // No result may depend on the order in which threads run.
     bool is_training_step;                   // It writes its inputs only once nothing more can fail.
+    bool keeps_journal;   // A run that fails puts back what it has written to inputs, if it can.
     double spared_memory; // Of what a backward pass would usually have saved for it, the share to do without.
     fw_text *log;         // If set, gets each stage's name, time and output.
 } fw_settings;

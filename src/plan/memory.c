@@ -57,6 +57,7 @@ static void find_lifetimes(planner *memory) {
     }
     for (uint32_t n = 0; n < schedule->buffers.count; n++) {
         const fw_buffer *buffer = &schedule->buffers.at[n];
+        memory->last[n] = buffer->is_journal ? FW_NONE : memory->last[n];
         bool is_ours = buffer->kind == FW_BUFFER_PIN || buffer->kind == FW_BUFFER_TEMPORARY;
         if (is_ours && memory->first[n] != FW_NONE) {
             // No want of memory may stop a training step that has begun to update its weights.

@@ -126,6 +126,7 @@ void fw_serve_compile(void *state) {
     fw_settings settings = {.verify = fw_flag_field(given, "verifies"),
                             .tunes = fw_flag_field(given, "tunes"),
                             .is_training_step = fw_flag_field(given, "is_training_step"),
+                            .keeps_journal = fw_flag_field(given, "keeps_journal"),
                             .is_split = forward_outputs >= 0,
                             .spared_memory = 1 - fw_real_field(given, "memory_budget"),
                             .allows_fp8 = fw_flag_field(given, "allows_fp8")};

@@ -296,6 +296,17 @@ static bool is_released_by_run(const fw_graph *graph, uint32_t n) {
     return graph->inputs.at[n].role == FW_INPUT_SAVED && graph->inputs.at[n].value != FW_NONE;
 }
 
+// Tells the caller through the exception, since several threads may be running one program.
+static void mark_undone(void) {
+    PyObject *type = NULL;
+    PyObject *value = NULL;
+    PyObject *traceback = NULL;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyErr_NormalizeException(&type, &value, &traceback);
+    (void)PyObject_SetAttrString(value, "_fatwood_is_undone", Py_True);
+    PyErr_Restore(type, value, traceback);
+}
+
 // Empties the list of inputs, so that a saved tensor is freed as soon as its last user has run.
 static bool run_program(torch_host *host, const fw_program *program, PyObject *list, fw_object *inputs,
                         fw_repetition *loop) {
@@ -316,6 +327,9 @@ static bool run_program(torch_host *host, const fw_program *program, PyObject *l
     }
     if (!is_done) {
         fw_raise(host->module, &error);
+    }
+    if (host->callbacks.is_undone) {
+        mark_undone();
     }
     return is_done;
 }

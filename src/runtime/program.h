@@ -117,6 +117,9 @@ struct fw_host {
 
     uint32_t settings; // As in `fw_queue`.
 
+    // A run that fails sets this if its program keeps a journal, and its inputs are as they were.
+    bool is_undone;
+
     // The rest is for a host that wants graphs (replay.h). The run sets `has_replayed` if it launches one.
     fw_replays *replays;
     bool has_replayed;

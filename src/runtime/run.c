@@ -239,10 +239,11 @@ static bool tell_observer(const fw_run *run, uint32_t step) {
 
 static bool run_directly(fw_run *run, uint32_t number) {
     const fw_step *step = &run->program->plan->steps.at[number];
-    if (!fw_run_make_buffers(run, &step->allocated) || !tell_observer(run, number) ||
-        !fw_run_step(run, step) ||
-        (step->kernel != FW_NONE &&
-         !fw_run_report_faults(run, &run->devices[step->device].queue, step->fused.origin))) {
+    bool has_run =
+        fw_run_make_buffers(run, &step->allocated) && tell_observer(run, number) && fw_run_step(run, step);
+    if (!has_run || (step->kernel != FW_NONE &&
+                     !fw_run_report_faults(run, &run->devices[step->device].queue, step->fused.origin))) {
+        run->host->is_undone = run->schedule->settings->keeps_journal && fw_run_undo(run, number, has_run);
         return false;
     }
     for (uint32_t n = 0; n < step->freed.count; n++) {

@@ -78,6 +78,9 @@ bool fw_replay_lacks_scratch(const fw_run *run);
 // caller.
 bool fw_replay_steps(fw_run *run, uint32_t first, uint32_t *end);
 
+// undo.c. Puts back what a run has written to inputs before this step failed. False if it cannot.
+bool fw_run_undo(const fw_run *run, uint32_t failed, bool has_run);
+
 // step.c
 bool fw_run_select(fw_run *run, uint32_t device); // Makes one of the plan's devices the current one.
 fw_layout fw_run_layout(const fw_run *run, const fw_node *node);

@@ -31,8 +31,8 @@ from fatwood._capture.record.results import Results
 from fatwood._capture.record.symbols import History, Symbols
 from fatwood._capture.record.trace import Trace
 from fatwood._capture.refusal import Refusal, UnreplayableError
-from fatwood._capture.replay import undo
 from fatwood._capture.replay.edits import Edits, edited
+from fatwood._capture.replay.faults import may_raise
 from fatwood._capture.replay.replay import Replay
 from fatwood._capture.watch import logs
 from fatwood._capture.watch.changes import Change, find_changes
@@ -179,13 +179,9 @@ class Recording:
             raise UnreplayableError(f"uses {node.path} in another way than `next(name)`")
         appends = logs.changes(logs.appended_to(self._state))
         written = [node.value for node, value in tape.inputs.items() if value in tape.written]
-        takes_count = bool(counts) and tape.has_effects
-        is_final = takes_count or not (step.is_under_way or undo.can_copy(written))
-        is_lost = bool(appends or (takes_count and (written or changes)))
-        if is_final and is_lost and not any(x.is_cuda for x in written) and undo.may_raise(tape):
-            raise UnreplayableError(
-                "takes a count or appends to a list, and could not be undone after a bad index"
-            )
+        is_final = counts and tape.has_effects and (appends or written or changes)
+        if is_final and not any(x.is_cuda for x in written) and may_raise(tape):
+            raise UnreplayableError("takes a count, and could not be undone after a bad index")
         if altered := self._inputs.altered():
             raise UnreplayableError(
                 f"changes what {altered.path} is, and not only its values", is_transient=True

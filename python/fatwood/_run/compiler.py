@@ -126,6 +126,7 @@ class Compiled:
             freezes=freezes,
             repeats=tracer.options.repeats,
             is_training_step=tracer.options.is_training_step,
+            keeps_journal=tracer.options.keeps_journal,
             memory_budget=tracer.options.memory_budget,
         )
         self.saved_tensor_count = len(made.saved_inputs)

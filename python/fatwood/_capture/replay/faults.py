@@ -1,4 +1,4 @@
-"""What happens when a plan raises before it has changed anything.
+"""What happens when a plan raises, and has changed nothing or has undone its changes.
 
 The function may catch such an error, and eager may word it otherwise, so the call runs again as Python. If
 Python meets no error there, the fault was the plan's, and the user is told.
@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from fatwood import _core
+from fatwood._capture.record.emptiness import is_indexing
+from fatwood._capture.record.tape import Tape
 from fatwood._capture.refusal import Miss
 from fatwood._pytorch import eager
 
@@ -38,6 +40,14 @@ class _OperatorErrors(eager.DispatchMode):
         except Exception:
             self.has_seen_one = True
             raise
+
+
+def may_raise(tape: Tape) -> bool:
+    """Whether it has an operator that may raise for some values: one with an index, or a custom one."""
+    return any(
+        is_indexing(value) or getattr(value.target, "namespace", "aten") not in ("aten", "prims", "profiler")
+        for value in tape.graph.nodes
+    )
 
 
 def rerun(python: Callable[[], Any], fault: Fault) -> tuple[Any, bool]:

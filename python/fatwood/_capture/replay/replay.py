@@ -19,7 +19,7 @@ from fatwood._capture.record.checks import running
 from fatwood._capture.record.overlaps import Layout
 from fatwood._capture.record.trace import Trace
 from fatwood._capture.refusal import Miss
-from fatwood._capture.replay import heap, undo
+from fatwood._capture.replay import heap
 from fatwood._capture.replay.edits import Edits
 from fatwood._capture.replay.faults import Fault
 from fatwood._capture.watch.late_reads import Places, Snapshot
@@ -64,6 +64,9 @@ class Replay:
         step = None if trace.gradients else trace.step  # A derivative on the way to a result makes no step.
         if step:
             options = dataclasses.replace(options, is_training_step=True, freeze=False)
+        has_writes = any(map(tape.is_input, tape.written))
+        if has_writes and not (step or tape.has_effects or options.repeats):
+            options = dataclasses.replace(options, keeps_journal=True)
         self._options, self._title, self._edits = options, title, edits
         self._holds, self._uses_cuda = trace.holds, uses_cuda
         self._unrolling, self._obstacle = trace.unrolling, trace.obstacle
@@ -107,11 +110,10 @@ class Replay:
 
         # An index that is bad on CUDA is reported late, and would end the process if eager met it.
         faults = torch.linalg.LinAlgError if uses_cuda else Exception  # type: ignore[attr-defined]
-        self._faults: Any = () if tape.has_effects or any(map(tape.is_input, tape.written)) else faults
+        self._faults: Any = () if tape.has_effects or has_writes else faults
         if step and not tape.has_effects:  # Its plan meets these before it writes anything.
             self._faults = (*eager.SHORTAGES, faults if uses_cuda else IndexError)
-        is_undone = not (self._faults or uses_cuda or tape.has_effects) and undo.may_raise(tape)
-        self._undone = self.written if is_undone else []
+        self._undone_faults = faults
         tape.finish(layout.values, [*trace.results.outputs, *(gradients.values if gradients else ())])
         guards.registers = {}
 
@@ -269,7 +271,6 @@ class Replay:
         program = self.compiled.forward
         generators = [*self.generators, *others] if others else self.generators
         states = [generator.get_state() for generator in generators] if generators else ()
-        copies = undo.copies_of([given[n] for n in self._undone]) if self._undone else []
         try:
             if self.compiled.guards:
                 running.symbols = symbols
@@ -280,10 +281,9 @@ class Replay:
             else:
                 outputs = program(inputs)
         except BaseException as error:
-            faults = Exception if copies else self._faults
+            faults = self._undone_faults if vars(error).pop("_fatwood_is_undone", False) else self._faults
             if isinstance(error, VerificationError) or not isinstance(error, (Miss, faults)):
                 raise
-            undo.put_back(copies)
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
             raise (Miss() if isinstance(error, Miss) else Fault(error)) from None
