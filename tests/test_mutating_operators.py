@@ -134,3 +134,11 @@ def test_it_reads_what_it_has_written_through_another_operand(compile):
     run = compile(lambda x: triple(y := x + 1, y) or y)
     assert [run(torch.ones(1)).item() for _ in range(2)] == [6, 6]
     assert fatwood.stats().runs
+
+
+@pytest.mark.parametrize("compile", [fatwood.compile, compiled])
+@pytest.mark.filterwarnings("ignore:Fatwood runs this graph through ATen")
+def test_it_reads_what_it_has_written_through_a_view(compile):
+    run = compile(lambda x: triple((y := x + 1)[1:], y[1:2]) or y)
+    assert [run(torch.ones(2)).tolist() for _ in range(2)] == [[2, 6], [2, 6]]
+    assert bool(fatwood.stats().uncompiled) == (compile is compiled)

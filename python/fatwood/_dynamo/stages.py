@@ -62,6 +62,8 @@ class Stages:
         aliasing.return_views_of_inputs_themselves(module.graph, forward_outputs)
         masks.drop_constant_masks(module)
         try:
+            if mutations.hides_an_alias(module.graph):
+                raise _core.UnsupportedError("a custom operator reads a view of a tensor that it writes")
             compiled = compile_verified(module, self._options, forward_outputs, self._title)
             if forward_outputs >= 0:
                 compiled.backward()

@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 
+from fatwood._pytorch import describe_operator, storage_identity
 from fatwood._pytorch.values import flatten
 
 PURE = getattr(auto_functionalize, "auto_functionalized_v2", None)  # Older versions have one without views.
@@ -23,8 +24,35 @@ def bring_back(graph: Graph) -> None:
         bases: Any = node.kwargs["_all_bases"]
         is_usual = isinstance(node.args[0], torch._ops.OpOverload) and not node.meta.get("unbacked_bindings")
         is_taken_apart = all(user.target is operator.getitem for user in node.users)
-        if is_usual and is_taken_apart and bases and all(map(_is_like_its_clone, bases)):
+        has_plain_bases = bases and all(map(_is_like_its_clone, bases)) and _aliases(node) <= set(bases)
+        if is_usual and is_taken_apart and has_plain_bases:
             _replace(graph, node)
+
+
+def hides_an_alias(graph: Graph) -> bool:
+    """Whether an operator that is still hidden reads memory that it writes. It would miss its own writes."""
+    hiding = (PURE, auto_functionalize.auto_functionalized)
+    return any(_aliases(node) for node in graph.nodes if node.op == "call_function" and node.target in hiding)
+
+
+def _aliases(node: Node) -> set[Node]:
+    """The operands that are only read, and share a storage with one that is written."""
+    target: Any = node.args[0]
+    called = describe_operator(target)
+    names = [
+        "_all_bases",
+        *(name for n, (name, _) in enumerate(called.parameters or ()) if n in called.written),
+    ]
+
+    def storages(*, are_written: bool) -> dict[Node, int]:
+        operands = flatten([x for name, x in node.kwargs.items() if (name in names) == are_written])
+        examples = {x: x.meta.get("val") for x in operands if isinstance(x, Node)}
+        return {
+            x: storage_identity(value) for x, value in examples.items() if isinstance(value, torch.Tensor)
+        }
+
+    written = storages(are_written=True).values()
+    return {x for x, storage in storages(are_written=False).items() if storage in written}
 
 
 def _is_like_its_clone(base: Node | None) -> bool:
