@@ -7,7 +7,6 @@ DEVICE ?= cpu
 PREFIX ?= $(abspath build/prefix)
 BUILD_TYPE ?= Release
 SECONDS ?= 3600
-LLAMA_BENCH ?= build/llama.cpp/bin/llama-bench
 WORKLOADS ?= bert gpt2_prefill resnet50 flux gpt2_generate sage_train qlora_train nf4_generate
 WHOLE_JOBS ?= chat chat_static chat_batch chat_experts prefill decode_image pretrain lora classify
 
@@ -132,11 +131,8 @@ bench-pipelines: install-bench
 bench-decoding: install-bench
 	$(BIN)/python bench/decoding.py
 
-bench-llama-cpp: install-gguf build/limits $(LLAMA_BENCH)
-	$(BIN)/python bench/llama_cpp.py --llama-bench $(LLAMA_BENCH) --limits build/limits
-
-build/llama.cpp/bin/llama-bench:
-	micromamba create --yes --prefix $(abspath build/llama.cpp) --channel conda-forge 'llama.cpp=*=cpu*'
+bench-llama-cpp: install-gguf build/limits
+	$(BIN)/python bench/llama_cpp.py --limits build/limits
 
 bench-warmup: install-bench
 	$(BIN)/python bench/warmup.py

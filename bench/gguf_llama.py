@@ -9,8 +9,6 @@ import gguf
 import torch
 from diffusers.quantizers.gguf.utils import dequantize_functions
 
-HALVES = {"BF16": torch.bfloat16, "F16": torch.float16}
-
 
 def _with_rows_regrouped(name: str, weight: torch.Tensor, shape: tuple[int, int]) -> torch.Tensor:
     """In queries and keys, llama.cpp rotates neighbours, and transformers the halves of a head."""
@@ -35,8 +33,8 @@ def _add_tokenizer(writer: Any, tokenizer: Any) -> None:
     writer.add_eos_token_id(tokenizer.eos_token_id)
 
 
-def write(model: Any, tokenizer: Any, kind: str, path: Path) -> None:
-    """`kind` is one of HALVES."""
+def write(model: Any, tokenizer: Any, path: Path) -> None:
+    """The model is in bfloat16."""
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
@@ -53,8 +51,8 @@ def write(model: Any, tokenizer: Any, kind: str, path: Path) -> None:
         if weight.dim() == 1:
             writer.add_tensor(_name_in_file(model, name), weight.float().numpy())
         else:
-            bits = weight.to(HALVES[kind]).view(torch.uint8).numpy()
-            writer.add_tensor(_name_in_file(model, name), bits, raw_dtype=gguf.GGMLQuantizationType[kind])
+            bits = weight.view(torch.uint8).numpy()
+            writer.add_tensor(_name_in_file(model, name), bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

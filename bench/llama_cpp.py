@@ -1,10 +1,10 @@
-"""Prefill and decoding of SmolLM2 on the CPU against llama.cpp, in turns, with the same GGUF files and threads.
+"""SmolLM2's prefill and decoding on the CPU against llama.cpp, in turns, with the same files and threads.
 
-Fatwood's times are those of `generate`, so they include choosing each token, and llama.cpp's do not. The floor
-is the time that `limits.c` takes to read as many bytes as the file's weights have. An error is the norm of the
-difference of a text's logits from those of eager, which expands the same weights to float32, over their norm.
+Fatwood's times are those of `generate`, so they include choosing each token, and llama.cpp's do not. The
+floor is the time that `limits.c` takes to read as many bytes as the file's weights have. An error is that of
+a text's logits, relative in norm, against eager with the same weights expanded to float32.
 
-The builds of llama.cpp on conda-forge use no AVX. Debian's, or one built for the machine, has its real speed.
+llama.cpp's programs must be on the PATH. Take Debian's, or build them: conda-forge's use no AVX.
 """
 
 import argparse
@@ -27,6 +27,7 @@ import fatwood
 import gguf_llama
 
 PREFILL, PROMPT, REPLY = 256, 32, 128
+HALVES = {"BF16": torch.bfloat16, "F16": torch.float16}
 TEXT = (Path(__file__).parents[1] / "LICENSE").read_text()[:1024]
 
 
@@ -37,23 +38,22 @@ class Rates(NamedTuple):
     decoding: float
 
 
-def run_tool(folder: Path | None, name: str, *arguments: object) -> bytes:
-    program = folder / name if folder else name
-    return subprocess.run([program, *map(str, arguments)], check=True, capture_output=True).stdout
+def run_tool(name: str, *arguments: object) -> bytes:
+    return subprocess.run([name, *map(str, arguments)], check=True, capture_output=True).stdout
 
 
-def rates_of_llama_cpp(folder: Path | None, path: Path) -> Rates:
+def rates_of_llama_cpp(path: Path) -> Rates:
     def rate(lengths: str) -> float:
         options = f"{lengths} -t {torch.get_num_threads()} -r 1 -ngl 0 -o json".split()
-        return json.loads(run_tool(folder, "llama-bench", "-m", path, *options))[0]["avg_ts"]
+        return json.loads(run_tool("llama-bench", "-m", path, *options))[0]["avg_ts"]
 
     return Rates(rate(f"-p {PREFILL} -n 0"), rate(f"-p 0 -d {PROMPT} -n {REPLY}"))
 
 
-def logits_of_llama_cpp(folder: Path | None, path: Path) -> tuple[torch.Tensor, torch.Tensor]:
+def logits_of_llama_cpp(path: Path) -> tuple[torch.Tensor, torch.Tensor]:
     """With the tokens of TEXT before them."""
     results = path.with_suffix(".results")
-    run_tool(folder, "llama-results", "-m", path, "-p", TEXT, "-o", results, "-ngl", 0)
+    run_tool("llama-results", "-m", path, "-p", TEXT, "-o", results, "-ngl", 0)
     found = {tensor.name: torch.tensor(tensor.data) for tensor in gguf.GGUFReader(results).tensors}
     return found["tokens"].long()[None], found["logits"].view(1, len(found["tokens"]), -1)
 
@@ -102,10 +102,10 @@ def print_error(name: str, logits: torch.Tensor, exact: torch.Tensor) -> None:
 
 
 def compare(model: Any, path: Path, args: argparse.Namespace) -> None:
-    is_packed = path.stem not in gguf_llama.HALVES
-    model = gguf_llama.read(model, path) if is_packed else model.to(gguf_llama.HALVES[path.stem])
-    engines: dict[str, Callable[[], Rates]] = {"llama.cpp": partial(rates_of_llama_cpp, args.tools, path)}
-    ids, logits = logits_of_llama_cpp(args.tools, path)
+    is_packed = path.stem not in HALVES
+    model = gguf_llama.read(model, path) if is_packed else model
+    engines: dict[str, Callable[[], Rates]] = {"llama.cpp": partial(rates_of_llama_cpp, path)}
+    ids, logits = logits_of_llama_cpp(path)
     exact = (model if is_packed else copy.deepcopy(model).float())(ids, use_cache=False).logits
     print_error("llama.cpp", logits, exact)
     for precision in (None, "int8")[: 1 + is_packed]:
@@ -113,7 +113,7 @@ def compare(model: Any, path: Path, args: argparse.Namespace) -> None:
         compiled(ids, use_cache=False)
         runs = fatwood.stats().runs
         print_error(name, compiled(ids, use_cache=False).logits, exact)
-        assert fatwood.stats().runs > runs
+        assert fatwood.stats().runs > runs, "that call was not a compiled one"
         engines[name] = partial(rates_of_fatwood, compiled)
         for _ in range(2):
             engines[name]()
@@ -126,22 +126,21 @@ def compare(model: Any, path: Path, args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", default=["Q8_0", "Q4_0", "Q4_K_M", "BF16"])
-    parser.add_argument("--tools", type=Path, help="the folder of llama.cpp's programs, if not on the PATH")
     parser.add_argument("--limits", help="the path of limits.c, compiled")
     parser.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="one of SmolLM2's sizes"
     )
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    load = partial(hf.LlamaForCausalLM.from_pretrained, args.model, dtype=torch.bfloat16)
+    load = partial(hf.LlamaForCausalLM.from_pretrained, args.model)
     tokenizer = hf.AutoTokenizer.from_pretrained(args.model)
     with tempfile.TemporaryDirectory() as folder:
-        gguf_llama.write(load(), tokenizer, "BF16", source := Path(folder, "BF16.gguf"))
+        gguf_llama.write(load(dtype=torch.bfloat16), tokenizer, source := Path(folder, "BF16.gguf"))
         for kind in args.types:
             print(kind)
             if (path := source.with_stem(kind)) != source:
-                run_tool(args.tools, "llama-quantize", source, path, kind)
-            compare(load(), path, args)
+                run_tool("llama-quantize", source, path, kind)
+            compare(load(dtype=HALVES.get(kind, torch.bfloat16)), path, args)
 
 
 if __name__ == "__main__":

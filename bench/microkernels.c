@@ -111,7 +111,8 @@ int main(int count, char **words) {
     double operations = b.simd.multiply_idly();
     printf("the limit of float32 %9.1f\n", operations / (fw_seconds() - start) / 1e9);
     for (const fw_microkernel *kernel = fw_microkernels; kernel->name; kernel++) {
-        if (!(kernel->features & ~fw_cpu_features()) && (count < 2 || strstr(kernel->name, words[1]))) {
+        if (kernel->multiply && !(kernel->features & ~fw_cpu_features()) &&
+            (count < 2 || strstr(kernel->name, words[1]))) {
             b.tiling = fw_tiling_for(kernel, fw_cpu_caches());
             time_row(&b);
         }

@@ -3,6 +3,7 @@
 #include "check.h"
 #include "cpu/formats/product.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
@@ -105,22 +106,23 @@ static bool can_run(const fw_microkernel *kernel, uint32_t features) {
     return kernel->formats && !(kernel->features & ~features);
 }
 
-// The tolerance is far less than what one wrong code of x would change.
+// Codes are summed before their zero is taken away, so errors go with the weight's range and not its values.
 static void check_product(fw_context *context, const problem *p, uint32_t flags) {
     int64_t depth = p->weight.columns;
     const float *x = flags ? rounded(context, p->x, p->rows * depth) : p->x;
+    double tolerance = 0;
+    for (int64_t n = 0; n < p->weight.rows * depth; n++) {
+        tolerance = fmax(tolerance, 4 * FLT_EPSILON * (double)depth * fabsf(p->decoded[n]));
+    }
     uint32_t features = fw_cpu_features();
     for (const fw_microkernel *kernel = fw_microkernels; kernel->name; kernel++) {
         const float *out = can_run(kernel, features) ? multiply(context, kernel, p, flags) : NULL;
         for (int64_t n = 0; out && n < p->rows * p->weight.rows; n++) {
             double sum = 0;
-            double size = 0;
             for (int64_t k = 0; k < depth; k++) {
-                double weight = p->decoded[n % p->weight.rows * depth + k];
-                sum += x[n / p->weight.rows * depth + k] * weight;
-                size += fabs(weight);
+                sum += x[n / p->weight.rows * depth + k] * (double)p->decoded[n % p->weight.rows * depth + k];
             }
-            CHECK_THAT(fabs(out[n] - sum) <= 1e-6 * size, "%s gives %.9g for %.9g at %d, in %s", kernel->name,
+            CHECK_THAT(fabs(out[n] - sum) <= tolerance, "%s gives %.9g for %.9g at %d, in %s", kernel->name,
                        out[n], sum, (int)n, fw_format_names[fw_format_in(p->weight.format)]);
         }
     }

@@ -121,6 +121,7 @@ TEST(each_kernel_compiles_for_old_and_new_architectures) {
         {80, {FW_FORMAT_q6_k, "f16", "in_f16", "", 1, 64, 512, 32, 1, false, true}},
         {86, {FW_FORMAT_uint4, "bf16", "in_bf16", "bf16", 100, 8192, 512, 128, 3, false, true}},
         {90, {FW_FORMAT_q5_1, "bf16", "in_f16", "", 100, 64, 512, 32, 1, true, false}},
+        {90, {FW_FORMAT_q4_0, "f16", "int8", "", 100, 64, 512, 32, 1, false, false}}, // Which a GPU ignores.
         {120, {FW_FORMAT_tiles, "bf16", "in_bf16", "bf16", 8, 64, 512, 32, 2, false, false}},
     };
     for (size_t n = 0; n < FW_COUNT(cases); n++) {

@@ -59,8 +59,9 @@ static void check_row(fw_context *context, const fw_microkernel *kernel, uint64_
     }
 }
 
+// test_format_loops.c has the rows for quantized weights.
 static bool can_run(const fw_microkernel *kernel) {
-    return !(kernel->features & ~fw_cpu_features());
+    return kernel->multiply && !(kernel->features & ~fw_cpu_features());
 }
 
 static void check_rows(fw_context *context, uint64_t seed) {
@@ -73,7 +74,7 @@ static void check_rows(fw_context *context, uint64_t seed) {
 
 TEST(each_row_multiplies) {
     for (const fw_microkernel *kernel = fw_microkernels; kernel->name; kernel++) {
-        printf("%s %s\n", can_run(kernel) ? "runs" : "lacks the features of", kernel->name);
+        printf("%s %s\n", can_run(kernel) ? "runs" : "leaves out", kernel->name);
     }
     for_each_seed(48, check_rows);
 }
