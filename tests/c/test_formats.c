@@ -10,6 +10,8 @@
 #include "random_graph.h"
 #include "runtime/compiled.h"
 
+#include <string.h>
+
 typedef struct {
     fw_format_number format;
     const char *dtype, *arithmetic, *scale_dtype;
@@ -121,12 +123,27 @@ TEST(each_kernel_compiles_for_old_and_new_architectures) {
         {80, {FW_FORMAT_q6_k, "f16", "in_f16", "", 1, 64, 512, 32, 1, false, true}},
         {86, {FW_FORMAT_uint4, "bf16", "in_bf16", "bf16", 100, 8192, 512, 128, 3, false, true}},
         {90, {FW_FORMAT_q5_1, "bf16", "in_f16", "", 100, 64, 512, 32, 1, true, false}},
-        {90, {FW_FORMAT_q4_0, "f16", "int8", "", 100, 64, 512, 32, 1, false, false}}, // Which a GPU ignores.
         {120, {FW_FORMAT_tiles, "bf16", "in_bf16", "bf16", 8, 64, 512, 32, 2, false, false}},
     };
     for (size_t n = 0; n < FW_COUNT(cases); n++) {
         compile_offline(graph_of(context, cases[n].product), cases[n].architecture);
     }
+}
+
+static const char *plan_for_a_gpu(fw_context *context, const char *flag) {
+    const char *source = fw_format(context,
+                                   "x = input 0 : f16[1, 100, 512]\n codes = input 1 : u8[18432]\n"
+                                   "a = quantized(x, codes) block 32 %s format q4_0 : f16[1, 100, 64]\n"
+                                   "p = pin(a) number 1\n output p\n",
+                                   flag);
+    const fw_plan *plan = compile_offline(fw_graph_parse(context, source), 90)->plan;
+    fw_text text = {.context = context};
+    fw_plan_print(&text, plan);
+    return fw_text_string(&text);
+}
+
+TEST(a_gpu_has_the_same_plan_with_int8) {
+    CHECK(strcmp(plan_for_a_gpu(context, "int8"), plan_for_a_gpu(context, "")) == 0);
 }
 
 TEST(a_weight_is_expanded_anew_for_each_matmul_of_many_rows) {
