@@ -36,14 +36,19 @@ REST = """\
 
 A tensor of `complex64` or `complex128` is compiled as a real one with a last dimension of two. Its views are
 native, and so are these operators and their gradients. They fuse with real ones, and can be exported. On the
-CPU, ATen's kernel is quicker for a result of more than 1024 complex numbers, and is used if fallback is
+CPU, ATen's kernel is quicker for a result of more than 16,384 complex numbers, and is used if fallback is
 allowed. That does not hold for `abs`, `angle`, `exp`, `polar` and `sgn`.
 
 {complex}
 
-The FFTs, and so `torch.stft`, are steps of the library. They are counted in `library_calls`, and cannot be
-exported. Each complex input and output of a graph is copied once. In a graph that writes to a complex input
-or through a conjugate, or gives a complex view of an input or of another result, complex operators fall back.
+The FFTs, and so `torch.stft`, are steps of the library, which are counted in `library_calls`. One whose
+lengths are fixed and at most 32 is a matmul in an export, with `fallback=False`, and on the CPU if its batch
+is small. Longer ones cannot be exported. As between libraries of FFTs, an infinite element may then give NaN
+in place of an infinity or a zero.
+
+Each complex input of a graph is copied once, and in training so is each output. In a graph that writes to a
+complex input or through a conjugate, or gives a complex view of an input or of another result, complex
+operators fall back.
 
 ## Recurrent layers
 

@@ -1,4 +1,4 @@
-"""Complex arithmetic as pairs of reals, and Fourier transforms as steps of the library."""
+"""Complex arithmetic as pairs of reals, and Fourier transforms as matmuls or steps of the library."""
 
 import pytest
 import torch
@@ -83,7 +83,7 @@ def test_the_backend_has_them_too(name):
 def test_the_cpu_leaves_much_complex_work_to_atens_quicker_kernels():
     run, table = fatwood.compile(rotate), table_on("cpu")
     for _ in range(2):
-        x = torch.randn(32, 16, 8, requires_grad=True)
+        x = torch.randn(32, 160, 8, requires_grad=True)
         assert_close(with_gradients(run, x, table), with_gradients(rotate, x, table))
     assert ("aten.mul.Tensor" in fatwood.stats().library_calls, fatwood.stats().fallbacks) == (True, {})
 
@@ -150,7 +150,7 @@ def test_a_complex_input_is_written_and_results_share_as_in_eager():
 
 
 def spectrogram(x, window):
-    return torch.stft(x, 16, 4, window=window, return_complex=True).abs().log1p()
+    return torch.stft(x, len(window), 4, window=window, return_complex=True).abs().log1p()
 
 
 def filtered(x, window):
@@ -161,13 +161,45 @@ def filtered(x, window):
 @pytest.mark.parametrize("trains", mostly_swept([False, True], False))
 @pytest.mark.parametrize("function", mostly_swept([spectrogram, filtered], spectrogram))
 def test_a_fourier_transform_is_one_step_among_compiled_ones(device, function, trains):
-    run, window = fatwood.compile(function, strict=True), torch.hann_window(16, device=device)
+    run, window = fatwood.compile(function, strict=True), torch.hann_window(36, device=device)
     for length in (40, 40, 52, 64, 80):
         x = torch.randn(2, length, device=device, requires_grad=trains)
         results = [with_gradients(f, x, window) if trains else f(x, window) for f in (run, function)]
         assert_close(*results, rtol=1e-4, atol=1e-4)
     assert (fatwood.stats().fallbacks, "aten._fft_r2c.default" in fatwood.stats().library_calls) == ({}, True)
     assert fatwood.stats().recordings == 2
+
+
+SHORT_TRANSFORMS = [
+    lambda x: torch.fft.rfft2(x, norm="ortho"),
+    lambda x: torch.fft.irfftn(torch.complex(x, x.cos()), s=(4, 7), dim=(2, 0)),
+    lambda x: torch.fft.ifft(torch.complex(x, x * x).conj(), dim=1, norm="forward"),
+    lambda x: torch.fft.hfft(x, 8),
+]
+
+
+@on_each_device
+def test_a_short_fourier_transform_needs_no_library(device):
+    def transforms(x):
+        return [transform(x) for transform in SHORT_TRANSFORMS]
+
+    x = torch.randn(5, 3, 6, device=device, dtype=torch.float64)
+    assert_close(replay(transforms, x), transforms(x), check_stride=True)
+    assert (fatwood.stats().runs, fatwood.stats().library_calls) == (1, {})
+
+
+@pytest.mark.parametrize("options", [{}, {"freeze": True}, {"verify": True}])
+@torch.no_grad()
+def test_a_complex_result_is_the_same_from_every_variant(options):
+    def program(x):
+        return (complex_of(x) * 2j).conj(), x.sum(1)
+
+    run = fatwood.compile(program, strict=True, **options)
+    for length in (4, 4, 6, 7, 40000, 9):
+        x = torch.randn(length, 2)
+        assert_close(result := run(x), program(x))
+        assert result[0].is_conj()
+    assert fatwood.stats().runs >= 4
 
 
 def test_the_oracle_follows_complex_tensors():

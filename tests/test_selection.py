@@ -33,7 +33,8 @@ def steps_of(run, *inputs):
 
 
 def sorted_twice(x):
-    return (x * 2).sort().values + 1
+    """On the CPU, a long row of floats would stay with Fatwood."""
+    return (x * 64).int().sort().values + 1
 
 
 on_each_front_end = pytest.mark.parametrize("front_end", ["backend", "capture"])
@@ -85,7 +86,8 @@ def test_the_halves_of_a_training_step_choose_apart(front_end):
     layer = torch.nn.Conv2d(16, 2, 3, bias=False)
 
     def loss(x):
-        return layer(x).flatten(2).sort(stable=True).values.sin().sum()
+        rows = layer(x).flatten(2)
+        return rows.gather(2, rows.int().sort(stable=True).indices).sin().sum()
 
     def inputs_for(width):
         return [torch.randn(2, 16, 12, width, requires_grad=True)]

@@ -110,3 +110,46 @@ def test_a_sum_of_any_length_stores_none_of_its_terms():
     a, b = torch.randn(2, 200003).round()
     assert sum(step.bytes for step in steps_of(lambda a, b: (a * b).sum(), a, b)) < 2.1 * a.nbytes
     assert replay(torch.dot, a, b) == a @ b
+
+
+def test_a_sparse_sum_into_a_half_type_widens_only_what_it_meets():
+    def program(x, places, terms):
+        return x.put_(places, terms, accumulate=True)
+
+    x, places = torch.full((300, 300), 256.0).bfloat16(), torch.tensor([5, 5, 5, 5, 80000, 7])
+    steps = steps_of(program, x, places, torch.ones(6).bfloat16() * 2, fallback=False)
+    assert x.flatten()[[5, 6, 7, 80000]].tolist() == [272, 256, 260, 260]
+    assert 0 < sum(step.bytes for step in steps) < x.nbytes / 8
+
+
+def test_a_concatenation_within_another_is_written_in_place():
+    def program(a, b):
+        return torch.cat([torch.cat([a, b], 1), torch.cat([b.sin(), a], 1)])
+
+    a, b = torch.randn(200, 300), torch.randn(200, 100)
+    torch.testing.assert_close(replay(program, a, b), program(a, b))
+    assert sum(step.bytes for step in steps_of(program, a, b)) <= 4 * (a.nbytes + b.nbytes)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
+def test_a_long_row_is_sorted_stably_however_close_its_keys_are(dtype):
+    x = (torch.randn(3, 700, dtype=torch.float64) * 50).round()
+    x[1] = 1 + x[1] * 2**-40  # These differ only past the bits that the radix sort looks at.
+    x[1:, 0] = -(2.0**60)
+    if dtype.is_floating_point:
+        x[2, 1:6] = torch.tensor([torch.nan, torch.inf, -0.0, -torch.inf, torch.nan])
+
+    def program(x):
+        return [tuple(x.sort(stable=True, descending=descends)) for descends in (False, True)]
+
+    x = x.to(dtype)
+    torch.testing.assert_close(replay(program, x), program(x), atol=0, rtol=0, equal_nan=True)
+
+
+def test_the_indices_of_triangles_of_any_shape():
+    def program(_):
+        shapes = [(40, 7, -3), (7, 40, 2), (9, 9, 20), (300, 300, 0), (5, 6, -4), (6, 5, 4)]
+        return [make(*shape) for make in (torch.tril_indices, torch.triu_indices) for shape in shapes]
+
+    torch.testing.assert_close(replay(program, torch.ones(1)), program(None))
+    assert fatwood.stats().runs == 1

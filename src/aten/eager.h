@@ -21,6 +21,8 @@ typedef struct {
     // The gradient of nearest resizing picks its pixels by a formula of its own, and not as the transpose.
     bool has_own_nearest_gradient;
 
+    bool samples_nan_as_outside; // `grid_sample` then interpolates 0 there, and not NaN.
+
     // With few channels that come last, a stride and a window of one pixel, the gradient of a convolution
     // writes past the end of its memory. That is a fault of oneDNN.
     bool overruns_channels_last;

@@ -48,7 +48,7 @@ struct fw_rule {
     // Overloads, separated by spaces, as in "add.Tensor add.Scalar relu.default". A call with a complex
     // operand or result has rules of its own, as in "complex:add.Tensor".
     const char *names;
-    fw_lower *lower; // NULL if it is meant to be a step of the library.
+    fw_lower *lower;
     int detail;
 
     // If set, fills in the kind and the sizes of `choice`, and calls `fw_offer`. Then `lower` runs for each
@@ -81,9 +81,11 @@ void fw_offer_guarded(fw_lowering *l);
     X(attention)       \
     X(recurrent)       \
     X(complex)         \
+    X(fourier)         \
     X(convolution)     \
     X(pooling)         \
-    X(resizing)
+    X(resizing)        \
+    X(sampling)
 
 #define X(family) extern const fw_rule fw_##family##_rules[];
 FW_FAMILIES(X)

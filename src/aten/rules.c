@@ -209,9 +209,6 @@ static const fw_rule *rule_of(fw_lowering *l) {
     if (!rule) {
         fw_decline(l, is_complex ? "it has no lowering for complex numbers" : "it has no lowering");
     }
-    if (!rule->lower && !l->options->allow_fallback) {
-        fw_decline(l, "only ATen has a kernel for it");
-    }
     return rule;
 }
 
@@ -220,11 +217,6 @@ static void lower(void *state) {
     fw_lowering *l = &trial->lowering;
     fw_aten_call *call = trial->call;
     l->rule = rule_of(l);
-    if (!l->rule->lower) {
-        fw_call_host(l->trace, call);
-        trial->route = FW_ROUTE_LIBRARY;
-        return;
-    }
     l->detail = l->rule->detail;
     require_plain_tensors(l, l->args, l->arg_count);
     bool has_elements = inspect_results(l);

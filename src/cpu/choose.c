@@ -5,8 +5,8 @@
 
 enum {
     LONGEST_SORT = 2048,
-    MOST_SLOW_ELEMENTS = 1 << 15, // Fewer take no longer than a step of ATen, which nothing fuses with.
-    LONGEST_COMPLEX = 2048, // Generated code computes both parts in every lane, where ATen shuffles them.
+    MOST_SLOW_ELEMENTS = 1 << 15,  // Fewer take no longer than a step of ATen, which nothing fuses with.
+    MOST_FOURIER_TERMS = 1 << 17,  // More take longer than ATen needs to plan an FFT and run it.
     FEWEST_GRADIENT_CHANNELS = 16, // Fewer make thin matmuls,
     MOST_WINDOW_ELEMENTS = 1 << 23 // and the windows of a large image would take much memory.
 };
@@ -55,10 +55,16 @@ static bool library_is_quicker(const fw_traits *traits, fw_algebra *algebra, con
         return multiplies_quicker || (!has_routine && fw_offers(choice, FW_FORM_PLAIN));
     case FW_CHOICE_CONVOLUTION_GRADIENT:
         return multiplies_quicker || !has_routine || !suits_own_gradient(algebra, choice);
-    case FW_CHOICE_SORT: return !fw_decide_le(algebra, choice->length, LONGEST_SORT);
+    case FW_CHOICE_SORT: // ATen shares one long row of integers among its threads.
+        return (choice->is_partial || !fw_is_float(choice->dtype)) &&
+               !fw_decide_le(algebra, choice->length, LONGEST_SORT);
     case FW_CHOICE_GROUPED_MATMUL: // Fatwood reads a matrix for each row, and ATen one for each group.
         return !fw_decide_le(algebra, fw_expr_sub(algebra, choice->grouped.rows, choice->grouped.groups), 0);
-    case FW_CHOICE_COMPLEX: return !fw_decide_le(algebra, choice->length, LONGEST_COMPLEX);
+    case FW_CHOICE_COMPLEX: // Generated code computes both parts in every lane, where ATen shuffles them.
+        return !fw_decide_le(algebra, choice->length, MOST_SLOW_ELEMENTS);
+    case FW_CHOICE_FOURIER:
+        return !fw_offers(choice, FW_FORM_PLAIN) ||
+               !fw_decide_le(algebra, choice->length, MOST_FOURIER_TERMS);
     case FW_CHOICE_SCAN:
     case FW_CHOICE_GUARD:
     case FW_CHOICE_SLICE_GRADIENT: break;

@@ -31,8 +31,10 @@ typedef struct {
     int64_t arguments[]; // The buffers, and then the sizes.
 } fw_frame;
 
+typedef void fw_machine_function(fw_frame *frame, const void *constants);
+
 typedef struct {
-    FW_VECTOR(uint8_t) code;      // A function of a frame and the constants.
+    FW_VECTOR(uint8_t) code;      // An `fw_machine_function`.
     FW_VECTOR(uint8_t) constants; // To be aligned like a frame.
     size_t frame_bytes;
     bool takes_pairs; // A range of the vector loop that starts at an odd position must have only one point.

@@ -28,7 +28,7 @@ static fw_frame *start_frame(const fw_cpu_work *work, void *memory) {
     frame->is_in_place = is_in_place(kernel, work->launch->buffers);
     memcpy(frame->end, work->launch->extents, kernel->loop_count * sizeof(int64_t));
     memcpy(frame->arguments, (const void *)work->launch->buffers, kernel->buffers.count * sizeof(int64_t));
-    memcpy(frame->arguments + kernel->buffers.count, work->launch->sizes,
+    memcpy(frame->arguments + kernel->buffers.count + work->code->staging.count, work->launch->sizes,
            kernel->size_count * sizeof(int64_t));
     return frame;
 }
@@ -38,6 +38,14 @@ static void end_frame(fw_cpu_work *work, const fw_frame *frame) {
         if (frame->faults[lane]) {
             atomic_fetch_or(&work->faults, frame->faults[lane]);
         }
+    }
+}
+
+static void run_box(const fw_cpu_kernel *code, fw_frame *frame) {
+    if (code->staging.count) {
+        fw_run_staged(code->kernel, &code->staging, frame, code->function, code->constants);
+    } else {
+        code->function(frame, code->constants);
     }
 }
 
@@ -59,7 +67,7 @@ static void run_range(const fw_cpu_work *work, fw_frame *frame, int64_t point, i
             covered *= count;
             rest = loop ? rest / extents[loop] : 0;
         }
-        work->code->function(frame, work->code->constants);
+        run_box(work->code, frame);
         point += covered;
     }
 }
@@ -94,7 +102,7 @@ static void run_task(void *state, int64_t task, int worker) {
     fw_frame *frame = start_frame(work, memory);
     frame->begin[parts->loop] = first;
     frame->end[parts->loop] = first + length;
-    work->code->function(frame, work->code->constants);
+    run_box(work->code, frame);
     end_frame(work, frame);
 }
 

@@ -2,18 +2,19 @@
 #ifndef FW_CPU_LAUNCH_H
 #define FW_CPU_LAUNCH_H
 
-#include "cpu/frame.h"
+#include "cpu/staging.h"
 #include "plan/target.h"
 
 #include <stdatomic.h>
 
 typedef struct {
     const fw_kernel *kernel;
-    void (*function)(fw_frame *frame, const void *constants);
+    fw_machine_function *function;
     const void *constants;
     size_t code_bytes, frame_bytes;
     uint32_t cost;    // Of one point, in instructions.
     bool takes_pairs; // As in `fw_machine_code`.
+    fw_staging staging;
 } fw_cpu_kernel;
 
 typedef struct {

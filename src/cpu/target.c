@@ -51,27 +51,30 @@ static void *load(fw_target *target, fw_context *context, fw_workload *workload)
     }
     image bytes = {0};
     fw_context *scratch = fw_scratch_new(context);
-    fw_context *staging = fw_scratch_new(context);
+    fw_context *for_image = fw_scratch_new(context);
     uint32_t *constants = FW_NEW(context, uint32_t, count);
     fw_function_entry *functions = FW_NEW(context, fw_function_entry, count);
     uint8_t prologue[FW_LONGEST_ACTION];
     uint32_t prologue_bytes = isa->describe_prologue ? (uint32_t)isa->describe_prologue(prologue) : 0;
-    uint32_t unwind_info = append(staging, &bytes, prologue, prologue_bytes);
+    uint32_t unwind_info = append(for_image, &bytes, prologue, prologue_bytes);
     for (uint32_t n = 0; n < count; n++) {
-        const fw_kernel *kernel = fw_expand_math(scratch, workload->kernels.at[n]);
+        fw_staging staging;
+        const fw_kernel *kernel =
+            fw_expand_math(scratch, fw_stage_transposes(scratch, workload->kernels.at[n], &staging));
         fw_machine_code compiled = fw_cpu_compile(scratch, isa, kernel);
-        uint32_t begin = append(staging, &bytes, compiled.code.at, compiled.code.count);
+        uint32_t begin = append(for_image, &bytes, compiled.code.at, compiled.code.count);
         functions[n] = (fw_function_entry){begin, bytes.count, unwind_info};
-        constants[n] = append(staging, &bytes, compiled.constants.at, compiled.constants.count);
+        constants[n] = append(for_image, &bytes, compiled.constants.at, compiled.constants.count);
         code->kernels[n] = (fw_cpu_kernel){.kernel = workload->kernels.at[n],
                                            .code_bytes = compiled.code.count,
                                            .frame_bytes = compiled.frame_bytes,
                                            .cost = kernel->insts.count,
-                                           .takes_pairs = compiled.takes_pairs};
+                                           .takes_pairs = compiled.takes_pairs,
+                                           .staging = staging};
         fw_scratch_clear(scratch);
     }
     const uint8_t *start = fw_executable_copy(context, (fw_bytes){bytes.at, bytes.count}, functions, count);
-    fw_scratch_clear(staging);
+    fw_scratch_clear(for_image);
     for (uint32_t n = 0; n < count; n++) {
         const uint8_t *entry = start + functions[n].begin;
         memcpy((void *)&code->kernels[n].function, (const void *)&entry, sizeof entry);
@@ -180,8 +183,8 @@ fw_target *fw_cpu_target_new(fw_error *error) {
                               .choose = fw_cpu_choose,
                               .is_slow = fw_cpu_is_slow,
                               .library_types = 1U << FW_F64 | fw_hardware_halves(),
+                              .most_copies = 4,
                               .narrowest_loop = 8,
-                              .tile_bytes = {64, 64},
                               .overwrites_operands = true,
                               .stores_small_views = true,
                               .accepts_group = accepts_group,

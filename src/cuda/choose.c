@@ -40,6 +40,7 @@ static bool library_is_quicker(const fw_traits *traits, fw_algebra *algebra, con
                    traits, algebra, choice->dtype,
                    FW_DIMS(choice->grouped.groups, choice->grouped.depth, choice->grouped.columns)) &&
                !fw_cuda_gathers_groups(algebra, choice->grouped.rows, choice->grouped.groups);
+    case FW_CHOICE_FOURIER: return true;
     case FW_CHOICE_MATMUL:
     case FW_CHOICE_COMPLEX:
     case FW_CHOICE_GUARD:

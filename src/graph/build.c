@@ -125,6 +125,13 @@ fw_value fw_cast(fw_graph *graph, fw_value x, fw_dtype dtype) {
     return fw_dtype_of(graph, x) == dtype ? x : pointwise(graph, FW_OP_CAST, dtype, 0, &x);
 }
 
+fw_value fw_loose_cast(fw_graph *graph, fw_value x, fw_dtype dtype) {
+    fw_node node = derived(graph, FW_OP_CAST, fw_shape_of(graph, x), &x, 1);
+    node.dtype = dtype;
+    node.is_loose = true;
+    return fw_build(graph, node);
+}
+
 fw_value fw_bitcast(fw_graph *graph, fw_value x, fw_dtype dtype) {
     return pointwise(graph, FW_OP_BITCAST, dtype, 0, &x);
 }

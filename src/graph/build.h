@@ -33,6 +33,9 @@ fw_value fw_bitcast(fw_graph *graph, fw_value x, fw_dtype dtype);
 fw_value fw_widen(fw_graph *graph, fw_value x);                  // A cast to its register type.
 fw_value fw_narrow(fw_graph *graph, fw_value x, fw_dtype dtype); // A cast whose rounding is optional.
 
+// A cast of the terms of a sum to a wider type. A target may add a few of them before it widens them.
+fw_value fw_loose_cast(fw_graph *graph, fw_value x, fw_dtype dtype);
+
 // `map` is an index into x, over `fw_dims_index(shape)`. It must be in range for every element.
 fw_value fw_view(fw_graph *graph, fw_value x, fw_dims shape, fw_dims map);
 

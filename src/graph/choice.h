@@ -28,6 +28,7 @@ typedef enum {
     FW_CHOICE_GROUPED_MATMUL,
     FW_CHOICE_SLICE_GRADIENT,
     FW_CHOICE_COMPLEX,
+    FW_CHOICE_FOURIER,
     FW_CHOICE_GUARD, // Of any operator: only `slow_elements` speaks for ATen.
 } fw_choice_kind;
 
@@ -46,9 +47,11 @@ typedef struct {
     bool is_guarded;
     fw_expr slow_elements;
 
+    bool is_partial; // Of a sort: only some of the elements are wanted, which can be found without it.
+
     union {
-        // Of a row that is scanned or sorted, of all the windows of a convolved channel, or of the whole
-        // result of complex arithmetic.
+        // Of a row that is scanned or sorted, of all the windows of a convolved channel, of the whole result
+        // of complex arithmetic, or of all the sums that define a Fourier transform.
         fw_expr length;
         fw_expr rows; // Of a matmul's left operand.
 

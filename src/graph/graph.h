@@ -50,6 +50,7 @@ typedef struct {
         uint32_t attribute;
         uint32_t input;        // input: its position in the graph's `inputs`
         uint32_t fault;        // check: an `fw_fault`
+        uint32_t is_loose;     // cast: as in `fw_loose_cast`
         uint32_t is_piece;     // scatter
         uint32_t reduced_dims; // reduce: a bit for each dimension
         uint32_t pin;          // pin: which one it is

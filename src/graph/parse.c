@@ -222,6 +222,7 @@ static void read_attributes(parser *parse, fw_node *node, const fw_window *windo
         node->map = read_map(in, fw_shape_of(parse->graph, node->operands[1]));
         node->is_piece = fw_read_accept(in, "piece");
         break;
+    case FW_OP_CAST: node->is_loose = fw_read_accept(in, "loose"); break;
     case FW_OP_REDUCE: read_reduction(in, node); break;
     case FW_OP_PIN:
     case FW_OP_RESULT: node->attribute = read_optional_number(in, "number"); break;

@@ -166,6 +166,7 @@ static void print_attributes(const printer *out, const fw_node *node) {
         print_map(out, node, 2);
         print_flag(out, "piece", node->is_piece);
         break;
+    case FW_OP_CAST: print_flag(out, "loose", node->is_loose); break;
     case FW_OP_REDUCE: print_reduction(out, node); break;
     case FW_OP_PIN:
     case FW_OP_RESULT:

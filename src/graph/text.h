@@ -24,6 +24,7 @@
 //     x = parameter : TYPE
 //     x = iota [EXPR] : TYPE
 //     x = POINTWISE(a, ..) {: TYPE}
+//     x = cast(a) {loose} : TYPE
 //     x = check(ok, a) fault N {: TYPE}
 //     x = view(a, indices..) [MAP] {within [EXTENTS]} : TYPE
 //     x = scatter {COMBINE}(a, v, indices..) [MAP] {within [EXTENTS]} {piece} {: TYPE}

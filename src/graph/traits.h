@@ -40,9 +40,11 @@ typedef struct fw_traits {
                     const fw_order *orders);
     uint32_t library_types; // For `choose`: a bit for each type that ATen multiplies quicker.
 
+    uint32_t most_copies; // If set, no more plain copies share a kernel just because they read one buffer.
+
     int narrowest_loop; // A loop is not split into shorter runs, although its addresses then need a division.
-    int tile_bytes[2];  // A transposing kernel moves tiles that are this long across its vector loop, and
-                        // along.
+    int tile_bytes[2];  // If set, a transposing kernel moves tiles that are this long across its vector loop,
+                        // and along.
 
     // If set, the bytes of cache that scattered reads can count on. Long gathers are then arranged for it.
     int64_t gather_cache;

@@ -297,6 +297,12 @@ static bool shares_a_read(const fw_group *group, const fw_job *job) {
     return false;
 }
 
+// A processor fetches ahead for only so many streams of memory, and a copy has no other work to share.
+static bool is_one_copy_too_many(const fw_schedule *schedule, const fw_group *group, const fw_job *job) {
+    uint32_t most = schedule->settings->traits[job->node->device]->most_copies;
+    return most && job->parts.count == 1 && job->kind == FW_JOB_STORE && group->members.count >= most;
+}
+
 // A later stage of a long reduction has little to read, so those of several sums share their launch.
 static bool joins_partials(const fw_schedule *schedule, const fw_job *job) {
     return job->node->op == FW_OP_REDUCE && job->kind == FW_JOB_REDUCE &&
@@ -318,7 +324,7 @@ static uint32_t place_job(fw_schedule *schedule, fw_map *small_groups, const fw_
         for (uint32_t age = 1; age <= FW_MIN(count - earliest - depends, SHARING_REACH); age++) {
             uint32_t n = count - age;
             fw_group *group = &schedule->groups.at[n];
-            if (shares_a_read(group, job) &&
+            if (shares_a_read(group, job) && !is_one_copy_too_many(schedule, group, job) &&
                 (join(schedule, group, job) ||
                  (fw_is_training(schedule->settings) && join_epilogue(schedule, group, job)))) {
                 return n;

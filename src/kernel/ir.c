@@ -1,4 +1,4 @@
-// Prints and verifies the loop IR, and finds the values that a kernel keeps between its passes.
+// Prints, verifies and edits the loop IR, and finds the values that a kernel keeps between its passes.
 #include "kernel/ir.h"
 
 #include <inttypes.h>
@@ -16,6 +16,60 @@ bool *fw_kernel_kept(fw_context *context, const fw_kernel *kernel) {
         }
     }
     return is_kept;
+}
+
+fw_kernel *fw_kernel_copy(fw_context *context, const fw_kernel *kernel) {
+    fw_kernel *copy = fw_duplicate(context, kernel, 1, sizeof *kernel);
+    FW_MOVE(context, copy->insts);
+    FW_MOVE(context, copy->buffers);
+    return copy;
+}
+
+static fw_ref add_address(fw_context *context, fw_kernel *kernel, fw_inst inst) {
+    inst.dtype = FW_I64;
+    inst.is_address = true;
+    FW_PUSH(context, kernel->insts, inst);
+    return kernel->insts.count - 1;
+}
+
+fw_ref fw_add_address_constant(fw_context *context, fw_kernel *kernel, int64_t value) {
+    return add_address(context, kernel, (fw_inst){.kind = FW_INST_CONSTANT, .scalar.integer = value});
+}
+
+fw_ref fw_add_address(fw_context *context, fw_kernel *kernel, fw_op op, fw_ref x, fw_ref y) {
+    uint32_t varies = kernel->insts.at[x].varies | kernel->insts.at[y].varies;
+    return add_address(
+        context, kernel,
+        (fw_inst){FW_INST_APPLY, op, .operand_count = 2, .operands = {x, y}, .varies = varies});
+}
+
+void fw_kernel_drop_dead_code(fw_context *context, fw_kernel *kernel, fw_ref *wanted, uint32_t wanted_count) {
+    uint32_t count = kernel->insts.count;
+    bool *is_live = FW_NEW(context, bool, count);
+    for (uint32_t n = 0; n < wanted_count; n++) {
+        is_live[wanted[n]] = true;
+    }
+    for (fw_ref ref = count; ref-- > 0;) {
+        const fw_inst *inst = &kernel->insts.at[ref];
+        is_live[ref] |= inst->kind == FW_INST_STORE || inst->op == FW_OP_CHECK;
+        for (uint32_t i = 0; is_live[ref] && i < inst->operand_count; i++) {
+            is_live[inst->operands[i]] = true;
+        }
+    }
+    fw_ref *moved = FW_NEW(context, fw_ref, count);
+    kernel->insts.count = 0;
+    for (fw_ref ref = 0; ref < count; ref++) {
+        fw_inst inst = kernel->insts.at[ref];
+        for (uint32_t i = 0; i < inst.operand_count; i++) {
+            inst.operands[i] = moved[inst.operands[i]];
+        }
+        if (is_live[ref]) {
+            kernel->insts.at[moved[ref] = kernel->insts.count++] = inst;
+        }
+    }
+    for (uint32_t n = 0; n < wanted_count; n++) {
+        wanted[n] = moved[wanted[n]];
+    }
 }
 
 static void print_instruction(fw_text *text, const fw_inst *inst, fw_ref ref) {

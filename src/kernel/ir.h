@@ -24,7 +24,8 @@ typedef uint32_t fw_ref;
 // constant                    `scalar`.
 // size                        The launch's size `number`.
 // loop                        The position in loop `number`.
-// apply(operands...)          The pointwise `op`, which is never `narrow`. A check's fault is `number`.
+// apply(operands...)          The pointwise `op`, which is never `narrow`. A check's fault is `number`,
+//                             which for a cast is whether it is loose (graph/build.h).
 // load(base, step)            Element `base + step * v` of buffer `number`, at position v of the vector loop.
 // store(base, step, value)    Writes that element, rounding to its type, or joins it with the value by `op`.
 // reduce(value, bounds...)    Joins the value by `op` over the pass that it is in. In a ragged kernel
@@ -110,6 +111,14 @@ static inline uint32_t fw_inner_loops(const fw_kernel *kernel) {
 
 // Marks each value that a later pass reads, and that the target must therefore keep for the whole row.
 bool *fw_kernel_kept(fw_context *context, const fw_kernel *kernel);
+
+// For a target that rewrites a kernel. The copy has instructions and buffers of its own.
+fw_kernel *fw_kernel_copy(fw_context *context, const fw_kernel *kernel);
+fw_ref fw_add_address_constant(fw_context *context, fw_kernel *kernel, int64_t value);
+fw_ref fw_add_address(fw_context *context, fw_kernel *kernel, fw_op op, fw_ref x, fw_ref y); // In block 0.
+
+// Keeps the stores, the checks, the `wanted` values and all that they need. It renumbers `wanted` too.
+void fw_kernel_drop_dead_code(fw_context *context, fw_kernel *kernel, fw_ref *wanted, uint32_t wanted_count);
 
 // Everything that affects the code, and so not the name or the hints.
 void fw_kernel_print(fw_text *text, const fw_kernel *kernel);

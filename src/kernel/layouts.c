@@ -99,25 +99,33 @@ static bool compute_into(fw_schedule *schedule, fw_value value, fw_place place) 
     return true;
 }
 
-// Has a routine write its piece of a whole right there, if no copy of the earlier pieces will overwrite it.
-static void place_piece(fw_schedule *schedule, fw_value value, const uint32_t *users) {
+// Whether a scatter ends a concatenation, all of whose pieces go straight into its place.
+static bool is_concatenation(const fw_graph *graph, const fw_node *node, const uint32_t *users) {
     enum { MOST_PIECES = 8 };
+    for (int n = 0; n <= MOST_PIECES && node->op == FW_OP_SCATTER && node->is_piece; n++) {
+        fw_value below = node->operands[0];
+        node = fw_node_of(graph, below);
+        if (node->op == FW_OP_UNDEFINED || users[below] != 1) {
+            return node->op == FW_OP_UNDEFINED;
+        }
+    }
+    return false;
+}
+
+// Has a routine or another concatenation write its piece of a whole right there, if no copy of the earlier
+// pieces will overwrite it.
+static void place_piece(fw_schedule *schedule, fw_value value, const uint32_t *users) {
     const fw_graph *graph = schedule->graph;
     fw_algebra *algebra = schedule->algebra;
     const fw_node *node = fw_node_of(graph, value);
     const fw_node *piece = fw_node_of(graph, node->operands[1]);
     fw_value base = fw_is_plain_view(piece) ? piece->operands[0] : node->operands[1];
     const fw_node *writer = fw_node_of(graph, base);
-    fw_value below = node->operands[0];
-    for (int n = 0; n < MOST_PIECES && fw_node_of(graph, below)->op == FW_OP_SCATTER && users[below] == 1 &&
-                    fw_node_of(graph, below)->is_piece;
-         n++) {
-        below = fw_node_of(graph, below)->operands[0];
-    }
     const fw_definition *routine = fw_definition_of(writer->op);
+    bool writes_pieces = routine->writes_pieces ? routine->writes_pieces(graph, writer)
+                                                : is_concatenation(graph, piece, users);
     fw_dims strides = fw_dense_strides(algebra, piece->shape, fw_row_major());
-    if (!routine->writes_pieces || !routine->writes_pieces(graph, writer) ||
-        fw_node_of(graph, below)->op != FW_OP_UNDEFINED || users[base] != 1 ||
+    if (!writes_pieces || !is_concatenation(graph, node, users) || users[base] != 1 ||
         users[node->operands[1]] != 1 || (piece != writer && !strides_of_base(schedule, piece, &strides))) {
         return;
     }

@@ -113,8 +113,9 @@ void fw_describe_job(const fw_schedule *schedule, fw_job *job, fw_value value, b
     }
     if (job->kind == FW_JOB_SCATTER) {
         const fw_place *place = &schedule->places[job->node - schedule->graph->nodes.at];
-        job->address =
-            fw_address(schedule->algebra, apply_map(&describe, job->node, 2, &index), place->strides);
+        fw_dims target = apply_map(&describe, job->node, 2, &index);
+        job->address = fw_expr_add(schedule->algebra, place->offset,
+                                   fw_address(schedule->algebra, target, place->strides));
         job->colliding = fw_colliding_dims(schedule->algebra, job->node, index);
     }
     FW_MOVE(schedule->context, job->parts);

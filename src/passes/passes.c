@@ -35,6 +35,7 @@ static const struct {
     {"decompose_matvec", FW_OP_MATMUL, UNLESS_DISABLED, fw_decompose_matvec, NULL},
     {"merge_low_rank", FW_OP_MATMUL, UNLESS_DISABLED, NULL, fw_merge_low_rank},
     {"fuse_epilogues", FW_OP_MATMUL, UNLESS_DISABLED, fw_fuse_epilogue, NULL},
+    {"join_sparsely", FW_OP_SCATTER, UNLESS_DISABLED, fw_join_sparsely, NULL},
     {"order_scatters", FW_OP_SCATTER, FOR_DETERMINISM, fw_order_scatter, NULL},
     {"sort_scatters", FW_OP_SCATTER, UNLESS_DISABLED, fw_sort_scatter, NULL},
     {"drop_dead_code", FW_OP_NONE, ALWAYS, NULL, NULL},

@@ -43,7 +43,8 @@ fw_replacement fw_find_attention, fw_split_reduction, fw_widen_sum, fw_fuse_epil
     fw_narrow_attention, fw_narrow_frozen_matmul, fw_order_scatter, fw_sort_scatter, fw_decompose_matvec,
     fw_find_skinny;
 
-fw_replacement fw_decompose_gathered, fw_split_depth, fw_split_halves, fw_tile_convolution, fw_inline_scores;
+fw_replacement fw_decompose_gathered, fw_split_depth, fw_split_halves, fw_tile_convolution, fw_inline_scores,
+    fw_join_sparsely;
 
 // What `fw_sort_scatter` makes of a scatter that joins whole rows, whether or not that is quicker.
 fw_replacement fw_sort_rows;

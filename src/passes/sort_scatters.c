@@ -240,6 +240,11 @@ static fw_value sort(const fw_rewriter *at, const fw_node *node, bool only_if_qu
     }
     values = fw_reshape(graph, values, FW_DIMS(FW_ONE, length, width));
     keys = with_views_first(graph, fw_reshape(graph, keys, FW_DIMS(length)), DEEPEST_KEY);
+    // Rows that lie across memory would be read an element at a time.
+    int inner = fw_source_order(at, at->value).at[node->shape.rank - 1];
+    if (only_if_quicker && at->traits->joins_scalars && known > 1 && inner == orders.of_result.at[0]) {
+        return FW_NONE;
+    }
     bool is_unsorted = only_if_quicker && at->traits->joins_scalars && known == 1;
     fw_value joined = (is_unsorted ? join_in_copies : join_by_keys)(graph, node, values, keys, count);
     if (joined == FW_NONE) {

@@ -16,6 +16,6 @@ fw_value fw_widen_sum(const fw_rewriter *at, const fw_node *node) {
     if (fw_expr_proves_le(graph->algebra, length, fw_expr_int(graph->algebra, LONGEST_NARROW_SUM))) {
         return FW_NONE;
     }
-    fw_value wide = fw_cast(graph, node->operands[0], FW_F64);
+    fw_value wide = fw_loose_cast(graph, node->operands[0], FW_F64);
     return fw_cast(graph, fw_reduce(graph, FW_OP_ADD, wide, node->reduced_dims), FW_F32);
 }

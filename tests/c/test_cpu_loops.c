@@ -5,6 +5,8 @@
 #include "random_graph.h"
 #include "system.h"
 
+#include <string.h>
+
 #ifdef __aarch64__
 static const char *const sets[] = {"portable", "neon"};
 #else
@@ -32,6 +34,71 @@ TEST(elements_of_every_type_are_loaded_from_anywhere) {
                                 (trial){.tolerance = TOLERANCE_NONE});
         }
     }
+}
+
+// A row of 299 ends in every way, and the fill is known only when the kernel runs.
+TEST(narrow_elements_move_in_whole_vectors) {
+    static const char *const types[] = {"bool", "u8", "i16", "f16", "bf16"};
+    for (size_t n = 0; n < FW_COUNT(types); n++) {
+        const char *type = types[n];
+        const char *x = fw_format(context, "x = input 0 : %s[2, 300]\n", type);
+        trial exact = {.tolerance = TOLERANCE_NONE};
+        check_with_each_set(context, fw_format(context, "%s y = view(x) [i0, i1 + 1] : %s[2, 299]", x, type),
+                            exact);
+        check_with_each_set(context, fw_format(context, "%s y = view(x) [i0, 7] : %s[2, 299]", x, type),
+                            exact);
+        if (strchr(type, 'f')) {
+            check_with_each_set(context,
+                                fw_format(context,
+                                          "%s w = cast(x) : f32[2, 300]\n a = abs(w)\n m = neg(a)\n"
+                                          "y = cast(m) : %s[2, 300]",
+                                          x, type),
+                                exact);
+        }
+    }
+}
+
+TEST(a_row_is_cut_where_its_position_decides) {
+    static const char *const places[] = {"min(max(i1 - 3, 0), 60)", "2*min(max(i1 - 9, 0), 50) - i1 + 9",
+                                         "mod(i1 + 5, 64)", "max(60 - i1 - i0, 0)", "min(i1 + 9*i0, 63)"};
+    static const char *const comparisons[] = {"lt", "le", "eq", "ne"};
+    for (size_t n = 0; n < FW_COUNT(places) + 2 * FW_COUNT(comparisons); n++) {
+        const char *type = n % 3 ? "f32" : "bf16";
+        const char *x = fw_format(context, "x = input 0 : %s[9, 64]\n", type);
+        size_t k = n - FW_COUNT(places);
+        check_with_each_set(
+            context,
+            n < FW_COUNT(places)
+                ? fw_format(context, "%s y = view(x) [i0, %s] : %s[9, 64]", x, places[n], type)
+                : fw_format(context,
+                            "%s a = iota [%s] : i64[9, 64]\n b = iota [11*i0 - 12] : i64[9, 64]\n"
+                            "c = %s(a, b) : bool[9, 64]\n z = constant 3 : %s[9, 64]\n y = select(c, x, z)",
+                            x, k % 2 ? "i1" : "63 - i1", comparisons[k / 2], type),
+            (trial){.tolerance = TOLERANCE_NONE});
+    }
+}
+
+// The shapes have several tiles each way, sides shorter than a square, and a store that is transposed.
+TEST(transposes_go_through_tiles) {
+    static const char *const types[] = {"u8", "bf16", "f32", "f64"};
+    static const int sides[][2] = {{131, 37}, {3, 150}, {150, 3}, {17, 135}};
+    for (size_t n = 0; n < FW_COUNT(types) * FW_COUNT(sides); n++) {
+        const char *type = types[n % FW_COUNT(types)];
+        const int *side = sides[n / FW_COUNT(types)];
+        check_with_each_set(
+            context,
+            fw_format(context, "x = input 0 : %s[2, %d, %d]\n y = view(x) [i0, i2, i1] : %s[2, %d, %d]", type,
+                      side[0], side[1], type, side[1], side[0]),
+            (trial){.tolerance = TOLERANCE_NONE});
+    }
+    check_with_each_set(context,
+                        "x = input 0 : f32[40, 40]\n t = view(x) [i1, i0] : f32[40, 40]\n y = sub(x, t)",
+                        (trial){0});
+}
+
+TEST(a_long_sum_widens_a_few_terms_at_a_time) {
+    check_with_each_set(context, "x = input 0 : f32[1, 8237]\n y = reduce add(x) over [1] : f32[1, 1]",
+                        (trial){.draw = draw_whole, .tolerance = TOLERANCE_NONE});
 }
 
 TEST(reductions_go_along_rows_and_down_columns) {

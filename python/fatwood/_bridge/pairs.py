@@ -2,9 +2,10 @@
 
 A view of one is then an ordinary window, `view_as_real` is nothing at all, and src/aten/families/complex.c
 has the arithmetic. A step of ATen gets and gives complex tensors as usual. The program's own complex inputs
-and outputs are opaque, and a step copies each to or from its pairs.
+are opaque, and a step copies each to its pairs. An output is a view of its pairs, or in training a copy.
 """
 
+import math
 from collections import Counter
 from typing import Any
 
@@ -69,10 +70,13 @@ def _written(node: Node) -> list[Node]:
 
 
 def as_complex(reals: torch.Tensor, *, is_conjugate: bool) -> torch.Tensor:
-    if reals.stride(-1) != 1 or any(n % 2 for n in (reals.storage_offset(), *reals.stride()[:-1])):
+    strides = reals.stride()
+    if strides[-1] != 1 or math.gcd(reals.storage_offset(), *strides[:-1]) % 2:
         reals = reals.clone(memory_format=torch.contiguous_format)
     return torch.view_as_complex(reals).conj() if is_conjugate else torch.view_as_complex(reals)
 
 
 def as_reals(tensor: torch.Tensor, *, is_conjugate: bool) -> torch.Tensor:
-    return torch.view_as_real((tensor.conj() if is_conjugate else tensor).resolve_conj())
+    if is_conjugate or tensor.is_conj():
+        tensor = (tensor.conj() if is_conjugate else tensor).resolve_conj()
+    return torch.view_as_real(tensor)

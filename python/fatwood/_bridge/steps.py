@@ -108,6 +108,7 @@ class HostStep:
     """
 
     writes_in_place = False  # Or else it writes to copies, which it gives after its results.
+    only_fills = False  # It reads nothing of what it writes to, so that need not be copied.
 
     def __init__(
         self,
@@ -137,7 +138,7 @@ class HostStep:
             if key in self._written and self.writes_in_place:
                 copies += [None] * len(flatten(value))
             elif key in self._written:
-                value = _private_copy(template, value, copies)
+                value = _private_copy(template, value, copies, only_fills=self.only_fills)
             if isinstance(key, int):
                 args[key] = value
             else:
@@ -152,11 +153,13 @@ class HostStep:
         return results + copies
 
 
-def _private_copy(template: Any, value: Any, copies: list[torch.Tensor | None]) -> Any:
+def _private_copy(
+    template: Any, value: Any, copies: list[torch.Tensor | None], *, only_fills: bool = False
+) -> Any:
     if isinstance(template, list | tuple):
         return [_private_copy(*pair, copies) for pair in zip(template, value, strict=True)]
     if not isinstance(template, Traced) or template.is_opaque:
         return value
-    copy = value.clone()
+    copy = torch.empty_like(value) if only_fills else value.clone()
     copies.append(torch.view_as_real(copy) if template.is_complex else copy)
     return copy

@@ -52,6 +52,10 @@ PLANNED = "aten._fft_"
 # The forms of these that work in place return nothing. Their lowerings give each tensor that they write.
 ON_LISTS = ("aten._amp_foreach_", "aten._foreach_", "aten._fused_ada", "aten._fused_sgd")
 WITH_A_TENSOR_OF_FACTORS = ("_foreach_addcdiv_.Tensor", "_foreach_addcmul_.Tensor")
+FILLING = tuple(
+    f"aten.{name}_."
+    for name in "bernoulli cauchy exponential geometric log_normal normal random uniform".split()
+)
 IMPOSED_FALLBACK = "it has no lowering, or its sizes depend on data"
 # Calls of these are left to the host, and are not counted as fallbacks.
 BOOKKEEPING = ("aten._assert_", "aten._local_scalar_dense.", "aten.sym_", "profiler.")
@@ -156,6 +160,10 @@ class Tracer:
         self.steps: list[_core.Step] = []
         self.routes: list[Routing] = []  # For each step.
         self.outputs: list[Any] = []
+        # The positions of the outputs that come as pairs, and whether each is a conjugate.
+        self.complex_outputs: list[tuple[int, bool]] = []
+        # The outputs of a backward half or of a loop miss the Python that views them as complex.
+        self._gives_pairs = forward_outputs < 0 and not is_exported and not options.repeats
         self._module, self._is_exported = module, is_exported
         self.options = options
         self.uncapturable: set[int] = set()  # The steps that no CUDA graph can hold.
@@ -242,7 +250,9 @@ class Tracer:
 
     def _as_output(self, node: Node, value: Any) -> Any:
         """The compiler gives back tensors, ints and None. Any other value is made by a step."""
-        if isinstance(value, Traced) and value.is_complex:
+        if isinstance(value, Traced) and value.is_complex and self._gives_pairs:
+            self.complex_outputs.append((len(self.outputs), value.is_conjugate))
+        elif isinstance(value, Traced) and value.is_complex:
             return self._copy_complex(node, value, object())
         is_direct = not value.is_number if isinstance(value, Traced) else isinstance(value, Symbolic | None)
         if is_direct or type(value) is int:
@@ -486,6 +496,7 @@ class Tracer:
                 target, ordered | ({keys[dropped]: None} if dropped else {}), written, dtypes, traced
             )
             step.writes_in_place = in_place and lowered.route != Route.LIBRARY
+            step.only_fills = described.name.startswith(FILLING)
             self._add_step(
                 step,
                 Routing(Route(route), described.name, reason or IMPOSED_FALLBACK, source),

@@ -29,8 +29,8 @@ UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 RARE_OPERATORS = """
     _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional _euclidean_dist
     _weight_norm_interface aminmax batch_norm_backward col2im cudnn_batch_norm cudnn_batch_norm_backward dist
-    glu grid_sampler_2d im2col log_sigmoid_forward multi_margin_loss multilabel_margin_loss_forward
-    narrow_copy norm permute_copy renorm tril_indices triu_indices unbind_copy view_copy xlogy
+    glu im2col log_sigmoid_forward multi_margin_loss multilabel_margin_loss_forward narrow_copy norm
+    permute_copy renorm unbind_copy view_copy xlogy
 """
 
 VARYING = ("_dynamo_weak_dynamic_indices", "_dynamo_dynamic_indices")  # Attributes of a tensor.

@@ -61,7 +61,7 @@ class _Variants:
 
     def __init__(self, tracer: Tracer, first: Program) -> None:
         self._tracer, self._title = tracer, first.title
-        self._first_saved = first.first_saved
+        self._first_saved, self._complex_outputs = first.first_saved, first.complex_outputs
         self._numbers = [first.number]
         self._programs: list[Program | None] = [None]
         self._has_failed = False
@@ -87,7 +87,7 @@ class _Variants:
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
                 return None
             variant = Program(self._tracer, facts, title, [])
-            variant.first_saved = self._first_saved
+            variant.first_saved, variant.complex_outputs = self._first_saved, self._complex_outputs
             self._programs.append(variant)
             self._numbers.append(variant.number)
             return self._programs[-1]
@@ -131,6 +131,7 @@ class Compiled:
         )
         self.saved_tensor_count = len(made.saved_inputs)
         self.forward = _program(tracer, made.forward, title, tracer.constants, forward_outputs)
+        self.forward.complex_outputs += tracer.complex_outputs  # Its variants share the list.
         self.guards = made.guards and _program(tracer, made.guards, f"{title}, guards", tracer.constants)
         self.forward.aliases = [
             (n, n if alias.output is None else alias.output, alias.make)
@@ -167,7 +168,9 @@ def _split_off_weights(tracer: Tracer, title: str, marks: bytes) -> Programs:
     positions = [n for n, mark in enumerate(halves.is_read_once) if mark]
     once = Program(tracer, halves.once, f"{title}, weights", [])
     checksums = Program(tracer, halves.checksums, f"{title}, checksums", [])
-    return Programs(once.run, _program(tracer, halves.rest, title, []).run, checksums.run, positions)
+    rest = _program(tracer, halves.rest, title, [])
+    rest.complex_outputs += tracer.complex_outputs
+    return Programs(once.run, rest.run, checksums.run, positions)
 
 
 def compile_graph(

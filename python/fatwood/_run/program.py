@@ -16,6 +16,7 @@ import torch
 
 from fatwood import _core, _pytorch
 from fatwood._bridge.encoding import DEVICES
+from fatwood._bridge.pairs import as_complex
 from fatwood._bridge.tracer import Tracer
 from fatwood._core import Route
 from fatwood._diagnostics import journal
@@ -89,6 +90,7 @@ class Program:
         self.find_variant: Callable[[list[Any]], Program | None] | None = None
         # An output that is to be an alias, of which output, and how it is made.
         self.aliases: list[tuple[int, int, Callable[[torch.Tensor], torch.Tensor]]] = []
+        self.complex_outputs: list[tuple[int, bool]] = []  # As in the tracer.
         self._waits = tracer.options.verify
         if facts.log:
             print(facts.log, file=sys.stderr)
@@ -172,6 +174,8 @@ class Program:
                 )
             )
         totals.cuda_graph_runs += has_replayed
+        for n, is_conjugate in self.complex_outputs:
+            outputs[n] = as_complex(outputs[n], is_conjugate=is_conjugate).data  # Eager's result is no view.
         return outputs
 
     def _run_observed(self, inputs: list[Any]) -> list[Any]:

@@ -278,6 +278,5 @@ const fw_rule fw_complex_rules[] = {
      1 << 0 | 1 << 2, offer},
     {OF("index_add.default"), lower_each_part, 1 << 0 | 1 << 3, offer},
     {OF("where.self"), lower_each_part, 1 << 1 | 1 << 2, offer},
-    {OF("_fft_r2c.default") OF("_fft_c2r.default") OF("_fft_c2c.default"), NULL, 0, NULL},
     {0},
 };

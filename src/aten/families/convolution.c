@@ -416,7 +416,8 @@ static void offer_convolution(fw_lowering *l) {
         fw_offer(l, FW_FORM_ROUTINE);
     }
     fw_offer(l, FW_FORM_LIBRARY);
-    if (suits_channels_last(l)) {
+    // For a transposed one with groups, they have only a kernel of last resort in that layout.
+    if (suits_channels_last(l) && (!fw_arg_bool(l, 6) || fw_arg_size(l, 8) == FW_ONE)) {
         l->image_args = all_dims(2);
         l->bias_arg = fw_arg_given(l, 2) ? 2 : 0;
     }

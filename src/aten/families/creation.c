@@ -129,6 +129,47 @@ static fw_value lower_eye(fw_lowering *l) {
     return equal(l, fw_position_along(l, l->out->sizes, 0), fw_position_along(l, l->out->sizes, 1));
 }
 
+// The row and the column of the element at each `place` in a lower triangle, all in f64. Its rows grow by one
+// element each until they are full, so a place within those is a quadratic function of the row.
+static void locate_in_triangle(fw_lowering *l, fw_value place, fw_value width, fw_value offset,
+                               fw_value *found) {
+    fw_value zero = number(l, place, 0);
+    fw_value first = binary(l, FW_OP_MIN, width, plus(l, binary(l, FW_OP_MAX, offset, zero), 1));
+    fw_value slope = plus(l, times(l, first, 2), -1);
+    fw_value root = unary(l, FW_OP_SQRT, fw_fma(l->graph, slope, slope, times(l, place, 8)));
+    fw_value growing = subtract(l, width, first);
+    fw_value row =
+        binary(l, FW_OP_MIN, unary(l, FW_OP_FLOOR, times(l, subtract(l, root, slope), 0.5)), growing);
+    fw_value rest = subtract(l, place, times(l, multiply(l, add(l, slope, row), row), 0.5));
+    fw_value full = unary(l, FW_OP_FLOOR, divide(l, rest, width));
+    found[0] = subtract(l, add(l, row, full), binary(l, FW_OP_MIN, offset, zero));
+    found[1] = subtract(l, rest, multiply(l, full, width));
+}
+
+// The detail tells the upper triangle, which is a lower one that is turned round.
+static fw_value lower_triangle_indices(fw_lowering *l) {
+    fw_dims shape = fw_dims_with(l->out->sizes, 0, FW_ONE);
+    fw_value place = fw_cast(l->graph, fw_position_along(l, shape, 1), FW_F64);
+    fw_value sides[] = {fw_arg_as(l, 0, FW_F64), fw_arg_as(l, 1, FW_F64)};
+    fw_value offset = fw_arg_as(l, 2, FW_F64);
+    if (l->detail) {
+        place = subtract(l, plus(l, fw_size(l->graph, place, shape.at[1]), -1), place);
+        offset = subtract(l, subtract(l, sides[1], sides[0]), offset);
+    }
+    fw_value found[2];
+    locate_in_triangle(l, place, sides[1], offset, found);
+    for (int n = 0; n < 2 && l->detail; n++) {
+        found[n] = subtract(l, plus(l, sides[n], -1), found[n]);
+    }
+    return fw_cast(l->graph, fw_select_pieces(l->graph, found, 2, l->out->sizes, 0), FW_I64);
+}
+
+// ATen only counts, where each element here takes a square root.
+static void offer_triangle_indices(fw_lowering *l) {
+    fw_offer_guarded(l);
+    l->choice.slow_elements = fw_dims_product(l->algebra, l->out->sizes);
+}
+
 #define WITH_ANY_ENDS(name) \
     name ".default " name ".Tensor_Tensor " name ".Tensor_Scalar " name ".Scalar_Tensor"
 
@@ -153,5 +194,7 @@ const fw_rule fw_creation_rules[] = {
     {WITH_ANY_ENDS("linspace"), lower_linspace, false, NULL},
     {WITH_ANY_ENDS("logspace"), lower_linspace, true, NULL},
     {"eye.default eye.m", lower_eye, 0, NULL},
+    {"tril_indices.default", lower_triangle_indices, false, offer_triangle_indices},
+    {"triu_indices.default", lower_triangle_indices, true, offer_triangle_indices},
     {0},
 };

@@ -37,7 +37,8 @@ static fw_value lower_running_extreme(fw_lowering *l) {
 
 // Unless a sort is stable, ATen has its own order for ties, which programs may have come to rely on.
 static void offer_sorting(fw_lowering *l, fw_expr length, bool is_stable) {
-    l->choice = (fw_choice){.kind = FW_CHOICE_SORT, .length = length};
+    l->choice =
+        (fw_choice){.kind = FW_CHOICE_SORT, .is_partial = strncmp(l->name, "sort", 4) != 0, .length = length};
     // Among a varying count, such as the keys of sparse attention, ties are common: a repeated token makes
     // one.
     bool may_be_stable = l->options->allow_stable_ties &&

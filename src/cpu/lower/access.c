@@ -70,7 +70,7 @@ void fw_point_to_row(compiler *c, const fw_inst *access, int reg) {
     general(c, FW_DO_ADDRESS, reg, fw_indexed(reg, FW_SCRATCH_A, fw_dtype_bytes(access->dtype), 0));
 }
 
-static fw_operand contiguous_address(compiler *c, fw_ref ref) {
+fw_operand fw_contiguous_address(compiler *c, fw_ref ref) {
     const fw_inst *access = &c->kernel->insts.at[ref];
     int stream = c->bindings[ref].stream;
     if (!stream) {
@@ -198,7 +198,7 @@ static lane_values load_elements(compiler *c, fw_dtype dtype, fw_operand memory)
 }
 
 // The value of a store whose type is narrower than 32 bits, as memory is to hold it.
-static asm_value packed_value(compiler *c, const fw_inst *access, asm_value x) {
+asm_value fw_lanes_packed(compiler *c, const fw_inst *access, asm_value x) {
     fw_ref ref = access->operands[2];
     const fw_inst *value = &c->kernel->insts.at[ref];
     if (access->op) {
@@ -221,7 +221,7 @@ static void store_elements(compiler *c, const fw_inst *access, fw_operand memory
     int bytes = fw_dtype_bytes(access->dtype);
     if (bytes < 4) {
         fw_asm_write(&c->a, bytes == 1 ? FW_DO_STORE_QUARTER : FW_DO_STORE_HALF, memory,
-                     packed_value(c, access, x.half[0]), 0);
+                     fw_lanes_packed(c, access, x.half[0]), 0);
     } else {
         fw_lanes_write(c, access->dtype, memory, x);
     }
@@ -270,7 +270,7 @@ lane_values fw_lanes_load(compiler *c, fw_ref ref) {
     if (!moves_whole(c, access)) {
         return load_scattered(c, access);
     }
-    fw_operand memory = contiguous_address(c, ref);
+    fw_operand memory = fw_contiguous_address(c, ref);
     if (!c->in_tail) {
         *packed = bytes == 2 ? fw_asm_read(&c->a, FW_DO_LOAD_HALF, 0, memory, 0) : 0;
         return load_elements(c, access->dtype, memory);
@@ -344,7 +344,7 @@ void fw_lanes_store(compiler *c, fw_ref ref) {
         store_lanes(c, access);
         return;
     }
-    fw_operand memory = contiguous_address(c, ref);
+    fw_operand memory = fw_contiguous_address(c, ref);
     if (!c->in_tail) {
         store_elements(c, access, memory, x);
         return;

@@ -28,9 +28,18 @@ typedef struct {
     int stream;                // Of a load or store: the register that points to its row, or 0.
 } binding;
 
+enum { FW_MOST_SECTIONS = 6 };
+
+// The stretches into which sections.c has cut the vector loop, if it has.
+typedef struct {
+    uint32_t count;
+    fw_ref bounds[2 * FW_MOST_SECTIONS]; // The begin and the end of each.
+} fw_sections;
+
 typedef struct {
     assembler a;
     const fw_kernel *kernel;
+    fw_sections sections;
     int lanes;
     binding *bindings; // For each instruction, in the copy that is being emitted.
 
@@ -45,7 +54,9 @@ typedef struct {
     const fw_range *ranges;
     const bool *is_bf16;
     fw_operand positions[FW_MAX_LOOPS];
+    fw_operand begin, end; // Of the vector loop, or of its section.
     bool in_vector_loop, in_tail;
+    asm_value fresh;  // In a last full vector of a pass: the mask of the lanes that no earlier one has had.
     int stream_count; // Of the vector loop.
     fw_operand saved; // Room for the registers during a call, once there is one.
     asm_value active; // In the tail: the mask of the lanes that count.
@@ -119,8 +130,17 @@ static inline int lane_offset(const compiler *c) {
 }
 
 // shape.c
-void fw_choose_loop_shape(compiler *c); // Sets `is_by_rows`, `is_kept` and `copy_count`.
-bool fw_may_repeat_points(const compiler *c, uint32_t block); // Of its vector loop, unless it runs in place.
+void fw_choose_loop_shape(compiler *c);       // Sets `is_by_rows`, `is_kept` and `copy_count`.
+bool fw_may_repeat_points(const compiler *c); // Of its vector loop, but for reductions and work in place.
+bool fw_has_reduction(const compiler *c, uint32_t block);
+bool fw_sums_in_groups(const compiler *c, const fw_inst *reduce);
+
+// sections.c
+void fw_cut_into_sections(compiler *c); // Sets `sections`, and replaces `kernel`.
+
+// moves.c
+fw_dtype fw_moved_type(const compiler *c, uint32_t block); // FW_OPAQUE unless the loop only moves elements.
+void fw_emit_moves(compiler *c, uint32_t block, fw_dtype dtype, int vectors); // For so many vectors of lanes.
 
 // arithmetic.c
 lane_values fw_lanes_constant(compiler *c, fw_dtype dtype, fw_scalar scalar);
@@ -166,6 +186,8 @@ void fw_bind_positions(compiler *c, binding *bound);
 lane_values fw_lanes_of(compiler *c, fw_ref ref, const fw_inst *user);
 bool fw_is_contiguous(const compiler *c, const fw_inst *access);
 void fw_point_to_row(compiler *c, const fw_inst *access, int reg);
+fw_operand fw_contiguous_address(compiler *c, fw_ref ref);
+asm_value fw_lanes_packed(compiler *c, const fw_inst *access, asm_value x);
 lane_values fw_lanes_load(compiler *c, fw_ref ref);
 void fw_lanes_store(compiler *c, fw_ref ref);
 

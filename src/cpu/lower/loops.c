@@ -86,10 +86,36 @@ static lane_values identity_of(compiler *c, const fw_inst *reduce) {
     return fw_lanes_constant(c, reduce->dtype, fw_scalar_identity(reduce->op, reduce->dtype));
 }
 
+static void enter_copy(compiler *c, int copy) {
+    c->copy = copy;
+    c->bindings = c->copies[copy];
+}
+
+// The terms that a cast would widen, of all the vectors of a turn.
+static lane_values sum_of_copies(compiler *c, const fw_inst *reduce) {
+    fw_ref term = c->kernel->insts.at[reduce->operands[0]].operands[0];
+    asm_value sum = 0;
+    for (int copy = c->copies_in_turn; copy-- > 0;) {
+        enter_copy(c, copy);
+        asm_value x = fw_lanes_of(c, term, reduce).half[0];
+        sum = sum ? perform(c, FW_DO_FADD, sum, x) : x;
+    }
+    return fw_lanes_cast(c, FW_F64, FW_F32, one_vector(sum));
+}
+
+static int accumulator_copies(const compiler *c, const fw_inst *reduce) {
+    return fw_sums_in_groups(c, reduce) ? 1 : c->copy_count;
+}
+
 static void accumulate(compiler *c, fw_ref ref) {
     const fw_inst *inst = &c->kernel->insts.at[ref];
-    lane_values x = fw_lanes_of(c, inst->operands[0], inst);
-    x = c->in_tail ? fw_lanes_select(c, inst->dtype, one_vector(c->active), x, identity_of(c, inst)) : x;
+    bool is_grouped = fw_sums_in_groups(c, inst);
+    if (is_grouped && c->copy) {
+        return;
+    }
+    lane_values x = is_grouped ? sum_of_copies(c, inst) : fw_lanes_of(c, inst->operands[0], inst);
+    asm_value mask = c->in_tail ? c->active : c->fresh;
+    x = mask ? fw_lanes_select(c, inst->dtype, one_vector(mask), x, identity_of(c, inst)) : x;
     write_accumulator(
         c, ref, fw_lanes_arithmetic(c, inst->op, inst->dtype, (lane_values[]){read_accumulator(c, ref), x}));
 }
@@ -144,11 +170,6 @@ static uint32_t depth_of(const compiler *c, const fw_inst *inst) {
     return FW_MAX(depth, least);
 }
 
-static void enter_copy(compiler *c, int copy) {
-    c->copy = copy;
-    c->bindings = c->copies[copy];
-}
-
 // The copies of an instruction are neighbours, so that the processor has independent work at hand.
 static void emit_instructions(compiler *c, uint32_t block, uint32_t depth) {
     for (fw_ref ref = 0; ref < c->kernel->insts.count; ref++) {
@@ -173,7 +194,7 @@ static bool is_reduction_of(const compiler *c, fw_ref ref, uint32_t block) {
 static lane_values total_of(compiler *c, fw_ref ref) {
     const fw_inst *inst = &c->kernel->insts.at[ref];
     lane_values x = read_accumulator(c, ref);
-    for (int copy = 1; copy < c->copy_count; copy++) {
+    for (int copy = 1; copy < accumulator_copies(c, inst); copy++) {
         enter_copy(c, copy);
         x = fw_lanes_arithmetic(c, inst->op, inst->dtype, (lane_values[]){x, read_accumulator(c, ref)});
     }
@@ -190,7 +211,8 @@ static void emit_pass(compiler *c, uint32_t block) {
             fw_operand bound = further(i == 1 ? IN_FRAME(begin) : IN_FRAME(end), 8 * kernel->outer_count);
             fw_asm_write(&c->a, FW_DO_STORE_FIRST, bound, fw_lanes_of(c, inst->operands[i], inst).half[0], 0);
         }
-        for (int copy = 0; is_reduction_of(c, ref, block) && !c->is_kept[ref] && copy < c->copy_count;
+        for (int copy = 0;
+             is_reduction_of(c, ref, block) && !c->is_kept[ref] && copy < accumulator_copies(c, inst);
              copy++) {
             enter_copy(c, copy);
             for (int h = 0; h <= is_wide(inst->dtype); h++) {
@@ -252,6 +274,9 @@ static void emit_body(compiler *c, uint32_t block, uint32_t loop) {
         enter_copy(c, 0);
         return;
     }
+    if (c->sections.count && loop == kernel->vector_loop) {
+        return;
+    }
     if (loop + 1 != kernel->outer_count && loop + 1 != kernel->loop_count) {
         emit_loop(c, block, loop + 1);
     }
@@ -293,17 +318,22 @@ static uint32_t emit_turns(compiler *c, uint32_t block, uint32_t loop, int vecto
     assembler *a = &c->a;
     uint32_t again = fw_asm_new_label(a);
     uint32_t done = fw_asm_new_label(a);
-    for (int copy = 1; copy < vectors; copy++) {
+    fw_dtype moved = vectors > 1 ? fw_moved_type(c, block) : FW_OPAQUE;
+    for (int copy = 1; copy < vectors && moved == FW_OPAQUE; copy++) {
         start_copy(c, copy);
     }
-    general(c, FW_DO_LOAD_8, FW_LIMIT, further(IN_FRAME(end), 8 * loop));
+    general(c, FW_DO_LOAD_8, FW_LIMIT, c->end);
     with_number(c, FW_DO_ADD_NUMBER, FW_LIMIT, 1 - vectors * c->lanes);
     general(c, FW_DO_COMPARE, FW_POSITION, fw_register(FW_LIMIT));
     fw_asm_jump(a, FW_DO_JUMP_UNLESS_LESS, done);
     fw_asm_label(a, again, true);
-    c->copies_in_turn = vectors;
-    emit_body(c, block, loop);
-    c->copies_in_turn = 1;
+    if (moved == FW_OPAQUE) {
+        c->copies_in_turn = vectors;
+        emit_body(c, block, loop);
+        c->copies_in_turn = 1;
+    } else {
+        fw_emit_moves(c, block, moved, vectors);
+    }
     with_number(c, FW_DO_ADD_NUMBER, FW_POSITION, vectors * c->lanes);
     general(c, FW_DO_COMPARE, FW_POSITION, fw_register(FW_LIMIT));
     fw_asm_jump(a, FW_DO_JUMP_IF_LESS, again);
@@ -313,12 +343,12 @@ static uint32_t emit_turns(compiler *c, uint32_t block, uint32_t loop, int vecto
 
 // A last full vector that overlaps the one before is quicker than a partial one. The limit of the loop for
 // single vectors is just past where that starts, so it takes one more turn.
-static void step_back(compiler *c, uint32_t loop, uint32_t turn) {
+static void step_back(compiler *c, uint32_t turn) {
     assembler *a = &c->a;
     uint32_t refused = fw_asm_new_label(a);
     fw_asm_plain(a, FW_DO_COMPARE_NUMBER, (fw_operand){0}, IN_FRAME(is_in_place), 1);
     fw_asm_jump(a, FW_DO_JUMP_UNLESS_LESS, refused);
-    general(c, FW_DO_COMPARE, FW_LIMIT, further(IN_FRAME(begin), 8 * loop));
+    general(c, FW_DO_COMPARE, FW_LIMIT, c->begin);
     fw_asm_jump(a, FW_DO_JUMP_UNLESS_GREATER, refused);
     general(c, FW_DO_LOAD_8, FW_POSITION, fw_register(FW_LIMIT));
     with_number(c, FW_DO_ADD_NUMBER, FW_POSITION, -1);
@@ -327,22 +357,25 @@ static void step_back(compiler *c, uint32_t loop, uint32_t turn) {
     fw_asm_label(a, refused, false);
 }
 
-static void emit_vector_loop(compiler *c, uint32_t block, uint32_t loop) {
-    assembler *a = &c->a;
-    fw_operand end = further(IN_FRAME(end), 8 * loop);
-    uint32_t done = fw_asm_new_label(a);
-    start_streams(c, block);
-    general(c, FW_DO_LOAD_8, FW_POSITION, further(IN_FRAME(begin), 8 * loop));
-    c->in_vector_loop = true;
-    if (c->copy_count > 1) {
-        emit_turns(c, block, loop, c->copy_count);
+// A pass always runs over its whole row. Its last vector overlaps the one before too, and a mask keeps the
+// lanes that they share out of the reductions.
+static void end_pass(compiler *c, uint32_t block, uint32_t loop) {
+    int rest = (int)(c->kernel->loops[loop].extent % c->lanes);
+    if (rest) {
+        with_number(c, FW_DO_ADD_NUMBER, FW_POSITION, rest - c->lanes);
+        c->fresh = perform(c, FW_DO_ABOVE, ramp(c, rest - c->lanes, 1), words(c, UINT32_MAX));
+        emit_body(c, block, loop);
+        c->fresh = 0;
     }
-    uint32_t turn = emit_turns(c, block, loop, 1);
-    general(c, FW_DO_LOAD_8, FW_SCRATCH_A, end);
+}
+
+static void end_row(compiler *c, uint32_t block, uint32_t loop, uint32_t turn, uint32_t done) {
+    assembler *a = &c->a;
+    general(c, FW_DO_LOAD_8, FW_SCRATCH_A, c->end);
     general(c, FW_DO_COMPARE, FW_SCRATCH_A, fw_register(FW_POSITION));
     fw_asm_jump(a, FW_DO_JUMP_UNLESS_GREATER, done);
-    if (fw_may_repeat_points(c, block)) {
-        step_back(c, loop, turn);
+    if (fw_may_repeat_points(c) && !fw_has_reduction(c, block)) {
+        step_back(c, turn);
     }
     general(c, FW_DO_DIFFERENCE, FW_SCRATCH_A, fw_register(FW_POSITION));
     store_general(c, IN_FRAME(active), FW_SCRATCH_A);
@@ -350,14 +383,61 @@ static void emit_vector_loop(compiler *c, uint32_t block, uint32_t loop) {
         perform(c, FW_DO_ABOVE, fw_asm_read(a, FW_DO_BROADCAST_4, 0, IN_FRAME(active), 0), ramp(c, 0, 1));
     c->in_tail = true;
     emit_body(c, block, loop);
-    c->in_vector_loop = c->in_tail = false;
+    c->in_tail = false;
+}
+
+static void emit_vector_loop(compiler *c, uint32_t block, uint32_t loop) {
+    const fw_kernel *kernel = c->kernel;
+    uint32_t done = fw_asm_new_label(&c->a);
+    start_streams(c, block);
+    general(c, FW_DO_LOAD_8, FW_POSITION, c->begin);
+    c->in_vector_loop = true;
+    fw_dtype moved = fw_moved_type(c, block);
+    if (moved != FW_OPAQUE) {
+        emit_turns(c, block, loop, FW_MOST_COPIES * 4 / fw_dtype_bytes(moved));
+        emit_turns(c, block, loop, 4 / fw_dtype_bytes(moved));
+    } else if (c->copy_count > 1) {
+        emit_turns(c, block, loop, c->copy_count);
+    }
+    uint32_t turn = emit_turns(c, block, loop, 1);
+    if (loop >= kernel->outer_count && kernel->loops[loop].extent >= c->lanes && fw_may_repeat_points(c)) {
+        end_pass(c, block, loop);
+    } else {
+        end_row(c, block, loop, turn, done);
+    }
+    c->in_vector_loop = false;
     c->stream_count = 0;
-    fw_asm_label(a, done, true);
+    fw_asm_label(&c->a, done, true);
+}
+
+// Each section runs over what it has in common with the box.
+static void emit_sections(compiler *c, uint32_t loop) {
+    c->begin = fw_asm_slot(&c->a, 8);
+    c->end = fw_asm_slot(&c->a, 8);
+    for (uint32_t n = 0; n < c->sections.count; n++) {
+        uint32_t skipped = fw_asm_new_label(&c->a);
+        general(c, FW_DO_LOAD_8, FW_SCRATCH_A, further(IN_FRAME(begin), 8 * loop));
+        general(c, FW_DO_GREATER, FW_SCRATCH_A, c->bindings[c->sections.bounds[2 * n]].scalar);
+        general(c, FW_DO_LOAD_8, FW_SCRATCH_B, further(IN_FRAME(end), 8 * loop));
+        general(c, FW_DO_LESSER, FW_SCRATCH_B, c->bindings[c->sections.bounds[2 * n + 1]].scalar);
+        general(c, FW_DO_COMPARE, FW_SCRATCH_A, fw_register(FW_SCRATCH_B));
+        fw_asm_jump(&c->a, FW_DO_JUMP_UNLESS_LESS, skipped);
+        store_general(c, c->begin, FW_SCRATCH_A);
+        store_general(c, c->end, FW_SCRATCH_B);
+        emit_vector_loop(c, n + 1, loop);
+        fw_asm_label(&c->a, skipped, true);
+    }
 }
 
 static void emit_loop(compiler *c, uint32_t block, uint32_t loop) {
     if (loop == c->kernel->vector_loop) {
-        c->is_by_rows ? emit_rows(c) : emit_vector_loop(c, block, loop);
+        if (c->sections.count) {
+            emit_sections(c, loop);
+        } else if (c->is_by_rows) {
+            emit_rows(c);
+        } else {
+            emit_vector_loop(c, block, loop);
+        }
         return;
     }
     fw_operand end = further(IN_FRAME(end), 8 * loop);
@@ -386,7 +466,7 @@ static void reserve_memory(compiler *c) {
         const fw_inst *inst = &kernel->insts.at[ref];
         int bytes = is_wide(inst->dtype) ? 8 : 4;
         if (inst->kind == FW_INST_REDUCE) {
-            accumulators[inst->block] += c->is_kept[ref] ? 0 : bytes / 4 * c->copy_count;
+            accumulators[inst->block] += c->is_kept[ref] ? 0 : bytes / 4 * accumulator_copies(c, inst);
             int reserved = FW_MIN(accumulators[inst->block], FW_MOST_RESERVED);
             c->a.free_registers = FW_MIN(c->a.free_registers, c->a.isa->vector_registers - reserved);
         }
@@ -404,13 +484,17 @@ static void reserve_memory(compiler *c) {
 fw_machine_code fw_cpu_compile(fw_context *context, const fw_isa *isa, const fw_kernel *kernel) {
     compiler c = {.kernel = kernel,
                   .lanes = isa->vector_bytes / 4,
-                  .bindings = FW_NEW(context, binding, kernel->insts.count),
                   .copies_in_turn = 1,
-                  .ranges = fw_kernel_ranges(context, kernel, INT64_MAX),
-                  .is_bf16 = fw_find_bf16(context, kernel)};
-    c.spreads = fw_lanes_spreads(context, kernel, c.lanes);
+                  .begin = further(IN_FRAME(begin), 8 * kernel->vector_loop),
+                  .end = further(IN_FRAME(end), 8 * kernel->vector_loop)};
     fw_asm_start(&c.a, context, isa,
                  sizeof(fw_frame) + 8 * (size_t)(kernel->buffers.count + kernel->size_count));
+    fw_cut_into_sections(&c);
+    kernel = c.kernel;
+    c.bindings = FW_NEW(context, binding, kernel->insts.count);
+    c.ranges = fw_kernel_ranges(context, kernel, INT64_MAX);
+    c.is_bf16 = fw_find_bf16(context, kernel);
+    c.spreads = fw_lanes_spreads(context, kernel, c.lanes);
     fw_choose_loop_shape(&c);
     for (int copy = 0; copy < c.copy_count; copy++) {
         c.copies[copy] = copy ? FW_NEW(context, binding, kernel->insts.count) : c.bindings;

@@ -52,7 +52,8 @@ static pattern pattern_of(const fw_kernel *kernel, fw_ref ref) {
 }
 
 bool fw_loads_pairs(const compiler *c, const fw_inst *access) {
-    if (access->kind != FW_INST_LOAD || fw_dtype_bytes(access->dtype) != 4 || !c->a.isa->has_masks) {
+    if (access->kind != FW_INST_LOAD || fw_dtype_bytes(access->dtype) != 4 || !c->a.isa->has_masks ||
+        c->sections.count) { // A section may start anywhere.
         return false;
     }
     pattern p = pattern_of(c->kernel, access->operands[0]);

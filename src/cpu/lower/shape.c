@@ -38,6 +38,14 @@ static bool suits_rows(const fw_kernel *kernel, int64_t point_bytes) {
            (rows < 0 || rows >= FEWEST_ROWS);
 }
 
+// A long sum of f32 accumulates in f64. The vectors of a turn are added first, and only their sum is widened.
+bool fw_sums_in_groups(const compiler *c, const fw_inst *reduce) {
+    const fw_inst *term = &c->kernel->insts.at[reduce->operands[0]];
+    return reduce->kind == FW_INST_REDUCE && reduce->op == FW_OP_ADD && term->kind == FW_INST_APPLY &&
+           term->op == FW_OP_CAST && term->number && term->block == reduce->block &&
+           c->kernel->vector_loop >= c->kernel->outer_count;
+}
+
 // One vector leaves the processor waiting on a chain of arithmetic or on a sum, or busy with the loop itself.
 static int count_copies(const compiler *c) {
     const fw_kernel *kernel = c->kernel;
@@ -46,6 +54,7 @@ static int count_copies(const compiler *c) {
     int copies = c->is_by_rows || kernel->vector_loop + 1 == kernel->loop_count ? FW_MOST_COPIES : 1;
     for (fw_ref ref = 0; ref < kernel->insts.count; ref++) {
         const fw_inst *inst = &kernel->insts.at[ref];
+        bool is_grouped = fw_sums_in_groups(c, inst);
         int halves = 1 + is_wide(inst->dtype);
         bool is_access = inst->kind == FW_INST_LOAD || inst->kind == FW_INST_STORE;
         bool is_scattered = is_access && !fw_is_contiguous(c, inst) && !fw_loads_pairs(c, inst);
@@ -53,11 +62,14 @@ static int count_copies(const compiler *c) {
             inst->kind != FW_INST_CONSTANT) {
             sizes[inst->block] += is_scattered ? LONGEST_COPIED_BODY : halves;
         }
-        accumulators[inst->block] += inst->kind == FW_INST_REDUCE && !c->is_kept[ref] ? halves : 0;
-        int most = sizes[inst->block] <= TINY_BODY ? FW_MOST_COPIES
-                                                   : 1 + (sizes[inst->block] <= LONGEST_COPIED_BODY);
+        sizes[inst->block] -= is_grouped ? halves + 1 : 0; // Of the cast and the sum, one addition is left.
+        accumulators[inst->block] +=
+            inst->kind == FW_INST_REDUCE && !c->is_kept[ref] && !is_grouped ? halves : 0;
+    }
+    for (uint32_t block = 0; block < kernel->block_count; block++) {
+        int most = sizes[block] <= TINY_BODY ? FW_MOST_COPIES : 1 + (sizes[block] <= LONGEST_COPIED_BODY);
         copies = FW_MIN(copies, most);
-        while (copies > 1 && copies * accumulators[inst->block] > FW_MOST_RESERVED) {
+        while (copies > 1 && copies * accumulators[block] > FW_MOST_RESERVED) {
             copies /= 2;
         }
     }
@@ -88,11 +100,20 @@ static bool is_loaded(const fw_kernel *kernel, uint32_t buffer) {
     return false;
 }
 
-bool fw_may_repeat_points(const compiler *c, uint32_t block) {
+bool fw_has_reduction(const compiler *c, uint32_t block) {
     const fw_kernel *kernel = c->kernel;
     for (const fw_inst *inst = kernel->insts.at; inst < kernel->insts.at + kernel->insts.count; inst++) {
-        if ((inst->kind == FW_INST_REDUCE && inst->block == block) ||
-            (inst->kind == FW_INST_STORE && (inst->op || is_loaded(kernel, inst->number)))) {
+        if (inst->kind == FW_INST_REDUCE && inst->block == block) {
+            return true;
+        }
+    }
+    return false;
+}
+
+bool fw_may_repeat_points(const compiler *c) {
+    const fw_kernel *kernel = c->kernel;
+    for (const fw_inst *inst = kernel->insts.at; inst < kernel->insts.at + kernel->insts.count; inst++) {
+        if (inst->kind == FW_INST_STORE && (inst->op || is_loaded(kernel, inst->number))) {
             return false;
         }
     }

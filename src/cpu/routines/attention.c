@@ -6,7 +6,7 @@
 
 #include <string.h>
 
-enum { QUERIES = 96, KEYS = FW_TILE_KEYS, MAX_WIDTH = 512 };
+enum { QUERIES = 96, KEYS = FW_TILE_KEYS, MAX_WIDTH = 512, PADDING = 8 };
 enum { ENOUGH_BLOCKS = 64 }; // It is not the count of threads, on which no result may depend.
 
 typedef struct {
@@ -59,13 +59,24 @@ static bool covers(const fw_graph *graph, const fw_node *node) {
                           node->shape.at[3]);
 }
 
+// A row of scores has room for that, and a partial vector would take longer than a short row's full ones.
+static int64_t in_whole_vectors(int64_t count) {
+    return fw_ceil_div(count, PADDING) * PADDING;
+}
+
 // Turns row `i` of the scores into weights, and rescales what earlier keys gave.
 static void weigh(const attention *t, worker_memory *memory, int64_t i, int64_t visible, int64_t keys) {
     float *scores = memory->scores + i * KEYS;
     int64_t width = t->value->sizes[3];
-    float peak = t->simd->peak(scores, visible, memory->peaks[i]);
-    float total = t->simd->exponentiate(scores, visible, peak == -INFINITY ? 0 : peak);
-    memset(scores + visible, 0, (size_t)(keys - visible) * sizeof *scores);
+    int64_t padded = in_whole_vectors(visible);
+    for (int64_t n = visible; n < padded; n++) {
+        scores[n] = -INFINITY;
+    }
+    float peak = t->simd->peak(scores, padded, memory->peaks[i]);
+    float total = t->simd->exponentiate(scores, padded, peak == -INFINITY ? 0 : peak);
+    if (padded < keys) {
+        memset(scores + padded, 0, (size_t)(keys - padded) * sizeof *scores);
+    }
     if (peak != memory->peaks[i] && memory->peaks[i] != -INFINITY) {
         float shrink = expf(memory->peaks[i] - peak);
         t->simd->scale(memory->sums + i * width, memory->sums + i * width, width, shrink);
@@ -138,7 +149,7 @@ static void add_keys(const attention *t, const block *b, worker_memory *memory, 
         float *row = memory->scores + i * KEYS;
         t->simd->scale(row, row, visible, (float)t->routine->scale);
         if (t->mask) {
-            apply_mask(t->mask, t->fill, row_of(t->mask, b, i), key, row, visible);
+            apply_mask(t->simd, t->mask, t->fill, row_of(t->mask, b, i), key, row, visible);
         } else if (t->scorer && visible) {
             t->scorer->score(t->scorer, b->batch, b->head + i / b->queries, b->first + i % b->queries, key,
                              row, visible);

@@ -98,7 +98,8 @@ static void serve_queries(const attention *t, const block *b, range part) {
         float *row = b->weights + i * b->keys;
         t->simd->scale(row, row, visible, scale);
         if (t->mask) {
-            apply_mask(t->mask, NULL, row_at(t->mask, b->batch, b->head, b->first + i), 0, row, visible);
+            apply_mask(t->simd, t->mask, NULL, row_at(t->mask, b->batch, b->head, b->first + i), 0, row,
+                       visible);
         }
         softmax(t->simd, row, visible, b->keys);
         t->simd->through_softmax(b->of_scores + i * b->keys, row, b->keys, scale);

@@ -51,8 +51,8 @@ bool fw_cpu_attend(const fw_simd *simd, const fw_routine *routine, const fw_arra
                    const fw_scorer *scorer, fw_queue *queue);
 
 // `fill` may be NULL.
-static inline void apply_mask(const fw_array *mask, const fw_array *fill, const void *row, int64_t first,
-                              float *scores, int64_t count) {
+static inline void apply_mask(const fw_simd *simd, const fw_array *mask, const fw_array *fill,
+                              const void *row, int64_t first, float *scores, int64_t count) {
     int64_t step = mask->strides[3];
     if (mask->dtype == FW_BOOL && step == 1 && !fill) { // The compiler can vectorize this.
         const uint8_t *restrict attends = (const uint8_t *)row + first;
@@ -72,6 +72,15 @@ static inline void apply_mask(const fw_array *mask, const fw_array *fill, const 
     } else if (mask->dtype == FW_F32 && step == 1) {
         for (int64_t n = 0; n < count; n++) {
             scores[n] += ((const float *)row)[first + n];
+        }
+    } else if (fw_is_half(mask->dtype) && step == 1) {
+        for (int64_t start = 0; start < count; start += FW_TILE_KEYS) {
+            float biases[FW_TILE_KEYS];
+            int64_t length = FW_MIN(count - start, FW_TILE_KEYS);
+            simd->widen(biases, (const uint16_t *)row + first + start, mask->dtype, length);
+            for (int64_t n = 0; n < length; n++) {
+                scores[start + n] += biases[n];
+            }
         }
     } else {
         for (int64_t n = 0; n < count; n++) {

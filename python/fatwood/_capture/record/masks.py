@@ -45,14 +45,14 @@ class Masks:
     def __init__(self, recorder: Rehearsing) -> None:
         self._recorder, self._tape = recorder, recorder.tape
         self._places: dict[tuple[Value, int], list[Tensor]] = {}  # By the mask, and the writes to it so far.
+        self._unclaimed: Tensor | None = None  # The table that ATen has just listed.
 
     def take_apart(self, target: Any, args: Any, kwargs: dict[str, Any], example: Any) -> Tensor | None:
         """`example` is the real call's result, if there is one. None leaves the operator to ATen."""
         shape = example.shape if isinstance(example, Spec) else None
         with self._recorder:
             if target is aten.nonzero.default:
-                places = self._places_in(args[0], shape and shape[0])
-                return self._as_columns(places, example) if places else None
+                return self._nonzero(args[0], example)
             if target is aten.masked_select.default:
                 is_whole = args[0].dim() == args[1].dim() and _fits(args[1], args[0], 0)
                 places = self._places_in(args[1], shape and shape[0]) if is_whole else None
@@ -102,12 +102,18 @@ class Masks:
         self._tape.impose(value, Imposed(Route.LIBRARY, check, is_guard=True))
         self._recorder.note_guard(value)
         self._tape.bind(table, value)
-        return list(table.unbind(1))
+        self._unclaimed = table
+        return list(table.clone().unbind(1))  # The caller may get the table, and write to it.
 
-    def _as_columns(self, places: list[Tensor], example: Any) -> Tensor:
+    def _nonzero(self, mask: Tensor, example: Any) -> Tensor | None:
         """With eager's strides, as far as the real call shows them."""
+        self._unclaimed = None
+        if not (places := self._places_in(mask, example.shape[0] if isinstance(example, Spec) else None)):
+            return None
         sizes = [places[0].shape[0], len(places)]
         like = example.stride() if isinstance(example, Spec) and example.shape[0] > 1 else (1, 2)
+        if self._unclaimed is not None and like[0] == 1 and like[1] > 1:
+            return self._unclaimed
         table = places[0].new_empty_strided(sizes, dense_strides(sizes, like))
         return table.copy_(torch.stack(places, 1))
 
