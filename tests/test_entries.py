@@ -18,7 +18,8 @@ from torch.testing import assert_close
 from transformers.pytorch_utils import compile_compatible_method_lru_cache
 
 import fatwood
-from support import on_each_device
+from fatwood._capture import recording
+from support import mostly_swept, on_each_device
 
 SMALL = {"vocab_size": 99, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 SMALL["num_attention_heads"] = 2
@@ -152,6 +153,20 @@ def test_a_pipeline_is_still_the_pipeline():
     accelerate.cpu_offload_with_hook(twin.unet, "cpu")
     twin(x, 1)
     assert_close(runs_of(twin, x, 3), (pipeline(x, 3), 3))
+
+
+@pytest.mark.parametrize("is_too_long", mostly_swept([False, True], False))
+@torch.no_grad()
+def test_a_method_that_diffusers_marks_is_one_plan_unless_it_is_too_long(is_too_long, monkeypatch):
+    vae = diffusers.AutoencoderKL(block_out_channels=(4,), norm_num_groups=2, mid_block_add_attention=False)
+    if is_too_long:
+        monkeypatch.setattr(recording, "MOST_TENTATIVE_OPERATORS", 8)
+    compiled, x = fatwood.compile(vae.eval(), strict=True), torch.randn(1, 3, 4, 4)
+    for _ in range(2):
+        compiled.encode(x)
+    found, runs = runs_of(compiled.encode, x)
+    assert_close(found.latent_dist.std, vae.encode(x).latent_dist.std)
+    assert runs == 1 + is_too_long  # The encoder, and the convolution after it.
 
 
 @pytest.fixture

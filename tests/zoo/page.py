@@ -25,12 +25,8 @@ def _summary(results):
         cells = [_share(counts[trial.SETTLED], len(names)), *(counts[verdict] for verdict in verdicts[1:])]
         lines.append(f"| {title} | {len(names)} | {' | '.join(map(str, cells))} |")
     settled = [outcome for outcome in results.values() if outcome.verdict == trial.SETTLED]
-    in_four = sum(sum(outcome.recordings) <= trial.MOST_RECORDINGS for outcome in settled)
     native = sum(not outcome.fallbacks for outcome in settled)
-    remark = (
-        f"With four recordings for a whole pipeline too, {_share(in_four, len(results))} settle. "
-        f"{_share(native, len(results))} settle and have no operator that falls back to ATen."
-    )
+    remark = f"{_share(native, len(results))} settle and have no operator that falls back to ATen."
     return "\n".join([*lines, "", textwrap.fill(remark, 110), ""])
 
 

@@ -18,7 +18,7 @@ import fatwood
 from fatwood._diagnostics import journal
 
 REQUESTS = 6
-MOST_RECORDINGS = 4  # For a model, and so for each that a pipeline holds.
+MOST_RECORDINGS = 4  # For a whole model or pipeline.
 TOLERANCE = 2e-4  # Of a result's greatest magnitude.
 
 SETTLED, SLOW, RECORDING, PYTHON, NOT_RUN, WRONG = (
@@ -105,17 +105,16 @@ def _outcome(case, device):
         return _failure(WRONG, error)
     finally:
         journal.kept.remove(events)
-    parts = getattr(model, "components", {"whole": model}).values()
-    outcome = _judged(totals, MOST_RECORDINGS * sum(isinstance(part, torch.nn.Module) for part in parts))
+    outcome = _judged(totals)
     outcome.details = [f"{n} x {kind.value} {' | '.join(rest)}" for (kind, *rest), n in events.events.items()]
     return outcome
 
 
-def _judged(totals, most_recordings):
+def _judged(totals):
     """From the statistics after each request."""
     first, last = totals[0], totals[-1]
     recordings = [now - earlier for earlier, now in itertools.pairwise([0, *(t.recordings for t in totals)])]
-    verdict, cause = SETTLED if last.recordings <= most_recordings else SLOW, ""
+    verdict, cause = SETTLED if last.recordings <= MOST_RECORDINGS else SLOW, ""
     if in_python := collections.Counter(last.uncompiled) - collections.Counter(first.uncompiled):
         verdict, cause = PYTHON, re.sub(r", at \S+$| \(\S+:\d+\)", "", in_python.most_common(1)[0][0])
     elif recordings[-1]:

@@ -76,7 +76,7 @@ class CacheGroup:
     def __init__(self, options: Options, wrap_module: Callable[[Any, "Cache"], Any], *, strict: bool) -> None:
         self.options, self.strict, self._wrap_module = options, strict, wrap_module
         self.warner = uncompiled.Warner("Fatwood runs calls as Python.")
-        self._modules, self._loops = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._modules, self._entries, self._loops = (WeakIdKeyDictionary() for _ in range(3))
         self.is_offloading = False  # Once it is, modules that are alike share a cache.
         self._alike: weakref.WeakValueDictionary[Any, Cache] = weakref.WeakValueDictionary()
         self.updates = Updates(lambda: Cache(CacheGroup(options, wrap_module, strict=strict)).call)
@@ -102,6 +102,13 @@ class CacheGroup:
             return scope.plain_module_call(self._wrap_module(module, cache), *args, **kwargs)
         return cache.call(types.MethodType(scope.plain_module_call, module), args, kwargs)
 
+    def call_entry(self, method: Function, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """For a method that a library treats as it does `forward`."""
+        module = getattr(module, "_fatwood_original", module)
+        caches = self._entries.setdefault(module, {})
+        cache = caches.get(method) or caches.setdefault(method, Cache(self, is_tentative=True))
+        return cache.call(types.MethodType(method, module), args, kwargs)
+
     def _new_cache(self, module: torch.nn.Module) -> "Cache":
         self.is_offloading |= offloading.moves_weights(module)
         cache = Cache(self)
@@ -109,8 +116,9 @@ class CacheGroup:
 
 
 class Cache:
-    def __init__(self, group: CacheGroup) -> None:
-        self._group = group
+    def __init__(self, group: CacheGroup, *, is_tentative: bool = False) -> None:
+        """If it `is_tentative`, a call that cannot be recorded whole is meant to run in parts."""
+        self._group, self._is_tentative = group, is_tentative
         self._recorder = threading.RLock()  # Nobody waits long for it.
         self._compiler = threading.RLock()
         self._is_in_a_call = False
@@ -177,6 +185,10 @@ class Cache:
             if (registers := replay.match(call)) is not None and self._is_usable(replay, call):
                 return replay, registers
         return None, []
+
+    def try_last(self, replay: Replay) -> None:
+        """For one whose plan has found other values than those that it was recorded with."""
+        self._replays = sorted(self._replays, key=lambda other: other is replay)
 
     def _call_inside_another(self, function: Function, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
         if thread.may_compile:
@@ -354,14 +366,15 @@ class Cache:
         refusal = self._refusals.get(_kind_of(call))
         if not refusal and self._recordings >= MOST_RECORDINGS:
             refusal = self._refusal_at_limit(call)
-            self._warn(f"{_name(function)}: {refusal}")
+            if not self._is_tentative:
+                self._warn(f"{_name(function)}: {refusal}")
         if not refusal and not can_watch():
             self._report(
                 function, Refusal("is called from a debugger", _definition(function)), is_final=False
             )
             return PythonMode.PLAIN
         if refusal:
-            self._report(function, refusal)
+            self._report_refusal(function, refusal)
         return PythonMode.BY_MODULE if refusal else None
 
     def _refusal_at_limit(self, call: Any) -> Refusal:
@@ -398,7 +411,8 @@ class Cache:
                     journal.Kind.RECOMPILE, _name(function), f"{changed} has changed", _definition(function)
                 )
             )
-        with Recording(function, args, kwargs, _name(function), _definition(function)) as recording:
+        title, line = _name(function), _definition(function)
+        with Recording(function, args, kwargs, title, line, is_tentative=self._is_tentative) as recording:
             with scope.compiling_modules(self._group), scope.inlining(recording):
                 self._is_in_a_call = True
                 try:
@@ -424,7 +438,7 @@ class Cache:
             is_final = not refusal.is_transient or self._attempts[kind] >= ATTEMPTS
             if is_final:
                 self._refusals[kind] = refusal
-            self._report(function, refusal, is_final=is_final and not self._calls_no_module)
+            self._report_refusal(function, refusal, is_final=is_final and not self._calls_no_module)
         return result
 
     def _varying_ints(self, reads: list[Read]) -> set[int]:
@@ -447,6 +461,12 @@ class Cache:
                 reason = f"reads a value from {source} that changes from call to call"
                 recording.refusal = Refusal(reason, read.line)
                 self._replays = [replay for replay in self._replays if not replay.has_guards]
+
+    def _report_refusal(self, function: Function, refusal: Refusal, *, is_final: bool = True) -> None:
+        if self._is_tentative:
+            _count_in_parts(function, refusal.reason)
+        else:
+            self._report(function, refusal, is_final=is_final)
 
     def _report(self, function: Function, refusal: Refusal, *, is_final: bool = True) -> None:
         if self._group.strict and is_final:

@@ -46,6 +46,9 @@ from fatwood._system import collector
 
 log = logging.getLogger("fatwood")
 
+# A longer call is a loop over tiles or frames, whose modules are compiled far sooner than all of it is.
+MOST_TENTATIVE_OPERATORS = 4096
+
 
 class Recording:
     def __init__(
@@ -55,7 +58,11 @@ class Recording:
         kwargs: dict[str, Any],
         title: str,
         line: str,
+        *,
+        is_tentative: bool = False,
     ) -> None:
+        """A call `is_tentative` if compiling each of its modules is nearly as good as compiling it whole."""
+        self._is_tentative = is_tentative
         self.refusal: Refusal | None = None
         self.checks: list[Read] = []  # Like `reads`, but known only after `conclude`.
         self.offloaded: torch.nn.Module | None = None  # The module that it was given up for, if any.
@@ -72,6 +79,8 @@ class Recording:
             self._state.start(function, args, kwargs)
         self._inputs = Inputs(self._state, self._refuse)
         self._recorder = Recorder(self._inputs, self._monitor, self._refuse)
+        if is_tentative:
+            self._recorder.most_operators = MOST_TENTATIVE_OPERATORS
         self._escapes = Escapes(self._recorder, self._inputs, self._monitor, self._refuse)
         Effects(self._recorder, self._monitor)
         self._modes = Modes(self._recorder, self._escapes)
@@ -90,6 +99,11 @@ class Recording:
     @property
     def reads(self) -> list[Read]:
         return self._recorder.reads
+
+    @property
+    def leaves_modules_to_compile(self) -> bool:
+        """For the rest of its call. A tentative one may end inside a module that is compiled next time."""
+        return self.refusal is not None and not self._is_tentative
 
     def _refuse(self, reason: str, *, is_transient: bool = False) -> None:
         if self._is_rehearsing:

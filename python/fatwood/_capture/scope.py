@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import sys
 import threading
 import types
@@ -29,6 +30,7 @@ class Group(Protocol):
     updates: Updates
 
     def call_module(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+    def call_entry(self, method: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any: ...
 
 
 class LibraryLoop(Protocol):
@@ -40,6 +42,8 @@ class LibraryLoop(Protocol):
 
 loops: dict[str, LibraryLoop] = {}
 helpers: dict[str, Callable[[], list[StandIn]]] = {}  # For a library with no such loop.
+# For a library, the cells that hold the methods which it treats as it does `forward`.
+entries: dict[str, Callable[[], list[types.CellType]]] = {}
 pipelines: dict[str, str] = {}  # For a Python module, the name of the base class of a library's pipelines.
 plain_module_call = getattr(torch.nn.Module, eager.MODULE_CALL)
 
@@ -57,7 +61,7 @@ class _Thread(threading.local):
     @property
     def may_compile(self) -> bool:
         """A recording that has been given up need not hold back the rest of its call."""
-        is_given_up = self.recording is not None and self.recording.refusal is not None
+        is_given_up = self.recording is not None and self.recording.leaves_modules_to_compile
         return not self.is_inlining or (is_given_up and not eager.saved_tensor_hooks(True))
 
 
@@ -93,22 +97,29 @@ def _call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return plain_module_call(module, *args, **kwargs)
 
 
-def _stand_in_for_update(way: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    def update(*args: Any, **kwargs: Any) -> Any:
+def _through_group(way: Callable[[Group], Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    """`way` finds the group's method, which takes the original and its arguments."""
+
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
         if thread.group and thread.may_compile:
-            return way(thread.group.updates, original, *args, **kwargs)
+            return way(thread.group)(original, *args, **kwargs)
         return call_for_the_user(original, args, kwargs)
 
-    return update
+    return stand_in
 
 
-def _stand_in_for_updates() -> None:
-    """Programs and schedulers hold on to these functions themselves, so what is inside them is replaced."""
-    for way, cells in ((Updates.step, eager.step_cells()), (Updates.clip, eager.clipping_cells())):
+def _fill_cells() -> None:
+    """Programs and schedulers hold on to some wrappers themselves, so what is inside them is replaced."""
+    ways = {
+        "updates.step": eager.step_cells(),
+        "updates.clip": eager.clipping_cells(),
+        "call_entry": [cell for find in entries.values() for cell in find()],
+    }
+    for way, cells in ways.items():
         for cell in cells:
             if id(cell) not in _filled:
                 libraries.unguarded_cells[id(cell)] = _filled[id(cell)] = cell, cell.cell_contents
-                cell.cell_contents = _stand_in_for_update(way, cell.cell_contents)
+                cell.cell_contents = _through_group(operator.attrgetter(way), cell.cell_contents)
 
 
 def _after_step(_optimizer: torch.optim.Optimizer) -> None:
@@ -155,7 +166,7 @@ def compiling_modules(group: Group) -> Iterator[None]:
                 libraries.unguarded_members.add((id(owner), name))
                 _replaced[owner, name] = vars(owner)[name]
                 setattr(owner, name, stand_in)
-        _stand_in_for_updates()
+        _fill_cells()
         _patchers.append(None)
     try:
         with changed(group=group):

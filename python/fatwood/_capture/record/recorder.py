@@ -74,6 +74,7 @@ class Recorder(eager.DispatchMode):
         self.step = Step(monitor.state, inputs, self.tape, refuse)
         self.scalars, self.floats = Scalars(self.tape), Floats(self.tape)
         self.is_on, self.is_logging = True, False
+        self.most_operators = MAX_OPERATORS
         self.operator_count = 0  # Of all that it has seen, recorded or not.
         self.reads: list[Read] = []
         self.data_sizes: list[list[Any]] = []  # The results of each operator that may size them by data.
@@ -231,8 +232,8 @@ class Recorder(eager.DispatchMode):
             if any(known) or written:
                 self._refuse("uses a tensor that it got from nowhere that can be guarded", is_transient=True)
             return target(*args, **kwargs)
-        if len(self.tape.graph.nodes) > MAX_OPERATORS:
-            self._refuse(f"calls more than {MAX_OPERATORS} operators")
+        if len(self.tape.graph.nodes) > self.most_operators:
+            self._refuse(f"calls more than {self.most_operators} operators")
         if role is Role.CHANGES_VIEW:
             return self._change_view(target, args, kwargs)
         if self._world:

@@ -24,7 +24,7 @@ OF_IMPORTS = frozenset(
 # replaces the second for a while, and adds the other functions for which it does so.
 unguarded_members = {(id(RemovableHandle), "next_id"), (id(torch.nn.Module), eager.MODULE_CALL)}
 
-# By its identity, each cell of PyTorch's whose function `scope.py` replaces for a while, with that function.
+# By its identity, each library's cell whose function `scope.py` replaces for a while, with that function.
 unguarded_cells: dict[int, tuple[types.CellType, Any]] = {}
 
 # For a function whose code names something that no guard can check, by its module and its name. Given the
