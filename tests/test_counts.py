@@ -216,3 +216,10 @@ OF_A_COUNT = {
 def test_arithmetic_does_not_take_a_count_to_be_at_least_two(name):
     stats = assert_like_eager(lambda x, mask: x * OF_A_COUNT[name](x[mask].shape[0]), (4, 3, 1, 0, 5), "cpu")
     assert stats.runs >= 2
+
+
+def test_a_count_may_first_be_used_in_a_sum():
+    def padded(x, mask):
+        return x.new_ones(int(mask.sum()) + 2, 3).cumsum(0)[None] * x[0, 0]
+
+    assert assert_like_eager(padded, (4, 3, 5, 2, 6), "cpu").runs == 3

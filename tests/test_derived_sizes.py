@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import fatwood
+from fatwood._pytorch import fakes
 from support import needs_torch, on_each_device, on_each_front_end
 
 
@@ -81,3 +82,45 @@ def test_a_size_that_is_marked_as_dynamic_is_a_symbol_at_once():
         torch._dynamo.mark_dynamic(x, 0)
         torch.testing.assert_close(compiled(x), halves(x))
     assert (fatwood.stats().recordings, fatwood.stats().runs) == (1, 2)
+
+
+def assert_settles_in_two_recordings(function, shapes):
+    compiled = fatwood.compile(function, strict=True)
+    for x in map(torch.randn, shapes):
+        torch.testing.assert_close(compiled(x), function(x), check_stride=True)
+    assert (fatwood.stats().recordings, fatwood.stats().runs) == (2, len(shapes) - 2)
+
+
+def test_either_of_two_sizes_may_be_the_greater():
+    def squared(x):
+        height, width = x.shape
+        side = max(height, width, 0)
+        return F.pad(x, (0, side - width + 1, 0, side - height + 1)) * min(height // 2, width // 2)
+
+    assert_settles_in_two_recordings(squared, [(4, 6), (5, 9), (8, 3), (7, 7), (2, 5)])
+
+
+def test_a_view_assumes_nothing_of_which_size_divides_which():
+    def turned(x):
+        return x.exp().view(x.shape[1], x.shape[0]) + 1
+
+    assert_settles_in_two_recordings(turned, [(2, 6), (3, 9), (8, 3), (5, 7), (6, 2)])
+
+
+def test_results_that_share_memory_get_eagers_layout_and_still_share_it(monkeypatch):
+    def halves(x):
+        whole = F.conv2d(x, torch.ones(4, 2, 1, 1))
+        return whole.chunk(2, 1)[1], whole, whole[:, :, x.shape[2] // 2]
+
+    def channels_last(*args):
+        return usual(*args).contiguous(memory_format=torch.channels_last)
+
+    usual = fakes.OWN_METAS["aten.convolution.default"]
+    monkeypatch.setitem(fakes.OWN_METAS, "aten.convolution.default", channels_last)
+    compiled = fatwood.compile(halves, strict=True)
+    for size in (4, 6), (6, 9), (9, 5):
+        found, expected = compiled(x := torch.randn(2, 2, *size)), halves(x)
+        for results in (found, expected):
+            results[1].add_(1)
+        torch.testing.assert_close(found, expected, check_stride=True)
+    assert (fatwood.stats().recordings, fatwood.stats().runs) == (2, 1)

@@ -466,7 +466,7 @@ def test_beams_whose_keys_differ_are_reordered():
 
 def test_a_step_that_cannot_be_repeated_is_replayed_and_says_why():
     model = build("llama")
-    model.model.norm.register_forward_hook(lambda _module, _inputs, x: x if x.isfinite().all() else None)
+    model.model.norm.register_forward_hook(lambda _module, _inputs, x: x + x[x > 0].mean())
     assert_generates_as_eager(
         fatwood.compile(model).generate, model.generate, "cpu", **prompts("cpu"), **EXACTLY
     )

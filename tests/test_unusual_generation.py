@@ -1,6 +1,7 @@
 """What the sweep of models has found in `generate`: processors that count, no cache, and caches with more."""
 
 import concurrent.futures
+import random
 
 import pytest
 import torch
@@ -8,8 +9,8 @@ import transformers as hf
 
 import fatwood
 from fatwood._bridge import linear_scan
-from generators import assert_generates_as_eager, assert_ran_in_the_loop, build, prompts
-from support import on_each_device
+from generators import assert_close, assert_generates_as_eager, assert_ran_in_the_loop, build, prompts, seeded
+from support import mostly_swept, on_each_device
 from zoo import language
 
 OUTPUTS = {"return_dict_in_generate": True, "output_scores": True}
@@ -49,6 +50,33 @@ def test_repeated_ngrams_are_banned_in_the_loop(size, device):
     bans = {"no_repeat_ngram_size": size, "encoder_no_repeat_ngram_size": size + (size > 1)}
     settle(model, device, lengths=(9,), input_ids=source, forced_bos_token_id=4, **allowed, **bans)
     assert fatwood.stats().fallbacks == {}
+
+
+@on_each_device
+@pytest.mark.parametrize("is_early", mostly_swept([False, True], False))
+def test_a_step_whose_branch_changes_midway_stays_in_the_loop_and_draws_once(is_early, device):
+    """An early check is a plan of its own. A late one ends a step that has drawn already."""
+    model, generator = build("llama", device, num_hidden_layers=1), random.Random()
+
+    def branch(_module, _inputs, x):
+        if not is_early:  # A mask of constants gives no size that depends on data.
+            x = (
+                x * generator.uniform(0.5, 2)
+                + x[..., torch.arange(x.shape[-1], device=device) % 3 == 0].mean()
+            )
+        return -x if x[0, -1, 0] > 0 else x
+
+    (model.model.embed_tokens if is_early else model.model.norm).register_forward_hook(branch)
+
+    def outcome(generate):
+        generator.seed(0)
+        settings = OUTPUTS | {"do_sample": True, "max_new_tokens": 24, "eos_token_id": None}
+        return seeded(generate, device, **prompts(device), **settings), generator.random()
+
+    generate = fatwood.compile(model).generate
+    for _ in range(2):
+        assert_close(outcome(generate), outcome(model.generate))
+    assert_ran_in_the_loop(36)
 
 
 @on_each_device

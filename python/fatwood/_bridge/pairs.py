@@ -28,6 +28,10 @@ class Pairs:
     def __init__(self, tensor: torch.Tensor) -> None:
         self.reals, self.is_conjugate = Spec(tensor).split(PART_DTYPES[tensor.dtype], 2), tensor.is_conj()
 
+    @property
+    def shape(self) -> Any:
+        return self.reals.shape[:-1]
+
 
 def pairs_of(example: Any) -> Pairs | None:
     if not isinstance(example, torch.Tensor):

@@ -118,7 +118,7 @@ class HostStep:
         numbers: dict[int, torch.dtype],
         traced: list[Any],
     ) -> None:
-        self._target = target
+        self.target = target
         self._args = [value for key, value in slots.items() if isinstance(key, int)]
         self._kwargs = {key: value for key, value in slots.items() if isinstance(key, str)}
         self._varying = [(key, value) for key, value in slots.items() if _varies(value)]
@@ -143,7 +143,7 @@ class HostStep:
                 args[key] = value
             else:
                 kwargs[key] = value
-        result = self._target(*args, **kwargs)
+        result = self.target(*args, **kwargs)
         results: list[Any] = [result] * self._result_count if result is None else flatten(result)
         for position, dtype in self._numbers.items():
             results[position] = torch.tensor(results[position], dtype=dtype, device="cpu")

@@ -2,7 +2,8 @@
 
 The first calls are ordinary ones, and are recorded. Once a replay matches and `recurrence.py` has found that
 it can be repeated, src/runtime/loop.c does the rest. If a relation among the symbols stops holding, as when a
-window starts to slide, the loop comes back here for another recording.
+window starts to slide, or a value that the step reads is another, the loop comes back here for another
+recording.
 """
 
 from collections.abc import Callable, Iterable
@@ -42,11 +43,18 @@ class Loop:
         self.has_overrun = False  # Whether one more step has run than has been counted.
         self._report, self._prepare, self._tell, self._may_meddle = report, prepare, tell, may_meddle
         self._is_stale = False
+        self._is_prepared = False  # Whether the next step is, since a guard has stopped a first try at it.
+        self._preparations = 0
+
+    def _prepare_step(self) -> None:
+        if self._prepare and not self._is_prepared:
+            self._prepare()
+        self._is_prepared = False
+        self._preparations += 1
 
     def run_once(self, cache: Cache | None, step: Step, state: Any) -> tuple[torch.Tensor, ...]:
         """With no cache, the step is not worth a plan."""
-        if self._prepare:
-            self._prepare()
+        self._prepare_step()
         with scope.changed(is_in_a_step=True):
             outputs: tuple[torch.Tensor, ...] = cache.call(step, (state,), {}) if cache else step(state)
         report = self._report.to("cpu", copy=True)
@@ -69,11 +77,13 @@ class Loop:
             obstacle = replay and replay.obstacle_to_repeating()
             before = self.steps
             if replay and not obstacle and not replay.compiled.forward.is_observed(self.steps - start):
-                runs_ahead = self._report.device.type in ASYNCHRONOUS and all(
-                    id(registers[n]) in spared for n in replay.written
+                runs_ahead = (
+                    self._report.device.type in ASYNCHRONOUS
+                    and not replay.waits_in_each_step
+                    and all(id(registers[n]) in spared for n in replay.written)
                 )
                 call: Any = (state,), {}, step
-                outputs += self._repeat(replay, call, registers, left, runs_ahead=runs_ahead)
+                outputs += self._repeat(cache, replay, call, registers, left, runs_ahead=runs_ahead)
             elif replay and obstacle and replay is earlier:
                 replay.note_python_loop(obstacle)
             if self.steps == before:
@@ -82,7 +92,7 @@ class Loop:
         return outputs
 
     def _repeat(
-        self, replay: Replay, call: Any, registers: list[Any], count: int, *, runs_ahead: bool
+        self, cache: Cache, replay: Replay, call: Any, registers: list[Any], count: int, *, runs_ahead: bool
     ) -> list[Any]:
         reports = torch.empty(
             count, len(self._report), dtype=torch.int64, device="cpu", pin_memory=self._report.is_cuda
@@ -97,20 +107,25 @@ class Loop:
                 self._is_stale = True
                 raise Miss
 
+        # Counting the preparations takes a call of Python, and matters only for a step that is tried twice.
+        must_count = self._is_prepared or replay.waits_in_each_step
         repetition = Repetition(
             integers=replay.unroll(registers, count),
             report=next(n for n in replay.written if registers[n] is self._report),
             reports=reports,
             runs_ahead=runs_ahead,
-            prepare=self._prepare,
+            prepare=self._prepare_step if must_count else self._prepare,
             tell=tell if self._tell else None,
         )
+        self._preparations = 0
         try:
             replay.repeat(registers, repetition)
         except Miss:
-            pass  # A guard has failed, before the first step or after a report.
+            if not self._is_stale:
+                cache.try_last(replay)
         finally:
             started, reported = repetition.progress
+            self._is_prepared |= self._preparations > started
             self.steps += reported
             self.status = int(reports[reported - 1, 0]) if reported else 0
             self.has_overrun = started > reported

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import logging
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -320,9 +321,29 @@ def _by_layers(target: Any, *args: Any, **named: Any) -> Any:
     return target(*args, **named)
 
 
+def _view(tensor: torch.Tensor, sizes: Sequence[Any]) -> Any:
+    """PyTorch's own pairs the old sizes with the new, and so assumes which divide which.
+
+    A contiguous tensor may have any sizes with the same product.
+    """
+    is_known = symbolic_shapes.statically_known_true
+    if all(is_known(size >= 1) for size in sizes) and is_known(math.prod(sizes) == tensor.numel()):
+        steps = zip(tensor.shape, tensor.stride(), _contiguous_strides(tensor.shape), strict=True)
+        strides = [(stride, wanted) for size, stride, wanted in steps if not is_known(size == 1)]
+        strides += [(stride, 1) for stride in tensor.stride()[-1:]]  # Eager reads it even if its size is 1.
+        if all(hinted(a) == hinted(b) for a, b in strides) and all(bool(a == b) for a, b in strides):
+            return tensor.as_strided(sizes, _contiguous_strides(sizes))
+    return aten.view.default(tensor, sizes)
+
+
+def _contiguous_strides(sizes: Sequence[Any]) -> list[Any]:
+    return [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
+
+
 # For tensors with symbols.
 OWN_METAS: dict[str, Callable[..., Any]] = {
     "aten.convolution.default": _convolution,
+    "aten.view.default": _view,
     "aten._grouped_mm.default": _grouped_mm,
     **{
         f"aten.{name}.default": functools.partial(_by_layers, getattr(aten, name).default)

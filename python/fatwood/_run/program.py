@@ -65,8 +65,8 @@ class Program:
         number, self._uses_gpu = facts.number, facts.uses_gpu
         self.number, self.title = number, title
         self.calls_host = bool(facts.host_steps)
-        routes = [tracer.routes[step] for step in facts.host_steps if step < len(tracer.routes)]
-        self.calls_front_end = any(route is Route.HOST for route, *_ in routes)
+        steps = [step for step in facts.host_steps if step < len(tracer.routes)]
+        self.front_end_calls = [tracer.steps[n].target for n in steps if tracer.routes[n][0] is Route.HOST]
         self._constants = constants
         self._describe = functools.partial(_core.describe, tracer.session, number)
         self._check_faults = functools.partial(_core.check_faults, tracer.session, number)
@@ -101,7 +101,7 @@ class Program:
         totals.kernels += facts.kernels
         totals.cache_hits += facts.cache_hits
         totals.quantized_products += facts.quantized_products
-        for route, name, reason, source in routes:
+        for route, name, reason, source in (tracer.routes[step] for step in steps):
             if route is Route.LIBRARY:
                 totals.library_calls[name] += 1
             elif route is Route.FALLBACK:

@@ -49,6 +49,7 @@ class Counts:
         self._world, self._tape = world, tape
         self._values: list[int] = []  # As in the real call.
         self._symbols: dict[int, Any] = {}  # By number.
+        self._sizes: list[Any] = []  # The same, as PyTorch has them.
         self._sizes_of_layouts: list[Any] = []
         self._reads: dict[int, list[Any]] = {}  # By position.
 
@@ -63,6 +64,7 @@ class Counts:
             self.checks.append(check)
         symbol = self._world.new_symbol(max(value, 2), len(self.checks))
         self._symbols[number] = _pytorch.expression(symbol)
+        self._sizes.append(symbol)
         check.symbols[place] = self._world.place_of(symbol)
         if value < 2:
             self._world.show_as(symbol, value)
@@ -72,6 +74,11 @@ class Counts:
     def read(self, position: int, check: SizeCheck, values: Sequence[int]) -> list[Any]:
         self._reads[position] = [self.add(check, (0, n), value) for n, value in enumerate(values)]
         return self._reads[position]
+
+    def parts_of(self, expression: Any) -> list[Any]:
+        """The counts that it is worked out from, unless it is just one."""
+        symbols = () if expression.is_Symbol else expression.free_symbols
+        return [size for size in self._sizes if _pytorch.expression(size) in symbols]
 
     def note_layout(self, tensor: torch.Tensor) -> None:
         """Python has asked about its strides, which follow other rules where a size is 0 or 1."""

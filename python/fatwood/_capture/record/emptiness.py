@@ -14,6 +14,7 @@ from torch.fx import Node as Value
 
 from fatwood import _pytorch
 from fatwood._bridge.encoding import Spec
+from fatwood._bridge.pairs import Pairs
 from fatwood._capture.record.tape import Tape
 from fatwood._pytorch.symbols import is_sum_of_products
 from fatwood._pytorch.values import LARGEST_INT, flatten
@@ -43,7 +44,7 @@ INDEXING = ("_index", "embedding", "gather", "index", "nll_loss", "scatter")  # 
 
 def _sizes_in(example: Any) -> Iterator[Any]:
     for item in flatten(example):
-        for size in item.shape if isinstance(item, Spec) else [item]:
+        for size in item.shape if isinstance(item, Spec | Pairs) else [item]:
             if isinstance(size, torch.SymInt):
                 yield _pytorch.expression(size)
 
@@ -83,7 +84,7 @@ def indexings(tape: Tape, counts: set[Any]) -> Iterator[tuple[Any, Any]]:
         else:
             pairs = [(_argument(value, "dim") or 0, indices or _argument(value, "index"))]
         indexed = (value if name.endswith("backward") else given[0]).meta["val"]
-        for dim, index in pairs if isinstance(indexed, Spec) and indexed.shape else ():
+        for dim, index in pairs if isinstance(indexed, Spec | Pairs) and indexed.shape else ():
             size, example = _expression(indexed.shape[dim]), index.meta["val"]
             if _has_any(size, counts) and isinstance(example, Spec) and example.dtype is not torch.bool:
                 yield math.prod(map(_expression, example.shape)), size * LARGEST_INT

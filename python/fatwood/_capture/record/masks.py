@@ -83,15 +83,20 @@ class Masks:
         slots = flags.cumsum(0) * flags
         everything = torch.arange(flags.shape[0], device=mask.device)
         listed = everything.new_zeros(flags.shape[0] + 1).scatter(0, slots, everything)
-        total = self._recorder.value_for(flags.sum())
-        check = ValueRead(Tensor.item)
-        self._recorder.note_guard(self._tape.add_step(check, (total,), None, is_guard=True))
-        length = self._recorder.counts.add(check, (0, 0), count)
+        length = self._count_of(flags, count)
         flat, places = listed.index_select(0, torch.arange(length, device=mask.device) + 1), []
         for size in mask.shape[:0:-1]:
             places.append(flat.remainder(size))
             flat = flat.div(size, rounding_mode="trunc")
         return [flat, *reversed(places)]
+
+    def _count_of(self, flags: Tensor, count: int) -> Any:
+        """A mask that is made of constants has the real call's count at every run."""
+        if (total := self._recorder.value_for(flags.sum())) not in self._tape.varying:
+            return count
+        check = ValueRead(Tensor.item)
+        self._recorder.note_guard(self._tape.add_step(check, (total,), None, is_guard=True))
+        return self._recorder.counts.add(check, (0, 0), count)
 
     def _listed_by_aten(self, mask: Tensor, count: int) -> list[Tensor]:
         check = SizeCheck(aten.nonzero.default)

@@ -1,8 +1,8 @@
 """The ints and floats that the user's code gets in a rehearsal, in the place of those that may change.
 
-SymPy treats floats as real numbers, which Python does not. So it gets only sums, products and divisions of
-ints. Any other operation becomes a line of a small program, which a replay's guards run with Python's own
-arithmetic:
+SymPy treats floats as real numbers, which Python does not. So it gets only sums, products, divisions and
+extremes of ints. Any other operation becomes a line of a small program, which a replay's guards run with
+Python's own arithmetic:
 
     x[: math.ceil(n * 0.3)]        v0 = mul(s[0], 0.3);  v1 = ceil(v0);  s[1] = v1
 
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 Function = Callable[..., Any]
 EXACT_IN_SYMPY = (operator.add, operator.sub, operator.mul, operator.neg, operator.floordiv, operator.mod)
 COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+EXTREMES: dict[Function, Function] = {max: torch.sym_max, min: torch.sym_min}
 IDENTITIES_OF_INTS = (int, math.ceil, math.floor, math.trunc, operator.pos, round)
 SOURCE = "source"  # The attribute in which each program has its own.
 
@@ -149,6 +150,17 @@ def is_number(value: Any) -> bool:
 
 def depends_on_data(value: Any) -> bool:
     return is_number(value) and value._stage > 0
+
+
+def are_unrelated_ints(values: Sequence[Any]) -> bool:
+    """Whether all are ints, at least two of them follow from symbols, and no two from the same."""
+    if not all(
+        (type(x) is int and abs(x) < LARGEST_INT) or (type(x) is Int and _has_a_symbol(x) and not x._stage)
+        for x in values
+    ):
+        return False
+    symbols = [_pytorch.expression(x._plain).free_symbols for x in values if type(x) is Int]
+    return sum(map(bool, symbols)) > 1 and sum(map(len, symbols)) == len(set().union(*symbols))
 
 
 def present_value(value: Any) -> Any:
@@ -328,6 +340,8 @@ class Arithmetic:
             if function is operator.mul and is_number(result):
                 self._line(f"if not {-LARGEST_INT} < {result._text} < {LARGEST_INT}: return False", result)
             return result
+        if function in EXTREMES and are_unrelated_ints(operands):
+            return self.number(functools.reduce(EXTREMES[function], map(self.plain, operands)))
         if are_ints and function in COMPARISONS and all(map(_has_a_symbol, operands)):
             bool(function(*map(self.plain, operands)))  # PyTorch can make use of knowing it.
         return self._derive(function, *operands)

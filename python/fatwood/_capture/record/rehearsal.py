@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node as Value
+from torch.fx.node import map_arg
 
 from fatwood import _pytorch
 from fatwood._bridge.encoding import Spec
@@ -28,7 +29,7 @@ from fatwood._capture.record.masks import Masks
 from fatwood._capture.record.measures import Measures
 from fatwood._capture.record.numbers import Arithmetic, is_number, present_value
 from fatwood._capture.record.recorder import MOST_READS, NO_SCOPE, Kwargs, Read, Recorder, Way
-from fatwood._capture.record.recurrence import find_unrolling
+from fatwood._capture.record.recurrence import find_unrolling, has_varying_guards
 from fatwood._capture.record.results import Results
 from fatwood._capture.record.scalars import Scalars, Term
 from fatwood._capture.record.substitution import Substitution
@@ -113,6 +114,9 @@ class Rehearser(Recorder):
         if (expression := _pytorch.expression(value)) not in self._numbers:
             if not expression.free_symbols:
                 return hinted(value)
+            # The compiler can then build it of its parts, and so too any stride that follows from it.
+            for count in self.counts.parts_of(expression):
+                self._operand(count)
             is_backward, self.tape.is_backward = self.tape.is_backward, False
             self._numbers[expression] = self.tape.add_step(Derived(self.formula(value)), (), value)
             self.tape.is_backward = is_backward
@@ -274,15 +278,36 @@ def _swap_state(generator: torch.Generator, state: torch.Tensor) -> torch.Tensor
 
 
 def _in_real_layouts(recorder: Rehearser, fake: Results, real: Results) -> dict[int, torch.Tensor]:
-    """Meta functions and kernels may disagree on channels-last. A result with its own memory is copied."""
-    roots = [recorder.tape.root_of(value) for value in fake.outputs]
+    """Meta functions and kernels may disagree on channels-last.
+
+    A result that has its memory to itself, or that is the whole of it, is copied. The other results in that
+    memory become views of the copy.
+    """
+    sharers: dict[Value, list[tuple[Value, torch.Tensor, torch.Tensor]]] = {}
+    for result in zip(fake.outputs, fake.tensors, real.tensors, strict=False):
+        sharers.setdefault(recorder.tape.root_of(result[0]), []).append(result)
     copies = {}
     with recorder:
-        for tensor, root, model in zip(fake.tensors, roots, real.tensors, strict=False):
-            if roots.count(root) == 1 and tuple(map(hinted, tensor.stride())) != model.stride():
+        for root, results in sharers.items():
+            whole, tensor, model = next((result for result in results if result[0] is root), results[0])
+            is_whole = whole is root or len(results) == 1
+            if is_whole and tuple(map(hinted, tensor.stride())) != model.stride():
                 strides = dense_strides(list(tensor.shape), model.stride())
-                copies[id(tensor)] = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+                copy = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+                copies |= {id(old): _view_again(value, whole, copy) for value, old, _ in results}
     return copies
+
+
+def _view_again(view: Value, whole: Value, copy: torch.Tensor) -> Any:
+    """Takes the same view of `copy` that it is of `whole`."""
+    if view is whole:
+        return copy
+    target: Any = view.target
+    if any(name == "stride" for name, _ in _pytorch.describe_operator(target).parameters or ()):
+        raise UnreplayableError("gives a view by strides of a tensor that is laid out another way when fake")
+    base: Any = view.args[0]
+    args, kwargs = map_arg((view.args[1:], view.kwargs), lambda number: number.meta["val"])
+    return target(_view_again(base, whole, copy), *args, **kwargs)
 
 
 def _stand_in(
@@ -514,7 +539,8 @@ class Rehearsal:
                 raise UnreplayableError("has sizes whose relations cannot be checked")
         if self._repeats:
             try:
-                trace.unrolling = find_unrolling(trace, arithmetic, relations)
+                trace.unrolling = find_unrolling(trace, arithmetic, world, relations)
+                trace.has_varying_guards = has_varying_guards(trace)
             except UnreplayableError as error:
                 trace.obstacle = str(error) + (f" ({error.line})" if error.line else "")
 

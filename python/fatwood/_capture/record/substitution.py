@@ -21,6 +21,7 @@ from fatwood._capture.record.numbers import (
     NUMBERS,
     Arithmetic,
     Measure,
+    are_unrelated_ints,
     depends_on_data,
     is_number,
     present_value,
@@ -258,9 +259,13 @@ class Substitution(TorchFunctionMode):
             return isinstance(value, torch.Tensor) and self._scalars.has_counted(self.fake_of(value))
 
     def _on_choice(self, function: Any, args: Args, kwargs: Kwargs) -> Call | None:
-        """In a training step, which float is the larger may change without a new recording."""
+        """Which is the larger may change without a new recording: of floats in a training step, and of sizes
+        that have nothing to do with each other, such as a height and a width.
+        """
         are_floats = len(args) == 2 and not kwargs and all(value.__class__ is float for value in args)
-        if self._step.is_under_way and are_floats and any(map(is_number, args)):
+        if (self._step.is_under_way and are_floats and any(map(is_number, args))) or (
+            not kwargs and are_unrelated_ints(args)
+        ):
             return self._arithmetic.apply, (function, *args), {}
         self._monitor.calls.on_higher_order(function, args, kwargs)
         return None

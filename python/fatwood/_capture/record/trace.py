@@ -39,6 +39,7 @@ class Trace:
     holds: Formula | None = None  # What the others must satisfy.
     unrolling: Callable[[list[int], int], list[int]] | None = None  # See recurrence.py,
     obstacle: str = "changes no int, or has one that is still below 2"  # or why there is none.
+    has_varying_guards: bool = False  # Whether each repetition must check them.
     gradients: Gradients | None = None
     step: Step | None = None  # If the call is a training step.
     tables: Callable[[list[Any]], list[Any]] | None = None  # Makes those of floats.py from the symbols.

@@ -15,7 +15,7 @@ import torch
 from fatwood._autograd.bridge import SECOND_DERIVATIVE, Bridge
 from fatwood._bridge import steps
 from fatwood._capture.guard.guards import Guards
-from fatwood._capture.record.checks import running
+from fatwood._capture.record.checks import Derived, running
 from fatwood._capture.record.overlaps import Layout
 from fatwood._capture.record.trace import Trace
 from fatwood._capture.refusal import Miss
@@ -70,6 +70,7 @@ class Replay:
         self._options, self._title, self._edits = options, title, edits
         self._holds, self._uses_cuda = trace.holds, uses_cuda
         self._unrolling, self._obstacle = trace.unrolling, trace.obstacle
+        self._has_varying_guards = trace.has_varying_guards
         self._early = len(trace.symbols.hints)
         self._late = [None] * (trace.symbol_count - self._early)
         self._input_count = self._early + len(tape.inputs)
@@ -211,13 +212,20 @@ class Replay:
         """It follows the word "it"."""
         if self._options.verify:
             return "is verified"
-        if self._training or self._gather or self._warnings or self._late:
-            return "has gradients, overlapping inputs, warnings, or sizes that depend on data"
+        if self._training or self._gather or self._warnings:
+            return "has gradients, overlapping inputs or warnings"
         if self._edits:
             return "changes what an input is"
         if not self._unrolling:
             return self._obstacle
-        return "needs Python for a value or a size" if self.compiled.forward.calls_front_end else None
+        derives = any(type(call) is Derived for call in self.compiled.forward.front_end_calls)
+        return "needs Python to work out a number" if derives else None
+
+    @property
+    def waits_in_each_step(self) -> bool:
+        """Whether a repetition has a check that may fail, or a draw that cannot be taken back."""
+        has_late_guards = self.has_guards and not self.compiled.guards
+        return self._has_varying_guards or has_late_guards or bool(self.compiled.forward.front_end_calls)
 
     def unroll(self, registers: list[Any], count: int) -> torch.Tensor:
         """The symbols of up to `count` calls in a row, starting with the one that has matched."""
@@ -226,12 +234,33 @@ class Replay:
         return torch.tensor(table, dtype=torch.int64, device="cpu").view(-1, self._early)
 
     def repeat(self, registers: list[Any], repetition: Repetition) -> None:
-        """The state ends as after the last iteration that has reported."""
+        """The state ends as after the last iteration that has reported, even if a guard raises `Miss`."""
         inputs = self._inputs_of(registers[: self._input_count])
-        if self.compiled.guards:
+        rows, prepare, tensors = repetition.integers, repetition.prepare, inputs[self._early :]
+        states: list[Any] = []  # Of the generators, before the latest iteration.
+        checks = 0
+
+        def check() -> None:
+            nonlocal checks
+            if prepare:
+                prepare()
+            symbols = rows[checks].tolist()
+            running.symbols = symbols + self._late
+            states[:], checks = [generator.get_state() for generator in self.generators], checks + 1
+            if self.compiled.guards:
+                below_autograd(self.compiled.guards, symbols + tensors)
+
+        if self.waits_in_each_step:
+            repetition.prepare = check
+        elif self.compiled.guards:
             below_autograd(self.compiled.guards, inputs.copy())
         try:
             self.compiled.forward.repeat(inputs, repetition)
+        except Miss:
+            if checks > repetition.progress[0]:  # That iteration has not run to its end, and will run again.
+                for generator, state in zip(self.generators, states, strict=True):
+                    generator.set_state(state)
+            raise
         finally:
             eager.mark_written([registers[n] for n in self._versioned])
             if reported := repetition.progress[1]:

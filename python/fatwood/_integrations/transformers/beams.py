@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 from transformers import cache_utils
-from transformers.generation import utils
+
+from fatwood._integrations.transformers import caches
 
 
 @contextlib.contextmanager
 def sharing_the_encoder(kwargs: dict[str, Any]) -> Iterator[None]:
     """It takes the keywords that `generate` hands to its loop."""
     beams = getattr(kwargs.get("generation_config"), "num_beams", None) or 1
-    cache = next((kwargs[name] for name in utils.ALL_CACHE_NAMES if name in kwargs), None)
-    cross: Any = getattr(cache, "cross_attention_cache", None)
+    cross: Any = getattr(caches.among(kwargs), "cross_attention_cache", None)
     if beams == 1 or type(cross) is not cache_utils.DynamicCache or "reorder_cache" in vars(cross):
         yield
         return

@@ -9,9 +9,15 @@ from typing import Any
 
 import torch
 from transformers import cache_utils
+from transformers.generation import utils
 
 from fatwood._generation.growing import Growing
 from fatwood._integrations.transformers.in_use import IN_USE
+
+
+def among(kwargs: dict[str, Any]) -> Any:
+    """The cache among a model's keywords, or None."""
+    return next((kwargs[name] for name in utils.ALL_CACHE_NAMES if name in kwargs), None)
 
 
 def layers_of(cache: Any) -> list[Any]:

@@ -18,7 +18,7 @@ from fatwood._generation.growing import Growing
 from fatwood._generation.noise import Noise, position_of
 from fatwood._integrations.transformers import caches, states, steps
 from fatwood._integrations.transformers.request import Request
-from fatwood._pytorch import eager
+from fatwood._pytorch import eager, mark_varying
 from fatwood._system.threads import other_threads
 
 # The buffers get room for this many tokens at a time, or for a quarter of those that they hold.
@@ -34,6 +34,10 @@ def sample(group: CacheGroup, request: Request) -> Any:
     if request.streamer is not None:
         request.streamer.end()
     return generation.result()
+
+
+def _last_size(value: Any) -> int | None:
+    return value.shape[-1] if type(value) is torch.Tensor and value.dim() == 2 else None
 
 
 class _Generation:
@@ -59,6 +63,11 @@ class _Generation:
         self._growing = [
             name for name, new in self._kwargs.items() if steps.gains_a_column(before.get(name), new)
         ]
+        for name, value in self._kwargs.items():
+            if name not in self._growing and _last_size(value) == request.most_length:
+                # It has a column for each position to come, so the next request will change its size.
+                self._kwargs[name] = value.view_as(value)
+                mark_varying(self._kwargs[name], -1)
 
         # Each output's entry for each step. Those of the model are tuples, which are as long as the prompt's.
         self._outputs: dict[str, list[Any]] = {name: [] for name in OF_THE_CHOICE if request.wants(name)}
@@ -143,7 +152,7 @@ class _Generation:
 
     @property
     def _cache(self) -> Any:
-        return next((self._kwargs[name] for name in utils.ALL_CACHE_NAMES if name in self._kwargs), None)
+        return caches.among(self._kwargs)
 
     def _tokens_left(self) -> int:
         request = self._request
