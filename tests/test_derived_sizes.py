@@ -100,6 +100,23 @@ def test_either_of_two_sizes_may_be_the_greater():
     assert_settles_in_two_recordings(squared, [(4, 6), (5, 9), (8, 3), (7, 7), (2, 5)])
 
 
+def test_a_result_that_is_dense_only_by_its_guards_takes_a_gradient_of_any_layout():
+    def canvas(x):
+        height, width = x.shape
+        square = x.new_zeros(max(height, width), max(height, width))
+        square[:height, :width] = x
+        return square.softmax(0)
+
+    compiled = fatwood.compile(canvas, strict=True)
+    for shape in (6, 9), (11, 8), (8, 8), (2, 6):
+        x = torch.randn(shape, requires_grad=True)
+        tangent = torch.randn(max(shape), max(shape)).T
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda y: y.t().contiguous().t()):
+            results = compiled(x), canvas(x)
+        torch.testing.assert_close(*(torch.autograd.grad(y, x, tangent) for y in results))
+    assert fatwood.stats().runs >= 2
+
+
 def test_a_view_assumes_nothing_of_which_size_divides_which():
     def turned(x):
         return x.exp().view(x.shape[1], x.shape[0]) + 1

@@ -83,6 +83,17 @@ fw_tensor fw_trace_input(fw_trace *trace, const fw_meta *meta, fw_input_role rol
     fw_graph *graph = trace->graph;
     fw_node node = {
         .op = FW_OP_INPUT, .dtype = meta->dtype, .device = meta->device, .input = graph->inputs.count};
+    fw_order order;
+    if (role != FW_INPUT_PLAIN && !fw_is_dense(trace->algebra, meta->sizes, meta->strides, &order)) {
+        // No guard sees the strides of what the backward half is given. A run brings it to its node's layout,
+        // so that node must have the tensor's own shape, and cannot just span its memory.
+        node.shape = meta->sizes;
+        node.strides = fw_dense_strides(trace->algebra, meta->sizes, order);
+        fw_value value = fw_graph_add(graph, node);
+        FW_PUSH(trace->context, graph->inputs, (fw_input){value, role, is_volatile, false, 0});
+        fw_bind_meta(trace, &graph->bindings, meta, node.input);
+        return fw_new_tensor(trace, meta, value);
+    }
     fw_tensor tensor = add_storage(trace, meta, &node.shape);
     fw_storage *storage = fw_storage_of(trace, tensor);
     node.strides = storage->strides;

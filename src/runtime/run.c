@@ -220,7 +220,7 @@ static bool adopt_saved_inputs(fw_run *run) {
     const fw_graph *graph = run->schedule->graph;
     for (uint32_t n = 0; n < graph->inputs.count && run->host->adopt; n++) {
         const fw_input *input = &graph->inputs.at[n];
-        if (input->role == FW_INPUT_SAVED && input->value != FW_NONE && !input->is_flat &&
+        if (input->role == FW_INPUT_SAVED && input->value != FW_NONE &&
             run->program->plan->is_addressed[run->schedule->input_buffers[n]]) {
             fw_layout traced = fw_run_layout(run, fw_node_of(graph, input->value));
             if (!run->host->adopt(run->host, &traced, &run->buffers[run->schedule->input_buffers[n]])) {

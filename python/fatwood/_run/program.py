@@ -10,13 +10,14 @@ import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from fatwood import _core, _pytorch
 from fatwood._bridge.encoding import DEVICES
 from fatwood._bridge.pairs import as_complex
+from fatwood._bridge.steps import HostStep
 from fatwood._bridge.tracer import Tracer
 from fatwood._core import Route
 from fatwood._diagnostics import journal
@@ -66,7 +67,9 @@ class Program:
         self.number, self.title = number, title
         self.calls_host = bool(facts.host_steps)
         steps = [step for step in facts.host_steps if step < len(tracer.routes)]
-        self.front_end_calls = [tracer.steps[n].target for n in steps if tracer.routes[n][0] is Route.HOST]
+        self.front_end_calls = [
+            cast(HostStep, tracer.steps[n]).target for n in steps if tracer.routes[n].route is Route.HOST
+        ]
         self._constants = constants
         self._describe = functools.partial(_core.describe, tracer.session, number)
         self._check_faults = functools.partial(_core.check_faults, tracer.session, number)

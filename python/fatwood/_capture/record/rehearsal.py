@@ -286,7 +286,7 @@ def _in_real_layouts(recorder: Rehearser, fake: Results, real: Results) -> dict[
     sharers: dict[Value, list[tuple[Value, torch.Tensor, torch.Tensor]]] = {}
     for result in zip(fake.outputs, fake.tensors, real.tensors, strict=False):
         sharers.setdefault(recorder.tape.root_of(result[0]), []).append(result)
-    copies = {}
+    copies: dict[int, torch.Tensor] = {}
     with recorder:
         for root, results in sharers.items():
             whole, tensor, model = next((result for result in results if result[0] is root), results[0])
