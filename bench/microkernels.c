@@ -36,11 +36,18 @@ static double time_loop(bench *b) {
                     .depth = DEPTH,
                     .a_stride = (int64_t)DEPTH / kernel->depth * kernel->left_bytes,
                     .out_stride = kernel->columns};
+    if (kernel->begin) {
+        kernel->begin();
+    }
     double start = fw_seconds();
     for (int n = 0; n < CALLS; n++) {
         kernel->multiply(&tile);
     }
-    return 2.0 * CALLS * DEPTH * kernel->rows * kernel->columns / (fw_seconds() - start);
+    double seconds = fw_seconds() - start;
+    if (kernel->end) {
+        kernel->end();
+    }
+    return 2.0 * CALLS * DEPTH * kernel->rows * kernel->columns / seconds;
 }
 
 static fw_matrix matrix_of(const void *data, fw_dtype dtype, char layout, int64_t rows, int64_t columns) {
@@ -111,7 +118,7 @@ int main(int count, char **words) {
     double operations = b.simd.multiply_idly();
     printf("the limit of float32 %9.1f\n", operations / (fw_seconds() - start) / 1e9);
     for (const fw_microkernel *kernel = fw_microkernels; kernel->name; kernel++) {
-        if (kernel->multiply && !(kernel->features & ~fw_cpu_features()) &&
+        if (kernel->multiply && !(kernel->features & ~fw_cpu_features()) && fw_request_microkernel(kernel) &&
             (count < 2 || strstr(kernel->name, words[1]))) {
             b.tiling = fw_tiling_for(kernel, fw_cpu_caches());
             time_row(&b);

@@ -60,6 +60,10 @@ typedef struct {
 fw_arm_extensions fw_find_arm_extensions(void);
 fw_caches fw_find_arm_caches(void);
 
+// Asks that every thread of the process may use AMX's tile registers, on a processor that has them. Linux
+// refuses if a thread has a stack for signals that is too small for them, and afterward refuses such stacks.
+bool fw_request_amx(void);
+
 // Copies a variable of the environment that holds a path. False if it is unset or empty. It leaves `path`
 // empty if it does not fit.
 bool fw_path_variable(const char *name, char *path, size_t bytes);

@@ -35,7 +35,8 @@ uint32_t fw_cpu_features(void) {
     if (!has_all(saved, SAVES_AVX) || !(older.b & bit_AVX2)) {
         return 0;
     }
-    uint32_t features = FW_HAS_AVX2 | (newer & AVX_VNNI ? FW_HAS_AVX_VNNI : 0);
+    uint32_t features = FW_HAS_AVX2 | (newer & AVX_VNNI ? FW_HAS_AVX_VNNI : 0) |
+                        (ask(0, 0).b == signature_INTEL_ebx ? FW_IS_INTEL : 0);
     if (!has_all(saved, SAVES_AVX512) ||
         !has_all(older.b, bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL)) {
         return features;

@@ -4,7 +4,7 @@
 
 #include "base/os.h"
 
-// A feature counts only if the system saves its registers.
+// A feature counts only if the system saves its registers. AMX also needs `fw_request_amx`.
 enum {
     FW_HAS_AVX2 = 1 << 0,   // With FMA and F16C.
     FW_HAS_AVX512 = 1 << 1, // F, DQ, BW and VL.
@@ -17,6 +17,7 @@ enum {
     FW_HAS_NEON = 1 << 8,
     FW_HAS_NEON_DOT = 1 << 9,
     FW_HAS_NEON_BF16 = 1 << 10,
+    FW_IS_INTEL = 1 << 11,
 
     FW_AMX_FEATURES = FW_HAS_AMX_BF16 | FW_HAS_AMX_INT8 | FW_HAS_AMX_F16
 };

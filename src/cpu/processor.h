@@ -17,6 +17,9 @@ bool fw_choose_instruction_set(fw_instruction_set *set);
 // The same, as if the processor had only these features and those caches.
 bool fw_instruction_set_for(fw_instruction_set *set, uint32_t features, fw_caches caches);
 
+// Asks the system for whatever permission it needs. It must not run unless this has returned true.
+bool fw_request_microkernel(const fw_microkernel *kernel);
+
 // A bit for each half type whose matrices it multiplies with instructions of their own, as AMX does.
 uint32_t fw_hardware_halves(void);
 

@@ -20,7 +20,7 @@ typedef struct {
 } cpu_target;
 
 typedef struct {
-    const cpu_target *cpu;
+    fw_simd simd;
     fw_cpu_kernel *kernels;
     const fw_routine *routines;
 } cpu_code;
@@ -37,11 +37,28 @@ static uint32_t append(fw_context *context, image *bytes, const uint8_t *more, u
     return offset;
 }
 
+// The permission for AMX changes the whole process, so only a plan that may multiply bfloat16 asks for it.
+// Without a micro-kernel of its own, that type is widened to float32.
+static fw_simd loops_for(const cpu_target *cpu, const fw_workload *workload) {
+    fw_simd simd = cpu->set.simd;
+    fw_tiling *halves = &simd.tilings[FW_BF16];
+    bool has_halves = false;
+    for (uint32_t n = 0; n < workload->routines.count; n++) {
+        has_halves |= workload->routines.at[n].arrays[1].dtype == FW_BF16;
+    }
+    if (halves->kernel && !(has_halves && fw_request_microkernel(halves->kernel))) {
+        *halves = (fw_tiling){0};
+    }
+    return simd;
+}
+
 static void *load(fw_target *target, fw_context *context, fw_workload *workload) {
     uint32_t count = workload->kernels.count;
     cpu_code *code = FW_NEW(context, cpu_code, 1);
-    *code = (cpu_code){(cpu_target *)target, FW_NEW(context, fw_cpu_kernel, count), workload->routines.at};
-    const fw_isa *isa = code->cpu->set.isa;
+    const cpu_target *cpu = (const cpu_target *)target;
+    *code =
+        (cpu_code){loops_for(cpu, workload), FW_NEW(context, fw_cpu_kernel, count), workload->routines.at};
+    const fw_isa *isa = cpu->set.isa;
     if (count == 0) {
         return code;
     }
@@ -147,8 +164,7 @@ static bool perform(void *code, const fw_routine_launch *launch, fw_queue *queue
                         arrays[0].sizes[arrays[0].rank - 1],
                         &loaded->routines[launch->routine]};
     fw_tile_hook hook = {run_tile, &tiles, run_inlined};
-    bool is_done =
-        fw_cpu_perform(&loaded->cpu->set.simd, tiles.routine, arrays, epilogue ? &hook : NULL, queue);
+    bool is_done = fw_cpu_perform(&loaded->simd, tiles.routine, arrays, epilogue ? &hook : NULL, queue);
     queue->faults |= tiles.work.faults;
     return is_done;
 }

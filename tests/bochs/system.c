@@ -74,6 +74,8 @@ static long move_heap_end(uint64_t end) {
 
 enum { CONSOLE = 0xe9, POWER = 0x8900, FS_BASE = 0xc0000100, STAR = 0xc0000081, LSTAR = 0xc0000082 };
 
+enum { TILE_DATA = 18 };
+
 long serve(uint64_t a, uint64_t b, uint64_t c, long call) {
     uint64_t whole_pages = (b + PAGE - 1) / PAGE * PAGE;
     switch (call) {
@@ -85,11 +87,12 @@ long serve(uint64_t a, uint64_t b, uint64_t c, long call) {
     case SYS_madvise:
     case SYS_rt_sigaction:
     case SYS_rt_sigprocmask: return 0;
-    case SYS_arch_prctl: // The only other request is for the use of AMX.
+    case SYS_arch_prctl:
         if (a == ARCH_SET_FS) {
             set_register(FS_BASE, b);
+            return 0;
         }
-        return 0;
+        return a == ARCH_REQ_XCOMP_PERM && b == TILE_DATA && PERMITS_AMX ? 0 : -EINVAL;
     case SYS_clock_gettime: *(uint64_t *)cleared(b, 16) = ++seconds; return 0;
     case SYS_exit_group:
         send(CONSOLE, a ? "failed\n" : "passed\n", 7);

@@ -96,6 +96,15 @@ fw_arm_extensions fw_find_arm_extensions(void) {
     return (fw_arm_extensions){getauxval(AT_HWCAP) & DOT, getauxval(AT_HWCAP2) & BF16};
 }
 
+bool fw_request_amx(void) {
+#ifdef __x86_64__
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    return syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+#else
+    return false;
+#endif
+}
+
 // The first core's, which Linux lists in KiB as data, instructions and the second level.
 fw_caches fw_find_arm_caches(void) {
     long long first[2];

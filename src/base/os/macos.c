@@ -27,6 +27,10 @@ fw_arm_extensions fw_find_arm_extensions(void) {
                                system_number("hw.optional.arm.FEAT_BF16")};
 }
 
+bool fw_request_amx(void) {
+    return false;
+}
+
 // Of the fast cores, a few of which share each second level.
 fw_caches fw_find_arm_caches(void) {
     int sharing = system_number("hw.perflevel0.cpusperl2");

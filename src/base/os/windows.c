@@ -108,6 +108,11 @@ fw_caches fw_find_arm_caches(void) {
     return (fw_caches){0};
 }
 
+// A Windows that saves the tiles lets any thread use them.
+bool fw_request_amx(void) {
+    return true;
+}
+
 bool fw_path_variable(const char *name, char *path, size_t bytes) {
     wide_path key;
     wide_path value;

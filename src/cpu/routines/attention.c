@@ -125,6 +125,7 @@ static void add_keys(const attention *t, const block *b, worker_memory *memory, 
     int64_t width = t->value->sizes[3];
     fw_product scores = {.a = queries,
                          .b = transposed(head_at(t->key, b->batch, group, key)),
+                         .tiling = fw_tiling_of(t->simd, t->key->dtype, t->out->sizes[2], t->key->sizes[3]),
                          .rows = b->rows,
                          .depth = t->key->sizes[3],
                          .columns = keys,
@@ -145,8 +146,10 @@ static void add_keys(const attention *t, const block *b, worker_memory *memory, 
         }
         weigh(t, memory, i, visible, keys);
     }
+    // A micro-kernel for bfloat16 rounds the weights to that, as ATen's attention does.
     fw_product mixed = {.a = floats(memory->scores, KEYS),
                         .b = head_at(t->value, b->batch, group, key),
+                        .tiling = fw_tiling_of(t->simd, t->value->dtype, t->out->sizes[2], keys),
                         .rows = b->rows,
                         .depth = keys,
                         .columns = width,

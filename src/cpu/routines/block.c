@@ -84,14 +84,19 @@ static void multiply_codes(const fw_simd *simd, const fw_product *p, fw_packing 
     }
 }
 
-// A tile that hangs over the last column goes through memory of its own.
+// The rows that the micro-kernel reads and writes when it is asked for so many.
+static int64_t touched_rows(const fw_microkernel *kernel, int64_t rows) {
+    return kernel->rows_together ? (rows + kernel->rows_together - 1) & -kernel->rows_together : rows;
+}
+
+// A tile that hangs over the last row or column goes through memory of its own.
 static void multiply_edge(const fw_simd *simd, const fw_microkernel *kernel, fw_tile tile, int64_t columns) {
     _Alignas(64) float edge[FW_MAX_TILE_BYTES / sizeof(float)];
     int64_t floats = fw_dtype_bytes(kernel->sums) / (int64_t)sizeof(float); // In each sum.
     int64_t stride = kernel->columns * floats;
     fw_tile whole = tile;
     if (tile.initial) {
-        memset(edge, 0, (size_t)(tile.rows * stride) * sizeof(float));
+        memset(edge, 0, (size_t)(touched_rows(kernel, tile.rows) * stride) * sizeof(float));
         simd->copy(edge, stride, tile.initial, tile.initial_stride * floats, tile.rows, columns * floats);
         whole.initial = edge;
     }
@@ -121,8 +126,8 @@ static int64_t aim_fetch(const fw_simd *simd, fw_tile *tile, const fw_product *p
 }
 
 // The last two tiles share their rows, since a very short one has too few sums to keep the multipliers busy.
-static int64_t next_tile_rows(int64_t left, int64_t most) {
-    return left <= most ? left : FW_MIN(most, fw_ceil_div(left, 2));
+static int64_t next_tile_rows(const fw_microkernel *kernel, int64_t left) {
+    return left <= kernel->rows ? left : FW_MIN(kernel->rows, touched_rows(kernel, fw_ceil_div(left, 2)));
 }
 
 static void multiply_panel(const fw_simd *simd, const fw_product *p, fw_tile tile, int64_t k,
@@ -137,13 +142,13 @@ static void multiply_panel(const fw_simd *simd, const fw_product *p, fw_tile til
     const char *initial = k ? p->out : p->initial;
     tile.initial_stride = k ? p->out_stride : p->initial_stride;
     for (int64_t row = 0, fetched = 0; row < p->rows; row += tile.rows, fetched += tile.fetch_runs) {
-        tile.rows = next_tile_rows(p->rows - row, kernel->rows);
+        tile.rows = next_tile_rows(kernel, p->rows - row);
         tile.a = a + row * tile.a_stride;
         tile.out = (char *)p->out + (row * p->out_stride + column) * bytes;
         tile.initial = initial ? initial + (row * tile.initial_stride + column) * bytes : NULL;
         tile.fetch_runs = FW_MIN(share, runs - fetched);
         tile.fetch = tile.fetch_runs ? fetch + fetched * tile.fetch_stride : NULL;
-        if (columns == kernel->columns) {
+        if (columns == kernel->columns && touched_rows(kernel, tile.rows) == tile.rows) {
             kernel->multiply(&tile);
         } else {
             multiply_edge(simd, kernel, tile, columns);
@@ -188,6 +193,22 @@ static void multiply_stretch(const fw_simd *simd, const fw_product *p, fw_packin
     }
 }
 
+static void multiply_tiles(const fw_simd *simd, const fw_product *p, fw_packing *packing) {
+    const fw_microkernel *kernel = p->tiling->kernel;
+    int64_t unit = FW_MAX(FW_CODE_RUN, kernel->depth);
+    int64_t deepest = p->b.places ? p->depth : p->tiling->depth;
+    int64_t step = fw_ceil_div(fw_ceil_div(p->depth, fw_ceil_div(p->depth, deepest)), unit) * unit;
+    if (kernel->begin) {
+        kernel->begin();
+    }
+    for (int64_t k = 0; k < p->depth; k += step) {
+        multiply_stretch(simd, p, packing, k, FW_MIN(step, p->depth - k));
+    }
+    if (kernel->end) {
+        kernel->end();
+    }
+}
+
 void fw_multiply_block(const fw_simd *simd, const fw_product *product, fw_packing *packing) {
     fw_product p = *product;
     p.tiling = p.tiling ? p.tiling : &simd->tilings[FW_F32];
@@ -199,11 +220,6 @@ void fw_multiply_block(const fw_simd *simd, const fw_product *product, fw_packin
     } else if (is_thin(&p)) {
         multiply_unpacked(simd, &p, packing);
     } else {
-        int64_t unit = FW_MAX(FW_CODE_RUN, p.tiling->kernel->depth);
-        int64_t deepest = p.b.places ? p.depth : p.tiling->depth;
-        int64_t step = fw_ceil_div(fw_ceil_div(p.depth, fw_ceil_div(p.depth, deepest)), unit) * unit;
-        for (int64_t k = 0; k < p.depth; k += step) {
-            multiply_stretch(simd, &p, packing, k, FW_MIN(step, p.depth - k));
-        }
+        multiply_tiles(simd, &p, packing);
     }
 }

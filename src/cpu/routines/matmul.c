@@ -166,7 +166,7 @@ bool fw_cpu_multiply(const fw_simd *simd, const fw_routine *routine, const fw_ar
         return false;
     }
     bool is_streamed = sizes[1] <= FW_THIN_ROWS && !codes && !(routine->flags & FW_PACKED_WEIGHTS);
-    m.tiling = simd->tilings[FW_F32];
+    m.tiling = *fw_tiling_of(simd, m.a->dtype, sizes[1], m.a->sizes[2]);
     if (is_streamed || sizes[1] == 1) {
         m.tiling.columns = STREAMED_COLUMNS;
     }

@@ -45,19 +45,28 @@ void fw_pack_float_rows(const fw_simd *simd, const fw_packing_job *job) {
          job->spare);
 }
 
+static fw_expansion *expansion_of(const fw_simd *simd, const fw_matrix *matrix) {
+    return matrix->codes->format ? simd->expand_format : simd->expand;
+}
+
+fw_matrix fw_decode_matrix(const fw_simd *simd, float *to, fw_matrix matrix, int64_t rows, int64_t columns) {
+    bool is_by_rows = matrix.column_stride == 1;
+    int64_t length = is_by_rows ? columns : rows;
+    expansion_of(simd, &matrix)(to, length, matrix.codes, matrix.first, is_by_rows ? rows : columns, length);
+    return (fw_matrix){.data = to,
+                       .dtype = FW_F32,
+                       .row_stride = is_by_rows ? length : 1,
+                       .column_stride = is_by_rows ? 1 : length};
+}
+
 void fw_pack_float_panel(const fw_simd *simd, const fw_packing_job *job) {
-    const fw_matrix *from = job->from;
-    if (!from->codes) {
-        pack(simd, job->to, job->stride, *from, job->rows, job->columns, job->spare);
+    fw_matrix from = *job->from;
+    if (from.codes && from.column_stride == 1) {
+        expansion_of(simd, &from)(job->to, job->stride, from.codes, from.first, job->rows, job->columns);
         return;
     }
-    fw_expansion *expand = from->codes->format ? simd->expand_format : simd->expand;
-    if (from->column_stride == 1) {
-        expand(job->to, job->stride, from->codes, from->first, job->rows, job->columns);
-    } else {
-        expand(job->spare, job->rows, from->codes, from->first, job->columns, job->rows);
-        simd->transpose(job->to, job->stride, job->spare, job->rows, job->columns, job->rows);
-    }
+    from = from.codes ? fw_decode_matrix(simd, job->spare, from, job->rows, job->columns) : from;
+    pack(simd, job->to, job->stride, from, job->rows, job->columns, job->spare);
 }
 
 // A pack is its panels, one after another. The last one may be narrower.

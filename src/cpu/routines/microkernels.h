@@ -61,6 +61,13 @@ typedef struct {
 
     // A row for i8 multiplies quantized weights, and has these in place of the packers and the loop.
     const fw_format_loops *formats;
+
+    // If not 0, the loop takes rows only so many at a time, a power of two. It then reads packed rows past
+    // the last, and its `initial` and `out` must have room for them.
+    int rows_together;
+
+    // If set, the loop may run only between these two, on the same thread.
+    void (*begin)(void), (*end)(void);
 } fw_microkernel;
 
 // For each type, from the best down. A row with no name ends it.
@@ -76,8 +83,14 @@ typedef struct {
 fw_tiling fw_tiling_for(const fw_microkernel *kernel, fw_caches caches);
 void fw_choose_microkernels(fw_simd *simd, uint32_t features, fw_caches caches);
 
+// For a whole product of this type and size. That of float32 widens the half types.
+const fw_tiling *fw_tiling_of(const fw_simd *simd, fw_dtype dtype, int64_t rows, int64_t depth);
+
 // What the rows are made of.
-fw_packer fw_pack_float_rows, fw_pack_float_panel;
+fw_packer fw_pack_float_rows, fw_pack_float_panel, fw_pack_pair_rows, fw_pack_pair_panel;
 fw_tile_loop fw_multiply_f32_avx512, fw_multiply_f32_avx2, fw_multiply_f32_neon, fw_multiply_f32_portable;
+fw_tile_loop fw_multiply_bf16_amx, fw_multiply_bf16_avx512;
+void fw_configure_tiles(void);
+void fw_release_tiles(void);
 
 #endif

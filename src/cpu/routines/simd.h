@@ -190,6 +190,9 @@ int64_t fw_matrix_bytes(const fw_matrix *matrix, int64_t elements);
 // The part of a matrix from this row and column on.
 fw_matrix fw_matrix_corner(const fw_simd *simd, fw_matrix matrix, int64_t row, int64_t column);
 
+// Some rows and columns of a quantized matrix, as dense floats at `to` that lie as its codes do.
+fw_matrix fw_decode_matrix(const fw_simd *simd, float *to, fw_matrix matrix, int64_t rows, int64_t columns);
+
 // As a matrix, from a column at which a block starts.
 fw_matrix fw_packed_matrix(const fw_array *pack, int64_t row, int64_t column);
 

@@ -20,64 +20,10 @@ INLINE float sum_lanes(vector x) {
     return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
 }
 
-INLINE void multiply_steps(vector (*sums)[TILE_VECTORS], const fw_tile *tile, int rows, int64_t begin,
-                           int64_t end) {
-    const char *a = tile->a;
-    const float *panel = tile->panel;
-    int64_t stride = tile->a_stride;
-    // Unrolled, it runs out of registers and keeps a sum in memory.
-    NOT_UNROLLED for (int64_t k = begin; k < end; k++) {
-        vector b[TILE_VECTORS];
-        UNROLLED for (int j = 0; j < TILE_VECTORS; j++) {
-            b[j] = load(panel + (k * TILE_VECTORS + j) * LANES);
-        }
-        UNROLLED for (int i = 0; i < rows; i++) {
-            vector factor = splat(((const float *)(a + i * stride))[k]);
-            UNROLLED for (int j = 0; j < TILE_VECTORS; j++) {
-                sums[i][j] = MULTIPLY_ADD(factor, b[j], sums[i][j]);
-            }
-        }
-    }
-}
-
-INLINE void multiply_rows(const fw_tile *tile, int rows) {
-    enum { STEPS_PER_FETCH = 4 };
-    vector sums[FW_TILE_ROWS][TILE_VECTORS];
-    UNROLLED for (int i = 0; i < rows; i++) {
-        UNROLLED for (int j = 0; j < TILE_VECTORS; j++) {
-            sums[i][j] = (vector){0};
-        }
-    }
-    int64_t k = 0;
-    for (int64_t run = 0; run < tile->fetch_runs; run++) {
-        for (int64_t line = 0; line < tile->fetch_run_lines && k + STEPS_PER_FETCH <= tile->depth;
-             line++, k += STEPS_PER_FETCH) {
-            __builtin_prefetch(tile->fetch + run * tile->fetch_stride + 64 * line, 0, 2);
-            multiply_steps(sums, tile, rows, k, k + STEPS_PER_FETCH);
-        }
-    }
-    multiply_steps(sums, tile, rows, k, tile->depth);
-    const float *initial = tile->initial;
-    UNROLLED for (int i = 0; i < rows; i++) {
-        UNROLLED for (int j = 0; j < TILE_VECTORS; j++) {
-            vector sum =
-                initial ? sums[i][j] + load(initial + i * tile->initial_stride + j * LANES) : sums[i][j];
-            store((float *)tile->out + i * tile->out_stride + j * LANES, sum);
-        }
-    }
-}
-
-TARGET void NAMED(fw_multiply_f32)(const fw_tile *given) {
-    const fw_tile tile = *given;
-    switch (tile.rows) {
-    case 1: multiply_rows(&tile, 1); break;
-    case 2: multiply_rows(&tile, 2); break;
-    case 3: multiply_rows(&tile, 3); break;
-    case 4: multiply_rows(&tile, 4); break;
-    case 5: multiply_rows(&tile, 5); break;
-    default: multiply_rows(&tile, FW_TILE_ROWS); break;
-    }
-}
+#define TILE_LOOP NAMED(fw_multiply_f32)
+#define STEP_DEPTH 1
+#define SPLAT_FACTOR(from, step) splat(((const float *)(from))[step])
+#include "cpu/routines/tile_loop.h"
 
 TARGET static void copy(float *to, int64_t to_stride, const float *from, int64_t stride, int64_t lines,
                         int64_t length) {
@@ -111,12 +57,27 @@ INLINE void transpose_fours(float *to, int64_t to_stride, const int32_t *places,
     }
 }
 
+// Lines that lie a multiple of 4 KiB apart fall in one set of the first cache, which has 8 or 12 ways.
+// Sixteen would push each other out between one four and the next, so they are read a whole vector at a time.
 INLINE void transpose_lines(float *to, int64_t to_stride, const int32_t *places, const float *from,
                             int64_t stride, int64_t lines, int64_t length) {
     int64_t whole_lines = lines / LANES * LANES;
     int64_t whole_length = length / 4 * 4;
     for (int64_t line = 0; line < whole_lines; line += LANES) {
-        for (int64_t n = 0; n < whole_length; n += 4) {
+        int64_t n = 0;
+#if LANES == 16
+        for (; n + LANES <= length; n += LANES) {
+            vector square[LANES];
+            UNROLLED for (int i = 0; i < LANES; i++) {
+                square[i] = load(from + (line + i) * stride + n);
+            }
+            transpose_square(square);
+            UNROLLED for (int i = 0; i < LANES; i++) {
+                store(to + (places ? places[n + i] : n + i) * to_stride + line, square[i]);
+            }
+        }
+#endif
+        for (; n < whole_length; n += 4) {
             transpose_fours(to + (places ? 0 : n * to_stride) + line, to_stride, places ? places + n : NULL,
                             from + line * stride + n, stride);
         }

@@ -46,3 +46,31 @@ INLINE vector choose(integers mask, vector x, vector y) {
 #else
 #define SHUFFLE(x, y, ...) __builtin_shuffle(x, y, (integers){__VA_ARGS__})
 #endif
+
+#if LANES == 16
+#define FOUR_OF(group) 4 * (group), 4 * (group) + 1, 4 * (group) + 2, 4 * (group) + 3
+#define GROUPS(a, b, c, d) FOUR_OF(a), FOUR_OF(b), FOUR_OF(c), FOUR_OF(d)
+
+// Sixteen vectors: first within each group of four lanes, and then the groups themselves.
+INLINE void transpose_square(vector *x) {
+    vector y[LANES];
+    UNROLLED for (int n = 0; n < LANES; n += 2) {
+        y[n] = SHUFFLE(x[n], x[n + 1], IN_FOURS(0, 4, 1, 5));
+        y[n + 1] = SHUFFLE(x[n], x[n + 1], IN_FOURS(2, 6, 3, 7));
+    }
+    UNROLLED for (int n = 0; n < LANES; n += 2) {
+        int first = n / 4 * 4 + n % 4 / 2;
+        x[n] = SHUFFLE(y[first], y[first + 2], IN_FOURS(0, 1, 4, 5));
+        x[n + 1] = SHUFFLE(y[first], y[first + 2], IN_FOURS(2, 3, 6, 7));
+    }
+    UNROLLED for (int n = 0; n < LANES / 2; n++) {
+        int first = n / 4 * 8 + n % 4;
+        y[first] = SHUFFLE(x[first], x[first + 4], GROUPS(0, 2, 4, 6));
+        y[first + 4] = SHUFFLE(x[first], x[first + 4], GROUPS(1, 3, 5, 7));
+    }
+    UNROLLED for (int n = 0; n < LANES / 2; n++) {
+        x[n] = SHUFFLE(y[n], y[n + 8], GROUPS(0, 2, 4, 6));
+        x[n + 8] = SHUFFLE(y[n], y[n + 8], GROUPS(1, 3, 5, 7));
+    }
+}
+#endif
