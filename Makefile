@@ -44,7 +44,7 @@ CTEST = LD_LIBRARY_PATH="$$(printf '%s:' $(abspath $(VENV))/lib/*/site-packages/
 .PHONY: demo test test-sanitized test-emulated test-cuda-kernels lint format docs bench bench-edges bench-standalone bench-scaling bench-overhead frozen wheel clean
 .PHONY: sweep-graphs sweep-math sweep-operators sweep-models fuzz fuzz-compiled fuzz-python fuzz-readers library example-c matrix
 .PHONY: test-older-transformers bench-attention bench-decoding bench-pipelines bench-warmup bench-matmul bench-standalone-cuda
-.PHONY: bench-llama-cpp test-released-manual sweep-verified sweep-modules sweep-zoo sweep-cuda fuzz-gradients
+.PHONY: test-bochs bench-microkernels bench-llama-cpp test-released-manual sweep-verified sweep-modules sweep-zoo sweep-cuda fuzz-gradients
 
 demo: install-demo
 	$(BIN)/python examples/demo.py
@@ -82,6 +82,11 @@ test-emulated: $(VENV)/build-tools
 	    -DCMAKE_C_FLAGS=-O1 -DFATWOOD_TESTS=ON -DFATWOOD_EXTENSION=OFF -DFATWOOD_STRICT=$(STRICT)
 	$(BIN)/cmake --build build/emulated --parallel $(JOBS)
 	$(CTEST) build/emulated --exclude-regex 'sizes|x64|arm64'
+
+# The micro-kernels that this processor may lack. It needs Bochs 3.0: see docs/testing.md.
+test-bochs: install-test
+	for test in microkernels format_loops bfloat16; do tests/bochs/run build/release test_$$test || exit; done
+	BOCHS_PERMITS_AMX=0 tests/bochs/run build/release test_bfloat16 a_plan
 
 lint: install-lint
 	$(BIN)/ruff format --check

@@ -102,6 +102,13 @@ def test_a_constant_causal_mask_may_hide_a_nan():
     torch.testing.assert_close(compiled(attend)(x)[..., :-1, :], expected[..., :-1, :])
 
 
+def test_a_product_of_bfloat16_may_take_subnormals_as_zero():
+    x = torch.tensor([2.0**-126, 2.0**-127]).repeat(16).diag().bfloat16()
+    product = compiled(torch.mm, fallback=False)(x, torch.full((32, 32), 2.0**127).bfloat16())
+    assert product[0::2].unique().tolist() == [2]
+    assert product[1::2].unique().tolist() in ([0], [1])
+
+
 @on_each_device
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_cast_that_the_user_wrote_rounds(dtype, device):

@@ -34,9 +34,12 @@ static bool suits_planes(fw_algebra *algebra, const fw_choice *choice) {
            fw_decide_le(algebra, choice->planes.stacked, MOST_WINDOW_ELEMENTS);
 }
 
-// A thin product waits for memory, so that instructions for half types gain nothing.
-static bool is_thin(fw_algebra *algebra, const fw_choice *choice, fw_expr rows) {
-    return choice->dtype != FW_F64 && fw_decide_le(algebra, rows, FW_THIN_ROWS);
+// A thin product waits for memory, so that instructions for half types gain nothing. For a taller one,
+// Fatwood's micro-kernels for them have not been timed against oneDNN's, which are sure to be as quick as
+// eager.
+static bool keeps_product(const fw_traits *traits, fw_algebra *algebra, const fw_choice *choice,
+                          fw_expr rows) {
+    return choice->dtype != FW_F64 && (traits->avoids_libraries || fw_decide_le(algebra, rows, FW_THIN_ROWS));
 }
 
 static bool library_is_quicker(const fw_traits *traits, fw_algebra *algebra, const fw_choice *choice) {
@@ -46,10 +49,10 @@ static bool library_is_quicker(const fw_traits *traits, fw_algebra *algebra, con
         return false;
     }
     switch (choice->kind) {
-    case FW_CHOICE_MATMUL: return multiplies_quicker && !is_thin(algebra, choice, choice->rows);
+    case FW_CHOICE_MATMUL: return multiplies_quicker && !keeps_product(traits, algebra, choice, choice->rows);
     case FW_CHOICE_ATTENTION:
-        return multiplies_quicker &&
-               (choice->attention.trains || !is_thin(algebra, choice, choice->attention.queries));
+        return multiplies_quicker && (choice->attention.trains ||
+                                      !keeps_product(traits, algebra, choice, choice->attention.queries));
     case FW_CHOICE_ATTENTION_GRADIENT: return multiplies_quicker;
     case FW_CHOICE_CONVOLUTION:
         return multiplies_quicker || (!has_routine && fw_offers(choice, FW_FORM_PLAIN));

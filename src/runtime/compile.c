@@ -21,7 +21,7 @@ static void find_targets(const fw_graph *graph, fw_settings *settings, fw_target
                 fw_duplicate(fw_algebra_context(graph->algebra), &targets[device]->traits, 1, sizeof *traits);
             traits->tensor_cores =
                 fw_is_enabled(settings, "tiled") ? traits->tensor_cores : FW_NO_TENSOR_CORES;
-            traits->avoids_libraries = !fw_is_enabled(settings, "cublas");
+            traits->avoids_libraries = !fw_is_enabled(settings, device == FW_CPU ? "onednn" : "cublas");
             settings->traits[device] = traits;
         }
     }

@@ -1,5 +1,5 @@
 // Whole plans whose products are tall enough for a micro-kernel of bfloat16, against the interpreter. Where
-// the processor has none, they test the widening to float32. `make test-bochs` runs them with each.
+// the processor has none, they test the widening to float32. `make test-bochs` runs them with AMX.
 #include "check.h"
 #include "cpu/processor.h"
 #include "graph/routines/matmul.h"

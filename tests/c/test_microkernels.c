@@ -104,6 +104,31 @@ TEST(each_row_multiplies) {
     for_each_seed(48, check_rows);
 }
 
+// Convolution's weights are packed so. The places here turn the lines upside down.
+static void check_places(fw_context *context, uint64_t seed) {
+    enum { MOST = 50 };
+    fw_instruction_set set;
+    CHECK(fw_choose_instruction_set(&set));
+    int64_t lines = random_between(&seed, 1, MOST);
+    int64_t length = random_between(&seed, 1, MOST);
+    fw_matrix from = draw_matrix(context, &seed, FW_F32, lines, length, true);
+    float to[MOST][MOST] = {0};
+    int32_t places[MOST];
+    for (int n = 0; n < MOST; n++) {
+        places[n] = MOST - 1 - n;
+    }
+    set.simd.transpose_to(&to[0][0], MOST, places, from.data, from.row_stride, lines, length);
+    for (int n = 0; n < MOST; n++) {
+        for (int line = 0; line < MOST; line++) {
+            CHECK(to[places[n]][line] == (n < length && line < lines ? element(&from, line, n) : 0));
+        }
+    }
+}
+
+TEST(a_transpose_puts_its_lines_in_their_places) {
+    for_each_seed(16, check_places);
+}
+
 static float product_of(const fw_microkernel *kernel, float x, float y) {
     fw_tiling tiling = fw_tiling_for(kernel, fw_cpu_caches());
     uint16_t factors[] = {fw_bf16_from_float(x), fw_bf16_from_float(y)};

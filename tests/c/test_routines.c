@@ -132,6 +132,16 @@ TEST(a_few_rows_stay_with_fatwood_where_the_processor_multiplies_halves) {
     }
 }
 
+TEST(many_rows_stay_with_fatwood_too_without_onednn) {
+    fw_algebra *algebra = fw_algebra_new(context);
+    fw_traits traits = {.library_types = 1U << FW_BF16 | 1U << FW_F64, .avoids_libraries = true};
+    fw_choice choice = {FW_CHOICE_MATMUL, .dtype = FW_BF16, .form_count = 2,
+                        .forms = {FW_FORM_PLAIN, FW_FORM_LIBRARY}, .rows = fw_expr_int(algebra, 512)};
+    CHECK(fw_cpu_choose(&traits, algebra, &choice) == FW_FORM_PLAIN);
+    choice.dtype = FW_F64;
+    CHECK(fw_cpu_choose(&traits, algebra, &choice) == FW_FORM_LIBRARY);
+}
+
 static void attends_backward(fw_context *context, uint64_t seed) {
     fw_graph *graph = fw_graph_new(context, fw_algebra_new(context));
     uint64_t random = seed;
