@@ -106,7 +106,7 @@ static bool can_run(const fw_microkernel *kernel, uint32_t features) {
     return kernel->formats && !(kernel->features & ~features);
 }
 
-// Codes are summed before their zero is taken away, so errors go with the weight's range and not its values.
+// A minimum is applied to a whole sum, so errors go with the weight's range and not its values.
 static void check_product(fw_context *context, const problem *p, uint32_t flags) {
     int64_t depth = p->weight.columns;
     const float *x = flags ? rounded(context, p->x, p->rows * depth) : p->x;
@@ -163,4 +163,32 @@ static void check_spoiled_row(fw_context *context, uint64_t seed) {
 
 TEST(an_element_that_is_not_finite_spoils_its_row_and_no_other) {
     for_each_seed(12, check_spoiled_row);
+}
+
+// Only a format without a minimum has weights that are 0 whatever their scale.
+static void check_large_element(fw_context *context, uint64_t seed) {
+    fw_format_number number = 1 + seed % (FW_FORMAT_COUNT - 1);
+    if (!fw_holds_integers(&fw_block_formats[number]) || fw_block_formats[number].minimum_at != FW_NOWHERE) {
+        return;
+    }
+    problem p = draw(context, seed, number, false);
+    int64_t depth = p.weight.columns;
+    int64_t place = 0;
+    while (place < p.weight.rows * depth - 1 && p.decoded[place] != 0) {
+        place++;
+    }
+    for (const fw_microkernel *kernel = fw_microkernels; kernel->name; kernel++) {
+        if (can_run(kernel, fw_cpu_features()) && p.decoded[place] == 0) {
+            p.x[place % depth] = 0;
+            float expected = multiply(context, kernel, &p, 0)[place / depth];
+            p.x[place % depth] = 0x1p87F;
+            float found = multiply(context, kernel, &p, 0)[place / depth];
+            CHECK_THAT(found == expected, "%s gives %.9g for %.9g, in %s", kernel->name, found, expected,
+                       fw_format_names[number]);
+        }
+    }
+}
+
+TEST(a_large_float_leaves_no_trace_where_its_weight_is_0) {
+    for_each_seed(5 * FW_FORMAT_COUNT, check_large_element);
 }

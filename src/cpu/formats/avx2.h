@@ -9,5 +9,8 @@
     _mm256_cvtph_ps(_mm256_castsi256_si128(                                                                 \
         _mm256_permute4x64_epi64(_mm256_shuffle_epi8((__m256i)(x), _mm256_set1_epi64x(0x0d0c090805040100)), \
                                  _MM_SHUFFLE(0, 0, 2, 0))))
+#define TOP_BYTE(x, n)                \
+    _mm256_shuffle_epi8((__m256i)(x), \
+                        (__m256i)(((words){0, 4, 8, 12, 0, 4, 8, 12} + (unsigned)(n)) << 24 | 0x808080))
 #define LARGER(x, y) _mm256_max_epi32((__m256i)(x), (__m256i)(y))
 #define HAS_SIGNED_CODES false

@@ -18,24 +18,12 @@ typedef struct {
     words planes[2][FW_STRETCH_WORDS];
 } planes;
 
-// What the loops are compiled for.
-typedef struct {
-    int groups, planes;
-    bool has_offsets;
-} shape;
-
 INLINE int middle_of(const fw_block_format *format) {
     return 1 << (format->codes.low.bits + format->codes.high.bits - 1);
 }
 
 INLINE int planes_of(const fw_block_format *format) {
     return SUMS_IN_HALVES && format->codes.low.bits == 8 ? 2 : 1;
-}
-
-INLINE shape shape_of(const fw_block_format *format, const fw_codes *weight) {
-    return (shape){fw_groups_in_stretch(format), planes_of(format),
-                   format->kind == FW_PLAIN_INTEGERS ? weight->zeros != NULL
-                                                     : format->minimum_at != FW_NOWHERE};
 }
 
 // Here each lane has a stretch of its own. It leaves whole numbers in `x`, and gives their scale.
@@ -104,7 +92,6 @@ TARGET static void round_stretches(fw_rounded_stretch *to, const float *from, in
 }
 
 INLINE void to_planes(planes *to, const fw_block_format *format, const stretch *from) {
-    typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
     UNROLLED for (int n = 0; n < FW_STRETCH_WORDS; n++) {
         words codes = from->codes[n];
         if (planes_of(format) == 2) {

@@ -5,14 +5,16 @@
 //     LOAD_RUNS(starts, offset)  16 bytes from this offset of every fourth of `starts`
 //     WIDEN_LOW_HALVES(words)    the float16 in the low half of each
 //     LARGER(x, y)               of signed words
-//     DOT(sums, codes, x)        adds the four products of each lane's bytes, of which those of `x` are
-//     signed HAS_SIGNED_CODES           whether `codes` are too
+//     DOT(sums, codes, x)        adds the four products of each lane's bytes, with a sign for those of `x`
+//     HAS_SIGNED_CODES           whether `codes` have one too
 //
 // AVX2 has no such instruction. Its DOT adds two products into each half of a lane, and it also defines:
 //
 //     JOIN_HALVES(sums, factor)  the sum of each lane's halves, times a constant
 //
-// A set that only adds a DOT to another names that one's table as BASE_LOOPS, and leaves floats to it.
+// A set may define TOP_BYTE(words, n), which moves byte n of each lane to its top and clears the others, if
+// one instruction does that. A set that only adds a DOT to another names that one's table as BASE_LOOPS, and
+// leaves floats to it.
 #include "cpu/formats/product.h"
 
 #include "cpu/routines/vectors.h"
@@ -27,6 +29,10 @@ enum { IS_SPECIALIZED = false };
 #define UNROLLED
 #endif
 
+#ifndef TOP_BYTE
+#define TOP_BYTE(x, n) ((x) >> 8 * (n) << 24)
+#endif
+
 #ifdef BASE_LOOPS
 enum { TAKES_FLOATS = false };
 #else
@@ -35,6 +41,16 @@ enum { TAKES_FLOATS = true };
 #endif
 
 enum { TILE_ROWS = 4, TILE_VECTORS = 2, WIDTH = TILE_VECTORS * LANES, LINE_BYTES = 64 };
+
+typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
+
+// What the loops are compiled for.
+typedef struct {
+    int groups;       // In a stretch.
+    int planes;       // Of the codes. Floats have none.
+    bool has_offsets; // Each group adds a multiple of the sum of its elements in the left operand.
+    bool has_zeros;   // Each code has the stretch's `zero` taken from it, as a float.
+} shape;
 
 #include "cpu/formats/unpack.h"
 
@@ -49,6 +65,14 @@ typedef union {
 
 _Static_assert(sizeof(unpacked) == sizeof(planes) && sizeof(planes) == LANES * FW_UNPACKED_BYTES,
                "an array of either is a panel, whose size the table of micro-kernels knows");
+
+INLINE shape shape_of(const fw_block_format *format, const fw_codes *weight, bool is_rounded) {
+    bool has_minimum = format->minimum_at != FW_NOWHERE;
+    bool has_zeros = format->kind == FW_PLAIN_INTEGERS && weight->zeros;
+    int groups = fw_groups_in_stretch(format);
+    return is_rounded ? (shape){groups, planes_of(format), has_minimum || has_zeros, false}
+                      : (shape){groups, 0, has_minimum, has_zeros && format->codes.low.bits == 8};
+}
 
 // Does CALL with the weight's format, as a constant if it can.
 #define FOR_FORMAT(name, ...)                                \
@@ -74,7 +98,7 @@ _Static_assert(sizeof(unpacked) == sizeof(planes) && sizeof(planes) == LANES * F
 INLINE void multiply_row_as(const fw_block_format *format, const fw_format_product *p, bool is_rounded) {
     int64_t count = fw_ceil_div(p->columns, LANES);
     const fw_codes weight = *p->weight;
-    shape kind = shape_of(format, &weight);
+    shape kind = shape_of(format, &weight, is_rounded);
     lines from;
     find_lines(&from, format, &weight, p->first, count, p->first + p->columns - count);
     for (int64_t start = 0; from.row < count; from.row++) {
@@ -92,7 +116,12 @@ INLINE void multiply_row_as(const fw_block_format *format, const fw_format_produ
                     to_planes(&ready, format, &raw);
                     add_integers(&total, 1, 1, kind, &ready, rounded++, 0);
                 } else {
-                    add_floats(&total, 1, kind.groups, format->minimum_at != FW_NOWHERE, &raw, floats++, 0);
+                    center_codes(&raw, format);
+                    if (kind.has_zeros) {
+                        add_floats(&total, 1, (shape){.groups = 1, .has_zeros = true}, &raw, floats++, 0);
+                    } else {
+                        add_floats(&total, 1, kind, &raw, floats++, 0);
+                    }
                 }
             }
         }
@@ -144,6 +173,7 @@ INLINE void fill_panel_as(const fw_block_format *format, const fw_format_product
                     to_planes(&to->for_integers, format, &raw);
                 } else {
                     unpack_stretch(&to->for_floats, format, &fields, (unsigned)first);
+                    center_codes(&to->for_floats, format);
                 }
             }
         }
@@ -156,7 +186,6 @@ TARGET static void fill_panel(const fw_format_product *p, const panel_work *w){
 #undef CALL
 }
 
-// A shape with no planes stands for floats.
 INLINE void multiply_tile(const fw_format_product *p, panel_work *w, int64_t row, int rows, int vectors,
                           shape kind) {
     int64_t stride = p->weight->columns / FW_STRETCH;
@@ -173,8 +202,7 @@ INLINE void multiply_tile(const fw_format_product *p, panel_work *w, int64_t row
                 add_integers(totals, rows, vectors, kind, &weights->for_integers, rounded + row * stride + k,
                              stride);
             } else {
-                add_floats(totals, rows, kind.groups, true, &weights->for_floats, floats + row * stride + k,
-                           stride);
+                add_floats(totals, rows, kind, &weights->for_floats, floats + row * stride + k, stride);
             }
         }
     }
@@ -203,11 +231,11 @@ INLINE void multiply_panel_as(const fw_format_product *p, panel_work *given, sha
 
 INLINE void multiply_integers(const fw_format_product *p, panel_work *w, shape kind, bool has_offsets) {
     if (kind.groups == 2) {
-        multiply_panel_as(p, w, (shape){2, 1, has_offsets});
+        multiply_panel_as(p, w, (shape){2, 1, has_offsets, false});
     } else if (SUMS_IN_HALVES && kind.planes == 2) {
-        multiply_panel_as(p, w, (shape){1, 2, has_offsets});
+        multiply_panel_as(p, w, (shape){1, 2, has_offsets, false});
     } else {
-        multiply_panel_as(p, w, (shape){1, 1, has_offsets});
+        multiply_panel_as(p, w, (shape){1, 1, has_offsets, false});
     }
 }
 
@@ -216,9 +244,11 @@ TARGET __attribute__((noinline)) static void multiply_panel(const fw_format_prod
     if (!IS_SPECIALIZED) {
         multiply_panel_as(p, w, kind);
     } else if (TAKES_FLOATS && !kind.planes && kind.groups == 2) {
-        multiply_panel_as(p, w, (shape){.groups = 2});
+        multiply_panel_as(p, w, (shape){.groups = 2, .has_offsets = true});
+    } else if (TAKES_FLOATS && kind.has_zeros) {
+        multiply_panel_as(p, w, (shape){.groups = 1, .has_zeros = true});
     } else if (TAKES_FLOATS && !kind.planes) {
-        multiply_panel_as(p, w, (shape){.groups = 1});
+        multiply_panel_as(p, w, (shape){.groups = 1, .has_offsets = true});
     } else if (kind.has_offsets) {
         multiply_integers(p, w, kind, true);
     } else {
@@ -229,7 +259,7 @@ TARGET __attribute__((noinline)) static void multiply_panel(const fw_format_prod
 TARGET static void multiply_panels(const fw_format_product *p) {
     const fw_codes *weight = p->weight;
     const fw_block_format *format = &fw_block_formats[fw_format_in(weight->format)];
-    shape kind = p->rounded ? shape_of(format, weight) : (shape){.groups = fw_groups_in_stretch(format)};
+    shape kind = shape_of(format, weight, p->rounded);
     int64_t stretches = weight->columns / FW_STRETCH;
     int64_t blocks = weight->columns / format->elements;
     int64_t parts = fw_ceil_div(blocks, FW_MAX(p->panel_depth / format->elements, 1));

@@ -47,11 +47,11 @@ static bool is_moderate(const fw_array *x) {
     uint32_t is_large = 0;
     if (x->dtype == FW_F32) {
         for (int64_t n = 0; n < count; n++) {
-            is_large |= !(__builtin_fabsf(((const float *)x->data)[n]) < 0x1p96F);
+            is_large |= !(__builtin_fabsf(((const float *)x->data)[n]) < 0x1p88F);
         }
         return !is_large;
     }
-    uint16_t limit = x->dtype == FW_F16 ? 0x7c00 : fw_bf16_from_float(0x1p96F);
+    uint16_t limit = x->dtype == FW_F16 ? 0x7c00 : fw_bf16_from_float(0x1p88F);
     for (int64_t n = 0; n < count; n++) {
         is_large |= (((const uint16_t *)x->data)[n] & INT16_MAX) >= limit;
     }
