@@ -2,7 +2,8 @@
 
 Fatwood's times are those of `generate`, so they include choosing each token, and llama.cpp's do not. The
 floor is the time that `limits.c` takes to read as many bytes as the file's weights have. An error is that of
-a text's logits, relative in norm, against eager with the same weights expanded to float32.
+a text's logits, relative in norm, against eager with the same weights expanded to float32. The error
+of quantizing is that of those logits against the original model's.
 
 llama.cpp's programs must be on the PATH. Take Debian's, or build them: conda-forge's use no AVX.
 """
@@ -103,10 +104,13 @@ def print_error(name: str, logits: torch.Tensor, exact: torch.Tensor) -> None:
 
 def compare(model: Any, path: Path, args: argparse.Namespace) -> None:
     is_packed = path.stem not in HALVES
-    model = gguf_llama.read(model, path) if is_packed else model
     engines: dict[str, Callable[[], Rates]] = {"llama.cpp": partial(rates_of_llama_cpp, path)}
     ids, logits = logits_of_llama_cpp(path)
-    exact = (model if is_packed else copy.deepcopy(model).float())(ids, use_cache=False).logits
+    exact = copy.deepcopy(model).float()(ids, use_cache=False).logits
+    if is_packed:
+        model, original = gguf_llama.read(model, path), exact
+        exact = model(ids, use_cache=False).logits
+        print_error("quantizing", exact, original)
     print_error("llama.cpp", logits, exact)
     for precision in (None, "int8")[: 1 + is_packed]:
         name, compiled = f"fatwood {precision or 'default'}", fatwood.compile(model, precision=precision)
