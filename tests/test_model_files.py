@@ -38,6 +38,14 @@ def test_a_file_of_version_1_opens_and_gives_what_eager_gave(device):
         numpy.testing.assert_allclose(found, SAMPLE[f"output{n}"], rtol=1e-4, atol=1e-5)
 
 
+def test_a_file_with_int8_opens_and_rounds_its_rows():
+    """Its sample is eager's result for rounded rows, which differs by 0.6% from that for the given ones."""
+    path = VERSION_1.with_stem("version-1-int8")
+    sample = dict(numpy.load(path.with_suffix(".npz")))
+    error = fatwood.load(path)(sample["x"]) - sample["output"]
+    assert numpy.linalg.norm(error) < 5e-4 * numpy.linalg.norm(sample["output"])
+
+
 def refusal_of(data, path):
     path.write_bytes(data)
     with pytest.raises((ValueError, fatwood.UnsupportedError)) as raised:
