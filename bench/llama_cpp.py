@@ -111,6 +111,8 @@ def compare(model: Any, path: Path, args: argparse.Namespace) -> None:
         model, original = gguf_llama.read(model, path), exact
         exact = model(ids, use_cache=False).logits
         print_error("quantizing", exact, original)
+    else:
+        print_error("eager", model(ids, use_cache=False).logits, exact)
     print_error("llama.cpp", logits, exact)
     for precision in (None, "int8")[: 1 + is_packed]:
         name, compiled = f"fatwood {precision or 'default'}", fatwood.compile(model, precision=precision)
@@ -123,7 +125,9 @@ def compare(model: Any, path: Path, args: argparse.Namespace) -> None:
             engines[name]()
     if args.limits:
         engines["floor"] = partial(rates_of_memory, args.limits, path)
+    recordings = fatwood.stats().recordings
     race(engines, args.rounds)
+    assert fatwood.stats().recordings == recordings, "a timed call was recorded anew"
 
 
 @torch.no_grad()
