@@ -56,7 +56,8 @@ typedef enum {
     FW_DO_BROADCAST_2,
     FW_DO_BROADCAST_4,
     FW_DO_BROADCAST_8,
-    FW_DO_APPEND, // After a broadcast, fills each lane in turn from memory. The immediate is that lane's bit.
+    FW_DO_APPEND_4, // After a broadcast, fills each lane in turn from memory. The immediate has a bit for
+    FW_DO_APPEND_8, // each word of that lane.
     FW_DO_FROM_U8,
     FW_DO_FROM_I8,
     FW_DO_FROM_U16,

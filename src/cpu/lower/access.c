@@ -131,27 +131,26 @@ static void store_lanes(compiler *c, const fw_inst *access) {
     fw_asm_label(&c->a, done, false);
 }
 
-// Builds a vector in registers, which a load after small stores would stall on. It grows by a word at a
-// time, and an element that is narrower fills its word with copies. Lanes that do not count repeat the last
-// one that does.
+// Builds a vector in registers, which a load after small stores would stall on. An element that is narrower
+// than a word fills its word with copies. Lanes that do not count repeat the last one that does.
 static lane_values insert_lanes(compiler *c, const fw_inst *access) {
     int bytes = fw_dtype_bytes(access->dtype);
+    int width = bytes == 8 ? 2 : 1; // In words.
     lane_values x = {0};
     start_lanes(c, access);
-    for (int lane = 0, word = 0; lane < c->lanes; lane++) {
+    for (int lane = 0; lane < c->lanes; lane++) {
         uint32_t stay = fw_asm_new_label(&c->a);
         jump_unless_active(c, lane, stay);
         fw_operand memory = lane_address(c, access, lane);
         fw_asm_label(&c->a, stay, false);
-        for (int offset = 0; offset < bytes; offset += 4, word++) {
-            asm_value *half = &x.half[word / c->lanes];
-            fw_action append = {.primitive = FW_DO_APPEND, .immediate = 1 << word % c->lanes};
-            if (*half && bytes >= 4) {
-                *half = fw_asm_read(&c->a, FW_DO_APPEND, *half, further(memory, offset), append.immediate);
-            } else {
-                asm_value next = fw_asm_read(&c->a, of_bytes[FW_MIN(bytes, 4)].broadcast, 0, memory, 0);
-                *half = *half ? fw_asm_apply(&c->a, append, *half, next, 0) : next;
-            }
+        asm_value *half = &x.half[lane * width / c->lanes];
+        fw_action append = {.primitive = bytes == 8 ? FW_DO_APPEND_8 : FW_DO_APPEND_4,
+                            .immediate = ((1 << width) - 1) << lane * width % c->lanes};
+        if (*half && bytes >= 4) {
+            *half = fw_asm_read(&c->a, append.primitive, *half, memory, append.immediate);
+        } else {
+            asm_value next = fw_asm_read(&c->a, of_bytes[bytes].broadcast, 0, memory, 0);
+            *half = *half ? fw_asm_apply(&c->a, append, *half, next, 0) : next;
         }
     }
     return bytes < 4 ? one_vector(fw_lanes_from_copies(c, access->dtype, x.half[0])) : x;
