@@ -6,7 +6,7 @@
 
 #include <string.h>
 
-enum { VECTOR_BYTES = 16 };
+enum { VECTOR_BYTES = 16, LINE_BYTES = 64, LONGEST_SHORT_RUN = 1024 };
 
 typedef uint8_t vector __attribute__((vector_size(VECTOR_BYTES)));
 
@@ -63,6 +63,15 @@ INLINED void copy_elements(int bytes, char *to, int64_t to_step, const char *fro
     }
 }
 
+// Short runs end before the processor has begun to fetch ahead. A later block goes on where they end.
+INLINED void fetch_sequels(const char *start, int64_t pitch, int runs, int64_t length) {
+    for (int run = 0; run < runs && length <= LONGEST_SHORT_RUN; run++) {
+        for (int64_t offset = length; offset < 2 * length; offset += LINE_BYTES) {
+            __builtin_prefetch(start + run * pitch + offset, 0, 2);
+        }
+    }
+}
+
 // The last square of a row or a column overlaps the one before.
 INLINED void transpose(int bytes, char *to, int64_t to_pitch, const char *from, int64_t from_pitch,
                        int64_t rows, int64_t columns) {
@@ -85,6 +94,7 @@ INLINED void transpose(int bytes, char *to, int64_t to_pitch, const char *from, 
     for (int64_t i = 0; i < outer; i += side) {
         char *target = to + FW_MIN(i, outer - side) * to_steps[0];
         const char *source = from + FW_MIN(i, outer - side) * from_steps[0];
+        fetch_sequels(follows_source ? source : target, FW_MAX(from_pitch, to_pitch), side, inner * bytes);
         int64_t k = 0;
         for (; k + side <= inner; k += side) {
             transpose_square(bytes, target + k * to_steps[1], to_pitch, source + k * from_steps[1],

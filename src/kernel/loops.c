@@ -13,7 +13,8 @@ typedef struct {
     bool gathers;   // Lanes that share an index then do best as a loop of their own, however narrow.
     uint32_t member_count;
     fw_ids exprs;     // Every address and index, in terms of the loops.
-    fw_ids addresses; // Those of `exprs` that reach memory.
+    fw_ids addresses; // Those of `exprs` that reach memory,
+    fw_ids wide;      // and those of them with elements of 64 bits.
 } nester;
 
 // Variable n becomes `values[n]` everywhere.
@@ -82,6 +83,9 @@ static void collect(nester *loops, fw_context *context, const fw_member *member)
             loops->gathers |= fw_expr_variables(loops->algebra, expr) >> FW_FIRST_INDIRECT != 0;
             if (!part || part->kind == FW_PART_LOAD) {
                 fw_ids_include(context, &loops->addresses, position);
+                if (fw_dtype_bytes(part ? part->dtype : job->node->dtype) == 8) {
+                    fw_ids_include(context, &loops->wide, position);
+                }
             }
         }
     }
@@ -100,7 +104,10 @@ static double vector_cost(const nester *loops, uint32_t loop, int lanes) {
         bool is_linear = fw_expr_linear(loops->algebra, address, loop, &step, &rest);
         int64_t distance = is_linear ? fw_expr_hint(loops->algebra, step) : 16;
         if (!is_linear || (step != FW_ONE && step != FW_ZERO)) {
-            cost += distance > 0 && distance < 16 ? 4 : 8;
+            // A conversion that transposes had better do so on its narrower side.
+            bool is_narrower = lanes > 1 && is_linear && !loops->gathers && loops->wide.count &&
+                               fw_ids_find(&loops->wide, loops->addresses.at[n]) == FW_NONE;
+            cost += (distance > 0 && distance < 16) || is_narrower ? 4 : 8;
         }
     }
     int64_t extent = FW_MAX(fw_expr_hint(loops->algebra, loops->nest.extents.at[loop]), 1);

@@ -25,9 +25,9 @@ static const fw_choice *with_slow_paths(const fw_graph *graph, const bool *live,
             orders = orders ? orders : fw_natural_orders(graph);
         } else if (*number != FW_NONE && traits->is_slow && traits->is_slow(traits, graph, node, orders)) {
             fw_value work = node->op == FW_OP_SCATTER ? node->operands[1] : value;
-            if (fw_count_of(graph, work) > fw_expr_hint(graph->algebra, choices[*number].slow_elements)) {
-                choices[*number].slow_elements = fw_dims_product(graph->algebra, fw_shape_of(graph, work));
-            }
+            fw_expr *total = &choices[*number].slow_elements;
+            *total = fw_expr_add(graph->algebra, *total,
+                                 fw_dims_product(graph->algebra, fw_shape_of(graph, work)));
         }
     }
     return choices;

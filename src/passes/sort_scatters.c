@@ -4,7 +4,7 @@
 
 // A destination takes its rows up to the next multiple of this. Each later run of them is joined beforehand,
 // so that a hub is not left to one thread.
-enum { RUN = 128, MOST_DESTINATIONS_PER_ROW = 4, DEEPEST_KEY = 6, DEEPEST_ROW = 6 };
+enum { RUN = 128, MOST_DESTINATIONS_PER_ROW = 4, DEEPEST_KEY = 6, DEEPEST_ROW = 6, WIDE_ROW = 512 };
 
 typedef struct {
     fw_order of_values, of_result; // Each puts the dimensions that the index concerns first.
@@ -240,9 +240,13 @@ static fw_value sort(const fw_rewriter *at, const fw_node *node, bool only_if_qu
     }
     values = fw_reshape(graph, values, FW_DIMS(FW_ONE, length, width));
     keys = with_views_first(graph, fw_reshape(graph, keys, FW_DIMS(length)), DEEPEST_KEY);
-    // Rows that lie across memory would be read an element at a time.
-    int inner = fw_source_order(at, at->value).at[node->shape.rank - 1];
-    if (only_if_quicker && at->traits->joins_scalars && known > 1 && inner == orders.of_result.at[0]) {
+    // Rows that lie across memory would be read an element at a time. Wide ones give the threads work as they
+    // are, so sorting them pays only where several meet.
+    bool lie_across =
+        known > 1 && fw_source_order(at, at->value).at[node->shape.rank - 1] == orders.of_result.at[0];
+    bool are_wide_and_few =
+        known >= WIDE_ROW && fw_expr_hint(algebra, length) <= fw_expr_hint(algebra, count);
+    if (only_if_quicker && at->traits->joins_scalars && (lie_across || are_wide_and_few)) {
         return FW_NONE;
     }
     bool is_unsorted = only_if_quicker && at->traits->joins_scalars && known == 1;

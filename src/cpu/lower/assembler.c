@@ -52,7 +52,22 @@ static asm_value add_step(assembler *a, asm_step step, bool has_result) {
     return step.result;
 }
 
+static bool are_same(fw_operand x, fw_operand y) {
+    return x.is_memory == y.is_memory && x.base == y.base && x.index == y.index && x.scale == y.scale &&
+           x.offset == y.offset;
+}
+
+// A chain of addresses would otherwise wait for memory at each link.
+static bool has_just_stored(const assembler *a, fw_operand reg, fw_operand memory) {
+    const fw_action *last = a->steps.count ? &a->steps.at[a->steps.count - 1].action : NULL;
+    return last && last->primitive == FW_DO_STORE_8 && are_same(last->d, memory) &&
+           are_same(last->operands[0], reg);
+}
+
 void fw_asm_plain(assembler *a, fw_primitive primitive, fw_operand d, fw_operand x, int32_t immediate) {
+    if (primitive == FW_DO_LOAD_8 && has_just_stored(a, d, x)) {
+        return;
+    }
     add_step(a, (asm_step){.action = {primitive, false, immediate, d, {x}}, .has_address = true}, false);
 }
 

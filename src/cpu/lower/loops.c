@@ -22,8 +22,12 @@ static fw_operand scalar_address(compiler *c, const fw_inst *inst) {
         fw_asm_write(&c->a, FW_DO_STORE_FIRST, slot, fw_lanes_of(c, inst->operands[0], inst).half[0], 0);
         return slot;
     }
-    fw_operand right = scalar_operand(c, inst, 1);
-    general(c, FW_DO_LOAD_8, FW_SCRATCH_A, scalar_operand(c, inst, 0));
+    // The later operand may still be in the register.
+    bool commutes = inst->op != FW_OP_SUB && inst->op != FW_OP_DIV && inst->op != FW_OP_REM;
+    bool is_swapped = commutes && inst->operands[1] > inst->operands[0] &&
+                      c->kernel->insts.at[inst->operands[1]].kind == FW_INST_APPLY;
+    fw_operand right = scalar_operand(c, inst, !is_swapped);
+    general(c, FW_DO_LOAD_8, FW_SCRATCH_A, scalar_operand(c, inst, is_swapped));
     if (inst->op == FW_OP_DIV || inst->op == FW_OP_REM) {
         // The divisor is 0 only if nothing uses the result, but it must not trap.
         with_number(c, FW_DO_SET_NUMBER, FW_SCRATCH_B, 1);

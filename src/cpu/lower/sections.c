@@ -18,10 +18,11 @@ enum {
 
 static const int64_t FARTHEST = INT64_C(1) << 40; // No loop is so long.
 
-// An i64 that is `slope * position + term + constant`. The term is the same in all lanes, or FW_NONE.
+// An i64 that is `slope * position + factor * term + constant`. The term is the same in all lanes. Without
+// one, the factor is 0.
 typedef struct {
     bool is_known;
-    int64_t slope, constant;
+    int64_t slope, constant, factor;
     fw_ref term;
 } line;
 
@@ -71,30 +72,52 @@ static fw_ref combined(cutter *cut, fw_op op, fw_ref x, fw_ref y) {
     return x == FW_NONE || y == FW_NONE ? FW_MIN(x, y) : fw_add_address(cut->context, cut->kernel, op, x, y);
 }
 
-static fw_ref offset_of(cutter *cut, line x) {
-    return x.constant || x.term == FW_NONE ? combined(cut, FW_OP_ADD, x.term, number(cut, x.constant))
-                                           : x.term;
+static fw_ref multiple_of(cutter *cut, line x) {
+    return !x.factor       ? FW_NONE
+           : x.factor == 1 ? x.term
+                           : combined(cut, FW_OP_MUL, x.term, number(cut, x.factor));
 }
 
-static line scaled(cutter *cut, line x, int64_t factor) {
-    fw_ref term =
-        x.term == FW_NONE || factor == 1 ? x.term : combined(cut, FW_OP_MUL, x.term, number(cut, factor));
-    bool is_small = llabs(factor) < STEEPEST && llabs(x.slope) < STEEPEST && llabs(x.constant) < FARTHEST;
-    return x.is_known && is_small ? (line){true, x.slope * factor, x.constant * factor, term} : (line){0};
+static fw_ref offset_of(cutter *cut, line x) {
+    fw_ref multiple = multiple_of(cut, x);
+    return x.constant || !x.factor ? combined(cut, FW_OP_ADD, multiple, number(cut, x.constant)) : multiple;
+}
+
+static line of_number(int64_t value) {
+    return (line){true, .constant = value};
+}
+
+static line of_term(fw_ref term) {
+    return (line){true, .factor = 1, .term = term};
+}
+
+static line scaled(line x, int64_t by) {
+    bool is_small = llabs(by) < STEEPEST && llabs(x.slope) < STEEPEST && llabs(x.factor) < STEEPEST &&
+                    llabs(x.constant) < FARTHEST;
+    return x.is_known && is_small ? (line){true, x.slope * by, x.constant * by, x.factor * by, x.term}
+                                  : (line){0};
 }
 
 static line sum(cutter *cut, line x, line y) {
-    return x.is_known && y.is_known ? (line){true, x.slope + y.slope, x.constant + y.constant,
-                                             combined(cut, FW_OP_ADD, x.term, y.term)}
-                                    : (line){0};
+    if (!x.is_known || !y.is_known) {
+        return (line){0};
+    }
+    line total = {true, x.slope + y.slope, x.constant + y.constant, x.factor + y.factor,
+                  x.factor ? x.term : y.term};
+    if (x.factor && y.factor && x.term != y.term) {
+        fw_ref first = multiple_of(cut, x);
+        total.term = combined(cut, FW_OP_ADD, first, multiple_of(cut, y));
+        total.factor = 1;
+    }
+    return total;
 }
 
 static line difference(cutter *cut, line x, line y) {
-    return x.is_known && y.is_known ? sum(cut, x, scaled(cut, y, -1)) : (line){0};
+    return sum(cut, x, scaled(y, -1));
 }
 
 static bool is_number(line x) {
-    return x.is_known && !x.slope && x.term == FW_NONE;
+    return x.is_known && !x.slope && !x.factor;
 }
 
 // An address cannot wrap, and another integer cannot if it is bounded.
@@ -104,26 +127,13 @@ static bool is_exact(const cutter *cut, fw_ref ref) {
     return inst->dtype == FW_I64 && (inst->is_address || fmax(-range.low, range.high) < 0x1p52);
 }
 
-static line uniform_line(cutter *cut, fw_ref ref) {
-    fw_inst inst = cut->source->insts.at[ref];
-    if (!is_exact(cut, ref)) {
-        return (line){0};
-    }
-    if (inst.kind == FW_INST_CONSTANT) {
-        return (line){true, 0, inst.scalar.integer, FW_NONE};
-    }
-    fw_inst cast = {FW_INST_APPLY,         FW_OP_CAST,        FW_I64, .operand_count = 1, .operands = {ref},
-                    .varies = inst.varies, .is_address = true};
-    return (line){true, 0, 0, inst.is_address ? ref : add(cut, cast)};
-}
-
 static line applied_line(cutter *cut, const fw_inst *inst, line x, line y) {
     switch (inst->op) {
     case FW_OP_ADD: return sum(cut, x, y);
     case FW_OP_SUB: return difference(cut, x, y);
     case FW_OP_MUL:
         if (x.is_known && y.is_known && (is_number(x) || is_number(y))) {
-            return is_number(y) ? scaled(cut, x, y.constant) : scaled(cut, y, x.constant);
+            return is_number(y) ? scaled(x, y.constant) : scaled(y, x.constant);
         }
         break;
     case FW_OP_MIN:
@@ -135,8 +145,25 @@ static line applied_line(cutter *cut, const fw_inst *inst, line x, line y) {
     default: return (line){0};
     }
     return x.is_known && y.is_known && !x.slope && !y.slope
-               ? (line){true, 0, 0, combined(cut, inst->op, offset_of(cut, x), offset_of(cut, y))}
+               ? of_term(combined(cut, inst->op, offset_of(cut, x), offset_of(cut, y)))
                : (line){0};
+}
+
+// A sum that is no address would be worked out in vectors, so it is followed back to its terms.
+static line uniform_line(cutter *cut, fw_ref ref, const meaning *known) {
+    fw_inst inst = cut->source->insts.at[ref];
+    if (!is_exact(cut, ref)) {
+        return (line){0};
+    }
+    if (inst.kind == FW_INST_CONSTANT || inst.is_address) {
+        return inst.kind == FW_INST_CONSTANT ? of_number(inst.scalar.integer) : of_term(ref);
+    }
+    line applied = inst.kind == FW_INST_APPLY && inst.operand_count == 2
+                       ? applied_line(cut, &inst, known[inst.operands[0]].line, known[inst.operands[1]].line)
+                       : (line){0};
+    fw_inst cast = {FW_INST_APPLY,         FW_OP_CAST,        FW_I64, .operand_count = 1, .operands = {ref},
+                    .varies = inst.varies, .is_address = true};
+    return applied.is_known ? applied : of_term(add(cut, cast));
 }
 
 // Of a remainder whose quotient is 0 or 1, the divisor. Otherwise 0.
@@ -160,7 +187,7 @@ static line question_of(cutter *cut, const fw_inst *inst, const meaning *known) 
     line x = known[inst->operands[0]].line;
     int64_t period = period_of(cut, inst);
     if (period) {
-        return sum(cut, x, (line){true, 0, -period, FW_NONE});
+        return sum(cut, x, of_number(-period));
     }
     bool compares = fw_is_comparison(inst->op) || inst->op == FW_OP_MIN || inst->op == FW_OP_MAX;
     line answer = compares ? difference(cut, x, known[inst->operands[1]].line) : (line){0};
@@ -191,7 +218,7 @@ static meaning answered(cutter *cut, const fw_inst *inst, const meaning *known, 
     wrapped.op = FW_OP_SUB;
     wrapped.operands[0] = x.copy;
     wrapped.operands[1] = number(cut, period);
-    return (meaning){add(cut, wrapped), sum(cut, x.line, (line){true, 0, -period, FW_NONE})};
+    return (meaning){add(cut, wrapped), sum(cut, x.line, of_number(-period))};
 }
 
 // What is left of an operator once some operands are constants, or FW_NONE.
@@ -221,7 +248,7 @@ static fw_ref folded(cutter *cut, const fw_inst *inst) {
 static meaning copied(cutter *cut, fw_ref ref, const meaning *known) {
     const fw_inst *source = &cut->source->insts.at[ref];
     fw_inst inst = *source;
-    line result = {inst.kind == FW_INST_LOOP, 1, 0, FW_NONE};
+    line result = {inst.kind == FW_INST_LOOP, .slope = 1};
     for (uint32_t i = 0; i < inst.operand_count; i++) {
         inst.operands[i] = known[inst.operands[i]].copy;
     }
@@ -248,7 +275,7 @@ static meaning copied(cutter *cut, fw_ref ref, const meaning *known) {
 
 // The part of a stretch from one position on, or before it.
 static stretch limited(cutter *cut, stretch whole, line position, bool is_end) {
-    if (position.term != FW_NONE) {
+    if (position.factor) {
         fw_ref *bound = is_end ? &whole.end : &whole.begin;
         *bound = combined(cut, is_end ? FW_OP_MIN : FW_OP_MAX, *bound, offset_of(cut, position));
     } else if (is_end) {
@@ -266,7 +293,7 @@ static void branch(cutter *cut, stretch whole, const outcome *answers, fw_ref re
                    bool is_tie_less) {
     fw_op op = cut->source->insts.at[ref].op;
     bool rises = question.slope > 0;
-    line root = scaled(cut, question, -question.slope); // The position at which the difference is zero.
+    line root = scaled(question, -question.slope); // The position at which the difference is zero.
     line next = root;
     next.constant++;
     line last_cut = is_tie_less == rises ? next : root;
@@ -296,11 +323,11 @@ static void finish_section(cutter *cut, stretch part, const outcome *answers) {
     for (fw_ref ref = 0; ref < source->insts.count; ref++) {
         const fw_inst *inst = &source->insts.at[ref];
         if (!varies(source, inst)) {
-            known[ref] = (meaning){ref, uniform_line(cut, ref)};
+            known[ref] = (meaning){ref, uniform_line(cut, ref, known)};
             continue;
         }
         line question = answers[ref] ? (line){0} : question_of(cut, inst, known);
-        if (question.is_known && llabs(question.slope) == 1 && llabs(question.constant) < FARTHEST) {
+        if (question.is_known && llabs(question.slope) == 1 && scaled(question, 1).is_known) {
             branch(cut, part, answers, ref, question, ties_with_less(inst, known));
             return;
         }

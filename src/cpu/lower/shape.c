@@ -7,6 +7,7 @@ enum {
     MOST_ROW_BYTES = 1 << 15, // Of all the kept rows, which should stay in the nearest cache.
     FEWEST_ROWS = 8,
     TINY_BODY = 8,
+    SHORT_BODY = 32, // The processor overlaps such turns by itself, so copies are not worth a spill.
     LONGEST_COPIED_BODY = 128
 };
 
@@ -46,6 +47,27 @@ bool fw_sums_in_groups(const compiler *c, const fw_inst *reduce) {
            c->kernel->vector_loop >= c->kernel->outer_count;
 }
 
+// The most registers that one copy of a block's body holds at a time.
+static int pressure_of(const compiler *c, uint32_t block) {
+    const fw_kernel *kernel = c->kernel;
+    bool *is_live = FW_NEW(c->a.context, bool, kernel->insts.count);
+    int live = 0;
+    int most = 0;
+    for (fw_ref ref = kernel->insts.count; ref-- > 0;) {
+        const fw_inst *inst = &kernel->insts.at[ref];
+        live -= is_live[ref] ? 1 + is_wide(inst->dtype) : 0;
+        for (uint32_t i = 0; inst->block == block && i < inst->operand_count; i++) {
+            const fw_inst *operand = &kernel->insts.at[inst->operands[i]];
+            if (operand->block == block && varies_by_lane(kernel, operand) && !is_live[inst->operands[i]]) {
+                is_live[inst->operands[i]] = true;
+                live += 1 + is_wide(operand->dtype);
+            }
+        }
+        most = FW_MAX(most, live);
+    }
+    return most;
+}
+
 // One vector leaves the processor waiting on a chain of arithmetic or on a sum, or busy with the loop itself.
 static int count_copies(const compiler *c) {
     const fw_kernel *kernel = c->kernel;
@@ -69,7 +91,9 @@ static int count_copies(const compiler *c) {
     for (uint32_t block = 0; block < kernel->block_count; block++) {
         int most = sizes[block] <= TINY_BODY ? FW_MOST_COPIES : 1 + (sizes[block] <= LONGEST_COPIED_BODY);
         copies = FW_MIN(copies, most);
-        while (copies > 1 && copies * accumulators[block] > FW_MOST_RESERVED) {
+        int held = sizes[block] <= SHORT_BODY && !accumulators[block] ? pressure_of(c, block) : 0;
+        while (copies > 1 && (copies * accumulators[block] > FW_MOST_RESERVED ||
+                              copies * held > c->a.isa->vector_registers + 1)) {
             copies /= 2;
         }
     }
