@@ -42,7 +42,7 @@ typedef struct {
     uint32_t form_count;
     fw_form forms[FW_FORM_COUNT];
 
-    // Of the largest piece of work in the first form that the target has only a slow path for, if the choice
+    // Of all the work in the first form that the target has only a slow path for, if the choice
     // `is_guarded`. passes/select.c finds it, since it depends on layouts. A lowering may set it itself.
     bool is_guarded;
     fw_expr slow_elements;

@@ -6,7 +6,7 @@
 #include "graph/orders.h"
 #include "passes/rewrite.h"
 
-// Gives each guarded choice its `slow_elements`, from the nodes that come from the same call as it does.
+// Gives each guarded choice that lacks them its `slow_elements`, from the nodes that come from the same call.
 static const fw_choice *with_slow_paths(const fw_graph *graph, const bool *live,
                                         const fw_settings *settings) {
     fw_choice *choices =
@@ -21,7 +21,7 @@ static const fw_choice *with_slow_paths(const fw_graph *graph, const bool *live,
         uint32_t *number = &of_origins[node->origin];
         const fw_traits *traits = settings->traits[node->device];
         if (node->op == FW_OP_CHOICE && choices[node->choice].is_guarded) {
-            *number = node->choice;
+            *number = choices[node->choice].slow_elements == FW_ZERO ? node->choice : FW_NONE;
             orders = orders ? orders : fw_natural_orders(graph);
         } else if (*number != FW_NONE && traits->is_slow && traits->is_slow(traits, graph, node, orders)) {
             fw_value work = node->op == FW_OP_SCATTER ? node->operands[1] : value;
