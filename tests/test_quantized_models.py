@@ -288,7 +288,7 @@ def test_flux_with_gguf_a_lora_and_offloading_settles(device, name):
         for number in range(20):
             assert_close(draw(pipeline, number), draw(plain, number), rtol=0, atol=1e-4)
             counts.append((fatwood.stats().recordings, fatwood.stats().runs))
-    assert counts[19] == (counts[3][0], counts[3][1] + 16 * 4)  # Two steps, and two parts of the VAE.
+    assert counts[19] == (counts[3][0], counts[3][1] + 16 * 3)  # Two steps, and the VAE.
     assert fatwood.stats().quantized_products
     assert not fatwood.stats().fallbacks
     assert pipeline.transformer.proj_out.weight.is_cpu
