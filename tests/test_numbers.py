@@ -160,3 +160,38 @@ def test_only_the_message_of_an_assertion_that_holds_leaves_a_size_free(function
     for length in (2, 3, 10, 100):
         torch.testing.assert_close(run(x := torch.randn(length)), function(x))
     assert fatwood.stats().runs == (2 if function is asserting and sys.version_info >= (3, 11) else 0)
+
+
+@torch.library.custom_op("numbers::lamps", mutates_args=())
+def lamps(places: torch.Tensor) -> torch.Tensor:
+    return places < LIT[0]
+
+
+lamps.register_fake(lambda places: places > 0)
+LIT = [0]
+
+
+def first(n):
+    mask = torch.zeros(8, dtype=torch.bool)
+    mask[:n] = True
+    return mask
+
+
+OF_CONSTANTS = {
+    "an item of a schedule": lambda x, n: x * torch.linspace(0, 1, 9)[n].item(),
+    "a branch on a filled mask": lambda x, n: x if first(n)[3] else -x,
+    "a piece": lambda x, n: x * float(torch.ones(9).split([n, 9 - n])[0].sum()),
+    "the count of a filled mask": lambda x, n: x[first(n)],
+    "an item at a count": lambda x, n: x * int(torch.arange(9)[len(x[x < n])]),
+    "lengths that ATen reads": lambda x, n: x.tensor_split(torch.arange(9)[n : n + 1])[0],
+    "a custom operator's mask": lambda x, _: x[lamps(torch.arange(8))],
+}
+
+
+@pytest.mark.parametrize("name", OF_CONSTANTS)
+def test_what_a_symbol_or_a_custom_operator_takes_from_a_constant_is_no_constant(name):
+    run, x = fatwood.compile(OF_CONSTANTS[name]), torch.arange(8.0)
+    for n in (2, 3, 4, 3, 4):
+        LIT[0] = n
+        torch.testing.assert_close(run(x, n), OF_CONSTANTS[name](x, n))
+    assert fatwood.stats().runs >= 1

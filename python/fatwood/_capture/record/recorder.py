@@ -267,6 +267,8 @@ class Recorder(eager.DispatchMode):
             self._inputs[source].last_view = Spec(args[0])
         view = self.tape.add(aten.as_strided.default, (before, [], []), {}, example_of(args[0]))
         view.meta.update(must_share_memory=True, is_window=True, is_an_input=bool(source))
+        if any(isinstance(x, torch.SymInt) for x in flatten([*args, *kwargs.values()])):
+            self.tape.varying.add(view)  # Its node does not have those among its operands.
         self.tape.bind(args[0], view, self.tape.root_of(before))
         return args[0]
 

@@ -34,6 +34,11 @@ def example_of(value: Any) -> Any:
     return value
 
 
+def is_custom(target: Any) -> bool:
+    """Such an operator may read more than its operands, and may raise for any reason."""
+    return getattr(target, "namespace", "aten") not in ("aten", "prims", "profiler")
+
+
 class Tape:
     """A value's root is the value that brought its memory."""
 
@@ -49,7 +54,8 @@ class Tape:
         self.written: set[Value] = set()  # Roots.
         self.writes: dict[Value, list[Value]] = {}  # For each call that writes, the roots.
         self.versioned: set[Node] = set()  # The inputs whose versions the call has raised.
-        self.varying: set[Value] = set()  # The roots whose elements may differ from run to run.
+        # The roots whose elements may differ from run to run, or of which a view may show other ones.
+        self.varying: set[Value] = set()
         self.generators: list[Any] = []  # A run that fails puts their states back. Some are Python's.
         self.own_generators: list[torch.Generator] = []  # Those that the call has made, and then seeded.
         self.has_seeds = False
@@ -87,13 +93,15 @@ class Tape:
                 if isinstance(item, torch.Tensor | list | tuple):
                     part = self._append("part", operator.getitem, (value, position), {})
                     part.meta["val"] = value.meta["val"][position]
-                    self.bind(item, part, root)
                     if value in self.varying:
                         self.varying.add(part)
+                    self.bind(item, part, root)
         elif isinstance(result, torch.Tensor):
             self._values[id(result)] = weakref.ref(result), value
             if root:
                 self._roots[value] = root
+                if value in self.varying:  # As `table[n]` is for a symbol, although the table is constant.
+                    self.varying.add(root)
 
     def placeholder(self, name: str, example: Any) -> Value:
         value = self.graph.placeholder(name)
@@ -138,7 +146,7 @@ class Tape:
             value.meta["is_in_a_pass"] = True
         elif checkpoint := eager.open_checkpoint():
             value.meta["checkpoint"] = self._checkpoints.setdefault(checkpoint, 1 + len(self.graph.nodes))
-        if not self.varying.isdisjoint(map(self.root_of, value.all_input_nodes)):
+        if is_custom(target) or not self.varying.isdisjoint(map(self.root_of, value.all_input_nodes)):
             self.varying.add(value)
         return value
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from fatwood import _core
 from fatwood._capture.record.emptiness import is_indexing
-from fatwood._capture.record.tape import Tape
+from fatwood._capture.record.tape import Tape, is_custom
 from fatwood._capture.refusal import Miss
 from fatwood._pytorch import eager
 
@@ -44,10 +44,7 @@ class _OperatorErrors(eager.DispatchMode):
 
 def may_raise(tape: Tape) -> bool:
     """Whether it has an operator that may raise for some values: one with an index, or a custom one."""
-    return any(
-        is_indexing(value) or getattr(value.target, "namespace", "aten") not in ("aten", "prims", "profiler")
-        for value in tape.graph.nodes
-    )
+    return any(is_indexing(value) or is_custom(value.target) for value in tape.graph.nodes)
 
 
 def rerun(python: Callable[[], Any], fault: Fault) -> tuple[Any, bool]:
