@@ -37,7 +37,8 @@ REST = """\
 A tensor of `complex64` or `complex128` is compiled as a real one with a last dimension of two. Its views are
 native, and so are these operators and their gradients. They fuse with real ones, and can be exported. On the
 CPU, ATen's kernel is quicker for a result of more than 16,384 complex numbers, and is used if fallback is
-allowed. That does not hold for `abs`, `angle`, `exp`, `polar` and `sgn`.
+allowed. That does not hold for `abs`, `angle`, `exp`, `polar` and `sgn`, nor on x86-64 for sums and products
+of `complex64` in dense rows of 16 or more.
 
 {complex}
 

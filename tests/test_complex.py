@@ -1,5 +1,7 @@
 """Complex arithmetic as pairs of reals, and Fourier transforms as matmuls or steps of the library."""
 
+import platform
+
 import pytest
 import torch
 import transformers
@@ -78,6 +80,17 @@ def test_results_and_gradients_are_eagers(device, name):
 def test_the_backend_has_them_too(name):
     inputs = torch.randn(3, 4, dtype=torch.complex128), torch.randn(4, dtype=torch.complex128)
     assert_matches_eager(FORMULAS[name], *inputs)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86-64 takes pairs apart with shuffles")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_product_of_long_rows_is_one_kernel_at_any_size(dtype):
+    x = torch.randn(32, 16, 128).to(dtype)
+    table = torch.polar(torch.ones(32, 64), torch.randn(32, 64))
+    run = fatwood.compile(lambda x, table: rotate(x, complex_of(table)), strict=True)
+    for _ in range(2):
+        assert_close(run(x, real(table)), rotate(x, table))
+    assert (fatwood.stats().runs, fatwood.stats().kernels, fatwood.stats().library_calls) == (1, 1, {})
 
 
 def test_the_cpu_leaves_much_complex_work_to_atens_quicker_kernels():

@@ -63,8 +63,9 @@ static bool library_is_quicker(const fw_traits *traits, fw_algebra *algebra, con
                !fw_decide_le(algebra, choice->length, LONGEST_SORT);
     case FW_CHOICE_GROUPED_MATMUL: // Fatwood reads a matrix for each row, and ATen one for each group.
         return !fw_decide_le(algebra, fw_expr_sub(algebra, choice->grouped.rows, choice->grouped.groups), 0);
-    case FW_CHOICE_COMPLEX: // Generated code computes both parts in every lane, where ATen shuffles them.
-        return !fw_decide_le(algebra, choice->length, MOST_SLOW_ELEMENTS);
+    case FW_CHOICE_COMPLEX: // Other pairs are gathered an element at a time.
+        return !(choice->is_in_rows && choice->dtype == FW_F32 && traits->loads_pairs) &&
+               !fw_decide_le(algebra, choice->length, MOST_SLOW_ELEMENTS);
     case FW_CHOICE_FOURIER:
         return !fw_offers(choice, FW_FORM_PLAIN) ||
                !fw_decide_le(algebra, choice->length, MOST_FOURIER_TERMS);

@@ -81,7 +81,8 @@ typedef enum {
     FW_DO_SWAP_16,
     FW_DO_SWAP_32,
     FW_DO_PERMUTE,     // The lanes of y that x numbers, modulo their count. Only sets with masks have it,
-    FW_DO_REPEAT_EVEN, // and this, which gives both lanes of each pair the first.
+    FW_DO_REPEAT_EVEN, // and these, which give both lanes of each pair the first,
+    FW_DO_REPEAT_ODD,  // or the second.
 
     FW_DO_AND,
     FW_DO_AND_NOT, // ~x & y

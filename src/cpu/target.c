@@ -199,6 +199,7 @@ fw_target *fw_cpu_target_new(fw_error *error) {
                               .choose = fw_cpu_choose,
                               .is_slow = fw_cpu_is_slow,
                               .library_types = 1U << FW_F64 | fw_hardware_halves(),
+                              .loads_pairs = set.isa && set.isa->has_masks,
                               .most_copies = 4,
                               .narrowest_loop = 8,
                               .overwrites_operands = true,

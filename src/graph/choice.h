@@ -48,6 +48,8 @@ typedef struct {
     fw_expr slow_elements;
 
     bool is_partial; // Of a sort: only some of the elements are wanted, which can be found without it.
+    bool
+        is_in_rows; // Of complex arithmetic: it is simple, and all its tensors have long dense rows of pairs.
 
     union {
         // Of a row that is scanned or sorted, of all the windows of a convolved channel, of the whole result

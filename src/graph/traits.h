@@ -40,6 +40,8 @@ typedef struct fw_traits {
                     const fw_order *orders);
     uint32_t library_types; // For `choose`: a bit for each type that ATen multiplies quicker.
 
+    bool loads_pairs; // For `choose`: generated code takes complex numbers of f32 apart with shuffles.
+
     uint32_t most_copies; // If set, no more plain copies share a kernel just because they read one buffer.
 
     int narrowest_loop; // A loop is not split into shorter runs, although its addresses then need a division.

@@ -34,19 +34,30 @@ static uint32_t loop_of(const fw_algebra *algebra, fw_expr expr) {
     return atom && atom->kind == FW_ATOM_VARIABLE && atom->number < FW_MAX_LOOPS ? atom->number : FW_NONE;
 }
 
+// The loop whose position an atom divides, or FW_NONE, and into runs of what length. A position may have been
+// halved first, as that of a complex number is.
+static uint32_t divided_loop(fw_algebra *algebra, const fw_atom *atom, fw_expr *run) {
+    if (atom->kind != FW_ATOM_DIV && atom->kind != FW_ATOM_MOD) {
+        return FW_NONE;
+    }
+    const fw_atom *inner = fw_expr_atom(algebra, atom->left);
+    bool is_halved = inner && inner->kind == FW_ATOM_DIV && inner->right == fw_expr_int(algebra, 2);
+    *run = fw_expr_scale(algebra, atom->right, 1 + is_halved);
+    return loop_of(algebra, is_halved ? inner->left : atom->left);
+}
+
 static bool divides_a_loop(const fw_atom *atom, void *state) {
     nester *loops = state;
-    uint32_t loop = atom->kind == FW_ATOM_DIV || atom->kind == FW_ATOM_MOD
-                        ? loop_of(loops->algebra, atom->left)
-                        : FW_NONE;
+    fw_expr length = FW_ONE;
+    uint32_t loop = divided_loop(loops->algebra, atom, &length);
     int64_t run = INT64_MAX;
-    fw_expr_is_int(loops->algebra, atom->right, &run);
+    fw_expr_is_int(loops->algebra, length, &run);
     bool is_too_narrow =
         !loops->gathers && loop + 1 == (uint32_t)loops->nest.extents.rank &&
         run < loops->traits->narrowest_loop && !(run & (run - 1)) &&
         fw_expr_hint(loops->algebra, loops->nest.extents.at[loop]) >= 4 * loops->traits->narrowest_loop;
     return loop != FW_NONE && (!loops->is_ragged || loop < loops->nest.outer_count) && !is_too_narrow &&
-           fw_expr_exact_div(loops->algebra, loops->nest.extents.at[loop], atom->right) != FW_NONE;
+           fw_expr_exact_div(loops->algebra, loops->nest.extents.at[loop], length) != FW_NONE;
 }
 
 static void split_loop(nester *loops, uint32_t loop, fw_expr low) {
@@ -67,7 +78,9 @@ static void split_loops(nester *loops) {
                                   ? fw_expr_find(loops->algebra, loops->exprs.at[n], divides_a_loop, loops)
                                   : NULL;
         if (atom) {
-            split_loop(loops, loop_of(loops->algebra, atom->left), atom->right);
+            fw_expr run = FW_ONE;
+            uint32_t loop = divided_loop(loops->algebra, atom, &run);
+            split_loop(loops, loop, run);
         }
         n = atom ? 0 : n + 1;
     }

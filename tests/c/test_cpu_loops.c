@@ -130,6 +130,23 @@ TEST(lanes_that_meet_the_same_element_are_joined_in_turn) {
     }
 }
 
+// Both elements of each pair are read, or only one, and the last pair ends the buffer.
+TEST(pairs_of_any_narrow_type_are_taken_apart) {
+    static const char *const types[] = {"f32", "bf16", "u8"};
+    static const char *const seconds[] = {"2*div(i1, 2) + 2", "2*div(i1, 2) - mod(i1, 2) + 2", "i1"};
+    for (size_t n = 0; n < FW_COUNT(types) * FW_COUNT(seconds); n++) {
+        const char *type = types[n % FW_COUNT(types)];
+        check_with_each_set(
+            context,
+            fw_format(context,
+                      "x = input 0 : %s[3, 71]\n a = view(x) [i0, 2*div(i1, 2) + 1] : %s[3, 70]\n"
+                      "b = view(x) [i0, %s] : %s[3, 70]\n k = iota [mod(i1, 2)] : i64[3, 70]\n"
+                      "c = cast(k) : bool[3, 70]\n y = select(c, a, b)",
+                      type, type, seconds[n / FW_COUNT(types)], type),
+            (trial){.tolerance = TOLERANCE_NONE});
+    }
+}
+
 // The epilogue stores over the matmul's result, so no point may run twice. Blocks of odd width start in the
 // middle of a pair.
 TEST(an_epilogue_reads_pairs_from_any_position) {

@@ -39,18 +39,26 @@ static pair parts(fw_lowering *l, uint32_t position) {
     return item_as(l, fw_arg_at(l, position), l->out->dtype);
 }
 
-// The result. A real one drops the imaginary part, as a conversion does.
-static fw_value joined(fw_lowering *l, pair z) {
-    if (!l->out->is_complex) {
-        return z.re;
-    }
-    fw_dims shape = l->out->sizes;
-    fw_value pieces[] = {z.re, l->out->is_conjugate ? negate(l, z.im) : z.im};
+static fw_value interleaved(fw_lowering *l, pair z, fw_dims shape) {
+    fw_value pieces[] = {z.re, z.im};
     for (size_t n = 0; n < FW_COUNT(pieces); n++) {
         pieces[n] = fw_reshape(l->graph, fw_broadcast(l->graph, pieces[n], without_parts(shape)),
                                fw_dims_with(shape, shape.rank - 1, FW_ONE));
     }
     return fw_select_pieces(l->graph, pieces, FW_COUNT(pieces), shape, shape.rank - 1);
+}
+
+// The result. A real one drops the imaginary part, as a conversion does.
+static fw_value joined(fw_lowering *l, pair z) {
+    return !l->out->is_complex
+               ? z.re
+               : interleaved(l, (pair){z.re, l->out->is_conjugate ? negate(l, z.im) : z.im}, l->out->sizes);
+}
+
+// Whether an argument lies in memory as the result does, so that it need not be taken apart.
+static bool is_like_the_result(fw_lowering *l, uint32_t position) {
+    const fw_meta *meta = fw_arg_at(l, position)->kind == FW_ARG_TENSOR ? fw_arg_meta(l, position) : NULL;
+    return meta && meta->is_complex && !meta->is_conjugate && l->out->is_complex && !l->out->is_conjugate;
 }
 
 // In what follows, each product is a statement, so that the order of nodes does not depend on the C compiler.
@@ -118,16 +126,36 @@ enum { ADD, SUBTRACT, SUBTRACT_FROM };
 
 static fw_value lower_sum_of_two(fw_lowering *l) {
     bool is_swapped = l->detail == SUBTRACT_FROM;
+    fw_op op = l->detail == ADD ? FW_OP_ADD : FW_OP_SUB;
+    if (is_like_the_result(l, 0) && is_like_the_result(l, 1) && fw_arg_equals(l, 2, 1)) {
+        fw_value left = operand(l, is_swapped);
+        return binary(l, op, left, operand(l, !is_swapped));
+    }
     pair x = parts(l, is_swapped);
     pair y = parts(l, !is_swapped);
     y = fw_arg_equals(l, 2, 1) ? y : product(l, y, parts(l, 2));
-    fw_op op = l->detail == ADD ? FW_OP_ADD : FW_OP_SUB;
     fw_value re = binary(l, op, x.re, y.re);
     return joined(l, (pair){re, binary(l, op, x.im, y.im)});
 }
 
+// Each element of the result takes two multiplications: of the same element of x, and of its neighbour.
+static fw_value product_of_whole(fw_lowering *l, fw_value x, pair y) {
+    fw_dims shape = shape_of(l, x);
+    fw_dims index = fw_dims_index(l->algebra, shape);
+    index.at[shape.rank - 1] = fw_expr_sub(l->algebra, FW_ONE, index.at[shape.rank - 1]);
+    fw_dims sizes = shape_of(l, y.re);
+    fw_value straight = multiply(l, x, fw_reshape(l->graph, y.re, fw_dims_append(l->algebra, sizes, FW_ONE)));
+    fw_value signs = interleaved(l, (pair){negate(l, y.im), y.im},
+                                 fw_dims_append(l->algebra, sizes, shape.at[shape.rank - 1]));
+    return add(l, straight, multiply(l, fw_view(l->graph, x, shape, index), signs));
+}
+
 // The detail tells a division.
 static fw_value lower_product(fw_lowering *l) {
+    if (!l->detail && is_like_the_result(l, 0)) {
+        fw_value whole = operand(l, 0);
+        return product_of_whole(l, whole, parts(l, 1));
+    }
     pair x = parts(l, 0);
     return joined(l, (l->detail ? quotient : product)(l, x, parts(l, 1)));
 }
@@ -233,6 +261,24 @@ static void offer(fw_lowering *l) {
     fw_offer(l, FW_FORM_LIBRARY);
 }
 
+static bool has_rows_of_pairs(fw_lowering *l, const fw_meta *meta) {
+    enum { SHORTEST_ROW = 16 };
+    int last = meta->sizes.rank - 2;
+    return meta->is_complex && meta->dtype == l->out->dtype && last >= 0 &&
+           meta->strides.at[last] == fw_expr_int(l->algebra, 2) &&
+           fw_expr_hint(l->algebra, meta->sizes.at[last]) >= SHORTEST_ROW;
+}
+
+// For a sum or a product of two operands.
+static void offer_simple(fw_lowering *l) {
+    offer(l);
+    l->choice.is_in_rows = has_rows_of_pairs(l, l->out);
+    for (uint32_t n = 0; n < 2; n++) {
+        l->choice.is_in_rows &=
+            fw_arg_at(l, n)->kind != FW_ARG_TENSOR || has_rows_of_pairs(l, fw_arg_meta(l, n));
+    }
+}
+
 // Spreading real numbers out into pairs takes a gather.
 static void offer_conversion(fw_lowering *l) {
     fw_offer_guarded(l);
@@ -254,10 +300,10 @@ const fw_rule fw_complex_rules[] = {
     {OF("ones.default") OF("ones_like.default") OF("new_ones.default"), lower_constant, 1, NULL},
     {OF("complex.default"), lower_complex, 0, offer},
     {OF("polar.default"), lower_polar, 0, NULL},
-    {WITH_ANY("add"), lower_sum_of_two, ADD, offer},
-    {WITH_ANY("sub"), lower_sum_of_two, SUBTRACT, offer},
-    {WITH_ANY("rsub"), lower_sum_of_two, SUBTRACT_FROM, offer},
-    {WITH_ANY("mul"), lower_product, false, offer},
+    {WITH_ANY("add"), lower_sum_of_two, ADD, offer_simple},
+    {WITH_ANY("sub"), lower_sum_of_two, SUBTRACT, offer_simple},
+    {WITH_ANY("rsub"), lower_sum_of_two, SUBTRACT_FROM, offer_simple},
+    {WITH_ANY("mul"), lower_product, false, offer_simple},
     {WITH_ANY("div"), lower_product, true, offer},
     {OF("reciprocal.default"), lower_reciprocal, 0, offer},
     {OF("pow.Tensor_Scalar"), lower_square, 0, offer},

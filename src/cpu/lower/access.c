@@ -191,6 +191,15 @@ static asm_value pick_lanes(compiler *c, const fw_inst *access, int vectors) {
     return x;
 }
 
+// Of 32-bit elements. The second vector starts one early, so that it ends with the last lane's.
+static asm_value load_every_other(compiler *c, const fw_inst *access) {
+    start_lanes(c, access);
+    fw_operand memory = lane_address(c, access, 0);
+    asm_value low = fw_asm_read(&c->a, FW_DO_MOVE, 0, memory, 0);
+    asm_value high = fw_asm_read(&c->a, FW_DO_MOVE, 0, further(memory, c->a.isa->vector_bytes - 4), 0);
+    return perform(c, FW_DO_LOW_WORDS, low, perform(c, FW_DO_SWAP_4, high, 0));
+}
+
 static lane_values load_elements(compiler *c, fw_dtype dtype, fw_operand memory) {
     return fw_dtype_bytes(dtype) < 4 ? one_vector(fw_lanes_unpack(c, dtype, 0, memory))
                                      : fw_lanes_read(c, dtype, memory);
@@ -248,6 +257,9 @@ static lane_values load_scattered(compiler *c, const fw_inst *access) {
         with_number(c, FW_DO_ADD_NUMBER, FW_SCRATCH_A, 1 - c->lanes);
         lane_values x = load_elements(c, access->dtype, lane_address(c, access, 0));
         return fw_lanes_reverse(c, access->dtype, x);
+    }
+    if (bytes == 4 && fw_has_step(c->kernel, access, 2)) {
+        return one_vector(load_every_other(c, access));
     }
     int vectors = fw_vectors_spanned(c, access);
     bool picks = bytes == 4 && c->a.isa->has_masks && vectors * INSERTS_PER_PICK <= c->lanes;

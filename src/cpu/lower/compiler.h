@@ -173,7 +173,9 @@ const bool *fw_find_bf16(fw_context *context, const fw_kernel *kernel);
 
 // pairs.c
 bool fw_loads_pairs(const compiler *c, const fw_inst *access);
+void fw_point_to_pairs(compiler *c, const fw_inst *access, int reg);
 asm_value fw_lanes_load_pairs(compiler *c, const fw_inst *access); // For a full vector.
+bool fw_lanes_apply_parity(compiler *c, fw_ref ref); // False unless it tells odd positions from even ones.
 
 // spread.c
 const int64_t *fw_lanes_spreads(fw_context *context, const fw_kernel *kernel, int lanes);

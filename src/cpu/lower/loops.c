@@ -147,7 +147,7 @@ static void emit_instruction(compiler *c, fw_ref ref) {
     case FW_INST_APPLY:
         if (inst->is_address && is_uniform) {
             bound->scalar = scalar_address(c, inst);
-        } else if (!fw_lanes_apply_short(c, ref)) {
+        } else if (!fw_lanes_apply_parity(c, ref) && !fw_lanes_apply_short(c, ref)) {
             bound->vector = apply(c, inst);
         }
         break;
@@ -298,6 +298,9 @@ static void start_streams(compiler *c, uint32_t block) {
             fw_is_contiguous(c, inst) &&
             depth_of(c, &kernel->insts.at[inst->operands[0]]) <= kernel->vector_loop) {
             fw_point_to_row(c, inst, c->bindings[ref].stream = FW_FIRST_STREAM + c->stream_count++);
+        } else if (inst->block == block && kernel->outer_count == kernel->loop_count &&
+                   fw_loads_pairs(c, inst)) {
+            fw_point_to_pairs(c, inst, c->bindings[ref].stream = FW_FIRST_STREAM + c->stream_count++);
         }
     }
 }

@@ -5,7 +5,8 @@
 #include <string.h>
 
 enum { LONGEST_EXPANSION = 4, GIVEN = -1, MASK_REGISTER = 1 };
-enum { SWAP_NEIGHBOURS = 0xb1, SWAP_PAIRS = 0x4e, FIRST_OF_PAIRS = 0xa0, EVEN_WORDS = 0x88, IN_ORDER = 0xd8 };
+enum { SWAP_NEIGHBOURS = 0xb1, SWAP_PAIRS = 0x4e, EVEN_WORDS = 0x88, IN_ORDER = 0xd8 };
+enum { FIRST_OF_PAIRS = 0xa0, SECOND_OF_PAIRS = 0xf5 };
 
 // One instruction. Its operands, in the form's order, are letters: d, x, y and z of the action, t for the
 // scratch vector, k for the mask register, and c for scratch register C.
@@ -87,6 +88,7 @@ static const expansion avx2[FW_PRIMITIVE_COUNT] = {
     [FW_DO_SWAP_8] = {ONE(VSHUFPS, "dxx", SWAP_PAIRS)},
     [FW_DO_SWAP_16] = {ONE(VPERMQ, "dx", SWAP_PAIRS)},
     [FW_DO_REPEAT_EVEN] = {ONE(VSHUFPS, "dxx", FIRST_OF_PAIRS)},
+    [FW_DO_REPEAT_ODD] = {ONE(VSHUFPS, "dxx", SECOND_OF_PAIRS)},
     [FW_DO_PERMUTE] = {ONE(VPERMD, "dxy", 0)},
 
     [FW_DO_AND] = {ONE(VANDPS, "dxy", 0)},
