@@ -14,6 +14,7 @@ import torch
 from fatwood._bridge.encoding import Size
 from fatwood._bridge.pairs import as_complex, as_reals
 from fatwood._core import Route
+from fatwood._pytorch import eager
 from fatwood._pytorch.values import flatten
 
 
@@ -108,6 +109,7 @@ class HostStep:
     """
 
     writes_in_place = False  # Or else it writes to copies, which it gives after its results.
+    is_of_the_library = False  # It is one of ATen's kernels, and gives no view of an operand.
     only_fills = False  # It reads nothing of what it writes to, so that need not be copied.
 
     def __init__(
@@ -143,7 +145,11 @@ class HostStep:
                 args[key] = value
             else:
                 kwargs[key] = value
-        result = self.target(*args, **kwargs)
+        if self.is_of_the_library:  # As in eager. A kernel may make thousands of views on the way.
+            with eager.without_tracking_views():
+                result = self.target(*args, **kwargs)
+        else:
+            result = self.target(*args, **kwargs)
         results: list[Any] = [result] * self._result_count if result is None else flatten(result)
         for position, dtype in self._numbers.items():
             results[position] = torch.tensor(results[position], dtype=dtype, device="cpu")

@@ -496,6 +496,7 @@ class Tracer:
                 target, ordered | ({keys[dropped]: None} if dropped else {}), written, dtypes, traced
             )
             step.writes_in_place = in_place and lowered.route != Route.LIBRARY
+            step.is_of_the_library = is_library and not imposed
             step.only_fills = described.name.startswith(FILLING)
             self._add_step(
                 step,

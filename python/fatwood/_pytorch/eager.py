@@ -72,6 +72,7 @@ PUT_IN_PLACE = torch.ops.aten._index_put_impl_.default  # The gradient of indexi
 SHORTAGES = (MemoryError, torch.cuda.OutOfMemoryError)
 
 below_autograd = C._AutoDispatchBelowAutograd
+without_tracking_views = C._AutoDispatchBelowADInplaceOrView
 without_autocast = C._DisableAutocast
 without_subclasses = C.DisableTorchFunctionSubclass
 without_function_modes = C.DisableTorchFunction
