@@ -80,6 +80,22 @@ def test_a_step_whose_branch_changes_midway_stays_in_the_loop_and_draws_once(is_
 
 
 @on_each_device
+def test_a_model_that_draws_only_in_some_later_steps_does_so_before_the_choice(device):
+    model = build("llama", device, num_hidden_layers=1)
+
+    def steer(_module, _inputs, x):
+        return x + torch.randn_like(x) if x.shape[1] == 1 and x[0, 0, 0] > 0 else x
+
+    def outcome(generate):
+        settings = OUTPUTS | {"do_sample": True, "max_new_tokens": 16, "eos_token_id": None}
+        return seeded(generate, device, **prompts(device), **settings), torch.rand(1, device=device)
+
+    model.model.norm.register_forward_hook(steer)
+    assert_close(outcome(fatwood.compile(model, strict=True).generate), outcome(model.generate))
+    assert fatwood.stats().runs >= 10
+
+
+@on_each_device
 def test_a_model_with_no_cache_reads_all_its_tokens_in_the_loop(device):
     model = build("bloom", device, n_layer=1)
     assert settle(model, device, use_cache=False, eos_token_id=None) == 3

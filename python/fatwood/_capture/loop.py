@@ -6,7 +6,8 @@ window starts to slide, or a value that the step reads is another, the loop come
 recording.
 """
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,8 +16,9 @@ from fatwood._capture import scope
 from fatwood._capture.cache import Cache
 from fatwood._capture.refusal import Miss
 from fatwood._capture.replay.replay import Replay
-from fatwood._pytorch import version_of
+from fatwood._pytorch import eager, version_of
 from fatwood._run.program import Repetition
+from fatwood._system.threads import other_threads
 
 ASYNCHRONOUS = ("cuda",)  # The devices that gain by starting a step early.
 
@@ -26,9 +28,10 @@ Step = Callable[[Any], tuple[torch.Tensor, ...]]  # It takes the state, and retu
 class Loop:
     """`report` is a vector of int64 that each step writes. The loop is over when its first element is not 0.
 
-    `prepare` is called before each step. `tell` is given a copy of each report on the CPU, and whether the
-    next step has started. It returns whether the caller must make the state anew. If it `may_meddle`, the
-    recording's guards are checked again after it.
+    `prepare` is called before each step, and draws its noise from the default generator of the report's
+    device. `tell` is given a copy of each report on the CPU, and whether the next step has started. It
+    returns whether the caller must make the state anew. If it `may_meddle`, the recording's guards are
+    checked again after it.
     """
 
     def __init__(
@@ -45,17 +48,44 @@ class Loop:
         self._is_stale = False
         self._is_prepared = False  # Whether the next step is, since a guard has stopped a first try at it.
         self._preparations = 0
+        self._generator = eager.generator_of(report.device)
+        self._unprepared: torch.Tensor | None = None  # Its state before the latest preparation.
+        self._is_deferring = False
 
     def _prepare_step(self) -> None:
         if self._prepare and not self._is_prepared:
+            self._unprepared = self._generator.get_state()
             self._prepare()
         self._is_prepared = False
         self._preparations += 1
 
+    def has_step_drawn(self) -> bool:
+        """Whether the step has taken the numbers of its noise for itself, and so must draw that again."""
+        if not self._is_deferring or self._unprepared is None:
+            return False
+        with eager.without_function_modes(), eager.without_dispatch_modes():
+            return not torch.equal(self._generator.get_state(), self._unprepared)
+
+    @contextlib.contextmanager
+    def _deferring_noise(self) -> Iterator[None]:
+        """In eager the step's own draws come first. Another thread's could not be told from those."""
+        if self._unprepared is None or other_threads():
+            yield
+            return
+        prepared = self._generator.get_state()
+        self._generator.set_state(self._unprepared)
+        self._is_deferring = True
+        try:
+            yield
+        finally:
+            if not self.has_step_drawn():
+                self._generator.set_state(prepared)
+            self._is_deferring = False
+
     def run_once(self, cache: Cache | None, step: Step, state: Any) -> tuple[torch.Tensor, ...]:
         """With no cache, the step is not worth a plan."""
         self._prepare_step()
-        with scope.changed(is_in_a_step=True):
+        with scope.changed(loop=self), self._deferring_noise():
             outputs: tuple[torch.Tensor, ...] = cache.call(step, (state,), {}) if cache else step(state)
         report = self._report.to("cpu", copy=True)
         self.steps, self.status = self.steps + 1, int(report[0])

@@ -33,6 +33,10 @@ class Group(Protocol):
     def call_entry(self, method: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any: ...
 
 
+class OwnLoop(Protocol):
+    def has_step_drawn(self) -> bool: ...
+
+
 class LibraryLoop(Protocol):
     """A loop of some library, for which Fatwood has one of its own."""
 
@@ -51,7 +55,7 @@ plain_module_call = getattr(torch.nn.Module, eager.MODULE_CALL)
 class _Thread(threading.local):
     group: Group | None = None  # It compiles the modules that are called.
     is_inlining = False  # Whether compiled functions are to run as the Python that they are.
-    is_in_a_step = False  # Of a loop of Fatwood's own.
+    loop: OwnLoop | None = None  # The one whose step it is in.
     optimizer_steps = 0  # How many it has taken while modules were being compiled,
     compiled_calls = 0  # and how many calls have then gone to a cache.
     recording: "Recording | None" = None

@@ -28,7 +28,9 @@ class Choice:
     ending: Ending | None
     draws: bool = False  # Whether it fills the noise itself, since that must follow the model's own draws.
 
-    def choose(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def choose(
+        self, logits: torch.Tensor, *, is_noise_spent: bool = False
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the logits in float32, and the scores that the processors have made of them."""
         scores = logits = logits.to(self.report.device, torch.float32)
         for processor in self.processors:
@@ -38,7 +40,8 @@ class Choice:
             tokens = scores.argmax(1)
         else:
             chances = scores.softmax(1)
-            tokens = (chances / (self.noise.exponential_() if self.draws else self.noise)).argmax(1)
+            noise = self.noise.exponential_() if self.draws or is_noise_spent else self.noise
+            tokens = (chances / noise).argmax(1)
             status = (
                 status + INVALID * chances[:, 0].isnan().any()
             )  # A softmax is NaN throughout, or nowhere.

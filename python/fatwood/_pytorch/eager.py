@@ -76,6 +76,7 @@ without_tracking_views = C._AutoDispatchBelowADInplaceOrView
 without_autocast = C._DisableAutocast
 without_subclasses = C.DisableTorchFunctionSubclass
 without_function_modes = C.DisableTorchFunction
+without_dispatch_modes = C._DisableTorchDispatch
 
 
 class DispatchMode(TorchDispatchMode):

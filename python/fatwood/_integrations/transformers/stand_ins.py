@@ -68,7 +68,7 @@ def _only_for_prompts(method: Method) -> Method:
 
     @functools.wraps(method)
     def warn(*args: Any, **kwargs: Any) -> None:
-        if not scope.thread.is_in_a_step:
+        if not scope.thread.loop:
             method(*args, **kwargs)
 
     return warn

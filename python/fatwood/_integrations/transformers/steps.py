@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from fatwood._capture import scope
 from fatwood._generation.choice import Choice
 from fatwood._generation.growing import Growing
 from fatwood._integrations.transformers.caches import GrowingLayer
@@ -53,7 +54,8 @@ def decode(step: LaterStep) -> tuple[torch.Tensor, ...]:
         part.end_step()
     for name in [*step.kwargs, *(name for name in kwargs if name not in step.kwargs)]:
         _keep(step, name, kwargs)
-    logits, scores = step.choice.choose(outputs.logits[:, -1])
+    has_drawn = bool(scope.thread.loop and scope.thread.loop.has_step_drawn())
+    logits, scores = step.choice.choose(outputs.logits[:, -1], is_noise_spent=has_drawn)
     return _copies({**outputs, "logits": [logits], "scores": [scores]}, step.wanted)
 
 
