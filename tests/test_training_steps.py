@@ -133,6 +133,27 @@ def test_a_bad_label_leaves_everything_as_eager_does():
     assert_trains_alike(program, fatwood.compile, runs=4)
 
 
+def test_a_step_catches_an_error_of_any_kind_after_its_batch_norm_has_counted():
+    def program(compile):
+        model = torch.nn.BatchNorm1d(8)
+        optimizer = SGD(model.parameters(), 0.1)
+
+        def step(x, places):
+            optimizer.zero_grad()
+            try:
+                model(x).gather(1, places[:, None]).sum().backward()
+            except RuntimeError:
+                return -x
+            optimizer.step()
+            return x
+
+        run = compile(step)
+        for n, (x, labels) in enumerate(batches(6)):
+            yield run(x, labels + 99 * (n == 4)), copy.deepcopy(model.state_dict())
+
+    assert_trains_alike(program, fatwood.compile, runs=2)
+
+
 @needs_gpu
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_bad_label_on_a_gpu_changes_nothing_there(fused):

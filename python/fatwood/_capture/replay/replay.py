@@ -113,7 +113,7 @@ class Replay:
         faults = torch.linalg.LinAlgError if uses_cuda else Exception  # type: ignore[attr-defined]
         self._faults: Any = () if tape.has_effects or has_writes else faults
         if step and not tape.has_effects:  # Its plan meets these before it writes anything.
-            self._faults = (*eager.SHORTAGES, faults if uses_cuda else IndexError)
+            self._faults = (*eager.SHORTAGES, faults)
         self._undone_faults = faults
         tape.finish(layout.values, [*trace.results.outputs, *(gradients.values if gradients else ())])
         guards.registers = {}
