@@ -50,7 +50,8 @@ TEST(narrow_elements_move_in_whole_vectors) {
         if (strchr(type, 'f')) {
             check_with_each_set(context,
                                 fw_format(context,
-                                          "%s w = cast(x) : f32[2, 300]\n a = abs(w)\n m = neg(a)\n"
+                                          "%s w = cast(x) : f32[2, 300]\n a = abs(w)\n k = neg(w)\n"
+                                          "m = copysign(a, k)\n"
                                           "y = cast(m) : %s[2, 300]",
                                           x, type),
                                 exact);

@@ -7,7 +7,8 @@ static bool is_in_loop(const compiler *c, const fw_inst *inst, uint32_t block) {
 }
 
 static bool changes_sign(const fw_inst *inst) {
-    return inst->kind == FW_INST_APPLY && (inst->op == FW_OP_NEG || inst->op == FW_OP_ABS);
+    return inst->kind == FW_INST_APPLY &&
+           (inst->op == FW_OP_NEG || inst->op == FW_OP_ABS || inst->op == FW_OP_COPYSIGN);
 }
 
 fw_dtype fw_moved_type(const compiler *c, uint32_t block) {
@@ -27,7 +28,10 @@ fw_dtype fw_moved_type(const compiler *c, uint32_t block) {
                      (dtype != FW_BOOL || inst->kind == FW_INST_STORE);
         bool rounds = inst->kind == FW_INST_APPLY && inst->op == FW_OP_CAST && inst->dtype == dtype &&
                       is_in_loop(c, &kernel->insts.at[inst->operands[0]], block);
-        bool is_of_halves = changes_sign(inst) && is_in_loop(c, &kernel->insts.at[inst->operands[0]], block);
+        bool is_of_halves = changes_sign(inst);
+        for (uint32_t i = 0; i < inst->operand_count; i++) {
+            is_of_halves = is_of_halves && is_in_loop(c, &kernel->insts.at[inst->operands[i]], block);
+        }
         if (is_in_loop(c, inst, block) && !moves && !rounds && !(is_of_halves && fw_is_half(dtype))) {
             return FW_OPAQUE;
         }
@@ -64,7 +68,11 @@ void fw_emit_moves(compiler *c, uint32_t block, fw_dtype dtype, int vectors) {
             } else {
                 asm_value x = moved[inst->operands[0]][n];
                 fw_primitive change = inst->op == FW_OP_NEG ? FW_DO_XOR : FW_DO_AND_NOT;
-                moved[ref][n] = changes_sign(inst) ? perform(c, change, sign, x) : x;
+                x = changes_sign(inst) ? perform(c, change, sign, x) : x;
+                moved[ref][n] =
+                    inst->op == FW_OP_COPYSIGN
+                        ? perform(c, FW_DO_OR, x, perform(c, FW_DO_AND, moved[inst->operands[1]][n], sign))
+                        : x;
             }
         }
     }

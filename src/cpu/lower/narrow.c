@@ -49,7 +49,9 @@ bool fw_lanes_apply_short(compiler *c, fw_ref ref) {
     for (uint32_t i = first; i < inst->operand_count; i++) {
         fits = fits && is_short(c, inst->operands[i]);
     }
-    if (!fits) {
+    // Narrowing a mask that was made of wide lanes, and widening the result, takes longer than selecting
+    // twice.
+    if (!fits || (first && c->bindings[inst->operands[0]].vector.wide_mask[0])) {
         return false;
     }
     lane_values x[3] = {0};
