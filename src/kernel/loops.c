@@ -165,6 +165,30 @@ static void choose_vector_loop(nester *loops) {
     move_loop(loops, best, nest->vector_loop);
 }
 
+// Whether an address falls as a loop goes on.
+static bool falls(const nester *loops, fw_expr address, uint32_t loop) {
+    fw_expr step = FW_NONE;
+    fw_expr rest = FW_NONE;
+    return fw_expr_linear(loops->algebra, address, loop, &step, &rest) &&
+           fw_expr_hint(loops->algebra, step) < 0;
+}
+
+// A processor does not fetch ahead for rows that come last to first, and a late load costs more than a late
+// store. So a copy that flips its rows reads them in order.
+static void read_rows_in_order(nester *loops) {
+    fw_nest *nest = &loops->nest;
+    uint32_t loop = nest->vector_loop - 1;
+    if (loops->traits->lanes > 1 && nest->vector_loop && (int)nest->outer_count == nest->extents.rank &&
+        !nest->colliding && loops->addresses.count == 2 &&
+        falls(loops, loops->exprs.at[loops->addresses.at[0]], loop)) {
+        fw_dims index = fw_dims_index(loops->algebra, nest->extents);
+        index.at[loop] = fw_expr_sub(
+            loops->algebra, fw_expr_offset(loops->algebra, nest->extents.at[loop], -1), index.at[loop]);
+        substitute(loops, index.at, (uint32_t)index.rank);
+        nest->is_in_order = false;
+    }
+}
+
 // The loops that the bounds of the segments vary with.
 static uint64_t segment_loops(const nester *loops) {
     uint64_t found = 0;
@@ -295,6 +319,7 @@ fw_nest fw_choose_loops(const fw_schedule *schedule, const fw_group *group) {
         choose_loop_within_segments(&loops);
     } else {
         choose_vector_loop(&loops);
+        read_rows_in_order(&loops);
     }
     if (fw_dims_hint(loops.algebra, nest->extents) >= FEWEST_TILED_POINTS && loops.traits->tile_bytes[0]) {
         tile_transpose(&loops, fw_dtype_bytes(leader->node->dtype));
