@@ -31,7 +31,6 @@ OTHER = $(if $(filter aarch64,$(shell uname -m)),x86_64,aarch64)
 OTHER_CPU = $(if $(filter aarch64,$(OTHER)),neoverse-n1,max)
 
 ON_CPU = $(filter cpu,$(DEVICE))
-MEASURE_LIMITS = $(if $(ON_CPU),build/limits >> build/limits.txt,true)
 
 C_SOURCES = $(shell find src tools tests/c -name '*.c' ! -path '*/windows/*' ! -name windows.c ! -name macos.c)
 C_FILES = $(shell find include src tools tests bench examples -name '*.[ch]' -o -name '*.cu')
@@ -44,7 +43,7 @@ CTEST = LD_LIBRARY_PATH="$$(printf '%s:' $(abspath $(VENV))/lib/*/site-packages/
 .PHONY: demo test test-sanitized test-emulated test-cuda-kernels lint format docs bench bench-edges bench-standalone bench-scaling bench-overhead frozen wheel clean
 .PHONY: sweep-graphs sweep-math sweep-operators sweep-models fuzz fuzz-compiled fuzz-python fuzz-readers library example-c matrix
 .PHONY: test-older-transformers bench-attention bench-decoding bench-pipelines bench-warmup bench-matmul bench-standalone-cuda
-.PHONY: test-bochs bench-microkernels bench-llama-cpp test-released-manual sweep-verified sweep-modules sweep-zoo sweep-cuda fuzz-gradients
+.PHONY: test-bochs bench-microkernels bench-turns bench-llama-cpp test-released-manual sweep-verified sweep-modules sweep-zoo sweep-cuda fuzz-gradients
 
 demo: install-demo
 	$(BIN)/python examples/demo.py
@@ -99,14 +98,16 @@ format: install-lint
 	$(BIN)/ruff format
 	@echo clang-format && $(BIN)/clang-format -i $(C_FILES)
 
-bench: install-bench $(if $(ON_CPU),build/limits)
-	rm -f build/rows.json build/limits.txt
-	$(MEASURE_LIMITS)
-	for workload in $(WORKLOADS); do \
-	    $(BIN)/python bench/race.py --device $(DEVICE) --json build/rows.json $$workload && \
-	    $(MEASURE_LIMITS) || exit; done
-	$(BIN)/python bench/report.py build/rows.json --chart docs/speed-$(DEVICE).png \
-	    $(if $(ON_CPU),--limits build/limits.txt)
+bench: install-bench
+	rm -f build/rows.json
+	$(BIN)/python bench/race.py --device $(DEVICE) --json build/rows.json $(WORKLOADS)
+	$(BIN)/python bench/report.py build/rows.json --chart docs/speed-$(DEVICE).png
+
+bench-turns: install-bench build/limits
+	rm -f build/turns.json
+	$(BIN)/python bench/turns.py --json build/turns.json bert gpt2_prefill flux resnet50 gpt2_generate qlora_train
+	$(BIN)/python bench/turns.py --json build/turns.json --suite jobs pretrain lora classify decode_image
+	$(BIN)/python bench/report.py build/turns.json
 
 build/limits: bench/limits.c
 	$(CC) -O2 -march=native -ffp-contract=fast -fopenmp -o $@ $<

@@ -27,7 +27,7 @@ typedef struct {
 } bench;
 
 static double time_loop(bench *b) {
-    enum { CALLS = 2000, DEPTH = 128 };
+    enum { TILES = 2000, DEPTH = 128 };
     const fw_microkernel *kernel = b->tiling.kernel;
     fw_tile tile = {.a = b->left,
                     .panel = b->right,
@@ -35,19 +35,20 @@ static double time_loop(bench *b) {
                     .rows = kernel->rows,
                     .depth = DEPTH,
                     .a_stride = (int64_t)DEPTH / kernel->depth * kernel->left_bytes,
-                    .out_stride = kernel->columns};
+                    .out_stride = kernel->columns,
+                    .count = TILES,
+                    .fetch = &(fw_fetch){0},
+                    .claim = &(fw_fetch){0}};
     if (kernel->begin) {
         kernel->begin();
     }
     double start = fw_seconds();
-    for (int n = 0; n < CALLS; n++) {
-        kernel->multiply(&tile);
-    }
+    kernel->multiply(&tile);
     double seconds = fw_seconds() - start;
     if (kernel->end) {
         kernel->end();
     }
-    return 2.0 * CALLS * DEPTH * kernel->rows * kernel->columns / seconds;
+    return 2.0 * TILES * DEPTH * kernel->rows * kernel->columns / seconds;
 }
 
 static fw_matrix matrix_of(const void *data, fw_dtype dtype, char layout, int64_t rows, int64_t columns) {
@@ -68,7 +69,7 @@ static double time_matmul(bench *b, size_t shape) {
     fw_matrix right =
         matrix_of(b->right + b->rotation, kernel->operands, shapes[shape].layouts[1], depth, columns);
     b->rotation += bytes;
-    fw_blocks blocks = fw_cut_blocks(&b->tiling, 1, rows, columns, FW_MAX_TILE_COLUMNS, 1);
+    fw_blocks blocks = fw_cut_blocks(&b->tiling, 1, rows, columns, fw_panel_unit(&b->simd), 1);
     double start = fw_seconds();
     for (int64_t task = 0; task < blocks.row_count * blocks.column_count; task++) {
         fw_block_start at = fw_find_block(&blocks, task);

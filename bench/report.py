@@ -1,4 +1,4 @@
-"""Turns the rows that `race.py --json` wrote into a table, and draws a chart of them."""
+"""Turns the rows that `race.py --json` or `turns.py --json` wrote into a table, and draws a chart of them."""
 
 import argparse
 import json
@@ -8,54 +8,36 @@ from pathlib import Path
 from matplotlib import pyplot
 
 PEERS = ("eager", "inductor", "inductor-graphs")
-FRONT_ENDS = ("fatwood", "fatwood.compile")
-COLOURS = ("#b8b8b8", "#8aa4c8", "#4f74ab", "#eaa55c", "#c4561d")
-
-# What a step must do at the CPU's sizes: GFLOP of products, and GB of weights to read.
-WORK = {
-    "bert": (22.4, 0),
-    "gpt2_prefill": (32.2, 0),
-    "resnet50": (8.2, 0),
-    "flux": (60.3, 0),
-    "gpt2_generate": (0, 15.8),
-    "sage_train": (10.2, 0),
-    "qlora_train": (45.3, 0),
-    "nf4_generate": (0, 2.3),
-}
+FRONT_ENDS = ("fatwood", "fatwood.compile", "fatwood.whole")
+COLOURS = ("#b8b8b8", "#8aa4c8", "#4f74ab", "#eaa55c", "#c4561d", "#8c3510")
 
 
-def read_steps(path: Path) -> dict[str, dict[str, float]]:
+def read_figures(path: Path, figure: str) -> dict[str, dict[str, float]]:
     """The median of the runs of each workload and engine."""
     runs: dict[str, dict[str, list[float]]] = {}
     for row in map(json.loads, path.read_text().splitlines()):
-        if "step_ms" in row:
-            runs.setdefault(row["workload"], {}).setdefault(row["engine"], []).append(row["step_ms"])
+        if figure in row:
+            runs.setdefault(row["workload"], {}).setdefault(row["engine"], []).append(row[figure])
     return {
         name: {engine: statistics.median(times) for engine, times in of.items()} for name, of in runs.items()
     }
-
-
-def read_limits(path: Path) -> list[float]:
-    """The best of each, since a busy neighbour lowers a limit and would flatter the share."""
-    numbers = [float(word) for word in path.read_text().split()]
-    return [max(numbers[0::2]), max(numbers[1::2])]
 
 
 def speed_up(steps: dict[str, float], engine: str) -> float:
     return min(steps[peer] for peer in PEERS if peer in steps) / steps[engine]
 
 
-def print_table(table: dict[str, dict[str, float]], limits: list[float] | None) -> None:
+def print_table(table: dict[str, dict[str, float]], floors: dict[str, dict[str, float]]) -> None:
     engines = list(dict.fromkeys(engine for steps in table.values() for engine in steps))
     ours = [engine for engine in FRONT_ENDS if engine in engines]
-    header = ["Workload", *engines, "Speed-up", *(["Share of the limit"] if limits else [])]
+    header = ["Workload", *engines, "Speed-up", *(["Share of the limit"] if floors else [])]
     print("|", " | ".join(header), "|\n|" + "---|" * len(header))
     for name, steps in table.items():
         cells = [name, *(f"{steps[engine]:.4g}" if engine in steps else "" for engine in engines)]
         cells.append(", ".join(f"{speed_up(steps, engine):.2f}" for engine in ours if engine in steps))
-        if limits and name in WORK:
-            floor = max(1e3 * work / limit for work, limit in zip(WORK[name], limits, strict=True))
-            cells.append(f"{floor / min(steps[engine] for engine in ours if engine in steps):.0%}")
+        if name in floors:
+            shares = (floors[name][engine] / steps[engine] for engine in ours if engine in steps)
+            cells.append(", ".join(f"{share:.0%}" for share in shares))
         print("|", " | ".join(cells), "|")
     for engine in ours:
         mean = statistics.geometric_mean(
@@ -91,14 +73,10 @@ def draw(table: dict[str, dict[str, float]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", type=Path)
-    parser.add_argument("--limits", type=Path, help="what runs of limits.c printed")
     parser.add_argument("--chart", type=Path)
     args = parser.parse_args()
-    table = read_steps(args.rows)
-    limits = args.limits and read_limits(args.limits)
-    if limits:
-        print("The limits are {:.0f} GFLOP/s and {:.0f} GB/s.".format(*limits))
-    print_table(table, limits)
+    table = read_figures(args.rows, "step_ms")
+    print_table(table, read_figures(args.rows, "floor_ms"))
     if args.chart:
         draw(table, args.chart)
 

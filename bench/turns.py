@@ -3,12 +3,14 @@
 
     turns.py --limits build/limits --suite jobs pretrain lora
 
-Prints a row per pair, with its median step and the workload's floor: the time that its matmuls and convolutions,
-or reading its weights at each forward pass, would take at the limits that `limits.c` measures before and after.
+Prints a row per pair, with its median step and the workload's floor. That is the time that its matmuls and
+convolutions, or reading its weights at each forward pass, would take at the limits that `limits.c` measures
+before and after.
 """
 
 import argparse
 import importlib
+import math
 import statistics
 import subprocess
 import time
@@ -36,11 +38,17 @@ def warmed_up(build, engine):
     return workload.step
 
 
+def uncounted_products():
+    """PyTorch's counter knows nothing of bitsandbytes' matmul."""
+    product = getattr(torch.ops.bitsandbytes, "gemm_4bit", None)
+    return {product: lambda x, *_, out_shape, **__: 2 * math.prod(out_shape) * x[-1]} if product else {}
+
+
 def work_of(build):
     """The FLOP and the bytes of a step. A table of embeddings is not read whole, unless a layer shares it."""
     workload, passes = built(build), []
     workload.model.register_forward_pre_hook(lambda *_: passes.append(None))
-    with FlopCounterMode(display=False) as counter:
+    with FlopCounterMode(display=False, custom_mapping=uncounted_products()) as counter:
         workload.step()
     layers = [layer for layer in workload.model.modules() if not isinstance(layer, torch.nn.Embedding)]
     weights = {weight for layer in layers for weight in layer.parameters(recurse=False)}
@@ -52,7 +60,7 @@ def read_limits(program):
 
 
 def take_turns(steps, work, args):
-    """The median seconds of each engine, and the floor. A busy neighbour lowers a limit, so the best counts."""
+    """Each engine's median seconds, and the floor. A busy neighbour lowers a limit, so the best counts."""
     before, order = read_limits(args.limits), list(steps)
     times = {engine: [] for engine in steps}
     end = time.perf_counter() + args.seconds

@@ -94,7 +94,12 @@ static product random_product(uint64_t seed, int most_rows) {
 }
 
 static void check_on_the_cpu(fw_context *context, uint64_t seed) {
-    check_graph(graph_of(context, random_product(seed, 30)), (trial){.seed = seed, .draw = draw_moderate});
+    product p = random_product(seed, 30);
+    if (seed % 8 == 0) { // A whole panel of rows and many columns, for which the transpose is computed.
+        p.rows = 16;
+        p.weight_rows = 56;
+    }
+    check_graph(graph_of(context, p), (trial){.seed = seed, .draw = draw_moderate});
 }
 
 static void check_on_the_gpu(fw_context *context, uint64_t seed) {

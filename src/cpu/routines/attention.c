@@ -135,7 +135,7 @@ static void add_keys(const attention *t, const block *b, worker_memory *memory, 
     int64_t group = b->head / (t->out->sizes[1] / t->key->sizes[1]);
     int64_t width = t->value->sizes[3];
     fw_product scores = {.a = queries,
-                         .b = transposed(head_at(t->key, b->batch, group, key)),
+                         .b = fw_transposed(head_at(t->key, b->batch, group, key)),
                          .tiling = fw_tiling_of(t->simd, t->key->dtype, t->out->sizes[2], t->key->sizes[3]),
                          .rows = b->rows,
                          .depth = t->key->sizes[3],

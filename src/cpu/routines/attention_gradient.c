@@ -78,7 +78,7 @@ static void multiply_by_keys(const attention *t, const block *b, range part, con
                              const fw_array *right, float *out) {
     multiply(t,
              (fw_product){.a = head_at(left, b->batch, b->head, b->first + part.begin),
-                          .b = transposed(head_at(right, b->batch, b->group, 0)),
+                          .b = fw_transposed(head_at(right, b->batch, b->group, 0)),
                           .rows = part.count,
                           .depth = right->sizes[3],
                           .columns = b->keys,
@@ -116,14 +116,14 @@ static void serve_queries(const attention *t, const block *b, range part) {
 
 static void serve_keys(const attention *t, const block *b, range part) {
     for (int n = 1; n < 3; n++) {
-        add_product(
-            t,
-            (fw_product){.a = transposed(floats((n == 1 ? b->of_scores : b->weights) + part.begin, b->keys)),
-                         .b = head_at(n == 1 ? t->query : t->given, b->batch, b->head, b->first),
-                         .rows = part.count,
-                         .depth = b->rows,
-                         .whole_rows = b->keys},
-            &t->gradients[n], row_at(&t->gradients[n], b->batch, b->head, part.begin), b->packing);
+        add_product(t,
+                    (fw_product){.a = fw_transposed(
+                                     floats((n == 1 ? b->of_scores : b->weights) + part.begin, b->keys)),
+                                 .b = head_at(n == 1 ? t->query : t->given, b->batch, b->head, b->first),
+                                 .rows = part.count,
+                                 .depth = b->rows,
+                                 .whole_rows = b->keys},
+                    &t->gradients[n], row_at(&t->gradients[n], b->batch, b->head, part.begin), b->packing);
     }
 }
 

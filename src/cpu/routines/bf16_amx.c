@@ -70,33 +70,36 @@ static void store_sums(const fw_tile *tile, bool is_tall) {
 }
 
 // Tile registers are not renamed, so each is loaded just before its first use, while others are multiplied.
-void fw_multiply_bf16_amx(const fw_tile *given) {
-    const fw_tile tile = *given;
-    bool is_tall = tile.rows > LINES;
-    int64_t steps = tile.depth / STEP_DEPTH;
-    int64_t fetches_per_step = fw_ceil_div(tile.fetch_runs * tile.fetch_run_lines, steps);
-    int64_t run = 0;
-    int64_t line = 0;
-    start_sums(&tile, is_tall);
+static void multiply_tile(const fw_tile *tile) {
+    bool is_tall = tile->rows > LINES;
+    int64_t steps = tile->depth / STEP_DEPTH;
+    int64_t lines = fw_take_share(tile->fetch);
+    int64_t lines_per_step = fw_ceil_div(lines, steps);
+    start_sums(tile, is_tall);
     for (int64_t step = 0; step < steps; step++) {
-        const char *a = (const char *)tile.a + step * LINE_BYTES;
-        const char *panel = (const char *)tile.panel + step * LINES * PANEL_STRIDE;
-        STREAM(4, a, tile.a_stride);
+        const char *a = (const char *)tile->a + step * LINE_BYTES;
+        const char *panel = (const char *)tile->panel + step * LINES * PANEL_STRIDE;
+        STREAM(4, a, tile->a_stride);
         LOAD(6, panel, PANEL_STRIDE);
         MULTIPLY_ADD(0, 4, 6);
         LOAD(7, panel + LINE_BYTES, PANEL_STRIDE);
         MULTIPLY_ADD(1, 4, 7);
         if (is_tall) {
-            STREAM(5, a + LINES * tile.a_stride, tile.a_stride);
+            STREAM(5, a + LINES * tile->a_stride, tile->a_stride);
             MULTIPLY_ADD(2, 5, 6);
             MULTIPLY_ADD(3, 5, 7);
         }
-        for (int64_t n = 0; n < fetches_per_step && run < tile.fetch_runs; n++) {
-            __builtin_prefetch(tile.fetch + run * tile.fetch_stride + line * LINE_BYTES, 0, 2);
-            line = line + 1 < tile.fetch_run_lines ? line + 1 : 0;
-            run += !line;
+        for (int64_t n = 0; n < lines_per_step && lines > 0; n++, lines--) {
+            fw_fetch_line(tile->fetch);
         }
     }
-    store_sums(&tile, is_tall);
+    store_sums(tile, is_tall);
+}
+
+// It claims nothing, since its sums go to the worker's own memory.
+void fw_multiply_bf16_amx(const fw_tile *given) {
+    for (fw_tile tile = *given; tile.count > 0; fw_next_tile(&tile)) {
+        multiply_tile(&tile);
+    }
 }
 #endif

@@ -1,5 +1,4 @@
-// The matmul of one block of rows. A panel of `b` is packed and then meets every row, while the next
-// panel is fetched from memory. Rows of `a` are read where they lie, if they can be.
+// The matmul of one block of rows. A few rows meet the right operand where it lies, and tiles.c takes more.
 #include "cpu/routines/simd.h"
 
 #include <string.h>
@@ -84,131 +83,6 @@ static void multiply_codes(const fw_simd *simd, const fw_product *p, fw_packing 
     }
 }
 
-// The rows that the micro-kernel reads and writes when it is asked for so many.
-static int64_t touched_rows(const fw_microkernel *kernel, int64_t rows) {
-    return kernel->rows_together ? (rows + kernel->rows_together - 1) & -kernel->rows_together : rows;
-}
-
-// A tile that hangs over the last row or column goes through memory of its own.
-static void multiply_edge(const fw_simd *simd, const fw_microkernel *kernel, fw_tile tile, int64_t columns) {
-    _Alignas(64) float edge[FW_MAX_TILE_BYTES / sizeof(float)];
-    int64_t floats = fw_dtype_bytes(kernel->sums) / (int64_t)sizeof(float); // In each sum.
-    int64_t stride = kernel->columns * floats;
-    fw_tile whole = tile;
-    if (tile.initial) {
-        memset(edge, 0, (size_t)(touched_rows(kernel, tile.rows) * stride) * sizeof(float));
-        simd->copy(edge, stride, tile.initial, tile.initial_stride * floats, tile.rows, columns * floats);
-        whole.initial = edge;
-    }
-    whole.out = edge;
-    whole.initial_stride = whole.out_stride = kernel->columns;
-    kernel->multiply(&whole);
-    simd->copy(tile.out, tile.out_stride * floats, edge, stride, tile.rows, columns * floats);
-}
-
-// Aims the tile's fetching at the panel after this one, and returns how many runs of memory that has.
-static int64_t aim_fetch(const fw_simd *simd, fw_tile *tile, const fw_product *p, int64_t k, int64_t column) {
-    int64_t width = p->tiling->kernel->columns;
-    bool wraps = column + width >= p->columns;
-    k += wraps ? tile->depth : 0;
-    column = wraps ? 0 : column + width;
-    if (k >= p->depth + p->further) {
-        return 0;
-    }
-    int64_t depth = FW_MIN(tile->depth, p->depth + p->further - k);
-    int64_t columns = FW_MIN(width, p->columns - column);
-    fw_matrix next = fw_matrix_corner(simd, p->b, k, column);
-    bool is_by_rows = next.column_stride == 1;
-    tile->fetch = fw_matrix_element(&next, 0, 0);
-    tile->fetch_run_lines = fw_ceil_div(fw_matrix_bytes(&next, is_by_rows ? columns : depth), 64);
-    tile->fetch_stride = fw_matrix_bytes(&next, is_by_rows ? next.row_stride : next.column_stride);
-    return is_by_rows ? depth : columns;
-}
-
-// The last two tiles share their rows, since a very short one has too few sums to keep the multipliers busy.
-static int64_t next_tile_rows(const fw_microkernel *kernel, int64_t left) {
-    return left <= kernel->rows ? left : FW_MIN(kernel->rows, touched_rows(kernel, fw_ceil_div(left, 2)));
-}
-
-static void multiply_panel(const fw_simd *simd, const fw_product *p, fw_tile tile, int64_t k,
-                           int64_t column) {
-    const fw_microkernel *kernel = p->tiling->kernel;
-    int64_t bytes = fw_dtype_bytes(kernel->sums);
-    int64_t columns = FW_MIN(kernel->columns, p->columns - column);
-    int64_t runs = aim_fetch(simd, &tile, p, k, column);
-    int64_t share = fw_ceil_div(runs, fw_ceil_div(p->rows, kernel->rows));
-    const char *a = tile.a;
-    const char *fetch = tile.fetch;
-    const char *initial = k ? p->out : p->initial;
-    tile.initial_stride = k ? p->out_stride : p->initial_stride;
-    for (int64_t row = 0, fetched = 0; row < p->rows; row += tile.rows, fetched += tile.fetch_runs) {
-        tile.rows = next_tile_rows(kernel, p->rows - row);
-        tile.a = a + row * tile.a_stride;
-        tile.out = (char *)p->out + (row * p->out_stride + column) * bytes;
-        tile.initial = initial ? initial + (row * tile.initial_stride + column) * bytes : NULL;
-        tile.fetch_runs = FW_MIN(share, runs - fetched);
-        tile.fetch = tile.fetch_runs ? fetch + fetched * tile.fetch_stride : NULL;
-        if (columns == kernel->columns && touched_rows(kernel, tile.rows) == tile.rows) {
-            kernel->multiply(&tile);
-        } else {
-            multiply_edge(simd, kernel, tile, columns);
-        }
-    }
-}
-
-static const void *find_panel(const fw_simd *simd, const fw_product *p, fw_packing *packing, fw_matrix from,
-                              int64_t depth, int64_t columns) {
-    const fw_microkernel *kernel = p->tiling->kernel;
-    if (columns < kernel->columns) {
-        memset(packing->panel, 0,
-               (size_t)(fw_ceil_div(depth, kernel->depth) * kernel->right_bytes * kernel->columns));
-    } else if (p->b.pack.rows) {
-        return from.data;
-    }
-    kernel->pack_panel(
-        simd, &(fw_packing_job){packing->panel, kernel->columns, &from, depth, columns, packing->decoded});
-    return packing->panel;
-}
-
-// One stretch of the depth, for every column.
-static void multiply_stretch(const fw_simd *simd, const fw_product *p, fw_packing *packing, int64_t k,
-                             int64_t depth) {
-    const fw_microkernel *kernel = p->tiling->kernel;
-    fw_matrix a = fw_matrix_corner(simd, p->a, 0, k);
-    fw_tile tile = {.a = a.data,
-                    .depth = fw_ceil_div(depth, kernel->depth) * kernel->depth,
-                    .a_stride = a.row_stride * fw_dtype_bytes(a.dtype),
-                    .out_stride = p->out_stride};
-    if (!kernel->reads_in_place || a.dtype != kernel->operands || a.column_stride != 1 ||
-        tile.depth != depth) {
-        tile.a = packing->rows;
-        tile.a_stride = tile.depth / kernel->depth * kernel->left_bytes;
-        kernel->pack_rows(
-            simd, &(fw_packing_job){packing->rows, tile.a_stride, &a, p->rows, depth, packing->decoded});
-    }
-    for (int64_t column = 0; column < p->columns; column += kernel->columns) {
-        tile.panel = find_panel(simd, p, packing, fw_matrix_corner(simd, p->b, k, column), depth,
-                                FW_MIN(kernel->columns, p->columns - column));
-        multiply_panel(simd, p, tile, k, column);
-    }
-}
-
-static void multiply_tiles(const fw_simd *simd, const fw_product *p, fw_packing *packing) {
-    const fw_microkernel *kernel = p->tiling->kernel;
-    int64_t unit = FW_MAX(FW_CODE_RUN, kernel->depth);
-    int64_t deepest = p->b.places ? p->depth : p->tiling->depth;
-    int64_t step = fw_ceil_div(fw_ceil_div(p->depth, fw_ceil_div(p->depth, deepest)), unit) * unit;
-    if (kernel->begin) {
-        kernel->begin();
-    }
-    for (int64_t k = 0; k < p->depth; k += step) {
-        multiply_stretch(simd, p, packing, k, FW_MIN(step, p->depth - k));
-    }
-    if (kernel->end) {
-        kernel->end();
-    }
-}
-
 void fw_multiply_block(const fw_simd *simd, const fw_product *product, fw_packing *packing) {
     fw_product p = *product;
     p.tiling = p.tiling ? p.tiling : &simd->tilings[FW_F32];
@@ -220,6 +94,6 @@ void fw_multiply_block(const fw_simd *simd, const fw_product *product, fw_packin
     } else if (is_thin(&p)) {
         multiply_unpacked(simd, &p, packing);
     } else {
-        multiply_tiles(simd, &p, packing);
+        fw_multiply_tiles(simd, &p, packing);
     }
 }

@@ -34,29 +34,62 @@ typedef struct {
     int64_t first_tap, taps, first_channel, channels;
 } depth_step;
 
+// The windows of a row of pixels: the corner of the first, and the floats of each window and of each tap.
+typedef struct {
+    const float *image;
+    int64_t top, left, depth, channels;
+} window_row;
+
+// A run of taps that lie side by side in the image, for those of the pixels that see all of it.
+static span gather_taps(const convolution *c, const window_row *row, span pixels, int64_t tap, int64_t taps,
+                        float *to) {
+    const int64_t *sizes = c->image->sizes;
+    const int64_t *window = c->routine->window;
+    int64_t stride = window[FW_WINDOW_STRIDE + 1];
+    int64_t y = row->top + tap / c->weights->sizes[1] * window[FW_WINDOW_DILATION];
+    int64_t x = row->left + tap % c->weights->sizes[1] * window[FW_WINDOW_DILATION + 1];
+    span seen = y >= 0 && y < sizes[1] ? inside(x, stride, pixels.end, sizes[2] - taps + 1) : (span){0};
+    seen = (span){FW_MAX(seen.begin, pixels.begin), FW_MAX(seen.end, pixels.begin)};
+    if (seen.begin < seen.end) {
+        c->simd->copy(to + seen.begin * row->depth, row->depth,
+                      row->image + (y * sizes[2] + x + seen.begin * stride) * sizes[3], stride * sizes[3],
+                      seen.end - seen.begin, taps * row->channels);
+    }
+    return seen;
+}
+
+// The pixels that see only a part of a run take its taps one by one, with zeros for those outside.
+static void gather_run(const convolution *c, const window_row *row, span pixels, int64_t tap, int64_t taps,
+                       float *to) {
+    span seen = gather_taps(c, row, pixels, tap, taps, to);
+    span others[] = {{pixels.begin, seen.begin}, {seen.end, pixels.end}};
+    for (const span *other = others; other < others + FW_COUNT(others); other++) {
+        for (int64_t n = 0; taps > 1 && other->begin < other->end && n < taps; n++) {
+            gather_run(c, row, *other, tap + n, 1, to + n * row->channels);
+        }
+        if (taps == 1) {
+            clear(to, row->depth, *other, row->channels);
+        }
+    }
+}
+
 // The windows of some pixels of one row.
 static void gather_row(const convolution *c, float *to, int64_t pixel, int64_t count, depth_step step) {
     const int64_t *sizes = c->image->sizes;
-    const int64_t *window = c->routine->window;
     int64_t width = c->out->sizes[2];
-    int64_t depth = step.taps * step.channels;
-    int64_t stride = window[FW_WINDOW_STRIDE + 1];
-    const float *image = (const float *)c->image->data +
-                         pixel / width / c->out->sizes[1] * sizes[1] * sizes[2] * sizes[3] +
-                         step.first_channel;
-    int64_t top = origin(c, 0, pixel / width % c->out->sizes[1]);
-    int64_t left = origin(c, 1, pixel % width);
-    for (int64_t tap = step.first_tap; tap < step.first_tap + step.taps; tap++, to += step.channels) {
-        int64_t y = top + tap / c->weights->sizes[1] * window[FW_WINDOW_DILATION];
-        int64_t x = left + tap % c->weights->sizes[1] * window[FW_WINDOW_DILATION + 1];
-        span seen = y >= 0 && y < sizes[1] ? inside(x, stride, count, sizes[2]) : (span){0};
-        clear(to, depth, (span){0, seen.begin}, step.channels);
-        if (seen.begin < seen.end) {
-            c->simd->copy(to + seen.begin * depth, depth,
-                          image + (y * sizes[2] + x + seen.begin * stride) * sizes[3], stride * sizes[3],
-                          seen.end - seen.begin, step.channels);
-        }
-        clear(to, depth, (span){seen.end, count}, step.channels);
+    int64_t across = c->weights->sizes[1];
+    window_row row = {.image = (const float *)c->image->data +
+                               pixel / width / c->out->sizes[1] * sizes[1] * sizes[2] * sizes[3] +
+                               step.first_channel,
+                      .top = origin(c, 0, pixel / width % c->out->sizes[1]),
+                      .left = origin(c, 1, pixel % width),
+                      .depth = step.taps * step.channels,
+                      .channels = step.channels};
+    bool has_runs = step.channels == sizes[3] && c->routine->window[FW_WINDOW_DILATION + 1] == 1;
+    for (int64_t n = 0, taps = 0; n < step.taps; n += taps) {
+        int64_t tap = step.first_tap + n;
+        taps = has_runs ? FW_MIN(step.taps - n, across - tap % across) : 1;
+        gather_run(c, &row, (span){0, count}, tap, taps, to + n * step.channels);
     }
 }
 
@@ -234,7 +267,7 @@ static bool perform(const fw_simd *simd, const fw_routine *routine, const fw_arr
         return fw_convolve_by_winograd(&c, workers, queue);
     }
     c.blocks =
-        fw_cut_blocks(&simd->tilings[FW_F32], groups, c.pixels, c.filters, FW_MAX_TILE_COLUMNS, workers);
+        fw_cut_blocks(&simd->tilings[FW_F32], groups, c.pixels, c.filters, fw_panel_unit(simd), workers);
     c.memories = queue->scratch(queue, (size_t)workers * sizeof(worker_memory));
     if (c.memories) {
         fw_parallel_for_some(queue->pool, workers, groups * c.blocks.row_count * c.blocks.column_count,

@@ -3,7 +3,7 @@
 // cache.
 #include "cpu/routines/simd.h"
 
-enum { STREAMED_COLUMNS = 4096, STREAMED_UNIT = 32 };
+enum { STREAMED_COLUMNS = 4096, STREAMED_UNIT = 32, ROW_WEIGHT = 8 };
 _Static_assert(FW_THIN_ROWS *STREAMED_COLUMNS <= FW_BLOCK_ROWS * FW_BLOCK_COLUMNS, "the sums fit");
 
 typedef struct {
@@ -123,6 +123,10 @@ static int64_t choose_block_columns(int64_t columns, int64_t widest, int64_t uni
     return best;
 }
 
+int64_t fw_panel_unit(const fw_simd *simd) {
+    return FW_MAX(simd->tile_columns, FW_CODE_RUN);
+}
+
 fw_blocks fw_cut_blocks(const fw_tiling *tiling, int64_t batch, int64_t rows, int64_t columns, int64_t unit,
                         int workers) {
     int64_t tile = tiling->kernel->rows;
@@ -134,11 +138,13 @@ fw_blocks fw_cut_blocks(const fw_tiling *tiling, int64_t batch, int64_t rows, in
     blocks.row_count = fw_ceil_div(rows, blocks.rows);
     blocks.columns = choose_block_columns(columns, tiling->columns, unit, batch * blocks.row_count, workers);
     blocks.column_count = fw_ceil_div(columns, blocks.columns);
-    blocks.is_tall = rows > columns;
+    blocks.is_tall = rows * ROW_WEIGHT > columns;
     return blocks;
 }
 
-// A worker's tasks are neighbours, so they are numbered to split the larger operand among the workers.
+// A worker's tasks are neighbours, so they are numbered to split the larger operand among the workers. Rows
+// count for more than columns, since a worker that keeps its rows from step to step need not fetch them from
+// another core.
 fw_block_start fw_find_block(const fw_blocks *blocks, int64_t task) {
     int64_t count = blocks->row_count * blocks->column_count;
     int64_t number = task % count;
@@ -171,7 +177,7 @@ bool fw_cpu_multiply(const fw_simd *simd, const fw_routine *routine, const fw_ar
         m.tiling.columns = STREAMED_COLUMNS;
     }
     m.blocks = fw_cut_blocks(&m.tiling, sizes[0], sizes[1], sizes[2],
-                             is_streamed ? STREAMED_UNIT : FW_MAX_TILE_COLUMNS, workers);
+                             is_streamed ? STREAMED_UNIT : fw_panel_unit(simd), workers);
     fw_parallel_for_some(queue->pool, workers, sizes[0] * m.blocks.row_count * m.blocks.column_count,
                          run_block, &m);
     return true;

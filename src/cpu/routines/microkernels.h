@@ -1,5 +1,5 @@
 // A micro-kernel multiplies a few rows of the left operand by a panel, a packed strip of the right operand's
-// columns, with its sums in registers. block.c is the loop around it.
+// columns, with its sums in registers. tiles.c has the loops around it.
 //
 // Each is one row of the table in microkernels.c. That row is all it needs to be chosen, to be tested by
 // tests/c/test_microkernels.c and to be timed by bench/microkernels.c.
@@ -7,6 +7,7 @@
 #define FW_CPU_ROUTINES_MICROKERNELS_H
 
 #include "cpu/features.h"
+#include "cpu/routines/fetch.h"
 #include "cpu/routines/routines.h"
 
 enum {
@@ -29,10 +30,23 @@ typedef struct {
     int64_t a_stride;                   // In bytes.
     int64_t initial_stride, out_stride; // In elements.
 
-    // Memory to fetch meanwhile, a line at a time: the next panel's, in `fetch_runs` runs.
-    const char *fetch;
-    int64_t fetch_runs, fetch_run_lines, fetch_stride;
+    // It stands for so many tiles, which lie these steps apart. A call for each would cost a twelfth of the
+    // time at a depth of 64.
+    int64_t count;
+    int64_t a_step, panel_step;     // In bytes.
+    int64_t initial_step, out_step; // In elements.
+
+    fw_fetch *fetch, *claim; // What will be read next, and what will be written.
 } fw_tile;
+
+// For sums of float32.
+static inline void fw_next_tile(fw_tile *tile) {
+    tile->a = (const char *)tile->a + tile->a_step;
+    tile->panel = (const char *)tile->panel + tile->panel_step;
+    tile->initial = tile->initial ? (const float *)tile->initial + tile->initial_step : NULL;
+    tile->out = (float *)tile->out + tile->out_step;
+    tile->count--;
+}
 
 typedef struct fw_matrix fw_matrix;
 

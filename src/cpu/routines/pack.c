@@ -1,4 +1,4 @@
-// Copies weights into panels, one after another, so that block.c need not pack them at each matmul.
+// Copies weights into panels, one after another, so that tiles.c need not pack them at each matmul.
 #include "cpu/routines/simd.h"
 
 static bool perform(const fw_simd *simd, const fw_routine *routine, const fw_array *arrays,

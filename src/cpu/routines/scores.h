@@ -12,19 +12,12 @@ static inline void *row_at(const fw_array *array, int64_t batch, int64_t head, i
     return fw_element(array, batch * array->strides[0] + head * array->strides[1] + row * array->strides[2]);
 }
 
-// A head from some row on, as it is or transposed.
+// A head from some row on.
 static inline fw_matrix head_at(const fw_array *array, int64_t batch, int64_t head, int64_t row) {
     return (fw_matrix){.data = row_at(array, batch, head, row),
                        .dtype = array->dtype,
                        .row_stride = array->strides[2],
                        .column_stride = 1};
-}
-
-static inline fw_matrix transposed(fw_matrix matrix) {
-    return (fw_matrix){.data = matrix.data,
-                       .dtype = matrix.dtype,
-                       .row_stride = matrix.column_stride,
-                       .column_stride = matrix.row_stride};
 }
 
 static inline fw_matrix floats(const float *data, int64_t stride) {

@@ -156,6 +156,8 @@ typedef struct {
     int64_t initial_stride, out_stride;
     int64_t whole_rows; // If this is a block of more. How those are cut must not change their sums.
     int64_t further;    // Rows of `b` past the depth that will be needed next.
+    const void *next;   // Or else these bytes will.
+    int64_t next_bytes;
 } fw_product;
 
 // One worker's memory for packing.
@@ -163,10 +165,12 @@ typedef struct {
     _Alignas(64) float panel[FW_PANEL_DEPTH * FW_MAX_TILE_COLUMNS];
     float rows[FW_BLOCK_ROWS * FW_PANEL_DEPTH];
     float decoded[FW_PANEL_DEPTH * FW_MAX_TILE_COLUMNS];
+    float sums[FW_BLOCK_COLUMNS * FW_BLOCK_ROWS]; // Of a product that is computed transposed.
 } fw_packing;
 
-// On the calling thread.
+// On the calling thread. The second always uses the micro-kernel, and needs a tiling and some depth.
 void fw_multiply_block(const fw_simd *simd, const fw_product *product, fw_packing *packing);
+void fw_multiply_tiles(const fw_simd *simd, const fw_product *product, fw_packing *packing);
 
 // How a result is cut into blocks, each of which one worker makes.
 typedef struct {
@@ -178,7 +182,9 @@ typedef struct {
     int64_t batch, row, column;
 } fw_block_start;
 
-// A block is no larger than the tiling allows, and has a multiple of `unit` columns.
+// A block is no larger than the tiling allows, and has a multiple of `unit` columns. With that of
+// `fw_panel_unit`, it starts at a panel of a pack and at a run of codes.
+int64_t fw_panel_unit(const fw_simd *simd);
 fw_blocks fw_cut_blocks(const fw_tiling *tiling, int64_t batch, int64_t rows, int64_t columns, int64_t unit,
                         int workers);
 fw_block_start fw_find_block(const fw_blocks *blocks, int64_t task);
@@ -192,6 +198,14 @@ fw_matrix fw_matrix_corner(const fw_simd *simd, fw_matrix matrix, int64_t row, i
 
 // Some rows and columns of a quantized matrix, as dense floats at `to` that lie as its codes do.
 fw_matrix fw_decode_matrix(const fw_simd *simd, float *to, fw_matrix matrix, int64_t rows, int64_t columns);
+
+// Not for a pack.
+static inline fw_matrix fw_transposed(fw_matrix matrix) {
+    fw_matrix turned = matrix;
+    turned.row_stride = matrix.column_stride;
+    turned.column_stride = matrix.row_stride;
+    return turned;
+}
 
 // As a matrix, from a column at which a block starts.
 fw_matrix fw_packed_matrix(const fw_array *pack, int64_t row, int64_t column);

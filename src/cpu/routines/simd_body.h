@@ -32,6 +32,10 @@ TARGET static void copy(float *to, int64_t to_stride, const float *from, int64_t
         for (; n + LANES <= length; n += LANES) {
             store(to + n, load(from + n));
         }
+        if (n < length && n > 0) { // The last vector overlaps the one before.
+            store(to + length - LANES, load(from + length - LANES));
+            continue;
+        }
         for (; n < length; n++) {
             to[n] = from[n];
         }

@@ -35,8 +35,8 @@ INLINE void multiply_steps(vector (*sums)[TILE_VECTORS], const fw_tile *tile, in
     }
 }
 
-INLINE void multiply_rows(const fw_tile *tile, int rows) {
-    enum { STEPS_PER_FETCH = 4 };
+// It fetches a line in each `gap` steps.
+INLINE void multiply_tile(const fw_tile *tile, int rows, fw_fetch *fetch, int64_t gap) {
     vector sums[FW_TILE_ROWS][TILE_VECTORS];
     UNROLLED for (int i = 0; i < rows; i++) {
         UNROLLED for (int j = 0; j < TILE_VECTORS; j++) {
@@ -48,12 +48,10 @@ INLINE void multiply_rows(const fw_tile *tile, int rows) {
     }
     int64_t steps = tile->depth / STEP_DEPTH;
     int64_t k = 0;
-    for (int64_t run = 0; run < tile->fetch_runs; run++) {
-        for (int64_t line = 0; line < tile->fetch_run_lines && k + STEPS_PER_FETCH <= steps;
-             line++, k += STEPS_PER_FETCH) {
-            __builtin_prefetch(tile->fetch + run * tile->fetch_stride + 64 * line, 0, 2);
-            multiply_steps(sums, tile, rows, k, k + STEPS_PER_FETCH);
-        }
+    fw_claim_share(tile->claim);
+    for (int64_t lines = fw_take_share(fetch); lines > 0 && k + gap <= steps; lines--, k += gap) {
+        fw_fetch_line(fetch);
+        multiply_steps(sums, tile, rows, k, k + gap);
     }
     multiply_steps(sums, tile, rows, k, steps);
     const float *initial = tile->initial;
@@ -66,14 +64,24 @@ INLINE void multiply_rows(const fw_tile *tile, int rows) {
     }
 }
 
-TARGET void TILE_LOOP(const fw_tile *given) {
-    const fw_tile tile = *given;
-    switch (tile.rows) {
-    case 1: multiply_rows(&tile, 1); break;
-    case 2: multiply_rows(&tile, 2); break;
-    case 3: multiply_rows(&tile, 3); break;
-    case 4: multiply_rows(&tile, 4); break;
-    case 5: multiply_rows(&tile, 5); break;
-    default: multiply_rows(&tile, FW_TILE_ROWS); break;
+INLINE void multiply_rows(const fw_tile *given, int rows) {
+    enum { SHORTEST_GAP = 4, LONGEST_GAP = 16 };
+    fw_tile tile = *given;
+    fw_fetch fetch = *tile.fetch;
+    int64_t gap = FW_MAX(SHORTEST_GAP, FW_MIN(tile.depth / STEP_DEPTH / (fetch.share + 1), LONGEST_GAP));
+    for (; tile.count > 0; fw_next_tile(&tile)) {
+        multiply_tile(&tile, rows, &fetch, gap);
+    }
+    *tile.fetch = fetch;
+}
+
+TARGET void TILE_LOOP(const fw_tile *tile) {
+    switch (tile->rows) {
+    case 1: multiply_rows(tile, 1); break;
+    case 2: multiply_rows(tile, 2); break;
+    case 3: multiply_rows(tile, 3); break;
+    case 4: multiply_rows(tile, 4); break;
+    case 5: multiply_rows(tile, 5); break;
+    default: multiply_rows(tile, FW_TILE_ROWS); break;
     }
 }
