@@ -1,4 +1,4 @@
-// A quantized matmul is an ordinary one whose right operand is decoded as its panels are packed, in block.c.
+// A quantized matmul is an ordinary one whose right operand is decoded as its panels are packed, in tiles.c.
 // Where it may instead multiply by the codes and scale the sums, cpu/formats does that.
 #include "cpu/formats/product.h"
 
