@@ -197,6 +197,9 @@ def test_a_gpu_that_runs_out_of_memory_leaves_everything_as_eager_does(fused):
 
 @on_each_device
 def test_a_want_of_memory_at_any_allocation_changes_no_weight(device):
+    class Shortage(BaseException):
+        """After an ordinary error the Python would run, and hide what the plan has left."""
+
     model = network(device)
     optimizer = AdamW(model.parameters())
     step = lazily(usual_step(model, optimizer))
@@ -209,7 +212,7 @@ def test_a_want_of_memory_at_any_allocation_changes_no_weight(device):
 
         def allocate(*args, calls=calls, allowed=allowed, **kwargs):
             if next(calls) == allowed:
-                raise RuntimeError("not enough memory")
+                raise Shortage
             return torch.empty_strided(*args, **kwargs)
 
         try:
@@ -217,7 +220,7 @@ def test_a_want_of_memory_at_any_allocation_changes_no_weight(device):
                 host.connect()
                 step(*batch)
             break
-        except RuntimeError:
+        except Shortage:
             after = state_of(optimizer)
             for part in ("weights", "own"):
                 torch.testing.assert_close(after[part], before[part], rtol=0, atol=0)
