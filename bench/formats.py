@@ -28,7 +28,7 @@ def unrounded(layer: Any, x: torch.Tensor) -> torch.Tensor:
 
 
 def prepared(
-    name: str, rows: int, device: str, apply: Callable[..., Any]
+    name: str, rows: int, device: str, apply: Callable[..., Any], precision: str | None
 ) -> tuple[Callable[[], object], int]:
     """A call, and how many matmuls it has."""
     columns, depth, count = (14336, 4096, 5) if device == "cuda" else (4096, 2048, 8)
@@ -39,7 +39,9 @@ def prepared(
         with_gguf_weights(layers, name, dtype, device)
     inputs = [torch.randn(rows, depth, device=device, dtype=dtype) for _ in layers]
     run = fatwood.compile(
-        lambda xs: [apply(layer, x) for layer, x in zip(layers, xs, strict=True)], strict=True
+        lambda xs: [apply(layer, x) for layer, x in zip(layers, xs, strict=True)],
+        strict=True,
+        precision=precision,
     )
     for _ in range(3):
         run(inputs)
@@ -65,11 +67,14 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rows", default="1,16,128")
     parser.add_argument("--unrounded", action="store_true", help=unrounded.__doc__)
+    parser.add_argument("--precision", choices=["int8"])
     args = parser.parse_args()
     apply = unrounded if args.unrounded else lambda layer, x: layer(x)
     torch.set_grad_enabled(False)
     for name in args.formats:
-        calls = (prepared(name, int(rows), args.device, apply) for rows in args.rows.split(","))
+        calls = (
+            prepared(name, int(rows), args.device, apply, args.precision) for rows in args.rows.split(",")
+        )
         print(f"{name:7}", *(f"{microseconds(run, args.device) / count:9.1f}" for run, count in calls), "µs")
 
 
