@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import fatwood
+from support import on_each_device
 
 calls = []
 failing_calls = set()
@@ -208,4 +209,26 @@ def test_a_large_input_is_put_back_before_the_python_runs(write):
         return [(run(x, *indices), state.clone(), calls.clone()) for indices in given]
 
     assert_close(history(fatwood.compile), history(lambda function: function))
+    assert fatwood.stats().runs >= 2
+
+
+@torch.library.custom_op("failing_plans::add_noise", mutates_args=())
+def add_noise(x: torch.Tensor) -> torch.Tensor:
+    return x + torch.rand_like(x)
+
+
+add_noise.register_fake(torch.empty_like)
+
+
+@on_each_device
+def test_a_failed_guard_takes_back_what_a_custom_operator_drew_without_saying(device):
+    def function(x):
+        y = add_noise(x)
+        return 2 * y if y.sum() > 1.5 else y
+
+    def history(run):
+        torch.manual_seed(0)
+        return [run(torch.zeros(3, device=device)) for _ in range(12)]
+
+    assert_close(history(fatwood.compile(function)), history(function))
     assert fatwood.stats().runs >= 2

@@ -296,6 +296,8 @@ class Recorder(eager.DispatchMode):
             self._note_draw(
                 value, kwargs.get("generator") or eager.generator_of(tensors_in(result)[0].device)
             )
+        if not described.name.startswith("aten.") and not operators.is_lowered(target):
+            tape.custom_devices.update(tensor.device for tensor in [*tensors, *tensors_in(result)])
         if _pytorch.has_outside_effects(target):
             tape.has_effects = True
             if not described.has_effects:  # The compiler would drop it, or merge it with its like.

@@ -59,6 +59,7 @@ class Tape:
         self.generators: list[Any] = []  # A run that fails puts their states back. Some are Python's.
         self.own_generators: list[torch.Generator] = []  # Those that the call has made, and then seeded.
         self.has_seeds = False
+        self.custom_devices: set[torch.device] = set()  # Where a custom operator runs. It may draw unseen.
         self.has_calls = self.has_guards = False
         self.has_effects = False  # Of a custom operator, or on a count.
         self._versions: dict[Node, tuple[weakref.ref[torch.Tensor], int]] = {}

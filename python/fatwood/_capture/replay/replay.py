@@ -85,6 +85,12 @@ class Replay:
         self._freed_late = [guards.registers[node] for node in weights if _is_small_on_a_gpu(node.value)]
         self._tables = trace.tables
         self.generators = tape.generators
+        # A GPU's state cannot be read while a CUDA graph is captured, which only a guard rules out.
+        self._put_back = tape.generators + [
+            eager.generator_of(device)
+            for device in tape.custom_devices
+            if device.type == "cpu" or (device.type == "cuda" and tape.has_guards)
+        ]
         self._given = [guards.registers[node] for node in trace.generators]
         written = {layout.sharing[node].group for node in tape.versioned}  # Views share a version.
         self._versioned = [
@@ -298,7 +304,7 @@ class Replay:
         """`others` are the generators that the call has brought."""
         inputs = self._inputs_of(given)
         program = self.compiled.forward
-        generators = [*self.generators, *others] if others else self.generators
+        generators = [*self._put_back, *others] if others else self._put_back
         states = [generator.get_state() for generator in generators] if generators else ()
         try:
             if self.compiled.guards:
