@@ -1,5 +1,7 @@
 """The CPU's guard against slow paths, and the cliffs that have been removed instead."""
 
+import sys
+
 import pytest
 import torch
 from torch.nn import functional
@@ -153,3 +155,13 @@ def test_the_indices_of_triangles_of_any_shape():
 
     torch.testing.assert_close(replay(program, torch.ones(1)), program(None))
     assert fatwood.stats().runs == 1
+
+
+def test_a_triangle_whose_diagonal_is_the_largest_integer():
+    x = torch.randn(500, 70)
+    run = fatwood.compile(lambda x, k: (x.tril(k), x.triu(k)), strict=True, fallback=False)
+    for k in (sys.maxsize, 3, 4, 70, sys.maxsize - 8):  # It is a constant at first, and then a symbol.
+        run(x, k)
+        runs = fatwood.stats().runs
+        torch.testing.assert_close(run(x, k), (x.tril(k), x.triu(k)), atol=0, rtol=0)
+        assert fatwood.stats().runs > runs

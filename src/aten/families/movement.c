@@ -305,10 +305,19 @@ static fw_value lower_repeat(fw_lowering *l) {
     return fw_view(l->graph, x, l->out->sizes, map);
 }
 
+// All diagonals past the last column mean the same, and one such as `sys.maxsize` would overflow when a row
+// is added to it.
+static fw_expr triangle_diagonal(fw_lowering *l) {
+    fw_expr diagonal = fw_arg_size(l, 1);
+    int64_t number = 0;
+    bool is_near = fw_expr_is_int(l->algebra, diagonal, &number) && number <= INT32_MAX;
+    return is_near ? diagonal : fw_expr_min(l->algebra, diagonal, l->out->sizes.at[l->out->sizes.rank - 1]);
+}
+
 static fw_value lower_triangle(fw_lowering *l) {
     fw_dims index = result_index(l);
     fw_value row =
-        positions(l, l->out->sizes, fw_expr_add(l->algebra, index.at[index.rank - 2], fw_arg_size(l, 1)));
+        positions(l, l->out->sizes, fw_expr_add(l->algebra, index.at[index.rank - 2], triangle_diagonal(l)));
     fw_value column = positions(l, l->out->sizes, index.at[index.rank - 1]);
     return zero_unless(l, l->detail ? at_most(l, row, column) : at_most(l, column, row), fw_arg_tensor(l, 0));
 }
