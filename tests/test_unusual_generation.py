@@ -80,7 +80,9 @@ def test_a_step_whose_branch_changes_midway_stays_in_the_loop_and_draws_once(is_
 
 
 @on_each_device
-def test_a_model_that_draws_only_in_some_later_steps_does_so_before_the_choice(device):
+def test_a_model_that_draws_only_in_some_later_steps_does_so_before_the_choice(device, monkeypatch):
+    """It holds in a process with one thread, and a worker of pytest-xdist has an idle second one."""
+    monkeypatch.setattr("fatwood._capture.loop.other_threads", list)
     model = build("llama", device, num_hidden_layers=1)
 
     def steer(_module, _inputs, x):
