@@ -138,7 +138,7 @@ def test_variance_is_unharmed_by_a_large_mean(device):
 
 def test_no_result_depends_on_the_number_of_threads():
     def program(x, index):
-        attended = F.scaled_dot_product_attention(*[x.view(1, 4, 300, 100)] * 3)
+        attended = F.scaled_dot_product_attention(*[x.view(1, 2, 1200, 50)] * 3)
         decoded = F.scaled_dot_product_attention(x.view(1, 2, -1, 40)[:, :, :3], *[x.view(1, 2, -1, 40)] * 2)
         products = x.T @ x, x[:1] @ x.T, x[:5] @ x.T, x[:3, :300] @ x[:, :397]
         return x.sum(), x.sum(0), *products, x.new_zeros(9, 400).index_add(0, index, x), attended, decoded

@@ -6,13 +6,13 @@
 
 #include <string.h>
 
-enum { QUERIES = 96, KEYS = FW_TILE_KEYS, MAX_WIDTH = 512, PADDING = 8 };
+enum { QUERIES = 96, MOST_QUERIES = FW_BLOCK_ROWS, KEYS = FW_TILE_KEYS, MAX_WIDTH = 512, PADDING = 8 };
 enum { ENOUGH_BLOCKS = 64 }; // It is not the count of threads, on which no result may depend.
 
 typedef struct {
     fw_packing packing;
-    float scores[QUERIES * KEYS], queries[QUERIES * MAX_WIDTH];
-    float sums[QUERIES * MAX_WIDTH], peaks[QUERIES], totals[QUERIES];
+    float scores[MOST_QUERIES * KEYS], queries[QUERIES * MAX_WIDTH];
+    float sums[MOST_QUERIES * MAX_WIDTH], peaks[MOST_QUERIES], totals[MOST_QUERIES];
 } worker_memory;
 
 typedef struct {
@@ -138,6 +138,7 @@ static void add_keys(const attention *t, const block *b, worker_memory *memory, 
                          .b = fw_transposed(head_at(t->key, b->batch, group, key)),
                          .tiling = fw_tiling_of(t->simd, t->key->dtype, t->out->sizes[2], t->key->sizes[3]),
                          .rows = b->rows,
+                         .whole_rows = t->block_heads * t->out->sizes[2],
                          .depth = t->key->sizes[3],
                          .columns = keys,
                          .out = memory->scores,
@@ -162,6 +163,7 @@ static void add_keys(const attention *t, const block *b, worker_memory *memory, 
                         .b = head_at(t->value, b->batch, group, key),
                         .tiling = fw_tiling_of(t->simd, t->value->dtype, t->out->sizes[2], keys),
                         .rows = b->rows,
+                        .whole_rows = t->block_heads * t->out->sizes[2],
                         .depth = keys,
                         .columns = width,
                         .initial = memory->sums,
@@ -224,8 +226,17 @@ static void join_splits(const attention *t, int64_t number) {
     }
 }
 
+// Each block packs the keys and values for itself, so blocks are tall if that leaves enough of them. A causal
+// one would waste more on the keys that only some of its queries see.
+static int64_t most_queries(const attention *t, int workers) {
+    enum { BLOCKS_PER_WORKER = 8 };
+    const int64_t *sizes = t->out->sizes;
+    bool has_enough = sizes[0] * sizes[1] * (sizes[2] / MOST_QUERIES) >= BLOCKS_PER_WORKER * workers;
+    return has_enough && !(t->routine->flags & FW_ATTENTION_CAUSAL) ? MOST_QUERIES : QUERIES;
+}
+
 // Returns the count of blocks.
-static int64_t cut_blocks(attention *t) {
+static int64_t cut_blocks(attention *t, int workers) {
     const int64_t *sizes = t->out->sizes;
     const int64_t *keys = t->key->sizes;
     bool is_thin = sizes[2] <= FW_THIN_ROWS;
@@ -234,7 +245,7 @@ static int64_t cut_blocks(attention *t) {
     while (group_heads % t->block_heads) {
         t->block_heads--;
     }
-    t->block_queries = fw_ceil_div(sizes[2], fw_ceil_div(sizes[2], QUERIES));
+    t->block_queries = fw_ceil_div(sizes[2], fw_ceil_div(sizes[2], most_queries(t, workers)));
     t->tile_keys = KEYS;
     if (t->scorer && t->scorer->has_blocks) { // Each tile must lie in one block of the mask.
         t->block_queries = FW_MIN(sizes[2], FW_FLEX_BLOCK / 2);
@@ -264,7 +275,7 @@ bool fw_cpu_attend(const fw_simd *simd, const fw_routine *routine, const fw_arra
                    .mask = !scorer && routine->array_count > 4 ? &arrays[4] : NULL,
                    .fill = !scorer && routine->array_count > 5 ? &arrays[5] : NULL,
                    .scorer = scorer};
-    int64_t blocks = cut_blocks(&t);
+    int64_t blocks = cut_blocks(&t, workers);
     int64_t shared_rows = t.splits > 1 ? blocks * t.splits * t.block_heads * t.block_queries : 0;
     t.memories = queue->scratch(queue, (size_t)workers * sizeof(worker_memory) +
                                            (size_t)(shared_rows * (sizes[3] + 2)) * sizeof(float));
