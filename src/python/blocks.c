@@ -78,16 +78,3 @@ void fw_rejoin_slivers(void) {
         }
     }
 }
-
-// A tensor's start moves a little with the slivers before it.
-static uintptr_t place_of(const void *start) {
-    return (uintptr_t)start >> 16;
-}
-
-bool fw_is_recent_place(const fw_module *module, const void *start) {
-    return module->recent_places[place_of(start) % FW_RECENT_PLACES] == place_of(start);
-}
-
-void fw_note_place(fw_module *module, const void *start) {
-    module->recent_places[place_of(start) % FW_RECENT_PLACES] = place_of(start);
-}

@@ -10,7 +10,7 @@
 
 #include <stdatomic.h>
 
-enum { FW_SPARE_BLOCKS = 4, FW_RECENT_PLACES = 251 };
+enum { FW_SPARE_BLOCKS = 4 };
 
 // What PyTorch does for a run: the functions of python/fatwood/_run/host.py.
 #define FW_CALLBACKS(X) \
@@ -70,7 +70,6 @@ typedef struct {
     fw_pool pool;
     fw_target *targets[FW_MAX_DEVICES];
     _Atomic(struct fw_block *) spare_blocks[FW_SPARE_BLOCKS];
-    uintptr_t recent_places[FW_RECENT_PLACES];
 } fw_module;
 
 // A trace, and then the programs made from it.
@@ -234,10 +233,6 @@ bool fw_take_block(fw_module *module, size_t bytes, fw_object *memory);
 void fw_return_block(fw_module *module, fw_object memory);
 void fw_free_blocks(fw_module *module);
 void fw_rejoin_slivers(void); // Before PyTorch allocates a large tensor.
-
-// Whether a large tensor starts about where one that was noted did. Both need the GIL.
-bool fw_is_recent_place(const fw_module *module, const void *start);
-void fw_note_place(fw_module *module, const void *start);
 void fw_ask_for_huge_pages(void *start, size_t bytes);
 
 #endif

@@ -86,19 +86,6 @@ static PyObject *new_output(const torch_host *host, const fw_layout *layout, uin
     return made;
 }
 
-// It is made again unless it lies where a recent one did, so that the heap does not grow for it. Its pages
-// have not been touched yet.
-static fw_object new_large_output(const torch_host *host, const fw_layout *layout, uint32_t output) {
-    fw_object tensor = with_data(host->module, new_output(host, layout, output));
-    if (tensor.data && !fw_is_recent_place(host->module, tensor.data)) {
-        Py_DECREF((PyObject *)tensor.handle);
-        fw_rejoin_slivers();
-        tensor = with_data(host->module, new_output(host, layout, output));
-        fw_note_place(host->module, tensor.data);
-    }
-    return tensor;
-}
-
 static bool allocate(fw_host *callbacks, const fw_layout *layout, uint32_t output, fw_object *tensor) {
     enum { LARGE_TENSOR = 1 << 18 };
     double elements = 1;
@@ -106,12 +93,14 @@ static bool allocate(fw_host *callbacks, const fw_layout *layout, uint32_t outpu
         elements *= (double)layout->sizes[dim];
     }
     bool is_large = layout->device == FW_CPU && elements >= LARGE_TENSOR;
+    if (is_large) {
+        fw_rejoin_slivers();
+    }
     torch_host *host = enter(callbacks);
     if (callbacks->has_replayed && PyList_Size(host->module->garbage)) { // The device has work by now.
         PyList_SetSlice(host->module->garbage, 0, PY_SSIZE_T_MAX, NULL);
     }
-    *tensor = is_large ? new_large_output(host, layout, output)
-                       : with_data(host->module, new_output(host, layout, output));
+    *tensor = with_data(host->module, new_output(host, layout, output));
     if (is_large && tensor->data) {
         fw_ask_for_huge_pages(tensor->data, (size_t)elements * fw_dtype_bytes(layout->dtype));
     }
