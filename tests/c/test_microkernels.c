@@ -53,9 +53,10 @@ static void check_row(fw_context *context, const fw_microkernel *kernel, uint64_
                     .depth = random_between(&random, 1, seed % 5 ? 70 : 450),
                     .columns = random_between(&random, 1, 2 * kernel->columns + 1),
                     .whole_rows = FW_BLOCK_ROWS};
-    if (seed % 12 < 2) { // Whole panels of rows and many columns, for which the transpose may be computed.
-        p.rows = seed % 5 == 2 ? 3 * kernel->columns - 1 : kernel->columns;
-        p.columns = random_between(&random, 2 * p.rows, FW_MIN(6 * p.rows, FW_BLOCK_COLUMNS));
+    // Whole panels of rows, or nearly, and many columns: the transpose of this product is computed.
+    if (seed % 12 < 2 && kernel->operands == FW_F32) {
+        p.rows = seed % 5 == 2 ? fw_ceil_div(48, kernel->columns) * kernel->columns - 1 : kernel->columns;
+        p.columns = 2 * p.rows + random_between(&random, 0, 40);
         p.depth = 4 * p.rows + random_between(&random, 1, 40);
     }
     // Packing widens or rounds the other type.
