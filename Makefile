@@ -84,7 +84,7 @@ test-emulated: $(VENV)/build-tools
 
 # The micro-kernels that this processor may lack. It needs Bochs 3.0: see docs/testing.md.
 test-bochs: install-test
-	for test in microkernels format_loops bfloat16; do tests/bochs/run build/release test_$$test || exit; done
+	for test in microkernels format_loops bfloat16 cpu_loops; do tests/bochs/run build/release test_$$test || exit; done
 	BOCHS_PERMITS_AMX=0 tests/bochs/run build/release test_bfloat16 a_plan
 
 lint: install-lint

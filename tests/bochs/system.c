@@ -42,6 +42,10 @@ static struct {
     uint64_t start, bytes;
 } freed[1024];
 
+// Pages of generated code are never used again, since Bochs may go on running the instructions that they
+// held.
+static char was_protected[MEMORY_END / PAGE];
+
 // Pages that were given back serve only a request of the same size.
 static long map(uint64_t bytes) {
     for (size_t n = 0; n < sizeof freed / sizeof *freed; n++) {
@@ -54,7 +58,7 @@ static long map(uint64_t bytes) {
 }
 
 static long unmap(uint64_t start, uint64_t bytes) {
-    for (size_t n = 0; n < sizeof freed / sizeof *freed; n++) {
+    for (size_t n = 0; n < sizeof freed / sizeof *freed && !was_protected[start / PAGE]; n++) {
         if (!freed[n].bytes) {
             freed[n].start = start;
             freed[n].bytes = bytes;
@@ -83,7 +87,7 @@ long serve(uint64_t a, uint64_t b, uint64_t c, long call) {
     case SYS_brk: return move_heap_end(a);
     case SYS_mmap: return map(whole_pages);
     case SYS_munmap: return unmap(a, whole_pages);
-    case SYS_mprotect:
+    case SYS_mprotect: was_protected[a / PAGE] = 1; return 0;
     case SYS_madvise:
     case SYS_rt_sigaction:
     case SYS_rt_sigprocmask: return 0;
