@@ -7,7 +7,7 @@ import torch
 import transformers.integrations.moe  # noqa: F401  So does this,
 
 from fatwood import _core, _pytorch
-from fatwood._bridge import flex, recurrent, unpacking  # noqa: F401  these,
+from fatwood._bridge import flex, linear_scan, recurrent, unpacking  # noqa: F401  these,
 from fatwood._generation import filters  # noqa: F401  this,
 from fatwood._pytorch import exported  # noqa: F401  and this.
 from fatwood._run.compiler import decompositions
