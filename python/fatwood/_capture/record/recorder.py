@@ -28,7 +28,7 @@ from fatwood._capture.record.operators import Role, aten
 from fatwood._capture.record.scalars import Scalars, may_count
 from fatwood._capture.record.spilling import Spilling
 from fatwood._capture.record.step import Step
-from fatwood._capture.record.tape import Tape, example_of
+from fatwood._capture.record.tape import Tape, example_of, is_custom
 from fatwood._capture.record.unseen import UnseenReads, UnseenWrites
 from fatwood._capture.refusal import Refuse, UnreplayableError
 from fatwood._capture.watch.monitor import Monitor
@@ -296,7 +296,7 @@ class Recorder(eager.DispatchMode):
             self._note_draw(
                 value, kwargs.get("generator") or eager.generator_of(tensors_in(result)[0].device)
             )
-        if not described.name.startswith("aten.") and not operators.is_lowered(target):
+        if is_custom(target) and not operators.is_lowered(target):
             tape.custom_devices.update(tensor.device for tensor in [*tensors, *tensors_in(result)])
         if _pytorch.has_outside_effects(target):
             tape.has_effects = True
