@@ -142,3 +142,26 @@ def test_keys_that_tie_in_sparse_attention_are_chosen_as_in_eager():
     tokens = torch.tensor([[5, 6, 7] * 10])
     arguments = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "eos_token_id": None}
     settle(language.build("DogeForCausalLM"), "cpu", lengths=(30,), **arguments)
+
+
+@torch.library.custom_op("unusual_generation::add_noise", mutates_args=())
+def add_noise(x: torch.Tensor) -> torch.Tensor:
+    return x + torch.randn_like(x)
+
+
+add_noise.register_fake(torch.empty_like)
+
+
+def test_a_step_that_is_tried_again_takes_back_what_a_custom_operator_drew():
+    model = build("llama", "cpu", num_hidden_layers=1)
+
+    def steer(_module, _inputs, x):
+        x = add_noise(x)
+        return x if x[0, 0, 0] > -1 else -x
+
+    def outcome(generate):
+        return seeded(generate, "cpu", **prompts("cpu"), max_new_tokens=24, eos_token_id=None), torch.rand(1)
+
+    model.model.norm.register_forward_hook(steer)
+    assert_close(outcome(fatwood.compile(model, strict=True).generate), outcome(model.generate))
+    assert fatwood.stats().runs >= 10

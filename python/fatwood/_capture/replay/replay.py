@@ -252,7 +252,7 @@ class Replay:
                 prepare()
             symbols = rows[checks].tolist()
             running.symbols = symbols + self._late
-            states[:], checks = [generator.get_state() for generator in self.generators], checks + 1
+            states[:], checks = [generator.get_state() for generator in self._put_back], checks + 1
             if self.compiled.guards:
                 below_autograd(self.compiled.guards, symbols + tensors)
 
@@ -264,7 +264,7 @@ class Replay:
             self.compiled.forward.repeat(inputs, repetition)
         except Miss:
             if checks > repetition.progress[0]:  # That iteration has not run to its end, and will run again.
-                for generator, state in zip(self.generators, states, strict=True):
+                for generator, state in zip(self._put_back, states, strict=True):
                     generator.set_state(state)
             raise
         finally:
